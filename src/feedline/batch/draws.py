@@ -1,0 +1,59 @@
+"""Random numbers for one step, one for each sample of a batch."""
+
+import numpy as np
+
+from feedline import kernels
+from feedline.core.spec import Array
+
+
+class Draws:
+    """Each call gives one more number for every sample, which depends on that sample alone.
+
+    `streams` holds each sample's own 64-bit key, for seeding a kernel that draws by itself.
+    """
+
+    def __init__(self, key: int, positions: Array) -> None:
+        self.streams = np.empty(len(positions), np.int64)
+        kernels.random.fill_streams(self.streams, key, positions)
+        self._counter = -1
+
+    def __len__(self) -> int:
+        return len(self.streams)
+
+    def uniform(self, low: float = 0.0, high: float = 1.0) -> Array:
+        """Floats from `low` up to `high`."""
+        out = np.empty(len(self), np.float64)
+        kernels.random.fill_uniform(out, self.streams, self._next(), float(low), float(high))
+        return out
+
+    def integers(self, low: int, high: int | Array) -> Array:
+        """Whole numbers from `low` to `high - 1`. `high` may differ by sample."""
+        bounds = np.array(high, np.int64, ndmin=1, copy=None)
+        if len(bounds) not in (1, len(self)):
+            raise ValueError(f"high has {len(bounds)} values for {len(self)} samples")
+        out = np.empty(len(self), np.int64)
+        kernels.random.fill_integers(out, self.streams, self._next(), int(low), bounds)
+        return out
+
+    def chance(self, prob: float) -> Array:
+        """Booleans, true with probability `prob`."""
+        out = np.empty(len(self), np.bool_)
+        kernels.random.fill_chance(out, self.streams, self._next(), float(prob))
+        return out
+
+    def normal(self) -> Array:
+        """Floats with mean 0 and deviation 1."""
+        out = np.empty(len(self), np.float64)
+        kernels.random.fill_normal(out, self.streams, self._next())
+        return out
+
+    def _next(self) -> int:
+        self._counter += 1
+        return self._counter
+
+
+def permuted(positions: Array, length: int, key: int) -> Array:
+    """The entries at `positions` of a random permutation of `range(length)`, which is never stored."""
+    out = np.empty(len(positions), np.int64)
+    kernels.random.fill_permuted(out, positions, length, key)
+    return out

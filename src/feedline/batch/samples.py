@@ -1,0 +1,66 @@
+"""Which samples a batch holds: all that a step may depend on, apart from its input."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.draws import Draws
+from feedline.batch.gather import take
+from feedline.core.errors import RowError, SampleError
+from feedline.core.keys import key_of
+from feedline.core.spec import Array
+
+
+@dataclass(frozen=True)
+class Samples:
+    rows: Array
+    """Row numbers in the dataset that the user holds. Messages quote these."""
+    indices: Array
+    """Row numbers in the source that is being read, which differ under `select` and `concat`."""
+    positions: Array
+    """Places in the epoch's order."""
+    seed: int
+    epoch: int = 0
+    label: Callable[[int], str] = "sample {}".format
+    buffers: Buffers = field(default_factory=Buffers)
+    seconds: dict[str, float] = field(default_factory=dict)
+    """Time spent on these samples so far, by stage."""
+
+    @classmethod
+    def alone(cls, seed: int) -> "Samples":
+        """The one sample of a direct call."""
+        zero = np.zeros(1, np.int64)
+        return cls(zero, zero, zero, seed, label=lambda _: "the input")
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, chosen: Array) -> "Samples":
+        return replace(
+            self,
+            rows=take(self.rows, chosen),
+            indices=take(self.indices, chosen),
+            positions=take(self.positions, chosen),
+        )
+
+    def at(self, indices: Array) -> "Samples":
+        """The same samples, as an inner source numbers them."""
+        return replace(self, indices=indices)
+
+    def draws(self, step_key: int) -> Draws:
+        return Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
+
+    def name(self, row: int) -> str:
+        return self.label(int(self.rows[row]))
+
+    @contextmanager
+    def blaming(self, step: object = None) -> Iterator[None]:
+        """Name the sample, and the step if there is one, in a `RowError` raised inside."""
+        try:
+            yield
+        except RowError as error:
+            place = f"{step}: " if step else ""
+            raise SampleError(f"{place}{self.name(error.row)}: {error}") from error.__cause__

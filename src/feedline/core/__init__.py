@@ -1,0 +1,1 @@
+"""Specs, errors and the hash behind all randomness."""

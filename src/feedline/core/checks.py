@@ -1,0 +1,41 @@
+"""Checks for the arguments of plain functions. Transforms declare theirs as types."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from feedline.core.errors import listing
+
+Word = TypeVar("Word", bound=str)
+
+
+def whole_number(name: str, value: object, *, least: int = 0) -> int:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: Word, choices: Collection[str]) -> Word:
+    if not isinstance(value, str) or value not in choices:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"{name} must be one of {listing(choices)}, not {value!r}")
+    return value
+
+
+def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+    """One name or several, as a tuple of distinct names."""
+    given = (value,) if isinstance(value, str) else value
+    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+        raise TypeError(f"{name} must be a name or a list of names, not {value!r}")
+    if not given or len(set(given)) < len(given):
+        raise ValueError(f"{name} must hold at least one name, and none twice: got {value!r}")
+    return tuple(given)

@@ -1,0 +1,40 @@
+"""Errors, and the wording that they share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DataError(ValueError):
+    """Bad data or a bad file. The message names the file, the sample and the step, where there are any."""
+
+
+class RowError(DataError):
+    """One row of a batch is bad. Whoever knows which sample that row is turns this into a `SampleError`."""
+
+    def __init__(self, row: int, problem: str) -> None:
+        super().__init__(row, problem)
+        self.row = int(row)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return self.problem
+
+
+class SampleError(DataError):
+    """One sample is bad, and the message already names it. The rest of its batch may be fine."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    """`'a', 'b' and 3 more`, short enough for a message."""
+    shown = [repr(name) for name in names]
+    if len(shown) > most:
+        return f"{', '.join(shown[:most])} and {len(shown) - most:,} more"
+    return ", ".join(shown) or "none"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that points from a mistyped name to the nearest known one, or lists them all."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
+    return f"Known: {listing(by_lower_case.values())}."

@@ -1,0 +1,84 @@
+"""What a column holds, known before any of it is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+Array: TypeAlias = npt.NDArray[Any]
+Layout: TypeAlias = Literal["HWC", "CHW"]
+Shape: TypeAlias = tuple[int | None, ...]
+
+
+@dataclass(frozen=True, init=False)
+class Spec:
+    """The dtype, shape and (for images) layout of one sample of a column.
+
+    `None` in `shape` marks an axis whose length varies. Text and bytes have the dtypes `str` and `bytes`,
+    with no length.
+    """
+
+    dtype: np.dtype[Any]
+    shape: Shape
+    layout: Layout | None
+
+    def __init__(
+        self, dtype: npt.DTypeLike, shape: Sequence[int | None] = (), layout: Layout | None = None
+    ) -> None:
+        dtype = np.dtype(dtype)
+        if layout not in (None, "HWC", "CHW"):
+            raise ValueError(f'layout must be "HWC", "CHW" or None, not {layout!r}')
+        if layout and len(shape) != 3:
+            raise ValueError(f"layout {layout} needs three axes, but the shape is {tuple(shape)}")
+        object.__setattr__(self, "dtype", np.dtype(dtype.kind) if dtype.kind in "SU" else dtype)
+        object.__setattr__(self, "shape", tuple(shape))
+        object.__setattr__(self, "layout", layout)
+
+    def __str__(self) -> str:
+        name = {"S": "bytes", "U": "str"}.get(self.dtype.kind, self.dtype.name)
+        axes = "x".join("?" if length is None else str(length) for length in self.shape)
+        return " ".join(filter(None, (name, axes, self.layout)))
+
+    def __repr__(self) -> str:
+        return f"Spec({self})"
+
+
+def is_text(spec: Spec) -> bool:
+    """Whether the column holds `str` or `bytes`."""
+    return spec.dtype.kind in "SU"
+
+
+def is_fixed(spec: Spec) -> bool:
+    """Whether every sample is a numeric array of one shape."""
+    return None not in spec.shape and not is_text(spec)
+
+
+def guess_layout(shape: Sequence[int]) -> Layout | None:
+    """The layout of an array that nobody has described."""
+    if len(shape) != 3:
+        return None
+    return "CHW" if shape[0] in (1, 3) and shape[2] > 4 else "HWC"
+
+
+def image_axes(spec: Spec) -> tuple[int | None, int | None, int | None]:
+    """Height, width and channels, whatever the layout. An array of two axes has one channel."""
+    if len(spec.shape) == 2:
+        return spec.shape[0], spec.shape[1], 1
+    first, second, third = spec.shape
+    return (second, third, first) if spec.layout == "CHW" else (first, second, third)
+
+
+def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
+    """The same image at another size."""
+    if spec.layout == "CHW":
+        return replace(spec, shape=(spec.shape[0], height, width))
+    return replace(spec, shape=(height, width, *spec.shape[2:]))
+
+
+def either(first: Spec, second: Spec) -> Spec | None:
+    """A spec that covers both, or None when they differ in more than lengths."""
+    if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):
+        return None
+    return replace(first, shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)))

@@ -1,0 +1,1 @@
+"""Dataset: a source plus steps."""

@@ -1,0 +1,22 @@
+"""Numba loops. They check no bounds: whatever calls one has validated its indices.
+
+Importing Numba takes most of a second, so callers write `kernels.window.paint(...)` and a module loads
+when it is first touched.
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from feedline.kernels import boxes as boxes
+    from feedline.kernels import random as random
+    from feedline.kernels import rows as rows
+    from feedline.kernels import views as views
+    from feedline.kernels import window as window
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,101 @@
+"""Counter-based random numbers and permutations. Golden tests pin every value that comes out of here.
+
+A *stream* is the 64-bit key of one sample in one step. Its n-th number is SplitMix64's: a hash of the
+stream plus n times an odd constant.
+"""
+
+import math
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import brief, helper
+
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_FEISTEL_ROUNDS = 8
+_LEAST_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
+
+
+@helper
+def bits(stream: int, counter: int) -> np.uint64:
+    value = np.uint64(stream) + np.uint64(counter + 1) * _GOLDEN_GAMMA
+    value = (value ^ (value >> np.uint64(30))) * _MULTIPLIERS[0]
+    value = (value ^ (value >> np.uint64(27))) * _MULTIPLIERS[1]
+    return value ^ (value >> np.uint64(31))
+
+
+@helper
+def unit(stream: int, counter: int) -> float:
+    """Uniform on [0, 1)."""
+    return int(np.int64(bits(stream, counter) >> np.uint64(11))) * 2.0**-53
+
+
+@helper
+def below(stream: int, counter: int, bound: int) -> int:
+    """A whole number from 0 to `bound - 1`."""
+    return int(unit(stream, counter) * bound)
+
+
+@helper
+def gaussian(stream: int, counter: int) -> float:
+    """Standard normal, by Box and Muller from the two halves of one number."""
+    value = bits(stream, counter)
+    radius = (int(np.int64(value >> np.uint64(32))) + 0.5) * 2.0**-32
+    angle = int(np.int64(value & np.uint64(0xFFFFFFFF))) * 2.0**-32
+    return math.sqrt(-2.0 * math.log(radius)) * math.cos(2.0 * math.pi * angle)
+
+
+@brief
+def fill_streams(out: Array, key: int, positions: Array) -> None:
+    for row in range(len(out)):
+        out[row] = bits(key, positions[row])
+
+
+@brief
+def fill_uniform(out: Array, streams: Array, counter: int, low: float, high: float) -> None:
+    for row in range(len(out)):
+        out[row] = low + (high - low) * unit(streams[row], counter)
+
+
+@brief
+def fill_chance(out: Array, streams: Array, counter: int, prob: float) -> None:
+    for row in range(len(out)):
+        out[row] = unit(streams[row], counter) < prob
+
+
+@brief
+def fill_integers(out: Array, streams: Array, counter: int, low: int, high: Array) -> None:
+    """`high` has one bound for all rows, or one for each."""
+    for row in range(len(out)):
+        out[row] = low + below(streams[row], counter, high[row if len(high) > 1 else 0] - low)
+
+
+@brief
+def fill_normal(out: Array, streams: Array, counter: int) -> None:
+    for row in range(len(out)):
+        out[row] = gaussian(streams[row], counter)
+
+
+@brief
+def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
+    """Where a keyed permutation of `range(length)` sends each position.
+
+    A Feistel network permutes the next power of two, and is applied again while the result is out of range.
+    """
+    width = _LEAST_FEISTEL_BITS
+    while (1 << width) < length:
+        width += 1
+    low_bits = width // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (width - low_bits)) - 1
+    for row in range(len(out)):
+        value = positions[row]
+        while True:
+            high, low = value >> low_bits, value & low_mask
+            for step in range(0, _FEISTEL_ROUNDS, 2):
+                high ^= np.int64(bits(key, low * _FEISTEL_ROUNDS + step)) & high_mask
+                low ^= np.int64(bits(key, high * _FEISTEL_ROUNDS + step + 1)) & low_mask
+            value = (high << low_bits) | low
+            if value < length:
+                break
+        out[row] = value

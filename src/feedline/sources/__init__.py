@@ -1,0 +1,1 @@
+"""One module a source: each finds its files and returns a Dataset."""
