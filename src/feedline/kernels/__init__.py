@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from feedline.kernels import boxes as boxes
+    from feedline.kernels import files as files
     from feedline.kernels import random as random
     from feedline.kernels import rows as rows
     from feedline.kernels import views as views

@@ -1,0 +1,162 @@
+"""Any ordinary image, through the stock decoders: simplejpeg where it has no complaint, else Pillow."""
+
+import contextlib
+import io
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Array
+
+if TYPE_CHECKING:
+    from PIL.ImageFile import ImageFile
+
+MOST_PIXELS = 2**28
+
+# Pillow knows more, and some of those run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_ORIENTATION_TAG, _BITS_TAG = 274, 258
+_REMEDY = "Replace the file, or leave it out."
+
+
+@dataclass(frozen=True)
+class Decoding:
+    mode: Literal["RGB", "L"] = "RGB"
+    apply_exif: bool = True
+    at_least: tuple[int, int] | None = None
+    """A JPEG is decoded at 1/2, 1/4 or 1/8 scale, the smallest that keeps this upright height and width."""
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.mode == "RGB" else 1
+
+
+def decode(content: bytes, decoding: Decoding) -> Array:
+    """The first frame, as a new uint8 HWC array."""
+    return np.require(pixels_of(content, decoding), requirements="CW")
+
+
+def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
+    """The height and width that `decode` would give, from the header alone."""
+    with _opened(content) as image:
+        height, width, _ = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
+        return (width, height) if orientation > 4 else (height, width)
+
+
+def pixels_of(content: bytes, decoding: Decoding) -> Array:
+    """Like `decode`, but read-only and with any strides."""
+    with _opened(content) as image:
+        height, width, scale = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
+        pixels = _by_simplejpeg(content, image, height, width, decoding)
+        if pixels is None:
+            pixels = _by_pillow(image, scale, decoding)
+        if pixels.shape[:2] != (height, width):
+            raise ValueError(f"its header says {height}x{width}, but it is {len(pixels)}x{pixels.shape[1]}")
+    pixels = np.broadcast_to(pixels, (height, width, decoding.channels))
+    if orientation > 4:
+        pixels = pixels.swapaxes(0, 1)
+    return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+
+
+@contextlib.contextmanager
+def _opened(content: bytes) -> Iterator["ImageFile"]:
+    """The image with its header read. Whatever goes wrong with it is a `DataError`."""
+    try:
+        image = _open(content)
+        if image.height * image.width > MOST_PIXELS:
+            size = f"{image.height:,}x{image.width:,}"
+            raise DataError(f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first.")
+        yield image
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's parsers fail in many ways
+        raise DataError(f"the image cannot be decoded: {str(error).rstrip('.')}. {_REMEDY}") from error
+
+
+def _open(content: bytes) -> "ImageFile":
+    """`Image.open` would also apply Pillow's own pixel limit, which is a global setting."""
+    from PIL import Image
+
+    if not content:
+        raise DataError(f"the image is empty (0 bytes). {_REMEDY}")
+    Image.init()
+    for name in _FORMATS:
+        factory, accepts = Image.OPEN.get(name, (None, None))
+        if factory and accepts and accepts(content[:16]) is True:
+            return factory(io.BytesIO(content), "")
+    known = ", ".join(_FORMATS)
+    raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {_REMEDY}")
+
+
+def _turn_needed(image: "ImageFile", decoding: Decoding) -> int:
+    """The EXIF orientation to apply to what the decoder gives."""
+    if image.format != "TIFF":
+        return _orientation(image) if decoding.apply_exif else 1
+    # Pillow turns a TIFF upright by itself.
+    orientation = 1 if decoding.apply_exif else _orientation(image)
+    return {6: 8, 8: 6}.get(orientation, orientation)
+
+
+def _orientation(image: "ImageFile") -> int:
+    from PIL import Image
+
+    try:  # PNG's own method would decode the whole image, to look for metadata behind it
+        orientation: Any = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+    except (SyntaxError, ValueError, struct.error):  # broken metadata does not spoil the picture
+        return 1
+    return int(orientation) if orientation in range(1, 9) else 1
+
+
+def _scaled(image: "ImageFile", orientation: int, decoding: Decoding) -> tuple[int, int, int]:
+    """The height and width before turning, and what they were divided by."""
+    if decoding.at_least and _is_jpeg(image):
+        least_height, least_width = decoding.at_least[:: -1 if orientation > 4 else 1]
+        for scale in (8, 4, 2):
+            height, width = -(-image.height // scale), -(-image.width // scale)
+            if height >= least_height and width >= least_width and scale <= min(image.size):
+                return height, width, scale
+    return image.height, image.width, 1
+
+
+def _is_jpeg(image: "ImageFile") -> bool:
+    return image.format in ("JPEG", "MPO")
+
+
+def _by_simplejpeg(
+    content: bytes, image: "ImageFile", height: int, width: int, decoding: Decoding
+) -> Array | None:
+    import simplejpeg
+
+    # It takes the smallest scale in eighths that gives the size asked for: for a tiny image, not ours.
+    if not _is_jpeg(image) or image.mode == "CMYK" or min(image.size) < 8:
+        return None
+    space = "GRAY" if image.mode == "L" else "RGB"
+    try:
+        pixels: Array = simplejpeg.decode_jpeg(content, space, min_height=height, min_width=width, strict=True)
+    except ValueError:
+        return None
+    if pixels.shape[2] > decoding.channels:
+        from PIL import Image
+
+        return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
+    return pixels
+
+
+def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
+    if scale > 1:
+        image.draft(None, (image.width // scale, image.height // scale))
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # a TIFF may use only 12
+        return np.right_shift(np.asarray(image), bits - 8).astype(np.uint8)[..., None]
+    if image.mode in ("I", "F"):
+        raise DataError("the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits.")
+    image.load()
+    image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn about some kinds
+    plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
+    if decoding.mode == "L" and plain.mode != "L":
+        plain = plain.convert("L")
+    return np.atleast_3d(plain)  # type: ignore[call-overload, no-any-return, unused-ignore]
