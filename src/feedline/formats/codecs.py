@@ -69,7 +69,9 @@ def _opened(content: bytes) -> Iterator["ImageFile"]:
         image = _open(content)
         if image.height * image.width > MOST_PIXELS:
             size = f"{image.height:,}x{image.width:,}"
-            raise DataError(f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first.")
+            raise DataError(
+                f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first."
+            )
         yield image
     except (DataError, MemoryError):
         raise
@@ -136,7 +138,9 @@ def _by_simplejpeg(
         return None
     space = "GRAY" if image.mode == "L" else "RGB"
     try:
-        pixels: Array = simplejpeg.decode_jpeg(content, space, min_height=height, min_width=width, strict=True)
+        pixels: Array = simplejpeg.decode_jpeg(
+            content, space, min_height=height, min_width=width, strict=True
+        )
     except ValueError:
         return None
     if pixels.shape[2] > decoding.channels:
@@ -153,7 +157,9 @@ def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
         bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # a TIFF may use only 12
         return np.right_shift(np.asarray(image), bits - 8).astype(np.uint8)[..., None]
     if image.mode in ("I", "F"):
-        raise DataError("the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits.")
+        raise DataError(
+            "the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits."
+        )
     image.load()
     image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn about some kinds
     plain = image if image.mode in ("L", "RGB") else image.convert("RGB")

@@ -1,6 +1,7 @@
-"""Encoded images to pixels, a batch at a time."""
+"""Encoded images to pixels, a batch at a time: common JPEGs by our kernels, the rest by the stock decoders."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
@@ -11,36 +12,90 @@ from feedline.batch.spans import Spans
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.formats.codecs import MOST_PIXELS, Decoding, decode, pixels_of, size_of
+from feedline.formats.jpeg.decoder import STOCK, Jpegs
 from feedline.formats.jpeg.index import SeekIndex
 
 __all__ = ["MOST_PIXELS", "Decoding", "Pictures", "decode"]
 
 Result = TypeVar("Result")
 
+_RUN_BYTES = 16 * 2**20  # of pixels that `whole` holds twice
+
 
 class Pictures:
+    """Encoded images with their headers read. A bad one raises `RowError`, here or when it is decoded.
+
+    `heights` and `widths` are the upright sizes. `counts` says how many were decoded by each route so far.
+    """
+
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None = None) -> None:
         self._spans, self._decoding = spans, decoding
-        self.heights, self.widths = np.empty((2, len(spans)), np.int64)
-        self.counts = {"stock decoder": 0}
-        for row in range(len(spans)):
-            self.heights[row], self.widths[row] = self._stock(size_of, row)
+        self._jpegs = Jpegs(spans, decoding, index)
+        self.heights, self.widths = self._jpegs.heights, self._jpegs.widths
+        self.counts: Counter[str] = Counter()
+        for row, ours in enumerate(self._jpegs.is_ours):
+            if not ours:
+                self.heights[row], self.widths[row] = self._stock(size_of, row)
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> tuple[Array, object]:
-        views, kept = np.empty(len(rows), kernels.views.VIEW), []
-        for place, row in enumerate(rows):
-            top, left, height, width = windows[place].tolist()
-            window = self._stock(pixels_of, row)[top : top + height, left : left + width]
-            views[place] = (window.ctypes.data, height, width, *window.strides, 0, 0)
-            kept.append(window)
-        self.counts["stock decoder"] += len(rows)
+        """A view of each row's upright window (top, left, height, width), and what keeps their memory alive."""
+        windows = np.require(windows, np.int64, "CW")
+        if (
+            rows.step != 1
+            or not 0 <= rows.start <= rows.stop <= len(self._spans)
+            or windows.shape != (len(rows), 4)
+        ):
+            raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} pictures")
+        views, chosen = np.empty(len(rows), kernels.views.VIEW), slice(rows.start, rows.stop)
+        routes, kept = [STOCK] * len(rows), []
+        if any(self._jpegs.is_ours[chosen]):  # else the decoder need not be compiled
+            routes, memory = self._jpegs.decode(chosen, windows, views, buffers)
+            kept.append(memory)
+        for place, route in enumerate(routes):
+            if route == STOCK:
+                kept.append(window := self._stock_window(rows[place], *windows[place].tolist()))
+                views[place] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
+        self.counts.update(routes)
         return views, kept
 
     def whole(self, buffers: Buffers) -> list[Array]:
-        return [self._stock(decode, row) for row in range(len(self._spans))]
+        """Every picture, as a contiguous HWC array of its own."""
+        channels = self._decoding.channels
+        sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
+        pictures: list[Array] = []
+        for rows in _runs([height * width * channels for height, width in sizes]):
+            views, _memory = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
+            arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
+            kernels.interleave.copy(
+                views, np.array([array.ctypes.data for array in arrays], np.int64), channels
+            )
+            pictures += arrays
+        return pictures
+
+    def _stock_window(self, row: int, top: int, left: int, height: int, width: int) -> Array:
+        pixels = self._stock(pixels_of, row)
+        if pixels.shape[:2] != (self.heights[row], self.widths[row]):
+            raise RowError(
+                row, "the image's headers disagree about its size. Replace the file, or leave it out."
+            )
+        window = pixels[top : top + height, left : left + width]
+        if min(top, left) < 0 or min(height, width) < 1 or window.shape[:2] != (height, width):
+            raise IndexError("a window is empty or outside its picture")
+        return (
+            window.copy() if 2 * window.size < pixels.size else window
+        )  # so that memory follows the windows
 
     def _stock(self, read: Callable[[bytes, Decoding], Result], row: int) -> Result:
         try:
             return read(self._spans[row], self._decoding)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
+
+
+def _runs(sizes: list[int]) -> Iterator[range]:
+    start = total = 0
+    for row, size in enumerate(sizes):
+        total += size
+        if row + 1 == len(sizes) or total + sizes[row + 1] > _RUN_BYTES:
+            yield range(start, row + 1)
+            start, total = row + 1, 0

@@ -11,8 +11,13 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from feedline.kernels import boxes as boxes
     from feedline.kernels import files as files
+    from feedline.kernels import interleave as interleave
+    from feedline.kernels import jpeg_decode as jpeg_decode
+    from feedline.kernels import jpeg_headers as jpeg_headers
+    from feedline.kernels import jpeg_plan as jpeg_plan
     from feedline.kernels import random as random
     from feedline.kernels import rows as rows
+    from feedline.kernels import table as table
     from feedline.kernels import views as views
     from feedline.kernels import window as window
 else:

@@ -37,6 +37,13 @@ def helper(function: Function) -> Function:
     )
 
 
+def inlined(function: Function) -> Function:
+    """A helper that LLVM must inline, so that its vectors and counters stay in registers."""
+    dispatcher: Any = helper(function)
+    dispatcher.targetoptions["forceinline"] = True
+    return cast(Function, dispatcher)
+
+
 def _cached(dispatcher: Any, function: Function) -> Function:
     with contextlib.suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
         dispatcher._cache = _Cache(function)

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
 
@@ -32,7 +32,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 register_model(Vector)(_VectorModel)
 
 
-def _instruction(typing: Callable[..., Any]) -> Callable[..., Any]:
+def instruction(typing: Callable[..., Any]) -> Callable[..., Any]:
     made: Callable[..., Any] = intrinsic(typing)
     return made
 
@@ -54,7 +54,7 @@ def loader(dtype: type[np.generic], lanes: int | None = None) -> Callable[..., A
 
         return result(types.int64), emit
 
-    return _instruction(load)
+    return instruction(load)
 
 
 def shuffler(order: Iterable[int]) -> Callable[..., Any]:
@@ -67,7 +67,7 @@ def shuffler(order: Iterable[int]) -> Callable[..., Any]:
 
         return Vector(first.element, len(chosen))(first, second), emit
 
-    return _instruction(shuffle)
+    return instruction(shuffle)
 
 
 def converter(dtype: type[np.generic]) -> Callable[..., Any]:
@@ -90,10 +90,25 @@ def converter(dtype: type[np.generic]) -> Callable[..., Any]:
 
         return result(vector), emit
 
-    return _instruction(convert)
+    return instruction(convert)
 
 
-@_instruction
+def reinterpreter(dtype: type[np.generic]) -> Callable[..., Any]:
+    """`reinterpret(vector)`: the same bytes, as lanes of another type."""
+    target = numba.from_dtype(np.dtype(dtype))
+
+    def reinterpret(typing: Any, vector: Any) -> Any:
+        result = Vector(target, vector.lanes * vector.element.bitwidth // target.bitwidth)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.bitcast(values[0], context.get_value_type(result))
+
+        return result(vector), emit
+
+    return instruction(reinterpret)
+
+
+@instruction
 def store(typing: Any, address: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=1)
@@ -101,20 +116,18 @@ def store(typing: Any, address: Any, value: Any) -> Any:
     return types.none(types.int64, value), emit
 
 
-@_instruction
+@instruction
 def splat(typing: Any, number: Any) -> Any:
     """`LANES` copies of a number."""
     result = Vector(number, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        empty = ir.Constant(context.get_value_type(result), None)
-        first = builder.insert_element(empty, values[0], ir.IntType(32)(0))
-        return builder.shuffle_vector(first, empty, _lanes([0] * LANES))
+        return _spread(context, builder, values[0], number, result)
 
     return result(number), emit
 
 
-@_instruction
+@instruction
 def set_bytes(typing: Any, address: Any, value: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         cgutils.memset(builder, builder.inttoptr(values[0], cgutils.voidptr_t), values[2], values[1])
@@ -122,7 +135,7 @@ def set_bytes(typing: Any, address: Any, value: Any, count: Any) -> Any:
     return types.none(types.int64, types.uint8, types.int64), emit
 
 
-@_instruction
+@instruction
 def prefetch(typing: Any, address: Any) -> Any:
     """Ask for a cache line early. Any address is safe."""
 
@@ -131,12 +144,14 @@ def prefetch(typing: Any, address: Any) -> Any:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
         hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for_reading, into_level_two, of_data = word(0), word(2), word(1)
-        builder.call(hint, [builder.inttoptr(values[0], cgutils.voidptr_t), for_reading, into_level_two, of_data])
+        builder.call(
+            hint, [builder.inttoptr(values[0], cgutils.voidptr_t), for_reading, into_level_two, of_data]
+        )
 
     return types.none(types.int64), emit
 
 
-@_instruction
+@instruction
 def address_of(typing: Any, array: Any) -> Any:
     """Where an array starts. Numba frees an array after its last use, so pass only those a caller holds."""
 
@@ -146,26 +161,92 @@ def address_of(typing: Any, array: Any) -> Any:
     return types.int64(array), emit
 
 
-def _define(symbol: Callable[..., Any], emit_for: Callable[[Any, bool, Any, Any], Any]) -> None:
-    @_instruction
-    def operate(typing: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return emit_for(builder, isinstance(left.element, types.Float), *values)
+@instruction
+def clamp(typing: Any, vector: Any, low: Any, high: Any) -> Any:
+    """Signed whole numbers, kept from `low` to `high`."""
 
-        return left(left, right), emit
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0]
+        for beyond, value, kind in zip("<>", values[1:], signature.args[1:], strict=True):
+            bound = _spread(context, builder, value, kind, vector)
+            result = builder.select(builder.icmp_signed(beyond, result, bound), bound, result)
+        return result
 
-    def choose(left: Any, right: Any) -> Any:
-        if isinstance(left, Vector) and left == right:
-            return lambda left, right: operate(left, right)
-        return None
-
-    # Numba compares the two signatures, annotations included.
-    choose.__annotations__ = {}
-    overload(symbol)(choose)
+    return vector(vector, low, high), emit
 
 
-_define(operator.add, lambda builder, floats, a, b: builder.fadd(a, b) if floats else builder.add(a, b))
-_define(operator.mul, lambda builder, floats, a, b: builder.fmul(a, b) if floats else builder.mul(a, b))
+@instruction
+def first_equal(typing: Any, vector: Any, number: Any) -> Any:
+    """The first lane that holds `number`, or else the count of lanes, which is under 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        equal = builder.icmp_signed("==", values[0], _spread(context, builder, values[1], number, vector))
+        zeros = builder.cttz(builder.bitcast(equal, ir.IntType(vector.lanes)), cgutils.false_bit)
+        return builder.zext(zeros, ir.IntType(64))
+
+    return types.int64(vector, number), emit
+
+
+@instruction
+def any_set(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        nonzero = builder.icmp_signed("!=", values[0], values[0].type(None))
+        return cgutils.is_true(builder, builder.bitcast(nonzero, ir.IntType(vector.lanes)))
+
+    return types.boolean(vector), emit
+
+
+@instruction
+def dot_pairs(typing: Any, left: Any, right: Any) -> Any:
+    """Multiply int16 lanes, and add each two neighbours into one int32. On x86 that is one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        products = builder.mul(*(builder.sext(v, ir.VectorType(ir.IntType(32), left.lanes)) for v in values))
+        halves = (_lanes(range(start, left.lanes, 2)) for start in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+
+    return Vector(types.int32, left.lanes // 2)(left, left), emit
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """A number in every lane of `vector`, cast to its element. A vector stays as it is."""
+    if isinstance(kind, Vector):
+        return value
+    empty = ir.Constant(context.get_value_type(vector), None)
+    first = builder.insert_element(
+        empty, context.cast(builder, value, kind, vector.element), ir.IntType(32)(0)
+    )
+    return builder.shuffle_vector(first, empty, _lanes([0] * vector.lanes))
+
+
+def _define(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats: str = "") -> None:
+    """An operator between a vector and its like or a number, given LLVM's names for it."""
+
+    def result_of(left: Any, right: Any) -> Any:
+        return (
+            left if isinstance(left, Vector) and (left == right or isinstance(right, types.Number)) else None
+        )
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, other = signature.args
+        if isinstance(vector.element, types.Float):
+            name = floats
+        else:
+            name = signed if vector.element.signed else unsigned or signed
+        return getattr(builder, name)(values[0], _spread(context, builder, values[1], other, vector))
+
+    type_callable(symbol)(lambda context: result_of)
+    lower_builtin(symbol, Vector, Vector)(emit)
+    lower_builtin(symbol, Vector, types.Number)(emit)
+
+
+_define(operator.add, "add", floats="fadd")
+_define(operator.sub, "sub", floats="fsub")
+_define(operator.mul, "mul", floats="fmul")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.lshift, "shl")
+_define(operator.rshift, "ashr", "lshr")
 
 load_byte = loader(np.uint8)
 load_bytes = loader(np.uint8, LANES)
