@@ -12,7 +12,8 @@ def insert(table: Array, pairs: Array) -> int:
     """A later value replaces an earlier one. Returns how many keys are new."""
     new = 0
     for pair in range(len(pairs)):
-        if key := pairs[pair, 0]:
+        key = pairs[pair, 0]
+        if key != 0:
             row = _row_of(table, key)
             new += table[row, 0] == 0
             table[row, 0], table[row, 1] = key, pairs[pair, 1]
