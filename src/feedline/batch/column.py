@@ -22,7 +22,7 @@ class Column:
     values: Values
     layout: Layout | None = None
     owned: bool = False
-    """The memory is aligned and nobody else's, so the caller may have it with no copy."""
+    """The memory is nobody else's, so the caller or a user's step may have it with no copy."""
     foreign: bool = False
     """A list of whatever users' code gave, such as PIL images. Their next step gets those as they are."""
 
@@ -91,7 +91,7 @@ def from_dense(batch: Array | list[Any], spec: Spec) -> Column:
 def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     """Put columns of disjoint rows back in one. Together the rows are 0 to n - 1."""
     if len(pieces) == 1:
-        return replace(pieces[0][1], owned=False)
+        return pieces[0][1]
     count = sum(len(rows) for rows, _ in pieces)
     if all(column.foreign for _, column in pieces):
         return Column(_interleave(pieces, count), foreign=True)

@@ -1,5 +1,6 @@
 """Values from users' code (PIL images, tensors, numbers, lists) as arrays."""
 
+import copy
 import reprlib
 import sys
 from typing import Any
@@ -17,6 +18,17 @@ def is_pil(value: object) -> bool:
     return pillow is not None and isinstance(value, pillow.Image)
 
 
+def is_tensor(value: object) -> bool:
+    return hasattr(value, "detach")
+
+
+def private_copy(value: Any) -> Any:
+    """A value that can be edited without harm to whoever else holds this one."""
+    if isinstance(value, np.ndarray) or is_pil(value):
+        return value.copy()
+    return value.clone() if is_tensor(value) else copy.copy(value)
+
+
 def as_sample(value: Any) -> Array | str | bytes:
     """An array, text or bytes. Anything that cannot be one of these is a `TypeError`."""
     if isinstance(value, str | bytes):
@@ -28,7 +40,7 @@ def as_sample(value: Any) -> Array | str | bytes:
             value = value.convert("L" if value.mode == "1" else "RGB")
         return np.asarray(value).reshape(value.height, value.width, -1)
     try:
-        array = value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+        array = value.numpy(force=True) if is_tensor(value) else np.asarray(value)
     except ValueError as error:
         raise TypeError(f"{reprlib.repr(value)} is not an array: {error}") from None
     if array.dtype.kind not in "biufcSU":

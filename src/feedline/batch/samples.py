@@ -1,5 +1,7 @@
 """Which samples a batch holds: all that a step may depend on, apart from its input."""
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -28,6 +30,8 @@ class Samples:
     buffers: Buffers = field(default_factory=Buffers)
     seconds: dict[str, float] = field(default_factory=dict)
     """Time spent on these samples so far, by stage."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -56,11 +60,22 @@ class Samples:
     def name(self, row: int) -> str:
         return self.label(int(self.rows[row]))
 
+    def error(self, row: int, problem: object, step: object = None) -> SampleError:
+        place = f"{step}: " if step else ""
+        return SampleError(f"{place}{self.name(row)}: {problem}", int(self.positions[row]))
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        """Add the time spent inside to `seconds`, less what inner stages count for themselves."""
+        began = time.perf_counter() - sum(self.seconds.values())
+        yield
+        spent = time.perf_counter() - sum(self.seconds.values()) - began
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + spent
+
     @contextmanager
     def blaming(self, step: object = None) -> Iterator[None]:
         """Name the sample, and the step if there is one, in a `RowError` raised inside."""
         try:
             yield
         except RowError as error:
-            place = f"{step}: " if step else ""
-            raise SampleError(f"{place}{self.name(error.row)}: {error}") from error.__cause__
+            raise self.error(error.row, error, step) from error.__cause__

@@ -39,3 +39,10 @@ def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
     if not given or len(set(given)) < len(given):
         raise ValueError(f"{name} must hold at least one name, and none twice: got {value!r}")
     return tuple(given)
+
+
+def class_names(value: Sequence[str]) -> tuple[str, ...]:
+    given = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+        raise TypeError(f"classes must be a list of names, not {value!r:.80}")
+    return tuple(given)

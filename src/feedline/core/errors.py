@@ -23,6 +23,13 @@ class RowError(DataError):
 class SampleError(DataError):
     """One sample is bad, and the message already names it. The rest of its batch may be fine."""
 
+    def __init__(self, message: str, position: int) -> None:
+        super().__init__(message, position)
+        self.position = position
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
 
 def listing(names: Iterable[object], most: int = 12) -> str:
     """`'a', 'b' and 3 more`, short enough for a message."""

@@ -77,6 +77,11 @@ def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
     return replace(spec, shape=(height, width, *spec.shape[2:]))
 
 
+def loose(spec: Spec) -> Spec:
+    """The same, with every length free to vary."""
+    return replace(spec, shape=(None,) * len(spec.shape))
+
+
 def either(first: Spec, second: Spec) -> Spec | None:
     """A spec that covers both, or None when they differ in more than lengths."""
     if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):

@@ -15,6 +15,8 @@ class Options:
     """How to plan. None of these changes a value."""
 
     fuse: bool = True
+    exact: bool = False
+    """Later steps read the result and could magnify the last bit of a float, so fusion may not change it."""
 
 
 class Reader(Protocol):
@@ -74,7 +76,7 @@ class _TableReader:
     names: Sequence[str]
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
-        with samples.blaming():
+        with samples.timing("read"), samples.blaming():
             return {
                 name: Column(self.table.read(name, samples.indices), self.table.columns[name].layout)
                 for name in self.names

@@ -1,0 +1,224 @@
+"""Dataset: a source plus steps, immutable and lazy."""
+
+import copy
+import functools
+import operator
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.column import Column
+from feedline.batch.samples import Samples
+from feedline.core import checks
+from feedline.core.errors import DataError, SampleError, listing, suggestion
+from feedline.core.keys import fresh_seed
+from feedline.core.spec import Array, Spec, either
+from feedline.dataset.calls import Call
+from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
+from feedline.plan.arrays import ArraysTable
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Batch, Program
+from feedline.plan.source import Options, Source
+from feedline.transforms.containers import Mappable, bind_all, listed
+from feedline.transforms.stage import Binder, Step, infer_chain
+
+Names = str | Sequence[str]
+
+_ROWS_TRIED_FOR_AN_EXAMPLE = 16
+_ROWS_AT_ONCE = 1024
+
+
+class Dataset:
+    """Rows of named columns. Get one from a source such as `fl.cifar10`. Each method returns a new one."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        classes: Sequence[str] | None,
+        calls: Sequence[Call],
+        step_counts: Counter[tuple[str, str]],
+    ) -> None:
+        self._pipeline = pipeline
+        self._classes = None if classes is None else tuple(classes)
+        self._calls = tuple(calls)
+        self._step_counts = step_counts
+
+    @property
+    def columns(self) -> dict[str, Spec]:
+        return dict(self._pipeline.columns)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each label, if they are known."""
+        return None if self._classes is None else list(self._classes)
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One sample. Random steps draw afresh each time."""
+        if isinstance(index, bool | str | slice) or np.ndim(index):
+            raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
+        rows = checked_indices([operator.index(index)], len(self))
+        program = self._plain_program
+        batch = program.batch(program.samples(rows, rows, fresh_seed()))
+        return {name: values[0] for name, values in batch.items()}
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return (self[index] for index in range(len(self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Dataset) and self._calls == other._calls
+
+    def __hash__(self) -> int:
+        return hash(self._calls)
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{name}: {spec}" for name, spec in self.columns.items())
+        classes = f", {len(self._classes):,} classes" if self._classes else ""
+        return f"Dataset({len(self):,} rows{classes}; {columns})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dataset, (self._pipeline, self._classes, self._calls, self._step_counts)
+
+    def arrays(self) -> Batch:
+        """Every row, as one batch. Random steps draw afresh each time."""
+        program, rows = Program(self._pipeline, list(self.columns), Options()), np.arange(len(self))
+        return program.batch(program.samples(rows, rows, fresh_seed()))
+
+    def map(
+        self, operations: Mappable, input_columns: Names | None = None, output_columns: Names | None = None
+    ) -> "Dataset":
+        """Apply a step, or a list of them in order, to each sample.
+
+        Args:
+            operations: Transforms, or functions of one sample.
+            input_columns: By default `image`, or the only column.
+            output_columns: By default the inputs are replaced. Inputs that are not named here are kept.
+        """
+        steps = listed(operations, "map")
+        inputs = self._known("input_columns", self._default_input() if input_columns is None else input_columns)
+        outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
+        binder = Binder(",".join(inputs), self._step_counts.copy())
+        inferred = self._inferred(bind_all(steps, binder), inputs)
+        if len(inferred[-1].outputs) != len(outputs):
+            raise DataError(
+                f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
+                f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
+            )
+        call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
+        return self._then(call, self._pipeline.mapped(inputs, inferred, outputs), binder.counts)
+
+    def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
+        """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
+        rows = checked_indices(indices, len(self))
+        return self._then(Call("select", {"indices": rows}), self._pipeline.selected(rows))
+
+    def split(
+        self, fractions: Sequence[float], *, seed: int = 0, stratify: str | None = None
+    ) -> tuple["Dataset", ...]:
+        """Deal the rows at random into parts, each in the dataset's order.
+
+        Args:
+            fractions: Shares that add up to 1, or counts that add up to the length.
+            seed: The same seed gives the same parts.
+            stratify: A column, such as "label", whose proportions every part should have.
+        """
+        sizes, seed = part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
+        strata = None if stratify is None else self._fixed_values("stratify", stratify)
+        arguments = {"fractions": np.asarray(fractions).tolist(), "seed": seed, "stratify": stratify}
+        return tuple(
+            self._then(Call("split", {**arguments, "part": part}), self._pipeline.selected(rows))
+            for part, rows in enumerate(split_rows(sizes, seed, strata))
+        )
+
+    def concat(self, other: "Dataset") -> "Dataset":
+        """These rows, then those of a dataset with the same columns and classes."""
+        if not isinstance(other, Dataset):
+            raise TypeError(f"concat takes a Dataset, not {type(other).__name__}. See fl.from_sequence")
+        if self._classes != other._classes:
+            mine, theirs = (listing(each._classes or ()) for each in (self, other))
+            raise DataError(
+                f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
+                "Open the second dataset with classes=first.classes"
+            )
+        ours, others = self.columns, other.columns
+        both = {name: spec for name in ours if name in others and (spec := either(ours[name], others[name]))}
+        if len(both) < max(len(ours), len(others)):
+            raise DataError(f"The columns differ: {self!r} against {other!r}. Match them with keep or map")
+        pipeline = self._pipeline.concatenated(other._pipeline, both)
+        return self._then(Call("concat", {"other": other}), pipeline, self._step_counts | other._step_counts)
+
+    def with_columns(self, /, **arrays: Any) -> "Dataset":
+        """Add or replace columns, from arrays or lists with a value for each row. They are copied."""
+        if not arrays:
+            raise TypeError("with_columns needs at least one column, as in with_columns(fold=folds)")
+        table = copy.deepcopy(ArraysTable(arrays, "HWC"))
+        if len(table) != len(self):
+            raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
+        return self._then(Call("with_columns", table.values), self._pipeline.joined(table))
+
+    def keep(self, columns: Names) -> "Dataset":
+        """Only these columns. The others are never computed."""
+        names = self._known("columns", columns)
+        return self._then(Call("keep", {"columns": names}), self._pipeline.kept(names))
+
+    def _then(self, call: Call, pipeline: Pipeline, counts: Counter[tuple[str, str]] | None = None) -> "Dataset":
+        return Dataset(pipeline, self._classes, (*self._calls, call), counts or self._step_counts)
+
+    @functools.cached_property
+    def _plain_program(self) -> Program:
+        """For single rows, which are not worth compiling a kernel for."""
+        return Program(self._pipeline, list(self.columns), Options(fuse=False))
+
+    def _default_input(self) -> str:
+        if "image" not in self.columns and len(self.columns) > 1:
+            raise ValueError(f"No column is named 'image'. Pass one of {listing(self.columns)} as input_columns")
+        return "image" if "image" in self.columns else next(iter(self.columns))
+
+    def _known(self, argument: str, given: Names) -> tuple[str, ...]:
+        names = checks.names(argument, given)
+        for name in names:
+            if name not in self._pipeline.columns:
+                raise ValueError(f"{argument}: there is no column {name!r}. {suggestion(name, self.columns)}")
+        return names
+
+    def _fixed_values(self, argument: str, name: str) -> Array:
+        """A column with one value a row, which no draw of this call changes."""
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must be the name of a column, not {name!r:.80}. See with_columns")
+        self._known(argument, name)
+        if self.columns[name].shape:
+            raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
+        program, rows = Program(self._pipeline, [name], Options()), np.arange(len(self))
+        parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
+        return np.concatenate([program.batch(program.samples(part, part, seed=0))[name] for part in parts])
+
+    def _inferred(self, steps: Sequence[Step], inputs: Sequence[str]) -> list[Step]:
+        specs = tuple(self._pipeline.columns[name] for name in inputs)
+        return infer_chain(steps, specs, functools.cache(lambda: self._example(inputs)))
+
+    def _example(self, names: Sequence[str]) -> tuple[list[Column], Samples]:
+        """The first row that can be read."""
+        program = Program(self._pipeline, names, Options(fuse=False))
+        failures = []
+        for index in range(min(len(self), _ROWS_TRIED_FOR_AN_EXAMPLE)):
+            samples = program.samples(np.array([index]), np.array([index]), seed=0)
+            try:
+                with samples.blaming():
+                    read = program.read(samples).values()
+                    loaded = [each if each.foreign else each.loaded(samples.buffers) for each in read]
+                return [Column(each.values, each.layout, foreign=each.foreign) for each in loaded], samples
+            except SampleError as error:
+                failures.append(error)
+        raise failures[0] if failures else DataError("A function cannot be mapped over a dataset with no rows")
+
+
+def dataset_of(
+    source: Source, *, classes: Sequence[str] | None = None, call: tuple[str, Mapping[str, Any]]
+) -> Dataset:
+    """What a source function returns. `call` is its name and the arguments that would open the same again."""
+    pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
+    return Dataset(pipeline, classes, [Call(*call)], Counter())

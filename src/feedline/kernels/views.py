@@ -1,0 +1,71 @@
+"""Views: where each uint8 image of a batch lies in memory, and the window of it that is wanted.
+
+Cropping, padding and flipping edit a view and move no pixel. A flip is a negative step. A window that
+reaches outside the image is padding.
+"""
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import brief
+
+VIEW = np.dtype(
+    [
+        (field, np.int64)
+        for field in ("address", "height", "width", "row_step", "pixel_step", "channel_step", "top", "left")
+    ]
+)
+
+
+@brief
+def locate(
+    views: Array, indices: Array, starts: Array, memory: Array, planar: bool, height: int, width: int
+) -> None:
+    """View rows of a `Stack`, given its `starts` and its `memory`."""
+    row_axis = 3 if planar else 2
+    for sample in range(len(views)):
+        part, beyond = 0, len(memory)
+        while beyond - part > 1:
+            middle = (part + beyond) // 2
+            part, beyond = (middle, beyond) if starts[middle] <= indices[sample] else (part, middle)
+        view = views[sample]
+        view["address"] = memory[part, 0] + (indices[sample] - starts[part]) * memory[part, 1]
+        view["height"], view["width"], view["top"], view["left"] = height, width, 0, 0
+        view["row_step"], view["pixel_step"] = memory[part, row_axis], memory[part, row_axis + 1]
+        view["channel_step"] = memory[part, 2 if planar else memory.shape[1] - 1]
+
+
+# From here on, an array of numbers has one for all samples or one for each.
+
+
+@brief
+def shift(views: Array, down: Array, right: Array) -> None:
+    for sample in range(len(views)):
+        views[sample]["top"] += down[sample if len(down) > 1 else 0]
+        views[sample]["left"] += right[sample if len(right) > 1 else 0]
+
+
+@brief
+def trim(views: Array, heights: Array, widths: Array) -> None:
+    """Forget all that is outside the window, which must be inside the image."""
+    for sample in range(len(views)):
+        view = views[sample]
+        view["address"] += view["top"] * view["row_step"] + view["left"] * view["pixel_step"]
+        view["top"], view["left"] = 0, 0
+        view["height"] = heights[sample if len(heights) > 1 else 0]
+        view["width"] = widths[sample if len(widths) > 1 else 0]
+
+
+@brief
+def flip(views: Array, chosen: Array, vertical: bool, lengths: Array) -> None:
+    """Mirror the chosen views, whose windows have `lengths` along that axis."""
+    for sample in range(len(views)):
+        if not chosen[sample]:
+            continue
+        view, length = views[sample], lengths[sample if len(lengths) > 1 else 0]
+        if vertical:
+            view["address"] += (view["height"] - 1) * view["row_step"]
+            view["row_step"], view["top"] = -view["row_step"], view["height"] - view["top"] - length
+        else:
+            view["address"] += (view["width"] - 1) * view["pixel_step"]
+            view["pixel_step"], view["left"] = -view["pixel_step"], view["width"] - view["left"] - length

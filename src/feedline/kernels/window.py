@@ -1,0 +1,160 @@
+"""The fused image kernel: from views to finished samples, touching main memory once each way.
+
+A view's window is first copied into a small tile of uint8 planes. One long loop then converts the tile into
+the batch, and boxes are erased while the sample is still in the cache.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.blocks import copy_block
+from feedline.kernels.boxes import noise_at
+from feedline.kernels.jit import helper, kernel
+from feedline.kernels.simd import address_of, load_byte, prefetch, set_bytes, store
+
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+_CACHE_LINE = 64
+_MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
+
+
+class Canvas(NamedTuple):
+    """How uint8 pixels become the output."""
+
+    planar: bool
+    padding_mode: int
+    padding_fill: Array
+    """uint8, by channel."""
+    scale: Array
+    shift: Array
+    """float32, by channel: a pixel becomes `pixel * scale + shift`, unless there is a table."""
+    table: Array
+    """The output for each channel and pixel value, or no rows."""
+    box_fills: Array
+    """The output for each erasing step and channel."""
+
+
+@kernel
+def paint(out: Array, views: Array, boxes: Array, canvas: Canvas, tile: Array) -> None:
+    """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
+    for sample in range(len(views)):
+        if sample + 1 < len(views):
+            _prefetch_image(views[sample + 1], len(tile))
+        paint_one(out[sample], views[sample], boxes[:, sample], canvas, tile)
+
+
+@helper
+def paint_one(out: Array, view: Any, boxes: Array, canvas: Canvas, tile: Array) -> None:
+    channels, height, width = tile.shape
+    for channel in range(channels):
+        source = view["address"] + channel * view["channel_step"]
+        plane = address_of(tile) + channel * height * width
+        if canvas.padding_mode == _CONSTANT:
+            _copy_over_fill(source, view, plane, height, width, canvas.padding_fill[channel])
+        else:
+            _copy_folded(source, view, plane, height, width, canvas.padding_mode)
+    if len(canvas.table):
+        _look_up(out, address_of(tile), height * width, canvas.table, canvas.planar)
+    else:
+        _scale(out, address_of(tile), height * width, canvas.scale, canvas.shift, canvas.planar)
+    for step in range(len(boxes)):
+        _erase(out, boxes[step], canvas.box_fills[step], height, width, canvas.planar)
+
+
+@helper
+def _prefetch_image(view: Any, channels: int) -> None:
+    down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
+    first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
+    if span < _MOST_PREFETCHED:
+        for channel in range(channels if abs(view["channel_step"]) > 1 else 1):
+            for offset in range(0, span + _CACHE_LINE, _CACHE_LINE):
+                prefetch(first + channel * view["channel_step"] + offset)
+
+
+@helper
+def _overlap(start: int, length: int, size: int) -> tuple[int, int]:
+    """The part of a window at `start` that lies inside `size`, as its first place and its length."""
+    first = min(max(-start, 0), length)
+    return first, max(min(size - start, length) - first, 0)
+
+
+@helper
+def _copy_over_fill(source: int, view: Any, plane: int, height: int, width: int, fill: int) -> None:
+    y, tall = _overlap(view["top"], height, view["height"])
+    x, wide = _overlap(view["left"], width, view["width"])
+    if tall < height or wide < width:
+        set_bytes(plane, fill, height * width)
+    source += (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
+    copy_block(source, view["row_step"], view["pixel_step"], plane + y * width + x, width, tall, wide)
+
+
+@helper
+def _copy_folded(source: int, view: Any, plane: int, height: int, width: int, mode: int) -> None:
+    first, wide = _overlap(view["left"], width, view["width"])
+    for y in range(height):
+        row = source + _fold(view["top"] + y, view["height"], mode) * view["row_step"]
+        start = row + (view["left"] + first) * view["pixel_step"]
+        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, np.int64(1), wide)
+        for border in range(width - wide):
+            x = border if border < first else border + wide
+            pixel = load_byte(row + _fold(view["left"] + x, view["width"], mode) * view["pixel_step"])
+            store(plane + y * width + x, pixel)
+
+
+@helper
+def _fold(place: int, size: int, mode: int) -> int:
+    """The place inside `size` whose pixel is shown at `place`."""
+    if mode == _EDGE or size == 1:
+        return min(max(place, 0), size - 1)
+    repeated = 1 if mode == _SYMMETRIC else 0
+    while not 0 <= place < size:
+        place = -place - repeated if place < 0 else 2 * (size - 1) + repeated - place
+    return place
+
+
+# Indices are unsigned below: Numba tests a signed one for wrap-around, which stops a loop from vectorising.
+
+
+@helper
+def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar: bool) -> None:
+    channels = len(scale)
+    if not planar and channels == 3:
+        scales, shifts = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
+        for place in range(area):
+            out[np.uint64(3 * place)] = load_byte(tile + place) * scales[0] + shifts[0]
+            out[np.uint64(3 * place + 1)] = load_byte(tile + area + place) * scales[1] + shifts[1]
+            out[np.uint64(3 * place + 2)] = load_byte(tile + 2 * area + place) * scales[2] + shifts[2]
+        return
+    for channel in range(channels):
+        plane, factor, offset = tile + channel * area, scale[channel], shift[channel]
+        if planar or channels == 1:
+            for place in range(area):
+                out[np.uint64(channel * area + place)] = load_byte(plane + place) * factor + offset
+        else:
+            for place in range(area):
+                out[np.uint64(place * channels + channel)] = load_byte(plane + place) * factor + offset
+
+
+@helper
+def _look_up(out: Array, tile: int, area: int, table: Array, planar: bool) -> None:
+    for channel in range(len(table)):
+        first, step = (channel * area, 1) if planar else (channel, len(table))
+        for place in range(area):
+            out[np.uint64(first + place * step)] = table[channel, load_byte(tile + channel * area + place)]
+
+
+@helper
+def _erase(out: Array, box: Any, fill: Array, height: int, width: int, planar: bool) -> None:
+    step = 1 if planar else len(fill)
+    for channel in range(len(fill)):
+        value = fill[channel]
+        for y in range(box["height"]):
+            first = ((box["top"] + y) * width + box["left"]) * step + channel * (height * width if planar else 1)
+            if box["noise"]:
+                for x in range(box["width"]):
+                    out[np.uint64(first + x * step)] = noise_at(box, channel, y, x)
+            else:
+                for x in range(box["width"]):
+                    out[np.uint64(first + x * step)] = value

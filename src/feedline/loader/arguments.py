@@ -1,0 +1,51 @@
+"""From a Loader's arguments to the parts that it runs on."""
+
+from feedline.core.errors import listing
+from feedline.dataset.dataset import Dataset
+from feedline.loader.order import Order, Sampler, Sequential, Shuffled
+from feedline.loader.packing import Packing, names_in
+from feedline.plan.program import MIXED_COLUMNS
+from feedline.transforms.containers import Mappable, bind_all, listed
+from feedline.transforms.stage import Binder, Step
+
+_FOR_TORCH_SAMPLERS = {
+    "SequentialSampler": "Leave it out",
+    "RandomSampler": "Pass shuffle=True",
+    "DistributedSampler": "Pass shuffle=True and a seed: a Loader shards by itself",
+    "SubsetRandomSampler": "Load dataset.select(indices) with shuffle=True",
+    "WeightedRandomSampler": "Use fl.samplers.Weighted(weights)",
+    "BatchSampler": "Pass batch_size and last",
+    "RASampler": "Use fl.samplers.Repeated()",
+    "RepeatAugSampler": "Use fl.samplers.Repeated()",
+}
+
+
+def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
+    if sampler is None:
+        return (Shuffled if shuffle else Sequential)(len(dataset))
+    if not isinstance(sampler, Sampler):
+        name = type(sampler).__name__
+        remedy = _FOR_TORCH_SAMPLERS.get(name, "For an order of your own, load dataset.select(indices)")
+        raise TypeError(f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}")
+    return sampler._order(dataset)
+
+
+def columns_for(dataset: Dataset, as_tuple: Packing | None, pads: bool) -> tuple[str, ...]:
+    """The dataset's columns that are to be computed."""
+    if pads and "valid" in dataset.columns:
+        raise ValueError('last="pad" adds a column named "valid", but the dataset has one. Drop it with keep')
+    if as_tuple is None:
+        return tuple(dataset.columns)
+    names = names_in(as_tuple)
+    if pads and "valid" not in names:
+        raise ValueError('last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones')
+    return dataset._known("as_tuple", [name for name in names if not (pads and name == "valid")])
+
+
+def mixing_steps(dataset: Dataset, batch_ops: Mappable | None) -> list[Step]:
+    if batch_ops is None or batch_ops in ([], ()):
+        return []
+    if not set(MIXED_COLUMNS) <= set(dataset.columns):
+        raise ValueError(f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}")
+    binder = Binder(",".join(MIXED_COLUMNS), whole_batch=True)
+    return dataset._inferred(bind_all(listed(batch_ops, "batch_ops"), binder), MIXED_COLUMNS)

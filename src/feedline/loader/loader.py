@@ -1,0 +1,256 @@
+"""Loader: orders, shards and batches a Dataset."""
+
+import contextlib
+import copy
+import functools
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from feedline.core import checks
+from feedline.core.keys import fresh_seed
+from feedline.core.machine import share_of_cpus
+from feedline.dataset.dataset import Dataset
+from feedline.loader import ranks
+from feedline.loader.arguments import columns_for, mixing_steps, order_of
+from feedline.loader.order import Sampler, Sequential
+from feedline.loader.packing import Packing, packed
+from feedline.loader.prefetch import Pace, jobs_ahead, results
+from feedline.loader.schedule import Last, Schedule, Share
+from feedline.loader.state import Fingerprint, State
+from feedline.loader.stats import Stats
+from feedline.loader.work import Job, Result, Skipped, Work
+from feedline.plan.program import Batch
+from feedline.plan.source import Options
+from feedline.transforms.containers import Mappable
+
+
+@dataclass
+class _Cursor:
+    """How far the consumer has got."""
+
+    epoch: int
+    position: int = 0
+    iterating: bool = False
+
+
+@dataclass(frozen=True)
+class _TorchSampler:
+    """What `loader.sampler` is, for loops that call `loader.sampler.set_epoch(epoch)`."""
+
+    set_epoch: Callable[[int], None]
+
+
+class Loader:
+    """Batches of a dataset. Each iterator runs the next epoch.
+
+    Args:
+        dataset: What to load.
+        batch_size: Samples in one rank's batch.
+        shuffle: Give each epoch an order of its own.
+        seed: Decides the order and every draw. Without one, a fresh one is picked and shown as `seed`.
+        last: What to do with a short last step: "keep" it, "drop" it, or "pad" it and add a `valid` column.
+        sampler: One of `fl.samplers`, in place of `shuffle`.
+        batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`.
+        workers: By default this rank's share of the CPUs. With 0, batches are made when asked for.
+        rank: With `world_size`, which share of each step to load. By default they come from torch's process
+            group, or else from `RANK` and `WORLD_SIZE`.
+        world_size: 1 turns sharding off.
+        as_tuple: Yield these columns as a tuple, which may nest, instead of a dict of all.
+        on_error: "raise", or "skip" an unreadable sample, with a warning, and list it in `skipped`.
+        fuse: False runs each step by itself, which is slower and gives the same values.
+    """
+
+    def __init__(
+        self,
+        dataset: Dataset,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        last: Last = "keep",
+        sampler: Sampler | None = None,
+        batch_ops: Mappable | None = None,
+        workers: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        as_tuple: Packing | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        fuse: bool = True,
+    ) -> None:
+        if not isinstance(dataset, Dataset):
+            raise TypeError(
+                f"dataset must be a feedline Dataset, not {type(dataset).__name__}. "
+                "Wrap it with fl.from_sequence or fl.from_arrays"
+            )
+        self._dataset = dataset
+        self._batch_size = checks.whole_number("batch_size", batch_size, least=1)
+        self._given_seed = None if seed is None else checks.whole_number("seed", seed)
+        self._seed = fresh_seed() if self._given_seed is None else self._given_seed
+        self._seed_is_shared = seed is not None
+        self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
+        self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
+        self._given_rank = None if rank is None else checks.whole_number("rank", rank)
+        self._given_world = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
+        self._packing = copy.deepcopy(as_tuple)
+        self._work = Work(
+            dataset._pipeline,
+            columns_for(dataset, as_tuple, pads=last == "pad"),
+            Options(fuse=checks.flag("fuse", fuse)),
+            mixing_steps(dataset, batch_ops),
+            order_of(dataset, checks.flag("shuffle", shuffle), sampler),
+            pads=last == "pad",
+            skips=checks.one_of("on_error", on_error, ("raise", "skip")) == "skip",
+            spare_buffers=2 * jobs_ahead(self._workers) + 2,
+        )
+        self._pace = Pace(self._work, self._batch_size, self._workers)
+        self._stats = Stats()
+        self._skipped: dict[int, Skipped] = {}
+        self._reached = self._next = _Cursor(0)
+        if rank is not None and world_size is not None:
+            self._schedule(0)  # nothing is left to resolve, so a mistake can be raised now
+
+    @property
+    def dataset(self) -> Dataset:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._batch_size
+
+    @property
+    def seed(self) -> int:
+        return self._seed
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next iterator will run."""
+        return self._next.epoch
+
+    @property
+    def sampler(self) -> _TorchSampler:
+        return _TorchSampler(self.set_epoch)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples left out so far, once each: `(row, path, error)`."""
+        return list(self._skipped.values())
+
+    def __len__(self) -> int:
+        """This rank's batches in a whole epoch."""
+        return len(self._schedule(0))
+
+    def __iter__(self) -> Iterator[Any]:
+        cursor, seed = self._next, self._checked_seed()
+        schedule, epoch, step = self._schedule(cursor.position), cursor.epoch, 0
+        self._reached, self._next = cursor, _Cursor(epoch + 1)
+        cursor.iterating = True
+        try:
+            with contextlib.closing(results(self._work, schedule, seed, epoch, self._workers, self._pace)) as ready:
+                for batch in self._batches(ready):
+                    share, step = schedule[step], step + 1
+                    cursor.position = share.reached
+                    if step == len(schedule):
+                        cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
+                    self._warn_if_empty(share)
+                    yield self._delivered(batch)
+            cursor.epoch, cursor.position = epoch + 1, 0
+        finally:
+            cursor.iterating = False
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next iterator. A position restored in that epoch is kept."""
+        if checks.whole_number("epoch", epoch) != self._next.epoch:
+            self._next = _Cursor(int(epoch))
+        self._reached = self._next
+
+    def peek(self) -> Any:
+        """The batch that comes next, without moving on."""
+        cursor = self._reached if self._reached.iterating else self._next
+        if not len(schedule := self._schedule(cursor.position)):
+            raise ValueError(f"There is no batch to peek at: the epoch has {schedule.length} samples left over")
+        result = self._work(Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,)))
+        if result.error:
+            raise result.error
+        return self._delivered(result.batches[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
+        epoch, position = self._reached.epoch, self._reached.position
+        return State(epoch=epoch, position=position, seed=self._seed, fingerprint=self._fingerprint).model_dump()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iterator go on from a saved state, at any world size, batch size or worker count."""
+        state = State.read(state_dict)
+        state.check(self._fingerprint, self._given_seed, self._work.order.length)
+        self._seed, self._seed_is_shared = state.seed, True
+        self._reached = self._next = _Cursor(state.epoch, state.position)
+
+    def explain(self) -> str:
+        """The plan: what is read, fused, cached or left in Python."""
+        rank, world_size = self._ranks
+        sharding = f" on rank {rank} of {world_size}" if world_size > 1 else ""
+        where = f"on {self._workers} threads" if self._workers else "inline"
+        order = self._work.order
+        heading = f"{order.length:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
+        return "\n".join([f"{heading}{sharding}, {where}", *(f"  {line}" for line in self._work.program.explain())])
+
+    def stats(self) -> dict[str, Any]:
+        """Totals so far.
+
+        `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that the workers
+        spent in each stage. There are also `batches`, `samples`, `counts` of events, and `advice` or None.
+        """
+        return self._stats.report(on_threads=True)
+
+    @functools.cached_property
+    def _ranks(self) -> tuple[int, int]:
+        return ranks.resolve(self._given_rank, self._given_world)
+
+    @functools.cached_property
+    def _fingerprint(self) -> Fingerprint:
+        return Fingerprint.of(self._dataset, self._work.order)
+
+    def _schedule(self, start: int) -> Schedule:
+        return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks)
+
+    def _checked_seed(self) -> int:
+        if self._ranks[1] > 1 and not self._seed_is_shared and not isinstance(self._work.order, Sequential):
+            raise ValueError(
+                f"{self._ranks[1]} ranks must agree on the order, or samples are repeated and missed. "
+                "Give every rank's Loader the same seed"
+            )
+        return self._seed
+
+    def _batches(self, ready: Iterator[Result]) -> Iterator[Batch]:
+        while True:
+            began = time.perf_counter()
+            if (result := next(ready, None)) is None:
+                return
+            self._stats.add(result, time.perf_counter() - began)
+            for skipped in result.skipped:
+                self._note(skipped)
+                self._stats.batches += 1
+                self._stats.samples += len(next(iter(result.batches[0].values())))
+                yield result.batches.pop(0)
+            if result.error:
+                raise result.error
+
+    def _note(self, skipped: list[Skipped]) -> None:
+        for sample in skipped:
+            if sample.row not in self._skipped:
+                self._skipped[sample.row] = sample
+                warnings.warn(f"Skipped {sample.error}", stacklevel=4)
+
+    def _warn_if_empty(self, share: Share) -> None:
+        if not share.positions:
+            warnings.warn(
+                f"Rank {self._ranks[0]} gets a batch of no rows, as too few are left for {self._ranks[1]} ranks. "
+                'If your model cannot take that, pass last="pad" or last="drop"',
+                stacklevel=3,
+            )
+
+    def _delivered(self, batch: Batch) -> Any:
+        return batch if self._packing is None else packed(batch, self._packing)

@@ -1,0 +1,142 @@
+"""What a worker does. A job's result depends on the job alone, so it can run anywhere."""
+
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
+from feedline.core.errors import DataError, SampleError
+from feedline.core.spec import Array, is_fixed, is_text
+from feedline.loader.order import Order
+from feedline.plan.program import Batch, Program
+from feedline.plan.source import Options, Source
+from feedline.transforms.stage import Step
+
+
+class Job(NamedTuple):
+    seed: int
+    epoch: int
+    batches: tuple[range, ...]
+    """The positions in each."""
+
+
+class Skipped(NamedTuple):
+    """A sample that `on_error="skip"` left out."""
+
+    row: int
+    path: str | None
+    error: str
+
+
+@dataclass
+class Result:
+    batches: list[Batch] = field(default_factory=list)
+    skipped: list[list[Skipped]] = field(default_factory=list)
+    """For each batch."""
+    error: Exception | None = None
+    """What the batch after these raised."""
+    seconds: dict[str, float] = field(default_factory=dict)
+    counts: Counter[str] = field(default_factory=Counter)
+    busy: float = 0.0
+    stalled: float = 0.0
+    """Seconds that the thread ran, and seconds that it waited, as for the GIL."""
+
+
+@dataclass(frozen=True)
+class Work:
+    source: Source
+    names: Sequence[str]
+    options: Options
+    mixing: Sequence[Step]
+    order: Order
+    pads: bool
+    skips: bool
+    spare_buffers: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Work, tuple(getattr(self, each.name) for each in fields(self))  # each process plans for itself
+
+    @functools.cached_property
+    def program(self) -> Program:
+        return Program(self.source, self.names, self.options, self.mixing)
+
+    @functools.cached_property
+    def buffers(self) -> Buffers:
+        return Buffers(self.spare_buffers)
+
+    @functools.cached_property
+    def can_join_batches(self) -> bool:
+        """Whether several batches may be computed as one and then cut apart."""
+        specs = self.program.columns.values()
+        stackable = all(is_fixed(spec) or is_text(spec) for spec in specs)
+        return stackable and not (self.mixing or self.source.runs_python)
+
+    def __call__(self, job: Job) -> Result:
+        result = Result()
+        began, began_busy = time.perf_counter(), time.thread_time()
+        if len(job.batches) == 1 or not self._joined(job, result):
+            try:
+                for positions in job.batches:
+                    self._alone(job, positions, result)
+            except Exception as error:
+                result.error = error
+        result.busy = time.thread_time() - began_busy
+        result.stalled = max(time.perf_counter() - began - result.busy, 0.0)
+        return result
+
+    def _joined(self, job: Job, result: Result) -> bool:
+        try:
+            joined = self._batch(job, _numbers(job.batches), result)
+        except DataError:
+            return False  # one at a time, the batches before the bad one still arrive
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(map(len, job.batches))]):
+            result.batches.append({name: _cut(values, start, stop) for name, values in joined.items()})
+            result.skipped.append([])
+        return True
+
+    def _alone(self, job: Job, batch: range, result: Result) -> None:
+        positions, skipped = _numbers([batch]), []
+        while True:
+            try:
+                result.batches.append(self._batch(job, positions, result))
+                result.skipped.append(skipped)
+                return
+            except SampleError as error:
+                if not self.skips:
+                    raise
+                row = int(self.order.rows(np.array([error.position]), job.seed, job.epoch)[0])
+                skipped.append(Skipped(row, self.source.origin(row), str(error)))
+                positions = positions[positions % self.order.length != error.position]
+
+    def _batch(self, job: Job, positions: Array, result: Result) -> Batch:
+        length = self.order.length
+        wraps = len(positions) and positions[-1] >= length
+        inside = positions % length if wraps else positions
+        rows = self.order.rows(inside, job.seed, job.epoch)
+        shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
+        batch = self.program.batch(self.program.samples(rows, inside, job.seed, job.epoch, **shared))
+        if self.pads:
+            batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
+        return batch
+
+
+def _numbers(ranges: Sequence[range]) -> Array:
+    out = np.empty(sum(map(len, ranges)), np.int64)
+    kernels.rows.count_through(out, np.array([(each.start, each.stop) for each in ranges], np.int64))
+    return out
+
+
+def _cut(values: Array | list[Any], start: int, stop: int) -> Array | list[Any]:
+    part = values[start:stop]
+    if isinstance(part, list) or (len(part) and is_aligned(part)):
+        return part
+    aligned = aligned_empty(part.shape, part.dtype)
+    aligned[...] = part
+    return aligned

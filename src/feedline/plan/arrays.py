@@ -1,0 +1,65 @@
+"""A table of arrays and lists that the user holds in memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.column import Column, Values
+from feedline.batch.foreign import as_sample, is_pil
+from feedline.batch.gather import Gather, Stack
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Layout, Spec, either
+from feedline.plan.source import Table
+
+
+class ArraysTable(Table):
+    title = "arrays"
+
+    def __init__(self, columns: Mapping[str, Any], layout: Layout) -> None:
+        self.values = {name: _rows(name, given) for name, given in columns.items()}
+        self.columns = {name: _spec(name, values, layout) for name, values in self.values.items()}
+        self._stacks = {name: Stack([rows]) for name, rows in self.values.items() if not isinstance(rows, list)}
+        lengths = {name: len(values) for name, values in self.values.items()}
+        if len(set(lengths.values())) > 1:
+            raise ValueError(f"Every column needs the same number of rows, but they have {lengths}")
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def read(self, name: str, indices: Array) -> Values:
+        if name in self._stacks:
+            return Gather(self._stacks[name], indices)
+        return [self.values[name][index] for index in indices.tolist()]
+
+
+def _rows(name: str, given: Any) -> Array | list[Any]:
+    """An array of numbers, or a list of text, bytes or arrays of several shapes."""
+    if isinstance(given, str | bytes | Mapping) or is_pil(given) or not hasattr(given, "__len__"):
+        raise TypeError(f"The column {name!r} must be an array or a list with a value for each row")
+    try:
+        if hasattr(given, "shape"):
+            values = given.numpy(force=True) if hasattr(given, "detach") else np.asarray(given)
+            if not values.ndim:
+                raise TypeError("it is one value, not one for each row")
+            if values.dtype.kind not in "OSUT":
+                return np.asarray(as_sample(values))
+            given = values
+        elif {*map(type, given)} <= {int, float, bool}:
+            return np.asarray(as_sample(list(given)))
+        rows = [as_sample(row) for row in given]
+    except TypeError as error:
+        raise TypeError(f"The column {name!r} cannot be used: {error}") from None
+    kinds = {(row.dtype, row.shape) if isinstance(row, np.ndarray) else None for row in rows}
+    first = next(iter(kinds), None)
+    return np.stack(rows) if len(kinds) == 1 and first and first[0].kind not in "SU" else rows
+
+
+def _spec(name: str, values: Array | list[Any], layout: Layout) -> Spec:
+    column = Column(values)
+    spec = column.spec() if len(values) or not isinstance(values, list) else Spec(str)
+    for row in range(len(values) if isinstance(values, list) else 0):
+        if not (covering := either(spec, column.spec(row))):
+            raise DataError(f"The column {name!r} has {spec} in row 0, but {column.spec(row)} in row {row}")
+        spec = covering
+    return Spec(spec.dtype, spec.shape, layout if len(spec.shape) == 3 else None)

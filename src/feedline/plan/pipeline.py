@@ -1,0 +1,156 @@
+"""A source and the steps mapped over it, as a graph from which only the wanted columns are computed."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from feedline.batch.column import Column
+from feedline.batch.samples import Samples
+from feedline.core.spec import Array, Spec, either
+from feedline.plan.rules import rewrite
+from feedline.plan.source import Options, Reader, Source
+from feedline.plan.wrappers import Concatenated, Joined, Selected
+from feedline.transforms.stage import Stage, Step, run_chain
+
+Slot: TypeAlias = str | int
+"""A value that is never overwritten: a column of the source by name, or an output of a node by number."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call of `map`."""
+
+    inputs: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Slot, ...]
+
+
+class Pipeline(Source):
+    def __init__(
+        self, source: Source, nodes: Sequence[Node] = (), slots: Mapping[str, Slot] | None = None
+    ) -> None:
+        self.source, self.nodes = source, tuple(nodes)
+        self.slots: Mapping[str, Slot] = {name: name for name in source.columns} if slots is None else slots
+        specs: dict[Slot, Spec] = {name: spec for name, spec in source.columns.items()}
+        for node in nodes:
+            specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
+        self.columns = {name: specs[slot] for name, slot in self.slots.items()}
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def origin(self, index: int) -> str | None:
+        return self.source.origin(index)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for node in self.nodes for step in node.steps]
+
+    @property
+    def runs_python(self) -> bool:
+        return self.source.runs_python or any(step.runs_python for step in self.steps)
+
+    def mapped(self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str]) -> "Pipeline":
+        """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
+        first = 1 + max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
+        made = tuple(range(first, first + len(outputs)))
+        node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made)
+        slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
+        return Pipeline(self.source, (*self.nodes, node), slots)
+
+    def kept(self, names: Sequence[str]) -> "Pipeline":
+        slots = {name: self.slots[name] for name in names}
+        needed, nodes = set(slots.values()), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return Pipeline(self.source, nodes[::-1], slots)
+
+    def selected(self, indices: Array) -> "Pipeline":
+        """Selecting before the steps lets later steps fuse with them, but would renumber a step's `index`."""
+        if self._uses_index:
+            return Pipeline(Selected(self, indices))
+        return Pipeline(Selected(self.source, indices), self.nodes, self.slots)
+
+    def concatenated(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
+        """Steps that both have stay outside, where later steps can fuse with them."""
+        if (self.nodes, self.slots) == (other.nodes, other.slots) and not self._uses_index:
+            read = {name: either(self.source.columns[name], other.source.columns[name]) for name in self._read}
+            if all(read.values()):
+                specs = {name: spec for name, spec in read.items() if spec}
+                return Pipeline(Concatenated([self.source, other.source], specs), self.nodes, self.slots)
+        return Pipeline(Concatenated([self, other], columns))
+
+    def joined(self, table: Source) -> "Pipeline":
+        """With a table's columns added, or put in the place of those with their names."""
+        inner = {}
+        for name in table.columns:
+            inner[name] = name
+            while inner[name] in self.source.columns or list(inner.values()).count(inner[name]) > 1:
+                inner[name] += "'"  # earlier steps still read the column that it replaces
+        renamed = Pipeline(table, slots={slot: name for name, slot in inner.items()})
+        return Pipeline(Joined(self.source, renamed), self.nodes, {**self.slots, **inner})
+
+    def reader(self, names: Sequence[str], options: Options) -> Reader:
+        return _PipelineReader(self.kept(names), options)
+
+    @property
+    def _uses_index(self) -> bool:
+        return any(step.uses_index for step in self.steps)
+
+    @property
+    def _uses(self) -> Counter[Slot]:
+        return Counter([*(slot for node in self.nodes for slot in node.inputs), *self.slots.values()])
+
+    @property
+    def _read(self) -> list[str]:
+        uses = self._uses
+        return [name for name in self.source.columns if uses[name]]
+
+
+class _PipelineReader:
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self._slots, self._uses = pipeline.slots, pipeline._uses
+        nodes = _chained(pipeline.nodes, self._uses)
+        stepped_on = {slot for node in nodes for slot in node.inputs}
+        floats = {name for name, spec in pipeline.source.columns.items() if spec.dtype.kind == "f"}
+
+        def options_for(slots: set[Slot] | set[str]) -> Options:
+            return replace(options, exact=options.exact or not stepped_on.isdisjoint(slots))
+
+        self._source = pipeline.source.reader(pipeline._read, options_for(floats))
+        self._chains: list[tuple[Node, Sequence[Stage]]] = [
+            (node, rewrite(node.steps, options_for(set(node.outputs)))) for node in nodes
+        ]
+
+    def __call__(self, samples: Samples) -> dict[str, Column]:
+        values: dict[Slot, Column] = {name: column for name, column in self._source(samples).items()}
+        for node, stages in self._chains:
+            outputs = run_chain(stages, [self._use(values, slot) for slot in node.inputs], samples)
+            values.update(zip(node.outputs, outputs, strict=True))
+        return {name: self._use(values, slot) for name, slot in self._slots.items()}
+
+    def _use(self, values: dict[Slot, Column], slot: Slot) -> Column:
+        return values.pop(slot) if self._uses[slot] == 1 else replace(values[slot], owned=False)
+
+    def explain(self) -> list[str]:
+        lines = self._source.explain()
+        for node, stages in self._chains:
+            lines += [line for stage in stages for line in stage.explain()]
+            for name, slot in self._slots.items():
+                if slot in node.outputs:
+                    lines.append(f"  gives {name} ({node.steps[-1].outputs[node.outputs.index(slot)]})")
+        return lines
+
+
+def _chained(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
+    """Join each node to the one that alone takes all its outputs, so that their steps can fuse."""
+    by_outputs: dict[tuple[Slot, ...], Node] = {}
+    for node in nodes:
+        if node.inputs in by_outputs and all(uses[slot] == 1 for slot in node.inputs):
+            before = by_outputs.pop(node.inputs)
+            node = Node(before.inputs, before.steps + node.steps, node.outputs)
+        by_outputs[node.outputs] = node
+    return list(by_outputs.values())

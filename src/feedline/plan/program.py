@@ -1,0 +1,97 @@
+"""Running one batch, from row numbers to finished arrays."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
+from feedline.batch.column import Column
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, either, is_text, loose
+from feedline.plan.source import Options, Source
+from feedline.transforms.stage import Step, run_chain
+
+Batch: TypeAlias = dict[str, Any]
+"""For each column a stacked array, or a list of text or bytes."""
+
+MIXED_COLUMNS = ("image", "label")
+
+
+class Program:
+    """Some columns of a source, planned. `mixing` are inferred steps that act on the image and label last."""
+
+    def __init__(
+        self, source: Source, names: Sequence[str], options: Options, mixing: Sequence[Step] = ()
+    ) -> None:
+        self._source, self._mixing = source, mixing
+        self._reader = source.reader([*dict.fromkeys([*names, *(MIXED_COLUMNS if mixing else ())])], options)
+        mixed = dict(zip(MIXED_COLUMNS, mixing[-1].outputs, strict=True)) if mixing else {}
+        self.columns = {name: mixed.get(name, source.columns[name]) for name in names}
+
+    def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
+        return Samples(rows, rows, positions, seed, epoch, self._label, **more)
+
+    def _label(self, row: int) -> str:
+        origin = self._source.origin(row)
+        return f"sample {row} ({origin})" if origin else f"sample {row}"
+
+    def read(self, samples: Samples) -> dict[str, Column]:
+        """The columns before they are stacked, so their rows may differ in shape."""
+        return self._reader(samples)
+
+    def batch(self, samples: Samples) -> Batch:
+        if not len(samples):
+            return {name: _no_rows(spec) for name, spec in self.columns.items()}
+        columns = self._reader(samples)
+        if self._mixing:
+            stacked = [self._stacked(name, columns[name], samples) for name in MIXED_COLUMNS]
+            columns.update(zip(MIXED_COLUMNS, run_chain(self._mixing, stacked, samples), strict=True))
+        with samples.timing("stack"):
+            return {name: _own(self._stacked(name, columns[name], samples), samples.buffers) for name in self.columns}
+
+    def explain(self) -> list[str]:
+        mixing = [f"across the batch: {line}" for step in self._mixing for line in step.explain()]
+        return self._reader.explain() + mixing
+
+    def _stacked(self, name: str, column: Column, samples: Samples) -> Column:
+        with samples.blaming():
+            column = column.loaded(samples.buffers)
+        if not isinstance(values := column.values, list):
+            return column
+        expected, first = self._source.columns[name], column.spec()
+        kinds = [(value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value) for value in values]
+        odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), 0)
+        for row in (0, odd):
+            if not either(found := column.spec(row), expected):
+                raise DataError(
+                    f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {loose(expected)}. "
+                    "Make the step or source give one dtype and number of axes for every sample"
+                )
+        if odd and not is_text(first):
+            remedy = "T.Resize((height, width)) or a crop" if expected.layout else "T.PadEnd"
+            raise DataError(
+                f"{name!r} cannot be batched: {samples.name(0)} is {first}, but {samples.name(odd)} is "
+                f"{column.spec(odd)}. Give them one size with {remedy}, or leave the column out with keep"
+            )
+        if is_text(first):
+            return column
+        out = samples.buffers.empty((len(values), *values[0].shape), first.dtype)
+        return Column(np.stack(values, out=out), column.layout, owned=True)
+
+
+def _own(column: Column, buffers: Buffers) -> Array | list[Any]:
+    """The values in aligned memory that only the caller can reach."""
+    values: Any = column.values
+    if isinstance(values, list):
+        return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
+    if column.owned and is_aligned(values):
+        return np.asarray(values)
+    out = buffers.empty(values.shape, values.dtype)
+    np.copyto(out, values)
+    return out
+
+
+def _no_rows(spec: Spec) -> Array | list[Any]:
+    return [] if is_text(spec) else aligned_empty((0, *(length or 0 for length in spec.shape)), spec.dtype)

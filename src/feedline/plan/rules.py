@@ -1,0 +1,78 @@
+"""The rules that rewrite a chain of steps into stages. Each looks at the start of what is left."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline.plan.fused import FusedStage
+from feedline.plan.source import Options
+from feedline.transforms.image import Erasing, Geometric, Pointwise
+from feedline.transforms.python import PythonRun, PythonStep
+from feedline.transforms.routing import Branching
+from feedline.transforms.stage import Stage, Step
+from feedline.transforms.vectorised import VectorisedStep
+
+Match: TypeAlias = tuple[Stage, int] | None
+"""A stage, and how many steps it stands for."""
+
+
+def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
+    stages = []
+    while steps:
+        matches = (rule(steps, options) for rule in (_group_python, _enter_branches, _fuse_image_steps))
+        stage, count = next(filter(None, matches), (steps[0], 1))
+        stages.append(stage)
+        steps = steps[count:]
+    return stages
+
+
+def _group_python(steps: Sequence[Step], options: Options) -> Match:
+    leading = itertools.takewhile(lambda step: isinstance(step, PythonStep), steps)
+    run = tuple(step for step in leading if isinstance(step, PythonStep))
+    return (PythonRun(run), len(run)) if run else None
+
+
+def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
+    if not isinstance(step := steps[0], Branching):
+        return None
+    inside = replace(options, exact=options.exact or len(steps) > 1 or step.repeats)
+    return step.rewritten(lambda branch: rewrite(branch, inside)), 1
+
+
+def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
+    """The longest run that one pass of the image kernel can do."""
+    first = steps[0].inputs[0]
+    if not options.fuse or first.dtype != np.uint8 or len(first.shape) not in (2, 3):
+        return None
+    run: list[VectorisedStep] = []
+    for step in steps:
+        if not (isinstance(step, VectorisedStep) and step.built_in and _can_follow(step, run)):
+            break
+        run.append(step)
+    return (FusedStage(tuple(run), options.exact or len(run) < len(steps)), len(run)) if run else None
+
+
+def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
+    """The kernel pads once, then converts, then erases. Other steps join if they commute into that order."""
+    op, before = step.op, [earlier.op for earlier in run]
+    if len(step.inputs) > 1:
+        return False
+    if isinstance(op, Geometric):
+        if any(isinstance(earlier, Erasing) for earlier in before):
+            return False
+        converted = any(isinstance(earlier, Pointwise) for earlier in before)
+        return not _paddings(step) or (not converted and sum(map(_paddings, [*run, step])) == 1)
+    if isinstance(op, Erasing):
+        return not _is_noisy(step) or step.inputs[0].dtype == np.float32
+    return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
+
+
+def _paddings(step: VectorisedStep) -> int:
+    return step.op._paddings(step.inputs[0]) if isinstance(step.op, Geometric) else 0
+
+
+def _is_noisy(step: VectorisedStep) -> bool:
+    return isinstance(step.op, Erasing) and step.op._colour(step.inputs[0]) is None

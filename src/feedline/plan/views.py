@@ -1,0 +1,56 @@
+"""The frame of a fused stage: geometric steps edit a table of views, and no pixel moves."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.gather import Gather
+from feedline.core.errors import RowError
+from feedline.core.spec import Array, Spec
+from feedline.transforms.arguments import PaddingMode
+from feedline.transforms.frame import Lengths, Margins
+from feedline.transforms.image import size_of
+
+
+class ViewFrame:
+    def __init__(self, views: Array, height: Lengths, width: Lengths) -> None:
+        self.views, self.height, self.width = views, height, width
+        self.padding: tuple[PaddingMode, float | Sequence[float]] | None = None
+
+    @classmethod
+    def of_gather(cls, gather: Gather, spec: Spec) -> "ViewFrame":
+        views, stack = np.empty(len(gather), kernels.views.VIEW), gather.stack
+        kernels.views.locate(views, gather.indices, stack.starts, stack.memory, spec.layout == "CHW", *size_of(spec))
+        return cls(views, *size_of(spec))
+
+    @classmethod
+    def of_images(cls, images: Sequence[Array]) -> "ViewFrame":
+        """For uint8 HWC arrays of any sizes, which the caller keeps alive."""
+        described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
+        views = np.array(described, kernels.views.VIEW)
+        sizes = {image.shape[:2] for image in images}
+        return cls(views, *sizes.pop()) if len(sizes) == 1 else cls(views, views["height"].copy(), views["width"].copy())
+
+    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
+        assert self.padding is None
+        left, top, right, bottom = margins
+        kernels.views.shift(self.views, each(-top), each(-left))
+        self.height, self.width = top + self.height + bottom, left + self.width + right
+        self.padding = mode, fill
+
+    def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
+        if np.any(too_small := (self.height < height) | (self.width < width)):
+            raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
+        kernels.views.shift(self.views, each(top), each(left))
+        self.height, self.width = height, width
+        if self.padding is None:
+            kernels.views.trim(self.views, each(height), each(width))
+
+    def flip(self, chosen: Array, *, vertical: bool) -> None:
+        kernels.views.flip(self.views, chosen, vertical, each(self.height if vertical else self.width))
+
+
+def each(lengths: Lengths) -> Array:
+    """As the view kernels take numbers: one for all samples, or one for each."""
+    return np.array(lengths, np.int64, ndmin=1, copy=None)

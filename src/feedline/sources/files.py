@@ -1,0 +1,85 @@
+"""Paths as users give them, and files that lie in a folder or an archive."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+from typing import TypeAlias, TypeVar
+
+from feedline.core.errors import DataError, listing
+from feedline.formats import memory
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Parsed = TypeVar("Parsed")
+
+DEEPEST, MOST_FOLDERS = 4, 2_000
+
+
+def existing(path: PathLike, looked_for: str) -> Path:
+    """The absolute path, which later changes of the working folder cannot move."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, not {path!r}")
+    full = Path(path).expanduser().absolute()
+    if not full.exists():
+        above = next((parent for parent in full.parents if parent.is_dir()), None)
+        found = f" {above} holds {contents(above)}." if above else ""
+        raise FileNotFoundError(f"Looked for {looked_for} at {full}, which does not exist.{found}")
+    return full
+
+
+def contents(folder: Path) -> str:
+    _, folders, files = next(os.walk(folder), ("", [], []))
+    return listing(sorted(folders + files)) if folders or files else "nothing"
+
+
+def levels(top: Path) -> Iterator[list[Path]]:
+    """The files in a folder, then those one folder down, and so on. Hidden and unreadable ones are left out."""
+    level, room = [top], MOST_FOLDERS
+    for _ in range(DEEPEST + 1):
+        below: list[Path] = []
+        found: list[Path] = []
+        for folder in level:
+            _, folders, files = next(os.walk(folder), ("", [], []))
+            below += [folder / name for name in sorted(folders) if not name.startswith(".")]
+            found += [folder / name for name in sorted(files) if not name.startswith(".")]
+        yield found
+        level = below[:room]
+        room -= len(level)
+
+
+@contextmanager
+def naming(path: PurePath) -> Iterator[None]:
+    """Put the file's name before the cause that a format gives."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"Cannot read {path}: {error}.") from error.__cause__
+
+
+def stamp(path: Path) -> str:
+    """Text that changes whenever the file does."""
+    status = path.stat()
+    return f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+@dataclass(frozen=True)
+class File:
+    """A file on disk, or one that was read out of an archive, whose path then goes through the archive's."""
+
+    path: Path
+    stamp: str
+    content: memory.Bytes | None = None
+
+    @classmethod
+    def on_disk(cls, path: Path) -> "File":
+        return cls(path, stamp(path))
+
+    def parse(self, parser: Callable[[memory.Bytes], Parsed]) -> Parsed:
+        with naming(self.path):
+            if self.content is not None:
+                return parser(self.content)
+            content = memory.mapped(self.path)
+            parsed = parser(content)
+            memory.evict(content)  # a look at every label has touched nearly every page
+            return parsed

@@ -1,0 +1,135 @@
+"""Transforms that hold others."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, TypeAlias
+
+import numpy as np
+from pydantic import Field
+
+from feedline.batch.draws import Draws
+from feedline.core.spec import Array
+from feedline.transforms.arguments import Finite, Fraction, meaning
+from feedline.transforms.base import Operation
+from feedline.transforms.names import built_in, name_of
+from feedline.transforms.python import Lambda
+from feedline.transforms.routing import RoutedStep
+from feedline.transforms.stage import Binder, Step
+
+MOST_NESTING = 32
+
+Steps: TypeAlias = Annotated[Sequence[Any], meaning("a list of transforms or functions")]
+
+
+def as_operations(steps: Sequence[Any], owner: str) -> tuple[Operation, ...]:
+    if not steps:
+        raise ValueError(f"{owner}: the list of steps is empty. Give at least one")
+    for index, step in enumerate(steps):
+        if isinstance(step, type):
+            raise ValueError(f"{owner}: item {index} is the class {step.__name__}. Write {step.__name__}(...)")
+        if not callable(step):
+            hint = ". Wrap a list in T.Compose" * isinstance(step, list | tuple)
+            raise TypeError(f"{owner}: item {index} must be a transform or a function, not {step!r}{hint}")
+    return tuple(step if isinstance(step, Operation) else Lambda(step) for step in steps)
+
+
+def bind_all(operations: Sequence[Operation], binder: Binder) -> tuple[Step, ...]:
+    return tuple(step for operation in operations for step in operation._bind(binder))
+
+
+class Container(Operation):
+    transforms: Steps
+
+    def _check(self) -> None:
+        object.__setattr__(self, "transforms", as_operations(self.transforms, type(self).__name__))
+        if self._depth() > MOST_NESTING:
+            raise ValueError(f"{type(self).__name__}: containers nest over {MOST_NESTING} deep. Use a flat list")
+
+    def _depth(self) -> int:
+        return 1 + max(step._depth() if isinstance(step, Container) else 0 for step in self.transforms)
+
+
+@built_in
+class Compose(Container):
+    """Apply steps in order. Several outputs of one are the inputs of the next."""
+
+    @property
+    def random(self) -> bool:
+        return any(step.random for step in self.transforms)
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        return bind_all(self.transforms, binder)
+
+
+class _Router(Container):
+    """Sends each sample through branches of its own choosing."""
+
+    _in_any_order: ClassVar[bool] = False
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        place = binder.place(self, name_of(self))
+        branches = tuple(bind_all(branch, binder) for branch in self._branches())
+        return [RoutedStep(place, self, branches, whole_batch=binder.whole_batch)]
+
+    def _branches(self) -> Sequence[Sequence[Operation]]:
+        return [[step] for step in self.transforms]
+
+    @abstractmethod
+    def _route(self, draws: Draws) -> list[Array]:
+        """For each round, the branch that every sample takes."""
+
+
+@built_in
+class RandomApply(_Router):
+    """With probability `prob` apply all the steps, and otherwise none."""
+
+    prob: Fraction = 0.5
+
+    def _branches(self) -> Sequence[Sequence[Operation]]:
+        return [[], self.transforms]
+
+    def _route(self, draws: Draws) -> list[Array]:
+        return [draws.chance(self.prob)]
+
+
+@built_in
+class RandomChoice(_Router):
+    """Apply one of the steps. They are equally likely, unless `weights` says otherwise."""
+
+    weights: Annotated[Sequence[Annotated[Finite, Field(ge=0)]], meaning("a list of numbers from 0")] | None = None
+
+    _aliases: ClassVar[Mapping[str, str]] = {"p": "weights"}
+
+    def _check(self) -> None:
+        super()._check()
+        if self.weights is not None and (len(self.weights) != len(self.transforms) or not any(self.weights)):
+            raise ValueError(
+                f"RandomChoice: weights must have a number for each of the {len(self.transforms)} steps, "
+                f"not all 0: got {self.weights}"
+            )
+
+    def _route(self, draws: Draws) -> list[Array]:
+        ends = np.cumsum(self.weights or [1.0] * len(self.transforms))
+        return [np.searchsorted(ends / ends[-1], draws.uniform(), side="right")]
+
+
+@built_in
+class RandomOrder(_Router):
+    """Apply every step once, in a random order."""
+
+    _in_any_order = True
+
+    def _route(self, draws: Draws) -> list[Array]:
+        return list(np.argsort([draws.uniform() for _ in self.transforms], axis=0, kind="stable"))
+
+
+Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
+
+
+def listed(operations: Mappable, owner: str) -> tuple[Operation, ...]:
+    """One step or a list of them, as `map` and `batch_ops` take."""
+    return as_operations(operations if isinstance(operations, list | tuple) else [operations], owner)

@@ -1,0 +1,150 @@
+"""From pixels to the numbers and layout that a model takes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, Spec, image_axes
+from feedline.transforms.arguments import ByChannel, DType, Finite, Positive, meaning
+from feedline.transforms.image import Pointwise, as_hwc, by_channel, from_hwc, require_image
+from feedline.transforms.names import built_in
+
+Deviations = Annotated[
+    Positive | Annotated[Sequence[Positive], Field(min_length=1)],
+    meaning("a number above 0, or one for each channel"),
+]
+
+
+def _planar(spec: Spec) -> Spec:
+    require_image(spec)
+    height, width, channels = image_axes(spec)
+    return Spec(spec.dtype, (channels, height, width), "CHW")
+
+
+def _as_chw(batch: Array, spec: Spec) -> Array:
+    return as_hwc(batch, spec).transpose(0, 3, 1, 2)
+
+
+@built_in
+class ToTensor(Pointwise):
+    """Channels first, and uint8 as float32 from 0 to 1. Other dtypes keep their values. Gives an array."""
+
+    def spec(self, spec: Spec) -> Spec:
+        return replace(_planar(spec), dtype=np.dtype(np.float32) if spec.dtype == np.uint8 else spec.dtype)
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        batch = _as_chw(batch, spec)
+        return np.divide(batch, np.float32(255), order="C") if batch.dtype == np.uint8 else batch
+
+
+@built_in
+class PILToTensor(Pointwise):
+    """Channels first, with the values as they are."""
+
+    def spec(self, spec: Spec) -> Spec:
+        return _planar(spec)
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return _as_chw(batch, spec)
+
+
+@built_in
+class HWC2CHW(Pointwise):
+    """Channels from last to first. An image with no channel axis passes through."""
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        if spec.layout == "CHW":
+            raise DataError(f"the image is {spec} already. Leave this step out")
+        return _planar(spec) if len(spec.shape) == 3 else spec
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return _as_chw(batch, spec) if len(spec.shape) == 3 else batch
+
+
+@built_in
+class ConvertImageDtype(Pointwise):
+    """Another dtype, with the range scaled to suit: 0 to 1 for floats, and 0 to the largest for integers."""
+
+    dtype: DType
+
+    def _check(self) -> None:
+        if np.dtype(self.dtype).kind not in "iuf":
+            raise ValueError(f"ConvertImageDtype: dtype must be an integer or a float, not {self.dtype}")
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        target = np.dtype(self.dtype)
+        if spec.dtype.kind == "b":
+            raise DataError("bool has no range to scale. Use T.TypeCast")
+        if spec.dtype.kind == "f" and target.kind != "f" and target.itemsize >= max(spec.dtype.itemsize, 4):
+            raise DataError(f"{spec.dtype} is too coarse to fill {target}. Choose a smaller integer")
+        return replace(spec, dtype=target)
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        source, target = batch.dtype, np.dtype(self.dtype)
+        if target.kind == "f":
+            if source.kind == "f":
+                return batch.astype(target)
+            exact = np.promote_types(target, np.float32)
+            return np.divide(batch, np.iinfo(source).max, dtype=exact).astype(target, copy=False)
+        top = 1 if source.kind == "f" else np.iinfo(source).max
+        inside = ((batch >= 0) & (batch <= top)).reshape(len(batch), -1).all(axis=1)
+        if not inside.all():
+            raise RowError(int(inside.argmin()), f"it has values outside 0 to {top}, which {target} would wrap")
+        if source.kind == "f":
+            scaled = batch.astype(np.promote_types(source, np.float32)) * (np.iinfo(target).max + 1.0 - 1e-3)
+            return np.asarray(np.minimum(scaled, np.iinfo(target).max), target)
+        gained = np.iinfo(target).max.bit_length() - top.bit_length()
+        return batch.astype(target) << gained if gained > 0 else (batch >> -gained).astype(target)
+
+
+@built_in
+class Rescale(Pointwise):
+    """`value * rescale + shift`, as float32."""
+
+    rescale: Finite
+    shift: Finite
+
+    def spec(self, spec: Spec) -> Spec:
+        if spec.dtype.kind not in "biuf":
+            raise DataError(f"it takes numbers, not {spec}")
+        return replace(spec, dtype=np.dtype(np.float32))
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return batch.astype(np.float32) * np.float32(self.rescale) + np.float32(self.shift)
+
+
+@built_in
+class Normalize(Pointwise):
+    """`(value - mean) / std` for each channel, in either layout. Integers become float32, unscaled.
+
+    `inplace` is accepted for torchvision's sake. No step ever changes its input.
+    """
+
+    mean: ByChannel
+    std: Deviations
+    inplace: bool = False
+
+    def _check(self) -> None:
+        if len({np.size(self.mean), np.size(self.std)} - {1}) > 1:
+            raise ValueError(f"Normalize: mean has {np.size(self.mean)} values, but std has {np.size(self.std)}")
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        mean, std = by_channel("mean", self.mean, spec), by_channel("std", self.std, spec)
+        if spec.dtype == np.uint8 and mean.max() <= 1 and std.max() <= 1:
+            raise DataError(
+                "the image is uint8, from 0 to 255, but mean and std are for 0 to 1. "
+                "Put T.ToTensor() before it, or multiply both by 255"
+            )
+        return spec if spec.dtype.kind == "f" else replace(spec, dtype=np.dtype(np.float32))
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        dtype = self.spec(spec).dtype
+        mean, std = (np.asarray(values, dtype) for values in (self.mean, self.std))
+        return from_hwc((as_hwc(batch, spec).astype(dtype, copy=False) - mean) / std, spec)

@@ -1,0 +1,105 @@
+"""What image transforms share, and the three kinds of them that the planner can fuse."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.draws import Draws
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, image_axes, is_text
+from feedline.transforms.base import Transform
+from feedline.transforms.frame import ArrayFrame, Frame, Lengths
+
+
+def require_image(spec: Spec) -> None:
+    if spec.dtype.kind == "S":
+        raise DataError("it takes pixels, not bytes. Put T.Decode() before it")
+    if is_text(spec) or spec.dtype.kind not in "biuf" or len(spec.shape) not in (2, 3) or 0 in spec.shape:
+        raise DataError(f"it takes an image of two or three axes, not {spec}")
+
+
+def by_channel(name: str, given: float | Sequence[float], spec: Spec) -> Array:
+    """One float64 for each channel, or one for all while their number is unknown."""
+    values, channels = np.array(given, np.float64, ndmin=1), image_axes(spec)[2]
+    if channels is None:
+        return values
+    if len(values) not in (1, channels):
+        raise DataError(f"{name} has {len(values)} values, but the image is {spec}. Give 1 or {channels}")
+    return np.broadcast_to(values, (channels,))
+
+
+def colour(name: str, given: float | Sequence[float], spec: Spec) -> Array:
+    """A pixel in the image's dtype, which must be able to hold it."""
+    values = by_channel(name, given, spec)
+    with np.errstate(all="ignore"):
+        pixel = values.astype(spec.dtype)
+    if spec.dtype.kind != "f" and (pixel != values).any():
+        raise DataError(f"{name}={given} cannot be stored in {spec.dtype}. Give whole numbers in its range")
+    return pixel
+
+
+def as_hwc(batch: Array, spec: Spec) -> Array:
+    """A view of a batch as (samples, height, width, channels)."""
+    if batch.ndim == 3:
+        return batch[..., None]
+    return batch.transpose(0, 2, 3, 1) if spec.layout == "CHW" else batch
+
+
+def from_hwc(batch: Array, spec: Spec) -> Array:
+    """The inverse of `as_hwc`."""
+    if len(spec.shape) == 2:
+        return batch[..., 0]
+    return batch.transpose(0, 3, 1, 2) if spec.layout == "CHW" else batch
+
+
+def size_of(spec: Spec) -> tuple[int, int]:
+    """Height and width, of a spec that describes actual samples."""
+    height, width, _ = image_axes(spec)
+    assert height is not None
+    assert width is not None
+    return height, width
+
+
+class Pointwise(Transform):
+    """Each output value depends only on the value and channel of one input. The layout may change."""
+
+    _column_by_column = True
+
+
+class Geometric(Transform):
+    """Moves pixels, by telling a `Frame` what to do. The plain and the fused route differ only in the frame."""
+
+    _column_by_column = True
+
+    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Array:
+        frame = ArrayFrame(as_hwc(batch, spec))
+        self._move(frame, drawn)
+        return from_hwc(frame.images, spec)
+
+    @abstractmethod
+    def _move(self, frame: Frame, drawn: Any) -> None: ...
+
+    def _paddings(self, spec: Spec) -> int:
+        """How many times it may pad an image with this spec."""
+        return 0
+
+
+class RandomGeometric(Geometric):
+    def draw(self, draws: Draws, spec: Spec) -> Any:
+        return self._draw(draws, *size_of(spec))
+
+    @abstractmethod
+    def _draw(self, draws: Draws, height: Lengths, width: Lengths) -> Any:
+        """As `draw`, for images that may differ in size."""
+
+
+class Erasing(Transform):
+    """Paints over one box of each image. `draw` gives an array of `kernels.boxes.BOX`."""
+
+    _column_by_column = True
+
+    @abstractmethod
+    def _colour(self, spec: Spec) -> Array | None:
+        """What the box is painted with, or None for noise."""

@@ -1,0 +1,49 @@
+"""Labels as rows of class weights."""
+
+import numpy as np
+
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, Spec
+from feedline.transforms.arguments import Count, Fraction
+from feedline.transforms.base import Transform
+from feedline.transforms.names import built_in
+
+
+def _require_labels(spec: Spec) -> None:
+    if spec.dtype.kind not in "iu":
+        raise DataError(f"it takes integer labels, not {spec}. Name their column in map, or cast them first")
+
+
+def _one_hot(labels: Array, classes: int, smoothing: float, dtype: np.dtype[np.generic], least: int) -> Array:
+    outside = (labels < least) | (labels >= classes)
+    if outside.any():
+        first = tuple(np.argwhere(outside)[0])
+        raise RowError(first[0], f"the label {labels[first]} is not one of {classes} classes, 0 to {classes - 1}")
+    low = smoothing / classes
+    rows = np.full((labels.size, classes), low, dtype)
+    rows[np.arange(labels.size), labels.ravel()] = 1 - smoothing + low
+    return rows.reshape(*labels.shape, classes)
+
+
+@built_in
+class OneHot(Transform):
+    """1 at the label and 0 elsewhere, in the labels' dtype. Axes of length 1 are dropped.
+
+    With a `smoothing_rate` e it is `(1 - e) * one_hot + e / num_classes`, as float64.
+    """
+
+    num_classes: Count
+    smoothing_rate: Fraction = 0.0
+
+    def spec(self, spec: Spec) -> Spec:
+        _require_labels(spec)
+        axes = [length for length in spec.shape if length != 1]
+        if len(axes) > 1:
+            raise DataError(f"it takes one label or a row of them, not {spec}. Name the labels' column in map")
+        classes = [self.num_classes] if self.num_classes > 1 else []
+        return Spec(np.float64 if self.smoothing_rate else spec.dtype, axes + classes)
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        output = self.spec(spec)
+        rows = _one_hot(batch, self.num_classes, self.smoothing_rate, output.dtype, least=0)
+        return rows.reshape(len(batch), *(length or 0 for length in output.shape))

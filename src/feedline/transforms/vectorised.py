@@ -1,0 +1,118 @@
+"""The plain route: one `Transform` at a time, over each group of samples with one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from feedline.batch.column import Column, dense_groups, from_dense, merge
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, Spec, either, is_text
+from feedline.transforms.stage import Example, Specs, Step
+
+if TYPE_CHECKING:
+    from feedline.transforms.base import Transform
+
+
+@dataclass(frozen=True)
+class VectorisedStep(Step):
+    op: Transform
+
+    @property
+    def random(self) -> bool:
+        return self.op.random
+
+    @property
+    def built_in(self) -> bool:
+        return type(self.op).__module__.startswith("feedline.")
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return self.op._gives_foreign
+
+    def explain(self) -> list[str]:
+        return [f"batched: {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        try:
+            groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
+            return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        try:
+            by_column = self._goes_by_column(len(columns))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+        if by_column:
+            return [output for column in columns for output in self.run([column], samples)]
+        with samples.blaming(self.place.title):
+            groups = dense_groups([column.loaded(samples.buffers) for column in columns])
+            pieces = []
+            for rows, specs, batches in groups:
+                if rows is None:
+                    return self._run_group(tuple(specs), batches, samples)
+                pieces.append((rows, self._run_group(tuple(specs), batches, samples.take(rows))))
+            return [
+                merge([(rows, outputs[n]) for rows, outputs in pieces], samples.buffers)
+                for n in range(len(pieces[0][1]))
+            ]
+
+    def _goes_by_column(self, count: int) -> bool:
+        if count == 1 or self.op._several_inputs:
+            return False
+        if not self.op._column_by_column:
+            raise DataError(f"it takes one input, not {count}. Map it over each column in turn")
+        if self.op.random:
+            raise DataError(
+                f"a random image step takes one column, not {count}: masks and boxes cannot share its draw "
+                "yet. For a draw each, map it over each column in turn"
+            )
+        return True
+
+    def outputs_for(self, specs: Specs) -> Specs:
+        outputs = self.op.spec(self._argument(specs))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def _argument(self, each_input: Sequence[Any]) -> Any:
+        return tuple(each_input) if self.op._several_inputs else each_input[0]
+
+    def _run_group(self, specs: Specs, batches: list[Array], samples: Samples) -> list[Column]:
+        spec = self._argument(specs)
+        try:
+            outputs = self.outputs_for(specs)
+            drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
+            batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
+            results = self.op.apply(batch, drawn, spec)
+        except DataError as error:
+            row = error.row if isinstance(error, RowError) else 0
+            raise samples.error(row, error, self.place.title) from error.__cause__
+        except Exception as error:
+            error.add_note(f"In {self.place.title}, on the batch that begins with {samples.name(0)}")
+            raise
+        results = results if isinstance(results, tuple) else (results,)
+        if not self.built_in:
+            self._check_results(results, outputs, len(samples))
+        columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
+        if self.op._gives_foreign:
+            return [replace(column, foreign=True, owned=True) for column in columns]
+        return columns
+
+    def _check_results(self, results: tuple[Any, ...], outputs: Specs, count: int) -> None:
+        """Later steps and kernels trust `spec`, so a user's transform is held to it."""
+        lengths = [len(result) if isinstance(result, list | np.ndarray) else None for result in results]
+        if lengths != [count] * len(outputs):
+            raise DataError(f"{self.place.title}: apply must return {len(outputs)} batch(es) of {count} rows")
+        for result, promised in zip(results, outputs, strict=True):
+            for sample in result if isinstance(result, list) else result[:1]:
+                dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
+                found = Spec(dtype, np.shape(sample))
+                if either(found, expected := replace(promised, layout=None)) != expected:
+                    raise DataError(
+                        f"{self.place.title}: apply gave {found}, but its spec method promises {promised}. "
+                        "Define spec to say what it gives"
+                    )

@@ -1,0 +1,75 @@
+"""What many tests share."""
+
+import importlib
+import os
+import subprocess
+import sys
+import textwrap
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
+
+
+def absent(reason):
+    """Skip, unless this is the run in which everything must be present."""
+    if os.environ.get("FEEDLINE_TEST_EVERYTHING"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+def shared(relative):
+    """A path in the folder of real data that lies beside the checkout."""
+    path = ROOT.parent / "shared" / relative
+    if not path.exists():
+        absent(f"../shared/{relative} is not beside the checkout")
+    return path
+
+
+def reference(module):
+    """A heavy library to compare against."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return importlib.import_module(module)
+    except ImportError:
+        absent(f"{module} is not installed")
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def run_python(code, *arguments, env=None, timeout=120, check=True):
+    """Run code in a new interpreter."""
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
+    assert not (check and done.returncode), done.stderr
+    return done
+
+
+def assert_same(actual, expected):
+    """Equal bytes, dtypes and shapes, through dicts, lists and tuples."""
+    if isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        assert type(actual) is type(expected)
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_same(got, wanted)
+    else:
+        np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+def joined(batches):
+    """The batches of an epoch as one."""
+    batches = list(batches)
+    return {
+        name: [row for batch in batches for row in batch[name]]
+        if isinstance(first, list)
+        else np.concatenate([batch[name] for batch in batches])
+        for name, first in batches[0].items()
+    }
