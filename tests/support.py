@@ -46,7 +46,9 @@ def noise(*shape, seed=0):
 def run_python(code, *arguments, env=None, timeout=120, check=True):
     """Run code in a new interpreter."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {}))
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=timeout, env=os.environ | (env or {})
+    )
     assert not (check and done.returncode), done.stderr
     return done
 

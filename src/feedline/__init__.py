@@ -10,13 +10,26 @@ _HOMES = {
     "Loader": "loader.loader",
     "Spec": "core.spec",
     "cifar10": "sources.cifar",
+    "cifar100": "sources.cifar100",
+    "fashion_mnist": "sources.mnist",
     "from_arrays": "sources.arrays",
+    "from_json": "tools.from_json",
+    "from_sequence": "sources.sequence",
+    "image_files": "sources.image_files",
+    "image_folder": "sources.image_folder",
     "load_cifar10": "sources.cifar",
+    "mindrecord": "sources.mindrecord",
+    "mnist": "sources.mnist",
     "not_random": "transforms.python",
     "open": "sources.open",
+    "parquet": "sources.parquet",
+    "stats": "tools.stats",
+    "webdataset": "sources.webdataset",
+    "write_mindrecord": "tools.write_mindrecord",
 }
 
 if TYPE_CHECKING:
+    from feedline import samplers as samplers
     from feedline import transforms as transforms
     from feedline.core.errors import DataError as DataError
     from feedline.core.spec import Spec as Spec
@@ -25,10 +38,22 @@ if TYPE_CHECKING:
     from feedline.sources.arrays import from_arrays as from_arrays
     from feedline.sources.cifar import cifar10 as cifar10
     from feedline.sources.cifar import load_cifar10 as load_cifar10
+    from feedline.sources.cifar100 import cifar100 as cifar100
+    from feedline.sources.image_files import image_files as image_files
+    from feedline.sources.image_folder import image_folder as image_folder
+    from feedline.sources.mindrecord import mindrecord as mindrecord
+    from feedline.sources.mnist import fashion_mnist as fashion_mnist
+    from feedline.sources.mnist import mnist as mnist
     from feedline.sources.open import open as open
+    from feedline.sources.parquet import parquet as parquet
+    from feedline.sources.sequence import from_sequence as from_sequence
+    from feedline.sources.webdataset import webdataset as webdataset
+    from feedline.tools.from_json import from_json as from_json
+    from feedline.tools.stats import stats as stats
+    from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord
     from feedline.transforms.python import not_random as not_random
 else:
-    _MODULES = ["transforms"]
+    _MODULES = ["samplers", "transforms"]
     __all__ = sorted({*_HOMES, *_MODULES} - {"open"})  # a star import must not hide the built-in
 
     def __getattr__(name: str) -> object:

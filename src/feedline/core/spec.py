@@ -86,4 +86,6 @@ def either(first: Spec, second: Spec) -> Spec | None:
     """A spec that covers both, or None when they differ in more than lengths."""
     if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):
         return None
-    return replace(first, shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True)))
+    return replace(
+        first, shape=tuple(a if a == b else None for a, b in zip(first.shape, second.shape, strict=True))
+    )

@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -99,7 +100,9 @@ class Dataset:
             output_columns: By default the inputs are replaced. Inputs that are not named here are kept.
         """
         steps = listed(operations, "map")
-        inputs = self._known("input_columns", self._default_input() if input_columns is None else input_columns)
+        inputs = self._known(
+            "input_columns", self._default_input() if input_columns is None else input_columns
+        )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         binder = Binder(",".join(inputs), self._step_counts.copy())
         inferred = self._inferred(bind_all(steps, binder), inputs)
@@ -165,7 +168,31 @@ class Dataset:
         names = self._known("columns", columns)
         return self._then(Call("keep", {"columns": names}), self._pipeline.kept(names))
 
-    def _then(self, call: Call, pipeline: Pipeline, counts: Counter[tuple[str, str]] | None = None) -> "Dataset":
+    def cache(
+        self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None
+    ) -> "Dataset":
+        """Keep each row once it has been computed. Steps before this must not be random.
+
+        Args:
+            folder: Where ranks and later runs share the rows. By default they are kept in memory.
+            max_bytes: Rows past this are computed each time. By default half of the free memory or disk.
+        """
+        from feedline.dataset.cache import cached
+
+        call = Call(
+            "cache", {"folder": None if folder is None else os.fspath(folder), "max_bytes": max_bytes}
+        )
+        return self._then(call, Pipeline(cached(self._pipeline, folder, max_bytes)))
+
+    def to_json(self) -> str:
+        """The text from which `fl.from_json` makes an equal dataset."""
+        from feedline.dataset.serial import to_json
+
+        return to_json(self)
+
+    def _then(
+        self, call: Call, pipeline: Pipeline, counts: Counter[tuple[str, str]] | None = None
+    ) -> "Dataset":
         return Dataset(pipeline, self._classes, (*self._calls, call), counts or self._step_counts)
 
     @functools.cached_property
@@ -175,7 +202,9 @@ class Dataset:
 
     def _default_input(self) -> str:
         if "image" not in self.columns and len(self.columns) > 1:
-            raise ValueError(f"No column is named 'image'. Pass one of {listing(self.columns)} as input_columns")
+            raise ValueError(
+                f"No column is named 'image'. Pass one of {listing(self.columns)} as input_columns"
+            )
         return "image" if "image" in self.columns else next(iter(self.columns))
 
     def _known(self, argument: str, given: Names) -> tuple[str, ...]:
@@ -213,11 +242,17 @@ class Dataset:
                 return [Column(each.values, each.layout, foreign=each.foreign) for each in loaded], samples
             except SampleError as error:
                 failures.append(error)
-        raise failures[0] if failures else DataError("A function cannot be mapped over a dataset with no rows")
+        raise (
+            failures[0] if failures else DataError("A function cannot be mapped over a dataset with no rows")
+        )
 
 
 def dataset_of(
-    source: Source, *, classes: Sequence[str] | None = None, call: tuple[str, Mapping[str, Any]]
+    source: Source,
+    *,
+    classes: Sequence[str] | None = None,
+    call: tuple[str, Mapping[str, Any]],
+    decode: Sequence[str] = (),
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again."""
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)

@@ -37,7 +37,9 @@ def part_sizes(fractions: Sequence[float], length: int) -> list[int]:
         return list(shares.tolist())
     if not (shares >= 0).all() or not math.isclose(shares.sum(), 1, abs_tol=1e-6):
         raise ValueError(f"fractions must add up to 1, or be counts that add up to {length}: got {fractions}")
-    ends = np.rint(np.cumsum(shares, dtype=np.float64) / shares.sum(dtype=np.float64) * length).astype(np.int64)
+    ends = np.rint(np.cumsum(shares, dtype=np.float64) / shares.sum(dtype=np.float64) * length).astype(
+        np.int64
+    )
     ends[-1] = length
     return list(np.diff(ends, prepend=0).tolist())
 

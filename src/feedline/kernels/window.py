@@ -151,7 +151,9 @@ def _erase(out: Array, box: Any, fill: Array, height: int, width: int, planar: b
     for channel in range(len(fill)):
         value = fill[channel]
         for y in range(box["height"]):
-            first = ((box["top"] + y) * width + box["left"]) * step + channel * (height * width if planar else 1)
+            first = ((box["top"] + y) * width + box["left"]) * step + channel * (
+                height * width if planar else 1
+            )
             if box["noise"]:
                 for x in range(box["width"]):
                     out[np.uint64(first + x * step)] = noise_at(box, channel, y, x)

@@ -1,7 +1,10 @@
 """From a Loader's arguments to the parts that it runs on."""
 
+import os
+
 from feedline.core.errors import listing
 from feedline.dataset.dataset import Dataset
+from feedline.formats.jpeg.index import SeekIndex
 from feedline.loader.order import Order, Sampler, Sequential, Shuffled
 from feedline.loader.packing import Packing, names_in
 from feedline.plan.program import MIXED_COLUMNS
@@ -26,7 +29,9 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
     if not isinstance(sampler, Sampler):
         name = type(sampler).__name__
         remedy = _FOR_TORCH_SAMPLERS.get(name, "For an order of your own, load dataset.select(indices)")
-        raise TypeError(f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}")
+        raise TypeError(
+            f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
+        )
     return sampler._order(dataset)
 
 
@@ -38,7 +43,9 @@ def columns_for(dataset: Dataset, as_tuple: Packing | None, pads: bool) -> tuple
         return tuple(dataset.columns)
     names = names_in(as_tuple)
     if pads and "valid" not in names:
-        raise ValueError('last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones')
+        raise ValueError(
+            'last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones'
+        )
     return dataset._known("as_tuple", [name for name in names if not (pads and name == "valid")])
 
 
@@ -46,6 +53,16 @@ def mixing_steps(dataset: Dataset, batch_ops: Mappable | None) -> list[Step]:
     if batch_ops is None or batch_ops in ([], ()):
         return []
     if not set(MIXED_COLUMNS) <= set(dataset.columns):
-        raise ValueError(f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}")
+        raise ValueError(
+            f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}"
+        )
     binder = Binder(",".join(MIXED_COLUMNS), whole_batch=True)
     return dataset._inferred(bind_all(listed(batch_ops, "batch_ops"), binder), MIXED_COLUMNS)
+
+
+def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
+    if isinstance(seek_index, bool):
+        return SeekIndex() if seek_index else None
+    if not isinstance(seek_index, str | os.PathLike):
+        raise TypeError(f"seek_index must be True, False or a folder, not {seek_index!r}")
+    return SeekIndex(seek_index)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,8 @@ from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
 from feedline.loader import ranks
-from feedline.loader.arguments import columns_for, mixing_steps, order_of
+from feedline.loader.arguments import columns_for, index_for, mixing_steps, order_of
+from feedline.loader.executors import Executor, runner
 from feedline.loader.order import Sampler, Sequential
 from feedline.loader.packing import Packing, packed
 from feedline.loader.prefetch import Pace, jobs_ahead, results
@@ -55,12 +57,15 @@ class Loader:
         sampler: One of `fl.samplers`, in place of `shuffle`.
         batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`.
         workers: By default this rank's share of the CPUs. With 0, batches are made when asked for.
+        executor: Where workers run: "threads", "processes" for Python steps that hold the GIL, or "ray".
         rank: With `world_size`, which share of each step to load. By default they come from torch's process
             group, or else from `RANK` and `WORLD_SIZE`.
         world_size: 1 turns sharding off.
         as_tuple: Yield these columns as a tuple, which may nest, instead of a dict of all.
         on_error: "raise", or "skip" an unreadable sample, with a warning, and list it in `skipped`.
         fuse: False runs each step by itself, which is slower and gives the same values.
+        seek_index: Where to remember entry points into JPEGs, so that later epochs decode only the crop:
+            True for memory, a folder, or False. The pixels are the same.
     """
 
     def __init__(
@@ -74,11 +79,13 @@ class Loader:
         sampler: Sampler | None = None,
         batch_ops: Mappable | None = None,
         workers: int | None = None,
+        executor: Executor = "auto",
         rank: int | None = None,
         world_size: int | None = None,
         as_tuple: Packing | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         fuse: bool = True,
+        seek_index: bool | str | os.PathLike[str] = True,
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise TypeError(
@@ -93,18 +100,21 @@ class Loader:
         self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
         self._given_rank = None if rank is None else checks.whole_number("rank", rank)
-        self._given_world = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
+        self._given_world = (
+            None if world_size is None else checks.whole_number("world_size", world_size, least=1)
+        )
         self._packing = copy.deepcopy(as_tuple)
         self._work = Work(
             dataset._pipeline,
             columns_for(dataset, as_tuple, pads=last == "pad"),
-            Options(fuse=checks.flag("fuse", fuse)),
+            Options(fuse=checks.flag("fuse", fuse), seek_index=index_for(seek_index)),
             mixing_steps(dataset, batch_ops),
             order_of(dataset, checks.flag("shuffle", shuffle), sampler),
             pads=last == "pad",
             skips=checks.one_of("on_error", on_error, ("raise", "skip")) == "skip",
             spare_buffers=2 * jobs_ahead(self._workers) + 2,
         )
+        self._runner = runner(executor, self._work, self._workers)
         self._pace = Pace(self._work, self._batch_size, self._workers)
         self._stats = Stats()
         self._skipped: dict[int, Skipped] = {}
@@ -148,7 +158,9 @@ class Loader:
         self._reached, self._next = cursor, _Cursor(epoch + 1)
         cursor.iterating = True
         try:
-            with contextlib.closing(results(self._work, schedule, seed, epoch, self._workers, self._pace)) as ready:
+            with contextlib.closing(
+                results(self._runner, schedule, seed, epoch, self._workers, self._pace)
+            ) as ready:
                 for batch in self._batches(ready):
                     share, step = schedule[step], step + 1
                     cursor.position = share.reached
@@ -170,7 +182,9 @@ class Loader:
         """The batch that comes next, without moving on."""
         cursor = self._reached if self._reached.iterating else self._next
         if not len(schedule := self._schedule(cursor.position)):
-            raise ValueError(f"There is no batch to peek at: the epoch has {schedule.length} samples left over")
+            raise ValueError(
+                f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
+            )
         result = self._work(Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,)))
         if result.error:
             raise result.error
@@ -179,7 +193,9 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
         epoch, position = self._reached.epoch, self._reached.position
-        return State(epoch=epoch, position=position, seed=self._seed, fingerprint=self._fingerprint).model_dump()
+        return State(
+            epoch=epoch, position=position, seed=self._seed, fingerprint=self._fingerprint
+        ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved state, at any world size, batch size or worker count."""
@@ -192,10 +208,12 @@ class Loader:
         """The plan: what is read, fused, cached or left in Python."""
         rank, world_size = self._ranks
         sharding = f" on rank {rank} of {world_size}" if world_size > 1 else ""
-        where = f"on {self._workers} threads" if self._workers else "inline"
+        where = self._runner.describe()
         order = self._work.order
         heading = f"{order.length:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
-        return "\n".join([f"{heading}{sharding}, {where}", *(f"  {line}" for line in self._work.program.explain())])
+        return "\n".join(
+            [f"{heading}{sharding}, {where}", *(f"  {line}" for line in self._work.program.explain())]
+        )
 
     def stats(self) -> dict[str, Any]:
         """Totals so far.
@@ -203,7 +221,7 @@ class Loader:
         `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that the workers
         spent in each stage. There are also `batches`, `samples`, `counts` of events, and `advice` or None.
         """
-        return self._stats.report(on_threads=True)
+        return self._stats.report(on_threads=self._runner.on_threads)
 
     @functools.cached_property
     def _ranks(self) -> tuple[int, int]:

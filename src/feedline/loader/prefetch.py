@@ -27,7 +27,9 @@ class Pace:
 
     def __init__(self, work: Work, batch_size: int, workers: int) -> None:
         specs = work.program.columns.values()
-        row_bytes = sum(math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs)
+        row_bytes = sum(
+            math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
+        )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
         self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
         self._stalled = 0.0

@@ -11,7 +11,9 @@ def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None or world_size is None:
         found = _from_process_group() or _from_environment()
         if not found and (rank, world_size) not in ((None, None), (0, None)):
-            raise ValueError("Give both rank and world_size: there is no process group to take the other from")
+            raise ValueError(
+                "Give both rank and world_size: there is no process group to take the other from"
+            )
         found_rank, found_size = found or (0, 1)
         rank, world_size = found_rank if rank is None else rank, world_size or found_size
     if not 0 <= rank < world_size:
@@ -31,5 +33,7 @@ def _from_environment() -> tuple[int, int] | None:
     if not rank or not world_size:
         return None
     if not rank.isdecimal() or not world_size.isdecimal():
-        raise ValueError(f"RANK and WORLD_SIZE must be whole numbers, but they are {rank!r} and {world_size!r}")
+        raise ValueError(
+            f"RANK and WORLD_SIZE must be whole numbers, but they are {rank!r} and {world_size!r}"
+        )
     return int(rank), int(world_size)

@@ -72,7 +72,9 @@ class State(pydantic.BaseModel, strict=True):
 def _described(value: object) -> str:
     """What was done to the source. Neither its path nor a cache is part of that."""
     if isinstance(value, Dataset):
-        return _described([(call.name, *call.arguments.values()) for call in value._calls[1:] if call.name != "cache"])
+        return _described(
+            [(call.name, *call.arguments.values()) for call in value._calls[1:] if call.name != "cache"]
+        )
     if isinstance(value, list | tuple):
         return f"({','.join(map(_described, value))})"
     return hashlib.blake2b(value.tobytes()).hexdigest() if isinstance(value, np.ndarray) else repr(value)

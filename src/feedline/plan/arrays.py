@@ -19,7 +19,9 @@ class ArraysTable(Table):
     def __init__(self, columns: Mapping[str, Any], layout: Layout) -> None:
         self.values = {name: _rows(name, given) for name, given in columns.items()}
         self.columns = {name: _spec(name, values, layout) for name, values in self.values.items()}
-        self._stacks = {name: Stack([rows]) for name, rows in self.values.items() if not isinstance(rows, list)}
+        self._stacks = {
+            name: Stack([rows]) for name, rows in self.values.items() if not isinstance(rows, list)
+        }
         lengths = {name: len(values) for name, values in self.values.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"Every column needs the same number of rows, but they have {lengths}")

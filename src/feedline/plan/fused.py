@@ -75,16 +75,22 @@ class FusedStage(Stage):
             for row, step in zip(boxes, erasing, strict=True):
                 row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")
             tile = np.empty((len(canvas.scale), height, width), np.uint8)
-            kernels.window.paint(out.reshape(len(out), -1).view(canvas.table.dtype), views, boxes, canvas, tile)
+            kernels.window.paint(
+                out.reshape(len(out), -1).view(canvas.table.dtype), views, boxes, canvas, tile
+            )
             return out
 
         if isinstance(frame.height, int) and isinstance(frame.width, int):
-            return Column(paint(frame.views, frame.height, frame.width, samples), palette.spec.layout, owned=True)
+            return Column(
+                paint(frame.views, frame.height, frame.width, samples), palette.spec.layout, owned=True
+            )
         images: list[Array | None] = [None] * len(samples)
         sizes = np.stack(np.broadcast_arrays(frame.height, frame.width), axis=1)
         for size in np.unique(sizes, axis=0):
             rows = np.flatnonzero((sizes == size).all(axis=1))
-            for row, image in zip(rows, paint(frame.views[rows], *size.tolist(), samples.take(rows)), strict=True):
+            for row, image in zip(
+                rows, paint(frame.views[rows], *size.tolist(), samples.take(rows)), strict=True
+            ):
                 images[row] = image
         return Column(images, palette.spec.layout, owned=True)
 

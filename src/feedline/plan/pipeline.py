@@ -53,7 +53,9 @@ class Pipeline(Source):
 
     def mapped(self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str]) -> "Pipeline":
         """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
-        first = 1 + max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
+        first = 1 + max(
+            (slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0
+        )
         made = tuple(range(first, first + len(outputs)))
         node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made)
         slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
@@ -77,7 +79,9 @@ class Pipeline(Source):
     def concatenated(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
         """Steps that both have stay outside, where later steps can fuse with them."""
         if (self.nodes, self.slots) == (other.nodes, other.slots) and not self._uses_index:
-            read = {name: either(self.source.columns[name], other.source.columns[name]) for name in self._read}
+            read = {
+                name: either(self.source.columns[name], other.source.columns[name]) for name in self._read
+            }
             if all(read.values()):
                 specs = {name: spec for name, spec in read.items() if spec}
                 return Pipeline(Concatenated([self.source, other.source], specs), self.nodes, self.slots)

@@ -49,7 +49,10 @@ class Program:
             stacked = [self._stacked(name, columns[name], samples) for name in MIXED_COLUMNS]
             columns.update(zip(MIXED_COLUMNS, run_chain(self._mixing, stacked, samples), strict=True))
         with samples.timing("stack"):
-            return {name: _own(self._stacked(name, columns[name], samples), samples.buffers) for name in self.columns}
+            return {
+                name: _own(self._stacked(name, columns[name], samples), samples.buffers)
+                for name in self.columns
+            }
 
     def explain(self) -> list[str]:
         mixing = [f"across the batch: {line}" for step in self._mixing for line in step.explain()]
@@ -61,7 +64,9 @@ class Program:
         if not isinstance(values := column.values, list):
             return column
         expected, first = self._source.columns[name], column.spec()
-        kinds = [(value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value) for value in values]
+        kinds = [
+            (value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value) for value in values
+        ]
         odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), 0)
         for row in (0, odd):
             if not either(found := column.spec(row), expected):

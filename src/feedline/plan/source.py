@@ -8,6 +8,7 @@ from typing import Protocol
 from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
+from feedline.formats.jpeg.index import SeekIndex
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class Options:
     fuse: bool = True
     exact: bool = False
     """Later steps read the result and could magnify the last bit of a float, so fusion may not change it."""
+    seek_index: SeekIndex | None = None
 
 
 class Reader(Protocol):
@@ -58,6 +60,10 @@ class Table(Source):
     @abstractmethod
     def read(self, name: str, indices: Array) -> Values:
         """One column at int64 indices that are in range. A bad row is a `RowError`."""
+
+    def identity(self) -> str | None:
+        """Text that differs whenever the rows could, or None if that cannot be known."""
+        return None
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _TableReader(self, names)

@@ -21,7 +21,9 @@ class ViewFrame:
     @classmethod
     def of_gather(cls, gather: Gather, spec: Spec) -> "ViewFrame":
         views, stack = np.empty(len(gather), kernels.views.VIEW), gather.stack
-        kernels.views.locate(views, gather.indices, stack.starts, stack.memory, spec.layout == "CHW", *size_of(spec))
+        kernels.views.locate(
+            views, gather.indices, stack.starts, stack.memory, spec.layout == "CHW", *size_of(spec)
+        )
         return cls(views, *size_of(spec))
 
     @classmethod
@@ -30,7 +32,11 @@ class ViewFrame:
         described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
         views = np.array(described, kernels.views.VIEW)
         sizes = {image.shape[:2] for image in images}
-        return cls(views, *sizes.pop()) if len(sizes) == 1 else cls(views, views["height"].copy(), views["width"].copy())
+        return (
+            cls(views, *sizes.pop())
+            if len(sizes) == 1
+            else cls(views, views["height"].copy(), views["width"].copy())
+        )
 
     def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
         assert self.padding is None

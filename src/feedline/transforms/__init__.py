@@ -42,3 +42,15 @@ __all__ = [
     "TypeCast",
     "register",
 ]
+
+
+# WHILE MODULES ARRIVE
+def __getattr__(name):  # type: ignore[no-untyped-def]
+    import importlib
+    import pathlib
+    import re
+
+    for path in pathlib.Path(__file__).parent.glob("*.py"):
+        if re.search(rf"^(class|def) {name}\b", path.read_text(), re.M) and not name.startswith("_"):
+            return getattr(importlib.import_module(f"{__name__}.{path.stem}"), name)
+    raise AttributeError(name)

@@ -26,7 +26,9 @@ def as_operations(steps: Sequence[Any], owner: str) -> tuple[Operation, ...]:
         raise ValueError(f"{owner}: the list of steps is empty. Give at least one")
     for index, step in enumerate(steps):
         if isinstance(step, type):
-            raise ValueError(f"{owner}: item {index} is the class {step.__name__}. Write {step.__name__}(...)")
+            raise ValueError(
+                f"{owner}: item {index} is the class {step.__name__}. Write {step.__name__}(...)"
+            )
         if not callable(step):
             hint = ". Wrap a list in T.Compose" * isinstance(step, list | tuple)
             raise TypeError(f"{owner}: item {index} must be a transform or a function, not {step!r}{hint}")
@@ -43,7 +45,9 @@ class Container(Operation):
     def _check(self) -> None:
         object.__setattr__(self, "transforms", as_operations(self.transforms, type(self).__name__))
         if self._depth() > MOST_NESTING:
-            raise ValueError(f"{type(self).__name__}: containers nest over {MOST_NESTING} deep. Use a flat list")
+            raise ValueError(
+                f"{type(self).__name__}: containers nest over {MOST_NESTING} deep. Use a flat list"
+            )
 
     def _depth(self) -> int:
         return 1 + max(step._depth() if isinstance(step, Container) else 0 for step in self.transforms)
@@ -100,7 +104,9 @@ class RandomApply(_Router):
 class RandomChoice(_Router):
     """Apply one of the steps. They are equally likely, unless `weights` says otherwise."""
 
-    weights: Annotated[Sequence[Annotated[Finite, Field(ge=0)]], meaning("a list of numbers from 0")] | None = None
+    weights: (
+        Annotated[Sequence[Annotated[Finite, Field(ge=0)]], meaning("a list of numbers from 0")] | None
+    ) = None
 
     _aliases: ClassVar[Mapping[str, str]] = {"p": "weights"}
 

@@ -95,7 +95,9 @@ class ConvertImageDtype(Pointwise):
         top = 1 if source.kind == "f" else np.iinfo(source).max
         inside = ((batch >= 0) & (batch <= top)).reshape(len(batch), -1).all(axis=1)
         if not inside.all():
-            raise RowError(int(inside.argmin()), f"it has values outside 0 to {top}, which {target} would wrap")
+            raise RowError(
+                int(inside.argmin()), f"it has values outside 0 to {top}, which {target} would wrap"
+            )
         if source.kind == "f":
             scaled = batch.astype(np.promote_types(source, np.float32)) * (np.iinfo(target).max + 1.0 - 1e-3)
             return np.asarray(np.minimum(scaled, np.iinfo(target).max), target)
@@ -132,7 +134,9 @@ class Normalize(Pointwise):
 
     def _check(self) -> None:
         if len({np.size(self.mean), np.size(self.std)} - {1}) > 1:
-            raise ValueError(f"Normalize: mean has {np.size(self.mean)} values, but std has {np.size(self.std)}")
+            raise ValueError(
+                f"Normalize: mean has {np.size(self.mean)} values, but std has {np.size(self.std)}"
+            )
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)

@@ -37,7 +37,9 @@ class RandomErasing(Erasing):
     prob: Fraction = 0.5
     scale: Shares = (0.02, 0.33)
     ratio: Ratios = (0.3, 3.3)
-    value: Annotated[ByChannel | Literal["random"], meaning('a number, one for each channel, or "random"')] = 0
+    value: Annotated[
+        ByChannel | Literal["random"], meaning('a number, one for each channel, or "random"')
+    ] = 0
     inplace: bool = False
 
     def spec(self, spec: Spec) -> Spec:

@@ -38,7 +38,9 @@ def _register(name: str, step: Named) -> Named:
     if not callable(step):
         raise TypeError(f"T.register names a function or a Transform class, not {step!r}")
     if not name or name in _built_in:
-        raise ValueError(f"T.register cannot use the name {name!r}, which is empty or built in. Choose another")
+        raise ValueError(
+            f"T.register cannot use the name {name!r}, which is empty or built in. Choose another"
+        )
     try:
         setattr(step, _NAME, name)
     except AttributeError:

@@ -18,7 +18,9 @@ def _one_hot(labels: Array, classes: int, smoothing: float, dtype: np.dtype[np.g
     outside = (labels < least) | (labels >= classes)
     if outside.any():
         first = tuple(np.argwhere(outside)[0])
-        raise RowError(first[0], f"the label {labels[first]} is not one of {classes} classes, 0 to {classes - 1}")
+        raise RowError(
+            first[0], f"the label {labels[first]} is not one of {classes} classes, 0 to {classes - 1}"
+        )
     low = smoothing / classes
     rows = np.full((labels.size, classes), low, dtype)
     rows[np.arange(labels.size), labels.ravel()] = 1 - smoothing + low
@@ -39,7 +41,9 @@ class OneHot(Transform):
         _require_labels(spec)
         axes = [length for length in spec.shape if length != 1]
         if len(axes) > 1:
-            raise DataError(f"it takes one label or a row of them, not {spec}. Name the labels' column in map")
+            raise DataError(
+                f"it takes one label or a row of them, not {spec}. Name the labels' column in map"
+            )
         classes = [self.num_classes] if self.num_classes > 1 else []
         return Spec(np.float64 if self.smoothing_rate else spec.dtype, axes + classes)
 

@@ -34,7 +34,9 @@ class Lambda(Operation):
 
     @property
     def random(self) -> bool:
-        return getattr(self.lambd, "random", True) is not False or bool({"rng", "epoch"} & _wants(self.lambd, 0))
+        return getattr(self.lambd, "random", True) is not False or bool(
+            {"rng", "epoch"} & _wants(self.lambd, 0)
+        )
 
     def __repr__(self) -> str:
         function = self.lambd.func if isinstance(self.lambd, functools.partial) else self.lambd
@@ -42,7 +44,9 @@ class Lambda(Operation):
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
         if binder.whole_batch:
-            raise TypeError(f"batch_ops takes MixUp and CutMix, not {self!r}. Call it on the batches in your loop")
+            raise TypeError(
+                f"batch_ops takes MixUp and CutMix, not {self!r}. Call it on the batches in your loop"
+            )
         return [PythonStep(binder.place(self, given_name(self.lambd) or "Lambda"), self)]
 
 
@@ -54,7 +58,9 @@ def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
         raise TypeError(f"not_random takes a function, not {function!r}")
     if isinstance(function, Operation):
         if function.random:
-            raise ValueError(f"{function!r} is random. Declare each function of your own, not what holds them")
+            raise ValueError(
+                f"{function!r} is random. Declare each function of your own, not what holds them"
+            )
         return function
     if varying := {"rng", "epoch"} & _wants(function, 0):
         raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
@@ -177,7 +183,9 @@ class ToPIL(Transform):
         require_image(spec)
         height, width, channels = image_axes(spec)
         if spec.dtype != np.uint8 or (channels or 1) > 4:
-            raise DataError(f'it takes uint8 of up to 4 channels, not {spec}. See T.ConvertImageDtype("uint8")')
+            raise DataError(
+                f'it takes uint8 of up to 4 channels, not {spec}. See T.ConvertImageDtype("uint8")'
+            )
         return Spec(np.uint8, (height, width, channels), "HWC")
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:

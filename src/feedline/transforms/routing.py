@@ -128,7 +128,9 @@ class RoutedStep(Branching):
             for step in branch
         )
 
-    def _run_rounds(self, rounds: list[Array], columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def _run_rounds(
+        self, rounds: list[Array], columns: Sequence[Column], samples: Samples
+    ) -> Sequence[Column]:
         choices, *later = rounds
         pieces = []
         for number, chain in enumerate(self.chains):

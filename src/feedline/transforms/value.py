@@ -53,7 +53,9 @@ def _with_aliases(owner: type[Value], init: Callable[..., None]) -> Callable[...
         for keyword in [keyword for keyword in keywords if keyword not in fields]:
             name = owner._aliases.get(keyword)
             if name not in fields:
-                raise TypeError(f"{owner.__name__} has no argument {keyword!r}. {suggestion(keyword, fields)}")
+                raise TypeError(
+                    f"{owner.__name__} has no argument {keyword!r}. {suggestion(keyword, fields)}"
+                )
             if name in keywords:
                 raise TypeError(f"{owner.__name__}: {keyword} is another name for {name}, so give only one")
             keywords[name] = keywords.pop(keyword)
