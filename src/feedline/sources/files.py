@@ -57,9 +57,9 @@ def naming(path: PurePath) -> Iterator[None]:
         raise DataError(f"Cannot read {path}: {error}.") from error.__cause__
 
 
-def stamp(path: Path) -> str:
+def stamp(path: PathLike) -> str:
     """Text that changes whenever the file does."""
-    status = path.stat()
+    status = os.stat(path)
     return f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 

@@ -1,0 +1,106 @@
+"""A folder of images: in class folders, with a CSV of labels, or with no labels."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from feedline.core import checks
+from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.spec import Array
+from feedline.dataset.dataset import Dataset
+from feedline.sources.files import PathLike, contents, existing
+from feedline.sources.image_scan import EXTENSIONS, Scan, split_folders
+from feedline.sources.image_table import ImageTable, Names
+
+_Rows = tuple[Names, Array | None, Sequence[str] | None]
+
+
+def image_folder(
+    path: PathLike,
+    *,
+    classes: Sequence[str] | None = None,
+    labels: PathLike | None = None,
+    decode: bool = True,
+) -> Dataset:
+    """The images below a folder, with the columns `image`, `label` (if there are classes) and `path`.
+
+    Args:
+        path: A folder with a folder for each class, or a folder of images.
+        classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
+        labels: A CSV of file and label. The rows are then its rows, and folders' names mean nothing.
+        decode: If False, `image` holds each file's bytes.
+    """
+    decode = checks.flag("decode", decode)
+    given = None if classes is None else _distinct(checks.class_names(classes))
+    if not isinstance(labels, str | os.PathLike | None):
+        raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")
+    top = existing(path, "a folder of images")
+    if not top.is_dir():
+        raise NotADirectoryError(f"{top} is a file, not a folder of images. See fl.image_files and fl.open")
+    sheet = None if labels is None else existing(labels, "a CSV of labels")
+    scan = Scan(top, sheet)
+    names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
+    if scan.skipped:
+        warnings.warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}", stacklevel=2)
+    prefix = os.path.join(os.path.expanduser(path), "")
+    table = ImageTable(f"image folder {top.name}", str(top), prefix, names, numbers)
+    arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}
+    return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, found)
+
+
+def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
+    if twice := [name for name, count in Counter(classes).items() if count > 1]:
+        raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
+    return classes
+
+
+def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
+    folders = [folder.name for folder in scan.folders]
+    if (splits := split_folders(folders)) and not set(splits.values()) <= set(given or ()):
+        raise DataError(
+            f"{scan.top} holds the splits {listing(splits.values())}, not classes. Pass one of those folders, "
+            f'or use fl.open(path, "{next(iter(splits))}"). If they are classes, list them in classes='
+        )
+    classes = folders if given is None else given
+    label_of = {name: label for label, name in enumerate(classes)}
+    names, labels, counts = Names(), [], []
+    for folder in scan.folders:
+        before = len(names)
+        names.extend(scan.below(folder))
+        if len(names) == before:
+            continue
+        if folder.name not in label_of:
+            raise DataError(
+                f"{scan.top} has the class {folder.name!r}, which is not in classes. "
+                f"{suggestion(folder.name, classes)} Add it to classes, or move its folder away"
+            )
+        labels.append(label_of[folder.name])
+        counts.append(len(names) - before)
+    if not names:
+        return _some(Names(scan.loose), scan.top), None, given
+    for name in scan.loose:
+        scan.skipped.add("in no class folder", name)
+    return names, np.repeat(np.array(labels, np.int64), counts), classes
+
+
+def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
+    from feedline.sources.label_sheet import read_labels
+
+    images = _some(Names(scan.everything()), scan.top)
+    scan.loose.clear()
+    rows, labels, classes = read_labels(sheet, scan.top, images, given)
+    for row in np.flatnonzero(np.bincount(rows, minlength=len(images)) == 0):
+        scan.skipped.add(f"not listed in {sheet.name}", images[row])
+    return Names(images[row] for row in rows), labels, classes
+
+
+def _some(names: Names, top: Path) -> Names:
+    if not names:
+        raise FileNotFoundError(
+            f"Looked for images ({' '.join(EXTENSIONS)}) in {top} and below. It holds {contents(top)}."
+        )
+    return names

@@ -1,0 +1,136 @@
+"""Finding the images below a folder, in torchvision's order."""
+
+import os
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from feedline.core.errors import listing
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".jpe", ".jfif", ".mpo", ".avif"),
+)
+SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SPLIT_NAME = re.compile(rf"(.*[-_ ])?({'|'.join(SPLIT_WORDS)})([-_ ].*|set|\d+)?")
+_EXAMPLES = 3
+
+
+@dataclass
+class Skipped:
+    """Files that give no row: how many for each reason, and the first few by name."""
+
+    counts: dict[str, int] = field(default_factory=lambda: defaultdict(int))
+    examples: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, reason: str, name: str) -> None:
+        self.counts[reason] += 1
+        self.examples[reason] = sorted([*self.examples[reason], name])[:_EXAMPLES]
+
+    def __len__(self) -> int:
+        return sum(self.counts.values())
+
+    def __str__(self) -> str:
+        return "; ".join(
+            f"{count:,} {reason} ({listing(self.examples[reason])}{', ...' * (count > _EXAMPLES)})"
+            for reason, count in self.counts.items()
+        )
+
+
+class Folder(NamedTuple):
+    prefix: str
+    """The path from the top, with a separator at its end. It is empty for the top."""
+    real: str
+    """The path with links resolved, likewise."""
+    is_link: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.prefix[:-1]
+
+
+class Scan:
+    """The images below `top`, by their paths from it. `ignored` is a file that is expected among them."""
+
+    def __init__(self, top: Path, ignored: Path | None = None) -> None:
+        self.top, self.skipped = top, Skipped()
+        self._ignored = ignored and str(ignored)
+        self._top = Folder("", _resolved(top))
+        self.loose, self.folders = self._list(self._top)
+        """The images and folders directly in `top`, sorted."""
+
+    def below(self, start: Folder) -> Iterator[str]:
+        """The images at any depth in one of `folders`. Where links give two routes to a folder, one is taken."""
+        found, seen, waiting = [], set(), deque([start])
+        while waiting:
+            folder = waiting.pop()
+            if folder.real in seen:
+                continue
+            seen.add(folder.real)
+            images, folders = self._list(folder)
+            found.append((folder.name.replace(os.sep, "/"), folder.prefix, "\0".join(images)))
+            for each in folders:  # links wait for the rest, so that a folder goes by its own name
+                (waiting.appendleft if each.is_link else waiting.append)(each)
+            del images
+        for _, prefix, joined in sorted(found):
+            if joined:
+                yield from map(prefix.__add__, joined.split("\0"))
+
+    def everything(self) -> Iterator[str]:
+        yield from self.loose
+        for folder in self.folders:
+            yield from self.below(folder)
+
+    def _list(self, folder: Folder) -> tuple[list[str], list[Folder]]:
+        images, folders = [], []
+        with os.scandir(os.path.join(self.top, folder.prefix)) as entries:
+            for entry in entries:
+                name = entry.name
+                if name[0] == "." or name == "__MACOSX":
+                    continue
+                try:
+                    is_file = entry.is_file()
+                    is_folder = not is_file and entry.is_dir()
+                except OSError:  # a link to itself
+                    is_file = is_folder = False
+                if is_file and name.lower().endswith(EXTENSIONS):
+                    images.append(name)
+                elif is_folder:
+                    folders += self._entered(entry, folder)
+                elif entry.path != self._ignored:
+                    reason = "without an image's extension" if is_file else "broken link(s) or special file(s)"
+                    self.skipped.add(reason, folder.prefix + name)
+        images.sort()
+        return images, sorted(folders, key=lambda each: each.name)
+
+    def _entered(self, entry: os.DirEntry[str], parent: Folder) -> list[Folder]:
+        """The folder, unless it is a link that leads back up."""
+        prefix = parent.prefix + entry.name + os.sep
+        if not entry.is_symlink() and os.name != "nt":  # Windows' junctions do not count as links
+            return [Folder(prefix, parent.real + entry.name + os.sep)]
+        real = _resolved(entry.path)
+        leads_up = parent.real.startswith(real) or self._top.real.startswith(real)
+        return [] if leads_up else [Folder(prefix, real, entry.is_symlink())]
+
+
+def split_folders(names: list[str]) -> dict[str, str]:
+    """Which of these folders holds each split. One named `train` among others is a class, of vehicles."""
+    alike: dict[tuple[str | None, ...], dict[str, str]] = defaultdict(dict)
+    for name in names:
+        if match := _SPLIT_NAME.fullmatch(name.lower()):
+            alike[match[1], match[3]].setdefault(SPLIT_WORDS[match[2]], name)
+    found = max(alike.values(), key=len, default={})
+    if len(found) < 2 and not (len(names) == 1 and names[0].lower() in SPLIT_WORDS):
+        return {}
+    return {split: found[split] for split in ("train", "val", "test") if split in found}
+
+
+def _resolved(path: str | Path) -> str:
+    return os.path.join(os.path.realpath(path), "")

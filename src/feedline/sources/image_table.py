@@ -1,0 +1,81 @@
+"""Images that lie one to a file."""
+
+import hashlib
+import os
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, islice, pairwise
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.column import Values
+from feedline.batch.files import Files
+from feedline.batch.gather import Gather, Stack
+from feedline.core.spec import Array, Spec
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.plan.source import Table
+from feedline.sources.files import stamp
+
+
+class Names:
+    """File names end to end in one buffer. As `str` objects, a million would take 60 MB more."""
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._text = bytearray()
+        self._bounds = array("q", [0])
+        self.extend(names)
+
+    def extend(self, names: Iterable[str]) -> None:
+        rest = iter(names)
+        while encoded := [name.encode("utf-8", "surrogatepass") for name in islice(rest, 4096)]:
+            self._bounds.extend(accumulate(map(len, encoded), initial=self._bounds.pop()))
+            self._text += b"".join(encoded)
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, row: int) -> str:
+        return self._text[self._bounds[row] : self._bounds[row + 1]].decode("utf-8", "surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return (self._text[a:b].decode("utf-8", "surrogatepass") for a, b in pairwise(self._bounds))
+
+
+class ImageTable(Table):
+    """`names` are absolute or lie in `folder`. The column `path` puts `prefix` before them instead."""
+
+    def __init__(self, title: str, folder: str, prefix: str, names: Names, labels: Array | None) -> None:
+        self.title = title
+        self._folder, self._prefix, self._names = folder, prefix, names
+        self._labels = None if labels is None else Stack([labels])
+        label = {} if labels is None else {"label": Spec(np.int64)}
+        self.columns = {"image": Spec(bytes), **label, "path": Spec(str)}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def read(self, name: str, indices: Array) -> Values:
+        if name == "label" and self._labels is not None:
+            return Gather(self._labels, indices)
+        if name == "path":
+            return [self._prefix + self._names[index] for index in indices.tolist()]
+        return Files([self.origin(index) for index in indices.tolist()])
+
+    def origin(self, index: int) -> str:
+        return os.path.join(self._folder, self._names[index])
+
+    def identity(self) -> str:
+        digest = hashlib.blake2b(self._labels.parts[0].data if self._labels is not None else b"")
+        for index, name in enumerate(self._names):
+            try:
+                state = stamp(self.origin(index))
+            except OSError:  # reported if the row is read
+                state = "unreadable"
+            digest.update(f"{self._prefix}{name}\0{state}\0".encode("utf-8", "surrogatepass"))
+        return f"image files {digest.hexdigest()}"
+
+    def dataset(
+        self, call: tuple[str, Mapping[str, Any]], decode: bool, classes: Sequence[str] | None = None
+    ) -> Dataset:
+        return dataset_of(self, classes=classes, call=call, decode=["image"] if decode else [])
