@@ -1,0 +1,171 @@
+"""From paths, folders, globs, brace patterns and URLs to shards, each local or fetched as it is needed."""
+
+import contextlib
+import functools
+import glob
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from feedline.batch.spans import Spans
+from feedline.core.errors import listing
+from feedline.core.extras import need
+from feedline.core.spec import Array
+from feedline.sources import shard_names
+from feedline.sources.files import DEEPEST, PathLike, existing, levels
+from feedline.sources.shard import LocalShard, RemoteShard
+from feedline.sources.shard import Shard as Shard
+from feedline.sources.shard_cache import ShardCache
+from feedline.sources.urls import Status, Url
+from feedline.sources.urls import is_url as is_url
+
+Paths: TypeAlias = PathLike | Sequence[PathLike]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AT_ONCE = 8
+_MAGIC = re.compile(r"[*?[]")
+
+
+def given(paths: Paths) -> str | list[str]:
+    """The argument as JSON can hold it."""
+    if isinstance(paths, str | os.PathLike):
+        return os.fspath(paths)
+    if not isinstance(paths, list | tuple) or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise TypeError(
+            f"path must be a path, a pattern, a URL or a list of them, not {type(paths).__name__}"
+        )
+    if not paths:
+        raise ValueError("The list of paths is empty. Give at least one")
+    return [os.fspath(path) for path in paths]
+
+
+def is_url_or_pattern(path: object) -> bool:
+    if not isinstance(path, str | os.PathLike):
+        return False
+    text = os.fspath(path)
+    return is_url(text) or (bool(re.search(r"[*?[{]", text)) and not _exists(text))
+
+
+def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
+    """The files in the order given. Of those in a folder or glob, the ones whose names belong."""
+    texts = [texts] if isinstance(texts := given(paths), str) else texts
+    places = [each for text in texts for each in ([text] if _exists(text) else shard_names.expanded(text))]
+    cache = functools.cache(ShardCache.from_environment)
+
+    def at(place: str) -> list[Shard]:
+        if is_url(place) and not place.startswith("file://"):
+            return _remote(Url(place), looked_for, belongs, cache())
+        return _local(place.removeprefix("file://"), looked_for, belongs)
+
+    shards = [shard for found in _mapped(at, places, any(map(is_url, places))) for shard in found]
+    shard_names.check_count(len(shards))
+    return shards
+
+
+def each(function: Callable[[Shard], Result], shards: Sequence[Shard]) -> list[Result]:
+    """In order, and several at once where that means waiting for a network."""
+    return _mapped(function, shards, any(shard.is_remote for shard in shards))
+
+
+def spans(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Array) -> Spans:
+    """For each row, bytes that the caller knows to lie inside `shards[owner]`."""
+    places = owners.tolist()
+    if not overflows_cache(shards, places):
+        maps = {owner: shards[owner].content() for owner in dict.fromkeys(places)}
+        starts = {owner: content.ctypes.data for owner, content in maps.items()}
+        return Spans(np.array([starts[owner] for owner in places], np.int64) + offsets, lengths, maps)
+    copies = [b""] * len(places)
+    for row in np.argsort(owners, kind="stable").tolist():
+        copies[row] = shards[places[row]].content()[offsets[row] : offsets[row] + lengths[row]].tobytes()
+    return Spans.of(copies)
+
+
+def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:
+    """Whether one batch needs more than the cache holds. If a shuffle is the cause, say so."""
+    needed = [shard for owner in set(owners) if isinstance(shard := shards[owner], RemoteShard)]
+    if len(needed) < 2 or sum(shard.size for shard in needed) <= (limit := needed[0].cache.limit):
+        return False
+    if len(needed) > 2 and owners != sorted(owners):
+        warnings.warn(
+            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are fetched "
+            "again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of as many shards as "
+            "fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
+            stacklevel=1,
+        )
+    return True
+
+
+def _exists(text: str) -> bool:
+    return not is_url(text) and os.path.exists(os.path.expanduser(text))
+
+
+def _mapped(function: Callable[[Item], Result], items: Sequence[Item], waits: bool) -> list[Result]:
+    if not waits or len(items) < 2:
+        return [*map(function, items)]
+    with ThreadPoolExecutor(_AT_ONCE, "feedline-remote") as pool:
+        return [*pool.map(function, items)]
+
+
+def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
+    if is_glob := bool(_MAGIC.search(text)) and not _exists(text):
+        matches = [Path(match).absolute() for match in glob.glob(os.path.expanduser(text), recursive=True)]
+    elif (path := existing(text, looked_for)).is_dir():
+        matches = [file for level in levels(path) for file in level]
+    else:
+        return [LocalShard(path, named=True)]
+    files = {str(path): path.name for path in matches if not path.is_dir()}
+    chosen = _chosen(files, belongs, f"{looked_for} at {text}", is_glob)
+    return [LocalShard(existing(name, looked_for)) for name in chosen]
+
+
+def _remote(url: Url, looked_for: str, belongs: Callable[[str], bool], cache: ShardCache) -> list[Shard]:
+    start = url.path.index("://") + 3
+    if magic := _MAGIC.search(url.path, max(url.path.find("/", start), start)):
+        top, pattern = url.path[: magic.start()].rpartition("/")[0], url.path
+        depth = DEEPEST if "**" in pattern else pattern.count("/", len(top) + 1)
+        matches = re.compile(need("fsspec.utils", extra="remote").glob_translate(pattern)).match
+        urls = []
+        with contextlib.suppress(FileNotFoundError):
+            urls = [each for each in _walk(url.with_path(top + "/"), depth) if matches(each.path)]
+    elif (status := _status(url, looked_for)).is_folder:
+        urls = [*_walk(url, DEEPEST)]
+    else:
+        return [RemoteShard(url, status, cache, named=True)]
+    by_name = {str(each): each for each in urls}
+    files = {name: each.file_name for name, each in by_name.items()}
+    chosen = [by_name[name] for name in _chosen(files, belongs, f"{looked_for} at {url}", bool(magic))]
+    return _mapped(lambda each: RemoteShard(each, each.status(), cache), chosen, waits=True)
+
+
+def _status(url: Url, looked_for: str) -> Status:
+    try:
+        return url.status()
+    except FileNotFoundError:
+        raise FileNotFoundError(f"Looked for {looked_for} at {url}, which does not exist.") from None
+
+
+def _walk(folder: Url, depth: int) -> Iterator[Url]:
+    for name, is_folder in folder.entries().items():
+        if not name.startswith(".") and not is_folder:
+            yield folder.child(name)
+        elif not name.startswith(".") and depth:
+            yield from _walk(folder.child(name), depth - 1)
+
+
+def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str, is_glob: bool) -> list[str]:
+    """`files` has the file name for each full name."""
+    chosen = sorted((name for name in files if belongs(files[name])), key=shard_names.natural)
+    if not chosen:
+        found = f"only {listing(sorted(files.values()))}" if files else "no files"
+        raise FileNotFoundError(f"Looked for {sought}, and found {found}.")
+    shard_names.check_count(len(chosen))
+    if not is_glob:
+        shard_names.warn_of_gaps(chosen)
+    return chosen

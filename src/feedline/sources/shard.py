@@ -1,0 +1,180 @@
+"""One file of a dataset, on disk or in a remote store, as it was when the dataset was opened."""
+
+import secrets
+import tempfile
+import time
+import weakref
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Array
+from feedline.formats.mapping import mapped_array
+from feedline.sources.files import stamp
+from feedline.sources.shard_cache import ShardCache
+from feedline.sources.urls import Status, Url
+
+
+class Shard(ABC):
+    name: str
+    """Its path, or its URL without secrets, for messages."""
+    file_name: str
+    size: int
+    stamp: str
+    """Text that differs whenever the content could."""
+    is_remote: bool
+    named: bool
+    """The user named this very file. It was not found in a folder or by a glob."""
+
+    _content: Array | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_content": None}
+
+    def __repr__(self) -> str:
+        return f"Shard({self.name!r})"
+
+    @abstractmethod
+    def read(self, start: int, length: int) -> bytes:
+        """Some bytes, or fewer at the end, without fetching the rest."""
+
+    @abstractmethod
+    def content(self) -> Array:
+        """A read-only map. Ask again for each batch: the cache cannot free a file while its map is held."""
+
+    @abstractmethod
+    def sibling(self, file_name: str) -> "Shard | None":
+        """Another file of the same folder."""
+
+    @abstractmethod
+    def neighbours(self) -> list[str]:
+        """The names in its folder, if that can be listed."""
+
+    def _changed(self) -> DataError:
+        return DataError(f"{self.name} has changed or gone since the dataset was opened. Open it again.")
+
+
+class LocalShard(Shard):
+    is_remote = False
+
+    def __init__(self, path: Path, named: bool = False) -> None:
+        self.path, self.name, self.file_name, self.named = path, str(path), path.name, named
+        self.stamp = stamp(path)
+        self.size, self._modified = self._status()
+
+    def read(self, start: int, length: int) -> bytes:
+        self._check()
+        with self.path.open("rb") as file:
+            file.seek(min(start, self.size))
+            return file.read(max(min(length, self.size - start), 0))
+
+    def content(self) -> Array:
+        if self._content is None:
+            self._check()
+            content = mapped_array(self.path)
+            if len(content) != self.size:
+                raise self._changed()
+            self._content = content
+        return self._content
+
+    def sibling(self, file_name: str) -> "LocalShard | None":
+        path = self.path.parent / file_name
+        return LocalShard(path) if path.is_file() else None
+
+    def neighbours(self) -> list[str]:
+        return sorted(path.name for path in self.path.parent.glob("*"))
+
+    def _status(self) -> tuple[int, int]:
+        status = self.path.stat()
+        return status.st_size, status.st_mtime_ns
+
+    def _check(self) -> None:
+        if not self.path.exists() or self._status() != (self.size, self._modified):
+            raise self._changed()
+
+
+class RemoteShard(Shard):
+    is_remote = True
+    _touched = 0.0
+
+    def __init__(self, url: Url, status: Status, cache: ShardCache, named: bool = False) -> None:
+        self.name, self.file_name, self.named, self.cache = str(url), url.file_name, named, cache
+        self._url, self._status = url, status
+        # What has no version is fetched again by each opening, since an old copy cannot be told from a new.
+        self._key = f"{url.unsigned} {status.version or secrets.token_hex(16)}"
+        self.size = self._fetch_to_measure() if status.size is None else status.size
+        self.stamp = f"{self.name}:{cache.path(self._key, self.size).name}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(
+            state, _touched=0.0, cache=ShardCache.from_environment()
+        )  # it may be another machine
+
+    def read(self, start: int, length: int) -> bytes:
+        if (length := min(length, self.size - start)) <= 0:
+            return b""
+        if (content := self.cache.find(self._key, self.size)) is None:
+            part = self._url.read(start, length, self.size)
+            if part is not None and len(part) == length:
+                self._check()
+                return part
+            content = self.content()
+        return content[start : start + length].tobytes()
+
+    def content(self) -> Array:
+        if (content := self._content) is None:
+            content = self._content = self.cache.get(self._key, self.size, self._fetch)
+            _MAPPED[id(self)] = self
+            _release_evicted()
+        elif time.monotonic() - self._touched > 1:
+            self._touched = time.monotonic()
+            self.cache.touch(self._key, self.size)
+        return content
+
+    def sibling(self, file_name: str) -> "RemoteShard | None":
+        url = self._url.parent().child(file_name)
+        try:
+            status = url.status()
+        except FileNotFoundError:
+            return None
+        return None if status.is_folder else RemoteShard(url, status, self.cache)
+
+    def neighbours(self) -> list[str]:
+        try:
+            return sorted(self._url.parent().entries())
+        except (FileNotFoundError, PermissionError, ValueError):
+            return []
+
+    def _fetch(self, target: Path) -> None:
+        _release_evicted()
+        try:
+            self._url.download(target)
+        except FileNotFoundError:
+            raise self._changed() from None
+        self._check()
+        if (received := target.stat().st_size) != self.size:
+            raise ConnectionError(f"The server sent {received:,} of the {self.size:,} bytes of {self.name}.")
+
+    def _fetch_to_measure(self) -> int:
+        with tempfile.TemporaryDirectory(dir=self.cache.folder) as folder:
+            fetched = Path(folder, "shard")
+            self._url.download(fetched)
+            self._check()
+            return len(self.cache.get(self._key, fetched.stat().st_size, fetched.replace))
+
+    def _check(self) -> None:
+        """Asked after a transfer, this shows that all of it came from the version that was opened."""
+        if self._url.status() != self._status:
+            raise self._changed()
+
+
+_MAPPED: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()
+
+
+def _release_evicted() -> None:
+    """A deleted file takes up the disk for as long as it is mapped."""
+    for reference in _MAPPED.valuerefs():
+        if (shard := reference()) and not shard.cache.path(shard._key, shard.size).exists():
+            _MAPPED.pop(id(shard), None)
+            shard._content = None

@@ -1,0 +1,99 @@
+"""What the names of shards say: brace patterns, order, splits, and how many there should be."""
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+
+from feedline.core.errors import DataError, listing
+from feedline.sources.shard import Shard
+
+MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
+
+_BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
+_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9})\b.*)")
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev"},
+    "test": {"test", "testing", "eval", "evaluation"},
+}
+
+
+def expanded(pattern: str) -> list[str]:
+    """`a-{08..10}` and `{a,b}` as a shell expands them."""
+    done, waiting = [], [pattern]
+    while waiting:
+        text = waiting.pop()
+        if not (match := _BRACES.search(text)):
+            done.append(text)
+            continue
+        first, last, words = match.groups()
+        if words is None:
+            step = 1 if int(first) <= int(last) else -1
+            width = max(len(end) if end.startswith("0") else 0 for end in (first, last))
+            numbers = range(int(first), int(last) + step, step)[: MOST_SHARDS + 1]
+            options = [str(number).zfill(width) for number in numbers]
+        else:
+            options = words.split(",")
+        waiting += [text[: match.start()] + option + text[match.end() :] for option in reversed(options)]
+        check_count(len(done) + len(waiting))
+    return list(dict.fromkeys(done))
+
+
+def check_count(shards: int) -> None:
+    if shards > MOST_SHARDS:
+        raise ValueError(f"That is more than {MOST_SHARDS:,} shards. Open fewer, or write larger ones.")
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key under which shard 2 comes before shard 10."""
+    parts = re.split(r"([0-9]{1,30})", name.replace(os.sep, "/"))
+    return [*(int(part) if place % 2 else part for place, part in enumerate(parts)), 0, name]
+
+
+def warn_of_gaps(names: Sequence[str]) -> None:
+    """Hugging Face's names, such as `train-00001-of-00004.parquet`, count the set."""
+    found: dict[tuple[str, str, int], int] = defaultdict(int)
+    for match in filter(None, map(_NUMBERED.fullmatch, names)):
+        found[match[1], match[2], int(match[3])] += 1
+    for (before, after, total), count in found.items():
+        if count < total:
+            warnings.warn(
+                f"Only {count:,} of the {total:,} files {before}*{after} are there, so rows are missing. "
+                "Fetch the others, or name the files to open with a glob.",
+                stacklevel=4,
+            )
+
+
+def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
+    """By default the training split, or the only one. Validation files stand in for an absent test split."""
+    folders = [re.split(r"[/\\]", shard.name) for shard in shards]
+    shared = len(os.path.commonprefix([parts[:-1] for parts in folders]))
+    found = defaultdict(list)
+    for shard, parts in zip(shards, folders, strict=True):
+        # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
+        last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha()]
+        found[_split_of([*last_shared, *parts[shared:]])].append(shard)
+    if split == "all" or (len(found) == 1 and (split is None or (split == "train" and None in found))):
+        return [shard for name in (*_SPLIT_WORDS, None) for shard in found.get(name, [])]
+    wanted = split or "train"
+    if wanted == "train" and wanted in found and None in found:
+        warnings.warn(
+            f"Left out {listing(shard.file_name for shard in found[None])}, whose names give no split. "
+            'Pass split="all", or a glob, to read them.',
+            stacklevel=4,
+        )
+    if chosen := found.get(wanted) or (wanted == "test" and found.get("validation")):
+        return chosen
+    raise DataError(
+        f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
+        'Pass split="all", or name the files with a glob.'
+    )
+
+
+def _split_of(parts: Sequence[str]) -> str | None:
+    """The last word that names one decides."""
+    words = re.findall("[a-z]+", "/".join(parts).lower())
+    named = (split for word in reversed(words) for split, known in _SPLIT_WORDS.items() if word in known)
+    return next(named, None)
