@@ -1,7 +1,7 @@
 """The names under which steps are saved, and from which their draws are keyed."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 Named = TypeVar("Named", bound=Callable[..., Any])
@@ -49,8 +49,12 @@ def _register(name: str, step: Named) -> Named:
     return step
 
 
-def known() -> dict[str, Any]:
-    return _built_in | _registered
+def built_ins() -> Mapping[str, Any]:
+    return _built_in
+
+
+def registered() -> dict[str, Any]:
+    return dict(_registered)
 
 
 def given_name(step: object) -> str | None:

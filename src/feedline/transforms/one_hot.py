@@ -1,12 +1,21 @@
 """Labels as rows of class weights."""
 
+from typing import Annotated, TypeAlias
+
 import numpy as np
+from pydantic import Field
 
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec
-from feedline.transforms.arguments import Count, Fraction
+from feedline.transforms.arguments import Fraction, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.names import built_in
+
+MOST_CLASSES = 1 << 28
+
+Classes: TypeAlias = Annotated[
+    int, Field(gt=0, le=MOST_CLASSES), meaning(f"an int from 1 to {MOST_CLASSES:,}")
+]
 
 
 def _require_labels(spec: Spec) -> None:
@@ -34,12 +43,12 @@ class OneHot(Transform):
     With a `smoothing_rate` e it is `(1 - e) * one_hot + e / num_classes`, as float64.
     """
 
-    num_classes: Count
+    num_classes: Classes
     smoothing_rate: Fraction = 0.0
 
     def spec(self, spec: Spec) -> Spec:
         _require_labels(spec)
-        axes = [length for length in spec.shape if length != 1]
+        axes = [length for length in spec.shape if length not in (1, None)] or [None] * (None in spec.shape)
         if len(axes) > 1:
             raise DataError(
                 f"it takes one label or a row of them, not {spec}. Name the labels' column in map"
@@ -51,3 +60,18 @@ class OneHot(Transform):
         output = self.spec(spec)
         rows = _one_hot(batch, self.num_classes, self.smoothing_rate, output.dtype, least=0)
         return rows.reshape(len(batch), *(length or 0 for length in output.shape))
+
+
+@built_in
+class OneHotOp(Transform):
+    """MindSpore's older `OneHot`. It gives float64, keeps every axis, and counts negative labels from the end."""
+
+    num_classes: Classes
+    smoothing_rate: Fraction = 0.0
+
+    def spec(self, spec: Spec) -> Spec:
+        _require_labels(spec)
+        return Spec(np.float64, (*spec.shape, self.num_classes))
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return _one_hot(batch, self.num_classes, self.smoothing_rate, np.dtype(np.float64), -self.num_classes)

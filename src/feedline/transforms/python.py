@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -18,6 +18,7 @@ from feedline.transforms.base import Operation, Transform
 from feedline.transforms.image import as_hwc, require_image
 from feedline.transforms.names import built_in, given_name
 from feedline.transforms.stage import Binder, Example, Specs, Stage, Step
+from feedline.transforms.value import arguments_of, frozen
 
 _FILLED = ("rng", "epoch", "index")
 
@@ -38,16 +39,37 @@ class Lambda(Operation):
             {"rng", "epoch"} & _wants(self.lambd, 0)
         )
 
+    def parts(self) -> tuple[Any, dict[str, Any]]:
+        """What may have a registered name, and the keyword arguments that make this step from it."""
+        step: Any = self.lambd
+        keywords: dict[str, Any] = {}
+        while not given_name(step) and isinstance(step, functools.partial) and not step.args:
+            step, keywords = step.func, step.keywords | keywords
+        if not (keywords or given_name(step)) and given_name(type(step)) and is_dataclass(step):
+            return type(step), arguments_of(step)
+        return step, keywords
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lambda) and self._value() == other._value()
+
+    def __hash__(self) -> int:
+        return hash(self._value())
+
+    def _value(self) -> object:
+        named, keywords = self.parts()
+        return frozen([named, sorted(keywords.items()), self.random])
+
     def __repr__(self) -> str:
-        function = self.lambd.func if isinstance(self.lambd, functools.partial) else self.lambd
-        return given_name(self.lambd) or getattr(function, "__name__", None) or type(function).__name__
+        named = self.parts()[0]
+        function = named.func if isinstance(named, functools.partial) else named
+        return given_name(named) or getattr(function, "__name__", None) or type(function).__name__
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
         if binder.whole_batch:
             raise TypeError(
                 f"batch_ops takes MixUp and CutMix, not {self!r}. Call it on the batches in your loop"
             )
-        return [PythonStep(binder.place(self, given_name(self.lambd) or "Lambda"), self)]
+        return [PythonStep(binder.place(self, given_name(self.parts()[0]) or "Lambda"), self)]
 
 
 def not_random(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,136 @@
+"""Loading a saved dataset, by making again the calls that made it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import feedline
+from feedline.core import checks
+from feedline.core.errors import suggestion
+from feedline.dataset.dataset import Dataset
+from feedline.dataset.serial import SOURCES
+from feedline.sources.files import existing
+from feedline.tools import from_mindspore
+from feedline.transforms import mindspore
+from feedline.transforms.json_text import (
+    JsonError,
+    at,
+    check_size,
+    expect,
+    fault,
+    member,
+    parsed,
+    refuse_unknown,
+    unversioned,
+)
+from feedline.transforms.json_values import decoded, refuse_object
+from feedline.transforms.serial import Reader, check_keys, is_dataset
+
+STEPS = {
+    "cache": ("folder", "max_bytes"),
+    "concat": ("other",),
+    "keep": ("columns",),
+    "map": ("operations", "input_columns", "output_columns"),
+    "select": ("indices",),
+    "split": ("fractions", "seed", "stratify", "part"),
+    "with_columns": ("arrays",),
+}
+"""The methods that a document may call, and their keys."""
+
+
+class NoSourceError(JsonError):
+    """The document has only steps, and there is no dataset to apply them to."""
+
+
+def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Dataset:
+    """The dataset that `Dataset.to_json` saved, or that MindSpore's `serialize` did.
+
+    Args:
+        text: The JSON itself. Relative paths in it start from the working folder.
+        allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
+    """
+    return _applied(None, parsed(text), Reader(checks.flag("allow_plugins", allow_plugins)))
+
+
+def apply_file(dataset: Dataset | None, path: Path, *, allow_plugins: bool = False) -> Dataset:
+    """What `--pipeline FILE` does. The file holds a transform, a list of them, or a dataset.
+
+    A dataset's own source is opened only when `dataset` is None.
+    """
+    full = existing(path, "a pipeline file")
+    try:
+        check_size(full.stat().st_size)
+        return _applied(dataset, parsed(full.read_bytes()), Reader(allow_plugins))
+    except JsonError as error:
+        raise type(error)(f"{path}: {error}") from error.__cause__
+
+
+def _applied(dataset: Dataset | None, tree: Any, reader: Reader) -> Dataset:
+    if mindspore.is_pipeline(tree):
+        return from_mindspore.dataset(dataset, tree, reader)
+    if is_dataset(tree):
+        return _dataset(dataset, tree, "", reader)
+    operation = reader.whole(tree)
+    if dataset is None:
+        raise NoSourceError(
+            "The JSON holds a transform, not a dataset. Load it with T.from_json, or give data to apply it to"
+        )
+    with at(""):
+        return dataset.map(operation)
+
+
+def _dataset(dataset: Dataset | None, node: object, place: str, reader: Reader) -> Dataset:
+    tree = unversioned(node, place)
+    refuse_unknown(tree, ("feedline", "source", "steps"), "a dataset", place)
+    if dataset is None:
+        if "source" not in tree and not place:
+            raise NoSourceError('The JSON has no "source". Add one, or give data to apply its steps to')
+        dataset = _source(member(dict, tree, "source", place), f"{place}.source")
+    for index, step in enumerate(expect(list, tree.get("steps", []), f"{place}.steps")):
+        dataset = _step(dataset, step, f"{place}.steps[{index}]", reader)
+    return dataset
+
+
+def _source(node: dict[str, Any], place: str) -> Dataset:
+    name = member(str, node, "from", place)
+    if name not in SOURCES:
+        raise fault(place, f"there is no source {name!r:.80}. {suggestion(name[:80], SOURCES)}")
+    function, given = getattr(feedline, name), _without(node, "from")
+    check_keys(function, given, name, place)
+    with at(place):
+        opened: Dataset = function(**_plain(given, place))
+    return opened
+
+
+def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:
+    name = member(str, node, "step", place)
+    if name not in STEPS:
+        raise fault(place, f"a dataset has no step {name!r:.80}. {suggestion(name[:80], STEPS)}")
+    given = _without(node, "step")
+    refuse_unknown(given, STEPS[name], name, place)
+    with at(place):
+        match name:
+            case "map":
+                arguments = {key: decoded(each, f"{place}.{key}", reader.step) for key, each in given.items()}
+                return dataset.map(**arguments)
+            case "concat":
+                other = member(dict, given, "other", place)
+                return dataset.concat(_dataset(None, other, f"{place}.other", reader))
+            case "with_columns":
+                return dataset.with_columns(**_plain(member(dict, given, "arrays", place), f"{place}.arrays"))
+            case "split":
+                part = member(int, given, "part", place)
+                parts = dataset.split(**_plain(_without(given, "part"), place))
+                if not 0 <= part < len(parts):
+                    raise ValueError(f"part must be from 0 to {len(parts) - 1}, not {part}")
+                return parts[part]
+        result: Dataset = getattr(dataset, name)(**_plain(given, place))
+    return result
+
+
+def _without(node: Mapping[str, Any], left_out: str) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key != left_out}
+
+
+def _plain(node: Mapping[str, Any], place: str) -> dict[str, Any]:
+    return {key: decoded(value, f"{place}.{key}", refuse_object) for key, value in node.items()}

@@ -1,0 +1,165 @@
+"""Array operations that pick, join and count elements."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, is_text
+from feedline.transforms.arguments import checked, meaning
+from feedline.transforms.base import Transform
+from feedline.transforms.names import built_in
+
+
+def _int_slice(part: slice) -> slice:
+    bounds = part.start, part.stop, part.step
+    if any(isinstance(bound, bool) for bound in bounds):
+        raise TypeError("a bool is not an index")
+    if part.step == 0:
+        raise ValueError("the step is 0")
+    return slice(*(None if bound is None else operator.index(bound) for bound in bounds))
+
+
+def _row(values: Array) -> Array:
+    """A copy that nobody can change."""
+    if values.dtype.kind not in "biufSU":
+        raise TypeError(f"it holds {values.dtype}")
+    if values.ndim != 1:
+        raise ValueError(f"it has {values.ndim} axes")
+    own = np.array(values, values.dtype.newbyteorder("="))
+    own.flags.writeable = False
+    return own
+
+
+Selection: TypeAlias = (
+    int | Annotated[Sequence[int], Field(min_length=1)] | Annotated[slice, AfterValidator(_int_slice)] | None
+)
+Row: TypeAlias = Annotated[np.ndarray, AfterValidator(_row), meaning("a NumPy array with one axis")]  # type: ignore[type-arg]
+
+
+@built_in
+class Slice(Transform):
+    """Select along the leading axes, one argument for each. The number of axes never changes.
+
+    An int leaves an axis of length 1, and lists of ints combine as in `np.ix_`. A `slice` is as in Python.
+    `None`, `...` and `True` each keep the whole of one axis.
+    """
+
+    slices: Annotated[
+        Sequence[Selection],
+        Field(min_length=1),
+        meaning(
+            "one or more of: an int, a list of ints that is not empty, a slice with a step other than 0, None"
+        ),
+    ]
+
+    def __init__(self, *slices: Any) -> None:
+        if any(part is False for part in slices):
+            raise ValueError("Slice: False would select nothing. Use None for the whole of an axis")
+        given = [None if part is ... or part is True else part for part in slices]
+        object.__setattr__(self, "slices", checked(Slice, "slices", given))
+
+    def __repr__(self) -> str:
+        return f"Slice({', '.join(f'{part!r:.80}' for part in self.slices)})"
+
+    def spec(self, spec: Spec) -> Spec:
+        if len(self.slices) > len(spec.shape):
+            raise DataError(f"it selects along {len(self.slices)} axes, but the input, {spec}, has fewer")
+        shape = list(spec.shape)
+        for axis, (part, length) in enumerate(zip(self.slices, spec.shape, strict=False)):
+            if isinstance(part, slice):
+                shape[axis] = length and len(range(length)[part])
+            elif part is not None:
+                indices = [part] if isinstance(part, int) else part
+                if length is not None and (outside := [n for n in indices if not -length <= n < length]):
+                    raise DataError(f"the index {outside[0]} is out of range for axis {axis} of {spec}")
+                shape[axis] = len(indices)
+        return replace(spec, shape=tuple(shape))
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        batch = batch[:, *(part if isinstance(part, slice) else slice(None) for part in self.slices)]
+        for axis, part in enumerate(self.slices, 1):
+            if part is not None and not isinstance(part, slice):
+                batch = batch.take(np.atleast_1d(part), axis)
+        return batch
+
+
+@built_in
+class Concatenate(Transform):
+    """Join `prepend`, the inputs and `append`. All have one axis, and the same dtype."""
+
+    axis: Annotated[int, Field(ge=-1, le=0), meaning("0 or -1")] = 0
+    prepend: Row | None = None
+    append: Row | None = None
+
+    _several_inputs = True
+
+    def spec(self, spec: Any) -> Spec:
+        before, after = ([Spec(end.dtype, end.shape) for end in ends] for ends in self._ends())
+        parts = [*before, *spec, *after]
+        if any(len(part.shape) != 1 or part.dtype != parts[0].dtype for part in parts):
+            raise DataError(
+                f"it joins arrays with one axis and the same dtype, not {' and '.join(map(str, parts))}"
+            )
+        lengths = [part.shape[0] for part in parts]
+        return Spec(parts[0].dtype, [None if None in lengths else sum(lengths)])
+
+    def apply(self, batch: Any, drawn: None, spec: Any) -> Array:
+        before, after = (
+            [np.broadcast_to(end, (len(batch[0]), len(end))) for end in ends] for ends in self._ends()
+        )
+        return np.concatenate([*before, *batch, *after], axis=1)
+
+    def _ends(self) -> list[list[Array]]:
+        """An empty one is left out, whatever its dtype."""
+        return [[] if end is None or not len(end) else [end] for end in (self.prepend, self.append)]
+
+
+@built_in
+class Duplicate(Transform):
+    """One input as two equal outputs."""
+
+    def spec(self, spec: Spec) -> tuple[Spec, Spec]:
+        return spec, spec
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[Array, Array]:
+        return batch, batch
+
+
+@built_in
+class Unique(Transform):
+    """Three outputs: a sample's distinct values as they first appear, each element's place there, and counts.
+
+    The sample is flattened. Every NaN is distinct, and 0.0 is not distinct from -0.0.
+    """
+
+    def spec(self, spec: Spec) -> tuple[Spec, Spec, Spec]:
+        if is_text(spec) or spec.dtype.kind in "bc":
+            raise DataError(f"it takes integers or floats, not {spec}")
+        size = None if None in spec.shape else math.prod(length or 0 for length in spec.shape)
+        return Spec(spec.dtype, [None]), Spec(np.int32, [size]), Spec(np.int32, [None])
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[list[Array], Array, list[Array]]:
+        rows = batch.reshape(len(batch), batch[0].size)
+        order = np.argsort(rows, axis=1, kind="stable")
+        ascending = np.take_along_axis(rows, order, axis=1)
+        starts_run = np.ones(rows.shape, bool)
+        starts_run[:, 1:] = ascending[:, 1:] != ascending[:, :-1]
+
+        # The sort is stable, so each run of equal values starts with their first appearance.
+        places = np.arange(rows.shape[1])
+        run_start = np.maximum.accumulate(starts_run * places, axis=1)
+        first = np.empty_like(order)
+        np.put_along_axis(first, order, np.take_along_axis(order, run_start, axis=1), axis=1)
+        is_first = first == places
+        inverse = np.take_along_axis(is_first.cumsum(axis=1, dtype=np.int32), first, axis=1) - np.int32(1)
+
+        distinct = is_first.sum(axis=1)
+        ends = distinct.cumsum()
+        counts = np.bincount((inverse + (ends - distinct)[:, None]).ravel()).astype(np.int32)
+        return np.split(rows[is_first], ends[:-1]), inverse, np.split(counts, ends[:-1])
