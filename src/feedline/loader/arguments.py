@@ -46,7 +46,8 @@ def columns_for(dataset: Dataset, as_tuple: Packing | None, pads: bool) -> tuple
         raise ValueError(
             'last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones'
         )
-    return dataset._known("as_tuple", [name for name in names if not (pads and name == "valid")])
+    computed = [name for name in names if not (pads and name == "valid")]
+    return dataset._known("as_tuple", computed) if computed else ()
 
 
 def mixing_steps(dataset: Dataset, batch_ops: Mappable | None) -> list[Step]:

@@ -8,18 +8,18 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from feedline.core import checks
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
-from feedline.loader import ranks
 from feedline.loader.arguments import columns_for, index_for, mixing_steps, order_of
 from feedline.loader.executors import Executor, runner
 from feedline.loader.order import Sampler, Sequential
 from feedline.loader.packing import Packing, packed
 from feedline.loader.prefetch import Pace, jobs_ahead, results
+from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule, Share
 from feedline.loader.state import Fingerprint, State
 from feedline.loader.stats import Stats
@@ -99,10 +99,7 @@ class Loader:
         self._seed_is_shared = seed is not None
         self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
-        self._given_rank = None if rank is None else checks.whole_number("rank", rank)
-        self._given_world = (
-            None if world_size is None else checks.whole_number("world_size", world_size, least=1)
-        )
+        self._ranks = Ranks(rank, world_size)
         self._packing = copy.deepcopy(as_tuple)
         self._work = Work(
             dataset._pipeline,
@@ -114,13 +111,13 @@ class Loader:
             skips=checks.one_of("on_error", on_error, ("raise", "skip")) == "skip",
             spare_buffers=2 * jobs_ahead(self._workers) + 2,
         )
-        self._runner = runner(executor, self._work, self._workers)
+        self._runner = runner(
+            checks.one_of("executor", executor, get_args(Executor)), self._work, self._workers
+        )
         self._pace = Pace(self._work, self._batch_size, self._workers)
         self._stats = Stats()
         self._skipped: dict[int, Skipped] = {}
         self._reached = self._next = _Cursor(0)
-        if rank is not None and world_size is not None:
-            self._schedule(0)  # nothing is left to resolve, so a mistake can be raised now
 
     @property
     def dataset(self) -> Dataset:
@@ -188,6 +185,7 @@ class Loader:
         result = self._work(Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,)))
         if result.error:
             raise result.error
+        self._note(result.skipped[0])
         return self._delivered(result.batches[0])
 
     def state_dict(self) -> dict[str, Any]:
@@ -206,7 +204,7 @@ class Loader:
 
     def explain(self) -> str:
         """The plan: what is read, fused, cached or left in Python."""
-        rank, world_size = self._ranks
+        rank, world_size = self._ranks.resolve()
         sharding = f" on rank {rank} of {world_size}" if world_size > 1 else ""
         where = self._runner.describe()
         order = self._work.order
@@ -224,20 +222,20 @@ class Loader:
         return self._stats.report(on_threads=self._runner.on_threads)
 
     @functools.cached_property
-    def _ranks(self) -> tuple[int, int]:
-        return ranks.resolve(self._given_rank, self._given_world)
-
-    @functools.cached_property
     def _fingerprint(self) -> Fingerprint:
         return Fingerprint.of(self._dataset, self._work.order)
 
     def _schedule(self, start: int) -> Schedule:
-        return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks)
+        return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks.resolve())
 
     def _checked_seed(self) -> int:
-        if self._ranks[1] > 1 and not self._seed_is_shared and not isinstance(self._work.order, Sequential):
+        if (
+            self._ranks.resolve()[1] > 1
+            and not self._seed_is_shared
+            and not isinstance(self._work.order, Sequential)
+        ):
             raise ValueError(
-                f"{self._ranks[1]} ranks must agree on the order, or samples are repeated and missed. "
+                f"{self._ranks.resolve()[1]} ranks must agree on the order, or samples are repeated and missed. "
                 "Give every rank's Loader the same seed"
             )
         return self._seed
@@ -265,7 +263,7 @@ class Loader:
     def _warn_if_empty(self, share: Share) -> None:
         if not share.positions:
             warnings.warn(
-                f"Rank {self._ranks[0]} gets a batch of no rows, as too few are left for {self._ranks[1]} ranks. "
+                f"Rank {self._ranks.resolve()[0]} gets a batch of no rows, as too few are left for {self._ranks.resolve()[1]} ranks. "
                 'If your model cannot take that, pass last="pad" or last="drop"',
                 stacklevel=3,
             )

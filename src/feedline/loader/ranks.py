@@ -2,23 +2,46 @@
 
 import os
 import sys
+from typing import Any
+
+from feedline.core import checks
 
 
-def resolve(rank: int | None, world_size: int | None) -> tuple[int, int]:
+class Ranks:
     """The arguments, else an initialised process group, else the environment, else one process."""
-    if world_size == 1 and rank is None:
-        return 0, 1
-    if rank is None or world_size is None:
-        found = _from_process_group() or _from_environment()
-        if not found and (rank, world_size) not in ((None, None), (0, None)):
-            raise ValueError(
-                "Give both rank and world_size: there is no process group to take the other from"
-            )
-        found_rank, found_size = found or (0, 1)
-        rank, world_size = found_rank if rank is None else rank, world_size or found_size
-    if not 0 <= rank < world_size:
-        raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {world_size}")
-    return rank, world_size
+
+    def __init__(self, rank: int | None, world_size: int | None) -> None:
+        self._rank = None if rank is None else checks.whole_number("rank", rank)
+        self._size = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
+        self._found: tuple[int, int] | None = None
+        self._has_looked = False
+        if rank is not None and world_size is not None:
+            self.resolve()  # nothing is left to find, so a mistake can be raised now
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Ranks, (self._rank, self._size)  # a spawned process is another rank
+
+    def resolve(self) -> tuple[int, int]:
+        """The rank and the world size."""
+        rank, size = 0 if self._rank is None and self._size == 1 else self._rank, self._size
+        if rank is None or size is None:
+            if not (found := self._find()) and (rank or size):
+                raise ValueError(
+                    "Give both rank and world_size: there is no process group to take the other from"
+                )
+            found_rank, found_size = found or (0, 1)
+            rank, size = found_rank if rank is None else rank, size or found_size
+        if rank >= size:
+            raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {size}")
+        return rank, size
+
+    def _find(self) -> tuple[int, int] | None:
+        """A group counts even if it forms late: scripts ask for `len(loader)` before Lightning starts one."""
+        self._found = (
+            self._found or _from_process_group() or (None if self._has_looked else _from_environment())
+        )
+        self._has_looked = True
+        return self._found
 
 
 def _from_process_group() -> tuple[int, int] | None:

@@ -1,0 +1,134 @@
+"""Nothing hangs or leaks, however a loop ends."""
+
+import gc
+import sys
+import threading
+import tracemalloc
+import weakref
+
+import pytest
+from loading import augmented, numbers, pictures
+from support import run_python
+
+import feedline as fl
+from feedline import transforms as T
+
+
+@pytest.fixture
+def new_threads():
+    """The threads that the test has started and that do not end by themselves."""
+    before = set(threading.enumerate())
+
+    def still_running():
+        for thread in set(threading.enumerate()) - before:
+            thread.join(20)
+        return set(threading.enumerate()) - before
+
+    return still_running
+
+
+def test_a_thousand_abandoned_iterators_leave_no_thread(new_threads):
+    loader, most = fl.Loader(numbers(400), 4, workers=2), 0
+    for _ in range(1000):
+        for _ in loader:
+            break
+        most = max(most, threading.active_count())
+    assert most < threading.active_count() + 20
+    assert not new_threads()
+    assert loader.epoch == 1000
+
+
+def test_iterators_that_are_kept_give_up_their_threads_and_can_go_on(new_threads):
+    loader = fl.Loader(numbers(400), 4, workers=2)
+    kept = [iter(loader) for _ in range(20)]
+    for batches in kept:
+        next(batches)
+    assert not new_threads()
+    assert len(list(kept[7])) == 99
+
+
+def test_a_dropped_loader_is_freed_without_the_collector(new_threads):
+    gc.disable()
+    try:
+        loader = fl.Loader(augmented(400), 4, workers=2)
+        next(batches := iter(loader))
+        alive = weakref.ref(loader)
+        del loader, batches
+        assert alive() is None
+    finally:
+        gc.enable()
+    assert not new_threads()
+
+
+def test_workers_run_only_a_little_ahead(new_threads):
+    seen = []
+    dataset = numbers(4000).map(lambda label: seen.append(label) or label)
+    next(batches := iter(fl.Loader(dataset, 4, workers=2, executor="threads")))
+    assert not new_threads()
+    assert 4 < len(seen) < 100
+    batches.close()
+
+
+def test_no_workers_means_no_threads():
+    threads = set()
+    dataset = numbers(20).map(lambda label: threads.add(threading.current_thread()) or label)
+    list(fl.Loader(dataset, 4, workers=0))
+    assert threads == {threading.current_thread()}
+
+
+def test_memory_is_flat_over_epochs():
+    loader = fl.Loader(pictures(256, 32, 32).map(T.ToTensor()), 32, shuffle=True, workers=2)
+    an_epoch = 256 * 32 * 32 * 3 * 4
+
+    def held_after(epochs):
+        for _ in range(epochs):
+            for _ in loader:
+                pass
+        return tracemalloc.get_traced_memory()[0]
+
+    loader.peek()
+    tracemalloc.start()
+    try:
+        early, late = held_after(10), held_after(60)
+    finally:
+        tracemalloc.stop()
+    assert late - early < 3 * an_epoch  # spare buffers come and go
+
+
+def test_the_interpreter_exits_while_workers_are_busy():
+    script = """
+        import sys, numpy as np, feedline as fl
+        from feedline import transforms as T
+        dataset = fl.from_arrays({"image": np.zeros((2000, 64, 64, 3), np.uint8)}).map(T.ToTensor())
+        kept = [iter(fl.Loader(dataset, 100, workers=3)) for _ in range(3)]
+        print([len(next(batches)["image"]) for batches in kept], {"torch", "jax"} & set(sys.modules))
+    """
+    done = run_python(script)
+    assert (done.stdout, done.stderr) == ("[100, 100, 100] set()\n", "")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send Ctrl-C to one process")
+def test_ctrl_c_stops_a_loop_that_waits_for_a_stuck_worker():
+    script = """
+        import os, signal, threading, numpy as np, feedline as fl
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        reached, released = threading.Event(), threading.Event()
+
+        def stuck(label):
+            if label == 8 and not released.is_set():
+                reached.wait()
+                os.kill(os.getpid(), signal.SIGINT)
+                released.wait()
+            return label
+
+        loader = fl.Loader(fl.from_arrays({"label": np.arange(40)}).map(stuck), 4, workers=2, executor="threads")
+        try:
+            for step, _ in enumerate(loader):
+                if step == 1:
+                    reached.set()
+        except KeyboardInterrupt:
+            released.set()
+            print(loader.state_dict()["position"], len(list(loader)))
+    """
+    done = run_python(script)
+    assert (done.stdout, done.stderr) == ("8 10\n", "")

@@ -1,0 +1,38 @@
+"""What the tests of the Loader and of its hand-off to frameworks share."""
+
+import numpy as np
+from support import MEAN, STD, noise
+
+import feedline as fl
+from feedline import transforms as T
+
+RECIPE = [T.RandomCrop((8, 6), padding=2), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
+
+
+def pictures(count, height=9, width=7):
+    """Each row's label is its number."""
+    return fl.from_arrays({"image": noise(count, height, width, 3), "label": np.arange(count)})
+
+
+def augmented(count):
+    return pictures(count).map(RECIPE)
+
+
+def numbers(count):
+    return fl.from_arrays({"label": np.arange(count)})
+
+
+def labels(batches):
+    return [batch["label"].tolist() for batch in batches]
+
+
+def ranks_of(dataset, batch_size, world_size, **arguments):
+    return [
+        fl.Loader(dataset, batch_size, rank=rank, world_size=world_size, workers=0, **arguments)
+        for rank in range(world_size)
+    ]
+
+
+def in_step(loaders):
+    """Every rank's batches, step by step."""
+    return [batch for step in zip(*loaders, strict=True) for batch in step]
