@@ -1,0 +1,1 @@
+"""MindRecord, the record format of MindSpore: paged data files, each with an SQLite index beside it."""

@@ -1,0 +1,214 @@
+"""The JSON at the start of a shard, which gives its schema, its siblings and where its rows lie."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, NamedTuple
+
+import pydantic
+
+from feedline.core.errors import DataError
+from feedline.formats.mindrecord.schema import Count, Field, Model, Name, Schema, Stored
+from feedline.formats.sniff import refuse_failed_download
+
+PREFIX = 8
+"""Bytes of the length that comes before the header and before each record."""
+LEAST_HEADER, MOST_HEADER = 2**14, 2**27
+LEAST_PAGE, MOST_PAGE = 2**15, 2**28
+
+_ENCRYPTED = b"ENCRYPT"
+_NOTES_VERSION = 1
+_REMEDY = "Copy or write it again"
+
+
+class Place(Model, frozen=True):
+    id: Count
+    offset: Count
+
+
+class Page(Model, frozen=True):
+    page_type: Literal["BLOB_DATA", "RAW_DATA"]
+    page_id: Count
+    page_size: Count
+    page_type_id: Count = 0
+    start_row_id: Count = 0
+    end_row_id: Count = 0
+    row_group_ids: tuple[Place, ...] | None = None
+
+
+class _Notes(Model, frozen=True):
+    """What MindRecord has no place for. It lies under the key "feedline", which MindSpore ignores."""
+
+    version: int
+    columns: tuple[Stored, ...]
+    classes: tuple[str, ...] | None
+    rows: Count
+
+
+class _Schema(Model, frozen=True):
+    fields: dict[Name, Field] = pydantic.Field(alias="schema", min_length=1)
+    blob_fields: tuple[str, ...] | None = None
+    desc: str = ""
+
+
+class _Json(Model, frozen=True):
+    version: Literal["2.0", "3.0"]
+    header_size: Count
+    page_size: Count
+    schemas: tuple[_Schema] = pydantic.Field(alias="schema")
+    page: tuple[Page, ...] | None
+    shard_addresses: tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
+    shard_id: Count
+    feedline: _Notes | None = None
+
+
+class Group(NamedTuple):
+    """Consecutive rows, and the ranges of the file that hold their records."""
+
+    rows: int
+    blob_start: int
+    blob_stop: int
+    raw_start: int
+    raw_stop: int
+
+
+@dataclass(frozen=True)
+class Header:
+    schema: Schema
+    description: str
+    classes: tuple[str, ...] | None
+    packs_integers: bool
+    shard_names: tuple[str, ...]
+    shard_id: int
+    rows_in_all: int | None
+    """Over all the shards, if that is recorded."""
+    groups: tuple[Group, ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+
+def starts_like(head: bytes) -> bool:
+    """The format has no magic number: only a plausible length, then a JSON object."""
+    length = int.from_bytes(head[:PREFIX], "little")
+    return 0 < length <= MOST_HEADER and head[PREFIX:].lstrip().startswith(b"{")
+
+
+def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
+    return read(max(size - len(_ENCRYPTED), 0), len(_ENCRYPTED)) == _ENCRYPTED
+
+
+def parse(read: Callable[[int, int], bytes], size: int) -> Header:
+    """The header of a file of `size` bytes, which `read(start, length)` gives."""
+    head = read(0, LEAST_HEADER)
+    if not starts_like(head):
+        refuse_failed_download(head)
+        if is_encrypted(read, size):
+            raise DataError("it is encrypted. Read it with MindSpore and its key, and write a plain copy")
+        if head.startswith(b"SQLite format 3"):
+            raise DataError("it is an SQLite index. Pass the data file, whose name has no .db")
+        raise DataError(f"it is damaged, or is not a MindRecord file: it starts {head[:12]!r}")
+    stop = PREFIX + int.from_bytes(head[:PREFIX], "little")
+    if stop > size:
+        raise DataError(f"it is cut short, within its header. {_REMEDY}")
+    found = _validated((head if stop <= len(head) else read(0, stop))[PREFIX:stop])
+    listed, notes = found.schemas[0], found.feedline
+    if notes and notes.version != _NOTES_VERSION:
+        raise DataError(f"it describes its columns in version {notes.version}. Upgrade feedline to read it")
+    schema = Schema.of_fields(listed.fields, notes.columns if notes else None)
+    _require(sorted(listed.blob_fields or ()) == schema.blob_fields, "blob_fields do not match the schema")
+    _require(found.shard_id < len(found.shard_addresses), "shard_id is not among shard_addresses")
+    _require(stop <= found.header_size, "it is longer than header_size")
+    return Header(
+        schema,
+        listed.desc,
+        notes.classes if notes else None,
+        found.version != "2.0",
+        tuple(name.replace("\\", "/").rpartition("/")[2] for name in found.shard_addresses),  # once paths
+        found.shard_id,
+        notes.rows if notes else None,
+        _groups(found, size),
+    )
+
+
+def _validated(text: bytes) -> _Json:
+    try:
+        return _Json.model_validate_json(text)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("version",) and isinstance(version := first["input"], str):
+            raise DataError(f"it is MindRecord version {version!r:.20}. Only 2.0 and 3.0 are known") from None
+        place = ".".join(map(str, first["loc"])) or "JSON"
+        raise DataError(f"its header is damaged ({place:.80}: {first['msg']}). {_REMEDY}") from None
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise DataError(f"its header is damaged: {otherwise}. {_REMEDY}")
+
+
+def _groups(found: _Json, size: int) -> tuple[Group, ...]:
+    blobs, raws = [], {}
+    for slot, page in enumerate(found.page or ()):
+        _require(page.page_id == slot and page.page_size <= found.page_size, f"page {slot} is misplaced")
+        start = found.header_size + slot * found.page_size
+        if page.page_size and start + page.page_size > size:
+            raise DataError(f"it is cut short: page {slot} ends past its {size:,} bytes. {_REMEDY}")
+        if page.page_type == "BLOB_DATA":
+            blobs.append((page, start))
+            continue
+        stop = page.page_size
+        for place in sorted(page.row_group_ids or (), key=lambda place: -place.offset):
+            _require(place.id not in raws and place.offset <= stop, f"row group {place.id} is misplaced")
+            raws[place.id], stop = (start + place.offset, start + stop), place.offset
+    groups, rows_before = [], 0
+    for page, start in blobs:
+        rows, (raw_start, raw_stop) = page.end_row_id - page.start_row_id, raws.pop(page.page_type_id, (0, 0))
+        room = min(page.page_size, raw_stop - raw_start) // PREFIX
+        fits = page.start_row_id == rows_before and bool(page.page_size) <= rows <= room
+        _require(fits, f"the rows of page {page.page_id} do not add up")
+        if rows:
+            groups.append(Group(rows, start, start + page.page_size, raw_start, raw_stop))
+        rows_before += rows
+    _require(all(start == stop for start, stop in raws.values()), "a row group has no blob page")
+    return tuple(groups)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What the shards of a dataset that is being written have in common."""
+
+    schema: Schema
+    description: str
+    classes: Sequence[str] | None
+    index_fields: Sequence[str]
+    shard_names: Sequence[str]
+    rows: int
+    header_size: int = LEAST_HEADER
+    page_size: int = LEAST_PAGE
+
+    def header(self, shard_id: int, pages: Sequence[dict[str, Any]]) -> bytes:
+        fields = {name: field.model_dump(exclude_none=True) for name, field in self.schema.fields.items()}
+        columns = [column.model_dump() for column in self.schema.columns]
+        content = {
+            "version": "3.0",
+            "header_size": self.header_size,
+            "page_size": self.page_size,
+            "schema": [{"blob_fields": self.schema.blob_fields, "desc": self.description, "schema": fields}],
+            "index_fields": [{"index_field": name, "schema_id": 0} for name in self.index_fields] or None,
+            "page": pages or None,
+            "shard_addresses": self.shard_names,
+            "shard_id": shard_id,
+            "compression_size": 0,
+            "statistics": None,
+            "feedline": {"version": _NOTES_VERSION, "columns": columns, "classes": self.classes, "rows": self.rows},
+        }
+        text = json.dumps(content, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        encoded = text.encode(errors="replace")  # a class may be named after a folder that is not UTF-8
+        return len(encoded).to_bytes(PREFIX, "little") + encoded
+
+
+def shard_names(name: str, count: int) -> list[str]:
+    """As MindSpore numbers them."""
+    return [name] if count == 1 else [f"{name}{shard:0{len(str(count - 1))}}" for shard in range(count)]
