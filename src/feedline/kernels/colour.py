@@ -94,7 +94,9 @@ def turn_hue(tile: int, stride: int, area: int, turns: float) -> None:
 
 
 @inlined
-def _hue(red: np.float32, green: np.float32, blue: np.float32, most: np.float32, least: np.float32) -> np.int32:
+def _hue(
+    red: np.float32, green: np.float32, blue: np.float32, most: np.float32, least: np.float32
+) -> np.int32:
     """From 0 to 255."""
     middle = red + green + blue - most - least
     short = (most - middle) / _larger(most - least, _ONE)

@@ -35,7 +35,11 @@ class Grayscale(Transform):
         (height, width, _), channels = image_axes(spec), self.num_output_channels
         if spec.layout == "CHW":
             return replace(spec, shape=(channels, height, width))
-        return spec if len(spec.shape) == 2 and channels == 1 else Spec(spec.dtype, (height, width, channels), "HWC")
+        return (
+            spec
+            if len(spec.shape) == 2 and channels == 1
+            else Spec(spec.dtype, (height, width, channels), "HWC")
+        )
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         images = as_hwc(batch, spec)

@@ -2,22 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, TypeAlias
+from dataclasses import field
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from feedline import kernels
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes
-from feedline.kernels.edits import EDIT, FILTERS
+from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.kernels.edits import EDIT
 from feedline.transforms.arguments import MOST_PIXELS_A_SIDE, ByChannel, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.float_edits import edited
 from feedline.transforms.frame import Lengths
 from feedline.transforms.image import as_hwc, colour, require_image, size_of
 
-MOST_PIXELS = 1 << 29  # the warp counts them in 32 bits
+MOST_PIXELS = 1 << 29  # a warp numbers them in 32 bits
 
 Fill: TypeAlias = Annotated[ByChannel | None, meaning("a number, one for each channel, or None for 0")]
 
@@ -31,7 +32,7 @@ class Retouch(Transform):
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=self._takes_floats)
         self._require(spec)
-        return spec
+        return spec if self._keeps_size else resized(spec, None, None)
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
@@ -59,6 +60,23 @@ class Retouch(Transform):
         """Fill in `_edit_count` rows of blank edits, with a column for each image."""
 
 
+class Resampling(Retouch):
+    """It may warp. Each subclass has these two arguments in the place where torchvision has them."""
+
+    if TYPE_CHECKING:
+        interpolation: str = field(init=False)
+        fill: Fill = field(init=False)
+
+    def _check(self) -> None:
+        if self.interpolation == "lanczos":
+            raise ValueError(
+                f"{type(self).__name__}: interpolation must be nearest, bilinear or bicubic, not lanczos"
+            )
+
+    def _require(self, spec: Spec) -> None:
+        colour("fill", self.fill or 0, spec)
+
+
 def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
     require_image(spec)
     height, width, channels = image_axes(spec)
@@ -77,20 +95,9 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
         )
 
 
-def require_fill(fill: float | Sequence[float] | None, spec: Spec) -> None:
-    colour("fill", fill or 0, spec)
-
-
 def fill_of(fill: float | Sequence[float] | None) -> Array:
     """As an edit holds it."""
     return np.full(3, fill or 0, np.float64)
-
-
-def check_filter(op: object, interpolation: str) -> None:
-    if interpolation not in FILTERS:
-        raise ValueError(
-            f"{type(op).__name__}: interpolation must be nearest, bilinear or bicubic, not {interpolation!r}"
-        )
 
 
 def retouch(out: Array, images: Array, edits: Array) -> None:

@@ -1,0 +1,158 @@
+"""The kernel behind colour operations, warps and policies: each image runs its own list of edits.
+
+An image is copied into a tile of planes, edited there while it is in the cache, and written out once.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.blocks import copy_block
+from feedline.kernels.colour import blend_with_grey, blend_with_level, level, mean_grey, turn_hue
+from feedline.kernels.convolve import blur, sharpen
+from feedline.kernels.edits import Kind
+from feedline.kernels.jit import brief, helper, kernel
+from feedline.kernels.levels import SCRATCH_BYTES, map_levels
+from feedline.kernels.simd import address_of, load_byte, loader, store
+from feedline.kernels.warp import warp
+
+_load_float = loader(np.float32)
+
+
+class Room(NamedTuple):
+    """Scratch memory. Pages that no edit touches cost nothing."""
+
+    stride: int
+    """From one plane of a tile to the next."""
+    tiles: Array
+    """Three tiles of bytes, then one of floats."""
+    scratch: Array
+
+
+@brief
+def extent(targets: Array, views: Array) -> tuple[int, int, int]:
+    """The greatest height, width and area."""
+    height = width = area = 0
+    for sample in range(len(views)):
+        for view in (views[sample], targets[sample]):
+            height, width = max(height, view["height"]), max(width, view["width"])
+            area = max(area, view["height"] * view["width"])
+    return height, width, area
+
+
+def room_for(height: int, width: int, area: int, channels: int) -> Room:
+    """Enough for images and results that exceed none of these."""
+    stride = (area + 127) & -64
+    rimmed = channels * (area + 4 * height + 8 * width + 32)
+    scratch = SCRATCH_BYTES + 64 * (height + width) + rimmed
+    return Room(stride, np.empty(7 * channels * stride + 64, np.uint8), np.empty(scratch, np.uint8))
+
+
+@kernel
+def retouch(targets: Array, views: Array, channels: int, edits: Array, room: Room) -> None:
+    """`edits` has a column for each view. `targets` are views of contiguous images, HWC or CHW.
+
+    A target has the size of its view, unless the only edit is a warp.
+    """
+    stride, scratch = room.stride, address_of(room.scratch)
+    tile = (address_of(room.tiles) + 63) & -64
+    spare, kept, sums = tile + channels * stride, tile + 2 * channels * stride, tile + 3 * channels * stride
+    for sample in range(len(views)):
+        view, target = views[sample], targets[sample]
+        size, out_size = (view["height"], view["width"]), (target["height"], target["width"])
+        _read(tile, stride, channels, view)
+        for step in range(len(edits)):
+            edit = edits[step, sample]
+            kind = edit["kind"]
+            if kind == Kind.WARP:
+                warp(spare, out_size, tile, size, stride, channels, edit, scratch)
+                tile, spare = spare, tile
+            elif kind == Kind.BLUR or kind == Kind.SHARPNESS:
+                _convolve(spare, tile, stride, channels, size, edit, scratch)
+                tile, spare = spare, tile
+            elif kind >= Kind.FORK:
+                _mix(tile, kept, sums, channels * stride, kind, np.float32(edit["amount"]))
+            elif kind != Kind.NOTHING:
+                _recolour(tile, stride, channels, size[0] * size[1], kind, edit["amount"], scratch)
+        _write(target, tile, stride, channels)
+
+
+@helper
+def _read(tile: int, stride: int, channels: int, view: Any) -> None:
+    source, height, width = view["address"], view["height"], view["width"]
+    row_step, pixel_step, channel_step = view["row_step"], view["pixel_step"], view["channel_step"]
+    if row_step == width * pixel_step:
+        height, width = 1, height * width
+    if height == 1 and channels == 3 and pixel_step == 3 and channel_step == 1:
+        for place in range(width):
+            at = source + 3 * place
+            red, green, blue = load_byte(at), load_byte(at + 1), load_byte(at + 2)
+            store(tile + place, red)
+            store(tile + stride + place, green)
+            store(tile + 2 * stride + place, blue)
+        return
+    for channel in range(channels):
+        plane = tile + channel * stride
+        copy_block(source + channel * channel_step, row_step, pixel_step, plane, width, height, width)
+
+
+@helper
+def _write(target: Any, tile: int, stride: int, channels: int) -> None:
+    out, area = target["address"], target["height"] * target["width"]
+    if channels == 3 and target["channel_step"] == 1:
+        for place in range(area):
+            at = tile + place
+            red, green, blue = load_byte(at), load_byte(at + stride), load_byte(at + 2 * stride)
+            store(out + 3 * place, red)
+            store(out + 3 * place + 1, green)
+            store(out + 3 * place + 2, blue)
+    else:
+        copy_block(tile, stride, np.int64(1), out, area, channels, area)
+
+
+@helper
+def _recolour(
+    tile: int, stride: int, channels: int, area: int, kind: int, amount: float, scratch: int
+) -> None:
+    if kind == Kind.BRIGHTNESS or kind == Kind.CONTRAST:
+        base = mean_grey(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
+        for channel in range(channels):
+            blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
+    elif kind >= Kind.INVERT:
+        for channel in range(channels):
+            map_levels(tile + channel * stride, area, kind, amount, scratch)
+    elif channels == 3 and kind == Kind.SATURATION:
+        blend_with_grey(tile, stride, area, np.float32(amount))
+    elif channels == 3:
+        turn_hue(tile, stride, area, amount)
+
+
+@helper
+def _convolve(
+    out: int, tile: int, stride: int, channels: int, size: tuple[int, int], edit: Any, scratch: int
+) -> None:
+    across, down = np.int64(edit["radius"][0]), np.int64(edit["radius"][1])
+    for channel in range(channels):
+        plane, result = tile + channel * stride, out + channel * stride
+        if edit["kind"] == Kind.BLUR:
+            blur(result, plane, size[0], size[1], edit["amount"], across, down, scratch)
+        else:
+            sharpen(result, plane, size[0], size[1], np.float32(edit["amount"]))
+
+
+@helper
+def _mix(tile: int, kept: int, sums: int, length: int, kind: int, weight: np.float32) -> None:
+    if kind == Kind.FORK:
+        for place in range(length):
+            store(sums + 4 * place, weight * np.float32(load_byte(tile + place)))
+            store(kept + place, load_byte(tile + place))
+    elif kind == Kind.MIX:
+        for place in range(length):
+            store(
+                sums + 4 * place, _load_float(sums + 4 * place) + weight * np.float32(load_byte(tile + place))
+            )
+            store(tile + place, load_byte(kept + place))
+    else:
+        for place in range(length):
+            store(tile + place, level(_load_float(sums + 4 * place)))
