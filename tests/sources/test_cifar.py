@@ -13,7 +13,6 @@ from support import assert_same, noise, reference, run_python, shared
 import feedline as fl
 from feedline.formats import archive
 from feedline.formats.cifar import CLASSES
-from feedline.sources.cifar import _Cifar10Table
 
 NAMES = [f"class {number}" for number in range(10)]
 
@@ -314,14 +313,14 @@ def test_wrong_arguments(tmp_path, arguments, error):
 
 
 def test_workers_reopen_by_path_and_notice_changes(tmp_path):
-    table = _Cifar10Table(write(tmp_path), "all")
-    sent = pickle.dumps(table)
+    dataset = fl.cifar10(write(tmp_path), "all")
+    sent = pickle.dumps(dataset)
     assert len(sent) < 3072
-    assert pickle.loads(sent).identity() == table.identity()
-    origins = [os.path.basename(table.origin(row)) for row in (3, 4, 9)]
+    assert_same(pickle.loads(sent).arrays(), ALL)
+    origins = [os.path.basename(dataset._pipeline.origin(row)) for row in (3, 4, 9)]
     assert origins == ["data_batch_1.bin", "data_batch_2.bin", "test_batch.bin"]
     (tmp_path / "new").write_bytes(binary(rows(4)))
-    del table
+    del dataset
     os.replace(tmp_path / "new", tmp_path / "test_batch.bin")
     with pytest.raises(fl.DataError, match="changed since it was opened"):
         pickle.loads(sent)

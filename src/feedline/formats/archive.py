@@ -41,9 +41,9 @@ def is_archive(path: Path) -> bool:
 
 
 def first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
-    """The names at the start of an archive. It is read only as far as they are asked for."""
+    """The files at the start of an archive. It is read only as far as they are asked for."""
     with _entries(path) as entries:
-        yield from (entry.name for entry in islice(entries, count))
+        yield from (entry.name for entry in islice(entries, count) if entry.open)
 
 
 def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixPath, Bytes | None]:

@@ -1,4 +1,4 @@
-"""CIFAR-10's batch and meta files, binary or pickled. Errors give the cause; the caller names the file."""
+"""CIFAR's batch and meta files, binary or pickled. Errors give the cause; the caller names the file."""
 
 from typing import Any, NamedTuple
 
@@ -11,87 +11,162 @@ from feedline.formats.memory import Bytes
 from feedline.formats.sniff import refuse_failed_download
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+_FINE_CLASSES = """
+    apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly
+    camel can castle caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup
+    dinosaur dolphin elephant flatfish forest fox girl hamster house kangaroo keyboard lamp lawn_mower
+    leopard lion lizard lobster man maple_tree motorcycle mountain mouse mushroom oak_tree orange orchid
+    otter palm_tree pear pickup_truck pine_tree plain plate poppy porcupine possum rabbit raccoon ray
+    road rocket rose sea seal shark shrew skunk skyscraper snail snake spider squirrel streetcar
+    sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle
+    wardrobe whale willow_tree wolf woman worm
+"""
 PIXELS = 3 * 32 * 32
-RECORD = 1 + PIXELS
 _LARGEST_META = 1 << 20
-_IS_CIFAR100 = "it is a CIFAR-100 file, not CIFAR-10"
+
+
+class Label(NamedTuple):
+    column: str
+    key: str
+    """In a pickle."""
+    count: int
+
+
+class Variant(NamedTuple):
+    title: str
+    labels: tuple[Label, ...]
+    """In the order of their bytes, which come before a binary record's pixels."""
+    names_key: str
+    classes: tuple[str, ...]
+
+    @property
+    def record(self) -> int:
+        return len(self.labels) + PIXELS
+
+
+CIFAR10 = Variant("CIFAR-10", (Label("label", "labels", 10),), "label_names", CLASSES)
+CIFAR100 = Variant(
+    "CIFAR-100",
+    (Label("coarse_label", "coarse_labels", 20), Label("label", "fine_labels", 100)),
+    "fine_label_names",
+    tuple(_FINE_CLASSES.split()),
+)
 
 
 class Batch(NamedTuple):
     planes: Array
     """uint8, N x 3 x 32 x 32: a read-only view of the bytes that were parsed."""
-    labels: Array
+    labels: dict[str, Array]
 
 
-def parse_batch(content: Bytes) -> Batch:
+def variant_of(content: Bytes) -> Variant | None:
+    """Whose batch this seems to be."""
+    if pickle.is_pickle(content):
+        try:
+            keys = _fields(content)
+        except DataError:
+            return None
+        return next((each for each in (CIFAR100, CIFAR10) if each.labels[-1].key in keys), None)
+    return next((each for each in (CIFAR10, CIFAR100) if _has_records(content, each)), None)
+
+
+def parse_batch(content: Bytes, variant: Variant) -> Batch:
     refuse_failed_download(content)
-    pixels, labels = _unpickled(content) if pickle.is_pickle(content) else _records(content)
-    if len(wrong := np.flatnonzero((labels < 0) | (labels > 9))):
-        raise DataError(f"record {wrong[0]} has label {labels[wrong[0]]}, but CIFAR-10's labels are 0 to 9")
+    pixels, columns = (_unpickled if pickle.is_pickle(content) else _records)(content, variant)
+    labels = {}
+    for (column, _, count), values in zip(variant.labels, columns, strict=True):
+        if len(wrong := np.flatnonzero((values < 0) | (values >= count))):
+            _refuse_other(variant, variant_of(content))
+            kind = column.replace("_", " ")
+            raise DataError(
+                f"record {wrong[0]} has {kind} {values[wrong[0]]}, "
+                f"but {variant.title}'s {kind}s are 0 to {count - 1}"
+            )
+        labels[column] = values.astype(np.int64)
     planes = pixels.reshape(-1, 3, 32, 32)
     planes.flags.writeable = False
-    return Batch(planes, labels.astype(np.int64))
+    return Batch(planes, labels)
 
 
-def parse_classes(content: Bytes) -> list[str]:
+def parse_classes(content: Bytes, variant: Variant) -> list[str]:
     refuse_failed_download(content)
     if len(content) > _LARGEST_META:
         raise DataError(f"it is too large for a list of class names: {len(content):,} bytes")
     if pickle.is_pickle(content):
-        (names,) = _fields(content, "label_names")
+        (names,) = _values(content, variant, variant.names_key)
         if not isinstance(names, list | tuple):
-            raise DataError("its 'label_names' is not a list")
+            raise DataError(f"its {variant.names_key!r} is not a list")
     else:
         lines = content[:].decode("utf-8-sig", errors="replace").splitlines()
         names = [line.strip() for line in lines if line.strip()]
-    if not 1 <= len(names) <= len(CLASSES):
+    if not 1 <= len(names) <= len(variant.classes):
         raise DataError(
-            f"it names {len(names)} classes, but CIFAR-10 has ten. Remove it to use the usual ten"
+            f"it names {len(names)} classes, but {variant.title} has {len(variant.classes)}. "
+            f"Remove it to use the usual names"
         )
     return [pickle.as_text(name) for name in names]
 
 
-def _records(content: Bytes) -> tuple[Array, Array]:
-    raw = np.frombuffer(content, np.uint8)
-    whole, spare = divmod(len(raw), RECORD)
+def _has_records(content: Bytes, variant: Variant) -> bool:
+    if not len(content) or len(content) % variant.record:
+        return False
+    labels = np.frombuffer(content, np.uint8).reshape(-1, variant.record)[:1000, : len(variant.labels)]
+    return bool((labels < [label.count for label in variant.labels]).all())
+
+
+def _refuse_other(wanted: Variant, found: Variant | None) -> None:
+    if found and found != wanted:
+        raise DataError(f"it is a {found.title} file, not {wanted.title}")
+
+
+def _records(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
+    whole, spare = divmod(len(content), variant.record)
     if not spare:
-        records = raw.reshape(whole, RECORD)
-        return records[:, 1:], records[:, 0]
-    # CIFAR-100 puts a coarse label before the fine one.
-    if len(raw) % (RECORD + 1) == 0 and (raw.reshape(-1, RECORD + 1)[:, :2] < (20, 100)).all():
-        raise DataError(_IS_CIFAR100)
+        records = np.frombuffer(content, np.uint8).reshape(whole, variant.record)
+        return records[:, -PIXELS:], list(records[:, :-PIXELS].T)
+    _refuse_other(variant, variant_of(content))
     if content[:2] in (b"(d", b"}q"):
         raise DataError("it is a pickle of protocol 0 or 1. Save it with protocol 2 or later")
     raise DataError(
-        f"it is truncated, or is not a CIFAR-10 batch: {len(raw):,} bytes make {whole:,} records of "
-        f"{RECORD:,} with {spare:,} left over. Download or copy it again"
+        f"it is truncated, or is not a {variant.title} batch: {len(content):,} bytes make {whole:,} records "
+        f"of {variant.record:,} with {spare:,} left over. Download or copy it again"
     )
 
 
-def _unpickled(content: Bytes) -> tuple[Array, Array]:
-    pixels, labels = _fields(content, "data", "labels")
+def _unpickled(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
+    keys = [label.key for label in variant.labels]
+    pixels, *columns = _values(content, variant, "data", *keys)
     if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
         raise DataError(f"its 'data' must be a uint8 array of shape (N, {PIXELS}), not {_described(pixels)}")
+    return pixels, [_integers(key, labels, len(pixels)) for key, labels in zip(keys, columns, strict=True)]
+
+
+def _integers(key: str, labels: object, count: int) -> Array:
     if isinstance(labels, list | tuple) and all(type(each) is int and abs(each) < 2**63 for each in labels):
         labels = np.array(labels, np.int64)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu" or labels.ndim != 1:
-        raise DataError(f"its 'labels' must be one integer for each image, not {_described(labels)}")
-    if len(labels) != len(pixels):
-        raise DataError(f"it has {len(pixels):,} images but {len(labels):,} labels")
-    return pixels, labels
+        raise DataError(f"its {key!r} must be one integer for each image, not {_described(labels)}")
+    if len(labels) != count:
+        raise DataError(f"it has {count:,} images but {len(labels):,} {key}")
+    return labels
 
 
-def _fields(content: Bytes, *keys: str) -> list[Any]:
-    """Values of a pickled dict whose keys may be bytes or str."""
-    value = pickle.loads(content)
-    if not isinstance(value, dict):
-        raise DataError(f"the pickle holds {_described(value)}, where CIFAR-10 has a dict")
-    fields = {pickle.as_text(key): field for key, field in value.items() if not isinstance(key, int)}
-    if fields.keys() & {"fine_labels", "coarse_labels", "fine_label_names"}:
-        raise DataError(_IS_CIFAR100)
+def _values(content: Bytes, variant: Variant, *keys: str) -> list[Any]:
+    fields = _fields(content)
     if missing := [key for key in keys if key not in fields]:
+        for other in (CIFAR100, CIFAR10):
+            if fields.keys() & {other.labels[-1].key, other.names_key}:
+                _refuse_other(variant, other)
         raise DataError(f"the pickle lacks {listing(missing)}. Its keys are {listing(fields)}")
     return [fields[key] for key in keys]
+
+
+def _fields(content: Bytes) -> dict[str, Any]:
+    """A pickled dict whose keys may be bytes or str."""
+    value = pickle.loads(content)
+    if not isinstance(value, dict):
+        raise DataError(f"the pickle holds {_described(value)}, where CIFAR has a dict")
+    return {pickle.as_text(key): field for key, field in value.items() if not isinstance(key, int)}
 
 
 def _described(value: object) -> str:

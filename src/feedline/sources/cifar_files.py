@@ -8,9 +8,10 @@ from pathlib import Path, PurePath
 
 from feedline.core.errors import DataError, listing
 from feedline.formats import archive
+from feedline.formats.cifar import Variant, variant_of
 from feedline.formats.memory import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.files import DEEPEST, File, contents, levels, naming, stamp
+from feedline.sources.files import DEEPEST, File, OtherDataset, contents, levels, naming, stamp
 
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECASE)  # the last is Keras's
 
@@ -19,13 +20,17 @@ _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECAS
 class Naming:
     """How a dataset names its files, as patterns for lower case. A group in a split's is a batch number."""
 
-    title: str
+    variant: Variant
     splits: Mapping[str, str]
     meta: str
     archive: str
     examples: Mapping[str, str]
     rival: tuple[str, str]
     """The dataset that is mistaken for this one, and a pattern for the names of its files."""
+
+    @property
+    def title(self) -> str:
+        return self.variant.title
 
     def split_of(self, path: PurePath) -> str | None:
         name = path.name.lower()
@@ -67,13 +72,40 @@ def find(path: Path, names: Naming, splits: Sequence[str]) -> Found:
     )
 
 
+def splits_in(path: Path, names: Naming) -> tuple[str, ...]:
+    """The splits that a folder or an archive has batches of."""
+    if path.is_dir():
+        seen = [file for files in levels(path) for file in files]
+        found = {names.split_of(file) for file in seen if _is_batch(file, names)}
+        archives = [file for file in seen if _is_archive_of(file, names)]
+    else:
+        found, archives = set(), [path] if _starts_with_batch(path, names) else []
+    for each in archives[:1]:
+        found |= set(names.splits) if re.fullmatch(names.archive, each.name) else _splits_within(each, names)
+    return tuple(split for split in names.splits if split in found)
+
+
 def is_in(path: Path, names: Naming) -> bool:
     """Whether a folder or an archive has any of the dataset's batches."""
     if not path.is_dir():
         return _starts_with_batch(path, names)
     return any(
-        names.split_of(file) or _is_archive_of(file, names) for files in levels(path) for file in files
+        _is_batch(file, names) or _is_archive_of(file, names) for files in levels(path) for file in files
     )
+
+
+def _splits_within(path: Path, names: Naming) -> set[str | None]:
+    with naming(path):
+        return set(map(names.split_of, archive.read(path, lambda _: False)))
+
+
+def _is_batch(path: Path, names: Naming) -> bool:
+    """Anything may be called `train` or `test`, so only the content of those can tell."""
+    if not names.split_of(path) or not path.is_file():
+        return False
+    if "batch" in path.name.lower() or _metas(next(levels(path.parent)), names):
+        return True  # even if damaged, so that the damage is reported
+    return variant_of(mapped(path)) == names.variant
 
 
 def _is_archive_of(path: Path, names: Naming) -> bool:
@@ -119,7 +151,9 @@ def _choose(files: Iterable[Path], names: Naming, splits: Sequence[str]) -> list
     copies: dict[tuple[Path, bool], list[Path]] = defaultdict(list)
     for file in files:
         if names.split_of(file) in splits:
-            copies[file.parent, _is_binary(file)].append(file)
+            # MindSpore's tutorials put each split in a folder of its name.
+            home = file.parent.parent if file.parent.name == names.split_of(file) else file.parent
+            copies[home, _is_binary(file)].append(file)
     whole = [copy for copy in copies.values() if set(map(names.split_of, copy)) == set(splits)]
     best = [copy for copy in whole if _is_binary(copy[0])] or whole
     if len(best) > 1:
@@ -183,4 +217,4 @@ def _ambiguous(copies: Iterable[Path], names: Naming) -> DataError:
 def _refuse_rival(path: Path, files: Iterable[PurePath], names: Naming) -> None:
     title, pattern = names.rival
     if telling := [str(file) for file in files if re.fullmatch(pattern, file.name.lower())]:
-        raise DataError(f"{path} seems to hold {title}, not {names.title}: it has {listing(telling, 3)}.")
+        raise OtherDataset(f"{path} seems to hold {title}, not {names.title}: it has {listing(telling, 3)}.")

@@ -1,8 +1,9 @@
 """Paths as users give them, and files that lie in a folder or an archive."""
 
+import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TypeAlias, TypeVar
@@ -13,14 +14,27 @@ from feedline.formats import memory
 PathLike: TypeAlias = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
 
-DEEPEST, MOST_FOLDERS = 4, 2_000
+DEEPEST, MOST_FOLDERS, MOST_IMAGES = 4, 2_000, 100
+SPLITS = {"train": ("train",), "test": ("test",), "all": ("train", "test")}
+IMAGE_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
+    *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
+)
+
+
+class OtherDataset(DataError):
+    """A path holds a dataset that is easily mistaken for the one asked for."""
+
+
+def absolute(path: PathLike) -> Path:
+    """A path that later changes of the working folder cannot move."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, not {path!r}")
+    return Path(path).expanduser().absolute()
 
 
 def existing(path: PathLike, looked_for: str) -> Path:
-    """The absolute path, which later changes of the working folder cannot move."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, not {path!r}")
-    full = Path(path).expanduser().absolute()
+    full = absolute(path)
     if not full.exists():
         above = next((parent for parent in full.parents if parent.is_dir()), None)
         found = f" {above} holds {contents(above)}." if above else ""
@@ -33,19 +47,36 @@ def contents(folder: Path) -> str:
     return listing(sorted(folders + files)) if folders or files else "nothing"
 
 
+def is_hidden(name: str) -> bool:
+    return name[0] == "." or name == "__MACOSX"
+
+
 def levels(top: Path) -> Iterator[list[Path]]:
-    """The files in a folder, then those one folder down, and so on. Hidden and unreadable ones are left out."""
+    """The files in a folder, then those one folder down, and so on, without images or hidden files."""
     level, room = [top], MOST_FOLDERS
     for _ in range(DEEPEST + 1):
         below: list[Path] = []
         found: list[Path] = []
         for folder in level:
-            _, folders, files = next(os.walk(folder), ("", [], []))
-            below += [folder / name for name in sorted(folders) if not name.startswith(".")]
-            found += [folder / name for name in sorted(files) if not name.startswith(".")]
+            files, folders = _searched(folder, most_images=math.inf if folder is top else MOST_IMAGES)
+            found += sorted(files)
+            below += sorted(folders)
         yield found
         level = below[:room]
         room -= len(level)
+
+
+def _searched(folder: Path, most_images: float) -> tuple[list[Path], list[Path]]:
+    """Its files and folders. Giving up on one that is full of images keeps ImageNet quick to pass over."""
+    files, folders, images = list[Path](), list[Path](), 0
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.name.lower().endswith(IMAGE_EXTENSIONS):
+                if (images := images + 1) > most_images:
+                    return [], []
+            elif not is_hidden(entry.name):
+                (folders if os.path.isdir(entry) else files).append(folder / entry.name)
+    return files, folders
 
 
 @contextmanager

@@ -12,8 +12,8 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.sources.files import PathLike, contents, existing
-from feedline.sources.image_scan import EXTENSIONS, Scan, split_folders
+from feedline.sources.files import IMAGE_EXTENSIONS, PathLike, contents, existing
+from feedline.sources.image_scan import Scan, split_folders
 from feedline.sources.image_table import ImageTable, Names
 
 _Rows = tuple[Names, Array | None, Sequence[str] | None]
@@ -101,6 +101,6 @@ def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
 def _some(names: Names, top: Path) -> Names:
     if not names:
         raise FileNotFoundError(
-            f"Looked for images ({' '.join(EXTENSIONS)}) in {top} and below. It holds {contents(top)}."
+            f"Looked for images ({' '.join(IMAGE_EXTENSIONS)}) in {top} and below. It holds {contents(top)}."
         )
     return names

@@ -9,11 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import listing
+from feedline.sources.files import IMAGE_EXTENSIONS, is_hidden
 
-EXTENSIONS = (
-    *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
-    *(".jpe", ".jfif", ".mpo", ".avif"),
-)
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -67,45 +64,55 @@ class Scan:
         """The images and folders directly in `top`, sorted."""
 
     def below(self, start: Folder) -> Iterator[str]:
-        """The images at any depth in one of `folders`. Where links give two routes to a folder, one is taken."""
-        found, seen, waiting = [], set(), deque([start])
-        while waiting:
-            folder = waiting.pop()
-            if folder.real in seen:
-                continue
-            seen.add(folder.real)
-            images, folders = self._list(folder)
-            found.append((folder.name.replace(os.sep, "/"), folder.prefix, "\0".join(images)))
-            for each in folders:  # links wait for the rest, so that a folder goes by its own name
-                (waiting.appendleft if each.is_link else waiting.append)(each)
-            del images
-        for _, prefix, joined in sorted(found):
-            if joined:
-                yield from map(prefix.__add__, joined.split("\0"))
+        """The images at any depth in one of `folders`."""
+        found = [
+            (folder.name.replace(os.sep, "/"), folder.prefix, _packed(images))
+            for folder, images in self._walk(start)
+        ]
+        for _, prefix, pieces in sorted(found):
+            for piece in pieces:
+                yield from map(prefix.__add__, piece.split("\0"))
+
+    def has_images(self) -> bool:
+        return bool(self.loose) or any(images for each in self.folders for _, images in self._walk(each))
 
     def everything(self) -> Iterator[str]:
         yield from self.loose
         for folder in self.folders:
             yield from self.below(folder)
 
+    def _walk(self, start: Folder) -> Iterator[tuple[Folder, list[str]]]:
+        """Where links give two routes to a folder, one is taken."""
+        seen, waiting = set(), deque([start])
+        while waiting:
+            folder = waiting.pop()
+            if folder.real not in seen:
+                seen.add(folder.real)
+                images, folders = self._list(folder)
+                yield folder, images
+                for each in folders:  # links wait for the rest, so that a folder goes by its own name
+                    (waiting.appendleft if each.is_link else waiting.append)(each)
+
     def _list(self, folder: Folder) -> tuple[list[str], list[Folder]]:
         images, folders = [], []
         with os.scandir(os.path.join(self.top, folder.prefix)) as entries:
             for entry in entries:
                 name = entry.name
-                if name[0] == "." or name == "__MACOSX":
+                if is_hidden(name):
                     continue
                 try:
                     is_file = entry.is_file()
                     is_folder = not is_file and entry.is_dir()
                 except OSError:  # a link to itself
                     is_file = is_folder = False
-                if is_file and name.lower().endswith(EXTENSIONS):
+                if is_file and name.lower().endswith(IMAGE_EXTENSIONS):
                     images.append(name)
                 elif is_folder:
                     folders += self._entered(entry, folder)
                 elif entry.path != self._ignored:
-                    reason = "without an image's extension" if is_file else "broken link(s) or special file(s)"
+                    reason = (
+                        "without an image's extension" if is_file else "broken link(s) or special file(s)"
+                    )
                     self.skipped.add(reason, folder.prefix + name)
         images.sort()
         return images, sorted(folders, key=lambda each: each.name)
@@ -130,6 +137,11 @@ def split_folders(names: list[str]) -> dict[str, str]:
     if len(found) < 2 and not (len(names) == 1 and names[0].lower() in SPLIT_WORDS):
         return {}
     return {split: found[split] for split in ("train", "val", "test") if split in found}
+
+
+def _packed(names: list[str]) -> list[str]:
+    """Names joined into a few strings, which take a third of the memory."""
+    return ["\0".join(names[start : start + 4096]) for start in range(0, len(names), 4096)]
 
 
 def _resolved(path: str | Path) -> str:

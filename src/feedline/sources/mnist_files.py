@@ -1,0 +1,111 @@
+"""Finding MNIST's files. Fashion-MNIST's have the same names, so content and folders tell them apart."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from feedline.core.errors import DataError, listing
+from feedline.formats import idx
+from feedline.sources.files import DEEPEST, OtherDataset, contents, levels
+
+MNIST, FASHION = "MNIST", "Fashion-MNIST"
+_NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?")
+_FIRST_LABELS = {
+    bytes([5, 0, 4, 1, 9, 2, 1, 3, 1, 4]): MNIST,
+    bytes([7, 2, 1, 0, 4, 1, 4, 9, 5, 9]): MNIST,
+    bytes([9, 0, 0, 3, 0, 2, 7, 2, 5, 5]): FASHION,
+    bytes([9, 2, 1, 1, 6, 1, 4, 6, 5, 7]): FASHION,
+}
+_FOLDER_NAMES = {r"fashion|\bf[-_]?mnist": FASHION, r"\b[keq]-?mnist": "another idx set", r"mnist": MNIST}
+
+
+class Pair(NamedTuple):
+    split: str
+    images: Path
+    labels: Path
+    title: str | None
+    """The dataset that they belong to, if that can be told."""
+
+
+def find(path: Path, title: str, split: str) -> Pair:
+    """The nearest copy of a split. Of two as near, one that is known to be of this dataset."""
+    everything = pairs(path)
+    ours = [pair for pair in everything if pair.title in (title, None)]
+    if everything and not ours:
+        other = everything[0]
+        raise OtherDataset(f"{path} seems to hold {other.title}, not {title}: it has {other.labels}.")
+    if not path.is_dir():
+        if not ours or (split == "test" and ours[0].split == "train"):
+            raise FileNotFoundError(
+                f"{_looked_for(title, split)} at {path} and beside it. Pass their folder."
+            )
+        return ours[0]
+    if not (fitting := [pair for pair in ours if pair.split == split]):
+        seen = [str(file) for files in levels(path) for file in files if _kind(file)]
+        found = f"Found only {listing(seen, 6)}" if seen else f"It holds {contents(path)}"
+        raise FileNotFoundError(f"{_looked_for(title, split)} in {path} and {DEEPEST} levels below. {found}.")
+    best = [pair for pair in fitting if _distance(pair) == min(map(_distance, fitting))]
+    if len(best) > 1:
+        folders = listing(str(pair.images.parent) for pair in best)
+        raise DataError(f"There are several copies of {title}: {folders}. Pass one.")
+    return best[0]
+
+
+def pairs(path: Path) -> list[Pair]:
+    """The images that have labels, below a folder. For a file, the pair that it is half of."""
+    if path.is_dir():
+        return list(_paired((file for files in levels(path) for file in files), path))
+    kind = _kind(path)
+    beside = [file for file in next(levels(path.parent)) if _kind(file) != kind]
+    return [pair for pair in _paired([path, *beside], path.parent) if path in pair]
+
+
+def title_at(path: Path) -> str | None:
+    """Which of the two a path holds, if either."""
+    near = path if path.is_dir() else path.parent
+    titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
+    if path.is_file() and not titles and idx.is_idx(path):
+        return MNIST  # which says what is missing
+    return FASHION if FASHION in titles and MNIST not in titles else MNIST if titles else None
+
+
+def splits_in(path: Path, title: str) -> tuple[str, ...]:
+    found = {pair.split for pair in pairs(path) if pair.title in (title, None) and path.is_dir()}
+    return tuple(split for split in ("train", "test") if split in found)
+
+
+def _paired(files: Iterable[Path], top: Path) -> Iterator[Pair]:
+    copies: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
+    for file in files:
+        if kind := _kind(file):
+            # Kaggle's copy has each file in a folder of the file's own name.
+            home = file.parent.parent if _kind(file.parent) else file.parent
+            copy = copies[home, kind[0]]
+            copy[kind[1]] = min(copy.get(kind[1], file), file, key=lambda each: each.suffix.lower() == ".gz")
+    for (_, split), copy in copies.items():
+        if len(copy) == 2:
+            title = _FIRST_LABELS.get(idx.start(copy["labels"], 18)[8:])
+            folders = copy["labels"].relative_to(top).parts[:-1]
+            yield Pair(split, copy["images"], copy["labels"], title or _title_by_name(folders))
+
+
+def _kind(path: Path) -> tuple[str, str] | None:
+    """The split, and "images" or "labels"."""
+    match = _NAME.fullmatch(path.name.lower())
+    return ("train" if match[1] == "train" else "test", match[2]) if match else None
+
+
+def _title_by_name(folders: tuple[str, ...]) -> str | None:
+    names = "/".join(folders).lower()
+    return next((title for pattern, title in _FOLDER_NAMES.items() if re.search(pattern, names)), None)
+
+
+def _distance(pair: Pair) -> tuple[int, bool]:
+    return len(pair.images.parts), pair.title is None
+
+
+def _looked_for(title: str, split: str) -> str:
+    start = "train" if split == "train" else "t10k"
+    return f"Looked for {title}'s {start}-images-idx3-ubyte[.gz] and {start}-labels-idx1-ubyte[.gz]"

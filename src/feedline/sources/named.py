@@ -1,0 +1,82 @@
+"""What the datasets known by name share: small images held in a few arrays, two splits, and a download."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.batch.gather import Gather, Stack
+from feedline.core import checks
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.plan.source import Table
+from feedline.sources.files import SPLITS, PathLike, absolute
+
+
+class Loaded(NamedTuple):
+    title: str
+    images: Sequence[Array]
+    """NHWC, for each file."""
+    labels: Mapping[str, Array]
+    classes: Sequence[str]
+    origins: Sequence[str]
+    """The file of each of `images`."""
+    stamps: Sequence[str]
+    """Of every file that rows come from."""
+
+
+def named_dataset(
+    name: str, load: Callable[[Path, str], Loaded], path: PathLike, split: str, download: bool
+) -> Dataset:
+    """`name` is the public function's. `load` is sent to worker processes, which open the files again."""
+    checks.one_of("split", split, SPLITS)
+    full = absolute(path)
+    again = partial(load, full, split)
+    if checks.flag("download", download):
+        from feedline.sources.downloads import load_or_download
+
+        loaded = load_or_download(name, full, SPLITS[split], again)
+    else:
+        try:
+            loaded = again()
+        except FileNotFoundError as error:
+            raise FileNotFoundError(f"{error} To fetch it, pass download=True.") from None
+    call = name, {"path": os.fspath(path), "split": split}
+    return dataset_of(NamedTable(loaded, again), classes=loaded.classes, call=call)
+
+
+class NamedTable(Table):
+    def __init__(self, loaded: Loaded, again: Callable[[], Loaded]) -> None:
+        self.title, self._origins, self._again = loaded.title, loaded.origins, again
+        self._identity = "\n".join([loaded.title, *loaded.stamps])
+        self._stacks = {"image": Stack(loaded.images)}
+        self._stacks |= {name: Stack([labels]) for name, labels in loaded.labels.items()}
+        image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
+        self.columns = {"image": image, **dict.fromkeys(loaded.labels, Spec(np.int64))}
+
+    def __len__(self) -> int:
+        return len(self._stacks["label"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopen, (self._again, self._identity)
+
+    def read(self, name: str, indices: Array) -> Gather:
+        return Gather(self._stacks[name], indices)
+
+    def origin(self, index: int) -> str:
+        return self._origins[np.searchsorted(self._stacks["image"].starts, index, side="right") - 1]
+
+    def identity(self) -> str:
+        return self._identity
+
+
+def _reopen(again: Callable[[], Loaded], identity: str) -> NamedTable:
+    table = NamedTable(again(), again)
+    if table.identity() != identity:
+        folder = os.path.dirname(table.origin(0))
+        raise DataError(f"{table.title} in {folder} has changed since it was opened. Open it again.")
+    return table
