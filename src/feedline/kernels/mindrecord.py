@@ -58,7 +58,13 @@ def _length(offsets: Array, index: int, last: int, base: int, start: int, stop: 
 
 @kernel
 def find_records(
-    addresses: Array, lengths: Array, indices: Array, firsts: Array, ranges: Array, bases: Array, offsets: Array
+    addresses: Array,
+    lengths: Array,
+    indices: Array,
+    firsts: Array,
+    ranges: Array,
+    bases: Array,
+    offsets: Array,
 ) -> int:
     """Each group has its first row in `firsts`, and its shard, start and stop in `ranges`.
 
@@ -69,7 +75,12 @@ def find_records(
         while above - group > 1:
             middle = (group + above) // 2
             group, above = (middle, above) if firsts[middle] <= index else (group, middle)
-        base, start, stop, last = bases[ranges[group, 0]], ranges[group, 1], ranges[group, 2], firsts[group + 1]
+        base, start, stop, last = (
+            bases[ranges[group, 0]],
+            ranges[group, 1],
+            ranges[group, 2],
+            firsts[group + 1],
+        )
         length = _length(offsets, index, last, base, start, stop)
         if length < 0 and _walk(offsets, firsts[group], last, base, start, stop):
             length = _length(offsets, index, last, base, start, stop)
@@ -180,7 +191,9 @@ def unpack(out: Array, addresses: Array, lengths: Array, counts: Array) -> int:
             width = 1 << (np.int64(_u8(codes + element // 4)) >> (6 - 2 * (element & 3)) & 3)
             if at + width > stop:
                 return row
-            number = _i8(at) if width == 1 else _i16(at) if width == 2 else _i32(at) if width == 4 else _i64(at)
+            number = (
+                _i8(at) if width == 1 else _i16(at) if width == 2 else _i32(at) if width == 4 else _i64(at)
+            )
             out[place] = number
             if out[place] != number:
                 return row

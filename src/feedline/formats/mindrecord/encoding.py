@@ -52,7 +52,10 @@ def _checked(stored: Stored, column: Column) -> Any:
     kinds = map(_kind, values) if isinstance(values, list) else [None]
     for row in {kind: row for row, kind in reversed([*enumerate(kinds)])}.values():
         found = column.spec(row)
-        if len(found.shape) != len(spec.shape) or either(spec, Spec(found.dtype, found.shape, spec.layout)) != spec:
+        if (
+            len(found.shape) != len(spec.shape)
+            or either(spec, Spec(found.dtype, found.shape, spec.layout)) != spec
+        ):
             problem = f"{stored.name!r} is {found}, but the column is {spec}."
             raise RowError(row, f"{problem} Make the step or source give one dtype and number of axes")
     return values
@@ -69,7 +72,9 @@ def _scalars(rows: Any, field: Field) -> list[Any]:
 
 def _blobs(rows: Any, spec: Spec, field: Field) -> list[bytes]:
     if is_text(spec):
-        return [_message(place, row.ravel().tolist()) for place, row in enumerate(rows)] if spec.shape else rows
+        return (
+            [_message(place, row.ravel().tolist()) for place, row in enumerate(rows)] if spec.shape else rows
+        )
     if field.type.startswith("int"):
         return [_packed(row) for row in rows]
     return [np.asarray(row, spec.dtype if field.type == "bytes" else field.type).tobytes() for row in rows]
@@ -103,5 +108,7 @@ def _message(row: int, value: object, packer: Any = None) -> bytes:
     try:
         packed: bytes = (packer or msgpack.Packer()).pack(value)
     except UnicodeEncodeError as error:
-        raise RowError(row, f"MindRecord's text is UTF-8, which {error.object!r:.200} is not. Rename it") from None
+        raise RowError(
+            row, f"MindRecord's text is UTF-8, which {error.object!r:.200} is not. Rename it"
+        ) from None
     return packed

@@ -1,6 +1,8 @@
 """The JSON at the start of a shard, which gives its schema, its siblings and where its rows lie."""
 
+import functools
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, NamedTuple
@@ -17,6 +19,7 @@ LEAST_HEADER, MOST_HEADER = 2**14, 2**27
 LEAST_PAGE, MOST_PAGE = 2**15, 2**28
 
 _ENCRYPTED = b"ENCRYPT"
+_KEYS = re.compile(rb'"(compression_size|header_size|index_fields|page|page_size|schema|shard_\w+|feedline)"')
 _NOTES_VERSION = 1
 _REMEDY = "Copy or write it again"
 
@@ -90,7 +93,11 @@ class Header:
 
 
 def starts_like(head: bytes) -> bool:
-    """The format has no magic number: only a plausible length, then a JSON object."""
+    """The format has no magic number: only a length, then JSON. Other formats, such as safetensors, do too."""
+    return _starts_with_json(head) and bool(_KEYS.search(head))
+
+
+def _starts_with_json(head: bytes) -> bool:
     length = int.from_bytes(head[:PREFIX], "little")
     return 0 < length <= MOST_HEADER and head[PREFIX:].lstrip().startswith(b"{")
 
@@ -102,7 +109,7 @@ def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
 def parse(read: Callable[[int, int], bytes], size: int) -> Header:
     """The header of a file of `size` bytes, which `read(start, length)` gives."""
     head = read(0, LEAST_HEADER)
-    if not starts_like(head):
+    if not _starts_with_json(head):
         refuse_failed_download(head)
         if is_encrypted(read, size):
             raise DataError("it is encrypted. Read it with MindSpore and its key, and write a plain copy")
@@ -125,11 +132,16 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
         listed.desc,
         notes.classes if notes else None,
         found.version != "2.0",
-        tuple(name.replace("\\", "/").rpartition("/")[2] for name in found.shard_addresses),  # once paths
+        _base_names(found.shard_addresses),
         found.shard_id,
         notes.rows if notes else None,
         _groups(found, size),
     )
+
+
+@functools.lru_cache(maxsize=1)  # each of a thousand shards may list the same thousand
+def _base_names(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(address.replace("\\", "/").rpartition("/")[2] for address in addresses)
 
 
 def _validated(text: bytes) -> _Json:
@@ -202,7 +214,12 @@ class Blueprint:
             "shard_id": shard_id,
             "compression_size": 0,
             "statistics": None,
-            "feedline": {"version": _NOTES_VERSION, "columns": columns, "classes": self.classes, "rows": self.rows},
+            "feedline": {
+                "version": _NOTES_VERSION,
+                "columns": columns,
+                "classes": self.classes,
+                "rows": self.rows,
+            },
         }
         text = json.dumps(content, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         encoded = text.encode(errors="replace")  # a class may be named after a folder that is not UTF-8

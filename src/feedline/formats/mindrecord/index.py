@@ -53,7 +53,9 @@ def _obstacle(schema: Schema, field: str, chosen: dict[str, str]) -> str | None:
 
 
 class Index:
-    def __init__(self, connection: sqlite3.Connection, name: str, schema: Schema, fields: Sequence[str]) -> None:
+    def __init__(
+        self, connection: sqlite3.Connection, name: str, schema: Schema, fields: Sequence[str]
+    ) -> None:
         columns, key = [f"{column} INT NOT NULL" for column in PLACE], ["ROW_ID"]
         for number, field in enumerate(fields):  # a field's name is only letters, digits and underscores
             columns += [f"INC_{number} INT", f"{field}_0 {_SQL_TYPES[schema.fields[field].type]}"]
@@ -62,7 +64,9 @@ class Index:
         connection.execute(f"CREATE TABLE INDEXES({', '.join(columns)}, PRIMARY KEY({', '.join(key)}))")
         connection.execute("INSERT INTO SHARD_NAME VALUES (?)", [name])
         self._connection = connection
-        self._insert = f"INSERT INTO INDEXES VALUES ({', '.join(['?'] * len(PLACE) + ['0, ?'] * len(fields))})"
+        self._insert = (
+            f"INSERT INTO INDEXES VALUES ({', '.join(['?'] * len(PLACE) + ['0, ?'] * len(fields))})"
+        )
 
     def add(self, rows: Iterable[Sequence[Any]]) -> None:
         """Each row has the numbers of `PLACE`, then its values of the index fields."""

@@ -50,7 +50,9 @@ class Records:
 
     def _records(self, indices: Array, ranges: Array, offsets: Array, bases: Array, owner: object) -> Spans:
         addresses, lengths = np.empty((2, len(indices)), np.int64)
-        row = kernels.mindrecord.find_records(addresses, lengths, indices, self._firsts, ranges, bases, offsets)
+        row = kernels.mindrecord.find_records(
+            addresses, lengths, indices, self._firsts, ranges, bases, offsets
+        )
         if row >= 0:
             raise RowError(row, f"the page that holds it is damaged. {_REMEDY}")
         return Spans(addresses, lengths, owner)
@@ -66,7 +68,9 @@ class Records:
         if stored == "int32":  # MindSpore's writer does not check
             for row, number in enumerate(numbers.tolist()):
                 if number not in _INT32:
-                    raise RowError(row, f"{column.field!r} is {number}, too large for int32. Store it as int64.")
+                    raise RowError(
+                        row, f"{column.field!r} is {number}, too large for int32. Store it as int64."
+                    )
         return _cast(numbers.view(np.float64) if kind == kernel.FLOAT else numbers, column.spec.dtype)
 
     def _blob(self, field: str, records: Spans) -> Spans:
@@ -77,7 +81,9 @@ class Records:
         _check(kernels.mindrecord.narrow_to_blob(addresses, lengths, names.index(field), len(names)), field)
         return Spans(addresses, lengths, records.owner)
 
-    def _elements(self, field: str, spans: Spans, dtype: np.dtype[Any] | None = None) -> tuple[Array, list[int]]:
+    def _elements(
+        self, field: str, spans: Spans, dtype: np.dtype[Any] | None = None
+    ) -> tuple[Array, list[int]]:
         """The numbers of all rows end to end, and how many each has. A `bytes` field holds `dtype`."""
         stored = self._schema.fields[field].type
         dtype = np.dtype(dtype if stored == "bytes" else stored)
@@ -93,7 +99,9 @@ class Records:
         kernels.mindrecord.join(out, spans.addresses, spans.lengths)
         return out.view(dtype), [size // width for size in sizes]
 
-    def _arrays(self, column: Stored, spans: Spans, shapes: list[tuple[int, ...]] | None) -> Array | list[Any]:
+    def _arrays(
+        self, column: Stored, spans: Spans, shapes: list[tuple[int, ...]] | None
+    ) -> Array | list[Any]:
         spec = column.spec
         if is_text(spec):
             parts = [_texts(row, spans[row], column) for row in range(len(spans))]
@@ -105,7 +113,9 @@ class Records:
             shapes = _shapes(column.field, spec.shape, counts)
         else:
             for row, (shape, count) in enumerate(zip(shapes, counts, strict=True)):
-                allowed = all(0 <= n < 2**31 and fixed in (None, n) for n, fixed in zip(shape, spec.shape, strict=True))
+                allowed = all(
+                    0 <= n < 2**31 and fixed in (None, n) for n, fixed in zip(shape, spec.shape, strict=True)
+                )
                 _check(-1 if allowed and math.prod(shape) == count else row, column.field)
         if not is_text(spec):
             if None not in spec.shape or len(set(shapes)) == 1:

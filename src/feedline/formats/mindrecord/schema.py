@@ -1,5 +1,6 @@
 """How columns map to MindRecord's fields, which have six types and at most one varying axis."""
 
+import importlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ import numpy as np
 import pydantic
 
 from feedline.core.errors import DataError
-from feedline.core.extras import need
 from feedline.core.spec import Layout, Spec, guess_layout, is_text
 
 Count = Annotated[int, pydantic.Field(ge=0, lt=2**48)]
@@ -51,7 +51,7 @@ class Stored(Model, frozen=True):
     @cached_property
     def spec(self) -> Spec:
         if self.dtype == "bfloat16":
-            need("ml_dtypes", extra="jax")  # which teaches NumPy the name
+            importlib.import_module("ml_dtypes")  # which teaches NumPy the name
         return Spec(self.dtype, self.shape, self.layout)
 
 
@@ -76,7 +76,9 @@ class Schema:
     def of_fields(cls, fields: Mapping[str, Field], columns: tuple[Stored, ...] | None) -> "Schema":
         """For reading. Only our own files describe their columns."""
         if columns is None:
-            return cls(fields, tuple(_stored(name, _spec_of(name, fields[name]), name) for name in sorted(fields)))
+            return cls(
+                fields, tuple(_stored(name, _spec_of(name, fields[name]), name) for name in sorted(fields))
+            )
         try:
             wanted = {name: field for column in columns for name, field in _fields_for(column).items()}
         except (TypeError, ValueError) as error:
@@ -91,13 +93,18 @@ class Schema:
         return sorted(name for name, field in self.fields.items() if field.is_blob)
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}: {field}" for name, field in sorted(self.fields.items()))
+        return ", ".join(f"{column.name}: {column.spec}" for column in self.columns)
 
 
 def _stored(name: str, spec: Spec, field: str, shape_field: str | None = None) -> Stored:
     shape = tuple(None if length is None else int(length) for length in spec.shape)
     return Stored(
-        name=name, dtype=spec.dtype.name, shape=shape, layout=spec.layout, field=field, shape_field=shape_field
+        name=name,
+        dtype=spec.dtype.name,
+        shape=shape,
+        layout=spec.layout,
+        field=field,
+        shape_field=shape_field,
     )
 
 

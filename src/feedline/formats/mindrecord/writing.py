@@ -34,7 +34,9 @@ def sized(blueprint: Blueprint, mean_row: int, largest_record: int) -> Blueprint
     page_size = min(max(_power_of_two(max(wanted, largest_record + PREFIX)), LEAST_PAGE), MOST_PAGE)
     pages = min(2 * rows, 32 * (rows * mean_row // page_size + 8))
     header_size = _power_of_two(len(blueprint.header(0, [])) + _HEADER_BYTES_A_PAGE * (pages + 1))
-    return replace(blueprint, header_size=min(max(header_size, LEAST_HEADER), MOST_HEADER), page_size=page_size)
+    return replace(
+        blueprint, header_size=min(max(header_size, LEAST_HEADER), MOST_HEADER), page_size=page_size
+    )
 
 
 def _power_of_two(least: int) -> int:

@@ -1,0 +1,170 @@
+"""MindRecord files, read without MindSpore."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, Values, merge
+from feedline.batch.spans import Spans
+from feedline.core import checks
+from feedline.core.errors import DataError, RowError, suggestion
+from feedline.core.spec import Array, Spec
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.dataset.decoding import with_decoding
+from feedline.formats.codecs import Decoding, size_of
+from feedline.formats.mindrecord.header import is_encrypted
+from feedline.formats.mindrecord.header import starts_like as starts_like
+from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
+from feedline.formats.mindrecord.reading import Records
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.source import Table
+from feedline.sources import remote
+from feedline.sources.files import PathLike
+from feedline.sources.mindrecord_files import SNIFFED, USUAL_NAME, Part, find
+from feedline.sources.remote import Paths
+from feedline.sources.shard import LocalShard
+
+_CONVERTERS = {"img_train", "img_test", "mnist_schema"}  # how MindSpore's describe their schemas
+_FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
+
+
+def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
+    """MindRecord files, with their columns as stored. Images stay encoded: map `T.Decode()`, or use `fl.open`.
+
+    Args:
+        path_or_paths: A file, which brings the shards that it lists; a folder or glob; or a list of exactly
+            the files to read. Any may be an fsspec URL.
+        columns: By default all.
+    """
+    names = None if columns is None else checks.names("columns", columns)
+    parts = find(path_or_paths)
+    arguments = {"path_or_paths": remote.given(path_or_paths), "columns": names}
+    return dataset_of(
+        MindRecordTable(parts, names), classes=parts[0].header.classes, call=("mindrecord", arguments)
+    )
+
+
+def recognises(path: Path) -> bool:
+    if path.is_file():
+        return _is_shard(path)
+    patterns = "*.mindrecord*", "*", "*/*"
+    files = chain.from_iterable(islice(path.glob(pattern), _FILES_SNIFFED) for pattern in patterns)
+    return any(
+        file.is_file() and not _is_hidden(file.relative_to(path)) and _is_shard(file) for file in files
+    )
+
+
+def opened(path: PathLike, split: str | None) -> Dataset:
+    """With encoded images decoded. A sole image column is named `image`."""
+    parts = find(path, split)
+    table, header = MindRecordTable(parts, None), parts[0].header
+    pipeline, images = Pipeline(table), [name for name in table.columns if table.holds_images(name)]
+    for name in images:
+        pipeline = with_decoding(pipeline, name)
+    if len(images) == 1 and "image" not in table.columns:
+        slots = {"image" if name in images else name: slot for name, slot in pipeline.slots.items()}
+        if table.description in _CONVERTERS:  # scripts for these know the column as `data`
+            slots[images[0]] = slots["image"]
+        pipeline = Pipeline(table, pipeline.nodes, slots)
+    return dataset_of(
+        pipeline, classes=header.classes, call=("open", {"path": remote.given(path), "split": split})
+    )
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def _is_shard(path: Path) -> bool:
+    """Or one that is too damaged to tell, so that it is this reader that says what is wrong."""
+    shard = LocalShard(path)
+    with contextlib.suppress(PermissionError):
+        if starts_like(shard.read(0, SNIFFED)) or (
+            is_encrypted(shard.read, shard.size) and path.suffix != ".db"
+        ):
+            return True
+    return bool(USUAL_NAME.search(path.name)) and index_path(path).is_file()
+
+
+class MindRecordTable(Table):
+    def __init__(self, parts: Sequence[Part], names: Sequence[str] | None) -> None:
+        schema = parts[0].header.schema
+        self._stored = {column.name: column for column in schema.columns}
+        for name in names or ():
+            if name not in self._stored:
+                problem = f"{parts[0].shard.name} has no column {name!r}"
+                raise ValueError(f"columns: {problem}. {suggestion(name, self._stored)}")
+        self.columns = {name: self._stored[name].spec for name in names or self._stored}
+        self.title = f"MindRecord {parts[0].shard.file_name}" + (
+            f" and {len(parts) - 1} more" if parts[1:] else ""
+        )
+        self.description = parts[0].header.description
+        self.blocks = [[part.header.rows] for part in parts]
+        self._shards = [part.shard for part in parts]
+        self._headers = [replace(part.header, schema=schema, classes=None) for part in parts]
+        self._starts = np.cumsum([0, *(part.header.rows for part in parts)])
+        self._is_remote = any(shard.is_remote for shard in self._shards)
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_records", "_bases")}
+
+    def read(self, name: str, indices: Array) -> Values:
+        if not self._is_remote:
+            return self._records.read(self._stored[name], indices, self._bases, self._shards)
+        owners = np.searchsorted(self._starts, indices, side="right") - 1
+        remote.overflows_cache(self._shards, owners.tolist())
+        groups = [(owner, np.flatnonzero(owners == owner)) for owner in np.unique(owners).tolist()]
+        pieces = [(rows, self._copied(name, owner, indices, rows)) for owner, rows in groups]
+        return merge(pieces, Buffers()).values
+
+    def origin(self, index: int) -> str:
+        return self._shards[np.searchsorted(self._starts, index, side="right") - 1].name
+
+    def identity(self) -> str:
+        return "\n".join(["mindrecord", *(shard.stamp for shard in self._shards)])
+
+    def holds_images(self, name: str) -> bool:
+        """Whether any of the first rows is an image file."""
+        if self.columns[name] != Spec(bytes):
+            return False
+        for index in range(min(len(self), _ROWS_SNIFFED)):
+            with contextlib.suppress(DataError):
+                contents = self.read(name, np.array([index]))
+                assert isinstance(contents, Spans | list)
+                return bool(size_of(contents[0], Decoding()))
+        return False
+
+    @cached_property
+    def _records(self) -> Records:
+        records = Records(self._headers)
+        offsets = np.split(records.blob_offsets, self._starts[1:-1])
+        for shard, header, its_offsets in zip(self._shards, self._headers, offsets, strict=True):
+            if isinstance(shard, LocalShard):
+                guess_blob_offsets(shard.path, header, its_offsets)
+        return records
+
+    @cached_property
+    def _bases(self) -> Array:
+        """A local shard keeps its map for as long as it lives."""
+        return np.array([shard.content().ctypes.data for shard in self._shards], np.int64)
+
+    def _copied(self, name: str, owner: int, indices: Array, rows: Array) -> Column:
+        """Rows of one shard, holding on to nothing that the cache of remote shards may want to free."""
+        content, bases = self._shards[owner].content(), np.zeros(len(self._shards), np.int64)
+        bases[owner] = content.ctypes.data
+        try:
+            return Column(self._records.read(self._stored[name], indices[rows], bases, content)).loaded(
+                Buffers()
+            )
+        except RowError as error:
+            raise RowError(rows[error.row], error.problem) from None

@@ -1,0 +1,222 @@
+"""From what a user names to the shards of a MindRecord dataset, complete and in order."""
+
+import contextlib
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from feedline.core.errors import DataError, listing
+from feedline.formats.mindrecord import header as headers
+from feedline.formats.mindrecord.header import Header
+from feedline.sources import remote, shard_names
+from feedline.sources.files import naming
+from feedline.sources.remote import Paths, Shard
+
+USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
+SNIFFED = 512
+
+_LOOKED_FOR = "MindRecord files"
+
+
+class Part(NamedTuple):
+    shard: Shard
+    header: Header
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Part":
+        with naming(shard.name):
+            return cls(shard, headers.parse(shard.read, shard.size))
+
+    @property
+    def folder(self) -> str:
+        return self.shard.name.removesuffix(self.shard.file_name)
+
+
+def find(paths: Paths, split: str | None = "as named") -> list[Part]:
+    """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
+    given = remote.given(paths)
+    shards = _listed(given)
+    if isinstance(given, str) and len(shards) == 1 and shards[0].named:
+        parts = _with_listed_shards(Part.of(shards[0]))
+        if split not in ("as named", None, "train"):
+            parts += _test_half(parts)
+    else:
+        parts = _complete(remote.each(Part.of, _data_files(shards, given)))
+    if split != "as named":
+        chosen = _of_split([part.shard for part in parts], split)
+        parts = [*map({part.shard: part for part in parts}.__getitem__, chosen)]
+    _check_agreement(parts)
+    return parts
+
+
+def _listed(given: str | list[str]) -> list[Shard]:
+    try:
+        return remote.find(given, _LOOKED_FOR, lambda name: True)
+    except FileNotFoundError:
+        # The path that was given to a writer of several shards names no file.
+        for zeros in ("0", "00", "000") if isinstance(given, str) else ():
+            with contextlib.suppress(FileNotFoundError, DataError):
+                first, *_ = remote.find(f"{given}{zeros}", _LOOKED_FOR, lambda name: False)
+                names = Part.of(first).header.shard_names
+                if [*names] == headers.shard_names(first.file_name.removesuffix(zeros), len(names)):
+                    return [first]
+        raise
+
+
+def _data_files(shards: list[Shard], given: str | list[str]) -> list[Shard]:
+    """Without the indexes and strays of a folder or glob. What looks like a damaged shard stays, to fail."""
+    indexed = {shard.name.removesuffix(".db") for shard in shards if shard.name.endswith(".db")}
+
+    def belongs(shard: Shard) -> bool:
+        if shard.name.endswith(".db"):
+            return shard.named and shard.name.removesuffix(".db") not in names
+        expected = shard.named or shard.name in indexed or USUAL_NAME.search(shard.file_name)
+        return bool(expected) or headers.starts_like(shard.read(0, SNIFFED))
+
+    names = {shard.name for shard in shards}
+    data = [shard for shard, kept in zip(shards, remote.each(belongs, shards), strict=True) if kept]
+    if not data:
+        found = listing(shard.file_name for shard in shards)
+        raise FileNotFoundError(f"Looked for {_LOOKED_FOR} at {given}, and found only {found}.")
+    numbered = {_stem(shard.name) for shard in data if shard.name[-1].isdigit()}
+    for name in sorted(indexed - names):
+        if name[-1].isdigit() and _stem(name) in numbered:
+            raise DataError(
+                f"The shard {name} is missing: only its .db is there. Put it back, or remove that."
+            )
+    return data
+
+
+def _stem(name: str) -> str:
+    return name.rstrip("0123456789")
+
+
+def _with_listed_shards(part: Part) -> list[Part]:
+    shard, header = part
+    if len(header.shard_names) == 1:
+        _warn_of_siblings(part)
+        return [part]
+    if shard.file_name == header.shard_names[header.shard_id]:
+        others = [shard.sibling(name) for name in header.shard_names]
+        found = remote.each(Part.of, [other for other in others if other])
+    else:
+        found = _renamed_like(part)
+    by_id = {other.header.shard_id: other for other in found if _of_one_dataset(part, other)}
+    _require_all(part, by_id.keys())
+    parts = [by_id[number] for number in range(len(header.shard_names))]
+    _check_rows(parts)
+    return parts
+
+
+def _renamed_like(part: Part) -> list[Part]:
+    """Its neighbours, with those whose names begin as its own does last, since copies may lie there too."""
+    own = part.shard.file_name
+    names = sorted(part.shard.neighbours(), key=lambda name: len(os.path.commonprefix([name, own])))
+    return [*filter(None, (_neighbour(part, name) for name in names if name != own)), part]
+
+
+def _neighbour(part: Part, name: str) -> Part | None:
+    with contextlib.suppress(DataError, PermissionError):
+        if not name.endswith(".db") and (shard := part.shard.sibling(name)):
+            return Part.of(shard)
+    return None
+
+
+def _of_one_dataset(part: Part, other: Part) -> bool:
+    return part.header.shard_names == other.header.shard_names
+
+
+def _warn_of_siblings(part: Part) -> None:
+    """MindSpore's parallel writer, and so ImageNetToMR, numbers shards that do not list each other."""
+    own, stem = part.shard.file_name, _stem(part.shard.file_name)
+    if own == stem:
+        return
+    names = [name for name in part.shard.neighbours() if name != own and _stem(name) == stem != name]
+    others = filter(None, (_neighbour(part, name) for name in names))
+    if any(other.header.schema == part.header.schema for other in others):
+        warnings.warn(
+            f"{part.shard.name} is one of {len(names) + 1} independent shards, and only its own rows are read. "
+            f"For all of them pass the folder, or the glob {part.folder + stem + '*'!r}. For this one alone, "
+            "pass it in a list.",
+            stacklevel=5,
+        )
+
+
+def _complete(parts: list[Part]) -> list[Part]:
+    """Check that no dataset in a folder or glob lacks a shard, and put those of each in their order."""
+    datasets = defaultdict(list)
+    for place, part in enumerate(parts):
+        alone = part.shard.named or len(part.header.shard_names) == 1
+        datasets[place if alone else (part.folder, part.header.shard_names)].append(part)
+    for found in datasets.values():
+        first, numbers = found[0], {part.header.shard_id for part in found}
+        if first.shard.named:
+            continue
+        names = first.header.shard_names
+        left_out = {n for n, name in enumerate(names) if n not in numbers and first.shard.sibling(name)}
+        _require_all(first, numbers | left_out)
+        if len(numbers) == len(found):  # else renamed copies lie side by side, in the order of their names
+            found.sort(key=lambda part: part.header.shard_id)
+            if not left_out:
+                _check_rows(found)
+    return [part for found in datasets.values() for part in found]
+
+
+def _require_all(part: Part, numbers: Collection[int]) -> None:
+    names = part.header.shard_names
+    if missing := [name for number, name in enumerate(names) if number not in numbers]:
+        raise DataError(
+            f"{part.shard.name} is one of {len(names)} shards, of which its folder is missing {listing(missing)}. "
+            "Put them back, or pass a list of paths to read just those."
+        )
+
+
+def _check_rows(parts: Sequence[Part]) -> None:
+    rows = sum(part.header.rows for part in parts)
+    for shard, header in parts:
+        if header.rows_in_all not in (None, rows):
+            raise DataError(
+                f"{shard.name} is part of a dataset of {header.rows_in_all:,} rows, but its shards hold {rows:,}. "
+                "They are damaged, or were not written together. Copy or write them again."
+            )
+
+
+def _check_agreement(parts: Sequence[Part]) -> None:
+    first, model = parts[0]
+    for shard, header in parts:
+        if header.schema != model.schema:
+            difference = f"columns ({header.schema} against {model.schema})"
+        elif header.classes != model.classes:
+            difference = f"classes ({listing(header.classes or ())} against {listing(model.classes or ())})"
+        elif header.packs_integers != model.packs_integers:
+            difference = "versions"
+        else:
+            continue
+        raise DataError(f"{shard.name} and {first.name} have different {difference}. Open them one by one.")
+
+
+def _test_half(parts: list[Part]) -> list[Part]:
+    """The test split that a converter wrote beside these shards."""
+    first = parts[0]
+    name = first.shard.file_name
+    name = name if len(parts) == 1 else name[: -len(str(len(parts) - 1))]
+    stem = (
+        name.replace("_train.mindrecord", "_test.mindrecord")
+        if "_train.mindrecord" in name
+        else f"{name}_test"
+    )
+    shard = next(filter(None, (first.shard.sibling(stem + zeros) for zeros in ("", "0", "00", "000"))), None)
+    return _with_listed_shards(Part.of(shard)) if shard else []
+
+
+def _of_split(shards: list[Shard], split: str | None) -> list[Shard]:
+    """The CIFAR converters write NAME and NAME_test, whatever words NAME has in it."""
+    test = [shard for shard in shards if _stem(shard.name).endswith("_test")]
+    stems = {_stem(_stem(shard.name).removesuffix("_test")) for shard in test}
+    train = [shard for shard in shards if _stem(shard.name) in stems]
+    if not train or len(train) + len(test) != len(shards):
+        return shard_names.of_split(shards, split)
+    return test if split == "test" else train + test if split == "all" else train

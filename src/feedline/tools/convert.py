@@ -1,0 +1,108 @@
+"""What to write for a source, with the file names and fields of MindSpore's converter for it, if it has one."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Spec
+from feedline.dataset.dataset import Dataset
+from feedline.plan.pipeline import Pipeline
+from feedline.sources import open as opening
+from feedline.sources.files import PathLike
+from feedline.sources.mindrecord import MindRecordTable
+from feedline.sources.remote import is_url_or_pattern
+from feedline.tools.converted import Converted, Form
+from feedline.tools.write_mindrecord import Output
+from feedline.transforms.resizing import Resize
+
+Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
+Size: TypeAlias = int | tuple[int, int]
+_Fields: TypeAlias = dict[str, tuple[str, Form]]
+
+_CIFAR_LABELS = {
+    "CIFAR-10": {"label": "label"},
+    "CIFAR-100": {"fine_label": "label", "coarse_label": "coarse_label"},
+}
+_MNISTS = "MNIST", "Fashion-MNIST"
+
+
+def outputs_for(
+    source: PathLike, name: str, split: str | None, size: Size | None, encoding: Encoding | None
+) -> list[Output]:
+    """By default every split of CIFAR and MNIST, and of anything else what `fl.open` gives."""
+    kind, present = ("", ()) if is_url_or_pattern(source) else opening.survey(source)
+    if kind not in (*_CIFAR_LABELS, *_MNISTS):
+        dataset = opening.open(source, split)
+        pipeline, forms = _prepared(dataset, size, encoding)
+        if kind == "image folder":
+            return [_photos(name, pipeline, forms["image"], dataset.classes)]
+        fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
+        description = getattr(pipeline.source, "description", Output.description)
+        return [Output(name, Converted(pipeline, fields), dataset.classes, description)]
+    splits: Sequence[str] = (
+        ("train", "test") if split == "all" else [split] if split else present or ["train"]
+    )
+    return [
+        _small_images(kind, name, each, opening.open(source, each), size, encoding or "png")
+        for each in splits
+    ]
+
+
+def _small_images(
+    kind: str, name: str, split: str, dataset: Dataset, size: Size | None, encoding: Encoding
+) -> Output:
+    pipeline, forms = _prepared(dataset, size, encoding)
+    fields: _Fields
+    if kind in _MNISTS:
+        name, description, fields = (
+            f"{name}_{split}.mindrecord",
+            "mnist_schema",
+            {"label": ("label", "as it is")},
+        )
+    else:
+        name, description = name if split == "train" else f"{name}_test", f"img_{split}"
+        fields = {"id": ("label", "row number")}
+        fields |= {field: (column, "as it is") for field, column in _CIFAR_LABELS[kind].items()}
+    fields["data"] = "image", forms["image"]
+    return Output(name, Converted(pipeline, fields), dataset.classes, description)
+
+
+def _photos(name: str, pipeline: Pipeline, form: Form, classes: Sequence[str] | None) -> Output:
+    label: _Fields = {"label": ("label", "int32")} if "label" in pipeline.columns else {}
+    fields: _Fields = {"image": ("image", form), **label, "file_name": ("path", "file name")}
+    return Output(name, Converted(pipeline, fields), classes, "imagenet_schema")
+
+
+def _prepared(
+    dataset: Dataset, size: Size | None, encoding: Encoding | None
+) -> tuple[Pipeline, dict[str, Form]]:
+    """The columns to store, and the form for each one of images. Files stay untouched unless they must change."""
+    pipeline = dataset._pipeline
+    files = {node.outputs[0]: node.inputs[0] for node in pipeline.nodes}  # a source's only steps decode
+    slots = dict(pipeline.slots)
+    if isinstance(pipeline.source, MindRecordTable):  # its fields keep their names
+        slots = {str(files.get(slot, slot)): slot for slot in slots.values()}
+    if size is None and encoding is None:
+        slots = {name: files.get(slot, slot) for name, slot in slots.items()}
+    pipeline = Pipeline(pipeline.source, pipeline.nodes, slots)
+    forms: dict[str, Form] = {}
+    for name, spec in pipeline.columns.items():
+        if name == "image" or _is_pixels(spec):
+            chosen = encoding or ("png" if slots[name] in files else "raw")
+            forms[name] = "as it is" if chosen == "raw" else chosen
+    if size or encoding:
+        if not forms or not all(_is_pixels(pipeline.columns[name]) for name in forms):
+            raise DataError(
+                f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
+            )
+        dataset = Dataset(pipeline, None, (), dataset._step_counts)
+        for name in forms if size else ():
+            dataset = dataset.map(Resize(size), name)
+        pipeline = dataset._pipeline
+    return pipeline, forms
+
+
+def _is_pixels(spec: Spec) -> bool:
+    return spec.dtype == np.uint8 and spec.layout is not None

@@ -1,0 +1,119 @@
+"""Streaming a source into MindRecord shards, each of which is one job for an executor."""
+
+import os
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from feedline.core.keys import fresh_seed
+from feedline.core.machine import share_of_cpus
+from feedline.formats.mindrecord.encoding import Encoded, encode
+from feedline.formats.mindrecord.header import PREFIX, Blueprint
+from feedline.formats.mindrecord.writing import Outgrown, sized, write_shard
+from feedline.loader.executors import Executor, runner
+from feedline.plan.program import Program
+from feedline.plan.source import Options, Source
+
+_ROWS_MEASURED = 8
+_CHUNK_BYTES, _CHUNK_ROWS = 2**22, 256
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+def write_shards(
+    source: Source, blueprint: Blueprint, folder: Path, executor: Executor, advance: Callable[[int], None]
+) -> None:
+    """Shard after shard holds consecutive rows. `advance` is told how many more are done."""
+    seed, sizes = fresh_seed(), [(0, 0)]
+    if first_rows := range(min(len(source), _ROWS_MEASURED)):
+        first = _encoder(source, blueprint, seed)(first_rows)
+        sizes = [(len(raw), len(blob)) for raw, blob in zip(first.raws, first.blobs, strict=True)]
+    mean, largest = sum(map(sum, sizes)) // len(sizes) + 2 * PREFIX, max(map(max, sizes))
+    cpus, shards = share_of_cpus(), len(blueprint.shard_names)
+    workers = shards if executor == "ray" else min(shards, cpus)
+    while True:
+        rows_at_once = min(_CHUNK_BYTES // max(mean, largest) + 1, _CHUNK_ROWS)
+        job = _Job(
+            source, sized(blueprint, mean, largest), folder, seed, rows_at_once, max(cpus // workers, 1)
+        )
+        try:
+            return _run(job, executor, workers, advance)
+        except Outgrown as error:  # rare, as pages leave ample room. All the shards must agree on their size
+            mean, largest = 8 * mean, max(largest, 2 * error.args[0])
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: Source
+    blueprint: Blueprint
+    folder: Path
+    seed: int
+    rows_at_once: int
+    threads: int
+
+    @property
+    def gauges(self) -> Path:
+        """A file for each shard, whose length is the rows done. Removing them stops workers, wherever they are."""
+        return self.folder.with_name("progress")
+
+    def __call__(self, shard: int) -> None:
+        if not (gauge := self.gauges / str(shard)).exists():
+            raise FileNotFoundError(
+                f"A worker cannot see {self.folder}. Write to a folder that all nodes share"
+            )
+        rows, shards = len(self.source), len(self.blueprint.shard_names)
+        its_rows = range(-(-rows * shard // shards), -(-rows * (shard + 1) // shards))
+        with ThreadPoolExecutor(self.threads, "feedline-write") as pool:
+            write_shard(self.folder, self.blueprint, shard, self._chunks(its_rows, pool, gauge))
+
+    def _chunks(self, rows: range, pool: ThreadPoolExecutor, gauge: Path) -> Iterator[Encoded]:
+        encoder = _encoder(self.source, self.blueprint, self.seed)
+        starts, ahead = range(0, len(rows), self.rows_at_once), deque[Future[Encoded]]()
+        for number, start in enumerate(starts):
+            for later in starts[number + len(ahead) : number + self.threads + 1]:
+                ahead.append(pool.submit(encoder, rows[later : later + self.rows_at_once]))
+            yield ahead.popleft().result()
+            os.truncate(gauge, min(start + self.rows_at_once, len(rows)))
+
+
+def _encoder(source: Source, blueprint: Blueprint, seed: int) -> Callable[[range], Encoded]:
+    program = Program(source, list(source.columns), Options())
+
+    def encoded(rows: range) -> Encoded:
+        indices = np.arange(rows.start, rows.stop)
+        samples = program.samples(indices, indices, seed)
+        with samples.blaming():
+            columns = {name: column.loaded(samples.buffers) for name, column in program.read(samples).items()}
+            return encode(columns, blueprint.schema, blueprint.index_fields)
+
+    return encoded
+
+
+def _run(job: _Job, executor: Executor, workers: int, advance: Callable[[int], None]) -> None:
+    gauges = [job.gauges / str(shard) for shard in range(len(job.blueprint.shard_names))]
+    job.gauges.mkdir()
+    for gauge in gauges:
+        gauge.touch()
+    reported = 0
+    with closing(runner(executor, job, workers)) as run:
+        pool = ThreadPoolExecutor(workers, "feedline-shard")
+        try:
+            waiting = {pool.submit(run, shard) for shard in range(len(gauges))}
+            while waiting:
+                finished, waiting = wait(waiting, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                done = sum(gauge.stat().st_size for gauge in gauges)
+                advance(done - reported)
+                reported = done
+        except Outgrown:
+            advance(-reported)
+            raise
+        finally:
+            shutil.rmtree(job.gauges)
+            pool.shutdown(cancel_futures=True)
