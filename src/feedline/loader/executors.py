@@ -1,29 +1,30 @@
 """Where a function runs: on the calling thread, in a worker process, or on a Ray cluster."""
 
-from collections.abc import Callable
-from typing import Generic, Literal, TypeAlias, TypeVar
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Literal, TypeAlias, get_args
+
+from feedline.core import checks
+from feedline.loader.runner import Given, Made
+from feedline.loader.runner import Runner as Runner
 
 Executor: TypeAlias = Literal["auto", "threads", "processes", "ray"]
-Given, Made = TypeVar("Given"), TypeVar("Made")
 
 
-class Runner(Generic[Given, Made]):
-    """Up to `workers` threads call this at once, and each waits for its result."""
+def runner(
+    executor: Executor, function: Callable[[Given], Made], workers: int, paths: Sequence[Path] = ()
+) -> Runner[Given, Made]:
+    """With no workers it is always inline. Every Ray node must see `paths`, and the function's tables.
 
-    on_threads = True
+    "auto" is threads. Built-in steps release the GIL, and only users know whether their own steps still
+    work when copied to another process, where their side effects would be lost without a sign.
+    """
+    if checks.one_of("executor", executor, get_args(Executor)) in ("auto", "threads") or not workers:
+        return Runner(function, workers)
+    if executor == "processes":
+        from feedline.loader.processes import ProcessRunner
 
-    def __init__(self, function: Callable[[Given], Made], workers: int) -> None:
-        self.function, self.workers = function, workers
+        return ProcessRunner(function, workers)
+    from feedline.loader.cluster import RayRunner
 
-    def __call__(self, given: Given) -> Made:
-        return self.function(given)
-
-    def describe(self) -> str:
-        return f"on {self.workers} threads" if self.workers else "inline"
-
-    def close(self) -> None:
-        """Dropping the runner does the same."""
-
-
-def runner(executor: Executor, function: Callable[[Given], Made], workers: int) -> Runner[Given, Made]:
-    return Runner(function, workers)
+    return RayRunner(function, workers, paths)

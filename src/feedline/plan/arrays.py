@@ -29,6 +29,9 @@ class ArraysTable(Table):
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
 
+    def recipe(self) -> object:
+        return tuple(self.values.items()), tuple(self.columns.items())
+
     def read(self, name: str, indices: Array) -> Values:
         if name in self._stacks:
             return Gather(self._stacks[name], indices)

@@ -51,6 +51,12 @@ class Pipeline(Source):
     def runs_python(self) -> bool:
         return self.source.runs_python or any(step.runs_python for step in self.steps)
 
+    def recipe(self) -> object:
+        return self.source.recipe(), self.nodes, tuple(self.slots.items())
+
+    def random_step(self) -> Step | None:
+        return self.source.random_step() or next((step for step in self.steps if step.random), None)
+
     def mapped(self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str]) -> "Pipeline":
         """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
         first = 1 + max(

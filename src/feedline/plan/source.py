@@ -9,6 +9,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.formats.jpeg.index import SeekIndex
+from feedline.transforms.stage import Step
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,14 @@ class Source(ABC):
     def runs_python(self) -> bool:
         """Whether reading calls users' code."""
 
+    @abstractmethod
+    def recipe(self) -> object:
+        """All that the rows depend on, for a `Fingerprinter`. A `ValueError` if that cannot be known."""
+
+    @abstractmethod
+    def random_step(self) -> Step | None:
+        """The first step that is random, or not declared otherwise."""
+
 
 class Table(Source):
     """Stored rows. A subclass sets `columns`, and gives its length, a title and `read`."""
@@ -63,6 +72,14 @@ class Table(Source):
 
     def identity(self) -> str | None:
         """Text that differs whenever the rows could, or None if that cannot be known."""
+        return None
+
+    def recipe(self) -> object:
+        if (identity := self.identity()) is None:
+            raise ValueError(f"there is no telling when the rows of {self.title} change")
+        return identity, len(self), tuple(self.columns.items())
+
+    def random_step(self) -> Step | None:
         return None
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:

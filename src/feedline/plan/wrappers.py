@@ -10,6 +10,7 @@ from feedline.batch.gather import take
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.plan.source import Options, Reader, Source
+from feedline.transforms.stage import Step
 
 
 class Selected(Source):
@@ -34,6 +35,12 @@ class Selected(Source):
     @property
     def runs_python(self) -> bool:
         return self.source.runs_python
+
+    def recipe(self) -> object:
+        return "select", self.source.recipe(), self.indices
+
+    def random_step(self) -> Step | None:
+        return self.source.random_step()
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,12 @@ class Concatenated(Source):
     @property
     def runs_python(self) -> bool:
         return any(part.runs_python for part in self.parts)
+
+    def recipe(self) -> object:
+        return "concat", *(part.recipe() for part in self.parts)
+
+    def random_step(self) -> Step | None:
+        return next(filter(None, (part.random_step() for part in self.parts)), None)
 
 
 @dataclass(frozen=True)
@@ -119,6 +132,12 @@ class Joined(Source):
     @property
     def runs_python(self) -> bool:
         return any(side.runs_python for side in self.sides)
+
+    def recipe(self) -> object:
+        return "join", *(side.recipe() for side in self.sides)
+
+    def random_step(self) -> Step | None:
+        return next(filter(None, (side.random_step() for side in self.sides)), None)
 
 
 @dataclass(frozen=True)

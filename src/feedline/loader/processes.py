@@ -1,0 +1,144 @@
+"""Worker processes that last as long as their runner.
+
+They are new interpreters. A fork would copy locks that other threads hold, and CUDA and JAX do not survive it.
+"""
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from feedline.batch.buffers import ALIGNMENT, Buffers
+from feedline.formats.shared import ScratchFiles
+from feedline.loader import errands
+from feedline.loader.channel import Channel
+from feedline.loader.parcels import Parcel
+from feedline.loader.runner import Given, Made, Runner
+
+# Ctrl-C reaches every process of a terminal, and is the parent's to handle.
+_PROGRAM = """\
+import pickle, signal, sys
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
+from feedline.loader.worker import main
+main(*pickle.load(sys.stdin.buffer))
+"""
+
+
+class ProcessRunner(Runner[Given, Made]):
+    on_threads = False
+
+    def __init__(self, function: Callable[[Given], Made], workers: int) -> None:
+        super().__init__(function, workers)
+        self._pools = {os.getpid(): _Pool(function, workers)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProcessRunner, (self.function, self.workers)
+
+    def __call__(self, given: Given) -> Made:
+        if (process := os.getpid()) not in self._pools:  # a fork must not talk to its parent's workers
+            self._pools.setdefault(process, _Pool(self.function, self.workers))
+        made: Made = errands.result_of(self._pools[process].ask(Parcel.of(given)))
+        return made
+
+    def describe(self) -> str:
+        return f"on {self.workers} processes"
+
+    def close(self) -> None:
+        if pool := self._pools.pop(os.getpid(), None):
+            pool.close()
+
+
+class _Pool:
+    """A worker starts when first needed, and one that has died is replaced when next needed."""
+
+    def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
+        self._file, self._extents = ScratchFiles(1), []
+        parcel = errands.packed(function, "processes")
+        with self._file.paths[0].open("wb") as file:
+            for block in (parcel.pickled, *(block.data for block in parcel.blocks)):
+                file.write(bytes(-file.tell() % ALIGNMENT))
+                self._extents.append((file.tell(), file.tell() + file.write(block)))
+        self._buffers = Buffers(2 * workers + 6)
+        self._started: set[_Worker] = set()
+        self._idle: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
+        for _ in range(workers):
+            self._idle.put(None)
+        self.close = weakref.finalize(self, _stop_all, self._started, os.getpid())
+
+    def ask(self, request: Parcel) -> Parcel:
+        worker = self._idle.get()
+        try:
+            if worker is None:
+                self._started.add(worker := _Worker(self._buffers, self._file.paths[0], self._extents))
+            return worker.ask(request)
+        except BaseException:
+            if worker:  # dead, or part of the way through a message
+                self._started.discard(worker)
+                worker.stop()
+            worker = None
+            raise
+        finally:
+            self._idle.put(worker)
+
+
+def _stop_all(workers: set["_Worker"], owner: int) -> None:
+    if os.getpid() == owner:
+        for worker in workers.copy():
+            worker.stop()
+
+
+class _Worker:
+    def __init__(self, buffers: Buffers, *function: Any) -> None:
+        ours, theirs = socket.socketpair()
+        self._channel = Channel(ours, buffers)
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM],
+                stdin=subprocess.PIPE,
+                env=os.environ | errands.ONE_THREAD,
+                **_inheriting(theirs),
+            )
+            assert self._process.stdin
+            with contextlib.suppress(BrokenPipeError), self._process.stdin as stdin:  # `ask` reports it
+                pickle.dump((sys.path, sys.argv), stdin)
+                pickle.dump((os.getpid(), theirs.fileno(), *function), stdin)
+
+    def ask(self, request: Parcel) -> Parcel:
+        try:
+            self._channel.send(request)
+            return self._channel.receive()
+        except ConnectionError:
+            raise RuntimeError(
+                f"Worker process {self._process.pid} died: {self._fate()}. The system kills processes when "
+                "memory runs out: if so, use fewer workers. If a step crashes, workers=0 shows where"
+            ) from None
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._channel.close()
+
+    def _fate(self) -> str:
+        try:
+            status = self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            return "it closed its connection"
+        if status >= 0:
+            return f"it exited with status {status}"
+        return f"it was killed by {next((each.name for each in signal.Signals if each == -status), -status)}"
+
+
+def _inheriting(connection: socket.socket) -> dict[str, Any]:
+    """The arguments with which `Popen` gives a child this socket, under the same number."""
+    if sys.platform == "win32":
+        connection.set_inheritable(True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [connection.fileno()]})}
+    return {"pass_fds": [connection.fileno()]}

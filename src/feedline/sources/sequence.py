@@ -1,0 +1,162 @@
+"""Anything with a length and indexing, such as a torch Dataset."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.batch.column import Column, Values
+from feedline.batch.foreign import as_sample, is_pil
+from feedline.batch.samples import Samples
+from feedline.core import checks
+from feedline.core.errors import DataError, RowError, listing
+from feedline.core.spec import Array, Layout, Spec, guess_layout, is_text, loose
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.plan.source import Options, Reader, Table
+
+_ROWS_TRIED_FOR_SPECS = 16
+
+
+def from_sequence(rows: Any, columns: str | Sequence[str] = ("image", "label")) -> Dataset:
+    """A dataset of anything that has `len` and indexing, such as a list or a torch Dataset.
+
+    PIL images, tensors and numbers become arrays. The first row decides each column's dtype.
+
+    Args:
+        rows: Each is a tuple with a value for every column, or a dict. With one column it may be the value.
+        columns: Names for the values of a tuple, or the keys to take from a dict.
+    """
+    indexable = hasattr(type(rows), "__len__") and hasattr(type(rows), "__getitem__")
+    if not indexable or isinstance(rows, str | bytes):
+        raise TypeError(f"rows must have len and indexing, as a list has, but it is {reprlib.repr(rows)}")
+    if isinstance(rows, Mapping) and 0 not in rows:
+        raise TypeError("rows must be indexed by row number. For a dict of columns, use fl.from_arrays")
+    table = _SequenceTable(rows, checks.names("columns", columns))
+    return dataset_of(table, call=("from_sequence", {"rows": table}))
+
+
+class _Cell(NamedTuple):
+    value: Array | str | bytes
+    layout: Layout | None
+
+    def spec(self) -> Spec:
+        return Column([self.value], self.layout).spec()
+
+
+class _SequenceTable(Table):
+    def __init__(self, rows: Any, names: Sequence[str]) -> None:
+        self._rows, self._names, self._length = rows, names, len(rows)
+        self.title = type(rows).__name__
+        self.columns = {name: loose(cell.spec()) for name, cell in zip(names, self._example(), strict=True)}
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def runs_python(self) -> bool:
+        return True
+
+    def recipe(self) -> object:
+        """Only a plain list is known to hold its rows, and not to fetch them from somewhere."""
+        return (self._rows, self._names) if type(self._rows) in (list, tuple) else super().recipe()
+
+    def read(self, name: str, indices: Array) -> Values:
+        return [self.fetch(index, [name], row)[0].value for row, index in enumerate(indices.tolist())]
+
+    def reader(self, names: Sequence[str], options: Options) -> Reader:
+        return _SequenceReader(self, names)
+
+    def fetch(self, index: int, names: Sequence[str], row: int) -> list[_Cell]:
+        """Some values of one row, copied at once: the sequence may keep them, or reuse their memory."""
+        try:
+            values = self._named(self._rows[index])
+            return [_cell(name, values[name]) for name in names]
+        except OSError as error:
+            raise RowError(row, f"it cannot be read ({type(error).__name__}: {error})") from error
+        except DataError as error:
+            raise RowError(row, str(error)) from error.__cause__
+
+    def _named(self, given: Any) -> Mapping[str, Any]:
+        if isinstance(given, Mapping):
+            if absent := [name for name in self._names if name not in given]:
+                raise DataError(f"it has no {listing(absent)}. Pass some of {listing(given)} as columns")
+            return given
+        several = isinstance(given, tuple) or (isinstance(given, list) and len(self._names) > 1)
+        values = given if several else [given]
+        if len(values) != len(self._names):
+            raise DataError(
+                f"it has {len(values)} value(s), but columns names {len(self._names)}: "
+                f"{listing(self._names)}. Give columns one name for each"
+            )
+        return dict(zip(self._names, values, strict=True))
+
+    def _example(self) -> list[_Cell]:
+        """The first row that can be read."""
+        tried = range(min(self._length, _ROWS_TRIED_FOR_SPECS))
+        for index in tried:
+            try:
+                return self.fetch(index, self._names, index)
+            except RowError as error:
+                if index == tried[-1] or not isinstance(error.__cause__, OSError):
+                    raise DataError(f"{self.title}: sample {index}: {error}") from error.__cause__
+            except Exception as error:
+                error.add_note(f"In {self.title}[{index}], on sample {index}")
+                raise
+        raise DataError(f"The {self.title} has no rows, so its columns cannot be learned")
+
+
+def _cell(name: str, given: Any) -> _Cell:
+    try:
+        value = as_sample(given)
+    except TypeError as error:
+        raise DataError(f"{name!r} cannot be used: {error}") from None
+    if isinstance(value, str | bytes):
+        return _Cell(value, None)
+    return _Cell(value.copy(), "HWC" if is_pil(given) else guess_layout(value.shape))
+
+
+@dataclass(frozen=True)
+class _SequenceReader:
+    table: _SequenceTable
+    names: Sequence[str]
+
+    def explain(self) -> list[str]:
+        return [f"python: {self.table.title}[index] gives {', '.join(self.names)}"] if self.names else []
+
+    def __call__(self, samples: Samples) -> dict[str, Column]:
+        if not self.names:
+            return {}
+        rows = []
+        with samples.timing(self.explain()[0]), samples.blaming():
+            for row, index in enumerate(samples.indices.tolist()):
+                try:
+                    rows.append(self.table.fetch(index, self.names, row))
+                except RowError:
+                    raise
+                except Exception as error:
+                    error.add_note(f"In {self.table.title}[{index}], on {samples.name(row)}")
+                    raise
+        with samples.timing("stack"):
+            columns = zip(self.names, zip(*rows, strict=True), strict=True)
+            return {name: self._column(name, cells, samples) for name, cells in columns}
+
+    def _column(self, name: str, cells: Sequence[_Cell], samples: Samples) -> Column:
+        """Stacked if the shapes allow, so that later steps run no Python for each row."""
+        expected = self.table.columns[name]
+        values: list[Any] = [cell.value for cell in cells]
+        kinds = {
+            ((value.dtype, value.shape, layout) if isinstance(value, np.ndarray) else type(value)): row
+            for row, (value, layout) in enumerate(cells)
+        }
+        for row in kinds.values():
+            if loose(found := cells[row].spec()) != expected:
+                raise DataError(
+                    f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {expected}. "
+                    f"Make {self.table.title} give one dtype and number of axes for every sample"
+                )
+        if len(kinds) > 1 or is_text(expected):
+            return Column(values, expected.layout, owned=True)
+        out = samples.buffers.empty((len(values), *values[0].shape), expected.dtype)
+        return Column(np.stack(values, out=out), expected.layout, owned=True)
