@@ -3,20 +3,26 @@
 A tile is the address of 1 or 3 planes of bytes, `stride` apart. LLVM vectorises the loops over a plane.
 """
 
+from typing import Any
+
 import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, inlined, kernel
-from feedline.kernels.simd import load_byte, store
+from feedline.kernels.pointers import bytes_at
 
 _ZERO, _HALF, _ONE, _WHITE = np.float32(0), np.float32(0.5), np.float32(1), np.float32(255)
 
 
 @inlined
+def planes_at(tile: int, stride: int) -> tuple[Any, Any, Any]:
+    return bytes_at(tile), bytes_at(tile + stride), bytes_at(tile + 2 * stride)
+
+
+@inlined
 def level(value: np.float32) -> np.uint8:
     """Clipped, then rounded down."""
-    value = value if value > _ZERO else _ZERO
-    return np.uint8(np.int32(value if value < _WHITE else _WHITE))
+    return np.uint8(np.int32(_smaller(_larger(value, _ZERO), _WHITE)))
 
 
 @inlined
@@ -25,10 +31,9 @@ def blended(base: np.float32, pixel: np.uint8, factor: np.float32) -> np.uint8:
 
 
 @inlined
-def _luma(red: int, stride: int) -> np.int32:
+def _luma(red: int, green: int, blue: int) -> np.int32:
     """ITU-R 601, in 16 bits of fixed point."""
-    total = load_byte(red) * 19595 + load_byte(red + stride) * 38470 + load_byte(red + 2 * stride) * 7471
-    return np.int32((total + 0x8000) >> 16)
+    return np.int32((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16)
 
 
 @kernel
@@ -36,61 +41,65 @@ def to_grey(out: int, views: Array) -> None:
     """The luma of RGB views of one size, one after another at `out`."""
     for sample in range(len(views)):
         view = views[sample]
-        width, pixel_step, channel_step = view["width"], view["pixel_step"], view["channel_step"]
+        width, step, channel_step = view["width"], view["pixel_step"], view["channel_step"]
         for y in range(view["height"]):
-            row = view["address"] + y * view["row_step"]
-            if pixel_step == 3 and channel_step == 1:  # constant steps let the loop vectorise
-                for x in range(width):
-                    store(out + x, np.uint8(_luma(row + 3 * x, 1)))
+            greys = bytes_at(out)
+            reds, greens, blues = planes_at(view["address"] + y * view["row_step"], channel_step)
+            if step == 3 and channel_step == 1:
+                _interleaved_to_grey(greys, reds, width)
             else:
                 for x in range(width):
-                    store(out + x, np.uint8(_luma(row + x * pixel_step, channel_step)))
+                    greys[x] = _luma(reds[step * x], greens[step * x], blues[step * x])
             out += width
 
 
 @helper
+def _interleaved_to_grey(greys: Any, pixels: Any, count: int) -> None:
+    for x in range(count):
+        greys[x] = _luma(pixels[3 * x], pixels[3 * x + 1], pixels[3 * x + 2])
+
+
+@helper
 def mean_grey(tile: int, stride: int, channels: int, area: int) -> int:
+    """One plane serves as all three: the luma's weights add up to 1."""
+    reds, greens, blues = planes_at(tile, stride if channels == 3 else 0)
     total = 0
-    if channels == 3:
-        for place in range(area):
-            total += int(_luma(tile + place, stride))
-    else:
-        for place in range(area):
-            total += np.int64(load_byte(tile + place))
+    for place in range(area):
+        total += int(_luma(reds[place], greens[place], blues[place]))
     return int(total / area + 0.5)
 
 
 @helper
 def blend_with_level(plane: int, area: int, base: np.float32, factor: np.float32) -> None:
+    pixels = bytes_at(plane)
     for place in range(area):
-        store(plane + place, blended(base, load_byte(plane + place), factor))
+        pixels[place] = blended(base, pixels[place], factor)
 
 
 @helper
 def blend_with_grey(tile: int, stride: int, area: int, factor: np.float32) -> None:
+    reds, greens, blues = planes_at(tile, stride)
     for place in range(area):
-        red, green, blue = tile + place, tile + stride + place, tile + 2 * stride + place
-        grey, pixel = np.float32(_luma(red, stride)), (load_byte(red), load_byte(green), load_byte(blue))
-        store(red, blended(grey, pixel[0], factor))
-        store(green, blended(grey, pixel[1], factor))
-        store(blue, blended(grey, pixel[2], factor))
+        red, green, blue = reds[place], greens[place], blues[place]
+        grey = np.float32(_luma(red, green, blue))
+        reds[place] = blended(grey, red, factor)
+        greens[place] = blended(grey, green, factor)
+        blues[place] = blended(grey, blue, factor)
 
 
 @helper
 def turn_hue(tile: int, stride: int, area: int, turns: float) -> None:
     """Through HSV of 8 bits and back. One step of hue is worth six levels, so each rounding is Pillow's."""
-    steps = np.int32(turns * 255)
+    (reds, greens, blues), steps = planes_at(tile, stride), np.int32(turns * 255)
     for place in range(area):
-        red = np.float32(load_byte(tile + place))
-        green = np.float32(load_byte(tile + stride + place))
-        blue = np.float32(load_byte(tile + 2 * stride + place))
+        red, green, blue = np.float32(reds[place]), np.float32(greens[place]), np.float32(blues[place])
         most, least = _larger(red, _larger(green, blue)), _smaller(red, _smaller(green, blue))
-        hue = np.float32(np.int32((_hue(red, green, blue, most, least) + steps) & 255)) * np.float32(6)
+        hue = np.float32(np.uint8(_hue(red, green, blue, most, least) + steps)) * np.float32(6)
         saturation = np.int32(np.float64((most - least) / _larger(most, _ONE)) * 255.0)
         depth = most * np.float32(saturation)
-        store(tile + place, _primary(hue, np.float32(0), most, depth))
-        store(tile + stride + place, _primary(hue, np.float32(510), most, depth))
-        store(tile + 2 * stride + place, _primary(hue, np.float32(1020), most, depth))
+        reds[place] = _primary(hue, np.float32(0), most, depth)
+        greens[place] = _primary(hue, np.float32(510), most, depth)
+        blues[place] = _primary(hue, np.float32(1020), most, depth)
 
 
 @inlined
@@ -108,11 +117,11 @@ def _hue(
 
 
 @inlined
-def _primary(hue: np.float32, own: np.float32, most: np.float32, depth: np.float32) -> np.uint8:
+def _primary(hue: np.float32, own: np.float32, most: np.float32, depth: np.float32) -> np.int32:
     """A channel is full within a sixth of a turn of its own hue, and fades over the next. A sixth is 255."""
     distance = _smaller(abs(hue - own), np.float32(1530) - abs(hue - own))
     faded = _smaller(_larger(distance - _WHITE, _ZERO), _WHITE)
-    return np.uint8(np.int32(most - depth * faded * np.float32(1 / 255**2) + _HALF))
+    return np.int32(most - depth * faded * np.float32(1 / 255**2) + _HALF)
 
 
 @inlined

@@ -1,12 +1,14 @@
 """Small convolutions from one plane of bytes to another. Both have room for a vector past their end."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from feedline.kernels.colour import blended
 from feedline.kernels.jit import helper, inlined
-from feedline.kernels.simd import converter, load_byte, loader, store
+from feedline.kernels.pointers import bytes_at
+from feedline.kernels.simd import converter, loader, store
 
 _RUN = 32
 _NEGLIGIBLE = 2e-5  # of the whole weight: dropping such tails moves a pixel by under 0.02 of a level
@@ -19,19 +21,19 @@ _to_bytes, _to_ints, _to_floats = converter(np.uint8), converter(np.int32), conv
 @helper
 def sharpen(out: int, plane: int, height: int, width: int, factor: np.float32) -> None:
     """Blend with Pillow's SMOOTH filter, which leaves the outermost pixels as they are."""
-    for place in range((height - 2) * width - 2):
-        at = plane + width + 1 + place
-        around = _three(at - width) + _three(at) + _three(at + width) + 4 * np.int64(load_byte(at))
-        smooth = np.int32((around + 6) * 5042 >> 16)  # divided by 13, and rounded
-        store(out + width + 1 + place, blended(np.float32(smooth), load_byte(at), factor))
+    pixels, results = bytes_at(plane), bytes_at(out)
+    for at in range(width + 1, (height - 1) * width - 1):
+        around = _three(pixels, at - width) + _three(pixels, at) + _three(pixels, at + width) + 4 * pixels[at]
+        smooth = np.uint16(np.uint16(around + 6) * 5042 >> 16)  # divided by 13, and rounded
+        results[at] = blended(np.float32(smooth), pixels[at], factor)
     for y in range(height):
-        for x in range(0, width, 1 if y in (0, height - 1) else max(width - 1, 1)):
-            store(out + y * width + x, load_byte(plane + y * width + x))
+        for x in range(0, width, 1 if y == 0 or y == height - 1 else max(width - 1, 1)):
+            results[y * width + x] = pixels[y * width + x]
 
 
 @inlined
-def _three(at: int) -> int:
-    return int(np.int64(load_byte(at - 1) + load_byte(at) + load_byte(at + 1)))
+def _three(pixels: Any, at: int) -> np.int64:
+    return np.int64(pixels[at - 1] + pixels[at] + pixels[at + 1])
 
 
 @helper

@@ -15,7 +15,7 @@ class Kind(enum.IntEnum):
     SATURATION = enum.auto()
     SHARPNESS = enum.auto()
     HUE = enum.auto()  # turns of the colour wheel
-    # Look-up tables.
+    # From each level to another.
     INVERT = enum.auto()
     POSTERIZE = enum.auto()  # bits to keep
     SOLARIZE = enum.auto()  # the least level that is inverted

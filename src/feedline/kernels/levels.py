@@ -1,90 +1,79 @@
-"""Edits that are a look-up table for each plane of bytes."""
+"""Edits that map each level of a plane of bytes to another: by a rule, or by a look-up table."""
+
+import math
+from typing import Any
 
 import numpy as np
 
 from feedline.kernels.edits import Kind
 from feedline.kernels.jit import helper, inlined
-from feedline.kernels.simd import load_byte, loader, set_bytes, store
+from feedline.kernels.pointers import bytes_at, ints_at
+from feedline.kernels.simd import load_byte, set_bytes, store
 
 SCRATCH_BYTES = 256 + 4 * 1024
 """The table, then four histograms."""
 
-_load_count = loader(np.int32)
+
+@helper
+def map_by_rule(plane: int, area: int, kind: int, amount: float) -> None:
+    """Invert, posterize or solarize, in arithmetic on bytes, which is faster than looking them up."""
+    pixels = bytes_at(plane)
+    mask = np.uint8(255 << (8 - int(amount)) if kind == Kind.POSTERIZE else 255)
+    gain = np.uint8(int(amount) if kind == Kind.SOLARIZE_ADD else 0)
+    flip = np.uint8(255 if kind == Kind.INVERT or (kind == Kind.SOLARIZE and amount <= 255) else 0)
+    threshold = np.uint8(math.ceil(amount) if kind == Kind.SOLARIZE else 0)
+    for place in range(area):
+        pixel = pixels[place]
+        gained = np.uint8(pixel + gain) if pixel < 128 else pixel
+        pixels[place] = (np.uint8(gained ^ flip) if pixel >= threshold else gained) & mask
 
 
 @helper
-def map_levels(plane: int, area: int, kind: int, amount: float, table: int) -> None:
+def map_by_table(plane: int, area: int, kind: int, scratch: int) -> None:
+    """Equalize, or stretch the contrast."""
+    pixels, table = bytes_at(plane), bytes_at(scratch)
     if kind == Kind.EQUALIZE:
-        changes = _equalising(table, plane, area)
-    elif kind == Kind.AUTOCONTRAST:
-        changes = _stretching(table, plane, area)
+        set_bytes(scratch + 256, 0, 4 * 1024)
+        changes = _equalising(table, pixels, area, ints_at(scratch + 256))
     else:
-        changes = _fixed(table, kind, amount)
-    if changes:
-        _look_up(plane, area, table)
-
-
-@inlined
-def _look_up(plane: int, area: int, table: int) -> None:
-    """Four at a time, for which a tile has room. Unrolled, the loop is not turned into slow gathers."""
-    for at in range(plane, plane + area, 4):
-        first, second = load_byte(table + load_byte(at)), load_byte(table + load_byte(at + 1))
-        third, fourth = load_byte(table + load_byte(at + 2)), load_byte(table + load_byte(at + 3))
-        store(at, first)
-        store(at + 1, second)
-        store(at + 2, third)
-        store(at + 3, fourth)
+        changes = _stretching(table, pixels, area)
+    for at in range(plane, plane + area if changes else plane, 4):  # a tile has room for the last four
+        first, second = table[load_byte(at)], table[load_byte(at + 1)]
+        third, fourth = table[load_byte(at + 2)], table[load_byte(at + 3)]
+        store(at, np.uint32(first | second << 8 | third << 16 | fourth << 24))
 
 
 # Each of these fills the table, unless it returns False because the plane is to stay as it is.
 
 
 @inlined
-def _fixed(table: int, kind: int, amount: float) -> bool:
-    mask = 255 << (8 - int(amount)) if kind == Kind.POSTERIZE else 255
-    gain = int(amount) if kind == Kind.SOLARIZE_ADD else 0
-    threshold = amount if kind == Kind.SOLARIZE else 0.0 if kind == Kind.INVERT else 256.0
-    for level in range(256):
-        kept = min(level + gain, 255) if level < 128 else level
-        store(table + level, np.uint8((kept if level < threshold else 255 - level) & mask))
-    return True
-
-
-@inlined
-def _stretching(table: int, plane: int, area: int) -> bool:
+def _stretching(table: Any, pixels: Any, area: int) -> bool:
     least, most = np.uint8(255), np.uint8(0)
     for place in range(area):
-        least, most = min(least, load_byte(plane + place)), max(most, load_byte(plane + place))
+        least, most = min(least, pixels[place]), max(most, pixels[place])
     span = np.int64(most) - np.int64(least)
-    if span in (0, 255):
+    if span == 0 or span == 255:
         return False
     scale = 255.0 / span
     for level in range(256):
-        store(table + level, np.uint8(np.int32(level * scale - np.float64(least) * scale)))
+        table[level] = np.int32(level * scale - np.float64(least) * scale)
     return True
 
 
 @inlined
-def _equalising(table: int, plane: int, area: int) -> bool:
-    counts = table + 256
-    set_bytes(counts, 0, 4 * 1024)
+def _equalising(table: Any, pixels: Any, area: int, counts: Any) -> bool:
     for place in range(area):  # neighbours are often equal, and would wait for each other at one counter
-        counter = counts + 16 * np.int64(load_byte(plane + place)) + 4 * (place & 3)
-        store(counter, np.int32(_load_count(counter) + 1))
+        counts[pixels[place] + 256 * (place & 3)] += 1
+    for level in range(256):
+        counts[level] += counts[level + 256] + counts[level + 512] + counts[level + 768]
     brightest = 255
-    while not _count(counts, brightest):
+    while not counts[brightest]:
         brightest -= 1
-    step = (area - _count(counts, brightest)) // 255
+    step = (area - counts[brightest]) // 255
     if not step:
         return False
-    darker, share = step // 2 + 0.5, 1 / step  # with the half, rounding never crosses a whole number
+    darker, share = step // 2, 1 / step
     for level in range(brightest + 1):
-        store(table + level, np.uint8(min(int(darker * share), 255)))
-        darker += _count(counts, level)
+        table[level] = min(int((darker + 0.5) * share), 255)  # with the half, rounding cannot fall short
+        darker += counts[level]
     return True
-
-
-@inlined
-def _count(counts: int, level: int) -> int:
-    at = counts + 16 * level
-    return int(_load_count(at) + _load_count(at + 4) + _load_count(at + 8) + _load_count(at + 12))

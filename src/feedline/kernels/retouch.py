@@ -9,15 +9,14 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
-from feedline.kernels.colour import blend_with_grey, blend_with_level, level, mean_grey, turn_hue
+from feedline.kernels.colour import blend_with_grey, blend_with_level, level, mean_grey, planes_at, turn_hue
 from feedline.kernels.convolve import blur, sharpen
 from feedline.kernels.edits import Kind
 from feedline.kernels.jit import brief, helper, kernel
-from feedline.kernels.levels import SCRATCH_BYTES, map_levels
-from feedline.kernels.simd import address_of, load_byte, loader, store
+from feedline.kernels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
+from feedline.kernels.pointers import bytes_at, floats_at
+from feedline.kernels.simd import address_of
 from feedline.kernels.warp import warp
-
-_load_float = loader(np.float32)
 
 
 class Room(NamedTuple):
@@ -85,12 +84,9 @@ def _read(tile: int, stride: int, channels: int, view: Any) -> None:
     if row_step == width * pixel_step:
         height, width = 1, height * width
     if height == 1 and channels == 3 and pixel_step == 3 and channel_step == 1:
-        for place in range(width):
-            at = source + 3 * place
-            red, green, blue = load_byte(at), load_byte(at + 1), load_byte(at + 2)
-            store(tile + place, red)
-            store(tile + stride + place, green)
-            store(tile + 2 * stride + place, blue)
+        pixels, (reds, greens, blues) = bytes_at(source), planes_at(tile, stride)
+        for at in range(width):
+            reds[at], greens[at], blues[at] = pixels[3 * at], pixels[3 * at + 1], pixels[3 * at + 2]
         return
     for channel in range(channels):
         plane = tile + channel * stride
@@ -101,12 +97,9 @@ def _read(tile: int, stride: int, channels: int, view: Any) -> None:
 def _write(target: Any, tile: int, stride: int, channels: int) -> None:
     out, area = target["address"], target["height"] * target["width"]
     if channels == 3 and target["channel_step"] == 1:
-        for place in range(area):
-            at = tile + place
-            red, green, blue = load_byte(at), load_byte(at + stride), load_byte(at + 2 * stride)
-            store(out + 3 * place, red)
-            store(out + 3 * place + 1, green)
-            store(out + 3 * place + 2, blue)
+        pixels, (reds, greens, blues) = bytes_at(out), planes_at(tile, stride)
+        for at in range(area):
+            pixels[3 * at], pixels[3 * at + 1], pixels[3 * at + 2] = reds[at], greens[at], blues[at]
     else:
         copy_block(tile, stride, np.int64(1), out, area, channels, area)
 
@@ -119,9 +112,11 @@ def _recolour(
         base = mean_grey(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
         for channel in range(channels):
             blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
-    elif kind >= Kind.INVERT:
+    elif kind == Kind.AUTOCONTRAST or kind == Kind.EQUALIZE:
         for channel in range(channels):
-            map_levels(tile + channel * stride, area, kind, amount, scratch)
+            map_by_table(tile + channel * stride, area, kind, scratch)
+    elif kind >= Kind.INVERT:
+        map_by_rule(tile, channels * stride, kind, amount)
     elif channels == 3 and kind == Kind.SATURATION:
         blend_with_grey(tile, stride, area, np.float32(amount))
     elif channels == 3:
@@ -143,16 +138,13 @@ def _convolve(
 
 @helper
 def _mix(tile: int, kept: int, sums: int, length: int, kind: int, weight: np.float32) -> None:
+    pixels, originals, totals = bytes_at(tile), bytes_at(kept), floats_at(sums)
     if kind == Kind.FORK:
-        for place in range(length):
-            store(sums + 4 * place, weight * np.float32(load_byte(tile + place)))
-            store(kept + place, load_byte(tile + place))
+        for at in range(length):
+            totals[at], originals[at] = weight * np.float32(pixels[at]), pixels[at]
     elif kind == Kind.MIX:
-        for place in range(length):
-            store(
-                sums + 4 * place, _load_float(sums + 4 * place) + weight * np.float32(load_byte(tile + place))
-            )
-            store(tile + place, load_byte(kept + place))
+        for at in range(length):
+            totals[at], pixels[at] = totals[at] + weight * np.float32(pixels[at]), originals[at]
     else:
-        for place in range(length):
-            store(tile + place, level(_load_float(sums + 4 * place)))
+        for at in range(length):
+            pixels[at] = level(totals[at])
