@@ -1,13 +1,19 @@
 """Which row comes at each position of an epoch."""
 
+import hashlib
+import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from feedline.batch.draws import permuted
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.transforms.value import Value
+
+Plan = TypeVar("Plan")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,3 +53,28 @@ class Sampler(Value, ABC):
 
     @abstractmethod
     def _order(self, dataset: Dataset) -> Order: ...
+
+
+class EpochPlans(Generic[Plan]):
+    """What an order works out once an epoch. The last two are kept, as workers run on into the next."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._plans: dict[tuple[int, int], Plan] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EpochPlans, ()
+
+    def get(self, make: Callable[[int, int], Plan], seed: int, epoch: int) -> Plan:
+        with self._lock:
+            if (seed, epoch) not in self._plans:
+                self._plans = dict([*self._plans.items()][-1:]) | {(seed, epoch): make(seed, epoch)}
+            return self._plans[seed, epoch]
+
+
+def digest(*arrays: Array) -> str:
+    """A short name for arrays of 64-bit numbers, for `describe`."""
+    hasher = hashlib.blake2b(digest_size=8)
+    for array in arrays:
+        hasher.update(array.tobytes() + b"|")
+    return hasher.hexdigest()

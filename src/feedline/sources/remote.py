@@ -18,7 +18,7 @@ from feedline.core.errors import listing
 from feedline.core.extras import need
 from feedline.core.spec import Array
 from feedline.sources import shard_names
-from feedline.sources.files import DEEPEST, PathLike, existing, levels
+from feedline.sources.files import PathLike, existing
 from feedline.sources.shard import LocalShard, RemoteShard
 from feedline.sources.shard import Shard as Shard
 from feedline.sources.shard_cache import ShardCache
@@ -28,6 +28,8 @@ from feedline.sources.urls import is_url as is_url
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+DEEPEST = 8  # folders
 
 _AT_ONCE = 8
 _MAGIC = re.compile(r"[*?[]")
@@ -117,12 +119,19 @@ def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[S
     if is_glob := bool(_MAGIC.search(text)) and not _exists(text):
         matches = [Path(match).absolute() for match in glob.glob(os.path.expanduser(text), recursive=True)]
     elif (path := existing(text, looked_for)).is_dir():
-        matches = [file for level in levels(path) for file in level]
+        matches = [*_files_in(path, DEEPEST)]
     else:
         return [LocalShard(path, named=True)]
     files = {str(path): path.name for path in matches if not path.is_dir()}
     chosen = _chosen(files, belongs, f"{looked_for} at {text}", is_glob)
     return [LocalShard(existing(name, looked_for)) for name in chosen]
+
+
+def _files_in(folder: Path, depth: int) -> Iterator[Path]:
+    """A folder that cannot be read is an error, as it may hold rows."""
+    for path in folder.iterdir():
+        if not path.name.startswith(".") and path.name not in ("lost+found", "__MACOSX"):
+            yield from _files_in(path, depth - 1) if depth and path.is_dir() else [path]
 
 
 def _remote(url: Url, looked_for: str, belongs: Callable[[str], bool], cache: ShardCache) -> list[Shard]:

@@ -43,6 +43,10 @@ class Shard(ABC):
     def content(self) -> Array:
         """A read-only map. Ask again for each batch: the cache cannot free a file while its map is held."""
 
+    def release(self) -> None:
+        """Drop the map, so that the pages that were read stop counting against this process."""
+        self._content = None
+
     @abstractmethod
     def sibling(self, file_name: str) -> "Shard | None":
         """Another file of the same folder."""
@@ -70,13 +74,13 @@ class LocalShard(Shard):
             return file.read(max(min(length, self.size - start), 0))
 
     def content(self) -> Array:
-        if self._content is None:
+        if (content := self._content) is None:
             self._check()
             content = mapped_array(self.path)
             if len(content) != self.size:
                 raise self._changed()
             self._content = content
-        return self._content
+        return content
 
     def sibling(self, file_name: str) -> "LocalShard | None":
         path = self.path.parent / file_name
@@ -177,4 +181,4 @@ def _release_evicted() -> None:
     for reference in _MAPPED.valuerefs():
         if (shard := reference()) and not shard.cache.path(shard._key, shard.size).exists():
             _MAPPED.pop(id(shard), None)
-            shard._content = None
+            shard.release()

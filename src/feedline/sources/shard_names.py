@@ -1,5 +1,6 @@
 """What the names of shards say: brace patterns, order, splits, and how many there should be."""
 
+import itertools
 import os
 import re
 import warnings
@@ -69,7 +70,7 @@ def warn_of_gaps(names: Sequence[str]) -> None:
 def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
     """By default the training split, or the only one. Validation files stand in for an absent test split."""
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
-    shared = len(os.path.commonprefix([parts[:-1] for parts in folders]))
+    shared = len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in folders), strict=False))])
     found = defaultdict(list)
     for shard, parts in zip(shards, folders, strict=True):
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
@@ -90,6 +91,10 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
         f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
         'Pass split="all", or name the files with a glob.'
     )
+
+
+def _all_equal(names: Sequence[str]) -> bool:
+    return len(set(names)) == 1
 
 
 def _split_of(parts: Sequence[str]) -> str | None:

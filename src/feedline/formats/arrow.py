@@ -1,0 +1,162 @@
+"""Arrow's types as specs, and its arrays as NumPy views from which rows can be taken."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core.extras import need
+from feedline.core.spec import Array, Spec, guess_layout, is_text
+
+DEEPEST = 32
+
+
+def pyarrow() -> Any:
+    return need("pyarrow", extra="parquet")
+
+
+class Field(NamedTuple):
+    """A column of ours, and the way to it through Arrow's structs."""
+
+    path: tuple[str, ...]
+    spec: Spec | None
+    """None for a type that no array can hold."""
+    is_file: bool = False
+    """It is the bytes of Hugging Face's struct of bytes and path."""
+
+
+def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Field]]:
+    """One column, or for a struct one for each part of it, named `whole.part`."""
+    for field in _fields((name,), kind, ()):
+        yield ".".join(field.path[:-1] if field.is_file else field.path), field
+
+
+def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Field]:
+    arrow = pyarrow()
+    types = arrow.types
+    if len(path) + len(shape) > DEEPEST:
+        yield Field(path, None)
+    elif isinstance(kind, arrow.FixedShapeTensorType):
+        is_plain = not kind.permutation or kind.permutation == sorted(kind.permutation)
+        yield from _fields(path, kind.value_type, (*shape, *kind.shape)) if is_plain else [Field(path, None)]
+    elif isinstance(kind, arrow.BaseExtensionType):
+        yield from _fields(path, kind.storage_type, shape)
+    elif types.is_dictionary(kind):
+        yield from _fields(path, kind.value_type, shape)
+    elif _is_list(kind):
+        yield from _fields(path, kind.value_type, (*shape, getattr(kind, "list_size", None)))
+    elif types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"} and not shape:
+        yield Field((*path, "bytes"), Spec(bytes), is_file=True)
+    elif types.is_struct(kind):
+        for part in kind:
+            yield from _fields((*path, part.name), part.type, shape)
+    elif (dtype := _dtype(kind)) is None or (dtype is bytes and shape):  # NumPy would drop trailing zeros
+        yield Field(path, None)
+    else:
+        layout = guess_layout([5 if length is None else length for length in shape])
+        yield Field(path, Spec(dtype, shape, layout))
+
+
+def _is_list(kind: Any) -> bool:
+    types = pyarrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _dtype(kind: Any) -> Any:
+    types, name = pyarrow().types, str(kind)
+    if name in ("string", "large_string", "string_view"):
+        return str
+    if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
+        return bytes
+    if types.is_boolean(kind):
+        return bool
+    if types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if types.is_integer(kind) or types.is_temporal(kind):
+        return f"{'u' * types.is_unsigned_integer(kind)}int{kind.bit_width}"
+    return None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """One column of one row group."""
+
+    values: Array
+    """The innermost values. For text and bytes, the bytes of all."""
+    offsets: list[Array]
+    """For each level of lists, and then for text or bytes, where each item starts in the next level."""
+    missing: Array
+    """For each row, whether there is a null in it."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in (self.values, self.missing, *self.offsets))
+
+    @classmethod
+    def of(cls, column: Any, field: Field) -> "Chunk":
+        """From the chunked array that `field.path[0]` names."""
+        chunks = [_chunk(array, field) for array in column.chunks if len(array)]
+        if len(chunks) == 1:
+            return chunks[0]
+        offsets = [  # Arrow splits a column of more than 2 GiB
+            np.cumsum(np.concatenate([[0], *map(np.diff, level)]))
+            for level in zip(*(chunk.offsets for chunk in chunks), strict=True)
+        ]
+        values, missing = zip(*((chunk.values, chunk.missing) for chunk in chunks), strict=True)
+        return cls(np.concatenate(values), offsets, np.concatenate(missing))
+
+    def sample(self, row: int, spec: Spec) -> Any:
+        """A row of text or lists. Lists whose items differ in length are a `ValueError`."""
+        start, stop, lengths = row, row + 1, []
+        for offsets in self.offsets[: len(self.offsets) - is_text(spec)]:
+            sizes = set(np.diff(offsets[start : stop + 1]).tolist()) or {0}
+            if len(sizes) > 1:
+                raise ValueError("its lists differ in length, so they make no array")
+            start, stop = offsets[start], offsets[stop]
+            lengths += sizes
+        if len(lengths) < len(spec.shape):  # a tensor is stored as one flat list
+            lengths[-1:] = spec.shape[len(lengths) - 1 :]
+        shape = [found if fixed is None else fixed for found, fixed in zip(lengths, spec.shape, strict=True)]
+        if not is_text(spec):
+            return self.values[start:stop].reshape(shape).copy()
+        ends = self.offsets[-1]
+        texts = [self.values[ends[item] : ends[item + 1]].tobytes().decode() for item in range(start, stop)]
+        return np.array(texts, str).reshape(shape) if shape else texts[0]
+
+
+def _chunk(array: Any, field: Field) -> Chunk:
+    assert field.spec
+    arrow, path = pyarrow(), [*field.path[1:]]
+    offsets: list[Array] = []
+    missing = np.zeros(len(array), bool)
+    while True:
+        if array.null_count:
+            nulls = np.flatnonzero(array.is_null().to_numpy(zero_copy_only=False))
+            for level in reversed(offsets):
+                nulls = np.searchsorted(level, nulls, side="right") - 1
+            missing[nulls] = True
+        if isinstance(array.type, arrow.BaseExtensionType):
+            array = array.storage
+        elif arrow.types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        elif arrow.types.is_struct(array.type):
+            array = array.field(path.pop(0))
+        elif _is_list(array.type):
+            lengths = array.value_lengths().fill_null(0).to_numpy()
+            offsets.append(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
+            array = array.flatten()
+        else:
+            break
+    if is_text(field.spec):
+        array = array.cast(arrow.large_binary())
+        _, ends, content = array.buffers()
+        ends = (
+            np.frombuffer(ends, np.int64)[array.offset : array.offset + len(array) + 1] if len(array) else [0]
+        )
+        values = np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]]
+        return Chunk(values, [*offsets, np.subtract(ends, ends[0])], missing)
+    if field.spec.dtype == bool:
+        return Chunk(array.fill_null(False).to_numpy(zero_copy_only=False), offsets, missing)
+    values = np.frombuffer(array.buffers()[1] or b"", field.spec.dtype, array.offset + len(array))
+    return Chunk(values[array.offset :], offsets, missing)

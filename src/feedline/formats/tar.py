@@ -1,0 +1,141 @@
+"""An index of a WebDataset shard: a tar archive in which the files of one sample share a name up to the dot."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from feedline import kernels
+from feedline.core.errors import DataError, listing
+from feedline.core.spec import Array
+from feedline.formats.sniff import refuse_failed_download
+
+VERSION = 1
+MOST_EXTENSIONS = 256
+
+_MEMBERS_AT_ONCE, _KEY_BYTES_AT_ONCE = 1 << 16, 1 << 22
+_COMPRESSED = b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class TarIndex:
+    extensions: list[str]
+    """In lower case, in order of appearance."""
+    starts: Array
+    sizes: Array
+    """By extension, then sample. A sample that lacks one has the start 0."""
+    keys: Array
+    key_bounds: Array
+    """The bytes of the keys, and where each sample's begins and ends."""
+
+    def __len__(self) -> int:
+        return len(self.key_bounds)
+
+    def key(self, row: int) -> str:
+        start, end = self.key_bounds[row].tolist()
+        return self.keys[start:end].tobytes().decode(errors="backslashreplace")
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez(file, version=VERSION, **vars(self))
+
+    @classmethod
+    def load(cls, path: Path, tar_size: int) -> "TarIndex | None":
+        """None if it is absent, damaged or of another version."""
+        try:
+            with path.open("rb") as file, np.load(file) as stored:
+                fields = dict(stored)
+            if fields.pop("version") != VERSION:
+                return None
+            index = cls(fields.pop("extensions").tolist(), **fields)
+        except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile):
+            return None
+        inside = (index.starts >= 0) & (index.sizes >= 0) & (index.sizes <= tar_size - index.starts)
+        return index if inside.all() else None
+
+
+def starts_like(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def index_of(tar: Array) -> TarIndex:
+    members, keys = _members(tar)
+    extensions, columns = _extensions(tar, members)
+    begins_run = np.diff(members["key"], prepend=~members["key"][:1]) != 0
+    firsts, rows = np.flatnonzero(begins_run), np.cumsum(begins_run) - 1
+    ends = members["key_end"]
+    # A key is written again after a pause of the walk, so its length is taken from its first member.
+    key_bounds = np.stack([np.concatenate([[0], ends])[firsts], ends[firsts]], axis=1)
+    if len(members) < len(firsts) * len(extensions):
+        rows, key_bounds = _reunited(members["key"][firsts], rows, columns, key_bounds)
+    starts, sizes = np.zeros((2, len(extensions), len(key_bounds)), np.int64)
+    starts[columns, rows], sizes[columns, rows] = members["start"], members["size"]
+    index = TarIndex(extensions, starts, sizes, keys, key_bounds)
+    if len(lost := np.flatnonzero(starts[columns, rows] != members["start"])):
+        name = f"{index.key(rows[lost[0]])}.{extensions[columns[lost[0]]]}"
+        raise DataError(f"it holds {name!r} twice. Give each sample a name of its own")
+    return index
+
+
+def _members(tar: Array) -> tuple[Array, Array]:
+    walker = kernels.tar
+    found, keys, at, filled, outcome = [], [], 0, 0, walker.FULL
+    while outcome == walker.FULL:
+        members, text = np.empty(_MEMBERS_AT_ONCE, walker.MEMBER), np.empty(_KEY_BYTES_AT_ONCE, np.uint8)
+        outcome, at, count = walker.walk(tar, at, members, text)
+        members = members[:count].copy()
+        keys.append(text[: members["key_end"].max(initial=0)].copy())
+        members["key_end"] += filled
+        filled += len(keys[-1])
+        found.append(members)
+    if outcome != walker.DONE:
+        raise DataError(_problem(tar, outcome, at))
+    return np.concatenate(found), np.concatenate(keys)
+
+
+def _problem(tar: Array, outcome: int, at: int) -> str:
+    walker, header = kernels.tar, tar[at : at + 512].tobytes()
+    if not at and not starts_like(header):
+        refuse_failed_download(header)
+        if header.startswith(_COMPRESSED):
+            return (
+                "it is compressed, so its samples cannot be reached at random. Decompress it to a .tar file"
+            )
+        if outcome == walker.DAMAGED or len(header) < walker.BLOCK:
+            return "it is not a tar archive"
+    name = header[:100].partition(b"\0")[0].decode(errors="replace")
+    return {
+        walker.DAMAGED: f"the header at byte {at:,} is damaged. Download or copy it again",
+        walker.CUT_SHORT: f"it is cut short, at {len(tar):,} bytes. Download or copy it again",
+        walker.LONG_NAME: f"the name at byte {at:,} is longer than {walker.LONGEST_NAME:,} bytes",
+        walker.LINK: f"{name!r} is a link or a sparse file. Pack it with tar --dereference --hard-dereference",
+    }[outcome]
+
+
+def _extensions(tar: Array, members: Array) -> tuple[list[str], Array]:
+    """The distinct ones, and each member's place among them."""
+    numbers: dict[str, int] = {}
+    columns, waiting = np.empty(len(members), np.int64), np.arange(len(members))
+    hashes = np.ascontiguousarray(members["extension"])
+    for _ in range(MOST_EXTENSIONS + 1):
+        if not len(waiting):
+            return list(numbers), columns
+        start, size = members["name"][waiting[0]], members["name_size"][waiting[0]]
+        text = tar[start : start + size].tobytes().decode(errors="backslashreplace").lower()
+        same = hashes[waiting] == hashes[waiting[0]]
+        columns[waiting[same]] = numbers.setdefault(text, len(numbers))
+        waiting = waiting[~same]
+    raise DataError(
+        f"its files have more than {MOST_EXTENSIONS} extensions, such as {listing(numbers, 3)}. An extension "
+        "begins at the first dot of a file's name, so take the other dots out of the names"
+    )
+
+
+def _reunited(keys: Array, runs: Array, columns: Array, key_bounds: Array) -> tuple[Array, Array]:
+    """`tar` packs a folder in no order, which parts a sample's files. Keys that truly repeat stay apart."""
+    _, firsts, same_as = np.unique(keys, return_index=True, return_inverse=True)
+    kept = np.sort(firsts)
+    rows = np.searchsorted(kept, firsts[same_as])[runs]
+    cells = np.sort(rows * MOST_EXTENSIONS + columns)
+    return (runs, key_bounds) if (cells[1:] == cells[:-1]).any() else (rows, key_bounds[kept])

@@ -1,0 +1,30 @@
+"""`fl.open` of a URL or a pattern, which only the record formats take."""
+
+import warnings
+
+from feedline.core.errors import DataError, listing
+from feedline.dataset.dataset import Dataset
+from feedline.formats.sniff import refuse_failed_download
+from feedline.sources import mindrecord, parquet, remote, webdataset
+from feedline.sources.files import PathLike, naming
+from feedline.sources.shard_table import HEAD
+
+_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
+_MOST_TRIED = 16
+
+
+def opened(path: PathLike, split: str | None) -> Dataset:
+    with warnings.catch_warnings(action="ignore"):  # the format's own search gives them
+        shards = remote.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
+    for shard in shards[:_MOST_TRIED]:
+        head = shard.read(0, HEAD)
+        for source in (parquet, webdataset, mindrecord):
+            if source.starts_like(head):
+                dataset: Dataset = source.opened(path, split)
+                return dataset
+    with naming(shards[0].name):
+        refuse_failed_download(shards[0].read(0, HEAD))
+    raise DataError(
+        "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of these is "
+        f"one: {listing((shard.name for shard in shards), 3)}. Give other datasets as a local folder."
+    )

@@ -1,0 +1,95 @@
+"""One Parquet file: what its footer says, and its row groups."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.core.errors import DataError
+from feedline.core.extras import need
+from feedline.formats.arrow import Chunk, Field, fields_of, pyarrow
+from feedline.formats.sniff import refuse_failed_download
+from feedline.sources.files import naming
+from feedline.sources.shard import Shard
+
+MAGIC = b"PAR1"
+
+_TAIL = 64 * 2**10  # most footers fit, so one request gets them
+
+
+@dataclass(frozen=True)
+class Footer:
+    fields: dict[str, Field]
+    features: dict[str, dict[str, Any]]
+    """What Hugging Face's `datasets` says of each column, if it wrote the file."""
+    groups: list[int]
+    """The rows in each."""
+    metadata: Any
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Footer":
+        parquet = need("pyarrow.parquet", extra="parquet")
+        tail = shard.read(max(shard.size - _TAIL, 0), _TAIL)
+        size = int.from_bytes(tail[-8:-4], "little") + 8
+        if not tail.endswith(MAGIC) or size + len(MAGIC) > shard.size:
+            _refuse(shard)
+        tail = tail[-size:] if size <= len(tail) else shard.read(shard.size - size, size)
+        with _parsing(shard, "its footer"):
+            file = parquet.ParquetFile(pyarrow().BufferReader(MAGIC + tail))
+            schema, metadata = file.schema_arrow, file.metadata
+            pairs = [pair for column in schema for pair in fields_of(column.name, column.type)]
+            groups = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+            if min(groups, default=0) < 0 or sum(groups) != metadata.num_rows:
+                raise ValueError("its counts of rows disagree")
+        if len(fields := dict(pairs)) < len(pairs):
+            raise DataError(f"Cannot read {shard.name}: two of its columns have the same name. Rename one.")
+        return cls(fields, _features(schema.metadata or {}), groups, metadata)
+
+    def classes(self, column: str) -> list[str] | None:
+        feature = self.features.get(column, {})
+        names = feature.get("names") if feature.get("_type") == "ClassLabel" else None
+        return [*map(str, names)] if isinstance(names, list) else None
+
+    def read(self, shard: Shard, group: int, field: Field) -> Chunk:
+        parquet = need("pyarrow.parquet", extra="parquet")
+        source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))
+        with _parsing(shard, f"row group {group}"):
+            file = parquet.ParquetFile(source, metadata=self.metadata, page_checksum_verification=True)
+            column = file.read_row_group(group, [field.path[0]], use_threads=False).column(field.path[0])
+            column.validate(full=True)  # kernels trust its offsets
+            if len(column) != self.groups[group]:
+                raise ValueError(f"it has {len(column):,} of its {self.groups[group]:,} rows")
+            chunk = Chunk.of(column, field)
+        shard.release()  # or the pages that were read would count against this process
+        return chunk
+
+
+def _refuse(shard: Shard) -> None:
+    head = shard.read(0, 256)
+    with naming(shard.name):
+        refuse_failed_download(head)
+        if head.startswith(MAGIC):
+            raise DataError("it is cut short or damaged at its end. Download or copy it again")
+        raise DataError("it is encrypted" if head.startswith(b"PARE") else "it is not a Parquet file")
+
+
+@contextlib.contextmanager
+def _parsing(shard: Shard, part: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except (OSError, ValueError, LookupError, pyarrow().ArrowException) as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise DataError(
+            f"Cannot read {shard.name}: {part} is damaged ({cause}). Download or copy it again."
+        ) from error
+
+
+def _features(metadata: dict[bytes, bytes]) -> dict[str, dict[str, Any]]:
+    try:
+        features = json.loads(metadata[b"huggingface"])["info"]["features"]
+        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return {}

@@ -1,0 +1,89 @@
+"""Parquet's row groups in memory: a bounded cache that threads share."""
+
+import threading
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future
+from typing import Any
+
+from feedline.core.machine import local_ranks
+from feedline.formats.arrow import Chunk
+from feedline.sources.shard_cache import size_setting
+
+_MOST_BY_DEFAULT = 2 * 2**30
+_LEAST_KEPT = 2  # however large they are: threads that read in order straddle two
+_READS_THAT_SHOW_THRASHING = 4
+_EPOCHS_COUNTED = 4
+
+
+class RowGroups:
+    """The least recently used go first. Of threads that want an absent one, one reads it and the rest wait."""
+
+    def __init__(self) -> None:
+        import psutil
+
+        limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
+        share = psutil.virtual_memory().total // 4 // local_ranks()
+        self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
+        self._lock = threading.Lock()
+        self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
+        self._reading: dict[tuple[str, int], Future[Chunk]] = {}
+        self._bytes, self._kept = 0, Counter[str]()
+        self._reads: dict[Hashable, Counter[tuple[str, int]]] = {}
+        self._warned = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowGroups, ()
+
+    def __contains__(self, key: tuple[str, int]) -> bool:
+        return key in self._chunks
+
+    def get(self, key: tuple[str, int], read: Callable[[], Chunk], epoch: Hashable) -> Chunk:
+        """`key` is a column and a row group. `epoch` is None for a read that belongs to none."""
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is not None:
+                self._chunks.move_to_end(key)
+                return chunk
+            coming = self._reading.setdefault(key, mine := Future[Chunk]())
+        if coming is not mine:
+            return coming.result()
+        try:
+            chunk = read()
+            with self._lock:
+                self._keep(key, chunk)
+                thrashes = epoch is not None and self._begins_to_thrash(key, epoch)
+            mine.set_result(chunk)
+        except BaseException as error:
+            mine.set_exception(error)
+            raise
+        finally:
+            del self._reading[key]
+        if thrashes:
+            warnings.warn(
+                f"Parquet row groups are read again and again, as they do not fit in the cache of {self.limit:,} "
+                "bytes. Shuffle with sampler=fl.samplers.Blocks(), with a window of as many row groups as fit, "
+                "or raise FEEDLINE_PARQUET_CACHE_BYTES.",
+                stacklevel=1,
+            )
+        return chunk
+
+    def _keep(self, key: tuple[str, int], chunk: Chunk) -> None:
+        self._chunks[key] = chunk
+        self._bytes += chunk.nbytes
+        self._kept[key[0]] += 1
+        while self._bytes > self.limit:
+            oldest = next((each for each in self._chunks if self._kept[each[0]] > _LEAST_KEPT), None)
+            if oldest is None:
+                break
+            self._bytes -= self._chunks.pop(oldest).nbytes
+            self._kept[oldest[0]] -= 1
+
+    def _begins_to_thrash(self, key: tuple[str, int], epoch: Hashable) -> bool:
+        reads = self._reads.setdefault(epoch, Counter())
+        reads[key] += 1
+        if len(self._reads) > _EPOCHS_COUNTED:
+            del self._reads[next(iter(self._reads))]
+        begins = reads[key] >= _READS_THAT_SHOW_THRASHING and not self._warned
+        self._warned |= begins
+        return begins
