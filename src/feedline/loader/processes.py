@@ -39,9 +39,6 @@ class ProcessRunner(Runner[Given, Made]):
         super().__init__(function, workers)
         self._pools = {os.getpid(): _Pool(function, workers)}
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessRunner, (self.function, self.workers)
-
     def __call__(self, given: Given) -> Made:
         if (process := os.getpid()) not in self._pools:  # a fork must not talk to its parent's workers
             self._pools.setdefault(process, _Pool(self.function, self.workers))

@@ -51,13 +51,13 @@ class Source(ABC):
     def runs_python(self) -> bool:
         """Whether reading calls users' code."""
 
-    @abstractmethod
     def recipe(self) -> object:
         """All that the rows depend on, for a `Fingerprinter`. A `ValueError` if that cannot be known."""
+        raise ValueError(f"there is no telling when the rows of {self} change")
 
-    @abstractmethod
     def random_step(self) -> Step | None:
         """The first step that is random, or not declared otherwise."""
+        return None
 
 
 class Table(Source):
@@ -70,17 +70,17 @@ class Table(Source):
     def read(self, name: str, indices: Array) -> Values:
         """One column at int64 indices that are in range. A bad row is a `RowError`."""
 
+    def __str__(self) -> str:
+        return self.title
+
     def identity(self) -> str | None:
         """Text that differs whenever the rows could, or None if that cannot be known."""
         return None
 
     def recipe(self) -> object:
         if (identity := self.identity()) is None:
-            raise ValueError(f"there is no telling when the rows of {self.title} change")
+            return super().recipe()
         return identity, len(self), tuple(self.columns.items())
-
-    def random_step(self) -> Step | None:
-        return None
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _TableReader(self, names)
