@@ -3,18 +3,17 @@
     python benchmarks/load_cifar.py DATA [--rounds N]
 
 DATA is any CIFAR-10. Its records are repeated to 60,000, in both forms, in a temporary folder. Every load
-runs in a new process, in turn, and is timed after the imports. Memory is read from Linux's /proc.
+runs in a new process, in turn, and is timed after the imports.
 """
 
 import argparse
 import pickle
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+from fresh_process import measure
 
 import feedline as fl
 
@@ -37,15 +36,6 @@ CONTENDERS = {
     "feedline, binary": (FEEDLINE, "load_cifar10(root + '/cifar-10-batches-bin')"),
     "feedline, pickles": (FEEDLINE, "load_cifar10(root + '/cifar-10-batches-py')"),
 }
-MEASURE = """
-import re, sys, time
-root = sys.argv[1]
-{}
-memory = lambda field: int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
-before, start = memory("VmRSS"), time.perf_counter()
-data = {}
-print(time.perf_counter() - start, memory("VmHWM") - before)
-"""
 
 
 def write_full_size(source: str, root: Path) -> None:
@@ -62,12 +52,6 @@ def write_full_size(source: str, root: Path) -> None:
         # Protocol 3 stores pixels as raw bytes, as Python 2 did in the official files.
         (pickled / name).write_bytes(pickle.dumps(batch, 3))
     (pickled / "batches.meta").write_bytes(pickle.dumps({"label_names": dataset.classes}, 3))
-
-
-def measure(setup: str, load: str, root: str) -> tuple[float, float]:
-    output = subprocess.check_output([sys.executable, "-c", MEASURE.format(setup, load), root], text=True)
-    seconds, peak = map(float, output.split())
-    return seconds, peak
 
 
 def main() -> None:

@@ -151,6 +151,16 @@ def test_only_the_split_asked_for_is_needed(tmp_path):
         fl.cifar10(tmp_path / "typo")
 
 
+def test_a_folder_for_each_split(tmp_path):
+    for split, pattern in {"train": "data_*", "test": "test_*"}.items():
+        (write(tmp_path) / split).mkdir()
+        for path in [*tmp_path.glob(pattern), tmp_path / "batches.meta.txt"]:
+            path.rename(tmp_path / split / path.name)
+    for path in tmp_path.glob("*.bin"):
+        path.unlink()
+    assert_reads(tmp_path)
+
+
 def test_one_batch_file(tmp_path):
     write(tmp_path)
     renamed = (tmp_path / "test_batch.bin").rename(tmp_path / "mine")

@@ -20,7 +20,7 @@ NAMING = Naming(
 
 
 def cifar100(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
-    """CIFAR-100, with the columns `image` (uint8, 32 x 32 x 3), `label` (0 to 99) and `coarse_label` (0 to 19).
+    """CIFAR-100, with the columns `image` (uint8, 32 x 32 x 3), `label` (fine) and `coarse_label`.
 
     Args:
         path: The folder of binary or pickled files, a folder above it, one of the files, or the archive.

@@ -123,7 +123,7 @@ def _starts_with_batch(path: Path, names: Naming) -> bool:
 
 
 def _alone(path: Path, names: Naming, splits: Sequence[str]) -> Found:
-    """One batch file. It serves for the default split whatever its name, but never as a test set by mistake."""
+    """One batch file. Any serves for the default split, but a training batch never for the test split."""
     if splits == ("test",) and names.split_of(path) == "train":
         raise ValueError(f'{path} is a training batch, but split is "test". Pass its folder.')
     metas = _metas(next(levels(path.parent)), names)

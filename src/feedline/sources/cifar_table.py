@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline.core.errors import DataError
-from feedline.formats import pickle
+from feedline.formats import idx, pickle
 from feedline.formats.cifar import CIFAR10, Batch, Variant, parse_batch, parse_classes, variant_of
 from feedline.formats.memory import mapped
 from feedline.sources import cifar_files
@@ -51,6 +51,8 @@ def read(found: Found, variant: Variant) -> tuple[dict[str, list[Batch]], list[s
 
 def recognises(names: Naming, path: Path) -> bool:
     if path.is_file():
+        if idx.is_idx(path):  # gzipped, it would pass for a damaged archive
+            return False
         content = mapped(path)
         if variant := variant_of(content):
             return variant == names.variant

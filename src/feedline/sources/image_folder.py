@@ -62,8 +62,8 @@ def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
     folders = [folder.name for folder in scan.folders]
     if (splits := split_folders(folders)) and not set(splits.values()) <= set(given or ()):
         raise DataError(
-            f"{scan.top} holds the splits {listing(splits.values())}, not classes. Pass one of those folders, "
-            f'or use fl.open(path, "{next(iter(splits))}"). If they are classes, list them in classes='
+            f"{scan.top} holds the splits {listing(splits.values())}, not classes. Pass one of them, or use "
+            f'fl.open(path, "{next(iter(splits))}"). If they are classes, list them in classes='
         )
     classes = folders if given is None else given
     label_of = {name: label for label, name in enumerate(classes)}

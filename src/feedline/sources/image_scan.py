@@ -73,8 +73,8 @@ class Scan:
             for piece in pieces:
                 yield from map(prefix.__add__, piece.split("\0"))
 
-    def has_images(self) -> bool:
-        return bool(self.loose) or any(images for each in self.folders for _, images in self._walk(each))
+    def has_images(self, folder: Folder) -> bool:
+        return any(images for _, images in self._walk(folder))
 
     def everything(self) -> Iterator[str]:
         yield from self.loose

@@ -75,6 +75,8 @@ def _columns(separator: str, rows: list[Row], hits: dict[int, dict[str, int]]) -
         for column, word in enumerate(words)
         if column != file and not re.fullmatch(_ROW_NUMBER, word) and any(row.cell(column) for row in body)
     ]
+    if not others:
+        raise DataError("it names images, but has no column with labels in it. For no labels, omit labels=")
     least = min((_rank(words[column], _LABEL) for column in others), default=0)
     chosen = [column for column in others if _rank(words[column], _LABEL) == least]
     if len(chosen) != 1:

@@ -1,7 +1,7 @@
 """A CSV of file and label, matched to the images in a folder."""
 
 import re
-import warnings
+import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -16,8 +16,9 @@ from feedline.sources.files import naming
 from feedline.sources.image_lookup import Lookup
 from feedline.sources.image_table import Names
 
-_WHOLE = re.compile(r"\+?0*(\d{1,6})(?:[.,]0{1,2})?")  # under a million, as a spreadsheet may show it
-_NUMBER = re.compile(r"[-+]?\d*[.,]?\d+")
+MOST_NUMBERED_CLASSES = 1_000_000
+_NUMBER = re.compile(r"[-+]?(\d*[.,])?\d+([eE][-+]?\d+)?")
+_NO_VALUE = re.compile(r"nan|n/a|#n/a|#[a-z/0]+[!?]|-?inf(inity)?", re.IGNORECASE)
 
 
 def read_labels(
@@ -32,7 +33,7 @@ def read_labels(
             places.append(place)
             codes.append(code_of.setdefault(label, len(code_of)))
             lines.setdefault(label, line)
-        classes = _classes(path, lines) if classes is None else classes
+        classes = _classes(lines) if classes is None else classes
         labels = _labels(lines, classes)
     return np.frombuffer(places, np.int64), labels[np.frombuffer(codes, np.int64)], classes
 
@@ -48,7 +49,7 @@ def _entries(text: str, top: Path, images: Names) -> Iterator[tuple[int, int, st
             problem = f"names {name[:200]!r}, which is not an image in {top}. Add the file, or remove the row"
         elif len(places) > 1:
             problem = f"names {name!r}, which could be {listing(images[each] for each in places)}. Say which"
-        elif not row.cell(label):
+        elif not row.cell(label) or _NO_VALUE.fullmatch(row.cell(label)):
             problem = f"has no label for {name!r}. Give it one, or remove the row"
         elif len(row.cells) > width:
             problem = (
@@ -62,49 +63,57 @@ def _entries(text: str, top: Path, images: Names) -> Iterator[tuple[int, int, st
         raise DataError(f"line {row.line:,} {problem}")
 
 
-def _classes(path: Path, lines: dict[str, int]) -> list[str]:
+def _classes(lines: dict[str, int]) -> list[str]:
     """Whole numbers are labels as they stand, so that a class with no rows shifts nothing."""
-    numbers = [_whole(label) for label in lines]
-    if None not in numbers:
-        return [str(number) for number in range(max(number or 0 for number in numbers) + 1)]
-    if all(map(_NUMBER.fullmatch, lines)) and any(re.search("[-.,]", label) for label in lines):
-        odd = next(label for label in lines if _whole(label) is None)
+    numbers = [number for number in map(_whole, lines) if number is not None]
+    if len(numbers) == len(lines):
+        return [str(number) for number in range(max(numbers) + 1)]
+    # One stray word would turn the numbers into names, and so renumber them. Letters and long ids are names.
+    odd = [label for label in lines if _whole(label) is None and len(label) > 1 and not label.isdecimal()]
+    if odd and 2 * sum(bool(_NUMBER.fullmatch(label)) for label in lines) > len(lines):
         raise DataError(
-            f"line {lines[odd]:,} has the label {odd!r}, but class numbers are whole and start at 0. "
+            f"line {lines[odd[0]]:,} has the label {odd[0]!r} among numbers, which must be whole and from 0. "
             f"If the labels are names, list them in classes=. Otherwise use fl.image_files and with_columns"
         )
     spellings: dict[str, str] = {}
-    for label in lines:
-        if (other := spellings.setdefault(" ".join(label.lower().split()), label)) != label:
-            warnings.warn(
-                f"{path} has the labels {other!r} and {label!r} (line {lines[label]:,}), which are taken as "
-                f"two classes. Spell them alike, or pass classes= to say which there are",
-                stacklevel=5,
+    for label, line in lines.items():
+        if (other := spellings.setdefault(_loose(label), label)) != label:
+            raise DataError(
+                f"line {line:,} has the label {label!r}, and line {lines[other]:,} has {other!r}. "
+                f"Spell them alike, or list the classes that there are in classes="
             )
-            break
     return sorted(lines)
 
 
 def _labels(lines: dict[str, int], classes: Sequence[str]) -> Array:
-    label_of = {name: label for label, name in enumerate(classes)}
-    if not any(map(_NUMBER.fullmatch, classes)):  # then a number can only be a place in the list
-        label_of |= {str(label): label for label in range(len(classes))}
-    loosely = {name.lower(): label for name, label in label_of.items()}
-    if len(loosely) == len(label_of):
-        label_of |= loosely
-    labels = []
-    for text, line in lines.items():
-        spellings = (text, str(_whole(text))) if _WHOLE.fullmatch(text) else (text, text.lower())
-        known = [label_of[each] for each in spellings if each in label_of]
-        if not known:
-            raise DataError(
-                f"line {line:,} has the label {text!r}, which is not in classes. "
-                f"{suggestion(text, classes)} Add it to classes, or remove the row"
-            )
-        labels.append(known[0])
+    """The label for each text: by its name, else by a near spelling, else as a place in the list."""
+    exactly = {name: label for label, name in enumerate(classes)}
+    loosely = {_loose(name): label for name, label in exactly.items()}
+    if len(loosely) < len(exactly):
+        loosely = {}
+    if all(_whole(name) is None for name in classes):
+        loosely |= {str(label): label for label in range(len(classes))}
+    labels = [exactly.get(text, loosely.get(_loose(text))) for text in lines]
+    if None in labels:
+        text = list(lines)[labels.index(None)]
+        raise DataError(
+            f"line {lines[text]:,} has the label {text!r}, which is not in classes. "
+            f"{suggestion(text, classes)} Add it to classes, or remove the row"
+        )
     return np.array(labels, np.int64)
 
 
+def _loose(label: str) -> str:
+    """What is left after the slips of typing. Single letters keep their case, as in sets of handwriting."""
+    if (number := _whole(label)) is not None:
+        return str(number)
+    text = " ".join(unicodedata.normalize("NFKC", label).rstrip(".\0").split())
+    return text.casefold() if len(text) > 1 else text or label
+
+
 def _whole(text: str) -> int | None:
-    match = _WHOLE.fullmatch(text)
-    return int(match[1]) if match else None
+    """A class number, however a spreadsheet shows it. 1,000 and 1.000 could be either of two."""
+    if not _NUMBER.fullmatch(text) or re.search(r"[.,]\d{3}$", text):
+        return None
+    number = float(text.replace(",", "."))
+    return int(number) if number.is_integer() and 0 <= number < MOST_NUMBERED_CLASSES else None

@@ -3,15 +3,32 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
 from feedline.core import checks
 from feedline.core.errors import DataError
 from feedline.dataset.dataset import Dataset
+from feedline.formats.archive import is_archive
 from feedline.formats.memory import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources import cifar, cifar100, cifar_files, cifar_table, image_splits, mnist, mnist_files
-from feedline.sources.files import SPLITS, PathLike, contents, existing, naming
+from feedline.sources import (
+    cifar,
+    cifar100,
+    cifar_files,
+    cifar_table,
+    image_splits,
+    mindrecord,
+    mnist,
+    mnist_files,
+    open_shards,
+    parquet,
+    remote,
+    shard_splits,
+    webdataset,
+)
+from feedline.sources.files import SPLITS, PathLike, absolute, contents, existing, naming
+from feedline.sources.image_scan import SPLIT_WORDS
 
 
 class Survey(NamedTuple):
@@ -24,7 +41,7 @@ class _Format(NamedTuple):
     name: str
     recognises: Callable[[Path], bool]
     opened: Callable[[PathLike, str | None], Dataset]
-    splits: Callable[[Path], tuple[str, ...]]
+    splits: Callable[[PathLike], tuple[str, ...]]
 
 
 def _named(reader: Callable[[PathLike, str], Dataset]) -> Callable[[PathLike, str | None], Dataset]:
@@ -32,22 +49,42 @@ def _named(reader: Callable[[PathLike, str], Dataset]) -> Callable[[PathLike, st
 
 
 def _cifar(reader: Callable[[PathLike, str], Dataset], names: cifar_files.Naming) -> _Format:
-    splits = partial(cifar_files.splits_in, names=names)
+    def splits(path: PathLike) -> tuple[str, ...]:
+        return cifar_files.splits_in(absolute(path), names)
+
     return _Format(names.title, partial(cifar_table.recognises, names), _named(reader), splits)
 
 
 def _mnist(reader: Callable[[PathLike, str], Dataset], title: str) -> _Format:
-    splits = partial(mnist_files.splits_in, title=title)
+    def splits(path: PathLike) -> tuple[str, ...]:
+        return mnist_files.splits_in(absolute(path), title)
+
     return _Format(title, lambda path: mnist_files.title_at(path) == title, _named(reader), splits)
 
 
-# The first to recognise a path opens it, so the more particular formats come first.
+def _records(name: str, source: ModuleType) -> _Format:
+    def opened(path: PathLike, split: str | None) -> Dataset:
+        dataset: Dataset = source.opened(path, "validation" if split == "val" else split)
+        return dataset
+
+    return _Format(name, source.recognises, opened, partial(shard_splits.splits_in, source))
+
+
+_IMAGES = _Format("image folder", image_splits.recognises, image_splits.opened, image_splits.splits_in)
+_RECORDS = {
+    mindrecord: _records("MindRecord", mindrecord),
+    parquet: _records("Parquet", parquet),
+    webdataset: _records("WebDataset", webdataset),
+}
+# The first to recognise a path opens it. Images come before the archive that they were extracted from.
 _FORMATS = (
     _cifar(cifar.cifar10, cifar.NAMING),
     _cifar(cifar100.cifar100, cifar100.NAMING),
     _mnist(mnist.mnist, mnist_files.MNIST),
     _mnist(mnist.fashion_mnist, mnist_files.FASHION),
-    _Format("image folder", image_splits.recognises, image_splits.opened, image_splits.splits_in),
+    _IMAGES._replace(recognises=image_splits.is_evident),
+    *_RECORDS.values(),
+    _IMAGES,
 )
 
 
@@ -59,24 +96,38 @@ def open(path: PathLike, split: str | None = None) -> Dataset:
         split: "train", "val", "test" or "all". By default the training split, if there are splits.
     """
     if split is not None:
+        split = SPLIT_WORDS.get(split, split) if isinstance(split, str) else split
         checks.one_of("split", split, ("train", "val", "test", "all"))
-    return _format_of(existing(path, "a dataset")).opened(path, split)
+    if remote.is_url_or_pattern(path) and not hasattr(open_shards, "source_of"):
+        return open_shards.opened(path, "validation" if split == "val" else split)
+    return _format_of(path).opened(path, split)
 
 
 def survey(path: PathLike) -> Survey:
     """What `open` would find, without reading the rows."""
-    full = existing(path, "a dataset")
-    found = _format_of(full)
-    return Survey(found.name, found.splits(full))
+    found = _format_of(path)
+    return Survey(found.name, found.splits(path))
 
 
-def _format_of(path: Path) -> _Format:
+def _format_of(given: PathLike) -> _Format:
+    if remote.is_url_or_pattern(given):
+        return _RECORDS[open_shards.source_of(given)]
+    if _is_stem_of_shards(absolute(given)):
+        return _RECORDS[mindrecord]
+    path = existing(given, "a dataset")
     for candidate in _FORMATS:
         if candidate.recognises(path):
             return candidate
-    known = ", ".join(candidate.name for candidate in _FORMATS)
+    known = ", ".join(dict.fromkeys(candidate.name for candidate in _FORMATS))
     if path.is_dir():
         raise DataError(f"{path} holds no dataset in a known format ({known}). It holds {contents(path)}.")
     with naming(path):
         refuse_failed_download(mapped(path))
-        raise DataError(f"it is damaged, or is not in a known format ({known})")
+        hint = ". If it is an archive of images, extract it" if is_archive(path) else ""
+        raise DataError(f"it is damaged, or is not in a known format ({known}){hint}")
+
+
+def _is_stem_of_shards(path: Path) -> bool:
+    """The path that was given to a writer of several MindRecord shards names no file."""
+    firsts = (Path(f"{path}{zeros}") for zeros in ("0", "00", "000"))
+    return not path.exists() and any(first.is_file() and mindrecord.recognises(first) for first in firsts)

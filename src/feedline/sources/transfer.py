@@ -49,8 +49,8 @@ def shown(url: str) -> str:
 
 
 def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]) -> None:
-    """Complete `part` and verify it. `report` is told how many bytes it has. A disk's errors are `OSError`s."""
-    has_strangers_bytes = _size(part) > 0
+    """Complete `part` and verify it, telling `report` its size as it grows."""
+    has_earlier_bytes = _size(part) > 0
     for tries_left in reversed(range(_MOST_TRIES)):
         before = _size(part)
         try:
@@ -63,9 +63,9 @@ def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: C
         if is_intact(part, resource):
             return
         part.unlink()
-        if not has_strangers_bytes:
+        if not has_earlier_bytes:
             break
-        has_strangers_bytes = False  # they may have been the wrong ones
+        has_earlier_bytes = False  # they may have been the wrong ones
     raise Failure(f"wrong checksum: the SHA-256 should be {resource.sha256}")
 
 
