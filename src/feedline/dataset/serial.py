@@ -22,6 +22,12 @@ SOURCES = (
     "webdataset",
 )
 """The public functions that a document may call."""
+MOST_STEPS = 2000
+
+
+def check_count(steps: int) -> None:
+    if steps > MOST_STEPS:
+        raise ValueError(f"The dataset has {steps:,} steps, over JSON's limit of {MOST_STEPS:,}. Join some")
 
 
 def to_json(dataset: Dataset) -> str:
@@ -35,6 +41,7 @@ def _tree_of(dataset: Dataset) -> dict[str, Any]:
             f"A dataset from fl.{source.name} cannot be saved as JSON, because its rows are not in files. "
             "Save its steps with T.Compose(steps).to_json(), or its rows with fl.write_mindrecord"
         )
+    check_count(len(steps))
     return {
         "source": {"from": source.name, **_encoded(source.arguments)},
         "steps": [{"step": call.name, **_arguments(call)} for call in steps],

@@ -8,7 +8,7 @@ import feedline
 from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.dataset.dataset import Dataset
-from feedline.dataset.serial import SOURCES
+from feedline.dataset.serial import SOURCES, check_count
 from feedline.sources.files import existing
 from feedline.tools import from_mindspore
 from feedline.transforms import mindspore
@@ -82,11 +82,14 @@ def _applied(dataset: Dataset | None, tree: Any, reader: Reader) -> Dataset:
 def _dataset(dataset: Dataset | None, node: object, place: str, reader: Reader) -> Dataset:
     tree = unversioned(node, place)
     refuse_unknown(tree, ("feedline", "source", "steps"), "a dataset", place)
+    steps = expect(list, tree.get("steps", []), f"{place}.steps")
+    with at(place):
+        check_count(len(steps))
     if dataset is None:
         if "source" not in tree and not place:
             raise NoSourceError('The JSON has no "source". Add one, or give data to apply its steps to')
         dataset = _source(member(dict, tree, "source", place), f"{place}.source")
-    for index, step in enumerate(expect(list, tree.get("steps", []), f"{place}.steps")):
+    for index, step in enumerate(steps):
         dataset = _step(dataset, step, f"{place}.steps[{index}]", reader)
     return dataset
 

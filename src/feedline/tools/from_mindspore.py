@@ -1,53 +1,43 @@
 """A pipeline that MindSpore's `serialize` wrote, as a Dataset."""
 
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 
 import feedline
 from feedline.dataset.dataset import Dataset
 from feedline.transforms import mindspore
+from feedline.transforms.casting import TypeCast
 from feedline.transforms.json_text import at, expect, fault, member
 from feedline.transforms.mindspore import Node
 from feedline.transforms.serial import Reader
 
+_WITH_SPLITS = {
+    "Cifar10Dataset": "cifar10",
+    "Cifar100Dataset": "cifar100",
+    "FashionMnistDataset": "fashion_mnist",
+    "MnistDataset": "mnist",
+}
+_FOR_THE_LOADER = ("Batch", "Repeat", "Shuffle")
+
 
 def dataset(given: Dataset | None, root: Node, reader: Reader) -> Dataset:
     """The pipeline over its own source, or over `given`. A warning lists what is left for the Loader."""
-    found = mindspore.nodes(root)
-    mindspore.refuse_map_after_batch(found)
-    (kind, node, place), *later = found
-    for_loader: dict[str, object] = {}
+    (kind, node, place), *later = mindspore.nodes(root)
+    options: dict[str, object] = {}
     with at(place):
-        data = _sampled(_source(kind, node, place), node, place, for_loader) if given is None else given
-    left = ["sampler"] * bool(for_loader)
+        data = _sampled(_source(kind, node, place), node, place, options) if given is None else given
+    left = ["sampler"] * bool(options)
     for kind, node, place in later:
         with at(place):
-            match kind:
-                case "Map":
-                    inputs = member(list, node, "input_columns", place) or list(data.columns)[:1]
-                    data = _mapped(
-                        data, mindspore.mapped(node, place, reader), inputs, node.get("output_columns")
-                    )
-                case "Project":
-                    data = data.keep(member(list, node, "columns", place))
-                case "Batch":
-                    if node.get("input_columns") or node.get("pad_info"):
-                        raise ValueError(
-                            "the per_batch_map or padding of MindSpore's Batch cannot carry over"
-                        )
-                    for_loader["batch_size"] = member(int, node, "batch_size", place)
-                    if node.get("drop_remainder"):
-                        for_loader["last"] = "drop"
-                case "Shuffle":
-                    for_loader["shuffle"] = True
-                case "Repeat":
-                    pass
-                case _:
-                    raise ValueError(f"MindSpore's {kind} cannot carry over. Remove that node")
-        left += [kind] * (kind not in ("Map", "Project"))
+            if kind in _FOR_THE_LOADER:
+                options |= _loader_options(kind, node, place)
+                left.append(kind)
+            elif kind in ("Skip", "Take") and left:
+                raise ValueError(f"MindSpore's {kind} after its {left[-1]} cannot carry over")
+            else:
+                data = _step(data, kind, node, place, reader)
     if left:
-        arguments = "".join(f", {name}={value!r}" for name, value in for_loader.items())
+        arguments = "".join(f", {name}={value!r}" for name, value in options.items())
         warnings.warn(
             f"A Dataset does not hold MindSpore's {', '.join(left)}. Use fl.Loader(dataset{arguments}), "
             "and iterate over it once an epoch",
@@ -56,27 +46,41 @@ def dataset(given: Dataset | None, root: Node, reader: Reader) -> Dataset:
     return data
 
 
-def _mapped(
-    data: Dataset, steps: list[mindspore.Operation], inputs: list[str], outputs: list[str] | None
-) -> Dataset:
-    """MindSpore drops the inputs that are not also outputs."""
-    data = data.map(steps, inputs, outputs or None)
-    consumed = set(inputs) - set(outputs or inputs)
-    return data.keep([name for name in data.columns if name not in consumed]) if consumed else data
+def _loader_options(kind: str, node: Node, place: str) -> dict[str, object]:
+    if kind != "Batch":
+        return {"shuffle": True} if kind == "Shuffle" else {}
+    for key in ("per_batch_map", "pad_info"):
+        if node.get(key):
+            raise ValueError(f"the {key} of MindSpore's Batch cannot carry over. Do that in your loop")
+    options: dict[str, object] = {"batch_size": member(int, node, "batch_size", place)}
+    return options | {"last": "drop"} if node.get("drop_remainder") else options
+
+
+def _step(data: Dataset, kind: str, node: Node, place: str, reader: Reader) -> Dataset:
+    match kind:
+        case "Map":
+            inputs = member(list, node, "input_columns", place) or list(data.columns)[:1]
+            outputs = node.get("output_columns") or inputs
+            data = data.map(mindspore.mapped(node, place, reader), inputs, outputs)
+            kept = [name for name in data.columns if name in outputs or name not in inputs]
+            return data if len(kept) == len(data.columns) else data.keep(kept)  # as MindSpore drops them
+        case "Project":
+            return data.keep(member(list, node, "columns", place))
+        case "Skip":
+            return data.select(slice(member(int, node, "count", place), None))
+        case "Take":
+            count = member(int, node, "count", place)
+            return data if count == -1 else data.select(slice(count))
+    raise ValueError(f"MindSpore's {kind:.80} cannot carry over. Remove that node")
 
 
 def _source(kind: str, node: Node, place: str) -> Dataset:
-    with_splits: dict[str, Callable[[str, str], Dataset]] = {
-        "Cifar10Dataset": lambda path, split: feedline.cifar10(path, split),
-        "Cifar100Dataset": lambda path, split: feedline.cifar100(path, split),
-        "FashionMnistDataset": lambda path, split: feedline.fashion_mnist(path, split),
-        "MnistDataset": lambda path, split: feedline.mnist(path, split),
-    }
-    if kind in with_splits:
-        data = with_splits[kind](member(str, node, "dataset_dir", place), node.get("usage") or "all")
-        return (
-            data.map(feedline.transforms.TypeCast("int64"), "label", "fine_label") if "100" in kind else data
-        )
+    if kind in _WITH_SPLITS:
+        opens = getattr(feedline, _WITH_SPLITS[kind])
+        data: Dataset = opens(member(str, node, "dataset_dir", place), node.get("usage") or "all")
+        if kind == "Cifar100Dataset":  # its steps know `label` by another name
+            return data.map(TypeCast("int64"), "label", "fine_label")
+        return data
     if kind == "ImageFolderDataset":
         return _image_folder(node, place)
     if kind == "MindDataDataset":
@@ -84,7 +88,7 @@ def _source(kind: str, node: Node, place: str) -> Dataset:
             "MindSpore's MindDataDataset (MindDataset) cannot carry over, because its files were not saved. "
             "Open them with fl.mindrecord(path), and map T.from_json(text) over the column"
         )
-    raise ValueError(f"MindSpore's {kind} cannot carry over: feedline has no such source")
+    raise ValueError(f"MindSpore's {kind:.80} cannot carry over: feedline has no such source")
 
 
 def _image_folder(node: Node, place: str) -> Dataset:
@@ -98,14 +102,16 @@ def _image_folder(node: Node, place: str) -> Dataset:
     classes = sorted(numbers, key=numbers.__getitem__) or None
     data = feedline.image_folder(folder, classes=classes, decode=member(bool, node, "decode", place))
     paths = [Path(path) for path in data.keep("path").arrays()["path"]]
-    top = Path(folder).expanduser().absolute()
-    wanted = [
-        (top / path).parent.parent == top and (not extensions or path.suffix in extensions) for path in paths
-    ]
-    return data if all(wanted) else data.select([row for row, keep in enumerate(wanted) if keep])
+    top = Path(folder).expanduser()
+    wanted = [path.parent.parent == top and path.suffix in (extensions or [path.suffix]) for path in paths]
+    if not any(wanted):
+        raise ValueError(
+            f"{folder} has no image directly in a class's folder, with the extensions {extensions}"
+        )
+    return data if all(wanted) else data.select(wanted)
 
 
-def _sampled(data: Dataset, source: Node, place: str, for_loader: dict[str, object]) -> Dataset:
+def _sampled(data: Dataset, source: Node, place: str, options: dict[str, object]) -> Dataset:
     """The rows that the sampler draws from. Their order is the Loader's business."""
     sampler, place = member(dict, source, "sampler", place), f"{place}.sampler"
     name, count = member(str, sampler, "sampler_name", place), member(int, sampler, "num_samples", place)
@@ -118,8 +124,8 @@ def _sampled(data: Dataset, source: Node, place: str, for_loader: dict[str, obje
         start = expect(int, sampler.get("start_index", 0), f"{place}.start_index")
         return data.select(slice(start, start + count if count else None)) if start or count else data
     if name == "RandomSampler" or sampler.get("shuffle_mode", sampler.get("shuffle")):
-        for_loader["shuffle"] = True
+        options["shuffle"] = True
     if name == "DistributedSampler":
         for ours, theirs in (("seed", "seed"), ("rank", "shard_id"), ("world_size", "num_shards")):
-            for_loader[ours] = member(int, sampler, theirs, place)
+            options[ours] = member(int, sampler, theirs, place)
     return data

@@ -106,7 +106,7 @@ class PadEnd(Transform):
             return spec
         if len(self.pad_shape) != len(spec.shape):
             raise DataError(
-                f"pad_shape has {len(self.pad_shape)} length(s), but the input is {spec}. Give one for each axis"
+                f"pad_shape is {list(self.pad_shape)}, but the input is {spec}. Give a length for each axis"
             )
         self._padding(spec)
         return replace(

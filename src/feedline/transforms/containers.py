@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, WithJsonSchema
 
 from feedline.batch.draws import Draws
 from feedline.core.spec import Array
@@ -17,8 +17,11 @@ from feedline.transforms.routing import RoutedStep
 from feedline.transforms.stage import Binder, Step
 
 MOST_NESTING = 32
+STEP_SCHEMA = {"title": "a step"}
 
-Steps: TypeAlias = Annotated[Sequence[Any], meaning("a list of transforms or functions")]
+Steps: TypeAlias = Annotated[
+    Sequence[Annotated[Any, WithJsonSchema(STEP_SCHEMA)]], meaning("a list of transforms or functions")
+]
 
 
 def as_operations(steps: Sequence[Any], owner: str) -> tuple[Operation, ...]:
@@ -119,7 +122,8 @@ class RandomChoice(_Router):
             )
 
     def _route(self, draws: Draws) -> list[Array]:
-        ends = np.cumsum(self.weights or [1.0] * len(self.transforms))
+        weights = np.array(self.weights or [1.0] * len(self.transforms))
+        ends = np.cumsum(weights / weights.max())
         return [np.searchsorted(ends / ends[-1], draws.uniform(), side="right")]
 
 

@@ -9,7 +9,8 @@ from feedline.core.errors import listing, suggestion
 from feedline.transforms.base import Operation
 from feedline.transforms.containers import Compose
 from feedline.transforms.json_text import at, expect, fault, member
-from feedline.transforms.mindspore_operations import OPERATIONS, Entry
+from feedline.transforms.mindspore_entry import Entry
+from feedline.transforms.mindspore_operations import OPERATIONS
 
 if TYPE_CHECKING:
     from feedline.transforms.serial import Reader
@@ -28,10 +29,12 @@ def is_pipeline(node: object) -> bool:
 def operation(node: Any, place: str, reader: Reader) -> Operation:
     name = member(str, node, "tensor_op_name", place)
     if name not in OPERATIONS:
+        has_no_settings = "tensor_op_params" not in node
+        cause = "A function leaves only its name." if has_no_settings else suggestion(name[:80], OPERATIONS)
         raise fault(
             place,
-            f"MindSpore's {name!r:.80} cannot carry over. {suggestion(name[:80], OPERATIONS)} A function leaves "
-            'only its name there: register it with @T.register and write {"op": name} in its place',
+            f"MindSpore's {name!r:.80} cannot carry over. {cause} To use a step of your own, name it with "
+            '@T.register and write {"op": name} in its place',
         )
     settings, inside = node.get("tensor_op_params"), f"{place}.tensor_op_params"
     entry = Entry(name, {} if settings is None else expect(dict, settings, inside), "python_module" in node)
@@ -53,7 +56,7 @@ def nodes(root: Node) -> list[tuple[str, Node, str]]:
         found.append((kind, node, place))
         children = member(list, node, "children", place)
         if not children:
-            return found[::-1]
+            return _with_single_samples(found[::-1])
         if len(children) > 1:
             raise fault(
                 place, f"MindSpore's {kind} of several datasets cannot carry over. See Dataset.concat"
@@ -69,20 +72,19 @@ def mapped(node: Node, place: str, reader: Reader) -> list[Operation]:
     return [reader.step(entry, f"{place}.operations[{index}]") for index, entry in enumerate(entries)]
 
 
-def refuse_map_after_batch(found: list[tuple[str, Node, str]]) -> None:
+def _with_single_samples(found: list[tuple[str, Node, str]]) -> list[tuple[str, Node, str]]:
     batched = False
     for kind, _, place in found:
         if batched and kind not in ("Repeat", "Shuffle", "Project"):
             raise fault(place, f"MindSpore's {kind} after Batch cannot carry over: steps see single samples")
         batched |= kind == "Batch"
+    return found
 
 
 def image_steps(root: Node, reader: Reader) -> Operation:
     """What a pipeline maps over `image`, or over the only column that it maps."""
-    found = nodes(root)
-    refuse_map_after_batch(found)
     by_columns: dict[str, list[tuple[Node, str]]] = {}
-    for kind, node, place in found:
+    for kind, node, place in nodes(root):
         if kind == "Map":
             columns = member(list, node, "input_columns", place)
             by_columns.setdefault(",".join(map(str, columns)) or "image", []).append((node, place))

@@ -1,120 +1,21 @@
-"""MindSpore's operations as ours. A setting that has no counterpart is an error, never dropped."""
+"""MindSpore's operations as ours."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from feedline.core.spec import Array
-from feedline.transforms.json_values import array_of
+from feedline.transforms.mindspore_entry import Entry, constant, one
 
 Calls: TypeAlias = list[tuple[str, dict[str, Any]]]
 """The names and arguments of the transforms that do an operation's work."""
 
-_BOOKKEEPING = {"random", "implementation", "device_target", "transforms", "output_type"}
-# Native entries number their enums differently from Python ones. Area interpolation has no counterpart.
-_NATIVE_FILTERS = {0: "bilinear", 1: "nearest", 2: "bicubic", 4: "bicubic"}
-_PYTHON_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "bicubic"}
-_BORDERS = ("constant", "edge", "reflect", "symmetric")
+_POLICIES = ("imagenet", "cifar10", "svhn")
 _RELATIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
 _DTYPES = ("bool", *_INTEGERS, "float16", "float32", "float64")
 
 
-@dataclass
-class Entry:
-    """One operation's settings, and which of them have been read."""
-
-    name: str
-    settings: Mapping[str, Any]
-    in_python: bool
-    members: Sequence[object] = ()
-    read: set[str] = field(default_factory=set)
-
-    def __getitem__(self, key: str) -> Any:
-        return _as_typed(self.exactly(key))
-
-    def exactly(self, key: str) -> Any:
-        if key not in self.settings:
-            raise ValueError(f"MindSpore's {self.name} lacks its {key!r}")
-        self.read.add(key)
-        return self.settings[key]
-
-    def some(self, *keys: str) -> dict[str, Any]:
-        return {key: self[key] for key in keys}
-
-    def either(self, *keys: str) -> Any:
-        """A setting that Python and native entries name differently, or that one holds twice."""
-        self.read.update(keys)
-        return self[next((key for key in keys if key in self.settings), keys[0])]
-
-    def choice(self, key: str, meanings: Mapping[Any, Any]) -> Any:
-        value = self[key]
-        if isinstance(value, list | dict) or value not in meanings:
-            raise self.refusal(key)
-        return meanings[value]
-
-    def only(self, key: str, *allowed: object) -> None:
-        if key in self.settings and self[key] not in allowed:
-            raise self.refusal(key)
-
-    def constant(self, key: str) -> Array | None:
-        return None if self.settings.get(key) is None else _constant(self.exactly(key))
-
-    def filter(self, key: str = "interpolation") -> str:
-        return str(self.choice(key, _PYTHON_FILTERS if self.in_python else _NATIVE_FILTERS))
-
-    def border(self) -> dict[str, Any]:
-        modes = {word: word for word in _BORDERS} if self.in_python else dict(enumerate(_BORDERS))
-        return {
-            "padding": _one(self["padding"]),
-            "fill": self.fill(),
-            "padding_mode": self.choice("padding_mode", modes),
-        }
-
-    def fill(self) -> Any:
-        return _one(self["fill_value"])
-
-    def refusal(self, key: str) -> ValueError:
-        return ValueError(f"MindSpore's {self.name} with {key}={self.settings[key]!r:.80} cannot carry over")
-
-    def refuse_the_rest(self) -> None:
-        for key, value in self.settings.items():
-            if key not in self.read | _BOOKKEEPING and value is not None:
-                raise self.refusal(key)
-
-
-def _as_typed(value: Any) -> Any:
-    """Floats were rounded to float32. The shortest number that rounds the same is what the user wrote."""
-    if isinstance(value, list):
-        return [_as_typed(item) for item in value]
-    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
-        return float(str(np.float32(value)))
-    return value
-
-
-def _one(values: Any) -> Any:
-    """One number for a list that only repeats it."""
-    return (
-        values[0]
-        if isinstance(values, list) and values and values.count(values[0]) == len(values)
-        else values
-    )
-
-
-def _constant(node: Any) -> Array:
-    if not isinstance(node, dict) or node.keys() != {"data", "shape", "type"}:
-        raise ValueError(f"expected a constant with data, shape and type, not {node!r:.80}")
-    return array_of(node["data"], "str" if node["type"] == "string" else str(node["type"]), node["shape"])
-
-
-def _scalar(constant: Array | None) -> Any:
-    return None if constant is None else constant.item()
-
-
-def _same(*keys: str, named: str | None = None) -> Callable[[Entry], Calls]:
-    return lambda entry: [(named or entry.name, entry.some(*keys))]
+def _same(*keys: str, named: str | None = None, **fixed: Any) -> Callable[[Entry], Calls]:
+    return lambda entry: [(named or entry.name, entry.some(*keys) | fixed)]
 
 
 def _container(*keys: str) -> Callable[[Entry], Calls]:
@@ -129,7 +30,7 @@ def _slice(entry: Entry) -> Calls:
 
 
 def _fill(entry: Entry) -> Calls:
-    return [("Fill", {"fill_value": _scalar(_constant({key: entry.exactly(key) for key in entry.settings}))})]
+    return [("Fill", {"fill_value": constant({key: entry.exactly(key) for key in entry.settings}).item()})]
 
 
 def _mask(entry: Entry) -> Calls:
@@ -137,13 +38,13 @@ def _mask(entry: Entry) -> Calls:
         entry.choice("op", dict(enumerate(_RELATIONS))),
         entry.choice("dtype", dict(enumerate(_DTYPES, 1))),
     )
-    return [("Mask", {"operator": operator, "constant": _scalar(entry.constant("constant")), "dtype": dtype})]
+    return [("Mask", {"operator": operator, "constant": entry.scalar("constant"), "dtype": dtype})]
 
 
 def _pad_end(entry: Entry) -> Calls:
     shape = entry["pad_shape"]
     shape = [None if length == -1 else length for length in shape] if isinstance(shape, list) else shape
-    return [("PadEnd", {"pad_shape": shape, "pad_value": _scalar(entry.constant("pad_value"))})]
+    return [("PadEnd", {"pad_shape": shape, "pad_value": entry.scalar("pad_value")})]
 
 
 def _concatenate(entry: Entry) -> Calls:
@@ -171,12 +72,12 @@ def _resize(entry: Entry) -> Calls:
 
 def _random_resized_crop(entry: Entry) -> Calls:
     entry.only("max_attempts", 10)
-    arguments = {"size": _one(entry["size"]), **entry.some("scale", "ratio"), "interpolation": entry.filter()}
+    arguments = {"size": one(entry["size"]), **entry.some("scale", "ratio"), "interpolation": entry.filter()}
     return [("RandomResizedCrop", arguments)]
 
 
 def _random_crop(entry: Entry) -> Calls:
-    return [("RandomCrop", {"size": _one(entry["size"]), **entry.some("pad_if_needed"), **entry.border()})]
+    return [("RandomCrop", {"size": one(entry["size"]), **entry.some("pad_if_needed"), **entry.border()})]
 
 
 def _normalize(entry: Entry) -> Calls:
@@ -190,53 +91,128 @@ def _to_tensor(entry: Entry) -> Calls:
 
 
 def _rotation(entry: Entry) -> Calls:
-    key = "interpolation_mode" if "interpolation_mode" in entry.settings else "resample"
-    center = entry["center"] or None
-    arguments = {"interpolation": entry.filter(key), "center": center, "fill": entry.fill()}
-    return [("RandomRotation", entry.some("degrees", "expand") | arguments)]
+    center = entry.either("center", "c_center", "py_center") or None
+    return [
+        ("RandomRotation", {**entry.some("degrees", "expand"), **entry.warp("resample"), "center": center})
+    ]
+
+
+def _affine(entry: Entry) -> Calls:
+    """MindSpore's `translate` is a range across and a range down. Ours is how far each goes either way."""
+    left, right, up, down, *_ = [*(entry.numbers("translate") if entry["translate"] else []), 0, 0, 0, 0]
+    if (left, up) != (-right, -down):
+        raise entry.refusal("translate")
+    arguments = {
+        "translate": (right, down),
+        "scale": entry.either("scale", "scale_"),
+        **entry.warp("resample"),
+    }
+    return [("RandomAffine", entry.some("degrees", "shear") | arguments)]
+
+
+def _perspective(entry: Entry) -> Calls:
+    return [("RandomPerspective", entry.some("distortion_scale", "prob") | {"interpolation": entry.filter()})]
 
 
 def _erasing(entry: Entry) -> Calls:
     entry.only("max_attempts", 10)
     return [
-        ("RandomErasing", entry.some("prob", "scale", "ratio", "inplace") | {"value": _one(entry["value"])})
+        ("RandomErasing", entry.some("prob", "scale", "ratio", "inplace") | {"value": one(entry["value"])})
     ]
 
 
+def _cut_out(entry: Entry) -> Calls:
+    entry.only("is_hwc", True, False)
+    patches = entry.choice("num_patches", {count: count for count in range(1, 101)})
+    return [("Cutout", {"size": entry["length"]}) for _ in range(patches)]
+
+
+def _blur(entry: Entry) -> Calls:
+    """A sigma of 0 is worked out from the kernel's size."""
+    sizes, sigmas = entry.numbers("kernel_size"), entry.numbers("sigma")
+    across, down = (sigmas[axis] or ((sizes[axis] - 1) * 0.5 - 1) * 0.3 + 0.8 for axis in (0, -1))
+    if across != down:
+        raise ValueError("MindSpore's GaussianBlur with another sigma on each axis cannot carry over")
+    return [("GaussianBlur", {"kernel_size": one(sizes), "sigma": across})]
+
+
+def _solarize(entry: Entry) -> Calls:
+    least, *_, most = entry.numbers("threshold") * 2
+    if most not in (least, 255):
+        raise entry.refusal("threshold")
+    return [("RandomSolarize", {"threshold": least, "prob": 1.0})]
+
+
+def _auto_contrast(entry: Entry) -> Calls:
+    entry.only("cutoff", 0)
+    entry.only("ignore", [], None)
+    return [("RandomAutocontrast", {"prob": entry["prob"] if entry.name.startswith("Random") else 1.0})]
+
+
+def _sharpness(entry: Entry) -> Calls:
+    return [("RandomAdjustSharpness", {"sharpness_factor": entry["degree"], "prob": entry["prob"]})]
+
+
+def _policy(*keys: str) -> Callable[[Entry], Calls]:
+    return lambda entry: [(entry.name, entry.some(*keys) | entry.warp())]
+
+
+def _auto_augment(entry: Entry) -> Calls:
+    return [("AutoAugment", {"policy": entry.choice("policy", dict(enumerate(_POLICIES))), **entry.warp()})]
+
+
 OPERATIONS: dict[str, Callable[[Entry], Calls]] = {
-    "CenterCrop": lambda entry: [("CenterCrop", {"size": _one(entry["size"])})],
+    "AutoAugment": _auto_augment,
+    "AutoContrast": _auto_contrast,
+    "CenterCrop": lambda entry: [("CenterCrop", {"size": one(entry["size"])})],
     "Compose": _container(),
     "Concatenate": _concatenate,
+    "CutOut": _cut_out,
     "Decode": _decode,
     "Duplicate": _same(),
+    "Equalize": _same(named="RandomEqualize", prob=1.0),
     "Fill": _fill,
+    "GaussianBlur": _blur,
     "Grayscale": _same("num_output_channels"),
     "HWC2CHW": _same(),
-    "HorizontalFlip": lambda entry: [("RandomHorizontalFlip", {"prob": 1.0})],
+    "HorizontalFlip": _same(named="RandomHorizontalFlip", prob=1.0),
     "HwcToChw": _same(named="HWC2CHW"),
+    "Invert": _same(named="RandomInvert", prob=1.0),
     "Mask": _mask,
     "Normalize": _normalize,
     "OneHot": _same("num_classes", "smoothing_rate"),
     "Pad": lambda entry: [("Pad", entry.border())],
     "PadEnd": _pad_end,
     "Plugin": _plugin,
+    "Posterize": _same("bits", named="RandomPosterize", prob=1.0),
+    "RandAugment": _policy("num_ops", "magnitude", "num_magnitude_bins"),
+    "RandomAdjustSharpness": _sharpness,
+    "RandomAffine": _affine,
     "RandomApply": _container("prob"),
+    "RandomAutoContrast": _auto_contrast,
     "RandomChoice": _container(),
     "RandomColorAdjust": _same("brightness", "contrast", "saturation", "hue", named="ColorJitter"),
     "RandomCrop": _random_crop,
+    "RandomCropDecodeResize": lambda entry: [("Decode", {}), *_random_resized_crop(entry)],
+    "RandomEqualize": _same("prob"),
     "RandomErasing": _erasing,
     "RandomGrayscale": _same("prob"),
     "RandomHorizontalFlip": _same("prob"),
+    "RandomInvert": _same("prob"),
     "RandomOrder": _container(),
+    "RandomPerspective": _perspective,
     "RandomResizedCrop": _random_resized_crop,
     "RandomRotation": _rotation,
     "RandomVerticalFlip": _same("prob"),
     "Rescale": _same("rescale", "shift"),
     "Resize": _resize,
     "Slice": _slice,
+    "Solarize": _solarize,
+    "ToNumpy": _same(named="Slice", slices=[None]),  # any built-in step gives an array
     "ToPIL": _same(),
     "ToTensor": _to_tensor,
+    "TrivialAugmentWide": _policy("num_magnitude_bins"),
     "TypeCast": _same("data_type"),
     "Unique": _same(),
-    "VerticalFlip": lambda entry: [("RandomVerticalFlip", {"prob": 1.0})],
+    "VerticalFlip": _same(named="RandomVerticalFlip", prob=1.0),
 }

@@ -64,7 +64,7 @@ class OneHot(Transform):
 
 @built_in
 class OneHotOp(Transform):
-    """MindSpore's older `OneHot`. It gives float64, keeps every axis, and counts negative labels from the end."""
+    """MindSpore's older `OneHot`. It gives float64 and keeps every axis. Negative labels count back."""
 
     num_classes: Classes
     smoothing_rate: Fraction = 0.0

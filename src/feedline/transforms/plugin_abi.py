@@ -12,7 +12,7 @@ from feedline.core.spec import Layout, Spec
 
 MAGIC, VERSION = 0x4C444546, 1
 MOST_AXES = MOST_ARRAYS = 8
-_DTYPES = [np.dtype(code) for code in "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8".split()]
+_DTYPES = [np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")]
 _LAYOUTS: list[Layout | None] = [None, "HWC", "CHW"]
 
 

@@ -36,7 +36,7 @@ class Lambda(Operation):
     @property
     def random(self) -> bool:
         return getattr(self.lambd, "random", True) is not False or bool(
-            {"rng", "epoch"} & _wants(self.lambd, 0)
+            {"rng", "epoch"} & _wants(self.lambd, 1)
         )
 
     def parts(self) -> tuple[Any, dict[str, Any]]:
@@ -84,11 +84,19 @@ def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
                 f"{function!r} is random. Declare each function of your own, not what holds them"
             )
         return function
-    if varying := {"rng", "epoch"} & _wants(function, 0):
+    if varying := {"rng", "epoch"} & _wants(function, 1):
         raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
-    marked: Any = function if inspect.isfunction(function) else functools.partial(function)
+    marked: Any = function if _can_mark(function) else functools.partial(function)
     marked.random = False
     return marked  # type: ignore[no-any-return]
+
+
+def _can_mark(function: Callable[..., Any]) -> bool:
+    """Not a method or one of a library's compiled functions, nor an object that uses the attribute itself."""
+    if inspect.isfunction(function):
+        return True
+    is_instance = not hasattr(function, "__name__") and hasattr(function, "__dict__")
+    return is_instance and not is_dataclass(function) and getattr(function, "random", False) is False
 
 
 def _wants(function: Callable[..., Any], inputs: int) -> set[str]:
@@ -183,6 +191,8 @@ class PythonRun(Stage):
                 if step.outputs and len(values) != len(step.outputs):
                     problem = f"it gave {len(values)} values, but {len(step.outputs)} for the first row"
                     raise samples.error(row, problem, step.place.title)
+                if len(values) > 1 and step is not self.steps[-1]:
+                    values = tuple(map(private_copy, values))  # they may be one array, or views of it
             results.append([*map(private_copy, values)])  # the function may reuse what it returned
         return [Column(list(values), foreign=True, owned=True) for values in zip(*results, strict=True)]
 

@@ -116,8 +116,8 @@ class Reader:
         if name not in known:
             raise fault(
                 place,
-                f"there is no step {name!r:.80}. {suggestion(name[:80], known)} If it is your own, import the "
-                "module that names it with @T.register before loading",
+                f"there is no step {name!r:.80}. {suggestion(name[:80], known)} If it is your own, import "
+                "the module that names it with @T.register before loading",
             )
         named = known[name]
         if isinstance(named, type) and issubclass(named, Plugin) and not self.allow_plugins:
