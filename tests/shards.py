@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
-
 from support import noise, reference
 
 CLASSES = ["cat", "dog", "éland"]

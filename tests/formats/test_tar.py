@@ -3,10 +3,10 @@ import tarfile
 
 import numpy as np
 import pytest
+from support import ROOT
 
 from feedline import DataError
 from feedline.formats import tar
-from support import ROOT
 
 FORMS = [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT]
 FILES = [

@@ -5,11 +5,11 @@ import pickle
 import numpy as np
 import pytest
 from scipy import stats
+from support import joined, noise, reference
 
 import feedline as fl
 from feedline import transforms as T
 from feedline.samplers import Blocks, ClassBalanced, Repeated, Weighted
-from support import joined, noise, reference
 
 ROWS = 53
 WEIGHTS = np.arange(ROWS) % 5

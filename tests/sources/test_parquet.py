@@ -6,12 +6,12 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image
+from shards import CLASSES, picture, write_images, write_table, write_tar
+from support import assert_same, joined, noise, reference, run_python
 
 import feedline as fl
 from feedline import transforms as T
 from feedline.formats.arrow import Chunk, fields_of
-from shards import CLASSES, picture, write_images, write_table, write_tar
-from support import assert_same, joined, noise, reference, run_python
 
 
 @pytest.fixture
@@ -48,7 +48,8 @@ def test_reads_what_the_datasets_library_writes(tmp_path):
     reference("datasets")
     code = """
         import sys, numpy as np, datasets as d
-        features = d.Features(img=d.Image(), label=d.ClassLabel(names=["b", "a"]), grid=d.Array2D((2, 2), "int16"),
+        features = d.Features(img=d.Image(), label=d.ClassLabel(names=["b", "a"]),
+                              grid=d.Array2D((2, 2), "int16"),
                               objects={"bbox": d.List(d.List(d.Value("float32"), length=4))})
         images = np.random.default_rng(0).integers(0, 256, (3, 5, 7, 3), np.uint8)
         columns = dict(img=list(images), label=[1, 0, 1], grid=np.arange(12).reshape(3, 2, 2).tolist(),
@@ -170,6 +171,22 @@ def test_damage(tmp_path, spoil, message):
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(fl.DataError, match=f"a.parquet: .*{message}"):
         fl.parquet(path).arrays()
+
+
+def test_fuzzed_files_give_rows_or_a_clear_error(tmp_path):
+    columns = {"a": [b"xy", b"z"] * 3, "b": [[1.5], [2, 3]] * 3, "c": ["é", ""] * 3, "d": range(6)}
+    original = write_table(tmp_path / "a", columns, compression="none", store_schema=False).read_bytes()
+    random, refused = np.random.default_rng(0), 0
+    for number in range(300):
+        content = bytearray(original)
+        content[random.integers(len(content))] = random.integers(256)
+        (path := tmp_path / str(number)).write_bytes(content)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                list(fl.parquet(path))
+        except fl.DataError:
+            refused += 1
+    assert 30 < refused < 270
 
 
 def test_splits_go_by_file_and_folder_names(tmp_path):

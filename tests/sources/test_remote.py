@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from shards import picture, serving, tar_samples, write_images, write_tar
+from support import assert_same, joined, reference, run_python
 
 import feedline as fl
 from feedline.sources import urls
-from shards import picture, serving, tar_samples, write_images, write_tar
-from support import assert_same, joined, reference, run_python
 
 
 def write_mindrecord(path, rows):
@@ -131,6 +131,14 @@ def test_processes_that_start_together_fetch_once(http):
         runs = [*pool.map(run_python, [code] * 3, [f"{http.url}/part {{0..2}}.tar"] * 3)]
     assert [run.stdout.strip() for run in runs] == ["012" * 4] * 3
     assert len(http.downloads) == 3
+
+
+@each_format
+def test_worker_processes_give_the_same_batches(http, form):
+    opens = write(http.folder, form)
+    options = {"sampler": fl.samplers.Blocks(window=2), "seed": 0}
+    batches = joined(fl.Loader(opens(http.url), 5, workers=1, executor="processes", **options))
+    assert_same(batches, joined(fl.Loader(opens(http.folder), 5, workers=0, **options)))
 
 
 @pytest.mark.parametrize("setting", [{}, {"plain": True}, {"versions": False}, {"lengths": False}], ids=str)

@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image
+from shards import picture, tar_samples, write_tar
+from support import assert_same, joined, noise, reference, run_python
 
 import feedline as fl
 from feedline.sources import tar_indexes
-from shards import picture, tar_samples, write_tar
-from support import assert_same, joined, noise, reference, run_python
 
 
 def keys(dataset):
@@ -120,7 +120,9 @@ def test_a_missing_or_bad_file_is_blamed_on_its_sample(tmp_path):
 def test_splits(tmp_path):
     write_tar(tmp_path / "set-train-0.tar", tar_samples([1]))
     write_tar(tmp_path / "val/0.tar", tar_samples([2]))
-    assert [keys(fl.open(tmp_path, split)) for split in (None, "test", "all")] == [[1], [2], [1, 2]]
+    assert [keys(fl.open(tmp_path, split)) for split in (None, "val", "all")] == [[1], [2], [1, 2]]
+    with pytest.raises(fl.DataError, match="splits there: 'train', 'validation'"):
+        fl.open(tmp_path, "test")
 
 
 def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
@@ -128,7 +130,8 @@ def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
         write_tar(tmp_path / "a.tar", [(f"{row}.cls", b"%d" % row) for row in range(900)])
     )
     assert dataset[899]["cls"] == b"899"
-    assert len(saved := pickle.dumps(dataset)) < 3000
+    saved = pickle.dumps(dataset)
+    assert len(saved) < 3000
     assert pickle.loads(saved)[899]["cls"] == b"899"
     write_tar(tmp_path / "b.tar", tar_samples([0])).replace(tmp_path / "a.tar")
     with pytest.raises(fl.DataError, match="a.tar has changed"):

@@ -108,7 +108,8 @@ class Chunk:
 
     def sample(self, row: int, spec: Spec) -> Any:
         """A row of text or lists. Lists whose items differ in length are a `ValueError`."""
-        start, stop, lengths = row, row + 1, []
+        start, stop = row, row + 1
+        lengths: list[Any] = []
         for offsets in self.offsets[: len(self.offsets) - is_text(spec)]:
             sizes = set(np.diff(offsets[start : stop + 1]).tolist()) or {0}
             if len(sizes) > 1:

@@ -1,4 +1,4 @@
-"""Maps that hold no file descriptor. `mmap.mmap` keeps one each, and a dataset may have thousands of shards."""
+"""Maps that hold no file descriptor. `mmap.mmap` keeps one each, and there may be thousands of shards."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""An index of a WebDataset shard: a tar archive in which the files of one sample share a name up to the dot."""
+"""An index of a WebDataset shard: a tar archive in which a sample's files share a name up to the dot."""
 
 import zipfile
 from dataclasses import dataclass
@@ -65,7 +65,6 @@ def index_of(tar: Array) -> TarIndex:
     begins_run = np.diff(members["key"], prepend=~members["key"][:1]) != 0
     firsts, rows = np.flatnonzero(begins_run), np.cumsum(begins_run) - 1
     ends = members["key_end"]
-    # A key is written again after a pause of the walk, so its length is taken from its first member.
     key_bounds = np.stack([np.concatenate([[0], ends])[firsts], ends[firsts]], axis=1)
     if len(members) < len(firsts) * len(extensions):
         rows, key_bounds = _reunited(members["key"][firsts], rows, columns, key_bounds)
@@ -109,7 +108,7 @@ def _problem(tar: Array, outcome: int, at: int) -> str:
         walker.DAMAGED: f"the header at byte {at:,} is damaged. Download or copy it again",
         walker.CUT_SHORT: f"it is cut short, at {len(tar):,} bytes. Download or copy it again",
         walker.LONG_NAME: f"the name at byte {at:,} is longer than {walker.LONGEST_NAME:,} bytes",
-        walker.LINK: f"{name!r} is a link or a sparse file. Pack it with tar --dereference --hard-dereference",
+        walker.LINK: f"{name!r} is a link or a sparse file. Pack with tar --dereference --hard-dereference",
     }[outcome]
 
 

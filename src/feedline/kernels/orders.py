@@ -21,7 +21,7 @@ def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: A
         count, which = divmod(turns[row], len(classes))
         start, size = starts[classes[which]], starts[classes[which] + 1] - starts[classes[which]]
         out[row] = count % size
-        _permute(out, row, size, bits(np.int64(bits(key, which)), count // size))
+        _permute(out, row, size, _subkey(_subkey(key, which), count // size))
         out[row] = members[start + out[row]]
 
 
@@ -31,7 +31,7 @@ def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts
     for row in range(len(out)):
         window = _first_above(windows, positions[row]) - 1
         out[row] = positions[row] - windows[window]
-        _permute(out, row, windows[window + 1] - windows[window], bits(key, window))
+        _permute(out, row, windows[window + 1] - windows[window], _subkey(key, window))
         place = windows[window] + out[row]
         block = _first_above(starts, place) - 1
         out[row] = firsts[block] + place - starts[block]
@@ -44,8 +44,13 @@ def wrapped(out: Array, positions: Array, period: int) -> None:
 
 
 @helper
-def _permute(values: Array, at: int, length: int, key: np.uint64) -> None:
-    fill_permuted(values[at : at + 1], values[at : at + 1], length, np.int64(key))
+def _subkey(key: int, number: int) -> int:
+    return int(np.int64(bits(key, number)))
+
+
+@helper
+def _permute(values: Array, at: int, length: int, key: int) -> None:
+    fill_permuted(values[at : at + 1], values[at : at + 1], length, key)
 
 
 @helper

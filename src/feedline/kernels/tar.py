@@ -23,7 +23,7 @@ _PATH_IS, _SIZE_IS, _SPARSE_IS, _USTAR = (
 
 @kernel
 def walk(tar: Array, at: int, members: Array, keys: Array) -> tuple[int, int, int]:
-    """Note each file named `key.extension`, from the header at `at`. Returns why and where it ended, and a count."""
+    """Note each file named `key.extension`, from `at` on. Returns why and where it ended, and a count."""
     count = filled = 0
     name = np.empty(LONGEST_NAME, np.uint8)
     long_at, long_size, pax_size, sparse, ended = 0, 0, -1, False, False
@@ -37,7 +37,7 @@ def walk(tar: Array, at: int, members: Array, keys: Array) -> tuple[int, int, in
             at += BLOCK
             continue
         for place in range(148, 156):
-            total += _SPACE - np.int64(header[place])
+            total += _SPACE - int(np.int64(header[place]))
         kind, size, start = header[156], _number(header[124:136], 8), at + BLOCK
         is_file = kind in (0, _FILE, _CONTIGUOUS)
         if total != _number(header[148:156], 8) or size < 0:

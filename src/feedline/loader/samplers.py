@@ -46,8 +46,8 @@ class Weighted(Sampler):
     def _order(self, dataset: Dataset) -> Order:
         if len(self.weights) != len(dataset):
             raise ValueError(
-                f"Weighted has {len(self.weights):,} weights, but the dataset has {len(dataset):,} rows. Give one "
-                "for each row: for weights by class, pass weights[labels] or use fl.samplers.ClassBalanced()"
+                f"Weighted has {len(self.weights):,} weights, but the dataset has {len(dataset):,} rows. "
+                "Give one for each row. For weights by class, pass weights[labels] or use ClassBalanced()"
             )
         if self.replacement:
             return _Drawn(self.num_samples or len(dataset), self.weights)
@@ -103,7 +103,8 @@ def _checked_weights(given: Any) -> Array:
         raise TypeError(
             f"Weighted: weights must be a list or array with a number for each row, not {given!r:.80}"
         )
-    weights = np.add(weights, 0.0, dtype=np.float64)  # a copy, and without -0.0
+    weights = weights.astype(np.float64)
+    weights += 0.0  # which turns -0.0 into 0.0, so that equal weights have one digest
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
         raise ValueError(
             f"Weighted: weights must be finite and at least 0, but weight {bad[0]} is {weights[bad[0]]}"

@@ -31,7 +31,7 @@ _Parts = Iterator[tuple[Chunk, Array, Array]]
 
 
 def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
-    """Parquet files, with their columns as stored. An image is its file's bytes; `fl.open` decodes it instead.
+    """Parquet files, with their columns as stored. An image is its file's bytes, which `fl.open` decodes.
 
     Args:
         path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them.
@@ -123,8 +123,9 @@ class _ParquetTable(ShardTable):
             remote.overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
         order = np.argsort(groups, kind="stable")
         runs = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-        # Those at hand come first, before reading the others can evict them.
-        for places in sorted(runs, key=lambda places: groups[places[0]] in absent):
+        # Those at hand come first, before reading the others can evict them. Each batch then starts with
+        # its own first row, so that threads read different groups and do not queue for one.
+        for places in sorted(runs, key=lambda run: (groups[run[0]] in absent, groups[run[0]] < groups[0])):
             group = int(groups[places[0]])
             try:
                 chunk = self._chunk(name, group, epoch)
@@ -179,9 +180,7 @@ def _agreed_columns(
         problem = f"No array can hold the type of {listing(odd)} in {shards[0].name}"
         if columns is not None or not specs:
             raise DataError(f"{problem}. Choose other columns, or store it as numbers, text or bytes.")
-        warnings.warn(
-            f"{problem}, so it is left out. Name the columns that you want in columns=.", stacklevel=4
-        )
+        warnings.warn(f"{problem}, so it is left out. Name those that you want in columns=.", stacklevel=4)
     if not specs:
         raise DataError(f"Cannot read {shards[0].name}: it has no columns.")
     for shard, footer in zip(shards, footers, strict=True):

@@ -96,9 +96,9 @@ def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:
         return False
     if len(needed) > 2 and owners != sorted(owners):
         warnings.warn(
-            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are fetched "
-            "again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of as many shards as "
-            "fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
+            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are "
+            "fetched again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
+            "many shards as fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
             stacklevel=1,
         )
     return True

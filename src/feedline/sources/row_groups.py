@@ -18,7 +18,7 @@ _EPOCHS_COUNTED = 4
 
 
 class RowGroups:
-    """The least recently used go first. Of threads that want an absent one, one reads it and the rest wait."""
+    """The least recently used go first. Of threads that want an absent one, only one reads it."""
 
     def __init__(self) -> None:
         import psutil
@@ -61,9 +61,9 @@ class RowGroups:
             del self._reading[key]
         if thrashes:
             warnings.warn(
-                f"Parquet row groups are read again and again, as they do not fit in the cache of {self.limit:,} "
-                "bytes. Shuffle with sampler=fl.samplers.Blocks(), with a window of as many row groups as fit, "
-                "or raise FEEDLINE_PARQUET_CACHE_BYTES.",
+                "Parquet row groups are read again and again, as they do not fit in the cache of "
+                f"{self.limit:,} bytes. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
+                "many row groups as fit, or raise FEEDLINE_PARQUET_CACHE_BYTES.",
                 stacklevel=1,
             )
         return chunk

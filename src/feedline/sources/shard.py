@@ -30,7 +30,7 @@ class Shard(ABC):
     _content: Array | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_content": None}
+        return {name: value for name, value in vars(self).items() if name != "_content"}
 
     def __repr__(self) -> str:
         return f"Shard({self.name!r})"
@@ -45,7 +45,7 @@ class Shard(ABC):
 
     def release(self) -> None:
         """Drop the map, so that the pages that were read stop counting against this process."""
-        self._content = None
+        vars(self).pop("_content", None)
 
     @abstractmethod
     def sibling(self, file_name: str) -> "Shard | None":
@@ -79,7 +79,7 @@ class LocalShard(Shard):
             content = mapped_array(self.path)
             if len(content) != self.size:
                 raise self._changed()
-            self._content = content
+            content = vars(self).setdefault("_content", content)  # threads that race must get the same map
         return content
 
     def sibling(self, file_name: str) -> "LocalShard | None":

@@ -51,7 +51,8 @@ class ShardCache:
             (folder / "locks").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OSError(
-                f"Cannot keep remote shards in {folder} ({error.strerror}). Set FEEDLINE_CACHE to another folder."
+                f"Cannot keep remote shards in {folder} ({error.strerror}). "
+                "Set FEEDLINE_CACHE to another folder."
             ) from error
         if limit is None:
             held = sum(cls(folder, 0)._entries().values())
@@ -75,7 +76,7 @@ class ShardCache:
             os.utime(self.path(key, size), ns=(time.time_ns(),) * 2)
 
     def get(self, key: str, size: int, write: Callable[[Path], object]) -> Array:
-        """A map of the entry. Of those who ask for an absent one together, one writes it and the rest wait."""
+        """A map of the entry. Of those who ask for an absent one together, only one writes it."""
         if (content := self.find(key, size)) is not None:
             return content
         path = self.path(key, size)

@@ -68,7 +68,7 @@ def warn_of_gaps(names: Sequence[str]) -> None:
 
 
 def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
-    """By default the training split, or the only one. Validation files stand in for an absent test split."""
+    """By default the training split, or the only one."""
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
     shared = len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in folders), strict=False))])
     found = defaultdict(list)
@@ -85,11 +85,11 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
             'Pass split="all", or a glob, to read them.',
             stacklevel=4,
         )
-    if chosen := found.get(wanted) or (wanted == "test" and found.get("validation")):
+    if chosen := found.get(wanted):
         return chosen
     raise DataError(
         f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
-        'Pass split="all", or name the files with a glob.'
+        f'The splits there: {listing(filter(None, found))}. Pass one, or "all", or name files with a glob.'
     )
 
 

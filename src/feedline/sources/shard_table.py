@@ -46,7 +46,7 @@ def chosen_columns(columns: str | Sequence[str], known: Collection[str]) -> tupl
 
 
 def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[bytes], bool]) -> bool:
-    """Whether this is a file of a format, or a folder with one. Any file of a folder may be the damaged one."""
+    """Whether this is a file of a format, or a folder with one. The first in a folder may be damaged."""
     files = (file for level in levels(path) for file in level if belongs(file.name))
     return any(starts_like(_head(file)) for file in (files if path.is_dir() else [path]) if file.is_file())
 

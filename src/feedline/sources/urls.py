@@ -61,7 +61,7 @@ class Url:
 
     @property
     def file_name(self) -> str:
-        name = str(self).rstrip("/").rpartition("/")[2]
+        name = str(self).partition("://")[2].partition("/")[2].rstrip("/").rpartition("/")[2]
         return unquote(name) if self.is_http else name
 
     @property
@@ -111,7 +111,7 @@ class Url:
 
         def part(store: Any, path: str) -> bytes | None:
             if not self.is_http:
-                return bytes(store.cat_file(path, start, start + length))
+                return bytes(store.cat_file(path, start=start, end=start + length))
             with store.open(path, size=size, cache_type="none") as file:
                 file.seek(start)
                 try:

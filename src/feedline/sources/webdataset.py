@@ -37,7 +37,7 @@ class _Field(NamedTuple):
 
 
 def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
-    """Tar shards as stored: the column `__key__`, and one of bytes for each extension, such as `jpg` and `cls`.
+    """Tar shards as stored: `__key__`, and a column of bytes for each extension, such as `jpg` and `cls`.
 
     `fl.open` decodes them instead, to `image` and `label`.
 
@@ -134,7 +134,7 @@ class _TarTable(ShardTable):
         if not starts.all():
             raise RowError(
                 int(starts.argmin()),
-                f"it has no .{' or .'.join(field.extensions)} file, though other samples do. Leave the column "
+                f"it has no .{' or .'.join(field.extensions)} file, though other samples do. Leave "
                 f'{name!r} out with keep, or such samples with on_error="skip"',
             )
         spans = remote.spans(self.shards, owners, starts, sizes)
