@@ -36,3 +36,9 @@ def ranks_of(dataset, batch_size, world_size, **arguments):
 def in_step(loaders):
     """Every rank's batches, step by step."""
     return [batch for step in zip(*loaders, strict=True) for batch in step]
+
+
+def as_numpy(batch):
+    return {
+        name: values if isinstance(values, list) else np.asarray(values) for name, values in batch.items()
+    }

@@ -121,7 +121,8 @@ def test_ctrl_c_stops_a_loop_that_waits_for_a_stuck_worker():
                 released.wait()
             return label
 
-        loader = fl.Loader(fl.from_arrays({"label": np.arange(40)}).map(stuck), 4, workers=2, executor="threads")
+        dataset = fl.from_arrays({"label": np.arange(40)}).map(stuck)
+        loader = fl.Loader(dataset, 4, workers=2, executor="threads")
         try:
             for step, _ in enumerate(loader):
                 if step == 1:

@@ -1,13 +1,17 @@
 """From a Loader's arguments to the parts that it runs on."""
 
 import os
+from collections.abc import Sequence
 
 from feedline.core.errors import listing
 from feedline.dataset.dataset import Dataset
+from feedline.dataset.inference import inferred_over
 from feedline.formats.jpeg.index import SeekIndex
 from feedline.loader.order import Order, Sampler, Sequential, Shuffled
 from feedline.loader.packing import Packing, names_in
 from feedline.plan.program import MIXED_COLUMNS
+from feedline.plan.source import Source
+from feedline.transforms.base import Operation
 from feedline.transforms.containers import Mappable, bind_all, listed
 from feedline.transforms.stage import Binder, Step
 
@@ -50,15 +54,29 @@ def columns_for(dataset: Dataset, as_tuple: Packing | None, pads: bool) -> tuple
     return dataset._known("as_tuple", computed) if computed else ()
 
 
-def mixing_steps(dataset: Dataset, batch_ops: Mappable | None) -> list[Step]:
+def mixing_operations(dataset: Dataset, batch_ops: Mappable | None) -> tuple[Operation, ...]:
     if batch_ops is None or batch_ops in ([], ()):
-        return []
+        return ()
     if not set(MIXED_COLUMNS) <= set(dataset.columns):
         raise ValueError(
             f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}"
         )
+    return listed(batch_ops, "batch_ops")
+
+
+def mixing_steps(source: Source, operations: Sequence[Operation]) -> list[Step]:
     binder = Binder(",".join(MIXED_COLUMNS), whole_batch=True)
-    return dataset._inferred(bind_all(listed(batch_ops, "batch_ops"), binder), MIXED_COLUMNS)
+    return inferred_over(source, bind_all(operations, binder), MIXED_COLUMNS) if operations else []
+
+
+def kept_on_host(names: Sequence[str], mixes: bool, *, fuse: bool, resident: bool, skips: bool) -> list[str]:
+    """The columns of which no step may be left to a device."""
+    if resident and (mixes or skips):
+        reason = (
+            "batch_ops run on the CPU" if mixes else 'on_error="skip" would leave holes in the stored images'
+        )
+        raise ValueError(f"resident=True cannot be used here: {reason}. Leave one of them out")
+    return [*(MIXED_COLUMNS if mixes else ()), *(() if fuse else names)]
 
 
 def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:

@@ -4,17 +4,19 @@ import contextlib
 import copy
 import functools
 import os
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 from feedline.core import checks
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
-from feedline.loader.arguments import columns_for, index_for, mixing_steps, order_of
+from feedline.interop.delivery import Delivery, Destination, Output
+from feedline.interop.outputs import delivery_to
+from feedline.loader import arguments
+from feedline.loader.arrivals import Arrivals
 from feedline.loader.executors import Executor, runner
 from feedline.loader.order import Sampler, Sequential
 from feedline.loader.packing import Packing, packed
@@ -22,9 +24,7 @@ from feedline.loader.prefetch import Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule, Share
 from feedline.loader.state import Fingerprint, State
-from feedline.loader.stats import Stats
 from feedline.loader.work import Job, Result, Skipped, Work
-from feedline.plan.program import Batch
 from feedline.plan.source import Options
 from feedline.transforms.containers import Mappable
 
@@ -61,6 +61,10 @@ class Loader:
         rank: With `world_size`, which share of each step to load. By default they come from torch's process
             group, or else from `RANK` and `WORLD_SIZE`.
         world_size: 1 turns sharding off.
+        output: "numpy", "torch" or "jax". Text and bytes are lists in all three.
+        device: Where tensors go, such as "cuda". Images travel as uint8 and are converted there.
+        channels_last: Give CHW images in torch's `channels_last` memory format.
+        resident: Keep the images on `device`, and gather, crop, flip and erase them there.
         as_tuple: Yield these columns as a tuple, which may nest, instead of a dict of all.
         on_error: "raise", or "skip" an unreadable sample, with a warning, and list it in `skipped`.
         fuse: False runs each step by itself, which is slower and gives the same values.
@@ -82,6 +86,10 @@ class Loader:
         executor: Executor = "auto",
         rank: int | None = None,
         world_size: int | None = None,
+        output: Output = "numpy",
+        device: Any = None,
+        channels_last: bool = False,
+        resident: bool = False,
         as_tuple: Packing | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         fuse: bool = True,
@@ -101,23 +109,39 @@ class Loader:
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
         self._ranks = Ranks(rank, world_size)
         self._packing = copy.deepcopy(as_tuple)
+        self._mixing = arguments.mixing_operations(dataset, batch_ops)
+        skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
+        options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
+        names = arguments.columns_for(dataset, as_tuple, pads=last == "pad")
+        on_host = arguments.kept_on_host(names, bool(self._mixing), fuse=fuse, resident=resident, skips=skips)
+        destination = Destination(
+            output, device, channels_last, resident, self._batch_size, self._workers, on_host
+        )
+        self._delivery = delivery = delivery_to(destination, dataset._pipeline, names)
         self._work = Work(
-            dataset._pipeline,
-            columns_for(dataset, as_tuple, pads=last == "pad"),
-            Options(fuse=checks.flag("fuse", fuse), seek_index=index_for(seek_index)),
-            mixing_steps(dataset, batch_ops),
-            order_of(dataset, checks.flag("shuffle", shuffle), sampler),
+            delivery.pipeline,
+            delivery.names,
+            options,
+            arguments.mixing_steps(delivery.pipeline, self._mixing),
+            arguments.order_of(dataset, checks.flag("shuffle", shuffle), sampler),
             pads=last == "pad",
-            skips=checks.one_of("on_error", on_error, ("raise", "skip")) == "skip",
+            skips=skips,
+            marks=delivery.needs_marks,
             spare_buffers=2 * jobs_ahead(self._workers) + 2,
         )
-        self._runner = runner(
-            checks.one_of("executor", executor, get_args(Executor)), self._work, self._workers
-        )
+        self._executor = executor
+        self._runner = runner(executor, self._work, self._workers)
         self._pace = Pace(self._work, self._batch_size, self._workers)
-        self._stats = Stats()
-        self._skipped: dict[int, Skipped] = {}
+        self._arrivals = Arrivals()
         self._reached = self._next = _Cursor(0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_runner": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy, as in a spawned rank, gets workers of its own."""
+        vars(self).update(state)
+        self._runner = runner(self._executor, self._work, self._workers)
 
     @property
     def dataset(self) -> Dataset:
@@ -143,7 +167,7 @@ class Loader:
     @property
     def skipped(self) -> list[Skipped]:
         """The samples left out so far, once each: `(row, path, error)`."""
-        return list(self._skipped.values())
+        return list(self._arrivals.skipped.values())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -152,19 +176,21 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         cursor, seed = self._next, self._checked_seed()
         schedule, epoch, step = self._schedule(cursor.position), cursor.epoch, 0
+        self._delivery.begin()
         self._reached, self._next = cursor, _Cursor(epoch + 1)
         cursor.iterating = True
+        run = functools.partial(_staged, self._runner, self._delivery)
         try:
-            with contextlib.closing(
-                results(self._runner, schedule, seed, epoch, self._workers, self._pace)
-            ) as ready:
-                for batch in self._batches(ready):
+            with contextlib.closing(results(run, schedule, seed, epoch, self._workers, self._pace)) as ready:
+                for batch in self._delivery.delivered(self._arrivals.batches(ready), seed, epoch):
                     share, step = schedule[step], step + 1
                     cursor.position = share.reached
                     if step == len(schedule):
                         cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
+                    self._arrivals.count(batch)
+                    self._arrivals.announce()
                     self._warn_if_empty(share)
-                    yield self._delivered(batch)
+                    yield packed(batch, self._packing)
             cursor.epoch, cursor.position = epoch + 1, 0
         finally:
             cursor.iterating = False
@@ -182,11 +208,12 @@ class Loader:
             raise ValueError(
                 f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
             )
-        result = self._work(Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,)))
-        if result.error:
-            raise result.error
-        self._note(result.skipped[0])
-        return self._delivered(result.batches[0])
+        job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,))
+        self._delivery.begin()
+        result = _staged(self._work, self._delivery, job)
+        (batch,) = self._delivery.delivered(self._arrivals.unpacked(result), job.seed, job.epoch)
+        self._arrivals.announce()
+        return packed(batch, self._packing)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
@@ -209,64 +236,44 @@ class Loader:
         where = self._runner.describe()
         order = self._work.order
         heading = f"{order.length:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
-        return "\n".join(
-            [f"{heading}{sharding}, {where}", *(f"  {line}" for line in self._work.program.explain())]
-        )
+        lines = [*self._work.program.explain(), *self._delivery.explain()]
+        return "\n  ".join([f"{heading}{sharding}, {where}", *lines])
 
     def stats(self) -> dict[str, Any]:
         """Totals so far.
 
-        `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that the workers
+        `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that workers
         spent in each stage. There are also `batches`, `samples`, `counts` of events, and `advice` or None.
         """
-        return self._stats.report(on_threads=self._runner.on_threads)
+        return self._arrivals.stats.report(on_threads=self._runner.on_threads)
 
     @functools.cached_property
     def _fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(self._dataset, self._work.order)
+        return Fingerprint.of(self._dataset, self._work.order, self._mixing)
 
     def _schedule(self, start: int) -> Schedule:
         return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks.resolve())
 
     def _checked_seed(self) -> int:
-        if (
-            self._ranks.resolve()[1] > 1
-            and not self._seed_is_shared
-            and not isinstance(self._work.order, Sequential)
-        ):
+        _, world_size = self._ranks.resolve()
+        if world_size > 1 and not self._seed_is_shared and not isinstance(self._work.order, Sequential):
             raise ValueError(
-                f"{self._ranks.resolve()[1]} ranks must agree on the order, or samples are repeated and missed. "
+                f"{world_size} ranks must agree on the order, or samples are repeated and missed. "
                 "Give every rank's Loader the same seed"
             )
         return self._seed
 
-    def _batches(self, ready: Iterator[Result]) -> Iterator[Batch]:
-        while True:
-            began = time.perf_counter()
-            if (result := next(ready, None)) is None:
-                return
-            self._stats.add(result, time.perf_counter() - began)
-            for skipped in result.skipped:
-                self._note(skipped)
-                self._stats.batches += 1
-                self._stats.samples += len(next(iter(result.batches[0].values())))
-                yield result.batches.pop(0)
-            if result.error:
-                raise result.error
-
-    def _note(self, skipped: list[Skipped]) -> None:
-        for sample in skipped:
-            if sample.row not in self._skipped:
-                self._skipped[sample.row] = sample
-                warnings.warn(f"Skipped {sample.error}", stacklevel=4)
-
     def _warn_if_empty(self, share: Share) -> None:
         if not share.positions:
+            rank, world_size = self._ranks.resolve()
             warnings.warn(
-                f"Rank {self._ranks.resolve()[0]} gets a batch of no rows, as too few are left for {self._ranks.resolve()[1]} ranks. "
+                f"Rank {rank} gets a batch of no rows, as too few are left for {world_size} ranks. "
                 'If your model cannot take that, pass last="pad" or last="drop"',
                 stacklevel=3,
             )
 
-    def _delivered(self, batch: Batch) -> Any:
-        return batch if self._packing is None else packed(batch, self._packing)
+
+def _staged(run: Callable[[Job], Result], delivery: Delivery, job: Job) -> Result:
+    result = run(job)
+    result.batches = [*map(delivery.staged, result.batches)]
+    return result

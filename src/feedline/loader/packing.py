@@ -15,7 +15,9 @@ def names_in(packing: Packing, depth: int = 0) -> list[str]:
     return list(dict.fromkeys(name for part in packing for name in names_in(part, depth + 1)))
 
 
-def packed(batch: Mapping[str, Any], packing: Packing) -> tuple[Any, ...]:
+def packed(batch: Mapping[str, Any], packing: Packing | None) -> Any:
+    if packing is None:
+        return batch
     return tuple(_nested(batch, part) for part in ([packing] if isinstance(packing, str) else packing))
 
 

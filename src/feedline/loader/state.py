@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -20,8 +20,9 @@ class Fingerprint(pydantic.BaseModel, strict=True):
     steps: str
 
     @classmethod
-    def of(cls, dataset: Dataset, order: Order) -> "Fingerprint":
-        steps = hashlib.blake2b(_described(dataset).encode(errors="replace"), digest_size=8).hexdigest()
+    def of(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Fingerprint":
+        described = "".join(map(_described, [dataset, *batch_ops]))
+        steps = hashlib.blake2b(described.encode(errors="replace"), digest_size=8).hexdigest()
         return cls(length=len(dataset), order=order.describe(), steps=steps)
 
 
@@ -56,15 +57,16 @@ class State(pydantic.BaseModel, strict=True):
         ):
             if saved != now:
                 raise ValueError(
-                    f"The state was saved with {what} {saved!r}, but this loader has {now!r}, so samples would "
-                    f"be repeated or missed. Build it as before, or start afresh with set_epoch({self.epoch})"
+                    f"The state was saved with {what} {saved!r}, but this loader has {now!r}, so samples "
+                    "would be repeated or missed. Build it as before, or start afresh with "
+                    f"set_epoch({self.epoch})"
                 )
         if self.position > epoch_length:
             raise ValueError(f"The state is damaged: its position {self.position} is past {epoch_length}")
         if self.fingerprint.steps != fingerprint.steps:
             warnings.warn(
-                "The dataset's steps have changed since the state was saved. The order goes on as it was, but "
-                "the samples will differ",
+                "The dataset's steps have changed since the state was saved. The order goes on as it was, "
+                "but the samples will differ",
                 stacklevel=3,
             )
 

@@ -14,6 +14,7 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.core.errors import DataError, SampleError
 from feedline.core.spec import Array, is_fixed, is_text
+from feedline.interop.delivery import POSITIONS, ROWS
 from feedline.loader.order import Order
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
@@ -58,6 +59,8 @@ class Work:
     order: Order
     pads: bool
     skips: bool
+    marks: bool
+    """Say in each batch which samples it holds, for steps that are left to a device."""
     spare_buffers: int
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -124,7 +127,7 @@ class Work:
         batch = self.program.batch(self.program.samples(rows, inside, job.seed, job.epoch, **shared))
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
-        return batch
+        return batch | {ROWS: rows, POSITIONS: inside} if self.marks else batch
 
 
 def _numbers(ranges: Sequence[range]) -> Array:

@@ -26,13 +26,26 @@ def meaning(expected: str) -> Any:
     return Field(description=expected)
 
 
+def dtype_named(name: Any) -> np.dtype[Any]:
+    """As `np.dtype`, which knows bfloat16 only once ml_dtypes has been imported."""
+    if isinstance(name, str) and name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
+
+
+def is_number(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biuf" or dtype.name == "bfloat16"
+
+
 def _dtype_name(value: Any) -> str:
     if type(value).__module__ == "torch":
         value = str(value).removeprefix("torch.")
     if value is None:
         raise TypeError("None is not a dtype")
-    dtype = np.dtype("str" if isinstance(value, str) and value == "string" else value)
-    if dtype.kind not in "biufSU":
+    dtype = dtype_named("str" if isinstance(value, str) and value == "string" else value)
+    if not is_number(dtype) and dtype.kind not in "SU":
         raise TypeError(f"{dtype} is not a bool, integer, float, str or bytes dtype")
     return {"S": "bytes", "U": "str"}.get(dtype.kind, dtype.name)
 

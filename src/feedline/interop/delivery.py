@@ -1,0 +1,64 @@
+"""What the Loader asks of an output format."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, TypeAlias, get_args
+
+from feedline.core import checks
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Batch
+
+Output: TypeAlias = Literal["numpy", "torch", "jax"]
+
+# Under these keys, which no column has, a batch says which samples it holds.
+ROWS, POSITIONS = "\0rows", "\0positions"
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The Loader's arguments that say where batches go."""
+
+    output: Output
+    device: Any
+    channels_last: bool
+    resident: bool
+    batch_size: int
+    workers: int
+    on_host: Collection[str]
+    """Columns that the workers must finish themselves."""
+
+    def __post_init__(self) -> None:
+        checks.one_of("output", self.output, get_args(Output))
+        for name in ("channels_last", "resident"):
+            if checks.flag(name, getattr(self, name)) and self.output != "torch":
+                raise ValueError(f'{name}=True needs output="torch", but output is {self.output!r}')
+        if self.device is not None and self.output == "numpy":
+            raise ValueError(
+                f'NumPy arrays cannot go to device={self.device!r}. Pass output="torch" or "jax"'
+            )
+        if self.resident and self.device is None:
+            raise ValueError('resident=True keeps the images on a device. Name one, as in device="cuda"')
+
+
+class Delivery:
+    """Gives NumPy arrays as they are. Workers compute the columns `names` of `pipeline`."""
+
+    needs_marks: ClassVar[bool] = False
+    """Whether workers must add `ROWS` and `POSITIONS`."""
+
+    def __init__(self, pipeline: Pipeline, names: Sequence[str]) -> None:
+        self.pipeline, self.names = pipeline, names
+
+    def begin(self) -> None:
+        """Called on the consumer's thread before any batch of an iterator is staged."""
+
+    def staged(self, batch: Batch) -> Batch:
+        """Whatever can be done ahead of time, on a worker's thread."""
+        return batch
+
+    def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
+        """Staged batches as the consumer gets them."""
+        return batches
+
+    def explain(self) -> list[str]:
+        return []

@@ -1,0 +1,21 @@
+"""Choosing the delivery for a destination, and loading its framework only then."""
+
+from collections.abc import Sequence
+
+from feedline.core.extras import need
+from feedline.interop.delivery import Delivery, Destination
+from feedline.plan.pipeline import Pipeline
+
+
+def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[str]) -> Delivery:
+    if destination.output == "numpy":
+        return Delivery(pipeline, names)
+    need(destination.output, extra=destination.output)
+    if destination.output == "jax":
+        from feedline.interop.jax_arrays import JaxDelivery
+
+        return JaxDelivery(pipeline, names, destination.device)
+    from feedline.interop.device import DeviceDelivery
+    from feedline.interop.tensors import TorchDelivery
+
+    return (TorchDelivery if destination.device is None else DeviceDelivery)(pipeline, names, destination)
