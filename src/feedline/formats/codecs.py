@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ MOST_PIXELS = 2**28
 # Pillow knows more, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _ORIENTATION_TAG, _BITS_TAG = 274, 258
+_LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
 _REMEDY = "Replace the file, or leave it out."
 
 
@@ -133,15 +135,20 @@ def _by_simplejpeg(
 ) -> Array | None:
     import simplejpeg
 
-    # It takes the smallest scale in eighths that gives the size asked for: for a tiny image, not ours.
-    if not _is_jpeg(image) or image.mode == "CMYK" or min(image.size) < 8:
+    if not _is_jpeg(image):
         return None
-    space = "GRAY" if image.mode == "L" else "RGB"
+    space = {"L": "GRAY", "CMYK": "CMYK"}.get(image.mode, "RGB")
+    least_height, least_width = (1, 1) if space == "CMYK" else (height, width)
     try:
         pixels: Array = simplejpeg.decode_jpeg(
-            content, space, min_height=height, min_width=width, strict=True
+            content, space, min_height=least_height, min_width=least_width, strict=True
         )
-    except ValueError:
+    except ValueError as error:
+        if _LOST_DATA.search(str(error)):  # Pillow would fill the gap with grey
+            raise DataError(f"the image is truncated or damaged ({error}). {_REMEDY}") from error
+        return None
+    # These were only checked. For a tiny image, simplejpeg may choose another scale than ours.
+    if space == "CMYK" or min(image.size) < 8:
         return None
     if pixels.shape[2] > decoding.channels:
         from PIL import Image

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba import types
 from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +20,14 @@ _SIBLING_IMPORT = re.compile(rb"^from feedline\.kernels\.(\w+) import", re.MULTI
 def kernel(function: Function) -> Function:
     """A long loop, which runs without the GIL."""
     return _cached(numba.njit(function, nogil=True, error_model="numpy"), function)
+
+
+def lean(function: Function) -> Function:
+    """A kernel that makes no array, so that it and its helpers need not count references to those they pass.
+
+    Each count is an atomic instruction, which Numba leaves in loops that have several ways out.
+    """
+    return _cached(numba.njit(function, nogil=True, error_model="numpy", _nrt=False), function)
 
 
 def brief(function: Function) -> Function:
@@ -32,9 +41,12 @@ def brief(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """A part of a kernel, never called from Python."""
-    return cast(
-        Function, numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-    )
+    dispatcher = numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    dispatcher.targetoptions["forceinline"] = False  # else it is inherited from whichever caller comes first
+    resolve = dispatcher.get_call_template
+    # Numba would compile it anew for each constant that it is given.
+    dispatcher.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
+    return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:

@@ -7,7 +7,8 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at
 from feedline.kernels.digest import digest
-from feedline.kernels.jit import helper, kernel
+from feedline.kernels.jit import helper, lean
+from feedline.kernels.simd import address_of, set_bytes
 
 Record: TypeAlias = Any
 """One element of a structured array, which Numba passes as a pointer."""
@@ -34,8 +35,9 @@ HEADER = np.dtype(
         ("dc", np.int64, 3),
     ]
 )
-FIRST_DC_TABLE = 4
-SMALLEST_INDEXED, LARGEST_INDEXED = 4096, 2**25 - 1  # bytes of file
+TABLES, FIRST_DC_TABLE = 8, 4
+_SMALLEST_INDEXED = 4096  # bytes of file
+_LARGEST = 2**25 - 1  # likewise; an entry point has 28 bits for its position
 
 _SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 _APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
@@ -46,7 +48,7 @@ _START, _EXIF, _XMP, _XMP_TAG, _ADOBE = (
 _ABSENT, _UNCLEAR = -1, -2  # in place of an orientation
 
 
-@kernel
+@lean
 def read(
     headers: Array,
     addresses: Array,
@@ -54,14 +56,17 @@ def read(
     apply_exif: bool,
     at_least: tuple[int, int],
     most_pixels: int,
+    indexing: bool,
     heights: Array,
     widths: Array,
     keys: Array,
 ) -> None:
-    """Fill zeroed `headers` and the upright sizes, and `keys` unless it is empty. A key of 0 means none."""
+    """Fill `headers`, the upright sizes and `keys`. A key is 0 for a file not to be indexed."""
     for row in range(len(headers)):
         header, content = headers[row], bytes_at(addresses[row], lengths[row])
-        if not _parse(header, content, apply_exif):
+        set_bytes(address_of(headers) + row * headers.itemsize, np.uint8(0), headers.itemsize)
+        keys[row] = 0
+        if len(content) > _LARGEST or not _parse(header, content, apply_exif):
             continue
         header.address, header.length = addresses[row], lengths[row]
         height, width = header.height, header.width
@@ -70,7 +75,7 @@ def read(
         heights[row], widths[row] = height, width
         reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
         header.ours = height * width <= most_pixels and not reducible
-        if len(keys) and header.ours and SMALLEST_INDEXED <= len(content) <= LARGEST_INDEXED:
+        if indexing and header.ours and len(content) >= _SMALLEST_INDEXED:
             keys[row] = digest(content, len(content))
 
 
@@ -78,7 +83,7 @@ def read(
 def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
     if not _holds(content, 0, len(content), _START):
         return False
-    end, frame, ycbcr, from_exif, from_xmp = 2, 0, True, _ABSENT, _ABSENT
+    end, frame, ycbcr, from_exif, from_xmp = 2, np.int64(0), True, _ABSENT, _ABSENT
     while end + 4 <= len(content) and content[end] == 0xFF:
         marker, at = content[end + 1], end + 4
         end += 2 + (content[end + 2] << 8 | content[end + 3])

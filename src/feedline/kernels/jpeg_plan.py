@@ -4,9 +4,10 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import brief
-from feedline.kernels.jpeg_colour import RUN
+from feedline.kernels.jpeg_colour import MARGIN, RING, RUN
 from feedline.kernels.jpeg_idct import BLOCKS
-from feedline.kernels.jpeg_walk import STREAM_SLACK
+from feedline.kernels.jpeg_read import STREAM_SLACK
+from feedline.kernels.jpeg_walk import POINT
 
 JOB = np.dtype(
     [
@@ -17,14 +18,16 @@ JOB = np.dtype(
             *("first_row", "last_row", "first_column", "columns"),  # the MCUs that it needs
             "stride",  # of the rows of samples in scratch
             "spacing",  # MCUs from one entry point to the next
+            "row_points",  # entry points in a row of MCUs
             "entry_size",  # a checksum and the points, in bytes
+            "worth_keeping",  # whether that is small beside the file
         )
     ]
 )
-RING = 32  # rows of each component's samples that scratch holds: two rows of MCUs
-MARGIN = 64  # bytes before each of those rows; twice as many follow it
+CHECKSUM = 8  # bytes
 
-_BYTES_PER_POINT = 160  # of scan, so the 8 bytes of a point add 5%
+_BYTES_PER_POINT = 120  # of scan, so points add under 7%
+_KEY = 16  # bytes that an index spends on finding an entry
 
 
 @brief
@@ -65,17 +68,21 @@ def plan(
         view.row_step, view.pixel_step = (right, down) if turn > 4 else (down, right)
         view.channel_step = job.channel_step
 
-        # Upsampling reaches one pixel further.
+        size, mcu_rows = header.length - header.scan, header.mcus // header.mcus_across
+        job.spacing = -(-header.mcus_across // max(1, size // (mcu_rows * _BYTES_PER_POINT)))
+        job.row_points = -(-header.mcus_across // job.spacing)
+        job.entry_size = CHECKSUM + POINT * mcu_rows * job.row_points
+        job.worth_keeping = 13 * (job.entry_size + _KEY) <= header.length
+
+        # Upsampling reaches one pixel further, and reading starts at an entry point.
         job.first_row = max(job.top + 1 - header.down, 0) // (8 * header.down)
         job.last_row = min(job.bottom - 2 + header.down, header.height - 1) // (8 * header.down)
         job.first_column = max(job.left + 1 - header.across, 0) // (8 * header.across)
+        job.first_column -= job.first_column % job.spacing
         last_column = min(job.right - 2 + header.across, header.width - 1) // (8 * header.across)
         job.columns = last_column + 1 - job.first_column
         job.stride = -(-job.columns // BLOCKS) * BLOCKS * 8 * header.across + 3 * MARGIN
 
-        size = header.length - header.scan
-        job.spacing = -(-header.mcus * _BYTES_PER_POINT // size)
-        job.entry_size = 8 + 8 * -(-header.mcus // job.spacing)
         stream, planes = max(stream, size + STREAM_SLACK), max(planes, (3 * RING + 2) * job.stride)
         entries, intervals = entries + job.entry_size, max(intervals, -(-header.mcus // header.interval))
     return out, stream, planes, entries, intervals

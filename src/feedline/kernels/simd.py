@@ -152,6 +152,18 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @instruction
+def rarely(typing: Any, condition: Any) -> Any:
+    """The condition, with a hint that keeps what it guards out of the way of a hot loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(cgutils.bool_t, [cgutils.bool_t] * 2)
+        expect = cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1")
+        return builder.call(expect, [values[0], cgutils.false_bit])
+
+    return types.boolean(types.boolean), emit
+
+
+@instruction
 def address_of(typing: Any, array: Any) -> Any:
     """Where an array starts. Numba frees an array after its last use, so pass only those a caller holds."""
 

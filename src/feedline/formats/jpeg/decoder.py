@@ -20,8 +20,9 @@ class Jpegs:
 
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None) -> None:
         self._channels, self._index = decoding.channels, index
-        self._headers = np.zeros(len(spans), kernels.jpeg_headers.HEADER)
-        self.heights, self.widths, self._keys = np.zeros((3, len(spans)), np.int64)
+        # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
+        self._headers = np.empty(len(spans), kernels.jpeg_headers.HEADER)
+        self.heights, self.widths, self._keys = np.empty((3, len(spans)), np.int64)
         kernels.jpeg_headers.read(
             self._headers,
             np.require(spans.addresses, np.int64, "CW"),
@@ -29,9 +30,10 @@ class Jpegs:
             decoding.apply_exif,
             decoding.at_least or (0, 0),
             MOST_PIXELS,
+            index is not None,
             self.heights,
             self.widths,
-            self._keys if index else self._keys[:0],
+            self._keys,
         )
         self.is_ours: list[int] = self._headers["ours"].tolist()
 
@@ -43,15 +45,19 @@ class Jpegs:
             jobs, views, headers, windows, self._channels
         )
         out = buffers.empty((_rounded_up(pixels),), np.uint8)
-        layout = kernels.jpeg_decode.scratch_layout(stream, planes, intervals)
-        scratch = kernels.jpeg_decode.Scratch(*(aligned_empty((count,), dtype) for count, dtype in layout))
+        scratch = (
+            aligned_empty((1,), kernels.jpeg_decode.SCRATCH),
+            np.empty(stream, np.uint8),
+            aligned_empty((planes,), np.uint8),
+            np.empty(intervals, np.int64),
+        )
 
         store = self._index.store() if self._index else None
-        outcomes, places = np.zeros((2, len(headers)), np.int64)
+        outcomes, places = np.empty((2, len(headers)), np.int64)
         stored = store.find(keys, places) if store else _NO_ENTRIES
-        fresh = np.empty(entries if store and store.growing else 0, np.uint8)
+        fresh, growing = np.empty(entries, np.uint8), bool(store and store.growing)
         used = kernels.jpeg_decode.decode(
-            jobs, views, headers, outcomes, out, keys, places, stored, fresh, scratch
+            jobs, views, headers, outcomes, out, keys, places, stored, fresh, growing, *scratch
         )
         if store and used:
             new = outcomes == kernels.jpeg_decode.INDEXED

@@ -10,6 +10,7 @@ import os
 import threading
 import warnings
 import weakref
+from pathlib import Path
 
 import numpy as np
 
@@ -17,31 +18,33 @@ from feedline import kernels
 from feedline.core.spec import Array
 
 _PAIR = 16  # bytes: a key, and the place of its entry
+_PIECE = 2**16  # bytes of those read at a time
+_NOTHING = np.frombuffer(b"", np.uint8)
 
 
 class Store:
-    def __init__(self, keys_path: str, entries_path: str, most_bytes: int | None) -> None:
+    def __init__(self, keys_path: Path, entries_path: Path, most_bytes: int | None) -> None:
         self.growing = True
         self._most_bytes = most_bytes
         self._lock = threading.Lock()
         try:
             self._keys, self._entries = self._open(keys_path, "a+"), self._open(entries_path, "a+")
         except OSError:
-            if not os.path.isfile(keys_path):
+            if not keys_path.is_file():
                 raise
             self.growing = False  # a read-only index still serves the files that it knows
             self._keys, self._entries = self._open(keys_path, "r"), self._open(entries_path, "r")
         self._key_reader, self._unread = self._open(keys_path, "r"), b""
         self._table, self._count = np.zeros((1024, 2), np.int64), 0
-        self._mapped = np.frombuffer(b"", np.uint8)
+        self._mapped = _NOTHING
 
-    def _open(self, path: str, mode: str) -> io.FileIO:
+    def _open(self, path: Path, mode: str) -> io.FileIO:
         file = io.FileIO(path, mode)
         weakref.finalize(self, file.close).atexit = False
         return file
 
     def size(self) -> int:
-        return sum(os.fstat(file.fileno()).st_size for file in (self._keys, self._entries))
+        return _size(self._keys) + _size(self._entries)
 
     def count(self) -> int:
         with self._lock:
@@ -51,28 +54,35 @@ class Store:
     def find(self, keys: Array, places: Array) -> Array:
         """Fill `places`, with -1 for a key that has no entry, and return the bytes that they count in.
 
-        While every key is known this makes no system call, each of which would give up the GIL.
+        System calls are few, since each gives up the GIL: in memory, none while every key is known.
         """
         with self._lock:
             absent, furthest = kernels.table.find(self._table, keys, places)
             if absent and self._read_keys():
                 _, furthest = kernels.table.find(self._table, keys, places)
-            if furthest >= len(self._mapped):
+            # Touching a map beyond the end of its file would kill the process, and anyone may cut a folder's.
+            shrunk = self._most_bytes is None and _size(self._entries) < len(self._mapped)
+            if shrunk or furthest >= len(self._mapped):
                 self._map()
             return self._mapped
 
     def add(self, keys: Array, places: Array, entries: Array) -> None:
         """Append entries, and then their keys. `places` count in `entries`."""
         with self._lock:
-            if self._most_bytes and self.size() + entries.nbytes + _PAIR * len(keys) > self._most_bytes:
-                self.growing = False
+            if self._most_bytes and self.growing:
+                needed = _size(self._entries) + entries.nbytes + _PAIR * (self._count + len(keys))
+                self.growing = needed <= self._most_bytes
             if not self.growing:
                 return
             try:
                 pairs = np.empty((len(keys), 2), np.int64)
-                pairs[:, 0], pairs[:, 1] = keys, places + _append(self._entries, entries.data.cast("B"))
-                if torn := _append(self._keys, pairs.tobytes()) % _PAIR:  # an earlier writer was cut short
-                    _append(self._keys, bytes(_PAIR - torn) + pairs.tobytes())
+                _append(self._entries, entries.data)
+                start = self._entries.tell() - entries.nbytes  # which depends on the other writers
+                pairs[:, 0], pairs[:, 1] = keys, start + places
+                padding = bytes(-len(self._unread) % _PAIR)  # after a writer that was cut short
+                _append(self._keys, padding + pairs.tobytes())
+                if padding:
+                    self._read_keys()
             except OSError as error:
                 self.growing = False
                 warnings.warn(
@@ -85,11 +95,17 @@ class Store:
 
     def _read_keys(self) -> bool:
         """Take in what was added since the last time, and say if there was any."""
-        content = self._unread + self._key_reader.readall()
-        pairs = np.frombuffer(content, np.int64, len(content) // _PAIR * 2).reshape(-1, 2)
-        self._unread = content[pairs.nbytes :]
-        self._remember(pairs)
-        return len(pairs) > 0
+        found = False
+        while True:
+            piece = self._key_reader.read(_PIECE)
+            content = self._unread + piece
+            pairs = np.frombuffer(content, np.int64, len(content) // _PAIR * 2).reshape(-1, 2)
+            self._unread = content[pairs.nbytes :]
+            if len(pairs):
+                self._remember(pairs)
+                found = True
+            if len(piece) < _PIECE:
+                return found
 
     def _remember(self, pairs: Array) -> None:
         needed = (self._count + len(pairs)) * 4 // 3 + 1
@@ -103,12 +119,15 @@ class Store:
         try:
             content = mmap.mmap(self._entries.fileno(), 0, access=mmap.ACCESS_READ)
         except (ValueError, OSError):  # it is empty, or cannot be mapped: its entries count as damaged
-            return
-        self._mapped = np.frombuffer(content, np.uint8)
+            self._mapped = _NOTHING
+        else:
+            self._mapped = np.frombuffer(content, np.uint8)
 
 
-def _append(file: io.FileIO, content: bytes | memoryview) -> int:
-    """Returns where the content landed, which depends on the other writers."""
+def _size(file: io.FileIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _append(file: io.FileIO, content: bytes | memoryview) -> None:
     if file.write(content) != len(content):
         raise OSError("the disk is full")
-    return file.tell() - len(content)
