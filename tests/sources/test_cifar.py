@@ -351,7 +351,8 @@ def test_memory_at_full_size(tmp_path, form):
     code = """
         import re, sys
         from feedline import cifar10, load_cifar10
-        memory = lambda field: int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+        status = lambda: open("/proc/self/status").read()
+        memory = lambda field: int(re.search(field + r":\\s*(\\d+)", status())[1]) * 1024
         before = memory("VmRSS")
         assert len(load_cifar10(sys.argv[1]).train_images) == 50_000
         peak = memory("VmHWM")

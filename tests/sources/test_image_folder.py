@@ -173,7 +173,7 @@ def test_image_files_keep_their_order(tmp_path):
         fl.image_files(paths)[1]
 
 
-@pytest.mark.parametrize("paths", ["folder", {"a.jpg"}, ["a.jpg", float("nan")], 3, []])
+@pytest.mark.parametrize("paths", ["folder", {"a.jpg"}, ["a.jpg", float("nan")], 3, [], ["a\0b"]])
 def test_image_files_refuses(paths):
-    with pytest.raises(ValueError if paths == [] else TypeError, match="paths"):
+    with pytest.raises(ValueError if paths in ([], ["a\0b"]) else TypeError, match="paths"):
         fl.image_files(paths)

@@ -47,6 +47,7 @@ SAVED = {
     "label first": "class,file name\ndog,2\ncafé,0\ndog,1",
     "pandas' index": ",id,kind\n0,2,dog\n1,0,café\n2,1,dog",
     "more columns": "id,image_id,fold,label\n0,2,1,dog\n1,0,0,café\n2,1,0,dog",
+    "fixed width": CLEAN.replace("0.jpg", "0.jpg\0"),
     "two joined": CLEAN.replace("1.PNG", "id,label\n1.PNG"),
 }
 
@@ -68,6 +69,18 @@ def test_classes_decide_the_labels(read):
     assert read("2,a\n0,A\n1,7")[1:] == ([2, 1, 0], ["7", "A", "a"])
     with pytest.raises(fl.DataError, match="line 3 has the label 'café', which is not in classes"):
         read(CLEAN, classes=["dog"])
+
+
+def test_an_accent_is_the_same_in_either_form(read):
+    assert read("2,é\n0,e\u0301\n1,x")[1:] == ([1, 1, 0], ["x", "é"])
+
+
+def test_a_heading_is_not_taken_for_an_image(read):
+    assert read("image,label\nimage,a\nb,c", ["image.jpg", "b.jpg"]) == (
+        ["image.jpg", "b.jpg"],
+        [0, 1],
+        ["a", "c"],
+    )
 
 
 def test_images_at_any_depth(read):

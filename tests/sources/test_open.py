@@ -104,6 +104,11 @@ def test_a_folder_of_splits_has_the_training_classes(tmp_path):
         fl.open(tmp_path, "test")
 
 
+def test_splits_that_were_unzipped_into_folders_of_their_names(tmp_path):
+    fill(tmp_path, "seg_train/seg_train/a/1.png", "seg_train/seg_train/b/1.png", "seg_test/seg_test/b/1.png")
+    assert (fl.open(tmp_path, "test").classes, fl.open(tmp_path, "test")[0]["label"]) == (["a", "b"], 1)
+
+
 def test_a_folder_without_splits_is_no_test_set(tmp_path):
     assert survey(fill(tmp_path, "a/1.png")) == ("image folder", ())
     assert fl.open(tmp_path) == fl.open(tmp_path, "train") == fl.image_folder(tmp_path)

@@ -11,7 +11,7 @@ from feedline.cli.console import out
 
 def download(
     name: Annotated[str, typer.Argument(metavar="NAME", help="cifar10, cifar100, mnist or fashion_mnist.")],
-    folder: Annotated[Path, typer.Argument(metavar="[FOLDER]", help="Where to put it.")] = Path("data"),
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to put it.")] = Path("data"),
     split: Annotated[str, typer.Option(help="train, test or all.")] = "all",
 ) -> None:
     """Download a dataset, unless it is there already. An interrupted download goes on where it stopped.

@@ -45,7 +45,7 @@ def rows(text: str, separator: str) -> Iterator[Row]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
-            cells = [cell.strip() for cell in record]
+            cells = [cell.rstrip("\0").strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:

@@ -48,7 +48,7 @@ def contents(folder: Path) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    return name[0] == "." or name == "__MACOSX"
+    return name[0] == "." or name in ("__MACOSX", "lost+found")
 
 
 def levels(top: Path) -> Iterator[list[Path]]:
@@ -80,7 +80,7 @@ def _searched(folder: Path, most_images: float) -> tuple[list[Path], list[Path]]
 
 
 @contextmanager
-def naming(path: PurePath) -> Iterator[None]:
+def naming(path: PurePath | str) -> Iterator[None]:
     """Put the file's name before the cause that a format gives."""
     try:
         yield

@@ -31,4 +31,6 @@ def image_files(paths: Iterable[PathLike], *, decode: bool = True) -> Dataset:
 def _text(row: int, path: PathLike) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"paths[{row}] must be a str or a Path, not {path!r:.80}")
-    return str(os.fsdecode(path))
+    if "\0" in (text := str(os.fsdecode(path))):
+        raise ValueError(f"paths[{row}] has a NUL in it, so it is not a path: {path!r:.80}")
+    return text

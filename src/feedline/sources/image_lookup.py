@@ -6,7 +6,6 @@ import re
 import unicodedata
 from bisect import bisect_left
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +44,9 @@ class Lookup:
     """Sorted hashes of the spellings that turn out to be needed. A dict would take ten times the memory."""
 
     def __init__(self, top: Path, images: Names) -> None:
-        self._images, self._top = images, top.resolve().as_posix().lower().split("/")
+        self._images, self._top = images, Path(os.path.normpath(top)).name.lower()
         self._top_as_given = f"{top.as_posix()}/"
-        self._index = cache(self._new_index)
+        self._indexes: dict[Callable[[str], str], tuple[memoryview, memoryview]] = {}
 
     def rows(self, cell: str) -> list[int]:
         """The images that fit best. More than one means that the cell is ambiguous."""
@@ -60,14 +59,16 @@ class Lookup:
     def _from_above(self, parts: list[str]) -> list[int]:
         """A path that starts outside the folder, perhaps on another machine, and passes through it."""
         for place, part in enumerate(parts[:-1], 1):
-            if part.lower() == self._top[-1] and (rows := self._matches("/".join(parts[place:]))):
+            if part.lower() == self._top and (rows := self._matches("/".join(parts[place:]))):
                 return rows
         return []
 
     def _matches(self, name: str) -> list[int]:
         loose, has_extension = _loose(name), name.lower().endswith(IMAGE_EXTENSIONS)
         for spelling in _SPELLINGS if has_extension else _SPELLINGS[1::2]:
-            hashes, order = self._index(spelling)
+            if spelling not in self._indexes:
+                self._indexes[spelling] = self._new_index(spelling)
+            hashes, order = self._indexes[spelling]
             place, spelled = bisect_left(hashes, hash(loose)), {}
             while place < len(hashes) and hashes[place] == hash(loose):
                 spelled[order[place]] = spelling(self._images[order[place]])

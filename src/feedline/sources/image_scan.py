@@ -17,7 +17,7 @@ SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _SPLIT_NAME = re.compile(rf"(.*[-_ ])?({'|'.join(SPLIT_WORDS)})([-_ ].*|set|\d+)?")
-_EXAMPLES = 3
+_EXAMPLES, _RUN = 3, 4096
 
 
 @dataclass
@@ -64,14 +64,12 @@ class Scan:
         """The images and folders directly in `top`, sorted."""
 
     def below(self, start: Folder) -> Iterator[str]:
-        """The images at any depth in one of `folders`."""
+        """The images at any depth in one of `folders`, as runs for `Names`."""
         found = [
-            (folder.name.replace(os.sep, "/"), folder.prefix, _packed(images))
+            (folder.name.replace(os.sep, "/"), _runs(folder.prefix, images))
             for folder, images in self._walk(start)
         ]
-        for _, prefix, pieces in sorted(found):
-            for piece in pieces:
-                yield from map(prefix.__add__, piece.split("\0"))
+        return (run for _, runs in sorted(found) for run in runs)
 
     def has_images(self, folder: Folder) -> bool:
         return any(images for _, images in self._walk(folder))
@@ -98,16 +96,17 @@ class Scan:
         with os.scandir(os.path.join(self.top, folder.prefix)) as entries:
             for entry in entries:
                 name = entry.name
-                if is_hidden(name):
-                    continue
                 try:
                     is_file = entry.is_file()
-                    is_folder = not is_file and entry.is_dir()
+                    if is_file and name[0] != "." and name.lower().endswith(IMAGE_EXTENSIONS):
+                        images.append(name)
+                        continue
+                    is_folder = entry.is_dir()
                 except OSError:  # a link to itself
                     is_file = is_folder = False
-                if is_file and name.lower().endswith(IMAGE_EXTENSIONS):
-                    images.append(name)
-                elif is_folder:
+                if is_hidden(name):
+                    continue
+                if is_folder:
                     folders += self._entered(entry, folder)
                 elif entry.path != self._ignored:
                     reason = (
@@ -139,9 +138,9 @@ def split_folders(names: list[str]) -> dict[str, str]:
     return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
-def _packed(names: list[str]) -> list[str]:
-    """Names joined into a few strings, which take a third of the memory."""
-    return ["\0".join(names[start : start + 4096]) for start in range(0, len(names), 4096)]
+def _runs(prefix: str, names: list[str]) -> list[str]:
+    """Paths joined by NULs, which takes a third of the memory and no Python for each."""
+    return [prefix + f"\0{prefix}".join(names[at : at + _RUN]) for at in range(0, len(names), _RUN)]
 
 
 def _resolved(path: str | Path) -> str:

@@ -38,6 +38,9 @@ def opened(path: PathLike, split: str | None) -> Dataset:
     if wanted[0] not in folders:
         found = f"It has the splits {listing(folders)}" if folders else "It has no splits, so pass none"
         raise FileNotFoundError(f"Looked for a folder for the split {wanted[0]!r} in {top}. {found}.")
+    for each, name in folders.items():
+        if _folders(top / name) == [name]:  # as unzipping leaves it: train/train/cat
+            folders[each] = os.path.join(name, name)
     training = Scan(top / next(iter(folders.values())))
     is_labelled = any(map(training.has_images, training.folders))
     classes = [folder.name for folder in training.folders] if is_labelled else None

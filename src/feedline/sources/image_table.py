@@ -4,7 +4,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, islice, pairwise
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,29 +17,33 @@ from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Table
 from feedline.sources.files import stamp
 
+_CHUNK = 1 << 18
+
 
 class Names:
-    """File names end to end in one buffer. As `str` objects, a million would take 60 MB more."""
+    """File names in one buffer, each ended by a NUL. As `str` objects, a million would take 60 MB more."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._text = bytearray()
-        self._bounds = array("q", [0])
+        self._starts = array("q", [0])
         self.extend(names)
 
-    def extend(self, names: Iterable[str]) -> None:
-        rest = iter(names)
-        while encoded := [name.encode("utf-8", "surrogatepass") for name in islice(rest, 4096)]:
-            self._bounds.extend(accumulate(map(len, encoded), initial=self._bounds.pop()))
-            self._text += b"".join(encoded)
+    def extend(self, runs: Iterable[str]) -> None:
+        """Each run is a name, or several joined by NULs."""
+        for run in runs:
+            self._text += f"{run}\0".encode("utf-8", "surrogatepass")
+        for start in range(self._starts[-1], len(self._text), _CHUNK):
+            ends = np.flatnonzero(np.frombuffer(self._text[start : start + _CHUNK], np.uint8) == 0)
+            self._starts.frombytes((ends + start + 1).astype(np.int64).tobytes())
 
     def __len__(self) -> int:
-        return len(self._bounds) - 1
+        return len(self._starts) - 1
 
     def __getitem__(self, row: int) -> str:
-        return self._text[self._bounds[row] : self._bounds[row + 1]].decode("utf-8", "surrogatepass")
+        return self._text[self._starts[row] : self._starts[row + 1] - 1].decode("utf-8", "surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        return (self._text[a:b].decode("utf-8", "surrogatepass") for a, b in pairwise(self._bounds))
+        return (self._text[a : b - 1].decode("utf-8", "surrogatepass") for a, b in pairwise(self._starts))
 
 
 class ImageTable(Table):

@@ -11,7 +11,7 @@ from feedline.formats.sheet import Row
 from feedline.sources.files import IMAGE_EXTENSIONS
 from feedline.sources.image_lookup import Lookup
 
-_ROWS_LOOKED_AT = 200
+_ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
 # Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
 _FILE = (r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode")
 _LABEL = (
@@ -50,7 +50,10 @@ def _hits(rows: list[Row], lookup: Lookup) -> dict[int, dict[str, int]]:
     """For each column, the cells that name an image, and the first row of each."""
     hits: dict[int, dict[str, int]] = {}
     for number, row in enumerate(rows):
-        for column, cell in enumerate(row.cells[:50]):
+        words = [_word(cell) for cell in row.cells[:_COLUMNS_LOOKED_AT] if not _is_file_name(cell)]
+        if not hits and all(any(_rank(word, kind) < 2 for word in words) for kind in (_FILE, _LABEL)):
+            continue  # headings, even if there is an image.jpg
+        for column, cell in enumerate(row.cells[:_COLUMNS_LOOKED_AT]):
             if cell and len(row.cells) > 1 and lookup.rows(cell):
                 hits.setdefault(column, {}).setdefault(cell, number)
     return hits

@@ -25,7 +25,7 @@ def read_labels(
     path: Path, top: Path, images: Names, classes: Sequence[str] | None
 ) -> tuple[Array, Array, Sequence[str]]:
     """For each row of the table, its place in `images` and its label; and the classes."""
-    places, codes = array("q"), array("q")
+    places, codes = array("i"), array("i")
     code_of: dict[str, int] = {}
     lines: dict[str, int] = {}
     with naming(path):
@@ -35,7 +35,7 @@ def read_labels(
             lines.setdefault(label, line)
         classes = _classes(lines) if classes is None else classes
         labels = _labels(lines, classes)
-    return np.frombuffer(places, np.int64), labels[np.frombuffer(codes, np.int64)], classes
+    return np.frombuffer(places, np.intc), labels[np.frombuffer(codes, np.intc)], classes
 
 
 def _entries(text: str, top: Path, images: Names) -> Iterator[tuple[int, int, str]]:
@@ -77,12 +77,13 @@ def _classes(lines: dict[str, int]) -> list[str]:
         )
     spellings: dict[str, str] = {}
     for label, line in lines.items():
-        if (other := spellings.setdefault(_loose(label), label)) != label:
+        other = spellings.setdefault(_loose(label), label)
+        if unicodedata.normalize("NFC", other) != unicodedata.normalize("NFC", label):
             raise DataError(
                 f"line {line:,} has the label {label!r}, and line {lines[other]:,} has {other!r}. "
                 f"Spell them alike, or list the classes that there are in classes="
             )
-    return sorted(lines)
+    return sorted(spellings.values())
 
 
 def _labels(lines: dict[str, int], classes: Sequence[str]) -> Array:
@@ -107,7 +108,7 @@ def _loose(label: str) -> str:
     """What is left after the slips of typing. Single letters keep their case, as in sets of handwriting."""
     if (number := _whole(label)) is not None:
         return str(number)
-    text = " ".join(unicodedata.normalize("NFKC", label).rstrip(".\0").split())
+    text = " ".join(unicodedata.normalize("NFKC", label).rstrip(".").split())
     return text.casefold() if len(text) > 1 else text or label
 
 

@@ -98,8 +98,6 @@ def open(path: PathLike, split: str | None = None) -> Dataset:
     if split is not None:
         split = SPLIT_WORDS.get(split, split) if isinstance(split, str) else split
         checks.one_of("split", split, ("train", "val", "test", "all"))
-    if remote.is_url_or_pattern(path) and not hasattr(open_shards, "source_of"):
-        return open_shards.opened(path, "validation" if split == "val" else split)
     return _format_of(path).opened(path, split)
 
 
