@@ -40,7 +40,7 @@ def _three(pixels: Any, at: int) -> np.int64:
 def blur(
     out: int, plane: int, height: int, width: int, sigma: float, across: int, down: int, scratch: int
 ) -> None:
-    """A Gaussian with radii under the sides, which reflect. `scratch` holds 4 * width + height + 64 floats."""
+    """A Gaussian that reflects, with radii under the sides. `scratch` is 4 * width + height + 64 floats."""
     row_weights, column_weights = scratch, scratch + 4 * width
     across, down = _gaussian(row_weights, sigma, across), _gaussian(column_weights, sigma, down)
     row = (column_weights + 4 * (height + width) + 63) & -64

@@ -1,6 +1,7 @@
 """Mixing the images of a batch, and the random shares that mixtures are made with."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ def fill_dirichlet(shares: Array, seeds: Array, alpha: float) -> None:
 
 
 @helper
-def _log_gamma(stream: int, alpha: float) -> float:
+def _log_gamma(stream: Any, alpha: float) -> float:
     """The logarithm of a Gamma(alpha) number, which would itself underflow for a small alpha.
 
     Marsaglia and Tsang's method gives Gamma(alpha + 1), and a power of a uniform number takes the 1 off.

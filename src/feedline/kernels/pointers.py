@@ -9,8 +9,20 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
+from numba.core import cgutils
 
 from feedline.kernels.simd import instruction
+
+
+@instruction
+def copy_run(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """`count` bytes from one address to another, which do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), emit
 
 
 def _pointer_to(dtype: type[np.generic]) -> Callable[..., Any]:

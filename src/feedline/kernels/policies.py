@@ -11,7 +11,7 @@ from feedline.kernels.jit import brief, helper
 def write(
     edits: Array, kinds: Array, amounts: Array, filters: Array, fill: Array, heights: Array, widths: Array
 ) -> None:
-    """One edit for each sample, over zeros. `filters` and the sides have one number for all, or one for each."""
+    """Fill in a blank edit for each sample. Filters and sides are one for all, or one for each."""
     for sample in range(len(edits)):
         edit, kind, amount = edits[sample], kinds[sample], amounts[sample]
         edit["kind"], edit["amount"] = kind if kind < Kind.ROTATE else Kind.WARP.value, amount

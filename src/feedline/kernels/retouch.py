@@ -14,7 +14,7 @@ from feedline.kernels.convolve import blur, sharpen
 from feedline.kernels.edits import Kind
 from feedline.kernels.jit import brief, helper, kernel
 from feedline.kernels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
-from feedline.kernels.pointers import bytes_at, floats_at
+from feedline.kernels.pointers import bytes_at, copy_run, floats_at
 from feedline.kernels.simd import address_of
 from feedline.kernels.warp import warp
 
@@ -101,7 +101,8 @@ def _write(target: Any, tile: int, stride: int, channels: int) -> None:
         for at in range(area):
             pixels[3 * at], pixels[3 * at + 1], pixels[3 * at + 2] = reds[at], greens[at], blues[at]
     else:
-        copy_block(tile, stride, np.int64(1), out, area, channels, area)
+        for channel in range(channels):
+            copy_run(out + channel * area, tile + channel * stride, area)
 
 
 @helper
@@ -127,7 +128,7 @@ def _recolour(
 def _convolve(
     out: int, tile: int, stride: int, channels: int, size: tuple[int, int], edit: Any, scratch: int
 ) -> None:
-    across, down = np.int64(edit["radius"][0]), np.int64(edit["radius"][1])
+    across, down = edit["radius"]
     for channel in range(channels):
         plane, result = tile + channel * stride, out + channel * stride
         if edit["kind"] == Kind.BLUR:

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from feedline.kernels.blocks import copy_block
 from feedline.kernels.colour import level, planes_at
 from feedline.kernels.edits import BILINEAR, NEAREST
 from feedline.kernels.jit import helper, inlined
-from feedline.kernels.pointers import bytes_at, doubles_at, floats_at, ints_at
+from feedline.kernels.pointers import bytes_at, copy_run, doubles_at, floats_at, ints_at
 from feedline.kernels.simd import load_byte, loader, set_bytes, store
 
 Size = tuple[int, int]
@@ -30,8 +29,8 @@ def warp(
     across, down = doubles_at(scratch), doubles_at(scratch + 24 * wide)
     rest, rimmed = scratch + 24 * (wide + tall), scratch + 64 * (wide + tall)
     offsets, fractions, words = ints_at(rest), floats_at(rest + 4 * wide), ints_at(rest + 12 * wide)
-    _tabulate(across, wide, edit, np.int64(0))
-    _tabulate(down, tall, edit, np.int64(1))
+    for axis in range(2):
+        _tabulate(down if axis else across, tall if axis else wide, edit, axis)
     matrix, rim = edit["matrix"], 0 if edit["filter"] == NEAREST else 4
     projective = matrix[6] != 0 or matrix[7] != 0
     row_step, plane_step = width + 4, (height + 8) * (width + 4)
@@ -116,7 +115,7 @@ def _slide(row: int, wide: int, plane: int, size: Size, x: float, y: float) -> N
         left = math.floor(x)
         first, beyond = max(-left, 0), min(width - left, wide)
         source = plane + int(y) * width + left + first
-        copy_block(source, width, np.int64(1), row + first, wide, np.int64(1), beyond - first)
+        copy_run(row + first, source, beyond - first)
 
 
 @inlined
@@ -135,11 +134,9 @@ def _add_rim(rimmed: int, plane: int, size: Size, fill: np.uint8) -> None:
     height, width = size
     for y in range(height + 4):
         row = bytes_at(rimmed + y * (width + 4))
-        source = bytes_at(plane + min(max(y - 2, 0), height - 1) * width)
-        for x in range(width):
-            row[x + 2] = source[x]
-        row[0] = row[1] = source[0]
-        row[width + 2] = row[width + 3] = source[width - 1]
+        copy_run(rimmed + y * (width + 4) + 2, plane + min(max(y - 2, 0), height - 1) * width, width)
+        row[0] = row[1] = row[2]
+        row[width + 2] = row[width + 3] = row[width + 1]
     for y in range(height + 4, height + 8):
         store(rimmed + y * (width + 4), np.uint32(fill * 0x01010101))
 

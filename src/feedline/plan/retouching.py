@@ -16,7 +16,7 @@ from feedline.plan.fused import _frame_of as frame_of
 from feedline.plan.source import Options
 from feedline.plan.views import ViewFrame
 from feedline.transforms.image import as_hwc
-from feedline.transforms.retouch import Retouch, run_edits, views_of
+from feedline.transforms.retouch import Retouch, batch_shape, run_edits, views_of
 from feedline.transforms.stage import Stage, Step, run_chain
 from feedline.transforms.vectorised import VectorisedStep
 
@@ -63,7 +63,7 @@ class RetouchStage(Stage):
             )
         channels = image_axes(spec)[2] or 1
         if isinstance(frame.height, int):
-            out = samples.buffers.empty((len(samples), *map(int, spec.shape)), np.uint8)
+            out = samples.buffers.empty(batch_shape(len(samples), spec), np.uint8)
             run_edits(views_of(as_hwc(out, spec)), frame.views, channels, edits)
             return [Column(out, spec.layout, owned=True)]
         assert isinstance(column.values, list)

@@ -1,4 +1,4 @@
-"""Edits on images of floats, in plain NumPy. Colours follow torchvision's tensors, and warps follow Pillow."""
+"""Edits on images of floats, in plain NumPy. Colours follow torchvision's tensors, and warps Pillow."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from feedline.core.errors import RowError
 from feedline.core.spec import Array
 from feedline.kernels.edits import BILINEAR, NEAREST, Kind
 
-_SLACK = 1e-3  # beyond 0 and 1, for the rounding of earlier steps
+_SLACK = 0.25  # beyond 0 and 1: a bicubic step overshoots by less, and normalised pixels by far more
 
 
 def edited(image: Array, edits: Array, size: tuple[int, ...], row: int) -> Array:
@@ -83,7 +83,7 @@ def _blurred(image: Array, sigma: float, radii: Array) -> Array:
         weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
         padded = np.pad(image.swapaxes(0, 1), ((radius, radius), (0, 0), (0, 0)), "reflect")
         length, shares = image.shape[1], (weights / weights.sum()).tolist()
-        image = sum(share * padded[tap : tap + length] for tap, share in enumerate(shares))
+        image = np.asarray(sum(share * padded[tap : tap + length] for tap, share in enumerate(shares)))
     return image
 
 

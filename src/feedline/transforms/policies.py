@@ -19,7 +19,7 @@ from feedline.transforms.interpolation import Interpolation
 from feedline.transforms.learned import POLICIES
 from feedline.transforms.magnitudes import Menu, menu_of
 from feedline.transforms.names import built_in
-from feedline.transforms.retouch import Fill, Resampling, fill_of
+from feedline.transforms.retouch import Fill, Warping, fill_of
 from feedline.transforms.shares import Alpha, dirichlet
 
 MOST_OPERATIONS = 100
@@ -27,7 +27,7 @@ MOST_OPERATIONS = 100
 Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
 
 
-class Policy(Resampling):
+class Policy(Warping):
     _takes_floats = False
 
     def _put(self, edits: Array, chosen: Menu, draws: Draws, height: Lengths, width: Lengths) -> None:
@@ -45,7 +45,7 @@ def _any_of(menu: Menu, draws: Draws) -> Menu:
 
 @built_in
 class RandAugment(Policy):
-    """Apply `num_ops` of 14 operations, drawn with replacement, all at one `magnitude` and with random signs."""
+    """Apply `num_ops` of 14 operations, drawn with replacement, at one `magnitude` with random signs."""
 
     num_ops: Annotated[
         int, Field(ge=0, le=MOST_OPERATIONS), meaning(f"an int from 0 to {MOST_OPERATIONS}")
@@ -59,7 +59,7 @@ class RandAugment(Policy):
         super()._check()
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(
-                f"RandAugment: magnitude must be under num_magnitude_bins, which is {self.num_magnitude_bins}, "
+                f"RandAugment: magnitude must be under num_magnitude_bins ({self.num_magnitude_bins}), "
                 f"not {self.magnitude}"
             )
 
@@ -116,7 +116,7 @@ class AutoAugment(Policy):
 
     @functools.cached_property
     def _menus(self) -> list[tuple[Menu, Array]]:
-        """For the first and the second operation: every sub-policy's with either sign, and its probability."""
+        """For the first operation and the second: each sub-policy's with either sign, and its chance."""
         space, menus = magnitudes.standard(10) | {Kind.INVERT: np.zeros((1, 2))}, []
         for operations in zip(
             *(line.split(",") for line in POLICIES[self.policy].strip().splitlines()), strict=True
@@ -138,7 +138,7 @@ class AutoAugment(Policy):
 
 @built_in
 class AugMix(Policy):
-    """Mix the image with `mixture_width` chains of operations. A `chain_depth` of -1 draws 1 to 3 for each."""
+    """Mix the image with `mixture_width` chains of operations, of 1 to 3 each if `chain_depth` is -1."""
 
     severity: Annotated[int, Field(ge=1, le=10), meaning("an int from 1 to 10")] = 3
     mixture_width: Annotated[int, Field(ge=1, le=32), meaning("an int from 1 to 32")] = 3

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import field
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -60,12 +59,15 @@ class Retouch(Transform):
         """Fill in `_edit_count` rows of blank edits, with a column for each image."""
 
 
-class Resampling(Retouch):
+class Warping(Retouch):
     """It may warp. Each subclass has these two arguments in the place where torchvision has them."""
 
     if TYPE_CHECKING:
-        interpolation: str = field(init=False)
-        fill: Fill = field(init=False)
+
+        @property
+        def interpolation(self) -> str: ...
+        @property
+        def fill(self) -> Fill: ...
 
     def _check(self) -> None:
         if self.interpolation == "lanczos":
@@ -98,6 +100,11 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
 def fill_of(fill: float | Sequence[float] | None) -> Array:
     """As an edit holds it."""
     return np.full(3, fill or 0, np.float64)
+
+
+def batch_shape(count: int, spec: Spec) -> tuple[int, ...]:
+    """Of a spec that describes actual samples."""
+    return count, *(length or 0 for length in spec.shape)
 
 
 def retouch(out: Array, images: Array, edits: Array) -> None:

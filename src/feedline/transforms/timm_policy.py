@@ -52,7 +52,8 @@ def _parsed(text: str) -> _Config:
     for section in sections:
         if not (match := _SECTION.fullmatch(section)):
             raise ValueError(
-                f"{section!r} is not tweights, nor m, n, mmax or inc with a whole number, nor p or mstd with a number"
+                f"{section!r} is none of the sections: m, n, mmax or inc with a whole number, "
+                "p or mstd with a number, and tweights"
             )
         key, number = (group for group in match.groups() if group is not None)
         given[key] = float(number or 1)
@@ -121,7 +122,7 @@ class TimmRandAugment(Policy):
 def _amounts(
     level: Array, sign: Array, height: Lengths, width: Lengths, increasing: bool
 ) -> dict[Kind, Array]:
-    """For each operation, at a `level` of 1 for magnitude 10. With `increasing`, all grow stronger with it."""
+    """For each operation. `level` is a tenth of the magnitude, and if `increasing` all grow with it."""
     bits, threshold = np.floor(level * 4), np.minimum(np.floor(level * 256), 256)
     factor = np.maximum(1 + sign * (level * 0.9), 0.1) if increasing else level * 1.8 + 0.1
     return {

@@ -15,7 +15,7 @@ from feedline.transforms.stage import Binder, Example, Specs, Step, infer_chain,
 
 @built_in
 class Views(Container):
-    """Run each list of steps on the same input, with draws of its own. Name the results in `output_columns`."""
+    """Run each list of steps on the same input, with its own draws. `output_columns` names the results."""
 
     def _check(self) -> None:
         views = [

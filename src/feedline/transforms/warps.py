@@ -9,13 +9,13 @@ from pydantic import Field
 from feedline.batch.draws import Draws
 from feedline.core.spec import Array, Spec, resized
 from feedline.kernels.edits import FILTERS, Kind
-from feedline.transforms.arguments import Fraction, Ratios, meaning
+from feedline.transforms.arguments import Fraction, meaning
 from feedline.transforms.frame import Lengths
 from feedline.transforms.image import as_hwc, size_of
 from feedline.transforms.interpolation import Interpolation
 from feedline.transforms.names import built_in
-from feedline.transforms.ranges import FromZero, Number, bounds, range_of
-from feedline.transforms.retouch import Fill, Resampling, fill_of, retouch
+from feedline.transforms.ranges import MOST, FromZero, Number, bounds, range_of
+from feedline.transforms.retouch import Fill, Warping, batch_shape, fill_of, require_grey_or_rgb, retouch
 
 _TWO = Field(min_length=2, max_length=2)
 Degrees: TypeAlias = Annotated[
@@ -25,10 +25,15 @@ Shear: TypeAlias = Annotated[
     FromZero | Annotated[Sequence[Number], *range_of(4)],
     meaning("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
 ]
+Scales: TypeAlias = Annotated[
+    Sequence[Annotated[float, Field(ge=1 / MOST, le=MOST)]],
+    *range_of(2),
+    meaning("(least, most), both from 1e-6 to 1e6"),
+]
 Centre: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
 
 
-class _Warp(Resampling):
+class _Warp(Warping):
     def _set(self, edits: Array, matrix: Sequence[Any]) -> None:
         edits["kind"], edits["filter"] = Kind.WARP, FILTERS.index(self.interpolation)
         edits["fill"] = fill_of(self.fill)
@@ -75,7 +80,8 @@ class RandomRotation(_Warp):
         for row in range(len(batch)):
             edit = drawn[:, row : row + 1].copy()
             grown = resized(spec, *self._grow(edit["matrix"][0, 0], *size_of(spec)))
-            out = np.empty((1, *map(int, grown.shape)), batch.dtype)
+            require_grey_or_rgb(grown, floats=True)
+            out = np.empty(batch_shape(1, grown), batch.dtype)
             retouch(as_hwc(out, spec), as_hwc(batch[row : row + 1], spec), edit)
             images.append(out[0])
         return images
@@ -99,7 +105,7 @@ class RandomAffine(_Warp):
 
     degrees: Degrees
     translate: Annotated[Sequence[Fraction], _TWO, meaning("(across, down), both from 0 to 1")] | None = None
-    scale: Ratios | None = None
+    scale: Scales | None = None
     shear: Shear | None = None
     interpolation: Interpolation = "nearest"
     fill: Fill = 0
@@ -143,10 +149,10 @@ class RandomPerspective(_Warp):
 
 
 def _to_rectangle(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
-    """The eight coefficients that take each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
+    """The coefficients that take each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
 
-    With corners and lines as homogeneous vectors, the new x is zero on the left side and the new y on the top.
-    The divisor is zero on the horizon, where opposite sides meet.
+    Corners and lines are homogeneous vectors. The new x is zero on the left side, the new y on the top, and
+    the divisor on the horizon, where opposite sides meet.
     """
     corners = np.stack([xs, ys, np.ones_like(xs)], axis=2)
     top_side, right_side, bottom_side, left_side = np.cross(corners, np.roll(corners, -1, axis=0))
