@@ -5,40 +5,34 @@ import zlib
 
 import numpy as np
 
+from feedline import kernels
 from feedline.core.errors import RowError
 from feedline.core.spec import Array
+from feedline.formats import huffman
 
 JPEG_QUALITY = 95  # as in MindSpore's converters
 
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
-_PNG_AVERAGE = 3
+_ZLIB_HEADER = b"\x78\x01"
 _LONGEST_JPEG_SIDE = 65_500
 
 
 def pngs(images: Array) -> list[bytes]:
-    """One filter for the whole batch, and no search for repeats, which photographs hardly have.
-
-    For small images that is several times quicker than Pillow, at nearly the same size.
-    """
+    """With no search for repeats, which photographs hardly have, and which takes most of zlib's time."""
     count, height, width, channels = images.shape
     if channels not in _PNG_COLOUR_TYPES or not height * width:
         raise RowError(0, f"PNG cannot hold {height}x{width} pixels of {channels} channels. Store it raw")
-    rows = images.reshape(count, height, width * channels)
-    around = np.zeros(rows.shape, np.uint16)
-    around[:, 1:] = rows[:, :-1]
-    around[..., channels:] += rows[..., :-channels]
-    around >>= 1
-    filtered = np.full((count, height, 1 + width * channels), _PNG_AVERAGE, np.uint8)
-    np.subtract(rows, around.astype(np.uint8), out=filtered[..., 1:])
+    rows = np.require(images, requirements="CW").reshape(count, height, width * channels)
+    filtered, (words, sizes) = np.empty((count, height, 1 + width * channels), np.uint8), huffman.codes()
+    out, lengths = np.empty((count, 2 * filtered[0].size + 512), np.uint8), np.empty(count, np.int64)
+    kernels.png.compress(out, lengths, filtered, rows, channels, words, sizes)
     description = struct.pack(">IIBB3x", width, height, 8, _PNG_COLOUR_TYPES[channels])
     start, end = b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", description), _chunk(b"IEND", b"")
-    return [b"".join((start, _chunk(b"IDAT", _deflated(image)), end)) for image in filtered]
-
-
-def _deflated(image: Array) -> bytes:
-    # zlib clears tables of these sizes for each image, which at their defaults costs as much as a small one.
-    compressor = zlib.compressobj(1, zlib.DEFLATED, wbits=9, memLevel=6, strategy=zlib.Z_RLE)
-    return compressor.compress(image.data) + compressor.flush()
+    streams = (
+        b"".join((_ZLIB_HEADER, block[:length].data, zlib.adler32(content.data).to_bytes(4, "big")))
+        for block, length, content in zip(out, lengths.tolist(), filtered, strict=True)
+    )
+    return [b"".join((start, _chunk(b"IDAT", stream), end)) for stream in streams]
 
 
 def _chunk(kind: bytes, content: bytes) -> bytes:

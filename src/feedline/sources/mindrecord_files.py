@@ -12,7 +12,7 @@ from feedline.core.errors import DataError, listing
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
 from feedline.sources import remote, shard_names
-from feedline.sources.files import naming
+from feedline.sources.files import SPLITS, naming
 from feedline.sources.remote import Paths, Shard
 
 USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
@@ -217,6 +217,6 @@ def _of_split(shards: list[Shard], split: str | None) -> list[Shard]:
     test = [shard for shard in shards if _stem(shard.name).endswith("_test")]
     stems = {_stem(_stem(shard.name).removesuffix("_test")) for shard in test}
     train = [shard for shard in shards if _stem(shard.name) in stems]
-    if not train or len(train) + len(test) != len(shards):
+    if not train or len(train) + len(test) != len(shards) or split not in (None, *SPLITS):
         return shard_names.of_split(shards, split)
     return test if split == "test" else train + test if split == "all" else train

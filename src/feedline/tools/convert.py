@@ -12,7 +12,6 @@ from feedline.plan.pipeline import Pipeline
 from feedline.sources import open as opening
 from feedline.sources.files import PathLike
 from feedline.sources.mindrecord import MindRecordTable
-from feedline.sources.remote import is_url_or_pattern
 from feedline.tools.converted import Converted, Form
 from feedline.tools.write_mindrecord import Output
 from feedline.transforms.resizing import Resize
@@ -32,7 +31,7 @@ def outputs_for(
     source: PathLike, name: str, split: str | None, size: Size | None, encoding: Encoding | None
 ) -> list[Output]:
     """By default every split of CIFAR and MNIST, and of anything else what `fl.open` gives."""
-    kind, present = ("", ()) if is_url_or_pattern(source) else opening.survey(source)
+    kind, present = opening.survey(source)
     if kind not in (*_CIFAR_LABELS, *_MNISTS):
         dataset = opening.open(source, split)
         pipeline, forms = _prepared(dataset, size, encoding)

@@ -13,6 +13,7 @@ from feedline.core.errors import RowError
 from feedline.core.spec import Spec
 from feedline.formats import encoders
 from feedline.plan.source import Options, Reader, Source
+from feedline.transforms.stage import Step
 
 Form: TypeAlias = Literal["as it is", "png", "jpeg", "int32", "file name", "row number"]
 
@@ -41,6 +42,12 @@ class Converted(Source):
     @property
     def runs_python(self) -> bool:
         return self._source.runs_python
+
+    def recipe(self) -> object:
+        return "converted", self._source.recipe(), tuple(self._fields.items())
+
+    def random_step(self) -> Step | None:
+        return self._source.random_step()
 
 
 @dataclass(frozen=True)

@@ -36,11 +36,10 @@ def write_shards(
     mean, largest = sum(map(sum, sizes)) // len(sizes) + 2 * PREFIX, max(map(max, sizes))
     cpus, shards = share_of_cpus(), len(blueprint.shard_names)
     workers = shards if executor == "ray" else min(shards, cpus)
+    threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
     while True:
         rows_at_once = min(_CHUNK_BYTES // max(mean, largest) + 1, _CHUNK_ROWS)
-        job = _Job(
-            source, sized(blueprint, mean, largest), folder, seed, rows_at_once, max(cpus // workers, 1)
-        )
+        job = _Job(source, sized(blueprint, mean, largest), folder, seed, rows_at_once, threads)
         try:
             return _run(job, executor, workers, advance)
         except Outgrown as error:  # rare, as pages leave ample room. All the shards must agree on their size
@@ -100,7 +99,7 @@ def _run(job: _Job, executor: Executor, workers: int, advance: Callable[[int], N
     for gauge in gauges:
         gauge.touch()
     reported = 0
-    with closing(runner(executor, job, workers)) as run:
+    with closing(runner(executor, job, workers, [job.folder])) as run:
         pool = ThreadPoolExecutor(workers, "feedline-shard")
         try:
             waiting = {pool.submit(run, shard) for shard in range(len(gauges))}
