@@ -7,6 +7,8 @@ import feedline as fl
 from feedline import transforms as T
 
 RECIPE = [T.RandomCrop((8, 6), padding=2), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
+# The environment of processes that form a group: gloo, on the CPU, on this machine alone.
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
 def pictures(count, height=9, width=7):

@@ -1,4 +1,4 @@
-"""Steps that run in torch give the CPU's draws and values. The same tests run on a GPU, where there is one."""
+"""Steps that run in torch give the CPU's draws and values. The tests also run on a GPU, if there is one."""
 
 import pickle
 import random

@@ -1,4 +1,4 @@
-"""The CUDA path's use of streams, events and pinned memory: on a model of CUDA, and on a GPU if there is one."""
+"""Streams, events and pinned memory: on a model of CUDA, and on a GPU if there is one."""
 
 import contextlib
 import threading

@@ -111,6 +111,13 @@ def test_s3(s3, tmp_path, form):
     assert_same(opens(f"s3://data/{form}").arrays(), opens(folder).arrays())
 
 
+def test_a_presigned_url(s3, tmp_path):
+    path = write_images(tmp_path / "a.parquet", range(200))
+    s3.put_object(Bucket="data", Key="signed/a.parquet", Body=path.read_bytes())
+    url = s3.generate_presigned_url("get_object", {"Bucket": "data", "Key": "signed/a.parquet"})
+    assert_same(fl.open(url)[199], fl.open(path)[199])
+
+
 @pytest.mark.parametrize("form", ["parquet", "mindrecord"])
 def test_only_shards_that_are_read_are_fetched_and_once(http, form):
     opens = write(http.folder, form)

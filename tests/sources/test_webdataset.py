@@ -57,7 +57,7 @@ def test_folders_globs_and_braces(folder, name, opens):
 
 def test_a_list_keeps_its_order_and_a_real_name_is_no_pattern(folder):
     odd = write_tar(folder / "[a]{1,2}.tar", tar_samples([5]))
-    assert keys(fl.webdataset([folder / "shard-9.tar", str(odd), f"file://{folder}/shard-8.tar"])) == [
+    assert keys(fl.webdataset([folder / "shard-9.tar", str(odd), (folder / "shard-8.tar").as_uri()])) == [
         18,
         19,
         5,

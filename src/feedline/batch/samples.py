@@ -50,6 +50,12 @@ class Samples:
             positions=take(self.positions, chosen),
         )
 
+    def part(self, start: int, stop: int) -> "Samples":
+        if stop - start == len(self):
+            return self
+        cut = slice(start, stop)
+        return replace(self, rows=self.rows[cut], indices=self.indices[cut], positions=self.positions[cut])
+
     def at(self, indices: Array) -> "Samples":
         """The same samples, as an inner source numbers them."""
         return replace(self, indices=indices)

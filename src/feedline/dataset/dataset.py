@@ -10,24 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.column import Column
-from feedline.batch.samples import Samples
 from feedline.core import checks
-from feedline.core.errors import DataError, SampleError, listing, suggestion
+from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
 from feedline.dataset.calls import Call
+from feedline.dataset.decoding import ready_for, with_decoding
+from feedline.dataset.inference import inferred_over
 from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
 from feedline.plan.arrays import ArraysTable
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.transforms.containers import Mappable, bind_all, listed
-from feedline.transforms.stage import Binder, Step, infer_chain
+from feedline.transforms.stage import Binder, Step
 
 Names = str | Sequence[str]
 
-_ROWS_TRIED_FOR_AN_EXAMPLE = 16
 _ROWS_AT_ONCE = 1024
 
 
@@ -105,14 +104,18 @@ class Dataset:
         )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         binder = Binder(",".join(inputs), self._step_counts.copy())
-        inferred = self._inferred(bind_all(steps, binder), inputs)
+        bound = bind_all(steps, binder)
+        base = ready_for(bound, self._pipeline, inputs)
+        inferred = inferred_over(base, bound, inputs)
         if len(inferred[-1].outputs) != len(outputs):
             raise DataError(
                 f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
                 f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
             )
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
-        return self._then(call, self._pipeline.mapped(inputs, inferred, outputs), binder.counts)
+        mapped = base.mapped(inputs, inferred, outputs)
+        slots = {**self._pipeline.slots, **{name: mapped.slots[name] for name in outputs}}
+        return self._then(call, Pipeline(mapped.source, mapped.nodes, slots), binder.counts)
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
         """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
@@ -226,25 +229,7 @@ class Dataset:
         return np.concatenate([program.batch(program.samples(part, part, seed=0))[name] for part in parts])
 
     def _inferred(self, steps: Sequence[Step], inputs: Sequence[str]) -> list[Step]:
-        specs = tuple(self._pipeline.columns[name] for name in inputs)
-        return infer_chain(steps, specs, functools.cache(lambda: self._example(inputs)))
-
-    def _example(self, names: Sequence[str]) -> tuple[list[Column], Samples]:
-        """The first row that can be read."""
-        program = Program(self._pipeline, names, Options(fuse=False))
-        failures = []
-        for index in range(min(len(self), _ROWS_TRIED_FOR_AN_EXAMPLE)):
-            samples = program.samples(np.array([index]), np.array([index]), seed=0)
-            try:
-                with samples.blaming():
-                    read = program.read(samples).values()
-                    loaded = [each if each.foreign else each.loaded(samples.buffers) for each in read]
-                return [Column(each.values, each.layout, foreign=each.foreign) for each in loaded], samples
-            except SampleError as error:
-                failures.append(error)
-        raise (
-            failures[0] if failures else DataError("A function cannot be mapped over a dataset with no rows")
-        )
+        return inferred_over(self._pipeline, steps, inputs)
 
 
 def dataset_of(
@@ -254,6 +239,10 @@ def dataset_of(
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
 ) -> Dataset:
-    """What a source function returns. `call` is its name and the arguments that would open the same again."""
+    """What a source function returns. `call` is its name and the arguments that would open the same again.
+
+    The columns in `decode` hold image files, which the dataset gives as pixels.
+    """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
+    pipeline = functools.reduce(with_decoding, decode, pipeline)
     return Dataset(pipeline, classes, [Call(*call)], Counter())

@@ -72,8 +72,8 @@ def _uploaded(pipeline: Pipeline, name: str, link: Link, workers: int) -> torch.
             for start, images in zip(starts, parts, strict=True):
                 if images.shape[1:] != first.shape[1:]:
                     raise DataError(
-                        f"resident=True stores images of one size, but {name!r} is {first.shape[1:]} in sample "
-                        f"0 and {images.shape[1:]} in sample {start}. Begin with T.Resize((height, width))"
+                        f"resident=True needs one size, but {name!r} is {first.shape[1:]} in sample 0 and "
+                        f"{images.shape[1:]} in sample {start}. Begin with T.Resize((height, width))"
                     )
                 store[start : start + len(images)] = link.send(images)
         finally:

@@ -17,6 +17,12 @@ _thirds, _thirds_reversed = shuffler(_THIRDS), shuffler(reversed(_THIRDS))
 
 
 @helper
+def is_quick(pixel_step: int) -> bool:
+    """Whether pixels this far apart are loaded as vectors."""
+    return abs(pixel_step) == 1 or abs(pixel_step) == 3
+
+
+@helper
 def _load_pixels(address: int, step: int) -> Any:
     """`LANES` pixels, `step` bytes apart. LLVM lifts the choice out of the caller's loops."""
     if step == 1:
@@ -33,7 +39,7 @@ def _load_pixels(address: int, step: int) -> Any:
 def copy_block(
     source: int, row_step: int, pixel_step: int, target: int, target_step: int, height: int, width: int
 ) -> None:
-    if width < LANES or (abs(pixel_step) != 1 and abs(pixel_step) != 3):
+    if width < LANES or not is_quick(pixel_step):
         for y in range(height):
             for x in range(width):
                 store(target + y * target_step + x, load_byte(source + y * row_step + x * pixel_step))

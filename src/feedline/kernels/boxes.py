@@ -77,3 +77,23 @@ def fill_noise(patch: Array, boxes: Array, sample: int) -> None:
         for y in range(patch.shape[1]):
             for x in range(patch.shape[2]):
                 patch[channel, y, x] = noise_at(boxes[sample], channel, y, x)
+
+
+@brief
+def draw_crops(
+    boxes: Array, streams: Array, heights: Array, widths: Array, scale: Range, ratio: Range, log_ratio: Range
+) -> None:
+    """RandomResizedCrop's boxes. If none fits, the largest one of an allowed shape, in the middle."""
+    for sample in range(len(boxes)):
+        box, stream = boxes[sample], streams[sample]
+        height, width = heights[sample if len(heights) > 1 else 0], widths[sample if len(widths) > 1 else 0]
+        box["noise"] = 0
+        for attempt in range(_ATTEMPTS):
+            box["width"], box["height"] = _sides(stream, attempt, height * width, scale, log_ratio)
+            if 0 < box["height"] <= height and 0 < box["width"] <= width:
+                _place(box, stream, height, width)
+                break
+        else:
+            box["height"] = max(round(width / ratio[0]), 1) if width / height < ratio[0] else height
+            box["width"] = max(round(height * ratio[1]), 1) if width / height > ratio[1] else width
+            box["top"], box["left"] = (height - box["height"]) // 2, (width - box["width"]) // 2

@@ -1,5 +1,6 @@
 """Several image steps as one pass over the pixels."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -7,27 +8,38 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Column
+from feedline.batch.files import Files
 from feedline.batch.gather import Gather, Stack
 from feedline.batch.samples import Samples
+from feedline.batch.spans import Spans
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.core.spec import Spec, image_axes, resized
+from feedline.formats.images import Pictures
+from feedline.formats.jpeg.index import SeekIndex
+from feedline.plan import encoded
+from feedline.plan.painter import Painter
 from feedline.plan.palette import Palette
-from feedline.plan.views import ViewFrame
+from feedline.plan.resampling import Resampling
+from feedline.plan.views import ViewFrame, windows_of
+from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.image import Erasing, Geometric, RandomGeometric, as_hwc
+from feedline.transforms.resizing import Resizing
 from feedline.transforms.stage import Stage, run_chain
 from feedline.transforms.vectorised import VectorisedStep
+
+_ALL = slice(None)
 
 
 @dataclass(frozen=True)
 class FusedStage(Stage):
     """Geometric steps edit views, the others become a `Palette`, and `kernels.window.paint` does the rest.
 
-    Input that the kernel cannot take goes through the steps one by one, which also words any error.
+    Input that the kernels cannot take goes through the steps one by one, which also words any error.
     """
 
     steps: tuple[VectorisedStep, ...]
     exact: bool
-    _palettes: dict[Spec, Palette | None] = field(default_factory=dict, compare=False)
+    _palettes: dict[Spec, Palette | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
@@ -35,64 +47,104 @@ class FusedStage(Stage):
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
         with samples.blaming(self.steps[0].place.title):
-            if not isinstance(column.values, Gather):
+            if not isinstance(column.values, Gather | Files | Spans):
                 column = column.loaded(samples.buffers)
-        frame, spec = _frame_of(column)
-        if not (frame and (palette := self._palette(spec))):
-            return run_chain(self.steps, [column], samples)
-        try:
-            self._move(frame, samples)
-        except RowError as error:
-            culprit = np.array([error.row])
-            run_chain(self.steps, [column.take(culprit)], samples.take(culprit))
-            raise
-        return [self._paint(frame, palette, samples)]
+            try:
+                fused = self._fused(column, samples)
+            except RowError as error:
+                culprit = np.array([error.row])
+                run_chain(self.steps, [column.take(culprit)], samples.take(culprit))
+                raise
+        return [fused] if fused else run_chain(self.steps, [column], samples)
 
-    def _palette(self, spec: Spec) -> Palette | None:
+    def _fused(self, column: Column, samples: Samples) -> Column | None:
+        frame, spec = _frame_of(column)
+        if not (frame and (painter := self._painter(spec, samples))):
+            return None
+        frame, resampling = self._moved(frame, samples)
+        _memory = resampling and resampling.run(_ALL, frame.views, image_axes(spec)[2] or 1, samples.buffers)
+        painter.add(frame, _ALL)
+        return painter.column()
+
+    def _painter(self, spec: Spec, samples: Samples) -> Painter | None:
         key = resized(spec, None, None)
         if key not in self._palettes:
             try:
                 self._palettes[key] = Palette.of(self.steps, key, self.exact)
             except DataError:
                 self._palettes[key] = None
-        return self._palettes[key]
+        palette = self._palettes[key]
+        return palette and Painter(palette, self._erasing, samples)
 
-    def _move(self, frame: ViewFrame, samples: Samples) -> None:
+    @functools.cached_property
+    def _erasing(self) -> list[VectorisedStep]:
+        return [step for step in self.steps if isinstance(step.op, Erasing)]
+
+    def _moved(self, frame: ViewFrame, samples: Samples) -> tuple[ViewFrame, Resampling | None]:
+        """The frame after every step. If there is a resize, it is virtual until that has run."""
+        resize = None
         for step in self.steps:
             if isinstance(op := step.op, RandomGeometric):
                 op._move(frame, op._draw(samples.draws(step.place.key), frame.height, frame.width))
             elif isinstance(op, Geometric):
                 op._move(frame, None)
+            elif isinstance(op, Resizing):
+                size = op._output_size(frame.height, frame.width)
+                if (boxes := op._boxes(samples.draws(step.place.key), frame.height, frame.width)) is not None:
+                    frame.crop(boxes["top"], boxes["left"], boxes["height"], boxes["width"])
+                source, frame = frame, ViewFrame.virtual(len(samples), *size)
+                resize = functools.partial(Resampling.of, source, size, frame, op._filter)
+        return frame, resize() if resize else None
 
-    def _paint(self, frame: ViewFrame, palette: Palette, samples: Samples) -> Column:
-        canvas = palette.canvas(frame.padding)
 
-        def paint(views: Array, height: int, width: int, samples: Samples) -> Array:
-            spec = resized(palette.spec, height, width)
-            out = samples.buffers.empty((len(views), *map(int, spec.shape)), spec.dtype)
-            erasing = [step for step in self.steps if isinstance(step.op, Erasing)]
-            boxes = np.empty((len(erasing), len(views)), kernels.boxes.BOX)
-            for row, step in zip(boxes, erasing, strict=True):
-                row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")
-            tile = np.empty((len(canvas.scale), height, width), np.uint8)
-            kernels.window.paint(
-                out.reshape(len(out), -1).view(canvas.table.dtype), views, boxes, canvas, tile
-            )
-            return out
+@dataclass(frozen=True)
+class DecodingStage(FusedStage):
+    """The same after a Decode, which is asked for just the window that the other steps keep."""
 
-        if isinstance(frame.height, int) and isinstance(frame.width, int):
-            return Column(
-                paint(frame.views, frame.height, frame.width, samples), palette.spec.layout, owned=True
-            )
-        images: list[Array | None] = [None] * len(samples)
-        sizes = np.stack(np.broadcast_arrays(frame.height, frame.width), axis=1)
-        for size in np.unique(sizes, axis=0):
-            rows = np.flatnonzero((sizes == size).all(axis=1))
-            for row, image in zip(
-                rows, paint(frame.views[rows], *size.tolist(), samples.take(rows)), strict=True
-            ):
-                images[row] = image
-        return Column(images, palette.spec.layout, owned=True)
+    decode: Decode
+    index: SeekIndex | None
+
+    def explain(self) -> list[str]:
+        return super().explain() + ([f"  {self.index.describe()}"] if self.index else [])
+
+    def _fused(self, column: Column, samples: Samples) -> Column | None:
+        if not isinstance(column.values, Files | Spans) and not _holds_bytes(column):
+            return None
+        if len(self.steps) == 1:
+            return self._whole(column, samples)
+        if not (painter := self._painter(self.steps[0].outputs[0], samples)):
+            return None
+        for first, spans in encoded.groups(column, samples.buffers):
+            with encoded.counting_from(first):
+                self._paint(self._pictures(spans), painter, samples.part(first, first + len(spans)))
+        return painter.column()
+
+    def _pictures(self, spans: Spans) -> Pictures:
+        return Pictures(spans, self.decode._decoding, self.index)
+
+    def _whole(self, column: Column, samples: Samples) -> Column:
+        images = []
+        for first, spans in encoded.groups(column, samples.buffers):
+            with encoded.counting_from(first):
+                images += (pictures := self._pictures(spans)).whole(samples.buffers)
+            samples.counts.update(pictures.counts)
+        return Column(images, "HWC", owned=True)
+
+    def _paint(self, pictures: Pictures, painter: Painter, samples: Samples) -> None:
+        decoded = ViewFrame.virtual(len(samples), pictures.heights, pictures.widths)
+        frame, resampling = self._moved(decoded, samples)
+        windows = windows_of(resampling.reads() if resampling else decoded.views)
+        for rows in encoded.runs(windows):
+            made, _pixels = pictures.decode(range(rows.start, rows.stop), windows[rows], samples.buffers)
+            kernels.virtual.rebase(decoded.views[rows], made, windows[rows])
+            channels = self.decode._decoding.channels
+            _resized = resampling and resampling.run(rows, frame.views, channels, samples.buffers)
+            painter.add(frame, rows)
+        samples.counts.update(pictures.counts)
+
+
+def _holds_bytes(column: Column) -> bool:
+    return isinstance(column.values, list) and all(column.spec(row) == ENCODED for row in range(len(column)))
 
 
 def _frame_of(column: Column) -> tuple[ViewFrame | None, Spec]:
@@ -103,11 +155,14 @@ def _frame_of(column: Column) -> tuple[ViewFrame | None, Spec]:
         spec = Spec(values.stack.dtype, values.stack.row_shape, column.layout)
         return (ViewFrame.of_gather(values, spec) if _is_pixels(spec) else None), spec
     assert isinstance(values, list)
-    specs = {column.spec(row) for row in range(len(values))}
-    spec = next(iter(specs))
-    if not all(map(_is_pixels, specs)) or len({resized(each, None, None) for each in specs}) > 1:
+    spec = column.spec()
+    kinds = {(getattr(image, "dtype", None), np.ndim(image)) for image in values}
+    if len(kinds) > 1 or not _is_pixels(spec):
         return None, spec
-    return ViewFrame.of_images([as_hwc(image[None], spec)[0] for image in values]), spec
+    images = [as_hwc(image[None], spec)[0] for image in values]
+    if len({image.shape[2] for image in images}) > 1 or not all(image.size for image in images):
+        return None, spec
+    return ViewFrame.of_images(images), spec
 
 
 def _is_pixels(spec: Spec) -> bool:

@@ -7,10 +7,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline.plan.fused import FusedStage
+from feedline.plan.fused import DecodingStage, FusedStage
 from feedline.plan.source import Options
+from feedline.transforms.decoding import ENCODED, Decode
+from feedline.transforms.geometry import RandomCrop
 from feedline.transforms.image import Erasing, Geometric, Pointwise
 from feedline.transforms.python import PythonRun, PythonStep
+from feedline.transforms.resizing import RandomResizedCrop, Resizing
 from feedline.transforms.routing import Branching
 from feedline.transforms.stage import Stage, Step
 from feedline.transforms.vectorised import VectorisedStep
@@ -44,22 +47,33 @@ def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
 
 def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """The longest run that one pass of the image kernel can do."""
-    first = steps[0].inputs[0]
-    if not options.fuse or first.dtype != np.uint8 or len(first.shape) not in (2, 3):
+    first, op = steps[0].inputs[0], getattr(steps[0], "op", None)
+    decode = op if isinstance(op, Decode) and first == ENCODED else None
+    if not options.fuse or not (decode or (first.dtype == np.uint8 and len(first.shape) in (2, 3))):
         return None
     run: list[VectorisedStep] = []
     for step in steps:
         if not (isinstance(step, VectorisedStep) and step.built_in and _can_follow(step, run)):
             break
         run.append(step)
-    return (FusedStage(tuple(run), options.exact or len(run) < len(steps)), len(run)) if run else None
+    if not run:
+        return None
+    exact = options.exact or len(run) < len(steps)
+    if not decode:
+        return FusedStage(tuple(run), exact), len(run)
+    crops = any(isinstance(step.op, RandomCrop | RandomResizedCrop) for step in run)
+    return DecodingStage(tuple(run), exact, decode, options.seek_index if crops else None), len(run)
 
 
 def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
-    """The kernel pads once, then converts, then erases. Other steps join if they commute into that order."""
+    """The kernels decode, resize, pad, convert and erase, in that order. Other steps join if they commute."""
     op, before = step.op, [earlier.op for earlier in run]
     if len(step.inputs) > 1:
         return False
+    if isinstance(op, Decode):
+        return not run and step.inputs[0] == ENCODED
+    if isinstance(op, Resizing):
+        return all(isinstance(earlier, Decode | Geometric) for earlier in before) and not any(map(_paddings, run))
     if isinstance(op, Geometric):
         if any(isinstance(earlier, Erasing) for earlier in before):
             return False

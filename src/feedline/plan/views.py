@@ -9,7 +9,7 @@ from feedline.batch.gather import Gather
 from feedline.core.errors import RowError
 from feedline.core.spec import Array, Spec
 from feedline.transforms.arguments import PaddingMode
-from feedline.transforms.frame import Lengths, Margins
+from feedline.transforms.frame import Lengths, Margins, each
 from feedline.transforms.image import size_of
 
 
@@ -38,6 +38,13 @@ class ViewFrame:
             else cls(views, views["height"].copy(), views["width"].copy())
         )
 
+    @classmethod
+    def virtual(cls, count: int, height: Lengths, width: Lengths) -> "ViewFrame":
+        """For images that are still to be made: see `kernels.virtual`."""
+        views = np.empty(count, kernels.views.VIEW)
+        kernels.virtual.begin(views, each(height), each(width))
+        return cls(views, height, width)
+
     def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
         assert self.padding is None
         left, top, right, bottom = margins
@@ -57,6 +64,8 @@ class ViewFrame:
         kernels.views.flip(self.views, chosen, vertical, each(self.height if vertical else self.width))
 
 
-def each(lengths: Lengths) -> Array:
-    """As the view kernels take numbers: one for all samples, or one for each."""
-    return np.array(lengths, np.int64, ndmin=1, copy=None)
+def windows_of(views: Array) -> Array:
+    """The (top, left, height, width) that each virtual view shows."""
+    windows = np.empty((len(views), 4), np.int64)
+    kernels.virtual.cover(windows, views)
+    return windows

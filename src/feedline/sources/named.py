@@ -44,7 +44,7 @@ def named_dataset(
         try:
             loaded = again()
         except FileNotFoundError as error:
-            raise FileNotFoundError(f"{error} To fetch it, pass download=True.") from None
+            raise FileNotFoundError(f"{error} To fetch it, call fl.{name} with download=True.") from None
     call = name, {"path": os.fspath(path), "split": split}
     return dataset_of(NamedTable(loaded, again), classes=loaded.classes, call=call)
 

@@ -26,5 +26,5 @@ def source_of(path: PathLike) -> ModuleType:
         refuse_failed_download(shards[0].read(0, HEAD))
     raise DataError(
         "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of "
-        f"these is one: {listing((shard.name for shard in shards), 3)}. Give other datasets as a local folder."
+        f"these is one: {listing((shard.name for shard in shards), 3)}. Give others as a local folder."
     )

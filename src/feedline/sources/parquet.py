@@ -1,8 +1,7 @@
 """Parquet files, such as those in which Hugging Face stores image sets."""
 
 import functools
-import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,18 +11,18 @@ import numpy as np
 from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.batch.spans import Spans
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk
 from feedline.plan.source import Options, Reader
 from feedline.sources import remote
 from feedline.sources.files import PathLike
-from feedline.sources.parquet_files import MAGIC, Footer
+from feedline.sources.parquet_files import MAGIC, Footer, agreed_classes, agreed_columns
 from feedline.sources.remote import Paths, Shard
 from feedline.sources.row_groups import RowGroups
 from feedline.sources.shard_names import of_split
-from feedline.sources.shard_table import ShardTable, chosen_columns, holds, is_image
+from feedline.sources.shard_table import ShardTable, holds, is_image
 
 _BYTES = Spec(bytes)
 _Parts = Iterator[tuple[Chunk, Array, Array]]
@@ -75,8 +74,8 @@ class _ParquetTable(ShardTable):
     def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None) -> None:
         self.shards = shards
         super().__init__(shards, [footer.groups for footer in self._footers])
-        self.columns = _agreed_columns(shards, self._footers, columns)
-        self.classes = _agreed_classes(shards, self._footers, self.columns)
+        self.columns = agreed_columns(shards, self._footers, columns)
+        self.classes = agreed_classes(shards, self._footers, self.columns)
         self._stored_as = {name: name for name in self.columns}
         self._groups = [
             (owner, group) for owner, rows in enumerate(self.blocks) for group in range(len(rows))
@@ -168,51 +167,6 @@ class _ParquetReader:
 
     def explain(self) -> list[str]:
         return self.plain.explain()
-
-
-def _agreed_columns(
-    shards: Sequence[Shard], footers: Sequence[Footer], columns: str | Sequence[str] | None
-) -> dict[str, Spec]:
-    fields = {name: field for footer in footers for name, field in footer.fields.items()}
-    names = list(fields) if columns is None else chosen_columns(columns, fields)
-    specs = {name: spec for name in names if (spec := fields[name].spec)}
-    if odd := [name for name in names if name not in specs]:
-        problem = f"No array can hold the type of {listing(odd)} in {shards[0].name}"
-        if columns is not None or not specs:
-            raise DataError(f"{problem}. Choose other columns, or store it as numbers, text or bytes.")
-        warnings.warn(f"{problem}, so it is left out. Name those that you want in columns=.", stacklevel=4)
-    if not specs:
-        raise DataError(f"Cannot read {shards[0].name}: it has no columns.")
-    for shard, footer in zip(shards, footers, strict=True):
-        for name, spec in specs.items():
-            if (found := name in footer.fields and footer.fields[name].spec) != spec:
-                raise DataError(
-                    f"The column {name!r} is {found or 'absent'} in {shard.name}, but {spec} in another file. "
-                    "Open files of one dataset, or name the columns that they share in columns=."
-                )
-    return specs
-
-
-def _agreed_classes(
-    shards: Sequence[Shard], footers: Sequence[Footer], columns: Mapping[str, Spec]
-) -> list[str] | None:
-    """Those of `label`, or else of the first column that has any."""
-    chosen = None
-    for name in sorted(columns, key=lambda name: name != "label"):
-        named = [
-            (shard, names)
-            for shard, each in zip(shards, footers, strict=True)
-            if (names := each.classes(name))
-        ]
-        for shard, names in named:
-            if names != named[0][1]:
-                raise DataError(
-                    f"The classes of {name!r} differ between {named[0][0].name} and {shard.name}, so a label "
-                    "would mean two things. Open files of one dataset."
-                )
-        if named and not chosen and (name == "label" or "label" not in columns):
-            chosen = named[0][1]
-    return chosen
 
 
 def _spans(parts: _Parts, count: int, most_held: int) -> Spans:

@@ -1,17 +1,20 @@
-"""One Parquet file: what its footer says, and its row groups."""
+"""Parquet files: what their footers say, whether they agree, and their row groups."""
 
 import contextlib
 import json
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
 from feedline.core.extras import need
+from feedline.core.spec import Spec
 from feedline.formats.arrow import Chunk, Field, fields_of, pyarrow
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.files import naming
 from feedline.sources.shard import Shard
+from feedline.sources.shard_table import chosen_columns
 
 MAGIC = b"PAR1"
 
@@ -63,6 +66,51 @@ class Footer:
             chunk = Chunk.of(column, field)
         shard.release()  # or the pages that were read would count against this process
         return chunk
+
+
+def agreed_columns(
+    shards: Sequence[Shard], footers: Sequence[Footer], columns: str | Sequence[str] | None
+) -> dict[str, Spec]:
+    fields = {name: field for footer in footers for name, field in footer.fields.items()}
+    names = list(fields) if columns is None else chosen_columns(columns, fields)
+    specs = {name: spec for name in names if (spec := fields[name].spec)}
+    if odd := [name for name in names if name not in specs]:
+        problem = f"No array can hold the type of {listing(odd)} in {shards[0].name}"
+        if columns is not None or not specs:
+            raise DataError(f"{problem}. Choose other columns, or store it as numbers, text or bytes.")
+        warnings.warn(f"{problem}, so it is left out. Choose with columns=.", stacklevel=4)
+    if not specs:
+        raise DataError(f"Cannot read {shards[0].name}: it has no columns.")
+    for shard, footer in zip(shards, footers, strict=True):
+        for name, spec in specs.items():
+            if (found := name in footer.fields and footer.fields[name].spec) != spec:
+                raise DataError(
+                    f"The column {name!r} is {found or 'absent'} in {shard.name}, but {spec} in another file. "
+                    "Open files of one dataset, or name the columns that they share in columns=."
+                )
+    return specs
+
+
+def agreed_classes(
+    shards: Sequence[Shard], footers: Sequence[Footer], columns: Mapping[str, Spec]
+) -> list[str] | None:
+    """Those of `label`, or else of the first column that has any."""
+    chosen = None
+    for name in sorted(columns, key=lambda name: name != "label"):
+        named = [
+            (shard, names)
+            for shard, each in zip(shards, footers, strict=True)
+            if (names := each.classes(name))
+        ]
+        for shard, names in named:
+            if names != named[0][1]:
+                raise DataError(
+                    f"The classes of {name!r} differ between {named[0][0].name} and {shard.name}, so a label "
+                    "would mean two things. Open files of one dataset."
+                )
+        if named and not chosen and (name == "label" or "label" not in columns):
+            chosen = named[0][1]
+    return chosen
 
 
 def _refuse(shard: Shard) -> None:

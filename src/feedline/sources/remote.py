@@ -62,9 +62,13 @@ def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[
     cache = functools.cache(ShardCache.from_environment)
 
     def at(place: str) -> list[Shard]:
-        if is_url(place) and not place.startswith("file://"):
+        if place.startswith("file://"):
+            from urllib.request import url2pathname
+
+            place = url2pathname(place.removeprefix("file://"))
+        if is_url(place):
             return _remote(Url(place), looked_for, belongs, cache())
-        return _local(place.removeprefix("file://"), looked_for, belongs)
+        return _local(place, looked_for, belongs)
 
     shards = [shard for found in _mapped(at, places, any(map(is_url, places))) for shard in found]
     shard_names.check_count(len(shards))

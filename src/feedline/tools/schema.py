@@ -130,7 +130,8 @@ def _transform(name: str, cls: type[Operation]) -> Schema:
     properties: Schema = {"$schema": {}, "feedline": {"const": VERSION}, "op": {}}
     required = []
     for field in dataclasses.fields(cls):
-        properties[field.name] = _with_steps(adapter(cls, field.name).json_schema(schema_generator=_AsSaved))
+        argument = adapter(cls, field.name).json_schema(schema_generator=_AsSaved)
+        properties[field.name] = _resolved(argument, argument.get("$defs", {}))
         if field.default is dataclasses.MISSING:
             required.append(field.name)
         else:
@@ -138,13 +139,16 @@ def _transform(name: str, cls: type[Operation]) -> Schema:
     return {"description": (inspect.getdoc(cls) or name).splitlines()[0], **_object(properties, required)}
 
 
-def _with_steps(node: Any) -> Any:
-    """pydantic cannot refer to a definition that it did not make, so steps are marked until here."""
+def _resolved(node: Any, definitions: Schema) -> Any:
+    """With pydantic's own definitions put in place, and a reference to ours wherever a step is marked."""
     if node == STEP_SCHEMA:
         return _ref("transform")
     if isinstance(node, dict):
-        return {key: _with_steps(value) for key, value in node.items()}
-    return [*map(_with_steps, node)] if isinstance(node, list) else node
+        node = definitions.get(node.get("$ref", "").removeprefix("#/$defs/"), {}) | node
+        return {
+            key: _resolved(value, definitions) for key, value in node.items() if key not in ("$ref", "$defs")
+        }
+    return [_resolved(item, definitions) for item in node] if isinstance(node, list) else node
 
 
 def _source(name: str) -> Schema:

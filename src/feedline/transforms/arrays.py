@@ -39,7 +39,7 @@ def _row(values: Array) -> Array:
 Selection: TypeAlias = (
     int | Annotated[Sequence[int], Field(min_length=1)] | Annotated[slice, AfterValidator(_int_slice)] | None
 )
-Row: TypeAlias = Annotated[np.ndarray, AfterValidator(_row), meaning("a NumPy array with one axis")]  # type: ignore[type-arg]
+Row: TypeAlias = Annotated[np.ndarray, AfterValidator(_row), meaning("a NumPy array with one axis")]
 
 
 @built_in
@@ -107,7 +107,7 @@ class Concatenate(Transform):
                 f"it joins arrays with one axis and the same dtype, not {' and '.join(map(str, parts))}"
             )
         lengths = [part.shape[0] for part in parts]
-        return Spec(parts[0].dtype, [None if None in lengths else sum(lengths)])
+        return Spec(parts[0].dtype, [None if None in lengths else sum(filter(None, lengths))])
 
     def apply(self, batch: Any, drawn: None, spec: Any) -> Array:
         before, after = (

@@ -64,3 +64,8 @@ class ArrayFrame:
 
 def at_least_zero(lengths: Lengths) -> Lengths:
     return max(lengths, 0) if isinstance(lengths, int) else np.maximum(lengths, 0)
+
+
+def each(lengths: Lengths) -> Array:
+    """As kernels take numbers: an array of one for all samples, or of one for each."""
+    return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")

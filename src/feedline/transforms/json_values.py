@@ -17,7 +17,14 @@ NOT_FINITE = ("nan", "-nan", "inf", "-inf")
 DTYPES = r"bool|u?int(8|16|32|64)|float(16|32|64)|str|bytes|[US][0-9]{1,9}"
 
 _PLAIN = {bool, int, str, type(None)}
-_ELEMENTS = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float, str}, "U": {str}, "S": {str}}
+_ELEMENTS: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float, str},
+    "U": {str},
+    "S": {str},
+}
 _MOST_TEXT_BYTES = 1 << 30  # NumPy pads every string to the longest
 
 

@@ -48,7 +48,9 @@ class OneHot(Transform):
 
     def spec(self, spec: Spec) -> Spec:
         _require_labels(spec)
-        axes = [length for length in spec.shape if length not in (1, None)] or [None] * (None in spec.shape)
+        axes = [length for length in spec.shape if length not in (1, None)]
+        if not axes and None in spec.shape:  # of lengths that are not known, all but one may be 1
+            axes = [None]
         if len(axes) > 1:
             raise DataError(
                 f"it takes one label or a row of them, not {spec}. Name the labels' column in map"

@@ -68,7 +68,7 @@ class Plugin(Transform):
         call, specs = self._described(spec)
         call.count = count = len(batch[0])
         call.seeds = None if drawn is None else drawn.ctypes.data
-        inputs = [np.require(each, requirements="CA") for each in batch]
+        inputs = [np.require(each, requirements=("C", "A")) for each in batch]
         outputs = [np.zeros((count, *(n or 0 for n in each.shape)), each.dtype) for each in specs]
         for slots, arrays in ((call.inputs, inputs), (call.outputs, outputs)):
             for slot, array in zip(slots, arrays, strict=False):

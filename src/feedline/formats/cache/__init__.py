@@ -1,0 +1,1 @@
+"""Rows that were computed once, kept in two files that processes share."""

@@ -1,0 +1,133 @@
+"""Workers on a Ray cluster.
+
+Each call is a task. Ray retries one whose worker or node dies, and an idle loader holds none of the cluster's CPUs.
+"""
+
+import functools
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, SampleError
+from feedline.core.extras import need
+from feedline.loader import errands
+from feedline.loader.parcels import Parcel
+from feedline.loader.runner import Given, Made, Runner
+from feedline.plan.source import Options, Table
+
+_RETRIES, _ROWS_PROBED, _FUNCTIONS_KEPT = 3, 8, 4
+
+
+class RayRunner(Runner[Given, Made]):
+    on_threads = False
+
+    def __init__(self, function: Callable[[Given], Made], workers: int, paths: Sequence[Path]) -> None:
+        super().__init__(function, workers)
+        ray = _connected()
+        self._sent = _Sent(ray.put(errands.packed(function, "ray")))
+        self._task = ray.remote(_call).options(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")
+        self._nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        on = need("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
+        check = ray.remote(_check_node)
+        checks = [
+            check.options(num_cpus=0, scheduling_strategy=on(node, soft=True)).remote(self._sent, list(paths))
+            for node in self._nodes
+        ]
+        for outcome in ray.get(checks):
+            errands.result_of(outcome)
+
+    def __call__(self, given: Given) -> Made:
+        ray = need("ray", extra="ray")
+        try:
+            made: Made = errands.result_of(ray.get(self._task.remote(self._sent, Parcel.of(given))))
+        except ray.exceptions.WorkerCrashedError as error:
+            raise RuntimeError(
+                f"A Ray worker died {_RETRIES + 1} times on the same work, so a step probably crashes it or "
+                "uses up its memory. workers=0 shows where"
+            ) from error
+        return made
+
+    def describe(self) -> str:
+        return f"on Ray, {self.workers} tasks at a time over {len(self._nodes)} node(s)"
+
+
+def _connected() -> Any:
+    """Starting Ray opens ports and makes requests of its own, so that is left to the user."""
+    ray = need("ray", extra="ray")
+    if not ray.is_initialized():
+        try:
+            ray.init(address="auto")
+        except ConnectionError as error:
+            raise ConnectionError(
+                'executor="ray" found no running Ray. Call ray.init() first, set RAY_ADDRESS, or run: '
+                "ray start --head"
+            ) from error
+    return ray
+
+
+class _Sent:
+    """A function in Ray's object store, which each worker fetches only once."""
+
+    def __init__(self, reference: Any) -> None:
+        self.reference, self._token = reference, secrets.token_hex(16)
+
+    def __hash__(self) -> int:
+        return hash(self._token)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Sent) and other._token == self._token
+
+
+@functools.lru_cache(_FUNCTIONS_KEPT)
+def _fetched(sent: _Sent) -> tuple[Callable[[Any], Any], list[Table]]:
+    function, tables = need("ray", extra="ray").get(sent.reference).opened()
+    return function, tables
+
+
+def _call(sent: _Sent, request: Parcel) -> Parcel:
+    return errands.run(lambda: _fetched(sent)[0], request)
+
+
+def _check_node(sent: _Sent, paths: Sequence[Path]) -> Parcel:
+    return errands.run(lambda: functools.partial(_check, sent), Parcel.of(paths))
+
+
+def _check(sent: _Sent, paths: Sequence[Path]) -> None:
+    node = f"The Ray node {socket.gethostname()}"
+    try:
+        for path in paths:
+            path.stat()
+        for table in _fetched(sent)[1]:
+            _probe(table)
+    except (OSError, DataError) as error:
+        absent = any(isinstance(each, FileNotFoundError) for each in (error, error.__cause__))
+        raise (FileNotFoundError if absent else DataError)(
+            f"{node} cannot read the data: {str(error).rstrip('.')}. Every node needs the same files at the "
+            "same paths, as on a shared file system"
+        ) from error
+    except ImportError as error:
+        raise ImportError(
+            f"{node} lacks code that the dataset needs: {error}. Install it there, or send it with "
+            "ray.init(runtime_env=...)"
+        ) from error
+
+
+def _probe(table: Table) -> None:
+    """Read rows from all over a table until one works. A few bad ones are for `on_error` to deal with."""
+    read = table.reader(list(table.columns), Options())
+    rows = np.unique(np.linspace(0, len(table) - 1, min(_ROWS_PROBED, len(table)), dtype=np.int64))
+    for row in rows[:, None]:
+        samples = Samples(row, row, row, 0, label=lambda index: table.origin(index) or f"sample {index}")
+        try:
+            with samples.blaming():
+                for column in read(samples).values():
+                    column.loaded(samples.buffers)
+            return
+        except SampleError:
+            if row == rows[-1]:
+                raise

@@ -1,0 +1,88 @@
+"""What a function finds outside itself, and which code is the user's own and which is installed."""
+
+import contextlib
+import dis
+import functools
+import hashlib
+import site
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from instructions_of(inner)
+
+
+def variables_of(function: types.FunctionType, instructions: list[dis.Instruction]) -> Iterator[tuple[str, Any]]:
+    """What a function finds outside itself: its closure, its globals, and the modules that it imports."""
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # it is not bound yet
+            yield name, cell.cell_contents
+    if release := release_of(function.__globals__.get("__name__")):
+        yield "", release
+        return
+    for name in sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
+        if name in function.__globals__:
+            yield name, function.__globals__[name]
+    for name in sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}):
+        package = function.__globals__.get("__package__")
+        for full in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+            if full in sys.modules:
+                yield full, sys.modules[full]
+
+
+def as_used(value: object, names: list[str], visited: set[str]) -> object:
+    """Of a user's module, only the attributes that a function names."""
+    if not isinstance(value, types.ModuleType) or release_of(value.__name__):
+        return value
+    if value.__name__ in visited:
+        return value.__name__
+    inside, found = visited | {value.__name__}, vars(value)
+    if not (named := [name for name in names if name in found]):
+        return value  # it is handed on whole, as to getattr
+    return tuple((name, as_used(found[name], names, inside)) for name in named)
+
+
+def is_public(function: types.FunctionType) -> bool:
+    """Whether it is an installed library's, and its name says all. `functools.wraps` copies names."""
+    home = function.__globals__.get("__name__")
+    named = "<" not in function.__qualname__ and home == function.__module__
+    return named and bool(release_of(home)) and not function.__closure__
+
+
+def release_of(name: str | None) -> str | None:
+    """Text for the installed code of a module, or None if the module is the user's own."""
+    if not name or name == "__main__" or not (module := sys.modules.get(name)):
+        return None
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names and not getattr(module, "__file__", None):
+        return f"{name} {sys.version_info[:2]}"
+    file = getattr(module, "__file__", None) or getattr(sys.modules.get(package), "__file__", None)
+    return _installed(name, file) if file else None
+
+
+@functools.cache
+def _installed(name: str, file: str) -> str | None:
+    package, path = name.partition(".")[0], Path(file)
+    homes = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), site.getusersitepackages()]
+    inside = {"site-packages", "dist-packages"}.intersection(path.parts) or any(map(path.is_relative_to, homes))
+    if not (inside or package == "feedline" or path.suffix in (".so", ".pyd")):
+        return None
+    version = getattr(sys.modules.get(package), "__version__", "")
+    return f"{name} {version} {file_digest(path).hex() if path.is_file() else ''}"
+
+
+def file_digest(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError(f"{path} is not a file")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+

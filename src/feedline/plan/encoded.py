@@ -1,0 +1,41 @@
+"""A column of encoded images, taken in pieces small enough to hold in memory."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column
+from feedline.batch.files import Files
+from feedline.batch.spans import Spans
+from feedline.core.errors import RowError
+from feedline.core.spec import Array
+
+_MOST_PIXELS_A_RUN = 12 * 2**20
+
+
+def groups(column: Column, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
+    """The first row and the bytes of each piece."""
+    if isinstance(column.values, Files):
+        return column.values.groups(buffers)
+    assert isinstance(column.values, Spans | list)
+    return iter([(0, column.values if isinstance(column.values, Spans) else Spans.of(column.values))])
+
+
+@contextmanager
+def counting_from(first: int) -> Iterator[None]:
+    """Renumber an error in a piece by the rows of the whole column."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(first + error.row, error.problem) from error.__cause__
+
+
+def runs(windows: Array) -> Iterator[slice]:
+    """Rows whose windows may be decoded together."""
+    start = total = 0
+    for row, (_, _, height, width) in enumerate(windows.tolist()):
+        if total and total + height * width > _MOST_PIXELS_A_RUN:
+            yield slice(start, row)
+            start, total = row, 0
+        total += height * width
+    yield slice(start, len(windows))

@@ -1,0 +1,71 @@
+"""From the bytes of an image file to its pixels."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, Spec, image_axes
+from feedline.formats.images import Decoding, decode
+from feedline.transforms.arguments import Side, meaning
+from feedline.transforms.base import Transform
+from feedline.transforms.image import as_hwc, from_hwc, require_image
+from feedline.transforms.names import built_in
+
+ENCODED = Spec(bytes)
+_LEAST_REDUCED_SIDE = 512
+
+
+@built_in
+class Decode(Transform):
+    """Upright uint8 HWC pixels from an image file's content. Pixels pass through, or turn grey for `mode="L"`.
+
+    `reduce=True` decodes a large JPEG at 1/2, 1/4 or 1/8 scale, keeping both sides at least 512, or at least
+    the number given. That is quicker, and changes the size and the pixels.
+    """
+
+    mode: Literal["RGB", "L"] = "RGB"
+    apply_exif: bool = True
+    reduce: Annotated[bool | Side, meaning("True, False or the least side to keep")] = False
+
+    _column_by_column = True
+
+    @property
+    def _decoding(self) -> Decoding:
+        side = _LEAST_REDUCED_SIDE if self.reduce is True else self.reduce
+        return Decoding(self.mode, self.apply_exif, (side, side) if side else None)
+
+    def spec(self, spec: Spec) -> Spec:
+        if _is_encoded(spec):
+            return Spec(np.uint8, (None, None, self._decoding.channels), "HWC")
+        if spec.dtype.kind == "U":
+            raise DataError("it takes the bytes of a file, not text. To read paths, use fl.image_files")
+        require_image(spec)
+        height, width, channels = image_axes(spec)
+        if self.mode == "RGB" or channels == 1:
+            return spec
+        if spec.dtype != np.uint8 or channels not in (3, None):
+            raise DataError(f"{spec} is decoded already, and is not uint8 RGB. Leave this step out")
+        return Spec(np.uint8, (1, height, width) if spec.layout == "CHW" else (height, width, 1), spec.layout)
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Any:
+        if _is_encoded(spec):
+            return [self._decoded(row, bytes(content)) for row, content in enumerate(batch)]
+        return batch if self.spec(spec) == spec else from_hwc(_grey(as_hwc(batch, spec)), spec)
+
+    def _decoded(self, row: int, content: bytes) -> Array:
+        try:
+            return decode(content, self._decoding)
+        except DataError as error:
+            raise RowError(row, str(error)) from error.__cause__
+
+
+def _is_encoded(spec: Spec) -> bool:
+    """Bytes, or a row of uint8 as `np.fromfile` gives."""
+    return spec == ENCODED or (spec.dtype == np.uint8 and len(spec.shape) == 1)
+
+
+def _grey(images: Array) -> Array:
+    from PIL import Image
+
+    return np.stack([np.asarray(Image.fromarray(image).convert("L")) for image in images])[..., None]

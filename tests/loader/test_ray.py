@@ -1,0 +1,104 @@
+import os
+import shutil
+import signal
+import sys
+import traceback
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import assert_same, joined, noise, reference
+
+import feedline as fl
+from feedline import transforms as T
+
+pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning:ray")
+NUMBERS = fl.from_arrays({"x": np.arange(12)})
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """One real instance that talks to loopback alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        assert "ray" not in sys.modules, "Ray reads its settings when imported"
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or it trades 127.0.0.1 for an outward address
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        ray = reference("ray")
+        # Even with no dashboard and no statistics, this process would ask for the cloud's metadata.
+        patch.setattr("ray._private.node.Node.start_api_server", lambda *_, **__: None)
+        ray.init(
+            address="local",
+            num_cpus=2,
+            num_gpus=0,
+            resources={"TPU": 0},
+            include_dashboard=False,
+            object_store_memory=100 << 20,
+            log_to_driver=False,
+            _node_ip_address="127.0.0.1",
+        )
+        try:
+            assert [node["NodeManagerAddress"] for node in ray.nodes()] == ["127.0.0.1"]
+            yield ray
+        finally:
+            ray.shutdown()
+
+
+def on_ray(dataset, batch_size=2, **more):
+    return fl.Loader(dataset, batch_size, workers=3, executor="ray", **more)
+
+
+def test_batches_come_in_order_with_the_same_bytes(ray):
+    dataset = fl.from_arrays({"image": noise(23, 91, 83, 3), "name": [*map(str, range(23))]}).cache()
+    dataset = dataset.map([T.RandomCrop(77), T.RandomHorizontalFlip(), T.ToTensor()])
+    ours, inline = on_ray(dataset, 5, shuffle=True, seed=3), fl.Loader(dataset, 5, shuffle=True, seed=3)
+    epochs = [list(ours), list(ours)]
+    assert_same(epochs, [list(inline), list(inline)])
+    assert all(batch["image"].flags.writeable and not batch["image"].ctypes.data % 64 for batch in epochs[0])
+    assert "on Ray" in ours.explain()
+
+
+def test_an_error_keeps_its_type_and_traceback(ray):
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(on_ray(NUMBERS.map(lambda x: 1 // int(x - 7))))
+    assert "on sample 7" in caught.value.__notes__[0]
+    assert "1 // int(x - 7)" in "".join(traceback.format_exception(caught.value))
+
+
+def test_every_node_must_be_able_to_read_the_files(ray, tmp_path):
+    (folder := tmp_path / "photos/cat").mkdir(parents=True)
+    for number in range(3):
+        Image.fromarray(noise(5, 7, 3)).save(folder / f"{number}.png")
+    dataset = fl.image_folder(folder.parent, decode=False)
+    (folder / "0.png").unlink()
+    with pytest.warns(UserWarning, match="0.png"):
+        assert len(joined(on_ray(dataset, on_error="skip"))["image"]) == 2
+    shutil.rmtree(folder)
+    with pytest.raises(FileNotFoundError, match=r"Ray node .*2\.png.*shared file system"):
+        on_ray(dataset)
+
+
+def test_shards_are_written_as_on_threads(ray, tmp_path):
+    fl.write_mindrecord(NUMBERS, tmp_path / "numbers.mindrecord", shards=3, executor="ray")
+    assert_same(fl.open(tmp_path).arrays(), NUMBERS.arrays())
+
+
+def test_a_killed_worker_loses_nothing(ray, tmp_path):
+    def fatal_once(x):
+        if x == 7 and not (tmp_path / "killed").exists():
+            (tmp_path / "killed").touch()
+            os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+        return x
+
+    assert_same(joined(on_ray(NUMBERS.map(fatal_once))), NUMBERS.arrays())
+    assert (tmp_path / "killed").exists()
+
+
+def test_no_cluster_is_started_unasked(ray, monkeypatch):
+    def init(address):
+        assert address == "auto"
+        raise ConnectionError
+
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "init", init)
+    with pytest.raises(ConnectionError, match=r"ray\.init\(\)"):
+        on_ray(NUMBERS)
