@@ -1,0 +1,28 @@
+# Both commands set up what they need in .venv. Pass arguments as in `make run ARGS="photos --epochs 5"`.
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: run test lint
+
+run: .venv/has-feedline
+	$(BIN)/feedline run $(ARGS)
+
+test: .venv/has-test
+	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+
+lint: .venv/has-lint .venv/has-references
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/has-feedline: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable .
+	touch $@
+
+.venv/has-%: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@

@@ -1,0 +1,88 @@
+"""`feedline run`."""
+
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import feedline
+from feedline.cli.console import err, out, progress
+
+if TYPE_CHECKING:
+    from feedline import Dataset, Loader
+
+
+def run(
+    data: Annotated[
+        str | None, typer.Argument(metavar="[DATA]", help="Any dataset. Without it, shapes are drawn.")
+    ] = None,
+    pipeline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Steps or a dataset as JSON, for the usual recipe.")
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1)] = 3,
+    split: Annotated[str | None, typer.Option(help="train, val, test or all.")] = None,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, help="By default 512 thumbnails or 64 photos.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(min=0, help="By default one for each CPU.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+) -> None:
+    """Load shuffled epochs, and show the plan and the images a second.
+
+    The usual recipe is a random crop, a flip and normalising.
+
+    \b
+    Examples:
+      feedline run
+      feedline run photos --epochs 5
+      feedline run cifar-10-batches-bin --pipeline steps.json --json
+    """
+    from feedline.tools.usual import has_thumbnails
+
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        dataset = _dataset(data, split, pipeline, Path(scratch))
+        batch_size = batch_size or (512 if has_thumbnails(dataset) else 64)
+        loader = feedline.Loader(dataset, batch_size, shuffle=True, seed=0, workers=workers, world_size=1)
+        if not as_json:
+            out.print(loader.explain())
+        with progress("compiling kernels", None):
+            loader.peek()
+        reports = []
+        for number in range(1, epochs + 1):
+            reports.append(report := _epoch(loader, f"epoch {number}"))
+            if not as_json:
+                out.print(
+                    f"epoch {number}: {report['images']:,} images in {report['seconds']:.3f} s, "
+                    f"{report['images_a_second']:,.0f} images a second"
+                )
+    if as_json:
+        out.print(json.dumps({"plan": loader.explain(), "epochs": reports}, indent=2))
+
+
+def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
+    from feedline.tools.from_json import NoSourceError, apply_file
+    from feedline.tools.shapes import draw_shapes
+    from feedline.tools.usual import with_usual_recipe
+
+    if data is None and pipeline:
+        try:
+            return apply_file(None, pipeline)
+        except NoSourceError:
+            pass
+    if data is None:
+        err.print("No DATA was given, so this runs on drawn shapes, in CIFAR-10's binary form.")
+    dataset = feedline.open(draw_shapes(scratch) if data is None else data, split)
+    return apply_file(dataset, pipeline) if pipeline else with_usual_recipe(dataset)
+
+
+def _epoch(loader: "Loader", title: str) -> dict[str, Any]:
+    with progress(title, len(loader)) as advance:
+        start = time.perf_counter()
+        for _ in loader:
+            advance(1)
+        seconds = time.perf_counter() - start
+    images = len(loader.dataset)
+    return {"images": images, "seconds": seconds, "images_a_second": images / seconds}
