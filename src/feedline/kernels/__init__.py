@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from feedline.kernels import colour as colour
     from feedline.kernels import files as files
     from feedline.kernels import interleave as interleave
-    from feedline.kernels import jit as jit
     from feedline.kernels import jpeg_decode as jpeg_decode
     from feedline.kernels import jpeg_headers as jpeg_headers
     from feedline.kernels import jpeg_plan as jpeg_plan

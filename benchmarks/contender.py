@@ -1,0 +1,78 @@
+"""One contender in a process of its own. It sleeps until it is asked for a measurement."""
+
+import importlib
+import multiprocessing
+import os
+import threading
+import time
+import warnings
+from contextlib import contextmanager, nullcontext
+
+import psutil
+
+BUSY = " busy"
+"""A name that ends so is measured beside a thread that runs pure Python without a pause."""
+_LEAST_SECONDS = 1.0
+
+
+class Contender:
+    def __init__(self, name, root):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs, name, str(root)))
+        self._process.start()
+        theirs.close()
+
+    def rate(self):
+        """Images a second. A contender that failed raises EOFError, after printing its traceback."""
+        self._pipe.send(None)
+        return self._pipe.recv()
+
+    def megabytes(self):
+        """Memory of its own: mapped files and child processes are left out."""
+        memory = psutil.Process(self._process.pid).memory_info()
+        return (memory.rss - getattr(memory, "shared", 0)) / 1e6
+
+    def stop(self):
+        self._pipe.close()
+        self._process.join()
+
+
+def _serve(pipe, name, root):
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    warnings.simplefilter("ignore")
+    multiprocessing.set_start_method(None, force=True)  # so that torch starts its workers as it usually does
+    module, function = name.removesuffix(BUSY).split(".")
+    epoch = getattr(importlib.import_module(module), function)(root)
+    while True:
+        try:
+            pipe.recv()
+        except EOFError:
+            return
+        with _busy_thread() if name.endswith(BUSY) else nullcontext():
+            rate = _rate(epoch)
+        time.sleep(0.5)  # DALI prefetches past the end of an epoch, which must not slow the next contender
+        pipe.send(rate)
+
+
+def _rate(epoch):
+    images, start = 0, time.perf_counter()
+    while (seconds := time.perf_counter() - start) < _LEAST_SECONDS:
+        images += epoch()
+    return images / seconds
+
+
+@contextmanager
+def _busy_thread():
+    running = True
+
+    def spin():
+        while running:
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        running = False
+        thread.join()

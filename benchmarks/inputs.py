@@ -1,0 +1,85 @@
+"""The benchmarks' datasets, made from a small real one in a scratch folder."""
+
+import io
+import shutil
+import tarfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from recipes import jpegs
+
+import feedline as fl
+from feedline.cli.convert import convert
+
+
+def cifar(data, folder, rows=50_000):
+    """Fewer rows would fit in the processor's cache."""
+    files = sorted(data.glob("cifar-10-batches-bin/data_batch_*.bin"))
+    records = np.concatenate([np.fromfile(file, np.uint8) for file in files])
+    for number, part in enumerate(np.split(np.resize(records, (rows, 3073)), 5), 1):
+        part.tofile(folder / f"data_batch_{number}.bin")
+
+
+def _copied(data, folder, copies, rewrite=Path.read_bytes, every=1):
+    for path in map(Path, jpegs(data / "photos")[::every]):
+        content = rewrite(path)
+        (folder / path.parent.name).mkdir(exist_ok=True)
+        for copy in range(copies):
+            (folder / path.parent.name / f"{copy}-{path.name}").write_bytes(content)
+
+
+def photos(data, folder):
+    """As a folder, and beside it as MindRecord and as a tar shard."""
+    _copied(data, folder, 13)
+    convert(str(folder), f"{folder}.mindrecord")
+    with tarfile.open(f"{folder}.tar", "w") as archive:
+        rows = fl.image_folder(folder, decode=False).arrays()
+        for number, (content, label) in enumerate(zip(rows["image"], rows["label"], strict=True)):
+            for suffix, member in ("jpg", content), ("cls", str(label).encode()):
+                header = tarfile.TarInfo(f"{number:06}.{suffix}")
+                header.size = len(member)
+                archive.addfile(header, io.BytesIO(member))
+
+
+def _jpeg_420(image):
+    image.save(content := io.BytesIO(), "JPEG", quality=90, subsampling="4:2:0")
+    return content.getvalue()
+
+
+def subsampled(data, folder):
+    _copied(data, folder, 13, lambda path: _jpeg_420(Image.open(path)))
+
+
+def _camera(data, folder, size, copies):
+    """Photos are tiled, not enlarged, so that a file has as much detail for its size as a real one."""
+
+    def tiled(path):
+        pixels = np.asarray(Image.open(path))
+        repeats = -(-size[0] // pixels.shape[0]), -(-size[1] // pixels.shape[1]), 1
+        return _jpeg_420(Image.fromarray(np.tile(pixels, repeats)[: size[0], : size[1]]))
+
+    _copied(data, folder, copies, tiled, every=10)
+
+
+MAKERS = {
+    "cifar": cifar,
+    "few-cifar": partial(cifar, rows=10_000),
+    "photos": photos,
+    "4:2:0": subsampled,
+    "12mp": partial(_camera, size=(3000, 4000), copies=9),
+    "24mp": partial(_camera, size=(4000, 6000), copies=9),
+}
+
+
+def made(name, data, scratch):
+    folder = scratch / name.replace(":", "")
+    if not folder.exists():
+        folder.mkdir(parents=True)
+        try:
+            MAKERS[name](data, folder)
+        except BaseException:
+            shutil.rmtree(folder)
+            raise
+    return folder

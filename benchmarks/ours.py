@@ -1,0 +1,95 @@
+"""feedline's contenders. Each takes a folder, and returns a function that runs an epoch and counts its images."""
+
+from recipes import (
+    CIFAR_BATCH,
+    PHOTO_BATCH,
+    WORKERS,
+    cifar_steps,
+    evaluation_crop,
+    normalising,
+    photo_crop,
+    simclr_view,
+)
+
+import feedline as fl
+from feedline import transforms as T
+
+
+def _epochs(dataset, batch_size, images="image", workers=WORKERS, **options):
+    loader = fl.Loader(
+        dataset, batch_size, shuffle=True, seed=0, workers=workers, as_tuple=(images, "label"), **options
+    )
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+def cifar(root, after_flip=(), last=(), **options):
+    return _epochs(fl.cifar10(root).map(cifar_steps(T, after_flip, last)), CIFAR_BATCH, **options)
+
+
+def cifar_one_worker(root):
+    return cifar(root, workers=1)
+
+
+def cifar_cutout(root):
+    return cifar(root, last=[T.Cutout(8)])
+
+
+def cifar_erasing(root):
+    return cifar(root, last=[T.RandomErasing()])
+
+
+def cifar_randaugment(root):
+    return cifar(root, [T.RandAugment()], [T.RandomErasing()])
+
+
+def cifar_pillow_steps(root):
+    from torchvision import transforms
+
+    steps = [T.ToPIL(), transforms.Compose(cifar_steps(transforms))]
+    return _epochs(fl.cifar10(root).map(steps), CIFAR_BATCH, executor="processes")
+
+
+def photos(root, **options):
+    return _epochs(fl.open(root).map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH, **options)
+
+
+def photos_no_index(root):
+    return photos(root, seek_index=False)
+
+
+def photos_first_epoch(root):
+    dataset = fl.open(root).map([*photo_crop(T), *normalising(T)])
+    return lambda: _epochs(dataset, PHOTO_BATCH)()  # a new loader starts with an empty index
+
+
+def photos_mindrecord(root):
+    return photos(f"{root}.mindrecord")
+
+
+def photos_tar(root):
+    return photos(f"{root}.tar")
+
+
+def photos_cached(root):
+    return _epochs(fl.open(root).cache().map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH)
+
+
+def photos_pillow_steps(root):
+    from torchvision import transforms
+
+    steps = [T.ToPIL(), transforms.Compose([*photo_crop(transforms), *normalising(transforms)])]
+    return _epochs(fl.open(root).map(steps), PHOTO_BATCH, executor="processes")
+
+
+def evaluation(root):
+    return _epochs(fl.open(root).map([*evaluation_crop(T), *normalising(T)]), PHOTO_BATCH)
+
+
+def modern(root):
+    steps = [*photo_crop(T), T.TrivialAugmentWide(), *normalising(T), T.RandomErasing()]
+    return _epochs(fl.open(root).map(steps), PHOTO_BATCH, batch_ops=T.MixUp(0.2, 1000))
+
+
+def simclr(root):
+    view, names = [*simclr_view(T), *normalising(T)], ["view1", "view2"]
+    return _epochs(fl.open(root).map(T.Views([view, view]), output_columns=names), PHOTO_BATCH, names)

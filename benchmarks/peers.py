@@ -1,0 +1,228 @@
+"""Other loaders, each set up as its own users would for speed.
+
+Each function takes a folder, and returns a function that runs an epoch and counts its images.
+"""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from recipes import (
+    CIFAR_BATCH,
+    MEAN,
+    PHOTO_BATCH,
+    STD,
+    WORKERS,
+    cifar_steps,
+    evaluation_crop,
+    jpegs,
+    normalising,
+    photo_crop,
+    read_cifar,
+    simclr_view,
+)
+
+
+def _data_loader(data, batch_size, **options):
+    from torch.utils.data import DataLoader
+
+    loader = DataLoader(data, batch_size, True, num_workers=WORKERS, persistent_workers=True, **options)
+    return lambda: sum(len(labels) for _, labels in loader)
+
+
+class PillowCifar:
+    """What torchvision's CIFAR10 does for each sample."""
+
+    def __init__(self, root, transform=lambda image: image):
+        from PIL.Image import fromarray
+
+        (self.images, self.labels), self.transform, self.to_pillow = read_cifar(root), transform, fromarray
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, row):
+        return self.transform(self.to_pillow(self.images[row])), self.labels[row]
+
+
+def cifar_torchvision(root):
+    from torchvision import transforms as T
+
+    return _data_loader(PillowCifar(root, T.Compose(cifar_steps(T))), CIFAR_BATCH)
+
+
+def cifar_randaugment_torchvision(root):
+    from torchvision import transforms as T
+
+    steps = cifar_steps(T, [T.RandAugment()], [T.RandomErasing()])
+    return _data_loader(PillowCifar(root, T.Compose(steps)), CIFAR_BATCH)
+
+
+def cifar_mlx(root):
+    import mlx.data as dx
+
+    rows = [{"image": image, "label": label} for image, label in zip(*read_cifar(root), strict=True)]
+    buffer = dx.buffer_from_vector(rows)
+    scale, shift = (np.tile(each, (32, 32, 1)) for each in (1 / (STD * 255), MEAN / STD))
+
+    def epoch():
+        stream = buffer.shuffle().to_stream().image_random_h_flip("image", 0.5)
+        stream = stream.pad("image", 0, 4, 4, 0).pad("image", 1, 4, 4, 0).image_random_crop("image", 32, 32)
+        stream = stream.batch(CIFAR_BATCH).key_transform("image", lambda images: images * scale - shift)
+        return sum(len(batch["image"]) for batch in stream.prefetch(4, WORKERS))
+
+    return epoch
+
+
+def _dali(graph, batch_size, rows):
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=batch_size, num_threads=WORKERS, device_id=None)
+    def build():
+        mirror = fn.random.coin_flip()
+        return fn.crop_mirror_normalize(graph(fn), mirror=mirror, mean=list(MEAN * 255), std=list(STD * 255))
+
+    pipeline = build()
+    return lambda: sum(len(pipeline.run()[0]) for _ in range(rows // batch_size))
+
+
+def cifar_dali(root):
+    from nvidia.dali import types
+
+    images, _ = read_cifar(root)
+
+    def batches():
+        order = np.random.permutation(len(images))
+        for start in range(0, len(images) - CIFAR_BATCH + 1, CIFAR_BATCH):
+            yield images[order[start : start + CIFAR_BATCH]]
+
+    def graph(fn):
+        batch = fn.external_source(batches, cycle="quiet", layout="HWC")
+        start = fn.cast(fn.random.uniform(values=list(range(-4, 5)), shape=[2]), dtype=types.INT32)
+        return fn.slice(batch, start=start, shape=[32, 32], axes=[0, 1], out_of_bounds_policy="pad")
+
+    return _dali(graph, CIFAR_BATCH, len(images))
+
+
+def cifar_limit(root):
+    """No loader, but a bound on one: threads that only gather the bytes and widen them to float32."""
+    images, _ = read_cifar(root)
+    pool = ThreadPoolExecutor(WORKERS)
+    outputs = [np.zeros((CIFAR_BATCH, 32, 32, 3), np.float32) for _ in range(6)]
+
+    def widen(job):
+        number, rows = job
+        np.copyto(outputs[number % len(outputs)][: len(rows)], images.take(rows, 0, mode="clip"))
+        return len(rows)
+
+    count = -(-len(images) // CIFAR_BATCH)
+    return lambda: sum(pool.map(widen, enumerate(np.array_split(np.random.permutation(len(images)), count))))
+
+
+def _pillow_folder(root, transform, **options):
+    from torchvision.datasets import ImageFolder
+
+    return _data_loader(ImageFolder(root, transform), PHOTO_BATCH, **options)
+
+
+def _tensor_folder(root, transform, **options):
+    """torchvision's advice for speed: decode straight to uint8 tensors, and use the v2 transforms."""
+    from torchvision import datasets, io
+
+    data = datasets.ImageFolder(root, transform, loader=lambda path: io.decode_image(path, "RGB"))
+    return _data_loader(data, PHOTO_BATCH, **options)
+
+
+def _v2(steps, last=()):
+    import torch
+    from torchvision.transforms import v2
+
+    normalise = [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN.tolist(), STD.tolist())]
+    return v2.Compose([*steps, *normalise, *last])
+
+
+def photos_torchvision(root):
+    from torchvision import transforms as T
+
+    return _pillow_folder(root, T.Compose([*photo_crop(T), *normalising(T)]))
+
+
+def photos_v2(root):
+    from torchvision.transforms import v2
+
+    return _tensor_folder(root, _v2(photo_crop(v2)))
+
+
+def evaluation_v2(root):
+    from torchvision.transforms import v2
+
+    return _tensor_folder(root, _v2(evaluation_crop(v2)))
+
+
+def photos_dali(root):
+    def graph(fn):
+        files, _ = fn.readers.file(file_root=root, random_shuffle=True)
+        return fn.resize(fn.decoders.image_random_crop(files, device="cpu"), size=[224, 224])
+
+    return _dali(graph, PHOTO_BATCH, len(jpegs(root)))
+
+
+def _mixing():
+    from torch.utils.data import default_collate
+    from torchvision.transforms import v2
+
+    mix = v2.MixUp(alpha=0.2, num_classes=1000)
+    return lambda samples: mix(*default_collate(samples))
+
+
+def modern_torchvision(root):
+    from torchvision import transforms as T
+
+    steps = [*photo_crop(T), T.TrivialAugmentWide(), *normalising(T), T.RandomErasing()]
+    return _pillow_folder(root, T.Compose(steps), collate_fn=_mixing())
+
+
+def modern_v2(root):
+    from torchvision.transforms import v2
+
+    steps = _v2([*photo_crop(v2), v2.TrivialAugmentWide()], [v2.RandomErasing()])
+    return _tensor_folder(root, steps, collate_fn=_mixing())
+
+
+def simclr_torchvision(root):
+    from torchvision import transforms as T
+
+    view = T.Compose([*simclr_view(T), *normalising(T)])
+    return _pillow_folder(root, lambda image: (view(image), view(image)))
+
+
+def simclr_v2(root):
+    from torchvision.transforms import v2
+
+    view = _v2(simclr_view(v2))
+    return _tensor_folder(root, lambda image: (view(image), view(image)))
+
+
+def simclr_albumentations(root):
+    """Its resize is not antialiased, so it does less work than the others."""
+    import albumentations as A
+    import cv2
+    from torchvision.datasets import ImageFolder
+
+    cv2.setNumThreads(0)
+    view = A.Compose(
+        [
+            A.RandomResizedCrop((224, 224)),
+            A.HorizontalFlip(),
+            A.ColorJitter(0.8, 0.8, 0.8, 0.2, p=0.8),
+            A.ToGray(p=0.2),
+            A.GaussianBlur(blur_limit=(23, 23), sigma_limit=(0.1, 2.0), p=0.5),
+            A.Normalize(MEAN.tolist(), STD.tolist()),
+            A.ToTensorV2(),
+        ]
+    )
+    data = ImageFolder(
+        root,
+        lambda image: (view(image=image)["image"], view(image=image)["image"]),
+        loader=lambda path: cv2.imread(path, cv2.IMREAD_COLOR_RGB),
+    )
+    return _data_loader(data, PHOTO_BATCH)

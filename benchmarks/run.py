@@ -1,0 +1,138 @@
+"""feedline beside the installed peers, as ratios.
+
+    python benchmarks/run.py DATA [SUITE ...] [--rounds N] [--json FILE]
+
+DATA holds `cifar-10-batches-bin/` and `photos/`, with a folder of JPEGs for each class. Each contender has a
+process of its own and is warmed up. They then take turns, so that a slow minute of the machine hits them all.
+A ratio is the median of the rounds' ratios.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import inputs
+from contender import Contender
+
+
+class Ratio(NamedTuple):
+    first: str
+    second: str
+    target: float | None = None
+
+
+def _photo_ratios(*targets):
+    pairs = [
+        ("ours.photos", "peers.photos_dali"),
+        ("ours.photos", "ours.photos_no_index"),
+        ("ours.photos_first_epoch", "ours.photos_no_index"),
+        ("ours.photos_no_index", "peers.photos_dali"),
+        ("ours.photos_no_index", "peers.photos_v2"),
+        ("ours.photos", "peers.photos_v2"),
+    ]
+    return [Ratio(*pair, *targets[number : number + 1]) for number, pair in enumerate(pairs)]
+
+
+# Each suite's input, and what it compares.
+SUITES = {
+    "cifar": ("cifar", [
+        Ratio("ours.cifar", "peers.cifar_mlx", 5),
+        Ratio("ours.cifar", "peers.cifar_dali"),
+        Ratio("ours.cifar", "peers.cifar_torchvision"),
+        Ratio("ours.cifar", "peers.cifar_limit", 0.7),
+        Ratio("ours.cifar_cutout", "ours.cifar", 0.85),
+        Ratio("ours.cifar_erasing", "ours.cifar", 0.85),
+        Ratio("ours.cifar", "ours.cifar_one_worker", 1.6),
+        Ratio("ours.cifar_one_worker busy", "ours.cifar_one_worker", 0.5),
+    ]),
+    "randaugment": ("few-cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 50)]),
+    "photos": ("photos", [
+        *_photo_ratios(2, 1.5, 0.75, 1.25, 2),
+        Ratio("ours.photos_cached", "peers.photos_dali", 8),
+        Ratio("ours.photos_mindrecord", "ours.photos", 1),
+        Ratio("ours.photos_tar", "ours.photos", 1),
+    ]),
+    "evaluation": ("photos", [Ratio("ours.evaluation", "peers.evaluation_v2", 1.8)]),
+    "busy": ("photos", [
+        Ratio("ours.photos busy", "peers.photos_v2 busy", 1),
+        Ratio("ours.photos busy", "ours.photos"),
+    ]),
+    "4:2:0": ("4:2:0", _photo_ratios()),
+    "12mp": ("12mp", _photo_ratios()),
+    "24mp": ("24mp", [Ratio("ours.photos", "peers.photos_dali")]),
+    "modern": ("photos", [
+        Ratio("ours.modern", "peers.modern_torchvision", 2),
+        Ratio("ours.modern", "peers.modern_v2", 2),
+    ]),
+    "simclr": ("photos", [
+        Ratio("ours.simclr", "peers.simclr_torchvision", 3),
+        Ratio("ours.simclr", "peers.simclr_v2", 3),
+        Ratio("ours.simclr", "peers.simclr_albumentations", 1),
+    ]),
+    "pillow-cifar": ("few-cifar", [Ratio("ours.cifar_pillow_steps", "peers.cifar_torchvision", 1)]),
+    "pillow-photos": ("photos", [Ratio("ours.photos_pillow_steps", "peers.photos_torchvision", 1)]),
+}  # fmt: skip
+
+
+def measure(names, root, rounds):
+    """Each contender's rate and memory in every round. One that cannot start is left out."""
+    contenders = {}
+    try:
+        for name in names:
+            contenders[name] = Contender(name, root)
+            try:
+                contenders[name].rate()
+            except (EOFError, ConnectionError):
+                print(f"  {name} is left out, for the reason above")
+                contenders.pop(name).stop()
+        results = {name: {"rates": [], "megabytes": []} for name in contenders}
+        for _ in range(rounds):
+            for name, contender in contenders.items():
+                results[name]["rates"].append(contender.rate())
+                results[name]["megabytes"].append(contender.megabytes())
+        return results
+    finally:
+        for contender in contenders.values():
+            contender.stop()
+
+
+def report(results, ratios):
+    for name, result in results.items():
+        first, *_, last = result["megabytes"] * 2
+        memory = f"   {first:,.0f} MB in the first round, {last:,.0f} in the last" * name.startswith("ours")
+        print(f"  {name:38}{statistics.median(result['rates']):10,.0f} images a second{memory}")
+    for first, second, target in ratios:
+        if first in results and second in results:
+            each = [a / b for a, b in zip(results[first]["rates"], results[second]["rates"], strict=True)]
+            median = statistics.median(each)
+            verdict = f"   target {target}: {'met' if median >= target else 'MISSED'}" if target else ""
+            print(f"  {f'{first} / {second}':64}{median:7.2f} ({min(each):.2f} to {max(each):.2f}){verdict}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--json", type=Path, help="where to save every round's figures")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}. There are: {', '.join(SUITES)}")
+    everything = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for suite in arguments.suites or SUITES:
+            print(suite, flush=True)
+            input_name, ratios = SUITES[suite]
+            names = dict.fromkeys(name for ratio in ratios for name in ratio[:2])
+            root = inputs.made(input_name, arguments.data, Path(scratch))
+            everything[suite] = measure(names, root, arguments.rounds)
+            report(everything[suite], ratios)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(everything, indent=1))
+
+
+if __name__ == "__main__":
+    main()

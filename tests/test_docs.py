@@ -1,0 +1,47 @@
+"""Every Python example in the manual runs, and every link between its pages leads somewhere."""
+
+import re
+import types
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import ROOT, noise, reference
+
+import feedline as fl
+from feedline.tools.shapes import draw_shapes
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+OPTIONAL = ("torchvision", "torch", "jax", "lightning", "pyarrow", "ray", "timm")
+
+
+def write_photos(folder):
+    for label, name in enumerate(["cat", "dog", "fox"]):
+        (folder / name).mkdir(parents=True)
+        for number in range(8):
+            blots = Image.fromarray(noise(6, 8, 3, seed=8 * label + number))
+            blots.resize((301 + 7 * number, 277 - 5 * number)).save(folder / name / f"{number}.jpg")
+
+
+@pytest.mark.parametrize("page", [each for each in PAGES if EXAMPLE.search(each.read_text())], ids=lambda p: p.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    for module in OPTIONAL:
+        if re.search(rf'(import|from) {module}\b|="{module}"[,)]', "".join(EXAMPLE.findall(text))):
+            reference(module)
+    draw_shapes(tmp_path / "data", rows_a_file=100)
+    write_photos(tmp_path / "photos")
+    monkeypatch.chdir(tmp_path)
+    script = types.ModuleType(f"manual_{page.stem}")
+    vars(script).update(fl=fl, T=fl.transforms, np=np)
+    for example in EXAMPLE.finditer(text):
+        lines_above = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback names the page's line
+        exec(compile(lines_above + example[1], page, "exec"), vars(script))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
