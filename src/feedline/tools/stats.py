@@ -1,0 +1,140 @@
+"""The mean and deviation of each channel over every pixel, and the spread of sizes."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import partial
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from feedline.batch.column import dense_groups
+from feedline.core.errors import DataError, listing
+from feedline.core.spec import Array, Spec
+from feedline.dataset.dataset import Dataset
+from feedline.dataset.roles import as_pixels, image_column, is_pixels
+from feedline.tools.sweep import Piece, Progress, silently, sweep
+from feedline.transforms.image import as_hwc
+
+
+class Spread(TypedDict):
+    min: int
+    p5: int
+    median: int
+    p95: int
+    max: int
+
+
+class Stats(TypedDict):
+    images: int
+    mean: list[float]
+    std: list[float]
+    height: Spread
+    width: Spread
+
+
+class _Sums(NamedTuple):
+    """Of some images of one size. Fractions add up exactly, so the order of the images does not matter."""
+
+    images: int
+    size: tuple[int, int]
+    values: list[Fraction]
+    squares: list[Fraction]
+
+
+@dataclass(frozen=True)
+class _Total:
+    sizes: Counter[tuple[int, int]]
+    values: list[Fraction]
+    squares: list[Fraction]
+
+
+def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
+    """What `T.Normalize` needs, from one pass over the dataset, after any steps that it has.
+
+    Returns a dict. `mean` and `std` have a number for each channel, over all pixels, on the scale that
+    `T.ToTensor` gives: uint8 is divided by 255. `height` and `width` each have `min`, `p5`, `median`, `p95`
+    and `max`, and `images` is their number.
+
+    Args:
+        dataset: What to measure. Random steps draw as in the first epoch of a Loader with seed 0.
+        column: By default `image`, or the only column of images.
+    """
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"stats takes a Dataset, not {type(dataset).__name__}. See fl.open and fl.from_arrays"
+        )
+    return measure(dataset, column, silently)
+
+
+def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
+    name = image_column(dataset.columns, column)
+    totals: dict[int, _Total] = {}
+    with progress("Measuring", len(dataset)) as advance:
+        for piece in sweep(as_pixels(dataset._pipeline, name), [name], partial(_sums_in, name), advance):
+            for sums in piece:
+                channels = len(sums.values)
+                if channels not in totals:
+                    totals[channels] = _Total(Counter(), [Fraction()] * channels, [Fraction()] * channels)
+                _add(totals[channels], sums)
+    if len(totals) > 1:
+        raise DataError(f"The images have {listing(sorted(totals))} channels. Give them all one number first")
+    if not totals:
+        raise DataError("The dataset has no rows, so there is nothing to measure")
+    (total,) = totals.values()
+    pixels = sum(height * width * count for (height, width), count in total.sizes.items())
+    means = [value / pixels for value in total.values]
+    return {
+        "images": total.sizes.total(),
+        "mean": [float(mean) for mean in means],
+        "std": [math.sqrt(each / pixels - mean**2) for each, mean in zip(total.squares, means, strict=True)],
+        "height": _spread(total.sizes, axis=0),
+        "width": _spread(total.sizes, axis=1),
+    }
+
+
+def _add(total: _Total, sums: _Sums) -> None:
+    total.sizes[sums.size] += sums.images
+    for channel, (value, square) in enumerate(zip(sums.values, sums.squares, strict=True)):
+        total.values[channel] += value
+        total.squares[channel] += square
+
+
+def _sums_in(name: str, piece: Piece) -> list[_Sums]:
+    found = []
+    for rows, (spec,), (batch,) in dense_groups([piece.columns[name]]):
+        samples = piece.samples if rows is None else piece.samples.take(rows)
+        if not is_pixels(spec) or 0 in spec.shape:
+            raise samples.error(0, f"{name!r} is {spec}, which is not an image")
+        images = as_hwc(batch, spec)
+        if spec.dtype.kind == "f" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
+            raise samples.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
+        sums = _of_bytes(images) if spec.dtype == np.uint8 else _of_numbers(images)
+        found.append(_Sums(len(images), (images.shape[1], images.shape[2]), *sums))
+    return found
+
+
+def _of_bytes(images: Array) -> tuple[list[Fraction], list[Fraction]]:
+    def by_channel(values: Array, scale: int) -> list[Fraction]:
+        # Whole lines are added first, which NumPy does many times faster than pixels.
+        totals = values.sum(axis=(0, 1), dtype=np.uint64).sum(axis=0)
+        return [Fraction(total, scale) for total in totals.tolist()]
+
+    return by_channel(images, 255), by_channel(np.square(images, dtype=np.uint16), 255**2)
+
+
+def _of_numbers(images: Array) -> tuple[list[Fraction], list[Fraction]]:
+    """From each channel's mean and variance, since a float's sum of squares loses a small spread."""
+    count = images[..., 0].size
+    planes = [images[..., channel].astype(np.float64) for channel in range(images.shape[3])]
+    moments = [(Fraction(plane.mean()), Fraction(plane.var())) for plane in planes]
+    return [count * mean for mean, _ in moments], [count * (spread + mean**2) for mean, spread in moments]
+
+
+def _spread(sizes: Counter[tuple[int, int]], axis: int) -> Spread:
+    lengths, shares = [size[axis] for size in sizes], [0, 0.05, 0.5, 0.95, 1]
+    found = np.quantile(lengths, shares, weights=list(sizes.values()), method="inverted_cdf")
+    least, low, median, high, most = map(int, found)
+    return {"min": least, "p5": low, "median": median, "p95": high, "max": most}
