@@ -43,7 +43,10 @@ def main():
     imports = [seconds("import feedline") for _ in range(arguments.rounds)]
     print(f"python -c 'import feedline': {statistics.median(imports):.2f} s")
     for name, (folder, steps, batch_size) in CASES.items():
-        code, root = _FIRST_BATCH.format(steps=steps, batch_size=batch_size), arguments.data.resolve() / folder
+        code, root = (
+            _FIRST_BATCH.format(steps=steps, batch_size=batch_size),
+            arguments.data.resolve() / folder,
+        )
         rounds = []
         for _ in range(arguments.rounds):
             with tempfile.TemporaryDirectory() as kernels:

@@ -34,7 +34,11 @@ def train_step(weights, velocities, images, labels):
 
     loss, gradients = jax.value_and_grad(loss_of)(weights)
     velocities = jax.tree.map(lambda velocity, gradient: 0.9 * velocity + gradient, velocities, gradients)
-    return jax.tree.map(lambda weight, velocity: weight - 0.01 * velocity, weights, velocities), velocities, loss
+    return (
+        jax.tree.map(lambda weight, velocity: weight - 0.01 * velocity, weights, velocities),
+        velocities,
+        loss,
+    )
 
 
 @jax.jit

@@ -30,7 +30,9 @@ def main():
     convert = [T.ToTensor(), T.Normalize(MEAN, STD)]
     train = train.map([T.RandomResizedCrop(options.size), T.RandomHorizontalFlip(), *convert])
     # Nothing before the cache is random, so each held-out photo is decoded once.
-    held_out = held_out.map([T.Resize(options.size * 8 // 7), T.CenterCrop(options.size)]).cache().map(convert)
+    held_out = (
+        held_out.map([T.Resize(options.size * 8 // 7), T.CenterCrop(options.size)]).cache().map(convert)
+    )
 
     delivery = {"output": "torch", "device": options.device, "as_tuple": ("image", "label")}
     batch_size = min(options.batch_size, len(train))

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import pytest
 from PIL import Image
+from support import noise
 
 from feedline.cli import main
-from support import noise
 
 
 class Done(NamedTuple):

@@ -3,10 +3,10 @@
 import json
 
 import numpy as np
+from support import ROOT, assert_same
 
 import feedline as fl
 from feedline import transforms as T
-from support import ROOT, assert_same
 
 FIXTURES = ROOT / "tests/sources/mindrecord_fixtures"
 """Written by MindSpore 2.10, with their rows in expected.json. Their .db files are left out."""

@@ -24,7 +24,9 @@ def write_photos(folder):
             blots.resize((301 + 7 * number, 277 - 5 * number)).save(folder / name / f"{number}.jpg")
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if EXAMPLE.search(each.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [each for each in PAGES if EXAMPLE.search(each.read_text())], ids=lambda p: p.name
+)
 def test_examples_run(page, tmp_path, monkeypatch):
     text = page.read_text()
     for module in OPTIONAL:
@@ -36,7 +38,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     script = types.ModuleType(f"manual_{page.stem}")
     vars(script).update(fl=fl, T=fl.transforms, np=np)
     for example in EXAMPLE.finditer(text):
-        lines_above = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback names the page's line
+        lines_above = "\n" * text.count(
+            "\n", 0, example.start(1)
+        )  # so that a traceback names the page's line
         exec(compile(lines_above + example[1], page, "exec"), vars(script))
 
 

@@ -52,6 +52,8 @@ if TYPE_CHECKING:
     from feedline.tools.stats import stats as stats
     from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord
     from feedline.transforms.python import not_random as not_random
+
+    __version__: str
 else:
     _MODULES = ["samplers", "transforms"]
     __all__ = sorted({*_HOMES, *_MODULES} - {"open"})  # a star import must not hide the built-in

@@ -4,13 +4,13 @@ import sys
 
 import numpy as np
 import pytest
-from PIL import Image
 from mindrecords import assert_same_rows, every_kind, header_of
+from PIL import Image
+from support import assert_same, noise
 
 import feedline as fl
 from feedline import transforms as T
 from feedline.cli import main
-from support import assert_same, noise
 
 
 @pytest.fixture

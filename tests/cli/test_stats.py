@@ -2,11 +2,11 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from commanding import Commands, write_cifar, write_images
+from support import noise, shared
 
 import feedline as fl
-from commanding import Commands, write_cifar, write_images
 from feedline import transforms as T
-from support import noise, shared
 
 
 def assert_measures(found, images, scale=255):

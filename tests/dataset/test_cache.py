@@ -65,7 +65,9 @@ def test_it_holds_every_kind_of_row(folder):
     dataset = plain.cache(folder)
     for _ in range(2):
         assert_same(list(dataset), list(plain))
-        assert_same(dataset.keep(["name", "blob", "words"]).arrays(), plain.keep(["name", "blob", "words"]).arrays())
+        assert_same(
+            dataset.keep(["name", "blob", "words"]).arrays(), plain.keep(["name", "blob", "words"]).arrays()
+        )
 
 
 @pytest.mark.parametrize("plain", [IMAGES, fl.from_arrays(VARIED).keep("image")], ids=["fixed", "varying"])
@@ -132,7 +134,10 @@ def test_a_pickle_outlives_the_memory_of_its_owner():
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [
-        (IMAGES.map([T.CenterCrop(5), T.RandomHorizontalFlip(), T.ToTensor()]), "step 2, RandomHorizontalFlip"),
+        (
+            IMAGES.map([T.CenterCrop(5), T.RandomHorizontalFlip(), T.ToTensor()]),
+            "step 2, RandomHorizontalFlip",
+        ),
         (IMAGES.map(np.flipud), "flipud.*fl.not_random"),
         (IMAGES.concat(IMAGES.map(T.RandomVerticalFlip())).select([0]), "RandomVerticalFlip"),
         (IMAGES.map(T.RandomApply([T.CenterCrop(5)])).with_columns(n=range(20)), "RandomApply"),

@@ -3,10 +3,10 @@ import io
 import numpy as np
 import pytest
 from PIL import Image
+from support import assert_same, noise
 
 from feedline.core.errors import RowError
 from feedline.formats.encoders import jpegs, pngs
-from support import assert_same, noise
 
 
 def pixels(content):

@@ -68,7 +68,9 @@ def test_a_job_killed_on_two_ranks_goes_on_with_exactly_the_remaining_samples_on
     assert rest == [[sum(range(50)), 50, 50], [0, 0, 0]], done.stderr
 
     def steps(world_size):
-        ranks = [pickle.loads((tmp_path / f"seen-{world_size}-{rank}").read_bytes()) for rank in range(world_size)]
+        ranks = [
+            pickle.loads((tmp_path / f"seen-{world_size}-{rank}").read_bytes()) for rank in range(world_size)
+        ]
         return [batch for step in zip(*ranks, strict=True) for batch in step]
 
     assert len(steps(2)) == 10

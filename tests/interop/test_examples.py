@@ -77,7 +77,16 @@ def test_ddp_under_torchrun_and_then_resumed_alone(cifar):
     def launched(*launcher, epochs, **variables):
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        options = ["--checkpoint", cifar / "last.pt", "--epochs", epochs, "--batch-size", 4, "--save-every", 7]
+        options = [
+            "--checkpoint",
+            cifar / "last.pt",
+            "--epochs",
+            epochs,
+            "--batch-size",
+            4,
+            "--save-every",
+            7,
+        ]
         launcher = [part.format(port=port) for part in launcher]
         done = subprocess.run(
             [sys.executable, *launcher, *map(str, [EXAMPLES / "ddp.py", cifar, *options])],

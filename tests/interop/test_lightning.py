@@ -59,7 +59,11 @@ def fit(tmp_path, caplog):
 @pytest.mark.parametrize("validates", [False, True])
 @pytest.mark.parametrize(
     ("saving", "more"),
-    [({"every_n_train_steps": 1}, {}), ({"every_n_epochs": 1}, {}), ({"every_n_epochs": 1}, {"val_check_interval": 2})],
+    [
+        ({"every_n_train_steps": 1}, {}),
+        ({"every_n_epochs": 1}, {}),
+        ({"every_n_epochs": 1}, {"val_check_interval": 2}),
+    ],
 )
 def test_training_goes_on_from_every_checkpoint_with_the_same_batches(fit, tmp_path, validates, saving, more):
     plain = loader(seed=0)

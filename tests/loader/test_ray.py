@@ -21,7 +21,9 @@ def ray():
     """One real instance that talks to loopback alone."""
     with pytest.MonkeyPatch.context() as patch:
         assert "ray" not in sys.modules, "Ray reads its settings when imported"
-        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or it trades 127.0.0.1 for an outward address
+        patch.setenv(
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
+        )  # or it trades 127.0.0.1 for an outward address
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         ray = reference("ray")
         # Even with no dashboard and no statistics, this process would ask for the cloud's metadata.

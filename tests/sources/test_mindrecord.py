@@ -11,10 +11,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 from mindrecords import FIXTURES, assert_same_rows, edit_header, every_kind, header_of, ids, numbered
+from support import ROOT, assert_same, joined, reference, shared
 
 import feedline as fl
 from feedline import transforms as T
-from support import ROOT, assert_same, joined, reference, shared
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text(encoding="utf-8"))["datasets"]
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
 from mindrecords import every_kind, header_of, ids
+from PIL import Image
+from support import absent, assert_same, noise
 
 import feedline as fl
 from feedline import transforms as T
 from feedline.cli.convert import convert
-from support import absent, assert_same, noise
 
 SCHEMA = {
     "data": {"type": "bytes"},

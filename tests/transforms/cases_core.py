@@ -45,7 +45,14 @@ TAKE_ANY_IMAGE = [
     T.Decode(),
     T.Lambda(roll),
 ]
-INPUTS = [(RGB, "HWC"), (GREY, "HWC"), (GREY[..., 0], "HWC"), (RAGGED, "HWC"), (PLANAR, "CHW"), (FLOATS, "CHW")]
+INPUTS = [
+    (RGB, "HWC"),
+    (GREY, "HWC"),
+    (GREY[..., 0], "HWC"),
+    (RAGGED, "HWC"),
+    (PLANAR, "CHW"),
+    (FLOATS, "CHW"),
+]
 
 CASES = [
     *(Case(op, images, layout) for op in TAKE_ANY_IMAGE for images, layout in INPUTS),

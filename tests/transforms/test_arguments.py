@@ -113,7 +113,9 @@ def test_lists_tuples_and_numpy_values_are_alike():
 def test_torchs_values_are_taken():
     torch = reference("torch")
     assert T.Normalize(torch.tensor([0.5, 0.25]), torch.tensor(2.0)) == T.Normalize((0.5, 0.25), 2)
-    assert T.ConvertImageDtype(torch.float16) == T.ConvertImageDtype(np.half) == T.ConvertImageDtype("float16")
+    assert (
+        T.ConvertImageDtype(torch.float16) == T.ConvertImageDtype(np.half) == T.ConvertImageDtype("float16")
+    )
 
 
 @pytest.mark.parametrize("word", ["nearest", "bilinear", "bicubic", "lanczos"])

@@ -93,7 +93,9 @@ def test_the_spec_is_true(case):
         assert len(rows) == len(columns_of(case)["image"])
         for row in map(np.asarray, rows):
             assert fl.Spec(row.dtype).dtype == spec.dtype
-            assert all(promised in (None, found) for promised, found in zip(spec.shape, row.shape, strict=True))
+            assert all(
+                promised in (None, found) for promised, found in zip(spec.shape, row.shape, strict=True)
+            )
 
 
 def test_the_seed_alone_decides(case):

@@ -28,7 +28,9 @@ def test_pad(padding, mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_pad_on_planar_floats(mode):
     image = noise(3, 11, 14).astype(np.float32) / 7
-    assert_same(T.Pad((1, 2, 3, 4), -0.5, mode)(image), on_tensor(theirs("Pad", (1, 2, 3, 4), -0.5, mode), image))
+    assert_same(
+        T.Pad((1, 2, 3, 4), -0.5, mode)(image), on_tensor(theirs("Pad", (1, 2, 3, 4), -0.5, mode), image)
+    )
 
 
 def every_crop_of_theirs(arguments, image):
@@ -56,7 +58,9 @@ def test_random_crop_takes_torchvisions_windows_equally_often(arguments, mode, f
     arguments = {**arguments, "padding_mode": mode, "fill": (1, 2, 3)}
     windows = every_crop_of_theirs(arguments, RGB)
     copies = fl.from_arrays({"image": np.stack([RGB] * 1000)}).map(T.RandomCrop(**arguments))
-    crops = [crop.tobytes() for crop in joined(fl.Loader(copies, 1000, seed=0, workers=0, fuse=fuse))["image"]]
+    crops = [
+        crop.tobytes() for crop in joined(fl.Loader(copies, 1000, seed=0, workers=0, fuse=fuse))["image"]
+    ]
     assert set(crops) == set(windows)
     counts = [(crops.count(crop), windows.count(crop) * 1000 / len(windows)) for crop in set(windows)]
     assert reference("scipy.stats").chisquare(*zip(*counts, strict=True)).pvalue > UNLIKELY

@@ -20,7 +20,9 @@ def test_photographs_have_pillows_pixels(size, interpolation):
     for batch in fl.Loader(photos if size[0] < 100 else photos.select(slice(0, None, 10)), 16, workers=0):
         for image, path in zip(batch["image"], batch["path"], strict=True):
             with Image.open(path) as photo:
-                assert_same(image, np.asarray(photo.resize(size[::-1], Image.Resampling[interpolation.upper()])))
+                assert_same(
+                    image, np.asarray(photo.resize(size[::-1], Image.Resampling[interpolation.upper()]))
+                )
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)

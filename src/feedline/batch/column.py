@@ -75,7 +75,7 @@ def dense_groups(columns: Sequence[Column]) -> Iterator[tuple[Array | None, list
 def _stack(values: Any, rows: list[int], spec: Spec) -> Array:
     if len(rows) == 1 and not is_text(spec):
         return np.asarray(values[rows[0]])[None]
-    out = np.empty((len(rows), *spec.shape), object if is_text(spec) else spec.dtype)
+    out = np.empty((len(rows), *np.shape(values[rows[0]])), np.dtype(object) if is_text(spec) else spec.dtype)
     for place, row in enumerate(rows):
         out[place] = values[row]
     return out

@@ -28,17 +28,17 @@ def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int
             f"every epoch would get the first epoch's draws. {remedy}"
         )
     if folder is None:
-        return _Cached(source, InMemory(source, max_bytes))
+        return Cached(source, InMemory(source, max_bytes))
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a str or a Path, not {folder!r}")
     if not os.fspath(folder) or "://" in os.fspath(folder):
         raise ValueError(f"folder must be a path on this machine, or None for memory, not {folder!r}")
     place = InFolder(source, Path(folder).expanduser().absolute(), max_bytes)
     place.opener()()  # what cannot be told apart, or a folder that cannot be used, is an error now
-    return _Cached(source, place)
+    return Cached(source, place)
 
 
-class _Cached(Source):
+class Cached(Source):
     def __init__(self, source: Source, place: InMemory | InFolder) -> None:
         self.source, self.place, self.columns = source, place, source.columns
 
@@ -61,7 +61,7 @@ class _Cached(Source):
 
 
 class _CachedReader:
-    def __init__(self, cache: _Cached, names: Sequence[str], options: Options) -> None:
+    def __init__(self, cache: Cached, names: Sequence[str], options: Options) -> None:
         self._cache, self._names, self._store = cache, tuple(names), cache.place.opener()
         self._reader_of = functools.cache(functools.partial(cache.source.reader, options=options))
 

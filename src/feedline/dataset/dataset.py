@@ -80,6 +80,12 @@ class Dataset:
         classes = f", {len(self._classes):,} classes" if self._classes else ""
         return f"Dataset({len(self):,} rows{classes}; {columns})"
 
+    def _repr_png_(self) -> bytes | None:
+        """What a notebook shows: some samples, each beside what the steps make of it."""
+        from feedline.dataset.preview import notebook_png
+
+        return notebook_png(self._pipeline, self._classes, repr(self))
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._pipeline, self._classes, self._calls, self._step_counts)
 

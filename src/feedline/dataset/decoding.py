@@ -23,5 +23,7 @@ def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -
         for node in pipeline.nodes
         if len(node.inputs) == 1 and [getattr(step, "op", None) for step in node.steps] == [Decode()]
     }
-    slots = {name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()}
+    slots = {
+        name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()
+    }
     return Pipeline(pipeline.source, pipeline.nodes, slots)

@@ -32,5 +32,7 @@ def _example(source: Source, names: Sequence[str], row: int) -> tuple[list[Colum
     program = Program(source, names, Options(fuse=False))
     samples = program.samples(np.array([row]), np.array([row]), seed=0)
     with samples.blaming():
-        read = [each if each.foreign else each.loaded(samples.buffers) for each in program.read(samples).values()]
+        read = [
+            each if each.foreign else each.loaded(samples.buffers) for each in program.read(samples).values()
+        ]
     return [Column(each.values, each.layout, foreign=each.foreign) for each in read], samples

@@ -29,7 +29,7 @@ class Label(NamedTuple):
     column: str
     key: str
     """In a pickle."""
-    count: int
+    classes: int
 
 
 class Variant(NamedTuple):
@@ -111,7 +111,7 @@ def _has_records(content: Bytes, variant: Variant) -> bool:
     if not len(content) or len(content) % variant.record:
         return False
     labels = np.frombuffer(content, np.uint8).reshape(-1, variant.record)[:1000, : len(variant.labels)]
-    return bool((labels < [label.count for label in variant.labels]).all())
+    return bool((labels < [label.classes for label in variant.labels]).all())
 
 
 def _refuse_other(wanted: Variant, found: Variant | None) -> None:

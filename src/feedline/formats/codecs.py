@@ -39,7 +39,7 @@ class Decoding:
 
 def decode(content: bytes, decoding: Decoding) -> Array:
     """The first frame, as a new uint8 HWC array."""
-    return np.require(pixels_of(content, decoding), requirements="CW")
+    return np.require(pixels_of(content, decoding), requirements=["C", "W"])
 
 
 def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
@@ -162,7 +162,7 @@ def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
         image.draft(None, (image.width // scale, image.height // scale))
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # a TIFF may use only 12
-        return np.right_shift(np.asarray(image), bits - 8).astype(np.uint8)[..., None]
+        return np.asarray(np.right_shift(np.asarray(image), bits - 8), np.uint8)[..., None]
     if image.mode in ("I", "F"):
         raise DataError(
             "the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits."

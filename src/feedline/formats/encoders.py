@@ -22,7 +22,7 @@ def pngs(images: Array) -> list[bytes]:
     count, height, width, channels = images.shape
     if channels not in _PNG_COLOUR_TYPES or not height * width:
         raise RowError(0, f"PNG cannot hold {height}x{width} pixels of {channels} channels. Store it raw")
-    rows = np.require(images, requirements="CW").reshape(count, height, width * channels)
+    rows = np.require(images, requirements=["C", "W"]).reshape(count, height, width * channels)
     filtered, (words, sizes) = np.empty((count, height, 1 + width * channels), np.uint8), huffman.codes()
     out, lengths = np.empty((count, 2 * filtered[0].size + 512), np.uint8), np.empty(count, np.int64)
     kernels.png.compress(out, lengths, filtered, rows, channels, words, sizes)

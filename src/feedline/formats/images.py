@@ -39,7 +39,7 @@ class Pictures:
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> tuple[Array, object]:
         """A view of each row's upright window (top, left, height, width), and what keeps their memory alive."""
-        windows = np.require(windows, np.int64, "CW")
+        windows = np.require(windows, np.int64, ["C", "W"])
         if (
             rows.step != 1
             or not 0 <= rows.start <= rows.stop <= len(self._spans)

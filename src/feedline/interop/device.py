@@ -110,9 +110,12 @@ class DeviceDelivery(TorchDelivery):
             ]
             for name, steps in self._steps.items():
                 given = self._stores[name].index_select(0, send(rows)) if self._stores else made[0][name]
+                assert not isinstance(given, list)
                 images = steps(given, samples)
                 # Clones give each batch memory of its own.
-                parts = [part.clone() for part in images.split(sizes)] if len(group) > 1 else [images]
+                parts = (
+                    [part.clone() for part in images.split_with_sizes(sizes)] if len(group) > 1 else [images]
+                )
                 for batch, part in zip(made, parts, strict=True):
                     batch[name] = part
         return list(zip(made, itertools.repeat(self._link.mark())))

@@ -83,7 +83,7 @@ class TorchFrame:
         bits ^= _high_bits(bits, 31)
         radius = (_high_bits(bits, 32).double() + 0.5) * 2.0**-32
         angle = (bits & 0xFFFFFFFF).double() * 2.0**-32
-        return ((-2 * radius.log()).sqrt() * (2 * math.pi * angle).cos()).float()
+        return torch.mul((-2 * radius.log()).sqrt(), (2 * math.pi * angle).cos()).float()
 
 
 def _high_bits(bits: torch.Tensor, shift: int) -> torch.Tensor:

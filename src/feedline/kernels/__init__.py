@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from feedline.kernels import rows as rows
     from feedline.kernels import table as table
     from feedline.kernels import taps as taps
+    from feedline.kernels import tar as tar
     from feedline.kernels import views as views
     from feedline.kernels import virtual as virtual
     from feedline.kernels import window as window

@@ -1,6 +1,7 @@
 """Random rectangles."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -66,7 +67,7 @@ def draw_cutouts(boxes: Array, streams: Array, height: int, width: int, tall: in
 
 
 @helper
-def noise_at(box: Array, channel: int, y: int, x: int) -> np.float32:
+def noise_at(box: Any, channel: int, y: int, x: int) -> np.float32:
     return np.float32(gaussian(box["noise"], (channel * box["height"] + y) * box["width"] + x))
 
 

@@ -41,7 +41,9 @@ def copy(out: Array, content: Array, indices: Array, itemsize: int) -> None:
 
 
 @kernel
-def checksums(out: Array, record_bytes: Array, records: Array, content: Array, origin: int, salt: int) -> None:
+def checksums(
+    out: Array, record_bytes: Array, records: Array, content: Array, origin: int, salt: int
+) -> None:
     """Of each record and its cell. `content` starts at the offset `origin`, and holds the cells."""
     for sample in range(len(out)):
         start = records[sample, _OFFSET] - origin

@@ -45,7 +45,7 @@ def digest(content: Array, seed: int) -> np.int64:
 @helper
 def _round(state: np.uint64, word: np.uint64) -> np.uint64:
     word = state + word * _P2
-    return (word << 31 | word >> 33) * _P1
+    return np.uint64((word << 31 | word >> 33) * _P1)
 
 
 @helper

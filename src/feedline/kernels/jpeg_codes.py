@@ -5,6 +5,7 @@ walk wants no values, and so leaps over all the symbols whose codes it can see.
 """
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, inlined
@@ -17,7 +18,7 @@ PAIR_REACH = 4  # the longest step that the first of two may make, since it must
 END_OF_BLOCK = 256  # as a leap's step: further than runs of zeros go
 _NO_LEAP = 2 * END_OF_BLOCK
 
-ENTRY = np.dtype(
+ENTRY = np.dtype(  # type: ignore[call-overload]  # NumPy's stubs lack this form, whose fields may overlap
     {
         "length": (np.uint8, 0),  # in bits; 0 if that takes more of them to tell
         "shift": (np.uint8, 1),  # 64 - length
@@ -59,12 +60,12 @@ def look_up(codes: Record, first_entry: int, bits: np.uint64) -> Record:
 @helper
 def look_further(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     """For an entry of length 0. If this one is no longer, the bits start no code."""
-    number, pattern = first_entry % PAIRS // ENTRIES, np.int64(bits >> 47)
+    number, pattern = first_entry % PAIRS // ENTRIES, int64(bits >> 47)
     table, entry = codes.tables[number], codes.entries[(number + 1) * ENTRIES - 1]
     entry.whole, entry.step = 0, 1
     for length in range(PEEK, 17):
         if pattern >> 1 < table.limit[length]:
-            symbol = np.int64(table.spec[table.offset[length] + (pattern >> 17 - length)])
+            symbol = int64(table.spec[table.offset[length] + (pattern >> 17 - length)])
             entry.whole = _entry_for(number, length, pattern >> 16 - length, symbol)
             break
     return entry
@@ -72,7 +73,7 @@ def look_further(codes: Record, first_entry: int, bits: np.uint64) -> Record:
 
 @inlined
 def value_of(entry: Record, bits: np.uint64) -> np.int16:
-    return np.int16(np.int64(bits >> (entry.shift & 63)) + entry.bias)
+    return np.int16(int64(bits >> (entry.shift & 63)) + entry.bias)
 
 
 @helper
@@ -105,7 +106,7 @@ def _build_entries(codes: Record, number: int) -> bool:
     for length in range(1, 17):
         table.offset[length] = place - code
         for _ in range(table.spec[length - 1]):
-            symbol = np.int64(table.spec[place])
+            symbol = int64(table.spec[place])
             if code + 1 >= 1 << length or (number >= FIRST_DC_TABLE and symbol > 15):  # none may be all ones
                 return False
             signed = symbol & 15 != 0  # then an entry also needs the value's first bit
@@ -165,7 +166,7 @@ def _build_leaps(table: Record, leaps: Record) -> None:
         place, at = 16, 1 << width
         for length in range(1, width + 1):
             for _ in range(table.spec[length - 1]):
-                symbol = np.int64(table.spec[place])
+                symbol = int64(table.spec[place])
                 whole, step = length + (symbol & 15), (symbol >> 4) + 1
                 # What follows is the leap for the bits that are left, once for each value.
                 rest, beyond = 1 << max(width - whole, 0), at + (1 << width - length)

@@ -6,6 +6,7 @@ Each function works in whole runs, so it reads and writes up to `RUN` samples to
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import reader, write
@@ -46,7 +47,7 @@ def write_rows(job: Record, header: Record, mcu_row: int, first: int, planes: Ar
         if header.components == 1:
             _copy(planes, luma, width, out, at)
             continue
-        blue = red = np.int64(0)
+        blue = red = int64(0)
         for component in range(1, 3):
             near, far = row_start(job, component, y >> header.down - 1), -1
             if header.down == 2:

@@ -3,6 +3,7 @@
 from typing import Any, TypeAlias
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at
@@ -83,7 +84,7 @@ def read(
 def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
     if not _holds(content, 0, len(content), _START):
         return False
-    end, frame, ycbcr, from_exif, from_xmp = 2, np.int64(0), True, _ABSENT, _ABSENT
+    end, frame, ycbcr, from_exif, from_xmp = 2, int64(0), True, _ABSENT, _ABSENT
     while end + 4 <= len(content) and content[end] == 0xFF:
         marker, at = content[end + 1], end + 4
         end += 2 + (content[end + 2] << 8 | content[end + 3])
@@ -144,7 +145,7 @@ def _find_tables(header: Record, content: Array, at: int, end: int, huffman: boo
 @helper
 def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) -> bool:
     """Join the frame's header, at `frame`, with the scan's."""
-    count = np.int64(content[frame + 5])
+    count = int64(content[frame + 5])
     if content[frame] != 8 or count not in (1, 3):
         return False
     if end - at != 4 + 2 * count or content[at] != count:
@@ -209,7 +210,7 @@ def _xmp_orientation(content: Array, start: int, end: int) -> int:
     """The digit in `tiff:Orientation="6` or `tiff:Orientation>6`, where Pillow also looks."""
     for at in range(start + len(_XMP_TAG), end - 2):
         if content[at] in (0x3D, 0x3E) and _holds(content, at - len(_XMP_TAG), end, _XMP_TAG):
-            digit = np.int64(content[at + 1 if content[at] == 0x3E else at + 2]) - 0x30
+            digit = int64(content[at + 1 if content[at] == 0x3E else at + 2]) - 0x30
             if 0 <= digit <= 9 and (content[at] == 0x3E or content[at + 1] == 0x22):
                 return digit  # type: ignore[return-value]
     return _ABSENT

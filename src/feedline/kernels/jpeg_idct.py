@@ -8,6 +8,7 @@ one step.
 from typing import Any
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import reader, write
@@ -87,7 +88,7 @@ def transform(
             _read_pairs(between, start + _PAIRS),
             _read_pairs(between, start + 2 * _PAIRS),
             _read_pairs(between, start + 3 * _PAIRS),
-            np.int64((128 << 18) + (1 << 17)),
+            int64((128 << 18) + (1 << 17)),
         )
         write(planes, at + row * stride, _interleave(_samples(x0, x1, x2, x3), _samples(x4, x5, x6, x7)))
     return not any_set(excess >> 26)
@@ -102,7 +103,7 @@ def _column(idct: Record, coefficients: Array, group: int, component: int, colum
         _take(coefficients, start + _PAIRS, idct.scales, scale + 2),
         _take(coefficients, start + 2 * _PAIRS, idct.scales, scale + 4),
         _take(coefficients, start + 3 * _PAIRS, idct.scales, scale + 6),
-        np.int64(1 << 10),
+        int64(1 << 10),
     )
 
 

@@ -5,6 +5,7 @@ take turns, and what a symbol means comes from tables instead of branches.
 """
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import read_bits
@@ -124,7 +125,7 @@ def _read_symbols(reader: Record, codes: Record, stream: Array) -> None:
             if place >= cursor.stop:
                 continue
             if rarely(entry.length == 0):
-                table = np.int64(reader.places[np.uint64(place + 1)].table)
+                table = int64(reader.places[np.uint64(place + 1)].table)
                 entry.whole = look_further(codes, table, cursor.bits).whole
             position, value = cursor.position + entry.length, value_of(entry, cursor.bits)
             first, place = place + entry.first_step, place + entry.step | entry.jump

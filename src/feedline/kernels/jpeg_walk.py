@@ -1,6 +1,7 @@
 """The walk along a JPEG's scan, which checks all of it and notes the points where reading may start."""
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import read_bits, read_word, reader, write
@@ -54,8 +55,8 @@ def unstuff(content: Array, at: int, stream: Array, ends: Array) -> bool:
 @helper
 def walk(header: Record, codes: Record, stream: Array, ends: Array, spacing: int, points: Array) -> bool:
     """Note a point at every `spacing` MCUs of each row. False if the scan is irregular anywhere."""
-    position = interval = column = next_point = noted = np.int64(0)
-    luma = blue = red = np.int64(0)
+    position = interval = column = next_point = noted = int64(0)
+    luma = blue = red = int64(0)
     luma_blocks, until_restart = header.across * header.down, header.interval
     for mcu in range(header.mcus):
         if column == next_point:
@@ -91,7 +92,7 @@ def walk(header: Record, codes: Record, stream: Array, ends: Array, spacing: int
 @helper
 def recall(points: Array, number: int, predictors: Array) -> int:
     """The position of a point. Its DC coefficients go into `predictors`."""
-    point = np.int64(read_word(points, POINT * number))
+    point = int64(read_word(points, POINT * number))
     for component in range(3):
         predictors[component] = (point >> _POSITION_BITS + _DC_BITS * component & 2**_DC_BITS - 1) - _DC_BIAS
     return int(point & 2**_POSITION_BITS - 1)
@@ -102,11 +103,11 @@ def _pass_block(codes: Record, dc: int, ac: int, stream: Array, position: int) -
     """The position after a block, or -1, and how its DC coefficient differs from the one before."""
     bits = read_bits(stream, position)
     entry = _look_up(codes, dc * ENTRIES, bits)
-    length, difference = entry.length, np.int64(value_of(entry, bits))
+    length, difference = entry.length, int64(value_of(entry, bits))
     if rarely(length == 0):
         return -1, 0
     position, bits = position + length, bits << length
-    reached, leaps = np.int64(0), codes.leaps[np.uint64(ac)]
+    reached, leaps = int64(0), codes.leaps[np.uint64(ac)]
     while True:
         for turn in range(2):  # one read serves two leaps, and the first need not wait for it
             pattern = bits >> 64 - LEAP

@@ -4,6 +4,7 @@ These read only inside the ranges that they are given. Each returns the first ro
 """
 
 import numpy as np
+from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import brief, helper, kernel
@@ -110,7 +111,7 @@ def narrow_to_blob(addresses: Array, lengths: Array, wanted: int, count: int) ->
 @helper
 def _value(at: int, stop: int) -> tuple[int, int, int]:
     """A MessagePack value's kind, its number (a float's bits as a double, or text's length) and its end."""
-    tag = np.int64(_u8(at)) if at < stop else 0xC1
+    tag = int64(_u8(at)) if at < stop else 0xC1
     kind, size, number = _DAMAGED, 0, 0
     if tag < 0x80 or tag >= 0xE0:
         kind, number = INTEGER, _i8(at)
@@ -151,7 +152,7 @@ def narrow_to_value(addresses: Array, lengths: Array, key: Array, wanted: int) -
     """From MessagePack maps to the text under `key`. For a number, `lengths` gets its 64 bits instead."""
     for row in range(len(addresses)):
         at, stop = addresses[row], addresses[row] + lengths[row]
-        tag = np.int64(_u8(at)) if at < stop else 0
+        tag = int64(_u8(at)) if at < stop else 0
         size = 2 if tag == 0xDE else 4 if tag == 0xDF else 0
         if not (size or 0x80 <= tag < 0x90) or at + 1 + size > stop:
             return row
@@ -188,7 +189,7 @@ def unpack(out: Array, addresses: Array, lengths: Array, counts: Array) -> int:
         codes, stop = addresses[row] + 4, addresses[row] + lengths[row]
         at = codes + (counts[row] + 3) // 4
         for element in range(counts[row]):
-            width = 1 << (np.int64(_u8(codes + element // 4)) >> (6 - 2 * (element & 3)) & 3)
+            width = 1 << (int64(_u8(codes + element // 4)) >> (6 - 2 * (element & 3)) & 3)
             if at + width > stop:
                 return row
             number = (

@@ -66,7 +66,15 @@ def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int,
 
 @kernel
 def resample(
-    results: Array, out: Array, views: Array, jobs: Array, radius: int, channels: int, scratch: Array, taps: Array, exact: Array
+    results: Array,
+    out: Array,
+    views: Array,
+    jobs: Array,
+    radius: int,
+    channels: int,
+    scratch: Array,
+    taps: Array,
+    exact: Array,
 ) -> None:
     """Write each job's window into `out`, and a view of it into `results`. `taps` has a row for each axis."""
     target, across, down = address_of(out), address_of(taps[0]), address_of(taps[1])
@@ -91,8 +99,10 @@ def resample(
                 source = corner + channel * view["channel_step"]
                 _prefetch_next_strip(source, view, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
                 _load_columns(source, view, count, wide, rows, columns)
-                _blend(columns - left * _STRIP, blended, np.int64(_STRIP), across, job["wide"])
-                transpose(blended, np.int64(_STRIP), middle + channel * middle_plane + y * step, step, job["wide"], count)
+                _blend(columns - left * _STRIP, blended, _STRIP, across, job["wide"])
+                transpose(
+                    blended, _STRIP, middle + channel * middle_plane + y * step, step, job["wide"], count
+                )
         for channel in range(channels):
             _blend(middle + channel * middle_plane - top * step, target, step, down, job["tall"])
             target += job["tall"] * step
@@ -115,9 +125,9 @@ def _load_columns(source: int, view: Any, count: int, wide: int, rows: int, colu
     """A strip of one channel, as lines of `_STRIP` bytes: one for each column."""
     if is_quick(view["pixel_step"]):
         copy_block(source, view["row_step"], view["pixel_step"], rows, _padded(wide), count, wide)
-        transpose(rows, _padded(wide), columns, np.int64(_STRIP), count, wide)
+        transpose(rows, _padded(wide), columns, _STRIP, count, wide)
     else:  # as when EXIF turns a picture on its side
-        copy_block(source, view["pixel_step"], view["row_step"], columns, np.int64(_STRIP), wide, count)
+        copy_block(source, view["pixel_step"], view["row_step"], columns, _STRIP, wide, count)
 
 
 @helper
@@ -128,6 +138,8 @@ def _blend(source: int, target: int, step: int, taps: int, lines: int) -> None:
         for x in range(0, step, _STRIP):
             total = _widened(_load_line(first + x)) * _load_number(taps + 8) + (1 << (FRACTION_BITS - 1))
             for tap in range(1, count):
-                total = total + _widened(_load_line(first + tap * step + x)) * _load_number(taps + 8 + 4 * tap)
+                total = total + _widened(_load_line(first + tap * step + x)) * _load_number(
+                    taps + 8 + 4 * tap
+                )
             store(target + line * step + x, _narrowed(clamp(total >> FRACTION_BITS, 0, 255)))
         taps += 4 * (2 + count)

@@ -27,13 +27,13 @@ def _transpose_block(typing: Any, source: Any, source_step: Any, target: Any, ta
             [square + start + lane + row for square in (0, TALL) for lane in range(8) for row in (0, WIDE)]
             for start in (0, 8)
         ]
-        rows = [builder.load(line(*values[:2], number, WIDE), align=1) for number in range(TALL)]
+        rows = [builder.load(line(values[0], values[1], number, WIDE), align=1) for number in range(TALL)]
         for _ in range(4):
             rows = [shuffled(rows[number], rows[number + 8], half) for number in range(8) for half in halves]
         for number, row in enumerate(rows):
             for square in (0, TALL):
                 column = shuffled(row, row, list(range(square, square + TALL)))
-                builder.store(column, line(*values[2:], square + number, TALL), align=1)
+                builder.store(column, line(values[2], values[3], square + number, TALL), align=1)
 
     return types.none(*[types.int64] * 4), emit
 
@@ -43,4 +43,6 @@ def transpose(source: int, source_step: int, target: int, target_step: int, heig
     """Both sides have room for the source's height and width, rounded up to `TALL` and `WIDE`."""
     for y in range(0, height, TALL):
         for x in range(0, width, WIDE):
-            _transpose_block(source + y * source_step + x, source_step, target + x * target_step + y, target_step)
+            _transpose_block(
+                source + y * source_step + x, source_step, target + x * target_step + y, target_step
+            )

@@ -96,7 +96,7 @@ def _copy_folded(source: int, view: Any, plane: int, height: int, width: int, mo
     for y in range(height):
         row = source + _fold(view["top"] + y, view["height"], mode) * view["row_step"]
         start = row + (view["left"] + first) * view["pixel_step"]
-        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, np.int64(1), wide)
+        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, wide)
         for border in range(width - wide):
             x = border if border < first else border + wide
             pixel = load_byte(row + _fold(view["left"] + x, view["width"], mode) * view["pixel_step"])

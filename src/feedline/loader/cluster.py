@@ -31,7 +31,9 @@ class RayRunner(Runner[Given, Made]):
         ray = _connected()
         self._sent = _Sent(ray.put(errands.packed(function, "ray")))
         self._task = ray.remote(_call).options(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")
-        self._nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        self._nodes = [
+            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+        ]
         on = need("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
         check = ray.remote(_check_node)
         checks = [

@@ -92,7 +92,12 @@ def _reduced_array(array: Array) -> tuple[Any, ...]:
     if not array.flags.c_contiguous:
         axes.sort(key=lambda axis: -abs(array.strides[axis]))
     dense = np.asarray(array.transpose(axes), order="C")
-    return _array, (pickle.PickleBuffer(dense.reshape(-1).view(np.uint8)), dense.dtype, dense.shape, axes)
+    return _array, (
+        pickle.PickleBuffer(dense.reshape(-1).view(np.uint8).data),
+        dense.dtype,
+        dense.shape,
+        axes,
+    )
 
 
 def _array(content: Any, dtype: np.dtype[Any], shape: tuple[int, ...], axes: list[int]) -> Array:

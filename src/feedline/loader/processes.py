@@ -60,7 +60,7 @@ class _Pool:
         self._file, self._extents = ScratchFiles(1), []
         parcel = errands.packed(function, "processes")
         with self._file.paths[0].open("wb") as file:
-            for block in (parcel.pickled, *(block.data for block in parcel.blocks)):
+            for block in [memoryview(parcel.pickled), *(block.data for block in parcel.blocks)]:
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 self._extents.append((file.tell(), file.tell() + file.write(block)))
         self._buffers = Buffers(2 * workers + 6)

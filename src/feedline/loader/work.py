@@ -105,7 +105,8 @@ class Work:
         return True
 
     def _alone(self, job: Job, batch: range, result: Result) -> None:
-        positions, skipped = _numbers([batch]), []
+        positions = _numbers([batch])
+        skipped: list[Skipped] = []
         while True:
             try:
                 result.batches.append(self._batch(job, positions, result))

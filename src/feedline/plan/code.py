@@ -20,7 +20,9 @@ def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(inner)
 
 
-def variables_of(function: types.FunctionType, instructions: list[dis.Instruction]) -> Iterator[tuple[str, Any]]:
+def variables_of(
+    function: types.FunctionType, instructions: list[dis.Instruction]
+) -> Iterator[tuple[str, Any]]:
     """What a function finds outside itself: its closure, its globals, and the modules that it imports."""
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # it is not bound yet
@@ -72,7 +74,9 @@ def release_of(name: str | None) -> str | None:
 def _installed(name: str, file: str) -> str | None:
     package, path = name.partition(".")[0], Path(file)
     homes = [sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), site.getusersitepackages()]
-    inside = {"site-packages", "dist-packages"}.intersection(path.parts) or any(map(path.is_relative_to, homes))
+    inside = {"site-packages", "dist-packages"}.intersection(path.parts) or any(
+        map(path.is_relative_to, homes)
+    )
     if not (inside or package == "feedline" or path.suffix in (".so", ".pyd")):
         return None
     version = getattr(sys.modules.get(package), "__version__", "")
@@ -84,5 +88,3 @@ def file_digest(path: Path) -> bytes:
         raise ValueError(f"{path} is not a file")
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
-
-

@@ -20,8 +20,17 @@ from feedline.transforms.value import Value
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range, slice)
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_CODE = ("co_code", "co_consts", "co_names", "co_varnames", "co_freevars", "co_exceptiontable")
-_CODE += ("co_argcount", "co_kwonlyargcount", "co_posonlyargcount")
+_CODE = (
+    "co_code",
+    "co_consts",
+    "co_names",
+    "co_varnames",
+    "co_freevars",
+    "co_exceptiontable",
+    "co_argcount",
+    "co_kwonlyargcount",
+    "co_posonlyargcount",
+)
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__annotations__"}
 _BOOKKEEPING |= {"__slotnames__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
 _BOOKKEEPING |= {"__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"}
@@ -90,8 +99,8 @@ class Fingerprinter:
 
 
 def _is_followed_again(value: object) -> bool:
-    code = types.FunctionType | types.MethodType | types.ModuleType | functools.partial | type
-    return isinstance(value, code | tuple) or _is_our_record(value)
+    code = types.FunctionType, types.MethodType, types.ModuleType, functools.partial, type
+    return isinstance(value, (*code, tuple)) or _is_our_record(value)
 
 
 def _is_our_record(value: object) -> bool:

@@ -74,7 +74,7 @@ class FusedStage(Stage):
             except DataError:
                 self._palettes[key] = None
         palette = self._palettes[key]
-        return palette and Painter(palette, self._erasing, samples)
+        return Painter(palette, self._erasing, samples) if palette else None
 
     @functools.cached_property
     def _erasing(self) -> list[VectorisedStep]:

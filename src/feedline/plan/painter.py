@@ -40,7 +40,9 @@ class Painter:
         sizes = np.stack(np.broadcast_arrays(frame.height, frame.width), axis=1)[rows]
         for size in np.unique(sizes, axis=0).tolist():
             chosen = np.flatnonzero((sizes == size).all(axis=1))
-            self._paint(out := self._empty(len(chosen), *size), views[chosen], frame, size, samples.take(chosen))
+            self._paint(
+                out := self._empty(len(chosen), *size), views[chosen], frame, size, samples.take(chosen)
+            )
             images.update(zip(chosen.tolist(), out, strict=True))
         self._ragged += [images[row] for row in range(len(views))]
 
@@ -48,7 +50,9 @@ class Painter:
         spec = resized(self._palette.spec, height, width)
         return self._samples.buffers.empty((count, *(length or 0 for length in spec.shape)), spec.dtype)
 
-    def _paint(self, out: Array, views: Array, frame: ViewFrame, size: Sequence[int], samples: Samples) -> None:
+    def _paint(
+        self, out: Array, views: Array, frame: ViewFrame, size: Sequence[int], samples: Samples
+    ) -> None:
         canvas, spec = self._palette.canvas(frame.padding), resized(self._palette.spec, *size)
         boxes = np.empty((len(self._erasing), len(views)), kernels.boxes.BOX)
         for row, step in zip(boxes, self._erasing, strict=True):  # copied as bytes, to keep the GIL

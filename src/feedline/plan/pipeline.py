@@ -32,7 +32,7 @@ class Pipeline(Source):
     ) -> None:
         self.source, self.nodes = source, tuple(nodes)
         self.slots: Mapping[str, Slot] = {name: name for name in source.columns} if slots is None else slots
-        specs: dict[Slot, Spec] = {name: spec for name, spec in source.columns.items()}
+        specs: dict[Slot, Spec] = dict(source.columns.items())
         for node in nodes:
             specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
         self.columns = {name: specs[slot] for name, slot in self.slots.items()}
@@ -136,7 +136,7 @@ class _PipelineReader:
         ]
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
-        values: dict[Slot, Column] = {name: column for name, column in self._source(samples).items()}
+        values: dict[Slot, Column] = dict(self._source(samples).items())
         for node, stages in self._chains:
             outputs = run_chain(stages, [self._use(values, slot) for slot in node.inputs], samples)
             values.update(zip(node.outputs, outputs, strict=True))

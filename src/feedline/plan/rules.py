@@ -73,7 +73,9 @@ def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
     if isinstance(op, Decode):
         return not run and step.inputs[0] == ENCODED
     if isinstance(op, Resizing):
-        return all(isinstance(earlier, Decode | Geometric) for earlier in before) and not any(map(_paddings, run))
+        return all(isinstance(earlier, Decode | Geometric) for earlier in before) and not any(
+            map(_paddings, run)
+        )
     if isinstance(op, Geometric):
         if any(isinstance(earlier, Erasing) for earlier in before):
             return False

@@ -18,7 +18,7 @@ class Selected(Source):
 
     def __init__(self, source: Source, indices: Array) -> None:
         if isinstance(source, Selected):
-            source, indices = source.source, source.indices[indices]
+            indices, source = source.indices[indices], source.source
         self.source: Source = source
         self.indices: Array = indices
         self.columns = source.columns

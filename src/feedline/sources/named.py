@@ -68,7 +68,7 @@ class NamedTable(Table):
         return Gather(self._stacks[name], indices)
 
     def origin(self, index: int) -> str:
-        return self._origins[np.searchsorted(self._stacks["image"].starts, index, side="right") - 1]
+        return self._origins[int(np.searchsorted(self._stacks["image"].starts, index, side="right")) - 1]
 
     def identity(self) -> str:
         return self._identity

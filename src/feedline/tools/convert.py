@@ -97,8 +97,9 @@ def _prepared(
                 f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
             )
         dataset = Dataset(pipeline, None, (), dataset._step_counts)
-        for name in forms if size else ():
-            dataset = dataset.map(Resize(size), name)
+        if size:
+            for name in forms:
+                dataset = dataset.map(Resize(size), name)
         pipeline = dataset._pipeline
     return pipeline, forms
 

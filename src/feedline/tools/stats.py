@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
 from feedline.batch.column import dense_groups
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import Array, Spec
+from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.roles import as_pixels, image_column, is_pixels
 from feedline.tools.sweep import Piece, Progress, silently, sweep

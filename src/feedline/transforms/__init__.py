@@ -3,10 +3,27 @@
 from feedline.transforms.arrays import Concatenate, Duplicate, Slice, Unique
 from feedline.transforms.base import Transform
 from feedline.transforms.casting import TypeCast
-from feedline.transforms.colour import ColorJitter, GaussianBlur, RandomAdjustSharpness, RandomAutocontrast, RandomEqualize, RandomGrayscale, RandomInvert, RandomPosterize, RandomSolarize
+from feedline.transforms.colour import (
+    ColorJitter,
+    GaussianBlur,
+    RandomAdjustSharpness,
+    RandomAutocontrast,
+    RandomEqualize,
+    RandomGrayscale,
+    RandomInvert,
+    RandomPosterize,
+    RandomSolarize,
+)
 from feedline.transforms.constants import Fill, Mask, PadEnd, Relational
 from feedline.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder
-from feedline.transforms.conversion import HWC2CHW, ConvertImageDtype, Normalize, PILToTensor, Rescale, ToTensor
+from feedline.transforms.conversion import (
+    HWC2CHW,
+    ConvertImageDtype,
+    Normalize,
+    PILToTensor,
+    Rescale,
+    ToTensor,
+)
 from feedline.transforms.decoding import Decode
 from feedline.transforms.erasing import Cutout, RandomErasing
 from feedline.transforms.geometry import CenterCrop, Pad, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
@@ -25,6 +42,7 @@ from feedline.transforms.views import Views
 from feedline.transforms.warps import RandomAffine, RandomPerspective, RandomRotation
 
 __all__ = [
+    "HWC2CHW",
     "AugMix",
     "AutoAugment",
     "CenterCrop",
@@ -40,7 +58,6 @@ __all__ = [
     "FiveCrop",
     "GaussianBlur",
     "Grayscale",
-    "HWC2CHW",
     "Lambda",
     "Mask",
     "MixUp",

@@ -31,8 +31,9 @@ def dtype_named(name: Any) -> np.dtype[Any]:
     if isinstance(name, str) and name == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
-    return np.dtype(name)
+        name = ml_dtypes.bfloat16
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
 
 
 def is_number(dtype: np.dtype[Any]) -> bool:
@@ -141,7 +142,7 @@ def _takes_arrays(annotation: Any) -> bool:
 
 def _is_about_type(error: Any) -> bool:
     if error["type"] == "literal_error":
-        return isinstance(error["input"], str) != error["ctx"]["expected"].startswith("'")
+        return isinstance(error["input"], str) != str(error["ctx"]["expected"]).startswith("'")
     return bool(error["type"].endswith(_TYPE_ERRORS))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field
@@ -86,7 +86,8 @@ class ConvertImageDtype(Pointwise):
         return replace(spec, dtype=target)
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
-        source, target = batch.dtype, np.dtype(self.dtype)
+        source = batch.dtype
+        target: np.dtype[Any] = np.dtype(self.dtype)
         if target.kind == "f":
             if source.kind == "f":
                 return batch.astype(target)

@@ -29,5 +29,7 @@ Interpolation: TypeAlias = Annotated[
     Any,
     BeforeValidator(filter_of),
     WithJsonSchema({"enum": list(PILLOW_NUMBERS)}),
-    meaning('"nearest", "bilinear", "bicubic" or "lanczos", or the constant of Pillow or torchvision for one'),
+    meaning(
+        '"nearest", "bilinear", "bicubic" or "lanczos", or the constant of Pillow or torchvision for one'
+    ),
 ]

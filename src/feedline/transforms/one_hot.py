@@ -48,7 +48,7 @@ class OneHot(Transform):
 
     def spec(self, spec: Spec) -> Spec:
         _require_labels(spec)
-        axes = [length for length in spec.shape if length not in (1, None)]
+        axes: list[int | None] = [length for length in spec.shape if length not in (1, None)]
         if not axes and None in spec.shape:  # of lengths that are not known, all but one may be 1
             axes = [None]
         if len(axes) > 1:

@@ -63,7 +63,9 @@ class Resizing(Transform):
     def _require_resizable(self, spec: Spec) -> None:
         require_image(spec)
         if spec.dtype != np.uint8 and spec.dtype.kind != "f" and self._filter != "nearest":
-            raise DataError(f'it blends uint8 or floats, not {spec}. Cast it, or pass interpolation="nearest"')
+            raise DataError(
+                f'it blends uint8 or floats, not {spec}. Cast it, or pass interpolation="nearest"'
+            )
 
     def apply(self, batch: Array, drawn: Array | None, spec: Spec) -> Array:
         images = as_hwc(batch, spec)
@@ -83,14 +85,16 @@ def _resized(image: Array, height: int, width: int, interpolation: Filter) -> Ar
     def resize(plane: Array, height: int, width: int) -> Array:
         # Two calls fix the order of the passes, which Pillow changes for very tall images.
         number = PILLOW_NUMBERS[interpolation]
-        return np.asarray(Image.fromarray(plane).resize((width, len(plane)), number).resize((width, height), number))
+        return np.asarray(
+            Image.fromarray(plane).resize((width, len(plane)), number).resize((width, height), number)
+        )
 
     if interpolation == "nearest":  # choosing rows and columns serves every dtype
         rows, columns = (
             resize(np.arange(old, dtype=np.int32)[None], 1, new)[0]
             for old, new in zip(image.shape, (height, width), strict=False)
         )
-        return image[rows[:, None], columns]
+        return np.asarray(image[rows[:, None], columns])
     if image.dtype == np.uint8 and image.shape[2] == 3:
         return resize(image, height, width)
     planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), 2, 0)
@@ -108,7 +112,9 @@ class Resize(Resizing):
 
     def _check(self) -> None:
         if self.max_size is not None and (np.size(self.size) > 1 or self.max_size <= pair(self.size)[0]):
-            raise ValueError(f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}")
+            raise ValueError(
+                f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}"
+            )
 
     def spec(self, spec: Spec) -> Spec:
         self._require_resizable(spec)

@@ -25,7 +25,12 @@ class Store:
     """
 
     def __init__(
-        self, paths: Sequence[Path], columns: Mapping[str, Spec], length: int, max_bytes: int, salt: int | None
+        self,
+        paths: Sequence[Path],
+        columns: Mapping[str, Spec],
+        length: int,
+        max_bytes: int,
+        salt: int | None,
     ) -> None:
         self.max_bytes, self._salt = max_bytes, salt
         self.growing = all(os.access(path if path.exists() else path.parent, os.W_OK) for path in paths)
@@ -89,7 +94,9 @@ class Store:
         self._catch_up()  # another process may have stored the same rows meanwhile
         first_of_its_row = np.zeros(len(rows), bool)
         first_of_its_row[np.unique(rows, return_index=True)[1]] = True
-        new = {name: first_of_its_row & (self._places[self._first_cells[name] + rows] == 0) for name in columns}
+        new = {
+            name: first_of_its_row & (self._places[self._first_cells[name] + rows] == 0) for name in columns
+        }
         costs = np.sum([new[name] * (columns[name].sizes + 8 * self._fields) for name in columns], axis=0)
         has_room = np.cumsum(costs) <= self.max_bytes - self.size() - _ALIGNMENT * len(columns)
         made = [

@@ -25,8 +25,8 @@ class Jpegs:
         self.heights, self.widths, self._keys = np.empty((3, len(spans)), np.int64)
         kernels.jpeg_headers.read(
             self._headers,
-            np.require(spans.addresses, np.int64, "CW"),
-            np.require(spans.lengths, np.int64, "CW"),
+            np.require(spans.addresses, np.int64, ["C", "W"]),
+            np.require(spans.lengths, np.int64, ["C", "W"]),
             decoding.apply_exif,
             decoding.at_least or (0, 0),
             MOST_PIXELS,

@@ -63,7 +63,8 @@ class Schema:
     @classmethod
     def of_columns(cls, specs: Mapping[str, Spec]) -> "Schema":
         """For writing."""
-        taken, fields, columns = set(specs), {}, []
+        taken, columns = set(specs), []
+        fields: dict[str, Any] = {}
         for name, spec in specs.items():
             legal = re.sub("[^0-9A-Za-z_]", "_", name) or "_"
             field = name if legal == name else _unused(legal, taken)
