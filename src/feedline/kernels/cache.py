@@ -48,4 +48,4 @@ def checksums(
     for sample in range(len(out)):
         start = records[sample, _OFFSET] - origin
         cell = content[start : start + records[sample, _SIZE]]
-        out[sample] = digest(cell, digest(record_bytes[sample, :-8], salt))
+        out[sample] = digest(cell, int(digest(record_bytes[sample, :-8], salt)))

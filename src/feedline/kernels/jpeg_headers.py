@@ -212,5 +212,5 @@ def _xmp_orientation(content: Array, start: int, end: int) -> int:
         if content[at] in (0x3D, 0x3E) and _holds(content, at - len(_XMP_TAG), end, _XMP_TAG):
             digit = int64(content[at + 1 if content[at] == 0x3E else at + 2]) - 0x30
             if 0 <= digit <= 9 and (content[at] == 0x3E or content[at + 1] == 0x22):
-                return digit  # type: ignore[return-value]
+                return int(digit)
     return _ABSENT

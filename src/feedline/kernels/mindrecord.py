@@ -132,7 +132,7 @@ def _value(at: int, stop: int) -> tuple[int, int, int]:
     if 0xD0 <= tag <= 0xD3:
         number = number << (64 - 8 * size) >> (64 - 8 * size)
     elif tag == 0xCA:
-        number = np.float64(np.uint32(number).view(np.float32)).view(np.int64)
+        number = int64(np.float64(np.uint32(number).view(np.float32)).view(np.int64))
     elif tag == 0xCF and number < 0:
         kind = _OTHER
     end = at + 1 + size + (number if kind == TEXT else 0)
@@ -165,7 +165,7 @@ def narrow_to_value(addresses: Array, lengths: Array, key: Array, wanted: int) -
                 return row
             if key_length == len(key) and _equal(key_end - key_length, key):
                 if kind == INTEGER and wanted == FLOAT:
-                    kind, number = FLOAT, np.float64(number).view(np.int64)
+                    kind, number = FLOAT, int64(np.float64(number).view(np.int64))
                 addresses[row], lengths[row], found = at - number, number, kind == wanted
         if not found or at != stop:
             return row

@@ -58,7 +58,7 @@ class FusedStage(Stage):
         return [fused] if fused else run_chain(self.steps, [column], samples)
 
     def _fused(self, column: Column, samples: Samples) -> Column | None:
-        frame, spec = _frame_of(column)
+        frame, spec = frame_of(column)
         if not (frame and (painter := self._painter(spec, samples))):
             return None
         frame, resampling = self._moved(frame, samples)
@@ -147,7 +147,7 @@ def _holds_bytes(column: Column) -> bool:
     return isinstance(column.values, list) and all(column.spec(row) == ENCODED for row in range(len(column)))
 
 
-def _frame_of(column: Column) -> tuple[ViewFrame | None, Spec]:
+def frame_of(column: Column) -> tuple[ViewFrame | None, Spec]:
     values = column.values
     if isinstance(values, np.ndarray):
         values = Gather(Stack([values]), np.arange(len(values)))

@@ -12,7 +12,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Spec, image_axes, resized
 from feedline.kernels.edits import EDIT
-from feedline.plan.fused import _frame_of as frame_of
+from feedline.plan.fused import frame_of
 from feedline.plan.source import Options
 from feedline.plan.views import ViewFrame
 from feedline.transforms.image import as_hwc

@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline.plan.fused import DecodingStage, FusedStage
+from feedline.plan.retouching import join_retouches
 from feedline.plan.source import Options
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.geometry import RandomCrop
@@ -25,7 +26,8 @@ Match: TypeAlias = tuple[Stage, int] | None
 def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
     stages = []
     while steps:
-        matches = (rule(steps, options) for rule in (_group_python, _enter_branches, _fuse_image_steps))
+        rules = _group_python, _enter_branches, join_retouches, _fuse_image_steps
+        matches = (rule(steps, options) for rule in rules)
         stage, count = next(filter(None, matches), (steps[0], 1))
         stages.append(stage)
         steps = steps[count:]
