@@ -26,7 +26,7 @@ VARIED = {
     "flag": np.arange(7) % 2 == 0,
     "name": ["", "é\0", "\udc80", "d", "e", "f", "g"],
     "blob": [b"", b"\0\0", b"c", b"d", b"e", b"f", b"g"],
-    "words": [np.array(["ab", "c" * n][: n % 3], "U9") for n in range(7)],
+    "words": [np.array(["ab", "c" * n][: n % 3], "U9" if n % 3 else str) for n in range(7)],
 }
 
 

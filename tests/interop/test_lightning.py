@@ -12,8 +12,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:::torch")
 EPOCHS = 3
 
 
-def loader(**arguments):
-    return fl.Loader(augmented(14), 4, shuffle=True, output="torch", workers=2, **arguments)
+def loader():
+    """It needs a seed: from a checkpoint between epochs, Lightning calls `set_epoch` and loads no state."""
+    return fl.Loader(augmented(14), 4, shuffle=True, seed=0, output="torch", workers=2)
 
 
 @pytest.fixture
@@ -66,9 +67,9 @@ def fit(tmp_path, caplog):
     ],
 )
 def test_training_goes_on_from_every_checkpoint_with_the_same_batches(fit, tmp_path, validates, saving, more):
-    plain = loader(seed=0)
+    plain = loader()
     expected = [as_numpy(batch) for _ in range(EPOCHS) for batch in plain]
-    whole = fit(loader(seed=0), validates, saving=saving, **more)
+    whole = fit(loader(), validates, saving=saving, **more)
     assert_same(whole.trained, expected)
     assert whole.validated == list(range(6)) * validates * (1 + EPOCHS * (2 if more else 1))
     checkpoints = sorted(tmp_path.glob("*.ckpt"))

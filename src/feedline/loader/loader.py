@@ -72,6 +72,8 @@ class Loader:
             True for memory, a folder, or False. The pixels are the same.
     """
 
+    batch_sampler = None  # Lightning reads this of anything that has a `sampler`
+
     def __init__(
         self,
         dataset: Dataset,
