@@ -1,0 +1,49 @@
+"""`feedline preview`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from feedline.cli.console import out, print_json, progress
+from feedline.cli.options import AsJson, ImageColumn, Split
+
+
+def preview(
+    data: Annotated[
+        str | None, typer.Argument(metavar="DATA", help="Any dataset. A pipeline file may name its own.")
+    ] = None,
+    pipeline: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Steps or a dataset, as JSON.")
+    ] = None,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="The picture, as PNG or JPEG.")
+    ] = Path("preview.png"),
+    split: Split = None,
+    column: ImageColumn = None,
+    samples: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default 6 with steps, and 18 without.")
+    ] = None,
+    epochs: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draws for each sample.")] = 5,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the samples and the draws.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Draw samples, each beside several augmentations of it, with normalising undone.
+
+    Without a pipeline, the steps are those of `feedline run`: a random crop and a flip.
+
+    \b
+    Examples:
+      feedline preview data -o out.png
+      feedline preview photos --pipeline steps.json --samples 12 --seed 1 -o out.png
+    """
+    from feedline.tools.preview import write_preview
+
+    with progress("Drawing", None):
+        written = write_preview(
+            data, split, pipeline, output, column=column, samples=samples, epochs=epochs, seed=seed
+        )
+    if as_json:
+        print_json(written)
+    else:
+        out.print(f"Wrote {written['path']}")

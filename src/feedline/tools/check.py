@@ -1,0 +1,131 @@
+"""What is wrong with a dataset on disk: rows that cannot be read, repeated images, and uneven classes."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Array
+from feedline.dataset import roles
+from feedline.dataset.dataset import Dataset
+from feedline.sources import open as opening
+from feedline.tools.classes import class_counts, labels_in
+from feedline.tools.findings import Balance, Findings, Place, Unreadable
+from feedline.tools.splits import by_name
+from feedline.tools.sweep import Fault, Piece, Progress, sweep
+
+_DIGEST = np.dtype("S16")
+_NO_LABEL = -1  # as the hidden labels of a test set are stored
+_UNEVEN = 2
+
+
+class _Read(NamedTuple):
+    rows: Array
+    digests: list[bytes]
+    labels: list[roles.Label] | None
+
+
+@dataclass
+class Split:
+    """What is remembered of each row."""
+
+    name: str
+    dataset: Dataset
+    image: str
+    digests: Array
+    """Empty for a row that cannot be read."""
+    labels: list[roles.Label]
+    faults: list[Fault] = field(default_factory=list)
+
+    def place(self, row: int) -> Place:
+        label = self.labels[row]
+        name = None if label == _NO_LABEL else roles.class_name(label, self.dataset._classes)
+        return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
+
+
+def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, Split]]:
+    """Decodes every row of every split. The splits are returned too, for drawing thumbnails."""
+    kind, present = opening.survey(path)
+    splits: dict[str, Split] = {}
+    unreadable: list[Unreadable] = []
+    for name, wanted in by_name(present).items():
+        try:
+            dataset = opening.open(path, wanted)
+        except (DataError, FileNotFoundError) as error:  # the other splits can still be checked
+            unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
+            continue
+        splits[name] = split = _read_split(name, dataset, column, progress)
+        for row, problem in split.faults:
+            unreadable.append({"split": name, "row": row, "path": split.place(row)["path"], "error": problem})
+    groups = [*_equal_images([*splits.values()])]
+    findings: Findings = {
+        "format": kind,
+        "rows": {name: len(split.dataset) for name, split in splits.items()},
+        "unreadable": unreadable,
+        "duplicates": [part for group in groups for part in _by_split(group) if len(part) > 1],
+        "shared": [group for group in groups if len(_by_split(group)) > 1],
+        "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
+        "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
+    }
+    return findings, splits
+
+
+def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> Split:
+    image, label = roles.image_column(dataset.columns, column), roles.label_column(dataset.columns)
+    split = Split(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
+    source, summary = roles.as_pixels(dataset._pipeline, image), partial(_summary, image, label)
+    with progress(f"Reading {name}", len(dataset)) as advance:
+        for result in sweep(source, [*dataset.columns], summary, advance, on_fault=lambda fault: fault):
+            if isinstance(result, Fault):
+                split.faults.append(result)
+                continue
+            split.digests[result.rows] = result.digests
+            if result.labels:
+                split.labels[result.rows[0] : result.rows[-1] + 1] = result.labels
+    return split
+
+
+def _summary(image: str, label: str | None, piece: Piece) -> _Read | Fault:
+    digests = [*map(_digest, roles.values_of(piece.columns[image]))]
+    return _Read(piece.samples.rows, digests, labels_in(label, piece) if label else None)
+
+
+def _digest(pixels: Array) -> bytes:
+    digest = hashlib.sha256(repr(pixels.shape).encode())
+    digest.update(np.ascontiguousarray(pixels))
+    return digest.digest()[: _DIGEST.itemsize]
+
+
+def _equal_images(splits: list[Split]) -> Iterator[list[Place]]:
+    """In the order of their first rows."""
+    digests = np.concatenate([np.zeros(0, _DIGEST), *(split.digests for split in splits)])
+    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    repeated = (counts[kinds] > 1) & (digests != b"")
+    groups: dict[int, list[Place]] = {}
+    start = 0
+    for split in splits:
+        for row in np.flatnonzero(repeated[start : start + len(split.digests)]).tolist():
+            groups.setdefault(int(kinds[start + row]), []).append(split.place(row))
+        start += len(split.digests)
+    return iter(groups.values())
+
+
+def _by_split(group: list[Place]) -> list[list[Place]]:
+    names = dict.fromkeys(place["split"] for place in group)
+    return [[place for place in group if place["split"] == name] for name in names]
+
+
+def _balance(split: Split) -> Balance | None:
+    labels = Counter(split.labels)
+    del labels[_NO_LABEL]
+    if not labels:
+        return None
+    counts = class_counts(labels, split.dataset.classes)
+    largest, smallest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
+    uneven = counts[largest] > _UNEVEN * counts[smallest]
+    return {"imbalanced": uneven, "largest": largest, "smallest": smallest, "class_counts": counts}

@@ -1,0 +1,70 @@
+"""What `check` finds, and the words that the terminal and the page both use for it."""
+
+from typing import Literal, TypeAlias, TypedDict
+
+GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
+
+GROUP_TITLES: dict[GroupKind, str] = {
+    "duplicates": "Images repeated within a split",
+    "shared": "Images shared between splits",
+    "conflicts": "Images with conflicting labels",
+}
+
+
+class Place(TypedDict):
+    split: str
+    row: int
+    path: str | None
+    label: str | None
+
+
+class Unreadable(TypedDict):
+    split: str
+    row: int | None
+    """None when the whole split cannot be opened."""
+    path: str | None
+    error: str
+
+
+class Balance(TypedDict):
+    imbalanced: bool
+    largest: str
+    smallest: str
+    class_counts: dict[str, int]
+
+
+class Findings(TypedDict):
+    format: str
+    rows: dict[str, int]
+    unreadable: list[Unreadable]
+    duplicates: list[list[Place]]
+    shared: list[list[Place]]
+    conflicts: list[list[Place]]
+    """Each inner list has the rows with one image."""
+    balance: dict[str, Balance]
+
+
+def rows_in_words(findings: Findings) -> str:
+    splits = ", ".join(f"{name} ({count:,} rows)" for name, count in findings["rows"].items())
+    return f"{findings['format']}: {splits or 'no split can be opened'}"
+
+
+def place_in_words(place: Place | Unreadable) -> str:
+    return f"the split {place['split']}" if place["row"] is None else f"{place['split']} row {place['row']}"
+
+
+def balance_in_words(balance: Balance) -> str:
+    most, least = (balance["class_counts"][name] for name in (balance["largest"], balance["smallest"]))
+    if most == least:
+        return f"every class has {most:,}"
+    return f"{balance['largest']} has the most, {most:,}, and {balance['smallest']} the fewest, {least:,}"
+
+
+def imbalanced(findings: Findings) -> int:
+    return sum(balance["imbalanced"] for balance in findings["balance"].values())
+
+
+def some_of(group: list[Place], most: int) -> list[Place]:
+    """The first row of each split and label, which are why the group is listed, and then the others."""
+    firsts = {(place["split"], place["label"]): place["row"] for place in reversed(group)}
+    return sorted(group, key=lambda place: firsts[place["split"], place["label"]] != place["row"])[:most]
