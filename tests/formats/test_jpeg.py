@@ -19,7 +19,7 @@ SEEKING, TOO_SMALL = ("in full", "indexed", "sought"), ("in full",) * 3
 def test_generated_files(sampling):
     random, routes = np.random.default_rng(SAMPLINGS.index(sampling)), Counter()
     for quality in range(1, 101):
-        height, width = random.integers(5, random.choice([40, 200, 330], 2)).tolist()
+        height, width = random.integers(5, random.choice([40, 250, 400], 2)).tolist()
         restarts = [
             {},
             {},

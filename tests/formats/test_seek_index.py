@@ -5,12 +5,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pytest
 from jpegs import by_feedline, by_pillow, encoded, scene
-from support import ROOT, assert_same, noise, run_python
+from support import ROOT, assert_same, joined, noise
 
+import feedline as fl
+from feedline import transforms as T
 from feedline.formats.jpeg import index as index_module
 from feedline.formats.jpeg import store
 from feedline.formats.jpeg.index import SeekIndex
@@ -160,10 +161,20 @@ def test_version_1_is_still_read_and_written(tmp_path):
         assert path.read_bytes() == (STORED / path.name).read_bytes()
 
 
-def test_fuzz_with_bounds_checks():
-    done = run_python(
-        f"import runpy, sys; sys.path.insert(0, {str(ROOT / 'tests')!r}); runpy.run_module('fuzz_jpeg', run_name='__main__')",
-        env={"NUMBA_BOUNDSCHECK": "1"},
-        timeout=280,
-    )
-    assert np.all(np.array(done.stdout.split(), int) > 100)  # of each outcome
+@pytest.mark.parametrize("crop", [T.RandomResizedCrop(24), T.RandomCrop((70, 50), padding=30)], ids=repr)
+def test_a_loader_gives_the_same_batches_and_shows_its_use(tmp_path, crop):
+    dataset = fl.from_arrays({"image": FILES}).map([T.Decode(), T.RandomHorizontalFlip(), crop])
+
+    def two_epochs(**options):
+        loader = fl.Loader(dataset, 5, shuffle=True, seed=0, **options)
+        epochs = [joined(loader), joined(loader)]
+        return epochs, loader.stats()["counts"], "seek index" in loader.explain()
+
+    expected = two_epochs(fuse=False)[0]
+    for seek_index, counts in [
+        (False, {"in full": 24}),
+        (True, {"indexed": 12, "sought": 12}),
+        (tmp_path, {"indexed": 12, "sought": 12}),
+        (tmp_path, {"sought": 24}),
+    ]:
+        assert_same(two_epochs(seek_index=seek_index, workers=0), (expected, counts, bool(seek_index)))

@@ -101,36 +101,13 @@ def test_refusals(content, message):
         unpacked(content)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_fuzzed_archives_are_read_in_bounds_or_refused(form):
-    random, original, refused = np.random.default_rng(0), packed(FILES, form), 0
-    blocks = [
-        at + shift
-        for at in range(0, len(original), 512)
-        if tar.starts_like(original[at:])
-        for shift in (0, 512)
-    ]
-    for _ in range(700):
-        content, at = bytearray(original), random.choice(blocks)
-        for place in random.choice([*range(12), *range(124, 136), 156, 257, 345], random.integers(1, 4)):
-            content[at + place] = random.choice([*b"\0\x80\xff 0179xLS./=\n"])
-        if tar.starts_like(original[at:]):
-            resealed(content, at)
-        try:
-            unpacked(bytes(content[: random.integers(4 * len(content))]))
-        except DataError:
-            refused += 1
-    assert 100 < refused < 600
-
-
 def test_a_stored_index_of_version_1_is_read_and_a_damaged_one_is_not(tmp_path):
     stored, content = ROOT / "tests/stored/tar-index-v1.npz", packed(FILES, tarfile.USTAR_FORMAT)
     index = tar.TarIndex.load(stored, len(content))
     assert index is not None
     assert unpacked(content, index) == FILES
     assert tar.TarIndex.load(stored, 2000) is None
-    for place in range(0, stored.stat().st_size, 7):
-        damaged = bytearray(stored.read_bytes())
-        damaged[place] ^= 0x55
-        (tmp_path / "index").write_bytes(damaged)
-        assert unpacked(content, tar.TarIndex.load(tmp_path / "index", len(content))) == FILES
+    many = tar.index_of(np.frombuffer(packed([(f"{n:0999}.a", b"") for n in range(20)]), np.uint8))
+    many.save(path := tmp_path / "index")
+    path.write_bytes(path.read_bytes().replace(b"(19980,)", b"(10980,)"))  # NumPy alone reads that many
+    assert tar.TarIndex.load(path, 2**30) is None

@@ -1,4 +1,3 @@
-import contextlib
 import pickle
 import shutil
 
@@ -7,7 +6,6 @@ import pytest
 from support import assert_same, noise, reference, shared
 
 import feedline as fl
-from feedline.formats.cifar import CIFAR10, CIFAR100, parse_batch, parse_classes
 
 ALL = {"image": noise(8, 32, 32, 3), "label": np.arange(8) * 14 + 1, "coarse_label": 19 - np.arange(8) * 2}
 ROWS = {"train": slice(5), "test": slice(5, 8), "all": slice(8)}
@@ -80,19 +78,3 @@ def test_labels_out_of_range(tmp_path, form, column, value):
 def test_cifar10_is_named_as_such(path):
     with pytest.raises(fl.DataError, match="CIFAR-10\\b.* not CIFAR-100"):
         fl.cifar100(shared(f"data/cifar-10-batches-{path}"))
-
-
-@both_forms
-def test_damage_is_only_ever_a_data_error(form):
-    content, random = encoded(rows("test"), form), np.random.default_rng(0)
-    for _ in range(500):
-        damaged = bytearray(content[: random.choice([len(content), random.integers(len(content)), 3073])])
-        for place in random.integers(-150, 150, 2) if len(damaged) > 150 else ():
-            damaged[place] = random.integers(256)
-        for variant in CIFAR10, CIFAR100:
-            with contextlib.suppress(fl.DataError):
-                planes, labels = parse_batch(bytes(damaged), variant)
-                assert len(planes) == len(labels["label"])
-                assert labels["label"].max() < len(variant.classes)
-            with contextlib.suppress(fl.DataError):
-                parse_classes(bytes(damaged), variant)

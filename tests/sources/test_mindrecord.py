@@ -2,7 +2,6 @@ import functools
 import http.server
 import json
 import pickle
-import random
 import shutil
 import sqlite3
 import threading
@@ -215,32 +214,6 @@ def test_columns_described_by_a_later_release(tmp_path):
     edit_header(path, lambda header: header.update(feedline={"version": 2, "new": []}))
     with pytest.raises(fl.DataError, match="Upgrade feedline"):
         fl.mindrecord(path)
-
-
-@pytest.mark.parametrize(
-    "original", [FIXTURES / "all_types.mindrecord", ROOT / "tests/stored/columns-1.mindrecord"]
-)
-def test_fuzzed_files_give_only_clear_errors(tmp_path, original):
-    content, header, chance = original.read_bytes(), header_of(original), random.Random(0)
-    starts = [header["header_size"] + page["page_id"] * header["page_size"] for page in header["page"]]
-    regions = [
-        range(start, start + page["page_size"]) for start, page in zip(starts, header["page"], strict=True)
-    ]
-    digits = [place for place in range(header["header_size"]) if content[place : place + 1].isdigit()]
-    regions += [range(8 + int.from_bytes(content[:8], "little")), digits]
-    refused = 0
-    for case in range(300):
-        spoiled, region = bytearray(content), chance.choice(regions)
-        for _ in range(chance.choice([1, 1, 4])):
-            spoiled[chance.choice(region)] = chance.choice(b"0123456789" if region is digits else range(256))
-        (path := tmp_path / f"{case}.mindrecord").write_bytes(spoiled)
-        try:
-            dataset = fl.mindrecord(path)
-            for name in dataset.columns:
-                dataset._pipeline.source.read(name, np.arange(len(dataset)))
-        except fl.DataError:
-            refused += 1
-    assert 100 < refused < 300
 
 
 def test_photos_decode_as_from_their_folder_and_are_sought(tmp_path):

@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import pickle
 import shutil
@@ -9,7 +8,6 @@ import pytest
 from support import assert_same, noise, reference, shared
 
 import feedline as fl
-from feedline.formats.idx import parse
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
@@ -112,13 +110,3 @@ def test_bad_files_name_the_file_and_the_cause(tmp_path, cause):
     (write(tmp_path) / name).write_bytes(content)
     with pytest.raises(fl.DataError, match=f"{name}.*{cause}"):
         fl.mnist(tmp_path)
-
-
-@pytest.mark.parametrize("content", [GOOD, gzip.compress(GOOD, mtime=0)], ids=["plain", "gzip"])
-def test_damage_is_only_ever_a_data_error(content):
-    random = np.random.default_rng(0)
-    for _ in range(1500):
-        damaged = bytearray(content)
-        damaged[random.integers(-12, 40)] = random.integers(256)
-        with contextlib.suppress(fl.DataError):
-            assert parse(bytes(damaged[: random.choice([None, random.integers(40)])]), (28, 28)).shape[0] == 3

@@ -22,6 +22,13 @@ def by_dataset(path, **options):
     return iterated(ds.MindDataset(path, num_parallel_workers=1, **options))
 
 
+def with_label(path, label):
+    """Through the index. MindSpore 2.10's PKSampler repeats one row even of its own files, so it shows nothing."""
+    page = mr.MindPage(path)
+    page.category_field = "label"
+    return page.read_at_page_by_name(str(label), 0, 100)
+
+
 def write(name, rows, schema, *, shards=1, parallel=False):
     writer = mr.FileWriter(name, shards)
     writer.set_header_size(2**16)
@@ -68,7 +75,7 @@ def main():
         "dataset": by_dataset("ours/rows0", shuffle=False),
         "kinds": by_dataset("ours/kinds0", shuffle=False, columns_list=given["kinds"]),
         "indexed": by_dataset("ours/rows0", shuffle=False, columns_list=["id", "text"]),
-        "by class": by_dataset("ours/cifar10", sampler=ds.PKSampler(1, shuffle=False)),
+        "by class": with_label("ours/cifar10", 1),
         "cifar10": decoded("ours/cifar10", "data"),
         "mnist": decoded("ours/mnist_test.mindrecord", "data"),
         "photos": decoded("ours/photos", "image"),

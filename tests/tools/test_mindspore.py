@@ -131,7 +131,7 @@ def test_file_reader_reads_ours(seen):
 def test_mind_dataset_reads_ours(seen):
     assert_rows(seen["dataset"], ROWS)
     assert_rows(seen["indexed"], [{"id": row["id"], "text": row["text"]} for row in ROWS])
-    assert sorted(int(row["label"]) for row in seen["by class"]) == [1, 3, 4, 5, 9]
+    assert [row["id"] for row in seen["by class"]] == [n for n in range(30) if n % 6 in (1, 3)]
     for got, row in zip(seen["kinds"], every_kind(), strict=True):
         assert got["image"].tobytes() == row["image"].tobytes()
         for name in ("label", "mask", "shorts", "half", "double"):

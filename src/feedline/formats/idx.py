@@ -18,6 +18,7 @@ from feedline.formats.sniff import refuse_failed_download
 
 LARGEST_GZIPPED = 1 << 30
 _GZIP, _MAGIC, _CHUNK = b"\x1f\x8b", b"\x00\x00\x08", 1 << 20
+_MOST_EXPANSION = 1032  # that deflate can reach
 _AGAIN = "Download or copy it again"
 
 
@@ -39,7 +40,7 @@ def parse(content: Bytes, row_shape: tuple[int, ...]) -> Array:
     if content[:2] == _GZIP:
         with _gunzipping(content) as stream:
             shape = _shape(stream.read(header), row_shape)
-            data = _inflated(stream, math.prod(shape))
+            data = _inflated(stream, math.prod(shape), _MOST_EXPANSION * len(content))
     else:
         shape, data = _shape(content[:header], row_shape), memoryview(content)[header:]
     if len(data) != math.prod(shape):
@@ -63,11 +64,11 @@ def _shape(header: bytes, row_shape: tuple[int, ...]) -> tuple[int, ...]:
     return shape
 
 
-def _inflated(stream: gzip.GzipFile, size: int) -> memoryview:
+def _inflated(stream: gzip.GzipFile, size: int, possible: int) -> memoryview:
     """Up to one byte more than `size`, which shows an excess or makes gzip verify its checksum."""
     if size > LARGEST_GZIPPED:
         raise DataError(f"its header promises over {LARGEST_GZIPPED >> 30} GiB. If that is true, gunzip it")
-    data = blank(size + 1)  # pages cost nothing until they are written
+    data = blank(min(size, possible) + 1)  # pages cost nothing until they are written
     while chunk := stream.read(min(_CHUNK, len(data) - data.tell())):
         data.write(chunk)
     return memoryview(data)[: data.tell()]

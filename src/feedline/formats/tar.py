@@ -1,6 +1,5 @@
 """An index of a WebDataset shard: a tar archive in which a sample's files share a name up to the dot."""
 
-import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +14,7 @@ VERSION = 1
 MOST_EXTENSIONS = 256
 
 _MEMBERS_AT_ONCE, _KEY_BYTES_AT_ONCE = 1 << 16, 1 << 22
+_ARRAYS = "starts", "sizes", "keys", "key_bounds"
 _COMPRESSED = b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"
 
 
@@ -45,14 +45,25 @@ class TarIndex:
         """None if it is absent, damaged or of another version."""
         try:
             with path.open("rb") as file, np.load(file) as stored:
-                fields = dict(stored)
-            if fields.pop("version") != VERSION:
-                return None
-            index = cls(fields.pop("extensions").tolist(), **fields)
-        except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile):
+                # NumPy would trust a damaged shape, and stop before the checksum that follows the data.
+                if stored.zip.testzip() or stored["version"] != VERSION:
+                    return None
+                index = cls(stored["extensions"].tolist(), *(stored[name] for name in _ARRAYS))
+                return index if index._fits(tar_size) else None
+        except Exception:  # zipfile, its decompressors and NumPy fail in many ways, and a new index mends all
             return None
-        inside = (index.starts >= 0) & (index.sizes >= 0) & (index.sizes <= tar_size - index.starts)
-        return index if inside.all() else None
+
+    def _fits(self, tar_size: int) -> bool:
+        return (
+            isinstance(self.extensions, list)
+            and all(isinstance(extension, str) for extension in self.extensions)
+            and self.starts.shape == self.sizes.shape == (len(self.extensions), len(self))
+            and (self.keys.dtype, self.keys.ndim) == (np.uint8, 1)
+            and self.key_bounds.max(initial=0) <= len(self.keys)
+            and self.starts.dtype == self.sizes.dtype == self.key_bounds.dtype == np.int64
+            and self.key_bounds.shape[1:] == (2,)
+            and bool(((self.starts >= 0) & (self.sizes >= 0) & (self.sizes <= tar_size - self.starts)).all())
+        )
 
 
 def starts_like(head: bytes) -> bool:

@@ -41,7 +41,7 @@ def find(paths: Paths, split: str | None = "as named") -> list[Part]:
     shards = _listed(given)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
         parts = _with_listed_shards(Part.of(shards[0]))
-        if split not in ("as named", None, "train"):
+        if split not in ("as named", None):
             parts += _test_half(parts)
     else:
         parts = _complete(remote.each(Part.of, _data_files(shards, given)))
@@ -114,7 +114,7 @@ def _with_listed_shards(part: Part) -> list[Part]:
 def _renamed_like(part: Part) -> list[Part]:
     """Its neighbours, with those whose names begin as its own does last, since copies may lie there too."""
     own = part.shard.file_name
-    names = sorted(part.shard.neighbours(), key=lambda name: len(os.path.commonprefix([name, own])))
+    names = sorted(part.shard.neighbours(), key=lambda name: len(os.path.commonprefix([name, own])))  # noqa: RUF071
     return [*filter(None, (_neighbour(part, name) for name in names if name != own)), part]
 
 

@@ -81,7 +81,9 @@ class _Job:
 
 
 def _encoder(source: Source, blueprint: Blueprint, seed: int) -> Callable[[range], Encoded]:
-    program = Program(source, list(source.columns), Options())
+    program = Program(
+        source, list(source.columns), Options(exact=True)
+    )  # what is stored is read by later steps
 
     def encoded(rows: range) -> Encoded:
         indices = np.arange(rows.start, rows.stop)

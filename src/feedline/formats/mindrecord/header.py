@@ -42,7 +42,7 @@ class Page(Model, frozen=True):
 class _Notes(Model, frozen=True):
     """What MindRecord has no place for. It lies under the key "feedline", which MindSpore ignores."""
 
-    version: int
+    version: Literal[1]
     columns: tuple[Stored, ...]
     classes: tuple[str, ...] | None
     rows: Count
@@ -121,8 +121,6 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
         raise DataError(f"it is cut short, within its header. {_REMEDY}")
     found = _validated((head if stop <= len(head) else read(0, stop))[PREFIX:stop])
     listed, notes = found.schemas[0], found.feedline
-    if notes and notes.version != _NOTES_VERSION:
-        raise DataError(f"it describes its columns in version {notes.version}. Upgrade feedline to read it")
     schema = Schema.of_fields(listed.fields, notes.columns if notes else None)
     _require(sorted(listed.blob_fields or ()) == schema.blob_fields, "blob_fields do not match the schema")
     _require(found.shard_id < len(found.shard_addresses), "shard_id is not among shard_addresses")
@@ -151,6 +149,8 @@ def _validated(text: bytes) -> _Json:
         first = error.errors()[0]
         if first["loc"] == ("version",) and isinstance(version := first["input"], str):
             raise DataError(f"it is MindRecord version {version!r:.20}. Only 2.0 and 3.0 are known") from None
+        if first["loc"] == ("feedline", "version") and type(version := first["input"]) is int:
+            raise DataError(f"it describes its columns in version {version}. Upgrade feedline") from None
         place = ".".join(map(str, first["loc"])) or "JSON"
         raise DataError(f"its header is damaged ({place:.80}: {first['msg']}). {_REMEDY}") from None
 

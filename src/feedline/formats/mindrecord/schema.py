@@ -41,7 +41,7 @@ class Stored(Model, frozen=True):
     """A column as it went in, and where it lies."""
 
     name: str
-    dtype: Annotated[str, pydantic.Field(pattern="^[a-z]+[0-9]*$")]
+    dtype: Annotated[str, pydantic.Field(pattern="^[a-z]{1,12}[0-9]{0,4}$")]
     shape: tuple[Count | None, ...] = pydantic.Field(max_length=_MOST_AXES)
     layout: Layout | None
     field: Name
