@@ -30,7 +30,7 @@ def shapes(tmp_path):
 def test_shapes_are_balanced_named_and_distinct(shapes):
     train = fl.cifar10(shapes)
     rows = train.arrays()
-    assert train.classes[:2] == ("disc", "ring")
+    assert train.classes[:2] == ["disc", "ring"]
     assert np.bincount(rows["label"]).tolist() == [15] * 10
     assert len(np.unique(rows["image"], axis=0)) == 150
 

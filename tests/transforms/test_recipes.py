@@ -36,7 +36,7 @@ def photos(tmp_path_factory):
 
 
 def test_neighbours_are_one_stage_with_the_same_pixels():
-    dataset = SCENES.map([T.RandomHorizontalFlip(), *EVERY_KIND, T.ToTensor()])
+    dataset = SCENES.map([T.RandomHorizontalFlip(), *EVERY_KIND, T.HWC2CHW()])
     assert f"fused: {' > '.join(map(repr, EVERY_KIND))}\n" in fl.Loader(dataset, 8).explain()
     assert_same(epoch(dataset, 7), epoch(dataset, fuse=False))
 
