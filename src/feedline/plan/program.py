@@ -65,7 +65,7 @@ class Program:
             return column
         expected, first = self._source.columns[name], column.spec()
         kinds = [
-            (value.dtype, value.shape) if isinstance(value, np.ndarray) else type(value) for value in values
+            type(value) if isinstance(value, str | bytes) else (value.dtype, value.shape) for value in values
         ]
         odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), 0)
         for row in (0, odd):
