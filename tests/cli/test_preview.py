@@ -2,13 +2,13 @@ import io
 
 import numpy as np
 import pytest
+from commanding import Commands, write_cifar, write_images
 from PIL import Image
+from support import MEAN, STD, assert_same, noise
 
 import feedline as fl
-from commanding import Commands, write_cifar, write_images
 from feedline import transforms as T
 from feedline.dataset import preview
-from support import MEAN, STD, assert_same, noise
 
 IMAGES = noise(4, 9, 7, 3)
 RANDOM = [T.RandomCrop((9, 7), padding=2), T.RandomHorizontalFlip()]
@@ -99,7 +99,19 @@ class TestCommand(Commands):
     def test_the_picture_holds_the_pixels(self, tmp_path):
         records = write_cifar(tmp_path / "data")["test"]
         (tmp_path / "steps.json").write_text(T.Compose([T.RandomVerticalFlip(1.0), *NORMALISING]).to_json())
-        arguments = "--split test --pipeline steps.json --samples 1 --epochs 1 -o out.png --json".split()
+        arguments = [
+            "--split",
+            "test",
+            "--pipeline",
+            "steps.json",
+            "--samples",
+            "1",
+            "--epochs",
+            "1",
+            "-o",
+            "out.png",
+            "--json",
+        ]
         (row,) = self.feedline("preview", "data", *arguments).json["rows"]
         image = records[row, 1:].reshape(3, 32, 32).transpose(1, 2, 0).repeat(5, 0).repeat(5, 1)
         page = np.asarray(Image.open("out.png"))

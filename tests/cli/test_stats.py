@@ -34,7 +34,8 @@ def test_every_pixel_counts_once_whatever_the_sizes_and_order():
 def test_steps_layouts_and_dtypes():
     images = noise(2500, 7, 5, 3)
     dataset = fl.from_arrays({"image": images})
-    assert fl.stats(dataset.map(T.PILToTensor())) == (found := fl.stats(dataset))
+    found = fl.stats(dataset)
+    assert fl.stats(dataset.map(T.PILToTensor())) == found
     assert_measures(fl.stats(dataset.map(T.CenterCrop(3))), images[:, 2:5, 1:4])
     assert_measures(fl.stats(fl.from_arrays({"x": images[..., 0]})), images[..., :1])
     far_from_zero = images + 1e9

@@ -52,6 +52,10 @@ class Scaling(NamedTuple):
     from_bytes: bool
     """The earlier values are known to run from 0 to 255."""
 
+    def equals(self, other: "Scaling") -> bool:
+        same = np.array_equal(self.scale, other.scale) and np.array_equal(self.shift, other.shift)
+        return same and self.from_bytes == other.from_bytes
+
     def then(self, scale: object, shift: object = 0) -> "Scaling":
         scale, shift = np.array(scale, float, ndmin=1), np.array(shift, float, ndmin=1)
         return Scaling(self.scale * scale, self.shift * scale + shift, self.from_bytes)
@@ -70,7 +74,7 @@ def scaling_of(steps: Sequence[Step], scaling: Scaling = _UNKNOWN) -> Scaling:
 def _after(step: Step, scaling: Scaling) -> Scaling:
     if isinstance(step, Branching):
         first, *others = (scaling_of(branch, scaling) for branch in step.branches)
-        agree = all(np.array_equal(a, b) for other in others for a, b in zip(first, other, strict=True))
+        agree = all(map(first.equals, others))
         return first if agree else _UNKNOWN
     match getattr(step, "built_in", False) and getattr(step, "op", None):
         case Normalize() as op:

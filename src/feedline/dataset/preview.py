@@ -89,7 +89,7 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
 
 
 def _original(pipeline: Pipeline, classes: Sequence[str] | None, name: str, row: int) -> Tile:
-    table, stored, index, steps = lineage(pipeline, name, row)
+    table, stored, index, _ = lineage(pipeline, name, row)
     if not roles.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
         image, size = Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
     else:

@@ -58,6 +58,8 @@ class Scan:
 
     def __init__(self, top: Path, ignored: Path | None = None) -> None:
         self.top, self.skipped = top, Skipped()
+        self.broken: list[str] = []
+        """What has been seen with an image's name that is no file, such as a link to nothing."""
         self._ignored = ignored and str(ignored)
         self._top = Folder("", _resolved(top))
         self.loose, self.folders = self._list(self._top)
@@ -113,6 +115,8 @@ class Scan:
                         "without an image's extension" if is_file else "broken link(s) or special file(s)"
                     )
                     self.skipped.add(reason, folder.prefix + name)
+                    if name.lower().endswith(IMAGE_EXTENSIONS):
+                        self.broken.append(entry.path)
         images.sort()
         return images, sorted(folders, key=lambda each: each.name)
 

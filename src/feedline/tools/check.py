@@ -1,8 +1,8 @@
 """What is wrong with a dataset on disk: rows that cannot be read, repeated images, and uneven classes."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -14,6 +14,8 @@ from feedline.core.spec import Array
 from feedline.dataset import roles
 from feedline.dataset.dataset import Dataset
 from feedline.sources import open as opening
+from feedline.sources.files import absolute
+from feedline.sources.image_scan import Scan
 from feedline.tools.classes import class_counts, labels_in
 from feedline.tools.findings import Balance, Findings, Place, Unreadable
 from feedline.tools.splits import by_name
@@ -62,7 +64,9 @@ def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings
         splits[name] = split = _read_split(name, dataset, column, progress)
         for row, problem in split.faults:
             unreadable.append({"split": name, "row": row, "path": split.place(row)["path"], "error": problem})
-    groups = [*_equal_images([*splits.values()])]
+    if kind == "image folder":
+        unreadable += _broken_links(path)
+    groups = _equal_images([*splits.values()])
     findings: Findings = {
         "format": kind,
         "rows": {name: len(split.dataset) for name, split in splits.items()},
@@ -73,6 +77,14 @@ def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings
         "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
     }
     return findings, splits
+
+
+def _broken_links(path: str) -> list[Unreadable]:
+    """Opening a folder leaves these out, so no row stands for them."""
+    scan = Scan(absolute(path))
+    deque(scan.everything(), maxlen=0)
+    error = "it is a broken link, or not a regular file. Restore what it points to, or remove it."
+    return [{"split": None, "row": None, "path": link, "error": error} for link in sorted(scan.broken)]
 
 
 def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> Split:
@@ -97,11 +109,11 @@ def _summary(image: str, label: str | None, piece: Piece) -> _Read | Fault:
 
 def _digest(pixels: Array) -> bytes:
     digest = hashlib.sha256(repr(pixels.shape).encode())
-    digest.update(np.ascontiguousarray(pixels))
+    digest.update(np.ascontiguousarray(pixels).data)
     return digest.digest()[: _DIGEST.itemsize]
 
 
-def _equal_images(splits: list[Split]) -> Iterator[list[Place]]:
+def _equal_images(splits: list[Split]) -> list[list[Place]]:
     """In the order of their first rows."""
     digests = np.concatenate([np.zeros(0, _DIGEST), *(split.digests for split in splits)])
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
@@ -112,7 +124,7 @@ def _equal_images(splits: list[Split]) -> Iterator[list[Place]]:
         for row in np.flatnonzero(repeated[start : start + len(split.digests)]).tolist():
             groups.setdefault(int(kinds[start + row]), []).append(split.place(row))
         start += len(split.digests)
-    return iter(groups.values())
+    return [*groups.values()]
 
 
 def _by_split(group: list[Place]) -> list[list[Place]]:

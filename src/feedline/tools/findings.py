@@ -19,9 +19,9 @@ class Place(TypedDict):
 
 
 class Unreadable(TypedDict):
-    split: str
+    split: str | None
     row: int | None
-    """None when the whole split cannot be opened."""
+    """None when the whole split cannot be opened. A broken link has neither."""
     path: str | None
     error: str
 
@@ -50,6 +50,8 @@ def rows_in_words(findings: Findings) -> str:
 
 
 def place_in_words(place: Place | Unreadable) -> str:
+    if place["split"] is None:
+        return "left out"
     return f"the split {place['split']}" if place["row"] is None else f"{place['split']} row {place['row']}"
 
 

@@ -22,7 +22,7 @@ Advance: TypeAlias = Callable[[int], Any]
 Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
 """Given a title and a number of rows, gives the function to call as rows are done."""
 
-_PIECE_BYTES = 4 * 2**20
+_PIECE_BYTES, _MOST_GROWTH = 4 * 2**20, 32
 _ROWS_A_JOB, _UNSIZED_ROWS_A_JOB = 1024, 32
 
 
@@ -57,21 +57,24 @@ def sweep(
     unsized = any(spec.shape and not is_fixed(spec) for spec in program.columns.values())
     rows_a_job = _UNSIZED_ROWS_A_JOB if unsized else _ROWS_A_JOB
 
+    def summarised(rows: range) -> tuple[list[Result], int]:
+        """Also says how many such rows make a piece."""
+        try:
+            piece = _read(program, rows)
+        except DataError as error:
+            if on_fault is None:
+                raise
+            if len(rows) == 1:
+                return [on_fault(_fault(program, rows[0], error))], 1
+            return [result for row in rows for result in summarised(range(row, row + 1))[0]], 1
+        return [summary(piece)], max(_PIECE_BYTES // _row_bytes(piece), 1)
+
     def job(rows: range) -> list[Result]:
         results, count = [], 1
         while rows:
-            try:
-                piece = _read(program, rows[:count])
-            except DataError as error:
-                if on_fault is None:
-                    raise
-                if count == 1:
-                    results.append(on_fault(_fault(program, rows[0], error)))
-                    rows = rows[1:]
-                count = 1
-            else:
-                results.append(summary(piece))
-                rows, count = rows[count:], min(max(_PIECE_BYTES // _row_bytes(piece), 1), 32 * count)
+            (found, fitting), rows = summarised(rows[:count]), rows[count:]
+            results += found
+            count = min(fitting, _MOST_GROWTH * count)
         return results
 
     workers = 1 if source.runs_python else share_of_cpus()
