@@ -1,0 +1,69 @@
+"""What an installed feedline is like: light to import, typed, and able to run from a read-only place."""
+
+import inspect
+import os
+import shutil
+import sys
+
+import pytest
+from support import ROOT, run_python
+
+import feedline as fl
+from feedline import transforms as T
+
+FIRST_BATCH = """
+    import sys, numpy as np, feedline as fl
+    from feedline import transforms as T
+    rows = fl.from_arrays({"image": np.full((4, 8, 8, 3), 255, np.uint8)})
+    batch = fl.Loader(rows.map([T.RandomHorizontalFlip(), T.ToTensor()]), 4).peek()
+    assert np.allclose(batch["image"], 1)
+"""
+
+
+def modules_after(code):
+    return set(run_python(f"{code}\n    import sys; print(*sys.modules)").stdout.split())
+
+
+def test_importing_loads_nothing_heavy():
+    assert not {"numpy", "numba", "pydantic", "PIL"} & modules_after("    import feedline")
+
+
+def test_building_transforms_does_not_load_numba():
+    assert "numba" not in modules_after("    from feedline import transforms as T; T.RandomCrop(32)")
+
+
+def test_numpy_batches_load_no_framework():
+    assert not {"torch", "jax", "ray", "pyarrow", "fsspec"} & modules_after(FIRST_BATCH)
+
+
+def test_it_runs_where_no_kernel_can_be_cached(tmp_path):
+    """Files stand where the cache folders would go, which stops even root."""
+    package = shutil.copytree(
+        ROOT / "src/feedline", tmp_path / "feedline", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    (package / "kernels/__pycache__").touch()
+    (blocked := tmp_path / "blocked").touch()
+    homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "below"))
+    done = run_python(f"{FIRST_BATCH}    print(fl.__file__)", env={"PYTHONPATH": str(tmp_path), **homes})
+    assert done.stdout.startswith(str(package))
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+@pytest.mark.parametrize(("module", "extra"), [("torch", "torch"), ("jax", "jax")])
+def test_a_missing_extra_is_named(module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ImportError, match=rf"\[{extra}\]"):
+        fl.Loader(fl.from_arrays({"label": [1, 2]}), 2, output=module)
+
+
+def test_every_public_name_is_there_and_documented():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    for module in fl, T, fl.samplers:
+        for name in module.__all__:
+            assert inspect.getdoc(getattr(module, name)), name
+            assert name in manual
+
+
+def test_editors_see_the_arguments():
+    assert list(inspect.signature(T.RandomCrop).parameters)[:2] == ["size", "padding"]
+    assert os.path.exists(os.path.join(os.path.dirname(fl.__file__), "py.typed"))
