@@ -7,7 +7,7 @@ import traceback
 import numpy as np
 import pytest
 from PIL import Image
-from support import assert_same, joined, noise, reference
+from support import assert_same, joined, noise, reference, run_python
 
 import feedline as fl
 from feedline import transforms as T
@@ -79,20 +79,37 @@ def test_every_node_must_be_able_to_read_the_files(ray, tmp_path):
         on_ray(dataset)
 
 
-def test_shards_are_written_as_on_threads(ray, tmp_path):
-    fl.write_mindrecord(NUMBERS, tmp_path / "numbers.mindrecord", shards=3, executor="ray")
-    assert_same(fl.open(tmp_path).arrays(), NUMBERS.arrays())
-
-
-def test_a_killed_worker_loses_nothing(ray, tmp_path):
-    def fatal_once(x):
-        if x == 7 and not (tmp_path / "killed").exists():
-            (tmp_path / "killed").touch()
+def killing_once(mark):
+    def step(x):
+        if x == 10 and not mark.exists():
+            mark.touch()
             os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
         return x
 
-    assert_same(joined(on_ray(NUMBERS.map(fatal_once))), NUMBERS.arrays())
+    return step
+
+
+def test_a_killed_worker_loses_nothing(ray, tmp_path):
+    assert_same(joined(on_ray(NUMBERS.map(killing_once(tmp_path / "killed")))), NUMBERS.arrays())
     assert (tmp_path / "killed").exists()
+
+
+def test_a_shard_whose_worker_is_killed_is_written_again(ray, tmp_path):
+    dataset = NUMBERS.map(killing_once(tmp_path / "killed"))  # past the rows that this process measures
+    paths = fl.write_mindrecord(dataset, tmp_path / "numbers.mindrecord", shards=3, executor="ray")
+    assert_same(fl.mindrecord(paths).arrays(), NUMBERS.arrays())
+    assert (tmp_path / "killed").exists()
+
+
+def test_the_convert_command_finds_the_running_ray(ray, tmp_path):
+    (folder := tmp_path / "photos/cat").mkdir(parents=True)
+    for number in range(5):
+        Image.fromarray(noise(5, 7, 3, seed=number)).save(folder / f"{number}.png")
+    command = "import feedline.cli, ray\ntry: feedline.cli.main()\nfinally: assert ray.is_initialized()"
+    arguments = "convert", folder.parent, tmp_path / "out/photos.mindrecord", "--shards=2", "--executor=ray"
+    run_python(command, *arguments, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
+    written = fl.mindrecord(tmp_path / "out/photos.mindrecord0").arrays()
+    assert written["image"] == [path.read_bytes() for path in sorted(folder.iterdir())]
 
 
 def test_no_cluster_is_started_unasked(ray, monkeypatch):

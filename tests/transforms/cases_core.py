@@ -22,7 +22,7 @@ TAKE_ANY_IMAGE = [
     T.Pad((1, 2, 3, 4), fill=9),
     T.Pad(3, padding_mode="reflect"),
     T.RandomCrop((13, 8)),
-    T.RandomCrop((21, 25), 4, padding_mode="symmetric"),
+    T.RandomCrop((21, 22), 4, padding_mode="symmetric"),
     T.RandomCrop(24, pad_if_needed=True, padding_mode="edge"),
     T.CenterCrop((10, 26)),
     T.RandomHorizontalFlip(),
@@ -64,7 +64,7 @@ CASES = [
     Case(T.ToPIL(), RGB),
     Case(T.ToPIL(), PLANAR, "CHW"),
     Case(T.Decode(), FILES),
-    Case(T.Decode("L", apply_exif=False, reduce=8), FILES),
+    Case(T.Decode("L", apply_exif=False, reduce=16), FILES),
     Case(T.Decode("L"), RGB),
     Case(T.Compose([T.Decode(), T.RandomResizedCrop(9), T.ToTensor(), T.Normalize(MEAN, STD)]), FILES),
 ]

@@ -96,7 +96,8 @@ def test_a_wrong_type(build, argument):
         (partial(T.Rescale, np.inf, 0), "rescale"),
         (partial(T.ConvertImageDtype, bool), "dtype"),
         (partial(T.Decode, "BGR"), "mode"),
-        (partial(T.Decode, reduce=-1), "reduce"),
+        (partial(T.Decode, reduce=1), "reduce"),
+        (partial(T.Decode, reduce=2), "least side"),
     ],
 )
 def test_a_wrong_value(build, argument):
@@ -134,10 +135,6 @@ def test_a_transform_keeps_its_own_arguments():
 
 def test_repr_leaves_defaults_out():
     assert repr(T.RandomCrop([8, 9], padding=4, fill=0)) == "RandomCrop(size=(8, 9), padding=4)"
-
-
-def test_reduce_true_is_not_reduce_one():
-    assert T.Decode(reduce=True) != T.Decode(reduce=1)
 
 
 def test_direct_calls_draw_afresh_unless_seeded_and_leave_global_state_alone():

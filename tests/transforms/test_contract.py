@@ -130,7 +130,7 @@ def test_fused_equals_unfused(case):
 
 def test_json_gives_back_an_equal_transform(case):
     text = case.op.to_json()
-    loaded = T.from_json(text)
+    loaded = T.from_json(text, allow_plugins=True)
     assert (loaded, hash(loaded), loaded.to_json()) == (case.op, hash(case.op), text)
     json.loads(text, parse_constant=pytest.fail)
     assert_same(rows_of(Case(loaded, case.inputs, case.layout, case.across_batch)), rows_of(case))

@@ -62,7 +62,7 @@ def test_convert_image_dtype(source, target):
     wider = {"float16": "float32"}
     convert = theirs("ConvertImageDtype", getattr(torch, wider.get(target, target)))
     expected = on_tensor(convert, image.astype(wider.get(source, source)))
-    if target == "int16":  # and here 1.0 becomes 32768, which wraps
+    if target == "int16" and image.dtype.kind == "f":  # and here 1.0 becomes 32768, which wraps
         expected[image == 1.0] = 32767
     assert_same(op(image), expected.astype(target))
 

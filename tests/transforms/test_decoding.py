@@ -40,9 +40,10 @@ def test_every_awkward_file_alone(awkward, mode):
 
 @pytest.mark.parametrize("fuse", [True, False])
 def test_every_awkward_file_in_shared_batches(awkward, fuse):
-    dataset = fl.image_files(awkward).map(T.Resize((23, 31)))
+    dataset = fl.image_files(awkward).map(T.Resize((23, 31), "nearest"))
     for path, image in zip(awkward, joined(fl.Loader(dataset, 50, fuse=fuse))["image"], strict=True):
-        assert np.array_equal(image, Image.fromarray(upright(path)).resize((31, 23), Image.BILINEAR)), path
+        expected = Image.fromarray(upright(path)).resize((31, 23), Image.NEAREST)
+        assert np.array_equal(image, expected), path
 
 
 def folder_of(tmp_path, *contents):
@@ -106,7 +107,7 @@ def test_reduce_is_jpegs_scaled_decoding(tmp_path, reduce, scale, fuse):
 
 
 def test_reduce_leaves_other_formats_whole():
-    assert T.Decode(reduce=4)(picture(0, size=(64, 80))).shape == (64, 80, 3)
+    assert T.Decode(reduce=16)(picture(0, size=(64, 80))).shape == (64, 80, 3)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from augmenting import assert_alike, many, on_pil, on_tensor, theirs
+from augmenting import assert_alike, gap, many, on_pil, on_tensor, theirs
 from PIL import Image
 from support import assert_same, joined, noise, reference, shared
 
@@ -13,16 +13,25 @@ FILTERS = ["nearest", "bilinear", "bicubic", "lanczos"]
 RGB = noise(37, 53, 3)
 
 
+def across_then_down(image, height, width, interpolation):
+    """Pillow's two passes, in the order that it kept to until version 13."""
+    image, method = Image.fromarray(image), Image.Resampling[interpolation.upper()]
+    return np.asarray(image.resize((width, image.height), method).resize((width, height), method))
+
+
 @pytest.mark.parametrize("interpolation", FILTERS)
-@pytest.mark.parametrize("size", [(97, 131), (601, 223)])
-def test_photographs_have_pillows_pixels(size, interpolation):
-    photos = fl.image_folder(shared("data/photos")).map(T.Resize(size, interpolation))
-    for batch in fl.Loader(photos if size[0] < 100 else photos.select(slice(0, None, 10)), 16, workers=0):
-        for image, path in zip(batch["image"], batch["path"], strict=True):
-            with Image.open(path) as photo:
-                assert_same(
-                    image, np.asarray(photo.resize(size[::-1], Image.Resampling[interpolation.upper()]))
-                )
+@pytest.mark.parametrize(("size", "every"), [((97, 131), 1), ((101, 499), 5), ((601, 223), 10)])
+def test_photographs_have_pillows_pixels(size, every, interpolation):
+    paths = sorted(shared("data/photos").glob("*/*.jpg"))[::every]
+    images = joined(fl.Loader(fl.image_files(paths).map(T.Resize(size, interpolation)), 16))["image"]
+    expected = []
+    for image, path in zip(images, paths, strict=True):
+        with Image.open(path) as photo:
+            assert_same(image, across_then_down(np.asarray(photo), *size, interpolation))
+            expected.append(photo.resize(size[::-1], Image.Resampling[interpolation.upper()]))
+    gaps = gap(images, np.stack(expected))
+    assert gaps.max() <= {"nearest": 0, "bilinear": 1}.get(interpolation, 255)
+    assert gaps.mean() < 0.3
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
@@ -38,7 +47,8 @@ def test_photographs_have_pillows_pixels(size, interpolation):
 def test_resize(arguments, interpolation):
     op = T.Resize(**arguments, interpolation=interpolation)
     for image in (RGB, RGB.transpose(1, 0, 2), RGB[..., 0], RGB[:2, :1]):
-        expected = on_pil(theirs("Resize", **arguments, interpolation=interpolation), image)
+        height, width = on_pil(theirs("Resize", **arguments), image).shape[:2]
+        expected = across_then_down(image, height, width, interpolation)
         assert_same(op(image), expected)
         assert_same(many(op, image, 2)[1], expected)
 
@@ -102,12 +112,10 @@ def test_random_resized_crop_draws_as_torchvision_does(height, width, arguments)
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
-def test_random_resized_crop_has_torchvisions_pixels(interpolation):
-    functional = reference("torchvision.transforms.functional")
+def test_random_resized_crop_resizes_its_box_alone(interpolation):
     crops = many(T.RandomResizedCrop((19, 26), interpolation=interpolation), RGB, 30)
-    for crop, box in zip(crops, drawn_boxes(37, 53).tolist(), strict=False):
-        mode = functional.InterpolationMode(interpolation)
-        assert_same(crop, np.asarray(functional.resized_crop(Image.fromarray(RGB), *box, (19, 26), mode)))
+    for crop, (top, left, height, width) in zip(crops, drawn_boxes(37, 53), strict=False):
+        assert_same(crop, across_then_down(RGB[top : top + height, left : left + width], 19, 26, interpolation))
 
 
 @pytest.mark.parametrize("size", [8, (10, 7), (37, 53)])

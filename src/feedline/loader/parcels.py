@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import io
+import marshal
 import pickle
 import sys
 import threading
@@ -62,6 +63,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _reduced_array(value)
         if isinstance(value, BaseException):
             return _reduced_error(value)
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file's name from tracebacks
+            return marshal.loads, (marshal.dumps(value),)
         if isinstance(value, Table):
             self.tables.append(value)
         elif isinstance(value, type | types.FunctionType):

@@ -1,19 +1,25 @@
 """From the bytes of an image file to its pixels."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.formats.images import Decoding, decode
-from feedline.transforms.arguments import Side, meaning
+from feedline.transforms.arguments import MOST_PIXELS_A_SIDE, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.image import as_hwc, from_hwc, require_image
 from feedline.transforms.names import built_in
 
 ENCODED = Spec(bytes)
 _LEAST_REDUCED_SIDE = 512
+
+Reduction: TypeAlias = Annotated[
+    bool | Annotated[int, Field(ge=16, le=MOST_PIXELS_A_SIDE)],  # a smaller number is meant as a factor
+    meaning("True, False or the least side to keep, from 16 pixels"),
+]
 
 
 @built_in
@@ -26,7 +32,7 @@ class Decode(Transform):
 
     mode: Literal["RGB", "L"] = "RGB"
     apply_exif: bool = True
-    reduce: Annotated[bool | Side, meaning("True, False or the least side to keep")] = False
+    reduce: Reduction = False
 
     _column_by_column = True
 

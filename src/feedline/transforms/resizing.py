@@ -83,7 +83,7 @@ def _resized(image: Array, height: int, width: int, interpolation: Filter) -> Ar
     from PIL import Image
 
     def resize(plane: Array, height: int, width: int) -> Array:
-        # Two calls fix the order of the passes, which Pillow changes for very tall images.
+        # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.
         number = PILLOW_NUMBERS[interpolation]
         return np.asarray(
             Image.fromarray(plane).resize((width, len(plane)), number).resize((width, height), number)
