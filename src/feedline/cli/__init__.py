@@ -1,7 +1,5 @@
 """The `feedline` command."""
 
-import importlib
-import importlib.util
 import sys
 import warnings
 from typing import Annotated
@@ -9,9 +7,8 @@ from typing import Annotated
 import typer
 
 import feedline
+from feedline.cli import check, convert, download, info, preview, run, stats
 from feedline.cli.console import err, out
-
-_COMMANDS = ("run", "info", "stats", "preview", "check", "convert", "download")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,9 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _name in _COMMANDS:
-    if importlib.util.find_spec(f"{__name__}.{_name}"):
-        app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
+for _command in run.run, info.info, stats.stats, preview.preview, check.check, convert.convert, download.download:
+    app.command()(_command)
 
 
 def _show_version(wanted: bool) -> None:
