@@ -11,6 +11,7 @@ from recipes import (
     MEAN,
     PHOTO_BATCH,
     STD,
+    TRAINING_FILES,
     WORKERS,
     cifar_steps,
     evaluation_crop,
@@ -32,10 +33,11 @@ def _data_loader(data, batch_size, **options):
 class PillowCifar:
     """What torchvision's CIFAR10 does for each sample."""
 
-    def __init__(self, root, transform=lambda image: image):
+    def __init__(self, root, transform, files=TRAINING_FILES):
         from PIL.Image import fromarray
 
-        (self.images, self.labels), self.transform, self.to_pillow = read_cifar(root), transform, fromarray
+        self.images, self.labels = read_cifar(root, files)
+        self.transform, self.to_pillow = transform, fromarray
 
     def __len__(self):
         return len(self.images)
@@ -124,15 +126,18 @@ def _pillow_folder(root, transform, **options):
     return _data_loader(ImageFolder(root, transform), PHOTO_BATCH, **options)
 
 
-def _tensor_folder(root, transform, **options):
+def tensor_images(root, transform):
     """torchvision's advice for speed: decode straight to uint8 tensors, and use the v2 transforms."""
     from torchvision import datasets, io
 
-    data = datasets.ImageFolder(root, transform, loader=lambda path: io.decode_image(path, "RGB"))
-    return _data_loader(data, PHOTO_BATCH, **options)
+    return datasets.ImageFolder(root, transform, loader=lambda path: io.decode_image(path, "RGB"))
 
 
-def _v2(steps, last=()):
+def _tensor_folder(root, transform, **options):
+    return _data_loader(tensor_images(root, transform), PHOTO_BATCH, **options)
+
+
+def v2_steps(steps, last=()):
     import torch
     from torchvision.transforms import v2
 
@@ -149,13 +154,13 @@ def photos_torchvision(root):
 def photos_v2(root):
     from torchvision.transforms import v2
 
-    return _tensor_folder(root, _v2(photo_crop(v2)))
+    return _tensor_folder(root, v2_steps(photo_crop(v2)))
 
 
 def evaluation_v2(root):
     from torchvision.transforms import v2
 
-    return _tensor_folder(root, _v2(evaluation_crop(v2)))
+    return _tensor_folder(root, v2_steps(evaluation_crop(v2)))
 
 
 def photos_dali(root):
@@ -184,7 +189,7 @@ def modern_torchvision(root):
 def modern_v2(root):
     from torchvision.transforms import v2
 
-    steps = _v2([*photo_crop(v2), v2.TrivialAugmentWide()], [v2.RandomErasing()])
+    steps = v2_steps([*photo_crop(v2), v2.TrivialAugmentWide()], [v2.RandomErasing()])
     return _tensor_folder(root, steps, collate_fn=_mixing())
 
 
@@ -198,7 +203,7 @@ def simclr_torchvision(root):
 def simclr_v2(root):
     from torchvision.transforms import v2
 
-    view = _v2(simclr_view(v2))
+    view = v2_steps(simclr_view(v2))
     return _tensor_folder(root, lambda image: (view(image), view(image)))
 
 

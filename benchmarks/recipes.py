@@ -7,10 +7,11 @@ import numpy as np
 WORKERS = 2
 CIFAR_BATCH, PHOTO_BATCH = 512, 64
 MEAN, STD = np.float32([0.4914, 0.4822, 0.4465]), np.float32([0.2470, 0.2435, 0.2616])
+TRAINING_FILES = "data_batch_*.bin"
 
 
-def read_cifar(root):
-    files = sorted(glob.glob(f"{root}/data_batch_*.bin"))
+def read_cifar(root, pattern=TRAINING_FILES):
+    files = sorted(glob.glob(f"{root}/{pattern}"))
     records = np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073)
     images = records[:, 1:].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
     return np.ascontiguousarray(images), records[:, 0].astype(np.int64)
