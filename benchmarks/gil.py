@@ -34,7 +34,13 @@ RECIPES = {"cifar": (cifar_steps(T), CIFAR_BATCH), "photos": (photo_crop(T) + no
 @cache
 def batches(name, root):
     steps, batch_size = RECIPES[name]
-    options = {"shuffle": True, "last": "drop", "workers": 1, "output": "torch", "as_tuple": ("image", "label")}
+    options = {
+        "shuffle": True,
+        "last": "drop",
+        "workers": 1,
+        "output": "torch",
+        "as_tuple": ("image", "label"),
+    }
     loader = fl.Loader(fl.open(root).map(steps), batch_size, **options)
     for _ in loader:  # compiles the kernels and fills the seek index
         pass
@@ -43,10 +49,13 @@ def batches(name, root):
 
 def rate(items, work=lambda item: None):
     start = time.perf_counter()
-    for count, item in enumerate(items, 1):
+    count = 0
+    for item in items:
         work(item)
-        if (seconds := time.perf_counter() - start) > SECONDS:
-            return count / seconds
+        count += 1
+        if time.perf_counter() - start > SECONDS:
+            break
+    return count / (time.perf_counter() - start)
 
 
 def loader_rate(name, root):

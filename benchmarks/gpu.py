@@ -37,7 +37,9 @@ def contenders(cifar, photos, workers, device):
     augmented = fl.open(cifar).map(cifar_steps(T))
     return {
         "CIFAR-10 (target: a million when resident)": {
-            "DataLoader": theirs(PillowCifar(cifar, transforms.Compose(cifar_steps(transforms))), CIFAR_BATCH),
+            "DataLoader": theirs(
+                PillowCifar(cifar, transforms.Compose(cifar_steps(transforms))), CIFAR_BATCH
+            ),
             "feedline": ours(augmented, CIFAR_BATCH),
             "feedline, resident": ours(augmented, CIFAR_BATCH, resident=True),
         },

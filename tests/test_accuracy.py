@@ -38,4 +38,7 @@ def test_resnet18_gives_the_same_top_class():
     print(f"The top class is the same for {same.sum()} of {len(paths)} photos")
     assert same.sum() >= 0.99 * len(paths)
     # Two models that see nothing would agree too. ImageNet's class 985 is "daisy".
-    assert np.mean([top == 985 for top, path in zip(ours, paths, strict=True) if path.parent.name == "daisy"]) > 0.5
+    assert (
+        np.mean([top == 985 for top, path in zip(ours, paths, strict=True) if path.parent.name == "daisy"])
+        > 0.5
+    )

@@ -293,7 +293,9 @@ def changed_alike(rng, dataset, table):
             both = dataset.concat(dataset.select([0]))
             return both, {name: np.append(values, values[0]) for name, values in table.items()}
     both = dataset.concat(dataset.map(np.negative, name))
-    return both, {each: np.append(values, -values if each == name else values) for each, values in table.items()}
+    return both, {
+        each: np.append(values, -values if each == name else values) for each, values in table.items()
+    }
 
 
 def test_random_chains_of_calls():

@@ -213,7 +213,9 @@ def in_mindrecord(folder):
 
 
 def in_tar(folder):
-    return fl.webdataset(write_tar(folder / "0.tar", [(f"{row:02}.jpg", each) for row, each in enumerate(FILES)]))
+    return fl.webdataset(
+        write_tar(folder / "0.tar", [(f"{row:02}.jpg", each) for row, each in enumerate(FILES)])
+    )
 
 
 def in_parquet(folder):
@@ -242,7 +244,9 @@ def test_no_index_is_kept_without_a_random_crop():
     assert "seek index" not in fl.Loader(ENCODED.map([DECODE, RESIZE, T.CenterCrop(20)]), 4).explain()
 
 
-@pytest.mark.parametrize("steps", [[RESIZED_CROP, TENSOR, NOISE], [RESIZE, CUTOUT, T.CenterCrop(30)]], ids=len)
+@pytest.mark.parametrize(
+    "steps", [[RESIZED_CROP, TENSOR, NOISE], [RESIZE, CUTOUT, T.CenterCrop(30)]], ids=len
+)
 def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, steps):
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)

@@ -115,7 +115,9 @@ def test_random_resized_crop_draws_as_torchvision_does(height, width, arguments)
 def test_random_resized_crop_resizes_its_box_alone(interpolation):
     crops = many(T.RandomResizedCrop((19, 26), interpolation=interpolation), RGB, 30)
     for crop, (top, left, height, width) in zip(crops, drawn_boxes(37, 53), strict=False):
-        assert_same(crop, across_then_down(RGB[top : top + height, left : left + width], 19, 26, interpolation))
+        assert_same(
+            crop, across_then_down(RGB[top : top + height, left : left + width], 19, 26, interpolation)
+        )
 
 
 @pytest.mark.parametrize("size", [8, (10, 7), (37, 53)])

@@ -17,7 +17,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in run.run, info.info, stats.stats, preview.preview, check.check, convert.convert, download.download:
+for _command in (
+    run.run,
+    info.info,
+    stats.stats,
+    preview.preview,
+    check.check,
+    convert.convert,
+    download.download,
+):
     app.command()(_command)
 
 

@@ -58,7 +58,8 @@ class TarIndex:
             isinstance(self.extensions, list)
             and all(isinstance(extension, str) for extension in self.extensions)
             and self.starts.shape == self.sizes.shape == (len(self.extensions), len(self))
-            and (self.keys.dtype, self.keys.ndim) == (np.uint8, 1)
+            and self.keys.dtype == np.uint8
+            and self.keys.ndim == 1
             and self.key_bounds.max(initial=0) <= len(self.keys)
             and self.starts.dtype == self.sizes.dtype == self.key_bounds.dtype == np.int64
             and self.key_bounds.shape[1:] == (2,)
