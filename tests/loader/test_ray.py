@@ -12,7 +12,11 @@ from support import assert_same, joined, noise, reference, run_python
 import feedline as fl
 from feedline import transforms as T
 
-pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning:ray")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning",
+    "ignore::FutureWarning:ray",
+    "ignore:os.fork:RuntimeWarning",  # JAX, if an earlier test loaded it, as Ray starts its processes
+)
 NUMBERS = fl.from_arrays({"x": np.arange(12)})
 
 
@@ -21,9 +25,8 @@ def ray():
     """One real instance that talks to loopback alone."""
     with pytest.MonkeyPatch.context() as patch:
         assert "ray" not in sys.modules, "Ray reads its settings when imported"
-        patch.setenv(
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0"
-        )  # or it trades 127.0.0.1 for an outward address
+        # Or it trades 127.0.0.1 for an outward address.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         ray = reference("ray")
         # Even with no dashboard and no statistics, this process would ask for the cloud's metadata.

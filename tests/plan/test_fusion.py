@@ -213,9 +213,7 @@ def in_mindrecord(folder):
 
 
 def in_tar(folder):
-    return fl.webdataset(
-        write_tar(folder / "0.tar", [(f"{row:02}.jpg", each) for row, each in enumerate(FILES)])
-    )
+    return fl.open(write_tar(folder / "0.tar", [(f"{row:02}.jpg", each) for row, each in enumerate(FILES)]))
 
 
 def in_parquet(folder):

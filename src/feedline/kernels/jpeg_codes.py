@@ -62,7 +62,7 @@ def look_further(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     """For an entry of length 0. If this one is no longer, the bits start no code."""
     number, pattern = first_entry % PAIRS // ENTRIES, int64(bits >> 47)
     table, entry = codes.tables[number], codes.entries[(number + 1) * ENTRIES - 1]
-    entry.whole, entry.step = 0, 1
+    entry.whole, entry.step, entry.first_step = 0, 1, 1  # so that reading moves on, and stays in bounds
     for length in range(PEEK, 17):
         if pattern >> 1 < table.limit[length]:
             symbol = int64(table.spec[table.offset[length] + (pattern >> 17 - length)])
