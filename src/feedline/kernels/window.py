@@ -11,7 +11,8 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.boxes import noise_at
-from feedline.kernels.jit import helper, kernel
+from feedline.kernels.jit import helper, lean
+from feedline.kernels.pointers import bytes_at
 from feedline.kernels.simd import address_of, load_byte, prefetch, set_bytes, store
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -36,17 +37,17 @@ class Canvas(NamedTuple):
     """The output for each erasing step and channel."""
 
 
-@kernel
+@lean
 def paint(out: Array, views: Array, boxes: Array, canvas: Canvas, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
     for sample in range(len(views)):
         if sample + 1 < len(views):
             _prefetch_image(views[sample + 1], len(tile))
-        paint_one(out[sample], views[sample], boxes[:, sample], canvas, tile)
+        _paint_one(out[sample], views[sample], boxes[:, sample], canvas, tile)
 
 
 @helper
-def paint_one(out: Array, view: Any, boxes: Array, canvas: Canvas, tile: Array) -> None:
+def _paint_one(out: Array, view: Any, boxes: Array, canvas: Canvas, tile: Array) -> None:
     channels, height, width = tile.shape
     for channel in range(channels):
         source = view["address"] + channel * view["channel_step"]
@@ -121,20 +122,21 @@ def _fold(place: int, size: int, mode: int) -> int:
 def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar: bool) -> None:
     channels = len(scale)
     if not planar and channels == 3:
+        reds, greens, blues = bytes_at(tile), bytes_at(tile + area), bytes_at(tile + 2 * area)
         scales, shifts = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
         for place in range(area):
-            out[np.uint64(3 * place)] = load_byte(tile + place) * scales[0] + shifts[0]
-            out[np.uint64(3 * place + 1)] = load_byte(tile + area + place) * scales[1] + shifts[1]
-            out[np.uint64(3 * place + 2)] = load_byte(tile + 2 * area + place) * scales[2] + shifts[2]
+            out[np.uint64(3 * place)] = reds[place] * scales[0] + shifts[0]
+            out[np.uint64(3 * place + 1)] = greens[place] * scales[1] + shifts[1]
+            out[np.uint64(3 * place + 2)] = blues[place] * scales[2] + shifts[2]
         return
     for channel in range(channels):
-        plane, factor, offset = tile + channel * area, scale[channel], shift[channel]
+        pixels, factor, offset = bytes_at(tile + channel * area), scale[channel], shift[channel]
         if planar or channels == 1:
             for place in range(area):
-                out[np.uint64(channel * area + place)] = load_byte(plane + place) * factor + offset
+                out[np.uint64(channel * area + place)] = pixels[place] * factor + offset
         else:
             for place in range(area):
-                out[np.uint64(place * channels + channel)] = load_byte(plane + place) * factor + offset
+                out[np.uint64(place * channels + channel)] = pixels[place] * factor + offset
 
 
 @helper
