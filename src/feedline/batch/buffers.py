@@ -12,6 +12,7 @@ from feedline.core.spec import Array
 
 ALIGNMENT = 64
 _SMALLEST_RECYCLED = 256 * 1024  # malloc recycles smaller blocks well by itself
+_LARGEST_ROUNDED = 128 * 2**20
 
 
 def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
@@ -51,7 +52,8 @@ class Buffers:
                 spare = self._spares.pop()
             except IndexError:
                 break
-            if size <= len(spare) <= 2 * size:
+            if size <= len(spare) < 4 * size:
                 return spare
             self._spares.appendleft(spare)
-        return np.empty(size, np.uint8)
+        # A power of two fits later requests of about this size, and pages that stay untouched cost nothing.
+        return np.empty(1 << (size - 1).bit_length() if size < _LARGEST_ROUNDED else size, np.uint8)

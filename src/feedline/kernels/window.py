@@ -41,15 +41,15 @@ class Canvas(NamedTuple):
 def paint(out: Array, views: Array, boxes: Array, canvas: Canvas, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
     for sample in range(len(views)):
-        if sample + 1 < len(views):
-            _prefetch_image(views[sample + 1], len(tile))
-        _paint_one(out[sample], views[sample], boxes[:, sample], canvas, tile)
+        upcoming = views[min(sample + 2, len(views) - 1)]
+        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], canvas, tile)
 
 
 @helper
-def _paint_one(out: Array, view: Any, boxes: Array, canvas: Canvas, tile: Array) -> None:
+def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, canvas: Canvas, tile: Array) -> None:
     channels, height, width = tile.shape
     for channel in range(channels):
+        _prefetch_share(upcoming, channel, channels)
         source = view["address"] + channel * view["channel_step"]
         plane = address_of(tile) + channel * height * width
         if canvas.padding_mode == _CONSTANT:
@@ -65,13 +65,16 @@ def _paint_one(out: Array, view: Any, boxes: Array, canvas: Canvas, tile: Array)
 
 
 @helper
-def _prefetch_image(view: Any, channels: int) -> None:
+def _prefetch_share(view: Any, channel: int, channels: int) -> None:
+    """One channel's share of a small image. Asking for all of it at once would stall the processor."""
     down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
     first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
     if span < _MOST_PREFETCHED:
-        for channel in range(channels if abs(view["channel_step"]) > 1 else 1):
-            for offset in range(0, span + _CACHE_LINE, _CACHE_LINE):
-                prefetch(first + channel * view["channel_step"] + offset)
+        interleaved = abs(view["channel_step"]) == 1
+        span = span // channels if interleaved else span
+        first += channel * (span if interleaved else view["channel_step"])
+        for offset in range(0, span + _CACHE_LINE, _CACHE_LINE):
+            prefetch(first + offset)
 
 
 @helper

@@ -129,7 +129,7 @@ class Loader:
             pads=last == "pad",
             skips=skips,
             marks=delivery.needs_marks,
-            spare_buffers=2 * jobs_ahead(self._workers) + 2,
+            spare_buffers=4 * jobs_ahead(self._workers) + 4,
         )
         self._executor = executor
         self._runner = runner(executor, self._work, self._workers)

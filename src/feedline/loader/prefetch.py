@@ -1,6 +1,8 @@
 """Running an epoch's jobs ahead of the consumer, and giving their results in order."""
 
 import math
+import statistics
+import sys
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
@@ -9,7 +11,8 @@ from feedline.loader.schedule import Schedule
 from feedline.loader.threads import Threads
 from feedline.loader.work import Job, Result, Work
 
-_SHORTEST_JOB, _LONGEST_JOB = 0.002, 0.025
+_SHORT_JOB, _LONG_JOB = 0.002, 0.025
+_JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
 _MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
 
 
@@ -21,7 +24,7 @@ class Pace:
     """How many batches to make in one job.
 
     A CIFAR batch takes about a millisecond, and beside a busy Python thread each job waits five more for the
-    GIL. Jobs therefore grow until waiting is a small part of them. They are otherwise kept short, which keeps
+    GIL. Jobs then grow, so that waiting is a small part of them. They are otherwise kept short, which keeps
     their output in the processor's cache.
     """
 
@@ -32,17 +35,21 @@ class Pace:
         )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
         self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
-        self._stalled = 0.0
+        self._stalls: deque[float] = deque(maxlen=_JOBS_REMEMBERED)
+        self._costs: deque[float] = deque(maxlen=_JOBS_REMEMBERED)
         self.batches = 1
 
     def learn(self, result: Result) -> None:
-        self._stalled += (min(result.stalled, _LONGEST_JOB) - self._stalled) / 4
-        seconds = min(max(5 * self._stalled, _SHORTEST_JOB), _LONGEST_JOB)
-        wanted = seconds * len(result.batches) / max(result.busy, 1e-6)
+        self._stalls.append(result.stalled)
+        self._costs.append(result.busy / max(len(result.batches), 1))
+        if len(self._costs) < _JOBS_REMEMBERED:
+            return
+        contended = statistics.median(self._stalls) > sys.getswitchinterval() / 2
+        wanted = (_LONG_JOB if contended else _SHORT_JOB) / max(statistics.median(self._costs), 1e-6)
         # Few sizes, changed reluctantly, let buffers be reused.
         if wanted >= 2 * self.batches:
             self.batches = min(2 * self.batches, self._most)
-        elif wanted < 0.7 * self.batches:
+        elif wanted < self.batches / 2:
             self.batches = max(self.batches // 2, 1)
 
 

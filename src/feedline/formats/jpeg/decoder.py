@@ -44,7 +44,7 @@ class Jpegs:
         pixels, stream, planes, entries, intervals = kernels.jpeg_plan.plan(
             jobs, views, headers, windows, self._channels
         )
-        out = buffers.empty((_rounded_up(pixels),), np.uint8)
+        out = buffers.empty((pixels,), np.uint8)
         scratch = (
             aligned_empty((1,), kernels.jpeg_decode.SCRATCH),
             np.empty(stream, np.uint8),
@@ -63,8 +63,3 @@ class Jpegs:
             new = outcomes == kernels.jpeg_decode.INDEXED
             store.add(keys[new], places[new], fresh[:used])
         return [ROUTES[outcome] for outcome in outcomes.tolist()], out
-
-
-def _rounded_up(size: int) -> int:
-    """To a power of two, so that `Buffers` can recycle memory between batches of differing windows."""
-    return 1 << size.bit_length() if size < 2**26 else size
