@@ -27,7 +27,7 @@ from torch import nn
 import feedline as fl
 from feedline import transforms as T
 
-SECONDS = 3.0
+SECONDS = 1.0
 RECIPES = {"cifar": (cifar_steps(T), CIFAR_BATCH), "photos": (photo_crop(T) + normalising(T), PHOTO_BATCH)}
 
 
@@ -104,7 +104,7 @@ def report(name, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with (

@@ -32,7 +32,7 @@ class Files(Deferred):
 
     def groups(self, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
         """The first row and the contents of each run of files: one file, or up to about `GROUP_BYTES`."""
-        names = Spans.of([os.fsencode(path) for path in self.paths])
+        names = Spans.joined([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.

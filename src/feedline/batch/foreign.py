@@ -24,9 +24,9 @@ def is_tensor(value: object) -> bool:
 
 def private_copy(value: Any) -> Any:
     """A value that can be edited without harm to whoever else holds this one."""
-    if isinstance(value, np.ndarray) or is_pil(value):
-        return value.copy()
-    return value.clone() if is_tensor(value) else copy.copy(value)
+    if is_tensor(value):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) or is_pil(value) else copy.copy(value)
 
 
 def as_sample(value: Any) -> Array | str | bytes:

@@ -57,6 +57,12 @@ class Stack:
         return Stack, (self.parts,)  # addresses mean nothing in another process
 
     @cached_property
+    def is_planar_rgb(self) -> bool:
+        """Whether the rows are HWC views of three planes of bytes, as CIFAR's are."""
+        is_rgb = self.dtype == np.uint8 and self.row_shape[2:] == (3,) and all(self.row_shape)
+        return is_rgb and all(part.strides[2] == 1 for part in self.parts)
+
+    @cached_property
     def memory(self) -> Array:
         """A row for each part: its address, then its strides."""
         return np.array([(part.ctypes.data, *part.strides) for part in self.parts], np.int64)
@@ -75,6 +81,12 @@ class Gather(Deferred):
     def take(self, rows: Array) -> "Gather":
         return Gather(self.stack, take(self.indices, rows))
 
+    def views(self, height: int, width: int, *, planar: bool) -> Array:
+        """Of rows that are uint8 images."""
+        views = np.empty(len(self), kernels.views.VIEW)
+        kernels.views.locate(views, self.indices, self.stack.starts, self.stack.memory, planar, height, width)
+        return views
+
     def load(self, buffers: Buffers) -> Array:
         parts, starts = self.stack.parts, self.stack.starts
         if len(parts) == 1 and parts[0].ndim == 1:
@@ -82,6 +94,10 @@ class Gather(Deferred):
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
         if len(parts) == 1 and parts[0].flags.c_contiguous:
             return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice
+        if len(self) and self.stack.is_planar_rgb:  # which NumPy would interleave a byte at a time
+            targets = np.array(range(out.ctypes.data, out.ctypes.data + out.nbytes, out.strides[0]), np.int64)
+            kernels.interleave.copy(self.views(*out.shape[1:3], planar=False), targets, 3)
+            return out
         owners = np.searchsorted(starts, self.indices, side="right") - 1
         for owner in np.unique(owners):
             rows = np.flatnonzero(owners == owner)

@@ -1,6 +1,7 @@
 """Byte strings left where they lie, in a map of their file for instance, so that a kernel can read them."""
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,13 @@ class Spans(Deferred):
     def of(cls, strings: Sequence[bytes]) -> "Spans":
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
         return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), strings)
+
+    @classmethod
+    def joined(cls, strings: Sequence[bytes]) -> "Spans":
+        """For short strings, which are quicker to copy than to find the address of."""
+        memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
+        *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
+        return cls(np.array(addresses, np.int64), np.array(lengths, np.int64), memory)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -23,11 +23,11 @@ _SEEK_END = os.SEEK_END
 def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array) -> int:
     """Read files into `memory` until one fails or does not fit, and return how many were read.
 
-    `paths` holds the addresses of C strings.
+    `paths` holds the addresses of C strings. Their lengths count the NUL, and one with another inside fails.
     """
     used = 0
     for row in range(len(paths)):
-        if _strlen(paths[row]) != path_lengths[row]:
+        if _strlen(paths[row]) + 1 != path_lengths[row]:
             return row
         file = _open(paths[row], _FLAGS)
         if file < 0:

@@ -20,11 +20,7 @@ class ViewFrame:
 
     @classmethod
     def of_gather(cls, gather: Gather, spec: Spec) -> "ViewFrame":
-        views, stack = np.empty(len(gather), kernels.views.VIEW), gather.stack
-        kernels.views.locate(
-            views, gather.indices, stack.starts, stack.memory, spec.layout == "CHW", *size_of(spec)
-        )
-        return cls(views, *size_of(spec))
+        return cls(gather.views(*size_of(spec), planar=spec.layout == "CHW"), *size_of(spec))
 
     @classmethod
     def of_images(cls, images: Sequence[Array]) -> "ViewFrame":

@@ -154,6 +154,8 @@ class PythonStep(Step):
             "epoch": lambda row: samples.epoch,
             "index": lambda row: int(samples.indices[row]),
         }
+        if not wanted:
+            return lambda row, values: function(*values)
         return lambda row, values: function(*values, **{name: fill[name](row) for name in wanted})
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.draws import Draws
+from feedline.batch.gather import Gather, Stack
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.kernels.edits import EDIT
@@ -123,7 +124,4 @@ def run_edits(targets: Array, views: Array, channels: int, edits: Array) -> None
 
 def views_of(images: Array) -> Array:
     """Of a uint8 NHWC batch, which the caller keeps alive."""
-    views, memory = np.empty(len(images), kernels.views.VIEW), [(images.ctypes.data, *images.strides)]
-    rows, starts = np.arange(len(images)), np.array([0, len(images)])
-    kernels.views.locate(views, rows, starts, np.array(memory), False, *images.shape[1:3])
-    return views
+    return Gather(Stack([images]), np.arange(len(images))).views(*images.shape[1:3], planar=False)
