@@ -2,11 +2,12 @@
 
     python benchmarks/gil.py DATA [--rounds N]
 
-DATA is as for run.py. The loop has one thread and the loader one worker, so that each has a core.
+DATA is as for run.py. The loop has one thread and the loader one worker, so that each has a core. They run in one
+process and then in two. Two processes share the memory and the processor's cache as one does, so what one process
+loses beside that is lost to the GIL.
 
-- Flat out: both run as fast as they can, in one process and then in two. Two processes share the memory and the
-  processor's cache as one does, so what one process loses is lost to the GIL.
-- Fed: the loop takes a batch from the loader at each step, against the same loop on batches made beforehand.
+- Fed: the loop takes a batch at each step. Apart, the loader is asked for batches at the loop's own pace.
+- Flat out: both run as fast as they can, and the batches are thrown away.
 """
 
 import argparse
@@ -27,24 +28,24 @@ from torch import nn
 import feedline as fl
 from feedline import transforms as T
 
-SECONDS = 1.0
-RECIPES = {"cifar": (cifar_steps(T), CIFAR_BATCH), "photos": (photo_crop(T) + normalising(T), PHOTO_BATCH)}
+SECONDS = 1.5
+# The steps, the batch size, and the depth of a network that one worker can keep fed.
+RECIPES = {
+    "cifar": (cifar_steps(T), CIFAR_BATCH, 50),
+    "photos": (photo_crop(T) + normalising(T), PHOTO_BATCH, 200),
+}
 
 
 @cache
-def batches(name, root):
-    steps, batch_size = RECIPES[name]
-    options = {
-        "shuffle": True,
-        "last": "drop",
-        "workers": 1,
-        "output": "torch",
-        "as_tuple": ("image", "label"),
-    }
-    loader = fl.Loader(fl.open(root).map(steps), batch_size, **options)
-    for _ in loader:  # compiles the kernels and fills the seek index
-        pass
-    return lambda: itertools.chain.from_iterable(itertools.repeat(loader))
+def batches(name, root, purpose):
+    """Endless. Each purpose has a loader of its own, as a loader adapts to its consumer."""
+    steps, batch_size, _ = RECIPES[name]
+    dataset = fl.open(root).map(steps)
+    longer = dataset.select([*range(len(dataset))] * 20)  # or epochs would end far more often than real ones
+    loader = fl.Loader(
+        longer, batch_size, shuffle=True, workers=1, output="torch", as_tuple=("image", "label")
+    )
+    return itertools.chain.from_iterable(itertools.repeat(loader))
 
 
 def rate(items, work=lambda item: None):
@@ -58,11 +59,15 @@ def rate(items, work=lambda item: None):
     return count / (time.perf_counter() - start)
 
 
-def loader_rate(name, root):
-    return rate(batches(name, root)())
+def flat_out(name, root):
+    return rate(batches(name, root, "flat out"))
 
 
-def training_step(blocks=50):
+def paced(name, root, steps_a_second):
+    return rate(batches(name, root, "fed"), lambda batch: time.sleep(1 / steps_a_second))
+
+
+def training_step(blocks):
     """Like a loop that launches GPU kernels, it runs hundreds of operations that each take microseconds."""
     layers = [layer for _ in range(blocks) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.ReLU())]
     model = nn.Sequential(*layers, nn.Linear(32, 10))
@@ -78,13 +83,18 @@ def training_step(blocks=50):
 
 
 def one_round(name, root, step, threads, processes):
-    ready, rates = list(itertools.islice(batches(name, root)(), 4)), {}
-    for place, pool in ("together", threads), ("apart", processes):
-        loading = pool.submit(loader_rate, name, root)
-        rates[f"loop {place}"] = rate(itertools.cycle(ready), step)
-        rates[f"loader {place}"] = loading.result()
-    rates["loop alone"] = rate(itertools.cycle(ready), step)
-    rates["loop fed"] = rate(batches(name, root)(), step)
+    ready = [next(batches(name, root, "flat out"))]
+
+    def beside(loading):
+        return rate(itertools.cycle(ready), step), loading.result()
+
+    time.sleep(0.3)  # until the loader is idle
+    rates = {"loop alone": rate(itertools.cycle(ready), step)}
+    rates["fed apart"], _ = beside(processes.submit(paced, name, root, rates["loop alone"]))
+    rates["fed together"] = rate(batches(name, root, "fed"), step)
+    for place, pool in ("apart", processes), ("together", threads):
+        time.sleep(0.3)
+        rates[f"loop {place}"], rates[f"loader {place}"] = beside(pool.submit(flat_out, name, root))
     return rates
 
 
@@ -95,16 +105,16 @@ def report(name, rounds):
 
     loop, loader = (statistics.median(each[key] for each in rounds) for key in ("loop alone", "loader apart"))
     print(f"{name}: the loop takes {loop:.0f} steps a second, and the loader makes {loader:.0f} batches")
+    print(f"  fed, the loop keeps        {kept('fed together', 'fed apart')}")
+    print(f"    of its speed with no loader at all, {kept('fed together', 'loop alone')}")
     print(f"  flat out, the loop keeps   {kept('loop together', 'loop apart')}")
     print(f"  flat out, the loader keeps {kept('loader together', 'loader apart')}")
-    if loader > loop:  # or the loop would wait for batches, not for the GIL
-        print(f"  fed, the loop keeps        {kept('loop fed', 'loop alone')}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     with (
@@ -112,10 +122,10 @@ def main():
         ThreadPoolExecutor(1) as threads,
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes,
     ):
-        for name in RECIPES:
-            root, step = inputs.made(name, arguments.data, Path(scratch)), training_step()
-            rounds = [one_round(name, root, step, threads, processes) for _ in range(arguments.rounds + 1)]
-            report(name, rounds[1:])
+        for name, (*_, blocks) in RECIPES.items():
+            root, step = inputs.made(name, arguments.data, Path(scratch)), training_step(blocks)
+            rounds = [one_round(name, root, step, threads, processes) for _ in range(arguments.rounds + 3)]
+            report(name, rounds[3:])  # the first ones compile kernels and fill the seek index
     print("The target is 0.90 for each.")
 
 

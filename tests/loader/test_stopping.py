@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 from loading import augmented, numbers, pictures
-from support import run_python
+from support import reference, run_python
 
 import feedline as fl
 from feedline import transforms as T
@@ -105,6 +105,20 @@ def test_the_interpreter_exits_while_workers_are_busy():
     """
     done = run_python(script)
     assert (done.stdout, done.stderr) == ("[100, 100, 100] set()\n", "")
+
+
+def test_an_iterator_that_outlives_the_modules_closes_quietly():
+    reference("torch")  # which keeps modules alive until the interpreter empties them
+    script = """
+        import functools, feedline as fl, torch
+
+        @functools.cache
+        def batches():
+            return iter(fl.Loader(fl.from_arrays({"x": range(1000)}), 2, workers=1, output="torch"))
+
+        next(batches())
+    """
+    assert run_python(script).stderr == ""
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot send Ctrl-C to one process")

@@ -3,15 +3,17 @@
 import math
 import statistics
 import sys
+import time
 from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from feedline.loader.schedule import Schedule
 from feedline.loader.threads import Threads
 from feedline.loader.work import Job, Result, Work
 
-_SHORT_JOB, _LONG_JOB = 0.002, 0.025
+_SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.002, 0.025, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
 _MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
 
@@ -20,12 +22,23 @@ def jobs_ahead(workers: int) -> int:
     return workers + 2
 
 
+class _Timing(NamedTuple):
+    """Seconds, for one job."""
+
+    making: float
+    using: float
+    """Both for each batch: by a worker, and by the consumer."""
+    stalled: float
+    waited: float
+    """In all: by the worker for the GIL, and by the consumer for the job."""
+
+
 class Pace:
     """How many batches to make in one job.
 
-    A CIFAR batch takes about a millisecond, and beside a busy Python thread each job waits five more for the
-    GIL. Jobs then grow, so that waiting is a small part of them. They are otherwise kept short, which keeps
-    their output in the processor's cache.
+    Short jobs keep their output in the processor's cache. But every job takes the GIL a few times, which waits
+    5 ms beside a pure-Python thread, and interrupts a training loop. So jobs grow while workers stall, and while
+    they are ahead of the consumer.
     """
 
     def __init__(self, work: Work, batch_size: int, workers: int) -> None:
@@ -35,17 +48,17 @@ class Pace:
         )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
         self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
-        self._stalls: deque[float] = deque(maxlen=_JOBS_REMEMBERED)
-        self._costs: deque[float] = deque(maxlen=_JOBS_REMEMBERED)
+        self._timings: deque[_Timing] = deque(maxlen=_JOBS_REMEMBERED)
         self.batches = 1
 
-    def learn(self, result: Result) -> None:
-        self._stalls.append(result.stalled)
-        self._costs.append(result.busy / max(len(result.batches), 1))
-        if len(self._costs) < _JOBS_REMEMBERED:
+    def learn(self, timing: _Timing) -> None:
+        self._timings.append(timing)
+        if len(self._timings) < _JOBS_REMEMBERED:
             return
-        contended = statistics.median(self._stalls) > sys.getswitchinterval() / 2
-        wanted = (_LONG_JOB if contended else _SHORT_JOB) / max(statistics.median(self._costs), 1e-6)
+        making, using, stalled, waited = map(statistics.median, zip(*self._timings, strict=True))
+        wanted = (_LONG_JOB if stalled > sys.getswitchinterval() / 2 else _SHORT_JOB) / max(making, 1e-6)
+        if waited < using / 20:
+            wanted = max(wanted, _BETWEEN_INTERRUPTIONS / using)
         # Few sizes, changed reluctantly, let buffers be reused.
         if wanted >= 2 * self.batches:
             self.batches = min(2 * self.batches, self._most)
@@ -71,16 +84,21 @@ def results(
     threads = Threads(run, workers)
     ring: deque[Future[Result]] = deque()
 
-    def oldest() -> Result:
-        pace.learn(result := ring.popleft().result())
-        return result
+    def oldest() -> Generator[Result, None, None]:
+        asked = time.perf_counter()
+        result = ring.popleft().result()
+        given, count = time.perf_counter(), max(len(result.batches), 1)
+        yield result
+        pace.learn(
+            _Timing(result.busy / count, (time.perf_counter() - given) / count, result.stalled, given - asked)
+        )
 
     try:
         for job in jobs():
             ring.append(threads.submit(job))
             if len(ring) == jobs_ahead(workers):
-                yield oldest()
+                yield from oldest()
         while ring:
-            yield oldest()
+            yield from oldest()
     finally:
         threads.close()

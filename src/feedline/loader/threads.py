@@ -38,7 +38,9 @@ class Threads:
     def close(self, patience: float = _WAIT_AT_CLOSE) -> None:
         """Drop the jobs that have not begun. It takes no lock, since the garbage collector may call it."""
         self._closed = True
-        threads, deadline = self._threads.copy(), time.monotonic() + patience
+        if not (threads := self._threads.copy()):
+            return
+        deadline = time.monotonic() + patience
         for _ in threads:
             self._jobs.put(None)
         for thread in threads - {threading.current_thread()}:
@@ -53,7 +55,7 @@ class Threads:
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():
-                        self._threads.remove(threading.current_thread())
+                        self._threads.discard(threading.current_thread())
                         return
             else:
                 self._do(*work)
@@ -74,3 +76,4 @@ def _finish() -> None:
     """A kernel that is still running must not have its memory freed under it."""
     for pool in list(_pools):
         pool.close(_WAIT_AT_EXIT)
+        pool._threads.clear()  # an iterator may yet be closed when this module's globals are gone
