@@ -22,12 +22,18 @@ def cifar(data, folder, rows=50_000):
         part.tofile(folder / f"data_batch_{number}.bin")
 
 
+def _commented(jpeg, comment):
+    """The same picture in other bytes. The seek index goes by content, so it would know a plain copy at once."""
+    place = 4 + int.from_bytes(jpeg[4:6])  # after the first segment, which has to stay first
+    return jpeg[:place] + b"\xff\xfe" + (2 + len(comment)).to_bytes(2) + comment + jpeg[place:]
+
+
 def _copied(data, folder, copies, rewrite=Path.read_bytes, every=1):
     for path in map(Path, jpegs(data / "photos")[::every]):
         content = rewrite(path)
         (folder / path.parent.name).mkdir(exist_ok=True)
         for copy in range(copies):
-            (folder / path.parent.name / f"{copy}-{path.name}").write_bytes(content)
+            (folder / path.parent.name / f"{copy}-{path.name}").write_bytes(_commented(content, b"%d" % copy))
 
 
 def photos(data, folder):
