@@ -49,9 +49,11 @@ def _serve(pipe, name, root):
             pipe.recv()
         except EOFError:
             return
+        if hasattr(epoch, "drain"):
+            epoch.drain()
         with _busy_thread() if name.endswith(BUSY) else nullcontext():
             rate = _rate(epoch)
-        time.sleep(0.5)  # DALI prefetches past the end of an epoch, which must not slow the next contender
+        _wait_until_idle()
         pipe.send(rate)
 
 
@@ -60,6 +62,15 @@ def _rate(epoch):
     while (seconds := time.perf_counter() - start) < _LEAST_SECONDS:
         images += epoch()
     return images / seconds
+
+
+def _wait_until_idle():
+    """DALI prefetches past the end of an epoch, which must not slow the next contender."""
+    while True:
+        before = time.process_time()
+        time.sleep(0.2)
+        if time.process_time() - before < 0.02:
+            return
 
 
 @contextmanager

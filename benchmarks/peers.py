@@ -84,7 +84,13 @@ def _dali(graph, batch_size, rows):
         return fn.crop_mirror_normalize(graph(fn), mirror=mirror, mean=list(MEAN * 255), std=list(STD * 255))
 
     pipeline = build()
-    return lambda: sum(len(pipeline.run()[0]) for _ in range(rows // batch_size))
+
+    def epoch(batches=rows // batch_size):
+        return sum(len(pipeline.run()[0]) for _ in range(batches))
+
+    # It fills its queue between turns. Those batches are taken before the clock starts.
+    epoch.drain = lambda: epoch(pipeline.prefetch_queue_depth)
+    return epoch
 
 
 def cifar_dali(root):
