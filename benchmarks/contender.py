@@ -12,21 +12,31 @@ import psutil
 
 BUSY = " busy"
 """A name that ends so is measured beside a thread that runs pure Python without a pause."""
-_LEAST_SECONDS = 1.0
+_LEAST_SECONDS, _MOST_SECONDS = 1.0, 180
 
 
 class Contender:
     def __init__(self, name, root):
+        self._name, self._root = name, str(root)
+        self._start()
+
+    def _start(self):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, name, str(root)))
+        self._process = context.Process(target=_serve, args=(theirs, self._name, self._root))
         self._process.start()
         theirs.close()
 
     def rate(self):
         """Images a second. A contender that failed raises EOFError, after printing its traceback."""
         self._pipe.send(None)
-        return self._pipe.recv()
+        if self._pipe.poll(_MOST_SECONDS):
+            return self._pipe.recv()
+        print(f"  {self._name} hung, and is started again", flush=True)  # mlx-data deadlocks now and then
+        self._process.kill()
+        self._start()
+        self.rate()
+        return self.rate()
 
     def megabytes(self):
         """Memory of its own: mapped files and child processes are left out."""

@@ -13,12 +13,23 @@ from feedline.kernels.blocks import copy_block
 from feedline.kernels.boxes import noise_at
 from feedline.kernels.jit import helper, lean
 from feedline.kernels.pointers import bytes_at
-from feedline.kernels.simd import address_of, load_byte, prefetch, set_bytes, store
+from feedline.kernels.simd import (
+    LANES,
+    address_of,
+    converter,
+    load_byte,
+    load_bytes,
+    prefetch,
+    set_bytes,
+    store,
+)
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 _CACHE_LINE = 64
 _MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
+_WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
+_as_int, _as_float = converter(np.int32), converter(np.float32)
 
 
 class Canvas(NamedTuple):
@@ -135,11 +146,23 @@ def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar:
     for channel in range(channels):
         pixels, factor, offset = bytes_at(tile + channel * area), scale[channel], shift[channel]
         if planar or channels == 1:
-            for place in range(area):
-                out[np.uint64(channel * area + place)] = pixels[place] * factor + offset
+            done = area - area % LANES if out.itemsize == 4 else 0
+            _scale_to_floats(
+                address_of(out) + 4 * channel * area, tile + channel * area, done, factor, offset
+            )
+            for place in range(done, area):
+                out[np.uint64(channel * area + place)] = pixels[np.uint64(place)] * factor + offset
         else:
             for place in range(area):
                 out[np.uint64(place * channels + channel)] = pixels[place] * factor + offset
+
+
+@helper
+def _scale_to_floats(target: int, source: int, count: int, factor: float, offset: float) -> None:
+    """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
+    for place in range(0, count, LANES):
+        prefetch(target + 4 * place + _WRITE_AHEAD)
+        store(target + 4 * place, _as_float(_as_int(load_bytes(source + place))) * factor + offset)
 
 
 @helper

@@ -13,9 +13,9 @@ from feedline.loader.schedule import Schedule
 from feedline.loader.threads import Threads
 from feedline.loader.work import Job, Result, Work
 
-_SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.002, 0.025, 0.125  # seconds
+_SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.012, 0.025, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
-_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
+_MOST_BYTES_A_SHORT_JOB, _MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 26 << 20, 80 << 20, 512 << 20
 
 
 def jobs_ahead(workers: int) -> int:
@@ -36,9 +36,9 @@ class _Timing(NamedTuple):
 class Pace:
     """How many batches to make in one job.
 
-    Short jobs keep their output in the processor's cache. But every job takes the GIL a few times, which waits
-    5 ms beside a pure-Python thread, and interrupts a training loop. So jobs grow while workers stall, and while
-    they are ahead of the consumer.
+    A short job is just long enough to dwarf its Python, which takes up to a millisecond. But every job takes
+    the GIL a few times, which waits 5 ms beside a pure-Python thread, and interrupts a training loop. So jobs
+    grow, at a cost in memory, while workers stall, and while they are ahead of the consumer.
     """
 
     def __init__(self, work: Work, batch_size: int, workers: int) -> None:
@@ -47,7 +47,8 @@ class Pace:
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
-        self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
+        self._batch_bytes = max(row_bytes * batch_size, 1)
+        self._most = max(budget // self._batch_bytes, 1) if work.can_join_batches else 1
         self._timings: deque[_Timing] = deque(maxlen=_JOBS_REMEMBERED)
         self.batches = 1
 
@@ -56,7 +57,11 @@ class Pace:
         if len(self._timings) < _JOBS_REMEMBERED:
             return
         making, using, stalled, waited = map(statistics.median, zip(*self._timings, strict=True))
-        wanted = (_LONG_JOB if stalled > sys.getswitchinterval() / 2 else _SHORT_JOB) / max(making, 1e-6)
+        making = max(making, 1e-6)
+        if stalled > sys.getswitchinterval() / 2:
+            wanted = _LONG_JOB / making
+        else:
+            wanted = min(_SHORT_JOB / making, _MOST_BYTES_A_SHORT_JOB / self._batch_bytes)
         if waited < using / 20:
             wanted = max(wanted, _BETWEEN_INTERRUPTIONS / using)
         # Few sizes, changed reluctantly, let buffers be reused.
