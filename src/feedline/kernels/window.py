@@ -21,6 +21,8 @@ from feedline.kernels.simd import (
     load_bytes,
     prefetch,
     set_bytes,
+    shuffler,
+    splat,
     store,
 )
 
@@ -30,6 +32,8 @@ _CACHE_LINE = 64
 _MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
 _as_int, _as_float = converter(np.int32), converter(np.float32)
+_RUN = 4  # values that are erased with one store
+_first_run = shuffler(range(_RUN))
 
 
 class Canvas(NamedTuple):
@@ -175,16 +179,21 @@ def _look_up(out: Array, tile: int, area: int, table: Array, planar: bool) -> No
 
 @helper
 def _erase(out: Array, box: Any, fill: Array, height: int, width: int, planar: bool) -> None:
-    step = 1 if planar else len(fill)
+    step, plane = (1, height * width) if planar else (len(fill), 1)
+    tall, wide, size = box["height"], box["width"], out.itemsize
     for channel in range(len(fill)):
-        value = fill[channel]
-        for y in range(box["height"]):
-            first = ((box["top"] + y) * width + box["left"]) * step + channel * (
-                height * width if planar else 1
-            )
-            if box["noise"]:
-                for x in range(box["width"]):
-                    out[np.uint64(first + x * step)] = noise_at(box, channel, y, x)
-            else:
-                for x in range(box["width"]):
-                    out[np.uint64(first + x * step)] = value
+        corner, value = (box["top"] * width + box["left"]) * step + channel * plane, fill[channel]
+        if step == 1 and wide >= _RUN and not box["noise"]:
+            run = _first_run(splat(value), splat(value))
+            for y in range(tall):
+                row = address_of(out) + (corner + y * width) * size
+                for x in range(0, wide, _RUN):  # the last run overlaps the one before it
+                    store(row + min(x, wide - _RUN) * size, run)
+            continue
+        for y in range(tall):
+            for x in range(wide):
+                place = np.uint64(corner + (y * width + x) * step)
+                if box["noise"]:
+                    out[place] = noise_at(box, channel, y, x)
+                else:
+                    out[place] = value
