@@ -92,6 +92,9 @@ def test_clutter(tmp_path):
     with pytest.warns(UserWarning, match="Skipped 3 file.*notes.txt.*1 in no class folder") as caught:
         assert len(rows(tmp_path)) == 2
     assert [warning.filename for warning in caught] == [__file__]
+    with pytest.warns(UserWarning, match="Skipped 3 file") as caught:
+        fl.open(tmp_path)
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 @posix_only

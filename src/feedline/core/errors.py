@@ -1,6 +1,8 @@
-"""Errors, and the wording that they share."""
+"""Errors, warnings, and the wording that they share."""
 
 import difflib
+import inspect
+import warnings
 from collections.abc import Iterable
 
 
@@ -29,6 +31,14 @@ class SampleError(DataError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def warn(message: str) -> None:
+    """A warning that points at the user's line, however deep in feedline it arises."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("feedline."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

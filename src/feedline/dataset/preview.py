@@ -1,7 +1,6 @@
 """A picture of some samples: each original, and what the steps make of it. Notebooks and the command share it."""
 
 import io
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from feedline.batch.column import Column
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset import roles
@@ -154,7 +153,7 @@ def notebook_png(pipeline: Pipeline, classes: Sequence[str] | None, title: str) 
             pipeline, classes, title, column=names[0] if plain and "image" not in names else None
         )
     except DataError as error:
-        warnings.warn(f"There is no preview: {error}", stacklevel=3)
+        warn(f"There is no preview: {error}")
         return None
     page.save(file := io.BytesIO(), "PNG")
     return file.getvalue()

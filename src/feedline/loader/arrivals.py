@@ -1,9 +1,9 @@
 """Workers' results as batches, and the record of what has arrived."""
 
 import time
-import warnings
 from collections.abc import Iterator
 
+from feedline.core.errors import warn
 from feedline.loader.stats import Stats
 from feedline.loader.work import Result, Skipped
 from feedline.plan.program import Batch
@@ -40,4 +40,4 @@ class Arrivals:
     def announce(self) -> None:
         """Warn of newly skipped samples, at the line that called the Loader."""
         while self._unannounced:
-            warnings.warn(f"Skipped {self._unannounced.pop(0).error}", stacklevel=3)
+            warn(f"Skipped {self._unannounced.pop(0).error}")

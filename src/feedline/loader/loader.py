@@ -4,12 +4,12 @@ import contextlib
 import copy
 import functools
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from feedline.core import checks
+from feedline.core.errors import warn
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
@@ -268,10 +268,9 @@ class Loader:
     def _warn_if_empty(self, share: Share) -> None:
         if not share.positions:
             rank, world_size = self._ranks.resolve()
-            warnings.warn(
+            warn(
                 f"Rank {rank} gets a batch of no rows, as too few are left for {world_size} ranks. "
-                'If your model cannot take that, pass last="pad" or last="drop"',
-                stacklevel=3,
+                'If your model cannot take that, pass last="pad" or last="drop"'
             )
 
 

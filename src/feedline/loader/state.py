@@ -1,13 +1,13 @@
 """The loader's saved state."""
 
 import hashlib
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
 
+from feedline.core.errors import warn
 from feedline.dataset.dataset import Dataset
 from feedline.loader.order import Order
 
@@ -64,10 +64,9 @@ class State(pydantic.BaseModel, strict=True):
         if self.position > epoch_length:
             raise ValueError(f"The state is damaged: its position {self.position} is past {epoch_length}")
         if self.fingerprint.steps != fingerprint.steps:
-            warnings.warn(
+            warn(
                 "The dataset's steps have changed since the state was saved. The order goes on as it was, "
-                "but the samples will differ",
-                stacklevel=3,
+                "but the samples will differ"
             )
 
 

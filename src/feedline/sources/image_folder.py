@@ -1,7 +1,6 @@
 """A folder of images: in class folders, with a CSV of labels, or with no labels."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.sources.files import IMAGE_EXTENSIONS, PathLike, contents, existing
@@ -45,7 +44,7 @@ def image_folder(
     scan = Scan(top, sheet)
     names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
     if scan.skipped:
-        warnings.warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}", stacklevel=2)
+        warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}")
     prefix = os.path.join(os.path.expanduser(path), "")
     table = ImageTable(f"image folder {top.name}", str(top), prefix, names, numbers)
     arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}

@@ -3,12 +3,11 @@
 import contextlib
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, listing, warn
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
 from feedline.sources import remote, shard_names
@@ -137,11 +136,10 @@ def _warn_of_siblings(part: Part) -> None:
     names = [name for name in part.shard.neighbours() if name != own and _stem(name) == stem != name]
     others = filter(None, (_neighbour(part, name) for name in names))
     if any(other.header.schema == part.header.schema for other in others):
-        warnings.warn(
+        warn(
             f"{part.shard.name} is one of {len(names) + 1} independent shards, and only its own rows are read. "
             f"For all of them pass the folder, or the glob {part.folder + stem + '*'!r}. For this one alone, "
-            "pass it in a list.",
-            stacklevel=5,
+            "pass it in a list."
         )
 
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import json
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, listing, warn
 from feedline.core.extras import need
 from feedline.core.spec import Spec
 from feedline.formats.arrow import Chunk, Field, fields_of, pyarrow
@@ -78,7 +77,7 @@ def agreed_columns(
         problem = f"No array can hold the type of {listing(odd)} in {shards[0].name}"
         if columns is not None or not specs:
             raise DataError(f"{problem}. Choose other columns, or store it as numbers, text or bytes.")
-        warnings.warn(f"{problem}, so it is left out. Choose with columns=.", stacklevel=4)
+        warn(f"{problem}, so it is left out. Choose with columns=.")
     if not specs:
         raise DataError(f"Cannot read {shards[0].name}: it has no columns.")
     for shard, footer in zip(shards, footers, strict=True):

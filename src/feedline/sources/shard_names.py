@@ -3,11 +3,10 @@
 import itertools
 import os
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, listing, warn
 from feedline.sources.shard import Shard
 
 MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
@@ -60,10 +59,9 @@ def warn_of_gaps(names: Sequence[str]) -> None:
         found[match[1], match[2], int(match[3])] += 1
     for (before, after, total), count in found.items():
         if count < total:
-            warnings.warn(
+            warn(
                 f"Only {count:,} of the {total:,} files {before}*{after} are there, so rows are missing. "
-                "Fetch the others, or name the files to open with a glob.",
-                stacklevel=4,
+                "Fetch the others, or name the files to open with a glob."
             )
 
 
@@ -80,10 +78,9 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
         return [shard for name in (*_SPLIT_WORDS, None) for shard in found.get(name, [])]
     wanted = split or "train"
     if wanted == "train" and wanted in found and None in found:
-        warnings.warn(
+        warn(
             f"Left out {listing(shard.file_name for shard in found[None])}, whose names give no split. "
-            'Pass split="all", or a glob, to read them.',
-            stacklevel=4,
+            'Pass split="all", or a glob, to read them.'
         )
     if chosen := found.get(wanted):
         return chosen

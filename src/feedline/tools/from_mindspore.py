@@ -1,9 +1,9 @@
 """A pipeline that MindSpore's `serialize` wrote, as a Dataset."""
 
-import warnings
 from pathlib import Path
 
 import feedline
+from feedline.core.errors import warn
 from feedline.dataset.dataset import Dataset
 from feedline.transforms import mindspore
 from feedline.transforms.casting import TypeCast
@@ -38,10 +38,9 @@ def dataset(given: Dataset | None, root: Node, reader: Reader) -> Dataset:
                 data = _step(data, kind, node, place, reader)
     if left:
         arguments = "".join(f", {name}={value!r}" for name, value in options.items())
-        warnings.warn(
+        warn(
             f"A Dataset does not hold MindSpore's {', '.join(left)}. Use fl.Loader(dataset{arguments}), "
-            "and iterate over it once an epoch",
-            stacklevel=4,
+            "and iterate over it once an epoch"
         )
     return data
 

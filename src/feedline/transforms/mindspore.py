@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from feedline.core.errors import listing, suggestion
+from feedline.core.errors import listing, suggestion, warn
 from feedline.transforms.base import Operation
 from feedline.transforms.containers import Compose
 from feedline.transforms.json_text import at, expect, fault, member
@@ -96,9 +95,8 @@ def image_steps(root: Node, reader: Reader) -> Operation:
     with at(""):
         steps = Compose([step for each in by_columns.pop(chosen) for step in mapped(*each, reader)])
     if by_columns:
-        warnings.warn(
+        warn(
             f"Only the steps for {chosen!r} were read, not those for {listing(by_columns)}. "
-            "fl.from_json reads the whole pipeline",
-            stacklevel=3,
+            "fl.from_json reads the whole pipeline"
         )
     return steps
