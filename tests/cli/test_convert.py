@@ -99,6 +99,17 @@ def test_options(convert, cifar):
     assert_same(fl.mindrecord("out").arrays()["data"], expected)
 
 
+def test_raw_pixels_open_as_the_image(convert, cifar):
+    assert convert(cifar, "raw/c", "--encode", "raw")[0] == 0
+    assert_same(fl.open("raw").arrays()["image"], fl.cifar10(cifar).arrays()["image"])
+
+
+def test_shards_that_name_no_split_are_the_training_set(convert, cifar):
+    assert convert(cifar, "both/c", "--split", "train")[0] == 0
+    fl.write_mindrecord(fl.mindrecord("both/c").select([0]), "both/c_val")
+    assert (len(fl.open("both")), len(fl.open("both", "val"))) == (len(fl.cifar10(cifar)), 1)
+
+
 def test_photos_keep_their_bytes(convert, photos, tmp_path):
     assert convert(photos, "p")[0] == 0
     assert fields(tmp_path / "p") == {"image": "bytes", "label": "int32", "file_name": "string"}

@@ -47,6 +47,7 @@ SAVED = {
     "label first": "class,file name\ndog,2\ncafé,0\ndog,1",
     "pandas' index": ",id,kind\n0,2,dog\n1,0,café\n2,1,dog",
     "more columns": "id,image_id,fold,label\n0,2,1,dog\n1,0,0,café\n2,1,0,dog",
+    "label and its name": "id,label,label_name\n2,dog,Hund\n0,café,Café\n1,dog,Hund",
     "fixed width": CLEAN.replace("0.jpg", "0.jpg\0"),
     "two joined": CLEAN.replace("1.PNG", "id,label\n1.PNG"),
 }
@@ -112,6 +113,8 @@ def test_unlisted_images_are_counted(read):
         ("2,0\n0,1\n1,-1", "'-1' among numbers"),
         ("2,0\n0,1\n1,unsure", "'unsure' among numbers"),
         ("id,healthy,rust\n2.jpg,0,1", "not clear which column.*'healthy', 'rust'"),
+        ("file,class,label_id\n2.jpg,dog,17", "not clear which column"),
+        ("id,scan,label\n0,2,dog\n1,0,cat\n2,1,dog", "columns 'id', 'scan' each name images"),
         ("id\n2.jpg", "no row with both"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
         (b"", "empty"),

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from feedline.core import checks
-from feedline.core.spec import Layout
+from feedline.core.errors import warn
+from feedline.core.spec import Layout, guess_layout
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.arrays import ArraysTable
 
@@ -24,5 +25,8 @@ def from_arrays(
     if not columns:
         raise ValueError("columns is empty. Give at least one")
     table = ArraysTable(columns, checks.one_of("layout", layout, ("HWC", "CHW")))
+    for name, spec in table.columns.items():
+        if spec.layout == "HWC" and guess_layout([length or 0 for length in spec.shape]) == "CHW":
+            warn(f'The column {name!r} is taken as {spec}. If its channels come first, pass layout="CHW"')
     names = None if classes is None else checks.class_names(classes)
     return dataset_of(table, classes=names, call=("from_arrays", {"columns": table, "classes": names}))

@@ -15,8 +15,8 @@ _ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
 # Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
 _FILE = (r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode")
 _LABEL = (
-    r"label(s|name|id)?",
-    r"(class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
+    r"labels?",
+    r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
 )
 _ROW_NUMBER = r"|unnamed\d+|index|row|no"
 
@@ -88,7 +88,18 @@ def _columns(separator: str, rows: list[Row], hits: dict[int, dict[str, int]]) -
             f"it is not clear which column has the labels, {found}. Head that one 'label', "
             f"or use fl.image_files and with_columns"
         )
+    # Row numbers headed `id` name numbered images just as well as the column that is meant to.
+    rivals = [
+        column for column in others if column != chosen[0] and _competes(hits.get(column, {}), hits[file])
+    ]
+    if rivals and not any(map(_is_file_name, hits[file])) and _rank(words[file], _FILE) > 0:
+        found = listing(heading.cell(each) if heading else each + 1 for each in sorted([file, *rivals]))
+        raise DataError(f"the columns {found} each name images, but differently. Head the right one 'file'")
     return Columns(separator, file, chosen[0], heading, width)
+
+
+def _competes(hits: dict[str, int], chosen: dict[str, int]) -> bool:
+    return len(hits) >= len(chosen) > 1 and hits != chosen
 
 
 def _heading(rows: list[Row], first: int, file: int) -> Row | None:

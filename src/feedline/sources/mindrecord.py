@@ -68,6 +68,8 @@ def opened(path: PathLike, split: str | None) -> Dataset:
     pipeline, images = Pipeline(table), [name for name in table.columns if table.holds_images(name)]
     for name in images:
         pipeline = with_decoding(pipeline, name)
+    if table.description in _CONVERTERS and "data" in table.columns and table.columns["data"].layout:
+        images.append("data")  # converted to raw pixels
     if len(images) == 1 and "image" not in table.columns:
         slots = {"image" if name in images else name: slot for name, slot in pipeline.slots.items()}
         if table.description in _CONVERTERS:  # scripts for these know the column as `data`

@@ -66,7 +66,7 @@ def warn_of_gaps(names: Sequence[str]) -> None:
 
 
 def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
-    """By default the training split, or the only one."""
+    """By default the only split, or the training one: those so named, or else those whose names give none."""
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
     shared = len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in folders), strict=False))])
     found = defaultdict(list)
@@ -82,7 +82,7 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
             f"Left out {listing(shard.file_name for shard in found[None])}, whose names give no split. "
             'Pass split="all", or a glob, to read them.'
         )
-    if chosen := found.get(wanted):
+    if chosen := found.get(wanted) or (found.get(None) if wanted == "train" else None):
         return chosen
     raise DataError(
         f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
