@@ -74,15 +74,17 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
         last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha()]
         found[_split_of([*last_shared, *parts[shared:]])].append(shard)
-    if split == "all" or (len(found) == 1 and (split is None or (split == "train" and None in found))):
+    if split == "all" or (split is None and len(found) == 1):
         return [shard for name in (*_SPLIT_WORDS, None) for shard in found.get(name, [])]
     wanted = split or "train"
-    if wanted == "train" and wanted in found and None in found:
+    if wanted == "train" and None in found:
+        if "train" not in found:
+            return found[None]
         warn(
             f"Left out {listing(shard.file_name for shard in found[None])}, whose names give no split. "
             'Pass split="all", or a glob, to read them.'
         )
-    if chosen := found.get(wanted) or (found.get(None) if wanted == "train" else None):
+    if chosen := found.get(wanted):
         return chosen
     raise DataError(
         f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
