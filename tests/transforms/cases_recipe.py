@@ -25,7 +25,6 @@ TAKE_BYTES = [
     T.RandomPosterize(3),
     T.RandomSolarize(100),
     T.RandomEqualize(),
-    T.RandomRotation((90, 90), expand=True),
     T.RandAugment(3, 15, fill=9),
     T.TrivialAugmentWide(interpolation="bilinear"),
     T.AutoAugment("cifar10"),
@@ -37,6 +36,8 @@ TAKE_BYTES = [
 CASES = [
     *(Case(op, RGB) for op in TAKE_FLOATS + TAKE_BYTES),
     *(Case(op, FLOATS, "CHW") for op in TAKE_FLOATS),
+    Case(T.RandomRotation((90, 90), expand=True), RGB, has_one_outcome=True),
+    Case(T.RandomRotation(50, expand=True), RGB),
     Case(T.RandAugment(), GREY),
     Case(T.RandAugment(), PLANAR, "CHW"),
     Case(T.MixUp(num_classes=4, label_smoothing=0.1), (FLOATS, LABELS), "CHW", across_batch=True),

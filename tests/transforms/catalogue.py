@@ -1,9 +1,17 @@
-"""What the contract test runs. Each `cases_*.py` beside this file has a list named `CASES`."""
+"""What the contract test runs, and how. Each `cases_*.py` beside this file has a list named `CASES`."""
 
+import pickle
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from support import joined
+
+import feedline as fl
+
+WHOLE = 1000
 
 
 @dataclass(frozen=True)
@@ -14,8 +22,43 @@ class Case:
     layout: str = "HWC"
     across_batch: bool = False
     """It is one of a Loader's `batch_ops`, and the inputs are (images, labels)."""
+    has_one_outcome: bool = False
+    """It counts as random, but these arguments leave it no choice."""
 
 
 def all_cases():
     paths = sorted(Path(__file__).parent.glob("cases_*.py"))
     return [case for path in paths for case in runpy.run_path(str(path))["CASES"]]
+
+
+def columns_of(case):
+    inputs = case.inputs if isinstance(case.inputs, tuple) else (case.inputs,)
+    return dict(zip(("image", "label"), inputs, strict=False))
+
+
+def called(case, row, seed=0):
+    results = case.op(*(column[row] for column in columns_of(case).values()), seed=seed)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def mapped(case):
+    source = fl.from_arrays(columns_of(case), layout=case.layout)
+    if case.across_batch:
+        return source
+    outputs = [f"output {number}" for number in range(len(called(case, 0)))]
+    return source.map(case.op, list(source.columns), outputs).keep(outputs)
+
+
+def plain(value):
+    return value if isinstance(value, str | bytes) else np.asarray(value)
+
+
+def rows_of(case, batch_size=WHOLE, seed=0, rows=slice(None), **options):
+    """For each output, a list of its samples. Those that vary in shape cross the Loader as pickles."""
+    dataset = mapped(case).select(rows)
+    varying = [name for name, spec in dataset.columns.items() if None in spec.shape]
+    for name in varying:
+        dataset = dataset.map(lambda value: pickle.dumps(plain(value)), name)
+    mixing = case.op if case.across_batch else None
+    batch = joined(fl.Loader(dataset, batch_size, seed=seed, workers=0, batch_ops=mixing, **options))
+    return {name: list(map(pickle.loads if name in varying else plain, batch[name])) for name in batch}

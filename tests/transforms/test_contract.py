@@ -3,11 +3,12 @@
 import copy
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_same, joined, noise
-from transforms.catalogue import Case, all_cases
+from support import assert_same, noise
+from transforms.catalogue import WHOLE, Case, all_cases, called, columns_of, mapped, plain, rows_of
 from transforms.test_plugin import build
 
 import feedline as fl
@@ -16,7 +17,6 @@ from feedline.transforms.base import Operation
 from feedline.transforms.names import built_ins
 
 CASES = all_cases()
-WHOLE = 1000
 
 
 def title(case):
@@ -29,39 +29,6 @@ def case(request, tmp_path_factory):
         return request.param
     library = build(tmp_path_factory.mktemp("plugin") / "libexample.so", "cc", "-std=c99")
     return Case(T.Plugin(library, "add", "3"), noise(5, 4, 7, 3))
-
-
-def columns_of(case):
-    inputs = case.inputs if isinstance(case.inputs, tuple) else (case.inputs,)
-    return dict(zip(("image", "label"), inputs, strict=False))
-
-
-def called(case, row, seed=0):
-    results = case.op(*(column[row] for column in columns_of(case).values()), seed=seed)
-    return results if isinstance(results, tuple) else (results,)
-
-
-def mapped(case):
-    source = fl.from_arrays(columns_of(case), layout=case.layout)
-    if case.across_batch:
-        return source
-    outputs = [f"output {number}" for number in range(len(called(case, 0)))]
-    return source.map(case.op, list(source.columns), outputs).keep(outputs)
-
-
-def plain(value):
-    return value if isinstance(value, str | bytes) else np.asarray(value)
-
-
-def rows_of(case, batch_size=WHOLE, seed=0, **options):
-    """For each output, a list of its samples. Those that vary in shape cross the Loader as pickles."""
-    dataset = mapped(case)
-    varying = [name for name, spec in dataset.columns.items() if None in spec.shape]
-    for name in varying:
-        dataset = dataset.map(lambda value: pickle.dumps(plain(value)), name)
-    mixing = case.op if case.across_batch else None
-    batch = joined(fl.Loader(dataset, batch_size, seed=seed, workers=0, batch_ops=mixing, **options))
-    return {name: list(map(pickle.loads if name in varying else plain, batch[name])) for name in batch}
 
 
 def test_every_public_transform_has_a_case():
@@ -105,7 +72,7 @@ def test_the_seed_alone_decides(case):
         assert_same(rows_of(case, 3), first)
     others = [pickle.dumps(rows_of(case, seed=seed)) for seed in (0, 1, 2)]
     assert others[0] == pickle.dumps(rows_of(case))
-    assert case.op.random or len(set(others)) == 1
+    assert (len(set(others)) > 1) == (case.op.random and not case.has_one_outcome)
 
 
 def test_a_direct_call_is_a_batch_of_one(case):
@@ -113,10 +80,12 @@ def test_a_direct_call_is_a_batch_of_one(case):
         with pytest.raises(ValueError, match="batch_ops"):
             called(case, 0)
         return
-    assert_same(tuple(map(plain, called(case, 1, seed=5))), tuple(map(plain, called(case, 1, seed=5))))
-    if not case.op.random:
-        for row, batched in enumerate(zip(*rows_of(case, fuse=False).values(), strict=True)):
-            assert_same(tuple(map(plain, called(case, row))), batched)
+    for row in range(len(columns_of(case)["image"])):
+        # A direct call draws as the first sample of an epoch does.
+        alone = rows_of(case, seed=5 + row, fuse=False, rows=[row])
+        assert_same(
+            tuple(map(plain, called(case, row, seed=5 + row))), tuple(each[0] for each in alone.values())
+        )
 
 
 def test_fused_equals_unfused(case):
@@ -133,7 +102,7 @@ def test_json_gives_back_an_equal_transform(case):
     loaded = T.from_json(text, allow_plugins=True)
     assert (loaded, hash(loaded), loaded.to_json()) == (case.op, hash(case.op), text)
     json.loads(text, parse_constant=pytest.fail)
-    assert_same(rows_of(Case(loaded, case.inputs, case.layout, case.across_batch)), rows_of(case))
+    assert_same(rows_of(replace(case, op=loaded)), rows_of(case))
 
 
 def test_it_cannot_be_changed(case):
