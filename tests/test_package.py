@@ -47,7 +47,7 @@ def test_it_runs_where_no_kernel_can_be_cached(tmp_path):
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "below"))
     done = run_python(f"{FIRST_BATCH}    print(fl.__file__)", env={"PYTHONPATH": str(tmp_path), **homes})
     assert done.stdout.startswith(str(package))
-    assert not list(tmp_path.rglob("*.nbi"))
+    assert not list(tmp_path.rglob("*.kernel"))
 
 
 @pytest.mark.parametrize(("module", "extra"), [("torch", "torch"), ("jax", "jax")])

@@ -8,6 +8,8 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from feedline.core.interrupts import uninterrupted
+
 if TYPE_CHECKING:
     from feedline.kernels import boxes as boxes
     from feedline.kernels import cache as cache
@@ -37,4 +39,5 @@ else:
     def __getattr__(name: str) -> ModuleType:
         if name.startswith("_"):
             raise AttributeError(name)
-        return importlib.import_module(f"{__name__}.{name}")
+        with uninterrupted():  # half of Numba cannot be imported again
+            return importlib.import_module(f"{__name__}.{name}")

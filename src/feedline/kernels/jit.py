@@ -1,20 +1,16 @@
 """The decorators that make kernels: compiled at first use, and cached on disk where that is possible."""
 
 import contextlib
-import functools
-import hashlib
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 from numba import types
-from numba.core.caching import FunctionCache
+
+from feedline.core.interrupts import uninterrupted
+from feedline.kernels.disk_cache import DiskCache, sources_of
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_SIBLING_IMPORT = re.compile(rb"^from feedline\.kernels\.(\w+) import", re.MULTILINE)
 
 
 def kernel(function: Function) -> Function:
@@ -41,6 +37,8 @@ def brief(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """A part of a kernel, never called from Python."""
+    with contextlib.suppress(OSError):
+        sources_of(function)  # as they are now, though a kernel that uses it may be imported much later
     dispatcher = numba.njit(function, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
     dispatcher.targetoptions["forceinline"] = False  # else it is inherited from whichever caller comes first
     resolve = dispatcher.get_call_template
@@ -57,34 +55,7 @@ def inlined(function: Function) -> Function:
 
 
 def _cached(dispatcher: Any, function: Function) -> Function:
-    with contextlib.suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-        dispatcher._cache = _Cache(function)
+    with contextlib.suppress(RuntimeError, OSError):  # no folder is writable, or there is no source to go by
+        dispatcher._cache = DiskCache(function)
+    dispatcher.compile = uninterrupted()(dispatcher.compile)
     return cast(Function, dispatcher)
-
-
-class _Cache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache, which also notices edits to imported helpers and survives a full or damaged folder."""
-
-    def _index_key(self, signature: object, codegen: object) -> tuple[object, ...]:
-        source = _digest(Path(self._py_func.__code__.co_filename))
-        return (*super()._index_key(signature, codegen), source, numba.config.BOUNDSCHECK)
-
-    def load_overload(self, signature: object, context: object) -> object:
-        try:
-            return super().load_overload(signature, context)
-        except Exception:  # a damaged entry can fail in any way, and compiling again mends it
-            with contextlib.suppress(OSError):
-                self.flush()
-            return None
-
-    def save_overload(self, signature: object, compiled: object) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, compiled)
-
-
-@functools.cache
-def _digest(path: Path) -> bytes:
-    """A hash of a kernel module and of all those that it imports."""
-    source = path.read_bytes()
-    imported = (_digest(path.with_name(f"{name.decode()}.py")) for name in _SIBLING_IMPORT.findall(source))
-    return hashlib.sha256(source + b"".join(imported)).digest()

@@ -1,0 +1,146 @@
+"""Compiled kernels on disk, each in one file that is named by all that its machine code depends on.
+
+Numba's own cache writes an index and then numbered files, with no lock. A full disk, a kill or a race can
+leave that index pointing at the code of another release, dtype or CPU, and it never notices an edited helper.
+"""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import os
+import pickle
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.serialize import dumps
+
+from feedline.core.atomic import replacing
+
+_PACKAGE = "feedline.kernels"
+_ROOT = Path(sys.modules[_PACKAGE].__path__[0])
+_COMPILER = numba.__version__, llvmlite.__version__, np.__version__
+_SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT"
+_KEPT_FOR_OTHERS = 30 * 24 * 3600  # seconds
+_CHECKSUM = hashlib.sha256().digest_size
+_IMPORT = re.compile(
+    rb"^[ \t]*((?:from [\w. ]+ )?import (?:\((?:#.*\n|[^)#])*\)|(?:.*\\\r?\n)*.*))", re.MULTILINE
+)
+
+
+class DiskCache(FunctionCache):  # type: ignore[misc]
+    """Keeps Numba's choice of folder, its key and its serialising. No name depends on a path or a time."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        folder = Path(self.cache_path)
+        self._is_shared = bool(numba.config.CACHE_DIR) and folder.parent == Path(numba.config.CACHE_DIR)
+        self._folder = folder.with_name("feedline") if self._is_shared else folder
+        self._name = function.__qualname__
+        module = function.__module__.removeprefix(f"{_PACKAGE}.")
+        self._module = f"{module}-{sys.implementation.cache_tag}"
+        self._release = f"{self._module}-{_hashed(_COMPILER, sources_of(function))}"
+
+    def load_overload(self, signature: object, context: Any) -> object:
+        context.refresh()
+        key = self._key(signature, context.codegen())
+        with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling again mends it
+            content = self._path(key).read_bytes()
+            if content[:_CHECKSUM] == hashlib.sha256(pickled := content[_CHECKSUM:]).digest():
+                stored_key, reduced = pickle.loads(pickled)
+                if stored_key == key:
+                    return self._impl.rebuild(context, reduced)
+        return None
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        if not self._impl.check_cachable(compiled):
+            return
+        key = self._key(signature, compiled.codegen)
+        pickled = dumps((key, self._impl.reduce(compiled)))
+        with contextlib.suppress(OSError):  # the next process compiles it again
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._remove_stale()
+            with replacing(self._path(key)) as temporary:
+                temporary.write_bytes(hashlib.sha256(pickled).digest() + pickled)
+
+    def _key(self, signature: object, codegen: object) -> tuple[object, ...]:
+        """Numba's part holds the argument types, the CPU and the closure."""
+        settings = [repr(getattr(numba.config, name, None)) for name in _SETTINGS]
+        return self._release, self._name, self._index_key(signature, codegen), settings
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{self._release}-{_hashed(key)}.kernel"
+
+    def _remove_stale(self) -> None:
+        """What other source of this module compiled to. In a shared folder, another install may be using it."""
+        for path in self._folder.glob(f"{self._module}-*.kernel"):
+            with contextlib.suppress(OSError):
+                spared = self._is_shared and time.time() - path.stat().st_mtime < _KEPT_FOR_OTHERS
+                if not (spared or path.name.startswith(self._release)):
+                    path.unlink()
+
+
+def sources_of(function: Callable[..., Any]) -> list[bytes]:
+    """Hashes of a function's module, and of the kernel modules that it imports, directly or not.
+
+    Each file is read once, so ask on import: after an upgrade, the file is no longer the code that runs.
+    """
+    digests, waiting = {}, [Path(function.__code__.co_filename)]
+    while waiting:
+        if (path := waiting.pop()) not in digests:
+            digests[path], imported = _read(path)
+            waiting += imported
+    return sorted(digests.values())
+
+
+@functools.cache
+def _read(path: Path) -> tuple[bytes, list[Path]]:
+    source = path.read_bytes()
+    inside = path.parent.relative_to(_ROOT).parts if path.is_relative_to(_ROOT) else ()
+    names = _imported(source, ".".join([_PACKAGE, *inside]))
+    return hashlib.sha256(source).digest(), [file for name in names for file in _files(name)]
+
+
+def _imported(source: bytes, package: str) -> Iterator[str]:
+    """The full name of each thing that is imported. Parsing whole modules would slow every start."""
+    for text in _IMPORT.findall(source):
+        if b"kernels" in text or text.startswith(b"from ."):
+            with contextlib.suppress(SyntaxError, ImportError):  # a line of a docstring
+                match ast.parse(text).body[0]:
+                    case ast.Import(names):
+                        yield from (each.name for each in names)
+                    case ast.ImportFrom(module, names, level):
+                        home = importlib.util.resolve_name("." * level + (module or ""), package)
+                        yield from (f"{home}.{each.name}" for each in names)
+
+
+@functools.cache
+def _files(name: str) -> list[Path]:
+    """Of a kernel module, of a package of them, or of whichever holds the thing of that name."""
+    if not f"{name}.".startswith(f"{_PACKAGE}."):
+        return []
+    path = _ROOT.joinpath(*name.split(".")[2:])
+    if f"{path.name}.py" in _listing(path.parent):
+        return [path.with_suffix(".py")]
+    if path.name in _listing(path.parent):
+        return [*path.rglob("*.py")]
+    return _files(name.rpartition(".")[0])
+
+
+@functools.cache
+def _listing(folder: Path) -> set[str]:
+    """Asking for a name would ignore its case on some systems."""
+    return set(os.listdir(folder)) if folder.is_dir() else set()
+
+
+def _hashed(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:20]
