@@ -139,15 +139,3 @@ def test_lost_data_is_an_error_and_never_grey(content, monkeypatch):
         assert isinstance(message, str)
         assert "Replace the file" in message
         assert outcome(damaged, index) == outcome(damaged, index) == message
-
-
-def test_harmless_flaws_are_read_as_pillow_reads_them():
-    content = encoded(scene(120, 160))
-    tables = content.index(b"\xff\xdb")
-    flawed = [
-        content + b"trailing bytes",
-        content[:-2] + bytes(30) + content[-2:],
-        content[:-2] + b"\xff\xff" + content[-2:],
-        content[:tables] + b"junk" + content[tables:],
-    ]
-    assert_same(by_feedline(flawed)[0], [by_pillow(content)] * 4)

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.draws import Draws
 from feedline.batch.gather import take
-from feedline.core.errors import RowError, SampleError
+from feedline.core.errors import RowError, SampleError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 
@@ -32,6 +32,8 @@ class Samples:
     """Time spent on these samples so far, by stage."""
     counts: Counter[str] = field(default_factory=Counter)
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
+    on_flaw: Callable[[int, str], object] | None = None
+    """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -65,6 +67,12 @@ class Samples:
 
     def name(self, row: int) -> str:
         return self.label(int(self.rows[row]))
+
+    def warn(self, row: int, flaw: str) -> None:
+        if self.on_flaw:
+            self.on_flaw(int(self.rows[row]), flaw)
+        else:
+            warn(f"{self.name(row)}: {flaw}")
 
     def error(self, row: int, problem: object, step: object = None) -> SampleError:
         place = f"{step}: " if step else ""

@@ -52,9 +52,10 @@ def check(
 
 
 def _lines(findings: words.Findings) -> Iterator[str]:
-    yield from (words.rows_in_words(findings), "", f"Unreadable: {len(findings['unreadable']):,}")
-    for each in findings["unreadable"]:
-        yield f"  {_where(each)}: {each['error']}"
+    yield from (words.rows_in_words(findings), "")
+    for kind, title in words.ROW_TITLES.items():
+        yield f"{title}: {len(findings[kind]):,}"
+        yield from (f"  {_where(each)}: {each['error']}" for each in findings[kind])
     for key, title in words.GROUP_TITLES.items():
         yield f"{title}: {len(findings[key]):,}"
         for group in findings[key][:_MOST_GROUPS]:

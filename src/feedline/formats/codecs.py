@@ -4,14 +4,15 @@ import contextlib
 import io
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array
+from feedline.formats.jpeg import damage
 
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
@@ -21,7 +22,8 @@ MOST_PIXELS = 2**28
 # Pillow knows more, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _ORIENTATION_TAG, _BITS_TAG = 274, 258
-_LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST", re.IGNORECASE)
+_PARTLY_READ = re.compile("truncated|when reading image file", re.IGNORECASE)  # in Pillow's words
+_JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 _REMEDY = "Replace the file, or leave it out."
 
 
@@ -31,33 +33,36 @@ class Decoding:
     apply_exif: bool = True
     at_least: tuple[int, int] | None = None
     """A JPEG is decoded at 1/2, 1/4 or 1/8 scale, the smallest that keeps this upright height and width."""
+    strict: bool = True
 
     @property
     def channels(self) -> int:
         return 3 if self.mode == "RGB" else 1
 
 
-def decode(content: bytes, decoding: Decoding) -> Array:
-    """The first frame, as a new uint8 HWC array."""
-    return np.require(pixels_of(content, decoding), requirements=["C", "W"])
+def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
+    """The first frame, as a new uint8 HWC array. `on_flaw` is told of what may or may not be damage."""
+    return np.require(pixels_of(content, decoding, on_flaw), requirements=["C", "W"])
 
 
 def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
     """The height and width that `decode` would give, from the header alone."""
-    with _opened(content) as image:
+    with _opened(content, decoding) as image:
         height, width, _ = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
         return (width, height) if orientation > 4 else (height, width)
 
 
-def pixels_of(content: bytes, decoding: Decoding) -> Array:
+def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
     """Like `decode`, but read-only and with any strides."""
-    with _opened(content) as image:
+    with _opened(content, decoding) as image:
         height, width, scale = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
-        pixels = _by_simplejpeg(content, image, height, width, decoding)
+        pixels, flaw = _by_simplejpeg(content, image, height, width, decoding)
         if pixels is None:
             pixels = _by_pillow(image, scale, decoding)
         if pixels.shape[:2] != (height, width):
             raise ValueError(f"its header says {height}x{width}, but it is {len(pixels)}x{pixels.shape[1]}")
+    if flaw:
+        on_flaw(flaw)
     pixels = np.broadcast_to(pixels, (height, width, decoding.channels))
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
@@ -65,10 +70,10 @@ def pixels_of(content: bytes, decoding: Decoding) -> Array:
 
 
 @contextlib.contextmanager
-def _opened(content: bytes) -> Iterator["ImageFile"]:
+def _opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
     """The image with its header read. Whatever goes wrong with it is a `DataError`."""
     try:
-        image = _open(content)
+        image = _open_despite_metadata(content, decoding)
         if image.height * image.width > MOST_PIXELS:
             size = f"{image.height:,}x{image.width:,}"
             raise DataError(
@@ -79,6 +84,29 @@ def _opened(content: bytes) -> Iterator["ImageFile"]:
         raise
     except Exception as error:  # Pillow's parsers fail in many ways
         raise DataError(f"the image cannot be decoded: {str(error).rstrip('.')}. {_REMEDY}") from error
+
+
+def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
+    """A JPEG is given an end, since `damage` and not Pillow judges whether it is whole."""
+    is_jpeg = content.startswith(_JPEG)
+    try:
+        return _open(content + damage.END if is_jpeg and not content.endswith(damage.END) else content)
+    except (SyntaxError, ValueError, OSError):
+        if is_jpeg:  # our kernels pass over such metadata too
+            return _open(damage.without_metadata(content) + damage.END)
+        if content.startswith(_PNG) and not decoding.strict:
+            return _open(b"".join(_critical_chunks(content)))
+        raise
+
+
+def _critical_chunks(png: bytes) -> Iterator[bytes]:
+    yield _PNG
+    start = len(_PNG)
+    while start < len(png):
+        stop = start + 12 + int.from_bytes(png[start : start + 4], "big")
+        if png[start + 4 : start + 5].isupper():
+            yield png[start:stop]
+        start = stop
 
 
 def _open(content: bytes) -> "ImageFile":
@@ -132,34 +160,34 @@ def _is_jpeg(image: "ImageFile") -> bool:
 
 def _by_simplejpeg(
     content: bytes, image: "ImageFile", height: int, width: int, decoding: Decoding
-) -> Array | None:
+) -> tuple[Array | None, str | None]:
+    """The pixels, unless they are left to Pillow, and any flaw."""
     import simplejpeg
 
     if not _is_jpeg(image):
-        return None
+        return None, None
     space = {"L": "GRAY", "CMYK": "CMYK"}.get(image.mode, "RGB")
     least_height, least_width = (1, 1) if space == "CMYK" else (height, width)
     try:
         pixels: Array = simplejpeg.decode_jpeg(
             content, space, min_height=least_height, min_width=least_width, strict=True
         )
-    except ValueError as error:
-        if _LOST_DATA.search(str(error)):  # Pillow would fill the gap with grey
-            raise DataError(f"the image is truncated or damaged ({error}). {_REMEDY}") from error
-        return None
+    except ValueError:
+        return None, damage.flaw_in(content, space) if decoding.strict else None
     # These were only checked. For a tiny image, simplejpeg may choose another scale than ours.
     if space == "CMYK" or min(image.size) < 8:
-        return None
+        return None, None
     if pixels.shape[2] > decoding.channels:
         from PIL import Image
 
-        return np.asarray(Image.fromarray(pixels).convert("L"))[..., None]
-    return pixels
+        return np.asarray(Image.fromarray(pixels).convert("L"))[..., None], None
+    return pixels, None
 
 
 def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
     if scale > 1:
         image.draft(None, (image.width // scale, image.height // scale))
+    (_load_whole if decoding.strict else _load_what_there_is)(image)
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # a TIFF may use only 12
         return np.asarray(np.right_shift(np.asarray(image), bits - 8), np.uint8)[..., None]
@@ -167,9 +195,37 @@ def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
         raise DataError(
             "the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits."
         )
-    image.load()
     image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn about some kinds
     plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
     if decoding.mode == "L" and plain.mode != "L":
         plain = plain.convert("L")
     return np.atleast_3d(plain)  # type: ignore[call-overload, no-any-return, unused-ignore]
+
+
+def _load_whole(image: Any) -> None:
+    """Even where the program has set Pillow's `LOAD_TRUNCATED_IMAGES`."""
+    own = getattr(image, "load_read", None)
+
+    def read(size: int) -> bytes:
+        with contextlib.suppress(IndexError, struct.error):
+            if part := (own or image.fp.read)(size):
+                return bytes(part)
+        raise OSError("image file is truncated")
+
+    image.load_read = read
+    try:
+        image.load()
+    finally:
+        del image.load_read  # a cycle, which would keep the pixels until the next collection
+
+
+def _load_what_there_is(image: "ImageFile") -> None:
+    """As with `LOAD_TRUNCATED_IMAGES`, which is global, so that setting it would reach other threads."""
+    try:
+        image.load()
+    except OSError as error:
+        if not _PARTLY_READ.search(str(error)):
+            raise
+        unfinished, image.tile = bool(image.tile), []
+        if unfinished and image.format == "TIFF":
+            image.load_end()  # which turns it upright

@@ -1,5 +1,6 @@
 """Encoded images to pixels, a batch at a time: common JPEGs by our kernels, the rest by the stock decoders."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -26,6 +27,7 @@ class Pictures:
     """Encoded images with their headers read. A bad one raises `RowError`, here or when it is decoded.
 
     `heights` and `widths` are the upright sizes. `counts` says how many were decoded by each route so far.
+    `flaws` has what to warn of, by row.
     """
 
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None = None) -> None:
@@ -33,6 +35,7 @@ class Pictures:
         self._jpegs = Jpegs(spans, decoding, index)
         self.heights, self.widths = self._jpegs.heights, self._jpegs.widths
         self.counts: Counter[str] = Counter()
+        self.flaws: dict[int, str] = {}
         for row, ours in enumerate(self._jpegs.is_ours):
             if not ours:
                 self.heights[row], self.widths[row] = self._stock(size_of, row)
@@ -73,7 +76,8 @@ class Pictures:
         return pictures
 
     def _stock_window(self, row: int, top: int, left: int, height: int, width: int) -> Array:
-        pixels = self._stock(pixels_of, row)
+        note = functools.partial(self.flaws.__setitem__, row)
+        pixels = self._stock(functools.partial(pixels_of, on_flaw=note), row)
         if pixels.shape[:2] != (self.heights[row], self.widths[row]):
             raise RowError(
                 row, "the image's headers disagree about its size. Replace the file, or leave it out."

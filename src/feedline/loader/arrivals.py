@@ -13,7 +13,8 @@ class Arrivals:
     def __init__(self) -> None:
         self.stats = Stats()
         self.skipped: dict[int, Skipped] = {}
-        self._unannounced: list[Skipped] = []
+        self._unannounced: list[str] = []
+        self._warned: set[str] = set()
 
     def batches(self, results: Iterator[Result]) -> Iterator[Batch]:
         while True:
@@ -24,11 +25,13 @@ class Arrivals:
             yield from self.unpacked(result)
 
     def unpacked(self, result: Result) -> Iterator[Batch]:
+        self._unannounced += [each for each in dict.fromkeys(result.warnings) if each not in self._warned]
+        self._warned.update(result.warnings)
         for skipped in result.skipped:
             for sample in skipped:
                 if sample.row not in self.skipped:
                     self.skipped[sample.row] = sample
-                    self._unannounced.append(sample)
+                    self._unannounced.append(f"Skipped {sample.error}")
             yield result.batches.pop(0)
         if result.error:
             raise result.error
@@ -38,6 +41,6 @@ class Arrivals:
         self.stats.samples += len(next(iter(batch.values())))
 
     def announce(self) -> None:
-        """Warn of newly skipped samples, at the line that called the Loader."""
+        """Warn of newly skipped or doubtful samples, at the line that called the Loader."""
         while self._unannounced:
-            warn(f"Skipped {self._unannounced.pop(0).error}")
+            warn(self._unannounced.pop(0))

@@ -41,6 +41,8 @@ class Result:
     batches: list[Batch] = field(default_factory=list)
     skipped: list[list[Skipped]] = field(default_factory=list)
     """For each batch."""
+    warnings: list[str] = field(default_factory=list)
+    """For the consumer to give, where the user's filters apply."""
     error: Exception | None = None
     """What the batch after these raised."""
     seconds: dict[str, float] = field(default_factory=dict)
@@ -125,6 +127,7 @@ class Work:
         inside = positions % length if wraps else positions
         rows = self.order.rows(inside, job.seed, job.epoch)
         shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
+        shared["on_flaw"] = lambda row, flaw: result.warnings.append(f"{self.program.label(row)}: {flaw}")
         batch = self.program.batch(self.program.samples(rows, inside, job.seed, job.epoch, **shared))
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))

@@ -131,7 +131,12 @@ def _contents(value: Any) -> Iterable[object]:
         return [value.func, getattr(value, "args", ()), getattr(value, "keywords", ())]
     if _is_our_record(value):
         library = [file_digest(value.library)] if isinstance(value, Plugin) else []
-        return [type(value), *(getattr(value, each.name) for each in dataclasses.fields(value)), *library]
+        arguments = [(each, getattr(value, each.name)) for each in dataclasses.fields(value)]
+        # An argument that was added after a release does not, at its default, rename the caches made before.
+        counted = [
+            given for each, given in arguments if "added" not in each.metadata or given != each.default
+        ]
+        return [type(value), *counted, *library]
     if is_tensor(value) and hasattr(value, "numpy"):
         wide = value.float() if str(value.dtype) == "torch.bfloat16" else value
         return [str(value.dtype), wide.numpy(force=True)]

@@ -127,7 +127,7 @@ class DecodingStage(FusedStage):
         for first, spans in encoded.groups(column, samples.buffers):
             with encoded.counting_from(first):
                 images += (pictures := self._pictures(spans)).whole(samples.buffers)
-            samples.counts.update(pictures.counts)
+            _report(pictures, samples, first)
         return Column(images, "HWC", owned=True)
 
     def _paint(self, pictures: Pictures, painter: Painter, samples: Samples) -> None:
@@ -140,7 +140,13 @@ class DecodingStage(FusedStage):
             channels = self.decode._decoding.channels
             _resized = resampling and resampling.run(rows, frame.views, channels, samples.buffers)
             painter.add(frame, rows)
-        samples.counts.update(pictures.counts)
+        _report(pictures, samples)
+
+
+def _report(pictures: Pictures, samples: Samples, first: int = 0) -> None:
+    samples.counts.update(pictures.counts)
+    for row, flaw in pictures.flaws.items():
+        samples.warn(first + row, flaw)
 
 
 def _holds_bytes(column: Column) -> bool:

@@ -31,9 +31,9 @@ class Program:
         self.columns = {name: mixed.get(name, source.columns[name]) for name in names}
 
     def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
-        return Samples(rows, rows, positions, seed, epoch, self._label, **more)
+        return Samples(rows, rows, positions, seed, epoch, self.label, **more)
 
-    def _label(self, row: int) -> str:
+    def label(self, row: int) -> str:
         origin = self._source.origin(row)
         return f"sample {row} ({origin})" if origin else f"sample {row}"
 

@@ -30,6 +30,7 @@ class _Read(NamedTuple):
     rows: Array
     digests: list[bytes]
     labels: list[roles.Label] | None
+    flaws: dict[int, str]
 
 
 @dataclass
@@ -43,11 +44,15 @@ class Split:
     """Empty for a row that cannot be read."""
     labels: list[roles.Label]
     faults: list[Fault] = field(default_factory=list)
+    flaws: dict[int, str] = field(default_factory=dict)
 
     def place(self, row: int) -> Place:
         label = self.labels[row]
         name = None if label == _NO_LABEL else roles.class_name(label, self.dataset._classes)
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
+
+    def finding(self, row: int, problem: str) -> Unreadable:
+        return {"split": self.name, "row": row, "path": self.place(row)["path"], "error": problem}
 
 
 def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, Split]]:
@@ -62,8 +67,7 @@ def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings
             unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
             continue
         splits[name] = split = _read_split(name, dataset, column, progress)
-        for row, problem in split.faults:
-            unreadable.append({"split": name, "row": row, "path": split.place(row)["path"], "error": problem})
+        unreadable += [split.finding(*fault) for fault in split.faults]
     if kind == "image folder":
         unreadable += _broken_links(path)
     groups = _equal_images([*splits.values()])
@@ -71,6 +75,9 @@ def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings
         "format": kind,
         "rows": {name: len(split.dataset) for name, split in splits.items()},
         "unreadable": unreadable,
+        "suspect": [
+            split.finding(*flaw) for split in splits.values() for flaw in sorted(split.flaws.items())
+        ],
         "duplicates": [part for group in groups for part in _by_split(group) if len(part) > 1],
         "shared": [group for group in groups if len(_by_split(group)) > 1],
         "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
@@ -96,6 +103,7 @@ def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progr
             if isinstance(result, Fault):
                 split.faults.append(result)
                 continue
+            split.flaws |= result.flaws
             split.digests[result.rows] = result.digests
             if result.labels:
                 split.labels[result.rows[0] : result.rows[-1] + 1] = result.labels
@@ -104,7 +112,7 @@ def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progr
 
 def _summary(image: str, label: str | None, piece: Piece) -> _Read | Fault:
     digests = [*map(_digest, roles.values_of(piece.columns[image]))]
-    return _Read(piece.samples.rows, digests, labels_in(label, piece) if label else None)
+    return _Read(piece.samples.rows, digests, labels_in(label, piece) if label else None, piece.flaws)
 
 
 def _digest(pixels: Array) -> bytes:

@@ -57,11 +57,12 @@ def write_page(
         _add(body, "h2", f"{title}: {count:,}", id=key)
         return _add(body, "div", look="cards")
 
-    cards = section("unreadable", "Unreadable", len(findings["unreadable"]))
-    for each in findings["unreadable"]:
-        card = _add(cards, "article")
-        _add(card, "code", each["path"] or "")
-        _add(card, "p", f"{words.place_in_words(each)}: {each['error']}", "faint")
+    for kind, title in words.ROW_TITLES.items():
+        cards = section(kind, title, len(findings[kind]))
+        for each in findings[kind]:
+            card = _add(cards, "article")
+            _add(card, "code", each["path"] or "")
+            _add(card, "p", f"{words.place_in_words(each)}: {each['error']}", "faint")
     with progress(
         "Drawing thumbnails", sum(min(len(findings[key]), _MOST_GROUPS) for key in GROUP_TITLES)
     ) as advance:

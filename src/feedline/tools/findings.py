@@ -3,7 +3,9 @@
 from typing import Literal, TypeAlias, TypedDict
 
 GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
+RowKind: TypeAlias = Literal["unreadable", "suspect"]
 
+ROW_TITLES: dict[RowKind, str] = {"unreadable": "Unreadable", "suspect": "Possibly damaged"}
 GROUP_TITLES: dict[GroupKind, str] = {
     "duplicates": "Images repeated within a split",
     "shared": "Images shared between splits",
@@ -37,6 +39,8 @@ class Findings(TypedDict):
     format: str
     rows: dict[str, int]
     unreadable: list[Unreadable]
+    suspect: list[Unreadable]
+    """Rows that load with a warning."""
     duplicates: list[list[Place]]
     shared: list[list[Place]]
     conflicts: list[list[Place]]

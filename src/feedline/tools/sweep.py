@@ -35,6 +35,8 @@ class Piece(NamedTuple):
 
     samples: Samples
     columns: dict[str, Column]
+    flaws: dict[int, str]
+    """What is doubtful about some rows. It is given with `on_fault`, and is otherwise warned of."""
 
 
 class Fault(NamedTuple):
@@ -60,7 +62,7 @@ def sweep(
     def summarised(rows: range) -> tuple[list[Result], int]:
         """Also says how many such rows make a piece."""
         try:
-            piece = _read(program, rows)
+            piece = _read(program, rows, quietly=on_fault is not None)
         except DataError as error:
             if on_fault is None:
                 raise
@@ -92,10 +94,11 @@ def sweep(
             pool.shutdown(cancel_futures=True)
 
 
-def _read(program: Program, rows: Sequence[int]) -> Piece:
+def _read(program: Program, rows: Sequence[int], quietly: bool) -> Piece:
     numbers = np.array(rows, np.int64)
-    samples = program.samples(numbers, numbers, seed=0)
-    return Piece(samples, loaded(program, samples))
+    flaws: dict[int, str] = {}
+    samples = program.samples(numbers, numbers, seed=0, on_flaw=flaws.__setitem__ if quietly else None)
+    return Piece(samples, loaded(program, samples), flaws)
 
 
 def _row_bytes(piece: Piece) -> int:

@@ -76,6 +76,10 @@ class Transform(Operation):
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
         """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
 
+    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """For a step that warns of samples by name."""
+        return self.apply(batch, drawn, spec)
+
     @property
     def random(self) -> bool:
         return type(self).draw is not Transform.draw

@@ -1,11 +1,15 @@
 """From the bytes of an image file to its pixels."""
 
+import dataclasses
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
-from feedline.core.errors import DataError, RowError
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, RowError, warn
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.formats.images import Decoding, decode
 from feedline.transforms.arguments import MOST_PIXELS_A_SIDE, meaning
@@ -28,18 +32,22 @@ class Decode(Transform):
 
     `reduce=True` decodes a large JPEG at 1/2, 1/4 or 1/8 scale, keeping both sides at least 512, or at least
     the number given. That is quicker, and changes the size and the pixels.
+
+    A damaged file is an error, and one that may be damaged gives a warning. `strict=False` takes whatever
+    Pillow can make of either, with no warning.
     """
 
     mode: Literal["RGB", "L"] = "RGB"
     apply_exif: bool = True
     reduce: Reduction = False
+    strict: bool = dataclasses.field(default=True, metadata={"added": True})
 
     _column_by_column = True
 
     @property
     def _decoding(self) -> Decoding:
         side = _LEAST_REDUCED_SIDE if self.reduce is True else self.reduce
-        return Decoding(self.mode, self.apply_exif, (side, side) if side else None)
+        return Decoding(self.mode, self.apply_exif, (side, side) if side else None, self.strict)
 
     def spec(self, spec: Spec) -> Spec:
         if _is_encoded(spec):
@@ -56,12 +64,17 @@ class Decode(Transform):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Any:
         if _is_encoded(spec):
-            return [self._decoded(row, bytes(content)) for row, content in enumerate(batch)]
+            return [self._decoded(row, content, warn) for row, content in enumerate(batch)]
         return batch if self.spec(spec) == spec else from_hwc(_grey(as_hwc(batch, spec)), spec)
 
-    def _decoded(self, row: int, content: bytes) -> Array:
+    def _apply_to(self, samples: Samples, batch: Array, drawn: None, spec: Spec) -> Any:
+        if not _is_encoded(spec) or type(self).apply is not Decode.apply:
+            return self.apply(batch, drawn, spec)
+        return [self._decoded(row, content, partial(samples.warn, row)) for row, content in enumerate(batch)]
+
+    def _decoded(self, row: int, content: bytes | Array, on_flaw: Callable[[str], object]) -> Array:
         try:
-            return decode(content, self._decoding)
+            return decode(bytes(content), self._decoding, on_flaw)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 

@@ -87,7 +87,7 @@ class VectorisedStep(Step):
             outputs = self.outputs_for(specs)
             drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
             batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
-            results = self.op.apply(batch, drawn, spec)
+            results = self.op._apply_to(samples, batch, drawn, spec)
         except DataError as error:
             row = error.row if isinstance(error, RowError) else 0
             raise samples.error(row, error, self.place.title) from error.__cause__

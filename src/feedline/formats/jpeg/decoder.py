@@ -19,6 +19,9 @@ class Jpegs:
     """The headers of a batch of images. Those that `is_ours` marks are JPEGs of the common kinds."""
 
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None) -> None:
+        if not spans.addresses.shape == spans.lengths.shape == (len(spans),):
+            raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
+        self._spans = spans  # which own the memory that the headers point into
         self._channels, self._index = decoding.channels, index
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
         self._headers = np.empty(len(spans), kernels.jpeg_headers.HEADER)
@@ -40,6 +43,11 @@ class Jpegs:
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
         """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
         headers, keys = self._headers[rows], self._keys[rows]
+        if windows.shape != (len(headers), 4) or views.shape != headers.shape:
+            raise IndexError(
+                f"{len(views)} views and windows of shape {windows.shape} for {len(headers)} JPEGs"
+            )
+        # Every other buffer has the size that the plan of these very jobs asks for.
         jobs = np.empty(len(headers), kernels.jpeg_plan.JOB)
         pixels, stream, planes, entries, intervals = kernels.jpeg_plan.plan(
             jobs, views, headers, windows, self._channels
