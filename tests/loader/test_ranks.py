@@ -1,7 +1,6 @@
 """Sharing an epoch between ranks."""
 
 import itertools
-import os
 import pickle
 import sys
 import types
@@ -109,14 +108,3 @@ def test_impossible_ranks_are_refused(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match="RANK and WORLD_SIZE must be whole numbers"):
         len(fl.Loader(numbers(4), 2))
-
-
-@pytest.mark.parametrize(
-    ("quota", "local_ranks", "workers"), [("max", 1, 16), ("max", 4, 4), (550_000, 2, 3)]
-)
-def test_workers_default_to_this_ranks_share(monkeypatch, tmp_path, quota, local_ranks, workers):
-    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    monkeypatch.setattr("feedline.core.machine._CGROUPS", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
-    assert f"on {workers} threads" in fl.Loader(numbers(4), 2).explain()

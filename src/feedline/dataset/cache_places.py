@@ -1,6 +1,5 @@
 """Where a cache is kept, and how much room it gets. Each place's `opener` gives what opens its store."""
 
-import contextlib
 import importlib.metadata
 import os
 import shutil
@@ -8,10 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from feedline.core.keys import key_of
-from feedline.core.machine import local_ranks
+from feedline.core.machine import free_memory, local_ranks
 from feedline.formats.cache.files import paths_in
 from feedline.formats.cache.store import Store
 from feedline.formats.shared import ScratchFiles
@@ -19,7 +16,6 @@ from feedline.plan.fingerprint import Fingerprinter
 from feedline.plan.source import Source
 
 _PIXELS_DEPEND_ON = ("feedline", "pillow", "simplejpeg")
-_CGROUPS = Path("/sys/fs/cgroup")
 
 
 class _Place:
@@ -96,17 +92,3 @@ class InFolder(_Place):
             raise OSError(
                 f"The cache cannot be kept in {self._folder} ({error}). Choose a folder that can be written to"
             ) from error
-
-
-def free_memory() -> int:
-    """Within a container's limit, if it has one in version 2 or 1 of Linux's control groups."""
-    free: int = psutil.virtual_memory().available
-    for limit, statistics, held in (
-        ("memory.max", "memory.stat", ("anon", "shmem")),
-        ("memory/memory.limit_in_bytes", "memory/memory.stat", ("total_rss", "total_shmem")),
-    ):
-        with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-            lines = map(str.split, (_CGROUPS / statistics).read_text().splitlines())
-            used = sum(int(size) for name, size in lines if name in held)
-            free = min(free, int((_CGROUPS / limit).read_text()) - used)
-    return max(free, 0)

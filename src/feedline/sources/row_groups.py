@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from typing import Any
 
-from feedline.core.machine import local_ranks
+from feedline.core.machine import local_ranks, total_memory
 from feedline.formats.arrow import Chunk
 from feedline.sources.shard_cache import size_setting
 
@@ -21,10 +21,8 @@ class RowGroups:
     """The least recently used go first. Of threads that want an absent one, only one reads it."""
 
     def __init__(self) -> None:
-        import psutil
-
         limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
-        share = psutil.virtual_memory().total // 4 // local_ranks()
+        share = total_memory() // 4 // local_ranks()
         self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
         self._lock = threading.Lock()
         self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
