@@ -26,6 +26,11 @@ from feedline.tools.staging import staged
 MOST_SHARDS = 1000
 
 _REFUSED_BY_MINDSPORE = re.compile(r"""[\\:*?"<>|`&';]|^ | $""")
+_SUFFIXES_OF_OTHER_FORMATS = re.compile(
+    r"\.(parquet|parq|pq|arrow|feather|tar|tgz|gz|bz2|xz|zst|zip|tfrecords?|array_record|beton|lance|l?mdb|mds"
+    r"|npy|npz|h5|hdf5|zarr|pt|pth|pkl|pickle|safetensors|csv|tsv|jsonl?|jpe?g|png|webp|tiff?)$",
+    re.IGNORECASE,
+)
 
 
 def write_mindrecord(
@@ -92,6 +97,12 @@ def destination(path: PathLike) -> Path:
         )
     if found := _REFUSED_BY_MINDSPORE.search(target.name):
         raise ValueError(f"MindSpore cannot open a file named {target.name!r}. Leave out the {found[0]!r}")
+    if found := _SUFFIXES_OF_OTHER_FORMATS.search(target.name):
+        stem = _SUFFIXES_OF_OTHER_FORMATS.sub("", target.stem)  # as of .tar.gz
+        raise ValueError(
+            f"feedline writes only MindRecord, but {target.name!r} is the name of a {found[0]} file. "
+            f"Name it {stem}.mindrecord, or write that format with its own library"
+        )
     return target
 
 
