@@ -143,7 +143,7 @@ def test_pins_match_the_real_files(name):
 def test_names_and_sites_include_torchvisions():
     datasets = reference("torchvision.datasets")
     for name, theirs in ("cifar10", datasets.CIFAR10), ("cifar100", datasets.CIFAR100):
-        assert REAL[name].sites[0] + REAL[name].files["train"][0].name == theirs.url
+        assert REAL[name].sites[-1] + REAL[name].files["train"][0].name == theirs.url
     for name, theirs in ("mnist", datasets.MNIST), ("fashion_mnist", datasets.FashionMNIST):
         assert set(theirs.mirrors) <= set(REAL[name].sites)
         assert [each.name for both in REAL[name].files.values() for each in both] == [*dict(theirs.resources)]
@@ -201,6 +201,18 @@ def test_a_slow_line_still_gets_there(tmp_path, serve, impatient, monkeypatch):
     server = serve("slow")
     assert_downloads(tmp_path)
     assert len(ranges(server)) == 2
+
+
+def test_a_site_that_would_take_long_is_left_unless_it_is_the_users(tmp_path, serve, impatient, monkeypatch):
+    monkeypatch.setattr(downloads, "GOOD_RATE", 1)
+    monkeypatch.setattr(downloads, "GOOD_SECONDS", 0.1)
+    throttled, quick = serve("slow"), serve()
+    assert_downloads(tmp_path / "a")
+    (resumed,) = ranges(quick)
+    assert resumed.startswith("bytes=")
+    monkeypatch.setenv("FEEDLINE_MIRROR", throttled.url)
+    assert_downloads(tmp_path / "b")
+    assert ranges(quick) == [resumed]
 
 
 def test_when_all_fail(tmp_path, serve, impatient, monkeypatch):

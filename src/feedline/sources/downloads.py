@@ -21,6 +21,8 @@ from feedline.sources.named import Loaded
 # Bytes a second. A mirror under the first is left for the next. If none is faster, the user's own line
 # must be slow, and the best of them is given another try down to the second.
 GOOD_RATE, LEAST_RATE = 50_000, 2_000
+# A public site is also left if the whole file would take longer than this.
+GOOD_SECONDS = 180
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -101,7 +103,8 @@ def _download(published: Published, resource: Resource, folder: Path) -> None:
                 yield nested, GOOD_RATE
             if not published.folder or isinstance(failures[nested], transfer.Absent):
                 yield mirror + resource.name, GOOD_RATE
-        yield from ((site + resource.name, GOOD_RATE) for site in published.sites)
+        good_rate = max(GOOD_RATE, resource.size / GOOD_SECONDS)
+        yield from ((site + resource.name, good_rate) for site in published.sites)
         rates = {url: each.rate for url, each in failures.items() if isinstance(each, transfer.Slow)}
         for url in sorted(rates, key=rates.__getitem__, reverse=True):
             if rates[url] >= LEAST_RATE:
