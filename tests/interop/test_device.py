@@ -248,3 +248,48 @@ def test_no_step_mixes_devices_or_reads_a_value_back(torch, resident):
         (True, 4),
         (True, 2),
     ]
+
+
+@pytest.fixture
+def mps(torch):
+    """A device whose memory is the CPU's, and which has no float64."""
+
+    class OnMps(torch.Tensor):
+        pass
+
+    class Mps(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, _, arguments=(), keywords=None):
+            keywords, device = keywords or {}, torch.device("mps")
+            if (
+                function is torch.Tensor.to
+                and isinstance(arguments[1], torch.device)
+                and arguments[1] == device
+            ):
+                result = arguments[0].clone().as_subclass(OnMps)
+            elif keywords.get("device") == device:
+                result = function(*arguments, **keywords | {"device": "cpu"}).as_subclass(OnMps)
+            else:
+                result = function(*arguments, **keywords)
+            assert not (isinstance(result, OnMps) and result.dtype == torch.float64)
+            return result
+
+    with Mps():
+        yield OnMps
+
+
+def test_noise_needs_no_float64_on_mps(torch, mps, resident):
+    dataset = augmented(8).map(T.RandomErasing(1.0, value="random"))
+    images = fl.Loader(dataset, 8, seed=0, output="torch", device="mps", resident=resident).peek()["image"]
+    assert isinstance(images, mps)
+    expected = fl.Loader(dataset, 8, seed=0).peek()["image"]
+    np.testing.assert_allclose(images.numpy(), expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_float64_column_is_refused_on_mps_with_the_remedy(mps, resident):
+    dataset = augmented(4).with_columns(weight=np.arange(4) / 4)
+    arguments = {"output": "torch", "device": "mps", "resident": resident}
+    for wide, name in (dataset, "weight"), (augmented(4).map(T.TypeCast("float64")), "image"):
+        with pytest.raises(ValueError, match=f"{name!r} would be float64.*TypeCast"):
+            fl.Loader(wide, 4, **arguments)
+    cast = dataset.map(T.TypeCast("float32"), "weight")
+    assert fl.Loader(cast, 4, **arguments).peek()["weight"].tolist() == [0, 0.25, 0.5, 0.75]

@@ -77,3 +77,10 @@ def test_training_goes_on_from_every_checkpoint_with_the_same_batches(fit, tmp_p
     for checkpoint in checkpoints[:-1]:
         step = int(checkpoint.stem.removeprefix("step="))
         assert_same(fit(loader(), validates, resume=checkpoint, **more).trained, expected[step:])
+
+
+def test_ranks_get_no_warning_though_lightning_leaves_epochs_unfinished(fit, recwarn):
+    train = fl.Loader(augmented(40), 4, shuffle=True, seed=0, output="torch", rank=0, world_size=2)
+    next(iter(train))
+    assert len(fit(train, limit_train_batches=2).trained) == 2 * EPOCHS
+    assert not [each for each in recwarn if "unfinished" in str(each.message)]

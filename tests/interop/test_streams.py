@@ -46,6 +46,12 @@ def cuda(monkeypatch):
         model.side = Stream(device)
         return model.side
 
+    def on_stream(stream):
+        assert (
+            getattr(thread, "device", None) == gpu
+        )  # or torch goes back to GPU 0, and makes a context there
+        return setting(model, "current", stream)
+
     def pinning_empty(*arguments, pin_memory=False, **keywords):
         tensor = empty(*arguments, **keywords)
         if pin_memory:
@@ -78,7 +84,7 @@ def cuda(monkeypatch):
         "current_device": lambda: 1,
         "Stream": new_stream,
         "current_stream": lambda device: model.current,
-        "stream": lambda stream: setting(model, "current", stream),
+        "stream": on_stream,
         "device": lambda device: setting(thread, "device", device),
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)

@@ -98,6 +98,56 @@ def test_asking_the_length_before_there_is_a_group_does_not_turn_sharding_off(mo
     assert labels(loader) == [[2, 3], [6, 7], [10, 11]]
 
 
+def test_a_group_that_forms_late_outranks_the_environment(monkeypatch):
+    monkeypatch.setenv("RANK", "0")  # as a scheduler sets them for each node
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    loader = fl.Loader(numbers(32), 1)
+    assert len(loader) == 16
+    join_group(monkeypatch, 5, 16)
+    assert labels(loader) == [[5], [21]]
+    monkeypatch.delitem(sys.modules, "torch.distributed")
+    assert len(loader) == 2
+
+
+def rows_seen(ranks):
+    return sorted(itertools.chain(*labels(in_step(ranks))))
+
+
+@pytest.mark.parametrize(("batch_size", "taken"), [(4, 1), (4, 3), (20, 1)])
+def test_a_rank_that_may_be_an_epoch_ahead_is_told(batch_size, taken):
+    ranks = ranks_of(numbers(40), batch_size, 2, shuffle=True, seed=0)
+    ranks[0].set_epoch(0)
+    list(itertools.islice(ranks[0], taken))
+    with pytest.warns(UserWarning, match=r"Rank 0 left an epoch unfinished.*peek\(\).*set_epoch") as caught:
+        assert rows_seen(ranks) != list(range(40))
+    assert [each.filename for each in caught] == [in_step.__code__.co_filename]
+
+
+def test_ranks_that_are_in_step_are_not_warned():
+    ranks = first, second = ranks_of(numbers(40), 4, 2, shuffle=True, seed=0)
+    first.peek()
+    iter(first)
+    assert rows_seen(ranks) == rows_seen(ranks) == list(range(40))
+    for rank in ranks:
+        list(itertools.islice(rank, len(rank)))  # every batch, without asking for one more
+    assert rows_seen(ranks) == list(range(40))
+    for epoch in (0, 2):  # back to the epoch that was begun, and on to the one that is next anyway
+        next(iter(first))
+        for rank in ranks:
+            rank.sampler.set_epoch(epoch)
+        assert rows_seen(ranks) == list(range(40))
+    next(iter(first))
+    first.load_state_dict(second.state_dict())
+    assert rows_seen(ranks) == list(range(40))
+
+
+@pytest.mark.parametrize("arguments", [{"shuffle": True}, {"rank": 0, "world_size": 2}])
+def test_a_look_is_harmless_in_one_process_or_in_a_fixed_order(arguments):
+    loader = fl.Loader(numbers(40), 4, **arguments)
+    next(iter(loader))
+    assert len(list(loader)) == len(loader)
+
+
 def test_impossible_ranks_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="rank must be from 0"):
         fl.Loader(numbers(4), 2, rank=2, world_size=2)

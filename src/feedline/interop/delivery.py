@@ -23,6 +23,8 @@ class Destination:
     channels_last: bool
     resident: bool
     batch_size: int
+    always_full: bool
+    """Whether every batch has `batch_size` rows."""
     workers: int
     on_host: Collection[str]
     """Columns that the workers must finish themselves."""
@@ -49,7 +51,7 @@ class Delivery:
     def __init__(self, pipeline: Pipeline, names: Sequence[str]) -> None:
         self.pipeline, self.names = pipeline, names
 
-    def begin(self) -> None:
+    def begin(self, world_size: int) -> None:
         """Called on the consumer's thread before any batch of an iterator is staged."""
 
     def staged(self, batch: Batch) -> Batch:

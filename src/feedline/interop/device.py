@@ -13,7 +13,7 @@ from feedline.batch.samples import Samples
 from feedline.interop import resident, tails
 from feedline.interop.delivery import POSITIONS, ROWS, Destination
 from feedline.interop.device_steps import DeviceSteps
-from feedline.interop.link import Link, checked_device, link_to
+from feedline.interop.link import Link, checked_device, has_float64, link_to
 from feedline.interop.tensors import TorchDelivery
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
@@ -35,19 +35,23 @@ class DeviceDelivery(TorchDelivery):
         if destination.resident:
             self.pipeline, self._tails = resident.split(self.pipeline, names)
             self.names = [name for name in names if name not in self._tails]
-            return
-        for name in (name for name in names if name not in destination.on_host):
-            self.pipeline, tail = tails.at_widening(
-                self.pipeline, name, has_float64=self._device.type != "mps"
-            )
-            if tail:
-                self._tails[name] = tail
+        else:
+            for name in (name for name in names if name not in destination.on_host):
+                self.pipeline, tail = tails.at_widening(self.pipeline, name)
+                if tail:
+                    self._tails[name] = tail
+        for name in () if has_float64(self._device) else names:
+            if any(each.columns[name].dtype == np.float64 for each in (pipeline, self.pipeline)):
+                raise ValueError(
+                    f"The column {name!r} would be float64 on the device, which {self._device} does not have. "
+                    f'Cast it with .map(T.TypeCast("float32"), {name!r}), or leave it out'
+                )
 
     def __getstate__(self) -> dict[str, Any]:
         """What is on the device belongs to this process."""
         return {name: each for name, each in vars(self).items() if name not in ("_link", "_steps", "_stores")}
 
-    def begin(self) -> None:
+    def begin(self, world_size: int) -> None:
         """Only now does "cuda" come to mean the current device, which a launcher may have set meanwhile."""
         _ = self._link, self._stores
 

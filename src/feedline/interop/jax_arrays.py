@@ -8,24 +8,45 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.interop.delivery import Delivery
+from feedline.interop.delivery import Delivery, Destination
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
 
 
 class JaxDelivery(Delivery):
-    def __init__(self, pipeline: Pipeline, names: Sequence[str], device: Any) -> None:
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
         super().__init__(pipeline, names)
-        self._device = _checked(device)
+        self._device, self._always_full = _checked(destination.device), destination.always_full
+        self._parts = 1  # how many ranks' batches make one array
+
+    def begin(self, world_size: int) -> None:
+        is_global = isinstance(self._device, jax.sharding.Sharding) and not self._device.is_fully_addressable
+        self._parts = world_size if is_global else 1
+        if self._parts > 1 and not self._always_full:
+            raise ValueError(
+                "A sharding over several processes needs as many rows from each rank as from the others. "
+                'Pass last="drop" or last="pad", and leave on_error="skip" out'
+            )
 
     def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
         for batch in batches:
             yield {
-                name: values
-                if isinstance(values, list)
-                else jax.device_put(_held(name, values), self._device)
+                name: values if isinstance(values, list) else self._placed(_held(name, values))
                 for name, values in batch.items()
             }
+
+    def _placed(self, values: Array) -> Any:
+        if self._parts == 1:
+            return jax.device_put(values, self._device)
+        # Left to infer the shape, JAX would take the ranks' different rows for replicas of each other.
+        shape = len(values) * self._parts, *values.shape[1:]
+        try:
+            return jax.make_array_from_process_local_data(self._device, values, shape)  # type: ignore[no-untyped-call]
+        except ValueError as error:
+            error.add_note(
+                f"The sharding given as device must split the first axis among {self._parts} ranks"
+            )
+            raise
 
     def explain(self) -> list[str]:
         return ["as JAX arrays" + (f" on {self._device}" if self._device else "")]

@@ -1,7 +1,7 @@
 """The way to a torch device. All that depends on CUDA's streams is here."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +25,10 @@ def checked_device(given: Any) -> torch.device:
             "Name one that it has, or leave device out"
         )
     return device
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type != "mps"
 
 
 def link_to(device: torch.device) -> "Link":
@@ -84,8 +88,11 @@ class CudaLink(Link):
         pinned = self.staged(values) if isinstance(values, np.ndarray) else values
         return pinned.to(self.device, non_blocking=True)
 
-    def aside(self) -> AbstractContextManager[Any]:
-        return torch.cuda.stream(self._stream)
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        # Leaving a stream restores that of the device that was current, which would make a context on GPU 0.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            yield
 
     def mark(self) -> Any:
         return self._stream.record_event()

@@ -14,7 +14,7 @@ def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[st
     if destination.output == "jax":
         from feedline.interop.jax_arrays import JaxDelivery
 
-        return JaxDelivery(pipeline, names, destination.device)
+        return JaxDelivery(pipeline, names, destination)
     from feedline.interop.device import DeviceDelivery
     from feedline.interop.tensors import TorchDelivery
 

@@ -40,15 +40,11 @@ def is_image(spec: Spec) -> bool:
     return len(spec.shape) in (2, 3) and spec.dtype.name in _DTYPES
 
 
-def at_widening(pipeline: Pipeline, name: str, *, has_float64: bool) -> Split:
+def at_widening(pipeline: Pipeline, name: str) -> Split:
     """Split where uint8 first becomes something larger, so that the fewest bytes travel."""
 
-    def stays(step: VectorisedStep) -> bool:
-        noisy = isinstance(step.op, RandomErasing) and step.op.value == "random"
-        return isinstance(step.op, Geometric) or (noisy and not has_float64)  # noise is computed in it
-
     if pipeline.columns[name].dtype.itemsize > 1:
-        for split in _splits(pipeline, name, stays):
+        for split in _splits(pipeline, name, stays=lambda step: isinstance(step.op, Geometric)):
             if split.pipeline.columns[name].dtype == np.uint8:
                 return split
     return Split(pipeline, ())

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from feedline.core.spec import Array
-from feedline.interop.link import Link
+from feedline.interop.link import Link, has_float64
 from feedline.kernels.random import _GOLDEN_GAMMA, _MULTIPLIERS
 from feedline.transforms.arguments import PaddingMode
 from feedline.transforms.frame import Lengths, Margins, each
@@ -61,7 +61,7 @@ class TorchFrame:
         if colour is not None:
             self.images = torch.where(inside, self.by_channel(colour), self.images)
         elif (sizes := self.images.shape[1] * boxes["height"] * boxes["width"]).any():
-            noise = self._noise(boxes["noise"], sizes).to(self.images.dtype)
+            noise = self._noise(boxes["noise"], sizes).to(self.images)
             self.images = self.images.masked_scatter(inside, noise)
 
     def by_channel(self, values: float | Sequence[float] | Array) -> torch.Tensor:
@@ -74,10 +74,12 @@ class TorchFrame:
 
     def _noise(self, streams: Array, sizes: Array) -> torch.Tensor:
         """The first numbers of each stream, end to end: `kernels.random.gaussian` in wrapping int64."""
+        link = self._link if has_float64(self._link.device) else Link(torch.device("cpu"))
         total, gamma = int(sizes.sum()), _GOLDEN_GAMMA.view(np.int64)
         rewound = streams + (1 + sizes - np.cumsum(sizes)) * gamma  # so that one count can run through all
-        starts, repeats = self._link.send(np.stack([rewound, sizes]))
-        bits = starts.repeat_interleave(repeats, output_size=total) + self._count(total) * int(gamma)
+        starts, repeats = link.send(np.stack([rewound, sizes]))
+        count = torch.arange(total, device=link.device)
+        bits = starts.repeat_interleave(repeats, output_size=total) + count * int(gamma)
         for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
             bits = (bits ^ _high_bits(bits, shift)) * int(multiplier.view(np.int64))
         bits ^= _high_bits(bits, 31)

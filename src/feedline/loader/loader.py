@@ -36,6 +36,8 @@ class _Cursor:
     epoch: int
     position: int = 0
     iterating: bool = False
+    follows_unfinished: bool = False
+    """Whether this epoch is next only because an iterator began the one before."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ class Loader:
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
         names = arguments.columns_for(dataset, as_tuple, pads=last == "pad")
         on_host = arguments.kept_on_host(names, bool(self._mixing), fuse=fuse, resident=resident, skips=skips)
+        full = last != "keep" and not skips
         destination = Destination(
-            output, device, channels_last, resident, self._batch_size, self._workers, on_host
+            output, device, channels_last, resident, self._batch_size, full, self._workers, on_host
         )
         self._delivery = delivery = delivery_to(destination, dataset._pipeline, names)
         self._work = Work(
@@ -178,8 +181,10 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         cursor, seed = self._next, self._checked_seed()
         schedule, epoch, step = self._schedule(cursor.position), cursor.epoch, 0
-        self._delivery.begin()
-        self._reached, self._next = cursor, _Cursor(epoch + 1)
+        self._warn_if_ahead(cursor)
+        self._delivery.begin(schedule.world_size)
+        following = _Cursor(epoch + 1, follows_unfinished=True)
+        self._reached, self._next = cursor, following
         cursor.iterating = True
         run = functools.partial(_staged, self._runner, self._delivery)
         try:
@@ -189,11 +194,12 @@ class Loader:
                     cursor.position = share.reached
                     if step == len(schedule):
                         cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
+                        following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
                     self._arrivals.count(batch)
                     self._arrivals.announce()
                     self._warn_if_empty(share)
                     yield packed(batch, self._packing)
-            cursor.epoch, cursor.position = epoch + 1, 0
+            cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
         finally:
             cursor.iterating = False
 
@@ -201,6 +207,7 @@ class Loader:
         """Choose the epoch of the next iterator. A position restored in that epoch is kept."""
         if checks.whole_number("epoch", epoch) != self._next.epoch:
             self._next = _Cursor(int(epoch))
+        self._next.follows_unfinished = False
         self._reached = self._next
 
     def peek(self) -> Any:
@@ -211,7 +218,7 @@ class Loader:
                 f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
             )
         job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,))
-        self._delivery.begin()
+        self._delivery.begin(schedule.world_size)
         result = _staged(self._work, self._delivery, job)
         (batch,) = self._delivery.delivered(self._arrivals.unpacked(result), job.seed, job.epoch)
         self._arrivals.announce()
@@ -264,6 +271,16 @@ class Loader:
                 "Give every rank's Loader the same seed"
             )
         return self._seed
+
+    def _warn_if_ahead(self, cursor: _Cursor) -> None:
+        """Ranks never talk, so this one cannot tell whether the others began that epoch too."""
+        rank, world_size = self._ranks.resolve()
+        if cursor.follows_unfinished and world_size > 1 and not isinstance(self._work.order, Sequential):
+            warn(
+                f"Rank {rank} left an epoch unfinished, as next(iter(loader)) does, and goes on to the next. "
+                "Unless every rank did the same, their orders now differ, and samples are repeated and missed. "
+                "Look at a batch with loader.peek(), or call loader.set_epoch(epoch) before each epoch"
+            )
 
     def _warn_if_empty(self, share: Share) -> None:
         if not share.positions:

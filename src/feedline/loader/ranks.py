@@ -13,7 +13,8 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else checks.whole_number("rank", rank)
         self._size = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
-        self._found: tuple[int, int] | None = None
+        self._group: tuple[int, int] | None = None
+        self._environment: tuple[int, int] | None = None
         self._has_looked = False
         if rank is not None and world_size is not None:
             self.resolve()  # nothing is left to find, so a mistake can be raised now
@@ -37,11 +38,10 @@ class Ranks:
 
     def _find(self) -> tuple[int, int] | None:
         """A group counts even if it forms late: scripts ask for `len(loader)` before Lightning starts one."""
-        self._found = (
-            self._found or _from_process_group() or (None if self._has_looked else _from_environment())
-        )
-        self._has_looked = True
-        return self._found
+        self._group = self._group or _from_process_group()
+        if not self._group and not self._has_looked:
+            self._environment, self._has_looked = _from_environment(), True
+        return self._group or self._environment
 
 
 def _from_process_group() -> tuple[int, int] | None:
