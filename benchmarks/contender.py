@@ -3,28 +3,37 @@
 import importlib
 import multiprocessing
 import os
+import sys
 import threading
 import time
 import warnings
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import psutil
 
 BUSY = " busy"
 """A name that ends so is measured beside a thread that runs pure Python without a pause."""
+OTHER = "other."
+"""A name that starts so is that of `ours`, run on another checkout of feedline."""
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 180
 
 
 class Contender:
-    def __init__(self, name, root):
+    def __init__(self, name, root, other=None):
         self._name, self._root = name, str(root)
+        self._source = str(other.resolve() / "src") if name.startswith(OTHER) else None
         self._start()
 
     def _start(self):
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, self._name, self._root))
+        self._process = context.Process(target=_serve, args=(theirs, self._name, self._root, self._source))
+        own = [*sys.path]
+        if self._source:  # the process takes over this path before it imports anything of ours
+            sys.path.insert(0, self._source)
         self._process.start()
+        sys.path[:] = own
         theirs.close()
 
     def rate(self):
@@ -48,11 +57,14 @@ class Contender:
         self._process.join()
 
 
-def _serve(pipe, name, root):
+def _serve(pipe, name, root, source):
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method(None, force=True)  # so that torch starts its workers as it usually does
-    module, function = name.removesuffix(BUSY).split(".")
+    module, function = name.removesuffix(BUSY).replace(OTHER, "ours.").split(".")
+    if source:
+        found = importlib.import_module("feedline").__file__
+        assert Path(found).is_relative_to(source), f"{name} would run {found}"
     epoch = getattr(importlib.import_module(module), function)(root)
     while True:
         try:

@@ -1,6 +1,6 @@
 """feedline beside the installed peers, as ratios.
 
-    python benchmarks/run.py DATA [SUITE ...] [--rounds N] [--json FILE]
+    python benchmarks/run.py DATA [SUITE ...] [--rounds N] [--json FILE] [--against CHECKOUT] [--no-peers]
 
 DATA holds `cifar-10-batches-bin/` and `photos/`, with a folder of JPEGs for each class. Each contender has a
 process of its own and is warmed up. They then take turns, so that a slow minute of the machine hits them all.
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import inputs
-from contender import Contender
+from contender import OTHER, Contender
 
 
 class Ratio(NamedTuple):
@@ -77,20 +77,33 @@ SUITES = {
 }  # fmt: skip
 
 
-def measure(names, root, rounds):
+def contest(ratios, against, peers):
+    """A suite's contenders in their turns, and its ratios. Each of ours is next to the other checkout's."""
+    names, added = [], []
+    for name in dict.fromkeys(name for ratio in ratios for name in ratio[:2]):
+        if against and name.startswith("ours."):
+            added.append(Ratio(name, name.replace("ours.", OTHER), 0.95))
+            names += added[-1][:2]
+        elif peers or name.startswith("ours."):
+            names.append(name)
+    return names, [*ratios, *added]
+
+
+def measure(names, root, rounds, other):
     """Each contender's rate and memory in every round. One that cannot start is left out."""
     contenders = {}
     try:
         for name in names:
-            contenders[name] = Contender(name, root)
+            contenders[name] = Contender(name, root, other)
             try:
                 contenders[name].rate()
             except (EOFError, ConnectionError):
                 print(f"  {name} is left out, for the reason above")
                 contenders.pop(name).stop()
         results = {name: {"rates": [], "megabytes": []} for name in contenders}
-        for _ in range(rounds):
-            for name, contender in contenders.items():
+        for number in range(rounds):
+            backwards = other and number % 2  # so that neither checkout always goes first
+            for name, contender in [*contenders.items()][:: -1 if backwards else 1]:
                 results[name]["rates"].append(contender.rate())
                 results[name]["megabytes"].append(contender.megabytes())
         return results
@@ -102,7 +115,8 @@ def measure(names, root, rounds):
 def report(results, ratios):
     for name, result in results.items():
         first, *_, last = result["megabytes"] * 2
-        memory = f"   {first:,.0f} MB in the first round, {last:,.0f} in the last" * name.startswith("ours")
+        is_feedline = name.startswith(("ours.", OTHER))
+        memory = f"   {first:,.0f} MB in the first round, {last:,.0f} in the last" * is_feedline
         print(f"  {name:38}{statistics.median(result['rates']):10,.0f} images a second{memory}")
     for first, second, target in ratios:
         if first in results and second in results:
@@ -118,7 +132,11 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="where to save every round's figures")
+    parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another feedline, to compare with")
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="run only feedline")
     arguments = parser.parse_args()
+    if arguments.against and not (arguments.against / "src/feedline").is_dir():
+        parser.error(f"{arguments.against} is not a checkout of feedline: it has no src/feedline")
     if unknown := set(arguments.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}. There are: {', '.join(SUITES)}")
     everything = {}
@@ -126,9 +144,9 @@ def main():
         for suite in arguments.suites or SUITES:
             print(suite, flush=True)
             input_name, ratios = SUITES[suite]
-            names = dict.fromkeys(name for ratio in ratios for name in ratio[:2])
+            names, ratios = contest(ratios, arguments.against, arguments.peers)
             root = inputs.made(input_name, arguments.data, Path(scratch))
-            everything[suite] = measure(names, root, arguments.rounds)
+            everything[suite] = measure(names, root, arguments.rounds, arguments.against)
             report(everything[suite], ratios)
     if arguments.json:
         arguments.json.write_text(json.dumps(everything, indent=1))
