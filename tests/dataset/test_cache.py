@@ -308,3 +308,22 @@ def test_files_of_version_1_are_read(tmp_path):
         assert store.holds(name, np.arange(7)).all()
     assert_same(store.get("image", np.arange(7)).values, VARIED["image"])
     assert_same(store.get("name", np.arange(7)).values, VARIED["name"])
+
+
+@pytest.mark.parametrize(("networked", "kinds"), [(False, ["index", "cells"]), (True, ["cells"])])
+def test_rows_that_another_machine_overwrites_are_not_served(networked, kinds, tmp_path, monkeypatch):
+    """Each machine appends where it believes the files to end, as when a lock does not reach the other."""
+    root = psutil.disk_partitions(all=True)[0]._replace(mountpoint=tmp_path.anchor, fstype="ext4", opts="rw")
+    mount = root._replace(mountpoint=str(tmp_path.resolve()), fstype="nfs4" if networked else "xfs")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [root, mount])
+    ours, theirs = (IMAGES.keep("image").cache(tmp_path / name) for name in ("ours", "theirs"))
+    ours.select([0, 1, 2]).arrays()
+    theirs.select([5, 6, 7]).arrays()
+    for kind in kinds:
+        (path,) = (tmp_path / "theirs").glob(f"*.{kind}")
+        with (tmp_path / "ours" / path.name).open("r+b") as file:
+            file.write(path.read_bytes())
+    for computed in (20, 0):
+        rows, count = epoch(ours)
+        assert_same(rows, IMAGES.keep("image").arrays())
+        assert count == computed

@@ -124,6 +124,18 @@ def test_a_damaged_index_is_rebuilt(tmp_path, part, damage):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="Windows cuts no file that is mapped")
+def test_entries_that_another_machine_overwrites_are_not_used(tmp_path):
+    """NFS cannot append, so each machine writes where it believes the file to end."""
+    ours, theirs = (SeekIndex(tmp_path / name) for name in ("ours", "theirs"))
+    routes(ours, slice(6))
+    routes(theirs, slice(6, 12))
+    (path,) = theirs.folder.glob("*.entries")
+    with (ours.folder / path.name).open("r+b") as file:
+        file.write(path.read_bytes())
+    assert routes(ours) == {"indexed": 12}
+    assert routes(ours) == {"sought": 12}
+
+
 def test_an_index_may_be_emptied_between_batches(tmp_path):
     index = SeekIndex(tmp_path)
     assert [routes(index), routes(index)] == [{"indexed": 12}, {"sought": 12}]

@@ -6,18 +6,20 @@ from feedline.core.spec import Array
 from feedline.kernels.digest import digest
 from feedline.kernels.jit import brief, kernel
 
-_OFFSET, _SIZE = 1, 2
+_CELL, _OFFSET, _SIZE = 0, 1, 2
 
 
 @brief
 def find(out: Array, records: Array, places: Array, first_cell: int, rows: Array) -> bool:
-    """Copy the record of each row's cell, unless one is absent or unchecked: say whether all were there."""
+    """Copy the record of each row's cell, unless one is absent, unchecked or another's: say if all were there."""
     for sample in range(len(rows)):
         place = places[first_cell + rows[sample]]
         if place <= 0:
             return False
         for field in range(out.shape[1]):
             out[sample, field] = records[place - 1, field]
+        if out[sample, _CELL] != first_cell + rows[sample]:
+            return False
     return True
 
 

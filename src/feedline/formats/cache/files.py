@@ -9,6 +9,7 @@ import contextlib
 import io
 import mmap
 import os
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
@@ -16,15 +17,25 @@ from pathlib import Path
 
 import filelock
 import numpy as np
+import psutil
 
 from feedline.core.spec import Array
 
 VERSION = 1
 _PATIENCE = 10.0
+_NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p|virtiofs")
 
 
 def paths_in(folder: Path, key: str) -> list[Path]:
     return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index")]
+
+
+def is_networked(path: Path) -> bool:
+    """Whether other machines may write it. Locks do not always reach those, as on a mount with `nolock`."""
+    path = path.resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return mount is None or bool(_NETWORKED.match(mount.fstype)) or "remote" in mount.opts.split(",")
 
 
 class GrowingFile:
@@ -57,7 +68,7 @@ class GrowingFile:
 
 
 @contextlib.contextmanager
-def writing(index: GrowingFile) -> Iterator[None]:
+def writing(cells: GrowingFile, index: GrowingFile) -> Iterator[None]:
     """Keep other processes from writing. The system lets go for one that is killed."""
     if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
         import fcntl
@@ -68,5 +79,12 @@ def writing(index: GrowingFile) -> Iterator[None]:
         finally:
             fcntl.flock(index, fcntl.LOCK_UN)
     else:
-        with filelock.FileLock(index.path.with_suffix(".lock")).acquire(_PATIENCE, poll_interval=0.002):
+        lock = filelock.FileLock(index.path.with_suffix(".lock"))
+        # On NFS a lock refreshes only its own file. Opening another fetches its size, and closing it sends what
+        # was written.
+        with (
+            lock.acquire(_PATIENCE, poll_interval=0.002),
+            io.FileIO(index.path, "r+"),
+            io.FileIO(cells.path, "r+"),
+        ):
             yield

@@ -11,9 +11,10 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Column
+from feedline.core.interrupts import uninterrupted
 from feedline.core.spec import Array, Spec
 from feedline.formats.cache.cells import CELL, CHECKSUM, OFFSET, SHAPE, SIZE, Cells, cells_of, fits, values_of
-from feedline.formats.cache.files import GrowingFile, writing
+from feedline.formats.cache.files import GrowingFile, is_networked, writing
 
 _ALIGNMENT = 16  # enough for any dtype
 
@@ -21,7 +22,8 @@ _ALIGNMENT = 16  # enough for any dtype
 class Store:
     """With a `salt`, which stands for what the rows were made from, no cell is trusted before its checksum is.
 
-    Memory needs none: only a disk loses writes, or is edited between runs.
+    Memory needs none: only a disk loses writes, or is edited between runs. On a network's disk, another
+    machine may overwrite a cell at any time, so it is checked whenever it is read.
     """
 
     def __init__(
@@ -35,6 +37,7 @@ class Store:
         self.max_bytes, self._salt = max_bytes, salt
         self.growing = all(os.access(path if path.exists() else path.parent, os.W_OK) for path in paths)
         self._cells, self._index = (GrowingFile(path, self.growing) for path in paths)
+        self._checks_each_read = salt is not None and is_networked(paths[0])
         self._columns, self._length = columns, length
         self._first_cells = {name: number * length for number, name in enumerate(columns)}
         self._fields = SHAPE + max(len(spec.shape) for spec in columns.values()) + 1
@@ -59,6 +62,9 @@ class Store:
             if not kernels.cache.find(records, self._records, self._places, self._first_cells[name], rows):
                 return None
             content = self._cells.content
+        if self._checks_each_read and not (sound := self._are_sound(records, content)).all():
+            self._places[records[~sound, CELL]] = 0
+            return None
         return Column(values_of(records, content, self._columns[name]), self._columns[name].layout)
 
     def holds(self, name: str, rows: Array) -> Array:
@@ -67,11 +73,16 @@ class Store:
         cells = self._first_cells[name] + rows
         with self._lock:
             places, records, content = self._places[cells], self._records, self._cells.content
-        if len(unchecked := np.flatnonzero(places < 0)):
-            sound = self._are_sound(records[-places[unchecked] - 1], content)
+        doubted = places < 0
+        known = np.flatnonzero(places > 0)
+        doubted[known] = records[places[known] - 1, CELL] != cells[known]
+        if len(unchecked := np.flatnonzero(doubted)):
+            numbers = np.abs(places[unchecked])
+            found = records[numbers - 1]
+            sound = (found[:, CELL] == cells[unchecked]) & self._are_sound(found, content)
             with self._lock:
                 same = self._places[cells[unchecked]] == places[unchecked]
-                self._places[cells[unchecked[same]]] = np.where(sound, -places[unchecked], 0)[same]
+                self._places[cells[unchecked[same]]] = np.where(sound, numbers, 0)[same]
         return np.asarray(self._places[cells] > 0)
 
     def add(self, rows: Array, columns: Mapping[str, Column]) -> None:
@@ -80,7 +91,12 @@ class Store:
             return
         cells = {name: cells_of(column.values, self._columns[name]) for name, column in columns.items()}  # type: ignore[arg-type]
         try:
-            with self._write_lock, contextlib.suppress(TimeoutError), writing(self._index):
+            with (
+                uninterrupted(),
+                self._write_lock,
+                contextlib.suppress(TimeoutError),
+                writing(self._cells, self._index),
+            ):
                 self._append(rows, cells)
         except OSError as error:
             self.growing = False
