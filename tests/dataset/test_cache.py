@@ -327,3 +327,16 @@ def test_rows_that_another_machine_overwrites_are_not_served(networked, kinds, t
         rows, count = epoch(ours)
         assert_same(rows, IMAGES.keep("image").arrays())
         assert count == computed
+
+
+def test_scratch_files_of_dead_processes_are_removed(tmp_path):
+    script = """
+        import os, sys, tempfile
+        from feedline.formats import shared
+        shared.IN_MEMORY, tempfile.tempdir = False, sys.argv[1]
+        kept = [shared.ScratchFiles(2) for _ in range(2)]
+        print(all(each.reachable() for each in kept), len(os.listdir(sys.argv[1])), flush=True)
+        os._exit(0)
+    """
+    (tmp_path / "feedline-other").mkdir()
+    assert [run_python(script, tmp_path).stdout for _ in range(2)] == ["True 3\n"] * 2
