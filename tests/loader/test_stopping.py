@@ -147,3 +147,92 @@ def test_ctrl_c_stops_a_loop_that_waits_for_a_stuck_worker():
     """
     done = run_python(script)
     assert (done.stdout, done.stderr) == ("8 10\n", "")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_fork_beside_busy_workers_can_read_and_go_on_with_the_iterator():
+    script = """
+        import faulthandler, os, threading, time, numpy as np, feedline as fl
+        lock, inside = threading.Lock(), threading.Event()
+
+        def slow(label):
+            with lock:
+                inside.set()
+                time.sleep(0.01)
+            return label
+
+        dataset = fl.from_arrays({"label": np.arange(24)}).map(slow)
+        batches = iter(fl.Loader(dataset, 2, workers=2))
+        next(batches)
+        inside.clear()
+        next(batches)
+        inside.wait(1)
+        if not (child := os.fork()):
+            faulthandler.dump_traceback_later(60, exit=True)
+        else:
+            os.waitpid(child, 0)
+        print(dataset[5]["label"], np.concatenate([batch["label"] for batch in batches]).tolist(), flush=True)
+    """
+    assert run_python(script).stdout == f"5 {list(range(4, 24))}\n" * 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_fork_can_read_the_row_group_that_another_thread_was_reading():
+    reference("pyarrow")
+    script = """
+        import faulthandler, os, threading, numpy as np
+        from feedline.sources.row_groups import RowGroups
+        groups, inside = RowGroups(), threading.Event()
+        stuck = lambda: inside.set() or threading.Event().wait()
+        threading.Thread(target=groups.get, args=(("x", 0), stuck, None), daemon=True).start()
+        inside.wait()
+        if not os.fork():
+            faulthandler.dump_traceback_later(60, exit=True)
+            print(groups.get(("x", 0), lambda: np.arange(3), None), flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert run_python(script).stdout == "[0 1 2]\n"
+
+
+@pytest.mark.parametrize("kind", ["rows", "shards"])
+def test_ctrl_c_at_each_call_leaves_a_cache_usable(kind, tmp_path):
+    script = """
+        import faulthandler, itertools, pathlib, signal, sys, threading, numpy as np, feedline as fl
+        from feedline.sources.shard_cache import ShardCache
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        faulthandler.dump_traceback_later(100, exit=True)
+        folder, fresh, tracebacks = pathlib.Path(sys.argv[2]), itertools.count(), []
+        dataset, shards = fl.from_arrays({"x": np.arange(10**5)}).cache(folder), ShardCache(folder, 4)
+        (folder / "locks").mkdir()
+
+        def read():
+            row = next(fresh)
+            if sys.argv[1] == "rows":
+                assert dataset[row]["x"] == row
+            else:
+                assert shards.get(str(row), 1, lambda path: path.write_bytes(b"a")).tobytes() == b"a"
+
+        def interrupt(*_):
+            if next(events) == moment:
+                signal.raise_signal(signal.SIGINT)
+
+        read(), read()
+        for moment in itertools.count(0, 7):
+            events = itertools.count()
+            try:
+                sys.setprofile(lambda frame, event, _: event in ("call", "c_return") and interrupt())
+                read()
+                sys.setprofile(None)
+                if next(events) <= moment:
+                    break
+            except KeyboardInterrupt as error:
+                sys.setprofile(None)
+                tracebacks.append(error)  # as a notebook keeps the last
+            (other := threading.Thread(target=read)).start()
+            other.join()
+        print(len(tracebacks) > 10, signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    done = run_python(script, kind, tmp_path)
+    assert done.stdout == "True True\n"
+    assert "Exception in thread" not in done.stderr

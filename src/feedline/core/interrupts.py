@@ -1,36 +1,75 @@
-"""Holding Ctrl-C back from code that it would leave locked or half done."""
+"""Keeping Ctrl-C and forks from leaving a lock held for good."""
 
+import os
 import signal
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import Any, TypeVar
+
+Lock = TypeVar("Lock")
+
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def free_in_forks(lock: Lock) -> Lock:
+    """The same lock, which a forked child finds free: the thread that held it is not there to release it."""
+    _locks.add(lock)
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        lock._at_fork_reinit()  # as logging does with its own
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)
+
+
+class HeldInterrupt:
+    """A handler of SIGINT that stands in for another, and passes the signal on later."""
+
+    def __init__(self, handler: Any) -> None:
+        self._handler, self._pending, self._allowed = handler, False, False
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        is_due, self._pending = self._allowed or self._pending, True
+        if is_due:
+            self.pass_on(frame)
+
+    def pass_on(self, frame: FrameType | None = None) -> None:
+        if self._pending:
+            self._pending = False
+            self._handler(signal.SIGINT, frame)
+
+    def allowing(self, function: Callable[..., object], *arguments: object) -> None:
+        """Make a long call, which Ctrl-C may stop."""
+        try:
+            self._allowed = True
+            self.pass_on()
+            function(*arguments)
+        finally:
+            self._allowed = False
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[HeldInterrupt]:
     """Ctrl-C takes effect when the block ends, or at once if it is pressed again.
 
     A lock that is written in Python, as Numba's and filelock's are, stays locked if `KeyboardInterrupt` is
     raised while it is being taken or released.
     """
     is_main = threading.current_thread() is threading.main_thread()  # the only one that handlers run on
-    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
-        yield
+    held = HeldInterrupt(handler := signal.getsignal(signal.SIGINT))
+    if not (is_main and callable(handler)):
+        yield held
         return
-    held: list[FrameType | None] = []
-
-    def hold(number: int, frame: FrameType | None) -> None:
-        if held:
-            held.clear()
-            handler(number, frame)
-        else:
-            held.append(frame)
-
     try:
-        signal.signal(signal.SIGINT, hold)
-        yield
+        signal.signal(signal.SIGINT, held)
+        yield held
     finally:
         signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held.pop())
+        held.pass_on()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from feedline.batch.draws import permuted
+from feedline.core.interrupts import free_in_forks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
@@ -59,7 +60,7 @@ class EpochPlans(Generic[Plan]):
     """What an order works out once an epoch. The last two are kept, as workers run on into the next."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = free_in_forks(threading.Lock())
         self._plans: dict[tuple[int, int], Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

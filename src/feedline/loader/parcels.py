@@ -16,11 +16,12 @@ import cloudpickle
 import numpy as np
 
 from feedline.batch.buffers import aligned_empty, is_aligned
+from feedline.core.interrupts import free_in_forks
 from feedline.core.spec import Array
 from feedline.plan.source import Table
 
 _SMALLEST_APART = 32 * 1024
-_registry_lock = threading.RLock()
+_registry_lock = free_in_forks(threading.RLock())
 
 
 class Parcel(NamedTuple):

@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from feedline.loader.schedule import Schedule
-from feedline.loader.threads import Threads
+from feedline.loader.threads import Threads, between_forks
 from feedline.loader.work import Job, Result, Work
 
 _SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.012, 0.025, 0.125  # seconds
@@ -84,23 +84,27 @@ def results(
             step += count
 
     if not workers:
-        yield from map(run, jobs())
+        yield from (between_forks(run, job) for job in jobs())
         return
     threads = Threads(run, workers)
-    ring: deque[Future[Result]] = deque()
+    ring: deque[tuple[Job, Future[Result]]] = deque()
 
     def oldest() -> Generator[Result, None, None]:
+        nonlocal threads, ring
         asked = time.perf_counter()
-        result = ring.popleft().result()
+        result = ring.popleft()[1].result()
         given, count = time.perf_counter(), max(len(result.batches), 1)
         yield result
+        if threads.are_gone:  # the consumer has forked, and this is the child
+            threads = Threads(run, workers)
+            ring = deque((job, threads.submit(job)) for job, _ in ring)
         pace.learn(
             _Timing(result.busy / count, (time.perf_counter() - given) / count, result.stalled, given - asked)
         )
 
     try:
         for job in jobs():
-            ring.append(threads.submit(job))
+            ring.append((job, threads.submit(job)))
             if len(ring) == jobs_ahead(workers):
                 yield from oldest()
         while ring:

@@ -4,9 +4,9 @@ import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
 from typing import Any
 
+from feedline.core.interrupts import free_in_forks
 from feedline.core.machine import local_ranks, total_memory
 from feedline.formats.arrow import Chunk
 from feedline.sources.shard_cache import size_setting
@@ -24,9 +24,9 @@ class RowGroups:
         limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
         share = total_memory() // 4 // local_ranks()
         self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
-        self._lock = threading.Lock()
+        self._lock = free_in_forks(threading.Lock())
         self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
-        self._reading: dict[tuple[str, int], Future[Chunk]] = {}
+        self._reading: dict[tuple[str, int], threading.Lock] = {}
         self._bytes, self._kept = 0, Counter[str]()
         self._reads: dict[Hashable, Counter[tuple[str, int]]] = {}
         self._warned = False
@@ -39,24 +39,15 @@ class RowGroups:
 
     def get(self, key: tuple[str, int], read: Callable[[], Chunk], epoch: Hashable) -> Chunk:
         """`key` is a column and a row group. `epoch` is None for a read that belongs to none."""
-        with self._lock:
-            if (chunk := self._chunks.get(key)) is not None:
-                self._chunks.move_to_end(key)
+        if (chunk := self._find(key)) is not None:
+            return chunk
+        with self._reading.setdefault(key, free_in_forks(threading.Lock())):
+            if (chunk := self._find(key)) is not None:
                 return chunk
-            coming = self._reading.setdefault(key, mine := Future[Chunk]())
-        if coming is not mine:
-            return coming.result()
-        try:
             chunk = read()
             with self._lock:
                 self._keep(key, chunk)
                 thrashes = epoch is not None and self._begins_to_thrash(key, epoch)
-            mine.set_result(chunk)
-        except BaseException as error:
-            mine.set_exception(error)
-            raise
-        finally:
-            del self._reading[key]
         if thrashes:
             warnings.warn(
                 "Parquet row groups are read again and again, as they do not fit in the cache of "
@@ -65,6 +56,12 @@ class RowGroups:
                 stacklevel=1,
             )
         return chunk
+
+    def _find(self, key: tuple[str, int]) -> Chunk | None:
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is not None:
+                self._chunks.move_to_end(key)
+            return chunk
 
     def _keep(self, key: tuple[str, int], chunk: Chunk) -> None:
         self._chunks[key] = chunk

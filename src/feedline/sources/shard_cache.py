@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from feedline.core.interrupts import HeldInterrupt, uninterrupted
 from feedline.core.spec import Array
 from feedline.formats.mapping import mapped_array
 
@@ -79,17 +80,28 @@ class ShardCache:
         """A map of the entry. Of those who ask for an absent one together, only one writes it."""
         if (content := self.find(key, size)) is not None:
             return content
+        with uninterrupted() as interrupt:
+            return self._written(key, size, write, interrupt)
+
+    def _written(
+        self, key: str, size: int, write: Callable[[Path], object], interrupt: HeldInterrupt
+    ) -> Array:
         path = self.path(key, size)
         part = path.with_suffix(".part")
-        with self._lock(path.name[:_LOCK_DIGITS]):
+        with contextlib.ExitStack() as locks:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    locks.enter_context(self._lock(path.name[:_LOCK_DIGITS], timeout=0))
+                    break
+                interrupt.allowing(time.sleep, 0.05)
             if (content := self.find(key, size)) is not None:
                 return content
             for abandoned in self.folder.glob(f"{path.name[:_LOCK_DIGITS]}*.part"):
                 abandoned.unlink(missing_ok=True)
             try:
                 while not self._reserve(part, size):
-                    time.sleep(0.05)
-                write(part)
+                    interrupt.allowing(time.sleep, 0.05)
+                interrupt.allowing(write, part)
                 with part.open("rb+") as file:
                     os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
                 with self._lock("folder"):  # so that nobody evicts it before we have it mapped

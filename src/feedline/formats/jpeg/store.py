@@ -112,7 +112,9 @@ class Store:
         if needed > len(self._table):
             old, self._table = self._table, np.zeros((1 << needed.bit_length(), 2), np.int64)
             kernels.table.insert(self._table, old)
-        self._count += kernels.table.insert(self._table, np.require(pairs, requirements="W"))
+        # Too high until the end, in case of Ctrl-C: a table that filled up unnoticed would be searched for ever.
+        before, self._count = self._count, self._count + len(pairs)
+        self._count = before + kernels.table.insert(self._table, np.require(pairs, requirements="W"))
 
     def _map(self) -> None:
         """Decoders that are running keep the old map alive."""
