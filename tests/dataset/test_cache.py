@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 import pickle
 import random
 import shutil
@@ -308,6 +309,53 @@ def test_files_of_version_1_are_read(tmp_path):
         assert store.holds(name, np.arange(7)).all()
     assert_same(store.get("image", np.arange(7)).values, VARIED["image"])
     assert_same(store.get("name", np.arange(7)).values, VARIED["name"])
+
+
+EDITS = [
+    ("K = {'a': 1}\ndef f(x): return x + K['a']", "K['a'] = 2"),
+    ("K = {'a': [np.ones(3, int)]}\ndef f(x): return x + K['a'][0][1]", "K['a'][0][1] = 2"),
+    ("K = 1\ndef f(x): return x + K", "K = 2"),
+    ("class C: k = 1\ndef f(x): return x + C.k", "C.k = 2"),
+    ("class F:\n def __call__(s, x): return x + s.k\nf = F(); f.k = 1", "f.k = 2"),
+    ("import types\nm = types.ModuleType('m')\nm.k = 1\ndef f(x): return x + m.k", "m.k = 2"),
+    ("K, seen = [1], []\ndef f(x): return seen.append(1) or x + K[0]", "K[0] = 2"),
+]
+
+
+def shifted(program, folder):
+    exec(program, namespace := {"__name__": "__main__", "np": np})
+    return fl.from_arrays({"x": np.arange(6)}).map(fl.not_random(namespace["f"])).cache(folder), namespace
+
+
+@pytest.mark.parametrize(("program", "edit"), EDITS)
+def test_an_edit_before_a_loader_is_made_starts_other_files(program, edit, tmp_path):
+    dataset, namespace = shifted(program, tmp_path)
+    exec(edit, namespace)
+    for computed in (6, 0):
+        assert_same(epoch(dataset), ({"x": np.arange(6) + 2}, computed))
+    assert_same(epoch(shifted(program, tmp_path)[0]), ({"x": np.arange(6) + 1}, 6))
+
+
+@pytest.mark.parametrize(("program", "edit"), EDITS)
+@pytest.mark.parametrize("before", [0, 1, 3])
+def test_an_edit_during_a_run_spoils_no_row(program, edit, before, tmp_path):
+    dataset, namespace = shifted(program, tmp_path)
+    loader = fl.Loader(dataset, 2, workers=0)
+    batches = itertools.chain(loader, loader)
+    early = [next(batches) for _ in range(before)]
+    exec(edit, namespace)
+    with pytest.warns(UserWarning, match="was edited while it was in use"):
+        rows = joined([*early, *batches])["x"]
+    assert_same(rows, np.arange(12) % 6 + np.where(np.arange(12) < 2 * before, 1, 2))
+    assert_same(epoch(shifted(program, tmp_path)[0]), ({"x": np.arange(6) + 1}, 6 - 2 * before))
+
+
+def test_an_edit_to_the_source_after_cache_starts_other_files(tmp_path):
+    numbers = np.arange(5000)
+    dataset = fl.from_arrays({"x": numbers}).cache(tmp_path)
+    numbers[1] = -1
+    dataset.arrays()
+    assert_same(fl.from_arrays({"x": np.arange(5000)}).cache(tmp_path).arrays()["x"], np.arange(5000))
 
 
 @pytest.mark.parametrize(("networked", "kinds"), [(False, ["index", "cells"]), (True, ["cells"])])

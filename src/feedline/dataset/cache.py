@@ -1,7 +1,9 @@
 """`Dataset.cache`: a source that keeps what another has computed."""
 
 import functools
+import inspect
 import os
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +36,8 @@ def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int
     if not os.fspath(folder) or "://" in os.fspath(folder):
         raise ValueError(f"folder must be a path on this machine, or None for memory, not {folder!r}")
     place = InFolder(source, Path(folder).expanduser().absolute(), max_bytes)
-    place.opener()()  # what cannot be told apart, or a folder that cannot be used, is an error now
+    opened, _ = place.opener()
+    opened()  # what cannot be told apart, or a folder that cannot be used, is an error now
     return Cached(source, place)
 
 
@@ -62,12 +65,21 @@ class Cached(Source):
 
 class _CachedReader:
     def __init__(self, cache: Cached, names: Sequence[str], options: Options) -> None:
-        self._cache, self._names, self._store = cache, tuple(names), cache.place.opener()
+        self._cache, self._names = cache, tuple(names)
+        self._store, self._watch = cache.place.opener()
+        self._is_outdated = False
+        self._checked_for: tuple[int, int] | None = None
         self._reader_of = functools.cache(functools.partial(cache.source.reader, options=options))
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
         store = self._store()
         with samples.timing("cache"):
+            if self._checked_for != (samples.seed, samples.epoch):
+                self._check()
+                self._checked_for = samples.seed, samples.epoch
+            if self._is_outdated:
+                samples.counts["rows not in the cache"] += len(samples)
+                return self._reader_of(self._names)(samples)
             columns = {name: found for name in self._names if (found := store.get(name, samples.indices))}
             if len(columns) == len(self._names):
                 samples.counts["rows from the cache"] += len(samples)
@@ -81,25 +93,48 @@ class _CachedReader:
         lacking = tuple(name for name in names if not held[name].all())
         whole = np.logical_and.reduce([*held.values()])
         present, absent = np.flatnonzero(whole), np.flatnonzero(~whole)
-        samples.counts.update({"rows from the cache": len(present), "rows not in the cache": len(absent)})
         computed = self._computed(store, lacking, samples.take(absent)) if lacking else {}
         columns = {}
         for name in names:
             pieces = [(absent, computed[name])] if name in lacking else []
             if len(rows := present if name in lacking else np.arange(len(samples))):
-                stored = store.get(name, samples.indices[rows])
-                assert stored
+                if (stored := store.get(name, samples.indices[rows])) is None:  # another machine overwrote it
+                    samples.counts["rows not in the cache"] += len(samples)
+                    return self._computed(store, tuple(names), samples)
                 pieces.append((rows, stored))
             with samples.blaming():
                 columns[name] = merge(pieces, samples.buffers)
+        samples.counts.update({"rows from the cache": len(present), "rows not in the cache": len(absent)})
         return columns
 
     def _computed(self, store: Store, names: tuple[str, ...], samples: Samples) -> dict[str, Column]:
-        read = self._reader_of(names)(samples)
-        with samples.blaming():
-            columns = {name: column.loaded(samples.buffers) for name, column in read.items()}
-        store.add(samples.indices, columns)
+        self._check()
+        self._watch.steps_begin()
+        try:
+            read = self._reader_of(names)(samples)
+            with samples.blaming():
+                columns = {name: column.loaded(samples.buffers) for name, column in read.items()}
+        finally:
+            self._watch.steps_end()
+        self._check()
+        if not self._is_outdated:
+            store.add(samples.indices, columns)
         return columns
+
+    def _check(self) -> None:
+        """Moving to other files instead would start a set for each value of something like a step count."""
+        if not self._is_outdated and (glance := self._watch.edited()):
+            self._is_outdated = True
+            owner = glance.owner
+            what = (
+                f"a variable of {owner.__name__}" if inspect.isroutine(owner) else f"a {type(owner).__name__}"
+            )
+            warnings.warn(
+                f"The cache {self._cache.place} is set aside, and its rows are computed each time: they may depend "
+                f"on {what}, which was edited while it was in use. Make a new Loader after such an edit, or give "
+                "the step only the values that it needs",
+                stacklevel=1,
+            )
 
     def explain(self) -> list[str]:
         if not self._names:

@@ -1,4 +1,7 @@
-"""Where a cache is kept, and how much room it gets. Each place's `opener` gives what opens its store."""
+"""Where a cache is kept, and how much room it gets.
+
+Each place's `opener` gives what opens its store, and a watch for edits that would put that store out of date.
+"""
 
 import importlib.metadata
 import os
@@ -12,6 +15,7 @@ from feedline.core.machine import free_memory, local_ranks
 from feedline.formats.cache.files import paths_in
 from feedline.formats.cache.store import Store
 from feedline.formats.shared import ScratchFiles
+from feedline.plan.edits import Watch
 from feedline.plan.fingerprint import Fingerprinter
 from feedline.plan.source import Source
 
@@ -44,8 +48,8 @@ class InMemory(_Place):
         vars(self).update(state)
         self._leave_unreachable_files()
 
-    def opener(self) -> Callable[[], Store]:
-        return self._once_a_process("", self._opened)
+    def opener(self) -> tuple[Callable[[], Store], Watch]:
+        return self._once_a_process("", self._opened), Watch([], {})
 
     def _opened(self) -> Store:
         self._leave_unreachable_files()
@@ -69,16 +73,17 @@ class InFolder(_Place):
     def __str__(self) -> str:
         return f"in {self._folder}"
 
-    def opener(self) -> Callable[[], Store]:
+    def opener(self) -> tuple[Callable[[], Store], Watch]:
         """Each reader looks again, or a function edited since would fill the files of the old one."""
         try:
-            key = self._fingerprinter((self._versions, self._source.recipe()))[:32]
+            digest, watch = self._fingerprinter((self._versions, self._source.recipe()))
         except ValueError as error:
             raise ValueError(
                 f"A cache in a folder could give stale rows in a later run: {error}. Cache in memory "
                 "instead, or save the rows with fl.write_mindrecord"
             ) from error
-        return self._once_a_process(key, lambda: self._opened(key))
+        key = digest[:32]
+        return self._once_a_process(key, lambda: self._opened(key)), watch
 
     def _opened(self, key: str) -> Store:
         paths, max_bytes = paths_in(self._folder, key), self._max_bytes

@@ -20,24 +20,42 @@ def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
             yield from instructions_of(inner)
 
 
-def variables_of(
-    function: types.FunctionType, instructions: list[dis.Instruction]
-) -> Iterator[tuple[str, Any]]:
+class Outside:
     """What a function finds outside itself: its closure, its globals, and the modules that it imports."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # it is not bound yet
-            yield name, cell.cell_contents
-    if release := release_of(function.__globals__.get("__name__")):
-        yield "", release
-        return
-    for name in sorted({each.argval for each in instructions if each.opname in ("LOAD_GLOBAL", "LOAD_NAME")}):
-        if name in function.__globals__:
-            yield name, function.__globals__[name]
-    for name in sorted({each.argval for each in instructions if each.opname == "IMPORT_NAME"}):
-        package = function.__globals__.get("__package__")
-        for full in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
-            if full in sys.modules:
-                yield full, sys.modules[full]
+
+    def __init__(self, function: types.FunctionType) -> None:
+        instructions = list(instructions_of(function.__code__))
+
+        def named_by(*operations: str) -> list[str]:
+            return sorted({each.argval for each in instructions if each.opname in operations})
+
+        self._function, self._release = function, release_of(function.__globals__.get("__name__"))
+        self._names = named_by(*(dis.opname[code] for code in dis.hasname))
+        self._globals, self._imports = named_by("LOAD_GLOBAL", "LOAD_NAME"), named_by("IMPORT_NAME")
+        self.assigned = named_by("STORE_GLOBAL", "STORE_DEREF")
+
+    def variables(self) -> Iterator[tuple[str, object]]:
+        return ((name, as_used(value, self._names, set())) for name, value in self._bound())
+
+    def only_read(self) -> tuple[object, ...]:
+        return tuple(value for name, value in self.variables() if name not in self.assigned)
+
+    def _bound(self) -> Iterator[tuple[str, Any]]:
+        function = self._function
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # it is not bound yet
+                yield name, cell.cell_contents
+        if self._release:
+            yield "", self._release
+            return
+        for name in self._globals:
+            if name in function.__globals__:
+                yield name, function.__globals__[name]
+        for name in self._imports:
+            package = function.__globals__.get("__package__")
+            for full in (name, name.partition(".")[0], f"{package}.{name}".rstrip(".")):
+                if full in sys.modules:
+                    yield full, sys.modules[full]
 
 
 def as_used(value: object, names: list[str], visited: set[str]) -> object:

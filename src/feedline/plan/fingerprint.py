@@ -2,19 +2,20 @@
 
 import copyreg
 import dataclasses
-import dis
 import functools
 import hashlib
 import io
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from feedline.batch.foreign import is_tensor
-from feedline.plan.code import as_used, file_digest, instructions_of, is_public, release_of, variables_of
+from feedline.core.interrupts import free_in_forks
+from feedline.plan.code import Outside, file_digest, is_public, release_of
+from feedline.plan.edits import MOST_ITEMS, Glance, Watch, look_at
 from feedline.transforms.plugin import Plugin
 from feedline.transforms.value import Value
 
@@ -34,71 +35,92 @@ _CODE = (
 _BOOKKEEPING = {"__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__annotations__"}
 _BOOKKEEPING |= {"__slotnames__", "__dataclass_fields__", "__dataclass_params__", "_abc_impl"}
 _BOOKKEEPING |= {"__annotate_func__", "__annotations_cache__", "__orig_bases__", "__parameters__"}
-_BYTES_AT_ONCE = 16 << 20
+_BYTES_AT_ONCE, _MOST_BYTES_HASHED_AGAIN = 16 << 20, 64 << 20
 
 
 class Fingerprinter:
     """Follows functions into their defaults, closures and globals, and objects into their state and classes.
 
-    Asked again, it notices new code and names that were bound anew. It keeps its first view of what can be
-    edited in place, so a step that counts its calls in a list does not become another step by running.
+    Asked again, it notices new code, names that were bound anew, and edits in place that a `Glance` shows. It
+    keeps its first view of the steps' own state, so one that counts its calls does not become another by running.
     """
 
     def __init__(self) -> None:
-        self._first_views: dict[object, tuple[object, bytes]] = {}
+        self._first_views: dict[int, tuple[object, bytes]] = {}
         self._seen: dict[int, tuple[object, bytes]] = {}
-        self._lock = threading.Lock()
+        self._assigned: dict[tuple[object, str], bytes] = {}
+        self._glances: dict[int, Glance] = {}
+        self._own: dict[int, Glance] = {}
+        self._lock = free_in_forks(threading.Lock())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fingerprinter, ()  # another process imports users' modules afresh, and must look for itself
 
-    def __call__(self, value: object) -> str:
+    def __call__(self, value: object) -> tuple[str, Watch]:
         """A `ValueError` if the value holds something whose content cannot be seen."""
         with self._lock:
+            if any(each.is_outdated() for key, each in self._glances.items() if key not in self._own):
+                self._first_views, self._glances = {}, {}
+            self._first_views |= {key: (each.owner, each.digest) for key, each in self._own.copy().items()}
             try:
-                return self._digest(value).hex()
+                return self._digest(value, 0).hex(), Watch(self._glances.values(), self._own)
             except RecursionError:
                 raise ValueError("a step refers to objects that are nested too deeply") from None
             finally:
                 self._seen.clear()
 
-    def _digest(self, value: Any) -> bytes:
+    def _digest(self, value: Any, depth: int | None) -> bytes:
+        """`depth` counts the watched objects that lead here. It is None in a container too long to watch."""
         if type(value) in _PLAIN:
             return _hashed([ascii(value).encode()])
         if known := self._first_views.get(id(value)) or self._seen.get(id(value)):
             return known[1]
         if not isinstance(value, tuple):  # equal tuples are one object or several, by chance
             self._seen[id(value)] = value, b"itself, within itself"
-        digest = _hashed([type(value).__name__.encode(), *self._parts(value)])
+        look = None if depth is None else _look_at(value)
+        seen = look and look()
+        is_long = isinstance(value, list | tuple | dict | set) and len(value) > MOST_ITEMS
+        inner = None if depth is None or is_long else depth + bool(look)
+        digest = _hashed([type(value).__name__.encode(), *self._parts(value, inner)])
         (self._seen if _is_followed_again(value) else self._first_views)[id(value)] = value, digest
+        if look:
+            self._glances[id(value)] = Glance(value, digest, depth or 0, look, seen)
         return digest
 
-    def _parts(self, value: Any) -> Iterable[bytes]:
+    def _parts(self, value: Any, depth: int | None) -> Iterable[bytes]:
+        digest = functools.partial(self._digest, depth=depth)
         if isinstance(value, bytes | bytearray):
             return [_hashed([bytes(value)])]
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return [self._digest((str(value.dtype), value.shape)), _hashed(_pieces(value))]
+            return [digest((str(value.dtype), value.shape)), _hashed(_pieces(value))]
         if type(value) in (set, frozenset):
-            return sorted(map(self._digest, value))
+            return sorted(map(digest, value))
         if isinstance(value, types.FunctionType) and not is_public(value):
-            return self._function(value)
-        return map(self._digest, _contents(value))
+            return self._function(value, digest)
+        return map(digest, _contents(value))
 
-    def _function(self, function: types.FunctionType) -> Iterator[bytes]:
-        code = function.__code__
-        yield self._digest((code, function.__defaults__, *(function.__kwdefaults__ or {}).items()))
-        yield self._digest(tuple(sorted(vars(function).items())))
-        instructions = list(instructions_of(code))
-        names = sorted({each.argval for each in instructions if each.opcode in dis.hasname})
-        assigned = {each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-        for name, value in variables_of(function, instructions):
-            digest = self._digest((name, as_used(value, names, set())))
-            if name in assigned:  # the function's own count, or something that it loads once
-                digest = self._first_views.setdefault((id(function), name), (function, digest))[1]
-            yield digest
+    def _function(self, function: types.FunctionType, digest: Callable[[object], bytes]) -> Iterator[bytes]:
+        yield digest((function.__code__, function.__defaults__, *(function.__kwdefaults__ or {}).items()))
+        yield digest(tuple(sorted(vars(function).items())))
+        outside = Outside(function)
+        for name, value in outside.variables():
+            found = digest((name, value))
+            # What it assigns is the function's own count, or something that it loads once.
+            yield self._assigned.setdefault((function, name), found) if name in outside.assigned else found
+
+
+def _look_at(value: object) -> Callable[[], object] | None:
+    if isinstance(value, types.FunctionType):
+        return None if is_public(value) else Outside(value).only_read
+    if isinstance(value, types.ModuleType):
+        return None if release_of(value.__name__) else look_at(value)
+    is_fixed = _is_our_record(value) or (isinstance(value, type) and release_of(value.__module__))
+    return None if is_fixed or isinstance(value, types.MethodType | io.IOBase) else look_at(value)
 
 
 def _is_followed_again(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.nbytes <= _MOST_BYTES_HASHED_AGAIN and not value.dtype.hasobject
     code = types.FunctionType, types.MethodType, types.ModuleType, functools.partial, type
     return isinstance(value, (*code, tuple)) or _is_our_record(value)
 
