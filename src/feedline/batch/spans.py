@@ -24,7 +24,7 @@ class Spans(Deferred):
     @classmethod
     def of(cls, strings: Sequence[bytes]) -> "Spans":
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
-        return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), strings)
+        return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
 
     @classmethod
     def joined(cls, strings: Sequence[bytes]) -> "Spans":

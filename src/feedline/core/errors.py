@@ -22,6 +22,13 @@ class RowError(DataError):
         return self.problem
 
 
+class FileChanged(DataError):
+    """The named file is not the one that was opened. No sample is to blame, so none is skipped for it."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has changed or gone since the dataset was opened. Open it again."
+
+
 class SampleError(DataError):
     """One sample is bad, and the message already names it. The rest of its batch may be fine."""
 

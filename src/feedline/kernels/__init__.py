@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from feedline.kernels import resample as resample
     from feedline.kernels import retouch as retouch
     from feedline.kernels import rows as rows
+    from feedline.kernels import stat as stat
     from feedline.kernels import table as table
     from feedline.kernels import taps as taps
     from feedline.kernels import tar as tar

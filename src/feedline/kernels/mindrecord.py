@@ -50,11 +50,12 @@ def _walk(offsets: Array, first: int, last: int, base: int, start: int, stop: in
 
 
 @helper
-def _length(offsets: Array, index: int, last: int, base: int, start: int, stop: int) -> int:
-    """Of a record whose noted offset leads to the next one's. Otherwise -1."""
+def _record(offsets: Array, index: int, last: int, base: int, start: int, stop: int) -> tuple[int, int]:
+    """The noted offset, read once as other threads mend it, and the length if it leads to the next, or -1."""
     offset: int = offsets[index]
     following: int = offsets[index + 1] if index + 1 < last else stop
-    return following - offset - 8 if offset >= start and _after(base, offset, stop) == following else -1
+    leads = offset >= start and _after(base, offset, stop) == following
+    return offset, following - offset - 8 if leads else -1
 
 
 @kernel
@@ -73,6 +74,8 @@ def find_records(
     """
     for row in range(len(indices)):
         index, group, above = indices[row], 0, len(ranges)
+        if not 0 <= index < len(offsets):
+            raise IndexError("a row is outside the shards")
         while above - group > 1:
             middle = (group + above) // 2
             group, above = (middle, above) if firsts[middle] <= index else (group, middle)
@@ -82,12 +85,14 @@ def find_records(
             ranges[group, 2],
             firsts[group + 1],
         )
-        length = _length(offsets, index, last, base, start, stop)
+        if not base:
+            raise IndexError("a row lies in a shard that is not mapped")
+        offset, length = _record(offsets, index, last, base, start, stop)
         if length < 0 and _walk(offsets, firsts[group], last, base, start, stop):
-            length = _length(offsets, index, last, base, start, stop)
+            offset, length = _record(offsets, index, last, base, start, stop)
         if length < 0:
             return row
-        addresses[row], lengths[row] = base + offsets[index] + 8, length
+        addresses[row], lengths[row] = base + offset + 8, length
     return -1
 
 

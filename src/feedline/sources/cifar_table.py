@@ -29,6 +29,7 @@ def load(names: Naming, path: Path, split: str) -> Loaded:
         },
         classes=classes,
         origins=[str(file.path) for file in files],
+        versions=[file.version for file in files],
         stamps=[file.stamp for file in files],
     )
 

@@ -10,6 +10,7 @@ from typing import TypeAlias, TypeVar
 
 from feedline.core.errors import DataError, listing
 from feedline.formats import memory
+from feedline.formats.watch import Version
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
@@ -101,10 +102,12 @@ class File:
     path: Path
     stamp: str
     content: memory.Bytes | None = None
+    version: Version | None = None
+    """Of one on disk."""
 
     @classmethod
     def on_disk(cls, path: Path) -> "File":
-        return cls(path, stamp(path))
+        return cls(path, stamp(path), version=Version.of(path))
 
     def parse(self, parser: Callable[[memory.Bytes], Parsed]) -> Parsed:
         with naming(self.path):

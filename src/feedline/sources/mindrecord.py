@@ -22,7 +22,8 @@ from feedline.formats.codecs import Decoding, size_of
 from feedline.formats.mindrecord.header import is_encrypted
 from feedline.formats.mindrecord.header import starts_like as starts_like
 from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
-from feedline.formats.mindrecord.reading import Records
+from feedline.formats.mindrecord.reading import Maps, Records
+from feedline.formats.watch import Watch
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Table
 from feedline.sources import remote
@@ -118,11 +119,15 @@ class MindRecordTable(Table):
         return int(self._starts[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_records", "_bases")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_records", "_maps", "_watch")
+        }
 
     def read(self, name: str, indices: Array) -> Values:
         if not self._is_remote:
-            return self._records.read(self._stored[name], indices, self._bases, self._shards)
+            maps = self._maps
+            self._watch.check(indices)
+            return self._records.read(self._stored[name], indices, maps)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
         remote.overflows_cache(self._shards, owners.tolist())
         groups = [(owner, np.flatnonzero(owners == owner)) for owner in np.unique(owners).tolist()]
@@ -156,17 +161,18 @@ class MindRecordTable(Table):
         return records
 
     @cached_property
-    def _bases(self) -> Array:
-        """A local shard keeps its map for as long as it lives."""
-        return np.array([shard.content().ctypes.data for shard in self._shards], np.int64)
+    def _maps(self) -> Maps:
+        return self._records.maps({number: shard.content() for number, shard in enumerate(self._shards)})
+
+    @cached_property
+    def _watch(self) -> Watch:
+        return Watch([shard.version for shard in self._shards], self._starts)
 
     def _copied(self, name: str, owner: int, indices: Array, rows: Array) -> Column:
         """Rows of one shard, holding on to nothing that the cache of remote shards may want to free."""
-        content, bases = self._shards[owner].content(), np.zeros(len(self._shards), np.int64)
-        bases[owner] = content.ctypes.data
+        maps = self._records.maps({owner: self._shards[owner].content()})
+        self._watch.check(indices[rows])
         try:
-            return Column(self._records.read(self._stored[name], indices[rows], bases, content)).loaded(
-                Buffers()
-            )
+            return Column(self._records.read(self._stored[name], indices[rows], maps)).loaded(Buffers())
         except RowError as error:
             raise RowError(rows[error.row], error.problem) from None

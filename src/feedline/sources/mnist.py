@@ -9,6 +9,7 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.formats import idx
+from feedline.formats.watch import Version
 from feedline.sources import mnist_files
 from feedline.sources.files import SPLITS, File, PathLike, existing, stamp
 from feedline.sources.mnist_files import FASHION, MNIST, Pair
@@ -43,6 +44,7 @@ def _load(title: str, path: Path, split: str) -> Loaded:
     splits = SPLITS[split] if existing(path, title).is_dir() else SPLITS[split][:1]
     pairs = [mnist_files.find(path, title, each) for each in splits]
     stamps = [stamp(file) for pair in pairs for file in (pair.images, pair.labels)]
+    versions = [Version.of(pair.images) for pair in pairs]
     images, labels = zip(*map(_arrays, pairs), strict=True)
     return Loaded(
         title=f"{title} {split if len(pairs) > 1 else pairs[0].split}",
@@ -50,6 +52,7 @@ def _load(title: str, path: Path, split: str) -> Loaded:
         labels={"label": np.concatenate(labels, dtype=np.int64)},
         classes=_CLASSES[title],
         origins=[str(pair.images) for pair in pairs],
+        versions=versions,
         stamps=stamps,
     )
 

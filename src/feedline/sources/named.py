@@ -1,8 +1,9 @@
 """What the datasets known by name share: small images held in a few arrays, two splits, and a download."""
 
 import os
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,11 +11,14 @@ import numpy as np
 
 from feedline.batch.gather import Gather, Stack
 from feedline.core import checks
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.formats.watch import Version, Watch
 from feedline.plan.source import Table
 from feedline.sources.files import SPLITS, PathLike, absolute
+
+_ROWS_AT_ONCE = 256
 
 
 class Loaded(NamedTuple):
@@ -25,6 +29,8 @@ class Loaded(NamedTuple):
     classes: Sequence[str]
     origins: Sequence[str]
     """The file of each of `images`."""
+    versions: Sequence[Version | None]
+    """Likewise, unless it was read out of an archive."""
     stamps: Sequence[str]
     """Of every file that rows come from."""
 
@@ -55,6 +61,7 @@ class NamedTable(Table):
         self._identity = "\n".join([loaded.title, *loaded.stamps])
         self._stacks = {"image": Stack(loaded.images)}
         self._stacks |= {name: Stack([labels]) for name, labels in loaded.labels.items()}
+        self._watch = Watch(loaded.versions, self._stacks["image"].starts)
         image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
         self.columns = {"image": image, **dict.fromkeys(loaded.labels, Spec(np.int64))}
 
@@ -62,9 +69,11 @@ class NamedTable(Table):
         return len(self._stacks["label"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._again, self._identity)
+        return _reopen, (self._again, self._identity, self._checksum)
 
     def read(self, name: str, indices: Array) -> Gather:
+        if name == "image":  # labels were copied
+            self._watch.check(indices)
         return Gather(self._stacks[name], indices)
 
     def origin(self, index: int) -> str:
@@ -73,10 +82,26 @@ class NamedTable(Table):
     def identity(self) -> str:
         return self._identity
 
+    @cached_property
+    def _checksum(self) -> int | None:
+        """Of every row. None if they can no longer be read."""
+        try:
+            self._watch.check(self._stacks["image"].starts[:-1])
+        except FileChanged:
+            return None
+        checksum = 0
+        for part in (part for stack in self._stacks.values() for part in stack.parts):
+            planes = np.moveaxis(part, -1, 1) if part.ndim > 1 else part  # as stored, so quick to copy
+            for start in range(0, len(planes), _ROWS_AT_ONCE):
+                checksum = zlib.crc32(planes[start : start + _ROWS_AT_ONCE].tobytes(), checksum)
+        return checksum
 
-def _reopen(again: Callable[[], Loaded], identity: str) -> NamedTable:
+
+def _reopen(again: Callable[[], Loaded], identity: str, checksum: int | None = None) -> NamedTable:
+    """Another machine may have a copy of its own, whose files differ in their times alone."""
     table = NamedTable(again(), again)
-    if table.identity() != identity:
+    if table.identity() != identity and (checksum is None or table._checksum != checksum):
         folder = os.path.dirname(table.origin(0))
         raise DataError(f"{table.title} in {folder} has changed since it was opened. Open it again.")
+    table._identity, table._checksum = identity, checksum
     return table

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.batch.spans import Spans
-from feedline.core.errors import DataError, RowError
+from feedline.core.errors import DataError, FileChanged, RowError
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk
@@ -128,6 +128,8 @@ class _ParquetTable(ShardTable):
             group = int(groups[places[0]])
             try:
                 chunk = self._chunk(name, group, epoch)
+            except FileChanged:
+                raise
             except DataError as error:
                 raise RowError(places[0], str(error)) from error.__cause__
             rows = indices[places] - self._group_starts[group]

@@ -56,15 +56,15 @@ class Footer:
     def read(self, shard: Shard, group: int, field: Field) -> Chunk:
         parquet = need("pyarrow.parquet", extra="parquet")
         source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))
+        # So the next read checks the file again, and pages that were read do not count against this process.
+        shard.release()
         with _parsing(shard, f"row group {group}"):
             file = parquet.ParquetFile(source, metadata=self.metadata, page_checksum_verification=True)
             column = file.read_row_group(group, [field.path[0]], use_threads=False).column(field.path[0])
             column.validate(full=True)  # kernels trust its offsets
             if len(column) != self.groups[group]:
                 raise ValueError(f"it has {len(column):,} of its {self.groups[group]:,} rows")
-            chunk = Chunk.of(column, field)
-        shard.release()  # or the pages that were read would count against this process
-        return chunk
+            return Chunk.of(column, field)
 
 
 def agreed_columns(

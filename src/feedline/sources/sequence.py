@@ -11,7 +11,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.foreign import as_sample, is_pil
 from feedline.batch.samples import Samples
 from feedline.core import checks
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, FileChanged, RowError, listing
 from feedline.core.spec import Array, Layout, Spec, guess_layout, is_text, loose
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Options, Reader, Table
@@ -75,6 +75,8 @@ class _SequenceTable(Table):
             return [_cell(name, values[name]) for name in names]
         except OSError as error:
             raise RowError(row, f"it cannot be read ({type(error).__name__}: {error})") from error
+        except FileChanged:
+            raise
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 

@@ -8,9 +8,10 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
-from feedline.core.errors import DataError
+from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
 from feedline.formats.mapping import mapped_array
+from feedline.formats.watch import Version
 from feedline.sources.files import stamp
 from feedline.sources.shard_cache import ShardCache
 from feedline.sources.urls import Status, Url
@@ -26,6 +27,9 @@ class Shard(ABC):
     is_remote: bool
     named: bool
     """The user named this very file. It was not found in a folder or by a glob."""
+
+    version: Version | None = None
+    """For a `Watch`. A remote shard has none: its map is of a copy that nobody writes to."""
 
     _content: Array | None = None
 
@@ -55,17 +59,19 @@ class Shard(ABC):
     def neighbours(self) -> list[str]:
         """The names in its folder, if that can be listed."""
 
-    def _changed(self) -> DataError:
-        return DataError(f"{self.name} has changed or gone since the dataset was opened. Open it again.")
+    def _changed(self) -> FileChanged:
+        return FileChanged(self.name)
 
 
 class LocalShard(Shard):
     is_remote = False
+    version: Version
 
     def __init__(self, path: Path, named: bool = False) -> None:
         self.path, self.name, self.file_name, self.named = path, str(path), path.name, named
         self.stamp = stamp(path)
-        self.size, self._modified = self._status()
+        self.version = Version.of(path)
+        self.size = self.version.size
 
     def read(self, start: int, length: int) -> bytes:
         self._check()
@@ -75,7 +81,7 @@ class LocalShard(Shard):
 
     def content(self) -> Array:
         if (content := self._content) is None:
-            self._check()
+            self.version.inode = self._check().inode  # which is another on another machine
             content = mapped_array(self.path)
             if len(content) != self.size:
                 raise self._changed()
@@ -89,13 +95,10 @@ class LocalShard(Shard):
     def neighbours(self) -> list[str]:
         return sorted(path.name for path in self.path.parent.glob("*"))
 
-    def _status(self) -> tuple[int, int]:
-        status = self.path.stat()
-        return status.st_size, status.st_mtime_ns
-
-    def _check(self) -> None:
-        if not self.path.exists() or self._status() != (self.size, self._modified):
+    def _check(self) -> Version:
+        if (now := self.version.now()) is None or now != self.version:
             raise self._changed()
+        return now
 
 
 class RemoteShard(Shard):

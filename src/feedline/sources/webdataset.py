@@ -10,11 +10,12 @@ import numpy as np
 
 from feedline.batch.column import Values
 from feedline.batch.spans import Spans
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, FileChanged, RowError, listing
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.tar import MOST_EXTENSIONS, TarIndex
 from feedline.formats.tar import starts_like as starts_like
+from feedline.formats.watch import Watch
 from feedline.sources import remote, tar_indexes
 from feedline.sources.files import PathLike
 from feedline.sources.remote import Paths, Shard
@@ -109,7 +110,8 @@ class _TarTable(ShardTable):
         self._places: dict[str, tuple[Array, Array]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_indexes"} | {"_places": {}}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_indexes", "_watch")}
+        return kept | {"_places": {}}
 
     def offer(self, fields: Mapping[str, _Field]) -> None:
         self._fields = fields
@@ -138,11 +140,16 @@ class _TarTable(ShardTable):
                 f'{name!r} out with keep, or such samples with on_error="skip"',
             )
         spans = remote.spans(self.shards, owners, starts, sizes)
+        self._watch.check(indices)
         return spans if field.dtype is bytes else _texts(spans) if field.dtype is str else _integers(spans)
 
     @functools.cached_property
     def _indexes(self) -> list[TarIndex]:
         return remote.each(tar_indexes.indexed, self.shards)
+
+    @functools.cached_property
+    def _watch(self) -> Watch:
+        return Watch([shard.version for shard in self.shards], self.shard_starts)
 
     def _key(self, owner: int, index: int) -> str:
         return self._indexes[owner].key(index - int(self.shard_starts[owner]))
@@ -152,10 +159,13 @@ class _TarTable(ShardTable):
         if name not in self._places:
             wanted = [np.isin(index.extensions, self._fields[name].extensions) for index in self._indexes]
             pairs = [*zip(self._indexes, wanted, strict=True)]
-            self._places[name] = (
-                np.concatenate([index.starts[chosen].sum(axis=0) for index, chosen in pairs]),
-                np.concatenate([index.sizes[chosen].sum(axis=0) for index, chosen in pairs]),
-            )
+            starts = np.concatenate([index.starts[chosen].sum(axis=0) for index, chosen in pairs])
+            sizes = np.concatenate([index.sizes[chosen].sum(axis=0) for index, chosen in pairs])
+            # Kernels read these places unchecked, and an index may have come from the cache folder.
+            ends = np.repeat([shard.size for shard in self.shards], np.diff(self.shard_starts))
+            if starts.shape != ends.shape or (starts + sizes > ends).any():
+                raise FileChanged(f"A shard among {listing((shard.name for shard in self.shards), 3)}")
+            self._places[name] = starts, sizes
         return self._places[name]
 
 

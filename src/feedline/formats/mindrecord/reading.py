@@ -1,9 +1,9 @@
 """Columns out of the mapped shards of a dataset."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgpack
 import numpy as np
@@ -21,6 +21,14 @@ _REMEDY = "Copy or write the file again."
 _INT32 = range(-(2**31), 2**31)
 
 
+class Maps(NamedTuple):
+    """Some shards in memory, as `Records.maps` gives them."""
+
+    bases: Array
+    """The address of each shard, or 0."""
+    contents: tuple[Array, ...]
+
+
 class Records:
     """The rows of shards with one schema, counted as one run. Records are located when first asked for."""
 
@@ -31,13 +39,23 @@ class Records:
         self._firsts = np.cumsum([0, *groups[:, 1]], dtype=np.int64)
         self._blob_ranges, self._raw_ranges = groups[:, [0, 2, 3]].copy("C"), groups[:, [0, 4, 5]].copy("C")
         self.blob_offsets, self._raw_offsets = np.zeros((2, self._firsts[-1]), np.int64)
+        self._extents = np.zeros(len(headers), np.int64)
+        np.maximum.at(self._extents, groups[:, 0], np.maximum(groups[:, 3], groups[:, 5]))
 
-    def read(self, column: Stored, indices: Array, bases: Array, owner: object) -> Values:
-        """`bases` has the address of each shard that the rows lie in, and `owner` keeps those mapped."""
+    def maps(self, contents: Mapping[int, Array]) -> Maps:
+        """From the content of shards by number. The kernels read only inside the ranges checked here."""
+        bases = np.zeros(len(self._extents), np.int64)
+        for shard, content in contents.items():
+            if content.nbytes < self._extents[shard]:
+                raise IndexError(f"shard {shard} has {content.nbytes:,} of {self._extents[shard]:,} bytes")
+            bases[shard] = content.ctypes.data
+        return Maps(bases, tuple(contents.values()))
+
+    def read(self, column: Stored, indices: Array, maps: Maps) -> Values:
         if not self._schema.fields[column.field].is_blob:
-            records = self._records(indices, self._raw_ranges, self._raw_offsets, bases, owner)
+            records = self._records(indices, self._raw_ranges, self._raw_offsets, maps)
             return self._scalars(column, records)
-        records = self._records(indices, self._blob_ranges, self.blob_offsets, bases, owner)
+        records = self._records(indices, self._blob_ranges, self.blob_offsets, maps)
         spans = self._blob(column.field, records)
         if is_text(column.spec) and not column.shape:
             return spans
@@ -48,14 +66,14 @@ class Records:
             shapes = [tuple(shape) for shape in lengths.reshape(len(counts), -1).tolist()]
         return self._arrays(column, spans, shapes)
 
-    def _records(self, indices: Array, ranges: Array, offsets: Array, bases: Array, owner: object) -> Spans:
+    def _records(self, indices: Array, ranges: Array, offsets: Array, maps: Maps) -> Spans:
         addresses, lengths = np.empty((2, len(indices)), np.int64)
         row = kernels.mindrecord.find_records(
-            addresses, lengths, indices, self._firsts, ranges, bases, offsets
+            addresses, lengths, indices, self._firsts, ranges, maps.bases, offsets
         )
         if row >= 0:
             raise RowError(row, f"the page that holds it is damaged. {_REMEDY}")
-        return Spans(addresses, lengths, owner)
+        return Spans(addresses, lengths, maps)
 
     def _scalars(self, column: Stored, records: Spans) -> Array | list[str]:
         kernel, stored = kernels.mindrecord, self._schema.fields[column.field].type
