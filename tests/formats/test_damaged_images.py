@@ -1,6 +1,7 @@
 """Damage is refused, doubt is warned of by name, and `strict=False` takes what Pillow takes."""
 
 import io
+import sys
 import warnings
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import simplejpeg
 from jpegs import by_pillow, encoded, scene
 from PIL import Image, ImageFile
-from support import assert_same, shared
+from support import assert_same, run_python, shared
 
 import feedline as fl
 from feedline import transforms as T
@@ -189,3 +190,31 @@ def test_not_strict_still_refuses_what_has_no_pixels():
     for content in b"<html>", SOUND[:100], cut_short("WEBP"):
         with pytest.raises(fl.DataError):
             T.Decode(strict=False)(content)
+
+
+SHORT_OF_MEMORY = """
+import pathlib, resource, sys
+import psutil
+from feedline.formats import codecs
+
+content, decoding = pathlib.Path(sys.argv[1]).read_bytes(), codecs.Decoding(strict=sys.argv[2] == "True")
+codecs.size_of(content, decoding)
+import simplejpeg
+
+used, (_, hard) = psutil.Process().memory_info().vms, resource.getrlimit(resource.RLIMIT_AS)
+for megabytes in [*range(4, 64, 4), 1000]:
+    resource.setrlimit(resource.RLIMIT_AS, (used + megabytes * 2**20, hard))
+    try:
+        print(codecs.decode(content, decoding).min())
+    except MemoryError:
+        print("short")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits the address space")
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize("suffix", ["jpg", "webp", "jp2"])
+def test_a_codec_that_runs_out_of_memory_does_not_blame_the_image(suffix, strict, tmp_path):
+    options = {"progressive": True, "subsampling": 0, "lossless": True}
+    Image.new("RGB", (1501, 1499), (128, 128, 128)).save(path := tmp_path / f"a.{suffix}", **options)
+    assert set(run_python(SHORT_OF_MEMORY, path, strict).stdout.split()) == {"short", "128"}

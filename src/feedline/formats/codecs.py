@@ -24,6 +24,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG200
 _ORIENTATION_TAG, _BITS_TAG = 274, 258
 _PARTLY_READ = re.compile("truncated|when reading image file", re.IGNORECASE)  # in Pillow's words
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+_CODEC_BYTES_A_PIXEL, _LEAST_PROBED, _MOST_PROBED = 24, 2**28, 2**30
 _REMEDY = "Replace the file, or leave it out."
 
 
@@ -71,7 +72,8 @@ def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], objec
 
 @contextlib.contextmanager
 def _opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
-    """The image with its header read. Whatever goes wrong with it is a `DataError`."""
+    """The image with its header read. Whatever goes wrong with it, but memory, is a `DataError`."""
+    image = None
     try:
         image = _open_despite_metadata(content, decoding)
         if image.height * image.width > MOST_PIXELS:
@@ -83,7 +85,19 @@ def _opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
     except (DataError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers fail in many ways
+        _check_memory(image)
         raise DataError(f"the image cannot be decoded: {str(error).rstrip('.')}. {_REMEDY}") from error
+
+
+def _check_memory(image: "ImageFile | None") -> None:
+    """Codecs report a failed allocation in the words that they have for damage, so make one like theirs."""
+    needed = _CODEC_BYTES_A_PIXEL * image.height * image.width if image else 0
+    try:
+        np.empty(min(max(needed, _LEAST_PROBED), _MOST_PROBED), np.uint8)  # untouched, so it costs nothing
+    except MemoryError:
+        raise MemoryError(
+            "Memory ran out while decoding an image. Allow more, or use fewer workers."
+        ) from None
 
 
 def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
@@ -226,6 +240,7 @@ def _load_what_there_is(image: "ImageFile") -> None:
     except OSError as error:
         if not _PARTLY_READ.search(str(error)):
             raise
+        _check_memory(image)
         unfinished, image.tile = bool(image.tile), []
         if unfinished and image.format == "TIFF":
             image.load_end()  # which turns it upright
