@@ -8,9 +8,9 @@ from support import noise
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.spans import Spans
+from feedline.batch.views import ImageViews
 from feedline.core.errors import RowError
 from feedline.formats.images import Decoding, Pictures
-from feedline.kernels import interleave
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
 UPRIGHT_RGB = Decoding()
@@ -57,9 +57,9 @@ def by_feedline(contents, index=None, windows=None, decoding=UPRIGHT_RGB):
     pictures = Pictures(Spans.of(contents), decoding, index)
     if windows is None:
         return pictures.whole(Buffers()), pictures.counts
-    views, _memory = pictures.decode(range(len(contents)), np.array(windows), Buffers())
+    views = pictures.decode(range(len(contents)), np.array(windows), Buffers())
     arrays = [np.empty((height, width, decoding.channels), np.uint8) for _, _, height, width in windows]
-    interleave.copy(views, np.array([array.ctypes.data for array in arrays]), decoding.channels)
+    views.copy_into(ImageViews.of_images(arrays))
     return arrays, pictures.counts
 
 

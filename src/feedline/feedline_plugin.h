@@ -40,7 +40,7 @@ typedef struct feedline_call {
     int32_t output_count;
     feedline_array inputs[FEEDLINE_MOST_ARRAYS];
     feedline_array outputs[FEEDLINE_MOST_ARRAYS];
-    int64_t failed_sample; /* on failure, which of the `count` samples is at fault... */
+    int64_t failed_sample; /* on failure, which sample is at fault (left at -1, each is tried alone)... */
     char message[256];     /* ...and why, if you care to say */
 } feedline_call;
 

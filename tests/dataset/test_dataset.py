@@ -304,3 +304,23 @@ def test_random_chains_of_calls():
         for _ in range(7):
             dataset, table = changed_alike(rng, dataset, table)
         assert_same(dataset.arrays(), table)
+
+
+NAMED = fl.from_arrays({"label": [1, 2, 1, 2]}, classes=["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        (lambda dataset: dataset.map(lambda label: label - 1), None),
+        (lambda dataset: dataset.map(lambda label: min(label, 1)), None),
+        (lambda dataset: dataset.with_columns(label=[0, 1, 0, 1]), None),
+        (lambda dataset: dataset.map(lambda label: label - 1).with_classes(["b", "c"]), ["b", "c"]),
+        (lambda dataset: dataset.map(T.TypeCast("int32")), ["a", "b", "c"]),
+        (lambda dataset: dataset.map(T.OneHotOp(3)), ["a", "b", "c"]),
+        (lambda dataset: dataset.with_columns(label=[1, 2, 0, 2]), ["a", "b", "c"]),
+        (lambda dataset: dataset.map(lambda label: label - 1, output_columns="less"), ["a", "b", "c"]),
+    ],
+)
+def test_class_names_last_while_the_labels_keep_their_numbers(change, names):
+    assert change(NAMED).classes == names

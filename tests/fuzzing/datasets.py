@@ -1,12 +1,9 @@
 """The files of datasets. They give rows that fit their columns' specs, or an error that names a file."""
 
 import contextlib
-import ctypes
 import gzip
 import io
 import json
-import mmap
-import os
 import pickle
 import tarfile
 import zipfile
@@ -14,6 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from guards import guarded
 from mindrecords import FIXTURES
 from shards import write_tar
 from support import ROOT, noise
@@ -117,14 +115,7 @@ def read_mindrecord(content):
 
 def _before_a_guard_page(path):
     """These kernels follow raw addresses, which Numba cannot check. So a read past the file's end must crash."""
-    content = np.fromfile(path, np.uint8)
-    end = len(content) + -len(content) % mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
-    memory[end - len(content) : end] = content
-    if os.name == "posix":
-        guard = ctypes.c_void_p(memory.ctypes.data + end)
-        assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    return memory[end - len(content) : end]
+    return guarded(np.fromfile(path, np.uint8))
 
 
 def tars():

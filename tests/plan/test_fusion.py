@@ -157,7 +157,7 @@ def random_steps(rng, channels):
         T.RandomVerticalFlip,
         T.PILToTensor,
     ]
-    normalize = T.Normalize(MEAN[:channels], STD[:channels])
+    normalize = T.Normalize((MEAN * 2)[:channels], (STD * 2)[:channels])
     conversions = rng.choice(
         [
             [],
@@ -248,9 +248,32 @@ def test_no_index_is_kept_without_a_random_crop():
 def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, steps):
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)
-    monkeypatch.setattr(pieces, "_MOST_PIXELS_A_RUN", 9000)
+    monkeypatch.setattr(pieces, "MOST_PIXELS_A_RUN", 9000)
     monkeypatch.setattr(files, "GROUP_BYTES", 20_000)
     assert_same(epoch(dataset, 12), expected)
     (tmp_path / "things" / "09.jpg").write_bytes(FILES[9][:-500])
     with pytest.raises(fl.DataError, match=r"sample 9 \(.*09\.jpg"):
         epoch(dataset, 12, shuffle=False)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [T.RandomRotation(30), T.ColorJitter(0.4), T.RandomApply([FLIP]), T.Lambda(np.flipud)],
+    ids=lambda step: type(step).__name__,
+)
+def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypatch, first):
+    held = []
+
+    class Counting(T.Transform):
+        def apply(self, batch, drawn, spec):
+            held.append(len(batch))
+            return batch
+
+    (tmp_path / "a.jpg").write_bytes(FILES[0])
+    dataset = fl.image_files([tmp_path / "a.jpg"] * 12).map([first, Counting(), RESIZED_CROP])
+    expected = epoch(dataset, 12)
+    assert held == [12]
+    held.clear()
+    monkeypatch.setattr(pieces, "MOST_PIXELS_A_RUN", 2 * 90 * 171)
+    assert_same(epoch(dataset, 12), expected)
+    assert held == [2] * 6

@@ -1,6 +1,7 @@
 """What the contract test runs, and how. Each `cases_*.py` beside this file has a list named `CASES`."""
 
 import pickle
+import functools
 import runpy
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,7 @@ class Case:
     """It counts as random, but these arguments leave it no choice."""
 
 
+@functools.cache  # running the files again would register their functions again
 def all_cases():
     paths = sorted(Path(__file__).parent.glob("cases_*.py"))
     return [case for path in paths for case in runpy.run_path(str(path))["CASES"]]

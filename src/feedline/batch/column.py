@@ -25,6 +25,8 @@ class Column:
     """The memory is nobody else's, so the caller or a user's step may have it with no copy."""
     foreign: bool = False
     """A list of whatever users' code gave, such as PIL images. Their next step gets those as they are."""
+    asked_for: bool = False
+    """The foreign values are ToPIL's, which a direct call gives as they are."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -43,7 +45,9 @@ class Column:
         return self.adopted()
 
     def adopted(self) -> "Column":
-        return Column(*adopt(self.values)) if self.foreign and isinstance(self.values, list) else self
+        if not (self.foreign and isinstance(self.values, list)):
+            return self
+        return Column(adopt(self.values, self.layout), self.layout)
 
     def spec(self, row: int = 0) -> Spec:
         """The exact spec of one sample of a loaded column."""
@@ -93,8 +97,8 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     if len(pieces) == 1:
         return pieces[0][1]
     count = sum(len(rows) for rows, _ in pieces)
-    if all(column.foreign for _, column in pieces):
-        return Column(_interleave(pieces, count), foreign=True)
+    if all(column.foreign and column.layout == pieces[0][1].layout for _, column in pieces):
+        return Column(_interleave(pieces, count), pieces[0][1].layout, foreign=True)
     pieces = [(rows, _renumbered(rows, column, buffers)) for rows, column in pieces]
     layout = pieces[0][1].layout
     for rows, column in pieces:

@@ -1,7 +1,7 @@
 """The contents of files, named but not yet read."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.gather import Deferred
 from feedline.batch.spans import Spans
-from feedline.core.errors import RowError
+from feedline.core.errors import DataError, RowError, is_about_the_file
 from feedline.core.spec import Array
 
 GROUP_BYTES = 32 * 2**20
@@ -20,12 +20,14 @@ _HAS_LIBC = os.name == "posix"
 @dataclass(frozen=True)
 class Files(Deferred):
     paths: Sequence[str | bytes]
+    root: Callable[[], str] = os.getcwd
+    """Finds the folder that holds every file of the dataset."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def take(self, rows: Array) -> "Files":
-        return Files([self.paths[row] for row in rows.tolist()])
+        return Files([self.paths[row] for row in rows.tolist()], self.root)
 
     def load(self, buffers: Buffers) -> list[bytes]:
         return [content for _, spans in self.groups(buffers) for content in spans.load(buffers)]
@@ -54,11 +56,31 @@ class Files(Deferred):
         try:
             with open(self.paths[row], "rb", buffering=0) as file:
                 return file.readall()
-        except FileNotFoundError as error:
-            raise RowError(row, "the file is gone. Put it back, or open the dataset again.") from error
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", error)
-            raise RowError(row, f"the file cannot be read ({cause}). Mend that, or leave it out.") from error
+        except ValueError as error:
+            raise RowError(row, f"the file cannot be read ({error}). Mend that, or leave it out.") from error
+        except OSError as error:
+            if not is_about_the_file(error):
+                error.add_note("This is a fault of the machine and not of the sample, so it is never skipped")
+                raise
+            gone = isinstance(error, FileNotFoundError)
+            problem = "the file is gone" if gone else f"the file cannot be read ({error.strerror})"
+            if not _holds_anything(root := self.root()):
+                raise DataError(
+                    f"{os.fsdecode(self.paths[row])}: {problem}, and nothing else in {root} can be read. "
+                    "Check that it is still mounted"
+                ) from error
+            remedy = "Put it back, or open the dataset again" if gone else "Mend that, or leave it out"
+            raise RowError(row, f"{problem}. {remedy}.") from error
+
+
+def _holds_anything(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except PermissionError:  # its files may be open to whoever knows their names
+        return os.access(folder, os.X_OK)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def _read_together(names: Spans, first: int, buffers: Buffers) -> Spans:

@@ -3,14 +3,17 @@
 import copy
 import reprlib
 import sys
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import RowError
-from feedline.core.spec import Array, Layout, guess_layout
+from feedline.core.errors import DataError, RowError, listing
+from feedline.core.spec import Array, Layout, Spec, guess_layout, image_axes
 
 _PIL_MODES_AS_THEY_ARE = {"L", "LA", "RGB", "RGBA", "F", "I", "I;16"}
+_MOST_COLOURS = 4
 
 
 def is_pil(value: object) -> bool:
@@ -26,7 +29,8 @@ def private_copy(value: Any) -> Any:
     """A value that can be edited without harm to whoever else holds this one."""
     if is_tensor(value):
         return value.clone()
-    return value.copy() if isinstance(value, np.ndarray) or is_pil(value) else copy.copy(value)
+    can_copy = isinstance(value, np.ndarray | MappingProxyType) or is_pil(value)
+    return value.copy() if can_copy else copy.copy(value)
 
 
 def as_sample(value: Any) -> Array | str | bytes:
@@ -39,6 +43,7 @@ def as_sample(value: Any) -> Array | str | bytes:
         if value.mode not in _PIL_MODES_AS_THEY_ARE:  # else palette indices or inks would pass for colours
             value = value.convert("L" if value.mode == "1" else "RGB")
         return np.asarray(value).reshape(value.height, value.width, -1)
+    _refuse_mappings(value)
     try:
         array = value.numpy(force=True) if is_tensor(value) else np.asarray(value)
     except ValueError as error:
@@ -50,17 +55,58 @@ def as_sample(value: Any) -> Array | str | bytes:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def adopt(values: list[Any]) -> tuple[list[Any], Layout | None]:
-    """The values as samples, and the layout that they share."""
-    samples, layouts = [], []
+def _refuse_mappings(value: Any) -> None:
+    """NumPy would take one that is not a dict for the list of its keys."""
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"a mapping of {listing(value)} is not an array. Give one of its values, or a tuple of them for "
+            "several columns"
+        )
+
+
+def layout_of(value: Any, given: Spec | None = None) -> Layout | None:
+    """That of a value which nobody has described, and which a function may have made from a `given` image."""
+    if is_pil(value):
+        return "HWC"
+    try:
+        shape = tuple(value.shape) if is_tensor(value) else np.shape(value)
+    except ValueError:  # no array at all, which whoever needs one will say
+        return None
+    if given and given.layout and len(shape) == 3:
+        kept = image_axes(Spec(given.dtype, shape, given.layout))[:2] == image_axes(given)[:2]
+        if kept:
+            return given.layout
+    return guess_layout(shape)
+
+
+def check_layout(value: Any, first: Spec, *, stated: bool) -> None:
+    """Raise `DataError` if a sample plainly lacks the layout of its column, whose first row was `first`."""
+    if not first.layout:
+        return
+    if is_pil(value):
+        turned = first.layout == "CHW"
+    else:
+        shape, channels = getattr(value, "shape", ()), image_axes(first)[2]
+        own, other = (0, 2) if first.layout == "CHW" else (2, 0)
+        turned = not stated and len(shape) == 3 and shape[other] == channels != shape[own] > _MOST_COLOURS
+    if turned:
+        found = "a PIL image" if is_pil(value) else f"of shape {tuple(value.shape)}"
+        raise DataError(f"it is {found}, but its column is {first.layout}. Give every sample that layout")
+
+
+def adopt(values: list[Any], layout: Layout | None) -> list[Any]:
+    """The values of a column as samples."""
+    samples = []
     for row, value in enumerate(values):
         try:
-            sample = as_sample(value)
+            samples.append(as_sample(value))
         except TypeError as error:
             raise RowError(row, str(error)) from None
-        samples.append(sample)
-        layouts.append("HWC" if is_pil(value) else guess_layout(getattr(sample, "shape", ())))
-        if layouts[row] != layouts[0]:
-            shapes = np.shape(sample), np.shape(samples[0])
-            raise RowError(row, "its shape {} has other axes than {}, the first in its batch".format(*shapes))
-    return samples, layouts[0] if layouts else None
+        if layout and np.ndim(samples[row]) != 3:
+            shape = np.shape(samples[row])
+            raise RowError(
+                row, f"its shape is {shape}, but the first row was {layout}. Give every sample three axes"
+            )
+    return samples

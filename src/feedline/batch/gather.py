@@ -10,7 +10,8 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.core.spec import Array
+from feedline.batch.views import ImageViews, require
+from feedline.core.spec import Array, Spec, known_axes
 
 _NUMPY_KEEPS_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
 
@@ -81,11 +82,13 @@ class Gather(Deferred):
     def take(self, rows: Array) -> "Gather":
         return Gather(self.stack, take(self.indices, rows))
 
-    def views(self, height: int, width: int, *, planar: bool) -> Array:
+    def views(self, *, planar: bool) -> ImageViews:
         """Of rows that are uint8 images."""
-        views = np.empty(len(self), kernels.views.VIEW)
-        kernels.views.locate(views, self.indices, self.stack.starts, self.stack.memory, planar, height, width)
-        return views
+        stack, table = self.stack, np.empty(len(self), kernels.views.VIEW)
+        height, width, channels = known_axes(Spec(stack.dtype, stack.row_shape, "CHW" if planar else None))
+        require(stack.dtype == np.uint8)
+        require(kernels.views.locate(table, self.indices, stack.starts, stack.memory, planar, height, width))
+        return ImageViews(table, channels, stack)
 
     def load(self, buffers: Buffers) -> Array:
         parts, starts = self.stack.parts, self.stack.starts
@@ -95,11 +98,15 @@ class Gather(Deferred):
         if len(parts) == 1 and parts[0].flags.c_contiguous:
             return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice
         if len(self) and self.stack.is_planar_rgb:  # which NumPy would interleave a byte at a time
-            targets = np.array(range(out.ctypes.data, out.ctypes.data + out.nbytes, out.strides[0]), np.int64)
-            kernels.interleave.copy(self.views(*out.shape[1:3], planar=False), targets, 3)
+            self.views(planar=False).copy_into(views_of(out))
             return out
         owners = np.searchsorted(starts, self.indices, side="right") - 1
         for owner in np.unique(owners):
             rows = np.flatnonzero(owners == owner)
             out[rows] = parts[owner][self.indices[rows] - starts[owner]]
         return out
+
+
+def views_of(images: Array) -> ImageViews:
+    """Of a uint8 NHWC batch."""
+    return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)

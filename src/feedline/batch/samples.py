@@ -76,7 +76,7 @@ class Samples:
 
     def error(self, row: int, problem: object, step: object = None) -> SampleError:
         place = f"{step}: " if step else ""
-        return SampleError(f"{place}{self.name(row)}: {problem}", int(self.positions[row]))
+        return SampleError(f"{place}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:

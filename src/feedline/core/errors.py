@@ -1,21 +1,42 @@
 """Errors, warnings, and the wording that they share."""
 
 import difflib
+import errno
 import inspect
+import operator
 import warnings
 from collections.abc import Iterable
 
+_FAULTS_OF_A_FILE = {
+    errno.EACCES,
+    errno.EINVAL,
+    errno.EISDIR,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EPERM,
+}
+
 
 class DataError(ValueError):
-    """Bad data or a bad file. The message names the file, the sample and the step, where there are any."""
+    """Bad data or a bad file. The message names the file, the sample and the step, where there are any.
+
+    A `T.Transform` that refuses one sample gives its place in the batch as `row`.
+    """
+
+    def __init__(self, *args: object, row: int | None = None) -> None:
+        super().__init__(*args)
+        self.row = None if row is None else operator.index(row)
 
 
 class RowError(DataError):
     """One row of a batch is bad. Whoever knows which sample that row is turns this into a `SampleError`."""
 
+    row: int
+
     def __init__(self, row: int, problem: str) -> None:
-        super().__init__(row, problem)
-        self.row = int(row)
+        super().__init__(row, problem, row=row)
         self.problem = problem
 
     def __str__(self) -> str:
@@ -32,12 +53,19 @@ class FileChanged(DataError):
 class SampleError(DataError):
     """One sample is bad, and the message already names it. The rest of its batch may be fine."""
 
-    def __init__(self, message: str, position: int) -> None:
-        super().__init__(message, position)
-        self.position = position
+    def __init__(self, message: str, position: int, problem: str) -> None:
+        super().__init__(message, position, problem)
+        self.position, self.problem = position, problem
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+def is_about_the_file(error: OSError) -> bool:
+    """Whether the fault is one file's. Others, such as EMFILE, ENOMEM and EIO, would hit good files too."""
+    if error.errno is None:  # Pillow's for a damaged image, or a client's for a server that does not answer
+        return type(error) in (OSError, FileNotFoundError) or type(error).__module__ == "PIL"
+    return error.errno in _FAULTS_OF_A_FILE
 
 
 def warn(message: str) -> None:

@@ -70,6 +70,20 @@ def image_axes(spec: Spec) -> tuple[int | None, int | None, int | None]:
     return (second, third, first) if spec.layout == "CHW" else (first, second, third)
 
 
+def known_shape(spec: Spec) -> tuple[int, ...]:
+    """For making room. Only specs of actual samples have one."""
+    shape = tuple(length for length in spec.shape if length is not None)
+    if len(shape) < len(spec.shape):
+        raise RuntimeError(f"No room can be made for {spec}, as a length is unknown. Please report this")
+    return shape
+
+
+def known_axes(spec: Spec) -> tuple[int, int, int]:
+    """As `image_axes`, of actual samples."""
+    height, width, channels = known_shape(Spec(spec.dtype, image_axes(spec)))
+    return height, width, channels
+
+
 def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
     """The same image at another size."""
     if spec.layout == "CHW":

@@ -16,6 +16,7 @@ from feedline.core import checks
 from feedline.dataset.cache_places import InFolder, InMemory
 from feedline.formats.cache.store import Store
 from feedline.plan.source import Options, Reader, Source
+from feedline.transforms.python import PythonStep
 
 
 def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int | None) -> Source:
@@ -23,10 +24,10 @@ def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int
         max_bytes = checks.whole_number("max_bytes", max_bytes)
     if step := source.random_step():
         remedy = "Put cache() before it"
-        if step.runs_python:
+        if in_doubt := any(isinstance(each, PythonStep) for each in step.within()):
             remedy += ", or if a function always gives the same output, declare that with fl.not_random"
         raise ValueError(
-            f"cache() cannot follow {step.place.title}, which {'may be' if step.runs_python else 'is'} random: "
+            f"cache() cannot follow {step.place.title}, which {'may be' if in_doubt else 'is'} random: "
             f"every epoch would get the first epoch's draws. {remedy}"
         )
     if folder is None:

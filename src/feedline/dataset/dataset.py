@@ -5,7 +5,7 @@ import functools
 import operator
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
 from feedline.dataset.calls import Call
+from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import ready_for, with_decoding
 from feedline.dataset.inference import inferred_over
 from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
@@ -36,12 +37,12 @@ class Dataset:
     def __init__(
         self,
         pipeline: Pipeline,
-        classes: Sequence[str] | None,
+        class_names: ClassNames,
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
     ) -> None:
         self._pipeline = pipeline
-        self._classes = None if classes is None else tuple(classes)
+        self._class_names = class_names
         self._calls = tuple(calls)
         self._step_counts = step_counts
 
@@ -51,7 +52,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, if they are known."""
+        """The name of each label, if they are known. A step that renumbers the labels leaves None."""
         return None if self._classes is None else list(self._classes)
 
     def __len__(self) -> int:
@@ -87,7 +88,7 @@ class Dataset:
         return notebook_png(self._pipeline, self._classes, repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._pipeline, self._classes, self._calls, self._step_counts)
+        return Dataset, (self._pipeline, self._class_names, self._calls, self._step_counts)
 
     def arrays(self) -> Batch:
         """Every row, as one batch. Random steps draw afresh each time."""
@@ -121,7 +122,7 @@ class Dataset:
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
         mapped = base.mapped(inputs, inferred, outputs)
         slots = {**self._pipeline.slots, **{name: mapped.slots[name] for name in outputs}}
-        return self._then(call, Pipeline(mapped.source, mapped.nodes, slots), binder.counts)
+        return self._then(call, Pipeline(mapped.source, mapped.nodes, slots), binder.counts, replaced=outputs)
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
         """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
@@ -154,7 +155,7 @@ class Dataset:
             mine, theirs = (listing(each._classes or ()) for each in (self, other))
             raise DataError(
                 f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
-                "Open the second dataset with classes=first.classes"
+                "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
             )
         ours, others = self.columns, other.columns
         both = {name: spec for name in ours if name in others and (spec := either(ours[name], others[name]))}
@@ -170,7 +171,13 @@ class Dataset:
         table = copy.deepcopy(ArraysTable(arrays, "HWC"))
         if len(table) != len(self):
             raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
-        return self._then(Call("with_columns", table.values), self._pipeline.joined(table))
+        return self._then(Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays)
+
+    def with_classes(self, classes: Sequence[str]) -> "Dataset":
+        """The same rows, with this name for each label."""
+        names = checks.class_names(classes)
+        calls = *self._calls, Call("with_classes", {"classes": names})
+        return Dataset(self._pipeline, ClassNames(names), calls, self._step_counts)
 
     def keep(self, columns: Names) -> "Dataset":
         """Only these columns. The others are never computed."""
@@ -200,9 +207,19 @@ class Dataset:
         return to_json(self)
 
     def _then(
-        self, call: Call, pipeline: Pipeline, counts: Counter[tuple[str, str]] | None = None
+        self,
+        call: Call,
+        pipeline: Pipeline,
+        counts: Counter[tuple[str, str]] | None = None,
+        *,
+        replaced: Collection[str] = (),
     ) -> "Dataset":
-        return Dataset(pipeline, self._classes, (*self._calls, call), counts or self._step_counts)
+        class_names = self._class_names.after(self._pipeline, pipeline, replaced)
+        return Dataset(pipeline, class_names, (*self._calls, call), counts or self._step_counts)
+
+    @property
+    def _classes(self) -> tuple[str, ...] | None:
+        return self._class_names.names
 
     @functools.cached_property
     def _plain_program(self) -> Program:
@@ -251,4 +268,4 @@ def dataset_of(
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
     pipeline = functools.reduce(with_decoding, decode, pipeline)
-    return Dataset(pipeline, classes, [Call(*call)], Counter())
+    return Dataset(pipeline, ClassNames(classes), [Call(*call)], Counter())

@@ -16,7 +16,7 @@ from feedline.transforms.decoding import ENCODED
 
 Label: TypeAlias = int | str
 
-_LABEL_NAMES = ("label", "fine_label", "labels")
+LABEL_NAMES = ("label", "fine_label", "labels")
 
 
 def is_pixels(spec: Spec) -> bool:
@@ -50,7 +50,7 @@ def as_pixels(pipeline: Pipeline, name: str) -> Pipeline:
 
 def label_column(columns: Mapping[str, Spec]) -> str | None:
     """The column that gives each row one class, by number or by name."""
-    specs = ((name, columns[name]) for name in _LABEL_NAMES if name in columns)
+    specs = ((name, columns[name]) for name in LABEL_NAMES if name in columns)
     return next(
         (name for name, spec in specs if spec.dtype.kind in "biuU" and spec.shape in ((), (1,))), None
     )

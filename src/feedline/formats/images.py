@@ -1,6 +1,7 @@
 """Encoded images to pixels, a batch at a time: common JPEGs by our kernels, the rest by the stock decoders."""
 
 import functools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import TypeVar
@@ -10,13 +11,14 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.spans import Spans
+from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.formats.codecs import MOST_PIXELS, Decoding, decode, pixels_of, size_of
 from feedline.formats.jpeg.decoder import STOCK, Jpegs
 from feedline.formats.jpeg.index import SeekIndex
 
-__all__ = ["MOST_PIXELS", "Decoding", "Pictures", "decode"]
+__all__ = ["MOST_PIXELS", "Decoding", "Pictures", "decode", "pixel_counts"]
 
 Result = TypeVar("Result")
 
@@ -40,8 +42,8 @@ class Pictures:
             if not ours:
                 self.heights[row], self.widths[row] = self._stock(size_of, row)
 
-    def decode(self, rows: range, windows: Array, buffers: Buffers) -> tuple[Array, object]:
-        """A view of each row's upright window (top, left, height, width), and what keeps their memory alive."""
+    def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
+        """Each row's upright window: (top, left, height, width)."""
         windows = np.require(windows, np.int64, ["C", "W"])
         if (
             rows.step != 1
@@ -59,7 +61,7 @@ class Pictures:
                 kept.append(window := self._stock_window(rows[place], *windows[place].tolist()))
                 views[place] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
         self.counts.update(routes)
-        return views, kept
+        return ImageViews(views, self._decoding.channels, kept)
 
     def whole(self, buffers: Buffers) -> list[Array]:
         """Every picture, as a contiguous HWC array of its own."""
@@ -67,18 +69,16 @@ class Pictures:
         sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
         pictures: list[Array] = []
         for rows in _runs([height * width * channels for height, width in sizes]):
-            views, _memory = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
+            views = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
             arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
-            kernels.interleave.copy(
-                views, np.array([array.ctypes.data for array in arrays], np.int64), channels
-            )
+            views.copy_into(ImageViews.of_images(arrays))
             pictures += arrays
         return pictures
 
     def _stock_window(self, row: int, top: int, left: int, height: int, width: int) -> Array:
         note = functools.partial(self.flaws.__setitem__, row)
         pixels = self._stock(functools.partial(pixels_of, on_flaw=note), row)
-        if pixels.shape[:2] != (self.heights[row], self.widths[row]):
+        if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
             raise RowError(
                 row, "the image's headers disagree about its size. Replace the file, or leave it out."
             )
@@ -94,6 +94,20 @@ class Pictures:
             return read(self._spans[row], self._decoding)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
+
+
+def pixel_counts(spans: Spans) -> list[int]:
+    """Of each image as it is stored, and 0 for what is no image."""
+    jpegs = Jpegs(spans, Decoding(), None)
+    counts = [
+        height * width for height, width in zip(jpegs.heights.tolist(), jpegs.widths.tolist(), strict=True)
+    ]
+    for row in (row for row, ours in enumerate(jpegs.is_ours) if not ours):
+        try:
+            counts[row] = math.prod(size_of(spans[row], Decoding()))
+        except DataError:
+            counts[row] = 0
+    return counts
 
 
 def _runs(sizes: list[int]) -> Iterator[range]:

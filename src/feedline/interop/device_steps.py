@@ -8,7 +8,7 @@ import torch
 
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Spec, image_axes, resized
+from feedline.core.spec import Spec, known_axes, resized
 from feedline.interop.link import Link
 from feedline.interop.tensors import torch_dtype
 from feedline.interop.torch_frame import TorchFrame
@@ -63,7 +63,7 @@ class DeviceSteps:
 
     def _table(self, run: Sequence[VectorisedStep], spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
         """The output for each channel and level, end to end, and where each channel starts."""
-        channels, spec = image_axes(spec)[2] or 1, resized(spec, 1, _LEVELS)
+        channels, spec = known_axes(spec)[2], resized(spec, 1, _LEVELS)
         row = from_hwc(np.tile(np.arange(_LEVELS, dtype=np.uint8)[:, None], (1, 1, 1, channels)), spec)
         for step in run:
             row, (spec,) = step.op.apply(row, None, spec), step.outputs_for((spec,))

@@ -5,6 +5,7 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.jit import kernel
 from feedline.kernels.simd import LANES, load_byte, load_bytes, loader, shuffler, store
+from feedline.kernels.views import is_dense
 
 _load_run = loader(np.uint8, 3 * LANES)
 _join = shuffler(range(2 * LANES))
@@ -12,10 +13,12 @@ _weave = shuffler(channel * LANES + lane for lane in range(LANES) for channel in
 
 
 @kernel
-def copy(views: Array, targets: Array, channels: int) -> None:
-    """`targets` holds the address of each view's array."""
+def copy(views: Array, targets: Array, channels: int) -> bool:
+    """False if a target is not a contiguous HWC image of its view's size."""
     for sample in range(len(views)):
-        view, out = views[sample], targets[sample]
+        view, target, out = views[sample], targets[sample], targets[sample].address
+        if not (is_dense(target, channels) and target.height == view.height and target.width == view.width):
+            return False
         width, pixel_step, channel_step = view.width, view.pixel_step, view.channel_step
         for y in range(view.height):
             at, x = view.address + y * view.row_step, 0
@@ -36,3 +39,4 @@ def copy(views: Array, targets: Array, channels: int) -> None:
                         load_byte(at + rest * pixel_step + channel * channel_step),
                     )
             out += width * channels
+    return True

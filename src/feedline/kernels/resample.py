@@ -47,6 +47,7 @@ def narrow(needed: Array, views: Array, jobs: Array, radius: int) -> None:
         left, part["width"] = reach(radius, view["width"], job["width"], job["left"], job["wide"])
         part["address"] = view["address"] + top * view["row_step"] + left * view["pixel_step"]
         part["row_step"], part["pixel_step"] = view["row_step"], view["pixel_step"]
+        part["channel_step"], part["top"], part["left"] = view["channel_step"], 0, 0
 
 
 @brief
@@ -68,6 +69,7 @@ def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int,
 def resample(
     results: Array,
     out: Array,
+    needed: Array,
     views: Array,
     jobs: Array,
     radius: int,
@@ -76,10 +78,13 @@ def resample(
     taps: Array,
     exact: Array,
 ) -> None:
-    """Write each job's window into `out`, and a view of it into `results`. `taps` has a row for each axis."""
+    """Write each job's window into `out`, and a view of it into `results`. `taps` has a row for each axis.
+
+    Pixels come from `needed`, the parts that `narrow` gave. Only the sizes of the whole `views` are read.
+    """
     target, across, down = address_of(out), address_of(taps[0]), address_of(taps[1])
     for sample in range(len(jobs)):
-        view, job, result = views[sample], jobs[sample], results[sample]
+        part, view, job, result = needed[sample], views[sample], jobs[sample], results[sample]
         fill_taps(taps[0], exact, radius, view["width"], job["width"], job["left"], job["wide"])
         fill_taps(taps[1], exact, radius, view["height"], job["height"], job["top"], job["tall"])
         top, tall = reach(radius, view["height"], job["height"], job["top"], job["tall"])
@@ -93,12 +98,12 @@ def resample(
         blended = columns + _STRIP * _padded(wide)
         middle, middle_plane = blended + _STRIP * step, _padded(tall) * step
         for y in range(0, tall, _STRIP):
-            corner = view["address"] + (top + y) * view["row_step"] + left * view["pixel_step"]
+            corner = part["address"] + y * part["row_step"]
             count = min(tall - y, _STRIP)
             for channel in range(channels):
-                source = corner + channel * view["channel_step"]
-                _prefetch_next_strip(source, view, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
-                _load_columns(source, view, count, wide, rows, columns)
+                source = corner + channel * part["channel_step"]
+                _prefetch_next_strip(source, part, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
+                _load_columns(source, part, count, wide, rows, columns)
                 _blend(columns - left * _STRIP, blended, _STRIP, across, job["wide"])
                 transpose(
                     blended, _STRIP, middle + channel * middle_plane + y * step, step, job["wide"], count

@@ -16,6 +16,7 @@ from feedline.kernels.jit import brief, helper, kernel
 from feedline.kernels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
 from feedline.kernels.pointers import bytes_at, copy_run, floats_at
 from feedline.kernels.simd import address_of
+from feedline.kernels.views import is_dense
 from feedline.kernels.warp import warp
 
 
@@ -38,6 +39,25 @@ def extent(targets: Array, views: Array) -> tuple[int, int, int]:
             height, width = max(height, view["height"]), max(width, view["width"])
             area = max(area, view["height"] * view["width"])
     return height, width, area
+
+
+@brief
+def fits(targets: Array, views: Array, channels: int, edits: Array) -> bool:
+    """Whether `retouch` can take these."""
+    if not (len(targets) == len(views) == edits.shape[1] and (channels == 1 or channels == 3)):
+        return False
+    for sample in range(len(views)):
+        view, target = views[sample], targets[sample]
+        resized = view["height"] != target["height"] or view["width"] != target["width"]
+        if not is_dense(target, channels) or (
+            resized and (len(edits) != 1 or edits[0, sample]["kind"] != Kind.WARP)
+        ):
+            return False
+        for step in range(len(edits)):
+            radius = edits[step, sample]["radius"]
+            if not (0 <= radius[0] < view["width"] and 0 <= radius[1] < view["height"]):
+                return False
+    return True
 
 
 def room_for(height: int, width: int, area: int, channels: int) -> Room:

@@ -4,10 +4,12 @@ Cropping, padding and flipping edit a view and move no pixel. A flip is a negati
 reaches outside the image is padding.
 """
 
+from typing import Any
+
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import brief
+from feedline.kernels.jit import brief, helper
 
 VIEW = np.dtype(
     [
@@ -20,10 +22,12 @@ VIEW = np.dtype(
 @brief
 def locate(
     views: Array, indices: Array, starts: Array, memory: Array, planar: bool, height: int, width: int
-) -> None:
-    """View rows of a `Stack`, given its `starts` and its `memory`."""
+) -> bool:
+    """View rows of a `Stack`, given its `starts` and its `memory`. False if it has no such row."""
     row_axis = 3 if planar else 2
     for sample in range(len(views)):
+        if not 0 <= indices[sample] < starts[-1]:
+            return False
         part, beyond = 0, len(memory)
         while beyond - part > 1:
             middle = (part + beyond) // 2
@@ -33,6 +37,14 @@ def locate(
         view["height"], view["width"], view["top"], view["left"] = height, width, 0, 0
         view["row_step"], view["pixel_step"] = memory[part, row_axis], memory[part, row_axis + 1]
         view["channel_step"] = memory[part, 2 if planar else memory.shape[1] - 1]
+    return True
+
+
+@helper
+def is_dense(view: Any, channels: int) -> bool:
+    """Whether the image fills the `height * width * channels` bytes from its address, HWC or CHW."""
+    last = (view["height"] - 1) * view["row_step"] + (view["width"] - 1) * view["pixel_step"]
+    return bool(last + (channels - 1) * view["channel_step"] == view["height"] * view["width"] * channels - 1)
 
 
 # From here on, an array of numbers has one for all samples or one for each.

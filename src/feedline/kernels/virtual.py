@@ -30,13 +30,26 @@ def cover(windows: Array, views: Array) -> None:
 
 
 @brief
-def rebase(views: Array, made: Array, windows: Array) -> None:
-    """`made` views the real pixels of `windows`."""
+def rebase(out: Array, views: Array, made: Array, windows: Array) -> bool:
+    """`made` views the real pixels of `windows`. False if a view reaches beyond them."""
     for sample in range(len(views)):
-        view, real = views[sample], made[sample]
+        view, real, result = views[sample], made[sample], out[sample]
         y, x = divmod(view["address"], _ROW)
-        down, across = y - windows[sample, 0], x - windows[sample, 1]
-        view["address"] = real["address"] + down * real["row_step"] + across * real["pixel_step"]
-        view["row_step"] = real["row_step"] if view["row_step"] > 0 else -real["row_step"]
-        view["pixel_step"] *= real["pixel_step"]
-        view["channel_step"] = real["channel_step"]
+        y, x = y - windows[sample, 0], x - windows[sample, 1]
+        down = 1 if view["row_step"] > 0 else -1
+        last_y, last_x = y + down * (view["height"] - 1), x + view["pixel_step"] * (view["width"] - 1)
+        if (
+            min(y, last_y, x, last_x) < 0
+            or max(y, last_y) >= real["height"]
+            or max(x, last_x) >= real["width"]
+        ):
+            return False
+        result["address"] = real["address"] + y * real["row_step"] + x * real["pixel_step"]
+        result["row_step"], result["pixel_step"] = (
+            down * real["row_step"],
+            view["pixel_step"] * real["pixel_step"],
+        )
+        result["channel_step"] = real["channel_step"]
+        result["height"], result["width"] = view["height"], view["width"]
+        result["top"], result["left"] = view["top"], view["left"]
+    return True

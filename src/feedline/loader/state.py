@@ -74,7 +74,11 @@ def _described(value: object) -> str:
     """What was done to the source. Neither its path nor a cache is part of that."""
     if isinstance(value, Dataset):
         return _described(
-            [(call.name, *call.arguments.values()) for call in value._calls[1:] if call.name != "cache"]
+            [
+                (call.name, *call.arguments.values())
+                for call in value._calls[1:]
+                if call.name not in ("cache", "with_classes")
+            ]
         )
     if isinstance(value, list | tuple):
         return f"({','.join(map(_described, value))})"

@@ -12,13 +12,15 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
-from feedline.core.errors import DataError, SampleError
+from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.interop.delivery import POSITIONS, ROWS
 from feedline.loader.order import Order
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.transforms.stage import Step
+
+_RETRIES_OF_A_BATCH = 4
 
 
 class Job(NamedTuple):
@@ -99,7 +101,7 @@ class Work:
     def _joined(self, job: Job, result: Result) -> bool:
         try:
             joined = self._batch(job, _numbers(job.batches), result)
-        except DataError:
+        except Exception:
             return False  # one at a time, the batches before the bad one still arrive
         for start, stop in itertools.pairwise([0, *itertools.accumulate(map(len, job.batches))]):
             result.batches.append({name: _cut(values, start, stop) for name, values in joined.items()})
@@ -107,19 +109,30 @@ class Work:
         return True
 
     def _alone(self, job: Job, batch: range, result: Result) -> None:
+        """Make one batch. Past a few bad samples each of the rest is tried once, so the cost stays linear."""
         positions = _numbers([batch])
-        skipped: list[Skipped] = []
-        while True:
+        bad: dict[int, SampleError] = {}
+
+        def attempt(chosen: Array) -> Batch | None:
             try:
-                result.batches.append(self._batch(job, positions, result))
-                result.skipped.append(skipped)
-                return
+                return self._batch(job, chosen, result)
             except SampleError as error:
-                if not self.skips:
+                if not self.skips or error.position not in chosen % self.order.length:
                     raise
-                row = int(self.order.rows(np.array([error.position]), job.seed, job.epoch)[0])
-                skipped.append(Skipped(row, self.source.origin(row), str(error)))
-                positions = positions[positions % self.order.length != error.position]
+                bad[error.position] = error
+                return None
+
+        while (made := attempt(positions)) is None:
+            if len(bad) == _RETRIES_OF_A_BATCH:
+                for position in positions[:, None]:
+                    attempt(position)
+            positions = positions[~np.isin(positions % self.order.length, list(bad))]
+        skipped = []
+        for position in sorted(bad):
+            row = int(self.order.rows(np.array([position]), job.seed, job.epoch)[0])
+            skipped.append(Skipped(row, self.source.origin(row), str(bad[position])))
+        result.batches.append(made)
+        result.skipped.append(skipped)
 
     def _batch(self, job: Job, positions: Array, result: Result) -> Batch:
         length = self.order.length

@@ -1,6 +1,6 @@
 """A column of encoded images, taken in pieces small enough to hold in memory."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from feedline.batch.buffers import Buffers
@@ -8,9 +8,8 @@ from feedline.batch.column import Column
 from feedline.batch.files import Files
 from feedline.batch.spans import Spans
 from feedline.core.errors import RowError
-from feedline.core.spec import Array
 
-_MOST_PIXELS_A_RUN = 12 * 2**20
+MOST_PIXELS_A_RUN = 12 * 2**20
 
 
 def groups(column: Column, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
@@ -30,12 +29,12 @@ def counting_from(first: int) -> Iterator[None]:
         raise RowError(first + error.row, error.problem) from error.__cause__
 
 
-def runs(windows: Array) -> Iterator[slice]:
-    """Rows whose windows may be decoded together."""
+def runs(pixel_counts: Sequence[int]) -> Iterator[slice]:
+    """Rows that may be held at full size together."""
     start = total = 0
-    for row, (_, _, height, width) in enumerate(windows.tolist()):
-        if total and total + height * width > _MOST_PIXELS_A_RUN:
+    for row, count in enumerate(pixel_counts):
+        if total and total + count > MOST_PIXELS_A_RUN:
             yield slice(start, row)
             start, total = row, 0
-        total += height * width
-    yield slice(start, len(windows))
+        total += count
+    yield slice(start, len(pixel_counts))

@@ -153,7 +153,8 @@ def _contents(value: Any) -> Iterable[object]:
         return [value.func, getattr(value, "args", ()), getattr(value, "keywords", ())]
     if _is_our_record(value):
         library = [file_digest(value.library)] if isinstance(value, Plugin) else []
-        arguments = [(each, getattr(value, each.name)) for each in dataclasses.fields(value)]
+        fields = [each for each in dataclasses.fields(value) if "derived" not in each.metadata]
+        arguments = [(each, getattr(value, each.name)) for each in fields]
         # An argument that was added after a release does not, at its default, rename the caches made before.
         counted = [
             given for each, given in arguments if "added" not in each.metadata or given != each.default

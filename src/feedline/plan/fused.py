@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline import kernels
 from feedline.batch.column import Column
 from feedline.batch.files import Files
 from feedline.batch.gather import Gather, Stack
@@ -24,7 +23,7 @@ from feedline.plan.views import ViewFrame, windows_of
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.image import Erasing, Geometric, RandomGeometric, as_hwc
 from feedline.transforms.resizing import Resizing
-from feedline.transforms.stage import Stage, run_chain
+from feedline.transforms.stage import Specs, Stage, run_chain
 from feedline.transforms.vectorised import VectorisedStep
 
 _ALL = slice(None)
@@ -44,6 +43,10 @@ class FusedStage(Stage):
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
 
+    @property
+    def results(self) -> list[Specs]:
+        return [self.steps[-1].outputs]
+
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
         with samples.blaming(self.steps[0].place.title):
@@ -62,8 +65,12 @@ class FusedStage(Stage):
         if not (frame and (painter := self._painter(spec, samples))):
             return None
         frame, resampling = self._moved(frame, samples)
-        _memory = resampling and resampling.run(_ALL, frame.views, image_axes(spec)[2] or 1, samples.buffers)
-        painter.add(frame, _ALL)
+        views = frame.views
+        if resampling:
+            views = views.rebased(
+                resampling.run(_ALL, resampling.reads(), samples.buffers), resampling.windows
+            )
+        painter.add(frame, _ALL, views)
         return painter.column()
 
     def _painter(self, spec: Spec, samples: Samples) -> Painter | None:
@@ -92,7 +99,7 @@ class FusedStage(Stage):
                 size = op._output_size(frame.height, frame.width)
                 if (boxes := op._boxes(samples.draws(step.place.key), frame.height, frame.width)) is not None:
                     frame.crop(boxes["top"], boxes["left"], boxes["height"], boxes["width"])
-                source, frame = frame, ViewFrame.virtual(len(samples), *size)
+                source, frame = frame, ViewFrame.virtual(len(samples), *size, frame.views.channels)
                 resize = functools.partial(Resampling.of, source, size, frame, op._filter)
         return frame, resize() if resize else None
 
@@ -112,7 +119,7 @@ class DecodingStage(FusedStage):
             return None
         if len(self.steps) == 1:
             return self._whole(column, samples)
-        if not (painter := self._painter(self.steps[0].outputs[0], samples)):
+        if not (painter := self._painter(self.decode.spec(ENCODED), samples)):
             return None
         for first, spans in encoded.groups(column, samples.buffers):
             with encoded.counting_from(first):
@@ -131,15 +138,20 @@ class DecodingStage(FusedStage):
         return Column(images, "HWC", owned=True)
 
     def _paint(self, pictures: Pictures, painter: Painter, samples: Samples) -> None:
-        decoded = ViewFrame.virtual(len(samples), pictures.heights, pictures.widths)
+        decoded = ViewFrame.virtual(
+            len(samples), pictures.heights, pictures.widths, self.decode._decoding.channels
+        )
         frame, resampling = self._moved(decoded, samples)
-        windows = windows_of(resampling.reads() if resampling else decoded.views)
-        for rows in encoded.runs(windows):
-            made, _pixels = pictures.decode(range(rows.start, rows.stop), windows[rows], samples.buffers)
-            kernels.virtual.rebase(decoded.views[rows], made, windows[rows])
-            channels = self.decode._decoding.channels
-            _resized = resampling and resampling.run(rows, frame.views, channels, samples.buffers)
-            painter.add(frame, rows)
+        needed = resampling.reads() if resampling else frame.views
+        windows = windows_of(needed)
+        for rows in encoded.runs([height * width for _, _, height, width in windows.tolist()]):
+            made = pictures.decode(range(rows.start, rows.stop), windows[rows], samples.buffers)
+            views = needed[rows].rebased(made, windows[rows])
+            if resampling:
+                views = frame.views[rows].rebased(
+                    resampling.run(rows, views, samples.buffers), resampling.windows[rows]
+                )
+            painter.add(frame, rows, views)
         _report(pictures, samples)
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.spec import Array, resized
+from feedline.batch.views import ImageViews, require
+from feedline.core.spec import Array, known_shape, resized
 from feedline.plan.palette import Palette
 from feedline.plan.views import ViewFrame
 from feedline.transforms.vectorised import VectorisedStep
@@ -26,9 +27,8 @@ class Painter:
         values = self._ragged if self._stacked is None else self._stacked
         return Column(values, self._palette.spec.layout, owned=True)
 
-    def add(self, frame: ViewFrame, rows: slice) -> None:
+    def add(self, frame: ViewFrame, rows: slice, views: ImageViews) -> None:
         """Some rows of a frame. Its size is an int in every piece of a batch, and the same one, or in none."""
-        views = frame.views[rows]
         start, self._done = self._done, self._done + len(views)
         samples = self._samples.part(start, self._done)
         if isinstance(frame.height, int) and isinstance(frame.width, int):
@@ -48,14 +48,16 @@ class Painter:
 
     def _empty(self, count: int, height: int, width: int) -> Array:
         spec = resized(self._palette.spec, height, width)
-        return self._samples.buffers.empty((count, *(length or 0 for length in spec.shape)), spec.dtype)
+        return self._samples.buffers.empty((count, *known_shape(spec)), spec.dtype)
 
     def _paint(
-        self, out: Array, views: Array, frame: ViewFrame, size: Sequence[int], samples: Samples
+        self, out: Array, views: ImageViews, frame: ViewFrame, size: Sequence[int], samples: Samples
     ) -> None:
         canvas, spec = self._palette.canvas(frame.padding), resized(self._palette.spec, *size)
         boxes = np.empty((len(self._erasing), len(views)), kernels.boxes.BOX)
         for row, step in zip(boxes, self._erasing, strict=True):  # copied as bytes, to keep the GIL
             row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")
         tile = np.empty((len(canvas.scale), *size), np.uint8)
-        kernels.window.paint(out.reshape(len(out), -1).view(canvas.table.dtype), views, boxes, canvas, tile)
+        rows = out.reshape(len(out), -1).view(canvas.table.dtype)
+        require(out.flags.carray and rows.shape == (len(views), tile.size))
+        kernels.window.paint(rows, views.real(len(tile)), boxes, canvas, tile)

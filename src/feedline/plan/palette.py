@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from feedline import kernels
-from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.core.spec import Array, Spec, known_axes, resized
 from feedline.transforms.arguments import PaddingMode
 from feedline.transforms.image import Erasing, Pointwise, as_hwc, from_hwc
 from feedline.transforms.vectorised import VectorisedStep
@@ -31,7 +31,7 @@ class Palette:
     def of(cls, steps: Sequence[VectorisedStep], spec: Spec, exact: bool) -> "Palette":
         """A `DataError` if the steps refuse this spec, or any value that a pixel could have."""
         boxes = sum(isinstance(step.op, Erasing) for step in steps)
-        channels = image_axes(spec)[2] or 1
+        channels = known_axes(resized(spec, 1, 1))[2]
         # One row of pixels: every level, then a place for each erasing step to put its colour.
         levels = (np.arange(_LEVELS + boxes) % _LEVELS).astype(np.uint8)
         row, place = from_hwc(np.tile(levels[:, None], (1, 1, 1, channels)), spec), _LEVELS

@@ -8,9 +8,11 @@ from typing import TypeAlias
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec, either
+from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.rules import rewrite
 from feedline.plan.source import Options, Reader, Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected
+from feedline.transforms.decoding import ENCODED
 from feedline.transforms.stage import Stage, Step, run_chain
 
 Slot: TypeAlias = str | int
@@ -134,9 +136,40 @@ class _PipelineReader:
         self._chains: list[tuple[Node, Sequence[Stage]]] = [
             (node, rewrite(node.steps, options_for(set(node.outputs)))) for node in nodes
         ]
+        weighed = self._weighed(pipeline.source.columns)
+        self._piecewise = Piecewise(self._source, self._run, weighed) if weighed else None
+
+    def _weighed(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
+        """The columns of the source from which a large image may be made, and held only on the way."""
+        origins: dict[Slot, set[str]] = {name: {name} for name in columns}
+        weighed: set[str] = set()
+        for node, stages in self._chains:
+            read = set[str]().union(*(origins[slot] for slot in node.inputs))
+            origins.update(dict.fromkeys(node.outputs, read))
+            *held, last = (specs for stage in stages for specs in stage.results)
+            held.append(
+                tuple(
+                    spec
+                    for slot, spec in zip(node.outputs, last, strict=True)
+                    if slot not in self._slots.values()
+                )
+            )
+            held.append(tuple(columns[name] for name in read if None in columns[name].shape))
+            if any(may_be_large(spec) for specs in held for spec in specs):
+                weighed |= read
+        return {
+            name: spec
+            for name, spec in columns.items()
+            if name in weighed and (spec == ENCODED or may_be_large(spec))
+        }
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
-        values: dict[Slot, Column] = dict(self._source(samples).items())
+        if self._piecewise and len(samples) > 1:
+            return self._piecewise(samples)
+        return self._run(self._source(samples), samples)
+
+    def _run(self, read: dict[str, Column], samples: Samples) -> dict[str, Column]:
+        values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
         for node, stages in self._chains:
             outputs = run_chain(stages, [self._use(values, slot) for slot in node.inputs], samples)
             values.update(zip(node.outputs, outputs, strict=True))

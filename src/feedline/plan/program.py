@@ -9,7 +9,7 @@ from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, either, is_text, loose
+from feedline.core.spec import Array, Spec, either, image_axes, is_text, loose
 from feedline.plan.source import Options, Source
 from feedline.transforms.stage import Step, run_chain
 
@@ -75,15 +75,29 @@ class Program:
                     "Make the step or source give one dtype and number of axes for every sample"
                 )
         if odd and not is_text(first):
-            remedy = "T.Resize((height, width)) or a crop" if expected.layout else "T.PadEnd"
             raise DataError(
                 f"{name!r} cannot be batched: {samples.name(0)} is {first}, but {samples.name(odd)} is "
-                f"{column.spec(odd)}. Give them one size with {remedy}, or leave the column out with keep"
+                f"{column.spec(odd)}. {_remedy(first, column.spec(odd))}, or leave the column out with keep"
             )
         if is_text(first):
             return column
         out = samples.buffers.empty((len(values), *values[0].shape), first.dtype)
         return Column(np.stack(values, out=out), column.layout, owned=True)
+
+
+def _remedy(one: Spec, other: Spec) -> str:
+    """For two samples of a column that differ in shape."""
+    if not one.layout:
+        resize = "If they are images, give them one size with T.Resize((height, width)). Else pad" * (
+            len(one.shape) == 2
+        )
+        return f"{resize or 'Pad'} them with T.PadEnd to a shape that no sample exceeds, since it cuts longer ones"
+    channels = {image_axes(one)[2], image_axes(other)[2]}
+    if len(channels) == 1:
+        return "Give them one size with T.Resize((height, width)) or a crop"
+    return "Give them the same channels with " + (
+        "T.Grayscale() or a function that repeats the grey one" if channels == {1, 3} else "a function"
+    )
 
 
 def _own(column: Column, buffers: Buffers) -> Array | list[Any]:

@@ -1,11 +1,12 @@
 """The resize of a fused stage, which computes only the pixels that later crops keep."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
+from feedline.batch.views import ImageViews
 from feedline.core.spec import Array
 from feedline.plan.views import ViewFrame, windows_of
 from feedline.transforms.frame import Lengths, each
@@ -14,7 +15,7 @@ from feedline.transforms.interpolation import Filter
 
 @dataclass(frozen=True)
 class Resampling:
-    sources: Array
+    sources: ImageViews
     """Views of what is resized."""
     jobs: Array
     windows: Array
@@ -29,18 +30,18 @@ class Resampling:
         kernels.resample.describe(jobs, each(size[0]), each(size[1]), windows)
         return cls(source.views, jobs, windows, kernels.taps.FILTERS.index(interpolation))
 
-    def reads(self) -> Array:
+    def reads(self) -> ImageViews:
         """Views of the part of each source that is needed."""
-        needed = np.empty_like(self.sources)
-        kernels.resample.narrow(needed, self.sources, self.jobs, self.radius)
-        return needed
+        needed = np.empty_like(self.sources.table)
+        kernels.resample.narrow(needed, self.sources.table, self.jobs, self.radius)
+        return replace(self.sources, table=needed)
 
-    def run(self, rows: slice, results: Array, channels: int, buffers: Buffers) -> Array:
-        """Make some virtual `results` real, and return the memory that they then view."""
-        sources, jobs = self.sources[rows], self.jobs[rows]
-        size, scratch, taps = kernels.resample.measure(sources, jobs, self.radius, channels)
+    def run(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
+        """The windows of some results. `needed` are real views of what `reads` names for them."""
+        channels, sources, jobs = needed.channels, self.sources.table[rows], self.jobs[rows]
+        tables = needed.real(channels), sources, jobs, self.radius, channels
+        size, scratch, taps = kernels.resample.measure(*tables[1:])
         out, made = buffers.empty((size,), np.uint8), np.empty_like(sources)
         room = aligned_empty((scratch,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps, np.float64)
-        kernels.resample.resample(made, out, sources, jobs, self.radius, channels, *room)
-        kernels.virtual.rebase(results[rows], made, self.windows[rows])
-        return out
+        kernels.resample.resample(made, out, *tables, *room)
+        return ImageViews(made, channels, out)

@@ -7,17 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.gather import Gather
+from feedline.batch.gather import Gather, views_of
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Spec, image_axes, resized
+from feedline.core.spec import Spec, known_shape, resized
 from feedline.kernels.edits import EDIT
 from feedline.plan.fused import frame_of
 from feedline.plan.source import Options
 from feedline.plan.views import ViewFrame
 from feedline.transforms.image import as_hwc
-from feedline.transforms.retouch import Retouch, batch_shape, run_edits, views_of
-from feedline.transforms.stage import Stage, Step, run_chain
+from feedline.transforms.retouch import Retouch, run_edits
+from feedline.transforms.stage import Specs, Stage, Step, run_chain
 from feedline.transforms.vectorised import VectorisedStep
 
 
@@ -47,6 +47,10 @@ class RetouchStage(Stage):
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(map(repr, self.ops))}"]
 
+    @property
+    def results(self) -> list[Specs]:
+        return [self.steps[-1].outputs]
+
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
         with samples.blaming(self.steps[0].place.title):
@@ -61,15 +65,14 @@ class RetouchStage(Stage):
             op._write(
                 edits[end - op._edit_count : end], samples.draws(step.place.key), frame.height, frame.width
             )
-        channels = image_axes(spec)[2] or 1
         if isinstance(frame.height, int):
-            out = samples.buffers.empty(batch_shape(len(samples), spec), np.uint8)
-            run_edits(views_of(as_hwc(out, spec)), frame.views, channels, edits)
+            out = samples.buffers.empty((len(samples), *known_shape(spec)), np.uint8)
+            run_edits(views_of(as_hwc(out, spec)), frame.views, edits)
             return [Column(out, spec.layout, owned=True)]
         assert isinstance(column.values, list)
         images = [np.empty(image.shape, np.uint8) for image in column.values]
         targets = ViewFrame.of_images([as_hwc(image[None], spec)[0] for image in images])
-        run_edits(targets.views, frame.views, channels, edits)
+        run_edits(targets.views, frame.views, edits)
         return [Column(images, spec.layout, owned=True)]
 
     def _takes(self, frame: ViewFrame, spec: Spec) -> bool:

@@ -1,5 +1,6 @@
 """Images that lie one to a file."""
 
+import functools
 import hashlib
 import os
 from array import array
@@ -64,7 +65,11 @@ class ImageTable(Table):
             return Gather(self._labels, indices)
         if name == "path":
             return [self._prefix + self._names[index] for index in indices.tolist()]
-        return Files([self.origin(index) for index in indices.tolist()])
+        return Files([self.origin(index) for index in indices.tolist()], lambda: self._root)
+
+    @functools.cached_property
+    def _root(self) -> str:
+        return os.path.commonpath({os.path.dirname(self.origin(index)) for index in range(len(self))})
 
     def origin(self, index: int) -> str:
         return os.path.join(self._folder, self._names[index])

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.foreign import as_sample, is_pil
+from feedline.batch.foreign import as_sample, check_layout, layout_of
 from feedline.batch.samples import Samples
 from feedline.core import checks
-from feedline.core.errors import DataError, FileChanged, RowError, listing
-from feedline.core.spec import Array, Layout, Spec, guess_layout, is_text, loose
+from feedline.core.errors import DataError, FileChanged, RowError, is_about_the_file, listing
+from feedline.core.spec import Array, Layout, Spec, is_text, loose
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Options, Reader, Table
 
 _ROWS_TRIED_FOR_SPECS = 16
 
 
-def from_sequence(rows: Any, columns: str | Sequence[str] = ("image", "label")) -> Dataset:
+def from_sequence(
+    rows: Any, columns: str | Sequence[str] = ("image", "label"), *, layout: Layout | None = None
+) -> Dataset:
     """A dataset of anything that has `len` and indexing, such as a list or a torch Dataset.
 
     PIL images, tensors and numbers become arrays. The first row decides each column's dtype.
@@ -27,13 +29,16 @@ def from_sequence(rows: Any, columns: str | Sequence[str] = ("image", "label")) 
     Args:
         rows: Each is a tuple with a value for every column, or a dict. With one column it may be the value.
         columns: Names for the values of a tuple, or the keys to take from a dict.
+        layout: Of the values with three axes: "HWC" or "CHW". By default the first row's shape decides.
     """
     indexable = hasattr(type(rows), "__len__") and hasattr(type(rows), "__getitem__")
     if not indexable or isinstance(rows, str | bytes):
         raise TypeError(f"rows must have len and indexing, as a list has, but it is {reprlib.repr(rows)}")
     if isinstance(rows, Mapping) and 0 not in rows:
         raise TypeError("rows must be indexed by row number. For a dict of columns, use fl.from_arrays")
-    table = _SequenceTable(rows, checks.names("columns", columns))
+    if layout is not None:
+        checks.one_of("layout", layout, ("HWC", "CHW"))
+    table = _SequenceTable(rows, checks.names("columns", columns), layout)
     return dataset_of(table, call=("from_sequence", {"rows": table}))
 
 
@@ -46,10 +51,12 @@ class _Cell(NamedTuple):
 
 
 class _SequenceTable(Table):
-    def __init__(self, rows: Any, names: Sequence[str]) -> None:
-        self._rows, self._names, self._length = rows, names, len(rows)
+    def __init__(self, rows: Any, names: Sequence[str], layout: Layout | None) -> None:
+        self._rows, self._names, self._length, self._layout = rows, names, len(rows), layout
         self.title = type(rows).__name__
-        self.columns = {name: loose(cell.spec()) for name, cell in zip(names, self._example(), strict=True)}
+        self._first_row: dict[str, Spec] = {}
+        self._first_row = {name: cell.spec() for name, cell in zip(names, self._example(), strict=True)}
+        self.columns = {name: loose(spec) for name, spec in self._first_row.items()}
 
     def __len__(self) -> int:
         return self._length
@@ -60,7 +67,9 @@ class _SequenceTable(Table):
 
     def recipe(self) -> object:
         """Only a plain list is known to hold its rows, and not to fetch them from somewhere."""
-        return (self._rows, self._names) if type(self._rows) in (list, tuple) else super().recipe()
+        if type(self._rows) not in (list, tuple):
+            return super().recipe()
+        return self._rows, self._names, *filter(None, [self._layout])
 
     def read(self, name: str, indices: Array) -> Values:
         return [self.fetch(index, [name], row)[0].value for row, index in enumerate(indices.tolist())]
@@ -72,13 +81,28 @@ class _SequenceTable(Table):
         """Some values of one row, copied at once: the sequence may keep them, or reuse their memory."""
         try:
             values = self._named(self._rows[index])
-            return [_cell(name, values[name]) for name in names]
+            return [self._cell(name, values[name]) for name in names]
         except OSError as error:
+            if not is_about_the_file(error):
+                raise
             raise RowError(row, f"it cannot be read ({type(error).__name__}: {error})") from error
         except FileChanged:
             raise
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
+
+    def _cell(self, name: str, given: Any) -> _Cell:
+        try:
+            value = as_sample(given)
+        except TypeError as error:
+            raise DataError(f"{name!r} cannot be used: {error}") from None
+        if isinstance(value, str | bytes):
+            return _Cell(value, None)
+        if value.ndim != 3:
+            return _Cell(value.copy(), None)
+        first = self._first_row.get(name) or Spec(value.dtype, value.shape, self._layout or layout_of(given))
+        check_layout(given, first, stated=bool(self._layout))
+        return _Cell(value.copy(), first.layout)
 
     def _named(self, given: Any) -> Mapping[str, Any]:
         if isinstance(given, Mapping):
@@ -107,16 +131,6 @@ class _SequenceTable(Table):
                 error.add_note(f"In {self.title}[{index}], on sample {index}")
                 raise
         raise DataError(f"The {self.title} has no rows, so its columns cannot be learned")
-
-
-def _cell(name: str, given: Any) -> _Cell:
-    try:
-        value = as_sample(given)
-    except TypeError as error:
-        raise DataError(f"{name!r} cannot be used: {error}") from None
-    if isinstance(value, str | bytes):
-        return _Cell(value, None)
-    return _Cell(value.copy(), "HWC" if is_pil(given) else guess_layout(value.shape))
 
 
 @dataclass(frozen=True)

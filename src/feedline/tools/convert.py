@@ -96,7 +96,7 @@ def _prepared(
             raise DataError(
                 f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
             )
-        dataset = Dataset(pipeline, None, (), dataset._step_counts)
+        dataset = Dataset(pipeline, dataset._class_names, (), dataset._step_counts)
         if size:
             for name in forms:
                 dataset = dataset.map(Resize(size), name)

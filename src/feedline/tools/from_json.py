@@ -33,6 +33,7 @@ STEPS = {
     "map": ("operations", "input_columns", "output_columns"),
     "select": ("indices",),
     "split": ("fractions", "seed", "stratify", "part"),
+    "with_classes": ("classes",),
     "with_columns": ("arrays",),
 }
 """The methods that a document may call, and their keys."""

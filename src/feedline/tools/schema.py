@@ -42,6 +42,7 @@ _HEADING = {"$schema": _STRING, "feedline": {"const": VERSION, "description": "T
 _NAMES = {"anyOf": [_STRING, _list(_STRING)]}
 _KEYS: Schema = {
     "arrays": {"type": "object"},
+    "classes": _list(_STRING),
     "columns": _NAMES,
     "folder": _or_null(_STRING),
     "fractions": _list({"type": "number", "minimum": 0}),

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, SampleError
 from feedline.core.machine import share_of_cpus
 from feedline.core.spec import is_fixed
 from feedline.dataset.roles import loaded
@@ -67,7 +67,9 @@ def sweep(
             if on_fault is None:
                 raise
             if len(rows) == 1:
-                return [on_fault(_fault(program, rows[0], error))], 1
+                return [
+                    on_fault(Fault(rows[0], error.problem if isinstance(error, SampleError) else str(error)))
+                ], 1
             return [result for row in rows for result in summarised(range(row, row + 1))[0]], 1
         return [summary(piece)], max(_PIECE_BYTES // _row_bytes(piece), 1)
 
@@ -108,10 +110,3 @@ def _row_bytes(piece: Piece) -> int:
         parts = values if isinstance(values, list) else [values]
         total += sum(part.nbytes if isinstance(part, np.ndarray) else len(part) for part in parts)
     return total // len(piece.samples) + 1
-
-
-def _fault(program: Program, row: int, error: DataError) -> Fault:
-    """Without the part of the message that names the step and the sample."""
-    numbers = np.array([row])
-    name = program.samples(numbers, numbers, seed=0).name(0)
-    return Fault(row, str(error).split(f"{name}: ", 1)[-1])

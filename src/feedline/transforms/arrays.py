@@ -10,7 +10,7 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, is_text
+from feedline.core.spec import Array, Spec, is_text, known_shape
 from feedline.transforms.arguments import checked, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.names import built_in
@@ -141,7 +141,7 @@ class Unique(Transform):
     def spec(self, spec: Spec) -> tuple[Spec, Spec, Spec]:
         if is_text(spec) or spec.dtype.kind in "bc":
             raise DataError(f"it takes integers or floats, not {spec}")
-        size = None if None in spec.shape else math.prod(length or 0 for length in spec.shape)
+        size = None if None in spec.shape else math.prod(known_shape(spec))
         return Spec(spec.dtype, [None]), Spec(np.int32, [size]), Spec(np.int32, [None])
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[list[Array], Array, list[Array]]:

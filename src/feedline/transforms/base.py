@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.draws import Draws
-from feedline.batch.foreign import as_sample, is_pil, is_tensor
+from feedline.batch.foreign import as_sample, is_pil, is_tensor, layout_of
 from feedline.batch.samples import Samples
 from feedline.core.checks import whole_number
 from feedline.core.errors import DataError
@@ -38,7 +38,8 @@ class Operation(Value, ABC):
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
         samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
         given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
-        outputs = run_chain(self._bind(Binder()), [Column([value], foreign=True) for value in given], samples)
+        columns = [Column([value], layout_of(value), foreign=True) for value in given]
+        outputs = run_chain(self._bind(Binder()), columns, samples)
         results = tuple(_only_sample(column, samples) for column in outputs)
         return results if len(results) > 1 else results[0]
 
@@ -61,6 +62,7 @@ class Transform(Operation):
     _column_by_column: ClassVar[bool] = False
     """Given several columns, a step that is not random does the same to each."""
     _gives_foreign: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
     _across_batch: ClassVar[bool] = False
     """It mixes samples, so it is only for a Loader's `batch_ops`."""
 
@@ -93,7 +95,7 @@ class Transform(Operation):
 def _only_sample(column: Column, samples: Samples) -> Any:
     """The result of a direct call, in memory that the input does not share."""
     values: Any = column.values
-    if column.foreign and column.layout:  # ToPIL's, which is asked for as it is
+    if column.asked_for:
         return values[0]
     with samples.blaming():
         values = column.loaded(samples.buffers).values

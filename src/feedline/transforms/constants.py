@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import Field
 
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, is_text
+from feedline.core.spec import Array, Spec, is_text, known_shape
 from feedline.transforms.arguments import DType, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.casting import c_cast
@@ -116,7 +116,7 @@ class PadEnd(Transform):
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         if not spec.shape:
             return batch
-        shape = (len(batch), *(length or 0 for length in self.spec(spec).shape))
+        shape = (len(batch), *known_shape(self.spec(spec)))
         kept = tuple(slice(min(pair)) for pair in zip(shape, batch.shape, strict=True))
         padded = np.full(shape, self._padding(spec))
         padded[kept] = batch[kept]

@@ -7,13 +7,14 @@ import numpy as np
 from pydantic import AfterValidator
 
 from feedline import kernels
+from feedline.batch.gather import views_of
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.transforms.arguments import meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.float_edits import grey
 from feedline.transforms.image import as_hwc, from_hwc
 from feedline.transforms.names import built_in
-from feedline.transforms.retouch import require_grey_or_rgb, views_of
+from feedline.transforms.retouch import require_grey_or_rgb
 
 
 def _one_or_three(channels: int) -> int:
@@ -45,7 +46,8 @@ class Grayscale(Transform):
         images = as_hwc(batch, spec)
         if images.dtype == np.uint8 and images.shape[3] == 3:
             luma = np.empty((*images.shape[:3], 1), np.uint8)
-            kernels.colour.to_grey(luma.ctypes.data, views_of(images))
+            views = views_of(images)
+            kernels.colour.to_grey(luma.ctypes.data, views.real(3))
         else:
             luma = grey(images)
         return from_hwc(np.broadcast_to(luma, (*luma.shape[:3], self.num_output_channels)), self.spec(spec))

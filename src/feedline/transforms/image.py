@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, is_text
+from feedline.core.spec import Array, Spec, image_axes, is_text, known_axes
 from feedline.transforms.base import Transform
 from feedline.transforms.frame import ArrayFrame, Frame, Lengths
 
@@ -56,10 +56,7 @@ def from_hwc(batch: Array, spec: Spec) -> Array:
 
 def size_of(spec: Spec) -> tuple[int, int]:
     """Height and width, of a spec that describes actual samples."""
-    height, width, _ = image_axes(spec)
-    assert height is not None
-    assert width is not None
-    return height, width
+    return known_axes(spec)[:2]
 
 
 class Pointwise(Transform):

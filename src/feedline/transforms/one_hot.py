@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, Spec
+from feedline.core.spec import Array, Spec, known_shape
 from feedline.transforms.arguments import Fraction, meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.names import built_in
@@ -61,7 +61,7 @@ class OneHot(Transform):
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         output = self.spec(spec)
         rows = _one_hot(batch, self.num_classes, self.smoothing_rate, output.dtype, least=0)
-        return rows.reshape(len(batch), *(length or 0 for length in output.shape))
+        return rows.reshape(len(batch), *known_shape(output))
 
 
 @built_in

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from feedline.batch.draws import Draws
-from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, Spec
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, known_shape
 from feedline.transforms.arguments import meaning
 from feedline.transforms.base import Transform
 from feedline.transforms.names import built_in
@@ -44,6 +44,7 @@ class Plugin(Transform):
     user_args: _Text | None = None
 
     _several_inputs = True
+    _runs_user_code = True
 
     @functools.cached_property
     def library(self) -> Path:
@@ -67,16 +68,15 @@ class Plugin(Transform):
     def apply(self, batch: Any, drawn: Array | None, spec: Any) -> tuple[Array, ...]:
         call, specs = self._described(spec)
         call.count = count = len(batch[0])
+        call.failed_sample = -1
         call.seeds = None if drawn is None else drawn.ctypes.data
         inputs = [np.require(each, requirements=("C", "A")) for each in batch]
-        outputs = [np.zeros((count, *(n or 0 for n in each.shape)), each.dtype) for each in specs]
+        outputs = [np.zeros((count, *known_shape(each)), each.dtype) for each in specs]
         for slots, arrays in ((call.inputs, inputs), (call.outputs, outputs)):
             for slot, array in zip(slots, arrays, strict=False):
                 slot.data = array.ctypes.data
         if code := self._operation.apply(call):
-            raise RowError(
-                call.failed_sample if 0 <= call.failed_sample < count else 0, self._failure(call, code)
-            )
+            raise DataError(self._failure(call, code), row=call.failed_sample)
         return tuple(outputs)
 
     def _described(self, inputs: tuple[Spec, ...]) -> tuple[CCall, tuple[Spec, ...]]:

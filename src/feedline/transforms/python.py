@@ -3,22 +3,25 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, is_dataclass, replace
-from typing import Annotated, Any, Self
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.foreign import private_copy
+from feedline.batch.foreign import as_sample, check_layout, is_tensor, layout_of, private_copy
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, loose
+from feedline.core.errors import DataError, RowError, SampleError
+from feedline.core.spec import Array, Layout, Spec, image_axes, loose
 from feedline.transforms.arguments import meaning
 from feedline.transforms.base import Operation, Transform
 from feedline.transforms.image import as_hwc, require_image
 from feedline.transforms.names import built_in, given_name
 from feedline.transforms.stage import Binder, Example, Specs, Stage, Step
+from feedline.transforms.torchvision_steps import adapted
 from feedline.transforms.value import arguments_of, frozen
+
+Layouts: TypeAlias = Sequence[Layout | None]
 
 _FILLED = ("rng", "epoch", "index")
 
@@ -28,10 +31,12 @@ class Lambda(Operation):
     """Call a function on each sample. Any callable in a list of steps is taken as one of these.
 
     A parameter named `rng` is given a NumPy Generator keyed by the sample, `epoch` the epoch, and `index` the
-    row number in the dataset that was mapped. A tuple that it returns is several outputs.
+    row number in the dataset that was mapped. A tuple that it returns is several outputs. `layout` states
+    that of the results with three axes, which is otherwise learned from the first row.
     """
 
     lambd: Annotated[Callable[..., Any], meaning("a function")]
+    layout: Literal["HWC", "CHW"] | None = field(default=None, metadata={"added": True})
 
     @property
     def random(self) -> bool:
@@ -57,7 +62,7 @@ class Lambda(Operation):
 
     def _value(self) -> object:
         named, keywords = self.parts()
-        return frozen([named, sorted(keywords.items()), self.random])
+        return frozen([named, sorted(keywords.items()), self.random, self.layout])
 
     def __repr__(self) -> str:
         named = self.parts()[0]
@@ -75,7 +80,7 @@ class Lambda(Operation):
 def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
     """Declare that a function always gives the same output for the same input, so that it may be cached."""
     if isinstance(function, Lambda):
-        return Lambda(not_random(function.lambd))
+        return Lambda(not_random(function.lambd), function.layout)
     if not callable(function):
         raise TypeError(f"not_random takes a function, not {function!r}")
     if isinstance(function, Operation):
@@ -117,6 +122,8 @@ def _wants(function: Callable[..., Any], inputs: int) -> set[str]:
 @dataclass(frozen=True)
 class PythonStep(Step):
     op: Lambda
+    first_row: Specs = field(default=(), kw_only=True, compare=False, metadata={"derived": True})
+    """What it gave for that."""
 
     @property
     def random(self) -> bool:
@@ -143,11 +150,13 @@ class PythonStep(Step):
         columns, samples = example()
         with samples.blaming(self.place.title):
             seen = [column.adopted().spec() for column in self.run(columns, samples)]
-        return replace(self, inputs=inputs, outputs=tuple(map(loose, seen)))
+        return replace(self, inputs=inputs, outputs=tuple(map(loose, seen)), first_row=tuple(seen))
 
-    def caller(self, samples: Samples, inputs: int) -> Callable[[int, Sequence[Any]], Any]:
+    def caller(self, samples: Samples, layouts: Layouts) -> Callable[[int, Sequence[Any]], Any]:
         """A function of a row and that row's inputs."""
-        function, wanted = self.op.lambd, _wants(self.op.lambd, inputs)
+        if call := adapted(self.op.lambd):
+            return lambda row, values: call(values, layouts)
+        function, wanted = self.op.lambd, _wants(self.op.lambd, len(layouts))
         streams = samples.draws(self.place.key).streams.view(np.uint64).tolist() if "rng" in wanted else []
         fill: dict[str, Callable[[int], Any]] = {
             "rng": lambda row: np.random.Generator(np.random.PCG64(streams[row])),
@@ -157,6 +166,30 @@ class PythonStep(Step):
         if not wanted:
             return lambda row, values: function(*values)
         return lambda row, values: function(*values, **{name: fill[name](row) for name in wanted})
+
+    def results_for(self, given: Sequence[Any], layouts: Layouts, made: Sequence[Any]) -> Specs:
+        """What its columns are held to: the first row's results, or these if it has not seen such inputs."""
+        if self.first_row and layouts == [spec.layout for spec in self.inputs]:
+            return self.first_row
+        images = [_described(value, layout) for value, layout in zip(given, layouts, strict=True)]
+        paired = images if len(images) == len(made) else images[:1] * len(made)
+        return tuple(
+            _described(value, self._layout(value, image)) for value, image in zip(made, paired, strict=True)
+        )
+
+    def _layout(self, result: Any, given: Spec) -> Layout | None:
+        found = layout_of(result, given)
+        if found and is_tensor(result) and adapted(self.op.lambd):
+            found = "CHW"
+        return found and (self.op.layout or found)
+
+
+def _described(value: Any, layout: Layout | None) -> Spec:
+    """The shape of an image. Other values may be anything that the next function takes."""
+    if not layout:
+        return Spec(object)
+    image = value if is_tensor(value) else np.asarray(as_sample(value))
+    return Spec(object, tuple(image.shape), layout)
 
 
 @dataclass(frozen=True)
@@ -169,6 +202,10 @@ class PythonRun(Stage):
     def runs_python(self) -> bool:
         return True
 
+    @property
+    def results(self) -> list[Specs]:
+        return [self.steps[-1].outputs]
+
     def gives_foreign(self, given_foreign: bool) -> bool:
         return True
 
@@ -178,25 +215,56 @@ class PythonRun(Stage):
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         with samples.blaming(self.steps[0].place.title):
             inputs = [_editable(column, samples) for column in columns]
-        callers = [step.caller(samples, len(step.inputs or columns)) for step in self.steps]
+        layouts = [column.layout for column in columns]
+        callers: list[Callable[[int, Sequence[Any]], Any]] = []
+        expected: list[Specs] = []
         results = []
         for row, values in enumerate(zip(*inputs, strict=True)):
-            for step, call in zip(self.steps, callers, strict=True):
+            for number, step in enumerate(self.steps):
+                if not row:
+                    callers.append(step.caller(samples, layouts))
+                given, values = values, _called(step, callers[number], row, values, samples)
                 try:
-                    result = call(row, values)
-                except Exception as error:
-                    error.add_note(f"In {step.place.title}, on {samples.name(row)}")
-                    raise
-                values = result if isinstance(result, tuple) else (result,)
-                if result is None or not values:
-                    raise samples.error(row, f"it returned {result}. Return the new sample", step.place.title)
-                if step.outputs and len(values) != len(step.outputs):
-                    problem = f"it gave {len(values)} values, but {len(step.outputs)} for the first row"
-                    raise samples.error(row, problem, step.place.title)
+                    if not row:
+                        expected.append(step.results_for(given, layouts, values))
+                        layouts = [spec.layout for spec in expected[number]]
+                    _check_results(values, expected[number], step.op.layout)
+                except (DataError, TypeError) as error:
+                    raise samples.error(row, error, step.place.title) from None
                 if len(values) > 1 and step is not self.steps[-1]:
                     values = tuple(map(private_copy, values))  # they may be one array, or views of it
             results.append([*map(private_copy, values)])  # the function may reuse what it returned
-        return [Column(list(values), foreign=True, owned=True) for values in zip(*results, strict=True)]
+        return [
+            Column(list(values), layout, foreign=True, owned=True)
+            for values, layout in zip(zip(*results, strict=True), layouts, strict=True)
+        ]
+
+
+def _called(
+    step: PythonStep,
+    call: Callable[[int, Sequence[Any]], Any],
+    row: int,
+    values: Sequence[Any],
+    samples: Samples,
+) -> tuple[Any, ...]:
+    try:
+        result = call(row, values)
+    except Exception as error:
+        # Whatever sample a feedline call inside the function has named, it is this one that is bad.
+        if type(error) in (DataError, RowError, SampleError):
+            raise samples.error(row, error, step.place.title) from error
+        error.add_note(f"In {step.place.title}, on {samples.name(row)}")
+        raise
+    if result is None or (isinstance(result, tuple) and not result):
+        raise samples.error(row, f"it returned {result}. Return the new sample", step.place.title)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _check_results(values: Sequence[Any], first_row: Specs, stated: Layout | None) -> None:
+    if len(values) != len(first_row):
+        raise DataError(f"it gave {len(values)} values, but {len(first_row)} for the first row")
+    for value, first in zip(values, first_row, strict=True):
+        check_layout(value, first, stated=bool(stated))
 
 
 def _editable(column: Column, samples: Samples) -> list[Any]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.draws import Draws
-from feedline.batch.gather import Gather, Stack
+from feedline.batch.gather import views_of
+from feedline.batch.views import ImageViews, require
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.kernels.edits import EDIT
@@ -103,25 +104,18 @@ def fill_of(fill: float | Sequence[float] | None) -> Array:
     return np.full(3, fill or 0, np.float64)
 
 
-def batch_shape(count: int, spec: Spec) -> tuple[int, ...]:
-    """Of a spec that describes actual samples."""
-    return count, *(length or 0 for length in spec.shape)
-
-
 def retouch(out: Array, images: Array, edits: Array) -> None:
     """Both batches are seen as NHWC, and `out` is contiguous in either layout."""
     if images.dtype == np.uint8:
-        run_edits(views_of(out), views_of(images), images.shape[3], edits)
+        run_edits(views_of(out), views_of(images), edits)
     else:
         for row, image in enumerate(images):
             out[row] = edited(image, edits[:, row], out.shape[1:3], row)
 
 
-def run_edits(targets: Array, views: Array, channels: int, edits: Array) -> None:
-    room = kernels.retouch.room_for(*kernels.retouch.extent(targets, views), channels)
-    kernels.retouch.retouch(targets, views, channels, edits, room)
-
-
-def views_of(images: Array) -> Array:
-    """Of a uint8 NHWC batch, which the caller keeps alive."""
-    return Gather(Stack([images]), np.arange(len(images))).views(*images.shape[1:3], planar=False)
+def run_edits(targets: ImageViews, views: ImageViews, edits: Array) -> None:
+    channels = views.channels
+    tables = targets.real(channels), views.real(channels)
+    require(kernels.retouch.fits(*tables, channels, edits))
+    room = kernels.retouch.room_for(*kernels.retouch.extent(*tables), channels)
+    kernels.retouch.retouch(*tables, channels, edits, room)

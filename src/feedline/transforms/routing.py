@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Self
 
@@ -43,6 +43,14 @@ class Branching(Step):
     @property
     def chains(self) -> Sequence[Sequence[Stage]]:
         return self.planned or self.branches
+
+    @property
+    def results(self) -> list[Specs]:
+        return [*(each for chain in self.chains for stage in chain for each in stage.results), self.outputs]
+
+    def within(self) -> Iterator[Step]:
+        yield self
+        yield from (inner for branch in self.branches for step in branch for inner in step.within())
 
     def loosened(self) -> Self:
         branches = tuple(tuple(step.loosened() for step in branch) for branch in self.branches)

@@ -24,7 +24,7 @@ from feedline.transforms.plugin import Plugin
 from feedline.transforms.python import Lambda, not_random
 from feedline.transforms.value import arguments_of
 
-_RESERVED = ("feedline", "op", "registered", "not_random")
+_RESERVED = ("feedline", "op", "registered", "not_random", "gives_layout")
 
 
 def to_json(operation: Operation) -> str:
@@ -69,6 +69,8 @@ def tree_of(step: object) -> dict[str, Any]:
         tree["registered"] = True
     if isinstance(step, Lambda) and not step.random and getattr(named, "random", True) is not False:
         tree["not_random"] = True
+    if isinstance(step, Lambda) and step.layout:
+        tree["gives_layout"] = step.layout
     return tree | {key: encoded(value, tree_of) for key, value in arguments.items()}
 
 
@@ -108,6 +110,8 @@ class Reader:
         }
         step = self.build(name, arguments, place)
         with at(place):
+            if isinstance(step, Lambda) and "gives_layout" in given:
+                step = Lambda(step.lambd, given["gives_layout"])
             declared = checks.flag("not_random", given.get("not_random", False))
             return typing.cast(Operation, not_random(step)) if declared else step
 

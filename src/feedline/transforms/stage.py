@@ -3,7 +3,7 @@
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self, TypeAlias
 
@@ -55,12 +55,17 @@ class Stage(ABC):
 
     @property
     def runs_python(self) -> bool:
-        """Whether it calls users' code sample by sample."""
+        """Whether it calls users' code, which is given one batch at a time."""
         return False
 
     def gives_foreign(self, given_foreign: bool) -> bool:
         """Whether it gives `Column.foreign` values. That may not depend on which samples share a batch."""
         return False
+
+    @property
+    @abstractmethod
+    def results(self) -> list[Specs]:
+        """What it holds for a whole batch on the way, and last what it gives."""
 
     @functools.cached_property
     def heading(self) -> str:
@@ -83,8 +88,16 @@ class Step(Stage):
     def random(self) -> bool: ...
 
     @property
+    def results(self) -> list[Specs]:
+        return [self.outputs]
+
+    @property
     def uses_index(self) -> bool:
         return False
+
+    def within(self) -> Iterator["Step"]:
+        """This step, and every one that it holds."""
+        yield self
 
     def loosened(self) -> Self:
         """This step, counting on no length."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.batch.column import Column, dense_groups, from_dense, merge
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, RowError
+from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, either, is_text
 from feedline.transforms.stage import Example, Specs, Step
 
@@ -29,6 +29,10 @@ class VectorisedStep(Step):
     @property
     def built_in(self) -> bool:
         return type(self.op).__module__.startswith("feedline.")
+
+    @property
+    def runs_python(self) -> bool:
+        return not self.built_in or self.op._runs_user_code
 
     def gives_foreign(self, given_foreign: bool) -> bool:
         return self.op._gives_foreign
@@ -66,11 +70,11 @@ class VectorisedStep(Step):
         if count == 1 or self.op._several_inputs:
             return False
         if not self.op._column_by_column:
-            raise DataError(f"it takes one input, not {count}. Map it over each column in turn")
+            raise DataError(f"it takes one input, not {count}. Name one column in map")
         if self.op.random:
             raise DataError(
-                f"a random image step takes one column, not {count}: masks and boxes cannot share its draw "
-                "yet. For a draw each, map it over each column in turn"
+                f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
+                "afresh, and a mask would no longer fit its image. Move both in one function that takes rng"
             )
         return True
 
@@ -89,8 +93,7 @@ class VectorisedStep(Step):
             batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
             results = self.op._apply_to(samples, batch, drawn, spec)
         except DataError as error:
-            row = error.row if isinstance(error, RowError) else 0
-            raise samples.error(row, error, self.place.title) from error.__cause__
+            raise self._blamed(error, specs, batches, samples) from error.__cause__
         except Exception as error:
             error.add_note(f"In {self.place.title}, on the batch that begins with {samples.name(0)}")
             raise
@@ -99,8 +102,26 @@ class VectorisedStep(Step):
             self._check_results(results, outputs, len(samples))
         columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
         if self.op._gives_foreign:
-            return [replace(column, foreign=True, owned=True) for column in columns]
+            return [replace(column, foreign=True, owned=True, asked_for=True) for column in columns]
         return columns
+
+    def _blamed(self, error: DataError, specs: Specs, batches: list[Array], samples: Samples) -> DataError:
+        """The error with its sample's name. If the step names no row, each is tried alone to find it."""
+        if len(samples) == 1:
+            return samples.error(0, error, self.place.title)
+        if error.row is not None and 0 <= error.row < len(samples):
+            return samples.error(error.row, error, self.place.title)
+        for row in range(len(samples)):
+            try:
+                self._run_group(
+                    specs, [batch[row : row + 1] for batch in batches], samples.part(row, row + 1)
+                )
+            except DataError as alone:
+                return alone
+        return DataError(
+            f"{self.place.title}: the batch that begins with {samples.name(0)} fails, though none of its "
+            f"samples does alone: {error}"
+        )
 
     def _check_results(self, results: tuple[Any, ...], outputs: Specs, count: int) -> None:
         """Later steps and kernels trust `spec`, so a user's transform is held to it."""

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from feedline.batch.draws import Draws
-from feedline.core.spec import Array, Spec, resized
+from feedline.core.spec import Array, Spec, known_shape, resized
 from feedline.kernels.edits import FILTERS, Kind
 from feedline.transforms.arguments import Fraction, meaning
 from feedline.transforms.frame import Lengths
@@ -15,7 +15,7 @@ from feedline.transforms.image import as_hwc, size_of
 from feedline.transforms.interpolation import Interpolation
 from feedline.transforms.names import built_in
 from feedline.transforms.ranges import MOST, FromZero, Number, bounds, range_of
-from feedline.transforms.retouch import Fill, Warping, batch_shape, fill_of, require_grey_or_rgb, retouch
+from feedline.transforms.retouch import Fill, Warping, fill_of, require_grey_or_rgb, retouch
 
 _TWO = Field(min_length=2, max_length=2)
 Degrees: TypeAlias = Annotated[
@@ -81,7 +81,7 @@ class RandomRotation(_Warp):
             edit = drawn[:, row : row + 1].copy()
             grown = resized(spec, *self._grow(edit["matrix"][0, 0], *size_of(spec)))
             require_grey_or_rgb(grown, floats=True)
-            out = np.empty(batch_shape(1, grown), batch.dtype)
+            out = np.empty((1, *known_shape(grown)), batch.dtype)
             retouch(as_hwc(out, spec), as_hwc(batch[row : row + 1], spec), edit)
             images.append(out[0])
         return images

@@ -1,0 +1,82 @@
+"""Class names, which last only as long as the labels keep their numbers."""
+
+import functools
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec
+from feedline.dataset import roles
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Program
+from feedline.plan.source import Options
+
+_ROWS_TRIED_A_CLASS = 8
+
+
+class ClassNames:
+    def __init__(self, names: Sequence[str] | None) -> None:
+        self._given = None if names is None else tuple(names)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return self._given
+
+    def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
+        """The names once some columns have new values."""
+        named = [name for name in roles.LABEL_NAMES if name in before.columns][:1]
+        labels = [
+            name
+            for name in named or before.columns
+            if name in replaced and _holds_classes(before.columns[name])
+        ]
+        return _Relabelled(self, before, after, labels) if labels and self._given is not None else self
+
+
+class _Relabelled(ClassNames):
+    """The names hold if rows of every class come through with their number. That is tried when first asked."""
+
+    def __init__(self, earlier: ClassNames, before: Pipeline, after: Pipeline, labels: Sequence[str]) -> None:
+        super().__init__(earlier._given)
+        self._earlier, self._before, self._after, self._labels = earlier, before, after, labels
+
+    @functools.cached_property
+    def names(self) -> tuple[str, ...] | None:
+        return (
+            self._earlier.names
+            if self._earlier.names and all(map(self._keeps_numbers, self._labels))
+            else None
+        )
+
+    def _keeps_numbers(self, name: str) -> bool:
+        before = Program(self._before, [name], Options(fuse=False))
+        after = Program(self._after, [name], Options(fuse=False))
+        old = self._numbers(before, np.arange(len(self._before)))
+        members = np.argsort(old, kind="stable")
+        for rows in np.split(members, np.flatnonzero(np.diff(old[members])) + 1):
+            tried = rows[:: -(-len(rows) // _ROWS_TRIED_A_CLASS) or 1]
+            if (
+                len(rows)
+                and old[rows[0]] >= 0
+                and not any(self._numbers(after, row) == old[row] for row in tried[:, None])
+            ):
+                return False
+        return True
+
+    def _numbers(self, program: Program, rows: Array) -> Array:
+        """The class of each row, from its number or its one-hot row, or -1."""
+        try:
+            (values,) = program.batch(program.samples(rows, rows, seed=0)).values()
+        except DataError:
+            if len(rows) == 1:
+                return np.full(1, -1)
+            return np.concatenate([self._numbers(program, half) for half in np.array_split(rows, 2)])
+        values = np.asarray(values).reshape(len(rows), -1 if len(rows) else 1)
+        if values.dtype.kind not in "biuf" or values.shape[1] not in (1, len(self._given or ())):
+            return np.full(len(rows), -1)
+        return values[:, 0].astype(np.float64) if values.shape[1] == 1 else values.argmax(axis=1)
+
+
+def _holds_classes(spec: Spec) -> bool:
+    return spec.dtype.kind in "biuf" and len(spec.shape) < 2
