@@ -7,10 +7,10 @@ from PIL import Image, ImageOps
 from support import noise
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.batch.views import ImageViews
 from feedline.core.errors import RowError
-from feedline.formats.images import Decoding, Pictures
+from feedline.formats.images.pictures import Decoding, Pictures
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
 UPRIGHT_RGB = Decoding()

@@ -13,14 +13,14 @@ _HOMES = {
     "cifar100": "sources.cifar100",
     "fashion_mnist": "sources.mnist",
     "from_arrays": "sources.arrays",
-    "from_json": "tools.from_json",
+    "from_json": "serial.datasets",
     "from_sequence": "sources.sequence",
     "image_files": "sources.image_files",
     "image_folder": "sources.image_folder",
     "load_cifar10": "sources.cifar",
     "mindrecord": "sources.mindrecord",
     "mnist": "sources.mnist",
-    "not_random": "transforms.python",
+    "not_random": "steps.python",
     "open": "sources.open",
     "parquet": "sources.parquet",
     "stats": "tools.stats",
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from feedline.core.spec import Spec as Spec
     from feedline.dataset.dataset import Dataset as Dataset
     from feedline.loader.loader import Loader as Loader
+    from feedline.serial.datasets import from_json as from_json
     from feedline.sources.arrays import from_arrays as from_arrays
     from feedline.sources.cifar import cifar10 as cifar10
     from feedline.sources.cifar import load_cifar10 as load_cifar10
@@ -48,10 +49,9 @@ if TYPE_CHECKING:
     from feedline.sources.parquet import parquet as parquet
     from feedline.sources.sequence import from_sequence as from_sequence
     from feedline.sources.webdataset import webdataset as webdataset
-    from feedline.tools.from_json import from_json as from_json
+    from feedline.steps.python import not_random as not_random
     from feedline.tools.stats import stats as stats
     from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord
-    from feedline.transforms.python import not_random as not_random
 
     __version__: str
 else:

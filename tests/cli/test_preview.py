@@ -8,7 +8,7 @@ from support import MEAN, STD, assert_same, noise
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.dataset import preview
+from feedline.tools.preview import sheet
 
 IMAGES = noise(4, 9, 7, 3)
 RANDOM = [T.RandomCrop((9, 7), padding=2), T.RandomHorizontalFlip()]
@@ -23,10 +23,8 @@ def dataset():
 @pytest.fixture
 def shown(monkeypatch):
     """Gives the tiles that a notebook's picture is made of."""
-    calls, grid = [], preview.grid
-    monkeypatch.setattr(
-        preview, "grid", lambda *given, **more: calls.append(given[1]) or grid(*given, **more)
-    )
+    calls, grid = [], sheet.grid
+    monkeypatch.setattr(sheet, "grid", lambda *given, **more: calls.append(given[1]) or grid(*given, **more))
 
     def tiles(dataset):
         assert Image.open(io.BytesIO(dataset._repr_png_())).format == "PNG"
@@ -36,7 +34,7 @@ def shown(monkeypatch):
 
 
 def pixels(tile):
-    zoom = preview.SIDE // 9
+    zoom = sheet.SIDE // 9
     return np.asarray(tile.image)[::zoom, ::zoom]
 
 

@@ -6,7 +6,7 @@ from PIL import Image
 from support import assert_same, noise
 
 from feedline.core.errors import RowError
-from feedline.formats.encoders import jpegs, pngs
+from feedline.formats.images.encoders import jpegs, pngs
 
 
 def pixels(content):

@@ -8,7 +8,7 @@ from jpegs import SAMPLINGS, by_feedline, by_pillow, encoded, outcome, scene, wi
 from support import assert_same
 
 from feedline.formats.jpeg.index import SeekIndex
-from feedline.kernels.digest import digest
+from feedline.kernels.storage.digest import digest
 from fuzzing import damage
 
 _KEYS, _ENTRIES = "index/jpeg-seek-v1.keys", "index/jpeg-seek-v1.entries"

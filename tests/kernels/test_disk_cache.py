@@ -7,10 +7,10 @@ import pytest
 from support import ROOT, run_python
 
 ADD = """
-from feedline.kernels.jit import brief
+from feedline.kernels.jit import with_gil
 from feedline.kernels.deep.er.middle import STEP
 
-@brief
+@with_gil
 def add(x):
     return x + STEP
 """

@@ -10,7 +10,7 @@ from support import MEAN, STD, assert_same, joined, noise
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.batch import files
+from feedline.batch import deferred
 from feedline.plan import encoded as pieces
 
 IMAGES = fl.from_arrays({"image": noise(9, 19, 23, 3), "label": np.arange(9)})
@@ -249,7 +249,7 @@ def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, step
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)
     monkeypatch.setattr(pieces, "MOST_PIXELS_A_RUN", 9000)
-    monkeypatch.setattr(files, "GROUP_BYTES", 20_000)
+    monkeypatch.setattr(deferred, "GROUP_BYTES", 20_000)
     assert_same(epoch(dataset, 12), expected)
     (tmp_path / "things" / "09.jpg").write_bytes(FILES[9][:-500])
     with pytest.raises(fl.DataError, match=r"sample 9 \(.*09\.jpg"):

@@ -15,8 +15,8 @@ from transforms.catalogue import all_cases
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.tools import schema
-from feedline.tools.from_json import NoSourceError, apply_file
+from feedline.serial import schema
+from feedline.serial.datasets import NoSourceError, apply_file
 
 STORED = ROOT / "tests/stored"
 VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
@@ -183,7 +183,7 @@ def test_a_pipeline_file_holds_a_transform_a_list_or_a_dataset(folder):
 
 def test_the_shipped_schema_is_current():
     shipped = json.loads((resources.files("feedline") / "schema.json").read_text())
-    assert shipped == VALIDATOR.schema, "Run: python -m feedline.tools.schema > src/feedline/schema.json"
+    assert shipped == VALIDATOR.schema, "Run: python -m feedline.serial.schema > src/feedline/schema.json"
     VALIDATOR.check_schema(shipped)
 
 

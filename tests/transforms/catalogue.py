@@ -1,7 +1,7 @@
 """What the contract test runs, and how. Each `cases_*.py` beside this file has a list named `CASES`."""
 
-import pickle
 import functools
+import pickle
 import runpy
 from dataclasses import dataclass
 from pathlib import Path

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.foreign import adopt
-from feedline.batch.gather import Deferred, Gather, Stack
+from feedline.batch.deferred import Deferred, Gather, Stack
+from feedline.batch.user_values import adopt
 from feedline.core.errors import RowError
 from feedline.core.spec import Array, Layout, Spec, is_text
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from feedline.batch.buffers import Buffers
+from feedline.batch.deferred import take
 from feedline.batch.draws import Draws
-from feedline.batch.gather import take
 from feedline.core.errors import RowError, SampleError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array

@@ -12,7 +12,7 @@ from feedline.core.spec import Array
 @dataclass(frozen=True)
 class ImageViews:
     table: Array
-    """A `kernels.views.VIEW` for each image."""
+    """A `kernels.geometry.views.VIEW` for each image."""
     channels: int
     owner: object
     """Keeps the pixels alive. It is None while the views are virtual."""
@@ -22,7 +22,7 @@ class ImageViews:
         """Of HWC arrays of any sizes and strides."""
         require(all(image.dtype == np.uint8 and image.shape[2:] == images[0].shape[2:] for image in images))
         described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
-        return cls(np.array(described, kernels.views.VIEW), images[0].shape[2], images)
+        return cls(np.array(described, kernels.geometry.views.VIEW), images[0].shape[2], images)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -39,13 +39,17 @@ class ImageViews:
         """Virtual views as real ones, now that `windows` of their images have been `made`."""
         table = np.empty_like(self.table)
         require(self.owner is None and len(self) == len(made) == len(windows))
-        require(kernels.virtual.rebase(table, self.table, made.real(self.channels), windows))
+        require(kernels.geometry.views.rebase(table, self.table, made.real(self.channels), windows))
         return ImageViews(table, self.channels, made.owner)
 
     def copy_into(self, targets: "ImageViews") -> None:
         """The targets are contiguous HWC images of the same sizes."""
         require(len(targets) == len(self))
-        require(kernels.interleave.copy(self.real(self.channels), targets.real(self.channels), self.channels))
+        require(
+            kernels.geometry.interleave.copy(
+                self.real(self.channels), targets.real(self.channels), self.channels
+            )
+        )
 
 
 def require(fits: object) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from feedline.cli.console import err, out, print_json, progress
 from feedline.cli.options import AsJson, Data, ImageColumn
-from feedline.core.printable import printable
+from feedline.core.errors import printable
 from feedline.tools import findings as words
 from feedline.tools.destination import checked_file
 

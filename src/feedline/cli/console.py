@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from feedline.core.printable import printable
+from feedline.core.errors import printable
 
 
 class _Terminal(Console):

@@ -7,7 +7,7 @@ from rich.cells import cell_len
 
 from feedline.cli.console import out, print_json, progress
 from feedline.cli.options import AsJson, Data
-from feedline.core.printable import printable
+from feedline.core.errors import printable
 
 _MOST_CLASSES = 200
 

@@ -37,7 +37,7 @@ def preview(
       feedline preview data -o out.png
       feedline preview photos --pipeline steps.json --samples 12 --seed 1 -o out.png
     """
-    from feedline.tools.preview import write_preview
+    from feedline.tools.preview.command import write_preview
 
     with progress("Drawing", None):
         written = write_preview(

@@ -63,7 +63,7 @@ def run(
 
 
 def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
-    from feedline.tools.from_json import NoSourceError, apply_file
+    from feedline.serial.datasets import NoSourceError, apply_file
     from feedline.tools.shapes import draw_shapes
     from feedline.tools.usual import with_usual_recipe
 

@@ -4,6 +4,7 @@ import difflib
 import errno
 import inspect
 import operator
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -90,3 +91,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Known: {listing(by_lower_case.values())}."
+
+
+# Controls, line breaks, marks that reorder text, and the surrogates of a name that is not UTF-8.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """One line, with whatever a terminal or a page would obey written as an escape."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)

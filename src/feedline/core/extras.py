@@ -1,7 +1,11 @@
-"""Libraries that only some features need."""
+"""Importing what only some features need, when they first need it."""
 
 import importlib
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
+
+from feedline.core.interrupts import uninterrupted
 
 
 def need(module: str, *, extra: str) -> Any:
@@ -13,3 +17,15 @@ def need(module: str, *, extra: str) -> Any:
             f"This needs {error.name}, which is not installed. Run: pip install 'feedline[{extra}]'",
             name=error.name,
         ) from error
+
+
+def loading_at_first_use(package: str) -> Callable[[str], ModuleType]:
+    """A package's `__getattr__`, which imports its modules."""
+
+    def load(name: str) -> ModuleType:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        with uninterrupted():  # half of Numba cannot be imported again
+            return importlib.import_module(f"{package}.{name}")
+
+    return load

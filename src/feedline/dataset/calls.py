@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.transforms.value import frozen
+from feedline.steps.value import frozen
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
-from feedline.dataset import roles
+from feedline.dataset import find_columns
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
@@ -25,7 +25,7 @@ class ClassNames:
 
     def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
         """The names once some columns have new values."""
-        named = [name for name in roles.LABEL_NAMES if name in before.columns][:1]
+        named = [name for name in find_columns.LABEL_NAMES if name in before.columns][:1]
         labels = [
             name
             for name in named or before.columns

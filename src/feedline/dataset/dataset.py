@@ -23,8 +23,8 @@ from feedline.plan.arrays import ArraysTable
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
+from feedline.steps.step import Binder, Step
 from feedline.transforms.containers import Mappable, bind_all, listed
-from feedline.transforms.stage import Binder, Step
 
 Names = str | Sequence[str]
 
@@ -83,7 +83,7 @@ class Dataset:
 
     def _repr_png_(self) -> bytes | None:
         """What a notebook shows: some samples, each beside what the steps make of it."""
-        from feedline.dataset.preview import notebook_png
+        from feedline.tools.preview.sheet import notebook_png
 
         return notebook_png(self._pipeline, self._classes, repr(self))
 
@@ -193,7 +193,7 @@ class Dataset:
             folder: Where ranks and later runs share the rows. By default they are kept in memory.
             max_bytes: Rows past this are computed each time. By default half of the free memory or disk.
         """
-        from feedline.dataset.cache import cached
+        from feedline.dataset.cache.source import cached
 
         call = Call(
             "cache", {"folder": None if folder is None else os.fspath(folder), "max_bytes": max_bytes}
@@ -202,7 +202,7 @@ class Dataset:
 
     def to_json(self) -> str:
         """The text from which `fl.from_json` makes an equal dataset."""
-        from feedline.dataset.serial import to_json
+        from feedline.serial.datasets import to_json
 
         return to_json(self)
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from feedline.plan.pipeline import Pipeline
+from feedline.steps.step import Place, Step
+from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import Decode
-from feedline.transforms.stage import Place, Step
-from feedline.transforms.vectorised import VectorisedStep
 
 
 def with_decoding(pipeline: Pipeline, name: str) -> Pipeline:

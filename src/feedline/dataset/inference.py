@@ -10,7 +10,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source
-from feedline.transforms.stage import Step, infer_chain
+from feedline.steps.step import Step, infer_chain
 
 _ROWS_TRIED = 16
 

@@ -90,7 +90,7 @@ def index_of(tar: Array) -> TarIndex:
 
 
 def _members(tar: Array) -> tuple[Array, Array]:
-    walker = kernels.tar
+    walker = kernels.storage.tar
     found, keys, at, filled, outcome = [], [], 0, 0, walker.FULL
     while outcome == walker.FULL:
         members, text = np.empty(_MEMBERS_AT_ONCE, walker.MEMBER), np.empty(_KEY_BYTES_AT_ONCE, np.uint8)
@@ -106,7 +106,7 @@ def _members(tar: Array) -> tuple[Array, Array]:
 
 
 def _problem(tar: Array, outcome: int, at: int) -> str:
-    walker, header = kernels.tar, tar[at : at + 512].tobytes()
+    walker, header = kernels.storage.tar, tar[at : at + 512].tobytes()
     if not at and not starts_like(header):
         refuse_failed_download(header)
         if header.startswith(_COMPRESSED):

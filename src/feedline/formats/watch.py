@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
 
@@ -68,7 +68,7 @@ class Watch:
         if not _HAS_STATX:
             return [*set((np.searchsorted(self._starts, indices, side="right") - 1).tolist())]
         out = np.empty(len(self._files), np.int64)
-        differing = kernels.stat.of_few if len(out) <= _FEW else kernels.stat.of_many
+        differing = kernels.storage.files.of_few if len(out) <= _FEW else kernels.storage.files.of_many
         indices = np.require(indices, np.int64, ["C", "W"])
         count = differing(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
         return [*out[:count].tolist()]

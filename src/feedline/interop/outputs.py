@@ -12,10 +12,10 @@ def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[st
         return Delivery(pipeline, names)
     need(destination.output, extra=destination.output)
     if destination.output == "jax":
-        from feedline.interop.jax_arrays import JaxDelivery
+        from feedline.interop.jax import JaxDelivery
 
         return JaxDelivery(pipeline, names, destination)
-    from feedline.interop.device import DeviceDelivery
-    from feedline.interop.tensors import TorchDelivery
+    from feedline.interop.torch.device import DeviceDelivery
+    from feedline.interop.torch.tensors import TorchDelivery
 
     return (TorchDelivery if destination.device is None else DeviceDelivery)(pipeline, names, destination)

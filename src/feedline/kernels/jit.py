@@ -18,7 +18,7 @@ def kernel(function: Function) -> Function:
     return _cached(numba.njit(function, nogil=True, error_model="numpy"), function)
 
 
-def lean(function: Function) -> Function:
+def no_alloc(function: Function) -> Function:
     """A kernel that makes no array, so that it and its helpers need not count references to those they pass.
 
     Each count is an atomic instruction, which Numba leaves in loops that have several ways out.
@@ -26,7 +26,7 @@ def lean(function: Function) -> Function:
     return _cached(numba.njit(function, nogil=True, error_model="numpy", _nrt=False), function)
 
 
-def brief(function: Function) -> Function:
+def with_gil(function: Function) -> Function:
     """A loop of microseconds, which keeps the GIL.
 
     Beside a busy Python thread, getting the GIL back takes 5 ms. NumPy gives it up for any array of over

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import brief, helper, kernel
+from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.random import bits, gaussian, unit
 
 
-@brief
+@with_gil
 def fill_dirichlet(shares: Array, seeds: Array, alpha: float) -> None:
     """For each seed, a column of shares that add up to 1. Two of them are Beta(alpha, alpha) and the rest."""
     for sample in range(len(seeds)):

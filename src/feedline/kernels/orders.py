@@ -3,18 +3,18 @@
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import brief, helper
+from feedline.kernels.jit import helper, with_gil
 from feedline.kernels.random import bits, fill_permuted, unit
 
 
-@brief
+@with_gil
 def weighted(out: Array, positions: Array, totals: Array, key: int) -> None:
     """`totals` is the running sum of the weights."""
     for row in range(len(out)):
         out[row] = _first_above(totals, unit(key, positions[row]) * totals[-1])
 
 
-@brief
+@with_gil
 def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: Array, key: int) -> None:
     """Classes take turns. Each goes through its members in a random order, and then through another."""
     for row in range(len(out)):
@@ -25,7 +25,7 @@ def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: A
         out[row] = members[start + out[row]]
 
 
-@brief
+@with_gil
 def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts: Array, key: int) -> None:
     """Blocks lie end to end from `starts`, and hold the rows from `firsts`. Each window is shuffled."""
     for row in range(len(out)):
@@ -37,7 +37,7 @@ def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts
         out[row] = firsts[block] + place - starts[block]
 
 
-@brief
+@with_gil
 def wrapped(out: Array, positions: Array, period: int) -> None:
     for row in range(len(out)):
         out[row] = positions[row] % period

@@ -4,7 +4,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, kernel
-from feedline.kernels.simd import address_of, store
+from feedline.kernels.simd.vectors import address_of, store
 
 _AVERAGE = 3
 _END_OF_BLOCK = 256

@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import brief, helper
+from feedline.kernels.jit import helper, with_gil
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -46,38 +46,38 @@ def gaussian(stream: int, counter: int) -> float:
     return math.sqrt(-2.0 * math.log(radius)) * math.cos(2.0 * math.pi * angle)
 
 
-@brief
+@with_gil
 def fill_streams(out: Array, key: int, positions: Array) -> None:
     for row in range(len(out)):
         out[row] = bits(key, positions[row])
 
 
-@brief
+@with_gil
 def fill_uniform(out: Array, streams: Array, counter: int, low: float, high: float) -> None:
     for row in range(len(out)):
         out[row] = low + (high - low) * unit(streams[row], counter)
 
 
-@brief
+@with_gil
 def fill_chance(out: Array, streams: Array, counter: int, prob: float) -> None:
     for row in range(len(out)):
         out[row] = unit(streams[row], counter) < prob
 
 
-@brief
+@with_gil
 def fill_integers(out: Array, streams: Array, counter: int, low: int, high: Array) -> None:
     """`high` has one bound for all rows, or one for each."""
     for row in range(len(out)):
         out[row] = low + below(streams[row], counter, high[row if len(high) > 1 else 0] - low)
 
 
-@brief
+@with_gil
 def fill_normal(out: Array, streams: Array, counter: int) -> None:
     for row in range(len(out)):
         out[row] = gaussian(streams[row], counter)
 
 
-@brief
+@with_gil
 def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
     """Where a keyed permutation of `range(length)` sends each position.
 

@@ -1,16 +1,16 @@
 """Indexing that keeps the GIL."""
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import brief
+from feedline.kernels.jit import with_gil
 
 
-@brief
+@with_gil
 def take(out: Array, values: Array, indices: Array) -> None:
     for row in range(len(out)):
         out[row] = values[indices[row]]
 
 
-@brief
+@with_gil
 def count_through(out: Array, bounds: Array) -> None:
     """The numbers from each start up to its stop, one run after another."""
     place = 0

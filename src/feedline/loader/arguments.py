@@ -11,9 +11,9 @@ from feedline.loader.order import Order, Sampler, Sequential, Shuffled
 from feedline.loader.packing import Packing, names_in
 from feedline.plan.program import MIXED_COLUMNS
 from feedline.plan.source import Source
-from feedline.transforms.base import Operation
+from feedline.steps.step import Binder, Step
+from feedline.steps.transform import Operation
 from feedline.transforms.containers import Mappable, bind_all, listed
-from feedline.transforms.stage import Binder, Step
 
 _FOR_TORCH_SAMPLERS = {
     "SequentialSampler": "Leave it out",

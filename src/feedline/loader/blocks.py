@@ -6,15 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.deferred import take
 from feedline.batch.draws import permuted
-from feedline.batch.gather import take
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.loader.order import EpochPlans, Order, Sampler, digest
 from feedline.plan.source import Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected
-from feedline.transforms.arguments import Count
+from feedline.steps.arguments import Count
 
 _ROWS_IN_A_PLAIN_BLOCK = 1024
 

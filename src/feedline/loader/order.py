@@ -12,7 +12,7 @@ from feedline.core.interrupts import free_in_forks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.transforms.value import Value
+from feedline.steps.value import Value
 
 Plan = TypeVar("Plan")
 

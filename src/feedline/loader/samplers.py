@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.deferred import take
 from feedline.batch.draws import Draws, permuted
-from feedline.batch.foreign import is_tensor
-from feedline.batch.gather import take
+from feedline.batch.user_values import is_tensor
 from feedline.core import checks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.loader.order import EpochPlans, Order, Sampler, digest
-from feedline.transforms.arguments import Count
+from feedline.steps.arguments import Count
 
 
 class Weighted(Sampler):

@@ -18,7 +18,7 @@ from feedline.interop.delivery import POSITIONS, ROWS
 from feedline.loader.order import Order
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
-from feedline.transforms.stage import Step
+from feedline.steps.step import Step
 
 _RETRIES_OF_A_BATCH = 4
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.foreign import as_sample, is_pil
-from feedline.batch.gather import Gather, Stack
+from feedline.batch.deferred import Gather, Stack
+from feedline.batch.user_values import as_sample, is_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, either
 from feedline.plan.source import Table

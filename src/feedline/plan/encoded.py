@@ -5,8 +5,7 @@ from contextlib import contextmanager
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.files import Files
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Files, Spans
 from feedline.core.errors import RowError
 
 MOST_PIXELS_A_RUN = 12 * 2**20

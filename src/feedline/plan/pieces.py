@@ -8,12 +8,10 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, merge
-from feedline.batch.files import Files
-from feedline.batch.gather import Gather
+from feedline.batch.deferred import Files, Gather, Spans
 from feedline.batch.samples import Samples
-from feedline.batch.spans import Spans
 from feedline.core.spec import Array, Spec, image_axes, is_text
-from feedline.formats.images import pixel_counts
+from feedline.formats.images.pictures import pixel_counts
 from feedline.plan import encoded
 
 Columns: TypeAlias = dict[str, Column]

@@ -12,8 +12,8 @@ from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.rules import rewrite
 from feedline.plan.source import Options, Reader, Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected
+from feedline.steps.step import Stage, Step, run_chain
 from feedline.transforms.decoding import ENCODED
-from feedline.transforms.stage import Stage, Step, run_chain
 
 Slot: TypeAlias = str | int
 """A value that is never overwritten: a column of the source by name, or an output of a node by number."""

@@ -11,7 +11,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, either, image_axes, is_text, loose
 from feedline.plan.source import Options, Source
-from feedline.transforms.stage import Step, run_chain
+from feedline.steps.step import Step, run_chain
 
 Batch: TypeAlias = dict[str, Any]
 """For each column a stacked array, or a list of text or bytes."""

@@ -7,17 +7,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline.plan.fused import DecodingStage, FusedStage
-from feedline.plan.retouching import join_retouches
+from feedline.plan.fused.stage import DecodingStage, FusedStage
+from feedline.plan.pixel_program import join_pixel_ops
 from feedline.plan.source import Options
+from feedline.steps.branching import Branching
+from feedline.steps.python import PythonRun, PythonStep
+from feedline.steps.step import Stage, Step
+from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import ENCODED, Decode
-from feedline.transforms.geometry import RandomCrop
+from feedline.transforms.geometry.crops import RandomCrop
+from feedline.transforms.geometry.resizing import RandomResizedCrop, Resizing
 from feedline.transforms.image import Erasing, Geometric, Pointwise
-from feedline.transforms.python import PythonRun, PythonStep
-from feedline.transforms.resizing import RandomResizedCrop, Resizing
-from feedline.transforms.routing import Branching
-from feedline.transforms.stage import Stage, Step
-from feedline.transforms.vectorised import VectorisedStep
 
 Match: TypeAlias = tuple[Stage, int] | None
 """A stage, and how many steps it stands for."""
@@ -26,7 +26,7 @@ Match: TypeAlias = tuple[Stage, int] | None
 def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
     stages = []
     while steps:
-        rules = _group_python, _enter_branches, join_retouches, _fuse_image_steps
+        rules = _group_python, _enter_branches, join_pixel_ops, _fuse_image_steps
         matches = (rule(steps, options) for rule in rules)
         stage, count = next(filter(None, matches), (steps[0], 1))
         stages.append(stage)

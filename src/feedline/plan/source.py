@@ -9,7 +9,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.formats.jpeg.index import SeekIndex
-from feedline.transforms.stage import Step
+from feedline.steps.step import Step
 
 
 @dataclass(frozen=True)

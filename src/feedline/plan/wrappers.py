@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.batch.column import Column, merge
-from feedline.batch.gather import take
+from feedline.batch.deferred import take
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.plan.source import Options, Reader, Source
-from feedline.transforms.stage import Step
+from feedline.steps.step import Step
 
 
 class Selected(Source):

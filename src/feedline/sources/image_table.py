@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Values
-from feedline.batch.files import Files
-from feedline.batch.gather import Gather, Stack
+from feedline.batch.deferred import Files, Gather, Stack
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Table

@@ -12,13 +12,13 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values, merge
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core import checks
 from feedline.core.errors import DataError, RowError, suggestion
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
-from feedline.formats.codecs import Decoding, size_of
+from feedline.formats.images.codecs import Decoding, size_of
 from feedline.formats.mindrecord.header import is_encrypted
 from feedline.formats.mindrecord.header import starts_like as starts_like
 from feedline.formats.mindrecord.index import guess_blob_offsets, index_path

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.gather import Gather, Stack
+from feedline.batch.deferred import Gather, Stack
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Column, Values
+from feedline.batch.deferred import Spans
 from feedline.batch.samples import Samples
-from feedline.batch.spans import Spans
 from feedline.core.errors import DataError, FileChanged, RowError
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.dataset.dataset import Dataset, dataset_of

@@ -13,7 +13,7 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core.errors import listing
 from feedline.core.extras import need
 from feedline.core.spec import Array

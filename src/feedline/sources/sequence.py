@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.foreign import as_sample, check_layout, layout_of
 from feedline.batch.samples import Samples
+from feedline.batch.user_values import as_sample, check_layout, layout_of
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, is_about_the_file, listing
 from feedline.core.spec import Array, Layout, Spec, is_text, loose

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.batch.column import Values
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core.errors import DataError, FileChanged, RowError, listing
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of

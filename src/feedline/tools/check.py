@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.dataset import roles
+from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
 from feedline.sources import open as opening
 from feedline.sources.files import absolute
@@ -29,7 +29,7 @@ _UNEVEN = 2
 class _Read(NamedTuple):
     rows: Array
     digests: list[bytes]
-    labels: list[roles.Label] | None
+    labels: list[find_columns.Label] | None
     flaws: dict[int, str]
 
 
@@ -42,13 +42,13 @@ class Split:
     image: str
     digests: Array
     """Empty for a row that cannot be read."""
-    labels: list[roles.Label]
+    labels: list[find_columns.Label]
     faults: list[Fault] = field(default_factory=list)
     flaws: dict[int, str] = field(default_factory=dict)
 
     def place(self, row: int) -> Place:
         label = self.labels[row]
-        name = None if label == _NO_LABEL else roles.class_name(label, self.dataset._classes)
+        name = None if label == _NO_LABEL else find_columns.class_name(label, self.dataset._classes)
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
 
     def finding(self, row: int, problem: str) -> Unreadable:
@@ -95,9 +95,12 @@ def _broken_links(path: str) -> list[Unreadable]:
 
 
 def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> Split:
-    image, label = roles.image_column(dataset.columns, column), roles.label_column(dataset.columns)
+    image, label = (
+        find_columns.image_column(dataset.columns, column),
+        find_columns.label_column(dataset.columns),
+    )
     split = Split(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
-    source, summary = roles.as_pixels(dataset._pipeline, image), partial(_summary, image, label)
+    source, summary = find_columns.as_pixels(dataset._pipeline, image), partial(_summary, image, label)
     with progress(f"Reading {name}", len(dataset)) as advance:
         for result in sweep(source, [*dataset.columns], summary, advance, on_fault=lambda fault: fault):
             if isinstance(result, Fault):
@@ -111,7 +114,7 @@ def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progr
 
 
 def _summary(image: str, label: str | None, piece: Piece) -> _Read | Fault:
-    digests = [*map(_digest, roles.values_of(piece.columns[image]))]
+    digests = [*map(_digest, find_columns.values_of(piece.columns[image]))]
     return _Read(piece.samples.rows, digests, labels_in(label, piece) if label else None, piece.flaws)
 
 

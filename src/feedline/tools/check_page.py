@@ -7,11 +7,11 @@ from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from feedline.core.atomic import replacing
-from feedline.core.printable import printable
-from feedline.dataset.preview import picture
+from feedline.core.errors import printable
 from feedline.tools import findings as words
 from feedline.tools.check import Split
 from feedline.tools.findings import GROUP_TITLES, Balance, Findings, Place
+from feedline.tools.preview.sheet import picture
 from feedline.tools.sweep import Progress
 
 _MOST_GROUPS, _MOST_PLACES, _MOST_CLASSES, _SIDE = 300, 12, 60, 128

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from feedline.dataset.roles import Label, class_name, label_of, values_of
+from feedline.dataset.find_columns import Label, class_name, label_of, values_of
 from feedline.tools.sweep import Piece
 
 

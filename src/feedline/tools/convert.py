@@ -14,7 +14,7 @@ from feedline.sources.files import PathLike
 from feedline.sources.mindrecord import MindRecordTable
 from feedline.tools.converted import Converted, Form
 from feedline.tools.write_mindrecord import Output
-from feedline.transforms.resizing import Resize
+from feedline.transforms.geometry.resizing import Resize
 
 Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
 Size: TypeAlias = int | tuple[int, int]

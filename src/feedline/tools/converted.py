@@ -11,9 +11,9 @@ from feedline.batch.column import Column, dense_groups, merge
 from feedline.batch.samples import Samples
 from feedline.core.errors import RowError
 from feedline.core.spec import Spec
-from feedline.formats import encoders
+from feedline.formats.images import encoders
 from feedline.plan.source import Options, Reader, Source
-from feedline.transforms.stage import Step
+from feedline.steps.step import Step
 
 Form: TypeAlias = Literal["as it is", "png", "jpeg", "int32", "file name", "row number"]
 

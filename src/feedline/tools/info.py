@@ -6,7 +6,7 @@ from itertools import chain
 from typing import TypedDict
 
 from feedline.dataset.dataset import Dataset
-from feedline.dataset.roles import label_column
+from feedline.dataset.find_columns import label_column
 from feedline.sources import open as opening
 from feedline.tools.classes import class_counts, labels_in
 from feedline.tools.splits import by_name

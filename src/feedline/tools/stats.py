@@ -13,7 +13,7 @@ from feedline.batch.column import dense_groups
 from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.dataset.roles import as_pixels, image_column, is_pixels
+from feedline.dataset.find_columns import as_pixels, image_column, is_pixels
 from feedline.tools.sweep import Piece, Progress, silently, sweep
 from feedline.transforms.image import as_hwc
 

@@ -13,7 +13,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError
 from feedline.core.machine import share_of_cpus
 from feedline.core.spec import is_fixed
-from feedline.dataset.roles import loaded
+from feedline.dataset.find_columns import loaded
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source
 

@@ -1,11 +1,14 @@
 """Transforms: immutable values to call on one sample, or to give to `Dataset.map`."""
 
+from feedline.serial.transforms import from_json
+from feedline.steps.names import register
+from feedline.steps.python import Lambda, ToPIL
+from feedline.steps.transform import Transform
 from feedline.transforms.arrays import Concatenate, Duplicate, Slice, Unique
-from feedline.transforms.base import Transform
-from feedline.transforms.casting import TypeCast
-from feedline.transforms.colour import (
+from feedline.transforms.colour.adjust import (
     ColorJitter,
     GaussianBlur,
+    Grayscale,
     RandomAdjustSharpness,
     RandomAutocontrast,
     RandomEqualize,
@@ -15,7 +18,7 @@ from feedline.transforms.colour import (
     RandomSolarize,
 )
 from feedline.transforms.constants import Fill, Mask, PadEnd, Relational
-from feedline.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder
+from feedline.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
 from feedline.transforms.conversion import (
     HWC2CHW,
     ConvertImageDtype,
@@ -23,23 +26,26 @@ from feedline.transforms.conversion import (
     PILToTensor,
     Rescale,
     ToTensor,
+    TypeCast,
 )
 from feedline.transforms.decoding import Decode
 from feedline.transforms.erasing import Cutout, RandomErasing
-from feedline.transforms.geometry import CenterCrop, Pad, RandomCrop, RandomHorizontalFlip, RandomVerticalFlip
-from feedline.transforms.grayscale import Grayscale
+from feedline.transforms.geometry.crops import (
+    CenterCrop,
+    FiveCrop,
+    Pad,
+    RandomCrop,
+    RandomHorizontalFlip,
+    RandomVerticalFlip,
+    TenCrop,
+)
+from feedline.transforms.geometry.resizing import RandomResizedCrop, Resize
+from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
 from feedline.transforms.mixing import CutMix, MixUp
-from feedline.transforms.multi_crop import FiveCrop, TenCrop
-from feedline.transforms.names import register
 from feedline.transforms.one_hot import OneHot, OneHotOp
 from feedline.transforms.plugin import Plugin
-from feedline.transforms.policies import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
-from feedline.transforms.python import Lambda, ToPIL
-from feedline.transforms.resizing import RandomResizedCrop, Resize
-from feedline.transforms.serial import from_json
-from feedline.transforms.timm_policy import TimmRandAugment
-from feedline.transforms.views import Views
-from feedline.transforms.warps import RandomAffine, RandomPerspective, RandomRotation
+from feedline.transforms.policies.timm import TimmRandAugment
+from feedline.transforms.policies.torchvision import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
 
 __all__ = [
     "HWC2CHW",

@@ -11,9 +11,9 @@ from pydantic import AfterValidator, Field
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_text, known_shape
-from feedline.transforms.arguments import checked, meaning
-from feedline.transforms.base import Transform
-from feedline.transforms.names import built_in
+from feedline.steps.arguments import checked, meaning
+from feedline.steps.names import built_in
+from feedline.steps.transform import Transform
 
 
 def _int_slice(part: slice) -> slice:

@@ -12,10 +12,10 @@ from pydantic import Field
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_text, known_shape
-from feedline.transforms.arguments import DType, meaning
-from feedline.transforms.base import Transform
-from feedline.transforms.casting import c_cast
-from feedline.transforms.names import built_in
+from feedline.steps.arguments import DType, meaning
+from feedline.steps.names import built_in
+from feedline.steps.transform import Transform
+from feedline.transforms.conversion import c_cast
 
 MOST_PADDED_ELEMENTS = 1 << 31
 

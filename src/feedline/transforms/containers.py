@@ -2,19 +2,23 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, ClassVar, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field, WithJsonSchema
 
+from feedline.batch.column import Column
+from feedline.batch.deferred import Gather
 from feedline.batch.draws import Draws
+from feedline.batch.samples import Samples
 from feedline.core.spec import Array
-from feedline.transforms.arguments import Finite, Fraction, meaning
-from feedline.transforms.base import Operation
-from feedline.transforms.names import built_in, name_of
-from feedline.transforms.python import Lambda
-from feedline.transforms.routing import RoutedStep
-from feedline.transforms.stage import Binder, Step
+from feedline.steps.arguments import Finite, Fraction, meaning
+from feedline.steps.branching import Branching, RoutedStep
+from feedline.steps.names import built_in, name_of
+from feedline.steps.python import Lambda
+from feedline.steps.step import Binder, Example, Specs, Step, infer_chain, run_chain
+from feedline.steps.transform import Operation
 
 MOST_NESTING = 32
 STEP_SCHEMA = {"title": "a step"}
@@ -143,3 +147,48 @@ Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
 def listed(operations: Mappable, owner: str) -> tuple[Operation, ...]:
     """One step or a list of them, as `map` and `batch_ops` take."""
     return as_operations(operations if isinstance(operations, list | tuple) else [operations], owner)
+
+
+@built_in
+class Views(Container):
+    """Run each list of steps on the same input, with its own draws. `output_columns` names the results."""
+
+    def _check(self) -> None:
+        views = [
+            Compose(as_operations(view, "Views")) if isinstance(view, tuple) else view
+            for view in self.transforms
+        ]
+        object.__setattr__(self, "transforms", views)
+        super()._check()
+
+    @property
+    def random(self) -> bool:
+        return any(view.random for view in self.transforms)
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        place = binder.place(self, name_of(self))
+        return [_ViewsStep(place, self, tuple(bind_all([view], binder) for view in self.transforms))]
+
+
+@dataclass(frozen=True)
+class _ViewsStep(Branching):
+    @property
+    def random(self) -> bool:
+        return any(step.random for branch in self.branches for step in branch)
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        branches = tuple(tuple(infer_chain(branch, inputs, example)) for branch in self.branches)
+        outputs = tuple(spec for branch in branches for spec in branch[-1].outputs)
+        return replace(self, branches=branches, inputs=inputs, outputs=outputs)
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        with samples.blaming(self.place.title):
+            shared = [replace(_read_once(column, samples), owned=False) for column in columns]
+        outputs = [output for chain in self.chains for output in run_chain(chain, shared, samples)]
+        with samples.blaming(self.place.title):
+            return [output.adopted() for output in outputs]
+
+
+def _read_once(column: Column, samples: Samples) -> Column:
+    """Files are read here, for all the views. Rows in memory can stay where they are."""
+    return column if isinstance(column.values, Gather) or column.foreign else column.loaded(samples.buffers)

@@ -11,11 +11,11 @@ from pydantic import Field
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError, warn
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.formats.images import Decoding, decode
-from feedline.transforms.arguments import MOST_PIXELS_A_SIDE, meaning
-from feedline.transforms.base import Transform
+from feedline.formats.images.pictures import Decoding, decode
+from feedline.steps.arguments import MOST_PIXELS_A_SIDE, meaning
+from feedline.steps.names import built_in
+from feedline.steps.transform import Transform
 from feedline.transforms.image import as_hwc, from_hwc, require_image
-from feedline.transforms.names import built_in
 
 ENCODED = Spec(bytes)
 _LEAST_REDUCED_SIDE = 512

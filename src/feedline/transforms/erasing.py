@@ -9,9 +9,9 @@ from feedline import kernels
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
-from feedline.transforms.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
+from feedline.steps.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
+from feedline.steps.names import built_in
 from feedline.transforms.image import Erasing, as_hwc, colour, from_hwc, require_image, size_of
-from feedline.transforms.names import built_in
 
 
 def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Array:
@@ -20,7 +20,7 @@ def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Arra
         box = images[sample, top : top + height, left : left + width]
         if paint is None:
             patch = np.empty((box.shape[2], height, width), np.float32)
-            kernels.boxes.fill_noise(patch, boxes, sample)
+            kernels.rects.fill_noise(patch, boxes, sample)
             box[...] = patch.transpose(1, 2, 0)
         else:
             box[...] = paint
@@ -49,11 +49,11 @@ class RandomErasing(Erasing):
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
-        boxes = np.empty(len(draws), kernels.boxes.BOX)
+        boxes = np.empty(len(draws), kernels.rects.RECT)
         scale = self.scale[0], self.scale[1]
         log_ratio = math.log(self.ratio[0]), math.log(self.ratio[1])
         noisy = self.value == "random"
-        kernels.boxes.draw_erasures(boxes, draws.streams, *size_of(spec), self.prob, scale, log_ratio, noisy)
+        kernels.rects.draw_erasures(boxes, draws.streams, *size_of(spec), self.prob, scale, log_ratio, noisy)
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
@@ -76,8 +76,8 @@ class Cutout(Erasing):
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
-        boxes = np.empty(len(draws), kernels.boxes.BOX)
-        kernels.boxes.draw_cutouts(boxes, draws.streams, *size_of(spec), *pair(self.size))
+        boxes = np.empty(len(draws), kernels.rects.RECT)
+        kernels.rects.draw_cutouts(boxes, draws.streams, *size_of(spec), *pair(self.size))
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, is_text, known_axes
-from feedline.transforms.base import Transform
-from feedline.transforms.frame import ArrayFrame, Frame, Lengths
+from feedline.steps.transform import Transform
+from feedline.transforms.geometry.frame import ArrayFrame, Frame, Lengths
 
 
 def require_image(spec: Spec) -> None:
@@ -93,7 +93,7 @@ class RandomGeometric(Geometric):
 
 
 class Erasing(Transform):
-    """Paints over one box of each image. `draw` gives an array of `kernels.boxes.BOX`."""
+    """Paints over one box of each image. `draw` gives an array of `kernels.rects.RECT`."""
 
     _column_by_column = True
 

@@ -4,9 +4,10 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from feedline import kernels
 from feedline.batch.column import Column
@@ -14,14 +15,21 @@ from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
-from feedline.transforms.arguments import Fraction
-from feedline.transforms.base import Transform
+from feedline.steps.arguments import Fraction, meaning
+from feedline.steps.names import built_in
+from feedline.steps.step import Binder, Step
+from feedline.steps.transform import Transform, VectorisedStep
 from feedline.transforms.image import require_image, size_of
-from feedline.transforms.names import built_in
 from feedline.transforms.one_hot import Classes, OneHot
-from feedline.transforms.shares import Alpha, dirichlet
-from feedline.transforms.stage import Binder, Step
-from feedline.transforms.vectorised import VectorisedStep
+
+Alpha: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9), meaning("a number above 0, from 1e-9 to 1e9")]
+
+
+def dirichlet(draws: Draws, alpha: float, parts: int) -> Array:
+    """A row for each part, and a column for each sample. Each of two parts is Beta(alpha, alpha)."""
+    shares = np.empty((parts, len(draws)))
+    kernels.mixing.fill_dirichlet(shares, draws.integers(0, 1 << 53), float(alpha))
+    return shares
 
 
 class _Mixture(NamedTuple):

@@ -7,9 +7,9 @@ from pydantic import Field
 
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, known_shape
-from feedline.transforms.arguments import Fraction, meaning
-from feedline.transforms.base import Transform
-from feedline.transforms.names import built_in
+from feedline.steps.arguments import Fraction, meaning
+from feedline.steps.names import built_in
+from feedline.steps.transform import Transform
 
 MOST_CLASSES = 1 << 28
 

@@ -10,8 +10,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.gather import Gather, Stack
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Gather, Spans, Stack
 from feedline.core.spec import Array, Spec, either, is_text
 
 CELL, OFFSET, SIZE, SHAPE, CHECKSUM = 0, 1, 2, 3, -1
@@ -53,7 +52,7 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
         return _texts(records, content, spec)
     indices, itemsize = np.empty(len(records), np.int64), spec.dtype.itemsize
     shapes = records[:, SHAPE : SHAPE + len(spec.shape)]
-    if not kernels.cache.locate(indices, records, itemsize):
+    if not kernels.storage.cache.locate(indices, records, itemsize):
         places = zip(shapes.tolist(), records[:, OFFSET].tolist(), strict=True)
         return [np.ndarray(shape, spec.dtype, content, offset) for shape, offset in places]
     # A row may start at any item, so these rows overlap.
@@ -87,5 +86,7 @@ class _Stored(Gather):
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
         if not self.stack.row_shape or not out.size:
             return super().load(buffers)
-        kernels.cache.copy(out.reshape(len(out), -1).view(np.uint8), self.content, self.indices, out.itemsize)
+        kernels.storage.cache.copy(
+            out.reshape(len(out), -1).view(np.uint8), self.content, self.indices, out.itemsize
+        )
         return out

@@ -59,7 +59,9 @@ class Store:
         """None unless every row is known to be there. It makes no system call, so it keeps the GIL."""
         records = np.empty((len(rows), self._fields), np.int64)
         with self._lock:
-            if not kernels.cache.find(records, self._records, self._places, self._first_cells[name], rows):
+            if not kernels.storage.cache.find(
+                records, self._records, self._places, self._first_cells[name], rows
+            ):
                 return None
             content = self._cells.content
         if self._checks_each_read and not (sound := self._are_sound(records, content)).all():
@@ -167,5 +169,7 @@ class Store:
     def _checksums(self, records: Array, content: Array, origin: int) -> Array:
         out, content = np.empty(len(records), np.int64), content.view()
         content.flags.writeable = False  # so that one compiled kernel serves writers and readers
-        kernels.cache.checksums(out, records.view(np.uint8), records, content, origin, self._salt or 0)
+        kernels.storage.cache.checksums(
+            out, records.view(np.uint8), records, content, origin, self._salt or 0
+        )
         return out

@@ -4,9 +4,9 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core.spec import Array
-from feedline.formats.codecs import MOST_PIXELS, Decoding
+from feedline.formats.images.codecs import MOST_PIXELS, Decoding
 from feedline.formats.jpeg.index import SeekIndex
 
 STOCK = "stock decoder"
@@ -24,9 +24,9 @@ class Jpegs:
         self._spans = spans  # which own the memory that the headers point into
         self._channels, self._index = decoding.channels, index
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
-        self._headers = np.empty(len(spans), kernels.jpeg_headers.HEADER)
+        self._headers = np.empty(len(spans), kernels.jpeg.headers.HEADER)
         self.heights, self.widths, self._keys = np.empty((3, len(spans)), np.int64)
-        kernels.jpeg_headers.read(
+        kernels.jpeg.headers.read(
             self._headers,
             np.require(spans.addresses, np.int64, ["C", "W"]),
             np.require(spans.lengths, np.int64, ["C", "W"]),
@@ -48,13 +48,13 @@ class Jpegs:
                 f"{len(views)} views and windows of shape {windows.shape} for {len(headers)} JPEGs"
             )
         # Every other buffer has the size that the plan of these very jobs asks for.
-        jobs = np.empty(len(headers), kernels.jpeg_plan.JOB)
-        pixels, stream, planes, entries, intervals = kernels.jpeg_plan.plan(
+        jobs = np.empty(len(headers), kernels.jpeg.plan.JOB)
+        pixels, stream, planes, entries, intervals = kernels.jpeg.plan.plan(
             jobs, views, headers, windows, self._channels
         )
         out = buffers.empty((pixels,), np.uint8)
         scratch = (
-            aligned_empty((1,), kernels.jpeg_decode.SCRATCH),
+            aligned_empty((1,), kernels.jpeg.decode.SCRATCH),
             np.empty(stream, np.uint8),
             aligned_empty((planes,), np.uint8),
             np.empty(intervals, np.int64),
@@ -64,10 +64,10 @@ class Jpegs:
         outcomes, places = np.empty((2, len(headers)), np.int64)
         stored = store.find(keys, places) if store else _NO_ENTRIES
         fresh, growing = np.empty(entries, np.uint8), bool(store and store.growing)
-        used = kernels.jpeg_decode.decode(
+        used = kernels.jpeg.decode.decode(
             jobs, views, headers, outcomes, out, keys, places, stored, fresh, growing, *scratch
         )
         if store and used:
-            new = outcomes == kernels.jpeg_decode.INDEXED
+            new = outcomes == kernels.jpeg.decode.INDEXED
             store.add(keys[new], places[new], fresh[:used])
         return [ROUTES[outcome] for outcome in outcomes.tolist()], out

@@ -57,9 +57,9 @@ class Store:
         System calls are few, since each gives up the GIL: in memory, none while every key is known.
         """
         with self._lock:
-            absent, furthest = kernels.table.find(self._table, keys, places)
+            absent, furthest = kernels.storage.hash_table.find(self._table, keys, places)
             if absent and self._read_keys():
-                _, furthest = kernels.table.find(self._table, keys, places)
+                _, furthest = kernels.storage.hash_table.find(self._table, keys, places)
             # Touching a map beyond the end of its file would kill the process, and anyone may cut a folder's.
             shrunk = self._most_bytes is None and _size(self._entries) < len(self._mapped)
             if shrunk or furthest >= len(self._mapped):
@@ -111,10 +111,12 @@ class Store:
         needed = (self._count + len(pairs)) * 4 // 3 + 1
         if needed > len(self._table):
             old, self._table = self._table, np.zeros((1 << needed.bit_length(), 2), np.int64)
-            kernels.table.insert(self._table, old)
+            kernels.storage.hash_table.insert(self._table, old)
         # Too high until the end, in case of Ctrl-C: a table that filled up unnoticed would be searched for ever.
         before, self._count = self._count, self._count + len(pairs)
-        self._count = before + kernels.table.insert(self._table, np.require(pairs, requirements="W"))
+        self._count = before + kernels.storage.hash_table.insert(
+            self._table, np.require(pairs, requirements="W")
+        )
 
     def _map(self) -> None:
         """Decoders that are running keep the old map alive."""

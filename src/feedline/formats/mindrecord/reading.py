@@ -11,7 +11,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import aligned_empty
 from feedline.batch.column import Values
-from feedline.batch.spans import Spans
+from feedline.batch.deferred import Spans
 from feedline.core.errors import RowError
 from feedline.core.spec import Array, Shape, is_text
 from feedline.formats.mindrecord.header import Header
@@ -68,7 +68,7 @@ class Records:
 
     def _records(self, indices: Array, ranges: Array, offsets: Array, maps: Maps) -> Spans:
         addresses, lengths = np.empty((2, len(indices)), np.int64)
-        row = kernels.mindrecord.find_records(
+        row = kernels.storage.mindrecord.find_records(
             addresses, lengths, indices, self._firsts, ranges, maps.bases, offsets
         )
         if row >= 0:
@@ -76,7 +76,7 @@ class Records:
         return Spans(addresses, lengths, maps)
 
     def _scalars(self, column: Stored, records: Spans) -> Array | list[str]:
-        kernel, stored = kernels.mindrecord, self._schema.fields[column.field].type
+        kernel, stored = kernels.storage.mindrecord, self._schema.fields[column.field].type
         kind = kernel.TEXT if stored == "string" else kernel.FLOAT if "float" in stored else kernel.INTEGER
         key = np.frombuffer(column.field.encode(), np.uint8)
         _check(kernel.narrow_to_value(records.addresses, records.lengths, key, kind), column.field)
@@ -96,7 +96,10 @@ class Records:
         if len(names) == 1:
             return records
         addresses, lengths = records.addresses.copy(), records.lengths.copy()
-        _check(kernels.mindrecord.narrow_to_blob(addresses, lengths, names.index(field), len(names)), field)
+        _check(
+            kernels.storage.mindrecord.narrow_to_blob(addresses, lengths, names.index(field), len(names)),
+            field,
+        )
         return Spans(addresses, lengths, records.owner)
 
     def _elements(
@@ -107,14 +110,14 @@ class Records:
         dtype = np.dtype(dtype if stored == "bytes" else stored)
         if self._packed and stored.startswith("int"):
             counts = np.empty(len(spans), np.int64)
-            _check(kernels.mindrecord.count_packed(counts, spans.addresses, spans.lengths), field)
+            _check(kernels.storage.mindrecord.count_packed(counts, spans.addresses, spans.lengths), field)
             out = aligned_empty((sum(counts.tolist()),), dtype)
-            _check(kernels.mindrecord.unpack(out, spans.addresses, spans.lengths, counts), field)
+            _check(kernels.storage.mindrecord.unpack(out, spans.addresses, spans.lengths, counts), field)
             return out, counts.tolist()
         sizes, width = spans.lengths.tolist(), dtype.itemsize
         _check(next((row for row, size in enumerate(sizes) if size % width), -1), field)
         out = aligned_empty((sum(sizes),), np.uint8)
-        kernels.mindrecord.join(out, spans.addresses, spans.lengths)
+        kernels.storage.mindrecord.join(out, spans.addresses, spans.lengths)
         return out.view(dtype), [size // width for size in sizes]
 
     def _arrays(

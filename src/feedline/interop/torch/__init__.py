@@ -1,0 +1,1 @@
+"""Hand-off to torch, on the CPU or on a device."""

@@ -1,0 +1,137 @@
+"""Batches on a torch device, made there one ahead of the consumer."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.batch.samples import Samples
+from feedline.interop.delivery import POSITIONS, ROWS, Destination
+from feedline.interop.torch import resident
+from feedline.interop.torch.steps import DeviceSteps
+from feedline.interop.torch.tensors import TorchDelivery
+from feedline.interop.torch.transfer import Link, checked_device, has_float64, link_to
+from feedline.plan import offload
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Batch
+from feedline.steps.transform import VectorisedStep
+
+
+class DeviceDelivery(TorchDelivery):
+    """Workers stop short of each column's tail, which the device runs. They leave out resident columns."""
+
+    needs_marks = True
+
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
+        super().__init__(pipeline, names, destination)
+        self._destination, self._device, self._order = destination, checked_device(destination.device), names
+        self.pipeline = self.pipeline.kept(
+            [name for name in pipeline.columns if name in (*names, *destination.on_host)]
+        )
+        self._tails: dict[str, Sequence[VectorisedStep]] = {}
+        if destination.resident:
+            self.pipeline, self._tails = resident.split(self.pipeline, names)
+            self.names = [name for name in names if name not in self._tails]
+        else:
+            for name in (name for name in names if name not in destination.on_host):
+                self.pipeline, tail = offload.at_widening(self.pipeline, name)
+                if tail:
+                    self._tails[name] = tail
+        for name in () if has_float64(self._device) else names:
+            if any(each.columns[name].dtype == np.float64 for each in (pipeline, self.pipeline)):
+                raise ValueError(
+                    f"The column {name!r} would be float64 on the device, which {self._device} does not have. "
+                    f'Cast it with .map(T.TypeCast("float32"), {name!r}), or leave it out'
+                )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What is on the device belongs to this process."""
+        return {name: each for name, each in vars(self).items() if name not in ("_link", "_steps", "_stores")}
+
+    def begin(self, world_size: int) -> None:
+        """Only now does "cuda" come to mean the current device, which a launcher may have set meanwhile."""
+        _ = self._link, self._stores
+
+    def staged(self, batch: Batch) -> Batch:
+        return {
+            name: each if name in (ROWS, POSITIONS) or isinstance(each, list) else self._link.staged(each)
+            for name, each in batch.items()
+        }
+
+    def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
+        stores, batch_size = self._stores.values(), self._destination.batch_size
+        at_once = resident.batches_at_once(stores, batch_size) if stores else 1
+        failures: list[Exception] = []
+        arriving = _until_failure(batches, failures)
+        launched: deque[tuple[Batch, Any]] = deque()
+        while True:
+            due = len(launched)
+            launched += self._launched(list(itertools.islice(arriving, at_once)), seed, epoch)
+            if not launched:
+                break
+            for _ in range(due):
+                yield self._handed_over(*launched.popleft())
+        if failures:  # in its turn, after the batches that came before it
+            raise failures.pop()
+
+    def explain(self) -> list[str]:
+        lines, how = [], "resident on" if self._destination.resident else "sent to"
+        for name, tail in self._tails.items():
+            lines.append(f"{how} device {self._device}: {name} ({self.pipeline.columns[name]})")
+            if tail:
+                lines.append(f"on the device: {' > '.join(repr(step.op) for step in tail)}")
+                lines.append(f"  gives {name} ({tail[-1].outputs[0]})")
+        return [*lines, *(f"{line}, on device {self._device}" for line in super().explain())]
+
+    @functools.cached_property
+    def _link(self) -> Link:
+        return link_to(self._device)
+
+    @functools.cached_property
+    def _steps(self) -> dict[str, DeviceSteps]:
+        specs = self.pipeline.columns
+        return {name: DeviceSteps(tail, specs[name], self._link) for name, tail in self._tails.items()}
+
+    @functools.cached_property
+    def _stores(self) -> dict[str, torch.Tensor]:
+        names = list(self._tails) if self._destination.resident else []
+        return resident.uploaded(self.pipeline, names, self._link, self._destination.workers)
+
+    def _launched(self, group: list[Batch], seed: int, epoch: int) -> list[tuple[Batch, Any]]:
+        """Queue all the device's work for some batches. Each comes with the mark of its being done."""
+        if not group:
+            return []
+        sizes = [len(batch[ROWS]) for batch in group]
+        rows, positions = (np.concatenate([batch.pop(key) for batch in group]) for key in (ROWS, POSITIONS))
+        samples, send = Samples(rows, rows, positions, seed, epoch), self._link.send
+        with self._link.aside():
+            made = [
+                {name: each if isinstance(each, list) else send(each) for name, each in batch.items()}
+                for batch in group
+            ]
+            for name, steps in self._steps.items():
+                given = self._stores[name].index_select(0, send(rows)) if self._stores else made[0][name]
+                assert not isinstance(given, list)
+                images = steps(given, samples)
+                # Clones give each batch memory of its own.
+                parts = (
+                    [part.clone() for part in images.split_with_sizes(sizes)] if len(group) > 1 else [images]
+                )
+                for batch, part in zip(made, parts, strict=True):
+                    batch[name] = part
+        return list(zip(made, itertools.repeat(self._link.mark())))
+
+    def _handed_over(self, batch: Batch, mark: Any) -> Batch:
+        self._link.hand_over([each for each in batch.values() if not isinstance(each, list)], mark)
+        return self._with_own_axes({name: batch[name] for name in self._order} | batch)
+
+
+def _until_failure(batches: Iterator[Batch], failures: list[Exception]) -> Iterator[Batch]:
+    try:
+        yield from batches
+    except Exception as error:
+        failures.append(error)

@@ -1,0 +1,93 @@
+"""Padding, cropping, flipping and erasing NCHW tensors, by draws that were made on the CPU.
+
+Nothing here reads a value back from the device, which would make the consumer wait for it.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from feedline.core.spec import Array
+from feedline.interop.torch.transfer import Link, has_float64
+from feedline.kernels.random import _GOLDEN_GAMMA, _MULTIPLIERS
+from feedline.steps.arguments import PaddingMode
+from feedline.transforms.geometry.frame import Lengths, Margins, each
+
+
+class TorchFrame:
+    """A `Frame`. It never writes to the tensor that it was given."""
+
+    def __init__(self, images: torch.Tensor, link: Link) -> None:
+        self.images, self._link = images, link
+
+    @property
+    def height(self) -> int:
+        return self.images.shape[2]
+
+    @property
+    def width(self) -> int:
+        return self.images.shape[3]
+
+    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
+        left, top, right, bottom = map(int, margins)
+        if mode != "constant":
+            for axis, sides in ((2, (top, bottom)), (3, (left, right))):
+                shown = np.pad(np.arange(self.images.shape[axis]), sides, mode)
+                self.images = self.images.index_select(axis, self._link.send(shown))
+            return
+        size = top + self.height + bottom, left + self.width + right
+        padded = self.images.new_empty((*self.images.shape[:2], *size))
+        padded.copy_(self.by_channel(fill))
+        padded[:, :, top : top + self.height, left : left + self.width] = self.images
+        self.images = padded
+
+    def crop(self, top: Lengths, left: Lengths, height: int, width: int) -> None:
+        windows = self.images.unfold(2, height, 1).unfold(3, width, 1)
+        tops, lefts = self._link.send(np.stack(np.broadcast_arrays(each(top), each(left))))
+        self.images = windows[self._count(len(windows)), :, tops, lefts]
+
+    def flip(self, chosen: Array, *, vertical: bool) -> None:
+        flipped = self.images.flip(3 - vertical)
+        self.images = torch.where(self._link.send(chosen).view(-1, 1, 1, 1), flipped, self.images)
+
+    def erase(self, boxes: Array, colour: Array | None) -> None:
+        """Paint one of `kernels.rects.RECT` on each image, with a colour or else with noise."""
+        sides = np.stack([boxes[side] for side in ("top", "height", "left", "width")])
+        top, height, left, width = self._link.send(sides).view(4, -1, 1, 1, 1)
+        down, across = self._count(self.height)[:, None] - top, self._count(self.width) - left
+        inside = ((down >= 0) & (down < height)) & ((across >= 0) & (across < width))
+        if colour is not None:
+            self.images = torch.where(inside, self.by_channel(colour), self.images)
+        elif (sizes := self.images.shape[1] * boxes["height"] * boxes["width"]).any():
+            noise = self._noise(boxes["noise"], sizes).to(self.images)
+            self.images = self.images.masked_scatter(inside, noise)
+
+    def by_channel(self, values: float | Sequence[float] | Array) -> torch.Tensor:
+        """One number, or one for each channel, in the images' dtype."""
+        dtype = str(self.images.dtype).removeprefix("torch.")
+        return self._link.send(np.array(values, dtype, ndmin=1)).view(-1, 1, 1)
+
+    def _count(self, length: int) -> torch.Tensor:
+        return torch.arange(length, device=self._link.device)
+
+    def _noise(self, streams: Array, sizes: Array) -> torch.Tensor:
+        """The first numbers of each stream, end to end: `kernels.random.gaussian` in wrapping int64."""
+        link = self._link if has_float64(self._link.device) else Link(torch.device("cpu"))
+        total, gamma = int(sizes.sum()), _GOLDEN_GAMMA.view(np.int64)
+        rewound = streams + (1 + sizes - np.cumsum(sizes)) * gamma  # so that one count can run through all
+        starts, repeats = link.send(np.stack([rewound, sizes]))
+        count = torch.arange(total, device=link.device)
+        bits = starts.repeat_interleave(repeats, output_size=total) + count * int(gamma)
+        for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+            bits = (bits ^ _high_bits(bits, shift)) * int(multiplier.view(np.int64))
+        bits ^= _high_bits(bits, 31)
+        radius = (_high_bits(bits, 32).double() + 0.5) * 2.0**-32
+        angle = (bits & 0xFFFFFFFF).double() * 2.0**-32
+        return torch.mul((-2 * radius.log()).sqrt(), (2 * math.pi * angle).cos()).float()
+
+
+def _high_bits(bits: torch.Tensor, shift: int) -> torch.Tensor:
+    """A right shift that does not drag the sign along."""
+    return (bits >> shift) & ((1 << (64 - shift)) - 1)

@@ -1,0 +1,81 @@
+"""Images that stay on the device: computed once up to their first random step, then gathered there."""
+
+import math
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from feedline.core.errors import DataError, listing
+from feedline.core.spec import Array
+from feedline.interop.torch.tensors import torch_dtype
+from feedline.interop.torch.transfer import Link
+from feedline.plan import offload
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Program
+from feedline.plan.source import Options
+from feedline.steps.transform import VectorisedStep
+
+_PIXELS_AT_ONCE = 8 << 20
+_MOST_BATCHES_AT_ONCE = 16
+_MOST_ROWS_A_READ = 256
+
+
+def split(pipeline: Pipeline, names: Sequence[str]) -> tuple[Pipeline, dict[str, Sequence[VectorisedStep]]]:
+    """A pipeline that gives the images as they are to be stored, and the steps that remain for each."""
+    remaining: dict[str, Sequence[VectorisedStep]] = {}
+    for name in (name for name in names if offload.is_image(pipeline.columns[name])):
+        pipeline, remaining[name] = offload.earliest(pipeline, name)
+        if step := pipeline.kept([name]).random_step():
+            raise ValueError(
+                f"resident=True would repeat one draw of {step.place.title} in every epoch. The device can "
+                "pad, crop, flip, erase, convert and normalise. Any other step must come before those and "
+                "not be random (for a function, see fl.not_random). Or leave resident out"
+            )
+    if not remaining:
+        raise ValueError(f"resident=True keeps images on the device, but none of {listing(names)} is one")
+    return pipeline, remaining
+
+
+def batches_at_once(stores: Iterable[torch.Tensor], batch_size: int) -> int:
+    """Launching a small batch's kernels takes longer than running them, so batches share launches."""
+    pixels = batch_size * sum(math.prod(store.shape[1:]) for store in stores)
+    return min(math.ceil(_PIXELS_AT_ONCE / max(pixels, 1)), _MOST_BATCHES_AT_ONCE)
+
+
+def uploaded(pipeline: Pipeline, names: Sequence[str], link: Link, workers: int) -> dict[str, torch.Tensor]:
+    """Every row of some columns. Views of one image share its copy."""
+    distinct = {pipeline.slots[name]: name for name in names}
+    stores = {slot: _uploaded(pipeline, name, link, workers) for slot, name in distinct.items()}
+    return {name: stores[pipeline.slots[name]] for name in names}
+
+
+def _uploaded(pipeline: Pipeline, name: str, link: Link, workers: int) -> torch.Tensor:
+    program, count = Program(pipeline, [name], Options(exact=True)), len(pipeline)
+
+    def read(start: int, stop: int) -> Array:
+        rows = np.arange(start, min(stop, count))
+        return np.asarray(program.batch(program.samples(rows, rows, seed=0))[name])
+
+    first = read(0, 1)  # only data shows the shape that a user's step gives
+    at_once = min(math.ceil(_PIXELS_AT_ONCE / max(first.size, 1)), _MOST_ROWS_A_READ)
+    starts = range(0, count, at_once)
+    with link.aside(), ThreadPoolExecutor(max(workers, 1)) as threads:
+        try:
+            store = torch.empty((count, *first.shape[1:]), dtype=torch_dtype(first.dtype), device=link.device)
+        except RuntimeError as error:
+            error.add_note(f"resident=True needs {count * first.nbytes:,} bytes for {name!r}. Leave it out")
+            raise
+        parts = (threads.map if workers else map)(lambda start: read(start, start + at_once), starts)
+        try:
+            for start, images in zip(starts, parts, strict=True):
+                if images.shape[1:] != first.shape[1:]:
+                    raise DataError(
+                        f"resident=True needs one size, but {name!r} is {first.shape[1:]} in sample 0 and "
+                        f"{images.shape[1:]} in sample {start}. Begin with T.Resize((height, width))"
+                    )
+                store[start : start + len(images)] = link.send(images)
+        finally:
+            threads.shutdown(cancel_futures=True)
+    return store

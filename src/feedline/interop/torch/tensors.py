@@ -1,0 +1,68 @@
+"""Batches as torch tensors that share their memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core.errors import listing
+from feedline.core.spec import Array, Spec, image_axes
+from feedline.interop.delivery import Delivery, Destination
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.program import Batch
+from feedline.steps.step import Place
+from feedline.steps.transform import VectorisedStep
+from feedline.transforms.image import Pointwise, as_hwc
+
+
+class ChannelsLast(Pointwise):
+    def spec(self, spec: Spec) -> Spec:
+        return Spec(spec.dtype, image_axes(spec), "HWC")
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return as_hwc(batch, spec)
+
+
+def with_channels_last(pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
+    op = ChannelsLast()
+    for name in names:
+        spec = pipeline.columns[name]
+        step = VectorisedStep(Place(0, "channels_last"), op, inputs=(spec,), outputs=(op.spec(spec),))
+        pipeline = pipeline.mapped([name], [step], [name])
+    return pipeline
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """The tensor keeps the array alive, so its memory is not recycled."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return as_tensor(np.empty(1, dtype)).dtype
+
+
+class TorchDelivery(Delivery):
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
+        planar = [name for name in names if pipeline.columns[name].layout == "CHW"]
+        self._permuted = planar if destination.channels_last else []
+        if destination.channels_last and not self._permuted:
+            raise ValueError(
+                f"channels_last=True is a memory format for CHW images, but none of {listing(names)} is CHW. "
+                "Add T.ToTensor() or T.PILToTensor()"
+            )
+        super().__init__(with_channels_last(pipeline, self._permuted), names)
+
+    def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
+        for batch in batches:
+            yield self._with_own_axes(
+                {name: each if isinstance(each, list) else as_tensor(each) for name, each in batch.items()}
+            )
+
+    def explain(self) -> list[str]:
+        return ["as torch tensors" + "".join(f", {name} as CHW in channels_last" for name in self._permuted)]
+
+    def _with_own_axes(self, batch: Batch) -> Batch:
+        return batch | {name: batch[name].permute(0, 3, 1, 2) for name in self._permuted}

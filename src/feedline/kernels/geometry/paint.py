@@ -1,0 +1,199 @@
+"""The fused image kernel: from views to finished samples, touching main memory once each way.
+
+A view's window is first copied into a small tile of uint8 planes. One long loop then converts the tile into
+the batch, and boxes are erased while the sample is still in the cache.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.rects import noise_at
+from feedline.kernels.simd.blocks import copy_block
+from feedline.kernels.simd.pointers import bytes_at
+from feedline.kernels.simd.vectors import (
+    LANES,
+    address_of,
+    converter,
+    load_byte,
+    load_bytes,
+    prefetch,
+    set_bytes,
+    shuffler,
+    splat,
+    store,
+)
+
+PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
+_CACHE_LINE = 64
+_MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
+_WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
+_as_int, _as_float = converter(np.int32), converter(np.float32)
+_RUN = 4  # values that are erased with one store
+_first_run = shuffler(range(_RUN))
+
+
+class PaintParams(NamedTuple):
+    """How uint8 pixels become the output."""
+
+    planar: bool
+    padding_mode: int
+    padding_fill: Array
+    """uint8, by channel."""
+    scale: Array
+    shift: Array
+    """float32, by channel: a pixel becomes `pixel * scale + shift`, unless there is a table."""
+    table: Array
+    """The output for each channel and pixel value, or no rows."""
+    box_fills: Array
+    """The output for each erasing step and channel."""
+
+
+@no_alloc
+def paint(out: Array, views: Array, boxes: Array, canvas: PaintParams, tile: Array) -> None:
+    """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
+    for sample in range(len(views)):
+        upcoming = views[min(sample + 2, len(views) - 1)]
+        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], canvas, tile)
+
+
+@helper
+def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, canvas: PaintParams, tile: Array) -> None:
+    channels, height, width = tile.shape
+    for channel in range(channels):
+        _prefetch_share(upcoming, channel, channels)
+        source = view["address"] + channel * view["channel_step"]
+        plane = address_of(tile) + channel * height * width
+        if canvas.padding_mode == _CONSTANT:
+            _copy_over_fill(source, view, plane, height, width, canvas.padding_fill[channel])
+        else:
+            _copy_folded(source, view, plane, height, width, canvas.padding_mode)
+    if len(canvas.table):
+        _look_up(out, address_of(tile), height * width, canvas.table, canvas.planar)
+    else:
+        _scale(out, address_of(tile), height * width, canvas.scale, canvas.shift, canvas.planar)
+    for step in range(len(boxes)):
+        _erase(out, boxes[step], canvas.box_fills[step], height, width, canvas.planar)
+
+
+@helper
+def _prefetch_share(view: Any, channel: int, channels: int) -> None:
+    """One channel's share of a small image. Asking for all of it at once would stall the processor."""
+    down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
+    first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
+    if span < _MOST_PREFETCHED:
+        interleaved = abs(view["channel_step"]) == 1
+        span = span // channels if interleaved else span
+        first += channel * (span if interleaved else view["channel_step"])
+        for offset in range(0, span + _CACHE_LINE, _CACHE_LINE):
+            prefetch(first + offset)
+
+
+@helper
+def _overlap(start: int, length: int, size: int) -> tuple[int, int]:
+    """The part of a window at `start` that lies inside `size`, as its first place and its length."""
+    first = min(max(-start, 0), length)
+    return first, max(min(size - start, length) - first, 0)
+
+
+@helper
+def _copy_over_fill(source: int, view: Any, plane: int, height: int, width: int, fill: int) -> None:
+    y, tall = _overlap(view["top"], height, view["height"])
+    x, wide = _overlap(view["left"], width, view["width"])
+    if tall < height or wide < width:
+        set_bytes(plane, fill, height * width)
+    source += (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
+    copy_block(source, view["row_step"], view["pixel_step"], plane + y * width + x, width, tall, wide)
+
+
+@helper
+def _copy_folded(source: int, view: Any, plane: int, height: int, width: int, mode: int) -> None:
+    first, wide = _overlap(view["left"], width, view["width"])
+    for y in range(height):
+        row = source + _fold(view["top"] + y, view["height"], mode) * view["row_step"]
+        start = row + (view["left"] + first) * view["pixel_step"]
+        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, wide)
+        for border in range(width - wide):
+            x = border if border < first else border + wide
+            pixel = load_byte(row + _fold(view["left"] + x, view["width"], mode) * view["pixel_step"])
+            store(plane + y * width + x, pixel)
+
+
+@helper
+def _fold(place: int, size: int, mode: int) -> int:
+    """The place inside `size` whose pixel is shown at `place`."""
+    if mode == _EDGE or size == 1:
+        return min(max(place, 0), size - 1)
+    repeated = 1 if mode == _SYMMETRIC else 0
+    while not 0 <= place < size:
+        place = -place - repeated if place < 0 else 2 * (size - 1) + repeated - place
+    return place
+
+
+# Indices are unsigned below: Numba tests a signed one for wrap-around, which stops a loop from vectorising.
+
+
+@helper
+def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar: bool) -> None:
+    channels = len(scale)
+    if not planar and channels == 3:
+        reds, greens, blues = bytes_at(tile), bytes_at(tile + area), bytes_at(tile + 2 * area)
+        scales, shifts = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
+        for place in range(area):
+            out[np.uint64(3 * place)] = reds[place] * scales[0] + shifts[0]
+            out[np.uint64(3 * place + 1)] = greens[place] * scales[1] + shifts[1]
+            out[np.uint64(3 * place + 2)] = blues[place] * scales[2] + shifts[2]
+        return
+    for channel in range(channels):
+        pixels, factor, offset = bytes_at(tile + channel * area), scale[channel], shift[channel]
+        if planar or channels == 1:
+            done = area - area % LANES if out.itemsize == 4 else 0
+            _scale_to_floats(
+                address_of(out) + 4 * channel * area, tile + channel * area, done, factor, offset
+            )
+            for place in range(done, area):
+                out[np.uint64(channel * area + place)] = pixels[np.uint64(place)] * factor + offset
+        else:
+            for place in range(area):
+                out[np.uint64(place * channels + channel)] = pixels[place] * factor + offset
+
+
+@helper
+def _scale_to_floats(target: int, source: int, count: int, factor: float, offset: float) -> None:
+    """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
+    for place in range(0, count, LANES):
+        prefetch(target + 4 * place + _WRITE_AHEAD)
+        store(target + 4 * place, _as_float(_as_int(load_bytes(source + place))) * factor + offset)
+
+
+@helper
+def _look_up(out: Array, tile: int, area: int, table: Array, planar: bool) -> None:
+    for channel in range(len(table)):
+        first, step = (channel * area, 1) if planar else (channel, len(table))
+        for place in range(area):
+            out[np.uint64(first + place * step)] = table[channel, load_byte(tile + channel * area + place)]
+
+
+@helper
+def _erase(out: Array, box: Any, fill: Array, height: int, width: int, planar: bool) -> None:
+    step, plane = (1, height * width) if planar else (len(fill), 1)
+    tall, wide, size = box["height"], box["width"], out.itemsize
+    for channel in range(len(fill)):
+        corner, value = (box["top"] * width + box["left"]) * step + channel * plane, fill[channel]
+        if step == 1 and wide >= _RUN and not box["noise"]:
+            run = _first_run(splat(value), splat(value))
+            for y in range(tall):
+                row = address_of(out) + (corner + y * width) * size
+                for x in range(0, wide, _RUN):  # the last run overlaps the one before it
+                    store(row + min(x, wide - _RUN) * size, run)
+            continue
+        for y in range(tall):
+            for x in range(wide):
+                place = np.uint64(corner + (y * width + x) * step)
+                if box["noise"]:
+                    out[place] = noise_at(box, channel, y, x)
+                else:
+                    out[place] = value

@@ -1,0 +1,149 @@
+"""Resize views into uint8 planes: across, then down, rounding in between as Pillow does.
+
+Blending whole lines vectorises, and blending neighbours in a line does not. So for the pass across, a strip of
+rows is transposed, blended line by line like the pass down, and transposed back.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, reach
+from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
+from feedline.kernels.simd.vectors import address_of, clamp, converter, loader, prefetch, store
+
+JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "tall", "wide")])
+"""The size that an image is resized to, and the window of the result that is wanted."""
+
+_STRIP = WIDE
+_CACHE_LINE = 64
+_load_line, _load_number = loader(np.uint8, _STRIP), loader(np.int32)
+_widened, _narrowed = converter(np.int32), converter(np.uint8)
+
+
+@helper
+def _padded(length: int) -> int:
+    return (length + _STRIP - 1) // _STRIP * _STRIP
+
+
+@with_gil
+def describe(jobs: Array, heights: Array, widths: Array, windows: Array) -> None:
+    for sample in range(len(jobs)):
+        job, window = jobs[sample], windows[sample]
+        job["height"] = heights[sample if len(heights) > 1 else 0]
+        job["width"] = widths[sample if len(widths) > 1 else 0]
+        job["top"], job["left"], job["tall"], job["wide"] = window[0], window[1], window[2], window[3]
+
+
+@with_gil
+def narrow(needed: Array, views: Array, jobs: Array, radius: int) -> None:
+    """The part of each view that its job reads."""
+    for sample in range(len(jobs)):
+        part, view, job = needed[sample], views[sample], jobs[sample]
+        top, part["height"] = reach(radius, view["height"], job["height"], job["top"], job["tall"])
+        left, part["width"] = reach(radius, view["width"], job["width"], job["left"], job["wide"])
+        part["address"] = view["address"] + top * view["row_step"] + left * view["pixel_step"]
+        part["row_step"], part["pixel_step"] = view["row_step"], view["pixel_step"]
+        part["channel_step"], part["top"], part["left"] = view["channel_step"], 0, 0
+
+
+@with_gil
+def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int, int, int]:
+    """The bytes of all results, the bytes of scratch, and the numbers in the longest list of taps."""
+    results = scratch = taps = 0
+    for sample in range(len(jobs)):
+        view, job = views[sample], jobs[sample]
+        tall = _padded(reach(radius, view["height"], job["height"], job["top"], job["tall"])[1])
+        wide, step = _padded(view["width"]), _padded(job["wide"])
+        results += channels * job["tall"] * step
+        scratch = max(scratch, _STRIP * (2 * wide + step) + channels * tall * step)
+        taps = max(taps, job["tall"] * (2 + most_taps(radius, view["height"], job["height"])))
+        taps = max(taps, job["wide"] * (2 + most_taps(radius, view["width"], job["width"])))
+    return results, scratch, taps
+
+
+@kernel
+def resample(
+    results: Array,
+    out: Array,
+    needed: Array,
+    views: Array,
+    jobs: Array,
+    radius: int,
+    channels: int,
+    scratch: Array,
+    taps: Array,
+    exact: Array,
+) -> None:
+    """Write each job's window into `out`, and a view of it into `results`. `taps` has a row for each axis.
+
+    Pixels come from `needed`, the parts that `narrow` gave. Only the sizes of the whole `views` are read.
+    """
+    target, across, down = address_of(out), address_of(taps[0]), address_of(taps[1])
+    for sample in range(len(jobs)):
+        part, view, job, result = needed[sample], views[sample], jobs[sample], results[sample]
+        fill_taps(taps[0], exact, radius, view["width"], job["width"], job["left"], job["wide"])
+        fill_taps(taps[1], exact, radius, view["height"], job["height"], job["top"], job["tall"])
+        top, tall = reach(radius, view["height"], job["height"], job["top"], job["tall"])
+        left, wide = reach(radius, view["width"], job["width"], job["left"], job["wide"])
+        step = _padded(job["wide"])
+        result["address"], result["height"], result["width"] = target, job["tall"], job["wide"]
+        result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["tall"] * step
+
+        rows = address_of(scratch)
+        columns = rows + _STRIP * _padded(wide)
+        blended = columns + _STRIP * _padded(wide)
+        middle, middle_plane = blended + _STRIP * step, _padded(tall) * step
+        for y in range(0, tall, _STRIP):
+            corner = part["address"] + y * part["row_step"]
+            count = min(tall - y, _STRIP)
+            for channel in range(channels):
+                source = corner + channel * part["channel_step"]
+                _prefetch_next_strip(source, part, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
+                _load_columns(source, part, count, wide, rows, columns)
+                _blend(columns - left * _STRIP, blended, _STRIP, across, job["wide"])
+                transpose(
+                    blended, _STRIP, middle + channel * middle_plane + y * step, step, job["wide"], count
+                )
+        for channel in range(channels):
+            _blend(middle + channel * middle_plane - top * step, target, step, down, job["tall"])
+            target += job["tall"] * step
+
+
+@helper
+def _prefetch_next_strip(source: int, view: Any, count: int, wide: int, channel: int, channels: int) -> None:
+    """A crop's rows are too short for the processor to see them coming. Each channel asks for its share."""
+    span = (wide - 1) * view["pixel_step"]
+    if is_quick(view["pixel_step"]):
+        interleaved = abs(view["pixel_step"]) > 1
+        for y in range(channel if interleaved else 0, count, channels if interleaved else 1):
+            first = source + (_STRIP + y) * view["row_step"] + min(span, 0)
+            for offset in range(0, abs(span) + _CACHE_LINE, _CACHE_LINE):
+                prefetch(first + offset)
+
+
+@helper
+def _load_columns(source: int, view: Any, count: int, wide: int, rows: int, columns: int) -> None:
+    """A strip of one channel, as lines of `_STRIP` bytes: one for each column."""
+    if is_quick(view["pixel_step"]):
+        copy_block(source, view["row_step"], view["pixel_step"], rows, _padded(wide), count, wide)
+        transpose(rows, _padded(wide), columns, _STRIP, count, wide)
+    else:  # as when EXIF turns a picture on its side
+        copy_block(source, view["pixel_step"], view["row_step"], columns, _STRIP, wide, count)
+
+
+@helper
+def _blend(source: int, target: int, step: int, taps: int, lines: int) -> None:
+    """Each line of the target is a weighted sum of lines of the source. All are `step` bytes long."""
+    for line in range(lines):
+        first, count = source + _load_number(taps) * step, _load_number(taps + 4)
+        for x in range(0, step, _STRIP):
+            total = _widened(_load_line(first + x)) * _load_number(taps + 8) + (1 << (FRACTION_BITS - 1))
+            for tap in range(1, count):
+                total = total + _widened(_load_line(first + tap * step + x)) * _load_number(
+                    taps + 8 + 4 * tap
+                )
+            store(target + line * step + x, _narrowed(clamp(total >> FRACTION_BITS, 0, 255)))
+        taps += 4 * (2 + count)

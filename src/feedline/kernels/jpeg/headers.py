@@ -1,0 +1,216 @@
+"""What a JPEG says before its scan. Anything unusual or malformed is left to the stock decoders."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from numba import int64
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.simd.checked import bytes_at
+from feedline.kernels.simd.vectors import address_of, set_bytes
+from feedline.kernels.storage.digest import digest
+
+Record: TypeAlias = Any
+"""One element of a structured array, which Numba passes as a pointer."""
+
+HEADER = np.dtype(
+    [
+        ("ours", np.int64),  # whether the kernels take it; if not, nothing else here counts
+        ("address", np.int64),
+        ("length", np.int64),
+        ("height", np.int64),  # as stored, before it is turned upright
+        ("width", np.int64),
+        ("orientation", np.int64),
+        ("components", np.int64),
+        ("across", np.int64),  # luma blocks in an MCU; each chroma component has one
+        ("down", np.int64),
+        ("mcus_across", np.int64),
+        ("mcus", np.int64),
+        ("interval", np.int64),  # MCUs from one restart to the next
+        ("scan", np.int64),  # this and the next two are offsets in the file
+        ("quantisers", np.int64, 4),
+        ("codes", np.int64, 8),  # Huffman tables: four for AC, then four for DC
+        ("quantiser", np.int64, 3),  # which of those each component uses
+        ("ac", np.int64, 3),
+        ("dc", np.int64, 3),
+    ]
+)
+TABLES, FIRST_DC_TABLE = 8, 4
+_SMALLEST_INDEXED = 4096  # bytes of file
+_LARGEST = 2**25 - 1  # likewise; an entry point has 28 bits for its position
+
+_SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
+_APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
+_START, _EXIF, _XMP, _XMP_TAG, _ADOBE = (
+    np.frombuffer(text, np.uint8)
+    for text in (b"\xff\xd8", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"tiff:Orientation", b"Adobe")
+)
+_ABSENT, _UNCLEAR = -1, -2  # in place of an orientation
+
+
+@no_alloc
+def read(
+    headers: Array,
+    addresses: Array,
+    lengths: Array,
+    apply_exif: bool,
+    at_least: tuple[int, int],
+    most_pixels: int,
+    indexing: bool,
+    heights: Array,
+    widths: Array,
+    keys: Array,
+) -> None:
+    """Fill `headers`, the upright sizes and `keys`. A key is 0 for a file not to be indexed."""
+    for row in range(len(headers)):
+        header, content = headers[row], bytes_at(addresses[row], lengths[row])
+        set_bytes(address_of(headers) + row * headers.itemsize, np.uint8(0), headers.itemsize)
+        keys[row] = 0
+        if len(content) > _LARGEST or not _parse(header, content, apply_exif):
+            continue
+        header.address, header.length = addresses[row], lengths[row]
+        height, width = header.height, header.width
+        if header.orientation > 4:
+            height, width = width, height
+        heights[row], widths[row] = height, width
+        reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
+        header.ours = height * width <= most_pixels and not reducible
+        if indexing and header.ours and len(content) >= _SMALLEST_INDEXED:
+            keys[row] = digest(content, len(content))
+
+
+@helper
+def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
+    if not _holds(content, 0, len(content), _START):
+        return False
+    end, frame, ycbcr, from_exif, from_xmp = 2, int64(0), True, _ABSENT, _ABSENT
+    while end + 4 <= len(content) and content[end] == 0xFF:
+        marker, at = content[end + 1], end + 4
+        end += 2 + (content[end + 2] << 8 | content[end + 3])
+        if not at <= end <= len(content):
+            break
+        if marker == _SOS:
+            orientation = from_xmp if from_exif == _ABSENT else from_exif
+            header.orientation, header.scan = orientation if 1 <= orientation <= 8 else 1, end
+            if orientation == _UNCLEAR or not frame or not _read_scan(header, content, frame, at, end):
+                break
+            return bool(ycbcr or header.components == 1)
+        if marker in (_SOF0, _SOF1) and not frame and end - at >= 9 and end - at == 6 + 3 * content[at + 5]:
+            frame = at
+        elif marker in (_DQT, _DHT):
+            if not _find_tables(header, content, at, end, marker == _DHT):
+                break
+        elif marker == _DRI and end - at == 2:
+            header.interval = content[at] << 8 | content[at + 1]
+        elif marker == _APP14 and _holds(content, at, end, _ADOBE):
+            ycbcr = end - at >= 12 and content[at + 11] == 1
+        elif marker == _APP1 and apply_exif and _holds(content, at, end, _EXIF):
+            from_exif = _exif_orientation(content, at + 6, end) if from_exif == _ABSENT else _UNCLEAR
+        elif marker == _APP1 and apply_exif and _holds(content, at, end, _XMP):
+            from_xmp = _xmp_orientation(content, at, end)
+        elif not (_APP0 <= marker <= _APP15 or marker == _COM):
+            break
+    return False
+
+
+@helper
+def _holds(content: Array, at: int, end: int, text: Array) -> bool:
+    matched = 0
+    while matched < len(text) and at + matched < end and content[at + matched] == text[matched]:
+        matched += 1
+    return matched == len(text)
+
+
+@helper
+def _find_tables(header: Record, content: Array, at: int, end: int, huffman: bool) -> bool:
+    while at < end:
+        kind, number = content[at] >> 4, content[at] & 15
+        if kind > 1 or number > 3 or at + 17 > end:
+            return False
+        if huffman:
+            header.codes[number if kind else FIRST_DC_TABLE + number] = at + 1
+            symbols = 0
+            for length in range(1, 17):
+                symbols += content[at + length]
+            if symbols > 256:
+                return False
+            at += 17 + symbols
+        else:
+            header.quantisers[number] = at
+            at += 129 if kind else 65
+    return at == end
+
+
+@helper
+def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) -> bool:
+    """Join the frame's header, at `frame`, with the scan's."""
+    count = int64(content[frame + 5])
+    if content[frame] != 8 or count not in (1, 3):
+        return False
+    if end - at != 4 + 2 * count or content[at] != count:
+        return False
+    if content[end - 3] != 0 or content[end - 2] != 63 or content[end - 1] != 0:
+        return False
+    for component in range(count):
+        entry, choice = frame + 6 + 3 * component, at + 1 + 2 * component
+        across, down, quantiser = content[entry + 1] >> 4, content[entry + 1] & 15, content[entry + 2]
+        dc, ac = FIRST_DC_TABLE + (content[choice + 1] >> 4), content[choice + 1] & 15
+        most = 1 if component else 2
+        if not (1 <= across <= most and 1 <= down <= most and quantiser < 4 and dc < 8 and ac < 4):
+            return False
+        # Rising names are distinct, and are not R, G, B, which would mean another colour space.
+        if content[choice] != content[entry] or (component and content[entry] <= content[entry - 3]):
+            return False
+        if not (header.quantisers[quantiser] and header.codes[dc] and header.codes[ac]):
+            return False
+        header.quantiser[component], header.dc[component], header.ac[component] = quantiser, dc, ac
+    sampling = content[frame + 7] if count == 3 else 0x11  # a lone component is not interleaved
+    header.components, header.across, header.down = count, sampling >> 4, sampling & 15
+    header.height = content[frame + 1] << 8 | content[frame + 2]
+    header.width = content[frame + 3] << 8 | content[frame + 4]
+    if not (0 < header.height <= 65500 and 0 < header.width <= 65500):  # libjpeg's limit
+        return False
+    header.mcus_across = -(-header.width // (8 * header.across))
+    header.mcus = header.mcus_across * -(-header.height // (8 * header.down))
+    header.interval = header.interval or header.mcus
+    # libjpeg upsamples the narrowest pictures in another way. A block takes two bits or more.
+    return bool((header.across == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - end))
+
+
+@helper
+def _exif_orientation(content: Array, start: int, end: int) -> int:
+    """From the first directory of the TIFF structure at `start`."""
+    if end - start < 8 or content[start] != content[start + 1] or content[start] not in (0x49, 0x4D):
+        return _UNCLEAR
+    big = content[start] == 0x4D
+    directory = start + _number(content, start + 4, 4, big)
+    if _number(content, start + 2, 2, big) != 42 or directory + 2 > end:
+        return _UNCLEAR
+    orientation, beyond = _ABSENT, directory + 2 + 12 * _number(content, directory, 2, big)
+    if beyond > end:
+        return _UNCLEAR
+    for entry in range(directory + 2, beyond, 12):
+        if _number(content, entry, 2, big) == 274:
+            one_short = _number(content, entry + 2, 2, big) == 3 and _number(content, entry + 4, 4, big) == 1
+            orientation = _number(content, entry + 8, 2, big) if one_short else _UNCLEAR
+    return orientation
+
+
+@helper
+def _number(content: Array, at: int, size: int, big_endian: bool) -> int:
+    number = 0
+    for place in range(size):
+        number = number << 8 | content[at + (place if big_endian else size - 1 - place)]
+    return number
+
+
+@helper
+def _xmp_orientation(content: Array, start: int, end: int) -> int:
+    """The digit in `tiff:Orientation="6` or `tiff:Orientation>6`, where Pillow also looks."""
+    for at in range(start + len(_XMP_TAG), end - 2):
+        if content[at] in (0x3D, 0x3E) and _holds(content, at - len(_XMP_TAG), end, _XMP_TAG):
+            digit = int64(content[at + 1 if content[at] == 0x3E else at + 2]) - 0x30
+            if 0 <= digit <= 9 and (content[at] == 0x3E or content[at + 1] == 0x22):
+                return int(digit)
+    return _ABSENT

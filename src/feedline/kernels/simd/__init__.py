@@ -1,0 +1,1 @@
+"""Vectors, pointers and blocks of raw memory: what other kernels are written with."""

@@ -1,0 +1,1 @@
+"""Several image steps as one pass over the pixels."""

@@ -1,0 +1,1 @@
+"""Reading the JSON that MindSpore writes."""

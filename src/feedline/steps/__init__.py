@@ -1,0 +1,1 @@
+"""What transforms become once they are mapped: the form that the planner works on."""

@@ -1,0 +1,297 @@
+"""Users' own functions as steps, called sample by sample."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+
+from feedline.batch.column import Column
+from feedline.batch.samples import Samples
+from feedline.batch.user_values import as_sample, check_layout, is_tensor, layout_of, private_copy
+from feedline.core.errors import DataError, RowError, SampleError
+from feedline.core.spec import Array, Layout, Spec, image_axes, loose
+from feedline.steps.arguments import meaning
+from feedline.steps.names import built_in, given_name
+from feedline.steps.step import Binder, Example, Specs, Stage, Step
+from feedline.steps.torchvision import adapted
+from feedline.steps.transform import Operation, Transform
+from feedline.steps.value import arguments_of, frozen
+from feedline.transforms.image import as_hwc, require_image
+
+Layouts: TypeAlias = Sequence[Layout | None]
+
+_FILLED = ("rng", "epoch", "index")
+
+
+@built_in
+class Lambda(Operation):
+    """Call a function on each sample. Any callable in a list of steps is taken as one of these.
+
+    A parameter named `rng` is given a NumPy Generator keyed by the sample, `epoch` the epoch, and `index` the
+    row number in the dataset that was mapped. A tuple that it returns is several outputs. `layout` states
+    that of the results with three axes, which is otherwise learned from the first row.
+    """
+
+    lambd: Annotated[Callable[..., Any], meaning("a function")]
+    layout: Literal["HWC", "CHW"] | None = field(default=None, metadata={"added": True})
+
+    @property
+    def random(self) -> bool:
+        return getattr(self.lambd, "random", True) is not False or bool(
+            {"rng", "epoch"} & _wants(self.lambd, 1)
+        )
+
+    def parts(self) -> tuple[Any, dict[str, Any]]:
+        """What may have a registered name, and the keyword arguments that make this step from it."""
+        step: Any = self.lambd
+        keywords: dict[str, Any] = {}
+        while not given_name(step) and isinstance(step, functools.partial) and not step.args:
+            step, keywords = step.func, step.keywords | keywords
+        if not (keywords or given_name(step)) and given_name(type(step)) and is_dataclass(step):
+            return type(step), arguments_of(step)
+        return step, keywords
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Lambda) and self._value() == other._value()
+
+    def __hash__(self) -> int:
+        return hash(self._value())
+
+    def _value(self) -> object:
+        named, keywords = self.parts()
+        return frozen([named, sorted(keywords.items()), self.random, self.layout])
+
+    def __repr__(self) -> str:
+        named = self.parts()[0]
+        function = named.func if isinstance(named, functools.partial) else named
+        return given_name(named) or getattr(function, "__name__", None) or type(function).__name__
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        if binder.whole_batch:
+            raise TypeError(
+                f"batch_ops takes MixUp and CutMix, not {self!r}. Call it on the batches in your loop"
+            )
+        return [PythonStep(binder.place(self, given_name(self.parts()[0]) or "Lambda"), self)]
+
+
+def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Declare that a function always gives the same output for the same input, so that it may be cached."""
+    if isinstance(function, Lambda):
+        return Lambda(not_random(function.lambd), function.layout)
+    if not callable(function):
+        raise TypeError(f"not_random takes a function, not {function!r}")
+    if isinstance(function, Operation):
+        if function.random:
+            raise ValueError(
+                f"{function!r} is random. Declare each function of your own, not what holds them"
+            )
+        return function
+    if varying := {"rng", "epoch"} & _wants(function, 1):
+        raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
+    marked: Any = function if _can_mark(function) else functools.partial(function)
+    marked.random = False
+    return marked  # type: ignore[no-any-return]
+
+
+def _can_mark(function: Callable[..., Any]) -> bool:
+    """Not a method or one of a library's compiled functions, nor an object that uses the attribute itself."""
+    if inspect.isfunction(function):
+        return True
+    is_instance = not hasattr(function, "__name__") and hasattr(function, "__dict__")
+    return is_instance and not is_dataclass(function) and getattr(function, "random", False) is False
+
+
+def _wants(function: Callable[..., Any], inputs: int) -> set[str]:
+    """The parameters to fill by name, once the inputs have taken the first ones."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):  # some functions written in C have no signature
+        return set()
+    given = function.keywords if isinstance(function, functools.partial) else {}
+    return {
+        each.name
+        for place, each in enumerate(parameters)
+        if each.name in _FILLED and each.name not in given
+        if each.kind is each.KEYWORD_ONLY or (each.kind is each.POSITIONAL_OR_KEYWORD and place >= inputs)
+    }
+
+
+@dataclass(frozen=True)
+class PythonStep(Step):
+    op: Lambda
+    first_row: Specs = field(default=(), kw_only=True, compare=False, metadata={"derived": True})
+    """What it gave for that."""
+
+    @property
+    def random(self) -> bool:
+        return self.op.random
+
+    @property
+    def runs_python(self) -> bool:
+        return True
+
+    @property
+    def uses_index(self) -> bool:
+        return "index" in _wants(self.op.lambd, len(self.inputs))
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return True
+
+    def explain(self) -> list[str]:
+        return PythonRun((self,)).explain()
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        return PythonRun((self,)).run(columns, samples)
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        columns, samples = example()
+        with samples.blaming(self.place.title):
+            seen = [column.adopted().spec() for column in self.run(columns, samples)]
+        return replace(self, inputs=inputs, outputs=tuple(map(loose, seen)), first_row=tuple(seen))
+
+    def caller(self, samples: Samples, layouts: Layouts) -> Callable[[int, Sequence[Any]], Any]:
+        """A function of a row and that row's inputs."""
+        if call := adapted(self.op.lambd):
+            return lambda row, values: call(values, layouts)
+        function, wanted = self.op.lambd, _wants(self.op.lambd, len(layouts))
+        streams = samples.draws(self.place.key).streams.view(np.uint64).tolist() if "rng" in wanted else []
+        fill: dict[str, Callable[[int], Any]] = {
+            "rng": lambda row: np.random.Generator(np.random.PCG64(streams[row])),
+            "epoch": lambda row: samples.epoch,
+            "index": lambda row: int(samples.indices[row]),
+        }
+        if not wanted:
+            return lambda row, values: function(*values)
+        return lambda row, values: function(*values, **{name: fill[name](row) for name in wanted})
+
+    def results_for(self, given: Sequence[Any], layouts: Layouts, made: Sequence[Any]) -> Specs:
+        """What its columns are held to: the first row's results, or these if it has not seen such inputs."""
+        if self.first_row and layouts == [spec.layout for spec in self.inputs]:
+            return self.first_row
+        images = [_described(value, layout) for value, layout in zip(given, layouts, strict=True)]
+        paired = images if len(images) == len(made) else images[:1] * len(made)
+        return tuple(
+            _described(value, self._layout(value, image)) for value, image in zip(made, paired, strict=True)
+        )
+
+    def _layout(self, result: Any, given: Spec) -> Layout | None:
+        found = layout_of(result, given)
+        if found and is_tensor(result) and adapted(self.op.lambd):
+            found = "CHW"
+        return found and (self.op.layout or found)
+
+
+def _described(value: Any, layout: Layout | None) -> Spec:
+    """The shape of an image. Other values may be anything that the next function takes."""
+    if not layout:
+        return Spec(object)
+    image = value if is_tensor(value) else np.asarray(as_sample(value))
+    return Spec(object, tuple(image.shape), layout)
+
+
+@dataclass(frozen=True)
+class PythonRun(Stage):
+    """Neighbouring functions. Each sample goes through all of them before the next begins."""
+
+    steps: tuple[PythonStep, ...]
+
+    @property
+    def runs_python(self) -> bool:
+        return True
+
+    @property
+    def results(self) -> list[Specs]:
+        return [self.steps[-1].outputs]
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return True
+
+    def explain(self) -> list[str]:
+        return [f"python: {' > '.join(repr(step.op) for step in self.steps)}"]
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        with samples.blaming(self.steps[0].place.title):
+            inputs = [_editable(column, samples) for column in columns]
+        layouts = [column.layout for column in columns]
+        callers: list[Callable[[int, Sequence[Any]], Any]] = []
+        expected: list[Specs] = []
+        results = []
+        for row, values in enumerate(zip(*inputs, strict=True)):
+            for number, step in enumerate(self.steps):
+                if not row:
+                    callers.append(step.caller(samples, layouts))
+                given, values = values, _called(step, callers[number], row, values, samples)
+                try:
+                    if not row:
+                        expected.append(step.results_for(given, layouts, values))
+                        layouts = [spec.layout for spec in expected[number]]
+                    _check_results(values, expected[number], step.op.layout)
+                except (DataError, TypeError) as error:
+                    raise samples.error(row, error, step.place.title) from None
+                if len(values) > 1 and step is not self.steps[-1]:
+                    values = tuple(map(private_copy, values))  # they may be one array, or views of it
+            results.append([*map(private_copy, values)])  # the function may reuse what it returned
+        return [
+            Column(list(values), layout, foreign=True, owned=True)
+            for values, layout in zip(zip(*results, strict=True), layouts, strict=True)
+        ]
+
+
+def _called(
+    step: PythonStep,
+    call: Callable[[int, Sequence[Any]], Any],
+    row: int,
+    values: Sequence[Any],
+    samples: Samples,
+) -> tuple[Any, ...]:
+    try:
+        result = call(row, values)
+    except Exception as error:
+        # Whatever sample a feedline call inside the function has named, it is this one that is bad.
+        if type(error) in (DataError, RowError, SampleError):
+            raise samples.error(row, error, step.place.title) from error
+        error.add_note(f"In {step.place.title}, on {samples.name(row)}")
+        raise
+    if result is None or (isinstance(result, tuple) and not result):
+        raise samples.error(row, f"it returned {result}. Return the new sample", step.place.title)
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _check_results(values: Sequence[Any], first_row: Specs, stated: Layout | None) -> None:
+    if len(values) != len(first_row):
+        raise DataError(f"it gave {len(values)} values, but {len(first_row)} for the first row")
+    for value, first in zip(values, first_row, strict=True):
+        check_layout(value, first, stated=bool(stated))
+
+
+def _editable(column: Column, samples: Samples) -> list[Any]:
+    if not column.foreign:
+        column = column.loaded(samples.buffers)
+    values: Any = column.values
+    return list(values if column.owned else map(private_copy, values))
+
+
+@built_in
+class ToPIL(Transform):
+    """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
+
+    _column_by_column = True
+    _gives_foreign = True
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        height, width, channels = image_axes(spec)
+        if spec.dtype != np.uint8 or (channels or 1) > 4:
+            raise DataError(
+                f'it takes uint8 of up to 4 channels, not {spec}. See T.ConvertImageDtype("uint8")'
+            )
+        return Spec(np.uint8, (height, width, channels), "HWC")
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:
+        from PIL import Image
+
+        images = np.array(as_hwc(batch, spec), order="C")  # Pillow may keep looking at the memory
+        return [Image.fromarray(image[..., 0] if image.shape[2] == 1 else image) for image in images]

@@ -1,0 +1,225 @@
+"""Transforms, and the plain route: one at a time, over each group of samples with one shape."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from feedline.batch.column import Column, dense_groups, from_dense, merge
+from feedline.batch.draws import Draws
+from feedline.batch.samples import Samples
+from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
+from feedline.core.checks import whole_number
+from feedline.core.errors import DataError
+from feedline.core.keys import fresh_seed
+from feedline.core.spec import Array, Spec, either, is_text
+from feedline.steps import names
+from feedline.steps.step import Binder, Example, Specs, Step, run_chain
+from feedline.steps.value import Value
+
+
+@dataclass(frozen=True)
+class VectorisedStep(Step):
+    op: Transform
+
+    @property
+    def random(self) -> bool:
+        return self.op.random
+
+    @property
+    def built_in(self) -> bool:
+        return type(self.op).__module__.startswith("feedline.")
+
+    @property
+    def runs_python(self) -> bool:
+        return not self.built_in or self.op._runs_user_code
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return self.op._gives_foreign
+
+    def explain(self) -> list[str]:
+        return [f"batched: {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        try:
+            groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
+            return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        try:
+            by_column = self._goes_by_column(len(columns))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+        if by_column:
+            return [output for column in columns for output in self.run([column], samples)]
+        with samples.blaming(self.place.title):
+            groups = dense_groups([column.loaded(samples.buffers) for column in columns])
+            pieces = []
+            for rows, specs, batches in groups:
+                if rows is None:
+                    return self._run_group(tuple(specs), batches, samples)
+                pieces.append((rows, self._run_group(tuple(specs), batches, samples.take(rows))))
+            return [
+                merge([(rows, outputs[n]) for rows, outputs in pieces], samples.buffers)
+                for n in range(len(pieces[0][1]))
+            ]
+
+    def _goes_by_column(self, count: int) -> bool:
+        if count == 1 or self.op._several_inputs:
+            return False
+        if not self.op._column_by_column:
+            raise DataError(f"it takes one input, not {count}. Name one column in map")
+        if self.op.random:
+            raise DataError(
+                f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
+                "afresh, and a mask would no longer fit its image. Move both in one function that takes rng"
+            )
+        return True
+
+    def outputs_for(self, specs: Specs) -> Specs:
+        outputs = self.op.spec(self._argument(specs))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def _argument(self, each_input: Sequence[Any]) -> Any:
+        return tuple(each_input) if self.op._several_inputs else each_input[0]
+
+    def _run_group(self, specs: Specs, batches: list[Array], samples: Samples) -> list[Column]:
+        spec = self._argument(specs)
+        try:
+            outputs = self.outputs_for(specs)
+            drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
+            batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
+            results = self.op._apply_to(samples, batch, drawn, spec)
+        except DataError as error:
+            raise self._blamed(error, specs, batches, samples) from error.__cause__
+        except Exception as error:
+            error.add_note(f"In {self.place.title}, on the batch that begins with {samples.name(0)}")
+            raise
+        results = results if isinstance(results, tuple) else (results,)
+        if not self.built_in:
+            self._check_results(results, outputs, len(samples))
+        columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
+        if self.op._gives_foreign:
+            return [replace(column, foreign=True, owned=True, asked_for=True) for column in columns]
+        return columns
+
+    def _blamed(self, error: DataError, specs: Specs, batches: list[Array], samples: Samples) -> DataError:
+        """The error with its sample's name. If the step names no row, each is tried alone to find it."""
+        if len(samples) == 1:
+            return samples.error(0, error, self.place.title)
+        if error.row is not None and 0 <= error.row < len(samples):
+            return samples.error(error.row, error, self.place.title)
+        for row in range(len(samples)):
+            try:
+                self._run_group(
+                    specs, [batch[row : row + 1] for batch in batches], samples.part(row, row + 1)
+                )
+            except DataError as alone:
+                return alone
+        return DataError(
+            f"{self.place.title}: the batch that begins with {samples.name(0)} fails, though none of its "
+            f"samples does alone: {error}"
+        )
+
+    def _check_results(self, results: tuple[Any, ...], outputs: Specs, count: int) -> None:
+        """Later steps and kernels trust `spec`, so a user's transform is held to it."""
+        lengths = [len(result) if isinstance(result, list | np.ndarray) else None for result in results]
+        if lengths != [count] * len(outputs):
+            raise DataError(f"{self.place.title}: apply must return {len(outputs)} batch(es) of {count} rows")
+        for result, promised in zip(results, outputs, strict=True):
+            for sample in result if isinstance(result, list) else result[:1]:
+                dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
+                found = Spec(dtype, np.shape(sample))
+                if either(found, expected := replace(promised, layout=None)) != expected:
+                    raise DataError(
+                        f"{self.place.title}: apply gave {found}, but its spec method promises {promised}. "
+                        "Define spec to say what it gives"
+                    )
+
+
+class Operation(Value, ABC):
+    """What can be mapped, called and saved. Containers and users' functions share this with `Transform`."""
+
+    @property
+    @abstractmethod
+    def random(self) -> bool:
+        """Whether the same input can give different outputs."""
+
+    @abstractmethod
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        """The steps that run this at one place in a pipeline."""
+
+    def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
+        """Transform one sample. Draws are fresh unless `seed` fixes them."""
+        if not inputs:
+            raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
+        samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
+        given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
+        columns = [Column([value], layout_of(value), foreign=True) for value in given]
+        outputs = run_chain(self._bind(Binder()), columns, samples)
+        results = tuple(_only_sample(column, samples) for column in outputs)
+        return results if len(results) > 1 else results[0]
+
+    def to_json(self) -> str:
+        """The text from which `T.from_json` makes an equal transform."""
+        from feedline.serial.transforms import to_json  # which imports every transform
+
+        return to_json(self)
+
+
+class Transform(Operation):
+    """A step that works on a whole batch at once.
+
+    A subclass lists its arguments as annotated fields and defines `apply`. It adds `draw` if it is random,
+    and `spec` if it changes the dtype, shape or layout. The samples of a batch have one shape.
+    """
+
+    _several_inputs: ClassVar[bool] = False
+    """The methods get a tuple of specs and a tuple of batches."""
+    _column_by_column: ClassVar[bool] = False
+    """Given several columns, a step that is not random does the same to each."""
+    _gives_foreign: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
+    _across_batch: ClassVar[bool] = False
+    """It mixes samples, so it is only for a Loader's `batch_ops`."""
+
+    def spec(self, spec: Spec) -> Spec | tuple[Spec, ...]:
+        """What one sample becomes. Raise `DataError` for input that this step cannot take."""
+        return spec
+
+    def draw(self, draws: Draws, spec: Spec) -> Any:
+        """Random parameters for every sample of a batch, taken from `draws` alone."""
+        return None
+
+    @abstractmethod
+    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
+
+    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """For a step that warns of samples by name."""
+        return self.apply(batch, drawn, spec)
+
+    @property
+    def random(self) -> bool:
+        return type(self).draw is not Transform.draw
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        if self._across_batch and not binder.whole_batch:
+            raise ValueError(f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...)")
+        return [VectorisedStep(binder.place(self, names.name_of(self)), self)]
+
+
+def _only_sample(column: Column, samples: Samples) -> Any:
+    """The result of a direct call, in memory that the input does not share."""
+    values: Any = column.values
+    if column.asked_for:
+        return values[0]
+    with samples.blaming():
+        values = column.loaded(samples.buffers).values
+    return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")

@@ -1,0 +1,33 @@
+"""A preview of data on disk, saved as a file."""
+
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from feedline.core.atomic import replacing
+from feedline.serial.datasets import apply_file
+from feedline.tools.destination import checked_file
+from feedline.tools.preview.sheet import preview
+from feedline.tools.splits import WHOLE, one_split
+from feedline.tools.usual import with_usual_recipe
+
+
+def write_preview(
+    data: str | None, split: str | None, pipeline: Path | None, output: Path, **options: Any
+) -> dict[str, Any]:
+    """`options` are those of `preview`. Says what was written."""
+    path = checked_file(output, (".png", ".jpg", ".jpeg"))
+    if data is not None:
+        split, dataset = one_split(data, split)
+        dataset = apply_file(dataset, pipeline) if pipeline else with_usual_recipe(dataset)
+        name = data if split == WHOLE else f"{data} ({split})"
+        title = f"{name}, with {pipeline.name if pipeline else 'the usual recipe'}"
+    elif pipeline and not split:
+        dataset, title = apply_file(None, pipeline), pipeline.name
+    else:
+        raise ValueError("Give DATA, or with no --split, a --pipeline file that names its source")
+    page, rows = preview(dataset._pipeline, dataset.classes, f"{title}: {len(dataset):,} rows", **options)
+    with replacing(path) as temporary:
+        page.save(temporary, Image.registered_extensions()[path.suffix.lower()], quality=92)
+    return {"path": str(path), "height": page.height, "width": page.width, "rows": rows}

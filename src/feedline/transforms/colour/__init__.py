@@ -1,0 +1,1 @@
+"""Steps that edit each image by a short program."""

@@ -1,0 +1,242 @@
+"""Changing colours, sharpening and blurring."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+from feedline import kernels
+from feedline.batch.deferred import views_of
+from feedline.batch.draws import Draws
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, image_axes
+from feedline.kernels.pixels.edits import Kind
+from feedline.steps.arguments import (
+    Finite,
+    Fraction,
+    FromZero,
+    Positive,
+    Ratios,
+    Side,
+    bounds,
+    meaning,
+    pair,
+    range_of,
+)
+from feedline.steps.names import built_in
+from feedline.steps.transform import Transform
+from feedline.transforms.colour.floats import grey
+from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb
+from feedline.transforms.geometry.frame import Lengths
+from feedline.transforms.image import as_hwc, from_hwc
+
+
+def _odd(side: int) -> int:
+    if side % 2 == 0:
+        raise ValueError("an even kernel has no middle")
+    return side
+
+
+_Odd: TypeAlias = Annotated[Side, AfterValidator(_odd)]
+_Turns: TypeAlias = Annotated[float, Field(ge=-0.5, le=0.5)]
+Jitter: TypeAlias = Annotated[
+    FromZero | Annotated[Sequence[FromZero], *range_of(2)] | None,
+    meaning("a number from 0, or (least, most), both from 0"),
+]
+HueJitter: TypeAlias = Annotated[
+    Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_Turns], *range_of(2)] | None,
+    meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
+]
+
+
+@built_in
+class ColorJitter(PixelOp):
+    """Scale brightness, contrast and saturation and turn the hue, by random amounts and in a random order.
+
+    A number `b` means a factor from `max(0, 1 - b)` to `1 + b`, and for `hue` a turn from `-b` to `b`.
+    """
+
+    brightness: Jitter = 0
+    contrast: Jitter = 0
+    saturation: Jitter = 0
+    hue: HueJitter = 0
+
+    @property
+    def _edit_count(self) -> int:
+        return 4
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        places = np.argsort([draws.uniform() for _ in edits], axis=0, kind="stable")
+        kinds, samples = (Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE), np.arange(len(draws))
+        for place, kind in zip(places, kinds, strict=True):
+            neutral = float(kind != Kind.HUE)
+            least, most = bounds(getattr(self, kind.name.lower()) or 0, around=neutral)
+            amounts = draws.uniform(max(least, 0) if neutral else least, most)
+            if not least == most == neutral:
+                edits["kind"][place, samples], edits["amount"][place, samples] = kind, amounts
+
+
+class _Sometimes(PixelOp):
+    """One fixed edit, with a probability."""
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        prob, kind, edits["amount"] = self._edit()
+        edits["kind"] = draws.chance(prob) * kind
+
+    @abstractmethod
+    def _edit(self) -> tuple[float, Kind, float]:
+        """The probability, the kind and the amount."""
+
+
+@built_in
+class RandomGrayscale(_Sometimes):
+    """With probability `prob`, put the luma in every channel."""
+
+    prob: Fraction = 0.1
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.SATURATION, 0
+
+
+@built_in
+class RandomInvert(_Sometimes):
+    """With probability `prob`, make the negative."""
+
+    prob: Fraction = 0.5
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.INVERT, 0
+
+
+@built_in
+class RandomPosterize(_Sometimes):
+    """With probability `prob`, keep only the highest `bits` of each channel."""
+
+    bits: Annotated[int, Field(ge=0, le=8), meaning("an int from 0 to 8")]
+    prob: Fraction = 0.5
+
+    _takes_floats = False
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.POSTERIZE, self.bits
+
+
+@built_in
+class RandomSolarize(_Sometimes):
+    """With probability `prob`, invert values from `threshold` up. It is in the image's own scale."""
+
+    threshold: Annotated[Finite, Field(ge=0, le=256), meaning("a number from 0 to 256")]
+    prob: Fraction = 0.5
+
+    def _require(self, spec: Spec) -> None:
+        if spec.dtype.kind == "f" and self.threshold > 1:
+            raise DataError(
+                f"the image is {spec}, from 0 to 1, but the threshold is for 0 to 255. "
+                "Divide it by 255, or put this step before T.ToTensor"
+            )
+        if spec.dtype.kind != "f" and 0 < self.threshold < 1:
+            raise DataError(
+                f"the image is {spec}, from 0 to 255, but the threshold is for 0 to 1. Multiply it by 255"
+            )
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.SOLARIZE, self.threshold
+
+
+@built_in
+class RandomAutocontrast(_Sometimes):
+    """With probability `prob`, stretch each channel to the full range."""
+
+    prob: Fraction = 0.5
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.AUTOCONTRAST, 0
+
+
+@built_in
+class RandomEqualize(_Sometimes):
+    """With probability `prob`, flatten each channel's histogram."""
+
+    prob: Fraction = 0.5
+
+    _takes_floats = False
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.EQUALIZE, 0
+
+
+@built_in
+class RandomAdjustSharpness(_Sometimes):
+    """With probability `prob`, sharpen (a factor above 1) or soften (below 1)."""
+
+    sharpness_factor: Annotated[FromZero, meaning("a number from 0")]
+    prob: Fraction = 0.5
+
+    def _edit(self) -> tuple[float, Kind, float]:
+        return self.prob, Kind.SHARPNESS, self.sharpness_factor
+
+
+@built_in
+class GaussianBlur(PixelOp):
+    """Blur with a random `sigma`, reflecting at the edges. Two kernel sizes are (width, height)."""
+
+    kernel_size: Annotated[
+        _Odd | Annotated[Sequence[_Odd], Field(min_length=1, max_length=2)],
+        meaning("an odd int above 0, or two of them: (width, height)"),
+    ]
+    sigma: Annotated[Positive | Ratios, meaning("a number above 0, or (least, most)")] = (0.1, 2.0)
+
+    def _require(self, spec: Spec) -> None:
+        (height, width, _), (across, down) = image_axes(spec), self._radii
+        if (width and width <= across) or (height and height <= down):
+            raise DataError(
+                f"the image is {spec}, too small to reflect half of the kernel. "
+                "Use a kernel_size under twice its sides"
+            )
+
+    @property
+    def _radii(self) -> list[int]:
+        return [side // 2 for side in pair(self.kernel_size)]
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        least, most = self.sigma if isinstance(self.sigma, Sequence) else (self.sigma, self.sigma)
+        edits["kind"], edits["amount"], edits["radius"] = Kind.BLUR, draws.uniform(least, most), self._radii
+
+
+def _one_or_three(channels: int) -> int:
+    if channels not in (1, 3):
+        raise ValueError("an image is grey or RGB")
+    return channels
+
+
+@built_in
+class Grayscale(Transform):
+    """The luma of each pixel, in one channel or repeated in three. A grey image keeps its values."""
+
+    num_output_channels: Annotated[int, AfterValidator(_one_or_three), meaning("1 or 3")] = 1
+
+    _column_by_column = True
+
+    def spec(self, spec: Spec) -> Spec:
+        require_grey_or_rgb(spec, floats=True)
+        (height, width, _), channels = image_axes(spec), self.num_output_channels
+        if spec.layout == "CHW":
+            return replace(spec, shape=(channels, height, width))
+        return (
+            spec
+            if len(spec.shape) == 2 and channels == 1
+            else Spec(spec.dtype, (height, width, channels), "HWC")
+        )
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        images = as_hwc(batch, spec)
+        if images.dtype == np.uint8 and images.shape[3] == 3:
+            luma = np.empty((*images.shape[:3], 1), np.uint8)
+            views = views_of(images)
+            kernels.pixels.colour.to_grey(luma.ctypes.data, views.real(3))
+        else:
+            luma = grey(images)
+        return from_hwc(np.broadcast_to(luma, (*luma.shape[:3], self.num_output_channels)), self.spec(spec))

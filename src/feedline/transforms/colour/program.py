@@ -1,0 +1,121 @@
+"""What colour operations, warps and policies share: they draw edits, and one kernel runs those."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.deferred import views_of
+from feedline.batch.draws import Draws
+from feedline.batch.views import ImageViews, require
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.kernels.pixels.edits import EDIT
+from feedline.steps.arguments import MOST_PIXELS_A_SIDE, ByChannel, meaning
+from feedline.steps.transform import Transform
+from feedline.transforms.colour.floats import edited
+from feedline.transforms.geometry.frame import Lengths
+from feedline.transforms.image import as_hwc, colour, require_image, size_of
+
+MOST_PIXELS = 1 << 29  # a warp numbers them in 32 bits
+
+Fill: TypeAlias = Annotated[ByChannel | None, meaning("a number, one for each channel, or None for 0")]
+
+
+class PixelOp(Transform):
+    """Changes each image by its own list of edits. The planner joins neighbours into one pass."""
+
+    _column_by_column = True
+    _takes_floats: ClassVar[bool] = True
+
+    def spec(self, spec: Spec) -> Spec:
+        require_grey_or_rgb(spec, floats=self._takes_floats)
+        self._require(spec)
+        return spec if self._keeps_size else resized(spec, None, None)
+
+    def draw(self, draws: Draws, spec: Spec) -> Array:
+        edits = np.zeros((self._edit_count, len(draws)), EDIT)
+        self._write(edits, draws, *size_of(spec))
+        return edits
+
+    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
+        out = np.empty(batch.shape, batch.dtype)
+        retouch(as_hwc(out, spec), as_hwc(batch, spec), drawn)
+        return out
+
+    @property
+    def _edit_count(self) -> int:
+        return 1
+
+    @property
+    def _keeps_size(self) -> bool:
+        return True
+
+    def _require(self, spec: Spec) -> None:
+        """Raise `DataError` if the arguments do not suit these grey or RGB images."""
+
+    @abstractmethod
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        """Fill in `_edit_count` rows of blank edits, with a column for each image."""
+
+
+class Warping(PixelOp):
+    """It may warp. Each subclass has these two arguments in the place where torchvision has them."""
+
+    if TYPE_CHECKING:
+
+        @property
+        def interpolation(self) -> str: ...
+        @property
+        def fill(self) -> Fill: ...
+
+    def _check(self) -> None:
+        if self.interpolation == "lanczos":
+            raise ValueError(
+                f"{type(self).__name__}: interpolation must be nearest, bilinear or bicubic, not lanczos"
+            )
+
+    def _require(self, spec: Spec) -> None:
+        colour("fill", self.fill or 0, spec)
+
+
+def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
+    require_image(spec)
+    height, width, channels = image_axes(spec)
+    if channels not in (None, 1, 3):
+        raise DataError(f"it takes grey or RGB images, not {spec}, which has {channels} channels")
+    if spec.dtype.kind == "f" and not floats:
+        raise DataError(f"it takes uint8 pixels, not {spec}. Put it before T.ToTensor and T.Normalize")
+    if spec.dtype.kind != "f" and spec.dtype != np.uint8:
+        raise DataError(
+            f"it takes uint8 pixels{' or floats' * floats}, not {spec}. "
+            'Put T.ConvertImageDtype("uint8") before it, or T.TypeCast("uint8") for values from 0 to 255'
+        )
+    if max(height or 0, width or 0) > MOST_PIXELS_A_SIDE or (height or 0) * (width or 0) > MOST_PIXELS:
+        raise DataError(
+            f"{spec} is over {MOST_PIXELS_A_SIDE:,} pixels a side or {MOST_PIXELS:,} in all. Resize it first"
+        )
+
+
+def fill_of(fill: float | Sequence[float] | None) -> Array:
+    """As an edit holds it."""
+    return np.full(3, fill or 0, np.float64)
+
+
+def retouch(out: Array, images: Array, edits: Array) -> None:
+    """Both batches are seen as NHWC, and `out` is contiguous in either layout."""
+    if images.dtype == np.uint8:
+        run_edits(views_of(out), views_of(images), edits)
+    else:
+        for row, image in enumerate(images):
+            out[row] = edited(image, edits[:, row], out.shape[1:3], row)
+
+
+def run_edits(targets: ImageViews, views: ImageViews, edits: Array) -> None:
+    channels = views.channels
+    tables = targets.real(channels), views.real(channels)
+    require(kernels.pixels.program.fits(*tables, channels, edits))
+    room = kernels.pixels.program.room_for(*kernels.pixels.program.extent(*tables), channels)
+    kernels.pixels.program.retouch(*tables, channels, edits, room)

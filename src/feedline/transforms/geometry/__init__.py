@@ -1,0 +1,1 @@
+"""Steps that move pixels. Each says its moves once, to a `Frame`."""

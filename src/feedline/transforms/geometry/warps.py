@@ -1,0 +1,172 @@
+"""Rotations, affine maps and changes of perspective."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+from pydantic import Field
+
+from feedline.batch.draws import Draws
+from feedline.core.spec import Array, Spec, known_shape, resized
+from feedline.kernels.pixels.edits import FILTERS, Kind
+from feedline.steps.arguments import (
+    MOST,
+    Fraction,
+    FromZero,
+    Interpolation,
+    Number,
+    bounds,
+    meaning,
+    range_of,
+)
+from feedline.steps.names import built_in
+from feedline.transforms.colour.program import Fill, Warping, fill_of, require_grey_or_rgb, retouch
+from feedline.transforms.geometry.frame import Lengths
+from feedline.transforms.image import as_hwc, size_of
+
+_TWO = Field(min_length=2, max_length=2)
+Degrees: TypeAlias = Annotated[
+    FromZero | Annotated[Sequence[Number], *range_of(2)], meaning("degrees from 0, or (least, most)")
+]
+Shear: TypeAlias = Annotated[
+    FromZero | Annotated[Sequence[Number], *range_of(4)],
+    meaning("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
+]
+Scales: TypeAlias = Annotated[
+    Sequence[Annotated[float, Field(ge=1 / MOST, le=MOST)]],
+    *range_of(2),
+    meaning("(least, most), both from 1e-6 to 1e6"),
+]
+Centre: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
+
+
+class _Warp(Warping):
+    def _set(self, edits: Array, matrix: Sequence[Any]) -> None:
+        edits["kind"], edits["filter"] = Kind.WARP, FILTERS.index(self.interpolation)
+        edits["fill"] = fill_of(self.fill)
+        for place, entries in enumerate(matrix):
+            edits["matrix"][..., place] = entries
+
+
+def _uniform(draws: Draws, least: float, most: float) -> Array:
+    """Rounded to float32 like torchvision's, so that a fixed value sends ties to the same pixel."""
+    return draws.uniform(least, most).astype(np.float32).astype(np.float64)
+
+
+def _about(
+    linear: Sequence[Array], centre: Sequence[Any], shift: Sequence[Any] = (0, 0)
+) -> tuple[Array, ...]:
+    """The map from result to source that undoes `shift`, and then applies `linear` around `centre`."""
+    (a, b, d, e), x, y = linear, -centre[0] - shift[0], -centre[1] - shift[1]
+    return a, b, a * x + b * y + centre[0], d, e, d * x + e * y + centre[1]
+
+
+@built_in
+class RandomRotation(_Warp):
+    """Turn anticlockwise by a random angle. With `expand`, each image grows to hold its corners."""
+
+    degrees: Degrees
+    interpolation: Interpolation = "nearest"
+    expand: bool = False
+    center: Centre | None = None
+    fill: Fill = 0
+
+    @property
+    def _keeps_size(self) -> bool:
+        return not self.expand
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        angle = np.radians(_uniform(draws, *bounds(self.degrees)) % 360)
+        cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
+        self._set(edits, _about((cos, -sin, sin, cos), self.center or (width / 2, height / 2)))
+
+    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
+        if not self.expand:
+            return super().apply(batch, drawn, spec)
+        images = []
+        for row in range(len(batch)):
+            edit = drawn[:, row : row + 1].copy()
+            grown = resized(spec, *self._grow(edit["matrix"][0, 0], *size_of(spec)))
+            require_grey_or_rgb(grown, floats=True)
+            out = np.empty((1, *known_shape(grown)), batch.dtype)
+            retouch(as_hwc(out, spec), as_hwc(batch[row : row + 1], spec), edit)
+            images.append(out[0])
+        return images
+
+    def _grow(self, matrix: Array, height: int, width: int) -> tuple[int, int]:
+        """The size that holds the whole turned image. `matrix` is moved to the middle of that."""
+        a, b, c, d, e, f = matrix[:6].tolist()
+        x, y = np.array([(0, width, width, 0), (0, 0, height, height)])
+        corners = d * x + e * y + f, a * x + b * y + c
+        tall, wide = (int(np.ceil(places.max()) - np.floor(places.min())) for places in corners)
+        if a == 0 and self.center is None:  # a quarter turn, which Pillow does by transposing
+            tall, wide = width, height
+        left, top = (width - wide) / 2, (height - tall) / 2
+        matrix[2], matrix[5] = a * left + b * top + c, d * left + e * top + f
+        return tall, wide
+
+
+@built_in
+class RandomAffine(_Warp):
+    """Turn clockwise, move by a share of (width, height), scale and shear, all by random amounts."""
+
+    degrees: Degrees
+    translate: Annotated[Sequence[Fraction], _TWO, meaning("(across, down), both from 0 to 1")] | None = None
+    scale: Scales | None = None
+    shear: Shear | None = None
+    interpolation: Interpolation = "nearest"
+    fill: Fill = 0
+    center: Centre | None = None
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        angle = np.radians(_uniform(draws, *bounds(self.degrees)))
+        reaches = zip(self.translate or (0, 0), (width, height), strict=True)
+        shift = [np.rint(draws.uniform(-share, share) * side) for share, side in reaches]
+        scale, shears = _uniform(draws, *self.scale or (1, 1)), (*bounds(self.shear or 0), 0, 0)
+        along_x, along_y = (np.radians(_uniform(draws, *shears[start : start + 2])) for start in (0, 2))
+        cos, sin = np.cos(angle - along_y) / np.cos(along_y), np.sin(angle - along_y) / np.cos(along_y)
+        slope = np.tan(along_x)
+        inverse = np.cos(angle) - sin * slope, np.sin(angle) + cos * slope, -sin, cos
+        centre = self.center or (width / 2, height / 2)
+        self._set(edits, _about([entries / scale for entries in inverse], centre, shift))
+
+
+@built_in
+class RandomPerspective(_Warp):
+    """With probability `prob`, pull each corner inwards by up to `distortion_scale` of half of each side."""
+
+    distortion_scale: Fraction = 0.5
+    prob: Fraction = 0.5
+    interpolation: Interpolation = "bilinear"
+    fill: Fill = 0
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        chosen = draws.chance(self.prob)
+        xs, ys = self._corners(draws, width, (0, 1, 1, 0)), self._corners(draws, height, (0, 0, 1, 1))
+        with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
+            matrix = _to_rectangle(xs, ys, width - 1, height - 1)
+        self._set(edits, list(matrix))
+        edits["kind"] *= chosen & np.isfinite(matrix).all(axis=0)
+
+    def _corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:
+        """Along one axis, clockwise from the top left."""
+        most = np.asarray(self.distortion_scale * (side // 2)).astype(np.int64)
+        pulls = [draws.integers(0, most + 1).astype(np.float64) for _ in at_far_end]
+        return [side - 1 - pull if far else pull for pull, far in zip(pulls, at_far_end, strict=True)]
+
+
+def _to_rectangle(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
+    """The coefficients that take each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
+
+    Corners and lines are homogeneous vectors. The new x is zero on the left side, the new y on the top, and
+    the divisor on the horizon, where opposite sides meet.
+    """
+    corners = np.stack([xs, ys, np.ones_like(xs)], axis=2)
+    top_side, right_side, bottom_side, left_side = np.cross(corners, np.roll(corners, -1, axis=0))
+    horizon = np.cross(np.cross(top_side, bottom_side), np.cross(left_side, right_side))
+    horizon /= horizon[:, 2:]
+    rows = [
+        line * (length * np.vecdot(horizon, corners[2]) / np.vecdot(line, corners[2]))[:, None]
+        for line, length in ((left_side, right), (top_side, bottom))
+    ]
+    return np.hstack([*rows, horizon[:, :2]]).T.astype(np.float32)

@@ -1,0 +1,1 @@
+"""Augmentation policies: each image gets a few operations, drawn from a menu."""
