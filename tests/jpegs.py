@@ -10,7 +10,8 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import Spans
 from feedline.batch.views import ImageViews
 from feedline.core.errors import RowError
-from feedline.formats.images.pictures import Decoding, Pictures
+from feedline.formats.images.codecs import Decoding
+from feedline.formats.images.pictures import Pictures
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
 UPRIGHT_RGB = Decoding()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 _HOMES = {
     "DataError": "core.errors",
     "Dataset": "dataset.dataset",
+    "Draws": "batch.draws",
     "Loader": "loader.loader",
     "Spec": "core.spec",
     "cifar10": "sources.cifar",
@@ -31,6 +32,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from feedline import samplers as samplers
     from feedline import transforms as transforms
+    from feedline.batch.draws import Draws as Draws
     from feedline.core.errors import DataError as DataError
     from feedline.core.spec import Spec as Spec
     from feedline.dataset.dataset import Dataset as Dataset

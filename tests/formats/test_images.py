@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 from support import assert_same, shared
 
 from feedline.core.errors import RowError
-from feedline.formats.images.pictures import Decoding, decode
+from feedline.formats.images.codecs import Decoding, decode
 
 
 def saved(image, kind, **options):

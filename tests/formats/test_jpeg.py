@@ -9,7 +9,7 @@ from jpegs import SAMPLINGS, assert_windows_match, by_feedline, by_pillow, encod
 from PIL import Image
 from support import assert_same, noise, shared
 
-from feedline.formats.images.pictures import Decoding
+from feedline.formats.images.codecs import Decoding
 from feedline.formats.jpeg.index import SeekIndex
 
 SEEKING, TOO_SMALL = ("in full", "indexed", "sought"), ("in full",) * 3

@@ -11,7 +11,7 @@ from support import MEAN, STD, assert_same, joined, noise
 import feedline as fl
 from feedline import transforms as T
 from feedline.batch import deferred
-from feedline.plan import encoded as pieces
+from feedline.formats.images import pictures
 
 IMAGES = fl.from_arrays({"image": noise(9, 19, 23, 3), "label": np.arange(9)})
 FILES = [
@@ -248,7 +248,7 @@ def test_no_index_is_kept_without_a_random_crop():
 def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, steps):
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)
-    monkeypatch.setattr(pieces, "MOST_PIXELS_A_RUN", 9000)
+    monkeypatch.setattr(pictures, "MOST_PIXELS_A_RUN", 9000)
     monkeypatch.setattr(deferred, "GROUP_BYTES", 20_000)
     assert_same(epoch(dataset, 12), expected)
     (tmp_path / "things" / "09.jpg").write_bytes(FILES[9][:-500])
@@ -274,6 +274,6 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     expected = epoch(dataset, 12)
     assert held == [12]
     held.clear()
-    monkeypatch.setattr(pieces, "MOST_PIXELS_A_RUN", 2 * 90 * 171)
+    monkeypatch.setattr(pictures, "MOST_PIXELS_A_RUN", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6

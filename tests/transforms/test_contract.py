@@ -13,8 +13,8 @@ from transforms.test_plugin import build
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.steps.names import built_ins
-from feedline.steps.transform import Operation
+from feedline.serial.transforms import built_ins
+from feedline.steps.step import Operation
 
 CASES = all_cases()
 

@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.deferred import Deferred, Gather, Stack
+from feedline.batch.deferred import Deferred, Files, Gather, Spans, Stack
 from feedline.batch.user_values import adopt
-from feedline.core.errors import RowError
+from feedline.core.errors import RowError, renumbering
 from feedline.core.spec import Array, Layout, Spec, is_text
 
 Values: TypeAlias = Array | list[Any] | Deferred
@@ -43,6 +43,13 @@ class Column:
         if isinstance(self.values, Deferred):
             return Column(self.values.load(buffers), self.layout, owned=True)
         return self.adopted()
+
+    def spans(self, buffers: Buffers) -> Iterator[tuple[range, Spans]]:
+        """A column of files' contents, in groups of rows that are small enough to hold."""
+        if isinstance(values := self.values, Files):
+            return ((range(first, first + len(spans)), spans) for first, spans in values.groups(buffers))
+        assert isinstance(values, Spans | list)
+        return iter([(range(len(values)), values if isinstance(values, Spans) else Spans.of(values))])
 
     def adopted(self) -> "Column":
         if not (self.foreign and isinstance(self.values, list)):
@@ -116,10 +123,8 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
 
 def _renumbered(rows: Array, column: Column, buffers: Buffers) -> Column:
     """The piece as arrays or a `Gather`, with any error counted in the whole batch's rows."""
-    try:
+    with renumbering(rows):
         return column if isinstance(column.values, Gather) else column.loaded(buffers)
-    except RowError as error:
-        raise RowError(rows[error.row], error.problem) from error.__cause__
 
 
 def _as_gather(values: Values) -> Gather | None:

@@ -9,16 +9,24 @@ from feedline.core.spec import Array
 class Draws:
     """Each call gives one more number for every sample, which depends on that sample alone.
 
-    `streams` holds each sample's own 64-bit key, for seeding a kernel that draws by itself.
+    A Loader makes these for `Transform.draw`. `key` is any 64-bit integer, and `positions` number the samples.
     """
 
     def __init__(self, key: int, positions: Array) -> None:
-        self.streams = np.empty(len(positions), np.int64)
-        kernels.random.fill_streams(self.streams, key, positions)
+        self._key, self._positions = key, np.asarray(positions, np.int64)
+        self._streams: Array | None = None
         self._counter = -1
 
     def __len__(self) -> int:
-        return len(self.streams)
+        return len(self._positions)
+
+    @property
+    def streams(self) -> Array:
+        """Each sample's own 64-bit key, for seeding a kernel that draws by itself."""
+        if self._streams is None:
+            self._streams = np.empty(len(self), np.int64)
+            kernels.random.fill_streams(self._streams, self._key, self._positions)
+        return self._streams
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Array:
         """Floats from `low` up to `high`."""

@@ -24,6 +24,13 @@ class ImageViews:
         described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
         return cls(np.array(described, kernels.geometry.views.VIEW), images[0].shape[2], images)
 
+    @classmethod
+    def virtual(cls, count: int, heights: Array, widths: Array, channels: int) -> "ImageViews":
+        """Of images that are still to be made. Sides are one for all, or one for each."""
+        table = np.empty(count, kernels.geometry.views.VIEW)
+        kernels.geometry.views.make_virtual(table, heights, widths)
+        return cls(table, channels, None)
+
     def __len__(self) -> int:
         return len(self.table)
 
@@ -34,6 +41,12 @@ class ImageViews:
         """The table, for a kernel that will read or write so many channels of each image."""
         require(self.owner is not None and channels == self.channels)
         return self.table
+
+    def windows(self) -> Array:
+        """The (top, left, height, width) that each virtual view shows."""
+        windows = np.empty((len(self), 4), np.int64)
+        kernels.geometry.views.cover(windows, self.table)
+        return windows
 
     def rebased(self, made: "ImageViews", windows: Array) -> "ImageViews":
         """Virtual views as real ones, now that `windows` of their images have been `made`."""

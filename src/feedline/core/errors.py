@@ -6,7 +6,10 @@ import inspect
 import operator
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from feedline.core.spec import Array
 
 _FAULTS_OF_A_FILE = {
     errno.EACCES,
@@ -60,6 +63,15 @@ class SampleError(DataError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+@contextmanager
+def renumbering(rows: Sequence[int] | Array) -> Iterator[None]:
+    """For work on some rows of a batch: a `RowError` raised inside is given its row in the whole."""
+    try:
+        yield
+    except RowError as error:
+        raise RowError(int(rows[error.row]), error.problem) from error.__cause__
 
 
 def is_about_the_file(error: OSError) -> bool:

@@ -55,6 +55,12 @@ def is_fixed(spec: Spec) -> bool:
     return None not in spec.shape and not is_text(spec)
 
 
+def is_image(spec: Spec) -> bool:
+    """Whether the column holds numbers on two or three axes, none of them empty."""
+    is_number = spec.dtype.kind in "biuf" or spec.dtype.name == "bfloat16"
+    return is_number and len(spec.shape) in (2, 3) and 0 not in spec.shape
+
+
 def guess_layout(shape: Sequence[int]) -> Layout | None:
     """The layout of an array that nobody has described."""
     if len(shape) != 3:

@@ -16,12 +16,12 @@ def with_decoding(pipeline: Pipeline, name: str) -> Pipeline:
 
 def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
     """If the steps begin with Decode, the columns as bytes again, so that its options have their effect."""
-    if not isinstance(getattr(steps[0], "op", None), Decode):
+    if not isinstance(steps[0].op, Decode):
         return pipeline
     encoded = {
         node.outputs[0]: node.inputs[0]
         for node in pipeline.nodes
-        if len(node.inputs) == 1 and [getattr(step, "op", None) for step in node.steps] == [Decode()]
+        if len(node.inputs) == 1 and [step.op for step in node.steps] == [Decode()]
     }
     slots = {
         name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()

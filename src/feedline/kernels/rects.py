@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.spec import Array
+from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, with_gil
 from feedline.kernels.random import below, bits, gaussian, unit
 
@@ -87,7 +88,7 @@ def draw_crops(
     """RandomResizedCrop's boxes. If none fits, the largest one of an allowed shape, in the middle."""
     for sample in range(len(boxes)):
         box, stream = boxes[sample], streams[sample]
-        height, width = heights[sample if len(heights) > 1 else 0], widths[sample if len(widths) > 1 else 0]
+        height, width = of_sample(heights, sample), of_sample(widths, sample)
         box["noise"] = 0
         for attempt in range(_ATTEMPTS):
             box["width"], box["height"] = _sides(stream, attempt, height * width, scale, log_ratio)

@@ -11,8 +11,7 @@ from feedline.loader.order import Order, Sampler, Sequential, Shuffled
 from feedline.loader.packing import Packing, names_in
 from feedline.plan.program import MIXED_COLUMNS
 from feedline.plan.source import Source
-from feedline.steps.step import Binder, Step
-from feedline.steps.transform import Operation
+from feedline.steps.step import Binder, Operation, Step
 from feedline.transforms.containers import Mappable, bind_all, listed
 
 _FOR_TORCH_SAMPLERS = {

@@ -1,38 +1,22 @@
 """Which steps at the end of a column a device takes over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.spec import Spec, is_fixed
-from feedline.interop.torch.tensors import ChannelsLast
+from feedline.core.errors import listing
+from feedline.core.spec import Spec, image_axes, is_fixed, is_image, resized
 from feedline.plan.pipeline import Pipeline
+from feedline.steps.arguments import MOST_PIXELS_A_SIDE
 from feedline.steps.transform import VectorisedStep
-from feedline.transforms.conversion import (
-    HWC2CHW,
-    ConvertImageDtype,
-    Normalize,
-    PILToTensor,
-    Rescale,
-    ToTensor,
-    TypeCast,
-)
-from feedline.transforms.erasing import Cutout, RandomErasing
-from feedline.transforms.geometry.crops import (
-    CenterCrop,
-    Pad,
-    RandomCrop,
-    RandomHorizontalFlip,
-    RandomVerticalFlip,
-)
-from feedline.transforms.image import Geometric, Pointwise
+from feedline.transforms.geometry.base import Geometric, moves_of
+from feedline.transforms.geometry.frame import ResizeMove, WarpMove, is_uniform
+from feedline.transforms.image import Erasing, Pointwise, Rearranging
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 _DTYPES = (*_FLOATS, "uint8", "int8", "int16", "int32", "int64", "bool")  # torch computes with no others
-_GEOMETRIC = (Pad, RandomCrop, CenterCrop, RandomHorizontalFlip, RandomVerticalFlip)
-_KEEPING_VALUES = (Cutout, RandomErasing, ChannelsLast, HWC2CHW, PILToTensor, ToTensor)
 
 
 class Split(NamedTuple):
@@ -42,13 +26,8 @@ class Split(NamedTuple):
     tail: tuple[VectorisedStep, ...]
 
 
-def is_image(spec: Spec) -> bool:
-    return len(spec.shape) in (2, 3) and spec.dtype.name in _DTYPES
-
-
 def at_widening(pipeline: Pipeline, name: str) -> Split:
     """Split where uint8 first becomes something larger, so that the fewest bytes travel."""
-
     if pipeline.columns[name].dtype.itemsize > 1:
         for split in _splits(pipeline, name, stays=lambda step: isinstance(step.op, Geometric)):
             if split.pipeline.columns[name].dtype == np.uint8:
@@ -56,11 +35,29 @@ def at_widening(pipeline: Pipeline, name: str) -> Split:
     return Split(pipeline, ())
 
 
-def earliest(pipeline: Pipeline, name: str) -> Split:
-    """Split off as many steps as can run on a device, but not a crop that gives the images one size."""
+def for_residence(
+    pipeline: Pipeline, names: Sequence[str]
+) -> tuple[Pipeline, dict[str, Sequence[VectorisedStep]]]:
+    """A pipeline that gives the images as they are to be stored, and the steps that remain for each."""
+    remaining: dict[str, Sequence[VectorisedStep]] = {}
+    for name in (name for name in names if _fits_a_device(pipeline.columns[name])):
+        pipeline, remaining[name] = _earliest(pipeline, name)
+        if step := pipeline.kept([name]).random_step():
+            raise ValueError(
+                f"resident=True would repeat one draw of {step.place.title} in every epoch. The device can "
+                "pad, crop, flip, erase, convert and normalise. Any other step must come before those and "
+                "not be random (for a function, see fl.not_random). Or leave resident out"
+            )
+    if not remaining:
+        raise ValueError(f"resident=True keeps images on the device, but none of {listing(names)} is one")
+    return pipeline, remaining
+
+
+def _earliest(pipeline: Pipeline, name: str) -> Split:
+    """Split off as many steps as can run on a device, but not one that may give the images one size."""
 
     def stays(step: VectorisedStep) -> bool:
-        return isinstance(step.op, CenterCrop) and not is_fixed(step.inputs[0])
+        return isinstance(step.op, Geometric) and not step.random and not is_fixed(step.inputs[0])
 
     return [Split(pipeline, ()), *_splits(pipeline, name, stays)][-1]
 
@@ -74,7 +71,7 @@ def _splits(pipeline: Pipeline, name: str, stays: Callable[[VectorisedStep], boo
             return
         if len(node.steps) == 1:
             slots[name] = node.inputs[0]
-        elif pipeline._uses[slots[name]] == 1:
+        elif pipeline.uses[slots[name]] == 1:
             nodes = tuple(replace(node, steps=node.steps[:-1]) if each is node else each for each in nodes)
         else:
             return  # another column needs the finished values
@@ -85,11 +82,22 @@ def _splits(pipeline: Pipeline, name: str, stays: Callable[[VectorisedStep], boo
 def _runs_in_torch(step: VectorisedStep) -> bool:
     """What `DeviceSteps` can do. None of it can fail on a sample's values."""
     op, given, made = step.op, step.inputs[0], step.outputs[0]
-    if not step.built_in or len(step.inputs) > 1 or not (is_image(given) and is_image(made)):
+    if not step.built_in or len(step.inputs) > 1 or not (_fits_a_device(given) and _fits_a_device(made)):
         return False
-    if isinstance(op, _GEOMETRIC + _KEEPING_VALUES) or (
-        isinstance(op, Pointwise) and given.dtype == np.uint8
-    ):
-        return True
-    is_arithmetic = isinstance(op, Normalize | Rescale | TypeCast | ConvertImageDtype)
-    return is_arithmetic and given.dtype == np.float32 and made.dtype.name in _FLOATS
+    if isinstance(op, Geometric):
+        if any(isinstance(move, ResizeMove | WarpMove) for move in moves_of(step)):
+            return False
+        height, width, _ = image_axes(given)  # a batch there has one size, even if it is not known yet
+        return all(
+            map(
+                is_uniform,
+                op._traced(resized(given, height or MOST_PIXELS_A_SIDE + 1, width or MOST_PIXELS_A_SIDE)),
+            )
+        )
+    if isinstance(op, Pointwise) and not isinstance(op, Rearranging):
+        return given.dtype == np.uint8 or (given.dtype == np.float32 and made.dtype.name in _FLOATS)
+    return isinstance(op, Erasing | Rearranging)
+
+
+def _fits_a_device(spec: Spec) -> bool:
+    return is_image(spec) and spec.dtype.name in _DTYPES

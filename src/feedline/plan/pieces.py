@@ -10,9 +10,10 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, merge
 from feedline.batch.deferred import Files, Gather, Spans
 from feedline.batch.samples import Samples
-from feedline.core.spec import Array, Spec, image_axes, is_text
+from feedline.core.errors import renumbering
+from feedline.core.spec import Array, Spec, image_axes, is_image
+from feedline.formats.images import pictures
 from feedline.formats.images.pictures import pixel_counts
-from feedline.plan import encoded
 
 Columns: TypeAlias = dict[str, Column]
 
@@ -21,7 +22,7 @@ _ROWS_RISKED = 4
 
 
 def may_be_large(spec: Spec) -> bool:
-    if is_text(spec) or len(spec.shape) not in (2, 3):
+    if not is_image(spec):
         return False
     height, width, _ = image_axes(spec)
     return height is None or width is None or height * width > _MOST_PIXELS_OF_A_SMALL_IMAGE
@@ -58,13 +59,13 @@ class Piecewise:
     def _rows_at_once(self, wanted: int) -> int:
         if not self._unsized:
             return wanted
-        return max(encoded.MOST_PIXELS_A_RUN // self._largest, 1) if self._largest else _ROWS_RISKED
+        return max(pictures.MOST_PIXELS_A_RUN // self._largest, 1) if self._largest else _ROWS_RISKED
 
     def _cut(self, columns: Columns, samples: Samples) -> Iterator[tuple[Columns, Samples]]:
         for group, some in _with_files_read(columns, self._weighed, samples):
             counts = [*map(sum, zip(*(_pixel_counts(group[name]) for name in self._weighed), strict=True))]
             self._largest = max(self._largest, *counts, 1)
-            for rows in encoded.runs(counts):
+            for rows in pictures.runs(counts):
                 yield _rows_of(group, rows.start, rows.stop), some.part(rows.start, rows.stop)
 
 
@@ -76,10 +77,10 @@ def _with_files_read(
     if name is None:
         yield columns, samples
         return
-    for first, spans in encoded.groups(columns[name], samples.buffers):
-        group = _rows_of(columns, first, first + len(spans)) | {name: Column(spans)}
-        with encoded.counting_from(first):
-            yield from _with_files_read(group, names, samples.part(first, first + len(spans)))
+    for rows, spans in columns[name].spans(samples.buffers):
+        group = _rows_of(columns, rows.start, rows.stop) | {name: Column(spans)}
+        with renumbering(rows):
+            yield from _with_files_read(group, names, samples.part(rows.start, rows.stop))
 
 
 def _pixel_counts(column: Column) -> list[int]:

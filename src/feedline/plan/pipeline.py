@@ -113,18 +113,19 @@ class Pipeline(Source):
         return any(step.uses_index for step in self.steps)
 
     @property
-    def _uses(self) -> Counter[Slot]:
+    def uses(self) -> Counter[Slot]:
+        """How often each value is read, by a step or as a column."""
         return Counter([*(slot for node in self.nodes for slot in node.inputs), *self.slots.values()])
 
     @property
     def _read(self) -> list[str]:
-        uses = self._uses
+        uses = self.uses
         return [name for name in self.source.columns if uses[name]]
 
 
 class _PipelineReader:
     def __init__(self, pipeline: Pipeline, options: Options) -> None:
-        self._slots, self._uses = pipeline.slots, pipeline._uses
+        self._slots, self._uses = pipeline.slots, pipeline.uses
         nodes = _chained(pipeline.nodes, self._uses)
         stepped_on = {slot for node in nodes for slot in node.inputs}
         floats = {name for name, spec in pipeline.source.columns.items() if spec.dtype.kind == "f"}

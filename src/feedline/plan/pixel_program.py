@@ -8,30 +8,42 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.deferred import Gather, views_of
+from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
+from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError
-from feedline.core.spec import Spec, known_shape, resized
+from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
 from feedline.kernels.pixels.edits import EDIT
-from feedline.plan.fused.layers import ViewFrame
-from feedline.plan.fused.stage import frame_of
+from feedline.plan.fused.layers import Layers, is_pixels
 from feedline.plan.source import Options
 from feedline.steps.step import Specs, Stage, Step, run_chain
-from feedline.steps.transform import VectorisedStep
-from feedline.transforms.colour.program import PixelOp, run_edits
-from feedline.transforms.image import as_hwc
+from feedline.steps.transform import Transform, VectorisedStep
+from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb, run_edits
+from feedline.transforms.geometry.base import Geometric, moves_of
+from feedline.transforms.geometry.frame import WarpMove
+from feedline.transforms.geometry.plain import write_warp
+from feedline.transforms.image import Lengths, as_hwc
 
 
 def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
     """A rule of the planner."""
-    leading = itertools.takewhile(_can_join, steps if options.fuse else ())
-    run = tuple((step, op) for step in leading if isinstance(op := getattr(step, "op", None), PixelOp))
-    return (PixelProgramStage(*zip(*run, strict=True)), len(run)) if run else None
+    counts = tuple(
+        itertools.takewhile(lambda count: count >= 0, map(_edit_count, steps if options.fuse else ()))
+    )
+    run = tuple(step for step in steps[: len(counts)] if isinstance(step, VectorisedStep))
+    return (PixelProgramStage(run, counts), len(run)) if run else None
 
 
-def _can_join(step: Step) -> bool:
-    if not (isinstance(step, VectorisedStep) and step.built_in and isinstance(step.op, PixelOp)):
-        return False
-    return step.op._keeps_size and [spec.dtype for spec in step.inputs] == [np.uint8]
+def _edit_count(step: Step) -> int:
+    """How many edits a step makes of each image, or -1 if it is not made of edits."""
+    if not step.built_in or len(step.inputs) > 1 or not is_pixels(step.inputs[0]):
+        return -1
+    if isinstance(step.op, PixelOp):
+        return step.op._edit_count
+    moves = moves_of(step)
+    return (
+        len(moves) if moves and all(isinstance(move, WarpMove) and move.keeps_size for move in moves) else -1
+    )
 
 
 @dataclass(frozen=True)
@@ -41,11 +53,11 @@ class PixelProgramStage(Stage):
     Input that a step may refuse goes through the steps one by one, which words the error.
     """
 
-    steps: tuple[Step, ...]
-    ops: tuple[PixelOp, ...]
+    steps: tuple[VectorisedStep, ...]
+    edit_counts: tuple[int, ...]
 
     def explain(self) -> list[str]:
-        return [f"fused: {' > '.join(map(repr, self.ops))}"]
+        return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
 
     @property
     def results(self) -> list[Specs]:
@@ -56,30 +68,48 @@ class PixelProgramStage(Stage):
         with samples.blaming(self.steps[0].place.title):
             if not isinstance(column.values, Gather):
                 column = column.loaded(samples.buffers)
-        frame, spec = frame_of(column)
-        if not (frame and self._takes(frame, spec)):
+        images, spec = Layers.of_column(column)
+        if not (images and self._takes(images, spec)):
             return run_chain(self.steps, [column], samples)
-        ends = list(itertools.accumulate(op._edit_count for op in self.ops))
-        edits = np.zeros((ends[-1], len(samples)), EDIT)
-        for step, op, end in zip(self.steps, self.ops, ends, strict=True):
-            op._write(
-                edits[end - op._edit_count : end], samples.draws(step.place.key), frame.height, frame.width
+        edits, start = np.zeros((sum(self.edit_counts), len(samples)), EDIT), 0
+        for step, count in zip(self.steps, self.edit_counts, strict=True):
+            _write(
+                step.op,
+                edits[start : start + count],
+                samples.draws(step.place.key),
+                images.height,
+                images.width,
             )
-        if isinstance(frame.height, int):
+            start += count
+        if isinstance(images.height, int):
             out = samples.buffers.empty((len(samples), *known_shape(spec)), np.uint8)
-            run_edits(views_of(as_hwc(out, spec)), frame.views, edits)
+            run_edits(views_of(as_hwc(out, spec)), images.views, edits)
             return [Column(out, spec.layout, owned=True)]
         assert isinstance(column.values, list)
-        images = [np.empty(image.shape, np.uint8) for image in column.values]
-        targets = ViewFrame.of_images([as_hwc(image[None], spec)[0] for image in images])
-        run_edits(targets.views, frame.views, edits)
-        return [Column(images, spec.layout, owned=True)]
+        results = [np.empty(image.shape, np.uint8) for image in column.values]
+        run_edits(
+            ImageViews.of_images([as_hwc(image[None], spec)[0] for image in results]), images.views, edits
+        )
+        return [Column(results, spec.layout, owned=True)]
 
-    def _takes(self, frame: ViewFrame, spec: Spec) -> bool:
-        extremes = {(int(pick(frame.height)), int(pick(frame.width))) for pick in (np.min, np.max)}
+    def _takes(self, images: Layers, spec: Spec) -> bool:
+        extremes = {(int(pick(images.height)), int(pick(images.width))) for pick in (np.min, np.max)}
         try:
-            for op, size in itertools.product(self.ops, extremes):
-                op.spec(resized(spec, *size))
+            for step, size in itertools.product(self.steps, extremes):
+                if isinstance(step.op, PixelOp):
+                    step.op.spec(resized(spec, *size))
+                elif image_axes(step.inputs[0])[2] is None:
+                    step.op.spec(spec)
+                require_grey_or_rgb(resized(spec, *size), floats=False)
         except DataError:
             return False
         return True
+
+
+def _write(op: Transform, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+    if isinstance(op, PixelOp):
+        op._write(edits, draws, height, width)
+    elif isinstance(op, Geometric):
+        for row, move in zip(edits, op._moves(draws, height, width), strict=True):
+            assert isinstance(move, WarpMove)
+            write_warp(row, move)

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from feedline.plan.fused.layers import is_pixels
 from feedline.plan.fused.stage import DecodingStage, FusedStage
 from feedline.plan.pixel_program import join_pixel_ops
 from feedline.plan.source import Options
@@ -15,9 +16,9 @@ from feedline.steps.python import PythonRun, PythonStep
 from feedline.steps.step import Stage, Step
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import ENCODED, Decode
-from feedline.transforms.geometry.crops import RandomCrop
-from feedline.transforms.geometry.resizing import RandomResizedCrop, Resizing
-from feedline.transforms.image import Erasing, Geometric, Pointwise
+from feedline.transforms.geometry.base import Geometric, moves_of
+from feedline.transforms.geometry.frame import CropMove, PadMove, ResizeMove, WarpMove
+from feedline.transforms.image import Erasing, Pointwise
 
 Match: TypeAlias = tuple[Stage, int] | None
 """A stage, and how many steps it stands for."""
@@ -49,9 +50,9 @@ def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
 
 def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """The longest run that one pass of the image kernel can do."""
-    first, op = steps[0].inputs[0], getattr(steps[0], "op", None)
+    first, op = steps[0].inputs[0], steps[0].op
     decode = op if isinstance(op, Decode) and first == ENCODED else None
-    if not options.fuse or not (decode or (first.dtype == np.uint8 and len(first.shape) in (2, 3))):
+    if not options.fuse or not (decode or is_pixels(first)):
         return None
     run: list[VectorisedStep] = []
     for step in steps:
@@ -63,33 +64,25 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     exact = options.exact or len(run) < len(steps)
     if not decode:
         return FusedStage(tuple(run), exact), len(run)
-    crops = any(isinstance(step.op, RandomCrop | RandomResizedCrop) for step in run)
+    crops = any(isinstance(move, CropMove) for step in run if step.random for move in moves_of(step))
     return DecodingStage(tuple(run), exact, decode, options.seek_index if crops else None), len(run)
 
 
 def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
-    """The kernels decode, resize, pad, convert and erase, in that order. Other steps join if they commute."""
+    """The kernels decode, move, convert and erase, in that order. Other steps join if they commute."""
     op, before = step.op, [earlier.op for earlier in run]
     if len(step.inputs) > 1:
         return False
     if isinstance(op, Decode):
         return not run and step.inputs[0] == ENCODED
-    if isinstance(op, Resizing):
-        return all(isinstance(earlier, Decode | Geometric) for earlier in before) and not any(
-            map(_paddings, run)
-        )
     if isinstance(op, Geometric):
-        if any(isinstance(earlier, Erasing) for earlier in before):
-            return False
         converted = any(isinstance(earlier, Pointwise) for earlier in before)
-        return not _paddings(step) or (not converted and sum(map(_paddings, [*run, step])) == 1)
+        barred = WarpMove | PadMove | ResizeMove if converted else WarpMove  # those two make new values
+        erased = any(isinstance(earlier, Erasing) for earlier in before)
+        return not erased and not any(isinstance(move, barred) for move in moves_of(step))
     if isinstance(op, Erasing):
         return not _is_noisy(step) or step.inputs[0].dtype == np.float32
     return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
-
-
-def _paddings(step: VectorisedStep) -> int:
-    return step.op._paddings(step.inputs[0]) if isinstance(step.op, Geometric) else 0
 
 
 def _is_noisy(step: VectorisedStep) -> bool:

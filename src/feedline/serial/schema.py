@@ -14,7 +14,7 @@ from feedline.serial.text import VERSION, laid_out
 from feedline.serial.transforms import built_ins, tree_of
 from feedline.serial.values import DTYPES, NOT_FINITE, encoded
 from feedline.steps.arguments import adapter
-from feedline.steps.transform import Operation
+from feedline.steps.step import Operation
 from feedline.transforms.containers import STEP_SCHEMA
 
 Schema: TypeAlias = dict[str, Any]

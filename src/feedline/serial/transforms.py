@@ -2,16 +2,14 @@
 
 import enum
 import functools
-import importlib
 import inspect
-import pkgutil
 import reprlib
 import typing
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from feedline import transforms
 from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.serial.text import at, fault, member, parsed, refuse_unknown, unversioned, written
@@ -19,7 +17,7 @@ from feedline.serial.values import decoded, encoded
 from feedline.steps import names
 from feedline.steps.arguments import annotations
 from feedline.steps.python import Lambda, not_random
-from feedline.steps.transform import Operation
+from feedline.steps.step import Operation
 from feedline.steps.value import arguments_of
 from feedline.transforms.containers import Compose
 from feedline.transforms.plugin import Plugin
@@ -31,13 +29,7 @@ def to_json(operation: Operation) -> str:
     return written(tree_of(operation))
 
 
-def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Operation:
-    """The transform that `to_json` saved, or that MindSpore did. A list of them gives a `Compose`.
-
-    Args:
-        text: The JSON itself.
-        allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
-    """
+def from_json(text: str | bytes, *, allow_plugins: bool) -> Operation:
     from feedline.serial.mindspore import nodes
 
     tree, reader = parsed(text), Reader(checks.flag("allow_plugins", allow_plugins))
@@ -65,7 +57,7 @@ def tree_of(step: object) -> dict[str, Any]:
     if clash := [key for key in arguments if key in _RESERVED]:
         raise ValueError(f"{name} cannot be saved, because the format uses the key {clash[0]!r}. Rename it")
     tree: dict[str, Any] = {"op": name}
-    if name not in built_ins():
+    if not names.is_built_in(named):
         tree["registered"] = True
     if isinstance(step, Lambda) and not step.random and getattr(named, "random", True) is not False:
         tree["not_random"] = True
@@ -75,14 +67,8 @@ def tree_of(step: object) -> dict[str, Any]:
 
 
 def built_ins() -> dict[str, type[Operation]]:
-    _import_transforms()
-    return {name: cls for name, cls in names.built_ins().items() if cls is not Lambda}
-
-
-@functools.cache
-def _import_transforms() -> None:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f"feedline.transforms.{module.name}")
+    public = {name: vars(transforms)[name] for name in transforms.__all__}
+    return {name: cls for name, cls in public.items() if names.is_built_in(cls) and cls is not Lambda}
 
 
 @dataclass(frozen=True)
@@ -108,15 +94,17 @@ class Reader:
             for key, value in given.items()
             if key not in _RESERVED
         }
-        step = self.build(name, arguments, place)
+        step = self.build(name, arguments, place, registered=given.get("registered") is True)
         with at(place):
             if isinstance(step, Lambda) and "gives_layout" in given:
                 step = Lambda(step.lambd, given["gives_layout"])
             declared = checks.flag("not_random", given.get("not_random", False))
             return typing.cast(Operation, not_random(step)) if declared else step
 
-    def build(self, name: str, arguments: Mapping[str, Any], place: str) -> Operation:
-        known = built_ins() | names.registered()
+    def build(
+        self, name: str, arguments: Mapping[str, Any], place: str, *, registered: bool = False
+    ) -> Operation:
+        known = names.registered() if registered else names.registered() | built_ins()
         if name not in known:
             raise fault(
                 place,

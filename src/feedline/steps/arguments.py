@@ -51,10 +51,15 @@ def _dtype_name(value: Any) -> str:
     return {"S": "bytes", "U": "str"}.get(dtype.kind, dtype.name)
 
 
-def _ascending(bounds: Sequence[float]) -> Sequence[float]:
-    if bounds[0] > bounds[1]:
-        raise ValueError("the lower bound comes first")
-    return bounds
+def range_of(most_ends: int) -> tuple[Any, ...]:
+    """Annotates a sequence that holds one range or more, each with its lower end first."""
+    return Field(min_length=2, max_length=most_ends), AfterValidator(_in_pairs)
+
+
+def _in_pairs(ends: Sequence[float]) -> Sequence[float]:
+    if any(least > most for least, most in zip(ends[::2], ends[1::2], strict=True)):
+        raise ValueError("the lower end comes first")
+    return ends
 
 
 def _not_three(sides: Sequence[int]) -> Sequence[int]:
@@ -82,9 +87,8 @@ PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 ByChannel: TypeAlias = Annotated[
     Finite | Annotated[Sequence[Finite], Field(min_length=1)], meaning("a number, or one for each channel")
 ]
-_Bounds = Field(min_length=2, max_length=2), AfterValidator(_ascending)
-Shares: TypeAlias = Annotated[Sequence[Fraction], *_Bounds, meaning("(least, most), both from 0 to 1")]
-Ratios: TypeAlias = Annotated[Sequence[Positive], *_Bounds, meaning("(least, most), both above 0")]
+Shares: TypeAlias = Annotated[Sequence[Fraction], *range_of(2), meaning("(least, most), both from 0 to 1")]
+Ratios: TypeAlias = Annotated[Sequence[Positive], *range_of(2), meaning("(least, most), both above 0")]
 DType: TypeAlias = Annotated[
     Any,
     BeforeValidator(_dtype_name),
@@ -163,17 +167,6 @@ Number: TypeAlias = Annotated[float, Field(ge=-MOST, le=MOST)]
 FromZero: TypeAlias = Annotated[float, Field(ge=0, le=MOST)]
 
 
-def range_of(most_ends: int) -> tuple[Any, ...]:
-    """Annotates a sequence that holds one range or more, each with its lower end first."""
-    return Field(min_length=2, max_length=most_ends), AfterValidator(_in_pairs)
-
-
-def _in_pairs(ends: Sequence[float]) -> Sequence[float]:
-    if any(least > most for least, most in zip(ends[::2], ends[1::2], strict=True)):
-        raise ValueError("the lower end comes first")
-    return ends
-
-
 def bounds(given: float | Sequence[float], around: float = 0.0) -> tuple[float, ...]:
     return tuple(given) if isinstance(given, Sequence) else (around - given, around + given)
 
@@ -203,4 +196,18 @@ Interpolation: TypeAlias = Annotated[
     meaning(
         '"nearest", "bilinear", "bicubic" or "lanczos", or the constant of Pillow or torchvision for one'
     ),
+]
+
+
+def warp_filter_of(value: Any) -> Filter:
+    if (name := filter_of(value)) == "lanczos":
+        raise ValueError("no warp has that filter")
+    return name
+
+
+WarpInterpolation: TypeAlias = Annotated[
+    Any,
+    BeforeValidator(warp_filter_of),
+    WithJsonSchema({"enum": list(PILLOW_NUMBERS)[:3]}),
+    meaning("nearest, bilinear or bicubic, or the constant of Pillow or torchvision for one"),
 ]

@@ -1,29 +1,39 @@
 """Random containers at work: split the batch by branch, run each part as a batch, and join the parts."""
 
-from __future__ import annotations
-
 import functools
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from typing import ClassVar, Self
 
 import numpy as np
 
 from feedline.batch.column import Column, merge
+from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, either
-from feedline.steps.step import Example, Specs, Stage, Step, infer_chain, run_chain
+from feedline.steps.step import Example, Operation, Specs, Stage, Step, infer_chain, run_chain
 
-if TYPE_CHECKING:
-    from feedline.transforms.containers import _Router
+
+class Router(Operation):
+    """Sends each sample through branches of its own choosing."""
+
+    _in_any_order: ClassVar[bool] = False
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    @abstractmethod
+    def _route(self, draws: Draws) -> list[Array]:
+        """For each round, the branch that every sample takes."""
 
 
 @dataclass(frozen=True)
 class Branching(Step):
     """A step with chains of steps inside it, which the planner rewrites like any other."""
 
-    op: object
     branches: tuple[tuple[Step, ...], ...]
     planned: tuple[Sequence[Stage], ...] = field(default=(), kw_only=True)
 
@@ -69,7 +79,7 @@ class Branching(Step):
 
 @dataclass(frozen=True)
 class RoutedStep(Branching):
-    op: _Router
+    op: Router
     whole_batch: bool = field(kw_only=True)
 
     @property

@@ -1,17 +1,24 @@
 """The names under which steps are saved, and from which their draws are keyed."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar, overload
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
 _built_in: dict[str, Any] = {}
 _registered: dict[str, Any] = {}
+_reserved: set[str] = set()
 _NAME = "_feedline_name"  # on the step itself, so that a worker process knows it too
 
 
 def built_in(cls: Named) -> Named:
+    _reserved.add(cls.__name__)
+    return added(cls)
+
+
+def added(cls: Named) -> Named:
+    """A built-in that came after the first release, when users may have registered its name for their own."""
     _built_in[cls.__name__] = cls
     setattr(cls, _NAME, cls.__name__)
     return cls
@@ -37,7 +44,7 @@ def register(name: str | Named) -> Callable[[Named], Named] | Named:
 def _register(name: str, step: Named) -> Named:
     if not callable(step):
         raise TypeError(f"T.register names a function or a Transform class, not {step!r}")
-    if not name or name in _built_in:
+    if not name or name in _reserved:
         raise ValueError(
             f"T.register cannot use the name {name!r}, which is empty or built in. Choose another"
         )
@@ -49,8 +56,8 @@ def _register(name: str, step: Named) -> Named:
     return step
 
 
-def built_ins() -> Mapping[str, Any]:
-    return _built_in
+def is_built_in(cls: object) -> bool:
+    return isinstance(cls, type) and _built_in.get(cls.__name__) is cls
 
 
 def registered() -> dict[str, Any]:

@@ -12,14 +12,12 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.batch.user_values import as_sample, check_layout, is_tensor, layout_of, private_copy
 from feedline.core.errors import DataError, RowError, SampleError
-from feedline.core.spec import Array, Layout, Spec, image_axes, loose
+from feedline.core.spec import Layout, Spec, loose
 from feedline.steps.arguments import meaning
 from feedline.steps.names import built_in, given_name
-from feedline.steps.step import Binder, Example, Specs, Stage, Step
+from feedline.steps.step import Binder, Example, Operation, Specs, Stage, Step
 from feedline.steps.torchvision import adapted
-from feedline.steps.transform import Operation, Transform
 from feedline.steps.value import arguments_of, frozen
-from feedline.transforms.image import as_hwc, require_image
 
 Layouts: TypeAlias = Sequence[Layout | None]
 
@@ -272,26 +270,3 @@ def _editable(column: Column, samples: Samples) -> list[Any]:
         column = column.loaded(samples.buffers)
     values: Any = column.values
     return list(values if column.owned else map(private_copy, values))
-
-
-@built_in
-class ToPIL(Transform):
-    """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
-
-    _column_by_column = True
-    _gives_foreign = True
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        height, width, channels = image_axes(spec)
-        if spec.dtype != np.uint8 or (channels or 1) > 4:
-            raise DataError(
-                f'it takes uint8 of up to 4 channels, not {spec}. See T.ConvertImageDtype("uint8")'
-            )
-        return Spec(np.uint8, (height, width, channels), "HWC")
-
-    def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:
-        from PIL import Image
-
-        images = np.array(as_hwc(batch, spec), order="C")  # Pillow may keep looking at the memory
-        return [Image.fromarray(image[..., 0] if image.shape[2] == 1 else image) for image in images]

@@ -1,16 +1,22 @@
-"""Steps: transforms bound to their place in a pipeline, which gives each its name and its draws."""
+"""Operations, and the steps that they become at their place in a pipeline, which gives each its draws."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self, TypeAlias
+from typing import Any, Self, TypeAlias
+
+import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.keys import key_of
+from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
+from feedline.core.checks import whole_number
+from feedline.core.errors import DataError
+from feedline.core.keys import fresh_seed, key_of
 from feedline.core.spec import Spec, loose
+from feedline.steps.value import Value
 
 Specs: TypeAlias = tuple[Spec, ...]
 Example: TypeAlias = Callable[[], tuple[Sequence[Column], Samples]]
@@ -41,6 +47,36 @@ class Binder:
         if self.column is None:
             return Place(key, repr(operation))
         return Place(key, f"step {self.counts.total()}, {operation!r} on {self.column!r}")
+
+
+class Operation(Value, ABC):
+    """What can be mapped, called and saved. Containers and users' functions share this with `Transform`."""
+
+    @property
+    @abstractmethod
+    def random(self) -> bool:
+        """Whether the same input can give different outputs."""
+
+    @abstractmethod
+    def _bind(self, binder: Binder) -> Sequence["Step"]:
+        """The steps that run this at one place in a pipeline."""
+
+    def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
+        """Transform one sample. Draws are fresh unless `seed` fixes them."""
+        if not inputs:
+            raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
+        samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
+        given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
+        columns = [Column([value], layout_of(value), foreign=True) for value in given]
+        outputs = run_chain(self._bind(Binder()), columns, samples)
+        results = tuple(_only_sample(column, samples) for column in outputs)
+        return results if len(results) > 1 else results[0]
+
+    def to_json(self) -> str:
+        """The text from which `T.from_json` makes an equal transform."""
+        from feedline.serial.transforms import to_json
+
+        return to_json(self)
 
 
 class Stage(ABC):
@@ -78,6 +114,12 @@ class Step(Stage):
     inputs: Specs = field(default=(), kw_only=True)
     outputs: Specs = field(default=(), kw_only=True)
     """Both are empty in a direct call, where specs are not inferred."""
+    op: Operation
+
+    @property
+    def built_in(self) -> bool:
+        """Whether `op` is one of our own transforms, and so does just what its kind says."""
+        return False
 
     @abstractmethod
     def infer(self, inputs: Specs, example: Example) -> Self:
@@ -126,3 +168,13 @@ def run_chain(stages: Sequence[Stage], columns: Sequence[Column], samples: Sampl
         with samples.timing(stage.heading):
             columns = stage.run(columns, samples)
     return columns
+
+
+def _only_sample(column: Column, samples: Samples) -> Any:
+    """The result of a direct call, in memory that the input does not share."""
+    values: Any = column.values
+    if column.asked_for:
+        return values[0]
+    with samples.blaming():
+        values = column.loaded(samples.buffers).values
+    return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")

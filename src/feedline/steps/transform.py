@@ -1,8 +1,6 @@
 """Transforms, and the plain route: one at a time, over each group of samples with one shape."""
 
-from __future__ import annotations
-
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
@@ -12,14 +10,52 @@ import numpy as np
 from feedline.batch.column import Column, dense_groups, from_dense, merge
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
-from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
-from feedline.core.checks import whole_number
 from feedline.core.errors import DataError
-from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either, is_text
 from feedline.steps import names
-from feedline.steps.step import Binder, Example, Specs, Step, run_chain
-from feedline.steps.value import Value
+from feedline.steps.step import Binder, Example, Operation, Specs, Step
+
+
+class Transform(Operation):
+    """A step that works on a whole batch at once.
+
+    A subclass lists its arguments as annotated fields and defines `apply`. It adds `draw` if it is random,
+    and `spec` if it changes the dtype, shape or layout. The samples of a batch have one shape.
+    """
+
+    several_inputs: ClassVar[bool] = False
+    """Set it to take several columns. The methods then get a tuple of specs and a tuple of batches."""
+    _column_by_column: ClassVar[bool] = False
+    """Given several columns, a step that is not random does the same to each."""
+    _gives_foreign: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
+    _across_batch: ClassVar[bool] = False
+    """It mixes samples, so it is only for a Loader's `batch_ops`."""
+
+    def spec(self, spec: Spec) -> Spec | tuple[Spec, ...]:
+        """What one sample becomes. Raise `DataError` for input that this step cannot take."""
+        return spec
+
+    def draw(self, draws: Draws, spec: Spec) -> Any:
+        """Random parameters for every sample of a batch, taken from `draws` alone."""
+        return None
+
+    @abstractmethod
+    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
+
+    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """For a step that warns of samples by name."""
+        return self.apply(batch, drawn, spec)
+
+    @property
+    def random(self) -> bool:
+        return type(self).draw is not Transform.draw
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        if self._across_batch and not binder.whole_batch:
+            raise ValueError(f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...)")
+        return [VectorisedStep(binder.place(self, names.name_of(self)), self)]
 
 
 @dataclass(frozen=True)
@@ -32,7 +68,7 @@ class VectorisedStep(Step):
 
     @property
     def built_in(self) -> bool:
-        return type(self.op).__module__.startswith("feedline.")
+        return names.is_built_in(type(self.op))
 
     @property
     def runs_python(self) -> bool:
@@ -71,10 +107,11 @@ class VectorisedStep(Step):
             ]
 
     def _goes_by_column(self, count: int) -> bool:
-        if count == 1 or self.op._several_inputs:
+        if count == 1 or self.op.several_inputs:
             return False
         if not self.op._column_by_column:
-            raise DataError(f"it takes one input, not {count}. Name one column in map")
+            or_else = "" if self.built_in else ", or set several_inputs = True in its class"
+            raise DataError(f"it takes one input, not {count}. Name one column in map{or_else}")
         if self.op.random:
             raise DataError(
                 f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
@@ -87,7 +124,7 @@ class VectorisedStep(Step):
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
     def _argument(self, each_input: Sequence[Any]) -> Any:
-        return tuple(each_input) if self.op._several_inputs else each_input[0]
+        return tuple(each_input) if self.op.several_inputs else each_input[0]
 
     def _run_group(self, specs: Specs, batches: list[Array], samples: Samples) -> list[Column]:
         spec = self._argument(specs)
@@ -141,85 +178,3 @@ class VectorisedStep(Step):
                         f"{self.place.title}: apply gave {found}, but its spec method promises {promised}. "
                         "Define spec to say what it gives"
                     )
-
-
-class Operation(Value, ABC):
-    """What can be mapped, called and saved. Containers and users' functions share this with `Transform`."""
-
-    @property
-    @abstractmethod
-    def random(self) -> bool:
-        """Whether the same input can give different outputs."""
-
-    @abstractmethod
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        """The steps that run this at one place in a pipeline."""
-
-    def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
-        """Transform one sample. Draws are fresh unless `seed` fixes them."""
-        if not inputs:
-            raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
-        samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
-        given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
-        columns = [Column([value], layout_of(value), foreign=True) for value in given]
-        outputs = run_chain(self._bind(Binder()), columns, samples)
-        results = tuple(_only_sample(column, samples) for column in outputs)
-        return results if len(results) > 1 else results[0]
-
-    def to_json(self) -> str:
-        """The text from which `T.from_json` makes an equal transform."""
-        from feedline.serial.transforms import to_json  # which imports every transform
-
-        return to_json(self)
-
-
-class Transform(Operation):
-    """A step that works on a whole batch at once.
-
-    A subclass lists its arguments as annotated fields and defines `apply`. It adds `draw` if it is random,
-    and `spec` if it changes the dtype, shape or layout. The samples of a batch have one shape.
-    """
-
-    _several_inputs: ClassVar[bool] = False
-    """The methods get a tuple of specs and a tuple of batches."""
-    _column_by_column: ClassVar[bool] = False
-    """Given several columns, a step that is not random does the same to each."""
-    _gives_foreign: ClassVar[bool] = False
-    _runs_user_code: ClassVar[bool] = False
-    _across_batch: ClassVar[bool] = False
-    """It mixes samples, so it is only for a Loader's `batch_ops`."""
-
-    def spec(self, spec: Spec) -> Spec | tuple[Spec, ...]:
-        """What one sample becomes. Raise `DataError` for input that this step cannot take."""
-        return spec
-
-    def draw(self, draws: Draws, spec: Spec) -> Any:
-        """Random parameters for every sample of a batch, taken from `draws` alone."""
-        return None
-
-    @abstractmethod
-    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
-        """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
-
-    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
-        """For a step that warns of samples by name."""
-        return self.apply(batch, drawn, spec)
-
-    @property
-    def random(self) -> bool:
-        return type(self).draw is not Transform.draw
-
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        if self._across_batch and not binder.whole_batch:
-            raise ValueError(f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...)")
-        return [VectorisedStep(binder.place(self, names.name_of(self)), self)]
-
-
-def _only_sample(column: Column, samples: Samples) -> Any:
-    """The result of a direct call, in memory that the input does not share."""
-    values: Any = column.values
-    if column.asked_for:
-        return values[0]
-    with samples.blaming():
-        values = column.loaded(samples.buffers).values
-    return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")

@@ -2,9 +2,10 @@
 
 import dataclasses
 import functools
+import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, ClassVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, dataclass_transform
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from feedline.core.errors import suggestion
 from feedline.steps.arguments import checked
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(dataclasses.field,))
 class Value:
     """A subclass is a frozen dataclass that checks its arguments, and is equal to any with the same ones."""
 
@@ -22,8 +23,11 @@ class Value:
     def __init_subclass__(cls) -> None:
         own_init = "__init__" in vars(cls)
         dataclasses.dataclass(cls, frozen=True, eq=False, repr=False, init=not own_init)
-        if not own_init:
-            cls.__init__ = _with_aliases(cls, cls.__init__)  # type: ignore[method-assign]
+        init = (_showing_the_form if own_init else _checking)(cls, cls.__init__)
+        cls.__init__ = init  # type: ignore[method-assign]
+
+    def _check(self) -> None:
+        """Raise if arguments that are each valid do not go together."""
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and frozen(arguments_of(self)) == frozen(arguments_of(other))
@@ -44,9 +48,29 @@ def arguments_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 
 
-def _with_aliases(owner: type[Value], init: Callable[..., None]) -> Callable[..., None]:
+def _showing_the_form(owner: type[Value], init: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(init)
+    def build(self: Value, *positional: Any, **keywords: Any) -> None:
+        try:
+            init(self, *positional, **keywords)
+        except dataclasses.FrozenInstanceError as error:
+            given = inspect.signature(init).bind(self, *positional, **keywords)
+            given.apply_defaults()
+            form = f"class {owner.__name__}(T.{owner.__bases__[0].__name__}):"
+            for each in list(given.signature.parameters.values())[1:]:
+                default = "" if each.default is each.empty else f" = {each.default!r}"
+                form += f"\n    {each.name}: {type(given.arguments[each.name]).__name__}{default}"
+            raise TypeError(
+                f"{owner.__name__} is immutable, so __init__ cannot assign to self. Leave __init__ out, and list "
+                f"the arguments as annotated fields:\n\n{form}\n\n"
+                "For a value that is computed from them, use functools.cached_property"
+            ) from error
+
+    return build
+
+
+def _checking(owner: type[Value], init: Callable[..., None]) -> Callable[..., None]:
     fields = {field.name: field for field in dataclasses.fields(owner) if field.init}
-    own_checks = getattr(owner, "_check", None)
 
     @functools.wraps(init)
     def build(self: Value, *positional: Any, **keywords: Any) -> None:
@@ -62,9 +86,11 @@ def _with_aliases(owner: type[Value], init: Callable[..., None]) -> Callable[...
         init(self, *positional, **keywords)
         for name in fields:
             object.__setattr__(self, name, checked(owner, name, getattr(self, name)))
-        if own_checks:
-            own_checks(self)
+        self._check()
 
+    # The annotations are validators, which would fill a screen of `help`.
+    plain = [each.replace(annotation=each.empty) for each in inspect.signature(init).parameters.values()]
+    vars(build)["__signature__"] = inspect.Signature(plain)
     return build
 
 
@@ -90,3 +116,10 @@ def _brief(value: Any) -> str:
     if isinstance(value, float):
         return repr(float(f"{value:.7g}"))
     return reprlib.repr(value) if isinstance(value, bytes | np.ndarray) else repr(value)
+
+
+class TakesP(Value):
+    """Tells type checkers of `p=`, which is torchvision's name for a probability."""
+
+    if TYPE_CHECKING:
+        p: Any = dataclasses.field(default=None, kw_only=True)

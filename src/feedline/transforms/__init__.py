@@ -1,8 +1,7 @@
 """Transforms: immutable values to call on one sample, or to give to `Dataset.map`."""
 
-from feedline.serial.transforms import from_json
 from feedline.steps.names import register
-from feedline.steps.python import Lambda, ToPIL
+from feedline.steps.python import Lambda
 from feedline.steps.transform import Transform
 from feedline.transforms.arrays import Concatenate, Duplicate, Slice, Unique
 from feedline.transforms.colour.adjust import (
@@ -25,6 +24,7 @@ from feedline.transforms.conversion import (
     Normalize,
     PILToTensor,
     Rescale,
+    ToPIL,
     ToTensor,
     TypeCast,
 )
@@ -34,18 +34,21 @@ from feedline.transforms.geometry.crops import (
     CenterCrop,
     FiveCrop,
     Pad,
+    PadTo,
     RandomCrop,
     RandomHorizontalFlip,
+    RandomRotate90,
     RandomVerticalFlip,
     TenCrop,
 )
-from feedline.transforms.geometry.resizing import RandomResizedCrop, Resize
+from feedline.transforms.geometry.resizing import Letterbox, RandomResizedCrop, Resize
 from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
 from feedline.transforms.mixing import CutMix, MixUp
 from feedline.transforms.one_hot import OneHot, OneHotOp
 from feedline.transforms.plugin import Plugin
 from feedline.transforms.policies.timm import TimmRandAugment
 from feedline.transforms.policies.torchvision import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
+from feedline.transforms.saved import from_json
 
 __all__ = [
     "HWC2CHW",
@@ -65,6 +68,7 @@ __all__ = [
     "GaussianBlur",
     "Grayscale",
     "Lambda",
+    "Letterbox",
     "Mask",
     "MixUp",
     "Normalize",
@@ -73,6 +77,7 @@ __all__ = [
     "PILToTensor",
     "Pad",
     "PadEnd",
+    "PadTo",
     "Plugin",
     "RandAugment",
     "RandomAdjustSharpness",
@@ -90,6 +95,7 @@ __all__ = [
     "RandomPerspective",
     "RandomPosterize",
     "RandomResizedCrop",
+    "RandomRotate90",
     "RandomRotation",
     "RandomSolarize",
     "RandomVerticalFlip",

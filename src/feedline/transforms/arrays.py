@@ -97,7 +97,7 @@ class Concatenate(Transform):
     prepend: Row | None = None
     append: Row | None = None
 
-    _several_inputs = True
+    several_inputs = True
 
     def spec(self, spec: Any) -> Spec:
         before, after = ([Spec(end.dtype, end.shape) for end in ends] for ends in self._ends())

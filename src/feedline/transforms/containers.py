@@ -1,6 +1,5 @@
 """Transforms that hold others."""
 
-from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
@@ -14,11 +13,11 @@ from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array
 from feedline.steps.arguments import Finite, Fraction, meaning
-from feedline.steps.branching import Branching, RoutedStep
+from feedline.steps.branching import Branching, RoutedStep, Router
 from feedline.steps.names import built_in, name_of
 from feedline.steps.python import Lambda
-from feedline.steps.step import Binder, Example, Specs, Step, infer_chain, run_chain
-from feedline.steps.transform import Operation
+from feedline.steps.step import Binder, Example, Operation, Specs, Step, infer_chain, run_chain
+from feedline.steps.value import TakesP
 
 MOST_NESTING = 32
 STEP_SCHEMA = {"title": "a step"}
@@ -72,15 +71,7 @@ class Compose(Container):
         return bind_all(self.transforms, binder)
 
 
-class _Router(Container):
-    """Sends each sample through branches of its own choosing."""
-
-    _in_any_order: ClassVar[bool] = False
-
-    @property
-    def random(self) -> bool:
-        return True
-
+class _Router(Container, Router):
     def _bind(self, binder: Binder) -> Sequence[Step]:
         place = binder.place(self, name_of(self))
         branches = tuple(bind_all(branch, binder) for branch in self._branches())
@@ -89,13 +80,9 @@ class _Router(Container):
     def _branches(self) -> Sequence[Sequence[Operation]]:
         return [[step] for step in self.transforms]
 
-    @abstractmethod
-    def _route(self, draws: Draws) -> list[Array]:
-        """For each round, the branch that every sample takes."""
-
 
 @built_in
-class RandomApply(_Router):
+class RandomApply(_Router, TakesP):
     """With probability `prob` apply all the steps, and otherwise none."""
 
     prob: Fraction = 0.5
@@ -108,7 +95,7 @@ class RandomApply(_Router):
 
 
 @built_in
-class RandomChoice(_Router):
+class RandomChoice(_Router, TakesP):
     """Apply one of the steps. They are equally likely, unless `weights` says otherwise."""
 
     weights: (

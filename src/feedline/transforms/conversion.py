@@ -1,6 +1,6 @@
 """From pixels to the numbers and layout that a model takes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -11,7 +11,8 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, is_text
 from feedline.steps.arguments import ByChannel, DType, Finite, Positive, dtype_named, is_number, meaning
 from feedline.steps.names import built_in
-from feedline.transforms.image import Pointwise, as_hwc, by_channel, from_hwc, require_image
+from feedline.steps.transform import Transform
+from feedline.transforms.image import Pointwise, Rearranging, as_hwc, by_channel, from_hwc, require_image
 
 Deviations = Annotated[
     Positive | Annotated[Sequence[Positive], Field(min_length=1)],
@@ -30,7 +31,7 @@ def _as_chw(batch: Array, spec: Spec) -> Array:
 
 
 @built_in
-class ToTensor(Pointwise):
+class ToTensor(Rearranging):
     """Channels first, and uint8 as float32 from 0 to 1. Other dtypes keep their values. Gives an array."""
 
     def spec(self, spec: Spec) -> Spec:
@@ -42,7 +43,7 @@ class ToTensor(Pointwise):
 
 
 @built_in
-class PILToTensor(Pointwise):
+class PILToTensor(Rearranging):
     """Channels first, with the values as they are."""
 
     def spec(self, spec: Spec) -> Spec:
@@ -53,7 +54,7 @@ class PILToTensor(Pointwise):
 
 
 @built_in
-class HWC2CHW(Pointwise):
+class HWC2CHW(Rearranging):
     """Channels from last to first. An image with no channel axis passes through."""
 
     def spec(self, spec: Spec) -> Spec:
@@ -119,7 +120,10 @@ class Rescale(Pointwise):
         return replace(spec, dtype=np.dtype(np.float32))
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
-        return batch.astype(np.float32) * np.float32(self.rescale) + np.float32(self.shift)
+        return np.asarray(self._formula(batch.astype(np.float32), np.asarray))
+
+    def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
+        return floats * self.rescale + self.shift
 
 
 @built_in
@@ -151,8 +155,11 @@ class Normalize(Pointwise):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         dtype = self.spec(spec).dtype
-        mean, std = (np.asarray(values, dtype) for values in (self.mean, self.std))
-        return from_hwc((as_hwc(batch, spec).astype(dtype, copy=False) - mean) / std, spec)
+        floats = as_hwc(batch, spec).astype(dtype, copy=False)
+        return from_hwc(self._formula(floats, lambda values: np.asarray(values, dtype)), spec)
+
+    def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
+        return (floats - by_channel(self.mean)) / by_channel(self.std)
 
 
 @built_in
@@ -181,3 +188,26 @@ def c_cast(values: Array, dtype: np.dtype[np.generic]) -> Array:
         if values.dtype.kind == "f" and dtype.kind in "iu" and dtype.name not in ("int32", "int64", "uint64"):
             values = values.astype(np.int64)  # else what a negative float becomes varies with its place
         return values.astype(dtype)
+
+
+@built_in
+class ToPIL(Transform):
+    """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
+
+    _column_by_column = True
+    _gives_foreign = True
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        height, width, channels = image_axes(spec)
+        if spec.dtype != np.uint8 or (channels or 1) > 4:
+            raise DataError(
+                f'it takes uint8 of up to 4 channels, not {spec}. See T.ConvertImageDtype("uint8")'
+            )
+        return Spec(np.uint8, (height, width, channels), "HWC")
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:
+        from PIL import Image
+
+        images = np.array(as_hwc(batch, spec), order="C")  # Pillow may keep looking at the memory
+        return [Image.fromarray(image[..., 0] if image.shape[2] == 1 else image) for image in images]

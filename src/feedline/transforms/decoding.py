@@ -11,7 +11,7 @@ from pydantic import Field
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError, warn
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.formats.images.pictures import Decoding, decode
+from feedline.formats.images.codecs import Decoding, decode
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE, meaning
 from feedline.steps.names import built_in
 from feedline.steps.transform import Transform

@@ -11,6 +11,7 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.steps.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
 from feedline.steps.names import built_in
+from feedline.steps.value import TakesP
 from feedline.transforms.image import Erasing, as_hwc, colour, from_hwc, require_image, size_of
 
 
@@ -28,7 +29,7 @@ def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Arra
 
 
 @built_in
-class RandomErasing(Erasing):
+class RandomErasing(Erasing, TakesP):
     """With probability `prob`, paint a box of a random share of the area (`scale`) and shape (`ratio`).
 
     `value="random"` paints standard normal noise. `inplace` is accepted for torchvision's sake.

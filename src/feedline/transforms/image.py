@@ -1,22 +1,23 @@
-"""What image transforms share, and the three kinds of them that the planner can fuse."""
+"""What image transforms share, and two kinds of them that the planner can fuse."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, is_text, known_axes
+from feedline.core.spec import Array, Spec, image_axes, is_image, known_axes
 from feedline.steps.transform import Transform
-from feedline.transforms.geometry.frame import ArrayFrame, Frame, Lengths
+
+Lengths: TypeAlias = int | Array
+"""One number for all samples, or an int64 for each."""
 
 
 def require_image(spec: Spec) -> None:
     if spec.dtype.kind == "S":
         raise DataError("it takes pixels, not bytes. Put T.Decode() before it")
-    if is_text(spec) or spec.dtype.kind not in "biuf" or len(spec.shape) not in (2, 3) or 0 in spec.shape:
+    if not is_image(spec) or spec.dtype.name == "bfloat16":
         raise DataError(f"it takes an image of two or three axes, not {spec}")
 
 
@@ -59,37 +60,23 @@ def size_of(spec: Spec) -> tuple[int, int]:
     return known_axes(spec)[:2]
 
 
+def each(lengths: Lengths) -> Array:
+    """As kernels take numbers: an array of one for all samples, or of one for each."""
+    return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")
+
+
 class Pointwise(Transform):
     """Each output value depends only on the value and channel of one input. The layout may change."""
 
     _column_by_column = True
 
-
-class Geometric(Transform):
-    """Moves pixels, by telling a `Frame` what to do. The plain and the fused route differ only in the frame."""
-
-    _column_by_column = True
-
-    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Array:
-        frame = ArrayFrame(as_hwc(batch, spec))
-        self._move(frame, drawn)
-        return from_hwc(frame.images, spec)
-
-    @abstractmethod
-    def _move(self, frame: Frame, drawn: Any) -> None: ...
-
-    def _paddings(self, spec: Spec) -> int:
-        """How many times it may pad an image with this spec."""
-        return 0
+    def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
+        """What it computes from floats before it casts them, in operators that every array library has."""
+        return floats
 
 
-class RandomGeometric(Geometric):
-    def draw(self, draws: Draws, spec: Spec) -> Any:
-        return self._draw(draws, *size_of(spec))
-
-    @abstractmethod
-    def _draw(self, draws: Draws, height: Lengths, width: Lengths) -> Any:
-        """As `draw`, for images that may differ in size."""
+class Rearranging(Pointwise):
+    """Changes the layout, and no value but those of uint8."""
 
 
 class Erasing(Transform):

@@ -19,6 +19,7 @@ from feedline.steps.arguments import Fraction, meaning
 from feedline.steps.names import built_in
 from feedline.steps.step import Binder, Step
 from feedline.steps.transform import Transform, VectorisedStep
+from feedline.steps.value import TakesP
 from feedline.transforms.image import require_image, size_of
 from feedline.transforms.one_hot import Classes, OneHot
 
@@ -42,14 +43,14 @@ class _Mixture(NamedTuple):
     centre: tuple[int, int]
 
 
-class _Mixing(Transform):
+class _Mixing(Transform, TakesP):
     alpha: Alpha = 1.0
     num_classes: Classes | None = None
     label_smoothing: Fraction = 0.0
     prob: Fraction = 1.0
 
     _across_batch = True
-    _several_inputs = True
+    several_inputs = True
 
     def spec(self, spec: Any) -> tuple[Spec, Spec]:
         image, label = spec

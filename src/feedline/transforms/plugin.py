@@ -134,7 +134,7 @@ class Plugin(Transform):
     func_name: Annotated[_Name, meaning("the name of an operation in the library")]
     user_args: _Text | None = None
 
-    _several_inputs = True
+    several_inputs = True
     _runs_user_code = True
 
     @functools.cached_property

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -14,15 +14,13 @@ from feedline.batch.deferred import Spans
 from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.formats.images.codecs import MOST_PIXELS, Decoding, decode, pixels_of, size_of
+from feedline.formats.images.codecs import Decoding, pixels_of, size_of
 from feedline.formats.jpeg.decoder import STOCK, Jpegs
 from feedline.formats.jpeg.index import SeekIndex
 
-__all__ = ["MOST_PIXELS", "Decoding", "Pictures", "decode", "pixel_counts"]
-
 Result = TypeVar("Result")
 
-_RUN_BYTES = 16 * 2**20  # of pixels that `whole` holds twice
+MOST_PIXELS_A_RUN = 12 * 2**20
 
 
 class Pictures:
@@ -68,7 +66,8 @@ class Pictures:
         channels = self._decoding.channels
         sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
         pictures: list[Array] = []
-        for rows in _runs([height * width * channels for height, width in sizes]):
+        for run in runs([height * width for height, width in sizes]):
+            rows = range(run.start, run.stop)
             views = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
             arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
             views.copy_into(ImageViews.of_images(arrays))
@@ -110,10 +109,12 @@ def pixel_counts(spans: Spans) -> list[int]:
     return counts
 
 
-def _runs(sizes: list[int]) -> Iterator[range]:
+def runs(pixel_counts: Sequence[int]) -> Iterator[slice]:
+    """Rows that may be held at full size together."""
     start = total = 0
-    for row, size in enumerate(sizes):
-        total += size
-        if row + 1 == len(sizes) or total + sizes[row + 1] > _RUN_BYTES:
-            yield range(start, row + 1)
-            start, total = row + 1, 0
+    for row, count in enumerate(pixel_counts):
+        if total and total + count > MOST_PIXELS_A_RUN:
+            yield slice(start, row)
+            start, total = row, 0
+        total += count
+    yield slice(start, len(pixel_counts))

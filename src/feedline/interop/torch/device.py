@@ -34,7 +34,7 @@ class DeviceDelivery(TorchDelivery):
         )
         self._tails: dict[str, Sequence[VectorisedStep]] = {}
         if destination.resident:
-            self.pipeline, self._tails = resident.split(self.pipeline, names)
+            self.pipeline, self._tails = offload.for_residence(self.pipeline, names)
             self.names = [name for name in names if name not in self._tails]
         else:
             for name in (name for name in names if name not in destination.on_host):

@@ -1,4 +1,4 @@
-"""Padding, cropping, flipping and erasing NCHW tensors, by draws that were made on the CPU.
+"""Moving and erasing NCHW tensors, by draws that were made on the CPU.
 
 Nothing here reads a value back from the device, which would make the consumer wait for it.
 """
@@ -12,12 +12,12 @@ import torch
 from feedline.core.spec import Array
 from feedline.interop.torch.transfer import Link, has_float64
 from feedline.kernels.random import _GOLDEN_GAMMA, _MULTIPLIERS
-from feedline.steps.arguments import PaddingMode
-from feedline.transforms.geometry.frame import Lengths, Margins, each
+from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, TransposeMove
+from feedline.transforms.image import each
 
 
-class TorchFrame:
-    """A `Frame`. It never writes to the tensor that it was given."""
+class TorchImages:
+    """A batch. It never writes to the tensor that it was given."""
 
     def __init__(self, images: torch.Tensor, link: Link) -> None:
         self.images, self._link = images, link
@@ -30,27 +30,33 @@ class TorchFrame:
     def width(self) -> int:
         return self.images.shape[3]
 
-    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
-        left, top, right, bottom = map(int, margins)
-        if mode != "constant":
-            for axis, sides in ((2, (top, bottom)), (3, (left, right))):
-                shown = np.pad(np.arange(self.images.shape[axis]), sides, mode)
-                self.images = self.images.index_select(axis, self._link.send(shown))
-            return
-        size = top + self.height + bottom, left + self.width + right
-        padded = self.images.new_empty((*self.images.shape[:2], *size))
-        padded.copy_(self.by_channel(fill))
-        padded[:, :, top : top + self.height, left : left + self.width] = self.images
-        self.images = padded
-
-    def crop(self, top: Lengths, left: Lengths, height: int, width: int) -> None:
-        windows = self.images.unfold(2, height, 1).unfold(3, width, 1)
-        tops, lefts = self._link.send(np.stack(np.broadcast_arrays(each(top), each(left))))
-        self.images = windows[self._count(len(windows)), :, tops, lefts]
-
-    def flip(self, chosen: Array, *, vertical: bool) -> None:
-        flipped = self.images.flip(3 - vertical)
-        self.images = torch.where(self._link.send(chosen).view(-1, 1, 1, 1), flipped, self.images)
+    def move(self, move: Move) -> None:
+        """One of the moves that `plan.offload` leaves to a device."""
+        images, height, width = self.images, int(move.height), int(move.width)
+        match move:
+            case PadMove(top=top, left=left) if move.mode != "constant":
+                for axis, before, length in ((2, top, height), (3, left, width)):
+                    old = images.shape[axis]
+                    shown = np.pad(np.arange(old), (int(before), int(length - old - before)), move.mode)
+                    images = images.index_select(axis, self._link.send(shown))
+            case PadMove(top=top, left=left):
+                images = images.new_empty((*images.shape[:2], height, width)).copy_(
+                    self.by_channel(move.fill)
+                )
+                images[:, :, top : top + self.height, left : left + self.width] = self.images
+            case CropMove():
+                tops, lefts = self._link.send(np.stack(np.broadcast_arrays(each(move.top), each(move.left))))
+                images = images.unfold(2, height, 1).unfold(3, width, 1)[
+                    self._count(len(images)), :, tops, lefts
+                ]
+            case FlipMove() | TransposeMove():
+                changed = (
+                    images.flip(3 - move.vertical) if isinstance(move, FlipMove) else images.transpose(2, 3)
+                )
+                images = torch.where(self._link.send(move.chosen).view(-1, 1, 1, 1), changed, images)
+            case _:
+                raise NotImplementedError(f"A device cannot make a {type(move).__name__}")
+        self.images = images
 
     def erase(self, boxes: Array, colour: Array | None) -> None:
         """Paint one of `kernels.rects.RECT` on each image, with a colour or else with noise."""

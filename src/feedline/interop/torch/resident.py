@@ -7,35 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.interop.torch.tensors import torch_dtype
 from feedline.interop.torch.transfer import Link
-from feedline.plan import offload
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
-from feedline.steps.transform import VectorisedStep
 
 _PIXELS_AT_ONCE = 8 << 20
 _MOST_BATCHES_AT_ONCE = 16
 _MOST_ROWS_A_READ = 256
-
-
-def split(pipeline: Pipeline, names: Sequence[str]) -> tuple[Pipeline, dict[str, Sequence[VectorisedStep]]]:
-    """A pipeline that gives the images as they are to be stored, and the steps that remain for each."""
-    remaining: dict[str, Sequence[VectorisedStep]] = {}
-    for name in (name for name in names if offload.is_image(pipeline.columns[name])):
-        pipeline, remaining[name] = offload.earliest(pipeline, name)
-        if step := pipeline.kept([name]).random_step():
-            raise ValueError(
-                f"resident=True would repeat one draw of {step.place.title} in every epoch. The device can "
-                "pad, crop, flip, erase, convert and normalise. Any other step must come before those and "
-                "not be random (for a function, see fl.not_random). Or leave resident out"
-            )
-    if not remaining:
-        raise ValueError(f"resident=True keeps images on the device, but none of {listing(names)} is one")
-    return pipeline, remaining
 
 
 def batches_at_once(stores: Iterable[torch.Tensor], batch_size: int) -> int:

@@ -8,19 +8,18 @@ import torch
 
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Spec, known_axes, resized
-from feedline.interop.torch.images import TorchFrame
+from feedline.core.spec import Spec
+from feedline.interop.torch.images import TorchImages
 from feedline.interop.torch.tensors import torch_dtype
 from feedline.interop.torch.transfer import Link
+from feedline.plan.fused.lut import Lut
 from feedline.steps.transform import VectorisedStep
-from feedline.transforms.conversion import Normalize, Rescale
-from feedline.transforms.image import Erasing, Geometric, Pointwise, as_hwc, from_hwc
-
-_LEVELS = 256
+from feedline.transforms.geometry.base import Geometric
+from feedline.transforms.image import Erasing, Pointwise
 
 
 class DeviceSteps:
-    """Steps that `tails` has split off a column, which is `spec` before them. Call it inside `link.aside`."""
+    """Steps that `plan.offload` has split off a column, which is `spec` before them. Call it inside `link.aside`."""
 
     def __init__(self, steps: Sequence[VectorisedStep], spec: Spec, link: Link) -> None:
         self._spec, self._link = spec, link
@@ -34,21 +33,25 @@ class DeviceSteps:
             shape = 0, *(length or 0 for length in self._made.shape)
             return batch.new_empty(shape, dtype=torch_dtype(self._made.dtype))
         spec = Spec(self._spec.dtype, batch.shape[1:], self._spec.layout)
-        frame = TorchFrame(_as_chw(batch, spec), self._link)
+        held = TorchImages(_as_chw(batch, spec), self._link)
         for run in self._runs:
             op, made = run[0].op, _spec_after(run, spec, samples)
-            drawn = op.draw(samples.draws(run[0].place.key), spec) if op.random else None
+            draws = samples.draws(run[0].place.key)
             if isinstance(op, Geometric):
-                op._move(frame, drawn)
+                for move in op._moves(draws, held.height, held.width):
+                    held.move(move)
             elif isinstance(op, Erasing):
-                frame.erase(drawn, op._colour(spec))  # type: ignore[arg-type]
+                held.erase(op.draw(draws, spec), op._colour(spec))
             elif spec.dtype == np.uint8:
-                frame.images = self._looked_up(frame.images, run, spec)
-            else:
+                held.images = self._looked_up(held.images, run, spec)
+            else:  # a change of layout needs no work, as the images are always NCHW
                 for step in run:
-                    frame.images = _computed(frame, step)
+                    assert isinstance(step.op, Pointwise)
+                    held.images = step.op._formula(held.images, held.by_channel).to(
+                        torch_dtype(step.outputs[0].dtype)
+                    )
             spec = made
-        return _from_chw(frame.images, spec).contiguous()
+        return _from_chw(held.images, spec).contiguous()
 
     def _looked_up(self, images: torch.Tensor, run: Sequence[VectorisedStep], spec: Spec) -> torch.Tensor:
         """The CPU runs the steps on all 256 levels, so the device's own arithmetic cannot change a bit."""
@@ -63,12 +66,9 @@ class DeviceSteps:
 
     def _table(self, run: Sequence[VectorisedStep], spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
         """The output for each channel and level, end to end, and where each channel starts."""
-        channels, spec = known_axes(spec)[2], resized(spec, 1, _LEVELS)
-        row = from_hwc(np.tile(np.arange(_LEVELS, dtype=np.uint8)[:, None], (1, 1, 1, channels)), spec)
-        for step in run:
-            row, (spec,) = step.op.apply(row, None, spec), step.outputs_for((spec,))
-        starts = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1) * _LEVELS
-        return self._link.send(as_hwc(row, spec)[0, 0].T.flatten()), self._link.send(starts)
+        channels, levels = (values := Lut.of(run, spec, exact=True).values).shape
+        starts = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1) * levels
+        return self._link.send(values.flatten()), self._link.send(starts)
 
 
 def _spec_after(run: Sequence[VectorisedStep], spec: Spec, samples: Samples) -> Spec:
@@ -79,15 +79,6 @@ def _spec_after(run: Sequence[VectorisedStep], spec: Spec, samples: Samples) -> 
         except DataError as error:
             raise samples.error(0, error, step.place.title) from None
     return spec
-
-
-def _computed(frame: TorchFrame, step: VectorisedStep) -> torch.Tensor:
-    """A pointwise step on floats. A change of layout needs no work, as the frame is always NCHW."""
-    if isinstance(op := step.op, Normalize):
-        return (frame.images - frame.by_channel(op.mean)) / frame.by_channel(op.std)
-    if isinstance(op, Rescale):
-        return frame.images * op.rescale + op.shift
-    return frame.images.to(torch_dtype(step.outputs[0].dtype))
 
 
 def _as_chw(batch: torch.Tensor, spec: Spec) -> torch.Tensor:

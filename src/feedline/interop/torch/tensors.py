@@ -11,12 +11,16 @@ from feedline.core.spec import Array, Spec, image_axes
 from feedline.interop.delivery import Delivery, Destination
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
+from feedline.steps.names import added
 from feedline.steps.step import Place
 from feedline.steps.transform import VectorisedStep
-from feedline.transforms.image import Pointwise, as_hwc
+from feedline.transforms.image import Rearranging, as_hwc
 
 
-class ChannelsLast(Pointwise):
+@added
+class ChannelsLast(Rearranging):
+    """torch's channels_last format is HWC memory behind CHW axes, so it is made by one more step, which fuses."""
+
     def spec(self, spec: Spec) -> Spec:
         return Spec(spec.dtype, image_axes(spec), "HWC")
 

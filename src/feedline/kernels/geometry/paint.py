@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.jit import helper, inlined, no_alloc
 from feedline.kernels.rects import noise_at
 from feedline.kernels.simd.blocks import copy_block
 from feedline.kernels.simd.pointers import bytes_at
@@ -53,30 +53,49 @@ class PaintParams(NamedTuple):
 
 
 @no_alloc
-def paint(out: Array, views: Array, boxes: Array, canvas: PaintParams, tile: Array) -> None:
+def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
     for sample in range(len(views)):
         upcoming = views[min(sample + 2, len(views) - 1)]
-        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], canvas, tile)
+        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], params, tile)
 
 
 @helper
-def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, canvas: PaintParams, tile: Array) -> None:
+def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, params: PaintParams, tile: Array) -> None:
     channels, height, width = tile.shape
     for channel in range(channels):
         _prefetch_share(upcoming, channel, channels)
         source = view["address"] + channel * view["channel_step"]
         plane = address_of(tile) + channel * height * width
-        if canvas.padding_mode == _CONSTANT:
-            _copy_over_fill(source, view, plane, height, width, canvas.padding_fill[channel])
-        else:
-            _copy_folded(source, view, plane, height, width, canvas.padding_mode)
-    if len(canvas.table):
-        _look_up(out, address_of(tile), height * width, canvas.table, canvas.planar)
+        _copy_window(source, view, plane, height, width, params.padding_mode, params.padding_fill[channel])
+    if len(params.table):
+        _look_up(out, address_of(tile), height * width, params.table, params.planar)
     else:
-        _scale(out, address_of(tile), height * width, canvas.scale, canvas.shift, canvas.planar)
+        _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
     for step in range(len(boxes)):
-        _erase(out, boxes[step], canvas.box_fills[step], height, width, canvas.planar)
+        _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
+
+
+@no_alloc
+def fill_borders(results: Array, out: Array, views: Array, windows: Array, mode: int, fill: Array) -> None:
+    """Write each view's window into `out` as planes, and a view of those into `results`."""
+    plane = address_of(out)
+    for sample in range(len(views)):
+        view, result, height, width = views[sample], results[sample], windows[sample, 2], windows[sample, 3]
+        result["address"], result["height"], result["width"] = plane, height, width
+        result["row_step"], result["pixel_step"], result["channel_step"] = width, 1, height * width
+        for channel in range(len(fill)):
+            source = view["address"] + channel * view["channel_step"]
+            _copy_window(source, view, plane, height, width, mode, fill[channel])
+            plane += height * width
+
+
+@inlined
+def _copy_window(source: int, view: Any, plane: int, height: int, width: int, mode: int, fill: int) -> None:
+    if mode == _CONSTANT:
+        _copy_over_fill(source, view, plane, height, width, fill)
+    else:
+        _copy_folded(source, view, plane, height, width, mode)
 
 
 @helper

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, reach
+from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
 from feedline.kernels.simd.vectors import address_of, clamp, converter, loader, prefetch, store
@@ -32,8 +33,8 @@ def _padded(length: int) -> int:
 def describe(jobs: Array, heights: Array, widths: Array, windows: Array) -> None:
     for sample in range(len(jobs)):
         job, window = jobs[sample], windows[sample]
-        job["height"] = heights[sample if len(heights) > 1 else 0]
-        job["width"] = widths[sample if len(widths) > 1 else 0]
+        job["height"] = of_sample(heights, sample)
+        job["width"] = of_sample(widths, sample)
         job["top"], job["left"], job["tall"], job["wide"] = window[0], window[1], window[2], window[3]
 
 

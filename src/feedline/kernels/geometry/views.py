@@ -1,7 +1,11 @@
 """Views: where each uint8 image of a batch lies in memory, and the window of it that is wanted.
 
-Cropping, padding and flipping edit a view and move no pixel. A flip is a negative step. A window that
-reaches outside the image is padding.
+Cropping, padding, flipping and transposing edit a view and move no pixel. A flip is a negative step. A window
+that reaches outside the image is padding.
+
+A virtual view is of an image that is still to be decoded or resized. The address of its pixel is the row and
+column, packed into one number. Moves edit it like any other, which shows what part of the image must be made.
+`rebase` then points it at that part.
 """
 
 from typing import Any
@@ -9,7 +13,9 @@ from typing import Any
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, with_gil
+from feedline.kernels.jit import helper, inlined, with_gil
+
+_ROW = 1 << 32
 
 VIEW = np.dtype(
     [
@@ -47,25 +53,49 @@ def is_dense(view: Any, channels: int) -> bool:
     return bool(last + (channels - 1) * view["channel_step"] == view["height"] * view["width"] * channels - 1)
 
 
-# From here on, an array of numbers has one for all samples or one for each.
+@inlined
+def of_sample(numbers: Array, sample: int) -> int:
+    """From an array that has one number for all samples, or one for each."""
+    return int(numbers[sample if len(numbers) > 1 else 0])
 
 
 @with_gil
-def shift(views: Array, down: Array, right: Array) -> None:
+def pad(views: Array, tops: Array, lefts: Array) -> None:
     for sample in range(len(views)):
-        views[sample]["top"] += down[sample if len(down) > 1 else 0]
-        views[sample]["left"] += right[sample if len(right) > 1 else 0]
+        views[sample]["top"] -= of_sample(tops, sample)
+        views[sample]["left"] -= of_sample(lefts, sample)
 
 
 @with_gil
-def trim(views: Array, heights: Array, widths: Array) -> None:
-    """Forget all that is outside the window, which must be inside the image."""
+def crop(views: Array, tops: Array, lefts: Array, heights: Array, widths: Array, mirrors: bool) -> None:
+    """Move each window, and forget all of the image that it does not show, not even in a border that `mirrors`."""
     for sample in range(len(views)):
         view = views[sample]
-        view["address"] += view["top"] * view["row_step"] + view["left"] * view["pixel_step"]
-        view["top"], view["left"] = 0, 0
-        view["height"] = heights[sample if len(heights) > 1 else 0]
-        view["width"] = widths[sample if len(widths) > 1 else 0]
+        top, left = view["top"] + of_sample(tops, sample), view["left"] + of_sample(lefts, sample)
+        y, view["height"] = _shown(top, of_sample(heights, sample), view["height"], mirrors)
+        x, view["width"] = _shown(left, of_sample(widths, sample), view["width"], mirrors)
+        view["address"] += y * view["row_step"] + x * view["pixel_step"]
+        view["top"], view["left"] = top - y, left - x
+
+
+@inlined
+def _shown(start: int, length: int, size: int, mirrors: bool) -> tuple[int, int]:
+    """The first place and the length of what a window shows along one axis. It is at least the nearest pixel."""
+    first, last = start, start + length - 1
+    if mirrors:
+        first, last = min(first, 2 * (size - 1) - last), max(last, -first)
+    first, last = min(max(first, 0), size - 1), min(max(last, 0), size - 1)
+    return first, last + 1 - first
+
+
+@with_gil
+def transpose(views: Array, chosen: Array) -> None:
+    for sample in range(len(views)):
+        if chosen[sample]:
+            view = views[sample]
+            view["height"], view["width"] = view["width"], view["height"]
+            view["row_step"], view["pixel_step"] = view["pixel_step"], view["row_step"]
+            view["top"], view["left"] = view["left"], view["top"]
 
 
 @with_gil
@@ -74,7 +104,7 @@ def flip(views: Array, chosen: Array, vertical: bool, lengths: Array) -> None:
     for sample in range(len(views)):
         if not chosen[sample]:
             continue
-        view, length = views[sample], lengths[sample if len(lengths) > 1 else 0]
+        view, length = views[sample], of_sample(lengths, sample)
         if vertical:
             view["address"] += (view["height"] - 1) * view["row_step"]
             view["row_step"], view["top"] = -view["row_step"], view["height"] - view["top"] - length
@@ -83,26 +113,28 @@ def flip(views: Array, chosen: Array, vertical: bool, lengths: Array) -> None:
             view["pixel_step"], view["left"] = -view["pixel_step"], view["width"] - view["left"] - length
 
 
-_ROW = 1 << 32
-
-
 @with_gil
-def begin(views: Array, heights: Array, widths: Array) -> None:
+def make_virtual(views: Array, heights: Array, widths: Array) -> None:
     for sample in range(len(views)):
         view = views[sample]
         view["address"], view["row_step"], view["pixel_step"], view["top"], view["left"] = 0, _ROW, 1, 0, 0
-        view["height"] = heights[sample if len(heights) > 1 else 0]
-        view["width"] = widths[sample if len(widths) > 1 else 0]
+        view["height"], view["width"] = of_sample(heights, sample), of_sample(widths, sample)
+
+
+@inlined
+def _covered(view: Any) -> tuple[int, int, int, int]:
+    down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
+    top, left = divmod(view["address"] + min(down, 0) + min(across, 0), _ROW)
+    tall, wide = divmod(abs(down) + abs(across), _ROW)
+    return top, left, tall + 1, wide + 1
 
 
 @with_gil
 def cover(windows: Array, views: Array) -> None:
-    """The top, left, height and width of what each view shows."""
+    """The top, left, height and width of what each virtual view shows."""
     for sample in range(len(views)):
-        view, window = views[sample], windows[sample]
-        down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
-        window[0], window[1] = divmod(view["address"] + min(down, 0) + min(across, 0), _ROW)
-        window[2], window[3] = view["height"], view["width"]
+        window = windows[sample]
+        window[0], window[1], window[2], window[3] = _covered(views[sample])
 
 
 @with_gil
@@ -110,22 +142,21 @@ def rebase(out: Array, views: Array, made: Array, windows: Array) -> bool:
     """`made` views the real pixels of `windows`. False if a view reaches beyond them."""
     for sample in range(len(views)):
         view, real, result = views[sample], made[sample], out[sample]
+        top, left, height, width = _covered(view)
+        top, left = top - windows[sample, 0], left - windows[sample, 1]
+        if min(top, left) < 0 or top + height > real["height"] or left + width > real["width"]:
+            return False
         y, x = divmod(view["address"], _ROW)
         y, x = y - windows[sample, 0], x - windows[sample, 1]
-        down = 1 if view["row_step"] > 0 else -1
-        last_y, last_x = y + down * (view["height"] - 1), x + view["pixel_step"] * (view["width"] - 1)
-        if (
-            min(y, last_y, x, last_x) < 0
-            or max(y, last_y) >= real["height"]
-            or max(x, last_x) >= real["width"]
-        ):
-            return False
         result["address"] = real["address"] + y * real["row_step"] + x * real["pixel_step"]
-        result["row_step"], result["pixel_step"] = (
-            down * real["row_step"],
-            view["pixel_step"] * real["pixel_step"],
-        )
+        result["row_step"] = _real_step(view["row_step"], real)
+        result["pixel_step"] = _real_step(view["pixel_step"], real)
         result["channel_step"] = real["channel_step"]
         result["height"], result["width"] = view["height"], view["width"]
         result["top"], result["left"] = view["top"], view["left"]
     return True
+
+
+@inlined
+def _real_step(step: int, real: Any) -> int:
+    return int(step * real["pixel_step"] if abs(step) == 1 else step // _ROW * real["row_step"])

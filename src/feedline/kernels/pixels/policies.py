@@ -3,6 +3,7 @@
 import math
 
 from feedline.core.spec import Array
+from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, with_gil
 from feedline.kernels.pixels.edits import Kind
 
@@ -17,8 +18,8 @@ def write(
         edit["kind"], edit["amount"] = kind if kind < Kind.ROTATE else Kind.WARP.value, amount
         if kind < Kind.ROTATE:
             continue
-        height, width = heights[sample if len(heights) > 1 else 0], widths[sample if len(widths) > 1 else 0]
-        edit["filter"] = filters[sample if len(filters) > 1 else 0]
+        height, width = of_sample(heights, sample), of_sample(widths, sample)
+        edit["filter"] = of_sample(filters, sample)
         for channel in range(3):
             edit["fill"][channel] = fill[channel]
         matrix = edit["matrix"]

@@ -50,7 +50,7 @@ def extent(targets: Array, views: Array) -> tuple[int, int, int]:
 
 @with_gil
 def fits(targets: Array, views: Array, channels: int, edits: Array) -> bool:
-    """Whether `retouch` can take these."""
+    """Whether `run` can take these."""
     if not (len(targets) == len(views) == edits.shape[1] and (channels == 1 or channels == 3)):
         return False
     for sample in range(len(views)):
@@ -76,7 +76,7 @@ def room_for(height: int, width: int, area: int, channels: int) -> Room:
 
 
 @kernel
-def retouch(targets: Array, views: Array, channels: int, edits: Array, room: Room) -> None:
+def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -> None:
     """`edits` has a column for each view. `targets` are views of contiguous images, HWC or CHW.
 
     A target has the size of its view, unless the only edit is a warp.

@@ -1,102 +1,175 @@
-"""The frame of a fused stage: geometric steps edit a table of views, and no pixel moves."""
+"""The fused route: moves edit a table of views, and only the pixels that are kept are ever made.
 
+A resize, or a border that later moves must see, begins a layer: a virtual image that is made from the one
+before. What the last views show is traced back through the layers to the source, and then made forwards.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.batch.deferred import Gather
+from feedline.batch.column import Column
+from feedline.batch.deferred import Gather, Stack
 from feedline.batch.views import ImageViews
-from feedline.core.errors import RowError
-from feedline.core.spec import Array, Spec
-from feedline.steps.arguments import Filter, PaddingMode
-from feedline.transforms.geometry.frame import Lengths, Margins, each
-from feedline.transforms.image import size_of
+from feedline.core.spec import Array, Spec, is_image
+from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
+from feedline.transforms.image import Lengths, as_hwc, each, size_of
 
 
-class ViewFrame:
+class Layers:
     def __init__(self, views: ImageViews, height: Lengths, width: Lengths) -> None:
         self.views, self.height, self.width = views, height, width
-        self.padding: tuple[PaddingMode, float | Sequence[float]] | None = None
+        self.border: PadMove | None = None
+        """What the views show outside their images."""
+        self._layers: list[_Layer] = []
 
     @classmethod
-    def of_gather(cls, gather: Gather, spec: Spec) -> "ViewFrame":
-        return cls(gather.views(planar=spec.layout == "CHW"), *size_of(spec))
-
-    @classmethod
-    def of_images(cls, images: Sequence[Array]) -> "ViewFrame":
-        """For uint8 HWC arrays of any sizes."""
+    def of_column(cls, column: Column) -> tuple["Layers | None", Spec]:
+        """None unless it holds uint8 images with one number of channels."""
+        values = column.values
+        if isinstance(values, np.ndarray):
+            values = Gather(Stack([values]), np.arange(len(values)))
+        if isinstance(values, Gather):
+            spec = Spec(values.stack.dtype, values.stack.row_shape, column.layout)
+            if not is_pixels(spec):
+                return None, spec
+            return cls(values.views(planar=spec.layout == "CHW"), *size_of(spec)), spec
+        assert isinstance(values, list)
+        spec = column.spec()
+        if not is_pixels(spec) or not all(
+            isinstance(each, np.ndarray)
+            and each.size
+            and (each.dtype, each.ndim) == (spec.dtype, len(spec.shape))
+            for each in values
+        ):
+            return None, spec
+        images = [as_hwc(image[None], spec)[0] for image in values]
+        if len({image.shape[2] for image in images}) > 1:
+            return None, spec
         views, sizes = ImageViews.of_images(images), {image.shape[:2] for image in images}
-        if len(sizes) == 1:
-            return cls(views, *sizes.pop())
-        return cls(views, views.table["height"].copy(), views.table["width"].copy())
+        size = sizes.pop() if len(sizes) == 1 else (views.table["height"].copy(), views.table["width"].copy())
+        return cls(views, *size), spec
 
-    @classmethod
-    def virtual(cls, count: int, height: Lengths, width: Lengths, channels: int) -> "ViewFrame":
-        """For images that are still to be made: see `kernels.geometry.views`."""
-        table = np.empty(count, kernels.geometry.views.VIEW)
-        kernels.geometry.views.begin(table, each(height), each(width))
-        return cls(ImageViews(table, channels, None), height, width)
+    def move(self, move: Move) -> None:
+        if self.border and isinstance(move, PadMove | ResizeMove):
+            self._begin(_Bordered(self.views, self.border), self.height, self.width)
+        edit, table = kernels.geometry.views, self.views.table
+        match move:
+            case PadMove():
+                edit.pad(table, each(move.top), each(move.left))
+                self.border = move
+            case CropMove():
+                _crop(table, (move.top, move.left, move.height, move.width), self.border)
+            case FlipMove():
+                edit.flip(
+                    table, move.chosen, move.vertical, each(self.height if move.vertical else self.width)
+                )
+            case TransposeMove():
+                edit.transpose(table, move.chosen)
+            case ResizeMove():
+                self._begin(_Resized(self.views, move), move.height, move.width)
+            case _:
+                raise NotImplementedError(f"Views cannot make a {type(move).__name__}")
+        self.height, self.width = move.height, move.width
 
-    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
-        assert self.padding is None
-        left, top, right, bottom = margins
-        kernels.geometry.views.shift(self.views.table, each(-top), each(-left))
-        self.height, self.width = top + self.height + bottom, left + self.width + right
-        self.padding = mode, fill
+    def traced_back(self) -> ImageViews:
+        """Once all moves are made: views of the part of each source that is needed."""
+        needed = self.views
+        for layer in reversed(self._layers):
+            layer.shown, layer.windows = needed, needed.windows()
+            needed = layer.reads()
+        return needed
 
-    def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
-        if np.any(too_small := (self.height < height) | (self.width < width)):
-            raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
-        kernels.geometry.views.shift(self.views.table, each(top), each(left))
-        self.height, self.width = height, width
-        if self.padding is None:
-            kernels.geometry.views.trim(self.views.table, each(height), each(width))
+    @property
+    def windows(self) -> list[Array]:
+        """What is made of each layer."""
+        return [layer.windows for layer in self._layers]
 
-    def flip(self, chosen: Array, *, vertical: bool) -> None:
-        kernels.geometry.views.flip(
-            self.views.table, chosen, vertical, each(self.height if vertical else self.width)
-        )
+    def made(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
+        """Real views of some results, from real views of what `traced_back` named for them."""
+        for layer in self._layers:
+            needed = layer.shown[rows].rebased(layer.make(rows, needed, buffers), layer.windows[rows])
+        return needed
 
-
-def windows_of(views: ImageViews) -> Array:
-    """The (top, left, height, width) that each virtual view shows."""
-    windows = np.empty((len(views), 4), np.int64)
-    kernels.geometry.views.cover(windows, views.table)
-    return windows
+    def _begin(self, layer: "_Layer", height: Lengths, width: Lengths) -> None:
+        self._layers.append(layer)
+        self.views = ImageViews.virtual(len(self.views), each(height), each(width), self.views.channels)
+        self.border = None
 
 
-@dataclass(frozen=True)
-class Resampling:
-    sources: ImageViews
-    """Views of what is resized."""
-    jobs: Array
+def is_pixels(spec: Spec) -> bool:
+    """Whether the kernels take it."""
+    return spec.dtype == np.uint8 and is_image(spec)
+
+
+def border_params(border: PadMove | None, channels: int) -> tuple[int, Array]:
+    """Its mode and fill, as kernels take them."""
+    mode, fill = (border.mode, border.fill) if border else ("constant", 0)
+    return kernels.geometry.paint.PADDING_MODES.index(mode), np.full(channels, fill, np.uint8)
+
+
+def _crop(table: Array, window: Sequence[Lengths], border: PadMove | None) -> None:
+    top, left, height, width = map(each, window)
+    mirrors = border is not None and border.mode in ("reflect", "symmetric")
+    kernels.geometry.views.crop(table, top, left, height, width, mirrors)
+
+
+class _Layer(ABC):
+    shown: ImageViews
+    """Virtual views of all that is read of it."""
     windows: Array
-    radius: int
+    """The rectangles that those cover."""
 
-    @classmethod
-    def of(
-        cls, source: ViewFrame, size: tuple[Lengths, Lengths], result: ViewFrame, interpolation: Filter
-    ) -> "Resampling":
-        """`result` began as a virtual frame of `size`, and has been through the later steps."""
-        jobs, windows = np.empty(len(source.views), kernels.geometry.resample.JOB), windows_of(result.views)
-        kernels.geometry.resample.describe(jobs, each(size[0]), each(size[1]), windows)
-        return cls(source.views, jobs, windows, kernels.geometry.taps.FILTERS.index(interpolation))
+    @abstractmethod
+    def reads(self) -> ImageViews:
+        """Views of the part of each source that its windows are made from."""
+
+    @abstractmethod
+    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
+        """Some of its windows. `needed` are real views of what `reads` named for them."""
+
+
+class _Bordered(_Layer):
+    def __init__(self, sources: ImageViews, border: PadMove) -> None:
+        self._sources, self._border = sources, border
 
     def reads(self) -> ImageViews:
-        """Views of the part of each source that is needed."""
-        needed = np.empty_like(self.sources.table)
-        kernels.geometry.resample.narrow(needed, self.sources.table, self.jobs, self.radius)
-        return replace(self.sources, table=needed)
+        _crop(self._sources.table, list(self.windows.T), self._border)
+        return self._sources
 
-    def run(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
-        """The windows of some results. `needed` are real views of what `reads` names for them."""
-        channels, sources, jobs = needed.channels, self.sources.table[rows], self.jobs[rows]
-        tables = needed.real(channels), sources, jobs, self.radius, channels
+    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
+        windows, channels, made = self.windows[rows], needed.channels, np.empty_like(needed.table)
+        out = buffers.empty((channels * sum(areas_of(windows)),), np.uint8)
+        params = border_params(self._border, channels)
+        kernels.geometry.paint.fill_borders(made, out, needed.real(channels), windows, *params)
+        return ImageViews(made, channels, out)
+
+
+class _Resized(_Layer):
+    def __init__(self, sources: ImageViews, move: ResizeMove) -> None:
+        self._sources, self._move = sources, move
+        self._radius = kernels.geometry.taps.FILTERS.index(move.filter)
+        self._jobs = np.empty(len(sources), kernels.geometry.resample.JOB)
+
+    def reads(self) -> ImageViews:
+        resample, needed = kernels.geometry.resample, np.empty_like(self._sources.table)
+        resample.describe(self._jobs, each(self._move.height), each(self._move.width), self.windows)
+        resample.narrow(needed, self._sources.table, self._jobs, self._radius)
+        return replace(self._sources, table=needed)
+
+    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
+        channels, sources = needed.channels, self._sources.table[rows]
+        tables = needed.real(channels), sources, self._jobs[rows], self._radius, channels
         size, scratch, taps = kernels.geometry.resample.measure(*tables[1:])
         out, made = buffers.empty((size,), np.uint8), np.empty_like(sources)
         room = aligned_empty((scratch,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps, np.float64)
         kernels.geometry.resample.resample(made, out, *tables, *room)
         return ImageViews(made, channels, out)
+
+
+def areas_of(windows: Array) -> list[int]:
+    return [height * width for _, _, height, width in windows.tolist()]

@@ -8,8 +8,9 @@ import numpy as np
 
 from feedline import kernels
 from feedline.core.spec import Array, Spec, known_axes, resized
-from feedline.steps.arguments import PaddingMode
+from feedline.plan.fused.layers import border_params
 from feedline.steps.transform import VectorisedStep
+from feedline.transforms.geometry.frame import PadMove
 from feedline.transforms.image import Erasing, Pointwise, as_hwc, from_hwc
 
 _LEVELS = 256
@@ -22,6 +23,8 @@ _KERNEL_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.uint64}
 class Lut:
     spec: Spec
     """Of the output, apart from its height and width."""
+    values: Array
+    """What each level becomes, by channel."""
     scale: Array
     shift: Array
     table: Array
@@ -48,14 +51,19 @@ class Lut:
         scale, shift, is_linear = _line(values[:_LEVELS], exact)
         bits = values.astype(values.dtype, order="C").view(_KERNEL_DTYPES[values.itemsize])
         table = bits[:_LEVELS].T[: 0 if is_linear else channels]
-        return cls(spec, scale, shift, np.array(table, order="C"), np.array(bits[_LEVELS:], order="C"))
+        return cls(
+            spec,
+            values[:_LEVELS].T,
+            scale,
+            shift,
+            np.array(table, order="C"),
+            np.array(bits[_LEVELS:], order="C"),
+        )
 
-    def canvas(self, padding: tuple[PaddingMode, float | Sequence[float]] | None) -> Any:
-        mode, fill = padding or ("constant", 0)
+    def params(self, border: PadMove | None) -> Any:
         return kernels.geometry.paint.PaintParams(
             self.spec.layout == "CHW",
-            kernels.geometry.paint.PADDING_MODES.index(mode),
-            np.full(len(self.scale), fill, np.uint8),
+            *border_params(border, len(self.scale)),
             self.scale,
             self.shift,
             self.table,

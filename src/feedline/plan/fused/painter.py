@@ -9,7 +9,7 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews, require
 from feedline.core.spec import Array, known_shape, resized
-from feedline.plan.fused.layers import ViewFrame
+from feedline.plan.fused.layers import Layers
 from feedline.plan.fused.lut import Lut
 from feedline.steps.transform import VectorisedStep
 
@@ -17,47 +17,49 @@ from feedline.steps.transform import VectorisedStep
 class Painter:
     """Takes the rows of one batch in order, in one piece or several."""
 
-    def __init__(self, palette: Lut, erasing: Sequence[VectorisedStep], samples: Samples) -> None:
-        self._palette, self._erasing, self._samples = palette, erasing, samples
+    def __init__(self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples) -> None:
+        self._lut, self._erasing, self._samples = lut, erasing, samples
         self._stacked: Array | None = None
         self._ragged: list[Array] = []
         self._done = 0
 
     def column(self) -> Column:
         values = self._ragged if self._stacked is None else self._stacked
-        return Column(values, self._palette.spec.layout, owned=True)
+        return Column(values, self._lut.spec.layout, owned=True)
 
-    def add(self, frame: ViewFrame, rows: slice, views: ImageViews) -> None:
-        """Some rows of a frame. Its size is an int in every piece of a batch, and the same one, or in none."""
+    def add(self, layers: Layers, rows: slice, views: ImageViews) -> None:
+        """Some rows. The size is an int in every piece of a batch, and the same one, or in none."""
         start, self._done = self._done, self._done + len(views)
         samples = self._samples.part(start, self._done)
-        if isinstance(frame.height, int) and isinstance(frame.width, int):
+        if isinstance(layers.height, int) and isinstance(layers.width, int):
             if self._stacked is None:
-                self._stacked = self._empty(len(self._samples), frame.height, frame.width)
-            self._paint(self._stacked[start : self._done], views, frame, (frame.height, frame.width), samples)
+                self._stacked = self._empty(len(self._samples), layers.height, layers.width)
+            self._paint(
+                self._stacked[start : self._done], views, layers, (layers.height, layers.width), samples
+            )
             return
         images: dict[int, Array] = {}
-        sizes = np.stack(np.broadcast_arrays(frame.height, frame.width), axis=1)[rows]
+        sizes = np.stack(np.broadcast_arrays(layers.height, layers.width), axis=1)[rows]
         for size in np.unique(sizes, axis=0).tolist():
             chosen = np.flatnonzero((sizes == size).all(axis=1))
             self._paint(
-                out := self._empty(len(chosen), *size), views[chosen], frame, size, samples.take(chosen)
+                out := self._empty(len(chosen), *size), views[chosen], layers, size, samples.take(chosen)
             )
             images.update(zip(chosen.tolist(), out, strict=True))
         self._ragged += [images[row] for row in range(len(views))]
 
     def _empty(self, count: int, height: int, width: int) -> Array:
-        spec = resized(self._palette.spec, height, width)
+        spec = resized(self._lut.spec, height, width)
         return self._samples.buffers.empty((count, *known_shape(spec)), spec.dtype)
 
     def _paint(
-        self, out: Array, views: ImageViews, frame: ViewFrame, size: Sequence[int], samples: Samples
+        self, out: Array, views: ImageViews, layers: Layers, size: Sequence[int], samples: Samples
     ) -> None:
-        canvas, spec = self._palette.canvas(frame.padding), resized(self._palette.spec, *size)
-        boxes = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
-        for row, step in zip(boxes, self._erasing, strict=True):  # copied as bytes, to keep the GIL
+        params, spec = self._lut.params(layers.border), resized(self._lut.spec, *size)
+        rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
+        for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
             row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")
-        tile = np.empty((len(canvas.scale), *size), np.uint8)
-        rows = out.reshape(len(out), -1).view(canvas.table.dtype)
+        tile = np.empty((len(params.scale), *size), np.uint8)
+        rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and rows.shape == (len(views), tile.size))
-        kernels.geometry.paint.paint(rows, views.real(len(tile)), boxes, canvas, tile)
+        kernels.geometry.paint.paint(rows, views.real(len(tile)), rects, params, tile)

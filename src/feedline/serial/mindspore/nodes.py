@@ -8,7 +8,7 @@ from feedline.core.errors import listing, suggestion, warn
 from feedline.serial.mindspore.entry import Entry
 from feedline.serial.mindspore.operations import OPERATIONS
 from feedline.serial.text import at, expect, fault, member
-from feedline.steps.transform import Operation
+from feedline.steps.step import Operation
 from feedline.transforms.containers import Compose
 
 if TYPE_CHECKING:

@@ -76,7 +76,7 @@ def _after(step: Step, scaling: Scaling) -> Scaling:
         first, *others = (scaling_of(branch, scaling) for branch in step.branches)
         agree = all(map(first.equals, others))
         return first if agree else _UNKNOWN
-    match getattr(step, "built_in", False) and getattr(step, "op", None):
+    match step.built_in and step.op:
         case Normalize() as op:
             return scaling.then(1 / np.array(op.std), -np.divide(op.mean, op.std))
         case Rescale() as op if op.rescale:

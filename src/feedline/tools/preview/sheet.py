@@ -120,7 +120,7 @@ def picture(
 def _is_changed(pipeline: Pipeline, name: str) -> bool:
     if name not in pipeline.columns or not find_columns.is_pixels(pipeline.columns[name]):
         return False
-    return any(getattr(step, "op", None) != Decode() for step in lineage(pipeline, name, 0).steps)
+    return any(step.op != Decode() for step in lineage(pipeline, name, 0).steps)
 
 
 def _spread_rows(length: int, count: int, seed: int) -> list[int]:

@@ -28,10 +28,10 @@ from feedline.steps.arguments import (
 )
 from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
+from feedline.steps.value import TakesP
 from feedline.transforms.colour.floats import grey
 from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb
-from feedline.transforms.geometry.frame import Lengths
-from feedline.transforms.image import as_hwc, from_hwc
+from feedline.transforms.image import Lengths, as_hwc, from_hwc
 
 
 def _odd(side: int) -> int:
@@ -79,7 +79,7 @@ class ColorJitter(PixelOp):
                 edits["kind"][place, samples], edits["amount"][place, samples] = kind, amounts
 
 
-class _Sometimes(PixelOp):
+class _Sometimes(PixelOp, TakesP):
     """One fixed edit, with a probability."""
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:

@@ -1,8 +1,8 @@
-"""What colour operations, warps and policies share: they draw edits, and one kernel runs those."""
+"""What colour operations and policies share: they draw a program of edits, and one kernel runs that."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
+from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -11,17 +11,16 @@ from feedline.batch.deferred import views_of
 from feedline.batch.draws import Draws
 from feedline.batch.views import ImageViews, require
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.pixels.edits import EDIT
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE, ByChannel, meaning
 from feedline.steps.transform import Transform
 from feedline.transforms.colour.floats import edited
-from feedline.transforms.geometry.frame import Lengths
-from feedline.transforms.image import as_hwc, colour, require_image, size_of
+from feedline.transforms.image import Lengths, as_hwc, require_image, size_of
 
-MOST_PIXELS = 1 << 29  # a warp numbers them in 32 bits
+_MOST_WARPED = 1 << 29  # a warp numbers them in 32 bits
 
-Fill: TypeAlias = Annotated[ByChannel | None, meaning("a number, one for each channel, or None for 0")]
+FillColour: TypeAlias = Annotated[ByChannel | None, meaning("a number, one for each channel, or None for 0")]
 
 
 class PixelOp(Transform):
@@ -33,7 +32,7 @@ class PixelOp(Transform):
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=self._takes_floats)
         self._require(spec)
-        return spec if self._keeps_size else resized(spec, None, None)
+        return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
@@ -42,16 +41,12 @@ class PixelOp(Transform):
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
         out = np.empty(batch.shape, batch.dtype)
-        retouch(as_hwc(out, spec), as_hwc(batch, spec), drawn)
+        edit_batch(as_hwc(out, spec), as_hwc(batch, spec), drawn)
         return out
 
     @property
     def _edit_count(self) -> int:
         return 1
-
-    @property
-    def _keeps_size(self) -> bool:
-        return True
 
     def _require(self, spec: Spec) -> None:
         """Raise `DataError` if the arguments do not suit these grey or RGB images."""
@@ -59,26 +54,6 @@ class PixelOp(Transform):
     @abstractmethod
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         """Fill in `_edit_count` rows of blank edits, with a column for each image."""
-
-
-class Warping(PixelOp):
-    """It may warp. Each subclass has these two arguments in the place where torchvision has them."""
-
-    if TYPE_CHECKING:
-
-        @property
-        def interpolation(self) -> str: ...
-        @property
-        def fill(self) -> Fill: ...
-
-    def _check(self) -> None:
-        if self.interpolation == "lanczos":
-            raise ValueError(
-                f"{type(self).__name__}: interpolation must be nearest, bilinear or bicubic, not lanczos"
-            )
-
-    def _require(self, spec: Spec) -> None:
-        colour("fill", self.fill or 0, spec)
 
 
 def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
@@ -93,9 +68,9 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
             f"it takes uint8 pixels{' or floats' * floats}, not {spec}. "
             'Put T.ConvertImageDtype("uint8") before it, or T.TypeCast("uint8") for values from 0 to 255'
         )
-    if max(height or 0, width or 0) > MOST_PIXELS_A_SIDE or (height or 0) * (width or 0) > MOST_PIXELS:
+    if max(height or 0, width or 0) > MOST_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MOST_WARPED:
         raise DataError(
-            f"{spec} is over {MOST_PIXELS_A_SIDE:,} pixels a side or {MOST_PIXELS:,} in all. Resize it first"
+            f"{spec} is over {MOST_PIXELS_A_SIDE:,} pixels a side or {_MOST_WARPED:,} in all. Resize it first"
         )
 
 
@@ -104,7 +79,7 @@ def fill_of(fill: float | Sequence[float] | None) -> Array:
     return np.full(3, fill or 0, np.float64)
 
 
-def retouch(out: Array, images: Array, edits: Array) -> None:
+def edit_batch(out: Array, images: Array, edits: Array) -> None:
     """Both batches are seen as NHWC, and `out` is contiguous in either layout."""
     if images.dtype == np.uint8:
         run_edits(views_of(out), views_of(images), edits)
@@ -118,4 +93,4 @@ def run_edits(targets: ImageViews, views: ImageViews, edits: Array) -> None:
     tables = targets.real(channels), views.real(channels)
     require(kernels.pixels.program.fits(*tables, channels, edits))
     room = kernels.pixels.program.room_for(*kernels.pixels.program.extent(*tables), channels)
-    kernels.pixels.program.retouch(*tables, channels, edits, room)
+    kernels.pixels.program.run(*tables, channels, edits, room)

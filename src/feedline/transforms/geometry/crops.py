@@ -1,4 +1,4 @@
-"""Padding, cropping and flipping."""
+"""Padding, cropping, flipping and quarter turns."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,19 +8,13 @@ import numpy as np
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, resized
-from feedline.steps.arguments import ByChannel, Fraction, Padding, PaddingMode, Size, pair
-from feedline.steps.names import built_in
+from feedline.steps.arguments import ByChannel, Fraction, Padding, PaddingMode, Side, Size, pair
+from feedline.steps.names import added, built_in
 from feedline.steps.transform import Transform
-from feedline.transforms.geometry.frame import Frame, Lengths, Margins, at_least_zero
-from feedline.transforms.image import (
-    Geometric,
-    RandomGeometric,
-    as_hwc,
-    colour,
-    from_hwc,
-    require_image,
-    size_of,
-)
+from feedline.steps.value import TakesP
+from feedline.transforms.geometry.base import Geometric, RandomGeometric
+from feedline.transforms.geometry.frame import Frame, at_least
+from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
 
 
 def _margins(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
@@ -29,10 +23,9 @@ def _margins(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
     return left, top, right, bottom
 
 
-def _padded(spec: Spec, padding: int | Sequence[int] | None) -> Spec:
-    left, top, right, bottom = _margins(padding)
-    height, width, _ = image_axes(spec)
-    return resized(spec, height and top + height + bottom, width and left + width + right)
+def _centred(length: Lengths, window: int) -> Any:
+    """Where a window starts in the middle of `length`. Halves go to the even side, as in torchvision."""
+    return np.rint((length - window) / 2).astype(np.int64)
 
 
 @built_in
@@ -43,16 +36,29 @@ class Pad(Geometric):
     fill: ByChannel = 0
     padding_mode: PaddingMode = "constant"
 
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        colour("fill", self.fill, spec)
-        return _padded(spec, self.padding)
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        left, top, right, bottom = _margins(self.padding)
+        frame.pad(
+            top, left, top + frame.height + bottom, left + frame.width + right, self.fill, self.padding_mode
+        )
 
-    def _paddings(self, spec: Spec) -> int:
-        return 1
 
-    def _move(self, frame: Frame, drawn: None) -> None:
-        frame.pad(_margins(self.padding), self.fill, self.padding_mode)
+@added
+class PadTo(Geometric):
+    """Pad on the right and below: to at least `size`, and then to a multiple of `multiple`."""
+
+    size: Size | None = None
+    multiple: Side | None = None
+    fill: ByChannel = 0
+
+    def _check(self) -> None:
+        if self.size is None and self.multiple is None:
+            raise ValueError("PadTo: give size, multiple or both")
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        (tall, wide), step = pair(self.size or 1), self.multiple or 1
+        height, width = at_least(frame.height, tall), at_least(frame.width, wide)
+        frame.pad(0, 0, height + -height % step, width + -width % step, self.fill)
 
 
 @built_in
@@ -68,43 +74,30 @@ class RandomCrop(RandomGeometric):
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
         colour("fill", self.fill, spec)
-        height, width, _ = image_axes(_padded(spec, self.padding))
-        tall, wide = pair(self.size)
+        (height, width, _), (tall, wide) = image_axes(Pad(self.padding or 0).spec(spec)), pair(self.size)
         if not self.pad_if_needed and ((height or tall) < tall or (width or wide) < wide):
             raise DataError(
                 f"the image is {height or '?'}x{width or '?'}{' with its padding' * bool(self.padding)}, "
                 f"too small for {tall}x{wide}. Resize it first, or pass pad_if_needed=True"
             )
-        return resized(spec, tall, wide)
+        return super().spec(spec)
 
-    def _paddings(self, spec: Spec) -> int:
-        return len(self._borders(1, 1))
-
-    def _borders(self, height: Lengths, width: Lengths) -> list[Margins]:
-        left, top, right, bottom = given = _margins(self.padding)
-        if not self.pad_if_needed:
-            return [given] if any(given) else []
-        tall, wide = pair(self.size)
-        down, across = at_least_zero(tall - height - top - bottom), at_least_zero(wide - width - left - right)
-        if any(given) and self.padding_mode in ("reflect", "symmetric"):  # the second mirrors the first
-            return [given, (across, down, across, down)]
-        return [(left + across, top + down, right + across, bottom + down)]
-
-    def _draw(self, draws: Draws, height: Lengths, width: Lengths) -> tuple[Array, Array]:
-        for left, top, right, bottom in self._borders(height, width):
-            height, width = top + height + bottom, left + width + right
-        tall, wide = pair(self.size)
-        return draws.integers(0, height - tall + 1), draws.integers(0, width - wide + 1)
-
-    def _move(self, frame: Frame, drawn: tuple[Array, Array]) -> None:
-        for margins in self._borders(frame.height, frame.width):
-            frame.pad(margins, self.fill, self.padding_mode)
-        frame.crop(*drawn, *pair(self.size))
-
-
-def centred(length: Lengths, window: int) -> Any:
-    """Where a window starts in the middle of `length`. Halves go to the even side, as in torchvision."""
-    return np.rint((length - window) / 2).astype(np.int64)
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        (left, top, right, bottom), (tall, wide) = _margins(self.padding), pair(self.size)
+        height, width = top + frame.height + bottom, left + frame.width + right
+        if self.padding and self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"):
+            frame.pad(top, left, height, width, self.fill, self.padding_mode)  # which the next one mirrors
+            top = left = 0
+        down, across = (
+            (at_least(tall - height, 0), at_least(wide - width, 0)) if self.pad_if_needed else (0, 0)
+        )
+        if self.padding or self.pad_if_needed:
+            frame.pad(
+                top + down, left + across, height + 2 * down, width + 2 * across, self.fill, self.padding_mode
+            )
+        frame.crop(
+            draws.integers(0, frame.height - tall + 1), draws.integers(0, frame.width - wide + 1), tall, wide
+        )
 
 
 @built_in
@@ -113,47 +106,44 @@ class CenterCrop(Geometric):
 
     size: Size
 
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        return resized(spec, *pair(self.size))
-
-    def _paddings(self, spec: Spec) -> int:
-        (height, width, _), (tall, wide) = image_axes(spec), pair(self.size)
-        return int((height or 0) < tall or (width or 0) < wide)
-
-    def _move(self, frame: Frame, drawn: None) -> None:
+    def _move(self, frame: Frame, draws: Draws) -> None:
         tall, wide = pair(self.size)
-        down, across = at_least_zero(tall - frame.height), at_least_zero(wide - frame.width)
-        if np.any(down) or np.any(across):
-            frame.pad((across // 2, down // 2, (across + 1) // 2, (down + 1) // 2), 0, "constant")
-        frame.crop(centred(frame.height, tall), centred(frame.width, wide), tall, wide)
-
-
-class _RandomFlip(RandomGeometric):
-    prob: Fraction = 0.5
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        return spec
-
-    def _draw(self, draws: Draws, height: Lengths, width: Lengths) -> Array:
-        return draws.chance(self.prob)
+        height, width = at_least(frame.height, tall), at_least(frame.width, wide)
+        frame.pad((height - frame.height) // 2, (width - frame.width) // 2, height, width, 0)
+        frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
 
 
 @built_in
-class RandomHorizontalFlip(_RandomFlip):
+class RandomHorizontalFlip(RandomGeometric, TakesP):
     """Swap left and right, with probability `prob`."""
 
-    def _move(self, frame: Frame, drawn: Array) -> None:
-        frame.flip(drawn, vertical=False)
+    prob: Fraction = 0.5
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        frame.flip(draws.chance(self.prob), vertical=False)
 
 
 @built_in
-class RandomVerticalFlip(_RandomFlip):
+class RandomVerticalFlip(RandomGeometric, TakesP):
     """Swap top and bottom, with probability `prob`."""
 
-    def _move(self, frame: Frame, drawn: Array) -> None:
-        frame.flip(drawn, vertical=True)
+    prob: Fraction = 0.5
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        frame.flip(draws.chance(self.prob), vertical=True)
+
+
+@added
+class RandomRotate90(RandomGeometric, TakesP):
+    """With probability `prob`, make 0 to 3 quarter turns anticlockwise, each as likely as another."""
+
+    prob: Fraction = 1.0
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        turns = draws.chance(self.prob) * draws.integers(0, 4)
+        frame.flip((turns == 1) | (turns == 2), vertical=False)
+        frame.flip(turns >= 2, vertical=True)
+        frame.transpose(turns % 2 == 1)
 
 
 @built_in
@@ -174,7 +164,7 @@ class FiveCrop(Transform):
         corners = [(top, left) for top in (0, height - tall) for left in (0, width - wide)]
         return tuple(
             from_hwc(as_hwc(batch, spec)[:, top : top + tall, left : left + wide], spec)
-            for top, left in [*corners, (centred(height, tall), centred(width, wide))]
+            for top, left in [*corners, (_centred(height, tall), _centred(width, wide))]
         )
 
 

@@ -1,71 +1,157 @@
-"""Frames: what geometric transforms act on."""
+"""The six moves that all geometry is made of, and the frame that a transform says them to.
+
+A frame holds no pixels. It keeps the size, and a list of moves that each route then makes in its own way:
+on arrays, on views of them, or on a device.
+"""
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
+from feedline.core.errors import RowError
 from feedline.core.spec import Array
-from feedline.steps.arguments import PaddingMode
+from feedline.steps.arguments import Filter, PaddingMode
+from feedline.transforms.image import Lengths
 
-Lengths: TypeAlias = int | Array
-"""One number for all samples, or an int64 for each."""
-Margins: TypeAlias = tuple[Lengths, Lengths, Lengths, Lengths]
-"""Left, top, right and bottom."""
+Colour: TypeAlias = float | Sequence[float]
 
 
-class Frame(Protocol):
-    @property
-    def height(self) -> Lengths: ...
+@dataclass(frozen=True)
+class _Move:
+    """Any array in a move has a row for each sample."""
 
-    @property
-    def width(self) -> Lengths: ...
+    height: Lengths
+    width: Lengths
+    """The size afterwards."""
 
-    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None: ...
+    def of_sample(self, row: int) -> Self:
+        """For a batch of that sample alone."""
+        arrays = {
+            name: value[row : row + 1] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+        }
+        ints = {name: int(value[0]) for name, value in arrays.items() if value.dtype == np.int64}
+        changes: dict[str, Any] = arrays | ints
+        return replace(self, **changes)
 
-    def crop(self, top: Lengths, left: Lengths, height: int, width: int) -> None:
-        """Keep a window, which is inside every image."""
 
-    def flip(self, chosen: Array, *, vertical: bool) -> None: ...
+@dataclass(frozen=True)
+class PadMove(_Move):
+    top: Lengths
+    left: Lengths
+    fill: Colour
+    mode: PaddingMode
 
 
-class ArrayFrame:
-    """Moves the pixels of an NHWC batch of any dtype, in plain NumPy."""
+@dataclass(frozen=True)
+class CropMove(_Move):
+    top: Lengths
+    left: Lengths
 
-    def __init__(self, images: Array) -> None:
-        self.images = images
 
-    @property
-    def height(self) -> int:
-        return int(self.images.shape[1])
+@dataclass(frozen=True)
+class FlipMove(_Move):
+    chosen: Array
+    vertical: bool
 
-    @property
-    def width(self) -> int:
-        return int(self.images.shape[2])
 
-    def pad(self, margins: Margins, fill: float | Sequence[float], mode: PaddingMode) -> None:
-        left, top, right, bottom = map(int, margins)
-        if mode != "constant":
-            self.images = np.pad(self.images, ((0, 0), (top, bottom), (left, right), (0, 0)), mode)
-            return
-        count, height, width, channels = self.images.shape
-        padded = np.empty((count, top + height + bottom, left + width + right, channels), self.images.dtype)
-        padded[...] = fill
-        padded[:, top : top + height, left : left + width] = self.images
-        self.images = padded
+@dataclass(frozen=True)
+class TransposeMove(_Move):
+    chosen: Array
 
-    def crop(self, top: Lengths, left: Lengths, height: int, width: int) -> None:
-        windows = np.lib.stride_tricks.sliding_window_view(self.images, (height, width), axis=(1, 2))
-        self.images = windows[np.arange(len(windows)), top, left].transpose(0, 2, 3, 1)
+
+@dataclass(frozen=True)
+class ResizeMove(_Move):
+    filter: Filter
+
+
+@dataclass(frozen=True)
+class WarpMove(_Move):
+    matrices: Array
+    filter: Filter
+    fill: Colour
+    chosen: Array
+    keeps_size: bool
+
+
+Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | WarpMove
+
+
+class Frame:
+    """A length is an int if it is the same for every image that there could be, and otherwise an array."""
+
+    def __init__(self, height: Lengths, width: Lengths) -> None:
+        self.height, self.width = height, width
+        self.moves: list[Move] = []
+
+    def pad(
+        self,
+        top: Lengths,
+        left: Lengths,
+        height: Lengths,
+        width: Lengths,
+        fill: Colour,
+        mode: PaddingMode = "constant",
+    ) -> None:
+        """Grow to a size, in which the image lies at `top` and `left`."""
+        height, width = _plain(height), _plain(width)
+        if not (is_same(height, self.height) and is_same(width, self.width)):
+            self._add(PadMove(height, width, _plain(top), _plain(left), fill, mode))
+
+    def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
+        """Keep a window, which is inside the image."""
+        if np.any(too_small := (self.height < height) | (self.width < width)):
+            raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
+        self._add(CropMove(_plain(height), _plain(width), _plain(top), _plain(left)))
 
     def flip(self, chosen: Array, *, vertical: bool) -> None:
-        self.images = np.where(chosen[:, None, None, None], np.flip(self.images, 2 - vertical), self.images)
+        self._add(FlipMove(self.height, self.width, chosen, vertical))
+
+    def transpose(self, chosen: Array) -> None:
+        """Swap the rows and columns of the chosen images."""
+        size = self.height, self.width
+        if not is_same(*size):
+            size = np.where(chosen, self.width, self.height), np.where(chosen, self.height, self.width)
+        self._add(TransposeMove(*size, chosen))
+
+    def resize(self, height: Lengths, width: Lengths, filter: Filter) -> None:
+        self._add(ResizeMove(_plain(height), _plain(width), filter))
+
+    def warp(
+        self,
+        matrix: Sequence[Array],
+        filter: Filter,
+        fill: Colour,
+        *,
+        size: tuple[Lengths, Lengths] | None = None,
+        chosen: Array | None = None,
+    ) -> None:
+        """`matrix` takes a place in the result to its source: six entries, or eight for a perspective."""
+        matrices, (height, width) = np.stack(matrix, axis=1), size or (self.height, self.width)
+        chosen = np.ones(len(matrices), bool) if chosen is None else chosen
+        self._add(WarpMove(height, width, matrices, filter, fill, chosen, keeps_size=size is None))
+
+    def _add(self, move: Move) -> None:
+        self.moves.append(move)
+        self.height, self.width = move.height, move.width
 
 
-def at_least_zero(lengths: Lengths) -> Lengths:
-    return max(lengths, 0) if isinstance(lengths, int) else np.maximum(lengths, 0)
+def is_same(one: Lengths, other: Lengths) -> bool:
+    """Whether two lengths are equal for every image that there could be."""
+    return one is other or (isinstance(one, int) and isinstance(other, int) and one == other)
 
 
-def each(lengths: Lengths) -> Array:
-    """As kernels take numbers: an array of one for all samples, or of one for each."""
-    return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")
+def is_uniform(move: Move) -> bool:
+    """Whether images of one size get one size, and the same borders."""
+    borders = (move.top, move.left) if isinstance(move, PadMove) else ()
+    return all(isinstance(length, int) for length in (move.height, move.width, *borders))
+
+
+def at_least(lengths: Lengths, least: int) -> Lengths:
+    return max(lengths, least) if isinstance(lengths, int) else np.maximum(lengths, least)
+
+
+def _plain(lengths: Any) -> Lengths:
+    """NumPy's scalars as ints."""
+    return lengths if isinstance(lengths, np.ndarray) and lengths.ndim else int(lengths)

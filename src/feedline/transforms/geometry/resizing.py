@@ -1,21 +1,18 @@
-"""Resizing, with Pillow's pixels. This plain route calls Pillow, and the fused one repeats its arithmetic."""
+"""Resizing, with Pillow's pixels."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
 
 from feedline import kernels
 from feedline.batch.draws import Draws
-from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, Spec, image_axes, resized
-from feedline.formats.images.pictures import MOST_PIXELS
+from feedline.core.errors import RowError
+from feedline.formats.images.codecs import MOST_PIXELS
 from feedline.steps.arguments import (
-    PILLOW_NUMBERS,
-    Filter,
+    ByChannel,
     Finite,
     Interpolation,
     Ratios,
@@ -23,11 +20,12 @@ from feedline.steps.arguments import (
     Size,
     meaning,
     pair,
+    range_of,
 )
-from feedline.steps.names import built_in
-from feedline.steps.transform import Transform
-from feedline.transforms.geometry.frame import Lengths, each
-from feedline.transforms.image import as_hwc, from_hwc, require_image, size_of
+from feedline.steps.names import added, built_in
+from feedline.transforms.geometry.base import Geometric, RandomGeometric
+from feedline.transforms.geometry.frame import Frame
+from feedline.transforms.image import Lengths, each
 
 
 def _antialiased(value: bool | None) -> bool:
@@ -36,9 +34,9 @@ def _antialiased(value: bool | None) -> bool:
     return True
 
 
-def _ascending(bounds: Sequence[float]) -> Sequence[float]:
-    if not bounds[0] <= bounds[1] or not bounds[1]:
-        raise ValueError("the lower bound comes first")
+def _not_only_zero(bounds: Sequence[float]) -> Sequence[float]:
+    if not bounds[1]:
+        raise ValueError("a box needs some area")
     return bounds
 
 
@@ -47,71 +45,14 @@ Antialias: TypeAlias = Annotated[
 ]
 Areas: TypeAlias = Annotated[
     Sequence[Annotated[Finite, Field(ge=0, le=1e6)]],
-    Field(min_length=2, max_length=2),
-    AfterValidator(_ascending),
+    *range_of(2),
+    AfterValidator(_not_only_zero),
     meaning("(least, most), as shares of the image's area"),
 ]
 
 
-class Resizing(Transform):
-    """Resizes each image, or the box of it that was drawn."""
-
-    _column_by_column = True
-
-    @property
-    def _filter(self) -> Filter:
-        return self.interpolation  # type: ignore[attr-defined, no-any-return]
-
-    @abstractmethod
-    def _output_size(self, height: Lengths, width: Lengths) -> tuple[Lengths, Lengths]: ...
-
-    def _boxes(self, draws: Draws, height: Lengths, width: Lengths) -> Array | None:
-        """An array of `kernels.rects.RECT`, for images that may differ in size."""
-        return None
-
-    def _require_resizable(self, spec: Spec) -> None:
-        require_image(spec)
-        if spec.dtype != np.uint8 and spec.dtype.kind != "f" and self._filter != "nearest":
-            raise DataError(
-                f'it blends uint8 or floats, not {spec}. Cast it, or pass interpolation="nearest"'
-            )
-
-    def apply(self, batch: Array, drawn: Array | None, spec: Spec) -> Array:
-        images = as_hwc(batch, spec)
-        height, width = map(int, self._output_size(*size_of(spec)))
-        out = np.empty((len(images), height, width, images.shape[3]), images.dtype)
-        for row, image in enumerate(images):
-            if drawn is not None:
-                top, left, tall, wide, _ = drawn[row].tolist()
-                image = image[top : top + tall, left : left + wide]
-            out[row] = _resized(image, height, width, self._filter)
-        return from_hwc(out, spec)
-
-
-def _resized(image: Array, height: int, width: int, interpolation: Filter) -> Array:
-    from PIL import Image
-
-    def resize(plane: Array, height: int, width: int) -> Array:
-        # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.
-        number = PILLOW_NUMBERS[interpolation]
-        return np.asarray(
-            Image.fromarray(plane).resize((width, len(plane)), number).resize((width, height), number)
-        )
-
-    if interpolation == "nearest":  # choosing rows and columns serves every dtype
-        rows, columns = (
-            resize(np.arange(old, dtype=np.int32)[None], 1, new)[0]
-            for old, new in zip(image.shape, (height, width), strict=False)
-        )
-        return np.asarray(image[rows[:, None], columns])
-    if image.dtype == np.uint8 and image.shape[2] == 3:
-        return resize(image, height, width)
-    planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), 2, 0)
-    return np.stack([resize(plane, height, width) for plane in planes], axis=2)
-
-
 @built_in
-class Resize(Resizing):
+class Resize(Geometric):
     """To (height, width), or so that the shorter side is `size` and the longer at most `max_size`."""
 
     size: Size
@@ -125,30 +66,32 @@ class Resize(Resizing):
                 f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}"
             )
 
-    def spec(self, spec: Spec) -> Spec:
-        self._require_resizable(spec)
-        height, width, _ = image_axes(spec)
-        if np.size(self.size) == 1 and not (height and width):
-            return resized(spec, None, None)
-        return resized(spec, *map(int, self._output_size(height or 1, width or 1)))
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        size = (
+            pair(self.size)
+            if np.size(self.size) > 1
+            else by_shorter_side(frame, pair(self.size)[0], self.max_size)
+        )
+        frame.resize(*size, self.interpolation)
 
-    def _output_size(self, height: Lengths, width: Lengths) -> tuple[Lengths, Lengths]:
-        if np.size(self.size) > 1:
-            return pair(self.size)
-        short: Any = pair(self.size)[0]
-        long = short * np.maximum(height, width) // np.minimum(height, width)
-        if self.max_size:
-            short = np.where(long > self.max_size, np.maximum(self.max_size * short // long, 1), short)
-            long = np.minimum(long, self.max_size)
-        if np.any(too_large := short * long > MOST_PIXELS):
-            problem = f"it would have over {MOST_PIXELS:,} pixels. Pass max_size, or leave it out"
-            raise RowError(int(np.argmax(too_large)), problem)
-        tall, wide = np.where(width <= height, long, short), np.where(width <= height, short, long)
-        return (tall, wide) if tall.ndim else (int(tall), int(wide))
+
+def by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Lengths, Lengths]:
+    """The size at which the shorter side is `short`, unless the longer would then exceed `most`."""
+    height, width = frame.height, frame.width
+    long = short * np.maximum(height, width) // np.minimum(height, width)
+    if most:
+        short, long = (
+            np.where(long > most, np.maximum(most * short // long, 1), short),
+            np.minimum(long, most),
+        )
+    if np.any(too_large := short * long > MOST_PIXELS):
+        problem = f"it would have over {MOST_PIXELS:,} pixels. Pass max_size, or leave it out"
+        raise RowError(int(np.argmax(too_large)), problem)
+    return np.where(width <= height, long, short), np.where(width <= height, short, long)
 
 
 @built_in
-class RandomResizedCrop(Resizing):
+class RandomResizedCrop(RandomGeometric):
     """Resize a box of a random share of the area (`scale`) and a random width over height (`ratio`)."""
 
     size: Size
@@ -157,19 +100,31 @@ class RandomResizedCrop(Resizing):
     interpolation: Interpolation = "bilinear"
     antialias: Antialias = True
 
-    def spec(self, spec: Spec) -> Spec:
-        self._require_resizable(spec)
-        return resized(spec, *pair(self.size))
-
-    def draw(self, draws: Draws, spec: Spec) -> Array:
-        return self._boxes(draws, *size_of(spec))
-
-    def _output_size(self, height: Lengths, width: Lengths) -> tuple[Lengths, Lengths]:
-        return pair(self.size)
-
-    def _boxes(self, draws: Draws, height: Lengths, width: Lengths) -> Array:
-        boxes = np.empty(len(draws), kernels.rects.RECT)
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        rects = np.empty(len(draws), kernels.rects.RECT)
         scale, ratio = (self.scale[0], self.scale[1]), (self.ratio[0], self.ratio[1])
         log_ratio = math.log(ratio[0]), math.log(ratio[1])
-        kernels.rects.draw_crops(boxes, draws.streams, each(height), each(width), scale, ratio, log_ratio)
-        return boxes
+        kernels.rects.draw_crops(
+            rects, draws.streams, each(frame.height), each(frame.width), scale, ratio, log_ratio
+        )
+        frame.crop(rects["top"], rects["left"], rects["height"], rects["width"])
+        frame.resize(*pair(self.size), self.interpolation)
+
+
+@added
+class Letterbox(Geometric):
+    """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`."""
+
+    size: Size
+    fill: ByChannel = 114
+    align: Literal["center", "top_left"] = "center"
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        tall, wide = pair(self.size)
+        scale = np.minimum(tall / frame.height, wide / frame.width)
+        height, width = (
+            np.rint(side * scale).clip(1).astype(np.int64) for side in (frame.height, frame.width)
+        )
+        frame.resize(height, width, "bilinear")
+        top, left = ((tall - height) // 2, (wide - width) // 2) if self.align == "center" else (0, 0)
+        frame.pad(top, left, tall, wide, self.fill)

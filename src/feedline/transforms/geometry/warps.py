@@ -7,22 +7,23 @@ import numpy as np
 from pydantic import Field
 
 from feedline.batch.draws import Draws
-from feedline.core.spec import Array, Spec, known_shape, resized
-from feedline.kernels.pixels.edits import FILTERS, Kind
+from feedline.core.spec import Array
 from feedline.steps.arguments import (
     MOST,
     Fraction,
     FromZero,
-    Interpolation,
     Number,
+    WarpInterpolation,
     bounds,
     meaning,
     range_of,
 )
 from feedline.steps.names import built_in
-from feedline.transforms.colour.program import Fill, Warping, fill_of, require_grey_or_rgb, retouch
-from feedline.transforms.geometry.frame import Lengths
-from feedline.transforms.image import as_hwc, size_of
+from feedline.steps.value import TakesP
+from feedline.transforms.colour.program import FillColour
+from feedline.transforms.geometry.base import RandomGeometric
+from feedline.transforms.geometry.frame import Frame
+from feedline.transforms.image import Lengths
 
 _TWO = Field(min_length=2, max_length=2)
 Degrees: TypeAlias = Annotated[
@@ -40,14 +41,6 @@ Scales: TypeAlias = Annotated[
 Centre: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
 
 
-class _Warp(Warping):
-    def _set(self, edits: Array, matrix: Sequence[Any]) -> None:
-        edits["kind"], edits["filter"] = Kind.WARP, FILTERS.index(self.interpolation)
-        edits["fill"] = fill_of(self.fill)
-        for place, entries in enumerate(matrix):
-            edits["matrix"][..., place] = entries
-
-
 def _uniform(draws: Draws, least: float, most: float) -> Array:
     """Rounded to float32 like torchvision's, so that a fixed value sends ties to the same pixel."""
     return draws.uniform(least, most).astype(np.float32).astype(np.float64)
@@ -62,63 +55,50 @@ def _about(
 
 
 @built_in
-class RandomRotation(_Warp):
+class RandomRotation(RandomGeometric):
     """Turn anticlockwise by a random angle. With `expand`, each image grows to hold its corners."""
 
     degrees: Degrees
-    interpolation: Interpolation = "nearest"
+    interpolation: WarpInterpolation = "nearest"
     expand: bool = False
     center: Centre | None = None
-    fill: Fill = 0
+    fill: FillColour = 0
 
-    @property
-    def _keeps_size(self) -> bool:
-        return not self.expand
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+    def _move(self, frame: Frame, draws: Draws) -> None:
         angle = np.radians(_uniform(draws, *bounds(self.degrees)) % 360)
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
-        self._set(edits, _about((cos, -sin, sin, cos), self.center or (width / 2, height / 2)))
+        matrix = _about((cos, -sin, sin, cos), self.center or (frame.width / 2, frame.height / 2))
+        matrix, size = self._expanded(matrix, frame.height, frame.width) if self.expand else (matrix, None)
+        frame.warp(matrix, self.interpolation, self.fill or 0, size=size)
 
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
-        if not self.expand:
-            return super().apply(batch, drawn, spec)
-        images = []
-        for row in range(len(batch)):
-            edit = drawn[:, row : row + 1].copy()
-            grown = resized(spec, *self._grow(edit["matrix"][0, 0], *size_of(spec)))
-            require_grey_or_rgb(grown, floats=True)
-            out = np.empty((1, *known_shape(grown)), batch.dtype)
-            retouch(as_hwc(out, spec), as_hwc(batch[row : row + 1], spec), edit)
-            images.append(out[0])
-        return images
-
-    def _grow(self, matrix: Array, height: int, width: int) -> tuple[int, int]:
-        """The size that holds the whole turned image. `matrix` is moved to the middle of that."""
-        a, b, c, d, e, f = matrix[:6].tolist()
-        x, y = np.array([(0, width, width, 0), (0, 0, height, height)])
+    def _expanded(
+        self, matrix: Sequence[Array], height: Lengths, width: Lengths
+    ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
+        """The size that holds the whole turned image, and the matrix moved to the middle of that."""
+        a, b, c, d, e, f = matrix
+        x, y = np.array([[0], [1], [1], [0]]) * width, np.array([[0], [0], [1], [1]]) * height
         corners = d * x + e * y + f, a * x + b * y + c
-        tall, wide = (int(np.ceil(places.max()) - np.floor(places.min())) for places in corners)
-        if a == 0 and self.center is None:  # a quarter turn, which Pillow does by transposing
-            tall, wide = width, height
+        tall, wide = ((np.ceil(each.max(0)) - np.floor(each.min(0))).astype(np.int64) for each in corners)
+        if self.center is None:  # Pillow makes a quarter turn by transposing
+            tall, wide = np.where(a == 0, width, tall), np.where(a == 0, height, wide)
         left, top = (width - wide) / 2, (height - tall) / 2
-        matrix[2], matrix[5] = a * left + b * top + c, d * left + e * top + f
-        return tall, wide
+        return (a, b, a * left + b * top + c, d, e, d * left + e * top + f), (tall, wide)
 
 
 @built_in
-class RandomAffine(_Warp):
+class RandomAffine(RandomGeometric):
     """Turn clockwise, move by a share of (width, height), scale and shear, all by random amounts."""
 
     degrees: Degrees
     translate: Annotated[Sequence[Fraction], _TWO, meaning("(across, down), both from 0 to 1")] | None = None
     scale: Scales | None = None
     shear: Shear | None = None
-    interpolation: Interpolation = "nearest"
-    fill: Fill = 0
+    interpolation: WarpInterpolation = "nearest"
+    fill: FillColour = 0
     center: Centre | None = None
 
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        height, width = frame.height, frame.width
         angle = np.radians(_uniform(draws, *bounds(self.degrees)))
         reaches = zip(self.translate or (0, 0), (width, height), strict=True)
         shift = [np.rint(draws.uniform(-share, share) * side) for share, side in reaches]
@@ -128,25 +108,31 @@ class RandomAffine(_Warp):
         slope = np.tan(along_x)
         inverse = np.cos(angle) - sin * slope, np.sin(angle) + cos * slope, -sin, cos
         centre = self.center or (width / 2, height / 2)
-        self._set(edits, _about([entries / scale for entries in inverse], centre, shift))
+        frame.warp(
+            _about([entries / scale for entries in inverse], centre, shift),
+            self.interpolation,
+            self.fill or 0,
+        )
 
 
 @built_in
-class RandomPerspective(_Warp):
+class RandomPerspective(RandomGeometric, TakesP):
     """With probability `prob`, pull each corner inwards by up to `distortion_scale` of half of each side."""
 
     distortion_scale: Fraction = 0.5
     prob: Fraction = 0.5
-    interpolation: Interpolation = "bilinear"
-    fill: Fill = 0
+    interpolation: WarpInterpolation = "bilinear"
+    fill: FillColour = 0
 
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        height, width = frame.height, frame.width
         chosen = draws.chance(self.prob)
         xs, ys = self._corners(draws, width, (0, 1, 1, 0)), self._corners(draws, height, (0, 0, 1, 1))
         with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
             matrix = _to_rectangle(xs, ys, width - 1, height - 1)
-        self._set(edits, list(matrix))
-        edits["kind"] *= chosen & np.isfinite(matrix).all(axis=0)
+        frame.warp(
+            list(matrix), self.interpolation, self.fill or 0, chosen=chosen & np.isfinite(matrix).all(axis=0)
+        )
 
     def _corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:
         """Along one axis, clockwise from the top left."""

@@ -10,10 +10,10 @@ from pydantic import BeforeValidator, WithJsonSchema
 from feedline.batch.draws import Draws
 from feedline.core.spec import Array
 from feedline.kernels.pixels.edits import Kind
-from feedline.steps.arguments import filter_of, meaning
+from feedline.steps.arguments import meaning, warp_filter_of
 from feedline.steps.names import built_in
-from feedline.transforms.colour.program import Fill
-from feedline.transforms.geometry.frame import Lengths
+from feedline.transforms.colour.program import FillColour
+from feedline.transforms.image import Lengths
 from feedline.transforms.policies.magnitudes import Menu
 from feedline.transforms.policies.torchvision import MOST_OPERATIONS, Policy
 
@@ -64,7 +64,7 @@ def _parsed(text: str) -> _Config:
 
 
 def _filter_or_random(value: Any) -> str:
-    return "random" if isinstance(value, str) and value.lower() == "random" else filter_of(value)
+    return "random" if isinstance(value, str) and value.lower() == "random" else warp_filter_of(value)
 
 
 @built_in
@@ -81,10 +81,9 @@ class TimmRandAugment(Policy):
         WithJsonSchema({"enum": ["random", "nearest", "bilinear", "bicubic"]}),
         meaning('"nearest", "bilinear", "bicubic", a constant for one of them, or "random" for the last two'),
     ] = "random"
-    fill: Fill = 128
+    fill: FillColour = 128
 
     def _check(self) -> None:
-        super()._check()
         try:
             _parsed(self.config)
         except ValueError as error:

@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import BeforeValidator, Field
@@ -10,12 +10,12 @@ from pydantic import BeforeValidator, Field
 from feedline import kernels
 from feedline.batch.deferred import take
 from feedline.batch.draws import Draws
-from feedline.core.spec import Array
+from feedline.core.spec import Array, Spec
 from feedline.kernels.pixels.edits import FILTERS, Kind
-from feedline.steps.arguments import Interpolation, meaning
+from feedline.steps.arguments import WarpInterpolation, meaning
 from feedline.steps.names import built_in
-from feedline.transforms.colour.program import Fill, Warping, fill_of
-from feedline.transforms.geometry.frame import Lengths, each
+from feedline.transforms.colour.program import FillColour, PixelOp, fill_of
+from feedline.transforms.image import Lengths, colour, each
 from feedline.transforms.mixing import Alpha, dirichlet
 from feedline.transforms.policies import magnitudes
 from feedline.transforms.policies.autoaugment_tables import POLICIES
@@ -26,8 +26,20 @@ MOST_OPERATIONS = 100
 Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
 
 
-class Policy(Warping):
+class Policy(PixelOp):
+    """Each subclass has these two arguments in the place where torchvision has them."""
+
     _takes_floats = False
+
+    if TYPE_CHECKING:
+
+        @property
+        def interpolation(self) -> str: ...
+        @property
+        def fill(self) -> FillColour: ...
+
+    def _require(self, spec: Spec) -> None:
+        colour("fill", self.fill or 0, spec)
 
     def _put(self, edits: Array, chosen: Menu, draws: Draws, height: Lengths, width: Lengths) -> None:
         """Write one row of edits."""
@@ -53,11 +65,10 @@ class RandAugment(Policy):
     ] = 2
     magnitude: Annotated[int, Field(ge=0), meaning("an int from 0")] = 9
     num_magnitude_bins: Bins = 31
-    interpolation: Interpolation = "nearest"
-    fill: Fill = None
+    interpolation: WarpInterpolation = "nearest"
+    fill: FillColour = None
 
     def _check(self) -> None:
-        super()._check()
         if self.magnitude >= self.num_magnitude_bins:
             raise ValueError(
                 f"RandAugment: magnitude must be under num_magnitude_bins ({self.num_magnitude_bins}), "
@@ -83,8 +94,8 @@ class TrivialAugmentWide(Policy):
     """Apply one of 14 operations, at a random magnitude from a wide range."""
 
     num_magnitude_bins: Bins = 31
-    interpolation: Interpolation = "nearest"
-    fill: Fill = None
+    interpolation: WarpInterpolation = "nearest"
+    fill: FillColour = None
 
     @functools.cached_property
     def _menu(self) -> Menu:
@@ -108,8 +119,8 @@ class AutoAugment(Policy):
         BeforeValidator(_policy_name),
         meaning('"imagenet", "cifar10" or "svhn", or torchvision\'s AutoAugmentPolicy'),
     ] = "imagenet"
-    interpolation: Interpolation = "nearest"
-    fill: Fill = None
+    interpolation: WarpInterpolation = "nearest"
+    fill: FillColour = None
 
     @property
     def _edit_count(self) -> int:
@@ -146,8 +157,8 @@ class AugMix(Policy):
     chain_depth: Annotated[int, Field(le=32), meaning("an int from 1 to 32, or -1")] = -1
     alpha: Alpha = 1.0
     all_ops: bool = True
-    interpolation: Interpolation = "bilinear"
-    fill: Fill = None
+    interpolation: WarpInterpolation = "bilinear"
+    fill: FillColour = None
 
     @property
     def _edit_count(self) -> int:

@@ -1,0 +1,81 @@
+"""The base of geometric transforms."""
+
+from abc import abstractmethod
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.draws import Draws
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.steps.step import Step
+from feedline.steps.transform import Transform
+from feedline.transforms.colour.program import require_grey_or_rgb
+from feedline.transforms.geometry.frame import Frame, Move, PadMove, ResizeMove, WarpMove
+from feedline.transforms.geometry.plain import moved
+from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
+
+_NO_SAMPLES = np.empty(0, np.int64)
+
+
+class Geometric(Transform):
+    """Says its moves once, in `_move`. Its spec, how it fuses and every route follow from those."""
+
+    _column_by_column = True
+
+    @abstractmethod
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        """Which moves it makes may depend on the ints of the frame, but not on what arrays hold."""
+
+    def _moves(self, draws: Draws, height: Lengths, width: Lengths) -> list[Move]:
+        self._move(frame := Frame(height, width), draws)
+        return frame.moves
+
+    def _traced(self, spec: Spec) -> list[Move]:
+        """Its moves on a batch of no samples, in which whatever may vary is an empty array."""
+        height, width, _ = image_axes(spec)
+        try:
+            return self._moves(Draws(0, _NO_SAMPLES), height or _NO_SAMPLES, width or _NO_SAMPLES)
+        except RowError as error:
+            raise DataError(error.problem) from None
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        for move in self._traced(spec):
+            _require_movable(spec, move)
+            spec = resized(
+                spec, *(side if isinstance(side, int) else None for side in (move.height, move.width))
+            )
+        return spec
+
+    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
+        results = moved(as_hwc(batch, spec), self._drawn_moves(drawn, spec))
+        if isinstance(results, list):
+            return [from_hwc(image[None], spec)[0] for image in results]
+        return from_hwc(results, spec)
+
+    def _drawn_moves(self, drawn: Any, spec: Spec) -> list[Move]:
+        return self._traced(spec)
+
+
+class RandomGeometric(Geometric):
+    def draw(self, draws: Draws, spec: Spec) -> list[Move]:
+        return self._moves(draws, *size_of(spec))
+
+    def _drawn_moves(self, drawn: list[Move], spec: Spec) -> list[Move]:
+        return drawn
+
+
+def moves_of(step: Step) -> list[Move]:
+    """What the planner knows of a step's geometry."""
+    return step.op._traced(step.inputs[0]) if isinstance(step.op, Geometric) else []
+
+
+def _require_movable(spec: Spec, move: Move) -> None:
+    if isinstance(move, WarpMove):
+        require_grey_or_rgb(spec, floats=True)
+    if isinstance(move, PadMove | WarpMove):
+        colour("fill", move.fill, spec)
+    is_blended = isinstance(move, ResizeMove) and move.filter != "nearest"
+    if is_blended and spec.dtype != np.uint8 and spec.dtype.kind != "f":
+        raise DataError(f'it blends uint8 or floats, not {spec}. Cast it, or pass interpolation="nearest"')
