@@ -22,7 +22,7 @@ from PIL import Image
 import feedline as fl
 from feedline import transforms as T
 from feedline.cli import app
-from feedline.sources.catalogue import PUBLISHED, Resource
+from feedline.sources.classic.catalogue import PUBLISHED, Resource
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 37, 45, 3), np.uint8)
 ARRAYS = fl.from_arrays({"image": PIXELS, "label": np.arange(6)})

@@ -10,22 +10,22 @@ _HOMES = {
     "Draws": "batch.draws",
     "Loader": "loader.loader",
     "Spec": "core.spec",
-    "cifar10": "sources.cifar",
-    "cifar100": "sources.cifar100",
-    "fashion_mnist": "sources.mnist",
+    "cifar10": "sources.classic.cifar",
+    "cifar100": "sources.classic.cifar",
+    "fashion_mnist": "sources.classic.mnist",
     "from_arrays": "sources.arrays",
     "from_json": "serial.datasets",
     "from_sequence": "sources.sequence",
-    "image_files": "sources.image_files",
-    "image_folder": "sources.image_folder",
-    "load_cifar10": "sources.cifar",
-    "mindrecord": "sources.mindrecord",
-    "mnist": "sources.mnist",
+    "image_files": "sources.folders.image_files",
+    "image_folder": "sources.folders.image_folder",
+    "load_cifar10": "sources.classic.cifar",
+    "mindrecord": "sources.shards.mindrecord",
+    "mnist": "sources.classic.mnist",
     "not_random": "steps.python",
     "open": "sources.open",
-    "parquet": "sources.parquet",
+    "parquet": "sources.shards.parquet",
     "stats": "tools.stats",
-    "webdataset": "sources.webdataset",
+    "webdataset": "sources.shards.webdataset",
     "write_mindrecord": "tools.write_mindrecord",
 }
 
@@ -39,18 +39,18 @@ if TYPE_CHECKING:
     from feedline.loader.loader import Loader as Loader
     from feedline.serial.datasets import from_json as from_json
     from feedline.sources.arrays import from_arrays as from_arrays
-    from feedline.sources.cifar import cifar10 as cifar10
-    from feedline.sources.cifar import load_cifar10 as load_cifar10
-    from feedline.sources.cifar100 import cifar100 as cifar100
-    from feedline.sources.image_files import image_files as image_files
-    from feedline.sources.image_folder import image_folder as image_folder
-    from feedline.sources.mindrecord import mindrecord as mindrecord
-    from feedline.sources.mnist import fashion_mnist as fashion_mnist
-    from feedline.sources.mnist import mnist as mnist
+    from feedline.sources.classic.cifar import cifar10 as cifar10
+    from feedline.sources.classic.cifar import cifar100 as cifar100
+    from feedline.sources.classic.cifar import load_cifar10 as load_cifar10
+    from feedline.sources.classic.mnist import fashion_mnist as fashion_mnist
+    from feedline.sources.classic.mnist import mnist as mnist
+    from feedline.sources.folders.image_files import image_files as image_files
+    from feedline.sources.folders.image_folder import image_folder as image_folder
     from feedline.sources.open import open as open
-    from feedline.sources.parquet import parquet as parquet
     from feedline.sources.sequence import from_sequence as from_sequence
-    from feedline.sources.webdataset import webdataset as webdataset
+    from feedline.sources.shards.mindrecord import mindrecord as mindrecord
+    from feedline.sources.shards.parquet import parquet as parquet
+    from feedline.sources.shards.webdataset import webdataset as webdataset
     from feedline.steps.python import not_random as not_random
     from feedline.tools.stats import stats as stats
     from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord

@@ -16,7 +16,7 @@ from support import MEAN, ROOT, STD, assert_same, joined, noise, run_python
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.formats.cache.files import paths_in
+from feedline.formats.cache.growing import paths_in
 from feedline.formats.cache.store import Store
 
 IMAGES = fl.from_arrays({"image": noise(20, 9, 7, 3), "label": np.arange(20)})
@@ -380,9 +380,9 @@ def test_rows_that_another_machine_overwrites_are_not_served(networked, kinds, t
 def test_scratch_files_of_dead_processes_are_removed(tmp_path):
     script = """
         import os, sys, tempfile
-        from feedline.formats import shared
-        shared.IN_MEMORY, tempfile.tempdir = False, sys.argv[1]
-        kept = [shared.ScratchFiles(2) for _ in range(2)]
+        from feedline.formats import scratch
+        scratch.IN_MEMORY, tempfile.tempdir = False, sys.argv[1]
+        kept = [scratch.ScratchFiles(2) for _ in range(2)]
         print(all(each.reachable() for each in kept), len(os.listdir(sys.argv[1])), flush=True)
         os._exit(0)
     """

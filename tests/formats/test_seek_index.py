@@ -13,7 +13,6 @@ from support import ROOT, assert_same, joined, noise
 import feedline as fl
 from feedline import transforms as T
 from feedline.formats.jpeg import index as index_module
-from feedline.formats.jpeg import store
 from feedline.formats.jpeg.index import SeekIndex
 
 FILES = [encoded(scene(100, 140, seed), quality=92) for seed in range(12)]
@@ -151,7 +150,7 @@ def test_a_full_disk_warns_and_changes_no_pixel(tmp_path, monkeypatch):
     def fail(file, content):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(store, "_append", fail)
+    monkeypatch.setattr(index_module, "_append", fail)
     with pytest.warns(UserWarning, match="cannot grow"):
         routes(index)
     assert routes(index) == {"sought": 3, "in full": 9}

@@ -19,7 +19,7 @@ from support import ROOT, noise
 import feedline as fl
 from feedline.formats.pickle import loads
 from feedline.formats.tar import starts_like
-from feedline.sources import shard
+from feedline.sources.shards import shard
 from fuzzing import damage
 
 

@@ -8,7 +8,7 @@ from loading import numbers
 
 import feedline as fl
 from feedline.core import machine
-from feedline.sources.row_groups import RowGroups
+from feedline.sources.shards.row_groups import RowGroups
 
 MIB = 1 << 20
 STEP = {"SLURM_STEP_TASKS_PER_NODE": 8, "SLURM_CPUS_ON_NODE": 96}

@@ -181,7 +181,7 @@ def test_a_fork_can_read_the_row_group_that_another_thread_was_reading():
     reference("pyarrow")
     script = """
         import faulthandler, os, threading, numpy as np
-        from feedline.sources.row_groups import RowGroups
+        from feedline.sources.shards.row_groups import RowGroups
         groups, inside = RowGroups(), threading.Event()
         stuck = lambda: inside.set() or threading.Event().wait()
         threading.Thread(target=groups.get, args=(("x", 0), stuck, None), daemon=True).start()
@@ -199,7 +199,7 @@ def test_a_fork_can_read_the_row_group_that_another_thread_was_reading():
 def test_ctrl_c_at_each_call_leaves_a_cache_usable(kind, tmp_path):
     script = """
         import faulthandler, itertools, pathlib, signal, sys, threading, numpy as np, feedline as fl
-        from feedline.sources.shard_cache import ShardCache
+        from feedline.sources.shards.cache import ShardCache
         signal.signal(signal.SIGINT, signal.default_int_handler)
         faulthandler.dump_traceback_later(100, exit=True)
         folder, fresh, tracebacks = pathlib.Path(sys.argv[2]), itertools.count(), []

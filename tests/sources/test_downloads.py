@@ -19,8 +19,8 @@ import pytest
 from support import noise, reference, shared
 
 import feedline as fl
-from feedline.sources import downloads, transfer
-from feedline.sources.catalogue import PUBLISHED, Resource
+from feedline.sources.classic import downloads, transfer
+from feedline.sources.classic.catalogue import PUBLISHED, Resource
 
 REAL = dict(PUBLISHED)
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"
@@ -126,9 +126,8 @@ def ranges(server):
 
 
 def command(path, name="mnist"):
-    code = (
-        "import pickle, sys; from feedline.sources.catalogue import PUBLISHED; from feedline.cli import main;"
-    )
+    code = "import pickle, sys; from feedline.sources.classic.catalogue import PUBLISHED;"
+    code += "from feedline.cli import main;"
     code += f"PUBLISHED.update(pickle.loads({pickle.dumps(PUBLISHED)!r})); main()"
     arguments = [sys.executable, "-c", code, "download", name, str(path), "--split", "test"]
     return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)

@@ -12,7 +12,7 @@ from PIL import Image
 from support import assert_same, noise, reference, shared
 
 import feedline as fl
-from feedline.sources.image_table import Names
+from feedline.sources.folders.table import Names
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 

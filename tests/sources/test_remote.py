@@ -10,7 +10,7 @@ from shards import picture, serving, tar_samples, write_images, write_tar
 from support import assert_same, joined, reference, run_python
 
 import feedline as fl
-from feedline.sources import urls
+from feedline.sources.shards import urls
 
 
 def write_mindrecord(path, rows):

@@ -23,7 +23,7 @@ def download(
       feedline download cifar10
       feedline download mnist ~/datasets --split test
     """
-    from feedline.sources.catalogue import PUBLISHED
+    from feedline.sources.classic.catalogue import PUBLISHED
 
     by_letters = {_letters(each): each for each in PUBLISHED}
     if not (known := by_letters.get(_letters(name))):

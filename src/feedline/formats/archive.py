@@ -15,7 +15,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
 from feedline.core.errors import DataError
-from feedline.formats.memory import Bytes, blank
+from feedline.formats.mapping import Bytes, blank
 
 MOST_ENTRIES = 1_000
 # Photographs hardly compress. Any archive may expand to the floor, which all of CIFAR fits.

@@ -7,7 +7,7 @@ import numpy as np
 from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.formats import pickle
-from feedline.formats.memory import Bytes
+from feedline.formats.mapping import Bytes
 from feedline.formats.sniff import refuse_failed_download
 
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.formats.memory import Bytes, blank
+from feedline.formats.mapping import Bytes, blank
 from feedline.formats.sniff import refuse_failed_download
 
 LARGEST_GZIPPED = 1 << 30

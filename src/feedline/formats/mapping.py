@@ -1,4 +1,4 @@
-"""Maps that hold no file descriptor. `mmap.mmap` keeps one each, and there may be thousands of shards."""
+"""Large runs of bytes, held as memory maps so that dropping one gives its pages back at once."""
 
 import ctypes
 import functools
@@ -6,17 +6,39 @@ import mmap
 import os
 import weakref
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.formats.memory import mapped
+
+Bytes: TypeAlias = mmap.mmap | bytes
+
+
+def mapped(path: Path) -> Bytes:
+    """A file's content, read-only. It stays mapped while any view of it lives."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return b""  # which cannot be mapped
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def blank(size: int) -> mmap.mmap:
+    """Memory to write to. malloc would keep blocks of a CIFAR batch's size after they are freed."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+def evict(content: Bytes) -> None:
+    """Stop counting the pages of a `mapped` file against this process. They come back when read."""
+    if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        content.madvise(mmap.MADV_DONTNEED)
+
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def mapped_array(path: Path) -> Array:
-    """A file's content as read-only uint8. It stays mapped while any view of it lives."""
+    """A file's content as read-only uint8. Unlike `mapped` it holds no descriptor: shards come in thousands."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if os.name != "posix" or not size:  # Windows has handles to spare

@@ -17,7 +17,7 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.formats.memory import Bytes, blank
+from feedline.formats.mapping import Bytes, blank
 
 # Time and memory go by instructions, so these are rationed by the size of the file.
 # A CIFAR record earns 24 and takes 3, or up to 22 with NumPy scalars and bytes under protocol 2.

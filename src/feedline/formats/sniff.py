@@ -1,7 +1,7 @@
 """What a failed download leaves where data should be."""
 
 from feedline.core.errors import DataError
-from feedline.formats.memory import Bytes
+from feedline.formats.mapping import Bytes
 
 
 def refuse_failed_download(content: Bytes) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.batch.buffers import ALIGNMENT, Buffers
-from feedline.formats.shared import ScratchFiles
+from feedline.formats.scratch import ScratchFiles
 from feedline.loader import errands
 from feedline.loader.channel import Channel
 from feedline.loader.parcels import Parcel

@@ -25,7 +25,7 @@ from feedline.serial.text import (
 )
 from feedline.serial.transforms import Reader, check_keys, is_dataset
 from feedline.serial.values import decoded, encoded, refuse_object
-from feedline.sources.files import existing
+from feedline.sources.paths import existing
 
 SOURCES = (
     "cifar10",

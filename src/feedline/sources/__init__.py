@@ -1,1 +1,1 @@
-"""One module a source: each finds its files and returns a Dataset."""
+"""Finding files, and returning a Dataset. `open.py` lists the formats."""

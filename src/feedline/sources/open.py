@@ -10,25 +10,17 @@ from feedline.core import checks
 from feedline.core.errors import DataError
 from feedline.dataset.dataset import Dataset
 from feedline.formats.archive import is_archive
-from feedline.formats.memory import mapped
+from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources import (
-    cifar,
-    cifar100,
-    cifar_files,
-    cifar_table,
-    image_splits,
-    mindrecord,
-    mnist,
-    mnist_files,
-    open_shards,
-    parquet,
-    remote,
-    shard_splits,
-    webdataset,
-)
-from feedline.sources.files import SPLITS, PathLike, absolute, contents, existing, naming
-from feedline.sources.image_scan import SPLIT_WORDS
+from feedline.sources import open_shards, shard_splits
+from feedline.sources.classic import cifar, cifar_search, mnist
+from feedline.sources.classic import cifar as cifar100
+from feedline.sources.classic import cifar as cifar_table
+from feedline.sources.classic import mnist as mnist_files
+from feedline.sources.folders import image_folder
+from feedline.sources.folders.scan import SPLIT_WORDS
+from feedline.sources.paths import SPLITS, PathLike, absolute, contents, existing, naming
+from feedline.sources.shards import mindrecord, parquet, search, webdataset
 
 
 class Survey(NamedTuple):
@@ -48,9 +40,9 @@ def _named(reader: Callable[[PathLike, str], Dataset]) -> Callable[[PathLike, st
     return lambda path, split: reader(path, checks.one_of("split", split or "train", SPLITS))
 
 
-def _cifar(reader: Callable[[PathLike, str], Dataset], names: cifar_files.Naming) -> _Format:
+def _cifar(reader: Callable[[PathLike, str], Dataset], names: cifar_search.Naming) -> _Format:
     def splits(path: PathLike) -> tuple[str, ...]:
-        return cifar_files.splits_in(absolute(path), names)
+        return cifar_search.splits_in(absolute(path), names)
 
     return _Format(names.title, partial(cifar_table.recognises, names), _named(reader), splits)
 
@@ -70,7 +62,7 @@ def _records(name: str, source: ModuleType) -> _Format:
     return _Format(name, source.recognises, opened, partial(shard_splits.splits_in, source))
 
 
-_IMAGES = _Format("image folder", image_splits.recognises, image_splits.opened, image_splits.splits_in)
+_IMAGES = _Format("image folder", image_folder.recognises, image_folder.opened, image_folder.splits_in)
 _RECORDS = {
     mindrecord: _records("MindRecord", mindrecord),
     parquet: _records("Parquet", parquet),
@@ -78,11 +70,11 @@ _RECORDS = {
 }
 # The first to recognise a path opens it. Images come before the archive that they were extracted from.
 _FORMATS = (
-    _cifar(cifar.cifar10, cifar.NAMING),
-    _cifar(cifar100.cifar100, cifar100.NAMING),
+    _cifar(cifar.cifar10, cifar.NAMES_10),
+    _cifar(cifar100.cifar100, cifar100.NAMES_100),
     _mnist(mnist.mnist, mnist_files.MNIST),
     _mnist(mnist.fashion_mnist, mnist_files.FASHION),
-    _IMAGES._replace(recognises=image_splits.is_evident),
+    _IMAGES._replace(recognises=image_folder.is_evident),
     *_RECORDS.values(),
     _IMAGES,
 )
@@ -108,7 +100,7 @@ def survey(path: PathLike) -> Survey:
 
 
 def _format_of(given: PathLike) -> _Format:
-    if remote.is_url_or_pattern(given):
+    if search.is_url_or_pattern(given):
         return _RECORDS[open_shards.source_of(given)]
     if _is_stem_of_shards(absolute(given)):
         return _RECORDS[mindrecord]

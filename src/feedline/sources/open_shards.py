@@ -5,9 +5,9 @@ from types import ModuleType
 
 from feedline.core.errors import DataError, listing
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources import mindrecord, parquet, remote, webdataset
-from feedline.sources.files import PathLike, naming
-from feedline.sources.shard_table import HEAD
+from feedline.sources.paths import PathLike, naming
+from feedline.sources.shards import mindrecord, parquet, search, webdataset
+from feedline.sources.shards.table import HEAD
 
 _NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
 _MOST_TRIED = 16
@@ -16,7 +16,7 @@ _MOST_TRIED = 16
 def source_of(path: PathLike) -> ModuleType:
     """The module that reads these files."""
     with warnings.catch_warnings(action="ignore"):  # the format's own search gives them
-        shards = remote.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
+        shards = search.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
     for shard in shards[:_MOST_TRIED]:
         head = shard.read(0, HEAD)
         for source in (parquet, webdataset, mindrecord):

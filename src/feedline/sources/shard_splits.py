@@ -5,21 +5,21 @@ from contextlib import suppress
 from types import ModuleType
 
 from feedline.core.errors import DataError
-from feedline.sources import mindrecord, mindrecord_files, remote
-from feedline.sources.files import PathLike
-from feedline.sources.shard import Shard
-from feedline.sources.shard_names import of_split
-from feedline.sources.shard_table import HEAD
+from feedline.sources.paths import PathLike
+from feedline.sources.shards import mindrecord, mindrecord_search, search
+from feedline.sources.shards.names import of_split
+from feedline.sources.shards.shard import Shard
+from feedline.sources.shards.table import HEAD
 
 
 def splits_in(source: ModuleType, path: PathLike) -> tuple[str, ...]:
     """Empty unless some shards are set apart for validation or testing."""
     with warnings.catch_warnings(action="ignore"):  # opening gives them
         if source is mindrecord:
-            shards = [part.shard for part in mindrecord_files.find(path, "all")]
+            shards = [part.shard for part in mindrecord_search.find(path, "all")]
         else:
-            files = remote.find(path, "shards", lambda name: True)
-            heads = remote.each(lambda shard: shard.read(0, HEAD), files)
+            files = search.find(path, "shards", lambda name: True)
+            heads = search.each(lambda shard: shard.read(0, HEAD), files)
             shards = [shard for shard, head in zip(files, heads, strict=True) if source.starts_like(head)]
     val, test = _named(shards, "validation"), _named(shards, "test")
     found = {"train": {shard.name for shard in shards} - val - test, "val": val, "test": test - val}

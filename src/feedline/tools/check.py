@@ -14,8 +14,8 @@ from feedline.core.spec import Array
 from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
 from feedline.sources import open as opening
-from feedline.sources.files import absolute
-from feedline.sources.image_scan import Scan
+from feedline.sources.folders.scan import Scan
+from feedline.sources.paths import absolute
 from feedline.tools.classes import class_counts, labels_in
 from feedline.tools.findings import Balance, Findings, Place, Unreadable
 from feedline.tools.splits import by_name

@@ -10,8 +10,8 @@ from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import open as opening
-from feedline.sources.files import PathLike
-from feedline.sources.mindrecord import MindRecordTable
+from feedline.sources.paths import PathLike
+from feedline.sources.shards.mindrecord import MindRecordTable
 from feedline.tools.converted import Converted, Form
 from feedline.tools.write_mindrecord import Output
 from feedline.transforms.geometry.resizing import Resize

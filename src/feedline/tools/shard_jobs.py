@@ -13,9 +13,8 @@ import numpy as np
 
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
-from feedline.formats.mindrecord.encoding import Encoded, encode
 from feedline.formats.mindrecord.header import PREFIX, Blueprint
-from feedline.formats.mindrecord.writing import Outgrown, sized, write_shard
+from feedline.formats.mindrecord.writing import Encoded, Outgrown, encode, sized, write_shard
 from feedline.loader.executors import Executor, runner
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source

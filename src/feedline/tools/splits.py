@@ -2,7 +2,7 @@
 
 from feedline.dataset.dataset import Dataset
 from feedline.sources import open as opening
-from feedline.sources.files import PathLike
+from feedline.sources.paths import PathLike
 
 WHOLE = "all"
 """What a report calls the rows of data that is not split."""

@@ -16,10 +16,10 @@ from feedline.formats.mindrecord.index import fields_to_index
 from feedline.formats.mindrecord.schema import Schema
 from feedline.loader.executors import Executor
 from feedline.plan.source import Source
-from feedline.sources.files import PathLike
-from feedline.sources.mindrecord_files import Part
-from feedline.sources.remote import is_url
-from feedline.sources.shard import LocalShard
+from feedline.sources.paths import PathLike
+from feedline.sources.shards.mindrecord_search import Part
+from feedline.sources.shards.search import is_url
+from feedline.sources.shards.shard import LocalShard
 from feedline.tools.shard_jobs import write_shards
 from feedline.tools.staging import staged
 

@@ -14,9 +14,9 @@ from feedline.core.keys import key_of
 from feedline.core.machine import free_memory, local_ranks
 from feedline.dataset.cache.fingerprint import Fingerprinter
 from feedline.dataset.cache.watch import Watch
-from feedline.formats.cache.files import paths_in
+from feedline.formats.cache.growing import paths_in
 from feedline.formats.cache.store import Store
-from feedline.formats.shared import ScratchFiles
+from feedline.formats.scratch import ScratchFiles
 from feedline.plan.source import Source
 
 _PIXELS_DEPEND_ON = ("feedline", "pillow", "simplejpeg")

@@ -14,7 +14,7 @@ from feedline.batch.column import Column
 from feedline.core.interrupts import uninterrupted
 from feedline.core.spec import Array, Spec
 from feedline.formats.cache.cells import CELL, CHECKSUM, OFFSET, SHAPE, SIZE, Cells, cells_of, fits, values_of
-from feedline.formats.cache.files import GrowingFile, is_networked, writing
+from feedline.formats.cache.growing import GrowingFile, is_networked, writing
 
 _ALIGNMENT = 16  # enough for any dtype
 

@@ -11,9 +11,9 @@ from feedline.core.extras import need
 from feedline.core.spec import Spec
 from feedline.formats.arrow import Chunk, Field, fields_of, pyarrow
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.files import naming
-from feedline.sources.shard import Shard
-from feedline.sources.shard_table import chosen_columns
+from feedline.sources.paths import naming
+from feedline.sources.shards.shard import Shard
+from feedline.sources.shards.table import chosen_columns
 
 MAGIC = b"PAR1"
 

@@ -13,10 +13,10 @@ from rich.console import Console
 
 from feedline.core.errors import DataError
 from feedline.formats import archive
-from feedline.sources import transfer
-from feedline.sources.catalogue import PUBLISHED, Published, Resource
-from feedline.sources.files import OtherDataset, is_hidden
-from feedline.sources.named import Loaded
+from feedline.sources.classic import transfer
+from feedline.sources.classic.catalogue import PUBLISHED, Published, Resource
+from feedline.sources.classic.table import Loaded
+from feedline.sources.paths import OtherDataset, is_hidden
 
 # Bytes a second. A mirror under the first is left for the next. If none is faster, the user's own line
 # must be slow, and the best of them is given another try down to the second.

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, listing, warn
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
-from feedline.sources import remote, shard_names
-from feedline.sources.files import SPLITS, naming
-from feedline.sources.remote import Paths, Shard
+from feedline.sources.paths import SPLITS, naming
+from feedline.sources.shards import names as shard_names
+from feedline.sources.shards import search
+from feedline.sources.shards.search import Paths, Shard
 
 USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
 SNIFFED = 512
@@ -36,14 +37,14 @@ class Part(NamedTuple):
 
 def find(paths: Paths, split: str | None = "as named") -> list[Part]:
     """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
-    given = remote.given(paths)
+    given = search.given(paths)
     shards = _listed(given)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
         parts = _with_listed_shards(Part.of(shards[0]))
         if split not in ("as named", None):
             parts += _test_half(parts)
     else:
-        parts = _complete(remote.each(Part.of, _data_files(shards, given)))
+        parts = _complete(search.each(Part.of, _data_files(shards, given)))
     if split != "as named":
         chosen = _of_split([part.shard for part in parts], split)
         parts = [*map({part.shard: part for part in parts}.__getitem__, chosen)]
@@ -53,12 +54,12 @@ def find(paths: Paths, split: str | None = "as named") -> list[Part]:
 
 def _listed(given: str | list[str]) -> list[Shard]:
     try:
-        return remote.find(given, _LOOKED_FOR, lambda name: True)
+        return search.find(given, _LOOKED_FOR, lambda name: True)
     except FileNotFoundError:
         # The path that was given to a writer of several shards names no file.
         for zeros in ("0", "00", "000") if isinstance(given, str) else ():
             with contextlib.suppress(FileNotFoundError, DataError):
-                first, *_ = remote.find(f"{given}{zeros}", _LOOKED_FOR, lambda name: False)
+                first, *_ = search.find(f"{given}{zeros}", _LOOKED_FOR, lambda name: False)
                 names = Part.of(first).header.shard_names
                 if [*names] == headers.shard_names(first.file_name.removesuffix(zeros), len(names)):
                     return [first]
@@ -76,7 +77,7 @@ def _data_files(shards: list[Shard], given: str | list[str]) -> list[Shard]:
         return bool(expected) or headers.starts_like(shard.read(0, SNIFFED))
 
     names = {shard.name for shard in shards}
-    data = [shard for shard, kept in zip(shards, remote.each(belongs, shards), strict=True) if kept]
+    data = [shard for shard, kept in zip(shards, search.each(belongs, shards), strict=True) if kept]
     if not data:
         found = listing(shard.file_name for shard in shards)
         raise FileNotFoundError(f"Looked for {_LOOKED_FOR} at {given}, and found only {found}.")
@@ -100,7 +101,7 @@ def _with_listed_shards(part: Part) -> list[Part]:
         return [part]
     if shard.file_name == header.shard_names[header.shard_id]:
         others = [shard.sibling(name) for name in header.shard_names]
-        found = remote.each(Part.of, [other for other in others if other])
+        found = search.each(Part.of, [other for other in others if other])
     else:
         found = _renamed_like(part)
     by_id = {other.header.shard_id: other for other in found if _of_one_dataset(part, other)}

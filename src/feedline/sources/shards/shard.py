@@ -12,9 +12,9 @@ from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
 from feedline.formats.mapping import mapped_array
 from feedline.formats.watch import Version
-from feedline.sources.files import stamp
-from feedline.sources.shard_cache import ShardCache
-from feedline.sources.urls import Status, Url
+from feedline.sources.paths import stamp
+from feedline.sources.shards.cache import ShardCache
+from feedline.sources.shards.urls import Status, Url
 
 
 class Shard(ABC):

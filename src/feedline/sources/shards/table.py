@@ -10,8 +10,8 @@ from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.core.spec import Array
 from feedline.plan.source import Table
-from feedline.sources.files import levels
-from feedline.sources.shard import Shard
+from feedline.sources.paths import levels
+from feedline.sources.shards.shard import Shard
 
 HEAD = 512
 """Bytes by which a format is recognised."""

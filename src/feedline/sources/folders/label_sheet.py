@@ -11,10 +11,10 @@ import numpy as np
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.spec import Array
 from feedline.formats import sheet
-from feedline.sources import label_columns
-from feedline.sources.files import naming
-from feedline.sources.image_lookup import Lookup
-from feedline.sources.image_table import Names
+from feedline.sources.folders import label_columns
+from feedline.sources.folders.label_columns import Lookup
+from feedline.sources.folders.table import Names
+from feedline.sources.paths import naming
 
 MOST_NUMBERED_CLASSES = 1_000_000
 _NUMBER = re.compile(r"[-+]?(\d*[.,])?\d+([eE][-+]?\d+)?")

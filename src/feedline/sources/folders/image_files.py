@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Set
 
 from feedline.core import checks
 from feedline.dataset.dataset import Dataset
-from feedline.sources.files import PathLike
-from feedline.sources.image_table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.paths import PathLike
 
 
 def image_files(paths: Iterable[PathLike], *, decode: bool = True) -> Dataset:

@@ -15,7 +15,7 @@ from feedline.batch.deferred import Files, Gather, Stack
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Table
-from feedline.sources.files import stamp
+from feedline.sources.paths import stamp
 
 _CHUNK = 1 << 18
 

@@ -1,8 +1,10 @@
-"""A folder of images: in class folders, with a CSV of labels, or with no labels."""
+"""A folder of images: in class folders, with a CSV of labels or with none, and perhaps a folder for each split."""
 
 import os
 from collections import Counter
 from collections.abc import Sequence
+from functools import reduce
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,9 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.sources.files import IMAGE_EXTENSIONS, PathLike, contents, existing
-from feedline.sources.image_scan import Scan, split_folders
-from feedline.sources.image_table import ImageTable, Names
+from feedline.sources.folders.scan import Scan, split_folders
+from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.paths import IMAGE_EXTENSIONS, MOST_IMAGES, PathLike, absolute, contents, existing
 
 _Rows = tuple[Names, Array | None, Sequence[str] | None]
 
@@ -87,7 +89,7 @@ def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
 
 
 def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
-    from feedline.sources.label_sheet import read_labels
+    from feedline.sources.folders.label_sheet import read_labels
 
     images = _some(Names(scan.everything()), scan.top)
     scan.loose.clear()
@@ -103,3 +105,43 @@ def _some(names: Names, top: Path) -> Names:
             f"Looked for images ({' '.join(IMAGE_EXTENSIONS)}) in {top} and below. It holds {contents(top)}."
         )
     return names
+
+
+def recognises(path: Path) -> bool:
+    return path.is_dir() and bool((scan := Scan(path)).loose or any(map(scan.has_images, scan.folders)))
+
+
+def is_evident(path: Path) -> bool:
+    """Whether these are more than the illustrations of a dataset that is in another format."""
+    if not path.is_dir():
+        return False
+    scan = Scan(path)
+    return len(scan.loose) > MOST_IMAGES or len([*islice(filter(scan.has_images, scan.folders), 2)]) == 2
+
+
+def splits_in(path: PathLike) -> tuple[str, ...]:
+    return tuple(split_folders(_folders(absolute(path))))
+
+
+def opened(path: PathLike, split: str | None) -> Dataset:
+    top = absolute(path)
+    folders = split_folders(_folders(top))
+    # With no splits, the whole folder is what one trains on. It must never pass for a test set.
+    if not folders and (split in (None, "train", "all") or split in split_folders([top.name])):
+        return image_folder(path)
+    wanted = list(folders) if split == "all" else [split or "train"]
+    if wanted[0] not in folders:
+        found = f"It has the splits {listing(folders)}" if folders else "It has no splits, so pass none"
+        raise FileNotFoundError(f"Looked for a folder for the split {wanted[0]!r} in {top}. {found}.")
+    for each, name in folders.items():
+        if _folders(top / name) == [name]:  # as unzipping leaves it: train/train/cat
+            folders[each] = os.path.join(name, name)
+    training = Scan(top / next(iter(folders.values())))
+    is_labelled = any(map(training.has_images, training.folders))
+    classes = [folder.name for folder in training.folders] if is_labelled else None
+    parts = [image_folder(os.path.join(path, folders[each]), classes=classes) for each in wanted]
+    return reduce(Dataset.concat, parts)
+
+
+def _folders(path: Path) -> list[str]:
+    return [folder.name for folder in Scan(path).folders]

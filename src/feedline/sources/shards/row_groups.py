@@ -9,7 +9,7 @@ from typing import Any
 from feedline.core.interrupts import free_in_forks
 from feedline.core.machine import local_ranks, total_memory
 from feedline.formats.arrow import Chunk
-from feedline.sources.shard_cache import size_setting
+from feedline.sources.shards.cache import size_setting
 
 _MOST_BY_DEFAULT = 2 * 2**30
 _LEAST_KEPT = 2  # however large they are: threads that read in order straddle two

@@ -16,7 +16,7 @@ from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.watch import Version, Watch
 from feedline.plan.source import Table
-from feedline.sources.files import SPLITS, PathLike, absolute
+from feedline.sources.paths import SPLITS, PathLike, absolute
 
 _ROWS_AT_ONCE = 256
 
@@ -43,7 +43,7 @@ def named_dataset(
     full = absolute(path)
     again = partial(load, full, split)
     if checks.flag("download", download):
-        from feedline.sources.downloads import load_or_download
+        from feedline.sources.classic.downloads import load_or_download
 
         loaded = load_or_download(name, full, SPLITS[split], again)
     else:

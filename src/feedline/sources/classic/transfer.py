@@ -11,7 +11,7 @@ from urllib.parse import unquote, urljoin
 import urllib3
 from urllib3.util import parse_url
 
-from feedline.sources.catalogue import Resource
+from feedline.sources.classic.catalogue import Resource
 
 PATIENCE = 10.0
 """Seconds to wait for a connection or a byte, and over which speed is judged."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from feedline.core.errors import DataError, listing, warn
-from feedline.sources.shard import Shard
+from feedline.sources.shards.shard import Shard
 
 MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
 

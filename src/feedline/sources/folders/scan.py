@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import listing
-from feedline.sources.files import IMAGE_EXTENSIONS, is_hidden
+from feedline.sources.paths import IMAGE_EXTENSIONS, is_hidden
 
 SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),

@@ -9,9 +9,9 @@ from pathlib import Path, PurePath
 from feedline.core.errors import DataError, listing
 from feedline.formats import archive
 from feedline.formats.cifar import Variant, variant_of
-from feedline.formats.memory import mapped
+from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.files import DEEPEST, File, OtherDataset, contents, levels, naming, stamp
+from feedline.sources.paths import DEEPEST, File, OtherDataset, contents, levels, naming, stamp
 
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECASE)  # the last is Keras's
 

@@ -16,13 +16,13 @@ from feedline.core.spec import Array, Spec, is_fixed
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk
 from feedline.plan.source import Options, Reader
-from feedline.sources import remote
-from feedline.sources.files import PathLike
-from feedline.sources.parquet_files import MAGIC, Footer, agreed_classes, agreed_columns
-from feedline.sources.remote import Paths, Shard
-from feedline.sources.row_groups import RowGroups
-from feedline.sources.shard_names import of_split
-from feedline.sources.shard_table import ShardTable, holds, is_image
+from feedline.sources.paths import PathLike
+from feedline.sources.shards import search
+from feedline.sources.shards.names import of_split
+from feedline.sources.shards.parquet_footers import MAGIC, Footer, agreed_classes, agreed_columns
+from feedline.sources.shards.row_groups import RowGroups
+from feedline.sources.shards.search import Paths, Shard
+from feedline.sources.shards.table import ShardTable, holds, is_image
 
 _BYTES = Spec(bytes)
 _Parts = Iterator[tuple[Chunk, Array, Array]]
@@ -38,7 +38,7 @@ def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None)
     """
     table = _ParquetTable(_find(path_or_paths), columns)
     names = None if columns is None else tuple(table.columns)
-    arguments = {"path_or_paths": remote.given(path_or_paths), "columns": names}
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
     return dataset_of(table, classes=table.classes, call=("parquet", arguments))
 
 
@@ -56,12 +56,12 @@ def opened(path: PathLike, split: str | None) -> Dataset:
     if len(images) == 1 and "image" not in table.columns:
         table.rename(images.pop(), "image")
         images = ["image"]
-    call = "open", {"path": remote.given(path), "split": split}
+    call = "open", {"path": search.given(path), "split": split}
     return dataset_of(table, classes=table.classes, call=call, decode=images)
 
 
 def _find(paths: Paths) -> list[Shard]:
-    return remote.find(paths, "Parquet files", _belongs)
+    return search.find(paths, "Parquet files", _belongs)
 
 
 def _belongs(name: str) -> bool:
@@ -113,13 +113,13 @@ class _ParquetTable(ShardTable):
 
     @functools.cached_property
     def _footers(self) -> list[Footer]:
-        return remote.each(Footer.of, self.shards)
+        return search.each(Footer.of, self.shards)
 
     def _parts(self, name: str, indices: Array, epoch: Hashable) -> _Parts:
         groups = np.searchsorted(self._group_starts, indices, side="right") - 1
         absent = {group for group in set(groups.tolist()) if (name, group) not in self._cache}
         if absent and self.shards[0].is_remote:
-            remote.overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
+            search.overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
         order = np.argsort(groups, kind="stable")
         runs = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
         # Those at hand come first, before reading the others can evict them. Each batch then starts with

@@ -1,6 +1,8 @@
 """WebDataset tar shards, indexed so that any sample can be read."""
 
+import contextlib
 import functools
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,17 +12,62 @@ import numpy as np
 
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans
+from feedline.core.atomic import replacing
 from feedline.core.errors import DataError, FileChanged, RowError, listing
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.tar import MOST_EXTENSIONS, TarIndex
+from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, index_of
 from feedline.formats.tar import starts_like as starts_like
 from feedline.formats.watch import Watch
-from feedline.sources import remote, tar_indexes
-from feedline.sources.files import PathLike
-from feedline.sources.remote import Paths, Shard
-from feedline.sources.shard_names import of_split
-from feedline.sources.shard_table import ShardTable, chosen_columns, holds
+from feedline.sources.paths import PathLike, naming
+from feedline.sources.shards import search
+from feedline.sources.shards.cache import cache_folder
+from feedline.sources.shards.names import of_split
+from feedline.sources.shards.search import Paths
+from feedline.sources.shards.shard import Shard
+from feedline.sources.shards.table import ShardTable, chosen_columns, holds
+
+LEAST_KEPT = 16 * 2**20
+"""Bytes in a local shard whose index is worth keeping."""
+MOST_KEPT = 2 * 2**30
+
+
+def indexed(shard: Shard) -> TarIndex:
+    """Kept between runs where making it means a download or a long read."""
+    if not shard.is_remote and shard.size < LEAST_KEPT:
+        return _made(shard)
+    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    path = _folder() / f"{name}.npz"
+    if (index := TarIndex.load(path, shard.size)) is None:
+        index = _made(shard)
+        with contextlib.suppress(OSError):  # it only saves time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                index.save(temporary)
+    return index
+
+
+def prune() -> None:
+    """Delete the oldest, past `MOST_KEPT` bytes."""
+    with contextlib.suppress(OSError):  # another process is doing it
+        kept, found = 0, [(path.stat(), path) for path in _folder().glob("*.npz")]
+        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
+            kept += status.st_size
+            if kept > MOST_KEPT:
+                path.unlink()
+
+
+def _folder() -> Path:
+    return cache_folder("tar-indexes")
+
+
+def _made(shard: Shard) -> TarIndex:
+    content = shard.content()
+    with naming(shard.name):
+        index = index_of(content)
+    shard.release()  # the walk has touched nearly every page
+    return index
+
 
 _KEY = "__key__"
 _IMAGES = {"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"}
@@ -50,7 +97,7 @@ def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     fields = {_KEY: _Field((), str)} | {extension: _Field((extension,)) for extension in table.extensions}
     names = None if columns is None else chosen_columns(columns, fields)
     table.offer({name: fields[name] for name in names or fields})
-    arguments = {"path_or_paths": remote.given(path_or_paths), "columns": names}
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
     return dataset_of(table, call=("webdataset", arguments))
 
 
@@ -75,11 +122,11 @@ def opened(path: PathLike, split: str | None) -> Dataset:
         )
     table.offer(fields)
     decode = [name for name, field in fields.items() if field.extensions and field.extensions[0] in images]
-    return dataset_of(table, call=("open", {"path": remote.given(path), "split": split}), decode=decode)
+    return dataset_of(table, call=("open", {"path": search.given(path), "split": split}), decode=decode)
 
 
 def _find(paths: Paths) -> list[Shard]:
-    return remote.find(paths, "tar shards", _belongs)
+    return search.find(paths, "tar shards", _belongs)
 
 
 def _belongs(name: str) -> bool:
@@ -97,7 +144,7 @@ class _TarTable(ShardTable):
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
         super().__init__(shards, [[len(index)] for index in self._indexes])
-        tar_indexes.prune()
+        prune()
         self.extensions = [*dict.fromkeys(each for index in self._indexes for each in index.extensions)]
         where = listing((shard.name for shard in shards), 3)
         if not len(self):
@@ -139,13 +186,13 @@ class _TarTable(ShardTable):
                 f"it has no .{' or .'.join(field.extensions)} file, though other samples do. Leave "
                 f'{name!r} out with keep, or such samples with on_error="skip"',
             )
-        spans = remote.spans(self.shards, owners, starts, sizes)
+        spans = search.spans(self.shards, owners, starts, sizes)
         self._watch.check(indices)
         return spans if field.dtype is bytes else _texts(spans) if field.dtype is str else _integers(spans)
 
     @functools.cached_property
     def _indexes(self) -> list[TarIndex]:
-        return remote.each(tar_indexes.indexed, self.shards)
+        return search.each(indexed, self.shards)
 
     @functools.cached_property
     def _watch(self) -> Watch:

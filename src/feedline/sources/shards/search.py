@@ -17,13 +17,13 @@ from feedline.batch.deferred import Spans
 from feedline.core.errors import listing
 from feedline.core.extras import need
 from feedline.core.spec import Array
-from feedline.sources import shard_names
-from feedline.sources.files import PathLike, existing
-from feedline.sources.shard import LocalShard, RemoteShard
-from feedline.sources.shard import Shard as Shard
-from feedline.sources.shard_cache import ShardCache
-from feedline.sources.urls import Status, Url
-from feedline.sources.urls import is_url as is_url
+from feedline.sources.paths import PathLike, existing
+from feedline.sources.shards import names
+from feedline.sources.shards.cache import ShardCache
+from feedline.sources.shards.shard import LocalShard, RemoteShard
+from feedline.sources.shards.shard import Shard as Shard
+from feedline.sources.shards.urls import Status, Url
+from feedline.sources.shards.urls import is_url as is_url
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")
@@ -58,7 +58,7 @@ def is_url_or_pattern(path: object) -> bool:
 def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
     """The files in the order given. Of those in a folder or glob, the ones whose names belong."""
     texts = [texts] if isinstance(texts := given(paths), str) else texts
-    places = [each for text in texts for each in ([text] if _exists(text) else shard_names.expanded(text))]
+    places = [each for text in texts for each in ([text] if _exists(text) else names.expanded(text))]
     cache = functools.cache(ShardCache.from_environment)
 
     def at(place: str) -> list[Shard]:
@@ -71,7 +71,7 @@ def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[
         return _local(place, looked_for, belongs)
 
     shards = [shard for found in _mapped(at, places, any(map(is_url, places))) for shard in found]
-    shard_names.check_count(len(shards))
+    names.check_count(len(shards))
     return shards
 
 
@@ -174,11 +174,11 @@ def _walk(folder: Url, depth: int) -> Iterator[Url]:
 
 def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str, is_glob: bool) -> list[str]:
     """`files` has the file name for each full name."""
-    chosen = sorted((name for name in files if belongs(files[name])), key=shard_names.natural)
+    chosen = sorted((name for name in files if belongs(files[name])), key=names.natural)
     if not chosen:
         found = f"only {listing(sorted(files.values()))}" if files else "no files"
         raise FileNotFoundError(f"Looked for {sought}, and found {found}.")
-    shard_names.check_count(len(chosen))
+    names.check_count(len(chosen))
     if not is_glob:
-        shard_names.warn_of_gaps(chosen)
+        names.warn_of_gaps(chosen)
     return chosen

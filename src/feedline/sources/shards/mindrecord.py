@@ -26,11 +26,11 @@ from feedline.formats.mindrecord.reading import Maps, Records
 from feedline.formats.watch import Watch
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Table
-from feedline.sources import remote
-from feedline.sources.files import PathLike
-from feedline.sources.mindrecord_files import SNIFFED, USUAL_NAME, Part, find
-from feedline.sources.remote import Paths
-from feedline.sources.shard import LocalShard
+from feedline.sources.paths import PathLike
+from feedline.sources.shards import search
+from feedline.sources.shards.mindrecord_search import SNIFFED, USUAL_NAME, Part, find
+from feedline.sources.shards.search import Paths
+from feedline.sources.shards.shard import LocalShard
 
 _CONVERTERS = {"img_train", "img_test", "mnist_schema"}  # how MindSpore's describe their schemas
 _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
@@ -46,7 +46,7 @@ def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     """
     names = None if columns is None else checks.names("columns", columns)
     parts = find(path_or_paths)
-    arguments = {"path_or_paths": remote.given(path_or_paths), "columns": names}
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
     return dataset_of(
         MindRecordTable(parts, names), classes=parts[0].header.classes, call=("mindrecord", arguments)
     )
@@ -77,7 +77,7 @@ def opened(path: PathLike, split: str | None) -> Dataset:
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
     return dataset_of(
-        pipeline, classes=header.classes, call=("open", {"path": remote.given(path), "split": split})
+        pipeline, classes=header.classes, call=("open", {"path": search.given(path), "split": split})
     )
 
 
@@ -129,7 +129,7 @@ class MindRecordTable(Table):
             self._watch.check(indices)
             return self._records.read(self._stored[name], indices, maps)
         owners = np.searchsorted(self._starts, indices, side="right") - 1
-        remote.overflows_cache(self._shards, owners.tolist())
+        search.overflows_cache(self._shards, owners.tolist())
         groups = [(owner, np.flatnonzero(owners == owner)) for owner in np.unique(owners).tolist()]
         pieces = [(rows, self._copied(name, owner, indices, rows)) for owner, rows in groups]
         return merge(pieces, Buffers()).values

@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 from typing import TypeAlias, TypeVar
 
 from feedline.core.errors import DataError, listing
-from feedline.formats import memory
+from feedline.formats import mapping
 from feedline.formats.watch import Version
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -101,7 +101,7 @@ class File:
 
     path: Path
     stamp: str
-    content: memory.Bytes | None = None
+    content: mapping.Bytes | None = None
     version: Version | None = None
     """Of one on disk."""
 
@@ -109,11 +109,11 @@ class File:
     def on_disk(cls, path: Path) -> "File":
         return cls(path, stamp(path), version=Version.of(path))
 
-    def parse(self, parser: Callable[[memory.Bytes], Parsed]) -> Parsed:
+    def parse(self, parser: Callable[[mapping.Bytes], Parsed]) -> Parsed:
         with naming(self.path):
             if self.content is not None:
                 return parser(self.content)
-            content = memory.mapped(self.path)
+            content = mapping.mapped(self.path)
             parsed = parser(content)
-            memory.evict(content)  # a look at every label has touched nearly every page
+            mapping.evict(content)  # a look at every label has touched nearly every page
             return parsed

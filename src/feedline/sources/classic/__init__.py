@@ -1,0 +1,1 @@
+"""CIFAR and MNIST: small datasets that are known by name, and can be downloaded."""

@@ -1,0 +1,1 @@
+"""Images that lie one to a file."""

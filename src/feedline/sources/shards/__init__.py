@@ -1,0 +1,1 @@
+"""Records packed in large files, on disk or in a remote store."""
