@@ -9,7 +9,7 @@ from PIL import Image
 from support import ROOT, noise, reference
 
 import feedline as fl
-from feedline.tools.shapes import draw_shapes
+from feedline.tools.demo_data import draw_shapes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)

@@ -26,7 +26,7 @@ _HOMES = {
     "parquet": "sources.shards.parquet",
     "stats": "tools.stats",
     "webdataset": "sources.shards.webdataset",
-    "write_mindrecord": "tools.write_mindrecord",
+    "write_mindrecord": "tools.convert.write",
 }
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ if TYPE_CHECKING:
     from feedline.sources.shards.parquet import parquet as parquet
     from feedline.sources.shards.webdataset import webdataset as webdataset
     from feedline.steps.python import not_random as not_random
+    from feedline.tools.convert.write import write_mindrecord as write_mindrecord
     from feedline.tools.stats import stats as stats
-    from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord
 
     __version__: str
 else:

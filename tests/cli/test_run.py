@@ -8,7 +8,7 @@ from support import shared
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.tools.shapes import draw_shapes
+from feedline.tools.demo_data import draw_shapes
 
 
 def run(*arguments):

@@ -13,7 +13,7 @@ from support import assert_same, run_python, shared
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.tools.check import examine
+from feedline.tools.check.examine import examine
 from feedline.tools.sweep import silently
 
 END = b"\xff\xd9"

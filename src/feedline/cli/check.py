@@ -7,12 +7,11 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import err, out, print_json, progress
-from feedline.cli.options import AsJson, Data, ImageColumn
+from feedline.cli.options import AsJson, Data, ImageColumn, checked_file
 from feedline.core.errors import printable
-from feedline.tools import findings as words
-from feedline.tools.destination import checked_file
+from feedline.tools.check import findings as words
 
-_MOST_GROUPS, _MOST_PLACES = 10, 6
+_MOST_GROUPS, _MOST_LOCATIONS = 10, 6
 
 
 def check(
@@ -34,8 +33,8 @@ def check(
       feedline check data --html report.html
       feedline check photos --json > findings.json
     """
-    from feedline.tools.check import examine
-    from feedline.tools.check_page import write_page
+    from feedline.tools.check.examine import examine
+    from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
     findings, splits = examine(data, column, progress)
@@ -59,19 +58,21 @@ def _lines(findings: words.Findings) -> Iterator[str]:
     for key, title in words.GROUP_TITLES.items():
         yield f"{title}: {len(findings[key]):,}"
         for group in findings[key][:_MOST_GROUPS]:
-            for number, place in enumerate(words.some_of(group, _MOST_PLACES)):
-                label = "" if place["label"] is None else f": {place['label']}"
-                yield f"  {'=' if number else '-'} {_where(place)}{label}"
-            yield from _more("    ", len(group) - _MOST_PLACES)
+            for number, location in enumerate(words.some_of(group, _MOST_LOCATIONS)):
+                label = "" if location["label"] is None else f": {location['label']}"
+                yield f"  {'=' if number else '-'} {_where(location)}{label}"
+            yield from _more("    ", len(group) - _MOST_LOCATIONS)
         yield from _more("  ", len(findings[key]) - _MOST_GROUPS)
     yield f"Splits with class imbalance: {words.imbalanced(findings)}"
     for name, balance in findings["balance"].items():
         yield f"  {name}{' is imbalanced' * balance['imbalanced']}: {words.balance_in_words(balance)}"
 
 
-def _where(place: words.Place | words.Unreadable) -> str:
+def _where(location: words.Location | words.Unreadable) -> str:
     return (
-        f"{place['path']} ({words.place_in_words(place)})" if place["path"] else words.place_in_words(place)
+        f"{location['path']} ({words.location_in_words(location)})"
+        if location["path"]
+        else words.location_in_words(location)
     )
 
 

@@ -46,8 +46,8 @@ def convert(
       feedline convert data cifar10.mindrecord
       feedline convert photos photos.mindrecord --shards 8 --resize 256 --encode jpeg
     """
-    from feedline.tools.convert import outputs_for
-    from feedline.tools.write_mindrecord import destination, write
+    from feedline.tools.convert.outputs import outputs_for
+    from feedline.tools.convert.write import destination, write
 
     target = destination(dest)
     encoding: Any = encode and encode.value.replace("jpg", "jpeg")

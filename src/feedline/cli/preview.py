@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, ImageColumn, Split
+from feedline.cli.options import AsJson, ImageColumn, Split, checked_file
 
 
 def preview(
@@ -39,9 +39,10 @@ def preview(
     """
     from feedline.tools.preview.command import write_preview
 
+    path = checked_file(output, (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
-            data, split, pipeline, output, column=column, samples=samples, epochs=epochs, seed=seed
+            data, split, pipeline, path, column=column, samples=samples, epochs=epochs, seed=seed
         )
     if as_json:
         print_json(written)

@@ -40,7 +40,7 @@ def run(
       feedline run photos --epochs 5
       feedline run cifar-10-batches-bin --pipeline steps.json --json
     """
-    from feedline.tools.usual import has_thumbnails
+    from feedline.tools.defaults import has_thumbnails
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         dataset = _dataset(data, split, pipeline, Path(scratch))
@@ -64,8 +64,8 @@ def run(
 
 def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
     from feedline.serial.datasets import NoSourceError, apply_file
-    from feedline.tools.shapes import draw_shapes
-    from feedline.tools.usual import with_usual_recipe
+    from feedline.tools.defaults import with_default_recipe
+    from feedline.tools.demo_data import draw_shapes
 
     if data is None and pipeline:
         try:
@@ -75,7 +75,7 @@ def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch
     if data is None:
         err.print("No DATA was given, so this runs on drawn shapes, in CIFAR-10's binary form.")
     dataset = feedline.open(draw_shapes(scratch) if data is None else data, split)
-    return apply_file(dataset, pipeline) if pipeline else with_usual_recipe(dataset)
+    return apply_file(dataset, pipeline) if pipeline else with_default_recipe(dataset)
 
 
 def _epoch(loader: "Loader", title: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def stats(data: Data, split: Split = None, column: ImageColumn = None, as_json: 
       feedline stats photos --split all --json
     """
     from feedline.core.errors import SampleError
-    from feedline.tools.splits import WHOLE, one_split
+    from feedline.tools.defaults import WHOLE, one_split
     from feedline.tools.stats import measure
 
     name, dataset = one_split(data, split)

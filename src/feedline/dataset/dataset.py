@@ -23,7 +23,7 @@ from feedline.plan.arrays import ArraysTable
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
-from feedline.steps.step import Binder, Step
+from feedline.steps.step import Binder
 from feedline.transforms.containers import Mappable, bind_all, listed
 
 Names = str | Sequence[str]
@@ -250,9 +250,6 @@ class Dataset:
         program, rows = Program(self._pipeline, [name], Options()), np.arange(len(self))
         parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
         return np.concatenate([program.batch(program.samples(part, part, seed=0))[name] for part in parts])
-
-    def _inferred(self, steps: Sequence[Step], inputs: Sequence[str]) -> list[Step]:
-        return inferred_over(self._pipeline, steps, inputs)
 
 
 def dataset_of(

@@ -1,18 +1,45 @@
 """From a Loader's arguments to the parts that it runs on."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 from feedline.core.errors import listing
+from feedline.core.extras import need
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.inference import inferred_over
 from feedline.formats.jpeg.index import SeekIndex
-from feedline.loader.order import Order, Sampler, Sequential, Shuffled
-from feedline.loader.packing import Packing, names_in
+from feedline.interop.delivery import Delivery, Destination
+from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
+from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import MIXED_COLUMNS
 from feedline.plan.source import Source
 from feedline.steps.step import Binder, Operation, Step
 from feedline.transforms.containers import Mappable, bind_all, listed
+
+AsTuple: TypeAlias = str | Sequence["AsTuple"]
+_DEEPEST = 16
+
+
+def names_in(as_tuple: AsTuple, depth: int = 0) -> list[str]:
+    if isinstance(as_tuple, str):
+        return [as_tuple]
+    if not isinstance(as_tuple, list | tuple) or not as_tuple or depth > _DEEPEST:
+        raise TypeError(f'as_tuple must hold column names, as in ("image", "label"), not {as_tuple!r:.80}')
+    return list(dict.fromkeys(name for part in as_tuple for name in names_in(part, depth + 1)))
+
+
+def arranged(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> Any:
+    if as_tuple is None:
+        return batch
+    return tuple(_nested(batch, part) for part in ([as_tuple] if isinstance(as_tuple, str) else as_tuple))
+
+
+def _nested(batch: Mapping[str, Any], as_tuple: AsTuple) -> Any:
+    if isinstance(as_tuple, str):
+        return batch[as_tuple]
+    return (list if isinstance(as_tuple, list) else tuple)(_nested(batch, part) for part in as_tuple)
+
 
 _FOR_TORCH_SAMPLERS = {
     "SequentialSampler": "Leave it out",
@@ -38,7 +65,7 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
     return sampler._order(dataset)
 
 
-def columns_for(dataset: Dataset, as_tuple: Packing | None, pads: bool) -> tuple[str, ...]:
+def columns_for(dataset: Dataset, as_tuple: AsTuple | None, pads: bool) -> tuple[str, ...]:
     """The dataset's columns that are to be computed."""
     if pads and "valid" in dataset.columns:
         raise ValueError('last="pad" adds a column named "valid", but the dataset has one. Drop it with keep')
@@ -84,3 +111,17 @@ def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
     if not isinstance(seek_index, str | os.PathLike):
         raise TypeError(f"seek_index must be True, False or a folder, not {seek_index!r}")
     return SeekIndex(seek_index)
+
+
+def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[str]) -> Delivery:
+    if destination.output == "numpy":
+        return Delivery(pipeline, names)
+    need(destination.output, extra=destination.output)
+    if destination.output == "jax":
+        from feedline.interop.jax import JaxDelivery
+
+        return JaxDelivery(pipeline, names, destination)
+    from feedline.interop.torch.device import DeviceDelivery
+    from feedline.interop.torch.tensors import TorchDelivery
+
+    return (TorchDelivery if destination.device is None else DeviceDelivery)(pipeline, names, destination)

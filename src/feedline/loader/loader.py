@@ -14,16 +14,15 @@ from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import Delivery, Destination, Output
-from feedline.interop.outputs import delivery_to
 from feedline.loader import arguments
-from feedline.loader.arrivals import Arrivals
+from feedline.loader.arguments import AsTuple, arranged
 from feedline.loader.executors import Executor, runner
-from feedline.loader.order import Sampler, Sequential
-from feedline.loader.packing import Packing, packed
+from feedline.loader.order.base import Sampler, Sequential
 from feedline.loader.prefetch import Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule, Share
-from feedline.loader.state import Fingerprint, State
+from feedline.loader.state import Signature, State
+from feedline.loader.stats import Arrivals
 from feedline.loader.work import Job, Result, Skipped, Work
 from feedline.plan.source import Options
 from feedline.transforms.containers import Mappable
@@ -94,7 +93,7 @@ class Loader:
         device: Any = None,
         channels_last: bool = False,
         resident: bool = False,
-        as_tuple: Packing | None = None,
+        as_tuple: AsTuple | None = None,
         on_error: Literal["raise", "skip"] = "raise",
         fuse: bool = True,
         seek_index: bool | str | os.PathLike[str] = True,
@@ -112,7 +111,7 @@ class Loader:
         self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
         self._ranks = Ranks(rank, world_size)
-        self._packing = copy.deepcopy(as_tuple)
+        self._as_tuple = copy.deepcopy(as_tuple)
         self._mixing = arguments.mixing_operations(dataset, batch_ops)
         skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
@@ -122,7 +121,7 @@ class Loader:
         destination = Destination(
             output, device, channels_last, resident, self._batch_size, full, self._workers, on_host
         )
-        self._delivery = delivery = delivery_to(destination, dataset._pipeline, names)
+        self._delivery = delivery = arguments.delivery_to(destination, dataset._pipeline, names)
         self._work = Work(
             delivery.pipeline,
             delivery.names,
@@ -198,7 +197,7 @@ class Loader:
                     self._arrivals.count(batch)
                     self._arrivals.announce()
                     self._warn_if_empty(share)
-                    yield packed(batch, self._packing)
+                    yield arranged(batch, self._as_tuple)
             cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
         finally:
             cursor.iterating = False
@@ -222,7 +221,7 @@ class Loader:
         result = _staged(self._work, self._delivery, job)
         (batch,) = self._delivery.delivered(self._arrivals.unpacked(result), job.seed, job.epoch)
         self._arrivals.announce()
-        return packed(batch, self._packing)
+        return arranged(batch, self._as_tuple)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
@@ -257,8 +256,8 @@ class Loader:
         return self._arrivals.stats.report(on_threads=self._runner.on_threads)
 
     @functools.cached_property
-    def _fingerprint(self) -> Fingerprint:
-        return Fingerprint.of(self._dataset, self._work.order, self._mixing)
+    def _fingerprint(self) -> Signature:
+        return Signature.of(self._dataset, self._work.order, self._mixing)
 
     def _schedule(self, start: int) -> Schedule:
         return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks.resolve())

@@ -9,18 +9,18 @@ import pydantic
 
 from feedline.core.errors import warn
 from feedline.dataset.dataset import Dataset
-from feedline.loader.order import Order
+from feedline.loader.order.base import Order
 
 _Natural = Annotated[int, pydantic.Field(ge=0)]
 
 
-class Fingerprint(pydantic.BaseModel, strict=True):
+class Signature(pydantic.BaseModel, strict=True):
     length: int
     order: str
     steps: str
 
     @classmethod
-    def of(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Fingerprint":
+    def of(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Signature":
         described = "".join(map(_described, [dataset, *batch_ops]))
         steps = hashlib.blake2b(described.encode(errors="replace"), digest_size=8).hexdigest()
         return cls(length=len(dataset), order=order.describe(), steps=steps)
@@ -31,7 +31,7 @@ class State(pydantic.BaseModel, strict=True):
     epoch: _Natural
     position: _Natural
     seed: _Natural
-    fingerprint: Fingerprint
+    fingerprint: Signature
 
     @classmethod
     def read(cls, saved: Mapping[str, Any]) -> "State":
@@ -48,7 +48,7 @@ class State(pydantic.BaseModel, strict=True):
                 "Pass the dict that state_dict gave"
             ) from None
 
-    def check(self, fingerprint: Fingerprint, explicit_seed: int | None, epoch_length: int) -> None:
+    def check(self, fingerprint: Signature, explicit_seed: int | None, epoch_length: int) -> None:
         """Refuse a loader on which the saved position would mean other samples."""
         for what, saved, now in (
             ("a dataset of length", self.fingerprint.length, fingerprint.length),

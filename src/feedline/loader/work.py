@@ -15,7 +15,7 @@ from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.interop.delivery import POSITIONS, ROWS
-from feedline.loader.order import Order
+from feedline.loader.order.base import Order
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step

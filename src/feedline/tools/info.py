@@ -8,9 +8,8 @@ from typing import TypedDict
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import label_column
 from feedline.sources import open as opening
-from feedline.tools.classes import class_counts, labels_in
-from feedline.tools.splits import by_name
-from feedline.tools.sweep import Progress, sweep
+from feedline.tools.defaults import by_name
+from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
 
 
 class SplitInfo(TypedDict):

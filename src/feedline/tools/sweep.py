@@ -1,6 +1,6 @@
 """One pass over every row of a source, on all CPUs and in bounded memory."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +13,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError
 from feedline.core.machine import share_of_cpus
 from feedline.core.spec import is_fixed
-from feedline.dataset.find_columns import loaded
+from feedline.dataset.find_columns import Label, class_name, label_of, loaded, values_of
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source
 
@@ -110,3 +110,17 @@ def _row_bytes(piece: Piece) -> int:
         parts = values if isinstance(values, list) else [values]
         total += sum(part.nbytes if isinstance(part, np.ndarray) else len(part) for part in parts)
     return total // len(piece.samples) + 1
+
+
+def labels_in(name: str, piece: Piece) -> list[Label]:
+    return [*map(label_of, values_of(piece.columns[name]))]
+
+
+def class_counts(labels: Counter[Label], classes: Sequence[str] | None) -> dict[str, int]:
+    """By name, in the order of the labels, with the classes that have no rows."""
+    counts: Counter[str] = Counter()
+    for label in sorted(
+        {*labels, *range(len(classes or ()))}, key=lambda each: (isinstance(each, str), each)
+    ):
+        counts[class_name(label, classes)] += labels[label]
+    return dict(counts)

@@ -1,6 +1,6 @@
 """Where a cache is kept, and how much room it gets.
 
-Each place's `opener` gives what opens its store, and a watch for edits that would put that store out of date.
+Each backend's `opener` gives what opens its store, and a watch for edits that would put that store out of date.
 """
 
 import importlib.metadata
@@ -22,7 +22,7 @@ from feedline.plan.source import Source
 _PIXELS_DEPEND_ON = ("feedline", "pillow", "simplejpeg")
 
 
-class _Place:
+class _Backend:
     def __init__(self, source: Source) -> None:
         self._source = source
         self._stores: dict[tuple[int, str], Store] = {}
@@ -35,7 +35,7 @@ class _Place:
         return lambda: self._stores.get(mine := (os.getpid(), key)) or self._stores.setdefault(mine, opened())
 
 
-class InMemory(_Place):
+class InMemory(_Backend):
     def __init__(self, source: Source, max_bytes: int | None) -> None:
         super().__init__(source)
         self._files = ScratchFiles(2)
@@ -62,7 +62,7 @@ class InMemory(_Place):
             self._max_bytes = min(self._max_bytes, free_memory() // 2 // (os.cpu_count() or 1))
 
 
-class InFolder(_Place):
+class InFolder(_Backend):
     """The files are named by a fingerprint of all that the rows depend on, so none is ever out of date."""
 
     def __init__(self, source: Source, folder: Path, max_bytes: int | None) -> None:

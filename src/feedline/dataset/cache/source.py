@@ -36,15 +36,15 @@ def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int
         raise TypeError(f"folder must be a str or a Path, not {folder!r}")
     if not os.fspath(folder) or "://" in os.fspath(folder):
         raise ValueError(f"folder must be a path on this machine, or None for memory, not {folder!r}")
-    place = InFolder(source, Path(folder).expanduser().absolute(), max_bytes)
-    opened, _ = place.opener()
+    backend = InFolder(source, Path(folder).expanduser().absolute(), max_bytes)
+    opened, _ = backend.opener()
     opened()  # what cannot be told apart, or a folder that cannot be used, is an error now
-    return Cached(source, place)
+    return Cached(source, backend)
 
 
 class Cached(Source):
-    def __init__(self, source: Source, place: InMemory | InFolder) -> None:
-        self.source, self.place, self.columns = source, place, source.columns
+    def __init__(self, source: Source, backend: InMemory | InFolder) -> None:
+        self.source, self.backend, self.columns = source, backend, source.columns
 
     def __len__(self) -> int:
         return len(self.source)
@@ -67,7 +67,7 @@ class Cached(Source):
 class _CachedReader:
     def __init__(self, cache: Cached, names: Sequence[str], options: Options) -> None:
         self._cache, self._names = cache, tuple(names)
-        self._store, self._watch = cache.place.opener()
+        self._store, self._watch = cache.backend.opener()
         self._is_outdated = False
         self._checked_for: tuple[int, int] | None = None
         self._reader_of = functools.cache(functools.partial(cache.source.reader, options=options))
@@ -131,7 +131,7 @@ class _CachedReader:
                 f"a variable of {owner.__name__}" if inspect.isroutine(owner) else f"a {type(owner).__name__}"
             )
             warnings.warn(
-                f"The cache {self._cache.place} is set aside, and its rows are computed each time: they may depend "
+                f"The cache {self._cache.backend} is set aside, and its rows are computed each time: they may depend "
                 f"on {what}, which was edited while it was in use. Make a new Loader after such an edit, or give "
                 "the step only the values that it needs",
                 stacklevel=1,
@@ -145,5 +145,5 @@ class _CachedReader:
         size = f"{store.size() / 2**20:,.1f} of at most {store.max_bytes / 2**20:,.1f} MiB"
         return [
             *self._reader_of(self._names).explain(),
-            f"cached {self._cache.place}: {', '.join(self._names)}; {rows}, {size}",
+            f"cached {self._cache.backend}: {', '.join(self._names)}; {rows}, {size}",
         ]

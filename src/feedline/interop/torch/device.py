@@ -14,7 +14,7 @@ from feedline.interop.delivery import POSITIONS, ROWS, Destination
 from feedline.interop.torch import resident
 from feedline.interop.torch.steps import DeviceSteps
 from feedline.interop.torch.tensors import TorchDelivery
-from feedline.interop.torch.transfer import Link, checked_device, has_float64, link_to
+from feedline.interop.torch.transfer import Transfer, checked_device, has_float64, transfer_to
 from feedline.plan import offload
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
@@ -22,7 +22,7 @@ from feedline.steps.transform import VectorisedStep
 
 
 class DeviceDelivery(TorchDelivery):
-    """Workers stop short of each column's tail, which the device runs. They leave out resident columns."""
+    """Workers stop short of the steps that are offloaded to the device. They leave out resident columns."""
 
     needs_marks = True
 
@@ -32,15 +32,15 @@ class DeviceDelivery(TorchDelivery):
         self.pipeline = self.pipeline.kept(
             [name for name in pipeline.columns if name in (*names, *destination.on_host)]
         )
-        self._tails: dict[str, Sequence[VectorisedStep]] = {}
+        self._offloaded: dict[str, Sequence[VectorisedStep]] = {}
         if destination.resident:
-            self.pipeline, self._tails = offload.for_residence(self.pipeline, names)
-            self.names = [name for name in names if name not in self._tails]
+            self.pipeline, self._offloaded = offload.for_residence(self.pipeline, names)
+            self.names = [name for name in names if name not in self._offloaded]
         else:
             for name in (name for name in names if name not in destination.on_host):
-                self.pipeline, tail = offload.at_widening(self.pipeline, name)
-                if tail:
-                    self._tails[name] = tail
+                self.pipeline, steps = offload.at_widening(self.pipeline, name)
+                if steps:
+                    self._offloaded[name] = steps
         for name in () if has_float64(self._device) else names:
             if any(each.columns[name].dtype == np.float64 for each in (pipeline, self.pipeline)):
                 raise ValueError(
@@ -50,15 +50,17 @@ class DeviceDelivery(TorchDelivery):
 
     def __getstate__(self) -> dict[str, Any]:
         """What is on the device belongs to this process."""
-        return {name: each for name, each in vars(self).items() if name not in ("_link", "_steps", "_stores")}
+        return {
+            name: each for name, each in vars(self).items() if name not in ("_transfer", "_steps", "_stores")
+        }
 
     def begin(self, world_size: int) -> None:
         """Only now does "cuda" come to mean the current device, which a launcher may have set meanwhile."""
-        _ = self._link, self._stores
+        _ = self._transfer, self._stores
 
     def staged(self, batch: Batch) -> Batch:
         return {
-            name: each if name in (ROWS, POSITIONS) or isinstance(each, list) else self._link.staged(each)
+            name: each if name in (ROWS, POSITIONS) or isinstance(each, list) else self._transfer.staged(each)
             for name, each in batch.items()
         }
 
@@ -80,26 +82,28 @@ class DeviceDelivery(TorchDelivery):
 
     def explain(self) -> list[str]:
         lines, how = [], "resident on" if self._destination.resident else "sent to"
-        for name, tail in self._tails.items():
+        for name, steps in self._offloaded.items():
             lines.append(f"{how} device {self._device}: {name} ({self.pipeline.columns[name]})")
-            if tail:
-                lines.append(f"on the device: {' > '.join(repr(step.op) for step in tail)}")
-                lines.append(f"  gives {name} ({tail[-1].outputs[0]})")
+            if steps:
+                lines.append(f"on the device: {' > '.join(repr(step.op) for step in steps)}")
+                lines.append(f"  gives {name} ({steps[-1].outputs[0]})")
         return [*lines, *(f"{line}, on device {self._device}" for line in super().explain())]
 
     @functools.cached_property
-    def _link(self) -> Link:
-        return link_to(self._device)
+    def _transfer(self) -> Transfer:
+        return transfer_to(self._device)
 
     @functools.cached_property
     def _steps(self) -> dict[str, DeviceSteps]:
         specs = self.pipeline.columns
-        return {name: DeviceSteps(tail, specs[name], self._link) for name, tail in self._tails.items()}
+        return {
+            name: DeviceSteps(steps, specs[name], self._transfer) for name, steps in self._offloaded.items()
+        }
 
     @functools.cached_property
     def _stores(self) -> dict[str, torch.Tensor]:
-        names = list(self._tails) if self._destination.resident else []
-        return resident.uploaded(self.pipeline, names, self._link, self._destination.workers)
+        names = list(self._offloaded) if self._destination.resident else []
+        return resident.uploaded(self.pipeline, names, self._transfer, self._destination.workers)
 
     def _launched(self, group: list[Batch], seed: int, epoch: int) -> list[tuple[Batch, Any]]:
         """Queue all the device's work for some batches. Each comes with the mark of its being done."""
@@ -107,8 +111,8 @@ class DeviceDelivery(TorchDelivery):
             return []
         sizes = [len(batch[ROWS]) for batch in group]
         rows, positions = (np.concatenate([batch.pop(key) for batch in group]) for key in (ROWS, POSITIONS))
-        samples, send = Samples(rows, rows, positions, seed, epoch), self._link.send
-        with self._link.aside():
+        samples, send = Samples(rows, rows, positions, seed, epoch), self._transfer.send
+        with self._transfer.aside():
             made = [
                 {name: each if isinstance(each, list) else send(each) for name, each in batch.items()}
                 for batch in group
@@ -123,10 +127,10 @@ class DeviceDelivery(TorchDelivery):
                 )
                 for batch, part in zip(made, parts, strict=True):
                     batch[name] = part
-        return list(zip(made, itertools.repeat(self._link.mark())))
+        return list(zip(made, itertools.repeat(self._transfer.mark())))
 
     def _handed_over(self, batch: Batch, mark: Any) -> Batch:
-        self._link.hand_over([each for each in batch.values() if not isinstance(each, list)], mark)
+        self._transfer.hand_over([each for each in batch.values() if not isinstance(each, list)], mark)
         return self._with_own_axes({name: batch[name] for name in self._order} | batch)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from feedline.core.spec import Array
-from feedline.interop.torch.transfer import Link, has_float64
+from feedline.interop.torch.transfer import Transfer, has_float64
 from feedline.kernels.random import _GOLDEN_GAMMA, _MULTIPLIERS
 from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, TransposeMove
 from feedline.transforms.image import each
@@ -19,8 +19,8 @@ from feedline.transforms.image import each
 class TorchImages:
     """A batch. It never writes to the tensor that it was given."""
 
-    def __init__(self, images: torch.Tensor, link: Link) -> None:
-        self.images, self._link = images, link
+    def __init__(self, images: torch.Tensor, transfer: Transfer) -> None:
+        self.images, self._transfer = images, transfer
 
     @property
     def height(self) -> int:
@@ -38,14 +38,16 @@ class TorchImages:
                 for axis, before, length in ((2, top, height), (3, left, width)):
                     old = images.shape[axis]
                     shown = np.pad(np.arange(old), (int(before), int(length - old - before)), move.mode)
-                    images = images.index_select(axis, self._link.send(shown))
+                    images = images.index_select(axis, self._transfer.send(shown))
             case PadMove(top=top, left=left):
                 images = images.new_empty((*images.shape[:2], height, width)).copy_(
                     self.by_channel(move.fill)
                 )
                 images[:, :, top : top + self.height, left : left + self.width] = self.images
             case CropMove():
-                tops, lefts = self._link.send(np.stack(np.broadcast_arrays(each(move.top), each(move.left))))
+                tops, lefts = self._transfer.send(
+                    np.stack(np.broadcast_arrays(each(move.top), each(move.left)))
+                )
                 images = images.unfold(2, height, 1).unfold(3, width, 1)[
                     self._count(len(images)), :, tops, lefts
                 ]
@@ -53,7 +55,7 @@ class TorchImages:
                 changed = (
                     images.flip(3 - move.vertical) if isinstance(move, FlipMove) else images.transpose(2, 3)
                 )
-                images = torch.where(self._link.send(move.chosen).view(-1, 1, 1, 1), changed, images)
+                images = torch.where(self._transfer.send(move.chosen).view(-1, 1, 1, 1), changed, images)
             case _:
                 raise NotImplementedError(f"A device cannot make a {type(move).__name__}")
         self.images = images
@@ -61,7 +63,7 @@ class TorchImages:
     def erase(self, boxes: Array, colour: Array | None) -> None:
         """Paint one of `kernels.rects.RECT` on each image, with a colour or else with noise."""
         sides = np.stack([boxes[side] for side in ("top", "height", "left", "width")])
-        top, height, left, width = self._link.send(sides).view(4, -1, 1, 1, 1)
+        top, height, left, width = self._transfer.send(sides).view(4, -1, 1, 1, 1)
         down, across = self._count(self.height)[:, None] - top, self._count(self.width) - left
         inside = ((down >= 0) & (down < height)) & ((across >= 0) & (across < width))
         if colour is not None:
@@ -73,18 +75,18 @@ class TorchImages:
     def by_channel(self, values: float | Sequence[float] | Array) -> torch.Tensor:
         """One number, or one for each channel, in the images' dtype."""
         dtype = str(self.images.dtype).removeprefix("torch.")
-        return self._link.send(np.array(values, dtype, ndmin=1)).view(-1, 1, 1)
+        return self._transfer.send(np.array(values, dtype, ndmin=1)).view(-1, 1, 1)
 
     def _count(self, length: int) -> torch.Tensor:
-        return torch.arange(length, device=self._link.device)
+        return torch.arange(length, device=self._transfer.device)
 
     def _noise(self, streams: Array, sizes: Array) -> torch.Tensor:
         """The first numbers of each stream, end to end: `kernels.random.gaussian` in wrapping int64."""
-        link = self._link if has_float64(self._link.device) else Link(torch.device("cpu"))
+        transfer = self._transfer if has_float64(self._transfer.device) else Transfer(torch.device("cpu"))
         total, gamma = int(sizes.sum()), _GOLDEN_GAMMA.view(np.int64)
         rewound = streams + (1 + sizes - np.cumsum(sizes)) * gamma  # so that one count can run through all
-        starts, repeats = link.send(np.stack([rewound, sizes]))
-        count = torch.arange(total, device=link.device)
+        starts, repeats = transfer.send(np.stack([rewound, sizes]))
+        count = torch.arange(total, device=transfer.device)
         bits = starts.repeat_interleave(repeats, output_size=total) + count * int(gamma)
         for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
             bits = (bits ^ _high_bits(bits, shift)) * int(multiplier.view(np.int64))

@@ -10,7 +10,7 @@ import torch
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.interop.torch.tensors import torch_dtype
-from feedline.interop.torch.transfer import Link
+from feedline.interop.torch.transfer import Transfer
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
@@ -26,14 +26,16 @@ def batches_at_once(stores: Iterable[torch.Tensor], batch_size: int) -> int:
     return min(math.ceil(_PIXELS_AT_ONCE / max(pixels, 1)), _MOST_BATCHES_AT_ONCE)
 
 
-def uploaded(pipeline: Pipeline, names: Sequence[str], link: Link, workers: int) -> dict[str, torch.Tensor]:
+def uploaded(
+    pipeline: Pipeline, names: Sequence[str], transfer: Transfer, workers: int
+) -> dict[str, torch.Tensor]:
     """Every row of some columns. Views of one image share its copy."""
     distinct = {pipeline.slots[name]: name for name in names}
-    stores = {slot: _uploaded(pipeline, name, link, workers) for slot, name in distinct.items()}
+    stores = {slot: _uploaded(pipeline, name, transfer, workers) for slot, name in distinct.items()}
     return {name: stores[pipeline.slots[name]] for name in names}
 
 
-def _uploaded(pipeline: Pipeline, name: str, link: Link, workers: int) -> torch.Tensor:
+def _uploaded(pipeline: Pipeline, name: str, transfer: Transfer, workers: int) -> torch.Tensor:
     program, count = Program(pipeline, [name], Options(exact=True)), len(pipeline)
 
     def read(start: int, stop: int) -> Array:
@@ -43,9 +45,11 @@ def _uploaded(pipeline: Pipeline, name: str, link: Link, workers: int) -> torch.
     first = read(0, 1)  # only data shows the shape that a user's step gives
     at_once = min(math.ceil(_PIXELS_AT_ONCE / max(first.size, 1)), _MOST_ROWS_A_READ)
     starts = range(0, count, at_once)
-    with link.aside(), ThreadPoolExecutor(max(workers, 1)) as threads:
+    with transfer.aside(), ThreadPoolExecutor(max(workers, 1)) as threads:
         try:
-            store = torch.empty((count, *first.shape[1:]), dtype=torch_dtype(first.dtype), device=link.device)
+            store = torch.empty(
+                (count, *first.shape[1:]), dtype=torch_dtype(first.dtype), device=transfer.device
+            )
         except RuntimeError as error:
             error.add_note(f"resident=True needs {count * first.nbytes:,} bytes for {name!r}. Leave it out")
             raise
@@ -57,7 +61,7 @@ def _uploaded(pipeline: Pipeline, name: str, link: Link, workers: int) -> torch.
                         f"resident=True needs one size, but {name!r} is {first.shape[1:]} in sample 0 and "
                         f"{images.shape[1:]} in sample {start}. Begin with T.Resize((height, width))"
                     )
-                store[start : start + len(images)] = link.send(images)
+                store[start : start + len(images)] = transfer.send(images)
         finally:
             threads.shutdown(cancel_futures=True)
     return store

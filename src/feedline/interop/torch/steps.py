@@ -11,7 +11,7 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Spec
 from feedline.interop.torch.images import TorchImages
 from feedline.interop.torch.tensors import torch_dtype
-from feedline.interop.torch.transfer import Link
+from feedline.interop.torch.transfer import Transfer
 from feedline.plan.fused.lut import Lut
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.geometry.base import Geometric
@@ -19,10 +19,10 @@ from feedline.transforms.image import Erasing, Pointwise
 
 
 class DeviceSteps:
-    """Steps that `plan.offload` has split off a column, which is `spec` before them. Call it inside `link.aside`."""
+    """What `plan.offload` has split off a column, which is `spec` before that. Call it inside `transfer.aside`."""
 
-    def __init__(self, steps: Sequence[VectorisedStep], spec: Spec, link: Link) -> None:
-        self._spec, self._link = spec, link
+    def __init__(self, steps: Sequence[VectorisedStep], spec: Spec, transfer: Transfer) -> None:
+        self._spec, self._transfer = spec, transfer
         self._made = steps[-1].outputs[0] if steps else spec
         grouped = itertools.groupby(steps, lambda step: isinstance(step.op, Pointwise) or id(step))
         self._runs = [tuple(run) for _, run in grouped]
@@ -33,7 +33,7 @@ class DeviceSteps:
             shape = 0, *(length or 0 for length in self._made.shape)
             return batch.new_empty(shape, dtype=torch_dtype(self._made.dtype))
         spec = Spec(self._spec.dtype, batch.shape[1:], self._spec.layout)
-        held = TorchImages(_as_chw(batch, spec), self._link)
+        held = TorchImages(_as_chw(batch, spec), self._transfer)
         for run in self._runs:
             op, made = run[0].op, _spec_after(run, spec, samples)
             draws = samples.draws(run[0].place.key)
@@ -68,7 +68,7 @@ class DeviceSteps:
         """The output for each channel and level, end to end, and where each channel starts."""
         channels, levels = (values := Lut.of(run, spec, exact=True).values).shape
         starts = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1) * levels
-        return self._link.send(values.flatten()), self._link.send(starts)
+        return self._transfer.send(values.flatten()), self._transfer.send(starts)
 
 
 def _spec_after(run: Sequence[VectorisedStep], spec: Spec, samples: Samples) -> Spec:

@@ -31,11 +31,11 @@ def has_float64(device: torch.device) -> bool:
     return device.type != "mps"
 
 
-def link_to(device: torch.device) -> "Link":
-    return CudaLink(device) if device.type == "cuda" else Link(device)
+def transfer_to(device: torch.device) -> "Transfer":
+    return CudaTransfer(device) if device.type == "cuda" else Transfer(device)
 
 
-class Link:
+class Transfer:
     """For a device that does its work in the order given, such as the CPU."""
 
     def __init__(self, device: torch.device) -> None:
@@ -60,7 +60,7 @@ class Link:
         """Make tensors from before the mark safe for the consumer to use and to drop."""
 
 
-class CudaLink(Link):
+class CudaTransfer(Transfer):
     """Pinned memory and a side stream. Three things could go wrong, and each has one guard.
 
     - Pinned memory is rewritten during its copy. It comes from torch's allocator, which notes an event at

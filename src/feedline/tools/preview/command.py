@@ -7,20 +7,17 @@ from PIL import Image
 
 from feedline.core.atomic import replacing
 from feedline.serial.datasets import apply_file
-from feedline.tools.destination import checked_file
+from feedline.tools.defaults import WHOLE, one_split, with_default_recipe
 from feedline.tools.preview.sheet import preview
-from feedline.tools.splits import WHOLE, one_split
-from feedline.tools.usual import with_usual_recipe
 
 
 def write_preview(
-    data: str | None, split: str | None, pipeline: Path | None, output: Path, **options: Any
+    data: str | None, split: str | None, pipeline: Path | None, path: Path, **options: Any
 ) -> dict[str, Any]:
     """`options` are those of `preview`. Says what was written."""
-    path = checked_file(output, (".png", ".jpg", ".jpeg"))
     if data is not None:
         split, dataset = one_split(data, split)
-        dataset = apply_file(dataset, pipeline) if pipeline else with_usual_recipe(dataset)
+        dataset = apply_file(dataset, pipeline) if pipeline else with_default_recipe(dataset)
         name = data if split == WHOLE else f"{data} ({split})"
         title = f"{name}, with {pipeline.name if pipeline else 'the usual recipe'}"
     elif pipeline and not split:

@@ -14,7 +14,7 @@ from feedline.core import checks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.loader.order import EpochPlans, Order, Sampler, digest
+from feedline.loader.order.base import EpochPlans, Order, Sampler, digest
 from feedline.steps.arguments import Count
 
 

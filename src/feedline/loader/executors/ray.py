@@ -15,9 +15,9 @@ import numpy as np
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError
 from feedline.core.extras import need
-from feedline.loader import errands
-from feedline.loader.parcels import Parcel
-from feedline.loader.runner import Given, Made, Runner
+from feedline.loader.executors import rpc
+from feedline.loader.executors.base import Given, Made, Runner
+from feedline.loader.executors.rpc import Message
 from feedline.plan.source import Options, Table
 
 _RETRIES, _ROWS_PROBED, _FUNCTIONS_KEPT = 3, 8, 4
@@ -29,7 +29,7 @@ class RayRunner(Runner[Given, Made]):
     def __init__(self, function: Callable[[Given], Made], workers: int, paths: Sequence[Path]) -> None:
         super().__init__(function, workers)
         ray = _connected()
-        self._sent = _Sent(ray.put(errands.packed(function, "ray")))
+        self._sent = _Sent(ray.put(rpc.function_message(function, "ray")))
         self._task = ray.remote(_call).options(num_cpus=1, max_retries=_RETRIES, scheduling_strategy="SPREAD")
         self._nodes = [
             node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
@@ -41,12 +41,12 @@ class RayRunner(Runner[Given, Made]):
             for node in self._nodes
         ]
         for outcome in ray.get(checks):
-            errands.result_of(outcome)
+            rpc.result_of(outcome)
 
     def __call__(self, given: Given) -> Made:
         ray = need("ray", extra="ray")
         try:
-            made: Made = errands.result_of(ray.get(self._task.remote(self._sent, Parcel.of(given))))
+            made: Made = rpc.result_of(ray.get(self._task.remote(self._sent, Message.of(given))))
         except ray.exceptions.WorkerCrashedError as error:
             raise RuntimeError(
                 f"A Ray worker died {_RETRIES + 1} times on the same work, so a step probably crashes it or "
@@ -87,16 +87,16 @@ class _Sent:
 
 @functools.lru_cache(_FUNCTIONS_KEPT)
 def _fetched(sent: _Sent) -> tuple[Callable[[Any], Any], list[Table]]:
-    function, tables = need("ray", extra="ray").get(sent.reference).opened()
+    function, tables = need("ray", extra="ray").get(sent.reference).load()
     return function, tables
 
 
-def _call(sent: _Sent, request: Parcel) -> Parcel:
-    return errands.run(lambda: _fetched(sent)[0], request)
+def _call(sent: _Sent, request: Message) -> Message:
+    return rpc.run(lambda: _fetched(sent)[0], request)
 
 
-def _check_node(sent: _Sent, paths: Sequence[Path]) -> Parcel:
-    return errands.run(lambda: functools.partial(_check, sent), Parcel.of(paths))
+def _check_node(sent: _Sent, paths: Sequence[Path]) -> Message:
+    return rpc.run(lambda: functools.partial(_check, sent), Message.of(paths))
 
 
 def _check(sent: _Sent, paths: Sequence[Path]) -> None:

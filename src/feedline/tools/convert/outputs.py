@@ -1,23 +1,30 @@
 """What to write for a source, with the file names and fields of MindSpore's converter for it, if it has one."""
 
-from collections.abc import Sequence
-from typing import Literal, TypeAlias
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.batch.column import Column, dense_groups, merge
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
+from feedline.formats.images import encoders
 from feedline.plan.pipeline import Pipeline
+from feedline.plan.source import Options, Reader, Source
 from feedline.sources import open as opening
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import MindRecordTable
-from feedline.tools.converted import Converted, Form
-from feedline.tools.write_mindrecord import Output
+from feedline.steps.step import Step
+from feedline.tools.convert.write import Export
 from feedline.transforms.geometry.resizing import Resize
 
 Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
 Size: TypeAlias = int | tuple[int, int]
+Form: TypeAlias = Literal["as it is", "png", "jpeg", "int32", "file name", "row number"]
 _Fields: TypeAlias = dict[str, tuple[str, Form]]
 
 _CIFAR_LABELS = {
@@ -29,7 +36,7 @@ _MNISTS = "MNIST", "Fashion-MNIST"
 
 def outputs_for(
     source: PathLike, name: str, split: str | None, size: Size | None, encoding: Encoding | None
-) -> list[Output]:
+) -> list[Export]:
     """By default every split of CIFAR and MNIST, and of anything else what `fl.open` gives."""
     kind, present = opening.survey(source)
     if kind not in (*_CIFAR_LABELS, *_MNISTS):
@@ -38,8 +45,8 @@ def outputs_for(
         if kind == "image folder":
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
         fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
-        description = getattr(pipeline.source, "description", Output.description)
-        return [Output(name, Converted(pipeline, fields), dataset.classes, description)]
+        description = getattr(pipeline.source, "description", Export.description)
+        return [Export(name, Converted(pipeline, fields), dataset.classes, description)]
     splits: Sequence[str] = (
         ("train", "test") if split == "all" else [split] if split else present or ["train"]
     )
@@ -51,7 +58,7 @@ def outputs_for(
 
 def _small_images(
     kind: str, name: str, split: str, dataset: Dataset, size: Size | None, encoding: Encoding
-) -> Output:
+) -> Export:
     pipeline, forms = _prepared(dataset, size, encoding)
     fields: _Fields
     if kind in _MNISTS:
@@ -65,13 +72,13 @@ def _small_images(
         fields = {"id": ("label", "row number")}
         fields |= {field: (column, "as it is") for field, column in _CIFAR_LABELS[kind].items()}
     fields["data"] = "image", forms["image"]
-    return Output(name, Converted(pipeline, fields), dataset.classes, description)
+    return Export(name, Converted(pipeline, fields), dataset.classes, description)
 
 
-def _photos(name: str, pipeline: Pipeline, form: Form, classes: Sequence[str] | None) -> Output:
+def _photos(name: str, pipeline: Pipeline, form: Form, classes: Sequence[str] | None) -> Export:
     label: _Fields = {"label": ("label", "int32")} if "label" in pipeline.columns else {}
     fields: _Fields = {"image": ("image", form), **label, "file_name": ("path", "file name")}
-    return Output(name, Converted(pipeline, fields), classes, "imagenet_schema")
+    return Export(name, Converted(pipeline, fields), classes, "imagenet_schema")
 
 
 def _prepared(
@@ -106,3 +113,74 @@ def _prepared(
 
 def _is_pixels(spec: Spec) -> bool:
     return spec.dtype == np.uint8 and spec.layout is not None
+
+
+_SPECS = {"png": Spec(bytes), "jpeg": Spec(bytes), "int32": Spec(np.int32), "row number": Spec(np.int64)}
+
+
+class Converted(Source):
+    """`fields` gives for each new column an old one, and its form."""
+
+    def __init__(self, source: Source, fields: Mapping[str, tuple[str, Form]]) -> None:
+        self._source, self._fields = source, fields
+        self.columns = {name: _SPECS.get(form, source.columns[old]) for name, (old, form) in fields.items()}
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def reader(self, names: Sequence[str], options: Options) -> Reader:
+        fields = {name: self._fields[name] for name in names}
+        return _Reader(
+            self._source.reader([*dict.fromkeys(old for old, _ in fields.values())], options), fields
+        )
+
+    def origin(self, index: int) -> str | None:
+        return self._source.origin(index)
+
+    @property
+    def runs_python(self) -> bool:
+        return self._source.runs_python
+
+    def recipe(self) -> object:
+        return "converted", self._source.recipe(), tuple(self._fields.items())
+
+    def random_step(self) -> Step | None:
+        return self._source.random_step()
+
+
+@dataclass(frozen=True)
+class _Reader:
+    inner: Reader
+    fields: Mapping[str, tuple[str, Form]]
+
+    def __call__(self, samples: Samples) -> dict[str, Column]:
+        with samples.blaming():
+            read = {name: column.loaded(samples.buffers) for name, column in self.inner(samples).items()}
+            return {name: _in_form(read[old], form, samples) for name, (old, form) in self.fields.items()}
+
+    def explain(self) -> list[str]:
+        return self.inner.explain()
+
+
+def _in_form(column: Column, form: Form, samples: Samples) -> Column:
+    values: Any = column.values
+    match form:
+        case "as it is":
+            return column
+        case "row number":
+            return Column(samples.indices)
+        case "int32":
+            return Column(values.astype(np.int32))
+        case "file name":  # which need not be UTF-8, as the field must
+            return Column([os.fsencode(name).decode(errors="backslashreplace") for name in values])
+    pieces = []
+    for rows, (spec,), (images,) in dense_groups([column]):
+        rows = np.arange(len(column)) if rows is None else rows
+        try:
+            encoder = encoders.pngs if form == "png" else encoders.jpegs
+            pieces.append(
+                (rows, Column(encoder(np.moveaxis(images, 1, 3) if spec.layout == "CHW" else images)))
+            )
+        except RowError as error:
+            raise RowError(rows[error.row], error.problem) from None
+    return merge(pieces, samples.buffers)

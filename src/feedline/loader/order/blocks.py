@@ -11,7 +11,7 @@ from feedline.batch.draws import permuted
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.loader.order import EpochPlans, Order, Sampler, digest
+from feedline.loader.order.base import EpochPlans, Order, Sampler, digest
 from feedline.plan.source import Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected
 from feedline.steps.arguments import Count

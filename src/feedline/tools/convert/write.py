@@ -20,8 +20,8 @@ from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord_search import Part
 from feedline.sources.shards.search import is_url
 from feedline.sources.shards.shard import LocalShard
-from feedline.tools.shard_jobs import write_shards
-from feedline.tools.staging import staged
+from feedline.tools.convert.shards import write_shards
+from feedline.tools.convert.staging import staged
 
 MOST_SHARDS = 1000
 
@@ -63,12 +63,12 @@ def write_mindrecord(
         None if index_fields is None else checks.names("index_fields", index_fields) if index_fields else ()
     )
     target = destination(path)
-    output = Output(target.name, dataset._pipeline, dataset.classes, index_fields=indexed)
+    output = Export(target.name, dataset._pipeline, dataset.classes, index_fields=indexed)
     return write(target, [output], shards, overwrite, executor)
 
 
 @dataclass(frozen=True)
-class Output:
+class Export:
     """One dataset to write."""
 
     name: str
@@ -108,7 +108,7 @@ def destination(path: PathLike) -> Path:
 
 def write(
     target: Path,
-    outputs: Sequence[Output],
+    outputs: Sequence[Export],
     shards: int,
     overwrite: bool,
     executor: Executor,

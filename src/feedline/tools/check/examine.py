@@ -16,10 +16,9 @@ from feedline.dataset.dataset import Dataset
 from feedline.sources import open as opening
 from feedline.sources.folders.scan import Scan
 from feedline.sources.paths import absolute
-from feedline.tools.classes import class_counts, labels_in
-from feedline.tools.findings import Balance, Findings, Place, Unreadable
-from feedline.tools.splits import by_name
-from feedline.tools.sweep import Fault, Piece, Progress, sweep
+from feedline.tools.check.findings import Balance, Findings, Location, Unreadable
+from feedline.tools.defaults import by_name
+from feedline.tools.sweep import Fault, Piece, Progress, class_counts, labels_in, sweep
 
 _DIGEST = np.dtype("S16")
 _NO_LABEL = -1  # as the hidden labels of a test set are stored
@@ -46,13 +45,13 @@ class Split:
     faults: list[Fault] = field(default_factory=list)
     flaws: dict[int, str] = field(default_factory=dict)
 
-    def place(self, row: int) -> Place:
+    def location(self, row: int) -> Location:
         label = self.labels[row]
         name = None if label == _NO_LABEL else find_columns.class_name(label, self.dataset._classes)
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
 
     def finding(self, row: int, problem: str) -> Unreadable:
-        return {"split": self.name, "row": row, "path": self.place(row)["path"], "error": problem}
+        return {"split": self.name, "row": row, "path": self.location(row)["path"], "error": problem}
 
 
 def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, Split]]:
@@ -124,23 +123,23 @@ def _digest(pixels: Array) -> bytes:
     return digest.digest()[: _DIGEST.itemsize]
 
 
-def _equal_images(splits: list[Split]) -> list[list[Place]]:
+def _equal_images(splits: list[Split]) -> list[list[Location]]:
     """In the order of their first rows."""
     digests = np.concatenate([np.zeros(0, _DIGEST), *(split.digests for split in splits)])
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
     repeated = (counts[kinds] > 1) & (digests != b"")
-    groups: dict[int, list[Place]] = {}
+    groups: dict[int, list[Location]] = {}
     start = 0
     for split in splits:
         for row in np.flatnonzero(repeated[start : start + len(split.digests)]).tolist():
-            groups.setdefault(int(kinds[start + row]), []).append(split.place(row))
+            groups.setdefault(int(kinds[start + row]), []).append(split.location(row))
         start += len(split.digests)
     return [*groups.values()]
 
 
-def _by_split(group: list[Place]) -> list[list[Place]]:
-    names = dict.fromkeys(place["split"] for place in group)
-    return [[place for place in group if place["split"] == name] for name in names]
+def _by_split(group: list[Location]) -> list[list[Location]]:
+    names = dict.fromkeys(location["split"] for location in group)
+    return [[location for location in group if location["split"] == name] for name in names]
 
 
 def _balance(split: Split) -> Balance | None:

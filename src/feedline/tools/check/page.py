@@ -8,13 +8,13 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from feedline.core.atomic import replacing
 from feedline.core.errors import printable
-from feedline.tools import findings as words
-from feedline.tools.check import Split
-from feedline.tools.findings import GROUP_TITLES, Balance, Findings, Place
+from feedline.tools.check import findings as words
+from feedline.tools.check.examine import Split
+from feedline.tools.check.findings import GROUP_TITLES, Balance, Findings, Location
 from feedline.tools.preview.sheet import picture
 from feedline.tools.sweep import Progress
 
-_MOST_GROUPS, _MOST_PLACES, _MOST_CLASSES, _SIDE = 300, 12, 60, 128
+_MOST_GROUPS, _MOST_LOCATIONS, _MOST_CLASSES, _SIDE = 300, 12, 60, 128
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -62,7 +62,7 @@ def write_page(
         for each in findings[kind]:
             card = _add(cards, "article")
             _add(card, "code", each["path"] or "")
-            _add(card, "p", f"{words.place_in_words(each)}: {each['error']}", "faint")
+            _add(card, "p", f"{words.location_in_words(each)}: {each['error']}", "faint")
     with progress(
         "Drawing thumbnails", sum(min(len(findings[key]), _MOST_GROUPS) for key in GROUP_TITLES)
     ) as advance:
@@ -91,19 +91,19 @@ def _more(parent: Element, count: int) -> None:
         _add(parent, "p", f"and {count:,} more, which --json lists", "faint")
 
 
-def _group(cards: Element, group: list[Place], split: Split) -> None:
+def _group(cards: Element, group: list[Location], split: Split) -> None:
     image, size = picture(split.dataset._pipeline, split.image, group[0]["row"], _SIDE)
     image.save(file := io.BytesIO(), "JPEG", quality=85)
     card = _add(cards, "article", look="group")
     source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     _add(card, "img", src=source, alt=f"The image, of {size} pixels")
-    places = _add(details := _add(card, "div"), "ul")
-    for place in words.some_of(group, _MOST_PLACES):
-        item = _add(places, "li")
-        _add(item, "b", f"{place['label'] or 'no label'} ")
-        _add(item, "span", words.place_in_words(place), "faint")
-        _add(item, "code", place["path"] or "")
-    _more(details, len(group) - _MOST_PLACES)
+    locations = _add(details := _add(card, "div"), "ul")
+    for location in words.some_of(group, _MOST_LOCATIONS):
+        item = _add(locations, "li")
+        _add(item, "b", f"{location['label'] or 'no label'} ")
+        _add(item, "span", words.location_in_words(location), "faint")
+        _add(item, "code", location["path"] or "")
+    _more(details, len(group) - _MOST_LOCATIONS)
 
 
 def _balance(cards: Element, split: str, balance: Balance) -> None:

@@ -17,17 +17,17 @@ from typing import Any
 
 from feedline.batch.buffers import ALIGNMENT, Buffers
 from feedline.formats.scratch import ScratchFiles
-from feedline.loader import errands
-from feedline.loader.channel import Channel
-from feedline.loader.parcels import Parcel
-from feedline.loader.runner import Given, Made, Runner
+from feedline.loader.executors import rpc
+from feedline.loader.executors.base import Given, Made, Runner
+from feedline.loader.executors.rpc import Message
+from feedline.loader.executors.worker import Channel
 
 # Ctrl-C reaches every process of a terminal, and is the parent's to handle.
 _PROGRAM = """\
 import pickle, signal, sys
 signal.signal(signal.SIGINT, signal.SIG_IGN)
 sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
-from feedline.loader.worker import main
+from feedline.loader.executors.worker import main
 main(*pickle.load(sys.stdin.buffer))
 """
 
@@ -42,7 +42,7 @@ class ProcessRunner(Runner[Given, Made]):
     def __call__(self, given: Given) -> Made:
         if (process := os.getpid()) not in self._pools:  # a fork must not talk to its parent's workers
             self._pools.setdefault(process, _Pool(self.function, self.workers))
-        made: Made = errands.result_of(self._pools[process].ask(Parcel.of(given)))
+        made: Made = rpc.result_of(self._pools[process].ask(Message.of(given)))
         return made
 
     def describe(self) -> str:
@@ -58,9 +58,9 @@ class _Pool:
 
     def __init__(self, function: Callable[[Any], Any], workers: int) -> None:
         self._file, self._extents = ScratchFiles(1), []
-        parcel = errands.packed(function, "processes")
+        message = rpc.function_message(function, "processes")
         with self._file.paths[0].open("wb") as file:
-            for block in [memoryview(parcel.pickled), *(block.data for block in parcel.blocks)]:
+            for block in [memoryview(message.pickled), *(block.data for block in message.blocks)]:
                 file.write(bytes(-file.tell() % ALIGNMENT))
                 self._extents.append((file.tell(), file.tell() + file.write(block)))
         self._buffers = Buffers(2 * workers + 6)
@@ -70,7 +70,7 @@ class _Pool:
             self._idle.put(None)
         self.close = weakref.finalize(self, _stop_all, self._started, os.getpid())
 
-    def ask(self, request: Parcel) -> Parcel:
+    def ask(self, request: Message) -> Message:
         worker = self._idle.get()
         try:
             if worker is None:
@@ -100,7 +100,7 @@ class _Worker:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _PROGRAM],
                 stdin=subprocess.PIPE,
-                env=os.environ | errands.ONE_THREAD,
+                env=os.environ | rpc.ONE_THREAD,
                 **_inheriting(theirs),
             )
             assert self._process.stdin
@@ -108,7 +108,7 @@ class _Worker:
                 pickle.dump((sys.path, sys.argv), stdin)
                 pickle.dump((os.getpid(), theirs.fileno(), *function), stdin)
 
-    def ask(self, request: Parcel) -> Parcel:
+    def ask(self, request: Message) -> Message:
         try:
             self._channel.send(request)
             return self._channel.receive()

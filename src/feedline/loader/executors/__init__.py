@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from feedline.core import checks
-from feedline.loader.runner import Given, Made
-from feedline.loader.runner import Runner as Runner
+from feedline.loader.executors.base import Given, Made, Runner
 
 Executor: TypeAlias = Literal["auto", "threads", "processes", "ray"]
 
@@ -22,9 +21,9 @@ def runner(
     if checks.one_of("executor", executor, get_args(Executor)) in ("auto", "threads") or not workers:
         return Runner(function, workers)
     if executor == "processes":
-        from feedline.loader.processes import ProcessRunner
+        from feedline.loader.executors.processes import ProcessRunner
 
         return ProcessRunner(function, workers)
-    from feedline.loader.cluster import RayRunner
+    from feedline.loader.executors.ray import RayRunner
 
     return RayRunner(function, workers, paths)

@@ -1,15 +1,17 @@
-"""Functions, results and errors packed for another process. Large arrays travel beside the pickle."""
+"""Calling a function in another process: pickling it, its results and its errors."""
 
 import contextlib
 import functools
+import hashlib
 import io
 import marshal
 import pickle
+import random
 import sys
 import threading
 import traceback
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -24,13 +26,13 @@ _SMALLEST_APART = 32 * 1024
 _registry_lock = free_in_forks(threading.RLock())
 
 
-class Parcel(NamedTuple):
+class Message(NamedTuple):
     pickled: bytes
     blocks: Sequence[Array]
     """Of bytes. Those that are aligned and writable become the arrays, with no copy."""
 
     @classmethod
-    def of(cls, value: object, tables: list[Table] | None = None) -> "Parcel":
+    def of(cls, value: object, tables: list[Table] | None = None) -> "Message":
         """`tables` is given each one that the value holds."""
         blocks: list[Array] = []
 
@@ -47,7 +49,7 @@ class Parcel(NamedTuple):
             pickler.dump(value)
         return cls(file.getvalue(), blocks)
 
-    def opened(self) -> Any:
+    def load(self) -> Any:
         return pickle.loads(self.pickled, buffers=self.blocks)
 
 
@@ -118,8 +120,8 @@ def _reduced_error(error: BaseException) -> tuple[Any, ...]:
     text = "".join(traceback.format_exception(error)).rstrip()
     ways = (
         error,
-        _Call(_uninitialised, type(error), error.args, vars(error)),
-        _Call(_uninitialised, type(error), (str(error),), {}),
+        _Reduced(_uninitialised, type(error), error.args, vars(error)),
+        _Reduced(_uninitialised, type(error), (str(error),), {}),
     )
     for way in ways:
         with contextlib.suppress(Exception):
@@ -128,7 +130,7 @@ def _reduced_error(error: BaseException) -> tuple[Any, ...]:
     return _error, (pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}")), notes, text)
 
 
-class _Call:
+class _Reduced:
     """Unpickles as the result of a call."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
@@ -151,3 +153,49 @@ def _error(pickled: bytes, notes: list[str], text: str) -> BaseException:
     if notes:
         error.__notes__ = notes
     return error
+
+
+ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+"""The workers already fill the cores, so torch and BLAS must start no pools of their own."""
+
+
+def function_message(function: Callable[[Any], Any], executor: str) -> Message:
+    """Loads as the function, and the tables that it reads."""
+    tables: list[Table] = []  # filled while the function is pickled, and pickled after it
+    try:
+        return Message.of((function, tables), tables)
+    except Exception as error:
+        raise TypeError(
+            f'executor="{executor}" sends the dataset and its steps to other processes, but they hold '
+            f"something that cannot be pickled ({error}). Open files, locks and connections at first use "
+            'in the worker, or pass executor="threads"'
+        ) from error
+
+
+def run(load: Callable[[], Callable[[Any], Any]], request: Message) -> Message:
+    """The outcome of one call, for `result_of`."""
+    try:
+        function = load()
+        _seed_globals(request.pickled)
+        return Message.of((function(request.load()), None))
+    except BaseException as error:  # a step that calls sys.exit is reported like any other
+        return Message.of((None, error))
+    finally:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+
+
+def result_of(outcome: Message) -> Any:
+    result, error = outcome.load()
+    if error is not None:
+        raise error
+    return result
+
+
+def _seed_globals(request: bytes) -> None:
+    """A loader's request holds its seed, epoch and positions, so no two batches share a global stream."""
+    words = np.frombuffer(hashlib.blake2b(request, digest_size=48).digest(), "<u4").reshape(3, 4)
+    random.seed(words[0].tobytes())
+    np.random.seed(words[1])
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(int(words[2, 0]))

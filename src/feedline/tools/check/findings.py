@@ -13,7 +13,7 @@ GROUP_TITLES: dict[GroupKind, str] = {
 }
 
 
-class Place(TypedDict):
+class Location(TypedDict):
     split: str
     row: int
     path: str | None
@@ -41,9 +41,9 @@ class Findings(TypedDict):
     unreadable: list[Unreadable]
     suspect: list[Unreadable]
     """Rows that load with a warning."""
-    duplicates: list[list[Place]]
-    shared: list[list[Place]]
-    conflicts: list[list[Place]]
+    duplicates: list[list[Location]]
+    shared: list[list[Location]]
+    conflicts: list[list[Location]]
     """Each inner list has the rows with one image."""
     balance: dict[str, Balance]
 
@@ -53,10 +53,14 @@ def rows_in_words(findings: Findings) -> str:
     return f"{findings['format']}: {splits or 'no split can be opened'}"
 
 
-def place_in_words(place: Place | Unreadable) -> str:
-    if place["split"] is None:
+def location_in_words(location: Location | Unreadable) -> str:
+    if location["split"] is None:
         return "left out"
-    return f"the split {place['split']}" if place["row"] is None else f"{place['split']} row {place['row']}"
+    return (
+        f"the split {location['split']}"
+        if location["row"] is None
+        else f"{location['split']} row {location['row']}"
+    )
 
 
 def balance_in_words(balance: Balance) -> str:
@@ -70,7 +74,9 @@ def imbalanced(findings: Findings) -> int:
     return sum(balance["imbalanced"] for balance in findings["balance"].values())
 
 
-def some_of(group: list[Place], most: int) -> list[Place]:
+def some_of(group: list[Location], most: int) -> list[Location]:
     """The first row of each split and label, which are why the group is listed, and then the others."""
-    firsts = {(place["split"], place["label"]): place["row"] for place in reversed(group)}
-    return sorted(group, key=lambda place: firsts[place["split"], place["label"]] != place["row"])[:most]
+    firsts = {(location["split"], location["label"]): location["row"] for location in reversed(group)}
+    return sorted(
+        group, key=lambda location: firsts[location["split"], location["label"]] != location["row"]
+    )[:most]

@@ -1,0 +1,94 @@
+"""A worker process, and the channel to it. It never imports the user's script, which so needs no guard."""
+
+import contextlib
+import functools
+import mmap
+import os
+import pickle
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from feedline.batch.buffers import Buffers
+from feedline.core.spec import Array
+from feedline.loader.executors import rpc
+from feedline.loader.executors.rpc import Message
+
+_LENGTH = struct.Struct("<Q")
+_WINDOW = 4 << 20
+
+
+class Channel:
+    """Either end raises `ConnectionError` once the other has gone."""
+
+    def __init__(self, connection: socket.socket, buffers: Buffers) -> None:
+        self._socket, self._buffers = connection, buffers
+        connection.settimeout(None)  # whatever the program's default is
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WINDOW)
+
+    def send(self, message: Message) -> None:
+        head = pickle.dumps((message.pickled, [len(block) for block in message.blocks]))
+        self._socket.sendall(_LENGTH.pack(len(head)) + head)
+        for block in message.blocks:
+            self._socket.sendall(block.data)
+
+    def receive(self) -> Message:
+        (length,) = _LENGTH.unpack(self._filled(np.empty(_LENGTH.size, np.uint8)).data)
+        pickled, sizes = pickle.loads(self._filled(np.empty(length, np.uint8)).data)
+        return Message(pickled, [self._filled(self._buffers.empty((size,), np.uint8)) for size in sizes])
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _filled(self, block: Array) -> Array:
+        rest = block.data
+        while rest:
+            # Waiting for all of it takes the GIL back once, and not for each piece.
+            if not (count := self._socket.recv_into(rest, 0, socket.MSG_WAITALL)):
+                raise ConnectionError("the other process has closed its end")
+            rest = rest[count:]
+        return block
+
+
+_SECONDS_BETWEEN_LOOKS = 0.25
+
+
+def main(parent: int, handle: int, path: Path, extents: Sequence[tuple[int, int]]) -> None:
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    connection = socket.socket(fileno=handle)
+    # Were a step's own child to hold this end open, the parent would not see us die.
+    connection.set_inheritable(False)
+    if sys.platform != "win32":
+        os.register_at_fork(after_in_child=connection.close)
+    channel = Channel(connection, Buffers())
+    load = functools.cache(lambda: _function(path, extents))
+    with contextlib.suppress(ConnectionError):
+        while True:
+            channel.send(rpc.run(load, channel.receive()))
+    os._exit(0)
+
+
+def _function(path: Path, extents: Sequence[tuple[int, int]]) -> Callable[[Any], Any]:
+    """Its arrays stay in the file, where all workers share each page that none of them writes to."""
+    with path.open("rb") as file:
+        content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
+    pickled, *blocks = (content[start:stop] for start, stop in extents)
+    function: Callable[[Any], Any] = Message(pickled.tobytes(), blocks).load()[0]
+    return function
+
+
+def _end_with(parent: int) -> None:
+    """An idle worker learns of its parent's death from the socket, but one in a long step would not."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(parent)
+        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(_SECONDS_BETWEEN_LOOKS)
+    os._exit(1)
