@@ -156,7 +156,7 @@ def report(rounds, rows, many):
     print(f"Medians of {len(rounds)} round(s) on {len(os.sched_getaffinity(0))} cores")
     print(
         f"Convert {6 * rows:,} rows: {seconds('our convert'):.2f} s (PNG), Cifar10ToMR "
-        f"{seconds('their convert'):.2f} s (JPEG): {ratio('their convert', 'our convert')}, target 3x"
+        f"{seconds('their convert'):.2f} s (JPEG): {ratio('their convert', 'our convert')}, target 2x"
     )
     print(
         f"  peak memory: {peak('our convert'):.0f} MB, target under 500 (theirs {peak('their convert'):.0f})"

@@ -238,7 +238,7 @@ def test_open_finds_the_splits_of_a_converter(tmp_path, name):
     for path in (tmp_path, train[1], tmp_path / name):
         found = [ids(fl.open(path, split)) for split in (None, "train", "test", "all")]
         assert found == [[0, 1, 2, 3], [0, 1, 2, 3], [4, 5], [0, 1, 2, 3, 4, 5]]
-        with pytest.raises(fl.DataError, match="validation"):
+        with pytest.raises(fl.DataError, match="the val split"):
             fl.open(path, "val")
 
 

@@ -1,3 +1,4 @@
+import errno
 import io
 import shutil
 import tarfile
@@ -153,3 +154,22 @@ def test_survey_of_named_sets(tmp_path):
     assert survey(shutil.make_archive(str(tmp_path / "a"), "zip", python)) == survey(python)
     assert survey(python / "test_batch") == ("CIFAR-10", ())
     assert survey(shared("data/fashion-mnist")) == ("Fashion-MNIST", ("test",))
+
+
+def test_a_lack_of_descriptors_is_not_a_damaged_archive(tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    packed = shutil.make_archive(str(tmp_path / "out/a"), "zip", fill(tmp_path / "in", "test_batch"))
+    monkeypatch.setattr("zipfile.ZipFile", fail)
+    for path in packed, tmp_path / "out":
+        with pytest.raises(OSError, match="Too many open files"):
+            fl.cifar10(path, "test")
+
+
+@pytest.mark.parametrize(("extension", "kind"), [("jp2", "JPEG2000"), ("pnm", "PPM")])
+def test_what_is_an_image_in_a_folder_is_one_in_a_tar(tmp_path, extension, kind):
+    (folder := tmp_path / "images").mkdir()
+    Image.fromarray(PIXELS).save(folder / f"1.{extension}", kind)
+    for path in folder, shutil.make_archive(str(tmp_path / "shard"), "tar", folder):
+        assert_same(fl.open(path)[0]["image"], PIXELS)

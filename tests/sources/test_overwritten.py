@@ -123,7 +123,7 @@ def test_another_machine_may_have_its_own_copy(write, tmp_path):
 
 def test_mindrecord_kernels_get_only_memory_that_is_there(tmp_path):
     table = mindrecord(tmp_path, 5, 0)[1]()._pipeline.source
-    records, column, content = table._records, table._stored["x"], table._shards[0].content()
+    records, column, content = table._records, table._stored["x"], table.shards[0].content()
     with pytest.raises(IndexError):
         records.maps({0: content[:100]})
     for row, maps in (5, table._maps), (-1, table._maps), (0, Maps(np.zeros(1, np.int64), ())):

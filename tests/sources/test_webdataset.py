@@ -121,7 +121,7 @@ def test_splits(tmp_path):
     write_tar(tmp_path / "set-train-0.tar", tar_samples([1]))
     write_tar(tmp_path / "val/0.tar", tar_samples([2]))
     assert [keys(fl.open(tmp_path, split)) for split in (None, "val", "all")] == [[1], [2], [1, 2]]
-    with pytest.raises(fl.DataError, match="splits there: 'train', 'validation'"):
+    with pytest.raises(fl.DataError, match="splits there: 'train', 'val'"):
         fl.open(tmp_path, "test")
 
 

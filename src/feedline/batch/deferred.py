@@ -151,7 +151,7 @@ class Spans(Deferred):
         return Spans(take(self.addresses, rows), take(self.lengths, rows), self.owner)
 
     def load(self, buffers: Buffers) -> list[bytes]:
-        return [self[row] for row in range(len(self))]
+        return [*map(ctypes.string_at, self.addresses.tolist(), self.lengths.tolist())]
 
 
 GROUP_BYTES = 32 * 2**20

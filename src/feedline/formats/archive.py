@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, is_about_the_file
 from feedline.formats.mapping import Bytes, blank
 
 MOST_ENTRIES = 1_000
@@ -107,6 +107,10 @@ def _entries(path: Path) -> Iterator[Iterator[_Entry]]:
         *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
         *(EOFError, OSError, ValueError, RuntimeError),
     ) as error:
+        if isinstance(error, OSError) and not (
+            isinstance(error, gzip.BadGzipFile) or is_about_the_file(error)
+        ):
+            raise
         raise DataError(f"the archive is truncated or damaged ({error}). Download it again") from error
 
 

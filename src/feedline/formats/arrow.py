@@ -16,7 +16,7 @@ def pyarrow() -> Any:
     return need("pyarrow", extra="parquet")
 
 
-class Field(NamedTuple):
+class Leaf(NamedTuple):
     """A column of ours, and the way to it through Arrow's structs."""
 
     path: tuple[str, ...]
@@ -26,20 +26,20 @@ class Field(NamedTuple):
     """It is the bytes of Hugging Face's struct of bytes and path."""
 
 
-def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Field]]:
+def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Leaf]]:
     """One column, or for a struct one for each part of it, named `whole.part`."""
     for field in _fields((name,), kind, ()):
         yield ".".join(field.path[:-1] if field.is_file else field.path), field
 
 
-def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Field]:
+def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
     arrow = pyarrow()
     types = arrow.types
     if len(path) + len(shape) > DEEPEST:
-        yield Field(path, None)
+        yield Leaf(path, None)
     elif isinstance(kind, arrow.FixedShapeTensorType):
         is_plain = not kind.permutation or kind.permutation == sorted(kind.permutation)
-        yield from _fields(path, kind.value_type, (*shape, *kind.shape)) if is_plain else [Field(path, None)]
+        yield from _fields(path, kind.value_type, (*shape, *kind.shape)) if is_plain else [Leaf(path, None)]
     elif isinstance(kind, arrow.BaseExtensionType):
         yield from _fields(path, kind.storage_type, shape)
     elif types.is_dictionary(kind):
@@ -47,15 +47,15 @@ def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> 
     elif _is_list(kind):
         yield from _fields(path, kind.value_type, (*shape, getattr(kind, "list_size", None)))
     elif types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"} and not shape:
-        yield Field((*path, "bytes"), Spec(bytes), is_file=True)
+        yield Leaf((*path, "bytes"), Spec(bytes), is_file=True)
     elif types.is_struct(kind):
         for part in kind:
             yield from _fields((*path, part.name), part.type, shape)
     elif (dtype := _dtype(kind)) is None or (dtype is bytes and shape):  # NumPy would drop trailing zeros
-        yield Field(path, None)
+        yield Leaf(path, None)
     else:
         layout = guess_layout([5 if length is None else length for length in shape])
-        yield Field(path, Spec(dtype, shape, layout))
+        yield Leaf(path, Spec(dtype, shape, layout))
 
 
 def _is_list(kind: Any) -> bool:
@@ -94,7 +94,7 @@ class Chunk:
         return sum(array.nbytes for array in (self.values, self.missing, *self.offsets))
 
     @classmethod
-    def of(cls, column: Any, field: Field) -> "Chunk":
+    def of(cls, column: Any, field: Leaf) -> "Chunk":
         """From the chunked array that `field.path[0]` names."""
         chunks = [_chunk(array, field) for array in column.chunks if len(array)]
         if len(chunks) == 1:
@@ -126,7 +126,7 @@ class Chunk:
         return np.array(texts, str).reshape(shape) if shape else texts[0]
 
 
-def _chunk(array: Any, field: Field) -> Chunk:
+def _chunk(array: Any, field: Leaf) -> Chunk:
     assert field.spec
     arrow, path = pyarrow(), [*field.path[1:]]
     offsets: list[Array] = []

@@ -43,7 +43,7 @@ class Version:
         return (now := self.now()) is not None and now != self and now.inode == self.inode
 
 
-class Watch:
+class MapWatch:
     """The mapped files of one table. `starts` has the first row of each, and None stands for no file."""
 
     def __init__(self, files: Sequence[Version | None], starts: Array) -> None:
@@ -55,7 +55,7 @@ class Watch:
         self._times = np.array([file.modified if file else 0 for file in files], np.int64)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Watch, (self._files, self._starts)  # addresses mean nothing in another process
+        return MapWatch, (self._files, self._starts)  # addresses mean nothing in another process
 
     def check(self, indices: Array) -> None:
         """Raise `FileChanged` if a file that holds any of these rows was overwritten."""

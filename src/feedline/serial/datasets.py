@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import feedline
 from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.dataset.calls import Call
@@ -25,21 +24,9 @@ from feedline.serial.text import (
 )
 from feedline.serial.transforms import Reader, check_keys, is_dataset
 from feedline.serial.values import decoded, encoded, refuse_object
+from feedline.sources.open import FUNCTIONS
 from feedline.sources.paths import existing
 
-SOURCES = (
-    "cifar10",
-    "cifar100",
-    "fashion_mnist",
-    "image_files",
-    "image_folder",
-    "mindrecord",
-    "mnist",
-    "open",
-    "parquet",
-    "webdataset",
-)
-"""The public functions that a document may call."""
 MOST_STEPS = 2000
 
 
@@ -54,7 +41,7 @@ def to_json(dataset: Dataset) -> str:
 
 def _tree_of(dataset: Dataset) -> dict[str, Any]:
     source, *steps = dataset._calls
-    if source.name not in SOURCES:
+    if source.name not in FUNCTIONS:
         raise ValueError(
             f"A dataset from fl.{source.name} cannot be saved as JSON, because its rows are not in files. "
             "Save its steps with T.Compose(steps).to_json(), or its rows with fl.write_mindrecord"
@@ -152,13 +139,12 @@ def _dataset(dataset: Dataset | None, node: object, place: str, reader: Reader) 
 
 def _source(node: dict[str, Any], place: str) -> Dataset:
     name = member(str, node, "from", place)
-    if name not in SOURCES:
-        raise fault(place, f"there is no source {name!r:.80}. {suggestion(name[:80], SOURCES)}")
-    function, given = getattr(feedline, name), _without(node, "from")
+    if name not in FUNCTIONS:
+        raise fault(place, f"there is no source {name!r:.80}. {suggestion(name[:80], FUNCTIONS)}")
+    function, given = FUNCTIONS[name], _without(node, "from")
     check_keys(function, given, name, place)
     with at(place):
-        opened: Dataset = function(**_plain(given, place))
-    return opened
+        return function(**_plain(given, place))
 
 
 def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:

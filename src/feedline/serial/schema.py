@@ -8,11 +8,11 @@ import numpy as np
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
 
-import feedline
-from feedline.serial.datasets import SOURCES, STEPS
+from feedline.serial.datasets import STEPS
 from feedline.serial.text import VERSION, laid_out
 from feedline.serial.transforms import built_ins, tree_of
 from feedline.serial.values import DTYPES, NOT_FINITE, encoded
+from feedline.sources.open import FUNCTIONS
 from feedline.steps.arguments import adapter
 from feedline.steps.step import Operation
 from feedline.transforms.containers import STEP_SCHEMA
@@ -91,7 +91,7 @@ def schema() -> Schema:
         )
         for name, keys in STEPS.items()
     }
-    sources = {name: _source(name) for name in SOURCES}
+    sources = {name: _source(name) for name in sorted(FUNCTIONS)}
     registered = {"required": ["registered"], "properties": {"registered": {"const": True}}}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -152,7 +152,7 @@ def _resolved(node: Any, definitions: Schema) -> Any:
 
 
 def _source(name: str) -> Schema:
-    parameters = inspect.signature(getattr(feedline, name)).parameters.values()
+    parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
     properties = {
         each.name: {} if each.default is each.empty else {"default": each.default} for each in parameters
     }

@@ -1,83 +1,40 @@
-"""Opening a dataset without naming its format."""
+"""The list of formats, and opening a dataset without naming its format."""
 
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
-from types import ModuleType
+import warnings
 from typing import NamedTuple
 
 from feedline.core import checks
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
 from feedline.formats.archive import is_archive
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources import open_shards, shard_splits
-from feedline.sources.classic import cifar, cifar_search, mnist
-from feedline.sources.classic import cifar as cifar100
-from feedline.sources.classic import cifar as cifar_table
-from feedline.sources.classic import mnist as mnist_files
-from feedline.sources.folders import image_folder
-from feedline.sources.folders.scan import SPLIT_WORDS
-from feedline.sources.paths import SPLITS, PathLike, absolute, contents, existing, naming
+from feedline.sources.classic import cifar, mnist
+from feedline.sources.folders import image_files, image_folder
+from feedline.sources.format import Format
+from feedline.sources.paths import PathLike, absolute, contents, existing, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
+from feedline.sources.splits import SPLIT_WORDS, SPLITS
+
+# The first to recognise a path opens it. Images come before the archive that they were extracted from.
+FORMATS = (
+    *cifar.FORMATS,
+    *mnist.FORMATS,
+    image_folder.FORMAT,
+    image_files.FORMAT,
+    mindrecord.FORMAT,
+    parquet.FORMAT,
+    webdataset.FORMAT,
+)
+
+_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
+_MOST_SHARDS_TRIED = 16
 
 
 class Survey(NamedTuple):
     format: str
     splits: tuple[str, ...]
     """Those that are there. It is empty where the data is not split."""
-
-
-class _Format(NamedTuple):
-    name: str
-    recognises: Callable[[Path], bool]
-    opened: Callable[[PathLike, str | None], Dataset]
-    splits: Callable[[PathLike], tuple[str, ...]]
-
-
-def _named(reader: Callable[[PathLike, str], Dataset]) -> Callable[[PathLike, str | None], Dataset]:
-    return lambda path, split: reader(path, checks.one_of("split", split or "train", SPLITS))
-
-
-def _cifar(reader: Callable[[PathLike, str], Dataset], names: cifar_search.Naming) -> _Format:
-    def splits(path: PathLike) -> tuple[str, ...]:
-        return cifar_search.splits_in(absolute(path), names)
-
-    return _Format(names.title, partial(cifar_table.recognises, names), _named(reader), splits)
-
-
-def _mnist(reader: Callable[[PathLike, str], Dataset], title: str) -> _Format:
-    def splits(path: PathLike) -> tuple[str, ...]:
-        return mnist_files.splits_in(absolute(path), title)
-
-    return _Format(title, lambda path: mnist_files.title_at(path) == title, _named(reader), splits)
-
-
-def _records(name: str, source: ModuleType) -> _Format:
-    def opened(path: PathLike, split: str | None) -> Dataset:
-        dataset: Dataset = source.opened(path, "validation" if split == "val" else split)
-        return dataset
-
-    return _Format(name, source.recognises, opened, partial(shard_splits.splits_in, source))
-
-
-_IMAGES = _Format("image folder", image_folder.recognises, image_folder.opened, image_folder.splits_in)
-_RECORDS = {
-    mindrecord: _records("MindRecord", mindrecord),
-    parquet: _records("Parquet", parquet),
-    webdataset: _records("WebDataset", webdataset),
-}
-# The first to recognise a path opens it. Images come before the archive that they were extracted from.
-_FORMATS = (
-    _cifar(cifar.cifar10, cifar.NAMES_10),
-    _cifar(cifar100.cifar100, cifar100.NAMES_100),
-    _mnist(mnist.mnist, mnist_files.MNIST),
-    _mnist(mnist.fashion_mnist, mnist_files.FASHION),
-    _IMAGES._replace(recognises=image_folder.is_evident),
-    *_RECORDS.values(),
-    _IMAGES,
-)
 
 
 def open(path: PathLike, split: str | None = None) -> Dataset:
@@ -89,26 +46,33 @@ def open(path: PathLike, split: str | None = None) -> Dataset:
     """
     if split is not None:
         split = SPLIT_WORDS.get(split, split) if isinstance(split, str) else split
-        checks.one_of("split", split, ("train", "val", "test", "all"))
-    return _format_of(path).opened(path, split)
+        checks.one_of("split", split, (*SPLITS, "all"))
+    opener = _format_of(path).open
+    assert opener, "a format that recognises a path must open it"
+    return opener(path, split)
+
+
+FUNCTIONS = {function.__name__: function for function in (open, *(each.function for each in FORMATS))}
+"""Those that a saved dataset may call."""
 
 
 def survey(path: PathLike) -> Survey:
     """What `open` would find, without reading the rows."""
     found = _format_of(path)
-    return Survey(found.name, found.splits(path))
+    with warnings.catch_warnings(action="ignore"):  # opening gives them
+        return Survey(found.name, found.splits(path))
 
 
-def _format_of(given: PathLike) -> _Format:
+def _format_of(given: PathLike) -> Format:
     if search.is_url_or_pattern(given):
-        return _RECORDS[open_shards.source_of(given)]
-    if _is_stem_of_shards(absolute(given)):
-        return _RECORDS[mindrecord]
+        return _format_of_shards(given)
+    if mindrecord.is_stem_of_shards(absolute(given)):
+        return mindrecord.FORMAT
     path = existing(given, "a dataset")
-    for candidate in _FORMATS:
-        if candidate.recognises(path):
-            return candidate
-    known = ", ".join(dict.fromkeys(candidate.name for candidate in _FORMATS))
+    found = next((each for each in FORMATS if each.recognises(path)), None)
+    if found := found or next((each for each in FORMATS if each.resembles(path)), None):
+        return found
+    known = ", ".join(each.name for each in FORMATS if each.open)
     if path.is_dir():
         raise DataError(f"{path} holds no dataset in a known format ({known}). It holds {contents(path)}.")
     with naming(path):
@@ -117,7 +81,15 @@ def _format_of(given: PathLike) -> _Format:
         raise DataError(f"it is damaged, or is not in a known format ({known}){hint}")
 
 
-def _is_stem_of_shards(path: Path) -> bool:
-    """The path that was given to a writer of several MindRecord shards names no file."""
-    firsts = (Path(f"{path}{zeros}") for zeros in ("0", "00", "000"))
-    return not path.exists() and any(first.is_file() and mindrecord.recognises(first) for first in firsts)
+def _format_of_shards(path: PathLike) -> Format:
+    with warnings.catch_warnings(action="ignore"):  # the format's own search gives them
+        shards = search.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
+    for head in (shard.head() for shard in shards[:_MOST_SHARDS_TRIED]):
+        if found := next((each for each in FORMATS if each.starts_like(head)), None):
+            return found
+    with naming(shards[0].name):
+        refuse_failed_download(shards[0].head())
+    raise DataError(
+        "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of "
+        f"these is one: {listing((shard.name for shard in shards), 3)}. Give others as a local folder."
+    )

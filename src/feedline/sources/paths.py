@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -16,11 +17,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
 
 DEEPEST, MOST_FOLDERS, MOST_IMAGES = 4, 2_000, 100
-SPLITS = {"train": ("train",), "test": ("test",), "all": ("train", "test")}
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
 )
+_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 
 
 class OtherDataset(DataError):
@@ -46,6 +47,11 @@ def existing(path: PathLike, looked_for: str) -> Path:
 def contents(folder: Path) -> str:
     _, folders, files = next(os.walk(folder), ("", [], []))
     return listing(sorted(folders + files)) if folders or files else "nothing"
+
+
+def redacted(text: str) -> str:
+    """Without the password or the query of any URL in it."""
+    return _SECRETS.sub("", text)
 
 
 def is_hidden(name: str) -> bool:

@@ -59,7 +59,7 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
     first: Array = np.ndarray(shapes[0].tolist(), spec.dtype, content)
     count = (len(content) - first.nbytes) // itemsize + 1
     rows: Array = np.ndarray((count, *first.shape), spec.dtype, content, strides=(itemsize, *first.strides))
-    return _Stored(Stack([rows]), indices, content)
+    return _OverlappingRows(Stack([rows]), indices, content)
 
 
 def _texts(records: Array, content: Array, spec: Spec) -> Values:
@@ -77,7 +77,7 @@ def _texts(records: Array, content: Array, spec: Spec) -> Values:
 
 
 @dataclass(frozen=True)
-class _Stored(Gather):
+class _OverlappingRows(Gather):
     """NumPy would copy overlapping rows twice."""
 
     content: Array

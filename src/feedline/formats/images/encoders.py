@@ -5,34 +5,35 @@ import zlib
 
 import numpy as np
 
-from feedline import kernels
 from feedline.core.errors import RowError
 from feedline.core.spec import Array
-from feedline.formats.images import huffman
 
 JPEG_QUALITY = 95  # as in MindSpore's converters
 
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
-_ZLIB_HEADER = b"\x78\x01"
+_AVERAGE = 3  # the filter that takes from each byte the mean of those to its left and above it
 _LONGEST_JPEG_SIDE = 65_500
 
 
 def pngs(images: Array) -> list[bytes]:
-    """With no search for repeats, which photographs hardly have, and which takes most of zlib's time."""
+    """Filtered a batch at a time: Pillow takes over twice as long for small images."""
     count, height, width, channels = images.shape
     if channels not in _PNG_COLOUR_TYPES or not height * width:
         raise RowError(0, f"PNG cannot hold {height}x{width} pixels of {channels} channels. Store it raw")
-    rows = np.require(images, requirements=["C", "W"]).reshape(count, height, width * channels)
-    filtered, (words, sizes) = np.empty((count, height, 1 + width * channels), np.uint8), huffman.codes()
-    out, lengths = np.empty((count, 2 * filtered[0].size + 512), np.uint8), np.empty(count, np.int64)
-    kernels.png.compress(out, lengths, filtered, rows, channels, words, sizes)
+    padded = np.pad(images, ((0, 0), (1, 0), (1, 0), (0, 0)))
+    left, above = padded[:, 1:, :-1], padded[:, :-1, 1:]
+    filtered = np.full((count, height, 1 + width * channels), _AVERAGE, np.uint8)
+    mean = (left & above) + ((left ^ above) >> 1)  # which cannot overflow
+    filtered[..., 1:] = (images - mean).reshape(count, height, width * channels)
     description = struct.pack(">IIBB3x", width, height, 8, _PNG_COLOUR_TYPES[channels])
     start, end = b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", description), _chunk(b"IEND", b"")
-    streams = (
-        b"".join((_ZLIB_HEADER, block[:length].data, zlib.adler32(content.data).to_bytes(4, "big")))
-        for block, length, content in zip(out, lengths.tolist(), filtered, strict=True)
-    )
-    return [b"".join((start, _chunk(b"IDAT", stream), end)) for stream in streams]
+    return [b"".join((start, _chunk(b"IDAT", _deflated(rows)), end)) for rows in filtered]
+
+
+def _deflated(rows: Array) -> bytes:
+    """With no search for repeats, which photographs hardly have, and which takes most of zlib's time."""
+    compressor = zlib.compressobj(memLevel=6, strategy=zlib.Z_HUFFMAN_ONLY)
+    return compressor.compress(rows.data) + compressor.flush()
 
 
 def _chunk(kind: bytes, content: bytes) -> bytes:

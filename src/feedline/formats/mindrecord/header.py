@@ -24,7 +24,7 @@ _NOTES_VERSION = 1
 _REMEDY = "Copy or write it again"
 
 
-class Place(Model, frozen=True):
+class GroupStart(Model, frozen=True):
     id: Count
     offset: Count
 
@@ -36,7 +36,7 @@ class Page(Model, frozen=True):
     page_type_id: Count = 0
     start_row_id: Count = 0
     end_row_id: Count = 0
-    row_group_ids: tuple[Place, ...] | None = None
+    row_group_ids: tuple[GroupStart, ...] | None = None
 
 
 class _Notes(Model, frozen=True):

@@ -18,7 +18,7 @@ from feedline.formats.mindrecord.header import Header
 from feedline.formats.mindrecord.schema import Stored
 
 _REMEDY = "Copy or write the file again."
-_INT32 = range(-(2**31), 2**31)
+_RANGES = {"int32": range(-(2**31), 2**31), "int64": range(-(2**63), 2**63)}
 
 
 class Maps(NamedTuple):
@@ -76,20 +76,22 @@ class Records:
         return Spans(addresses, lengths, maps)
 
     def _scalars(self, column: Stored, records: Spans) -> Array | list[str]:
-        kernel, stored = kernels.storage.mindrecord, self._schema.fields[column.field].type
-        kind = kernel.TEXT if stored == "string" else kernel.FLOAT if "float" in stored else kernel.INTEGER
-        key = np.frombuffer(column.field.encode(), np.uint8)
-        _check(kernel.narrow_to_value(records.addresses, records.lengths, key, kind), column.field)
+        field, stored = column.field, self._schema.fields[column.field].type
+        kinds = (bytes,) if stored == "string" else (int,) if stored in _RANGES else (int, float)
+        key, content = field.encode(), _end_to_end(records).tobytes()
+        bounds = pairwise(accumulate(records.lengths.tolist(), initial=0))
+        # Raw, so that bad text in one field spoils no other.
+        maps = [_message(content[start:stop], raw=True) for start, stop in bounds]
+        values: list[Any] = [each.get(key) if isinstance(each, dict) else None for each in maps]
+        _check(next((row for row, value in enumerate(values) if type(value) not in kinds), -1), field)
+        if fitting := _RANGES.get(stored):  # MindSpore's writer does not check
+            for row, value in enumerate(values):
+                if value not in fitting:
+                    remedy = "Store it as int64." if stored == "int32" else _REMEDY
+                    raise RowError(row, f"{field!r} is {value}, too large for {stored}. {remedy}")
         if stored == "string":
-            return [_text(row, records[row], column.field) for row in range(len(records))]
-        numbers = records.lengths
-        if stored == "int32":  # MindSpore's writer does not check
-            for row, number in enumerate(numbers.tolist()):
-                if number not in _INT32:
-                    raise RowError(
-                        row, f"{column.field!r} is {number}, too large for int32. Store it as int64."
-                    )
-        return _cast(numbers.view(np.float64) if kind == kernel.FLOAT else numbers, column.spec.dtype)
+            return [_text(row, value, field) for row, value in enumerate(values)]
+        return _cast(np.array(values, np.int64 if fitting else np.float64), column.spec.dtype)
 
     def _blob(self, field: str, records: Spans) -> Spans:
         names = self._schema.blob_fields
@@ -116,9 +118,7 @@ class Records:
             return out, counts.tolist()
         sizes, width = spans.lengths.tolist(), dtype.itemsize
         _check(next((row for row, size in enumerate(sizes) if size % width), -1), field)
-        out = aligned_empty((sum(sizes),), np.uint8)
-        kernels.storage.mindrecord.join(out, spans.addresses, spans.lengths)
-        return out.view(dtype), [size // width for size in sizes]
+        return _end_to_end(spans).view(dtype), [size // width for size in sizes]
 
     def _arrays(
         self, column: Stored, spans: Spans, shapes: list[tuple[int, ...]] | None
@@ -145,6 +145,12 @@ class Records:
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
+def _end_to_end(spans: Spans) -> Array:
+    out = aligned_empty((sum(spans.lengths.tolist()),), np.uint8)
+    kernels.storage.mindrecord.join(out, spans.addresses, spans.lengths)
+    return out
+
+
 def _check(damaged_row: int, field: str) -> None:
     if damaged_row >= 0:
         raise RowError(damaged_row, f"its field {field!r} is missing or damaged. {_REMEDY}")
@@ -166,6 +172,14 @@ def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
         return numbers.astype(dtype, copy=False)
 
 
+def _message(content: bytes, raw: bool) -> object:
+    """None if it is damaged."""
+    try:
+        return msgpack.unpackb(content, raw=raw)
+    except ValueError:
+        return None
+
+
 def _text(row: int, content: bytes, field: str) -> str:
     try:
         return content.decode()
@@ -175,10 +189,7 @@ def _text(row: int, content: bytes, field: str) -> str:
 
 def _texts(row: int, content: bytes, column: Stored) -> Array:
     """An array of text or bytes, which is stored as a flat MessagePack list."""
-    try:
-        items = msgpack.unpackb(content)
-    except ValueError:
-        items = None
+    items = _message(content, raw=False)
     kind = str if column.spec.dtype.kind == "U" else bytes
     _check(-1 if isinstance(items, list) and all(type(item) is kind for item in items) else row, column.field)
     return np.array(items, kind)

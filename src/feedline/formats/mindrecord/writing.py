@@ -43,7 +43,7 @@ def encode(columns: Mapping[str, Column], schema: Schema, index_fields: Sequence
         rows, field = _checked(stored, columns[stored.name]), schema.fields[stored.field]
         values[stored.field] = _blobs(rows, stored.spec, field) if field.is_blob else _scalars(rows, field)
         if stored.shape_field:
-            values[stored.shape_field] = [_packed(np.array(row.shape, np.int64)) for row in rows]
+            values[stored.shape_field] = [_narrowed(np.array(row.shape, np.int64)) for row in rows]
     for name in index_fields:
         if schema.fields[name].type.startswith("float") and (nans := np.isnan(values[name])).any():
             raise RowError(int(nans.argmax()), f"{name!r} is NaN. Leave it out of index_fields")
@@ -88,11 +88,11 @@ def _blobs(rows: Any, spec: Spec, field: Field) -> list[bytes]:
             [_message(place, row.ravel().tolist()) for place, row in enumerate(rows)] if spec.shape else rows
         )
     if field.type.startswith("int"):
-        return [_packed(row) for row in rows]
+        return [_narrowed(row) for row in rows]
     return [np.asarray(row, spec.dtype if field.type == "bytes" else field.type).tobytes() for row in rows]
 
 
-def _packed(integers: Array) -> bytes:
+def _narrowed(integers: Array) -> bytes:
     """Every element gets the narrowest width that holds them all, so NumPy can do the packing."""
     integers = integers.view(np.int64) if integers.dtype == np.uint64 else integers
     magnitude = max(int(integers.max(initial=0)), ~int(integers.min(initial=0)))

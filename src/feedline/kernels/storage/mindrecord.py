@@ -10,9 +10,6 @@ from feedline.core.spec import Array
 from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.simd.vectors import loader
 
-INTEGER, FLOAT, TEXT, _OTHER, _DAMAGED = range(5)
-"""Kinds of MessagePack value."""
-
 _u8, _i8, _i16, _i32, _i64 = (loader(each) for each in (np.uint8, np.int8, np.int16, np.int32, np.int64))
 
 
@@ -109,70 +106,6 @@ def narrow_to_blob(addresses: Array, lengths: Array, wanted: int, count: int) ->
                 addresses[row], lengths[row] = at + 8, length
             at += 8 + length
         if at != stop:
-            return row
-    return -1
-
-
-@helper
-def _value(at: int, stop: int) -> tuple[int, int, int]:
-    """A MessagePack value's kind, its number (a float's bits as a double, or text's length) and its end."""
-    tag = int64(_u8(at)) if at < stop else 0xC1
-    kind, size, number = _DAMAGED, 0, 0
-    if tag < 0x80 or tag >= 0xE0:
-        kind, number = INTEGER, _i8(at)
-    elif 0xA0 <= tag < 0xC0:
-        kind, number = TEXT, tag & 0x1F
-    elif tag == 0xC0 or tag == 0xC2 or tag == 0xC3:
-        kind = _OTHER
-    elif tag == 0xCA or tag == 0xCB:
-        kind, size = FLOAT, 4 << (tag & 1)
-    elif 0xCC <= tag <= 0xD3:
-        kind, size = INTEGER, 1 << (tag & 3)
-    elif 0xD9 <= tag <= 0xDB:
-        kind, size = TEXT, 1 << (tag - 0xD9)
-    if at + 1 + size > stop:
-        return _DAMAGED, 0, stop
-    if size:
-        number = _big_endian(at + 1, size)
-    if 0xD0 <= tag <= 0xD3:
-        number = number << (64 - 8 * size) >> (64 - 8 * size)
-    elif tag == 0xCA:
-        number = int64(np.float64(np.uint32(number).view(np.float32)).view(np.int64))
-    elif tag == 0xCF and number < 0:
-        kind = _OTHER
-    end = at + 1 + size + (number if kind == TEXT else 0)
-    return (kind, number, end) if end <= stop else (_DAMAGED, 0, stop)
-
-
-@helper
-def _equal(address: int, key: Array) -> bool:
-    for place in range(len(key)):  # noqa: SIM110
-        if _u8(address + place) != key[place]:
-            return False
-    return True
-
-
-@with_gil
-def narrow_to_value(addresses: Array, lengths: Array, key: Array, wanted: int) -> int:
-    """From MessagePack maps to the text under `key`. For a number, `lengths` gets its 64 bits instead."""
-    for row in range(len(addresses)):
-        at, stop = addresses[row], addresses[row] + lengths[row]
-        tag = int64(_u8(at)) if at < stop else 0
-        size = 2 if tag == 0xDE else 4 if tag == 0xDF else 0
-        if not (size or 0x80 <= tag < 0x90) or at + 1 + size > stop:
-            return row
-        entries, found = _big_endian(at + 1, size) if size else tag & 0xF, False
-        at += 1 + size
-        for _ in range(entries):
-            key_kind, key_length, key_end = _value(at, stop)
-            kind, number, at = _value(key_end, stop)
-            if key_kind != TEXT or kind == _DAMAGED:
-                return row
-            if key_length == len(key) and _equal(key_end - key_length, key):
-                if kind == INTEGER and wanted == FLOAT:
-                    kind, number = FLOAT, int64(np.float64(number).view(np.int64))
-                addresses[row], lengths[row], found = at - number, number, kind == wanted
-        if not found or at != stop:
             return row
     return -1
 

@@ -2,20 +2,22 @@
 
 from pathlib import Path
 
-import feedline
 from feedline.core.errors import warn
 from feedline.dataset.dataset import Dataset
 from feedline.serial.mindspore import nodes
 from feedline.serial.mindspore.nodes import Node
 from feedline.serial.text import at, expect, fault, member
 from feedline.serial.transforms import Reader
+from feedline.sources.classic.cifar import cifar10, cifar100
+from feedline.sources.classic.mnist import fashion_mnist, mnist
+from feedline.sources.folders.image_folder import image_folder
 from feedline.transforms.conversion import TypeCast
 
 _WITH_SPLITS = {
-    "Cifar10Dataset": "cifar10",
-    "Cifar100Dataset": "cifar100",
-    "FashionMnistDataset": "fashion_mnist",
-    "MnistDataset": "mnist",
+    "Cifar10Dataset": cifar10,
+    "Cifar100Dataset": cifar100,
+    "FashionMnistDataset": fashion_mnist,
+    "MnistDataset": mnist,
 }
 _FOR_THE_LOADER = ("Batch", "Repeat", "Shuffle")
 
@@ -75,8 +77,7 @@ def _step(data: Dataset, kind: str, node: Node, place: str, reader: Reader) -> D
 
 def _source(kind: str, node: Node, place: str) -> Dataset:
     if kind in _WITH_SPLITS:
-        opens = getattr(feedline, _WITH_SPLITS[kind])
-        data: Dataset = opens(member(str, node, "dataset_dir", place), node.get("usage") or "all")
+        data = _WITH_SPLITS[kind](member(str, node, "dataset_dir", place), node.get("usage") or "all")
         if kind == "Cifar100Dataset":  # its steps know `label` by another name
             return data.map(TypeCast("int64"), "label", "fine_label")
         return data
@@ -99,7 +100,7 @@ def _image_folder(node: Node, place: str) -> Dataset:
         raise ValueError("a class_indexing that does not count 0, 1, 2... cannot carry over")
     folder, extensions = member(str, node, "dataset_dir", place), member(list, node, "extensions", place)
     classes = sorted(numbers, key=numbers.__getitem__) or None
-    data = feedline.image_folder(folder, classes=classes, decode=member(bool, node, "decode", place))
+    data = image_folder(folder, classes=classes, decode=member(bool, node, "decode", place))
     paths = [Path(path) for path in data.keep("path").arrays()["path"]]
     top = Path(folder).expanduser()
     wanted = [path.parent.parent == top and path.suffix in (extensions or [path.suffix]) for path in paths]

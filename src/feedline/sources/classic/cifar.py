@@ -16,8 +16,9 @@ from feedline.formats.cifar import CIFAR10, CIFAR100, Batch, Variant, parse_batc
 from feedline.formats.mapping import mapped
 from feedline.sources.classic import cifar_search
 from feedline.sources.classic.cifar_search import Found, Naming
-from feedline.sources.classic.table import Loaded, named_dataset
-from feedline.sources.paths import SPLITS, PathLike, existing
+from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
+from feedline.sources.paths import PathLike, existing
+from feedline.sources.splits import TRAIN_AND_TEST
 
 NAMES_10 = Naming(
     variant=CIFAR10,
@@ -26,6 +27,16 @@ NAMES_10 = Naming(
     archive=r"cifar-10-(binary|python|batches-py)\.tar\.gz",
     examples={"train": "data_batch_1[.bin]", "test": "test_batch[.bin]"},
     rival=("CIFAR-100", r"meta|fine_label_names\.txt|train\.bin|cifar-100-\w+\.tar\.gz"),
+)
+
+
+NAMES_100 = Naming(
+    variant=CIFAR100,
+    splits={"train": r"train(?:\.bin)?", "test": r"test(?:\.bin)?"},
+    meta=r"meta|fine_label_names\.txt",
+    archive=r"cifar-100-(binary|python)\.tar\.gz",
+    examples={"train": "train[.bin]", "test": "test[.bin]"},
+    rival=("CIFAR-10", r"(data_batch_\d+|test_batch)(\.bin)?|cifar-10-[\w-]+\.tar\.gz"),
 )
 
 
@@ -44,7 +55,18 @@ def cifar10(path: PathLike, split: str = "train", *, download: bool = False) -> 
         split: "train", "test" or "all" (train, then test).
         download: If it is not there, download it into the folder `path`.
     """
-    return named_dataset("cifar10", partial(load, NAMES_10), path, split, download)
+    return classic_dataset("cifar10", partial(load, NAMES_10), path, split, download)
+
+
+def cifar100(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
+    """CIFAR-100, with the columns `image` (uint8, 32 x 32 x 3), `label` (fine) and `coarse_label`.
+
+    Args:
+        path: The folder of binary or pickled files, a folder above it, one of the files, or the archive.
+        split: "train", "test" or "all" (train, then test).
+        download: If it is not there, download it into the folder `path`.
+    """
+    return classic_dataset("cifar100", partial(load, NAMES_100), path, split, download)
 
 
 def load_cifar10(
@@ -72,7 +94,9 @@ def load_cifar10(
     if scale and dtype.kind != "f":
         raise ValueError(f'scale=True needs a float dtype, not {dtype}. Pass dtype="float32".')
 
-    splits, classes = read(cifar_search.find(existing(path, "CIFAR-10"), NAMES_10, SPLITS["all"]), CIFAR10)
+    splits, classes = read(
+        cifar_search.find(existing(path, "CIFAR-10"), NAMES_10, TRAIN_AND_TEST["all"]), CIFAR10
+    )
     if "test" not in splits:
         raise ValueError(f"{path} is one batch, but load_cifar10 needs both splits. Pass its folder.")
     arrays = []
@@ -98,29 +122,8 @@ def _drain(batches: list[Batch], layout: str, dtype: np.dtype[Any], scale: bool)
     return images
 
 
-NAMES_100 = Naming(
-    variant=CIFAR100,
-    splits={"train": r"train(?:\.bin)?", "test": r"test(?:\.bin)?"},
-    meta=r"meta|fine_label_names\.txt",
-    archive=r"cifar-100-(binary|python)\.tar\.gz",
-    examples={"train": "train[.bin]", "test": "test[.bin]"},
-    rival=("CIFAR-10", r"(data_batch_\d+|test_batch)(\.bin)?|cifar-10-[\w-]+\.tar\.gz"),
-)
-
-
-def cifar100(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
-    """CIFAR-100, with the columns `image` (uint8, 32 x 32 x 3), `label` (fine) and `coarse_label`.
-
-    Args:
-        path: The folder of binary or pickled files, a folder above it, one of the files, or the archive.
-        split: "train", "test" or "all" (train, then test).
-        download: If it is not there, download it into the folder `path`.
-    """
-    return named_dataset("cifar100", partial(load, NAMES_100), path, split, download)
-
-
 def load(names: Naming, path: Path, split: str) -> Loaded:
-    found = cifar_search.find(existing(path, names.title), names, SPLITS[split])
+    found = cifar_search.find(existing(path, names.title), names, TRAIN_AND_TEST[split])
     splits, classes = read(found, names.variant)
     files = [file for each in found.batches.values() for file in each]
     batches = [batch for each in splits.values() for batch in each]
@@ -165,3 +168,11 @@ def recognises(names: Naming, path: Path) -> bool:
         if names.variant == CIFAR10 and (pickle.is_pickle(content) or names.split_of(path)):
             return True
     return cifar_search.is_in(path, names)
+
+
+FORMATS = [
+    classic_format(
+        names.title, function, partial(recognises, names), partial(cifar_search.splits_in, names=names)
+    )
+    for function, names in ((cifar10, NAMES_10), (cifar100, NAMES_100))
+]

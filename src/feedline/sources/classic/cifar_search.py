@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, is_about_the_file, listing
 from feedline.formats import archive
 from feedline.formats.cifar import Variant, variant_of
 from feedline.formats.mapping import mapped
@@ -113,7 +113,9 @@ def _is_archive_of(path: Path, names: Naming) -> bool:
         return True  # even if damaged, so that the damage is reported
     try:
         return bool(_ARCHIVE_NAME.search(path.name)) and _starts_with_batch(path, names)
-    except (DataError, OSError):
+    except (DataError, OSError) as error:
+        if isinstance(error, OSError) and not is_about_the_file(error):
+            raise
         return False  # some other file that happens to lie here
 
 

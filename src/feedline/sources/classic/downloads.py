@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 from rich import progress
@@ -15,8 +16,9 @@ from feedline.core.errors import DataError
 from feedline.formats import archive
 from feedline.sources.classic import transfer
 from feedline.sources.classic.catalogue import PUBLISHED, Published, Resource
-from feedline.sources.classic.table import Loaded
-from feedline.sources.paths import OtherDataset, is_hidden
+from feedline.sources.paths import OtherDataset, is_hidden, redacted
+
+Loaded = TypeVar("Loaded")
 
 # Bytes a second. A mirror under the first is left for the next. If none is faster, the user's own line
 # must be slow, and the best of them is given another try down to the second.
@@ -86,7 +88,7 @@ def _download(published: Published, resource: Resource, folder: Path) -> None:
     failures: dict[str, transfer.Failure] = {}
 
     def succeeds(url: str, least_rate: float) -> bool:
-        _console.print(f"Downloading {transfer.shown(url)}")
+        _console.print(f"Downloading {redacted(url)}")
         try:
             with _bar(resource) as report:
                 transfer.fetch(url, resource, part, least_rate, report)
@@ -111,7 +113,7 @@ def _download(published: Published, resource: Resource, folder: Path) -> None:
                 yield url, LEAST_RATE
 
     if not any(succeeds(*attempt) for attempt in attempts()):
-        reasons = "".join(f"\n  {transfer.shown(url)}: {failure}" for url, failure in failures.items())
+        reasons = "".join(f"\n  {redacted(url)}: {failure}" for url, failure in failures.items())
         raise OSError(
             f"Could not download {published.title}'s {resource.name}:{reasons}\n"
             f"Try again, set FEEDLINE_MIRROR to a server that has it, or fetch it by hand and put it at "

@@ -14,18 +14,9 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.formats import idx
 from feedline.formats.watch import Version
-from feedline.sources.classic.table import Loaded, named_dataset
-from feedline.sources.paths import (
-    DEEPEST,
-    SPLITS,
-    File,
-    OtherDataset,
-    PathLike,
-    contents,
-    existing,
-    levels,
-    stamp,
-)
+from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
+from feedline.sources.paths import DEEPEST, File, OtherDataset, PathLike, contents, existing, levels, stamp
+from feedline.sources.splits import TRAIN_AND_TEST
 
 MNIST, FASHION = "MNIST", "Fashion-MNIST"
 _NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?")
@@ -38,12 +29,66 @@ _FIRST_LABELS = {
 _FOLDER_NAMES = {r"fashion|\bf[-_]?mnist": FASHION, r"\b[keq]-?mnist": "another idx set", r"mnist": MNIST}
 
 
+_CLASSES = {
+    MNIST: tuple("0123456789"),
+    FASHION: (
+        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
+    ),
+}
+
+
 class Pair(NamedTuple):
     split: str
     images: Path
     labels: Path
     title: str | None
     """The dataset that they belong to, if that can be told."""
+
+
+def mnist(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
+    """MNIST, with the columns `image` (uint8, 28 x 28 x 1) and `label` (int64).
+
+    Args:
+        path: The folder of idx files, gzipped or not, or a folder above it.
+        split: "train", "test" or "all" (train, then test).
+        download: If it is not there, download it into the folder `path`.
+    """
+    return classic_dataset("mnist", partial(_load, MNIST), path, split, download)
+
+
+def fashion_mnist(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
+    """Fashion-MNIST, with the columns and arguments of `mnist`."""
+    return classic_dataset("fashion_mnist", partial(_load, FASHION), path, split, download)
+
+
+def _load(title: str, path: Path, split: str) -> Loaded:
+    splits = TRAIN_AND_TEST[split] if existing(path, title).is_dir() else TRAIN_AND_TEST[split][:1]
+    pairs = [find(path, title, each) for each in splits]
+    stamps = [stamp(file) for pair in pairs for file in (pair.images, pair.labels)]
+    versions = [Version.of(pair.images) for pair in pairs]
+    images, labels = zip(*map(_arrays, pairs), strict=True)
+    return Loaded(
+        title=f"{title} {split if len(pairs) > 1 else pairs[0].split}",
+        images=images,
+        labels={"label": np.concatenate(labels, dtype=np.int64)},
+        classes=_CLASSES[title],
+        origins=[str(pair.images) for pair in pairs],
+        versions=versions,
+        stamps=stamps,
+    )
+
+
+def _arrays(pair: Pair) -> tuple[Array, Array]:
+    images = File.on_disk(pair.images).parse(partial(idx.parse, row_shape=(28, 28)))
+    labels = File.on_disk(pair.labels).parse(partial(idx.parse, row_shape=()))
+    if len(images) != len(labels):
+        raise DataError(
+            f"{pair.images} has {len(images):,} images, but {pair.labels} {len(labels):,} labels."
+        )
+    if len(wrong := np.flatnonzero(labels > 9)):
+        raise DataError(f"Row {wrong[0]} of {pair.labels} has label {labels[wrong[0]]}, not one of 0 to 9.")
+    return images.reshape(-1, 28, 28, 1), labels
 
 
 def find(path: Path, title: str, split: str) -> Pair:
@@ -79,13 +124,13 @@ def pairs(path: Path) -> list[Pair]:
     return [pair for pair in _paired([path, *beside], path.parent) if path in pair]
 
 
-def title_at(path: Path) -> str | None:
-    """Which of the two a path holds, if either."""
+def _is_at(path: Path, title: str) -> bool:
+    """A path that holds both, or that cannot be told, counts as MNIST."""
     near = path if path.is_dir() else path.parent
     titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
     if path.is_file() and not titles and idx.is_idx(path):
-        return MNIST  # which says what is missing
-    return FASHION if FASHION in titles and MNIST not in titles else MNIST if titles else None
+        return title == MNIST  # which says what is missing
+    return bool(titles) and title == (FASHION if FASHION in titles and MNIST not in titles else MNIST)
 
 
 def splits_in(path: Path, title: str) -> tuple[str, ...]:
@@ -128,55 +173,7 @@ def _looked_for(title: str, split: str) -> str:
     return f"Looked for {title}'s {start}-images-idx3-ubyte[.gz] and {start}-labels-idx1-ubyte[.gz]"
 
 
-_CLASSES = {
-    MNIST: tuple("0123456789"),
-    FASHION: (
-        *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
-        *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
-    ),
-}
-
-
-def mnist(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
-    """MNIST, with the columns `image` (uint8, 28 x 28 x 1) and `label` (int64).
-
-    Args:
-        path: The folder of idx files, gzipped or not, or a folder above it.
-        split: "train", "test" or "all" (train, then test).
-        download: If it is not there, download it into the folder `path`.
-    """
-    return named_dataset("mnist", partial(_load, MNIST), path, split, download)
-
-
-def fashion_mnist(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
-    """Fashion-MNIST, with the columns and arguments of `mnist`."""
-    return named_dataset("fashion_mnist", partial(_load, FASHION), path, split, download)
-
-
-def _load(title: str, path: Path, split: str) -> Loaded:
-    splits = SPLITS[split] if existing(path, title).is_dir() else SPLITS[split][:1]
-    pairs = [find(path, title, each) for each in splits]
-    stamps = [stamp(file) for pair in pairs for file in (pair.images, pair.labels)]
-    versions = [Version.of(pair.images) for pair in pairs]
-    images, labels = zip(*map(_arrays, pairs), strict=True)
-    return Loaded(
-        title=f"{title} {split if len(pairs) > 1 else pairs[0].split}",
-        images=images,
-        labels={"label": np.concatenate(labels, dtype=np.int64)},
-        classes=_CLASSES[title],
-        origins=[str(pair.images) for pair in pairs],
-        versions=versions,
-        stamps=stamps,
-    )
-
-
-def _arrays(pair: Pair) -> tuple[Array, Array]:
-    images = File.on_disk(pair.images).parse(partial(idx.parse, row_shape=(28, 28)))
-    labels = File.on_disk(pair.labels).parse(partial(idx.parse, row_shape=()))
-    if len(images) != len(labels):
-        raise DataError(
-            f"{pair.images} has {len(images):,} images, but {pair.labels} {len(labels):,} labels."
-        )
-    if len(wrong := np.flatnonzero(labels > 9)):
-        raise DataError(f"Row {wrong[0]} of {pair.labels} has label {labels[wrong[0]]}, not one of 0 to 9.")
-    return images.reshape(-1, 28, 28, 1), labels
+FORMATS = [
+    classic_format(title, function, partial(_is_at, title=title), partial(splits_in, title=title))
+    for function, title in ((mnist, MNIST), (fashion_mnist, FASHION))
+]

@@ -14,9 +14,11 @@ from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.watch import Version, Watch
+from feedline.formats.watch import MapWatch, Version
 from feedline.plan.source import Table
-from feedline.sources.paths import SPLITS, PathLike, absolute
+from feedline.sources.format import Format
+from feedline.sources.paths import PathLike, absolute
+from feedline.sources.splits import TRAIN_AND_TEST
 
 _ROWS_AT_ONCE = 256
 
@@ -35,33 +37,48 @@ class Loaded(NamedTuple):
     """Of every file that rows come from."""
 
 
-def named_dataset(
+def classic_dataset(
     name: str, load: Callable[[Path, str], Loaded], path: PathLike, split: str, download: bool
 ) -> Dataset:
     """`name` is the public function's. `load` is sent to worker processes, which open the files again."""
-    checks.one_of("split", split, SPLITS)
+    checks.one_of("split", split, TRAIN_AND_TEST)
     full = absolute(path)
     again = partial(load, full, split)
     if checks.flag("download", download):
         from feedline.sources.classic.downloads import load_or_download
 
-        loaded = load_or_download(name, full, SPLITS[split], again)
+        loaded = load_or_download(name, full, TRAIN_AND_TEST[split], again)
     else:
         try:
             loaded = again()
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{error} To fetch it, call fl.{name} with download=True.") from None
     call = name, {"path": os.fspath(path), "split": split}
-    return dataset_of(NamedTable(loaded, again), classes=loaded.classes, call=call)
+    return dataset_of(ClassicTable(loaded, again), classes=loaded.classes, call=call)
 
 
-class NamedTable(Table):
+def classic_format(
+    title: str,
+    function: Callable[[PathLike, str], Dataset],
+    recognises: Callable[[Path], bool],
+    splits: Callable[[Path], tuple[str, ...]],
+) -> Format:
+    return Format(
+        title,
+        function,
+        open=lambda path, split: function(path, split or "train"),
+        splits=lambda path: splits(absolute(path)),
+        recognises=recognises,
+    )
+
+
+class ClassicTable(Table):
     def __init__(self, loaded: Loaded, again: Callable[[], Loaded]) -> None:
         self.title, self._origins, self._again = loaded.title, loaded.origins, again
         self._identity = "\n".join([loaded.title, *loaded.stamps])
         self._stacks = {"image": Stack(loaded.images)}
         self._stacks |= {name: Stack([labels]) for name, labels in loaded.labels.items()}
-        self._watch = Watch(loaded.versions, self._stacks["image"].starts)
+        self._watch = MapWatch(loaded.versions, self._stacks["image"].starts)
         image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
         self.columns = {"image": image, **dict.fromkeys(loaded.labels, Spec(np.int64))}
 
@@ -97,9 +114,9 @@ class NamedTable(Table):
         return checksum
 
 
-def _reopen(again: Callable[[], Loaded], identity: str, checksum: int | None = None) -> NamedTable:
+def _reopen(again: Callable[[], Loaded], identity: str, checksum: int | None = None) -> ClassicTable:
     """Another machine may have a copy of its own, whose files differ in their times alone."""
-    table = NamedTable(again(), again)
+    table = ClassicTable(again(), again)
     if table.identity() != identity and (checksum is None or table._checksum != checksum):
         folder = os.path.dirname(table.origin(0))
         raise DataError(f"{table.title} in {folder} has changed since it was opened. Open it again.")

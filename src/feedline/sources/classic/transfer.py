@@ -12,6 +12,7 @@ import urllib3
 from urllib3.util import parse_url
 
 from feedline.sources.classic.catalogue import Resource
+from feedline.sources.paths import redacted
 
 PATIENCE = 10.0
 """Seconds to wait for a connection or a byte, and over which speed is judged."""
@@ -41,11 +42,6 @@ def is_intact(path: Path, resource: Resource) -> bool:
         return False
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == resource.sha256
-
-
-def shown(url: str) -> str:
-    """Without any password."""
-    return parse_url(url)._replace(auth=None).url
 
 
 def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]) -> None:
@@ -109,7 +105,7 @@ def _response(url: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPRes
             with _pool_for(url) as pool:
                 response = pool.request(
                     "GET",
-                    shown(url),
+                    parse_url(url)._replace(auth=None).url,
                     headers=headers | urllib3.make_headers(user_agent="feedline", basic_auth=_login(url)),
                     timeout=PATIENCE,
                     retries=False,
@@ -131,7 +127,7 @@ def _response(url: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPRes
     except urllib3.exceptions.ProtocolError as error:
         raise _Broken(f"the connection was lost ({error.args[-1]!r})") from error
     except (urllib3.exceptions.HTTPError, ValueError) as error:
-        raise Failure(str(error)) from error
+        raise Failure(redacted(str(error))) from error
     raise Failure("too many redirects")
 
 
@@ -142,7 +138,7 @@ def _pool_for(url: str) -> urllib3.PoolManager:
         return urllib3.PoolManager()
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     return urllib3.ProxyManager(
-        shown(proxy), proxy_headers=urllib3.make_headers(proxy_basic_auth=_login(proxy))
+        redacted(proxy), proxy_headers=urllib3.make_headers(proxy_basic_auth=_login(proxy))
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 from feedline.core import checks
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
 
 
@@ -34,3 +35,6 @@ def _text(row: int, path: PathLike) -> str:
     if "\0" in (text := str(os.fsdecode(path))):
         raise ValueError(f"paths[{row}] has a NUL in it, so it is not a path: {path!r:.80}")
     return text
+
+
+FORMAT = Format("image files", image_files)

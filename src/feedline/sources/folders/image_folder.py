@@ -13,9 +13,11 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.sources.folders.scan import Scan, split_folders
+from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.format import Format
 from feedline.sources.paths import IMAGE_EXTENSIONS, MOST_IMAGES, PathLike, absolute, contents, existing
+from feedline.sources.splits import split_folders
 
 _Rows = tuple[Names, Array | None, Sequence[str] | None]
 
@@ -107,11 +109,11 @@ def _some(names: Names, top: Path) -> Names:
     return names
 
 
-def recognises(path: Path) -> bool:
+def _has_images(path: Path) -> bool:
     return path.is_dir() and bool((scan := Scan(path)).loose or any(map(scan.has_images, scan.folders)))
 
 
-def is_evident(path: Path) -> bool:
+def _is_evident(path: Path) -> bool:
     """Whether these are more than the illustrations of a dataset that is in another format."""
     if not path.is_dir():
         return False
@@ -119,11 +121,11 @@ def is_evident(path: Path) -> bool:
     return len(scan.loose) > MOST_IMAGES or len([*islice(filter(scan.has_images, scan.folders), 2)]) == 2
 
 
-def splits_in(path: PathLike) -> tuple[str, ...]:
+def _splits(path: PathLike) -> tuple[str, ...]:
     return tuple(split_folders(_folders(absolute(path))))
 
 
-def opened(path: PathLike, split: str | None) -> Dataset:
+def _open(path: PathLike, split: str | None) -> Dataset:
     top = absolute(path)
     folders = split_folders(_folders(top))
     # With no splits, the whole folder is what one trains on. It must never pass for a test set.
@@ -145,3 +147,6 @@ def opened(path: PathLike, split: str | None) -> Dataset:
 
 def _folders(path: Path) -> list[str]:
     return [folder.name for folder in Scan(path).folders]
+
+
+FORMAT = Format("image folder", image_folder, _open, _splits, recognises=_is_evident, resembles=_has_images)

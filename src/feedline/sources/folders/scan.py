@@ -1,7 +1,6 @@
 """Finding the images below a folder, in torchvision's order."""
 
 import os
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,12 +10,6 @@ from typing import NamedTuple
 from feedline.core.errors import listing
 from feedline.sources.paths import IMAGE_EXTENSIONS, is_hidden
 
-SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
-_SPLIT_NAME = re.compile(rf"(.*[-_ ])?({'|'.join(SPLIT_WORDS)})([-_ ].*|set|\d+)?")
 _EXAMPLES, _RUN = 3, 4096
 
 
@@ -128,18 +121,6 @@ class Scan:
         real = _resolved(entry.path)
         leads_up = parent.real.startswith(real) or self._top.real.startswith(real)
         return [] if leads_up else [Folder(prefix, real, entry.is_symlink())]
-
-
-def split_folders(names: list[str]) -> dict[str, str]:
-    """Which of these folders holds each split. One named `train` among others is a class, of vehicles."""
-    alike: dict[tuple[str | None, ...], dict[str, str]] = defaultdict(dict)
-    for name in names:
-        if match := _SPLIT_NAME.fullmatch(name.lower()):
-            alike[match[1], match[3]].setdefault(SPLIT_WORDS[match[2]], name)
-    found = max(alike.values(), key=len, default={})
-    if len(found) < 2 and not (len(names) == 1 and names[0].lower() in SPLIT_WORDS):
-        return {}
-    return {split: found[split] for split in ("train", "val", "test") if split in found}
 
 
 def _runs(prefix: str, names: list[str]) -> list[str]:

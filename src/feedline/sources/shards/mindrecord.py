@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,23 +13,23 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values, merge
 from feedline.batch.deferred import Spans
 from feedline.core import checks
-from feedline.core.errors import DataError, RowError, suggestion
+from feedline.core.errors import DataError, renumbering, suggestion
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.formats.images.codecs import Decoding, size_of
-from feedline.formats.mindrecord.header import is_encrypted
-from feedline.formats.mindrecord.header import starts_like as starts_like
+from feedline.formats.mindrecord.header import is_encrypted, starts_like
 from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
 from feedline.formats.mindrecord.reading import Maps, Records
-from feedline.formats.watch import Watch
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.source import Table
+from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
 from feedline.sources.shards import search
-from feedline.sources.shards.mindrecord_search import SNIFFED, USUAL_NAME, Part, find
+from feedline.sources.shards.mindrecord_search import USUAL_NAME, Part, find
+from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
+from feedline.sources.shards.table import ShardTable, overflows_cache
 
 _CONVERTERS = {"img_train", "img_test", "mnist_schema"}  # how MindSpore's describe their schemas
 _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
@@ -52,7 +51,13 @@ def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     )
 
 
-def recognises(path: Path) -> bool:
+def is_stem_of_shards(path: Path) -> bool:
+    """The path that was given to a writer of several shards names no file."""
+    firsts = (Path(f"{path}{zeros}") for zeros in ("0", "00", "000"))
+    return not path.exists() and any(first.is_file() and _is_shard(first) for first in firsts)
+
+
+def _recognises(path: Path) -> bool:
     if path.is_file():
         return _is_shard(path)
     patterns = "*.mindrecord*", "*", "*/*"
@@ -62,7 +67,7 @@ def recognises(path: Path) -> bool:
     )
 
 
-def opened(path: PathLike, split: str | None) -> Dataset:
+def _open(path: PathLike, split: str | None) -> Dataset:
     """With encoded images decoded. A sole image column is named `image`."""
     parts = find(path, split)
     table, header = MindRecordTable(parts, None), parts[0].header
@@ -76,9 +81,7 @@ def opened(path: PathLike, split: str | None) -> Dataset:
         if table.description in _CONVERTERS:  # scripts for these know the column as `data`
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
-    return dataset_of(
-        pipeline, classes=header.classes, call=("open", {"path": search.given(path), "split": split})
-    )
+    return dataset_of(pipeline, classes=header.classes, call=search.call_of_open(path, split))
 
 
 def _is_hidden(path: Path) -> bool:
@@ -89,15 +92,21 @@ def _is_shard(path: Path) -> bool:
     """Or one that is too damaged to tell, so that it is this reader that says what is wrong."""
     shard = LocalShard(path)
     with contextlib.suppress(PermissionError):
-        if starts_like(shard.read(0, SNIFFED)) or (
-            is_encrypted(shard.read, shard.size) and path.suffix != ".db"
-        ):
+        if starts_like(shard.head()) or (is_encrypted(shard.read, shard.size) and path.suffix != ".db"):
             return True
     return bool(USUAL_NAME.search(path.name)) and index_path(path).is_file()
 
 
-class MindRecordTable(Table):
+def _splits(path: PathLike) -> tuple[str, ...]:
+    return splits_among([part.shard for part in find(path, "all")])
+
+
+FORMAT = Format("MindRecord", mindrecord, _open, _splits, _recognises, starts_like=starts_like)
+
+
+class MindRecordTable(ShardTable):
     def __init__(self, parts: Sequence[Part], names: Sequence[str] | None) -> None:
+        super().__init__([part.shard for part in parts], [[part.header.rows] for part in parts])
         schema = parts[0].header.schema
         self._stored = {column.name: column for column in schema.columns}
         for name in names or ():
@@ -109,36 +118,25 @@ class MindRecordTable(Table):
             f" and {len(parts) - 1} more" if parts[1:] else ""
         )
         self.description = parts[0].header.description
-        self.blocks = [[part.header.rows] for part in parts]
-        self._shards = [part.shard for part in parts]
         self._headers = [replace(part.header, schema=schema, classes=None) for part in parts]
-        self._starts = np.cumsum([0, *(part.header.rows for part in parts)])
-        self._is_remote = any(shard.is_remote for shard in self._shards)
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("_records", "_maps", "_watch")
-        }
+        self._is_remote = any(shard.is_remote for shard in self.shards)
 
     def read(self, name: str, indices: Array) -> Values:
         if not self._is_remote:
             maps = self._maps
             self._watch.check(indices)
             return self._records.read(self._stored[name], indices, maps)
-        owners = np.searchsorted(self._starts, indices, side="right") - 1
-        search.overflows_cache(self._shards, owners.tolist())
+        owners = self.owners(indices)
+        overflows_cache(self.shards, owners.tolist())
         groups = [(owner, np.flatnonzero(owners == owner)) for owner in np.unique(owners).tolist()]
         pieces = [(rows, self._copied(name, owner, indices, rows)) for owner, rows in groups]
         return merge(pieces, Buffers()).values
 
     def origin(self, index: int) -> str:
-        return self._shards[np.searchsorted(self._starts, index, side="right") - 1].name
+        return self.shards[int(self.owners(np.array(index)))].name
 
     def identity(self) -> str:
-        return "\n".join(["mindrecord", *(shard.stamp for shard in self._shards)])
+        return "\n".join(["mindrecord", *(shard.stamp for shard in self.shards)])
 
     def holds_images(self, name: str) -> bool:
         """Whether any of the first rows is an image file."""
@@ -154,25 +152,19 @@ class MindRecordTable(Table):
     @cached_property
     def _records(self) -> Records:
         records = Records(self._headers)
-        offsets = np.split(records.blob_offsets, self._starts[1:-1])
-        for shard, header, its_offsets in zip(self._shards, self._headers, offsets, strict=True):
+        offsets = np.split(records.blob_offsets, self.shard_starts[1:-1])
+        for shard, header, its_offsets in zip(self.shards, self._headers, offsets, strict=True):
             if isinstance(shard, LocalShard):
                 guess_blob_offsets(shard.path, header, its_offsets)
         return records
 
     @cached_property
     def _maps(self) -> Maps:
-        return self._records.maps({number: shard.content() for number, shard in enumerate(self._shards)})
-
-    @cached_property
-    def _watch(self) -> Watch:
-        return Watch([shard.version for shard in self._shards], self._starts)
+        return self._records.maps({number: shard.content() for number, shard in enumerate(self.shards)})
 
     def _copied(self, name: str, owner: int, indices: Array, rows: Array) -> Column:
         """Rows of one shard, holding on to nothing that the cache of remote shards may want to free."""
-        maps = self._records.maps({owner: self._shards[owner].content()})
+        maps = self._records.maps({owner: self.shards[owner].content()})
         self._watch.check(indices[rows])
-        try:
+        with renumbering(rows):
             return Column(self._records.read(self._stored[name], indices[rows], maps)).loaded(Buffers())
-        except RowError as error:
-            raise RowError(rows[error.row], error.problem) from None

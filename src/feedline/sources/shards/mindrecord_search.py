@@ -10,13 +10,14 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, listing, warn
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
-from feedline.sources.paths import SPLITS, naming
+from feedline.sources.paths import naming
 from feedline.sources.shards import names as shard_names
 from feedline.sources.shards import search
-from feedline.sources.shards.search import Paths, Shard
+from feedline.sources.shards.search import Paths
+from feedline.sources.shards.shard import Shard
+from feedline.sources.splits import TRAIN_AND_TEST
 
 USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
-SNIFFED = 512
 
 _LOOKED_FOR = "MindRecord files"
 
@@ -74,7 +75,7 @@ def _data_files(shards: list[Shard], given: str | list[str]) -> list[Shard]:
         if shard.name.endswith(".db"):
             return shard.named and shard.name.removesuffix(".db") not in names
         expected = shard.named or shard.name in indexed or USUAL_NAME.search(shard.file_name)
-        return bool(expected) or headers.starts_like(shard.read(0, SNIFFED))
+        return bool(expected) or headers.starts_like(shard.head())
 
     names = {shard.name for shard in shards}
     data = [shard for shard, kept in zip(shards, search.each(belongs, shards), strict=True) if kept]
@@ -216,6 +217,6 @@ def _of_split(shards: list[Shard], split: str | None) -> list[Shard]:
     test = [shard for shard in shards if _stem(shard.name).endswith("_test")]
     stems = {_stem(_stem(shard.name).removesuffix("_test")) for shard in test}
     train = [shard for shard in shards if _stem(shard.name) in stems]
-    if not train or len(train) + len(test) != len(shards) or split not in (None, *SPLITS):
+    if not train or len(train) + len(test) != len(shards) or split not in (None, *TRAIN_AND_TEST):
         return shard_names.of_split(shards, split)
     return test if split == "test" else train + test if split == "all" else train

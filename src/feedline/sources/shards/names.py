@@ -8,16 +8,12 @@ from collections.abc import Sequence
 
 from feedline.core.errors import DataError, listing, warn
 from feedline.sources.shards.shard import Shard
+from feedline.sources.splits import SPLITS, split_of_shard
 
 MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
 
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9})\b.*)")
-_SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev"},
-    "test": {"test", "testing", "eval", "evaluation"},
-}
 
 
 def expanded(pattern: str) -> list[str]:
@@ -65,17 +61,28 @@ def warn_of_gaps(names: Sequence[str]) -> None:
             )
 
 
-def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
-    """By default the only split, or the training one: those so named, or else those whose names give none."""
+def _by_split(shards: Sequence[Shard]) -> dict[str | None, list[Shard]]:
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
     shared = len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in folders), strict=False))])
     found = defaultdict(list)
     for shard, parts in zip(shards, folders, strict=True):
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
         last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha()]
-        found[_split_of([*last_shared, *parts[shared:]])].append(shard)
+        found[split_of_shard("/".join([*last_shared, *parts[shared:]]))].append(shard)
+    return found
+
+
+def splits_among(shards: Sequence[Shard]) -> tuple[str, ...]:
+    """Empty unless some are set apart for validation or testing."""
+    found = {split or "train" for split in _by_split(shards)}
+    return () if found == {"train"} else tuple(split for split in SPLITS if split in found)
+
+
+def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
+    """By default the only split, or the training one: those so named, or else those whose names give none."""
+    found = _by_split(shards)
     if split == "all" or (split is None and len(found) == 1):
-        return [shard for name in (*_SPLIT_WORDS, None) for shard in found.get(name, [])]
+        return [shard for name in (*SPLITS, None) for shard in found.get(name, [])]
     wanted = split or "train"
     if wanted == "train" and None in found:
         if "train" not in found:
@@ -94,10 +101,3 @@ def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
 
 def _all_equal(names: Sequence[str]) -> bool:
     return len(set(names)) == 1
-
-
-def _split_of(parts: Sequence[str]) -> str | None:
-    """The last word that names one decides."""
-    words = re.findall("[a-z]+", "/".join(parts).lower())
-    named = (split for word in reversed(words) for split, known in _SPLIT_WORDS.items() if word in known)
-    return next(named, None)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,15 +15,18 @@ from feedline.core.spec import Array, Spec, is_fixed
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk
 from feedline.plan.source import Options, Reader
+from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
 from feedline.sources.shards import search
 from feedline.sources.shards.names import of_split
 from feedline.sources.shards.parquet_footers import MAGIC, Footer, agreed_classes, agreed_columns
 from feedline.sources.shards.row_groups import RowGroups
-from feedline.sources.shards.search import Paths, Shard
-from feedline.sources.shards.table import ShardTable, holds, is_image
+from feedline.sources.shards.search import Paths
+from feedline.sources.shards.shard import Shard
+from feedline.sources.shards.table import ShardTable, overflows_cache
 
 _BYTES = Spec(bytes)
+_IMAGE_STARTS = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*"
 _Parts = Iterator[tuple[Chunk, Array, Array]]
 """For each row group: the column, its rows' places in the batch, and their places in the group."""
 
@@ -42,22 +44,13 @@ def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None)
     return dataset_of(table, classes=table.classes, call=("parquet", arguments))
 
 
-def starts_like(head: bytes) -> bool:
-    return head.startswith(MAGIC)
-
-
-def recognises(path: Path) -> bool:
-    return holds(path, _belongs, starts_like)
-
-
-def opened(path: PathLike, split: str | None) -> Dataset:
+def _open(path: PathLike, split: str | None) -> Dataset:
     table = _ParquetTable(of_split(_find(path), split), None)
     images = [name for name in table.columns if table.holds_images(name)]
     if len(images) == 1 and "image" not in table.columns:
         table.rename(images.pop(), "image")
         images = ["image"]
-    call = "open", {"path": search.given(path), "split": split}
-    return dataset_of(table, classes=table.classes, call=call, decode=images)
+    return dataset_of(table, classes=table.classes, call=search.call_of_open(path, split), decode=images)
 
 
 def _find(paths: Paths) -> list[Shard]:
@@ -66,6 +59,20 @@ def _find(paths: Paths) -> list[Shard]:
 
 def _belongs(name: str) -> bool:
     return name.lower().endswith((".parquet", ".parq", ".pq"))
+
+
+def _starts_like(head: bytes) -> bool:
+    return head.startswith(MAGIC)
+
+
+FORMAT = Format(
+    "Parquet",
+    parquet,
+    _open,
+    splits=lambda path: search.splits_at(path, _starts_like),
+    recognises=lambda path: search.holds(path, _belongs, _starts_like),
+    starts_like=_starts_like,
+)
 
 
 class _ParquetTable(ShardTable):
@@ -83,16 +90,13 @@ class _ParquetTable(ShardTable):
         self._group_starts = np.cumsum([0, *(count for rows in self.blocks for count in rows)])
         self._cache = RowGroups()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_footers"}
-
     def holds_images(self, name: str) -> bool:
         if self.columns[name] != _BYTES or not len(self):
             return False
         if self._footers[0].features.get(name, {}).get("_type") == "Image":
             return True
         chunk = self._chunk(name, int(np.searchsorted(self._group_starts, 0, side="right")) - 1, None)
-        return any(is_image(chunk.values[start : start + 16].tobytes()) for start in chunk.offsets[0][:8])
+        return any(_is_image(chunk.values[start : start + 16].tobytes()) for start in chunk.offsets[0][:8])
 
     def rename(self, old: str, new: str) -> None:
         self.columns = {new if name == old else name: spec for name, spec in self.columns.items()}
@@ -119,7 +123,7 @@ class _ParquetTable(ShardTable):
         groups = np.searchsorted(self._group_starts, indices, side="right") - 1
         absent = {group for group in set(groups.tolist()) if (name, group) not in self._cache}
         if absent and self.shards[0].is_remote:
-            search.overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
+            overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
         order = np.argsort(groups, kind="stable")
         runs = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
         # Those at hand come first, before reading the others can evict them. Each batch then starts with
@@ -169,6 +173,11 @@ class _ParquetReader:
 
     def explain(self) -> list[str]:
         return self.plain.explain()
+
+
+def _is_image(content: bytes) -> bool:
+    is_bitmap = content[:2] == b"BM" and content[6:10] == bytes(4)
+    return content.startswith(_IMAGE_STARTS) or content[8:12] == b"WEBP" or is_bitmap
 
 
 def _spans(parts: _Parts, count: int, most_held: int) -> Spans:

@@ -9,7 +9,7 @@ from typing import Any
 from feedline.core.errors import DataError, listing, warn
 from feedline.core.extras import need
 from feedline.core.spec import Spec
-from feedline.formats.arrow import Chunk, Field, fields_of, pyarrow
+from feedline.formats.arrow import Chunk, Leaf, fields_of, pyarrow
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.paths import naming
 from feedline.sources.shards.shard import Shard
@@ -22,7 +22,7 @@ _TAIL = 64 * 2**10  # most footers fit, so one request gets them
 
 @dataclass(frozen=True)
 class Footer:
-    fields: dict[str, Field]
+    fields: dict[str, Leaf]
     features: dict[str, dict[str, Any]]
     """What Hugging Face's `datasets` says of each column, if it wrote the file."""
     groups: list[int]
@@ -53,7 +53,7 @@ class Footer:
         names = feature.get("names") if feature.get("_type") == "ClassLabel" else None
         return [*map(str, names)] if isinstance(names, list) else None
 
-    def read(self, shard: Shard, group: int, field: Field) -> Chunk:
+    def read(self, shard: Shard, group: int, field: Leaf) -> Chunk:
         parquet = need("pyarrow.parquet", extra="parquet")
         source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))
         # So the next read checks the file again, and pages that were read do not count against this process.

@@ -5,25 +5,19 @@ import functools
 import glob
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import compress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-import numpy as np
-
-from feedline.batch.deferred import Spans
 from feedline.core.errors import listing
 from feedline.core.extras import need
-from feedline.core.spec import Array
-from feedline.sources.paths import PathLike, existing
+from feedline.sources.paths import PathLike, existing, is_hidden, levels
 from feedline.sources.shards import names
 from feedline.sources.shards.cache import ShardCache
-from feedline.sources.shards.shard import LocalShard, RemoteShard
-from feedline.sources.shards.shard import Shard as Shard
-from feedline.sources.shards.urls import Status, Url
-from feedline.sources.shards.urls import is_url as is_url
+from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
+from feedline.sources.shards.urls import Status, Url, is_url
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")
@@ -80,32 +74,24 @@ def each(function: Callable[[Shard], Result], shards: Sequence[Shard]) -> list[R
     return _mapped(function, shards, any(shard.is_remote for shard in shards))
 
 
-def spans(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Array) -> Spans:
-    """For each row, bytes that the caller knows to lie inside `shards[owner]`."""
-    places = owners.tolist()
-    if not overflows_cache(shards, places):
-        maps = {owner: shards[owner].content() for owner in dict.fromkeys(places)}
-        starts = {owner: content.ctypes.data for owner, content in maps.items()}
-        return Spans(np.array([starts[owner] for owner in places], np.int64) + offsets, lengths, maps)
-    copies = [b""] * len(places)
-    for row in np.argsort(owners, kind="stable").tolist():
-        copies[row] = shards[places[row]].content()[offsets[row] : offsets[row] + lengths[row]].tobytes()
-    return Spans.of(copies)
+def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[bytes], bool]) -> bool:
+    """Whether this is a file of a format, or a folder with one. The first in a folder may be damaged."""
+    files = (file for level in levels(path) for file in level if belongs(file.name))
+    return any(
+        starts_like(LocalShard(file).head())
+        for file in (files if path.is_dir() else [path])
+        if file.is_file()
+    )
 
 
-def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:
-    """Whether one batch needs more than the cache holds. If a shuffle is the cause, say so."""
-    needed = [shard for owner in set(owners) if isinstance(shard := shards[owner], RemoteShard)]
-    if len(needed) < 2 or sum(shard.size for shard in needed) <= (limit := needed[0].cache.limit):
-        return False
-    if len(needed) > 2 and owners != sorted(owners):
-        warnings.warn(
-            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are "
-            "fetched again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
-            "many shards as fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
-            stacklevel=1,
-        )
-    return True
+def splits_at(path: PathLike, starts_like: Callable[[bytes], bool]) -> tuple[str, ...]:
+    files = find(path, "shards", lambda name: True)
+    return names.splits_among([*compress(files, map(starts_like, each(Shard.head, files)))])
+
+
+def call_of_open(path: PathLike, split: str | None) -> tuple[str, dict[str, object]]:
+    """Saved datasets and loader states know the validation shards by the whole word."""
+    return "open", {"path": given(path), "split": "validation" if split == "val" else split}
 
 
 def _exists(text: str) -> bool:
@@ -134,7 +120,7 @@ def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[S
 def _files_in(folder: Path, depth: int) -> Iterator[Path]:
     """A folder that cannot be read is an error, as it may hold rows."""
     for path in folder.iterdir():
-        if not path.name.startswith(".") and path.name not in ("lost+found", "__MACOSX"):
+        if not is_hidden(path.name):
             yield from _files_in(path, depth - 1) if depth and path.is_dir() else [path]
 
 

@@ -29,7 +29,7 @@ class Shard(ABC):
     """The user named this very file. It was not found in a folder or by a glob."""
 
     version: Version | None = None
-    """For a `Watch`. A remote shard has none: its map is of a copy that nobody writes to."""
+    """For a `MapWatch`. A remote shard has none: its map is of a copy that nobody writes to."""
 
     _content: Array | None = None
 
@@ -42,6 +42,10 @@ class Shard(ABC):
     @abstractmethod
     def read(self, start: int, length: int) -> bytes:
         """Some bytes, or fewer at the end, without fetching the rest."""
+
+    def head(self) -> bytes:
+        """Enough to recognise a format by."""
+        return self.read(0, 512)
 
     @abstractmethod
     def content(self) -> Array:
@@ -58,9 +62,6 @@ class Shard(ABC):
     @abstractmethod
     def neighbours(self) -> list[str]:
         """The names in its folder, if that can be listed."""
-
-    def _changed(self) -> FileChanged:
-        return FileChanged(self.name)
 
 
 class LocalShard(Shard):
@@ -84,7 +85,7 @@ class LocalShard(Shard):
             self.version.inode = self._check().inode  # which is another on another machine
             content = mapped_array(self.path)
             if len(content) != self.size:
-                raise self._changed()
+                raise FileChanged(self.name)
             content = vars(self).setdefault("_content", content)  # threads that race must get the same map
         return content
 
@@ -97,7 +98,7 @@ class LocalShard(Shard):
 
     def _check(self) -> Version:
         if (now := self.version.now()) is None or now != self.version:
-            raise self._changed()
+            raise FileChanged(self.name)
         return now
 
 
@@ -114,9 +115,8 @@ class RemoteShard(Shard):
         self.stamp = f"{self.name}:{cache.path(self._key, self.size).name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state, _touched=0.0, cache=ShardCache.from_environment()
-        )  # it may be another machine
+        cache = ShardCache.from_environment()  # it may be another machine
+        vars(self).update(state, _touched=0.0, cache=cache)
 
     def read(self, start: int, length: int) -> bytes:
         if (length := min(length, self.size - start)) <= 0:
@@ -158,7 +158,7 @@ class RemoteShard(Shard):
         try:
             self._url.download(target)
         except FileNotFoundError:
-            raise self._changed() from None
+            raise FileChanged(self.name) from None
         self._check()
         if (received := target.stat().st_size) != self.size:
             raise ConnectionError(f"The server sent {received:,} of the {self.size:,} bytes of {self.name}.")
@@ -173,7 +173,7 @@ class RemoteShard(Shard):
     def _check(self) -> None:
         """Asked after a transfer, this shows that all of it came from the version that was opened."""
         if self._url.status() != self._status:
-            raise self._changed()
+            raise FileChanged(self.name)
 
 
 _MAPPED: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()

@@ -1,22 +1,20 @@
-"""What the Parquet and WebDataset sources have in common."""
+"""What the tables of every kind of shard have in common."""
 
 import hashlib
-from collections.abc import Callable, Collection, Sequence
-from pathlib import Path
+import warnings
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from feedline.batch.deferred import Spans
 from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.core.spec import Array
+from feedline.formats.watch import MapWatch
 from feedline.plan.source import Table
-from feedline.sources.paths import levels
-from feedline.sources.shards.shard import Shard
-
-HEAD = 512
-"""Bytes by which a format is recognised."""
-
-_IMAGE_STARTS = b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*"
+from feedline.sources.shards.shard import RemoteShard, Shard
 
 
 class ShardTable(Table):
@@ -29,12 +27,22 @@ class ShardTable(Table):
     def __len__(self) -> int:
         return int(self.shard_starts[-1])
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the cached properties, which each process makes for itself."""
+        members = [vars(cls) for cls in type(self).__mro__]
+        cached = {name for each in members for name in each if isinstance(each[name], cached_property)}
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
     def identity(self) -> str:
         facts = repr([self.title, self.columns, *(shard.stamp for shard in self.shards)])
         return hashlib.blake2b(facts.encode(), digest_size=16).hexdigest()
 
     def owners(self, indices: Array) -> Array:
         return np.searchsorted(self.shard_starts, indices, side="right") - 1
+
+    @cached_property
+    def _watch(self) -> MapWatch:
+        return MapWatch([shard.version for shard in self.shards], self.shard_starts)
 
 
 def chosen_columns(columns: str | Sequence[str], known: Collection[str]) -> tuple[str, ...]:
@@ -45,17 +53,29 @@ def chosen_columns(columns: str | Sequence[str], known: Collection[str]) -> tupl
     return names
 
 
-def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[bytes], bool]) -> bool:
-    """Whether this is a file of a format, or a folder with one. The first in a folder may be damaged."""
-    files = (file for level in levels(path) for file in level if belongs(file.name))
-    return any(starts_like(_head(file)) for file in (files if path.is_dir() else [path]) if file.is_file())
+def spans_in(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Array) -> Spans:
+    """For each row, bytes that the caller knows to lie inside `shards[owner]`."""
+    places = owners.tolist()
+    if not overflows_cache(shards, places):
+        maps = {owner: shards[owner].content() for owner in dict.fromkeys(places)}
+        starts = {owner: content.ctypes.data for owner, content in maps.items()}
+        return Spans(np.array([starts[owner] for owner in places], np.int64) + offsets, lengths, maps)
+    copies = [b""] * len(places)
+    for row in np.argsort(owners, kind="stable").tolist():
+        copies[row] = shards[places[row]].content()[offsets[row] : offsets[row] + lengths[row]].tobytes()
+    return Spans.of(copies)
 
 
-def is_image(content: bytes) -> bool:
-    is_bitmap = content[:2] == b"BM" and content[6:10] == bytes(4)
-    return content.startswith(_IMAGE_STARTS) or content[8:12] == b"WEBP" or is_bitmap
-
-
-def _head(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(HEAD)
+def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:
+    """Whether one batch needs more than the cache holds. If a shuffle is the cause, say so."""
+    needed = [shard for owner in set(owners) if isinstance(shard := shards[owner], RemoteShard)]
+    if len(needed) < 2 or sum(shard.size for shard in needed) <= (limit := needed[0].cache.limit):
+        return False
+    if len(needed) > 2 and owners != sorted(owners):
+        warnings.warn(
+            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are "
+            "fetched again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
+            "many shards as fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
+            stacklevel=1,
+        )
+    return True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from feedline.core.extras import need
+from feedline.sources.paths import redacted
 
 Answer = TypeVar("Answer")
 
@@ -19,7 +20,6 @@ PAUSES = (0.2, 0.5, 1.0, 3.0)
 _PATIENCE = 60  # seconds of silence. aiohttp's default is five minutes in all, too few for a large shard
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+._-]+://", re.IGNORECASE)
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 _SIGNING = re.compile(
     r"(x-amz-|x-goog-|(signature|expires|awsaccesskeyid|key-pair-id|policy|sig|s[et])=)", re.I
 )
@@ -48,7 +48,7 @@ class Url:
     text: str
 
     def __repr__(self) -> str:
-        return _SECRETS.sub("", self.path)
+        return redacted(self.path)
 
     @property
     def is_http(self) -> bool:
@@ -152,7 +152,7 @@ class Url:
             error = error.__cause__ or error  # fsspec reports every failure as a missing file
         status = getattr(error, "status", None)
         said = f"HTTP {status}" if status else str(error) or type(error).__name__
-        said = _SECRETS.sub("", said.replace(self.text, str(self))).rstrip(".")
+        said = redacted(said.replace(self.text, str(self))).rstrip(".")
         if status in (404, 410) or isinstance(error, FileNotFoundError):
             return FileNotFoundError(f"{self} does not exist.")
         if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:

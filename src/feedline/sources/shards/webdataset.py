@@ -5,8 +5,7 @@ import functools
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,67 +15,29 @@ from feedline.core.atomic import replacing
 from feedline.core.errors import DataError, FileChanged, RowError, listing
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, index_of
-from feedline.formats.tar import starts_like as starts_like
-from feedline.formats.watch import Watch
-from feedline.sources.paths import PathLike, naming
+from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, index_of, starts_like
+from feedline.sources.format import Format
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, naming
 from feedline.sources.shards import search
 from feedline.sources.shards.cache import cache_folder
 from feedline.sources.shards.names import of_split
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
-from feedline.sources.shards.table import ShardTable, chosen_columns, holds
+from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
 
 LEAST_KEPT = 16 * 2**20
 """Bytes in a local shard whose index is worth keeping."""
 MOST_KEPT = 2 * 2**30
 
-
-def indexed(shard: Shard) -> TarIndex:
-    """Kept between runs where making it means a download or a long read."""
-    if not shard.is_remote and shard.size < LEAST_KEPT:
-        return _made(shard)
-    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-    path = _folder() / f"{name}.npz"
-    if (index := TarIndex.load(path, shard.size)) is None:
-        index = _made(shard)
-        with contextlib.suppress(OSError):  # it only saves time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
-                index.save(temporary)
-    return index
-
-
-def prune() -> None:
-    """Delete the oldest, past `MOST_KEPT` bytes."""
-    with contextlib.suppress(OSError):  # another process is doing it
-        kept, found = 0, [(path.stat(), path) for path in _folder().glob("*.npz")]
-        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
-            kept += status.st_size
-            if kept > MOST_KEPT:
-                path.unlink()
-
-
-def _folder() -> Path:
-    return cache_folder("tar-indexes")
-
-
-def _made(shard: Shard) -> TarIndex:
-    content = shard.content()
-    with naming(shard.name):
-        index = index_of(content)
-    shard.release()  # the walk has touched nearly every page
-    return index
-
-
+_INDEXES = "tar-indexes"
 _KEY = "__key__"
-_IMAGES = {"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"}
+_IMAGES = {extension.removeprefix(".") for extension in IMAGE_EXTENSIONS}
 _INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
 _TEXTS = {"txt", "text", "transcript", "json", "jsn"}
 _INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
 
 
-class _Field(NamedTuple):
+class _Members(NamedTuple):
     """Where a column comes from."""
 
     extensions: tuple[str, ...]
@@ -94,35 +55,31 @@ def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
         columns: Only these.
     """
     table = _TarTable(_find(path_or_paths))
-    fields = {_KEY: _Field((), str)} | {extension: _Field((extension,)) for extension in table.extensions}
+    fields = {_KEY: _Members((), str)} | {extension: _Members((extension,)) for extension in table.extensions}
     names = None if columns is None else chosen_columns(columns, fields)
     table.offer({name: fields[name] for name in names or fields})
     arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
     return dataset_of(table, call=("webdataset", arguments))
 
 
-def recognises(path: Path) -> bool:
-    return holds(path, _belongs, starts_like)
-
-
-def opened(path: PathLike, split: str | None) -> Dataset:
+def _open(path: PathLike, split: str | None) -> Dataset:
     table = _TarTable(of_split(_find(path), split))
     images = [extension for extension in table.extensions if _kind(extension) in _IMAGES]
     plain = [extension for extension in images if extension in _IMAGES]  # not "depth.png"
     labels = [extension for extension in table.extensions if extension in ("cls", "class")]
-    fields = {_KEY: _Field((), str)}
+    fields = {_KEY: _Members((), str)}
     for name, extensions, dtype in (("image", plain or images, bytes), ("label", labels, np.int64)):
         if extensions and name not in table.extensions and table.are_alternatives(extensions):
-            fields[name] = _Field(tuple(extensions), dtype)
+            fields[name] = _Members(tuple(extensions), dtype)
     merged = {extension for field in fields.values() for extension in field.extensions}
     for extension in (each for each in table.extensions if each not in merged):
         kind = _kind(extension)
-        fields[extension] = _Field(
+        fields[extension] = _Members(
             (extension,), np.int64 if kind in _INTEGERS else str if kind in _TEXTS else bytes
         )
     table.offer(fields)
     decode = [name for name, field in fields.items() if field.extensions and field.extensions[0] in images]
-    return dataset_of(table, call=("open", {"path": search.given(path), "split": split}), decode=decode)
+    return dataset_of(table, call=search.call_of_open(path, split), decode=decode)
 
 
 def _find(paths: Paths) -> list[Shard]:
@@ -138,13 +95,23 @@ def _kind(extension: str) -> str:
     return extension.rpartition(".")[2]
 
 
+FORMAT = Format(
+    "WebDataset",
+    webdataset,
+    _open,
+    splits=lambda path: search.splits_at(path, starts_like),
+    recognises=lambda path: search.holds(path, _belongs, starts_like),
+    starts_like=starts_like,
+)
+
+
 class _TarTable(ShardTable):
     title = "tar shards"
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self.shards = shards
         super().__init__(shards, [[len(index)] for index in self._indexes])
-        prune()
+        _prune_indexes()
         self.extensions = [*dict.fromkeys(each for index in self._indexes for each in index.extensions)]
         where = listing((shard.name for shard in shards), 3)
         if not len(self):
@@ -153,14 +120,9 @@ class _TarTable(ShardTable):
             raise DataError(
                 f"The files in {where} have over {MOST_EXTENSIONS} extensions. Open fewer shards."
             )
-        self._fields: Mapping[str, _Field] = {}
-        self._places: dict[str, tuple[Array, Array]] = {}
+        self._fields: Mapping[str, _Members] = {}
 
-    def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name not in ("_indexes", "_watch")}
-        return kept | {"_places": {}}
-
-    def offer(self, fields: Mapping[str, _Field]) -> None:
+    def offer(self, fields: Mapping[str, _Members]) -> None:
         self._fields = fields
         self.columns = {name: Spec(field.dtype) for name, field in fields.items()}
 
@@ -186,17 +148,18 @@ class _TarTable(ShardTable):
                 f"it has no .{' or .'.join(field.extensions)} file, though other samples do. Leave "
                 f'{name!r} out with keep, or such samples with on_error="skip"',
             )
-        spans = search.spans(self.shards, owners, starts, sizes)
+        spans = spans_in(self.shards, owners, starts, sizes)
         self._watch.check(indices)
         return spans if field.dtype is bytes else _texts(spans) if field.dtype is str else _integers(spans)
 
     @functools.cached_property
     def _indexes(self) -> list[TarIndex]:
-        return search.each(indexed, self.shards)
+        return search.each(_indexed, self.shards)
 
     @functools.cached_property
-    def _watch(self) -> Watch:
-        return Watch([shard.version for shard in self.shards], self.shard_starts)
+    def _places(self) -> dict[str, tuple[Array, Array]]:
+        """What `_places_of` has found so far."""
+        return {}
 
     def _key(self, owner: int, index: int) -> str:
         return self._indexes[owner].key(index - int(self.shard_starts[owner]))
@@ -235,3 +198,36 @@ def _texts(spans: Spans) -> list[str]:
                 row, f"{spans[row][:40]!r} is not UTF-8. fl.webdataset gives it as bytes"
             ) from None
     return texts
+
+
+def _indexed(shard: Shard) -> TarIndex:
+    """Kept between runs where making it means a download or a long read."""
+    if not shard.is_remote and shard.size < LEAST_KEPT:
+        return _new_index(shard)
+    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    path = cache_folder(_INDEXES) / f"{name}.npz"
+    if (index := TarIndex.load(path, shard.size)) is None:
+        index = _new_index(shard)
+        with contextlib.suppress(OSError):  # it only saves time
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(path) as temporary:
+                index.save(temporary)
+    return index
+
+
+def _prune_indexes() -> None:
+    """Delete the oldest, past `MOST_KEPT` bytes."""
+    with contextlib.suppress(OSError):  # another process is doing it
+        kept, found = 0, [(path.stat(), path) for path in cache_folder(_INDEXES).glob("*.npz")]
+        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
+            kept += status.st_size
+            if kept > MOST_KEPT:
+                path.unlink()
+
+
+def _new_index(shard: Shard) -> TarIndex:
+    content = shard.content()
+    with naming(shard.name):
+        index = index_of(content)
+    shard.release()  # the walk has touched nearly every page
+    return index

@@ -18,8 +18,8 @@ from feedline.loader.executors import Executor
 from feedline.plan.source import Source
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord_search import Part
-from feedline.sources.shards.search import is_url
 from feedline.sources.shards.shard import LocalShard
+from feedline.sources.shards.urls import is_url
 from feedline.tools.convert.shards import write_shards
 from feedline.tools.convert.staging import staged
 
