@@ -42,7 +42,8 @@ def test_it_runs_where_no_kernel_can_be_cached(tmp_path):
     package = shutil.copytree(
         ROOT / "src/feedline", tmp_path / "feedline", ignore=shutil.ignore_patterns("__pycache__")
     )
-    (package / "kernels/__pycache__").touch()
+    for module in list((package / "kernels").rglob("__init__.py")):
+        module.with_name("__pycache__").touch()
     (blocked := tmp_path / "blocked").touch()
     homes = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked / "below"))
     done = run_python(f"{FIRST_BATCH}    print(fl.__file__)", env={"PYTHONPATH": str(tmp_path), **homes})

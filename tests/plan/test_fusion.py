@@ -11,6 +11,7 @@ from support import MEAN, STD, assert_same, joined, noise
 import feedline as fl
 from feedline import transforms as T
 from feedline.batch import deferred
+from feedline.batch.views import ImageViews
 from feedline.formats.images import pictures
 
 IMAGES = fl.from_arrays({"image": noise(9, 19, 23, 3), "label": np.arange(9)})
@@ -61,9 +62,11 @@ PLANS = {
     "evaluation": (ENCODED, [fused(DECODE, RESIZE, T.CenterCrop(20), TENSOR, NORMALIZE)]),
     "half precision": (IMAGES, [fused(TENSOR, NORMALIZE, T.TypeCast("float16"))]),
     "moves commute with conversions": (IMAGES, [fused(TENSOR, CROP, NORMALIZE, FLIP)]),
-    "one padding a pass": (IMAGES, [fused(PAD, FLIP), fused(T.Pad(3, 9, "edge"), CROP)]),
-    "one resize a pass": (IMAGES, [fused(CROP, RESIZE), fused(RESIZED_CROP, PAD)]),
-    "a border is resized too": (IMAGES, [fused(PAD), fused(RESIZE)]),
+    "two borders": (IMAGES, [fused(PAD, FLIP, T.Pad(3, 9, "edge"), CROP)]),
+    "two resizes": (IMAGES, [fused(CROP, RESIZE, RESIZED_CROP, PAD)]),
+    "a border is resized too": (IMAGES, [fused(PAD, RESIZE)]),
+    "letterbox": (ENCODED, [fused(DECODE, T.RandomRotate90(), T.Letterbox(30), T.PadTo(multiple=8), TENSOR)]),
+    "a warp among colours": (IMAGES, [fused(T.RandomInvert(), T.RandomRotation(20), T.RandomPerspective())]),
     "a box moves with the image": (IMAGES, [fused(CUTOUT), fused(FLIP)]),
     "a float border": (IMAGES, [fused(TENSOR), batched(PAD)]),
     "a float resize": (IMAGES, [fused(TENSOR), batched(RESIZE)]),
@@ -144,6 +147,7 @@ def random_steps(rng, channels):
     fixing = [
         lambda: T.RandomCrop(size(), pad_if_needed=True, **border()),
         lambda: T.CenterCrop(size()),
+        lambda: T.Letterbox(size(), colour(), rng.choice(["center", "top_left"])),
         lambda: T.Resize(size(), interpolation()),
         lambda: T.RandomResizedCrop(size(), interpolation=interpolation()),
     ]
@@ -154,6 +158,8 @@ def random_steps(rng, channels):
         lambda: T.RandomErasing(0.7, value=colour()),
         lambda: T.RandomApply([FLIP, T.Cutout(3)]),
         T.RandomHorizontalFlip,
+        lambda: T.PadTo(size(), rng.randint(1, 5), colour()),
+        T.RandomRotate90,
         T.RandomVerticalFlip,
         T.PILToTensor,
     ]
@@ -277,3 +283,27 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     monkeypatch.setattr(pictures, "MOST_PIXELS_A_RUN", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [T.RandomCrop(32, pad_if_needed=True)],
+        [T.Resize(300), T.RandomCrop(32, 40, padding_mode="reflect")],
+        [T.Pad(9), T.Resize(700), T.RandomRotate90(), T.Pad(5, padding_mode="edge"), T.Resize(500), CROP],
+        [T.Letterbox(640), T.CenterCrop(32)],
+    ],
+    ids=len,
+)
+def test_a_chain_decodes_and_resamples_only_what_it_keeps(monkeypatch, steps):
+    made, rebased = [], ImageViews.rebased
+
+    def noting(views, pixels, windows):
+        made.extend(windows[:, 2:].ravel().tolist())
+        return rebased(views, pixels, windows)
+
+    monkeypatch.setattr(ImageViews, "rebased", noting)
+    assert_fusion_changes_nothing(
+        fl.from_arrays({"image": [encoded(scene(500, 600))] * 9}).map([DECODE, *steps])
+    )
+    assert 0 < max(made) < 80

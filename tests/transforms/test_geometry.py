@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from augmenting import UNLIKELY, many, on_pil, on_tensor, theirs, torchvision
+from PIL import Image
 from support import assert_same, joined, noise, reference
 
 import feedline as fl
@@ -117,3 +118,45 @@ def test_a_random_step_refuses_an_image_with_its_mask():
         dataset.map(T.RandomCrop(4), ["image", "mask"])
     batch = dataset.map(T.CenterCrop(4), ["image", "mask"]).arrays()
     assert_same(batch["mask"], batch["image"][..., 0])
+
+
+@pytest.mark.parametrize(
+    ("shape", "align", "inner", "corner"),
+    [
+        ((37, 61), "center", (19, 32), (10, 0)),
+        ((61, 13), "center", (40, 9), (0, 11)),
+        ((5, 3), "top_left", (40, 24), (0, 0)),
+        ((1, 900), "center", (1, 32), (19, 0)),
+    ],
+)
+def test_letterbox_is_pillows_resize_pasted_on_grey(shape, align, inner, corner):
+    image, expected = noise(*shape, 3), Image.new("RGB", (32, 40), (114,) * 3)
+    across_first = Image.fromarray(image).resize((inner[1], shape[0]), Image.BILINEAR)
+    expected.paste(across_first.resize(inner[::-1], Image.BILINEAR), corner[::-1])
+    assert_same(T.Letterbox((40, 32), align=align)(image), np.asarray(expected))
+
+
+@pytest.mark.parametrize(
+    ("step", "borders"),
+    [(T.PadTo(20, fill=7), (1, 0)), (T.PadTo(multiple=8, fill=7), (5, 1)), (T.PadTo((26, 2), 5, 7), (11, 2))],
+)
+def test_pad_to_pads_on_the_right_and_below(step, borders):
+    image = noise(19, 23)
+    assert_same(step(image), np.pad(image, [(0, side) for side in borders], constant_values=7))
+
+
+def test_quarter_turns_are_numpys_and_equally_likely():
+    image = noise(5, 7, 3)
+    turned = [np.rot90(image, turns).tobytes() for turns in range(4)]
+    counts = np.bincount(
+        [turned.index(T.RandomRotate90()(image, seed=seed).tobytes()) for seed in range(400)]
+    )
+    assert len(counts) == 4
+    assert counts.min() > 70
+
+
+def test_specs_follow_from_the_moves():
+    ragged = fl.from_arrays({"image": [noise(5, 7, 3), noise(9, 4, 3)]})
+    steps = [T.RandomRotate90(), T.Letterbox((8, 6)), T.PadTo(multiple=4), T.RandomRotate90()]
+    shapes = [ragged.map(steps[: last + 1]).columns["image"].shape for last in range(4)]
+    assert shapes == [(None, None, 3), (8, 6, 3), (8, 8, 3), (8, 8, 3)]

@@ -1,6 +1,9 @@
 import functools
+import pydoc
+import re
 import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -261,3 +264,65 @@ def test_a_batch_transform_may_edit_its_batch_but_is_held_to_its_spec():
     assert_same(image, IMAGES[0])
     with pytest.raises(fl.DataError, match="Halve.*float64.*Define spec"):
         epoch(Halve())
+
+
+def test_a_transform_can_take_several_columns():
+    class MirrorBoth(T.Transform):
+        several_inputs = True
+
+        def draw(self, draws, spec):
+            assert isinstance(draws, fl.Draws)
+            return draws.chance(0.5)
+
+        def apply(self, batch, drawn, spec):
+            for column in batch:
+                column[drawn] = column[drawn, :, ::-1]
+            return batch
+
+    images = noise(20, 5, 7, 3)
+    rows = (
+        fl.from_arrays({"image": images, "red": images[..., 0]}).map(MirrorBoth(), ["image", "red"]).arrays()
+    )
+    assert_same(rows["red"], rows["image"][..., 0])
+    assert (rows["image"] != images).any()
+
+
+def test_an_init_in_torchs_habit_is_shown_the_right_form():
+    class Shift(T.Transform):
+        def __init__(self, by, wrap=False):
+            super().__init__()
+            self.by = by
+
+        def apply(self, batch, drawn, spec):
+            return batch
+
+    with pytest.raises(
+        TypeError, match=r"class Shift\(T.Transform\):\n    by: int\n    wrap: bool = False\n"
+    ):
+        Shift(3)
+
+
+def test_help_shows_a_short_signature():
+    signature = "(size, padding=None, pad_if_needed=False, fill=0, padding_mode='constant')"
+    assert f"RandomCrop{signature}" in pydoc.plain(pydoc.render_doc(T.RandomCrop))
+
+
+def test_mypy_accepts_p_where_there_is_a_probability(tmp_path):
+    with_p = [name for name in T.__all__ if "prob" in getattr(getattr(T, name), "__dataclass_fields__", ())]
+    calls = [f"T.{name}(p=0.5)" for name in [*with_p, "RandomChoice", "Pad"]]
+    (tmp_path / "user.py").write_text("\n".join(["from feedline import transforms as T", *calls]))
+    arguments = ["--config-file=", "--follow-imports=silent", f"--cache-dir={tmp_path}", "--no-site-packages"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MYPYPATH", str(Path(fl.__file__).parents[1]))
+        report, _, _ = reference("mypy.api").run([*arguments, str(tmp_path / "user.py")])
+    assert re.findall(r'Unexpected keyword argument "p" for "(\w+)"', report) == ["Pad"]
+
+
+def test_a_users_step_keeps_a_name_that_a_later_built_in_has():
+    @T.register
+    class Letterbox(T.Transform):
+        def apply(self, batch, drawn, spec):
+            return batch
+
+    for step in Letterbox(), T.Letterbox(8):
+        assert T.from_json(step.to_json()) == step

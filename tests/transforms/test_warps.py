@@ -48,10 +48,8 @@ def test_perspective_is_pillows(interpolation):
     drawn = op.draw(Draws(5, np.arange(12)), spec)
     corners = np.array([(0, 0), (52, 0), (52, 36), (0, 36)])
     mode = torchvision().InterpolationMode(interpolation)
-    for image, result, edit in zip(images, op.apply(images, drawn, spec), drawn[0], strict=True):
-        moved = np.linalg.solve(
-            np.append(edit["matrix"], 1).reshape(3, 3), np.vstack([corners.T, np.ones(4)])
-        )
+    for image, result, matrix in zip(images, op.apply(images, drawn, spec), drawn[0].matrices, strict=True):
+        moved = np.linalg.solve(np.append(matrix, 1).reshape(3, 3), np.vstack([corners.T, np.ones(4)]))
         ends = np.rint(moved[:2] / moved[2]).T.tolist()
         expected = on_pil(
             lambda pil, ends=ends: torchvision().functional.perspective(
