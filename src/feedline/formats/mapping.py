@@ -13,6 +13,7 @@ import numpy as np
 from feedline.core.spec import Array
 
 Bytes: TypeAlias = mmap.mmap | bytes
+_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def mapped(path: Path) -> Bytes:
@@ -32,9 +33,6 @@ def evict(content: Bytes) -> None:
     """Stop counting the pages of a `mapped` file against this process. They come back when read."""
     if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         content.madvise(mmap.MADV_DONTNEED)
-
-
-_MAP_FAILED = ctypes.c_void_p(-1).value
 
 
 def mapped_array(path: Path) -> Array:

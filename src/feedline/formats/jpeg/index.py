@@ -15,6 +15,10 @@ from feedline import kernels
 from feedline.core.spec import Array
 from feedline.formats.scratch import ScratchFiles
 
+MOST_IN_MEMORY = 256 * 2**20
+
+# A new layout of either file, or a new rule for where entry points lie, is a new version.
+_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
 _PAIR = 16  # bytes: a key, and the place of its entry
 _PIECE = 2**16  # bytes of those read at a time
 _NOTHING = np.frombuffer(b"", np.uint8)
@@ -139,12 +143,6 @@ def _size(file: io.FileIO) -> int:
 def _append(file: io.FileIO, content: bytes | memoryview) -> None:
     if file.write(content) != len(content):
         raise OSError("the disk is full")
-
-
-MOST_IN_MEMORY = 256 * 2**20
-
-# A new layout of either file, or a new rule for where entry points lie, is a new version.
-_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
 
 
 class SeekIndex:

@@ -25,6 +25,9 @@ from feedline.formats.mindrecord.header import (
 from feedline.formats.mindrecord.index import new_index
 from feedline.formats.mindrecord.schema import Field, Schema, Stored
 
+_USUAL_PAGE = 2**25
+_PAGES_IN_A_SMALL_SHARD = 16
+_HEADER_BYTES_A_PAGE = 256
 # What stands in for the part of a row that the schema has no field for.
 _NO_SCALARS, _NO_BLOBS = msgpack.packb({"id": 0}), bytes(4)
 
@@ -124,11 +127,6 @@ def _message(row: int, value: object, packer: Any = None) -> bytes:
             row, f"MindRecord's text is UTF-8, which {error.object!r:.200} is not. Rename it"
         ) from None
     return packed
-
-
-_USUAL_PAGE = 2**25
-_PAGES_IN_A_SMALL_SHARD = 16
-_HEADER_BYTES_A_PAGE = 256
 
 
 class Outgrown(Exception):

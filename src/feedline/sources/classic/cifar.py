@@ -135,9 +135,8 @@ def load(names: Naming, path: Path, split: str) -> Loaded:
             for label in reversed(names.variant.labels)
         },
         classes=classes,
-        origins=[str(file.path) for file in files],
-        versions=[file.version for file in files],
-        stamps=[file.stamp for file in files],
+        image_files=files,
+        files=files,
     )
 
 

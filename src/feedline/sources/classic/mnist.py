@@ -13,9 +13,8 @@ from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.formats import idx
-from feedline.formats.watch import Version
 from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
-from feedline.sources.paths import DEEPEST, File, OtherDataset, PathLike, contents, existing, levels, stamp
+from feedline.sources.paths import DEEPEST, File, OtherDataset, PathLike, contents, existing, levels
 from feedline.sources.splits import TRAIN_AND_TEST
 
 MNIST, FASHION = "MNIST", "Fashion-MNIST"
@@ -27,8 +26,6 @@ _FIRST_LABELS = {
     bytes([9, 2, 1, 1, 6, 1, 4, 6, 5, 7]): FASHION,
 }
 _FOLDER_NAMES = {r"fashion|\bf[-_]?mnist": FASHION, r"\b[keq]-?mnist": "another idx set", r"mnist": MNIST}
-
-
 _CLASSES = {
     MNIST: tuple("0123456789"),
     FASHION: (
@@ -65,29 +62,29 @@ def fashion_mnist(path: PathLike, split: str = "train", *, download: bool = Fals
 def _load(title: str, path: Path, split: str) -> Loaded:
     splits = TRAIN_AND_TEST[split] if existing(path, title).is_dir() else TRAIN_AND_TEST[split][:1]
     pairs = [find(path, title, each) for each in splits]
-    stamps = [stamp(file) for pair in pairs for file in (pair.images, pair.labels)]
-    versions = [Version.of(pair.images) for pair in pairs]
-    images, labels = zip(*map(_arrays, pairs), strict=True)
+    files = [File.on_disk(file) for pair in pairs for file in (pair.images, pair.labels)]
+    images, labels = zip(*map(_arrays, files[::2], files[1::2]), strict=True)
     return Loaded(
         title=f"{title} {split if len(pairs) > 1 else pairs[0].split}",
         images=images,
         labels={"label": np.concatenate(labels, dtype=np.int64)},
         classes=_CLASSES[title],
-        origins=[str(pair.images) for pair in pairs],
-        versions=versions,
-        stamps=stamps,
+        image_files=files[::2],
+        files=files,
     )
 
 
-def _arrays(pair: Pair) -> tuple[Array, Array]:
-    images = File.on_disk(pair.images).parse(partial(idx.parse, row_shape=(28, 28)))
-    labels = File.on_disk(pair.labels).parse(partial(idx.parse, row_shape=()))
+def _arrays(image_file: File, label_file: File) -> tuple[Array, Array]:
+    images = image_file.parse(partial(idx.parse, row_shape=(28, 28)))
+    labels = label_file.parse(partial(idx.parse, row_shape=()))
     if len(images) != len(labels):
         raise DataError(
-            f"{pair.images} has {len(images):,} images, but {pair.labels} {len(labels):,} labels."
+            f"{image_file.path} has {len(images):,} images, but {label_file.path} {len(labels):,} labels."
         )
     if len(wrong := np.flatnonzero(labels > 9)):
-        raise DataError(f"Row {wrong[0]} of {pair.labels} has label {labels[wrong[0]]}, not one of 0 to 9.")
+        raise DataError(
+            f"Row {wrong[0]} of {label_file.path} has label {labels[wrong[0]]}, not one of 0 to 9."
+        )
     return images.reshape(-1, 28, 28, 1), labels
 
 

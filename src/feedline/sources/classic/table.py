@@ -14,10 +14,10 @@ from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.watch import MapWatch, Version
+from feedline.formats.watch import MapWatch
 from feedline.plan.source import Table
 from feedline.sources.format import Format
-from feedline.sources.paths import PathLike, absolute
+from feedline.sources.paths import File, PathLike, absolute
 from feedline.sources.splits import TRAIN_AND_TEST
 
 _ROWS_AT_ONCE = 256
@@ -29,12 +29,10 @@ class Loaded(NamedTuple):
     """NHWC, for each file."""
     labels: Mapping[str, Array]
     classes: Sequence[str]
-    origins: Sequence[str]
+    image_files: Sequence[File]
     """The file of each of `images`."""
-    versions: Sequence[Version | None]
-    """Likewise, unless it was read out of an archive."""
-    stamps: Sequence[str]
-    """Of every file that rows come from."""
+    files: Sequence[File]
+    """Every file that rows come from."""
 
 
 def classic_dataset(
@@ -74,11 +72,12 @@ def classic_format(
 
 class ClassicTable(Table):
     def __init__(self, loaded: Loaded, again: Callable[[], Loaded]) -> None:
-        self.title, self._origins, self._again = loaded.title, loaded.origins, again
-        self._identity = "\n".join([loaded.title, *loaded.stamps])
+        self.title, self._again = loaded.title, again
+        self._origins = [str(file.path) for file in loaded.image_files]
+        self._identity = "\n".join([loaded.title, *(file.stamp for file in loaded.files)])
         self._stacks = {"image": Stack(loaded.images)}
         self._stacks |= {name: Stack([labels]) for name, labels in loaded.labels.items()}
-        self._watch = MapWatch(loaded.versions, self._stacks["image"].starts)
+        self._watch = MapWatch([file.version for file in loaded.image_files], self._stacks["image"].starts)
         image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
         self.columns = {"image": image, **dict.fromkeys(loaded.labels, Spec(np.int64))}
 

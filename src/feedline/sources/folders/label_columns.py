@@ -19,6 +19,14 @@ from feedline.formats.sheet import Row
 from feedline.sources.folders.table import Names
 from feedline.sources.paths import IMAGE_EXTENSIONS
 
+_ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
+# Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
+_FILE = (r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode")
+_LABEL = (
+    r"labels?",
+    r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
+)
+_ROW_NUMBER = r"|unnamed\d+|index|row|no"
 _NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 
 
@@ -89,16 +97,6 @@ class Lookup:
         order = hashes.argsort().astype(np.uint32)
         hashes.sort()
         return hashes.data, order.data
-
-
-_ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
-# Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
-_FILE = (r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode")
-_LABEL = (
-    r"labels?",
-    r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
-)
-_ROW_NUMBER = r"|unnamed\d+|index|row|no"
 
 
 class Columns(NamedTuple):

@@ -25,7 +25,7 @@ from feedline.plan.pipeline import Pipeline
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
 from feedline.sources.shards import search
-from feedline.sources.shards.mindrecord_search import USUAL_NAME, Part, find
+from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
 from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
@@ -53,7 +53,7 @@ def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
 
 def is_stem_of_shards(path: Path) -> bool:
     """The path that was given to a writer of several shards names no file."""
-    firsts = (Path(f"{path}{zeros}") for zeros in ("0", "00", "000"))
+    firsts = (Path(f"{path}{zeros}") for zeros in FIRST_NUMBERS)
     return not path.exists() and any(first.is_file() and _is_shard(first) for first in firsts)
 
 
@@ -114,9 +114,8 @@ class MindRecordTable(ShardTable):
                 problem = f"{parts[0].shard.name} has no column {name!r}"
                 raise ValueError(f"columns: {problem}. {suggestion(name, self._stored)}")
         self.columns = {name: self._stored[name].spec for name in names or self._stored}
-        self.title = f"MindRecord {parts[0].shard.file_name}" + (
-            f" and {len(parts) - 1} more" if parts[1:] else ""
-        )
+        others = f" and {len(parts) - 1} more" if parts[1:] else ""
+        self.title = f"MindRecord {parts[0].shard.file_name}{others}"
         self.description = parts[0].header.description
         self._headers = [replace(part.header, schema=schema, classes=None) for part in parts]
         self._is_remote = any(shard.is_remote for shard in self.shards)
@@ -133,7 +132,7 @@ class MindRecordTable(ShardTable):
         return merge(pieces, Buffers()).values
 
     def origin(self, index: int) -> str:
-        return self.shards[int(self.owners(np.array(index)))].name
+        return self.shards[self.owner(index)].name
 
     def identity(self) -> str:
         return "\n".join(["mindrecord", *(shard.stamp for shard in self.shards)])

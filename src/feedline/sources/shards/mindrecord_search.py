@@ -18,6 +18,8 @@ from feedline.sources.shards.shard import Shard
 from feedline.sources.splits import TRAIN_AND_TEST
 
 USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
+FIRST_NUMBERS = "0", "00", "000"
+"""What a writer of several shards may have added to the name of the first."""
 
 _LOOKED_FOR = "MindRecord files"
 
@@ -58,7 +60,7 @@ def _listed(given: str | list[str]) -> list[Shard]:
         return search.find(given, _LOOKED_FOR, lambda name: True)
     except FileNotFoundError:
         # The path that was given to a writer of several shards names no file.
-        for zeros in ("0", "00", "000") if isinstance(given, str) else ():
+        for zeros in FIRST_NUMBERS if isinstance(given, str) else ():
             with contextlib.suppress(FileNotFoundError, DataError):
                 first, *_ = search.find(f"{given}{zeros}", _LOOKED_FOR, lambda name: False)
                 names = Part.of(first).header.shard_names
@@ -208,7 +210,7 @@ def _test_half(parts: list[Part]) -> list[Part]:
         if "_train.mindrecord" in name
         else f"{name}_test"
     )
-    shard = next(filter(None, (first.shard.sibling(stem + zeros) for zeros in ("", "0", "00", "000"))), None)
+    shard = next(filter(None, (first.shard.sibling(stem + zeros) for zeros in ("", *FIRST_NUMBERS))), None)
     return _with_listed_shards(Part.of(shard)) if shard else []
 
 

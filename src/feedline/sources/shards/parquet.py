@@ -103,7 +103,7 @@ class _ParquetTable(ShardTable):
         self._stored_as[new] = old
 
     def origin(self, index: int) -> str:
-        owner = int(self.owners(np.array(index)))
+        owner = self.owner(index)
         return f"{self.shards[owner].name}: row {index - self.shard_starts[owner]}"
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:

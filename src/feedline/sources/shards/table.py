@@ -37,6 +37,9 @@ class ShardTable(Table):
         facts = repr([self.title, self.columns, *(shard.stamp for shard in self.shards)])
         return hashlib.blake2b(facts.encode(), digest_size=16).hexdigest()
 
+    def owner(self, index: int) -> int:
+        return int(self.owners(np.array(index)))
+
     def owners(self, indices: Array) -> Array:
         return np.searchsorted(self.shard_starts, indices, side="right") - 1
 

@@ -134,7 +134,7 @@ class _TarTable(ShardTable):
         )
 
     def origin(self, index: int) -> str:
-        owner = int(self.owners(np.array(index)))
+        owner = self.owner(index)
         return f"{self.shards[owner].name}: {self._key(owner, index)}"
 
     def read(self, name: str, indices: Array) -> Values:
