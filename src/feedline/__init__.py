@@ -18,6 +18,7 @@ _HOMES = {
     "from_sequence": "sources.sequence",
     "image_files": "sources.folders.image_files",
     "image_folder": "sources.folders.image_folder",
+    "keeps_geometry": "transforms.containers",
     "load_cifar10": "sources.classic.cifar",
     "mindrecord": "sources.shards.mindrecord",
     "mnist": "sources.classic.mnist",
@@ -31,6 +32,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from feedline import samplers as samplers
+    from feedline import targets as targets
     from feedline import transforms as transforms
     from feedline.batch.draws import Draws as Draws
     from feedline.core.errors import DataError as DataError
@@ -54,10 +56,11 @@ if TYPE_CHECKING:
     from feedline.steps.python import not_random as not_random
     from feedline.tools.convert.write import write_mindrecord as write_mindrecord
     from feedline.tools.stats import stats as stats
+    from feedline.transforms.containers import keeps_geometry as keeps_geometry
 
     __version__: str
 else:
-    _MODULES = ["samplers", "transforms"]
+    _MODULES = ["samplers", "targets", "transforms"]
     __all__ = sorted({*_HOMES, *_MODULES} - {"open"})  # a star import must not hide the built-in
 
     def __getattr__(name: str) -> object:

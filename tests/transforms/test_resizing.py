@@ -137,3 +137,31 @@ def test_fixed_crops_are_columns_that_later_steps_take_in_turn():
         dataset.map(T.FiveCrop(8))
     with pytest.raises(fl.DataError, match="too small for 40x40"):
         dataset.map(T.TenCrop(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("RandomResize", (9, 40)),
+        ("RandomShortestSize", ([11, 20, 33], 45)),
+        ("ScaleJitter", ((30, 50), (0.5, 2))),
+        ("RandomZoomOut", (0, (1.5, 3), 0.7)),
+    ],
+)
+def test_random_sizes_are_distributed_as_torchvisions(name, arguments):
+    torch, v2 = reference("torch"), reference("torchvision.transforms.v2")
+    image, ours, theirs = (
+        np.ones((3, 19, 31), np.uint8),
+        getattr(T, name)(*arguments),
+        getattr(v2, name)(*arguments),
+    )
+
+    def described(result):
+        return [*result.shape[1:], *np.argwhere(np.asarray(result[0]))[0]]
+
+    torch.manual_seed(0)
+    got = np.array([described(ours(image, seed=seed)) for seed in range(800)])
+    expected = np.array([described(theirs(torch.from_numpy(image))) for _ in range(800)])
+    for mine, other in zip(got.T, expected.T, strict=True):
+        levels = np.arange(other.max() + 2)[:, None]
+        assert np.abs((mine < levels).mean(axis=1) - (other < levels).mean(axis=1)).max() < 0.09

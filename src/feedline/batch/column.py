@@ -44,6 +44,11 @@ class Column:
             return Column(self.values.load(buffers), self.layout, owned=True)
         return self.adopted()
 
+    @property
+    def paths(self) -> Sequence[str | bytes]:
+        """The file of each row, while it is known."""
+        return self.values.paths if isinstance(self.values, Files | Spans) else ()
+
     def spans(self, buffers: Buffers) -> Iterator[tuple[range, Spans]]:
         """A column of files' contents, in groups of rows that are small enough to hold."""
         if isinstance(values := self.values, Files):
@@ -65,6 +70,18 @@ class Column:
         if isinstance(value, str | bytes):
             return Spec(str if isinstance(value, str) else bytes)
         return Spec(value.dtype, value.shape, self.layout)
+
+
+def image_sizes(column: Column) -> Array:
+    """The height and width of each row of a column of pixels."""
+    values = column.adopted().values
+    if isinstance(values, list):
+        shapes = [np.shape(value) for value in values]
+    else:
+        assert isinstance(values, Gather | np.ndarray)
+        shapes = [values.stack.row_shape if isinstance(values, Gather) else values.shape[1:]] * len(values)
+    first = column.layout == "CHW"
+    return np.array([(*shape, 1, 1)[first : first + 2] for shape in shapes], np.int64)
 
 
 def dense_groups(columns: Sequence[Column]) -> Iterator[tuple[Array | None, list[Spec], list[Array]]]:

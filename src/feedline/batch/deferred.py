@@ -5,7 +5,7 @@ import itertools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -128,6 +128,8 @@ class Spans(Deferred):
     lengths: Array
     """int64, for each row."""
     owner: object
+    paths: Sequence[str | bytes] = ()
+    """The files that they were read from, if each was one."""
 
     @classmethod
     def of(cls, strings: Sequence[bytes]) -> "Spans":
@@ -148,7 +150,8 @@ class Spans(Deferred):
         return ctypes.string_at(int(self.addresses[row]), int(self.lengths[row]))
 
     def take(self, rows: Array) -> "Spans":
-        return Spans(take(self.addresses, rows), take(self.lengths, rows), self.owner)
+        paths = [self.paths[row] for row in rows.tolist()] if self.paths else ()
+        return Spans(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
 
     def load(self, buffers: Buffers) -> list[bytes]:
         return [*map(ctypes.string_at, self.addresses.tolist(), self.lengths.tolist())]
@@ -181,7 +184,7 @@ class Files(Deferred):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
             group = _read_together(names, first, buffers) if _HAS_LIBC else self._read_in_turn(first)
             group = group or Spans.of([self._read(first)])
-            yield first, group
+            yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
     def _read_in_turn(self, first: int) -> Spans:

@@ -16,6 +16,8 @@ class Draws:
         self._key, self._positions = key, np.asarray(positions, np.int64)
         self._streams: Array | None = None
         self._counter = -1
+        self._chosen: Array | None = None
+        """Which of its attempts each sample keeps, where a target decides that."""
 
     def __len__(self) -> int:
         return len(self._positions)

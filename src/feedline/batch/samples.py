@@ -1,8 +1,9 @@
 """Which samples a batch holds: all that a step may depend on, apart from its input."""
 
+import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -34,6 +35,8 @@ class Samples:
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
     on_flaw: Callable[[int, str], object] | None = None
     """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
+    choices: dict[int, dict[int, int]] = field(default_factory=dict)
+    """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -63,7 +66,19 @@ class Samples:
         return replace(self, indices=indices)
 
     def draws(self, step_key: int) -> Draws:
-        return Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
+        draws = Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
+        if chosen := self.choices.get(step_key):
+            draws._chosen = np.array([chosen[position] for position in self.positions.tolist()])
+        return draws
+
+    def reading(self, paths: Sequence[str | bytes]) -> "Samples":
+        """The same samples, whose names also give these files where they are other than their own."""
+
+        def label(row: int) -> str:
+            path, own = os.fsdecode(paths[self.rows.tolist().index(row)]), self.label(row)
+            return own if path in own else f"{own} with {path}"
+
+        return replace(self, label=label) if paths else self
 
     def name(self, row: int) -> str:
         return self.label(int(self.rows[row]))

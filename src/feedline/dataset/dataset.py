@@ -14,6 +14,7 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
+from feedline.dataset import tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import ready_for, with_decoding
@@ -24,7 +25,8 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Binder
-from feedline.transforms.containers import Mappable, bind_all, listed
+from feedline.targets.kinds import Target
+from feedline.transforms.containers import Mappable, listed
 
 Names = str | Sequence[str]
 
@@ -40,7 +42,9 @@ class Dataset:
         class_names: ClassNames,
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
+        followers: tying.Followers | None = None,
     ) -> None:
+        self._followers = dict(followers or {})
         self._pipeline = pipeline
         self._class_names = class_names
         self._calls = tuple(calls)
@@ -77,7 +81,8 @@ class Dataset:
         return hash(self._calls)
 
     def __repr__(self) -> str:
-        columns = ", ".join(f"{name}: {spec}" for name, spec in self.columns.items())
+        kinds = {name: f" as {each.target!r}" for name, each in self._followers.items()}
+        columns = ", ".join(f"{name}: {spec}{kinds.get(name, '')}" for name, spec in self.columns.items())
         classes = f", {len(self._classes):,} classes" if self._classes else ""
         return f"Dataset({len(self):,} rows{classes}; {columns})"
 
@@ -88,7 +93,7 @@ class Dataset:
         return notebook_png(self._pipeline, self._classes, repr(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._pipeline, self._class_names, self._calls, self._step_counts)
+        return Dataset, (self._pipeline, self._class_names, self._calls, self._step_counts, self._followers)
 
     def arrays(self) -> Batch:
         """Every row, as one batch. Random steps draw afresh each time."""
@@ -111,7 +116,7 @@ class Dataset:
         )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         binder = Binder(",".join(inputs), self._step_counts.copy())
-        bound = bind_all(steps, binder)
+        bound = tying.bound(steps, binder, inputs, outputs, self._followers)
         base = ready_for(bound, self._pipeline, inputs)
         inferred = inferred_over(base, bound, inputs)
         if len(inferred[-1].outputs) != len(outputs):
@@ -120,9 +125,16 @@ class Dataset:
                 f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
             )
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
-        mapped = base.mapped(inputs, inferred, outputs)
-        slots = {**self._pipeline.slots, **{name: mapped.slots[name] for name in outputs}}
-        return self._then(call, Pipeline(mapped.source, mapped.nodes, slots), binder.counts, replaced=outputs)
+        followed, after = tying.following(self._pipeline, inferred, inputs, outputs, self._followers)
+        mapped = followed.with_slots({name: base.slots[name] for name in inputs}).mapped(
+            inputs, inferred, outputs, after
+        )
+        slots = {**followed.slots, **{name: mapped.slots[name] for name in outputs}}
+        pipeline = Pipeline(mapped.source, mapped.nodes, slots)
+        if inputs != outputs or len(inputs) > 1:
+            made_anew = {name: each for name, each in self._followers.items() if {name, "image"} & {*outputs}}
+            pipeline = tying.refitted(pipeline, made_anew)
+        return self._then(call, pipeline, binder.counts, replaced=outputs)
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
         """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
@@ -157,6 +169,10 @@ class Dataset:
                 f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
                 "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
             )
+        if self._followers != other._followers:
+            raise DataError(
+                f"The targets differ: {self!r} against {other!r}. Declare them alike, or drop them with keep"
+            )
         ours, others = self.columns, other.columns
         both = {name: spec for name in ours if name in others and (spec := either(ours[name], others[name]))}
         if len(both) < max(len(ours), len(others)):
@@ -171,13 +187,31 @@ class Dataset:
         table = copy.deepcopy(ArraysTable(arrays, "HWC"))
         if len(table) != len(self):
             raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
-        return self._then(Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays)
+        pipeline = self._pipeline.joined(table)
+        for name, follower in self._followers.items():
+            if name in arrays:
+                pipeline, _ = tying.tied(pipeline, name, follower.target)
+            elif "image" in arrays:
+                pipeline = tying.refitted(pipeline, {name: follower})
+        return self._then(Call("with_columns", table.values), pipeline, replaced=arrays)
+
+    def with_targets(self, /, **targets: Target) -> "Dataset":
+        """Tie columns to `image`, so that every step which moves it moves them too. See `fl.targets`.
+
+        A mask or aligned column may hold arrays, files' bytes or paths.
+        """
+        if not targets:
+            raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
+        dataset = self._then(Call("with_targets", targets), self._pipeline)
+        for name, target in targets.items():
+            dataset._pipeline, dataset._followers[name] = tying.tied(dataset._pipeline, name, target)
+        return dataset
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
         """The same rows, with this name for each label."""
         names = checks.class_names(classes)
         calls = *self._calls, Call("with_classes", {"classes": names})
-        return Dataset(self._pipeline, ClassNames(names), calls, self._step_counts)
+        return Dataset(self._pipeline, ClassNames(names), calls, self._step_counts, self._followers)
 
     def keep(self, columns: Names) -> "Dataset":
         """Only these columns. The others are never computed."""
@@ -215,7 +249,10 @@ class Dataset:
         replaced: Collection[str] = (),
     ) -> "Dataset":
         class_names = self._class_names.after(self._pipeline, pipeline, replaced)
-        return Dataset(pipeline, class_names, (*self._calls, call), counts or self._step_counts)
+        followers = {
+            name: each for name, each in self._followers.items() if {name, "image"} <= {*pipeline.columns}
+        }
+        return Dataset(pipeline, class_names, (*self._calls, call), counts or self._step_counts, followers)
 
     @property
     def _classes(self) -> tuple[str, ...] | None:
@@ -258,6 +295,7 @@ def dataset_of(
     classes: Sequence[str] | None = None,
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
+    targets: Mapping[str, Target] | None = None,
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again.
 
@@ -265,4 +303,7 @@ def dataset_of(
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
     pipeline = functools.reduce(with_decoding, decode, pipeline)
-    return Dataset(pipeline, ClassNames(classes), [Call(*call)], Counter())
+    followers = {}
+    for name, target in (targets or {}).items():
+        pipeline, followers[name] = tying.tied(pipeline, name, target)
+    return Dataset(pipeline, ClassNames(classes), [Call(*call)], Counter(), followers)

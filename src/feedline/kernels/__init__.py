@@ -11,6 +11,7 @@ from feedline.core.extras import loading_at_first_use
 if TYPE_CHECKING:
     from feedline.kernels import geometry as geometry
     from feedline.kernels import jpeg as jpeg
+    from feedline.kernels import masks as masks
     from feedline.kernels import mixing as mixing
     from feedline.kernels import orders as orders
     from feedline.kernels import pixels as pixels

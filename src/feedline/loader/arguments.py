@@ -87,6 +87,10 @@ def mixing_operations(dataset: Dataset, batch_ops: Mappable | None) -> tuple[Ope
         raise ValueError(
             f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}"
         )
+    if dataset._followers:
+        raise ValueError(
+            f"The targets {listing(dataset._followers)} cannot follow batch_ops. Drop them with keep"
+        )
     return listed(batch_ops, "batch_ops")
 
 

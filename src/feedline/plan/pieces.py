@@ -1,14 +1,13 @@
 """Making a batch a few rows at a time, where its steps would hold every photo at full size."""
 
-import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.column import Column, merge
-from feedline.batch.deferred import Files, Gather, Spans
+from feedline.batch.column import Column, image_sizes, merge
+from feedline.batch.deferred import Files, Spans
 from feedline.batch.samples import Samples
 from feedline.core.errors import renumbering
 from feedline.core.spec import Array, Spec, image_axes, is_image
@@ -63,7 +62,7 @@ class Piecewise:
 
     def _cut(self, columns: Columns, samples: Samples) -> Iterator[tuple[Columns, Samples]]:
         for group, some in _with_files_read(columns, self._weighed, samples):
-            counts = [*map(sum, zip(*(_pixel_counts(group[name]) for name in self._weighed), strict=True))]
+            counts = [*map(max, zip(*(_pixel_counts(group[name]) for name in self._weighed), strict=True))]
             self._largest = max(self._largest, *counts, 1)
             for rows in pictures.runs(counts):
                 yield _rows_of(group, rows.start, rows.stop), some.part(rows.start, rows.stop)
@@ -84,21 +83,10 @@ def _with_files_read(
 
 
 def _pixel_counts(column: Column) -> list[int]:
-    values, count = column.values, len(column)
-    if isinstance(values, Spans):
-        return pixel_counts(values)
+    values = column.values
     if isinstance(values, list) and isinstance(values[0], bytes):
-        return pixel_counts(Spans.of(values))
-    if isinstance(values, list):
-        return [_pixels(np.shape(value), column) for value in values]
-    assert isinstance(values, Gather | np.ndarray)
-    return [
-        _pixels(values.stack.row_shape if isinstance(values, Gather) else values.shape[1:], column)
-    ] * count
-
-
-def _pixels(shape: Sequence[int], column: Column) -> int:
-    return math.prod(shape[1:] if column.layout == "CHW" else shape[:2])
+        values = Spans.of(values)
+    return pixel_counts(values) if isinstance(values, Spans) else image_sizes(column).prod(axis=1).tolist()
 
 
 def _rows_of(columns: Columns, start: int, stop: int) -> Columns:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
 from feedline.batch.column import Column
@@ -26,6 +26,8 @@ class Node:
     inputs: tuple[Slot, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
+    after: tuple[Slot, ...] = field(default=(), metadata={"added": True})
+    """Values that must be made first, as its steps follow what was chosen in making them."""
 
 
 class Pipeline(Source):
@@ -59,22 +61,31 @@ class Pipeline(Source):
     def random_step(self) -> Step | None:
         return self.source.random_step() or next((step for step in self.steps if step.random), None)
 
-    def mapped(self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str]) -> "Pipeline":
+    def mapped(
+        self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()
+    ) -> "Pipeline":
         """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
         first = 1 + max(
             (slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0
         )
         made = tuple(range(first, first + len(outputs)))
-        node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made)
+        node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made, tuple(after))
         slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
         return Pipeline(self.source, (*self.nodes, node), slots)
+
+    def maker_of(self, name: str) -> Node | None:
+        return next((node for node in self.nodes if self.slots[name] in node.outputs), None)
+
+    def with_slots(self, slots: Mapping[str, Slot]) -> "Pipeline":
+        """With some columns added, or standing for other values."""
+        return Pipeline(self.source, self.nodes, {**self.slots, **slots})
 
     def kept(self, names: Sequence[str]) -> "Pipeline":
         slots = {name: self.slots[name] for name in names}
         needed, nodes = set(slots.values()), []
         for node in reversed(self.nodes):
             if needed.intersection(node.outputs):
-                needed.update(node.inputs)
+                needed.update(node.inputs + node.after)
                 nodes.append(node)
         return Pipeline(self.source, nodes[::-1], slots)
 
@@ -115,7 +126,9 @@ class Pipeline(Source):
     @property
     def uses(self) -> Counter[Slot]:
         """How often each value is read, by a step or as a column."""
-        return Counter([*(slot for node in self.nodes for slot in node.inputs), *self.slots.values()])
+        return Counter(
+            [*(slot for node in self.nodes for slot in node.inputs + node.after), *self.slots.values()]
+        )
 
     @property
     def _read(self) -> list[str]:
@@ -143,7 +156,8 @@ class _PipelineReader:
     def _weighed(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
         """The columns of the source from which a large image may be made, and held only on the way."""
         origins: dict[Slot, set[str]] = {name: {name} for name in columns}
-        weighed: set[str] = set()
+        # Files that several steps read are read once, in pieces.
+        weighed = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
         for node, stages in self._chains:
             read = set[str]().union(*(origins[slot] for slot in node.inputs))
             origins.update(dict.fromkeys(node.outputs, read))
@@ -195,6 +209,6 @@ def _chained(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
     for node in nodes:
         if node.inputs in by_outputs and all(uses[slot] == 1 for slot in node.inputs):
             before = by_outputs.pop(node.inputs)
-            node = Node(before.inputs, before.steps + node.steps, node.outputs)
+            node = Node(before.inputs, before.steps + node.steps, node.outputs, before.after + node.after)
         by_outputs[node.outputs] = node
     return list(by_outputs.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from feedline.core import checks
 from feedline.core.errors import suggestion
@@ -26,6 +26,8 @@ from feedline.serial.transforms import Reader, check_keys, is_dataset
 from feedline.serial.values import decoded, encoded, refuse_object
 from feedline.sources.open import FUNCTIONS
 from feedline.sources.paths import existing
+from feedline.steps.value import arguments_of
+from feedline.targets.kinds import Target
 
 MOST_STEPS = 2000
 
@@ -59,6 +61,14 @@ def _arguments(call: Call) -> dict[str, Any]:
             return {"indices": call.arguments["indices"].tolist()}
         case "with_columns":
             return {"arrays": _encoded(call.arguments)}
+        case "with_targets":
+            kinds = call.arguments.items()
+            return {
+                "targets": {
+                    name: {"kind": type(each).__name__, **_encoded(arguments_of(each))}
+                    for name, each in kinds
+                }
+            }
         case "concat":
             return {"other": _tree_of(call.arguments["other"])}
     return _encoded(call.arguments)
@@ -77,6 +87,7 @@ STEPS = {
     "split": ("fractions", "seed", "stratify", "part"),
     "with_classes": ("classes",),
     "with_columns": ("arrays",),
+    "with_targets": ("targets",),
 }
 """The methods that a document may call, and their keys."""
 
@@ -163,6 +174,11 @@ def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:
                 return dataset.concat(_dataset(None, other, f"{place}.other", reader))
             case "with_columns":
                 return dataset.with_columns(**_plain(member(dict, given, "arrays", place), f"{place}.arrays"))
+            case "with_targets":
+                kinds = member(dict, given, "targets", place).items()
+                return dataset.with_targets(
+                    **{key: _target(each, f"{place}.targets.{key}") for key, each in kinds}
+                )
             case "split":
                 part = member(int, given, "part", place)
                 parts = dataset.split(**_plain(_without(given, "part"), place))
@@ -171,6 +187,14 @@ def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:
                 return parts[part]
         result: Dataset = getattr(dataset, name)(**_plain(given, place))
     return result
+
+
+def _target(node: Any, place: str) -> Target:
+    kinds = {kind.__name__: kind for kind in get_args(Target)}
+    if (name := member(str, node, "kind", place)) not in kinds:
+        raise fault(place, f"there is no target {name!r:.80}. {suggestion(name[:80], kinds)}")
+    target: Target = kinds[name](**_plain(_without(node, "kind"), place))
+    return target
 
 
 def _without(node: Mapping[str, Any], left_out: str) -> dict[str, Any]:

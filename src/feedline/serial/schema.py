@@ -54,6 +54,7 @@ _KEYS: Schema = {
     "part": _INTEGER,
     "seed": _INTEGER,
     "stratify": _or_null(_STRING),
+    "targets": {"type": "object", "additionalProperties": {"type": "object", "required": ["kind"]}},
 }
 _OPTIONAL_KEYS = {"folder", "input_columns", "max_bytes", "output_columns", "seed", "stratify"}
 

@@ -8,7 +8,7 @@ import enum
 import functools
 import reprlib
 import typing
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -211,3 +211,35 @@ WarpInterpolation: TypeAlias = Annotated[
     WithJsonSchema({"enum": list(PILLOW_NUMBERS)[:3]}),
     meaning("nearest, bilinear or bicubic, or the constant of Pillow or torchvision for one"),
 ]
+
+
+_KINDS = {"Image": "image", "Mask": "mask", "Aligned": "aligned", "Tensor": "image"}
+
+
+def _by_kind(given: Any) -> Any:
+    """Keys may be our own target classes or torchvision's."""
+    if not isinstance(given, Mapping):
+        return given
+    named = {
+        _KINDS.get(key.__name__, key) if isinstance(key, type) else key: fill for key, fill in given.items()
+    }
+    return {kind: _plain(named[kind], keep_arrays=False) for kind in sorted(named, key=str)}
+
+
+FillByKind: TypeAlias = Annotated[
+    dict[Literal["image", "mask", "aligned", "others"], ByChannel],
+    BeforeValidator(_by_kind),
+    WithJsonSchema({"type": "object", "required": ["$dict"]}),
+]
+BorderFill: TypeAlias = Annotated[
+    ByChannel | FillByKind,
+    meaning('a number, one for each channel, or a dict of those by "image" and "mask"'),
+]
+
+
+def fill_for(kind: str, given: BorderFill | None) -> float | Sequence[float] | None:
+    """What a step's `fill` says for the image or for one kind of target. A plain one is only for the image."""
+    if isinstance(given, dict):
+        by_kind: Mapping[Any, Any] = given
+        return by_kind.get(kind, by_kind.get("others"))  # type: ignore[no-any-return]
+    return given if kind == "image" else None

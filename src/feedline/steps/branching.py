@@ -26,7 +26,7 @@ class Router(Operation):
         return True
 
     @abstractmethod
-    def _route(self, draws: Draws) -> list[Array]:
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
         """For each round, the branch that every sample takes."""
 
 
@@ -129,7 +129,7 @@ class RoutedStep(Branching):
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         stays_foreign = self.gives_foreign(all(column.foreign for column in columns))
-        rounds = self.op._route(samples.draws(self.place.key))
+        rounds = self.op._route(samples.draws(self.place.key), samples.epoch)
         if self.whole_batch:
             rounds = [np.full_like(choices, choices[0]) for choices in rounds]
         for some_rounds in [[each] for each in rounds] if self._joins_between_rounds else [rounds]:

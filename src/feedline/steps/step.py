@@ -114,7 +114,7 @@ class Step(Stage):
     inputs: Specs = field(default=(), kw_only=True)
     outputs: Specs = field(default=(), kw_only=True)
     """Both are empty in a direct call, where specs are not inferred."""
-    op: Operation
+    op: Value
 
     @property
     def built_in(self) -> bool:

@@ -27,6 +27,8 @@ class Transform(Operation):
     """Set it to take several columns. The methods then get a tuple of specs and a tuple of batches."""
     _column_by_column: ClassVar[bool] = False
     """Given several columns, a step that is not random does the same to each."""
+    _keeps_geometry: ClassVar[bool] = False
+    """It moves no pixel, so an image's targets stay as they are."""
     _gives_foreign: ClassVar[bool] = False
     _runs_user_code: ClassVar[bool] = False
     _across_batch: ClassVar[bool] = False
@@ -94,6 +96,7 @@ class VectorisedStep(Step):
             raise DataError(f"{self.place.title}: {error}") from None
         if by_column:
             return [output for column in columns for output in self.run([column], samples)]
+        samples = samples.reading(columns[0].paths)
         with samples.blaming(self.place.title):
             groups = dense_groups([column.loaded(samples.buffers) for column in columns])
             pieces = []

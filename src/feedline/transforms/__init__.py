@@ -17,7 +17,15 @@ from feedline.transforms.colour.adjust import (
     RandomSolarize,
 )
 from feedline.transforms.constants import Fill, Mask, PadEnd, Relational
-from feedline.transforms.containers import Compose, RandomApply, RandomChoice, RandomOrder, Views
+from feedline.transforms.containers import (
+    ByEpoch,
+    Compose,
+    KeepsGeometry,
+    RandomApply,
+    RandomChoice,
+    RandomOrder,
+    Views,
+)
 from feedline.transforms.conversion import (
     HWC2CHW,
     ConvertImageDtype,
@@ -39,9 +47,17 @@ from feedline.transforms.geometry.crops import (
     RandomHorizontalFlip,
     RandomRotate90,
     RandomVerticalFlip,
+    RandomZoomOut,
     TenCrop,
 )
-from feedline.transforms.geometry.resizing import Letterbox, RandomResizedCrop, Resize
+from feedline.transforms.geometry.resizing import (
+    Letterbox,
+    RandomResize,
+    RandomResizedCrop,
+    RandomShortestSize,
+    Resize,
+    ScaleJitter,
+)
 from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
 from feedline.transforms.mixing import CutMix, MixUp
 from feedline.transforms.one_hot import OneHot, OneHotOp
@@ -54,6 +70,7 @@ __all__ = [
     "HWC2CHW",
     "AugMix",
     "AutoAugment",
+    "ByEpoch",
     "CenterCrop",
     "ColorJitter",
     "Compose",
@@ -67,6 +84,7 @@ __all__ = [
     "FiveCrop",
     "GaussianBlur",
     "Grayscale",
+    "KeepsGeometry",
     "Lambda",
     "Letterbox",
     "Mask",
@@ -94,14 +112,18 @@ __all__ = [
     "RandomOrder",
     "RandomPerspective",
     "RandomPosterize",
+    "RandomResize",
     "RandomResizedCrop",
     "RandomRotate90",
     "RandomRotation",
+    "RandomShortestSize",
     "RandomSolarize",
     "RandomVerticalFlip",
+    "RandomZoomOut",
     "Relational",
     "Rescale",
     "Resize",
+    "ScaleJitter",
     "Slice",
     "TenCrop",
     "TimmRandAugment",

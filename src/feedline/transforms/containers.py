@@ -1,22 +1,25 @@
 """Transforms that hold others."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import numpy as np
-from pydantic import Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
-from feedline.batch.column import Column
+from feedline.batch.column import Column, image_sizes
 from feedline.batch.deferred import Gather
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
-from feedline.core.spec import Array
+from feedline.core.checks import whole_number
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, image_axes, is_image, resized
 from feedline.steps.arguments import Finite, Fraction, meaning
 from feedline.steps.branching import Branching, RoutedStep, Router
-from feedline.steps.names import built_in, name_of
+from feedline.steps.names import added, built_in, name_of
 from feedline.steps.python import Lambda
-from feedline.steps.step import Binder, Example, Operation, Specs, Step, infer_chain, run_chain
+from feedline.steps.step import Binder, Example, Operation, Place, Specs, Step, infer_chain, run_chain
 from feedline.steps.value import TakesP
 
 MOST_NESTING = 32
@@ -90,7 +93,7 @@ class RandomApply(_Router, TakesP):
     def _branches(self) -> Sequence[Sequence[Operation]]:
         return [[], self.transforms]
 
-    def _route(self, draws: Draws) -> list[Array]:
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
         return [draws.chance(self.prob)]
 
 
@@ -112,7 +115,7 @@ class RandomChoice(_Router, TakesP):
                 f"not all 0: got {self.weights}"
             )
 
-    def _route(self, draws: Draws) -> list[Array]:
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
         weights = np.array(self.weights or [1.0] * len(self.transforms))
         ends = np.cumsum(weights / weights.max())
         return [np.searchsorted(ends / ends[-1], draws.uniform(), side="right")]
@@ -124,8 +127,88 @@ class RandomOrder(_Router):
 
     _in_any_order = True
 
-    def _route(self, draws: Draws) -> list[Array]:
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
         return list(np.argsort([draws.uniform() for _ in self.transforms], axis=0, kind="stable"))
+
+
+def _in_order(given: Any) -> Any:
+    """A dict or its items, as pairs of an epoch and one operation."""
+    pairs = []
+    for epoch, steps in dict(given).items():
+        listed = steps if isinstance(steps, list | tuple) else [steps]
+        pairs.append((whole_number("an epoch", epoch), as_operations(listed, "ByEpoch") if listed else ()))
+    if not any(steps for _, steps in pairs):
+        raise ValueError("it has no steps")
+    return tuple(sorted(pairs, key=lambda pair: pair[0]))
+
+
+@added
+class ByEpoch(Router):
+    """Apply the steps of the latest key that is not past the Loader's epoch, as in `{0: strong, 90: weak}`."""
+
+    schedule: Annotated[
+        Any,
+        BeforeValidator(_in_order),
+        WithJsonSchema({"type": "array"}),
+        meaning("a dict from the first epoch to a step or a list of them"),
+    ]
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        place = binder.place(self, name_of(self))
+        branches = [bind_all(steps, binder) for _, steps in self.schedule]
+        before = [()] if self.schedule[0][0] else []
+        return [RoutedStep(place, self, (*before, *branches), whole_batch=binder.whole_batch)]
+
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
+        return [np.full(len(draws), sum(0 < first <= epoch for first, _ in self.schedule))]
+
+
+@added
+class KeepsGeometry(Compose):
+    """Steps of your own that move no pixel, so that targets may stay as they are. The size is checked."""
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        steps = bind_all(self.transforms, binder)
+        return [SizeKeepingStep(Place(0, steps[-1].place.title), self, (steps,))]
+
+
+def keeps_geometry(step: Callable[..., Any] | Sequence[Callable[..., Any]]) -> Operation:
+    """Declare that a step of your own leaves every pixel where it is, as changes of colour and blurs do."""
+    return KeepsGeometry(listed(step, "keeps_geometry"))
+
+
+@dataclass(frozen=True)
+class SizeKeepingStep(Branching):
+    @property
+    def random(self) -> bool:
+        return any(step.random for step in self.branches[0])
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return functools.reduce(
+            lambda foreign, step: step.gives_foreign(foreign), self.branches[0], given_foreign
+        )
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        steps = tuple(infer_chain(self.branches[0], inputs, example))
+        if len(inputs) != len(steps[-1].outputs) or not all(map(is_image, inputs + steps[-1].outputs)):
+            raise DataError(
+                f"{self.place.title}: a step that keeps geometry gives one image for each that it takes"
+            )
+        pairs = zip(inputs, steps[-1].outputs, strict=True)
+        outputs = tuple(resized(made, *image_axes(given)[:2]) for given, made in pairs)
+        return replace(self, branches=(steps,), inputs=inputs, outputs=outputs)
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        with samples.blaming(self.place.title):
+            before = [image_sizes(column) for column in columns]
+            results = run_chain(self.chains[0], columns, samples)
+            for old, new in zip(before, map(image_sizes, results), strict=True):
+                for row in np.flatnonzero((old != new).any(axis=1)).tolist():
+                    sizes = ("x".join(map(str, each[row])) for each in (old, new))
+                    raise RowError(
+                        row, "it must keep the size, as there are targets, but made {} into {}".format(*sizes)
+                    )
+        return results
 
 
 Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]

@@ -194,7 +194,7 @@ def c_cast(values: Array, dtype: np.dtype[np.generic]) -> Array:
 class ToPIL(Transform):
     """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
     _gives_foreign = True
 
     def spec(self, spec: Spec) -> Spec:

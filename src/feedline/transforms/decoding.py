@@ -42,7 +42,7 @@ class Decode(Transform):
     reduce: Reduction = False
     strict: bool = dataclasses.field(default=True, metadata={"added": True})
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
 
     @property
     def _decoding(self) -> Decoding:

@@ -68,7 +68,7 @@ def each(lengths: Lengths) -> Array:
 class Pointwise(Transform):
     """Each output value depends only on the value and channel of one input. The layout may change."""
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
 
     def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
         """What it computes from floats before it casts them, in operators that every array library has."""
@@ -82,7 +82,7 @@ class Rearranging(Pointwise):
 class Erasing(Transform):
     """Paints over one box of each image. `draw` gives an array of `kernels.rects.RECT`."""
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
 
     @abstractmethod
     def _colour(self, spec: Spec) -> Array | None:

@@ -13,7 +13,8 @@ from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, 
 from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
-from feedline.kernels.simd.vectors import address_of, clamp, converter, loader, prefetch, store
+from feedline.kernels.simd.pointers import bytes_at, copy_run, ints_at
+from feedline.kernels.simd.vectors import address_of, clamp, converter, load_byte, loader, prefetch, store
 
 JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "tall", "wide")])
 """The size that an image is resized to, and the window of the result that is wanted."""
@@ -92,6 +93,12 @@ def resample(
         step = _padded(job["wide"])
         result["address"], result["height"], result["width"] = target, job["tall"], job["wide"]
         result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["tall"] * step
+        if radius == 0:
+            for channel in range(channels):
+                origin = part["address"] - top * part["row_step"] - left * part["pixel_step"]
+                _pick(origin + channel * part["channel_step"], part, target, step, across, down, job)
+                target += job["tall"] * step
+            continue
 
         rows = address_of(scratch)
         columns = rows + _STRIP * _padded(wide)
@@ -111,6 +118,20 @@ def resample(
         for channel in range(channels):
             _blend(middle + channel * middle_plane - top * step, target, step, down, job["tall"])
             target += job["tall"] * step
+
+
+@helper
+def _pick(source: int, view: Any, target: int, step: int, across: int, down: int, job: Any) -> None:
+    """The nearest pixels, whose taps are three numbers each. A row that repeats is copied."""
+    columns, rows, pixel_step, wide = ints_at(across), ints_at(down), view["pixel_step"], job["wide"]
+    for y in range(job["tall"]):
+        line = target + y * step
+        if y and rows[3 * y] == rows[3 * y - 3]:
+            copy_run(line, line - step, wide)
+            continue
+        row, out = source + rows[3 * y] * view["row_step"], bytes_at(line)
+        for x in range(wide):
+            out[x] = load_byte(row + columns[3 * x] * pixel_step)
 
 
 @helper

@@ -218,7 +218,7 @@ class Grayscale(Transform):
 
     num_output_channels: Annotated[int, AfterValidator(_one_or_three), meaning("1 or 3")] = 1
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=True)

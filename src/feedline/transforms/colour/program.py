@@ -13,20 +13,22 @@ from feedline.batch.views import ImageViews, require
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.pixels.edits import EDIT
-from feedline.steps.arguments import MOST_PIXELS_A_SIDE, ByChannel, meaning
+from feedline.steps.arguments import MOST_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
 from feedline.steps.transform import Transform
 from feedline.transforms.colour.floats import edited
 from feedline.transforms.image import Lengths, as_hwc, require_image, size_of
 
 _MOST_WARPED = 1 << 29  # a warp numbers them in 32 bits
 
-FillColour: TypeAlias = Annotated[ByChannel | None, meaning("a number, one for each channel, or None for 0")]
+FillColour: TypeAlias = Annotated[
+    ByChannel | FillByKind | None, meaning("a number, one for each channel, or None for 0")
+]
 
 
 class PixelOp(Transform):
     """Changes each image by its own list of edits. The planner joins neighbours into one pass."""
 
-    _column_by_column = True
+    _column_by_column = _keeps_geometry = True
     _takes_floats: ClassVar[bool] = True
 
     def spec(self, spec: Spec) -> Spec:

@@ -23,6 +23,11 @@ class Geometric(Transform):
 
     _column_by_column = True
 
+    @property
+    def _looks_at_mask(self) -> bool:
+        """Whether it keeps the one of its draws that `Samples.choices` names."""
+        return False
+
     @abstractmethod
     def _move(self, frame: Frame, draws: Draws) -> None:
         """Which moves it makes may depend on the ints of the frame, but not on what arrays hold."""

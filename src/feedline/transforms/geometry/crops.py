@@ -1,20 +1,35 @@
 """Padding, cropping, flipping and quarter turns."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import field
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, resized
-from feedline.steps.arguments import ByChannel, Fraction, Padding, PaddingMode, Side, Size, pair
+from feedline.steps.arguments import (
+    BorderFill,
+    Fraction,
+    Padding,
+    PaddingMode,
+    Side,
+    Size,
+    fill_for,
+    meaning,
+    pair,
+    range_of,
+)
 from feedline.steps.names import added, built_in
 from feedline.steps.transform import Transform
 from feedline.steps.value import TakesP
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
 from feedline.transforms.geometry.frame import Frame, at_least
 from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
+
+_MOST_ATTEMPTS = 10
 
 
 def _margins(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
@@ -33,7 +48,7 @@ class Pad(Geometric):
     """Add a border: one width for all sides, (horizontal, vertical), or (left, top, right, bottom)."""
 
     padding: Padding
-    fill: ByChannel = 0
+    fill: BorderFill = 0
     padding_mode: PaddingMode = "constant"
 
     def _move(self, frame: Frame, draws: Draws) -> None:
@@ -49,7 +64,7 @@ class PadTo(Geometric):
 
     size: Size | None = None
     multiple: Side | None = None
-    fill: ByChannel = 0
+    fill: BorderFill = 0
 
     def _check(self) -> None:
         if self.size is None and self.multiple is None:
@@ -63,17 +78,25 @@ class PadTo(Geometric):
 
 @built_in
 class RandomCrop(RandomGeometric):
-    """Keep a window at a random place, after any padding. `pad_if_needed` pads small images further."""
+    """Keep a window at a random place, after any padding. `pad_if_needed` pads small images further.
+
+    With `max_class_share` it draws up to ten times, until no class of the mask has more of the window than that.
+    """
 
     size: Size
     padding: Padding | None = None
     pad_if_needed: bool = False
-    fill: ByChannel = 0
+    fill: BorderFill = 0
     padding_mode: PaddingMode = "constant"
+    max_class_share: Fraction | None = field(default=None, metadata={"added": True})
+
+    @property
+    def _looks_at_mask(self) -> bool:
+        return self.max_class_share is not None
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        colour("fill", self.fill, spec)
+        colour("fill", fill_for("image", self.fill) or 0, spec)
         (height, width, _), (tall, wide) = image_axes(Pad(self.padding or 0).spec(spec)), pair(self.size)
         if not self.pad_if_needed and ((height or tall) < tall or (width or wide) < wide):
             raise DataError(
@@ -83,6 +106,17 @@ class RandomCrop(RandomGeometric):
         return super().spec(spec)
 
     def _move(self, frame: Frame, draws: Draws) -> None:
+        corners = self._attempts(frame, draws)
+        if not (self._looks_at_mask and len(draws)):
+            frame.crop(*corners[0], *pair(self.size))
+        elif draws._chosen is None:
+            raise ValueError(f"{self!r} needs a mask to look at. Declare one with with_targets")
+        else:
+            top, left = np.array(corners)[draws._chosen, :, np.arange(len(draws))].T
+            frame.crop(top, left, *pair(self.size))
+
+    def _attempts(self, frame: Frame, draws: Draws) -> list[tuple[Array, Array]]:
+        """Pad the frame, and draw the top and left of each window that may be kept."""
         (left, top, right, bottom), (tall, wide) = _margins(self.padding), pair(self.size)
         height, width = top + frame.height + bottom, left + frame.width + right
         if self.padding and self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"):
@@ -95,9 +129,31 @@ class RandomCrop(RandomGeometric):
             frame.pad(
                 top + down, left + across, height + 2 * down, width + 2 * across, self.fill, self.padding_mode
             )
-        frame.crop(
-            draws.integers(0, frame.height - tall + 1), draws.integers(0, frame.width - wide + 1), tall, wide
+        return [
+            (draws.integers(0, frame.height - tall + 1), draws.integers(0, frame.width - wide + 1))
+            for _ in range(_MOST_ATTEMPTS if self._looks_at_mask else 1)
+        ]
+
+
+@added
+class RandomZoomOut(RandomGeometric, TakesP):
+    """With probability `prob`, put the image at a random place on a canvas that is `side_range` times as large."""
+
+    fill: BorderFill = 0
+    side_range: Annotated[
+        Sequence[Annotated[float, Field(ge=1, le=100)]],
+        *range_of(2),
+        meaning("(least, most), both from 1 to 100"),
+    ] = (1.0, 4.0)
+    prob: Fraction = 0.5
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        zoom = np.where(draws.chance(self.prob), draws.uniform(*self.side_range), 1)
+        height, width = ((side * zoom).astype(np.int64) for side in (frame.height, frame.width))
+        top, left = (
+            (room * draws.uniform()).astype(np.int64) for room in (height - frame.height, width - frame.width)
         )
+        frame.pad(top, left, height, width, self.fill)
 
 
 @built_in
@@ -109,7 +165,7 @@ class CenterCrop(Geometric):
     def _move(self, frame: Frame, draws: Draws) -> None:
         tall, wide = pair(self.size)
         height, width = at_least(frame.height, tall), at_least(frame.width, wide)
-        frame.pad((height - frame.height) // 2, (width - frame.width) // 2, height, width, 0)
+        frame.pad((height - frame.height) // 2, (width - frame.width) // 2, height, width, None)
         frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core.errors import RowError
 from feedline.core.spec import Array
-from feedline.steps.arguments import Filter, PaddingMode
+from feedline.steps.arguments import BorderFill, Filter, PaddingMode, fill_for
 from feedline.transforms.image import Lengths
 
 Colour: TypeAlias = float | Sequence[float]
@@ -81,8 +81,9 @@ Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | W
 class Frame:
     """A length is an int if it is the same for every image that there could be, and otherwise an array."""
 
-    def __init__(self, height: Lengths, width: Lengths) -> None:
-        self.height, self.width = height, width
+    def __init__(self, height: Lengths, width: Lengths, kind: str = "image", fill: Colour = 0) -> None:
+        """`fill` is for new area, unless a step has one for this `kind` of column."""
+        self.height, self.width, self._kind, self._fill = height, width, kind, fill
         self.moves: list[Move] = []
 
     def pad(
@@ -91,38 +92,38 @@ class Frame:
         left: Lengths,
         height: Lengths,
         width: Lengths,
-        fill: Colour,
+        fill: BorderFill | None,
         mode: PaddingMode = "constant",
     ) -> None:
         """Grow to a size, in which the image lies at `top` and `left`."""
         height, width = _plain(height), _plain(width)
         if not (is_same(height, self.height) and is_same(width, self.width)):
-            self._add(PadMove(height, width, _plain(top), _plain(left), fill, mode))
+            self.add(PadMove(height, width, _plain(top), _plain(left), self._filling(fill), mode))
 
     def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
         """Keep a window, which is inside the image."""
         if np.any(too_small := (self.height < height) | (self.width < width)):
             raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
-        self._add(CropMove(_plain(height), _plain(width), _plain(top), _plain(left)))
+        self.add(CropMove(_plain(height), _plain(width), _plain(top), _plain(left)))
 
     def flip(self, chosen: Array, *, vertical: bool) -> None:
-        self._add(FlipMove(self.height, self.width, chosen, vertical))
+        self.add(FlipMove(self.height, self.width, chosen, vertical))
 
     def transpose(self, chosen: Array) -> None:
         """Swap the rows and columns of the chosen images."""
         size = self.height, self.width
         if not is_same(*size):
             size = np.where(chosen, self.width, self.height), np.where(chosen, self.height, self.width)
-        self._add(TransposeMove(*size, chosen))
+        self.add(TransposeMove(*size, chosen))
 
     def resize(self, height: Lengths, width: Lengths, filter: Filter) -> None:
-        self._add(ResizeMove(_plain(height), _plain(width), filter))
+        self.add(ResizeMove(_plain(height), _plain(width), filter))
 
     def warp(
         self,
         matrix: Sequence[Array],
         filter: Filter,
-        fill: Colour,
+        fill: BorderFill | None,
         *,
         size: tuple[Lengths, Lengths] | None = None,
         chosen: Array | None = None,
@@ -130,9 +131,14 @@ class Frame:
         """`matrix` takes a place in the result to its source: six entries, or eight for a perspective."""
         matrices, (height, width) = np.stack(matrix, axis=1), size or (self.height, self.width)
         chosen = np.ones(len(matrices), bool) if chosen is None else chosen
-        self._add(WarpMove(height, width, matrices, filter, fill, chosen, keeps_size=size is None))
+        self.add(
+            WarpMove(height, width, matrices, filter, self._filling(fill), chosen, keeps_size=size is None)
+        )
 
-    def _add(self, move: Move) -> None:
+    def _filling(self, given: BorderFill | None) -> Colour:
+        return self._fill if (own := fill_for(self._kind, given)) is None else own
+
+    def add(self, move: Move) -> None:
         self.moves.append(move)
         self.height, self.width = move.height, move.width
 

@@ -10,9 +10,10 @@ from pydantic import AfterValidator, Field
 from feedline import kernels
 from feedline.batch.draws import Draws
 from feedline.core.errors import RowError
+from feedline.core.spec import Array
 from feedline.formats.images.codecs import MOST_PIXELS
 from feedline.steps.arguments import (
-    ByChannel,
+    BorderFill,
     Finite,
     Interpolation,
     Ratios,
@@ -70,12 +71,12 @@ class Resize(Geometric):
         size = (
             pair(self.size)
             if np.size(self.size) > 1
-            else by_shorter_side(frame, pair(self.size)[0], self.max_size)
+            else _by_shorter_side(frame, pair(self.size)[0], self.max_size)
         )
         frame.resize(*size, self.interpolation)
 
 
-def by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Lengths, Lengths]:
+def _by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Lengths, Lengths]:
     """The size at which the shorter side is `short`, unless the longer would then exceed `most`."""
     height, width = frame.height, frame.width
     long = short * np.maximum(height, width) // np.minimum(height, width)
@@ -84,10 +85,74 @@ def by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Len
             np.where(long > most, np.maximum(most * short // long, 1), short),
             np.minimum(long, most),
         )
-    if np.any(too_large := short * long > MOST_PIXELS):
+    return _bounded(np.where(width <= height, long, short), np.where(width <= height, short, long))
+
+
+def _scaled(frame: Frame, factors: Array) -> tuple[Array, Array]:
+    height, width = ((side * factors).clip(1).astype(np.int64) for side in (frame.height, frame.width))
+    return _bounded(height, width)
+
+
+def _bounded(height: Array, width: Array) -> tuple[Array, Array]:
+    if np.any(too_large := height * width > MOST_PIXELS):
         problem = f"it would have over {MOST_PIXELS:,} pixels. Pass max_size, or leave it out"
         raise RowError(int(np.argmax(too_large)), problem)
-    return np.where(width <= height, long, short), np.where(width <= height, short, long)
+    return height, width
+
+
+@added
+class RandomResize(RandomGeometric):
+    """So that the shorter side is from `min_size` up to, but not including, `max_size`."""
+
+    min_size: Annotated[Side, meaning("an int above 0")]
+    max_size: Annotated[Side, meaning("an int above min_size")]
+    interpolation: Interpolation = "bilinear"
+    antialias: Antialias = True
+
+    def _check(self) -> None:
+        if self.max_size <= self.min_size:
+            raise ValueError(
+                f"RandomResize: max_size must be above min_size ({self.min_size}), not {self.max_size}"
+            )
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        frame.resize(
+            *_by_shorter_side(frame, draws.integers(self.min_size, self.max_size), None), self.interpolation
+        )
+
+
+@added
+class RandomShortestSize(RandomGeometric):
+    """So that the shorter side is one of `min_size`, unless the longer would then exceed `max_size`."""
+
+    min_size: Annotated[
+        Side | Annotated[Sequence[Side], Field(min_length=1)], meaning("an int above 0, or a list of them")
+    ]
+    max_size: Annotated[Side, meaning("an int above 0")] | None = None
+    interpolation: Interpolation = "bilinear"
+    antialias: Antialias = True
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        sides = np.array(self.min_size, ndmin=1)
+        factors = sides[draws.integers(0, len(sides))] / np.minimum(frame.height, frame.width)
+        if self.max_size:
+            factors = np.minimum(factors, self.max_size / np.maximum(frame.height, frame.width))
+        frame.resize(*_scaled(frame, factors), self.interpolation)
+
+
+@added
+class ScaleJitter(RandomGeometric):
+    """Fit inside `target_size`, times a factor from `scale_range`. As in torchvision, that is (width, height)."""
+
+    target_size: Annotated[Size, meaning("an int above 0, or two of them: (width, height)")]
+    scale_range: Ratios = (0.1, 2.0)
+    interpolation: Interpolation = "bilinear"
+    antialias: Antialias = True
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        wide, tall = pair(self.target_size)
+        factors = np.minimum(tall / frame.height, wide / frame.width) * draws.uniform(*self.scale_range)
+        frame.resize(*_scaled(frame, factors), self.interpolation)
 
 
 @built_in
@@ -116,7 +181,7 @@ class Letterbox(Geometric):
     """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`."""
 
     size: Size
-    fill: ByChannel = 114
+    fill: BorderFill = 114
     align: Literal["center", "top_left"] = "center"
 
     def _move(self, frame: Frame, draws: Draws) -> None:

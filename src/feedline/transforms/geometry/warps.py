@@ -69,7 +69,7 @@ class RandomRotation(RandomGeometric):
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
         matrix = _about((cos, -sin, sin, cos), self.center or (frame.width / 2, frame.height / 2))
         matrix, size = self._expanded(matrix, frame.height, frame.width) if self.expand else (matrix, None)
-        frame.warp(matrix, self.interpolation, self.fill or 0, size=size)
+        frame.warp(matrix, self.interpolation, self.fill, size=size)
 
     def _expanded(
         self, matrix: Sequence[Array], height: Lengths, width: Lengths
@@ -111,7 +111,7 @@ class RandomAffine(RandomGeometric):
         frame.warp(
             _about([entries / scale for entries in inverse], centre, shift),
             self.interpolation,
-            self.fill or 0,
+            self.fill,
         )
 
 
@@ -131,7 +131,7 @@ class RandomPerspective(RandomGeometric, TakesP):
         with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
             matrix = _to_rectangle(xs, ys, width - 1, height - 1)
         frame.warp(
-            list(matrix), self.interpolation, self.fill or 0, chosen=chosen & np.isfinite(matrix).all(axis=0)
+            list(matrix), self.interpolation, self.fill, chosen=chosen & np.isfinite(matrix).all(axis=0)
         )
 
     def _corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:

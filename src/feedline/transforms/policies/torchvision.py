@@ -11,10 +11,11 @@ from feedline import kernels
 from feedline.batch.deferred import take
 from feedline.batch.draws import Draws
 from feedline.core.spec import Array, Spec
-from feedline.kernels.pixels.edits import FILTERS, Kind
-from feedline.steps.arguments import WarpInterpolation, meaning
+from feedline.kernels.pixels.edits import EDIT, FILTERS, Kind
+from feedline.steps.arguments import WarpInterpolation, fill_for, filter_of, meaning
 from feedline.steps.names import built_in
 from feedline.transforms.colour.program import FillColour, PixelOp, fill_of
+from feedline.transforms.geometry.frame import Frame
 from feedline.transforms.image import Lengths, colour, each
 from feedline.transforms.mixing import Alpha, dirichlet
 from feedline.transforms.policies import magnitudes
@@ -39,7 +40,15 @@ class Policy(PixelOp):
         def fill(self) -> FillColour: ...
 
     def _require(self, spec: Spec) -> None:
-        colour("fill", self.fill or 0, spec)
+        colour("fill", fill_for("image", self.fill) or 0, spec)
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        """Its warps alone, for targets to follow."""
+        edits = np.zeros((self._edit_count, len(draws)), EDIT)
+        self._write(edits, draws, frame.height, frame.width)
+        filter = "bilinear" if self.interpolation == "random" else filter_of(self.interpolation)
+        for row in edits:
+            frame.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
 
     def _put(self, edits: Array, chosen: Menu, draws: Draws, height: Lengths, width: Lengths) -> None:
         """Write one row of edits."""
@@ -48,7 +57,7 @@ class Policy(PixelOp):
         else:
             filters = FILTERS.index(self.interpolation)
         kernels.pixels.policies.write(
-            edits, *chosen, each(filters), fill_of(self.fill), each(height), each(width)
+            edits, *chosen, each(filters), fill_of(fill_for("image", self.fill)), each(height), each(width)
         )
 
 

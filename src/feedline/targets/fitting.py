@@ -1,0 +1,125 @@
+"""Where a target meets its image: reading it, and checking that their sizes fit. Headers tell those of files."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, image_sizes
+from feedline.batch.deferred import Files
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, RowError, renumbering
+from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.formats.images.pictures import Pictures
+from feedline.steps.step import Example, Specs, Step
+from feedline.targets.kinds import Aligned, Mask, Matrix, Target
+from feedline.targets.masks import MaskReader
+from feedline.targets.matrices import WITH_SIZE, with_sizes
+from feedline.transforms.decoding import ENCODED, Decode
+from feedline.transforms.geometry.frame import ResizeMove
+from feedline.transforms.geometry.plain import moved
+
+PATHS = Spec(str)
+
+
+@dataclass(frozen=True)
+class FittingStep(Step):
+    """From the image and a target as it is stored, to the target. A new `Matrix` takes the image alone."""
+
+    op: Target
+    decode: Decode | None
+    """What makes the image's pixels, if the input is its file."""
+    own_decode: Decode | None = None
+    """The same for an aligned image."""
+    classes: str | None = None
+    """The dtype of a mask that is still to be read."""
+    scale: int = 1
+
+    def __post_init__(self) -> None:
+        if self.decode and self.decode.reduce and isinstance(self.op, Aligned):
+            raise DataError(
+                f"{self.place.title} cannot follow {self.decode!r}, which shrinks. Leave reduce out"
+            )
+
+    @property
+    def random(self) -> bool:
+        return False
+
+    def explain(self) -> list[str]:
+        return [f"fitted to the image: {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example | None = None) -> Self:
+        image, stored = inputs[0], inputs[-1]
+        size = (
+            [side and side * self.scale for side in image_axes(image)[:2]]
+            if image != ENCODED
+            else [None, None]
+        )
+        if isinstance(self.op, Matrix):
+            made = WITH_SIZE
+        elif self.classes:
+            made = Spec(self.classes, size)
+        else:
+            made = ENCODED if self.own_decode else resized(stored, *size)
+        return replace(self, inputs=inputs, outputs=(made,))
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        image, column = columns[0], files_of(columns[-1], self.inputs[-1])
+        with samples.blaming(self.place.title):
+            sizes = decoded = sizes_of(image, self.decode, samples.buffers)
+            if self.decode and self.decode.reduce:
+                sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), samples.buffers)
+        if isinstance(self.op, Matrix):
+            matrices = np.asarray(column.loaded(samples.buffers).values) if len(columns) > 1 else np.eye(3)
+            reduction = np.eye(3) * np.c_[np.rint(sizes / decoded)[:, ::-1], np.ones(len(sizes))][:, None]
+            return [Column(with_sizes(matrices @ reduction, *decoded.T), owned=True)]
+        with samples.reading(column.paths).blaming(self.place.title):
+            if isinstance(self.op, Mask) and self.classes:
+                stored = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
+                column = Column(
+                    MaskReader(self.op, np.dtype(self.classes)).read(column, stored, samples.buffers)
+                )
+            own = sizes_of(column, self.own_decode, samples.buffers)
+            for row in np.flatnonzero((own != sizes * self.scale).any(axis=1)).tolist():
+                raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
+        if decoded is not sizes:
+            assert isinstance(column.values, list)
+            column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
+        return [column]
+
+    def _misfit(self, image: Column, size: Array, own: Array) -> str:
+        kind = "mask" if isinstance(self.op, Mask) else "aligned image"
+        problem = f"the image is {size[0]}x{size[1]}, but its {kind} is {own[0]}x{own[1]}"
+        if self.decode:
+            other = dataclasses.replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
+            if (sizes_of(image, other, Buffers())[0] * self.scale == own).all():
+                return (
+                    f"{problem}, because the image's EXIF data turns it on its side. "
+                    f"If the {kind} was made for that, begin with T.Decode(apply_exif={other.apply_exif})"
+                )
+        as_first = f", and the first pair's was {self.scale} times the image's size" * (self.scale > 1)
+        return f"{problem}{as_first}. Give them sizes that fit, or leave the pair out"
+
+
+def files_of(column: Column, spec: Spec) -> Column:
+    """A column of paths as one of files."""
+    return Column(Files(column.values)) if spec == PATHS and isinstance(column.values, list) else column
+
+
+def sizes_of(column: Column, decode: Decode | None, buffers: Buffers) -> Array:
+    """The height and width of each image, of pixels or as `decode` would give it."""
+    if not decode:
+        return image_sizes(column)
+    sizes = np.empty((len(column), 2), np.int64)
+    for rows, spans in column.spans(buffers):
+        with renumbering(rows):
+            pictures = Pictures(spans, decode._decoding)
+        sizes[rows.start : rows.stop, 0], sizes[rows.start : rows.stop, 1] = pictures.heights, pictures.widths
+    return sizes
+
+
+def _shrunk(mask: Array, size: Sequence[int]) -> Array:
+    return np.asarray(moved(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0])

@@ -1,0 +1,198 @@
+"""How a target follows its image: it takes the image's geometric steps under the image's keys.
+
+A draw depends only on the step's key, the position and the size, so the columns share no state, and each fuses,
+is cached and is dropped by itself. The one exception is a crop that looks at the mask, which says what it chose.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.column import Column, image_sizes
+from feedline.batch.draws import Draws
+from feedline.batch.samples import Samples
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array
+from feedline.steps.arguments import pair
+from feedline.steps.branching import RoutedStep
+from feedline.steps.names import added
+from feedline.steps.step import Example, Specs, Step
+from feedline.steps.transform import Transform, VectorisedStep
+from feedline.targets.kinds import Mask, Matrix, Target
+from feedline.targets.matrices import MatrixFollowing
+from feedline.transforms.containers import SizeKeepingStep
+from feedline.transforms.geometry.base import Geometric, RandomGeometric
+from feedline.transforms.geometry.crops import CenterCrop, RandomCrop
+from feedline.transforms.geometry.frame import Frame, Move, PadMove, WarpMove
+from feedline.transforms.policies.torchvision import AugMix, Policy
+
+_NO_FILL = -(2**40)
+
+
+@dataclass(frozen=True)
+class Follower:
+    """A column that is a target."""
+
+    name: str
+    target: Target
+    scale: int = 1
+    """How many times the image's size it is."""
+
+
+def moves_pixels(step: Step) -> bool:
+    """Whether it is, or holds, a built-in step that does."""
+    return any(
+        each.built_in and (isinstance(each.op, Policy) or not _keeps_geometry(each)) for each in step.within()
+    )
+
+
+def looks_at_mask(step: Step) -> bool:
+    return any(isinstance(each.op, Geometric) and each.op._looks_at_mask for each in step.within())
+
+
+def _keeps_geometry(step: Step) -> bool:
+    return step.built_in and isinstance(step.op, Transform) and step.op._keeps_geometry
+
+
+def followed(steps: Sequence[Step], follower: Follower, *, chooses: bool = False) -> list[Step]:
+    """What a target takes of the image's steps. The mask that `chooses` decides the crops that look at one."""
+    return [each for step in steps for each in _followed(step, follower, chooses)]
+
+
+def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
+    op, place = step.op, replace(step.place, title=f"{step.place.title}, followed by {follower.name!r}")
+    if isinstance(step, RoutedStep):
+        branches = tuple(tuple(followed(branch, follower, chooses=chooses)) for branch in step.branches)
+        return [replace(step, place=place, branches=branches)] if any(branches) else []
+    if step.built_in and isinstance(op, Geometric | Policy) and not isinstance(op, AugMix):
+        kind = (
+            MatrixFollowing
+            if isinstance(follower.target, Matrix)
+            else Following
+            if op.random
+            else FixedFollowing
+        )
+        moving = VectorisedStep(place, kind(op, follower))
+        if chooses and isinstance(op, RandomCrop) and op._looks_at_mask and isinstance(follower.target, Mask):
+            return [_ChoosingStep(place, op, follower.target), moving]
+        return [moving]
+    if not moves_pixels(step) and (_keeps_geometry(step) or isinstance(step, SizeKeepingStep)):
+        return []
+    remedy = f"Drop {follower.name!r} with keep first, or use another step"
+    if isinstance(step, SizeKeepingStep):
+        remedy = "It moves pixels, so leave keeps_geometry out"
+    elif step.runs_python and len(list(step.within())) == 1:
+        remedy = (
+            "If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise give it the targets too, "
+            f"as in map(function, ['image', {follower.name!r}])"
+        )
+    raise DataError(f"{step.place.title}: the target {follower.name!r} cannot follow it. {remedy}")
+
+
+@added
+class FixedFollowing(Geometric):
+    """The moves of the image's step `op`, with the filter, fill and scale of a `Follower`."""
+
+    op: Any
+    follower: Any
+
+    def __repr__(self) -> str:
+        return f"{self.op!r} on {self.follower.name!r}"
+
+    @property
+    def _looks_at_mask(self) -> bool:
+        return isinstance(self.op, Geometric) and self.op._looks_at_mask
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        target, scale = self.follower.target, self.follower.scale
+        is_mask = isinstance(target, Mask)
+        fill = target.fill if target.fill is not None else 0 if target.values == "binary" else _NO_FILL
+        image = Frame(frame.height // scale, frame.width // scale, "mask" if is_mask else "aligned", fill)
+        self.op._move(image, draws)
+        for move in image.moves:
+            move = self._filled(move, frame)
+            frame.add(_adapted(move, scale, "nearest" if is_mask else target.interpolation))
+
+    def _filled(self, move: Move, frame: Frame) -> Move:
+        if vars(move).get("fill") != _NO_FILL:
+            return move
+        problem = (
+            "it adds area, and the mask has no fill for that, since 0 is usually a class. "
+            "Give the source or the Mask one, such as fill=255"
+        )
+        if isinstance(move, PadMove) and move.mode != "constant":
+            pass
+        elif not isinstance(self.op, CenterCrop):  # which pads only what is too small, and seldom meets that
+            raise RowError(0, problem)
+        elif np.any(grows := (move.height > frame.height) | (move.width > frame.width)):
+            raise RowError(int(np.argmax(grows)), problem)
+        changes: dict[str, Any] = {"fill": 0}
+        return replace(move, **changes)
+
+
+@added
+class Following(FixedFollowing, RandomGeometric):
+    """The same for a step that draws."""
+
+
+def _adapted(move: Move, scale: int, filter: str | None) -> Move:
+    given = vars(move)
+    changes: dict[str, Any] = {"filter": filter} if filter and "filter" in given else {}
+    if isinstance(move, WarpMove) and filter == "lanczos":
+        changes["filter"] = "bicubic"  # the sharpest that a warp has
+    if scale > 1:
+        changes |= {name: given[name] * scale for name in ("height", "width", "top", "left") if name in given}
+        if isinstance(move, WarpMove):
+            factors = np.array([1, 1, scale, 1, 1, scale, 1 / scale, 1 / scale])
+            changes["matrices"] = move.matrices * factors[: move.matrices.shape[1]]
+    return replace(move, **changes) if changes else move
+
+
+@dataclass(frozen=True)
+class _ChoosingStep(Step):
+    """Looks at the masks, and notes the first of a crop's windows in which no class has too large a share."""
+
+    op: RandomCrop
+    mask: Mask
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def explain(self) -> list[str]:
+        return [f"choosing the window of {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        if inputs[0].dtype not in (np.uint8, np.uint16) or len(inputs[0].shape) != 2:
+            raise DataError(
+                f"{self.place.title}: it counts classes in uint8 or uint16, not {inputs[0]}. Cast the mask later"
+            )
+        return replace(self, inputs=inputs, outputs=inputs)
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        with samples.blaming(self.place.title):
+            column = columns[0].loaded(samples.buffers)
+        frame, chosen = Frame(*image_sizes(column).T), samples.choices.setdefault(self.place.key, {})
+        corners: Array = np.array(
+            self.op._attempts(frame, replace(samples, choices={}).draws(self.place.key))
+        )
+        for move in frame.moves:
+            assert isinstance(move, PadMove)
+            corners[:, 0] -= move.top
+            corners[:, 1] -= move.left
+        masks: Any = column.values
+        for row, position in enumerate(samples.positions.tolist()):
+            chosen[position] = self._first_mixed(masks[row], corners[..., row].tolist())
+        return [column]
+
+    def _first_mixed(self, mask: Array, corners: Sequence[Sequence[int]]) -> int:
+        (tall, wide), counts = pair(self.op.size), np.empty(256**mask.itemsize, np.int64)
+        ignored = self.mask.fill or -1  # 0 is a class
+        for attempt, (top, left) in enumerate(corners[:-1]):
+            window = mask[max(top, 0) : max(top + tall, 0), max(left, 0) : max(left + wide, 0)]
+            if kernels.masks.largest_share(window, ignored, counts) <= (self.op.max_class_share or 0):
+                return attempt
+        return len(corners) - 1

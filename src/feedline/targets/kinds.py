@@ -1,0 +1,79 @@
+"""The kinds of target, as users declare them."""
+
+from typing import Annotated, Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+from pydantic import BeforeValidator, Field
+
+from feedline.core.checks import whole_number
+from feedline.core.spec import Array
+from feedline.steps.arguments import ByChannel, Interpolation, meaning
+from feedline.steps.value import Value
+
+MOST_CLASS = 2**16 - 1
+
+
+def _value_pairs(given: Any) -> Any:
+    """A dict or its items, as sorted pairs of a stored value or colour and its class."""
+    if given is None or (isinstance(given, str) and given.lower() == "binary"):
+        return given and "binary"
+    pairs = {}
+    for key, number in dict(given).items():
+        is_colour = isinstance(key, tuple)
+        parts = tuple(whole_number("a stored value", part) for part in (key if is_colour else [key]))
+        if len(parts) != (3 if is_colour else 1) or max(parts) > (255 if is_colour else MOST_CLASS):
+            raise ValueError(f"{key} is neither a stored value nor an RGB colour")
+        pairs[parts if is_colour else parts[0]] = whole_number("a class", number)
+    if len({type(key) for key in pairs}) != 1 or max(pairs.values()) > MOST_CLASS:
+        raise ValueError("the keys are all numbers or all colours")
+    return tuple(sorted(pairs.items()))
+
+
+class Mask(Value):
+    """A class for each pixel. It moves by Pillow's nearest, so no class is blended with another.
+
+    Args:
+        fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
+        values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
+    """
+
+    fill: Annotated[int, Field(ge=-(2**31), le=MOST_CLASS), meaning("a class number")] | None = None
+    values: Annotated[
+        Any,
+        BeforeValidator(_value_pairs),
+        meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MOST_CLASS}'),
+    ] = None
+
+
+class Aligned(Value):
+    """Another image that covers the same scene: depth, say, or a copy that is a whole multiple of the size.
+
+    Args:
+        interpolation: By default each step's own. Use "nearest" where values must not be blended.
+        fill: The value of new area.
+    """
+
+    interpolation: Interpolation | None = None
+    fill: ByChannel = 0
+
+
+class Matrix(Value):
+    """Adds a column: the 3 x 3 map from places in the delivered image back to the upright, unreduced one."""
+
+
+Target: TypeAlias = Mask | Aligned | Matrix
+
+
+def to_original(boxes: npt.ArrayLike, matrix: npt.ArrayLike) -> Array:
+    """Boxes (x1, y1, x2, y2) in one delivered image, as the smallest upright boxes round them in the original."""
+    boxes, matrix = np.asarray(boxes, np.float64), np.asarray(matrix, np.float64)
+    if (boxes.size and boxes.shape[-1:] != (4,)) or matrix.shape != (3, 3):
+        raise ValueError(
+            f"to_original takes rows of 4 numbers and one 3 x 3 matrix, not {boxes.shape} and {matrix.shape}"
+        )
+    x, y = boxes.reshape(-1, 4)[:, [0, 2, 2, 0]], boxes.reshape(-1, 4)[:, [1, 1, 3, 3]]
+    corners = np.stack([x, y, np.ones_like(x)], axis=2) @ matrix.T
+    places = corners[..., :2] / corners[..., 2:]
+    hulls = np.hstack([places.min(axis=1), places.max(axis=1)]).astype(np.float32)
+    return hulls.reshape(boxes.shape) if boxes.size else hulls
