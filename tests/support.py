@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 MEAN, STD = (0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)
@@ -41,6 +42,16 @@ def reference(module):
 
 def noise(*shape, seed=0):
     return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def write_scenes(folder):
+    """Images whose colours are their masks' classes."""
+    for kind in "images", "masks":
+        (folder / kind).mkdir(parents=True)
+    for number in range(8):
+        classes = (noise(6, 8, seed=number) % 3).repeat(12, 0).repeat(12 + number, 1)
+        Image.fromarray(classes).save(folder / "masks" / f"{number}.png")
+        Image.fromarray(np.eye(3, dtype=np.uint8)[classes] * 200).save(folder / "images" / f"{number}.jpg")
 
 
 def run_python(code, *arguments, env=None, timeout=120, check=True):

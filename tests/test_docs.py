@@ -6,7 +6,7 @@ import types
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, noise, reference
+from support import ROOT, noise, reference, write_scenes
 
 import feedline as fl
 from feedline.tools.demo_data import draw_shapes
@@ -34,6 +34,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             reference(module)
     draw_shapes(tmp_path / "data", rows_a_file=100)
     write_photos(tmp_path / "photos")
+    write_scenes(tmp_path / "scenes")
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType(f"manual_{page.stem}")
     vars(script).update(fl=fl, T=fl.transforms, np=np)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from loading import LOOPBACK
 from PIL import Image
-from support import ROOT, noise, reference
+from support import ROOT, noise, reference, write_scenes
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 EXAMPLES = ROOT / "examples"
@@ -107,3 +107,10 @@ def test_ddp_under_torchrun_and_then_resumed_alone(cifar):
         "resuming epoch 1 at sample 0",
         "epoch 1, on all ranks: 31 of 31 correct",
     ]
+
+
+def test_segmentation(run, tmp_path):
+    reference("torch")
+    write_scenes(tmp_path)
+    printed = run("segmentation.py", tmp_path / "images", tmp_path / "masks", "--classes", 3, "--epochs", 25)
+    assert float(re.search(r"mIoU ([\d.]+)%", printed)[1]) > 60

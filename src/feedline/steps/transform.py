@@ -118,7 +118,7 @@ class VectorisedStep(Step):
         if self.op.random:
             raise DataError(
                 f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
-                "afresh, and a mask would no longer fit its image. Move both in one function that takes rng"
+                "afresh, and a mask would no longer fit its image. Tie the mask to the image with with_targets"
             )
         return True
 
