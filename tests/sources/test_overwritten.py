@@ -13,6 +13,8 @@ from support import assert_same, noise
 import feedline as fl
 from feedline.formats import watch
 from feedline.formats.mindrecord.reading import Maps
+from feedline.tools.check.examine import examine
+from feedline.tools.sweep import silently
 
 
 def cifar(folder, rows, seed):
@@ -93,6 +95,18 @@ def test_unchanged_files_cost_no_call_from_python(write, tmp_path, monkeypatch):
     before = dataset.arrays()
     monkeypatch.delattr(watch.Version, "now")
     assert_same(dataset.arrays(), before)
+
+
+def test_check_stops_at_a_file_that_is_overwritten(tmp_path):
+    path, _ = cifar(tmp_path, 40, 0)
+    os.utime(path, (1e9, 1e9))
+
+    def overwriting(title, total):
+        cifar(tmp_path, 40, 1)
+        return silently(title, total)
+
+    with pytest.raises(fl.DataError, match=r"data_batch_1\.bin has changed"):
+        examine(str(tmp_path), None, overwriting)
 
 
 def test_an_overwritten_parquet_file_is_not_skipped(tmp_path):

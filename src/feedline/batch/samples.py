@@ -29,8 +29,8 @@ class Samples:
     epoch: int = 0
     label: Callable[[int], str] = "sample {}".format
     buffers: Buffers = field(default_factory=Buffers)
-    seconds: dict[str, float] = field(default_factory=dict)
-    """Time spent on these samples so far, by stage."""
+    seconds: dict[tuple[str, bool], float] = field(default_factory=dict)
+    """Time spent on these samples so far, by stage and whether that holds the GIL throughout."""
     counts: Counter[str] = field(default_factory=Counter)
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
     on_flaw: Callable[[int, str], object] | None = None
@@ -94,12 +94,12 @@ class Samples:
         return SampleError(f"{place}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
 
     @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timing(self, stage: str, holds_gil: bool = False) -> Iterator[None]:
         """Add the time spent inside to `seconds`, less what inner stages count for themselves."""
         began = time.perf_counter() - sum(self.seconds.values())
         yield
         spent = time.perf_counter() - sum(self.seconds.values()) - began
-        self.seconds[stage] = self.seconds.get(stage, 0.0) + spent
+        self.seconds[stage, holds_gil] = self.seconds.get((stage, holds_gil), 0.0) + spent
 
     @contextmanager
     def blaming(self, step: object = None) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""How a dataset was made: what equality, JSON and a loader's fingerprint go by."""
+"""How a dataset was made: what equality, JSON and a loader's saved state go by."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -3,15 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from feedline.batch.column import Column
-from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, suggestion
-from feedline.core.spec import Array, Spec
+from feedline.core.spec import Spec, is_image
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.program import Program
 from feedline.transforms.decoding import ENCODED
 
 Label: TypeAlias = int | str
@@ -19,12 +15,8 @@ Label: TypeAlias = int | str
 LABEL_NAMES = ("label", "fine_label", "labels")
 
 
-def is_pixels(spec: Spec) -> bool:
-    return spec.dtype.kind in "biuf" and len(spec.shape) in (2, 3)
-
-
 def may_be_image(spec: Spec) -> bool:
-    return is_pixels(spec) or spec == ENCODED
+    return is_image(spec) or spec == ENCODED
 
 
 def image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
@@ -34,7 +26,7 @@ def image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
     if name is None and "image" in columns:
         name = "image"
     candidates = columns if name is None else {name: columns[name]}
-    found = [each for each, spec in candidates.items() if is_pixels(spec)]
+    found = [each for each, spec in candidates.items() if is_image(spec)]
     found = found or [each for each, spec in candidates.items() if spec == ENCODED]
     if len(found) == 1:
         return found[0]
@@ -64,18 +56,6 @@ def class_name(label: Label, classes: Sequence[str] | None) -> str:
     return classes[label] if classes and isinstance(label, int) and 0 <= label < len(classes) else str(label)
 
 
-def loaded(program: Program, samples: Samples) -> dict[str, Column]:
-    """The columns as arrays or lists, whose rows may differ in shape."""
-    with samples.blaming():
-        return {name: column.loaded(samples.buffers) for name, column in program.read(samples).items()}
-
-
 def values_of(column: Column) -> Any:
     """Those of a loaded column."""
     return column.values
-
-
-def hwc_images(column: Column) -> list[Array]:
-    """A view of each image of a loaded column as (height, width, channels)."""
-    planar = column.layout == "CHW"
-    return [np.moveaxis(image, 0, 2) if planar else np.atleast_3d(image) for image in values_of(column)]

@@ -31,8 +31,8 @@ class Destination:
 
     def __post_init__(self) -> None:
         checks.one_of("output", self.output, get_args(Output))
-        for name in ("channels_last", "resident"):
-            if checks.flag(name, getattr(self, name)) and self.output != "torch":
+        for name, given in (("channels_last", self.channels_last), ("resident", self.resident)):
+            if checks.flag(name, given) and self.output != "torch":
                 raise ValueError(f'{name}=True needs output="torch", but output is {self.output!r}')
         if self.device is not None and self.output == "numpy":
             raise ValueError(

@@ -22,7 +22,7 @@ from feedline.loader.prefetch import Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule, Share
 from feedline.loader.state import Signature, State
-from feedline.loader.stats import Arrivals
+from feedline.loader.stats import LoaderStats
 from feedline.loader.work import Job, Result, Skipped, Work
 from feedline.plan.source import Options
 from feedline.transforms.containers import Mappable
@@ -136,7 +136,7 @@ class Loader:
         self._executor = executor
         self._runner = runner(executor, self._work, self._workers)
         self._pace = Pace(self._work, self._batch_size, self._workers)
-        self._arrivals = Arrivals()
+        self._stats = LoaderStats()
         self._reached = self._next = _Cursor(0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -171,7 +171,7 @@ class Loader:
     @property
     def skipped(self) -> list[Skipped]:
         """The samples left out so far, once each: `(row, path, error)`."""
-        return list(self._arrivals.skipped.values())
+        return list(self._stats.skipped.values())
 
     def __len__(self) -> int:
         """This rank's batches in a whole epoch."""
@@ -188,14 +188,14 @@ class Loader:
         run = functools.partial(_staged, self._runner, self._delivery)
         try:
             with contextlib.closing(results(run, schedule, seed, epoch, self._workers, self._pace)) as ready:
-                for batch in self._delivery.delivered(self._arrivals.batches(ready), seed, epoch):
+                for batch in self._delivery.delivered(self._stats.batches(ready), seed, epoch):
                     share, step = schedule[step], step + 1
                     cursor.position = share.reached
                     if step == len(schedule):
                         cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
                         following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
-                    self._arrivals.count(batch)
-                    self._arrivals.announce()
+                    self._stats.count(batch)
+                    self._stats.announce()
                     self._warn_if_empty(share)
                     yield arranged(batch, self._as_tuple)
             cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
@@ -219,21 +219,21 @@ class Loader:
         job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,))
         self._delivery.begin(schedule.world_size)
         result = _staged(self._work, self._delivery, job)
-        (batch,) = self._delivery.delivered(self._arrivals.unpacked(result), job.seed, job.epoch)
-        self._arrivals.announce()
+        (batch,) = self._delivery.delivered(self._stats.unpacked(result), job.seed, job.epoch)
+        self._stats.announce()
         return arranged(batch, self._as_tuple)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
         epoch, position = self._reached.epoch, self._reached.position
         return State(
-            epoch=epoch, position=position, seed=self._seed, fingerprint=self._fingerprint
+            epoch=epoch, position=position, seed=self._seed, fingerprint=self._signature
         ).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved state, at any world size, batch size or worker count."""
         state = State.read(state_dict)
-        state.check(self._fingerprint, self._given_seed, self._work.order.length)
+        state.check(self._signature, self._given_seed, self._work.order.length)
         self._seed, self._seed_is_shared = state.seed, True
         self._reached = self._next = _Cursor(state.epoch, state.position)
 
@@ -253,10 +253,10 @@ class Loader:
         `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that workers
         spent in each stage. There are also `batches`, `samples`, `counts` of events, and `advice` or None.
         """
-        return self._arrivals.stats.report(on_threads=self._runner.on_threads)
+        return self._stats.report(on_threads=self._runner.on_threads)
 
     @functools.cached_property
-    def _fingerprint(self) -> Signature:
+    def _signature(self) -> Signature:
         return Signature.of(self._dataset, self._work.order, self._mixing)
 
     def _schedule(self, start: int) -> Schedule:

@@ -1,5 +1,6 @@
 """Finding out which of several processes this is."""
 
+import functools
 import os
 import sys
 from typing import Any
@@ -14,8 +15,6 @@ class Ranks:
         self._rank = None if rank is None else checks.whole_number("rank", rank)
         self._size = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
         self._group: tuple[int, int] | None = None
-        self._environment: tuple[int, int] | None = None
-        self._has_looked = False
         if rank is not None and world_size is not None:
             self.resolve()  # nothing is left to find, so a mistake can be raised now
 
@@ -39,9 +38,18 @@ class Ranks:
     def _find(self) -> tuple[int, int] | None:
         """A group counts even if it forms late: scripts ask for `len(loader)` before Lightning starts one."""
         self._group = self._group or _from_process_group()
-        if not self._group and not self._has_looked:
-            self._environment, self._has_looked = _from_environment(), True
         return self._group or self._environment
+
+    @functools.cached_property
+    def _environment(self) -> tuple[int, int] | None:
+        rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+        if not rank or not world_size:
+            return None
+        if not rank.isdecimal() or not world_size.isdecimal():
+            raise ValueError(
+                f"RANK and WORLD_SIZE must be whole numbers, but they are {rank!r} and {world_size!r}"
+            )
+        return int(rank), int(world_size)
 
 
 def _from_process_group() -> tuple[int, int] | None:
@@ -49,14 +57,3 @@ def _from_process_group() -> tuple[int, int] | None:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
-
-
-def _from_environment() -> tuple[int, int] | None:
-    rank, world_size = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
-    if not rank or not world_size:
-        return None
-    if not rank.isdecimal() or not world_size.isdecimal():
-        raise ValueError(
-            f"RANK and WORLD_SIZE must be whole numbers, but they are {rank!r} and {world_size!r}"
-        )
-    return int(rank), int(world_size)

@@ -15,6 +15,8 @@ _Natural = Annotated[int, pydantic.Field(ge=0)]
 
 
 class Signature(pydantic.BaseModel, strict=True):
+    """What a saved position depends on. States hold it, so the text of `_described` must never change."""
+
     length: int
     order: str
     steps: str
@@ -48,11 +50,11 @@ class State(pydantic.BaseModel, strict=True):
                 "Pass the dict that state_dict gave"
             ) from None
 
-    def check(self, fingerprint: Signature, explicit_seed: int | None, epoch_length: int) -> None:
+    def check(self, signature: Signature, explicit_seed: int | None, epoch_length: int) -> None:
         """Refuse a loader on which the saved position would mean other samples."""
         for what, saved, now in (
-            ("a dataset of length", self.fingerprint.length, fingerprint.length),
-            ("the order", self.fingerprint.order, fingerprint.order),
+            ("a dataset of length", self.fingerprint.length, signature.length),
+            ("the order", self.fingerprint.order, signature.order),
             ("the seed", self.seed, self.seed if explicit_seed is None else explicit_seed),
         ):
             if saved != now:
@@ -63,7 +65,7 @@ class State(pydantic.BaseModel, strict=True):
                 )
         if self.position > epoch_length:
             raise ValueError(f"The state is damaged: its position {self.position} is past {epoch_length}")
-        if self.fingerprint.steps != fingerprint.steps:
+        if self.fingerprint.steps != signature.steps:
             warn(
                 "The dataset's steps have changed since the state was saved. The order goes on as it was, "
                 "but the samples will differ"

@@ -47,7 +47,7 @@ class Result:
     """For the consumer to give, where the user's filters apply."""
     error: Exception | None = None
     """What the batch after these raised."""
-    seconds: dict[str, float] = field(default_factory=dict)
+    seconds: dict[tuple[str, bool], float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     busy: float = 0.0
     stalled: float = 0.0

@@ -10,8 +10,8 @@ from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec, either
 from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.rules import rewrite
-from feedline.plan.source import Options, Reader, Source
-from feedline.plan.wrappers import Concatenated, Joined, Selected
+from feedline.plan.source import Lineage, Options, Reader, Source
+from feedline.plan.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.steps.step import Stage, Step, run_chain
 from feedline.transforms.decoding import ENCODED
 
@@ -30,22 +30,27 @@ class Node:
     """Values that must be made first, as its steps follow what was chosen in making them."""
 
 
-class Pipeline(Source):
+class Pipeline(Wrapper):
     def __init__(
         self, source: Source, nodes: Sequence[Node] = (), slots: Mapping[str, Slot] | None = None
     ) -> None:
-        self.source, self.nodes = source, tuple(nodes)
+        super().__init__(source)
+        self.nodes = tuple(nodes)
         self.slots: Mapping[str, Slot] = {name: name for name in source.columns} if slots is None else slots
         specs: dict[Slot, Spec] = dict(source.columns.items())
         for node in nodes:
             specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
         self.columns = {name: specs[slot] for name, slot in self.slots.items()}
 
-    def __len__(self) -> int:
-        return len(self.source)
-
-    def origin(self, index: int) -> str | None:
-        return self.source.origin(index)
+    def lineage(self, name: str, row: int) -> Lineage:
+        """Of a step's several inputs, the first is followed."""
+        slot, steps = self.slots[name], tuple[Step, ...]()
+        for node in reversed(self.nodes):
+            if slot in node.outputs:
+                paired = len(node.inputs) == len(node.outputs)
+                slot, steps = node.inputs[node.outputs.index(slot) if paired else 0], node.steps + steps
+        earlier = self.source.lineage(str(slot), row)
+        return earlier._replace(steps=earlier.steps + steps)
 
     @property
     def steps(self) -> list[Step]:

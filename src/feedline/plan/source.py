@@ -1,15 +1,19 @@
 """What the planner asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.formats.jpeg.index import SeekIndex
 from feedline.steps.step import Step
+
+_ROWS_IN_A_PLAIN_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,36 @@ class Reader(Protocol):
     def explain(self) -> list[str]: ...
 
 
+def loaded(read: Callable[[Samples], dict[str, Column]], samples: Samples) -> dict[str, Column]:
+    """What a reader gives, as arrays or lists, whose rows may differ in shape."""
+    with samples.blaming():
+        return {name: column.loaded(samples.buffers) for name, column in read(samples).items()}
+
+
+class Lineage(NamedTuple):
+    """A stored value, and every step since."""
+
+    table: "Table"
+    name: str
+    row: int
+    steps: tuple[Step, ...] = ()
+
+
+class BlockLayout(NamedTuple):
+    """Which rows are stored together."""
+
+    sizes: Array
+    files: Array
+    """For each block."""
+    rows: Array | None = None
+    """Those of one block after another. None if that is their order anyway."""
+
+
 class Source(ABC):
-    """Rows that can be read by number. Most sources are a `Table`; the others wrap another source."""
+    """Rows that can be read by number. A `Table` stores them, and any other source is made of its `children`."""
 
     columns: Mapping[str, Spec]
+    children: Sequence["Source"] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -46,10 +76,17 @@ class Source(ABC):
     def origin(self, index: int) -> str | None:
         """The file that a row comes from, for messages."""
 
-    @property
     @abstractmethod
+    def lineage(self, name: str, row: int) -> Lineage: ...
+
+    @abstractmethod
+    def block_layout(self, block_size: int | None) -> BlockLayout:
+        """With a `block_size`, files are cut into blocks of that many rows in place of their own."""
+
+    @property
     def runs_python(self) -> bool:
         """Whether reading calls users' code."""
+        return any(child.runs_python for child in self.children)
 
     def recipe(self) -> object:
         """All that the rows depend on, for a `Fingerprinter`. A `ValueError` if that cannot be known."""
@@ -57,7 +94,7 @@ class Source(ABC):
 
     def random_step(self) -> Step | None:
         """The first step that is random, or not declared otherwise."""
-        return None
+        return next(filter(None, (child.random_step() for child in self.children)), None)
 
 
 class Table(Source):
@@ -65,6 +102,8 @@ class Table(Source):
 
     title: str
     """What `explain` calls it."""
+    blocks: Sequence[Sequence[int]] = ()
+    """For each file, the rows in each part that is read as a whole. Empty if any row is as cheap as the next."""
 
     @abstractmethod
     def read(self, name: str, indices: Array) -> Values:
@@ -88,9 +127,16 @@ class Table(Source):
     def origin(self, index: int) -> str | None:
         return None
 
-    @property
-    def runs_python(self) -> bool:
-        return False
+    def lineage(self, name: str, row: int) -> Lineage:
+        return Lineage(self, name, row)
+
+    def block_layout(self, block_size: int | None) -> BlockLayout:
+        files: Sequence[Sequence[int] | Array] = self.blocks
+        if block_size or not files:
+            size = min(block_size or _ROWS_IN_A_PLAIN_BLOCK, max(len(self), 1))
+            files = [np.diff(np.r_[0:rows:size, rows]) for rows in map(sum, self.blocks or [[len(self)]])]
+        sizes = np.concatenate([np.asarray(blocks, np.int64) for blocks in files])
+        return BlockLayout(sizes, np.repeat(np.arange(len(files)), [*map(len, files)]))
 
 
 @dataclass(frozen=True)

@@ -9,19 +9,36 @@ from feedline.batch.column import Column, merge
 from feedline.batch.deferred import take
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
-from feedline.plan.source import Options, Reader, Source
-from feedline.steps.step import Step
+from feedline.plan.source import BlockLayout, Lineage, Options, Reader, Source
 
 
-class Selected(Source):
+class Wrapper(Source):
+    """By default it has the rows and columns of `source`."""
+
+    def __init__(self, source: Source, *others: Source) -> None:
+        self.source, self.children, self.columns = source, (source, *others), source.columns
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def origin(self, index: int) -> str | None:
+        return self.source.origin(index)
+
+    def lineage(self, name: str, row: int) -> Lineage:
+        return next(child for child in self.children if name in child.columns).lineage(name, row)
+
+    def block_layout(self, block_size: int | None) -> BlockLayout:
+        return self.source.block_layout(block_size)
+
+
+class Selected(Wrapper):
     """Some rows of a source, in any order."""
 
     def __init__(self, source: Source, indices: Array) -> None:
         if isinstance(source, Selected):
             indices, source = source.indices[indices], source.source
-        self.source: Source = source
+        super().__init__(source)
         self.indices: Array = indices
-        self.columns = source.columns
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -32,15 +49,19 @@ class Selected(Source):
     def origin(self, index: int) -> str | None:
         return self.source.origin(int(self.indices[index]))
 
-    @property
-    def runs_python(self) -> bool:
-        return self.source.runs_python
+    def lineage(self, name: str, row: int) -> Lineage:
+        return self.source.lineage(name, int(self.indices[row]))
+
+    def block_layout(self, block_size: int | None) -> BlockLayout:
+        sizes, files, rows = self.source.block_layout(block_size)
+        stored_at = self.indices if rows is None else np.argsort(rows)[self.indices]
+        blocks = np.searchsorted(np.cumsum(sizes), stored_at, side="right")
+        return BlockLayout(
+            np.bincount(blocks, minlength=len(sizes)), files, np.argsort(blocks, kind="stable")
+        )
 
     def recipe(self) -> object:
         return "select", self.source.recipe(), self.indices
-
-    def random_step(self) -> Step | None:
-        return self.source.random_step()
 
 
 @dataclass(frozen=True)
@@ -59,31 +80,43 @@ class Concatenated(Source):
     """The rows of one source, then those of the next. `columns` covers them all."""
 
     def __init__(self, sources: Sequence[Source], columns: Mapping[str, Spec]) -> None:
-        self.parts: list[Source] = [
-            part for each in sources for part in (each.parts if isinstance(each, Concatenated) else [each])
-        ]
-        self.starts = np.cumsum([0, *map(len, self.parts)])
+        nested = (each.children if isinstance(each, Concatenated) else [each] for each in sources)
+        self.children = [part for parts in nested for part in parts]
+        self.starts = np.cumsum([0, *map(len, self.children)])
         self.columns = columns
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        return _ConcatenatedReader([part.reader(names, options) for part in self.parts], self.starts, names)
+        return _ConcatenatedReader(
+            [part.reader(names, options) for part in self.children], self.starts, names
+        )
 
     def origin(self, index: int) -> str | None:
-        owner = np.searchsorted(self.starts, index, side="right") - 1
-        return self.parts[owner].origin(index - int(self.starts[owner]))
+        part, row = self._located(index)
+        return part.origin(row)
 
-    @property
-    def runs_python(self) -> bool:
-        return any(part.runs_python for part in self.parts)
+    def lineage(self, name: str, row: int) -> Lineage:
+        part, row = self._located(row)
+        return part.lineage(name, row)
+
+    def block_layout(self, block_size: int | None) -> BlockLayout:
+        parts, first_file = [], 0
+        for part, start in zip(self.children, self.starts, strict=False):
+            sizes, files, rows = part.block_layout(block_size)
+            parts.append(
+                (sizes, files + first_file, start + (np.arange(len(part)) if rows is None else rows))
+            )
+            first_file += files.max(initial=-1) + 1
+        return BlockLayout(*map(np.concatenate, zip(*parts, strict=True)))
 
     def recipe(self) -> object:
-        return "concat", *(part.recipe() for part in self.parts)
+        return "concat", *(part.recipe() for part in self.children)
 
-    def random_step(self) -> Step | None:
-        return next(filter(None, (part.random_step() for part in self.parts)), None)
+    def _located(self, index: int) -> tuple[Source, int]:
+        owner = int(np.searchsorted(self.starts, index, side="right")) - 1
+        return self.children[owner], index - int(self.starts[owner])
 
 
 @dataclass(frozen=True)
@@ -112,32 +145,19 @@ class _ConcatenatedReader:
         return lines
 
 
-class Joined(Source):
+class Joined(Wrapper):
     """The columns of two sources of one length, which have no name in common."""
 
     def __init__(self, left: Source, right: Source) -> None:
-        self.sides = left, right
+        super().__init__(left, right)
         self.columns = {**left.columns, **right.columns}
 
-    def __len__(self) -> int:
-        return len(self.sides[0])
-
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        wanted = [(side, [name for name in names if name in side.columns]) for side in self.sides]
+        wanted = [(side, [name for name in names if name in side.columns]) for side in self.children]
         return _JoinedReader([side.reader(its_names, options) for side, its_names in wanted if its_names])
 
-    def origin(self, index: int) -> str | None:
-        return self.sides[0].origin(index)
-
-    @property
-    def runs_python(self) -> bool:
-        return any(side.runs_python for side in self.sides)
-
     def recipe(self) -> object:
-        return "join", *(side.recipe() for side in self.sides)
-
-    def random_step(self) -> Step | None:
-        return next(filter(None, (side.random_step() for side in self.sides)), None)
+        return "join", *(side.recipe() for side in self.children)
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,14 @@ from typing import Any
 from feedline import transforms
 from feedline.core import checks
 from feedline.core.errors import suggestion
+from feedline.serial.mindspore import nodes
 from feedline.serial.text import at, fault, member, parsed, refuse_unknown, unversioned, written
 from feedline.serial.values import decoded, encoded
 from feedline.steps import names
 from feedline.steps.arguments import annotations
 from feedline.steps.python import Lambda, not_random
 from feedline.steps.step import Operation
-from feedline.steps.value import arguments_of
+from feedline.steps.value import Value, arguments_of
 from feedline.transforms.containers import Compose
 from feedline.transforms.plugin import Plugin
 
@@ -30,11 +31,9 @@ def to_json(operation: Operation) -> str:
 
 
 def from_json(text: str | bytes, *, allow_plugins: bool) -> Operation:
-    from feedline.serial.mindspore import nodes
-
     tree, reader = parsed(text), Reader(checks.flag("allow_plugins", allow_plugins))
     if nodes.is_pipeline(tree):
-        return nodes.image_steps(tree, reader)
+        return nodes.image_steps(tree, reader.step)
     if is_dataset(tree):
         raise fault("", "this is a dataset, not a transform. Load it with fl.from_json")
     return reader.whole(tree)
@@ -83,10 +82,9 @@ class Reader:
             return Compose([self.step(node, f"[{index}]") for index, node in enumerate(tree)])
 
     def step(self, node: object, place: str) -> Operation:
-        from feedline.serial.mindspore import nodes
-
         if nodes.is_operation(node):
-            return nodes.operation(node, place, self)
+            steps = [self.build(*call, place) for call in nodes.calls_for(node, place, self.step)]
+            return steps[0] if len(steps) == 1 else Compose(steps)
         given = unversioned(node, place)
         name = member(str, given, "op", place)
         arguments = {
@@ -132,7 +130,7 @@ def check_keys(function: Callable[..., Any], keys: Collection[str], owner: str, 
 
 
 def _instance(cls: type, name: str, given: Mapping[str, Any], place: str) -> Any:
-    aliases = getattr(cls, "_aliases", {})
+    aliases = cls._aliases if issubclass(cls, Value) else {}
     check_keys(cls, [key for key in given if key not in aliases], name, place)
     hints = annotations(cls) if issubclass(cls, Operation) else {}
     arguments = {key: _enum_member(hints.get(key), value) for key, value in given.items()}

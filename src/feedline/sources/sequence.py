@@ -145,7 +145,7 @@ class _SequenceReader:
         if not self.names:
             return {}
         rows = []
-        with samples.timing(self.explain()[0]), samples.blaming():
+        with samples.timing(self.explain()[0], holds_gil=True), samples.blaming():
             for row, index in enumerate(samples.indices.tolist()):
                 try:
                     rows.append(self.table.fetch(index, self.names, row))

@@ -122,6 +122,7 @@ class PythonStep(Step):
     op: Lambda
     first_row: Specs = field(default=(), kw_only=True, compare=False, metadata={"derived": True})
     """What it gave for that."""
+    holds_gil = True
 
     @property
     def random(self) -> bool:
@@ -195,6 +196,7 @@ class PythonRun(Stage):
     """Neighbouring functions. Each sample goes through all of them before the next begins."""
 
     steps: tuple[PythonStep, ...]
+    holds_gil = True
 
     @property
     def runs_python(self) -> bool:

@@ -82,6 +82,9 @@ class Operation(Value, ABC):
 class Stage(ABC):
     """What a plan runs: one step, or several that the planner has joined."""
 
+    holds_gil = False
+    """Whether it runs Python for each sample, which threads cannot share out."""
+
     @abstractmethod
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]: ...
 
@@ -165,7 +168,7 @@ def _after(step: Step, example: Example) -> Example:
 
 def run_chain(stages: Sequence[Stage], columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
     for stage in stages:
-        with samples.timing(stage.heading):
+        with samples.timing(stage.heading, stage.holds_gil):
             columns = stage.run(columns, samples)
     return columns
 

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 from typing import NamedTuple, TypedDict
@@ -11,9 +10,9 @@ import numpy as np
 
 from feedline.batch.column import dense_groups
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import Array
+from feedline.core.spec import Array, is_image
 from feedline.dataset.dataset import Dataset
-from feedline.dataset.find_columns import as_pixels, image_column, is_pixels
+from feedline.dataset.find_columns import as_pixels, image_column
 from feedline.tools.sweep import Piece, Progress, silently, sweep
 from feedline.transforms.image import as_hwc
 
@@ -39,15 +38,8 @@ class _Sums(NamedTuple):
 
     images: int
     size: tuple[int, int]
-    values: list[Fraction]
-    squares: list[Fraction]
-
-
-@dataclass(frozen=True)
-class _Total:
-    sizes: Counter[tuple[int, int]]
-    values: list[Fraction]
-    squares: list[Fraction]
+    powers: Array
+    """The sum of each channel's values, and below it that of their squares."""
 
 
 def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
@@ -70,48 +62,40 @@ def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
 
 def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
     name = image_column(dataset.columns, column)
-    totals: dict[int, _Total] = {}
+    sizes: Counter[tuple[int, int]] = Counter()
+    totals: dict[int, Array] = {}
     with progress("Measuring", len(dataset)) as advance:
         for piece in sweep(as_pixels(dataset._pipeline, name), [name], partial(_sums_in, name), advance):
-            for sums in piece:
-                channels = len(sums.values)
-                if channels not in totals:
-                    totals[channels] = _Total(Counter(), [Fraction()] * channels, [Fraction()] * channels)
-                _add(totals[channels], sums)
+            for images, size, powers in piece:
+                channels = powers.shape[1]
+                sizes[size] += images
+                totals[channels] = totals.get(channels, 0) + powers
     if len(totals) > 1:
         raise DataError(f"The images have {listing(sorted(totals))} channels. Give them all one number first")
     if not totals:
         raise DataError("The dataset has no rows, so there is nothing to measure")
     (total,) = totals.values()
-    pixels = sum(height * width * count for (height, width), count in total.sizes.items())
-    means = [value / pixels for value in total.values]
+    means, squares = total / sum(height * width * count for (height, width), count in sizes.items())
     return {
-        "images": total.sizes.total(),
-        "mean": [float(mean) for mean in means],
-        "std": [math.sqrt(each / pixels - mean**2) for each, mean in zip(total.squares, means, strict=True)],
-        "height": _spread(total.sizes, axis=0),
-        "width": _spread(total.sizes, axis=1),
+        "images": sizes.total(),
+        "mean": [*map(float, means)],
+        "std": [*map(math.sqrt, squares - means**2)],
+        "height": _spread(sizes, axis=0),
+        "width": _spread(sizes, axis=1),
     }
-
-
-def _add(total: _Total, sums: _Sums) -> None:
-    total.sizes[sums.size] += sums.images
-    for channel, (value, square) in enumerate(zip(sums.values, sums.squares, strict=True)):
-        total.values[channel] += value
-        total.squares[channel] += square
 
 
 def _sums_in(name: str, piece: Piece) -> list[_Sums]:
     found = []
     for rows, (spec,), (batch,) in dense_groups([piece.columns[name]]):
         samples = piece.samples if rows is None else piece.samples.take(rows)
-        if not is_pixels(spec) or 0 in spec.shape:
+        if not is_image(spec):
             raise samples.error(0, f"{name!r} is {spec}, which is not an image")
         images = as_hwc(batch, spec)
-        if spec.dtype.kind == "f" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
+        if spec.dtype.kind not in "biu" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
             raise samples.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
         sums = _of_bytes(images) if spec.dtype == np.uint8 else _of_numbers(images)
-        found.append(_Sums(len(images), (images.shape[1], images.shape[2]), *sums))
+        found.append(_Sums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object)))
     return found
 
 

@@ -1,8 +1,7 @@
 """One pass over every row of a source, on all CPUs and in bounded memory."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -10,14 +9,15 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, SampleError
+from feedline.core.errors import DataError, FileChanged, SampleError
 from feedline.core.machine import share_of_cpus
+from feedline.core.parallel import chunks, ordered_map
 from feedline.core.spec import is_fixed
-from feedline.dataset.find_columns import Label, class_name, label_of, loaded, values_of
+from feedline.dataset.find_columns import Label, class_name, label_of, values_of
 from feedline.plan.program import Program
-from feedline.plan.source import Options, Source
+from feedline.plan.source import Options, Source, loaded
 
-Result = TypeVar("Result")
+Summary = TypeVar("Summary")
 Advance: TypeAlias = Callable[[int], Any]
 Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
 """Given a title and a number of rows, gives the function to call as rows are done."""
@@ -49,31 +49,31 @@ class Fault(NamedTuple):
 def sweep(
     source: Source,
     names: Sequence[str],
-    summary: Callable[[Piece], Result],
+    summary: Callable[[Piece], Summary],
     advance: Advance,
-    on_fault: Callable[[Fault], Result] | None = None,
-) -> Iterator[Result]:
+    on_fault: Callable[[Fault], Summary] | None = None,
+) -> Iterator[Summary]:
     """The summary of each piece, in order. Without `on_fault`, a bad row raises. Random steps get seed 0."""
     program = Program(source, names, Options())
     # A photo's size is not known until it is read, so few are risked at once.
     unsized = any(spec.shape and not is_fixed(spec) for spec in program.columns.values())
-    rows_a_job = _UNSIZED_ROWS_A_JOB if unsized else _ROWS_A_JOB
 
-    def summarised(rows: range) -> tuple[list[Result], int]:
+    def summarised(rows: range) -> tuple[list[Summary], int]:
         """Also says how many such rows make a piece."""
+        numbers, flaws = np.arange(rows.start, rows.stop), dict[int, str]()
+        samples = program.samples(numbers, numbers, seed=0, on_flaw=on_fault and flaws.__setitem__)
         try:
-            piece = _read(program, rows, quietly=on_fault is not None)
+            piece = Piece(samples, loaded(program.read, samples), flaws)
         except DataError as error:
-            if on_fault is None:
+            if on_fault is None or isinstance(error, FileChanged):
                 raise
             if len(rows) == 1:
-                return [
-                    on_fault(Fault(rows[0], error.problem if isinstance(error, SampleError) else str(error)))
-                ], 1
+                problem = error.problem if isinstance(error, SampleError) else str(error)
+                return [on_fault(Fault(rows[0], problem))], 1
             return [result for row in rows for result in summarised(range(row, row + 1))[0]], 1
         return [summary(piece)], max(_PIECE_BYTES // _row_bytes(piece), 1)
 
-    def job(rows: range) -> list[Result]:
+    def job(rows: range) -> list[Summary]:
         results, count = [], 1
         while rows:
             (found, fitting), rows = summarised(rows[:count]), rows[count:]
@@ -81,26 +81,11 @@ def sweep(
             count = min(fitting, _MOST_GROWTH * count)
         return results
 
-    workers = 1 if source.runs_python else share_of_cpus()
-    pending: deque[tuple[int, Future[list[Result]]]] = deque()
-    with ThreadPoolExecutor(workers, "feedline") as pool:
-        try:
-            for start in range(0, len(source), rows_a_job):
-                rows = range(start, min(start + rows_a_job, len(source)))
-                pending.append((len(rows), pool.submit(job, rows)))
-                while len(pending) > (2 * workers if rows.stop < len(source) else 0):
-                    count, future = pending.popleft()
-                    yield from future.result()
-                    advance(count)
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _read(program: Program, rows: Sequence[int], quietly: bool) -> Piece:
-    numbers = np.array(rows, np.int64)
-    flaws: dict[int, str] = {}
-    samples = program.samples(numbers, numbers, seed=0, on_flaw=flaws.__setitem__ if quietly else None)
-    return Piece(samples, loaded(program, samples), flaws)
+    jobs = chunks(range(len(source)), _UNSIZED_ROWS_A_JOB if unsized else _ROWS_A_JOB)
+    with ordered_map(job, jobs, 1 if source.runs_python else share_of_cpus()) as done:
+        for rows, results in zip(jobs, done, strict=True):
+            yield from results
+            advance(len(rows))
 
 
 def _row_bytes(piece: Piece) -> int:

@@ -15,7 +15,8 @@ from feedline.batch.samples import Samples
 from feedline.core import checks
 from feedline.dataset.cache.backends import InFolder, InMemory
 from feedline.formats.cache.store import Store
-from feedline.plan.source import Options, Reader, Source
+from feedline.plan.source import Options, Reader, Source, loaded
+from feedline.plan.wrappers import Wrapper
 from feedline.steps.python import PythonStep
 
 
@@ -42,23 +43,14 @@ def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int
     return Cached(source, backend)
 
 
-class Cached(Source):
+class Cached(Wrapper):
     def __init__(self, source: Source, backend: InMemory | InFolder) -> None:
-        self.source, self.backend, self.columns = source, backend, source.columns
-
-    def __len__(self) -> int:
-        return len(self.source)
+        super().__init__(source)
+        self.backend = backend
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         # Whoever reads a row later must get the same bits, whatever was fused when it was stored.
         return _CachedReader(self, names, replace(options, exact=True))
-
-    def origin(self, index: int) -> str | None:
-        return self.source.origin(index)
-
-    @property
-    def runs_python(self) -> bool:
-        return self.source.runs_python
 
     def recipe(self) -> object:
         return self.source.recipe()
@@ -112,9 +104,7 @@ class _CachedReader:
         self._check()
         self._watch.steps_begin()
         try:
-            read = self._reader_of(names)(samples)
-            with samples.blaming():
-                columns = {name: column.loaded(samples.buffers) for name, column in read.items()}
+            columns = loaded(self._reader_of(names), samples)
         finally:
             self._watch.steps_end()
         self._check()

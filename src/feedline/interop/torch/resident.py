@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 
 from feedline.core.errors import DataError
+from feedline.core.parallel import chunks, ordered_map
 from feedline.core.spec import Array
 from feedline.interop.torch.tensors import torch_dtype
 from feedline.interop.torch.transfer import Transfer
@@ -38,14 +38,14 @@ def uploaded(
 def _uploaded(pipeline: Pipeline, name: str, transfer: Transfer, workers: int) -> torch.Tensor:
     program, count = Program(pipeline, [name], Options(exact=True)), len(pipeline)
 
-    def read(start: int, stop: int) -> Array:
-        rows = np.arange(start, min(stop, count))
+    def read(part: range) -> Array:
+        rows = np.arange(part.start, part.stop)
         return np.asarray(program.batch(program.samples(rows, rows, seed=0))[name])
 
-    first = read(0, 1)  # only data shows the shape that a user's step gives
+    first = read(range(min(count, 1)))  # only data shows the shape that a user's step gives
     at_once = min(math.ceil(_PIXELS_AT_ONCE / max(first.size, 1)), _MOST_ROWS_A_READ)
-    starts = range(0, count, at_once)
-    with transfer.aside(), ThreadPoolExecutor(max(workers, 1)) as threads:
+    parts = chunks(range(count), at_once)
+    with transfer.aside(), ordered_map(read, parts, workers) as results:
         try:
             store = torch.empty(
                 (count, *first.shape[1:]), dtype=torch_dtype(first.dtype), device=transfer.device
@@ -53,15 +53,11 @@ def _uploaded(pipeline: Pipeline, name: str, transfer: Transfer, workers: int) -
         except RuntimeError as error:
             error.add_note(f"resident=True needs {count * first.nbytes:,} bytes for {name!r}. Leave it out")
             raise
-        parts = (threads.map if workers else map)(lambda start: read(start, start + at_once), starts)
-        try:
-            for start, images in zip(starts, parts, strict=True):
-                if images.shape[1:] != first.shape[1:]:
-                    raise DataError(
-                        f"resident=True needs one size, but {name!r} is {first.shape[1:]} in sample 0 and "
-                        f"{images.shape[1:]} in sample {start}. Begin with T.Resize((height, width))"
-                    )
-                store[start : start + len(images)] = transfer.send(images)
-        finally:
-            threads.shutdown(cancel_futures=True)
+        for part, images in zip(parts, results, strict=True):
+            if images.shape[1:] != first.shape[1:]:
+                raise DataError(
+                    f"resident=True needs one size, but {name!r} is {first.shape[1:]} in sample 0 and "
+                    f"{images.shape[1:]} in sample {part.start}. Begin with T.Resize((height, width))"
+                )
+            store[part.start : part.stop] = transfer.send(images)
     return store

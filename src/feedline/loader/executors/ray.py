@@ -7,6 +7,7 @@ import functools
 import secrets
 import socket
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from feedline.core.extras import need
 from feedline.loader.executors import rpc
 from feedline.loader.executors.base import Given, Made, Runner
 from feedline.loader.executors.rpc import Message
-from feedline.plan.source import Options, Table
+from feedline.plan.source import Options, Table, loaded
 
 _RETRIES, _ROWS_PROBED, _FUNCTIONS_KEPT = 3, 8, 4
 
@@ -72,17 +73,12 @@ def _connected() -> Any:
     return ray
 
 
+@dataclass(frozen=True)
 class _Sent:
     """A function in Ray's object store, which each worker fetches only once."""
 
-    def __init__(self, reference: Any) -> None:
-        self.reference, self._token = reference, secrets.token_hex(16)
-
-    def __hash__(self) -> int:
-        return hash(self._token)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Sent) and other._token == self._token
+    reference: Any = field(compare=False)
+    token: str = field(default_factory=lambda: secrets.token_hex(16))
 
 
 @functools.lru_cache(_FUNCTIONS_KEPT)
@@ -126,9 +122,7 @@ def _probe(table: Table) -> None:
     for row in rows[:, None]:
         samples = Samples(row, row, row, 0, label=lambda index: table.origin(index) or f"sample {index}")
         try:
-            with samples.blaming():
-                for column in read(samples).values():
-                    column.loaded(samples.buffers)
+            loaded(read, samples)
             return
         except SampleError:
             if row == rows[-1]:

@@ -1,7 +1,6 @@
 """A shuffle that keeps to a few parts of a few files at a time."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,11 +11,8 @@ from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.loader.order.base import EpochPlans, Order, Sampler, digest
-from feedline.plan.source import Source
-from feedline.plan.wrappers import Concatenated, Joined, Selected
+from feedline.plan.source import BlockLayout
 from feedline.steps.arguments import Count
-
-_ROWS_IN_A_PLAIN_BLOCK = 1024
 
 
 class Blocks(Sampler):
@@ -34,55 +30,16 @@ class Blocks(Sampler):
     window: Count = 8
 
     def _order(self, dataset: Dataset) -> Order:
-        layout = _layout(dataset._pipeline, self.block_size)
+        layout = dataset._pipeline.block_layout(self.block_size)
         filled = layout.sizes > 0
         files = np.unique(layout.files[filled], return_inverse=True)[1].astype(np.int64)
         rows = None if layout.rows is None or (np.diff(layout.rows) == 1).all() else layout.rows
-        return _Blocked(len(dataset), _Layout(layout.sizes[filled], files, rows), self.window)
-
-
-class _Layout(NamedTuple):
-    sizes: Array
-    files: Array
-    """For each block."""
-    rows: Array | None = None
-    """Those of one block after another. None if that is their order anyway."""
-
-    def listed_rows(self) -> Array:
-        return np.arange(self.sizes.sum()) if self.rows is None else self.rows
-
-
-def _layout(source: Source, block_size: int | None) -> _Layout:
-    """Where a source's rows are stored, seen through `select`, `concat` and steps."""
-    if isinstance(source, Selected):
-        inner = _layout(source.source, block_size)
-        places = source.indices if inner.rows is None else np.argsort(inner.rows)[source.indices]
-        blocks = np.searchsorted(np.cumsum(inner.sizes), places, side="right")
-        return _Layout(
-            np.bincount(blocks, minlength=len(inner.sizes)), inner.files, np.argsort(blocks, kind="stable")
-        )
-    if isinstance(source, Concatenated):
-        parts = [_layout(part, block_size) for part in source.parts]
-        firsts = np.cumsum([0, *(part.files.max(initial=-1) + 1 for part in parts)])
-        return _Layout(
-            np.concatenate([part.sizes for part in parts]),
-            np.concatenate([part.files + firsts[number] for number, part in enumerate(parts)]),
-            np.concatenate([part.listed_rows() + source.starts[number] for number, part in enumerate(parts)]),
-        )
-    wrapped = source.sides[0] if isinstance(source, Joined) else getattr(source, "source", None)
-    if isinstance(wrapped, Source) and len(wrapped) == len(source):
-        return _layout(wrapped, block_size)
-    files = getattr(source, "blocks", None)
-    if block_size or files is None:
-        size = min(block_size or _ROWS_IN_A_PLAIN_BLOCK, max(len(source), 1))
-        files = [np.diff(np.r_[0:rows:size, rows]) for rows in map(sum, files or [[len(source)]])]
-    sizes = np.concatenate([np.asarray(blocks, np.int64) for blocks in files])
-    return _Layout(sizes, np.repeat(np.arange(len(files)), [*map(len, files)]))
+        return _Blocked(len(dataset), BlockLayout(layout.sizes[filled], files, rows), self.window)
 
 
 @dataclass(frozen=True, eq=False)
 class _Blocked(Order):
-    layout: _Layout
+    layout: BlockLayout
     window: int
     _plans: EpochPlans[tuple[Array, Array, Array]] = field(default_factory=EpochPlans)
 

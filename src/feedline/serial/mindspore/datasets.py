@@ -62,7 +62,7 @@ def _step(data: Dataset, kind: str, node: Node, place: str, reader: Reader) -> D
         case "Map":
             inputs = member(list, node, "input_columns", place) or list(data.columns)[:1]
             outputs = node.get("output_columns") or inputs
-            data = data.map(nodes.mapped(node, place, reader), inputs, outputs)
+            data = data.map(nodes.mapped(node, place, reader.step), inputs, outputs)
             kept = [name for name in data.columns if name in outputs or name not in inputs]
             return data if len(kept) == len(data.columns) else data.keep(kept)  # as MindSpore drops them
         case "Project":

@@ -1,20 +1,18 @@
 """Reading MindSpore's JSON: its entries for operations, and its tree of pipeline nodes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from feedline.core.errors import listing, suggestion, warn
 from feedline.serial.mindspore.entry import Entry
-from feedline.serial.mindspore.operations import OPERATIONS
+from feedline.serial.mindspore.operations import OPERATIONS, Calls
 from feedline.serial.text import at, expect, fault, member
 from feedline.steps.step import Operation
 from feedline.transforms.containers import Compose
 
-if TYPE_CHECKING:
-    from feedline.serial.transforms import Reader
-
 Node: TypeAlias = dict[str, Any]
+ReadStep: TypeAlias = Callable[[object, str], Operation]
+"""Makes a step of an entry at a place, be it MindSpore's or ours."""
 
 
 def is_operation(node: object) -> bool:
@@ -25,7 +23,7 @@ def is_pipeline(node: object) -> bool:
     return isinstance(node, dict) and "op_type" in node
 
 
-def operation(node: Any, place: str, reader: Reader) -> Operation:
+def calls_for(node: Any, place: str, read: ReadStep) -> Calls:
     name = member(str, node, "tensor_op_name", place)
     if name not in OPERATIONS:
         has_no_settings = "tensor_op_params" not in node
@@ -38,12 +36,11 @@ def operation(node: Any, place: str, reader: Reader) -> Operation:
     settings, inside = node.get("tensor_op_params"), f"{place}.tensor_op_params"
     entry = Entry(name, {} if settings is None else expect(dict, settings, inside), "python_module" in node)
     members = expect(list, entry.settings.get("transforms", []), f"{inside}.transforms")
-    entry.members = [reader.step(each, f"{inside}.transforms[{n}]") for n, each in enumerate(members)]
+    entry.members = [read(each, f"{inside}.transforms[{n}]") for n, each in enumerate(members)]
     with at(place):
         calls = OPERATIONS[name](entry)
         entry.refuse_the_rest()
-    steps = [reader.build(ours, arguments, place) for ours, arguments in calls]
-    return steps[0] if len(steps) == 1 else Compose(steps)
+    return calls
 
 
 def nodes(root: Node) -> list[tuple[str, Node, str]]:
@@ -63,12 +60,12 @@ def nodes(root: Node) -> list[tuple[str, Node, str]]:
         node, place = children[0], f"{place}.children[0]"
 
 
-def mapped(node: Node, place: str, reader: Reader) -> list[Operation]:
+def mapped(node: Node, place: str, read: ReadStep) -> list[Operation]:
     """The steps of a `Map` node."""
     if node.get("callback"):
         raise fault(place, "the callback of MindSpore's Map cannot carry over")
     entries = member(list, node, "operations", place)
-    return [reader.step(entry, f"{place}.operations[{index}]") for index, entry in enumerate(entries)]
+    return [read(entry, f"{place}.operations[{index}]") for index, entry in enumerate(entries)]
 
 
 def _with_single_samples(found: list[tuple[str, Node, str]]) -> list[tuple[str, Node, str]]:
@@ -80,7 +77,7 @@ def _with_single_samples(found: list[tuple[str, Node, str]]) -> list[tuple[str, 
     return found
 
 
-def image_steps(root: Node, reader: Reader) -> Operation:
+def image_steps(root: Node, read: ReadStep) -> Operation:
     """What a pipeline maps over `image`, or over the only column that it maps."""
     by_columns: dict[str, list[tuple[Node, str]]] = {}
     for kind, node, place in nodes(root):
@@ -93,7 +90,7 @@ def image_steps(root: Node, reader: Reader) -> Operation:
             "", f"one transform cannot hold steps for {listing(by_columns)} columns. Use fl.from_json"
         )
     with at(""):
-        steps = Compose([step for each in by_columns.pop(chosen) for step in mapped(*each, reader)])
+        steps = Compose([step for each in by_columns.pop(chosen) for step in mapped(*each, read)])
     if by_columns:
         warn(
             f"Only the steps for {chosen!r} were read, not those for {listing(by_columns)}. "

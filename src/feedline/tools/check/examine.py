@@ -33,7 +33,7 @@ class _Read(NamedTuple):
 
 
 @dataclass
-class Split:
+class CheckedSplit:
     """What is remembered of each row."""
 
     name: str
@@ -54,10 +54,10 @@ class Split:
         return {"split": self.name, "row": row, "path": self.location(row)["path"], "error": problem}
 
 
-def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, Split]]:
+def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, CheckedSplit]]:
     """Decodes every row of every split. The splits are returned too, for drawing thumbnails."""
     kind, present = opening.survey(path)
-    splits: dict[str, Split] = {}
+    splits: dict[str, CheckedSplit] = {}
     unreadable: list[Unreadable] = []
     for name, wanted in by_name(present).items():
         try:
@@ -93,12 +93,10 @@ def _broken_links(path: str) -> list[Unreadable]:
     return [{"split": None, "row": None, "path": link, "error": error} for link in sorted(scan.broken)]
 
 
-def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> Split:
-    image, label = (
-        find_columns.image_column(dataset.columns, column),
-        find_columns.label_column(dataset.columns),
-    )
-    split = Split(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
+def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> CheckedSplit:
+    image = find_columns.image_column(dataset.columns, column)
+    label = find_columns.label_column(dataset.columns)
+    split = CheckedSplit(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
     source, summary = find_columns.as_pixels(dataset._pipeline, image), partial(_summary, image, label)
     with progress(f"Reading {name}", len(dataset)) as advance:
         for result in sweep(source, [*dataset.columns], summary, advance, on_fault=lambda fault: fault):
@@ -123,7 +121,7 @@ def _digest(pixels: Array) -> bytes:
     return digest.digest()[: _DIGEST.itemsize]
 
 
-def _equal_images(splits: list[Split]) -> list[list[Location]]:
+def _equal_images(splits: list[CheckedSplit]) -> list[list[Location]]:
     """In the order of their first rows."""
     digests = np.concatenate([np.zeros(0, _DIGEST), *(split.digests for split in splits)])
     _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
@@ -142,7 +140,7 @@ def _by_split(group: list[Location]) -> list[list[Location]]:
     return [[location for location in group if location["split"] == name] for name in names]
 
 
-def _balance(split: Split) -> Balance | None:
+def _balance(split: CheckedSplit) -> Balance | None:
     labels = Counter(split.labels)
     del labels[_NO_LABEL]
     if not labels:

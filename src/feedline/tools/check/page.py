@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 from feedline.core.atomic import replacing
 from feedline.core.errors import printable
 from feedline.tools.check import findings as words
-from feedline.tools.check.examine import Split
+from feedline.tools.check.examine import CheckedSplit
 from feedline.tools.check.findings import GROUP_TITLES, Balance, Findings, Location
 from feedline.tools.preview.sheet import picture
 from feedline.tools.sweep import Progress
@@ -37,7 +37,7 @@ td:nth-child(3) { width: 50%; padding-left: .5rem; } td div { height: .6rem; bac
 
 
 def write_page(
-    path: Path, name: str, findings: Findings, splits: Mapping[str, Split], progress: Progress
+    path: Path, name: str, findings: Findings, splits: Mapping[str, CheckedSplit], progress: Progress
 ) -> None:
     page = Element("html", lang="en")
     head, body = _add(page, "head"), _add(page, "body")
@@ -91,7 +91,7 @@ def _more(parent: Element, count: int) -> None:
         _add(parent, "p", f"and {count:,} more, which --json lists", "faint")
 
 
-def _group(cards: Element, group: list[Location], split: Split) -> None:
+def _group(cards: Element, group: list[Location], split: CheckedSplit) -> None:
     image, size = picture(split.dataset._pipeline, split.image, group[0]["row"], _SIDE)
     image.save(file := io.BytesIO(), "JPEG", quality=85)
     card = _add(cards, "article", look="group")

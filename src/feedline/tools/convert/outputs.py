@@ -9,18 +9,19 @@ import numpy as np
 
 from feedline.batch.column import Column, dense_groups, merge
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, RowError
+from feedline.core.errors import DataError, renumbering
 from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
 from feedline.formats.images import encoders
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.source import Options, Reader, Source
+from feedline.plan.source import Options, Reader, Source, loaded
+from feedline.plan.wrappers import Wrapper
 from feedline.sources import open as opening
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import MindRecordTable
-from feedline.steps.step import Step
 from feedline.tools.convert.write import Export
 from feedline.transforms.geometry.resizing import Resize
+from feedline.transforms.image import as_hwc
 
 Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
 Size: TypeAlias = int | tuple[int, int]
@@ -45,7 +46,8 @@ def outputs_for(
         if kind == "image folder":
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
         fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
-        description = getattr(pipeline.source, "description", Export.description)
+        table = pipeline.source
+        description = table.description if isinstance(table, MindRecordTable) else Export.description
         return [Export(name, Converted(pipeline, fields), dataset.classes, description)]
     splits: Sequence[str] = (
         ("train", "test") if split == "all" else [split] if split else present or ["train"]
@@ -62,11 +64,8 @@ def _small_images(
     pipeline, forms = _prepared(dataset, size, encoding)
     fields: _Fields
     if kind in _MNISTS:
-        name, description, fields = (
-            f"{name}_{split}.mindrecord",
-            "mnist_schema",
-            {"label": ("label", "as it is")},
-        )
+        name, description = f"{name}_{split}.mindrecord", "mnist_schema"
+        fields = {"label": ("label", "as it is")}
     else:
         name, description = name if split == "train" else f"{name}_test", f"img_{split}"
         fields = {"id": ("label", "row number")}
@@ -95,11 +94,11 @@ def _prepared(
     pipeline = Pipeline(pipeline.source, pipeline.nodes, slots)
     forms: dict[str, Form] = {}
     for name, spec in pipeline.columns.items():
-        if name == "image" or _is_pixels(spec):
+        if name == "image" or _is_encodable(spec):
             chosen = encoding or ("png" if slots[name] in files else "raw")
             forms[name] = "as it is" if chosen == "raw" else chosen
     if size or encoding:
-        if not forms or not all(_is_pixels(pipeline.columns[name]) for name in forms):
+        if not forms or not all(_is_encodable(pipeline.columns[name]) for name in forms):
             raise DataError(
                 f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
             )
@@ -111,51 +110,36 @@ def _prepared(
     return pipeline, forms
 
 
-def _is_pixels(spec: Spec) -> bool:
+def _is_encodable(spec: Spec) -> bool:
     return spec.dtype == np.uint8 and spec.layout is not None
 
 
 _SPECS = {"png": Spec(bytes), "jpeg": Spec(bytes), "int32": Spec(np.int32), "row number": Spec(np.int64)}
 
 
-class Converted(Source):
+class Converted(Wrapper):
     """`fields` gives for each new column an old one, and its form."""
 
     def __init__(self, source: Source, fields: Mapping[str, tuple[str, Form]]) -> None:
-        self._source, self._fields = source, fields
+        super().__init__(source)
+        self._fields = fields
         self.columns = {name: _SPECS.get(form, source.columns[old]) for name, (old, form) in fields.items()}
-
-    def __len__(self) -> int:
-        return len(self._source)
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         fields = {name: self._fields[name] for name in names}
-        return _Reader(
-            self._source.reader([*dict.fromkeys(old for old, _ in fields.values())], options), fields
+        return _ConvertedReader(
+            self.source.reader([*dict.fromkeys(old for old, _ in fields.values())], options), fields
         )
-
-    def origin(self, index: int) -> str | None:
-        return self._source.origin(index)
-
-    @property
-    def runs_python(self) -> bool:
-        return self._source.runs_python
-
-    def recipe(self) -> object:
-        return "converted", self._source.recipe(), tuple(self._fields.items())
-
-    def random_step(self) -> Step | None:
-        return self._source.random_step()
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _ConvertedReader:
     inner: Reader
     fields: Mapping[str, tuple[str, Form]]
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
+        read = loaded(self.inner, samples)
         with samples.blaming():
-            read = {name: column.loaded(samples.buffers) for name, column in self.inner(samples).items()}
             return {name: _in_form(read[old], form, samples) for name, (old, form) in self.fields.items()}
 
     def explain(self) -> list[str]:
@@ -173,14 +157,9 @@ def _in_form(column: Column, form: Form, samples: Samples) -> Column:
             return Column(values.astype(np.int32))
         case "file name":  # which need not be UTF-8, as the field must
             return Column([os.fsencode(name).decode(errors="backslashreplace") for name in values])
-    pieces = []
+    encode, pieces = encoders.pngs if form == "png" else encoders.jpegs, []
     for rows, (spec,), (images,) in dense_groups([column]):
         rows = np.arange(len(column)) if rows is None else rows
-        try:
-            encoder = encoders.pngs if form == "png" else encoders.jpegs
-            pieces.append(
-                (rows, Column(encoder(np.moveaxis(images, 1, 3) if spec.layout == "CHW" else images)))
-            )
-        except RowError as error:
-            raise RowError(rows[error.row], error.problem) from None
+        with renumbering(rows):
+            pieces.append((rows, Column(encode(as_hwc(images, spec)))))
     return merge(pieces, samples.buffers)

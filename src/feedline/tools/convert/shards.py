@@ -2,9 +2,8 @@
 
 import os
 import shutil
-from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,12 @@ import numpy as np
 
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
+from feedline.core.parallel import chunks, ordered_map
 from feedline.formats.mindrecord.header import PREFIX, Blueprint
 from feedline.formats.mindrecord.writing import Encoded, Outgrown, encode, sized, write_shard
 from feedline.loader.executors import Executor, runner
 from feedline.plan.program import Program
-from feedline.plan.source import Options, Source
+from feedline.plan.source import Options, Source, loaded
 
 _ROWS_MEASURED = 8
 _CHUNK_BYTES, _CHUNK_ROWS = 2**22, 256
@@ -38,15 +38,15 @@ def write_shards(
     threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
     while True:
         rows_at_once = min(_CHUNK_BYTES // max(mean, largest) + 1, _CHUNK_ROWS)
-        job = _Job(source, sized(blueprint, mean, largest), folder, seed, rows_at_once, threads)
+        writer = _ShardWriter(source, sized(blueprint, mean, largest), folder, seed, rows_at_once, threads)
         try:
-            return _run(job, executor, workers, advance)
+            return _run(writer, executor, workers, advance)
         except Outgrown as error:  # rare, as pages leave ample room. All the shards must agree on their size
             mean, largest = 8 * mean, max(largest, 2 * error.args[0])
 
 
 @dataclass(frozen=True)
-class _Job:
+class _ShardWriter:
     source: Source
     blueprint: Blueprint
     folder: Path
@@ -66,41 +66,36 @@ class _Job:
             )
         rows, shards = len(self.source), len(self.blueprint.shard_names)
         its_rows = range(-(-rows * shard // shards), -(-rows * (shard + 1) // shards))
-        with ThreadPoolExecutor(self.threads, "feedline-write") as pool:
-            write_shard(self.folder, self.blueprint, shard, self._chunks(its_rows, pool, gauge))
+        parts = chunks(its_rows, self.rows_at_once)
 
-    def _chunks(self, rows: range, pool: ThreadPoolExecutor, gauge: Path) -> Iterator[Encoded]:
-        encoder = _encoder(self.source, self.blueprint, self.seed)
-        starts, ahead = range(0, len(rows), self.rows_at_once), deque[Future[Encoded]]()
-        for number, start in enumerate(starts):
-            for later in starts[number + len(ahead) : number + self.threads + 1]:
-                ahead.append(pool.submit(encoder, rows[later : later + self.rows_at_once]))
-            yield ahead.popleft().result()
-            os.truncate(gauge, min(start + self.rows_at_once, len(rows)))
+        def reported(encoded: Iterator[Encoded]) -> Iterator[Encoded]:
+            for part, each in zip(parts, encoded, strict=True):
+                yield each
+                os.truncate(gauge, part.stop - its_rows.start)
+
+        with ordered_map(_encoder(self.source, self.blueprint, self.seed), parts, self.threads) as encoded:
+            write_shard(self.folder, self.blueprint, shard, reported(encoded))
 
 
 def _encoder(source: Source, blueprint: Blueprint, seed: int) -> Callable[[range], Encoded]:
-    program = Program(
-        source, list(source.columns), Options(exact=True)
-    )  # what is stored is read by later steps
+    program = Program(source, list(source.columns), Options(exact=True))  # later steps read what is stored
 
     def encoded(rows: range) -> Encoded:
         indices = np.arange(rows.start, rows.stop)
         samples = program.samples(indices, indices, seed)
         with samples.blaming():
-            columns = {name: column.loaded(samples.buffers) for name, column in program.read(samples).items()}
-            return encode(columns, blueprint.schema, blueprint.index_fields)
+            return encode(loaded(program.read, samples), blueprint.schema, blueprint.index_fields)
 
     return encoded
 
 
-def _run(job: _Job, executor: Executor, workers: int, advance: Callable[[int], None]) -> None:
-    gauges = [job.gauges / str(shard) for shard in range(len(job.blueprint.shard_names))]
-    job.gauges.mkdir()
+def _run(writer: _ShardWriter, executor: Executor, workers: int, advance: Callable[[int], None]) -> None:
+    gauges = [writer.gauges / str(shard) for shard in range(len(writer.blueprint.shard_names))]
+    writer.gauges.mkdir()
     for gauge in gauges:
         gauge.touch()
     reported = 0
-    with closing(runner(executor, job, workers, [job.folder])) as run:
+    with closing(runner(executor, writer, workers, [writer.folder])) as run:
         pool = ThreadPoolExecutor(workers, "feedline-shard")
         try:
             waiting = {pool.submit(run, shard) for shard in range(len(gauges))}
@@ -115,5 +110,5 @@ def _run(job: _Job, executor: Executor, workers: int, advance: Callable[[int], N
             advance(-reported)
             raise
         finally:
-            shutil.rmtree(job.gauges)
+            shutil.rmtree(writer.gauges)
             pool.shutdown(cancel_futures=True)

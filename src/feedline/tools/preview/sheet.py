@@ -11,12 +11,12 @@ from PIL import Image, ImageDraw, ImageFont
 from feedline.batch.column import Column
 from feedline.core.errors import DataError, printable, warn
 from feedline.core.keys import key_of
-from feedline.core.spec import Array
+from feedline.core.spec import Array, is_image
 from feedline.dataset import find_columns
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
-from feedline.plan.source import Options, Source
-from feedline.tools.preview.lineage import Scaling, lineage, scaling_of
+from feedline.plan.source import Options, Source, loaded
+from feedline.tools.preview.scaling import Scaling, scaling_of
 from feedline.transforms.decoding import Decode
 
 _MARGIN, _GAP, _GROUP_GAP, _LINE = 16, 8, 8, 17
@@ -68,11 +68,6 @@ _MOST_TILES = 2048
 _PLAIN = Options(fuse=False)  # the same values, with no kernel to compile
 
 
-class Preview(NamedTuple):
-    page: Image.Image
-    rows: list[int]
-
-
 def preview(
     pipeline: Pipeline,
     classes: Sequence[str] | None,
@@ -82,15 +77,15 @@ def preview(
     samples: int | None = None,
     epochs: int = 5,
     seed: int = 0,
-) -> Preview:
-    """The augmentations are those of the first epochs of a Loader that has this seed and does not shuffle."""
+) -> tuple[Image.Image, list[int]]:
+    """The page and its rows. The draws are those of the first epochs of an unshuffled Loader with this seed."""
     if not len(pipeline):
         raise DataError("The dataset has no rows, so there is nothing to show")
     changed = [
         name for name in (pipeline.columns if column is None else [column]) if _is_changed(pipeline, name)
     ]
     shown = changed[0] if changed else find_columns.image_column(pipeline.columns, column)
-    steps = [step for name in changed for step in lineage(pipeline, name, 0).steps]
+    steps = [step for name in changed for step in pipeline.lineage(name, 0).steps]
     epochs = max(epochs // len(changed), 1) if any(step.random for step in steps) else 0
     views = [(name, epoch) for epoch in range(epochs or 1) for name in changed]
     rows = _spread_rows(len(pipeline), samples or (_SAMPLES_WITH_STEPS if views else _SAMPLES_ALONE), seed)
@@ -106,7 +101,7 @@ def preview(
             words = [name] * (changed != ["image"]) + [f"epoch {epoch}"] * bool(epochs)
             line.append(Tile(image, ", ".join(words) or "after the steps", size))
         lines.append(line)
-    return Preview(grid(title, lines, SIDE, groups_across=max(_ACROSS // (1 + len(views)), 1)), rows)
+    return grid(title, lines, SIDE, groups_across=max(_ACROSS // (1 + len(views)), 1)), rows
 
 
 def picture(
@@ -114,13 +109,13 @@ def picture(
 ) -> tuple[Image.Image, str]:
     """One value, with its scaling undone and fitted into a square, and its size in words."""
     column = _read(find_columns.as_pixels(Pipeline(source), name), name, row, seed, epoch)
-    return _shown(column, scaling_of(lineage(source, name, row).steps), side)
+    return _shown(column, scaling_of(source.lineage(name, row).steps), side)
 
 
 def _is_changed(pipeline: Pipeline, name: str) -> bool:
-    if name not in pipeline.columns or not find_columns.is_pixels(pipeline.columns[name]):
+    if name not in pipeline.columns or not is_image(pipeline.columns[name]):
         return False
-    return any(step.op != Decode() for step in lineage(pipeline, name, 0).steps)
+    return any(step.op != Decode() for step in pipeline.lineage(name, 0).steps)
 
 
 def _spread_rows(length: int, count: int, seed: int) -> list[int]:
@@ -131,7 +126,7 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
 
 
 def _original(pipeline: Pipeline, classes: Sequence[str] | None, name: str, row: int) -> Tile:
-    table, stored, index, _ = lineage(pipeline, name, row)
+    table, stored, index, _ = pipeline.lineage(name, row)
     if not find_columns.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
         image, size = Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
     else:
@@ -143,7 +138,7 @@ def _caption(pipeline: Pipeline, classes: Sequence[str] | None, row: int) -> str
     source: Source = pipeline
     name = find_columns.label_column(source.columns)
     if name is None and "label" in source.columns:  # one-hot, perhaps
-        source, stored, row, _ = lineage(pipeline, "label", row)
+        source, stored, row, _ = pipeline.lineage("label", row)
         name = stored if find_columns.label_column({"label": source.columns[stored]}) else None
     if name is None:
         return "no label"
@@ -154,11 +149,12 @@ def _caption(pipeline: Pipeline, classes: Sequence[str] | None, row: int) -> str
 
 def _read(source: Source, name: str, row: int, seed: int = 0, epoch: int = 0) -> Column:
     program, rows = Program(source, [name], _PLAIN), np.array([row])
-    return find_columns.loaded(program, program.samples(rows, rows, seed, epoch))[name]
+    return loaded(program.read, program.samples(rows, rows, seed, epoch))[name]
 
 
 def _shown(column: Column, scaling: Scaling, side: int) -> tuple[Image.Image, str]:
-    values = find_columns.hwc_images(column)[0]
+    values = find_columns.values_of(column)[0]
+    values = np.moveaxis(values, 0, 2) if column.layout == "CHW" else np.atleast_3d(values)
     height, width, channels = values.shape
     if not values.size:
         raise DataError(f"An image is {column.spec()}, so there is nothing to show")
@@ -187,7 +183,7 @@ def _as_bytes(values: Array, scaling: Scaling) -> Array:
 
 def notebook_png(pipeline: Pipeline, classes: Sequence[str] | None, title: str) -> bytes | None:
     """None where there are no images to show, so that the notebook shows the text instead."""
-    names = [name for name, spec in pipeline.columns.items() if find_columns.is_pixels(spec)]
+    names = [name for name, spec in pipeline.columns.items() if is_image(spec)]
     if not (names and len(pipeline)):
         return None
     plain = not any(_is_changed(pipeline, name) for name in names)

@@ -1,4 +1,4 @@
-"""Where one value of a dataset comes from, and how its steps scaled it on the way."""
+"""How a dataset's steps have scaled a value, so that a picture can undo it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,42 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.dataset.cache.source import Cached
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.source import Source
-from feedline.plan.wrappers import Concatenated, Joined, Selected
 from feedline.steps.branching import Branching
 from feedline.steps.step import Step
 from feedline.transforms.conversion import ConvertImageDtype, Normalize, Rescale, ToTensor
-
-
-class Lineage(NamedTuple):
-    table: Source
-    name: str
-    row: int
-    steps: tuple[Step, ...]
-
-
-def lineage(source: Source, name: str, row: int, later: tuple[Step, ...] = ()) -> Lineage:
-    """The stored value, and every step since. Of a step's several inputs, the first is followed."""
-    match source:
-        case Pipeline():
-            slot = source.slots[name]
-            for node in reversed(source.nodes):
-                if slot in node.outputs:
-                    paired = len(node.inputs) == len(node.outputs)
-                    slot, later = node.inputs[node.outputs.index(slot) if paired else 0], node.steps + later
-            return lineage(source.source, str(slot), row, later)
-        case Selected():
-            return lineage(source.source, name, int(source.indices[row]), later)
-        case Concatenated():
-            part = int(np.searchsorted(source.starts, row, side="right")) - 1
-            return lineage(source.parts[part], name, row - int(source.starts[part]), later)
-        case Joined():
-            return lineage(next(side for side in source.sides if name in side.columns), name, row, later)
-        case Cached():
-            return lineage(source.source, name, row, later)
-    return Lineage(source, name, row, later)
 
 
 class Scaling(NamedTuple):
