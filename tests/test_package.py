@@ -1,11 +1,14 @@
 """What an installed feedline is like: light to import, typed, and able to run from a read-only place."""
 
+import graphlib
 import inspect
 import os
 import re
 import shutil
 import sys
+import tomllib
 
+import grimp
 import pytest
 from support import ROOT, run_python
 
@@ -23,6 +26,17 @@ FIRST_BATCH = """
 
 def modules_after(code):
     return set(run_python(f"{code}\n    import sys; print(*sys.modules)").stdout.split())
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """Lazy and typing-only imports count. import-linter's own contract for this overlooks `__init__.py`."""
+    graph = grimp.build_graph("feedline", cache_dir=None)
+    (layers,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
+    for listed in layers["ignore_imports"]:
+        importer, imported = listed.split(" -> ")
+        graph.remove_import(importer=importer, imported=imported)
+    imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}
+    assert len([*graphlib.TopologicalSorter(imports).static_order()]) > 100  # a CycleError names the circle
 
 
 def test_importing_loads_nothing_heavy():

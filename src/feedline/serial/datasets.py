@@ -22,7 +22,7 @@ from feedline.serial.text import (
     unversioned,
     written,
 )
-from feedline.serial.transforms import Reader, check_keys, is_dataset
+from feedline.serial.transforms import Parser, check_keys, is_dataset
 from feedline.serial.values import decoded, encoded, refuse_object
 from feedline.sources.open import FUNCTIONS
 from feedline.sources.paths import existing
@@ -103,7 +103,7 @@ def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Dataset:
         text: The JSON itself. Relative paths in it start from the working folder.
         allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
     """
-    return _applied(None, parsed(text), Reader(checks.flag("allow_plugins", allow_plugins)))
+    return _applied(None, parsed(text), Parser(checks.flag("allow_plugins", allow_plugins)))
 
 
 def apply_file(dataset: Dataset | None, path: Path, *, allow_plugins: bool = False) -> Dataset:
@@ -114,17 +114,17 @@ def apply_file(dataset: Dataset | None, path: Path, *, allow_plugins: bool = Fal
     full = existing(path, "a pipeline file")
     try:
         check_size(full.stat().st_size)
-        return _applied(dataset, parsed(full.read_bytes()), Reader(allow_plugins))
+        return _applied(dataset, parsed(full.read_bytes()), Parser(allow_plugins))
     except JsonError as error:
         raise type(error)(f"{path}: {error}") from error.__cause__
 
 
-def _applied(dataset: Dataset | None, tree: Any, reader: Reader) -> Dataset:
+def _applied(dataset: Dataset | None, tree: Any, parser: Parser) -> Dataset:
     if nodes.is_pipeline(tree):
-        return datasets.dataset(dataset, tree, reader)
+        return datasets.dataset(dataset, tree, parser)
     if is_dataset(tree):
-        return _dataset(dataset, tree, "", reader)
-    operation = reader.whole(tree)
+        return _dataset(dataset, tree, "", parser)
+    operation = parser.whole(tree)
     if dataset is None:
         raise NoSourceError(
             "The JSON holds a transform, not a dataset. Load it with T.from_json, or give data to apply it to"
@@ -133,7 +133,7 @@ def _applied(dataset: Dataset | None, tree: Any, reader: Reader) -> Dataset:
         return dataset.map(operation)
 
 
-def _dataset(dataset: Dataset | None, node: object, place: str, reader: Reader) -> Dataset:
+def _dataset(dataset: Dataset | None, node: object, place: str, parser: Parser) -> Dataset:
     tree = unversioned(node, place)
     refuse_unknown(tree, ("feedline", "source", "steps"), "a dataset", place)
     steps = expect(list, tree.get("steps", []), f"{place}.steps")
@@ -144,7 +144,7 @@ def _dataset(dataset: Dataset | None, node: object, place: str, reader: Reader) 
             raise NoSourceError('The JSON has no "source". Add one, or give data to apply its steps to')
         dataset = _source(member(dict, tree, "source", place), f"{place}.source")
     for index, step in enumerate(steps):
-        dataset = _step(dataset, step, f"{place}.steps[{index}]", reader)
+        dataset = _step(dataset, step, f"{place}.steps[{index}]", parser)
     return dataset
 
 
@@ -158,7 +158,7 @@ def _source(node: dict[str, Any], place: str) -> Dataset:
         return function(**_plain(given, place))
 
 
-def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:
+def _step(dataset: Dataset, node: Any, place: str, parser: Parser) -> Dataset:
     name = member(str, node, "step", place)
     if name not in STEPS:
         raise fault(place, f"a dataset has no step {name!r:.80}. {suggestion(name[:80], STEPS)}")
@@ -167,11 +167,11 @@ def _step(dataset: Dataset, node: Any, place: str, reader: Reader) -> Dataset:
     with at(place):
         match name:
             case "map":
-                arguments = {key: decoded(each, f"{place}.{key}", reader.step) for key, each in given.items()}
+                arguments = {key: decoded(each, f"{place}.{key}", parser.step) for key, each in given.items()}
                 return dataset.map(**arguments)
             case "concat":
                 other = member(dict, given, "other", place)
-                return dataset.concat(_dataset(None, other, f"{place}.other", reader))
+                return dataset.concat(_dataset(None, other, f"{place}.other", parser))
             case "with_columns":
                 return dataset.with_columns(**_plain(member(dict, given, "arrays", place), f"{place}.arrays"))
             case "with_targets":

@@ -31,12 +31,12 @@ def to_json(operation: Operation) -> str:
 
 
 def from_json(text: str | bytes, *, allow_plugins: bool) -> Operation:
-    tree, reader = parsed(text), Reader(checks.flag("allow_plugins", allow_plugins))
+    tree, parser = parsed(text), Parser(checks.flag("allow_plugins", allow_plugins))
     if nodes.is_pipeline(tree):
-        return nodes.image_steps(tree, reader.step)
+        return nodes.image_steps(tree, parser.step)
     if is_dataset(tree):
         raise fault("", "this is a dataset, not a transform. Load it with fl.from_json")
-    return reader.whole(tree)
+    return parser.whole(tree)
 
 
 def is_dataset(tree: object) -> bool:
@@ -71,7 +71,7 @@ def built_ins() -> dict[str, type[Operation]]:
 
 
 @dataclass(frozen=True)
-class Reader:
+class Parser:
     allow_plugins: bool
 
     def whole(self, tree: object) -> Operation:

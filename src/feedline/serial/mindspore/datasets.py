@@ -7,7 +7,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.serial.mindspore import nodes
 from feedline.serial.mindspore.nodes import Node
 from feedline.serial.text import at, expect, fault, member
-from feedline.serial.transforms import Reader
+from feedline.serial.transforms import Parser
 from feedline.sources.classic.cifar import cifar10, cifar100
 from feedline.sources.classic.mnist import fashion_mnist, mnist
 from feedline.sources.folders.image_folder import image_folder
@@ -22,7 +22,7 @@ _WITH_SPLITS = {
 _FOR_THE_LOADER = ("Batch", "Repeat", "Shuffle")
 
 
-def dataset(given: Dataset | None, root: Node, reader: Reader) -> Dataset:
+def dataset(given: Dataset | None, root: Node, parser: Parser) -> Dataset:
     """The pipeline over its own source, or over `given`. A warning lists what is left for the Loader."""
     (kind, node, place), *later = nodes.nodes(root)
     options: dict[str, object] = {}
@@ -37,7 +37,7 @@ def dataset(given: Dataset | None, root: Node, reader: Reader) -> Dataset:
             elif kind in ("Skip", "Take") and left:
                 raise ValueError(f"MindSpore's {kind} after its {left[-1]} cannot carry over")
             else:
-                data = _step(data, kind, node, place, reader)
+                data = _step(data, kind, node, place, parser)
     if left:
         arguments = "".join(f", {name}={value!r}" for name, value in options.items())
         warn(
@@ -57,12 +57,12 @@ def _loader_options(kind: str, node: Node, place: str) -> dict[str, object]:
     return options | {"last": "drop"} if node.get("drop_remainder") else options
 
 
-def _step(data: Dataset, kind: str, node: Node, place: str, reader: Reader) -> Dataset:
+def _step(data: Dataset, kind: str, node: Node, place: str, parser: Parser) -> Dataset:
     match kind:
         case "Map":
             inputs = member(list, node, "input_columns", place) or list(data.columns)[:1]
             outputs = node.get("output_columns") or inputs
-            data = data.map(nodes.mapped(node, place, reader.step), inputs, outputs)
+            data = data.map(nodes.mapped(node, place, parser.step), inputs, outputs)
             kept = [name for name in data.columns if name in outputs or name not in inputs]
             return data if len(kept) == len(data.columns) else data.keep(kept)  # as MindSpore drops them
         case "Project":
