@@ -18,8 +18,10 @@ _HOMES = {
     "from_sequence": "sources.sequence",
     "image_files": "sources.folders.image_files",
     "image_folder": "sources.folders.image_folder",
+    "image_pairs": "sources.folders.pairs",
     "keeps_geometry": "transforms.containers",
     "load_cifar10": "sources.classic.cifar",
+    "mask_folder": "sources.folders.pairs",
     "mindrecord": "sources.shards.mindrecord",
     "mnist": "sources.classic.mnist",
     "not_random": "steps.python",
@@ -48,6 +50,8 @@ if TYPE_CHECKING:
     from feedline.sources.classic.mnist import mnist as mnist
     from feedline.sources.folders.image_files import image_files as image_files
     from feedline.sources.folders.image_folder import image_folder as image_folder
+    from feedline.sources.folders.pairs import image_pairs as image_pairs
+    from feedline.sources.folders.pairs import mask_folder as mask_folder
     from feedline.sources.open import open as open
     from feedline.sources.sequence import from_sequence as from_sequence
     from feedline.sources.shards.mindrecord import mindrecord as mindrecord

@@ -18,22 +18,28 @@ def image_files(paths: Iterable[PathLike], *, decode: bool = True) -> Dataset:
         decode: If False, `image` holds each file's bytes.
     """
     decode = checks.flag("decode", decode)
-    if isinstance(paths, str | bytes | os.PathLike | Mapping) or not isinstance(paths, Iterable):
+    if isinstance(paths, str | os.PathLike):
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
-    if isinstance(paths, Set):
-        raise TypeError("paths is a set, whose order changes from run to run. Pass sorted(paths)")
-    given = tuple(_text(row, path) for row, path in enumerate(paths))
-    if not given:
-        raise ValueError("paths is empty. Give at least one file")
+    given = listed_paths("paths", paths)
     table = ImageTable("image files", os.getcwd(), "", Names(map(os.path.expanduser, given)), None)
     return table.dataset(("image_files", {"paths": given, "decode": decode}), decode)
 
 
-def _text(row: int, path: PathLike) -> str:
+def listed_paths(argument: str, paths: Iterable[PathLike]) -> tuple[str, ...]:
+    if isinstance(paths, bytes | Mapping) or not isinstance(paths, Iterable):
+        raise TypeError(f"{argument} must be a list of files, not {paths!r:.80}")
+    if isinstance(paths, Set):
+        raise TypeError(f"{argument} is a set, whose order changes from run to run. Pass sorted({argument})")
+    if not (given := tuple(_text(f"{argument}[{row}]", path) for row, path in enumerate(paths))):
+        raise ValueError(f"{argument} is empty. Give at least one file")
+    return given
+
+
+def _text(place: str, path: PathLike) -> str:
     if not isinstance(path, str | bytes | os.PathLike):
-        raise TypeError(f"paths[{row}] must be a str or a Path, not {path!r:.80}")
+        raise TypeError(f"{place} must be a str or a Path, not {path!r:.80}")
     if "\0" in (text := str(os.fsdecode(path))):
-        raise ValueError(f"paths[{row}] has a NUL in it, so it is not a path: {path!r:.80}")
+        raise ValueError(f"{place} has a NUL in it, so it is not a path: {path!r:.80}")
     return text
 
 

@@ -1,0 +1,151 @@
+"""Which file of one side belongs to which of the other. Names are compared as hashes, so none is kept as a `str`."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice, product
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.core.errors import DataError, listing
+from feedline.core.spec import Array
+from feedline.sources.folders.sides import Side
+
+_WORD_START = re.compile(r"[-_. ]|(?<=\d)\D|^\D")
+
+
+class Pairs(NamedTuple):
+    images: Side
+    partners: Side
+    """With a row for each of `images`."""
+    lone_images: Side
+    lone_partners: Side
+
+
+def paired(images: Side, partners: Side) -> Pairs:
+    """In the order of the images."""
+    images, partners = _apart(images, partners)
+    for spelling in _relative, _without_shared_folders, _base:
+        ours, theirs = _Keys(images, spelling(images)), _Keys(partners, spelling(partners))
+        if keys := _best_keys(ours, theirs):
+            break
+    else:
+        raise DataError(_why_none(ours, theirs))
+    found, wanted = np.isin(*keys), np.isin(*keys[::-1])
+    _refuse_repeats(images, keys[0], found)
+    _refuse_repeats(partners, keys[1], wanted)
+    order = keys[1].argsort()
+    return Pairs(
+        images.only(np.flatnonzero(found)),
+        partners.only(order[np.searchsorted(keys[1], keys[0][found], sorter=order)]),
+        images.only(np.flatnonzero(~found)),
+        partners.only(np.flatnonzero(~wanted)),
+    )
+
+
+def _hashes(texts: Iterable[str]) -> Array:
+    return np.fromiter(map(hash, texts), np.int64)
+
+
+def _apart(images: Side, partners: Side) -> tuple[Side, Side]:
+    """Where one side takes in the other, as a folder does a glob of its masks, it gives those files up."""
+    ours, theirs = (_hashes(map(os.path.normpath, side.paths())) for side in (images, partners))
+    also_theirs, also_ours = np.isin(ours, theirs), np.isin(theirs, ours)
+    if also_ours.all() and also_theirs.all():
+        if partners.argument == "masks":
+            raise DataError(
+                f"{images} and {partners} are the same files. Tell them apart, as with '*_mask.png'"
+            )
+    elif also_ours.all():
+        images = images.only(np.flatnonzero(~also_theirs))
+    elif also_theirs.all():
+        partners = partners.only(np.flatnonzero(~also_ours))
+    return images, partners
+
+
+def _relative(side: Side) -> Callable[[str], str]:
+    return str
+
+
+def _without_shared_folders(side: Side) -> Callable[[str], str]:
+    """For lists, and for globs such as `*/masks/*.png`."""
+    shared = set(side.names[0].split(os.sep)[:-1])
+    for name in side.names:
+        shared.intersection_update(name.split(os.sep))
+    return lambda name: os.sep.join(part for part in name.split(os.sep) if part not in shared)
+
+
+def _base(side: Side) -> Callable[[str], str]:
+    """For sides that are sorted into folders differently."""
+    return os.path.basename
+
+
+class _Keys:
+    """One side's names in one spelling, less the extension, and less any of the endings that all share."""
+
+    def __init__(self, side: Side, spelling: Callable[[str], str]) -> None:
+        self.side, self._spelling = side, spelling
+        self.hashes = functools.cache(self._hashes)
+        shared = os.path.basename(next(self.stems()))
+        for stem in self.stems():
+            while not stem.endswith(shared):
+                shared = shared[1:]
+        # An ending never starts within a number, which names an image. Nor is it all of a name.
+        starts = [match.start() for match in _WORD_START.finditer(shared)]
+        self.endings = [
+            "",
+            *(shared[start:] for start in reversed(starts) if shared[start:] != next(self.stems())),
+        ]
+
+    def stems(self) -> Iterator[str]:
+        return (self._spelling(name).rpartition(".")[0] or name for name in self.side.names)
+
+    def _hashes(self, ending: str) -> Array:
+        return _hashes(stem.removesuffix(ending) for stem in self.stems())
+
+
+def _best_keys(ours: _Keys, theirs: _Keys) -> tuple[Array, Array] | None:
+    """Under the endings that pair the most files."""
+    best, most = None, 0
+    for our_ending, their_ending in product(ours.endings, theirs.endings):
+        keys = ours.hashes(our_ending), theirs.hashes(their_ending)
+        if (count := np.isin(*keys).sum()) > most:
+            best, most = keys, count
+        if most == min(map(len, keys)):
+            break
+    return best
+
+
+def _refuse_repeats(side: Side, keys: Array, used: Array) -> None:
+    ordered = np.sort(keys[used])
+    if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
+        first = keys[np.isin(keys, repeats).argmax()]
+        names = (side.names[row] for row in np.flatnonzero(keys == first).tolist())
+        raise DataError(
+            f"In {side}, {listing(names, 4)} would have the same partner. "
+            f"Give {side.argument} as a glob or a list that takes only one of them"
+        )
+
+
+def _why_none(ours: _Keys, theirs: _Keys) -> str:
+    """Mostly one side has several files for each of the other's, so that no ending is shared by all."""
+    for one, other in (ours, theirs), (theirs, ours):
+        for name, stem in islice(zip(one.side.names, one.stems(), strict=True), 3):
+            start = re.compile(re.escape(stem.removesuffix(one.endings[-1])) + r"([-_. ].*\.\w+)")
+            matches = (start.fullmatch(os.path.basename(each)) for each in other.side.names)
+            if endings := sorted({match[1] for match in matches if match}):
+                likeliest = next(
+                    (each for each in endings if re.search("label|mask", each, re.I)), endings[0]
+                )
+                return (
+                    f"Not all {other.side} end alike, and the partner of {name!r} could be the one that ends in "
+                    f"{listing(endings, 6)}. Give {other.side.argument} as a glob that takes one kind, such as "
+                    f"{os.path.join(other.side.prefix, '**', '*' + likeliest)!r}"
+                )
+    return (
+        f"None of the {ours.side}, such as {ours.side.names[0]!r}, is named like one of the {theirs.side}, such as "
+        f"{theirs.side.names[0]!r}. Files pair by name, less the extension and an ending that all of one side share. "
+        "To pair two lists by their order, use fl.image_files(images).with_columns(...).with_targets(...)"
+    )

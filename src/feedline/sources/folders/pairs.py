@@ -1,0 +1,104 @@
+"""Images that each have a second file: a mask, or another image."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from feedline.batch.column import Values
+from feedline.core import checks
+from feedline.core.errors import listing, warn
+from feedline.core.spec import Array, Spec
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.sources.folders.pairing import Pairs, paired
+from feedline.sources.folders.sides import Given, Side, side_of
+from feedline.sources.folders.table import ImageTable
+from feedline.sources.format import Format
+from feedline.targets.kinds import Aligned, Mask
+
+
+def mask_folder(
+    images: Given,
+    masks: Given,
+    *,
+    classes: Sequence[str] | None = None,
+    values: Mapping[Any, int] | str | None = None,
+    fill: int | None = None,
+) -> Dataset:
+    """Images and their masks, with the columns `image`, `mask` and `path`.
+
+    Files pair by name, less the extension and an ending that all of one side share, such as `_mask`. One that
+    has no partner is left out, with a warning.
+
+    Args:
+        images: A folder, a glob or a list of files.
+        masks: Likewise.
+        classes: The name of each class number.
+        values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
+        fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
+    """
+    mask, names = Mask(fill, values), None if classes is None else checks.class_names(classes)
+    pairs = paired(side_of("images", images), side_of("masks", masks))
+    arguments = {"classes": names, "values": mask.values, "fill": mask.fill}
+    call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
+    table = PairTable("mask folder", "mask", pairs)
+    return dataset_of(table, classes=names, call=call, decode=["image"], targets={"mask": mask})
+
+
+def image_pairs(
+    images: Given, targets: Given, *, interpolation: str | None = None, mode: str = "RGB"
+) -> Dataset:
+    """Images and others of the same scenes, with the columns `image`, `target` and `path`.
+
+    Files pair as in `fl.mask_folder`. The targets may all be one whole multiple of their images' size.
+
+    Args:
+        images: A folder, a glob or a list of files.
+        targets: Likewise.
+        interpolation: How targets are resampled, such as "nearest" for depth. By default as their images are.
+        mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of each side's first file.
+    """
+    aligned, mode = Aligned(interpolation), checks.one_of("mode", mode, ["RGB"])
+    pairs = paired(side_of("images", images), side_of("targets", targets))
+    arguments = {"interpolation": aligned.interpolation, "mode": mode}
+    call = "image_pairs", {"images": pairs.images.given, "targets": pairs.partners.given, **arguments}
+    table = PairTable("image pairs", "target", pairs)
+    return dataset_of(table, call=call, decode=["image", "target"], targets={"target": aligned})
+
+
+class PairTable(ImageTable):
+    """The partners are the column `name`."""
+
+    def __init__(self, kind: str, name: str, pairs: Pairs) -> None:
+        images, partners, *lone = pairs
+        title = f"{kind} {os.path.basename(images.folder)}"
+        super().__init__(title, images.folder, images.prefix, images.names, None)
+        self.columns = {"image": Spec(bytes), name: Spec(bytes), "path": Spec(str)}
+        self.partners = ImageTable(title, partners.folder, partners.prefix, partners.names, None)
+        self._name = name
+        self.lone: dict[str, Side] = dict(zip((f"no {name}", "no image"), lone, strict=True))
+        if reports := [_report(side, lack) for lack, side in self.lone.items() if side.names]:
+            warn(
+                f"Left out {' and '.join(reports)}. Add the partners that are missing, or go on with the "
+                f"{len(self):,} pair(s). A glob or a list that omits those files gives no warning"
+            )
+
+    def read(self, name: str, indices: Array) -> Values:
+        return self.partners.read("image", indices) if name == self._name else super().read(name, indices)
+
+    def identity(self) -> str:
+        return f"{super().identity()} with {self.partners.identity()}"
+
+
+def _report(side: Side, lack: str) -> str:
+    names = listing(side.names, 3)
+    return f"{len(side.names):,} file(s) in {side.folder} with {lack} ({names})"
+
+
+def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
+    """The files that a source of pairs left out: the path of each, and what is wrong."""
+    if isinstance(table := dataset._pipeline.source, PairTable):
+        for lack, side in table.lone.items():
+            yield from ((path, f"it has {lack}. Add that, or remove the file.") for path in side.paths())
+
+
+FORMATS = Format("mask folder", mask_folder), Format("image pairs", image_pairs)
