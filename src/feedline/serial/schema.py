@@ -60,7 +60,7 @@ _OPTIONAL_KEYS = {"folder", "input_columns", "max_bytes", "output_columns", "see
 
 
 class _AsSaved(GenerateJsonSchema):
-    """pydantic's schema of an argument, with values as `json_values` writes them."""
+    """pydantic's schema of an argument, with values as `serial.values` writes them."""
 
     def bytes_schema(self, schema: core_schema.BytesSchema) -> Schema:
         return _object({"$bytes": {"type": "string", "pattern": "^([0-9a-fA-F]{2})*$"}}, ["$bytes"])
