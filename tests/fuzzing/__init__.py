@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fuzzing import damage, datasets, documents, jpeg, stores
+from fuzzing import damage, datasets, documents, jpeg, png, stores
 
 
 class Target(NamedTuple):
@@ -33,4 +33,5 @@ TARGETS = {
     "seek-index": Target(jpeg.indexes, jpeg.damage_index, jpeg.read_index),
     "seek-points": Target(jpeg.indexes, jpeg.forge_points, jpeg.follow_points),
     "jpeg": Target(jpeg.files, jpeg.damage_file, jpeg.read_file),
+    "png": Target(png.files, png.damage_file, png.read_file),
 }

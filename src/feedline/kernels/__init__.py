@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feedline.kernels import mixing as mixing
     from feedline.kernels import orders as orders
     from feedline.kernels import pixels as pixels
+    from feedline.kernels import png as png
     from feedline.kernels import random as random
     from feedline.kernels import rects as rects
     from feedline.kernels import rows as rows

@@ -1,7 +1,9 @@
-"""Encoded images to pixels, a batch at a time: common JPEGs by our kernels, the rest by the stock decoders."""
+"""Encoded images to pixels, a batch at a time: common JPEGs and PNGs by our kernels, the rest by stock decoders."""
 
+import ctypes
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -15,6 +17,7 @@ from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.formats.images.codecs import Decoding, pixels_of, size_of
+from feedline.formats.images.png import Pngs
 from feedline.formats.jpeg.decoder import STOCK, Jpegs
 from feedline.formats.jpeg.index import SeekIndex
 
@@ -32,13 +35,12 @@ class Pictures:
 
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None = None) -> None:
         self._spans, self._decoding = spans, decoding
-        self._jpegs = Jpegs(spans, decoding, index)
-        self.heights, self.widths = self._jpegs.heights, self._jpegs.widths
+        self.heights, self.widths = np.empty((2, len(spans)), np.int64)
+        self._decoders, others = _read_headers(spans, decoding, self.heights, self.widths, index)
         self.counts: Counter[str] = Counter()
         self.flaws: dict[int, str] = {}
-        for row, ours in enumerate(self._jpegs.is_ours):
-            if not ours:
-                self.heights[row], self.widths[row] = self._stock(size_of, row)
+        for row in others:
+            self.heights[row], self.widths[row] = self._stock(size_of, row)
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
         """Each row's upright window: (top, left, height, width)."""
@@ -50,14 +52,16 @@ class Pictures:
         ):
             raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} pictures")
         views, chosen = np.empty(len(rows), kernels.geometry.views.VIEW), slice(rows.start, rows.stop)
-        routes, kept = [STOCK] * len(rows), []
-        if any(self._jpegs.is_ours[chosen]):  # else the decoder need not be compiled
-            routes, memory = self._jpegs.decode(chosen, windows, views, buffers)
-            kept.append(memory)
-        for place, route in enumerate(routes):
-            if route == STOCK:
-                kept.append(window := self._stock_window(rows[place], *windows[place].tolist()))
-                views[place] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
+        routes = [STOCK] * len(rows)
+        kept: list[Array] = []
+        for decoder in self._decoders:
+            if any(decoder.is_ours[chosen]):  # else it need not be compiled
+                taken, memory = decoder.decode(chosen, windows, views, buffers)
+                routes = [*map(_either, routes, taken)] if kept else taken
+                kept.append(memory)
+        for place in _places_of(STOCK, routes):
+            kept.append(window := self._stock_window(rows[place], *windows[place].tolist()))
+            views[place] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
         self.counts.update(routes)
         return ImageViews(views, self._decoding.channels, kept)
 
@@ -97,11 +101,10 @@ class Pictures:
 
 def pixel_counts(spans: Spans) -> list[int]:
     """Of each image as it is stored, and 0 for what is no image."""
-    jpegs = Jpegs(spans, Decoding(), None)
-    counts = [
-        height * width for height, width in zip(jpegs.heights.tolist(), jpegs.widths.tolist(), strict=True)
-    ]
-    for row in (row for row, ours in enumerate(jpegs.is_ours) if not ours):
+    heights, widths = np.empty((2, len(spans)), np.int64)
+    _, others = _read_headers(spans, Decoding(), heights, widths, None)
+    counts = [*map(operator.mul, heights.tolist(), widths.tolist())]
+    for row in others:
         try:
             counts[row] = math.prod(size_of(spans[row], Decoding()))
         except DataError:
@@ -111,6 +114,9 @@ def pixel_counts(spans: Spans) -> list[int]:
 
 def runs(pixel_counts: Sequence[int]) -> Iterator[slice]:
     """Rows that may be held at full size together."""
+    if sum(pixel_counts) <= MOST_PIXELS_A_RUN:
+        yield slice(0, len(pixel_counts))
+        return
     start = total = 0
     for row, count in enumerate(pixel_counts):
         if total and total + count > MOST_PIXELS_A_RUN:
@@ -118,3 +124,34 @@ def runs(pixel_counts: Sequence[int]) -> Iterator[slice]:
             start, total = row, 0
         total += count
     yield slice(start, len(pixel_counts))
+
+
+def _read_headers(
+    spans: Spans, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+) -> tuple[list[Jpegs | Pngs], list[int]]:
+    """Our decoders, which have filled in the sizes that they know, and the other rows.
+
+    A decoder is called, and so compiled, only once a file's first byte asks for it.
+    """
+    untried: dict[bytes, Callable[..., Jpegs | Pngs]] = {
+        b"\xff": functools.partial(Jpegs, index=index),
+        b"\x89": Pngs,
+    }
+    decoders: list[Jpegs | Pngs] = []
+    others: Sequence[int] = range(len(spans))
+    while first := next((byte for row in others if (byte := _first_byte(spans, row)) in untried), None):
+        decoders.append(decoder := untried.pop(first)(spans, decoding, heights, widths))
+        others = [] if all(decoder.is_ours) else [row for row in others if not decoder.is_ours[row]]
+    return decoders, [*others]
+
+
+def _first_byte(spans: Spans, row: int) -> bytes:
+    return ctypes.string_at(int(spans.addresses[row]), min(int(spans.lengths[row]), 1))
+
+
+def _either(route: str, other: str) -> str:
+    return other if route == STOCK else route
+
+
+def _places_of(route: str, routes: list[str]) -> list[int]:
+    return [place for place, each in enumerate(routes) if each == route] if route in routes else []

@@ -18,14 +18,17 @@ _NO_ENTRIES = np.frombuffer(b"", np.uint8)
 class Jpegs:
     """The headers of a batch of images. Those that `is_ours` marks are JPEGs of the common kinds."""
 
-    def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None) -> None:
-        if not spans.addresses.shape == spans.lengths.shape == (len(spans),):
+    def __init__(
+        self, spans: Spans, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+    ) -> None:
+        """Fills in their upright `heights` and `widths`."""
+        if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
             raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
         self._spans = spans  # which own the memory that the headers point into
         self._channels, self._index = decoding.channels, index
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
         self._headers = np.empty(len(spans), kernels.jpeg.headers.HEADER)
-        self.heights, self.widths, self._keys = np.empty((3, len(spans)), np.int64)
+        self._keys = np.empty(len(spans), np.int64)
         kernels.jpeg.headers.read(
             self._headers,
             np.require(spans.addresses, np.int64, ["C", "W"]),
@@ -34,8 +37,8 @@ class Jpegs:
             decoding.at_least or (0, 0),
             MOST_PIXELS,
             index is not None,
-            self.heights,
-            self.widths,
+            heights,
+            widths,
             self._keys,
         )
         self.is_ours: list[int] = self._headers["ours"].tolist()

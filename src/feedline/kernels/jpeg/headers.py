@@ -7,6 +7,7 @@ from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.metadata import ABSENT, UNCLEAR, exif_orientation, holds, xmp_orientation
 from feedline.kernels.simd.checked import bytes_at
 from feedline.kernels.simd.vectors import address_of, set_bytes
 from feedline.kernels.storage.digest import digest
@@ -42,11 +43,10 @@ _LARGEST = 2**25 - 1  # likewise; an entry point has 28 bits for its position
 
 _SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 _APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
-_START, _EXIF, _XMP, _XMP_TAG, _ADOBE = (
+_START, _EXIF, _XMP, _ADOBE = (
     np.frombuffer(text, np.uint8)
-    for text in (b"\xff\xd8", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"tiff:Orientation", b"Adobe")
+    for text in (b"\xff\xd8", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"Adobe")
 )
-_ABSENT, _UNCLEAR = -1, -2  # in place of an orientation
 
 
 @no_alloc
@@ -82,18 +82,18 @@ def read(
 
 @helper
 def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
-    if not _holds(content, 0, len(content), _START):
+    if not holds(content, 0, len(content), _START):
         return False
-    end, frame, ycbcr, from_exif, from_xmp = 2, int64(0), True, _ABSENT, _ABSENT
+    end, frame, ycbcr, from_exif, from_xmp = 2, int64(0), True, ABSENT, ABSENT
     while end + 4 <= len(content) and content[end] == 0xFF:
         marker, at = content[end + 1], end + 4
         end += 2 + (content[end + 2] << 8 | content[end + 3])
         if not at <= end <= len(content):
             break
         if marker == _SOS:
-            orientation = from_xmp if from_exif == _ABSENT else from_exif
+            orientation = from_xmp if from_exif == ABSENT else from_exif
             header.orientation, header.scan = orientation if 1 <= orientation <= 8 else 1, end
-            if orientation == _UNCLEAR or not frame or not _read_scan(header, content, frame, at, end):
+            if orientation == UNCLEAR or not frame or not _read_scan(header, content, frame, at, end):
                 break
             return bool(ycbcr or header.components == 1)
         if marker in (_SOF0, _SOF1) and not frame and end - at >= 9 and end - at == 6 + 3 * content[at + 5]:
@@ -103,23 +103,15 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
                 break
         elif marker == _DRI and end - at == 2:
             header.interval = content[at] << 8 | content[at + 1]
-        elif marker == _APP14 and _holds(content, at, end, _ADOBE):
+        elif marker == _APP14 and holds(content, at, end, _ADOBE):
             ycbcr = end - at >= 12 and content[at + 11] == 1
-        elif marker == _APP1 and apply_exif and _holds(content, at, end, _EXIF):
-            from_exif = _exif_orientation(content, at + 6, end) if from_exif == _ABSENT else _UNCLEAR
-        elif marker == _APP1 and apply_exif and _holds(content, at, end, _XMP):
-            from_xmp = _xmp_orientation(content, at, end)
+        elif marker == _APP1 and apply_exif and holds(content, at, end, _EXIF):
+            from_exif = exif_orientation(content, at + 6, end) if from_exif == ABSENT else UNCLEAR
+        elif marker == _APP1 and apply_exif and holds(content, at, end, _XMP):
+            from_xmp = xmp_orientation(content, at, end)
         elif not (_APP0 <= marker <= _APP15 or marker == _COM):
             break
     return False
-
-
-@helper
-def _holds(content: Array, at: int, end: int, text: Array) -> bool:
-    matched = 0
-    while matched < len(text) and at + matched < end and content[at + matched] == text[matched]:
-        matched += 1
-    return matched == len(text)
 
 
 @helper
@@ -176,41 +168,3 @@ def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) ->
     header.interval = header.interval or header.mcus
     # libjpeg upsamples the narrowest pictures in another way. A block takes two bits or more.
     return bool((header.across == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - end))
-
-
-@helper
-def _exif_orientation(content: Array, start: int, end: int) -> int:
-    """From the first directory of the TIFF structure at `start`."""
-    if end - start < 8 or content[start] != content[start + 1] or content[start] not in (0x49, 0x4D):
-        return _UNCLEAR
-    big = content[start] == 0x4D
-    directory = start + _number(content, start + 4, 4, big)
-    if _number(content, start + 2, 2, big) != 42 or directory + 2 > end:
-        return _UNCLEAR
-    orientation, beyond = _ABSENT, directory + 2 + 12 * _number(content, directory, 2, big)
-    if beyond > end:
-        return _UNCLEAR
-    for entry in range(directory + 2, beyond, 12):
-        if _number(content, entry, 2, big) == 274:
-            one_short = _number(content, entry + 2, 2, big) == 3 and _number(content, entry + 4, 4, big) == 1
-            orientation = _number(content, entry + 8, 2, big) if one_short else _UNCLEAR
-    return orientation
-
-
-@helper
-def _number(content: Array, at: int, size: int, big_endian: bool) -> int:
-    number = 0
-    for place in range(size):
-        number = number << 8 | content[at + (place if big_endian else size - 1 - place)]
-    return number
-
-
-@helper
-def _xmp_orientation(content: Array, start: int, end: int) -> int:
-    """The digit in `tiff:Orientation="6` or `tiff:Orientation>6`, where Pillow also looks."""
-    for at in range(start + len(_XMP_TAG), end - 2):
-        if content[at] in (0x3D, 0x3E) and _holds(content, at - len(_XMP_TAG), end, _XMP_TAG):
-            digit = int64(content[at + 1 if content[at] == 0x3E else at + 2]) - 0x30
-            if 0 <= digit <= 9 and (content[at] == 0x3E or content[at + 1] == 0x22):
-                return int(digit)
-    return _ABSENT

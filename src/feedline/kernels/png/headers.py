@@ -1,0 +1,184 @@
+"""A PNG's chunks, but for what is compressed. Anything unusual or malformed is left to Pillow."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.metadata import ABSENT, exif_orientation, holds, number_at, xmp_orientation
+from feedline.kernels.png.libdeflate import crc32
+from feedline.kernels.simd.checked import bytes_at
+
+Record: TypeAlias = Any
+"""One element of a structured array, which Numba passes as a pointer."""
+
+HEADER = np.dtype(
+    [
+        ("ours", np.int64),  # whether its chunks are in order; if not, nothing else here counts
+        ("address", np.int64),
+        ("length", np.int64),  # up to IEND
+        ("height", np.int64),
+        ("width", np.int64),
+        ("depth", np.int64),  # bits in a sample
+        ("samples", np.int64),  # in a pixel: grey or an index; grey and alpha; RGB; RGBA
+        ("row_bytes", np.int64),  # without the filter's
+        ("interlaced", np.int64),
+        ("palette", np.int64),  # its offset in the file, or 0 unless the samples are indices
+        ("colours", np.int64),
+        ("transparent", np.int64),  # whether tRNS makes any colour so
+        ("compressed", np.int64),  # bytes in all IDAT chunks
+        ("zipped_metadata", np.int64),  # whether there is any
+    ]
+)
+FIRST_CHUNK = 33  # after IHDR
+IDAT, ICCP, ZTXT, _IEND, _PLTE, _TRNS, _EXIF, _TEXT, _ITXT = (
+    int.from_bytes(name) for name in b"IDAT iCCP zTXt IEND PLTE tRNS eXIf tEXt iTXt".split()
+)
+_GAMA, _CHRM, _SRGB, _PHYS, _ACTL, _FCTL, _FDAT = (
+    int.from_bytes(name) for name in b"gAMA cHRM sRGB pHYs acTL fcTL fdAT".split()
+)
+_SAMPLES = np.array([1, 0, 3, 1, 2, 0, 4])  # by colour type
+_INDEXED = 3
+_WIDEST = 2**16  # a few rows more than there are must be cheap to hold
+_BEST_RATIO = 1032  # of DEFLATE
+_MOST_ANCILLARIES, LARGEST_ANCILLARY = 63, 2**20 - 1  # within Pillow's limits on text
+_START, _XMP = (
+    np.frombuffer(text, np.uint8) for text in (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"XML:com.adobe.xmp\0")
+)
+# Pillow keeps text with its own notes on the image, so under these keywords it changes the decoding.
+_KEYWORDS = np.frombuffer(
+    b"exif\0xmp\0Raw profile type exif\0interlace\0bbox\0transparency\0default_image\0", np.uint8
+)
+
+
+@no_alloc
+def read(
+    headers: Array,
+    addresses: Array,
+    lengths: Array,
+    apply_exif: bool,
+    most_pixels: int,
+    heights: Array,
+    widths: Array,
+) -> None:
+    """Fill `headers`, and the sizes of those that are ours."""
+    for row in range(len(headers)):
+        header, content = headers[row], bytes_at(addresses[row], lengths[row])
+        header.address = addresses[row]
+        header.ours = _read_ihdr(header, content, most_pixels) and _read_chunks(header, content, apply_exif)
+        if header.ours:
+            heights[row], widths[row] = header.height, header.width
+
+
+@helper
+def chunk_at(content: Array, at: int) -> tuple[int, int, int]:
+    """Its type, and the start and end of its data. The type is 0 if the file does not hold it all."""
+    if at + 12 > len(content):
+        return 0, at, at
+    end = at + 8 + number_at(content, at, 4, True)
+    return number_at(content, at + 4, 4, True) if end + 4 <= len(content) else 0, at + 8, end
+
+
+@helper
+def is_intact(content: Array, start: int, end: int) -> bool:
+    """Whether the chunk with this data has the right CRC."""
+    return crc32(content[start - 4 : end]) == number_at(content, end, 4, True)
+
+
+@helper
+def after_keyword(content: Array, start: int, end: int) -> int:
+    """Past the next NUL. Without one, that is beyond `end`."""
+    while start < end and content[start]:
+        start += 1
+    return start + 1
+
+
+@helper
+def _read_ihdr(header: Record, content: Array, most_pixels: int) -> bool:
+    if not (len(content) > FIRST_CHUNK and holds(content, 0, FIRST_CHUNK, _START)):
+        return False
+    width, height = number_at(content, 16, 4, True), number_at(content, 20, 4, True)
+    depth, kind = content[24], content[25]
+    if kind > 6 or content[26] or content[27] or content[28] > 1 or not is_intact(content, 16, 29):
+        return False
+    header.height, header.width, header.depth, header.interlaced = height, width, depth, content[28]
+    header.samples, header.palette = _SAMPLES[kind], -1 if kind == _INDEXED else 0
+    header.row_bytes = (width * header.samples * header.depth + 7) >> 3
+    header.colours = header.transparent = header.compressed = header.zipped_metadata = 0
+    least, most = 1 if header.samples == 1 else 8, 8 if kind == _INDEXED else 16
+    known = header.samples > 0 and least <= depth <= most and depth & (depth - 1) == 0
+    return bool(known and 0 < width <= _WIDEST and 0 < height * width <= most_pixels)
+
+
+@helper
+def _read_chunks(header: Record, content: Array, apply_exif: bool) -> bool:
+    """The CRCs of IDAT are left until it is decoded."""
+    end, before, ancillaries = FIRST_CHUNK - 4, IDAT, 0
+    while True:
+        kind, start, end = chunk_at(content, end + 4)
+        if kind == IDAT:
+            if before != IDAT if header.compressed else start == end:  # they are one run, which starts here
+                return False
+            header.compressed += end - start
+        elif not kind or not is_intact(content, start, end):
+            return False
+        elif kind == _IEND:
+            header.length = start - 8
+            plausible = header.height * header.row_bytes <= _BEST_RATIO * header.compressed
+            return bool(plausible and header.palette >= 0)
+        else:
+            ancillaries += 1
+            if ancillaries > _MOST_ANCILLARIES or end - start > LARGEST_ANCILLARY:
+                return False
+            if not _read_ancillary(header, content, kind, start, end, apply_exif):
+                return False
+        before = kind
+
+
+@helper
+def _read_ancillary(
+    header: Record, content: Array, kind: int, start: int, end: int, apply_exif: bool
+) -> bool:
+    """False for whatever Pillow might refuse, or act on."""
+    length = end - start
+    if kind == _PLTE:
+        if header.palette:
+            header.palette, header.colours = start, length // 3
+        return not header.compressed and 0 < length <= 768 and length % 3 == 0
+    if kind == _TRNS:
+        for at in range(start, end):
+            header.transparent |= not header.palette or content[at] != 255
+        return bool(length <= header.colours if header.palette else length == 2 * header.samples)
+    if kind == _EXIF:
+        return not apply_exif or _is_upright(exif_orientation(content, start, end))
+    if kind in (_TEXT, _ITXT, ZTXT, ICCP):
+        text = after_keyword(content, start, end)
+        zipped = kind in (ZTXT, ICCP)
+        header.zipped_metadata |= zipped
+        if text >= end or (kind != _TEXT and content[text]) or _is_special(content, start, end):
+            return False  # that byte is an unknown method, or in iTXt it says that the text is compressed
+        if apply_exif and holds(content, start, end, _XMP):
+            return not zipped and _is_upright(xmp_orientation(content, text, end + 1))
+        return True
+    for at in range(start - 4, start):
+        if not 0x61 <= content[at] | (0x20 if at > start - 4 else 0) <= 0x7A:  # letters, the first one small
+            return False
+    least = 4 * (kind == _GAMA) + 32 * (kind == _CHRM) + (kind == _SRGB) + 9 * (kind == _PHYS)
+    return (not least or length == least) and kind not in (_ACTL, _FCTL, _FDAT)
+
+
+@helper
+def _is_upright(orientation: int) -> bool:
+    return orientation in (ABSENT, 1)
+
+
+@helper
+def _is_special(content: Array, start: int, end: int) -> bool:
+    at = 0
+    for stop in range(len(_KEYWORDS)):
+        if not _KEYWORDS[stop]:
+            if holds(content, start, end, _KEYWORDS[at : stop + 1]):
+                return True
+            at = stop + 1
+    return False
