@@ -12,6 +12,7 @@ from support import assert_same, joined, noise, reference, run_python
 import feedline as fl
 from feedline import transforms as T
 from feedline.formats.arrow import Chunk, fields_of
+from feedline.sources.shards.row_groups import RowGroups
 
 
 @pytest.fixture
@@ -274,3 +275,27 @@ def test_epochs_in_order_do_not_warn_and_memory_stays_bounded(large, pa):
     before, loader = pa.total_allocated_bytes(), fl.Loader(large, 50, workers=0)
     assert [len(joined(loader)["data"]) for _ in range(5)] == [960] * 5
     assert pa.total_allocated_bytes() - before < 600_000
+
+
+def test_columns_that_are_wholly_in_memory_are_read_without_their_groups(tmp_path, monkeypatch):
+    data = [b"x" * (row % 7) + b"%d" % row for row in range(700)]
+    columns = {"data": data, "half": np.arange(700, dtype=np.float32) / 2, "odd": [False, True] * 350}
+    for number, rows in enumerate([slice(0, 333), slice(333, 700)]):
+        part = {name: values[rows] for name, values in columns.items()}
+        write_table(tmp_path / f"{number}.parquet", part, row_group_size=30)
+    loader = fl.Loader(fl.parquet(tmp_path), 600, shuffle=True, seed=0, workers=0)
+    list(loader)
+    monkeypatch.delattr(RowGroups, "get")
+    found = joined(loader)
+    rows = (2 * found["half"]).astype(int)
+    assert sorted(rows) == [*range(700)] != [*rows]
+    assert [*found["data"]] == [data[row] for row in rows]
+    assert_same(found["odd"], rows % 2 == 1)
+
+
+def test_a_null_is_named_in_a_column_that_is_wholly_in_memory(tmp_path):
+    write_table(tmp_path / "a.parquet", {"data": [b"a", b"b", None, b"c"]}, row_group_size=2)
+    dataset = fl.parquet(tmp_path)
+    for _ in range(2):
+        with pytest.raises(fl.DataError, match="row 2.*is null"):
+            dataset.arrays()

@@ -4,6 +4,7 @@ A resize, or a border that later moves must see, begins a layer: a virtual image
 before. What the last views show is traced back through the layers to the source, and then made forwards.
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
@@ -172,4 +173,4 @@ class _Resized(_Layer):
 
 
 def areas_of(windows: Array) -> list[int]:
-    return [height * width for _, _, height, width in windows.tolist()]
+    return [*map(operator.mul, windows[:, 2].tolist(), windows[:, 3].tolist())]

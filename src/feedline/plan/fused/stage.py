@@ -135,7 +135,7 @@ class DecodingStage(FusedStage):
 
 
 def _runs(windows: Sequence[Array]) -> Iterator[slice]:
-    return runs([max(areas) for areas in zip(*map(areas_of, windows), strict=True)])
+    return runs([*map(max, *map(areas_of, windows))] if len(windows) > 1 else areas_of(windows[0]))
 
 
 def _report(pictures: Pictures, samples: Samples) -> None:

@@ -42,6 +42,16 @@ class Names:
     def __getitem__(self, row: int) -> str:
         return self._text[self._starts[row] : self._starts[row + 1] - 1].decode("utf-8", "surrogatepass")
 
+    def take(self, rows: Array, prefix: str) -> list[str]:
+        """Each after `prefix`. They are decoded together, since this is done for every row of every batch."""
+        text, starts, start = self._text, self._starts, prefix.encode("utf-8", "surrogatepass")
+        joined = start.join([b"", *[text[starts[row] : starts[row + 1]] for row in rows.tolist()]])
+        return joined.decode("utf-8", "surrogatepass").split("\0")[:-1]
+
+    def all_relative(self) -> bool:
+        """False also where it is not simple to tell."""
+        return os.name == "posix" and not self._text.startswith(b"/") and b"\0/" not in self._text
+
     def __iter__(self) -> Iterator[str]:
         return (self._text[a : b - 1].decode("utf-8", "surrogatepass") for a, b in pairwise(self._starts))
 
@@ -63,8 +73,14 @@ class ImageTable(Table):
         if name == "label" and self._labels is not None:
             return Gather(self._labels, indices)
         if name == "path":
-            return [self._prefix + self._names[index] for index in indices.tolist()]
+            return self._names.take(indices, self._prefix)
+        if self._all_in_folder:
+            return Files(self._names.take(indices, os.path.join(self._folder, "")), lambda: self._root)
         return Files([self.origin(index) for index in indices.tolist()], lambda: self._root)
+
+    @functools.cached_property
+    def _all_in_folder(self) -> bool:
+        return self._names.all_relative()
 
     @functools.cached_property
     def _root(self) -> str:

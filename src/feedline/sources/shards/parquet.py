@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.deferred import Spans
+from feedline.batch.deferred import Spans, take
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, FileChanged, RowError
 from feedline.core.spec import Array, Spec, is_fixed
@@ -20,7 +20,7 @@ from feedline.sources.paths import PathLike
 from feedline.sources.shards import search
 from feedline.sources.shards.names import of_split
 from feedline.sources.shards.parquet_footers import MAGIC, Footer, agreed_classes, agreed_columns
-from feedline.sources.shards.row_groups import RowGroups
+from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, overflows_cache
@@ -88,6 +88,7 @@ class _ParquetTable(ShardTable):
             (owner, group) for owner, rows in enumerate(self.blocks) for group in range(len(rows))
         ]
         self._group_starts = np.cumsum([0, *(count for rows in self.blocks for count in rows)])
+        self._filled_groups = int(np.count_nonzero(np.diff(self._group_starts)))
         self._cache = RowGroups()
 
     def holds_images(self, name: str) -> bool:
@@ -110,7 +111,12 @@ class _ParquetTable(ShardTable):
         return _ParquetReader(self, names, super().reader(names, options))
 
     def read(self, name: str, indices: Array, epoch: Hashable = None) -> Values:
-        spec, parts = self.columns[name], self._parts(name, indices, epoch)
+        spec = self.columns[name]
+        if spec == _BYTES or (is_fixed(spec) and not spec.shape):
+            whole = self._cache.whole(name, self._filled_groups, functools.partial(_whole, spec))
+            if whole is not None:
+                return whole.take(indices) if isinstance(whole, Spans) else take(whole, indices)
+        parts = self._parts(name, indices, epoch)
         if spec == _BYTES:
             return _spans(parts, len(indices), most_held=self._cache.limit // 2)
         return _numbers(parts, len(indices), spec) if is_fixed(spec) else _listed(parts, len(indices), spec)
@@ -178,6 +184,16 @@ class _ParquetReader:
 def _is_image(content: bytes) -> bool:
     is_bitmap = content[:2] == b"BM" and content[6:10] == bytes(4)
     return content.startswith(_IMAGE_STARTS) or content[8:12] == b"WEBP" or is_bitmap
+
+
+def _whole(spec: Spec, chunks: list[Chunk]) -> Whole:
+    """Of bytes or single numbers. Nulls are left to the route that names them."""
+    if any(chunk.missing.any() for chunk in chunks):
+        return None
+    if spec != _BYTES:
+        return np.concatenate([chunk.values for chunk in chunks])
+    addresses = np.concatenate([chunk.values.ctypes.data + chunk.offsets[0][:-1] for chunk in chunks])
+    return Spans(addresses, np.concatenate([np.diff(chunk.offsets[0]) for chunk in chunks]), chunks)
 
 
 def _spans(parts: _Parts, count: int, most_held: int) -> Spans:

@@ -4,12 +4,17 @@ import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
+from feedline.batch.deferred import Spans
 from feedline.core.interrupts import free_in_forks
 from feedline.core.machine import local_ranks, total_memory
+from feedline.core.spec import Array
 from feedline.formats.arrow import Chunk
 from feedline.sources.shards.cache import size_setting
+
+Whole: TypeAlias = Spans | Array | None
+"""Every row of a column, unless it cannot be had so."""
 
 _MOST_BY_DEFAULT = 2 * 2**30
 _LEAST_KEPT = 2  # however large they are: threads that read in order straddle two
@@ -29,7 +34,8 @@ class RowGroups:
         self._reading: dict[tuple[str, int], threading.Lock] = {}
         self._bytes, self._kept = 0, Counter[str]()
         self._reads: dict[Hashable, Counter[tuple[str, int]]] = {}
-        self._warned = False
+        self._warned = self._has_evicted = False
+        self._wholes: dict[str, Whole] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroups, ()
@@ -57,6 +63,20 @@ class RowGroups:
             )
         return chunk
 
+    def whole(self, name: str, groups: int, join: Callable[[list[Chunk]], Whole]) -> Whole:
+        """What `join` makes of a column's `groups`, once they are all here.
+
+        A shuffled batch then needs no Python for each group. Since its use is not recorded, and a batch
+        keeps all of it alive, this holds only while the cache is no more than half full.
+        """
+        if self._has_evicted or not 0 < groups == self._kept[name] or 2 * self._bytes > self.limit:
+            return None
+        with self._lock:
+            if name not in self._wholes and not self._has_evicted:
+                keys = sorted(key for key in self._chunks if key[0] == name)
+                self._wholes[name] = join([self._chunks[key] for key in keys])
+            return self._wholes.get(name)
+
     def _find(self, key: tuple[str, int]) -> Chunk | None:
         with self._lock:
             if (chunk := self._chunks.get(key)) is not None:
@@ -73,6 +93,8 @@ class RowGroups:
                 break
             self._bytes -= self._chunks.pop(oldest).nbytes
             self._kept[oldest[0]] -= 1
+            self._has_evicted = True
+            self._wholes.clear()
 
     def _begins_to_thrash(self, key: tuple[str, int], epoch: Hashable) -> bool:
         reads = self._reads.setdefault(epoch, Counter())
