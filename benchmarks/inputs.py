@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from recipes import jpegs
+from recipes import jpegs, read_cifar
 
 import feedline as fl
 from feedline.cli.convert import convert
@@ -69,6 +69,33 @@ def _camera(data, folder, size, copies):
     _copied(data, folder, copies, tiled, every=10)
 
 
+def _png(image):
+    image.save(content := io.BytesIO(), "PNG")
+    return content.getvalue()
+
+
+def png_photos(data, folder, copies=4):
+    for path in map(Path, jpegs(data / "photos")):
+        content = _png(Image.open(path))
+        (folder / path.parent.name).mkdir(exist_ok=True)
+        for copy in range(copies):
+            (folder / path.parent.name / f"{copy}-{path.stem}.png").write_bytes(content)
+
+
+def png_cifar(data, folder):
+    """As a folder, and beside it as Hugging Face writes Parquet: in row groups of 100 images."""
+    import datasets
+
+    images, labels = read_cifar(data / "cifar-10-batches-bin")
+    contents = [_png(Image.fromarray(image)) for image in images]
+    for number, (content, label) in enumerate(zip(contents, labels, strict=True)):
+        (folder / str(label)).mkdir(exist_ok=True)
+        (folder / str(label) / f"{number}.png").write_bytes(content)
+    features = datasets.Features(img=datasets.Image(), label=datasets.ClassLabel(10))
+    columns = {"img": [{"bytes": content, "path": None} for content in contents], "label": labels}
+    datasets.Dataset.from_dict(columns, features).to_parquet(f"{folder}.parquet", batch_size=100)
+
+
 MAKERS = {
     "cifar": cifar,
     "few-cifar": partial(cifar, rows=10_000),
@@ -76,6 +103,8 @@ MAKERS = {
     "4:2:0": subsampled,
     "12mp": partial(_camera, size=(3000, 4000), copies=9),
     "24mp": partial(_camera, size=(4000, 6000), copies=9),
+    "png-photos": png_photos,
+    "png-cifar": png_cifar,
 }
 
 

@@ -49,6 +49,22 @@ def cifar_pillow_steps(root):
     return _epochs(fl.cifar10(root).map(steps), CIFAR_BATCH, executor="processes")
 
 
+def cifar_files(root, **options):
+    return _epochs(fl.open(root).map(cifar_steps(T)), CIFAR_BATCH, **options)
+
+
+def cifar_files_one_worker(root):
+    return cifar_files(root, workers=1)
+
+
+def cifar_parquet(root):
+    return cifar_files(f"{root}.parquet")
+
+
+def cifar_parquet_one_worker(root):
+    return cifar_files(f"{root}.parquet", workers=1)
+
+
 def photos(root, **options):
     return _epochs(fl.open(root).map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH, **options)
 

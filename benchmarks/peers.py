@@ -151,6 +151,45 @@ def v2_steps(steps, last=()):
     return v2.Compose([*steps, *normalise, *last])
 
 
+def _cifar_v2():
+    from torchvision.transforms import v2
+
+    return v2_steps(cifar_steps(v2)[:2])
+
+
+def cifar_files_v2(root):
+    return _data_loader(tensor_images(root, _cifar_v2()), CIFAR_BATCH)
+
+
+class HuggingFaceCifar:
+    """Rows are fetched a batch at a time, and decoded straight to tensors."""
+
+    def __init__(self, path, transform):
+        import datasets
+
+        self.rows = datasets.Dataset.from_parquet(path, cache_dir=f"{path}.cache")
+        self.rows, self.transform = self.rows.cast_column("img", datasets.Image(decode=False)), transform
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitems__(self, rows):
+        import torch
+        from torchvision import io
+
+        batch = self.rows[rows]
+        files = (torch.frombuffer(each["bytes"], dtype=torch.uint8) for each in batch["img"])
+        return [
+            *zip(
+                (self.transform(io.decode_image(each, "RGB")) for each in files), batch["label"], strict=True
+            )
+        ]
+
+
+def cifar_parquet_v2(root):
+    return _data_loader(HuggingFaceCifar(f"{root}.parquet", _cifar_v2()), CIFAR_BATCH)
+
+
 def photos_torchvision(root):
     from torchvision import transforms as T
 

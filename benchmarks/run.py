@@ -1,6 +1,7 @@
 """feedline beside the installed peers, as ratios.
 
-    python benchmarks/run.py DATA [SUITE ...] [--rounds N] [--json FILE] [--against CHECKOUT] [--no-peers]
+    python benchmarks/run.py DATA [SUITE ...] [--rounds N] [--json FILE] [--cache FOLDER]
+                             [--against CHECKOUT] [--no-peers]
 
 DATA holds `cifar-10-batches-bin/` and `photos/`, with a folder of JPEGs for each class. Each contender has a
 process of its own and is warmed up. They then take turns, so that a slow minute of the machine hits them all.
@@ -63,6 +64,15 @@ SUITES = {
     "4:2:0": ("4:2:0", _photo_ratios()),
     "12mp": ("12mp", _photo_ratios()),
     "24mp": ("24mp", [Ratio("ours.photos", "peers.photos_dali")]),
+    "png-photos": ("png-photos", [Ratio("ours.photos", "peers.photos_v2", 3)]),
+    "png-cifar": ("png-cifar", [
+        Ratio("ours.cifar_files", "peers.cifar_files_v2", 15),
+        Ratio("ours.cifar_files", "ours.cifar_files_one_worker", 1.7),
+    ]),
+    "png-parquet": ("png-cifar", [
+        Ratio("ours.cifar_parquet", "peers.cifar_parquet_v2", 15),
+        Ratio("ours.cifar_parquet", "ours.cifar_parquet_one_worker", 1.7),
+    ]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
         Ratio("ours.modern", "peers.modern_v2", 2),
@@ -132,6 +142,7 @@ def main():
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"by default all: {', '.join(SUITES)}")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--json", type=Path, help="where to save every round's figures")
+    parser.add_argument("--cache", type=Path, metavar="FOLDER", help="where to keep the inputs that are made")
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="another feedline, to compare with")
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="run only feedline")
     arguments = parser.parse_args()
@@ -145,7 +156,7 @@ def main():
             print(suite, flush=True)
             input_name, ratios = SUITES[suite]
             names, ratios = contest(ratios, arguments.against, arguments.peers)
-            root = inputs.made(input_name, arguments.data, Path(scratch))
+            root = inputs.made(input_name, arguments.data, arguments.cache or Path(scratch))
             everything[suite] = measure(names, root, arguments.rounds, arguments.against)
             report(everything[suite], ratios)
     if arguments.json:
