@@ -54,6 +54,22 @@ def write_scenes(folder):
         Image.fromarray(np.eye(3, dtype=np.uint8)[classes] * 200).save(folder / "images" / f"{number}.jpg")
 
 
+def paint(*patterns, numbers=(1, 2, 10), size=(7, 5)):
+    """A file for each pattern and number, filled with that number."""
+    for pattern in patterns:
+        for number in numbers:
+            path = Path(pattern.format(number))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("L", size, number).save(path)
+
+
+def numbers_of(dataset, column="mask"):
+    """Of painted pairs, whose two sides must agree."""
+    samples = list(dataset)
+    assert [each["image"].flat[0] for each in samples] == [each[column].flat[0] for each in samples]
+    return [each[column].flat[0] for each in samples]
+
+
 def run_python(code, *arguments, env=None, timeout=120, check=True):
     """Run code in a new interpreter."""
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]

@@ -28,6 +28,7 @@ _HOMES = {
     "open": "sources.open",
     "parquet": "sources.shards.parquet",
     "stats": "tools.stats",
+    "voc": "sources.folders.voc",
     "webdataset": "sources.shards.webdataset",
     "write_mindrecord": "tools.convert.write",
 }
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from feedline.sources.folders.image_folder import image_folder as image_folder
     from feedline.sources.folders.pairs import image_pairs as image_pairs
     from feedline.sources.folders.pairs import mask_folder as mask_folder
+    from feedline.sources.folders.voc import voc as voc
     from feedline.sources.open import open as open
     from feedline.sources.sequence import from_sequence as from_sequence
     from feedline.sources.shards.mindrecord import mindrecord as mindrecord

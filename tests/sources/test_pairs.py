@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from support import shared
+from support import numbers_of, paint, shared
 
 import feedline as fl
 import feedline.transforms as T
@@ -17,20 +17,6 @@ from feedline.sources.folders.pairs import unpaired
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def paint(*patterns, numbers=(1, 2, 10), size=(7, 5)):
-    for pattern in patterns:
-        for number in numbers:
-            path = Path(pattern.format(number))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.new("L", size, number).save(path)
-
-
-def numbers_of(dataset, column="mask"):
-    samples = list(dataset)
-    assert [each["image"].flat[0] for each in samples] == [each[column].flat[0] for each in samples]
-    return [each[column].flat[0] for each in samples]
 
 
 @pytest.mark.parametrize(

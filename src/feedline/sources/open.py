@@ -10,7 +10,7 @@ from feedline.formats.archive import is_archive
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.classic import cifar, mnist
-from feedline.sources.folders import image_files, image_folder, pairs
+from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
@@ -20,7 +20,9 @@ from feedline.sources.splits import SPLIT_WORDS, SPLITS
 FORMATS = (
     *cifar.FORMATS,
     *mnist.FORMATS,
-    *pairs.FORMATS,
+    voc.FORMAT,
+    layouts.FORMAT,
+    pairs.FORMAT,
     image_folder.FORMAT,
     image_files.FORMAT,
     mindrecord.FORMAT,

@@ -109,11 +109,11 @@ def _some(names: Names, top: Path) -> Names:
     return names
 
 
-def _has_images(path: Path) -> bool:
+def has_images(path: Path) -> bool:
     return path.is_dir() and bool((scan := Scan(path)).loose or any(map(scan.has_images, scan.folders)))
 
 
-def _is_evident(path: Path) -> bool:
+def is_evident(path: Path) -> bool:
     """Whether these are more than the illustrations of a dataset that is in another format."""
     if not path.is_dir():
         return False
@@ -122,12 +122,12 @@ def _is_evident(path: Path) -> bool:
 
 
 def _splits(path: PathLike) -> tuple[str, ...]:
-    return tuple(split_folders(_folders(absolute(path))))
+    return tuple(split_folders(folders_in(absolute(path))))
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
     top = absolute(path)
-    folders = split_folders(_folders(top))
+    folders = split_folders(folders_in(top))
     # With no splits, the whole folder is what one trains on. It must never pass for a test set.
     if not folders and (split in (None, "train", "all") or split in split_folders([top.name])):
         return image_folder(path)
@@ -136,7 +136,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         found = f"It has the splits {listing(folders)}" if folders else "It has no splits, so pass none"
         raise FileNotFoundError(f"Looked for a folder for the split {wanted[0]!r} in {top}. {found}.")
     for each, name in folders.items():
-        if _folders(top / name) == [name]:  # as unzipping leaves it: train/train/cat
+        if folders_in(top / name) == [name]:  # as unzipping leaves it: train/train/cat
             folders[each] = os.path.join(name, name)
     training = Scan(top / next(iter(folders.values())))
     is_labelled = any(map(training.has_images, training.folders))
@@ -145,8 +145,8 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     return reduce(Dataset.concat, parts)
 
 
-def _folders(path: Path) -> list[str]:
+def folders_in(path: Path) -> list[str]:
     return [folder.name for folder in Scan(path).folders]
 
 
-FORMAT = Format("image folder", image_folder, _open, _splits, recognises=_is_evident, resembles=_has_images)
+FORMAT = Format("image folder", image_folder, _open, _splits, recognises=is_evident, resembles=has_images)

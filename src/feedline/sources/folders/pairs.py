@@ -101,4 +101,4 @@ def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
             yield from ((path, f"it has {lack}. Add that, or remove the file.") for path in side.paths())
 
 
-FORMATS = Format("mask folder", mask_folder), Format("image pairs", image_pairs)
+FORMAT = Format("image pairs", image_pairs)
