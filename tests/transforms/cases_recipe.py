@@ -6,6 +6,7 @@ from feedline import transforms as T
 
 RGB, GREY, PLANAR = noise(9, 19, 23, 3), noise(9, 19, 23, 1), noise(9, 3, 19, 23)
 FLOATS = (PLANAR / 255).astype(np.float32)
+BANDS = noise(9, 19, 23, 10).view("<u2")
 LABELS = np.arange(9) % 4
 
 TAKE_FLOATS = [
@@ -40,6 +41,13 @@ CASES = [
     Case(T.RandomRotation(50, expand=True), RGB),
     Case(T.RandAugment(), GREY),
     Case(T.RandAugment(), PLANAR, "CHW"),
+    *(Case(T.RandomPhotometricDistort(), *given) for given in [(RGB,), (GREY,), (FLOATS, "CHW")]),
+    Case(T.ElasticTransform(30, 2), RGB),
+    Case(T.ElasticTransform((40, 10), (3, 1), "bicubic", 1), FLOATS, "CHW"),
+    Case(T.ElasticTransform(interpolation="nearest", fill=(1, 2, 3, 4, 5)), BANDS),
+    Case(T.RandomAffine(30, interpolation="bilinear", fill=(1, 2, 3, 4, 5)), BANDS),
+    Case(T.RandomResizedCrop((11, 7), interpolation="lanczos"), BANDS),
+    Case(T.GaussianBlur(5), BANDS),
     Case(T.MixUp(num_classes=4, label_smoothing=0.1), (FLOATS, LABELS), "CHW", across_batch=True),
     Case(T.CutMix(num_classes=4, prob=0.9), (RGB, LABELS), across_batch=True),
 ]

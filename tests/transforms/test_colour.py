@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from augmenting import IMAGES, assert_alike, gap, many, many_of_theirs, on_pil, on_tensor, scene, theirs
-from support import assert_same, noise
+from support import assert_same, noise, reference
 
 import feedline as fl
 from feedline import transforms as T
@@ -144,3 +144,36 @@ def test_input_that_cannot_be_taken_is_refused(op, image, message):
 def test_bad_arguments_are_refused(build, error):
     with pytest.raises(error, match="must be"):
         build()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"p": 0.8, "hue": (-0.3, 0.1), "brightness": (0.2, 2)},
+        # Only the place of contrast and the order of the channels vary.
+        {"p": 1, "brightness": (1, 1), "contrast": (4, 4), "saturation": (3, 3), "hue": (0.2, 0.2)},
+    ],
+    ids=str,
+)
+def test_photometric_distortion_is_distributed_as_torchvisions(arguments):
+    image, their_op = (
+        scene(17, 19),
+        reference("torchvision.transforms.v2").RandomPhotometricDistort(**arguments),
+    )
+    ours, expected = (
+        many(T.RandomPhotometricDistort(**arguments), image, 5000),
+        many_of_theirs(their_op, image, 600),
+    )
+    assert_alike(*(each[:, 3::6, 4::7].reshape(len(each), -1) for each in (ours, expected)))
+    if arguments.get("p") == 1:
+        assert {each.tobytes() for each in ours} == {each.tobytes() for each in expected}
+
+
+def test_photometric_distortion_fuses_and_does_the_same_to_floats():
+    op, images = T.RandomPhotometricDistort(), fl.from_arrays({"image": np.stack([scene()] * 40)})
+    loader = fl.Loader(images.map([op, T.RandomInvert()]), 40)
+    assert "fused: RandomPhotometricDistort() > RandomInvert()" in loader.explain()
+    for seed in range(30):
+        floats = op(scene() / np.float32(255), seed=seed)
+        assert np.abs(floats * 255 - op(scene(), seed=seed)).mean() < 3  # uint8 is cut at each of four edits

@@ -37,8 +37,7 @@ def test_pixels_are_pillows(name, keywords, interpolation):
 def test_floats_are_as_pillows(name, keywords, interpolation):
     keywords, image = {**keywords, "interpolation": interpolation}, IMAGES["grey"].astype(np.float32)
     wrong = gap(getattr(T, name)(**keywords)(image), on_pil(theirs(name, **keywords), image))
-    # For the nearest pixel Pillow steps in fixed point, which breaks a few ties the other way.
-    assert (wrong > 1e-3).mean() <= (0.01 if interpolation == "nearest" else 0)
+    assert wrong.max() <= (0 if interpolation == "nearest" else 1e-3)
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from feedline.core.extras import loading_at_first_use
 
 if TYPE_CHECKING:
+    from feedline.kernels import deep as deep
     from feedline.kernels import geometry as geometry
     from feedline.kernels import jpeg as jpeg
     from feedline.kernels import masks as masks

@@ -12,7 +12,7 @@ from feedline.plan.pipeline import Pipeline
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.geometry.base import Geometric, moves_of
-from feedline.transforms.geometry.frame import ResizeMove, WarpMove, is_uniform
+from feedline.transforms.geometry.frame import DisplaceMove, ResizeMove, WarpMove, is_uniform
 from feedline.transforms.image import Erasing, Pointwise, Rearranging
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -85,7 +85,9 @@ def _runs_in_torch(step: VectorisedStep) -> bool:
     if not step.built_in or len(step.inputs) > 1 or not (_fits_a_device(given) and _fits_a_device(made)):
         return False
     if isinstance(op, Geometric):
-        if op._looks_at_mask or any(isinstance(move, ResizeMove | WarpMove) for move in moves_of(step)):
+        if op._looks_at_mask or any(
+            isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in moves_of(step)
+        ):
             return False
         height, width, _ = image_axes(given)  # a batch there has one size, even if it is not known yet
         return all(

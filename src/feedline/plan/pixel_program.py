@@ -38,6 +38,8 @@ def _edit_count(step: Step) -> int:
     """How many edits a step makes of each image, or -1 if it is not made of edits."""
     if not step.built_in or len(step.inputs) > 1 or not is_pixels(step.inputs[0]):
         return -1
+    if image_axes(step.inputs[0])[2] not in (None, 1, 3):
+        return -1
     if isinstance(step.op, PixelOp):
         return step.op._edit_count
     moves = moves_of(step)

@@ -17,7 +17,7 @@ from feedline.steps.step import Stage, Step
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.geometry.base import Geometric, moves_of
-from feedline.transforms.geometry.frame import CropMove, PadMove, ResizeMove, WarpMove
+from feedline.transforms.geometry.frame import CropMove, DisplaceMove, PadMove, ResizeMove, WarpMove
 from feedline.transforms.image import Erasing, Pointwise
 
 Match: TypeAlias = tuple[Stage, int] | None
@@ -51,7 +51,7 @@ def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
 def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """The longest run that one pass of the image kernel can do."""
     first, op = steps[0].inputs[0], steps[0].op
-    decode = op if isinstance(op, Decode) and first == ENCODED else None
+    decode = op if isinstance(op, Decode) and op.mode != "raw" and first == ENCODED else None
     if not options.fuse or not (decode or is_pixels(first)):
         return None
     run: list[VectorisedStep] = []
@@ -77,7 +77,7 @@ def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
         return not run and step.inputs[0] == ENCODED
     if isinstance(op, Geometric):
         converted = any(isinstance(earlier, Pointwise) for earlier in before)
-        barred = WarpMove | PadMove | ResizeMove if converted else WarpMove  # those two make new values
+        barred = (WarpMove, DisplaceMove) + (PadMove, ResizeMove) * converted  # those two make new values
         erased = any(isinstance(earlier, Erasing) for earlier in before)
         return not erased and not any(isinstance(move, barred) for move in moves_of(step))
     if isinstance(op, Erasing):

@@ -26,7 +26,7 @@ from feedline.targets.matrices import MatrixFollowing
 from feedline.transforms.containers import SizeKeepingStep
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
 from feedline.transforms.geometry.crops import CenterCrop, RandomCrop
-from feedline.transforms.geometry.frame import Frame, Move, PadMove, WarpMove
+from feedline.transforms.geometry.frame import DisplaceMove, Frame, Move, PadMove, WarpMove
 from feedline.transforms.policies.torchvision import AugMix, Policy
 
 _NO_FILL = -(2**40)
@@ -141,13 +141,15 @@ class Following(FixedFollowing, RandomGeometric):
 def _adapted(move: Move, scale: int, filter: str | None) -> Move:
     given = vars(move)
     changes: dict[str, Any] = {"filter": filter} if filter and "filter" in given else {}
-    if isinstance(move, WarpMove) and filter == "lanczos":
+    if isinstance(move, WarpMove | DisplaceMove) and filter == "lanczos":
         changes["filter"] = "bicubic"  # the sharpest that a warp has
     if scale > 1:
         changes |= {name: given[name] * scale for name in ("height", "width", "top", "left") if name in given}
         if isinstance(move, WarpMove):
             factors = np.array([1, 1, scale, 1, 1, scale, 1 / scale, 1 / scale])
             changes["matrices"] = move.matrices * factors[: move.matrices.shape[1]]
+        if isinstance(move, DisplaceMove):
+            changes["scale"] = scale
     return replace(move, **changes) if changes else move
 
 

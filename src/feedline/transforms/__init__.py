@@ -13,6 +13,7 @@ from feedline.transforms.colour.adjust import (
     RandomEqualize,
     RandomGrayscale,
     RandomInvert,
+    RandomPhotometricDistort,
     RandomPosterize,
     RandomSolarize,
 )
@@ -50,6 +51,7 @@ from feedline.transforms.geometry.crops import (
     RandomZoomOut,
     TenCrop,
 )
+from feedline.transforms.geometry.elastic import ElasticTransform
 from feedline.transforms.geometry.resizing import (
     Letterbox,
     RandomResize,
@@ -80,6 +82,7 @@ __all__ = [
     "Cutout",
     "Decode",
     "Duplicate",
+    "ElasticTransform",
     "Fill",
     "FiveCrop",
     "GaussianBlur",
@@ -111,6 +114,7 @@ __all__ = [
     "RandomInvert",
     "RandomOrder",
     "RandomPerspective",
+    "RandomPhotometricDistort",
     "RandomPosterize",
     "RandomResize",
     "RandomResizedCrop",

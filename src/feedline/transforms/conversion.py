@@ -156,7 +156,9 @@ class Normalize(Pointwise):
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         dtype = self.spec(spec).dtype
         floats = as_hwc(batch, spec).astype(dtype, copy=False)
-        return from_hwc(self._formula(floats, lambda values: np.asarray(values, dtype)), spec)
+        # With the values repeated along a row, NumPy's inner loop is that row and not one pixel.
+        row = floats.shape[3:] if spec.layout == "CHW" else floats.shape[2:]
+        return from_hwc(self._formula(floats, lambda values: np.full(row, values, dtype)), spec)
 
     def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
         return (floats - by_channel(self.mean)) / by_channel(self.std)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper
+from feedline.kernels.jit import helper, inlined
 
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
 """A filter's number is also its radius."""
@@ -39,21 +39,32 @@ def fill_taps(taps: Array, exact: Array, radius: int, old: int, new: int, first:
             taps[place + np.uint64(2)] = 1 << FRACTION_BITS
             centre += scale  # a product would round differently
         return
-    support, narrowing = radius * max(scale, 1.0), 1.0 / max(scale, 1.0)
     at = 0
     for output in range(first, first + count):
-        centre = (output + 0.5) * scale
-        start = max(int(centre - support + 0.5), 0)
-        length = min(int(centre + support + 0.5), old) - start
-        total = 0.0
-        for tap in range(length):
-            exact[np.uint64(tap)] = weight = _weight(radius, (tap + start - centre + 0.5) * narrowing)
-            total += weight
+        start, length, total = weigh(exact, radius, old, scale, output)
         taps[np.uint64(at)], taps[np.uint64(at + 1)] = start, length
         for tap in range(length):
-            weight = exact[np.uint64(tap)] / total * (1 << FRACTION_BITS)
-            taps[np.uint64(at + 2 + tap)] = int(weight + math.copysign(0.5, weight))
+            taps[np.uint64(at + 2 + tap)] = fixed_point(exact[np.uint64(tap)] / total)
         at += 2 + length
+
+
+@inlined
+def weigh(weights: Array, radius: int, old: int, scale: float, output: int) -> tuple[int, int, float]:
+    """Write one output's weights. Returns its first input, how many it has, and the weights' sum."""
+    support, narrowing = radius * max(scale, 1.0), 1.0 / max(scale, 1.0)
+    centre = (output + 0.5) * scale
+    start = max(int(centre - support + 0.5), 0)
+    length = min(int(centre + support + 0.5), old) - start
+    total = 0.0
+    for tap in range(length):
+        weights[np.uint64(tap)] = weight = _weight(radius, (tap + start - centre + 0.5) * narrowing)
+        total += weight
+    return start, length, total
+
+
+@inlined
+def fixed_point(weight: float) -> int:
+    return int(weight * (1 << FRACTION_BITS) + math.copysign(0.5, weight))
 
 
 @helper

@@ -15,6 +15,7 @@ class Kind(enum.IntEnum):
     SATURATION = enum.auto()
     SHARPNESS = enum.auto()
     HUE = enum.auto()  # turns of the colour wheel
+    PERMUTE = enum.auto()  # of the channels: a place in ORDERS
     # From each level to another.
     INVERT = enum.auto()
     POSTERIZE = enum.auto()  # bits to keep
@@ -40,6 +41,7 @@ class Kind(enum.IntEnum):
 
 FILTERS = ("nearest", "bilinear", "bicubic")
 NEAREST, BILINEAR, BICUBIC = range(3)
+ORDERS = ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))
 
 EDIT = np.dtype(
     [

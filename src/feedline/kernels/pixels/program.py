@@ -19,7 +19,7 @@ from feedline.kernels.pixels.colour import (
     turn_hue,
 )
 from feedline.kernels.pixels.convolve import blur, sharpen
-from feedline.kernels.pixels.edits import Kind
+from feedline.kernels.pixels.edits import ORDERS, Kind
 from feedline.kernels.pixels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
 from feedline.kernels.pixels.warp import warp
 from feedline.kernels.simd.blocks import copy_block
@@ -96,6 +96,11 @@ def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -
                 tile, spare = spare, tile
             elif kind == Kind.BLUR or kind == Kind.SHARPNESS:
                 _convolve(spare, tile, stride, channels, size, edit, scratch)
+                tile, spare = spare, tile
+            elif kind == Kind.PERMUTE:
+                for channel in range(channels):
+                    source = ORDERS[int(edit["amount"])][channel] if channels == 3 else 0
+                    copy_run(spare + channel * stride, tile + source * stride, size[0] * size[1])
                 tile, spare = spare, tile
             elif kind >= Kind.FORK:
                 _mix(tile, kept, sums, channels * stride, kind, np.float32(edit["amount"]))

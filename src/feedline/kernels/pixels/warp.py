@@ -30,7 +30,7 @@ def warp(
     rest, rimmed = scratch + 24 * (wide + tall), scratch + 64 * (wide + tall)
     offsets, fractions, words = ints_at(rest), floats_at(rest + 4 * wide), ints_at(rest + 12 * wide)
     for axis in range(2):
-        _tabulate(down if axis else across, tall if axis else wide, edit, axis)
+        tabulate(down if axis else across, tall if axis else wide, edit, axis)
     matrix, rim = edit["matrix"], 0 if edit["filter"] == NEAREST else 4
     projective = matrix[6] != 0 or matrix[7] != 0
     row_step, plane_step = width + 4, (height + 8) * (width + 4)
@@ -40,7 +40,7 @@ def warp(
             _add_rim(rimmed + channel * plane_step, plane, size, fill)
         else:
             store(plane + height * width, fill)
-    slides = not (rim or projective) and matrix[0] == 1 and matrix[3] == 0
+    slides = is_slide(edit)
     for y in range(tall):
         start = down[y], down[tall + y], down[2 * tall + y]
         if slides:
@@ -61,8 +61,15 @@ def warp(
                 _bicubic(row, plane, row_step, offsets, fractions, words, wide)
 
 
+@inlined
+def is_slide(edit: Any) -> bool:
+    """Whether each row of the result is a run of the source."""
+    matrix = edit["matrix"]
+    return bool(edit["filter"] == NEAREST and matrix[0] == 1 and matrix[3] == matrix[6] == matrix[7] == 0)
+
+
 @helper
-def _tabulate(table: Any, length: int, edit: Any, axis: int) -> None:
+def tabulate(table: Any, length: int, edit: Any, axis: int) -> None:
     """What each column (axis 0) or row (axis 1) adds to a source's x, y and divisor, in three runs.
 
     For the nearest pixel of an affine map, Pillow steps in 16 bits of fixed point, or by repeated sums when

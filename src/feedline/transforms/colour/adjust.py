@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -13,7 +13,7 @@ from feedline.batch.deferred import views_of
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.kernels.pixels.edits import Kind
+from feedline.kernels.pixels.edits import ORDERS, Kind
 from feedline.steps.arguments import (
     Finite,
     Fraction,
@@ -26,12 +26,18 @@ from feedline.steps.arguments import (
     pair,
     range_of,
 )
-from feedline.steps.names import built_in
+from feedline.steps.names import added, built_in
 from feedline.steps.transform import Transform
 from feedline.steps.value import TakesP
 from feedline.transforms.colour.floats import grey
-from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb
-from feedline.transforms.image import Lengths, as_hwc, from_hwc
+from feedline.transforms.colour.program import (
+    PixelOp,
+    edited_planes,
+    require_editable_size,
+    require_grey_or_rgb,
+)
+from feedline.transforms.deep import blurred, require_blendable
+from feedline.transforms.image import Lengths, as_hwc, from_hwc, require_image, size_of
 
 
 def _odd(side: int) -> int:
@@ -46,6 +52,7 @@ Jitter: TypeAlias = Annotated[
     FromZero | Annotated[Sequence[FromZero], *range_of(2)] | None,
     meaning("a number from 0, or (least, most), both from 0"),
 ]
+Factors: TypeAlias = Annotated[Sequence[FromZero], *range_of(2), meaning("(least, most), both from 0")]
 HueJitter: TypeAlias = Annotated[
     Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_Turns], *range_of(2)] | None,
     meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
@@ -77,6 +84,38 @@ class ColorJitter(PixelOp):
             amounts = draws.uniform(max(least, 0) if neutral else least, most)
             if not least == most == neutral:
                 edits["kind"][place, samples], edits["amount"][place, samples] = kind, amounts
+
+
+@added
+class RandomPhotometricDistort(PixelOp, TakesP):
+    """SSD's jitter: brightness, contrast, saturation, hue and the channels' order, each with probability `prob`.
+
+    Contrast comes before saturation and hue, or after them, by the toss of a coin.
+    """
+
+    brightness: Factors = (0.875, 1.125)
+    contrast: Factors = (0.5, 1.5)
+    saturation: Factors = (0.5, 1.5)
+    hue: Annotated[Sequence[_Turns], *range_of(2), meaning("(least, most), both from -0.5 to 0.5")] = (
+        -0.05,
+        0.05,
+    )
+    prob: Fraction = 0.5
+
+    @property
+    def _edit_count(self) -> int:
+        return 6
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        kinds = Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE
+        for edit, kind in zip(edits[:4], kinds, strict=True):
+            edit["kind"] = draws.chance(self.prob) * kind
+            edit["amount"] = draws.uniform(*getattr(self, kind.name.lower()))
+        _, early, _, _, late, permutation = edits
+        late["kind"], late["amount"] = early["kind"] * draws.chance(0.5), early["amount"]
+        early["kind"] -= late["kind"]
+        permutation["kind"] = draws.chance(self.prob) * Kind.PERMUTE
+        permutation["amount"] = draws.integers(0, len(ORDERS))
 
 
 class _Sometimes(PixelOp, TakesP):
@@ -189,13 +228,25 @@ class GaussianBlur(PixelOp):
     ]
     sigma: Annotated[Positive | Ratios, meaning("a number above 0, or (least, most)")] = (0.1, 2.0)
 
-    def _require(self, spec: Spec) -> None:
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        require_blendable(spec, "Cast it first")
+        require_editable_size(spec)
         (height, width, _), (across, down) = image_axes(spec), self._radii
         if (width and width <= across) or (height and height <= down):
             raise DataError(
                 f"the image is {spec}, too small to reflect half of the kernel. "
                 "Use a kernel_size under twice its sides"
             )
+        return spec
+
+    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
+        images = as_hwc(batch, spec)
+        if images.dtype != np.uint8:
+            return from_hwc(blurred(images, drawn[0]["amount"], self._radii), spec)
+        if images.shape[3] in (1, 3):
+            return super().apply(batch, drawn, spec)
+        return from_hwc(edited_planes(images, size_of(spec), [drawn] * images.shape[3]), spec)
 
     @property
     def _radii(self) -> list[int]:

@@ -1,4 +1,4 @@
-"""Edits on images of floats, in plain NumPy. Colours follow torchvision's tensors, and warps Pillow."""
+"""Edits of colour on images of floats, in plain NumPy. They follow torchvision's tensors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,19 +7,17 @@ import numpy as np
 
 from feedline.core.errors import RowError
 from feedline.core.spec import Array
-from feedline.kernels.pixels.edits import BILINEAR, NEAREST, Kind
+from feedline.kernels.pixels.edits import ORDERS, Kind
 
 _SLACK = 0.25  # beyond 0 and 1: a bicubic step overshoots by less, and normalised pixels by far more
 
 
-def edited(image: Array, edits: Array, size: tuple[int, ...], row: int) -> Array:
-    """One HWC image. A warp gives it `size`, and `row` is whom to blame."""
+def edited(image: Array, edits: Array, row: int) -> Array:
+    """One HWC image. `row` is whom to blame."""
     image = image.astype(np.promote_types(image.dtype, np.float32))
     for edit in edits:
-        if edit["kind"] == Kind.WARP:
-            image = _warped(image, edit, size)
-        elif edit["kind"] == Kind.BLUR:
-            image = _blurred(image, float(edit["amount"]), edit["radius"])
+        if edit["kind"] == Kind.PERMUTE:
+            image = image[..., ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
         elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
             image = np.broadcast_to(grey(image), image.shape)
         elif edit["kind"] != Kind.NOTHING:
@@ -76,41 +74,3 @@ _RECOLOURINGS: dict[int, Callable[[Array, float], Array]] = {
     Kind.SOLARIZE: lambda image, threshold: np.where(image >= threshold, 1 - image, image),
     Kind.AUTOCONTRAST: _stretched,
 }
-
-
-def _blurred(image: Array, sigma: float, radii: Array) -> Array:
-    for radius in radii.tolist():  # across, then down: each pass swaps the axes
-        weights = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
-        padded = np.pad(image.swapaxes(0, 1), ((radius, radius), (0, 0), (0, 0)), "reflect")
-        length, shares = image.shape[1], (weights / weights.sum()).tolist()
-        image = np.asarray(sum(share * padded[tap : tap + length] for tap, share in enumerate(shares)))
-    return image
-
-
-def _warped(image: Array, edit: Any, size: tuple[int, ...]) -> Array:
-    (height, width, channels), matrix = image.shape, np.append(edit["matrix"], 1).reshape(3, 3, 1, 1)
-    down, across = np.arange(size[0])[:, None] + 0.5, np.arange(size[1]) + 0.5
-    x, y, divisor = matrix[:, 0] * across + matrix[:, 1] * down + matrix[:, 2]
-    with np.errstate(all="ignore"):
-        x, y = x / divisor, y / divisor
-    inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
-    rows, columns = _taps(y[inside], height, edit["filter"]), _taps(x[inside], width, edit["filter"])
-    out = np.full((*size, channels), edit["fill"][:channels], image.dtype)
-    out[inside] = sum(
-        (tall * wide)[:, None] * image[row, column] for row, tall in rows for column, wide in columns
-    )
-    return out
-
-
-def _taps(places: Array, length: int, filter: int) -> list[tuple[Array, Array]]:
-    """The pixels that each place reads along one axis, and their weights."""
-    if filter == NEAREST:
-        return [(places.astype(np.intp), np.ones_like(places))]
-    start = np.floor(places - 0.5).astype(np.intp)
-    past = places - 0.5 - start
-    short = 1 - past
-    weights = {0: short, 1: past}
-    if filter != BILINEAR:
-        bend = past * short
-        weights = {-1: -bend * short, 0: short + bend * short, 1: past + bend * past, 2: -bend * past}
-    return [((start + step).clip(0, length - 1), weight) for step, weight in weights.items()]

@@ -60,7 +60,7 @@ class PixelOp(Transform):
 
 def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
     require_image(spec)
-    height, width, channels = image_axes(spec)
+    channels = image_axes(spec)[2]
     if channels not in (None, 1, 3):
         raise DataError(f"it takes grey or RGB images, not {spec}, which has {channels} channels")
     if spec.dtype.kind == "f" and not floats:
@@ -69,7 +69,14 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
         raise DataError(
             f"it takes uint8 pixels{' or floats' * floats}, not {spec}. "
             'Put T.ConvertImageDtype("uint8") before it, or T.TypeCast("uint8") for values from 0 to 255'
+            + '. T.ConvertImageDtype("float32") keeps the depth'
+            * floats
         )
+    require_editable_size(spec)
+
+
+def require_editable_size(spec: Spec) -> None:
+    height, width, _ = image_axes(spec)
     if max(height or 0, width or 0) > MOST_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MOST_WARPED:
         raise DataError(
             f"{spec} is over {MOST_PIXELS_A_SIDE:,} pixels a side or {_MOST_WARPED:,} in all. Resize it first"
@@ -87,7 +94,15 @@ def edit_batch(out: Array, images: Array, edits: Array) -> None:
         run_edits(views_of(out), views_of(images), edits)
     else:
         for row, image in enumerate(images):
-            out[row] = edited(image, edits[:, row], out.shape[1:3], row)
+            out[row] = edited(image, edits[:, row], row)
+
+
+def edited_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
+    """uint8 of any number of channels, each as a grey image with its own edits."""
+    planes = np.empty((images.shape[3], len(images), *size, 1), np.uint8)
+    for channel, plane in enumerate(planes):
+        run_edits(views_of(plane), views_of(images[..., channel : channel + 1]), edits[channel])
+    return planes[..., 0].transpose(1, 2, 3, 0)
 
 
 def run_edits(targets: ImageViews, views: ImageViews, edits: Array) -> None:

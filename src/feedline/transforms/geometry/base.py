@@ -10,8 +10,9 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.steps.step import Step
 from feedline.steps.transform import Transform
-from feedline.transforms.colour.program import require_grey_or_rgb
-from feedline.transforms.geometry.frame import Frame, Move, PadMove, ResizeMove, WarpMove
+from feedline.transforms.colour.program import require_editable_size
+from feedline.transforms.deep import require_blendable
+from feedline.transforms.geometry.frame import DisplaceMove, Frame, Move, PadMove, ResizeMove, WarpMove
 from feedline.transforms.geometry.plain import moved
 from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
 
@@ -78,9 +79,8 @@ def moves_of(step: Step) -> list[Move]:
 
 def _require_movable(spec: Spec, move: Move) -> None:
     if isinstance(move, WarpMove):
-        require_grey_or_rgb(spec, floats=True)
-    if isinstance(move, PadMove | WarpMove):
+        require_editable_size(spec)
+    if isinstance(move, PadMove | WarpMove | DisplaceMove):
         colour("fill", move.fill, spec)
-    is_blended = isinstance(move, ResizeMove) and move.filter != "nearest"
-    if is_blended and spec.dtype != np.uint8 and spec.dtype.kind != "f":
-        raise DataError(f'it blends uint8 or floats, not {spec}. Cast it, or pass interpolation="nearest"')
+    if isinstance(move, ResizeMove | WarpMove | DisplaceMove) and move.filter != "nearest":
+        require_blendable(spec, 'Cast it, or pass interpolation="nearest"')

@@ -1,4 +1,4 @@
-"""The six moves that all geometry is made of, and the frame that a transform says them to.
+"""The seven moves that all geometry is made of, and the frame that a transform says them to.
 
 A frame holds no pixels. It keeps the size, and a list of moves that each route then makes in its own way:
 on arrays, on views of them, or on a device.
@@ -75,7 +75,21 @@ class WarpMove(_Move):
     keeps_size: bool
 
 
-Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | WarpMove
+@dataclass(frozen=True)
+class DisplaceMove(_Move):
+    """Each pixel is read from a little way off, by a smooth random field: see `plain.displacements`."""
+
+    seeds: Array
+    """uint64."""
+    alpha: tuple[float, float]
+    sigma: tuple[float, float]
+    filter: Filter
+    fill: Colour
+    scale: int = 1
+    """The field is that of an image which is so many times smaller."""
+
+
+Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | WarpMove | DisplaceMove
 
 
 class Frame:
@@ -133,6 +147,20 @@ class Frame:
         chosen = np.ones(len(matrices), bool) if chosen is None else chosen
         self.add(
             WarpMove(height, width, matrices, filter, self._filling(fill), chosen, keeps_size=size is None)
+        )
+
+    def displace(
+        self,
+        seeds: Array,
+        alpha: tuple[float, float],
+        sigma: tuple[float, float],
+        filter: Filter,
+        fill: BorderFill | None,
+    ) -> None:
+        self.add(
+            DisplaceMove(
+                self.height, self.width, seeds.view(np.uint64), alpha, sigma, filter, self._filling(fill)
+            )
         )
 
     def _filling(self, given: BorderFill | None) -> Colour:
