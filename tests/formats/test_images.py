@@ -19,6 +19,7 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
+@pytest.mark.filterwarnings("ignore:.*Other such files")
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_every_awkward_file(mode):
     paths = [

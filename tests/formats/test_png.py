@@ -82,6 +82,7 @@ def test_paeth_for_every_corner_and_up():
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_pngsuite(mode):
     taken = set()
     for path in shared("data/awkward-images/pngsuite").glob("*.png"):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fuzzing import damage, datasets, documents, jpeg, png, stores
+from fuzzing import damage, datasets, documents, jpeg, png, raw, stores
 
 
 class Target(NamedTuple):
@@ -34,4 +34,5 @@ TARGETS = {
     "seek-points": Target(jpeg.indexes, jpeg.forge_points, jpeg.follow_points),
     "jpeg": Target(jpeg.files, jpeg.damage_file, jpeg.read_file),
     "png": Target(png.files, png.damage_file, png.read_file),
+    "raw": Target(raw.files, damage.to_bytes, raw.read_file),
 }

@@ -33,12 +33,14 @@ def awkward():
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
+@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_every_awkward_file_alone(awkward, mode):
     for path in awkward:
         assert np.array_equal(T.Decode(mode)(path.read_bytes()), upright(path, mode)), path
 
 
 @pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_every_awkward_file_in_shared_batches(awkward, fuse):
     dataset = fl.image_files(awkward).map(T.Resize((23, 31), "nearest"))
     for path, image in zip(awkward, joined(fl.Loader(dataset, 50, fuse=fuse))["image"], strict=True):

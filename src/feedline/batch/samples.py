@@ -12,7 +12,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import take
 from feedline.batch.draws import Draws
-from feedline.core.errors import RowError, SampleError, warn
+from feedline.core.errors import CommonFlaw, RowError, SampleError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 
@@ -37,6 +37,8 @@ class Samples:
     """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
     choices: dict[int, dict[int, int]] = field(default_factory=dict)
     """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
+    told: set[str] = field(default_factory=set)
+    """The common flaws that have been warned of."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -86,7 +88,9 @@ class Samples:
     def warn(self, row: int, flaw: str) -> None:
         if self.on_flaw:
             self.on_flaw(int(self.rows[row]), flaw)
-        else:
+        elif flaw not in self.told:
+            if isinstance(flaw, CommonFlaw):
+                self.told.add(flaw)
             warn(f"{self.name(row)}: {flaw}")
 
     def error(self, row: int, problem: object, step: object = None) -> SampleError:

@@ -65,6 +65,10 @@ class SampleError(DataError):
         return str(self.args[0])
 
 
+class CommonFlaw(str):
+    """What is doubtful about one sample, and probably about most others. It is told once, not for each."""
+
+
 @contextmanager
 def renumbering(rows: Sequence[int] | Array) -> Iterator[None]:
     """For work on some rows of a batch: a `RowError` raised inside is given its row in the whole."""

@@ -8,10 +8,20 @@ from feedline.steps.step import Place, Step
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import Decode
 
+_KEY = 0
 
-def with_decoding(pipeline: Pipeline, name: str) -> Pipeline:
-    step, specs = VectorisedStep(Place(0, f"decoding {name!r}"), Decode()), (pipeline.columns[name],)
+
+def with_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -> Pipeline:
+    step, specs = (
+        VectorisedStep(Place(_KEY, f"decoding {name!r}"), decode or Decode()),
+        (pipeline.columns[name],),
+    )
     return pipeline.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+
+
+def is_plain_decoding(step: Step) -> bool:
+    """Whether it is a source's own, or says no more than that."""
+    return isinstance(step.op, Decode) and (step.place.key == _KEY or step.op == Decode())
 
 
 def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
@@ -21,7 +31,7 @@ def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -
     encoded = {
         node.outputs[0]: node.inputs[0]
         for node in pipeline.nodes
-        if len(node.inputs) == 1 and [step.op for step in node.steps] == [Decode()]
+        if len(node.inputs) == 1 and [*map(is_plain_decoding, node.steps)] == [True]
     }
     slots = {
         name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.core.errors import warn
+from feedline.core.errors import CommonFlaw, warn
 from feedline.loader.work import Result, Skipped
 from feedline.plan.program import Batch
 
@@ -33,8 +33,10 @@ class LoaderStats:
             yield from self.unpacked(result)
 
     def unpacked(self, result: Result) -> Iterator[Batch]:
-        self._unannounced += [each for each in dict.fromkeys(result.warnings) if each not in self._warned]
-        self._warned.update(result.warnings)
+        for name, flaw in result.flaws:
+            if (subject := flaw if isinstance(flaw, CommonFlaw) else f"{name}: {flaw}") not in self._warned:
+                self._warned.add(subject)
+                self._unannounced.append(f"{name}: {flaw}")
         for skipped in result.skipped:
             for sample in skipped:
                 if sample.row not in self.skipped:

@@ -43,7 +43,8 @@ class Result:
     batches: list[Batch] = field(default_factory=list)
     skipped: list[list[Skipped]] = field(default_factory=list)
     """For each batch."""
-    warnings: list[str] = field(default_factory=list)
+    flaws: list[tuple[str, str]] = field(default_factory=list)
+    """Each doubtful sample's name, and what to warn of."""
     """For the consumer to give, where the user's filters apply."""
     error: Exception | None = None
     """What the batch after these raised."""
@@ -140,7 +141,7 @@ class Work:
         inside = positions % length if wraps else positions
         rows = self.order.rows(inside, job.seed, job.epoch)
         shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
-        shared["on_flaw"] = lambda row, flaw: result.warnings.append(f"{self.program.label(row)}: {flaw}")
+        shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
         batch = self.program.batch(self.program.samples(rows, inside, job.seed, job.epoch, **shared))
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))

@@ -26,12 +26,13 @@ class Program:
         self, source: Source, names: Sequence[str], options: Options, mixing: Sequence[Step] = ()
     ) -> None:
         self._source, self._mixing = source, mixing
+        self._told: set[str] = set()
         self._reader = source.reader([*dict.fromkeys([*names, *(MIXED_COLUMNS if mixing else ())])], options)
         mixed = dict(zip(MIXED_COLUMNS, mixing[-1].outputs, strict=True)) if mixing else {}
         self.columns = {name: mixed.get(name, source.columns[name]) for name in names}
 
     def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
-        return Samples(rows, rows, positions, seed, epoch, self.label, **more)
+        return Samples(rows, rows, positions, seed, epoch, self.label, told=self._told, **more)
 
     def label(self, row: int) -> str:
         origin = self._source.origin(row)

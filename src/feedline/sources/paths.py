@@ -21,6 +21,7 @@ IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
 )
+RAW_EXTENSIONS = (*IMAGE_EXTENSIONS, ".npy")
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.deferred import Files
+from feedline.batch.deferred import Files, Spans
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError, renumbering
 from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.formats.images import raw
 from feedline.formats.images.pictures import Pictures
 from feedline.steps.step import Example, Specs, Step
 from feedline.targets.kinds import Aligned, Mask, Matrix, Target
@@ -116,8 +117,20 @@ def sizes_of(column: Column, decode: Decode | None, buffers: Buffers) -> Array:
     sizes = np.empty((len(column), 2), np.int64)
     for rows, spans in column.spans(buffers):
         with renumbering(rows):
-            pictures = Pictures(spans, decode._decoding)
-        sizes[rows.start : rows.stop, 0], sizes[rows.start : rows.stop, 1] = pictures.heights, pictures.widths
+            sizes[rows.start : rows.stop] = _sizes_in(spans, decode)
+    return sizes
+
+
+def _sizes_in(spans: Spans, decode: Decode) -> Array:
+    if decode.mode != "raw":
+        pictures = Pictures(spans, decode._decoding)
+        return np.column_stack([pictures.heights, pictures.widths])
+    sizes = np.empty((len(spans), 2), np.int64)
+    for row in range(len(spans)):
+        try:
+            sizes[row] = raw.size_of(spans[row], decode._decoding, decode.channels)
+        except DataError as error:
+            raise RowError(row, str(error)) from error.__cause__
     return sizes
 
 

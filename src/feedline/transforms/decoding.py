@@ -1,7 +1,7 @@
 """From the bytes of an image file to its pixels."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
 
@@ -11,18 +11,28 @@ from pydantic import Field
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError, warn
 from feedline.core.spec import Array, Spec, image_axes
+from feedline.formats.images import raw
 from feedline.formats.images.codecs import Decoding, decode
-from feedline.steps.arguments import MOST_PIXELS_A_SIDE, meaning
+from feedline.steps.arguments import MOST_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
 from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 from feedline.transforms.image import as_hwc, from_hwc, require_image
 
 ENCODED = Spec(bytes)
 _LEAST_REDUCED_SIDE = 512
+_UNLIKE = (
+    'Leave the file out, or say what suits all of them with T.Decode(mode="raw", dtype=..., channels=...).'
+)
 
+Mode: TypeAlias = Literal["RGB", "L", "raw"]
 Reduction: TypeAlias = Annotated[
     bool | Annotated[int, Field(ge=16, le=MOST_PIXELS_A_SIDE)],  # a smaller number is meant as a factor
     meaning("True, False or the least side to keep, from 16 pixels"),
+]
+_Level: TypeAlias = Annotated[int, Field(ge=0, le=255)]
+Background: TypeAlias = Annotated[
+    _Level | Annotated[Sequence[_Level], Field(min_length=3, max_length=3)],
+    meaning("an int from 0 to 255, or three of them: (red, green, blue)"),
 ]
 
 
@@ -34,29 +44,59 @@ class Decode(Transform):
     the number given. That is quicker, and changes the size and the pixels.
 
     A damaged file is an error, and one that may be damaged gives a warning. `strict=False` takes whatever
-    Pillow can make of either, with no warning.
+    Pillow can make of either, with no warning. Alpha is dropped, unless the image is laid on a `background`.
+
+    `mode="raw"` keeps the values and bands as they are stored. It needs the files' `dtype`, or a float that
+    holds their values. With `channels`, every file must have so many.
     """
 
-    mode: Literal["RGB", "L"] = "RGB"
+    mode: Mode = "RGB"
     apply_exif: bool = True
     reduce: Reduction = False
     strict: bool = dataclasses.field(default=True, metadata={"added": True})
+    dtype: DType | None = dataclasses.field(default=None, metadata={"added": True})
+    channels: Count | None = dataclasses.field(default=None, metadata={"added": True})
+    background: Background | None = dataclasses.field(default=None, metadata={"added": True})
 
     _column_by_column = _keeps_geometry = True
+
+    def _check(self) -> None:
+        if self.mode != "raw":
+            if self.dtype or self.channels:
+                raise ValueError('Decode: dtype and channels are for mode="raw"')
+        elif self.dtype is None or dtype_named(self.dtype).kind not in "biuf":
+            raise ValueError(
+                'Decode: mode="raw" needs the files\' dtype of numbers, such as dtype="uint16". '
+                'A source that is given mode="raw" learns it from its first file'
+            )
+        elif self.reduce or self.background is not None:
+            raise ValueError('Decode: mode="raw" changes no pixel, so leave out reduce and background')
 
     @property
     def _decoding(self) -> Decoding:
         side = _LEAST_REDUCED_SIDE if self.reduce is True else self.reduce
-        return Decoding(self.mode, self.apply_exif, (side, side) if side else None, self.strict)
+        background = (self.background,) * 3 if isinstance(self.background, int) else self.background
+        return Decoding(
+            "L" if self.mode == "L" else "RGB",
+            self.apply_exif,
+            (side, side) if side else None,
+            self.strict,
+            tuple(background) if background else None,
+        )
 
     def spec(self, spec: Spec) -> Spec:
         if _is_encoded(spec):
-            return Spec(np.uint8, (None, None, self._decoding.channels), "HWC")
+            channels = self.channels if self.mode == "raw" else self._decoding.channels
+            return Spec(self.dtype or np.uint8, (None, None, channels), "HWC")
         if spec.dtype.kind == "U":
             raise DataError("it takes the bytes of a file, not text. To read paths, use fl.image_files")
         require_image(spec)
         height, width, channels = image_axes(spec)
-        if self.mode == "RGB" or channels == 1:
+        if self.mode == "raw" and (spec.dtype != self.dtype or len({channels, self.channels} - {None}) > 1):
+            raise DataError(
+                f"{spec} is decoded already. Put this step first, or give the source decode=False"
+            )
+        if self.mode != "L" or channels == 1:
             return spec
         if spec.dtype != np.uint8 or channels not in (3, None):
             raise DataError(f"{spec} is decoded already, and is not uint8 RGB. Leave this step out")
@@ -74,9 +114,27 @@ class Decode(Transform):
 
     def _decoded(self, row: int, content: bytes | Array, on_flaw: Callable[[str], object]) -> Array:
         try:
+            if self.mode == "raw":
+                return self._as_declared(raw.decode(bytes(content), self._decoding, self.channels, on_flaw))
             return decode(bytes(content), self._decoding, on_flaw)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
+
+    def _as_declared(self, pixels: Array) -> Array:
+        """Integers are not widened, since 8-bit images among 16-bit ones would be nearly black."""
+        found, dtype = Spec(pixels.dtype, pixels.shape), np.dtype(self.dtype)
+        if self.channels not in (None, pixels.shape[2]):
+            raise DataError(f"the image is {found}, but {self.channels} channel(s) are expected. {_UNLIKE}")
+        is_held = dtype.kind == "f" and np.can_cast(pixels.dtype, dtype) and pixels.itemsize < dtype.itemsize
+        if pixels.dtype != dtype and not is_held:
+            raise DataError(f"the image is {found}, but {dtype} is expected. {_UNLIKE}")
+        return pixels.astype(dtype, copy=False)
+
+
+def raw_like(content: bytes) -> Decode:
+    """The step that keeps files like this one as they are stored. A source learns it from its first file."""
+    pixels = raw.decode(content, Decoding(), on_flaw=lambda _: None)
+    return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 
 def _is_encoded(spec: Spec) -> bool:

@@ -12,20 +12,25 @@ import numpy as np
 
 from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array
+from feedline.formats.images import losses
 from feedline.formats.jpeg import damage
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
 MOST_PIXELS = 2**28
 
 # Pillow knows more, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
-_ORIENTATION_TAG, _BITS_TAG = 274, 258
+ORIENTATION_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG = 274, 262, 284
+_WHITE_IS_ZERO = 0
 _PARTLY_READ = re.compile("truncated|when reading image file", re.IGNORECASE)  # in Pillow's words
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
+NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 _CODEC_BYTES_A_PIXEL, _LEAST_PROBED, _MOST_PROBED = 24, 2**28, 2**30
-_REMEDY = "Replace the file, or leave it out."
+REMEDY = "Replace the file, or leave it out."
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Decoding:
     at_least: tuple[int, int] | None = None
     """A JPEG is decoded at 1/2, 1/4 or 1/8 scale, the smallest that keeps this upright height and width."""
     strict: bool = True
+    background: tuple[int, ...] | None = None
+    """The red, green and blue that show through what is transparent."""
 
     @property
     def channels(self) -> int:
@@ -48,45 +55,62 @@ def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] 
 
 def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
     """The height and width that `decode` would give, from the header alone."""
-    with _opened(content, decoding) as image:
-        height, width, _ = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
+    with opened(content, decoding) as image:
+        height, width, _ = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         return (width, height) if orientation > 4 else (height, width)
 
 
 def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
     """Like `decode`, but read-only and with any strides."""
-    with _opened(content, decoding) as image:
-        height, width, scale = _scaled(image, orientation := _turn_needed(image, decoding), decoding)
+    with opened(content, decoding) as image:
+        height, width, scale = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         pixels, flaw = _by_simplejpeg(content, image, height, width, decoding)
         if pixels is None:
             pixels = _by_pillow(image, scale, decoding)
+            if decoding.strict:
+                flaw = flaw or losses.loss_in(
+                    image, pixels, content, has_background=bool(decoding.background)
+                )
         if pixels.shape[:2] != (height, width):
             raise ValueError(f"its header says {height}x{width}, but it is {len(pixels)}x{pixels.shape[1]}")
     if flaw:
         on_flaw(flaw)
-    pixels = np.broadcast_to(pixels, (height, width, decoding.channels))
+    return upright(np.broadcast_to(pixels, (height, width, decoding.channels)), orientation)
+
+
+def upright(pixels: Array, orientation: int) -> Array:
     if orientation > 4:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
 @contextlib.contextmanager
-def _opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
+def opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
     """The image with its header read. Whatever goes wrong with it, but memory, is a `DataError`."""
     image = None
     try:
         image = _open_despite_metadata(content, decoding)
-        if image.height * image.width > MOST_PIXELS:
-            size = f"{image.height:,}x{image.width:,}"
-            raise DataError(
-                f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first."
-            )
+        require_size(image.height, image.width)
         yield image
     except (DataError, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers fail in many ways
         _check_memory(image)
-        raise DataError(f"the image cannot be decoded: {str(error).rstrip('.')}. {_REMEDY}") from error
+        if image is None and content.startswith(TIFF):
+            raise DataError(
+                f"Pillow cannot open the TIFF: {error}. {REMEDY} If it is sound: {losses.KEEP}"
+            ) from error
+        raise undecodable(error) from error
+
+
+def undecodable(error: Exception) -> DataError:
+    return DataError(f"the image cannot be decoded: {str(error).rstrip('.')}. {REMEDY}")
+
+
+def require_size(height: int, width: int) -> None:
+    if height * width > MOST_PIXELS:
+        size = f"{height:,}x{width:,}"
+        raise DataError(f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first.")
 
 
 def _check_memory(image: "ImageFile | None") -> None:
@@ -128,17 +152,23 @@ def _open(content: bytes) -> "ImageFile":
     from PIL import Image
 
     if not content:
-        raise DataError(f"the image is empty (0 bytes). {_REMEDY}")
+        raise DataError(f"the image is empty (0 bytes). {REMEDY}")
+    if content.startswith(NPY):
+        raise DataError(f"it is a NumPy array. {losses.KEEP}")
+    if _HEIF.match(content) and b"avi" not in content[8 : min(int.from_bytes(content[:4]), 256)]:
+        raise DataError(
+            "it is a HEIC (HEIF) image, whatever its name. Convert it to JPEG or PNG, or leave it out."
+        )
     Image.init()
     for name in _FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
             return factory(io.BytesIO(content), "")
     known = ", ".join(_FORMATS)
-    raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {_REMEDY}")
+    raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {REMEDY}")
 
 
-def _turn_needed(image: "ImageFile", decoding: Decoding) -> int:
+def turn_needed(image: "ImageFile", decoding: Decoding) -> int:
     """The EXIF orientation to apply to what the decoder gives."""
     if image.format != "TIFF":
         return _orientation(image) if decoding.apply_exif else 1
@@ -151,7 +181,7 @@ def _orientation(image: "ImageFile") -> int:
     from PIL import Image
 
     try:  # PNG's own method would decode the whole image, to look for metadata behind it
-        orientation: Any = Image.Image.getexif(image).get(_ORIENTATION_TAG)
+        orientation: Any = Image.Image.getexif(image).get(ORIENTATION_TAG)
     except (SyntaxError, ValueError, struct.error):  # broken metadata does not spoil the picture
         return 1
     return int(orientation) if orientation in range(1, 9) else 1
@@ -201,19 +231,50 @@ def _by_simplejpeg(
 def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
     if scale > 1:
         image.draft(None, (image.width // scale, image.height // scale))
-    (_load_whole if decoding.strict else _load_what_there_is)(image)
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        bits = getattr(image, "tag_v2", {}).get(_BITS_TAG, [16])[0]  # a TIFF may use only 12
-        return np.asarray(np.right_shift(np.asarray(image), bits - 8), np.uint8)[..., None]
-    if image.mode in ("I", "F"):
+    if losses.bits_of_tiff(image) > 8 and _has_planes(image):
         raise DataError(
-            "the image has signed, 32-bit or float pixels, of no set range. Save it with 8 or 16 bits."
+            f"the image has 16-bit colours in separate planes, which Pillow garbles. {losses.KEEP}"
         )
-    image.info.pop("transparency", None)  # dropped anyway, and Pillow would warn about some kinds
+    load(image, decoding)
+    if losses.is_deep_grey(image):
+        bits = losses.bits_of_tiff(image) or 16  # a TIFF may use only 12
+        levels = np.asarray(np.right_shift(np.asarray(image), bits - 8), np.uint8)[..., None]
+        return ~levels if _tag(image, _PHOTOMETRIC_TAG) == _WHITE_IS_ZERO else levels
+    if image.mode in ("I", "F"):
+        raise DataError(f"the image has signed, 32-bit or float pixels, of no set range. {losses.KEEP}")
+    if decoding.background and image.has_transparency_data:
+        return _in_mode(_laid_on(image, decoding.background), decoding)
+    transparency = image.info.pop("transparency", None)  # Pillow would warn about some kinds
+    pixels = _in_mode(image, decoding)
+    if transparency is not None:
+        image.info["transparency"] = transparency
+    return pixels
+
+
+def _tag(image: "ImageFile", tag: int) -> Any:
+    return getattr(image, "tag_v2", {}).get(tag)
+
+
+def _has_planes(image: "ImageFile") -> bool:
+    """Whether Pillow would read a TIFF's planes by itself, and not through libtiff."""
+    return _tag(image, _PLANAR_TAG) == 2 and len(image.getbands()) > 1 and image.tile[0][0] == "raw"
+
+
+def _laid_on(image: "Image", background: tuple[int, ...]) -> "Image":
+    from PIL import Image
+
+    return Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
+
+
+def _in_mode(image: "Image", decoding: Decoding) -> Array:
     plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
     if decoding.mode == "L" and plain.mode != "L":
         plain = plain.convert("L")
     return np.atleast_3d(plain)  # type: ignore[call-overload, no-any-return, unused-ignore]
+
+
+def load(image: "ImageFile", decoding: Decoding) -> None:
+    (_load_whole if decoding.strict else _load_what_there_is)(image)
 
 
 def _load_whole(image: Any) -> None:

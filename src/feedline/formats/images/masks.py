@@ -6,7 +6,7 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import Spans
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.formats.images.codecs import Decoding, _load_whole, _opened, _turn_needed, pixels_of
+from feedline.formats.images.codecs import Decoding, load, opened, pixels_of, turn_needed, upright
 
 
 def stored_masks(spans: Spans, buffers: Buffers, *, colours: bool) -> list[tuple[Array, bool]]:
@@ -21,11 +21,11 @@ def stored_masks(spans: Spans, buffers: Buffers, *, colours: bool) -> list[tuple
 
 
 def _by_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
-    with _opened(content, Decoding()) as image:
+    with opened(content, Decoding()) as image:
         if image.format in ("JPEG", "MPO"):
             return pixels_of(content, Decoding()), True
-        orientation = _turn_needed(image, Decoding())
-        _load_whole(image)
+        orientation = turn_needed(image, Decoding())
+        load(image, Decoding())
         if image.mode == "F":
             raise DataError("the mask holds floats, which are no classes. See fl.targets.Aligned")
         image.info.pop("transparency", None)
@@ -33,8 +33,4 @@ def _by_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
     if pixels.dtype == bool:
         pixels = pixels.view(np.uint8) != 0  # Pillow's true is 255
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-    if orientation > 4:
-        pixels = pixels.swapaxes(0, 1)
-    return pixels[
-        :: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1
-    ], False
+    return upright(pixels, orientation), False

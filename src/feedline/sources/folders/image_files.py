@@ -5,24 +5,26 @@ from collections.abc import Iterable, Mapping, Set
 
 from feedline.core import checks
 from feedline.dataset.dataset import Dataset
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, Names, checked_mode
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
+from feedline.transforms.decoding import Mode
 
 
-def image_files(paths: Iterable[PathLike], *, decode: bool = True) -> Dataset:
+def image_files(paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = "RGB") -> Dataset:
     """These files in this order, with the columns `image` and `path`. Add others with `with_columns`.
 
     Args:
         paths: No file is looked at until its row is read.
         decode: If False, `image` holds each file's bytes.
+        mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file.
     """
-    decode = checks.flag("decode", decode)
+    decode, mode = checks.flag("decode", decode), checked_mode(mode)
     if isinstance(paths, str | os.PathLike):
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
     given = listed_paths("paths", paths)
     table = ImageTable("image files", os.getcwd(), "", Names(map(os.path.expanduser, given)), None)
-    return table.dataset(("image_files", {"paths": given, "decode": decode}), decode)
+    return table.dataset(("image_files", {"paths": given, "decode": decode}), decode, mode)
 
 
 def listed_paths(argument: str, paths: Iterable[PathLike]) -> tuple[str, ...]:

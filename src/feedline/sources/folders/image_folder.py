@@ -14,10 +14,17 @@ from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.scan import Scan
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, Names, checked_mode, extensions_for
 from feedline.sources.format import Format
-from feedline.sources.paths import IMAGE_EXTENSIONS, MOST_IMAGES, PathLike, absolute, contents, existing
+from feedline.sources.paths import (
+    MOST_IMAGES,
+    PathLike,
+    absolute,
+    contents,
+    existing,
+)
 from feedline.sources.splits import split_folders
+from feedline.transforms.decoding import Mode
 
 _Rows = tuple[Names, Array | None, Sequence[str] | None]
 
@@ -28,6 +35,7 @@ def image_folder(
     classes: Sequence[str] | None = None,
     labels: PathLike | None = None,
     decode: bool = True,
+    mode: Mode = "RGB",
 ) -> Dataset:
     """The images below a folder, with the columns `image`, `label` (if there are classes) and `path`.
 
@@ -36,8 +44,10 @@ def image_folder(
         classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
         labels: A CSV of file and label. The rows are then its rows, and folders' names mean nothing.
         decode: If False, `image` holds each file's bytes.
+        mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file, and
+            lists `.npy` files too.
     """
-    decode = checks.flag("decode", decode)
+    decode, mode = checks.flag("decode", decode), checked_mode(mode)
     given = None if classes is None else _distinct(checks.class_names(classes))
     if not isinstance(labels, str | os.PathLike | None):
         raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")
@@ -45,14 +55,14 @@ def image_folder(
     if not top.is_dir():
         raise NotADirectoryError(f"{top} is a file, not a folder of images. See fl.image_files and fl.open")
     sheet = None if labels is None else existing(labels, "a CSV of labels")
-    scan = Scan(top, sheet)
+    scan = Scan(top, sheet, extensions_for(mode))
     names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
     if scan.skipped:
         warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}")
     prefix = os.path.join(os.path.expanduser(path), "")
     table = ImageTable(f"image folder {top.name}", str(top), prefix, names, numbers)
     arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}
-    return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, found)
+    return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, mode, found)
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:
@@ -84,7 +94,7 @@ def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
         labels.append(label_of[folder.name])
         counts.append(len(names) - before)
     if not names:
-        return _some(Names(scan.loose), scan.top), None, given
+        return _some(Names(scan.loose), scan), None, given
     for name in scan.loose:
         scan.skipped.add("in no class folder", name)
     return names, np.repeat(np.array(labels, np.int64), counts), classes
@@ -93,7 +103,7 @@ def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
 def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
     from feedline.sources.folders.label_sheet import read_labels
 
-    images = _some(Names(scan.everything()), scan.top)
+    images = _some(Names(scan.everything()), scan)
     scan.loose.clear()
     rows, labels, classes = read_labels(sheet, scan.top, images, given)
     for row in np.flatnonzero(np.bincount(rows, minlength=len(images)) == 0).tolist():
@@ -101,10 +111,12 @@ def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
     return Names(images[row] for row in rows), labels, classes
 
 
-def _some(names: Names, top: Path) -> Names:
+def _some(names: Names, scan: Scan) -> Names:
     if not names:
+        has_arrays = any(name.endswith(".npy") for each in scan.skipped.examples.values() for name in each)
         raise FileNotFoundError(
-            f"Looked for images ({' '.join(IMAGE_EXTENSIONS)}) in {top} and below. It holds {contents(top)}."
+            f"Looked for images ({' '.join(scan.extensions)}) in {scan.top} and below. It holds {contents(scan.top)}."
+            + ' To read .npy files, pass mode="raw".' * has_arrays
         )
     return names
 

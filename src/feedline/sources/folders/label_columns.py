@@ -17,7 +17,7 @@ from feedline.core.errors import DataError, listing
 from feedline.formats import sheet
 from feedline.formats.sheet import Row
 from feedline.sources.folders.table import Names
-from feedline.sources.paths import IMAGE_EXTENSIONS
+from feedline.sources.paths import RAW_EXTENSIONS
 
 _ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
 # Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
@@ -78,7 +78,7 @@ class Lookup:
         return []
 
     def _matches(self, name: str) -> list[int]:
-        loose, has_extension = _loose_name(name), name.lower().endswith(IMAGE_EXTENSIONS)
+        loose, has_extension = _loose_name(name), name.lower().endswith(RAW_EXTENSIONS)
         for spelling in _SPELLINGS if has_extension else _SPELLINGS[1::2]:
             if spelling not in self._indexes:
                 self._indexes[spelling] = self._new_index(spelling)
@@ -204,7 +204,7 @@ def _untitled(title: Row, data: Row) -> Row:
 
 
 def _is_file_name(cell: str) -> bool:
-    return cell.lower().endswith(IMAGE_EXTENSIONS)
+    return cell.lower().endswith(RAW_EXTENSIONS)
 
 
 def _word(heading: str) -> str:

@@ -9,11 +9,14 @@ from feedline.core import checks
 from feedline.core.errors import listing, warn
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.dataset.decoding import with_decoding
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.folders.pairing import Pairs, paired
 from feedline.sources.folders.sides import Given, Side, side_of
-from feedline.sources.folders.table import ImageTable
+from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
 from feedline.sources.format import Format
 from feedline.targets.kinds import Aligned, Mask
+from feedline.transforms.decoding import Mode
 
 
 def mask_folder(
@@ -45,7 +48,7 @@ def mask_folder(
 
 
 def image_pairs(
-    images: Given, targets: Given, *, interpolation: str | None = None, mode: str = "RGB"
+    images: Given, targets: Given, *, interpolation: str | None = None, mode: Mode = "RGB"
 ) -> Dataset:
     """Images and others of the same scenes, with the columns `image`, `target` and `path`.
 
@@ -57,12 +60,16 @@ def image_pairs(
         interpolation: How targets are resampled, such as "nearest" for depth. By default as their images are.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of each side's first file.
     """
-    aligned, mode = Aligned(interpolation), checks.one_of("mode", mode, ["RGB"])
-    pairs = paired(side_of("images", images), side_of("targets", targets))
+    aligned, mode = Aligned(interpolation), checked_mode(mode)
+    pairs = paired(
+        side_of("images", images, extensions_for(mode)), side_of("targets", targets, extensions_for(mode))
+    )
     arguments = {"interpolation": aligned.interpolation, "mode": mode}
     call = "image_pairs", {"images": pairs.images.given, "targets": pairs.partners.given, **arguments}
     table = PairTable("image pairs", "target", pairs)
-    return dataset_of(table, call=call, decode=["image", "target"], targets={"target": aligned})
+    pipeline = with_decoding(Pipeline(table), "image", table.decoding(mode))
+    pipeline = with_decoding(pipeline, "target", table.partners.decoding(mode))
+    return dataset_of(pipeline, call=call, targets={"target": aligned})
 
 
 class PairTable(ImageTable):

@@ -49,8 +49,10 @@ class Folder(NamedTuple):
 class Scan:
     """The images below `top`, by their paths from it. `ignored` is a file that is expected among them."""
 
-    def __init__(self, top: Path, ignored: Path | None = None) -> None:
-        self.top, self.skipped = top, Skipped()
+    def __init__(
+        self, top: Path, ignored: Path | None = None, extensions: tuple[str, ...] = IMAGE_EXTENSIONS
+    ) -> None:
+        self.top, self.extensions, self.skipped = top, extensions, Skipped()
         self.broken: list[str] = []
         """What has been seen with an image's name that is no file, such as a link to nothing."""
         self._ignored = ignored and str(ignored)
@@ -93,7 +95,7 @@ class Scan:
                 name = entry.name
                 try:
                     is_file = entry.is_file()
-                    if is_file and name[0] != "." and name.lower().endswith(IMAGE_EXTENSIONS):
+                    if is_file and name[0] != "." and name.lower().endswith(self.extensions):
                         images.append(name)
                         continue
                     is_folder = entry.is_dir()
@@ -108,7 +110,7 @@ class Scan:
                         "without an image's extension" if is_file else "broken link(s) or special file(s)"
                     )
                     self.skipped.add(reason, folder.prefix + name)
-                    if name.lower().endswith(IMAGE_EXTENSIONS):
+                    if name.lower().endswith(self.extensions):
                         self.broken.append(entry.path)
         images.sort()
         return images, sorted(folders, key=lambda each: each.name)

@@ -65,7 +65,7 @@ def side_of(argument: str, given: Given, extensions: tuple[str, ...] = IMAGE_EXT
 
 
 def _below(top: PathLike, extensions: tuple[str, ...]) -> Iterator[str]:
-    scan = Scan(absolute(top))
+    scan = Scan(absolute(top), extensions=extensions)
     yield from scan.everything()
     if scan.broken:
         warn(

@@ -6,16 +6,22 @@ import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, get_args
 
 import numpy as np
 
 from feedline.batch.column import Values
 from feedline.batch.deferred import Files, Gather, Stack
+from feedline.core import checks
+from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.dataset.decoding import with_decoding
+from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Table
-from feedline.sources.paths import stamp
+from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS, stamp
+from feedline.transforms.decoding import Decode, Mode, raw_like
 
 _CHUNK = 1 << 18
 
@@ -99,7 +105,36 @@ class ImageTable(Table):
             digest.update(f"{self._prefix}{name}\0{state}\0".encode("utf-8", "surrogatepass"))
         return f"image files {digest.hexdigest()}"
 
+    def decoding(self, mode: Mode) -> Decode:
+        """For "raw", the dtype and channels are those of the first file."""
+        if mode != "raw":
+            return Decode(mode)
+        try:
+            return raw_like(Path(self.origin(0)).read_bytes())
+        except DataError as error:
+            problem = f"Cannot learn the dtype and channels from the first file, {self.origin(0)}: {error}"
+            raise DataError(problem) from error.__cause__
+
     def dataset(
-        self, call: tuple[str, Mapping[str, Any]], decode: bool, classes: Sequence[str] | None = None
+        self,
+        call: tuple[str, Mapping[str, Any]],
+        decode: bool,
+        mode: Mode,
+        classes: Sequence[str] | None = None,
     ) -> Dataset:
-        return dataset_of(self, classes=classes, call=call, decode=["image"] if decode else [])
+        pipeline, (function, arguments) = Pipeline(self), call
+        if decode:
+            pipeline = with_decoding(pipeline, "image", self.decoding(mode))
+        return dataset_of(
+            pipeline,
+            classes=classes,
+            call=(function, {**arguments, **({} if mode == "RGB" else {"mode": mode})}),
+        )
+
+
+def checked_mode(mode: Mode) -> Mode:
+    return checks.one_of("mode", mode, get_args(Mode))
+
+
+def extensions_for(mode: Mode) -> tuple[str, ...]:
+    return RAW_EXTENSIONS if mode == "raw" else IMAGE_EXTENSIONS

@@ -13,6 +13,7 @@ from feedline.core.errors import DataError, printable, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array, is_image
 from feedline.dataset import find_columns
+from feedline.dataset.decoding import is_plain_decoding, with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source, loaded
@@ -115,7 +116,7 @@ def picture(
 def _is_changed(pipeline: Pipeline, name: str) -> bool:
     if name not in pipeline.columns or not is_image(pipeline.columns[name]):
         return False
-    return any(step.op != Decode() for step in pipeline.lineage(name, 0).steps)
+    return not all(map(is_plain_decoding, pipeline.lineage(name, 0).steps))
 
 
 def _spread_rows(length: int, count: int, seed: int) -> list[int]:
@@ -126,11 +127,14 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
 
 
 def _original(pipeline: Pipeline, classes: Sequence[str] | None, name: str, row: int) -> Tile:
-    table, stored, index, _ = pipeline.lineage(name, row)
+    table, stored, index, steps = pipeline.lineage(name, row)
+    source = Pipeline(table)
+    if steps and isinstance(op := steps[0].op, Decode) and op.mode == "raw":
+        source = with_decoding(source, stored, op)
     if not find_columns.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
         image, size = Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
     else:
-        image, size = picture(table, stored, index, SIDE)
+        image, size = picture(source, stored, index, SIDE)
     return Tile(image, _caption(pipeline, classes, row), f"row {row}, original {size}", stands_out=True)
 
 
