@@ -70,7 +70,7 @@ def _camera(data, folder, size, copies):
 
 
 def _png(image):
-    image.save(content := io.BytesIO(), "PNG")
+    image.save(content := io.BytesIO(), "PNG", icc_profile=None)  # or libpng prints complaints
     return content.getvalue()
 
 
@@ -86,6 +86,7 @@ def png_cifar(data, folder):
     """As a folder, and beside it as Hugging Face writes Parquet: in row groups of 100 images."""
     import datasets
 
+    datasets.disable_progress_bars()
     images, labels = read_cifar(data / "cifar-10-batches-bin")
     contents = [_png(Image.fromarray(image)) for image in images]
     for number, (content, label) in enumerate(zip(contents, labels, strict=True)):

@@ -4,6 +4,7 @@ Each function takes a folder, and returns a function that runs an epoch and coun
 """
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 from recipes import (
@@ -151,14 +152,17 @@ def v2_steps(steps, last=()):
     return v2.Compose([*steps, *normalise, *last])
 
 
-def _cifar_v2():
+def _cifar_v2(make):
+    """On eight batches, to keep its turns short. Fewer rows can only help it."""
+    from torch.utils.data import Subset
     from torchvision.transforms import v2
 
-    return v2_steps(cifar_steps(v2)[:2])
+    data = make(v2_steps(cifar_steps(v2)[:2]))
+    return _data_loader(Subset(data, range(8 * CIFAR_BATCH)), CIFAR_BATCH)
 
 
 def cifar_files_v2(root):
-    return _data_loader(tensor_images(root, _cifar_v2()), CIFAR_BATCH)
+    return _cifar_v2(partial(tensor_images, root))
 
 
 class HuggingFaceCifar:
@@ -167,6 +171,7 @@ class HuggingFaceCifar:
     def __init__(self, path, transform):
         import datasets
 
+        datasets.disable_progress_bars()
         self.rows = datasets.Dataset.from_parquet(path, cache_dir=f"{path}.cache")
         self.rows, self.transform = self.rows.cast_column("img", datasets.Image(decode=False)), transform
 
@@ -187,7 +192,7 @@ class HuggingFaceCifar:
 
 
 def cifar_parquet_v2(root):
-    return _data_loader(HuggingFaceCifar(f"{root}.parquet", _cifar_v2()), CIFAR_BATCH)
+    return _cifar_v2(partial(HuggingFaceCifar, f"{root}.parquet"))
 
 
 def photos_torchvision(root):

@@ -1,5 +1,7 @@
 """The Python side of our PNG kernels: their memory."""
 
+import itertools
+
 import numpy as np
 
 from feedline import kernels
@@ -56,11 +58,12 @@ class Pngs:
         kinds = headers[["height", "width", "samples", "depth"]].tolist()
         windows = np.array([(0, 0, height, width) for height, width, _, _ in kinds], np.int64)
         jobs, _, scratch = _planned(headers, windows, as_stored, buffers)
-        for row, (height, width, samples, depth) in enumerate(kinds):
-            if jobs["wanted"][row]:
-                shape = (height, width, samples) if samples > 1 else (height, width)
-                arrays[row] = array = np.empty(shape, np.uint16 if depth == 16 else np.uint8)
-                jobs["place"][row] = array.ctypes.data
+        places = jobs["place"]
+        for row in itertools.compress(range(len(jobs)), jobs["wanted"].tolist()):
+            height, width, samples, depth = kinds[row]
+            shape = (height, width, samples) if samples > 1 else (height, width)
+            arrays[row] = array = np.empty(shape, np.uint16 if depth == 16 else np.uint8)
+            places[row] = array.ctypes.data
         views = np.empty(len(jobs), kernels.geometry.views.VIEW)
         kernels.png.decode.decode(jobs, headers, views, 0, as_stored, *scratch)
         return [array if done else None for array, done in zip(arrays, jobs["wanted"].tolist(), strict=True)]
