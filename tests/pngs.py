@@ -47,6 +47,15 @@ def random_samples(height, width, colour, depth, random):
     return samples.astype(np.uint16 if depth == 16 else np.uint8).reshape(shape[: 2 + (shape[2] > 1)])
 
 
+def random_mask(height, width, random):
+    """A few boxes and specks, which compress as well as masks do."""
+    mask = np.zeros((height, width), np.uint8)
+    for top, left, bottom, right in random.integers([height, width] * 2, size=(9, 4)):
+        mask[top : bottom + height // 4, left : right + width // 4] = random.choice([1, 2, 3, 128, 255])
+        mask[bottom, right] = random.integers(256)
+    return mask
+
+
 def filtered(samples, depth, filters):
     """The rows with their filter bytes. `filters` repeat."""
     flat = samples.reshape(len(samples), -1)

@@ -17,6 +17,7 @@ from pngs import (
     filtered,
     guard_pages,
     joined,
+    random_mask,
     random_samples,
     written,
 )
@@ -69,6 +70,17 @@ def test_every_kind_with_every_filter_on_odd_sizes(colour, depth):
                 assert_same(stored(content), [samples])
                 for decoding in [Decoding("RGB"), Decoding("L")] * (depth < 16):
                     assert_windows(content, by_pillow(content, decoding), decoding)
+
+
+@pytest.mark.parametrize("width", [47, 64, 161, 500])
+def test_masks_which_are_unfiltered_in_runs(width):
+    random = np.random.default_rng(width)
+    for number, filters in enumerate([1, 4, 4, [4, 4, 1], [1, 2, 4, 0], [4] * 20 + [3]]):
+        content = written(mask := random_mask(301, width, random), GREY, 8, filters)
+        assert 16 * len(content) < mask.size
+        with guard_pages(before=number % 2):
+            assert_same(stored(content), [mask])
+            assert_windows(content, mask[..., None], Decoding("L"))
 
 
 def test_paeth_for_every_corner_and_up():

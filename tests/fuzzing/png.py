@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 from jpegs import by_feedline, outcome, windows_in
-from pngs import KINDS, chunks_of, guard_pages, joined, random_samples, written
+from pngs import GREY, KINDS, chunks_of, guard_pages, joined, random_mask, random_samples, written
 from support import assert_same
 
 from feedline.batch.buffers import Buffers
@@ -32,7 +32,8 @@ _MOST_PIXELS = 2**22  # the fuzzer has little memory
 @functools.cache
 def files():
     random = np.random.default_rng(0)
-    return [
+    masks = [written(random_mask(90, 131, random), GREY, 8, filters) for filters in (1, 4, [4, 2, 1])]
+    return masks * 2 + [
         written(random_samples(37, 29, *kind, random), *kind, random.integers(5, size=37), **options)
         for kind in KINDS
         for options in ({"idat": 300}, {"level": 0}, {"before": _METADATA, "after": _METADATA[2:4]})

@@ -36,6 +36,7 @@ JOB = np.dtype(
 """A window, the offset of its pixels, and the bytes in each of them."""
 
 _LONGEST_MATCH, _OVERRUN = 258, 64  # libdeflate copies a match in whole words
+_FLAT_RATIO = 16  # of compression, which masks reach and photos do not
 _MARK = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -178,8 +179,9 @@ def _paint(
         if header.samples < 3:
             fill_table(table, header, content, channels)
     set_bytes(address_of(lines) + MARGIN, np.uint8(0), length)
+    is_flat = header.height * stride > _FLAT_RATIO * header.compressed
     while y < bottom:
-        made = unfilter(filtered, y * stride, stride, lines, length, pixel)
+        made = unfilter(filtered, y * stride, stride, lines, length, pixel, is_flat)
         for line in range(1, min(made, bottom - y) + 1):
             row, place = lines[MARGIN + line * pitch : (line + 1) * pitch], y + line - 1 - job.top
             if drops_alpha and not is_opaque(row, header.samples):

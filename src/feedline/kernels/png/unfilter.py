@@ -8,30 +8,34 @@ A row has four lanes whatever the size of its pixels. Spare lanes write what the
 from typing import Any
 
 import numpy as np
-from numba import uint8, uint64
+from numba import int64, uint8, uint64
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, inlined
 from feedline.kernels.simd.checked import reader, write
 from feedline.kernels.simd.lanes import excess, maximum, minimum, where_equal
-from feedline.kernels.simd.vectors import reinterpreter, shuffler, splat
+from feedline.kernels.simd.vectors import LANES, first_equal, reinterpreter, shuffler, splat
 
 NONE, SUB, UP, AVERAGE, PAETH = range(5)
 BAND = 8
 MARGIN = 128  # bytes between lines, which are read and written in vain
 
-_LANES = 4 * BAND
-_read_pixel, _read_vector = reader(4), reader(_LANES)
+_BAND_LANES = 4 * BAND
+_read_pixel, _read_run, _read_vector = reader(4), reader(LANES), reader(_BAND_LANES)
 _as_words, _as_bytes = reinterpreter(np.uint32), reinterpreter(np.uint8)
-_join_two, _join_four, _join_halves = shuffler(range(2)), shuffler(range(4)), shuffler(range(_LANES))
+_join_two, _join_four, _join_halves = shuffler(range(2)), shuffler(range(4)), shuffler(range(_BAND_LANES))
 _upper, _lower = shuffler(range(4)), shuffler(range(4, 8))
 _first, _second, _third, _fourth = (shuffler([row]) for row in range(4))
-_first_of_each = shuffler(lane & -4 for lane in range(_LANES))
-_move_down = shuffler([*range(4), *range(_LANES, 2 * _LANES - 4)])  # one vector's first row above another's
+_first_of_each = shuffler(lane & -4 for lane in range(_BAND_LANES))
+_move_down = shuffler(
+    [*range(4), *range(_BAND_LANES, 2 * _BAND_LANES - 4)]
+)  # one vector's first row above another's
 
 
 @helper
-def unfilter(filtered: Array, start: int, stride: int, lines: Array, length: int, pixel: int) -> int:
+def unfilter(
+    filtered: Array, start: int, stride: int, lines: Array, length: int, pixel: int, is_flat: bool
+) -> int:
     """Make the first `length` bytes of one row or of `BAND` rows, and return how many rows.
 
     `start` is the first one's filter byte. Line 0 holds the row above them, and they go to the next lines.
@@ -44,9 +48,42 @@ def unfilter(filtered: Array, start: int, stride: int, lines: Array, length: int
         for at in range(uint64(length)):
             out[at] = row[at] + (above[at] & kept)
         return 1
+    if is_flat and pixel == 1 and kind != AVERAGE:
+        _flat_row(filtered[start + 1 :], lines[MARGIN:], lines[MARGIN + pitch :], length, kind == PAETH)
+        return 1
     for first in range(pixel - 1 & 4, -1, -4):  # pixels of six or eight bytes take two passes
         _band(filtered, start, stride, lines, length, pixel, first)
     return BAND
+
+
+@helper
+def _flat_row(row: Array, above: Array, out: Array, length: int, is_paeth: bool) -> None:
+    """Sub or Paeth for a mask, where nearly every residue is 0.
+
+    Such a run repeats the byte on its left, or under Paeth the row above if it starts by matching that.
+    """
+    at = left = corner = int64(0)
+    while at < length:
+        if left == corner or not is_paeth:
+            run = first_equal(minimum(_read_run(row, at), splat(uint8(1))), 1)
+            write(out, at, _read_run(above, at) if is_paeth else splat(uint8(left)))
+            at += run
+            if is_paeth and run:
+                left = corner = int64(above[uint64(at - 1)])
+            if run == LANES:
+                continue
+        up, guess = int64(above[uint64(at)]), left
+        if is_paeth:
+            from_left, from_up, from_corner = (
+                abs(up - corner),
+                abs(left - corner),
+                abs(left + up - 2 * corner),
+            )
+            if from_left > from_up or from_left > from_corner:
+                guess = up if from_up <= from_corner else corner
+        left, corner = guess + row[uint64(at)] & 255, up
+        out[uint64(at)] = left
+        at += 1
 
 
 @inlined
