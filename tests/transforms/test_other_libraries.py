@@ -77,3 +77,27 @@ def test_a_layout_never_varies_by_sample():
 def test_a_mapping_is_not_taken_for_its_keys(mapping):
     with pytest.raises(fl.DataError, match="a mapping of 'pixel_values'"):
         IMAGES.map(lambda image: mapping({"pixel_values": image}))
+
+
+def test_tensors_from_a_function_reach_torchvision_as_they_are():
+    torch, v2, tv = map(reference, ["torch", "torchvision.transforms.v2", "torchvision.tv_tensors"])
+    bands = IMAGES.map([lambda image: torch.zeros(5, 20, 24), v2.CenterCrop(10)])
+    assert bands[0]["image"].shape == (5, 10, 10)
+
+    def wrapped(image):
+        return tv.Image(image.transpose(2, 0, 1)), tv.Mask(image[..., 0])
+
+    pairs = IMAGES.map([wrapped, v2.RandomHorizontalFlip(1)], "image", ["image", "mask"])
+    assert_same(pairs.arrays()["mask"], PIXELS[..., ::-1, 0])
+
+
+def test_users_code_inside_torchvisions_classes_still_gets_arrays():
+    v1 = reference("torchvision.transforms")
+
+    class Top(v1.CenterCrop):
+        def forward(self, image):
+            return image[:5]
+
+    assert_same(IMAGES.map(Top(3)).arrays()["image"], PIXELS[:, :5])
+    choice = v1.RandomChoice([v1.Compose([lambda image: image[:5], v1.ToTensor()])])
+    assert IMAGES.map(choice)[0]["image"].shape == (3, 5, 45)

@@ -15,6 +15,7 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Layout
 
 _PACKAGES = ("torchvision.transforms", "timm.data")
+_DECIDE_THE_INPUT = {"__call__", "forward", "_transformed_types"}
 _TAKE_ARRAYS = {"ToTensor", "MaybeToTensor", "ToImage", "ToPILImage", "to_tensor", "to_image", "to_pil_image"}
 _FROM_PIL = {"ToTensor", "MaybeToTensor", "ToImage", "PILToTensor", "MaybePILToTensor", "ToNumpy"}
 _NEED_TENSORS = {
@@ -24,7 +25,7 @@ _NEED_TENSORS = {
 
 
 def library_name(step: object) -> str | None:
-    """What torchvision or timm calls a step or its nearest base. None for users' code, in a Lambda or not."""
+    """What torchvision or timm calls a step or its nearest base. None where users' code meets the input first."""
     while isinstance(step, functools.partial):
         step = step.func
     step = getattr(step, "__self__", step)
@@ -32,6 +33,8 @@ def library_name(step: object) -> str | None:
         if (getattr(named, "__module__", None) or "").startswith(_PACKAGES):
             name: str = named.__name__
             return None if name == "Lambda" else name
+        if isinstance(named, type) and not _DECIDE_THE_INPUT.isdisjoint(vars(named)):
+            break
     return None
 
 
@@ -42,7 +45,7 @@ def adapted(step: Callable[..., Any]) -> Callable[[Sequence[Any], Sequence[Layou
     parts = [
         (
             part,
-            library_name(part) or next(filter(None, map(library_name, _leaves(part))), None),
+            next(filter(None, map(library_name, _leaves(part))), None),
             _needs_tensor(part),
         )
         for part in _in_sequence(step)
@@ -50,7 +53,7 @@ def adapted(step: Callable[..., Any]) -> Callable[[Sequence[Any], Sequence[Layou
 
     def call(values: Sequence[Any], layouts: Sequence[Layout | None]) -> Any:
         image, *others = values
-        if any(_is_image(value) for value in others):
+        if any(isinstance(value, np.ndarray) and value.ndim >= 2 for value in others):
             raise TypeError(
                 "torchvision cannot tell which of several images is a mask. Call it in a function that wraps "
                 "each in one of torchvision.tv_tensors"
@@ -104,10 +107,6 @@ def _needs_tensor(step: object) -> bool:
     return next(deciding, None) in _NEED_TENSORS
 
 
-def _is_image(value: object) -> bool:
-    return is_pil(value) or getattr(value, "ndim", 0) >= 2
-
-
 def _same_shape(one: object, other: object) -> bool:
     return hasattr(one, "shape") and one.shape == getattr(other, "shape", None)
 
@@ -120,8 +119,6 @@ def _as_expected(image: Any, layout: Layout | None, name: str | None, needs_tens
         raise DataError("it takes pixels, not bytes or text. Put T.Decode() before it")
     if is_pil(image) and needs_tensor:
         image, layout = as_sample(image).copy(), "HWC"  # type: ignore[union-attr]
-    if is_tensor(image) and layout == "HWC":
-        return image.permute(2, 0, 1)
     if not isinstance(image, np.ndarray) or image.ndim < 2 or (name in _TAKE_ARRAYS and layout != "CHW"):
         return image
     if layout == "CHW" or image.ndim > 3:

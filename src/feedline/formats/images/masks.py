@@ -7,17 +7,27 @@ from feedline.batch.deferred import Spans
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.formats.images.codecs import Decoding, load, opened, pixels_of, turn_needed, upright
+from feedline.formats.images.png import stored_pixels
 
 
 def stored_masks(spans: Spans, buffers: Buffers, *, colours: bool) -> list[tuple[Array, bool]]:
     """Each upright as HWC, and whether its format is lossy. A palette gives its indices, or else its `colours`."""
     masks = []
-    for row in range(len(spans)):
+    for row, pixels in enumerate(stored_pixels(spans, buffers)):
         try:
-            masks.append(_by_pillow(spans[row], colours))
+            if pixels is None or (colours and _has_levels_to_expand(spans[row])):
+                masks.append(_by_pillow(spans[row], colours))
+            else:
+                masks.append((np.atleast_3d(pixels), False))
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
     return masks
+
+
+def _has_levels_to_expand(png: bytes) -> bool:
+    """Whether its samples are a palette's indices, or of under 8 bits."""
+    bits, colour_type = png[24:26]
+    return bits < 8 or colour_type == 3
 
 
 def _by_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
