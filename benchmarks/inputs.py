@@ -1,5 +1,6 @@
 """The benchmarks' datasets, made from a small real one in a scratch folder."""
 
+import contextlib
 import io
 import shutil
 import tarfile
@@ -97,6 +98,40 @@ def png_cifar(data, folder):
     datasets.Dataset.from_dict(columns, features).to_parquet(f"{folder}.parquet", batch_size=100)
 
 
+def semantic(data, folder, copies=10):
+    """COCO's photos, with a mask of classes that is painted from their objects."""
+    from pycocotools.coco import COCO
+
+    for kind in "images", "masks":
+        (folder / kind).mkdir()
+    for split in "train2017", "val2017":
+        with contextlib.redirect_stdout(None):
+            coco = COCO(data / f"dense/coco-tiny/annotations/instances_{split}.json")
+        for image in coco.imgs.values():
+            mask = np.zeros((image["height"], image["width"]), np.uint8)
+            for found in (each for each in coco.imgToAnns[image["id"]] if not each["iscrowd"]):
+                mask[coco.annToMask(found) > 0] = 1 + sorted(coco.cats).index(found["category_id"])
+            photo, classes = (
+                (data / "dense/coco-tiny" / split / image["file_name"]).read_bytes(),
+                _png(Image.fromarray(mask)),
+            )
+            for copy in range(copies):
+                (folder / f"images/{image['id']}-{copy}.jpg").write_bytes(_commented(photo, b"%d" % copy))
+                (folder / f"masks/{image['id']}-{copy}.png").write_bytes(classes)
+
+
+def pairs(data, folder, copies=8):
+    """Tiled photos of DIV2K's size, and each at a quarter of that."""
+    for kind in "small", "large":
+        (folder / kind).mkdir()
+    for number, path in enumerate(jpegs(data / "photos")[::10]):
+        large = Image.fromarray(np.tile(np.asarray(Image.open(path)), (9, 9, 1))[:1356, :2040])
+        for kind, image in ("small", large.reduce(4)), ("large", large):
+            content = _png(image)
+            for copy in range(copies):
+                (folder / kind / f"{number}-{copy}.png").write_bytes(content)
+
+
 MAKERS = {
     "cifar": cifar,
     "few-cifar": partial(cifar, rows=10_000),
@@ -104,6 +139,9 @@ MAKERS = {
     "4:2:0": subsampled,
     "12mp": partial(_camera, size=(3000, 4000), copies=9),
     "24mp": partial(_camera, size=(4000, 6000), copies=9),
+    "semantic": semantic,
+    "semantic-tenfold": partial(semantic, copies=100),
+    "pairs": pairs,
     "png-photos": png_photos,
     "png-cifar": png_cifar,
 }

@@ -2,6 +2,7 @@
 
 from recipes import (
     CIFAR_BATCH,
+    DENSE_BATCH,
     PHOTO_BATCH,
     WORKERS,
     cifar_steps,
@@ -109,3 +110,24 @@ def modern(root):
 def simclr(root):
     view, names = [*simclr_view(T), *normalising(T)], ["view1", "view2"]
     return _epochs(fl.open(root).map(T.Views([view, view]), output_columns=names), PHOTO_BATCH, names)
+
+
+def _pair_epochs(dataset, target):
+    loader = fl.Loader(
+        dataset, DENSE_BATCH, shuffle=True, seed=0, workers=WORKERS, as_tuple=("image", target)
+    )
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def semantic(root):
+    steps = [T.RandomResize(260, 1040), T.RandomHorizontalFlip(), T.RandomCrop(480, pad_if_needed=True)]
+    return _pair_epochs(
+        fl.mask_folder(f"{root}/images", f"{root}/masks", fill=255).map(steps + normalising(T)), "mask"
+    )
+
+
+def pairs(root):
+    steps = [T.RandomCrop(48), T.RandomHorizontalFlip(), T.RandomRotate90(), T.ToTensor()]
+    return _pair_epochs(
+        fl.image_pairs(f"{root}/small", f"{root}/large").map(steps).map(T.ToTensor(), "target"), "target"
+    )

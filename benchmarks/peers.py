@@ -3,12 +3,15 @@
 Each function takes a folder, and returns a function that runs an epoch and counts its images.
 """
 
+import glob
+import random
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 from recipes import (
     CIFAR_BATCH,
+    DENSE_BATCH,
     MEAN,
     PHOTO_BATCH,
     STD,
@@ -281,3 +284,78 @@ def simclr_albumentations(root):
         loader=lambda path: cv2.imread(path, cv2.IMREAD_COLOR_RGB),
     )
     return _data_loader(data, PHOTO_BATCH)
+
+
+class _Pairs:
+    def __init__(self, root, folders, read):
+        self.sides, self.read = [sorted(glob.glob(f"{root}/{folder}/*")) for folder in folders], read
+
+    def __len__(self):
+        return len(self.sides[0])
+
+    def __getitem__(self, row):
+        return self.read(*(side[row] for side in self.sides))
+
+
+def semantic_v2(root):
+    import torch
+    from torchvision import io, tv_tensors
+    from torchvision.transforms import v2
+
+    steps = v2.Compose([
+        v2.RandomResize(260, 1040),
+        v2.RandomHorizontalFlip(),
+        v2.RandomCrop(480, pad_if_needed=True, fill={tv_tensors.Mask: 255, "others": 0}),
+        v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True),
+        v2.Normalize(MEAN.tolist(), STD.tolist()),
+    ])  # fmt: skip
+
+    def read(image, mask):
+        return steps(tv_tensors.Image(io.decode_image(image, "RGB")), tv_tensors.Mask(io.decode_image(mask)))
+
+    return _data_loader(_Pairs(root, ["images", "masks"], read), DENSE_BATCH)
+
+
+def semantic_albumentations(root):
+    """It does not antialias."""
+    import albumentations as A
+    import cv2
+
+    cv2.setNumThreads(0)
+    steps = A.Compose([
+        A.SmallestMaxSize(list(range(260, 1040))),
+        A.RandomCrop(480, 480, pad_if_needed=True, fill_mask=255),
+        A.HorizontalFlip(),
+        A.Normalize(MEAN.tolist(), STD.tolist()),
+        A.ToTensorV2(),
+    ])  # fmt: skip
+
+    def read(image, mask):
+        made = steps(
+            image=cv2.imread(image, cv2.IMREAD_COLOR_RGB), mask=cv2.imread(mask, cv2.IMREAD_GRAYSCALE)
+        )
+        return made["image"], made["mask"]
+
+    return _data_loader(_Pairs(root, ["images", "masks"], read), DENSE_BATCH)
+
+
+def pairs_opencv(root):
+    """Pixels become floats only after the crop."""
+    import cv2
+
+    cv2.setNumThreads(0)
+
+    def read(*paths):
+        small, large = (cv2.imread(path, cv2.IMREAD_COLOR_RGB) for path in paths)
+        top, left = (random.randrange(side - 47) for side in small.shape[:2])
+        turns, step = random.randrange(4), random.choice([1, -1])
+        crops = (
+            small[top : top + 48, left : left + 48],
+            large[4 * top : 4 * top + 192, 4 * left : 4 * left + 192],
+        )
+        return [
+            np.divide(np.rot90(crop[:, ::step], turns).transpose(2, 0, 1), np.float32(255), order="C")
+            for crop in crops
+        ]
+
+    return _data_loader(_Pairs(root, ["small", "large"], read), DENSE_BATCH)

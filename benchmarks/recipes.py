@@ -5,7 +5,7 @@ import glob
 import numpy as np
 
 WORKERS = 2
-CIFAR_BATCH, PHOTO_BATCH = 512, 64
+CIFAR_BATCH, PHOTO_BATCH, DENSE_BATCH = 512, 64, 16
 MEAN, STD = np.float32([0.4914, 0.4822, 0.4465]), np.float32([0.2470, 0.2435, 0.2616])
 TRAINING_FILES = "data_batch_*.bin"
 

@@ -73,6 +73,12 @@ SUITES = {
         Ratio("ours.cifar_parquet", "peers.cifar_parquet_v2", 15),
         Ratio("ours.cifar_parquet", "ours.cifar_parquet_one_worker", 1.7),
     ]),
+    "semantic": ("semantic", [
+        Ratio("ours.semantic", "peers.semantic_albumentations", 5),
+        Ratio("ours.semantic", "peers.semantic_v2", 7),
+    ]),
+    "semantic-tenfold": ("semantic-tenfold", [Ratio("ours.semantic", "ours.semantic")]),
+    "pairs": ("pairs", [Ratio("ours.pairs", "peers.pairs_opencv", 3)]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
         Ratio("ours.modern", "peers.modern_v2", 2),
