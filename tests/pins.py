@@ -123,6 +123,7 @@ def surface():
     """Each public name and command, with its parameters."""
     found = {}
     modules = {"fl": dir(fl), "fl.transforms": T.__all__, "fl.samplers": fl.samplers.__all__}
+    modules["fl.collate"] = fl.collate.__all__
     for prefix, names in modules.items():
         module = functools.reduce(getattr, prefix.split(".")[1:], fl)
         for name in names:

@@ -34,6 +34,7 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    from feedline import collate as collate
     from feedline import samplers as samplers
     from feedline import targets as targets
     from feedline import transforms as transforms
@@ -66,7 +67,7 @@ if TYPE_CHECKING:
 
     __version__: str
 else:
-    _MODULES = ["samplers", "targets", "transforms"]
+    _MODULES = ["collate", "samplers", "targets", "transforms"]
     __all__ = sorted({*_HOMES, *_MODULES} - {"open"})  # a star import must not hide the built-in
 
     def __getattr__(name: str) -> object:

@@ -1,10 +1,13 @@
 """What the Loader asks of an output format."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, TypeAlias, get_args
 
+import numpy as np
+
 from feedline.core import checks
+from feedline.plan.collation import Collation
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
 
@@ -28,6 +31,7 @@ class Destination:
     workers: int
     on_host: Collection[str]
     """Columns that the workers must finish themselves."""
+    collation: Collation
 
     def __post_init__(self) -> None:
         checks.one_of("output", self.output, get_args(Output))
@@ -40,6 +44,15 @@ class Destination:
             )
         if self.resident and self.device is None:
             raise ValueError('resident=True keeps the images on a device. Name one, as in device="cuda"')
+
+
+def each_array(function: Callable[[Any], Any], values: Any) -> Any:
+    """Apply a function to a batch's column, or to each row if that is a list of arrays. Text stays as it is."""
+    if not isinstance(values, list):
+        return function(values)
+    first = values[0] if values else ""
+    is_text = isinstance(first, str | bytes) or (isinstance(first, np.ndarray) and first.dtype.kind in "SUO")
+    return values if is_text else [*map(function, values)]
 
 
 class Delivery:

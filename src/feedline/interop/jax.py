@@ -1,14 +1,15 @@
 """Batches as JAX arrays. On the CPU they share the batch's memory, which is why that is aligned."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
-from feedline.interop.delivery import Delivery, Destination
+from feedline.interop.delivery import Delivery, Destination, each_array
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
 
@@ -18,6 +19,13 @@ class JaxDelivery(Delivery):
         super().__init__(pipeline, names)
         self._device, self._always_full = _checked(destination.device), destination.always_full
         self._parts = 1  # how many ranks' batches make one array
+        collation = destination.collation
+        if collation.listed and isinstance(self._device, jax.sharding.Sharding):
+            raise ValueError(
+                f"A sharding splits stacked arrays, but collate leaves {listing(collation.listed)} as lists. "
+                'Use "pad", or name one device'
+            )
+        self._sizes_vary = any(padding.to is None for padding in collation.padded.values())
 
     def begin(self, world_size: int) -> None:
         is_global = isinstance(self._device, jax.sharding.Sharding) and not self._device.is_fully_addressable
@@ -27,15 +35,17 @@ class JaxDelivery(Delivery):
                 "A sharding over several processes needs as many rows from each rank as from the others. "
                 'Pass last="drop" or last="pad", and leave on_error="skip" out'
             )
+        if self._parts > 1 and self._sizes_vary:
+            raise ValueError(
+                "A sharding over several processes needs one size on every rank. Pad with fl.collate.Pad(to=size)"
+            )
 
     def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
         for batch in batches:
-            yield {
-                name: values if isinstance(values, list) else self._placed(_held(name, values))
-                for name, values in batch.items()
-            }
+            yield {name: each_array(partial(self._placed, name), values) for name, values in batch.items()}
 
-    def _placed(self, values: Array) -> Any:
+    def _placed(self, name: str, values: Array) -> Any:
+        values = _held(name, values)
         if self._parts == 1:
             return jax.device_put(values, self._device)
         # Left to infer the shape, JAX would take the ranks' different rows for replicas of each other.

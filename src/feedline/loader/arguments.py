@@ -11,6 +11,7 @@ from feedline.dataset.inference import inferred_over
 from feedline.formats.jpeg.index import SeekIndex
 from feedline.interop.delivery import Delivery, Destination
 from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
+from feedline.plan.collation import VALID_PIXELS
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import MIXED_COLUMNS
 from feedline.plan.source import Source
@@ -33,6 +34,12 @@ def arranged(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> Any:
     if as_tuple is None:
         return batch
     return tuple(_nested(batch, part) for part in ([as_tuple] if isinstance(as_tuple, str) else as_tuple))
+
+
+def samples_in(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> list[Any]:
+    return [
+        arranged(dict(zip(batch, row, strict=True)), as_tuple) for row in zip(*batch.values(), strict=True)
+    ]
 
 
 def _nested(batch: Mapping[str, Any], as_tuple: AsTuple) -> Any:
@@ -65,19 +72,25 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
     return sampler._order(dataset)
 
 
-def columns_for(dataset: Dataset, as_tuple: AsTuple | None, pads: bool) -> tuple[str, ...]:
-    """The dataset's columns that are to be computed."""
-    if pads and "valid" in dataset.columns:
-        raise ValueError('last="pad" adds a column named "valid", but the dataset has one. Drop it with keep')
+def columns_for(dataset: Dataset, as_tuple: AsTuple | None, pads: bool, pads_pixels: bool) -> tuple[str, ...]:
+    """The columns that are to be computed: the dataset's, and `VALID_PIXELS` if collate adds that."""
+    for adds, name, adder in (pads, "valid", 'last="pad"'), (pads_pixels, VALID_PIXELS, "Padding by collate"):
+        if adds and name in dataset.columns:
+            raise ValueError(
+                f'{adder} adds a column named "{name}", but the dataset has one. Drop it with keep'
+            )
+    added = (VALID_PIXELS,) * pads_pixels
     if as_tuple is None:
-        return tuple(dataset.columns)
+        return (*dataset.columns, *added)
     names = names_in(as_tuple)
     if pads and "valid" not in names:
         raise ValueError(
             'last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones'
         )
-    computed = [name for name in names if not (pads and name == "valid")]
-    return dataset._known("as_tuple", computed) if computed else ()
+    computed = tuple(name for name in names if not (pads and name == "valid"))
+    if own := [name for name in computed if name not in added]:
+        dataset._known("as_tuple", own)
+    return computed
 
 
 def mixing_operations(dataset: Dataset, batch_ops: Mappable | None) -> tuple[Operation, ...]:

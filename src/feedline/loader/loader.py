@@ -14,8 +14,9 @@ from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import Delivery, Destination, Output
-from feedline.loader import arguments
-from feedline.loader.arguments import AsTuple, arranged
+from feedline.loader import arguments, collating
+from feedline.loader.arguments import AsTuple
+from feedline.loader.collating import Collate
 from feedline.loader.executors import Executor, runner
 from feedline.loader.order.base import Sampler, Sequential
 from feedline.loader.prefetch import Pace, jobs_ahead, results
@@ -24,6 +25,7 @@ from feedline.loader.schedule import Last, Schedule, Share
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
 from feedline.loader.work import Job, Result, Skipped, Work
+from feedline.plan.program import Batch
 from feedline.plan.source import Options
 from feedline.transforms.containers import Mappable
 
@@ -57,6 +59,8 @@ class Loader:
         last: What to do with a short last step: "keep" it, "drop" it, or "pad" it and add a `valid` column.
         sampler: One of `fl.samplers`, in place of `shuffle`.
         batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`.
+        collate: For images of differing sizes, `{"image": "list"}`, or `"pad"` or a `fl.collate.Pad`. Targets go
+            as their image does. Or a function that makes the batch from the list of samples.
         workers: By default this rank's share of the CPUs. With 0, batches are made when asked for.
         executor: Where workers run: "threads", "processes" for Python steps that hold the GIL, or "ray".
         rank: With `world_size`, which share of each step to load. By default they come from torch's process
@@ -85,6 +89,7 @@ class Loader:
         last: Last = "keep",
         sampler: Sampler | None = None,
         batch_ops: Mappable | None = None,
+        collate: Collate | None = None,
         workers: int | None = None,
         executor: Executor = "auto",
         rank: int | None = None,
@@ -115,18 +120,25 @@ class Loader:
         self._mixing = arguments.mixing_operations(dataset, batch_ops)
         skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
-        names = arguments.columns_for(dataset, as_tuple, pads=last == "pad")
-        on_host = arguments.kept_on_host(names, bool(self._mixing), fuse=fuse, resident=resident, skips=skips)
+        self._collate = collate if callable(collate) else None
+        ways, mixes = collating.ways_of(dataset, collate), bool(self._mixing)
+        wanted = arguments.columns_for(dataset, as_tuple, last == "pad", collating.pads(ways))
+        pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
+        names = [name for name in wanted if name in dataset.columns]
+        on_host = (
+            arguments.kept_on_host(names, mixes, fuse=fuse, resident=resident, skips=skips) + collation.names
+        )
         full = last != "keep" and not skips
         destination = Destination(
-            output, device, channels_last, resident, self._batch_size, full, self._workers, on_host
+            output, device, channels_last, resident, self._batch_size, full, self._workers, on_host, collation
         )
-        self._delivery = delivery = arguments.delivery_to(destination, dataset._pipeline, names)
+        self._delivery = delivery = arguments.delivery_to(destination, pipeline, names)
         self._work = Work(
             delivery.pipeline,
             delivery.names,
             options,
             arguments.mixing_steps(delivery.pipeline, self._mixing),
+            collation,
             arguments.order_of(dataset, checks.flag("shuffle", shuffle), sampler),
             pads=last == "pad",
             skips=skips,
@@ -197,7 +209,7 @@ class Loader:
                     self._stats.count(batch)
                     self._stats.announce()
                     self._warn_if_empty(share)
-                    yield arranged(batch, self._as_tuple)
+                    yield self._arranged(batch)
             cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
         finally:
             cursor.iterating = False
@@ -221,7 +233,7 @@ class Loader:
         result = _staged(self._work, self._delivery, job)
         (batch,) = self._delivery.delivered(self._stats.unpacked(result), job.seed, job.epoch)
         self._stats.announce()
-        return arranged(batch, self._as_tuple)
+        return self._arranged(batch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a small dict that JSON can hold. It is the same on every rank."""
@@ -258,6 +270,11 @@ class Loader:
     @functools.cached_property
     def _signature(self) -> Signature:
         return Signature.of(self._dataset, self._work.order, self._mixing)
+
+    def _arranged(self, batch: Batch) -> Any:
+        if self._collate is None:
+            return arguments.arranged(batch, self._as_tuple)
+        return self._collate(arguments.samples_in(batch, self._as_tuple))
 
     def _schedule(self, start: int) -> Schedule:
         return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks.resolve())

@@ -16,6 +16,7 @@ from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.interop.delivery import POSITIONS, ROWS
 from feedline.loader.order.base import Order
+from feedline.plan.collation import Collation
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step
@@ -61,6 +62,7 @@ class Work:
     names: Sequence[str]
     options: Options
     mixing: Sequence[Step]
+    collation: Collation
     order: Order
     pads: bool
     skips: bool
@@ -73,7 +75,7 @@ class Work:
 
     @functools.cached_property
     def program(self) -> Program:
-        return Program(self.source, self.names, self.options, self.mixing)
+        return Program(self.source, self.names, self.options, self.mixing, self.collation)
 
     @functools.cached_property
     def buffers(self) -> Buffers:
@@ -84,7 +86,7 @@ class Work:
         """Whether several batches may be computed as one and then cut apart."""
         specs = self.program.columns.values()
         stackable = all(is_fixed(spec) or is_text(spec) for spec in specs)
-        return stackable and not (self.mixing or self.source.runs_python)
+        return stackable and not (self.mixing or self.collation.names or self.source.runs_python)
 
     def __call__(self, job: Job) -> Result:
         result = Result()

@@ -29,6 +29,11 @@ class Node:
     after: tuple[Slot, ...] = field(default=(), metadata={"added": True})
     """Values that must be made first, as its steps follow what was chosen in making them."""
 
+    def input_for(self, output: Slot) -> Slot:
+        """The one that an output is chiefly made from."""
+        paired = len(self.inputs) == len(self.outputs)
+        return self.inputs[self.outputs.index(output) if paired else self.steps[0].chief_input]
+
 
 class Pipeline(Wrapper):
     def __init__(
@@ -43,12 +48,10 @@ class Pipeline(Wrapper):
         self.columns = {name: specs[slot] for name, slot in self.slots.items()}
 
     def lineage(self, name: str, row: int) -> Lineage:
-        """Of a step's several inputs, the first is followed."""
         slot, steps = self.slots[name], tuple[Step, ...]()
         for node in reversed(self.nodes):
             if slot in node.outputs:
-                paired = len(node.inputs) == len(node.outputs)
-                slot, steps = node.inputs[node.outputs.index(slot) if paired else 0], node.steps + steps
+                slot, steps = node.input_for(slot), node.steps + steps
         earlier = self.source.lineage(str(slot), row)
         return earlier._replace(steps=earlier.steps + steps)
 
@@ -70,13 +73,14 @@ class Pipeline(Wrapper):
         self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()
     ) -> "Pipeline":
         """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
-        first = 1 + max(
-            (slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0
-        )
-        made = tuple(range(first, first + len(outputs)))
+        made = self.fresh_slots(len(outputs))
         node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made, tuple(after))
         slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
         return Pipeline(self.source, (*self.nodes, node), slots)
+
+    def fresh_slots(self, count: int) -> tuple[Slot, ...]:
+        last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
+        return tuple(range(last + 1, last + 1 + count))
 
     def maker_of(self, name: str) -> Node | None:
         return next((node for node in self.nodes if self.slots[name] in node.outputs), None)

@@ -9,7 +9,8 @@ from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, either, image_axes, is_text, loose
+from feedline.core.spec import Array, Spec, either, image_axes, is_image, is_text, loose
+from feedline.plan.collation import VALID_PIXELS, Collation
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step, run_chain
 
@@ -23,13 +24,23 @@ class Program:
     """Some columns of a source, planned. `mixing` are inferred steps that act on the image and label last."""
 
     def __init__(
-        self, source: Source, names: Sequence[str], options: Options, mixing: Sequence[Step] = ()
+        self,
+        source: Source,
+        names: Sequence[str],
+        options: Options,
+        mixing: Sequence[Step] = (),
+        collation: Collation | None = None,
     ) -> None:
         self._source, self._mixing = source, mixing
         self._told: set[str] = set()
-        self._reader = source.reader([*dict.fromkeys([*names, *(MIXED_COLUMNS if mixing else ())])], options)
+        self._collation = collation = collation or Collation()
+        read = [*names, *(MIXED_COLUMNS if mixing else ()), *collation.names]
+        self._reader = source.reader([*dict.fromkeys(read)], options)
         mixed = dict(zip(MIXED_COLUMNS, mixing[-1].outputs, strict=True)) if mixing else {}
         self.columns = {name: mixed.get(name, source.columns[name]) for name in names}
+        if collation.extent:
+            self.columns[VALID_PIXELS] = Spec(bool, image_axes(source.columns[collation.extent])[:2])
+        self.columns |= {name: padding.spec(self.columns[name]) for name, padding in collation.padded.items()}
 
     def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
         return Samples(rows, rows, positions, seed, epoch, self.label, told=self._told, **more)
@@ -44,46 +55,74 @@ class Program:
 
     def batch(self, samples: Samples) -> Batch:
         if not len(samples):
-            return {name: _no_rows(spec) for name, spec in self.columns.items()}
+            listed = self._collation.listed
+            return {name: [] if name in listed else _no_rows(spec) for name, spec in self.columns.items()}
         columns = self._reader(samples)
         if self._mixing:
             stacked = [self._stacked(name, columns[name], samples) for name in MIXED_COLUMNS]
             columns.update(zip(MIXED_COLUMNS, run_chain(self._mixing, stacked, samples), strict=True))
         with samples.timing("stack"):
-            return {
-                name: _own(self._stacked(name, columns[name], samples), samples.buffers)
-                for name in self.columns
-            }
+            if self._collation.extent:
+                columns[VALID_PIXELS] = self._collation.valid_pixels(columns)
+            return {name: self._collated(name, columns[name], samples) for name in self.columns}
 
     def explain(self) -> list[str]:
         mixing = [f"across the batch: {line}" for step in self._mixing for line in step.explain()]
-        return self._reader.explain() + mixing
+        listed = [f"as a list: {name}" for name in self._collation.listed]
+        padded = [f"padded: {name} ({self.columns[name]})" for name in self._collation.padded]
+        return self._reader.explain() + mixing + listed + padded
+
+    def _collated(self, name: str, column: Column, samples: Samples) -> Array | list[Any]:
+        padding = self._collation.padded.get(name)
+        if not padding and name not in self._collation.listed:
+            return _own(self._stacked(name, column, samples), samples.buffers)
+        with samples.blaming():
+            column = column.loaded(samples.buffers)
+        specs = [column.spec(row) for row in range(len(column))]
+        for row, spec in enumerate(specs):
+            self._check_kind(name, spec, row, samples)
+            if padding and image_axes(spec)[2] != image_axes(specs[0])[2]:
+                raise _unbatchable(name, column, row, samples)
+        if padding:
+            return _own(padding.padded(name, column, samples), samples.buffers)
+        values: Any = column.values
+        return [_own(Column(np.asarray(value)), samples.buffers) for value in values]
 
     def _stacked(self, name: str, column: Column, samples: Samples) -> Column:
         with samples.blaming():
             column = column.loaded(samples.buffers)
         if not isinstance(values := column.values, list):
             return column
-        expected, first = self._source.columns[name], column.spec()
+        first = column.spec()
         kinds = [
             type(value) if isinstance(value, str | bytes) else (value.dtype, value.shape) for value in values
         ]
         odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), 0)
         for row in (0, odd):
-            if not either(found := column.spec(row), expected):
-                raise DataError(
-                    f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {loose(expected)}. "
-                    "Make the step or source give one dtype and number of axes for every sample"
-                )
+            self._check_kind(name, column.spec(row), row, samples)
         if odd and not is_text(first):
-            raise DataError(
-                f"{name!r} cannot be batched: {samples.name(0)} is {first}, but {samples.name(odd)} is "
-                f"{column.spec(odd)}. {_remedy(first, column.spec(odd))}, or leave the column out with keep"
-            )
+            raise _unbatchable(name, column, odd, samples)
         if is_text(first):
             return column
         out = samples.buffers.empty((len(values), *values[0].shape), first.dtype)
         return Column(np.stack(values, out=out), column.layout, owned=True)
+
+    def _check_kind(self, name: str, found: Spec, row: int, samples: Samples) -> None:
+        if not either(found, expected := self._source.columns.get(name) or self.columns[name]):
+            raise DataError(
+                f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {loose(expected)}. "
+                "Make the step or source give one dtype and number of axes for every sample"
+            )
+
+
+def _unbatchable(name: str, column: Column, odd: int, samples: Samples) -> DataError:
+    one, other = column.spec(), column.spec(odd)
+    can_pad = is_image(one) and image_axes(one)[2] == image_axes(other)[2]
+    return DataError(
+        f"{name!r} cannot be batched: {samples.name(0)} is {one}, but {samples.name(odd)} is {other}. "
+        f"{_remedy(one, other)}, or leave the column out with keep. To keep each shape, "
+        f"give a Loader collate={{{name!r}: 'list'}}" + " or 'pad'" * can_pad
+    )
 
 
 def _remedy(one: Spec, other: Spec) -> str:

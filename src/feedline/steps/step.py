@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -118,6 +118,8 @@ class Step(Stage):
     outputs: Specs = field(default=(), kw_only=True)
     """Both are empty in a direct call, where specs are not inferred."""
     op: Value
+    chief_input: ClassVar[int] = 0
+    """Which of several inputs its outputs are traced back to."""
 
     @property
     def built_in(self) -> bool:

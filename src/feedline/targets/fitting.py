@@ -38,6 +38,7 @@ class FittingStep(Step):
     classes: str | None = None
     """The dtype of a mask that is still to be read."""
     scale: int = 1
+    chief_input = -1
 
     def __post_init__(self) -> None:
         if self.decode and self.decode.reduce and isinstance(self.op, Aligned):

@@ -57,6 +57,21 @@ def _keeps_geometry(step: Step) -> bool:
     return step.built_in and isinstance(step.op, Transform) and step.op._keeps_geometry
 
 
+def is_move(step: Step) -> bool:
+    """Whether it says its moves to a frame."""
+    return step.built_in and isinstance(step.op, Geometric | Policy) and not isinstance(step.op, AugMix)
+
+
+def _stays(step: Step) -> bool:
+    return not moves_pixels(step) and (_keeps_geometry(step) or isinstance(step, SizeKeepingStep))
+
+
+def can_be_followed(step: Step) -> bool:
+    if isinstance(step, RoutedStep):
+        return all(can_be_followed(each) for branch in step.branches for each in branch)
+    return is_move(step) or _stays(step)
+
+
 def followed(steps: Sequence[Step], follower: Follower, *, chooses: bool = False) -> list[Step]:
     """What a target takes of the image's steps. The mask that `chooses` decides the crops that look at one."""
     return [each for step in steps for each in _followed(step, follower, chooses)]
@@ -67,7 +82,8 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
     if isinstance(step, RoutedStep):
         branches = tuple(tuple(followed(branch, follower, chooses=chooses)) for branch in step.branches)
         return [replace(step, place=place, branches=branches)] if any(branches) else []
-    if step.built_in and isinstance(op, Geometric | Policy) and not isinstance(op, AugMix):
+    if is_move(step):
+        assert isinstance(op, Transform)
         kind = (
             MatrixFollowing
             if isinstance(follower.target, Matrix)
@@ -79,7 +95,7 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         if chooses and isinstance(op, RandomCrop) and op._looks_at_mask and isinstance(follower.target, Mask):
             return [_ChoosingStep(place, op, follower.target), moving]
         return [moving]
-    if not moves_pixels(step) and (_keeps_geometry(step) or isinstance(step, SizeKeepingStep)):
+    if _stays(step):
         return []
     remedy = f"Drop {follower.name!r} with keep first, or use another step"
     if isinstance(step, SizeKeepingStep):

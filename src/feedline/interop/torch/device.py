@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from feedline.batch.samples import Samples
-from feedline.interop.delivery import POSITIONS, ROWS, Destination
+from feedline.interop.delivery import POSITIONS, ROWS, Destination, each_array
 from feedline.interop.torch import resident
 from feedline.interop.torch.steps import DeviceSteps
 from feedline.interop.torch.tensors import TorchDelivery
@@ -60,7 +60,7 @@ class DeviceDelivery(TorchDelivery):
 
     def staged(self, batch: Batch) -> Batch:
         return {
-            name: each if name in (ROWS, POSITIONS) or isinstance(each, list) else self._transfer.staged(each)
+            name: each if name in (ROWS, POSITIONS) else each_array(self._transfer.staged, each)
             for name, each in batch.items()
         }
 
@@ -113,10 +113,7 @@ class DeviceDelivery(TorchDelivery):
         rows, positions = (np.concatenate([batch.pop(key) for batch in group]) for key in (ROWS, POSITIONS))
         samples, send = Samples(rows, rows, positions, seed, epoch), self._transfer.send
         with self._transfer.aside():
-            made = [
-                {name: each if isinstance(each, list) else send(each) for name, each in batch.items()}
-                for batch in group
-            ]
+            made = [{name: each_array(send, each) for name, each in batch.items()} for batch in group]
             for name, steps in self._steps.items():
                 given = self._stores[name].index_select(0, send(rows)) if self._stores else made[0][name]
                 assert not isinstance(given, list)
@@ -130,7 +127,10 @@ class DeviceDelivery(TorchDelivery):
         return list(zip(made, itertools.repeat(self._transfer.mark())))
 
     def _handed_over(self, batch: Batch, mark: Any) -> Batch:
-        self._transfer.hand_over([each for each in batch.values() if not isinstance(each, list)], mark)
+        tensors: list[torch.Tensor] = []
+        for values in batch.values():
+            each_array(tensors.append, values)
+        self._transfer.hand_over(tensors, mark)
         return self._with_own_axes({name: batch[name] for name in self._order} | batch)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from feedline.core.errors import listing
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.interop.delivery import Delivery, Destination
+from feedline.interop.delivery import Delivery, Destination, each_array
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
 from feedline.steps.names import added
@@ -61,12 +61,12 @@ class TorchDelivery(Delivery):
 
     def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
         for batch in batches:
-            yield self._with_own_axes(
-                {name: each if isinstance(each, list) else as_tensor(each) for name, each in batch.items()}
-            )
+            yield self._with_own_axes({name: each_array(as_tensor, each) for name, each in batch.items()})
 
     def explain(self) -> list[str]:
         return ["as torch tensors" + "".join(f", {name} as CHW in channels_last" for name in self._permuted)]
 
     def _with_own_axes(self, batch: Batch) -> Batch:
-        return batch | {name: batch[name].permute(0, 3, 1, 2) for name in self._permuted}
+        return batch | {
+            name: each_array(lambda hwc: hwc.movedim(-1, -3), batch[name]) for name in self._permuted
+        }
