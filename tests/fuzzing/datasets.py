@@ -89,7 +89,7 @@ def read_folder(files):
 
 
 def mindrecords():
-    paths = FIXTURES / "all_types.mindrecord", ROOT / "tests/stored/columns-1.mindrecord"
+    paths = FIXTURES / "all_types.mindrecord", *sorted((ROOT / "tests/stored").glob("*.mindrecord"))
     return [path.read_bytes() for path in paths]
 
 

@@ -211,7 +211,7 @@ def test_an_int32_out_of_range_is_not_wrapped(tmp_path):
 
 def test_columns_described_by_a_later_release(tmp_path):
     (path,) = fl.write_mindrecord(numbered(1), tmp_path / "a")
-    edit_header(path, lambda header: header.update(feedline={"version": 2, "new": []}))
+    edit_header(path, lambda header: header.update(feedline={"version": 3, "new": []}))
     with pytest.raises(fl.DataError, match="Upgrade feedline"):
         fl.mindrecord(path)
 

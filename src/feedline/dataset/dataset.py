@@ -117,6 +117,7 @@ class Dataset:
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         binder = Binder(",".join(inputs), self._step_counts.copy())
         bound = tying.bound(steps, binder, inputs, outputs, self._followers)
+        tying.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
         base = ready_for(bound, self._pipeline, inputs)
         inferred = inferred_over(base, bound, inputs)
         if len(inferred[-1].outputs) != len(outputs):
@@ -202,7 +203,7 @@ class Dataset:
         """
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
-        dataset = self._then(Call("with_targets", targets), self._pipeline)
+        dataset = self._then(Call("with_targets", targets), tying.with_image(self._pipeline, targets))
         for name, target in targets.items():
             dataset._pipeline, dataset._followers[name] = tying.tied(dataset._pipeline, name, target)
         return dataset
@@ -296,14 +297,16 @@ def dataset_of(
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
+    tied: tying.Followers | None = None,
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again.
 
-    The columns in `decode` hold image files, which the dataset gives as pixels.
+    The columns in `decode` hold image files, which the dataset gives as pixels. `targets` are to be tied, and the
+    source is a pipeline that has tied those in `tied`.
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
     pipeline = functools.reduce(with_decoding, decode, pipeline)
-    followers = {}
+    followers = dict(tied or {})
     for name, target in (targets or {}).items():
         pipeline, followers[name] = tying.tied(pipeline, name, target)
     return Dataset(pipeline, ClassNames(classes), [Call(*call)], Counter(), followers)

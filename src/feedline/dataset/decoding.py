@@ -37,3 +37,7 @@ def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -
         name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()
     }
     return Pipeline(pipeline.source, pipeline.nodes, slots)
+
+
+def is_sources_decoding(step: Step) -> bool:
+    return isinstance(step.op, Decode) and step.place.key == 0

@@ -1,6 +1,6 @@
 """Tying targets to a pipeline's image, and keeping them tied through `map`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
@@ -10,6 +10,7 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError, listing, suggestion, warn
 from feedline.core.spec import is_image, is_text
+from feedline.dataset.decoding import is_sources_decoding
 from feedline.dataset.inference import inferred_over
 from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.program import Program
@@ -46,11 +47,34 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
             f"{name!r} is {spec}, but a target holds images, their files' bytes or paths, and a Mask whole numbers"
         )
     if isinstance(target, Mask):
+        if _was_decoded_by_source(pipeline, name):
+            raise DataError(
+                f"{name!r} has been decoded as a picture, which loses palette indices and 16 bits. "
+                "Call with_targets before cache, concat and map"
+            )
         follower = Follower(name, target)
         return _fitted(pipeline, follower, classes=_dtype_of_classes(pipeline, name, target).name), follower
     own_decode = own_decode or (Decode() if is_text(spec) else None)
     follower = Follower(name, target, _scale_of(pipeline, name, own_decode))
     return _fitted(pipeline, follower, own_decode=own_decode), follower
+
+
+def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) -> Pipeline:
+    """For a target that was stored. `classes` is the dtype of a mask that is an image file."""
+    _check_can_tie(pipeline, follower.name, follower.target)
+    return _fitted(pipeline, follower, classes=classes)
+
+
+def with_image(pipeline: Pipeline, targets: Collection[str]) -> Pipeline:
+    """The one column of images that is no target is named `image`, as `fl.open` names a sole one."""
+    others = {name: spec for name, spec in pipeline.columns.items() if name not in targets}
+    found = [name for name in others if is_image(others[name])] or [
+        name for name in others if others[name] == ENCODED
+    ]
+    if "image" in pipeline.columns or len(found) != 1:
+        return pipeline
+    slots = {"image" if name in found else name: slot for name, slot in pipeline.slots.items()}
+    return Pipeline(pipeline.source, pipeline.nodes, slots)
 
 
 def _check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
@@ -61,7 +85,8 @@ def _check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
     image, spec = pipeline.columns.get("image"), pipeline.columns.get(name)
     if name == "image" or not image or not (image == ENCODED or is_image(image)):
         raise ValueError(
-            f"Targets are tied to a column of images named 'image'. There are {listing(pipeline.columns)}"
+            f"Targets are tied to a column of images named 'image'. There are {listing(pipeline.columns)}. "
+            "Make one with map(T.Decode(), column, 'image')"
         )
     if isinstance(target, Matrix) and spec not in (None, MATRIX):
         raise ValueError(
@@ -87,6 +112,20 @@ def _stored(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
     ):
         return node.inputs[0], op
     return pipeline.slots[name], None
+
+
+def _steps_of(pipeline: Pipeline, name: str) -> tuple[Step, ...]:
+    return pipeline.lineage(name, 0).steps if len(pipeline) else ()
+
+
+def _was_decoded_by_source(pipeline: Pipeline, name: str) -> bool:
+    """And has not been tied since."""
+    steps = _steps_of(pipeline, name)
+    return (
+        bool(steps)
+        and is_sources_decoding(steps[0])
+        and not any(isinstance(step, FittingStep) for step in steps)
+    )
 
 
 def _with_stored_image(pipeline: Pipeline, decode: Decode | None = None) -> tuple[Pipeline, Decode | None]:
@@ -197,6 +236,35 @@ def bound(
     ):
         return KeepsGeometry(operations)._bind(binder)
     return bind_all(operations, binder)
+
+
+def warn_of_untied(
+    pipeline: Pipeline,
+    steps: Sequence[Step],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    followers: Followers,
+) -> None:
+    """A source's second column of images is mostly a mask. This is said at the first step that leaves it behind."""
+    if "image" not in inputs or not (moving := _first_random_move(steps)):
+        return
+    untied = [
+        name
+        for name, spec in pipeline.columns.items()
+        if name not in (*inputs, *outputs, *followers)
+        and is_image(spec)
+        and [*map(is_sources_decoding, _steps_of(pipeline, name))] == [True]
+        and pipeline.lineage(name, 0)[:2] != pipeline.lineage("image", 0)[:2]
+    ]
+    if untied and not _first_random_move(_steps_of(pipeline, "image")):
+        warn(
+            f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
+            "first declare each a Mask or Aligned in with_targets. Drop one that you do not need with keep"
+        )
+
+
+def _first_random_move(steps: Sequence[Step]) -> Step | None:
+    return next((step for step in steps if step.random and moves_pixels(step)), None)
 
 
 def following(

@@ -1,5 +1,6 @@
 """Pixels to image files. Images come as a uint8 batch, NHWC."""
 
+import io
 import struct
 import zlib
 
@@ -39,6 +40,14 @@ def _deflated(rows: Array) -> bytes:
 def _chunk(kind: bytes, content: bytes) -> bytes:
     body = kind + content
     return b"".join((len(content).to_bytes(4, "big"), body, zlib.crc32(body).to_bytes(4, "big")))
+
+
+def mask_png(mask: Array) -> bytes:
+    """Of one (H, W) uint8 or uint16 mask. Unlike a photograph it is all repeats, so Pillow searches for them."""
+    from PIL import Image
+
+    Image.fromarray(mask).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
 
 
 def jpegs(images: Array) -> list[bytes]:

@@ -20,7 +20,6 @@ LEAST_PAGE, MOST_PAGE = 2**15, 2**28
 
 _ENCRYPTED = b"ENCRYPT"
 _KEYS = re.compile(rb'"(compression_size|header_size|index_fields|page|page_size|schema|shard_\w+|feedline)"')
-_NOTES_VERSION = 1
 _REMEDY = "Copy or write it again"
 
 
@@ -39,13 +38,26 @@ class Page(Model, frozen=True):
     row_group_ids: tuple[GroupStart, ...] | None = None
 
 
+class TargetNote(Model, frozen=True):
+    """A column that is tied to `image`."""
+
+    name: str
+    kind: str
+    arguments: dict[str, Any]
+    scale: int = pydantic.Field(ge=1, le=2**16)
+    encoded: Literal["uint8", "uint16"] | None
+    """The dtype of a mask that is stored as an image file."""
+
+
 class _Notes(Model, frozen=True):
     """What MindRecord has no place for. It lies under the key "feedline", which MindSpore ignores."""
 
-    version: Literal[1]
+    version: Literal[1, 2]
+    """2 only where there are targets, which a reader of version 1 would leave untied."""
     columns: tuple[Stored, ...]
     classes: tuple[str, ...] | None
     rows: Count
+    targets: tuple[TargetNote, ...] = ()
 
 
 class _Schema(Model, frozen=True):
@@ -86,6 +98,7 @@ class Header:
     rows_in_all: int | None
     """Over all the shards, if that is recorded."""
     groups: tuple[Group, ...]
+    targets: tuple[TargetNote, ...]
 
     @property
     def rows(self) -> int:
@@ -134,6 +147,7 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
         found.shard_id,
         notes.rows if notes else None,
         _groups(found, size),
+        notes.targets if notes else (),
     )
 
 
@@ -197,12 +211,16 @@ class Blueprint:
     index_fields: Sequence[str]
     shard_names: Sequence[str]
     rows: int
+    targets: Sequence[TargetNote] = ()
     header_size: int = LEAST_HEADER
     page_size: int = LEAST_PAGE
 
     def header(self, shard_id: int, pages: Sequence[dict[str, Any]]) -> bytes:
         fields = {name: field.model_dump(exclude_none=True) for name, field in self.schema.fields.items()}
         columns = [column.model_dump() for column in self.schema.columns]
+        notes = {"version": 1, "columns": columns, "classes": self.classes, "rows": self.rows}
+        if self.targets:
+            notes |= {"version": 2, "targets": [target.model_dump() for target in self.targets]}
         content = {
             "version": "3.0",
             "header_size": self.header_size,
@@ -214,12 +232,7 @@ class Blueprint:
             "shard_id": shard_id,
             "compression_size": 0,
             "statistics": None,
-            "feedline": {
-                "version": _NOTES_VERSION,
-                "columns": columns,
-                "classes": self.classes,
-                "rows": self.rows,
-            },
+            "feedline": notes,
         }
         text = json.dumps(content, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         encoded = text.encode(errors="replace")  # a class may be named after a folder that is not UTF-8

@@ -1,11 +1,12 @@
 """MindRecord files, read without MindSpore."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,9 +24,10 @@ from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
 from feedline.formats.mindrecord.reading import Maps, Records
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.format import Format
-from feedline.sources.paths import PathLike
+from feedline.sources.paths import PathLike, naming
 from feedline.sources.shards import search
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
+from feedline.sources.shards.mindrecord_targets import declared
 from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
@@ -46,9 +48,13 @@ def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     names = None if columns is None else checks.names("columns", columns)
     parts = find(path_or_paths)
     arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
-    return dataset_of(
-        MindRecordTable(parts, names), classes=parts[0].header.classes, call=("mindrecord", arguments)
-    )
+    return _dataset(Pipeline(MindRecordTable(parts, names)), parts[0], ("mindrecord", arguments))
+
+
+def _dataset(pipeline: Pipeline, first: Part, call: tuple[str, Mapping[str, Any]]) -> Dataset:
+    with naming(first.shard.name):
+        pipeline, followers = declared(pipeline, first.header.targets)
+    return dataset_of(pipeline, classes=first.header.classes, call=call, tied=followers)
 
 
 def is_stem_of_shards(path: Path) -> bool:
@@ -71,7 +77,8 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     """With encoded images decoded. A sole image column is named `image`."""
     parts = find(path, split)
     table, header = MindRecordTable(parts, None), parts[0].header
-    pipeline, images = Pipeline(table), [name for name in table.columns if table.holds_images(name)]
+    pipeline, targets = Pipeline(table), {target.name for target in header.targets}
+    images = [name for name in table.columns if name not in targets and table.holds_images(name)]
     for name in images:
         pipeline = with_decoding(pipeline, name)
     if table.description in _CONVERTERS and "data" in table.columns and table.columns["data"].layout:
@@ -81,7 +88,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         if table.description in _CONVERTERS:  # scripts for these know the column as `data`
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
-    return dataset_of(pipeline, classes=header.classes, call=search.call_of_open(path, split))
+    return _dataset(pipeline, parts[0], search.call_of_open(path, split))
 
 
 def _is_hidden(path: Path) -> bool:

@@ -9,9 +9,10 @@ import numpy as np
 
 from feedline.batch.column import Column, dense_groups, merge
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, renumbering
+from feedline.core.errors import DataError, listing, renumbering, warn
 from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
+from feedline.dataset.decoding import is_sources_decoding
 from feedline.formats.images import encoders
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Options, Reader, Source, loaded
@@ -19,13 +20,15 @@ from feedline.plan.wrappers import Wrapper
 from feedline.sources import open as opening
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import MindRecordTable
+from feedline.sources.shards.mindrecord_targets import notes_of
+from feedline.targets.kinds import Mask
 from feedline.tools.convert.write import Export
 from feedline.transforms.geometry.resizing import Resize
 from feedline.transforms.image import as_hwc
 
 Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
 Size: TypeAlias = int | tuple[int, int]
-Form: TypeAlias = Literal["as it is", "png", "jpeg", "int32", "file name", "row number"]
+Form: TypeAlias = Literal["as it is", "png", "jpeg", "mask png", "int32", "file name", "row number"]
 _Fields: TypeAlias = dict[str, tuple[str, Form]]
 
 _CIFAR_LABELS = {
@@ -33,6 +36,7 @@ _CIFAR_LABELS = {
     "CIFAR-100": {"fine_label": "label", "coarse_label": "coarse_label"},
 }
 _MNISTS = "MNIST", "Fashion-MNIST"
+_PAIRS = "mask folder", "VOC"
 
 
 def outputs_for(
@@ -46,9 +50,12 @@ def outputs_for(
         if kind == "image folder":
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
         fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
-        table = pipeline.source
+        if kind in _PAIRS:
+            fields["path"] = "path", "file name"
+        masks = {column: pipeline.columns[column] for column, form in forms.items() if form == "mask png"}
+        table, notes = pipeline.source, notes_of(dataset._followers, masks)
         description = table.description if isinstance(table, MindRecordTable) else Export.description
-        return [Export(name, Converted(pipeline, fields), dataset.classes, description)]
+        return [Export(name, Converted(pipeline, fields), dataset.classes, description, targets=notes)]
     splits: Sequence[str] = (
         ("train", "test") if split == "all" else [split] if split else present or ["train"]
     )
@@ -84,17 +91,19 @@ def _prepared(
     dataset: Dataset, size: Size | None, encoding: Encoding | None
 ) -> tuple[Pipeline, dict[str, Form]]:
     """The columns to store, and the form for each one of images. Files stay untouched unless they must change."""
-    pipeline = dataset._pipeline
-    files = {node.outputs[0]: node.inputs[0] for node in pipeline.nodes}  # a source's only steps decode
+    pipeline, targets = dataset._pipeline, dataset._followers
+    files = {node.outputs[0]: node.inputs[0] for node in pipeline.nodes if is_sources_decoding(node.steps[0])}
     slots = dict(pipeline.slots)
     if isinstance(pipeline.source, MindRecordTable):  # its fields keep their names
-        slots = {str(files.get(slot, slot)): slot for slot in slots.values()}
+        slots = {
+            name if name in targets else str(files.get(slot, slot)): slot for name, slot in slots.items()
+        }
     if size is None and encoding is None:
         slots = {name: files.get(slot, slot) for name, slot in slots.items()}
     pipeline = Pipeline(pipeline.source, pipeline.nodes, slots)
     forms: dict[str, Form] = {}
     for name, spec in pipeline.columns.items():
-        if name == "image" or _is_encodable(spec):
+        if name == "image" or (_is_encodable(spec) and name not in targets):
             chosen = encoding or ("png" if slots[name] in files else "raw")
             forms[name] = "as it is" if chosen == "raw" else chosen
     if size or encoding:
@@ -102,11 +111,20 @@ def _prepared(
             raise DataError(
                 f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
             )
-        dataset = Dataset(pipeline, dataset._class_names, (), dataset._step_counts)
+        if len(forms) > 1:
+            warn(
+                f"{listing(forms)} are all treated as photos, which would ruin a mask. If one is, leave out "
+                "--resize and --encode, or declare it in with_targets and use fl.write_mindrecord"
+            )
+        dataset = Dataset(pipeline, dataset._class_names, (), dataset._step_counts, targets)
         if size:
             for name in forms:
                 dataset = dataset.map(Resize(size), name)
         pipeline = dataset._pipeline
+    for name, spec in pipeline.columns.items():
+        is_mask = name in targets and isinstance(targets[name].target, Mask)
+        if is_mask and encoding != "raw" and spec.dtype in (np.uint8, np.uint16) and len(spec.shape) == 2:
+            forms[name] = "mask png"
     return pipeline, forms
 
 
@@ -114,7 +132,11 @@ def _is_encodable(spec: Spec) -> bool:
     return spec.dtype == np.uint8 and spec.layout is not None
 
 
-_SPECS = {"png": Spec(bytes), "jpeg": Spec(bytes), "int32": Spec(np.int32), "row number": Spec(np.int64)}
+_SPECS = {
+    **dict.fromkeys(("png", "jpeg", "mask png"), Spec(bytes)),
+    "int32": Spec(np.int32),
+    "row number": Spec(np.int64),
+}
 
 
 class Converted(Wrapper):
@@ -153,6 +175,8 @@ def _in_form(column: Column, form: Form, samples: Samples) -> Column:
             return column
         case "row number":
             return Column(samples.indices)
+        case "mask png":
+            return Column([*map(encoders.mask_png, values)])
         case "int32":
             return Column(values.astype(np.int32))
         case "file name":  # which need not be UTF-8, as the field must

@@ -11,13 +11,14 @@ from typing import get_args
 from feedline.core import checks
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
-from feedline.formats.mindrecord.header import Blueprint, shard_names
+from feedline.formats.mindrecord.header import Blueprint, TargetNote, shard_names
 from feedline.formats.mindrecord.index import fields_to_index
 from feedline.formats.mindrecord.schema import Schema
 from feedline.loader.executors import Executor
 from feedline.plan.source import Source
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord_search import Part
+from feedline.sources.shards.mindrecord_targets import notes_of
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.urls import is_url
 from feedline.tools.convert.shards import write_shards
@@ -44,7 +45,7 @@ def write_mindrecord(
 ) -> list[Path]:
     """Write files that both `fl.mindrecord` and MindSpore read, and return their paths.
 
-    Rows keep their order, dtypes, shapes and class names. Random steps draw afresh each time.
+    Rows keep their order, dtypes, shapes, class names and targets. Random steps draw afresh each time.
 
     Args:
         dataset: What to write. It is streamed, so it may be larger than memory.
@@ -63,7 +64,8 @@ def write_mindrecord(
         None if index_fields is None else checks.names("index_fields", index_fields) if index_fields else ()
     )
     target = destination(path)
-    output = Export(target.name, dataset._pipeline, dataset.classes, index_fields=indexed)
+    notes = notes_of(dataset._followers, {})
+    output = Export(target.name, dataset._pipeline, dataset.classes, index_fields=indexed, targets=notes)
     return write(target, [output], shards, overwrite, executor)
 
 
@@ -76,11 +78,14 @@ class Export:
     classes: Sequence[str] | None
     description: str = "feedline"
     index_fields: Sequence[str] | None = None
+    targets: Sequence[TargetNote] = ()
 
     def blueprint(self, shards: int) -> Blueprint:
         schema, names = Schema.of_columns(self.source.columns), shard_names(self.name, shards)
         indexed = fields_to_index(schema, self.index_fields)
-        return Blueprint(schema, self.description, self.classes, indexed, names, len(self.source))
+        return Blueprint(
+            schema, self.description, self.classes, indexed, names, len(self.source), self.targets
+        )
 
 
 def destination(path: PathLike) -> Path:
