@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -79,6 +80,13 @@ def check_jpegs():
     assert_allclose(first(fl.open("photos").map(T.Resize((16, 20)))), expected.astype(int), atol=1)
     crops = fl.open("photos").map([T.RandomResizedCrop(16), T.ToTensor()])
     assert_allclose(first(crops), first(crops, fuse=False), atol=1e-5)
+
+
+def check_deep_pixels():
+    bands = np.dstack(PIXELS[:2]) * np.uint16(257)
+    tifffile.imwrite("bands.tif", bands, photometric="minisblack", planarconfig="contig", compression="lzw")
+    turned = fl.image_files(["bands.tif"], mode="raw").map(T.RandomRotation((180, 180), "bilinear"))
+    assert_array_equal(first(turned)[0], bands[::-1, ::-1])
 
 
 def check_json():
