@@ -14,6 +14,7 @@ from support import assert_same, run_python, shared
 import feedline as fl
 from feedline import transforms as T
 from feedline.tools.check.examine import examine
+from feedline.tools.data import Data
 from feedline.tools.sweep import silently
 
 END = b"\xff\xd9"
@@ -151,7 +152,7 @@ def test_a_loader_names_each_file_once_wherever_the_crop_falls(photos, options):
 
 
 def test_check_lists_both(photos):
-    findings, _ = examine(str(photos), None, silently)
+    findings, _ = examine(Data(str(photos)), None, silently)
     assert [each["path"] for each in findings["suspect"]] == [str(photos / "cat" / "b.jpg")]
     assert [each["path"] for each in findings["unreadable"]] == [str(photos / "cat" / "c.jpg")]
 

@@ -14,6 +14,7 @@ import feedline as fl
 from feedline.formats import watch
 from feedline.formats.mindrecord.reading import Maps
 from feedline.tools.check.examine import examine
+from feedline.tools.data import Data
 from feedline.tools.sweep import silently
 
 
@@ -106,7 +107,7 @@ def test_check_stops_at_a_file_that_is_overwritten(tmp_path):
         return silently(title, total)
 
     with pytest.raises(fl.DataError, match=r"data_batch_1\.bin has changed"):
-        examine(str(tmp_path), None, overwriting)
+        examine(Data(str(tmp_path)), None, overwriting)
 
 
 def test_an_overwritten_parquet_file_is_not_skipped(tmp_path):

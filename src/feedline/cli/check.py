@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import err, out, print_json, progress
-from feedline.cli.options import AsJson, Data, ImageColumn, checked_file
+from feedline.cli.options import AsJson, Data, Fill, ImageColumn, Values, checked_file, data_of
 from feedline.core.errors import printable
 from feedline.tools.check import findings as words
 
@@ -21,11 +21,13 @@ def check(
     ] = None,
     column: ImageColumn = None,
     as_json: AsJson = False,
+    values: Values = None,
+    fill: Fill = None,
 ) -> None:
     """Find unreadable files, duplicates, leaks between splits, conflicting labels and class imbalance.
 
     Every image of every split is decoded, and compared by its pixels. The exit status is 1 if any cannot be
-    read.
+    read. With masks, it also finds missing partners, wrong sizes and unknown values.
 
     \b
     Examples:
@@ -37,7 +39,7 @@ def check(
     from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
-    findings, splits = examine(data, column, progress)
+    findings, splits = examine(data_of(data, values, fill), column, progress)
     if as_json:
         print_json(findings)
     else:
@@ -52,7 +54,7 @@ def check(
 
 def _lines(findings: words.Findings) -> Iterator[str]:
     yield from (words.rows_in_words(findings), "")
-    for kind, title in words.ROW_TITLES.items():
+    for kind, title in words.row_titles(findings).items():
         yield f"{title}: {len(findings[kind]):,}"
         yield from (f"  {_where(each)}: {each['error']}" for each in findings[kind])
     for key, title in words.GROUP_TITLES.items():
@@ -69,11 +71,8 @@ def _lines(findings: words.Findings) -> Iterator[str]:
 
 
 def _where(location: words.Location | words.Unreadable) -> str:
-    return (
-        f"{location['path']} ({words.location_in_words(location)})"
-        if location["path"]
-        else words.location_in_words(location)
-    )
+    files, place = words.files_in_words(location), words.location_in_words(location)
+    return f"{files} ({place})" if files else place
 
 
 def _more(indent: str, count: int) -> list[str]:

@@ -1,11 +1,17 @@
 """Arguments that several commands take."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-Data = Annotated[str, typer.Argument(metavar="DATA", help="A dataset in any format that feedline opens.")]
+if TYPE_CHECKING:
+    from feedline.tools import data
+
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="A dataset in any format that feedline opens, or as JSON.")
+]
 Split = Annotated[
     str | None,
     typer.Option("--split", metavar="SPLIT", help="train, val, test or all. By default the first there is."),
@@ -14,6 +20,37 @@ ImageColumn = Annotated[
     str | None, typer.Option("--column", metavar="NAME", help="The column of images, if there are several.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Values = Annotated[
+    str | None,
+    typer.Option(
+        "--values",
+        metavar="VALUES",
+        help="For masks: binary, or the class of each stored value, as in 7=0,8=1.",
+    ),
+]
+Fill = Annotated[
+    int | None, typer.Option("--fill", metavar="N", help="For masks: the class of new area, such as 255.")
+]
+
+
+def data_of(path: str, values: str | None, fill: int | None) -> "data.Data":
+    from feedline.tools import data
+
+    if values is None or values.lower() == "binary":
+        return data.Data(path, values, fill)
+    pairs = [re.fullmatch(r"\s*(\d+)\s*=\s*(\d+)\s*", each) for each in values.split(",")]
+    if not all(pairs):
+        raise ValueError(
+            f"--values takes binary, or stored values and their classes as in 7=0,8=1, not {values!r}. "
+            "For colours, give a dataset's JSON as DATA"
+        )
+    return data.Data(path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill)
+
+
+def optional_data_of(path: str | None, values: str | None, fill: int | None) -> "data.Data | None":
+    if path is None and (values, fill) != (None, None):
+        raise ValueError("--values and --fill describe the masks of DATA. Give that, or leave them out")
+    return None if path is None else data_of(path, values, fill)
 
 
 def checked_file(given: Path, suffixes: tuple[str, ...]) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, ImageColumn, Split, checked_file
+from feedline.cli.options import AsJson, Fill, ImageColumn, Split, Values, checked_file, optional_data_of
 
 
 def preview(
@@ -27,8 +27,10 @@ def preview(
     epochs: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draws for each sample.")] = 5,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the samples and the draws.")] = 0,
     as_json: AsJson = False,
+    values: Values = None,
+    fill: Fill = None,
 ) -> None:
-    """Draw samples, each beside several augmentations of it, with normalising undone.
+    """Draw samples, each beside several augmentations of it, with normalising undone and masks overlaid.
 
     Without a pipeline, the steps are those of `feedline run`: a random crop and a flip.
 
@@ -42,7 +44,14 @@ def preview(
     path = checked_file(output, (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
-            data, split, pipeline, path, column=column, samples=samples, epochs=epochs, seed=seed
+            optional_data_of(data, values, fill),
+            split,
+            pipeline,
+            path,
+            column=column,
+            samples=samples,
+            epochs=epochs,
+            seed=seed,
         )
     if as_json:
         print_json(written)

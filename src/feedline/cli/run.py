@@ -10,9 +10,11 @@ import typer
 
 import feedline
 from feedline.cli.console import err, out, progress
+from feedline.cli.options import Fill, Values, optional_data_of
 
 if TYPE_CHECKING:
     from feedline import Dataset, Loader
+    from feedline.tools.data import Data
 
 
 def run(
@@ -29,6 +31,8 @@ def run(
     ] = None,
     workers: Annotated[int | None, typer.Option(min=0, help="By default one for each CPU.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    values: Values = None,
+    fill: Fill = None,
 ) -> None:
     """Load shuffled epochs, and show the plan and the images a second.
 
@@ -43,7 +47,7 @@ def run(
     from feedline.tools.defaults import has_thumbnails
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        dataset = _dataset(data, split, pipeline, Path(scratch))
+        dataset = _dataset(optional_data_of(data, values, fill), split, pipeline, Path(scratch))
         batch_size = batch_size or (512 if has_thumbnails(dataset) else 64)
         loader = feedline.Loader(dataset, batch_size, shuffle=True, seed=0, workers=workers, world_size=1)
         if not as_json:
@@ -62,9 +66,9 @@ def run(
         out.print(json.dumps({"plan": loader.explain(), "epochs": reports}, indent=2))
 
 
-def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
+def _dataset(data: "Data | None", split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
     from feedline.serial.datasets import NoSourceError, apply_file
-    from feedline.tools.defaults import with_default_recipe
+    from feedline.tools.defaults import has_own_steps, with_default_recipe
     from feedline.tools.demo_data import draw_shapes
 
     if data is None and pipeline:
@@ -74,8 +78,10 @@ def _dataset(data: str | None, split: str | None, pipeline: Path | None, scratch
             pass
     if data is None:
         err.print("No DATA was given, so this runs on drawn shapes, in CIFAR-10's binary form.")
-    dataset = feedline.open(draw_shapes(scratch) if data is None else data, split)
-    return apply_file(dataset, pipeline) if pipeline else with_default_recipe(dataset)
+    dataset = feedline.open(draw_shapes(scratch), split) if data is None else data.open(split)
+    if pipeline:
+        return apply_file(dataset, pipeline)
+    return dataset if has_own_steps(dataset) else with_default_recipe(dataset)
 
 
 def _epoch(loader: "Loader", title: str) -> dict[str, Any]:

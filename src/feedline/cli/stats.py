@@ -3,14 +3,22 @@
 from typing import TYPE_CHECKING
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Data, ImageColumn, Split
+from feedline.cli.options import AsJson, Data, Fill, ImageColumn, Split, Values, data_of
+from feedline.cli.tables import print_shares
 
 if TYPE_CHECKING:
     from feedline.tools.stats import Spread
 
 
-def stats(data: Data, split: Split = None, column: ImageColumn = None, as_json: AsJson = False) -> None:
-    """Measure each channel's mean and deviation, and the spread of sizes.
+def stats(
+    data: Data,
+    split: Split = None,
+    column: ImageColumn = None,
+    as_json: AsJson = False,
+    values: Values = None,
+    fill: Fill = None,
+) -> None:
+    """Measure each channel's mean and deviation, the spread of sizes, and the classes' shares of masks.
 
     Every pixel counts once. The scale is 0 to 1, ready for Normalize after ToTensor.
 
@@ -20,10 +28,10 @@ def stats(data: Data, split: Split = None, column: ImageColumn = None, as_json: 
       feedline stats photos --split all --json
     """
     from feedline.core.errors import SampleError
-    from feedline.tools.defaults import WHOLE, one_split
+    from feedline.tools.data import WHOLE
     from feedline.tools.stats import measure
 
-    name, dataset = one_split(data, split)
+    name, dataset = data_of(data, values, fill).one_split(split)
     try:
         found = measure(dataset, column, progress)
     except SampleError as error:
@@ -40,6 +48,7 @@ def stats(data: Data, split: Split = None, column: ImageColumn = None, as_json: 
         out.print(f"T.Normalize(mean=[{', '.join(mean)}], std=[{', '.join(std)}])")
     else:
         out.print("A channel has one value throughout, so it cannot be normalised. Give 1 as its std.")
+    print_shares({"pixels": found.get("pixel_shares", {})})
 
 
 def _numbers(values: list[float]) -> list[str]:

@@ -90,7 +90,7 @@ class Dataset:
         """What a notebook shows: some samples, each beside what the steps make of it."""
         from feedline.tools.preview.sheet import notebook_png
 
-        return notebook_png(self._pipeline, self._classes, repr(self))
+        return notebook_png(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._pipeline, self._class_names, self._calls, self._step_counts, self._followers)

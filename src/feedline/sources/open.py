@@ -47,12 +47,16 @@ def open(path: PathLike, split: str | None = None) -> Dataset:
         path: A file, folder or archive. For MindRecord, Parquet and tar shards, also a pattern or a URL.
         split: "train", "val", "test" or "all". By default the training split, if there are splits.
     """
-    if split is not None:
-        split = SPLIT_WORDS.get(split, split) if isinstance(split, str) else split
-        checks.one_of("split", split, (*SPLITS, "all"))
-    opener = _format_of(path).open
+    split, opener = split_of(split), _format_of(path).open
     assert opener, "a format that recognises a path must open it"
     return opener(path, split)
+
+
+def split_of(given: str | None) -> str | None:
+    if given is None:
+        return None
+    split = SPLIT_WORDS.get(given, given) if isinstance(given, str) else given
+    return checks.one_of("split", split, (*SPLITS, "all"))
 
 
 FUNCTIONS = {function.__name__: function for function in (open, *(each.function for each in FORMATS))}

@@ -1,21 +1,27 @@
-"""What a dataset on disk holds, without decoding any of it."""
+"""What a dataset on disk holds, without decoding any image."""
 
 from collections import Counter
 from functools import partial
 from itertools import chain
-from typing import TypedDict
+from typing import NotRequired, TypedDict
+
+import numpy as np
 
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import label_column
-from feedline.sources import open as opening
-from feedline.tools.defaults import by_name
+from feedline.tools.data import Data
+from feedline.tools.shares import Shares, masks_in, pixel_shares
 from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
+
+_MOST_MASKS = 200
 
 
 class SplitInfo(TypedDict):
     rows: int
     columns: dict[str, str]
     class_counts: dict[str, int]
+    pixel_shares: NotRequired[Shares]
+    masks_read: NotRequired[int]
 
 
 class Info(TypedDict):
@@ -23,9 +29,9 @@ class Info(TypedDict):
     splits: dict[str, SplitInfo]
 
 
-def describe(path: str, progress: Progress) -> Info:
-    kind, splits = opening.survey(path)
-    opened = ((name, opening.open(path, split)) for name, split in by_name(splits).items())
+def describe(data: Data, progress: Progress) -> Info:
+    kind, splits = data.survey()
+    opened = ((name, data.open(split)) for name, split in splits.items())
     return {"format": kind, "splits": {name: _split(name, dataset, progress) for name, dataset in opened}}
 
 
@@ -36,4 +42,8 @@ def _split(name: str, dataset: Dataset, progress: Progress) -> SplitInfo:
             pieces = sweep(dataset._pipeline, [label], partial(labels_in, label), advance)
             counts = class_counts(Counter(chain.from_iterable(pieces)), dataset.classes)
     columns = {column: str(spec) for column, spec in dataset.columns.items()}
-    return {"rows": len(dataset), "columns": columns, "class_counts": counts}
+    found: SplitInfo = {"rows": len(dataset), "columns": columns, "class_counts": counts}
+    if masks_in(dataset):
+        rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_MASKS), dtype=np.int64)
+        found["pixel_shares"], found["masks_read"] = pixel_shares(dataset.select(rows), progress, skips=True)
+    return found

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array, is_image
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import as_pixels, image_column
+from feedline.tools.shares import Shares, masks_in, pixel_shares
 from feedline.tools.sweep import Piece, Progress, silently, sweep
 from feedline.transforms.image import as_hwc
 
@@ -31,6 +32,7 @@ class Stats(TypedDict):
     std: list[float]
     height: Spread
     width: Spread
+    pixel_shares: NotRequired[Shares]
 
 
 class _Sums(NamedTuple):
@@ -47,7 +49,8 @@ def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
 
     Returns a dict. `mean` and `std` have a number for each channel, over all pixels, on the scale that
     `T.ToTensor` gives: uint8 is divided by 255. `height` and `width` each have `min`, `p5`, `median`, `p95`
-    and `max`, and `images` is their number.
+    and `max`, and `images` is their number. With masks, `pixel_shares` has for each of those columns the share
+    of its pixels that each class has.
 
     Args:
         dataset: What to measure. Random steps draw as in the first epoch of a Loader with seed 0.
@@ -76,13 +79,16 @@ def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
         raise DataError("The dataset has no rows, so there is nothing to measure")
     (total,) = totals.values()
     means, squares = total / sum(height * width * count for (height, width), count in sizes.items())
-    return {
+    found: Stats = {
         "images": sizes.total(),
         "mean": [*map(float, means)],
         "std": [*map(math.sqrt, squares - means**2)],
         "height": _spread(sizes, axis=0),
         "width": _spread(sizes, axis=1),
     }
+    if masks_in(dataset):
+        found["pixel_shares"], _ = pixel_shares(dataset, progress)
+    return found
 
 
 def _sums_in(name: str, piece: Piece) -> list[_Sums]:

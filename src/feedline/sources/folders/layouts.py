@@ -7,7 +7,7 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -131,11 +131,12 @@ def _split_within(top: Path, whole: _Layout) -> dict[str | None, _Layout]:
     return found or {None: whole}
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
+def open_masks(path: PathLike, split: str | None, **options: Any) -> Dataset:
+    """`options` go to `mask_folder`."""
     top = absolute(path)
     layouts = _layouts(top)
     if None in layouts and (split in (None, "train", "all") or split in split_folders([top.name])):
-        return _opened(path, layouts[None])
+        return _opened(path, layouts[None], options)
     wanted = [*layouts] if split == "all" else [split or "train"]
     if wanted[0] not in layouts:
         found = "It has no splits, so pass none" if None in layouts else f"It has those of {listing(layouts)}"
@@ -143,10 +144,10 @@ def _open(path: PathLike, split: str | None) -> Dataset:
             f"Looked for the images and masks of the split {wanted[0]!r} in {top}. {found}. "
             "For images with no masks, use fl.image_folder"
         )
-    return reduce(Dataset.concat, [_opened(path, layouts[each]) for each in wanted])
+    return reduce(Dataset.concat, [_opened(path, layouts[each], options) for each in wanted])
 
 
-def _opened(path: PathLike, layout: _Layout) -> Dataset:
+def _opened(path: PathLike, layout: _Layout, options: dict[str, Any]) -> Dataset:
     images, partners = layout.inside(os.fspath(path))
     in_each_folder = "*" in Path(layout.images).parts
     filled = [each for each in partners if in_each_folder or has_images(absolute(each))]
@@ -163,7 +164,7 @@ def _opened(path: PathLike, layout: _Layout) -> Dataset:
         doubt = f"{filled[0]} could hold masks, other images of the same scenes, or classes"
     else:
         try:
-            dataset = mask_folder(images, filled[0])
+            dataset = mask_folder(images, filled[0], **options)
         except DataError as error:
             doubt = str(error).rstrip(".")
         else:
@@ -186,7 +187,7 @@ def _has_shades(dataset: Dataset) -> bool:
 FORMAT = Format(
     "mask folder",
     mask_folder,
-    _open,
+    open_masks,
     splits=lambda path: tuple(filter(None, _layouts(absolute(path)))),
     # It claims what `image_folder` would otherwise, and no more.
     recognises=lambda path: is_evident(path) and bool(_layouts(path)),

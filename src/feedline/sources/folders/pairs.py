@@ -11,6 +11,7 @@ from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
+from feedline.plan.source import Source
 from feedline.sources.folders.pairing import Pairs, paired
 from feedline.sources.folders.sides import Given, Side, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
@@ -81,7 +82,7 @@ class PairTable(ImageTable):
         super().__init__(title, images.folder, images.prefix, images.names, None)
         self.columns = {"image": Spec(bytes), name: Spec(bytes), "path": Spec(str)}
         self.partners = ImageTable(title, partners.folder, partners.prefix, partners.names, None)
-        self._name = name
+        self._name, self.taken = name, partners
         self.lone: dict[str, Side] = dict(zip((f"no {name}", "no image"), lone, strict=True))
         if reports := [_report(side, lack) for lack, side in self.lone.items() if side.names]:
             warn(
@@ -103,9 +104,20 @@ def _report(side: Side, lack: str) -> str:
 
 def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
     """The files that a source of pairs left out: the path of each, and what is wrong."""
-    if isinstance(table := dataset._pipeline.source, PairTable):
+    for table in _tables(dataset._pipeline):
         for lack, side in table.lone.items():
             yield from ((path, f"it has {lack}. Add that, or remove the file.") for path in side.paths())
+
+
+def partners_of(dataset: Dataset) -> Iterator[str]:
+    """The paths of those that it took."""
+    return (path for table in _tables(dataset._pipeline) for path in table.taken.paths())
+
+
+def _tables(source: Source) -> list[PairTable]:
+    if isinstance(source, PairTable):
+        return [source]
+    return [table for child in source.children for table in _tables(child)]
 
 
 FORMAT = Format("image pairs", image_pairs)

@@ -1,23 +1,28 @@
 """What is wrong with a dataset on disk: rows that cannot be read, repeated images, and uneven classes."""
 
 import hashlib
+import os
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.batch.column import Column
+from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
-from feedline.sources import open as opening
+from feedline.sources.folders.pairs import partners_of, unpaired
 from feedline.sources.folders.scan import Scan
 from feedline.sources.paths import absolute
+from feedline.targets.fitting import files_of
 from feedline.tools.check.findings import Balance, Findings, Location, Unreadable
-from feedline.tools.defaults import by_name
+from feedline.tools.data import Data
+from feedline.tools.shares import masks_in, pixel_counts
 from feedline.tools.sweep import Fault, Piece, Progress, class_counts, labels_in, sweep
 
 _DIGEST = np.dtype("S16")
@@ -30,6 +35,7 @@ class _Read(NamedTuple):
     digests: list[bytes]
     labels: list[find_columns.Label] | None
     flaws: dict[int, str]
+    unknown: list[Fault]
 
 
 @dataclass
@@ -44,6 +50,8 @@ class CheckedSplit:
     labels: list[find_columns.Label]
     faults: list[Fault] = field(default_factory=list)
     flaws: dict[int, str] = field(default_factory=dict)
+    unknown: list[Fault] = field(default_factory=list)
+    """Rows whose masks hold a number that is no class."""
 
     def location(self, row: int) -> Location:
         label = self.labels[row]
@@ -51,24 +59,43 @@ class CheckedSplit:
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
 
     def finding(self, row: int, problem: str) -> Unreadable:
-        return {"split": self.name, "row": row, "path": self.location(row)["path"], "error": problem}
+        found: Unreadable = {
+            "split": self.name,
+            "row": row,
+            "path": self.location(row)["path"],
+            "error": problem,
+        }
+        if self.dataset._followers:
+            paths = (path for name in self.dataset._followers for path in self._files(name, row))
+            found["targets"] = [path for path in paths if path != found["path"]]
+        return found
+
+    def _files(self, name: str, row: int) -> list[str]:
+        """That of a column's value, if it is a file of its own."""
+        table, stored, index, _ = self.dataset._pipeline.lineage(name, row)
+        with suppress(DataError):  # which is the finding
+            column = files_of(Column(table.read(stored, np.array([index]))), table.columns[stored])
+            return [*map(os.fsdecode, column.paths)]
+        return []
 
 
-def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings, Mapping[str, CheckedSplit]]:
+def examine(
+    data: Data, column: str | None, progress: Progress
+) -> tuple[Findings, Mapping[str, CheckedSplit]]:
     """Decodes every row of every split. The splits are returned too, for drawing thumbnails."""
-    kind, present = opening.survey(path)
+    kind, present = data.survey()
     splits: dict[str, CheckedSplit] = {}
     unreadable: list[Unreadable] = []
-    for name, wanted in by_name(present).items():
+    for name, wanted in present.items():
         try:
-            dataset = opening.open(path, wanted)
+            dataset = data.open(wanted)
         except (DataError, FileNotFoundError) as error:  # the other splits can still be checked
             unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
             continue
         splits[name] = split = _read_split(name, dataset, column, progress)
         unreadable += [split.finding(*fault) for fault in split.faults]
     if kind == "image folder":
-        unreadable += _broken_links(path)
+        unreadable += _broken_links(data.path)
     groups = _equal_images([*splits.values()])
     findings: Findings = {
         "format": kind,
@@ -82,7 +109,22 @@ def examine(path: str, column: str | None, progress: Progress) -> tuple[Findings
         "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
         "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
     }
+    if any(split.dataset._followers for split in splits.values()):
+        findings["unpaired"] = _lone_files(splits.values())
+        findings["unknown_values"] = [
+            split.finding(*each) for split in splits.values() for each in split.unknown
+        ]
     return findings, splits
+
+
+def _lone_files(splits: Iterable[CheckedSplit]) -> list[Unreadable]:
+    """Where splits share a folder of masks, one's partners are the other's lone files, and are no fault."""
+    datasets = [split.dataset for split in splits]
+    lone = dict(each for dataset in datasets for each in unpaired(dataset))
+    for dataset in datasets if lone and len(datasets) > 1 else ():
+        for path in partners_of(dataset):
+            lone.pop(path, None)
+    return [{"split": None, "row": None, "path": path, "error": error} for path, error in lone.items()]
 
 
 def _broken_links(path: str) -> list[Unreadable]:
@@ -97,22 +139,42 @@ def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progr
     image = find_columns.image_column(dataset.columns, column)
     label = find_columns.label_column(dataset.columns)
     split = CheckedSplit(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
-    source, summary = find_columns.as_pixels(dataset._pipeline, image), partial(_summary, image, label)
+    source, summary = (
+        find_columns.as_pixels(dataset._pipeline, image),
+        partial(_summary, dataset, image, label),
+    )
     with progress(f"Reading {name}", len(dataset)) as advance:
         for result in sweep(source, [*dataset.columns], summary, advance, on_fault=lambda fault: fault):
             if isinstance(result, Fault):
                 split.faults.append(result)
                 continue
             split.flaws |= result.flaws
+            split.unknown += result.unknown
             split.digests[result.rows] = result.digests
             if result.labels:
                 split.labels[result.rows[0] : result.rows[-1] + 1] = result.labels
     return split
 
 
-def _summary(image: str, label: str | None, piece: Piece) -> _Read | Fault:
+def _summary(dataset: Dataset, image: str, label: str | None, piece: Piece) -> _Read | Fault:
     digests = [*map(_digest, find_columns.values_of(piece.columns[image]))]
-    return _Read(piece.samples.rows, digests, labels_in(label, piece) if label else None, piece.flaws)
+    labels = labels_in(label, piece) if label else None
+    return _Read(piece.samples.rows, digests, labels, piece.flaws, [*_unknown_values(dataset, piece)])
+
+
+def _unknown_values(dataset: Dataset, piece: Piece) -> Iterator[Fault]:
+    count = len(dataset._classes or ())
+    for name, mask in masks_in(dataset).items() if count else ():
+        known = {*range(count), mask.fill}
+        for row, pixels in zip(
+            piece.samples.rows.tolist(), find_columns.values_of(piece.columns[name]), strict=True
+        ):
+            if unknown := [value for value in pixel_counts(pixels) if value not in known]:
+                yield Fault(
+                    row,
+                    f"{name!r} holds {listing(unknown, 6)}, but the classes are 0 to {count - 1}. "
+                    "Name more classes, renumber with values, or give the number to ignore as fill.",
+                )
 
 
 def _digest(pixels: Array) -> bytes:

@@ -1,11 +1,16 @@
 """What `check` finds, and the words that the terminal and the page both use for it."""
 
-from typing import Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
-RowKind: TypeAlias = Literal["unreadable", "suspect"]
+RowKind: TypeAlias = Literal["unreadable", "suspect", "unpaired", "unknown_values"]
 
-ROW_TITLES: dict[RowKind, str] = {"unreadable": "Unreadable", "suspect": "Possibly damaged"}
+_ROW_TITLES: dict[RowKind, str] = {
+    "unreadable": "Unreadable",
+    "suspect": "Possibly damaged",
+    "unpaired": "Without a partner",
+    "unknown_values": "Masks with values that are no class",
+}
 GROUP_TITLES: dict[GroupKind, str] = {
     "duplicates": "Images repeated within a split",
     "shared": "Images shared between splits",
@@ -26,6 +31,8 @@ class Unreadable(TypedDict):
     """None when the whole split cannot be opened. A broken link has neither."""
     path: str | None
     error: str
+    targets: NotRequired[list[str]]
+    """The files of the row's masks and aligned images."""
 
 
 class Balance(TypedDict):
@@ -41,11 +48,23 @@ class Findings(TypedDict):
     unreadable: list[Unreadable]
     suspect: list[Unreadable]
     """Rows that load with a warning."""
+    unpaired: NotRequired[list[Unreadable]]
+    unknown_values: NotRequired[list[Unreadable]]
+    """Both only for data with targets."""
     duplicates: list[list[Location]]
     shared: list[list[Location]]
     conflicts: list[list[Location]]
     """Each inner list has the rows with one image."""
     balance: dict[str, Balance]
+
+
+def row_titles(findings: Findings) -> dict[RowKind, str]:
+    return {kind: title for kind, title in _ROW_TITLES.items() if kind in findings}
+
+
+def files_in_words(location: Location | Unreadable) -> str:
+    targets: Any = location.get("targets", [])
+    return " with ".join(filter(None, [location["path"], *targets]))
 
 
 def rows_in_words(findings: Findings) -> str:

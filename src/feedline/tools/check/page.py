@@ -57,11 +57,11 @@ def write_page(
         _add(body, "h2", f"{title}: {count:,}", id=key)
         return _add(body, "div", look="cards")
 
-    for kind, title in words.ROW_TITLES.items():
+    for kind, title in words.row_titles(findings).items():
         cards = section(kind, title, len(findings[kind]))
         for each in findings[kind]:
             card = _add(cards, "article")
-            _add(card, "code", each["path"] or "")
+            _add(card, "code", words.files_in_words(each))
             _add(card, "p", f"{words.location_in_words(each)}: {each['error']}", "faint")
     with progress(
         "Drawing thumbnails", sum(min(len(findings[key]), _MOST_GROUPS) for key in GROUP_TITLES)

@@ -1,24 +1,32 @@
 """A picture of some samples: each original, and what the steps make of it. Notebooks and the command share it."""
 
 import io
+import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from feedline.batch.column import Column
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, image_sizes
 from feedline.core.errors import DataError, printable, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array, is_image
 from feedline.dataset import find_columns
+from feedline.dataset.dataset import Dataset
 from feedline.dataset.decoding import is_plain_decoding, with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source, loaded
+from feedline.targets.fitting import PATHS, FittingStep, files_of
+from feedline.targets.kinds import Mask, Matrix
+from feedline.targets.masks import MaskReader
+from feedline.tools.preview.overlay import Colour, Overlay
 from feedline.tools.preview.scaling import Scaling, scaling_of
-from feedline.transforms.decoding import Decode
+from feedline.tools.shares import masks_in
+from feedline.transforms.decoding import ENCODED, Decode
 
 _MARGIN, _GAP, _GROUP_GAP, _LINE = 16, 8, 8, 17
 _PAPER, _MAT, _INK, _FAINT = "#ffffff", "#eef0f3", "#14181f", "#5d6673"
@@ -31,7 +39,13 @@ class Tile(NamedTuple):
     stands_out: bool = False
 
 
-def grid(title: str, groups: Sequence[Sequence[Tile]], side: int, groups_across: int) -> Image.Image:
+def grid(
+    title: str,
+    groups: Sequence[Sequence[Tile]],
+    side: int,
+    groups_across: int,
+    legend: Sequence[tuple[Colour, str]] = (),
+) -> Image.Image:
     """Groups of equal length, each side by side. No image is larger than `side`."""
     font, small = ImageFont.load_default(14), ImageFont.load_default(12)
     across, down = min(groups_across, len(groups)), -(-len(groups) // groups_across)
@@ -40,8 +54,14 @@ def grid(title: str, groups: Sequence[Sequence[Tile]], side: int, groups_across:
     width = across * group_width - _GAP - _GROUP_GAP
     heading = textwrap.wrap(printable(title), width // 8, max_lines=3, placeholder=" ...")
     first = _MARGIN + len(heading) * _LINE + _GAP
-    page = Image.new("RGB", (width + 2 * _MARGIN, first + down * tile_height), _PAPER)
+    last, keys_across = first + down * tile_height, (width + _GAP) // tile_width
+    footer = -(-len(legend) // keys_across) * _LINE + _MARGIN * bool(legend)
+    page = Image.new("RGB", (width + 2 * _MARGIN, last + footer), _PAPER)
     draw = ImageDraw.Draw(page)
+    for number, (colour, name) in enumerate(legend):
+        left, top = _MARGIN + number % keys_across * tile_width, last + number // keys_across * _LINE
+        draw.rectangle((left, top + 2, left + 11, top + 13), colour, _FAINT)
+        draw.text((left + _LINE, top), _fitted(name, small, side - _LINE), _INK, small)
     for number, line in enumerate(heading):
         draw.text((_MARGIN, _MARGIN + number * _LINE - 4), line, _INK, font)
     for number, group in enumerate(groups):
@@ -65,13 +85,13 @@ def _fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width
 
 SIDE = 160
 _ACROSS, _SAMPLES_ALONE, _SAMPLES_WITH_STEPS = 6, 18, 6
-_MOST_TILES = 2048
+_MOST_TILES, _MOST_IN_A_LEGEND = 2048, 180
+_NO_LABEL = "no label"
 _PLAIN = Options(fuse=False)  # the same values, with no kernel to compile
 
 
 def preview(
-    pipeline: Pipeline,
-    classes: Sequence[str] | None,
+    dataset: Dataset,
     title: str,
     *,
     column: str | None = None,
@@ -80,29 +100,91 @@ def preview(
     seed: int = 0,
 ) -> tuple[Image.Image, list[int]]:
     """The page and its rows. The draws are those of the first epochs of an unshuffled Loader with this seed."""
+    pipeline = dataset._pipeline
     if not len(pipeline):
         raise DataError("The dataset has no rows, so there is nothing to show")
     changed = [
-        name for name in (pipeline.columns if column is None else [column]) if _is_changed(pipeline, name)
+        name for name in (_images(dataset) if column is None else [column]) if _is_changed(pipeline, name)
     ]
     shown = changed[0] if changed else find_columns.image_column(pipeline.columns, column)
+    tiles = _Tiles(dataset, seed)
     steps = [step for name in changed for step in pipeline.lineage(name, 0).steps]
-    epochs = max(epochs // len(changed), 1) if any(step.random for step in steps) else 0
+    epochs = max(epochs // sum(map(tiles.count, changed)), 1) if any(step.random for step in steps) else 0
     views = [(name, epoch) for epoch in range(epochs or 1) for name in changed]
     rows = _spread_rows(len(pipeline), samples or (_SAMPLES_WITH_STEPS if views else _SAMPLES_ALONE), seed)
-    if (tiles := len(rows) * (1 + len(views))) > _MOST_TILES:
+    across = tiles.count(shown) + sum(tiles.count(name) for name, _ in views)
+    if (count := len(rows) * across) > _MOST_TILES:
         raise ValueError(
-            f"That is {tiles:,} images, and a picture holds {_MOST_TILES:,}. Ask for fewer samples"
+            f"That is {count:,} images, and a picture holds {_MOST_TILES:,}. Ask for fewer samples"
         )
     lines = []
     for row in rows:
-        line = [_original(pipeline, classes, shown, row)]
+        lines.append(line := tiles.originals(shown, row))
         for name, epoch in views:
-            image, size = picture(pipeline, name, row, SIDE, seed, epoch)
             words = [name] * (changed != ["image"]) + [f"epoch {epoch}"] * bool(epochs)
-            line.append(Tile(image, ", ".join(words) or "after the steps", size))
-        lines.append(line)
-    return grid(title, lines, SIDE, groups_across=max(_ACROSS // (1 + len(views)), 1)), rows
+            line += tiles.results(name, row, epoch, ", ".join(words) or "after the steps")
+    return grid(
+        title, lines, SIDE, max(_ACROSS // across, 1), tiles.overlay.legend()[:_MOST_IN_A_LEGEND]
+    ), rows
+
+
+class _Tiles:
+    """The tiles of a column. The image has one under each mask, and then one for each of its other targets."""
+
+    def __init__(self, dataset: Dataset, seed: int) -> None:
+        self._pipeline, self._classes, self._seed = dataset._pipeline, dataset._classes, seed
+        self._masks, self.overlay = masks_in(dataset), Overlay(dataset._classes)
+        self._beside = [
+            name
+            for name, each in dataset._followers.items()
+            if name not in self._masks and not isinstance(each.target, Matrix)
+        ]
+
+    def count(self, name: str) -> int:
+        return max(len(self._masks), 1) + len(self._beside) if name == "image" else 1
+
+    def originals(self, name: str, row: int) -> list[Tile]:
+        if targets := [*self._masks, *self._beside]:
+            _read_all(self._pipeline, targets, row)  # so that a bad pair is refused by the names of its files
+        image, size = _original(self._pipeline, name, row)
+        caption = _caption(self._pipeline, self._classes, row)
+        if caption == _NO_LABEL and targets:
+            caption = os.path.basename(self._pipeline.origin(row) or "image")
+        tile = Tile(image, caption, f"row {row}, original {size}", stands_out=True)
+        if name != "image":
+            return [tile]
+        masks = {each: _original_mask(self._pipeline, each, row, size) for each in self._masks}
+        beside = ((each, *_original(self._pipeline, each, row)) for each in self._beside)
+        return [
+            *self._overlaid(tile, masks),
+            *(Tile(own, each, f"original {size}") for each, own, size in beside),
+        ]
+
+    def results(self, name: str, row: int, epoch: int, caption: str) -> list[Tile]:
+        def tile(name: str, caption: str) -> Tile:
+            image, size = picture(self._pipeline, name, row, SIDE, self._seed, epoch)
+            return Tile(image, caption, size)
+
+        if name != "image":
+            return [tile(name, caption)]
+        masks = {each: _read(self._pipeline, each, row, self._seed, epoch) for each in self._masks}
+        return [*self._overlaid(tile(name, caption), masks), *(tile(each, each) for each in self._beside)]
+
+    def _overlaid(self, tile: Tile, masks: Mapping[str, Column | None]) -> list[Tile]:
+        tiles = []
+        for name, column in masks.items():
+            own = tile if len(masks) == 1 else tile._replace(caption=f"{name}: {tile.caption}")
+            if column is not None:
+                mask = find_columns.values_of(column)[0].reshape(image_sizes(column)[0])
+                own = own._replace(image=self.overlay.over(tile.image, mask, self._masks[name].fill))
+            tiles.append(own)
+        return tiles or [tile]
+
+
+def _images(dataset: Dataset) -> list[str]:
+    return [
+        name for name, spec in dataset.columns.items() if is_image(spec) and name not in dataset._followers
+    ]
 
 
 def picture(
@@ -126,16 +208,31 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
     return [part[key_of("preview", seed, part.start) % len(part)] for part in parts]
 
 
-def _original(pipeline: Pipeline, classes: Sequence[str] | None, name: str, row: int) -> Tile:
+def _original(pipeline: Pipeline, name: str, row: int) -> tuple[Image.Image, str]:
     table, stored, index, steps = pipeline.lineage(name, row)
+    if steps and isinstance(steps[0], FittingStep) and (decode := steps[0].own_decode):
+        content = find_columns.values_of(_stored_target(table, stored, index).loaded(Buffers()))[0]
+        return _shown(Column([decode(content)], "HWC"), scaling_of(()), SIDE)
+    if not find_columns.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
+        return Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
     source = Pipeline(table)
     if steps and isinstance(op := steps[0].op, Decode) and op.mode == "raw":
         source = with_decoding(source, stored, op)
-    if not find_columns.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
-        image, size = Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
-    else:
-        image, size = picture(source, stored, index, SIDE)
-    return Tile(image, _caption(pipeline, classes, row), f"row {row}, original {size}", stands_out=True)
+    return picture(source, stored, index, SIDE)
+
+
+def _original_mask(pipeline: Pipeline, name: str, row: int, size: str) -> Column | None:
+    """None if steps make it, or make the image fit it."""
+    table, stored, index, steps = pipeline.lineage(name, row)
+    if not (steps and isinstance(mask := steps[0].op, Mask)):
+        return None
+    spec = ENCODED if table.columns[stored] == PATHS else table.columns[stored]
+    (classes,) = MaskReader(mask).read(_stored_target(table, stored, index), spec, Buffers())
+    return Column([classes]) if "{}x{}".format(*classes.shape) == size else None
+
+
+def _stored_target(table: Source, name: str, row: int) -> Column:
+    return files_of(_read(table, name, row), table.columns[name])
 
 
 def _caption(pipeline: Pipeline, classes: Sequence[str] | None, row: int) -> str:
@@ -145,15 +242,21 @@ def _caption(pipeline: Pipeline, classes: Sequence[str] | None, row: int) -> str
         source, stored, row, _ = pipeline.lineage("label", row)
         name = stored if find_columns.label_column({"label": source.columns[stored]}) else None
     if name is None:
-        return "no label"
+        return _NO_LABEL
     label = find_columns.label_of(find_columns.values_of(_read(source, name, row))[0])
     word = find_columns.class_name(label, classes)
     return f"label {label}" if word == str(label) else f"{label}: {word}"
 
 
 def _read(source: Source, name: str, row: int, seed: int = 0, epoch: int = 0) -> Column:
-    program, rows = Program(source, [name], _PLAIN), np.array([row])
-    return loaded(program.read, program.samples(rows, rows, seed, epoch))[name]
+    return _read_all(source, [name], row, seed, epoch)[name]
+
+
+def _read_all(
+    source: Source, names: Sequence[str], row: int, seed: int = 0, epoch: int = 0
+) -> dict[str, Column]:
+    program, rows = Program(source, names, _PLAIN), np.array([row])
+    return loaded(program.read, program.samples(rows, rows, seed, epoch))
 
 
 def _shown(column: Column, scaling: Scaling, side: int) -> tuple[Image.Image, str]:
@@ -185,16 +288,14 @@ def _as_bytes(values: Array, scaling: Scaling) -> Array:
     return np.rint(values).clip(0, 255).astype(np.uint8)
 
 
-def notebook_png(pipeline: Pipeline, classes: Sequence[str] | None, title: str) -> bytes | None:
+def notebook_png(dataset: Dataset) -> bytes | None:
     """None where there are no images to show, so that the notebook shows the text instead."""
-    names = [name for name, spec in pipeline.columns.items() if is_image(spec)]
+    pipeline, names = dataset._pipeline, _images(dataset)
     if not (names and len(pipeline)):
         return None
     plain = not any(_is_changed(pipeline, name) for name in names)
     try:
-        page, _ = preview(
-            pipeline, classes, title, column=names[0] if plain and "image" not in names else None
-        )
+        page, _ = preview(dataset, repr(dataset), column=names[0] if plain and "image" not in names else None)
     except DataError as error:
         warn(f"There is no preview: {error}")
         return None

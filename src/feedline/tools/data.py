@@ -1,0 +1,55 @@
+"""A command's DATA: whatever `fl.open` takes, or a dataset as JSON."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from feedline.dataset.dataset import Dataset
+from feedline.serial.datasets import apply_file
+from feedline.sources import open as opening
+from feedline.sources.folders import layouts
+
+WHOLE = "all"
+"""What a report calls the rows of data that is not split."""
+
+
+@dataclass(frozen=True)
+class Data:
+    path: str
+    values: Mapping[int, int] | str | None = None
+    fill: int | None = None
+    """Both are for a folder of images and masks, as in `fl.mask_folder`."""
+
+    def survey(self) -> tuple[str, dict[str, str | None]]:
+        """The format, and for each split its name in a report and what `open` takes for it."""
+        kind, splits = ("JSON", ()) if self._is_json else opening.survey(self.path)
+        if self._says_masks and kind != layouts.FORMAT.name:
+            raise ValueError(
+                f"--values and --fill are for a folder of images beside masks, but the format of {self.path} is "
+                f"{kind}. Leave them out, or say them in a dataset's JSON and give that as DATA"
+            )
+        return kind, {split: split for split in splits} or {WHOLE: None}
+
+    def open(self, split: str | None) -> Dataset:
+        if self._says_masks:
+            self.survey()
+            return layouts.open_masks(self.path, opening.split_of(split), values=self.values, fill=self.fill)
+        if not self._is_json:
+            return opening.open(self.path, split)
+        if split not in (None, WHOLE):
+            raise ValueError(f"{self.path} says which rows it has, so leave --split out")
+        return apply_file(None, Path(self.path))
+
+    def one_split(self, split: str | None) -> tuple[str, Dataset]:
+        """By default the training split, or the first that there is."""
+        split = split or next(iter(self.survey()[1].values()))
+        return split or WHOLE, self.open(split)
+
+    @property
+    def _is_json(self) -> bool:
+        return self.path.lower().endswith(".json") and os.path.isfile(os.path.expanduser(self.path))
+
+    @property
+    def _says_masks(self) -> bool:
+        return self.values is not None or self.fill is not None
