@@ -73,7 +73,7 @@ class Collation:
         )
 
 
-COVERAGE = "\0coverage"
+COVERAGE = "<valid_pixels before collate>"
 """A bool for each pixel of the image, which is false where its own steps padded it."""
 
 
