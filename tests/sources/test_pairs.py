@@ -160,3 +160,21 @@ def test_set5():
         np.testing.assert_array_equal(sample["target"], large)
     batch = fl.Loader(dataset.map(T.RandomCrop(24)), 5).peek()
     assert batch["target"].shape == (5, 96, 96, 3)
+
+
+def test_raw_pairs_keep_each_sides_values():
+    top = shared("data/dense/deep-pixels/rgbd")
+    dataset = fl.image_pairs(top / "*.color.png", top / "*.depth.png", interpolation="nearest", mode="raw")
+    assert fl.from_json(dataset.to_json()) == dataset
+    for sample in dataset.map(T.Resize((101, 77))):
+        depth = Image.open(sample["path"].replace("color", "depth")).resize((77, 101), Image.NEAREST)
+        assert (sample["image"].dtype, sample["target"].dtype) == (np.uint8, np.uint16)
+        np.testing.assert_array_equal(sample["target"][..., 0], depth)
+
+
+def test_raw_pairs_take_arrays_and_grey_pairs_have_one_channel():
+    paint("i/{}.png", "t/{}.png", numbers=[1])
+    assert fl.image_pairs("i", "t", mode="L")[0]["target"].shape == (5, 7, 1)
+    Path("n").mkdir()
+    np.save("n/1.npy", bands := np.linspace(0, 1, 10 * 14 * 6, dtype=np.float32).reshape(10, 14, 6))
+    np.testing.assert_array_equal(fl.image_pairs("i", "n", mode="raw")[0]["target"], bands)

@@ -19,9 +19,13 @@ def with_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -
     return pipeline.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
 
 
+def is_sources_decoding(step: Step) -> bool:
+    return isinstance(step.op, Decode) and step.place.key == _KEY
+
+
 def is_plain_decoding(step: Step) -> bool:
     """Whether it is a source's own, or says no more than that."""
-    return isinstance(step.op, Decode) and (step.place.key == _KEY or step.op == Decode())
+    return is_sources_decoding(step) or step.op == Decode()
 
 
 def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
@@ -37,7 +41,3 @@ def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -
         name: encoded.get(slot, slot) if name in names else slot for name, slot in pipeline.slots.items()
     }
     return Pipeline(pipeline.source, pipeline.nodes, slots)
-
-
-def is_sources_decoding(step: Step) -> bool:
-    return isinstance(step.op, Decode) and step.place.key == 0

@@ -33,7 +33,7 @@ def paired(images: Side, partners: Side) -> Pairs:
             break
     else:
         raise DataError(_why_none(ours, theirs))
-    found, wanted = np.isin(*keys), np.isin(*keys[::-1])
+    found, wanted = _isin(*keys), _isin(*keys[::-1])
     _refuse_repeats(images, keys[0], found)
     _refuse_repeats(partners, keys[1], wanted)
     order = keys[1].argsort()
@@ -49,10 +49,19 @@ def _hashes(texts: Iterable[str]) -> Array:
     return np.fromiter(map(hash, texts), np.int64)
 
 
+def _isin(keys: Array, others: Array) -> Array:
+    """As `np.isin`, in a fraction of its time and memory."""
+    ordered = np.sort(others)
+    return np.asarray(ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys)
+
+
 def _apart(images: Side, partners: Side) -> tuple[Side, Side]:
     """Where one side takes in the other, as a folder does a glob of its masks, it gives those files up."""
+    outer, inner = sorted(os.path.join(os.path.normpath(side.folder), "") for side in (images, partners))
+    if isinstance(images.given, str) and isinstance(partners.given, str) and not inner.startswith(outer):
+        return images, partners
     ours, theirs = (_hashes(map(os.path.normpath, side.paths())) for side in (images, partners))
-    also_theirs, also_ours = np.isin(ours, theirs), np.isin(theirs, ours)
+    also_theirs, also_ours = _isin(ours, theirs), _isin(theirs, ours)
     if also_ours.all() and also_theirs.all():
         if partners.argument == "masks":
             raise DataError(
@@ -87,31 +96,29 @@ class _Keys:
 
     def __init__(self, side: Side, spelling: Callable[[str], str]) -> None:
         self.side, self._spelling = side, spelling
-        self.hashes = functools.cache(self._hashes)
         shared = os.path.basename(next(self.stems()))
         for stem in self.stems():
             while not stem.endswith(shared):
                 shared = shared[1:]
         # An ending never starts within a number, which names an image. Nor is it all of a name.
-        starts = [match.start() for match in _WORD_START.finditer(shared)]
-        self.endings = [
-            "",
-            *(shared[start:] for start in reversed(starts) if shared[start:] != next(self.stems())),
-        ]
+        endings = (shared[match.start() :] for match in _WORD_START.finditer(shared))
+        self.endings = [*(each for each in endings if each != next(self.stems())), ""]
+        """From the longest, which is mostly the one."""
 
     def stems(self) -> Iterator[str]:
         return (self._spelling(name).rpartition(".")[0] or name for name in self.side.names)
 
-    def _hashes(self, ending: str) -> Array:
+    def hashes(self, ending: str) -> Array:
         return _hashes(stem.removesuffix(ending) for stem in self.stems())
 
 
 def _best_keys(ours: _Keys, theirs: _Keys) -> tuple[Array, Array] | None:
     """Under the endings that pair the most files."""
     best, most = None, 0
+    our_hashes, their_hashes = functools.lru_cache(1)(ours.hashes), functools.cache(theirs.hashes)
     for our_ending, their_ending in product(ours.endings, theirs.endings):
-        keys = ours.hashes(our_ending), theirs.hashes(their_ending)
-        if (count := np.isin(*keys).sum()) > most:
+        keys = our_hashes(our_ending), their_hashes(their_ending)
+        if (count := _isin(*keys).sum()) > most:
             best, most = keys, count
         if most == min(map(len, keys)):
             break
@@ -121,7 +128,7 @@ def _best_keys(ours: _Keys, theirs: _Keys) -> tuple[Array, Array] | None:
 def _refuse_repeats(side: Side, keys: Array, used: Array) -> None:
     ordered = np.sort(keys[used])
     if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
-        first = keys[np.isin(keys, repeats).argmax()]
+        first = keys[_isin(keys, repeats).argmax()]
         names = (side.names[row] for row in np.flatnonzero(keys == first).tolist())
         raise DataError(
             f"In {side}, {listing(names, 4)} would have the same partner. "
@@ -133,7 +140,7 @@ def _why_none(ours: _Keys, theirs: _Keys) -> str:
     """Mostly one side has several files for each of the other's, so that no ending is shared by all."""
     for one, other in (ours, theirs), (theirs, ours):
         for name, stem in islice(zip(one.side.names, one.stems(), strict=True), 3):
-            start = re.compile(re.escape(stem.removesuffix(one.endings[-1])) + r"([-_. ].*\.\w+)")
+            start = re.compile(re.escape(stem.removesuffix(one.endings[0])) + r"([-_. ].*\.\w+)")
             matches = (start.fullmatch(os.path.basename(each)) for each in other.side.names)
             if endings := sorted({match[1] for match in matches if match}):
                 likeliest = next(
