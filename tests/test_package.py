@@ -32,7 +32,7 @@ def test_no_files_import_each_other_in_a_circle():
     """Lazy and typing-only imports count. import-linter's own contract for this overlooks `__init__.py`."""
     graph = grimp.build_graph("feedline", cache_dir=None)
     (layers,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]
-    for listed in layers["ignore_imports"]:
+    for listed in layers["ignored_imports"]:
         importer, imported = listed.split(" -> ")
         graph.remove_import(importer=importer, imported=imported)
     imports = {module: graph.find_modules_directly_imported_by(module) - {module} for module in graph.modules}

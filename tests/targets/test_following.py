@@ -14,7 +14,7 @@ import feedline as fl
 from feedline import transforms as T
 from feedline.targets import Aligned, Mask, Matrix, to_original
 
-FLIP, CROP = T.RandomHorizontalFlip(), T.RandomCrop(16)
+FLIP, CROP, REDUCE = T.RandomHorizontalFlip(), T.RandomCrop(16), T.Decode(reduce=16)
 SIZES = [(31 + 7 * row, 90 - 5 * row) for row in range(9)]
 MASKS = [noise(*size, seed=row) % 200 for row, size in enumerate(SIZES)]
 
@@ -24,10 +24,13 @@ def png(pixels):
     return file.getvalue()
 
 
-def painted(stored=lambda pixels: pixels, fill=255):
+def untied(stored=np.asarray):
     columns = {"image": [np.dstack([mask] * 3) for mask in MASKS], "mask": MASKS}
-    dataset = fl.from_arrays({name: [*map(stored, rows)] for name, rows in columns.items()})
-    return dataset.with_targets(mask=Mask(fill))
+    return fl.from_arrays({name: [*map(stored, rows)] for name, rows in columns.items()})
+
+
+def painted(stored=np.asarray, fill=255):
+    return untied(stored).with_targets(mask=Mask(fill))
 
 
 def epoch(dataset, batch_size=4, **options):
@@ -174,6 +177,7 @@ def test_steps_change_with_the_epoch():
         lambda dataset: dataset.map(np.copy, "mask"),
         lambda dataset: dataset.map(fl.keeps_geometry(np.copy)),
         lambda dataset: dataset.map(lambda image, mask: (image[::-1, 1:], mask[::-1, 1:]), ["image", "mask"]),
+        lambda dataset: dataset.map(FLIP).with_targets(mask=Mask(7)),
         lambda dataset: pickle.loads(pickle.dumps(dataset)),
     ],
 )
@@ -227,6 +231,19 @@ class Mirror(T.Transform):
         (lambda ds: ds.map(T.Resize(9), ["image", "mask"]), "moves only with its image"),
         (lambda ds: ds.keep("image").map(T.RandomCrop(9, max_class_share=0.5)), "needs a mask"),
         (lambda ds: ds.keep("image").map(FLIP).with_targets(m=Matrix()), "Call with_targets before map"),
+        (lambda ds: untied().map(FLIP).concat(untied()).with_targets(mask=Mask()), "before map"),
+        (lambda ds: untied().map(T.Resize(9)).cache().with_targets(m=Matrix()), "before map"),
+        (lambda ds: untied().map(np.fliplr).with_targets(mask=Mask()), "before map.*keeps_geometry"),
+        (lambda ds: untied().map(FLIP).map(FLIP, "mask").with_targets(mask=Mask()), "before map"),
+        (lambda ds: untied(png).map([REDUCE, T.ToTensor()]).with_targets(m=Matrix()), "before map"),
+        (lambda ds: painted(png).cache().map(REDUCE), "first step"),
+        (lambda ds: painted(png).map(T.ByEpoch({0: REDUCE, 5: T.Decode()})), "first step"),
+        (lambda ds: untied(png).with_targets(mask=Aligned()).map(REDUCE, "mask"), "only with its image"),
+        (lambda ds: ds.map(FLIP).with_columns(image=MASKS), "with_columns before map"),
+        (lambda ds: ds.with_columns(other=MASKS).map(FLIP, "other", "image"), "from 'image' to 'image'"),
+        (lambda ds: ds.map(T.ToTensor(), ["image", "mask"]), "classes in 'mask' as pixels"),
+        (lambda ds: ds.map(reference("torchvision.transforms.v2").RandomVerticalFlip(), "mask"), "apart"),
+        (lambda ds: ds.map(FLIP).with_targets(mask=Mask(values={0: 1})), "already been read"),
         (lambda ds: ds.concat(painted(fill=0)), "The targets differ"),
         (lambda ds: fl.Loader(ds.with_columns(label=[0] * 9), 2, batch_ops=T.MixUp(1, 2)), "cannot follow"),
         (lambda ds: painted(fill=None).map(T.Pad(1)), "fill=255"),
@@ -255,3 +272,26 @@ def test_a_pair_that_does_not_fit_names_both_files_and_the_turn(tmp_path):
     dataset = dataset.map([T.Decode(apply_exif=False, reduce=16), FLIP])
     assert fl.from_json(dataset.to_json()) == dataset
     assert (dataset[0]["image"].shape, dataset[0]["mask"].tolist()) == ((20, 30, 3), [[2] * 30] * 20)
+
+
+def test_a_mask_that_is_declared_again_is_read_from_what_is_stored():
+    source = fl.from_arrays({"image": [encoded(scene(40, 60))], "mask": [png(np.ones((40, 60), np.uint8))]})
+    dataset = source.with_targets(mask=Mask(values={1: 2})).map(REDUCE).with_targets(mask=Mask(values={1: 3}))
+    assert dataset.map(T.Decode("L"))[0]["mask"].tolist() == [[3] * 30] * 20
+
+
+def test_a_replaced_aligned_image_has_its_own_scale():
+    large = [mask.repeat(2, 0).repeat(2, 1) for mask in MASKS]
+    batch = epoch(untied().with_targets(mask=Aligned()).with_columns(mask=large).map(CROP))
+    assert_same(batch["mask"][:, ::2, ::2], batch["image"][..., 0])
+
+
+def test_a_turn_that_keeps_the_size_is_not_guessed_at():
+    files = [encoded(scene(40, 60), orientation=3)]
+    source = fl.from_arrays({"image": files, "twin": files, "mask": [np.ones((40, 60), np.uint8)]})
+    dataset = source.with_targets(mask=Mask(), twin=Aligned())
+    with pytest.warns(UserWarning, match="sample 0.*orientation 3"):
+        dataset[0]
+    for apply_exif in True, False:
+        sample = dataset.map(T.Decode(apply_exif=apply_exif))[0]
+        assert_same(sample["twin"], sample["image"])

@@ -14,7 +14,7 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
-from feedline.dataset import tying
+from feedline.dataset import target_checks, tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import ready_for, with_decoding
@@ -25,6 +25,7 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Binder
+from feedline.targets.following import Followers, moves_pixels
 from feedline.targets.kinds import Target
 from feedline.transforms.containers import Mappable, listed
 
@@ -42,7 +43,7 @@ class Dataset:
         class_names: ClassNames,
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
-        followers: tying.Followers | None = None,
+        followers: Followers | None = None,
     ) -> None:
         self._followers = dict(followers or {})
         self._pipeline = pipeline
@@ -116,8 +117,8 @@ class Dataset:
         )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         binder = Binder(",".join(inputs), self._step_counts.copy())
-        bound = tying.bound(steps, binder, inputs, outputs, self._followers)
-        tying.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
+        bound = target_checks.bound(steps, binder, inputs, outputs, self._followers)
+        target_checks.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
         base = ready_for(bound, self._pipeline, inputs)
         inferred = inferred_over(base, bound, inputs)
         if len(inferred[-1].outputs) != len(outputs):
@@ -188,13 +189,19 @@ class Dataset:
         table = copy.deepcopy(ArraysTable(arrays, "HWC"))
         if len(table) != len(self):
             raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
-        pipeline = self._pipeline.joined(table)
+        dataset = self._then(
+            Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays
+        )
         for name, follower in self._followers.items():
-            if name in arrays:
-                pipeline, _ = tying.tied(pipeline, name, follower.target)
-            elif "image" in arrays:
-                pipeline = tying.refitted(pipeline, {name: follower})
-        return self._then(Call("with_columns", table.values), pipeline, replaced=arrays)
+            if "image" in arrays and name not in arrays:
+                if any(map(moves_pixels, target_checks.steps_before(self._pipeline, "image"))):
+                    raise ValueError(f"{name!r} has moved with the old image. Call with_columns before map")
+                dataset._pipeline = tying.refitted(dataset._pipeline, {name: follower})
+            elif name in arrays:
+                dataset._pipeline, dataset._followers[name] = tying.tied(
+                    dataset._pipeline, name, follower.target
+                )
+        return dataset
 
     def with_targets(self, /, **targets: Target) -> "Dataset":
         """Tie columns to `image`, so that every step which moves it moves them too. See `fl.targets`.
@@ -205,7 +212,9 @@ class Dataset:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
         dataset = self._then(Call("with_targets", targets), tying.with_image(self._pipeline, targets))
         for name, target in targets.items():
-            dataset._pipeline, dataset._followers[name] = tying.tied(dataset._pipeline, name, target)
+            pipeline, old = dataset._pipeline, self._followers.get(name)
+            tie = tying.tied_again(pipeline, old, target) if old else tying.tied(pipeline, name, target)
+            dataset._pipeline, dataset._followers[name] = tie
         return dataset
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
@@ -297,7 +306,7 @@ def dataset_of(
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
-    tied: tying.Followers | None = None,
+    tied: Followers | None = None,
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again.
 

@@ -1,31 +1,29 @@
 """Tying targets to a pipeline's image, and keeping them tied through `map`."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, SampleError, listing, suggestion, warn
+from feedline.core.errors import DataError, SampleError, warn
 from feedline.core.spec import is_image, is_text
-from feedline.dataset.decoding import is_sources_decoding
 from feedline.dataset.inference import inferred_over
+from feedline.dataset.target_checks import check_can_tie, check_not_moved, reframes, was_decoded_by_source
 from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.program import Program
 from feedline.plan.source import Options
-from feedline.steps.step import Binder, Operation, Place, Step
+from feedline.steps.step import Place, Step
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.targets.fitting import PATHS, FittingStep, files_of, sizes_of
-from feedline.targets.following import Follower, followed, looks_at_mask, moves_pixels
+from feedline.targets.following import Follower, Followers, followed, guide_of, looks_at_mask
 from feedline.targets.kinds import Mask, Matrix, Target
 from feedline.targets.masks import MaskReader
-from feedline.targets.matrices import MATRIX, WithoutSize
-from feedline.transforms.containers import KeepsGeometry, bind_all
+from feedline.targets.matrices import WithoutSize
 from feedline.transforms.decoding import ENCODED, Decode
 
-Followers: TypeAlias = Mapping[str, Follower]
 Learned = TypeVar("Learned")
 
 _ROWS_TRIED = 8
@@ -34,7 +32,8 @@ _STORED = "\0image"
 
 def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follower]:
     """With a column read as a target. Its first rows show a mask's dtype, or an aligned image's scale."""
-    _check_can_tie(pipeline, name, target)
+    check_can_tie(pipeline, name, target)
+    check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
         return _fitted(pipeline, Follower(name, target)), Follower(name, target)
     slot, own_decode = _stored(pipeline, name)
@@ -47,7 +46,7 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
             f"{name!r} is {spec}, but a target holds images, their files' bytes or paths, and a Mask whole numbers"
         )
     if isinstance(target, Mask):
-        if _was_decoded_by_source(pipeline, name):
+        if was_decoded_by_source(pipeline, name):
             raise DataError(
                 f"{name!r} has been decoded as a picture, which loses palette indices and 16 bits. "
                 "Call with_targets before cache, concat and map"
@@ -59,9 +58,25 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
     return _fitted(pipeline, follower, own_decode=own_decode), follower
 
 
+def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[Pipeline, Follower]:
+    """A target that is declared anew, as to give a source's mask a fill. `values` are of the stored mask."""
+    check_can_tie(pipeline, name := follower.name, target)
+    decoded, own_decode = _stored(pipeline, name)
+    node = pipeline.with_slots({name: decoded}).maker_of(name)
+    if node and isinstance(node.steps[0], FittingStep) and len(node.inputs) == 2 and node.steps[0].is_first:
+        stored = pipeline.with_slots({name: node.inputs[1]})
+        is_decoded = own_decode and stored.columns[name] == ENCODED
+        return tied(_then(stored, name, own_decode) if own_decode and is_decoded else stored, name, target)
+    if type(target) is not type(follower.target) or (isinstance(target, Mask) and target.values):
+        raise ValueError(
+            f"{name!r} has already been read as {follower.target!r}. Call with_targets before cache and map"
+        )
+    return pipeline, replace(follower, target=target)
+
+
 def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) -> Pipeline:
     """For a target that was stored. `classes` is the dtype of a mask that is an image file."""
-    _check_can_tie(pipeline, follower.name, follower.target)
+    check_can_tie(pipeline, follower.name, follower.target)
     return _fitted(pipeline, follower, classes=classes)
 
 
@@ -77,30 +92,6 @@ def with_image(pipeline: Pipeline, targets: Collection[str]) -> Pipeline:
     return Pipeline(pipeline.source, pipeline.nodes, slots)
 
 
-def _check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
-    if not isinstance(target, Target):
-        raise TypeError(
-            f"with_targets: {name} must be one of fl.targets, as in fl.targets.Mask(), not {target!r:.80}"
-        )
-    image, spec = pipeline.columns.get("image"), pipeline.columns.get(name)
-    if name == "image" or not image or not (image == ENCODED or is_image(image)):
-        raise ValueError(
-            f"Targets are tied to a column of images named 'image'. There are {listing(pipeline.columns)}. "
-            "Make one with map(T.Decode(), column, 'image')"
-        )
-    if isinstance(target, Matrix) and spec not in (None, MATRIX):
-        raise ValueError(
-            f"Matrix adds a column, but there is already one named {name!r}. Choose another name"
-        )
-    if not isinstance(target, Matrix) and spec is None:
-        raise ValueError(f"with_targets: there is no column {name!r}. {suggestion(name, pipeline.columns)}")
-    moving = next(filter(moves_pixels, pipeline.kept(["image"]).steps), None)
-    if moving and not (spec and any(map(moves_pixels, pipeline.kept([name]).steps))):
-        raise ValueError(
-            f"{name!r} would miss {moving.place.title}, which came first. Call with_targets before map"
-        )
-
-
 def _stored(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
     """A column as its files, if it has only been decoded, and what decodes those."""
     node = pipeline.maker_of(name)
@@ -112,20 +103,6 @@ def _stored(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
     ):
         return node.inputs[0], op
     return pipeline.slots[name], None
-
-
-def _steps_of(pipeline: Pipeline, name: str) -> tuple[Step, ...]:
-    return pipeline.lineage(name, 0).steps if len(pipeline) else ()
-
-
-def _was_decoded_by_source(pipeline: Pipeline, name: str) -> bool:
-    """And has not been tied since."""
-    steps = _steps_of(pipeline, name)
-    return (
-        bool(steps)
-        and is_sources_decoding(steps[0])
-        and not any(isinstance(step, FittingStep) for step in steps)
-    )
 
 
 def _with_stored_image(pipeline: Pipeline, decode: Decode | None = None) -> tuple[Pipeline, Decode | None]:
@@ -204,69 +181,6 @@ def _scale_of(pipeline: Pipeline, name: str, own_decode: Decode | None) -> int:
     return next(_first_rows(pipeline, [_STORED, name], scale), 1)
 
 
-def bound(
-    operations: Sequence[Operation],
-    binder: Binder,
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    followers: Followers,
-) -> Sequence[Step]:
-    """The steps of one `map`, unless they would move a target apart from its image."""
-    steps = bind_all(operations, replace(binder, counts=binder.counts.copy()))
-    named, moving = [name for name in inputs if name in followers], next(filter(moves_pixels, steps), None)
-    if (looking := next(filter(looks_at_mask, steps), None)) and not (
-        "image" in inputs and _guide(followers)
-    ):
-        raise DataError(f"{looking.place.title}: max_class_share needs a mask. Declare one with with_targets")
-    if moving and set(named) & set(outputs):
-        raise DataError(
-            f"{moving.place.title}: {named[0]!r} is a target, which moves only with its image. "
-            "Map the step over 'image' alone, and the target follows"
-        )
-    if followers and moving and "image" in inputs and "image" not in outputs:
-        raise DataError(
-            f"{moving.place.title}: {listing(followers)} would fit 'image', and not {listing(outputs)}. "
-            "Leave output_columns out, or drop the targets with keep first"
-        )
-    if (
-        named
-        and tuple(inputs) == tuple(outputs)
-        and "image" not in inputs
-        and any(each.runs_python for each in steps)
-    ):
-        return KeepsGeometry(operations)._bind(binder)
-    return bind_all(operations, binder)
-
-
-def warn_of_untied(
-    pipeline: Pipeline,
-    steps: Sequence[Step],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    followers: Followers,
-) -> None:
-    """A source's second column of images is mostly a mask. This is said at the first step that leaves it behind."""
-    if "image" not in inputs or not (moving := _first_random_move(steps)):
-        return
-    untied = [
-        name
-        for name, spec in pipeline.columns.items()
-        if name not in (*inputs, *outputs, *followers)
-        and is_image(spec)
-        and [*map(is_sources_decoding, _steps_of(pipeline, name))] == [True]
-        and pipeline.lineage(name, 0)[:2] != pipeline.lineage("image", 0)[:2]
-    ]
-    if untied and not _first_random_move(_steps_of(pipeline, "image")):
-        warn(
-            f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
-            "first declare each a Mask or Aligned in with_targets. Drop one that you do not need with keep"
-        )
-
-
-def _first_random_move(steps: Sequence[Step]) -> Step | None:
-    return next((step for step in steps if step.random and moves_pixels(step)), None)
-
-
 def following(
     before: Pipeline,
     steps: Sequence[Step],
@@ -278,11 +192,12 @@ def following(
     if "image" not in inputs or "image" not in outputs:
         return before, []
     pipeline, after = before, list[Slot]()
-    guide = _guide(followers) if any(map(looks_at_mask, steps)) else None
+    guide = guide_of(followers) if any(map(looks_at_mask, steps)) else None
     for name in sorted(followers.keys() - set(outputs), key=lambda name: (name != guide, name)):
         follower = followers[name]
-        if isinstance(decode := steps[0].op, Decode):
-            pipeline = _fitted_again(pipeline, follower, decode)
+        for step in (each for outer in steps for each in outer.within()):
+            if isinstance(step.op, Decode) and step.inputs == (ENCODED,):
+                pipeline = _fitted_again(pipeline, follower, step, is_first=step is steps[0])
         if not (own := followed(steps, follower, chooses=name == guide)):
             continue
         if isinstance(follower.target, Matrix):
@@ -295,10 +210,6 @@ def following(
     return pipeline, after
 
 
-def _guide(followers: Followers) -> str | None:
-    return next((name for name, each in followers.items() if isinstance(each.target, Mask)), None)
-
-
 def _with_size(pipeline: Pipeline, follower: Follower) -> Pipeline:
     """A matrix as it is on the way. Past a cache, say, only the image still knows the size."""
     node = pipeline.maker_of(follower.name)
@@ -307,18 +218,27 @@ def _with_size(pipeline: Pipeline, follower: Follower) -> Pipeline:
     return pipeline.with_slots({follower.name: node.inputs[0]})
 
 
-def _fitted_again(pipeline: Pipeline, follower: Follower, decode: Decode) -> Pipeline:
-    """A user's Decode replaces the source's, and may give another size."""
-    image, nodes = _stored(pipeline, "image")[0], list(pipeline.nodes)
-    for number, node in enumerate(nodes):
+def _fitted_again(pipeline: Pipeline, follower: Follower, decoding: Step, *, is_first: bool) -> Pipeline:
+    """A user's Decode replaces the source's, and may give another size. An aligned image is turned as it says."""
+    decode, image, nodes = decoding.op, _stored(pipeline, "image")[0], list(pipeline.nodes)
+    assert isinstance(decode, Decode)
+    fitted = None
+    for number, node in enumerate(nodes if is_first else ()):
         step = node.steps[0]
-        if (
-            isinstance(step, FittingStep)
-            and node.inputs[0] == image
-            and step.decode
-            and step.op is follower.target
-        ):
-            nodes[number] = replace(node, steps=(replace(step, decode=decode),))
+        if isinstance(step, FittingStep) and node.inputs[0] == image and step.op is follower.target:
+            own = step.own_decode and replace(step.own_decode, apply_exif=decode.apply_exif)
+            nodes[number] = replace(
+                node, steps=(replace(step, decode=decode, own_decode=own, is_settled=True),)
+            )
+            fitted = node.outputs
+        elif node.inputs == fitted and isinstance(step.op, Decode):
+            turned = replace(step, op=replace(step.op, apply_exif=decode.apply_exif))
+            nodes[number] = replace(node, steps=(turned, *node.steps[1:]))
+    if reframes(decoding) and not fitted:
+        raise DataError(
+            f"{decoding.place.title}: {follower.name!r} has been fitted to the image as it is decoded by default. "
+            "Make this Decode the first step, outside any container and before cache and concat"
+        )
     return Pipeline(pipeline.source, nodes, pipeline.slots)
 
 

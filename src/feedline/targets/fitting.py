@@ -40,6 +40,14 @@ class FittingStep(Step):
     scale: int = 1
     chief_input = -1
 
+    is_settled: bool = False
+    """The user has said whether EXIF applies."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it reads the target as it is stored, and does not only check it again."""
+        return bool(self.classes) or isinstance(self.op, Aligned)
+
     def __post_init__(self) -> None:
         if self.decode and self.decode.reduce and isinstance(self.op, Aligned):
             raise DataError(
@@ -87,10 +95,22 @@ class FittingStep(Step):
             own = sizes_of(column, self.own_decode, samples.buffers)
             for row in np.flatnonzero((own != sizes * self.scale).any(axis=1)).tolist():
                 raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
+        if isinstance(self.op, Mask) and self.decode and self.decode.mode != "raw" and not self.is_settled:
+            self._warn_of_turns(image, self.decode, samples)
         if decoded is not sizes:
             assert isinstance(column.values, list)
             column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
         return [column]
+
+    def _warn_of_turns(self, image: Column, decode: Decode, samples: Samples) -> None:
+        """A turn that keeps the size cannot be told from the mask."""
+        for rows, spans in image.spans(samples.buffers):
+            for row, orientation in Pictures(spans, decode._decoding).turned().items():
+                samples.warn(
+                    rows[row],
+                    f"the image's EXIF data turns it (orientation {orientation}), and its mask may have been made "
+                    "before that. Say which way up the mask is: begin with T.Decode(apply_exif=True) or False",
+                )
 
     def _misfit(self, image: Column, size: Array, own: Array) -> str:
         kind = "mask" if isinstance(self.op, Mask) else "aligned image"

@@ -4,9 +4,9 @@ A draw depends only on the step's key, the position and the size, so the columns
 is cached and is dropped by itself. The one exception is a crop that looks at the mask, which says what it chose.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,14 @@ class Follower:
     target: Target
     scale: int = 1
     """How many times the image's size it is."""
+
+
+Followers: TypeAlias = Mapping[str, Follower]
+
+
+def guide_of(followers: Followers) -> str | None:
+    """The mask that crops look at."""
+    return next((name for name, each in followers.items() if isinstance(each.target, Mask)), None)
 
 
 def moves_pixels(step: Step) -> bool:
@@ -101,10 +109,9 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
     if isinstance(step, SizeKeepingStep):
         remedy = "It moves pixels, so leave keeps_geometry out"
     elif step.runs_python and len(list(step.within())) == 1:
-        remedy = (
-            "If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise give it the targets too, "
-            f"as in map(function, ['image', {follower.name!r}])"
-        )
+        together = f"give it the targets too, as in map(function, ['image', {follower.name!r}])"
+        otherwise = f"drop {follower.name!r} with keep" if isinstance(follower.target, Matrix) else together
+        remedy = f"If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise {otherwise}"
     raise DataError(f"{step.place.title}: the target {follower.name!r} cannot follow it. {remedy}")
 
 

@@ -65,6 +65,15 @@ class Pictures:
         self.counts.update(routes)
         return ImageViews(views, self._decoding.channels, kept)
 
+    def turned(self) -> dict[int, int]:
+        """By row, the EXIF orientation of each common JPEG that it turns or mirrors with no change of size."""
+        found = (each.orientations() for each in self._decoders if isinstance(each, Jpegs))
+        return {
+            row: orientation
+            for row, orientation in enumerate(next(found, []))
+            if orientation > 1 and (orientation < 5 or self.heights[row] == self.widths[row])
+        }
+
     def whole(self, buffers: Buffers) -> list[Array]:
         """Every picture, as a contiguous HWC array of its own."""
         channels = self._decoding.channels

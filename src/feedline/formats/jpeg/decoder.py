@@ -43,6 +43,12 @@ class Jpegs:
         )
         self.is_ours: list[int] = self._headers["ours"].tolist()
 
+    def orientations(self) -> list[int]:
+        return [
+            each if ours else 1
+            for each, ours in zip(self._headers["orientation"].tolist(), self.is_ours, strict=True)
+        ]
+
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
         """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
         headers, keys = self._headers[rows], self._keys[rows]

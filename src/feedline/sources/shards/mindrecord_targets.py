@@ -9,7 +9,7 @@ from feedline.dataset import tying
 from feedline.formats.mindrecord.header import TargetNote
 from feedline.plan.pipeline import Pipeline
 from feedline.steps.value import arguments_of
-from feedline.targets.following import Follower
+from feedline.targets.following import Follower, Followers
 from feedline.targets.kinds import Mask, Matrix, Target
 from feedline.targets.matrices import MATRIX
 from feedline.transforms.decoding import ENCODED
@@ -17,7 +17,7 @@ from feedline.transforms.decoding import ENCODED
 _KINDS = {kind.__name__: kind for kind in get_args(Target)}
 
 
-def notes_of(followers: tying.Followers, encoded: Mapping[str, Spec]) -> list[TargetNote]:
+def notes_of(followers: Followers, encoded: Mapping[str, Spec]) -> list[TargetNote]:
     """`encoded` has the masks that are stored as image files."""
     notes = []
     for name, follower in followers.items():
@@ -30,7 +30,7 @@ def notes_of(followers: tying.Followers, encoded: Mapping[str, Spec]) -> list[Ta
     return notes
 
 
-def declared(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[Pipeline, tying.Followers]:
+def declared(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[Pipeline, Followers]:
     """With those targets tied again that are among the columns, if `image` is."""
     followers = {}
     for note in notes:

@@ -1,0 +1,173 @@
+"""Refusing whatever would part a target from its image, unseen."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from feedline.core.errors import DataError, listing, suggestion, warn
+from feedline.core.spec import is_image
+from feedline.dataset.decoding import is_sources_decoding
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.source import Source
+from feedline.steps.python import Lambda
+from feedline.steps.step import Binder, Operation, Step
+from feedline.steps.torchvision import adapted
+from feedline.targets.fitting import FittingStep
+from feedline.targets.following import Followers, can_be_followed, guide_of, looks_at_mask, moves_pixels
+from feedline.targets.kinds import Mask, Matrix, Target
+from feedline.targets.matrices import MATRIX
+from feedline.transforms.containers import KeepsGeometry, bind_all
+from feedline.transforms.decoding import ENCODED, Decode
+
+
+def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
+    if not isinstance(target, Target):
+        raise TypeError(
+            f"with_targets: {name} must be one of fl.targets, as in fl.targets.Mask(), not {target!r:.80}"
+        )
+    image, spec = pipeline.columns.get("image"), pipeline.columns.get(name)
+    if name == "image" or not image or not (image == ENCODED or is_image(image)):
+        raise ValueError(
+            f"Targets are tied to a column of images named 'image'. There are {listing(pipeline.columns)}. "
+            "Make one with map(T.Decode(), column, 'image')"
+        )
+    if isinstance(target, Matrix) and spec not in (None, MATRIX):
+        raise ValueError(
+            f"Matrix adds a column, but there is already one named {name!r}. Choose another name"
+        )
+    if not isinstance(target, Matrix) and spec is None:
+        raise ValueError(f"with_targets: there is no column {name!r}. {suggestion(name, pipeline.columns)}")
+
+
+def check_not_moved(pipeline: Pipeline, name: str) -> None:
+    """The image has been through nothing that the column `name`, if there is one, would have had to follow."""
+    own = [*steps_before(pipeline, name)]
+    moved_by_hand = any(moves_pixels(step) and not step.random for step in own)
+    last = (node := pipeline.maker_of("image")) and node.steps  # a target is fitted to a Decode that is alone
+    for step in steps_before(pipeline, "image"):
+        if any(step is each for each in own):  # one function made both
+            continue
+        is_unseen = step.runs_python and is_image(step.inputs[0]) and not can_be_followed(step)
+        is_reframed = any(map(reframes, step.within())) and (step,) != last
+        if is_unseen or is_reframed or (moves_pixels(step) and (step.random or not moved_by_hand)):
+            unless = ". If it moves no pixel, wrap it in fl.keeps_geometry" * is_unseen
+            raise ValueError(
+                f"{name!r} would miss {step.place.title}, which came first. Call with_targets before map{unless}"
+            )
+
+
+def steps_before(source: Source, name: str) -> Iterator[Step]:
+    """All that a column has been through, in any of its rows."""
+    if name not in source.columns:
+        return
+    if not isinstance(source, Pipeline):
+        yield from (step for child in source.children for step in steps_before(child, name))
+        return
+    slot = source.slots[name]
+    for node in reversed(source.nodes):
+        if slot in node.outputs:
+            yield from node.steps
+            paired = len(node.inputs) == len(node.outputs)
+            fitting = isinstance(node.steps[0], FittingStep)
+            if fitting and len(node.inputs) == 1:  # a new matrix
+                return
+            slot = node.inputs[node.outputs.index(slot) if paired else -1 if fitting else 0]
+    yield from steps_before(source.source, str(slot))
+
+
+def reframes(step: Step) -> bool:
+    """Whether it decodes to another size or another way up than the default does."""
+    return isinstance(step.op, Decode) and bool(step.op.reduce or not step.op.apply_exif)
+
+
+def bound(
+    operations: Sequence[Operation],
+    binder: Binder,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    followers: Followers,
+) -> Sequence[Step]:
+    """The steps of one `map`. Users' code on a target alone is held to its size."""
+    steps = bind_all(operations, replace(binder, counts=binder.counts.copy()))
+    changed = [name for name in inputs if name in followers and name in outputs]
+    for step in steps:
+        if problem := _problem(step, inputs, outputs, followers, changed):
+            raise DataError(f"{step.place.title}: {problem}")
+    is_alone = changed and tuple(inputs) == tuple(outputs) and "image" not in inputs
+    if is_alone and any(step.runs_python for step in steps):
+        return KeepsGeometry(operations)._bind(binder)
+    return bind_all(operations, binder)
+
+
+def _problem(
+    step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: Followers, changed: Sequence[str]
+) -> str | None:
+    if looks_at_mask(step) and not ("image" in inputs and guide_of(followers)):
+        return "max_class_share needs a mask. Declare one with with_targets"
+    if changed and (moves_pixels(step) or any(map(reframes, step.within()))):
+        return (
+            f"{changed[0]!r} is a target, which keeps its shape and moves only with its image. Map geometry over "
+            "'image' alone, and the target follows. For anything else, name other output_columns"
+        )
+    if (
+        changed
+        and "image" not in inputs
+        and not can_be_followed(step)
+        and any(map(_is_torchvisions, step.within()))
+    ):
+        return f"it might move {changed[0]!r} apart from its image. If it moves no pixel, wrap it in fl.keeps_geometry"
+    masks = [name for name in changed if isinstance(followers[name].target, Mask)]
+    if masks and "image" in inputs and any(each.built_in for each in step.within()):
+        return f"it would treat the classes in {masks[0]!r} as pixels. Map it over 'image' alone"
+    if followers and moves_pixels(step) and ("image" in inputs) != ("image" in outputs):
+        return (
+            f"{listing(followers)} can follow only steps from 'image' to 'image'. "
+            "Leave the columns' names out, or drop the targets with keep first"
+        )
+    return None
+
+
+def _is_torchvisions(step: Step) -> bool:
+    return isinstance(step.op, Lambda) and adapted(step.op.lambd) is not None
+
+
+def _steps_of(pipeline: Pipeline, name: str) -> tuple[Step, ...]:
+    return pipeline.lineage(name, 0).steps if len(pipeline) else ()
+
+
+def was_decoded_by_source(pipeline: Pipeline, name: str) -> bool:
+    """And has not been tied since."""
+    steps = _steps_of(pipeline, name)
+    return (
+        bool(steps)
+        and is_sources_decoding(steps[0])
+        and not any(isinstance(step, FittingStep) for step in steps)
+    )
+
+
+def warn_of_untied(
+    pipeline: Pipeline,
+    steps: Sequence[Step],
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    followers: Followers,
+) -> None:
+    """A source's second column of images is mostly a mask. This is said at the first step that leaves it behind."""
+    if "image" not in inputs or not (moving := _first_random_move(steps)):
+        return
+    untied = [
+        name
+        for name, spec in pipeline.columns.items()
+        if name not in (*inputs, *outputs, *followers)
+        and is_image(spec)
+        and [*map(is_sources_decoding, _steps_of(pipeline, name))] == [True]
+        and pipeline.lineage(name, 0)[:2] != pipeline.lineage("image", 0)[:2]
+    ]
+    if untied and not _first_random_move(_steps_of(pipeline, "image")):
+        warn(
+            f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
+            "first declare each a Mask or Aligned in with_targets. Drop one that you do not need with keep"
+        )
+
+
+def _first_random_move(steps: Sequence[Step]) -> Step | None:
+    return next((step for step in steps if step.random and moves_pixels(step)), None)
