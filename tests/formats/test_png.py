@@ -249,3 +249,10 @@ def test_a_window_outside_the_picture(window):
     found = pictures.Pictures(Spans.of([written(PHOTO, RGB)]), Decoding())
     with pytest.raises(IndexError, match="outside its picture"):
         found.decode(range(1), np.array([window]), Buffers())
+
+
+def test_a_wrong_crc_is_refused_though_pillow_ignores_it():
+    content = bytearray(written(PHOTO, RGB))
+    content[-13] ^= 1
+    assert "checksum of its data is wrong" in outcome(bytes(content))
+    assert route_of(bytes(content), Decoding(strict=False)) == STOCK

@@ -4,6 +4,7 @@ import contextlib
 import io
 import re
 import struct
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
@@ -274,7 +275,14 @@ def _in_mode(image: "Image", decoding: Decoding) -> Array:
 
 
 def load(image: "ImageFile", decoding: Decoding) -> None:
+    file = image.fp
+    content = file.getvalue() if image.format == "PNG" and isinstance(file, io.BytesIO) else b""
     (_load_whole if decoding.strict else _load_what_there_is)(image)
+    # Pillow passes over these CRCs, and stops inflating once it has enough bytes, right or wrong.
+    for chunk in _critical_chunks(content) if decoding.strict else ():
+        is_whole_data = chunk[4:8] == b"IDAT" and len(chunk) == 12 + int.from_bytes(chunk[:4])
+        if is_whole_data and zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
+            raise ValueError("the checksum of its data is wrong")
 
 
 def _load_whole(image: Any) -> None:
