@@ -1,5 +1,6 @@
 """Transforms as JSON: `{"feedline": 1, "op": name, ...every argument}`."""
 
+import dataclasses
 import enum
 import functools
 import inspect
@@ -19,7 +20,7 @@ from feedline.steps import names
 from feedline.steps.arguments import annotations
 from feedline.steps.python import Lambda, not_random
 from feedline.steps.step import Operation
-from feedline.steps.value import Value, arguments_of
+from feedline.steps.value import Value, arguments_of, is_later_default
 from feedline.transforms.containers import Compose
 from feedline.transforms.plugin import Plugin
 
@@ -47,6 +48,12 @@ def tree_of(step: object) -> dict[str, Any]:
     if not isinstance(step, Operation):
         raise ValueError(f"{reprlib.repr(step)} cannot be saved as JSON. Use numbers, text, lists or arrays")
     named, arguments = step.parts() if isinstance(step, Lambda) else (type(step), arguments_of(step))
+    if not isinstance(step, Lambda):
+        arguments = {
+            each.name: arguments[each.name]
+            for each in dataclasses.fields(step)
+            if each.init and not is_later_default(each, arguments[each.name])
+        }
     name = names.given_name(named)
     if name is None:
         raise ValueError(

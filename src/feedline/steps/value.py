@@ -44,6 +44,11 @@ class Value:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
+def is_later_default(field: dataclasses.Field[Any], value: Any) -> bool:
+    """An argument that came after a release is left out at its default, so that JSON and caches stay as they were."""
+    return "added" in field.metadata and frozen(value) == frozen(field.default)
+
+
 def arguments_of(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 

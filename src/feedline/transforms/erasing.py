@@ -12,7 +12,7 @@ from feedline.core.spec import Array, Spec
 from feedline.steps.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
 from feedline.steps.names import built_in
 from feedline.steps.value import TakesP
-from feedline.transforms.image import Erasing, as_hwc, colour, from_hwc, require_image, size_of
+from feedline.transforms.image import Erasing, as_hwc, colour, from_hwc, height_and_width, require_image
 
 
 def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Array:
@@ -54,7 +54,9 @@ class RandomErasing(Erasing, TakesP):
         scale = self.scale[0], self.scale[1]
         log_ratio = math.log(self.ratio[0]), math.log(self.ratio[1])
         noisy = self.value == "random"
-        kernels.rects.draw_erasures(boxes, draws.streams, *size_of(spec), self.prob, scale, log_ratio, noisy)
+        kernels.rects.draw_erasures(
+            boxes, draws.streams, *height_and_width(spec), self.prob, scale, log_ratio, noisy
+        )
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
@@ -78,7 +80,7 @@ class Cutout(Erasing):
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         boxes = np.empty(len(draws), kernels.rects.RECT)
-        kernels.rects.draw_cutouts(boxes, draws.streams, *size_of(spec), *pair(self.size))
+        kernels.rects.draw_cutouts(boxes, draws.streams, *height_and_width(spec), *pair(self.size))
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:

@@ -55,8 +55,8 @@ def from_hwc(batch: Array, spec: Spec) -> Array:
     return batch.transpose(0, 3, 1, 2) if spec.layout == "CHW" else batch
 
 
-def size_of(spec: Spec) -> tuple[int, int]:
-    """Height and width, of a spec that describes actual samples."""
+def height_and_width(spec: Spec) -> tuple[int, int]:
+    """Of a spec that describes actual samples."""
     return known_axes(spec)[:2]
 
 

@@ -20,7 +20,7 @@ from feedline.steps.names import built_in
 from feedline.steps.step import Binder, Step
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.steps.value import TakesP
-from feedline.transforms.image import require_image, size_of
+from feedline.transforms.image import height_and_width, require_image
 from feedline.transforms.one_hot import Classes, OneHot
 
 Alpha: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9), meaning("a number above 0, from 1e-9 to 1e9")]
@@ -76,7 +76,7 @@ class _Mixing(Transform, TakesP):
         """The first sample draws for the batch."""
         ring = np.argsort(draws.uniform(), kind="stable")
         wanted, share = draws.chance(self.prob)[0], float(dirichlet(draws, self.alpha, 2)[0, 0])
-        y, x = (int(draws.integers(0, side)[0]) for side in size_of(spec[0]))
+        y, x = (int(draws.integers(0, side)[0]) for side in height_and_width(spec[0]))
         return _Mixture(ring, share if wanted and len(ring) > 1 else 1.0, (y, x))
 
     def apply(self, batch: Any, drawn: _Mixture, spec: Any) -> tuple[Array, Array]:
@@ -122,7 +122,7 @@ class CutMix(_Mixing):
     """
 
     def _mix_images(self, images: Array, drawn: _Mixture, spec: Spec) -> float:
-        (height, width), (y, x), reach = size_of(spec), drawn.centre, math.sqrt(1 - drawn.share) / 2
+        (height, width), (y, x), reach = height_and_width(spec), drawn.centre, math.sqrt(1 - drawn.share) / 2
         top, bottom = max(y - int(reach * height), 0), min(y + int(reach * height), height)
         left, right = max(x - int(reach * width), 0), min(x + int(reach * width), width)
         planes = images.reshape(len(images), images.shape[1] if spec.layout == "CHW" else 1, height, -1).view(

@@ -16,7 +16,7 @@ from feedline.batch.user_values import is_tensor
 from feedline.core.interrupts import free_in_forks
 from feedline.dataset.cache.code import Outside, file_digest, is_public, release_of
 from feedline.dataset.cache.watch import MOST_ITEMS, Glance, Watch, look_at
-from feedline.steps.value import Value
+from feedline.steps.value import Value, is_later_default
 from feedline.transforms.plugin import Plugin
 
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, range, slice)
@@ -155,10 +155,7 @@ def _contents(value: Any) -> Iterable[object]:
         library = [file_digest(value.library)] if isinstance(value, Plugin) else []
         fields = [each for each in dataclasses.fields(value) if "derived" not in each.metadata]
         arguments = [(each, getattr(value, each.name)) for each in fields]
-        # An argument that was added after a release does not, at its default, rename the caches made before.
-        counted = [
-            given for each, given in arguments if "added" not in each.metadata or given != each.default
-        ]
+        counted = [given for each, given in arguments if not is_later_default(each, given)]
         return [type(value), *counted, *library]
     if is_tensor(value) and hasattr(value, "numpy"):
         wide = value.float() if str(value.dtype) == "torch.bfloat16" else value

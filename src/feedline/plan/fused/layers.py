@@ -18,7 +18,7 @@ from feedline.batch.deferred import Gather, Stack
 from feedline.batch.views import ImageViews
 from feedline.core.spec import Array, Spec, is_image
 from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
-from feedline.transforms.image import Lengths, as_hwc, each, size_of
+from feedline.transforms.image import Lengths, as_hwc, each, height_and_width
 
 
 class Layers:
@@ -38,7 +38,7 @@ class Layers:
             spec = Spec(values.stack.dtype, values.stack.row_shape, column.layout)
             if not is_pixels(spec):
                 return None, spec
-            return cls(values.views(planar=spec.layout == "CHW"), *size_of(spec)), spec
+            return cls(values.views(planar=spec.layout == "CHW"), *height_and_width(spec)), spec
         assert isinstance(values, list)
         spec = column.spec()
         if not is_pixels(spec) or not all(

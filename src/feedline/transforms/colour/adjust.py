@@ -37,7 +37,7 @@ from feedline.transforms.colour.program import (
     require_grey_or_rgb,
 )
 from feedline.transforms.deep import blurred, require_blendable
-from feedline.transforms.image import Lengths, as_hwc, from_hwc, require_image, size_of
+from feedline.transforms.image import Lengths, as_hwc, from_hwc, height_and_width, require_image
 
 
 def _odd(side: int) -> int:
@@ -246,7 +246,7 @@ class GaussianBlur(PixelOp):
             return from_hwc(blurred(images, drawn[0]["amount"], self._radii), spec)
         if images.shape[3] in (1, 3):
             return super().apply(batch, drawn, spec)
-        return from_hwc(edited_planes(images, size_of(spec), [drawn] * images.shape[3]), spec)
+        return from_hwc(edited_planes(images, height_and_width(spec), [drawn] * images.shape[3]), spec)
 
     @property
     def _radii(self) -> list[int]:

@@ -16,7 +16,7 @@ from feedline.kernels.pixels.edits import EDIT
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
 from feedline.steps.transform import Transform
 from feedline.transforms.colour.floats import edited
-from feedline.transforms.image import Lengths, as_hwc, require_image, size_of
+from feedline.transforms.image import Lengths, as_hwc, height_and_width, require_image
 
 _MOST_WARPED = 1 << 29  # a warp numbers them in 32 bits
 
@@ -38,7 +38,7 @@ class PixelOp(Transform):
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
-        self._write(edits, draws, *size_of(spec))
+        self._write(edits, draws, *height_and_width(spec))
         return edits
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:

@@ -14,7 +14,7 @@ from feedline.transforms.colour.program import require_editable_size
 from feedline.transforms.deep import require_blendable
 from feedline.transforms.geometry.frame import DisplaceMove, Frame, Move, PadMove, ResizeMove, WarpMove
 from feedline.transforms.geometry.plain import moved
-from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
+from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, height_and_width, require_image
 
 _NO_SAMPLES = np.empty(0, np.int64)
 
@@ -66,7 +66,7 @@ class Geometric(Transform):
 
 class RandomGeometric(Geometric):
     def draw(self, draws: Draws, spec: Spec) -> list[Move]:
-        return self._moves(draws, *size_of(spec))
+        return self._moves(draws, *height_and_width(spec))
 
     def _drawn_moves(self, drawn: list[Move], spec: Spec) -> list[Move]:
         return drawn

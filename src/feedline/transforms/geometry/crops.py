@@ -27,7 +27,7 @@ from feedline.steps.transform import Transform
 from feedline.steps.value import TakesP
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
 from feedline.transforms.geometry.frame import Frame, at_least
-from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, require_image, size_of
+from feedline.transforms.image import Lengths, as_hwc, colour, from_hwc, height_and_width, require_image
 
 _MOST_ATTEMPTS = 10
 
@@ -216,7 +216,7 @@ class FiveCrop(Transform):
         return (resized(spec, tall, wide),) * 5
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[Array, ...]:
-        (height, width), (tall, wide) = size_of(spec), pair(self.size)
+        (height, width), (tall, wide) = height_and_width(spec), pair(self.size)
         corners = [(top, left) for top in (0, height - tall) for left in (0, width - wide)]
         return tuple(
             from_hwc(as_hwc(batch, spec)[:, top : top + tall, left : left + wide], spec)
