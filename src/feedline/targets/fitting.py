@@ -78,8 +78,9 @@ class FittingStep(Step):
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         image, column = columns[0], files_of(columns[-1], self.inputs[-1])
+        turned: dict[int, int] = {}
         with samples.blaming(self.place.title):
-            sizes = decoded = sizes_of(image, self.decode, samples.buffers)
+            sizes = decoded = sizes_of(image, self.decode, samples.buffers, turned)
             if self.decode and self.decode.reduce:
                 sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), samples.buffers)
         if isinstance(self.op, Matrix):
@@ -95,22 +96,16 @@ class FittingStep(Step):
             own = sizes_of(column, self.own_decode, samples.buffers)
             for row in np.flatnonzero((own != sizes * self.scale).any(axis=1)).tolist():
                 raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
-        if isinstance(self.op, Mask) and self.decode and self.decode.mode != "raw" and not self.is_settled:
-            self._warn_of_turns(image, self.decode, samples)
+        for row, orientation in turned.items() if isinstance(self.op, Mask) and not self.is_settled else ():
+            samples.warn(
+                row,
+                f"the image's EXIF data turns it (orientation {orientation}), and its mask may have been made "
+                "before that. Say which way up the mask is: begin with T.Decode(apply_exif=True) or False",
+            )
         if decoded is not sizes:
             assert isinstance(column.values, list)
             column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
         return [column]
-
-    def _warn_of_turns(self, image: Column, decode: Decode, samples: Samples) -> None:
-        """A turn that keeps the size cannot be told from the mask."""
-        for rows, spans in image.spans(samples.buffers):
-            for row, orientation in Pictures(spans, decode._decoding).turned().items():
-                samples.warn(
-                    rows[row],
-                    f"the image's EXIF data turns it (orientation {orientation}), and its mask may have been made "
-                    "before that. Say which way up the mask is: begin with T.Decode(apply_exif=True) or False",
-                )
 
     def _misfit(self, image: Column, size: Array, own: Array) -> str:
         kind = "mask" if isinstance(self.op, Mask) else "aligned image"
@@ -131,21 +126,26 @@ def files_of(column: Column, spec: Spec) -> Column:
     return Column(Files(column.values)) if spec == PATHS and isinstance(column.values, list) else column
 
 
-def sizes_of(column: Column, decode: Decode | None, buffers: Buffers) -> Array:
-    """The height and width of each image, of pixels or as `decode` would give it."""
+def sizes_of(
+    column: Column, decode: Decode | None, buffers: Buffers, turned: dict[int, int] | None = None
+) -> Array:
+    """The height and width of each image, of pixels or as `decode` would give it. See `Pictures.turned`."""
     if not decode:
         return image_sizes(column)
     sizes = np.empty((len(column), 2), np.int64)
     for rows, spans in column.spans(buffers):
         with renumbering(rows):
-            sizes[rows.start : rows.stop] = _sizes_in(spans, decode)
+            if decode.mode == "raw":
+                sizes[rows.start : rows.stop] = _raw_sizes(spans, decode)
+                continue
+            pictures = Pictures(spans, decode._decoding)
+        sizes[rows.start : rows.stop] = np.column_stack([pictures.heights, pictures.widths])
+        if turned is not None:
+            turned.update((rows[row], orientation) for row, orientation in pictures.turned().items())
     return sizes
 
 
-def _sizes_in(spans: Spans, decode: Decode) -> Array:
-    if decode.mode != "raw":
-        pictures = Pictures(spans, decode._decoding)
-        return np.column_stack([pictures.heights, pictures.widths])
+def _raw_sizes(spans: Spans, decode: Decode) -> Array:
     sizes = np.empty((len(spans), 2), np.int64)
     for row in range(len(spans)):
         try:

@@ -63,17 +63,27 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
 @helper
 def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, params: PaintParams, tile: Array) -> None:
     channels, height, width = tile.shape
+    is_done = out.itemsize == 1 and (params.planar or channels == 1) and _keeps_levels(params)
+    planes = address_of(out) if is_done else address_of(tile)
     for channel in range(channels):
         _prefetch_share(upcoming, channel, channels)
         source = view["address"] + channel * view["channel_step"]
-        plane = address_of(tile) + channel * height * width
+        plane = planes + channel * height * width
         _copy_window(source, view, plane, height, width, params.padding_mode, params.padding_fill[channel])
     if len(params.table):
         _look_up(out, address_of(tile), height * width, params.table, params.planar)
-    else:
+    elif not is_done:
         _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
     for step in range(len(boxes)):
         _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
+
+
+@inlined
+def _keeps_levels(params: PaintParams) -> bool:
+    for channel in range(len(params.scale)):
+        if params.scale[channel] != 1 or params.shift[channel] != 0:
+            return False
+    return not len(params.table)
 
 
 @no_alloc

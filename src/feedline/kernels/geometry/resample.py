@@ -13,7 +13,7 @@ from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, 
 from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
-from feedline.kernels.simd.pointers import bytes_at, copy_run, ints_at
+from feedline.kernels.simd.pointers import copy_run, ints_at
 from feedline.kernels.simd.vectors import address_of, clamp, converter, load_byte, loader, prefetch, store
 
 JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "tall", "wide")])
@@ -94,9 +94,12 @@ def resample(
         result["address"], result["height"], result["width"] = target, job["tall"], job["wide"]
         result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["tall"] * step
         if radius == 0:
+            offsets = ints_at(across)  # in place of the taps, which are three numbers each
+            for x in range(job["wide"]):
+                offsets[x] = (offsets[3 * x] - left) * part["pixel_step"]
             for channel in range(channels):
-                origin = part["address"] - top * part["row_step"] - left * part["pixel_step"]
-                _pick(origin + channel * part["channel_step"], part, target, step, across, down, job)
+                source = part["address"] - top * part["row_step"] + channel * part["channel_step"]
+                _pick(source, part["row_step"], target, step, offsets, ints_at(down), job)
                 target += job["tall"] * step
             continue
 
@@ -121,17 +124,21 @@ def resample(
 
 
 @helper
-def _pick(source: int, view: Any, target: int, step: int, across: int, down: int, job: Any) -> None:
-    """The nearest pixels, whose taps are three numbers each. A row that repeats is copied."""
-    columns, rows, pixel_step, wide = ints_at(across), ints_at(down), view["pixel_step"], job["wide"]
+def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows: Any, job: Any) -> None:
+    """The nearest pixels, eight to a store. A row that repeats is copied."""
+    wide = job["wide"]
     for y in range(job["tall"]):
-        line = target + y * step
+        line, row = target + y * step, source + rows[3 * y] * row_step
         if y and rows[3 * y] == rows[3 * y - 3]:
             copy_run(line, line - step, wide)
             continue
-        row, out = source + rows[3 * y] * view["row_step"], bytes_at(line)
-        for x in range(wide):
-            out[x] = load_byte(row + columns[3 * x] * pixel_step)
+        for x in range(0, wide - 7, 8):
+            word = np.uint64(0)
+            for place in range(8):
+                word |= np.uint64(load_byte(row + offsets[x + place])) << np.uint64(8 * place)
+            store(line + x, word)
+        for x in range(wide - wide % 8, wide):
+            store(line + x, load_byte(row + offsets[x]))
 
 
 @helper
