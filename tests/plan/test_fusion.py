@@ -13,6 +13,7 @@ from feedline import transforms as T
 from feedline.batch import deferred
 from feedline.batch.views import ImageViews
 from feedline.formats.images import pictures
+from feedline.plan import pieces
 
 IMAGES = fl.from_arrays({"image": noise(9, 19, 23, 3), "label": np.arange(9)})
 FILES = [
@@ -280,7 +281,7 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     expected = epoch(dataset, 12)
     assert held == [12]
     held.clear()
-    monkeypatch.setattr(pictures, "MOST_PIXELS_A_RUN", 2 * 90 * 171)
+    monkeypatch.setattr(pieces, "MOST_PIXELS_A_PIECE", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6
 

@@ -1,7 +1,7 @@
 """Views of uint8 images, as kernels take them: raw addresses, with the memory that those point into."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -35,7 +35,7 @@ class ImageViews:
         return len(self.table)
 
     def __getitem__(self, rows: slice | Array) -> "ImageViews":
-        return replace(self, table=self.table[rows])
+        return ImageViews(self.table[rows], self.channels, self.owner)
 
     def real(self, channels: int) -> Array:
         """The table, for a kernel that will read or write so many channels of each image."""

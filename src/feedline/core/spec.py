@@ -1,5 +1,6 @@
 """What a column holds, known before any of it is read."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
@@ -84,17 +85,19 @@ def known_shape(spec: Spec) -> tuple[int, ...]:
     return shape
 
 
+@functools.lru_cache(256)
 def known_axes(spec: Spec) -> tuple[int, int, int]:
     """As `image_axes`, of actual samples."""
     height, width, channels = known_shape(Spec(spec.dtype, image_axes(spec)))
     return height, width, channels
 
 
+@functools.lru_cache(256)  # asked several times for every batch
 def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
     """The same image at another size."""
     if spec.layout == "CHW":
-        return replace(spec, shape=(spec.shape[0], height, width))
-    return replace(spec, shape=(height, width, *spec.shape[2:]))
+        return Spec(spec.dtype, (spec.shape[0], height, width), "CHW")
+    return Spec(spec.dtype, (height, width, *spec.shape[2:]), spec.layout)
 
 
 def loose(spec: Spec) -> Spec:

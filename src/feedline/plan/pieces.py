@@ -16,6 +16,7 @@ from feedline.formats.images.pictures import pixel_counts
 
 Columns: TypeAlias = dict[str, Column]
 
+MOST_PIXELS_A_PIECE = 36 * 2**20  # joining pieces costs a copy, so a usual batch of photos should be one
 _MOST_PIXELS_OF_A_SMALL_IMAGE = 2**19
 _ROWS_RISKED = 4
 
@@ -58,13 +59,13 @@ class Piecewise:
     def _rows_at_once(self, wanted: int) -> int:
         if not self._unsized:
             return wanted
-        return max(pictures.MOST_PIXELS_A_RUN // self._largest, 1) if self._largest else _ROWS_RISKED
+        return max(MOST_PIXELS_A_PIECE // self._largest, 1) if self._largest else _ROWS_RISKED
 
     def _cut(self, columns: Columns, samples: Samples) -> Iterator[tuple[Columns, Samples]]:
         for group, some in _with_files_read(columns, self._weighed, samples):
             counts = [*map(max, zip(*(_pixel_counts(group[name]) for name in self._weighed), strict=True))]
             self._largest = max(self._largest, *counts, 1)
-            for rows in pictures.runs(counts):
+            for rows in pictures.runs(counts, MOST_PIXELS_A_PIECE):
                 yield _rows_of(group, rows.start, rows.stop), some.part(rows.start, rows.stop)
 
 

@@ -121,14 +121,15 @@ def pixel_counts(spans: Spans) -> list[int]:
     return counts
 
 
-def runs(pixel_counts: Sequence[int]) -> Iterator[slice]:
+def runs(pixel_counts: Sequence[int], most: int | None = None) -> Iterator[slice]:
     """Rows that may be held at full size together."""
-    if sum(pixel_counts) <= MOST_PIXELS_A_RUN:
+    most = most or MOST_PIXELS_A_RUN
+    if sum(pixel_counts) <= most:
         yield slice(0, len(pixel_counts))
         return
     start = total = 0
     for row, count in enumerate(pixel_counts):
-        if total and total + count > MOST_PIXELS_A_RUN:
+        if total and total + count > most:
             yield slice(start, row)
             start, total = row, 0
         total += count

@@ -116,7 +116,8 @@ class Frame:
 
     def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
         """Keep a window, which is inside the image."""
-        if np.any(too_small := (self.height < height) | (self.width < width)):
+        too_small = (self.height < height) | (self.width < width)
+        if too_small is not False and np.any(too_small):  # NumPy is slow to look at a plain bool
             raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
         self.add(CropMove(_plain(height), _plain(width), _plain(top), _plain(left)))
 
