@@ -4,6 +4,7 @@ import io
 import struct
 import zlib
 
+import deflate
 import numpy as np
 
 from feedline.core.errors import RowError
@@ -12,6 +13,7 @@ from feedline.core.spec import Array
 JPEG_QUALITY = 95  # as in MindSpore's converters
 
 _PNG_COLOUR_TYPES = {1: 0, 2: 4, 3: 2, 4: 6}  # by the number of channels
+_QUICKEST = 1  # of libdeflate's levels: photographs hardly have repeats to search for
 _AVERAGE = 3  # the filter that takes from each byte the mean of those to its left and above it
 _LONGEST_JPEG_SIDE = 65_500
 
@@ -28,16 +30,13 @@ def pngs(images: Array) -> list[bytes]:
     filtered[..., 1:] = (images - mean).reshape(count, height, width * channels)
     description = struct.pack(">IIBB3x", width, height, 8, _PNG_COLOUR_TYPES[channels])
     start, end = b"\x89PNG\r\n\x1a\n" + _chunk(b"IHDR", description), _chunk(b"IEND", b"")
-    return [b"".join((start, _chunk(b"IDAT", _deflated(rows)), end)) for rows in filtered]
+    return [
+        b"".join((start, _chunk(b"IDAT", deflate.zlib_compress(rows.data, _QUICKEST)), end))
+        for rows in filtered
+    ]
 
 
-def _deflated(rows: Array) -> bytes:
-    """With no search for repeats, which photographs hardly have, and which takes most of zlib's time."""
-    compressor = zlib.compressobj(memLevel=6, strategy=zlib.Z_HUFFMAN_ONLY)
-    return compressor.compress(rows.data) + compressor.flush()
-
-
-def _chunk(kind: bytes, content: bytes) -> bytes:
+def _chunk(kind: bytes, content: bytes | bytearray) -> bytes:
     body = kind + content
     return b"".join((len(content).to_bytes(4, "big"), body, zlib.crc32(body).to_bytes(4, "big")))
 
