@@ -77,7 +77,7 @@ SUITES = {
         Ratio("ours.semantic", "peers.semantic_albumentations", 5),
         Ratio("ours.semantic", "peers.semantic_v2", 7),
     ]),
-    "semantic-tenfold": ("semantic-tenfold", [Ratio("ours.semantic", "ours.semantic")]),
+    "semantic-tenfold": ("semantic-tenfold", [Ratio("ours.semantic", "peers.semantic_albumentations")]),
     "pairs": ("pairs", [Ratio("ours.pairs", "peers.pairs_opencv", 3)]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
