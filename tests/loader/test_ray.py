@@ -78,7 +78,7 @@ def test_every_node_must_be_able_to_read_the_files(ray, tmp_path):
     with pytest.warns(UserWarning, match="0.png"):
         assert len(joined(on_ray(dataset, on_error="skip"))["image"]) == 2
     shutil.rmtree(folder)
-    with pytest.raises(FileNotFoundError, match=r"Ray node .*2\.png.*shared file system"):
+    with pytest.raises(FileNotFoundError, match=r"Ray node .*0\.png.*nothing else in.*shared file system"):
         on_ray(dataset)
 
 

@@ -41,7 +41,8 @@ def defaults(transform):
 
 @pytest.mark.parametrize("name", SHARED_WITH_TORCHVISION)
 def test_names_order_and_defaults_are_torchvisions(name):
-    assert defaults(getattr(T, name)) == defaults(getattr(torchvision(), name))
+    ours_alone = [("max_class_share", None)] * (name == "RandomCrop")
+    assert defaults(getattr(T, name)) == defaults(getattr(torchvision(), name)) + ours_alone
 
 
 @pytest.mark.parametrize(

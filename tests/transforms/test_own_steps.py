@@ -303,7 +303,9 @@ def test_an_init_in_torchs_habit_is_shown_the_right_form():
 
 
 def test_help_shows_a_short_signature():
-    signature = "(size, padding=None, pad_if_needed=False, fill=0, padding_mode='constant')"
+    signature = (
+        "(size, padding=None, pad_if_needed=False, fill=0, padding_mode='constant', max_class_share=None)"
+    )
     assert f"RandomCrop{signature}" in pydoc.plain(pydoc.render_doc(T.RandomCrop))
 
 
