@@ -1,22 +1,16 @@
 """The Decode that a source adds by itself, which a user's own Decode replaces."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from feedline.plan.pipeline import Pipeline
 from feedline.steps.step import Place, Step
-from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import Decode
 
 _KEY = 0
 
 
 def with_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -> Pipeline:
-    step, specs = (
-        VectorisedStep(Place(_KEY, f"decoding {name!r}"), decode or Decode()),
-        (pipeline.columns[name],),
-    )
-    return pipeline.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+    return pipeline.then(name, decode or Decode(), Place(_KEY, f"decoding {name!r}"))
 
 
 def is_sources_decoding(step: Step) -> bool:

@@ -66,11 +66,9 @@ def steps_before(source: Source, name: str) -> Iterator[Step]:
     for node in reversed(source.nodes):
         if slot in node.outputs:
             yield from node.steps
-            paired = len(node.inputs) == len(node.outputs)
-            fitting = isinstance(node.steps[0], FittingStep)
-            if fitting and len(node.inputs) == 1:  # a new matrix
+            if isinstance(node.steps[0], FittingStep) and len(node.inputs) == 1:  # a new matrix
                 return
-            slot = node.inputs[node.outputs.index(slot) if paired else -1 if fitting else 0]
+            slot = node.input_for(slot)
     yield from steps_before(source.source, str(slot))
 
 

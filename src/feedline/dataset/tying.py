@@ -16,7 +16,7 @@ from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.program import Program
 from feedline.plan.source import Options
 from feedline.steps.step import Place, Step
-from feedline.steps.transform import Transform, VectorisedStep
+from feedline.steps.transform import Transform
 from feedline.targets.fitting import PATHS, FittingStep, files_of, sizes_of
 from feedline.targets.following import Follower, Followers, followed, guide_of, looks_at_mask
 from feedline.targets.kinds import Mask, Matrix, Target
@@ -131,8 +131,7 @@ def _fitted(
 
 
 def _then(pipeline: Pipeline, name: str, op: Transform) -> Pipeline:
-    step, specs = VectorisedStep(Place(0, f"decoding {name!r}"), op), (pipeline.columns[name],)
-    return pipeline.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+    return pipeline.then(name, op, Place(0, f"decoding {name!r}"))
 
 
 def _first_rows(

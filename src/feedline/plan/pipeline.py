@@ -12,7 +12,8 @@ from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.rules import rewrite
 from feedline.plan.source import Lineage, Options, Reader, Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected, Wrapper
-from feedline.steps.step import Stage, Step, run_chain
+from feedline.steps.step import Place, Stage, Step, run_chain
+from feedline.steps.transform import Transform, VectorisedStep
 from feedline.transforms.decoding import ENCODED
 
 Slot: TypeAlias = str | int
@@ -81,6 +82,11 @@ class Pipeline(Wrapper):
     def fresh_slots(self, count: int) -> tuple[Slot, ...]:
         last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
         return tuple(range(last + 1, last + 1 + count))
+
+    def then(self, name: str, op: Transform, place: Place) -> "Pipeline":
+        """With a step on one column that no user mapped, and that draws nothing."""
+        step, specs = VectorisedStep(place, op), (self.columns[name],)
+        return self.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
 
     def maker_of(self, name: str) -> Node | None:
         return next((node for node in self.nodes if self.slots[name] in node.outputs), None)

@@ -15,8 +15,9 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
 from feedline.kernels.pixels.edits import EDIT
 from feedline.plan.fused.layers import Layers, is_pixels
+from feedline.plan.fused.stage import OnePass
 from feedline.plan.source import Options
-from feedline.steps.step import Specs, Stage, Step, run_chain
+from feedline.steps.step import Stage, Step, run_chain
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb, run_edits
 from feedline.transforms.geometry.base import Geometric, moves_of
@@ -49,21 +50,13 @@ def _edit_count(step: Step) -> int:
 
 
 @dataclass(frozen=True)
-class PixelProgramStage(Stage):
+class PixelProgramStage(OnePass):
     """Reads images where they lie, whatever their sizes, and runs all the steps' edits in one kernel call.
 
     Input that a step may refuse goes through the steps one by one, which words the error.
     """
 
-    steps: tuple[VectorisedStep, ...]
     edit_counts: tuple[int, ...]
-
-    def explain(self) -> list[str]:
-        return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
-
-    @property
-    def results(self) -> list[Specs]:
-        return [self.steps[-1].outputs]
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns

@@ -13,7 +13,6 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
 from feedline.steps.names import added
 from feedline.steps.step import Place
-from feedline.steps.transform import VectorisedStep
 from feedline.transforms.image import Rearranging, as_hwc
 
 
@@ -29,11 +28,8 @@ class ChannelsLast(Rearranging):
 
 
 def with_channels_last(pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
-    op = ChannelsLast()
     for name in names:
-        spec = pipeline.columns[name]
-        step = VectorisedStep(Place(0, "channels_last"), op, inputs=(spec,), outputs=(op.spec(spec),))
-        pipeline = pipeline.mapped([name], [step], [name])
+        pipeline = pipeline.then(name, ChannelsLast(), Place(0, "channels_last"))
     return pipeline
 
 

@@ -27,15 +27,10 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True)
-class FusedStage(Stage):
-    """Geometric steps edit views, the others become a `Lut`, and `kernels.geometry.paint.paint` does the rest.
-
-    Input that the kernels cannot take goes through the steps one by one, which also words any error.
-    """
+class OnePass(Stage):
+    """Steps on one column that a kernel runs together."""
 
     steps: tuple[VectorisedStep, ...]
-    exact: bool
-    _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
@@ -43,6 +38,17 @@ class FusedStage(Stage):
     @property
     def results(self) -> list[Specs]:
         return [self.steps[-1].outputs]
+
+
+@dataclass(frozen=True)
+class FusedStage(OnePass):
+    """Geometric steps edit views, the others become a `Lut`, and `kernels.geometry.paint.paint` does the rest.
+
+    Input that the kernels cannot take goes through the steps one by one, which also words any error.
+    """
+
+    exact: bool
+    _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
