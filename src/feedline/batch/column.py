@@ -7,14 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import Deferred, Files, Gather, Spans, Stack
+from feedline.batch.framed import Framed
 from feedline.batch.user_values import adopt
 from feedline.core.errors import RowError, renumbering
 from feedline.core.spec import Array, Layout, Spec, is_text
 
-Values: TypeAlias = Array | list[Any] | Deferred
-"""A stacked array of numbers; a list of text, bytes or arrays that may differ in shape; or either, unread."""
+Values: TypeAlias = Array | list[Any] | Deferred | Annotations
+"""A stacked array of numbers; a list of text, bytes or arrays that may differ in shape; either, unread; or objects."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,11 @@ class Column:
         values = self.values
         if isinstance(values, list):
             return replace(self, values=[values[row] for row in rows.tolist()])
-        chosen = values.take(rows) if isinstance(values, Deferred) else Gather(Stack([values]), rows)
+        chosen = Gather(Stack([values]), rows) if isinstance(values, np.ndarray) else values.take(rows)
         return Column(chosen, self.layout)
 
     def loaded(self, buffers: Buffers) -> "Column":
-        """The column as an array or as a list of arrays, text or bytes."""
+        """The column as an array or as a list of arrays, text or bytes. Objects stay as they are."""
         if isinstance(self.values, Deferred):
             return Column(self.values.load(buffers), self.layout, owned=True)
         return self.adopted()
@@ -65,6 +67,8 @@ class Column:
         """The exact spec of one sample of a loaded column."""
         if isinstance(self.values, np.ndarray):
             return Spec(self.values.dtype, self.values.shape[1:], self.layout)
+        if isinstance(self.values, Annotations):
+            return self.values.spec
         assert isinstance(self.values, list)
         value = self.values[row]
         if isinstance(value, str | bytes):
@@ -75,6 +79,8 @@ class Column:
 def image_sizes(column: Column) -> Array:
     """The height and width of each row of a column of pixels."""
     values = column.adopted().values
+    if isinstance(values, Framed | Annotations):
+        return values.sizes
     if isinstance(values, list):
         shapes = [np.shape(value) for value in values]
     else:
@@ -123,6 +129,10 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     count = sum(len(rows) for rows, _ in pieces)
     if all(column.foreign and column.layout == pieces[0][1].layout for _, column in pieces):
         return Column(_interleave(pieces, count), pieces[0][1].layout, foreign=True)
+    if (whole := _concatenated([column.values for _, column in pieces])) is not None:
+        return Column(
+            whole.take(np.argsort(np.concatenate([rows for rows, _ in pieces]))), pieces[0][1].layout
+        )
     pieces = [(rows, _renumbered(rows, column, buffers)) for rows, column in pieces]
     layout = pieces[0][1].layout
     for rows, column in pieces:
@@ -136,6 +146,15 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
         indices[rows] = gather.indices + start
         start += len(gather.stack)
     return Column(Gather(Stack([part for g in gathers for part in g.stack.parts]), indices), layout)
+
+
+def _concatenated(parts: Sequence[Any]) -> Annotations | Framed | None:
+    kind = type(parts[0])
+    return (
+        parts[0].concatenated(parts)
+        if kind in (Annotations, Framed) and {*map(type, parts)} == {kind}
+        else None
+    )
 
 
 def _renumbered(rows: Array, column: Column, buffers: Buffers) -> Column:
@@ -153,7 +172,7 @@ def _as_gather(values: Values) -> Gather | None:
 def _interleave(pieces: Sequence[tuple[Array, Column]], count: int) -> list[Any]:
     out: list[Any] = [None] * count
     for rows, column in pieces:
-        assert not isinstance(column.values, Deferred)
+        assert isinstance(column.values, list | np.ndarray)
         for row, value in zip(rows.tolist(), column.values, strict=True):
             out[row] = value
     return out

@@ -1,5 +1,8 @@
 """Random numbers for one step, one for each sample of a batch."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 
 from feedline import kernels
@@ -16,8 +19,7 @@ class Draws:
         self._key, self._positions = key, np.asarray(positions, np.int64)
         self._streams: Array | None = None
         self._counter = -1
-        self._chosen: Array | None = None
-        """Which of its attempts each sample keeps, where a target decides that."""
+        self._choices: Mapping[int, Any] | None = None
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -56,6 +58,11 @@ class Draws:
         out = np.empty(len(self), np.float64)
         kernels.random.fill_normal(out, self.streams, self._next())
         return out
+
+    @property
+    def _chosen(self) -> Array | None:
+        """What was decided for each sample elsewhere, as by a target. See `Samples.choices`."""
+        return np.array([self._choices[each] for each in self._positions.tolist()]) if self._choices else None
 
     def _next(self) -> int:
         self._counter += 1

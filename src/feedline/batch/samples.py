@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +36,10 @@ class Samples:
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
     on_flaw: Callable[[int, str], object] | None = None
     """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
-    choices: dict[int, dict[int, int]] = field(default_factory=dict)
+    choices: dict[int, dict[int, Any]] = field(default_factory=dict)
     """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
+    skips: bool = False
+    """A bad sample will be left out, so a bad partner may be drawn again."""
     told: set[str] = field(default_factory=set)
     """The common flaws that have been warned of."""
 
@@ -69,8 +72,7 @@ class Samples:
 
     def draws(self, step_key: int) -> Draws:
         draws = Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
-        if chosen := self.choices.get(step_key):
-            draws._chosen = np.array([chosen[position] for position in self.positions.tolist()])
+        draws._choices = self.choices.get(step_key)
         return draws
 
     def reading(self, paths: Sequence[str | bytes]) -> "Samples":

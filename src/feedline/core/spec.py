@@ -1,7 +1,7 @@
 """What a column holds, known before any of it is read."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -11,6 +11,7 @@ import numpy.typing as npt
 Array: TypeAlias = npt.NDArray[Any]
 Layout: TypeAlias = Literal["HWC", "CHW"]
 Shape: TypeAlias = tuple[int | None, ...]
+BoxFormat: TypeAlias = Literal["xyxy", "xywh", "cxcywh"]
 
 
 @dataclass(frozen=True, init=False)
@@ -44,6 +45,30 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"Spec({self})"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ObjectsSpec(Spec):
+    """Of a column of objects. A sample is a dict of arrays, each with a row for every object."""
+
+    _fields: tuple[tuple[str, Spec], ...]
+    box_format: BoxFormat
+    normalized: bool
+
+    def __init__(
+        self, fields: Mapping[str, Spec], box_format: BoxFormat = "xyxy", normalized: bool = False
+    ) -> None:
+        super().__init__(object, (None,))
+        vars(self).update(_fields=tuple(sorted(fields.items())), box_format=box_format, normalized=normalized)
+
+    @property
+    def fields(self) -> dict[str, Spec]:
+        """What each is for one object."""
+        return dict(self._fields)
+
+    def __str__(self) -> str:
+        boxes = f"{'normalized ' * self.normalized}{self.box_format} boxes"
+        return f"objects with {', '.join(boxes if name == 'boxes' else name for name in self.fields)}"
 
 
 def is_text(spec: Spec) -> bool:
@@ -102,11 +127,13 @@ def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
 
 def loose(spec: Spec) -> Spec:
     """The same, with every length free to vary."""
-    return replace(spec, shape=(None,) * len(spec.shape))
+    return spec if isinstance(spec, ObjectsSpec) else replace(spec, shape=(None,) * len(spec.shape))
 
 
 def either(first: Spec, second: Spec) -> Spec | None:
     """A spec that covers both, or None when they differ in more than lengths."""
+    if isinstance(first, ObjectsSpec) or isinstance(second, ObjectsSpec):
+        return first if first == second else None
     if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):
         return None
     return replace(

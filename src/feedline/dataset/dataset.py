@@ -17,16 +17,17 @@ from feedline.core.spec import Array, Spec, either
 from feedline.dataset import target_checks, tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
-from feedline.dataset.decoding import ready_for, with_decoding
-from feedline.dataset.inference import inferred_over
+from feedline.dataset.decoding import with_decoding
+from feedline.dataset.mapping import Tied, mapped
 from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
 from feedline.plan.arrays import ArraysTable
+from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Binder
 from feedline.targets.following import Followers, moves_pixels
-from feedline.targets.kinds import Target
+from feedline.targets.kinds import InstanceNumbers, Target
 from feedline.transforms.containers import Mappable, listed
 
 Names = str | Sequence[str]
@@ -119,29 +120,16 @@ class Dataset:
         binder = Binder(",".join(inputs), self._step_counts.copy())
         bound = target_checks.bound(steps, binder, inputs, outputs, self._followers)
         target_checks.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
-        base = ready_for(bound, self._pipeline, inputs)
-        inferred = inferred_over(base, bound, inputs)
-        if len(inferred[-1].outputs) != len(outputs):
-            raise DataError(
-                f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
-                f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
-            )
+        pipeline, followers = mapped(Tied(self._pipeline, self._followers), bound, inputs, outputs)
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
-        followed, after = tying.following(self._pipeline, inferred, inputs, outputs, self._followers)
-        mapped = followed.with_slots({name: base.slots[name] for name in inputs}).mapped(
-            inputs, inferred, outputs, after
-        )
-        slots = {**followed.slots, **{name: mapped.slots[name] for name in outputs}}
-        pipeline = Pipeline(mapped.source, mapped.nodes, slots)
-        if inputs != outputs or len(inputs) > 1:
-            made_anew = {name: each for name, each in self._followers.items() if {name, "image"} & {*outputs}}
-            pipeline = tying.refitted(pipeline, made_anew)
-        return self._then(call, pipeline, binder.counts, replaced=outputs)
+        dataset = self._then(call, pipeline, binder.counts, replaced=outputs)
+        dataset._followers |= followers
+        return dataset
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
         """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
         rows = checked_indices(indices, len(self))
-        return self._then(Call("select", {"indices": rows}), self._pipeline.selected(rows))
+        return self._then(Call("select", {"indices": rows}), self._selected(rows))
 
     def split(
         self, fractions: Sequence[float], *, seed: int = 0, stratify: str | None = None
@@ -157,7 +145,7 @@ class Dataset:
         strata = None if stratify is None else self._fixed_values("stratify", stratify)
         arguments = {"fractions": np.asarray(fractions).tolist(), "seed": seed, "stratify": stratify}
         return tuple(
-            self._then(Call("split", {**arguments, "part": part}), self._pipeline.selected(rows))
+            self._then(Call("split", {**arguments, "part": part}), self._selected(rows))
             for part, rows in enumerate(split_rows(sizes, seed, strata))
         )
 
@@ -198,6 +186,8 @@ class Dataset:
                     raise ValueError(f"{name!r} has moved with the old image. Call with_columns before map")
                 dataset._pipeline = tying.refitted(dataset._pipeline, {name: follower})
             elif name in arrays:
+                if isinstance(follower.target, InstanceNumbers):
+                    raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
                 dataset._pipeline, dataset._followers[name] = tying.tied(
                     dataset._pipeline, name, follower.target
                 )
@@ -263,6 +253,14 @@ class Dataset:
             name: each for name, each in self._followers.items() if {name, "image"} <= {*pipeline.columns}
         }
         return Dataset(pipeline, class_names, (*self._calls, call), counts or self._step_counts, followers)
+
+    def _selected(self, rows: Array) -> Pipeline:
+        if step := step_with_partners(self._pipeline):
+            raise ValueError(
+                f"{step.place.title} takes partners from all rows, so those that are left out would leak in. "
+                "Choose the rows before map"
+            )
+        return self._pipeline.selected(rows)
 
     @property
     def _classes(self) -> tuple[str, ...] | None:

@@ -4,19 +4,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from feedline.core.errors import DataError, listing, suggestion, warn
-from feedline.core.spec import is_image
+from feedline.core.spec import ObjectsSpec, is_image, known_shape
 from feedline.dataset.decoding import is_sources_decoding
+from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
+from feedline.steps.branching import RoutedStep
 from feedline.steps.python import Lambda
 from feedline.steps.step import Binder, Operation, Step
 from feedline.steps.torchvision import adapted
 from feedline.targets.fitting import FittingStep
-from feedline.targets.following import Followers, can_be_followed, guide_of, looks_at_mask, moves_pixels
-from feedline.targets.kinds import Mask, Matrix, Target
+from feedline.targets.following import Followers, can_be_followed, guide_of, looked_at, moves_pixels
+from feedline.targets.kinds import Mask, Matrix, Objects, Target
 from feedline.targets.matrices import MATRIX
 from feedline.transforms.containers import KeepsGeometry, bind_all
 from feedline.transforms.decoding import ENCODED, Decode
+from feedline.transforms.objects import InstanceMap, ObjectStep
+from feedline.transforms.partners.base import PartnerStep
 
 
 def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
@@ -38,8 +42,20 @@ def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
         raise ValueError(f"with_targets: there is no column {name!r}. {suggestion(name, pipeline.columns)}")
 
 
+def check_flip_pairs(spec: ObjectsSpec, target: Objects) -> None:
+    points = spec.fields.get("keypoints")
+    if points and (last := max(map(max, target.flip_pairs or [(-1, -1)]))) >= (
+        count := known_shape(points)[0]
+    ):
+        raise ValueError(f"flip_pairs names keypoint {last}, but an object has {count}, which count from 0")
+
+
 def check_not_moved(pipeline: Pipeline, name: str) -> None:
     """The image has been through nothing that the column `name`, if there is one, would have had to follow."""
+    if joining := step_with_partners(pipeline):
+        raise ValueError(
+            f"{name!r} would miss {joining.place.title}, which came first. Call with_targets before map"
+        )
     own = [*steps_before(pipeline, name)]
     moved_by_hand = any(moves_pixels(step) and not step.random for step in own)
     last = (node := pipeline.maker_of("image")) and node.steps  # a target is fitted to a Decode that is alone
@@ -99,8 +115,14 @@ def bound(
 def _problem(
     step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: Followers, changed: Sequence[str]
 ) -> str | None:
-    if looks_at_mask(step) and not ("image" in inputs and guide_of(followers)):
-        return "max_class_share needs a mask. Declare one with with_targets"
+    for kind in looked_at(step):
+        if not ("image" in inputs and guide_of(followers, kind)):
+            needs = "max_class_share needs a mask" if kind == "mask" else "it needs objects"
+            return f"{needs}. Declare {'one' if kind == 'mask' else 'them'} with with_targets"
+    if len(looked_at(step)) > 1:
+        return "it holds a crop that looks at the mask, and one that looks at objects. Give each a container of its own"
+    if problem := _misplaced(step, inputs, outputs, followers):
+        return problem
     if changed and (moves_pixels(step) or any(map(reframes, step.within()))):
         return (
             f"{changed[0]!r} is a target, which keeps its shape and moves only with its image. Map geometry over "
@@ -121,6 +143,29 @@ def _problem(
             f"{listing(followers)} can follow only steps from 'image' to 'image'. "
             "Leave the columns' names out, or drop the targets with keep first"
         )
+    return None
+
+
+def _misplaced(step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: Followers) -> str | None:
+    """Steps on objects, and those with partners, reach beyond the column that they are mapped over."""
+    on_image = tuple(inputs) == tuple(outputs) == ("image",)
+    objects = [name for name, each in followers.items() if isinstance(each.target, Objects)]
+    for each in step.within():
+        held = [
+            inner
+            for inner in each.within()
+            if inner is not each and isinstance(inner, ObjectStep | PartnerStep)
+        ]
+        for inner in held:
+            in_turn = isinstance(each, RoutedStep) and not (each.repeats and isinstance(inner, PartnerStep))
+            if not in_turn or isinstance(inner.op, InstanceMap):
+                return f"it cannot hold {inner.op!r}. Put that before or after it"
+        if isinstance(each, PartnerStep) and not on_image:
+            return "it makes the image and its targets anew, so leave the columns' names out"
+        if isinstance(each, ObjectStep) and not (
+            objects and (on_image or (len(inputs) == 1 and inputs[0] in objects))
+        ):
+            return "it needs objects, and 'image' or them as the only column. Declare them with with_targets"
     return None
 
 

@@ -9,17 +9,23 @@ import numpy as np
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError, warn
-from feedline.core.spec import is_image, is_text
+from feedline.core.spec import ObjectsSpec, is_image, is_text
 from feedline.dataset.inference import inferred_over
-from feedline.dataset.target_checks import check_can_tie, check_not_moved, reframes, was_decoded_by_source
+from feedline.dataset.target_checks import (
+    check_can_tie,
+    check_flip_pairs,
+    check_not_moved,
+    reframes,
+    was_decoded_by_source,
+)
 from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.program import Program
 from feedline.plan.source import Options
 from feedline.steps.step import Place, Step
 from feedline.steps.transform import Transform
 from feedline.targets.fitting import PATHS, FittingStep, files_of, sizes_of
-from feedline.targets.following import Follower, Followers, followed, guide_of, looks_at_mask
-from feedline.targets.kinds import Mask, Matrix, Target
+from feedline.targets.following import Follower, Followers, followed, guide_of, looked_at
+from feedline.targets.kinds import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.targets.masks import MaskReader
 from feedline.targets.matrices import WithoutSize
 from feedline.transforms.decoding import ENCODED, Decode
@@ -36,6 +42,8 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
         return _fitted(pipeline, Follower(name, target)), Follower(name, target)
+    if isinstance(target, Objects):
+        return _tied_objects(pipeline, name, target)
     slot, own_decode = _stored(pipeline, name)
     pipeline = pipeline.with_slots({name: slot})
     spec = pipeline.columns[name]
@@ -58,9 +66,27 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
     return _fitted(pipeline, follower, own_decode=own_decode), follower
 
 
+def _tied_objects(pipeline: Pipeline, name: str, target: Objects) -> tuple[Pipeline, Follower]:
+    """Once they are fitted, how they were stored no longer matters."""
+    spec = pipeline.columns[name]
+    if not isinstance(spec, ObjectsSpec):
+        raise DataError(f"{name!r} is {spec}, not objects")
+    check_flip_pairs(spec, target)
+    return _fitted(pipeline, Follower(name, target)), Follower(
+        name, Objects("xyxy", flip_pairs=target.flip_pairs)
+    )
+
+
 def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[Pipeline, Follower]:
     """A target that is declared anew, as to give a source's mask a fill. `values` are of the stored mask."""
     check_can_tie(pipeline, name := follower.name, target)
+    if isinstance(target, Objects) and isinstance(spec := pipeline.columns[name], ObjectsSpec):
+        if replace(target, flip_pairs=None) != Objects("xyxy"):
+            raise ValueError(
+                f'{name!r} have already been read. Only flip_pairs can be set, with Objects("xyxy", ...)'
+            )
+        check_flip_pairs(spec, target)
+        return pipeline, replace(follower, target=target)
     decoded, own_decode = _stored(pipeline, name)
     node = pipeline.with_slots({name: decoded}).maker_of(name)
     if node and isinstance(node.steps[0], FittingStep) and len(node.inputs) == 2 and node.steps[0].is_first:
@@ -121,13 +147,18 @@ def _fitted(
     classes: str | None = None,
 ) -> Pipeline:
     name, target, kept = follower.name, follower.target, [*dict.fromkeys([*pipeline.slots, follower.name])]
+    assert not isinstance(target, InstanceNumbers)
     inputs = [_STORED, name] if name in pipeline.slots else [_STORED]
     pipeline, decode = _with_stored_image(pipeline, decode)
-    step = FittingStep(Place(0, f"the target {name!r}"), target, decode, own_decode, classes, follower.scale)
+    step = FittingStep(_place_of(name), target, decode, own_decode, classes, follower.scale)
     pipeline = pipeline.mapped(inputs, [step.infer(tuple(pipeline.columns[each] for each in inputs))], [name])
     if last := WithoutSize() if isinstance(target, Matrix) else own_decode:
         pipeline = _then(pipeline, name, last)
     return Pipeline(pipeline.source, pipeline.nodes, {each: pipeline.slots[each] for each in kept})
+
+
+def _place_of(name: str) -> Place:
+    return Place(0, f"the target {name!r}")
 
 
 def _then(pipeline: Pipeline, name: str, op: Transform) -> Pipeline:
@@ -187,11 +218,11 @@ def following(
     outputs: Sequence[str],
     followers: Followers,
 ) -> tuple[Pipeline, list[Slot]]:
-    """With the targets through the image's steps, and what those steps must wait for."""
+    """With the targets through the image's steps, and what those must wait for. They look at one target at most."""
     if "image" not in inputs or "image" not in outputs:
         return before, []
     pipeline, after = before, list[Slot]()
-    guide = guide_of(followers) if any(map(looks_at_mask, steps)) else None
+    guide = next((guide_of(followers, kind) for step in steps for kind in looked_at(step)), None)
     for name in sorted(followers.keys() - set(outputs), key=lambda name: (name != guide, name)):
         follower = followers[name]
         for step in (each for outer in steps for each in outer.within()):
@@ -224,7 +255,11 @@ def _fitted_again(pipeline: Pipeline, follower: Follower, decoding: Step, *, is_
     fitted = None
     for number, node in enumerate(nodes if is_first else ()):
         step = node.steps[0]
-        if isinstance(step, FittingStep) and node.inputs[0] == image and step.op is follower.target:
+        if (
+            isinstance(step, FittingStep)
+            and node.inputs[0] == image
+            and step.place == _place_of(follower.name)
+        ):
             own = step.own_decode and replace(step.own_decode, apply_exif=decode.apply_exif)
             nodes[number] = replace(
                 node, steps=(replace(step, decode=decode, own_decode=own, is_settled=True),)
@@ -244,6 +279,8 @@ def _fitted_again(pipeline: Pipeline, follower: Follower, decoding: Step, *, is_
 def refitted(pipeline: Pipeline, followers: Followers) -> Pipeline:
     """With the sizes checked again, after users' code has made the image or the targets anew."""
     for name, follower in followers.items():
+        if isinstance(follower.target, InstanceNumbers):
+            raise DataError(f"{name!r} might no longer fit the image. Put T.InstanceMap after this step")
         if not isinstance(follower.target, Matrix):
             if not is_image(pipeline.columns[name]) or not is_image(pipeline.columns["image"]):
                 raise DataError(

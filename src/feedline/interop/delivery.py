@@ -47,12 +47,14 @@ class Destination:
 
 
 def each_array(function: Callable[[Any], Any], values: Any) -> Any:
-    """Apply a function to a batch's column, or to each row if that is a list of arrays. Text stays as it is."""
+    """Apply a function to every array of numbers in a batch's column. Text stays as it is."""
+    if isinstance(values, dict):
+        return {name: function(field) for name, field in values.items()}
     if not isinstance(values, list):
         return function(values)
     first = values[0] if values else ""
     is_text = isinstance(first, str | bytes) or (isinstance(first, np.ndarray) and first.dtype.kind in "SUO")
-    return values if is_text else [*map(function, values)]
+    return values if is_text else [each_array(function, row) for row in values]
 
 
 class Delivery:

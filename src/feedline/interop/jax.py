@@ -20,12 +20,18 @@ class JaxDelivery(Delivery):
         self._device, self._always_full = _checked(destination.device), destination.always_full
         self._parts = 1  # how many ranks' batches make one array
         collation = destination.collation
-        if collation.listed and isinstance(self._device, jax.sharding.Sharding):
+        uneven = [
+            *collation.listed,
+            *(name for name, each in collation.objects.items() if each.kind != "pad"),
+        ]
+        if uneven and isinstance(self._device, jax.sharding.Sharding):
             raise ValueError(
-                f"A sharding splits stacked arrays, but collate leaves {listing(collation.listed)} as lists. "
+                f"A sharding splits stacked arrays, but collate leaves {listing(uneven)} as lists, or flat. "
                 'Use "pad", or name one device'
             )
-        self._sizes_vary = any(padding.to is None for padding in collation.padded.values())
+        self._sizes_vary = None in [each.to for each in collation.padded.values()] + [
+            each.to for each in collation.objects.values()
+        ]
 
     def begin(self, world_size: int) -> None:
         is_global = isinstance(self._device, jax.sharding.Sharding) and not self._device.is_fully_addressable

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from feedline.kernels import jpeg as jpeg
     from feedline.kernels import masks as masks
     from feedline.kernels import mixing as mixing
+    from feedline.kernels import objects as objects
     from feedline.kernels import orders as orders
     from feedline.kernels import pixels as pixels
     from feedline.kernels import png as png

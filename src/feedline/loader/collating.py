@@ -5,15 +5,17 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import is_fixed, is_image, is_text
+from feedline.core.spec import ObjectsSpec, is_fixed, is_image, is_text
 from feedline.dataset.dataset import Dataset
-from feedline.plan.collation import COVERAGE, VALID_PIXELS, Collation, Padding
+from feedline.plan.collation import COVERAGE, VALID_PIXELS, Collation
+from feedline.plan.object_layouts import SAMPLE, VALID, ObjectLayout
+from feedline.plan.padding import Padding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import MIXED_COLUMNS
 from feedline.steps.arguments import Side, Size, pair
 from feedline.steps.value import Value
 from feedline.targets.coverage import with_coverage
-from feedline.targets.kinds import Aligned, Mask, Matrix
+from feedline.targets.kinds import Aligned, InstanceNumbers, Mask, Matrix, Objects
 from feedline.transforms.image import colour
 
 
@@ -22,8 +24,10 @@ class Pad(Value):
 
     The batch gains the bool column `valid_pixels`. It is false there, and on the padding of Letterbox and PadTo.
 
+    For objects, it pads every field with rows of 0, and adds the bool field `valid`.
+
     Args:
-        to: One size for every batch, as an int or (height, width). By default the largest in the batch.
+        to: One size for every batch, as an int or (height, width), or a number of objects. By default the largest.
         multiple: Round the size up to a multiple of this.
     """
 
@@ -31,8 +35,8 @@ class Pad(Value):
     multiple: Side = 1
 
 
-How: TypeAlias = Literal["list"] | Pad
-Collate: TypeAlias = Mapping[str, Literal["list", "pad"] | Pad] | Callable[[list[Any]], Any]
+How: TypeAlias = Literal["list", "flat"] | Pad
+Collate: TypeAlias = Mapping[str, Literal["list", "flat", "pad"] | Pad] | Callable[[list[Any]], Any]
 
 
 def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
@@ -45,8 +49,10 @@ def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
         )
     if callable(collate):
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
-    ways = {dataset._known("collate", [name])[0]: _way(name, how) for name, how in collate.items()}
+    ways = {dataset._known("collate", [name])[0]: _way(dataset, name, how) for name, how in collate.items()}
     for name, follower in dataset._followers.items():
+        if isinstance(follower.target, Objects):
+            continue
         if isinstance(own := ways.get(name), Pad) and own != ways.get("image"):
             raise ValueError(
                 f"collate: {name!r} is a target, so it is padded only as its image is. Name 'image' alone"
@@ -56,23 +62,30 @@ def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
     return ways
 
 
-def _way(name: str, how: object) -> How:
+def _way(dataset: Dataset, name: str, how: object) -> How:
+    words = ["list", "flat", "pad"] if isinstance(dataset.columns[name], ObjectsSpec) else ["list", "pad"]
     if isinstance(how, Pad):
         return how
-    if not isinstance(how, str) or how not in ("list", "pad"):
-        raise ValueError(f'collate: {name!r} takes "list", "pad" or fl.collate.Pad(...), not {how!r:.80}')
-    return Pad() if how == "pad" else "list"
+    if not isinstance(how, str) or how not in words:
+        known = ", ".join(f'"{word}"' for word in words)
+        raise ValueError(f"collate: {name!r} takes {known} or fl.collate.Pad(...), not {how!r:.80}")
+    return Pad() if how == "pad" else "flat" if how == "flat" else "list"
 
 
-def pads(ways: Mapping[str, How]) -> bool:
-    return any(isinstance(way, Pad) for way in ways.values())
+def pads(dataset: Dataset, ways: Mapping[str, How]) -> dict[str, Pad]:
+    """The columns whose pixels are padded."""
+    return {
+        name: way
+        for name, way in ways.items()
+        if isinstance(way, Pad) and not isinstance(dataset.columns[name], ObjectsSpec)
+    }
 
 
 def planned(
     dataset: Dataset, ways: Mapping[str, How], wanted: Sequence[str], *, mixes: bool, resident: bool
 ) -> tuple[Pipeline, Collation]:
     """For the columns `wanted`, which may include `VALID_PIXELS`. The pipeline has whatever that comes from."""
-    pipeline, given = dataset._pipeline, {name: way for name, way in ways.items() if isinstance(way, Pad)}
+    pipeline, given = dataset._pipeline, pads(dataset, ways)
     if ways and resident:
         raise ValueError(
             f"resident=True needs one size for all images, but collate takes {listing(ways)}. Leave one of them out"
@@ -81,15 +94,41 @@ def planned(
         raise ValueError(
             f"batch_ops mix whole batches of one size, but collate takes {listing(mixed)}. Leave one of them out"
         )
-    listed = [name for name in wanted if ways.get(name) == "list" and not is_text(pipeline.columns[name])]
+    objects = {
+        name: _layout(
+            name,
+            spec,
+            ways.get(name, "list"),
+            _padding(dataset, "image", given["image"]) if "image" in given else None,
+        )
+        for name in wanted
+        if isinstance(spec := pipeline.columns.get(name), ObjectsSpec)
+    }
+    listed = [
+        name
+        for name in wanted
+        if ways.get(name) == "list" and not (name in objects or is_text(pipeline.columns[name]))
+    ]
     padded = {name: _padding(dataset, name, given[name]) for name in wanted if name in given}
     if not given or VALID_PIXELS not in wanted:
-        return pipeline, Collation(listed, padded)
+        return pipeline, Collation(listed, padded, None, objects)
     lead = "image" if "image" in given else next(iter(given))
     padded[VALID_PIXELS] = _padding(dataset, lead, given[lead])
     if (covered := with_coverage(pipeline, lead)) is None:
-        return pipeline, Collation(listed, padded, lead)
-    return covered, Collation(listed, padded, COVERAGE)
+        return pipeline, Collation(listed, padded, lead, objects)
+    return covered, Collation(listed, padded, COVERAGE, objects)
+
+
+def _layout(name: str, spec: ObjectsSpec, way: How, pixels: Padding | None) -> ObjectLayout:
+    if way != "list" and (added := SAMPLE if way == "flat" else VALID) in spec.fields:
+        raise ValueError(
+            f"collate adds a field named {added!r} to {name!r}, which have one. Rename it with fields"
+        )
+    if not isinstance(way, Pad):
+        return ObjectLayout(way, pixels=pixels)
+    if not isinstance(way.to, int | None):
+        raise ValueError(f"collate: {name!r} are padded to a number of objects, not to {way.to}")
+    return ObjectLayout("pad", way.to, way.multiple, pixels)
 
 
 def _padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
@@ -98,6 +137,13 @@ def _padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
     if not is_image(spec) or isinstance(target, Matrix):
         raise ValueError(f'collate pads images, but {name!r} is {spec}. Use "list", or T.PadEnd')
     padding = Padding(None if pad.to is None else pair(pad.to), pad.multiple)
+    if isinstance(target, InstanceNumbers):
+        if pad.multiple > 1 and pad.multiple % target.stride:
+            raise ValueError(
+                f"collate would pad {name!r} by part of a pixel. Give a multiple of its stride, {target.stride}"
+            )
+        height, width = (-(-side // target.stride) for side in padding.to or (0, 0))
+        return Padding(padding.to and (height, width), -(-pad.multiple // target.stride))
     if not (follower and isinstance(target, Mask | Aligned)):
         return padding
     if target.fill is None and not (isinstance(target, Mask) and target.values == "binary"):

@@ -60,7 +60,8 @@ class Loader:
         sampler: One of `fl.samplers`, in place of `shuffle`.
         batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`.
         collate: For images of differing sizes, `{"image": "list"}`, or `"pad"` or a `fl.collate.Pad`. Targets go
-            as their image does. Or a function that makes the batch from the list of samples.
+            as their image does. Objects are a "list" of dicts, or one dict that is "flat" or "pad".
+            Or a function that makes the batch from the list of samples.
         workers: By default this rank's share of the CPUs. With 0, batches are made when asked for.
         executor: Where workers run: "threads", "processes" for Python steps that hold the GIL, or "ray".
         rank: With `world_size`, which share of each step to load. By default they come from torch's process
@@ -122,7 +123,7 @@ class Loader:
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
         self._collate = collate if callable(collate) else None
         ways, mixes = collating.ways_of(dataset, collate), bool(self._mixing)
-        wanted = arguments.columns_for(dataset, as_tuple, last == "pad", collating.pads(ways))
+        wanted = arguments.columns_for(dataset, as_tuple, last == "pad", bool(collating.pads(dataset, ways)))
         pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
         names = [name for name in wanted if name in dataset.columns]
         on_host = (
@@ -206,7 +207,7 @@ class Loader:
                     if step == len(schedule):
                         cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
                         following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
-                    self._stats.count(batch)
+                    self._stats.count(len(share.positions))
                     self._stats.announce()
                     self._warn_if_empty(share)
                     yield self._arranged(batch)

@@ -1,7 +1,7 @@
 """What a loader has given so far: where the time went, and which samples were skipped or doubtful."""
 
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,9 +18,12 @@ class LoaderStats:
         self._stages: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
         self._unannounced: list[str] = []
+        self._missing: deque[int] = deque()
+        """How many samples were skipped in each batch that is on its way."""
         self._warned: set[str] = set()
 
     def batches(self, results: Iterator[Result]) -> Iterator[Batch]:
+        self._missing.clear()
         while True:
             began = time.perf_counter()
             if (result := next(results, None)) is None:
@@ -30,6 +33,7 @@ class LoaderStats:
             for (stage, holds_gil), seconds in result.seconds.items():
                 self._stages[stage] += seconds
                 self._holding_gil += seconds * holds_gil
+            self._missing += map(len, result.skipped)
             yield from self.unpacked(result)
 
     def unpacked(self, result: Result) -> Iterator[Batch]:
@@ -46,9 +50,10 @@ class LoaderStats:
         if result.error:
             raise result.error
 
-    def count(self, batch: Batch) -> None:
+    def count(self, asked: int) -> None:
+        """A batch is delivered, for which so many samples were asked."""
         self._batches += 1
-        self._samples += len(next(iter(batch.values())))
+        self._samples += asked - (self._missing.popleft() if self._missing else 0)
 
     def announce(self) -> None:
         """Warn of newly skipped or doubtful samples, at the line that called the Loader."""

@@ -144,7 +144,9 @@ class Work:
         rows = self.order.rows(inside, job.seed, job.epoch)
         shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
         shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
-        batch = self.program.batch(self.program.samples(rows, inside, job.seed, job.epoch, **shared))
+        batch = self.program.batch(
+            self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
+        )
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
         return batch | {ROWS: rows, POSITIONS: inside} if self.marks else batch

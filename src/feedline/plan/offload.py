@@ -85,7 +85,7 @@ def _runs_in_torch(step: VectorisedStep) -> bool:
     if not step.built_in or len(step.inputs) > 1 or not (_fits_a_device(given) and _fits_a_device(made)):
         return False
     if isinstance(op, Geometric):
-        if op._looks_at_mask or any(
+        if op._looks_at or any(
             isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in moves_of(step)
         ):
             return False

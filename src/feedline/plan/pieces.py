@@ -8,6 +8,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes, merge
 from feedline.batch.deferred import Files, Spans
+from feedline.batch.framed import Framed
 from feedline.batch.samples import Samples
 from feedline.core.errors import renumbering
 from feedline.core.spec import Array, Spec, image_axes, is_image
@@ -51,7 +52,9 @@ class Piecewise:
         while done < len(samples):
             asked = samples.part(done, min(done + self._rows_at_once(len(samples)), len(samples)))
             with asked.blaming():
-                pieces += (self._run(*piece) for piece in self._cut(self._read(asked), asked))
+                for columns, some in self._cut(self._read(asked), asked):
+                    made = self._run(columns, some)
+                    pieces.append(made if len(some) == len(samples) else _written(made, samples.buffers))
             done += len(asked)
         with samples.blaming():
             return {name: _joined([piece[name] for piece in pieces], samples.buffers) for name in pieces[0]}
@@ -67,6 +70,14 @@ class Piecewise:
             self._largest = max(self._largest, *counts, 1)
             for rows in pictures.runs(counts, MOST_PIXELS_A_PIECE):
                 yield _rows_of(group, rows.start, rows.stop), some.part(rows.start, rows.stop)
+
+
+def _written(columns: Columns, buffers: Buffers) -> Columns:
+    """Views would keep alive all that they look into."""
+    return {
+        name: each.loaded(buffers) if isinstance(each.values, Framed) else each
+        for name, each in columns.items()
+    }
 
 
 def _with_files_read(

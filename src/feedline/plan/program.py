@@ -5,17 +5,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, either, image_axes, is_image, is_text, loose
+from feedline.core.spec import Array, ObjectsSpec, Spec, either, image_axes, is_image, is_text, loose
 from feedline.plan.collation import VALID_PIXELS, Collation
+from feedline.plan.object_layouts import ObjectLayout
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step, run_chain
 
 Batch: TypeAlias = dict[str, Any]
-"""For each column a stacked array, or a list of text or bytes."""
+"""For each column a stacked array, a list of text or bytes, or objects as an `ObjectLayout` has them."""
 
 MIXED_COLUMNS = ("image", "label")
 
@@ -55,8 +57,7 @@ class Program:
 
     def batch(self, samples: Samples) -> Batch:
         if not len(samples):
-            listed = self._collation.listed
-            return {name: [] if name in listed else _no_rows(spec) for name, spec in self.columns.items()}
+            return {name: self._of_no_rows(name, spec, samples) for name, spec in self.columns.items()}
         columns = self._reader(samples)
         if self._mixing:
             stacked = [self._stacked(name, columns[name], samples) for name in MIXED_COLUMNS]
@@ -72,7 +73,16 @@ class Program:
         padded = [f"padded: {name} ({self.columns[name]})" for name in self._collation.padded]
         return self._reader.explain() + mixing + listed + padded
 
-    def _collated(self, name: str, column: Column, samples: Samples) -> Array | list[Any]:
+    def _of_no_rows(self, name: str, spec: Spec, samples: Samples) -> Any:
+        if isinstance(spec, ObjectsSpec):
+            return self._collated(name, Column(Annotations.of_no_rows(spec)), samples)
+        if is_text(spec) or name in self._collation.listed:
+            return []
+        return aligned_empty((0, *(length or 0 for length in spec.shape)), spec.dtype)
+
+    def _collated(self, name: str, column: Column, samples: Samples) -> Any:
+        if isinstance(column.values, Annotations):
+            return self._collation.objects.get(name, ObjectLayout()).arranged(name, column.values, samples)
         padding = self._collation.padded.get(name)
         if not padding and name not in self._collation.listed:
             return _own(self._stacked(name, column, samples), samples.buffers)
@@ -150,7 +160,3 @@ def _own(column: Column, buffers: Buffers) -> Array | list[Any]:
     out = buffers.empty(values.shape, values.dtype)
     np.copyto(out, values)
     return out
-
-
-def _no_rows(spec: Spec) -> Array | list[Any]:
-    return [] if is_text(spec) else aligned_empty((0, *(length or 0 for length in spec.shape)), spec.dtype)

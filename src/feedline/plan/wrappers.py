@@ -127,22 +127,34 @@ class _ConcatenatedReader:
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
         owners = np.searchsorted(self.starts, samples.indices, side="right") - 1
-        pieces = []
-        for owner in sorted(set(owners.tolist())):
-            rows = np.flatnonzero(owners == owner)
-            chosen = samples.take(rows)
-            pieces.append((rows, self.parts[owner](chosen.at(chosen.indices - self.starts[owner]))))
-        with samples.blaming():
-            return {
-                name: merge([(rows, columns[name]) for rows, columns in pieces], samples.buffers).adopted()
-                for name in self.names
-            }
+        return read_by_owner(
+            self.parts, owners, samples.at(samples.indices - self.starts[owners]), self.names
+        )
 
     def explain(self) -> list[str]:
-        lines = ["concat:"]
-        for first, *rest in filter(None, (part.explain() for part in self.parts)):
-            lines += [f"  - {first}", *(f"    {line}" for line in rest)]
-        return lines
+        return listed_plans("concat", self.parts)
+
+
+def read_by_owner(
+    parts: Sequence[Reader], owners: Array, samples: Samples, names: Sequence[str]
+) -> dict[str, Column]:
+    """Each sample from the part that has its number in `owners`."""
+    pieces = []
+    for owner in sorted(set(owners.tolist())):
+        rows = np.flatnonzero(owners == owner)
+        pieces.append((rows, parts[owner](samples.take(rows))))
+    with samples.blaming():
+        return {
+            name: merge([(rows, columns[name]) for rows, columns in pieces], samples.buffers).adopted()
+            for name in names
+        }
+
+
+def listed_plans(heading: str, parts: Sequence[Reader]) -> list[str]:
+    lines = [f"{heading}:"]
+    for first, *rest in filter(None, (part.explain() for part in parts)):
+        lines += [f"  - {first}", *(f"    {line}" for line in rest)]
+    return lines
 
 
 class Joined(Wrapper):

@@ -16,6 +16,8 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic.fields import FieldInfo
 
+from feedline.core.spec import BoxFormat
+
 MOST_PIXELS_A_SIDE = 1 << 16
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 _TYPE_ERRORS = ("_type", "is_instance_of", "sequence_str", "none_required")
@@ -68,6 +70,12 @@ def _not_three(sides: Sequence[int]) -> Sequence[int]:
     return sides
 
 
+def _word_of(given: Any) -> Any:
+    """In any case, or as another library's constant."""
+    word = given.value if isinstance(given, enum.Enum) else given
+    return word.lower() if isinstance(word, str) else word
+
+
 Finite: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
 Positive: TypeAlias = Annotated[Finite, Field(gt=0)]
 Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1), meaning("a number from 0 to 1")]
@@ -82,6 +90,11 @@ Size: TypeAlias = Annotated[
 Padding: TypeAlias = Annotated[
     Margin | Annotated[Sequence[Margin], Field(min_length=1, max_length=4), AfterValidator(_not_three)],
     meaning("an int from 0, or (horizontal, vertical), or (left, top, right, bottom)"),
+]
+BoxFormatName: TypeAlias = Annotated[
+    BoxFormat,
+    BeforeValidator(_word_of),
+    meaning('"xyxy", "xywh" or "cxcywh". Oriented boxes are not supported'),
 ]
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 ByChannel: TypeAlias = Annotated[

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.batch.user_values import as_sample, check_layout, is_tensor, layout_of, private_copy
@@ -268,6 +269,8 @@ def _check_results(values: Sequence[Any], first_row: Specs, stated: Layout | Non
 
 
 def _editable(column: Column, samples: Samples) -> list[Any]:
+    if isinstance(column.values, Annotations):
+        return column.values.as_dicts(samples.buffers)
     if not column.foreign:
         column = column.loaded(samples.buffers)
     values: Any = column.values

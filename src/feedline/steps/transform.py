@@ -11,7 +11,7 @@ from feedline.batch.column import Column, dense_groups, from_dense, merge
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, either, is_text
+from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
 from feedline.steps import names
 from feedline.steps.step import Binder, Example, Operation, Specs, Step
 
@@ -84,6 +84,10 @@ class VectorisedStep(Step):
 
     def infer(self, inputs: Specs, example: Example) -> Self:
         try:
+            if any(isinstance(spec, ObjectsSpec) for spec in inputs):
+                raise DataError(
+                    "it cannot take objects. Map geometry over 'image', and they follow. Else use a function"
+                )
             groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
             return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
         except DataError as error:

@@ -14,6 +14,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_image
 from feedline.plan.collation import COVERAGE, all_valid
+from feedline.plan.partners import Partnered, Routed
 from feedline.plan.pipeline import Node, Pipeline, Slot
 from feedline.plan.source import Source
 from feedline.plan.wrappers import Concatenated, Selected
@@ -68,6 +69,10 @@ def _coverage_of(source: Source, name: str) -> Source | None:
     if isinstance(source, Pipeline):
         covered = with_coverage(source, name)
         return None if covered is None else covered.kept([COVERAGE])
+    if (
+        isinstance(source, Partnered) and source.step.op._first
+    ):  # a mosaic is a new image, all of which counts
+        return None
     holders = [child for child in source.children if name in child.columns]
     parts = [_coverage_of(child, name) for child in holders]
     if all(part is None for part in parts):
@@ -75,6 +80,8 @@ def _coverage_of(source: Source, name: str) -> Source | None:
     whole = [
         _unpadded(child, name) if part is None else part for part, child in zip(parts, holders, strict=True)
     ]
+    if isinstance(source, Routed):
+        return Routed(source.step, whole, {COVERAGE: _SPEC})
     if isinstance(source, Concatenated):
         return Concatenated(whole, {COVERAGE: _SPEC})
     return Selected(whole[0], source.indices) if isinstance(source, Selected) else whole[0]

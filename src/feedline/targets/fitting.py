@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.deferred import Files, Spans
@@ -16,7 +17,8 @@ from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.formats.images import raw
 from feedline.formats.images.pictures import Pictures
 from feedline.steps.step import Example, Specs, Step
-from feedline.targets.kinds import Aligned, Mask, Matrix, Target
+from feedline.targets import objects
+from feedline.targets.kinds import Aligned, Mask, Matrix, Objects, Target
 from feedline.targets.masks import MaskReader
 from feedline.targets.matrices import WITH_SIZE, with_sizes
 from feedline.transforms.decoding import ENCODED, Decode
@@ -70,6 +72,8 @@ class FittingStep(Step):
         )
         if isinstance(self.op, Matrix):
             made = WITH_SIZE
+        elif isinstance(self.op, Objects):
+            made = stored
         elif self.classes:
             made = Spec(self.classes, size)
         else:
@@ -94,22 +98,31 @@ class FittingStep(Step):
                     MaskReader(self.op, np.dtype(self.classes)).read(column, stored, samples.buffers)
                 )
             own = sizes_of(column, self.own_decode, samples.buffers)
-            for row in np.flatnonzero((own != sizes * self.scale).any(axis=1)).tolist():
+            for row in np.flatnonzero((own != sizes * self.scale).any(axis=1) & own.all(axis=1)).tolist():
                 raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
-        for row, orientation in turned.items() if isinstance(self.op, Mask) and not self.is_settled else ():
+        for row, orientation in (
+            turned.items() if isinstance(self.op, Mask | Objects) and not self.is_settled else ()
+        ):
             samples.warn(
                 row,
-                f"the image's EXIF data turns it (orientation {orientation}), and its mask may have been made "
-                "before that. Say which way up the mask is: begin with T.Decode(apply_exif=True) or False",
+                f"the image's EXIF data turns it (orientation {orientation}), and its {self._kind} may have been made "
+                f"before that. Say which way up the {self._kind} is: begin with T.Decode(apply_exif=True) or False",
             )
+        if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
+            return [Column(objects.fitted(column.values, self.op, sizes, decoded))]
         if decoded is not sizes:
             assert isinstance(column.values, list)
             column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
         return [column]
 
+    @property
+    def _kind(self) -> str:
+        return {Mask: "mask", Objects: "annotation"}.get(type(self.op), "aligned image")
+
     def _misfit(self, image: Column, size: Array, own: Array) -> str:
-        kind = "mask" if isinstance(self.op, Mask) else "aligned image"
-        problem = f"the image is {size[0]}x{size[1]}, but its {kind} is {own[0]}x{own[1]}"
+        kind = self._kind
+        verb = "says" if isinstance(self.op, Objects) else "is"
+        problem = f"the image is {size[0]}x{size[1]}, but its {kind} {verb} {own[0]}x{own[1]}"
         if self.decode:
             other = dataclasses.replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
             if (sizes_of(image, other, Buffers())[0] * self.scale == own).all():

@@ -1,12 +1,12 @@
 """How a target follows its image: it takes the image's geometric steps under the image's keys.
 
 A draw depends only on the step's key, the position and the size, so the columns share no state, and each fuses,
-is cached and is dropped by itself. The one exception is a crop that looks at the mask, which says what it chose.
+is cached and is dropped by itself. The one exception is a crop that looks at a target, which says what it chose.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
@@ -21,12 +21,15 @@ from feedline.steps.branching import RoutedStep
 from feedline.steps.names import added
 from feedline.steps.step import Example, Specs, Step
 from feedline.steps.transform import Transform, VectorisedStep
-from feedline.targets.kinds import Mask, Matrix, Target
+from feedline.targets.kinds import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.targets.matrices import MatrixFollowing
+from feedline.targets.objects import MovingStep, WindowStep
 from feedline.transforms.containers import SizeKeepingStep
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
-from feedline.transforms.geometry.crops import CenterCrop, RandomCrop
+from feedline.transforms.geometry.crops import CenterCrop, RandomCrop, RandomIoUCrop
 from feedline.transforms.geometry.frame import DisplaceMove, Frame, Move, PadMove, WarpMove
+from feedline.transforms.objects import ObjectStep
+from feedline.transforms.partners.base import PartnerStep
 from feedline.transforms.policies.torchvision import AugMix, Policy
 
 _NO_FILL = -(2**40)
@@ -37,7 +40,7 @@ class Follower:
     """A column that is a target."""
 
     name: str
-    target: Target
+    target: Target | InstanceNumbers
     scale: int = 1
     """How many times the image's size it is."""
 
@@ -45,20 +48,26 @@ class Follower:
 Followers: TypeAlias = Mapping[str, Follower]
 
 
-def guide_of(followers: Followers) -> str | None:
-    """The mask that crops look at."""
-    return next((name for name, each in followers.items() if isinstance(each.target, Mask)), None)
+def guide_of(followers: Followers, kind: str) -> str | None:
+    """The mask or the objects that crops look at."""
+    wanted = Mask if kind == "mask" else Objects
+    return next((name for name, each in followers.items() if isinstance(each.target, wanted)), None)
 
 
 def moves_pixels(step: Step) -> bool:
     """Whether it is, or holds, a built-in step that does."""
-    return any(
+    return has_partners(step) or any(
         each.built_in and (isinstance(each.op, Policy) or not _keeps_geometry(each)) for each in step.within()
     )
 
 
-def looks_at_mask(step: Step) -> bool:
-    return any(isinstance(each.op, Geometric) and each.op._looks_at_mask for each in step.within())
+def looked_at(step: Step) -> set[str]:
+    """The kinds of target that decide where it, or a step that it holds, crops."""
+    return {kind for each in step.within() if isinstance(each.op, Geometric) and (kind := each.op._looks_at)}
+
+
+def has_partners(step: Step) -> bool:
+    return any(isinstance(each, PartnerStep) for each in step.within())
 
 
 def _keeps_geometry(step: Step) -> bool:
@@ -71,7 +80,9 @@ def is_move(step: Step) -> bool:
 
 
 def _stays(step: Step) -> bool:
-    return not moves_pixels(step) and (_keeps_geometry(step) or isinstance(step, SizeKeepingStep))
+    return not moves_pixels(step) and (
+        _keeps_geometry(step) or isinstance(step, SizeKeepingStep | ObjectStep)
+    )
 
 
 def can_be_followed(step: Step) -> bool:
@@ -81,7 +92,7 @@ def can_be_followed(step: Step) -> bool:
 
 
 def followed(steps: Sequence[Step], follower: Follower, *, chooses: bool = False) -> list[Step]:
-    """What a target takes of the image's steps. The mask that `chooses` decides the crops that look at one."""
+    """What a target takes of the image's steps. One that `chooses` decides the crops that look at it."""
     return [each for step in steps for each in _followed(step, follower, chooses)]
 
 
@@ -90,7 +101,18 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
     if isinstance(step, RoutedStep):
         branches = tuple(tuple(followed(branch, follower, chooses=chooses)) for branch in step.branches)
         return [replace(step, place=place, branches=branches)] if any(branches) else []
-    if is_move(step):
+    if isinstance(follower.target, InstanceNumbers):
+        if is_move(step) or (isinstance(step, ObjectStep) and step.op._removes):
+            raise DataError(
+                f"{step.place.title}: it would leave {follower.name!r} behind. Put T.InstanceMap after it"
+            )
+    elif isinstance(follower.target, Objects):
+        if isinstance(step, ObjectStep):
+            return [step]
+        if is_move(step):
+            looking = [WindowStep(place, op)] if chooses and isinstance(op, RandomIoUCrop) else []
+            return [*looking, MovingStep(place, op, follower.name, follower.target.flip_pairs)]
+    elif is_move(step):
         assert isinstance(op, Transform)
         kind = (
             MatrixFollowing
@@ -100,7 +122,7 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
             else FixedFollowing
         )
         moving = VectorisedStep(place, kind(op, follower))
-        if chooses and isinstance(op, RandomCrop) and op._looks_at_mask and isinstance(follower.target, Mask):
+        if chooses and isinstance(op, RandomCrop) and op._looks_at and isinstance(follower.target, Mask):
             return [_ChoosingStep(place, op, follower.target), moving]
         return [moving]
     if _stays(step):
@@ -126,8 +148,8 @@ class FixedFollowing(Geometric):
         return f"{self.op!r} on {self.follower.name!r}"
 
     @property
-    def _looks_at_mask(self) -> bool:
-        return isinstance(self.op, Geometric) and self.op._looks_at_mask
+    def _looks_at(self) -> Literal["mask", "objects"] | None:
+        return self.op._looks_at if isinstance(self.op, Geometric) else None
 
     def _move(self, frame: Frame, draws: Draws) -> None:
         target, scale = self.follower.target, self.follower.scale
@@ -201,9 +223,7 @@ class _ChoosingStep(Step):
         with samples.blaming(self.place.title):
             column = columns[0].loaded(samples.buffers)
         frame, chosen = Frame(*image_sizes(column).T), samples.choices.setdefault(self.place.key, {})
-        corners: Array = np.array(
-            self.op._attempts(frame, replace(samples, choices={}).draws(self.place.key))
-        )
+        corners: Array = np.array(self.op._attempts(frame, samples.draws(self.place.key)))
         for move in frame.moves:
             assert isinstance(move, PadMove)
             corners[:, 0] -= move.top

@@ -1,14 +1,16 @@
 """The kinds of target, as users declare them."""
 
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from feedline.core.checks import whole_number
 from feedline.core.spec import Array
-from feedline.steps.arguments import ByChannel, Interpolation, meaning
+from feedline.steps.arguments import BoxFormatName, ByChannel, Interpolation, meaning
 from feedline.steps.value import Value
 
 MOST_CLASS = 2**16 - 1
@@ -62,7 +64,43 @@ class Matrix(Value):
     """Adds a column: the 3 x 3 map from places in the delivered image back to the upright, unreduced one."""
 
 
-Target: TypeAlias = Mask | Aligned | Matrix
+def _distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    if len({number for pair in pairs for number in pair}) < 2 * len(pairs):
+        raise ValueError("a keypoint is named twice")
+    return pairs
+
+
+class Objects(Value):
+    """A dict of arrays with a row for each object: `boxes`, and any of `labels`, `masks`, `keypoints` and your own.
+
+    Args:
+        box_format: That of the boxes as they are stored: "xyxy", "xywh" or "cxcywh". They are given as "xyxy".
+        normalized: The stored boxes and keypoints are shares of the image's size.
+        fields: From these names to the source's own: its columns, or the keys of its dicts.
+        flip_pairs: The keypoints that a mirror swaps, or () for none. A flip is refused while they are unknown.
+    """
+
+    box_format: BoxFormatName
+    _: KW_ONLY
+    normalized: bool = False
+    fields: Annotated[
+        Sequence[tuple[str, str]] | None,
+        BeforeValidator(lambda given: given and tuple(sorted(dict(given).items()))),
+        meaning('a dict such as {"boxes": "objects.bbox", "labels": "objects.category"}'),
+    ] = None
+    flip_pairs: Annotated[
+        Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_distinct)] | None,
+        meaning("pairs of keypoints' numbers, such as [(1, 2), (3, 4)], with no number twice"),
+    ] = None
+
+
+class InstanceNumbers(Value):
+    """What `T.InstanceMap` makes. It follows nothing, so it bars whatever would make it wrong."""
+
+    stride: int
+
+
+Target: TypeAlias = Mask | Aligned | Matrix | Objects
 
 
 def to_original(boxes: npt.ArrayLike, matrix: npt.ArrayLike) -> Array:

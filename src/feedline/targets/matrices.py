@@ -64,12 +64,12 @@ class MatrixFollowing(Transform):
         matrices, (height, width, _) = batch[:, :3], batch[:, 3].T.astype(np.int64, order="C")
         self.op._move(frame := Frame(height, width), drawn or Draws(0, np.arange(len(batch))))
         for move in frame.moves:
-            matrices = matrices @ _undoing(move, height, width, len(batch))
+            matrices = matrices @ undoing(move, height, width, len(batch))
             height, width = move.height, move.width
         return with_sizes(matrices, height, width)
 
 
-def _undoing(move: Move, height: Lengths, width: Lengths, count: int) -> Array:
+def undoing(move: Move, height: Lengths, width: Lengths, count: int) -> Array:
     """From a place after the move to that place before it, when the image had this size."""
     unmoved = np.tile(np.eye(3), (count, 1, 1))
     back = unmoved.copy()

@@ -12,6 +12,7 @@ from feedline.transforms.colour.adjust import (
     RandomAutocontrast,
     RandomEqualize,
     RandomGrayscale,
+    RandomHSV,
     RandomInvert,
     RandomPhotometricDistort,
     RandomPosterize,
@@ -46,6 +47,7 @@ from feedline.transforms.geometry.crops import (
     PadTo,
     RandomCrop,
     RandomHorizontalFlip,
+    RandomIoUCrop,
     RandomRotate90,
     RandomVerticalFlip,
     RandomZoomOut,
@@ -62,7 +64,18 @@ from feedline.transforms.geometry.resizing import (
 )
 from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
 from feedline.transforms.mixing import CutMix, MixUp
+from feedline.transforms.objects import (
+    BoxesFromMasks,
+    ClampBoundingBoxes,
+    ConvertBoundingBoxFormat,
+    InstanceMap,
+    SanitizeBoundingBoxes,
+    SanitizeKeyPoints,
+    SetClampingMode,
+)
 from feedline.transforms.one_hot import OneHot, OneHotOp
+from feedline.transforms.partners.mosaic import Mosaic
+from feedline.transforms.partners.overlays import Blend, CopyPaste
 from feedline.transforms.plugin import Plugin
 from feedline.transforms.policies.timm import TimmRandAugment
 from feedline.transforms.policies.torchvision import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
@@ -72,12 +85,17 @@ __all__ = [
     "HWC2CHW",
     "AugMix",
     "AutoAugment",
+    "Blend",
+    "BoxesFromMasks",
     "ByEpoch",
     "CenterCrop",
+    "ClampBoundingBoxes",
     "ColorJitter",
     "Compose",
     "Concatenate",
+    "ConvertBoundingBoxFormat",
     "ConvertImageDtype",
+    "CopyPaste",
     "CutMix",
     "Cutout",
     "Decode",
@@ -87,11 +105,13 @@ __all__ = [
     "FiveCrop",
     "GaussianBlur",
     "Grayscale",
+    "InstanceMap",
     "KeepsGeometry",
     "Lambda",
     "Letterbox",
     "Mask",
     "MixUp",
+    "Mosaic",
     "Normalize",
     "OneHot",
     "OneHotOp",
@@ -110,8 +130,10 @@ __all__ = [
     "RandomEqualize",
     "RandomErasing",
     "RandomGrayscale",
+    "RandomHSV",
     "RandomHorizontalFlip",
     "RandomInvert",
+    "RandomIoUCrop",
     "RandomOrder",
     "RandomPerspective",
     "RandomPhotometricDistort",
@@ -127,7 +149,10 @@ __all__ = [
     "Relational",
     "Rescale",
     "Resize",
+    "SanitizeBoundingBoxes",
+    "SanitizeKeyPoints",
     "ScaleJitter",
+    "SetClampingMode",
     "Slice",
     "TenCrop",
     "TimmRandAugment",

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
 from feedline.batch.deferred import Gather, Spans, Stack
-from feedline.core.spec import Array, Spec, either, is_text
+from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
+from feedline.formats.cache import objects
 
 CELL, OFFSET, SIZE, SHAPE, CHECKSUM = 0, 1, 2, 3, -1
 """The int64 fields of a record. The shape has a field for each axis of the column that has most."""
@@ -32,7 +34,9 @@ def fits(column: Column, spec: Spec) -> bool:
     return all(either(found, spec) == spec for found in {column.spec(row) for row in rows})
 
 
-def cells_of(values: Array | list[Any], spec: Spec) -> Cells:
+def cells_of(values: Array | list[Any] | Annotations, spec: Spec) -> Cells:
+    if isinstance(values, Annotations):
+        return cells_of(objects.packed(values), Spec(np.uint8, (None,)))
     if isinstance(values, np.ndarray) and not is_text(spec):
         stacked: Any = np.ascontiguousarray(values).reshape(len(values), -1).view(np.uint8)
         shapes = np.full((len(values), values.ndim - 1), values.shape[1:], np.int64)
@@ -48,6 +52,8 @@ def cells_of(values: Array | list[Any], spec: Spec) -> Cells:
 
 def values_of(records: Array, content: Array, spec: Spec) -> Values:
     """Checked records as read-only views of `content`."""
+    if isinstance(spec, ObjectsSpec):
+        return objects.unpacked(_spans(records, content).load(Buffers()), spec)
     if is_text(spec):
         return _texts(records, content, spec)
     indices, itemsize = np.empty(len(records), np.int64), spec.dtype.itemsize
@@ -62,8 +68,12 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
     return _OverlappingRows(Stack([rows]), indices, content)
 
 
+def _spans(records: Array, content: Array) -> Spans:
+    return Spans(records[:, OFFSET] + content.ctypes.data, records[:, SIZE].copy(), content)
+
+
 def _texts(records: Array, content: Array, spec: Spec) -> Values:
-    spans = Spans(records[:, OFFSET] + content.ctypes.data, records[:, SIZE].copy(), content)
+    spans = _spans(records, content)
     if spec.dtype.kind == "S" and not spec.shape:
         return spans
     strings = spans.load(Buffers())

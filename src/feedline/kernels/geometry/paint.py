@@ -100,6 +100,26 @@ def fill_borders(results: Array, out: Array, views: Array, windows: Array, mode:
             plane += height * width
 
 
+@no_alloc
+def paste(targets: Array, views: Array, fill: Array) -> None:
+    """Write each view's window into a target that is planes of its size, which may be part of larger ones."""
+    for sample in range(len(views)):
+        view, target = views[sample], targets[sample]
+        height, width, step = target["height"], target["width"], target["row_step"]
+        y, tall = _overlap(view["top"], height, view["height"])
+        x, wide = _overlap(view["left"], width, view["width"])
+        corner = (
+            view["address"] + (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
+        )
+        for channel in range(len(fill)):
+            plane = target["address"] + channel * target["channel_step"]
+            for row in range(height):
+                if wide < width or not y <= row < y + tall:
+                    set_bytes(plane + row * step, fill[channel], width)
+            source = corner + channel * view["channel_step"]
+            copy_block(source, view["row_step"], view["pixel_step"], plane + y * step + x, step, tall, wide)
+
+
 @inlined
 def _copy_window(source: int, view: Any, plane: int, height: int, width: int, mode: int, fill: int) -> None:
     if mode == _CONSTANT:

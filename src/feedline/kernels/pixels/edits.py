@@ -15,6 +15,7 @@ class Kind(enum.IntEnum):
     SATURATION = enum.auto()
     SHARPNESS = enum.auto()
     HUE = enum.auto()  # turns of the colour wheel
+    HSV = enum.auto()  # the same, and `matrix` begins with factors for saturation and value
     PERMUTE = enum.auto()  # of the channels: a place in ORDERS
     # From each level to another.
     INVERT = enum.auto()

@@ -13,6 +13,7 @@ from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.pixels.colour import (
     blend_with_grey,
     blend_with_level,
+    jitter_hsv,
     level,
     mean_grey,
     planes_at,
@@ -102,6 +103,13 @@ def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -
                     source = ORDERS[int(edit["amount"])][channel] if channels == 3 else 0
                     copy_run(spare + channel * stride, tile + source * stride, size[0] * size[1])
                 tile, spare = spare, tile
+            elif kind == Kind.HSV:
+                gains = (
+                    np.float32(edit["amount"]),
+                    np.float32(edit["matrix"][0]),
+                    np.float32(edit["matrix"][1]),
+                )
+                jitter_hsv(tile, stride, channels, size[0] * size[1], gains)
             elif kind >= Kind.FORK:
                 _mix(tile, kept, sums, channels * stride, kind, np.float32(edit["amount"]))
             elif kind != Kind.NOTHING:

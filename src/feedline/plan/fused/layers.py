@@ -15,6 +15,7 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.column import Column
 from feedline.batch.deferred import Gather, Stack
+from feedline.batch.framed import Framed
 from feedline.batch.views import ImageViews
 from feedline.core.spec import Array, Spec, is_image
 from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
@@ -32,6 +33,11 @@ class Layers:
     def of_column(cls, column: Column) -> tuple["Layers | None", Spec]:
         """None unless it holds uint8 images with one number of channels."""
         values = column.values
+        if isinstance(values, Framed):
+            layers = cls(replace(values.views, table=values.views.table.copy()), *values.sizes.T.copy())
+            if values.fill:
+                layers.border = PadMove(layers.height, layers.width, 0, 0, values.fill, "constant")
+            return layers, values.spec
         if isinstance(values, np.ndarray):
             values = Gather(Stack([values]), np.arange(len(values)))
         if isinstance(values, Gather):

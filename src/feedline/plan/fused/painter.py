@@ -6,10 +6,11 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Column
+from feedline.batch.framed import Framed
 from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews, require
 from feedline.core.spec import Array, known_shape, resized
-from feedline.plan.fused.layers import Layers
+from feedline.plan.fused.layers import Layers, border_params
 from feedline.plan.fused.lut import Lut
 from feedline.steps.transform import VectorisedStep
 
@@ -17,13 +18,19 @@ from feedline.steps.transform import VectorisedStep
 class Painter:
     """Takes the rows of one batch in order, in one piece or several."""
 
-    def __init__(self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples) -> None:
+    def __init__(
+        self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples, only_moves: bool
+    ) -> None:
         self._lut, self._erasing, self._samples = lut, erasing, samples
+        self._may_defer = only_moves and lut.spec.layout != "CHW"
         self._stacked: Array | None = None
         self._ragged: list[Array] = []
+        self._deferred: list[Framed] = []
         self._done = 0
 
     def column(self) -> Column:
+        if self._deferred and (framed := Framed.concatenated(self._deferred)) is not None:
+            return Column(framed, self._lut.spec.layout)
         values = self._ragged if self._stacked is None else self._stacked
         return Column(values, self._lut.spec.layout, owned=True)
 
@@ -38,8 +45,15 @@ class Painter:
                 self._stacked[start : self._done], views, layers, (layers.height, layers.width), samples
             )
             return
+        sizes, border = (
+            np.stack(np.broadcast_arrays(layers.height, layers.width), axis=1)[rows],
+            layers.border,
+        )
+        if self._may_defer and not (border and border.mode != "constant"):
+            fill = tuple(border_params(border, views.channels)[1].tolist()) if border else None
+            self._deferred.append(Framed(views, sizes, fill, resized(self._lut.spec, None, None)))
+            return
         images: dict[int, Array] = {}
-        sizes = np.stack(np.broadcast_arrays(layers.height, layers.width), axis=1)[rows]
         for size in np.unique(sizes, axis=0).tolist():
             chosen = np.flatnonzero((sizes == size).all(axis=1))
             self._paint(

@@ -8,6 +8,7 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.deferred import Files, Gather, Spans
+from feedline.batch.framed import Framed
 from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError, RowError, renumbering
@@ -53,7 +54,7 @@ class FusedStage(OnePass):
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
         with samples.blaming(self.steps[0].place.title):
-            if not isinstance(column.values, Gather | Files | Spans):
+            if not isinstance(column.values, Gather | Files | Spans | Framed):
                 column = column.loaded(samples.buffers)
             try:
                 fused = self._fused(column, samples)
@@ -80,7 +81,11 @@ class FusedStage(OnePass):
             except DataError:
                 self._luts[key] = None
         lut = self._luts[key]
-        return Painter(lut, self._erasing, samples) if lut else None
+        return Painter(lut, self._erasing, samples, self._only_moves) if lut else None
+
+    @functools.cached_property
+    def _only_moves(self) -> bool:
+        return all(isinstance(step.op, Geometric | Decode) for step in self.steps)
 
     @functools.cached_property
     def _erasing(self) -> list[VectorisedStep]:

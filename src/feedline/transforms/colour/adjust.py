@@ -118,6 +118,22 @@ class RandomPhotometricDistort(PixelOp, TakesP):
         permutation["amount"] = draws.integers(0, len(ORDERS))
 
 
+@added
+class RandomHSV(PixelOp):
+    """YOLO's jitter: turn the hue by up to `hue` of the wheel, and scale saturation and value by 1 ± these."""
+
+    hue: Annotated[float, Field(ge=0, le=0.5), meaning("a number from 0 to 0.5")] = 0.015
+    saturation: Fraction = 0.7
+    value: Fraction = 0.4
+
+    _takes_floats = False
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = Kind.HSV, draws.uniform(-self.hue, self.hue)
+        for place, gain in enumerate([self.saturation, self.value]):
+            edits["matrix"][0, :, place] = draws.uniform(1 - gain, 1 + gain)
+
+
 class _Sometimes(PixelOp, TakesP):
     """One fixed edit, with a probability."""
 

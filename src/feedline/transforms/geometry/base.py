@@ -1,7 +1,7 @@
 """The base of geometric transforms."""
 
 from abc import abstractmethod
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -23,11 +23,13 @@ class Geometric(Transform):
     """Says its moves once, in `_move`. Its spec, how it fuses and every route follow from those."""
 
     _column_by_column = True
+    _mirrors: ClassVar[bool] = False
+    """Whether it may turn left hands into right ones."""
 
     @property
-    def _looks_at_mask(self) -> bool:
-        """Whether it keeps the one of its draws that `Samples.choices` names."""
-        return False
+    def _looks_at(self) -> Literal["mask", "objects"] | None:
+        """The target that decides where it crops, and says so in `Samples.choices`."""
+        return None
 
     @abstractmethod
     def _move(self, frame: Frame, draws: Draws) -> None:

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from pydantic import Field
 
+from feedline import kernels
+from feedline.batch.annotations import Annotations
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.steps.arguments import (
     BorderFill,
+    Count,
     Fraction,
+    FromZero,
     Padding,
     PaddingMode,
     Side,
@@ -91,8 +95,8 @@ class RandomCrop(RandomGeometric):
     max_class_share: Fraction | None = field(default=None, metadata={"added": True})
 
     @property
-    def _looks_at_mask(self) -> bool:
-        return self.max_class_share is not None
+    def _looks_at(self) -> Literal["mask"] | None:
+        return None if self.max_class_share is None else "mask"
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -107,7 +111,7 @@ class RandomCrop(RandomGeometric):
 
     def _move(self, frame: Frame, draws: Draws) -> None:
         corners = self._attempts(frame, draws)
-        if not (self._looks_at_mask and len(draws)):
+        if not (self._looks_at and len(draws)):
             frame.crop(*corners[0], *pair(self.size))
         elif draws._chosen is None:
             raise ValueError(f"{self!r} needs a mask to look at. Declare one with with_targets")
@@ -131,8 +135,51 @@ class RandomCrop(RandomGeometric):
             )
         return [
             (draws.integers(0, frame.height - tall + 1), draws.integers(0, frame.width - wide + 1))
-            for _ in range(_MOST_ATTEMPTS if self._looks_at_mask else 1)
+            for _ in range(_MOST_ATTEMPTS if self._looks_at else 1)
         ]
+
+
+@added
+class RandomIoUCrop(RandomGeometric):
+    """SSD's crop: a window whose IoU with some box reaches a threshold from `sampler_options`, where 1 means no crop.
+
+    Objects whose centre is outside the window are removed.
+    """
+
+    min_scale: Fraction = 0.3
+    max_scale: Fraction = 1.0
+    min_aspect_ratio: FromZero = 0.5
+    max_aspect_ratio: FromZero = 2.0
+    sampler_options: (
+        Annotated[Sequence[FromZero], Field(min_length=1), meaning("a list of numbers from 0")] | None
+    ) = None
+    trials: Annotated[Count, Field(le=1000), meaning("an int from 1 to 1000")] = 40
+
+    def _check(self) -> None:
+        if self.min_scale > self.max_scale or self.min_aspect_ratio > self.max_aspect_ratio:
+            raise ValueError(f"{self!r}: a min is above its max")
+
+    @property
+    def _looks_at(self) -> Literal["objects"]:
+        return "objects"
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        if (windows := draws._chosen) is None and len(draws):
+            raise ValueError(f"{self!r} needs objects to look at. Map it over a dataset that has some")
+        frame.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
+
+    def _windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
+        """The top, left, height and width for each image, and whether each object stays."""
+        windows, kept = (
+            np.hstack([np.zeros_like(objects.sizes), objects.sizes]),
+            np.ones(len(objects.boxes), bool),
+        )
+        thresholds = np.array(self.sampler_options or (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1), np.float64)
+        limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
+        kernels.objects.crops.draw_windows(
+            windows, kept, draws.streams, objects.boxes, objects.starts, thresholds, limits, self.trials
+        )
+        return windows, kept
 
 
 @added
@@ -175,6 +222,8 @@ class RandomHorizontalFlip(RandomGeometric, TakesP):
 
     prob: Fraction = 0.5
 
+    _mirrors = True
+
     def _move(self, frame: Frame, draws: Draws) -> None:
         frame.flip(draws.chance(self.prob), vertical=False)
 
@@ -184,6 +233,8 @@ class RandomVerticalFlip(RandomGeometric, TakesP):
     """Swap top and bottom, with probability `prob`."""
 
     prob: Fraction = 0.5
+
+    _mirrors = True
 
     def _move(self, frame: Frame, draws: Draws) -> None:
         frame.flip(draws.chance(self.prob), vertical=True)

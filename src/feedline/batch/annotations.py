@@ -1,0 +1,151 @@
+"""The objects of several images, as flat arrays with offsets."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.boxes import in_format
+from feedline.batch.buffers import Buffers
+from feedline.batch.outlines import Outlines, chained, counts_of, starts_of
+from feedline.core.spec import Array, BoxFormat, ObjectsSpec, Spec, known_shape
+
+MASKS = Spec(np.uint8, (None, None))
+VISIBLE = "\0visible"
+"""A field that fitting adds and users never see: the share of each box that crops have left, as float32."""
+
+
+@dataclass(frozen=True)
+class Annotations:
+    """A row is one image's objects. No array of it is ever edited, so batches may share them."""
+
+    starts: Array
+    """Where each row starts among the objects, and where the last ends. It is int64, as `sizes` is."""
+    fields: Mapping[str, Array]
+    """Each has a row for every object. `boxes` are float32 corners, and `keypoints` float32 too."""
+    sizes: Array
+    """Each image's height and width. Until they are fitted to it, these are what the file says, or 0."""
+    outlines: Outlines | None = None
+    box_format: BoxFormat = "xyxy"
+    normalized: bool = False
+    """These two say how boxes are to be given out."""
+
+    @classmethod
+    def of_no_rows(cls, spec: ObjectsSpec) -> "Annotations":
+        specs = spec.fields
+        outlines = Outlines.of_pixels([]) if specs.pop("masks", None) else None
+        fields = {name: np.empty((0, *known_shape(each)), each.dtype) for name, each in specs.items()}
+        return cls(
+            starts_of([]), fields, np.empty((0, 2), np.int64), outlines, spec.box_format, spec.normalized
+        )
+
+    @classmethod
+    def concatenated(cls, parts: Sequence["Annotations"]) -> "Annotations":
+        """They have one spec."""
+        outlines = [part.outlines for part in parts if part.outlines is not None]
+        return replace(
+            parts[0],
+            starts=chained(part.starts for part in parts),
+            fields={name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
+            sizes=np.concatenate([part.sizes for part in parts]),
+            outlines=Outlines.concatenated(outlines) if outlines else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def spec(self) -> ObjectsSpec:
+        fields = {
+            name: Spec(each.dtype, each.shape[1:]) for name, each in self.fields.items() if name != VISIBLE
+        }
+        return ObjectsSpec(
+            fields | ({} if self.outlines is None else {"masks": MASKS}), self.box_format, self.normalized
+        )
+
+    @property
+    def boxes(self) -> Array:
+        return self.fields["boxes"]
+
+    @property
+    def owners(self) -> Array:
+        """The row of each object."""
+        return np.arange(len(self)).repeat(counts_of(self.starts))
+
+    @property
+    def numbers(self) -> Array:
+        """The place of each object in its row."""
+        return np.asarray(np.arange(self.starts[-1]) - self.starts[self.owners])
+
+    def take(self, rows: Array) -> "Annotations":
+        starts, objects = kernels.rows.spread(self.starts, rows)
+        return self._with_only(objects, starts, self.sizes[rows])
+
+    def kept(self, wanted: Array) -> "Annotations":
+        """Given a bool for each object."""
+        if wanted.all():
+            return self
+        return self._with_only(np.flatnonzero(wanted), starts_of(wanted)[self.starts], self.sizes)
+
+    def with_fields(self, fields: Mapping[str, Array]) -> "Annotations":
+        return replace(self, fields={**self.fields, **fields})
+
+    def pooled(self, firsts: Array, sizes: Array) -> "Annotations":
+        """With the rows from each of `firsts` to the next as one row."""
+        return replace(self, starts=self.starts[np.append(firsts, len(self))], sizes=sizes)
+
+    def moved(self, matrices: Array, sizes: Array) -> "Annotations":
+        """By a 3 x 3 matrix for each row, into an image of a new size. What leaves that is cut off or removed."""
+        frames = (
+            self.starts,
+            np.ascontiguousarray(matrices, np.float64),
+            np.ascontiguousarray(sizes, np.int64),
+        )
+        made = {
+            name: self.fields[name].copy() for name in ("boxes", VISIBLE, "keypoints") if name in self.fields
+        }
+        kernels.objects.moves.move_boxes(made["boxes"], made[VISIBLE], *frames)
+        if "keypoints" in made:
+            kernels.objects.moves.move_keypoints(made["keypoints"], *frames)
+        outlines = None if self.outlines is None else self.outlines.moved(*frames)
+        moved = replace(self, fields={**self.fields, **made}, sizes=frames[2], outlines=outlines)
+        return moved.kept(made[VISIBLE] > 0)
+
+    def given_out(self) -> dict[str, Array]:
+        """Copies of the fields, with boxes and keypoints as users asked for them."""
+        fields = {name: self.fields[name].copy() for name in sorted(self.fields) if name != VISIBLE}
+        fields["boxes"] = in_format(fields["boxes"], self.box_format)
+        if self.normalized:
+            sides = self.sizes[self.owners, ::-1].astype(np.float32)
+            fields["boxes"] /= np.tile(sides, 2)
+            if "keypoints" in fields:
+                fields["keypoints"][..., :2] /= sides[:, None]
+        return fields
+
+    def fill_masks(self, out: Array, origins: Array, widths: Array) -> None:
+        """Each in an image that starts at its origin in `out`, and is no smaller than its own."""
+        assert self.outlines is not None
+        masks = np.arange(len(origins))
+        self.outlines.traced(self.sizes[self.owners]).paint(out, masks, origins, widths, np.ones_like(masks))
+
+    def as_dicts(self, buffers: Buffers, canvas: Sequence[int] | None = None) -> list[dict[str, Array]]:
+        """One for each row. Masks have their image's size, unless they are padded to a `canvas`."""
+        fields, bounds = self.given_out().items(), self.starts.tolist()
+        rows = [{name: values[start:stop] for name, values in fields} for start, stop in pairwise(bounds)]
+        if self.outlines is not None:
+            sizes = self.sizes if canvas is None else np.tile(canvas, (len(self), 1))
+            origins = starts_of(sizes.prod(axis=1)[self.owners])
+            out = buffers.empty((int(origins[-1]),), np.uint8)
+            self.fill_masks(out, origins[:-1], sizes[self.owners, 1])
+            for row, masks, size in zip(
+                rows, np.split(out, origins[self.starts[1:-1]]), sizes.tolist(), strict=False
+            ):
+                row["masks"] = masks.reshape(len(row["boxes"]), *size)
+        return rows
+
+    def _with_only(self, objects: Array, starts: Array, sizes: Array) -> "Annotations":
+        fields = {name: values.take(objects, axis=0) for name, values in self.fields.items()}
+        outlines = None if self.outlines is None else self.outlines.take(objects)
+        return Annotations(starts, fields, sizes, outlines, self.box_format, self.normalized)

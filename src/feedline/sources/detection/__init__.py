@@ -1,0 +1,1 @@
+"""Images with objects, as labelling tools and public datasets write them."""

@@ -1,0 +1,1 @@
+"""Steps that make one sample from several rows of a dataset."""
