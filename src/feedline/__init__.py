@@ -31,6 +31,7 @@ _HOMES = {
     "voc": "sources.folders.voc",
     "webdataset": "sources.shards.webdataset",
     "write_mindrecord": "tools.convert.write",
+    "yolo": "sources.detection.yolo",
 }
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ if TYPE_CHECKING:
     from feedline.sources.classic.cifar import load_cifar10 as load_cifar10
     from feedline.sources.classic.mnist import fashion_mnist as fashion_mnist
     from feedline.sources.classic.mnist import mnist as mnist
+    from feedline.sources.detection.yolo import yolo as yolo
     from feedline.sources.folders.image_files import image_files as image_files
     from feedline.sources.folders.image_folder import image_folder as image_folder
     from feedline.sources.folders.pairs import image_pairs as image_pairs

@@ -135,8 +135,7 @@ def test_real_folders():
         assert len(fl.open(top / "membrane-0-255")) == 8
     with pytest.raises(fl.DataError, match="so many values"):
         fl.open(top / "deep-pixels/nyu")
-    with pytest.raises(fl.DataError, match=r"labels is no class.*fl.image_folder\('.*train/images'\)"):
-        fl.open(top / "roboflow-yolo")
+    assert fl.open(top / "roboflow-yolo") == fl.yolo(top / "roboflow-yolo")
     assert fl.open(top / "voc") == fl.voc(top / "voc", task="segmentation")
 
 

@@ -25,18 +25,22 @@ class Row(NamedTuple):
 
 
 def text_of(path: Path) -> str:
-    import ftfy
-
     if path.stat().st_size > LARGEST:
         raise DataError(f"it is over {LARGEST >> 30} GiB, too large for a table of labels")
     content = path.read_bytes()
     refuse_failed_download(content)
     if content.startswith(_WORKBOOKS):
         raise DataError("it is a workbook or an archive. Save the sheet as CSV")
+    return decoded(content)
+
+
+def decoded(content: bytes) -> str:
+    import ftfy
+
     try:
         return ftfy.guess_bytes(content)[0].lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError as error:
-        raise DataError(f"its text is damaged ({error}). Save it as CSV UTF-8") from error
+        raise DataError(f"its text is damaged ({error}). Save it as UTF-8") from error
 
 
 def rows(text: str, separator: str) -> Iterator[Row]:

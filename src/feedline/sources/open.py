@@ -10,6 +10,7 @@ from feedline.formats.archive import is_archive
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.classic import cifar, mnist
+from feedline.sources.detection import yolo
 from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
@@ -21,6 +22,7 @@ FORMATS = (
     *cifar.FORMATS,
     *mnist.FORMATS,
     voc.FORMAT,
+    yolo.FORMAT,
     layouts.FORMAT,
     pairs.FORMAT,
     image_folder.FORMAT,

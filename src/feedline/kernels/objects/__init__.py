@@ -8,5 +8,6 @@ if TYPE_CHECKING:
     from feedline.kernels.objects import crops as crops
     from feedline.kernels.objects import moves as moves
     from feedline.kernels.objects import runs as runs
+    from feedline.kernels.objects import text as text
 else:
     __getattr__ = loading_at_first_use(__name__)

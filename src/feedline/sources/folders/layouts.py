@@ -131,6 +131,11 @@ def _split_within(top: Path, whole: _Layout) -> dict[str | None, _Layout]:
     return found or {None: whole}
 
 
+def has_masks(top: Path) -> bool:
+    """Or other images that could be targets."""
+    return any(has_images(top / each) for layout in _layouts(top).values() for each in layout.partners)
+
+
 def open_masks(path: PathLike, split: str | None, **options: Any) -> Dataset:
     """`options` go to `mask_folder`."""
     top = absolute(path)
@@ -153,7 +158,7 @@ def _opened(path: PathLike, layout: _Layout, options: dict[str, Any]) -> Dataset
     filled = [each for each in partners if in_each_folder or has_images(absolute(each))]
     if not filled:
         raise DataError(
-            f"{partners[0]} is no class, and holds no masks. feedline cannot read other annotations yet. "
+            f"{partners[0]} is no class, and holds no masks. For boxes, see fl.coco, fl.yolo and fl.voc. "
             f"For the images alone, use fl.image_folder({images!r})"
         )
     words = [_parts(part)[1] for part in Path(layout.partners[partners.index(filled[0])]).parts]

@@ -83,8 +83,13 @@ class PairTable(ImageTable):
         self.columns = {"image": Spec(bytes), name: Spec(bytes), "path": Spec(str)}
         self.partners = ImageTable(title, partners.folder, partners.prefix, partners.names, None)
         self._name, self.taken = name, partners
-        self.lone: dict[str, Side] = dict(zip((f"no {name}", "no image"), lone, strict=True))
-        if reports := [_report(side, lack) for lack, side in self.lone.items() if side.names]:
+        lacking = dict(zip((f"no {name}", "no image"), lone, strict=True))
+        self.unpaired = {
+            path: f"it has {lack}. Add that, or remove the file."
+            for lack, side in lacking.items()
+            for path in side.paths()
+        }
+        if reports := [_report(side, lack) for lack, side in lacking.items() if side.names]:
             warn(
                 f"Left out {' and '.join(reports)}. Add the partners that are missing, or go on with the "
                 f"{len(self):,} pair(s). A glob or a list that omits those files gives no warning"
@@ -103,19 +108,18 @@ def _report(side: Side, lack: str) -> str:
 
 
 def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
-    """The files that a source of pairs left out: the path of each, and what is wrong."""
-    for table in _tables(dataset._pipeline):
-        for lack, side in table.lone.items():
-            yield from ((path, f"it has {lack}. Add that, or remove the file.") for path in side.paths())
+    """The files that lack a partner: the path of each, and what is wrong."""
+    return (each for table in _tables(dataset._pipeline) for each in table.unpaired.items())
 
 
 def partners_of(dataset: Dataset) -> Iterator[str]:
     """The paths of those that it took."""
-    return (path for table in _tables(dataset._pipeline) for path in table.taken.paths())
+    tables = (table for table in _tables(dataset._pipeline) if isinstance(table, PairTable))
+    return (path for table in tables for path in table.taken.paths())
 
 
-def _tables(source: Source) -> list[PairTable]:
-    if isinstance(source, PairTable):
+def _tables(source: Source) -> list[ImageTable]:
+    if isinstance(source, ImageTable):
         return [source]
     return [table for child in source.children for table in _tables(child)]
 

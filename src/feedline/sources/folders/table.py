@@ -65,6 +65,9 @@ class Names:
 class ImageTable(Table):
     """`names` are absolute or lie in `folder`. The column `path` puts `prefix` before them instead."""
 
+    unpaired: Mapping[str, str] = {}
+    """The paths of files that lack a partner, each with what `feedline check` says of it."""
+
     def __init__(self, title: str, folder: str, prefix: str, names: Names, labels: Array | None) -> None:
         self.title = title
         self._folder, self._prefix, self._names = folder, prefix, names
