@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.errors import DataError, RowError, listing
-from feedline.core.spec import Array, Layout, Spec, guess_layout, image_axes
+from feedline.core.spec import DICTS, Array, Layout, Spec, guess_layout, image_axes
 
 _PIL_MODES_AS_THEY_ARE = {"L", "LA", "RGB", "RGBA", "F", "I", "I;16"}
 _MOST_COLOURS = 4
@@ -25,8 +25,36 @@ def is_tensor(value: object) -> bool:
     return hasattr(value, "detach")
 
 
+def is_dicts(value: object) -> bool:
+    """Whether it is a mapping, or a list of them."""
+    return isinstance(value[0] if isinstance(value, list | tuple) and value else value, Mapping)
+
+
+def is_empty_list(value: object) -> bool:
+    """It may be one of dicts, or of numbers."""
+    return isinstance(value, list | tuple) and not value
+
+
+def refuse_dicts(columns: Mapping[str, Spec]) -> None:
+    for name in (name for name, spec in columns.items() if spec == DICTS):
+        raise DataError(
+            f"{name!r} holds dicts, which are not arrays. If they are the image's objects, first declare them: "
+            f'with_targets({name}=fl.targets.Objects("xyxy")), with their own box format. Or drop it with keep'
+        )
+
+
+def _nested_copy(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _nested_copy(each) for key, each in value.items()}
+    if type(value) is list:
+        return [*map(_nested_copy, value)]
+    return value if isinstance(value, int | float | str) else private_copy(value)
+
+
 def private_copy(value: Any) -> Any:
     """A value that can be edited without harm to whoever else holds this one."""
+    if type(value) in (dict, list) and is_dicts(value):
+        return _nested_copy(value)
     if is_tensor(value):
         return value.clone()
     can_copy = isinstance(value, np.ndarray | MappingProxyType) or is_pil(value)

@@ -39,7 +39,7 @@ class Spec:
         object.__setattr__(self, "layout", layout)
 
     def __str__(self) -> str:
-        name = {"S": "bytes", "U": "str"}.get(self.dtype.kind, self.dtype.name)
+        name = {"S": "bytes", "U": "str", "O": "dicts"}.get(self.dtype.kind, self.dtype.name)
         axes = "x".join("?" if length is None else str(length) for length in self.shape)
         return " ".join(filter(None, (name, axes, self.layout)))
 
@@ -69,6 +69,10 @@ class ObjectsSpec(Spec):
     def __str__(self) -> str:
         boxes = f"{'normalized ' * self.normalized}{self.box_format} boxes"
         return f"objects with {', '.join(boxes if name == 'boxes' else name for name in self.fields)}"
+
+
+DICTS = Spec(object)
+"""Of objects as users' code has them: a dict of fields, or a dict for each object. No batch holds these."""
 
 
 def is_text(spec: Spec) -> bool:

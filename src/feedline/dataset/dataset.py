@@ -18,6 +18,7 @@ from feedline.dataset import target_checks, tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import with_decoding
+from feedline.dataset.gathering import stored_classes
 from feedline.dataset.mapping import Tied, mapped
 from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
 from feedline.plan.arrays import ArraysTable
@@ -27,7 +28,7 @@ from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Binder
 from feedline.targets.following import Followers, moves_pixels
-from feedline.targets.kinds import InstanceNumbers, Target
+from feedline.targets.kinds import InstanceNumbers, Objects, Target
 from feedline.transforms.containers import Mappable, listed
 
 Names = str | Sequence[str]
@@ -188,6 +189,9 @@ class Dataset:
             elif name in arrays:
                 if isinstance(follower.target, InstanceNumbers):
                     raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
+                if isinstance(follower.target, Objects):  # the new ones' format is still to be declared
+                    del dataset._followers[name]
+                    continue
                 dataset._pipeline, dataset._followers[name] = tying.tied(
                     dataset._pipeline, name, follower.target
                 )
@@ -196,7 +200,8 @@ class Dataset:
     def with_targets(self, /, **targets: Target) -> "Dataset":
         """Tie columns to `image`, so that every step which moves it moves them too. See `fl.targets`.
 
-        A mask or aligned column may hold arrays, files' bytes or paths.
+        A mask or aligned column may hold arrays, files' bytes or paths. Objects are a column of dicts, or the
+        columns that their `fields` name.
         """
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
@@ -205,6 +210,13 @@ class Dataset:
             pipeline, old = dataset._pipeline, self._followers.get(name)
             tie = tying.tied_again(pipeline, old, target) if old else tying.tied(pipeline, name, target)
             dataset._pipeline, dataset._followers[name] = tie
+            is_named = any(call.name == "with_classes" for call in self._calls)
+            if (
+                isinstance(target, Objects)
+                and not is_named
+                and (names := stored_classes(pipeline, name, target))
+            ):
+                dataset._class_names = ClassNames(names)
         return dataset
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import ObjectsSpec, Spec, either, image_axes
-from feedline.dataset import tying
+from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes
+from feedline.dataset import gathering, target_checks, tying
 from feedline.dataset.decoding import ready_for
 from feedline.dataset.inference import inferred_over
 from feedline.plan.partners import Partnered, Routed
@@ -16,7 +16,7 @@ from feedline.steps.branching import RoutedStep
 from feedline.steps.step import Step
 from feedline.steps.transform import VectorisedStep
 from feedline.targets.following import Follower, Followers, followed, guide_of, has_partners, looked_at
-from feedline.targets.kinds import InstanceNumbers, Matrix
+from feedline.targets.kinds import InstanceNumbers, Matrix, Objects
 from feedline.targets.objects import require_movable
 from feedline.transforms.objects import InstanceMap, ObjectStep, WithoutMasks
 from feedline.transforms.partners.base import PartnerStep
@@ -31,7 +31,12 @@ class Tied(NamedTuple):
 
 
 def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
-    for run in _runs(steps):
+    specs = {name: before.pipeline.columns[name] for name in inputs}
+    target_checks.check_takes_objects(steps, specs)
+    on_objects = any(isinstance(spec, ObjectsSpec) for spec in specs.values())
+    if on_objects and inputs != outputs and len({step.runs_python for step in steps}) > 1:
+        raise DataError(f"{steps[-1].place.title}: with output_columns, give functions a map of their own")
+    for run in _runs(steps, on_objects):
         if isinstance(run[0], ObjectStep) and isinstance(run[0].op, InstanceMap):
             if inputs != outputs and len(steps) > 1:
                 raise DataError(f"{run[0].place.title}: with output_columns, give it a map of its own")
@@ -43,12 +48,16 @@ def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: 
     return before
 
 
-def _runs(steps: Sequence[Step]) -> Iterator[list[Step]]:
-    """Steps that make one node for each column, which is so if they look at one kind of target at most."""
+def _runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
+    """Steps that make one node for each column, which is so if they look at one kind of target at most.
+
+    Functions take objects as dicts, and so share no run with our steps on them.
+    """
     run: list[Step] = []
     for step in steps:
         is_alone = has_partners(step) or isinstance(step.op, InstanceMap)
-        if run and (is_alone or len(looked_at(step).union(*map(looked_at, run))) > 1):
+        changes_form = on_objects and run and run[-1].runs_python != step.runs_python
+        if run and (is_alone or changes_form or len(looked_at(step).union(*map(looked_at, run))) > 1):
             yield run
             run = []
         if is_alone:
@@ -61,7 +70,10 @@ def _runs(steps: Sequence[Step]) -> Iterator[list[Step]]:
 
 def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Pipeline:
     base = ready_for(steps, before.pipeline, inputs)
-    inferred = inferred_over(base, steps, inputs)
+    is_users = any(step.runs_python for step in steps)
+    inferred = inferred_over(
+        gathering.listed(base, inputs, steps[0].place) if is_users else base, steps, inputs
+    )
     if len(inferred[-1].outputs) != len(outputs):
         raise DataError(
             f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
@@ -73,15 +85,37 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
     others, after = tying.following(before.pipeline, inferred, inputs, outputs, before.followers)
     if not (own := _without_object_steps(inferred) if "image" in inputs else inferred):
         return others
-    made = others.with_slots({name: base.slots[name] for name in inputs}).mapped(inputs, own, outputs, after)
+    made = others.with_slots({name: base.slots[name] for name in inputs})
+    made = (gathering.listed(made, inputs, steps[0].place) if is_users else made).mapped(
+        inputs, own, outputs, after
+    )
     pipeline = Pipeline(
         made.source, made.nodes, {**others.slots, **{name: made.slots[name] for name in outputs}}
     )
+    remade = [
+        name
+        for name in outputs
+        if isinstance(base.columns.get(name), ObjectsSpec)
+        and not isinstance(pipeline.columns[name], ObjectsSpec)
+        if name in before.followers or pipeline.columns[name] == DICTS
+    ]
+    for name in remade:
+        pipeline = tying.objects_remade(before.pipeline, pipeline, name, steps[-1].place)
+        _check_remade(pipeline, name, before.followers, steps[-1])
     if inputs == outputs and len(inputs) == 1:
         return pipeline
-    return tying.refitted(
-        pipeline, {name: each for name, each in before.followers.items() if {name, "image"} & {*outputs}}
-    )
+    changed = {name: each for name, each in before.followers.items() if {name, "image"} & {*outputs}}
+    return tying.refitted(pipeline, {name: each for name, each in changed.items() if name not in remade})
+
+
+def _check_remade(pipeline: Pipeline, name: str, followers: Followers, step: Step) -> None:
+    for follower in followers.values():
+        if isinstance(follower.target, InstanceNumbers):
+            raise DataError(
+                f"{step.place.title}: it might leave {follower.name!r} behind. Put T.InstanceMap after it"
+            )
+        if follower.name == name and isinstance(follower.target, Objects):
+            target_checks.check_flip_pairs(pipeline.columns[name], follower.target)
 
 
 def _without_object_steps(steps: Sequence[Step]) -> list[Step]:

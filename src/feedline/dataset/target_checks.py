@@ -1,16 +1,16 @@
 """Refusing whatever would part a target from its image, unseen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from feedline.core.errors import DataError, listing, suggestion, warn
-from feedline.core.spec import ObjectsSpec, is_image, known_shape
+from feedline.core.spec import DICTS, ObjectsSpec, Spec, is_image, known_shape
 from feedline.dataset.decoding import is_sources_decoding
 from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
-from feedline.steps.branching import RoutedStep
-from feedline.steps.python import Lambda
+from feedline.steps.branching import Branching, RoutedStep
+from feedline.steps.python import Lambda, PythonStep
 from feedline.steps.step import Binder, Operation, Step
 from feedline.steps.torchvision import adapted
 from feedline.targets.fitting import FittingStep
@@ -38,11 +38,12 @@ def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
         raise ValueError(
             f"Matrix adds a column, but there is already one named {name!r}. Choose another name"
         )
-    if not isinstance(target, Matrix) and spec is None:
+    if not isinstance(target, Matrix | Objects) and spec is None:
         raise ValueError(f"with_targets: there is no column {name!r}. {suggestion(name, pipeline.columns)}")
 
 
-def check_flip_pairs(spec: ObjectsSpec, target: Objects) -> None:
+def check_flip_pairs(spec: Spec, target: Objects) -> None:
+    assert isinstance(spec, ObjectsSpec)
     points = spec.fields.get("keypoints")
     if points and (last := max(map(max, target.flip_pairs or [(-1, -1)]))) >= (
         count := known_shape(points)[0]
@@ -107,7 +108,8 @@ def bound(
         if problem := _problem(step, inputs, outputs, followers, changed):
             raise DataError(f"{step.place.title}: {problem}")
     is_alone = changed and tuple(inputs) == tuple(outputs) and "image" not in inputs
-    if is_alone and any(step.runs_python for step in steps):
+    has_objects = any(isinstance(followers[name].target, Objects) for name in changed)
+    if is_alone and not has_objects and any(step.runs_python for step in steps):
         return KeepsGeometry(operations)._bind(binder)
     return bind_all(operations, binder)
 
@@ -165,8 +167,21 @@ def _misplaced(step: Step, inputs: Sequence[str], outputs: Sequence[str], follow
         if isinstance(each, ObjectStep) and not (
             objects and (on_image or (len(inputs) == 1 and inputs[0] in objects))
         ):
-            return "it needs objects, and 'image' or them as the only column. Declare them with with_targets"
+            remedy = "Give it a map of its own" if objects else "Declare them with with_targets"
+            return f"it needs objects, and 'image' or them as the only column. {remedy}"
     return None
+
+
+def check_takes_objects(steps: Sequence[Step], inputs: Mapping[str, Spec]) -> None:
+    """Users' functions do. So do our steps on objects, once those are declared, but not in one container with them."""
+    names = [name for name, spec in inputs.items() if spec == DICTS or isinstance(spec, ObjectsSpec)]
+    for step in steps if names else ():
+        leaves = [each for each in step.within() if not isinstance(each, Branching)]
+        if not any(all(isinstance(each, kind) for each in leaves) for kind in (PythonStep, ObjectStep)):
+            raise DataError(
+                f"{step.place.title}: it cannot take the objects in {names[0]!r}, as a function can. Give it a map "
+                "of its own, with no columns named, and each function another"
+            )
 
 
 def _is_torchvisions(step: Step) -> bool:

@@ -1,15 +1,16 @@
 """Tying targets to a pipeline's image, and keeping them tied through `map`."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError, warn
-from feedline.core.spec import ObjectsSpec, is_image, is_text
+from feedline.core.spec import DICTS, ObjectsSpec, is_image, is_text
+from feedline.dataset import gathering
 from feedline.dataset.inference import inferred_over
 from feedline.dataset.target_checks import (
     check_can_tie,
@@ -39,11 +40,11 @@ _STORED = "\0image"
 def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follower]:
     """With a column read as a target. Its first rows show a mask's dtype, or an aligned image's scale."""
     check_can_tie(pipeline, name, target)
+    if isinstance(target, Objects):
+        return _tied_objects(pipeline, name, target)
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
         return _fitted(pipeline, Follower(name, target)), Follower(name, target)
-    if isinstance(target, Objects):
-        return _tied_objects(pipeline, name, target)
     slot, own_decode = _stored(pipeline, name)
     pipeline = pipeline.with_slots({name: slot})
     spec = pipeline.columns[name]
@@ -68,13 +69,36 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
 
 def _tied_objects(pipeline: Pipeline, name: str, target: Objects) -> tuple[Pipeline, Follower]:
     """Once they are fitted, how they were stored no longer matters."""
-    spec = pipeline.columns[name]
-    if not isinstance(spec, ObjectsSpec):
-        raise DataError(f"{name!r} is {spec}, not objects")
-    check_flip_pairs(spec, target)
-    return _fitted(pipeline, Follower(name, target)), Follower(
-        name, Objects("xyxy", flip_pairs=target.flip_pairs)
-    )
+    is_users = not isinstance(pipeline.columns.get(name), ObjectsSpec)
+    if is_users:
+        pipeline = gathering.gathered(pipeline, name, target, _place_of(name))
+    check_not_moved(pipeline, name)
+    check_flip_pairs(pipeline.columns[name], target)
+    pipeline = _fitted(pipeline, Follower(name, target), judges="stored" if is_users else None)
+    return pipeline, Follower(name, Objects("xyxy", flip_pairs=target.flip_pairs))
+
+
+def objects_remade(before: Pipeline, pipeline: Pipeline, name: str, place: Place) -> Pipeline:
+    """After a function has given new dicts for them. While the image is the same, the old objects know its size."""
+    spec = before.columns[name]
+    assert isinstance(spec, ObjectsSpec)
+    if pipeline.columns[name] != DICTS:
+        raise DataError(
+            f"{place.title}: {name!r} must stay a dict of objects, but it gave {pipeline.columns[name]}. "
+            "For anything else, name other output_columns"
+        )
+    is_new = pipeline.slots.get("image") != before.slots.get("image")
+    if is_new and not is_image(pipeline.columns["image"]):
+        raise DataError(
+            f"{place.title}: 'image' has targets, so it must stay an image. Name other output_columns"
+        )
+    kept = list(pipeline.slots)
+    pipeline = gathering.gathered_again(pipeline, name, spec, place)
+    pipeline = pipeline.with_slots({_STORED: pipeline.slots["image"] if is_new else before.slots[name]})
+    step = FittingStep(place, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
+    inputs = pipeline.columns[_STORED], pipeline.columns[name]
+    pipeline = pipeline.mapped([_STORED, name], [step.infer(inputs)], [name])
+    return Pipeline(pipeline.source, pipeline.nodes, {each: pipeline.slots[each] for each in kept})
 
 
 def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[Pipeline, Follower]:
@@ -106,9 +130,12 @@ def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) 
     return _fitted(pipeline, follower, classes=classes)
 
 
-def with_image(pipeline: Pipeline, targets: Collection[str]) -> Pipeline:
+def with_image(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
     """The one column of images that is no target is named `image`, as `fl.open` names a sole one."""
-    others = {name: spec for name, spec in pipeline.columns.items() if name not in targets}
+    fields = [
+        column for each in targets.values() if isinstance(each, Objects) for _, column in each.fields or ()
+    ]
+    others = {name: spec for name, spec in pipeline.columns.items() if name not in (*targets, *fields)}
     found = [name for name in others if is_image(others[name])] or [
         name for name in others if others[name] == ENCODED
     ]
@@ -145,12 +172,13 @@ def _fitted(
     decode: Decode | None = None,
     own_decode: Decode | None = None,
     classes: str | None = None,
+    judges: Literal["stored"] | None = None,
 ) -> Pipeline:
     name, target, kept = follower.name, follower.target, [*dict.fromkeys([*pipeline.slots, follower.name])]
     assert not isinstance(target, InstanceNumbers)
     inputs = [_STORED, name] if name in pipeline.slots else [_STORED]
     pipeline, decode = _with_stored_image(pipeline, decode)
-    step = FittingStep(_place_of(name), target, decode, own_decode, classes, follower.scale)
+    step = FittingStep(_place_of(name), target, decode, own_decode, classes, follower.scale, judges=judges)
     pipeline = pipeline.mapped(inputs, [step.infer(tuple(pipeline.columns[each] for each in inputs))], [name])
     if last := WithoutSize() if isinstance(target, Matrix) else own_decode:
         pipeline = _then(pipeline, name, last)
@@ -282,7 +310,8 @@ def refitted(pipeline: Pipeline, followers: Followers) -> Pipeline:
         if isinstance(follower.target, InstanceNumbers):
             raise DataError(f"{name!r} might no longer fit the image. Put T.InstanceMap after this step")
         if not isinstance(follower.target, Matrix):
-            if not is_image(pipeline.columns[name]) or not is_image(pipeline.columns["image"]):
+            is_whole = isinstance(follower.target, Objects) or is_image(pipeline.columns[name])
+            if not is_whole or not is_image(pipeline.columns["image"]):
                 raise DataError(
                     f"{name!r} is a target, so it and 'image' must stay images. Name other output_columns"
                 )

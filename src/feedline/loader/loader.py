@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import warn
 from feedline.core.keys import fresh_seed
@@ -126,6 +127,7 @@ class Loader:
         wanted = arguments.columns_for(dataset, as_tuple, last == "pad", bool(collating.pads(dataset, ways)))
         pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
         names = [name for name in wanted if name in dataset.columns]
+        refuse_dicts({name: dataset.columns[name] for name in names})
         on_host = (
             arguments.kept_on_host(names, mixes, fuse=fuse, resident=resident, skips=skips) + collation.names
         )

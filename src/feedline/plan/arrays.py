@@ -7,9 +7,9 @@ import numpy as np
 
 from feedline.batch.column import Column, Values
 from feedline.batch.deferred import Gather, Stack
-from feedline.batch.user_values import as_sample, is_pil
+from feedline.batch.user_values import as_sample, is_dicts, is_empty_list, is_pil
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Layout, Spec, either
+from feedline.core.spec import DICTS, Array, Layout, Spec, either
 from feedline.plan.source import Table
 
 
@@ -39,7 +39,7 @@ class ArraysTable(Table):
 
 
 def _rows(name: str, given: Any) -> Array | list[Any]:
-    """An array of numbers, or a list of text, bytes or arrays of several shapes."""
+    """An array of numbers, or a list of text, bytes, dicts or arrays of several shapes."""
     if isinstance(given, str | bytes | Mapping) or is_pil(given) or not hasattr(given, "__len__"):
         raise TypeError(f"The column {name!r} must be an array or a list with a value for each row")
     try:
@@ -52,6 +52,8 @@ def _rows(name: str, given: Any) -> Array | list[Any]:
             given = values
         elif {*map(type, given)} <= {int, float, bool}:
             return np.asarray(as_sample(list(given)))
+        if _holds_dicts(given):
+            return list(given)
         rows = [as_sample(row) for row in given]
     except TypeError as error:
         raise TypeError(f"The column {name!r} cannot be used: {error}") from None
@@ -60,7 +62,13 @@ def _rows(name: str, given: Any) -> Array | list[Any]:
     return np.stack(rows) if len(kinds) == 1 and first and first[0].kind not in "SU" else rows
 
 
+def _holds_dicts(rows: Any) -> bool:
+    return is_dicts(next((row for row in rows if not is_empty_list(row)), None))
+
+
 def _spec(name: str, values: Array | list[Any], layout: Layout) -> Spec:
+    if isinstance(values, list) and _holds_dicts(values):
+        return DICTS
     column = Column(values)
     spec = column.spec() if len(values) or not isinstance(values, list) else Spec(str)
     for row in range(len(values) if isinstance(values, list) else 0):

@@ -9,6 +9,7 @@ from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
+from feedline.batch.user_values import refuse_dicts
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, image_axes, is_image, is_text, loose
 from feedline.plan.collation import VALID_PIXELS, Collation
@@ -56,6 +57,7 @@ class Program:
         return self._reader(samples)
 
     def batch(self, samples: Samples) -> Batch:
+        refuse_dicts(self.columns)
         if not len(samples):
             return {name: self._of_no_rows(name, spec, samples) for name, spec in self.columns.items()}
         columns = self._reader(samples)

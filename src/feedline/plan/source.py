@@ -112,6 +112,10 @@ class Table(Source):
     def __str__(self) -> str:
         return self.title
 
+    def classes_of(self, name: str) -> Sequence[str] | None:
+        """The names of the numbers in a column, if the files have some for it."""
+        return None
+
     def identity(self) -> str | None:
         """Text that differs whenever the rows could, or None if that cannot be known."""
         return None

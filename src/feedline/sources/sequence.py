@@ -1,5 +1,6 @@
 """Anything with a length and indexing, such as a torch Dataset."""
 
+import contextlib
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,17 @@ import numpy as np
 
 from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
-from feedline.batch.user_values import as_sample, check_layout, layout_of
+from feedline.batch.user_values import (
+    as_sample,
+    check_layout,
+    is_dicts,
+    is_empty_list,
+    layout_of,
+    private_copy,
+)
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, is_about_the_file, listing
-from feedline.core.spec import Array, Layout, Spec, is_text, loose
+from feedline.core.spec import DICTS, Array, Layout, Spec, is_text, loose
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Options, Reader, Table
 
@@ -24,7 +32,8 @@ def from_sequence(
 ) -> Dataset:
     """A dataset of anything that has `len` and indexing, such as a list or a torch Dataset.
 
-    PIL images, tensors and numbers become arrays. The first row decides each column's dtype.
+    PIL images, tensors and numbers become arrays. The first row decides each column's dtype. A column of dicts,
+    as a detection Dataset gives, is for `with_targets` to declare as `fl.targets.Objects`.
 
     Args:
         rows: Each is a tuple with a value for every column, or a dict. With one column it may be the value.
@@ -43,10 +52,12 @@ def from_sequence(
 
 
 class _Cell(NamedTuple):
-    value: Array | str | bytes
+    value: Any
     layout: Layout | None
 
     def spec(self) -> Spec:
+        if not isinstance(self.value, np.ndarray | str | bytes):
+            return DICTS
         return Column([self.value], self.layout).spec()
 
 
@@ -56,6 +67,9 @@ class _SequenceTable(Table):
         self.title = type(rows).__name__
         self._first_row: dict[str, Spec] = {}
         self._first_row = {name: cell.spec() for name, cell in zip(names, self._example(), strict=True)}
+        for name in [name for name, spec in self._first_row.items() if spec == Spec(float, (0,))]:
+            if self._lists_dicts(name):
+                self._first_row[name] = DICTS
         self.columns = {name: loose(spec) for name, spec in self._first_row.items()}
 
     def __len__(self) -> int:
@@ -92,6 +106,8 @@ class _SequenceTable(Table):
             raise RowError(row, str(error)) from error.__cause__
 
     def _cell(self, name: str, given: Any) -> _Cell:
+        if self._first_row[name] == DICTS if self._first_row else is_dicts(given):
+            return _Cell(private_copy(given), None)
         try:
             value = as_sample(given)
         except TypeError as error:
@@ -117,6 +133,14 @@ class _SequenceTable(Table):
                 f"{listing(self._names)}. Give columns one name for each"
             )
         return dict(zip(self._names, values, strict=True))
+
+    def _lists_dicts(self, name: str) -> bool:
+        """Of a column that begins with an empty list, as an image with no objects has."""
+        for index in range(min(self._length, _ROWS_TRIED_FOR_SPECS)):
+            with contextlib.suppress(OSError, DataError):
+                if not is_empty_list(value := self._named(self._rows[index])[name]):
+                    return is_dicts(value)
+        return False
 
     def _example(self) -> list[_Cell]:
         """The first row that can be read."""
@@ -162,6 +186,8 @@ class _SequenceReader:
         """Stacked if the shapes allow, so that later steps run no Python for each row."""
         expected = self.table.columns[name]
         values: list[Any] = [cell.value for cell in cells]
+        if expected == DICTS:
+            return Column(values, owned=True)
         kinds = {
             ((value.dtype, value.shape, layout) if isinstance(value, np.ndarray) else type(value)): row
             for row, (value, layout) in enumerate(cells)

@@ -2,18 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 import numpy as np
 
-from feedline.batch.annotations import Annotations
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.batch.user_values import as_sample, check_layout, is_tensor, layout_of, private_copy
+from feedline.batch.user_values import as_sample, check_layout, is_dicts, is_tensor, layout_of, private_copy
 from feedline.core.errors import DataError, RowError, SampleError
-from feedline.core.spec import Layout, Spec, loose
+from feedline.core.spec import DICTS, Layout, Spec, loose
 from feedline.steps.arguments import meaning
 from feedline.steps.names import built_in, given_name
 from feedline.steps.step import Binder, Example, Operation, Specs, Stage, Step
@@ -149,7 +148,10 @@ class PythonStep(Step):
     def infer(self, inputs: Specs, example: Example) -> Self:
         columns, samples = example()
         with samples.blaming(self.place.title):
-            seen = [column.adopted().spec() for column in self.run(columns, samples)]
+            seen = [
+                DICTS if _are_objects(column, inputs) else column.adopted().spec()
+                for column in self.run(columns, samples)
+            ]
         return replace(self, inputs=inputs, outputs=tuple(map(loose, seen)), first_row=tuple(seen))
 
     def caller(self, samples: Samples, layouts: Layouts) -> Callable[[int, Sequence[Any]], Any]:
@@ -182,6 +184,14 @@ class PythonStep(Step):
         if found and is_tensor(result) and adapted(self.op.lambd):
             found = "CHW"
         return found and (self.op.layout or found)
+
+
+def _are_objects(made: Column, inputs: Specs) -> bool:
+    """Any other mapping is a mistake, such as a whole sample."""
+    values: Any = made.values
+    if DICTS in inputs:
+        return is_dicts(values[0])
+    return isinstance(values[0], Mapping) and "boxes" in values[0]
 
 
 def _described(value: Any, layout: Layout | None) -> Spec:
@@ -235,9 +245,10 @@ class PythonRun(Stage):
                 if len(values) > 1 and step is not self.steps[-1]:
                     values = tuple(map(private_copy, values))  # they may be one array, or views of it
             results.append([*map(private_copy, values)])  # the function may reuse what it returned
+        dicts = {number for number, spec in enumerate(self.steps[-1].outputs) if spec == DICTS}
         return [
-            Column(list(values), layout, foreign=True, owned=True)
-            for values, layout in zip(zip(*results, strict=True), layouts, strict=True)
+            Column(list(values), layouts[number], foreign=number not in dicts, owned=True)
+            for number, values in enumerate(zip(*results, strict=True))
         ]
 
 
@@ -269,8 +280,6 @@ def _check_results(values: Sequence[Any], first_row: Specs, stated: Layout | Non
 
 
 def _editable(column: Column, samples: Samples) -> list[Any]:
-    if isinstance(column.values, Annotations):
-        return column.values.as_dicts(samples.buffers)
     if not column.foreign:
         column = column.loaded(samples.buffers)
     values: Any = column.values

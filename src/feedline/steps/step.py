@@ -155,7 +155,7 @@ def infer_chain(steps: Sequence[Step], inputs: Specs, example: Example) -> list[
     inferred = []
     for step in steps:
         inferred.append(step.infer(inputs, example))
-        inputs, example = inferred[-1].outputs, _after(step, example)
+        inputs, example = inferred[-1].outputs, _after(inferred[-1], example)
     return inferred
 
 

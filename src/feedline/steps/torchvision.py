@@ -5,7 +5,7 @@ Version 2 passes anything else through untouched, and so would silently do nothi
 
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,6 +57,11 @@ def adapted(step: Callable[..., Any]) -> Callable[[Sequence[Any], Sequence[Layou
             raise TypeError(
                 "torchvision cannot tell which of several images is a mask. Call it in a function that wraps "
                 "each in one of torchvision.tv_tensors"
+            )
+        if any(isinstance(value, Mapping) and isinstance(value.get("boxes"), np.ndarray) for value in values):
+            raise TypeError(
+                "torchvision would leave the objects' arrays as they are. Use the step of that name in "
+                "feedline.transforms, or call it in a function that wraps them in torchvision.tv_tensors"
             )
         if others:
             return step(_as_expected(image, layouts[0], None, _needs_tensor(step)), *others)

@@ -2,8 +2,8 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass, field, replace
+from typing import Literal, Self
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from feedline.batch.column import Column, image_sizes
 from feedline.batch.deferred import Files, Spans
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError, renumbering
-from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.core.spec import Array, Spec, image_axes, is_image, resized
 from feedline.formats.images import raw
 from feedline.formats.images.pictures import Pictures
 from feedline.steps.step import Example, Specs, Step
@@ -21,6 +21,7 @@ from feedline.targets import objects
 from feedline.targets.kinds import Aligned, Mask, Matrix, Objects, Target
 from feedline.targets.masks import MaskReader
 from feedline.targets.matrices import WITH_SIZE, with_sizes
+from feedline.targets.misplaced import judge
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.geometry.frame import ResizeMove
 from feedline.transforms.geometry.plain import moved
@@ -44,6 +45,8 @@ class FittingStep(Step):
 
     is_settled: bool = False
     """The user has said whether EXIF applies."""
+    judges: Literal["stored", "made"] | None = field(default=None, metadata={"added": True})
+    """The boxes are the user's own, or a function's, and no source has looked them over."""
 
     @property
     def is_first(self) -> bool:
@@ -67,7 +70,7 @@ class FittingStep(Step):
         image, stored = inputs[0], inputs[-1]
         size = (
             [side and side * self.scale for side in image_axes(image)[:2]]
-            if image != ENCODED
+            if is_image(image)
             else [None, None]
         )
         if isinstance(self.op, Matrix):
@@ -109,6 +112,9 @@ class FittingStep(Step):
                 f"before that. Say which way up the {self._kind} is: begin with T.Decode(apply_exif=True) or False",
             )
         if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
+            if self.judges:
+                with samples.blaming(self.place.title):
+                    judge(column.values, sizes, self.op, samples, is_stored=self.judges == "stored")
             return [Column(objects.fitted(column.values, self.op, sizes, decoded))]
         if decoded is not sizes:
             assert isinstance(column.values, list)

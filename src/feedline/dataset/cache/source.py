@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.batch.column import Column, merge
 from feedline.batch.samples import Samples
+from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.dataset.cache.backends import InFolder, InMemory
 from feedline.formats.cache.store import Store
@@ -21,6 +22,7 @@ from feedline.steps.python import PythonStep
 
 
 def cached(source: Source, folder: str | os.PathLike[str] | None, max_bytes: int | None) -> Source:
+    refuse_dicts(source.columns)
     if max_bytes is not None:
         max_bytes = checks.whole_number("max_bytes", max_bytes)
     if step := source.random_step():

@@ -19,7 +19,7 @@ from feedline.sources.format import Format
 from feedline.sources.paths import PathLike
 from feedline.sources.shards import search
 from feedline.sources.shards.names import of_split
-from feedline.sources.shards.parquet_footers import MAGIC, Footer, agreed_classes, agreed_columns
+from feedline.sources.shards.parquet_footers import MAGIC, Footer, agreed_classes, agreed_columns, classes_in
 from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
@@ -94,10 +94,13 @@ class _ParquetTable(ShardTable):
     def holds_images(self, name: str) -> bool:
         if self.columns[name] != _BYTES or not len(self):
             return False
-        if self._footers[0].features.get(name, {}).get("_type") == "Image":
+        if self._footers[0].feature(name).get("_type") == "Image":
             return True
         chunk = self._chunk(name, int(np.searchsorted(self._group_starts, 0, side="right")) - 1, None)
         return any(_is_image(chunk.values[start : start + 16].tobytes()) for start in chunk.offsets[0][:8])
+
+    def classes_of(self, name: str) -> Sequence[str] | None:
+        return classes_in(self.shards, self._footers, self._stored_as[name])
 
     def rename(self, old: str, new: str) -> None:
         self.columns = {new if name == old else name: spec for name, spec in self.columns.items()}

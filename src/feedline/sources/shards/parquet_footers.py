@@ -23,7 +23,7 @@ _TAIL = 64 * 2**10  # most footers fit, so one request gets them
 @dataclass(frozen=True)
 class Footer:
     fields: dict[str, Leaf]
-    features: dict[str, dict[str, Any]]
+    features: dict[str, Any]
     """What Hugging Face's `datasets` says of each column, if it wrote the file."""
     groups: list[int]
     """The rows in each."""
@@ -48,8 +48,16 @@ class Footer:
             raise DataError(f"Cannot read {shard.name}: two of its columns have the same name. Rename one.")
         return cls(fields, _features(schema.metadata or {}), groups, metadata)
 
+    def feature(self, column: str) -> dict[str, Any]:
+        """That of the column's innermost values, through any structs and lists."""
+        feature: Any = self.features
+        leaf = self.fields[column]
+        for part in leaf.path[: len(leaf.path) - leaf.is_file]:
+            feature = _item_of(feature.get(part))
+        return dict(feature)
+
     def classes(self, column: str) -> list[str] | None:
-        feature = self.features.get(column, {})
+        feature = self.feature(column)
         names = feature.get("names") if feature.get("_type") == "ClassLabel" else None
         return [*map(str, names)] if isinstance(names, list) else None
 
@@ -93,23 +101,34 @@ def agreed_columns(
 def agreed_classes(
     shards: Sequence[Shard], footers: Sequence[Footer], columns: Mapping[str, Spec]
 ) -> list[str] | None:
-    """Those of `label`, or else of the first column that has any."""
-    chosen = None
-    for name in sorted(columns, key=lambda name: name != "label"):
-        named = [
-            (shard, names)
-            for shard, each in zip(shards, footers, strict=True)
-            if (names := each.classes(name))
-        ]
-        for shard, names in named:
-            if names != named[0][1]:
-                raise DataError(
-                    f"The classes of {name!r} differ between {named[0][0].name} and {shard.name}, so a label "
-                    "would mean two things. Open files of one dataset."
-                )
-        if named and not chosen and (name == "label" or "label" not in columns):
-            chosen = named[0][1]
-    return chosen
+    """Those of `label`, or else of the first column that has any and is no list or part of a struct."""
+    plain = [name for name in columns if len(footers[0].fields[name].path) == 1 and not columns[name].shape]
+    found = {name: classes_in(shards, footers, name) for name in plain}
+    return found.get("label") if "label" in columns else next(filter(None, found.values()), None)
+
+
+def classes_in(shards: Sequence[Shard], footers: Sequence[Footer], name: str) -> list[str] | None:
+    named = [
+        (shard, names) for shard, each in zip(shards, footers, strict=True) if (names := each.classes(name))
+    ]
+    for shard, names in named:
+        if names != named[0][1]:
+            raise DataError(
+                f"The classes of {name!r} differ between {named[0][0].name} and {shard.name}, so a label "
+                "would mean two things. Open files of one dataset."
+            )
+    return named[0][1] if named else None
+
+
+def _item_of(feature: Any) -> dict[str, Any]:
+    """A list is written as one, or as a "feature" beside its "_type"."""
+    while True:
+        if isinstance(feature, list) and feature:
+            feature = feature[0]
+        elif isinstance(feature, dict) and isinstance(feature.get("_type"), str) and "feature" in feature:
+            feature = feature["feature"]
+        else:
+            return feature if isinstance(feature, dict) else {}
 
 
 def _refuse(shard: Shard) -> None:
@@ -134,9 +153,8 @@ def _parsing(shard: Shard, part: str) -> Iterator[None]:
         ) from error
 
 
-def _features(metadata: dict[bytes, bytes]) -> dict[str, dict[str, Any]]:
+def _features(metadata: dict[bytes, bytes]) -> dict[str, Any]:
     try:
-        features = json.loads(metadata[b"huggingface"])["info"]["features"]
-        return {name: feature for name, feature in features.items() if isinstance(feature, dict)}
+        return dict(json.loads(metadata[b"huggingface"])["info"]["features"].items())
     except (ValueError, KeyError, TypeError, AttributeError):
         return {}

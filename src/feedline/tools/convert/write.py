@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
@@ -81,6 +82,7 @@ class Export:
     targets: Sequence[TargetNote] = ()
 
     def blueprint(self, shards: int) -> Blueprint:
+        refuse_dicts(self.source.columns)
         schema, names = Schema.of_columns(self.source.columns), shard_names(self.name, shards)
         indexed = fields_to_index(schema, self.index_fields)
         return Blueprint(
