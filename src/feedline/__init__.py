@@ -12,6 +12,7 @@ _HOMES = {
     "Spec": "core.spec",
     "cifar10": "sources.classic.cifar",
     "cifar100": "sources.classic.cifar",
+    "coco": "sources.detection.coco.source",
     "fashion_mnist": "sources.classic.mnist",
     "from_arrays": "sources.arrays",
     "from_json": "serial.datasets",
@@ -51,6 +52,7 @@ if TYPE_CHECKING:
     from feedline.sources.classic.cifar import load_cifar10 as load_cifar10
     from feedline.sources.classic.mnist import fashion_mnist as fashion_mnist
     from feedline.sources.classic.mnist import mnist as mnist
+    from feedline.sources.detection.coco.source import coco as coco
     from feedline.sources.detection.yolo import yolo as yolo
     from feedline.sources.folders.image_files import image_files as image_files
     from feedline.sources.folders.image_folder import image_folder as image_folder

@@ -12,16 +12,33 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
 
+NO_CATEGORY = -1
+"""The category id of a label that stands for none, such as a reserved background."""
+
 _ROWS_TRIED_A_CLASS = 8
 
 
 class ClassNames:
-    def __init__(self, names: Sequence[str] | None) -> None:
+    def __init__(self, names: Sequence[str] | None, category_ids: Sequence[int] | None = None) -> None:
         self._given = None if names is None else tuple(names)
+        self._ids = None if category_ids is None else tuple(category_ids)
 
     @property
     def names(self) -> tuple[str, ...] | None:
         return self._given
+
+    @property
+    def category_ids(self) -> tuple[int, ...] | None:
+        return self._ids if self._ids and self.names else None
+
+    def renamed(self, names: Sequence[str]) -> "ClassNames":
+        """Another count of names is another numbering."""
+        ids = self.category_ids
+        return ClassNames(names, ids if ids and len(ids) == len(names) else None)
+
+    def joined(self, other: "ClassNames") -> "ClassNames":
+        """For the rows of both, which have the same names."""
+        return self if self.category_ids == other.category_ids else ClassNames(self.names)
 
     def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
         """The names once some columns have new values."""
@@ -38,7 +55,7 @@ class _Relabelled(ClassNames):
     """The names hold if rows of every class come through with their number. That is tried when first asked."""
 
     def __init__(self, earlier: ClassNames, before: Pipeline, after: Pipeline, labels: Sequence[str]) -> None:
-        super().__init__(earlier._given)
+        super().__init__(earlier._given, earlier._ids)
         self._earlier, self._before, self._after, self._labels = earlier, before, after, labels
 
     @functools.cached_property

@@ -62,6 +62,11 @@ class Dataset:
         """The name of each label, if they are known. A step that renumbers the labels leaves None."""
         return None if self._classes is None else list(self._classes)
 
+    @property
+    def category_ids(self) -> list[int] | None:
+        """For `fl.coco`, the file's category id of each label. It is -1 where there is none, as for a background."""
+        return None if (ids := self._class_names.category_ids) is None else list(ids)
+
     def __len__(self) -> int:
         return len(self._pipeline)
 
@@ -169,7 +174,11 @@ class Dataset:
         if len(both) < max(len(ours), len(others)):
             raise DataError(f"The columns differ: {self!r} against {other!r}. Match them with keep or map")
         pipeline = self._pipeline.concatenated(other._pipeline, both)
-        return self._then(Call("concat", {"other": other}), pipeline, self._step_counts | other._step_counts)
+        dataset = self._then(
+            Call("concat", {"other": other}), pipeline, self._step_counts | other._step_counts
+        )
+        dataset._class_names = self._class_names.joined(other._class_names)
+        return dataset
 
     def with_columns(self, /, **arrays: Any) -> "Dataset":
         """Add or replace columns, from arrays or lists with a value for each row. They are copied."""
@@ -223,7 +232,9 @@ class Dataset:
         """The same rows, with this name for each label."""
         names = checks.class_names(classes)
         calls = *self._calls, Call("with_classes", {"classes": names})
-        return Dataset(self._pipeline, ClassNames(names), calls, self._step_counts, self._followers)
+        return Dataset(
+            self._pipeline, self._class_names.renamed(names), calls, self._step_counts, self._followers
+        )
 
     def keep(self, columns: Names) -> "Dataset":
         """Only these columns. The others are never computed."""
@@ -313,6 +324,7 @@ def dataset_of(
     source: Source,
     *,
     classes: Sequence[str] | None = None,
+    category_ids: Sequence[int] | None = None,
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
@@ -328,4 +340,4 @@ def dataset_of(
     followers = dict(tied or {})
     for name, target in (targets or {}).items():
         pipeline, followers[name] = tying.tied(pipeline, name, target)
-    return Dataset(pipeline, ClassNames(classes), [Call(*call)], Counter(), followers)
+    return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), followers)

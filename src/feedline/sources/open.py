@@ -11,6 +11,7 @@ from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.classic import cifar, mnist
 from feedline.sources.detection import yolo
+from feedline.sources.detection.coco import layouts as coco
 from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
@@ -24,6 +25,7 @@ FORMATS = (
     voc.FORMAT,
     yolo.FORMAT,
     layouts.FORMAT,
+    coco.FORMAT,
     pairs.FORMAT,
     image_folder.FORMAT,
     image_files.FORMAT,

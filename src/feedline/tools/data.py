@@ -8,6 +8,7 @@ from pathlib import Path
 from feedline.dataset.dataset import Dataset
 from feedline.serial.datasets import apply_file
 from feedline.sources import open as opening
+from feedline.sources.detection.coco.layouts import is_annotations
 from feedline.sources.folders import layouts
 
 WHOLE = "all"
@@ -48,7 +49,8 @@ class Data:
 
     @property
     def _is_json(self) -> bool:
-        return self.path.lower().endswith(".json") and os.path.isfile(os.path.expanduser(self.path))
+        path = Path(os.path.expanduser(self.path))
+        return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_annotations(path)
 
     @property
     def _says_masks(self) -> bool:

@@ -7,6 +7,7 @@ from feedline.core.extras import loading_at_first_use
 if TYPE_CHECKING:
     from feedline.kernels.objects import crops as crops
     from feedline.kernels.objects import moves as moves
+    from feedline.kernels.objects import rle as rle
     from feedline.kernels.objects import runs as runs
     from feedline.kernels.objects import text as text
 else:

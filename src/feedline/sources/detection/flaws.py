@@ -13,10 +13,15 @@ class Flaws:
     def __init__(self, source: str) -> None:
         self._source = source
         self._found: dict[str, tuple[int, str]] = {}
+        self._is_worth_telling = False
 
-    def add(self, what: str, example: str, count: int = 1) -> None:
-        """`what` follows a count, as in "crowds are left out (see crowds=True)". The first example is kept."""
+    def add(self, what: str, example: str, count: int = 1, *, is_usual: bool = False) -> None:
+        """`what` follows a count, as in "crowds are left out (see crowds=True)". The first example is kept.
+
+        What `is_usual` in sound data is told beside other flaws, and is no cause for a warning by itself.
+        """
         if count:
+            self._is_worth_telling |= not is_usual
             earlier, first = self._found.get(what, (0, example))
             self._found[what] = earlier + count, first
 
@@ -40,7 +45,7 @@ class Flaws:
                 self.add(what, place(int(chosen.argmax())), int(chosen.sum()))
 
     def tell(self) -> None:
-        if self._found:
+        if self._is_worth_telling:
             lines = (
                 f"\n  {count:,} {what}: first {example}" for what, (count, example) in self._found.items()
             )

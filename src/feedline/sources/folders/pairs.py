@@ -113,9 +113,11 @@ def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
 
 
 def partners_of(dataset: Dataset) -> Iterator[str]:
-    """The paths of those that it took."""
-    tables = (table for table in _tables(dataset._pipeline) if isinstance(table, PairTable))
-    return (path for table in tables for path in table.taken.paths())
+    """The paths of those that it took: the second files of pairs, or else the images."""
+    for table in _tables(dataset._pipeline):
+        yield from (
+            table.taken.paths() if isinstance(table, PairTable) else map(table.origin, range(len(table)))
+        )
 
 
 def _tables(source: Source) -> list[ImageTable]:

@@ -1,0 +1,1 @@
+"""COCO, and what labelling tools export in its format."""
