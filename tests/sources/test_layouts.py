@@ -173,7 +173,7 @@ def test_voc_splits():
         assert numbers_of(fl.voc("v", "trainval", task="segmentation")) == [1, 2]
     with pytest.raises(fl.DataError, match="'4', and none has a mask"):
         fl.open("v", "test")
-    with pytest.raises(ValueError, match='pass task="segmentation"'):
+    with pytest.raises(FileNotFoundError, match='pass task="segmentation"'):
         fl.voc("v")
     shutil.copytree("v", "w")
     with pytest.raises(fl.DataError, match="several sets: 'v/', 'w/'"):

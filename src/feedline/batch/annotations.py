@@ -31,6 +31,8 @@ class Annotations:
     box_format: BoxFormat = "xyxy"
     normalized: bool = False
     """These two say how boxes are to be given out."""
+    paths: Sequence[str] = ()
+    """The file of each row, for messages, from its source until it is fitted."""
 
     @classmethod
     def of_no_rows(cls, spec: ObjectsSpec) -> "Annotations":
@@ -51,6 +53,7 @@ class Annotations:
             fields={name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
             sizes=np.concatenate([part.sizes for part in parts]),
             outlines=Outlines.concatenated(outlines) if outlines else None,
+            paths=(),
         )
 
     def __len__(self) -> int:

@@ -49,7 +49,7 @@ class Column:
     @property
     def paths(self) -> Sequence[str | bytes]:
         """The file of each row, while it is known."""
-        return self.values.paths if isinstance(self.values, Files | Spans) else ()
+        return self.values.paths if isinstance(self.values, Files | Spans | Annotations) else ()
 
     def spans(self, buffers: Buffers) -> Iterator[tuple[range, Spans]]:
         """A column of files' contents, in groups of rows that are small enough to hold."""

@@ -31,7 +31,7 @@ def fitted(stored: Annotations, target: Objects, sizes: Array, decoded: Array) -
         "boxes": as_corners(stored.boxes, target.box_format),
         VISIBLE: np.ones(len(stored.boxes), np.float32),
     }
-    objects = stored.with_fields(fields).moved(_scaling(factors), decoded)
+    objects = replace(stored, paths=()).with_fields(fields).moved(_scaling(factors), decoded)
     return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)})
 
 

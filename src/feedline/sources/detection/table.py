@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,9 @@ class AnnotatedTable(ImageTable):
 
     `others` are further columns of numbers.
     """
+
+    files: Names | None = None
+    """Each row's own file of annotations, for messages."""
 
     def __init__(
         self,
@@ -33,7 +37,8 @@ class AnnotatedTable(ImageTable):
 
     def read(self, name: str, indices: Array) -> Values:
         if name == "objects":
-            return self.objects.take(indices)
+            objects = self.objects.take(indices)
+            return replace(objects, paths=self.files.take(indices, "")) if self.files else objects
         return self._others[name][indices] if name in self._others else super().read(name, indices)
 
     def identity(self) -> str:

@@ -1,6 +1,7 @@
 """Datasets in YOLO's layout: a text file of objects for each image."""
 
 import os
+import warnings
 from contextlib import suppress
 from functools import reduce
 from pathlib import Path
@@ -143,7 +144,7 @@ def _recognises(path: Path) -> bool:
         return False
     finder = Finder(config)
     for split in config.splits:
-        with suppress(DataError, OSError):
+        with suppress(DataError, OSError), warnings.catch_warnings(action="ignore"):
             if any(finder.labels(finder.images(split))):
                 return True
     return False

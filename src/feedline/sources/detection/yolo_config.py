@@ -170,4 +170,8 @@ def _splits_of_folder(top: Path, folders: list[str]) -> Mapping[str, tuple[str, 
         return {
             split: (f"{name}/images",) for split, name in outer.items() if (top / name / "images").is_dir()
         }
-    return {"train": (".",)} if (is_darknet or (top / "classes.txt").is_file()) and not outer else {}
+    return (
+        {"train": (".",)}
+        if (is_darknet and not outer) or ((top / "classes.txt").is_file() and not folders)
+        else {}
+    )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline.batch.column import Values
+from feedline.batch.deferred import Files
 from feedline.core import checks
 from feedline.core.errors import listing, warn
 from feedline.core.spec import Array, Spec
@@ -12,11 +13,12 @@ from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
+from feedline.sources.folders.instances import SPEC, objects_in
 from feedline.sources.folders.pairing import Pairs, paired
 from feedline.sources.folders.sides import Given, Side, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
 from feedline.sources.format import Format
-from feedline.targets.kinds import Aligned, Mask
+from feedline.targets.kinds import Aligned, Mask, Objects
 from feedline.transforms.decoding import Mode
 
 
@@ -27,6 +29,7 @@ def mask_folder(
     classes: Sequence[str] | None = None,
     values: Mapping[Any, int] | str | None = None,
     fill: int | None = None,
+    instances: bool = False,
 ) -> Dataset:
     """Images and their masks, with the columns `image`, `mask` and `path`.
 
@@ -39,11 +42,25 @@ def mask_folder(
         classes: The name of each class number.
         values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
         fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
+        instances: Each number but 0 is an object of class 1. The column `objects` then takes the place of `mask`.
     """
     mask, names = Mask(fill, values), None if classes is None else checks.class_names(classes)
+    if checks.flag("instances", instances) and (fill is not None or (names is not None and len(names) != 2)):
+        raise ValueError(
+            "With instances=True there is no fill, and classes names the background and the objects, "
+            'as in ["background", "person"]'
+        )
     pairs = paired(side_of("images", images), side_of("masks", masks))
     arguments = {"classes": names, "values": mask.values, "fill": mask.fill}
     call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
+    if instances:
+        return dataset_of(
+            InstanceTable(pairs, mask),
+            classes=names or ("background", "object"),
+            call=(call[0], {**call[1], "instances": True}),
+            decode=["image"],
+            targets={"objects": Objects("xyxy")},
+        )
     table = PairTable("mask folder", "mask", pairs)
     return dataset_of(table, classes=names, call=call, decode=["image"], targets={"mask": mask})
 
@@ -100,6 +117,25 @@ class PairTable(ImageTable):
 
     def identity(self) -> str:
         return f"{super().identity()} with {self.partners.identity()}"
+
+
+class InstanceTable(PairTable):
+    """Masks are read, and their objects found, for each batch."""
+
+    def __init__(self, pairs: Pairs, mask: Mask) -> None:
+        super().__init__("mask folder", "mask", pairs)
+        self.columns = {"image": Spec(bytes), "objects": SPEC, "path": Spec(str)}
+        self._mask = mask
+
+    def read(self, name: str, indices: Array) -> Values:
+        if name != "objects":
+            return super().read(name, indices)
+        files = self.partners.read("image", indices)
+        assert isinstance(files, Files)
+        return objects_in(files, self._mask)
+
+    def identity(self) -> str:
+        return f"{super().identity()} as objects by {self._mask.values}"
 
 
 def _report(side: Side, lack: str) -> str:
