@@ -89,6 +89,21 @@ def check_deep_pixels():
     assert_array_equal(first(turned)[0], bands[::-1, ::-1])
 
 
+def check_coco():
+    things = [
+        {
+            "image_id": "1",
+            "category_id": 3.0,
+            "bbox": [1, 2, 3, 4],
+            "segmentation": [[1, 2, 4, 2, 4, 6, 1, 6]],
+        }
+    ]
+    images = [{"id": 1, "file_name": photos()[0].name}]
+    content = {"images": images, "annotations": things, "categories": [{"id": 3, "name": "noise"}]}
+    Path("coco.json").write_text(json.dumps(content))
+    assert fl.coco(photos()[0].parent, "coco.json", masks=True)[0]["objects"]["masks"].sum() == 12
+
+
 def check_json():
     crops = fl.image_folder(photos()[0].parents[1]).map([T.RandomResizedCrop(16), T.ToTensor()])
     assert_array_equal(first(fl.from_json(crops.to_json())), first(crops))

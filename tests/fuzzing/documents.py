@@ -1,4 +1,4 @@
-"""Saved transforms, datasets and loader states."""
+"""Saved transforms, datasets and loader states, and COCO files."""
 
 import contextlib
 import json
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from loading import labels, numbers
+from PIL import Image
 from shards import picture
 from support import ROOT
 from transforms.catalogue import all_cases
@@ -31,7 +32,7 @@ def transforms():
     return [text.encode() for text in texts]
 
 
-def damage_transform(text, chance):
+def damage_json(text, chance):
     if chance.random() < 0.3:
         return damage.to_bytes(text, chance)
     return json.dumps(damage.to_tree(json.loads(text), chance)).encode()
@@ -50,6 +51,34 @@ def datasets():
 def read_dataset(tree):
     damage.write(_DATA)
     fl.from_json(json.dumps(tree))
+
+
+def cocos():
+    masks = [
+        [[1, 1.5, 4, 1, 3e0, 4]],
+        {"size": [5, 7], "counts": [6, 3, 26]},
+        {"size": [5, 7], "counts": "632Od0"},
+    ]
+    thing = {
+        "image_id": 1,
+        "category_id": 2,
+        "bbox": [1, 1, 3, 3],
+        "area": 4,
+        "iscrowd": 0,
+        "keypoints": [2, 2, 1],
+    }
+    tree = {
+        "images": [{"id": 1, "file_name": "a.png", "height": 5, "width": 7}],
+        "annotations": [thing | {"id": 3, "segmentation": mask} for mask in masks],
+        "categories": [{"id": 2, "name": "cat", "supercategory": "none", "keypoints": ["nose"]}],
+    }
+    return [json.dumps(tree).encode()]
+
+
+def read_coco(text):
+    damage.write({"coco.json": text})
+    Image.new("RGB", (7, 5)).save("a.png")
+    fl.coco(".", "coco.json", masks=True, keypoints=True, crowds=True).keep("objects").arrays()
 
 
 def _loader():

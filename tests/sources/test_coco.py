@@ -1,6 +1,7 @@
 import json
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,9 +9,12 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 from scipy import ndimage
 from support import reference, shared
+from typer.testing import CliRunner
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.cli import app
+from feedline.tools.data import Data
 
 HEIGHT, WIDTH = 13, 17
 SQUARE = [2, 3, 8, 3, 8, 9, 2, 9]
@@ -67,7 +71,9 @@ def objects(dataset, row=0):
 def test_real_files_are_read_as_pycocotools_reads_them(folder, file):
     theirs = reference("pycocotools.coco").COCO(shared(f"data/dense/{file}"))
     with warnings.catch_warnings(action="ignore"):
-        dataset = fl.coco(shared(f"data/dense/{folder}"), shared(f"data/dense/{file}"), masks=True, crowds=True)
+        dataset = fl.coco(
+            shared(f"data/dense/{folder}"), shared(f"data/dense/{file}"), masks=True, crowds=True
+        )
     assert dataset.keep("image_id").arrays()["image_id"].tolist() == [*theirs.imgs]
     assert dataset.classes == [theirs.cats[each]["name"] for each in dataset.category_ids]
     for row, (image_id, entry) in enumerate(theirs.imgs.items()):
@@ -139,6 +145,23 @@ def test_both_kinds_of_rle_are_exact_among_polygons(opened):
         assert_array_equal(second["masks"], [made for mask in masks for made in (mask, mask, square)])
 
 
+def test_polygons_numbers_are_pythons_in_every_spelling(tmp_path):
+    rng = np.random.default_rng(0)
+    numbers = rng.normal(size=(1100, 2, 6)) * 10.0 ** rng.integers(-9, 6, (1100, 2, 6))
+    spellings = ["{!r}", "{:.2f}", "{:.0f}", "{:.3E}", "\r\n\t{:.30f} ", "{:e}"]
+    texts = [str([[*map(str.format, spellings, ring)] for ring in rings]) for rings in numbers.tolist()]
+    texts = [text.replace("'", "").replace(r"\r\n\t", "\r\n\t") for text in texts]
+    file = document(
+        tmp_path / "file.json", [thing(segmentation="?")] * len(texts) + [thing(segmentation=None)]
+    )
+    file.write_text(file.read_text().replace('"?"', "%s") % tuple(texts))
+    pictures(tmp_path, "a.png")
+    with pytest.warns(UserWarning, match="1 objects have no polygon"):
+        outlines = fl.coco(tmp_path, file, masks=True)._pipeline.source.objects.outlines
+    assert_array_equal(outlines.points.ravel(), np.float32([*map(json.loads, texts)]).ravel())
+    assert outlines.starts.tolist() == [*range(0, 2201, 2), 2200]
+
+
 def rle(counts, size=(HEIGHT, WIDTH)):
     return {"segmentation": {"size": size, "counts": counts}}
 
@@ -154,8 +177,10 @@ def rle(counts, size=(HEIGHT, WIDTH)):
         ({"category_id": 4}, "category_id is 4, but the categories are 7, 3"),
         ({"category_id": None}, "category_id is None"),
         ({"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "in pairs"),
-        ({"segmentation": [1, 2, 3, 4, 5, [6]]}, "no pair of numbers"),
-        ({"segmentation": [[1, 2, 3, 4, 5, "nan"]]}, "has the point"),
+        ({"segmentation": [1, 2, 3, 4, 5, [6]]}, "neither polygons nor RLE"),
+        ({"segmentation": [[1, 2, 3, 4, 5, 1e99]]}, "has the number inf"),
+        ({"segmentation": [[1, 2, 3, 4, 5, None]]}, "neither polygons nor RLE"),
+        ({"segmentation": [[[1, 2], [3, 4], [5, 6]]]}, "neither polygons nor RLE"),
         ({"segmentation": "mask.png"}, "neither polygons nor RLE"),
         (rle([220, 2]), "covers 222 pixels"),
         (rle([220]), "covers 220 pixels"),
@@ -208,6 +233,7 @@ def test_masks_and_keypoints_are_not_read_unless_they_are_wanted(opened):
         ('{"images": [],\n}', "line [12]"),
         ('{"info": ' + "[" * 100_000, "not JSON"),
         ("", "empty"),
+        ("PK\x03\x04", "Extract it"),
     ],
     ids=lambda given: given[:20] if isinstance(given, str) else "",
 )
@@ -308,6 +334,27 @@ def test_category_ids_last_as_long_as_the_classes(opened):
     assert fl.from_arrays({"label": np.arange(2)}).with_classes(["a", "b"]).category_ids is None
 
 
+def test_classes_last_until_a_function_renumbers_the_objects(opened):
+    dataset = opened([thing(), thing(category_id=3), thing(image_id=2)], [image(), image(2)])
+    fewer = dataset.map(lambda found: {name: each[1:] for name, each in found.items()}, "objects")
+    assert (fewer.classes, fewer.category_ids) == (["cat", "dog"], [3, 7])
+    assert dataset.map(lambda number: number + 1, "image_id").category_ids == [3, 7]
+    for renumber in np.negative, lambda labels: 1 - labels:
+        other = dataset.map(
+            lambda found, change=renumber: found | {"labels": change(found["labels"])}, "objects"
+        )
+        assert (other.classes, other.category_ids) == (None, None)
+
+
+def test_check_reports_files_without_partners(tmp_path):
+    pictures(tmp_path, "images/a.png", "images/b.png", "images/extra.png")
+    document(tmp_path / "train.json", images=[image(), image(2, "gone.png")])
+    document(tmp_path / "val.json", images=[image(1, "b.png")])
+    with pytest.warns(UserWarning, match="gone.png"):
+        report = json.loads(CliRunner().invoke(app, ["check", str(tmp_path), "--json"]).stdout)
+    assert sorted(Path(each["path"]).name for each in report["unpaired"]) == ["extra.png", "gone.png"]
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -352,6 +399,11 @@ def test_vias_export(opened):
     entry = {"id": 0, "image_id": "27", "segmentation": SQUARE, "bbox": [2, 3, 6, 6]}
     dataset = opened([entry], [image(27)], [], masks=True)
     assert (dataset.classes, dataset[0]["image_id"], objects(dataset)["masks"].sum()) == (["object"], 27, 36)
+
+
+def test_whole_numbers_as_pandas_writes_them(opened):
+    dataset = opened([thing(image_id=1.0, category_id=7.0, iscrowd=0.0)], [image(1.0)])
+    assert (dataset[0]["image_id"].dtype, objects(dataset)["labels"].tolist()) == (np.int64, [1])
 
 
 def test_ids_of_text_numbers_as_text_and_a_box_from_its_polygon(opened):
@@ -426,8 +478,6 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_open_finds_each_layout(tmp_path, monkeypatch, layout):
-    from feedline.tools.data import Data
-
     monkeypatch.chdir(tmp_path)
     top, parts = tmp_path / "data", LAYOUTS[layout]
     for split, (file, folder) in parts.items():
@@ -460,6 +510,10 @@ def test_open_leaves_other_datasets_alone_and_does_not_choose_between_files(tmp_
         document(tmp_path / name)
     with pytest.warns(UserWarning, match="boxes.json"):
         assert "label" in fl.open(tmp_path / "classes").columns
+    pictures(tmp_path / "split", "train/cat/a.png", "train/dog/b.png", "val/cat/c.png")
+    document(tmp_path / "split/train.json")
+    assert "label" in fl.open(tmp_path / "split").columns
+    assert "objects" in fl.open(document(tmp_path / "split/val.json", images=[image(1, "c.png")])).columns
     assert "mask" in fl.open(tmp_path / "masks").columns
     with pytest.raises(fl.DataError, match="several COCO files: 'one.json', 'two.json'"):
         fl.open(tmp_path / "boxes")

@@ -9,8 +9,9 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from feedline.core.errors import DataError
+from feedline.formats import sheet
+from feedline.formats.archive import is_archive
 from feedline.formats.mapping import Bytes, mapped
-from feedline.formats.sheet import text_of
 from feedline.formats.sniff import refuse_failed_download
 
 LARGEST = 4 << 30
@@ -44,7 +45,7 @@ class Annotation(Struct, gc=False):
     category_id: int | None = None
     bbox: tuple[float, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = None
+    iscrowd: bool | float | None = None
     segmentation: Raw = _ABSENT
     keypoints: Raw = _ABSENT
     # These three tell other kinds of file apart.
@@ -100,10 +101,14 @@ def read(path: Path) -> Document:
         try:
             return _parsed(content)
         except (msgspec.DecodeError, UnicodeError) as error:
+            if is_archive(path):
+                raise DataError("it is an archive. Extract it") from error
+            if len(content) > sheet.LARGEST:
+                raise
             if "truncated" in str(error):
                 raise DataError("it ends too soon. Download or export it again") from error
             # Python's own parser is slower, but allows NaN, and says on which line it stops.
-            return _parsed(msgspec.json.encode(json.loads(text_of(path))))
+            return _parsed(msgspec.json.encode(json.loads(sheet.decoded(content[:]))))
     except DataError:
         raise
     except (ValueError, RecursionError, msgspec.DecodeError) as error:

@@ -1,11 +1,11 @@
 """The boxes, masks and keypoints of some annotations, checked and as flat arrays."""
 
-import struct
+from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,6 +18,7 @@ from feedline.formats.coco.document import Annotation, ObjectError, Side
 
 MOST_PIXELS = 1 << 30
 _FARTHEST = 1e9
+_CHUNK = 1024
 
 
 class _Rle(Struct):
@@ -25,32 +26,44 @@ class _Rle(Struct):
     counts: list[Annotated[int, Meta(ge=0, le=MOST_PIXELS)]] | str
 
 
-_Ring: TypeAlias = list[float]
-_SEGMENTATION = msgspec.json.Decoder(list[_Ring | float] | _Rle | None, strict=False)
+_RLE = msgspec.json.Decoder(_Rle | None, strict=False)
 _KEYPOINTS = msgspec.json.Decoder(list[float] | None, strict=False)
 
 
-def _segmentation(annotation: Annotation) -> list[_Ring] | _Rle:
+class _Polygons(NamedTuple):
+    numbers: Array
+    owners: Array
+    lengths: Array
+    """Of each polygon: its annotation, and its count of numbers."""
+    others: Array
+    """The annotations that have something else."""
+
+
+def _polygons(annotations: Sequence[Annotation]) -> _Polygons:
+    numbers, rings, others = bytearray(), [np.empty((0, 2), np.int64)], [np.empty(0, np.int64)]
+    for first in range(0, len(annotations), _CHUNK):
+        texts = [each.segmentation for each in annotations[first : first + _CHUNK]]
+        text = np.frombuffer(b"".join(texts), np.uint8)
+        found, own_rings, own_others = kernels.objects.coco.polygons(text, starts_of([*map(len, texts)]))
+        numbers += found.data
+        rings.append(own_rings + np.array([first, 0]))
+        others.append(np.flatnonzero(own_others) + first)
+    owners, lengths = np.concatenate(rings).T
+    for number in owners[lengths % 2 == 1][:1]:
+        raise ObjectError(annotations[number], "one of its polygons is not a list of x and y in pairs")
+    flat = np.frombuffer(numbers, np.float32)
+    for at in _first_wild(flat):
+        number = owners[bisect(starts_of(lengths), at) - 1]
+        raise ObjectError(annotations[number], f"a polygon has the number {flat[at]}")
+    return _Polygons(flat, owners, lengths, np.concatenate(others))
+
+
+def _rle(annotation: Annotation) -> _Rle | None:
     try:
-        found: Any = _SEGMENTATION.decode(annotation.segmentation)
+        return _RLE.decode(annotation.segmentation)
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise ObjectError(annotation, f"its segmentation is neither polygons nor RLE ({error})") from error
-    if isinstance(found, _Rle):
-        return found
-    # VIA leaves out the outer list.
-    rings: list[Any] = [found] if found and isinstance(found[0], float) else found or []
-    for ring in rings:
-        if isinstance(ring, float) or len(ring) % 2:
-            raise ObjectError(annotation, "one of its polygons is not a list of x and y in pairs")
-    return rings
-
-
-def _packed(annotation: Annotation, numbers: Sequence[float]) -> bytes:
-    """As float32. This is several times faster than NumPy or `array`, and COCO has 45 million."""
-    try:
-        return struct.pack(f"{len(numbers)}f", *numbers)
-    except (struct.error, OverflowError) as error:
-        raise ObjectError(annotation, "one of its points is no pair of numbers") from error
+        cause = f" ({error})" * bytes(annotation.segmentation).startswith(b"{")
+        raise ObjectError(annotation, f"its segmentation is neither polygons nor RLE{cause}") from error
 
 
 def _first_wild(numbers: Array) -> Iterator[int]:
@@ -76,11 +89,9 @@ def _hull(annotation: Annotation) -> tuple[float, ...]:
             annotation,
             f"its bbox has {len(annotation.bbox)} numbers, not 4 (oriented boxes are not supported)",
         )
-    rings = _segmentation(annotation)
-    if isinstance(rings, _Rle) or not any(rings):
+    xs, ys = _polygons([annotation]).numbers.reshape(-1, 2).T.tolist()
+    if not xs:
         raise ObjectError(annotation, "it has no bbox, and no polygon to take one from")
-    points = np.frombuffer(_packed(annotation, [*chain(*rings)]), np.float32).reshape(-1, 2).tolist()
-    xs, ys = zip(*points, strict=True)
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
 
@@ -102,34 +113,18 @@ class Masks:
 
 def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> Masks:
     """`owners` are their rows in `sizes`. A size that is not stated is filled in from RLE, for the image to fit."""
-    points, counts = bytearray(), bytearray()
-    rings, starts, count_starts, slivers = [0], [0], [0], []
-    for number, annotation in enumerate(annotations):
-        if isinstance(found := _segmentation(annotation), _Rle):
-            counts += _counts(annotation, found, sizes[owners[number]]).data
-        else:
-            for ring in found:
-                if len(ring) >= 6:
-                    points += _packed(annotation, ring)
-                    rings.append(len(points) // 8)
-                elif ring:
-                    slivers.append(number)
-        starts.append(len(rings) - 1)
-        count_starts.append(len(counts) // 4)
-    polygons = Outlines(
-        np.frombuffer(points, np.float32).reshape(-1, 2),
-        np.array(rings, np.int64),
-        np.array(starts, np.int64),
-    )
-    for at in _first_wild(polygons.points):
-        number = bisect(polygons.rings[polygons.starts], at // 2) - 1
-        raise ObjectError(annotations[number], f"a polygon has the point {polygons.points[at // 2].tolist()}")
-    return Masks(
-        polygons,
-        np.frombuffer(counts, np.int32),
-        np.array(count_starts, np.int64),
-        np.array(slivers, np.int64),
-    )
+    found = _polygons(annotations)
+    counts, lengths = bytearray(), np.zeros(len(annotations), np.int64)
+    for number in found.others.tolist():
+        if rle := _rle(annotations[number]):
+            own = _counts(annotations[number], rle, sizes[owners[number]])
+            counts += own.data
+            lengths[number] = len(own)
+    whole = found.lengths >= 6
+    numbers = found.numbers if whole.all() else found.numbers[whole.repeat(found.lengths)]
+    ring_counts = np.bincount(found.owners[whole], minlength=len(annotations))
+    polygons = Outlines(numbers.reshape(-1, 2), starts_of(found.lengths[whole] // 2), starts_of(ring_counts))
+    return Masks(polygons, np.frombuffer(counts, np.int32), starts_of(lengths), found.owners[~whole])
 
 
 def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:
@@ -147,7 +142,7 @@ def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:
         )
     if isinstance(rle.counts, str):
         text = np.frombuffer(rle.counts.encode(), np.uint8)
-        counts, total = kernels.objects.rle.unpacked(text, MOST_PIXELS)
+        counts, total = kernels.objects.coco.run_lengths(text, MOST_PIXELS)
         if total < 0:
             raise ObjectError(annotation, "the text of its RLE is damaged, or is not in COCO's code")
     else:
@@ -159,7 +154,7 @@ def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:
 
 def keypoints_of(annotations: Sequence[Annotation], named: dict[int | None, int]) -> Array:
     """`named` is how many each category names. Objects that have fewer than the most, or none, get unseen ones."""
-    numbers, lengths = bytearray(), []
+    numbers, lengths = array("d"), []
     for annotation in annotations:
         try:
             found = _KEYPOINTS.decode(annotation.keypoints) or ()
@@ -173,9 +168,9 @@ def keypoints_of(annotations: Sequence[Annotation], named: dict[int | None, int]
                 annotation,
                 f"its keypoints have {len(found)} numbers, not x, y and visibility for each of {count}",
             )
-        numbers += _packed(annotation, found)
+        numbers.extend(found)
         lengths.append(len(found) // 3)
-    given = np.frombuffer(numbers, np.float32).reshape(-1, 3)
+    given = np.asarray(numbers).reshape(-1, 3)
     for at in _first_wild(given):
         number = bisect(starts_of(lengths), at // 3) - 1
         raise ObjectError(annotations[number], f"it has the keypoint {given[at // 3].tolist()}")

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 from feedline.core.extras import loading_at_first_use
 
 if TYPE_CHECKING:
+    from feedline.kernels.objects import coco as coco
     from feedline.kernels.objects import crops as crops
     from feedline.kernels.objects import moves as moves
-    from feedline.kernels.objects import rle as rle
     from feedline.kernels.objects import runs as runs
     from feedline.kernels.objects import text as text
 else:

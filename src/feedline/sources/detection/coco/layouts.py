@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from feedline.sources.format import Format
 from feedline.sources.paths import DEEPEST, PathLike, absolute, is_hidden
 from feedline.sources.splits import SPLIT_WORDS, SPLITS, split_folders
 
-_IMAGES = ("images", "jpegimages", "imgs", "img", "data")
+_IMAGES = ("images", "jpegimages", "imgs", "img")
 _ANNOTATIONS = ("annotations", "annotation")
 _OTHER_TASKS = ("captions", "image_info", "panoptic", "stuff")
 _MOST_TRIED = 32
@@ -56,12 +57,20 @@ def _split_of(name: str) -> str | None:
 def _images_of(file: Path) -> Path | None:
     """A folder named like the file, or like its split, or `images`; else the file's own, if images lie there."""
     base = file.parent.parent if file.parent.name.lower() in _ANNOTATIONS else file.parent
-    plain = [base / name for name in folders_in(base) if name.lower() in _IMAGES]
+    plain = [base / name for name in folders_in(base) if name.lower() in (*_IMAGES, "data")]
     folders = [each / name for each in (base, *plain) for name in folders_in(each)]
     split = _split_of(file.stem)
     named = [each for each in folders if f"_{file.stem}".lower().endswith(f"_{each.name}".lower())]
     of_split = [each for each in folders if split and _split_of(each.name) == split]
     return next(filter(has_images, named + of_split + plain), base if Scan(base).loose else None)
+
+
+def _has_classes(folder: Path) -> bool:
+    """Such a folder is opened as classes, though boxes lie beside it. Those in `images` are no classes."""
+    if folder.name.lower() in _IMAGES or folder.parent.name.lower() in _IMAGES:
+        return False
+    scan = Scan(folder)
+    return len([*islice(filter(scan.has_images, scan.folders), 2)]) == 2
 
 
 def _parts_in(folder: Path) -> list[_Part]:
@@ -75,7 +84,7 @@ def _parts_in(folder: Path) -> list[_Part]:
     ]
     files = [each for each in files if each.name.startswith("instances")] or files
     found = ((_images_of(file), file) for file in files[:_MOST_TRIED] if _has_boxes(file))
-    return [_Part(images, file) for images, file in found if images]
+    return [_Part(images, file) for images, file in found if images and not _has_classes(images)]
 
 
 def _parts(top: Path, depth: int = 0) -> dict[str | None, list[_Part]]:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -129,10 +130,13 @@ class _Reading:
         images = [
             each for each, is_found in zip(self._document.images, found.tolist(), strict=True) if is_found
         ]
-        annotations, owners = self._chosen(found, labels, crowds)
+        kept, owners = self._chosen(found, labels, crowds)
+        order = np.argsort(owners, kind="stable")
+        # They are read in the order in which they lie in memory, which is twice as fast.
+        fields = {name: values[order] for name, values in _fields(kept, labels).items()}
+        annotations, owners = [kept[number] for number in order.tolist()], owners[order]
         sizes = np.array([(each.height or 0, each.width or 0) for each in images], np.int64)
         sizes[~sizes.all(axis=1)] = 0
-        fields = _fields(annotations, labels)
         if keypoints:
             fields["keypoints"] = self._keypoints(annotations, labels)
         stored = self._masks(annotations, owners, sizes) if masks else None
@@ -173,18 +177,20 @@ class _Reading:
 
     def _owners(self) -> Array:
         """The place of each annotation's image in the file. The id 27 is the id "27"."""
-        document, rows = self._document, dict[str, int]()
+        document, rows = self._document, dict[int | str, int]()
         for row, image in enumerate(document.images):
             if (first := rows.setdefault(str(image.id), row)) != row:
                 names = f"{document.images[first].file_name!r} and {image.file_name!r}"
                 raise DataError(f"the images {names} both have the id {image.id!r}. Give each its own")
-        owners = np.array([rows.get(str(each.image_id), -1) for each in document.annotations], np.int64)
+        rows |= {image.id: row for row, image in enumerate(document.images)}
+        ids = [each.image_id for each in document.annotations]
+        owners = np.array([rows[each] if each in rows else rows.get(str(each), -1) for each in ids], np.int64)
         for number in np.flatnonzero(owners < 0)[:1].tolist():
             raise ObjectError(document.annotations[number], "no image has that id")
         return owners
 
     def _chosen(self, found: Array, labels: Numbering, crowds: bool) -> tuple[list[Annotation], Array]:
-        """The annotations that are kept, image by image, and the row of each."""
+        """The annotations that are kept, and the row of each."""
         annotations, owners = self._document.annotations, self._owners()
         wanted, place = found[owners], self._placer(annotations)
         omitted = wanted & np.array([each.category_id not in labels.labels for each in annotations], bool)
@@ -205,9 +211,7 @@ class _Reading:
                 "objects are marked iscrowd, and are left out (see crowds=True)", crowded, place, is_usual
             )
             wanted &= ~crowded
-        numbers = np.flatnonzero(wanted)
-        numbers = numbers[np.argsort(owners[numbers], kind="stable")]
-        return [annotations[number] for number in numbers.tolist()], starts_of(found)[owners[numbers]]
+        return [*compress(annotations, wanted.tolist())], starts_of(found)[owners[wanted]]
 
     def _keypoints(self, annotations: list[Annotation], labels: Numbering) -> Array:
         points = shapes.keypoints_of(
