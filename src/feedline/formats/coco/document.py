@@ -56,7 +56,7 @@ class Annotation(Struct, gc=False):
 
 class Document(Struct):
     images: list[Image]
-    annotations: list[Annotation] = []
+    annotations: tuple[Annotation, ...] = ()  # the garbage collector walks a tuple once, and a list each time
     categories: list[Category] = []
 
     @property

@@ -40,14 +40,17 @@ class _Polygons(NamedTuple):
 
 
 def _polygons(annotations: Sequence[Annotation]) -> _Polygons:
-    numbers, rings, others = bytearray(), [np.empty((0, 2), np.int64)], [np.empty(0, np.int64)]
+    numbers, rings, others = bytearray(), [np.empty((0, 2), np.int64)], np.empty(len(annotations), bool)
     for first in range(0, len(annotations), _CHUNK):
         texts = [each.segmentation for each in annotations[first : first + _CHUNK]]
         text = np.frombuffer(b"".join(texts), np.uint8)
-        found, own_rings, own_others = kernels.objects.coco.polygons(text, starts_of([*map(len, texts)]))
-        numbers += found.data
-        rings.append(own_rings + np.array([first, 0]))
-        others.append(np.flatnonzero(own_others) + first)
+        floats, lists = np.empty(len(text) // 2, np.float32), np.empty((len(text) // 3, 2), np.int64)
+        starts = starts_of([*map(len, texts)])
+        count, found = kernels.objects.coco.polygons(
+            floats, lists, others[first : first + _CHUNK], text, starts
+        )
+        numbers += floats[:count].data
+        rings.append(lists[:found] + np.array([first, 0]))
     owners, lengths = np.concatenate(rings).T
     for number in owners[lengths % 2 == 1][:1]:
         raise ObjectError(annotations[number], "one of its polygons is not a list of x and y in pairs")
@@ -55,7 +58,7 @@ def _polygons(annotations: Sequence[Annotation]) -> _Polygons:
     for at in _first_wild(flat):
         number = owners[bisect(starts_of(lengths), at) - 1]
         raise ObjectError(annotations[number], f"a polygon has the number {flat[at]}")
-    return _Polygons(flat, owners, lengths, np.concatenate(others))
+    return _Polygons(flat, owners, lengths, np.flatnonzero(others))
 
 
 def _rle(annotation: Annotation) -> _Rle | None:

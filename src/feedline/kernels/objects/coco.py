@@ -3,23 +3,24 @@
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.jit import inlined, no_alloc, with_gil
 
 _OPEN, _CLOSE, _COMMA, _SPACE, _MINUS, _PLUS, _POINT, _E, _ZERO, _NINE = b"[], -+.e09"
 _LOWER_CASE = 32
 
 
-@kernel
-def polygons(text: Array, starts: Array) -> tuple[Array, Array, Array]:
+@no_alloc
+def polygons(numbers: Array, rings: Array, others: Array, text: Array, starts: Array) -> tuple[int, int]:
     """From values that are known to be JSON, and lie from `starts`. A parser would make an object of each number.
 
-    Gives the numbers, the value and length of each list of them, and which values are no such list or list of those.
+    Writes the numbers, the value and length of each list of them, and whether each value is no such list or list
+    of those. Returns the counts of the first two, which are at most a half and a third of the text's length.
     """
-    numbers, rings = np.empty(len(text) // 2, np.float32), np.empty((len(text) // 3, 2), np.int64)
-    others, count, found = np.zeros(len(starts) - 1, np.bool_), 0, 0
+    count = found = 0
     for value in range(len(others)):
         at, depth, first, before = starts[value], 0, count, (count, found)
-        while at < starts[value + 1]:
+        others[value], end = False, starts[value + 1]
+        while at < end:
             character = text[np.uint64(at)]
             if depth and (_ZERO <= character <= _NINE or character == _MINUS):
                 numbers[count], at = _number(text, at)
@@ -36,10 +37,10 @@ def polygons(text: Array, starts: Array) -> tuple[Array, Array, Array]:
                 others[value], (count, found) = True, before
                 break
             at += 1
-    return numbers[:count], rings[:found], others
+    return count, found
 
 
-@helper
+@inlined
 def _number(text: Array, at: int) -> tuple[float, int]:
     """One in a list, so that something follows it, and where it ends."""
     whole, _, sign, at = _digits(text, at)
@@ -52,7 +53,7 @@ def _number(text: Array, at: int) -> tuple[float, int]:
     return sign * whole, at
 
 
-@helper
+@inlined
 def _digits(text: Array, at: int) -> tuple[float, float, float, int]:
     """Their value, ten to their count, the sign before them and where they end."""
     value, scale, sign = 0.0, 1.0, -1.0 if text[at] == _MINUS else 1.0

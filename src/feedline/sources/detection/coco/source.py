@@ -132,9 +132,9 @@ class _Reading:
         ]
         kept, owners = self._chosen(found, labels, crowds)
         order = np.argsort(owners, kind="stable")
-        # They are read in the order in which they lie in memory, which is twice as fast.
+        # Reading them in the order in which they lie in memory is faster.
         fields = {name: values[order] for name, values in _fields(kept, labels).items()}
-        annotations, owners = [kept[number] for number in order.tolist()], owners[order]
+        annotations, owners = tuple(map(kept.__getitem__, order.tolist())), owners[order]
         sizes = np.array([(each.height or 0, each.width or 0) for each in images], np.int64)
         sizes[~sizes.all(axis=1)] = 0
         if keypoints:
@@ -189,7 +189,7 @@ class _Reading:
             raise ObjectError(document.annotations[number], "no image has that id")
         return owners
 
-    def _chosen(self, found: Array, labels: Numbering, crowds: bool) -> tuple[list[Annotation], Array]:
+    def _chosen(self, found: Array, labels: Numbering, crowds: bool) -> tuple[Sequence[Annotation], Array]:
         """The annotations that are kept, and the row of each."""
         annotations, owners = self._document.annotations, self._owners()
         wanted, place = found[owners], self._placer(annotations)
@@ -211,9 +211,9 @@ class _Reading:
                 "objects are marked iscrowd, and are left out (see crowds=True)", crowded, place, is_usual
             )
             wanted &= ~crowded
-        return [*compress(annotations, wanted.tolist())], starts_of(found)[owners[wanted]]
+        return tuple(compress(annotations, wanted.tolist())), starts_of(found)[owners[wanted]]
 
-    def _keypoints(self, annotations: list[Annotation], labels: Numbering) -> Array:
+    def _keypoints(self, annotations: Sequence[Annotation], labels: Numbering) -> Array:
         points = shapes.keypoints_of(
             annotations, {each.id: len(each.keypoints or ()) for each in self.categories(labels)}
         )
@@ -223,7 +223,7 @@ class _Reading:
             )
         return points
 
-    def _masks(self, annotations: list[Annotation], owners: Array, sizes: Array) -> shapes.Masks:
+    def _masks(self, annotations: Sequence[Annotation], owners: Array, sizes: Array) -> shapes.Masks:
         masks, place = shapes.masks_of(annotations, owners, sizes), self._placer(annotations)
         if annotations and masks.absent.all():
             raise DataError("none of its objects has a polygon of three points or RLE. Pass masks=False")
@@ -234,7 +234,7 @@ class _Reading:
         self._count("objects have no polygon or RLE, so their masks are empty", masks.absent, place)
         return masks
 
-    def _placer(self, annotations: list[Annotation]) -> Callable[[int], str]:
+    def _placer(self, annotations: Sequence[Annotation]) -> Callable[[int], str]:
         return lambda number: self._document.place(annotations[number])
 
     def _count(self, what: str, chosen: Array, place: Callable[[int], str], is_usual: bool = False) -> None:
@@ -242,7 +242,7 @@ class _Reading:
             self.flaws.add(what, place(int(chosen.argmax())), int(chosen.sum()), is_usual=is_usual)
 
 
-def _fields(annotations: list[Annotation], labels: Numbering) -> dict[str, Array]:
+def _fields(annotations: Sequence[Annotation], labels: Numbering) -> dict[str, Array]:
     """An area that is missing is the box's."""
     boxes = shapes.boxes_of(annotations)
     with np.errstate(over="ignore"):
