@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import err, out, print_json, progress
-from feedline.cli.options import AsJson, Data, Fill, ImageColumn, Values, checked_file, data_of
+from feedline.cli.options import (
+    AsJson,
+    Boxes,
+    Data,
+    Fill,
+    ImageColumn,
+    Keypoints,
+    Masks,
+    Values,
+    checked_file,
+    data_of,
+)
 from feedline.core.errors import printable
 from feedline.tools.check import findings as words
 
@@ -23,11 +34,15 @@ def check(
     as_json: AsJson = False,
     values: Values = None,
     fill: Fill = None,
+    masks: Masks = False,
+    keypoints: Keypoints = False,
+    boxes: Boxes = False,
 ) -> None:
     """Find unreadable files, duplicates, leaks between splits, conflicting labels and class imbalance.
 
     Every image of every split is decoded, and compared by its pixels. The exit status is 1 if any cannot be
-    read. With masks, it also finds missing partners, wrong sizes and unknown values.
+    read. With masks, it also finds missing partners, wrong sizes and unknown values. With objects, it
+    finds missing partners, wrong sizes, and boxes that are empty, repeated or outside.
 
     \b
     Examples:
@@ -39,7 +54,7 @@ def check(
     from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
-    findings, splits = examine(data_of(data, values, fill), column, progress)
+    findings, splits = examine(data_of(data, values, fill, masks, keypoints, boxes), column, progress)
     if as_json:
         print_json(findings)
     else:
@@ -57,6 +72,10 @@ def _lines(findings: words.Findings) -> Iterator[str]:
     for kind, title in words.row_titles(findings).items():
         yield f"{title}: {len(findings[kind]):,}"
         yield from (f"  {_where(each)}: {each['error']}" for each in findings[kind])
+    for boxes, title in words.box_titles(findings).items():
+        yield f"{title}: {len(findings[boxes]):,}"
+        yield from (f"  {_where(each)}: {each['error']}" for each in findings[boxes][:_MOST_GROUPS])
+        yield from _more("  ", len(findings[boxes]) - _MOST_GROUPS)
     for key, title in words.GROUP_TITLES.items():
         yield f"{title}: {len(findings[key]):,}"
         for group in findings[key][:_MOST_GROUPS]:

@@ -1,14 +1,23 @@
 """`feedline info`."""
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Data, Fill, Values, data_of
-from feedline.cli.tables import print_shares, print_table
+from feedline.cli.options import AsJson, Boxes, Data, Fill, Keypoints, Masks, Values, data_of
+from feedline.cli.tables import print_objects, print_shares, print_table, with_commas
 
 
-def info(data: Data, as_json: AsJson = False, values: Values = None, fill: Fill = None) -> None:
+def info(
+    data: Data,
+    as_json: AsJson = False,
+    values: Values = None,
+    fill: Fill = None,
+    masks: Masks = False,
+    keypoints: Keypoints = False,
+    boxes: Boxes = False,
+) -> None:
     """Show a dataset's format, splits, columns and class counts. No image is decoded.
 
-    With masks, it shows the share of the pixels that each class has in up to 200 of them.
+    With masks, it shows the share of the pixels that each class has in up to 200 of them. Objects are
+    counted by class, by size and for each image.
 
     \b
     Examples:
@@ -17,7 +26,7 @@ def info(data: Data, as_json: AsJson = False, values: Values = None, fill: Fill 
     """
     from feedline.tools.info import describe
 
-    found = describe(data_of(data, values, fill), progress)
+    found = describe(data_of(data, values, fill, masks, keypoints, boxes), progress)
     if as_json:
         print_json(found)
         return
@@ -25,11 +34,14 @@ def info(data: Data, as_json: AsJson = False, values: Values = None, fill: Fill 
     sizes = (f"{name} ({split['rows']:,} rows)" for name, split in splits.items())
     out.print(f"format  {found['format']}\nsplits  {', '.join(sizes)}")
     print_table("column", {name: split["columns"] for name, split in splits.items()}, "<")
-    counts = {
-        name: {key: f"{count:,}" for key, count in split["class_counts"].items()}
-        for name, split in splits.items()
-    }
-    print_table("class", counts, ">")
+    print_table("class", {name: with_commas(split["class_counts"]) for name, split in splits.items()}, ">")
+    print_objects({name: split.get("objects", {}) for name, split in splits.items()})
+    for name, split in splits.items():
+        for census in split.get("objects", {}).values():
+            if unread := split["rows"] - census["images"]:
+                out.print(
+                    f"\n{unread:,} row(s) of {name} cannot be read, and are not counted. See `feedline check`."
+                )
     print_shares({name: split["pixel_shares"] for name, split in splits.items() if "pixel_shares" in split})
     if sampled := [
         f"{split['masks_read']:,} of the {split['rows']:,} masks of {name}"

@@ -31,26 +31,39 @@ Values = Annotated[
 Fill = Annotated[
     int | None, typer.Option("--fill", metavar="N", help="For masks: the class of new area, such as 255.")
 ]
+Masks = Annotated[bool, typer.Option("--masks", help="For COCO and YOLO: read each object's mask too.")]
+Keypoints = Annotated[bool, typer.Option("--keypoints", help="For COCO and YOLO: read keypoints too.")]
+Boxes = Annotated[bool, typer.Option("--boxes", help="For VOC: read its boxes, in place of its masks.")]
 
 
-def data_of(path: str, values: str | None, fill: int | None) -> "data.Data":
+def data_of(
+    path: str, values: str | None, fill: int | None, masks: bool, keypoints: bool, boxes: bool
+) -> "data.Data":
     from feedline.tools import data
 
     if values is None or values.lower() == "binary":
-        return data.Data(path, values, fill)
+        return data.Data(path, values, fill, masks, keypoints, boxes)
     pairs = [re.fullmatch(r"\s*(\d+)\s*=\s*(\d+)\s*", each) for each in values.split(",")]
     if not all(pairs):
         raise ValueError(
             f"--values takes binary, or stored values and their classes as in 7=0,8=1, not {values!r}. "
             "For colours, give a dataset's JSON as DATA"
         )
-    return data.Data(path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill)
+    return data.Data(
+        path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill, masks, keypoints, boxes
+    )
 
 
-def optional_data_of(path: str | None, values: str | None, fill: int | None) -> "data.Data | None":
+def optional_data_of(
+    path: str | None, values: str | None, fill: int | None, masks: bool, keypoints: bool, boxes: bool
+) -> "data.Data | None":
     if path is None and (values, fill) != (None, None):
         raise ValueError("--values and --fill describe the masks of DATA. Give that, or leave them out")
-    return None if path is None else data_of(path, values, fill)
+    if path is None and (masks or keypoints or boxes):
+        raise ValueError(
+            "--masks, --keypoints and --boxes say what to read of DATA. Give that, or leave them out"
+        )
+    return None if path is None else data_of(path, values, fill, masks, keypoints, boxes)
 
 
 def checked_file(given: Path, suffixes: tuple[str, ...]) -> Path:

@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Fill, ImageColumn, Split, Values, checked_file, optional_data_of
+from feedline.cli.options import (
+    AsJson,
+    Boxes,
+    Fill,
+    ImageColumn,
+    Keypoints,
+    Masks,
+    Split,
+    Values,
+    checked_file,
+    optional_data_of,
+)
 
 
 def preview(
@@ -29,22 +40,26 @@ def preview(
     as_json: AsJson = False,
     values: Values = None,
     fill: Fill = None,
+    masks: Masks = False,
+    keypoints: Keypoints = False,
+    boxes: Boxes = False,
 ) -> None:
-    """Draw samples, each beside several augmentations of it, with normalising undone and masks overlaid.
+    """Draw samples, each beside several augmentations of it, with normalising undone and targets drawn on.
 
-    Without a pipeline, the steps are those of `feedline run`: a random crop and a flip.
+    Without a pipeline, the steps are those of `feedline run`: a random crop and a flip, or with objects a mosaic.
 
     \b
     Examples:
       feedline preview data -o out.png
       feedline preview photos --pipeline steps.json --samples 12 --seed 1 -o out.png
+      feedline preview coco --masks --keypoints -o out.png
     """
     from feedline.tools.preview.command import write_preview
 
     path = checked_file(output, (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
-            optional_data_of(data, values, fill),
+            optional_data_of(data, values, fill, masks, keypoints, boxes),
             split,
             pipeline,
             path,

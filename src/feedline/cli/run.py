@@ -10,7 +10,7 @@ import typer
 
 import feedline
 from feedline.cli.console import err, out, progress
-from feedline.cli.options import Fill, Values, optional_data_of
+from feedline.cli.options import Boxes, Fill, Keypoints, Masks, Values, optional_data_of
 
 if TYPE_CHECKING:
     from feedline import Dataset, Loader
@@ -27,16 +27,19 @@ def run(
     epochs: Annotated[int, typer.Option(min=1)] = 3,
     split: Annotated[str | None, typer.Option(help="train, val, test or all.")] = None,
     batch_size: Annotated[
-        int | None, typer.Option(min=1, help="By default 512 thumbnails or 64 photos.")
+        int | None, typer.Option(min=1, help="By default 512 thumbnails, 64 photos, or 16 with objects.")
     ] = None,
     workers: Annotated[int | None, typer.Option(min=0, help="By default one for each CPU.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     values: Values = None,
     fill: Fill = None,
+    masks: Masks = False,
+    keypoints: Keypoints = False,
+    boxes: Boxes = False,
 ) -> None:
     """Load shuffled epochs, and show the plan and the images a second.
 
-    The usual recipe is a random crop, a flip and normalising.
+    The usual recipe is a random crop, a flip and normalising. With objects it is a mosaic, colour and a flip.
 
     \b
     Examples:
@@ -44,11 +47,13 @@ def run(
       feedline run photos --epochs 5
       feedline run cifar-10-batches-bin --pipeline steps.json --json
     """
-    from feedline.tools.defaults import has_thumbnails
+    from feedline.tools.defaults import default_batch_size
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        dataset = _dataset(optional_data_of(data, values, fill), split, pipeline, Path(scratch))
-        batch_size = batch_size or (512 if has_thumbnails(dataset) else 64)
+        dataset = _dataset(
+            optional_data_of(data, values, fill, masks, keypoints, boxes), split, pipeline, Path(scratch)
+        )
+        batch_size = batch_size or default_batch_size(dataset)
         loader = feedline.Loader(dataset, batch_size, shuffle=True, seed=0, workers=workers, world_size=1)
         if not as_json:
             out.print(loader.explain())

@@ -3,8 +3,19 @@
 from typing import TYPE_CHECKING
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Data, Fill, ImageColumn, Split, Values, data_of
-from feedline.cli.tables import print_shares
+from feedline.cli.options import (
+    AsJson,
+    Boxes,
+    Data,
+    Fill,
+    ImageColumn,
+    Keypoints,
+    Masks,
+    Split,
+    Values,
+    data_of,
+)
+from feedline.cli.tables import print_objects, print_shares
 
 if TYPE_CHECKING:
     from feedline.tools.stats import Spread
@@ -17,8 +28,11 @@ def stats(
     as_json: AsJson = False,
     values: Values = None,
     fill: Fill = None,
+    masks: Masks = False,
+    keypoints: Keypoints = False,
+    boxes: Boxes = False,
 ) -> None:
-    """Measure each channel's mean and deviation, the spread of sizes, and the classes' shares of masks.
+    """Measure each channel's mean and deviation, the spread of sizes, and the classes of masks and objects.
 
     Every pixel counts once. The scale is 0 to 1, ready for Normalize after ToTensor.
 
@@ -31,7 +45,7 @@ def stats(
     from feedline.tools.data import WHOLE
     from feedline.tools.stats import measure
 
-    name, dataset = data_of(data, values, fill).one_split(split)
+    name, dataset = data_of(data, values, fill, masks, keypoints, boxes).one_split(split)
     try:
         found = measure(dataset, column, progress)
     except SampleError as error:
@@ -49,6 +63,7 @@ def stats(
     else:
         out.print("A channel has one value throughout, so it cannot be normalised. Give 1 as its std.")
     print_shares({"pixels": found.get("pixel_shares", {})})
+    print_objects({name: found.get("objects", {})})
 
 
 def _numbers(values: list[float]) -> list[str]:

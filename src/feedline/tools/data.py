@@ -8,11 +8,13 @@ from pathlib import Path
 from feedline.dataset.dataset import Dataset
 from feedline.serial.datasets import apply_file
 from feedline.sources import open as opening
-from feedline.sources.detection.coco.layouts import is_annotations
-from feedline.sources.folders import layouts
+from feedline.sources.detection import yolo
+from feedline.sources.detection.coco import layouts as coco
+from feedline.sources.folders import layouts, voc
 
 WHOLE = "all"
 """What a report calls the rows of data that is not split."""
+_WITH_SHAPES = {coco.FORMAT.name: coco.open_coco, yolo.FORMAT.name: yolo.open_yolo}
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,11 @@ class Data:
     values: Mapping[int, int] | str | None = None
     fill: int | None = None
     """Both are for a folder of images and masks, as in `fl.mask_folder`."""
+    masks: bool = False
+    keypoints: bool = False
+    """Both are for COCO and YOLO."""
+    boxes: bool = False
+    """For VOC, whose masks come first if it has both."""
 
     def survey(self) -> tuple[str, dict[str, str | None]]:
         """The format, and for each split its name in a report and what `open` takes for it."""
@@ -30,9 +37,23 @@ class Data:
                 f"--values and --fill are for a folder of images beside masks, but the format of {self.path} is "
                 f"{kind}. Leave them out, or say them in a dataset's JSON and give that as DATA"
             )
+        if (self.masks or self.keypoints) and kind not in _WITH_SHAPES:
+            raise ValueError(
+                f"--masks and --keypoints are for COCO and YOLO, but the format of {self.path} is {kind}. "
+                "Leave them out, or give a dataset's JSON as DATA, with its source's arguments"
+            )
+        if self.boxes and kind != voc.FORMAT.name:
+            raise ValueError(f"--boxes is for VOC, but the format of {self.path} is {kind}. Leave it out")
+        splits = voc.box_splits(self.path) if self.boxes else splits
         return kind, {split: split for split in splits} or {WHOLE: None}
 
     def open(self, split: str | None) -> Dataset:
+        if self.boxes:
+            self.survey()
+            return voc.open_boxes(self.path, opening.split_of(split))
+        if self.masks or self.keypoints:
+            opener = _WITH_SHAPES[self.survey()[0]]
+            return opener(self.path, opening.split_of(split), masks=self.masks, keypoints=self.keypoints)
         if self._says_masks:
             self.survey()
             return layouts.open_masks(self.path, opening.split_of(split), values=self.values, fill=self.fill)
@@ -50,7 +71,7 @@ class Data:
     @property
     def _is_json(self) -> bool:
         path = Path(os.path.expanduser(self.path))
-        return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_annotations(path)
+        return self.path.lower().endswith(".json") and os.path.isfile(path) and not coco.is_annotations(path)
 
     @property
     def _says_masks(self) -> bool:

@@ -1,7 +1,9 @@
 """What a command takes when it is not told: the training recipe."""
 
 from feedline import transforms as T
+from feedline.core.spec import ObjectsSpec
 from feedline.dataset.dataset import Dataset
+from feedline.tools.stored_objects import objects_in
 
 _LARGEST_THUMBNAIL = 96
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -13,22 +15,38 @@ def has_thumbnails(dataset: Dataset) -> bool:
     return spec is not None and all(side and side <= _LARGEST_THUMBNAIL for side in spec.shape)
 
 
+def default_batch_size(dataset: Dataset) -> int:
+    return 16 if objects_in(dataset) else 512 if has_thumbnails(dataset) else 64
+
+
 def has_own_steps(dataset: Dataset) -> bool:
     """As one from JSON may have, which then needs no recipe."""
     return any(call.name == "map" for call in dataset._calls)
 
 
 def with_default_recipe(dataset: Dataset) -> Dataset:
-    """CIFAR's recipe for thumbnails, and ImageNet's for photos. Other data is left as it is."""
+    """CIFAR's recipe for thumbnails, ImageNet's for photos, and YOLO's for objects. Other data is left as it is."""
     spec = dataset.columns.get("image")
     if spec is None or spec.layout != "HWC":
         return dataset
     height, width, channels = spec.shape
+    objects, flip = objects_in(dataset), [T.RandomHorizontalFlip()] * _can_be_mirrored(dataset)
+    if objects and len(objects) == len(dataset._followers):  # other targets may be unable to follow a mosaic
+        colour = [T.RandomHSV()] * (channels == 3 and spec.dtype == "uint8")
+        return dataset.map([T.Mosaic(640), *colour, *flip, T.SanitizeBoundingBoxes(min_size=2), T.ToTensor()])
     crop = (
         # A mirror needs no fill, which a mask may lack.
         T.RandomCrop((height, width), padding=4, padding_mode="reflect" if dataset._followers else "constant")
-        if height and width and has_thumbnails(dataset)
+        if height and width and has_thumbnails(dataset) and not objects
         else T.RandomResizedCrop(224)
     )
     mean, std = _IMAGENET if channels == 3 else ((0.5,), (0.25,))
-    return dataset.map([crop, T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(mean, std)])
+    return dataset.map([crop, *flip, T.ToTensor(), T.Normalize(mean, std)])
+
+
+def _can_be_mirrored(dataset: Dataset) -> bool:
+    """Not with keypoints whose pairs are unknown."""
+    unpaired = (
+        dataset.columns[name] for name, each in objects_in(dataset).items() if each.flip_pairs is None
+    )
+    return not any(isinstance(spec, ObjectsSpec) and "keypoints" in spec.fields for spec in unpaired)

@@ -9,8 +9,10 @@ import numpy as np
 
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import label_column
+from feedline.tools.census import Census, census
 from feedline.tools.data import Data
 from feedline.tools.shares import Shares, masks_in, pixel_shares
+from feedline.tools.stored_objects import OBJECTS, as_stored, objects_in
 from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
 
 _MOST_MASKS = 200
@@ -22,6 +24,7 @@ class SplitInfo(TypedDict):
     class_counts: dict[str, int]
     pixel_shares: NotRequired[Shares]
     masks_read: NotRequired[int]
+    objects: NotRequired[dict[str, Census]]
 
 
 class Info(TypedDict):
@@ -46,4 +49,9 @@ def _split(name: str, dataset: Dataset, progress: Progress) -> SplitInfo:
     if masks_in(dataset):
         rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_MASKS), dtype=np.int64)
         found["pixel_shares"], found["masks_read"] = pixel_shares(dataset.select(rows), progress, skips=True)
+    for column in objects_in(dataset):
+        if (stored := as_stored(dataset._pipeline, column)) is not None:
+            with progress(f"Counting {name}", len(dataset)) as advance:
+                counted = census(stored, OBJECTS, dataset.classes, advance, skips=True)
+            found.setdefault("objects", {})[column] = counted
     return found

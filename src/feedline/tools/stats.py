@@ -13,7 +13,9 @@ from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array, is_image
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import as_pixels, image_column
+from feedline.tools.census import Census, census
 from feedline.tools.shares import Shares, masks_in, pixel_shares
+from feedline.tools.stored_objects import objects_in
 from feedline.tools.sweep import Piece, Progress, silently, sweep
 from feedline.transforms.image import as_hwc
 
@@ -33,6 +35,7 @@ class Stats(TypedDict):
     height: Spread
     width: Spread
     pixel_shares: NotRequired[Shares]
+    objects: NotRequired[dict[str, Census]]
 
 
 class _Sums(NamedTuple):
@@ -50,7 +53,8 @@ def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
     Returns a dict. `mean` and `std` have a number for each channel, over all pixels, on the scale that
     `T.ToTensor` gives: uint8 is divided by 255. `height` and `width` each have `min`, `p5`, `median`, `p95`
     and `max`, and `images` is their number. With masks, `pixel_shares` has for each of those columns the share
-    of its pixels that each class has.
+    of its pixels that each class has. With objects, `objects` has for each of those columns their numbers by
+    class, by size and for each image.
 
     Args:
         dataset: What to measure. Random steps draw as in the first epoch of a Loader with seed 0.
@@ -88,6 +92,9 @@ def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
     }
     if masks_in(dataset):
         found["pixel_shares"], _ = pixel_shares(dataset, progress)
+    for each in objects_in(dataset):
+        with progress("Counting objects", len(dataset)) as advance:
+            found.setdefault("objects", {})[each] = census(dataset._pipeline, each, dataset.classes, advance)
     return found
 
 

@@ -12,7 +12,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, FileChanged, SampleError
 from feedline.core.machine import share_of_cpus
 from feedline.core.parallel import chunks, ordered_map
-from feedline.core.spec import is_fixed
+from feedline.core.spec import ObjectsSpec, is_fixed
 from feedline.dataset.find_columns import Label, class_name, label_of, values_of
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source, loaded
@@ -56,7 +56,10 @@ def sweep(
     """The summary of each piece, in order. Without `on_fault`, a bad row raises. Random steps get seed 0."""
     program = Program(source, names, Options())
     # A photo's size is not known until it is read, so few are risked at once.
-    unsized = any(spec.shape and not is_fixed(spec) for spec in program.columns.values())
+    unsized = any(
+        spec.shape and not (is_fixed(spec) or isinstance(spec, ObjectsSpec))
+        for spec in program.columns.values()
+    )
 
     def summarised(rows: range) -> tuple[list[Summary], int]:
         """Also says how many such rows make a piece."""

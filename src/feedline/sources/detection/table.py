@@ -1,7 +1,7 @@
 """Image files, and the objects in them."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,6 +20,8 @@ class AnnotatedTable(ImageTable):
 
     files: Names | None = None
     """Each row's own file of annotations, for messages."""
+    repeats: Mapping[int, Sequence[tuple[int, str]]] = {}
+    """By row, for each repeat that the source left out: the place of its object in the row, and where it was."""
 
     def __init__(
         self,

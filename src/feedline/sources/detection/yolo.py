@@ -62,9 +62,8 @@ def yolo(
             f"would be a .txt file of its name in {listing(label_folders(os.path.dirname(images[0])))}. "
             "For the images alone, use fl.image_folder"
         )
-    objects = LabelReader(
-        images, files, config.names.keys() or None, config.pose, masks, keypoints, flaws
-    ).read()
+    reader = LabelReader(images, files, config.names.keys() or None, config.pose, masks, keypoints, flaws)
+    objects = reader.read()
     if not len(objects.boxes):
         flaws.add("images, which are all, have no objects", images[0], len(images))
     flaws.tell()
@@ -76,6 +75,7 @@ def yolo(
     prefix = _as_given(path, folder) if all(image.startswith(folder) for image in images) else None
     names = Names(images if prefix is None else (image[len(folder) :] for image in images))
     table = AnnotatedTable(f"YOLO {config.folder.name} {split}", folder, prefix or "", names, objects)
+    table.repeats = reader.repeats
     table.unpaired = unpaired
     return dataset_of(
         table,
@@ -125,9 +125,9 @@ def _splits(path: PathLike) -> tuple[str, ...]:
     return tuple(filter(Finder(config).has, named)) or named
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
+def open_yolo(path: PathLike, split: str | None, *, masks: bool = False, keypoints: bool = False) -> Dataset:
     wanted = _splits(path) if split == "all" else [split or "train"]
-    return reduce(Dataset.concat, [yolo(path, each) for each in wanted])
+    return reduce(Dataset.concat, [yolo(path, each, masks=masks, keypoints=keypoints) for each in wanted])
 
 
 def _recognises(path: Path) -> bool:
@@ -150,4 +150,4 @@ def _recognises(path: Path) -> bool:
     return False
 
 
-FORMAT = Format("YOLO", yolo, _open, _splits, recognises=_recognises)
+FORMAT = Format("YOLO", yolo, open_yolo, _splits, recognises=_recognises)

@@ -59,6 +59,8 @@ class LabelReader:
     masks: bool
     keypoints: bool
     flaws: Flaws
+    repeats: dict[int, list[tuple[int, str]]] = field(default_factory=dict)
+    """As `AnnotatedTable` has them."""
     _lengths: Counter[int] = field(default_factory=Counter)
     _parallelograms: int = 0
 
@@ -159,12 +161,15 @@ class LabelReader:
         sums = np.add.reduceat(rows.values, rows.firsts - 1)
         order = np.lexsort((sums, rows.images))
         alike = (np.diff(sums[order]) == 0) & (np.diff(rows.images[order]) == 0)
-        repeated, seen = np.zeros(len(sums), bool), set()
+        repeated, seen = np.zeros(len(sums), bool), dict[object, int]()
         for row in np.union1d(order[:-1][alike], order[1:][alike]):
             first = rows.firsts[row]
             key = rows.images[row], rows.values[first - 1 : first + rows.counts[row]].tobytes()
-            repeated[row] = key in seen
-            seen.add(key)
+            if (earlier := seen.setdefault(key, row)) != row:
+                repeated[row], image = True, int(rows.images[row])
+                number = int((~repeated[np.searchsorted(rows.images, image) : earlier]).sum())
+                place = f"{self.files[image]}, line {rows.lines[row]}"
+                self.repeats.setdefault(image, []).append((number, place))
         self._count(rows.only(repeated), "rows repeat an earlier one, and are left out")
         return rows.only(~repeated)
 

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from pathlib import Path
@@ -257,18 +257,32 @@ def _classes(root: Path) -> tuple[Sequence[str], Mask]:
 
 def _splits(path: PathLike) -> tuple[str, ...]:
     top = absolute(path)
-    if roots := _roots(top):
-        found: Collection[str | None] = _lists(top / roots[0] / _LISTS)
-    else:
-        layouts = _layouts(root := _box_roots(top)[0])
-        found = _lists(root / _BOX_LISTS) if None in layouts else layouts
+    if not (roots := _roots(top)):
+        return box_splits(path)
+    found = _lists(top / roots[0] / _LISTS)
     return tuple(split for split in SPLITS if split in found)
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
-    if _roots(top := absolute(path)):
+    if _roots(absolute(path)):
         return voc(path, split, task="segmentation")
-    if split == "all" and None not in (layouts := _layouts(_box_roots(top)[0])):
+    return open_boxes(path, split)
+
+
+def box_splits(path: PathLike) -> tuple[str, ...]:
+    if not (roots := _box_roots(absolute(path))):
+        return ()
+    layouts = _layouts(roots[0])
+    found = _lists(roots[0] / _BOX_LISTS) if None in layouts else layouts
+    return tuple(split for split in SPLITS if split in found)
+
+
+def open_boxes(path: PathLike, split: str | None) -> Dataset:
+    if (
+        split == "all"
+        and (roots := _box_roots(absolute(path)))
+        and None not in (layouts := _layouts(roots[0]))
+    ):
         return reduce(Dataset.concat, [voc(path, each) for each in layouts])
     return voc(path, split)
 

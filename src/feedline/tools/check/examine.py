@@ -20,14 +20,18 @@ from feedline.sources.folders.pairs import partners_of, unpaired
 from feedline.sources.folders.scan import Scan
 from feedline.sources.paths import absolute
 from feedline.targets.fitting import files_of
-from feedline.tools.check.findings import Balance, Findings, Location, Unreadable
+from feedline.tools.census import in_sight
+from feedline.tools.check.boxes import BadBox, bad_boxes
+from feedline.tools.check.findings import BOX_TITLES, Balance, Box, BoxKind, Findings, Location, Unreadable
 from feedline.tools.data import Data
 from feedline.tools.shares import masks_in, pixel_counts
+from feedline.tools.stored_objects import OBJECTS, annotations_in, as_stored, objects_in
 from feedline.tools.sweep import Fault, Piece, Progress, class_counts, labels_in, sweep
 
 _DIGEST = np.dtype("S16")
 _NO_LABEL = -1  # as the hidden labels of a test set are stored
 _UNEVEN = 2
+_RESERVED = ("background", "N/A")  # as sources name the labels that no object may have
 
 
 class _Read(NamedTuple):
@@ -52,6 +56,8 @@ class CheckedSplit:
     flaws: dict[int, str] = field(default_factory=dict)
     unknown: list[Fault] = field(default_factory=list)
     """Rows whose masks hold a number that is no class."""
+    boxes: list[tuple[BoxKind, Box]] = field(default_factory=list)
+    object_labels: Counter[find_columns.Label] = field(default_factory=Counter)
 
     def location(self, row: int) -> Location:
         label = self.labels[row]
@@ -66,7 +72,12 @@ class CheckedSplit:
             "error": problem,
         }
         if self.dataset._followers:
-            paths = (path for name in self.dataset._followers for path in self._files(name, row))
+            paths = (
+                path
+                for name in self.dataset._followers
+                if name not in objects_in(self.dataset)
+                for path in self._files(name, row)
+            )
             found["targets"] = [path for path in paths if path != found["path"]]
         return found
 
@@ -111,18 +122,23 @@ def examine(
     }
     if any(split.dataset._followers for split in splits.values()):
         findings["unpaired"] = _lone_files(splits.values())
+    if any(split.dataset._followers.keys() - objects_in(split.dataset).keys() for split in splits.values()):
         findings["unknown_values"] = [
             split.finding(*each) for split in splits.values() for each in split.unknown
         ]
+    if any(objects_in(split.dataset) for split in splits.values()):
+        for key in BOX_TITLES:
+            findings[key] = [box for split in splits.values() for kind, box in split.boxes if kind == key]
     return findings, splits
 
 
 def _lone_files(splits: Iterable[CheckedSplit]) -> list[Unreadable]:
-    """Where splits share a folder of masks, one's partners are the other's lone files, and are no fault."""
+    """Where splits share a folder, one's images and partners are the other's lone files, and are no fault."""
     datasets = [split.dataset for split in splits]
     lone = dict(each for dataset in datasets for each in unpaired(dataset))
     for dataset in datasets if lone and len(datasets) > 1 else ():
-        for path in partners_of(dataset):
+        images = set(map(dataset._pipeline.origin, range(len(dataset)))) - dict(unpaired(dataset)).keys()
+        for path in filter(None, [*images, *partners_of(dataset)]):
             lone.pop(path, None)
     return [{"split": None, "row": None, "path": path, "error": error} for path, error in lone.items()]
 
@@ -153,7 +169,34 @@ def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progr
             split.digests[result.rows] = result.digests
             if result.labels:
                 split.labels[result.rows[0] : result.rows[-1] + 1] = result.labels
+    for column in objects_in(dataset):
+        _read_boxes(split, column, progress)
     return split
+
+
+def _read_boxes(split: CheckedSplit, column: str, progress: Progress) -> None:
+    """A row that cannot be read has been found already."""
+    if (stored := as_stored(split.dataset._pipeline, column)) is None:
+        return
+
+    def summary(piece: Piece) -> tuple[list[BadBox], list[int]]:
+        objects = annotations_in(piece.columns[OBJECTS])
+        labels = in_sight(objects).fields.get("labels", np.empty(0))
+        return [*bad_boxes(stored, piece.samples.rows, objects, split.dataset._classes)], labels.tolist()
+
+    with progress(f"Checking the boxes of {split.name}", len(stored)) as advance:
+        for boxes, labels in sweep(stored, [OBJECTS], summary, advance, on_fault=lambda fault: ([], [])):
+            split.object_labels.update(labels)
+            for kind, row, number, label, corners, problem in boxes:
+                box: Box = {
+                    **split.location(row),
+                    "label": label,
+                    "column": column,
+                    "object": number,
+                    "box": corners,
+                    "error": problem,
+                }
+                split.boxes.append((kind, box))
 
 
 def _summary(dataset: Dataset, image: str, label: str | None, piece: Piece) -> _Read | Fault:
@@ -205,9 +248,11 @@ def _by_split(group: list[Location]) -> list[list[Location]]:
 def _balance(split: CheckedSplit) -> Balance | None:
     labels = Counter(split.labels)
     del labels[_NO_LABEL]
-    if not labels:
+    if not (labels := labels or split.object_labels):
         return None
     counts = class_counts(labels, split.dataset.classes)
+    if labels is split.object_labels:
+        counts = {name: count for name, count in counts.items() if count or name not in _RESERVED}
     largest, smallest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
     uneven = counts[largest] > _UNEVEN * counts[smallest]
     return {"imbalanced": uneven, "largest": largest, "smallest": smallest, "class_counts": counts}

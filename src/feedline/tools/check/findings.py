@@ -4,12 +4,18 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
 RowKind: TypeAlias = Literal["unreadable", "suspect", "unpaired", "unknown_values"]
+BoxKind: TypeAlias = Literal["empty_boxes", "outside_boxes", "repeated_boxes"]
 
 _ROW_TITLES: dict[RowKind, str] = {
     "unreadable": "Unreadable",
     "suspect": "Possibly damaged",
     "unpaired": "Without a partner",
     "unknown_values": "Masks with values that are no class",
+}
+BOX_TITLES: dict[BoxKind, str] = {
+    "empty_boxes": "Empty boxes",
+    "outside_boxes": "Boxes outside their image",
+    "repeated_boxes": "Repeated boxes",
 }
 GROUP_TITLES: dict[GroupKind, str] = {
     "duplicates": "Images repeated within a split",
@@ -35,6 +41,15 @@ class Unreadable(TypedDict):
     """The files of the row's masks and aligned images."""
 
 
+class Box(Location):
+    """`label` is the object's."""
+
+    column: str
+    object: int
+    box: list[float]
+    error: str
+
+
 class Balance(TypedDict):
     imbalanced: bool
     largest: str
@@ -50,7 +65,11 @@ class Findings(TypedDict):
     """Rows that load with a warning."""
     unpaired: NotRequired[list[Unreadable]]
     unknown_values: NotRequired[list[Unreadable]]
-    """Both only for data with targets."""
+    """The first only for data with targets, and the second only if those are not all objects."""
+    empty_boxes: NotRequired[list[Box]]
+    outside_boxes: NotRequired[list[Box]]
+    repeated_boxes: NotRequired[list[Box]]
+    """These three only for data with objects."""
     duplicates: list[list[Location]]
     shared: list[list[Location]]
     conflicts: list[list[Location]]
@@ -60,6 +79,10 @@ class Findings(TypedDict):
 
 def row_titles(findings: Findings) -> dict[RowKind, str]:
     return {kind: title for kind, title in _ROW_TITLES.items() if kind in findings}
+
+
+def box_titles(findings: Findings) -> dict[BoxKind, str]:
+    return {kind: title for kind, title in BOX_TITLES.items() if kind in findings}
 
 
 def files_in_words(location: Location | Unreadable) -> str:

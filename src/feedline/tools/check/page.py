@@ -6,15 +6,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+import numpy as np
+from PIL import Image, ImageDraw
+
 from feedline.core.atomic import replacing
 from feedline.core.errors import printable
 from feedline.tools.check import findings as words
 from feedline.tools.check.examine import CheckedSplit
-from feedline.tools.check.findings import GROUP_TITLES, Balance, Findings, Location
-from feedline.tools.preview.sheet import picture
+from feedline.tools.check.findings import GROUP_TITLES, Balance, Box, Findings, Location
+from feedline.tools.preview.sheet import original, picture
 from feedline.tools.sweep import Progress
 
 _MOST_GROUPS, _MOST_LOCATIONS, _MOST_CLASSES, _SIDE = 300, 12, 60, 128
+_BAD = "#ff2d1a"
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -63,9 +67,15 @@ def write_page(
             card = _add(cards, "article")
             _add(card, "code", words.files_in_words(each))
             _add(card, "p", f"{words.location_in_words(each)}: {each['error']}", "faint")
-    with progress(
-        "Drawing thumbnails", sum(min(len(findings[key]), _MOST_GROUPS) for key in GROUP_TITLES)
-    ) as advance:
+    box_titles = words.box_titles(findings)
+    counts = [*(len(findings[key]) for key in box_titles), *(len(findings[key]) for key in GROUP_TITLES)]
+    with progress("Drawing thumbnails", sum(min(count, _MOST_GROUPS) for count in counts)) as advance:
+        for boxes, title in box_titles.items():
+            cards = section(boxes, title, len(findings[boxes]))
+            for box in findings[boxes][:_MOST_GROUPS]:
+                _box(cards, box, splits[box["split"]])
+                advance(1)
+            _more(body, len(findings[boxes]) - _MOST_GROUPS)
         for key, title in GROUP_TITLES.items():
             cards = section(key, title, len(findings[key]))
             for group in findings[key][:_MOST_GROUPS]:
@@ -91,13 +101,32 @@ def _more(parent: Element, count: int) -> None:
         _add(parent, "p", f"and {count:,} more, which --json lists", "faint")
 
 
-def _group(cards: Element, group: list[Location], split: CheckedSplit) -> None:
-    image, size = picture(split.dataset._pipeline, split.image, group[0]["row"], _SIDE)
+def _illustrated(cards: Element, image: Image.Image, size: str) -> Element:
+    """A card with a thumbnail. Gives the place for its words."""
     image.save(file := io.BytesIO(), "JPEG", quality=85)
     card = _add(cards, "article", look="group")
     source = f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
     _add(card, "img", src=source, alt=f"The image, of {size} pixels")
-    locations = _add(details := _add(card, "div"), "ul")
+    return _add(card, "div")
+
+
+def _box(cards: Element, box: Box, split: CheckedSplit) -> None:
+    if split.digests[box["row"]]:
+        image, size = original(split.dataset._pipeline, split.image, box["row"], _SIDE)
+        zoom = image.height / int(size.partition("x")[0])
+        # What is outside is drawn along the edge that it has left by.
+        corners = (np.array(box["box"]) * zoom).clip(0, [image.width - 1, image.height - 1] * 2)
+        ImageDraw.Draw(image).rectangle(np.add(corners, [-1, -1, 1, 1]).tolist(), None, _BAD, 2)
+        details = _illustrated(cards, image, size)
+    else:
+        details = _add(cards, "article")
+    _add(details, "code", box["path"] or "")
+    _add(details, "p", f"{words.location_in_words(box)}: {box['error']}", "faint")
+
+
+def _group(cards: Element, group: list[Location], split: CheckedSplit) -> None:
+    details = _illustrated(cards, *picture(split.dataset._pipeline, split.image, group[0]["row"], _SIDE))
+    locations = _add(details, "ul")
     for location in words.some_of(group, _MOST_LOCATIONS):
         item = _add(locations, "li")
         _add(item, "b", f"{location['label'] or 'no label'} ")

@@ -13,7 +13,7 @@ from feedline.dataset.find_columns import class_name
 Colour = tuple[int, int, int]
 
 _OPACITY, _WHITE = 0.5, (255, 255, 255)
-_GOLDEN = (5**0.5 - 1) / 2  # as a step in hue, it keeps every run of classes far apart
+GOLDEN = (5**0.5 - 1) / 2  # as a step in hue, it keeps every run of classes far apart
 
 
 @dataclass
@@ -34,9 +34,7 @@ class Overlay:
         keys = [(value, bool(fill) and value == fill) for value in values.tolist()]
         self._drawn.update(keys)
         colours = np.array([_colour(*key) for key in keys])[np.searchsorted(values, mask)]
-        around = np.pad(mask, 1, "edge")
-        beside = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
-        opacity = (np.where((mask != beside).any(axis=0), 0.85, _OPACITY) * (mask != 0))[..., None]
+        opacity = (np.where(edges_of(mask), 0.85, _OPACITY) * (mask != 0))[..., None]
         return Image.fromarray(
             np.rint(np.asarray(image) * (1 - opacity) + colours * opacity).astype(np.uint8)
         )
@@ -49,9 +47,17 @@ class Overlay:
         return (name if name == str(value) else f"{value}: {name}") + " (clear)" * (value == 0)
 
 
+def edges_of(mask: Array, width: int = 1) -> Array:
+    """True where a pixel differs from one of the four that are `width` away."""
+    around = np.pad(mask, width, "edge")
+    before, level, after = slice(-2 * width), slice(width, -width), slice(2 * width, None)
+    beside = around[before, level], around[after, level], around[level, before], around[level, after]
+    return np.asarray((mask != beside).any(axis=0))
+
+
 def _colour(value: int, is_fill: bool) -> Colour:
     if is_fill or not value:
         return _WHITE
     saturation, brightness = ((1, 1), (1, 0.7), (0.55, 1))[(value - 1) // 6 % 3]
-    red, green, blue = colorsys.hsv_to_rgb((value - 1) * _GOLDEN % 1, saturation, brightness)
+    red, green, blue = colorsys.hsv_to_rgb((value - 1) * GOLDEN % 1, saturation, brightness)
     return round(red * 255), round(green * 255), round(blue * 255)

@@ -4,31 +4,39 @@ import io
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
+from feedline.batch.outlines import starts_of
 from feedline.core.errors import DataError, printable, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array, is_image
 from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.decoding import is_plain_decoding, with_decoding
+from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source, loaded
+from feedline.steps.step import Step
 from feedline.targets.fitting import PATHS, FittingStep, files_of
-from feedline.targets.kinds import Mask, Matrix
+from feedline.targets.kinds import Aligned, InstanceNumbers, Mask
 from feedline.targets.masks import MaskReader
+from feedline.tools.census import in_sight
+from feedline.tools.preview.marks import Marks
 from feedline.tools.preview.overlay import Colour, Overlay
 from feedline.tools.preview.scaling import Scaling, scaling_of
 from feedline.tools.shares import masks_in
+from feedline.tools.stored_objects import OBJECTS, annotations_in, as_stored, objects_in
 from feedline.transforms.decoding import ENCODED, Decode
 
-_MARGIN, _GAP, _GROUP_GAP, _LINE = 16, 8, 8, 17
+_MARGIN, _GAP, _GROUP_GAP, _LINE, _WIDEST_KEY = 16, 8, 8, 17, 168
 _PAPER, _MAT, _INK, _FAINT = "#ffffff", "#eef0f3", "#14181f", "#5d6673"
 
 
@@ -54,14 +62,15 @@ def grid(
     width = across * group_width - _GAP - _GROUP_GAP
     heading = textwrap.wrap(printable(title), width // 8, max_lines=3, placeholder=" ...")
     first = _MARGIN + len(heading) * _LINE + _GAP
-    last, keys_across = first + down * tile_height, (width + _GAP) // tile_width
+    key_width = min(tile_width, _WIDEST_KEY)
+    last, keys_across = first + down * tile_height, (width + _GAP) // key_width
     footer = -(-len(legend) // keys_across) * _LINE + _MARGIN * bool(legend)
     page = Image.new("RGB", (width + 2 * _MARGIN, last + footer), _PAPER)
     draw = ImageDraw.Draw(page)
     for number, (colour, name) in enumerate(legend):
-        left, top = _MARGIN + number % keys_across * tile_width, last + number // keys_across * _LINE
+        left, top = _MARGIN + number % keys_across * key_width, last + number // keys_across * _LINE
         draw.rectangle((left, top + 2, left + 11, top + 13), colour, _FAINT)
-        draw.text((left + _LINE, top), _fitted(name, small, side - _LINE), _INK, small)
+        draw.text((left + _LINE, top), _fitted(name, small, key_width - _GAP - _LINE), _INK, small)
     for number, line in enumerate(heading):
         draw.text((_MARGIN, _MARGIN + number * _LINE - 4), line, _INK, font)
     for number, group in enumerate(groups):
@@ -83,7 +92,7 @@ def _fitted(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width
     return next(each for each in shortened if font.getlength(each) <= width)
 
 
-SIDE = 160
+SIDE, SIDE_WITH_OBJECTS = 160, 256
 _ACROSS, _SAMPLES_ALONE, _SAMPLES_WITH_STEPS = 6, 18, 6
 _MOST_TILES, _MOST_IN_A_LEGEND = 2048, 180
 _NO_LABEL = "no label"
@@ -108,7 +117,7 @@ def preview(
     ]
     shown = changed[0] if changed else find_columns.image_column(pipeline.columns, column)
     tiles = _Tiles(dataset, seed)
-    steps = [step for name in changed for step in pipeline.lineage(name, 0).steps]
+    steps = [step for name in changed for step in _steps_of(pipeline, name)]
     epochs = max(epochs // sum(map(tiles.count, changed)), 1) if any(step.random for step in steps) else 0
     views = [(name, epoch) for epoch in range(epochs or 1) for name in changed]
     rows = _spread_rows(len(pipeline), samples or (_SAMPLES_WITH_STEPS if views else _SAMPLES_ALONE), seed)
@@ -123,30 +132,40 @@ def preview(
         for name, epoch in views:
             words = [name] * (changed != ["image"]) + [f"epoch {epoch}"] * bool(epochs)
             line += tiles.results(name, row, epoch, ", ".join(words) or "after the steps")
-    return grid(
-        title, lines, SIDE, max(_ACROSS // across, 1), tiles.overlay.legend()[:_MOST_IN_A_LEGEND]
-    ), rows
+    return grid(title, lines, tiles.side, max(_ACROSS // across, 1), tiles.legend()), rows
 
 
 class _Tiles:
-    """The tiles of a column. The image has one under each mask, and then one for each of its other targets."""
+    """The tiles of a column. The image has one under each mask, and then one for each aligned image.
+
+    Objects are drawn on the image's own tiles.
+    """
 
     def __init__(self, dataset: Dataset, seed: int) -> None:
         self._pipeline, self._classes, self._seed = dataset._pipeline, dataset._classes, seed
-        self._masks, self.overlay = masks_in(dataset), Overlay(dataset._classes)
+        self._masks, self._overlay = masks_in(dataset), Overlay(dataset._classes)
+        self._objects, self._marks = objects_in(dataset), Marks(dataset._classes)
+        targets = {name: each.target for name, each in dataset._followers.items()}
+        self._maps = {
+            name: each.stride for name, each in targets.items() if isinstance(each, InstanceNumbers)
+        }
         self._beside = [
             name
-            for name, each in dataset._followers.items()
-            if name not in self._masks and not isinstance(each.target, Matrix)
+            for name, each in targets.items()
+            if isinstance(each, Mask | Aligned) and name not in self._masks
         ]
+        self.side = SIDE_WITH_OBJECTS if self._objects else SIDE
+
+    def legend(self) -> list[tuple[Colour, str]]:
+        return [*self._overlay.legend(), *self._marks.legend()][:_MOST_IN_A_LEGEND]
 
     def count(self, name: str) -> int:
         return max(len(self._masks), 1) + len(self._beside) if name == "image" else 1
 
     def originals(self, name: str, row: int) -> list[Tile]:
-        if targets := [*self._masks, *self._beside]:
+        if targets := [*self._masks, *self._beside, *self._objects]:
             _read_all(self._pipeline, targets, row)  # so that a bad pair is refused by the names of its files
-        image, size = _original(self._pipeline, name, row)
+        image, size = original(self._pipeline, name, row, self.side)
         caption = _caption(self._pipeline, self._classes, row)
         if caption == _NO_LABEL and targets:
             caption = os.path.basename(self._pipeline.origin(row) or "image")
@@ -154,31 +173,72 @@ class _Tiles:
         if name != "image":
             return [tile]
         masks = {each: _original_mask(self._pipeline, each, row, size) for each in self._masks}
-        beside = ((each, *_original(self._pipeline, each, row)) for each in self._beside)
+        objects = {
+            each: found for each in self._objects if (found := self._original_objects(each, row, size))
+        }
+        beside = ((each, *original(self._pipeline, each, row, self.side)) for each in self._beside)
         return [
-            *self._overlaid(tile, masks),
+            *(self._marked(each, objects, {}) for each in self._overlaid(tile, masks)),
             *(Tile(own, each, f"original {size}") for each, own, size in beside),
         ]
 
     def results(self, name: str, row: int, epoch: int, caption: str) -> list[Tile]:
         def tile(name: str, caption: str) -> Tile:
-            image, size = picture(self._pipeline, name, row, SIDE, self._seed, epoch)
+            image, size = picture(self._pipeline, name, row, self.side, self._seed, epoch)
             return Tile(image, caption, size)
 
         if name != "image":
             return [tile(name, caption)]
-        masks = {each: _read(self._pipeline, each, row, self._seed, epoch) for each in self._masks}
-        return [*self._overlaid(tile(name, caption), masks), *(tile(each, each) for each in self._beside)]
+        masks, columns, maps = (
+            {each: _read(self._pipeline, each, row, self._seed, epoch) for each in names}
+            for names in (self._masks, self._objects, self._maps)
+        )
+        objects = {each: annotations_in(column) for each, column in columns.items()}
+        return [
+            *(self._marked(each, objects, maps) for each in self._overlaid(tile(name, caption), masks)),
+            *(tile(each, each) for each in self._beside),
+        ]
+
+    def _original_objects(self, name: str, row: int, size: str) -> Annotations | None:
+        """None if steps made the image that they fit."""
+        if (source := as_stored(self._pipeline, name)) is None:
+            return None
+        objects = in_sight(annotations_in(_read(source, OBJECTS, row)))
+        return objects if "{}x{}".format(*objects.sizes[0]) == size else None
+
+    def _marked(self, tile: Tile, objects: Mapping[str, Annotations], maps: Mapping[str, Column]) -> Tile:
+        """An instance map is drawn with the objects that it was made from, or alone if those were dropped."""
+        image, unused = tile.image, {self._stored_name(name): name for name in maps}
+        for name, each in objects.items():
+            numbers = None
+            if own := unused.pop(self._stored_name(name), None):
+                (height, width), stride = each.sizes[0], self._maps[own]
+                numbers = _plane(maps[own]).repeat(stride, 0).repeat(stride, 1)[:height, :width]
+            image = self._marks.over(image, each, self._objects[name].flip_pairs, numbers)
+        for column in map(maps.__getitem__, unused.values()):
+            none = Annotations(starts_of([0]), {"boxes": np.empty((0, 4))}, image_sizes(column))
+            image = self._marks.over(image, none, numbers=_plane(column))
+        count = sum(len(each.boxes) for each in objects.values())
+        words = f", {count} object{'s' * (count != 1)}" * bool(objects)
+        return tile._replace(image=image, detail=tile.detail + words)
+
+    def _stored_name(self, name: str) -> str:
+        return self._pipeline.lineage(name, 0).name
 
     def _overlaid(self, tile: Tile, masks: Mapping[str, Column | None]) -> list[Tile]:
         tiles = []
         for name, column in masks.items():
             own = tile if len(masks) == 1 else tile._replace(caption=f"{name}: {tile.caption}")
             if column is not None:
-                mask = find_columns.values_of(column)[0].reshape(image_sizes(column)[0])
-                own = own._replace(image=self.overlay.over(tile.image, mask, self._masks[name].fill))
+                own = own._replace(
+                    image=self._overlay.over(tile.image, _plane(column), self._masks[name].fill)
+                )
             tiles.append(own)
         return tiles or [tile]
+
+
+def _plane(column: Column) -> Array:
+    return np.asarray(find_columns.values_of(column)[0]).reshape(image_sizes(column)[0])
 
 
 def _images(dataset: Dataset) -> list[str]:
@@ -198,7 +258,13 @@ def picture(
 def _is_changed(pipeline: Pipeline, name: str) -> bool:
     if name not in pipeline.columns or not is_image(pipeline.columns[name]):
         return False
-    return not all(map(is_plain_decoding, pipeline.lineage(name, 0).steps))
+    return not all(map(is_plain_decoding, _steps_of(pipeline, name)))
+
+
+def _steps_of(pipeline: Pipeline, name: str) -> list[Step]:
+    """A step with partners is a source, and so in no lineage."""
+    partnering = step_with_partners(pipeline) if name == "image" else None
+    return [*pipeline.lineage(name, 0).steps, *filter(None, [partnering])]
 
 
 def _spread_rows(length: int, count: int, seed: int) -> list[int]:
@@ -208,17 +274,17 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
     return [part[key_of("preview", seed, part.start) % len(part)] for part in parts]
 
 
-def _original(pipeline: Pipeline, name: str, row: int) -> tuple[Image.Image, str]:
+def original(pipeline: Pipeline, name: str, row: int, side: int) -> tuple[Image.Image, str]:
     table, stored, index, steps = pipeline.lineage(name, row)
     if steps and isinstance(steps[0], FittingStep) and (decode := steps[0].own_decode):
         content = find_columns.values_of(_stored_target(table, stored, index).loaded(Buffers()))[0]
-        return _shown(Column([decode(content)], "HWC"), scaling_of(()), SIDE)
+        return _shown(Column([decode(content)], "HWC"), scaling_of(()), side)
     if not find_columns.may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
         return Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
     source = Pipeline(table)
-    if steps and isinstance(op := steps[0].op, Decode) and op.mode == "raw":
-        source = with_decoding(source, stored, op)
-    return picture(source, stored, index, SIDE)
+    if steps and isinstance(op := steps[0].op, Decode) and (op.mode == "raw" or not op.apply_exif):
+        source = with_decoding(source, stored, replace(op, reduce=False))
+    return picture(source, stored, index, side)
 
 
 def _original_mask(pipeline: Pipeline, name: str, row: int, size: str) -> Column | None:

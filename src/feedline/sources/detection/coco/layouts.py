@@ -102,21 +102,21 @@ def _parts(top: Path, depth: int = 0) -> dict[str | None, list[_Part]]:
     return _parts(top / folders[0], depth + 1) if len(folders) == 1 and depth < DEEPEST else {}  # as unzipped
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
+def open_coco(path: PathLike, split: str | None, *, masks: bool = False, keypoints: bool = False) -> Dataset:
     top = absolute(path)
     parts = _parts(top)
     if None in parts and split in (None, "train", "all", _split_of(top.stem) or _split_of(top.parent.name)):
-        return _opened(path, parts[None])
+        return _opened(path, parts[None], masks, keypoints)
     wanted = [*parts] if split == "all" else [split or "train"]
     if wanted[0] not in parts:
         found = "It has no splits, so pass none" if None in parts else f"It has those of {listing(parts)}"
         raise FileNotFoundError(
             f"Looked for the COCO annotations of the split {wanted[0]!r} in {top}. {found}."
         )
-    return reduce(Dataset.concat, [_opened(path, parts[each]) for each in wanted])
+    return reduce(Dataset.concat, [_opened(path, parts[each], masks, keypoints) for each in wanted])
 
 
-def _opened(path: PathLike, parts: list[_Part]) -> Dataset:
+def _opened(path: PathLike, parts: list[_Part], masks: bool, keypoints: bool) -> Dataset:
     top = absolute(path)
     if len(parts) > 1:
         files = listing(str(each.annotations.relative_to(top)) for each in parts)
@@ -125,13 +125,17 @@ def _opened(path: PathLike, parts: list[_Part]) -> Dataset:
     images, annotations = (
         os.path.normpath(os.path.join(path, os.path.relpath(each, top))) for each in parts[0]
     )
-    return coco(images, annotations)
+    folder, name = os.path.split(annotations)
+    poses = os.path.join(folder, name.replace("instances", "person_keypoints", 1))  # as COCO itself has them
+    if keypoints and top.is_dir() and absolute(poses).is_file():
+        annotations = poses
+    return coco(images, annotations, masks=masks, keypoints=keypoints)
 
 
 FORMAT = Format(
     "COCO",
     coco,
-    _open,
+    open_coco,
     splits=lambda path: tuple(filter(None, _parts(absolute(path)))),
     recognises=lambda path: bool(_parts(path)),
 )
