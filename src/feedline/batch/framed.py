@@ -1,4 +1,4 @@
-"""Images of differing sizes that a fused stage has moved but not yet written, so that the next can go on."""
+"""Images of differing sizes as views, such as a fused stage has moved but not yet written, for the next to take."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +23,16 @@ class Framed(Deferred):
     """Of any of them: uint8, and HWC or of two axes."""
 
     @classmethod
+    def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "Framed":
+        """Room for each as dense planes."""
+        table, areas = np.zeros(len(sizes), kernels.geometry.views.VIEW), sizes.prod(axis=1)
+        memory = buffers.empty((channels * int(areas.sum()),), np.uint8)
+        table["address"] = memory.ctypes.data + channels * (areas.cumsum() - areas)
+        table["height"], table["width"] = sizes.T
+        table["row_step"], table["pixel_step"], table["channel_step"] = sizes[:, 1], 1, areas
+        return cls(ImageViews(table, channels, memory), sizes, None, spec)
+
+    @classmethod
     def concatenated(cls, parts: Sequence["Framed"]) -> "Framed | None":
         """None if they differ in more than size."""
         fills = {part.fill for part in parts} - {None}
@@ -41,15 +51,11 @@ class Framed(Deferred):
         return replace(self, views=self.views[rows], sizes=self.sizes[rows])
 
     def load(self, buffers: Buffers) -> list[Array]:
-        channels = self.views.channels
+        channels, planar = self.views.channels, self
+        if self.fill is not None or not {*self.views.table["pixel_step"].tolist()} <= {1, channels}:
+            self.paste((planar := Framed.empty(self.sizes, self.spec, channels, buffers)).views)
         images = [np.empty((*size, channels), np.uint8) for size in self.sizes.tolist()]
-        planes = buffers.empty((channels * int(self.sizes.prod(axis=1).max(initial=0)),), np.uint8)
-        for row, image in enumerate(images):  # by way of planes that stay in the cache
-            planar = ImageViews.of_images(
-                [planes[: image.size].reshape(channels, *image.shape[:2]).transpose(1, 2, 0)]
-            )
-            self.take(np.array([row])).paste(planar)
-            planar.copy_into(ImageViews.of_images([image]))
+        planar.views.copy_into(ImageViews.of_images(images))
         return images if self.spec.layout else [image[..., 0] for image in images]
 
     def paste(self, targets: ImageViews) -> None:

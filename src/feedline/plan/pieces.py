@@ -56,6 +56,8 @@ class Piecewise:
                     made = self._run(columns, some)
                     pieces.append(made if len(some) == len(samples) else _written(made, samples.buffers))
             done += len(asked)
+        if len(pieces) == 1:
+            return pieces[0]
         with samples.blaming():
             return {name: _joined([piece[name] for piece in pieces], samples.buffers) for name in pieces[0]}
 

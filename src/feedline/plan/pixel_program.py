@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.deferred import Gather, views_of
 from feedline.batch.draws import Draws
+from feedline.batch.framed import Framed
 from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError
@@ -23,7 +25,7 @@ from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb, run
 from feedline.transforms.geometry.base import Geometric, moves_of
 from feedline.transforms.geometry.frame import WarpMove
 from feedline.transforms.geometry.plain import write_warp
-from feedline.transforms.image import Lengths, as_hwc
+from feedline.transforms.image import Lengths, Pointwise, as_hwc
 
 
 def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
@@ -32,7 +34,12 @@ def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int]
         itertools.takewhile(lambda count: count >= 0, map(_edit_count, steps if options.fuse else ()))
     )
     run = tuple(step for step in steps[: len(counts)] if isinstance(step, VectorisedStep))
-    return (PixelProgramStage(run, counts), len(run)) if run else None
+    if not run:
+        return None
+    is_painted = any(
+        step.built_in and isinstance(step.op, Geometric | Pointwise) for step in steps[len(run) :][:1]
+    )
+    return PixelProgramStage(run, counts, is_painted), len(run)
 
 
 def _edit_count(step: Step) -> int:
@@ -57,11 +64,14 @@ class PixelProgramStage(OnePass):
     """
 
     edit_counts: tuple[int, ...]
+    is_painted: bool
+    """A fused stage comes next, which is quickest from planes."""
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns
         with samples.blaming(self.steps[0].place.title):
-            if not isinstance(column.values, Gather):
+            is_bare = isinstance(column.values, Framed) and column.values.fill is None
+            if not (is_bare or isinstance(column.values, Gather)):
                 column = column.loaded(samples.buffers)
         images, spec = Layers.of_column(column)
         if not (images and self._takes(images, spec)):
@@ -76,19 +86,41 @@ class PixelProgramStage(OnePass):
                 images.width,
             )
             start += count
-        if isinstance(images.height, int):
-            out = samples.buffers.empty((len(samples), *known_shape(spec)), np.uint8)
-            run_edits(views_of(as_hwc(out, spec)), images.views, edits)
-            return [Column(out, spec.layout, owned=True)]
-        assert isinstance(column.values, list)
-        results = [np.empty(image.shape, np.uint8) for image in column.values]
-        run_edits(
-            ImageViews.of_images([as_hwc(image[None], spec)[0] for image in results]), images.views, edits
-        )
-        return [Column(results, spec.layout, owned=True)]
+        targets, result = self._room(column, images, spec, samples.buffers)
+        run_edits(targets, images.views, edits)
+        return [result]
+
+    def _room(
+        self, column: Column, images: Layers, spec: Spec, buffers: Buffers
+    ) -> tuple[ImageViews, Column]:
+        """Where the results go, and the column that they then are."""
+        values, channels = column.values, images.views.channels
+        if not isinstance(images.height, int):
+            sizes = np.column_stack([images.height, images.width])
+            if spec.layout != "CHW":
+                framed = Framed.empty(sizes, resized(spec, None, None), channels, buffers)
+                return framed.views, Column(framed, spec.layout)
+            planes = [np.empty((channels, *size), np.uint8) for size in sizes.tolist()]
+            return ImageViews.of_images([each.transpose(1, 2, 0) for each in planes]), Column(
+                planes, "CHW", owned=True
+            )
+        if (
+            column.owned
+            and isinstance(values, np.ndarray)
+            and as_hwc(values, spec).transpose(0, 3, 1, 2).flags.carray
+        ):
+            return images.views, column
+        if self.is_painted and spec.layout == "HWC":
+            out = buffers.empty((len(column), channels, *known_shape(spec)[:2]), np.uint8).transpose(
+                0, 2, 3, 1
+            )
+        else:
+            out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
+        return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
 
     def _takes(self, images: Layers, spec: Spec) -> bool:
-        extremes = {(int(pick(images.height)), int(pick(images.width))) for pick in (np.min, np.max)}
+        sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
+        extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
         try:
             for step, size in itertools.product(self.steps, extremes):
                 if isinstance(step.op, PixelOp):

@@ -65,7 +65,8 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     if not decode:
         return FusedStage(tuple(run), exact), len(run)
     crops = any(isinstance(move, CropMove) for step in run if step.random for move in moves_of(step))
-    return DecodingStage(tuple(run), exact, decode, options.seek_index if crops else None), len(run)
+    hands_on = any(step.built_in for step in steps[len(run) :][:1])
+    return DecodingStage(tuple(run), exact, decode, options.seek_index if crops else None, hands_on), len(run)
 
 
 def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:

@@ -283,4 +283,5 @@ def _editable(column: Column, samples: Samples) -> list[Any]:
     if not column.foreign:
         column = column.loaded(samples.buffers)
     values: Any = column.values
-    return list(values if column.owned else map(private_copy, values))
+    is_ready = column.owned and (isinstance(values, list) or values.flags.c_contiguous)  # as OpenCV needs
+    return list(values if is_ready else map(private_copy, values))

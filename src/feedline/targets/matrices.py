@@ -22,6 +22,7 @@ from feedline.transforms.geometry.frame import (
 from feedline.transforms.image import Lengths
 
 MATRIX, WITH_SIZE = Spec(np.float32, (3, 3)), Spec(np.float64, (4, 3))
+_UNMOVED = np.eye(3)[None]
 
 
 def with_sizes(matrices: Array, heights: Lengths, widths: Lengths) -> Array:
@@ -71,8 +72,7 @@ class MatrixFollowing(Transform):
 
 def undoing(move: Move, height: Lengths, width: Lengths, count: int) -> Array:
     """From a place after the move to that place before it, when the image had this size."""
-    unmoved = np.tile(np.eye(3), (count, 1, 1))
-    back = unmoved.copy()
+    back = _UNMOVED.repeat(count, axis=0)
     match move:
         case PadMove():
             back[:, 0, 2], back[:, 1, 2] = -move.left, -move.top
@@ -90,5 +90,5 @@ def undoing(move: Move, height: Lengths, width: Lengths, count: int) -> Array:
         case _:
             raise DataError("no matrix can undo it. Leave the step or the Matrix out")
     if isinstance(move, FlipMove | TransposeMove | WarpMove):
-        return np.where(move.chosen[:, None, None], back, unmoved)
+        return np.where(move.chosen[:, None, None], back, _UNMOVED)
     return back

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline import kernels
 from feedline.batch.annotations import VISIBLE, Annotations
 from feedline.batch.boxes import as_corners
 from feedline.batch.buffers import Buffers
@@ -20,7 +21,7 @@ from feedline.targets.kinds import Objects
 from feedline.targets.matrices import undoing
 from feedline.transforms.geometry.base import Geometric
 from feedline.transforms.geometry.crops import RandomIoUCrop
-from feedline.transforms.geometry.frame import DisplaceMove, Frame, PadMove
+from feedline.transforms.geometry.frame import CropMove, DisplaceMove, Frame, PadMove, WarpMove
 from feedline.transforms.geometry.plain import displacements, moved
 
 
@@ -78,23 +79,19 @@ class MovingStep(Step):
         assert isinstance(objects, Annotations)
         with samples.blaming(self.place.title):
             self.op._move(frame := Frame(*objects.sizes.T.copy()), samples.draws(self.place.key))
-        mirrored = np.zeros(len(objects), bool)
+        mirrored, pending = np.zeros(len(objects), bool), None
+        height, width = objects.sizes.T
         for move in frame.moves:
             if isinstance(move, DisplaceMove):
-                rows = (objects.take(np.array([row])) for row in range(len(objects)))
-                displaced = [
-                    _displaced(each, move.of_sample(row), samples.buffers) for row, each in enumerate(rows)
-                ]
-                objects = Annotations.concatenated(displaced)
+                objects = _each_displaced(objects, move, samples.buffers)
                 continue
-            height, width = objects.sizes.T
-            matrices, sizes = (
-                _inverted(undoing(move, height, width, len(objects))),
-                np.empty_like(objects.sizes),
-            )
-            sizes[:, 0], sizes[:, 1] = move.height, move.width
-            objects = objects.moved(matrices, sizes)
-            mirrored ^= matrices[:, 0, 0] * matrices[:, 1, 1] < matrices[:, 0, 1] * matrices[:, 1, 0]
+            back = undoing(move, height, width, len(objects))
+            pending, height, width = back if pending is None else pending @ back, move.height, move.width
+            if isinstance(move, CropMove | WarpMove) or move is frame.moves[-1]:  # the others cut nothing off
+                sizes = np.empty_like(objects.sizes)
+                sizes[:, 0], sizes[:, 1] = height, width
+                kernels.objects.moves.invert(pending, mirrored)
+                objects, pending = objects.moved(pending, sizes), None
         return [Column(self._swapped(objects, mirrored))]
 
     def _require_followable(self, spec: ObjectsSpec) -> None:
@@ -124,10 +121,11 @@ class MovingStep(Step):
         return objects.with_fields({"keypoints": swapped})
 
 
-def _inverted(matrices: Array) -> Array:
-    """A warp that flattens the image has no inverse, and leaves no object."""
-    flat = np.abs(np.linalg.det(matrices)) < 1e-18
-    return np.asarray(np.linalg.inv(np.where(flat[:, None, None], np.diag([1e18, 1e18, 1]), matrices)))
+def _each_displaced(objects: Annotations, move: DisplaceMove, buffers: Buffers) -> Annotations:
+    rows = range(len(objects))
+    return Annotations.concatenated(
+        [_displaced(objects.take(np.array([row])), move.of_sample(row), buffers) for row in rows]
+    )
 
 
 def _displaced(objects: Annotations, move: DisplaceMove, buffers: Buffers) -> Annotations:

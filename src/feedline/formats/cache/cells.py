@@ -12,6 +12,8 @@ from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
 from feedline.batch.deferred import Gather, Spans, Stack
+from feedline.batch.framed import Framed
+from feedline.batch.views import ImageViews
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
 from feedline.formats.cache import objects
 
@@ -59,6 +61,8 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
     indices, itemsize = np.empty(len(records), np.int64), spec.dtype.itemsize
     shapes = records[:, SHAPE : SHAPE + len(spec.shape)]
     if not kernels.storage.cache.locate(indices, records, itemsize):
+        if spec.dtype == np.uint8 and spec.layout == "HWC" and spec.shape[2] and shapes.all():
+            return _framed(records[:, OFFSET] + content.ctypes.data, shapes, content)
         places = zip(shapes.tolist(), records[:, OFFSET].tolist(), strict=True)
         return [np.ndarray(shape, spec.dtype, content, offset) for shape, offset in places]
     # A row may start at any item, so these rows overlap.
@@ -66,6 +70,15 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
     count = (len(content) - first.nbytes) // itemsize + 1
     rows: Array = np.ndarray((count, *first.shape), spec.dtype, content, strides=(itemsize, *first.strides))
     return _OverlappingRows(Stack([rows]), indices, content)
+
+
+def _framed(addresses: Array, shapes: Array, content: Array) -> Framed:
+    """Photos, with no Python object for each."""
+    table, channels = np.zeros(len(shapes), kernels.geometry.views.VIEW), int(shapes[0, 2])
+    table["address"], table["height"], table["width"] = addresses, shapes[:, 0], shapes[:, 1]
+    table["row_step"], table["pixel_step"], table["channel_step"] = shapes[:, 1] * channels, channels, 1
+    spec = Spec(np.uint8, (None, None, channels), "HWC")
+    return Framed(ImageViews(table, channels, content), shapes[:, :2].copy(), None, spec)
 
 
 def _spans(records: Array, content: Array) -> Spans:

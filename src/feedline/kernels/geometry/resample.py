@@ -4,14 +4,14 @@ Blending whole lines vectorises, and blending neighbours in a line does not. So 
 rows is transposed, blended line by line like the pass down, and transposed back.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, reach
 from feedline.kernels.geometry.views import of_sample
-from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.jit import helper, inlined, kernel, with_gil
 from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
 from feedline.kernels.simd.pointers import copy_run, ints_at
 from feedline.kernels.simd.vectors import address_of, clamp, converter, load_byte, loader, prefetch, store
@@ -22,7 +22,15 @@ JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left"
 _STRIP = WIDE
 _CACHE_LINE = 64
 _load_line, _load_number = loader(np.uint8, _STRIP), loader(np.int32)
-_widened, _narrowed = converter(np.int32), converter(np.uint8)
+_to_words, _to_shorts, _to_bytes = converter(np.int32), converter(np.int16), converter(np.uint8)
+
+
+class _Taps(NamedTuple):
+    """What `fill_taps` wrote for one axis."""
+
+    address: int
+    stride: int
+    needed: int
 
 
 @helper
@@ -60,9 +68,13 @@ def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int,
         tall = _padded(reach(radius, view["height"], job["height"], job["top"], job["tall"])[1])
         wide, step = _padded(view["width"]), _padded(job["wide"])
         results += channels * job["tall"] * step
-        scratch = max(scratch, _STRIP * (2 * wide + step) + channels * tall * step)
-        taps = max(taps, job["tall"] * (2 + most_taps(radius, view["height"], job["height"])))
-        taps = max(taps, job["wide"] * (2 + most_taps(radius, view["width"], job["width"])))
+        down, across = (
+            most_taps(radius, view["height"], job["height"]),
+            most_taps(radius, view["width"], job["width"]),
+        )
+        unweighed = _STRIP * across + down * step  # lines past the last, which are read with a weight of 0
+        scratch = max(scratch, _STRIP * (2 * wide + step) + channels * tall * step + unweighed)
+        taps = max(taps, job["tall"] * (1 + down), job["wide"] * (1 + across))
     return results, scratch, taps
 
 
@@ -83,23 +95,31 @@ def resample(
 
     Pixels come from `needed`, the parts that `narrow` gave. Only the sizes of the whole `views` are read.
     """
-    target, across, down = address_of(out), address_of(taps[0]), address_of(taps[1])
+    target = address_of(out)
     for sample in range(len(jobs)):
         part, view, job, result = needed[sample], views[sample], jobs[sample], results[sample]
-        fill_taps(taps[0], exact, radius, view["width"], job["width"], job["left"], job["wide"])
-        fill_taps(taps[1], exact, radius, view["height"], job["height"], job["top"], job["tall"])
+        across = _Taps(
+            address_of(taps[0]),
+            4 * (1 + most_taps(radius, view["width"], job["width"])),
+            fill_taps(taps[0], exact, radius, view["width"], job["width"], job["left"], job["wide"]),
+        )
+        down = _Taps(
+            address_of(taps[1]),
+            4 * (1 + most_taps(radius, view["height"], job["height"])),
+            fill_taps(taps[1], exact, radius, view["height"], job["height"], job["top"], job["tall"]),
+        )
         top, tall = reach(radius, view["height"], job["height"], job["top"], job["tall"])
         left, wide = reach(radius, view["width"], job["width"], job["left"], job["wide"])
         step = _padded(job["wide"])
         result["address"], result["height"], result["width"] = target, job["tall"], job["wide"]
         result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["tall"] * step
         if radius == 0:
-            offsets = ints_at(across)  # in place of the taps, which are three numbers each
+            offsets = ints_at(across.address)
             for x in range(job["wide"]):
-                offsets[x] = (offsets[3 * x] - left) * part["pixel_step"]
+                offsets[x] = (offsets[x] - left) * part["pixel_step"]
             for channel in range(channels):
                 source = part["address"] - top * part["row_step"] + channel * part["channel_step"]
-                _pick(source, part["row_step"], target, step, offsets, ints_at(down), job)
+                _pick(source, part["row_step"], target, step, offsets, ints_at(down.address), job)
                 target += job["tall"] * step
             continue
 
@@ -114,7 +134,7 @@ def resample(
                 source = corner + channel * part["channel_step"]
                 _prefetch_next_strip(source, part, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
                 _load_columns(source, part, count, wide, rows, columns)
-                _blend(columns - left * _STRIP, blended, _STRIP, across, job["wide"])
+                _blend_strip(columns - left * _STRIP, blended, across, job["wide"])
                 transpose(
                     blended, _STRIP, middle + channel * middle_plane + y * step, step, job["wide"], count
                 )
@@ -128,8 +148,8 @@ def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows
     """The nearest pixels, eight to a store. A row that repeats is copied."""
     wide = job["wide"]
     for y in range(job["tall"]):
-        line, row = target + y * step, source + rows[3 * y] * row_step
-        if y and rows[3 * y] == rows[3 * y - 3]:
+        line, row = target + y * step, source + rows[y] * row_step
+        if y and rows[y] == rows[y - 1]:
             copy_run(line, line - step, wide)
             continue
         for x in range(0, wide - 7, 8):
@@ -164,15 +184,44 @@ def _load_columns(source: int, view: Any, count: int, wide: int, rows: int, colu
 
 
 @helper
-def _blend(source: int, target: int, step: int, taps: int, lines: int) -> None:
+def _blend(source: int, target: int, step: int, taps: _Taps, lines: int) -> None:
     """Each line of the target is a weighted sum of lines of the source. All are `step` bytes long."""
     for line in range(lines):
-        first, count = source + _load_number(taps) * step, _load_number(taps + 4)
+        own = taps.address + line * taps.stride
+        first = source + _load_number(own) * step
         for x in range(0, step, _STRIP):
-            total = _widened(_load_line(first + x)) * _load_number(taps + 8) + (1 << (FRACTION_BITS - 1))
-            for tap in range(1, count):
-                total = total + _widened(_load_line(first + tap * step + x)) * _load_number(
-                    taps + 8 + 4 * tap
-                )
-            store(target + line * step + x, _narrowed(clamp(total >> FRACTION_BITS, 0, 255)))
-        taps += 4 * (2 + count)
+            store(target + line * step + x, _weighed(first + x, step, own + 4, taps.needed))
+
+
+@helper
+def _blend_strip(source: int, target: int, taps: _Taps, lines: int) -> None:
+    """The same for lines of one vector, which setting up a loop would slow by half."""
+    for line in range(lines):
+        own = taps.address + line * taps.stride
+        store(
+            target + line * _STRIP,
+            _weighed(source + _load_number(own) * _STRIP, _STRIP, own + 4, taps.needed),
+        )
+
+
+@inlined
+def _weighed(first: int, step: int, weights: int, count: int) -> Any:
+    if count == 2:
+        return _between(_load_line(first), _load_line(first + step), _load_number(weights + 4))
+    total = _to_words(_load_line(first)) * _load_number(weights) + (1 << (FRACTION_BITS - 1))
+    total = total + _to_words(_load_line(first + step)) * _load_number(weights + 4)
+    total = total + _to_words(_load_line(first + 2 * step)) * _load_number(weights + 8)
+    if count > 3:
+        total = total + _to_words(_load_line(first + 3 * step)) * _load_number(weights + 12)
+    for tap in range(4, count):
+        total = total + _to_words(_load_line(first + tap * step)) * _load_number(weights + 4 * tap)
+    return _to_bytes(clamp(total >> FRACTION_BITS, 0, 255))
+
+
+@inlined
+def _between(one: Any, other: Any, weight: int) -> Any:
+    """The same sum for two weights that add up to 1, in 16 bits: the second is split into its top 7 and low 15."""
+    start = _to_shorts(one)
+    rise = _to_shorts(other) - start
+    fine = _to_shorts(_to_words(rise + rise) * _to_words((start & 0) + (weight & 0x7FFF)) >> 16)
+    return _to_bytes(start + (rise * (weight >> 15) + fine + 64 >> 7))

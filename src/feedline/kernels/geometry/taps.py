@@ -28,24 +28,29 @@ def most_taps(radius: int, old: int, new: int) -> int:
 
 
 @helper
-def fill_taps(taps: Array, exact: Array, radius: int, old: int, new: int, first: int, count: int) -> None:
-    """For each of `count` outputs from `first`: its first input, how many inputs it has, and their weights."""
-    scale = old / new
+def fill_taps(taps: Array, exact: Array, radius: int, old: int, new: int, first: int, count: int) -> int:
+    """For each of `count` outputs from `first`: its first input, then `most_taps` weights, the last of them 0.
+
+    Returns how many weights are needed. That is 2 only if they always add up to 1, and otherwise 3 or more.
+    For the nearest pixel there are only the inputs.
+    """
+    scale, needed = old / new, 2
     if radius == _NEAREST:
         centre = scale * 0.5
         for output in range(first + count):
-            place = np.uint64(3 * max(output - first, 0))
-            taps[place], taps[place + np.uint64(1)] = min(int(centre), old - 1), 1
-            taps[place + np.uint64(2)] = 1 << FRACTION_BITS
+            taps[np.uint64(max(output - first, 0))] = min(int(centre), old - 1)
             centre += scale  # a product would round differently
-        return
-    at = 0
-    for output in range(first, first + count):
-        start, length, total = weigh(exact, radius, old, scale, output)
-        taps[np.uint64(at)], taps[np.uint64(at + 1)] = start, length
-        for tap in range(length):
-            taps[np.uint64(at + 2 + tap)] = fixed_point(exact[np.uint64(tap)] / total)
-        at += 2 + length
+        return 1
+    most = most_taps(radius, old, new)
+    for output in range(count):
+        start, length, total = weigh(exact, radius, old, scale, first + output)
+        at = output * (1 + most)
+        taps[np.uint64(at)] = start
+        for tap in range(most):
+            taps[np.uint64(at + 1 + tap)] = fixed_point(exact[np.uint64(tap)] / total) if tap < length else 0
+        one, other = taps[np.uint64(at + 1)], taps[np.uint64(at + 2)]
+        needed = max(needed, length, 2 if min(one, other) >= 0 and one + other == 1 << FRACTION_BITS else 3)
+    return needed
 
 
 @inlined

@@ -30,7 +30,9 @@ def move_boxes(boxes: Array, visible: Array, starts: Array, matrices: Array, siz
                 left, top, right, bottom = min(left, x), min(top, y), max(right, x), max(bottom, y)
             box[0], box[2] = min(max(left, 0.0), width), min(max(right, 0.0), width)
             box[1], box[3] = min(max(top, 0.0), height), min(max(bottom, 0.0), height)
-            if box[2] - box[0] <= _ROUNDING or box[3] - box[1] <= _ROUNDING:
+            if not (
+                box[2] - box[0] > _ROUNDING and box[3] - box[1] > _ROUNDING
+            ):  # or NaN, if a warp was flat
                 visible[number] = 0
             elif min(left, top, width - right, height - bottom) < -_ROUNDING:
                 visible[number] *= (box[2] - box[0]) * (box[3] - box[1]) / ((right - left) * (bottom - top))
@@ -82,3 +84,17 @@ def _clipped(points: Array, rings: Array, starts: Array, sizes: Array, axis: int
                     count += 1
             first, rings[ring + 1] = stop, count
     return out[:count]
+
+
+@with_gil
+def invert(matrices: Array, mirrored: Array) -> None:
+    """In place, up to a factor, and turn over `mirrored` where one is a mirror."""
+    for sample in range(len(matrices)):
+        given, matrix = matrices[sample].copy(), matrices[sample]
+        for row in range(3):
+            for column in range(3):
+                one, other = given[(column + 1) % 3], given[(column + 2) % 3]
+                matrix[row, column] = (
+                    one[(row + 1) % 3] * other[(row + 2) % 3] - one[(row + 2) % 3] * other[(row + 1) % 3]
+                )
+        mirrored[sample] ^= matrix[2, 2] < 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.simd.vectors import address_of, set_bytes
 
 # A pixel is inside if its centre is. These lie just off it, so that no edge at a round angle meets one.
 _CENTRE_X, _CENTRE_Y = 0.5 + 1.1e-6, 0.5 + 1.7e-6
@@ -139,8 +140,7 @@ def measure(runs: Array, starts: Array) -> tuple[Array, Array]:
 @kernel
 def paint(out: Array, strokes: Array, runs: Array, starts: Array) -> None:
     """Clear the flat `out`, and paint groups in turn. A stroke is a group, its image's start and width, and a value."""
-    for at in range(len(out)):
-        out[np.uint64(at)] = 0
+    set_bytes(address_of(out), 0, len(out) * out.itemsize)
     for stroke in range(len(strokes)):
         number, origin, width, value = (
             strokes[stroke, 0],

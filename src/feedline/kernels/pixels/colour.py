@@ -102,36 +102,6 @@ def turn_hue(tile: int, stride: int, area: int, turns: float) -> None:
         blues[place] = _primary(hue, np.float32(1020), most, depth)
 
 
-@helper
-def jitter_hsv(tile: int, stride: int, channels: int, area: int, gains: tuple[Any, Any, Any]) -> None:
-    """Turn the hue, and multiply saturation and value, which stop at their most. Nothing is rounded on the way."""
-    (reds, greens, blues), (turns, saturating, brightening) = planes_at(tile, stride), gains
-    if channels == 1:
-        for place in range(area):
-            reds[place] = level(np.float32(reds[place]) * brightening + _HALF)
-        return
-    two, six = np.float32(2), np.float32(6)
-    for place in range(area):
-        red, green, blue = np.float32(reds[place]), np.float32(greens[place]), np.float32(blues[place])
-        most = _larger(red, _larger(green, blue))
-        span = most - _smaller(red, _smaller(green, blue))
-        centre = _ZERO if red == most else two if green == most else two + two
-        lean = green - blue if red == most else blue - red if green == most else red - green
-        hue = centre + lean / _larger(span, _ONE) + six * turns
-        value = _smaller(most * brightening, _WHITE)
-        depth = value * _smaller(span * saturating / _larger(most, _ONE), _ONE)
-        reds[place] = _shade(hue, value, depth)
-        greens[place] = _shade(hue - two, value, depth)
-        blues[place] = _shade(hue - two - two, value, depth)
-
-
-@inlined
-def _shade(hue: np.float32, value: np.float32, depth: np.float32) -> np.int32:
-    """One channel. `hue` is in sixths of a turn from its own, and less than 9 of them."""
-    distance = _smaller(abs(hue), abs(np.float32(6) - abs(hue)))
-    return np.int32(value + _HALF - depth * _smaller(_larger(distance - _ONE, _ZERO), _ONE))
-
-
 @inlined
 def _hue(
     red: np.float32, green: np.float32, blue: np.float32, most: np.float32, least: np.float32

@@ -1,6 +1,7 @@
 """The kernel behind colour operations, warps and policies: each image runs its own list of edits.
 
-An image is copied into a tile of planes, edited there while it is in the cache, and written out once.
+An image is copied into a tile of planes, edited there while it is in the cache, and written out once. A target
+that is planes serves as the tile where it can.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,6 @@ from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.pixels.colour import (
     blend_with_grey,
     blend_with_level,
-    jitter_hsv,
     level,
     mean_grey,
     planes_at,
@@ -21,6 +21,7 @@ from feedline.kernels.pixels.colour import (
 )
 from feedline.kernels.pixels.convolve import blur, sharpen
 from feedline.kernels.pixels.edits import ORDERS, Kind
+from feedline.kernels.pixels.hsv import jitter_hsv
 from feedline.kernels.pixels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
 from feedline.kernels.pixels.warp import warp
 from feedline.kernels.simd.blocks import copy_block
@@ -80,15 +81,18 @@ def room_for(height: int, width: int, area: int, channels: int) -> Room:
 def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -> None:
     """`edits` has a column for each view. `targets` are views of contiguous images, HWC or CHW.
 
-    A target has the size of its view, unless the only edit is a warp.
+    A target has the size of its view, unless the only edit is a warp. A view that is planes may be its own target.
     """
-    stride, scratch = room.stride, address_of(room.scratch)
-    tile = (address_of(room.tiles) + 63) & -64
-    spare, kept, sums = tile + channels * stride, tile + 2 * channels * stride, tile + 3 * channels * stride
+    first, scratch = (address_of(room.tiles) + 63) & -64, address_of(room.scratch)
+    kept, sums = first + 2 * channels * room.stride, first + 3 * channels * room.stride
     for sample in range(len(views)):
         view, target = views[sample], targets[sample]
         size, out_size = (view["height"], view["width"]), (target["height"], target["width"])
-        _read(tile, stride, channels, view)
+        tile, stride, spare = first, room.stride, first + channels * room.stride
+        if target["pixel_step"] == 1 and _only_recolour(edits, sample):
+            tile, stride = target["address"], size[0] * size[1]
+        if view["address"] != tile:
+            _read(tile, stride, channels, view)
         for step in range(len(edits)):
             edit = edits[step, sample]
             kind = edit["kind"]
@@ -104,17 +108,22 @@ def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -
                     copy_run(spare + channel * stride, tile + source * stride, size[0] * size[1])
                 tile, spare = spare, tile
             elif kind == Kind.HSV:
-                gains = (
-                    np.float32(edit["amount"]),
-                    np.float32(edit["matrix"][0]),
-                    np.float32(edit["matrix"][1]),
-                )
-                jitter_hsv(tile, stride, channels, size[0] * size[1], gains)
+                jitter_hsv(tile, stride, channels, size[0] * size[1], edit, scratch)
             elif kind >= Kind.FORK:
                 _mix(tile, kept, sums, channels * stride, kind, np.float32(edit["amount"]))
             elif kind != Kind.NOTHING:
                 _recolour(tile, stride, channels, size[0] * size[1], kind, edit["amount"], scratch)
-        _write(target, tile, stride, channels)
+        if target["address"] != tile:
+            _write(target, tile, stride, channels)
+
+
+@helper
+def _only_recolour(edits: Array, sample: int) -> bool:
+    """Whether they need no second tile, and touch nothing past a plane."""
+    for step in range(len(edits)):
+        if edits[step, sample]["kind"] > Kind.HSV or edits[step, sample]["kind"] == Kind.SHARPNESS:
+            return False
+    return True
 
 
 @helper

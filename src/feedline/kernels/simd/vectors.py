@@ -255,6 +255,7 @@ def _define(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats:
 _define(operator.add, "add", floats="fadd")
 _define(operator.sub, "sub", floats="fsub")
 _define(operator.mul, "mul", floats="fmul")
+_define(operator.truediv, "sdiv", floats="fdiv")
 _define(operator.and_, "and_")
 _define(operator.or_, "or_")
 _define(operator.lshift, "shl")

@@ -17,7 +17,7 @@ from feedline.batch.column import Column
 from feedline.batch.deferred import Gather, Stack
 from feedline.batch.framed import Framed
 from feedline.batch.views import ImageViews
-from feedline.core.spec import Array, Spec, is_image
+from feedline.core.spec import Array, Spec, is_image, resized
 from feedline.transforms.geometry.frame import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
 from feedline.transforms.image import Lengths, as_hwc, each, height_and_width
 
@@ -34,10 +34,7 @@ class Layers:
         """None unless it holds uint8 images with one number of channels."""
         values = column.values
         if isinstance(values, Framed):
-            layers = cls(replace(values.views, table=values.views.table.copy()), *values.sizes.T.copy())
-            if values.fill:
-                layers.border = PadMove(layers.height, layers.width, 0, 0, values.fill, "constant")
-            return layers, values.spec
+            return cls._of_framed(values)
         if isinstance(values, np.ndarray):
             values = Gather(Stack([values]), np.arange(len(values)))
         if isinstance(values, Gather):
@@ -60,6 +57,14 @@ class Layers:
         views, sizes = ImageViews.of_images(images), {image.shape[:2] for image in images}
         size = sizes.pop() if len(sizes) == 1 else (views.table["height"].copy(), views.table["width"].copy())
         return cls(views, *size), spec
+
+    @classmethod
+    def _of_framed(cls, framed: Framed) -> tuple["Layers", Spec]:
+        views, first = replace(framed.views, table=framed.views.table.copy()), framed.sizes[0].tolist()
+        layers = cls(views, *(first if (framed.sizes == first).all() else framed.sizes.T.copy()))
+        if framed.fill:
+            layers.border = PadMove(layers.height, layers.width, 0, 0, framed.fill, "constant")
+        return layers, resized(framed.spec, *first)
 
     def move(self, move: Move) -> None:
         if self.border and isinstance(move, PadMove | ResizeMove):

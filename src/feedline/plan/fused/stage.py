@@ -106,6 +106,8 @@ class DecodingStage(FusedStage):
 
     decode: Decode
     index: SeekIndex | None
+    hands_on: bool
+    """One of our own steps comes next, which may take the pixels as they were decoded."""
 
     def explain(self) -> list[str]:
         return super().explain() + ([f"  {self.index.describe()}"] if self.index else [])
@@ -113,7 +115,7 @@ class DecodingStage(FusedStage):
     def _fused(self, column: Column, samples: Samples) -> Column | None:
         if not isinstance(column.values, Files | Spans) and not _holds_bytes(column):
             return None
-        if len(self.steps) == 1:
+        if len(self.steps) == 1 and not self.hands_on:
             return self._whole(column, samples)
         if not (painter := self._painter(self.decode.spec(ENCODED), samples)):
             return None

@@ -1,5 +1,6 @@
 """YOLO's mosaic with its zoom and shift, as four resized crops that tile the result."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
@@ -48,7 +49,7 @@ class Mosaic(Partnering, TakesP):
     fill: BorderFill = 114
     prob: Fraction = 1.0
 
-    @property
+    @functools.cached_property
     def _first(self) -> "MosaicTile":
         return MosaicTile(self.fill)
 
