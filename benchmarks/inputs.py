@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import shutil
 import tarfile
 from functools import partial
@@ -98,26 +99,59 @@ def png_cifar(data, folder):
     datasets.Dataset.from_dict(columns, features).to_parquet(f"{folder}.parquet", batch_size=100)
 
 
-def semantic(data, folder, copies=10):
-    """COCO's photos, with a mask of classes that is painted from their objects."""
+def _coco_photos(data):
+    """Each one's content, its entry, its objects but for crowds, and pycocotools' index."""
     from pycocotools.coco import COCO
 
-    for kind in "images", "masks":
-        (folder / kind).mkdir()
     for split in "train2017", "val2017":
         with contextlib.redirect_stdout(None):
             coco = COCO(data / f"dense/coco-tiny/annotations/instances_{split}.json")
         for image in coco.imgs.values():
-            mask = np.zeros((image["height"], image["width"]), np.uint8)
-            for found in (each for each in coco.imgToAnns[image["id"]] if not each["iscrowd"]):
-                mask[coco.annToMask(found) > 0] = 1 + sorted(coco.cats).index(found["category_id"])
-            photo, classes = (
-                (data / "dense/coco-tiny" / split / image["file_name"]).read_bytes(),
-                _png(Image.fromarray(mask)),
-            )
-            for copy in range(copies):
-                (folder / f"images/{image['id']}-{copy}.jpg").write_bytes(_commented(photo, b"%d" % copy))
-                (folder / f"masks/{image['id']}-{copy}.png").write_bytes(classes)
+            photo = (data / "dense/coco-tiny" / split / image["file_name"]).read_bytes()
+            yield photo, image, [each for each in coco.imgToAnns[image["id"]] if not each["iscrowd"]], coco
+
+
+def semantic(data, folder, copies=10):
+    """COCO's photos, with a mask of classes that is painted from their objects."""
+    for kind in "images", "masks":
+        (folder / kind).mkdir()
+    for photo, image, objects, coco in _coco_photos(data):
+        mask = np.zeros((image["height"], image["width"]), np.uint8)
+        for found in objects:
+            mask[coco.annToMask(found) > 0] = 1 + sorted(coco.cats).index(found["category_id"])
+        classes = _png(Image.fromarray(mask))
+        for copy in range(copies):
+            (folder / f"images/{image['id']}-{copy}.jpg").write_bytes(_commented(photo, b"%d" % copy))
+            (folder / f"masks/{image['id']}-{copy}.png").write_bytes(classes)
+
+
+def detection(data, folder, copies=10):
+    """COCO's photos, with the same objects as COCO's JSON, as YOLO's boxes and as its polygons."""
+    images, annotations = [], []
+    for task in "boxes", "polygons":
+        for kind in "images", "labels":
+            (folder / task / kind).mkdir(parents=True)
+        (folder / task / "data.yaml").write_text(
+            json.dumps({"train": "images", "names": [*map(str, range(80))]})
+        )
+    for photo, image, objects, coco in _coco_photos(data):
+        size, lines = (image["width"], image["height"]), {"boxes": "", "polygons": ""}
+        for found in objects:
+            corner, sides = np.reshape(found["bbox"], (2, 2)) / size
+            ring = (np.reshape(max(found["segmentation"], key=len), (-1, 2)) / size).clip(0, 1)
+            for task, numbers in ("boxes", [*corner + sides / 2, *sides]), ("polygons", ring.ravel()):
+                label = sorted(coco.cats).index(found["category_id"])
+                lines[task] += f"{label} {' '.join(f'{number:.6f}' for number in numbers)}\n"
+        for copy in range(copies):
+            name = f"{image['id']}-{copy}"
+            for task, text in lines.items():
+                (folder / f"{task}/images/{name}.jpg").write_bytes(_commented(photo, b"%d" % copy))
+                (folder / f"{task}/labels/{name}.txt").write_text(text)
+            for found in objects:
+                annotations.append(found | {"id": len(annotations), "image_id": len(images)})
+            images.append(image | {"id": len(images), "file_name": f"{name}.jpg"})
+    whole = {"images": images, "annotations": annotations, "categories": [*coco.cats.values()]}
+    (folder / "instances.json").write_text(json.dumps(whole))
 
 
 def pairs(data, folder, copies=8):
@@ -142,6 +176,7 @@ MAKERS = {
     "semantic": semantic,
     "semantic-tenfold": partial(semantic, copies=100),
     "pairs": pairs,
+    "detection": detection,
     "png-photos": png_photos,
     "png-cifar": png_cifar,
 }

@@ -6,7 +6,9 @@ from recipes import (
     PHOTO_BATCH,
     WORKERS,
     cifar_steps,
+    detr_steps,
     evaluation_crop,
+    large_scale_jitter,
     normalising,
     photo_crop,
     simclr_view,
@@ -130,4 +132,51 @@ def pairs(root):
     steps = [T.RandomCrop(48), T.RandomHorizontalFlip(), T.RandomRotate90(), T.ToTensor()]
     return _pair_epochs(
         fl.image_pairs(f"{root}/small", f"{root}/large").map(steps).map(T.ToTensor(), "target"), "target"
+    )
+
+
+def _object_epochs(dataset, layout, workers=WORKERS):
+    loader = fl.Loader(
+        dataset, DENSE_BATCH, shuffle=True, seed=0, workers=workers, collate={"objects": layout}
+    )
+    return lambda: sum(len(batch["image"]) for batch in loader)
+
+
+def _yolo_steps(*on_masks):
+    sanitize = T.SanitizeBoundingBoxes(min_size=2, min_visibility=0.1, max_aspect=100)
+    last = [T.ConvertBoundingBoxFormat("cxcywh", normalize=True), T.PILToTensor()]
+    return [T.Mosaic(640), sanitize, T.RandomHSV(), T.RandomHorizontalFlip(), *on_masks, *last]
+
+
+def mosaic(root, **options):
+    return _object_epochs(fl.yolo(f"{root}/boxes").map(_yolo_steps()), "flat", **options)
+
+
+def mosaic_first_epoch(root):
+    dataset = fl.yolo(f"{root}/boxes").map(_yolo_steps())
+    return lambda: _object_epochs(dataset, "flat")()
+
+
+def mosaic_cached(root, **options):
+    return _object_epochs(fl.yolo(f"{root}/boxes").cache().map(_yolo_steps()), "flat", **options)
+
+
+def mosaic_masks(root, **options):
+    dataset = fl.yolo(f"{root}/polygons", masks=True).map(_yolo_steps(T.InstanceMap(4)))
+    return _object_epochs(dataset, "flat", **options)
+
+
+def _coco(root, masks):
+    """The peer cannot take images that have no objects."""
+    dataset = fl.coco(f"{root}/boxes/images", f"{root}/instances.json", masks=masks)
+    return dataset.select([len(each["objects"]["boxes"]) > 0 for each in dataset.keep("objects")])
+
+
+def detr(root, **options):
+    return _object_epochs(_coco(root, masks=False).map([*detr_steps(T), T.ToTensor()]), "list", **options)
+
+
+def lsj(root, **options):
+    return _object_epochs(
+        _coco(root, masks=True).map([*large_scale_jitter(T), T.ToTensor()]), "list", **options
     )

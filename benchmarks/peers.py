@@ -4,7 +4,9 @@ Each function takes a folder, and returns a function that runs an epoch and coun
 """
 
 import glob
+import os
 import random
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,8 +20,10 @@ from recipes import (
     TRAINING_FILES,
     WORKERS,
     cifar_steps,
+    detr_steps,
     evaluation_crop,
     jpegs,
+    large_scale_jitter,
     normalising,
     photo_crop,
     read_cifar,
@@ -359,3 +363,54 @@ def pairs_opencv(root):
         ]
 
     return _data_loader(_Pairs(root, ["small", "large"], read), DENSE_BATCH)
+
+
+def mosaic_ultralytics(root, task="detect", cache=False):
+    """Its defaults. Without the cache, partners come from the images that a worker decoded last."""
+    os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+    from torch.utils.data import DataLoader
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+
+    sys.modules["albumentations"] = None  # where that is installed, it adds steps of its own
+    folder = f"{root}/{'boxes' if task == 'detect' else 'polygons'}/images"
+    classes = {"names": dict(enumerate(map(str, range(80)))), "nc": 80, "channels": 3}
+    data = build_yolo_dataset(get_cfg(overrides={"task": task, "cache": cache}), folder, DENSE_BATCH, classes)
+    loader = DataLoader(
+        data, DENSE_BATCH, True, num_workers=WORKERS, persistent_workers=True, collate_fn=data.collate_fn
+    )
+    return lambda: sum(len(batch["img"]) for batch in loader)
+
+
+def mosaic_ultralytics_ram(root):
+    return mosaic_ultralytics(root, cache="ram")
+
+
+def mosaic_masks_ultralytics(root):
+    return mosaic_ultralytics(root, task="segment")
+
+
+def _coco_v2(root, recipe, keys):
+    import torch
+    from torchvision import datasets, io, tv_tensors
+    from torchvision.transforms import v2
+
+    class Coco(datasets.CocoDetection):
+        def _load_image(self, id_):
+            return tv_tensors.Image(io.decode_image(f"{self.root}/{self.coco.imgs[id_]['file_name']}", "RGB"))
+
+    def collated(rows):
+        return torch.stack([image for image, _ in rows]), [objects for _, objects in rows]
+
+    steps = v2.Compose([*recipe(v2), v2.ToDtype(torch.float32, scale=True)])
+    coco = Coco(f"{root}/boxes/images", f"{root}/instances.json", transforms=steps)
+    coco.ids = [id_ for id_ in coco.ids if coco.coco.imgToAnns[id_]]
+    return _data_loader(datasets.wrap_dataset_for_transforms_v2(coco, keys), DENSE_BATCH, collate_fn=collated)
+
+
+def detr_v2(root):
+    return _coco_v2(root, detr_steps, ("boxes", "labels"))
+
+
+def lsj_v2(root):
+    return _coco_v2(root, large_scale_jitter, ("boxes", "labels", "masks"))

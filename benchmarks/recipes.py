@@ -42,3 +42,15 @@ def simclr_view(T):
 
 def normalising(T):
     return [T.ToTensor(), T.Normalize(MEAN.tolist(), STD.tolist())]
+
+
+def detr_steps(T):
+    """RT-DETR's, up to the conversion."""
+    crop = [T.RandomZoomOut(), T.RandomApply([T.RandomIoUCrop()], 0.8), T.SanitizeBoundingBoxes()]
+    resize = [T.RandomHorizontalFlip(), T.Resize((640, 640)), T.SanitizeBoundingBoxes()]
+    return [T.RandomPhotometricDistort(), *crop, *resize, T.ConvertBoundingBoxFormat("CXCYWH")]
+
+
+def large_scale_jitter(T):
+    crop = [T.ScaleJitter((1024, 1024)), T.RandomCrop(1024, pad_if_needed=True)]
+    return [*crop, T.RandomHorizontalFlip(), T.SanitizeBoundingBoxes()]

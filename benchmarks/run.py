@@ -79,6 +79,14 @@ SUITES = {
     ]),
     "semantic-tenfold": ("semantic-tenfold", [Ratio("ours.semantic", "peers.semantic_albumentations")]),
     "pairs": ("pairs", [Ratio("ours.pairs", "peers.pairs_opencv", 3)]),
+    "mosaic": ("detection", [
+        Ratio("ours.mosaic", "peers.mosaic_ultralytics", 3),
+        Ratio("ours.mosaic_first_epoch", "peers.mosaic_ultralytics", 1.5),
+        Ratio("ours.mosaic_cached", "peers.mosaic_ultralytics_ram", 3.5),
+    ]),
+    "mosaic-masks": ("detection", [Ratio("ours.mosaic_masks", "peers.mosaic_masks_ultralytics", 4)]),
+    "detr": ("detection", [Ratio("ours.detr", "peers.detr_v2", 10)]),
+    "lsj": ("detection", [Ratio("ours.lsj", "peers.lsj_v2", 10)]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
         Ratio("ours.modern", "peers.modern_v2", 2),
