@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+from annotated import write_coco, write_yolo
 from loading import LOOPBACK
 from PIL import Image
 from support import ROOT, noise, reference, write_scenes
@@ -114,3 +115,32 @@ def test_segmentation(run, tmp_path):
     write_scenes(tmp_path)
     printed = run("segmentation.py", tmp_path / "images", tmp_path / "masks", "--classes", 3, "--epochs", 25)
     assert float(re.search(r"mIoU ([\d.]+)%", printed)[1]) > 60
+
+
+def losses_in(printed):
+    return [*map(float, re.findall(r"epoch \d+: loss ([\d.]+)", printed))]
+
+
+def test_mask_rcnn(run, tmp_path, one_thread):
+    reference("torchvision")
+    small = ["--size", 64, "--backbone", "resnet18", "--proposals", 4, "--epochs", 2]
+    first, second = losses_in(run("mask_rcnn.py", *write_coco(tmp_path, 4), *small))
+    assert second < first
+
+
+def test_detr(run, tmp_path, one_thread):
+    transformers, _ = reference("transformers"), reference("pycocotools")
+    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
+    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+    config = transformers.DetrConfig(backbone_config=backbone, num_queries=6, num_labels=6, **sizes)
+    transformers.DetrForObjectDetection(config).save_pretrained(tmp_path / "model")
+    small = ["--model", tmp_path / "model", "--size", 64, "--epochs", 6, "--rate", 3e-3]
+    printed = run("detr.py", *write_coco(tmp_path), *small)
+    assert losses_in(printed)[-1] < losses_in(printed)[0]
+    assert re.search(r"mAP [01]\.\d{4}\n$", printed)
+
+
+def test_yolos_flat_layout(run, tmp_path, one_thread):
+    reference("torchvision")
+    losses = losses_in(run("yolo.py", write_yolo(tmp_path), "--size", 96, "--epochs", 20, "--batch-size", 4))
+    assert losses[-1] < losses[0] / 2
