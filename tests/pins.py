@@ -13,8 +13,9 @@ from collections import Counter
 
 import numpy as np
 import typer
+from painted import samples, scenes
 from support import ROOT, joined, noise
-from transforms.catalogue import all_cases, columns_of, rows_of
+from transforms.catalogue import ON_OBJECTS, all_cases, columns_of, rows_of
 
 import feedline as fl
 from feedline import transforms as T
@@ -81,6 +82,12 @@ def _scenarios():
         )
 
 
+def _with_objects(op):
+    made = samples(scenes(size=(81, 93)).map(op), seed=11)
+    fields = {name: [each["objects"][name] for each in made] for name in ("boxes", "labels", "masks")}
+    return {"image": [each["image"] for each in made], **fields}
+
+
 def random_outputs():
     """By name, what makes each output that a seed decides."""
     outputs, seen = dict(_scenarios()), Counter()
@@ -88,7 +95,9 @@ def random_outputs():
         specs = fl.from_arrays(columns_of(case), layout=case.layout).columns.values()
         seen[name := f"{case.op!r} on {' and '.join(map(str, specs))}"] += 1
         outputs[name + "'" * (seen[name] - 1)] = functools.partial(rows_of, case, seed=11)
-    return outputs
+    return outputs | {
+        f"{op!r} on objects": functools.partial(_with_objects, op) for op in ON_OBJECTS if op.random
+    }
 
 
 def _parameters(function):
@@ -123,7 +132,7 @@ def surface():
     """Each public name and command, with its parameters."""
     found = {}
     modules = {"fl": dir(fl), "fl.transforms": T.__all__, "fl.samplers": fl.samplers.__all__}
-    modules["fl.collate"] = fl.collate.__all__
+    modules |= {"fl.collate": fl.collate.__all__, "fl.targets": fl.targets.__all__}
     for prefix, names in modules.items():
         module = functools.reduce(getattr, prefix.split(".")[1:], fl)
         for name in names:

@@ -11,8 +11,26 @@ import numpy as np
 from support import joined
 
 import feedline as fl
+from feedline import transforms as T
 
 WHOLE = 1000
+
+# These need a dataset with objects, so they have a contract of their own, in targets/test_partners.py.
+ON_OBJECTS = [
+    T.Blend(),
+    T.Blend(1, 0.5),
+    T.BoxesFromMasks(),
+    T.ClampBoundingBoxes(),
+    T.ConvertBoundingBoxFormat("CXCYWH", normalize=True),
+    T.CopyPaste(0.8),
+    T.InstanceMap(4),
+    T.Mosaic(77),
+    T.Mosaic(64, (0.1, 1.9), 0.3, (1, 2, 3), 0.6),
+    T.RandomIoUCrop(),
+    T.SanitizeBoundingBoxes(35, min_visibility=0.5, max_aspect=3),
+    T.SanitizeKeyPoints(),
+    T.SetClampingMode("hard"),
+]
 
 
 @dataclass(frozen=True)

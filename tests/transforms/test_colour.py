@@ -1,3 +1,5 @@
+import colorsys
+
 import numpy as np
 import pytest
 from augmenting import IMAGES, assert_alike, gap, many, many_of_theirs, on_pil, on_tensor, scene, theirs
@@ -177,3 +179,22 @@ def test_photometric_distortion_fuses_and_does_the_same_to_floats():
     for seed in range(30):
         floats = op(scene() / np.float32(255), seed=seed)
         assert np.abs(floats * 255 - op(scene(), seed=seed)).mean() < 3  # uint8 is cut at each of four edits
+
+
+def test_hsv_jitter_is_one_turn_and_two_gains_for_each_image():
+    """The first pixel shows what was drawn, and colorsys what the others must become."""
+    images = noise(40, 5, 23, 3)
+    images[:, 0, 0] = 170, 140, 85
+    dataset = fl.from_arrays({"image": images}).map(T.RandomHSV(0.5, 0.7, 0.4))
+    drawn = []
+    for image, made in zip(images, fl.Loader(dataset, 40, seed=0).peek()["image"], strict=True):
+        hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in image.reshape(-1, 3) / 255])
+        after = np.array(colorsys.rgb_to_hsv(*made[0, 0] / 255))
+        drawn.append([(after[0] - hsv[0, 0] + 0.5) % 1 - 0.5, *after[1:] / hsv[0, 1:]])
+        hsv = np.column_stack([(hsv[:, 0] + drawn[-1][0]) % 1, (hsv[:, 1:] * drawn[-1][1:]).clip(0, 1)])
+        expected = 255 * np.array([colorsys.hsv_to_rgb(*pixel) for pixel in hsv])
+        assert abs(made.reshape(-1, 3) - expected).max() < 5
+    np.testing.assert_allclose(
+        [np.min(drawn, 0), np.max(drawn, 0)], [(-0.5, 0.3, 0.6), (0.5, 1.7, 1.4)], atol=0.12
+    )
+    assert_same(T.RandomHSV(0, 0, 0)(images[0]), images[0])

@@ -8,7 +8,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support import assert_same, noise
-from transforms.catalogue import WHOLE, Case, all_cases, called, columns_of, mapped, plain, rows_of
+from transforms.catalogue import (
+    ON_OBJECTS,
+    WHOLE,
+    Case,
+    all_cases,
+    called,
+    columns_of,
+    mapped,
+    plain,
+    rows_of,
+)
 from transforms.test_plugin import build
 
 import feedline as fl
@@ -34,7 +44,7 @@ def case(request, tmp_path_factory):
 def test_every_public_transform_has_a_case():
     public = [getattr(T, name) for name in T.__all__]
     transforms = {each for each in public if isinstance(each, type) and issubclass(each, Operation)}
-    covered = {type(case.op) for case in CASES} | {T.Plugin}
+    covered = {type(case.op) for case in CASES} | {T.Plugin, *map(type, ON_OBJECTS)}
     assert (transforms | set(built_ins().values())) - covered == {T.Transform}
 
 
