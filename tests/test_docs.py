@@ -13,7 +13,7 @@ from feedline.tools.demo_data import draw_shapes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-OPTIONAL = ("torchvision", "torch", "jax", "lightning", "pyarrow", "ray", "timm")
+OPTIONAL = ("albumentations", "torchvision", "torch", "jax", "lightning", "pyarrow", "ray", "timm")
 
 
 def write_photos(folder):

@@ -1,14 +1,14 @@
 """Class names, which last only as long as the labels keep their numbers."""
 
-import contextlib
 import functools
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, ObjectsSpec, Spec
+from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec
 from feedline.dataset import find_columns
+from feedline.dataset.relabelling import keeps_labels
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
@@ -16,7 +16,7 @@ from feedline.plan.source import Options
 NO_CATEGORY = -1
 """The category id of a label that stands for none, such as a reserved background."""
 
-_ROWS_TRIED_A_CLASS, _IMAGES_TRIED = 8, 16
+_ROWS_TRIED_A_CLASS = 8
 
 
 class ClassNames:
@@ -44,11 +44,16 @@ class ClassNames:
     def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
         """The names once some columns have new values."""
         named = [name for name in find_columns.LABEL_NAMES if name in before.columns][:1]
-        named += [name for name, spec in before.columns.items() if isinstance(spec, ObjectsSpec)]
         labels = [
             name
             for name in named or before.columns
             if name in replaced and _holds_classes(before.columns[name])
+        ]
+        runs_python = any(step.runs_python for step in after.steps[len(before.steps) :])
+        labels += [
+            name
+            for name in replaced
+            if _holds_objects(before.columns.get(name)) and (runs_python or after.columns[name] == DICTS)
         ]
         return _Relabelled(self, before, after, labels) if labels and self._given is not None else self
 
@@ -69,10 +74,10 @@ class _Relabelled(ClassNames):
         )
 
     def _keeps_numbers(self, name: str) -> bool:
+        if _holds_objects(self._before.columns[name]):
+            return keeps_labels(self._before, self._after, name)
         before = Program(self._before, [name], Options(fuse=False))
         after = Program(self._after, [name], Options(fuse=False))
-        if isinstance(self._before.columns[name], ObjectsSpec):
-            return self._gains_no_label(before, after)
         old = self._numbers(before, np.arange(len(self._before)))
         members = np.argsort(old, kind="stable")
         for rows in np.split(members, np.flatnonzero(np.diff(old[members])) + 1):
@@ -83,15 +88,6 @@ class _Relabelled(ClassNames):
                 and not any(self._numbers(after, row) == old[row] for row in tried[:, None])
             ):
                 return False
-        return True
-
-    def _gains_no_label(self, before: Program, after: Program) -> bool:
-        """A step may remove objects, so a label that an image did not have is what shows a new numbering."""
-        rows = np.arange(len(self._before))[:: -(-len(self._before) // _IMAGES_TRIED) or 1]
-        for row in rows[:, None]:
-            with contextlib.suppress(DataError):
-                if not _labels_in(after, row) <= _labels_in(before, row):
-                    return False
         return True
 
     def _numbers(self, program: Program, rows: Array) -> Array:
@@ -108,12 +104,9 @@ class _Relabelled(ClassNames):
         return values[:, 0].astype(np.float64) if values.shape[1] == 1 else values.argmax(axis=1)
 
 
-def _labels_in(program: Program, row: Array) -> set[object]:
-    ((objects,),) = program.batch(program.samples(row, row, seed=0)).values()
-    return {*np.ravel(objects.get("labels", ())).tolist()} if isinstance(objects, dict) else set()
-
-
 def _holds_classes(spec: Spec) -> bool:
-    if isinstance(spec, ObjectsSpec):
-        return "labels" in spec.fields
     return spec.dtype.kind in "biuf" and len(spec.shape) < 2
+
+
+def _holds_objects(spec: Spec | None) -> bool:
+    return spec == DICTS or (isinstance(spec, ObjectsSpec) and "labels" in spec.fields)

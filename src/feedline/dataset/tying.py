@@ -126,6 +126,13 @@ def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[
 
 def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) -> Pipeline:
     """For a target that was stored. `classes` is the dtype of a mask that is an image file."""
+    if isinstance(follower.target, InstanceNumbers):
+        return pipeline
+    if isinstance(follower.target, Objects):
+        check_flip_pairs(spec := pipeline.columns[name := follower.name], follower.target)
+        if "image" not in pipeline.columns:  # they know its size themselves
+            step = FittingStep(_place_of(name), follower.target, None).infer((spec, spec))
+            return pipeline.mapped([name, name], [step], [name])
     check_can_tie(pipeline, follower.name, follower.target)
     return _fitted(pipeline, follower, classes=classes)
 

@@ -37,7 +37,9 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Plain(Step):
+class PlainStep(Step):
+    """It draws nothing, and whoever makes it knows its outputs."""
+
     @property
     def random(self) -> bool:
         return False
@@ -47,7 +49,7 @@ class _Plain(Step):
 
 
 @dataclass(frozen=True)
-class ListingStep(_Plain):
+class ListingStep(PlainStep):
     """From objects to the dicts that users' functions get."""
 
     def explain(self) -> list[str]:
@@ -60,7 +62,7 @@ class ListingStep(_Plain):
 
 
 @dataclass(frozen=True)
-class EntryStep(_Plain):
+class EntryStep(PlainStep):
     """One value from each dict, which is the image's and no object's."""
 
     key: str
@@ -78,7 +80,7 @@ class EntryStep(_Plain):
 
 
 @dataclass(frozen=True)
-class GatheringStep(_Plain):
+class GatheringStep(PlainStep):
     """To objects that are yet to be fitted: from dicts, or from a column for each of `op.fields` in turn."""
 
     op: Objects

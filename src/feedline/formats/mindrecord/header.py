@@ -58,6 +58,7 @@ class _Notes(Model, frozen=True):
     classes: tuple[str, ...] | None
     rows: Count
     targets: tuple[TargetNote, ...] = ()
+    category_ids: tuple[int, ...] | None = None
 
 
 class _Schema(Model, frozen=True):
@@ -99,6 +100,7 @@ class Header:
     """Over all the shards, if that is recorded."""
     groups: tuple[Group, ...]
     targets: tuple[TargetNote, ...]
+    category_ids: tuple[int, ...] | None
 
     @property
     def rows(self) -> int:
@@ -138,16 +140,19 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
     _require(sorted(listed.blob_fields or ()) == schema.blob_fields, "blob_fields do not match the schema")
     _require(found.shard_id < len(found.shard_addresses), "shard_id is not among shard_addresses")
     _require(stop <= found.header_size, "it is longer than header_size")
+    classes, ids = (notes.classes, notes.category_ids) if notes else (None, None)
+    _require(not ids or len(ids) == len(classes or ()), "category_ids do not match the classes")
     return Header(
         schema,
         listed.desc,
-        notes.classes if notes else None,
+        classes,
         found.version != "2.0",
         _base_names(found.shard_addresses),
         found.shard_id,
         notes.rows if notes else None,
         _groups(found, size),
         notes.targets if notes else (),
+        ids,
     )
 
 
@@ -212,6 +217,7 @@ class Blueprint:
     shard_names: Sequence[str]
     rows: int
     targets: Sequence[TargetNote] = ()
+    category_ids: Sequence[int] | None = None
     header_size: int = LEAST_HEADER
     page_size: int = LEAST_PAGE
 
@@ -221,6 +227,8 @@ class Blueprint:
         notes = {"version": 1, "columns": columns, "classes": self.classes, "rows": self.rows}
         if self.targets:
             notes |= {"version": 2, "targets": [target.model_dump() for target in self.targets]}
+        if self.category_ids:
+            notes["category_ids"] = self.category_ids
         content = {
             "version": "3.0",
             "header_size": self.header_size,

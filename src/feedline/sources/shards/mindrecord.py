@@ -27,7 +27,7 @@ from feedline.sources.format import Format
 from feedline.sources.paths import PathLike, naming
 from feedline.sources.shards import search
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
-from feedline.sources.shards.mindrecord_targets import declared
+from feedline.sources.shards.mindrecord_targets import declared, stored_names
 from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
@@ -48,13 +48,21 @@ def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     names = None if columns is None else checks.names("columns", columns)
     parts = find(path_or_paths)
     arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
-    return _dataset(Pipeline(MindRecordTable(parts, names)), parts[0], ("mindrecord", arguments))
+    with naming(parts[0].shard.name):
+        stored = names and stored_names(names, parts[0].header.targets)
+    return _dataset(Pipeline(MindRecordTable(parts, stored)), parts[0], ("mindrecord", arguments))
 
 
 def _dataset(pipeline: Pipeline, first: Part, call: tuple[str, Mapping[str, Any]]) -> Dataset:
     with naming(first.shard.name):
         pipeline, followers = declared(pipeline, first.header.targets)
-    return dataset_of(pipeline, classes=first.header.classes, call=call, tied=followers)
+    return dataset_of(
+        pipeline,
+        classes=first.header.classes,
+        category_ids=first.header.category_ids,
+        call=call,
+        tied=followers,
+    )
 
 
 def is_stem_of_shards(path: Path) -> bool:

@@ -193,6 +193,8 @@ def _check_agreement(parts: Sequence[Part]) -> None:
             difference = f"columns ({header.schema} against {model.schema})"
         elif header.classes != model.classes:
             difference = f"classes ({listing(header.classes or ())} against {listing(model.classes or ())})"
+        elif header.category_ids != model.category_ids:
+            difference = "category ids"
         elif header.targets != model.targets:
             difference = "targets"
         elif header.packs_integers != model.packs_integers:

@@ -14,13 +14,13 @@ from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.decoding import is_sources_decoding
 from feedline.formats.images import encoders
-from feedline.plan.pipeline import Pipeline
+from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.source import Options, Reader, Source, loaded
 from feedline.plan.wrappers import Wrapper
 from feedline.sources import open as opening
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import MindRecordTable
-from feedline.sources.shards.mindrecord_targets import notes_of
+from feedline.sources.shards.mindrecord_targets import to_store
 from feedline.targets.kinds import Mask
 from feedline.tools.convert.write import Export
 from feedline.transforms.geometry.resizing import Resize
@@ -36,7 +36,7 @@ _CIFAR_LABELS = {
     "CIFAR-100": {"fine_label": "label", "coarse_label": "coarse_label"},
 }
 _MNISTS = "MNIST", "Fashion-MNIST"
-_PAIRS = "mask folder", "VOC"
+_WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO"
 
 
 def outputs_for(
@@ -49,13 +49,22 @@ def outputs_for(
         pipeline, forms = _prepared(dataset, size, encoding)
         if kind == "image folder":
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
-        fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
-        if kind in _PAIRS:
-            fields["path"] = "path", "file name"
         masks = {column: pipeline.columns[column] for column, form in forms.items() if form == "mask png"}
-        table, notes = pipeline.source, notes_of(dataset._followers, masks)
+        table, (pipeline, notes) = pipeline.source, to_store(pipeline, dataset._followers, masks)
+        fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
+        if kind in _WITH_PATHS:
+            fields["path"] = "path", "file name"
         description = table.description if isinstance(table, MindRecordTable) else Export.description
-        return [Export(name, Converted(pipeline, fields), dataset.classes, description, targets=notes)]
+        return [
+            Export(
+                name,
+                Converted(pipeline, fields),
+                dataset.classes,
+                description,
+                targets=notes,
+                category_ids=dataset.category_ids,
+            )
+        ]
     splits: Sequence[str] = (
         ("train", "test") if split == "all" else [split] if split else present or ["train"]
     )
@@ -96,7 +105,8 @@ def _prepared(
     slots = dict(pipeline.slots)
     if isinstance(pipeline.source, MindRecordTable):  # its fields keep their names
         slots = {
-            name if name in targets else str(files.get(slot, slot)): slot for name, slot in slots.items()
+            name if name in targets else _field(name, files.get(slot, slot)): slot
+            for name, slot in slots.items()
         }
     if size is None and encoding is None:
         slots = {name: files.get(slot, slot) for name, slot in slots.items()}
@@ -126,6 +136,10 @@ def _prepared(
         if is_mask and encoding != "raw" and spec.dtype in (np.uint8, np.uint16) and len(spec.shape) == 2:
             forms[name] = "mask png"
     return pipeline, forms
+
+
+def _field(name: str, stored: Slot) -> str:
+    return stored if isinstance(stored, str) else name
 
 
 def _is_encodable(spec: Spec) -> bool:

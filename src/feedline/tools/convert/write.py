@@ -19,7 +19,7 @@ from feedline.loader.executors import Executor
 from feedline.plan.source import Source
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord_search import Part
-from feedline.sources.shards.mindrecord_targets import notes_of
+from feedline.sources.shards.mindrecord_targets import to_store
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.urls import is_url
 from feedline.tools.convert.shards import write_shards
@@ -65,8 +65,15 @@ def write_mindrecord(
         None if index_fields is None else checks.names("index_fields", index_fields) if index_fields else ()
     )
     target = destination(path)
-    notes = notes_of(dataset._followers, {})
-    output = Export(target.name, dataset._pipeline, dataset.classes, index_fields=indexed, targets=notes)
+    pipeline, notes = to_store(dataset._pipeline, dataset._followers, {})
+    output = Export(
+        target.name,
+        pipeline,
+        dataset.classes,
+        index_fields=indexed,
+        targets=notes,
+        category_ids=dataset.category_ids,
+    )
     return write(target, [output], shards, overwrite, executor)
 
 
@@ -80,13 +87,21 @@ class Export:
     description: str = "feedline"
     index_fields: Sequence[str] | None = None
     targets: Sequence[TargetNote] = ()
+    category_ids: Sequence[int] | None = None
 
     def blueprint(self, shards: int) -> Blueprint:
         refuse_dicts(self.source.columns)
         schema, names = Schema.of_columns(self.source.columns), shard_names(self.name, shards)
         indexed = fields_to_index(schema, self.index_fields)
         return Blueprint(
-            schema, self.description, self.classes, indexed, names, len(self.source), self.targets
+            schema,
+            self.description,
+            self.classes,
+            indexed,
+            names,
+            len(self.source),
+            self.targets,
+            self.category_ids,
         )
 
 
