@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fuzzing import damage, datasets, documents, jpeg, png, raw, stores
+from fuzzing import damage, datasets, documents, jpeg, labels, png, raw, stores
 
 
 class Target(NamedTuple):
@@ -22,6 +22,7 @@ TARGETS = {
     "cifar": Target(datasets.cifars, damage.to_one_file, datasets.read_folder),
     "archive": Target(datasets.archives, damage.to_one_file, datasets.read_folder),
     "idx": Target(datasets.mnists, damage.to_one_file, datasets.read_folder),
+    "labels": Target(labels.files, damage.to_one_file, labels.read),
     "mindrecord": Target(datasets.mindrecords, datasets.damage_mindrecord, datasets.read_mindrecord),
     "mindrecord-db": Target(stores.mindrecord_indexes, stores.damage_db, stores.read_beside_db),
     "tar": Target(datasets.tars, datasets.damage_tar, datasets.read_tar),
