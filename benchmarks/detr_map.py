@@ -34,7 +34,12 @@ def through_its_processor(model, images, annotations):
         (found,) = processor.post_process_object_detection(outputs, 0, [image.size[::-1]])
         boxes = box_convert(found["boxes"], "xyxy", "xywh")
         for box, score, label in zip(boxes, found["scores"], found["labels"], strict=True):
-            yield {"image_id": entry["id"], "category_id": int(label), "bbox": box.tolist(), "score": float(score)}
+            yield {
+                "image_id": entry["id"],
+                "category_id": int(label),
+                "bbox": box.tolist(),
+                "score": float(score),
+            }
 
 
 def main():

@@ -16,7 +16,11 @@ import numpy as np
 from fresh_process import measure
 
 SETUP = "from feedline import yolo; time.perf_counter = time.process_time"
-SCANS = [("boxes", 4, "yolo(root)"), ("polygons, as boxes", 48, "yolo(root)"), ("polygons", 48, "yolo(root, masks=True)")]
+SCANS = [
+    ("boxes", 4, "yolo(root)"),
+    ("polygons, as boxes", 48, "yolo(root)"),
+    ("polygons", 48, "yolo(root, masks=True)"),
+]
 
 
 def write_labels(root: Path, images: int, objects: int, numbers: int) -> None:
@@ -46,7 +50,9 @@ def main() -> None:
         for name, numbers, code in SCANS:
             if numbers != written:
                 write_labels(root, arguments.images, arguments.objects, written := numbers)
-            seconds, peaks = zip(*(measure(SETUP, code, folder) for _ in range(arguments.rounds)), strict=True)
+            seconds, peaks = zip(
+                *(measure(SETUP, code, folder) for _ in range(arguments.rounds)), strict=True
+            )
             print(f"{name:20}{statistics.median(seconds):10.2f}{max(peaks) / 1e6:10.0f}", flush=True)
 
 

@@ -22,7 +22,9 @@ def fit(model, dataset, options):
     steps = [
         T.RandomHorizontalFlip(),
         T.RandomShortestSize(sides, 5 * options.size // 3),
-        T.ConvertBoundingBoxFormat("cxcywh", normalize=True),  # by the size before padding, as DETR was trained
+        T.ConvertBoundingBoxFormat(
+            "cxcywh", normalize=True
+        ),  # by the size before padding, as DETR was trained
         *NORMALISE,
     ]
     delivery = {"collate": {"image": "pad"}, "output": "torch", "device": model.device}
@@ -78,7 +80,9 @@ def main():
 
     dataset = fl.coco(options.images, options.annotations, classes="ids")  # as DETR's checkpoints number them
     torch.manual_seed(0)
-    model = DetrForObjectDetection.from_pretrained(options.model).to("cuda" if torch.cuda.is_available() else "cpu")
+    model = DetrForObjectDetection.from_pretrained(options.model).to(
+        "cuda" if torch.cuda.is_available() else "cpu"
+    )
     fit(model, dataset, options)
     print(f"mAP {mean_ap(options.annotations, detections(model, dataset, options.size)):.4f}")
 

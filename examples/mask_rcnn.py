@@ -28,7 +28,13 @@ def main():
     steps = [T.RandomIoUCrop(), T.RandomHorizontalFlip(), T.SanitizeBoundingBoxes(), T.ToTensor()]
     train = fl.coco(options.images, options.annotations, masks=True, background=True).map(steps)
     loader = fl.Loader(
-        train, options.batch_size, shuffle=True, seed=0, collate={"image": "list"}, output="torch", device=device
+        train,
+        options.batch_size,
+        shuffle=True,
+        seed=0,
+        collate={"image": "list"},
+        output="torch",
+        device=device,
     )
 
     torch.manual_seed(0)

@@ -56,7 +56,13 @@ def main():
 
     train = fl.yolo(options.data).map(recipe(options.size, options.epochs))
     loader = fl.Loader(
-        train, options.batch_size, shuffle=True, seed=0, collate={"objects": "flat"}, output="torch", device=device
+        train,
+        options.batch_size,
+        shuffle=True,
+        seed=0,
+        collate={"objects": "flat"},
+        output="torch",
+        device=device,
     )
     torch.manual_seed(0)
     model = network(len(train.classes)).to(device)

@@ -5,6 +5,7 @@ import types
 
 import numpy as np
 import pytest
+from annotated import write_coco, write_yolo
 from PIL import Image
 from support import ROOT, noise, reference, write_scenes
 
@@ -35,6 +36,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     draw_shapes(tmp_path / "data", rows_a_file=100)
     write_photos(tmp_path / "photos")
     write_scenes(tmp_path / "scenes")
+    write_coco(tmp_path / "coco")
+    write_yolo(tmp_path / "dataset")
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType(f"manual_{page.stem}")
     vars(script).update(fl=fl, T=fl.transforms, np=np)

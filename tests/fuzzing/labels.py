@@ -15,7 +15,10 @@ _OBJECT = b"<object><name>dog</name><bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>
 def files():
     return [
         {"labels/1.txt": b"0 0.5 0.5 0.25 2.5e-1\r\n1 0.1 0.1 0.9 0.2 0.5 0.8\n"},
-        {"annotations/1.xml": b'<?xml version="1.0" encoding="utf-8"?><annotation>%b</annotation>' % (_OBJECT * 2)},
+        {
+            "annotations/1.xml": b'<?xml version="1.0" encoding="utf-8"?><annotation>%b</annotation>'
+            % (_OBJECT * 2)
+        },
     ]
 
 

@@ -130,8 +130,16 @@ def test_mask_rcnn(run, tmp_path, one_thread):
 
 def test_detr(run, tmp_path, one_thread):
     transformers, _ = reference("transformers"), reference("pycocotools")
-    backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
-    sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 1}
+    backbone = transformers.ResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"]
+    )
+    sizes = {
+        "d_model": 32,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+    }
     config = transformers.DetrConfig(backbone_config=backbone, num_queries=6, num_labels=6, **sizes)
     transformers.DetrForObjectDetection(config).save_pretrained(tmp_path / "model")
     small = ["--model", tmp_path / "model", "--size", 64, "--epochs", 6, "--rate", 3e-3]
