@@ -46,7 +46,7 @@ def write_yolo(folder, count=8):
     for row in range(count):
         picture, found = scene(row)
         picture.save(folder / f"train/images/{row}.jpg")
-        rings = ((each["labels"] % 3, *np.divide(each["ring"], picture.size).ravel()) for each in found)
+        rings = ((each["labels"] % 3, *np.divide(each["ring"][:3], picture.size).ravel()) for each in found)
         (folder / f"train/labels/{row}.txt").write_text(
             "".join(" ".join(map(str, ring)) + "\n" for ring in rings)
         )

@@ -9,7 +9,8 @@ import feedline as fl
 from fuzzing import damage
 from fuzzing.datasets import naming_a_file
 
-_OBJECT = b"<object><name>dog</name><bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>4</xmax><ymax>5</ymax></bndbox></object>"
+_BOX = b"<bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>4</xmax><ymax>5</ymax></bndbox>"
+_OBJECT = b"<object><name>dog</name>%b</object>" % _BOX
 
 
 def files():

@@ -9,12 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.geometry.taps import FRACTION_BITS, fill_taps, most_taps, reach
+from feedline.kernels.geometry.taps import FRACTION_BITS, LOW_BITS, fill_taps, most_taps, reach
 from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, inlined, kernel, with_gil
 from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
 from feedline.kernels.simd.pointers import copy_run, ints_at
-from feedline.kernels.simd.vectors import address_of, clamp, converter, load_byte, loader, prefetch, store
+from feedline.kernels.simd.vectors import (
+    address_of,
+    clamp,
+    converter,
+    dot_pairs,
+    load_byte,
+    loader,
+    prefetch,
+    reinterpreter,
+    shuffler,
+    store,
+)
 
 JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "tall", "wide")])
 """The size that an image is resized to, and the window of the result that is wanted."""
@@ -23,6 +34,13 @@ _STRIP = WIDE
 _CACHE_LINE = 64
 _load_line, _load_number = loader(np.uint8, _STRIP), loader(np.int32)
 _to_words, _to_shorts, _to_bytes = converter(np.int32), converter(np.int16), converter(np.uint8)
+_load_short, _load_two, _load_twins = loader(np.int16), loader(np.int16, 2), loader(np.uint16, _STRIP // 2)
+_as_shorts, _repeat = reinterpreter(np.int16), shuffler([0, 1] * (_STRIP // 2))
+# Interleaving within each half of a vector is one instruction on AVX2, so pixels are summed in the order that gives.
+_ORDER = [half + four + lane for four in (0, 4) for half in (0, 8) for lane in range(4)]
+_paired = shuffler(lane + line for lane in _ORDER for line in (0, _STRIP // 2))
+_in_order = shuffler(map(_ORDER.index, range(_STRIP // 2)))
+_as_bytes = reinterpreter(np.uint8)
 
 
 class _Taps(NamedTuple):
@@ -207,21 +225,39 @@ def _blend_strip(source: int, target: int, taps: _Taps, lines: int) -> None:
 @inlined
 def _weighed(first: int, step: int, weights: int, count: int) -> Any:
     if count == 2:
-        return _between(_load_line(first), _load_line(first + step), _load_number(weights + 4))
-    total = _to_words(_load_line(first)) * _load_number(weights) + (1 << (FRACTION_BITS - 1))
-    total = total + _to_words(_load_line(first + step)) * _load_number(weights + 4)
-    total = total + _to_words(_load_line(first + 2 * step)) * _load_number(weights + 8)
-    if count > 3:
-        total = total + _to_words(_load_line(first + 3 * step)) * _load_number(weights + 12)
-    for tap in range(4, count):
-        total = total + _to_words(_load_line(first + tap * step)) * _load_number(weights + 4 * tap)
-    return _to_bytes(clamp(total >> FRACTION_BITS, 0, 255))
+        return _between(_load_line(first), _load_line(first + step), weights)
+    even, odd = _two_weighed(first, step, weights)
+    more_even, more_odd = _two_weighed(first + 2 * step, step, weights + 8)
+    even, odd = even + more_even, odd + more_odd
+    for tap in range(4, count, 2):
+        more_even, more_odd = _two_weighed(first + tap * step, step, weights + 4 * tap)
+        even, odd = even + more_even, odd + more_odd
+    return _as_bytes(_rounded(even) | _rounded(odd) << 8)
 
 
 @inlined
-def _between(one: Any, other: Any, weight: int) -> Any:
-    """The same sum for two weights that add up to 1, in 16 bits: the second is split into its top 7 and low 15."""
+def _two_weighed(first: int, step: int, weights: int) -> tuple[Any, Any]:
+    """The sums for the even and the odd pixels of two lines. Multiplying in 32 bits would take twice as long."""
+    pairs = _paired(_load_twins(first), _load_twins(first + step))
+    return _dot(_as_shorts(pairs & 255), weights), _dot(_as_shorts(pairs >> 8), weights)
+
+
+@inlined
+def _dot(pairs: Any, weights: int) -> Any:
+    low, high = _load_two(weights), _load_two(weights + 4)
+    return dot_pairs(pairs, _repeat(low, low)) + (dot_pairs(pairs, _repeat(high, high)) << LOW_BITS)
+
+
+@inlined
+def _rounded(sums: Any) -> Any:
+    levels = _to_shorts(sums + (1 << FRACTION_BITS - 1) >> FRACTION_BITS)
+    return clamp(_in_order(levels, levels), 0, 255)
+
+
+@inlined
+def _between(one: Any, other: Any, weights: int) -> Any:
+    """The same sum for two weights that add up to 1, in 16 bits. It needs only the second."""
     start = _to_shorts(one)
     rise = _to_shorts(other) - start
-    fine = _to_shorts(_to_words(rise + rise) * _to_words((start & 0) + (weight & 0x7FFF)) >> 16)
-    return _to_bytes(start + (rise * (weight >> 15) + fine + 64 >> 7))
+    fine = _to_shorts(_to_words(rise + rise) * _to_words((start & 0) + _load_short(weights + 2)) >> 16)
+    return _to_bytes(start + (rise * _load_short(weights + 6) + fine + 64 >> 7))

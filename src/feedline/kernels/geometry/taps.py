@@ -10,7 +10,8 @@ from feedline.kernels.jit import helper, inlined
 FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
 """A filter's number is also its radius."""
 _NEAREST, _BILINEAR, _BICUBIC, _LANCZOS = range(4)
-FRACTION_BITS = 22
+FRACTION_BITS, LOW_BITS = 22, 15
+_LOW = (1 << LOW_BITS) - 1
 
 
 @helper
@@ -24,13 +25,15 @@ def reach(radius: int, old: int, new: int, first: int, count: int) -> tuple[int,
 
 @helper
 def most_taps(radius: int, old: int, new: int) -> int:
-    return 2 * math.ceil(radius * max(old / new, 1.0)) + 1
+    """Rounded up to pairs."""
+    return 2 * math.ceil(radius * max(old / new, 1.0)) + 2
 
 
 @helper
 def fill_taps(taps: Array, exact: Array, radius: int, old: int, new: int, first: int, count: int) -> int:
     """For each of `count` outputs from `first`: its first input, then `most_taps` weights, the last of them 0.
 
+    Each two weights are four int16, for `dot_pairs`: the `LOW_BITS` of both, then the rest of both.
     Returns how many weights are needed. That is 2 only if they always add up to 1, and otherwise 3 or more.
     For the nearest pixel there are only the inputs.
     """
@@ -46,9 +49,11 @@ def fill_taps(taps: Array, exact: Array, radius: int, old: int, new: int, first:
         start, length, total = weigh(exact, radius, old, scale, first + output)
         at = output * (1 + most)
         taps[np.uint64(at)] = start
-        for tap in range(most):
-            taps[np.uint64(at + 1 + tap)] = fixed_point(exact[np.uint64(tap)] / total) if tap < length else 0
-        one, other = taps[np.uint64(at + 1)], taps[np.uint64(at + 2)]
+        for tap in range(most - 2, -1, -2):
+            one = fixed_point(exact[np.uint64(tap)] / total) if tap < length else 0
+            other = fixed_point(exact[np.uint64(tap + 1)] / total) if tap + 1 < length else 0
+            taps[np.uint64(at + 1 + tap)] = one & _LOW | (other & _LOW) << 16
+            taps[np.uint64(at + 2 + tap)] = one >> LOW_BITS & 0xFFFF | other >> LOW_BITS << 16
         needed = max(needed, length, 2 if min(one, other) >= 0 and one + other == 1 << FRACTION_BITS else 3)
     return needed
 
