@@ -304,7 +304,7 @@ def test_steps_for_objects_need_them():
         scenes(masks=False).map(T.BoxesFromMasks())
     with pytest.raises(fl.DataError, match="moves only with its image"):
         scenes().map(T.Resize(9), "objects")
-    with pytest.raises(fl.DataError, match="cannot take objects"):
+    with pytest.raises(fl.DataError, match="cannot take the objects"):
         scenes().map(T.TypeCast("float32"), "objects")
     with pytest.raises((TypeError, ValueError), match="always clipped"):
         T.SetClampingMode(None)
