@@ -33,8 +33,20 @@ def test_each_number_is_an_object():
 def test_values_can_drop_a_number():
     dataset = fl.mask_folder("images", "masks", values={0: 0, 1: 1, 2: 0}, instances=True)
     assert [len(each["objects"]["boxes"]) for each in dataset] == [0, 1, 0]
-    with pytest.raises(ValueError, match="no fill"):
-        fl.mask_folder("images", "masks", fill=255, instances=True)
+
+
+def test_a_void_border_is_no_object():
+    numbers = np.zeros((23, 37), np.uint8)
+    numbers[2:9, 3:12] = 255
+    numbers[3:8, 4:11] = 1
+    Image.fromarray(numbers).save("masks/1_mask.png")
+    with pytest.warns(UserWarning, match="hold 255.*fill=255.*fill=0"):
+        fl.mask_folder("images", "masks", instances=True)
+    for fill, boxes in (0, [[4, 3, 11, 8], [3, 2, 12, 9]]), (255, [[4, 3, 11, 8]]):
+        dataset = fl.from_json(fl.mask_folder("images", "masks", fill=fill, instances=True).to_json())
+        assert dataset.cache("cache")[1]["objects"]["boxes"].tolist() == boxes
+    Image.fromarray(np.resize(np.arange(256, dtype=np.uint8), (23, 37))).save("masks/1_mask.png")
+    assert len(fl.mask_folder("images", "masks", instances=True)[1]["objects"]["boxes"]) == 255
 
 
 def test_a_bad_mask_is_named_when_it_is_read():

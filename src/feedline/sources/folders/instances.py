@@ -1,6 +1,7 @@
 """Masks in which each number is one object."""
 
 import os
+from contextlib import suppress
 
 import numpy as np
 
@@ -16,6 +17,17 @@ from feedline.targets.masks import MaskReader
 from feedline.transforms.decoding import ENCODED
 
 SPEC = ObjectsSpec({"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS})
+_USUAL_VOID = 255
+
+
+def has_void(files: Files) -> bool:
+    """Whether one of these masks has 255, without the numbers that would count up to it."""
+    for row in range(len(files)):
+        with suppress(RowError):  # which is reported when its row is read
+            (numbers,) = MaskReader(Mask()).read(Column(files).take(np.array([row])), ENCODED, Buffers())
+            if numbers.max() == _USUAL_VOID and _USUAL_VOID - 1 not in numbers:
+                return True
+    return False
 
 
 def objects_in(files: Files, mask: Mask) -> Annotations:
@@ -26,6 +38,8 @@ def objects_in(files: Files, mask: Mask) -> Annotations:
         raise RowError(error.row, f"in {paths[error.row]}, {error}") from error.__cause__
     if not images:
         return Annotations.of_no_rows(SPEC)
+    if mask.fill:
+        images = [numbers * (numbers != mask.fill) for numbers in images]
     parts = [Outlines.of_numbers(numbers)[0] for numbers in images]
     outlines = Outlines.concatenated(parts)
     fields = {"boxes": _boxes(outlines), "labels": np.ones(len(outlines), np.int64)}

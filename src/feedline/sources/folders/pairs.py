@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.batch.column import Values
 from feedline.batch.deferred import Files
 from feedline.core import checks
@@ -13,13 +15,15 @@ from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
-from feedline.sources.folders.instances import SPEC, objects_in
+from feedline.sources.folders.instances import SPEC, has_void, objects_in
 from feedline.sources.folders.pairing import Pairs, paired
 from feedline.sources.folders.sides import Given, Side, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
 from feedline.sources.format import Format
 from feedline.targets.kinds import Aligned, Mask, Objects
 from feedline.transforms.decoding import Mode
+
+_MASKS_TRIED = 8
 
 
 def mask_folder(
@@ -42,13 +46,12 @@ def mask_folder(
         classes: The name of each class number.
         values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
         fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
-        instances: Each number but 0 is an object of class 1. The column `objects` then takes the place of `mask`.
+        instances: Each number but 0 and `fill` is an object of class 1, and `objects` takes the place of `mask`.
     """
     mask, names = Mask(fill, values), None if classes is None else checks.class_names(classes)
-    if checks.flag("instances", instances) and (fill is not None or (names is not None and len(names) != 2)):
+    if checks.flag("instances", instances) and names is not None and len(names) != 2:
         raise ValueError(
-            "With instances=True there is no fill, and classes names the background and the objects, "
-            'as in ["background", "person"]'
+            'With instances=True, classes names the background and the objects, as in ["background", "person"]'
         )
     pairs = paired(side_of("images", images), side_of("masks", masks))
     arguments = {"classes": names, "values": mask.values, "fill": mask.fill}
@@ -126,16 +129,26 @@ class InstanceTable(PairTable):
         super().__init__("mask folder", "mask", pairs)
         self.columns = {"image": Spec(bytes), "objects": SPEC, "path": Spec(str)}
         self._mask = mask
+        some = np.unique(np.linspace(0, len(self) - 1, _MASKS_TRIED, dtype=np.int64))
+        if mask == Mask() and has_void(self._files(some)):
+            warn(
+                f"Masks in {self.taken.folder} hold 255, which would be one object. If it marks borders or pixels "
+                "to ignore, as in Pascal VOC, pass fill=255. If it is an object, say so with fill=0"
+            )
 
     def read(self, name: str, indices: Array) -> Values:
-        if name != "objects":
-            return super().read(name, indices)
-        files = self.partners.read("image", indices)
-        assert isinstance(files, Files)
-        return objects_in(files, self._mask)
+        return (
+            objects_in(self._files(indices), self._mask) if name == "objects" else super().read(name, indices)
+        )
 
     def identity(self) -> str:
-        return f"{super().identity()} as objects by {self._mask.values}"
+        but = f" but {self._mask.fill}" if self._mask.fill else ""
+        return f"{super().identity()} as objects by {self._mask.values}{but}"
+
+    def _files(self, indices: Array) -> Files:
+        files = self.partners.read("image", indices)
+        assert isinstance(files, Files)
+        return files
 
 
 def _report(side: Side, lack: str) -> str:
