@@ -517,3 +517,20 @@ def test_open_leaves_other_datasets_alone_and_does_not_choose_between_files(tmp_
     assert "mask" in fl.open(tmp_path / "masks").columns
     with pytest.raises(fl.DataError, match="several COCO files: 'one.json', 'two.json'"):
         fl.open(tmp_path / "boxes")
+
+
+def test_a_missing_frame_is_not_taken_from_another_video(opened):
+    images = [image(1, "one/a.png"), image(2, "one/b.png")]
+    with pytest.warns(UserWarning, match="1 images are not in .*first one/b.png"):
+        assert len(opened(images=images, files=["one/a.png", "two/b.png"])) == 1
+
+
+def test_cvats_rotation_is_not_dropped_silently(opened):
+    things = [thing(id=id, attributes={"rotation": angle}) for id, angle in enumerate([0.0, 0.5, 90, 0])]
+    with pytest.warns(UserWarning, match="2 boxes were rotated in CVAT.*annotation 1 "):
+        opened(things)
+
+
+def test_shares_are_not_taken_for_pixels(opened):
+    with pytest.raises(fl.DataError, match="file.json.*annotation 5 .*shares of the image"):
+        opened([thing(bbox=[0.5, 0.75, 0.25, 0.5])])

@@ -174,3 +174,10 @@ def test_other_folders_with_xml_open_as_before():
     for name, text in {"c/cat/1": xml(), "c/dog/1": xml(), "p/1": "<xmp/>", "m/annotations/1": xml()}.items():
         write(f"{name}.xml", text)
     assert [survey(each).format for each in "cpm"] == ["image folder", "image folder", "mask folder"]
+
+
+def test_cvats_rotation_is_not_dropped_silently():
+    turned = "<attributes><attribute><name>rotation</name><value>{}</value></attribute></attributes>".format
+    one_image(xml(marked(more=turned(0.0)), marked(more=turned(31.5))))
+    with pytest.warns(UserWarning, match="1 boxes were rotated in CVAT.*object 2"):
+        assert len(first()["boxes"]) == 2

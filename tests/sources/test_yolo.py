@@ -282,3 +282,10 @@ def test_a_yaml_that_cannot_be_right(yaml, problem):
     one_image("0 .5 .5 .2 .2", yaml)
     with pytest.raises(fl.DataError, match=f"data.yaml.*{problem}"):
         fl.open("d")
+
+
+def test_extensions_in_capitals():
+    one_image("1 .5 .5 .5 .5")
+    Path("d/data.yaml").rename("d/data.YAML")
+    Path("d/labels/1.txt").rename("d/labels/1.TXT")
+    assert (fl.yolo("d").classes, first()["labels"]) == (["a", "b"], [1])

@@ -20,6 +20,7 @@ class Marked(NamedTuple):
     box: tuple[float, ...] | None
     """As it is written. An object that was drawn in another way has none."""
     difficult: bool
+    is_rotated: bool = False
 
 
 class Annotation(NamedTuple):
@@ -86,7 +87,8 @@ def _marked(element: Element, number: int) -> Marked:
                 f"the <{corner}> of object {number} ({name!r:.40}) is {_text(bounds, corner)!r:.40}, and not a "
                 "number of pixels such as 45.5. Mend the object or remove it"
             )
-    return Marked(name, box, difficult)
+    angle = _number(element.findtext("attributes/attribute[name='rotation']/value", ""))  # CVAT's
+    return Marked(name, box, difficult, abs(angle) > 0)
 
 
 def _text(element: Element | None, tag: str) -> str:

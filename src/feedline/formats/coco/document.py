@@ -22,6 +22,7 @@ Name: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]
 Side: TypeAlias = Annotated[int, Meta(ge=0, le=MOST_SIDE)]
 
 _ABSENT = Raw(b"null")
+_ROTATION = re.compile(rb'"rotation"\s*:\s*"?-?[0.]*[1-9]')
 _RESULTS = re.compile(rb'\s*\[\s*\{[^{}]*"(image_id|category_id)"')
 
 
@@ -52,6 +53,10 @@ class Annotation(Struct, gc=False):
     attributes: Raw = _ABSENT
     caption: Raw = _ABSENT
     segments_info: Raw = _ABSENT
+
+    @property
+    def is_rotated(self) -> bool:
+        return _ROTATION.search(self.attributes) is not None
 
 
 class Document(Struct):

@@ -8,6 +8,8 @@ from feedline.batch.annotations import Annotations
 from feedline.core.errors import DataError, warn
 from feedline.targets.misplaced import misplaced
 
+ROTATED = "boxes were rotated in CVAT, and are read without that, as oriented boxes are not supported"
+
 
 class Flaws:
     def __init__(self, source: str) -> None:

@@ -13,7 +13,7 @@ from feedline.batch.annotations import Annotations
 from feedline.batch.outlines import starts_of
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.formats.voc import LARGEST, Annotation, annotation_of
-from feedline.sources.detection.flaws import Flaws
+from feedline.sources.detection.flaws import ROTATED, Flaws
 from feedline.sources.detection.table import AnnotatedTable
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import Names
@@ -140,6 +140,8 @@ class Boxes:
                 else:
                     places.append((row, number))
                     objects.append(each)
+                    if each.is_rotated:
+                        self._flaws.add(ROTATED, self._place(row, number))
         corners = np.array([each.box for each in objects]).reshape(-1, 4)
         if len(corners) and corners.max() <= 1 and (corners % 1).any():
             raise DataError(

@@ -53,9 +53,9 @@ def config_of(path: Path, depth: int = 0) -> Config | None:
 def _yaml_files(folder: Path) -> list[Path]:
     """One with a usual name counts even if it is damaged, so that this is reported."""
     files = sorted(
-        folder / name for name in os.listdir(folder) if name.endswith(YAML) and not is_hidden(name)
+        folder / name for name in os.listdir(folder) if name.lower().endswith(YAML) and not is_hidden(name)
     )
-    if usual := [file for name in _USUAL_NAMES for file in files if file.stem == name]:
+    if usual := [file for name in _USUAL_NAMES for file in files if file.stem.lower() == name]:
         return usual[:1]
     found = []
     for file in files:
@@ -69,12 +69,14 @@ def _document(file: Path) -> dict[str, Any]:
 
     if file.stat().st_size > _LARGEST_YAML:
         raise DataError(f"it is over {_LARGEST_YAML >> 20} MiB, too large for a dataset's YAML")
+    text = text_of(file)
     try:
         # This loader makes only text, lists and dicts, so no tag runs, and the classes `no` and `007` keep their names.
         # Aliases are shared and never merged. Nothing here walks or prints a nested value, so they cannot multiply.
-        document = yaml.load(text_of(file), yaml.BaseLoader)
+        document = yaml.load(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        raise DataError(f"it is not YAML ({' '.join(str(error).split())})") from error
+        problem = " ".join(str(error).replace('"<unicode string>", ', "").split())
+        raise DataError(f"it is not YAML ({problem})") from error
     if not isinstance(document, dict):
         raise DataError("it must have keys such as train and names")
     return {key: value for key, value in document.items() if value and value not in _NOTHING}

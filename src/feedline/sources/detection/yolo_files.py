@@ -14,6 +14,7 @@ from feedline.sources.paths import IMAGE_EXTENSIONS, contents, is_hidden, naming
 from feedline.sources.splits import SPLIT_WORDS, split_of_shard
 
 _IMAGES_FOLDER = re.compile(r"(?is)(.*[/\\])(?:jpeg)?images((?:[/\\].*)?)")
+_TXT = ".txt", ".TXT"
 _NOTES = re.compile(rf"(?i)(classes|_?labels|readme.*|licen[cs]e|source|{'|'.join(SPLIT_WORDS)})\.txt")
 
 
@@ -48,16 +49,15 @@ class Finder:
         found: list[str | None] = []
         for image in images:
             folder, _, name = image.rpartition(os.sep)
-            name = name.rpartition(".")[0] + ".txt"
-            found.append(next((at + name for at, names in places(folder) if name in names), None))
+            stem = name.rpartition(".")[0]
+            files = (at + stem + end for at, names in places(folder) for end in _TXT if stem + end in names)
+            found.append(next(files, None))
         return found
 
     def lone_labels(self, taken: Sequence[str | None]) -> list[str]:
         """Of folders that were taken whole."""
         folders = {each for folder in self._scanned for each in label_folders(folder)}
-        files = {
-            f"{at}{os.sep}{name}" for at in folders for name in self._listing(at) if name.endswith(".txt")
-        }
+        files = {f"{at}{os.sep}{name}" for at in folders for name in self._listing(at) if name.endswith(_TXT)}
         names = ((path, os.path.basename(path)) for path in files.difference(taken))
         return sorted(path for path, name in names if not is_hidden(name) and not _NOTES.fullmatch(name))
 

@@ -16,11 +16,14 @@ def located(listed: Sequence[str], present: Sequence[str]) -> Array:
     """The place in `present` of each name, or -1.
 
     Tools write paths into their own stores, so a name that is not there goes to the file whose path ends most like
-    it. That never gives a file to two different names.
+    it. That never gives a file to two different names. If others of its folder are there, it is only missing.
     """
     places = {name.replace(os.sep, "/"): place for place, name in enumerate(present)}
     names = [name.replace("\\", "/") for name in listed]
-    lost = [name for name in dict.fromkeys(names) if name not in places]
+    right = {name.rpartition("/")[0] for name in names if name in places}
+    lost = [
+        name for name in dict.fromkeys(names) if name not in places and name.rpartition("/")[0] not in right
+    ]
     taken = {places[name] for name in names if name in places}
     namesakes = defaultdict(list)
     for name, place in places.items() if lost else ():

@@ -21,13 +21,14 @@ from feedline.formats.coco.document import Annotation, Category, Document, Objec
 from feedline.sources.detection.coco.categories import Numbering, flip_pairs_of, numbering
 from feedline.sources.detection.coco.files import located
 from feedline.sources.detection.coco.table import CocoTable
-from feedline.sources.detection.flaws import Flaws
+from feedline.sources.detection.flaws import ROTATED, Flaws
 from feedline.sources.folders.sides import Given, Side, side_of
 from feedline.sources.folders.table import Names
 from feedline.sources.paths import PathLike, contents, existing, naming
 from feedline.targets.kinds import Objects
 
 _USUAL_SHARE_OF_CROWDS = 0.1  # COCO's own is about 0.01
+_MOST_SHARE = 1.5  # a centre and a side, read as a corner and a side
 
 
 def coco(
@@ -142,9 +143,17 @@ class _Reading:
         stored = self._masks(annotations, owners, sizes) if masks else None
         starts = starts_of(np.bincount(owners, minlength=len(images)))
         objects = Annotations(starts, fields, sizes, stored.polygons if stored else None)
-        self.flaws.judge_boxes(objects, self._placer(annotations))
+        self._judge(objects, annotations)
         ids = _ids([each.id for each in images])
         return CocoTable(f"COCO {self._file.name}", present.only(places[found]), objects, ids, stored, lone)
+
+    def _judge(self, objects: Annotations, annotations: Sequence[Annotation]) -> None:
+        place = self._placer(annotations)
+        if objects.boxes.max(initial=0) <= _MOST_SHARE and (objects.boxes % 1).any():
+            raise DataError(f"from {place(0)} on, boxes are shares of the image. COCO's are in pixels")
+        self.flaws.judge_boxes(objects, place)
+        if self._document.is_from_cvat:
+            self._count(ROTATED, np.array([each.is_rotated for each in annotations], bool), place)
 
     def _places(self, present: Side) -> tuple[Array, dict[str, str]]:
         """Where each image of the file is among those `present`, or -1, and the files without partners."""
