@@ -238,3 +238,15 @@ def test_fields_are_learned_past_rows_with_no_objects():
     assert_same(declared(rows)[0]["objects"], {"area": np.empty(0), "boxes": np.empty((0, 4), np.float32)})
     with pytest.raises(fl.DataError, match="none of 9 rows"):
         declared([{}] * 9)
+
+
+def test_boxes_that_are_not_declared_do_not_stay_behind_silently():
+    dataset = fl.from_arrays({"image": IMAGES, "objects.bbox": [each["boxes"] for each in DICTS]})
+    with pytest.warns(UserWarning, match="but not 'objects.bbox'.*fl.targets.Objects"):
+        dataset.map(MOVES)
+    dataset.with_targets(objects=Objects("xyxy", fields={"boxes": "objects.bbox"})).map(MOVES)
+
+
+def test_repr_gives_the_current_format():
+    text = repr(scenes().map(T.ConvertBoundingBoxFormat("cxcywh", normalize=True)))
+    assert "as Objects(box_format='cxcywh', normalized=True" in text

@@ -165,3 +165,29 @@ def test_a_bad_partner_is_named_or_drawn_again():
             made.append(samples(dataset, batch_size, on_error="skip"))
     assert [each["row"] for each in made[0]] == [0, 1, 2, 4, 5, 6, 7, 9]
     assert_same(*made)
+
+
+def test_an_object_with_no_pixels_is_not_pasted():
+    masks = np.zeros((2, 9, 11), np.uint8)
+    masks[0, 1:4, 2:5] = 1
+    objects = {"boxes": [[2, 1, 5, 4], [6, 5, 9, 8]], "labels": [0, 1], "masks": masks}
+    dataset = fl.from_arrays({"image": noise(20, 9, 11, 3), "objects": [objects] * 20})
+    pasted = dataset.with_targets(objects=fl.targets.Objects("xyxy")).map(T.CopyPaste(1))
+    assert [each["objects"]["labels"].tolist() for each in samples(pasted)] == [[1, 0]] * 20
+
+
+@pytest.mark.parametrize("step", [T.Blend(), T.RandomChoice([T.RandomInvert(), T.Blend()])], ids=repr)
+def test_partners_are_part_of_a_columns_past(step):
+    dataset = scenes(size=(90, 90)).map(step)
+    last = [dataset._pipeline.lineage(name, 0).steps[-1].op for name in ("image", "objects")]
+    assert (last, dataset._pipeline.lineage("row", 0).steps) == ([T.Blend()] * 2, ())
+    with pytest.raises(ValueError, match="has moved with the old image"):
+        dataset.with_columns(image=noise(10, 90, 90, 3))
+
+
+@pytest.mark.parametrize("kind", [T.Mosaic, T.Letterbox])
+def test_grey_is_not_put_among_scaled_pixels_silently(kind):
+    for dataset, steps in (scenes(), [T.ToTensor()]), (scenes().map(T.ToTensor()), []):
+        with pytest.warns(UserWarning, match="fill of 114"):
+            dataset.map([*steps, kind(64)])
+        dataset.map([*steps, kind(64, fill=0.45)])

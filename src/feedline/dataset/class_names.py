@@ -44,9 +44,10 @@ class ClassNames:
     def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
         """The names once some columns have new values."""
         named = [name for name in find_columns.LABEL_NAMES if name in before.columns][:1]
+        has_objects = any(map(_holds_objects, before.columns.values()))
         labels = [
             name
-            for name in named or before.columns
+            for name in (named if named or has_objects else before.columns)
             if name in replaced and _holds_classes(before.columns[name])
         ]
         runs_python = any(step.runs_python for step in after.steps[len(before.steps) :])

@@ -89,7 +89,9 @@ class Dataset:
         return hash(self._calls)
 
     def __repr__(self) -> str:
-        kinds = {name: f" as {each.target!r}" for name, each in self._followers.items()}
+        kinds = {
+            name: f" as {each.describing(self.columns[name])!r}" for name, each in self._followers.items()
+        }
         columns = ", ".join(f"{name}: {spec}{kinds.get(name, '')}" for name, spec in self.columns.items())
         classes = f", {len(self._classes):,} classes" if self._classes else ""
         return f"Dataset({len(self):,} rows{classes}; {columns})"

@@ -10,6 +10,7 @@ from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes
 from feedline.dataset import gathering, target_checks, tying
 from feedline.dataset.decoding import ready_for
 from feedline.dataset.inference import inferred_over
+from feedline.dataset.step_order import warn_of_order
 from feedline.plan.partners import Partnered, Routed
 from feedline.plan.pipeline import Pipeline
 from feedline.steps.branching import RoutedStep
@@ -79,6 +80,7 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
             f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
             f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
         )
+    warn_of_order(before.pipeline, inferred, inputs, before.followers)
     for follower in before.followers.values():
         if isinstance(follower.target, InstanceNumbers) and "image" not in inputs:
             followed([step for step in inferred if isinstance(step, ObjectStep)], follower)

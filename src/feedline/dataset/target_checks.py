@@ -6,7 +6,7 @@ from dataclasses import replace
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import DICTS, ObjectsSpec, Spec, is_image, known_shape
 from feedline.dataset.decoding import is_sources_decoding
-from feedline.plan.partners import step_with_partners
+from feedline.plan.partners import Partnered, step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
 from feedline.steps.branching import Branching, RoutedStep
@@ -76,6 +76,8 @@ def steps_before(source: Source, name: str) -> Iterator[Step]:
     """All that a column has been through, in any of its rows."""
     if name not in source.columns:
         return
+    if isinstance(source, Partnered):
+        yield from source.steps_on(name)
     if not isinstance(source, Pipeline):
         yield from (step for child in source.children for step in steps_before(child, name))
         return
@@ -209,22 +211,32 @@ def warn_of_untied(
     outputs: Sequence[str],
     followers: Followers,
 ) -> None:
-    """A source's second column of images is mostly a mask. This is said at the first step that leaves it behind."""
+    """Of boxes, and of a source's second column of images, at the first step that leaves them behind."""
     if "image" not in inputs or not (moving := _first_random_move(steps)):
         return
-    untied = [
+    if _first_random_move(_steps_of(pipeline, "image")):
+        return
+    others = {
+        name: spec for name, spec in pipeline.columns.items() if name not in (*inputs, *outputs, *followers)
+    }
+    images = [
         name
-        for name, spec in pipeline.columns.items()
-        if name not in (*inputs, *outputs, *followers)
-        and is_image(spec)
+        for name, spec in others.items()
+        if is_image(spec)
         and [*map(is_sources_decoding, _steps_of(pipeline, name))] == [True]
         and pipeline.lineage(name, 0)[:2] != pipeline.lineage("image", 0)[:2]
     ]
-    if untied and not _first_random_move(_steps_of(pipeline, "image")):
-        warn(
-            f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
-            "first declare each a Mask or Aligned in with_targets. Drop one that you do not need with keep"
-        )
+    boxes = [name for name, spec in others.items() if "box" in name.lower() and _may_be_boxes(spec)]
+    for untied, remedy in (images, "each a Mask or Aligned"), (boxes, "them as fl.targets.Objects"):
+        if untied:
+            warn(
+                f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
+                f"first declare {remedy} in with_targets. Drop one that you do not need with keep"
+            )
+
+
+def _may_be_boxes(spec: Spec) -> bool:
+    return spec.shape[-1:] == (4,) or spec.shape == (None, None)
 
 
 def _first_random_move(steps: Sequence[Step]) -> Step | None:

@@ -10,7 +10,7 @@ from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.plan.source import Options, Reader, Source
+from feedline.plan.source import Lineage, Options, Reader, Source
 from feedline.plan.wrappers import Wrapper, listed_plans, read_by_owner
 from feedline.steps.branching import RoutedStep
 from feedline.steps.step import Step
@@ -41,6 +41,16 @@ class Partnered(Wrapper):
             joined += [name for name in self.scales if isinstance(self.columns[name], ObjectsSpec)]
         inner = self.source.reader([*dict.fromkeys([*names, *joined])], replace(options, exact=True))
         return _PartneredReader(self, inner, names, joined)
+
+    def steps_on(self, name: str) -> tuple[Step, ...]:
+        """Its own, if that makes the column anew."""
+        if name not in self.scales:
+            return ()
+        return (replace(self.step, inputs=(self.source.columns[name],), outputs=(self.columns[name],)),)
+
+    def lineage(self, name: str, row: int) -> Lineage:
+        earlier = self.source.lineage(name, row)
+        return earlier._replace(steps=earlier.steps + self.steps_on(name))
 
     def random_step(self) -> Step:
         return self.step
@@ -106,6 +116,10 @@ class Routed(Wrapper):
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _RoutedReader(self.step, [branch.reader(names, options) for branch in self.children], names)
+
+    def lineage(self, name: str, row: int) -> Lineage:
+        """By way of a branch that takes partners."""
+        return next(filter(step_with_partners, self.children), self.source).lineage(name, row)
 
     def random_step(self) -> Step:
         return self.step

@@ -15,7 +15,7 @@ from feedline.batch.column import Column, image_sizes
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array
+from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import pair
 from feedline.steps.branching import RoutedStep
 from feedline.steps.names import added
@@ -43,6 +43,12 @@ class Follower:
     target: Target | InstanceNumbers
     scale: int = 1
     """How many times the image's size it is."""
+
+    def describing(self, spec: Spec) -> Target | InstanceNumbers:
+        """What would declare the column as it now is."""
+        if isinstance(self.target, Objects) and isinstance(spec, ObjectsSpec):
+            return replace(self.target, box_format=spec.box_format, normalized=spec.normalized)
+        return self.target
 
 
 Followers: TypeAlias = Mapping[str, Follower]

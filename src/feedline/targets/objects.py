@@ -28,12 +28,13 @@ from feedline.transforms.geometry.plain import displacements, moved
 def fitted(stored: Annotations, target: Objects, sizes: Array, decoded: Array) -> Annotations:
     """In the pixels of images that have these `sizes`, and are `decoded` at those or reduced."""
     factors = (sizes if target.normalized else 1) / np.rint(sizes / decoded)
+    is_new = VISIBLE not in stored.fields  # or else they are only checked again
     fields = {
         "boxes": as_corners(stored.boxes, target.box_format),
-        VISIBLE: np.ones(len(stored.boxes), np.float32),
+        VISIBLE: np.ones(len(stored.boxes), np.float32) if is_new else stored.fields[VISIBLE],
     }
     objects = replace(stored, paths=()).with_fields(fields).moved(_scaling(factors), decoded)
-    return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)})
+    return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)}) if is_new else objects
 
 
 def _scaling(factors: Array) -> Array:

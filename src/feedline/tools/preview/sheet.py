@@ -20,11 +20,9 @@ from feedline.core.spec import Array, is_image
 from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.decoding import is_plain_decoding, with_decoding
-from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options, Source, loaded
-from feedline.steps.step import Step
 from feedline.targets.fitting import PATHS, FittingStep, files_of
 from feedline.targets.kinds import Aligned, InstanceNumbers, Mask
 from feedline.targets.masks import MaskReader
@@ -117,7 +115,7 @@ def preview(
     ]
     shown = changed[0] if changed else find_columns.image_column(pipeline.columns, column)
     tiles = _Tiles(dataset, seed)
-    steps = [step for name in changed for step in _steps_of(pipeline, name)]
+    steps = [step for name in changed for step in pipeline.lineage(name, 0).steps]
     epochs = max(epochs // sum(map(tiles.count, changed)), 1) if any(step.random for step in steps) else 0
     views = [(name, epoch) for epoch in range(epochs or 1) for name in changed]
     rows = _spread_rows(len(pipeline), samples or (_SAMPLES_WITH_STEPS if views else _SAMPLES_ALONE), seed)
@@ -258,13 +256,7 @@ def picture(
 def _is_changed(pipeline: Pipeline, name: str) -> bool:
     if name not in pipeline.columns or not is_image(pipeline.columns[name]):
         return False
-    return not all(map(is_plain_decoding, _steps_of(pipeline, name)))
-
-
-def _steps_of(pipeline: Pipeline, name: str) -> list[Step]:
-    """A step with partners is a source, and so in no lineage."""
-    partnering = step_with_partners(pipeline) if name == "image" else None
-    return [*pipeline.lineage(name, 0).steps, *filter(None, [partnering])]
+    return not all(map(is_plain_decoding, pipeline.lineage(name, 0).steps))
 
 
 def _spread_rows(length: int, count: int, seed: int) -> list[int]:

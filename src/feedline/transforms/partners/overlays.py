@@ -116,6 +116,7 @@ class CopyPaste(Partnering, TakesP):
         covers = {}
         for row in _partners(parties).tolist():
             coins = Draws(int(parties.drawn[row]), np.arange(len(rows[row].boxes))).uniform()
+            coins[_is_blank(rows[row])] = np.inf
             rows[row] = rows[row].kept(coins <= max(coins.min(initial=1), 0.5))
             covers[row] = rows[row].as_dicts(buffers)[0]["masks"].any(axis=0)
             rows[row - 1] = _uncovered(rows[row - 1], covers[row], buffers)
@@ -132,6 +133,12 @@ def _seats(draws: Draws, prob: float) -> Array:
 
 def _partners(parties: Parties) -> Array:
     return np.flatnonzero(np.diff(parties.owners) == 0) + 1
+
+
+def _is_blank(objects: Annotations) -> Array:
+    """A crop may leave a corner of the box, and no pixel to paste."""
+    assert objects.outlines is not None
+    return np.asarray(objects.outlines.traced(objects.sizes[objects.owners]).measured()[0] == 0)
 
 
 def _uncovered(objects: Annotations, cover: Array, buffers: Buffers) -> Annotations:
