@@ -154,6 +154,7 @@ def surface():
 
 def keeps_working(old, new):
     """Whether every call that suited the old parameters means the same with the new ones."""
+    new = [name if (name := each.partition("=")[0]) in old else each for each in new]  # it gained a default
     old_places, new_places = ([each for each in side if each[0] not in ".*"] for side in (old, new))
     kept = all(each in new or each.lstrip(".") in new for each in old)
     optional = all("=" in each or each[0] == "*" for each in new if each not in old)

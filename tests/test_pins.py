@@ -29,6 +29,7 @@ def test_the_public_surface_is_the_listed_one():
     [
         (["size", "fill=0", "mode=None", ".seed=0", ".rank=None"], True),
         (["size", "fill=0", "seed=0"], True),
+        (["size=8", "fill=0", ".seed=0"], True),
         (["size", "mode=None", "fill=0", ".seed=0"], False),
         (["size", "fill=1", ".seed=0"], False),
         (["size", "fill=0"], False),

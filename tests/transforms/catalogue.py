@@ -21,6 +21,7 @@ ON_OBJECTS = [
     T.Blend(1, 0.5),
     T.BoxesFromMasks(),
     T.ClampBoundingBoxes(),
+    T.ClampKeyPoints(),
     T.ConvertBoundingBoxFormat("CXCYWH", normalize=True),
     T.CopyPaste(0.8),
     T.InstanceMap(4),

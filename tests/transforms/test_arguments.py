@@ -15,7 +15,6 @@ from feedline import transforms as T
 
 SHARED_WITH_TORCHVISION = [
     "CenterCrop",
-    "ConvertImageDtype",
     "FiveCrop",
     "Normalize",
     "PILToTensor",

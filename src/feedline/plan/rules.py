@@ -10,6 +10,7 @@ import numpy as np
 from feedline.plan.fused.layers import is_pixels
 from feedline.plan.fused.stage import DecodingStage, FusedStage
 from feedline.plan.pixel_program import join_pixel_ops
+from feedline.plan.reordering import reordered
 from feedline.plan.source import Options
 from feedline.steps.branching import Branching
 from feedline.steps.python import PythonRun, PythonStep
@@ -25,7 +26,7 @@ Match: TypeAlias = tuple[Stage, int] | None
 
 
 def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
-    stages = []
+    stages, steps = [], reordered(steps) if options.fuse else steps
     while steps:
         rules = _group_python, _enter_branches, join_pixel_ops, _fuse_image_steps
         matches = (rule(steps, options) for rule in rules)

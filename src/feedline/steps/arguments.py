@@ -8,7 +8,7 @@ import enum
 import functools
 import reprlib
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
 from pydantic.fields import FieldInfo
 
+from feedline.batch.user_values import is_tensor
 from feedline.core.spec import BoxFormat
 
 MOST_PIXELS_A_SIDE = 1 << 16
@@ -127,6 +128,8 @@ def adapter(owner: type, name: str) -> pydantic.TypeAdapter[Any]:
 def checked(owner: type, name: str, given: Any) -> Any:
     """The argument as it is kept: plain Python numbers, with tuples for lists."""
     annotation = annotations(owner)[name]
+    if is_tensor(given) and typing.get_args(annotation)[:1] == (np.ndarray,):
+        given = given.numpy(force=True)
     try:
         return adapter(owner, name).validate_python(_plain(given, keep_arrays=_takes_arrays(annotation)))
     except pydantic.ValidationError as failure:
@@ -226,22 +229,40 @@ WarpInterpolation: TypeAlias = Annotated[
 ]
 
 
-_KINDS = {"Image": "image", "Mask": "mask", "Aligned": "aligned", "Tensor": "image"}
+_KINDS = {
+    **dict.fromkeys(["Tensor", "Image"], "image"),
+    "Mask": "mask",
+    "Aligned": "aligned",
+    "BoundingBoxes": "boxes",
+    "KeyPoints": "keypoints",
+}
 
 
-def _by_kind(given: Any) -> Any:
-    """Keys may be our own target classes or torchvision's."""
+def by_kind(given: Any) -> Any:
+    """Keys may be our own target classes or torchvision's. What a defaultdict makes is for "others"."""
     if not isinstance(given, Mapping):
         return given
-    named = {
-        _KINDS.get(key.__name__, key) if isinstance(key, type) else key: fill for key, fill in given.items()
-    }
+    named = {"others": default()} if (default := getattr(given, "default_factory", None)) else {}
+    # A plain tensor is the image only where there is no Image, so that wins.
+    for key in sorted(given, key=lambda key: getattr(key, "__name__", None) == "Image"):
+        if getattr(key, "__name__", None) != "Video":
+            named[_KINDS.get(key.__name__, key) if isinstance(key, type) else key] = given[key]
     return {kind: _plain(named[kind], keep_arrays=False) for kind in sorted(named, key=str)}
+
+
+def _fills_by_kind(given: Any) -> Any:
+    if not isinstance(fills := by_kind(given), dict):
+        return given
+    return {
+        kind: 0 if fill is None else fill
+        for kind, fill in fills.items()
+        if kind not in ("boxes", "keypoints")
+    }
 
 
 FillByKind: TypeAlias = Annotated[
     dict[Literal["image", "mask", "aligned", "others"], ByChannel],
-    BeforeValidator(_by_kind),
+    BeforeValidator(_fills_by_kind),
     WithJsonSchema({"type": "object", "required": ["$dict"]}),
 ]
 BorderFill: TypeAlias = Annotated[
@@ -253,6 +274,13 @@ BorderFill: TypeAlias = Annotated[
 def fill_for(kind: str, given: BorderFill | None) -> float | Sequence[float] | None:
     """What a step's `fill` says for the image or for one kind of target. A plain one is only for the image."""
     if isinstance(given, dict):
-        by_kind: Mapping[Any, Any] = given
-        return by_kind.get(kind, by_kind.get("others"))  # type: ignore[no-any-return]
+        fills: Mapping[Any, Any] = given
+        return fills.get(kind, fills.get("others"))  # type: ignore[no-any-return]
     return given if kind == "image" else None
+
+
+LabelsGetter: TypeAlias = Annotated[
+    Literal["default"] | Callable[[Any], Any] | None,
+    WithJsonSchema({"enum": ["default", None]}),
+    meaning('"default", None, or a function that finds the labels among the inputs of a direct call'),
+]

@@ -19,18 +19,20 @@ from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import pair
 from feedline.steps.branching import RoutedStep
 from feedline.steps.names import added
-from feedline.steps.step import Example, Specs, Step
+from feedline.steps.step import Example, Place, Specs, Step
 from feedline.steps.transform import Transform, VectorisedStep
-from feedline.targets.kinds import InstanceNumbers, Mask, Matrix, Objects, Target
+from feedline.targets.kinds import Aligned, InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.targets.matrices import MatrixFollowing
 from feedline.targets.objects import MovingStep, WindowStep
 from feedline.transforms.containers import SizeKeepingStep
+from feedline.transforms.conversion import TypeCast
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
 from feedline.transforms.geometry.crops import CenterCrop, RandomCrop, RandomIoUCrop
 from feedline.transforms.geometry.frame import DisplaceMove, Frame, Move, PadMove, WarpMove
 from feedline.transforms.objects import ObjectStep
 from feedline.transforms.partners.base import PartnerStep
 from feedline.transforms.policies.torchvision import AugMix, Policy
+from feedline.transforms.tensors import ToDtype
 
 _NO_FILL = -(2**40)
 
@@ -112,6 +114,8 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
             raise DataError(
                 f"{step.place.title}: it would leave {follower.name!r} behind. Put T.InstanceMap after it"
             )
+    elif step.built_in and isinstance(op, ToDtype):
+        return _cast(op, place, follower)
     elif isinstance(follower.target, Objects):
         if isinstance(step, ObjectStep):
             return [step]
@@ -141,6 +145,14 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         otherwise = f"drop {follower.name!r} with keep" if isinstance(follower.target, Matrix) else together
         remedy = f"If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise {otherwise}"
     raise DataError(f"{step.place.title}: the target {follower.name!r} cannot follow it. {remedy}")
+
+
+def _cast(op: ToDtype, place: Place, follower: Follower) -> list[Step]:
+    others = {op._dtype_for("boxes"), op._dtype_for("keypoints")} - {None, "float32"}
+    if others and isinstance(follower.target, Objects):
+        raise DataError(f'{place.title}: boxes and keypoints are always float32. Give "others": None')
+    kind = {Mask: "mask", Aligned: "aligned"}.get(type(follower.target))
+    return [VectorisedStep(place, TypeCast(dtype))] if kind and (dtype := op._dtype_for(kind)) else []
 
 
 @added

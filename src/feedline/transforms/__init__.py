@@ -18,6 +18,8 @@ from feedline.transforms.colour.adjust import (
     RandomPosterize,
     RandomSolarize,
 )
+from feedline.transforms.colour.channels import RGB, LinearTransformation, RandomChannelPermutation
+from feedline.transforms.colour.degrade import JPEG, GaussianNoise
 from feedline.transforms.constants import Fill, Mask, PadEnd, Relational
 from feedline.transforms.containers import (
     ByEpoch,
@@ -39,6 +41,7 @@ from feedline.transforms.conversion import (
     TypeCast,
 )
 from feedline.transforms.decoding import Decode
+from feedline.transforms.enums import AutoAugmentPolicy, InterpolationMode
 from feedline.transforms.erasing import Cutout, RandomErasing
 from feedline.transforms.geometry.crops import (
     CenterCrop,
@@ -63,6 +66,7 @@ from feedline.transforms.geometry.resizing import (
     ScaleJitter,
 )
 from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
+from feedline.transforms.keypoints import ClampKeyPoints
 from feedline.transforms.mixing import CutMix, MixUp
 from feedline.transforms.objects import (
     BoxesFromMasks,
@@ -80,16 +84,21 @@ from feedline.transforms.plugin import Plugin
 from feedline.transforms.policies.timm import TimmRandAugment
 from feedline.transforms.policies.torchvision import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
 from feedline.transforms.saved import from_json
+from feedline.transforms.tensors import Identity, ToDtype, ToImage, ToPILImage, ToPureTensor
 
 __all__ = [
     "HWC2CHW",
+    "JPEG",
+    "RGB",
     "AugMix",
     "AutoAugment",
+    "AutoAugmentPolicy",
     "Blend",
     "BoxesFromMasks",
     "ByEpoch",
     "CenterCrop",
     "ClampBoundingBoxes",
+    "ClampKeyPoints",
     "ColorJitter",
     "Compose",
     "Concatenate",
@@ -104,11 +113,15 @@ __all__ = [
     "Fill",
     "FiveCrop",
     "GaussianBlur",
+    "GaussianNoise",
     "Grayscale",
+    "Identity",
     "InstanceMap",
+    "InterpolationMode",
     "KeepsGeometry",
     "Lambda",
     "Letterbox",
+    "LinearTransformation",
     "Mask",
     "MixUp",
     "Mosaic",
@@ -125,6 +138,7 @@ __all__ = [
     "RandomAffine",
     "RandomApply",
     "RandomAutocontrast",
+    "RandomChannelPermutation",
     "RandomChoice",
     "RandomCrop",
     "RandomEqualize",
@@ -156,7 +170,11 @@ __all__ = [
     "Slice",
     "TenCrop",
     "TimmRandAugment",
+    "ToDtype",
+    "ToImage",
     "ToPIL",
+    "ToPILImage",
+    "ToPureTensor",
     "ToTensor",
     "Transform",
     "TrivialAugmentWide",

@@ -71,7 +71,7 @@ class HWC2CHW(Rearranging):
 class ConvertImageDtype(Pointwise):
     """Another dtype, with the range scaled to suit: 0 to 1 for floats, and 0 to the largest for integers."""
 
-    dtype: DType
+    dtype: DType = "float32"
 
     def _check(self) -> None:
         if np.dtype(self.dtype).kind not in "iuf":

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
-from feedline.steps.arguments import Fraction, meaning
+from feedline.steps.arguments import Fraction, LabelsGetter, meaning
 from feedline.steps.names import built_in
 from feedline.steps.step import Binder, Step
 from feedline.steps.transform import Transform, VectorisedStep
@@ -48,6 +48,7 @@ class _Mixing(Transform, TakesP):
     num_classes: Classes | None = None
     label_smoothing: Fraction = 0.0
     prob: Fraction = 1.0
+    labels_getter: LabelsGetter = field(default="default", metadata={"added": True})
 
     _across_batch = True
     several_inputs = True

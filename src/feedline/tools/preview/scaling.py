@@ -9,6 +9,7 @@ from feedline.core.spec import Array
 from feedline.steps.branching import Branching
 from feedline.steps.step import Step
 from feedline.transforms.conversion import ConvertImageDtype, Normalize, Rescale, ToTensor
+from feedline.transforms.tensors import ToDtype
 
 
 class Scaling(NamedTuple):
@@ -48,7 +49,7 @@ def _after(step: Step, scaling: Scaling) -> Scaling:
             return scaling.then(1 / np.array(op.std), -np.divide(op.mean, op.std))
         case Rescale() as op if op.rescale:
             return scaling.then(op.rescale, op.shift)
-        case ToTensor() | ConvertImageDtype():
+        case ToTensor() | ConvertImageDtype() | ToDtype(scale=True):
             before, after = (_white(specs[0].dtype) for specs in (step.inputs, step.outputs))
             return scaling.then(after / before)
         case False:

@@ -21,14 +21,18 @@ def edited(image: Array, edits: Array, row: int) -> Array:
         elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
             image = np.broadcast_to(grey(image), image.shape)
         elif edit["kind"] != Kind.NOTHING:
-            if not (image.min() >= -_SLACK and image.max() <= 1 + _SLACK):
-                raise RowError(
-                    row,
-                    f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
-                    f"{image.max():.3g}. Put this step before T.Normalize or T.Rescale",
-                )
+            require_unit_range(image, row)
             image = _RECOLOURINGS[edit["kind"]](image, float(edit["amount"])).clip(0, 1)
     return image
+
+
+def require_unit_range(image: Array, row: int) -> None:
+    if not (image.min() >= -_SLACK and image.max() <= 1 + _SLACK):
+        raise RowError(
+            row,
+            f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
+            f"{image.max():.3g}. Put this step before T.Normalize or T.Rescale",
+        )
 
 
 def grey(images: Array) -> Array:

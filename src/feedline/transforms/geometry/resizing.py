@@ -54,25 +54,34 @@ Areas: TypeAlias = Annotated[
 
 @built_in
 class Resize(Geometric):
-    """To (height, width), or so that the shorter side is `size` and the longer at most `max_size`."""
+    """To (height, width), or so that the shorter side is `size` and the longer at most `max_size`.
 
-    size: Size
+    With a `size` of None, the longer side is `max_size`.
+    """
+
+    size: Size | None
     interpolation: Interpolation = "bilinear"
     max_size: Annotated[Side, meaning("an int above size")] | None = None
     antialias: Antialias = True
 
     def _check(self) -> None:
-        if self.max_size is not None and (np.size(self.size) > 1 or self.max_size <= pair(self.size)[0]):
+        if self.size is None:
+            if self.max_size is None:
+                raise TypeError("Resize: size may be None only with a max_size")
+        elif self.max_size is not None and (np.size(self.size) > 1 or self.max_size <= pair(self.size)[0]):
             raise ValueError(
                 f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}"
             )
 
     def _move(self, frame: Frame, draws: Draws) -> None:
-        size = (
-            pair(self.size)
-            if np.size(self.size) > 1
-            else _by_shorter_side(frame, pair(self.size)[0], self.max_size)
-        )
+        size: tuple[Lengths, Lengths]
+        if self.size is None:
+            most, long = self.max_size or 0, np.maximum(frame.height, frame.width)
+            size = _bounded(*(np.maximum(most * side // long, 1) for side in (frame.height, frame.width)))
+        elif np.size(self.size) > 1:
+            size = pair(self.size)
+        else:
+            size = _by_shorter_side(frame, pair(self.size)[0], self.max_size)
         frame.resize(*size, self.interpolation)
 
 
