@@ -250,3 +250,11 @@ def test_boxes_that_are_not_declared_do_not_stay_behind_silently():
 def test_repr_gives_the_current_format():
     text = repr(scenes().map(T.ConvertBoundingBoxFormat("cxcywh", normalize=True)))
     assert "as Objects(box_format='cxcywh', normalized=True" in text
+
+
+def test_places_that_would_not_move_are_warned_of():
+    rows = [{"boxes": BOX, "landmarks": [[[2, 3]]], "box_id": [4]}]
+    with pytest.warns(UserWarning, match="'landmarks' would be carried along unchanged"):
+        declared(rows)
+    for field in "landmarks", "keypoints":
+        assert field in declared(rows, fields={"boxes": "boxes", field: "landmarks"})[0]["objects"]

@@ -20,14 +20,14 @@ SPEC = ObjectsSpec({"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "
 _USUAL_VOID = 255
 
 
-def has_void(files: Files) -> bool:
-    """Whether one of these masks has 255, without the numbers that would count up to it."""
+def first_with_void(files: Files) -> str | None:
+    """The path of a mask that has 255, without the numbers that would count up to it."""
     for row in range(len(files)):
         with suppress(RowError):  # which is reported when its row is read
             (numbers,) = MaskReader(Mask()).read(Column(files).take(np.array([row])), ENCODED, Buffers())
             if numbers.max() == _USUAL_VOID and _USUAL_VOID - 1 not in numbers:
-                return True
-    return False
+                return os.fsdecode(files.paths[row])
+    return None
 
 
 def objects_in(files: Files, mask: Mask) -> Annotations:

@@ -15,7 +15,7 @@ from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
-from feedline.sources.folders.instances import SPEC, has_void, objects_in
+from feedline.sources.folders.instances import SPEC, first_with_void, objects_in
 from feedline.sources.folders.pairing import Pairs, paired
 from feedline.sources.folders.sides import Given, Side, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
@@ -130,9 +130,9 @@ class InstanceTable(PairTable):
         self.columns = {"image": Spec(bytes), "objects": SPEC, "path": Spec(str)}
         self._mask = mask
         some = np.unique(np.linspace(0, len(self) - 1, _MASKS_TRIED, dtype=np.int64))
-        if mask == Mask() and has_void(self._files(some)):
+        if mask == Mask() and (path := first_with_void(self._files(some))):
             warn(
-                f"Masks in {self.taken.folder} hold 255, which would be one object. If it marks borders or pixels "
+                f"{path} holds 255, which would be one object. If it marks borders or pixels "
                 "to ignore, as in Pascal VOC, pass fill=255. If it is an object, say so with fill=0"
             )
 
