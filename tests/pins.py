@@ -48,6 +48,15 @@ def _noisy(*values, rng):
     return tuple(value + rng.integers(0, 1000) for value in values)
 
 
+def _noisy_batch(batch, rng):
+    return {"label": rng.integers(0, 1000, len(batch["label"]))}
+
+
+def _by_batch(dataset, **options):
+    batches = list(fl.Loader(dataset, 3, shuffle=True, seed=7, workers=0, **options))
+    return {name: [batch[name] for batch in batches] for name in ("image", "label")}
+
+
 def _scenarios():
     """What decides a draw besides the step: its column, its place, the epoch and the rows."""
     rows = fl.from_arrays(
@@ -73,6 +82,12 @@ def _scenarios():
     yield "a later epoch", lambda: _shuffled(rows.map(crop), epoch=3)
     yield "a rank", lambda: _shuffled(rows.map(crop), rank=1, world_size=2, last="pad")
     yield "a choice of batch_ops", lambda: _shuffled(rows, batch_ops=mixing)
+    yield "a function's rng in batch_ops", lambda: _shuffled(labels, batch_ops=_noisy_batch)
+    sizes = [(8, 4), (6, 6), (5, 5), (4, 8)]
+    sized = rows.map(T.BatchChoice([*map(T.RandomResizedCrop, sizes)]))
+    buckets = fl.samplers.AspectBuckets(sizes, [(9, 3 + row) for row in range(23)])
+    yield "a size for each batch", lambda: _by_batch(sized)
+    yield "aspect buckets", lambda: _by_batch(sized, sampler=buckets)
     yield "a direct call", lambda: {"image": [crop(noise(9, 11, 3), seed=seed) for seed in range(5)]}
     for stratify in None, "kind":
         parts = classes.split([0.6, 0.3, 0.1], seed=4, stratify=stratify)

@@ -1,6 +1,7 @@
 """Orders for `Loader(sampler=...)`. Each follows from the seed and the epoch, so it shards and resumes."""
 
 from feedline.loader.order.blocks import Blocks
+from feedline.loader.order.buckets import AspectBuckets
 from feedline.loader.order.samplers import ClassBalanced, Repeated, Weighted
 
-__all__ = ["Blocks", "ClassBalanced", "Repeated", "Weighted"]
+__all__ = ["AspectBuckets", "Blocks", "ClassBalanced", "Repeated", "Weighted"]

@@ -1,12 +1,22 @@
 """Random numbers for one step, one for each sample of a batch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline import kernels
+from feedline.core.keys import key_of
 from feedline.core.spec import Array
+
+
+class GlobalBatch(NamedTuple):
+    """What every rank knows of the step that it is making a part of."""
+
+    number: int = 0
+    """Tells it from the epoch's others."""
+    aspect: float | None = None
+    """Width over height, if a sampler has chosen its rows for that."""
 
 
 class Draws:
@@ -20,6 +30,7 @@ class Draws:
         self._streams: Array | None = None
         self._counter = -1
         self._choices: Mapping[int, Any] | None = None
+        self._batch = GlobalBatch()
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -63,6 +74,10 @@ class Draws:
     def _chosen(self) -> Array | None:
         """What was decided for each sample elsewhere, as by a target. See `Samples.choices`."""
         return np.array([self._choices[each] for each in self._positions.tolist()]) if self._choices else None
+
+    def _one_for_the_batch(self, high: int) -> int:
+        """From 0 to `high - 1`. It is the same for any part of a global batch."""
+        return key_of("batch", self._key, self._batch.number) % high
 
     def _next(self) -> int:
         self._counter += 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import take
-from feedline.batch.draws import Draws
+from feedline.batch.draws import Draws, GlobalBatch
 from feedline.core.errors import CommonFlaw, RowError, SampleError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
@@ -42,6 +42,7 @@ class Samples:
     """A bad sample will be left out, so a bad partner may be drawn again."""
     told: set[str] = field(default_factory=set)
     """The common flaws that have been warned of."""
+    batch: GlobalBatch = GlobalBatch()  # noqa: RUF009
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -72,7 +73,7 @@ class Samples:
 
     def draws(self, step_key: int) -> Draws:
         draws = Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
-        draws._choices = self.choices.get(step_key)
+        draws._choices, draws._batch = self.choices.get(step_key), self.batch
         return draws
 
     def reading(self, paths: Sequence[str | bytes]) -> "Samples":

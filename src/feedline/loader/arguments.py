@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from feedline.core.errors import listing
@@ -10,7 +11,10 @@ from feedline.dataset.dataset import Dataset
 from feedline.dataset.inference import inferred_over
 from feedline.formats.jpeg.index import SeekIndex
 from feedline.interop.delivery import Delivery, Destination
+from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
 from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
+from feedline.loader.order.buckets import AspectBuckets
+from feedline.loader.ranks import Ranks
 from feedline.plan.collation import VALID_PIXELS
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import MIXED_COLUMNS
@@ -55,12 +59,13 @@ _FOR_TORCH_SAMPLERS = {
     "SubsetRandomSampler": "Load dataset.select(indices) with shuffle=True",
     "WeightedRandomSampler": "Use fl.samplers.Weighted(weights)",
     "BatchSampler": "Pass batch_size and last",
+    "GroupedBatchSampler": "Use fl.samplers.AspectBuckets(buckets)",
     "RASampler": "Use fl.samplers.Repeated()",
     "RepeatAugSampler": "Use fl.samplers.Repeated()",
 }
 
 
-def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
+def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, ranks: Ranks) -> Order:
     if sampler is None:
         return (Shuffled if shuffle else Sequential)(len(dataset))
     if not isinstance(sampler, Sampler):
@@ -69,11 +74,22 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object) -> Order:
         raise TypeError(
             f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
         )
+    if isinstance(sampler, AspectBuckets) and not sampler.global_batch:
+        sampler = replace(sampler, global_batch=batch_size * ranks.resolve()[1])
     return sampler._order(dataset)
 
 
-def columns_for(dataset: Dataset, as_tuple: AsTuple | None, pads: bool, pads_pixels: bool) -> tuple[str, ...]:
-    """The columns that are to be computed: the dataset's, and `VALID_PIXELS` if collate adds that."""
+def columns_for(
+    dataset: Dataset,
+    as_tuple: AsTuple | None,
+    pads: bool,
+    pads_pixels: bool,
+    batch_steps: Sequence[Step] = (),
+) -> tuple[str, ...]:
+    """The columns that are to be computed: the dataset's, and `VALID_PIXELS` if collate adds that.
+
+    A function in `batch_ops` may read any, and add those that `as_tuple` names.
+    """
     for adds, name, adder in (pads, "valid", 'last="pad"'), (pads_pixels, VALID_PIXELS, "Padding by collate"):
         if adds and name in dataset.columns:
             raise ValueError(
@@ -87,39 +103,62 @@ def columns_for(dataset: Dataset, as_tuple: AsTuple | None, pads: bool, pads_pix
         raise ValueError(
             'last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones'
         )
+    if has_function(batch_steps):
+        return (*dataset.columns, *added)
     computed = tuple(name for name in names if not (pads and name == "valid"))
     if own := [name for name in computed if name not in added]:
         dataset._known("as_tuple", own)
     return computed
 
 
-def mixing_operations(dataset: Dataset, batch_ops: Mappable | None) -> tuple[Operation, ...]:
-    if batch_ops is None or batch_ops in ([], ()):
-        return ()
-    if not set(MIXED_COLUMNS) <= set(dataset.columns):
+def batch_operations(batch_ops: Mappable | None) -> tuple[Operation, ...]:
+    return () if batch_ops is None or batch_ops in ([], ()) else listed(batch_ops, "batch_ops")
+
+
+def batch_steps(dataset: Dataset, operations: Sequence[Operation]) -> tuple[Step, ...]:
+    steps = bind_all(operations, Binder(",".join(MIXED_COLUMNS), whole_batch=True))
+    if has_function(steps):
+        check(steps)
+    if mixes_labels(steps) and not set(MIXED_COLUMNS) <= set(dataset.columns):
         raise ValueError(
             f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}"
         )
-    if dataset._followers:
+    if mixes_labels(steps) and dataset._followers:
         raise ValueError(
             f"The targets {listing(dataset._followers)} cannot follow batch_ops. Drop them with keep"
         )
-    return listed(batch_ops, "batch_ops")
+    return steps
 
 
-def mixing_steps(source: Source, operations: Sequence[Operation]) -> list[Step]:
-    binder = Binder(",".join(MIXED_COLUMNS), whole_batch=True)
-    return inferred_over(source, bind_all(operations, binder), MIXED_COLUMNS) if operations else []
+def mixing_steps(source: Source, steps: Sequence[Step]) -> list[Step]:
+    """With no function among them, their specs are known, and they mix the batch where it lies."""
+    return inferred_over(source, steps, MIXED_COLUMNS) if steps and not has_function(steps) else []
 
 
-def kept_on_host(names: Sequence[str], mixes: bool, *, fuse: bool, resident: bool, skips: bool) -> list[str]:
+def with_functions(
+    dataset: Dataset, delivered: Source, steps: Sequence[Step], as_tuple: AsTuple | None
+) -> BatchOps | None:
+    if not has_function(steps):
+        return None
+    specs = dataset.columns
+    targets = [*dataset._followers, *[VALID_PIXELS] * (VALID_PIXELS not in specs)]
+    permuted = [name for name, spec in specs.items() if delivered.columns[name].layout != spec.layout]
+    return BatchOps(steps, specs.get("image"), targets, permuted, names_in(as_tuple) if as_tuple else ())
+
+
+def kept_on_host(
+    names: Sequence[str], steps: Sequence[Step], *, fuse: bool, resident: bool, skips: bool
+) -> list[str]:
     """The columns of which no step may be left to a device."""
-    if resident and (mixes or skips):
+    if resident and (steps or skips):
         reason = (
-            "batch_ops run on the CPU" if mixes else 'on_error="skip" would leave holes in the stored images'
+            "batch_ops run on the CPU" if steps else 'on_error="skip" would leave holes in the stored images'
         )
         raise ValueError(f"resident=True cannot be used here: {reason}. Leave one of them out")
-    return [*(MIXED_COLUMNS if mixes else ()), *(() if fuse else names)]
+    return [
+        *(MIXED_COLUMNS if mixes_labels(steps) else ()),
+        *(names if has_function(steps) or not fuse else ()),
+    ]
 
 
 def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:

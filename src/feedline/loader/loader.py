@@ -17,6 +17,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import Delivery, Destination, Output
 from feedline.loader import arguments, collating
 from feedline.loader.arguments import AsTuple
+from feedline.loader.batch_ops import mixes_labels
 from feedline.loader.collating import Collate
 from feedline.loader.executors import Executor, runner
 from feedline.loader.order.base import Sampler, Sequential
@@ -59,7 +60,8 @@ class Loader:
         seed: Decides the order and every draw. Without one, a fresh one is picked and shown as `seed`.
         last: What to do with a short last step: "keep" it, "drop" it, or "pad" it and add a `valid` column.
         sampler: One of `fl.samplers`, in place of `shuffle`.
-        batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`.
+        batch_ops: `T.MixUp`, `T.CutMix` or a `T.RandomChoice` of them, applied to `image` and `label`. Or a
+            function that workers give the batch to, as a dict of NumPy arrays. Or a list of such steps.
         collate: For images of differing sizes, `{"image": "list"}`, or `"pad"` or a `fl.collate.Pad`. Targets go
             as their image does. Objects are a "list" of dicts, or one dict that is "flat" or "pad".
             Or a function that makes the batch from the list of samples.
@@ -119,17 +121,20 @@ class Loader:
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
         self._ranks = Ranks(rank, world_size)
         self._as_tuple = copy.deepcopy(as_tuple)
-        self._mixing = arguments.mixing_operations(dataset, batch_ops)
+        self._mixing = arguments.batch_operations(batch_ops)
+        batch_steps = arguments.batch_steps(dataset, self._mixing)
         skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
         self._collate = collate if callable(collate) else None
-        ways, mixes = collating.ways_of(dataset, collate), bool(self._mixing)
-        wanted = arguments.columns_for(dataset, as_tuple, last == "pad", bool(collating.pads(dataset, ways)))
+        ways, mixes = collating.ways_of(dataset, collate), mixes_labels(batch_steps)
+        pads_pixels = bool(collating.pads(dataset, ways))
+        wanted = arguments.columns_for(dataset, as_tuple, last == "pad", pads_pixels, batch_steps)
         pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
         names = [name for name in wanted if name in dataset.columns]
         refuse_dicts({name: dataset.columns[name] for name in names})
         on_host = (
-            arguments.kept_on_host(names, mixes, fuse=fuse, resident=resident, skips=skips) + collation.names
+            arguments.kept_on_host(names, batch_steps, fuse=fuse, resident=resident, skips=skips)
+            + collation.names
         )
         full = last != "keep" and not skips
         destination = Destination(
@@ -140,13 +145,16 @@ class Loader:
             delivery.pipeline,
             delivery.names,
             options,
-            arguments.mixing_steps(delivery.pipeline, self._mixing),
+            arguments.mixing_steps(delivery.pipeline, batch_steps),
             collation,
-            arguments.order_of(dataset, checks.flag("shuffle", shuffle), sampler),
+            arguments.order_of(
+                dataset, checks.flag("shuffle", shuffle), sampler, self._batch_size, self._ranks
+            ),
             pads=last == "pad",
             skips=skips,
             marks=delivery.needs_marks,
             spare_buffers=4 * jobs_ahead(self._workers) + 4,
+            batch_ops=arguments.with_functions(dataset, delivery.pipeline, batch_steps, as_tuple),
         )
         self._executor = executor
         self._runner = runner(executor, self._work, self._workers)
@@ -231,7 +239,7 @@ class Loader:
             raise ValueError(
                 f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
             )
-        job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,))
+        job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,), (schedule[0].step,))
         self._delivery.begin(schedule.world_size)
         result = _staged(self._work, self._delivery, job)
         (batch,) = self._delivery.delivered(self._stats.unpacked(result), job.seed, job.epoch)
@@ -259,7 +267,8 @@ class Loader:
         where = self._runner.describe()
         order = self._work.order
         heading = f"{order.length:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
-        lines = [*self._work.program.explain(), *self._delivery.explain()]
+        parts = self._work.program, self._work.batch_ops, self._delivery
+        lines = [line for part in parts if part for line in part.explain()]
         return "\n  ".join([f"{heading}{sharding}, {where}", *lines])
 
     def stats(self) -> dict[str, Any]:
@@ -280,7 +289,11 @@ class Loader:
         return self._collate(arguments.samples_in(batch, self._as_tuple))
 
     def _schedule(self, start: int) -> Schedule:
-        return Schedule(self._work.order.length, start, self._batch_size, self._last, *self._ranks.resolve())
+        order = self._work.order
+        order.check(
+            schedule := Schedule(order.length, start, self._batch_size, self._last, *self._ranks.resolve())
+        )
+        return schedule
 
     def _checked_seed(self) -> int:
         _, world_size = self._ranks.resolve()

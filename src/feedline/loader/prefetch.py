@@ -80,7 +80,8 @@ def results(
         step, steps = 0, len(schedule)
         while step < steps:
             count = min(pace.batches, math.ceil((steps - step) / max(workers, 1)))
-            yield Job(seed, epoch, tuple(schedule[each].positions for each in range(step, step + count)))
+            positions, _, numbers = zip(*(schedule[each] for each in range(step, step + count)), strict=True)
+            yield Job(seed, epoch, positions, numbers)
             step += count
 
     if not workers:

@@ -13,6 +13,8 @@ class Share(NamedTuple):
     """Under `last="pad"` these may run past the epoch's end."""
     reached: int
     """The position at which the next step begins."""
+    step: int
+    """A position that stands for the step on every rank. A short last step has that of the one before."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +29,14 @@ class Schedule:
     world_size: int
 
     def __len__(self) -> int:
-        whole, rest = divmod(self.length - self.start, self.batch_size * self.world_size)
+        whole, rest = divmod(self.length - self.start, self.global_batch)
         return whole + (rest > 0 and self.last != "drop")
 
     def __getitem__(self, step: int) -> Share:
         if not 0 <= step < len(self):
             raise IndexError(step)
         whole_steps = len(self) - self._shared_steps()
-        begin = self.start + min(step, whole_steps) * self.batch_size * self.world_size
+        begin = self.start + min(step, whole_steps) * self.global_batch
         if step < whole_steps:
             size, larger, first_slot = self.batch_size, 0, 0
         else:  # what is left is spread over every rank's remaining batches, the larger ones first
@@ -45,10 +47,17 @@ class Schedule:
             return begin + slot * size + min(slot, larger)
 
         slot = first_slot + self.rank
-        return Share(range(edge(slot), edge(slot + 1)), edge(first_slot + self.world_size))
+        # The last two steps may trade samples, and how many depends on the world size.
+        last_whole = max(self.length // self.global_batch - 1, 0) * self.global_batch
+        positions = range(edge(slot), edge(slot + 1))
+        return Share(positions, edge(first_slot + self.world_size), min(edge(first_slot), last_whole))
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
 
     def _shared_steps(self) -> int:
-        rest = (self.length - self.start) % (self.batch_size * self.world_size)
+        rest = (self.length - self.start) % self.global_batch
         if self.last != "keep" or not rest:
             return 0
         # Batch normalisation fails on one sample, so a step that thin borrows from the one before it.

@@ -15,9 +15,10 @@ from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.interop.delivery import POSITIONS, ROWS
+from feedline.loader.batch_ops import BatchOps
 from feedline.loader.order.base import Order
 from feedline.plan.collation import Collation
-from feedline.plan.program import Batch, Program
+from feedline.plan.program import Batch, Program, has_size_by_batch
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step
 
@@ -29,6 +30,11 @@ class Job(NamedTuple):
     epoch: int
     batches: tuple[range, ...]
     """The positions in each."""
+    steps: tuple[int, ...] = ()
+    """The `Share.step` of each. By default its own first position."""
+
+    def only(self, number: int) -> "Job":
+        return self._replace(batches=self.batches[number : number + 1], steps=self.steps[number : number + 1])
 
 
 class Skipped(NamedTuple):
@@ -69,6 +75,7 @@ class Work:
     marks: bool
     """Say in each batch which samples it holds, for steps that are left to a device."""
     spare_buffers: int
+    batch_ops: BatchOps | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Work, tuple(getattr(self, each.name) for each in fields(self))  # each process plans for itself
@@ -86,15 +93,16 @@ class Work:
         """Whether several batches may be computed as one and then cut apart."""
         specs = self.program.columns.values()
         stackable = all(is_fixed(spec) or is_text(spec) for spec in specs)
-        return stackable and not (self.mixing or self.collation.names or self.source.runs_python)
+        by_batch = self.mixing or self.batch_ops or self.collation.names or has_size_by_batch(self.source)
+        return stackable and not (by_batch or self.source.runs_python)
 
     def __call__(self, job: Job) -> Result:
         result = Result()
         began, began_busy = time.perf_counter(), time.thread_time()
         if len(job.batches) == 1 or not self._joined(job, result):
             try:
-                for positions in job.batches:
-                    self._alone(job, positions, result)
+                for number in range(len(job.batches)):
+                    self._alone(job.only(number), result)
             except Exception as error:
                 result.error = error
         result.busy = time.thread_time() - began_busy
@@ -111,9 +119,9 @@ class Work:
             result.skipped.append([])
         return True
 
-    def _alone(self, job: Job, batch: range, result: Result) -> None:
+    def _alone(self, job: Job, result: Result) -> None:
         """Make one batch. Past a few bad samples each of the rest is tried once, so the cost stays linear."""
-        positions = _numbers([batch])
+        positions = _numbers(job.batches)
         bad: dict[int, SampleError] = {}
 
         def attempt(chosen: Array) -> Batch | None:
@@ -144,11 +152,13 @@ class Work:
         rows = self.order.rows(inside, job.seed, job.epoch)
         shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
         shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
-        batch = self.program.batch(
-            self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
-        )
+        shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)
+        samples = self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
+        batch = self.program.batch(samples)
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
+        if self.batch_ops:
+            batch = self.batch_ops(batch, samples)
         return batch | {ROWS: rows, POSITIONS: inside} if self.marks else batch
 
 

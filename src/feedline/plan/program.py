@@ -14,8 +14,10 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, image_axes, is_image, is_text, loose
 from feedline.plan.collation import VALID_PIXELS, Collation
 from feedline.plan.object_layouts import ObjectLayout
+from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step, run_chain
+from feedline.transforms.geometry.batch_sizes import BatchChoice
 
 Batch: TypeAlias = dict[str, Any]
 """For each column a stacked array, a list of text or bytes, or objects as an `ObjectLayout` has them."""
@@ -87,7 +89,7 @@ class Program:
             return self._collation.objects.get(name, ObjectLayout()).arranged(name, column.values, samples)
         padding = self._collation.padded.get(name)
         if not padding and name not in self._collation.listed:
-            return _own(self._stacked(name, column, samples), samples.buffers)
+            return own(self._stacked(name, column, samples), samples.buffers)
         with samples.blaming():
             column = column.loaded(samples.buffers)
         specs = [column.spec(row) for row in range(len(column))]
@@ -96,9 +98,9 @@ class Program:
             if padding and image_axes(spec)[2] != image_axes(specs[0])[2]:
                 raise _unbatchable(name, column, row, samples)
         if padding:
-            return _own(padding.padded(name, column, samples), samples.buffers)
+            return own(padding.padded(name, column, samples), samples.buffers)
         values: Any = column.values
-        return [_own(Column(np.asarray(value)), samples.buffers) for value in values]
+        return [own(Column(np.asarray(value)), samples.buffers) for value in values]
 
     def _stacked(self, name: str, column: Column, samples: Samples) -> Column:
         with samples.blaming():
@@ -127,6 +129,16 @@ class Program:
             )
 
 
+def has_size_by_batch(source: Source) -> bool:
+    """Whether it holds a `BatchChoice`, or a target's step that follows one."""
+    ops = [
+        each.op for step in (source.steps if isinstance(source, Pipeline) else ()) for each in step.within()
+    ]
+    return any(isinstance(getattr(op, "op", op), BatchChoice) for op in ops) or any(
+        map(has_size_by_batch, source.children)
+    )
+
+
 def _unbatchable(name: str, column: Column, odd: int, samples: Samples) -> DataError:
     one, other = column.spec(), column.spec(odd)
     can_pad = is_image(one) and image_axes(one)[2] == image_axes(other)[2]
@@ -152,7 +164,7 @@ def _remedy(one: Spec, other: Spec) -> str:
     )
 
 
-def _own(column: Column, buffers: Buffers) -> Array | list[Any]:
+def own(column: Column, buffers: Buffers) -> Array | list[Any]:
     """The values in aligned memory that only the caller can reach."""
     values: Any = column.values
     if isinstance(values, list):

@@ -39,7 +39,7 @@ class Lambda(Operation):
     @property
     def random(self) -> bool:
         return getattr(self.lambd, "random", True) is not False or bool(
-            {"rng", "epoch"} & _wants(self.lambd, 1)
+            {"rng", "epoch"} & wants(self.lambd, 1)
         )
 
     def parts(self) -> tuple[Any, dict[str, Any]]:
@@ -68,10 +68,6 @@ class Lambda(Operation):
         return given_name(named) or getattr(function, "__name__", None) or type(function).__name__
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
-        if binder.whole_batch:
-            raise TypeError(
-                f"batch_ops takes MixUp and CutMix, not {self!r}. Call it on the batches in your loop"
-            )
         return [PythonStep(binder.place(self, given_name(self.parts()[0]) or "Lambda"), self)]
 
 
@@ -87,7 +83,7 @@ def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
                 f"{function!r} is random. Declare each function of your own, not what holds them"
             )
         return function
-    if varying := {"rng", "epoch"} & _wants(function, 1):
+    if varying := {"rng", "epoch"} & wants(function, 1):
         raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
     marked: Any = function if _can_mark(function) else functools.partial(function)
     marked.random = False
@@ -102,7 +98,7 @@ def _can_mark(function: Callable[..., Any]) -> bool:
     return is_instance and not is_dataclass(function) and getattr(function, "random", False) is False
 
 
-def _wants(function: Callable[..., Any], inputs: int) -> set[str]:
+def wants(function: Callable[..., Any], inputs: int) -> set[str]:
     """The parameters to fill by name, once the inputs have taken the first ones."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -134,7 +130,7 @@ class PythonStep(Step):
 
     @property
     def uses_index(self) -> bool:
-        return "index" in _wants(self.op.lambd, len(self.inputs))
+        return "index" in wants(self.op.lambd, len(self.inputs))
 
     def gives_foreign(self, given_foreign: bool) -> bool:
         return True
@@ -158,7 +154,7 @@ class PythonStep(Step):
         """A function of a row and that row's inputs."""
         if call := adapted(self.op.lambd):
             return lambda row, values: call(values, layouts)
-        function, wanted = self.op.lambd, _wants(self.op.lambd, len(layouts))
+        function, wanted = self.op.lambd, wants(self.op.lambd, len(layouts))
         streams = samples.draws(self.place.key).streams.view(np.uint64).tolist() if "rng" in wanted else []
         fill: dict[str, Callable[[int], Any]] = {
             "rng": lambda row: np.random.Generator(np.random.PCG64(streams[row])),

@@ -23,6 +23,7 @@ from feedline.steps.step import Example, Place, Specs, Step
 from feedline.targets.fitting import sizes_of
 from feedline.targets.following import can_be_followed, is_move
 from feedline.transforms.decoding import ENCODED, Decode
+from feedline.transforms.geometry.batch_sizes import kind_of
 from feedline.transforms.geometry.crops import PadTo
 from feedline.transforms.geometry.frame import Frame, Move, PadMove
 from feedline.transforms.geometry.plain import moved
@@ -120,7 +121,7 @@ def _tapped(pipeline: Pipeline, way: Sequence[tuple[Node, int]], count: int) -> 
 
 
 def _pads(step: Step) -> bool:
-    return any(isinstance(each.op, Letterbox | PadTo) for each in step.within())
+    return any(isinstance(kind_of(each.op), Letterbox | PadTo) for each in step.within())
 
 
 def _hides_moves(step: Step) -> bool:
@@ -175,7 +176,7 @@ class _Moving(_CoverageStep):
         return [Column(rows)]
 
     def _moved(self, valid: Array, move: Move) -> Array:
-        pads = isinstance(move, PadMove) and isinstance(self.op, Letterbox | PadTo)
+        pads = isinstance(move, PadMove) and isinstance(kind_of(self.op), Letterbox | PadTo)
         if not pads and not any(valid.strides) and valid[0, 0]:
             return np.broadcast_to(True, (int(move.height), int(move.width)))
         wanted = {"filter": "nearest", "fill": int(not pads)}

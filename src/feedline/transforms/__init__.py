@@ -43,6 +43,7 @@ from feedline.transforms.conversion import (
 from feedline.transforms.decoding import Decode
 from feedline.transforms.enums import AutoAugmentPolicy, InterpolationMode
 from feedline.transforms.erasing import Cutout, RandomErasing
+from feedline.transforms.geometry.batch_sizes import BatchChoice
 from feedline.transforms.geometry.crops import (
     CenterCrop,
     FiveCrop,
@@ -63,6 +64,7 @@ from feedline.transforms.geometry.resizing import (
     RandomResizedCrop,
     RandomShortestSize,
     Resize,
+    ResizeAndCrop,
     ScaleJitter,
 )
 from feedline.transforms.geometry.warps import RandomAffine, RandomPerspective, RandomRotation
@@ -93,6 +95,7 @@ __all__ = [
     "AugMix",
     "AutoAugment",
     "AutoAugmentPolicy",
+    "BatchChoice",
     "Blend",
     "BoxesFromMasks",
     "ByEpoch",
@@ -163,6 +166,7 @@ __all__ = [
     "Relational",
     "Rescale",
     "Resize",
+    "ResizeAndCrop",
     "SanitizeBoundingBoxes",
     "SanitizeKeyPoints",
     "ScaleJitter",

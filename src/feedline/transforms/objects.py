@@ -35,7 +35,7 @@ class ObjectOp(Operation):
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
         if binder.whole_batch:
-            raise TypeError(f"batch_ops takes MixUp and CutMix, not {self!r}. Give it to map")
+            raise TypeError(f"batch_ops takes MixUp, CutMix and functions, not {self!r}. Give it to map")
         return [ObjectStep(binder.place(self, name_of(self)), self)]
 
     def _spec(self, spec: ObjectsSpec) -> Spec:

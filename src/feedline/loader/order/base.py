@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from feedline.batch.draws import permuted
+from feedline.batch.draws import GlobalBatch, permuted
 from feedline.core.interrupts import free_in_forks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
+from feedline.loader.schedule import Schedule
 from feedline.steps.value import Value
 
 Plan = TypeVar("Plan")
@@ -31,6 +32,13 @@ class Order(ABC):
     @abstractmethod
     def describe(self) -> str:
         """Text that is the same for the same order, in every release: loader states hold it."""
+
+    def batch_at(self, position: int, seed: int, epoch: int) -> GlobalBatch:
+        """For a `Share.step`."""
+        return GlobalBatch(position)
+
+    def check(self, schedule: Schedule) -> None:  # noqa: B027
+        """Raise if it cannot be cut into such steps."""
 
 
 class Sequential(Order):

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from feedline import kernels
 from feedline.batch.draws import Draws
 from feedline.core.errors import RowError
-from feedline.core.spec import Array
+from feedline.core.spec import Array, Spec
 from feedline.formats.images.codecs import MOST_PIXELS
 from feedline.steps.arguments import (
     BorderFill,
@@ -25,7 +25,7 @@ from feedline.steps.arguments import (
 )
 from feedline.steps.names import added, built_in
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
-from feedline.transforms.geometry.frame import Frame
+from feedline.transforms.geometry.frame import Frame, Move
 from feedline.transforms.image import Lengths, each
 
 
@@ -202,3 +202,28 @@ class Letterbox(Geometric):
         frame.resize(height, width, "bilinear")
         top, left = ((tall - height) // 2, (wide - width) // 2) if self.align == "center" else (0, 0)
         frame.pad(top, left, tall, wide, self.fill)
+
+
+@added
+class ResizeAndCrop(RandomGeometric):
+    """Resize to the smallest that covers `size` with the same shape, and keep the middle, or a random part."""
+
+    size: Size
+    align: Literal["center", "random"] = "center"
+    interpolation: Interpolation = "bilinear"
+
+    @property
+    def random(self) -> bool:
+        return self.align == "random"
+
+    def _move(self, frame: Frame, draws: Draws) -> None:
+        tall, wide = pair(self.size)
+        scale = np.maximum(tall / frame.height, wide / frame.width)
+        height, width = (np.rint(side * scale).astype(np.int64) for side in (frame.height, frame.width))
+        frame.resize(*_bounded(height, width), self.interpolation)
+        spare = height - tall, width - wide
+        top, left = (draws.integers(0, each + 1) if self.random else each // 2 for each in spare)
+        frame.crop(top, left, tall, wide)
+
+    def _drawn_moves(self, drawn: list[Move], spec: Spec) -> list[Move]:
+        return drawn if self.random else self._traced(spec)
