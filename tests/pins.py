@@ -89,7 +89,13 @@ def _scenarios():
     yield "a size for each batch", lambda: _by_batch(sized)
     yield "aspect buckets", lambda: _by_batch(sized, sampler=buckets)
     yield "a direct call", lambda: {"image": [crop(noise(9, 11, 3), seed=seed) for seed in range(5)]}
+    grouped = classes.with_columns(group=np.arange(23) ** 2 % 29)
     for stratify in None, "kind":
+        parts = grouped.split([0.6, 0.2, 0.2], seed=4, stratify=stratify, groups="group")
+        yield (
+            f"split by groups, stratify={stratify}",
+            lambda parts=parts: {"label": [p.arrays()["label"] for p in parts]},
+        )
         parts = classes.split([0.6, 0.3, 0.1], seed=4, stratify=stratify)
         yield (
             f"split, stratify={stratify}",

@@ -1,14 +1,16 @@
 """Class names, which last only as long as the labels keep their numbers."""
 
+import copy
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, warn
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec
 from feedline.dataset import find_columns
 from feedline.dataset.relabelling import keeps_labels
+from feedline.dataset.target_checks import steps_before
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
@@ -20,6 +22,9 @@ _ROWS_TRIED_A_CLASS = 8
 
 
 class ClassNames:
+    _column: str | None = None
+    """The column that they name, once it has been renamed or dropped. Until then its own name tells."""
+
     def __init__(self, names: Sequence[str] | None, category_ids: Sequence[int] | None = None) -> None:
         self._given = None if names is None else tuple(names)
         self._ids = None if category_ids is None else tuple(category_ids)
@@ -34,6 +39,13 @@ class ClassNames:
 
     def renamed(self, names: Sequence[str]) -> "ClassNames":
         """Another count of names is another numbering."""
+        old, new = ({name: label for label, name in enumerate(each)} for each in (self._given or (), names))
+        moved = [name for name in new if old.get(name, new[name]) != new[name]]
+        if moved and len(new) == len(names) and len(old) == len(self._given or ()) and self.names:
+            warn(
+                f"with_classes changes no label, so the rows of {moved[0]!r} keep the label {old[moved[0]]}, though "
+                f"that name now stands for {new[moved[0]]}. To renumber the labels, map a function over them first"
+            )
         ids = self.category_ids
         return ClassNames(names, ids if ids and len(ids) == len(names) else None)
 
@@ -43,7 +55,10 @@ class ClassNames:
 
     def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
         """The names once some columns have new values."""
-        named = [name for name in find_columns.LABEL_NAMES if name in before.columns][:1]
+        own = (self._column, *find_columns.LABEL_NAMES)
+        named = [name for name in own if name is not None and name in before.columns][:1]
+        if named and named[0] not in after.columns and self._column is None:
+            return self._of_column(named[0])
         has_objects = any(map(_holds_objects, before.columns.values()))
         labels = [
             name
@@ -58,12 +73,34 @@ class ClassNames:
         ]
         return _Relabelled(self, before, after, labels) if labels and self._given is not None else self
 
+    def after_renaming(self, before: Pipeline, names: Mapping[str, str]) -> "ClassNames":
+        """They follow their column, unless another becomes the labels, as CIFAR-100's coarse ones may."""
+        own = self._column or _labels_in(before) or self._stored_column(before)
+        labels = _labels_in(before.renamed(names))
+        old = next((name for name in names if names[name] == labels), None)
+        if old is None or old == own:
+            return self._of_column(own and names.get(own, own))
+        stored = _stored_names(before, old)
+        return self if own is None and (self._given or not stored) else ClassNames(stored)
+
+    def _stored_column(self, pipeline: Pipeline) -> str | None:
+        found = (
+            name for name in pipeline.columns if self._given and _stored_names(pipeline, name) == self._given
+        )
+        return next(found, None)
+
+    def _of_column(self, name: str | None) -> "ClassNames":
+        made = copy.copy(self)
+        made._column = name
+        return made
+
 
 class _Relabelled(ClassNames):
     """The names hold if rows of every class come through with their number. That is tried when first asked."""
 
     def __init__(self, earlier: ClassNames, before: Pipeline, after: Pipeline, labels: Sequence[str]) -> None:
         super().__init__(earlier._given, earlier._ids)
+        self._column = earlier._column
         self._earlier, self._before, self._after, self._labels = earlier, before, after, labels
 
     @functools.cached_property
@@ -103,6 +140,22 @@ class _Relabelled(ClassNames):
         if values.dtype.kind not in "biuf" or values.shape[1] not in (1, len(self._given or ())):
             return np.full(len(rows), -1)
         return values[:, 0].astype(np.float64) if values.shape[1] == 1 else values.argmax(axis=1)
+
+
+def _labels_in(pipeline: Pipeline) -> str | None:
+    specs = pipeline.columns
+    return next(
+        (name for name in find_columns.LABEL_NAMES if name in specs and _holds_classes(specs[name])), None
+    )
+
+
+def _stored_names(pipeline: Pipeline, name: str) -> tuple[str, ...] | None:
+    """Those that the files give to a column of single labels, if no step has touched it."""
+    if not len(pipeline) or pipeline.columns[name].shape or any(steps_before(pipeline, name)):
+        return None
+    ends = [pipeline.lineage(name, row) for row in (0, len(pipeline) - 1)]
+    first, last = (end.table.classes_of(end.name) for end in ends)
+    return tuple(first) if first and first == last else None
 
 
 def _holds_classes(spec: Spec) -> bool:

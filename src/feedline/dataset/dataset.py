@@ -5,22 +5,25 @@ import functools
 import operator
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
 from feedline.dataset import target_checks, tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import with_decoding
+from feedline.dataset.filtering import passing_rows
 from feedline.dataset.gathering import stored_classes
 from feedline.dataset.mapping import Tied, mapped
-from feedline.dataset.splitting import checked_indices, part_sizes, split_rows
+from feedline.dataset.renaming import checked_names
+from feedline.dataset.splitting import checked_indices, part_sizes, split_groups, split_rows
 from feedline.plan.arrays import ArraysTable
 from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
@@ -46,8 +49,11 @@ class Dataset:
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
         followers: Followers | None = None,
+        image: str = "image",
     ) -> None:
-        self._followers = dict(followers or {})
+        self._tied = dict(followers or {})
+        self._image = image if followers else "image"
+        """What the column that the targets are tied to is called, which only `rename` changes."""
         self._pipeline = pipeline
         self._class_names = class_names
         self._calls = tuple(calls)
@@ -89,9 +95,7 @@ class Dataset:
         return hash(self._calls)
 
     def __repr__(self) -> str:
-        kinds = {
-            name: f" as {each.describing(self.columns[name])!r}" for name, each in self._followers.items()
-        }
+        kinds = {name: f" as {each.describing(self.columns[name])!r}" for name, each in self._tied.items()}
         columns = ", ".join(f"{name}: {spec}{kinds.get(name, '')}" for name, spec in self.columns.items())
         classes = f", {len(self._classes):,} classes" if self._classes else ""
         return f"Dataset({len(self):,} rows{classes}; {columns})"
@@ -103,7 +107,14 @@ class Dataset:
         return notebook_png(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (self._pipeline, self._class_names, self._calls, self._step_counts, self._followers)
+        return Dataset, (
+            self._pipeline,
+            self._class_names,
+            self._calls,
+            self._step_counts,
+            self._tied,
+            self._image,
+        )
 
     def arrays(self) -> Batch:
         """Every row, as one batch. Random steps draw afresh each time."""
@@ -125,13 +136,14 @@ class Dataset:
             "input_columns", self._default_input() if input_columns is None else input_columns
         )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
+        self._check_can_follow("map", [*inputs, *outputs])
         binder = Binder(",".join(inputs), self._step_counts.copy())
         bound = target_checks.bound(steps, binder, inputs, outputs, self._followers)
         target_checks.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
         pipeline, followers = mapped(Tied(self._pipeline, self._followers), bound, inputs, outputs)
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
         dataset = self._then(call, pipeline, binder.counts, replaced=outputs)
-        dataset._followers |= followers
+        dataset._tied |= followers
         return dataset
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
@@ -139,8 +151,33 @@ class Dataset:
         rows = checked_indices(indices, len(self))
         return self._then(Call("select", {"indices": rows}), self._selected(rows))
 
+    def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> "Dataset":
+        """The rows of which a function is true. It runs now, and only the columns that it looks at are read.
+
+        Args:
+            function: It is given a row as a dict, as in `lambda row: row["label"] < 5`.
+            input_columns: Give it the values of these in place of the row.
+        """
+        if not callable(function):
+            raise TypeError(
+                f"filter takes a function, not {function!r:.80}. For a bool for each row, use select"
+            )
+        names = None if input_columns is None else self._known("input_columns", input_columns)
+        self._check_no_partners()
+        if not len(rows := passing_rows(self._pipeline, function, names)) and len(self):
+            warn(
+                f"filter has kept none of the {len(self):,} rows"
+                + ". Labels are numbers" * bool(self._classes)
+            )
+        return self.select(rows)
+
     def split(
-        self, fractions: Sequence[float], *, seed: int = 0, stratify: str | None = None
+        self,
+        fractions: Sequence[float],
+        *,
+        seed: int = 0,
+        stratify: str | None = None,
+        groups: str | None = None,
     ) -> tuple["Dataset", ...]:
         """Deal the rows at random into parts, each in the dataset's order.
 
@@ -148,13 +185,20 @@ class Dataset:
             fractions: Shares that add up to 1, or counts that add up to the length.
             seed: The same seed gives the same parts.
             stratify: A column, such as "label", whose proportions every part should have.
+            groups: A column, such as a patient's id, whose equal values stay in one part. Sizes and proportions
+                are then as near as whole groups allow.
         """
         sizes, seed = part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
         strata = None if stratify is None else self._fixed_values("stratify", stratify)
         arguments = {"fractions": np.asarray(fractions).tolist(), "seed": seed, "stratify": stratify}
+        if groups is None:
+            parts = split_rows(sizes, seed, strata)
+        else:
+            parts = split_groups(sizes, seed, self._fixed_values("groups", groups), strata)
+            arguments["groups"] = groups
         return tuple(
             self._then(Call("split", {**arguments, "part": part}), self._selected(rows))
-            for part, rows in enumerate(split_rows(sizes, seed, strata))
+            for part, rows in enumerate(parts)
         )
 
     def concat(self, other: "Dataset") -> "Dataset":
@@ -167,7 +211,7 @@ class Dataset:
                 f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
                 "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
             )
-        if self._followers != other._followers:
+        if (self._tied, self._image) != (other._tied, other._image):
             raise DataError(
                 f"The targets differ: {self!r} against {other!r}. Declare them alike, or drop them with keep"
             )
@@ -186,6 +230,7 @@ class Dataset:
         """Add or replace columns, from arrays or lists with a value for each row. They are copied."""
         if not arrays:
             raise TypeError("with_columns needs at least one column, as in with_columns(fold=folds)")
+        self._check_can_follow("with_columns", arrays)
         table = copy.deepcopy(ArraysTable(arrays, "HWC"))
         if len(table) != len(self):
             raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
@@ -201,11 +246,9 @@ class Dataset:
                 if isinstance(follower.target, InstanceNumbers):
                     raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
                 if isinstance(follower.target, Objects):  # the new ones' format is still to be declared
-                    del dataset._followers[name]
+                    del dataset._tied[name]
                     continue
-                dataset._pipeline, dataset._followers[name] = tying.tied(
-                    dataset._pipeline, name, follower.target
-                )
+                dataset._pipeline, dataset._tied[name] = tying.tied(dataset._pipeline, name, follower.target)
         return dataset
 
     def with_targets(self, /, **targets: Target) -> "Dataset":
@@ -216,11 +259,12 @@ class Dataset:
         """
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
+        self._check_can_follow("with_targets", self.columns)
         dataset = self._then(Call("with_targets", targets), tying.with_image(self._pipeline, targets))
         for name, target in targets.items():
             pipeline, old = dataset._pipeline, self._followers.get(name)
             tie = tying.tied_again(pipeline, old, target) if old else tying.tied(pipeline, name, target)
-            dataset._pipeline, dataset._followers[name] = tie
+            dataset._pipeline, dataset._tied[name] = tie
             is_named = any(call.name == "with_classes" for call in self._calls)
             if (
                 isinstance(target, Objects)
@@ -231,11 +275,34 @@ class Dataset:
         return dataset
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
-        """The same rows, with this name for each label."""
+        """The same rows, with this name for each label. No label changes its number."""
         names = checks.class_names(classes)
         calls = *self._calls, Call("with_classes", {"classes": names})
         return Dataset(
-            self._pipeline, self._class_names.renamed(names), calls, self._step_counts, self._followers
+            self._pipeline,
+            self._class_names.renamed(names),
+            calls,
+            self._step_counts,
+            self._tied,
+            self._image,
+        )
+
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
+        """The same columns under new names, as in `rename(image="pixel_values")` or `rename({"img": "image"})`.
+
+        Targets follow steps only while their image is named `image`, so rename that after the last `map`.
+        """
+        new = checked_names(names, more, self.columns)
+        tied = [replace(each, name=new.get(name, name)) for name, each in self._tied.items()]
+        if any(each.name == "image" for each in tied):
+            raise ValueError("rename: a target cannot be named 'image'. Choose another name")
+        return Dataset(
+            self._pipeline.renamed(new),
+            self._class_names.after_renaming(self._pipeline, new),
+            (*self._calls, Call("rename", {"names": new})),
+            self._step_counts,
+            {each.name: each for each in tied},
+            new.get(self._image, self._image),
         )
 
     def keep(self, columns: Names) -> "Dataset":
@@ -274,18 +341,32 @@ class Dataset:
         replaced: Collection[str] = (),
     ) -> "Dataset":
         class_names = self._class_names.after(self._pipeline, pipeline, replaced)
-        followers = {
-            name: each for name, each in self._followers.items() if {name, "image"} <= {*pipeline.columns}
-        }
-        return Dataset(pipeline, class_names, (*self._calls, call), counts or self._step_counts, followers)
+        tied = {name: each for name, each in self._tied.items() if {name, self._image} <= {*pipeline.columns}}
+        calls = *self._calls, call
+        return Dataset(pipeline, class_names, calls, counts or self._step_counts, tied, self._image)
 
     def _selected(self, rows: Array) -> Pipeline:
+        self._check_no_partners()
+        return self._pipeline.selected(rows)
+
+    def _check_no_partners(self) -> None:
         if step := step_with_partners(self._pipeline):
             raise ValueError(
                 f"{step.place.title} takes partners from all rows, so those that are left out would leak in. "
                 "Choose the rows before map"
             )
-        return self._pipeline.selected(rows)
+
+    def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
+        if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
+            raise ValueError(
+                f"{method}: the targets {listing(self._tied)} follow {self._image!r} only while it is named 'image'. "
+                f"Call rename after {method}"
+            )
+
+    @property
+    def _followers(self) -> Followers:
+        """The targets of the column `image`."""
+        return self._tied if self._image == "image" else {}
 
     @property
     def _classes(self) -> tuple[str, ...] | None:

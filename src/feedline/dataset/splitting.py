@@ -1,7 +1,7 @@
 """Choosing rows: checked indices, and random splits."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,3 +57,66 @@ def split_rows(sizes: Sequence[int], seed: int, strata: Array | None) -> list[Ar
     spacing = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
     pattern = np.repeat(np.arange(len(sizes)), sizes)[np.argsort(spacing, kind="stable")]
     return [np.sort(order[pattern == part]) for part in range(len(sizes))]
+
+
+def split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array | None) -> list[Array]:
+    """The rows of each part, ascending, with every group whole.
+
+    The groups are shuffled, and each goes to the part that is furthest behind its share of the rows dealt so far,
+    and of the group's own strata. Large groups go first, so that the others can make up for them.
+    """
+    _, group_of, lengths = np.unique(groups, return_inverse=True, return_counts=True)
+    stratum_of = np.zeros_like(group_of) if strata is None else np.unique(strata, return_inverse=True)[1]
+    totals = np.bincount(stratum_of).tolist()
+    pairs, counts = np.unique(group_of * len(totals) + stratum_of, return_counts=True)
+    members: list[dict[int, int]] = [{} for _ in lengths]
+    for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
+        members[pair // len(totals)][pair % len(totals)] = count
+
+    order = permuted(np.arange(len(lengths)), len(lengths), key_of("split", seed))
+    is_large = 2 * lengths[order] > min(filter(None, sizes), default=0)
+    order = order[np.argsort(-lengths[order] * is_large, kind="stable")]
+    dealer, part_of = _Dealer(sizes, totals), np.empty(len(lengths), np.int64)
+    part_of[order] = [dealer.deal(members[group]) for group in order.tolist()]
+
+    parts = [np.flatnonzero(part_of[group_of] == part) for part in range(len(sizes))]
+    for part, (size, rows) in enumerate(zip(sizes, parts, strict=True)):
+        if size and not len(rows):
+            raise ValueError(
+                f"groups: part {part} would be empty, as {len(lengths):,} group(s) of up to {lengths.max():,} rows "
+                f"cannot make up its {size:,}. Give it a larger share, or use finer groups"
+            )
+    return parts
+
+
+class _Dealer:
+    """It reckons in Python's own numbers, whose rounding is the same on every machine."""
+
+    def __init__(self, sizes: Sequence[int], totals: Sequence[int]) -> None:
+        self._sizes, self._totals, self._length = sizes, totals, sum(sizes)
+        self._rows = [0] * len(sizes)
+        self._held = [[0] * len(sizes) for _ in totals]
+
+    def deal(self, group: Mapping[int, int]) -> int:
+        """The part for a group that has so many rows of each stratum."""
+        length, parts = sum(group.values()), [part for part, size in enumerate(self._sizes) if size]
+        roomy = [part for part in parts if self._rows[part] + length / 2 <= self._sizes[part]]
+        weights = {
+            stratum: count / self._totals[stratum] for stratum, count in group.items()
+        }  # rare ones weigh most
+        unit = math.fsum(weights[stratum] * count for stratum, count in group.items())
+
+        def need(part: int) -> tuple[float, int]:
+            of_strata = math.fsum(
+                weight * self._lack(part, self._held[each]) for each, weight in weights.items()
+            )
+            return self._lack(part, self._rows) / length + of_strata / unit, self._sizes[part]
+
+        part = max(roomy or parts, key=need)
+        self._rows[part] += length
+        for stratum, count in group.items():
+            self._held[stratum][part] += count
+        return part
+
+    def _lack(self, part: int, held: Sequence[int]) -> float:
+        return sum(held) * self._sizes[part] / self._length - held[part]

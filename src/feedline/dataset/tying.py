@@ -148,8 +148,7 @@ def with_image(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
     ]
     if "image" in pipeline.columns or len(found) != 1:
         return pipeline
-    slots = {"image" if name in found else name: slot for name, slot in pipeline.slots.items()}
-    return Pipeline(pipeline.source, pipeline.nodes, slots)
+    return pipeline.renamed({found[0]: "image"})
 
 
 def _stored(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:

@@ -50,14 +50,14 @@ def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
     if callable(collate):
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
     ways = {dataset._known("collate", [name])[0]: _way(dataset, name, how) for name, how in collate.items()}
-    for name, follower in dataset._followers.items():
+    for name, follower in dataset._tied.items():
         if isinstance(follower.target, Objects):
             continue
-        if isinstance(own := ways.get(name), Pad) and own != ways.get("image"):
+        if isinstance(own := ways.get(name), Pad) and own != ways.get(dataset._image):
             raise ValueError(
-                f"collate: {name!r} is a target, so it is padded only as its image is. Name 'image' alone"
+                f"collate: {name!r} is a target, so it is padded only as its image is. Name {dataset._image!r} alone"
             )
-        if (way := ways.get("image")) and (way == "list" or not isinstance(follower.target, Matrix)):
+        if (way := ways.get(dataset._image)) and (way == "list" or not isinstance(follower.target, Matrix)):
             ways.setdefault(name, way)
     return ways
 
@@ -85,7 +85,7 @@ def planned(
     dataset: Dataset, ways: Mapping[str, How], wanted: Sequence[str], *, mixes: bool, resident: bool
 ) -> tuple[Pipeline, Collation]:
     """For the columns `wanted`, which may include `VALID_PIXELS`. The pipeline has whatever that comes from."""
-    pipeline, given = dataset._pipeline, pads(dataset, ways)
+    pipeline, image, given = dataset._pipeline, dataset._image, pads(dataset, ways)
     if ways and resident:
         raise ValueError(
             f"resident=True needs one size for all images, but collate takes {listing(ways)}. Leave one of them out"
@@ -99,7 +99,7 @@ def planned(
             name,
             spec,
             ways.get(name, "list"),
-            _padding(dataset, "image", given["image"]) if "image" in given else None,
+            _padding(dataset, image, given[image]) if image in given else None,
         )
         for name in wanted
         if isinstance(spec := pipeline.columns.get(name), ObjectsSpec)
@@ -112,7 +112,7 @@ def planned(
     padded = {name: _padding(dataset, name, given[name]) for name in wanted if name in given}
     if not given or VALID_PIXELS not in wanted:
         return pipeline, Collation(listed, padded, None, objects)
-    lead = "image" if "image" in given else next(iter(given))
+    lead = image if image in given else next(iter(given))
     padded[VALID_PIXELS] = _padding(dataset, lead, given[lead])
     if (covered := with_coverage(pipeline, lead)) is None:
         return pipeline, Collation(listed, padded, lead, objects)
@@ -132,7 +132,7 @@ def _layout(name: str, spec: ObjectsSpec, way: How, pixels: Padding | None) -> O
 
 
 def _padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
-    spec, follower = dataset.columns[name], dataset._followers.get(name)
+    spec, follower = dataset.columns[name], dataset._tied.get(name)
     target = follower and follower.target
     if not is_image(spec) or isinstance(target, Matrix):
         raise ValueError(f'collate pads images, but {name!r} is {spec}. Use "list", or T.PadEnd')

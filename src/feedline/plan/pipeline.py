@@ -95,6 +95,11 @@ class Pipeline(Wrapper):
         """With some columns added, or standing for other values."""
         return Pipeline(self.source, self.nodes, {**self.slots, **slots})
 
+    def renamed(self, names: Mapping[str, str]) -> "Pipeline":
+        return Pipeline(
+            self.source, self.nodes, {names.get(old, old): slot for old, slot in self.slots.items()}
+        )
+
     def kept(self, names: Sequence[str]) -> "Pipeline":
         slots = {name: self.slots[name] for name in names}
         needed, nodes = set(slots.values()), []

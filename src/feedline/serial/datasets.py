@@ -43,6 +43,11 @@ def to_json(dataset: Dataset) -> str:
 
 def _tree_of(dataset: Dataset) -> dict[str, Any]:
     source, *steps = dataset._calls
+    if source.name == "from_huggingface":
+        raise ValueError(
+            "A dataset from fl.from_huggingface cannot be saved as JSON. "
+            "Write its rows with save_to_disk, and read that folder with fl.open"
+        )
     if source.name not in FUNCTIONS:
         raise ValueError(
             f"A dataset from fl.{source.name} cannot be saved as JSON, because its rows are not in files. "
@@ -59,6 +64,8 @@ def _arguments(call: Call) -> dict[str, Any]:
     match call.name:
         case "select":
             return {"indices": call.arguments["indices"].tolist()}
+        case "rename":
+            return dict(call.arguments)
         case "with_columns":
             return {"arrays": _encoded(call.arguments)}
         case "with_targets":
@@ -83,8 +90,9 @@ STEPS = {
     "concat": ("other",),
     "keep": ("columns",),
     "map": ("operations", "input_columns", "output_columns"),
+    "rename": ("names",),
     "select": ("indices",),
-    "split": ("fractions", "seed", "stratify", "part"),
+    "split": ("fractions", "seed", "stratify", "groups", "part"),
     "with_classes": ("classes",),
     "with_columns": ("arrays",),
     "with_targets": ("targets",),
@@ -172,6 +180,8 @@ def _step(dataset: Dataset, node: Any, place: str, parser: Parser) -> Dataset:
             case "concat":
                 other = member(dict, given, "other", place)
                 return dataset.concat(_dataset(None, other, f"{place}.other", parser))
+            case "rename":
+                return dataset.rename(member(dict, given, "names", place))
             case "with_columns":
                 return dataset.with_columns(**_plain(member(dict, given, "arrays", place), f"{place}.arrays"))
             case "with_targets":

@@ -45,9 +45,11 @@ _KEYS: Schema = {
     "columns": _NAMES,
     "folder": _or_null(_STRING),
     "fractions": _list({"type": "number", "minimum": 0}),
+    "groups": _or_null(_STRING),
     "indices": {"type": ["array", "object"]},
     "input_columns": _or_null(_NAMES),
     "max_bytes": _or_null(_INTEGER),
+    "names": {"type": "object", "additionalProperties": _STRING},
     "operations": {"anyOf": [_ref("transform"), _list(_ref("transform"))]},
     "other": _ref("dataset"),
     "output_columns": _or_null(_NAMES),
@@ -56,7 +58,7 @@ _KEYS: Schema = {
     "stratify": _or_null(_STRING),
     "targets": {"type": "object", "additionalProperties": {"type": "object", "required": ["kind"]}},
 }
-_OPTIONAL_KEYS = {"folder", "input_columns", "max_bytes", "output_columns", "seed", "stratify"}
+_OPTIONAL_KEYS = {"folder", "groups", "input_columns", "max_bytes", "output_columns", "seed", "stratify"}
 
 
 class _AsSaved(GenerateJsonSchema):
