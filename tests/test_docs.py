@@ -14,7 +14,17 @@ from feedline.tools.demo_data import draw_shapes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-OPTIONAL = ("albumentations", "torchvision", "torch", "jax", "lightning", "pyarrow", "ray", "timm")
+OPTIONAL = (
+    "albumentations",
+    "datasets",
+    "torchvision",
+    "torch",
+    "jax",
+    "lightning",
+    "pyarrow",
+    "ray",
+    "timm",
+)
 
 
 def write_photos(folder):

@@ -15,6 +15,7 @@ _HOMES = {
     "coco": "sources.detection.coco.source",
     "fashion_mnist": "sources.classic.mnist",
     "from_arrays": "sources.arrays",
+    "from_huggingface": "sources.huggingface.source",
     "from_json": "serial.datasets",
     "from_sequence": "sources.sequence",
     "image_files": "sources.folders.image_files",
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from feedline.sources.folders.pairs import image_pairs as image_pairs
     from feedline.sources.folders.pairs import mask_folder as mask_folder
     from feedline.sources.folders.voc import voc as voc
+    from feedline.sources.huggingface.source import from_huggingface as from_huggingface
     from feedline.sources.open import open as open
     from feedline.sources.sequence import from_sequence as from_sequence
     from feedline.sources.shards.mindrecord import mindrecord as mindrecord

@@ -80,7 +80,7 @@ def _dtype(kind: Any) -> Any:
 
 @dataclass(frozen=True)
 class Chunk:
-    """One column of one row group."""
+    """One column of one row group or record batch."""
 
     values: Array
     """The innermost values. For text and bytes, the bytes of all."""
@@ -96,7 +96,7 @@ class Chunk:
     @classmethod
     def of(cls, column: Any, field: Leaf) -> "Chunk":
         """From the chunked array that `field.path[0]` names."""
-        chunks = [_chunk(array, field) for array in column.chunks if len(array)]
+        chunks = [chunk_of(array, field) for array in column.chunks if len(array)]
         if len(chunks) == 1:
             return chunks[0]
         offsets = [  # Arrow splits a column of more than 2 GiB
@@ -126,7 +126,8 @@ class Chunk:
         return np.array(texts, str).reshape(shape) if shape else texts[0]
 
 
-def _chunk(array: Any, field: Leaf) -> Chunk:
+def chunk_of(array: Any, field: Leaf) -> Chunk:
+    """Numbers and bytes are not copied."""
     assert field.spec
     arrow, path = pyarrow(), [*field.path[1:]]
     offsets: list[Array] = []

@@ -12,8 +12,8 @@ class Format(NamedTuple):
     """One way that a dataset lies in files. A name and a function are enough, unless `fl.open` is to find it."""
 
     name: str
-    function: Callable[..., Dataset]
-    """The public one. JSON calls it by its name, with the arguments that it gave to `dataset_of`."""
+    function: Callable[..., Dataset] | None
+    """The public one, if any. JSON calls it by its name, with the arguments that it gave to `dataset_of`."""
     open: Callable[[PathLike, str | None], Dataset] | None = None
     """With images decoded. The split is one of `SPLITS`, "all", or None for the default."""
     splits: Callable[[PathLike], tuple[str, ...]] = lambda path: ()

@@ -14,6 +14,7 @@ from feedline.sources.detection import yolo
 from feedline.sources.detection.coco import layouts as coco
 from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
 from feedline.sources.format import Format
+from feedline.sources.huggingface import saved
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
 from feedline.sources.splits import SPLIT_WORDS, SPLITS
@@ -32,6 +33,7 @@ FORMATS = (
     mindrecord.FORMAT,
     parquet.FORMAT,
     webdataset.FORMAT,
+    saved.FORMAT,
 )
 
 _NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
@@ -63,7 +65,9 @@ def split_of(given: str | None) -> str | None:
     return checks.one_of("split", split, (*SPLITS, "all"))
 
 
-FUNCTIONS = {function.__name__: function for function in (open, *(each.function for each in FORMATS))}
+FUNCTIONS = {
+    function.__name__: function for function in (open, *(each.function for each in FORMATS)) if function
+}
 """Those that a saved dataset may call."""
 
 

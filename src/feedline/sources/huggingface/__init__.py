@@ -1,0 +1,1 @@
+"""Hugging Face's datasets, as objects and as saved folders."""

@@ -1,0 +1,178 @@
+"""Arrow's record batches, read where they lie in memory or in a mapped file."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Values
+from feedline.batch.deferred import Files, Spans, take
+from feedline.core.errors import RowError, renumbering, warn
+from feedline.core.interrupts import free_in_forks
+from feedline.core.spec import Array, Spec
+from feedline.dataset.decoding import with_decoding
+from feedline.formats.arrow import Chunk, Leaf, chunk_of
+from feedline.plan.pipeline import Pipeline
+from feedline.sources.paths import redacted, stamp
+from feedline.sources.shards import arrow_table
+from feedline.sources.shards.arrow_schemas import parsing
+from feedline.sources.shards.arrow_table import ArrowTable, Parts
+from feedline.sources.shards.shard import Shard
+from feedline.transforms.decoding import Decode
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """One column of the whole table."""
+
+    chunks: Sequence[Chunk]
+    missing: Array
+    whole: Spans | Array | None
+
+
+class BatchesTable(ArrowTable):
+    """Nothing needs decompressing, so a column is indexed once, when it is first read, and never evicted."""
+
+    def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None) -> None:
+        self.shards = shards
+        self._folder = os.getcwd()
+        super().__init__(shards, [[*map(len, batches)] for batches in self._batches], columns)
+
+    def decoded(self, names: Sequence[str]) -> Pipeline:
+        """With these columns as pixels, in the mode that their `Image` feature asks for."""
+        pipeline = Pipeline(self)
+        for name in names:
+            if (mode := self.feature(name).get("mode")) not in (None, "RGB", "L"):
+                warn(
+                    f"{name!r} asks for the mode {mode!r}, but is given as RGB. See T.Decode for other modes"
+                )
+            pipeline = with_decoding(pipeline, name, Decode("L" if mode == "L" else "RGB"))
+        return pipeline
+
+    def read(self, name: str, indices: Array) -> Values:
+        self._check_files(indices)
+        stored = self._stored(leaf := self._leaf(name))
+        missing = take(stored.missing, indices)
+        if missing.any():
+            if leaf.is_file:
+                return self._with_files(name, indices, missing)
+            raise RowError(int(missing.argmax()), arrow_table.null_problem(name))
+        if stored.whole is None:
+            return arrow_table.copied(self._parts(stored, indices), len(indices), self.columns[name])
+        return stored.whole.take(indices) if isinstance(stored.whole, Spans) else take(stored.whole, indices)
+
+    def origin(self, index: int) -> str:
+        paths = [path for name in self._file_columns for path in self._paths_among(name, np.array([index]))]
+        return redacted(paths[0]) if paths else super().origin(index)
+
+    def identity(self) -> str:
+        digest = hashlib.blake2b(super().identity().encode(), digest_size=16)
+        for path in self._all_paths():
+            with contextlib.suppress(OSError, ValueError):  # reported if the row is read
+                digest.update(stamp(os.path.join(self._folder, path)).encode(errors="replace"))
+        return digest.hexdigest()
+
+    @property
+    @abstractmethod
+    def _batches(self) -> Sequence[Sequence[Any]]:
+        """For each schema, its record batches that have rows."""
+
+    @abstractmethod
+    def _check_files(self, indices: Array) -> None:
+        """Raise `FileChanged` if the maps that hold these rows cannot be trusted."""
+
+    def _first_chunk(self, name: str) -> Chunk:
+        return next(self._chunks(self._leaf(name)))
+
+    def _chunks(self, leaf: Leaf) -> Iterator[Chunk]:
+        self._check_files(self.shard_starts[:-1][np.diff(self.shard_starts) > 0])
+        for schema, batches in zip(self._schemas, self._batches, strict=True):
+            for batch in batches:
+                with parsing(schema.owner, f"the column {leaf.path[0]!r}"):
+                    array = batch.column(leaf.path[0])
+                    array.validate(full=True)  # kernels trust its offsets
+                    chunk = chunk_of(array, leaf)
+                yield chunk
+
+    def _stored(self, leaf: Leaf) -> _Stored:
+        assert leaf.spec
+        lock, known = self._indexed
+        if leaf not in known:
+            with lock:
+                if leaf not in known:
+                    chunks = [*self._chunks(leaf)]
+                    whole = arrow_table.joined(leaf.spec, chunks) if arrow_table.is_flat(leaf.spec) else None
+                    known[leaf] = _Stored(chunks, np.concatenate([each.missing for each in chunks]), whole)
+        return known[leaf]
+
+    @functools.cached_property
+    def _indexed(self) -> tuple[threading.Lock, dict[Leaf, _Stored]]:
+        return free_in_forks(threading.Lock()), {}
+
+    @functools.cached_property
+    def _starts(self) -> Array:
+        return np.cumsum([0, *(len(batch) for batches in self._batches for batch in batches)])
+
+    def _parts(self, stored: _Stored, indices: Array) -> Parts:
+        groups = np.searchsorted(self._starts, indices, side="right") - 1
+        for places in arrow_table.places_by_group(groups):
+            group = groups[places[0]]
+            yield stored.chunks[group], places, indices[places] - self._starts[group]
+
+    def _with_files(self, name: str, indices: Array, missing: Array) -> Files | list[bytes]:
+        """Rows of which some have no bytes, and so are given by their paths."""
+        places = np.flatnonzero(missing)
+        paths = self._paths(name, indices[places])
+        for place, path in zip(places.tolist(), paths, strict=True):
+            if not path:
+                raise RowError(place, arrow_table.null_problem(name))
+            if "://" in path:
+                raise RowError(
+                    place,
+                    f"{name!r} is a URL or lies in an archive. Embed the files with the dataset's save_to_disk, "
+                    "and open that folder with fl.open",
+                )
+        files = Files([os.path.join(self._folder, path) for path in paths], lambda: self._root)
+        if missing.all():
+            return files
+        embedded = self._stored(self._leaf(name)).whole
+        assert isinstance(embedded, Spans)
+        with renumbering(places):
+            read = dict(zip(places.tolist(), files.load(Buffers()), strict=True))
+        return [
+            read[place] if place in read else embedded[index] for place, index in enumerate(indices.tolist())
+        ]
+
+    def _paths(self, name: str, indices: Array) -> list[str]:
+        """A null is an empty one."""
+        stored = self._stored(Leaf((*self._leaf(name).path[:-1], "path"), Spec(bytes)))
+        assert isinstance(stored.whole, Spans)
+        paths = zip(stored.whole.take(indices).load(Buffers()), stored.missing[indices].tolist(), strict=True)
+        return ["" if is_null else os.fsdecode(path) for path, is_null in paths]
+
+    def _paths_among(self, name: str, indices: Array) -> list[str]:
+        """Of those rows that have a path in place of bytes."""
+        absent = indices[self._stored(self._leaf(name)).missing[indices]]
+        return [*filter(None, self._paths(name, absent))] if len(absent) else []
+
+    def _all_paths(self) -> list[str]:
+        rows = np.arange(len(self))
+        return [path for name in self._file_columns for path in self._paths_among(name, rows)]
+
+    @property
+    def _file_columns(self) -> list[str]:
+        return [name for name in self.columns if self._leaf(name).is_file and len(self)]
+
+    @functools.cached_property
+    def _root(self) -> str:
+        return os.path.commonpath(
+            {os.path.dirname(os.path.join(self._folder, path)) for path in self._all_paths()}
+        )
