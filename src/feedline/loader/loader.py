@@ -26,6 +26,7 @@ from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule, Share
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
+from feedline.loader.torch_habits import explaining_torchs_arguments
 from feedline.loader.work import Job, Result, Skipped, Work
 from feedline.plan.program import Batch
 from feedline.plan.source import Options
@@ -83,6 +84,7 @@ class Loader:
 
     batch_sampler = None  # Lightning reads this of anything that has a `sampler`
 
+    @explaining_torchs_arguments
     def __init__(
         self,
         dataset: Dataset,
