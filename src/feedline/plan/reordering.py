@@ -1,13 +1,12 @@
 """Changes to a chain of steps that change no value, and let more of it fuse."""
 
 from collections.abc import Sequence
-from typing import NoReturn
 
 import numpy as np
 
 from feedline.core.spec import image_axes
 from feedline.steps.branching import RoutedStep
-from feedline.steps.step import Step
+from feedline.steps.step import Step, no_example
 from feedline.transforms.colour.adjust import Grayscale
 from feedline.transforms.colour.channels import RGB
 from feedline.transforms.colour.program import PixelOp
@@ -23,8 +22,8 @@ def reordered(steps: Sequence[Step]) -> list[Step]:
         if done and done[-1].built_in and not done[-1].gives_foreign(False) and _does_nothing(step):
             continue
         if done and _can_wait(done[-1]) and _takes_any_layout(step):
-            first = step.infer(done[-1].inputs, _no_example)
-            done[-1:] = first, done[-1].infer(first.outputs, _no_example)
+            first = step.infer(done[-1].inputs, no_example)
+            done[-1:] = first, done[-1].infer(first.outputs, no_example)
         else:
             done.append(step)
     return done
@@ -52,7 +51,3 @@ def _takes_any_layout(step: Step) -> bool:
         or (each.built_in and isinstance(each.op, Geometric | PixelOp | Grayscale))
         for each in step.within()
     )
-
-
-def _no_example() -> NoReturn:
-    raise AssertionError("built-in steps know their specs")

@@ -245,8 +245,9 @@ def by_kind(given: Any) -> Any:
     named = {"others": default()} if (default := getattr(given, "default_factory", None)) else {}
     # A plain tensor is the image only where there is no Image, so that wins.
     for key in sorted(given, key=lambda key: getattr(key, "__name__", None) == "Image"):
-        if getattr(key, "__name__", None) != "Video":
-            named[_KINDS.get(key.__name__, key) if isinstance(key, type) else key] = given[key]
+        name = key.__name__ if isinstance(key, type) else key
+        if name != "Video":
+            named[_KINDS.get(name, name) if isinstance(key, type) else name] = given[key]
     return {kind: _plain(named[kind], keep_arrays=False) for kind in sorted(named, key=str)}
 
 

@@ -1,11 +1,12 @@
 """Operations, and the steps that they become at their place in a pipeline, which gives each its draws."""
 
 import functools
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
 from feedline.core.checks import whole_number
 from feedline.core.errors import DataError
 from feedline.core.keys import fresh_seed, key_of
-from feedline.core.spec import Spec, loose
+from feedline.core.spec import Layout, Spec, loose
 from feedline.steps.value import Value
 
 Specs: TypeAlias = tuple[Spec, ...]
@@ -39,6 +40,8 @@ class Binder:
     counts: Counter[tuple[str, str]] = field(default_factory=Counter)
     whole_batch: bool = False
     """The steps are a Loader's `batch_ops`."""
+    given_batch: bool = False
+    """The steps are called directly, on a batch of tensors."""
 
     def place(self, operation: object, name: str) -> Place:
         counted = name, self.column or "image"
@@ -62,14 +65,16 @@ class Operation(Value, ABC):
         """The steps that run this at one place in a pipeline."""
 
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
-        """Transform one sample. Draws are fresh unless `seed` fixes them."""
+        """Transform one sample. Draws are fresh unless `seed` fixes them. Tensors give tensors."""
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
         samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
-        given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
-        columns = [Column([value], layout_of(value), foreign=True) for value in given]
-        outputs = run_chain(self._bind(Binder()), columns, samples)
-        results = tuple(_only_sample(column, samples) for column in outputs)
+        if sys.modules.get("torch"):
+            from feedline.interop.torch.calls import called
+
+            results = called(self, inputs, samples)
+        else:
+            results = called_on_columns(self._bind(Binder()), inputs, samples, [None] * len(inputs))
         return results if len(results) > 1 else results[0]
 
     def to_json(self) -> str:
@@ -151,6 +156,11 @@ class Step(Stage):
         return replace(self, inputs=tuple(map(loose, self.inputs)), outputs=tuple(map(loose, self.outputs)))
 
 
+def no_example() -> NoReturn:
+    """The `Example` for built-in steps, which know their specs."""
+    raise AssertionError("a built-in step asked for an example")
+
+
 def infer_chain(steps: Sequence[Step], inputs: Specs, example: Example) -> list[Step]:
     inferred = []
     for step in steps:
@@ -173,6 +183,18 @@ def run_chain(stages: Sequence[Stage], columns: Sequence[Column], samples: Sampl
         with samples.timing(stage.heading, stage.holds_gil):
             columns = stage.run(columns, samples)
     return columns
+
+
+def called_on_columns(
+    steps: Sequence[Step], inputs: Sequence[Any], samples: Samples, layouts: Sequence[Layout | None]
+) -> tuple[Any, ...]:
+    """A direct call in which each input is a column. A layout that is None is guessed."""
+    given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
+    columns = [
+        Column([value], layout or layout_of(value), foreign=True)
+        for value, layout in zip(given, layouts, strict=True)
+    ]
+    return tuple(_only_sample(column, samples) for column in run_chain(steps, columns, samples))
 
 
 def _only_sample(column: Column, samples: Samples) -> Any:

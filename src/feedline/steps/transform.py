@@ -55,8 +55,11 @@ class Transform(Operation):
         return type(self).draw is not Transform.draw
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
-        if self._across_batch and not binder.whole_batch:
-            raise ValueError(f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...)")
+        if self._across_batch and not (binder.whole_batch or binder.given_batch):
+            raise ValueError(
+                f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...), "
+                "or call it on a tensor of images and one of labels"
+            )
         return [VectorisedStep(binder.place(self, names.name_of(self)), self)]
 
 

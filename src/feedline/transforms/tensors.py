@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
-from pydantic import BeforeValidator, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
@@ -49,6 +49,7 @@ class ToDtype(Pointwise):
 
     dtype: Annotated[
         DTypeByKind | DType,
+        Field(union_mode="left_to_right"),
         meaning('a dtype, such as torch.float32, or a dict of those by "image", "mask" and "others"'),
     ]
     scale: bool = False
