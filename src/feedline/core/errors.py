@@ -85,7 +85,7 @@ def is_about_the_file(error: OSError) -> bool:
     return error.errno in _FAULTS_OF_A_FILE
 
 
-def warn(message: str) -> None:
+def warn(message: str | Warning) -> None:
     """A warning that points at the user's line, however deep in feedline it arises."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("feedline."):

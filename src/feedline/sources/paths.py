@@ -22,6 +22,11 @@ IMAGE_EXTENSIONS = (
     *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
 )
 RAW_EXTENSIONS = (*IMAGE_EXTENSIONS, ".npy")
+_LEFT_BEHIND = {
+    *("__macosx", "lost+found", "__pycache__", "$recycle.bin", "system volume information", "found.000"),
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "@__thumb"),
+    *("network trash folder", "temporary items"),
+}
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 
 
@@ -56,7 +61,8 @@ def redacted(text: str) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    return name[0] == "." or name in ("__MACOSX", "lost+found")
+    """Or left behind by a system, a NAS or a program."""
+    return name[0] == "." or name.lower() in _LEFT_BEHIND
 
 
 def levels(top: Path) -> Iterator[list[Path]]:
