@@ -18,6 +18,7 @@ _HOMES = {
     "from_huggingface": "sources.huggingface.source",
     "from_json": "serial.datasets",
     "from_sequence": "sources.sequence",
+    "from_table": "sources.tables.source",
     "image_files": "sources.folders.image_files",
     "image_folder": "sources.folders.image_folder",
     "image_pairs": "sources.folders.pairs",
@@ -66,6 +67,7 @@ if TYPE_CHECKING:
     from feedline.sources.shards.mindrecord import mindrecord as mindrecord
     from feedline.sources.shards.parquet import parquet as parquet
     from feedline.sources.shards.webdataset import webdataset as webdataset
+    from feedline.sources.tables.source import from_table as from_table
     from feedline.steps.python import not_random as not_random
     from feedline.tools.convert.write import write_mindrecord as write_mindrecord
     from feedline.tools.stats import stats as stats

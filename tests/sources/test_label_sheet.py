@@ -1,9 +1,12 @@
 import contextlib
+import json
 import warnings
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import feedline as fl
 
@@ -136,3 +139,40 @@ def test_damage_is_only_ever_a_data_error(read):
                 names, labels, classes = read(bytes(damaged))
                 assert set(names) <= set(FILES)
                 assert max(labels) < len(classes)
+
+
+@pytest.mark.parametrize("headings", ["file,x,y,kind", "file,X,Y,kind"])
+def test_a_coordinate_is_no_label(read, headings):
+    with pytest.raises(fl.DataError, match=r"not clear.*fl.from_table\(.*image='file', label='kind', root="):
+        read(f"{headings}\n2.jpg,10,37,cat\n0.jpg,14,52,dog\n1.PNG,1,5,dog")
+
+
+def test_y_is_a_label_where_it_is_no_coordinate(read):
+    assert read("x,y,fold\n2.jpg,1,0\n0.jpg,0,1\n1.PNG,1,2")[1] == [1, 0, 1]
+    assert read("file,x,y,class\n2.jpg,1,2,b\n0.jpg,3,4,a\n1.PNG,5,6,b")[1] == [1, 0, 1]
+
+
+@pytest.mark.parametrize("cell", ["n01 {} 2 300 400 ", "0.9 {} 2 30 40 0.8 1 2 3 4", "{} 2 3.5 4"])
+def test_a_box_is_no_label(read, cell):
+    with pytest.raises(fl.DataError, match="line 2 .* holds a box.*from_table"):
+        read("ImageId,PredictionString\n" + "\n".join(f"{row},{cell.format(row)}" for row in range(3)))
+
+
+def test_labels_are_judged_unless_classes_settle_them(read):
+    with pytest.warns(UserWarning, match="one class 'dog'.*from_table"):
+        read("2,dog\n0,dog\n1,dog")
+    assert read("2,dog\n0,dog\n1,dog", classes=["dog"])[1] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("table", ["soup/21\nhot dog/11\n", "path\r\ntrain/soup/21.jpg\r\n11.jpg"])
+def test_a_bare_list_is_labelled_by_its_folders(read, table):
+    files = ["soup/21.jpg", "hot dog/11.jpg", "pie/5.jpg"]
+    with pytest.warns(UserWarning, match="1 not listed"):
+        assert read(table, files) == (files[:2], [2, 0], ["hot dog", "pie", "soup"])
+
+
+def test_json_lines_and_parquet(read, tmp_path):
+    rows = [{"n": 0.5, "file_name": name, "label": label} for name, label in zip(FILES, "bab", strict=True)]
+    parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "table")
+    for table in "\n".join(map(json.dumps, rows)), (tmp_path / "table").read_bytes():
+        assert read(table) == (FILES, [1, 0, 1], ["a", "b"])

@@ -3,14 +3,17 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
 from feedline.formats.sniff import refuse_failed_download
 
 SEPARATORS = ",;\t| "
 LARGEST = 1 << 30
+ROWS_LOOKED_AT = 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -19,6 +22,8 @@ class Row(NamedTuple):
     line: int
     cells: list[str]
     """Without spaces round them, or empty ones at the end."""
+    width: int = 0
+    """With those."""
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -43,16 +48,38 @@ def decoded(content: bytes) -> str:
         raise DataError(f"its text is damaged ({error}). Save it as UTF-8") from error
 
 
-def rows(text: str, separator: str) -> Iterator[Row]:
+def lines(text: str) -> Iterator[str]:
+    return (match[0] for match in _LINE.finditer(text))  # StringIO would copy it at four bytes a letter
+
+
+def after(text: str, line: int) -> str:
+    return text[sum(map(len, islice(lines(text), line))) :]
+
+
+def heads(text: str) -> dict[str, list[Row]]:
+    """The first rows, as each separator would give them."""
+    found = {}
+    for separator in SEPARATORS:
+        with suppress(DataError):
+            found[separator] = list(islice(rows(text, separator), ROWS_LOOKED_AT))
+    return found
+
+
+def start_of(text: str) -> str:
+    """For messages."""
+    return listing(", ".join(row.cells)[:60] for row in islice(rows(text, ","), 3))
+
+
+def rows(text: str, separator: str, lines_before: int = 0) -> Iterator[Row]:
     """The rows that are not empty."""
-    lines = (match[0] for match in _LINE.finditer(text))  # StringIO would copy it at four bytes a letter
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    reader = csv.reader(lines(text), delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
             cells = [cell.rstrip("\0").strip() for cell in record]
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
-                yield Row(reader.line_num, cells)
+                yield Row(lines_before + reader.line_num, cells, len(record))
     except csv.Error as error:
-        raise DataError(f"line {reader.line_num:,} is not CSV ({error}). Look for a stray quote") from error
+        line = lines_before + reader.line_num
+        raise DataError(f"line {line:,} is not CSV ({error}). Look for a stray quote") from error

@@ -18,6 +18,7 @@ from feedline.sources.huggingface import saved
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
 from feedline.sources.splits import SPLIT_WORDS, SPLITS
+from feedline.sources.tables import source as tables
 
 # The first to recognise a path opens it. Images come before the archive that they were extracted from.
 FORMATS = (
@@ -30,6 +31,7 @@ FORMATS = (
     pairs.FORMAT,
     image_folder.FORMAT,
     image_files.FORMAT,
+    tables.FORMAT,
     mindrecord.FORMAT,
     parquet.FORMAT,
     webdataset.FORMAT,

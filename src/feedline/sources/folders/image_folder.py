@@ -105,10 +105,10 @@ def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
 
     images = _some(Names(scan.everything()), scan)
     scan.loose.clear()
-    rows, labels, classes = read_labels(sheet, scan.top, images, given)
+    rows, names, labels, classes = read_labels(sheet, scan.top, images, given)
     for row in np.flatnonzero(np.bincount(rows, minlength=len(images)) == 0).tolist():
         scan.skipped.add(f"not listed in {sheet.name}", images[row])
-    return Names(images[row] for row in rows), labels, classes
+    return names, labels, classes
 
 
 def _some(names: Names, scan: Scan) -> Names:

@@ -1,25 +1,14 @@
-"""Where a table of labels keeps its file names and its labels, and which image a cell means."""
+"""Where a sheet of labels keeps its file names and its labels, when nobody has said."""
 
-import os
-import posixpath
 import re
-import unicodedata
-from bisect import bisect_left
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from feedline.core.errors import DataError, listing
-from feedline.formats import sheet
 from feedline.formats.sheet import Row
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.label_lookup import Lookup
 from feedline.sources.paths import RAW_EXTENSIONS
 
-_ROWS_LOOKED_AT, _COLUMNS_LOOKED_AT = 200, 50
+_COLUMNS_LOOKED_AT = 50
 # Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
 _FILE = (r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode")
 _LABEL = (
@@ -27,104 +16,47 @@ _LABEL = (
     r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
 )
 _ROW_NUMBER = r"|unnamed\d+|index|row|no"
-_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
-
-
-def _path(name: str) -> str:
-    return name.replace(os.sep, "/")
-
-
-def _base(name: str) -> str:
-    return name.rpartition(os.sep)[2]
-
-
-# The ways to name an image, from the most exact.
-_SPELLINGS: tuple[Callable[[str], str], ...] = (
-    _path,
-    lambda name: _path(name).rpartition(".")[0],
-    _base,
-    lambda name: _base(name).rpartition(".")[0],
-)
-
-
-def _loose_name(text: str) -> str:
-    """Without what is lost in a spreadsheet or between systems: case, accents' form and leading zeros."""
-    if number := _NUMBER.fullmatch(text):
-        return number[1]
-    return unicodedata.normalize("NFC", text).lower()
-
-
-class Lookup:
-    """Sorted hashes of the spellings that turn out to be needed. A dict would take ten times the memory."""
-
-    def __init__(self, top: Path, images: Names) -> None:
-        self._images, self._top = images, Path(os.path.normpath(top)).name.lower()
-        self._top_as_given = f"{top.as_posix()}/"
-        self._indexes: dict[Callable[[str], str], tuple[memoryview, memoryview]] = {}
-
-    def rows(self, cell: str) -> list[int]:
-        """The images that fit best. More than one means that the cell is ambiguous."""
-        name = cell.replace("\\", "/")
-        if "/" not in name:
-            return self._matches(name)
-        name = posixpath.normpath(name).removeprefix(self._top_as_given)
-        return self._matches(name) or self._from_above(name.split("/"))
-
-    def _from_above(self, parts: list[str]) -> list[int]:
-        """A path that starts outside the folder, perhaps on another machine, and passes through it."""
-        for place, part in enumerate(parts[:-1], 1):
-            if part.lower() == self._top and (rows := self._matches("/".join(parts[place:]))):
-                return rows
-        return []
-
-    def _matches(self, name: str) -> list[int]:
-        loose, has_extension = _loose_name(name), name.lower().endswith(RAW_EXTENSIONS)
-        for spelling in _SPELLINGS if has_extension else _SPELLINGS[1::2]:
-            if spelling not in self._indexes:
-                self._indexes[spelling] = self._new_index(spelling)
-            hashes, order = self._indexes[spelling]
-            place, spelled = bisect_left(hashes, hash(loose)), {}
-            while place < len(hashes) and hashes[place] == hash(loose):
-                spelled[order[place]] = spelling(self._images[order[place]])
-                place += 1
-            rows = [row for row, text in spelled.items() if text == name]
-            if rows := rows or [row for row, text in spelled.items() if _loose_name(text) == loose]:
-                return sorted(rows)
-        return []
-
-    def _new_index(self, spelling: Callable[[str], str]) -> tuple[memoryview, memoryview]:
-        hashes = np.fromiter((hash(_loose_name(spelling(name))) for name in self._images), np.int64)
-        order = hashes.argsort().astype(np.uint32)
-        hashes.sort()
-        return hashes.data, order.data
 
 
 class Columns(NamedTuple):
     separator: str
     file: int
-    label: int
+    label: int | None
+    """None in a bare list of images, whose folders are their classes."""
     heading: Row | None
     width: int
 
+    def key(self, column: int) -> str | int:
+        """What `from_table` takes for a column."""
+        name = self.heading.cell(column) if self.heading else ""
+        return column if name in ("", f"column {column + 1}") else name
 
-def find(text: str, lookup: Lookup) -> Columns:
-    """The separator and the file column are those that lead to images."""
-    tables = {}
-    for separator in sheet.SEPARATORS:
-        with suppress(DataError):
-            tables[separator] = list(islice(sheet.rows(text, separator), _ROWS_LOOKED_AT))
-    hits = {separator: _hits(rows, lookup) for separator, rows in tables.items()}
+
+class Unclear(DataError):
+    """The sheet does not say which columns are meant. `columns` are the likeliest."""
+
+    def __init__(self, problem: str, columns: Columns) -> None:
+        super().__init__(problem)
+        self.columns = columns
+
+
+def find(heads: dict[str, list[Row]], lookup: Lookup, heading: Row | None = None) -> Columns | None:
+    """The separator and the file column are those that lead to images. `heading` is given where it is certain."""
+    cells = (cell for rows in heads.values() for row in rows for cell in row.cells[:_COLUMNS_LOOKED_AT])
+    known = lookup.known(cells)
+    hits = {separator: _hits(rows, known) for separator, rows in heads.items()}
     best = max(hits, key=lambda separator: max(map(len, hits[separator].values()), default=0), default=",")
-    if not hits.get(best):
-        shown = [", ".join(row.cells)[:60] for row in islice(sheet.rows(text, ","), 3)]
-        raise DataError(
-            f"it has no row with both a label and the name of an image in the folder. It starts "
-            f"{listing(shown)}. Check that the folder and the table belong together"
-        )
-    return _columns(best, tables[best], hits[best])
+    if hits.get(best):
+        return _columns(best, heads[best], hits[best], heading)
+    rows = heads.get(",", [])
+    if not any(row.cells[0] in known for row in rows) or any(len(row.cells) > 1 for row in rows):
+        return None
+    if rows[0].cells[0] not in known and _rank(_word(rows[0].cells[0]), _FILE) < 2:
+        heading = rows[0]
+    return Columns(",", 0, None, heading, 1)
 
 
-def _hits(rows: list[Row], lookup: Lookup) -> dict[int, dict[str, int]]:
+def _hits(rows: list[Row], known: set[str]) -> dict[int, dict[str, int]]:
     """For each column, the cells that name an image, and the first row of each."""
     hits: dict[int, dict[str, int]] = {}
     for number, row in enumerate(rows):
@@ -132,14 +64,16 @@ def _hits(rows: list[Row], lookup: Lookup) -> dict[int, dict[str, int]]:
         if not hits and all(any(_rank(word, kind) < 2 for word in words) for kind in (_FILE, _LABEL)):
             continue  # headings, even if there is an image.jpg
         for column, cell in enumerate(row.cells[:_COLUMNS_LOOKED_AT]):
-            if cell and len(row.cells) > 1 and lookup.rows(cell):
+            if cell and len(row.cells) > 1 and cell in known:
                 hits.setdefault(column, {}).setdefault(cell, number)
     return hits
 
 
-def _columns(separator: str, rows: list[Row], hits: dict[int, dict[str, int]]) -> Columns:
+def _columns(
+    separator: str, rows: list[Row], hits: dict[int, dict[str, int]], heading: Row | None
+) -> Columns:
     likely = max(hits, key=lambda column: len(hits[column]))
-    heading = _heading(rows, min(hits[likely].values()), likely)
+    heading = heading or _heading(rows, min(hits[likely].values()), likely)
     body = [row for row in rows if not heading or row.line > heading.line]
     width = len(heading.cells) if heading else len(body[0].cells)
     words = [_word(heading.cell(column)) if heading else "?" for column in range(width)]
@@ -157,23 +91,26 @@ def _columns(separator: str, rows: list[Row], hits: dict[int, dict[str, int]]) -
         if column != file and not re.fullmatch(_ROW_NUMBER, word) and any(row.cell(column) for row in body)
     ]
     if not others:
-        raise DataError("it names images, but has no column with labels in it. For no labels, omit labels=")
+        problem = "it names images, but has no column with labels in it. For no labels, omit labels="
+        raise Unclear(problem, Columns(separator, file, None, heading, width))
+    if any(words[column] == "x" for column in others):  # then y is a coordinate
+        words = ["x" if word == "y" else word for word in words]
     least = min((_rank(words[column], _LABEL) for column in others), default=0)
     chosen = [column for column in others if _rank(words[column], _LABEL) == least]
+    columns = Columns(separator, file, chosen[-1], heading, width)
     if len(chosen) != 1:
         found = f"among {listing(heading.cells)}" if heading else f"among {width} with no headings"
-        raise DataError(
-            f"it is not clear which column has the labels, {found}. Head that one 'label', "
-            f"or use fl.image_files and with_columns"
-        )
+        raise Unclear(f"it is not clear which column has the labels, {found}. Head that one 'label'", columns)
     # Row numbers headed `id` name numbered images just as well as the column that is meant to.
     rivals = [
         column for column in others if column != chosen[0] and _competes(hits.get(column, {}), hits[file])
     ]
     if rivals and not any(map(_is_file_name, hits[file])) and _rank(words[file], _FILE) > 0:
         found = listing(heading.cell(each) if heading else each + 1 for each in sorted([file, *rivals]))
-        raise DataError(f"the columns {found} each name images, but differently. Head the right one 'file'")
-    return Columns(separator, file, chosen[0], heading, width)
+        raise Unclear(
+            f"the columns {found} each name images, but differently. Head the right one 'file'", columns
+        )
+    return columns
 
 
 def _competes(hits: dict[str, int], chosen: dict[str, int]) -> bool:

@@ -54,6 +54,10 @@ class Names:
         joined = start.join([b"", *[text[starts[row] : starts[row + 1]] for row in rows.tolist()]])
         return joined.decode("utf-8", "surrogatepass").split("\0")[:-1]
 
+    def joined(self) -> bytes:
+        """With a NUL between each two."""
+        return bytes(memoryview(self._text)[:-1])
+
     def all_relative(self) -> bool:
         """False also where it is not simple to tell."""
         return os.name == "posix" and not self._text.startswith(b"/") and b"\0/" not in self._text
