@@ -164,6 +164,10 @@ class Loader:
         self._stats = LoaderStats()
         self._reached = self._next = _Cursor(0)
 
+    def __repr__(self) -> str:
+        """Keras and Lightning show this when they refuse a Loader."""
+        return f"<feedline.Loader of {self._dataset!r}. Where torch's is needed, use feedline.torch.DataLoader>"
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runner": None}
 
@@ -206,6 +210,7 @@ class Loader:
         cursor, seed = self._next, self._checked_seed()
         schedule, epoch, step = self._schedule(cursor.position), cursor.epoch, 0
         self._warn_if_ahead(cursor)
+        self._ranks.warn_under_accelerate()
         self._delivery.begin(schedule.world_size)
         following = _Cursor(epoch + 1, follows_unfinished=True)
         self._reached, self._next = cursor, following

@@ -5,7 +5,7 @@ import statistics
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -84,8 +84,14 @@ def results(
             yield Job(seed, epoch, positions, numbers)
             step += count
 
+    return run_ahead(run, jobs(), workers, pace)
+
+
+def run_ahead(
+    run: Callable[[Job], Result], jobs: Iterable[Job], workers: int, pace: Pace
+) -> Generator[Result, None, None]:
     if not workers:
-        yield from (between_forks(run, job) for job in jobs())
+        yield from (between_forks(run, job) for job in jobs)
         return
     threads = Threads(run, workers)
     ring: deque[tuple[Job, Future[Result]]] = deque()
@@ -104,7 +110,7 @@ def results(
         )
 
     try:
-        for job in jobs():
+        for job in jobs:
             ring.append((job, threads.submit(job)))
             if len(ring) == jobs_ahead(workers):
                 yield from oldest()

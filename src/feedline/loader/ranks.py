@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from feedline.core import checks
+from feedline.core.errors import warn
 
 
 class Ranks:
@@ -35,6 +36,17 @@ class Ranks:
             raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {size}")
         return rank, size
 
+    def warn_under_accelerate(self) -> None:
+        """Its `prepare` returns a Loader as it is, and then knows neither its last batch nor that it is sharded."""
+        if self._size is None and accelerate_is_running():
+            accumulates = sys.modules["accelerate.state"].GradientState().num_steps > 1
+            if accumulates or self.resolve()[1] > 1:
+                warn(
+                    "Accelerate cannot prepare a fl.Loader, so gather_for_metrics, gradient accumulation and "
+                    "schedulers would be wrong. Give the dataset to feedline.torch.DataLoader. If this Loader is "
+                    "kept apart from those, pass world_size"
+                )
+
     def _find(self) -> tuple[int, int] | None:
         """A group counts even if it forms late: scripts ask for `len(loader)` before Lightning starts one."""
         self._group = self._group or _from_process_group()
@@ -57,3 +69,8 @@ def _from_process_group() -> tuple[int, int] | None:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
+
+
+def accelerate_is_running() -> bool:
+    state = sys.modules.get("accelerate.state")
+    return bool(state and state.is_initialized())

@@ -32,9 +32,12 @@ class Job(NamedTuple):
     """The positions in each."""
     steps: tuple[int, ...] = ()
     """The `Share.step` of each. By default its own first position."""
+    rows: tuple[Array, ...] = ()
+    """Those of each, if a sampler of torch's has chosen them in place of the order. Then none is skipped."""
 
     def only(self, number: int) -> "Job":
-        return self._replace(batches=self.batches[number : number + 1], steps=self.steps[number : number + 1])
+        one = slice(number, number + 1)
+        return Job(self.seed, self.epoch, self.batches[one], self.steps[one], self.rows[one])
 
 
 class Skipped(NamedTuple):
@@ -147,9 +150,9 @@ class Work:
 
     def _batch(self, job: Job, positions: Array, result: Result) -> Batch:
         length = self.order.length
-        wraps = len(positions) and positions[-1] >= length
+        wraps = not job.rows and len(positions) and positions[-1] >= length
         inside = positions % length if wraps else positions
-        rows = self.order.rows(inside, job.seed, job.epoch)
+        rows = np.concatenate(job.rows) if job.rows else self.order.rows(inside, job.seed, job.epoch)
         shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
         shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
         shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)

@@ -85,7 +85,7 @@ from feedline.transforms.partners.overlays import Blend, CopyPaste
 from feedline.transforms.plugin import Plugin
 from feedline.transforms.policies.timm import TimmRandAugment
 from feedline.transforms.policies.torchvision import AugMix, AutoAugment, RandAugment, TrivialAugmentWide
-from feedline.transforms.saved import from_json
+from feedline.transforms.saved import from_json, from_torchvision
 from feedline.transforms.tensors import Identity, ToDtype, ToImage, ToPILImage, ToPureTensor
 
 __all__ = [
@@ -186,5 +186,6 @@ __all__ = [
     "Unique",
     "Views",
     "from_json",
+    "from_torchvision",
     "register",
 ]

@@ -1,4 +1,6 @@
-"""`T.from_json`. What reads JSON needs every transform, and so is imported only when it is called."""
+"""`T.from_json` and `T.from_torchvision`. What they call needs every transform, and so is imported only then."""
+
+from typing import Any
 
 from feedline.steps.step import Operation
 
@@ -13,3 +15,13 @@ def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Operation:
     from feedline.serial import transforms
 
     return transforms.from_json(text, allow_plugins=allow_plugins)
+
+
+def from_torchvision(transform: Any) -> Operation:
+    """Our steps for a transform of torchvision or timm, a model's `weights.transforms()`, or an image processor.
+
+    The result takes what the original takes as a PIL image. Parts that have no equal stay as steps of Python.
+    """
+    from feedline.switch import standalone
+
+    return standalone.from_torchvision(transform)

@@ -43,6 +43,8 @@ class Decoding:
     strict: bool = True
     background: tuple[int, ...] | None = None
     """The red, green and blue that show through what is transparent."""
+    as_pillow: bool = False
+    """What our kernels leave is opened and converted as torchvision does it, with no check or mending."""
 
     @property
     def channels(self) -> int:
@@ -56,6 +58,9 @@ def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] 
 
 def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
     """The height and width that `decode` would give, from the header alone."""
+    if decoding.as_pillow:
+        with _opened_by_pillow(content) as plain:
+            return plain.height, plain.width
     with opened(content, decoding) as image:
         height, width, _ = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         return (width, height) if orientation > 4 else (height, width)
@@ -63,6 +68,9 @@ def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
 
 def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
     """Like `decode`, but read-only and with any strides."""
+    if decoding.as_pillow:
+        with _opened_by_pillow(content) as plain:
+            return np.asarray(plain.convert("RGB"))
     with opened(content, decoding) as image:
         height, width, scale = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         pixels, flaw = _by_simplejpeg(content, image, height, width, decoding)
@@ -101,6 +109,16 @@ def opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
             raise DataError(
                 f"Pillow cannot open the TIFF: {error}. {REMEDY} If it is sound: {losses.KEEP}"
             ) from error
+        raise undecodable(error) from error
+
+
+@contextlib.contextmanager
+def _opened_by_pillow(content: bytes) -> Iterator["ImageFile"]:
+    from PIL import Image
+
+    try:
+        yield Image.open(io.BytesIO(content))
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise undecodable(error) from error
 
 

@@ -35,6 +35,8 @@ class Pngs:
                 heights,
                 widths,
             )
+            if decoding.as_pillow:  # which clips deep grey
+                self._headers["ours"][self._headers["depth"] == 16] = 0
             self.is_ours = self._headers["ours"].tolist()
 
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:

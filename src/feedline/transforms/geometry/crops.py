@@ -205,15 +205,22 @@ class RandomZoomOut(RandomGeometric, TakesP):
 
 @built_in
 class CenterCrop(Geometric):
-    """Keep the middle. A smaller image is padded with zeros."""
+    """Keep the middle. A smaller image is padded with zeros.
+
+    An odd margin is split as in torchvision, or with `round_down` as by Hugging Face's processors.
+    """
 
     size: Size
+    round_down: bool = field(default=False, metadata={"added": True})
 
     def _move(self, frame: Frame, draws: Draws) -> None:
         tall, wide = pair(self.size)
         height, width = at_least(frame.height, tall), at_least(frame.width, wide)
         frame.pad((height - frame.height) // 2, (width - frame.width) // 2, height, width, None)
-        frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
+        if self.round_down:
+            frame.crop((height - tall) // 2, (width - wide) // 2, tall, wide)
+        else:
+            frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
 
 
 @built_in

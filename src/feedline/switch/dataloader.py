@@ -1,0 +1,248 @@
+"""torch's DataLoader, on our fast path wherever that gives what torch would."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data._utils.pin_memory import pin_memory
+
+from feedline.core import checks
+from feedline.core.errors import warn
+from feedline.dataset.dataset import Dataset
+from feedline.core.machine import share_of_cpus
+from feedline.core.spec import Array
+from feedline.switch.engine import Engine, Engines, Needs
+from feedline.switch.epochs import Epoch, State, length_of
+from feedline.switch.forms import NotTranslatedError, name_of
+from feedline.switch.stand_ins import StandIn, Tickets, ticketed
+from feedline.loader.ranks import accelerate_is_running
+
+Sample = TypeVar("Sample", covariant=True)
+
+_Torchs = torch.utils.data.DataLoader
+_OF_THE_ORDER = {"dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "drop_last"}
+_OF_THE_WORKERS = [name for name in inspect.signature(_Torchs).parameters if name not in _OF_THE_ORDER]
+
+
+class _Route(NamedTuple):
+    engine: Engine | None
+    rows: Array
+    on_threads: bool
+    reason: str
+    """Why it is not on threads."""
+
+
+class DataLoader(_Torchs[Sample]):
+    """torch's, with its arguments. It also takes a feedline Dataset, whose batches are dicts of tensors.
+
+    torchvision's datasets and transforms run fused, on threads. Code of your own runs unchanged, in torch's
+    workers. `explain()` says which is which.
+    """
+
+    @functools.wraps(_Torchs.__init__, assigned=("__annotations__",))
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._engines, self._next = Engines(), State()
+        self._epoch: Epoch | None = None
+        self._inner: tuple[bool, _Torchs[Any]] | None = None
+        self._has_begun = False
+        if self.collate_fn is default_collate and _holds_ours(self._dataset):
+            self.collate_fn = _collate_columns
+
+    # Accelerate makes a loader of its own from these two.
+
+    @property
+    def dataset(self) -> Any:
+        return self._for_accelerate[0] if self._serves_accelerate() else self._dataset
+
+    @dataset.setter
+    def dataset(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    @property
+    def batch_sampler(self) -> Any:
+        return self._for_accelerate[1] if self._serves_accelerate() else self._batches
+
+    @batch_sampler.setter
+    def batch_sampler(self, batches: Any) -> None:
+        self._batches = batches
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_inner": None}
+
+    def __iter__(self) -> Any:
+        if not self._has_indices:
+            return super().__iter__()
+        route = self._route()
+        self._epoch = epoch = Epoch(self._batches, self.generator, self._next)
+        self._next = State(epoch=epoch.state.epoch + 1)
+        # An epoch that is resumed drew its seed before the checkpoint.
+        with torch.random.fork_rng(devices=[]) if epoch.is_resumed else contextlib.nullcontext():
+            batches = self._on_threads(route, epoch) if route.on_threads else self._under_torch(route, epoch)
+        self._has_begun = True
+        return _Iterator(batches, epoch, self._batches)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Tell `T.ByEpoch`, and the sampler if it asks, which epoch is next. A position restored in it is kept."""
+        if checks.whole_number("epoch", epoch) != self._next.epoch:
+            self._next = State(epoch=int(epoch))
+        self._epoch = None
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Where the consumer has got to, as a dict that JSON can hold."""
+        if not self._has_indices or not getattr(self, "in_order", True):
+            return {}
+        return (self._epoch.saved() if self._epoch else self._next).model_dump()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next iterator go on from a saved state. The batch size and the world size must be as they were."""
+        if self.state_dict():
+            self._next, self._epoch = State.read(state_dict), None
+        else:
+            warn("This loader begins its epoch again: only one with indices, batches and in_order=True can resume")
+
+    def explain(self) -> str:
+        """What is fused, what runs unchanged, and why."""
+        route = self._route()
+        workers = f"in torch's {self.num_workers} worker processes" if self.num_workers else "in this process"
+        if route.engine is None:
+            return f"Unchanged, {workers}: {route.reason}"
+        heading = f"Fused, on {self._threads} threads" if route.on_threads else f"Fused, {workers}, as {route.reason}"
+        collating = [] if self._stacks else [f"unchanged: collate_fn ({name_of(self.collate_fn)})"]
+        return "\n  ".join([heading, *route.engine.explain(), *collating])
+
+    @property
+    def _has_indices(self) -> bool:
+        return self._batches is not None and not isinstance(self._dataset, IterableDataset)
+
+    @property
+    def _stacks(self) -> bool:
+        return self.collate_fn in (default_collate, _collate_columns)
+
+    @property
+    def _threads(self) -> int:
+        return self.num_workers or share_of_cpus()
+
+    @property
+    def _in_workers(self) -> Needs:
+        return Needs(self.batch_size or 1, 0, stacks=False, lasts=self.persistent_workers or not self.num_workers)
+
+    def _route(self) -> _Route:
+        """Users' code runs where torch would run it. But a collate_fn for objects only regroups, which is quicker
+        than sending their images between processes."""
+        try:
+            if not self._has_indices:
+                raise NotTranslatedError("it has no batches of indices")
+            rows = self._engines.rows_of(self._dataset)
+            engine = self._engines.serving(Needs(self.batch_size or 1, self._threads, self._stacks, lasts=True))
+            if not self.num_workers or (not engine.runs_python and (self._stacks or engine.has_objects)):
+                return _Route(engine, rows, True, "")
+            reason = "some steps are in Python" if engine.runs_python else "it has a collate_fn"
+            return _Route(self._engines.serving(self._in_workers), rows, False, reason)
+        except NotTranslatedError as error:
+            return _Route(None, np.empty(0), False, str(error))
+
+    def _on_threads(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
+        if not (self.persistent_workers and self._has_begun):  # as torch does, so that the sampler draws the same
+            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        pinned = _pinning() if self.pin_memory and torch.cuda.is_available() else lambda batch: batch
+
+        def batches(engine: Engine) -> Iterator[Any]:
+            rows = (route.rows[np.asarray(indices, np.int64)] for indices in epoch.begun())
+            left = (length_of(self._batches) or 0) - epoch.state.batches
+            for made in engine.ahead(epoch.turn, rows, max(left, 0), pinned):
+                yield made if engine.stacks else pinned(self.collate_fn(made))
+
+        assert route.engine is not None
+        return batches(route.engine)
+
+    def _under_torch(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
+        is_fused = route.engine is not None
+        if not (self.persistent_workers and self._inner and self._inner[0] == is_fused):
+            dataset = StandIn(self._dataset, self._engines, self._in_workers) if is_fused else self._dataset
+            options = {name: getattr(self, name) for name in _OF_THE_WORKERS}
+            self._inner = is_fused, _Torchs(dataset, batch_sampler=_Indices(), **options)  # type: ignore[arg-type]
+            if route.engine and not self._has_begun:
+                route.engine.warm_up(route.rows[:1])
+
+        def indices() -> Iterator[Sequence[Any]]:
+            coming = epoch.begun()
+            yield from ticketed(coming, epoch.turn) if is_fused else coming
+
+        assert self._inner is not None
+        self._inner[1].batch_sampler.coming = indices()  # type: ignore[union-attr]
+        return iter(self._inner[1])
+
+    def _serves_accelerate(self) -> bool:
+        return accelerate_is_running() and "_has_begun" in vars(self) and self._for_accelerate[0] is not self._dataset
+
+    @functools.cached_property
+    def _for_accelerate(self) -> tuple[Any, Any]:
+        try:
+            if self._has_indices:
+                rows = self._engines.rows_of(self._dataset)
+                self._engines.serving(self._in_workers).warm_up(rows[:1])
+                tickets = Tickets(self._batches, self.generator)
+                return StandIn(self._dataset, self._engines, self._in_workers, tickets), tickets
+        except NotTranslatedError:
+            pass
+        return self._dataset, self._batches
+
+
+class _Indices:
+    """The batch sampler of a loader that lasts over epochs."""
+
+    coming: Iterator[Sequence[Any]]
+
+    def __iter__(self) -> Iterator[Sequence[Any]]:
+        return self.coming
+
+
+class _Iterator:
+    def __init__(self, batches: Iterator[Any], epoch: Epoch, sampler: Any) -> None:
+        self._batches, self._epoch, self._sampler = batches, epoch, sampler
+
+    def __iter__(self) -> "_Iterator":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __next__(self) -> Any:
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            self._epoch.finish()
+            raise
+        self._epoch.advance()
+        return batch
+
+
+def _holds_ours(dataset: Any) -> bool:
+    inner = getattr(dataset, "datasets", None) or [getattr(dataset, "dataset", None)]
+    is_holder = isinstance(dataset, torch.utils.data.Subset | torch.utils.data.ConcatDataset)
+    return isinstance(dataset, Dataset) or (is_holder and _holds_ours(inner[0]))
+
+
+def _collate_columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """As torch's default, but that each image's objects stay a dict of their own."""
+    columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+    return {name: each if isinstance(each[0], Mapping) else default_collate(each) for name, each in columns.items()}
+
+
+def _pinning() -> Callable[[Any], Any]:
+    """A new thread would make a context on the first GPU."""
+    device = torch.cuda.current_device()
+
+    def pinned(batch: Any) -> Any:
+        with torch.cuda.device(device):
+            return pin_memory(batch)  # type: ignore[no-untyped-call]
+
+    return pinned
