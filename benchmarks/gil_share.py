@@ -1,22 +1,20 @@
-"""The share of its time for which a loader with one worker holds the GIL. Its inverse bounds the useful workers.
+"""The share of its time for which a worker may hold the GIL. Its inverse bounds the useful workers.
 
     python benchmarks/gil_share.py DATA [RECIPE ...] [--cache FOLDER]
 
-DATA is as for run.py. On another core, a probe waits without the GIL until a random moment and then asks for it.
-The share is that of the probes which had to wait. It needs two idle cores, and Linux.
+DATA is as for run.py. The share is the processor's time outside the kernels that release the GIL, in the second
+epoch of a loader with one worker. It counts the consumer, and NumPy's loops, so it errs on the high side.
 """
 
 import argparse
-import ctypes
-import random
+import contextlib
+import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import inputs
-import numba
-import numpy as np
 import ours
 
 # Each of ours, and its input.
@@ -25,40 +23,30 @@ RECIPES = {
     "photos": "photos",
     **dict.fromkeys(["mosaic", "mosaic_cached", "mosaic_masks", "detr", "lsj"], "detection"),
 }
-SECONDS = 5
-_AT_ONCE = 8000  # nanoseconds: a free GIL is taken in fewer, and a thread that had to sleep wakes in more
-_clock_gettime = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_void_p)(
-    ("clock_gettime", ctypes.CDLL(None))
-)
 
 
-@numba.njit(nogil=True)
-def _spin(deadline, clock, now):
-    while not _clock_gettime(clock, now.ctypes.data) and now[0] * 10**9 + now[1] < deadline:
-        pass
-    return now[0] * 10**9 + now[1]
+def _timed(kernel, spent):
+    def call(*arguments):
+        began = time.thread_time()
+        try:
+            return kernel(*arguments)
+        finally:
+            spent.append(time.thread_time() - began)
+
+    return call
 
 
-def _waited(now):
-    asked = _spin(time.monotonic_ns() + random.randrange(500_000, 3_000_000), time.CLOCK_MONOTONIC, now)
-    return time.monotonic_ns() - asked > _AT_ONCE
-
-
-def share(work):
-    """While `work` is done again and again."""
-
-    def repeated(stop):
-        while time.monotonic() < stop:
-            work()
-
-    now, probes = np.zeros(2, np.int64), []
-    _waited(now)
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(repeated, time.monotonic() + SECONDS)
-        while not running.done():
-            probes.append(_waited(now))
-        running.result()
-    return np.mean(probes)
+def share(epoch):
+    """The kernels are compiled by now, so none needs to look another up."""
+    spent = []
+    with contextlib.ExitStack() as stack:
+        for module in [each for name, each in sys.modules.items() if name.startswith("feedline.kernels.")]:
+            for name, value in [*vars(module).items()]:
+                if hasattr(value, "py_func") and value.targetoptions.get("nogil"):
+                    stack.enter_context(mock.patch.object(module, name, _timed(value, spent)))
+        began = time.process_time()
+        epoch()
+        return 1 - sum(spent) / (time.process_time() - began)
 
 
 def main():
@@ -67,7 +55,6 @@ def main():
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default all: {', '.join(RECIPES)}")
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="where to keep the inputs that are made")
     arguments = parser.parse_args()
-    print(f"{'asleep':16}{share(lambda: time.sleep(1)):7.1%}\n{'pure Python':16}{share(lambda: None):7.1%}")
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.recipes or RECIPES:
             root = inputs.made(RECIPES[name], arguments.data, arguments.cache or Path(scratch))

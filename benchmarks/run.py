@@ -87,6 +87,13 @@ SUITES = {
     "mosaic-masks": ("detection", [Ratio("ours.mosaic_masks", "peers.mosaic_masks_ultralytics", 4)]),
     "detr": ("detection", [Ratio("ours.detr", "peers.detr_v2", 10)]),
     "lsj": ("detection", [Ratio("ours.lsj", "peers.lsj_v2", 10)]),
+    "switch-cifar": ("cifar", [Ratio("switched.cifar_ours", "switched.cifar_torch", 50)]),
+    "switch-photos": ("photos", [
+        Ratio("switched.folder_ours", "switched.folder_torch", 5),
+        Ratio("switched.timm_ours", "switched.timm_torch", 5),
+    ]),
+    "switch-coco": ("detection", [Ratio("switched.coco_ours", "switched.coco_torch", 8)]),
+    "switch-untranslated": ("few-cifar", [Ratio("switched.untranslated_ours", "switched.untranslated_torch", 0.95)]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
         Ratio("ours.modern", "peers.modern_v2", 2),

@@ -19,7 +19,7 @@ def write_coco(folder, count=8):
             {"id": row, "file_name": f"{row}.jpg", "width": picture.width, "height": picture.height}
         )
         for each in found:
-            x1, y1, x2, y2 = map(int, each["boxes"])
+            x1, y1, x2, y2 = map(float, each["boxes"])
             shape = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1) / 2}
             shape |= {
                 "segmentation": [np.ravel(each["ring"]).tolist()],

@@ -23,7 +23,9 @@ EVALUATION = v1.Compose([v1.Resize((21, 17)), v1.ToTensor()])
 TRAINING = v1.Compose([v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor()])
 LEVEL = 1.01 / 255
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork", "ignore:os.fork")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:.*use of fork", "ignore:os.fork"
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +55,9 @@ def in_memory(kind, images, transform):
 def assert_same(ours, theirs, atol=LEVEL):
     assert type(ours) is type(theirs)
     if isinstance(theirs, torch.Tensor):
-        torch.testing.assert_close(ours.as_subclass(torch.Tensor), theirs.as_subclass(torch.Tensor), atol=atol, rtol=0)
+        torch.testing.assert_close(
+            ours.as_subclass(torch.Tensor), theirs.as_subclass(torch.Tensor), atol=atol, rtol=0
+        )
     elif isinstance(theirs, list | tuple | dict):
         assert len(ours) == len(theirs)
         for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
@@ -90,11 +94,18 @@ def test_datasets_in_memory():
     steps = v1.Compose([v1.CenterCrop(7), v1.ToTensor(), v1.Normalize([0.5], [0.5])])
     planes = noise(11, 3, 32, 32).transpose(0, 2, 3, 1)
     compare(in_memory(datasets.CIFAR100, planes, steps), "threads", batch_size=4, atol=1e-5)
-    compare(in_memory(datasets.KMNIST, torch.from_numpy(noise(11, 28, 28)), steps), "threads", batch_size=4, atol=1e-5)
+    compare(
+        in_memory(datasets.KMNIST, torch.from_numpy(noise(11, 28, 28)), steps),
+        "threads",
+        batch_size=4,
+        atol=1e-5,
+    )
 
 
 def test_subsets_and_joins(root):
-    cifar = in_memory(datasets.CIFAR10, noise(7, 32, 32, 3), v1.Compose([v1.CenterCrop((21, 17)), v1.ToTensor()]))
+    cifar = in_memory(
+        datasets.CIFAR10, noise(7, 32, 32, 3), v1.Compose([v1.CenterCrop((21, 17)), v1.ToTensor()])
+    )
     part, _ = data.random_split(datasets.ImageFolder(root, EVALUATION), [9, 4])
     compare(data.Subset(part + cifar + part, torch.tensor([24, 0, -1, 9, 9, 15])), "threads", batch_size=4)
 
@@ -115,21 +126,34 @@ def test_draws_come_from_torchs_seed_and_never_repeat(root):
     dataset = datasets.ImageFolder(root, TRAINING)
     first, second = epochs(DataLoader(dataset, 3, sampler=[2] * 6))
     assert len({image.numpy().tobytes() for images, _ in first + second for image in images}) == 12
-    for options in {"num_workers": 2}, {"num_workers": 2, "collate_fn": lambda rows: data.default_collate(rows)}:
+    for options in (
+        {"num_workers": 2},
+        {"num_workers": 2, "collate_fn": lambda rows: data.default_collate(rows)},
+    ):
         assert_same(epochs(DataLoader(dataset, 3, sampler=[2] * 6, **options)), [first, second], 0)
     assert not torch.equal(next(iter(DataLoader(dataset, 3, sampler=[2] * 6)))[0], first[0][0])
-    ranks = [DataLoader(data.Subset(dataset, [2, 2]), sampler=data.DistributedSampler([0, 0], 2, rank)) for rank in (0, 1)]
+    ranks = [
+        DataLoader(data.Subset(dataset, [2, 2]), sampler=data.DistributedSampler([0, 0], 2, rank))
+        for rank in (0, 1)
+    ]
     assert not torch.equal(*(epochs(each, 1)[0][0][0] for each in ranks))
 
 
 def test_a_seed_keeps_its_draws():
     ramp = np.arange(256, dtype=np.uint8).reshape(1, 16, 16).repeat(4, 0)
-    dataset = in_memory(datasets.MNIST, torch.from_numpy(ramp), v1.Compose([v1.RandomCrop(1), v1.PILToTensor()]))
-    assert [images.flatten().tolist() for ((images, _),) in epochs(DataLoader(dataset, 4))] == [[80, 1, 231, 57], [213, 18, 20, 210]]
+    dataset = in_memory(
+        datasets.MNIST, torch.from_numpy(ramp), v1.Compose([v1.RandomCrop(1), v1.PILToTensor()])
+    )
+    assert [images.flatten().tolist() for ((images, _),) in epochs(DataLoader(dataset, 4))] == [
+        [80, 1, 231, 57],
+        [213, 18, 20, 210],
+    ]
 
 
 def test_changes_between_epochs_count(root):
-    loader = DataLoader(dataset := datasets.ImageFolder(root, v1.Compose([v1.Resize((9, 9)), v1.ToTensor()])), 13)
+    loader = DataLoader(
+        dataset := datasets.ImageFolder(root, v1.Compose([v1.Resize((9, 9)), v1.ToTensor()])), 13
+    )
     assert next(iter(loader))[0].shape[-1] == 9
     dataset.transform.transforms[0].size = (5, 5)
     dataset.samples[0] = dataset.samples[0][0], 7
@@ -161,7 +185,11 @@ def test_what_cannot_be_proved_runs_unchanged(root, workers):
     options = {"batch_size": 4, "num_workers": workers}
     compare(Numbered(root, TRAINING), "Numbered overrides __getitem__", 0, shuffle=True, **options)
     compare(datasets.ImageFolder(root, TRAINING, loader=grey), "a loader of your own", 0, **options)
-    compare(datasets.ImageFolder(root, v1.Compose([v1.Resize((5, 7)), Noisy()])), "Noisy: it is your own", **options)
+    compare(
+        datasets.ImageFolder(root, v1.Compose([v1.Resize((5, 7)), Noisy()])),
+        "Noisy: it is your own",
+        **options,
+    )
     compare(datasets.ImageFolder(root, EVALUATION, target_transform=str), "target_transform", **options)
 
 
@@ -172,7 +200,11 @@ def test_other_kinds_of_loader(root):
 
 
 def test_a_collate_fn_gets_torchvisions_types(root):
-    compare(datasets.ImageFolder(root, v2.Compose([v2.ToImage(), v2.CenterCrop(5)])), "collate_fn", collate_fn=list)
+    compare(
+        datasets.ImageFolder(root, v2.Compose([v2.ToImage(), v2.CenterCrop(5)])),
+        "collate_fn",
+        collate_fn=list,
+    )
     ((photo, label),) = next(iter(DataLoader(datasets.ImageFolder(root), sampler=[5], collate_fn=list)))
     assert (photo.mode, photo.size, label) == ("RGB", datasets.ImageFolder(root)[5][0].size, 1)
 
@@ -195,18 +227,28 @@ def test_coco(tmp_path):
     last = [v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToDtype(torch.float32, scale=True)]
     steps = [v2.ToImage(), v2.Resize((45, 51)), v2.CenterCrop(30), v2.SanitizeBoundingBoxes(), *last]
     dataset = coco(tmp_path, steps)
-    compare(dataset, "threads", batch_size=3, num_workers=2, collate_fn=lambda rows: tuple(zip(*rows, strict=True)))
+    compare(
+        dataset,
+        "threads",
+        batch_size=3,
+        num_workers=2,
+        collate_fn=lambda rows: tuple(zip(*rows, strict=True)),
+    )
     ((_, target),) = next(iter(DataLoader(dataset, collate_fn=list)))
     assert (target["boxes"].format.value, target["boxes"].canvas_size) == ("CXCYWH", (30, 30))
     del dataset.transforms.transforms[3]
     compare(dataset, "End it with SanitizeBoundingBoxes", 0, collate_fn=list)
 
 
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
 def test_cocos_masks(tmp_path):
     steps = [v2.ToImage(), v2.RandomHorizontalFlip(1), v2.ToPureTensor()]
     dataset = coco(tmp_path, steps, target_keys=["boxes", "masks"])
-    assert "threads" in (loader := DataLoader(dataset, 8, collate_fn=list)).explain()
-    for (_, ours), (_, theirs) in zip(next(iter(loader)), map(dataset.__getitem__, range(len(dataset))), strict=True):
+    loader = DataLoader(dataset, 8, collate_fn=list)
+    assert "threads" in loader.explain()
+    for (_, ours), (_, theirs) in zip(
+        next(iter(loader)), map(dataset.__getitem__, range(len(dataset))), strict=True
+    ):
         assert_same(ours["boxes"], theirs["boxes"])
         assert (ours["masks"] != theirs["masks"]).sum() < 0.1 * theirs["masks"].sum()
 
@@ -218,7 +260,13 @@ def test_coco_as_the_file_has_it(tmp_path):
 
 def test_voc(tmp_path):
     top = tmp_path / "VOCdevkit/VOC2012"
-    for folder in "JPEGImages", "Annotations", "SegmentationClass", "ImageSets/Main", "ImageSets/Segmentation":
+    for folder in (
+        "JPEGImages",
+        "Annotations",
+        "SegmentationClass",
+        "ImageSets/Main",
+        "ImageSets/Segmentation",
+    ):
         (top / folder).mkdir(parents=True)
     for task in "Main", "Segmentation":
         (top / f"ImageSets/{task}/train.txt").write_text("a\n")
@@ -227,10 +275,16 @@ def test_voc(tmp_path):
     box = "<bndbox><xmin>3</xmin><ymin>4</ymin><xmax>20</xmax><ymax>27</ymax></bndbox>"
     (top / "Annotations/a.xml").write_text(f"<annotation><object><name>dog</name>{box}</object></annotation>")
     padding = v2.Pad([1, 2], fill={tv_tensors.Mask: 255, "others": 3})
-    casting = v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}, True)
+    casting = v2.ToDtype(
+        {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}, True
+    )
     for kind, fill in (datasets.VOCSegmentation, padding), (datasets.VOCDetection, v2.Pad(2)):
         steps = v2.Compose([v2.ToImage(), fill, v2.RandomHorizontalFlip(1), casting])
-        compare(datasets.wrap_dataset_for_transforms_v2(kind(tmp_path, transforms=steps)), "threads", collate_fn=list)
+        compare(
+            datasets.wrap_dataset_for_transforms_v2(kind(tmp_path, transforms=steps)),
+            "threads",
+            collate_fn=list,
+        )
     compare(datasets.VOCDetection(tmp_path, transform=EVALUATION), "threads", collate_fn=list)
 
 
@@ -251,7 +305,9 @@ def test_our_dataset(tmp_path, more):
 
 
 def test_by_epoch():
-    dataset = fl.from_arrays({"image": noise(2, 9, 9, 3)}).map(T.ByEpoch({0: T.CenterCrop(3), 1: T.CenterCrop(5)}))
+    dataset = fl.from_arrays({"image": noise(2, 9, 9, 3)}).map(
+        T.ByEpoch({0: T.CenterCrop(3), 1: T.CenterCrop(5)})
+    )
     loader = DataLoader(dataset, 2)
     assert [epoch[0]["image"].shape[1] for epoch in epochs(loader)] == [3, 5]
     loader.set_epoch(0)

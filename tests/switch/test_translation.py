@@ -20,15 +20,23 @@ PHOTOS = [
 
 def through(step, photos=PHOTOS):
     loader = fl.Loader(
-        fl.from_arrays({"image": [*map(np.array, photos)]}).map(step), 8, workers=0, collate={"image": "list"}, seed=0
+        fl.from_arrays({"image": [*map(np.array, photos)]}).map(step),
+        8,
+        workers=0,
+        collate={"image": "list"},
+        seed=0,
     )
     return [image for batch in loader for image in batch["image"]], loader.explain()
+
+
+def python_steps_in(translation):
+    return sum(isinstance(step, T.Lambda) for step in translation.transforms)
 
 
 def assert_alike(transform, call=None, level=LEVEL, python_steps=0):
     translation = T.from_torchvision(transform)
     made, _ = through(translation)
-    assert repr(translation).count("Lambda") == python_steps
+    assert python_steps_in(translation) == python_steps
     for photo, image in zip(PHOTOS, made, strict=True):
         expected = np.asarray((call or transform)(photo))
         assert (image.shape, image.dtype) == (expected.shape, expected.dtype)
@@ -80,20 +88,28 @@ def test_random_steps_keep_their_arguments(library):
             it.RandomErasing(0.3, (0.1, 0.2), value=5),
         ]
 
-    assert T.from_torchvision(library.Compose(steps(library))) == T.Compose(steps(T))
+    *first, to_tensor, erasing = steps(T)  # the change of layout waits
+    assert T.from_torchvision(library.Compose(steps(library))).transforms == (*first, erasing, to_tensor)
 
 
 def test_timm():
     create = reference("timm.data").create_transform
     assert_alike(create(64, interpolation="bicubic", crop_pct=0.9))
     assert_alike(create((3, 50, 64), crop_mode="squash"))
-    recipe = create(64, True, auto_augment="rand-m7-n3-mstd0.5-inc1", interpolation="bicubic", re_prob=0.25, re_mode="pixel")
+    recipe = create(
+        64,
+        True,
+        auto_augment="rand-m7-n3-mstd0.5-inc1",
+        interpolation="bicubic",
+        re_prob=0.25,
+        re_mode="pixel",
+    )
     crop, _, policy, _, _, erasing = T.from_torchvision(recipe).transforms
-    assert crop == T.RandomResizedCrop(64, interpolation="bicubic")
+    assert crop == T.RandomResizedCrop((64, 64), interpolation="bicubic")
     assert policy._config[:6] == (7, 3, 0.5, 0.5, 0, 1)
     assert (policy.interpolation, policy.fill) == ("bicubic", (124, 116, 104))
     assert (erasing.prob, erasing.value, erasing.scale) == (0.25, "random", (0.02, 1 / 3))
-    assert "Lambda" in repr(T.from_torchvision(create(64, True, auto_augment="rand-m7-t3a")))
+    assert python_steps_in(T.from_torchvision(create(64, True, auto_augment="rand-m7-t3a"))) == 1
 
 
 @pytest.mark.parametrize("name", ["ViT", "ConvNext", "CLIP", "MobileNetV2", "Beit"])
@@ -129,3 +145,12 @@ def test_resizing_that_is_not_pillows_stays(options):
 def test_what_is_no_transform():
     with pytest.raises(TypeError, match="weights.transforms()"):
         T.from_torchvision(torchvision.models.ResNet50_Weights.DEFAULT)
+
+
+def test_a_step_on_boxes_called_alone():
+    boxes = torchvision.tv_tensors.BoundingBoxes(
+        [[1.0, 1, 5, 5], [2, 2, 2, 9]], format="XYXY", canvas_size=(9, 9)
+    )
+    sample = {"image": torch.zeros(3, 9, 9), "boxes": boxes, "kinds": torch.tensor([7, 8])}
+    kept = T.SanitizeBoundingBoxes(labels_getter=lambda sample: sample["kinds"])(sample)
+    assert (kept["boxes"].tolist(), kept["kinds"].tolist()) == ([[1, 1, 5, 5]], [7])

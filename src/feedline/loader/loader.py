@@ -166,7 +166,9 @@ class Loader:
 
     def __repr__(self) -> str:
         """Keras and Lightning show this when they refuse a Loader."""
-        return f"<feedline.Loader of {self._dataset!r}. Where torch's is needed, use feedline.torch.DataLoader>"
+        return (
+            f"<feedline.Loader of {self._dataset!r}. Where torch's is needed, use feedline.torch.DataLoader>"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_runner": None}

@@ -13,14 +13,14 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.core import checks
 from feedline.core.errors import warn
-from feedline.dataset.dataset import Dataset
 from feedline.core.machine import share_of_cpus
 from feedline.core.spec import Array
+from feedline.dataset.dataset import Dataset
+from feedline.loader.ranks import accelerate_is_running
 from feedline.switch.engine import Engine, Engines, Needs
 from feedline.switch.epochs import Epoch, State, length_of
 from feedline.switch.forms import NotTranslatedError, name_of
 from feedline.switch.stand_ins import StandIn, Tickets, ticketed
-from feedline.loader.ranks import accelerate_is_running
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -44,25 +44,20 @@ class DataLoader(_Torchs[Sample]):
     workers. `explain()` says which is which.
     """
 
-    @functools.wraps(_Torchs.__init__, assigned=("__annotations__",))
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        self._engines, self._next = Engines(), State()
-        self._epoch: Epoch | None = None
-        self._inner: tuple[bool, _Torchs[Any]] | None = None
-        self._has_begun = False
-        if self.collate_fn is default_collate and _holds_ours(self._dataset):
-            self.collate_fn = _collate_columns
-
-    # Accelerate makes a loader of its own from these two.
+    # Lightning makes a loader again from torch's signature and from `vars`, so neither is changed.
+    _next = State()
+    _epoch: Epoch | None = None
+    _inner: tuple[bool, _Torchs[Any]] | None = None
+    _has_begun = False
 
     @property
     def dataset(self) -> Any:
+        """Accelerate makes a loader of its own from this, `batch_sampler` and `collate_fn`."""
         return self._for_accelerate[0] if self._serves_accelerate() else self._dataset
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
-        self._dataset = dataset
+        vars(self)["dataset"] = dataset
 
     @property
     def batch_sampler(self) -> Any:
@@ -70,7 +65,16 @@ class DataLoader(_Torchs[Sample]):
 
     @batch_sampler.setter
     def batch_sampler(self, batches: Any) -> None:
-        self._batches = batches
+        vars(self)["batch_sampler"] = batches
+
+    @property
+    def collate_fn(self) -> Any:
+        given = vars(self)["collate_fn"]
+        return _collate_columns if given is default_collate and _holds_ours(self._dataset) else given
+
+    @collate_fn.setter
+    def collate_fn(self, function: Any) -> None:
+        vars(self)["collate_fn"] = function
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_inner": None}
@@ -105,8 +109,11 @@ class DataLoader(_Torchs[Sample]):
         """Make the next iterator go on from a saved state. The batch size and the world size must be as they were."""
         if self.state_dict():
             self._next, self._epoch = State.read(state_dict), None
+            Epoch.rewind(self._batches, self._next)
         else:
-            warn("This loader begins its epoch again: only one with indices, batches and in_order=True can resume")
+            warn(
+                "This loader begins its epoch again: only one with indices, batches and in_order=True can resume"
+            )
 
     def explain(self) -> str:
         """What is fused, what runs unchanged, and why."""
@@ -114,9 +121,25 @@ class DataLoader(_Torchs[Sample]):
         workers = f"in torch's {self.num_workers} worker processes" if self.num_workers else "in this process"
         if route.engine is None:
             return f"Unchanged, {workers}: {route.reason}"
-        heading = f"Fused, on {self._threads} threads" if route.on_threads else f"Fused, {workers}, as {route.reason}"
+        heading = (
+            f"Fused, on {self._threads} threads"
+            if route.on_threads
+            else f"Fused, {workers}, as {route.reason}"
+        )
         collating = [] if self._stacks else [f"unchanged: collate_fn ({name_of(self.collate_fn)})"]
         return "\n  ".join([heading, *route.engine.explain(), *collating])
+
+    @property
+    def _dataset(self) -> Any:
+        return vars(self)["dataset"]
+
+    @property
+    def _batches(self) -> Any:
+        return vars(self)["batch_sampler"]
+
+    @functools.cached_property
+    def _engines(self) -> Engines:
+        return Engines()
 
     @property
     def _has_indices(self) -> bool:
@@ -132,7 +155,9 @@ class DataLoader(_Torchs[Sample]):
 
     @property
     def _in_workers(self) -> Needs:
-        return Needs(self.batch_size or 1, 0, stacks=False, lasts=self.persistent_workers or not self.num_workers)
+        return Needs(
+            self.batch_size or 1, 0, stacks=False, lasts=self.persistent_workers or not self.num_workers
+        )
 
     def _route(self) -> _Route:
         """Users' code runs where torch would run it. But a collate_fn for objects only regroups, which is quicker
@@ -141,7 +166,9 @@ class DataLoader(_Torchs[Sample]):
             if not self._has_indices:
                 raise NotTranslatedError("it has no batches of indices")
             rows = self._engines.rows_of(self._dataset)
-            engine = self._engines.serving(Needs(self.batch_size or 1, self._threads, self._stacks, lasts=True))
+            engine = self._engines.serving(
+                Needs(self.batch_size or 1, self._threads, self._stacks, lasts=True)
+            )
             if not self.num_workers or (not engine.runs_python and (self._stacks or engine.has_objects)):
                 return _Route(engine, rows, True, "")
             reason = "some steps are in Python" if engine.runs_python else "it has a collate_fn"
@@ -150,7 +177,9 @@ class DataLoader(_Torchs[Sample]):
             return _Route(None, np.empty(0), False, str(error))
 
     def _on_threads(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
-        if not (self.persistent_workers and self._has_begun):  # as torch does, so that the sampler draws the same
+        if not (
+            self.persistent_workers and self._has_begun
+        ):  # as torch does, so that the sampler draws the same
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)
         pinned = _pinning() if self.pin_memory and torch.cuda.is_available() else lambda batch: batch
 
@@ -181,7 +210,8 @@ class DataLoader(_Torchs[Sample]):
         return iter(self._inner[1])
 
     def _serves_accelerate(self) -> bool:
-        return accelerate_is_running() and "_has_begun" in vars(self) and self._for_accelerate[0] is not self._dataset
+        is_built = "_iterator" in vars(self)
+        return is_built and accelerate_is_running()
 
     @functools.cached_property
     def _for_accelerate(self) -> tuple[Any, Any]:
@@ -234,7 +264,10 @@ def _holds_ours(dataset: Any) -> bool:
 def _collate_columns(samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """As torch's default, but that each image's objects stay a dict of their own."""
     columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-    return {name: each if isinstance(each[0], Mapping) else default_collate(each) for name, each in columns.items()}
+    return {
+        name: each if isinstance(each[0], Mapping) else default_collate(each)
+        for name, each in columns.items()
+    }
 
 
 def _pinning() -> Callable[[Any], Any]:

@@ -79,7 +79,9 @@ def _of_torchvision(given: Any) -> Part:
         raise NotTranslatedError("its transforms take the target too, as the file has it")
     if holder is dataset and kind not in sources.CLASSIFYING:  # which reads only `transforms`
         return _of_image(sources.KINDS[kind](dataset), None)
-    return replace(_of_image(sources.KINDS[kind](dataset), holder.transform), target_transform=holder.target_transform)
+    return replace(
+        _of_image(sources.KINDS[kind](dataset), holder.transform), target_transform=holder.target_transform
+    )
 
 
 def _of_image(source: sources.Source, transform: Any) -> Part:
@@ -101,7 +103,9 @@ def _with_targets(source: sources.Source, transforms: Any) -> Part:
     if isinstance(transforms, Operation):
         return Part(source, replace(_of_ours(transforms), targets=source.targets))
     if name_of(transforms) == "StandardTransform":
-        raise NotTranslatedError("it is wrapped for v2, but has transform or target_transform and not transforms")
+        raise NotTranslatedError(
+            "it is wrapped for v2, but has transform or target_transform and not transforms"
+        )
     so_far = Translation(targets=source.targets)
     for step in in_sequence(transforms):
         so_far = translated(so_far, step)
@@ -122,4 +126,8 @@ def _of_ours(transform: Operation) -> Translation:
 
 
 def _flattened(step: Operation) -> Iterator[Operation]:
-    yield from (each for part in step.transforms for each in _flattened(part)) if isinstance(step, Compose) else [step]
+    yield from (
+        (each for part in step.transforms for each in _flattened(part))
+        if isinstance(step, Compose)
+        else [step]
+    )

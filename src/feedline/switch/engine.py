@@ -55,7 +55,9 @@ class Engine:
         dataset = functools.reduce(Dataset.concat, map(_opened, parts))
         self._columns = dataset.columns
         self.has_objects = any(isinstance(spec, ObjectsSpec) for spec in self._columns.values())
-        self.runs_python = dataset._pipeline.runs_python or any(part.rest or part.target_transform for part in parts)
+        self.runs_python = dataset._pipeline.runs_python or any(
+            part.rest or part.target_transform for part in parts
+        )
         self.stacks = needs.stacks and (self._is_ours or all(map(_gives_numbers, parts)))
         ragged = [name for name, spec in self._columns.items() if not (is_fixed(spec) or is_text(spec))]
         self._loader = Loader(
@@ -117,7 +119,9 @@ class Engine:
 
     def _samples(self, batch: Batch, rows: Array) -> list[Any]:
         if self._is_ours:
-            return arguments.samples_in({name: each_array(as_tensor, each) for name, each in batch.items()}, None)
+            return arguments.samples_in(
+                {name: each_array(as_tensor, each) for name, each in batch.items()}, None
+            )
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         places = zip(owners.tolist(), (rows - self._starts[owners]).tolist(), strict=True)
         return [
@@ -150,7 +154,13 @@ def _job(turn: Turn, batches: Sequence[Array]) -> Job:
     ranges, position = [], turn.position
     for rows in batches:
         ranges.append(range(position, position := position + len(rows)))
-    return Job(turn.seed, turn.epoch, tuple(ranges), tuple(each.start % RANK_STRIDE for each in ranges), tuple(batches))
+    return Job(
+        turn.seed,
+        turn.epoch,
+        tuple(ranges),
+        tuple(each.start % RANK_STRIDE for each in ranges),
+        tuple(batches),
+    )
 
 
 class Engines:

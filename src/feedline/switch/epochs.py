@@ -44,13 +44,19 @@ class Epoch:
     def __init__(self, batches: Any, generator: torch.Generator | None, state: State) -> None:
         self._batches, self._sampler = batches, getattr(batches, "sampler", batches)
         own = generator, getattr(self._sampler, "generator", None)
-        self._generators = [torch.default_generator, *(each for each in own if isinstance(each, torch.Generator))]
+        self._generators = [
+            torch.default_generator,
+            *(each for each in own if isinstance(each, torch.Generator)),
+        ]
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = int(getattr(self._sampler, "rank", torch.distributed.get_rank() if distributed else 0))
         self._length = length_of(batches)
         self._checksums: deque[int] = deque()
         self.state, self.is_resumed, self._skipped = state.model_copy(), state.batches > 0, 0
-        if state.generators and (len(state.generators), state.length) != (len(self._generators), self._length):
+        if state.generators and (len(state.generators), state.length) != (
+            len(self._generators),
+            self._length,
+        ):
             raise ValueError(
                 f"The state is of a loader of {state.length} batches with {len(state.generators) - 1} generator(s), "
                 f"but this has {self._length} and {len(self._generators) - 1}. Build it as before"
@@ -60,6 +66,14 @@ class Epoch:
             # torch's own seed for this epoch, read from a copy so that torch can still draw it
             copy = torch.Generator().set_state((generator or torch.default_generator).get_state())
             self.state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=copy))
+
+    @staticmethod
+    def rewind(batches: Any, state: State) -> None:
+        """Put a sampler that counts epochs where it was."""
+        if state.sampler_epoch is not None and hasattr(
+            sampler := getattr(batches, "sampler", batches), "set_epoch"
+        ):
+            sampler.set_epoch(state.sampler_epoch)
 
     @property
     def turn(self) -> Turn:
@@ -72,8 +86,6 @@ class Epoch:
         if not self.is_resumed:
             self._note(state)
             return self._checked(iter(self._batches), 0)
-        if state.sampler_epoch is not None:
-            self._sampler.set_epoch(state.sampler_epoch)
         checksum = 0
         with torch.random.fork_rng(devices=[]):
             _restore(self._generators, state.generators)
@@ -107,7 +119,9 @@ class Epoch:
 
     def _note(self, state: State) -> None:
         state.generators = [each.get_state().numpy().tobytes().hex() for each in self._generators]
-        state.sampler_epoch = getattr(self._sampler, "epoch", None) if hasattr(self._sampler, "set_epoch") else None
+        state.sampler_epoch = (
+            getattr(self._sampler, "epoch", None) if hasattr(self._sampler, "set_epoch") else None
+        )
         state.length, state.rank = self._length, self._rank
 
     def _checked(self, batches: Iterator[Sequence[Any]], checksum: int) -> Iterator[Sequence[Any]]:

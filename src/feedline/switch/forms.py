@@ -44,7 +44,8 @@ class Unchanged:
     def __call__(self, image: Array) -> Any:
         return self.step(self.form.of(np.array(image)))
 
-    def __repr__(self) -> str:
+    @property
+    def __name__(self) -> str:
         return name_of(self.step)
 
 

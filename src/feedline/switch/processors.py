@@ -27,7 +27,8 @@ class _Processing:
     def __call__(self, image: Array) -> Array:
         return np.asarray(self.processor(Image.fromarray(image), return_tensors="pt")["pixel_values"][0])
 
-    def __repr__(self) -> str:
+    @property
+    def __name__(self) -> str:
         return type(self.processor).__name__
 
 
@@ -35,7 +36,9 @@ def steps_for(processor: Any) -> list[Operation]:
     """Ours if they give the same pixels, and otherwise the processor itself."""
     with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         steps = [*_geometry(processor), *_numbers(processor)]
-        level = np.ptp([ours.Compose([*_numbers(processor)])(np.full((1, 1, 3), each, np.uint8)) for each in (0, 1)], 0)
+        level = np.ptp(
+            [ours.Compose([*_numbers(processor)])(np.full((1, 1, 3), each, np.uint8)) for each in (0, 1)], 0
+        )
         if all(_agree(ours.Compose(steps)(each), _Processing(processor)(each), level) for each in _trials()):
             return steps
     return [ours.Lambda(_Processing(processor))]

@@ -120,7 +120,10 @@ class _InMemory(Source):
     @classmethod
     def of(cls, dataset: Any) -> "_InMemory":
         data = dataset.data
-        if not isinstance(data, np.ndarray | torch.Tensor) or str(data.dtype).removeprefix("torch.") != "uint8":
+        if (
+            not isinstance(data, np.ndarray | torch.Tensor)
+            or str(data.dtype).removeprefix("torch.") != "uint8"
+        ):
             raise NotTranslatedError("its data is not one array of uint8")
         return cls(Same(data), _labels(dataset.targets)[: len(data)].tobytes())
 
@@ -150,7 +153,7 @@ class _Folder(Source):
 
         if dataset.loader not in (folder.default_loader, folder.pil_loader) or get_image_backend() != "PIL":
             raise NotTranslatedError("it has a loader of your own")
-        return cls([*map(tuple, dataset.samples)])  # type: ignore[list-item]
+        return cls([*map(tuple, dataset.samples)])
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -227,7 +230,7 @@ class _Boxes(_Annotated):
         if (boxes[:, 2:] <= 0).any() and not is_sanitized:
             raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
         boxes[:, 2:] += boxes[:, :2]
-        fields = {"boxes": boxes, "labels": np.array([each["category_id"] for each in found], np.int64)}
+        fields: dict[str, Array] = {"boxes": boxes, "labels": np.array([each["category_id"] for each in found], np.int64)}
         objects = Annotations(starts_of([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
         masks = None
         if "masks" in self.keys:
@@ -262,7 +265,9 @@ class _Coco(_Boxes):
     def of(cls, dataset: Any) -> "_Coco":
         folder, images = os.path.join(dataset.root, ""), dataset.coco.imgs
         names = (images[each]["file_name"] for each in dataset.ids)
-        return cls(Same(dataset), [name if os.path.isabs(name) else folder + name for name in names], [*dataset.ids])
+        return cls(
+            Same(dataset), [name if os.path.isabs(name) else folder + name for name in names], [*dataset.ids]
+        )
 
     def _stored(self, entry: Any) -> Any:
         return self.dataset.held._load_target(entry)
@@ -286,7 +291,12 @@ class _VocBoxes(_Boxes):
         found = []
         for each in self._stored(entry)["annotation"]["object"]:
             x1, y1, x2, y2 = (int(each["bndbox"][side]) for side in ("xmin", "ymin", "xmax", "ymax"))
-            found.append({"bbox": [x1, y1, x2 - x1, y2 - y1], "category_id": VOC_DETECTION_CATEGORY_TO_IDX[each["name"]]})
+            found.append(
+                {
+                    "bbox": [x1, y1, x2 - x1, y2 - y1],
+                    "category_id": VOC_DETECTION_CATEGORY_TO_IDX[each["name"]],
+                }
+            )
         return found
 
 

@@ -38,7 +38,9 @@ class StandIn:
     _tickets: "Tickets | None"
     _seen: dict[tuple[int, int], Any]
 
-    def __init__(self, dataset: Any, engines: Engines, needs: Needs, tickets: "Tickets | None" = None) -> None:
+    def __init__(
+        self, dataset: Any, engines: Engines, needs: Needs, tickets: "Tickets | None" = None
+    ) -> None:
         vars(self).update(_dataset=dataset, _engines=engines, _needs=needs, _tickets=tickets, _seen={})
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -65,7 +67,10 @@ class StandIn:
             self._seen.clear()
             self._seen[turn[:2]] = None
             with contextlib.suppress(NotTranslatedError):
-                self._seen[turn[:2]] = self._engines.rows_of(self._dataset), self._engines.serving(self._needs)
+                self._seen[turn[:2]] = (
+                    self._engines.rows_of(self._dataset),
+                    self._engines.serving(self._needs),
+                )
         if (found := self._seen[turn[:2]]) is None:
             return [self._dataset[int(index)] for index in indices]
         rows, engine = found
@@ -83,7 +88,8 @@ class Tickets(BatchSampler):
 
     def __init__(self, batches: Any, generator: torch.Generator | None) -> None:
         self._batches, self._generator, self._epoch = batches, generator, 0
-        self.batch_size, self.drop_last = getattr(batches, "batch_size", None), getattr(batches, "drop_last", False)  # type: ignore[assignment]
+        self.batch_size: Any = getattr(batches, "batch_size", None)
+        self.drop_last = getattr(batches, "drop_last", False)
         self._seed = (generator or torch.default_generator).initial_seed()
 
     @property

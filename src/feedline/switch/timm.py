@@ -11,7 +11,9 @@ from feedline.switch.forms import NotTranslatedError
 def step_for(step: Any, *, on_pil: bool) -> Operation:
     match type(step).__name__, on_pil:
         case "RandomResizedCropAndInterpolation", True:
-            filters = step.interpolation if isinstance(step.interpolation, tuple | list) else [step.interpolation]
+            filters = (
+                step.interpolation if isinstance(step.interpolation, tuple | list) else [step.interpolation]
+            )
             crops = [ours.RandomResizedCrop(step.size, step.scale, step.ratio, each) for each in filters]
             return ours.RandomChoice(crops) if len(crops) > 1 else crops[0]
         case "RandAugment", True:

@@ -59,7 +59,7 @@ class Translation:
 
 
 def library_of(step: object) -> str | None:
-    """"torchvision" or "timm", if the step is one of theirs and nothing has been patched into it."""
+    """ "torchvision" or "timm", if the step is one of theirs and nothing has been patched into it."""
     package, _, rest = type(step).__module__.partition(".")
     own = getattr(step, "__dict__", {})
     is_patched = any(own.get(name) for name in ("_forward_hooks", "_forward_pre_hooks")) or any(
@@ -73,7 +73,9 @@ def in_sequence(transform: Any) -> Iterator[Any]:
     """The steps of plain compositions and of a model's presets."""
     name = library_of(transform) and type(transform).__name__
     if name == "Compose" or type(transform) is torch.nn.Sequential:
-        yield from (step for part in getattr(transform, "transforms", transform) for step in in_sequence(part))
+        yield from (
+            step for part in getattr(transform, "transforms", transform) for step in in_sequence(part)
+        )
     elif name in ("ImageClassification", "ObjectDetection", "SemanticSegmentation"):
         yield from _preset(transform)
     elif transform is not None:
@@ -129,10 +131,14 @@ def _of_torchvision(so_far: Translation, name: str, step: Any) -> Translation:
     if name in _CONTAINERS:
         return _container(so_far, name, step)
     if name not in _MOVING | _ON_LEVELS | _ON_TENSORS | _ON_BOXES:
-        raise NotTranslatedError("it is your own code" if name == "Lambda" else "feedline has no kernel for it")
+        raise NotTranslatedError(
+            "it is your own code" if name == "Lambda" else "feedline has no kernel for it"
+        )
     if name in _ON_LEVELS and so_far.dtype != torch.uint8:
         raise NotTranslatedError("feedline has no kernel for it on floats. Put it before ToTensor or ToDtype")
-    if name in _ON_TENSORS and (so_far.form is Form.PIL or (name == "Normalize" and so_far.dtype == torch.uint8)):
+    if name in _ON_TENSORS and (
+        so_far.form is Form.PIL or (name == "Normalize" and so_far.dtype == torch.uint8)
+    ):
         raise NotTranslatedError(f"it does not take {so_far.form.value} of uint8")
     if (name in _POLICIES and so_far.targets) or (name in _ON_BOXES and "boxes" not in so_far.targets):
         raise NotTranslatedError("it does not take these targets")
@@ -187,12 +193,18 @@ def _container(so_far: Translation, name: str, step: Any) -> Translation:
 
 def _arguments(so_far: Translation, name: str, step: Any) -> dict[str, Any]:
     """Ours have torchvision's names, and it keeps most as they were given."""
-    attributes = {each.name: _ATTRIBUTES.get(each.name, each.name) for each in dataclasses.fields(getattr(ours, name))}
-    given = {argument: _plain(getattr(step, own)) for argument, own in attributes.items() if hasattr(step, own)}
+    attributes = {
+        each.name: _ATTRIBUTES.get(each.name, each.name) for each in dataclasses.fields(getattr(ours, name))
+    }
+    given = {
+        argument: _plain(getattr(step, own)) for argument, own in attributes.items() if hasattr(step, own)
+    }
     if name in _RESIZING:
         is_smooth = given.pop("antialias") or given["interpolation"] == "nearest-exact"
         if so_far.form is not Form.PIL and (given["interpolation"] == "nearest" or not is_smooth):
-            raise NotTranslatedError("on tensors, it is Pillow's resizing only with antialias or NEAREST_EXACT")
+            raise NotTranslatedError(
+                "on tensors, it is Pillow's resizing only with antialias or NEAREST_EXACT"
+            )
     if name == "Resize" and isinstance(given["size"], list) and len(given["size"]) == 1:
         (given["size"],) = given["size"]
     if name == "RandomCrop" and hasattr(step, "_fill") and given["padding"]:
@@ -204,7 +216,7 @@ def _arguments(so_far: Translation, name: str, step: Any) -> dict[str, Any]:
         given["value"] = "random" if given["value"] is None else _alone(given["value"])
     if name == "SanitizeBoundingBoxes" and step.labels_getter != "default":
         raise NotTranslatedError("it has a labels_getter of your own")
-    if "fill" in given:
+    if given.get("fill") is not None:
         given["fill"] = _fill(so_far, getattr(step, "_fill", {"others": given["fill"]}))
     return given
 

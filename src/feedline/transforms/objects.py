@@ -15,7 +15,7 @@ from feedline.batch.outlines import starts_of
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.steps.arguments import BoxFormatName, Fraction, FromZero, Side, meaning
+from feedline.steps.arguments import BoxFormatName, Fraction, FromZero, LabelsGetter, Side, meaning
 from feedline.steps.names import added, name_of
 from feedline.steps.step import Binder, Example, Operation, Specs, Step
 
@@ -31,7 +31,9 @@ class ObjectOp(Operation):
         return False
 
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
-        raise ValueError(f"{self!r} acts on a Dataset's objects. Give it to map")
+        if all(isinstance(each, np.ndarray) for each in inputs):
+            raise ValueError(f"{self!r} acts on a Dataset's objects, or on tv_tensors. Give it to map")
+        return super().__call__(*inputs, seed=seed)
 
     def _bind(self, binder: Binder) -> Sequence[Step]:
         if binder.whole_batch:
@@ -81,16 +83,14 @@ class SanitizeBoundingBoxes(ObjectOp):
     Args:
         min_size: The least width and height, in pixels.
         min_area: The least area.
-        labels_getter: torchvision's way to find the labels, which feedline has no need of.
+        labels_getter: Finds the labels in a direct call. In a Dataset every field follows its box.
         min_visibility: The least share of the box that crops and warps must have left.
         max_aspect: The most that one side may be, in times the other.
     """
 
     min_size: FromZero = 1.0
     min_area: Annotated[float, Field(ge=0, le=1e12), meaning("a number from 0")] = 1.0
-    labels_getter: Annotated[Literal["default"] | None, meaning("left out: every field follows its box")] = (
-        "default"
-    )
+    labels_getter: LabelsGetter = "default"
     min_visibility: Fraction = 0.0
     max_aspect: Annotated[FromZero, Field(ge=1), meaning("a number from 1")] | None = None
 
@@ -110,9 +110,7 @@ class SanitizeBoundingBoxes(ObjectOp):
 class SanitizeKeyPoints(ObjectOp):
     """Remove objects that have a keypoint of visibility 0, as one that has left the image has."""
 
-    labels_getter: Annotated[Literal["default"] | None, meaning("left out: every field follows its box")] = (
-        None
-    )
+    labels_getter: LabelsGetter = None
 
     _needs, _removes = "keypoints", True
 
