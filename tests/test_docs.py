@@ -41,7 +41,9 @@ def write_photos(folder):
 def test_examples_run(page, tmp_path, monkeypatch):
     text = page.read_text()
     for module in OPTIONAL:
-        if re.search(rf'(import|from) (feedline\.)?{module}\b|="{module}"[,)]', "".join(EXAMPLE.findall(text))):
+        if re.search(
+            rf'(import|from) (feedline\.)?{module}\b|="{module}"[,)]', "".join(EXAMPLE.findall(text))
+        ):
             reference(module)
     draw_shapes(tmp_path / "data", rows_a_file=100)
     write_photos(tmp_path / "photos")

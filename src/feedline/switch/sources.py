@@ -230,7 +230,10 @@ class _Boxes(_Annotated):
         if (boxes[:, 2:] <= 0).any() and not is_sanitized:
             raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
         boxes[:, 2:] += boxes[:, :2]
-        fields: dict[str, Array] = {"boxes": boxes, "labels": np.array([each["category_id"] for each in found], np.int64)}
+        fields: dict[str, Array] = {
+            "boxes": boxes,
+            "labels": np.array([each["category_id"] for each in found], np.int64),
+        }
         objects = Annotations(starts_of([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
         masks = None
         if "masks" in self.keys:

@@ -61,7 +61,9 @@ def _tried(so_far: Translation, step: Any) -> Translation | None:
     if (form := form_of(made)) is None:
         return None
     is_planar, dtype = form is not Form.PIL, getattr(made, "dtype", torch.uint8)
-    return so_far.then(ours.Lambda(unchanged, "CHW" if is_planar else "HWC"), form=form, dtype=dtype, is_planar=is_planar)
+    return so_far.then(
+        ours.Lambda(unchanged, "CHW" if is_planar else "HWC"), form=form, dtype=dtype, is_planar=is_planar
+    )
 
 
 @contextmanager
