@@ -3,6 +3,7 @@
 from feedline.cli.console import out, print_json, progress
 from feedline.cli.options import AsJson, Boxes, Data, Fill, Keypoints, Masks, Values, data_of
 from feedline.cli.tables import print_objects, print_shares, print_table, with_commas
+from feedline.core.errors import printable
 
 
 def info(
@@ -35,6 +36,10 @@ def info(
     out.print(f"format  {found['format']}\nsplits  {', '.join(sizes)}")
     print_table("column", {name: split["columns"] for name, split in splits.items()}, "<")
     print_table("class", {name: with_commas(split["class_counts"]) for name, split in splits.items()}, ">")
+    for doubt in dict.fromkeys(
+        each for split in splits.values() for each in split.get("doubtful_labels", ())
+    ):
+        out.print(f"\n{printable(doubt)}")
     print_objects({name: split.get("objects", {}) for name, split in splits.items()})
     for name, split in splits.items():
         for census in split.get("objects", {}).values():

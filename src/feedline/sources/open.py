@@ -13,6 +13,7 @@ from feedline.sources.classic import cifar, mnist
 from feedline.sources.detection import yolo
 from feedline.sources.detection.coco import layouts as coco
 from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
+from feedline.sources.folders.published import source as published
 from feedline.sources.format import Format
 from feedline.sources.huggingface import saved
 from feedline.sources.paths import PathLike, absolute, contents, existing, naming
@@ -24,6 +25,7 @@ from feedline.sources.tables import source as tables
 FORMATS = (
     *cifar.FORMATS,
     *mnist.FORMATS,
+    *published.FORMATS,
     voc.FORMAT,
     yolo.FORMAT,
     layouts.FORMAT,

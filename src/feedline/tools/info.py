@@ -11,6 +11,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import label_column
 from feedline.tools.census import Census, census
 from feedline.tools.data import Data
+from feedline.tools.doubts import doubts_of_labels
 from feedline.tools.shares import Shares, masks_in, pixel_shares
 from feedline.tools.stored_objects import OBJECTS, as_stored, objects_in
 from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
@@ -22,6 +23,7 @@ class SplitInfo(TypedDict):
     rows: int
     columns: dict[str, str]
     class_counts: dict[str, int]
+    doubtful_labels: NotRequired[list[str]]
     pixel_shares: NotRequired[Shares]
     masks_read: NotRequired[int]
     objects: NotRequired[dict[str, Census]]
@@ -34,8 +36,14 @@ class Info(TypedDict):
 
 def describe(data: Data, progress: Progress) -> Info:
     kind, splits = data.survey()
-    opened = ((name, data.open(split)) for name, split in splits.items())
-    return {"format": kind, "splits": {name: _split(name, dataset, progress) for name, dataset in opened}}
+    described = {}
+    for name, split in splits.items():
+        with doubts_of_labels() as doubts:
+            dataset = data.open(split)
+        described[name] = _split(name, dataset, progress)
+        if doubts:
+            described[name]["doubtful_labels"] = doubts
+    return {"format": kind, "splits": described}
 
 
 def _split(name: str, dataset: Dataset, progress: Progress) -> SplitInfo:

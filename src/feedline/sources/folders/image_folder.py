@@ -13,9 +13,11 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
+from feedline.sources.folders.nesting import splits_among, wrappers
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import ImageTable, Names, checked_mode, extensions_for
 from feedline.sources.format import Format
+from feedline.sources.labels import DoubtfulLabels, judge
 from feedline.sources.paths import (
     MOST_IMAGES,
     PathLike,
@@ -27,6 +29,7 @@ from feedline.sources.splits import split_folders
 from feedline.transforms.decoding import Mode
 
 _Rows = tuple[Names, Array | None, Sequence[str] | None]
+_MOST_SHOWN = 4
 
 
 def image_folder(
@@ -42,6 +45,7 @@ def image_folder(
     Args:
         path: A folder with a folder for each class, or a folder of images.
         classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
+            It also says that the classes are meant, however odd they look.
         labels: A CSV of file and label. The rows are then its rows, and folders' names mean nothing.
         decode: If False, `image` holds each file's bytes.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file, and
@@ -51,15 +55,31 @@ def image_folder(
     given = None if classes is None else _distinct(checks.class_names(classes))
     if not isinstance(labels, str | os.PathLike | None):
         raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")
+    return _opened(path, given, labels, decode, mode, is_settled=given is not None)
+
+
+def _opened(
+    path: PathLike,
+    given: tuple[str, ...] | None,
+    labels: PathLike | None = None,
+    decode: bool = True,
+    mode: Mode = "RGB",
+    *,
+    is_settled: bool,
+) -> Dataset:
     top = existing(path, "a folder of images")
     if not top.is_dir():
         raise NotADirectoryError(f"{top} is a file, not a folder of images. See fl.image_files and fl.open")
     sheet = None if labels is None else existing(labels, "a CSV of labels")
+    inner = wrappers(top, given or (), extensions_for(mode)) if sheet is None else ()
+    top = top.joinpath(*inner)
     scan = Scan(top, sheet, extensions_for(mode))
     names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
+    if sheet is None and numbers is not None and not is_settled:
+        _judge_folders(scan, os.path.join(path, *inner), numbers)
     if scan.skipped:
         warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}")
-    prefix = os.path.join(os.path.expanduser(path), "")
+    prefix = os.path.join(os.path.expanduser(path), *inner, "")
     table = ImageTable(f"image folder {top.name}", str(top), prefix, names, numbers)
     arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}
     return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, mode, found)
@@ -100,6 +120,18 @@ def _by_folder(scan: Scan, given: Sequence[str] | None) -> _Rows:
     return names, np.repeat(np.array(labels, np.int64), counts), classes
 
 
+def _judge_folders(scan: Scan, path: str, labels: Array) -> None:
+    classes = [folder.name for folder in scan.folders]
+    shown = f"{classes!r}" if len(classes) <= _MOST_SHOWN else "[...]"
+    settled = f"If these classes are meant, say so with fl.image_folder({path!r}, classes={shown})"
+    if train := splits_among(scan.top, classes).get("train"):
+        doubt = f"The labels of {scan.top} may be wrong: {train!r} holds classes of its own, as a split does"
+        warn(DoubtfulLabels(f'{doubt}. Open that with fl.open({path!r}, "train"). {settled}'))
+    else:
+        remedy = f"Pass the folder that holds the class folders, or a table of labels as labels=. {settled}"
+        judge(scan.top, labels, classes, remedy=remedy)
+
+
 def _by_sheet(scan: Scan, sheet: Path, given: Sequence[str] | None) -> _Rows:
     from feedline.sources.folders.label_sheet import read_labels
 
@@ -134,26 +166,43 @@ def is_evident(path: Path) -> bool:
 
 
 def _splits(path: PathLike) -> tuple[str, ...]:
-    return tuple(split_folders(folders_in(absolute(path))))
+    top = absolute(path).joinpath(*wrappers(absolute(path)))
+    return tuple(splits_among(top, folders_in(top)))
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
-    top = absolute(path)
-    folders = split_folders(folders_in(top))
+    inner = wrappers(absolute(path))
+    top = absolute(path).joinpath(*inner)
+    folders = splits_among(top, names := folders_in(top))
     # With no splits, the whole folder is what one trains on. It must never pass for a test set.
-    if not folders and (split in (None, "train", "all") or split in split_folders([top.name])):
+    if not folders and (split in (None, "train", "all") or split in split_folders([absolute(path).name])):
         return image_folder(path)
     wanted = list(folders) if split == "all" else [split or "train"]
     if wanted[0] not in folders:
         found = f"It has the splits {listing(folders)}" if folders else "It has no splits, so pass none"
         raise FileNotFoundError(f"Looked for a folder for the split {wanted[0]!r} in {top}. {found}.")
+    if not split_folders(names) and (
+        beside := [name for name in names if name != folders["train"] and has_images(top / name)]
+    ):
+        warn(
+            f"Skipped {listing(beside)} in {top}, as {folders['train']!r} holds classes and so is a split. "
+            "To read one of them, or to take them all for classes, use fl.image_folder with classes="
+        )
     for each, name in folders.items():
         if folders_in(top / name) == [name]:  # as unzipping leaves it: train/train/cat
             folders[each] = os.path.join(name, name)
-    training = Scan(top / next(iter(folders.values())))
+    first = next(iter(folders))
+    training = Scan(top.joinpath(folders[first], *wrappers(top / folders[first])))
     is_labelled = any(map(training.has_images, training.folders))
-    classes = [folder.name for folder in training.folders] if is_labelled else None
-    parts = [image_folder(os.path.join(path, folders[each]), classes=classes) for each in wanted]
+    classes = tuple(folder.name for folder in training.folders) if is_labelled else None
+    if classes and first not in wanted:
+        _judge_folders(training, str(training.top), np.empty(0, np.int64))
+    parts = [
+        _opened(
+            os.path.join(path, *inner, folders[each]), classes, is_settled=bool(classes) and each != first
+        )
+        for each in wanted
+    ]
     return reduce(Dataset.concat, parts)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.image_folder import folders_in, has_images, is_evident
+from feedline.sources.folders.nesting import splits_among
 from feedline.sources.folders.pairing import paired
 from feedline.sources.folders.pairs import mask_folder
 from feedline.sources.folders.scan import Scan
@@ -55,7 +56,7 @@ def _layouts(top: Path, depth: int = 0) -> dict[str | None, _Layout]:
     folders = folders_in(top) if depth < DEEPEST and top.is_dir() else []
     if found := _among(top, folders):
         return _split_within(top, found[None]) if [*found] == [None] else found
-    if splits := split_folders(folders):
+    if splits := splits_among(top, folders):
         within = {split: _layouts(top / name, depth + 1).get(None) for split, name in splits.items()}
         return {split: layout.inside(splits[split]) for split, layout in within.items() if layout}
     if len(folders) == 1:  # as unzipping leaves it
@@ -78,7 +79,7 @@ def _among(top: Path, folders: list[str]) -> dict[str | None, _Layout]:
         split, words = _parts(name)
         if _MASKS.search(words) or _TARGETS.search(words):
             # Splits beside a folder of JSON or text are opened as splits of images.
-            if not split_folders(folders) or has_images(top / name):
+            if has_images(top / name) or not splits_among(top, folders):
                 partners[split].append(name)
         elif _IMAGES.search(words) or _INPUTS.search(words):
             images[split].append(name)

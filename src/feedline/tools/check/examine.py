@@ -24,6 +24,7 @@ from feedline.tools.census import in_sight
 from feedline.tools.check.boxes import BadBox, bad_boxes
 from feedline.tools.check.findings import BOX_TITLES, Balance, Box, BoxKind, Findings, Location, Unreadable
 from feedline.tools.data import Data
+from feedline.tools.doubts import doubts_of_labels
 from feedline.tools.shares import masks_in, pixel_counts
 from feedline.tools.stored_objects import OBJECTS, annotations_in, as_stored, objects_in
 from feedline.tools.sweep import Fault, Piece, Progress, class_counts, labels_in, sweep
@@ -97,12 +98,15 @@ def examine(
     kind, present = data.survey()
     splits: dict[str, CheckedSplit] = {}
     unreadable: list[Unreadable] = []
+    doubtful: list[Unreadable] = []
     for name, wanted in present.items():
         try:
-            dataset = data.open(wanted)
+            with doubts_of_labels() as doubts:
+                dataset = data.open(wanted)
         except (DataError, FileNotFoundError) as error:  # the other splits can still be checked
             unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
             continue
+        doubtful += [{"split": name, "row": None, "path": None, "error": doubt} for doubt in doubts]
         splits[name] = split = _read_split(name, dataset, column, progress)
         unreadable += [split.finding(*fault) for fault in split.faults]
     if kind == "image folder":
@@ -120,6 +124,8 @@ def examine(
         "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
         "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
     }
+    if doubtful:
+        findings["doubtful_labels"] = doubtful
     if any(split.dataset._followers for split in splits.values()):
         findings["unpaired"] = _lone_files(splits.values())
     if any(split.dataset._followers.keys() - objects_in(split.dataset).keys() for split in splits.values()):

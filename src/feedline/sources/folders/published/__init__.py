@@ -1,0 +1,1 @@
+"""Well-known datasets, in the layouts in which they are published."""
