@@ -84,9 +84,9 @@ def test_a_train_can_be_a_class(tmp_path):
 
 def test_clutter(tmp_path):
     fill(tmp_path, "a/1.jpg", "a/._1.jpg", "a/.ipynb_checkpoints/1.jpg", ".git/1.jpg", "__MACOSX/a/1.jpg")
-    assert rows(fill(tmp_path, "a/album.jpg/2.jpg", ".DS_Store")) == [
+    assert rows(fill(tmp_path, "b/album.jpg/2.jpg", ".DS_Store")) == [
         ("a/1.jpg", 0),
-        ("a/album.jpg/2.jpg", 0),
+        ("b/album.jpg/2.jpg", 1),
     ]
     fill(tmp_path, "a/notes.txt", "a/raw.heic", "cover.jpg")
     with pytest.warns(UserWarning, match="Skipped 3 file.*notes.txt.*1 in no class folder") as caught:
