@@ -5,6 +5,7 @@ import io
 import json
 import shutil
 import tarfile
+import zipfile
 from functools import partial
 from pathlib import Path
 
@@ -39,7 +40,7 @@ def _copied(data, folder, copies, rewrite=Path.read_bytes, every=1):
 
 
 def photos(data, folder):
-    """As a folder, and beside it as MindRecord and as a tar shard."""
+    """As a folder, and beside it as MindRecord, a tar shard and two zips."""
     _copied(data, folder, 13)
     convert(str(folder), f"{folder}.mindrecord")
     with tarfile.open(f"{folder}.tar", "w") as archive:
@@ -49,6 +50,10 @@ def photos(data, folder):
                 header = tarfile.TarInfo(f"{number:06}.{suffix}")
                 header.size = len(member)
                 archive.addfile(header, io.BytesIO(member))
+    for name, method in ("stored", zipfile.ZIP_STORED), ("deflated", zipfile.ZIP_DEFLATED):
+        with zipfile.ZipFile(f"{folder}-{name}.zip", "w", method) as archive:
+            for path in sorted(folder.glob("*/*")):
+                archive.write(path, path.relative_to(folder))
 
 
 def _jpeg_420(image):

@@ -89,6 +89,14 @@ def photos_tar(root):
     return photos(f"{root}.tar")
 
 
+def photos_zip_stored(root):
+    return photos(f"{root}-stored.zip")
+
+
+def photos_zip_deflated(root):
+    return photos(f"{root}-deflated.zip")
+
+
 def photos_cached(root):
     return _epochs(fl.open(root).cache().map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH)
 

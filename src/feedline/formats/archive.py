@@ -21,7 +21,7 @@ MOST_ENTRIES = 1_000
 # Photographs hardly compress. Any archive may expand to the floor, which all of CIFAR fits.
 _EXPANSION, _EXPANSION_FLOOR = 20, 300 << 20
 _CHUNK = 1 << 16
-_ZIP = b"PK\x03\x04"
+ZIP = b"PK\x03\x04"
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
@@ -37,7 +37,7 @@ class _Entry(NamedTuple):
 
 def is_archive(path: Path) -> bool:
     start = _start(path)
-    return start.startswith((_ZIP, *_DECOMPRESSORS)) or start[257:262] == b"ustar"
+    return start.startswith((ZIP, *_DECOMPRESSORS)) or start[257:262] == b"ustar"
 
 
 def first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
@@ -49,7 +49,7 @@ def first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
 def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixPath, Bytes | None]:
     """Every file's name, with the content of the wanted ones, in one pass."""
     files: dict[PurePosixPath, Bytes | None] = {}
-    allowance = _Allowance(path)
+    allowance = Allowance(path)
     with _entries(path) as entries:
         for count, entry in enumerate(entries, 1):
             if count > MOST_ENTRIES:
@@ -62,7 +62,7 @@ def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixP
     return files
 
 
-class _Allowance:
+class Allowance:
     """The bytes that an archive may expand to."""
 
     def __init__(self, path: Path) -> None:
@@ -81,7 +81,7 @@ class _Allowance:
 class _Metered:
     """A stream that pays for every byte, since tarfile reads headers of any size that they claim."""
 
-    def __init__(self, stream: Any, allowance: _Allowance) -> None:
+    def __init__(self, stream: Any, allowance: Allowance) -> None:
         self.stream, self.allowance = stream, allowance
 
     def read(self, size: int) -> bytes:
@@ -97,10 +97,15 @@ def _start(path: Path) -> bytes:
 
 @contextmanager
 def _entries(path: Path) -> Iterator[Iterator[_Entry]]:
-    entries = _zip_entries if _start(path).startswith(_ZIP) else _tar_entries
+    entries = _zip_entries if _start(path).startswith(ZIP) else _tar_entries
+    with reporting_damage(), closing(entries(path)) as opened:
+        yield opened
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
     try:
-        with closing(entries(path)) as opened:
-            yield opened
+        yield
     except DataError:
         raise
     except (
@@ -118,7 +123,7 @@ def _tar_entries(path: Path) -> Generator[_Entry, None, None]:
     start = _start(path)
     opener = next((each for magic, each in _DECOMPRESSORS.items() if start.startswith(magic)), open)
     with opener(path, "rb") as raw:
-        stream: Any = _Metered(raw, _Allowance(path))
+        stream: Any = _Metered(raw, Allowance(path))
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK) as tar:
             for member in tar:
                 open_member = partial(tar.extractfile, member) if member.isfile() else None
@@ -134,11 +139,15 @@ def _tar_entries(path: Path) -> Generator[_Entry, None, None]:
 def _zip_entries(path: Path) -> Generator[_Entry, None, None]:
     with zipfile.ZipFile(path) as archive:
         for member in archive.infolist():
-            # zipfile cannot bound what other methods expand to.
-            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
-                raise DataError("it is encrypted, or not compressed with deflate. Extract it first")
+            check_method(member)
             open_member = None if member.is_dir() else partial(archive.open, member)
             yield _Entry(PurePosixPath(member.filename), member.file_size, open_member)
+
+
+def check_method(member: zipfile.ZipInfo) -> None:
+    """zipfile cannot bound what other methods expand to."""
+    if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) or member.flag_bits & 1:
+        raise DataError("it is encrypted, or not compressed with deflate. Extract it first")
 
 
 def _content(open_entry: Callable[[], Any], size: int) -> Bytes:

@@ -143,7 +143,7 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
         elif arrow.types.is_dictionary(array.type):
             array = array.dictionary_decode()
         elif arrow.types.is_struct(array.type):
-            array = array.field(path.pop(0))
+            array = array.flatten()[array.type.get_field_index(path.pop(0))]  # with the struct's nulls
         elif _is_list(array.type):
             lengths = array.value_lengths().fill_null(0).to_numpy()
             offsets.append(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
@@ -152,6 +152,8 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
             break
     if is_text(field.spec):
         array = array.cast(arrow.large_binary())
+        if array.null_count and field.spec != Spec(bytes):  # a null's place may hold anything
+            array = array.fill_null(b"")
         _, ends, content = array.buffers()
         ends = (
             np.frombuffer(ends, np.int64)[array.offset : array.offset + len(array) + 1] if len(array) else [0]
@@ -161,4 +163,13 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
     if field.spec.dtype == bool:
         return Chunk(array.fill_null(False).to_numpy(zero_copy_only=False), offsets, missing)
     values = np.frombuffer(array.buffers()[1] or b"", field.spec.dtype, array.offset + len(array))
-    return Chunk(values[array.offset :], offsets, missing)
+    values = values[array.offset :]
+    if array.null_count:
+        values = values.copy()
+        values[array.is_null().to_numpy(zero_copy_only=False)] = blank_of(field.spec)
+    return Chunk(values, offsets, missing)
+
+
+def blank_of(spec: Spec) -> float:
+    """What stands in the place of a null number."""
+    return {"f": np.nan, "i": -1}.get(spec.dtype.kind, 0)

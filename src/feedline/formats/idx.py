@@ -33,6 +33,11 @@ def is_idx(path: Path) -> bool:
     return start(path, 4) in (_MAGIC + b"\x01", _MAGIC + b"\x03")
 
 
+def row_shape_of(path: Path) -> tuple[int, ...]:
+    """The height and width that a file of images states. They are 0 if it is too short to."""
+    return struct.unpack(">2I", start(path, 16)[8:].ljust(8, b"\0"))
+
+
 def parse(content: Bytes, row_shape: tuple[int, ...]) -> Array:
     """A read-only array whose rows must have this shape. Unless gzipped, it is a view of `content`."""
     refuse_failed_download(content)

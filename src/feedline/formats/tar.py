@@ -1,6 +1,7 @@
 """An index of a WebDataset shard: a tar archive in which a sample's files share a name up to the dot."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -89,18 +90,26 @@ def index_of(tar: Array) -> TarIndex:
     return index
 
 
-def _members(tar: Array) -> tuple[Array, Array]:
+def entries_of(tar: Array, most: int | None = None) -> tuple[list[str], Array]:
+    """The name and the `MEMBER` of every entry, or of the first few. Folders and links are among them."""
+    members, names = _members(tar, everything=True, most=most)
+    text, bounds = names.tobytes(), pairwise([0, *members["key_end"].tolist()])
+    return [text[start:end].decode(errors="surrogateescape") for start, end in bounds], members
+
+
+def _members(tar: Array, everything: bool = False, most: int | None = None) -> tuple[Array, Array]:
     walker = kernels.storage.tar
-    found, keys, at, filled, outcome = [], [], 0, 0, walker.FULL
-    while outcome == walker.FULL:
-        members, text = np.empty(_MEMBERS_AT_ONCE, walker.MEMBER), np.empty(_KEY_BYTES_AT_ONCE, np.uint8)
-        outcome, at, count = walker.walk(tar, at, members, text)
+    found, keys, at, filled, outcome = list[Array](), [], 0, 0, walker.FULL
+    while outcome == walker.FULL and not (most and found):
+        members = np.empty(most or _MEMBERS_AT_ONCE, walker.MEMBER)
+        text = np.empty(_KEY_BYTES_AT_ONCE, np.uint8)
+        outcome, at, count = walker.walk(tar, at, members, text, everything)
         members = members[:count].copy()
         keys.append(text[: members["key_end"].max(initial=0)].copy())
         members["key_end"] += filled
         filled += len(keys[-1])
         found.append(members)
-    if outcome != walker.DONE:
+    if outcome not in (walker.DONE, walker.FULL):
         raise DataError(_problem(tar, outcome, at))
     return np.concatenate(found), np.concatenate(keys)
 

@@ -9,14 +9,15 @@ from feedline.dataset.dataset import Dataset
 from feedline.formats.archive import is_archive
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.classic import cifar, mnist
+from feedline.sources.classic import cifar, idx_pairs, mnist
 from feedline.sources.detection import yolo
 from feedline.sources.detection.coco import layouts as coco
-from feedline.sources.folders import image_files, image_folder, layouts, pairs, voc
+from feedline.sources.folders import archives, image_files, image_folder, img2dataset, layouts, pairs, voc
+from feedline.sources.folders.packs import existing_folder
 from feedline.sources.folders.published import source as published
 from feedline.sources.format import Format
 from feedline.sources.huggingface import saved
-from feedline.sources.paths import PathLike, absolute, contents, existing, naming
+from feedline.sources.paths import PathLike, absolute, contents, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
 from feedline.sources.splits import SPLIT_WORDS, SPLITS
 from feedline.sources.tables import source as tables
@@ -31,13 +32,16 @@ FORMATS = (
     layouts.FORMAT,
     coco.FORMAT,
     pairs.FORMAT,
+    img2dataset.FORMAT,
     image_folder.FORMAT,
+    archives.FORMAT,
     image_files.FORMAT,
     tables.FORMAT,
     mindrecord.FORMAT,
     parquet.FORMAT,
     webdataset.FORMAT,
     saved.FORMAT,
+    idx_pairs.FORMAT,
 )
 
 _NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
@@ -87,7 +91,9 @@ def _format_of(given: PathLike) -> Format:
         return _format_of_shards(given)
     if mindrecord.is_stem_of_shards(absolute(given)):
         return mindrecord.FORMAT
-    path = existing(given, "a dataset")
+    path = absolute(given) if absolute(given).exists() else existing_folder(given, "a dataset")
+    if not path.exists():  # it lies in an archive
+        return archives.FORMAT
     found = next((each for each in FORMATS if each.recognises(path)), None)
     if found := found or next((each for each in FORMATS if each.resembles(path)), None):
         return found
@@ -96,14 +102,17 @@ def _format_of(given: PathLike) -> Format:
         raise DataError(f"{path} holds no dataset in a known format ({known}). It holds {contents(path)}.")
     with naming(path):
         refuse_failed_download(mapped(path))
-        hint = ". If it is an archive of images, extract it" if is_archive(path) else ""
+        hint = ". Only a zip or a plain tar of images is read in place, so extract it" * is_archive(path)
         raise DataError(f"it is damaged, or is not in a known format ({known}){hint}")
 
 
 def _format_of_shards(path: PathLike) -> Format:
     with warnings.catch_warnings(action="ignore"):  # the format's own search gives them
         shards = search.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
-    for head in (shard.head() for shard in shards[:_MOST_SHARDS_TRIED]):
+    tried = shards[:_MOST_SHARDS_TRIED]
+    if any(shard.file_name.endswith(".tar") for shard in shards):
+        tried = [shard for shard in tried if not parquet.describes_a_tar(shard)]
+    for head in (shard.head() for shard in tried):
         if found := next((each for each in FORMATS if each.starts_like(head)), None):
             return found
     with naming(shards[0].name):

@@ -13,6 +13,8 @@ MEMBER = np.dtype(
 """`key` and `extension` are hashes. `name` is where the last part of the name lies in the archive, and
 `key_end` is how much of `keys` is filled, which grows only where a key differs from the one before."""
 DONE, FULL, DAMAGED, CUT_SHORT, LINK, LONG_NAME = range(6)
+IS_FOLDER, IS_SPECIAL = -1, -2
+"""In place of a size."""
 
 _SLASH, _DOT, _SPACE, _ZERO = b"/. 0"
 _FILE, _HARD_LINK, _SOFT_LINK, _FOLDER, _CONTIGUOUS, _PAX, _GNU_NAME, _SPARSE = b"01257xLS"
@@ -22,8 +24,11 @@ _PATH_IS, _SIZE_IS, _SPARSE_IS, _USTAR = (
 
 
 @kernel
-def walk(tar: Array, at: int, members: Array, keys: Array) -> tuple[int, int, int]:
-    """Note each file named `key.extension`, from `at` on. Returns why and where it ended, and a count."""
+def walk(tar: Array, at: int, members: Array, keys: Array, everything: bool) -> tuple[int, int, int]:
+    """Note each file named `key.extension`, from `at` on. Returns why and where it ended, and a count.
+
+    With `everything`, note each entry, with its whole name as the key.
+    """
     count = filled = 0
     name = np.empty(LONGEST_NAME, np.uint8)
     long_at, long_size, pax_size, sparse, ended = 0, 0, -1, False, False
@@ -78,15 +83,17 @@ def walk(tar: Array, at: int, members: Array, keys: Array) -> tuple[int, int, in
                     length = _copy(name, 0, header[345 : 345 + _until_nul(header[345:500])]) + 1
                     name[length - 1] = _SLASH
             length = _copy(name, length, tar[long_at : long_at + long_size])
-            dot = _key_length(name[:length])
-            if dot and (sparse or kind in (_HARD_LINK, _SOFT_LINK, _SPARSE)):
+            dot = length if everything else _key_length(name[:length])
+            if everything and (sparse or not is_file):
+                size = IS_FOLDER if kind == _FOLDER else IS_SPECIAL
+            elif dot and (sparse or kind in (_HARD_LINK, _SOFT_LINK, _SPARSE)):
                 return LINK, at, count
-            if dot and is_file:
+            if dot and (is_file or everything):
                 member = members[count]
                 member.start, member.size, member.name_size = start, size, length - dot - 1
                 member.name = long_at + long_size - member.name_size
                 member.key, member.extension = _hash(name[:dot]), _hash(name[dot:length])
-                if not count or member.key != members[count - 1].key:
+                if everything or not count or member.key != members[count - 1].key:
                     for place in range(dot):
                         keys[filled + place] = name[place]
                     filled += dot

@@ -13,19 +13,26 @@ from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.formats import idx
+from feedline.sources.classic import idx_pairs
 from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
 from feedline.sources.paths import DEEPEST, File, OtherDataset, PathLike, contents, existing, levels
 from feedline.sources.splits import TRAIN_AND_TEST
 
-MNIST, FASHION = "MNIST", "Fashion-MNIST"
+MNIST, FASHION, OTHER = "MNIST", "Fashion-MNIST", "another idx set"
 _NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?")
 _FIRST_LABELS = {
     bytes([5, 0, 4, 1, 9, 2, 1, 3, 1, 4]): MNIST,
     bytes([7, 2, 1, 0, 4, 1, 4, 9, 5, 9]): MNIST,
     bytes([9, 0, 0, 3, 0, 2, 7, 2, 5, 5]): FASHION,
     bytes([9, 2, 1, 1, 6, 1, 4, 6, 5, 7]): FASHION,
+    bytes([8, 7, 0, 1, 4, 2, 4, 8, 1, 1]): OTHER,  # KMNIST
 }
-_FOLDER_NAMES = {r"fashion|\bf[-_]?mnist": FASHION, r"\b[keq]-?mnist": "another idx set", r"mnist": MNIST}
+_FOLDER_NAMES = {
+    r"fashion|\bf[-_]?mnist": FASHION,
+    r"\b([keq]|not)[-_]?mnist|kuzushiji|kannada": OTHER,
+    r"mnist": MNIST,
+}
+_LABELS_SNIFFED = 1 << 20
 _CLASSES = {
     MNIST: tuple("0123456789"),
     FASHION: (
@@ -75,17 +82,12 @@ def _load(title: str, path: Path, split: str) -> Loaded:
 
 
 def _arrays(image_file: File, label_file: File) -> tuple[Array, Array]:
-    images = image_file.parse(partial(idx.parse, row_shape=(28, 28)))
-    labels = label_file.parse(partial(idx.parse, row_shape=()))
-    if len(images) != len(labels):
-        raise DataError(
-            f"{image_file.path} has {len(images):,} images, but {label_file.path} {len(labels):,} labels."
-        )
+    images, labels = idx_pairs.parsed_pair(image_file, label_file, (28, 28))
     if len(wrong := np.flatnonzero(labels > 9)):
         raise DataError(
             f"Row {wrong[0]} of {label_file.path} has label {labels[wrong[0]]}, not one of 0 to 9."
         )
-    return images.reshape(-1, 28, 28, 1), labels
+    return images, labels
 
 
 def find(path: Path, title: str, split: str) -> Pair:
@@ -94,7 +96,9 @@ def find(path: Path, title: str, split: str) -> Pair:
     ours = [pair for pair in everything if pair.title in (title, None)]
     if everything and not ours:
         other = everything[0]
-        raise OtherDataset(f"{path} seems to hold {other.title}, not {title}: it has {other.labels}.")
+        raise OtherDataset(
+            f"{path} seems to hold {other.title}, not {title}: it has {other.labels}. fl.open reads it."
+        )
     if not path.is_dir():
         if not ours or (split == "test" and ours[0].split == "train"):
             raise FileNotFoundError(
@@ -126,8 +130,17 @@ def _is_at(path: Path, title: str) -> bool:
     near = path if path.is_dir() else path.parent
     titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
     if path.is_file() and not titles and idx.is_idx(path):
-        return title == MNIST  # which says what is missing
+        return title == MNIST and not idx_pairs.recognises(path)  # which says what is missing
+    if not titles & {MNIST, FASHION} and (OTHER in titles or not all(map(_could_be_digits, pairs(path)))):
+        return False
     return bool(titles) and title == (FASHION if FASHION in titles and MNIST not in titles else MNIST)
+
+
+def _could_be_digits(pair: Pair) -> bool:
+    """Or is too damaged to tell, so that the damage is reported."""
+    shape = idx.row_shape_of(pair.images) if idx.is_idx(pair.images) else (28, 28)
+    labels = idx.start(pair.labels, _LABELS_SNIFFED)[8:] if idx.is_idx(pair.labels) else b""
+    return shape == (28, 28) and max(labels, default=0) < 10
 
 
 def splits_in(path: Path, title: str) -> tuple[str, ...]:
@@ -147,7 +160,8 @@ def _paired(files: Iterable[Path], top: Path) -> Iterator[Pair]:
         if len(copy) == 2:
             title = _FIRST_LABELS.get(idx.start(copy["labels"], 18)[8:])
             folders = copy["labels"].relative_to(top).parts[:-1]
-            yield Pair(split, copy["images"], copy["labels"], title or _title_by_name(folders))
+            title = title or _title_by_name(folders) or (OTHER if _is_named_as_another(top) else None)
+            yield Pair(split, copy["images"], copy["labels"], title)
 
 
 def _kind(path: Path) -> tuple[str, str] | None:
@@ -159,6 +173,11 @@ def _kind(path: Path) -> tuple[str, str] | None:
 def _title_by_name(folders: tuple[str, ...]) -> str | None:
     names = "/".join(folders).lower()
     return next((title for pattern, title in _FOLDER_NAMES.items() if re.search(pattern, names)), None)
+
+
+def _is_named_as_another(folder: Path) -> bool:
+    """As `KMNIST` and `KMNIST/raw` are."""
+    return (_title_by_name(folder.parts[-1:]) or _title_by_name(folder.parts[-2:])) == OTHER
 
 
 def _distance(pair: Pair) -> tuple[int, bool]:

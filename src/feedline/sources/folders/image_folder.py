@@ -13,16 +13,16 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
+from feedline.sources.folders import packs
 from feedline.sources.folders.nesting import splits_among, wrappers
 from feedline.sources.folders.scan import Scan
-from feedline.sources.folders.table import ImageTable, Names, checked_mode, extensions_for
+from feedline.sources.folders.table import Names, checked_mode, extensions_for
 from feedline.sources.format import Format
 from feedline.sources.labels import DoubtfulLabels, judge
 from feedline.sources.paths import (
     MOST_IMAGES,
     PathLike,
     absolute,
-    contents,
     existing,
 )
 from feedline.sources.splits import split_folders
@@ -43,7 +43,7 @@ def image_folder(
     """The images below a folder, with the columns `image`, `label` (if there are classes) and `path`.
 
     Args:
-        path: A folder with a folder for each class, or a folder of images.
+        path: A folder with a folder for each class, or a folder of images. It may be or lie in a zip or a tar.
         classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
             It also says that the classes are meant, however odd they look.
         labels: A CSV of file and label. The rows are then its rows, and folders' names mean nothing.
@@ -67,9 +67,12 @@ def _opened(
     *,
     is_settled: bool,
 ) -> Dataset:
-    top = existing(path, "a folder of images")
-    if not top.is_dir():
-        raise NotADirectoryError(f"{top} is a file, not a folder of images. See fl.image_files and fl.open")
+    top = packs.existing_folder(path, "a folder of images")
+    if not packs.is_folder(top):
+        raise NotADirectoryError(
+            f"{top} is a file, not a folder of images, a zip or a plain tar. If it is another archive, "
+            "extract it. Or see fl.image_files and fl.open"
+        )
     sheet = None if labels is None else existing(labels, "a CSV of labels")
     inner = wrappers(top, given or (), extensions_for(mode)) if sheet is None else ()
     top = top.joinpath(*inner)
@@ -80,7 +83,7 @@ def _opened(
     if scan.skipped:
         warn(f"Skipped {len(scan.skipped):,} file(s) in {top}: {scan.skipped}")
     prefix = os.path.join(os.path.expanduser(path), *inner, "")
-    table = ImageTable(f"image folder {top.name}", str(top), prefix, names, numbers)
+    table = packs.table_of(f"image folder {top.name}", top, prefix, names, numbers)
     arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}
     return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, mode, found)
 
@@ -147,19 +150,21 @@ def _some(names: Names, scan: Scan) -> Names:
     if not names:
         has_arrays = any(name.endswith(".npy") for each in scan.skipped.examples.values() for name in each)
         raise FileNotFoundError(
-            f"Looked for images ({' '.join(scan.extensions)}) in {scan.top} and below. It holds {contents(scan.top)}."
-            + ' To read .npy files, pass mode="raw".' * has_arrays
+            f"Looked for images ({' '.join(scan.extensions)}) in {scan.top} and below. "
+            f"It holds {packs.contents_of(scan.top)}." + ' To read .npy files, pass mode="raw".' * has_arrays
         )
     return names
 
 
 def has_images(path: Path) -> bool:
-    return path.is_dir() and bool((scan := Scan(path)).loose or any(map(scan.has_images, scan.folders)))
+    return packs.is_folder(path) and bool(
+        (scan := Scan(path)).loose or any(map(scan.has_images, scan.folders))
+    )
 
 
 def is_evident(path: Path) -> bool:
     """Whether these are more than the illustrations of a dataset that is in another format."""
-    if not path.is_dir():
+    if not packs.is_folder(path):
         return False
     scan = Scan(path)
     return len(scan.loose) > MOST_IMAGES or len([*islice(filter(scan.has_images, scan.folders), 2)]) == 2
@@ -210,4 +215,11 @@ def folders_in(path: Path) -> list[str]:
     return [folder.name for folder in Scan(path).folders]
 
 
-FORMAT = Format("image folder", image_folder, _open, _splits, recognises=is_evident, resembles=has_images)
+FORMAT = Format(
+    "image folder",
+    image_folder,
+    _open,
+    _splits,
+    recognises=lambda path: path.is_dir() and is_evident(path),
+    resembles=lambda path: path.is_dir() and has_images(path),
+)

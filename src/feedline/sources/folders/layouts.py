@@ -15,10 +15,12 @@ from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.image_folder import folders_in, has_images, is_evident
 from feedline.sources.folders.nesting import splits_among
+from feedline.sources.folders.packs import is_folder
 from feedline.sources.folders.pairing import paired
 from feedline.sources.folders.pairs import mask_folder
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.sides import side_of
+from feedline.sources.folders.table import Names
 from feedline.sources.format import Format
 from feedline.sources.paths import DEEPEST, PathLike, absolute
 from feedline.sources.splits import SPLIT_WORDS, SPLITS, split_folders
@@ -53,7 +55,7 @@ class _Layout(NamedTuple):
 
 def _layouts(top: Path, depth: int = 0) -> dict[str | None, _Layout]:
     """For each split, or for None where there are none."""
-    folders = folders_in(top) if depth < DEEPEST and top.is_dir() else []
+    folders = folders_in(top) if depth < DEEPEST and is_folder(top) else []
     if found := _among(top, folders):
         return _split_within(top, found[None]) if [*found] == [None] else found
     if splits := splits_among(top, folders):
@@ -66,7 +68,7 @@ def _layouts(top: Path, depth: int = 0) -> dict[str | None, _Layout]:
     if folders and (layout := _among(top / folders[0], folders_in(top / folders[0])).get(None)):
         return (
             {None: layout.inside("*")}
-            if all((top / each / layout.images).is_dir() for each in folders[:_MOST_TRIED])
+            if all(is_folder(top / each / layout.images) for each in folders[:_MOST_TRIED])
             else {}
         )
     return {}
@@ -113,6 +115,11 @@ def _is_plain(name: str, role: re.Pattern[str]) -> bool:
 
 
 def _pair_up(images: Path, partners: Path) -> bool:
+    if not images.is_dir():  # in an archive, where `archives` refuses pairs
+        ours, theirs = (Names(Scan(each).everything()) for each in (images, partners))
+        return 2 * len({Path(name).stem for name in ours} & {Path(name).stem for name in theirs}) > len(
+            theirs
+        )
     with suppress(DataError, FileNotFoundError), warnings.catch_warnings(action="ignore"):
         pairs = paired(side_of("images", images), side_of("masks", partners))
         return len(pairs.images.names) > len(pairs.lone_partners.names)
@@ -130,6 +137,11 @@ def _split_within(top: Path, whole: _Layout) -> dict[str | None, _Layout]:
         if partners:
             found[split] = _Layout(os.path.join(whole.images, name), tuple(partners))
     return found or {None: whole}
+
+
+def has_partners(top: Path) -> bool:
+    """Whether folders of masks, boxes or other targets lie beside the images."""
+    return bool(_layouts(top))
 
 
 def has_masks(top: Path) -> bool:
@@ -196,6 +208,6 @@ FORMAT = Format(
     open_masks,
     splits=lambda path: tuple(filter(None, _layouts(absolute(path)))),
     # It claims what `image_folder` would otherwise, and no more.
-    recognises=lambda path: is_evident(path) and bool(_layouts(path)),
-    resembles=lambda path: has_images(path) and bool(_layouts(path)),
+    recognises=lambda path: path.is_dir() and is_evident(path) and bool(_layouts(path)),
+    resembles=lambda path: path.is_dir() and has_images(path) and bool(_layouts(path)),
 )

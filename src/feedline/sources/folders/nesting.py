@@ -1,10 +1,10 @@
 """Which folders are no classes, because they wrap a dataset or hold one of its splits."""
 
-import os
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from feedline.sources.folders.packs import pack_at, scandir
 from feedline.sources.folders.scan import Scan
 from feedline.sources.paths import DEEPEST, IMAGE_EXTENSIONS, is_hidden
 from feedline.sources.splits import SPLIT_WORDS, split_folders
@@ -12,7 +12,7 @@ from feedline.sources.splits import SPLIT_WORDS, split_folders
 
 def has_loose_images(folder: Path, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> bool:
     """It stops at the first, so that a folder of a million is not listed twice."""
-    with suppress(OSError), os.scandir(folder) as entries:
+    with suppress(OSError), scandir(folder, pack_at(folder), "") as entries:
         return any(each.name.lower().endswith(extensions) and not is_hidden(each.name) for each in entries)
     return False
 

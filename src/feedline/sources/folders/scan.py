@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import listing
+from feedline.sources.folders import packs
 from feedline.sources.paths import IMAGE_EXTENSIONS, is_hidden
 
 _EXAMPLES, _RUN = 3, 4096
@@ -60,6 +61,7 @@ class Scan:
         self.broken: list[str] = []
         """What has been seen with an image's name that is no file, such as a link to nothing."""
         self._ignored = ignored and str(ignored)
+        self._pack = packs.pack_at(top)
         self._top = Folder("", _resolved(top))
         self.loose, self.folders = self._list(self._top)
         """The images and folders directly in `top`, sorted."""
@@ -94,7 +96,7 @@ class Scan:
 
     def _list(self, folder: Folder) -> tuple[list[str], list[Folder]]:
         images, folders = [], []
-        with os.scandir(os.path.join(self.top, folder.prefix)) as entries:
+        with packs.scandir(self.top, self._pack, folder.prefix) as entries:
             for entry in entries:
                 name = entry.name
                 try:

@@ -117,10 +117,13 @@ class ImageTable(Table):
         if mode != "raw":
             return Decode(mode)
         try:
-            return raw_like(Path(self.origin(0)).read_bytes())
+            return raw_like(self._first_file())
         except DataError as error:
             problem = f"Cannot learn the dtype and channels from the first file, {self.origin(0)}: {error}"
             raise DataError(problem) from error.__cause__
+
+    def _first_file(self) -> bytes:
+        return Path(self.origin(0)).read_bytes()
 
     def dataset(
         self,

@@ -1,8 +1,6 @@
 """Arrow's record batches, read where they lie in memory or in a mapped file."""
 
-import contextlib
 import functools
-import hashlib
 import os
 import threading
 from abc import abstractmethod
@@ -14,14 +12,14 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
-from feedline.batch.deferred import Files, Spans, take
-from feedline.core.errors import RowError, renumbering, warn
+from feedline.batch.deferred import Spans, take
+from feedline.core.errors import warn
 from feedline.core.interrupts import free_in_forks
 from feedline.core.spec import Array, Spec
 from feedline.dataset.decoding import with_decoding
 from feedline.formats.arrow import Chunk, Leaf, chunk_of
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.paths import redacted, stamp
+from feedline.sources.paths import redacted
 from feedline.sources.shards import arrow_table
 from feedline.sources.shards.arrow_schemas import parsing
 from feedline.sources.shards.arrow_table import ArrowTable, Parts
@@ -43,7 +41,6 @@ class BatchesTable(ArrowTable):
 
     def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None) -> None:
         self.shards = shards
-        self._folder = os.getcwd()
         super().__init__(shards, [[*map(len, batches)] for batches in self._batches], columns)
 
     def decoded(self, names: Sequence[str]) -> Pipeline:
@@ -64,7 +61,7 @@ class BatchesTable(ArrowTable):
         if missing.any():
             if leaf.is_file:
                 return self._with_files(name, indices, missing)
-            raise RowError(int(missing.argmax()), arrow_table.null_problem(name))
+            self._check_nulls(name, missing, np.arange(len(indices)))
         if stored.whole is None:
             return arrow_table.copied(self._parts(stored, indices), len(indices), self.columns[name])
         return stored.whole.take(indices) if isinstance(stored.whole, Spans) else take(stored.whole, indices)
@@ -74,11 +71,7 @@ class BatchesTable(ArrowTable):
         return redacted(paths[0]) if paths else super().origin(index)
 
     def identity(self) -> str:
-        digest = hashlib.blake2b(super().identity().encode(), digest_size=16)
-        for path in self._all_paths():
-            with contextlib.suppress(OSError, ValueError):  # reported if the row is read
-                digest.update(stamp(os.path.join(self._folder, path)).encode(errors="replace"))
-        return digest.hexdigest()
+        return self._stamped(super().identity())
 
     @property
     @abstractmethod
@@ -127,32 +120,7 @@ class BatchesTable(ArrowTable):
             group = groups[places[0]]
             yield stored.chunks[group], places, indices[places] - self._starts[group]
 
-    def _with_files(self, name: str, indices: Array, missing: Array) -> Files | list[bytes]:
-        """Rows of which some have no bytes, and so are given by their paths."""
-        places = np.flatnonzero(missing)
-        paths = self._paths(name, indices[places])
-        for place, path in zip(places.tolist(), paths, strict=True):
-            if not path:
-                raise RowError(place, arrow_table.null_problem(name))
-            if "://" in path:
-                raise RowError(
-                    place,
-                    f"{name!r} is a URL or lies in an archive. Embed the files with the dataset's save_to_disk, "
-                    "and open that folder with fl.open",
-                )
-        files = Files([os.path.join(self._folder, path) for path in paths], lambda: self._root)
-        if missing.all():
-            return files
-        embedded = self._stored(self._leaf(name)).whole
-        assert isinstance(embedded, Spans)
-        with renumbering(places):
-            read = dict(zip(places.tolist(), files.load(Buffers()), strict=True))
-        return [
-            read[place] if place in read else embedded[index] for place, index in enumerate(indices.tolist())
-        ]
-
     def _paths(self, name: str, indices: Array) -> list[str]:
-        """A null is an empty one."""
         stored = self._stored(Leaf((*self._leaf(name).path[:-1], "path"), Spec(bytes)))
         assert isinstance(stored.whole, Spans)
         paths = zip(stored.whole.take(indices).load(Buffers()), stored.missing[indices].tolist(), strict=True)
@@ -166,13 +134,3 @@ class BatchesTable(ArrowTable):
     def _all_paths(self) -> list[str]:
         rows = np.arange(len(self))
         return [path for name in self._file_columns for path in self._paths_among(name, rows)]
-
-    @property
-    def _file_columns(self) -> list[str]:
-        return [name for name in self.columns if self._leaf(name).is_file and len(self)]
-
-    @functools.cached_property
-    def _root(self) -> str:
-        return os.path.commonpath(
-            {os.path.dirname(os.path.join(self._folder, path)) for path in self._all_paths()}
-        )

@@ -1,16 +1,22 @@
 """What tables of Arrow's columns share, whether they come from Parquet or lie in memory as they are."""
 
+import contextlib
+import functools
+import hashlib
+import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.batch.column import Values
-from feedline.batch.deferred import Spans
-from feedline.core.errors import RowError
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, Values, merge
+from feedline.batch.deferred import Files, Spans
+from feedline.core.errors import RowError, renumbering, warn
 from feedline.core.spec import Array, Spec, is_fixed
-from feedline.formats.arrow import Chunk, Leaf
+from feedline.formats.arrow import Chunk, Leaf, blank_of
+from feedline.sources.paths import IMAGE_EXTENSIONS, stamp
 from feedline.sources.shards.arrow_schemas import Schema, agreed_classes, agreed_columns, classes_in
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable
@@ -30,10 +36,16 @@ class ArrowTable(ShardTable):
         self.columns = agreed_columns(self._schemas, columns)
         self.classes = agreed_classes(self._schemas, self.columns)
         self._stored_as = {name: name for name in self.columns}
+        self._folder = os.getcwd()
+        self._side_columns: set[str] = set()
+        """Those whose nulls are given as blanks, since the row still has its image."""
 
     def image_columns(self) -> list[str]:
         """Those that hold image files. A sole one is named `image` from now on."""
         images = [name for name in self.columns if self._holds_images(name)]
+        self._side_columns = {
+            name for name in self.columns if images and name not in images and self._has_blank(name)
+        }
         if len(images) != 1 or "image" in self.columns:
             return images
         self.columns = {"image" if name in images else name: spec for name, spec in self.columns.items()}
@@ -58,6 +70,69 @@ class ArrowTable(ShardTable):
     def _first_chunk(self, name: str) -> Chunk:
         """The first that has rows."""
 
+    @abstractmethod
+    def _paths(self, name: str, indices: Array) -> list[str]:
+        """What a struct of bytes and path has as its paths. A null is an empty one."""
+
+    @abstractmethod
+    def _all_paths(self) -> list[str]:
+        """Of every image that has a path in place of bytes."""
+
+    def _has_blank(self, name: str) -> bool:
+        """A label has none, as any number would name a class. Nor has a list of a fixed size."""
+        is_label = name in ("label", "labels") or self.feature(name).get("_type") == "ClassLabel"
+        return not is_label and not self._leaf(name).is_file and not any(self.columns[name].shape)
+
+    def _check_nulls(self, name: str, missing: Array, places: Array) -> None:
+        if not missing.any():
+            return
+        if name not in self._side_columns:
+            raise RowError(int(places[missing.argmax()]), null_problem(name))
+        if (spec := self.columns[name]).dtype.kind in "iub":  # which could pass for a value
+            warn(f"The nulls in {name!r} are given as {blank_of(spec)}. To leave the column out, use keep.")
+
+    def _with_files(self, name: str, indices: Array, missing: Array) -> Files | list[bytes]:
+        """Rows of which some have no bytes, and so are given by their paths."""
+        places, others = np.flatnonzero(missing), np.flatnonzero(~missing)
+        paths = self._paths(name, indices[places])
+        for place, path in zip(places.tolist(), paths, strict=True):
+            if problem := self._path_problem(name, path) if path else null_problem(name):
+                raise RowError(place, problem)
+        files = Files([os.path.join(self._folder, path) for path in paths], lambda: self._root)
+        if not len(others):
+            return files
+        with renumbering(others):
+            embedded = self.read(name, indices[others])
+        contents = merge([(places, Column(files)), (others, Column(embedded))], Buffers()).values
+        assert isinstance(contents, list)
+        return contents
+
+    def _path_problem(self, name: str, path: str) -> str | None:
+        if "://" not in path:
+            return None
+        return (
+            f"{name!r} is a URL or lies in an archive. Embed the files with the dataset's save_to_disk, "
+            "and open that folder with fl.open"
+        )
+
+    def _stamped(self, identity: str) -> str:
+        """With the state of every file that a row names."""
+        digest = hashlib.blake2b(identity.encode(), digest_size=16)
+        for path in self._all_paths():
+            with contextlib.suppress(OSError, ValueError):  # reported if the row is read
+                digest.update(stamp(os.path.join(self._folder, path)).encode(errors="replace"))
+        return digest.hexdigest()
+
+    @property
+    def _file_columns(self) -> list[str]:
+        return [name for name in self.columns if self._leaf(name).is_file and len(self)]
+
+    @functools.cached_property
+    def _root(self) -> str:
+        return os.path.commonpath(
+            {os.path.dirname(os.path.join(self._folder, path)) for path in self._all_paths()}
+        )
+
     def _leaf(self, name: str, owner: int = 0) -> Leaf:
         return self._schemas[owner].fields[self._stored_as[name]]
 
@@ -67,7 +142,11 @@ class ArrowTable(ShardTable):
         if self.feature(name).get("_type") == "Image":
             return True
         chunk = self._first_chunk(name)
-        return any(_is_image(chunk.values[start : start + 16].tobytes()) for start in chunk.offsets[0][:8])
+        if self._leaf(name).is_file and chunk.missing.all():
+            paths = self._paths(name, np.arange(min(len(chunk.missing), 8)))
+            return any(path.lower().endswith(IMAGE_EXTENSIONS) for path in paths)
+        starts = chunk.offsets[0][:-1][~chunk.missing][:8]
+        return any(_is_image(chunk.values[start : start + 16].tobytes()) for start in starts)
 
 
 def null_problem(name: str) -> str:

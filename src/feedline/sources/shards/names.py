@@ -13,6 +13,7 @@ from feedline.sources.splits import SPLITS, split_of_shard
 MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
 
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
+_CONFIGURATION = re.compile(r"""^[- ]*config_name: *["']?([^\s"']+)""", re.MULTILINE)
 _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9})\b.*)")
 
 
@@ -61,9 +62,35 @@ def warn_of_gaps(names: Sequence[str]) -> None:
             )
 
 
+def warn_of_configurations(names: Sequence[str], card: str = "") -> None:
+    """A Hugging Face repository may hold several datasets, such as `en/train-0.parquet` and `fr/train-0.parquet`.
+
+    `card` is its README, whose heading lists them.
+    """
+    paths = [re.split(r"[/\\]", name) for name in names]
+    shared = _shared_folders(paths)
+    by_split = defaultdict(set)
+    for path in ("/".join(parts[shared:]) for parts in paths):
+        words = [word for word in re.finditer("[A-Za-z]+", path) if split_of_shard(word[0])]
+        if words and "=" not in path:  # which is a partition of one table
+            folder, slash, start = path[: words[0].start()].rpartition("/")
+            by_split[split_of_shard(path)].add(folder + slash + re.sub(r"[-_.]*\d+[-_.]*", "", start))
+    listed = set(_CONFIGURATION.findall(card)) if len(names) > 1 else set()
+    if len(found := max([listed, *by_split.values()], key=len)) > 1:
+        warn(
+            f"{'/'.join(paths[0][:shared])} seems to hold several configurations of a dataset "
+            f"({listing(sorted(found))}), and their rows are joined. For one of them, pass its folder or a glob "
+            "of its files. For all, pass a glob of all."
+        )
+
+
+def _shared_folders(paths: Sequence[Sequence[str]]) -> int:
+    return len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in paths), strict=False))])
+
+
 def _by_split(shards: Sequence[Shard]) -> dict[str | None, list[Shard]]:
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
-    shared = len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in folders), strict=False))])
+    shared = _shared_folders(folders)
     found = defaultdict(list)
     for shard, parts in zip(shards, folders, strict=True):
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.

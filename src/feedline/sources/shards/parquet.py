@@ -1,21 +1,25 @@
 """Parquet files, such as those in which Hugging Face stores image sets."""
 
+import contextlib
 import functools
+import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 
 from feedline.batch.column import Column, Values
 from feedline.batch.deferred import Spans, take
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, FileChanged, RowError
+from feedline.core.errors import DataError, FileChanged, RowError, warn
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.arrow import Chunk
+from feedline.formats.arrow import Chunk, Leaf
 from feedline.plan.source import Options, Reader
 from feedline.sources.format import Format
-from feedline.sources.paths import PathLike
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, levels, redacted
 from feedline.sources.shards import arrow_table, search
 from feedline.sources.shards.arrow_schemas import Schema
 from feedline.sources.shards.arrow_table import BYTES, ArrowTable, Parts
@@ -23,8 +27,10 @@ from feedline.sources.shards.names import of_split
 from feedline.sources.shards.parquet_footers import MAGIC, Footer
 from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
-from feedline.sources.shards.shard import Shard
+from feedline.sources.shards.shard import LocalShard, Shard
 from feedline.sources.shards.table import overflows_cache
+
+_FILES_SNIFFED = 8
 
 
 def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
@@ -43,6 +49,11 @@ def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None)
 def _open(path: PathLike, split: str | None) -> Dataset:
     table = _ParquetTable(of_split(_find(path), split), None)
     images = table.image_columns()
+    if not images and (name := table.column_of_file_names()):
+        warn(
+            f"{name!r} holds the names of image files, and is given as text. To read them, call "
+            f"fl.from_table({table.shards[0].name!r}, image={name!r})."
+        )
     return dataset_of(table, classes=table.classes, call=search.call_of_open(path, split), decode=images)
 
 
@@ -58,12 +69,30 @@ def _starts_like(head: bytes) -> bool:
     return head.startswith(MAGIC)
 
 
+def describes_a_tar(shard: Shard) -> bool:
+    """img2dataset leaves `00000.parquet`, which has no image, beside `00000.tar`."""
+    stem, _, extension = shard.file_name.rpartition(".")
+    if extension != "parquet" or not shard.sibling(f"{stem}.tar"):
+        return False
+    try:
+        return all(leaf.spec != BYTES for leaf in Footer.of(shard).schema.fields.values())
+    except (ImportError, DataError):  # the tar can be read without it
+        return True
+
+
+def _recognises(path: Path) -> bool:
+    files = (file for level in levels(path) for file in level if _belongs(file.name) and file.is_file())
+    if path.is_dir() and all(describes_a_tar(LocalShard(file)) for file in islice(files, _FILES_SNIFFED)):
+        return False
+    return search.holds(path, _belongs, _starts_like)
+
+
 FORMAT = Format(
     "Parquet",
     parquet,
     _open,
     splits=lambda path: search.splits_at(path, _starts_like),
-    recognises=lambda path: search.holds(path, _belongs, _starts_like),
+    recognises=_recognises,
     starts_like=_starts_like,
 )
 
@@ -91,9 +120,26 @@ class _ParquetTable(ArrowTable):
             if whole is not None:
                 return whole.take(indices) if isinstance(whole, Spans) else take(whole, indices)
         parts = self._parts(name, indices, epoch)
-        if spec == BYTES:
-            return _spans(parts, len(indices), most_held=self._cache.limit // 2)
-        return arrow_table.copied(parts, len(indices), spec)
+        missing = np.zeros(len(indices), bool)
+        parts = self._noting_nulls(name, parts, missing)
+        if spec != BYTES:
+            return arrow_table.copied(parts, len(indices), spec)
+        spans = _spans(parts, len(indices), most_held=self._cache.limit // 2)
+        return self._with_files(name, indices, missing) if missing.any() else spans
+
+    def identity(self) -> str:
+        return self._stamped(super().identity()) if self._all_paths() else super().identity()
+
+    def column_of_file_names(self) -> str | None:
+        if self.shards[0].is_remote or not len(self):
+            return None
+        for name, spec in self.columns.items():
+            with contextlib.suppress(ValueError):  # which is reported when the row is read
+                if spec == Spec(str) and self._first_chunk(name).sample(0, spec).lower().endswith(
+                    IMAGE_EXTENSIONS
+                ):
+                    return name
+        return None
 
     @functools.cached_property
     def _footers(self) -> list[Footer]:
@@ -122,9 +168,14 @@ class _ParquetTable(ArrowTable):
                 raise
             except DataError as error:
                 raise RowError(places[0], str(error)) from error.__cause__
-            rows = indices[places] - self._group_starts[group]
-            if (missing := chunk.missing[rows]).any():
-                raise RowError(places[missing.argmax()], self._null(name))
+            yield chunk, places, indices[places] - self._group_starts[group]
+
+    def _noting_nulls(self, name: str, parts: Parts, without_bytes: Array) -> Parts:
+        for chunk, places, rows in parts:
+            if self._leaf(name).is_file:
+                without_bytes[places] = chunk.missing[rows]
+            else:
+                self._check_nulls(name, chunk.missing[rows], places)
             yield chunk, places, rows
 
     def _chunk(self, name: str, group: int, epoch: Hashable) -> Chunk:
@@ -134,10 +185,40 @@ class _ParquetTable(ArrowTable):
         )
         return self._cache.get((name, group), read, epoch)
 
-    def _null(self, name: str) -> str:
-        if self._leaf(name).is_file:
-            return f'{name!r} holds no bytes, at most a path. Embed the files, or pass on_error="skip"'
-        return arrow_table.null_problem(name)
+    def _paths(self, name: str, indices: Array) -> list[str]:
+        groups = np.searchsorted(self._group_starts, indices, side="right") - 1
+        chunks = {group: self._path_chunk(name, group) for group in set(groups.tolist())}
+        rows = zip(groups.tolist(), (indices - self._group_starts[groups]).tolist(), strict=True)
+        return [self._located(chunks[group].sample(row, Spec(str)), group) for group, row in rows]
+
+    def _path_chunk(self, name: str, group: int) -> Chunk:
+        owner, number = self._groups[group]
+        leaf = Leaf((*self._leaf(name, owner).path[:-1], "path"), Spec(str))
+        read = functools.partial(self._footers[owner].read, self.shards[owner], number, leaf)
+        return self._cache.get((f"{name}\0path", group), read, None)
+
+    def _located(self, path: str, group: int) -> str:
+        """A relative one starts beside the Parquet file or, as `datasets` has it, in the working folder."""
+        if not path or "://" in path or os.path.isabs(path):
+            return path
+        beside = os.path.join(os.path.dirname(self.shards[self._groups[group][0]].name), path)
+        return beside if os.path.exists(beside) else path
+
+    def _path_problem(self, name: str, path: str) -> str | None:
+        """A file from elsewhere must not be able to ask for just any file of this machine."""
+        if any(shard.is_remote for shard in self.shards) or not path.lower().endswith(IMAGE_EXTENSIONS):
+            return f"{name!r} holds no bytes, and {redacted(path)!r:.200} is no local image file. Embed the files"
+        return super()._path_problem(name, path)
+
+    def _all_paths(self) -> list[str]:
+        paths: list[str] = []
+        for name in self._file_columns:
+            for group, (owner, number) in enumerate(self._groups):
+                leaf, is_local = self._leaf(name, owner), not self.shards[owner].is_remote
+                if is_local and self._footers[owner].may_have_nulls(number, leaf):
+                    rows = np.flatnonzero(self._chunk(name, group, None).missing)
+                    paths += filter(None, self._paths(name, rows + self._group_starts[group]))
+        return paths
 
 
 @dataclass(frozen=True)

@@ -39,6 +39,15 @@ class Footer:
                 raise ValueError("its counts of rows disagree")
         return cls(Schema.of(shard.name, schema), groups, metadata)
 
+    def may_have_nulls(self, group: int, field: Leaf) -> bool:
+        """False if the group is empty, or its statistics count none."""
+        stored = self.metadata.row_group(group)
+        columns = map(stored.column, range(stored.num_columns))
+        counts = next(
+            (each.statistics for each in columns if each.path_in_schema == ".".join(field.path)), None
+        )
+        return bool(self.groups[group]) and not (counts and counts.has_null_count and not counts.null_count)
+
     def read(self, shard: Shard, group: int, field: Leaf) -> Chunk:
         parquet = need("pyarrow.parquet", extra="parquet")
         source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))

@@ -26,6 +26,7 @@ Result = TypeVar("Result")
 DEEPEST = 8  # folders
 
 _AT_ONCE = 8
+_MOST_CARD = 1 << 20  # characters
 _MAGIC = re.compile(r"[*?[]")
 
 
@@ -114,7 +115,17 @@ def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[S
         return [LocalShard(path, named=True)]
     files = {str(path): path.name for path in matches if not path.is_dir()}
     chosen = _chosen(files, belongs, f"{looked_for} at {text}", is_glob)
+    if not is_glob:
+        names.warn_of_configurations(chosen, _card(path))
     return [LocalShard(existing(name, looked_for)) for name in chosen]
+
+
+def _card(folder: Path) -> str:
+    """The YAML at the top of a repository's README."""
+    with contextlib.suppress(OSError), (folder / "README.md").open(errors="replace") as file:
+        if (text := file.read(_MOST_CARD)).startswith("---"):
+            return text.partition("\n---")[0]
+    return ""
 
 
 def _files_in(folder: Path, depth: int) -> Iterator[Path]:
@@ -140,6 +151,8 @@ def _remote(url: Url, looked_for: str, belongs: Callable[[str], bool], cache: Sh
     by_name = {str(each): each for each in urls}
     files = {name: each.file_name for name, each in by_name.items()}
     chosen = [by_name[name] for name in _chosen(files, belongs, f"{looked_for} at {url}", bool(magic))]
+    if not magic:
+        names.warn_of_configurations([*map(str, chosen)])
     return _mapped(lambda each: RemoteShard(each, each.status(), cache), chosen, waits=True)
 
 

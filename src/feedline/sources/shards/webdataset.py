@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans
 from feedline.core.atomic import replacing
-from feedline.core.errors import DataError, FileChanged, RowError, listing
+from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, index_of, starts_like
@@ -82,6 +83,19 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     return dataset_of(table, call=search.call_of_open(path, split), decode=decode)
 
 
+def misread_extensions(counts: Mapping[str, int], samples: int) -> list[str]:
+    """Those that look like the rest of a name, as in `cat.7.jpg`. `counts` has the files with each.
+
+    True ones, such as `depth.png`, are few and come with most samples.
+    """
+    dotted = [each for each in counts if "." in each and _kind(each) in _IMAGES]
+    are_rare = 2 * sum(counts[each] for each in dotted) <= len(dotted) * samples
+    numbered = sum(any(map(str.isdigit, each.rpartition(".")[0])) for each in dotted)
+    if len(dotted) < 2 or not (are_rare or numbered > samples):
+        return []
+    return [each for each in counts if "." in each]
+
+
 def _find(paths: Paths) -> list[Shard]:
     return search.find(paths, "tar shards", _belongs)
 
@@ -121,6 +135,15 @@ class _TarTable(ShardTable):
                 f"The files in {where} have over {MOST_EXTENSIONS} extensions. Open fewer shards."
             )
         self._fields: Mapping[str, _Members] = {}
+        counts = Counter[str]()
+        for index in self._indexes:
+            counts.update(dict(zip(index.extensions, (index.starts > 0).sum(axis=1).tolist(), strict=True)))
+        if misread := misread_extensions(counts, len(self)):
+            warn(
+                f"A sample's name ends at its first dot, so the {counts.total():,} files in {where} make "
+                f"{len(self):,} sample(s) with columns such as {listing(misread, 3)}. If each image is a sample, "
+                "take the other dots out of the names, or read the tar with fl.image_folder."
+            )
 
     def offer(self, fields: Mapping[str, _Members]) -> None:
         self._fields = fields
