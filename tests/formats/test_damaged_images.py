@@ -141,7 +141,9 @@ def photos(tmp_path):
     [{"workers": 0}, {"fuse": False}, {"seek_index": False}, {"executor": "processes", "workers": 1}],
 )
 def test_a_loader_names_each_file_once_wherever_the_crop_falls(photos, options):
-    loader = fl.Loader(fl.image_folder(photos).map(T.RandomCrop(8)), 3, on_error="skip", **options)
+    loader = fl.Loader(
+        fl.image_folder(photos, classes=["cat"]).map(T.RandomCrop(8)), 3, on_error="skip", **options
+    )
     with warnings.catch_warnings(record=True, action="always") as caught:
         assert [len(batch["image"]) for _ in range(3) for batch in loader] == [2, 2, 2]
     doubt, skip = (str(each.message) for each in caught)

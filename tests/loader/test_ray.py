@@ -73,7 +73,7 @@ def test_every_node_must_be_able_to_read_the_files(ray, tmp_path):
     (folder := tmp_path / "photos/cat").mkdir(parents=True)
     for number in range(3):
         Image.fromarray(noise(5, 7, 3)).save(folder / f"{number}.png")
-    dataset = fl.image_folder(folder.parent, decode=False)
+    dataset = fl.image_folder(folder.parent, classes=["cat"], decode=False)
     (folder / "0.png").unlink()
     with pytest.warns(UserWarning, match="0.png"):
         assert len(joined(on_ray(dataset, on_error="skip"))["image"]) == 2

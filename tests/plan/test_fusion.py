@@ -211,7 +211,7 @@ def in_folder(folder):
     (folder / "things").mkdir()
     for row, content in enumerate(FILES):
         (folder / "things" / f"{row:02}.jpg").write_bytes(content)
-    return fl.image_folder(folder)
+    return fl.image_folder(folder, classes=["things"])
 
 
 def in_mindrecord(folder):

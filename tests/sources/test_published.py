@@ -115,6 +115,9 @@ def test_cub200(tmp_path):
     assert fl.open(top, "all").classes == ["001.Albatross", "002.Auklet"]
     with pytest.raises(FileNotFoundError, match="It has the splits 'train', 'test'"):
         fl.open(top, "val")
+    (top / "images.txt").write_text("2 ../../b.jpg\n3 c.jpg\n")
+    with pytest.raises(fl.DataError, match="a name that is not in"):
+        fl.open(top)
     for text, problem in ("1 1\n2\n", "line 2"), ("1 1\n", "has '2'"), ("2 1\n3 9\n", "'9'"), ("", "empty"):
         (top / "image_class_labels.txt").write_text(text)
         with pytest.raises(fl.DataError, match=problem):
@@ -185,6 +188,7 @@ def test_celeba(tmp_path, kind):
         }
     put(tmp_path, [f"{folder}/{name}" for name in names], {name: "\r\n".join(lists[name]) for name in lists})
     assert rows(tmp_path, "all") == [*zip(names, [[0, 1], [1, 1], [1, 0], [0, 0]], strict=True)]
+    assert rows(put(tmp_path / "val", ["own.jpg"], {})) == [("own.jpg", None)]
     val = fl.open(tmp_path, "val")
     assert (len(val), val.classes, val[0].get("identity")) == (
         1,

@@ -19,8 +19,8 @@ def has_loose_images(folder: Path, extensions: tuple[str, ...] = IMAGE_EXTENSION
 
 def _folders_alone(folder: Path, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> list[str]:
     """Those in a folder that has no image of its own."""
-    if not has_loose_images(folder, extensions):
-        with suppress(OSError):  # which is reported if its images are wanted
+    with suppress(OSError), os.scandir(folder) as entries:  # an error is reported if its images are wanted
+        if not has_loose_images(folder, extensions) and any(each.is_dir() for each in entries):
             return [each.name for each in Scan(folder).folders]
     return []
 

@@ -18,7 +18,13 @@ _SOLUTION, _MAPPING = "LOC_val_solution.csv", "LOC_synset_mapping.txt"
 _DEVKIT = "ILSVRC2012_devkit_t12"
 _DEVKIT_FILES = "data/meta.mat", "data/ILSVRC2012_validation_ground_truth.txt"
 _LARGEST_IN_DEVKIT = 1 << 24
+_TINY_ANSWERS = "val_annotations.txt"
 _VAL_NAME = "ILSVRC2012_val_{:08}.JPEG"
+
+
+def is_flat_val(folder: Path) -> bool:
+    """Whether this is the `val` of either dataset, given alone."""
+    return folder.name == "val" and bool(first_of(folder, _VAL_NAME.format(1), _TINY_ANSWERS))
 
 
 def imagenet(root: Path) -> Splits:
@@ -91,7 +97,7 @@ def _devkit_files(path: Path) -> list[bytes]:
 
 def tiny_imagenet(root: Path) -> Splits:
     """Classes are sorted, as the folders of `train` are. `wnids.txt` has them in another order."""
-    answers = root / "val" / "val_annotations.txt"
+    answers = root / "val" / _TINY_ANSWERS
     if not (answers.is_file() and has_loose_images(root / "val" / "images")):
         return {}
 

@@ -25,10 +25,9 @@ _Layout = Callable[[Path], Splits]
 def _found(layout: _Layout, path: PathLike) -> tuple[str, Splits]:
     """The layout's root, spelled as `path` is, and its splits."""
     top, given = absolute(path), os.path.expanduser(path)
-    if top.name == "val" and top.is_dir() and "val" in (splits := layout(top.parent)):
-        return os.path.dirname(given.rstrip(os.sep)) if Path(given).name else os.pardir, {
-            "val": splits["val"]
-        }
+    if imagenet.is_flat_val(top) and "val" in (splits := layout(top.parent)):
+        root = os.path.dirname(given.rstrip(os.sep)) if Path(given).name else os.pardir
+        return root, {"val": splits["val"]}
     for inner in chain([Path()], lone_folders(top)) if top.is_dir() else ():
         if splits := layout(top / inner):
             return os.path.join(given, *inner.parts), splits
@@ -37,7 +36,7 @@ def _found(layout: _Layout, path: PathLike) -> tuple[str, Splits]:
 
 def _open(name: str, layout: _Layout, path: PathLike, split: str | None) -> Dataset:
     root, splits = _found(layout, path)
-    if absolute(path).name == "val" and split in (None, "train"):  # as any folder that is given alone
+    if imagenet.is_flat_val(absolute(path)) and split in (None, "train"):  # as any folder that is given alone
         split = next(iter(splits))
     wanted = [*splits] if split == "all" else [split or "train"]
     if wanted[0] not in splits:
@@ -54,9 +53,11 @@ def _dataset(name: str, root: str, rows: Split, path: PathLike, split: str) -> D
     folder = os.path.join(root, rows.folder)
     if rows.names is None:
         return image_folder(folder, classes=rows.classes)
-    names = Names(["\0".join(rows.names)] if rows.names else [])
-    if len(names) != len(rows.names):
-        raise DataError(f"The list of {name}'s {split} images in {root} is damaged. Download it again")
+    names = Names([joined] if (joined := "\0".join(rows.names)) else [])
+    if len(names) != len(rows.names) or any(way in f"\0{joined}" for way in ("\0/", "../", "\\")):
+        raise DataError(
+            f"The list of {name}'s {split} images has a name that is not in {folder}. Download it again"
+        )
     columns = dict(rows.columns)
     labels = columns.pop("label") if "label" in columns and columns["label"].ndim == 1 else None
     table = ImageTable(f"{name} {split}", str(absolute(folder)), os.path.join(folder, ""), names, labels)
