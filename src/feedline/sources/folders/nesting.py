@@ -19,7 +19,8 @@ def has_loose_images(folder: Path, extensions: tuple[str, ...] = IMAGE_EXTENSION
 
 def _folders_alone(folder: Path, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> list[str]:
     """Those in a folder that has no image of its own."""
-    with suppress(OSError), os.scandir(folder) as entries:  # an error is reported if its images are wanted
+    # An error is reported if its images are wanted.
+    with suppress(OSError), scandir(folder, pack_at(folder), "") as entries:
         if not has_loose_images(folder, extensions) and any(each.is_dir() for each in entries):
             return [each.name for each in Scan(folder).folders]
     return []
