@@ -14,6 +14,7 @@ from feedline.cli.options import (
     Fill,
     ImageColumn,
     Keypoints,
+    Labels,
     Masks,
     Values,
     checked_file,
@@ -37,6 +38,7 @@ def check(
     masks: Masks = False,
     keypoints: Keypoints = False,
     boxes: Boxes = False,
+    labels: Labels = None,
 ) -> None:
     """Find unreadable files, duplicates, leaks between splits, conflicting labels and class imbalance.
 
@@ -54,7 +56,7 @@ def check(
     from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
-    findings, splits = examine(data_of(data, values, fill, masks, keypoints, boxes), column, progress)
+    findings, splits = examine(data_of(data, values, fill, masks, keypoints, boxes, labels), column, progress)
     if as_json:
         print_json(findings)
     else:

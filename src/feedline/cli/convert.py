@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli.console import out, progress
+from feedline.cli.options import Labels
 
 _Split = StrEnum("_Split", ["train", "val", "test", "all"])
 _Encoding = StrEnum("_Encoding", ["png", "jpeg", "jpg", "raw"])
@@ -36,6 +37,7 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace DEST, once all is written.")
     ] = False,
+    labels: Labels = None,
 ) -> None:
     """Write a dataset as MindRecord, losing nothing unless asked.
 
@@ -52,7 +54,7 @@ def convert(
     target = destination(dest)
     encoding: Any = encode and encode.value.replace("jpg", "jpeg")
     where: Any = executor.value
-    outputs = outputs_for(source, target.name, split and split.value, _size(resize), encoding)
+    outputs = outputs_for(source, target.name, split and split.value, _size(resize), encoding, labels)
     with progress(f"Writing {target.name}", sum(len(output.source) for output in outputs)) as advance:
         paths = write(target, outputs, shards, overwrite, where, advance)
     for output, first, last in zip(outputs, paths[::shards], paths[shards - 1 :: shards], strict=True):

@@ -1,7 +1,7 @@
 """`feedline info`."""
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Boxes, Data, Fill, Keypoints, Masks, Values, data_of
+from feedline.cli.options import AsJson, Boxes, Data, Fill, Keypoints, Labels, Masks, Values, data_of
 from feedline.cli.tables import print_objects, print_shares, print_table, with_commas
 from feedline.core.errors import printable
 
@@ -14,6 +14,7 @@ def info(
     masks: Masks = False,
     keypoints: Keypoints = False,
     boxes: Boxes = False,
+    labels: Labels = None,
 ) -> None:
     """Show a dataset's format, splits, columns and class counts. No image is decoded.
 
@@ -27,7 +28,7 @@ def info(
     """
     from feedline.tools.info import describe
 
-    found = describe(data_of(data, values, fill, masks, keypoints, boxes), progress)
+    found = describe(data_of(data, values, fill, masks, keypoints, boxes, labels), progress)
     if as_json:
         print_json(found)
         return

@@ -34,15 +34,25 @@ Fill = Annotated[
 Masks = Annotated[bool, typer.Option("--masks", help="For COCO and YOLO: read each object's mask too.")]
 Keypoints = Annotated[bool, typer.Option("--keypoints", help="For COCO and YOLO: read keypoints too.")]
 Boxes = Annotated[bool, typer.Option("--boxes", help="For VOC: read its boxes, in place of its masks.")]
+Labels = Annotated[
+    str | None,
+    typer.Option("--labels", metavar="FILE", help="For a folder of images: a table of file and label."),
+]
 
 
 def data_of(
-    path: str, values: str | None, fill: int | None, masks: bool, keypoints: bool, boxes: bool
+    path: str,
+    values: str | None,
+    fill: int | None,
+    masks: bool,
+    keypoints: bool,
+    boxes: bool,
+    labels: str | None,
 ) -> "data.Data":
     from feedline.tools import data
 
     if values is None or values.lower() == "binary":
-        return data.Data(path, values, fill, masks, keypoints, boxes)
+        return data.Data(path, values, fill, masks, keypoints, boxes, labels)
     pairs = [re.fullmatch(r"\s*(\d+)\s*=\s*(\d+)\s*", each) for each in values.split(",")]
     if not all(pairs):
         raise ValueError(
@@ -50,12 +60,18 @@ def data_of(
             "For colours, give a dataset's JSON as DATA"
         )
     return data.Data(
-        path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill, masks, keypoints, boxes
+        path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill, masks, keypoints, boxes, labels
     )
 
 
 def optional_data_of(
-    path: str | None, values: str | None, fill: int | None, masks: bool, keypoints: bool, boxes: bool
+    path: str | None,
+    values: str | None,
+    fill: int | None,
+    masks: bool,
+    keypoints: bool,
+    boxes: bool,
+    labels: str | None,
 ) -> "data.Data | None":
     if path is None and (values, fill) != (None, None):
         raise ValueError("--values and --fill describe the masks of DATA. Give that, or leave them out")
@@ -63,7 +79,9 @@ def optional_data_of(
         raise ValueError(
             "--masks, --keypoints and --boxes say what to read of DATA. Give that, or leave them out"
         )
-    return None if path is None else data_of(path, values, fill, masks, keypoints, boxes)
+    if path is None and labels is not None:
+        raise ValueError("--labels names the images of a folder. Give that as DATA")
+    return None if path is None else data_of(path, values, fill, masks, keypoints, boxes, labels)
 
 
 def checked_file(given: Path, suffixes: tuple[str, ...]) -> Path:

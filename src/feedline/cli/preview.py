@@ -12,6 +12,7 @@ from feedline.cli.options import (
     Fill,
     ImageColumn,
     Keypoints,
+    Labels,
     Masks,
     Split,
     Values,
@@ -43,6 +44,7 @@ def preview(
     masks: Masks = False,
     keypoints: Keypoints = False,
     boxes: Boxes = False,
+    labels: Labels = None,
 ) -> None:
     """Draw samples, each beside several augmentations of it, with normalising undone and targets drawn on.
 
@@ -59,7 +61,7 @@ def preview(
     path = checked_file(output, (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
-            optional_data_of(data, values, fill, masks, keypoints, boxes),
+            optional_data_of(data, values, fill, masks, keypoints, boxes, labels),
             split,
             pipeline,
             path,

@@ -10,7 +10,7 @@ import typer
 
 import feedline
 from feedline.cli.console import err, out, progress
-from feedline.cli.options import Boxes, Fill, Keypoints, Masks, Values, optional_data_of
+from feedline.cli.options import Boxes, Fill, Keypoints, Labels, Masks, Values, optional_data_of
 
 if TYPE_CHECKING:
     from feedline import Dataset, Loader
@@ -36,6 +36,7 @@ def run(
     masks: Masks = False,
     keypoints: Keypoints = False,
     boxes: Boxes = False,
+    labels: Labels = None,
 ) -> None:
     """Load shuffled epochs, and show the plan and the images a second.
 
@@ -51,7 +52,10 @@ def run(
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         dataset = _dataset(
-            optional_data_of(data, values, fill, masks, keypoints, boxes), split, pipeline, Path(scratch)
+            optional_data_of(data, values, fill, masks, keypoints, boxes, labels),
+            split,
+            pipeline,
+            Path(scratch),
         )
         batch_size = batch_size or default_batch_size(dataset)
         loader = feedline.Loader(dataset, batch_size, shuffle=True, seed=0, workers=workers, world_size=1)

@@ -10,6 +10,7 @@ from feedline.cli.options import (
     Fill,
     ImageColumn,
     Keypoints,
+    Labels,
     Masks,
     Split,
     Values,
@@ -31,6 +32,7 @@ def stats(
     masks: Masks = False,
     keypoints: Keypoints = False,
     boxes: Boxes = False,
+    labels: Labels = None,
 ) -> None:
     """Measure each channel's mean and deviation, the spread of sizes, and the classes of masks and objects.
 
@@ -45,7 +47,7 @@ def stats(
     from feedline.tools.data import WHOLE
     from feedline.tools.stats import measure
 
-    name, dataset = data_of(data, values, fill, masks, keypoints, boxes).one_split(split)
+    name, dataset = data_of(data, values, fill, masks, keypoints, boxes, labels).one_split(split)
     try:
         found = measure(dataset, column, progress)
     except SampleError as error:

@@ -20,6 +20,7 @@ from feedline.sources.huggingface import saved
 from feedline.sources.paths import PathLike, absolute, contents, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
 from feedline.sources.splits import SPLIT_WORDS, SPLITS
+from feedline.sources.tables import metadata
 from feedline.sources.tables import source as tables
 
 # The first to recognise a path opens it. Images come before the archive that they were extracted from.
@@ -33,6 +34,7 @@ FORMATS = (
     coco.FORMAT,
     pairs.FORMAT,
     img2dataset.FORMAT,
+    metadata.FORMAT,
     image_folder.FORMAT,
     archives.FORMAT,
     image_files.FORMAT,

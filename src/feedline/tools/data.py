@@ -10,7 +10,7 @@ from feedline.serial.datasets import apply_file
 from feedline.sources import open as opening
 from feedline.sources.detection import yolo
 from feedline.sources.detection.coco import layouts as coco
-from feedline.sources.folders import layouts, voc
+from feedline.sources.folders import image_folder, layouts, voc
 
 WHOLE = "all"
 """What a report calls the rows of data that is not split."""
@@ -28,10 +28,12 @@ class Data:
     """Both are for COCO and YOLO."""
     boxes: bool = False
     """For VOC, whose masks come first if it has both."""
+    labels: str | None = None
+    """A table of file and label, for a folder of images."""
 
     def survey(self) -> tuple[str, dict[str, str | None]]:
         """The format, and for each split its name in a report and what `open` takes for it."""
-        kind, splits = ("JSON", ()) if self._is_json else opening.survey(self.path)
+        kind, splits = self._format()
         if self._says_masks and kind != layouts.FORMAT.name:
             raise ValueError(
                 f"--values and --fill are for a folder of images beside masks, but the format of {self.path} is "
@@ -48,6 +50,11 @@ class Data:
         return kind, {split: split for split in splits} or {WHOLE: None}
 
     def open(self, split: str | None) -> Dataset:
+        if self.labels is not None:
+            self.survey()
+            if split not in (None, WHOLE):
+                raise ValueError(f"{self.labels} says which rows there are, so leave --split out")
+            return image_folder.image_folder(self.path, labels=self.labels)
         if self.boxes:
             self.survey()
             return voc.open_boxes(self.path, opening.split_of(split))
@@ -67,6 +74,11 @@ class Data:
         """By default the training split, or the first that there is."""
         split = split or next(iter(self.survey()[1].values()))
         return split or WHOLE, self.open(split)
+
+    def _format(self) -> opening.Survey:
+        if self.labels is not None:
+            return opening.Survey(image_folder.FORMAT.name, ())
+        return opening.Survey("JSON", ()) if self._is_json else opening.survey(self.path)
 
     @property
     def _is_json(self) -> bool:

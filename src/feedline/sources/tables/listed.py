@@ -19,7 +19,7 @@ from feedline.sources.folders.label_lookup import Lookup, have_extensions, names
 from feedline.sources.folders.label_values import labels_of
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import ImageTable, Names
-from feedline.sources.paths import RAW_EXTENSIONS, PathLike, absolute, contents
+from feedline.sources.paths import PathLike, absolute, contents
 from feedline.sources.tables.layout import plain
 from feedline.sources.tables.sides import filled, typed
 from feedline.sources.tables.tags import Tags, tags_of
@@ -32,8 +32,12 @@ class Root:
         self.path, self.prefix = absolute(given), os.path.join(os.path.expanduser(given), "")
 
     @functools.cached_property
+    def scan(self) -> Scan:
+        return Scan(self.path)
+
+    @functools.cached_property
     def lookup(self) -> Lookup:
-        if not (images := Names(Scan(self.path, extensions=RAW_EXTENSIONS).everything())):
+        if not (images := Names(self.scan.everything())):
             raise DataError(
                 f"there is no image in {self.path}, which holds {contents(self.path)}. Check root"
             )
@@ -72,8 +76,10 @@ class ListedTable(ImageTable):
         self, root: Root, paths: Cells, labels: Array | Tags | None, sides: Mapping[str, Cells]
     ) -> None:
         self._tags = labels if isinstance(labels, Tags) else None
-        numbers = None if isinstance(labels, Tags) else labels
-        super().__init__(f"table of {root.path.name}", str(root.path), root.prefix, names_of(paths), numbers)
+        self.labels = None if isinstance(labels, Tags) else labels
+        super().__init__(
+            f"table of {root.path.name}", str(root.path), root.prefix, names_of(paths), self.labels
+        )
         columns = dict(self.columns)
         if self._tags:
             columns = {"image": Spec(bytes), "label": Spec(np.float32, (len(self._tags.classes),))} | columns

@@ -23,6 +23,7 @@ from feedline.sources.shards.mindrecord import MindRecordTable
 from feedline.sources.shards.mindrecord_targets import to_store
 from feedline.targets.kinds import Mask
 from feedline.tools.convert.write import Export
+from feedline.tools.data import Data
 from feedline.transforms.geometry.resizing import Resize
 from feedline.transforms.image import as_hwc
 
@@ -36,16 +37,22 @@ _CIFAR_LABELS = {
     "CIFAR-100": {"fine_label": "label", "coarse_label": "coarse_label"},
 }
 _MNISTS = "MNIST", "Fashion-MNIST"
-_WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO"
+_WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO", "image folder with metadata"
 
 
 def outputs_for(
-    source: PathLike, name: str, split: str | None, size: Size | None, encoding: Encoding | None
+    source: PathLike,
+    name: str,
+    split: str | None,
+    size: Size | None,
+    encoding: Encoding | None,
+    labels: str | None = None,
 ) -> list[Export]:
     """By default every split of CIFAR and MNIST, and of anything else what `fl.open` gives."""
-    kind, present = opening.survey(source)
+    labelled = None if labels is None else Data(os.fspath(source), labels=labels)
+    kind, present = (labelled.survey()[0], ()) if labelled else opening.survey(source)
     if kind not in (*_CIFAR_LABELS, *_MNISTS):
-        dataset = opening.open(source, split)
+        dataset = labelled.open(split) if labelled else opening.open(source, split)
         pipeline, forms = _prepared(dataset, size, encoding)
         if kind == "image folder":
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
