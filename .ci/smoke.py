@@ -135,6 +135,12 @@ def check_parquet():
         assert_array_equal(first(fl.open(f"{place}photos.parquet")), decoded())
 
 
+def check_table():
+    Path("table.csv").write_text("id,tags,score\n" + "".join(f"{path.stem},a b,1.5\n" for path in photos()))
+    listed = fl.from_table("table.csv", image="id", label=["tags"], root="photos")
+    assert_array_equal(listed.keep("label").arrays()["label"], np.ones((6, 2)))
+
+
 def check_download():
     published, digits = PUBLISHED["mnist"], PIXELS[:, :28, :28, 0]
     contents = (

@@ -1,4 +1,4 @@
-"""Time and peak memory of opening an image folder, beside torchvision's `ImageFolder`.
+"""Time and peak memory of opening an image folder or a table of it, beside torchvision's `ImageFolder`.
 
     python benchmarks/scan_folder.py [--files N] [--classes N] [--rounds N]
 
@@ -14,10 +14,20 @@ from pathlib import Path
 from fresh_process import measure
 
 FEEDLINE = "from feedline import image_folder"
+# Arrow imports pandas, where that is installed, at its first array.
+TABLE = "from feedline import from_table, image_folder; import pyarrow.compute; pyarrow.array([0])"
 CONTENDERS = {
     "torchvision": ("from torchvision.datasets import ImageFolder", "ImageFolder(root + '/images')"),
     "feedline": (FEEDLINE, "image_folder(root + '/images')"),
-    "feedline, CSV": (FEEDLINE, "image_folder(root + '/images', labels=root + '/labels.csv')"),
+    "feedline, CSV": (TABLE, "image_folder(root + '/images', labels=root + '/labels.csv')"),
+    "from_table, paths": (
+        TABLE,
+        "from_table(root + '/paths.csv', image='file', label='label', root=root + '/images')",
+    ),
+    "from_table, ids": (
+        TABLE,
+        "from_table(root + '/labels.csv', image='id', label='label', root=root + '/images')",
+    ),
 }
 
 
@@ -25,12 +35,14 @@ def write_folder(root: Path, files: int, classes: int) -> None:
     names = [f"n{number:08}" for number in range(classes)]
     for name in names:
         (root / "images" / name).mkdir(parents=True)
-    with (root / "labels.csv").open("w") as table:
+    with (root / "labels.csv").open("w") as table, (root / "paths.csv").open("w") as paths:
+        print("file,label,score", file=paths)
         print("id,label", file=table)
         for number in range(files):
             name = names[number % classes]
             (root / "images" / name / f"{name}_{number}.JPEG").touch()
             print(f"{name}_{number},{name}", file=table)
+            print(f"{name}/{name}_{number}.JPEG,{name},{number / files:.4f}", file=paths)
 
 
 def main() -> None:

@@ -58,6 +58,7 @@ SAVED = {
     "two joined": CLEAN.replace("\n2,", "\nid,kind,age\n2,"),
     "paths": CLEAN.replace("007", "007.png").replace("10", "10.jpg").replace("\n2", "\n2.png"),
     "JSON Lines": LINES,
+    "JSON Lines with NaN and two types": LINES.replace("null", "NaN").replace('"10"', "10"),
     "JSON Lines from PowerShell": (LINES.replace("\n", "\r\n\r\n")).encode("utf-16"),
 }
 
@@ -129,6 +130,11 @@ def test_text_keeps_what_a_number_would_lose():
     assert found == [["01", "2", "9" * 20], [1, -2, 3], [True, False, True], ['a, "b"\nc', "NA", ""]]
 
 
+def test_a_decimal_comma_is_not_guessed():
+    with pytest.warns(UserWarning, match="'age' stays text"):
+        assert values(fl.from_table(saved("id;age\n2;1,234\n10;3"), image="id"), "age") == ["1,234", "3"]
+
+
 def test_masks_lie_below_root(tmp_path, monkeypatch):
     put("masks/b.png", "masks/a.png")
     saved("image,mask\nimages/2.png,masks/a.png\nimages/007.png,masks\\b.png")
@@ -169,7 +175,7 @@ def test_a_missing_path_is_reported_when_its_row_is_read():
         (CLEAN.replace("café", "a, b").replace(",\n", ",1\n"), {}, "line 3 has 4 cells"),
         (CLEAN.replace("1.5", '"1.5'), {}, "line 2 .*stray quote"),
         ("id,kind\n", {}, "no rows"),
-        (LINES + '\n{"id": 3}', {}, "JSON Lines with one type"),
+        (LINES + '\n{"id": 3,}', {}, "line 4 is not one JSON object"),
         (f"[{LINES}]", {}, "JSON array"),
         (b"PAR1 and no more", {}, "not Parquet"),
     ],

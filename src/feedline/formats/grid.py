@@ -1,6 +1,7 @@
 """Whole tables as Arrow's columns: from delimited text, JSON Lines, Parquet or a frame in memory."""
 
 import csv
+import json
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -53,19 +54,28 @@ def load(path: Path) -> Grid | str:
     """Delimited text is given as it is, since its layout depends on the columns that are wanted."""
     with path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1"
+    if is_parquet:
+        return _parquet(path)
+    text = sheet.text_of(path)
+    if re.match(r'\s*\[\s*[\[{"]', text):
+        raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
+    if not re.match(r'\s*\{\s*"', text):
+        return text
     try:
-        if is_parquet:
-            from pyarrow import parquet
+        table = _json_lines(text.encode())
+    except (pa.ArrowException, UnicodeError):
+        table = _odd_json_lines(text)
+    return replace(table, place=lambda row: f"record {row + 1:,}")
 
-            with parquet.ParquetFile(path) as stored:
-                return _of_arrow(stored.read())
-        text = sheet.text_of(path)
-        if re.match(r'\s*\[\s*[\[{"]', text):
-            raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
-        return _json_lines(text.encode()) if re.match(r'\s*\{\s*"', text) else text
+
+def _parquet(path: Path) -> Grid:
+    from pyarrow import parquet
+
+    try:
+        with parquet.ParquetFile(path) as stored:
+            return _of_arrow(stored.read())
     except (pa.ArrowException, OSError, UnicodeError) as error:
-        kind = "Parquet" if is_parquet else "JSON Lines with one type to a column"
-        raise DataError(f"it is damaged, or is not {kind} ({str(error).strip()})") from error
+        raise DataError(f"it is damaged, or is not Parquet ({str(error).strip()})") from error
 
 
 def _json_lines(content: bytes) -> Grid:
@@ -77,7 +87,24 @@ def _json_lines(content: bytes) -> Grid:
     table = read([])
     if dates := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
         table = read(dates).select(table.column_names)  # Arrow would respell them
-    return replace(_of_arrow(table), place=lambda row: f"record {row + 1:,}")
+    return _of_arrow(table)
+
+
+def _odd_json_lines(text: str) -> Grid:
+    """Arrow takes neither Python's NaN nor a column of two types, and does not say where a file is wrong."""
+    records = []
+    for number, line in enumerate(sheet.lines(text), 1):
+        try:
+            records += [{**json.loads(line)}] if line.strip() else []
+        except (ValueError, TypeError, RecursionError) as error:
+            raise DataError(
+                f"line {number:,} is not one JSON object ({getattr(error, 'msg', error)})"
+            ) from error
+    names = dict.fromkeys(name for record in records for name in record)
+    try:
+        return of_frame({name: [record.get(name) for record in records] for name in names})
+    except (TypeError, UnicodeError) as error:
+        raise DataError(str(error)) from error
 
 
 def of_frame(frame: Any) -> Grid:

@@ -43,7 +43,10 @@ def decoded(content: bytes) -> str:
     import ftfy
 
     try:
-        return ftfy.guess_bytes(content)[0].lstrip("\ufeff").rstrip("\x1a")
+        text = (
+            content.decode() if content.isascii() else ftfy.guess_bytes(content)[0]
+        )  # a guess takes 15 ms a MB
+        return text.lstrip("\ufeff").rstrip("\x1a")
     except UnicodeError as error:
         raise DataError(f"its text is damaged ({error}). Save it as UTF-8") from error
 

@@ -46,7 +46,7 @@ def image_folder(
         path: A folder with a folder for each class, or a folder of images. It may be or lie in a zip or a tar.
         classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
             It also says that the classes are meant, however odd they look.
-        labels: A CSV of file and label. The rows are then its rows, and folders' names mean nothing.
+        labels: A table of file and label. The rows are then its rows, and folders' names mean nothing.
         decode: If False, `image` holds each file's bytes.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file, and
             lists `.npy` files too.

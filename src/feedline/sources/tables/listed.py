@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import ImageTable, Names
 from feedline.sources.paths import PathLike, absolute, contents
 from feedline.sources.tables.layout import plain
-from feedline.sources.tables.sides import filled, typed
+from feedline.sources.tables.sides import filled, has_decimal_commas, typed
 from feedline.sources.tables.tags import Tags, tags_of
 
 
@@ -51,7 +52,8 @@ class Root:
         return {*filter(self.has, distinct)} or self.lookup.known(distinct)
 
     def paths(self, cells: Cells, place: Callable[[int], str]) -> Cells:
-        for row in np.flatnonzero(flags(pc.match_substring_regex(cells, r"^$|\x00")))[:1].tolist():
+        is_no_name = pc.or_(pc.equal(cells, ""), pc.match_substring(cells, "\0"))
+        for row in np.flatnonzero(flags(is_no_name))[:1].tolist():
             raise DataError(f"{place(row)} names no image. Give it one, or remove the row")
         tried = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), ROWS_LOOKED_AT), dtype=np.int64))
         are_there = [*map(self.has, tried.to_pylist())]
@@ -118,7 +120,7 @@ class ListedTable(ImageTable):
         return f"{super().identity()} with {digest.hexdigest()}"
 
 
-def _sample(chunk: Chunk, row: int, spec: Spec) -> object:
+def _sample(chunk: Chunk, row: int, spec: Spec) -> Any:
     if spec == Spec(bytes):
         return chunk.values[chunk.offsets[0][row] : chunk.offsets[0][row + 1]].tobytes()
     return chunk.sample(row, spec)
@@ -151,6 +153,10 @@ def of_grid(
             raise DataError(f"it has two columns headed {name!r}. Rename one")
         if name and column not in (file, *used):
             cells = filled(typed(cells) if table.is_text else cells)
+            if table.is_text and has_decimal_commas(cells):
+                warn(
+                    f"The column {name!r} stays text. If its commas are decimal, save it with points instead"
+                )
             sides[name] = root.joined(cells) if cells.type == TEXT else cells
     return ListedTable(root, paths, labels, sides), classes
 

@@ -48,7 +48,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
 
     top = absolute(path)
     parts = _parts(top)
-    wanted = [*parts] if split == "all" else [split or "train"]
+    wanted: list[str | None] = [*parts] if split == "all" else [split or "train"]
     if None in parts and (split in (None, "train") or split in split_folders([top.name])):
         wanted = [None]
     if wanted[0] not in parts:

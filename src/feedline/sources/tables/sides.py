@@ -1,5 +1,6 @@
 """The columns that come along with the images."""
 
+import re
 from contextlib import suppress
 
 import numpy as np
@@ -17,8 +18,7 @@ _CELLS_TRIED = 100
 
 def typed(cells: Cells) -> Cells:
     """Text as numbers or bools, if that is all it holds."""
-    is_null = pc.is_in(cells, pa.array(_NULLS, TEXT))
-    values = pc.if_else(is_null, pa.scalar(None, TEXT), cells)
+    values = pc.if_else(pc.is_in(cells, pa.array(_NULLS, TEXT)), pa.scalar(None, TEXT), cells)
     for pattern, kinds in (_NUMBER, (pa.int64(), pa.float64())), ("(?i)^(true|false)$", (pa.bool_(),)):
         tried = values.drop_null()[:_CELLS_TRIED], values
         if all(pc.all(pc.match_substring_regex(each, pattern)).as_py() for each in tried):
@@ -27,6 +27,14 @@ def typed(cells: Cells) -> Cells:
                     tried[0].cast(kind)  # a cast that fails is slow, as it goes on to the end
                     return pc.utf8_ltrim(values, "+").cast(kind)
     return cells
+
+
+def has_decimal_commas(cells: Cells) -> bool:
+    """Or thousands, or a list: there is no telling."""
+    tried = cells[:_CELLS_TRIED].to_pylist() if cells.type == TEXT else []
+    return any("," in cell for cell in tried) and all(
+        re.fullmatch(r"(-?\d+(,\d+)?)?", cell) for cell in tried
+    )
 
 
 def filled(cells: Cells) -> Cells:

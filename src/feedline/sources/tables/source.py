@@ -56,7 +56,12 @@ def from_table(
         if isinstance(content, str):
             content = layout.parsed(content, image, labels or [label], folder.known)
         rows, names_found = listed.of_grid(content, folder, image, label, names)
-    arguments = {"image": image, "root": root and os.fspath(root), "label": label, "classes": names}
+    arguments: dict[str, Any] = {
+        "image": image,
+        "root": root and os.fspath(root),
+        "label": label,
+        "classes": names,
+    }
     call = "from_table" if file else "from_table with a table in memory"
     arguments = {"table": os.fspath(table) if file else rows, **arguments}
     return rows.dataset((call, arguments), True, "RGB", names_found)
