@@ -64,7 +64,7 @@ def seen(path, split=None):
 @pytest.mark.parametrize("form", ["zip", "tar"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_an_archive_opens_as_its_folder(tmp_path, layout, form):
-    folder = unpacked(tmp_path / "all", files(LAYOUTS[layout]))
+    folder = unpacked(tmp_path / "extracted", files(LAYOUTS[layout]))
     if layout == "classes":
         (folder / "bird").mkdir()  # an empty class, which shifts the labels
         (folder / "cat/notes.txt").touch()
