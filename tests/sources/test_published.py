@@ -92,6 +92,8 @@ def test_tiny_imagenet(tmp_path):
     top = put(tmp_path / "tiny-imagenet-200", train + flat, texts)
     assert [label for _, label in rows(tmp_path)] == [0, 1, 2]
     assert rows(tmp_path, "val") == rows(top / "val") == [("val_0.JPEG", 2), ("val_1.JPEG", 0)]
+    sheet = fl.image_folder(top / "val", labels=top / "val/val_annotations.txt", classes=WNIDS)
+    assert [row["label"] for row in sheet] == [2, 0]
     assert rows(tmp_path, "test") == [("test_0.JPEG", None)]
     for name, wnid in ("val_0.JPEG", WNIDS[1]), ("val_1.JPEG", WNIDS[0]):  # as many scripts rearrange it
         (top / "val" / wnid).mkdir()

@@ -15,6 +15,7 @@ _LABEL = (
     r"labels?",
     r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y",
 )
+_WORD_AND_BOX = re.compile(r"[^\d\W][^\t]*(\t\d+){4}")  # as Tiny-ImageNet has after each file
 _ROW_NUMBER = r"|unnamed\d+|index|row|no"
 
 
@@ -95,6 +96,8 @@ def _columns(
         raise Unclear(problem, Columns(separator, file, None, heading, width))
     if any(words[column] == "x" for column in others):  # then y is a coordinate
         words = ["x" if word == "y" else word for word in words]
+    if not heading and file == 0 and all(_WORD_AND_BOX.fullmatch("\t".join(row.cells[1:])) for row in body):
+        others = [1]
     least = min((_rank(words[column], _LABEL) for column in others), default=0)
     chosen = [column for column in others if _rank(words[column], _LABEL) == least]
     columns = Columns(separator, file, chosen[-1], heading, width)
