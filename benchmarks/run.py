@@ -55,6 +55,8 @@ SUITES = {
         Ratio("ours.photos_cached", "peers.photos_dali", 8),
         Ratio("ours.photos_mindrecord", "ours.photos", 1),
         Ratio("ours.photos_tar", "ours.photos", 1),
+    ]),
+    "zip": ("photos", [
         Ratio("ours.photos_zip_stored", "ours.photos", 0.8),
         Ratio("ours.photos_zip_deflated", "ours.photos", 0.8),
     ]),

@@ -118,7 +118,7 @@ class TestCommand(Commands):
         assert_same(page[top : top + 160, left + 168 : left + 328], image[::-1])
 
     def test_the_seed_decides_the_picture(self, tmp_path):
-        write_images(tmp_path / "photos", {f"{'猫' * 60}\n/{n}.png": n for n in range(9)})
+        write_images(tmp_path / "photos", {f"{'猫犬'[n % 2] * 60}\n/{n}.png": n for n in range(9)})
         for name, seed in {"a.png": 1, "b.png": 1, "c.png": 2}.items():
             assert self.feedline("preview", "photos", "-o", name, "--seed", seed).out == f"Wrote {name}\n"
         first, again, other = ((tmp_path / f"{name}.png").read_bytes() for name in "abc")
