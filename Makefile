@@ -8,7 +8,7 @@ run: .venv/has-feedline
 	$(BIN)/feedline run $(ARGS)
 
 test: .venv/has-test
-	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/has-lint .venv/has-references
 	$(BIN)/ruff check .
