@@ -1,13 +1,8 @@
-"""Shards for tests, and an HTTP server on loopback that can misbehave."""
+"""Shards for tests."""
 
-import hashlib
-import http.server
 import io
 import json
 import tarfile
-import threading
-from contextlib import contextmanager
-from pathlib import Path
 
 from PIL import Image
 from support import noise, reference
@@ -54,62 +49,3 @@ def write_images(path, rows, classes=CLASSES, column="image", form="PNG", **opti
     return write_table(
         path, columns, {"huggingface": json.dumps({"info": {"features": features}})}, **options
     )
-
-
-class Handler(http.server.SimpleHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def send_head(self):
-        server, path = self.server, Path(self.translate_path(self.path))
-        if server.failures and (status := server.failures.pop(0)):
-            return self.send_error(status)
-        if server.plain or not path.is_file():
-            server.downloads += [path.name] * (self.command == "GET")
-            return super().send_head()
-        content = whole = path.read_bytes()
-        if part := self.headers["Range"]:
-            first, last = map(int, part.removeprefix("bytes=").split("-"))
-            content = whole[first : last + 1]
-        self.send_response(206 if part else 200)
-        if server.versions:
-            self.send_header("ETag", f'"{hashlib.sha1(whole).hexdigest()}"')
-        if server.lengths:
-            self.send_header("Content-Length", str(len(content)))
-        self.end_headers()
-        if self.command == "GET" and not part:
-            server.downloads.append(path.name)
-            if server.cuts:
-                server.cuts -= 1
-                content = content[: len(content) // 2]
-        return io.BytesIO(content)
-
-
-class Server(http.server.ThreadingHTTPServer):
-    plain = False
-    """As `python -m http.server`: no ranges, and no version but a time in seconds."""
-    versions = lengths = True
-    cuts = 0
-    """How many of the next downloads break off."""
-    request_queue_size = 64
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), lambda *given: Handler(*given, directory=folder))
-        self.folder, self.url = folder, f"http://127.0.0.1:{self.server_port}"
-        self.failures, self.downloads = [], []
-
-    def handle_error(self, *_):
-        """Clients hang up on an answer that they do not want."""
-
-
-@contextmanager
-def serving(folder):
-    folder.mkdir(exist_ok=True)
-    with Server(folder) as server:
-        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
-        thread.start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
-            thread.join()

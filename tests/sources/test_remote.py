@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from shards import picture, serving, tar_samples, write_images, write_tar
+from shards import picture, tar_samples, write_images, write_tar
+from stores import serving, serving_s3
 from support import assert_same, joined, reference, run_python
 
 import feedline as fl
@@ -54,33 +55,8 @@ def http(tmp_path):
 
 @pytest.fixture(scope="module")
 def s3():
-    reference("s3fs")
-    with pytest.MonkeyPatch.context() as patch:
-        for name in [
-            name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")
-        ]:
-            patch.delenv(name)
-        settings = {"ACCESS_KEY_ID": "dummy", "SECRET_ACCESS_KEY": "dummy", "EC2_METADATA_DISABLED": "true"}
-        settings |= {
-            "DEFAULT_REGION": "us-east-1",
-            "CONFIG_FILE": os.devnull,
-            "SHARED_CREDENTIALS_FILE": os.devnull,
-        }
-        for name, value in settings.items():
-            patch.setenv(f"AWS_{name}", value)
-        server = reference("moto.server").ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-        server.start()
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        client = reference("boto3").client("s3")
-        client.create_bucket(Bucket="data")
-        yield client
-        client.close()
-        server.stop()
-
-
-def upload(s3, folder, prefix):
-    for path in folder.iterdir():
-        s3.put_object(Bucket="data", Key=f"{prefix}/{path.name}", Body=path.read_bytes())
+    with serving_s3() as store:
+        yield store
 
 
 def assert_opens_every_way(opens, url, folder, form):
@@ -104,17 +80,17 @@ def test_http(http, form):
 def test_s3(s3, tmp_path, form):
     (folder := tmp_path / "set").mkdir()
     opens = write(folder, form)
-    upload(s3, folder, form)
+    s3.upload(folder, form)
     assert_opens_every_way(opens, f"s3://data/{form}", folder, form)
     write(folder, form, first=50)
-    upload(s3, folder, form)
+    s3.upload(folder, form)
     assert_same(opens(f"s3://data/{form}").arrays(), opens(folder).arrays())
 
 
 def test_a_presigned_url(s3, tmp_path):
     path = write_images(tmp_path / "a.parquet", range(200))
-    s3.put_object(Bucket="data", Key="signed/a.parquet", Body=path.read_bytes())
-    url = s3.generate_presigned_url("get_object", {"Bucket": "data", "Key": "signed/a.parquet"})
+    s3.client.put_object(Bucket="data", Key="signed/a.parquet", Body=path.read_bytes())
+    url = s3.client.generate_presigned_url("get_object", {"Bucket": "data", "Key": "signed/a.parquet"})
     assert_same(fl.open(url)[199], fl.open(path)[199])
 
 
