@@ -5,6 +5,9 @@ from support import MEAN, STD, noise
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.core.spec import Spec
+from feedline.dataset.dataset import dataset_of
+from feedline.plan.source import Table
 
 RECIPE = [T.RandomCrop((8, 6), padding=2), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
 # The environment of processes that form a group: gloo, on the CPU, on this machine alone.
@@ -44,3 +47,22 @@ def as_numpy(batch):
     return {
         name: values if isinstance(values, list) else np.asarray(values) for name, values in batch.items()
     }
+
+
+class _Sharded(Table):
+    title = "shards"
+
+    def __init__(self, blocks, first):
+        self.blocks, self.first, self.ends = blocks, first, np.cumsum([*map(sum, blocks)])
+        self.columns = dict.fromkeys(["label", "file"], Spec(np.int64, ()))
+
+    def __len__(self):
+        return int(self.ends[-1])
+
+    def read(self, name, indices):
+        return self.first + (indices if name == "label" else np.searchsorted(self.ends, indices, "right"))
+
+
+def sharded(files, first=0):
+    """Each file is a count of rows, or a list of its blocks' counts. Labels and files are numbered from `first`."""
+    return dataset_of(_Sharded([np.atleast_1d(each).tolist() for each in files], first), call=("sharded", {}))

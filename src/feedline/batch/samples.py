@@ -43,6 +43,8 @@ class Samples:
     told: set[str] = field(default_factory=set)
     """The common flaws that have been warned of."""
     batch: GlobalBatch = GlobalBatch()  # noqa: RUF009
+    neighbours: Array | None = None
+    """For each sample, the indices that its partners are drawn from, its own first. By default any will do."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":
@@ -59,17 +61,24 @@ class Samples:
             rows=take(self.rows, chosen),
             indices=take(self.indices, chosen),
             positions=take(self.positions, chosen),
+            neighbours=None if self.neighbours is None else self.neighbours[chosen],
         )
 
     def part(self, start: int, stop: int) -> "Samples":
         if stop - start == len(self):
             return self
         cut = slice(start, stop)
-        return replace(self, rows=self.rows[cut], indices=self.indices[cut], positions=self.positions[cut])
+        return replace(
+            self,
+            rows=self.rows[cut],
+            indices=self.indices[cut],
+            positions=self.positions[cut],
+            neighbours=None if self.neighbours is None else self.neighbours[cut],
+        )
 
-    def at(self, indices: Array) -> "Samples":
+    def at(self, indices: Array, neighbours: Array | None = None) -> "Samples":
         """The same samples, as an inner source numbers them."""
-        return replace(self, indices=indices)
+        return replace(self, indices=indices, neighbours=neighbours)
 
     def draws(self, step_key: int) -> Draws:
         draws = Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)

@@ -14,6 +14,7 @@ from feedline.interop.delivery import Delivery, Destination
 from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
 from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
 from feedline.loader.order.buckets import AspectBuckets
+from feedline.loader.order.lanes import Lanes
 from feedline.loader.ranks import Ranks
 from feedline.plan.collation import VALID_PIXELS
 from feedline.plan.pipeline import Pipeline
@@ -74,7 +75,7 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, 
         raise TypeError(
             f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
         )
-    if isinstance(sampler, AspectBuckets) and not sampler.global_batch:
+    if isinstance(sampler, AspectBuckets | Lanes) and not sampler.global_batch:
         sampler = replace(sampler, global_batch=batch_size * ranks.resolve()[1])
     return sampler._order(dataset)
 

@@ -23,7 +23,7 @@ from feedline.loader.executors import Executor, runner
 from feedline.loader.order.base import Sampler, Sequential
 from feedline.loader.prefetch import Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
-from feedline.loader.schedule import Last, Schedule, Share
+from feedline.loader.schedule import Last, Schedule
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
 from feedline.loader.torch_habits import explaining_torchs_arguments
@@ -151,7 +151,7 @@ class Loader:
             collation,
             arguments.order_of(
                 dataset, checks.flag("shuffle", shuffle), sampler, self._batch_size, self._ranks
-            ),
+            ).ending(last),
             pads=last == "pad",
             skips=skips,
             marks=delivery.needs_marks,
@@ -226,9 +226,10 @@ class Loader:
                     if step == len(schedule):
                         cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
                         following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
-                    self._stats.count(len(share.positions))
+                    asked = self._work.size_of(share.positions)
+                    self._stats.count(asked)
                     self._stats.announce()
-                    self._warn_if_empty(share)
+                    self._warn_if_empty(asked)
                     yield self._arranged(batch)
             cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
         finally:
@@ -275,7 +276,8 @@ class Loader:
         sharding = f" on rank {rank} of {world_size}" if world_size > 1 else ""
         where = self._runner.describe()
         order = self._work.order
-        heading = f"{order.length:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
+        samples = order.length - len(order.gaps_in(range(order.length)))
+        heading = f"{samples:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
         parts = self._work.program, self._work.batch_ops, self._delivery
         lines = [line for part in parts if part for line in part.explain()]
         return "\n  ".join([f"{heading}{sharding}, {where}", *lines])
@@ -323,8 +325,8 @@ class Loader:
                 "Look at a batch with loader.peek(), or call loader.set_epoch(epoch) before each epoch"
             )
 
-    def _warn_if_empty(self, share: Share) -> None:
-        if not share.positions:
+    def _warn_if_empty(self, asked: int) -> None:
+        if not asked:
             rank, world_size = self._ranks.resolve()
             warn(
                 f"Rank {rank} gets a batch of no rows, as too few are left for {world_size} ranks. "

@@ -18,6 +18,7 @@ from feedline.interop.delivery import POSITIONS, ROWS
 from feedline.loader.batch_ops import BatchOps
 from feedline.loader.order.base import Order
 from feedline.plan.collation import Collation
+from feedline.plan.partners import step_with_partners
 from feedline.plan.program import Batch, Program, has_size_by_batch
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step
@@ -99,6 +100,21 @@ class Work:
         by_batch = self.mixing or self.batch_ops or self.collation.names or has_size_by_batch(self.source)
         return stackable and not (by_batch or self.source.runs_python)
 
+    @functools.cached_property
+    def _takes_partners(self) -> bool:
+        return step_with_partners(self.source) is not None
+
+    def size_of(self, batch: range) -> int:
+        """The rows that are asked for at these positions."""
+        return len(batch) - (0 if self.pads else len(self.order.gaps_in(batch)))
+
+    def _gaps(self, job: Job) -> list[int]:
+        return [gap for batch in job.batches for gap in self.order.gaps_in(batch)]
+
+    def _positions(self, job: Job) -> Array:
+        positions = _numbers(job.batches)
+        return positions if self.pads or not (gaps := self._gaps(job)) else np.setdiff1d(positions, gaps)
+
     def __call__(self, job: Job) -> Result:
         result = Result()
         began, began_busy = time.perf_counter(), time.thread_time()
@@ -114,17 +130,17 @@ class Work:
 
     def _joined(self, job: Job, result: Result) -> bool:
         try:
-            joined = self._batch(job, _numbers(job.batches), result)
+            joined = self._batch(job, self._positions(job), result)
         except Exception:
             return False  # one at a time, the batches before the bad one still arrive
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(map(len, job.batches))]):
+        for start, stop in itertools.pairwise([0, *itertools.accumulate(map(self.size_of, job.batches))]):
             result.batches.append({name: _cut(values, start, stop) for name, values in joined.items()})
             result.skipped.append([])
         return True
 
     def _alone(self, job: Job, result: Result) -> None:
         """Make one batch. Past a few bad samples each of the rest is tried once, so the cost stays linear."""
-        positions = _numbers(job.batches)
+        positions = self._positions(job)
         bad: dict[int, SampleError] = {}
 
         def attempt(chosen: Array) -> Batch | None:
@@ -153,13 +169,17 @@ class Work:
         wraps = not job.rows and len(positions) and positions[-1] >= length
         inside = positions % length if wraps else positions
         rows = np.concatenate(job.rows) if job.rows else self.order.rows(inside, job.seed, job.epoch)
-        shared = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
+        shared: dict[str, Any] = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
         shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
         shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)
+        if self._takes_partners and len(inside):
+            shared["neighbours"] = self.order.neighbours(inside, job.seed, job.epoch)
         samples = self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
         batch = self.program.batch(samples)
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
+            if gaps := self._gaps(job):
+                batch["valid"][np.isin(positions, gaps)] = False
         if self.batch_ops:
             batch = self.batch_ops(batch, samples)
         return batch | {ROWS: rows, POSITIONS: inside} if self.marks else batch

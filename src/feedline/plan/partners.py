@@ -85,10 +85,19 @@ class _PartneredReader:
 
     def _read(self, samples: Samples, parties: Parties, positions: Array) -> dict[str, Column]:
         redraws, offsets = np.zeros_like(positions), (samples.rows - samples.indices)[parties.owners]
+        near = None if samples.neighbours is None else samples.neighbours[parties.owners]
         while True:
-            indices = Draws(0, positions + redraws).integers(0, len(self.source))
+            draws = Draws(0, positions + redraws)
+            if near is None:
+                indices = draws.integers(0, len(self.source))
+            else:
+                indices = near[np.arange(len(near)), draws.integers(1, near.shape[1])]
             indices[parties.firsts] = samples.indices
-            party = replace(samples, rows=indices + offsets, indices=indices, positions=positions)
+            party = replace(
+                samples, rows=indices + offsets, indices=indices, positions=positions, neighbours=near
+            )
+            if near is not None:
+                near[:, 0] = indices
             try:
                 with party.blaming():
                     return {name: each.adopted() for name, each in self.inner(party).items()}

@@ -102,14 +102,19 @@ class Concatenated(Source):
         return part.lineage(name, row)
 
     def block_layout(self, block_size: int | None) -> BlockLayout:
-        parts, first_file = [], 0
-        for part, start in zip(self.children, self.starts, strict=False):
-            sizes, files, rows = part.block_layout(block_size)
-            parts.append(
-                (sizes, files + first_file, start + (np.arange(len(part)) if rows is None else rows))
-            )
-            first_file += files.max(initial=-1) + 1
-        return BlockLayout(*map(np.concatenate, zip(*parts, strict=True)))
+        layouts = [part.block_layout(block_size) for part in self.children]
+        first_files = np.cumsum([0, *(each.files.max(initial=-1) + 1 for each in layouts)])
+        sizes = np.concatenate([each.sizes for each in layouts])
+        files = np.concatenate(
+            [each.files + first for each, first in zip(layouts, first_files, strict=False)]
+        )
+        if all(each.rows is None for each in layouts):
+            return BlockLayout(sizes, files)
+        rows = [
+            start + (np.arange(len(part)) if each.rows is None else each.rows)
+            for part, each, start in zip(self.children, layouts, self.starts, strict=False)
+        ]
+        return BlockLayout(sizes, files, np.concatenate(rows))
 
     def recipe(self) -> object:
         return "concat", *(part.recipe() for part in self.children)
@@ -127,9 +132,16 @@ class _ConcatenatedReader:
 
     def __call__(self, samples: Samples) -> dict[str, Column]:
         owners = np.searchsorted(self.starts, samples.indices, side="right") - 1
-        return read_by_owner(
-            self.parts, owners, samples.at(samples.indices - self.starts[owners]), self.names
-        )
+        neighbours = None if samples.neighbours is None else self._within(owners, samples.neighbours)
+        inner = samples.at(samples.indices - self.starts[owners], neighbours)
+        return read_by_owner(self.parts, owners, inner, self.names)
+
+    def _within(self, owners: Array, neighbours: Array) -> Array:
+        """Those in each sample's own part, as that numbers them, and repeated to take the others' places."""
+        start, stop = self.starts[owners, None], self.starts[owners + 1, None]
+        inside = (start <= neighbours) & (neighbours < stop)
+        kept = np.take_along_axis(neighbours - start, np.argsort(~inside, axis=1, kind="stable"), axis=1)
+        return np.take_along_axis(kept, np.arange(kept.shape[1]) % inside.sum(axis=1, keepdims=True), axis=1)
 
     def explain(self) -> list[str]:
         return listed_plans("concat", self.parts)

@@ -3,7 +3,7 @@
 import hashlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from feedline.core.interrupts import free_in_forks
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.loader.schedule import Schedule
+from feedline.loader.schedule import Last, Schedule
 from feedline.steps.value import Value
 
 Plan = TypeVar("Plan")
@@ -39,6 +39,18 @@ class Order(ABC):
 
     def check(self, schedule: Schedule) -> None:  # noqa: B027
         """Raise if it cannot be cut into such steps."""
+
+    def ending(self, last: Last) -> "Order":
+        """With gaps that fill up a short last step, if it matters which rank gets which of that step's rows."""
+        return self
+
+    def gaps_in(self, positions: range) -> Sequence[int]:
+        """Those with no sample of their own. They are padding under `last="pad"`, and are otherwise left out."""
+        return ()
+
+    def neighbours(self, positions: Array, seed: int, epoch: int) -> Array | None:
+        """`Samples.neighbours`, if partners must not come from anywhere."""
+        return None
 
 
 class Sequential(Order):

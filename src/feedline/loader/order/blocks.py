@@ -11,7 +11,7 @@ from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.loader.order.base import EpochPlans, Order, Sampler, digest
-from feedline.plan.source import BlockLayout
+from feedline.plan.source import BlockLayout, Source
 from feedline.steps.arguments import Count
 
 
@@ -30,11 +30,23 @@ class Blocks(Sampler):
     window: Count = 8
 
     def _order(self, dataset: Dataset) -> Order:
-        layout = dataset._pipeline.block_layout(self.block_size)
-        filled = layout.sizes > 0
-        files = np.unique(layout.files[filled], return_inverse=True)[1].astype(np.int64)
-        rows = None if layout.rows is None or (np.diff(layout.rows) == 1).all() else layout.rows
-        return _Blocked(len(dataset), BlockLayout(layout.sizes[filled], files, rows), self.window)
+        return self._order_of(dataset._pipeline)
+
+    def _order_of(self, source: Source) -> Order:
+        return _Blocked(len(source), layout_of(source, self.block_size), self.window)
+
+
+def layout_of(source: Source, block_size: int | None = None) -> BlockLayout:
+    """Without the blocks and files that hold no row."""
+    layout = source.block_layout(block_size)
+    filled = layout.sizes > 0
+    files = np.unique(layout.files[filled], return_inverse=True)[1].astype(np.int64)
+    rows = None if layout.rows is None or (np.diff(layout.rows) == 1).all() else layout.rows
+    return BlockLayout(layout.sizes[filled], files, rows)
+
+
+def layout_name(layout: BlockLayout) -> str:
+    return f"the {len(layout.sizes)} blocks {digest(*(array for array in layout if array is not None))}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,8 +63,7 @@ class _Blocked(Order):
         return out if self.layout.rows is None else take(self.layout.rows, out)
 
     def describe(self) -> str:
-        name = digest(*(array for array in self.layout if array is not None))
-        return f"shuffled in windows of {self.window} of the {len(self.layout.sizes)} blocks {name}"
+        return f"shuffled in windows of {self.window} of {layout_name(self.layout)}"
 
     def _plan(self, seed: int, epoch: int) -> tuple[Array, Array, Array]:
         """The position at which each window and each block starts, and each block's first row.
