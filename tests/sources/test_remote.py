@@ -152,7 +152,7 @@ def test_failures_are_retried(http):
     write(http.folder, "tar", 1)
     http.failures, http.cuts = [503, 500, 429, 502, None, 503], 2
     assert fl.webdataset(f"{http.url}/part 0.tar")[3]["png"] == picture(3)
-    assert (http.failures, len(http.downloads)) == ([], 3)
+    assert (http.failures, len(http.downloads)) == ([], 1)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from feedline.loader.arguments import AsTuple
 from feedline.loader.batch_ops import mixes_labels
 from feedline.loader.collating import Collate
 from feedline.loader.executors import Executor, runner
+from feedline.loader.lookahead import Lookahead
 from feedline.loader.order.base import Sampler, Sequential
 from feedline.loader.prefetch import Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
@@ -217,9 +218,12 @@ class Loader:
         following = _Cursor(epoch + 1, follows_unfinished=True)
         self._reached, self._next = cursor, following
         cursor.iterating = True
-        run = functools.partial(_staged, self._runner, self._delivery)
+        steps = ((epoch, schedule[number].positions) for number in range(len(schedule)))
+        ahead = Lookahead(self._work, self._runner, seed, steps)
+        run = functools.partial(_staged, ahead, self._delivery)
+        made = results(run, schedule, seed, epoch, self._workers, self._pace)
         try:
-            with contextlib.closing(results(run, schedule, seed, epoch, self._workers, self._pace)) as ready:
+            with contextlib.closing(ahead.beside(made)) as ready:
                 for batch in self._delivery.delivered(self._stats.batches(ready), seed, epoch):
                     share, step = schedule[step], step + 1
                     cursor.position = share.reached

@@ -8,6 +8,9 @@ from typing import Any
 from feedline.core.errors import CommonFlaw, warn
 from feedline.loader.work import Result, Skipped
 from feedline.plan.program import Batch
+from feedline.plan.remote import Fetch
+
+_FETCHES_THAT_SHOW_THRASHING = 3  # of one file in one epoch. Two are usual where ranks' or lanes' parts meet
 
 
 class LoaderStats:
@@ -21,15 +24,20 @@ class LoaderStats:
         self._missing: deque[int] = deque()
         """How many samples were skipped in each batch that is on its way."""
         self._warned: set[str] = set()
+        self._fetches: dict[int, Counter[str]] = {}
+        """For the latest epochs, how often each copy of a remote file was made."""
 
     def batches(self, results: Iterator[Result]) -> Iterator[Batch]:
         self._missing.clear()
+        self._fetches.clear()
         while True:
             began = time.perf_counter()
             if (result := next(results, None)) is None:
                 return
             self._waited += time.perf_counter() - began
             self._counts.update(result.counts)
+            for fetch in result.fetches:
+                self._count_fetch(fetch)
             for (stage, holds_gil), seconds in result.seconds.items():
                 self._stages[stage] += seconds
                 self._holding_gil += seconds * holds_gil
@@ -49,6 +57,20 @@ class LoaderStats:
             yield result.batches.pop(0)
         if result.error:
             raise result.error
+
+    def _count_fetch(self, fetch: Fetch) -> None:
+        self._counts.update({"shards fetched": 1, "bytes fetched": fetch.size})
+        self._fetches.pop(fetch.epoch - 2, None)
+        times = self._fetches.setdefault(fetch.epoch, Counter())
+        times[fetch.copy] += 1
+        if times[fetch.copy] >= _FETCHES_THAT_SHOW_THRASHING and "thrashing" not in self._warned:
+            self._warned.add("thrashing")
+            self._unannounced.append(
+                f"This order needs more remote shards at a time than fit in the cache of {fetch.room:,} bytes: "
+                f"one has been fetched {times[fetch.copy]} times in an epoch. Shuffle with "
+                "sampler=fl.samplers.Blocks(), with a window of half as many shards as fit, or raise "
+                "FEEDLINE_REMOTE_CACHE_BYTES."
+            )
 
     def count(self, asked: int) -> None:
         """A batch is delivered, for which so many samples were asked."""

@@ -20,6 +20,7 @@ from feedline.loader.order.base import Order
 from feedline.plan.collation import Collation
 from feedline.plan.partners import step_with_partners
 from feedline.plan.program import Batch, Program, has_size_by_batch
+from feedline.plan.remote import Fetch, counting_fetches
 from feedline.plan.source import Options, Source
 from feedline.steps.step import Step
 
@@ -61,6 +62,7 @@ class Result:
     """What the batch after these raised."""
     seconds: dict[tuple[str, bool], float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    fetches: list[Fetch] = field(default_factory=list)
     busy: float = 0.0
     stalled: float = 0.0
     """Seconds that the thread ran, and seconds that it waited, as for the GIL."""
@@ -118,12 +120,13 @@ class Work:
     def __call__(self, job: Job) -> Result:
         result = Result()
         began, began_busy = time.perf_counter(), time.thread_time()
-        if len(job.batches) == 1 or not self._joined(job, result):
-            try:
-                for number in range(len(job.batches)):
-                    self._alone(job.only(number), result)
-            except Exception as error:
-                result.error = error
+        with counting_fetches(result.fetches, job.epoch):
+            if len(job.batches) == 1 or not self._joined(job, result):
+                try:
+                    for number in range(len(job.batches)):
+                        self._alone(job.only(number), result)
+                except Exception as error:
+                    result.error = error
         result.busy = time.thread_time() - began_busy
         result.stalled = max(time.perf_counter() - began - result.busy, 0.0)
         return result

@@ -9,6 +9,7 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec, either
 from feedline.plan.pieces import Piecewise, may_be_large
+from feedline.plan.remote import RemoteFile
 from feedline.plan.rules import rewrite
 from feedline.plan.source import Lineage, Options, Reader, Source
 from feedline.plan.wrappers import Concatenated, Joined, Selected, Wrapper
@@ -138,6 +139,9 @@ class Pipeline(Wrapper):
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _PipelineReader(self.kept(names), options)
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        return super().remote_files(self.kept(names)._read, indices)
 
     @property
     def _uses_index(self) -> bool:

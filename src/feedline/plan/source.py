@@ -11,6 +11,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.formats.jpeg.index import SeekIndex
+from feedline.plan.remote import RemoteFile
 from feedline.steps.step import Step
 
 _ROWS_IN_A_PLAIN_BLOCK = 1024
@@ -87,6 +88,15 @@ class Source(ABC):
     def runs_python(self) -> bool:
         """Whether reading calls users' code."""
         return any(child.runs_python for child in self.children)
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether reading may fetch files."""
+        return any(child.is_remote for child in self.children)
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        """Those that reading these columns and rows is sure to need, so that they can be fetched ahead."""
+        return []
 
     def recipe(self) -> object:
         """All that the rows depend on, for a `Fingerprinter`. A `ValueError` if that cannot be known."""

@@ -9,6 +9,7 @@ from feedline.batch.column import Column, merge
 from feedline.batch.deferred import take
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
+from feedline.plan.remote import RemoteFile
 from feedline.plan.source import BlockLayout, Lineage, Options, Reader, Source
 
 
@@ -29,6 +30,10 @@ class Wrapper(Source):
 
     def block_layout(self, block_size: int | None) -> BlockLayout:
         return self.source.block_layout(block_size)
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        wanted = ((child, [name for name in names if name in child.columns]) for child in self.children)
+        return [file for child, its in wanted if its for file in child.remote_files(its, indices)]
 
 
 class Selected(Wrapper):
@@ -59,6 +64,9 @@ class Selected(Wrapper):
         return BlockLayout(
             np.bincount(blocks, minlength=len(sizes)), files, np.argsort(blocks, kind="stable")
         )
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        return self.source.remote_files(names, self.indices[indices])
 
     def recipe(self) -> object:
         return "select", self.source.recipe(), self.indices
@@ -115,6 +123,16 @@ class Concatenated(Source):
             for part, each, start in zip(self.children, layouts, self.starts, strict=False)
         ]
         return BlockLayout(sizes, files, np.concatenate(rows))
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        owners = np.searchsorted(self.starts, indices, side="right") - 1
+        return [
+            file
+            for owner in dict.fromkeys(owners.tolist())
+            for file in self.children[owner].remote_files(
+                names, indices[owners == owner] - self.starts[owner]
+            )
+        ]
 
     def recipe(self) -> object:
         return "concat", *(part.recipe() for part in self.children)

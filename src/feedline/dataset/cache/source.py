@@ -14,8 +14,10 @@ from feedline.batch.column import Column, merge
 from feedline.batch.samples import Samples
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
+from feedline.core.spec import Array
 from feedline.dataset.cache.backends import InFolder, InMemory
 from feedline.formats.cache.store import Store
+from feedline.plan.remote import RemoteFile
 from feedline.plan.source import Options, Reader, Source, loaded
 from feedline.plan.wrappers import Wrapper
 from feedline.steps.python import PythonStep
@@ -53,6 +55,9 @@ class Cached(Wrapper):
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         # Whoever reads a row later must get the same bits, whatever was fused when it was stored.
         return _CachedReader(self, names, replace(options, exact=True))
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        return []  # the rows may be here already
 
     def recipe(self) -> object:
         return self.source.recipe()

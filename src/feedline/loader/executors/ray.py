@@ -6,6 +6,7 @@ Each call is a task. Ray retries one whose worker or node dies, and an idle load
 import functools
 import secrets
 import socket
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,8 +17,9 @@ import numpy as np
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, SampleError
 from feedline.core.extras import need
+from feedline.core.stopping import GLANCE, NEVER, pause
 from feedline.loader.executors import rpc
-from feedline.loader.executors.base import Given, Made, Runner
+from feedline.loader.executors.base import Answer, Given, Made, Runner
 from feedline.loader.executors.rpc import Message
 from feedline.plan.source import Options, Table, loaded
 
@@ -35,12 +37,8 @@ class RayRunner(Runner[Given, Made]):
         self._nodes = [
             node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
         ]
-        on = need("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
-        check = ray.remote(_check_node)
-        checks = [
-            check.options(num_cpus=0, scheduling_strategy=on(node, soft=True)).remote(self._sent, list(paths))
-            for node in self._nodes
-        ]
+        self._errand = ray.remote(_run_errand)
+        checks = self._on_nodes(ray.remote(_check_node), self._sent, list(paths))
         for outcome in ray.get(checks):
             rpc.result_of(outcome)
 
@@ -54,6 +52,27 @@ class RayRunner(Runner[Given, Made]):
                 "uses up its memory. workers=0 shows where"
             ) from error
         return made
+
+    def on_each_machine(
+        self, errand: Callable[[threading.Event], Answer], stop: threading.Event
+    ) -> list[Answer]:
+        ray = need("ray", extra="ray")
+        # After a shutdown, any of Ray's calls would start it anew.
+        tasks = self._on_nodes(self._errand, Message.of(errand)) if ray.is_initialized() else []
+        try:
+            while ray.is_initialized() and ray.wait(tasks, num_returns=len(tasks), timeout=0)[1]:
+                pause(GLANCE, stop)
+            return [*map(rpc.result_of, ray.get(tasks))] if ray.is_initialized() else []
+        finally:
+            for task in tasks if stop.is_set() and ray.is_initialized() else ():
+                ray.cancel(task)
+
+    def _on_nodes(self, task: Any, *arguments: object) -> list[Any]:
+        on = need("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
+        return [
+            task.options(num_cpus=0, scheduling_strategy=on(node, soft=True)).remote(*arguments)
+            for node in self._nodes
+        ]
 
     def describe(self) -> str:
         return f"on Ray, {self.workers} tasks at a time over {len(self._nodes)} node(s)"
@@ -89,6 +108,11 @@ def _fetched(sent: _Sent) -> tuple[Callable[[Any], Any], list[Table]]:
 
 def _call(sent: _Sent, request: Message) -> Message:
     return rpc.run(lambda: _fetched(sent)[0], request)
+
+
+def _run_errand(errand: Message) -> Message:
+    """Cancelling the task interrupts it, so it needs no `stop`."""
+    return rpc.run(lambda: lambda _: errand.load()(NEVER), Message.of(None))
 
 
 def _check_node(sent: _Sent, paths: Sequence[Path]) -> Message:

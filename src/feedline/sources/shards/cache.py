@@ -1,10 +1,12 @@
 """A folder of files that threads and processes share, and that is kept under a size."""
 
+import atexit
 import contextlib
 import hashlib
 import os
 import re
 import shutil
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +14,15 @@ from pathlib import Path
 
 from feedline.core.interrupts import HeldInterrupt, uninterrupted
 from feedline.core.spec import Array
+from feedline.core.stopping import GLANCE, NEVER, pause
 from feedline.formats.mapping import mapped_array
 
 _MOST_BY_DEFAULT = 50 * 2**30
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")  # its size is in its name, so one in the making counts
 _LOCK_DIGITS = 2  # entries share 256 locks, as a lock file cannot safely be deleted
+
+_parts: dict[Path, int] = {}
+"""Those being written, and by which process."""
 
 
 def cache_folder(name: str) -> Path:
@@ -72,19 +78,27 @@ class ShardCache:
             return content if len(content) == size else None
         return None
 
-    def touch(self, key: str, size: int) -> None:
+    def touch(self, key: str, size: int, age: float = 0) -> None:
+        """Count it as last used so many seconds ago."""
         with contextlib.suppress(OSError):  # it was evicted, or is another user's
-            os.utime(self.path(key, size), ns=(time.time_ns(),) * 2)
+            os.utime(self.path(key, size), ns=(time.time_ns() - int(age * 1e9),) * 2)
 
-    def get(self, key: str, size: int, write: Callable[[Path], object]) -> Array:
+    def get(
+        self, key: str, size: int, write: Callable[[Path], object], stop: threading.Event = NEVER
+    ) -> Array:
         """A map of the entry. Of those who ask for an absent one together, only one writes it."""
         if (content := self.find(key, size)) is not None:
             return content
         with uninterrupted() as interrupt:
-            return self._written(key, size, write, interrupt)
+            return self._written(key, size, write, interrupt, stop)
 
     def _written(
-        self, key: str, size: int, write: Callable[[Path], object], interrupt: HeldInterrupt
+        self,
+        key: str,
+        size: int,
+        write: Callable[[Path], object],
+        interrupt: HeldInterrupt,
+        stop: threading.Event,
     ) -> Array:
         path = self.path(key, size)
         part = path.with_suffix(".part")
@@ -93,14 +107,15 @@ class ShardCache:
                 with contextlib.suppress(TimeoutError):
                     locks.enter_context(self._lock(path.name[:_LOCK_DIGITS], timeout=0))
                     break
-                interrupt.allowing(time.sleep, 0.05)
+                interrupt.allowing(pause, GLANCE, stop)
             if (content := self.find(key, size)) is not None:
                 return content
             for abandoned in self.folder.glob(f"{path.name[:_LOCK_DIGITS]}*.part"):
                 abandoned.unlink(missing_ok=True)
             try:
+                _parts[part] = os.getpid()
                 while not self._reserve(part, size):
-                    interrupt.allowing(time.sleep, 0.05)
+                    interrupt.allowing(pause, GLANCE, stop)
                 interrupt.allowing(write, part)
                 with part.open("rb+") as file:
                     os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
@@ -110,17 +125,17 @@ class ShardCache:
                     return mapped_array(path)
             finally:
                 part.unlink(missing_ok=True)
+                _parts.pop(part, None)
 
     def _reserve(self, part: Path, size: int) -> bool:
         """Make room and claim it. False while files that others are writing leave too little."""
         with self._lock("folder"):
             entries = self._entries()
-            excess, others_write = sum(entries.values()) + size - self.limit, False
-            for path, length in entries.items():
-                if excess <= 0:
-                    break
-                if path.suffix and self._is_being_written(path):
-                    others_write = True
+            written = {path for path in entries if path.suffix and self._is_being_written(path)}
+            excess, others_write = sum(entries.values()) + size - self.limit, bool(written)
+            # What a killed process left goes first, and even if there is room.
+            for path, length in sorted(entries.items(), key=lambda entry: not entry[0].suffix):
+                if path in written or (excess <= 0 and not path.suffix):
                     continue
                 with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
                     path.unlink(missing_ok=True)
@@ -150,4 +165,13 @@ class ShardCache:
     def _lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[object]:
         import filelock
 
-        return filelock.FileLock(self.folder / "locks" / name, timeout=timeout)
+        return filelock.FileLock(self.folder / "locks" / name, timeout=timeout, poll_interval=0.005)
+
+
+@atexit.register
+def _remove_parts() -> None:
+    """Exit does not wait for the threads that write them."""
+    for part, process in _parts.copy().items():
+        if process == os.getpid():
+            with contextlib.suppress(OSError):
+                part.unlink()

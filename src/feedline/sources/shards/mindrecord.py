@@ -31,7 +31,7 @@ from feedline.sources.shards.mindrecord_targets import declared, stored_names
 from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
-from feedline.sources.shards.table import ShardTable, overflows_cache
+from feedline.sources.shards.table import ShardTable
 
 _CONVERTERS = {"img_train", "img_test", "mnist_schema"}  # how MindSpore's describe their schemas
 _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
@@ -133,15 +133,13 @@ class MindRecordTable(ShardTable):
         self.title = f"MindRecord {parts[0].shard.file_name}{others}"
         self.description = parts[0].header.description
         self._headers = [replace(part.header, schema=schema, classes=None) for part in parts]
-        self._is_remote = any(shard.is_remote for shard in self.shards)
 
     def read(self, name: str, indices: Array) -> Values:
-        if not self._is_remote:
+        if not self.is_remote:
             maps = self._maps
             self._watch.check(indices)
             return self._records.read(self._stored[name], indices, maps)
         owners = self.owners(indices)
-        overflows_cache(self.shards, owners.tolist())
         groups = [(owner, np.flatnonzero(owners == owner)) for owner in np.unique(owners).tolist()]
         pieces = [(rows, self._copied(name, owner, indices, rows)) for owner, rows in groups]
         return merge(pieces, Buffers()).values

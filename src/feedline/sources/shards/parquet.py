@@ -28,7 +28,6 @@ from feedline.sources.shards.parquet_footers import MAGIC, Footer
 from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard, Shard
-from feedline.sources.shards.table import overflows_cache
 
 _FILES_SNIFFED = 8
 
@@ -155,8 +154,6 @@ class _ParquetTable(ArrowTable):
     def _parts(self, name: str, indices: Array, epoch: Hashable) -> Parts:
         groups = np.searchsorted(self._group_starts, indices, side="right") - 1
         absent = {group for group in set(groups.tolist()) if (name, group) not in self._cache}
-        if absent and self.shards[0].is_remote:
-            overflows_cache(self.shards, [self._groups[each][0] for each in groups if each in absent])
         runs = arrow_table.places_by_group(groups)
         # Those at hand come first, before reading the others can evict them. Each batch then starts with
         # its own first row, so that threads read different groups and do not queue for one.

@@ -1,7 +1,10 @@
 """One file of a dataset, on disk or in a remote store, as it was when the dataset was opened."""
 
+import functools
 import secrets
+import socket
 import tempfile
+import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
@@ -10,8 +13,10 @@ from typing import Any
 
 from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
+from feedline.core.stopping import NEVER
 from feedline.formats.mapping import mapped_array
 from feedline.formats.watch import Version
+from feedline.plan.remote import count_fetch
 from feedline.sources.paths import stamp
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.urls import Status, Url
@@ -122,9 +127,9 @@ class RemoteShard(Shard):
         if (length := min(length, self.size - start)) <= 0:
             return b""
         if (content := self.cache.find(self._key, self.size)) is None:
-            part = self._url.read(start, length, self.size)
-            if part is not None and len(part) == length:
-                self._check()
+            part, is_proven = self._url.read(start, length, self._status)
+            if len(part) == length:
+                self._check(is_proven)
                 return part
             content = self.content()
         return content[start : start + length].tobytes()
@@ -136,8 +141,22 @@ class RemoteShard(Shard):
             _release_evicted()
         elif time.monotonic() - self._touched > 1:
             self._touched = time.monotonic()
-            self.cache.touch(self._key, self.size)
+            self.keep()
         return content
+
+    @property
+    def room(self) -> int:
+        return self.cache.limit
+
+    def fetch(self, stop: threading.Event) -> None:
+        self.cache.get(self._key, self.size, functools.partial(self._fetch, stop=stop), stop)
+
+    def keep(self) -> None:
+        self.cache.touch(self._key, self.size)
+
+    def finish(self, age: float) -> None:
+        self.release()
+        self.cache.touch(self._key, self.size, age)
 
     def sibling(self, file_name: str) -> "RemoteShard | None":
         url = self._url.parent().child(file_name)
@@ -153,26 +172,26 @@ class RemoteShard(Shard):
         except (FileNotFoundError, PermissionError, ValueError):
             return []
 
-    def _fetch(self, target: Path) -> None:
+    def _fetch(self, target: Path, stop: threading.Event = NEVER) -> None:
         _release_evicted()
         try:
-            self._url.download(target)
+            is_proven = self._url.download(target, self._status, stop)
         except FileNotFoundError:
             raise FileChanged(self.name) from None
-        self._check()
+        self._check(is_proven)
         if (received := target.stat().st_size) != self.size:
             raise ConnectionError(f"The server sent {received:,} of the {self.size:,} bytes of {self.name}.")
+        count_fetch(f"{socket.gethostname()}:{target}", self.size, self.room)
 
     def _fetch_to_measure(self) -> int:
         with tempfile.TemporaryDirectory(dir=self.cache.folder) as folder:
             fetched = Path(folder, "shard")
-            self._url.download(fetched)
-            self._check()
+            self._check(self._url.download(fetched, self._status))
             return len(self.cache.get(self._key, fetched.stat().st_size, fetched.replace))
 
-    def _check(self) -> None:
+    def _check(self, is_proven: bool) -> None:
         """Asked after a transfer, this shows that all of it came from the version that was opened."""
-        if self._url.status() != self._status:
+        if not is_proven and self._url.status() != self._status:
             raise FileChanged(self.name)
 
 

@@ -1,7 +1,6 @@
 """What the tables of every kind of shard have in common."""
 
 import hashlib
-import warnings
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.core.spec import Array
 from feedline.formats.watch import MapWatch
+from feedline.plan.remote import RemoteFile
 from feedline.plan.source import Table
 from feedline.sources.shards.shard import RemoteShard, Shard
 
@@ -36,6 +36,14 @@ class ShardTable(Table):
     def identity(self) -> str:
         facts = repr([self.title, self.columns, *(shard.stamp for shard in self.shards)])
         return hashlib.blake2b(facts.encode(), digest_size=16).hexdigest()
+
+    @cached_property
+    def is_remote(self) -> bool:
+        return any(shard.is_remote for shard in self.shards)
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        owners = dict.fromkeys(self.owners(indices).tolist()) if self.is_remote else ()
+        return [shard for owner in owners if isinstance(shard := self.shards[owner], RemoteShard)]
 
     def owner(self, index: int) -> int:
         return int(self.owners(np.array(index)))
@@ -70,15 +78,6 @@ def spans_in(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Ar
 
 
 def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:
-    """Whether one batch needs more than the cache holds. If a shuffle is the cause, say so."""
+    """Whether one batch needs more than the cache holds."""
     needed = [shard for owner in set(owners) if isinstance(shard := shards[owner], RemoteShard)]
-    if len(needed) < 2 or sum(shard.size for shard in needed) <= (limit := needed[0].cache.limit):
-        return False
-    if len(needed) > 2 and owners != sorted(owners):
-        warnings.warn(
-            f"One batch needs more remote shards than fit in the cache of {limit:,} bytes, so they are "
-            "fetched again and again. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
-            "many shards as fit, or raise FEEDLINE_REMOTE_CACHE_BYTES.",
-            stacklevel=1,
-        )
-    return True
+    return len(needed) > 1 and sum(shard.size for shard in needed) > needed[0].room

@@ -1,8 +1,9 @@
 """What we ask of a remote store, through fsspec: with retries, and with secrets kept out of messages."""
 
 import email.utils
-import errno
+import io
 import re
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +12,20 @@ from typing import Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from feedline.core.extras import need
+from feedline.core.stopping import NEVER, pause
 from feedline.sources.paths import redacted
+from feedline.sources.shards.failures import explained, wait_asked
+from feedline.sources.shards.transfers import Transfer, http_options
 
 Answer = TypeVar("Answer")
 
 PAUSES = (0.2, 0.5, 1.0, 3.0)
 """Seconds between attempts."""
-_PATIENCE = 60  # seconds of silence. aiohttp's default is five minutes in all, too few for a large shard
+_quiet_until: dict[str, float] = {}
+"""For each server that has asked us to wait, which holds for every thread."""
 
-_SCHEME = re.compile(r"[a-z][a-z0-9+._-]+://", re.IGNORECASE)
+_SCHEME = re.compile(r"(\w+::)*[a-z][a-z0-9+._-]+://", re.IGNORECASE)
+_CACHE_LAYERS = re.compile(r"^((simplecache|filecache|blockcache)::)+")
 _SIGNING = re.compile(
     r"(x-amz-|x-goog-|(signature|expires|awsaccesskeyid|key-pair-id|policy|sig|s[et])=)", re.I
 )
@@ -46,6 +52,10 @@ class Url:
     """`str` of one holds no password or signature."""
 
     text: str
+
+    def __post_init__(self) -> None:
+        # Shards have a cache of their own. One of fsspec's would hold each again, and may serve it stale.
+        object.__setattr__(self, "text", _CACHE_LAYERS.sub("", self.text))
 
     def __repr__(self) -> str:
         return redacted(self.path)
@@ -106,65 +116,54 @@ class Url:
 
         return self._ask(listed)
 
-    def read(self, start: int, length: int, size: int) -> bytes | None:
-        """Part of a file of `size` bytes, or None if the server cannot send parts."""
+    def read(self, start: int, length: int, status: Status) -> tuple[bytes, bool]:
+        """Part of the file, or nothing if the server cannot send parts. And whether it is proven to be of
+        the version in `status`."""
+        transfer = Transfer(out := io.BytesIO(), status.version, start, start + length)
+        self._ask(transfer.run, transfer)
+        return out.getvalue(), transfer.is_proven
 
-        def part(store: Any, path: str) -> bytes | None:
-            if not self.is_http:
-                return bytes(store.cat_file(path, start=start, end=start + length))
-            with store.open(path, size=size, cache_type="none") as file:
-                file.seek(start)
-                try:
-                    return bytes(file.read(length))
-                except ValueError:  # it began to send the whole file
-                    return None
+    def download(self, target: Path, status: Status, stop: threading.Event = NEVER) -> bool:
+        """Whether all of it is proven to be of the version in `status`."""
 
-        return self._ask(part)
+        def rest(store: Any, path: str) -> None:
+            if not status.size or out.tell() < status.size:
+                transfer.run(store, path)
+            if transfer.is_proven and out.tell() < (status.size or 0):
+                raise ConnectionError(f"it sent {out.tell():,} of {status.size:,} bytes")
 
-    def download(self, target: Path) -> None:
-        self._ask(lambda store, path: store.get_file(path, str(target)))
+        with target.open("wb") as out:
+            transfer = Transfer(out, status.version, stop=stop)
+            self._ask(rest, transfer)
+        return transfer.is_proven
 
-    def _ask(self, request: Callable[[Any, str], Answer]) -> Answer:
-        options = {}
-        if self.is_http:
-            aiohttp = need("aiohttp", extra="remote")
-            options["timeout"] = aiohttp.ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
-        elif self.text.startswith("s3://"):
+    def _ask(self, request: Callable[[Any, str], Answer], transfer: Transfer | None = None) -> Answer:
+        """An attempt that takes a `transfer` further than any before is not counted."""
+        protocol, _, rest = self.text.partition("://")
+        options = http_options(protocol.lower()) if self.is_http else {}
+        if protocol == "s3":
             need("s3fs", extra="remote")
         locate = need("fsspec", extra="remote").url_to_fs
-        for pause in (*PAUSES, None):
+        server, stop = f"{protocol}://{rest.partition('/')[0]}", transfer.stop if transfer else NEVER
+        pauses, furthest = iter(PAUSES), 0
+        while True:
+            pause(_quiet_until.get(server, 0) - time.monotonic(), stop)
             try:
                 store, path = locate(self.text, **options)
-                store.invalidate_cache()  # or it would answer from an earlier listing
+                if not transfer:
+                    store.invalidate_cache()  # or it would answer from an earlier listing
                 return request(store, path)
             except ImportError:
                 raise
             except Exception as error:  # each store's client has errors of its own
-                failure = self._explained(error)
-            if pause is None or not isinstance(failure, ConnectionError):
-                break
-            time.sleep(pause)
-        raise failure  # outside the handler, as the client's error quotes the whole URL
-
-    def _explained(self, error: BaseException) -> Exception:
-        """A `ConnectionError` if another attempt may succeed."""
-        if self.is_http and isinstance(error, FileNotFoundError):
-            error = error.__cause__ or error  # fsspec reports every failure as a missing file
-        status = getattr(error, "status", None)
-        said = f"HTTP {status}" if status else str(error) or type(error).__name__
-        said = redacted(said.replace(self.text, str(self))).rstrip(".")
-        if status in (404, 410) or isinstance(error, FileNotFoundError):
-            return FileNotFoundError(f"{self} does not exist.")
-        if status in (401, 403) or isinstance(error, PermissionError) or "Credential" in type(error).__name__:
-            return PermissionError(
-                f"Access to {self} was refused ({said}). Check the credentials, or sign the URL again."
-            )
-        if isinstance(error, ValueError | TypeError) or (
-            status and status < 500 and status not in (408, 429)
-        ):
-            return ValueError(f"Cannot ask for {self} ({said}). Check the URL.")
-        if getattr(error, "errno", None) == errno.ENOSPC:
-            return OSError(f"The disk is too full to fetch {self}. Lower FEEDLINE_REMOTE_CACHE_BYTES.")
-        return ConnectionError(
-            f"Cannot reach {self} in {len(PAUSES) + 1} attempts ({said}). Check the address and the network."
-        )
+                # fsspec reports every failure of HTTP as a missing file.
+                is_masked = self.is_http and isinstance(error, FileNotFoundError)
+                cause = (error.__cause__ or error) if is_masked else error
+                failure, asked = explained(cause, self.text, str(self), len(PAUSES) + 1), wait_asked(cause)
+            if transfer and transfer.out.tell() > furthest:
+                pauses, furthest = iter(PAUSES), transfer.out.tell()
+            if not isinstance(failure, ConnectionError) or (seconds := next(pauses, None)) is None:
+                raise failure  # outside the handler, as the client's error quotes the whole URL
+            if asked > 0:
+                _quiet_until[server] = time.monotonic() + asked
+            pause(seconds, stop)
