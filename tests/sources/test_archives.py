@@ -71,7 +71,10 @@ def test_an_archive_opens_as_its_folder(tmp_path, layout, form):
     packed = Path(shutil.make_archive(str(tmp_path / "packed"), form, folder))
     assert survey(packed).splits == survey(folder).splits
     for split in None, *survey(folder).splits:
-        assert seen(packed, split) == seen(folder, split)
+        (*ours, rows), (*theirs, expected) = seen(packed, split), seen(folder, split)
+        if form == "tar":  # which keeps its own order
+            rows, expected = sorted(rows), sorted(expected)
+        assert (ours, rows) == (theirs, expected)
 
 
 def test_as_other_programs_write_them(tmp_path, monkeypatch):
@@ -84,7 +87,7 @@ def test_as_other_programs_write_them(tmp_path, monkeypatch):
     mac = write_zip(tmp_path / "mac.zip", plain)  # UTF-8 with no flag to say so
     mac.write_bytes(mac.read_bytes().replace(b"@@land", "éland".encode()))
     assert seen(mac) == expected
-    assert seen(write_tar(tmp_path / "gnu.tar", pairs, tarfile.GNU_FORMAT)) == expected
+    assert seen(write_tar(tmp_path / "gnu.tar", [*pairs[1:], pairs[0]], tarfile.GNU_FORMAT)) == expected
     if shutil.which("zip"):  # through a pipe, so that sizes follow the data
         made = subprocess.run(
             ["zip", "-qr", "-", "."], cwd=tmp_path / "pets", capture_output=True, check=True
@@ -105,8 +108,9 @@ def test_batches_json_pickles_and_caches(tmp_path, write, monkeypatch):
         return only
 
     monkeypatch.setattr("feedline.formats.packed.Zipped._read", None)  # the kernel reads them all
-    expected = batch(fl.open(unpacked(tmp_path / "pets", files(PETS))))
-    dataset = fl.open(path := write(tmp_path / "pets.bin", files(PETS)))
+    pairs = files([*PETS[1:], PETS[0]])  # in the folder's order, since a tar keeps its own
+    expected = batch(fl.open(unpacked(tmp_path / "pets", pairs)))
+    dataset = fl.open(path := write(tmp_path / "pets.bin", pairs))
     for same in (
         fl.from_json(dataset.to_json()),
         pickle.loads(pickle.dumps(dataset)),
@@ -196,6 +200,11 @@ def test_links_are_not_followed(tmp_path):
         ["train/1.png", "train/_annotations.coco.json", "valid/1.png"],
         ["train/a/1.png", "val/images/1.png", "val/val_annotations.txt"],
         ["logo.png", "train.parquet"],
+        ["food-101/images/pie/1.png", "food-101/images/soup/2.png", "food-101/meta/train.txt"],
+        ["CUB/images/a/1.png", "CUB/images/b/2.png", "CUB/image_class_labels.txt"],
+        ["train/a/1.png", "train/b/1.png", "val/1.png", "LOC_val_solution.csv"],
+        ["0/1.png", "1/2.png", "metadata.csv"],
+        ["0/1.png", "1/2.png", "metadata.parquet"],
     ],
 )
 def test_other_layouts_are_not_taken_for_classes(tmp_path, names):
@@ -220,3 +229,24 @@ def test_shards_whose_keys_have_folders_stay_shards(tmp_path):
         for kind, data in [("png", picture(0)), ("cls", b"7")]
     ]
     assert_same(fl.open(write_tar(tmp_path / "a.tar", pairs)).arrays()["label"], np.full(5, 7))
+
+
+@pytest.mark.parametrize("start", ["", "./", "pets.v2/"])
+def test_a_tar_of_classes_keeps_a_shards_keys_and_order(tmp_path, start):
+    names = [f"{start}{name}.png" for name in ("dog/2", "cat/9", "dog/1", "cat/young/0")]
+    path = write_tar(tmp_path / "test-0000.tar", files(names))
+    shard = fl.webdataset(path).map(T.Decode(), "png")
+    for dataset in fl.open(path), fl.open(path, "test"), fl.from_json(fl.open(path).to_json()):
+        assert [dataset.classes[row["label"]] for row in dataset] == ["dog", "cat", "dog", "cat"]
+        for ours, theirs in zip(dataset, shard, strict=True):
+            assert_same([ours["__key__"], ours["image"]], [theirs["__key__"], theirs["png"]])
+
+
+def test_a_tar_with_an_image_in_no_folder_loses_no_row(tmp_path):
+    assert len(fl.open(write_tar(tmp_path / "a.tar", files(["a/1.png", "b/2.png", "3.png"])))) == 3
+
+
+def test_a_zip_is_listed_once(tmp_path, monkeypatch):
+    path, listings, listing = write_zip(tmp_path / "a.zip", files(PETS)), [], zipfile.ZipFile
+    monkeypatch.setattr(zipfile, "ZipFile", lambda file: listings.append(file) or listing(file))
+    assert (len(fl.open(path)), listings) == (len(PETS), [path])

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
@@ -11,8 +12,10 @@ from feedline.formats import archive
 from feedline.formats.cifar import Variant, variant_of
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
+from feedline.sources.folders.packs import pack_at
 from feedline.sources.paths import DEEPEST, File, OtherDataset, contents, levels, naming, stamp
 
+_FIRST_ENTRIES = 50
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECASE)  # the last is Keras's
 
 
@@ -88,10 +91,19 @@ def splits_in(path: Path, names: Naming) -> tuple[str, ...]:
 def is_in(path: Path, names: Naming) -> bool:
     """Whether a folder or an archive has any of the dataset's batches."""
     if not path.is_dir():
-        return _starts_with_batch(path, names)
+        return not _is_other_zip(path, names) and _starts_with_batch(path, names)
     return any(
         _is_batch(file, names) or _is_archive_of(file, names) for files in levels(path) for file in files
     )
+
+
+def _is_other_zip(path: Path, names: Naming) -> bool:
+    """By the listing that a zip of images is opened with next, which is kept and so is made once."""
+    with suppress(DataError):
+        if mapped(path)[: len(archive.ZIP)] == archive.ZIP and (pack := pack_at(path)):
+            files = (file for folder in pack.directory.walk() for file in folder.files.items())
+            return not any(place < _FIRST_ENTRIES and names.split_of(PurePath(name)) for name, place in files)
+    return False
 
 
 def _splits_within(path: Path, names: Naming) -> set[str | None]:
@@ -121,7 +133,9 @@ def _is_archive_of(path: Path, names: Naming) -> bool:
 
 def _starts_with_batch(path: Path, names: Naming) -> bool:
     with naming(path):
-        return archive.is_archive(path) and any(map(names.split_of, archive.first_names(path, 50)))
+        return archive.is_archive(path) and any(
+            map(names.split_of, archive.first_names(path, _FIRST_ENTRIES))
+        )
 
 
 def _alone(path: Path, names: Naming, splits: Sequence[str]) -> Found:

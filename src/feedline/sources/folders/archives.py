@@ -1,26 +1,36 @@
 """Telling a zip or a plain tar of class folders from other archives, for `fl.open`."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+import numpy as np
+
+from feedline.batch.column import Values
 from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset
 from feedline.formats import archive, tar
 from feedline.sources.folders import image_folder, layouts
-from feedline.sources.folders.packs import pack_at
+from feedline.sources.folders.packs import Pack, PackedTable, pack_at
+from feedline.sources.folders.table import Names
 from feedline.sources.format import Format
 from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, is_hidden
+from feedline.sources.shards.search import call_of_open
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.webdataset import misread_extensions
+from feedline.sources.splits import split_of_shard
 
 _ENTRIES_SNIFFED = 1024
 _ANNOTATIONS = re.compile(
     r"_annotations\.coco\.json|(instances|person_keypoints)_\w+\.json|data(set)?\.ya?ml|imagesets"
     r"|(val_annotations|image_class_labels|loc_synset_mapping|categories_places365)\.txt"
-    r"|list_attr_celeba\.\w+|metadata\.jsonl|\d+_stats\.json"
+    r"|list_attr_celeba\.\w+|loc_val_solution\.csv|metadata\.(csv|jsonl|parquet)|\d+_stats\.json"
 )
+_FOOD_LISTS = {"train.txt", "test.txt"}
+_KEY = "__key__"
 _RECORDS = re.compile(r".*(\.(parquet|tar|arrow)|\.mindrecord\d*|ubyte(\.gz)?)")
 
 
@@ -43,7 +53,8 @@ def _recognises(path: Path) -> bool:
     folders = [*pack.directory.walk()]
     names = (f"{number}/{name}" for number, each in enumerate(folders) for name in each.files)
     filled = [each for each in folders[1:] if any(map(_is_image, each.files))]
-    return len(filled) > 1 and not _are_samples(names)
+    # An image in no folder would lose the row that it has in a shard.
+    return len(filled) > 1 and not any(map(_is_image, pack.directory.files)) and not _are_samples(names)
 
 
 def _is_image(name: str) -> bool:
@@ -69,15 +80,53 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     pack = pack_at(top)
     assert pack
     assert image_folder.FORMAT.open
-    names = [name.lower() for each in pack.directory.walk() for name in (*each.folders, *each.files)]
-    is_other = any(map(_RECORDS.fullmatch, names)) and not image_folder.is_evident(top)
-    if is_other or any(map(_ANNOTATIONS.fullmatch, names)) or layouts.has_partners(top):
+    if _holds_more(top, pack):
         raise DataError(
             f"{top} seems to hold annotations, masks or records, but only images and their class folders are "
-            "read inside an archive. Extract it. Or, for the images alone, give their folder to fl.image_folder, "
-            f"as in {str(top / next(iter(pack.directory.folders), ''))!r}."
+            "read inside an archive. Extract it. Or, for the images alone, give fl.image_folder the path of their "
+            f"folder, as in {str(top / 'FOLDER')!r}."
+            + " For every file of a tar, use fl.webdataset."
+            * (not pack.is_zip)
         )
-    return image_folder.FORMAT.open(path, split)
+    is_whole = top == pack.file
+    is_named_so = is_whole and split == split_of_shard(top.name) and not image_folder.FORMAT.splits(path)
+    dataset = image_folder.FORMAT.open(path, None if is_named_so else split)
+    return _as_a_shard(dataset, pack, path, split) if is_whole and not pack.is_zip else dataset
+
+
+def _holds_more(top: Path, pack: Pack) -> bool:
+    """Whether `fl.open` would take it for more than class folders, were it extracted."""
+    folders = [*pack.directory.walk()]
+    names = [name.lower() for each in folders for name in (*each.folders, *each.files)]
+    metas = (each.folders["meta"] for each in folders if {"images", "meta"} <= each.folders.keys())
+    return (
+        any(map(_ANNOTATIONS.fullmatch, names))
+        or any(_FOOD_LISTS & each.files.keys() for meta in metas for each in meta.walk())
+        or (any(map(_RECORDS.fullmatch, names)) and not image_folder.is_evident(top))
+        or layouts.has_partners(top)
+    )
+
+
+def _as_a_shard(dataset: Dataset, pack: Pack, path: PathLike, split: str | None) -> Dataset:
+    """A tar of images is a WebDataset shard too, so its rows keep a shard's order and keys."""
+    prefix = os.path.join(os.path.expanduser(path), "")
+    names = [each.removeprefix(prefix) for each in dataset.keep("path").arrays()["path"]]
+    places = np.fromiter(map(pack.directory.place_of, names), np.int64, len(names))
+    order = np.argsort(places)
+    labels = dataset.keep("label").arrays()["label"][order] if "label" in dataset.columns else None
+    stored, _ = tar.entries_of(LocalShard(pack.file).content())
+    ordered = Names(names[row] for row in order.tolist())
+    table = _KeyedTable(pack, f"image folder {pack.file.name}", str(pack.file), prefix, ordered, labels)
+    table.keys = Names(re.sub(r"\.[^/]*$", "", stored[place]) for place in places[order].tolist())
+    table.columns = {_KEY: Spec(str), **table.columns}
+    return table.dataset(call_of_open(path, split), True, "RGB", dataset.classes)
+
+
+class _KeyedTable(PackedTable):
+    keys: Names
+
+    def read(self, name: str, indices: Array) -> Values:
+        return self.keys.take(indices, "") if name == _KEY else super().read(name, indices)
 
 
 FORMAT = Format("image archive", None, _open, image_folder.FORMAT.splits, _recognises)
