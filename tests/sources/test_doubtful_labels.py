@@ -61,6 +61,7 @@ def test_sound_labels_pass(classes):
         ["cat/1.png", "cat/2.png"],
         [f"person{number}/1.png" for number in range(21)],
         ["images/pie/1.png", "images/soup/2.png", "extra/3.png"],
+        ["CUB_200_2011/birds/1.png", "segmentations/birds/1.png"],
     ],
 )
 def test_folders_are_judged_unless_classes_settle_them(tmp_path, names):
@@ -90,9 +91,11 @@ def test_what_systems_leave_is_neither_class_nor_row(tmp_path, junk):
 @pytest.mark.parametrize("wrapper", ["Pets", "archive/Pets", "seg_train/seg_train", "images"])
 def test_wrappers_are_descended(tmp_path, wrapper):
     put(tmp_path, *pets(wrapper))
-    for dataset in fl.open(tmp_path), fl.image_folder(tmp_path), fl.image_folder(tmp_path, classes=PETS[1:3]):
+    for dataset in fl.open(tmp_path), fl.image_folder(tmp_path, classes=PETS[1:3]):
         assert named(dataset) == named(fl.from_json(dataset.to_json())) == PETS
     outer = Path(wrapper).parts[0]
+    with pytest.warns(UserWarning, match=rf"wrapper.*classes=\['{outer}'\]"):
+        assert named(fl.image_folder(tmp_path)) == PETS
     assert named(fl.image_folder(tmp_path, classes=[outer])) == [outer] * 4
 
 

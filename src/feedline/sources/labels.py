@@ -11,7 +11,7 @@ from feedline.sources.splits import SPLIT_WORDS
 
 _FEWEST_FOR_A_SHARE, _MOST_CLASSES_FOR_EACH_ROW = 20, 0.9
 _PART = re.compile(
-    r"(jpeg)?images|imgs?|imagesets|annotations?|labels|meta(data)?|(train|val|test)[-_ ]?(images|imgs)"
+    r"(jpeg)?images|imgs?|imagesets|annotations?|segmentations|labels|meta(data)?|(train|val|test)[-_ ]?(images|imgs)"
 )
 # One of these among others is a class: of vehicles, of faces, of forms that are filled in.
 _PERHAPS_A_PART = {*SPLIT_WORDS, "data", "dataset", "masks", "unlabeled", "unlabelled"}

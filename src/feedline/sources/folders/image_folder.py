@@ -78,6 +78,11 @@ def _opened(
     top = top.joinpath(*inner)
     scan = Scan(top, sheet, extensions_for(mode))
     names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
+    if inner and given is None:  # torchvision would take it for the one class
+        warn(
+            f"Took {inner[0]!r}, the only folder in {absolute(path)}, for a wrapper round the class folders. If it is, pass "
+            f"{os.path.join(path, *inner)!r}. If it is the one class, pass classes={[inner[0]]!r}"
+        )
     if sheet is None and numbers is not None and not is_settled:
         _judge_folders(scan, os.path.join(path, *inner), numbers)
     if scan.skipped:
@@ -181,7 +186,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     folders = splits_among(top, names := folders_in(top))
     # With no splits, the whole folder is what one trains on. It must never pass for a test set.
     if not folders and (split in (None, "train", "all") or split in split_folders([absolute(path).name])):
-        return image_folder(path)
+        return image_folder(os.path.join(path, *inner))
     wanted = list(folders) if split == "all" else [split or "train"]
     if wanted[0] not in folders:
         found = f"It has the splits {listing(folders)}" if folders else "It has no splits, so pass none"
