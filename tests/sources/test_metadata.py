@@ -7,6 +7,8 @@ from PIL import Image
 from support import reference
 
 import feedline as fl
+from feedline.tools.convert.outputs import outputs_for
+from feedline.tools.convert.write import destination, write
 
 
 @pytest.fixture(autouse=True)
@@ -94,3 +96,41 @@ def test_an_error_shows_the_explicit_call():
     describe("set/metadata.csv", {"file_name": "lost.png"})
     with pytest.raises(fl.DataError, match="line 2 names 'lost.png'.*fl.from_table"):
         fl.open("set")
+
+
+@pytest.mark.parametrize("top", ["set/pets", "set/archive/pets", "set/pets/train"])
+def test_below_a_wrapper(top):
+    pairs = {"0/a.png": "dog", "0/b.png": "cat", "1/c.png": "cat"}
+    put(*(f"{top}/{name}" for name in pairs))
+    describe(f"{top}/metadata.csv", *({"file_name": name, "label": kind} for name, kind in pairs.items()))
+    assert (values(fl.open("set"), "label"), fl.open("set").classes) == ([1, 0, 0], ["cat", "dog"])
+
+
+def test_converting_keeps_the_fields_of_class_folders():
+    put("set/cat/a.png", "set/dog/b.png")
+    describe("set/metadata.csv", *({"file_name": f"{n}.png", "text": n} for n in ("cat/a", "dog/b")))
+    write(destination("out"), outputs_for("set", "out", None, None, None), 1, False, "auto", lambda _: None)
+    stored = fl.mindrecord("out")
+    assert {*stored.columns} == {"image", "label", "file_name", "text"}
+    assert (stored.columns["label"].dtype, values(stored, "text")) == (np.int32, ["cat/a", "dog/b"])
+
+
+def test_names_without_their_class_folders():
+    put("set/cat/a.png", "set/dog/b.png")
+    describe("set/metadata.csv", *({"file_name": f"{name}.png", "text": name} for name in "ba"))
+    assert (values(fl.open("set"), "label"), values(fl.open("set"), "text")) == ([0, 1], ["a", "b"])
+
+
+@pytest.mark.parametrize("names", [["IMG_1.jpg", "IMG_2.jpg"], ["cat/a.png", "cat/a.png", "dog/b.png"]])
+def test_metadata_that_does_not_fit_costs_class_folders_no_label(names):
+    put("set/cat/a.png", "set/dog/b.png")
+    describe("set/metadata.csv", *({"original_file_name": name, "size": 3} for name in names))
+    with pytest.warns(UserWarning, match="Left out the metadata"):
+        pets = fl.open("set")
+    assert ([*pets.columns], values(pets, "label")) == (["image", "label", "path"], [0, 1])
+
+
+def test_folders_of_partners_are_no_classes():
+    put("set/before/a.png", "set/after/a.png")
+    describe("set/metadata.csv", {"file_name": "before/a.png", "edited": "after/a.png"})
+    assert (fl.open("set").classes, values(fl.open("set"), "path")) == (None, ["set/before/a.png"])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -86,22 +87,35 @@ def _in_class_folders(
     folders = lookup.folders(np.arange(len(lookup.paths)))
     is_inside = pc.not_equal(folders, "")
     paths, folders = lookup.paths.filter(is_inside), folders.filter(is_inside)
-    rows = flags(pc.index_in(paths, listed).fill_null(-1))
     names = folders.unique().to_pylist()
     # A lone folder is an ordinary `images`, unless it is a class of the training split.
-    are_classes = len(names) > 1 or {*names} <= {*(classes or ())}
-    if not are_classes or len(listed.unique()) < len(listed) or not (rows >= 0).any():
+    if not names or (len(names) == 1 and names[0] not in (classes or ())):
         return None
+    if not flags(pc.is_in(listed, paths)).any():
+        with suppress(DataError):  # they may be names without their folders
+            listed = root.paths(listed.fill_null(""), table.place)
+    rows = flags(pc.index_in(paths, listed).fill_null(-1))
+    unlisted = paths.filter(rows < 0)
+    if any(flags(pc.is_in(cells, unlisted)).any() for cells in table.columns if cells.type == TEXT):
+        return None  # the other folders hold partners, such as masks
     joined = table.take(rows)
-    if label is not None and not _agree(folders, joined.columns[label]):
+    if len(listed.unique()) < len(listed) or not (rows >= 0).any():
+        if label is not None:
+            return None
+        warn(
+            f"Left out the metadata of {root.path}, as it does not have one row for each image in the class "
+            "folders. To read its rows instead, use fl.from_table"
+        )
+        joined = replace(joined, names=[""] * len(table.names))
+    elif label is not None and not _agree(folders, joined.columns[label]):
         return None
-    if lost := len(table) - int((rows >= 0).sum()):
+    elif lost := len(table) - int((rows >= 0).sum()):
         warn(
             f"{lost:,} row(s) of the metadata of {root.path} name no image in a class folder, and are left out"
         )
     columns = [*joined.columns, folders]
     columns[image] = paths
-    return replace(joined, names=[*table.names, ""], columns=columns)
+    return replace(joined, names=[*joined.names, ""], columns=columns)
 
 
 def _agree(folders: Cells, labels: Cells) -> bool:

@@ -8,9 +8,10 @@ from pathlib import Path
 from feedline.core.errors import listing
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.image_folder import folders_in, has_images, image_folder
+from feedline.sources.folders.nesting import lone_folders, wrappers
 from feedline.sources.format import Format
 from feedline.sources.paths import PathLike, absolute
-from feedline.sources.splits import split_folders
+from feedline.sources.splits import SPLIT_WORDS, split_folders
 
 _NAMES = "metadata.csv", "metadata.jsonl", "metadata.parquet"
 _BYTES_SEARCHED = 1 << 16
@@ -33,10 +34,18 @@ def _parts(top: Path) -> dict[str | None, tuple[str, Path | None]]:
     shared = _metadata_in(top)
     if splits := split_folders(folders):
         return {split: (name, _metadata_in(top / name) or shared) for split, name in splits.items()}
-    if not shared and folders == ["data"]:
-        inner = _parts(top / "data").items()
-        return {split: (os.path.join("data", way), file) for split, (way, file) in inner}
+    if not shared and len(folders) == 1 and (wrapper := "data" if folders == ["data"] else _wrapper(top)):
+        inner = _parts(top / wrapper).items()
+        return {split: (os.path.join(wrapper, way), file) for split, (way, file) in inner}
     return {None: ("", shared)}
+
+
+def _wrapper(top: Path) -> str:
+    """The way through lone folders to the splits or the metadata, if any."""
+    for inner in lone_folders(top):
+        if inner.name.lower() not in SPLIT_WORDS and _metadata_in(top / inner):
+            return str(inner)
+    return os.sep.join(wrappers(top))
 
 
 def _recognises(top: Path) -> bool:

@@ -37,7 +37,8 @@ _CIFAR_LABELS = {
     "CIFAR-100": {"fine_label": "label", "coarse_label": "coarse_label"},
 }
 _MNISTS = "MNIST", "Fashion-MNIST"
-_WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO", "image folder with metadata"
+_WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO"
+_PHOTOS = "image folder", "image folder with metadata", "image archive"
 
 
 def outputs_for(
@@ -54,7 +55,7 @@ def outputs_for(
     if kind not in (*_CIFAR_LABELS, *_MNISTS):
         dataset = labelled.open(split) if labelled else opening.open(source, split)
         pipeline, forms = _prepared(dataset, size, encoding)
-        if kind == "image folder":
+        if kind in _PHOTOS:
             return [_photos(name, pipeline, forms["image"], dataset.classes)]
         masks = {column: pipeline.columns[column] for column, form in forms.items() if form == "mask png"}
         table, (pipeline, notes) = pipeline.source, to_store(pipeline, dataset._followers, masks)
@@ -98,8 +99,10 @@ def _small_images(
 
 
 def _photos(name: str, pipeline: Pipeline, form: Form, classes: Sequence[str] | None) -> Export:
-    label: _Fields = {"label": ("label", "int32")} if "label" in pipeline.columns else {}
+    is_labelled = classes is not None and "label" in pipeline.columns
+    label: _Fields = {"label": ("label", "int32")} if is_labelled else {}
     fields: _Fields = {"image": ("image", form), **label, "file_name": ("path", "file name")}
+    fields |= {each: (each, "as it is") for each in pipeline.columns if each not in (*fields, "path")}
     return Export(name, Converted(pipeline, fields), classes, "imagenet_schema")
 
 
