@@ -194,3 +194,10 @@ def test_damage_is_only_ever_a_data_error():
                 damaged[place] = random.choice(list(b',;"\n\r\0\xff\xed /.e09{['))
             with contextlib.suppress(fl.DataError), warnings.catch_warnings(action="ignore"):
                 assert {*values(fl.from_table(saved(bytes(damaged)), image=image), "path")} <= {*FILES}
+
+
+@pytest.mark.parametrize("comment", ["# exported", "// exported\n\n##"])
+def test_a_comment_above_json_lines_gets_the_blame(comment):
+    Path("table.jsonl").write_text(f"{comment}\n{LINES}")
+    with pytest.raises(fl.DataError, match="line 1 is not one JSON object.*remove it"):
+        fl.from_table("table.jsonl", image="id")

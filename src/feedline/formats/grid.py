@@ -28,6 +28,7 @@ Cells: TypeAlias = Any
 
 TEXT = pa.large_string()
 _BLOCK = 16 << 20
+_JSON_LINES = re.compile(r'(\s*(#|//)[^\r\n]*)*+\s*\{\s*"')  # below comments too, so that those get the blame
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def load(path: Path) -> Grid | str:
     text = sheet.text_of(path)
     if re.match(r'\s*\[\s*[\[{"]', text):
         raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
-    if not re.match(r'\s*\{\s*"', text):
+    if not _JSON_LINES.match(text):
         return text
     try:
         table = _json_lines(text.encode())
@@ -98,7 +99,7 @@ def _odd_json_lines(text: str) -> Grid:
             records += [{**json.loads(line)}] if line.strip() else []
         except (ValueError, TypeError, RecursionError) as error:
             raise DataError(
-                f"line {number:,} is not one JSON object ({getattr(error, 'msg', error)})"
+                f"line {number:,} is not one JSON object ({getattr(error, 'msg', error)}). Mend or remove it"
             ) from error
     names = dict.fromkeys(name for record in records for name in record)
     try:
