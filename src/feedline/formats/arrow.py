@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.extras import need
 from feedline.core.spec import Array, Spec, guess_layout, is_text
 
 DEEPEST = 32
 
 
 def pyarrow() -> Any:
-    return need("pyarrow", extra="parquet")
+    """At first use, since most programs never need it."""
+    import pyarrow
+
+    return pyarrow
 
 
 class Leaf(NamedTuple):

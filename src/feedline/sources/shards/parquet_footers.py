@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.core.errors import DataError
-from feedline.core.extras import need
 from feedline.formats.arrow import Chunk, Leaf, pyarrow
 from feedline.formats.sniff import refuse_failed_download
 from feedline.sources.paths import naming
@@ -25,7 +24,8 @@ class Footer:
 
     @classmethod
     def of(cls, shard: Shard) -> "Footer":
-        parquet = need("pyarrow.parquet", extra="parquet")
+        from pyarrow import parquet
+
         tail = shard.read(max(shard.size - _TAIL, 0), _TAIL)
         size = int.from_bytes(tail[-8:-4], "little") + 8
         if not tail.endswith(MAGIC) or size + len(MAGIC) > shard.size:
@@ -49,7 +49,8 @@ class Footer:
         return bool(self.groups[group]) and not (counts and counts.has_null_count and not counts.null_count)
 
     def read(self, shard: Shard, group: int, field: Leaf) -> Chunk:
-        parquet = need("pyarrow.parquet", extra="parquet")
+        from pyarrow import parquet
+
         source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))
         # So the next read checks the file again, and pages that were read do not count against this process.
         shard.release()
