@@ -80,8 +80,8 @@ def _opened(
     names, numbers, found = _by_folder(scan, given) if sheet is None else _by_sheet(scan, sheet, given)
     if inner and given is None:  # torchvision would take it for the one class
         warn(
-            f"Took {inner[0]!r}, the only folder in {absolute(path)}, for a wrapper round the class folders. If it is, pass "
-            f"{os.path.join(path, *inner)!r}. If it is the one class, pass classes={[inner[0]]!r}"
+            f"Took {inner[0]!r}, the only folder in {absolute(path)}, for a wrapper round the class folders. "
+            f"If it is, pass {os.path.join(path, *inner)!r}. If it is the one class, pass classes={[inner[0]]!r}"
         )
     if sheet is None and numbers is not None and not is_settled:
         _judge_folders(scan, os.path.join(path, *inner), numbers)
