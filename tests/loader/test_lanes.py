@@ -34,8 +34,8 @@ def test_the_order_and_its_name_are_pinned():
         [35, 36, 2, 38],
     ]
     assert (
-        loader.state_dict()["fingerprint"]["order"]
-        == "shuffled in 2 lanes with windows of 2, 6 a step, from the 9 blocks 75ffd106e4821a39, with two short steps"
+        loader.state_dict()["fingerprint"]["order"] == "shuffled in 2 lanes with windows of 2, 6 a step, "
+        "from the 9 blocks 75ffd106e4821a39, with two short steps"
     )
 
 

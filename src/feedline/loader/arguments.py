@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from feedline.core.errors import listing
@@ -13,8 +12,6 @@ from feedline.formats.jpeg.index import SeekIndex
 from feedline.interop.delivery import Delivery, Destination
 from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
 from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
-from feedline.loader.order.buckets import AspectBuckets
-from feedline.loader.order.lanes import Lanes
 from feedline.loader.ranks import Ranks
 from feedline.plan.collation import VALID_PIXELS
 from feedline.plan.pipeline import Pipeline
@@ -75,9 +72,7 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, 
         raise TypeError(
             f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
         )
-    if isinstance(sampler, AspectBuckets | Lanes) and not sampler.global_batch:
-        sampler = replace(sampler, global_batch=batch_size * ranks.resolve()[1])
-    return sampler._order(dataset)
+    return sampler._for_steps_of(batch_size * ranks.resolve()[1])._order(dataset)
 
 
 def columns_for(

@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from feedline.batch.draws import GlobalBatch, permuted
 from feedline.core.interrupts import free_in_forks
@@ -74,6 +74,10 @@ class Sampler(Value, ABC):
 
     @abstractmethod
     def _order(self, dataset: Dataset) -> Order: ...
+
+    def _for_steps_of(self, global_batch: int) -> Self:
+        """With what it leaves to the Loader filled in."""
+        return self
 
 
 class EpochPlans(Generic[Plan]):

@@ -1,8 +1,8 @@
 """Batches of images that have about one shape."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -45,6 +45,9 @@ class AspectBuckets(Sampler):
             image_sizes=None if image_sizes is None else _checked_sizes("image_sizes", image_sizes),
             global_batch=global_batch,
         )
+
+    def _for_steps_of(self, global_batch: int) -> Self:
+        return replace(self, global_batch=self.global_batch or global_batch)
 
     def _order(self, dataset: Dataset) -> Order:
         assert self.global_batch

@@ -11,7 +11,7 @@ from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.plan.source import BlockLayout
 
-_NEIGHBOURS = 256
+NEIGHBOURS = 256
 
 
 class LaneWindows(NamedTuple):
@@ -46,12 +46,12 @@ class LaneWindows(NamedTuple):
 
     def neighbours(self, places: Array) -> Array:
         """For each place, its own row and then random ones of its window."""
-        windows = np.searchsorted(self.windows, places, side="right").repeat(_NEIGHBOURS)
+        windows = np.searchsorted(self.windows, places, side="right").repeat(NEIGHBOURS)
         start, stop = self.windows[windows - 1], self.windows[windows]
-        numbers = (places[:, None] * _NEIGHBOURS + np.arange(_NEIGHBOURS)).ravel()
+        numbers = (places[:, None] * NEIGHBOURS + np.arange(NEIGHBOURS)).ravel()
         drawn = start + Draws(key_of("neighbours", self.key), numbers).integers(0, stop - start)
-        drawn[::_NEIGHBOURS] = places
-        return self.rows(drawn).reshape(-1, _NEIGHBOURS)
+        drawn[::NEIGHBOURS] = places
+        return self.rows(drawn).reshape(-1, NEIGHBOURS)
 
 
 def _in_windows(lanes: Array, files: Array, window: int, key: int) -> tuple[Array, Array]:

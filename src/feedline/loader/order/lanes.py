@@ -4,6 +4,7 @@ import bisect
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 
@@ -32,6 +33,9 @@ class Lanes(Sampler):
     lanes: Count
     window: Count = 4
     global_batch: Count | None = None
+
+    def _for_steps_of(self, global_batch: int) -> Self:
+        return replace(self, global_batch=self.global_batch or global_batch)
 
     def _order(self, dataset: Dataset) -> Order:
         return _Laned(len(dataset), self._seats, layout_of(dataset._pipeline), self.window)

@@ -32,7 +32,7 @@ class Weighted(Sampler):
     replacement: bool = True
 
     def __init__(self, weights: Any, num_samples: int | None = None, replacement: bool = True) -> None:
-        weights = _checked_weights(weights)
+        weights = checked_weights(weights, "Weighted", "row")
         replacement = checks.flag("Weighted: replacement", replacement)
         if num_samples is not None:
             num_samples = checks.whole_number("Weighted: num_samples", num_samples, least=1)
@@ -94,23 +94,23 @@ class Repeated(Sampler):
         return _Repeated(len(dataset), self.repeats)
 
 
-def _checked_weights(given: Any) -> Array:
+def checked_weights(given: Any, owner: str, unit: str) -> Array:
     try:
         weights = np.asarray(given.detach().cpu().double() if is_tensor(given) else given)
     except ValueError:
         weights = np.asarray(None)
     if weights.ndim != 1 or weights.dtype.kind not in "biuf":
         raise TypeError(
-            f"Weighted: weights must be a list or array with a number for each row, not {given!r:.80}"
+            f"{owner}: weights must be a list or array with a number for each {unit}, not {given!r:.80}"
         )
     weights = weights.astype(np.float64)
     weights += 0.0  # which turns -0.0 into 0.0, so that equal weights have one digest
     if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
         raise ValueError(
-            f"Weighted: weights must be finite and at least 0, but weight {bad[0]} is {weights[bad[0]]}"
+            f"{owner}: weights must be finite and at least 0, but weight {bad[0]} is {weights[bad[0]]}"
         )
     if not weights.any():
-        raise ValueError("Weighted: weights must have at least one above 0")
+        raise ValueError(f"{owner}: weights must have at least one above 0")
     weights.flags.writeable = False
     return weights
 
