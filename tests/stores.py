@@ -145,6 +145,14 @@ class S3Store(Store):
         return f"s3://data/{prefix}"
 
 
+def eventually(condition):
+    """Wait for what another thread or process is bringing about."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
 @contextmanager
 def _running(store):
     with store:

@@ -7,6 +7,8 @@ import traceback
 import numpy as np
 import pytest
 from PIL import Image
+from shards import write_images
+from stores import eventually, serving
 from support import assert_same, joined, noise, reference, run_python
 
 import feedline as fl
@@ -50,6 +52,19 @@ def ray():
 
 def on_ray(dataset, batch_size=2, **more):
     return fl.Loader(dataset, batch_size, workers=3, executor="ray", **more)
+
+
+def test_shards_are_fetched_ahead_on_the_node_that_reads(ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "driver"))  # the node has another
+    with serving(tmp_path / "served") as store:
+        for number in range(2):
+            write_images(store.folder / f"{number}.parquet", range(20 * number, 20 * number + 20))
+        batches = iter(on_ray(fl.parquet(store.url), 1))
+        first = [next(batches), next(batches)]
+        eventually(lambda: "1.parquet" in store.downloads)
+        assert_same(joined([*first, *batches]), fl.parquet(store.folder).arrays())
+    assert store.downloads == ["0.parquet", "1.parquet"]
+    assert not any(tmp_path.glob("driver/shards-v1/*-*"))
 
 
 def test_batches_come_in_order_with_the_same_bytes(ray):

@@ -87,6 +87,17 @@ def test_s3(s3, tmp_path, form):
     assert_same(opens(f"s3://data/{form}").arrays(), opens(folder).arrays())
 
 
+def test_s3_fetches_go_on_after_drops_and_429s(s3, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    write(folder, "parquet")
+    dataset = fl.open(s3.upload(folder, "drops"))
+    s3.reset()
+    s3.cuts, s3.failures = 4, [None, 429]
+    assert_same(joined(fl.Loader(dataset, 2, workers=2)), joined(fl.Loader(fl.open(folder), 2, workers=0)))
+    assert s3.sent == sum(path.stat().st_size for path in folder.iterdir())
+    assert [method for method, _ in s3.requests] == ["GET"] * (3 + 4 + 1)
+
+
 def test_a_presigned_url(s3, tmp_path):
     path = write_images(tmp_path / "a.parquet", range(200))
     s3.client.put_object(Bucket="data", Key="signed/a.parquet", Body=path.read_bytes())
