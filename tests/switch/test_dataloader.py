@@ -1,5 +1,6 @@
 """`feedline.torch.DataLoader`, against torch's on the same dataset."""
 
+import functools
 import inspect
 import itertools
 import json
@@ -9,7 +10,7 @@ import random
 import numpy as np
 import pytest
 from annotated import write_coco
-from PIL import Image
+from PIL import Image, ImageOps
 from support import ROOT, noise, reference
 
 import feedline as fl
@@ -209,11 +210,127 @@ def test_a_collate_fn_gets_torchvisions_types(root):
     assert (photo.mode, photo.size, label) == ("RGB", datasets.ImageFolder(root)[5][0].size, 1)
 
 
-def test_a_bad_file_is_named(tmp_path):
-    (tmp_path / "a").mkdir()
-    (tmp_path / "a/bad.jpg").write_text("no image")
-    with pytest.raises(fl.DataError, match="bad.jpg"):
-        list(DataLoader(datasets.ImageFolder(tmp_path, EVALUATION)))
+def outcomes(loader):
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        try:
+            yield next(batches)[1].tolist()
+        except OSError as error:
+            yield type(error), "bad.jpg" in "".join([str(error), *getattr(error, "__notes__", [])])
+    assert next(batches, None) is None
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)}]
+)
+def test_an_epoch_goes_on_after_a_bad_file(root, tmp_path, options):
+    dataset = datasets.ImageFolder(root, EVALUATION)
+    (bad := tmp_path / "bad.jpg").write_bytes((root / "c/2.jpg").read_bytes()[:-40])
+    dataset.samples[3] = str(bad), 0
+    order = {"batch_size": 2, "sampler": [*range(13)] * 9}
+    theirs = [
+        (OSError, True) if type(each) is tuple else each
+        for each in outcomes(data.DataLoader(dataset, **order))
+    ]
+    assert [*outcomes(loader := DataLoader(dataset, **order, **options))] == theirs
+    assert theirs.count((OSError, True)) == 9
+    assert loader.state_dict()["epoch"] == 1
+
+
+def test_an_epoch_goes_on_after_an_error_in_users_code(root):
+    def collate(rows):
+        if rows[0][1] == 1:
+            raise OSError
+        return data.default_collate(rows)
+
+    dataset = datasets.ImageFolder(root, EVALUATION)
+    ours, theirs = (kind(dataset, 2, collate_fn=collate) for kind in (DataLoader, data.DataLoader))
+    assert [*outcomes(ours)] == [*outcomes(theirs)]
+
+
+def test_a_batch_that_fails_when_fused_runs_unchanged(root, monkeypatch):
+    dataset, opened = datasets.ImageFolder(root, EVALUATION), open
+    real, dataset.samples[5] = dataset.samples[5][0], ("remote.jpg", 1)
+    monkeypatch.setattr(
+        datasets.folder,
+        "open",
+        lambda path, mode: opened(real if path == "remote.jpg" else path, mode),
+        False,
+    )
+    with pytest.warns(UserWarning, match="ran unchanged.*remote.jpg"):
+        compare(dataset, "threads", batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (datasets.DatasetFolder, "__getitem__", lambda sample: (sample[0], 9)),
+        (data.Subset, "__getitems__", lambda samples: samples[::-1]),
+        (datasets.folder, "pil_loader", ImageOps.invert),
+        (v1.Resize, "forward", ImageOps.invert),
+    ],
+)
+def test_patches_to_a_class_or_module_count(root, monkeypatch, owner, name, change):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *given: change(original(*given))))
+    compare(data.Subset(datasets.ImageFolder(root, EVALUATION), range(9)), "Unchanged", 0, batch_size=4)
+
+
+def test_a_first_step_sees_the_exif(root):
+    compare(datasets.ImageFolder(root, v1.Compose([ImageOps.exif_transpose, EVALUATION])), "Unchanged", 0)
+
+
+def test_torchs_default_dtype(root):
+    torch.set_default_dtype(torch.float64)
+    try:
+        compare(datasets.ImageFolder(root, EVALUATION), "default dtype", batch_size=4)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
+def test_cifars_labels_keep_their_type(options):
+    dataset = in_memory(datasets.CIFAR10, noise(5, 32, 32, 3), v1.ToTensor())
+    for dataset.targets in torch.arange(5), np.arange(5, dtype=np.int32):
+        compare(dataset, "threads", batch_size=2, **options)
+
+
+class Counted(DataLoader):
+    """As RT-DETR's."""
+
+    def set_epoch(self, epoch):
+        self._epoch, self._dataset = epoch, "mine"
+
+
+def test_a_subclass_keeps_its_attributes(root):
+    (loader := Counted(datasets.ImageFolder(root, EVALUATION), 4)).set_epoch(3)
+    assert (len([*loader]), loader._epoch, loader._dataset) == (4, 3, "mine")
+
+
+def test_two_loaders_in_step_keep_torchs_order(root):
+    def labels(kind):
+        torch.manual_seed(0)
+        loaders = (kind(datasets.ImageFolder(root, EVALUATION), 13, True, num_workers=1) for _ in range(2))
+        return [[batch[1].tolist() for batch in both] for both in zip(*loaders, strict=True)]
+
+    assert labels(DataLoader) == labels(data.DataLoader)
+
+
+def test_a_peek_inside_an_epoch_of_persistent_workers():
+    outer = iter(loader := DataLoader(range(9), num_workers=1, persistent_workers=True))
+    next(iter(loader))
+    assert torch.cat([*outer]).tolist() == [*range(1, 9)]
+
+
+def test_a_sampler_that_reuses_its_list(root):
+    class Reusing:
+        def __iter__(self):
+            batch = []
+            for index in range(13):
+                batch[:] = [index]
+                yield batch
+
+    compare(datasets.ImageFolder(root, EVALUATION), "collate_fn", batch_sampler=Reusing(), collate_fn=list)
 
 
 def coco(folder, steps, **options):
@@ -297,6 +414,19 @@ def test_our_transforms_in_torchvisions_dataset(root):
     assert_same(epochs(ours), epochs(data.DataLoader(datasets.ImageFolder(root, steps(v2)), 4)))
 
 
+@pytest.mark.parametrize(
+    ("steps", "says"),
+    [
+        ([T.CenterCrop(9)], "threads"),
+        ([T.ToImage(), T.ToDtype(torch.float32, scale=True), T.ToPureTensor()], "threads"),
+        ([T.ToImage(), T.RandomApply([lambda image: image.flip(1)], 1)], "include a function"),
+    ],
+)
+def test_our_transforms_give_what_a_direct_call_does(steps, says):
+    dataset = in_memory(datasets.CIFAR10, noise(5, 3, 32, 32).transpose(0, 2, 3, 1), T.Compose(steps))
+    compare(dataset, says, batch_size=2)
+
+
 @pytest.mark.parametrize("more", [[], [fl.keeps_geometry(np.copy)]])
 def test_our_dataset(tmp_path, more):
     dataset = fl.coco(*write_coco(tmp_path)).map([T.Resize((9, 7)), *more, T.ToTensor()])
@@ -337,6 +467,16 @@ def test_resuming(root, kind, whole_epoch):
     (resumed := resumable(root, kind)).load_state_dict(json.loads(state))
     torch.set_rng_state(torchs)
     assert_same([*resumed] + ([] if whole_epoch else [*resumed]), rest, 0)
+
+
+def test_a_state_does_not_hold_a_script_back(root):
+    next(iter(loader := resumable(root, "distributed")))
+    (resumed := resumable(root, "distributed")).load_state_dict(loader.state_dict())
+    resumed.sampler.set_epoch(1)
+    assert len([*resumed]) == len(resumed)
+    list(loader := DataLoader(range(12), 2))
+    (larger := DataLoader(range(12), 4)).load_state_dict(loader.state_dict())
+    assert len([*larger]) == 3
 
 
 class Unseeded:

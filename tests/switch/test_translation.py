@@ -137,9 +137,17 @@ def test_unknown_parts_stay_in_their_places():
     assert torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("options", [{"antialias": False}, {"interpolation": v1.InterpolationMode.NEAREST}])
-def test_resizing_that_is_not_pillows_stays(options):
-    assert_alike(v2.Compose([v2.ToImage(), v2.Resize(33, **options)]), level=0, python_steps=1)
+@pytest.mark.parametrize(
+    "resize",
+    [
+        v2.Resize(33, antialias=False),
+        v2.Resize(33, v1.InterpolationMode.NEAREST),
+        v2.Resize(33, v1.InterpolationMode.NEAREST_EXACT),
+        v1.Resize(400, v1.InterpolationMode.BICUBIC),
+    ],
+)
+def test_resizing_that_is_not_pillows_stays(resize):
+    assert_alike(v2.Compose([v2.PILToTensor(), resize]), level=0, python_steps=1)
 
 
 def test_what_is_no_transform():

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,7 +19,7 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.loader.ranks import accelerate_is_running
 from feedline.switch.engine import Engine, Engines, Needs
-from feedline.switch.epochs import Epoch, State, length_of
+from feedline.switch.epochs import Epoch, State
 from feedline.switch.forms import NotTranslatedError, name_of
 from feedline.switch.stand_ins import StandIn, Tickets, ticketed
 
@@ -45,15 +46,16 @@ class DataLoader(_Torchs[Sample]):
     """
 
     # Lightning makes a loader again from torch's signature and from `vars`, so neither is changed.
-    _next = State()
-    _epoch: Epoch | None = None
-    _inner: tuple[bool, _Torchs[Any]] | None = None
-    _has_begun = False
+    # Private names are mangled, as users' subclasses have an `_epoch` or a `_dataset` of their own.
+    __next = State()
+    __epoch: Epoch | None = None
+    __inner: tuple[bool, _Torchs[Any]] | None = None
+    __has_begun = False
 
     @property
     def dataset(self) -> Any:
         """Accelerate makes a loader of its own from this, `batch_sampler` and `collate_fn`."""
-        return self._for_accelerate[0] if self._serves_accelerate() else self._dataset
+        return self.__for_accelerate[0] if self.__serves_accelerate() else self.__dataset
 
     @dataset.setter
     def dataset(self, dataset: Any) -> None:
@@ -61,7 +63,7 @@ class DataLoader(_Torchs[Sample]):
 
     @property
     def batch_sampler(self) -> Any:
-        return self._for_accelerate[1] if self._serves_accelerate() else self._batches
+        return self.__for_accelerate[1] if self.__serves_accelerate() else self.__batches
 
     @batch_sampler.setter
     def batch_sampler(self, batches: Any) -> None:
@@ -70,46 +72,48 @@ class DataLoader(_Torchs[Sample]):
     @property
     def collate_fn(self) -> Any:
         given = vars(self)["collate_fn"]
-        return _collate_columns if given is default_collate and _holds_ours(self._dataset) else given
+        return _collate_columns if given is default_collate and _holds_ours(self.__dataset) else given
 
     @collate_fn.setter
     def collate_fn(self, function: Any) -> None:
         vars(self)["collate_fn"] = function
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_inner": None}
+        return vars(self) | {"_DataLoader__inner": None}
 
     def __iter__(self) -> Any:
-        if not self._has_indices:
+        if not self.__has_indices:
             return super().__iter__()
-        route = self._route()
-        self._epoch = epoch = Epoch(self._batches, self.generator, self._next)
-        self._next = State(epoch=epoch.state.epoch + 1)
+        route = self.__route()
+        self.__epoch = epoch = Epoch(self.__batches, self.generator, self.__next)
+        self.__next = State(epoch=epoch.state.epoch + 1)
         # An epoch that is resumed drew its seed before the checkpoint.
         with torch.random.fork_rng(devices=[]) if epoch.is_resumed else contextlib.nullcontext():
-            batches = self._on_threads(route, epoch) if route.on_threads else self._under_torch(route, epoch)
-        self._has_begun = True
-        return _Iterator(batches, epoch, self._batches)
+            batches = (
+                self.__on_threads(route, epoch) if route.on_threads else self.__under_torch(route, epoch)
+            )
+        self.__has_begun = True
+        return _Iterator(batches, epoch, self.__batches)
 
     def set_epoch(self, epoch: int) -> None:
         """Tell `T.ByEpoch`, and the sampler if it asks, which epoch is next. A position restored in it is kept."""
-        if checks.whole_number("epoch", epoch) != self._next.epoch:
-            self._next = State(epoch=int(epoch))
-        self._epoch = None
+        if checks.whole_number("epoch", epoch) != self.__next.epoch:
+            self.__next = State(epoch=int(epoch))
+        self.__epoch = None
         if hasattr(self.sampler, "set_epoch"):
             self.sampler.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the consumer has got to, as a dict that JSON can hold."""
-        if not self._has_indices or not getattr(self, "in_order", True):
+        if not self.__has_indices or not getattr(self, "in_order", True):
             return {}
-        return (self._epoch.saved() if self._epoch else self._next).model_dump()
+        return (self.__epoch.saved() if self.__epoch else self.__next).model_dump()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved state. The batch size and the world size must be as they were."""
         if self.state_dict():
-            self._next, self._epoch = State.read(state_dict), None
-            Epoch.rewind(self._batches, self._next)
+            self.__next, self.__epoch = State.read(state_dict), None
+            Epoch.rewind(self.__batches, self.__next)
         else:
             warn(
                 "This loader begins its epoch again: only one with indices, batches and in_order=True can resume"
@@ -117,113 +121,118 @@ class DataLoader(_Torchs[Sample]):
 
     def explain(self) -> str:
         """What is fused, what runs unchanged, and why."""
-        route = self._route()
+        route = self.__route()
         workers = f"in torch's {self.num_workers} worker processes" if self.num_workers else "in this process"
         if route.engine is None:
             return f"Unchanged, {workers}: {route.reason}"
         heading = (
-            f"Fused, on {self._threads} threads"
+            f"Fused, on {self.__threads} threads"
             if route.on_threads
             else f"Fused, {workers}, as {route.reason}"
         )
-        collating = [] if self._stacks else [f"unchanged: collate_fn ({name_of(self.collate_fn)})"]
+        collating = [] if self.__stacks else [f"unchanged: collate_fn ({name_of(self.collate_fn)})"]
         return "\n  ".join([heading, *route.engine.explain(), *collating])
 
     @property
-    def _dataset(self) -> Any:
+    def __dataset(self) -> Any:
         return vars(self)["dataset"]
 
     @property
-    def _batches(self) -> Any:
+    def __batches(self) -> Any:
         return vars(self)["batch_sampler"]
 
     @functools.cached_property
-    def _engines(self) -> Engines:
+    def __engines(self) -> Engines:
         return Engines()
 
     @property
-    def _has_indices(self) -> bool:
-        return self._batches is not None and not isinstance(self._dataset, IterableDataset)
+    def __has_indices(self) -> bool:
+        return self.__batches is not None and not isinstance(self.__dataset, IterableDataset)
 
     @property
-    def _stacks(self) -> bool:
+    def __stacks(self) -> bool:
         return self.collate_fn in (default_collate, _collate_columns)
 
     @property
-    def _threads(self) -> int:
+    def __threads(self) -> int:
         return self.num_workers or share_of_cpus()
 
     @property
-    def _in_workers(self) -> Needs:
+    def __in_workers(self) -> Needs:
         return Needs(
             self.batch_size or 1, 0, stacks=False, lasts=self.persistent_workers or not self.num_workers
         )
 
-    def _route(self) -> _Route:
+    def __route(self) -> _Route:
         """Users' code runs where torch would run it. But a collate_fn for objects only regroups, which is quicker
         than sending their images between processes."""
         try:
-            if not self._has_indices:
+            if not self.__has_indices:
                 raise NotTranslatedError("it has no batches of indices")
-            rows = self._engines.rows_of(self._dataset)
-            engine = self._engines.serving(
-                Needs(self.batch_size or 1, self._threads, self._stacks, lasts=True)
+            rows = self.__engines.rows_of(self.__dataset)
+            engine = self.__engines.serving(
+                Needs(self.batch_size or 1, self.__threads, self.__stacks, lasts=True)
             )
-            if not self.num_workers or (not engine.runs_python and (self._stacks or engine.has_objects)):
+            if not self.num_workers or (not engine.runs_python and (self.__stacks or engine.has_objects)):
                 return _Route(engine, rows, True, "")
             reason = "some steps are in Python" if engine.runs_python else "it has a collate_fn"
-            return _Route(self._engines.serving(self._in_workers), rows, False, reason)
+            return _Route(self.__engines.serving(self.__in_workers), rows, False, reason)
         except NotTranslatedError as error:
             return _Route(None, np.empty(0), False, str(error))
 
-    def _on_threads(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
-        if not (
-            self.persistent_workers and self._has_begun
-        ):  # as torch does, so that the sampler draws the same
+    def __on_threads(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
+        engine, dataset, collate = route.engine, self.__dataset, self.collate_fn
+        assert engine is not None
+        # The seed is drawn, and the sampler begun, when torch would, so that the order is the same.
+        if not (self.persistent_workers and self.__has_begun):
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        coming = (np.array(indices, np.int64) for indices in epoch.begun())
+        first = [*itertools.islice(coming, 1 if self.num_workers else 0)]
+        asked, ahead = itertools.tee(itertools.chain(first, coming))
         pinned = _pinning() if self.pin_memory and torch.cuda.is_available() else lambda batch: batch
 
-        def batches(engine: Engine) -> Iterator[Any]:
-            rows = (route.rows[np.asarray(indices, np.int64)] for indices in epoch.begun())
-            left = (length_of(self._batches) or 0) - epoch.state.batches
-            for made in engine.ahead(epoch.turn, rows, max(left, 0), pinned):
-                yield made if engine.stacks else pinned(self.collate_fn(made))
+        def finished(made: Any, indices: Array) -> Any:
+            if isinstance(made, Exception):
+                return pinned(collate(engine.after_error(made, dataset, indices)))
+            return made if engine.stacks else pinned(collate(engine.samples(made, route.rows[indices])))
 
-        assert route.engine is not None
-        return batches(route.engine)
+        # Unlike a generator, a map goes on after an error, as torch does.
+        return map(finished, engine.ahead(epoch.turn, map(route.rows.take, ahead), epoch.left, pinned), asked)
 
-    def _under_torch(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
+    def __under_torch(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
         is_fused = route.engine is not None
-        if not (self.persistent_workers and self._inner and self._inner[0] == is_fused):
-            dataset = StandIn(self._dataset, self._engines, self._in_workers) if is_fused else self._dataset
+        if not (self.persistent_workers and self.__inner and self.__inner[0] == is_fused):
+            dataset = (
+                StandIn(self.__dataset, self.__engines, self.__in_workers) if is_fused else self.__dataset
+            )
             options = {name: getattr(self, name) for name in _OF_THE_WORKERS}
-            self._inner = is_fused, _Torchs(dataset, batch_sampler=_Indices(), **options)  # type: ignore[arg-type]
-            if route.engine and not self._has_begun:
+            self.__inner = is_fused, _Torchs(dataset, batch_sampler=_Indices(), **options)  # type: ignore[arg-type]
+            if route.engine and not self.__has_begun:
                 route.engine.warm_up(route.rows[:1])
 
         def indices() -> Iterator[Sequence[Any]]:
             coming = epoch.begun()
             yield from ticketed(coming, epoch.turn) if is_fused else coming
 
-        assert self._inner is not None
-        self._inner[1].batch_sampler.coming = indices()  # type: ignore[union-attr]
-        return iter(self._inner[1])
+        assert self.__inner is not None
+        self.__inner[1].batch_sampler.coming = indices()  # type: ignore[union-attr]
+        return iter(self.__inner[1])
 
-    def _serves_accelerate(self) -> bool:
+    def __serves_accelerate(self) -> bool:
         is_built = "_iterator" in vars(self)
         return is_built and accelerate_is_running()
 
     @functools.cached_property
-    def _for_accelerate(self) -> tuple[Any, Any]:
+    def __for_accelerate(self) -> tuple[Any, Any]:
         try:
-            if self._has_indices:
-                rows = self._engines.rows_of(self._dataset)
-                self._engines.serving(self._in_workers).warm_up(rows[:1])
-                tickets = Tickets(self._batches, self.generator)
-                return StandIn(self._dataset, self._engines, self._in_workers, tickets), tickets
+            if self.__has_indices:
+                rows = self.__engines.rows_of(self.__dataset)
+                self.__engines.serving(self.__in_workers).warm_up(rows[:1])
+                tickets = Tickets(self.__batches, self.generator)
+                return StandIn(self.__dataset, self.__engines, self.__in_workers, tickets), tickets
         except NotTranslatedError:
             pass
-        return self._dataset, self._batches
+        return self.__dataset, self.__batches
 
 
 class _Indices:
@@ -250,6 +259,9 @@ class _Iterator:
             batch = next(self._batches)
         except StopIteration:
             self._epoch.finish()
+            raise
+        except Exception:
+            self._epoch.advance()
             raise
         self._epoch.advance()
         return batch

@@ -1,8 +1,8 @@
 """Recognising the datasets inside a user's. This is done before every epoch, as scripts swap transforms and labels."""
 
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,9 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.steps.step import Operation
 from feedline.switch import sources
-from feedline.switch.forms import Form, NotTranslatedError, name_of
+from feedline.switch.forms import Form, NotTranslatedError, is_patched, name_of
 from feedline.switch.transforms import Translation, in_sequence, translated
-from feedline.transforms import Compose, ToImage, ToPureTensor
+from feedline.transforms import Lambda, PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
 
 _READING = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
 
@@ -59,7 +59,12 @@ def _reads_as(dataset: object, kind: type) -> bool:
 
 def _overridden(dataset: object, kind: type) -> Iterator[str]:
     for name in _READING:
-        if getattr(type(dataset), name, None) is not getattr(kind, name, None) or name in vars(dataset):
+        method = getattr(type(dataset), name, None)
+        if (
+            method is not getattr(kind, name, None)
+            or name in vars(dataset)
+            or (method and is_patched(method))
+        ):
             yield name
 
 
@@ -85,7 +90,8 @@ def _of_torchvision(given: Any) -> Part:
 
 
 def _of_image(source: sources.Source, transform: Any) -> Part:
-    """What comes before the first unknown step is still worth fusing."""
+    """What comes before the first unknown step is still worth fusing. Decoding alone is not: it would drop the
+    image's `info`, which `exif_transpose` reads."""
     if isinstance(transform, Operation):
         return Part(source, _of_ours(transform))
     so_far, steps = Translation(), [*in_sequence(transform)]
@@ -93,7 +99,7 @@ def _of_image(source: sources.Source, transform: Any) -> Part:
         try:
             so_far = translated(so_far, step)
         except NotTranslatedError as error:
-            if not so_far.steps and not source.has_files:
+            if not so_far.steps and so_far.form is Form.PIL:
                 raise
             return Part(source, so_far.laid_out(), tuple(steps[number:]), str(error))
     return Part(source, so_far.laid_out())
@@ -119,15 +125,24 @@ def _with_targets(source: sources.Source, transforms: Any) -> Part:
 
 def _of_ours(transform: Operation) -> Translation:
     """As after `from feedline import transforms as v2`. Its samples have the types that a direct call gives."""
-    kinds = {*map(type, _flattened(transform))}
+    if Lambda in (kinds := {*map(type, _within(transform))}):
+        raise NotTranslatedError(
+            "its steps include a function, which would be given arrays if they were fused"
+        )
     is_pure = ToPureTensor in kinds
-    form = Form.ARRAY if ToImage not in kinds else Form.TENSOR if is_pure else Form.IMAGE
-    return Translation((transform,), form, torch.float32, is_planar=True, is_pure=is_pure)
+    if ToImage in kinds and not is_pure:
+        form = Form.IMAGE
+    else:
+        form = Form.TENSOR if kinds & {ToDtype, ToPureTensor} else Form.ARRAY
+    is_planar = bool(kinds & {PILToTensor, ToImage, ToTensor})
+    return Translation((transform,), form, torch.float32, is_planar=is_planar, is_pure=is_pure)
 
 
-def _flattened(step: Operation) -> Iterator[Operation]:
-    yield from (
-        (each for part in step.transforms for each in _flattened(part))
-        if isinstance(step, Compose)
-        else [step]
-    )
+def _within(value: object) -> Iterator[Operation]:
+    """A step, and those that it holds at any depth."""
+    if isinstance(value, Operation):
+        yield value
+        value = [getattr(value, each.name) for each in fields(value)] if is_dataclass(value) else []
+    if isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(each)

@@ -3,13 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array, ObjectsSpec, is_fixed, is_text
 from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import each_array
@@ -78,8 +78,8 @@ class Engine:
     def ahead(
         self, turn: Turn, batches: Iterable[Array], count: int, staged: Callable[[Any], Any]
     ) -> Iterator[Any]:
-        """From threads: for each array of rows, a batch that has been `staged` if it `stacks`, or else samples."""
-        loader, waiting = self._loader, list[Array]()
+        """From threads, a batch for each array of rows, `staged` if it `stacks`. An error takes its batch's place."""
+        loader = self._loader
 
         def jobs() -> Iterator[Job]:
             position, left, coming = turn.position, count or math.inf, iter(batches)
@@ -87,27 +87,42 @@ class Engine:
                 most = max(min(loader._pace.batches, left / self._threads), 1)
                 if not (taken := [*islice(coming, math.ceil(most))]):
                     return
-                waiting.extend(taken)
                 yield (job := _job(turn._replace(position=position), taken))
                 position, left = job.batches[-1].stop, left - len(taken)
 
         def run(job: Job) -> Result:
             result = loader._work(job)
-            if self.stacks:
-                result.batches = [staged(self._stacked(batch)) for batch in result.batches]
-            return result
+            made: list[Any] = [
+                staged(self._stacked(each)) if self.stacks else each for each in result.batches
+            ]
+            if result.error:
+                made.append(result.error)
+                made += [run(job.only(later)).batches[0] for later in range(len(made), len(job.batches))]
+            return replace(result, batches=made, skipped=[[] for _ in made], error=None)
 
         for batch in loader._stats.batches(run_ahead(run, jobs(), self._threads, loader._pace)):
-            rows = waiting.pop(0)
-            loader._stats.count(len(rows))
             loader._stats.announce()
-            yield batch if self.stacks else self._samples(batch, rows)
+            yield batch
 
-    def samples(self, turn: Turn, rows: Array) -> list[Any]:
+    def now(self, turn: Turn, rows: Array) -> Batch | Exception:
         """Made on this thread."""
-        (batch,) = self._loader._stats.unpacked(self._loader._work(_job(turn, [rows])))
+        if (result := self._loader._work(_job(turn, [rows]))).error:
+            return result.error
+        (batch,) = self._loader._stats.unpacked(result)
         self._loader._stats.announce()
-        return self._samples(batch, rows)
+        return batch
+
+    def after_error(self, error: Exception, dataset: Any, indices: Iterable[int]) -> list[Any]:
+        """The dataset's own samples, or its own error, which is the one that a script catches."""
+        if self._is_ours:
+            raise error
+        try:
+            samples = [dataset[int(index)] for index in indices]
+        except Exception as own:
+            own.add_note(f"In feedline's words: {error}")
+            raise
+        warn(f"A batch ran unchanged, as it failed when fused: {error}")
+        return samples
 
     def warm_up(self, rows: Array) -> None:
         """Load the kernels, so that processes which fork from this one need not. Any error will come again."""
@@ -117,7 +132,7 @@ class Engine:
         tensors = {name: each_array(as_tensor, values) for name, values in batch.items()}
         return tensors if self._is_ours else [tensors["image"], tensors["label"]]
 
-    def _samples(self, batch: Batch, rows: Array) -> list[Any]:
+    def samples(self, batch: Batch, rows: Array) -> list[Any]:
         if self._is_ours:
             return arguments.samples_in(
                 {name: each_array(as_tensor, each) for name, each in batch.items()}, None

@@ -1,6 +1,8 @@
 """Going through a torch sampler in a way that can be resumed. Its order is its own, from torch's generators."""
 
+import contextlib
 import itertools
+import operator
 import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -50,13 +52,13 @@ class Epoch:
         ]
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._rank = int(getattr(self._sampler, "rank", torch.distributed.get_rank() if distributed else 0))
-        self._length = length_of(batches)
+        self._length = _length_of(batches)
         self._checksums: deque[int] = deque()
+        if state.sampler_epoch is not None and getattr(self._sampler, "epoch", 0) > state.sampler_epoch:
+            # The saved epoch was cut short, as by Lightning's limit_train_batches, and the script has moved on.
+            state = State(epoch=state.epoch + bool(state.batches))
         self.state, self.is_resumed, self._skipped = state.model_copy(), state.batches > 0, 0
-        if state.generators and (len(state.generators), state.length) != (
-            len(self._generators),
-            self._length,
-        ):
+        if self.is_resumed and (len(state.generators), state.length) != (len(self._generators), self._length):
             raise ValueError(
                 f"The state is of a loader of {state.length} batches with {len(state.generators) - 1} generator(s), "
                 f"but this has {self._length} and {len(self._generators) - 1}. Build it as before"
@@ -80,6 +82,11 @@ class Epoch:
         """Of the first batch that `begun` gave."""
         return Turn(self.state.seed, self.state.epoch, self._rank * RANK_STRIDE + self._skipped)
 
+    @property
+    def left(self) -> int:
+        """How many batches are to come, or 0 if the sampler does not say."""
+        return max((self._length or 0) - self.state.batches, 0)
+
     def begun(self) -> Iterator[Sequence[Any]]:
         """The batches of indices that are still to come."""
         state = self.state
@@ -100,7 +107,9 @@ class Epoch:
         return self._checked(coming, checksum)
 
     def advance(self) -> None:
-        """The consumer has taken a batch."""
+        """The consumer has taken a batch, or the error in its place."""
+        if not self._checksums:  # the sampler failed, or persistent workers have begun another epoch
+            return
         self.state.batches += 1
         self.state.checksum = self._checksums.popleft()
         if self.state.batches == self._length:
@@ -130,7 +139,7 @@ class Epoch:
             yield batch
 
 
-def length_of(batches: Any) -> int | None:
+def _length_of(batches: Any) -> int | None:
     try:
         return len(batches)
     except (TypeError, NotImplementedError):
@@ -138,6 +147,9 @@ def length_of(batches: Any) -> int | None:
 
 
 def _summed(batch: Sequence[Any], checksum: int) -> int:
+    if isinstance(batch, list) and batch and isinstance(batch[0], torch.Tensor):  # whose repr is slow
+        with contextlib.suppress(TypeError):
+            batch = [*map(operator.index, batch)]
     return zlib.crc32(repr(batch).encode(), checksum)
 
 

@@ -58,5 +58,11 @@ def form_of(image: object) -> Form | None:
     return None
 
 
+def is_patched(function: object) -> bool:
+    """Whether it was written outside the libraries that are translated. `functools.wraps` does not hide this."""
+    module = getattr(function, "__globals__", {}).get("__name__", "")
+    return module.partition(".")[0] not in ("torch", "torchvision", "timm")
+
+
 def name_of(step: object) -> str:
     return getattr(step, "__name__", type(step).__name__)

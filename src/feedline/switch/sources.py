@@ -27,7 +27,7 @@ from feedline.sources.detection.coco.table import CocoTable
 from feedline.sources.folders.sides import side_of
 from feedline.sources.folders.table import ImageTable, Names
 from feedline.steps.names import added
-from feedline.switch.forms import NotTranslatedError
+from feedline.switch.forms import NotTranslatedError, is_patched
 from feedline.switch.transforms import Translation
 from feedline.targets.kinds import Mask, Objects
 from feedline.transforms import Decode
@@ -55,9 +55,10 @@ class Same:
 
 
 class Source(ABC):
-    has_files: ClassVar[bool] = True
-    has_labels: ClassVar[bool] = False
-    """Whether the target is the column `label`, as torch would stack it."""
+    @property
+    def has_labels(self) -> bool:
+        """Whether the target is the column `label`, as torch would stack it."""
+        return False
 
     @property
     def targets(self) -> frozenset[str]:
@@ -115,7 +116,9 @@ class _InMemory(Source):
     data: Same
     labels: bytes
 
-    has_files, has_labels = False, True
+    @property
+    def has_labels(self) -> bool:
+        return True
 
     @classmethod
     def of(cls, dataset: Any) -> "_InMemory":
@@ -141,6 +144,25 @@ class _InMemory(Source):
 
 
 @dataclass
+class _Cifar(_InMemory):
+    """Unlike MNIST, it gives a label as it is held, and scripts put arrays and tensors in place of its list."""
+
+    given: Same
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Cifar":
+        plain = _InMemory.of(dataset)
+        return cls(plain.data, plain.labels, Same(dataset.targets))
+
+    @property
+    def has_labels(self) -> bool:
+        return str(getattr(self.given.held, "dtype", "int64")).removeprefix("torch.") == "int64"
+
+    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return self.given.held[row]
+
+
+@dataclass
 class _Folder(Source):
     samples: list[tuple[str, Any]]
 
@@ -151,7 +173,8 @@ class _Folder(Source):
         from torchvision import get_image_backend
         from torchvision.datasets import folder
 
-        if dataset.loader not in (folder.default_loader, folder.pil_loader) or get_image_backend() != "PIL":
+        usual = folder.default_loader, folder.pil_loader
+        if dataset.loader not in usual or any(map(is_patched, usual)) or get_image_backend() != "PIL":
             raise NotTranslatedError("it has a loader of your own")
         return cls([*map(tuple, dataset.samples)])
 
@@ -312,7 +335,7 @@ def _as_mask(pixels: Array, translation: Translation) -> torch.Tensor:
 
 CLASSIFYING: Mapping[str, Callable[[Any], Source]] = {
     "DatasetFolder": _Folder.of,
-    "CIFAR10": _InMemory.of,
+    "CIFAR10": _Cifar.of,
     "MNIST": _InMemory.of,
 }
 KINDS: Mapping[str, Callable[[Any], Source]] = {

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler
 
-from feedline.switch.engine import Engines, Needs, Turn
+from feedline.core.spec import Array
+from feedline.switch.engine import Engine, Engines, Needs, Turn
 from feedline.switch.forms import NotTranslatedError
 
 
@@ -36,7 +37,7 @@ class StandIn:
     _engines: Engines
     _needs: Needs
     _tickets: "Tickets | None"
-    _seen: dict[tuple[int, int], Any]
+    _seen: dict[tuple[int, int], tuple[Array, Engine] | None]
 
     def __init__(
         self, dataset: Any, engines: Engines, needs: Needs, tickets: "Tickets | None" = None
@@ -74,7 +75,9 @@ class StandIn:
         if (found := self._seen[turn[:2]]) is None:
             return [self._dataset[int(index)] for index in indices]
         rows, engine = found
-        return engine.samples(turn, rows[np.array(indices, np.int64)])  # type: ignore[no-any-return]
+        if isinstance(made := engine.now(turn, chosen := rows[np.array(indices, np.int64)]), Exception):
+            return engine.after_error(made, self._dataset, indices)
+        return engine.samples(made, chosen)
 
     def set_epoch(self, epoch: int) -> None:
         """Accelerate tells the dataset where it cannot reach the sampler, as after a resume on several ranks."""

@@ -12,7 +12,7 @@ from PIL import Image
 from feedline import transforms as ours
 from feedline.steps.step import Operation
 from feedline.switch import timm
-from feedline.switch.forms import Form, NotTranslatedError, name_of
+from feedline.switch.forms import Form, NotTranslatedError, is_patched, name_of
 
 _RESIZING = {"Resize", "RandomResizedCrop", "RandomResize", "RandomShortestSize", "ScaleJitter"}
 _CUTTING = {
@@ -30,6 +30,7 @@ _ON_TENSORS = {"Normalize", "RandomErasing"}
 _ON_BOXES = {"ClampBoundingBoxes", "ConvertBoundingBoxFormat", "SanitizeBoundingBoxes"}
 _CONTAINERS = {"RandomApply", "RandomChoice", "RandomOrder"}
 _TO_FORM = {"ToTensor": Form.TENSOR, "PILToTensor": Form.TENSOR, "ToImage": Form.IMAGE}
+_METHODS = "__call__", "forward", "transform", "make_params", "get_params"
 _ATTRIBUTES = {"prob": "p", "weights": "p", "sampler_options": "options"}
 
 
@@ -61,12 +62,13 @@ class Translation:
 def library_of(step: object) -> str | None:
     """ "torchvision" or "timm", if the step is one of theirs and nothing has been patched into it."""
     package, _, rest = type(step).__module__.partition(".")
-    own = getattr(step, "__dict__", {})
-    is_patched = any(own.get(name) for name in ("_forward_hooks", "_forward_pre_hooks")) or any(
-        name in own for name in ("forward", "transform", "make_params", "get_params")
+    if (package, rest.partition(".")[0]) not in {("torchvision", "transforms"), ("timm", "data")}:
+        return None
+    has_hooks = any(getattr(step, name, None) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    is_changed = any(
+        name in vars(step) or (hasattr(step, name) and is_patched(getattr(step, name))) for name in _METHODS
     )
-    is_theirs = (package, rest.partition(".")[0]) in {("torchvision", "transforms"), ("timm", "data")}
-    return package if is_theirs and not is_patched else None
+    return None if has_hooks or is_changed else package
 
 
 def in_sequence(transform: Any) -> Iterator[Any]:
@@ -152,6 +154,8 @@ def _converted(so_far: Translation, name: str) -> Translation:
         if name != "ToImage":
             raise NotTranslatedError("the image is a tensor already")
     elif name == "ToTensor":
+        if torch.get_default_dtype() != torch.float32:
+            raise NotTranslatedError("torch's default dtype is not float32")
         so_far = so_far.then(ours.ToTensor(), dtype=torch.float32, is_planar=True)
     return replace(so_far, form=_TO_FORM[name])
 
@@ -200,11 +204,9 @@ def _arguments(so_far: Translation, name: str, step: Any) -> dict[str, Any]:
         argument: _plain(getattr(step, own)) for argument, own in attributes.items() if hasattr(step, own)
     }
     if name in _RESIZING:
-        is_smooth = given.pop("antialias") or given["interpolation"] == "nearest-exact"
-        if so_far.form is not Form.PIL and (given["interpolation"] == "nearest" or not is_smooth):
-            raise NotTranslatedError(
-                "on tensors, it is Pillow's resizing only with antialias or NEAREST_EXACT"
-            )
+        is_smooth = given.pop("antialias")
+        if so_far.form is not Form.PIL and not _is_as_pillow(so_far, step, given["interpolation"], is_smooth):
+            raise NotTranslatedError("with these settings, torch resizes a tensor otherwise than Pillow")
     if name == "Resize" and isinstance(given["size"], list) and len(given["size"]) == 1:
         (given["size"],) = given["size"]
     if name == "RandomCrop" and hasattr(step, "_fill") and given["padding"]:
@@ -219,6 +221,16 @@ def _arguments(so_far: Translation, name: str, step: Any) -> dict[str, Any]:
     if given.get("fill") is not None:
         given["fill"] = _fill(so_far, getattr(step, "_fill", {"others": given["fill"]}))
     return given
+
+
+def _is_as_pillow(so_far: Translation, step: Any, interpolation: str, is_smooth: bool) -> bool:
+    """Nearest-exact breaks ties otherwise, and version 1 clips bytes once, not after each axis. Only a plain Resize
+    would show either."""
+    is_random = type(step).__name__ != "Resize"
+    if interpolation in ("nearest", "nearest-exact"):
+        return is_random and interpolation == "nearest-exact"
+    clips_once = so_far.dtype == torch.uint8 and ".v2." not in type(step).__module__
+    return is_smooth and (is_random or interpolation == "bilinear" or not clips_once)
 
 
 def _fill(so_far: Translation, fills: dict[Any, Any]) -> Any:
