@@ -353,6 +353,8 @@ def test_coco(tmp_path):
     )
     ((_, target),) = next(iter(DataLoader(dataset, collate_fn=list)))
     assert (target["boxes"].format.value, target["boxes"].canvas_size) == ("CXCYWH", (30, 30))
+    dataset.transforms.transforms[3] = v2.SanitizeBoundingBoxes(labels_getter=None)
+    compare(dataset, "a labels_getter of your own", 0, collate_fn=list)
     del dataset.transforms.transforms[3]
     compare(dataset, "End it with SanitizeBoundingBoxes", 0, collate_fn=list)
 

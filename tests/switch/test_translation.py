@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from annotated import write_coco
 from PIL import Image
 from support import noise, reference
 
@@ -148,6 +149,19 @@ def test_unknown_parts_stay_in_their_places():
 )
 def test_resizing_that_is_not_pillows_stays(resize):
     assert_alike(v2.Compose([v2.PILToTensor(), resize]), level=0, python_steps=1)
+
+
+@pytest.mark.parametrize("getter", [None, lambda sample: sample[1]["labels"]])
+def test_a_labels_getter_leaves_a_recipe_fused(tmp_path, getter):
+    def recipe(it, **options):
+        return it.Compose([it.CenterCrop(20), it.SanitizeBoundingBoxes(3, **options), it.Resize((9, 7))])
+
+    dataset = fl.coco(*write_coco(tmp_path))
+    made, expected = (
+        fl.Loader(dataset.map(steps), 8).peek()
+        for steps in (T.from_torchvision(recipe(v2, labels_getter=getter)), recipe(T))
+    )
+    np.testing.assert_equal(made, expected)
 
 
 def test_what_is_no_transform():

@@ -114,6 +114,8 @@ def _with_targets(source: sources.Source, transforms: Any) -> Part:
         )
     so_far = Translation(targets=source.targets)
     for step in in_sequence(transforms):
+        if getattr(step, "labels_getter", "default") != "default":
+            raise NotTranslatedError(f"{name_of(step)}: it has a labels_getter of your own")
         so_far = translated(so_far, step)
     if "boxes" in so_far.targets and so_far.keeps_empty_boxes:
         raise NotTranslatedError("it keeps boxes that a crop has emptied. End it with SanitizeBoundingBoxes")

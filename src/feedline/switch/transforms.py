@@ -216,8 +216,6 @@ def _arguments(so_far: Translation, name: str, step: Any) -> dict[str, Any]:
         given = {argument: value or 0 for argument, value in given.items()}
     if name == "RandomErasing":
         given["value"] = "random" if given["value"] is None else _alone(given["value"])
-    if name == "SanitizeBoundingBoxes" and step.labels_getter != "default":
-        raise NotTranslatedError("it has a labels_getter of your own")
     if given.get("fill") is not None:
         given["fill"] = _fill(so_far, getattr(step, "_fill", {"others": given["fill"]}))
     return given
