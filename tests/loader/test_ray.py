@@ -59,7 +59,7 @@ def test_shards_are_fetched_ahead_on_the_node_that_reads(ray, tmp_path, monkeypa
     with serving(tmp_path / "served") as store:
         for number in range(2):
             write_images(store.folder / f"{number}.parquet", range(20 * number, 20 * number + 20))
-        batches = iter(on_ray(fl.parquet(store.url), 1))
+        batches = iter(on_ray(fl.parquet(f"{store.url}/{{0..1}}.parquet"), 1))
         first = [next(batches), next(batches)]
         eventually(lambda: "1.parquet" in store.downloads)
         assert_same(joined([*first, *batches]), fl.parquet(store.folder).arrays())

@@ -6,6 +6,7 @@ tag saves asking for the file's status afterwards, which on Hugging Face's Hub c
 
 import asyncio
 import hashlib
+import importlib
 import re
 import threading
 from collections.abc import Coroutine
@@ -99,13 +100,11 @@ class Transfer:
             reply["Body"].close()
 
     def _from_hub(self, store: Any, found: Any) -> None:
-        from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers
-
+        hub = importlib.import_module("huggingface_hub")
         where = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": store.endpoint}
-        url = hf_hub_url(found.repo_id, found.path_in_repo, **where)
+        url = hub.hf_hub_url(found.repo_id, found.path_in_repo, **where)
         web = need("fsspec", extra="remote").filesystem("https", **http_options("https"))
-        self._wait(web, self._from_http(web, url, build_hf_headers(token=store.token)))
+        self._wait(web, self._from_http(web, url, hub.utils.build_hf_headers(token=store.token)))
 
     def _from_any(self, store: Any, path: str) -> None:
         self.is_proven = False
