@@ -93,7 +93,7 @@ class _FolderHandler(_Handler):
     def served(self):
         store, path = self.server, Path(self.translate_path(urlsplit(self.path).path))  # as a proxy, too
         if store.plain or not path.is_file():
-            store.downloads += [path.name] * (self.command == "GET")
+            store.downloads += [path.name] * (self.command == "GET" and path.exists())
             return http.server.SimpleHTTPRequestHandler.send_head(self)
         self.note_download()
         content = path.read_bytes()

@@ -9,7 +9,7 @@ from shards import picture, tar_samples, write_tar
 from support import assert_same, joined, noise, reference, run_python
 
 import feedline as fl
-from feedline.sources.shards import webdataset
+from feedline.sources.shards import tar_indexes
 
 
 def keys(dataset):
@@ -73,8 +73,8 @@ def test_a_list_keeps_its_order_and_a_real_name_is_no_pattern(folder):
         ("shard-{08..09}.tar", FileNotFoundError, "shard-08.tar, which does not exist"),
         ("*.md", FileNotFoundError, "found only 'README.md'"),
         ("README.md", fl.DataError, "README.md: it is not a tar"),
-        ("{0..999999999999}.tar", ValueError, "more than 50,000 shards"),
-        ("{a,b}" * 20, ValueError, "more than 50,000 shards"),
+        ("{0..999999999999}.tar", ValueError, "more than 250,000 shards"),
+        ("{a,b}" * 20, ValueError, "more than 250,000 shards"),
     ],
 )
 def test_wrong_paths(folder, name, error, message):
@@ -139,14 +139,14 @@ def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
 
 
 def test_an_index_is_kept_until_its_shard_changes(folder, monkeypatch):
-    made, index_of = [], webdataset.index_of
-    monkeypatch.setattr(webdataset, "LEAST_KEPT", 0)
-    monkeypatch.setattr(webdataset, "index_of", lambda content: made.append(1) or index_of(content))
+    made, index_of = [], tar_indexes.index_of
+    monkeypatch.setattr(tar_indexes, "LEAST_KEPT", 0)
+    monkeypatch.setattr(tar_indexes, "index_of", lambda content: made.append(1) or index_of(content))
     assert keys(fl.webdataset(folder)) == keys(fl.webdataset(folder))
     write_tar(folder / "shard-8.tar", tar_samples([3]))
     assert keys(fl.webdataset(folder)) == [3, 18, 19, 20, 21]
     assert len(made) == 4
-    monkeypatch.setattr(webdataset, "MOST_KEPT", 0)
+    monkeypatch.setattr(tar_indexes, "MOST_KEPT", 0)
     fl.webdataset(folder)
     assert not list(folder.parent.rglob("*.npz"))
 

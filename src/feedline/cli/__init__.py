@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import feedline
-from feedline.cli import check, convert, download, info, preview, run, stats
+from feedline.cli import check, convert, download, index, info, preview, run, stats
 from feedline.cli.console import err, out
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for _command in (
     preview.preview,
     check.check,
     convert.convert,
+    index.index,
     download.download,
 ):
     app.command()(_command)

@@ -19,6 +19,7 @@ from feedline.sources.format import Format
 from feedline.sources.huggingface import saved
 from feedline.sources.paths import PathLike, absolute, contents, naming
 from feedline.sources.shards import mindrecord, parquet, search, webdataset
+from feedline.sources.shards.listings import shared_listings
 from feedline.sources.splits import SPLIT_WORDS, SPLITS
 from feedline.sources.tables import metadata
 from feedline.sources.tables import source as tables
@@ -46,7 +47,7 @@ FORMATS = (
     idx_pairs.FORMAT,
 )
 
-_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png")
+_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png", ".manifest")
 _MOST_SHARDS_TRIED = 16
 
 
@@ -63,9 +64,10 @@ def open(path: PathLike, split: str | None = None) -> Dataset:
         path: A file, folder or archive. For MindRecord, Parquet and tar shards, also a pattern or a URL.
         split: "train", "val", "test" or "all". By default the training split, if there are splits.
     """
-    split, opener = split_of(split), _format_of(path).open
-    assert opener, "a format that recognises a path must open it"
-    return opener(path, split)
+    with shared_listings():
+        split, opener = split_of(split), _format_of(path).open
+        assert opener, "a format that recognises a path must open it"
+        return opener(path, split)
 
 
 def split_of(given: str | None) -> str | None:
@@ -83,12 +85,15 @@ FUNCTIONS = {
 
 def survey(path: PathLike) -> Survey:
     """What `open` would find, without reading the rows."""
-    found = _format_of(path)
-    with warnings.catch_warnings(action="ignore"):  # opening gives them
-        return Survey(found.name, found.splits(path))
+    with shared_listings():
+        found = _format_of(path)
+        with warnings.catch_warnings(action="ignore"):  # opening gives them
+            return Survey(found.name, found.splits(path))
 
 
 def _format_of(given: PathLike) -> Format:
+    if webdataset.is_manifest(given):
+        return webdataset.FORMAT
     if search.is_url_or_pattern(given):
         return _format_of_shards(given)
     if mindrecord.is_stem_of_shards(absolute(given)):
@@ -113,7 +118,8 @@ def _format_of_shards(path: PathLike) -> Format:
         shards = search.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
     tried = shards[:_MOST_SHARDS_TRIED]
     if any(shard.file_name.endswith(".tar") for shard in shards):
-        tried = [shard for shard in tried if not parquet.describes_a_tar(shard)]
+        pairs = zip(tried, search.each(parquet.describes_a_tar, tried), strict=True)
+        tried = [shard for shard, describes in pairs if not describes]
     for head in (shard.head() for shard in tried):
         if found := next((each for each in FORMATS if each.starts_like(head)), None):
             return found

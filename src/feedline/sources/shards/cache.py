@@ -66,6 +66,9 @@ class ShardCache:
             limit = min((shutil.disk_usage(folder).free + held) // 2, _MOST_BY_DEFAULT)
         return cls(folder, limit)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return ShardCache.from_environment, ()  # it may be loaded on another machine
+
     def path(self, key: str, size: int) -> Path:
         digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).hexdigest()
         return self.folder / f"{digest}-{size}"

@@ -42,6 +42,7 @@ def find(paths: Paths, split: str | None = "as named") -> list[Part]:
     """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
     given = search.given(paths)
     shards = _listed(given)
+    shard_names.check_count(len(shards), shard_names.MOST_MAPPED)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
         parts = _with_listed_shards(Part.of(shards[0]))
         if split not in ("as named", None):

@@ -1,6 +1,7 @@
 """What the names of shards say: brace patterns, order, splits, and how many there should be."""
 
 import itertools
+import math
 import os
 import re
 from collections import defaultdict
@@ -10,7 +11,8 @@ from feedline.core.errors import DataError, listing, warn
 from feedline.sources.shards.shard import Shard
 from feedline.sources.splits import SPLITS, split_of_shard
 
-MOST_SHARDS = 50_000  # Linux lets a process have about 65,000 maps
+MOST_SHARDS = 250_000
+MOST_MAPPED = 50_000  # Linux lets a process have about 65,000 maps
 
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _CONFIGURATION = re.compile(r"""^[- ]*config_name: *["']?([^\s"']+)""", re.MULTILINE)
@@ -19,6 +21,7 @@ _NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9})\b.*)")
 
 def expanded(pattern: str) -> list[str]:
     """`a-{08..10}` and `{a,b}` as a shell expands them."""
+    check_count(_most_expansions(pattern))
     done, waiting = [], [pattern]
     while waiting:
         text = waiting.pop()
@@ -38,9 +41,19 @@ def expanded(pattern: str) -> list[str]:
     return list(dict.fromkeys(done))
 
 
-def check_count(shards: int) -> None:
-    if shards > MOST_SHARDS:
-        raise ValueError(f"That is more than {MOST_SHARDS:,} shards. Open fewer, or write larger ones.")
+def _most_expansions(pattern: str) -> int:
+    """Known at once, unless braces are nested."""
+    if re.search(r"\{[^}]*\{", pattern):
+        return 1
+    return math.prod(
+        words.count(",") + 1 if words else abs(int(last) - int(first)) + 1
+        for first, last, words in _BRACES.findall(pattern)
+    )
+
+
+def check_count(shards: int, most: int = MOST_SHARDS) -> None:
+    if shards > most:
+        raise ValueError(f"That is more than {most:,} shards. Open fewer, or write larger ones.")
 
 
 def natural(name: str) -> list[str | int]:
@@ -68,7 +81,7 @@ def warn_of_configurations(names: Sequence[str], card: str = "") -> None:
     `card` is its README, whose heading lists them.
     """
     paths = [re.split(r"[/\\]", name) for name in names]
-    shared = _shared_folders(paths)
+    shared = shared_folders(paths)
     by_split = defaultdict(set)
     for path in ("/".join(parts[shared:]) for parts in paths):
         words = [word for word in re.finditer("[A-Za-z]+", path) if split_of_shard(word[0])]
@@ -84,13 +97,13 @@ def warn_of_configurations(names: Sequence[str], card: str = "") -> None:
         )
 
 
-def _shared_folders(paths: Sequence[Sequence[str]]) -> int:
+def shared_folders(paths: Sequence[Sequence[str]]) -> int:
     return len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in paths), strict=False))])
 
 
 def _by_split(shards: Sequence[Shard]) -> dict[str | None, list[Shard]]:
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
-    shared = _shared_folders(folders)
+    shared = shared_folders(folders)
     found = defaultdict(list)
     for shard, parts in zip(shards, folders, strict=True):
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.

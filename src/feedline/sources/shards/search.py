@@ -5,6 +5,7 @@ import functools
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import compress
@@ -16,6 +17,7 @@ from feedline.core.extras import need
 from feedline.sources.paths import PathLike, existing, is_hidden, levels
 from feedline.sources.shards import names
 from feedline.sources.shards.cache import ShardCache
+from feedline.sources.shards.listings import Listings, UnlistedShard, shared_listings
 from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
 from feedline.sources.shards.urls import Status, Url, is_url
 
@@ -24,8 +26,9 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 DEEPEST = 8  # folders
+REQUESTS_AT_ONCE, DOWNLOADS_AT_ONCE = 32, 8
 
-_AT_ONCE = 8
+_FEW = 8  # named files, which are asked about sooner than a large folder is listed
 _MOST_CARD = 1 << 20  # characters
 _MAGIC = re.compile(r"[*?[]")
 
@@ -62,17 +65,31 @@ def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[
 
             place = url2pathname(place.removeprefix("file://"))
         if is_url(place):
-            return _remote(Url(place), looked_for, belongs, cache())
+            return _remote(Url(place), looked_for, belongs, cache(), listings)
         return _local(place, looked_for, belongs)
 
-    shards = [shard for found in _mapped(at, places, any(map(is_url, places))) for shard in found]
+    with shared_listings() as listings:
+        urls = [Url(place) for place in places if is_url(place) and not place.startswith("file://")]
+        found = _of_many(urls, cache(), listings) if len(urls) > _FEW else {}
+        others = [place for place in places if place not in found]
+        found.update(zip(others, side_by_side(at, others, REQUESTS_AT_ONCE if urls else 1), strict=True))
+    shards = [shard for place in places for shard in found[place]]
     names.check_count(len(shards))
     return shards
 
 
 def each(function: Callable[[Shard], Result], shards: Sequence[Shard]) -> list[Result]:
     """In order, and several at once where that means waiting for a network."""
-    return _mapped(function, shards, any(shard.is_remote for shard in shards))
+    return side_by_side(function, shards, REQUESTS_AT_ONCE if any(shard.is_remote for shard in shards) else 1)
+
+
+def side_by_side(
+    function: Callable[[Item], Result], items: Sequence[Item], at_once: int = REQUESTS_AT_ONCE
+) -> list[Result]:
+    if min(at_once, len(items)) < 2:
+        return [*map(function, items)]
+    with ThreadPoolExecutor(at_once, "feedline-remote") as pool:
+        return [*pool.map(function, items)]
 
 
 def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[bytes], bool]) -> bool:
@@ -97,13 +114,6 @@ def call_of_open(path: PathLike, split: str | None) -> tuple[str, dict[str, obje
 
 def _exists(text: str) -> bool:
     return not is_url(text) and os.path.exists(os.path.expanduser(text))
-
-
-def _mapped(function: Callable[[Item], Result], items: Sequence[Item], waits: bool) -> list[Result]:
-    if not waits or len(items) < 2:
-        return [*map(function, items)]
-    with ThreadPoolExecutor(_AT_ONCE, "feedline-remote") as pool:
-        return [*pool.map(function, items)]
 
 
 def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
@@ -135,25 +145,56 @@ def _files_in(folder: Path, depth: int) -> Iterator[Path]:
             yield from _files_in(path, depth - 1) if depth and path.is_dir() else [path]
 
 
-def _remote(url: Url, looked_for: str, belongs: Callable[[str], bool], cache: ShardCache) -> list[Shard]:
+def _of_many(urls: Sequence[Url], cache: ShardCache, listings: Listings) -> dict[str, list[Shard]]:
+    """Those of these named files that take no request each, by their URLs."""
+    for folder, count in Counter(url.parent() for url in urls if not url.is_http).items():
+        if count > _FEW and not _MAGIC.search(folder.path):
+            with contextlib.suppress(
+                FileNotFoundError, PermissionError
+            ):  # reading may be all that is allowed
+                listings.of(folder)
+    found: dict[str, list[Shard]] = {}
+    for url in (url for url in urls if not _magic_in(url)):
+        if url.is_http and url.path.endswith(".tar"):
+            found[url.text] = [UnlistedShard(url, cache, named=True)]
+        elif (status := (listings.known(url.parent()) or {}).get(url.file_name)) and not status.is_folder:
+            found[url.text] = [_listed(url, status, cache, named=True)]
+    return found
+
+
+def _listed(url: Url, status: Status, cache: ShardCache, named: bool = False) -> Shard:
+    if status.size is None or status.version is None:
+        return UnlistedShard(url, cache, named)
+    return RemoteShard(url, status, cache, named)
+
+
+def _magic_in(url: Url) -> re.Match[str] | None:
     start = url.path.index("://") + 3
-    if magic := _MAGIC.search(url.path, max(url.path.find("/", start), start)):
+    return _MAGIC.search(url.path, max(url.path.find("/", start), start))
+
+
+def _remote(
+    url: Url, looked_for: str, belongs: Callable[[str], bool], cache: ShardCache, listings: Listings
+) -> list[Shard]:
+    if magic := _magic_in(url):
         top, pattern = url.path[: magic.start()].rpartition("/")[0], url.path
         depth = DEEPEST if "**" in pattern else pattern.count("/", len(top) + 1)
         matches = re.compile(need("fsspec.utils", extra="remote").glob_translate(pattern)).match
-        urls = []
+        found = []
         with contextlib.suppress(FileNotFoundError):
-            urls = [each for each in _walk(url.with_path(top + "/"), depth) if matches(each.path)]
-    elif (status := _status(url, looked_for)).is_folder:
-        urls = [*_walk(url, DEEPEST)]
+            found = [
+                each for each in _walk(url.with_path(top + "/"), depth, listings) if matches(each[0].path)
+            ]
+    elif listings.known(url) or (status := _status(url, looked_for)).is_folder:
+        found = [*_walk(url, DEEPEST, listings)]
     else:
         return [RemoteShard(url, status, cache, named=True)]
-    by_name = {str(each): each for each in urls}
-    files = {name: each.file_name for name, each in by_name.items()}
-    chosen = [by_name[name] for name in _chosen(files, belongs, f"{looked_for} at {url}", bool(magic))]
+    by_name = {str(each[0]): each for each in found}
+    files = {name: each[0].file_name for name, each in by_name.items()}
+    chosen = _chosen(files, belongs, f"{looked_for} at {url}", bool(magic))
     if not magic:
-        names.warn_of_configurations([*map(str, chosen)])
-    return _mapped(lambda each: RemoteShard(each, each.status(), cache), chosen, waits=True)
+        names.warn_of_configurations(chosen)
+    return [_listed(*by_name[name], cache) for name in chosen]
 
 
 def _status(url: Url, looked_for: str) -> Status:
@@ -163,12 +204,12 @@ def _status(url: Url, looked_for: str) -> Status:
         raise FileNotFoundError(f"Looked for {looked_for} at {url}, which does not exist.") from None
 
 
-def _walk(folder: Url, depth: int) -> Iterator[Url]:
-    for name, is_folder in folder.entries().items():
-        if not name.startswith(".") and not is_folder:
-            yield folder.child(name)
+def _walk(folder: Url, depth: int, listings: Listings) -> Iterator[tuple[Url, Status]]:
+    for name, status in listings.of(folder).items():
+        if not name.startswith(".") and not status.is_folder:
+            yield folder.child(name), status
         elif not name.startswith(".") and depth:
-            yield from _walk(folder.child(name), depth - 1)
+            yield from _walk(folder.child(name), depth - 1, listings)
 
 
 def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str, is_glob: bool) -> list[str]:

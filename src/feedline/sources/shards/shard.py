@@ -120,8 +120,7 @@ class RemoteShard(Shard):
         self.stamp = f"{self.name}:{cache.path(self._key, self.size).name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        cache = ShardCache.from_environment()  # it may be another machine
-        vars(self).update(state, _touched=0.0, cache=cache)
+        vars(self).update(state, _touched=0.0)
 
     def read(self, start: int, length: int) -> bytes:
         if (length := min(length, self.size - start)) <= 0:
@@ -168,7 +167,7 @@ class RemoteShard(Shard):
 
     def neighbours(self) -> list[str]:
         try:
-            return sorted(self._url.parent().entries())
+            return sorted(self._url.parent().listing())
         except (FileNotFoundError, PermissionError, ValueError):
             return []
 

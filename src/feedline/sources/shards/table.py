@@ -14,6 +14,7 @@ from feedline.core.spec import Array
 from feedline.formats.watch import MapWatch
 from feedline.plan.remote import RemoteFile
 from feedline.plan.source import Table
+from feedline.sources.shards import search
 from feedline.sources.shards.shard import RemoteShard, Shard
 
 
@@ -34,7 +35,7 @@ class ShardTable(Table):
         return {name: value for name, value in vars(self).items() if name not in cached}
 
     def identity(self) -> str:
-        facts = repr([self.title, self.columns, *(shard.stamp for shard in self.shards)])
+        facts = repr([self.title, self.columns, *search.each(lambda shard: shard.stamp, self.shards)])
         return hashlib.blake2b(facts.encode(), digest_size=16).hexdigest()
 
     @cached_property

@@ -34,6 +34,8 @@ _VERSION_FIELDS = {
     *("etag", "content-md5", "digest", "generation", "blob_id", "crc"),
     *("last-modified", "lastmodified", "last_modified", "mtime", "modify", "updated", "created"),
 }
+# Stores whose listings give a file the same version as asking about it does.
+_LISTING_VERSIONS = "s3://", "s3a://", "gs://", "gcs://", "hf://"
 
 
 class Status(NamedTuple):
@@ -95,26 +97,34 @@ class Url:
             # HTTP counts whole seconds, so until this one is over the file could change unnoticed.
             age = time.time() - email.utils.mktime_tz(modified)
             time.sleep(1.05 - age if 0 <= age < 1.05 else 0)
-        facts = sorted(
-            f"{key}={fact}" for key, fact in info.items() if fact and key.lower() in _VERSION_FIELDS
-        )
         is_index_page = info.get("mimetype") == "text/html" and (
             self.path.endswith("/") or "." not in self.file_name or info.get("url", "").endswith("/")
         )
-        return Status(info["type"] == "directory" or is_index_page, info["size"], ",".join(facts) or None)
+        return Status(info["type"] == "directory" or is_index_page, info["size"], _version(info))
 
-    def entries(self) -> dict[str, bool]:
-        """The names in this folder, and whether each is a folder. fsspec's own walk passes over failures."""
+    def listing(self) -> dict[str, Status]:
+        """What is in this folder, by name. fsspec's own walk passes over failures."""
 
-        def listed(store: Any, path: str) -> dict[str, bool]:
+        def listed(store: Any, path: str) -> dict[str, Status]:
             found = {}
             for entry in store.ls(path, detail=True):
                 name = entry["name"].strip("/").removeprefix(path.strip("/")).strip("/").removeprefix("./")
                 if name and "/" not in name and not (self.is_http and re.search("[?#]", name)):
-                    found[unquote(name) if self.is_http else name] = entry["type"] == "directory"
+                    version = _version(entry) if self.text.startswith(_LISTING_VERSIONS) else None
+                    status = Status(entry["type"] == "directory", entry.get("size"), version)
+                    found[unquote(name) if self.is_http else name] = status
             return found
 
         return self._ask(listed)
+
+    def whole(self, most: int) -> bytes:
+        """A small file, in one request. A `ValueError` if it has more bytes than that."""
+        transfer = Transfer(out := _Bounded(most), None)
+        self._ask(transfer.run, transfer)
+        return out.getvalue()
+
+    def write(self, content: bytes) -> None:
+        self._ask(lambda store, path: store.pipe_file(path, content))
 
     def read(self, start: int, length: int, status: Status) -> tuple[bytes, bool]:
         """Part of the file, or nothing if the server cannot send parts. And whether it is proven to be of
@@ -167,3 +177,19 @@ class Url:
             if asked > 0:
                 _quiet_until[server] = time.monotonic() + asked
             pause(seconds, stop)
+
+
+def _version(info: dict[str, Any]) -> str | None:
+    facts = sorted(f"{key}={fact}" for key, fact in info.items() if fact and key.lower() in _VERSION_FIELDS)
+    return ",".join(facts) or None
+
+
+class _Bounded(io.BytesIO):
+    def __init__(self, most: int) -> None:
+        super().__init__()
+        self._most = most
+
+    def write(self, piece: Any) -> int:
+        if self.tell() + len(piece) > self._most:
+            raise ValueError(f"it has more than {self._most:,} bytes")
+        return super().write(piece)

@@ -1,40 +1,45 @@
 """WebDataset tar shards, indexed so that any sample can be read."""
 
-import contextlib
 import functools
-import hashlib
+import os
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans
-from feedline.core.atomic import replacing
 from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, index_of, starts_like
+from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, starts_like
 from feedline.sources.format import Format
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, naming
-from feedline.sources.shards import search
-from feedline.sources.shards.cache import cache_folder
-from feedline.sources.shards.names import of_split
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike
+from feedline.sources.shards import counts, search, tar_indexes
+from feedline.sources.shards.counts import Stated
+from feedline.sources.shards.listings import shared_listings
+from feedline.sources.shards.manifest import Entry
+from feedline.sources.shards.names import of_split, splits_among
+from feedline.sources.shards.progress import explaining
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
+from feedline.sources.shards.tar_indexes import TarIndexes
+from feedline.sources.shards.urls import Url
 
-LEAST_KEPT = 16 * 2**20
-"""Bytes in a local shard whose index is worth keeping."""
-MOST_KEPT = 2 * 2**30
-
-_INDEXES = "tar-indexes"
 _KEY = "__key__"
 _IMAGES = {extension.removeprefix(".") for extension in IMAGE_EXTENSIONS}
 _INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
 _TEXTS = {"txt", "text", "transcript", "json", "jsn"}
+# Extensions that make one column, if no sample has two of them.
+_FAMILIES: dict[str, Callable[[str], bool]] = {
+    "image": lambda extension: extension in _IMAGES,
+    "dotted image": lambda extension: extension not in _IMAGES and _kind(extension) in _IMAGES,  # "depth.png"
+    "label": lambda extension: extension in ("cls", "class"),
+}
 _INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
 
 
@@ -52,10 +57,10 @@ def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     `fl.open` decodes them instead, to `image` and `label`.
 
     Args:
-        path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them.
+        path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them. Or a manifest.
         columns: Only these.
     """
-    table = _TarTable(_find(path_or_paths))
+    table = _table(path_or_paths, list)
     fields = {_KEY: _Members((), str)} | {extension: _Members((extension,)) for extension in table.extensions}
     names = None if columns is None else chosen_columns(columns, fields)
     table.offer({name: fields[name] for name in names or fields})
@@ -64,14 +69,15 @@ def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
-    table = _TarTable(of_split(_find(path), split))
+    table = _table(path, lambda shards: of_split(shards, split))
     images = [extension for extension in table.extensions if _kind(extension) in _IMAGES]
-    plain = [extension for extension in images if extension in _IMAGES]  # not "depth.png"
-    labels = [extension for extension in table.extensions if extension in ("cls", "class")]
+    pictures = "image" if _IMAGES.intersection(images) else "dotted image"
     fields = {_KEY: _Members((), str)}
-    for name, extensions, dtype in (("image", plain or images, bytes), ("label", labels, np.int64)):
-        if extensions and name not in table.extensions and table.are_alternatives(extensions):
-            fields[name] = _Members(tuple(extensions), dtype)
+    for name, family, dtype in (("image", pictures, bytes), ("label", "label", np.int64)):
+        extensions = [*filter(_FAMILIES[family], table.extensions)]
+        if extensions and name not in table.extensions and family not in table.doubled:
+            unseen = sorted(filter(_FAMILIES[family], {*_IMAGES, "cls", "class"} - {*extensions}))
+            fields[name] = _Members((*extensions, *unseen), dtype)
     merged = {extension for field in fields.values() for extension in field.extensions}
     for extension in (each for each in table.extensions if each not in merged):
         kind = _kind(extension)
@@ -83,21 +89,48 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     return dataset_of(table, call=search.call_of_open(path, split), decode=decode)
 
 
-def misread_extensions(counts: Mapping[str, int], samples: int) -> list[str]:
-    """Those that look like the rest of a name, as in `cat.7.jpg`. `counts` has the files with each.
+def misread_extensions(files: Mapping[str, int], samples: int) -> list[str]:
+    """Those that look like the rest of a name, as in `cat.7.jpg`. `files` counts those with each.
 
     True ones, such as `depth.png`, are few and come with most samples.
     """
-    dotted = [each for each in counts if "." in each and _kind(each) in _IMAGES]
-    are_rare = 2 * sum(counts[each] for each in dotted) <= len(dotted) * samples
+    dotted = [each for each in files if "." in each and _kind(each) in _IMAGES]
+    are_rare = 2 * sum(files[each] for each in dotted) <= len(dotted) * samples
     numbered = sum(any(map(str.isdigit, each.rpartition(".")[0])) for each in dotted)
     if len(dotted) < 2 or not (are_rare or numbered > samples):
         return []
-    return [each for each in counts if "." in each]
+    return [each for each in files if "." in each]
 
 
-def _find(paths: Paths) -> list[Shard]:
+def is_manifest(path: object) -> bool:
+    return isinstance(path, str | os.PathLike) and Url(os.fspath(path)).path.endswith(".manifest")
+
+
+def find(paths: Paths) -> list[Shard]:
+    if is_manifest(given := search.given(paths)):
+        return counts.listed_in(str(given))[0]
     return search.find(paths, "tar shards", _belongs)
+
+
+def entry_of(name: str, size: int, index: TarIndex) -> Entry:
+    present = index.starts > 0
+    files = dict(zip(index.extensions, present.sum(axis=1).tolist(), strict=True))
+    doubled = [
+        family
+        for family, belongs in _FAMILIES.items()
+        if (present[np.array([*map(belongs, index.extensions)], bool)].sum(axis=0) > 1).any()
+    ]
+    return Entry(name, size, len(index), files, tuple(doubled))
+
+
+def _table(paths: Paths, choose: Callable[[list[Shard]], list[Shard]]) -> "_TarTable":
+    if is_manifest(given := search.given(paths)):
+        stated = dict(zip(*counts.listed_in(str(given)), strict=True))
+        shards = choose([*stated])
+        return _TarTable(shards, [stated[shard] for shard in shards])
+    with shared_listings() as listings:
+        shards = choose(find(paths))
+        return _TarTable(shards, counts.stated_for(shards, listings))
 
 
 def _belongs(name: str) -> bool:
@@ -113,7 +146,7 @@ FORMAT = Format(
     "WebDataset",
     webdataset,
     _open,
-    splits=lambda path: search.splits_at(path, starts_like),
+    splits=lambda path: splits_among(find(path)),
     recognises=lambda path: search.holds(path, _belongs, starts_like),
     starts_like=starts_like,
 )
@@ -122,11 +155,24 @@ FORMAT = Format(
 class _TarTable(ShardTable):
     title = "tar shards"
 
-    def __init__(self, shards: Sequence[Shard]) -> None:
+    def __init__(self, shards: Sequence[Shard], stated: Sequence[Stated | None]) -> None:
+        """Only shards with no count are read, and one more if it takes that to know the columns."""
         self.shards = shards
-        super().__init__(shards, [[len(index)] for index in self._indexes])
-        _prune_indexes()
-        self.extensions = [*dict.fromkeys(each for index in self._indexes for each in index.extensions)]
+        self._stated_by = [each and each.by for each in stated]
+        entries = {owner: each.entry for owner, each in enumerate(stated) if each and each.entry}
+        entries |= self._read_entries([owner for owner, each in enumerate(stated) if not each])
+        rows = [each.rows if each else entries[owner].rows for owner, each in enumerate(stated)]
+        super().__init__(shards, [[count] for count in rows])
+        if first := [owner for owner in range(len(shards)) if owner not in entries][:1]:
+            entries |= self._read_entries(first)
+            self._check_count(first[0], entries[first[0]].rows)
+        tar_indexes.prune()
+        files = Counter[str]()
+        for owner in sorted(entries):
+            files.update(entries[owner].files)
+        self.extensions = [*files]
+        self.doubled = {family for entry in entries.values() for family in entry.doubled}
+        self._has_local = not all(shard.is_remote for shard in shards)
         where = listing((shard.name for shard in shards), 3)
         if not len(self):
             raise DataError(f"There are no samples in {where}: no file there is named like 0001.jpg.")
@@ -135,13 +181,10 @@ class _TarTable(ShardTable):
                 f"The files in {where} have over {MOST_EXTENSIONS} extensions. Open fewer shards."
             )
         self._fields: Mapping[str, _Members] = {}
-        counts = Counter[str]()
-        for index in self._indexes:
-            counts.update(dict(zip(index.extensions, (index.starts > 0).sum(axis=1).tolist(), strict=True)))
-        if misread := misread_extensions(counts, len(self)):
+        if misread := misread_extensions(files, samples := sum(entry.rows for entry in entries.values())):
             warn(
-                f"A sample's name ends at its first dot, so the {counts.total():,} files in {where} make "
-                f"{len(self):,} sample(s) with columns such as {listing(misread, 3)}. If each image is a sample, "
+                f"A sample's name ends at its first dot, so the {files.total():,} files in {where} make "
+                f"{samples:,} sample(s) with columns such as {listing(misread, 3)}. If each image is a sample, "
                 "take the other dots out of the names, or read the tar with fl.image_folder."
             )
 
@@ -149,57 +192,89 @@ class _TarTable(ShardTable):
         self._fields = fields
         self.columns = {name: Spec(field.dtype) for name, field in fields.items()}
 
-    def are_alternatives(self, extensions: Sequence[str]) -> bool:
-        """Whether no sample has two of them."""
-        return all(
-            ((index.starts[np.isin(index.extensions, extensions)] > 0).sum(axis=0) < 2).all()
-            for index in self._indexes
-        )
-
     def origin(self, index: int) -> str:
-        owner = self.owner(index)
-        return f"{self.shards[owner].name}: {self._key(owner, index)}"
+        (key,) = self._keys(np.array([index]))
+        return f"{self.shards[self.owner(index)].name}: {key}"
 
     def read(self, name: str, indices: Array) -> Values:
-        owners, field = self.owners(indices), self._fields[name]
-        if not field.extensions:
-            return [*map(self._key, owners.tolist(), indices.tolist())]
-        starts, sizes = (each[indices] for each in self._places_of(name))
-        if not starts.all():
-            raise RowError(
-                int(starts.argmin()),
-                f"it has no .{' or .'.join(field.extensions)} file, though other samples do. Leave "
-                f'{name!r} out with keep, or such samples with on_error="skip"',
+        if not (field := self._fields[name]).extensions:
+            return self._keys(indices)
+        owners = self.owners(indices)
+        held = self._indexes.of(owners.tolist(), self._check)
+        places = {owner: each.places(field.extensions) for owner, each in held.items()}
+        if len(places) == 1:
+            starts, sizes = places[int(owners[0])][indices - self.shard_starts[owners]].T.copy()
+        else:
+            rows = zip(owners.tolist(), (indices - self.shard_starts[owners]).tolist(), strict=True)
+            starts, sizes = (
+                np.array([places[owner][row] for owner, row in rows], np.int64).reshape(-1, 2).T.copy()
             )
+        if (starts <= 0).any():
+            raise self._lacking(name, starts)
         spans = spans_in(self.shards, owners, starts, sizes)
-        self._watch.check(indices)
+        if self._has_local:
+            self._watch.check(indices)
         return spans if field.dtype is bytes else _texts(spans) if field.dtype is str else _integers(spans)
 
     @functools.cached_property
-    def _indexes(self) -> list[TarIndex]:
-        return search.each(_indexed, self.shards)
+    def _indexes(self) -> TarIndexes:
+        return TarIndexes(self.shards)
 
-    @functools.cached_property
-    def _places(self) -> dict[str, tuple[Array, Array]]:
-        """What `_places_of` has found so far."""
-        return {}
+    def _keys(self, indices: Array) -> list[str]:
+        owners = self.owners(indices)
+        held = self._indexes.of(owners.tolist(), self._check)
+        rows = zip(owners.tolist(), (indices - self.shard_starts[owners]).tolist(), strict=True)
+        return [held[owner].index.key(row) for owner, row in rows]
 
-    def _key(self, owner: int, index: int) -> str:
-        return self._indexes[owner].key(index - int(self.shard_starts[owner]))
+    def _read_entries(self, owners: Sequence[int]) -> dict[int, Entry]:
+        def entry(owner: int) -> Entry:
+            shard = self.shards[owner]
+            index = indexes.keep(owner, tar_indexes.indexed(shard)).index
+            advance()
+            return entry_of(shard.file_name, shard.size, index)
 
-    def _places_of(self, name: str) -> tuple[Array, Array]:
-        """The start and size of a column's file, for every sample."""
-        if name not in self._places:
-            wanted = [np.isin(index.extensions, self._fields[name].extensions) for index in self._indexes]
-            pairs = [*zip(self._indexes, wanted, strict=True)]
-            starts = np.concatenate([index.starts[chosen].sum(axis=0) for index, chosen in pairs])
-            sizes = np.concatenate([index.sizes[chosen].sum(axis=0) for index, chosen in pairs])
-            # Kernels read these places unchecked, and an index may have come from the cache folder.
-            ends = np.repeat([shard.size for shard in self.shards], np.diff(self.shard_starts))
-            if starts.shape != ends.shape or (starts + sizes > ends).any():
-                raise FileChanged(f"A shard among {listing((shard.name for shard in self.shards), 3)}")
-            self._places[name] = starts, sizes
-        return self._places[name]
+        indexes, is_remote = self._indexes, any(self.shards[owner].is_remote for owner in owners)
+        why = (
+            f"feedline is reading {len(owners):,} tar shards to count their samples. "
+            "Run `feedline index` on them once, and they will open without that."
+        )
+        with explaining(why, len(owners)) if len(owners) > 1 else nullcontext(lambda: None) as advance:
+            entries = search.side_by_side(entry, owners, search.DOWNLOADS_AT_ONCE if is_remote else 1)
+        return dict(zip(owners, entries, strict=True))
+
+    def _check(self, owner: int, index: TarIndex) -> None:
+        self._check_count(owner, len(index))
+        merged = {each for field in self._fields.values() for each in field.extensions}
+        if unknown := [
+            each for each in index.extensions if each not in merged and each not in self.extensions
+        ]:
+            warn(
+                f"Some shards have files ending in {listing(unknown, 3)}, which make no column, as those that "
+                "were read at opening have none. Run `feedline index` on the shards to get every column."
+            )
+
+    def _check_count(self, owner: int, rows: int) -> None:
+        name, by, stated = self.shards[owner].name, self._stated_by[owner], self.blocks[owner][0]
+        if rows != stated:
+            if not by:
+                raise FileChanged(name)
+            raise DataError(
+                f"{name} holds {rows:,} samples, but {by} says {stated:,}. "
+                "Run `feedline index` on the shards to count them afresh."
+            )
+
+    def _lacking(self, name: str, starts: Array) -> RowError:
+        row = int((starts <= 0).argmax())
+        if starts[row]:
+            return RowError(
+                row, f"it has several files for {name!r}. Run `feedline index` to get a column of each"
+            )
+        seen = [each for each in self._fields[name].extensions if each in self.extensions]
+        return RowError(
+            row,
+            f"it has no .{' or .'.join(seen)} file, though other samples do. Leave "
+            f'{name!r} out with keep, or such samples with on_error="skip"',
+        )
 
 
 def _integers(spans: Spans) -> Array:
@@ -221,36 +296,3 @@ def _texts(spans: Spans) -> list[str]:
                 row, f"{spans[row][:40]!r} is not UTF-8. fl.webdataset gives it as bytes"
             ) from None
     return texts
-
-
-def _indexed(shard: Shard) -> TarIndex:
-    """Kept between runs where making it means a download or a long read."""
-    if not shard.is_remote and shard.size < LEAST_KEPT:
-        return _new_index(shard)
-    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-    path = cache_folder(_INDEXES) / f"{name}.npz"
-    if (index := TarIndex.load(path, shard.size)) is None:
-        index = _new_index(shard)
-        with contextlib.suppress(OSError):  # it only saves time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as temporary:
-                index.save(temporary)
-    return index
-
-
-def _prune_indexes() -> None:
-    """Delete the oldest, past `MOST_KEPT` bytes."""
-    with contextlib.suppress(OSError):  # another process is doing it
-        kept, found = 0, [(path.stat(), path) for path in cache_folder(_INDEXES).glob("*.npz")]
-        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
-            kept += status.st_size
-            if kept > MOST_KEPT:
-                path.unlink()
-
-
-def _new_index(shard: Shard) -> TarIndex:
-    content = shard.content()
-    with naming(shard.name):
-        index = index_of(content)
-    shard.release()  # the walk has touched nearly every page
-    return index

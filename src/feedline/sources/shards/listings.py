@@ -1,0 +1,70 @@
+"""What is known of remote folders while one dataset is opened, so that each is listed once."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.core.errors import DataError
+from feedline.sources.shards.cache import ShardCache
+from feedline.sources.shards.shard import RemoteShard
+from feedline.sources.shards.urls import Status, Url
+
+
+class Listings:
+    def __init__(self) -> None:
+        self._found: dict[str, dict[str, Status]] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def of(self, folder: Url) -> dict[str, Status]:
+        with self._locks.setdefault(key := _key(folder), threading.Lock()):
+            if key not in self._found:
+                self._found[key] = folder.listing()
+            return self._found[key]
+
+    def known(self, folder: Url) -> dict[str, Status] | None:
+        """The listing, if that takes no request."""
+        return self._found.get(_key(folder))
+
+
+_SHARED = contextvars.ContextVar[Listings | None]("listings", default=None)
+
+
+@contextlib.contextmanager
+def shared_listings() -> Iterator[Listings]:
+    """Blocks inside this one, on the same thread, get the same listings."""
+    listings = _SHARED.get() or Listings()
+    token = _SHARED.set(listings)
+    try:
+        yield listings
+    finally:
+        _SHARED.reset(token)
+
+
+def _key(folder: Url) -> str:
+    return folder.with_path(folder.path.rstrip("/")).text
+
+
+class UnlistedShard(RemoteShard):
+    """One whose version no listing gave. The store is asked when that is first needed."""
+
+    def __init__(self, url: Url, cache: ShardCache, named: bool = False, size: int | None = None) -> None:
+        self.name, self.file_name, self.named, self.cache = str(url), url.file_name, named, cache
+        self._url = url
+        if size is not None:
+            self.size = size
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_url" not in vars(self):  # pickle looks for its hooks
+            raise AttributeError(name)
+        if (found := vars(self).get("_found")) is None:
+            found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
+            if vars(self).get("size", found.size) != found.size:
+                raise DataError(resized(self.name, found.size, self.size))
+            found = vars(self).setdefault("_found", found)  # threads that race must see one version
+        return getattr(found, name)
+
+
+def resized(name: str, size: int, stated: int) -> str:
+    return f"{name} has {size:,} bytes, but its manifest says {stated:,}. Run `feedline index` again."

@@ -1,0 +1,36 @@
+"""Telling the user why an opening takes long."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+PATIENCE = 2.0  # seconds
+
+
+@contextlib.contextmanager
+def explaining(why: str, total: int) -> Iterator[Callable[[], None]]:
+    """If the block is slow, `why` goes to stderr, and a bar if that is a terminal. Yields what advances it."""
+    done, finished = list[None](), threading.Event()
+
+    def show() -> None:
+        if PATIENCE and finished.wait(PATIENCE):
+            return
+        from rich.console import Console
+        from rich.progress import Progress
+
+        print(why, file=sys.stderr)
+        console = Console(stderr=True)
+        if console.is_terminal:
+            with Progress(console=console, transient=True, redirect_stdout=False) as bar:
+                task = bar.add_task("Indexing", total=total)
+                while not finished.wait(0.1):
+                    bar.update(task, completed=len(done))
+
+    thread = threading.Thread(target=show, name="feedline-progress", daemon=True)
+    thread.start()
+    try:
+        yield lambda: done.append(None)
+    finally:
+        finished.set()
+        thread.join()
