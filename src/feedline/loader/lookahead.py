@@ -19,7 +19,7 @@ from feedline.loader.work import Job, Result, Work
 from feedline.plan.remote import Fetch, RemoteFile, counting_fetches
 
 _AT_ONCE, _LEAST_FILES_AHEAD = 4, 8
-_MOST_ROWS_AHEAD, _MOST_STEPS_A_LOOK = 1 << 20, 64
+_MOST_ROWS_AHEAD, _MOST_STEPS_AHEAD, _MOST_STEPS_A_LOOK = 1 << 20, 4096, 64
 _WAIT_AT_CLOSE = 0.2
 _AGEING = 0.999  # so finished files go before any in use, but after those of earlier runs, and in order
 
@@ -33,8 +33,9 @@ class _Stretch(NamedTuple):
     """Some steps in a row."""
 
     end: Moment
-    rows: int
-    files: dict[str, RemoteFile]
+    length: float
+    """As a share of the furthest that we look."""
+    files: list[RemoteFile]
 
 
 class Horizon:
@@ -45,20 +46,19 @@ class Horizon:
         self._steps, self._unseen = (step for step in steps if step[1]), deque[Step]()
         self._stretches: deque[_Stretch] = deque()
         self._next: _Stretch | None = None
-        self._stride, self._rows, self._ranks = 1, 0, local_ranks()
-        self._last_use: dict[str, Moment] = {}
-        self.files: dict[str, RemoteFile] = {}
+        self._stride, self._length, self._ranks = 1, 0.0, local_ranks()
+        self.files: dict[RemoteFile, Moment] = {}
+        """With the end of each one's last use."""
 
     def pass_to(self, moment: Moment) -> list[RemoteFile]:
         """Forget the steps before it. Gives the files that only those needed."""
         finished = []
         while self._stretches and self._stretches[0].end <= moment:
-            end, rows, files = self._stretches.popleft()
-            self._rows -= rows
-            for stamp in files:
-                if self._last_use[stamp] == end:
-                    del self._last_use[stamp]
-                    finished.append(self.files.pop(stamp))
+            end, length, files = self._stretches.popleft()
+            self._length -= length
+            finished += [file for file in files if self.files[file] == end]
+        for file in finished:
+            del self.files[file]
         if self._next and self._next.end <= moment:
             self._next = None
         while not self._stretches and self._peek(1) and _end(self._unseen[0]) <= moment:
@@ -67,19 +67,16 @@ class Horizon:
 
     def extend(self) -> list[tuple[Moment, RemoteFile]] | None:
         """Take in some more steps, if there is room. Gives their new files, each with the end of its first use."""
-        if self._rows >= _MOST_ROWS_AHEAD or not (stretch := self._next or self._look()):
+        if self._length >= 1 or not (stretch := self._next or self._look()):
             return None
-        self._next, files = stretch, self.files | stretch.files
-        new = [file for stamp, file in stretch.files.items() if stamp not in self.files]
+        self._next, files = stretch, self.files | dict.fromkeys(stretch.files, stretch.end)
+        new = [file for file in stretch.files if file not in self.files]
         in_use = len((self._stretches[0] if self._stretches else stretch).files)
-        if new and (
-            len(files) > in_use + max(in_use, _LEAST_FILES_AHEAD)
-            or sum(file.size for file in files.values()) > new[0].room // self._ranks
-        ):
+        most = in_use + max(in_use, _LEAST_FILES_AHEAD)
+        if new and (len(files) > most or _size_of(files) > new[0].room // self._ranks):
             return None
         self._stretches.append(stretch)
-        self._last_use |= dict.fromkeys(stretch.files, stretch.end)
-        self._next, self._rows, self.files = None, self._rows + stretch.rows, files
+        self._next, self._length, self.files = None, self._length + stretch.length, files
         return [(stretch.end, file) for file in new]
 
     def _look(self) -> _Stretch | None:
@@ -87,16 +84,19 @@ class Horizon:
         work = self._work
         while steps := self._peek(self._stride):
             epoch = steps[0][0]
+            if self._stretches and epoch > self._stretches[0].end[0] + 1:  # an order keeps two epochs' plans
+                break
             steps = [step for step in steps if step[0] == epoch]
             positions = np.concatenate([np.arange(each.start, each.stop) for _, each in steps])
             rows = work.order.rows(positions % work.order.length, self._seed, epoch)
-            files = {file.stamp: file for file in work.source.remote_files(work.names, rows)}
-            is_known = files.keys() <= self.files.keys()
+            files = [*dict.fromkeys(work.source.remote_files(work.names, rows))]
+            is_known = all(file in self.files for file in files)
             self._stride = min(2 * self._stride, _MOST_STEPS_A_LOOK) if is_known else 1
             if is_known or len(steps) == 1:
                 for _ in steps:
                     self._unseen.popleft()
-                return _Stretch(_end(steps[-1]), len(rows), files)
+                length = max(len(rows) / _MOST_ROWS_AHEAD, len(steps) / _MOST_STEPS_AHEAD)
+                return _Stretch(_end(steps[-1]), length, files)
         return None
 
     def _peek(self, count: int) -> list[Step]:
@@ -182,12 +182,13 @@ class Lookahead:
                     self._threads.discard(threading.current_thread())
                     return
                 (epoch, _), file = self._queue.popleft()
-                if file.stamp not in horizon.files:
+                if file not in horizon.files:
                     continue
                 finished, self._finished = self._finished, []
                 age = (time.monotonic() - self._began) * _AGEING
-                errand = functools.partial(_fetch, file, [*horizon.files.values()], finished, age, epoch)
+                errand = functools.partial(_fetch, file, [*horizon.files], finished, age, epoch)
             with contextlib.suppress(Exception):
+                file.look_up()
                 for fetches in self._runner.on_each_machine(errand, self._stop):
                     self._fetches.extend(fetches)
 
@@ -206,6 +207,13 @@ def _end(step: Step) -> Moment:
     return step[0], step[1].stop
 
 
+def _size_of(files: Iterable[RemoteFile]) -> int:
+    """Asking the store would hold up the workers, so an unknown size is taken to be the largest known."""
+    sizes = [file.known_size for file in files]
+    largest = max(filter(None, sizes), default=0)
+    return sum(largest if size is None else size for size in sizes)
+
+
 def _fetch(
     file: RemoteFile,
     wanted: Sequence[RemoteFile],
@@ -220,7 +228,7 @@ def _fetch(
     for each in wanted:
         each.keep()
     fetches: list[Fetch] = []
-    if sum(each.size for each in wanted) <= file.room:
+    if _size_of(wanted) <= file.room:
         with counting_fetches(fetches, epoch):
             file.fetch(stop)
     return fetches

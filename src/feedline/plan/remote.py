@@ -10,13 +10,16 @@ from typing import NamedTuple, Protocol
 class RemoteFile(Protocol):
     """It can be pickled, and then stands for the copy on the machine where it is loaded."""
 
-    size: int
-    stamp: str
-    """The same for two that share a copy."""
+    @property
+    def known_size(self) -> int | None:
+        """None if the store would have to be asked."""
 
     @property
     def room(self) -> int:
         """Bytes in the cache that holds the copy."""
+
+    def look_up(self) -> None:
+        """Ask the store for the size and version, unless they are known."""
 
     def fetch(self, stop: threading.Event) -> None:
         """Make the copy, unless it is there."""

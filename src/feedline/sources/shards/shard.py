@@ -147,6 +147,13 @@ class RemoteShard(Shard):
     def room(self) -> int:
         return self.cache.limit
 
+    @property
+    def known_size(self) -> int | None:
+        return self.size
+
+    def look_up(self) -> None:
+        """It was, on opening."""
+
     def fetch(self, stop: threading.Event) -> None:
         self.cache.get(self._key, self.size, functools.partial(self._fetch, stop=stop), stop)
 
