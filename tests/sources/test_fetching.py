@@ -1,6 +1,7 @@
 """Fetching ahead, and fetching from a store that misbehaves."""
 
 import email.utils
+import json
 import shutil
 import subprocess
 import sys
@@ -132,6 +133,21 @@ def test_a_resumed_rank_fetches_only_what_it_goes_on_to_read(opened, store):
     list(loader)
     assert fetched(store) == sorted(set(read[16:]))
     assert len(store.downloads) < SHARDS / 2
+
+
+def test_a_missing_shard_is_reported_in_its_turn(store):
+    names = [f"{number:02}.tar" for number in range(SHARDS)]
+    for name in names:
+        WRITERS["tar"](store.folder / name, range(ROWS))
+    (store.folder / "sizes.json").write_text(json.dumps(dict.fromkeys(names, ROWS)))
+    batches = iter(fl.Loader(fl.webdataset([f"{store.url}/{name}" for name in names]), ROWS, workers=0))
+    (store.folder / "03.tar").unlink()
+    next(batches), next(batches)
+    eventually(lambda: not is_fetching())
+    assert "02.tar" in store.downloads
+    next(batches)
+    with pytest.raises((FileNotFoundError, fl.DataError), match="03.tar"):
+        next(batches)
 
 
 def test_rows_that_are_cached_fetch_nothing(opened, store):

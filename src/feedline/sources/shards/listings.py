@@ -65,6 +65,17 @@ class UnlistedShard(RemoteShard):
             found = vars(self).setdefault("_found", found)  # threads that race must see one version
         return getattr(found, name)
 
+    @property
+    def known_size(self) -> int | None:
+        return self.size if vars(self).keys() & {"size", "_found"} else None
+
+    def look_up(self) -> None:
+        _ = self.stamp
+
+    def keep(self) -> None:
+        if "_found" in vars(self):  # the copy's name holds the version
+            super().keep()
+
 
 def resized(name: str, size: int, stated: int) -> str:
     return f"{name} has {size:,} bytes, but its manifest says {stated:,}. Run `feedline index` again."
