@@ -30,7 +30,7 @@ def feedline_epoch(shards):
     from feedline import transforms as T
 
     steps = [T.RandomResizedCrop(224), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
-    dataset = fl.open(shards).keep("image", "label").map(steps)
+    dataset = fl.open(shards).keep(["image", "label"]).map(steps)
     loader = fl.Loader(dataset, BATCH_SIZE, sampler=fl.samplers.Blocks(window=4), seed=0, workers=WORKERS)
     return sum(len(batch["label"]) for batch in loader)
 
