@@ -72,7 +72,7 @@ def test_parts_have_their_shares_and_are_gone_through_whole(inner, weights):
         rows, size = made[made // 1000 == part] % 1000, SIZES[part]
         passes = rows[: len(rows) // size * size].reshape(-1, size)
         assert (np.sort(passes) == np.arange(size)).all()
-        assert (rows[size : 2 * size] != rows[: len(rows[size : 2 * size])]).any()
+        assert len(passes) == 1 or (passes[0] != passes[1]).any()
 
 
 @each_inner

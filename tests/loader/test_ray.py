@@ -1,3 +1,4 @@
+import itertools
 import os
 import shutil
 import signal
@@ -7,7 +8,7 @@ import traceback
 import numpy as np
 import pytest
 from PIL import Image
-from shards import write_images
+from shards import tar_samples, write_images, write_tar
 from stores import eventually, serving
 from support import assert_same, joined, noise, reference, run_python
 
@@ -75,6 +76,17 @@ def test_batches_come_in_order_with_the_same_bytes(ray):
     assert_same(epochs, [list(inline), list(inline)])
     assert all(batch["image"].flags.writeable and not batch["image"].ctypes.data % 64 for batch in epochs[0])
     assert "on Ray" in ours.explain()
+
+
+def test_lanes_read_remote_shards_across_epochs(ray, tmp_path, monkeypatch):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
+    for shard in range(6):
+        write_tar(tmp_path / f"data/{shard}.tar", tar_samples(range(5 * shard, 5 * shard + 5)))
+    order = {"sampler": fl.samplers.Lanes(4, 2), "seed": 3, "rank": 1, "world_size": 2}
+    inline = fl.Loader(fl.open(tmp_path / "data").map(T.Blend()), 4, workers=0, **order)
+    with serving(tmp_path / "data") as store:
+        ours = on_ray(fl.open(f"{store.url}/{{0..5}}.tar").map(T.Blend()), 4, **order)
+        assert_same(list(itertools.islice(ours.forever(), 8)), [*inline, *inline])
 
 
 def test_an_error_keeps_its_type_and_traceback(ray):

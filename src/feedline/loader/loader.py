@@ -3,9 +3,10 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from feedline.batch.user_values import refuse_dicts
@@ -22,7 +23,7 @@ from feedline.loader.collating import Collate
 from feedline.loader.executors import Executor, runner
 from feedline.loader.lookahead import Lookahead
 from feedline.loader.order.base import Sampler, Sequential
-from feedline.loader.prefetch import Pace, jobs_ahead, results
+from feedline.loader.prefetch import Epochs, Pace, jobs_ahead, results
 from feedline.loader.ranks import Ranks
 from feedline.loader.schedule import Last, Schedule
 from feedline.loader.state import Signature, State
@@ -211,33 +212,41 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         cursor, seed = self._next, self._checked_seed()
-        schedule, epoch, step = self._schedule(cursor.position), cursor.epoch, 0
-        self._warn_if_ahead(cursor)
-        self._ranks.warn_under_accelerate()
-        self._delivery.begin(schedule.world_size)
+        epoch, schedule = cursor.epoch, self._begin(cursor)
         following = _Cursor(epoch + 1, follows_unfinished=True)
         self._reached, self._next = cursor, following
         cursor.iterating = True
-        steps = ((epoch, schedule[number].positions) for number in range(len(schedule)))
-        ahead = Lookahead(self._work, self._runner, seed, steps)
-        run = functools.partial(_staged, ahead, self._delivery)
-        made = results(run, schedule, seed, epoch, self._workers, self._pace)
         try:
-            with contextlib.closing(ahead.beside(made)) as ready:
-                for batch in self._delivery.delivered(self._stats.batches(ready), seed, epoch):
-                    share, step = schedule[step], step + 1
-                    cursor.position = share.reached
+            with contextlib.closing(self._batches(cursor, seed, lambda: [(epoch, schedule)])) as batches:
+                for step, batch in enumerate(batches, 1):
                     if step == len(schedule):
-                        cursor.epoch, cursor.position, cursor.iterating = epoch + 1, 0, False
+                        cursor.iterating = False
                         following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
-                    asked = self._work.size_of(share.positions)
-                    self._stats.count(asked)
-                    self._stats.announce()
-                    self._warn_if_empty(asked)
                     yield self._arranged(batch)
             cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
         finally:
             cursor.iterating = False
+
+    def forever(self) -> Iterator[Any]:
+        """The batches of one epoch after another, with no pause between them.
+
+        Breaking off gives up nothing: the next iterator goes on from the last batch received.
+        """
+        cursor, seed = _Cursor(self._next.epoch, self._next.position), self._checked_seed()
+        first, rest, whole = cursor.epoch, self._begin(self._next), self._schedule(0)
+        if not len(whole):
+            raise ValueError(
+                f"forever() would never give a batch: an epoch has {whole.length} samples, and a step takes "
+                f"{whole.global_batch}" + '. Lower batch_size, or pass last="keep"' * bool(whole.length)
+            )
+
+        def epochs() -> Epochs:
+            return ((epoch, rest if epoch == first else whole) for epoch in itertools.count(first))
+
+        with contextlib.closing(self._batches(cursor, seed, epochs)) as batches:
+            for batch in batches:
+                self._reached = self._next = replace(cursor)
+                yield self._arranged(batch)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iterator. A position restored in that epoch is kept."""
@@ -297,6 +306,36 @@ class Loader:
     @functools.cached_property
     def _signature(self) -> Signature:
         return Signature.of(self._dataset, self._work.order, self._mixing)
+
+    def _begin(self, cursor: _Cursor) -> Schedule:
+        schedule = self._schedule(cursor.position)
+        self._warn_if_ahead(cursor)
+        self._ranks.warn_under_accelerate()
+        self._delivery.begin(schedule.world_size)
+        return schedule
+
+    def _batches(
+        self, cursor: _Cursor, seed: int, epochs: Callable[[], Epochs]
+    ) -> Generator[Batch, None, None]:
+        """Moves the cursor past each. Fetchers, workers and the consumer each go through `epochs()`."""
+        steps = ((epoch, each[step].positions) for epoch, each in epochs() for step in range(len(each)))
+        ahead = Lookahead(self._work, self._runner, seed, steps)
+        run = functools.partial(_staged, ahead, self._delivery)
+        with contextlib.closing(
+            ahead.beside(results(run, epochs(), seed, self._workers, self._pace))
+        ) as ready:
+            made = self._stats.batches(ready)
+            for epoch, schedule in epochs():
+                delivered = self._delivery.delivered(itertools.islice(made, len(schedule)), seed, epoch)
+                for step, batch in enumerate(delivered):
+                    share = schedule[step]
+                    is_last = step + 1 == len(schedule)
+                    cursor.epoch, cursor.position = (epoch + 1, 0) if is_last else (epoch, share.reached)
+                    asked = self._work.size_of(share.positions)
+                    self._stats.count(asked)
+                    self._stats.announce()
+                    self._warn_if_empty(asked)
+                    yield batch
 
     def _arranged(self, batch: Batch) -> Any:
         if self._collate is None:

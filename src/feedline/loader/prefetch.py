@@ -1,4 +1,4 @@
-"""Running an epoch's jobs ahead of the consumer, and giving their results in order."""
+"""Running jobs ahead of the consumer, and giving their results in order."""
 
 import math
 import statistics
@@ -7,11 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from feedline.loader.schedule import Schedule
 from feedline.loader.threads import Threads, between_forks
 from feedline.loader.work import Job, Result, Work
+
+Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
+"""Each one's number, and the steps to take in it."""
 
 _SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.012, 0.025, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
@@ -72,11 +75,11 @@ class Pace:
 
 
 def results(
-    run: Callable[[Job], Result], schedule: Schedule, seed: int, epoch: int, workers: int, pace: Pace
+    run: Callable[[Job], Result], epochs: Epochs, seed: int, workers: int, pace: Pace
 ) -> Generator[Result, None, None]:
     """Closing the generator, or dropping it, stops the work."""
 
-    def jobs() -> Generator[Job, None, None]:
+    def jobs(epoch: int, schedule: Schedule) -> Generator[Job, None, None]:
         step, steps = 0, len(schedule)
         while step < steps:
             count = min(pace.batches, math.ceil((steps - step) / max(workers, 1)))
@@ -84,7 +87,7 @@ def results(
             yield Job(seed, epoch, positions, numbers)
             step += count
 
-    return run_ahead(run, jobs(), workers, pace)
+    return run_ahead(run, (job for each in epochs for job in jobs(*each)), workers, pace)
 
 
 def run_ahead(
