@@ -159,7 +159,8 @@ class Lookahead:
     @property
     def _active_horizon(self) -> Horizon | None:
         """A fork has none of the threads, and may find the lock taken."""
-        return self._horizon if os.getpid() == self._process and not self._stop.is_set() else None
+        is_active = self._horizon and not self._stop.is_set() and os.getpid() == self._process
+        return self._horizon if is_active else None
 
     def _advance(self, horizon: Horizon) -> None:
         self._finished += horizon.pass_to(min(self._running, default=self._started_to))

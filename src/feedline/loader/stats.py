@@ -68,8 +68,8 @@ class LoaderStats:
             self._unannounced.append(
                 f"This order needs more remote shards at a time than fit in the cache of {fetch.room:,} bytes: "
                 f"one has been fetched {times[fetch.copy]} times in an epoch. Shuffle with "
-                "sampler=fl.samplers.Blocks(), with a window of half as many shards as fit, or raise "
-                "FEEDLINE_REMOTE_CACHE_BYTES."
+                "sampler=fl.samplers.Blocks(), with a window of half as many shards as fit, or on several "
+                "machines with Lanes, whose windows together must be as small. Or raise FEEDLINE_REMOTE_CACHE_BYTES."
             )
 
     def count(self, asked: int) -> None:
