@@ -186,12 +186,19 @@ def test_indexes_that_left_memory_are_made_again(tmp_path, monkeypatch):
     assert_same(fl.open(tmp_path).arrays(), expected)
 
 
+def test_the_manifest_is_written_into_a_store(tmp_path):
+    store, folder = reference("fsspec").filesystem("memory"), f"memory://{tmp_path.name}"
+    for name in write(tmp_path, [2, 1]):
+        store.pipe_file(f"{folder}/{name}", (tmp_path / name).read_bytes())
+    index(folder)
+    assert_same(fl.open(f"{folder}/{MANIFEST}").arrays(), fl.open(tmp_path).arrays())
+
+
 def test_s3_is_listed_once(tmp_path):
     write(tmp_path / "set")
+    index(tmp_path / "set")
     with serving_s3() as store:
         url = store.upload(tmp_path / "set", "set")
-        index(tmp_path / "set")
-        store.upload(tmp_path / "set", "set")
         for place in (url, f"{url}/*.tar", f"{url}/{{00000..00010}}.tar"):
             store.reset()
             dataset = fl.open(place)
