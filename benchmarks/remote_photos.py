@@ -2,22 +2,20 @@
 
     python benchmarks/remote_photos.py ../shared/data/photos
 
-Each measurement is a process of its own with an empty cache, and rounds alternate between the contenders.
-The time runs from opening the shards to the last batch. Imports and the loading of kernels are left out. The
-server is on loopback, so it takes its share of the same CPUs.
+Each measurement has an empty cache, and rounds alternate between the contenders. The time runs from opening
+the shards to the last batch, after a warm-up that loads the libraries and kernels. WebDataset, being slower,
+reads a quarter of the shards. The server is another process on loopback, so it shares the same CPUs.
 """
 
 import argparse
 import http.server
 import io
 import json
+import multiprocessing
 import os
 import statistics
-import subprocess
-import sys
 import tarfile
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -52,11 +50,13 @@ def webdataset_epoch(shards):
 CONTENDERS = {"local": feedline_epoch, "remote": feedline_epoch, "WebDataset": webdataset_epoch}
 
 
-def measure(name, shards, warm_up):
-    CONTENDERS[name](warm_up)
-    began = time.perf_counter()
-    count = CONTENDERS[name](shards)
-    print(json.dumps([count, time.perf_counter() - began]))
+def measure(name, place, shards, rows):
+    """Images a second."""
+    with tempfile.TemporaryDirectory() as os.environ["FEEDLINE_CACHE"]:
+        began = time.perf_counter()
+        count = CONTENDERS[name](f"{place}/{{0000..{shards - 1:04}}}.tar")
+        assert count == shards * rows, (name, count)
+        return count / (time.perf_counter() - began)
 
 
 def write_shard(path, photos, rows):
@@ -91,7 +91,7 @@ def serve(folder, latency):
             """Clients hang up on an answer that they do not want."""
 
     server = Server(("127.0.0.1", 0), lambda *given: Handler(*given, directory=folder))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
+    multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True).start()
     return f"http://127.0.0.1:{server.server_port}"
 
 
@@ -99,7 +99,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("photos", type=Path)
     parser.add_argument("--shards", type=int, default=24)
-    parser.add_argument("--rows", type=int, default=150, help="in each shard")
+    parser.add_argument("--rows", type=int, default=250, help="in each shard")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--latency", type=float, default=0.05, help="seconds added to each request")
     options = parser.parse_args()
@@ -108,6 +108,7 @@ def main():
     with tempfile.TemporaryDirectory() as top:
         folder = Path(top, "shards")
         folder.mkdir()
+        os.environ["FEEDLINE_CACHE"] = f"{top}/cache"
         names = [f"{number:04}.tar" for number in range(options.shards)]
         for number, name in enumerate(names):
             write_shard(folder / name, photos, range(number * options.rows, (number + 1) * options.rows))
@@ -116,16 +117,13 @@ def main():
         for path in folder.iterdir():
             os.utime(path, (1e9, 1e9))  # feedline waits out the second in which a served file was changed
         url = serve(folder, options.latency)
+        places = {name: folder if name == "local" else url for name in CONTENDERS}
+        for name, epoch in CONTENDERS.items():
+            epoch(f"{places[name]}/warm.tar")
         for _ in range(options.rounds):
             for name in CONTENDERS:
-                place = folder if name == "local" else url
-                shards = f"{place}/{{0000..{options.shards - 1:04}}}.tar"
-                command = [sys.executable, __file__, "--measure", name, shards, f"{place}/warm.tar"]
-                with tempfile.TemporaryDirectory(dir=top) as cache:
-                    output = subprocess.check_output(command, env=os.environ | {"FEEDLINE_CACHE": cache})
-                count, seconds = json.loads(output)
-                assert count == options.shards * options.rows, (name, count)
-                rates[name].append(count / seconds)
+                shards = max(options.shards // 4, WORKERS) if name == "WebDataset" else options.shards
+                rates[name].append(measure(name, places[name], shards, options.rows))
     for name, each in rates.items():
         print(f"{name:<11}{statistics.median(each):7,.0f} images/s ({min(each):,.0f} to {max(each):,.0f})")
     for name in ("local", "WebDataset"):
@@ -136,4 +134,4 @@ def main():
 
 
 if __name__ == "__main__":
-    measure(*sys.argv[2:]) if sys.argv[1:2] == ["--measure"] else main()
+    main()
