@@ -150,6 +150,19 @@ def test_a_missing_shard_is_reported_in_its_turn(store):
         next(batches)
 
 
+def test_counted_tars_are_asked_about_and_fetched_once_each(store):
+    names = [f"{number:02}.tar" for number in range(SHARDS)]
+    for name in names:
+        WRITERS["tar"](store.folder / name, range(ROWS))
+    (store.folder / "sizes.json").write_text(json.dumps(dict.fromkeys(names, ROWS)))
+    loader = fl.Loader(fl.webdataset([f"{store.url}/{name}" for name in names]), 2 * ROWS, workers=2)
+    store.reset()
+    store.latency = 0.01
+    list(loader)
+    assert len(store.requests) == len(set(store.requests))
+    assert loader.stats()["counts"]["shards fetched"] == len(store.downloads) == SHARDS - 1
+
+
 def test_rows_that_are_cached_fetch_nothing(opened, store):
     loader = fl.Loader(opened(fit=2).cache(), 4, workers=0)
     list(loader)

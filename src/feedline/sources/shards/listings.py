@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.core.errors import DataError
+from feedline.core.interrupts import free_in_forks
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.shard import RemoteShard
 from feedline.sources.shards.urls import Status, Url
@@ -46,6 +47,10 @@ def _key(folder: Url) -> str:
     return folder.with_path(folder.path.rstrip("/")).text
 
 
+_ASKING = [free_in_forks(threading.Lock()) for _ in range(1024)]
+"""So that threads ask once, and see one version. Shards share them, as a lock cannot be pickled."""
+
+
 class UnlistedShard(RemoteShard):
     """One whose version no listing gave. The store is asked when that is first needed."""
 
@@ -58,12 +63,14 @@ class UnlistedShard(RemoteShard):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_url" not in vars(self):  # pickle looks for its hooks
             raise AttributeError(name)
-        if (found := vars(self).get("_found")) is None:
-            found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
-            if vars(self).get("size", found.size) != found.size:
-                raise DataError(resized(self.name, found.size, self.size))
-            found = vars(self).setdefault("_found", found)  # threads that race must see one version
-        return getattr(found, name)
+        if "_found" not in vars(self):
+            with _ASKING[hash(self.name) % len(_ASKING)]:
+                if "_found" not in vars(self):
+                    found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
+                    if vars(self).get("size", found.size) != found.size:
+                        raise DataError(resized(self.name, found.size, self.size))
+                    self._found = found
+        return getattr(self._found, name)
 
     @property
     def known_size(self) -> int | None:

@@ -16,7 +16,6 @@ from feedline.core.machine import local_ranks, total_memory
 from feedline.core.spec import Array
 from feedline.formats.tar import TarIndex, index_of
 from feedline.sources.paths import naming
-from feedline.sources.shards import search
 from feedline.sources.shards.cache import cache_folder
 from feedline.sources.shards.names import MOST_MAPPED
 from feedline.sources.shards.shard import Shard
@@ -64,18 +63,17 @@ class TarIndexes:
         self._bytes = 0
 
     def of(self, owners: Sequence[int], check: Callable[[int, TarIndex], None]) -> Mapping[int, Held]:
-        """Those that are absent are made side by side, and pass `check` before anyone reads by them."""
+        """Those that are absent pass `check` before anyone reads by them.
+
+        They are made on this thread, as a pool's would delay exit and go uncounted. A Loader fetches ahead.
+        """
 
         def made(owner: int) -> Held:
             index = indexed(self._shards[owner])
             check(owner, index)
             return self.keep(owner, index)
 
-        found = {owner: held for owner in owners if (held := self._held.get(owner))}
-        if absent := sorted({*owners} - found.keys()):
-            at_once = search.DOWNLOADS_AT_ONCE if self._shards[absent[0]].is_remote else 1
-            found.update(zip(absent, search.side_by_side(made, absent, at_once), strict=True))
-        return found
+        return {owner: self._held.get(owner) or made(owner) for owner in dict.fromkeys(owners)}
 
     def keep(self, owner: int, index: TarIndex) -> Held:
         with self._lock:
