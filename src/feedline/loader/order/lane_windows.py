@@ -73,7 +73,7 @@ def _shuffled(count: int, key: int, purpose: str) -> Array:
 
 
 def _changes(values: Array) -> Array:
-    return np.diff(values, prepend=-1) != 0
+    return np.asarray(np.diff(values, prepend=-1) != 0)
 
 
 def _counted(marks: Array, restarts: Array) -> Array:

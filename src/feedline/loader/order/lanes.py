@@ -59,7 +59,7 @@ class Seats:
         return -(-np.arange(self.lanes + 1) * self.count // self.lanes)
 
     def lane_of(self, seats: Array) -> Array:
-        return seats * self.lanes // self.count
+        return np.asarray(seats * self.lanes // self.count)
 
     def describe(self, window: int) -> str:
         return f"{self.lanes} lanes with windows of {window}, {self.count} a step"
@@ -135,7 +135,7 @@ class _Laned(Order):
         return self._size % self.seats.count
 
     def _rest_before(self, seats: Array) -> Array:
-        return -(-seats * self._rest // self.seats.count)
+        return np.asarray(-(-seats * self._rest // self.seats.count))
 
     def _is_taken_last(self, seats: Array) -> Array:
         return self._rest_before(seats + 1) > self._rest_before(seats)
@@ -149,7 +149,7 @@ class _Laned(Order):
         whole += np.minimum(steps, self._steps - 1) * (end - first) + seats - first
         short = np.minimum(end * self._steps + self._rest_before(seats), self._size - 1)
         is_short = (steps == self._steps) & (self._is_taken_last(seats) | (self._steps == 0))
-        return np.where(is_short, short, whole)
+        return np.asarray(np.where(is_short, short, whole))
 
     def _plan(self, seed: int, epoch: int) -> LaneWindows:
         edges = self.seats.edges * self._steps + self._rest_before(self.seats.edges)

@@ -67,7 +67,7 @@ class Mixture(Sampler):
         used = np.flatnonzero(self.weights)
         if not sizes[used].all():
             raise ValueError(f"Mixture: part {used[sizes[used].argmin()]} has no rows. Give it the weight 0")
-        length, parts = self.num_samples or len(dataset), [parts[each] for each in used]
+        length, parts = self.num_samples or len(dataset), [parts[each] for each in used.tolist()]
         turns, starts = _Turns.of(self.weights[used]), (np.cumsum(sizes) - sizes)[used].tolist()
         if isinstance(sampler := self.sampler, Lanes):
             seats = sampler._seats
@@ -238,4 +238,4 @@ class _MixedInLanes(_Mixing):
         guess, slack = total * _PERIOD // (quota * count), 2 * len(self.layouts) * _PERIOD // quota + 2
         steps = range(max(guess - slack, 0), guess + slack)
         past, present = at(steps[bisect.bisect_right(steps, total, key=lambda step: at(step)[0][-1]) - 1])
-        return np.diff(past + np.minimum(present, total - past[-1]))
+        return np.asarray(np.diff(past + np.minimum(present, total - past[-1])))
