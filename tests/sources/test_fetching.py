@@ -1,6 +1,7 @@
 """Fetching ahead, and fetching from a store that misbehaves."""
 
 import email.utils
+import itertools
 import json
 import shutil
 import subprocess
@@ -121,6 +122,22 @@ def test_each_shard_is_fetched_once_into_a_small_cache_despite_failures(opened, 
     assert {method for method, _ in store.requests} == {"GET"}
     assert loader.stats()["counts"]["shards fetched"] == SHARDS
     assert len([*cache.glob("*-*")]) <= 7
+
+
+def test_forever_fetches_ahead_into_the_next_epoch(opened, store):
+    batches = fl.Loader(opened(fit=3, shards=6), ROWS, workers=0).forever()
+    for _ in range(6):
+        next(batches)
+        settled(store)
+    assert store.downloads.count("00.tar") == 2
+    assert_same(joined(itertools.islice(batches, 6)), joined(fl.Loader(fl.open(store.folder), ROWS)))
+
+
+@pytest.mark.filterwarnings("ignore:Rank 4 gets a batch of no rows")
+@pytest.mark.parametrize(("shards", "sizes"), [(1, [0, 0, 0, 0]), (2, [1, 0, 1, 0])])
+def test_forever_goes_on_through_steps_with_no_rows(opened, shards, sizes):
+    loader = fl.Loader(opened(shards=shards).keep("label"), 1, seed=0, rank=4, world_size=5, workers=0)
+    assert [len(batch["label"]) for batch in itertools.islice(loader.forever(), 4)] == sizes
 
 
 def test_a_resumed_rank_fetches_only_what_it_goes_on_to_read(opened, store):

@@ -43,7 +43,7 @@ class Horizon:
 
     def __init__(self, work: Work, seed: int, steps: Iterable[Step]) -> None:
         self._work, self._seed = work, seed
-        self._steps, self._unseen = (step for step in steps if step[1]), deque[Step]()
+        self._steps, self._unseen = iter(steps), deque[Step]()
         self._stretches: deque[_Stretch] = deque()
         self._next: _Stretch | None = None
         self._stride, self._length, self._ranks = 1, 0.0, local_ranks()
