@@ -1,15 +1,20 @@
 """Opening tar shards by their counts, and the requests that opening takes."""
 
+import io
 import json
 import pickle
+import re
 import shutil
+import sys
+import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from hub import serving_hub
 from shards import picture, tar_samples, write_images, write_tar
-from stores import serving, serving_s3
+from stores import eventually, serving, serving_s3
 from support import assert_same, reference
 from typer.testing import CliRunner
 
@@ -88,6 +93,39 @@ def test_a_wrong_count_is_an_error_that_is_not_skipped(http, stated):
         list(fl.Loader(fl.open(http.url), 2, workers=0, on_error="skip"))
 
 
+def test_counts_can_be_ignored_as_the_error_says(http, monkeypatch):
+    counts = write(http.folder)
+    write_tar(http.folder / "00001.tar", [*tar_samples([10]), ("0010.txt", b"b")])
+    note(http.folder, "open_clip", counts | {"00000.tar": 9})
+    with pytest.raises(fl.DataError, match="FEEDLINE_IGNORE_COUNTS=1"):
+        fl.open(http.url)
+    monkeypatch.setenv("FEEDLINE_IGNORE_COUNTS", "1")
+    dataset = fl.open(http.url)
+    assert (len(dataset), dataset.keep("txt")[3]) == (sum(SIZES), {"txt": "b"})
+
+
+def test_braces_ask_about_one_shard_once_and_try_all_counts_together(http):
+    note(http.folder, "open_clip", write(http.folder))
+    (http.folder / MANIFEST).write_text("not one")
+    http.stalled[MANIFEST] = answer = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(fl.open, f"{http.url}/{{00000..00010}}.tar")
+        try:
+            eventually(lambda: {MANIFEST, "sizes.json"} <= {*http.downloads})
+        finally:
+            answer.set()
+    assert len(opening.result()) == sum(SIZES)
+    assert [method for method, path in http.requests if path.endswith(".tar")] == ["HEAD", "GET", "GET"]
+
+
+def test_a_shard_that_was_asked_about_is_still_compared_with_the_manifest(http):
+    write(http.folder)
+    index(http.folder)
+    write(http.folder, [9])
+    with pytest.warns(UserWarning, match="out of date for '00000.tar'"):
+        assert len(fl.open(f"{http.url}/{{00000..00010}}.tar")) == sum(SIZES) + 6
+
+
 def test_shards_with_no_believable_count_are_read(http):
     counts = write(http.folder) | {"00002.tar": 0}
     del counts["00005.tar"]
@@ -128,6 +166,12 @@ def test_a_manifest_that_is_out_of_date(http):
     for place in (http.folder / MANIFEST, f"{http.url}/{MANIFEST}", http.url):
         with pytest.raises(fl.DataError, match="00001.tar has .* bytes, but its manifest says 10,240"):
             fl.open(place)[1]
+
+
+def test_shards_that_only_a_query_tells_apart_get_no_manifest(http, tmp_path):
+    write(http.folder, [1])
+    with pytest.raises(ValueError, match="some of these share"):
+        index(f"{http.url}/00000.tar?part={{1..3}}", "--output", tmp_path / MANIFEST)
 
 
 def test_the_stored_manifest_opens(tmp_path, monkeypatch):
@@ -177,6 +221,22 @@ def test_without_counts_the_user_is_pointed_to_the_command(http, tmp_path, monke
     index(http.url, "--output", http.folder / MANIFEST)
     fl.open(http.url)
     assert not capsys.readouterr().err
+
+
+def test_without_counts_a_terminal_shows_a_bar(http, monkeypatch):
+    write(http.folder, [2, 1, 1, 3])
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    http.stalled["00003.tar"] = answer = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(fl.open, http.url)
+        try:
+            eventually(lambda: re.search(r"Indexing.* (25|50|75)%", terminal.getvalue()))
+        finally:
+            answer.set()
+    assert (len(opening.result()), sys.stderr) == (7, terminal)
 
 
 def test_indexes_that_left_memory_are_made_again(tmp_path, monkeypatch):

@@ -24,9 +24,13 @@ def write_manifest(
     progress: Callable[[str, int], AbstractContextManager[Callable[[int], None]]],
 ) -> Written:
     """Into the lowest folder that holds all the shards, or else to `output`, to be copied there."""
-    if not (common := counts.common_folder(webdataset.find(data))):
+    if not (common := counts.common_folder(every := webdataset.find(data))):
         raise ValueError("These shards lie in different stores. Index each store by itself")
     folder, shards = common
+    if len(shards) < len(every):
+        raise ValueError(
+            "A manifest names shards by their paths, which some of these share. Give each its own"
+        )
     if isinstance(folder, Url) and not output and folder.text.lower().startswith(("http", "hf://")):
         raise ValueError(f"Cannot write to {folder}. Pass --output {manifest.NAME}, and put that file there")
     target = output or (folder.child(manifest.NAME) if isinstance(folder, Url) else folder / manifest.NAME)

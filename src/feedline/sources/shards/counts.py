@@ -3,7 +3,8 @@
 import functools
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 from urllib.parse import unquote
@@ -56,13 +57,11 @@ def listed_in(path: str) -> tuple[list[Shard], list[Stated]]:
 def stated_for(shards: Sequence[Shard], listings: Listings) -> list[Stated | None]:
     """Our manifest comes first. Others' counts say nothing of columns, so they serve only to save downloads."""
     found: dict[Shard, Stated] = {}
-    if len(shards) > 1:  # one alone is about to be read anyway
+    are_ignored = os.environ.get("FEEDLINE_IGNORE_COUNTS", "") not in ("", "0")
+    if len(shards) > 1 and not are_ignored:  # one alone is about to be read anyway
         for folder, below in _by_folder(shards):
             if left := {name: shard for name, shard in below.items() if shard not in found}:
-                found |= _by_manifest(folder, left, listings)
-            left = {name: shard for name, shard in left.items() if shard not in found}
-            if left and isinstance(folder, Url):
-                found |= _by_index_files(folder, left, listings)
+                found |= _by_files_in(folder, left, listings)
         if remote := [shard for shard in shards if shard.is_remote and shard not in found]:
             found |= _by_stats(remote, listings)
     return [*map(found.get, shards)]
@@ -105,6 +104,17 @@ def _by_folder(shards: Sequence[Shard]) -> Iterator[tuple[Folder, dict[str, Shar
         together[_text(shard).rpartition("/")[0]].append(shard)
     if len(together) > 1:
         yield from (_below(folder_of(some[0]), some) for some in together.values())
+
+
+def _by_files_in(folder: Folder, shards: dict[str, Shard], listings: Listings) -> dict[Shard, Stated]:
+    if isinstance(folder, Path):
+        return _by_manifest(folder, shards, listings)
+    others: Callable[[], dict[Shard, Stated]] = functools.partial(_by_index_files, folder, shards, listings)
+    with ThreadPoolExecutor(1, "feedline-remote") as pool:
+        if listings.known(folder) is None:  # each name must be tried, so all share one round trip
+            others = pool.submit(others).result
+        ours = _by_manifest(folder, shards, listings)
+        return ours if len(ours) == len(shards) else others() | ours
 
 
 def _by_manifest(folder: Folder, shards: dict[str, Shard], listings: Listings) -> dict[Shard, Stated]:

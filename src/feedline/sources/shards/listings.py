@@ -17,6 +17,8 @@ class Listings:
     def __init__(self) -> None:
         self._found: dict[str, dict[str, Status]] = {}
         self._locks: dict[str, threading.Lock] = {}
+        self.named: dict[Url, UnlistedShard] = {}
+        """Kept from one search to the next, so that each is asked about once."""
 
     def of(self, folder: Url) -> dict[str, Status]:
         with self._locks.setdefault(key := _key(folder), threading.Lock()):
@@ -69,12 +71,12 @@ class UnlistedShard(RemoteShard):
                     found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
                     if vars(self).get("size", found.size) != found.size:
                         raise DataError(resized(self.name, found.size, self.size))
-                    self._found = found
+                    self.size, self._found = found.size, found
         return getattr(self._found, name)
 
     @property
     def known_size(self) -> int | None:
-        return self.size if vars(self).keys() & {"size", "_found"} else None
+        return self.size if "size" in vars(self) else None
 
     def look_up(self) -> None:
         _ = self.stamp

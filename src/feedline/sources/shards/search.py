@@ -156,7 +156,7 @@ def _of_many(urls: Sequence[Url], cache: ShardCache, listings: Listings) -> dict
     found: dict[str, list[Shard]] = {}
     for url in (url for url in urls if not _magic_in(url)):
         if url.is_http and url.path.endswith(".tar"):
-            found[url.text] = [UnlistedShard(url, cache, named=True)]
+            found[url.text] = [listings.named.setdefault(url, UnlistedShard(url, cache, named=True))]
         elif (status := (listings.known(url.parent()) or {}).get(url.file_name)) and not status.is_folder:
             found[url.text] = [_listed(url, status, cache, named=True)]
     return found

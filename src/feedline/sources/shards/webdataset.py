@@ -40,6 +40,7 @@ _FAMILIES: dict[str, Callable[[str], bool]] = {
     "dotted image": lambda extension: extension not in _IMAGES and _kind(extension) in _IMAGES,  # "depth.png"
     "label": lambda extension: extension in ("cls", "class"),
 }
+_RECOUNT = "Run `feedline index` on the shards, or set FEEDLINE_IGNORE_COUNTS=1 to read them all at opening"
 _INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
 
 
@@ -250,7 +251,7 @@ class _TarTable(ShardTable):
         ]:
             warn(
                 f"Some shards have files ending in {listing(unknown, 3)}, which make no column, as those that "
-                "were read at opening have none. Run `feedline index` on the shards to get every column."
+                f"were read at opening have none. {_RECOUNT}."
             )
 
     def _check_count(self, owner: int, rows: int) -> None:
@@ -258,17 +259,12 @@ class _TarTable(ShardTable):
         if rows != stated:
             if not by:
                 raise FileChanged(name)
-            raise DataError(
-                f"{name} holds {rows:,} samples, but {by} says {stated:,}. "
-                "Run `feedline index` on the shards to count them afresh."
-            )
+            raise DataError(f"{name} holds {rows:,} samples, but {by} says {stated:,}. {_RECOUNT}.")
 
     def _lacking(self, name: str, starts: Array) -> RowError:
         row = int((starts <= 0).argmax())
         if starts[row]:
-            return RowError(
-                row, f"it has several files for {name!r}. Run `feedline index` to get a column of each"
-            )
+            return RowError(row, f"it has several files for {name!r}, which need a column each. {_RECOUNT}")
         seen = [each for each in self._fields[name].extensions if each in self.extensions]
         return RowError(
             row,
