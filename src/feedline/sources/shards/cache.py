@@ -168,7 +168,7 @@ class ShardCache:
     def _lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[object]:
         import filelock
 
-        return filelock.FileLock(self.folder / "locks" / name, timeout=timeout, poll_interval=0.005)
+        return filelock.FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.005)
 
 
 @atexit.register
