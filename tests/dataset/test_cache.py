@@ -16,6 +16,7 @@ from support import MEAN, ROOT, STD, assert_same, joined, noise, run_python
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.batch.buffers import Buffers
 from feedline.formats.cache.growing import paths_in
 from feedline.formats.cache.store import Store
 
@@ -307,7 +308,7 @@ def test_files_of_version_1_are_read(tmp_path):
     store = Store(paths, plain.columns, len(plain), max_bytes=0, salt=1)
     for name in plain.columns:
         assert store.holds(name, np.arange(7)).all()
-    assert_same(store.get("image", np.arange(7)).values, VARIED["image"])
+    assert_same(store.get("image", np.arange(7)).loaded(Buffers()).values, VARIED["image"])
     assert_same(store.get("name", np.arange(7)).values, VARIED["name"])
 
 

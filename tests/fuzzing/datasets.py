@@ -85,7 +85,7 @@ def read_folder(files):
     with naming_a_file():
         dataset = fl.open(Path.cwd())
         read_columns(dataset)
-    assert dataset.arrays()["label"].max(initial=0) < len(dataset.classes)
+    assert dataset.classes is None or dataset.arrays()["label"].max(initial=0) < len(dataset.classes)
 
 
 def mindrecords():
@@ -157,7 +157,9 @@ def read_columns(dataset):
             continue
         assert len(rows) == len(dataset)
         for row in rows:
-            assert all(fixed in (None, n) for fixed, n in zip(spec.shape, np.shape(row), strict=True))
+            assert isinstance(row, dict) or all(
+                fixed in (None, n) for fixed, n in zip(spec.shape, np.shape(row), strict=True)
+            )
     if refusal:
         raise refusal
 

@@ -258,7 +258,7 @@ def test_s3_is_listed_once(tmp_path):
     write(tmp_path / "set")
     index(tmp_path / "set")
     with serving_s3() as store:
-        url = store.upload(tmp_path / "set", "set")
+        url = store.upload(tmp_path / "set", "listed")  # moto keeps what other tests uploaded
         for place in (url, f"{url}/*.tar", f"{url}/{{00000..00010}}.tar"):
             store.reset()
             dataset = fl.open(place)

@@ -16,7 +16,7 @@ from support import ROOT, noise, reference
 import feedline as fl
 from feedline import transforms as T
 
-os.environ |= {"KERAS_BACKEND": "torch", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "1"}
+os.environ |= {"KERAS_BACKEND": "torch", "HF_HUB_DISABLE_TELEMETRY": "1"}
 torch, DataLoader = reference("torch"), reference("torchvision") and reference("feedline.torch").DataLoader
 pytestmark = pytest.mark.filterwarnings(
     "ignore:::lightning", "ignore:::torch", "ignore:::keras", "ignore:::transformers"

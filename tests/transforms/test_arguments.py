@@ -40,7 +40,9 @@ def defaults(transform):
 
 @pytest.mark.parametrize("name", SHARED_WITH_TORCHVISION)
 def test_names_order_and_defaults_are_torchvisions(name):
-    ours_alone = [("max_class_share", None)] * (name == "RandomCrop")
+    ours_alone = {"RandomCrop": [("max_class_share", None)], "CenterCrop": [("round_down", False)]}.get(
+        name, []
+    )
     assert defaults(getattr(T, name)) == defaults(getattr(torchvision(), name)) + ours_alone
 
 
