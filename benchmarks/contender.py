@@ -59,6 +59,7 @@ class Contender:
 
 def _serve(pipe, name, root, source):
     os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    os.environ["FEEDLINE_BACKGROUND_COMPILE"] = "0"  # so that the warm-up leaves nothing to compile
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method(None, force=True)  # so that torch starts its workers as it usually does
     module, function = name.removesuffix(BUSY).replace(OTHER, "ours.").split(".")

@@ -9,6 +9,7 @@ os.environ |= {
     "AWS_ACCESS_KEY_ID": "dummy",
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_SECRET_ACCESS_KEY": "dummy",
+    "FEEDLINE_BACKGROUND_COMPILE": "0",  # or which decoder takes a file would depend on the time
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "JAX_PLATFORMS": "cpu",
     "NO_ALBUMENTATIONS_UPDATE": "1",

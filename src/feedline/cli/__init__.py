@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import feedline
-from feedline.cli import check, convert, download, index, info, preview, run, stats
+from feedline.cli import check, compile, convert, download, index, info, preview, run, stats
 from feedline.cli.console import err, out
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ for _command in (
     convert.convert,
     index.index,
     download.download,
+    compile.compile,
 ):
     app.command()(_command)
 

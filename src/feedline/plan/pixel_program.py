@@ -15,6 +15,7 @@ from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
+from feedline.kernels.compiling import background
 from feedline.kernels.pixels.edits import EDIT
 from feedline.plan.fused.layers import Layers, is_pixels
 from feedline.plan.fused.stage import OnePass
@@ -66,6 +67,9 @@ class PixelProgramStage(OnePass):
     edit_counts: tuple[int, ...]
     is_painted: bool
     """A fused stage comes next, which is quickest from planes."""
+
+    def __post_init__(self) -> None:
+        background.foresee("pixels.program.run")
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns

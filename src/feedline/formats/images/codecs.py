@@ -66,6 +66,14 @@ def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
         return (width, height) if orientation > 4 else (height, width)
 
 
+def orientation_of(content: bytes, decoding: Decoding) -> int:
+    """The EXIF orientation that `decode` would apply."""
+    if decoding.as_pillow or not decoding.apply_exif:
+        return 1
+    with opened(content, decoding) as image:
+        return _orientation(image)
+
+
 def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
     """Like `decode`, but read-only and with any strides."""
     if decoding.as_pillow:

@@ -16,7 +16,7 @@ from feedline.batch.deferred import Spans
 from feedline.batch.views import ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.formats.images.codecs import Decoding, pixels_of, size_of
+from feedline.formats.images.codecs import Decoding, orientation_of, pixels_of, size_of
 from feedline.formats.images.png import Pngs
 from feedline.formats.jpeg.decoder import STOCK, Jpegs
 from feedline.formats.jpeg.index import SeekIndex
@@ -36,10 +36,10 @@ class Pictures:
     def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None = None) -> None:
         self._spans, self._decoding = spans, decoding
         self.heights, self.widths = np.empty((2, len(spans)), np.int64)
-        self._decoders, others = _read_headers(spans, decoding, self.heights, self.widths, index)
+        self._decoders, self._others = _read_headers(spans, decoding, self.heights, self.widths, index)
         self.counts: Counter[str] = Counter()
         self.flaws: dict[int, str] = {}
-        for row in others:
+        for row in self._others:
             self.heights[row], self.widths[row] = self._stock(size_of, row)
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
@@ -66,11 +66,12 @@ class Pictures:
         return ImageViews(views, self._decoding.channels, kept)
 
     def turned(self) -> dict[int, int]:
-        """By row, the EXIF orientation of each common JPEG that it turns or mirrors with no change of size."""
+        """By row, the EXIF orientation of each picture that it turns or mirrors with no change of size."""
         found = (each.orientations() for each in self._decoders if isinstance(each, Jpegs))
+        of_others = {row: self._stock(orientation_of, row) for row in self._others}
         return {
             row: orientation
-            for row, orientation in enumerate(next(found, []))
+            for row, orientation in (dict(enumerate(next(found, []))) | of_others).items()
             if orientation > 1 and (orientation < 5 or self.heights[row] == self.widths[row])
         }
 

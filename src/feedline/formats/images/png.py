@@ -10,6 +10,7 @@ from feedline.batch.deferred import Spans
 from feedline.core.spec import Array
 from feedline.formats.images.codecs import MOST_PIXELS, Decoding
 from feedline.formats.jpeg.decoder import STOCK
+from feedline.kernels.compiling import background
 
 ROUTES = STOCK, "png"
 
@@ -25,7 +26,7 @@ class Pngs:
         self._channels = decoding.channels
         self._headers = np.empty(len(spans), kernels.png.headers.HEADER)
         self.is_ours = [0] * len(spans)
-        if kernels.png.libdeflate.IS_LINKED:
+        if kernels.png.libdeflate.IS_LINKED and not background.is_compiling("png."):
             kernels.png.headers.read(
                 self._headers,
                 np.require(spans.addresses, np.int64, ["C", "W"]),

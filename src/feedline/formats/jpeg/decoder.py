@@ -8,6 +8,7 @@ from feedline.batch.deferred import Spans
 from feedline.core.spec import Array
 from feedline.formats.images.codecs import MOST_PIXELS, Decoding
 from feedline.formats.jpeg.index import SeekIndex
+from feedline.kernels.compiling import background
 
 STOCK = "stock decoder"
 ROUTES = STOCK, "in full", "indexed", "sought"  # by the kernel's number for each
@@ -29,6 +30,9 @@ class Jpegs:
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
         self._headers = np.empty(len(spans), kernels.jpeg.headers.HEADER)
         self._keys = np.empty(len(spans), np.int64)
+        if background.is_compiling("jpeg."):  # the stock decoder serves meanwhile
+            self.is_ours = [0] * len(spans)
+            return
         kernels.jpeg.headers.read(
             self._headers,
             np.require(spans.addresses, np.int64, ["C", "W"]),
@@ -41,7 +45,7 @@ class Jpegs:
             widths,
             self._keys,
         )
-        self.is_ours: list[int] = self._headers["ours"].tolist()
+        self.is_ours = self._headers["ours"].tolist()
 
     def orientations(self) -> list[int]:
         return [

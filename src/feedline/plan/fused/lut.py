@@ -16,7 +16,7 @@ from feedline.transforms.image import Erasing, Pointwise, as_hwc, from_hwc
 _LEVELS = 256
 _TOLERANCE = 2e-6  # well inside the 1e-5 that is promised
 # Values that are only looked up need no arithmetic, so one compiled kernel serves every dtype of a size.
-_KERNEL_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.uint64}
+KERNEL_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.uint64}
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Lut:
             spec = after
         values = as_hwc(row, spec)[0, 0]
         scale, shift, is_linear = _line(values[:_LEVELS], exact)
-        bits = values.astype(values.dtype, order="C").view(_KERNEL_DTYPES[values.itemsize])
+        bits = values.astype(values.dtype, order="C").view(KERNEL_DTYPES[values.itemsize])
         table = bits[:_LEVELS].T[: 0 if is_linear else channels]
         return cls(
             spec,

@@ -15,13 +15,15 @@ from feedline.core.errors import DataError, RowError, renumbering
 from feedline.core.spec import Array, Spec, resized
 from feedline.formats.images.pictures import Pictures, runs
 from feedline.formats.jpeg.index import SeekIndex
+from feedline.kernels.compiling import background
 from feedline.plan.fused.layers import Layers, areas_of
-from feedline.plan.fused.lut import Lut
+from feedline.plan.fused.lut import KERNEL_DTYPES, Lut
 from feedline.plan.fused.painter import Painter
 from feedline.steps.step import Specs, Stage, run_chain
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import ENCODED, Decode
-from feedline.transforms.geometry.base import Geometric
+from feedline.transforms.geometry.base import Geometric, moves_of
+from feedline.transforms.geometry.frame import ResizeMove
 from feedline.transforms.image import Erasing
 
 _ALL = slice(None)
@@ -50,6 +52,12 @@ class FusedStage(OnePass):
 
     exact: bool
     _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if any(isinstance(move, ResizeMove) for step in self.steps for move in moves_of(step)):
+            background.foresee("geometry.resample.resample")
+        if dtype := KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize):
+            background.foresee(f"geometry.paint.paint({dtype.__name__}")
 
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         (column,) = columns

@@ -13,6 +13,7 @@ import os
 import pickle
 import re
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -21,13 +22,17 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
+from numba.core.caching import NullCache
+from numba.core.compiler import CompileResult
+from numba.core.registry import cpu_target
 from numba.core.serialize import dumps
 
 from feedline.core.atomic import replacing
+from feedline.kernels.compiling.levels import within_reach
 
 _PACKAGE = "feedline.kernels"
 _ROOT = Path(sys.modules[_PACKAGE].__path__[0])
+_OWN_FOLDER = _ROOT / "__pycache__"
 _COMPILER = numba.__version__, llvmlite.__version__, np.__version__
 _SETTINGS = "BOUNDSCHECK", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT"
 _KEPT_FOR_OTHERS = 30 * 24 * 3600  # seconds
@@ -37,54 +42,86 @@ _IMPORT = re.compile(
 )
 
 
-class DiskCache(FunctionCache):  # type: ignore[misc]
-    """Keeps Numba's choice of folder, its key and its serialising. No name depends on a path or a time."""
+@functools.cache
+def folders() -> tuple[list[Path], Path | None]:
+    """Those to look in, and the one to write to. An image may have kernels where its user cannot write."""
+    looked_in = []
+    for folder in _places():
+        looked_in.append(folder)
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            return looked_in, folder
+    return looked_in, None
+
+
+def _places() -> Iterator[Path]:
+    if numba.config.CACHE_DIR:
+        yield Path(numba.config.CACHE_DIR, "feedline").absolute()
+    yield _OWN_FOLDER
+    import platformdirs
+
+    yield platformdirs.user_cache_path("feedline-kernels")
+
+
+class DiskCache(NullCache):  # type: ignore[misc]
+    """Of one kernel. No name depends on a path or a time."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
-        folder = Path(self.cache_path)
-        self._is_shared = bool(numba.config.CACHE_DIR) and folder.parent == Path(numba.config.CACHE_DIR)
-        self._folder = folder.with_name("feedline") if self._is_shared else folder
         self._name = function.__qualname__
         module = function.__module__.removeprefix(f"{_PACKAGE}.")
         self._module = f"{module}-{sys.implementation.cache_tag}"
         self._release = f"{self._module}-{_hashed(_COMPILER, sources_of(function))}"
 
+    def has(self, signature: object) -> bool:
+        return any(os.path.exists(path) for _, path in self._entries(signature))
+
+    def path_of(self, signature: object) -> Path | None:
+        """Where this process would write it."""
+        _, folder = folders()
+        return folder and folder / self._file_name(next(self._keys(signature)))
+
     def load_overload(self, signature: object, context: Any) -> object:
         context.refresh()
-        key = self._key(signature, context.codegen())
-        with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling again mends it
-            content = self._path(key).read_bytes()
-            if content[:_CHECKSUM] == hashlib.sha256(pickled := content[_CHECKSUM:]).digest():
-                stored_key, reduced = pickle.loads(pickled)
-                if stored_key == key:
-                    return self._impl.rebuild(context, reduced)
+        for key, path in self._entries(signature):
+            with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling again mends it
+                content = path.read_bytes()
+                if content[:_CHECKSUM] == hashlib.sha256(pickled := content[_CHECKSUM:]).digest():
+                    stored_key, reduced = pickle.loads(pickled)
+                    if stored_key == key:
+                        return CompileResult._rebuild(context, *reduced)
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:
-        if not self._impl.check_cachable(compiled):
+        if not (path := self.path_of(signature)) or compiled.library.has_dynamic_globals:
             return
-        key = self._key(signature, compiled.codegen)
-        pickled = dumps((key, self._impl.reduce(compiled)))
+        pickled = dumps((next(self._keys(signature)), compiled._reduce()))
         with contextlib.suppress(OSError):  # the next process compiles it again
-            self._folder.mkdir(parents=True, exist_ok=True)
-            self._remove_stale()
-            with replacing(self._path(key)) as temporary:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._remove_stale(path.parent)
+            with replacing(path) as temporary:
                 temporary.write_bytes(hashlib.sha256(pickled).digest() + pickled)
 
-    def _key(self, signature: object, codegen: object) -> tuple[object, ...]:
-        """Numba's part holds the argument types, the CPU and the closure."""
+    def _keys(self, signature: object) -> Iterator[tuple[object, ...]]:
+        """For this processor, and then for each generic one that it can stand for."""
         settings = [repr(getattr(numba.config, name, None)) for name in _SETTINGS]
-        return self._release, self._name, self._index_key(signature, codegen), settings
+        system, *own = cpu_target.target_context.codegen().magic_tuple()
+        for processor in own, *([level, ""] for level in within_reach()):
+            yield self._release, self._name, signature, system, processor, settings
 
-    def _path(self, key: object) -> Path:
-        return self._folder / f"{self._release}-{_hashed(key)}.kernel"
+    def _entries(self, signature: object) -> Iterator[tuple[object, Path]]:
+        return (
+            (key, folder / self._file_name(key)) for key in self._keys(signature) for folder in folders()[0]
+        )
 
-    def _remove_stale(self) -> None:
+    def _file_name(self, key: object) -> str:
+        return f"{self._release}-{_hashed(key)}.kernel"
+
+    def _remove_stale(self, folder: Path) -> None:
         """What other source of this module compiled to. In a shared folder, another install may be using it."""
-        for path in self._folder.glob(f"{self._module}-*.kernel"):
+        for path in folder.glob(f"{self._module}-*.kernel"):
             with contextlib.suppress(OSError):
-                spared = self._is_shared and time.time() - path.stat().st_mtime < _KEPT_FOR_OTHERS
+                spared = folder != _OWN_FOLDER and time.time() - path.stat().st_mtime < _KEPT_FOR_OTHERS
                 if not (spared or path.name.startswith(self._release)):
                     path.unlink()
 

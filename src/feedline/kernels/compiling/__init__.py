@@ -1,0 +1,1 @@
+"""Getting kernels compiled: cheaply, side by side, and once for a machine."""

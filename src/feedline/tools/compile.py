@@ -1,0 +1,28 @@
+"""Filling the cache of kernels ahead of any run."""
+
+import platform
+from pathlib import Path
+
+from feedline.core.errors import suggestion
+from feedline.core.machine import share_of_cpus
+from feedline.kernels.compiling import background, catalogue
+from feedline.kernels.compiling.disk_cache import folders
+from feedline.kernels.compiling.levels import LEVELS
+
+_MOST_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
+_REMEDY = "Set NUMBA_CACHE_DIR to a folder that is writable and has room"
+
+
+def compile_all(level: str | None) -> Path:
+    """For this processor, or for a generic one. Returns the folder."""
+    levels = [*LEVELS] if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
+    if level is not None and level not in levels:
+        raise ValueError(f"--cpu {level!r} is no level of {platform.machine()}. {suggestion(level, levels)}")
+    if not (folder := folders()[1]):
+        raise OSError(f"No folder can keep the kernels. {_REMEDY}")
+    settings = {"NUMBA_CPU_NAME": level, "NUMBA_CPU_FEATURES": ""} if level else {}
+    shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MOST_PROCESSES))
+    processes = [background.launch(share, settings=settings) for share in shares]
+    if any(process.wait() for process in processes):
+        raise OSError(f"Not all kernels could be compiled into {folder}. {_REMEDY}")
+    return folder
