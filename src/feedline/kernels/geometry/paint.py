@@ -1,7 +1,7 @@
 """The fused image kernel: from views to finished samples, touching main memory once each way.
 
-A view's window is first copied into a small tile of uint8 planes. One long loop then converts the tile into
-the batch, and boxes are erased while the sample is still in the cache.
+A view's window is first copied into a tile of uint8 planes, which one long loop converts into the batch. Planes of
+floats, the usual result, are made a band of rows at a time, so that the tile stays in the nearest cache.
 """
 
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from feedline.kernels.simd.vectors import (
     LANES,
     address_of,
     converter,
+    fence,
     load_byte,
     load_bytes,
     prefetch,
@@ -24,6 +25,7 @@ from feedline.kernels.simd.vectors import (
     shuffler,
     splat,
     store,
+    stream,
 )
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -31,6 +33,8 @@ _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 _CACHE_LINE = 64
 _MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
+_BAND = 8192  # pixels
+_LEAST_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _as_int, _as_float = converter(np.int32), converter(np.float32)
 _RUN = 4  # values that are erased with one store
 _first_run = shuffler(range(_RUN))
@@ -56,23 +60,34 @@ class PaintParams(NamedTuple):
 def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
     for sample in range(len(views)):
-        upcoming = views[min(sample + 2, len(views) - 1)]
-        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], params, tile)
+        upcoming, streams = views[min(sample + 2, len(views) - 1)], out.nbytes >= _LEAST_STREAMED
+        for step in range(len(boxes)):  # erasing would fetch back what was streamed
+            streams &= boxes[step, sample]["height"] == 0
+        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], params, tile, streams)
+    fence()
 
 
 @helper
-def _paint_one(out: Array, view: Any, upcoming: Any, boxes: Array, params: PaintParams, tile: Array) -> None:
-    channels, height, width = tile.shape
-    is_done = out.itemsize == 1 and (params.planar or channels == 1) and _keeps_levels(params)
-    planes = address_of(out) if is_done else address_of(tile)
+def _paint_one(
+    out: Array, view: Any, upcoming: Any, boxes: Array, params: PaintParams, tile: Array, streams: bool
+) -> None:
+    (channels, height, width), is_planar = tile.shape, params.planar or len(tile) == 1
+    is_done = out.itemsize == 1 and is_planar and _keeps_levels(params)
+    by_band = out.itemsize == 4 and is_planar and not len(params.table)
+    planes, band = address_of(out) if is_done else address_of(tile), -(-_BAND // width) if by_band else height
     for channel in range(channels):
         _prefetch_share(upcoming, channel, channels)
-        source = view["address"] + channel * view["channel_step"]
-        plane = planes + channel * height * width
-        _copy_window(source, view, plane, height, width, params.padding_mode, params.padding_fill[channel])
+        source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
+        for y in range(0, height, band):
+            first, rows = (channel * height + y) * width, min(band, height - y)
+            target = planes if by_band else planes + first
+            _copy_window(source, view, view["top"] + y, target, rows, width, params.padding_mode, fill)
+            if by_band:
+                factor, offset = params.scale[channel], params.shift[channel]
+                _scale_to_floats(address_of(out) + 4 * first, target, rows * width, factor, offset, streams)
     if len(params.table):
         _look_up(out, address_of(tile), height * width, params.table, params.planar)
-    elif not is_done:
+    elif not (is_done or by_band):
         _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
     for step in range(len(boxes)):
         _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
@@ -96,7 +111,7 @@ def fill_borders(results: Array, out: Array, views: Array, windows: Array, mode:
         result["row_step"], result["pixel_step"], result["channel_step"] = width, 1, height * width
         for channel in range(len(fill)):
             source = view["address"] + channel * view["channel_step"]
-            _copy_window(source, view, plane, height, width, mode, fill[channel])
+            _copy_window(source, view, view["top"], plane, height, width, mode, fill[channel])
             plane += height * width
 
 
@@ -121,11 +136,12 @@ def paste(targets: Array, views: Array, fill: Array) -> None:
 
 
 @inlined
-def _copy_window(source: int, view: Any, plane: int, height: int, width: int, mode: int, fill: int) -> None:
+def _copy_window(source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int, fill: int) -> None:
+    """`top` stands for the view's own, so that a band of the window can be asked for."""
     if mode == _CONSTANT:
-        _copy_over_fill(source, view, plane, height, width, fill)
+        _copy_over_fill(source, view, top, plane, height, width, fill)
     else:
-        _copy_folded(source, view, plane, height, width, mode)
+        _copy_folded(source, view, top, plane, height, width, mode)
 
 
 @helper
@@ -149,20 +165,20 @@ def _overlap(start: int, length: int, size: int) -> tuple[int, int]:
 
 
 @helper
-def _copy_over_fill(source: int, view: Any, plane: int, height: int, width: int, fill: int) -> None:
-    y, tall = _overlap(view["top"], height, view["height"])
+def _copy_over_fill(source: int, view: Any, top: int, plane: int, height: int, width: int, fill: int) -> None:
+    y, tall = _overlap(top, height, view["height"])
     x, wide = _overlap(view["left"], width, view["width"])
     if tall < height or wide < width:
         set_bytes(plane, fill, height * width)
-    source += (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
+    source += (top + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
     copy_block(source, view["row_step"], view["pixel_step"], plane + y * width + x, width, tall, wide)
 
 
 @helper
-def _copy_folded(source: int, view: Any, plane: int, height: int, width: int, mode: int) -> None:
+def _copy_folded(source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int) -> None:
     first, wide = _overlap(view["left"], width, view["width"])
     for y in range(height):
-        row = source + _fold(view["top"] + y, view["height"], mode) * view["row_step"]
+        row = source + _fold(top + y, view["height"], mode) * view["row_step"]
         start = row + (view["left"] + first) * view["pixel_step"]
         copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, wide)
         for border in range(width - wide):
@@ -198,24 +214,26 @@ def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar:
         return
     for channel in range(channels):
         pixels, factor, offset = bytes_at(tile + channel * area), scale[channel], shift[channel]
-        if planar or channels == 1:
-            done = area - area % LANES if out.itemsize == 4 else 0
-            _scale_to_floats(
-                address_of(out) + 4 * channel * area, tile + channel * area, done, factor, offset
-            )
-            for place in range(done, area):
-                out[np.uint64(channel * area + place)] = pixels[np.uint64(place)] * factor + offset
-        else:
-            for place in range(area):
-                out[np.uint64(place * channels + channel)] = pixels[place] * factor + offset
+        first, step = (channel * area, 1) if planar else (channel, channels)
+        for place in range(area):
+            out[np.uint64(first + place * step)] = pixels[place] * factor + offset
 
 
 @helper
-def _scale_to_floats(target: int, source: int, count: int, factor: float, offset: float) -> None:
+def _scale_to_floats(target: int, source: int, count: int, factor: float, offset: float, streams: bool) -> None:
     """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
-    for place in range(0, count, LANES):
-        prefetch(target + 4 * place + _WRITE_AHEAD)
-        store(target + 4 * place, _as_float(_as_int(load_bytes(source + place))) * factor + offset)
+    start = min(-target % _CACHE_LINE // 4, count)
+    stop = count - (count - start) % LANES
+    for place in range(start, stop, LANES):
+        values = _as_float(_as_int(load_bytes(source + place))) * factor + offset
+        if streams:
+            stream(target + 4 * place, values)
+        else:
+            prefetch(target + 4 * place + _WRITE_AHEAD)
+            store(target + 4 * place, values)
+    for odd in range(start + count - stop):
+        place = odd if odd < start else odd - start + stop
+        store(target + 4 * place, np.float32(load_byte(source + place)) * factor + offset)
 
 
 @helper

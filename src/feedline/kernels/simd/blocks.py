@@ -47,6 +47,12 @@ def copy_block(
                 store(target + y * target_step + x, load_byte(source + y * row_step + x * pixel_step))
         return
     last = width - LANES  # the last vector of a row overlaps the one before it
+    if last <= LANES:  # in a thumbnail, setting up a loop for each row would take most of the time
+        for y in range(height):
+            row, target_row = source + y * row_step, target + y * target_step
+            store(target_row, _load_pixels(row, pixel_step))
+            store(target_row + last, _load_pixels(row + last * pixel_step, pixel_step))
+        return
     for y in range(height):
         row, target_row = source + y * row_step, target + y * target_step
         for x in range(0, last, LANES):

@@ -117,6 +117,27 @@ def store(typing: Any, address: Any, value: Any) -> Any:
 
 
 @instruction
+def stream(typing: Any, address: Any, line: Any) -> Any:
+    """Store a whole, aligned cache line without first reading it into the caches. A `fence` must follow."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.none(types.int64, line), emit
+
+
+@instruction
+def fence(typing: Any) -> Any:
+    """Let other threads see all that was streamed."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.none(), emit
+
+
+@instruction
 def splat(typing: Any, number: Any) -> Any:
     """`LANES` copies of a number."""
     result = Vector(number, LANES)
