@@ -45,6 +45,11 @@ class Buffers:
         weakref.finalize(lease, self._spares.append, block).atexit = False
         return _carve(lease, shape, dtype)
 
+    def empty_planes(self, shape: Sequence[int]) -> Array:
+        """uint8 images of this NHWC shape, which lie in memory as NCHW."""
+        count, height, width, channels = shape
+        return self.empty((count, channels, height, width), np.uint8).transpose(0, 2, 3, 1)
+
     def _block(self, size: int) -> Array:
         """The newest spare that fits. Each deque call is atomic, and a finalizer could not take a lock."""
         for _ in range(len(self._spares)):

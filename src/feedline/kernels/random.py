@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, with_gil
+from feedline.kernels.jit import helper, inlined, with_gil
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
@@ -86,16 +86,19 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
     width = _LEAST_FEISTEL_BITS
     while (1 << width) < length:
         width += 1
+    for row in range(len(out)):  # with no branch to mispredict, the rows overlap
+        out[row] = _feistel(positions[row], width, key)
+    for row in range(len(out)):
+        while out[row] >= length:
+            out[row] = _feistel(out[row], width, key)
+
+
+@inlined
+def _feistel(value: int, width: int, key: int) -> int:
     low_bits = width // 2
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (width - low_bits)) - 1
-    for row in range(len(out)):
-        value = positions[row]
-        while True:
-            high, low = value >> low_bits, value & low_mask
-            for step in range(0, _FEISTEL_ROUNDS, 2):
-                high ^= np.int64(bits(key, low * _FEISTEL_ROUNDS + step)) & high_mask
-                low ^= np.int64(bits(key, high * _FEISTEL_ROUNDS + step + 1)) & low_mask
-            value = (high << low_bits) | low
-            if value < length:
-                break
-        out[row] = value
+    high, low = np.int64(value >> low_bits), np.int64(value & low_mask)
+    for step in range(0, _FEISTEL_ROUNDS, 2):
+        high ^= np.int64(bits(key, low * _FEISTEL_ROUNDS + step)) & high_mask
+        low ^= np.int64(bits(key, high * _FEISTEL_ROUNDS + step + 1)) & low_mask
+    return int((high << low_bits) | low)

@@ -1,5 +1,6 @@
 """Neighbouring colour operations, warps and policies as one pass over the pixels."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,6 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.deferred import Gather, views_of
-from feedline.batch.draws import Draws
 from feedline.batch.framed import Framed
 from feedline.batch.samples import Samples
 from feedline.batch.views import ImageViews
@@ -20,8 +20,8 @@ from feedline.kernels.pixels.edits import EDIT
 from feedline.plan.fused.layers import Layers, is_pixels
 from feedline.plan.fused.stage import OnePass
 from feedline.plan.source import Options
-from feedline.steps.step import Stage, Step, run_chain
-from feedline.steps.transform import Transform, VectorisedStep
+from feedline.steps.branching import RoutedStep
+from feedline.steps.step import Place, Stage, Step, run_chain
 from feedline.transforms.colour.program import PixelOp, require_grey_or_rgb, run_edits
 from feedline.transforms.geometry.base import Geometric, moves_of
 from feedline.transforms.geometry.frame import WarpMove
@@ -31,30 +31,26 @@ from feedline.transforms.image import Lengths, Pointwise, as_hwc
 
 def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
     """A rule of the planner."""
-    counts = tuple(
-        itertools.takewhile(lambda count: count >= 0, map(_edit_count, steps if options.fuse else ()))
-    )
-    run = tuple(step for step in steps[: len(counts)] if isinstance(step, VectorisedStep))
-    if not run:
+    if not (options.fuse and (run := tuple(itertools.takewhile(is_made_of_edits, steps)))):
         return None
     is_painted = any(
         step.built_in and isinstance(step.op, Geometric | Pointwise) for step in steps[len(run) :][:1]
     )
-    return PixelProgramStage(run, counts, is_painted), len(run)
+    return PixelProgramStage(run, is_painted), len(run)
 
 
-def _edit_count(step: Step) -> int:
-    """How many edits a step makes of each image, or -1 if it is not made of edits."""
-    if not step.built_in or len(step.inputs) > 1 or not is_pixels(step.inputs[0]):
-        return -1
-    if image_axes(step.inputs[0])[2] not in (None, 1, 3):
-        return -1
+def is_made_of_edits(step: Step) -> bool:
+    if len(step.inputs) != 1 or not is_pixels(step.inputs[0]):
+        return False
+    if isinstance(step, RoutedStep):
+        inside = [each for branch in step.branches for each in branch]
+        return not (step.repeats or step.whole_batch) and all(map(is_made_of_edits, inside))
+    if not step.built_in or image_axes(step.inputs[0])[2] not in (None, 1, 3):
+        return False
     if isinstance(step.op, PixelOp):
-        return step.op._edit_count
+        return True
     moves = moves_of(step)
-    return (
-        len(moves) if moves and all(isinstance(move, WarpMove) and move.keeps_size for move in moves) else -1
-    )
+    return bool(moves) and all(isinstance(move, WarpMove) and move.keeps_size for move in moves)
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,6 @@ class PixelProgramStage(OnePass):
     Input that a step may refuse goes through the steps one by one, which words the error.
     """
 
-    edit_counts: tuple[int, ...]
     is_painted: bool
     """A fused stage comes next, which is quickest from planes."""
 
@@ -80,19 +75,34 @@ class PixelProgramStage(OnePass):
         images, spec = Layers.of_column(column)
         if not (images and self._takes(images, spec)):
             return run_chain(self.steps, [column], samples)
-        edits, start = np.zeros((sum(self.edit_counts), len(samples)), EDIT), 0
-        for step, count in zip(self.steps, self.edit_counts, strict=True):
-            _write(
-                step.op,
-                edits[start : start + count],
-                samples.draws(step.place.key),
-                images.height,
-                images.width,
-            )
-            start += count
+        edits = np.zeros((sum(self._counts[step.place] for step in self.steps), len(samples)), EDIT)
+        self._write(self.steps, edits, samples, images.height, images.width)
         targets, result = self._room(column, images, spec, samples.buffers)
         run_edits(targets, images.views, edits)
         return [result]
+
+    @functools.cached_property
+    def _counts(self) -> dict[Place, int]:
+        return {each.place: _edit_count(each) for step in self.steps for each in step.within()}
+
+    def _write(self, steps: Sequence[Step], edits: Array, samples: Samples, *size: Lengths) -> None:
+        for step in steps:
+            count, draws = self._counts[step.place], samples.draws(step.place.key)
+            own, edits = edits[:count], edits[count:]
+            if isinstance(step, RoutedStep):
+                (choices,) = step.op._route(draws, samples.epoch)
+                for number, branch in enumerate(step.branches):
+                    if branch and len(rows := np.flatnonzero(choices == number)):
+                        chosen = np.zeros((count, len(rows)), EDIT)
+                        sides = (side if isinstance(side, int) else side[rows] for side in size)
+                        self._write(branch, chosen, samples.take(rows), *sides)
+                        own[:, rows] = chosen
+            elif isinstance(step.op, PixelOp):
+                step.op._write(own, draws, *size)
+            elif isinstance(step.op, Geometric):
+                for row, move in zip(own, step.op._moves(draws, *size), strict=True):
+                    assert isinstance(move, WarpMove)
+                    write_warp(row, move)
 
     def _room(
         self, column: Column, images: Layers, spec: Spec, buffers: Buffers
@@ -112,12 +122,11 @@ class PixelProgramStage(OnePass):
             column.owned
             and isinstance(values, np.ndarray)
             and as_hwc(values, spec).transpose(0, 3, 1, 2).flags.carray
+            and (self.is_painted or values.flags.carray)
         ):
             return images.views, column
         if self.is_painted and spec.layout == "HWC":
-            out = buffers.empty((len(column), channels, *known_shape(spec)[:2]), np.uint8).transpose(
-                0, 2, 3, 1
-            )
+            out = buffers.empty_planes((len(column), *known_shape(spec)))
         else:
             out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
         return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
@@ -125,8 +134,9 @@ class PixelProgramStage(OnePass):
     def _takes(self, images: Layers, spec: Spec) -> bool:
         sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
         extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
+        steps = [each for step in self.steps for each in step.within() if not isinstance(each, RoutedStep)]
         try:
-            for step, size in itertools.product(self.steps, extremes):
+            for step, size in itertools.product(steps, extremes):
                 if isinstance(step.op, PixelOp):
                     step.op.spec(resized(spec, *size))
                 elif image_axes(step.inputs[0])[2] is None:
@@ -137,10 +147,8 @@ class PixelProgramStage(OnePass):
         return True
 
 
-def _write(op: Transform, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-    if isinstance(op, PixelOp):
-        op._write(edits, draws, height, width)
-    elif isinstance(op, Geometric):
-        for row, move in zip(edits, op._moves(draws, height, width), strict=True):
-            assert isinstance(move, WarpMove)
-            write_warp(row, move)
+def _edit_count(step: Step) -> int:
+    """The most that it makes of an image."""
+    if isinstance(step, RoutedStep):
+        return max(sum(map(_edit_count, branch)) for branch in step.branches)
+    return step.op._edit_count if isinstance(step.op, PixelOp) else len(moves_of(step))

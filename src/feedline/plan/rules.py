@@ -8,17 +8,19 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline.plan.fused.layers import is_pixels
+from feedline.plan.fused.shared import SharedDecodingStage
 from feedline.plan.fused.stage import DecodingStage, FusedStage
-from feedline.plan.pixel_program import join_pixel_ops
+from feedline.plan.pixel_program import is_made_of_edits, join_pixel_ops
 from feedline.plan.reordering import reordered
 from feedline.plan.source import Options
 from feedline.steps.branching import Branching
 from feedline.steps.python import PythonRun, PythonStep
 from feedline.steps.step import Stage, Step
 from feedline.steps.transform import VectorisedStep
+from feedline.transforms.containers import Views
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.geometry.base import Geometric, moves_of
-from feedline.transforms.geometry.frame import CropMove, DisplaceMove, PadMove, ResizeMove, WarpMove
+from feedline.transforms.geometry.frame import DisplaceMove, PadMove, ResizeMove, WarpMove
 from feedline.transforms.image import Erasing, Pointwise
 
 Match: TypeAlias = tuple[Stage, int] | None
@@ -28,7 +30,7 @@ Match: TypeAlias = tuple[Stage, int] | None
 def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
     stages, steps = [], reordered(steps) if options.fuse else steps
     while steps:
-        rules = _group_python, _enter_branches, join_pixel_ops, _fuse_image_steps
+        rules = _group_python, join_pixel_ops, _enter_branches, _share_decoding, _fuse_image_steps
         matches = (rule(steps, options) for rule in rules)
         stage, count = next(filter(None, matches), (steps[0], 1))
         stages.append(stage)
@@ -49,6 +51,17 @@ def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
     return step.rewritten(lambda branch: rewrite(branch, inside)), 1
 
 
+def _share_decoding(steps: Sequence[Step], options: Options) -> Match:
+    if len(steps) < 2 or not isinstance(steps[1].op, Views):
+        return None
+    decoding, _ = _fuse_image_steps(steps, options) or (None, 0)
+    views, _ = _enter_branches(steps[1:], options) or (None, 0)
+    if not (isinstance(decoding, DecodingStage) and isinstance(views, Branching)):
+        return None
+    firsts = tuple(chain[0] for chain in views.chains if chain and isinstance(chain[0], FusedStage))
+    return (SharedDecodingStage(decoding, views, firsts), 2) if len(firsts) == len(views.chains) else None
+
+
 def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """The longest run that one pass of the image kernel can do."""
     first, op = steps[0].inputs[0], steps[0].op
@@ -62,12 +75,14 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
         run.append(step)
     if not run:
         return None
-    exact = options.exact or len(run) < len(steps)
+    later = steps[len(run) :]
+    exact, is_edited = options.exact or bool(later), any(map(is_made_of_edits, later[:1]))
     if not decode:
-        return FusedStage(tuple(run), exact), len(run)
-    crops = any(isinstance(move, CropMove) for step in run if step.random for move in moves_of(step))
-    hands_on = any(step.built_in for step in steps[len(run) :][:1])
-    return DecodingStage(tuple(run), exact, decode, options.seek_index if crops else None, hands_on), len(run)
+        return FusedStage(tuple(run), exact, is_edited), len(run)
+    # Random steps mean training, so these files will be read again.
+    index = options.seek_index if any(step.random for step in steps) else None
+    hands_on = is_edited or any(step.built_in for step in later[:1])
+    return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
 
 
 def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:

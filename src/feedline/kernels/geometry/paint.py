@@ -136,7 +136,9 @@ def paste(targets: Array, views: Array, fill: Array) -> None:
 
 
 @inlined
-def _copy_window(source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int, fill: int) -> None:
+def _copy_window(
+    source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int, fill: int
+) -> None:
     """`top` stands for the view's own, so that a band of the window can be asked for."""
     if mode == _CONSTANT:
         _copy_over_fill(source, view, top, plane, height, width, fill)
@@ -220,7 +222,9 @@ def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar:
 
 
 @helper
-def _scale_to_floats(target: int, source: int, count: int, factor: float, offset: float, streams: bool) -> None:
+def _scale_to_floats(
+    target: int, source: int, count: int, factor: float, offset: float, streams: bool
+) -> None:
     """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
     start = min(-target % _CACHE_LINE // 4, count)
     stop = count - (count - start) % LANES

@@ -60,9 +60,9 @@ class Lut:
             np.array(bits[_LEVELS:], order="C"),
         )
 
-    def params(self, border: PadMove | None) -> Any:
+    def params(self, border: PadMove | None, planar: bool) -> Any:
         return kernels.geometry.paint.PaintParams(
-            self.spec.layout == "CHW",
+            planar,
             *border_params(border, len(self.scale)),
             self.scale,
             self.shift,

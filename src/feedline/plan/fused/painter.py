@@ -19,10 +19,12 @@ class Painter:
     """Takes the rows of one batch in order, in one piece or several."""
 
     def __init__(
-        self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples, only_moves: bool
+        self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples, only_moves: bool, as_planes: bool
     ) -> None:
+        """With `as_planes`, a stack of HWC images is a view of planes."""
         self._lut, self._erasing, self._samples = lut, erasing, samples
         self._may_defer = only_moves and lut.spec.layout != "CHW"
+        self._is_transposed = as_planes and only_moves and lut.spec.layout == "HWC"
         self._stacked: Array | None = None
         self._ragged: list[Array] = []
         self._deferred: list[Framed] = []
@@ -64,12 +66,16 @@ class Painter:
 
     def _empty(self, count: int, height: int, width: int) -> Array:
         spec = resized(self._lut.spec, height, width)
+        if self._is_transposed:
+            return self._samples.buffers.empty_planes((count, *known_shape(spec)))
         return self._samples.buffers.empty((count, *known_shape(spec)), spec.dtype)
 
     def _paint(
         self, out: Array, views: ImageViews, layers: Layers, size: Sequence[int], samples: Samples
     ) -> None:
-        params, spec = self._lut.params(layers.border), resized(self._lut.spec, *size)
+        spec = resized(self._lut.spec, *size)
+        params = self._lut.params(layers.border, self._is_transposed or spec.layout == "CHW")
+        out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
         rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
         for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
             row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")

@@ -19,7 +19,7 @@ from feedline.kernels.compiling import background
 from feedline.plan.fused.layers import Layers, areas_of
 from feedline.plan.fused.lut import KERNEL_DTYPES, Lut
 from feedline.plan.fused.painter import Painter
-from feedline.steps.step import Specs, Stage, run_chain
+from feedline.steps.step import Specs, Stage, Step, run_chain
 from feedline.steps.transform import VectorisedStep
 from feedline.transforms.decoding import ENCODED, Decode
 from feedline.transforms.geometry.base import Geometric, moves_of
@@ -33,7 +33,7 @@ _ALL = slice(None)
 class OnePass(Stage):
     """Steps on one column that a kernel runs together."""
 
-    steps: tuple[VectorisedStep, ...]
+    steps: tuple[Step, ...]
 
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
@@ -50,7 +50,10 @@ class FusedStage(OnePass):
     Input that the kernels cannot take goes through the steps one by one, which also words any error.
     """
 
+    steps: tuple[VectorisedStep, ...]
     exact: bool
+    is_edited: bool
+    """A pixel program comes next, which is quickest on planes."""
     _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -89,7 +92,7 @@ class FusedStage(OnePass):
             except DataError:
                 self._luts[key] = None
         lut = self._luts[key]
-        return Painter(lut, self._erasing, samples, self._only_moves) if lut else None
+        return Painter(lut, self._erasing, samples, self._only_moves, self.is_edited) if lut else None
 
     @functools.cached_property
     def _only_moves(self) -> bool:
@@ -121,16 +124,21 @@ class DecodingStage(FusedStage):
         return super().explain() + ([f"  {self.index.describe()}"] if self.index else [])
 
     def _fused(self, column: Column, samples: Samples) -> Column | None:
-        if not isinstance(column.values, Files | Spans) and not _holds_bytes(column):
-            return None
         if len(self.steps) == 1 and not self.hands_on:
-            return self._whole(column, samples)
-        if not (painter := self._painter(self.decode.spec(ENCODED), samples)):
+            return self._whole(column, samples) if _is_encoded(column) else None
+        made = self.painted([self], column, samples)
+        return made[0] if made else None
+
+    def painted(self, stages: Sequence[FusedStage], column: Column, samples: Samples) -> list[Column] | None:
+        """What each stage makes of the pictures, which are decoded once. None unless the kernels take them."""
+        spec = self.decode.spec(ENCODED)
+        painters = [painter for stage in stages if (painter := stage._painter(spec, samples))]
+        if len(painters) < len(stages) or not _is_encoded(column):
             return None
         for rows, spans in column.spans(samples.buffers):
             with renumbering(rows):
-                self._paint(self._pictures(spans), painter, samples.part(rows.start, rows.stop))
-        return painter.column()
+                self._paint(self._pictures(spans), stages, painters, samples.part(rows.start, rows.stop))
+        return [painter.column() for painter in painters]
 
     def _pictures(self, spans: Spans) -> Pictures:
         return Pictures(spans, self.decode._decoding, self.index)
@@ -143,16 +151,26 @@ class DecodingStage(FusedStage):
             _report(pictures, samples.part(rows.start, rows.stop))
         return Column(images, "HWC", owned=True)
 
-    def _paint(self, pictures: Pictures, painter: Painter, samples: Samples) -> None:
-        size = pictures.heights, pictures.widths
-        layers = Layers(ImageViews.virtual(len(samples), *size, self.decode._decoding.channels), *size)
-        windows = (needed := self._moved(layers, samples)).windows()
-        for rows in _runs([windows, *layers.windows]):
+    def _paint(
+        self, pictures: Pictures, stages: Sequence[FusedStage], painters: Sequence[Painter], samples: Samples
+    ) -> None:
+        size, channels = (pictures.heights, pictures.widths), self.decode._decoding.channels
+        moved = [Layers(ImageViews.virtual(len(samples), *size, channels), *size) for _ in stages]
+        needs = [stage._moved(layers, samples) for stage, layers in zip(stages, moved, strict=True)]
+        windows = functools.reduce(_around, (needed.windows() for needed in needs))
+        for rows in _runs([windows, *(each for layers in moved for each in layers.windows)]):
             decoded = pictures.decode(range(rows.start, rows.stop), windows[rows], samples.buffers)
-            painter.add(
-                layers, rows, layers.made(rows, needed[rows].rebased(decoded, windows[rows]), samples.buffers)
-            )
+            for painter, layers, needed in zip(painters, moved, needs, strict=True):
+                sources = needed[rows].rebased(decoded, windows[rows])
+                painter.add(layers, rows, layers.made(rows, sources, samples.buffers))
         _report(pictures, samples)
+
+
+def _around(first: Array, second: Array) -> Array:
+    """The least windows that hold both."""
+    start = np.minimum(first[:, :2], second[:, :2])
+    stop = np.maximum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
+    return np.hstack([start, stop - start])
 
 
 def _runs(windows: Sequence[Array]) -> Iterator[slice]:
@@ -165,5 +183,7 @@ def _report(pictures: Pictures, samples: Samples) -> None:
         samples.warn(row, flaw)
 
 
-def _holds_bytes(column: Column) -> bool:
-    return isinstance(column.values, list) and all(column.spec(row) == ENCODED for row in range(len(column)))
+def _is_encoded(column: Column) -> bool:
+    if isinstance(column.values, list):
+        return all(column.spec(row) == ENCODED for row in range(len(column)))
+    return isinstance(column.values, Files | Spans)
