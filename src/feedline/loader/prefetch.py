@@ -2,7 +2,6 @@
 
 import math
 import statistics
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -16,9 +15,9 @@ from feedline.loader.work import Job, Result, Work
 Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 """Each one's number, and the steps to take in it."""
 
-_SHORT_JOB, _LONG_JOB, _BETWEEN_INTERRUPTIONS = 0.012, 0.025, 0.125  # seconds
+_JOB, _BETWEEN_INTERRUPTIONS = 0.04, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
-_MOST_BYTES_A_SHORT_JOB, _MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 26 << 20, 80 << 20, 512 << 20
+_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
 
 
 def jobs_ahead(workers: int) -> int:
@@ -31,17 +30,16 @@ class _Timing(NamedTuple):
     making: float
     using: float
     """Both for each batch: by a worker, and by the consumer."""
-    stalled: float
     waited: float
-    """In all: by the worker for the GIL, and by the consumer for the job."""
+    """By the consumer, for the whole job."""
 
 
 class Pace:
     """How many batches to make in one job.
 
-    A short job is just long enough to dwarf its Python, which takes up to a millisecond. But every job takes
-    the GIL a few times, which waits 5 ms beside a pure-Python thread, and interrupts a training loop. So jobs
-    grow, at a cost in memory, while workers stall, and while they are ahead of the consumer.
+    A job is long enough to dwarf its Python, which takes a millisecond or two, and its few waits for the GIL,
+    which take 5 ms each beside a pure-Python thread. Every job also interrupts a training loop, so jobs grow
+    further, at a cost in memory, while the workers are ahead of the consumer.
     """
 
     def __init__(self, work: Work, batch_size: int, workers: int) -> None:
@@ -50,8 +48,7 @@ class Pace:
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
-        self._batch_bytes = max(row_bytes * batch_size, 1)
-        self._most = max(budget // self._batch_bytes, 1) if work.can_join_batches else 1
+        self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
         self._timings: deque[_Timing] = deque(maxlen=_JOBS_REMEMBERED)
         self.batches = 1
 
@@ -59,12 +56,8 @@ class Pace:
         self._timings.append(timing)
         if len(self._timings) < _JOBS_REMEMBERED:
             return
-        making, using, stalled, waited = map(statistics.median, zip(*self._timings, strict=True))
-        making = max(making, 1e-6)
-        if stalled > sys.getswitchinterval() / 2:
-            wanted = _LONG_JOB / making
-        else:
-            wanted = min(_SHORT_JOB / making, _MOST_BYTES_A_SHORT_JOB / self._batch_bytes)
+        making, using, waited = map(statistics.median, zip(*self._timings, strict=True))
+        wanted = _JOB / max(making, 1e-6)
         if waited < using / 20:
             wanted = max(wanted, _BETWEEN_INTERRUPTIONS / using)
         # Few sizes, changed reluctantly, let buffers be reused.
@@ -109,7 +102,7 @@ def run_ahead(
             threads = Threads(run, workers)
             ring = deque((job, threads.submit(job)) for job, _ in ring)
         pace.learn(
-            _Timing(result.busy / count, (time.perf_counter() - given) / count, result.stalled, given - asked)
+            _Timing(result.busy / count, (time.perf_counter() - given) / count, given - asked)
         )
 
     try:

@@ -56,16 +56,14 @@ class Result:
     skipped: list[list[Skipped]] = field(default_factory=list)
     """For each batch."""
     flaws: list[tuple[str, str]] = field(default_factory=list)
-    """Each doubtful sample's name, and what to warn of."""
-    """For the consumer to give, where the user's filters apply."""
+    """Each doubtful sample's name, and a warning for the consumer to give, where the user's filters apply."""
     error: Exception | None = None
     """What the batch after these raised."""
     seconds: dict[tuple[str, bool], float] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
     fetches: list[Fetch] = field(default_factory=list)
     busy: float = 0.0
-    stalled: float = 0.0
-    """Seconds that the thread ran, and seconds that it waited, as for the GIL."""
+    """Seconds that the thread ran."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +117,7 @@ class Work:
 
     def __call__(self, job: Job) -> Result:
         result = Result()
-        began, began_busy = time.perf_counter(), time.thread_time()
+        began = time.thread_time()
         with counting_fetches(result.fetches, job.epoch):
             if len(job.batches) == 1 or not self._joined(job, result):
                 try:
@@ -127,8 +125,7 @@ class Work:
                         self._alone(job.only(number), result)
                 except Exception as error:
                     result.error = error
-        result.busy = time.thread_time() - began_busy
-        result.stalled = max(time.perf_counter() - began - result.busy, 0.0)
+        result.busy = time.thread_time() - began
         return result
 
     def _joined(self, job: Job, result: Result) -> bool:
