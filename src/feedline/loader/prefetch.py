@@ -101,9 +101,7 @@ def run_ahead(
         if threads.are_gone:  # the consumer has forked, and this is the child
             threads = Threads(run, workers)
             ring = deque((job, threads.submit(job)) for job, _ in ring)
-        pace.learn(
-            _Timing(result.busy / count, (time.perf_counter() - given) / count, given - asked)
-        )
+        pace.learn(_Timing(result.busy / count, (time.perf_counter() - given) / count, given - asked))
 
     try:
         for job in jobs:

@@ -36,7 +36,9 @@ class Schedule:
         if 0 <= step < self._whole_steps:
             begin = self.start + step * self.global_batch
             own = begin + self.rank * self.batch_size
-            return Share(range(own, own + self.batch_size), begin + self.global_batch, min(begin, self._last_whole))
+            return Share(
+                range(own, own + self.batch_size), begin + self.global_batch, min(begin, self._last_whole)
+            )
         if not 0 <= step < len(self):
             raise IndexError(step)
         # What is left is spread over every rank's remaining batches, the larger ones first.

@@ -12,7 +12,7 @@ from feedline.core.spec import Array
 from feedline.kernels.geometry.taps import FRACTION_BITS, LOW_BITS, fill_taps, most_taps, reach
 from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, inlined, kernel, with_gil
-from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, transpose
+from feedline.kernels.simd.blocks import WIDE, copy_block, is_quick, split_rgb, transpose
 from feedline.kernels.simd.pointers import copy_run, ints_at
 from feedline.kernels.simd.vectors import (
     address_of,
@@ -91,7 +91,7 @@ def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int,
             most_taps(radius, view["width"], job["width"]),
         )
         unweighed = _STRIP * across + down * step  # lines past the last, which are read with a weight of 0
-        scratch = max(scratch, _STRIP * (2 * wide + step) + channels * tall * step + unweighed)
+        scratch = max(scratch, _STRIP * (4 * wide + step) + channels * tall * step + unweighed)
         taps = max(taps, job["tall"] * (1 + down), job["wide"] * (1 + across))
     return results, scratch, taps
 
@@ -141,18 +141,24 @@ def resample(
                 target += job["tall"] * step
             continue
 
-        rows = address_of(scratch)
-        columns = rows + _STRIP * _padded(wide)
-        blended = columns + _STRIP * _padded(wide)
+        rows, strip = address_of(scratch), _STRIP * _padded(wide)
+        columns, blended = rows + 3 * strip, rows + 4 * strip
+        is_rgb = channels == part["pixel_step"] == 3 and part["channel_step"] == 1 and wide >= WIDE
         middle, middle_plane = blended + _STRIP * step, _padded(tall) * step
         for y in range(0, tall, _STRIP):
             corner = part["address"] + y * part["row_step"]
-            count = min(tall - y, _STRIP)
+            count, is_last = min(tall - y, _STRIP), y + _STRIP >= tall
+            after, later = needed[min(sample + is_last, len(jobs) - 1)], 0 if is_last else y + _STRIP
+            if is_rgb:
+                split_rgb(corner, part["row_step"], rows, _padded(wide), strip, count, wide)
             for channel in range(channels):
                 source = corner + channel * part["channel_step"]
-                _prefetch_next_strip(source, part, min(tall - y - _STRIP, _STRIP), wide, channel, channels)
-                _load_columns(source, part, count, wide, rows, columns)
-                _blend_strip(columns - left * _STRIP, blended, across, job["wide"])
+                if is_rgb:
+                    transpose(rows + channel * strip, _padded(wide), columns, _STRIP, count, wide)
+                else:
+                    _load_columns(source, part, count, wide, rows, columns)
+                ahead = _share_of(after, later, channel, channels)
+                _blend_strip(columns - left * _STRIP, blended, across, job["wide"], ahead)
                 transpose(
                     blended, _STRIP, middle + channel * middle_plane + y * step, step, job["wide"], count
                 )
@@ -180,15 +186,13 @@ def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows
 
 
 @helper
-def _prefetch_next_strip(source: int, view: Any, count: int, wide: int, channel: int, channels: int) -> None:
-    """A crop's rows are too short for the processor to see them coming. Each channel asks for its share."""
-    span = (wide - 1) * view["pixel_step"]
-    if is_quick(view["pixel_step"]):
-        interleaved = abs(view["pixel_step"]) > 1
-        for y in range(channel if interleaved else 0, count, channels if interleaved else 1):
-            first = source + (_STRIP + y) * view["row_step"] + min(span, 0)
-            for offset in range(0, abs(span) + _CACHE_LINE, _CACHE_LINE):
-                prefetch(first + offset)
+def _share_of(view: Any, y: int, channel: int, channels: int) -> tuple[int, int, int]:
+    """A channel's share of the strip from row `y`: its first byte, the step between its rows, and their length."""
+    across = (view["width"] - 1) * view["pixel_step"]
+    first, span = view["address"] + y * view["row_step"] + min(across, 0), abs(across)
+    if abs(view["channel_step"]) == 1:
+        return first + channel * span // channels, view["row_step"], span // channels
+    return first + channel * view["channel_step"], view["row_step"], span
 
 
 @helper
@@ -212,9 +216,14 @@ def _blend(source: int, target: int, step: int, taps: _Taps, lines: int) -> None
 
 
 @helper
-def _blend_strip(source: int, target: int, taps: _Taps, lines: int) -> None:
-    """The same for lines of one vector, which setting up a loop would slow by half."""
+def _blend_strip(source: int, target: int, taps: _Taps, lines: int, ahead: tuple[int, int, int]) -> None:
+    """The same for lines of one vector, which setting up a loop would slow by half.
+
+    Meanwhile it asks for the next strip, whose rows are too short for the processor to see them coming.
+    """
+    first, row_step, span = ahead
     for line in range(lines):
+        prefetch(first + line % _STRIP * row_step + min(line // _STRIP * _CACHE_LINE, span))
         own = taps.address + line * taps.stride
         store(
             target + line * _STRIP,

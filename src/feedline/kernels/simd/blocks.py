@@ -61,6 +61,22 @@ def copy_block(
 
 
 TALL, WIDE = 16, 32
+_load_rgb = loader(np.uint8, 3 * WIDE)
+_reds, _greens, _blues = (shuffler(range(channel, 3 * WIDE, 3)) for channel in range(3))
+
+
+@helper
+def split_rgb(
+    source: int, row_step: int, target: int, step: int, plane: int, height: int, width: int
+) -> None:
+    """Interleaved rows of at least `WIDE` pixels into three planes, reading them once."""
+    for y in range(height):
+        for start in range(0, width, WIDE):
+            x = min(start, width - WIDE)
+            pixels, at = _load_rgb(source + y * row_step + 3 * x), target + y * step + x
+            store(at, _reds(pixels, pixels))
+            store(at + plane, _greens(pixels, pixels))
+            store(at + 2 * plane, _blues(pixels, pixels))
 
 
 @instruction
