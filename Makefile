@@ -5,9 +5,10 @@ BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 .PHONY: run test lint
 
 run: .venv/has-feedline
-	$(BIN)/feedline run $(ARGS)
+	$(BIN)/feedline run --seconds 2 $(ARGS)
 
 test: .venv/has-test
+	$(BIN)/feedline compile
 	$(BIN)/python -m pytest -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/has-lint .venv/has-references

@@ -1,4 +1,4 @@
-"""What users do, once each, with a call into every library that feedline depends on. `.ci/lowest` runs it."""
+"""What users do, once each, with a call into every library that feedline depends on. `.ci/wheel` runs it."""
 
 import functools
 import gzip
@@ -57,6 +57,13 @@ def server():
     serving = http.server.ThreadingHTTPServer(("127.0.0.1", 0), http.server.SimpleHTTPRequestHandler)
     threading.Thread(target=serving.serve_forever, daemon=True).start()
     return f"http://127.0.0.1:{serving.server_port}/"
+
+
+def check_packaging():
+    package = Path(fl.__file__).parent
+    assert package.is_relative_to(sys.prefix), package
+    for name in "py.typed", "schema.json", "kernels/compiling/signatures.txt":
+        assert (package / name).exists(), name
 
 
 def check_commands():
@@ -161,5 +168,5 @@ if __name__ == "__main__":
         os.environ |= {"FEEDLINE_CACHE": f"{scratch}/own", "FEEDLINE_MIRROR": "", "no_proxy": "127.0.0.1"}
         for name, check in [*globals().items()]:
             if name.startswith("check_"):
-                print(f"lowest versions: {name}", flush=True)
+                print(f"the wheel, on the lowest versions: {name}", flush=True)
                 check()

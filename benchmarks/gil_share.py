@@ -2,12 +2,13 @@
 
     python benchmarks/gil_share.py DATA [RECIPE ...] [--cache FOLDER]
 
-DATA is as for run.py. The share is the processor's time outside the kernels that release the GIL, in the second
-epoch of a loader with one worker. It counts the consumer, and NumPy's loops, so it errs on the high side.
+DATA is as for run.py. The share is the processor's time outside the kernels that release the GIL, in a loader
+with one worker that has been warmed up. It counts the consumer, and NumPy's loops, so it errs on the high side.
 """
 
 import argparse
 import contextlib
+import os
 import sys
 import tempfile
 import time
@@ -16,6 +17,8 @@ from unittest import mock
 
 import inputs
 import ours
+
+_LEAST_SECONDS = 2.0
 
 # Each of ours, and its input.
 RECIPES = {
@@ -36,6 +39,12 @@ def _timed(kernel, spent):
     return call
 
 
+def _run(epoch):
+    end = time.perf_counter() + _LEAST_SECONDS
+    while time.perf_counter() < end:
+        epoch()
+
+
 def share(epoch):
     """The kernels are compiled by now, so none needs to look another up."""
     spent = []
@@ -45,7 +54,7 @@ def share(epoch):
                 if hasattr(value, "py_func") and value.targetoptions.get("nogil"):
                     stack.enter_context(mock.patch.object(module, name, _timed(value, spent)))
         began = time.process_time()
-        epoch()
+        _run(epoch)
         return 1 - sum(spent) / (time.process_time() - began)
 
 
@@ -55,11 +64,13 @@ def main():
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help=f"by default all: {', '.join(RECIPES)}")
     parser.add_argument("--cache", type=Path, metavar="FOLDER", help="where to keep the inputs that are made")
     arguments = parser.parse_args()
+    os.environ["FEEDLINE_BACKGROUND_COMPILE"] = "0"  # so that the warm-up leaves nothing to compile
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.recipes or RECIPES:
             root = inputs.made(RECIPES[name], arguments.data, arguments.cache or Path(scratch))
             epoch = getattr(ours, name)(root, workers=1)
             epoch()
+            _run(epoch)
             print(f"{name:16}{share(epoch):7.1%}", flush=True)
 
 

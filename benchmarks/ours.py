@@ -18,11 +18,19 @@ import feedline as fl
 from feedline import transforms as T
 
 
+class _Epochs:
+    def __init__(self, loader, counted):
+        self.loader, self._counted = loader, counted
+
+    def __call__(self):
+        return sum(len(batch[self._counted]) for batch in self.loader)
+
+
 def _epochs(dataset, batch_size, images="image", workers=WORKERS, **options):
     loader = fl.Loader(
         dataset, batch_size, shuffle=True, seed=0, workers=workers, as_tuple=(images, "label"), **options
     )
-    return lambda: sum(len(labels) for _, labels in loader)
+    return _Epochs(loader, 1)
 
 
 def cifar(root, after_flip=(), last=(), **options):
@@ -117,6 +125,13 @@ def modern(root):
     return _epochs(fl.open(root).map(steps), PHOTO_BATCH, batch_ops=T.MixUp(0.2, 1000))
 
 
+def deit(root):
+    steps = [T.RandomResizedCrop(224, interpolation="bicubic"), T.RandomHorizontalFlip()]
+    steps += [T.TimmRandAugment("rand-m9-mstd0.5-inc1", "bicubic"), *normalising(T)]
+    mix = T.RandomChoice([T.MixUp(0.8, 1000), T.CutMix(1.0, 1000)])
+    return _epochs(fl.open(root).map([*steps, T.RandomErasing(value="random")]), PHOTO_BATCH, batch_ops=mix)
+
+
 def simclr(root):
     view, names = [*simclr_view(T), *normalising(T)], ["view1", "view2"]
     return _epochs(fl.open(root).map(T.Views([view, view]), output_columns=names), PHOTO_BATCH, names)
@@ -126,7 +141,7 @@ def _pair_epochs(dataset, target):
     loader = fl.Loader(
         dataset, DENSE_BATCH, shuffle=True, seed=0, workers=WORKERS, as_tuple=("image", target)
     )
-    return lambda: sum(len(images) for images, _ in loader)
+    return _Epochs(loader, 0)
 
 
 def semantic(root):
@@ -147,7 +162,7 @@ def _object_epochs(dataset, layout, workers=WORKERS):
     loader = fl.Loader(
         dataset, DENSE_BATCH, shuffle=True, seed=0, workers=workers, collate={"objects": layout}
     )
-    return lambda: sum(len(batch["image"]) for batch in loader)
+    return _Epochs(loader, "image")
 
 
 def _yolo_steps(*on_masks):

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -39,7 +40,18 @@ def test_without_data_it_says_that_it_draws_shapes():
     done = run("--epochs", 2)
     assert "drawn shapes" in done.stderr
     assert "RandomCrop" in done.stdout
-    assert done.stdout.count("10,000 images in") == 2
+    assert re.findall(r"^(.*): 10,000 images in", done.stdout, re.MULTILINE) == [
+        "epoch 1",
+        "epoch 2",
+        "steady, from epoch 2 to 2",
+    ]
+
+
+def test_the_steady_rate_is_of_enough_epochs_after_the_first(shapes):
+    report = report_of(shapes, "--epochs", 1, "--seconds", 0.3)
+    times = [epoch["seconds"] for epoch in report["epochs"][1:]]
+    assert sum(times[:-1]) < 0.3 <= sum(times)
+    assert report["steady"]["images_a_second"] == pytest.approx(150 * len(times) / sum(times))
 
 
 def test_photos_get_the_photo_recipe():

@@ -50,7 +50,7 @@ def test_an_upgrade_on_a_full_disk_leaves_no_old_code(tmp_path):
     full = "    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))"
     assert run(kernels, full + RUN) == "3 2.5 0"
     assert run(kernels) == "3 2.5 0"
-    assert len(list((kernels / "__pycache__").iterdir())) == 2
+    assert len(list((kernels / "__pycache__").glob("*.kernel"))) == 2
 
 
 def test_installs_share_a_folder_and_trust_no_file_by_its_name(tmp_path):
@@ -92,3 +92,11 @@ def test_every_form_of_import_is_followed(tmp_path):
             print(hashlib.sha256(b"STEP = 1").digest() in sources_of(function))
     """
     assert run(kernels, script).split() == ["True"] * (len(forms) - 1) + ["False"]
+
+
+def test_a_generic_kernel_serves_a_better_processor_but_not_the_reverse(tmp_path):
+    kernels, generic = install(tmp_path), {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}
+    assert run(kernels, cache=tmp_path / "own") == "2 1.5 0"
+    assert run(kernels, cache=tmp_path / "own", **generic) == "2 1.5 0"
+    assert run(kernels, cache=tmp_path / "image", **generic) == "2 1.5 0"
+    assert run(kernels, cache=tmp_path / "image") == "2 1.5 2"

@@ -3,10 +3,13 @@
 import itertools
 import json
 import pickle
+import subprocess
+import sys
+import threading
 
 import pytest
 from shards import write_tar
-from stores import serving_s3
+from stores import eventually, serving_s3
 
 import feedline as fl
 from feedline.samplers import Blocks, Lanes, Mixture
@@ -63,6 +66,23 @@ def test_other_machines_go_on_from_a_lost_one_and_fetch_nothing_finished(opened,
         rows += rows_in(loader)
     assert len(set(rows)) == len(rows) == 320 - 18 * 12
     assert set(store.downloads) == {f"{row // 10}.tar" for row in rows}
+
+
+def test_a_rank_that_is_killed_in_a_fetch_leaves_its_machine_able_to_go_on(opened, tmp_path, monkeypatch):
+    store, _, dataset = opened
+    store.reset()
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
+    monkeypatch.setitem(store.stalled, "35.tar", answer := threading.Event())
+    script = "import pickle, sys, feedline as fl; list(fl.Loader(pickle.load(sys.stdin.buffer), 10))"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) as rank:
+        pickle.dump(dataset, rank.stdin)
+        rank.stdin.flush()
+        eventually(lambda: "35.tar" in store.downloads)
+        rank.kill()
+    answer.set()
+    assert rows_in(fl.Loader(pickle.loads(pickle.dumps(dataset)), 10)) == list(range(320, 400))
+    assert store.downloads.count("35.tar") == 2
+    assert not any(tmp_path.rglob("*.part"))
 
 
 @pytest.mark.parametrize(("inner", "world_size"), [(Lanes(2, 2), 2), (Blocks(window=2), 1)], ids=repr)

@@ -89,6 +89,35 @@ def test_the_plan(dataset, plan):
     assert_fusion_changes_nothing(dataset)
 
 
+GREY, JITTER = T.RandomGrayscale(0.5), T.ColorJitter(0.4, 0.4, 0.4, 0.1)
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        T.RandomApply([JITTER, T.GaussianBlur(3)], 0.6),
+        T.RandomChoice([JITTER, T.Compose([T.RandomRotation(20), T.RandomApply([T.RandomInvert()])])]),
+        T.ByEpoch({0: JITTER, 1: T.RandomInvert()}),
+    ],
+    ids=["apply", "nested choice", "by epoch"],
+)
+@pytest.mark.parametrize("dataset", [IMAGES, ENCODED], ids=["one size", "many sizes"])
+def test_colour_steps_in_containers_join_their_neighbours(dataset, container):
+    dataset = dataset.map([container, GREY, T.CenterCrop(16)])
+    assert f"fused: {container!r} > {GREY!r}" in stages(fl.Loader(dataset, 4))
+    assert_fusion_changes_nothing(dataset)
+
+
+def test_views_decode_only_what_they_show_and_seek_from_the_second_epoch():
+    views = T.Views([[RESIZED_CROP, FLIP], [T.RandomCrop(30), GREY], [T.Resize((9, 14))]])
+    dataset = ENCODED.map(views, output_columns=["a", "b", "c"]).keep(["a", "b", "c"])
+    loader, plain = (fl.Loader(dataset, 5, shuffle=True, seed=1, fuse=fuse) for fuse in (True, False))
+    assert "of only what the views show" in loader.explain()
+    for _ in range(2):
+        assert_same(joined(loader), joined(plain))
+    assert loader.stats()["counts"]["sought"] == 10
+
+
 @pytest.mark.parametrize(
     "between",
     [

@@ -25,6 +25,9 @@ def run(
         Path | None, typer.Option(metavar="FILE", help="Steps or a dataset as JSON, for the usual recipe.")
     ] = None,
     epochs: Annotated[int, typer.Option(min=1)] = 3,
+    seconds: Annotated[
+        float, typer.Option(min=0, help="Run more epochs, until those after the first have taken this long.")
+    ] = 0,
     split: Annotated[str | None, typer.Option(help="train, val, test or all.")] = None,
     batch_size: Annotated[
         int | None, typer.Option(min=1, help="By default 512 thumbnails, 64 photos, or 16 with objects.")
@@ -44,10 +47,11 @@ def run(
 
     \b
     Examples:
-      feedline run
+      feedline run --seconds 2
       feedline run photos --epochs 5
       feedline run cifar-10-batches-bin --pipeline steps.json --json
     """
+    from feedline.kernels.compiling import background
     from feedline.tools.defaults import default_batch_size
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
@@ -63,16 +67,18 @@ def run(
             out.print(loader.explain())
         with progress("compiling kernels", None):
             loader.peek()
-        reports = []
-        for number in range(1, epochs + 1):
+            background.wait()  # or the stock decoders would be timed, on fewer cores
+        reports, steady_seconds = [], 0.0
+        while (number := len(reports) + 1) <= epochs or steady_seconds < seconds:
             reports.append(report := _epoch(loader, f"epoch {number}"))
-            if not as_json:
-                out.print(
-                    f"epoch {number}: {report['images']:,} images in {report['seconds']:.3f} s, "
-                    f"{report['images_a_second']:,.0f} images a second"
-                )
+            steady_seconds += report["seconds"] * (number > 1)
+            if number <= epochs and not as_json:
+                out.print(f"epoch {number}: {_worded(report)}")
+    steady = _report(len(dataset) * (len(reports) - 1), steady_seconds) if steady_seconds else None
     if as_json:
-        out.print(json.dumps({"plan": loader.explain(), "epochs": reports}, indent=2))
+        out.print(json.dumps({"plan": loader.explain(), "epochs": reports, "steady": steady}, indent=2))
+    elif steady:
+        out.print(f"steady, from epoch 2 to {len(reports):,}: {_worded(steady)}")
 
 
 def _dataset(data: "Data | None", split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
@@ -99,5 +105,12 @@ def _epoch(loader: "Loader", title: str) -> dict[str, Any]:
         for _ in loader:
             advance(1)
         seconds = time.perf_counter() - start
-    images = len(loader.dataset)
+    return _report(len(loader.dataset), seconds)
+
+
+def _report(images: int, seconds: float) -> dict[str, Any]:
     return {"images": images, "seconds": seconds, "images_a_second": images / seconds}
+
+
+def _worded(report: dict[str, Any]) -> str:
+    return "{images:,} images in {seconds:.3f} s, {images_a_second:,.0f} images a second".format_map(report)

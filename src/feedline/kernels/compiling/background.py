@@ -49,6 +49,11 @@ def is_compiling(prefix: str) -> bool:
     return bool(_compilers[prefix])
 
 
+def wait() -> None:
+    for process in _running.copy():
+        process.wait()
+
+
 def _hand_out(prefixes: Sequence[str]) -> None:
     from feedline.kernels.compiling import catalogue, disk_cache, turns
 

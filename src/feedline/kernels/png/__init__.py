@@ -1,4 +1,8 @@
-"""Decoding windows of PNGs. docs/jpeg.md says which, and what is checked."""
+"""Decoding windows of PNGs. docs/jpeg.md says which.
+
+The order and the CRC of every chunk are always checked; the compressed data and the filter types down to the window's
+last row; and the length and the Adler-32 if that is the image's last. A file that fails a check is left to Pillow.
+"""
 
 from typing import TYPE_CHECKING
 

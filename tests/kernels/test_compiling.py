@@ -1,0 +1,134 @@
+"""The first run: what is compiled where, what the user is told, and what is left behind."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+
+import psutil
+import pytest
+import signatures
+from PIL import Image
+from support import assert_same, joined, noise, run_python
+
+import feedline as fl
+from feedline import transforms as T
+from feedline.kernels.compiling import background, catalogue
+from feedline.kernels.compiling.disk_cache import folders
+from feedline.tools.compile import compile_all
+
+PHOTOS = """
+    import sys, psutil, feedline as fl
+    from feedline import transforms as T
+    photos = fl.image_folder(sys.argv[1]).map([T.RandomResizedCrop(16), T.ToTensor()])
+    fl.Loader(photos, 4, shuffle=True, seed=0).peek()
+    print(*(child.pid for child in psutil.Process().children()), flush=True)
+"""
+SMALL_KERNEL = next(line for line in catalogue.lines() if line.startswith("geometry.views."))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (folder := tmp_path / "photos/noise").mkdir(parents=True)
+    for number in range(8):
+        picture = Image.fromarray(noise(41 + number, 67 - number, 3, seed=number))
+        picture.save(folder / f"{number}.{'png' if number % 3 == 0 else 'jpg'}", subsampling=number % 4 // 2 * 2)
+    return folder.parent
+
+
+@pytest.fixture
+def without_decoders(photos, tmp_path):
+    """The settings of a process whose cache has what `PHOTOS` needs, but for the decoders."""
+    run_python(PHOTOS, photos)
+    decoders = shutil.ignore_patterns("jpeg.*", "png.*", "announced", "*.lock")
+    shutil.copytree(folders()[1], tmp_path / "kernels/feedline", ignore=decoders)
+    return {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "FEEDLINE_BACKGROUND_COMPILE": "1"}
+
+
+def test_the_catalogue_has_every_kernel_and_no_other():
+    listed = {catalogue.parsed(line)[0]: line for line in catalogue.lines()}
+    unlisted = [name for name, kernel in signatures.every_kernel().items() if kernel not in listed]
+    assert unlisted == [], "Run tests/signatures.py"
+    for kernel, signature in map(catalogue.parsed, catalogue.lines()):
+        assert len(signature) == kernel.py_func.__code__.co_argcount, listed[kernel]
+
+
+def test_the_stock_decoders_give_the_same_bytes_meanwhile(photos, monkeypatch):
+    steps = [T.RandomResizedCrop(23), T.RandomHorizontalFlip(), T.ToTensor()]
+    loaders = [fl.Loader(fl.image_folder(photos).map(steps), 3, shuffle=True, seed=0) for _ in range(2)]
+    ours = joined(loaders[0])
+    monkeypatch.setattr(background, "is_compiling", lambda _: True)
+    assert_same(joined(loaders[1]), ours)
+    assert ["stock decoder" in loader.stats()["counts"] for loader in loaders] == [False, True]
+
+
+def test_a_short_script_says_once_that_it_compiles_and_leaves_no_process(photos, without_decoders):
+    done = run_python(PHOTOS, photos, env=without_decoders)
+    assert done.stderr.count("\n") == 1
+    assert f"compiling kernels. They are kept in {without_decoders['NUMBA_CACHE_DIR']}" in done.stderr
+    assert (compilers := [*map(int, done.stdout.split())])
+    assert not any(map(psutil.pid_exists, compilers))
+
+
+def test_a_killed_script_leaves_no_process(photos, without_decoders):
+    command = [sys.executable, "-c", textwrap.dedent(f"{PHOTOS}    sys.stdin.read()"), photos]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=os.environ | without_decoders, **pipes) as script:
+        compilers = [psutil.Process(int(pid)) for pid in script.stdout.readline().split()]
+        script.kill()
+    assert compilers
+    while any(map(is_alive, compilers)):
+        time.sleep(0.05)
+    kept = os.listdir(f"{without_decoders['NUMBA_CACHE_DIR']}/feedline")
+    assert not [name for name in kept if name.startswith("jpeg.decode") and name.endswith(".kernel")]
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_ranks_share_one_compilation_and_one_notice(tmp_path):
+    script = f"""
+        from feedline.kernels.compiling import catalogue
+        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
+        print(flush=True)
+        input()
+        kernel.compile(signature)
+        print(sum(kernel.stats.cache_misses.values()))
+    """
+    command, settings = [sys.executable, "-c", textwrap.dedent(script)], {"NUMBA_CACHE_DIR": str(tmp_path)}
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    ranks = [subprocess.Popen(command, env=os.environ | settings, text=True, **pipes) for _ in range(3)]
+    for rank in ranks:
+        rank.stdout.readline()
+    for rank in ranks:
+        print(file=rank.stdin, flush=True)
+    misses, notices = zip(*(rank.communicate() for rank in ranks), strict=True)
+    assert sorted(map(int, misses)) == [0, 0, 1]
+    assert "".join(notices).count("compiling kernels") == 1
+
+
+def test_what_is_compiled_ahead_for_a_level_is_not_compiled_again(tmp_path):
+    settings = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
+        patch.setattr(background, "rotations", lambda *_: [[SMALL_KERNEL]])
+        compile_all("generic")
+    script = f"""
+        from feedline.kernels.compiling import catalogue
+        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
+        kernel.compile(signature)
+        print(sum(kernel.stats.cache_hits.values()))
+    """
+    done = run_python(script, env=settings)
+    assert (done.stdout, done.stderr) == ("1\n", "")
+
+
+def test_an_unknown_level_is_refused():
+    with pytest.raises(ValueError, match="--cpu 'avx2' is no level"):
+        compile_all("avx2")
