@@ -70,7 +70,8 @@ def main():
         first, later, others = measure(roots, arguments.rounds, arguments.against, kept)
     for name in names:
         _, baseline, target = RECIPES[name]
-        line = f"{name:20}{statistics.median(first[name]):5.1f} s at first,{statistics.median(later[name]):5.1f} s later"
+        line = f"{name:20}{statistics.median(first[name]):5.1f} s at first"
+        line += f", {statistics.median(later[name]):.1f} s later"
         if theirs := others[baseline]:
             each = [a / b for a, b in zip(first[name], theirs, strict=True)]
             ratio = statistics.median(each)

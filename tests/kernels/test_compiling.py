@@ -34,7 +34,9 @@ def photos(tmp_path):
     (folder := tmp_path / "photos/noise").mkdir(parents=True)
     for number in range(8):
         picture = Image.fromarray(noise(41 + number, 67 - number, 3, seed=number))
-        picture.save(folder / f"{number}.{'png' if number % 3 == 0 else 'jpg'}", subsampling=number % 4 // 2 * 2)
+        picture.save(
+            folder / f"{number}.{'png' if number % 3 == 0 else 'jpg'}", subsampling=number % 4 // 2 * 2
+        )
     return folder.parent
 
 
