@@ -11,6 +11,7 @@ import contextlib
 import faulthandler
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -39,7 +40,7 @@ def fuzz(targets, rounds, seed=0, first=0):
         target, _, outcome = line.split("\t")
         outcomes[target][outcome or "DIED"] += 1
     death = f"Exit status {done.returncode} at {lines[-1:]}, seed {seed}\n" if done.returncode else ""
-    return outcomes, done.stderr + death
+    return outcomes, re.sub("feedline: compiling kernels.*\n", "", done.stderr) + death
 
 
 def run_cases(targets, numbers, seed):

@@ -48,7 +48,7 @@ def short(module):
 def written(kind):
     """A type as the catalogue has it. LookupError if it cannot be said there."""
     match kind:
-        case types.Array(aligned=True):
+        case types.Array() if kind.aligned or isinstance(kind.dtype, types.Record):
             array = f"{written(kind.dtype)}[{kind.ndim}, {kind.layout}]"
             return array if kind.mutable else f"readonly({array})"
         case types.Record():

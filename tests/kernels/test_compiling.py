@@ -31,13 +31,13 @@ SMALL_KERNEL = next(line for line in catalogue.lines() if line.startswith("geome
 
 @pytest.fixture
 def photos(tmp_path):
-    (folder := tmp_path / "photos/noise").mkdir(parents=True)
+    (folder := tmp_path / "photos").mkdir()
     for number in range(8):
         picture = Image.fromarray(noise(41 + number, 67 - number, 3, seed=number))
         picture.save(
             folder / f"{number}.{'png' if number % 3 == 0 else 'jpg'}", subsampling=number % 4 // 2 * 2
         )
-    return folder.parent
+    return folder
 
 
 @pytest.fixture

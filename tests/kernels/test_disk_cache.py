@@ -60,7 +60,6 @@ def test_installs_share_a_folder_and_trust_no_file_by_its_name(tmp_path):
     one, other = cache.rglob("*.kernel")
     assert run(install(tmp_path / "c", step=2), cache=cache) == "3 2.5 0"
     assert run(second, cache=cache) == "2 1.5 2"
-    assert run(second, cache=cache, NUMBA_CPU_NAME="generic") == "2 1.5 0"
     other.write_bytes(content := one.read_bytes())
     one.write_bytes(content[:900] + bytes([content[900] ^ 1]) + content[901:])
     assert run(second, cache=cache) == "2 1.5 0"

@@ -101,7 +101,7 @@ GREY, JITTER = T.RandomGrayscale(0.5), T.ColorJitter(0.4, 0.4, 0.4, 0.1)
     ],
     ids=["apply", "nested choice", "by epoch"],
 )
-@pytest.mark.parametrize("dataset", [IMAGES, ENCODED], ids=["one size", "many sizes"])
+@pytest.mark.parametrize("dataset", [IMAGES, ENCODED.map(DECODE)], ids=["one size", "many sizes"])
 def test_colour_steps_in_containers_join_their_neighbours(dataset, container):
     dataset = dataset.map([container, GREY, T.CenterCrop(16)])
     assert f"fused: {container!r} > {GREY!r}" in stages(fl.Loader(dataset, 4))
@@ -110,7 +110,7 @@ def test_colour_steps_in_containers_join_their_neighbours(dataset, container):
 
 def test_views_decode_only_what_they_show_and_seek_from_the_second_epoch():
     views = T.Views([[RESIZED_CROP, FLIP], [T.RandomCrop(30), GREY], [T.Resize((9, 14))]])
-    dataset = ENCODED.map(views, output_columns=["a", "b", "c"]).keep(["a", "b", "c"])
+    dataset = ENCODED.map([DECODE, views], output_columns=["a", "b", "c"]).keep(["a", "b", "c"])
     loader, plain = (fl.Loader(dataset, 5, shuffle=True, seed=1, fuse=fuse) for fuse in (True, False))
     assert "of only what the views show" in loader.explain()
     for _ in range(2):

@@ -21,8 +21,6 @@ from feedline.core.spec import Array
 from feedline.formats import archive, tar
 from feedline.formats.mapping import mapped_array
 
-ENTRY = np.dtype([(name, np.int64) for name in ("start", "size", "packed", "crc", "is_deflated")])
-"""`start` is that of the content in a tar, and of the local header in a zip."""
 LARGEST_FILE = 1 << 30
 LONGEST_NAME, DEEPEST = 4096, 64
 
@@ -66,7 +64,7 @@ class Directory:
 
 
 def tree_of(path: Path, is_zip: bool) -> tuple[Directory, Array]:
-    """The top folder, and an `ENTRY` for each place."""
+    """The top folder, and an `unzip.ENTRY` for each place."""
     names, entries = _zip_entries(path) if is_zip else _tar_entries(path)
     top = Directory()
     for place, (name, size) in enumerate(zip(names, entries["size"].tolist(), strict=True)):
@@ -96,7 +94,7 @@ def refuse_bomb(path: Path, entries: Array) -> None:
 
 def _tar_entries(path: Path) -> tuple[list[str], Array]:
     names, members = tar.entries_of(mapped_array(path))
-    entries = np.zeros(len(names), ENTRY)
+    entries = np.zeros(len(names), kernels.storage.unzip.ENTRY)
     entries["start"], entries["size"] = members["start"], members["size"]
     return names, entries
 
@@ -105,7 +103,8 @@ def _zip_entries(path: Path) -> tuple[list[str], Array]:
     with archive.reporting_damage(), zipfile.ZipFile(path) as opened:
         members = opened.infolist()
     try:
-        return [*map(_zip_name, members)], np.fromiter(map(_zip_entry, members), ENTRY, len(members))
+        entries = np.fromiter(map(_zip_entry, members), kernels.storage.unzip.ENTRY, len(members))
+        return [*map(_zip_name, members)], entries
     except OverflowError:
         raise DataError("its list of files is damaged. Download it again") from None
 

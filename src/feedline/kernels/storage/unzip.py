@@ -9,6 +9,9 @@ from feedline.kernels.png import libdeflate
 from feedline.kernels.png.libdeflate import crc32, free_decompressor, new_decompressor
 from feedline.kernels.simd.vectors import address_of
 
+ENTRY = np.dtype([(name, np.int64) for name in ("start", "size", "packed", "crc", "is_deflated")])
+"""`start` is that of the content in a tar, and of the local header in a zip."""
+
 _HEADER, _NAME_LENGTH, _EXTRA_LENGTH = 30, 26, 28  # of a local file header
 _inflate = types.ExternalFunction("libdeflate_deflate_decompress", types.intc(*[types.intp] * 6))
 
