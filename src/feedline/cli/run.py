@@ -68,7 +68,8 @@ def run(
         with progress("compiling kernels", None):
             loader.peek()
             background.wait()  # or the stock decoders would be timed, on fewer cores
-        reports, steady_seconds = [], 0.0
+        reports: list[dict[str, Any]] = []
+        steady_seconds = 0.0
         while (number := len(reports) + 1) <= epochs or steady_seconds < seconds:
             reports.append(report := _epoch(loader, f"epoch {number}"))
             steady_seconds += report["seconds"] * (number > 1)

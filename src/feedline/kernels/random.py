@@ -99,6 +99,6 @@ def _feistel(value: int, width: int, key: int) -> int:
     low_mask, high_mask = (1 << low_bits) - 1, (1 << (width - low_bits)) - 1
     high, low = np.int64(value >> low_bits), np.int64(value & low_mask)
     for step in range(0, _FEISTEL_ROUNDS, 2):
-        high ^= np.int64(bits(key, low * _FEISTEL_ROUNDS + step)) & high_mask
-        low ^= np.int64(bits(key, high * _FEISTEL_ROUNDS + step + 1)) & low_mask
+        high ^= np.int64(bits(key, int(low) * _FEISTEL_ROUNDS + step)) & high_mask
+        low ^= np.int64(bits(key, int(high) * _FEISTEL_ROUNDS + step + 1)) & low_mask
     return int((high << low_bits) | low)
