@@ -87,6 +87,20 @@ def test_a_killed_script_leaves_no_process(photos, without_decoders):
     assert not [name for name in kept if name.startswith("jpeg.decode") and name.endswith(".kernel")]
 
 
+def test_the_decoders_make_way_for_kernels_that_are_waited_for(without_decoders):
+    script = """
+        import psutil
+        from feedline.kernels.compiling import background
+        assert background.is_compiling("jpeg.")
+        decoders = psutil.Process().children()
+        background.foresee("png.decode.plan")
+        background.start()
+        background.wait()
+        print(any(each.is_running() for each in decoders), background.is_compiling("jpeg."))
+    """
+    assert run_python(script, env=without_decoders).stdout.split() == ["False", "True"]
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE

@@ -337,3 +337,9 @@ def test_a_chain_decodes_and_resamples_only_what_it_keeps(monkeypatch, steps):
         fl.from_arrays({"image": [encoded(scene(500, 600))] * 9}).map([DECODE, *steps])
     )
     assert 0 < max(made) < 80
+
+
+@pytest.mark.parametrize("size", [32, 31])  # whose samples are whole cache lines, and are not
+def test_erasing_in_a_batch_that_is_too_large_to_cache(size):
+    images = fl.from_arrays({"image": noise(400, size, size, 3)})
+    assert_fusion_changes_nothing(images.map([FLIP, TENSOR, NORMALIZE, T.RandomErasing(0.7)]), batch_size=400)

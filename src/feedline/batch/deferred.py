@@ -27,7 +27,8 @@ def take(values: Array, indices: Array) -> Array:
         out[:] = values[indices]
     else:
         bits = f"u{values.itemsize}"
-        kernels.rows.take(out.view(bits), values.view(bits), indices)
+        (values := values.view(bits)).flags.writeable = False  # so that one compilation serves both kinds
+        kernels.rows.take(out.view(bits), values, indices)
     return out
 
 

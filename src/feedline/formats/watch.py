@@ -67,8 +67,9 @@ class MapWatch:
         """`os.stat` would give up the GIL for every file."""
         if not _HAS_STATX:
             return [*set((np.searchsorted(self._starts, indices, side="right") - 1).tolist())]
-        out = np.empty(len(self._files), np.int64)
-        differing = kernels.storage.files.of_few if len(out) <= _FEW else kernels.storage.files.of_many
+        files = kernels.storage.files
+        out = files.room_for(len(self._files))
+        differing = files.of_few if len(self._files) <= _FEW else files.of_many
         indices = np.require(indices, np.int64, ["C", "W"])
         count = differing(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
         return [*out[:count].tolist()]

@@ -5,10 +5,12 @@ They share nothing with it but the disk cache. If one fails or is killed, a kern
 
 import atexit
 import contextlib
+import math
 import os
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
@@ -18,12 +20,15 @@ from feedline.core.machine import share_of_cpus
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
 _MOST_PROCESSES = 3  # a recipe has no more large kernels than that, beside those that it compiles itself
+_LOOKS_EVERY = 0.25  # seconds; a look at the cache takes milliseconds
 
 _lock = free_in_forks(threading.RLock())
 _foreseen: list[str] = []
 _compilers: dict[str, list[Process]] = {}
 """By prefix, once it has been looked into."""
 _running: set[Process] = set()
+_looked_at: dict[str, float] = {}
+"""The prefixes that something else stands in for, and when the cache last lacked them."""
 
 
 def foresee(prefix: str) -> None:
@@ -34,7 +39,7 @@ def foresee(prefix: str) -> None:
 
 def start() -> None:
     """Set about what was foreseen, from the end: this process will meet it from the front."""
-    _hand_out(_foreseen[::-1])
+    _hand_out(_foreseen[::-1], is_urgent=True)
 
 
 def is_compiling(prefix: str) -> bool:
@@ -43,10 +48,15 @@ def is_compiling(prefix: str) -> bool:
         return False
     from feedline.kernels.compiling import catalogue
 
-    _hand_out([prefix])
-    if _running.isdisjoint(_compilers[prefix]) or not catalogue.missing([prefix]):
-        _compilers[prefix] = []
-    return bool(_compilers[prefix])
+    with _lock:
+        _hand_out([prefix])
+        if _running.isdisjoint(_compilers[prefix]):
+            _compilers[prefix] = []
+        elif time.monotonic() > _looked_at.get(prefix, -math.inf) + _LOOKS_EVERY:
+            _looked_at[prefix] = time.monotonic()
+            if not catalogue.missing([prefix]):  # another rank's compilers were quicker
+                _compilers[prefix] = []
+        return bool(_compilers[prefix])
 
 
 def wait() -> None:
@@ -54,7 +64,7 @@ def wait() -> None:
         process.wait()
 
 
-def _hand_out(prefixes: Sequence[str]) -> None:
+def _hand_out(prefixes: Sequence[str], is_urgent: bool = False) -> None:
     from feedline.kernels.compiling import catalogue, disk_cache, turns
 
     with _lock:
@@ -63,6 +73,8 @@ def _hand_out(prefixes: Sequence[str]) -> None:
         started = []
         if is_allowed and (folder := disk_cache.folders()[1]) and (lines := catalogue.missing(fresh)):
             turns.announce()
+            if is_urgent:
+                _make_way()
             count = min(max(share_of_cpus() - 1, 1), len(lines), _MOST_PROCESSES)
             with contextlib.suppress(OSError):
                 started = [
@@ -70,6 +82,14 @@ def _hand_out(prefixes: Sequence[str]) -> None:
                     for number, share in enumerate(rotations(lines, count))
                 ]
         _compilers.update(dict.fromkeys(fresh, started))
+
+
+def _make_way() -> None:
+    """Stop compiling what has a stand-in, since nothing waits for that. It begins again when next asked after."""
+    for prefix in _looked_at:
+        if _compilers.get(prefix):
+            for process in _compilers.pop(prefix):
+                process.kill()
 
 
 def rotations(lines: list[str], count: int) -> list[list[str]]:

@@ -20,6 +20,7 @@ from feedline.kernels.simd.vectors import (
     fence,
     load_byte,
     load_bytes,
+    loader,
     prefetch,
     set_bytes,
     shuffler,
@@ -35,6 +36,8 @@ _MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by 
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
 _BAND = 8192  # pixels
 _LEAST_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
+_MOST_STAGED = 64 << 10  # bytes of a sample
+_load_line = loader(np.float32, LANES)
 _as_int, _as_float = converter(np.int32), converter(np.float32)
 _RUN = 4  # values that are erased with one store
 _first_run = shuffler(range(_RUN))
@@ -59,11 +62,19 @@ class PaintParams(NamedTuple):
 @no_alloc
 def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
+    last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _LEAST_STREAMED
+    # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
+    may_stage = is_large and size <= _MOST_STAGED and (size | address_of(out)) % _CACHE_LINE == 0
     for sample in range(len(views)):
-        upcoming, streams = views[min(sample + 2, len(views) - 1)], out.nbytes >= _LEAST_STREAMED
-        for step in range(len(boxes)):  # erasing would fetch back what was streamed
-            streams &= boxes[step, sample]["height"] == 0
-        _paint_one(out[sample], views[sample], upcoming, boxes[:, sample], params, tile, streams)
+        upcoming, is_erased = views[min(sample + 2, last)], False
+        for step in range(len(boxes)):
+            is_erased |= boxes[step, sample]["height"] > 0
+        row, streams = last if may_stage and is_erased else sample, is_large and not is_erased
+        _paint_one(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
+        if row != sample:
+            target, staged = address_of(out[sample]), address_of(out[row])
+            for place in range(0, size, _CACHE_LINE):
+                stream(target + place, _load_line(staged + place))
     fence()
 
 

@@ -29,39 +29,32 @@ def map_by_rule(plane: int, area: int, kind: int, amount: float) -> None:
 
 
 @helper
-def map_by_table(plane: int, area: int, kind: int, scratch: int) -> None:
-    """Equalize, or stretch the contrast."""
-    pixels, table = bytes_at(plane), bytes_at(scratch)
-    if kind == Kind.EQUALIZE:
-        set_bytes(scratch + 256, 0, 4 * 1024)
-        changes = _equalising(table, pixels, area, ints_at(scratch + 256))
-    else:
-        changes = _stretching(table, pixels, area)
-    for at in range(plane, plane + area if changes else plane, 4):  # a tile has room for the last four
+def stretch_contrast(plane: int, area: int) -> None:
+    pixels, least, most = bytes_at(plane), np.uint8(255), np.uint8(0)
+    for place in range(area):
+        least, most = min(least, pixels[place]), max(most, pixels[place])
+    span = np.int64(most) - np.int64(least)
+    if 0 < span < 255:
+        scale = 255.0 / span
+        for place in range(area):
+            pixels[place] = np.int32(np.float64(pixels[place]) * scale - np.float64(least) * scale)
+
+
+@helper
+def equalize(plane: int, area: int, scratch: int) -> None:
+    table = bytes_at(scratch)
+    set_bytes(scratch + 256, 0, 4 * 1024)
+    if not _equalising(table, bytes_at(plane), area, ints_at(scratch + 256)):
+        return
+    for at in range(plane, plane + area, 4):  # a tile has room for the last four
         first, second = table[load_byte(at)], table[load_byte(at + 1)]
         third, fourth = table[load_byte(at + 2)], table[load_byte(at + 3)]
         store(at, np.uint32(first | second << 8 | third << 16 | fourth << 24))
 
 
-# Each of these fills the table, unless it returns False because the plane is to stay as it is.
-
-
-@inlined
-def _stretching(table: Any, pixels: Any, area: int) -> bool:
-    least, most = np.uint8(255), np.uint8(0)
-    for place in range(area):
-        least, most = min(least, pixels[place]), max(most, pixels[place])
-    span = np.int64(most) - np.int64(least)
-    if span == 0 or span == 255:
-        return False
-    scale = 255.0 / span
-    for level in range(256):
-        table[level] = np.int32(level * scale - np.float64(least) * scale)
-    return True
-
-
 @inlined
 def _equalising(table: Any, pixels: Any, area: int, counts: Any) -> bool:
+    """Fill the table, or return False because the plane is to stay as it is."""
     for place in range(area):  # neighbours are often equal, and would wait for each other at one counter
         counts[pixels[place] + 256 * (place & 3)] += 1
     for level in range(256):

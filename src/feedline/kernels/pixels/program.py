@@ -22,7 +22,7 @@ from feedline.kernels.pixels.colour import (
 from feedline.kernels.pixels.convolve import blur, sharpen
 from feedline.kernels.pixels.edits import ORDERS, Kind
 from feedline.kernels.pixels.hsv import jitter_hsv
-from feedline.kernels.pixels.levels import SCRATCH_BYTES, map_by_rule, map_by_table
+from feedline.kernels.pixels.levels import SCRATCH_BYTES, equalize, map_by_rule, stretch_contrast
 from feedline.kernels.pixels.warp import warp
 from feedline.kernels.simd.blocks import copy_block
 from feedline.kernels.simd.pointers import bytes_at, copy_run, floats_at
@@ -162,9 +162,12 @@ def _recolour(
         base = mean_grey(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
         for channel in range(channels):
             blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
-    elif kind == Kind.AUTOCONTRAST or kind == Kind.EQUALIZE:
+    elif kind == Kind.AUTOCONTRAST:
         for channel in range(channels):
-            map_by_table(tile + channel * stride, area, kind, scratch)
+            stretch_contrast(tile + channel * stride, area)
+    elif kind == Kind.EQUALIZE:
+        for channel in range(channels):
+            equalize(tile + channel * stride, area, scratch)
     elif kind >= Kind.INVERT:
         map_by_rule(tile, channels * stride, kind, amount)
     elif channels == 3 and kind == Kind.SATURATION:

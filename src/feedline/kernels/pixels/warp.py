@@ -12,8 +12,9 @@ import numpy as np
 from feedline.kernels.jit import helper, inlined
 from feedline.kernels.pixels.colour import level, planes_at
 from feedline.kernels.pixels.edits import BILINEAR, NEAREST
+from feedline.kernels.simd.blocks import copy_block
 from feedline.kernels.simd.pointers import bytes_at, copy_run, doubles_at, floats_at, ints_at
-from feedline.kernels.simd.vectors import load_byte, loader, set_bytes, store
+from feedline.kernels.simd.vectors import loader, set_bytes, store
 
 Size = tuple[int, int]
 
@@ -34,21 +35,28 @@ def warp(
     matrix, rim = edit["matrix"], 0 if edit["filter"] == NEAREST else 4
     projective = matrix[6] != 0 or matrix[7] != 0
     row_step, plane_step = width + 4, (height + 8) * (width + 4)
+    slides = is_slide(edit)
     for channel in range(channels):
         plane, fill = tile + channel * stride, np.uint8(edit["fill"][channel])
         if rim:
             _add_rim(rimmed + channel * plane_step, plane, size, fill)
+        elif slides:
+            set_bytes(out + channel * stride, fill, tall * wide)
         else:
             store(plane + height * width, fill)
-    slides = is_slide(edit)
     for y in range(tall):
         start = down[y], down[tall + y], down[2 * tall + y]
         if slides:
-            for channel in range(channels):
-                row = out + channel * stride + y * wide
-                _slide(
-                    row, wide, tile + channel * stride, size, across[0] + start[0], across[wide] + start[1]
-                )
+            _slide(
+                out + y * wide,
+                wide,
+                tile,
+                size,
+                stride,
+                channels,
+                across[0] + start[0],
+                across[wide] + start[1],
+            )
             continue
         _locate(offsets, fractions, across, wide, start, size, projective, rim)
         if not rim:
@@ -114,15 +122,17 @@ def _locate(
 
 
 @inlined
-def _slide(row: int, wide: int, plane: int, size: Size, x: float, y: float) -> None:
-    """A row that is a run of the source from (x, y) on, as in a shift or a shear along x."""
+def _slide(
+    row: int, wide: int, tile: int, size: Size, stride: int, channels: int, x: float, y: float
+) -> None:
+    """A row that is a run of the source from (x, y) on, as in a shift or a shear along x. It holds the fill."""
     height, width = size
-    set_bytes(row, load_byte(plane + height * width), wide)
     if 0 <= y < height and -wide < x < width:
         left = math.floor(x)
         first, beyond = max(-left, 0), min(width - left, wide)
-        source = plane + int(y) * width + left + first
-        copy_run(row + first, source, beyond - first)
+        copy_block(
+            tile + int(y) * width + left + first, stride, 1, row + first, stride, channels, beyond - first
+        )
 
 
 @inlined

@@ -51,14 +51,21 @@ _AT_FDCWD, _STATX_MTIME, _STATX_SIZE = -100, 0x40, 0x200
 _SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 64-bit words
 
 
+def room_for(files: int) -> Array:
+    return np.empty(2 * files + _WORDS, np.int64)
+
+
 @helper
 def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
     """List in `out` the files that hold these rows and lack their size or time, and return their count.
 
     `paths` holds the addresses of C strings, and `starts` each file's first row. One of size 0 is passed over.
+    `out` is from `room_for`, and the rest of it is scratch: making arrays here would double the time to compile.
     """
-    seen, status, count = np.zeros(len(paths), np.bool_), np.empty(_WORDS, np.int64), 0
-    unseen = len(paths)
+    seen, status = out[len(paths) : -_WORDS], out[-_WORDS:]
+    unseen, count = len(paths), 0
+    for file in range(len(paths)):
+        seen[file] = False
     for index in indices:
         if not unseen:
             break
