@@ -145,6 +145,23 @@ def test_what_is_compiled_ahead_for_a_level_is_not_compiled_again(tmp_path):
     assert (done.stdout, done.stderr) == ("1\n", "")
 
 
+def test_compiling_adds_this_processor_to_a_level_and_mends_what_is_damaged(tmp_path):
+    script = f"""
+        from feedline.kernels.compiling import background, catalogue
+        from feedline.tools.compile import compile_all
+        background.rotations = lambda *_: [[{SMALL_KERNEL!r}]]
+        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
+        own = kernel._cache.path_of(signature)
+        compile_all("generic")
+        assert not own.exists()
+        compile_all(None)
+        own.write_bytes(own.read_bytes()[:100])
+        compile_all(None)
+        print(own.stat().st_size)
+    """
+    assert int(run_python(script, env={"NUMBA_CACHE_DIR": str(tmp_path)}).stdout) > 100
+
+
 def test_an_unknown_level_is_refused():
     with pytest.raises(ValueError, match="--cpu 'avx2' is no level"):
         compile_all("avx2")

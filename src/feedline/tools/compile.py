@@ -3,10 +3,12 @@
 import platform
 from pathlib import Path
 
+from numba.core.registry import cpu_target
+
 from feedline.core.errors import suggestion
 from feedline.core.machine import share_of_cpus
 from feedline.kernels.compiling import background, catalogue
-from feedline.kernels.compiling.disk_cache import folders
+from feedline.kernels.compiling.disk_cache import folders, remove_damaged
 from feedline.kernels.compiling.levels import LEVELS
 
 _MOST_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
@@ -20,7 +22,10 @@ def compile_all(level: str | None) -> Path:
         raise ValueError(f"--cpu {level!r} is no level of {platform.machine()}. {suggestion(level, levels)}")
     if not (folder := folders()[1]):
         raise OSError(f"No folder can keep the kernels. {_REMEDY}")
-    settings = {"NUMBA_CPU_NAME": level, "NUMBA_CPU_FEATURES": ""} if level else {}
+    remove_damaged(folder)
+    # This processor is named too, or a generic level's kernels would pass for its own.
+    name, features = (level, "") if level else cpu_target.target_context.codegen().magic_tuple()[1:]
+    settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MOST_PROCESSES))
     processes = [background.launch(share, settings=settings) for share in shares]
     if any(process.wait() for process in processes):

@@ -85,8 +85,7 @@ class DiskCache(NullCache):  # type: ignore[misc]
         context.refresh()
         for key, path in self._entries(signature):
             with contextlib.suppress(Exception):  # whatever is wrong with an entry, compiling again mends it
-                content = path.read_bytes()
-                if content[:_CHECKSUM] == hashlib.sha256(pickled := content[_CHECKSUM:]).digest():
+                if pickled := _intact(path):
                     stored_key, reduced = pickle.loads(pickled)
                     if stored_key == key:
                         return CompileResult._rebuild(context, *reduced)
@@ -124,6 +123,19 @@ class DiskCache(NullCache):  # type: ignore[misc]
                 spared = folder != _OWN_FOLDER and time.time() - path.stat().st_mtime < _KEPT_FOR_OTHERS
                 if not (spared or path.name.startswith(self._release)):
                     path.unlink()
+
+
+def _intact(path: Path) -> bytes | None:
+    """An entry's content, unless its checksum is wrong."""
+    content = path.read_bytes()
+    return pickled if content[:_CHECKSUM] == hashlib.sha256(pickled := content[_CHECKSUM:]).digest() else None
+
+
+def remove_damaged(folder: Path) -> None:
+    for path in folder.glob("*.kernel"):
+        with contextlib.suppress(OSError):
+            if not _intact(path):
+                path.unlink()
 
 
 def sources_of(function: Callable[..., Any]) -> list[bytes]:
