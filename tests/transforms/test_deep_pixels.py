@@ -1,5 +1,7 @@
 """Geometry, blur and statistics on every dtype and any number of channels."""
 
+import platform
+
 import numpy as np
 import pytest
 from augmenting import gap, many, on_pil, on_tensor, theirs
@@ -72,10 +74,12 @@ def test_resizing_is_pillows(dtype, size, interpolation):
 
     image = values(dtype, 37, 53, 5)
     image = image // 3 + 20_000 if dtype == "uint16" else image  # Pillow does not clip what overshoots
-    assert (
-        gap(T.Resize(size, interpolation)(image), by_plane(resize, image)).max()
-        <= (dtype == "float32") * 1e-6
-    )
+    pillow_fuses = platform.machine().lower() in (
+        "aarch64",
+        "arm64",
+    )  # a multiply and an add, which moves ties
+    allowed = 1e-6 if dtype == "float32" else int(pillow_fuses)
+    assert gap(T.Resize(size, interpolation)(image), by_plane(resize, image)).max() <= allowed
 
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
