@@ -20,7 +20,7 @@ def absent(reason):
     """Skip, unless this is the run in which everything must be present."""
     if os.environ.get("FEEDLINE_TEST_EVERYTHING"):
         pytest.fail(reason)
-    pytest.skip(reason)
+    pytest.skip(reason, allow_module_level=True)
 
 
 def shared(relative):
