@@ -1,9 +1,11 @@
+import contextlib
 import os
 import pickle
 import traceback
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import numpy as np
 import pytest
 from shards import picture, tar_samples, write_images, write_tar
@@ -36,7 +38,12 @@ def write(folder, form, shards=3, first=0):
 
 
 def held(cache):
-    return [path.stat().st_size for path in cache.glob("shards-v1/*") if path.is_file()]
+    sizes = []
+    with filelock.FileLock(cache / "shards-v1/locks/folder"):  # fetching ahead evicts meanwhile
+        for path in cache.glob("shards-v1/*-*"):
+            with contextlib.suppress(FileNotFoundError):  # a fetch that was called off
+                sizes.append(path.stat().st_size)
+    return sizes
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.core.machine import local_ranks
+from feedline.core.stopping import pause
 from feedline.loader.executors.base import Runner
 from feedline.loader.work import Job, Result, Work
 from feedline.plan.remote import Fetch, RemoteFile, counting_fetches
@@ -123,6 +124,8 @@ class Lookahead:
         self._finished: list[RemoteFile] = []
         self._fetches: list[Fetch] = []
         self._threads: set[threading.Thread] = set()
+        self._errands: dict[threading.Event, RemoteFile] = {}
+        """By the event that calls each off."""
 
     def __call__(self, job: Job) -> Result:
         if not (horizon := self._active_horizon):
@@ -167,6 +170,9 @@ class Lookahead:
         while self._is_under_way and (new := horizon.extend()) is not None:
             # Jobs that have begun fetch for themselves, and may already be done with the file.
             self._enqueue([(end, file) for end, file in new if end > self._started_to])
+        for stop, file in self._errands.copy().items():
+            if file not in horizon.files:  # a job was quicker; a late fetch would evict what is still needed
+                stop.set()
 
     def _enqueue(self, files: Sequence[tuple[Moment, RemoteFile]]) -> None:
         self._queue += files
@@ -185,18 +191,23 @@ class Lookahead:
                 (epoch, _), file = self._queue.popleft()
                 if file not in horizon.files:
                     continue
-                finished, self._finished = self._finished, []
+                finished, self._finished = [each for each in self._finished if each not in horizon.files], []
                 age = (time.monotonic() - self._began) * _AGEING
                 errand = functools.partial(_fetch, file, [*horizon.files], finished, age, epoch)
+                self._errands[stop := threading.Event()] = file
             with contextlib.suppress(Exception):
+                pause(0, self._stop)  # `_close` may have missed this errand
                 file.look_up()
-                for fetches in self._runner.on_each_machine(errand, self._stop):
+                for fetches in self._runner.on_each_machine(errand, stop):
                     self._fetches.extend(fetches)
+            del self._errands[stop]
 
     def _close(self) -> None:
         """It takes no lock of ours, since the garbage collector may call it."""
         if self._active_horizon:
             self._stop.set()
+            for stop in self._errands.copy():
+                stop.set()
             atexit.unregister(self._close)
             deadline = time.monotonic() + _WAIT_AT_CLOSE
             for thread in self._threads.copy() - {threading.current_thread()}:

@@ -60,7 +60,7 @@ def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices:
     """List in `out` the files that hold these rows and lack their size or time, and return their count.
 
     `paths` holds the addresses of C strings, and `starts` each file's first row. One of size 0 is passed over.
-    `out` is from `room_for`, and the rest of it is scratch: making arrays here would double the time to compile.
+    `out` is from `room_for`, and the rest of it is scratch: making arrays here would be slow to compile.
     """
     seen, status = out[len(paths) : -_WORDS], out[-_WORDS:]
     unseen, count = len(paths), 0

@@ -113,6 +113,7 @@ class ShardCache:
                 interrupt.allowing(pause, GLANCE, stop)
             if (content := self.find(key, size)) is not None:
                 return content
+            pause(0, stop)  # before anything is evicted for it
             for abandoned in self.folder.glob(f"{path.name[:_LOCK_DIGITS]}*.part"):
                 abandoned.unlink(missing_ok=True)
             try:
