@@ -13,6 +13,7 @@ from stores import serving, serving_s3
 from support import assert_same, joined, reference, run_python
 
 import feedline as fl
+from feedline.loader import prefetch
 from feedline.sources.shards import urls
 
 
@@ -243,3 +244,15 @@ def test_a_wrong_size_setting(http, monkeypatch):
     monkeypatch.setenv("FEEDLINE_REMOTE_CACHE_BYTES", "lots")
     with pytest.raises(ValueError, match="FEEDLINE_REMOTE_CACHE_BYTES must be a size"):
         fl.webdataset(http.url)
+
+
+def test_quick_jobs_do_not_grow_past_a_remote_shard(http):
+    opens = write(http.folder, "tar", 12)
+
+    def rows_in_a_job(place):
+        pace = fl.Loader(opens(place).keep("label"), 1, seed=0, workers=2)._pace
+        for _ in range(30):
+            pace.learn(prefetch._Timing(making=1e-6, using=1e-6, waited=1))
+        return pace.batches
+
+    assert rows_in_a_job(http.url) == len(opens(http.folder)) // 12 < rows_in_a_job(http.folder)

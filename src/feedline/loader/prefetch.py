@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from feedline.loader.schedule import Schedule
 from feedline.loader.threads import Threads, between_forks
 from feedline.loader.work import Job, Result, Work
@@ -18,6 +20,7 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 _JOB, _BETWEEN_INTERRUPTIONS = 0.04, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
 _MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
+_MOST_ROWS_LOOKED_AT = 1 << 16
 
 
 def jobs_ahead(workers: int) -> int:
@@ -49,6 +52,10 @@ class Pace:
         )
         budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
         self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
+        if work.source.is_remote:  # jobs that span many shards would evict each other's from the cache
+            rows = np.arange(min(len(work.source), self._most * batch_size, _MOST_ROWS_LOOKED_AT))
+            if shards := len({*work.source.remote_files(work.names, rows)}):
+                self._most = max(len(rows) // shards // batch_size, 1)
         self._timings: deque[_Timing] = deque(maxlen=_JOBS_REMEMBERED)
         self.batches = 1
 
