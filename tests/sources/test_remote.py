@@ -250,7 +250,7 @@ def test_quick_jobs_do_not_grow_past_a_remote_shard(http):
     opens = write(http.folder, "tar", 12)
 
     def rows_in_a_job(place):
-        pace = fl.Loader(opens(place).keep("label"), 1, seed=0, workers=2)._pace
+        pace = fl.Loader(opens(place).keep("cls"), 1, seed=0, workers=2)._pace
         for _ in range(30):
             pace.learn(prefetch._Timing(making=1e-6, using=1e-6, waited=1))
         return pace.batches
