@@ -74,10 +74,8 @@ def test_resizing_is_pillows(dtype, size, interpolation):
 
     image = values(dtype, 37, 53, 5)
     image = image // 3 + 20_000 if dtype == "uint16" else image  # Pillow does not clip what overshoots
-    pillow_fuses = platform.machine().lower() in (
-        "aarch64",
-        "arm64",
-    )  # a multiply and an add, which moves ties
+    # On ARM, Pillow's compiler fuses a multiply and an add, which moves ties.
+    pillow_fuses = platform.machine().lower() in ("aarch64", "arm64")
     allowed = 1e-6 if dtype == "float32" else int(pillow_fuses)
     assert gap(T.Resize(size, interpolation)(image), by_plane(resize, image)).max() <= allowed
 
