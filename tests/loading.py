@@ -52,6 +52,9 @@ def as_numpy(batch):
 class _Sharded(Table):
     title = "shards"
 
+    def identity(self):
+        return str(id(self))
+
     def __init__(self, blocks, first):
         self.blocks, self.first, self.ends = blocks, first, np.cumsum([*map(sum, blocks)])
         self.columns = dict.fromkeys(["label", "file"], Spec(np.int64, ()))

@@ -171,13 +171,11 @@ def test_bad_arguments(arguments, error, message):
 
 
 def test_a_folder_is_refused_where_change_cannot_be_seen(tmp_path):
-    with pytest.raises(ValueError, match="rows of range.*in memory"):
-        fl.from_sequence(range(3), "x").cache(tmp_path)
     endless = (1 for _ in iter(int, 1))
     with pytest.raises(ValueError, match="generator"):
         IMAGES.map(fl.not_random(lambda image: image + next(endless))).cache(tmp_path)
-    for rows in ([1, 2], [1, 3]):
-        assert fl.from_sequence(rows, "x").cache(tmp_path).arrays()["x"].tolist() == rows
+    for rows in ([1, 2], [1, 3], range(2)):
+        assert fl.from_sequence(rows, "x").cache(tmp_path).arrays()["x"].tolist() == [*rows]
 
 
 def test_changed_files_and_arguments_give_no_stale_rows(tmp_path):
@@ -320,6 +318,11 @@ EDITS = [
     ("class F:\n def __call__(s, x): return x + s.k\nf = F(); f.k = 1", "f.k = 2"),
     ("import types\nm = types.ModuleType('m')\nm.k = 1\ndef f(x): return x + m.k", "m.k = 2"),
     ("K, seen = [1], []\ndef f(x): return seen.append(1) or x + K[0]", "K[0] = 2"),
+    ("K = np.ones(5000, int)\ndef f(x): return x + K[4001]", "K[4001] = 2"),
+    ("K = dict.fromkeys(range(5000), 1)\ndef f(x): return x + K[4001]", "K[4001] = 2"),
+    ("K = [[1] for _ in range(300)]\ndef f(x): return x + K[299][0]", "K[299][0] = 2"),
+    ("K = dict(calls=0, k=1)\ndef f(x):\n K['calls'] += 1\n return x + K['k']", "K['k'] = 2"),
+    ("K = {'k': 1}\ndef f(x): return K.setdefault(int(x), x) + K['k']", "K['k'] = 2"),
 ]
 
 
@@ -329,12 +332,13 @@ def shifted(program, folder):
 
 
 @pytest.mark.parametrize(("program", "edit"), EDITS)
-def test_an_edit_before_a_loader_is_made_starts_other_files(program, edit, tmp_path):
-    dataset, namespace = shifted(program, tmp_path)
+def test_an_edit_before_a_loader_is_made_starts_other_files(program, edit, folder):
+    dataset, namespace = shifted(program, folder)
+    dataset.select([0, 1]).arrays()
     exec(edit, namespace)
     for computed in (6, 0):
         assert_same(epoch(dataset), ({"x": np.arange(6) + 2}, computed))
-    assert_same(epoch(shifted(program, tmp_path)[0]), ({"x": np.arange(6) + 1}, 6))
+    assert_same(epoch(shifted(program, folder)[0]), ({"x": np.arange(6) + 1}, 4 if folder else 6))
 
 
 @pytest.mark.parametrize(("program", "edit"), EDITS)

@@ -318,7 +318,9 @@ NAMED = fl.from_arrays({"label": [1, 2, 1, 2]}, classes=["a", "b", "c"])
         (lambda dataset: dataset.map(lambda label: label - 1).with_classes(["b", "c"]), ["b", "c"]),
         (lambda dataset: dataset.map(T.TypeCast("int32")), ["a", "b", "c"]),
         (lambda dataset: dataset.map(T.OneHotOp(3)), ["a", "b", "c"]),
-        (lambda dataset: dataset.with_columns(label=[1, 2, 0, 2]), ["a", "b", "c"]),
+        (lambda dataset: dataset.with_columns(label=[1, 2, 0, 2]), None),
+        (lambda dataset: dataset.with_columns(label=np.int8([1, 2, 1, 2])), ["a", "b", "c"]),
+        (lambda dataset: dataset.map(lambda label, index: label * (index != 3)), None),
         (lambda dataset: dataset.map(lambda label: label - 1, output_columns="less"), ["a", "b", "c"]),
     ],
 )

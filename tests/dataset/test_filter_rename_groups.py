@@ -160,9 +160,9 @@ def test_mistaken_names(masked, names, error, message):
         masked.rename(**names)
 
 
-def test_with_classes_warns_of_names_that_change_places(broken):
+def test_with_classes_refuses_names_that_change_places(broken):
     assert broken.with_classes([*"abc"]).classes == [*"abc"]
-    with pytest.warns(UserWarning, match="'b' keep the label 1, though that name now stands for 0"):
+    with pytest.raises(ValueError, match="'b' would keep the label 1, which would stand for 'c'"):
         broken.with_classes([*"bc"])
 
 

@@ -114,16 +114,17 @@ def rows_seen(ranks):
 
 
 @pytest.mark.parametrize(("batch_size", "taken"), [(4, 1), (4, 3), (20, 1)])
-def test_a_rank_that_may_be_an_epoch_ahead_is_told(batch_size, taken):
+def test_with_no_group_a_rank_that_may_be_an_epoch_ahead_is_refused(batch_size, taken):
     ranks = ranks_of(numbers(40), batch_size, 2, shuffle=True, seed=0)
     ranks[0].set_epoch(0)
     list(itertools.islice(ranks[0], taken))
-    with pytest.warns(UserWarning, match=r"Rank 0 left an epoch unfinished.*peek\(\).*set_epoch") as caught:
-        assert rows_seen(ranks) != list(range(40))
-    assert [each.filename for each in caught] == [in_step.__code__.co_filename]
+    with pytest.raises(ValueError, match=r"Rank 0 left an epoch unfinished.*peek\(\).*set_epoch"):
+        rows_seen(ranks)
+    ranks[0].set_epoch(0)
+    assert rows_seen(ranks) == list(range(40))
 
 
-def test_ranks_that_are_in_step_are_not_warned():
+def test_ranks_that_are_in_step_go_on():
     ranks = first, second = ranks_of(numbers(40), 4, 2, shuffle=True, seed=0)
     first.peek()
     iter(first)

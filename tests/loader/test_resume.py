@@ -133,11 +133,12 @@ def test_a_moved_folder_is_fine(tmp_path):
     assert_same(list(loader), list(shuffled(here))[2:])
 
 
-def test_a_stored_state_of_version_1_goes_on_with_the_same_samples():
-    state = json.loads((ROOT / "tests" / "stored" / "loader-state-1.json").read_text())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_goes_on_with_the_same_samples(version):
+    state = json.loads((ROOT / "tests" / "stored" / f"loader-state-{version}.json").read_text())
     loader = shuffled(augmented(20), seed=None)
     loader.load_state_dict(state)
-    assert loader.state_dict() == state
+    assert loader.state_dict() == json.loads((ROOT / "tests/stored/loader-state-2.json").read_text())
     assert labels(loader) == [[1, 5, 19, 2], [0, 8, 13, 3], [9, 17, 7, 12]]
 
 
@@ -146,7 +147,7 @@ def test_what_is_not_a_state_is_refused():
     state = loader.state_dict()
     with pytest.raises(TypeError, match="the dict that state_dict gave"):
         loader.load_state_dict(json.dumps(state))
-    for bad, cause in [({"loader": state}, "not a Loader's state"), ({**state, "version": 2}, "Upgrade")]:
+    for bad, cause in [({"loader": state}, "not a Loader's state"), ({**state, "version": 3}, "Upgrade")]:
         with pytest.raises(ValueError, match=cause):
             loader.load_state_dict(bad)
 
@@ -190,3 +191,40 @@ def test_a_damaged_state_is_refused_clearly_or_goes_on_from_where_it_says():
         else:
             outcomes.add(sum(map(len, labels(loader))) == 20 - state["position"])
     assert outcomes == {(ValueError, True), True}
+
+
+def resumes(saved, other):
+    shuffled(other).load_state_dict(shuffled(saved).state_dict())
+
+
+def test_a_state_is_refused_on_other_rows(tmp_path):
+    rows, files = numbers(40), [f"{tmp_path}/{number}.png" for number in range(40)]
+    for saved, other in [
+        (rows.split([0.8, 0.2], seed=0)[0], rows.split([0.8, 0.2], seed=1)[0]),
+        (rows.select(range(30)), rows.select([*range(29), 31])),
+        (rows.concat(rows.select([1])), rows.select([1]).concat(rows)),
+        (fl.image_files(files[:30]), fl.image_files([*files[:20], files[35], *files[21:30]])),
+        (fl.from_arrays({"image": noise(9, 3, 3, 3)}), fl.from_arrays({"image": noise(9, 3, 3, 3, seed=1)})),
+    ]:
+        with pytest.raises(ValueError, match="other rows"):
+            resumes(saved, other)
+
+
+def test_the_same_rows_resume_however_they_were_chosen():
+    rows, names = numbers(40), [f"cats/{number}.png" for number in range(9)]
+    resumes(rows.select(range(30)).cache().select([4, 2]), rows.select([4, 2]))
+    resumes(rows.split([0.8, 0.2])[1], rows.select(rows.split([0.8, 0.2])[1].arrays()["label"]))
+    resumes(
+        fl.image_files([f"/here/{name}" for name in names]), fl.image_files([f"a/b/{name}" for name in names])
+    )
+
+
+@pytest.mark.parametrize("place", range(8))
+def test_an_edit_anywhere_in_a_long_compose_is_noticed(place):
+    def composed(prob):
+        steps = [T.RandomInvert(prob) if each == place else T.RandomHorizontalFlip() for each in range(9)]
+        return fl.from_arrays({"image": noise(4, 5, 5, 3)}).map(T.Compose(steps))
+
+    resumes(composed(0.1), composed(0.1))
+    with pytest.warns(UserWarning, match="steps have changed"):
+        resumes(composed(0.1), composed(0.10000001))

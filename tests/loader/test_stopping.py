@@ -1,11 +1,13 @@
 """Nothing hangs or leaks, however a loop ends."""
 
+import contextlib
 import gc
 import sys
 import threading
 import tracemalloc
 import weakref
 
+import numpy as np
 import pytest
 from loading import augmented, numbers, pictures
 from support import reference, run_python
@@ -236,3 +238,30 @@ def test_ctrl_c_at_each_call_leaves_a_cache_usable(kind, tmp_path):
     done = run_python(script, kind, tmp_path)
     assert done.stdout == "True True\n"
     assert "Exception in thread" not in done.stderr
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", ["epoch", "forever", "torch"])
+def test_an_iterator_goes_on_after_ctrl_c_with_no_batch_lost(kind, workers):
+    interrupts = {0, 4, 5, 9, 13}
+
+    def interrupt(label):
+        if is_armed and int(label) in interrupts:
+            interrupts.remove(int(label))
+            raise KeyboardInterrupt
+        return label
+
+    is_armed = False
+    dataset = fl.from_arrays({"label": np.arange(14)}).map(interrupt)
+    if kind == "torch":
+        reference("torch")
+        batches = iter(reference("feedline.torch").DataLoader(dataset, 3))
+    else:
+        loader = fl.Loader(dataset, 3, workers=workers)
+        batches = iter(loader) if kind == "epoch" else loader.forever()
+    is_armed, seen = True, []
+    for _ in range(30):
+        with contextlib.suppress(KeyboardInterrupt, StopIteration):
+            seen += next(batches)["label"].tolist()
+    assert not interrupts
+    assert seen[:28] == list(range(14)) * (2 if kind == "forever" else 1)

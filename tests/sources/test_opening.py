@@ -20,7 +20,8 @@ from typer.testing import CliRunner
 
 import feedline as fl
 from feedline.cli import app
-from feedline.sources.shards import progress, tar_indexes
+from feedline.core import progress
+from feedline.sources.shards import tar_indexes
 
 MANIFEST = "feedline.manifest"
 SIZES = [3, 1, 5, 2, 4, 3, 1, 2, 5, 3, 2]

@@ -15,6 +15,7 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.views import ImageViews, require
 from feedline.core.errors import DataError, RowError, is_about_the_file
+from feedline.core.file_reads import note_files
 from feedline.core.spec import Array, Spec, known_axes
 
 _NUMPY_KEEPS_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
@@ -179,6 +180,7 @@ class Files(Deferred):
 
     def groups(self, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
         """The first row and the contents of each run of files: one file, or up to about `GROUP_BYTES`."""
+        note_files(self.paths)
         names = Spans.joined([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):

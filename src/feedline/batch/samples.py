@@ -45,6 +45,8 @@ class Samples:
     batch: GlobalBatch = GlobalBatch()  # noqa: RUF009
     neighbours: Array | None = None
     """For each sample, the indices that its partners are drawn from, its own first. By default any will do."""
+    eligible: Array | None = None
+    """The dataset's rows that may be partners, ascending, if the sampler holds others out."""
 
     @classmethod
     def alone(cls, seed: int) -> "Samples":

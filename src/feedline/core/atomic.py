@@ -1,4 +1,4 @@
-"""Writing a file so that nobody ever sees half of it."""
+"""Writing files safely: nobody sees half of one, and copies of private data stay private."""
 
 import secrets
 from collections.abc import Iterator
@@ -15,3 +15,10 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def make_private_folder(path: Path) -> None:
+    """Create a folder, and any missing above it, that only its owner may enter. Existing ones keep their modes."""
+    for folder in reversed([path, *path.parents]):
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, exist_ok=True)

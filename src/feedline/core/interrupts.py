@@ -1,14 +1,15 @@
-"""Keeping Ctrl-C and forks from leaving a lock held for good."""
+"""Keeping Ctrl-C and forks from leaving a lock held for good, or ending an iterator."""
 
 import os
 import signal
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 Lock = TypeVar("Lock")
 
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -73,3 +74,30 @@ def uninterrupted() -> Iterator[HeldInterrupt]:
     finally:
         signal.signal(signal.SIGINT, handler)
         held.pass_on()
+
+
+class Restarting(Iterator[Item]):
+    """An iterator that goes on after Ctrl-C, which would end a generator for good.
+
+    Args:
+        start: Makes a generator of the items from this one on, counted from 0.
+    """
+
+    def __init__(self, start: Callable[[int], Generator[Item, None, None]]) -> None:
+        self._start, self._given = start, 0
+        self._items: Generator[Item, None, None] | None = None
+
+    def __next__(self) -> Item:
+        try:
+            self._items = self._items or self._start(self._given)
+            item = next(self._items)
+        except KeyboardInterrupt:
+            self._items = None
+            raise
+        self._given += 1
+        return item
+
+    def close(self) -> None:
+        """Stop the work that runs ahead, as dropping the iterator does."""
+        self._items = self._items or self._start(self._given)
+        self._items.close()

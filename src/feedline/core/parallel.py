@@ -33,3 +33,12 @@ def ordered_map(
 
 def chunks(rows: range, size: int) -> list[range]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def drain(queue: deque[Item]) -> list[Item]:
+    """Take every item out of a queue that other threads may add to, or drain too."""
+    items = []
+    with contextlib.suppress(IndexError):
+        while True:
+            items.append(queue.popleft())
+    return items

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from feedline.core.errors import DataError, warn
+from feedline.core.errors import DataError
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec
 from feedline.dataset import find_columns
-from feedline.dataset.relabelling import keeps_labels
+from feedline.dataset.relabelling import keeps_labels, reads_images
 from feedline.dataset.target_checks import steps_before
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
@@ -18,7 +18,8 @@ from feedline.plan.source import Options
 NO_CATEGORY = -1
 """The category id of a label that stands for none, such as a reserved background."""
 
-_ROWS_TRIED_A_CLASS = 8
+_ROWS_TRIED_A_CLASS, _ROWS_AT_ONCE = 8, 1024
+_UNREADABLE = -np.inf
 
 
 class ClassNames:
@@ -42,9 +43,10 @@ class ClassNames:
         old, new = ({name: label for label, name in enumerate(each)} for each in (self._given or (), names))
         moved = [name for name in new if old.get(name, new[name]) != new[name]]
         if moved and len(new) == len(names) and len(old) == len(self._given or ()) and self.names:
-            warn(
-                f"with_classes changes no label, so the rows of {moved[0]!r} keep the label {old[moved[0]]}, though "
-                f"that name now stands for {new[moved[0]]}. To renumber the labels, map a function over them first"
+            raise ValueError(
+                f"with_classes changes no label, so the rows of {moved[0]!r} would keep the label {old[moved[0]]}, "
+                f"which would stand for {names[old[moved[0]]] if old[moved[0]] < len(names) else 'no class'!r}. "
+                "Map a function that renumbers the labels first, or give the source these classes"
             )
         ids = self.category_ids
         return ClassNames(names, ids if ids and len(ids) == len(names) else None)
@@ -96,7 +98,10 @@ class ClassNames:
 
 
 class _Relabelled(ClassNames):
-    """The names hold if rows of every class come through with their number. That is tried when first asked."""
+    """The names hold if every label comes through with its number. That is tried when they are first asked for.
+
+    Where it takes decoding images to tell, some rows of each class stand for all.
+    """
 
     def __init__(self, earlier: ClassNames, before: Pipeline, after: Pipeline, labels: Sequence[str]) -> None:
         super().__init__(earlier._given, earlier._ids)
@@ -117,24 +122,24 @@ class _Relabelled(ClassNames):
         before = Program(self._before, [name], Options(fuse=False))
         after = Program(self._after, [name], Options(fuse=False))
         old = self._numbers(before, np.arange(len(self._before)))
-        members = np.argsort(old, kind="stable")
-        for rows in np.split(members, np.flatnonzero(np.diff(old[members])) + 1):
-            tried = rows[:: -(-len(rows) // _ROWS_TRIED_A_CLASS) or 1]
-            if (
-                len(rows)
-                and old[rows[0]] >= 0
-                and not any(self._numbers(after, row) == old[row] for row in tried[:, None])
-            ):
+        rows = np.flatnonzero(old >= 0)
+        if reads_images(self._after, name):
+            rows = rows[np.argsort(old[rows], kind="stable")]
+            classes = np.split(rows, np.flatnonzero(np.diff(old[rows])) + 1)
+            rows = np.concatenate([some[:: -(-len(some) // _ROWS_TRIED_A_CLASS) or 1] for some in classes])
+        for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
+            new = self._numbers(after, some)
+            if ((new != old[some]) & (new != _UNREADABLE)).any():
                 return False
         return True
 
     def _numbers(self, program: Program, rows: Array) -> Array:
-        """The class of each row, from its number or its one-hot row, or -1."""
+        """The class of each row, from its number or its one-hot row. It is -1 where it is neither."""
         try:
             (values,) = program.batch(program.samples(rows, rows, seed=0)).values()
         except DataError:
             if len(rows) == 1:
-                return np.full(1, -1)
+                return np.full(1, _UNREADABLE)
             return np.concatenate([self._numbers(program, half) for half in np.array_split(rows, 2)])
         values = np.asarray(values).reshape(len(rows), -1 if len(rows) else 1)
         if values.dtype.kind not in "biuf" or values.shape[1] not in (1, len(self._given or ())):

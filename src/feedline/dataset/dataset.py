@@ -23,7 +23,13 @@ from feedline.dataset.filtering import passing_rows
 from feedline.dataset.gathering import stored_classes
 from feedline.dataset.mapping import Tied, mapped
 from feedline.dataset.renaming import checked_names
-from feedline.dataset.splitting import checked_indices, part_sizes, split_groups, split_rows
+from feedline.dataset.splitting import (
+    checked_indices,
+    find_shared_images,
+    part_sizes,
+    split_groups,
+    split_rows,
+)
 from feedline.plan.arrays import ArraysTable
 from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
@@ -186,16 +192,24 @@ class Dataset:
             seed: The same seed gives the same parts.
             stratify: A column, such as "label", whose proportions every part should have.
             groups: A column, such as a patient's id, whose equal values stay in one part. Sizes and proportions
-                are then as near as whole groups allow.
+                are then as near as whole groups allow. By default, rows that share an image file stay together.
         """
         sizes, seed = part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
         strata = None if stratify is None else self._fixed_values("stratify", stratify)
-        arguments = {"fractions": np.asarray(fractions).tolist(), "seed": seed, "stratify": stratify}
-        if groups is None:
-            parts = split_rows(sizes, seed, strata)
-        else:
-            parts = split_groups(sizes, seed, self._fixed_values("groups", groups), strata)
-            arguments["groups"] = groups
+        arguments = {
+            "fractions": np.asarray(fractions).tolist(),
+            "seed": seed,
+            "stratify": stratify,
+            "groups": groups,
+        }
+        together = (
+            find_shared_images(self._pipeline) if groups is None else self._fixed_values("groups", groups)
+        )
+        parts = (
+            split_rows(sizes, seed, strata)
+            if together is None
+            else split_groups(sizes, seed, together, strata)
+        )
         return tuple(
             self._then(Call("split", {**arguments, "part": part}), self._selected(rows))
             for part, rows in enumerate(parts)
@@ -324,7 +338,7 @@ class Dataset:
         call = Call(
             "cache", {"folder": None if folder is None else os.fspath(folder), "max_bytes": max_bytes}
         )
-        return self._then(call, Pipeline(cached(self._pipeline, folder, max_bytes)))
+        return self._then(call, Pipeline(cached(self._pipeline, self._calls, folder, max_bytes)))
 
     def to_json(self) -> str:
         """The text from which `fl.from_json` makes an equal dataset."""

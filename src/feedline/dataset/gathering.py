@@ -1,7 +1,7 @@
 """Making a column of objects from users' dicts or columns. Some rows are read to learn its fields."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from feedline.core.errors import DataError, RowError, SampleError, listing, sugg
 from feedline.core.spec import DICTS, ObjectsSpec, Spec
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
-from feedline.plan.source import Options, Source, Table
+from feedline.plan.source import Options
 from feedline.steps.step import Place
 from feedline.targets.dicts import EntryStep, GatheringStep, ListingStep, Row, fields_of, single_values
 from feedline.targets.kinds import Objects
@@ -73,20 +73,13 @@ def stored_classes(pipeline: Pipeline, name: str, target: Objects) -> Sequence[s
         return None
     first = origin.table.classes_of(origin.name)
     if any(
-        each.classes_of(origin.name) != first for each in _tables(pipeline) if origin.name in each.columns
+        each.classes_of(origin.name) != first for each in pipeline.tables() if origin.name in each.columns
     ):
         raise DataError(
             f"The classes of {column!r} differ between the joined datasets, so a label would mean two things. "
             "Call with_targets on each before concat"
         )
     return first
-
-
-def _tables(source: Source) -> Iterator[Table]:
-    if isinstance(source, Table):
-        yield source
-    for child in source.children:
-        yield from _tables(child)
 
 
 def _inputs(columns: Mapping[str, Spec], name: str, target: Objects) -> tuple[list[str], Objects]:

@@ -1,4 +1,4 @@
-"""Whether a function has kept the numbers of objects' labels, as far as some rows of each class show."""
+"""Whether a function has kept the numbers of objects' labels."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 from feedline.batch.annotations import Annotations
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, ObjectsSpec
+from feedline.dataset.find_columns import may_be_image
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
 
-_ROWS_SEARCHED, _ROWS_SEARCHED_IN_PYTHON = 4096, 256
+_ROWS_SEARCHED_IN_PYTHON = 256
 _ROWS_TRIED_A_CLASS, _ROWS_AT_ONCE = 4, 16
 
 
@@ -21,15 +22,22 @@ def keeps_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
     specs = before.columns[name], after.columns[name]
     if not all(isinstance(spec, ObjectsSpec) and "labels" in spec.fields for spec in specs):
         return False
-    most = _ROWS_SEARCHED_IN_PYTHON if before.runs_python else _ROWS_SEARCHED
+    most = _ROWS_SEARCHED_IN_PYTHON if before.runs_python else len(before)
     searched = np.unique(np.linspace(0, len(before) - 1, min(len(before), most), dtype=np.int64))
     tried, seen = dict[int, Annotations](), Counter[int]()
+    tries_all = not reads_images(after, name)
     for row, objects in _read(before, name, searched):
         labels = set(objects.fields["labels"].tolist())
-        if any(seen[label] < _ROWS_TRIED_A_CLASS for label in labels):
+        if tries_all or any(seen[label] < _ROWS_TRIED_A_CLASS for label in labels):
             tried[row] = objects
             seen.update(labels)
     return all(_agree(tried[row], made) for row, made in _read(after, name, np.array([*tried], np.int64)))
+
+
+def reads_images(pipeline: Pipeline, name: str) -> bool:
+    """Whether computing a column gives users' code an image, which makes it slow to try on every row."""
+    steps = (step for step in pipeline.kept([name]).steps if step.runs_python)
+    return any(map(may_be_image, (spec for step in steps for spec in step.inputs)))
 
 
 def _agree(old: Annotations, new: Annotations) -> bool:

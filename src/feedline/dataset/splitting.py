@@ -1,5 +1,6 @@
 """Choosing rows: checked indices, and random splits."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 from feedline.batch.draws import permuted
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
+from feedline.plan.source import Source
 
 
 def checked_indices(given: Any, length: int) -> Array:
@@ -120,3 +122,22 @@ class _Dealer:
 
     def _lack(self, part: int, held: Sequence[int]) -> float:
         return sum(held) * self._sizes[part] / self._length - held[part]
+
+
+def find_shared_images(source: Source) -> Array | None:
+    """A number for each row, equal for rows of one file or one stored row. None if no two rows share either."""
+    tables, indices = source.locate_rows()
+    numbers: dict[object, int] = {}
+    keys, next_number = [], 0
+    for table in tables:
+        if (files := table.list_files()) is not None:
+            keys.append(np.array([*map(numbers.setdefault, files, itertools.count(next_number))], np.int64))
+        else:
+            is_known_by_files = table.values is None and len(tables) > 1
+            first = numbers.setdefault(
+                (table.identity(), len(table)) if is_known_by_files else table, next_number
+            )
+            keys.append(first + np.arange(len(table)))
+        next_number += len(table)
+    images = np.concatenate(keys) if indices is None else np.concatenate(keys)[indices]
+    return images if np.bincount(images).max(initial=0) > 1 else None

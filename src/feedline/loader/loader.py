@@ -7,16 +7,18 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import warn
+from feedline.core.interrupts import Restarting
 from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
 from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import Delivery, Destination, Output
 from feedline.loader import arguments, collating
+from feedline.loader.agreement import Agreement
 from feedline.loader.arguments import AsTuple
 from feedline.loader.batch_ops import mixes_labels
 from feedline.loader.collating import Collate
@@ -42,8 +44,19 @@ class _Cursor:
     epoch: int
     position: int = 0
     iterating: bool = False
-    follows_unfinished: bool = False
-    """Whether this epoch is next only because an iterator began the one before."""
+    unfinished_steps: int = 0
+    """The steps taken in the epoch before, if this one is next only because an iterator broke that off."""
+
+
+class _Pass(NamedTuple):
+    """What an iterator has claimed."""
+
+    seed: int
+    epoch: int
+    schedule: Schedule
+    """The steps of its first epoch."""
+    cursor: _Cursor
+    following: _Cursor
 
 
 @dataclass(frozen=True)
@@ -70,8 +83,8 @@ class Loader:
             Or a function that makes the batch from the list of samples.
         workers: By default this rank's share of the CPUs. With 0, batches are made when asked for.
         executor: Where workers run: "threads", "processes" for Python steps that hold the GIL, or "ray".
-        rank: With `world_size`, which share of each step to load. By default they come from torch's process
-            group, or else from `RANK` and `WORLD_SIZE`.
+        rank: With `world_size`, which share of each step to load. By default they come from the process
+            group of torch or JAX, or else from `RANK` and `WORLD_SIZE`.
         world_size: 1 turns sharding off.
         output: "numpy", "torch" or "jax". Text and bytes are lists in all three.
         device: Where tensors go, such as "cuda". Images travel as uint8 and are converted there.
@@ -123,7 +136,7 @@ class Loader:
         self._seed_is_shared = seed is not None
         self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
-        self._ranks = Ranks(rank, world_size)
+        self._ranks, self._agreement = Ranks(rank, world_size), Agreement()
         self._as_tuple = copy.deepcopy(as_tuple)
         self._mixing = arguments.batch_operations(batch_ops)
         batch_steps = arguments.batch_steps(dataset, self._mixing)
@@ -211,48 +224,20 @@ class Loader:
         return len(self._schedule(0))
 
     def __iter__(self) -> Iterator[Any]:
-        cursor, seed = self._next, self._checked_seed()
-        epoch, schedule = cursor.epoch, self._begin(cursor)
-        following = _Cursor(epoch + 1, follows_unfinished=True)
-        self._reached, self._next = cursor, following
-        cursor.iterating = True
-        try:
-            with contextlib.closing(self._batches(cursor, seed, lambda: [(epoch, schedule)])) as batches:
-                for step, batch in enumerate(batches, 1):
-                    if step == len(schedule):
-                        cursor.iterating = False
-                        following.follows_unfinished = step == 1  # a look takes all of a one-step epoch
-                    yield self._arranged(batch)
-            cursor.epoch, cursor.position, following.follows_unfinished = epoch + 1, 0, False
-        finally:
-            cursor.iterating = False
+        return Restarting(functools.partial(self._run_epoch, functools.cache(self._claim_epoch)))
 
     def forever(self) -> Iterator[Any]:
         """The batches of one epoch after another, with no pause between them.
 
         Breaking off gives up nothing: the next iterator goes on from the last batch received.
         """
-        cursor, seed = _Cursor(self._next.epoch, self._next.position), self._checked_seed()
-        first, rest, whole = cursor.epoch, self._begin(self._next), self._schedule(0)
-        if not len(whole):
-            raise ValueError(
-                f"forever() would never give a batch: an epoch has {whole.length} samples, and a step takes "
-                f"{whole.global_batch}" + '. Lower batch_size, or pass last="keep"' * bool(whole.length)
-            )
-
-        def epochs() -> Epochs:
-            return ((epoch, rest if epoch == first else whole) for epoch in itertools.count(first))
-
-        with contextlib.closing(self._batches(cursor, seed, epochs)) as batches:
-            for batch in batches:
-                self._reached = self._next = replace(cursor)
-                yield self._arranged(batch)
+        return Restarting(functools.partial(self._run_forever, functools.cache(self._begin)))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iterator. A position restored in that epoch is kept."""
         if checks.whole_number("epoch", epoch) != self._next.epoch:
             self._next = _Cursor(int(epoch))
-        self._next.follows_unfinished = False
+        self._next.unfinished_steps = 0
         self._reached = self._next
 
     def peek(self) -> Any:
@@ -307,12 +292,85 @@ class Loader:
     def _signature(self) -> Signature:
         return Signature.of(self._dataset, self._work.order, self._mixing)
 
-    def _begin(self, cursor: _Cursor) -> Schedule:
+    def _begin(self) -> _Pass:
+        """Check that the next iterator may start, and that the other ranks' would start in the same way."""
+        cursor, seed = self._next, self._checked_seed()
         schedule = self._schedule(cursor.position)
-        self._warn_if_ahead(cursor)
-        self._ranks.warn_under_accelerate()
+        self._ranks.refuse_under_accelerate()
+        if peers := self._ranks.find_peers():
+            signature = self._signature
+            setup = {
+                "seed": seed if self._shuffles else None,
+                "order": signature.order,
+                "batch_size": self._batch_size,
+                "last": self._last,
+                "rows": f"{signature.length:,} rows with the hash {signature.rows}",
+            }
+            self._agreement.join(peers, setup)
+        if cursor.unfinished_steps and schedule.world_size > 1 and self._shuffles:
+            self._agreement.leave_epoch(schedule.rank, cursor.epoch - 1, cursor.unfinished_steps)
+            cursor.unfinished_steps = 0
         self._delivery.begin(schedule.world_size)
-        return schedule
+        return _Pass(seed, cursor.epoch, schedule, cursor, _Cursor(cursor.epoch + 1))
+
+    def _claim_epoch(self) -> _Pass:
+        claimed = self._begin()
+        self._reached, self._next = claimed.cursor, claimed.following
+        return claimed
+
+    def _run_epoch(self, claim: Callable[[], _Pass], given: int) -> Generator[Any, None, None]:
+        """The batches of one epoch but for the first `given`, which an iterator gave before Ctrl-C."""
+        seed, epoch, schedule, cursor, following = claim()
+        rest = replace(schedule, start=schedule[given - 1].reached) if given else schedule
+        cursor.iterating, following.unfinished_steps = given < len(schedule), max(given, 1)
+        try:
+            with contextlib.closing(self._batches(cursor, seed, lambda: [(epoch, rest)])) as batches:
+                for step, batch in enumerate(batches, given + 1):
+                    is_last = step == len(schedule)
+                    if self._shuffles:
+                        self._agreement.take_step(epoch, schedule.start, step, is_last)
+                    following.unfinished_steps, cursor.iterating = (
+                        following.unfinished_steps and step,
+                        not is_last,
+                    )
+                    if is_last and step > 1:  # a look takes all of a one-step epoch, but asks for no more
+                        self._finish_epoch(epoch, following)
+                    yield self._arranged(batch)
+            cursor.epoch, cursor.position = epoch + 1, 0
+            self._finish_epoch(epoch, following)
+        finally:
+            cursor.iterating = False
+
+    def _finish_epoch(self, epoch: int, following: _Cursor) -> None:
+        if following.unfinished_steps and self._shuffles:
+            self._agreement.finish_epoch(epoch)
+        following.unfinished_steps = 0
+
+    def _run_forever(self, begin: Callable[[], _Pass], given: int) -> Generator[Any, None, None]:
+        seed, first_epoch, first, _, _ = begin()
+        if not len(whole := self._schedule(0)):
+            raise ValueError(
+                f"forever() would never give a batch: an epoch has {whole.length} samples, and a step takes "
+                f"{whole.global_batch}" + '. Lower batch_size, or pass last="keep"' * bool(whole.length)
+            )
+        later, taken = divmod(given - len(first), len(whole)) if given >= len(first) else (-1, given)
+        epoch, rest = first_epoch + 1 + later, first if later < 0 else whole
+        rest = replace(rest, start=rest[taken - 1].reached) if taken else rest
+        cursor = _Cursor(epoch, rest.start)
+
+        def epochs() -> Epochs:
+            return ((each, rest if each == epoch else whole) for each in itertools.count(epoch))
+
+        with contextlib.closing(self._batches(cursor, seed, epochs)) as batches:
+            for step, batch in enumerate(batches, given + 1):
+                if self._shuffles:
+                    self._agreement.take_step(first_epoch, first.start, step, is_last=False)
+                self._reached = self._next = replace(cursor)
+                yield self._arranged(batch)
+
+    @property
+    def _shuffles(self) -> bool:
+        return not isinstance(self._work.order, Sequential)
 
     def _batches(
         self, cursor: _Cursor, seed: int, epochs: Callable[[], Epochs]
@@ -351,22 +409,12 @@ class Loader:
 
     def _checked_seed(self) -> int:
         _, world_size = self._ranks.resolve()
-        if world_size > 1 and not self._seed_is_shared and not isinstance(self._work.order, Sequential):
+        if world_size > 1 and not self._seed_is_shared and self._shuffles:
             raise ValueError(
                 f"{world_size} ranks must agree on the order, or samples are repeated and missed. "
                 "Give every rank's Loader the same seed"
             )
         return self._seed
-
-    def _warn_if_ahead(self, cursor: _Cursor) -> None:
-        """Ranks never talk, so this one cannot tell whether the others began that epoch too."""
-        rank, world_size = self._ranks.resolve()
-        if cursor.follows_unfinished and world_size > 1 and not isinstance(self._work.order, Sequential):
-            warn(
-                f"Rank {rank} left an epoch unfinished, as next(iter(loader)) does, and goes on to the next. "
-                "Unless every rank did the same, their orders now differ, and samples are repeated and missed. "
-                "Look at a batch with loader.peek(), or call loader.set_epoch(epoch) before each epoch"
-            )
 
     def _warn_if_empty(self, asked: int) -> None:
         if not asked:

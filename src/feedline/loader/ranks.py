@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from feedline.core import checks
-from feedline.core.errors import warn
+from feedline.loader.process_group import ProcessGroup, find_process_group
 
 
 class Ranks:
@@ -15,7 +15,7 @@ class Ranks:
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         self._rank = None if rank is None else checks.whole_number("rank", rank)
         self._size = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
-        self._group: tuple[int, int] | None = None
+        self._group: ProcessGroup | None = None
         if rank is not None and world_size is not None:
             self.resolve()  # nothing is left to find, so a mistake can be raised now
 
@@ -36,12 +36,18 @@ class Ranks:
             raise ValueError(f"rank must be from 0 to world_size - 1, but they are {rank} and {size}")
         return rank, size
 
-    def warn_under_accelerate(self) -> None:
+    def find_peers(self) -> ProcessGroup | None:
+        """The process group, if its ranks are just the Loader's, and can compare notes."""
+        rank, size = self.resolve()
+        group = find_process_group() if size > 1 else None
+        return group if group and (group.rank, group.size) == (rank, size) and group.has_store else None
+
+    def refuse_under_accelerate(self) -> None:
         """Its `prepare` returns a Loader as it is, and then knows neither its last batch nor that it is sharded."""
         if self._size is None and accelerate_is_running():
             accumulates = sys.modules["accelerate.state"].GradientState().num_steps > 1
             if accumulates or self.resolve()[1] > 1:
-                warn(
+                raise ValueError(
                     "Accelerate cannot prepare a fl.Loader, so gather_for_metrics, gradient accumulation and "
                     "schedulers would be wrong. Give the dataset to feedline.torch.DataLoader. If this Loader is "
                     "kept apart from those, pass world_size"
@@ -49,8 +55,8 @@ class Ranks:
 
     def _find(self) -> tuple[int, int] | None:
         """A group counts even if it forms late: scripts ask for `len(loader)` before Lightning starts one."""
-        self._group = self._group or _from_process_group()
-        return self._group or self._environment
+        self._group = self._group or find_process_group()
+        return (self._group.rank, self._group.size) if self._group else self._environment
 
     @functools.cached_property
     def _environment(self) -> tuple[int, int] | None:
@@ -62,13 +68,6 @@ class Ranks:
                 f"RANK and WORLD_SIZE must be whole numbers, but they are {rank!r} and {world_size!r}"
             )
         return int(rank), int(world_size)
-
-
-def _from_process_group() -> tuple[int, int] | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
 
 
 def accelerate_is_running() -> bool:

@@ -1,35 +1,37 @@
 """The loader's saved state."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-import numpy as np
 import pydantic
 
 from feedline.core.errors import warn
 from feedline.dataset.dataset import Dataset
+from feedline.dataset.fingerprint import Fingerprint, NameFingerprint
 from feedline.loader.order.base import Order
 
 _Natural = Annotated[int, pydantic.Field(ge=0)]
 
 
 class Signature(pydantic.BaseModel, strict=True):
-    """What a saved position depends on. States hold it, so the text of `_described` must never change."""
+    """What a saved position depends on, and what ranks must agree on."""
 
     length: int
     order: str
     steps: str
+    rows: str | None = None
+    """A hash of which rows the dataset has, in order. Version 1 lacks it, and hashed its steps in another way."""
 
     @classmethod
     def of(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Signature":
-        described = "".join(map(_described, [dataset, *batch_ops]))
-        steps = hashlib.blake2b(described.encode(errors="replace"), digest_size=8).hexdigest()
-        return cls(length=len(dataset), order=order.describe(), steps=steps)
+        steps = NameFingerprint([_list_steps(dataset), *batch_ops]).digest[:16]
+        tables, indices = dataset._pipeline.locate_rows()
+        rows = Fingerprint([[table.describe_rows() for table in tables], indices]).digest[:16]
+        return cls(length=len(dataset), order=order.describe(), steps=steps, rows=rows)
 
 
 class State(pydantic.BaseModel, strict=True):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 2
     epoch: _Natural
     position: _Natural
     seed: _Natural
@@ -39,7 +41,7 @@ class State(pydantic.BaseModel, strict=True):
     def read(cls, saved: Mapping[str, Any]) -> "State":
         if not isinstance(saved, Mapping):
             raise TypeError(f"load_state_dict takes the dict that state_dict gave, not {saved!r:.80}")
-        if isinstance(version := saved.get("version"), int) and version > 1:
+        if isinstance(version := saved.get("version"), int) and version > 2:
             raise ValueError(f"The state has version {version}, from a later feedline. Upgrade to load it")
         try:
             return cls.model_validate(dict(saved))
@@ -65,23 +67,23 @@ class State(pydantic.BaseModel, strict=True):
                 )
         if self.position > epoch_length:
             raise ValueError(f"The state is damaged: its position {self.position} is past {epoch_length}")
-        if self.fingerprint.steps != signature.steps:
+        if self.fingerprint.rows not in (None, signature.rows):
+            raise ValueError(
+                "The state was saved with other rows, or the same in another order, as after a split with another "
+                "seed. Held-out samples could be trained on. Build the dataset as before, or start afresh with "
+                f"set_epoch({self.epoch})"
+            )
+        if self.version > 1 and self.fingerprint.steps != signature.steps:
             warn(
                 "The dataset's steps have changed since the state was saved. The order goes on as it was, "
                 "but the samples will differ"
             )
 
 
-def _described(value: object) -> str:
-    """What was done to the source. Neither its path nor a cache is part of that."""
-    if isinstance(value, Dataset):
-        return _described(
-            [
-                (call.name, *call.arguments.values())
-                for call in value._calls[1:]
-                if call.name not in ("cache", "with_classes")
-            ]
-        )
-    if isinstance(value, list | tuple):
-        return f"({','.join(map(_described, value))})"
-    return hashlib.blake2b(value.tobytes()).hexdigest() if isinstance(value, np.ndarray) else repr(value)
+def _list_steps(dataset: Dataset) -> list[object]:
+    """The calls that change samples. Those that open files, choose rows or cache them do not."""
+    return [
+        _list_steps(call.arguments["other"]) if call.name == "concat" else call
+        for call in dataset._calls[1:]
+        if call.name not in ("cache", "with_classes", "select", "split")
+    ]

@@ -104,6 +104,10 @@ class Work:
     def _takes_partners(self) -> bool:
         return step_with_partners(self.source) is not None
 
+    @functools.cached_property
+    def _eligible_rows(self) -> Array | None:
+        return self.order.find_eligible_rows()
+
     def size_of(self, batch: range) -> int:
         """The rows that are asked for at these positions."""
         return len(batch) - (0 if self.pads else len(self.order.gaps_in(batch)))
@@ -174,6 +178,7 @@ class Work:
         shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)
         if self._takes_partners and len(inside):
             shared["neighbours"] = self.order.neighbours(inside, job.seed, job.epoch)
+            shared["eligible"] = self._eligible_rows
         samples = self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
         batch = self.program.batch(samples)
         if self.pads:

@@ -12,9 +12,12 @@ from feedline.core.errors import DataError
 from feedline.core.spec import DICTS, Array, Layout, Spec, either
 from feedline.plan.source import Table
 
+_ROWS_DESCRIBED = 16
+
 
 class ArraysTable(Table):
     title = "arrays"
+    values: Mapping[str, Array | list[Any]]
 
     def __init__(self, columns: Mapping[str, Any], layout: Layout) -> None:
         self.values = {name: _rows(name, given) for name, given in columns.items()}
@@ -29,8 +32,20 @@ class ArraysTable(Table):
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
 
-    def recipe(self) -> object:
-        return tuple(self.values.items()), tuple(self.columns.items())
+    def describe_rows(self) -> object:
+        """Arrays have no names to go by, so this is a few rows of the widest column."""
+        rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_DESCRIBED), dtype=int).tolist()
+        columns = [
+            [values[row] for row in rows]
+            for name, values in self.values.items()
+            if self.columns[name] != DICTS
+        ]
+        return len(self), max(
+            columns, key=lambda cells: sum(np.asarray(cell).nbytes for cell in cells), default=None
+        )
+
+    def identity(self) -> str:
+        return "arrays"
 
     def read(self, name: str, indices: Array) -> Values:
         if name in self._stacks:

@@ -42,11 +42,10 @@ def for_residence(
     remaining: dict[str, Sequence[VectorisedStep]] = {}
     for name in (name for name in names if _fits_a_device(pipeline.columns[name])):
         pipeline, remaining[name] = _earliest(pipeline, name)
-        if step := pipeline.kept([name]).random_step():
+        if random := pipeline.kept([name]).find_random():
             raise ValueError(
-                f"resident=True would repeat one draw of {step.place.title} in every epoch. The device can "
-                "pad, crop, flip, erase, convert and normalise. Any other step must come before those and "
-                "not be random (for a function, see fl.not_random). Or leave resident out"
+                "resident=True keeps one draw of each image for every epoch. The device can pad, crop, flip, erase, "
+                f"convert and normalise, and any other step must come before those. So it cannot follow {random}"
             )
     if not remaining:
         raise ValueError(f"resident=True keeps images on the device, but none of {listing(names)} is one")

@@ -10,7 +10,7 @@ from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.plan.source import Lineage, Options, Reader, Source
+from feedline.plan.source import Lineage, Options, Reader, Source, describe_random
 from feedline.plan.wrappers import Wrapper, listed_plans, read_by_owner
 from feedline.steps.branching import RoutedStep
 from feedline.steps.step import Step
@@ -52,8 +52,8 @@ class Partnered(Wrapper):
         earlier = self.source.lineage(name, row)
         return earlier._replace(steps=earlier.steps + self.steps_on(name))
 
-    def random_step(self) -> Step:
-        return self.step
+    def find_random(self) -> str:
+        return describe_random(self.step)
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,10 @@ class _PartneredReader:
         near = None if samples.neighbours is None else samples.neighbours[parties.owners]
         while True:
             draws = Draws(0, positions + redraws)
-            if near is None:
+            if near is None and samples.eligible is not None:
+                first, stop = np.searchsorted(samples.eligible, [offsets, offsets + len(self.source)])
+                indices = samples.eligible[first + draws.integers(0, stop - first)] - offsets
+            elif near is None:
                 indices = draws.integers(0, len(self.source))
             else:
                 indices = near[np.arange(len(near)), draws.integers(1, near.shape[1])]
@@ -130,8 +133,8 @@ class Routed(Wrapper):
         """By way of a branch that takes partners."""
         return next(filter(step_with_partners, self.children), self.source).lineage(name, row)
 
-    def random_step(self) -> Step:
-        return self.step
+    def find_random(self) -> str:
+        return describe_random(self.step)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from feedline.batch.column import Column
@@ -11,7 +11,7 @@ from feedline.core.spec import Array, Spec, either
 from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.remote import RemoteFile
 from feedline.plan.rules import rewrite
-from feedline.plan.source import Lineage, Options, Reader, Source
+from feedline.plan.source import Lineage, Options, Reader, Source, describe_random
 from feedline.plan.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.steps.step import Place, Stage, Step, run_chain
 from feedline.steps.transform import Transform, VectorisedStep
@@ -28,7 +28,7 @@ class Node:
     inputs: tuple[Slot, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
-    after: tuple[Slot, ...] = field(default=(), metadata={"added": True})
+    after: tuple[Slot, ...] = ()
     """Values that must be made first, as its steps follow what was chosen in making them."""
 
     def input_for(self, output: Slot) -> Slot:
@@ -65,11 +65,8 @@ class Pipeline(Wrapper):
     def runs_python(self) -> bool:
         return self.source.runs_python or any(step.runs_python for step in self.steps)
 
-    def recipe(self) -> object:
-        return self.source.recipe(), self.nodes, tuple(self.slots.items())
-
-    def random_step(self) -> Step | None:
-        return self.source.random_step() or next((step for step in self.steps if step.random), None)
+    def find_random(self) -> str | None:
+        return self.source.find_random() or next((describe_random(s) for s in self.steps if s.random), None)
 
     def mapped(
         self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()

@@ -1,9 +1,9 @@
 """What the planner asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.formats.jpeg.index import SeekIndex
 from feedline.plan.remote import RemoteFile
+from feedline.steps.python import PythonStep
 from feedline.steps.step import Step
 
 _ROWS_IN_A_PLAIN_BLOCK = 1024
@@ -49,6 +50,14 @@ class Lineage(NamedTuple):
     name: str
     row: int
     steps: tuple[Step, ...] = ()
+
+
+class StoredRows(NamedTuple):
+    """The rows of a source, as rows of its tables."""
+
+    tables: Sequence["Table"]
+    indices: Array | None
+    """They count on from one table into the next. None stands for every row, in order."""
 
 
 class BlockLayout(NamedTuple):
@@ -98,13 +107,20 @@ class Source(ABC):
         """Those that reading these columns and rows is sure to need, so that they can be fetched ahead."""
         return []
 
-    def recipe(self) -> object:
-        """All that the rows depend on, for a `Fingerprinter`. A `ValueError` if that cannot be known."""
-        raise ValueError(f"there is no telling when the rows of {self} change")
+    def find_random(self) -> str | None:
+        """Words for the first thing that makes a row differ between epochs, or may do so, with a remedy."""
+        return next(filter(None, (child.find_random() for child in self.children)), None)
 
-    def random_step(self) -> Step | None:
-        """The first step that is random, or not declared otherwise."""
-        return next(filter(None, (child.random_step() for child in self.children)), None)
+    def locate_rows(self) -> StoredRows:
+        """Where its rows are stored, through every `select` and `concat`."""
+        return self.children[0].locate_rows()
+
+    def tables(self) -> Iterator["Table"]:
+        """The tables that it reads, in order."""
+        if isinstance(self, Table):
+            yield self
+        for child in self.children:
+            yield from child.tables()
 
 
 class Table(Source):
@@ -112,6 +128,8 @@ class Table(Source):
 
     title: str
     """What `explain` calls it."""
+    values: Any = None
+    """The rows, if they are objects that the user holds and could edit."""
     blocks: Sequence[Sequence[int]] = ()
     """For each file, the rows in each part that is read as a whole. Empty if any row is as cheap as the next."""
 
@@ -126,14 +144,23 @@ class Table(Source):
         """The names of the numbers in a column, if the files have some for it."""
         return None
 
-    def identity(self) -> str | None:
-        """Text that differs whenever the rows could, or None if that cannot be known."""
-        return None
+    @abstractmethod
+    def identity(self) -> str:
+        """Text that differs whenever what was read at opening does.
 
-    def recipe(self) -> object:
-        if (identity := self.identity()) is None:
-            return super().recipe()
-        return identity, len(self), tuple(self.columns.items())
+        It need not cover `values`, nor files that are read row by row as `Files`: a cache looks at those itself.
+        """
+
+    def locate_rows(self) -> StoredRows:
+        return StoredRows([self], None)
+
+    def describe_rows(self) -> object:
+        """Plain values that tell these rows from others. They stay the same when files are moved or corrected."""
+        return len(self)
+
+    def list_files(self) -> list[str] | None:
+        """The path of each row's image, if rows are files of their own."""
+        return None
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _TableReader(self, names)
@@ -168,3 +195,13 @@ class _TableReader:
     def explain(self) -> list[str]:
         read = ", ".join(f"{name} ({self.table.columns[name]})" for name in self.names)
         return [f"read {self.table.title}: {read}"] if read else []
+
+
+def describe_random(step: Step) -> str:
+    """What `Source.find_random` says of a random step."""
+    if not any(isinstance(inner, PythonStep) for inner in step.within()):
+        return f"{step.place.title}, which is random"
+    return (
+        f"{step.place.title}, which may be random. If a function always gives the same output, declare that with "
+        "fl.not_random"
+    )

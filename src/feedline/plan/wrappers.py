@@ -10,7 +10,7 @@ from feedline.batch.deferred import take
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec
 from feedline.plan.remote import RemoteFile
-from feedline.plan.source import BlockLayout, Lineage, Options, Reader, Source
+from feedline.plan.source import BlockLayout, Lineage, Options, Reader, Source, StoredRows
 
 
 class Wrapper(Source):
@@ -68,8 +68,9 @@ class Selected(Wrapper):
     def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
         return self.source.remote_files(names, self.indices[indices])
 
-    def recipe(self) -> object:
-        return "select", self.source.recipe(), self.indices
+    def locate_rows(self) -> StoredRows:
+        tables, indices = self.source.locate_rows()
+        return StoredRows(tables, self.indices if indices is None else indices[self.indices])
 
 
 @dataclass(frozen=True)
@@ -134,8 +135,17 @@ class Concatenated(Source):
             )
         ]
 
-    def recipe(self) -> object:
-        return "concat", *(part.recipe() for part in self.children)
+    def locate_rows(self) -> StoredRows:
+        parts = [part.locate_rows() for part in self.children]
+        tables = [table for part in parts for table in part.tables]
+        if all(part.indices is None for part in parts):
+            return StoredRows(tables, None)
+        indices, start = [], 0
+        for part in parts:
+            length = sum(map(len, part.tables))
+            indices.append(start + (np.arange(length) if part.indices is None else part.indices))
+            start += length
+        return StoredRows(tables, np.concatenate(indices))
 
     def _located(self, index: int) -> tuple[Source, int]:
         owner = int(np.searchsorted(self.starts, index, side="right")) - 1
@@ -197,9 +207,6 @@ class Joined(Wrapper):
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         wanted = [(side, [name for name in names if name in side.columns]) for side in self.children]
         return _JoinedReader([side.reader(its_names, options) for side, its_names in wanted if its_names])
-
-    def recipe(self) -> object:
-        return "join", *(side.recipe() for side in self.children)
 
 
 @dataclass(frozen=True)

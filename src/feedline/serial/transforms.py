@@ -1,6 +1,5 @@
 """Transforms as JSON: `{"feedline": 1, "op": name, ...every argument}`."""
 
-import dataclasses
 import enum
 import functools
 import inspect
@@ -20,7 +19,7 @@ from feedline.steps import names
 from feedline.steps.arguments import annotations
 from feedline.steps.python import Lambda, not_random
 from feedline.steps.step import Operation
-from feedline.steps.value import Value, arguments_of, is_later_default
+from feedline.steps.value import Value, arguments_of
 from feedline.transforms.containers import Compose
 from feedline.transforms.plugin import Plugin
 
@@ -48,12 +47,6 @@ def tree_of(step: object) -> dict[str, Any]:
     if not isinstance(step, Operation):
         raise ValueError(f"{reprlib.repr(step)} cannot be saved as JSON. Use numbers, text, lists or arrays")
     named, arguments = step.parts() if isinstance(step, Lambda) else (type(step), arguments_of(step))
-    if not isinstance(step, Lambda):
-        arguments = {
-            each.name: arguments[each.name]
-            for each in dataclasses.fields(step)
-            if each.init and not is_later_default(each, arguments[each.name])
-        }
     name = names.given_name(named)
     if name is None:
         raise ValueError(
@@ -74,7 +67,11 @@ def tree_of(step: object) -> dict[str, Any]:
 
 def built_ins() -> dict[str, type[Operation]]:
     public = {name: vars(transforms)[name] for name in transforms.__all__}
-    return {name: cls for name, cls in public.items() if names.is_built_in(cls) and cls is not Lambda}
+    return {name: cls for name, cls in public.items() if _is_operation(cls) and cls is not Lambda}
+
+
+def _is_operation(cls: object) -> bool:
+    return isinstance(cls, type) and issubclass(cls, Operation) and not inspect.isabstract(cls)
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,17 @@ from feedline.batch.user_values import (
     check_layout,
     is_dicts,
     is_empty_list,
+    is_tensor,
     layout_of,
     private_copy,
 )
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, is_about_the_file, listing
+from feedline.core.file_reads import running_user_code
 from feedline.core.spec import DICTS, Array, Layout, Spec, is_text, loose
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.plan.source import Options, Reader, Table
+from feedline.steps.python import FixedRows
 
 _ROWS_TRIED_FOR_SPECS = 16
 
@@ -63,7 +66,9 @@ class _Cell(NamedTuple):
 
 class _SequenceTable(Table):
     def __init__(self, rows: Any, names: Sequence[str], layout: Layout | None) -> None:
-        self._rows, self._names, self._length, self._layout = rows, names, len(rows), layout
+        self._is_declared_fixed = isinstance(rows, FixedRows)
+        rows = rows.rows if self._is_declared_fixed else rows
+        self.values, self._names, self._length, self._layout = rows, names, len(rows), layout
         self.title = type(rows).__name__
         self._first_row: dict[str, Spec] = {}
         self._first_row = {name: cell.spec() for name, cell in zip(names, self._example(), strict=True)}
@@ -79,11 +84,18 @@ class _SequenceTable(Table):
     def runs_python(self) -> bool:
         return True
 
-    def recipe(self) -> object:
-        """Only a plain list is known to hold its rows, and not to fetch them from somewhere."""
-        if type(self._rows) not in (list, tuple):
-            return super().recipe()
-        return self._rows, self._names, *filter(None, [self._layout])
+    def identity(self) -> str:
+        return "sequence"
+
+    def find_random(self) -> str | None:
+        """A list or an array holds its rows. Anything else may compute them, as a Dataset that augments does."""
+        holds_rows = type(self.values) in (list, tuple, range, dict) or isinstance(self.values, np.ndarray)
+        if holds_rows or is_tensor(self.values) or self._is_declared_fixed:
+            return None
+        return (
+            f"{self.title}[index], which may be random. If it always gives the same row, declare that with "
+            "fl.from_sequence(fl.not_random(rows))"
+        )
 
     def read(self, name: str, indices: Array) -> Values:
         return [self.fetch(index, [name], row)[0].value for row, index in enumerate(indices.tolist())]
@@ -94,7 +106,7 @@ class _SequenceTable(Table):
     def fetch(self, index: int, names: Sequence[str], row: int) -> list[_Cell]:
         """Some values of one row, copied at once: the sequence may keep them, or reuse their memory."""
         try:
-            values = self._named(self._rows[index])
+            values = self._named(self.values[index])
             return [self._cell(name, values[name]) for name in names]
         except OSError as error:
             if not is_about_the_file(error):
@@ -138,7 +150,7 @@ class _SequenceTable(Table):
         """Of a column that begins with an empty list, as an image with no objects has."""
         for index in range(min(self._length, _ROWS_TRIED_FOR_SPECS)):
             with contextlib.suppress(OSError, DataError):
-                if not is_empty_list(value := self._named(self._rows[index])[name]):
+                if not is_empty_list(value := self._named(self.values[index])[name]):
                     return is_dicts(value)
         return False
 
@@ -169,7 +181,7 @@ class _SequenceReader:
         if not self.names:
             return {}
         rows = []
-        with samples.timing(self.explain()[0], holds_gil=True), samples.blaming():
+        with samples.timing(self.explain()[0], holds_gil=True), samples.blaming(), running_user_code():
             for row, index in enumerate(samples.indices.tolist()):
                 try:
                     rows.append(self.table.fetch(index, self.names, row))

@@ -6,22 +6,8 @@ from typing import Any, TypeVar, overload
 
 Named = TypeVar("Named", bound=Callable[..., Any])
 
-_built_in: dict[str, Any] = {}
 _registered: dict[str, Any] = {}
-_reserved: set[str] = set()
 _NAME = "_feedline_name"  # on the step itself, so that a worker process knows it too
-
-
-def built_in(cls: Named) -> Named:
-    _reserved.add(cls.__name__)
-    return added(cls)
-
-
-def added(cls: Named) -> Named:
-    """A built-in that came after the first release, when users may have registered its name for their own."""
-    _built_in[cls.__name__] = cls
-    setattr(cls, _NAME, cls.__name__)
-    return cls
 
 
 @overload
@@ -44,10 +30,8 @@ def register(name: str | Named) -> Callable[[Named], Named] | Named:
 def _register(name: str, step: Named) -> Named:
     if not callable(step):
         raise TypeError(f"T.register names a function or a Transform class, not {step!r}")
-    if not name or name in _reserved:
-        raise ValueError(
-            f"T.register cannot use the name {name!r}, which is empty or built in. Choose another"
-        )
+    if not name:
+        raise ValueError("T.register needs a name that is not empty")
     try:
         setattr(step, _NAME, name)
     except AttributeError:
@@ -57,7 +41,8 @@ def _register(name: str, step: Named) -> Named:
 
 
 def is_built_in(cls: object) -> bool:
-    return isinstance(cls, type) and _built_in.get(cls.__name__) is cls
+    """Whether this is one of feedline's own classes. A user's subclass of one is not."""
+    return isinstance(cls, type) and cls.__module__.startswith("feedline.")
 
 
 def registered() -> dict[str, Any]:
@@ -66,6 +51,8 @@ def registered() -> dict[str, Any]:
 
 def given_name(step: object) -> str | None:
     """The name of this very class or function. A subclass or a wrapper does not inherit it."""
+    if isinstance(step, type) and is_built_in(step):
+        return step.__name__
     name = getattr(step, "__dict__", {}).get(_NAME)
     inherited = getattr(getattr(step, "__wrapped__", None), _NAME, None)
     return None if name == inherited else name

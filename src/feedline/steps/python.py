@@ -12,9 +12,10 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.batch.user_values import as_sample, check_layout, is_dicts, is_tensor, layout_of, private_copy
 from feedline.core.errors import DataError, RowError, SampleError
+from feedline.core.file_reads import running_user_code
 from feedline.core.spec import DICTS, Layout, Spec, loose
 from feedline.steps.arguments import meaning
-from feedline.steps.names import built_in, given_name
+from feedline.steps.names import given_name
 from feedline.steps.step import Binder, Example, Operation, Specs, Stage, Step
 from feedline.steps.torchvision import adapted
 from feedline.steps.value import arguments_of, frozen
@@ -24,7 +25,6 @@ Layouts: TypeAlias = Sequence[Layout | None]
 _FILLED = ("rng", "epoch", "index")
 
 
-@built_in
 class Lambda(Operation):
     """Call a function on each sample. Any callable in a list of steps is taken as one of these.
 
@@ -34,7 +34,7 @@ class Lambda(Operation):
     """
 
     lambd: Annotated[Callable[..., Any], meaning("a function")]
-    layout: Literal["HWC", "CHW"] | None = field(default=None, metadata={"added": True})
+    layout: Literal["HWC", "CHW"] | None = None
 
     @property
     def random(self) -> bool:
@@ -71,8 +71,18 @@ class Lambda(Operation):
         return [PythonStep(binder.place(self, given_name(self.parts()[0]) or "Lambda"), self)]
 
 
-def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Declare that a function always gives the same output for the same input, so that it may be cached."""
+def not_random(function: Any) -> Any:
+    """Declare that a function always gives the same output for the same input, so that it may be cached.
+
+    Args:
+        function: A function to map. Or the rows for `fl.from_sequence`, such as a torch Dataset that does not augment.
+    """
+    if (
+        hasattr(type(function), "__getitem__")
+        and hasattr(type(function), "__len__")
+        and not callable(function)
+    ):
+        return FixedRows(function)
     if isinstance(function, Lambda):
         return Lambda(not_random(function.lambd), function.layout)
     if not callable(function):
@@ -87,7 +97,20 @@ def not_random(function: Callable[..., Any]) -> Callable[..., Any]:
         raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
     marked: Any = function if _can_mark(function) else functools.partial(function)
     marked.random = False
-    return marked  # type: ignore[no-any-return]
+    return marked
+
+
+@dataclass(frozen=True)
+class FixedRows:
+    """Rows whose owner has declared that each is the same whenever it is asked for."""
+
+    rows: Any
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.rows[index]
 
 
 def _can_mark(function: Callable[..., Any]) -> bool:
@@ -116,7 +139,7 @@ def wants(function: Callable[..., Any], inputs: int) -> set[str]:
 @dataclass(frozen=True)
 class PythonStep(Step):
     op: Lambda
-    first_row: Specs = field(default=(), kw_only=True, compare=False, metadata={"derived": True})
+    first_row: Specs = field(default=(), kw_only=True, compare=False)
     """What it gave for that."""
     holds_gil = True
 
@@ -222,7 +245,12 @@ class PythonRun(Stage):
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         with samples.blaming(self.steps[0].place.title):
             inputs = [_editable(column, samples) for column in columns]
-        layouts = [column.layout for column in columns]
+        with running_user_code():
+            return self._run_rows(inputs, [column.layout for column in columns], samples)
+
+    def _run_rows(
+        self, inputs: Sequence[list[Any]], layouts: list[Layout | None], samples: Samples
+    ) -> list[Column]:
         callers: list[Callable[[int, Sequence[Any]], Any]] = []
         expected: list[Specs] = []
         results = []

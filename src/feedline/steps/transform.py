@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -11,6 +12,7 @@ from feedline.batch.column import Column, dense_groups, from_dense, merge
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
+from feedline.core.file_reads import running_user_code
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
 from feedline.steps import names
 from feedline.steps.step import Binder, Example, Operation, Specs, Step
@@ -142,7 +144,8 @@ class VectorisedStep(Step):
             outputs = self.outputs_for(specs)
             drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
             batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
-            results = self.op._apply_to(samples, batch, drawn, spec)
+            with nullcontext() if self.built_in else running_user_code():
+                results = self.op._apply_to(samples, batch, drawn, spec)
         except DataError as error:
             raise self._blamed(error, specs, batches, samples) from error.__cause__
         except Exception as error:

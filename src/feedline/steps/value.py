@@ -36,17 +36,17 @@ class Value:
         return hash((type(self), frozen(arguments_of(self))))
 
     def __repr__(self) -> str:
-        shown = [
-            f"{field.name}={_brief(value)}"
-            for field in dataclasses.fields(self)
-            if frozen(value := getattr(self, field.name)) != frozen(field.default)
-        ]
+        shown = [f"{name}={_brief(value)}" for name, value in changed_arguments(self).items()]
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def is_later_default(field: dataclasses.Field[Any], value: Any) -> bool:
-    """An argument that came after a release is left out at its default, so that JSON and caches stay as they were."""
-    return "added" in field.metadata and frozen(value) == frozen(field.default)
+def changed_arguments(value: Value) -> dict[str, Any]:
+    """The arguments that differ from their defaults."""
+    return {
+        field.name: given
+        for field in dataclasses.fields(value)
+        if frozen(given := getattr(value, field.name)) != frozen(field.default)
+    }
 
 
 def arguments_of(value: Any) -> dict[str, Any]:

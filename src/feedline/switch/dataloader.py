@@ -169,7 +169,7 @@ class DataLoader(_Torchs[Sample]):
         try:
             if not self.__has_indices:
                 raise NotTranslatedError("it has no batches of indices")
-            rows = self.__engines.rows_of(self.__dataset)
+            rows = self.__engines.rows_of(self.__dataset, self.__batches)
             engine = self.__engines.serving(
                 Needs(self.batch_size or 1, self.__threads, self.__stacks, lasts=True)
             )
@@ -188,7 +188,6 @@ class DataLoader(_Torchs[Sample]):
             torch.empty((), dtype=torch.int64).random_(generator=self.generator)
         coming = (np.array(indices, np.int64) for indices in epoch.begun())
         first = [*itertools.islice(coming, 1 if self.num_workers else 0)]
-        asked, ahead = itertools.tee(itertools.chain(first, coming))
         pinned = _pinning() if self.pin_memory and torch.cuda.is_available() else lambda batch: batch
 
         def finished(made: Any, indices: Array) -> Any:
@@ -196,8 +195,9 @@ class DataLoader(_Torchs[Sample]):
                 return pinned(collate(engine.after_error(made, dataset, indices)))
             return made if engine.stacks else pinned(collate(engine.samples(made, route.rows[indices])))
 
-        # Unlike a generator, a map goes on after an error, as torch does.
-        return map(finished, engine.ahead(epoch.turn, map(route.rows.take, ahead), epoch.left, pinned), asked)
+        # Unlike a generator, this goes on after an error, as torch does.
+        made = engine.ahead(epoch.turn, itertools.chain(first, coming), route.rows, epoch.left, pinned)
+        return itertools.starmap(finished, made)
 
     def __under_torch(self, route: _Route, epoch: Epoch) -> Iterator[Any]:
         is_fused = route.engine is not None
@@ -226,7 +226,7 @@ class DataLoader(_Torchs[Sample]):
     def __for_accelerate(self) -> tuple[Any, Any]:
         try:
             if self.__has_indices:
-                rows = self.__engines.rows_of(self.__dataset)
+                rows = self.__engines.rows_of(self.__dataset, self.__batches)
                 self.__engines.serving(self.__in_workers).warm_up(rows[:1])
                 tickets = Tickets(self.__batches, self.generator)
                 return StandIn(self.__dataset, self.__engines, self.__in_workers, tickets), tickets

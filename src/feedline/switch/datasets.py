@@ -1,7 +1,7 @@
 """Recognising the datasets inside a user's. This is done before every epoch, as scripts swap transforms and labels."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
@@ -39,8 +39,11 @@ def parts_of(dataset: Any) -> tuple[list[Part], Array]:
         indices = np.asarray(dataset.indices) if len(dataset.indices) else np.empty(0, np.int64)
         if indices.dtype.kind not in "iu" or indices.ndim != 1 or not np.all(abs(indices + 0.5) < len(rows)):
             raise NotTranslatedError("a Subset has indices that are not rows of its dataset")
-        for part in parts:
-            part.source.check_choosing()
+        if any(part.source.takes_partners for part in parts):
+            raise ValueError(
+                "A step such as Mosaic takes partners from all rows, so those that the Subset leaves out would leak "
+                "in. Choose the rows before map"
+            )
         return parts, rows[indices]
     if _reads_as(dataset, ConcatDataset):
         parts, ranges = [], []
@@ -50,6 +53,21 @@ def parts_of(dataset: Any) -> tuple[list[Part], Array]:
         return parts, np.concatenate(ranges)
     part = Part(sources.Ours(dataset)) if isinstance(dataset, Dataset) else _of_torchvision(dataset)
     return [part], np.arange(len(dataset))
+
+
+def holds_rows_out(batch_sampler: Any, length: int) -> bool:
+    """Whether some of a dataset's rows can never come, as far as the sampler shows without being run."""
+    sampler = batch_sampler
+    while hasattr(sampler, "sampler"):
+        sampler = sampler.sampler
+    if hasattr(sampler, "weights"):
+        return int(np.count_nonzero(sampler.weights)) < length
+    if isinstance(indices := getattr(sampler, "indices", sampler), Sequence | np.ndarray | torch.Tensor):
+        return len(np.unique(np.hstack([[], *indices]))) < length
+    if (source := getattr(sampler, "data_source", getattr(sampler, "dataset", None))) is not None:
+        return len(source) < length
+    is_of_indices = sampler is not batch_sampler and isinstance(sampler, Sized)
+    return is_of_indices and len(sampler) * getattr(sampler, "num_replicas", 1) < length
 
 
 def _reads_as(dataset: object, kind: type) -> bool:

@@ -1,15 +1,17 @@
 """Making the batches and samples of a user's dataset on our fast path."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.core.errors import DataError, warn
+from feedline.core.interrupts import Restarting, uninterrupted
 from feedline.core.spec import Array, ObjectsSpec, is_fixed, is_text
 from feedline.dataset.dataset import Dataset
 from feedline.interop.delivery import each_array
@@ -19,7 +21,7 @@ from feedline.loader.loader import Loader
 from feedline.loader.prefetch import run_ahead
 from feedline.loader.work import Job, Result
 from feedline.plan.program import Batch
-from feedline.switch.datasets import Part, parts_of
+from feedline.switch.datasets import Part, holds_rows_out, parts_of
 from feedline.switch.forms import Form, NotTranslatedError
 from feedline.switch.sources import Ours
 
@@ -76,19 +78,36 @@ class Engine:
         return [*self._loader._work.program.explain(), *dict.fromkeys(left)]
 
     def ahead(
-        self, turn: Turn, batches: Iterable[Array], count: int, staged: Callable[[Any], Any]
-    ) -> Iterator[Any]:
-        """From threads, a batch for each array of rows, `staged` if it `stacks`. An error takes its batch's place."""
-        loader = self._loader
+        self, turn: Turn, batches: Iterator[Array], rows: Array, count: int, staged: Callable[[Any], Any]
+    ) -> Iterator[tuple[Any, Array]]:
+        """From threads, a batch for each array of indices into `rows`, with those indices.
 
-        def jobs() -> Iterator[Job]:
-            position, left, coming = turn.position, count or math.inf, iter(batches)
-            while True:
-                most = max(min(loader._pace.batches, left / self._threads), 1)
-                if not (taken := [*islice(coming, math.ceil(most))]):
-                    return
-                yield (job := _job(turn._replace(position=position), taken))
-                position, left = job.batches[-1].stop, left - len(taken)
+        Batches are `staged` if the engine `stacks`. An error takes its batch's place.
+        """
+        loader = self._loader
+        drawn: dict[int, tuple[int, Array]] = {}
+        """By number, the position and indices of each batch that the sampler has given and the loop has not had."""
+        numbers, next_position = itertools.count(), turn.position
+
+        def is_drawn(number: int) -> bool:
+            nonlocal next_position
+            if number not in drawn:
+                with uninterrupted():  # Ctrl-C would end a sampler that is a generator
+                    for indices in islice(batches, loader._pace.batches):
+                        drawn[next(numbers)] = next_position, indices
+                        next_position += len(indices)
+            return number in drawn
+
+        def jobs(first: int) -> Iterator[Job]:
+            while is_drawn(first):
+                most = math.ceil(
+                    max(min(loader._pace.batches, ((count or math.inf) - first) / self._threads), 1)
+                )
+                taken = [
+                    rows.take(drawn[number][1]) for number in takewhile(is_drawn, range(first, first + most))
+                ]
+                yield _job(turn._replace(position=drawn[first][0]), taken)
+                first += len(taken)
 
         def run(job: Job) -> Result:
             result = loader._work(job)
@@ -100,9 +119,14 @@ class Engine:
                 made += [run(job.only(later)).batches[0] for later in range(len(made), len(job.batches))]
             return replace(result, batches=made, skipped=[[] for _ in made], error=None)
 
-        for batch in loader._stats.batches(run_ahead(run, jobs(), self._threads, loader._pace)):
-            loader._stats.announce()
-            yield batch
+        def start(first: int) -> Generator[tuple[Any, Array], None, None]:
+            made = loader._stats.batches(run_ahead(run, jobs(first), self._threads, loader._pace))
+            for number, batch in enumerate(made, first):
+                drawn.pop(number - 1, None)
+                loader._stats.announce()
+                yield batch, drawn[number][1]
+
+        return Restarting(start)
 
     def now(self, turn: Turn, rows: Array) -> Batch | Exception:
         """Made on this thread."""
@@ -188,13 +212,18 @@ class Engines:
     def __reduce__(self) -> tuple[Any, ...]:
         return Engines, ()
 
-    def rows_of(self, dataset: Any) -> Array:
+    def rows_of(self, dataset: Any, batch_sampler: Any = None) -> Array:
         """Look at the dataset again, and give the engines' row for each of its indices."""
         parts, rows = parts_of(dataset)
         if len({isinstance(part.source, Ours) for part in parts}) > 1:
             raise NotTranslatedError("it joins feedline's datasets, which give dicts, with others")
         if not len(rows):
             raise NotTranslatedError("it is empty")
+        if any(part.source.takes_partners for part in parts) and holds_rows_out(batch_sampler, len(rows)):
+            raise ValueError(
+                "The sampler leaves some rows out, but a step such as Mosaic takes partners from all rows, so those "
+                "would leak in. Choose the rows with select before map"
+            )
         if parts != self._parts:
             self._parts, self._made = parts, {}
         return rows

@@ -21,21 +21,23 @@ from feedline.formats.coco import shapes
 from feedline.formats.coco.document import Annotation
 from feedline.formats.images.codecs import Decoding
 from feedline.interop.torch.tensors import as_tensor
+from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.arrays import from_arrays
 from feedline.sources.detection.coco.table import CocoTable
 from feedline.sources.folders.sides import side_of
 from feedline.sources.folders.table import ImageTable, Names
-from feedline.steps.names import added
+from feedline.steps.step import Binder
 from feedline.switch.forms import NotTranslatedError, is_patched
 from feedline.switch.transforms import Translation
 from feedline.targets.kinds import Mask, Objects
 from feedline.transforms import Decode
+from feedline.transforms.containers import bind_all
+from feedline.transforms.objects import SanitizeBoundingBoxes
 
 _FOLLOWED_KEYS = {"image_id", "boxes", "labels", "masks"}
 
 
-@added
 class PillowDecode(Decode):
     """`Image.open(file).convert("RGB")`: nothing is turned upright, 16 bits are clipped, and Pillow's settings hold."""
 
@@ -75,8 +77,10 @@ class Source(ABC):
         """What stands beside the image in a tuple."""
         return int(sample["label"])
 
-    def check_choosing(self) -> None:  # noqa: B027
-        """Raise if leaving rows out would be wrong."""
+    @property
+    def takes_partners(self) -> bool:
+        """Whether a sample may be made from other rows too."""
+        return False
 
 
 @dataclass
@@ -92,8 +96,9 @@ class Ours(Source):
     def opened(self, translation: Translation) -> Dataset:
         return self.dataset
 
-    def check_choosing(self) -> None:
-        self.dataset.select([])
+    @property
+    def takes_partners(self) -> bool:
+        return step_with_partners(self.dataset._pipeline) is not None
 
 
 def _labels(given: Any) -> Array:
@@ -249,7 +254,11 @@ class _Boxes(_Annotated):
         rows = [*map(self._objects, self.entries)]
         found = [each for row in rows for each in row]
         boxes = np.array([each["bbox"] for each in found], np.float32).reshape(-1, 4)
-        is_sanitized = any("SanitizeBoundingBoxes" in repr(step) for step in translation.steps)
+        is_sanitized = any(
+            isinstance(inner.op, SanitizeBoundingBoxes)
+            for step in bind_all(translation.steps, Binder())
+            for inner in step.within()
+        )
         if (boxes[:, 2:] <= 0).any() and not is_sanitized:
             raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
         boxes[:, 2:] += boxes[:, :2]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -45,7 +45,7 @@ class FittingStep(Step):
 
     is_settled: bool = False
     """The user has said whether EXIF applies."""
-    judges: Literal["stored", "made"] | None = field(default=None, metadata={"added": True})
+    judges: Literal["stored", "made"] | None = None
     """The boxes are the user's own, or a function's, and no source has looked them over."""
 
     @property

@@ -18,7 +18,6 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import pair
 from feedline.steps.branching import RoutedStep
-from feedline.steps.names import added
 from feedline.steps.step import Example, Place, Specs, Step
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.targets.kinds import Aligned, InstanceNumbers, Mask, Matrix, Objects, Target
@@ -155,7 +154,6 @@ def _cast(op: ToDtype, place: Place, follower: Follower) -> list[Step]:
     return [VectorisedStep(place, TypeCast(dtype))] if kind and (dtype := op._dtype_for(kind)) else []
 
 
-@added
 class FixedFollowing(Geometric):
     """The moves of the image's step `op`, with the filter, fill and scale of a `Follower`."""
 
@@ -196,7 +194,6 @@ class FixedFollowing(Geometric):
         return replace(move, **changes)
 
 
-@added
 class Following(FixedFollowing, RandomGeometric):
     """The same for a step that draws."""
 

@@ -7,7 +7,6 @@ import numpy as np
 from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
-from feedline.steps.names import added
 from feedline.steps.transform import Transform
 from feedline.transforms.geometry.frame import (
     CropMove,
@@ -31,7 +30,6 @@ def with_sizes(matrices: Array, heights: Lengths, widths: Lengths) -> Array:
     return rows
 
 
-@added
 class WithoutSize(Transform):
     def spec(self, spec: Spec) -> Spec:
         return MATRIX
@@ -40,7 +38,6 @@ class WithoutSize(Transform):
         return batch[:, :3].astype(np.float32)
 
 
-@added
 class MatrixFollowing(Transform):
     """Multiplies each matrix by what undoes the moves of the image's step `op`."""
 

@@ -12,7 +12,6 @@ from pydantic import AfterValidator, Field
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_text, known_shape
 from feedline.steps.arguments import checked, meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 
 
@@ -42,7 +41,6 @@ Selection: TypeAlias = (
 Row: TypeAlias = Annotated[np.ndarray, AfterValidator(_row), meaning("a NumPy array with one axis")]
 
 
-@built_in
 class Slice(Transform):
     """Select along the leading axes, one argument for each. The number of axes never changes.
 
@@ -89,7 +87,6 @@ class Slice(Transform):
         return batch
 
 
-@built_in
 class Concatenate(Transform):
     """Join `prepend`, the inputs and `append`. All have one axis, and the same dtype."""
 
@@ -120,7 +117,6 @@ class Concatenate(Transform):
         return [[] if end is None or not len(end) else [end] for end in (self.prepend, self.append)]
 
 
-@built_in
 class Duplicate(Transform):
     """One input as two equal outputs."""
 
@@ -131,7 +127,6 @@ class Duplicate(Transform):
         return batch, batch
 
 
-@built_in
 class Unique(Transform):
     """Three outputs: a sample's distinct values as they first appear, each element's place there, and counts.
 

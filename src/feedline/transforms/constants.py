@@ -13,7 +13,6 @@ from pydantic import Field
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_text, known_shape
 from feedline.steps.arguments import DType, meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 from feedline.transforms.conversion import c_cast
 
@@ -35,7 +34,6 @@ def _element(name: str, value: Scalar, spec: Spec) -> Array:
     return np.array(value, object) if kind else c_cast(np.array(value), spec.dtype)
 
 
-@built_in
 class Fill(Transform):
     """Set every element to `fill_value`, cast to the input's dtype as C does."""
 
@@ -63,7 +61,6 @@ class Relational(enum.IntEnum):
         return f"Relational.{self.name}"
 
 
-@built_in
 class Mask(Transform):
     """`input <operator> constant`, as `dtype`. The constant is first cast to the input's dtype, as C does."""
 
@@ -84,7 +81,6 @@ class Mask(Transform):
         return np.asarray(compare(batch, _element("constant", self.constant, spec)), self.dtype)
 
 
-@built_in
 class PadEnd(Transform):
     """Pad each axis at its end, or cut it, to the length in `pad_shape`. `None` leaves an axis as it is.
 

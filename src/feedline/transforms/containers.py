@@ -17,7 +17,7 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, image_axes, is_image, resized
 from feedline.steps.arguments import Finite, Fraction, meaning
 from feedline.steps.branching import Branching, RoutedStep, Router
-from feedline.steps.names import added, built_in, name_of
+from feedline.steps.names import name_of
 from feedline.steps.python import Lambda
 from feedline.steps.step import Binder, Example, Operation, Place, Specs, Step, infer_chain, run_chain
 from feedline.steps.value import TakesP
@@ -62,7 +62,6 @@ class Container(Operation):
         return 1 + max(step._depth() if isinstance(step, Container) else 0 for step in self.transforms)
 
 
-@built_in
 class Compose(Container):
     """Apply steps in order. Several outputs of one are the inputs of the next."""
 
@@ -84,7 +83,6 @@ class _Router(Container, Router):
         return [[step] for step in self.transforms]
 
 
-@built_in
 class RandomApply(_Router, TakesP):
     """With probability `prob` apply all the steps, and otherwise none."""
 
@@ -97,7 +95,6 @@ class RandomApply(_Router, TakesP):
         return [draws.chance(self.prob)]
 
 
-@built_in
 class RandomChoice(_Router, TakesP):
     """Apply one of the steps. They are equally likely, unless `weights` says otherwise."""
 
@@ -121,7 +118,6 @@ class RandomChoice(_Router, TakesP):
         return [np.searchsorted(ends / ends[-1], draws.uniform(), side="right")]
 
 
-@built_in
 class RandomOrder(_Router):
     """Apply every step once, in a random order."""
 
@@ -142,7 +138,6 @@ def _in_order(given: Any) -> Any:
     return tuple(sorted(pairs, key=lambda pair: pair[0]))
 
 
-@added
 class ByEpoch(Router):
     """Apply the steps of the latest key that is not past the Loader's epoch, as in `{0: strong, 90: weak}`."""
 
@@ -163,7 +158,6 @@ class ByEpoch(Router):
         return [np.full(len(draws), sum(0 < first <= epoch for first, _ in self.schedule))]
 
 
-@added
 class KeepsGeometry(Compose):
     """Steps of your own that move no pixel, so that targets may stay as they are. The size is checked."""
 
@@ -219,7 +213,6 @@ def listed(operations: Mappable, owner: str) -> tuple[Operation, ...]:
     return as_operations(operations if isinstance(operations, list | tuple) else [operations], owner)
 
 
-@built_in
 class Views(Container):
     """Run each list of steps on the same input, with its own draws. `output_columns` names the results."""
 

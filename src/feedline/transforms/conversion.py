@@ -10,7 +10,6 @@ from pydantic import Field
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, is_text
 from feedline.steps.arguments import ByChannel, DType, Finite, Positive, dtype_named, is_number, meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 from feedline.transforms.image import Pointwise, Rearranging, as_hwc, by_channel, from_hwc, require_image
 
@@ -30,7 +29,6 @@ def _as_chw(batch: Array, spec: Spec) -> Array:
     return as_hwc(batch, spec).transpose(0, 3, 1, 2)
 
 
-@built_in
 class ToTensor(Rearranging):
     """Channels first, and uint8 as float32 from 0 to 1. Other dtypes keep their values. Gives an array."""
 
@@ -42,7 +40,6 @@ class ToTensor(Rearranging):
         return np.divide(batch, np.float32(255), order="C") if batch.dtype == np.uint8 else batch
 
 
-@built_in
 class PILToTensor(Rearranging):
     """Channels first, with the values as they are."""
 
@@ -53,7 +50,6 @@ class PILToTensor(Rearranging):
         return _as_chw(batch, spec)
 
 
-@built_in
 class HWC2CHW(Rearranging):
     """Channels from last to first. An image with no channel axis passes through."""
 
@@ -67,7 +63,6 @@ class HWC2CHW(Rearranging):
         return _as_chw(batch, spec) if len(spec.shape) == 3 else batch
 
 
-@built_in
 class ConvertImageDtype(Pointwise):
     """Another dtype, with the range scaled to suit: 0 to 1 for floats, and 0 to the largest for integers."""
 
@@ -107,7 +102,6 @@ class ConvertImageDtype(Pointwise):
         return batch.astype(target) << gained if gained > 0 else (batch >> -gained).astype(target)
 
 
-@built_in
 class Rescale(Pointwise):
     """`value * rescale + shift`, as float32."""
 
@@ -126,7 +120,6 @@ class Rescale(Pointwise):
         return floats * self.rescale + self.shift
 
 
-@built_in
 class Normalize(Pointwise):
     """`(value - mean) / std` for each channel, in either layout. Integers become float32, unscaled.
 
@@ -164,7 +157,6 @@ class Normalize(Pointwise):
         return (floats - by_channel(self.mean)) / by_channel(self.std)
 
 
-@built_in
 class TypeCast(Pointwise):
     """Cast as C does: floats lose their fraction, integers wrap, and all but zero is true.
 
@@ -192,7 +184,6 @@ def c_cast(values: Array, dtype: np.dtype[np.generic]) -> Array:
         return values.astype(dtype)
 
 
-@built_in
 class ToPIL(Transform):
     """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
 

@@ -1,6 +1,5 @@
 """From the bytes of an image file to its pixels."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
@@ -14,7 +13,6 @@ from feedline.core.spec import Array, Spec, image_axes
 from feedline.formats.images import raw
 from feedline.formats.images.codecs import Decoding, decode
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 from feedline.transforms.image import as_hwc, from_hwc, require_image
 
@@ -36,7 +34,6 @@ Background: TypeAlias = Annotated[
 ]
 
 
-@built_in
 class Decode(Transform):
     """Upright uint8 HWC pixels from an image file's content. Pixels pass through, or turn grey for `mode="L"`.
 
@@ -53,10 +50,10 @@ class Decode(Transform):
     mode: Mode = "RGB"
     apply_exif: bool = True
     reduce: Reduction = False
-    strict: bool = dataclasses.field(default=True, metadata={"added": True})
-    dtype: DType | None = dataclasses.field(default=None, metadata={"added": True})
-    channels: Count | None = dataclasses.field(default=None, metadata={"added": True})
-    background: Background | None = dataclasses.field(default=None, metadata={"added": True})
+    strict: bool = True
+    dtype: DType | None = None
+    channels: Count | None = None
+    background: Background | None = None
 
     _column_by_column = _keeps_geometry = True
 

@@ -10,7 +10,6 @@ from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.steps.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
-from feedline.steps.names import built_in
 from feedline.steps.value import TakesP
 from feedline.transforms.image import Erasing, as_hwc, colour, from_hwc, height_and_width, require_image
 
@@ -28,7 +27,6 @@ def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Arra
     return from_hwc(images, spec)
 
 
-@built_in
 class RandomErasing(Erasing, TakesP):
     """With probability `prob`, paint a box of a random share of the area (`scale`) and shape (`ratio`).
 
@@ -66,7 +64,6 @@ class RandomErasing(Erasing, TakesP):
         return None if isinstance(self.value, str) else colour("value", self.value, spec)
 
 
-@built_in
 class Cutout(Erasing):
     """Paint a box of `size` with `fill`. Its centre is any pixel, so part of it may fall outside."""
 

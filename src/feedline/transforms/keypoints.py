@@ -4,11 +4,9 @@ import numpy as np
 
 from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
-from feedline.steps.names import added
 from feedline.transforms.objects import ObjectOp
 
 
-@added
 class ClampKeyPoints(ObjectOp):
     """Keep x from 0 to the width less 1, and y likewise. A keypoint that has left the image stays (0, 0, 0)."""
 

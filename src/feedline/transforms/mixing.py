@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,7 +16,6 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.steps.arguments import Fraction, LabelsGetter, meaning
-from feedline.steps.names import built_in
 from feedline.steps.step import Binder, Step
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.steps.value import TakesP
@@ -48,7 +47,7 @@ class _Mixing(Transform, TakesP):
     num_classes: Classes | None = None
     label_smoothing: Fraction = 0.0
     prob: Fraction = 1.0
-    labels_getter: LabelsGetter = field(default="default", metadata={"added": True})
+    labels_getter: LabelsGetter = "default"
 
     _across_batch = True
     several_inputs = True
@@ -103,7 +102,6 @@ class _Mixing(Transform, TakesP):
         """In place. Returns the share of itself that each image has kept."""
 
 
-@built_in
 class MixUp(_Mixing):
     """Blend each image and label with a partner's, keeping a share that is drawn from Beta(alpha, alpha).
 
@@ -115,7 +113,6 @@ class MixUp(_Mixing):
         return drawn.share
 
 
-@built_in
 class CutMix(_Mixing):
     """Paste a box from a partner into each image, and mix their labels by area.
 

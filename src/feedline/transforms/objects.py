@@ -16,7 +16,7 @@ from feedline.batch.samples import Samples
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import BoxFormatName, Fraction, FromZero, LabelsGetter, Side, meaning
-from feedline.steps.names import added, name_of
+from feedline.steps.names import name_of
 from feedline.steps.step import Binder, Example, Operation, Specs, Step
 
 
@@ -76,7 +76,6 @@ class ObjectStep(Step):
         return [Column(self.op._apply(objects, samples.buffers), owned=True)]
 
 
-@added
 class SanitizeBoundingBoxes(ObjectOp):
     """Remove objects whose box is too small, too narrow, or mostly cut off. Every field loses the same rows.
 
@@ -106,7 +105,6 @@ class SanitizeBoundingBoxes(ObjectOp):
         return objects.kept(kept)
 
 
-@added
 class SanitizeKeyPoints(ObjectOp):
     """Remove objects that have a keypoint of visibility 0, as one that has left the image has."""
 
@@ -123,7 +121,6 @@ _Clamping = Annotated[
 ]
 
 
-@added
 class ClampBoundingBoxes(ObjectOp):
     """For pipelines from torchvision. It changes nothing, since boxes are clipped at every move."""
 
@@ -133,7 +130,6 @@ class ClampBoundingBoxes(ObjectOp):
         return objects
 
 
-@added
 class SetClampingMode(ObjectOp):
     """For pipelines from torchvision. "soft" and "hard" are the same for upright boxes, and None is refused."""
 
@@ -143,7 +139,6 @@ class SetClampingMode(ObjectOp):
         return objects
 
 
-@added
 class ConvertBoundingBoxFormat(ObjectOp):
     """Give boxes in another format. `normalize` divides them, and keypoints, by the image's size at this step."""
 
@@ -157,7 +152,6 @@ class ConvertBoundingBoxFormat(ObjectOp):
         return replace(objects, box_format=self.format, normalized=self.normalize or objects.normalized)
 
 
-@added
 class BoxesFromMasks(ObjectOp):
     """Make each box the smallest round its mask's pixels, as after a rotation. An object that has none is removed."""
 
@@ -169,7 +163,6 @@ class BoxesFromMasks(ObjectOp):
         return objects.with_fields({"boxes": boxes}).kept(areas > 0)
 
 
-@added
 class InstanceMap(ObjectOp):
     """One int32 image in which a pixel is its object's number + 1, or 0. Smaller objects are on top.
 

@@ -8,7 +8,6 @@ from pydantic import Field
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, known_shape
 from feedline.steps.arguments import Fraction, meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 
 MOST_CLASSES = 1 << 28
@@ -36,7 +35,6 @@ def _one_hot(labels: Array, classes: int, smoothing: float, dtype: np.dtype[np.g
     return rows.reshape(*labels.shape, classes)
 
 
-@built_in
 class OneHot(Transform):
     """1 at the label and 0 elsewhere, in the labels' dtype. Axes of length 1 are dropped.
 
@@ -64,7 +62,6 @@ class OneHot(Transform):
         return rows.reshape(len(batch), *known_shape(output))
 
 
-@built_in
 class OneHotOp(Transform):
     """MindSpore's older `OneHot`. It gives float64 and keeps every axis. Negative labels count back."""
 

@@ -14,7 +14,6 @@ from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, known_shape
 from feedline.steps.arguments import meaning
-from feedline.steps.names import built_in
 from feedline.steps.transform import Transform
 
 MAGIC, VERSION = 0x4C444546, 1
@@ -122,7 +121,6 @@ _Text = Annotated[str, AfterValidator(_c_string), meaning("a str with no zero ch
 _Name = Annotated[str, Field(min_length=1), AfterValidator(_c_string)]
 
 
-@built_in
 class Plugin(Transform):
     """Run the operation `func_name` of a shared library, a batch at a time and without the GIL.
 

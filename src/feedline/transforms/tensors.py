@@ -10,7 +10,6 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.steps.arguments import DType, by_kind, meaning
-from feedline.steps.names import added
 from feedline.transforms.conversion import ConvertImageDtype, PILToTensor, ToPIL, TypeCast
 from feedline.transforms.image import Pointwise, Rearranging
 
@@ -21,7 +20,6 @@ DTypeByKind: TypeAlias = Annotated[
 ]
 
 
-@added
 class Identity(Rearranging):
     """Changes nothing."""
 
@@ -29,17 +27,14 @@ class Identity(Rearranging):
         return batch
 
 
-@added
 class ToPureTensor(Identity):
     """In a direct call, plain tensors in place of torchvision's `tv_tensors`. In a Dataset it changes nothing."""
 
 
-@added
 class ToImage(PILToTensor):
     """Channels first, with the values as they are. It fuses wherever it stands."""
 
 
-@added
 class ToDtype(Pointwise):
     """Another dtype. With `scale` the range is scaled to suit, as by `ConvertImageDtype`.
 
@@ -77,7 +72,6 @@ class ToDtype(Pointwise):
         return batch
 
 
-@added
 class ToPILImage(ToPIL):
     """As `ToPIL`, but it also takes floats from 0 to 1. A `mode` must suit the number of channels."""
 

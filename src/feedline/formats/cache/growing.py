@@ -27,7 +27,7 @@ _NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p
 
 
 def paths_in(folder: Path, key: str) -> list[Path]:
-    return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index")]
+    return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
 
 
 def is_networked(path: Path) -> bool:

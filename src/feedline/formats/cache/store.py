@@ -11,10 +11,13 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Column
+from feedline.core.file_reads import FileReads
 from feedline.core.interrupts import uninterrupted
+from feedline.core.parallel import drain
 from feedline.core.spec import Array, Spec
 from feedline.formats.cache.cells import CELL, CHECKSUM, OFFSET, SHAPE, SIZE, Cells, cells_of, fits, values_of
 from feedline.formats.cache.growing import GrowingFile, is_networked, writing
+from feedline.formats.cache.journal import append_stamps
 
 _ALIGNMENT = 16  # enough for any dtype
 
@@ -36,7 +39,11 @@ class Store:
     ) -> None:
         self.max_bytes, self._salt = max_bytes, salt
         self.growing = all(os.access(path if path.exists() else path.parent, os.W_OK) for path in paths)
-        self._cells, self._index = (GrowingFile(path, self.growing) for path in paths)
+        self.journal, self.reads = paths[2], FileReads()
+        """Rows are computed under a recording to `reads`, which goes into the journal before they are stored."""
+        if self.growing and not self.journal.exists():
+            self.journal.touch()
+        self._cells, self._index = (GrowingFile(path, self.growing) for path in paths[:2])
         self._checks_each_read = salt is not None and is_networked(paths[0])
         self._columns, self._length = columns, length
         self._first_cells = {name: number * length for number, name in enumerate(columns)}
@@ -99,6 +106,8 @@ class Store:
                 contextlib.suppress(TimeoutError),
                 writing(self._cells, self._index),
             ):
+                if stamps := drain(self.reads.stamps):
+                    append_stamps(self.journal, stamps)
                 self._append(rows, cells)
         except OSError as error:
             self.growing = False

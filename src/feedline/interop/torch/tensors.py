@@ -11,12 +11,10 @@ from feedline.core.spec import Array, Spec, image_axes
 from feedline.interop.delivery import Delivery, Destination, each_array
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch
-from feedline.steps.names import added
 from feedline.steps.step import Place
 from feedline.transforms.image import Rearranging, as_hwc
 
 
-@added
 class ChannelsLast(Rearranging):
     """torch's channels_last format is HWC memory behind CHW axes, so it is made by one more step, which fuses."""
 

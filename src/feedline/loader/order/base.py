@@ -52,6 +52,10 @@ class Order(ABC):
         """`Samples.neighbours`, if partners must not come from anywhere."""
         return None
 
+    def find_eligible_rows(self) -> Array | None:
+        """`Samples.eligible`: the rows that can come at all, if some never do."""
+        return None
+
 
 class Sequential(Order):
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:

@@ -146,6 +146,11 @@ class _Mixed(_Mixing):
             out[chosen] = self.starts[part] + order.rows(counts[chosen] % order.length, its_seed, number)
         return out
 
+    def find_eligible_rows(self) -> Array:
+        """A part of weight 0 has no order."""
+        parts = zip(self.starts, self.orders, strict=True)
+        return np.concatenate([start + np.arange(order.length) for start, order in parts])
+
     def describe(self) -> str:
         return self._described([f"{order.length} {order.describe()}" for order in self.orders])
 

@@ -116,9 +116,15 @@ def checked_weights(given: Any, owner: str, unit: str) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _Drawn(Order):
+class _ByWeight(Order):
     weights: Array
 
+    def find_eligible_rows(self) -> Array | None:
+        return None if self.weights.all() else np.flatnonzero(self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class _Drawn(_ByWeight):
     @functools.cached_property
     def _totals(self) -> Array:
         """Up to the last weight above 0, which takes any draw that rounds up to the whole sum."""
@@ -134,8 +140,7 @@ class _Drawn(Order):
 
 
 @dataclass(frozen=True, eq=False)
-class _DrawnOnce(Order):
-    weights: Array
+class _DrawnOnce(_ByWeight):
     _plans: EpochPlans[Array] = field(default_factory=EpochPlans)
 
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:

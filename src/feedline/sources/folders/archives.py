@@ -1,24 +1,17 @@
 """Telling a zip or a plain tar of class folders from other archives, for `fl.open`."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
-
-from feedline.batch.column import Values
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset
 from feedline.formats import archive, tar
 from feedline.sources.folders import image_folder, layouts
-from feedline.sources.folders.packs import Pack, PackedTable, pack_at
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.packs import Pack, pack_at
 from feedline.sources.format import Format
 from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, is_hidden
-from feedline.sources.shards.search import call_of_open
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.webdataset import misread_extensions
 from feedline.sources.splits import split_of_shard
@@ -30,7 +23,6 @@ _ANNOTATIONS = re.compile(
     r"|list_attr_celeba\.\w+|loc_val_solution\.csv|metadata\.(csv|jsonl|parquet)|\d+_stats\.json"
 )
 _FOOD_LISTS = {"train.txt", "test.txt"}
-_KEY = "__key__"
 _RECORDS = re.compile(r".*(\.(parquet|tar|arrow)|\.mindrecord\d*|ubyte(\.gz)?)")
 
 
@@ -90,8 +82,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         )
     is_whole = top == pack.file
     is_named_so = is_whole and split == split_of_shard(top.name) and not image_folder.FORMAT.splits(path)
-    dataset = image_folder.FORMAT.open(path, None if is_named_so else split)
-    return _as_a_shard(dataset, pack, path, split) if is_whole and not pack.is_zip else dataset
+    return image_folder.FORMAT.open(path, None if is_named_so else split)
 
 
 def _holds_more(top: Path, pack: Pack) -> bool:
@@ -105,28 +96,6 @@ def _holds_more(top: Path, pack: Pack) -> bool:
         or (any(map(_RECORDS.fullmatch, names)) and not image_folder.is_evident(top))
         or layouts.has_partners(top)
     )
-
-
-def _as_a_shard(dataset: Dataset, pack: Pack, path: PathLike, split: str | None) -> Dataset:
-    """A tar of images is a WebDataset shard too, so its rows keep a shard's order and keys."""
-    prefix = os.path.join(os.path.expanduser(path), "")
-    names = [each.removeprefix(prefix) for each in dataset.keep("path").arrays()["path"]]
-    places = np.fromiter(map(pack.directory.place_of, names), np.int64, len(names))
-    order = np.argsort(places)
-    labels = dataset.keep("label").arrays()["label"][order] if "label" in dataset.columns else None
-    stored, _ = tar.entries_of(LocalShard(pack.file).content())
-    ordered = Names(names[row] for row in order.tolist())
-    table = _KeyedTable(pack, f"image folder {pack.file.name}", str(pack.file), prefix, ordered, labels)
-    table.keys = Names(re.sub(r"\.[^/]*$", "", stored[place]) for place in places[order].tolist())
-    table.columns = {_KEY: Spec(str), **table.columns}
-    return table.dataset(call_of_open(path, split), True, "RGB", dataset.classes)
-
-
-class _KeyedTable(PackedTable):
-    keys: Names
-
-    def read(self, name: str, indices: Array) -> Values:
-        return self.keys.take(indices, "") if name == _KEY else super().read(name, indices)
 
 
 FORMAT = Format("image archive", None, _open, image_folder.FORMAT.splits, _recognises)

@@ -24,7 +24,7 @@ def image_files(paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = 
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
     given = listed_paths("paths", paths)
     table = ImageTable("image files", os.getcwd(), "", Names(map(os.path.expanduser, given)), None)
-    return table.dataset(("image_files", {"paths": given, "decode": decode}), decode, mode)
+    return table.dataset(("image_files", {"paths": given, "decode": decode, "mode": mode}), decode, mode)
 
 
 def listed_paths(argument: str, paths: Iterable[PathLike]) -> tuple[str, ...]:

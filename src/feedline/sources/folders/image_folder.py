@@ -90,7 +90,7 @@ def _opened(
     prefix = os.path.join(os.path.expanduser(path), *inner, "")
     table = packs.table_of(f"image folder {top.name}", top, prefix, names, numbers)
     arguments = {"path": os.fspath(path), "classes": given, "labels": labels and os.fspath(labels)}
-    return table.dataset(("image_folder", {**arguments, "decode": decode}), decode, mode, found)
+    return table.dataset(("image_folder", {**arguments, "decode": decode, "mode": mode}), decode, mode, found)
 
 
 def _distinct(classes: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,6 +1,5 @@
 """img2dataset's "files" layout: numbered folders that are shards, not classes, of images and their notes."""
 
-import hashlib
 import os
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import ImageTable, Names
 from feedline.sources.format import Format
-from feedline.sources.paths import PathLike, absolute, is_hidden, stamp
+from feedline.sources.paths import PathLike, absolute, is_hidden
 from feedline.sources.shards.search import call_of_open
 
 _NOTES = "txt", "json"
@@ -65,12 +64,3 @@ class _NotedTable(ImageTable):
             except UnicodeDecodeError:
                 raise RowError(row, f"its .{name} file is not UTF-8. Leave {name!r} out with keep") from None
         return texts
-
-    def identity(self) -> str:
-        notes = (
-            self.note(index, name) for name in _NOTES if name in self.columns for index in range(len(self))
-        )
-        digest = hashlib.blake2b()
-        for path in filter(os.path.exists, notes):
-            digest.update(os.fsencode(stamp(path)))
-        return f"{super().identity()} {digest.hexdigest()}"

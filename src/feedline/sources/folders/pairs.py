@@ -54,13 +54,13 @@ def mask_folder(
             'With instances=True, classes names the background and the objects, as in ["background", "person"]'
         )
     pairs = paired(side_of("images", images), side_of("masks", masks))
-    arguments = {"classes": names, "values": mask.values, "fill": mask.fill}
+    arguments = {"classes": names, "values": mask.values, "fill": mask.fill, "instances": instances}
     call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
     if instances:
         return dataset_of(
             InstanceTable(pairs, mask),
             classes=names or ("background", "object"),
-            call=(call[0], {**call[1], "instances": True}),
+            call=call,
             decode=["image"],
             targets={"objects": Objects("xyxy")},
         )

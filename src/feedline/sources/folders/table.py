@@ -15,12 +15,13 @@ from feedline.batch.column import Values
 from feedline.batch.deferred import Files, Gather, Stack
 from feedline.core import checks
 from feedline.core.errors import DataError
+from feedline.core.file_reads import stamp_of
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Table
-from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS, stamp
+from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS
 from feedline.transforms.decoding import Decode, Mode, raw_like
 
 _CHUNK = 1 << 18
@@ -102,15 +103,23 @@ class ImageTable(Table):
     def origin(self, index: int) -> str:
         return os.path.join(self._folder, self._names[index])
 
+    def describe_rows(self) -> object:
+        """The files' paths below the deepest folder that holds them all."""
+        paths = self._names.joined().replace(b"\\", b"/")
+        common: Any = os.path.commonprefix(paths.split(b"\0"))  # noqa: RUF071
+        return (b"\0" + paths).replace(b"\0" + common[: common.rfind(b"/") + 1], b"\0")
+
+    def list_files(self) -> list[str]:
+        if self._all_in_folder:
+            return self._names.take(np.arange(len(self)), os.path.join(self._folder, ""))
+        return [self.origin(index) for index in range(len(self))]
+
     def identity(self) -> str:
+        """The first file's stamp gives each machine's own copy of the files a cache of its own."""
         digest = hashlib.blake2b(self._labels.parts[0].data if self._labels is not None else b"")
-        for index, name in enumerate(self._names):
-            try:
-                state = stamp(self.origin(index))
-            except OSError:  # reported if the row is read
-                state = "unreadable"
-            digest.update(f"{self._prefix}{name}\0{state}\0".encode("utf-8", "surrogatepass"))
-        return f"image files {digest.hexdigest()}"
+        digest.update(self._names.joined())
+        first = f"{self._folder} {self._prefix} {stamp_of(self.origin(0))}" if len(self) else ""
+        return f"image files {first} {digest.hexdigest()}"
 
     def decoding(self, mode: Mode) -> Decode:
         """For "raw", the dtype and channels are those of the first file."""
@@ -132,14 +141,10 @@ class ImageTable(Table):
         mode: Mode,
         classes: Sequence[str] | None = None,
     ) -> Dataset:
-        pipeline, (function, arguments) = Pipeline(self), call
+        pipeline = Pipeline(self)
         if decode:
             pipeline = with_decoding(pipeline, "image", self.decoding(mode))
-        return dataset_of(
-            pipeline,
-            classes=classes,
-            call=(function, {**arguments, **({} if mode == "RGB" else {"mode": mode})}),
-        )
+        return dataset_of(pipeline, classes=classes, call=call)
 
 
 def checked_mode(mode: Mode) -> Mode:

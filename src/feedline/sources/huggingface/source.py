@@ -80,6 +80,9 @@ class _HuggingFaceTable(BatchesTable):
             if shard.version.now() != shard.version:
                 raise FileChanged(shard.name)
 
+    def describe_rows(self) -> object:
+        return len(self)  # its files are named by hashes, which change with every `map`
+
     def identity(self) -> str:
         """The library's own fingerprint stays the same when a function that it mapped reads other files."""
         digest = hashlib.blake2b(super().identity().encode(), digest_size=16)

@@ -70,9 +70,6 @@ class BatchesTable(ArrowTable):
         paths = [path for name in self._file_columns for path in self._paths_among(name, np.array([index]))]
         return redacted(paths[0]) if paths else super().origin(index)
 
-    def identity(self) -> str:
-        return self._stamped(super().identity())
-
     @property
     @abstractmethod
     def _batches(self) -> Sequence[Sequence[Any]]:

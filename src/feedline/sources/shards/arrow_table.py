@@ -1,8 +1,6 @@
 """What tables of Arrow's columns share, whether they come from Parquet or lie in memory as they are."""
 
-import contextlib
 import functools
-import hashlib
 import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -16,7 +14,7 @@ from feedline.batch.deferred import Files, Spans
 from feedline.core.errors import RowError, renumbering, warn
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.formats.arrow import Chunk, Leaf, blank_of
-from feedline.sources.paths import IMAGE_EXTENSIONS, stamp
+from feedline.sources.paths import IMAGE_EXTENSIONS
 from feedline.sources.shards.arrow_schemas import Schema, agreed_classes, agreed_columns, classes_in
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable
@@ -115,13 +113,8 @@ class ArrowTable(ShardTable):
             "and open that folder with fl.open"
         )
 
-    def _stamped(self, identity: str) -> str:
-        """With the state of every file that a row names."""
-        digest = hashlib.blake2b(identity.encode(), digest_size=16)
-        for path in self._all_paths():
-            with contextlib.suppress(OSError, ValueError):  # reported if the row is read
-                digest.update(stamp(os.path.join(self._folder, path)).encode(errors="replace"))
-        return digest.hexdigest()
+    def identity(self) -> str:
+        return f"{super().identity()} with paths from {self._folder}"
 
     @property
     def _file_columns(self) -> list[str]:

@@ -126,9 +126,6 @@ class _ParquetTable(ArrowTable):
         spans = _spans(parts, len(indices), most_held=self._cache.limit // 2)
         return self._with_files(name, indices, missing) if missing.any() else spans
 
-    def identity(self) -> str:
-        return self._stamped(super().identity()) if self._all_paths() else super().identity()
-
     def column_of_file_names(self) -> str | None:
         if self.shards[0].is_remote or not len(self):
             return None

@@ -108,8 +108,7 @@ def splits_at(path: PathLike, starts_like: Callable[[bytes], bool]) -> tuple[str
 
 
 def call_of_open(path: PathLike, split: str | None) -> tuple[str, dict[str, object]]:
-    """Saved datasets and loader states know the validation shards by the whole word."""
-    return "open", {"path": given(path), "split": "validation" if split == "val" else split}
+    return "open", {"path": given(path), "split": split}
 
 
 def _exists(text: str) -> bool:

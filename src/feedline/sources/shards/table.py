@@ -34,9 +34,12 @@ class ShardTable(Table):
         cached = {name for each in members for name in each if isinstance(each[name], cached_property)}
         return {name: value for name, value in vars(self).items() if name not in cached}
 
+    def describe_rows(self) -> object:
+        return len(self), [shard.file_name for shard in self.shards if len(self.shards) > 1]
+
     def identity(self) -> str:
-        facts = repr([self.title, self.columns, *search.each(lambda shard: shard.stamp, self.shards)])
-        return hashlib.blake2b(facts.encode(), digest_size=16).hexdigest()
+        facts = "\0".join([self.title, *search.each(lambda shard: shard.stamp, self.shards)])
+        return hashlib.blake2b(facts.encode(errors="surrogatepass"), digest_size=16).hexdigest()
 
     @cached_property
     def is_remote(self) -> bool:

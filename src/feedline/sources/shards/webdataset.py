@@ -13,6 +13,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans
 from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
+from feedline.core.progress import explaining
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, starts_like
@@ -23,7 +24,6 @@ from feedline.sources.shards.counts import Stated
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.shards.manifest import Entry
 from feedline.sources.shards.names import of_split, splits_among
-from feedline.sources.shards.progress import explaining
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in

@@ -26,7 +26,6 @@ from feedline.steps.arguments import (
     pair,
     range_of,
 )
-from feedline.steps.names import added, built_in
 from feedline.steps.transform import Transform
 from feedline.steps.value import TakesP
 from feedline.transforms.colour.floats import grey
@@ -59,7 +58,6 @@ HueJitter: TypeAlias = Annotated[
 ]
 
 
-@built_in
 class ColorJitter(PixelOp):
     """Scale brightness, contrast and saturation and turn the hue, by random amounts and in a random order.
 
@@ -86,7 +84,6 @@ class ColorJitter(PixelOp):
                 edits["kind"][place, samples], edits["amount"][place, samples] = kind, amounts
 
 
-@added
 class RandomPhotometricDistort(PixelOp, TakesP):
     """SSD's jitter: brightness, contrast, saturation, hue and the channels' order, each with probability `prob`.
 
@@ -118,7 +115,6 @@ class RandomPhotometricDistort(PixelOp, TakesP):
         permutation["amount"] = draws.integers(0, len(ORDERS))
 
 
-@added
 class RandomHSV(PixelOp):
     """YOLO's jitter: turn the hue by up to `hue` of the wheel, and scale saturation and value by 1 ± these."""
 
@@ -146,7 +142,6 @@ class _Sometimes(PixelOp, TakesP):
         """The probability, the kind and the amount."""
 
 
-@built_in
 class RandomGrayscale(_Sometimes):
     """With probability `prob`, put the luma in every channel."""
 
@@ -156,7 +151,6 @@ class RandomGrayscale(_Sometimes):
         return self.prob, Kind.SATURATION, 0
 
 
-@built_in
 class RandomInvert(_Sometimes):
     """With probability `prob`, make the negative."""
 
@@ -166,7 +160,6 @@ class RandomInvert(_Sometimes):
         return self.prob, Kind.INVERT, 0
 
 
-@built_in
 class RandomPosterize(_Sometimes):
     """With probability `prob`, keep only the highest `bits` of each channel."""
 
@@ -179,7 +172,6 @@ class RandomPosterize(_Sometimes):
         return self.prob, Kind.POSTERIZE, self.bits
 
 
-@built_in
 class RandomSolarize(_Sometimes):
     """With probability `prob`, invert values from `threshold` up. It is in the image's own scale."""
 
@@ -201,7 +193,6 @@ class RandomSolarize(_Sometimes):
         return self.prob, Kind.SOLARIZE, self.threshold
 
 
-@built_in
 class RandomAutocontrast(_Sometimes):
     """With probability `prob`, stretch each channel to the full range."""
 
@@ -211,7 +202,6 @@ class RandomAutocontrast(_Sometimes):
         return self.prob, Kind.AUTOCONTRAST, 0
 
 
-@built_in
 class RandomEqualize(_Sometimes):
     """With probability `prob`, flatten each channel's histogram."""
 
@@ -223,7 +213,6 @@ class RandomEqualize(_Sometimes):
         return self.prob, Kind.EQUALIZE, 0
 
 
-@built_in
 class RandomAdjustSharpness(_Sometimes):
     """With probability `prob`, sharpen (a factor above 1) or soften (below 1)."""
 
@@ -234,7 +223,6 @@ class RandomAdjustSharpness(_Sometimes):
         return self.prob, Kind.SHARPNESS, self.sharpness_factor
 
 
-@built_in
 class GaussianBlur(PixelOp):
     """Blur with a random `sigma`, reflecting at the edges. Two kernel sizes are (width, height)."""
 
@@ -279,7 +267,6 @@ def _one_or_three(channels: int) -> int:
     return channels
 
 
-@built_in
 class Grayscale(Transform):
     """The luma of each pixel, in one channel or repeated in three. A grey image keeps its values."""
 

@@ -11,13 +11,11 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.pixels.edits import ORDERS, Kind
 from feedline.steps.arguments import meaning
-from feedline.steps.names import added
 from feedline.steps.transform import Transform
 from feedline.transforms.colour.program import PixelOp
 from feedline.transforms.image import Lengths, as_hwc, from_hwc, require_image
 
 
-@added
 class RGB(Transform):
     """Three channels: grey is repeated, and alpha is dropped."""
 
@@ -38,7 +36,6 @@ class RGB(Transform):
         return from_hwc(np.broadcast_to(colours, (*images.shape[:3], 3)), self.spec(spec))
 
 
-@added
 class RandomChannelPermutation(PixelOp):
     """Put red, green and blue in a random order."""
 
@@ -58,7 +55,6 @@ _Floats: TypeAlias = Annotated[
 ]
 
 
-@added
 class LinearTransformation(Transform):
     """`(image - mean_vector) @ transformation_matrix`, as for whitening. The image is flattened as CHW."""
 

@@ -12,7 +12,6 @@ from feedline.batch.draws import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_axes
 from feedline.steps.arguments import FromZero, Number, meaning, pair, range_of
-from feedline.steps.names import added
 from feedline.steps.transform import Transform
 from feedline.transforms.colour.floats import require_unit_range
 from feedline.transforms.colour.program import require_grey_or_rgb
@@ -22,7 +21,6 @@ _MOST_JPEG_SIDE = 65500
 _Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
 
 
-@added
 class GaussianNoise(Transform):
     """Add normal noise to each value. `mean` and `sigma` are on a scale of 0 to 1, also for uint8.
 
@@ -63,7 +61,6 @@ class GaussianNoise(Transform):
         return out
 
 
-@added
 class JPEG(Transform):
     """Compress with Pillow and decode again, at a `quality` that is fixed or drawn from (least, most)."""
 

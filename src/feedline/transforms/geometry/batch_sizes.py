@@ -8,7 +8,6 @@ import numpy as np
 
 from feedline.batch.draws import Draws
 from feedline.steps.arguments import meaning, pair
-from feedline.steps.names import added
 from feedline.transforms.containers import Steps
 from feedline.transforms.geometry.base import RandomGeometric
 from feedline.transforms.geometry.frame import Frame
@@ -18,7 +17,6 @@ _SAME_SHAPE = 1e-9
 _SIZED = Resize, RandomResizedCrop, Letterbox, ResizeAndCrop
 
 
-@added
 class BatchChoice(RandomGeometric):
     """Give a whole batch one of these steps, the same on every rank. They are one kind of resize, at several sizes.
 

@@ -1,7 +1,6 @@
 """Padding, cropping, flipping and quarter turns."""
 
 from collections.abc import Sequence
-from dataclasses import field
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -26,7 +25,6 @@ from feedline.steps.arguments import (
     pair,
     range_of,
 )
-from feedline.steps.names import added, built_in
 from feedline.steps.transform import Transform
 from feedline.steps.value import TakesP
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
@@ -47,7 +45,6 @@ def _centred(length: Lengths, window: int) -> Any:
     return np.rint((length - window) / 2).astype(np.int64)
 
 
-@built_in
 class Pad(Geometric):
     """Add a border: one width for all sides, (horizontal, vertical), or (left, top, right, bottom)."""
 
@@ -62,7 +59,6 @@ class Pad(Geometric):
         )
 
 
-@added
 class PadTo(Geometric):
     """Pad on the right and below: to at least `size`, and then to a multiple of `multiple`."""
 
@@ -80,7 +76,6 @@ class PadTo(Geometric):
         frame.pad(0, 0, height + -height % step, width + -width % step, self.fill)
 
 
-@built_in
 class RandomCrop(RandomGeometric):
     """Keep a window at a random place, after any padding. `pad_if_needed` pads small images further.
 
@@ -92,7 +87,7 @@ class RandomCrop(RandomGeometric):
     pad_if_needed: bool = False
     fill: BorderFill = 0
     padding_mode: PaddingMode = "constant"
-    max_class_share: Fraction | None = field(default=None, metadata={"added": True})
+    max_class_share: Fraction | None = None
 
     @property
     def _looks_at(self) -> Literal["mask"] | None:
@@ -139,7 +134,6 @@ class RandomCrop(RandomGeometric):
         ]
 
 
-@added
 class RandomIoUCrop(RandomGeometric):
     """SSD's crop: a window whose IoU with some box reaches a threshold from `sampler_options`, where 1 means no crop.
 
@@ -182,7 +176,6 @@ class RandomIoUCrop(RandomGeometric):
         return windows, kept
 
 
-@added
 class RandomZoomOut(RandomGeometric, TakesP):
     """With probability `prob`, put the image at a random place on a canvas that is `side_range` times as large."""
 
@@ -203,7 +196,6 @@ class RandomZoomOut(RandomGeometric, TakesP):
         frame.pad(top, left, height, width, self.fill)
 
 
-@built_in
 class CenterCrop(Geometric):
     """Keep the middle. A smaller image is padded with zeros.
 
@@ -211,7 +203,7 @@ class CenterCrop(Geometric):
     """
 
     size: Size
-    round_down: bool = field(default=False, metadata={"added": True})
+    round_down: bool = False
 
     def _move(self, frame: Frame, draws: Draws) -> None:
         tall, wide = pair(self.size)
@@ -223,7 +215,6 @@ class CenterCrop(Geometric):
             frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
 
 
-@built_in
 class RandomHorizontalFlip(RandomGeometric, TakesP):
     """Swap left and right, with probability `prob`."""
 
@@ -235,7 +226,6 @@ class RandomHorizontalFlip(RandomGeometric, TakesP):
         frame.flip(draws.chance(self.prob), vertical=False)
 
 
-@built_in
 class RandomVerticalFlip(RandomGeometric, TakesP):
     """Swap top and bottom, with probability `prob`."""
 
@@ -247,7 +237,6 @@ class RandomVerticalFlip(RandomGeometric, TakesP):
         frame.flip(draws.chance(self.prob), vertical=True)
 
 
-@added
 class RandomRotate90(RandomGeometric, TakesP):
     """With probability `prob`, make 0 to 3 quarter turns anticlockwise, each as likely as another."""
 
@@ -260,7 +249,6 @@ class RandomRotate90(RandomGeometric, TakesP):
         frame.transpose(turns % 2 == 1)
 
 
-@built_in
 class FiveCrop(Transform):
     """Five outputs: top left, top right, bottom left, bottom right and the centre."""
 
@@ -282,7 +270,6 @@ class FiveCrop(Transform):
         )
 
 
-@built_in
 class TenCrop(Transform):
     """Ten outputs: `FiveCrop` of the image, then of its mirror image."""
 

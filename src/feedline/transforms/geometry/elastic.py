@@ -7,7 +7,6 @@ from pydantic import Field
 
 from feedline.batch.draws import Draws
 from feedline.steps.arguments import Number, WarpInterpolation, meaning
-from feedline.steps.names import added
 from feedline.transforms.colour.program import FillColour
 from feedline.transforms.geometry.base import RandomGeometric
 from feedline.transforms.geometry.frame import Frame
@@ -16,7 +15,6 @@ _ONE_OR_TWO = Field(min_length=1, max_length=2)
 _Sigma: TypeAlias = Annotated[float, Field(ge=0, le=1000)]
 
 
-@added
 class ElasticTransform(RandomGeometric):
     """Move each pixel by uniform noise of up to `alpha / 2` pixels, which is first blurred by `sigma`."""
 

@@ -23,7 +23,6 @@ from feedline.steps.arguments import (
     pair,
     range_of,
 )
-from feedline.steps.names import added, built_in
 from feedline.transforms.geometry.base import Geometric, RandomGeometric
 from feedline.transforms.geometry.frame import Frame, Move
 from feedline.transforms.image import Lengths, each
@@ -52,7 +51,6 @@ Areas: TypeAlias = Annotated[
 ]
 
 
-@built_in
 class Resize(Geometric):
     """To (height, width), or so that the shorter side is `size` and the longer at most `max_size`.
 
@@ -109,7 +107,6 @@ def _bounded(height: Array, width: Array) -> tuple[Array, Array]:
     return height, width
 
 
-@added
 class RandomResize(RandomGeometric):
     """So that the shorter side is from `min_size` up to, but not including, `max_size`."""
 
@@ -130,7 +127,6 @@ class RandomResize(RandomGeometric):
         )
 
 
-@added
 class RandomShortestSize(RandomGeometric):
     """So that the shorter side is one of `min_size`, unless the longer would then exceed `max_size`."""
 
@@ -149,7 +145,6 @@ class RandomShortestSize(RandomGeometric):
         frame.resize(*_scaled(frame, factors), self.interpolation)
 
 
-@added
 class ScaleJitter(RandomGeometric):
     """Fit inside `target_size`, times a factor from `scale_range`. As in torchvision, that is (width, height)."""
 
@@ -164,7 +159,6 @@ class ScaleJitter(RandomGeometric):
         frame.resize(*_scaled(frame, factors), self.interpolation)
 
 
-@built_in
 class RandomResizedCrop(RandomGeometric):
     """Resize a box of a random share of the area (`scale`) and a random width over height (`ratio`)."""
 
@@ -185,7 +179,6 @@ class RandomResizedCrop(RandomGeometric):
         frame.resize(*pair(self.size), self.interpolation)
 
 
-@added
 class Letterbox(Geometric):
     """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`."""
 
@@ -204,7 +197,6 @@ class Letterbox(Geometric):
         frame.pad(top, left, tall, wide, self.fill)
 
 
-@added
 class ResizeAndCrop(RandomGeometric):
     """Resize to the smallest that covers `size` with the same shape, and keep the middle, or a random part."""
 

@@ -18,7 +18,6 @@ from feedline.steps.arguments import (
     meaning,
     range_of,
 )
-from feedline.steps.names import built_in
 from feedline.steps.value import TakesP
 from feedline.transforms.colour.program import FillColour
 from feedline.transforms.geometry.base import RandomGeometric
@@ -54,7 +53,6 @@ def _about(
     return a, b, a * x + b * y + centre[0], d, e, d * x + e * y + centre[1]
 
 
-@built_in
 class RandomRotation(RandomGeometric):
     """Turn anticlockwise by a random angle. With `expand`, each image grows to hold its corners."""
 
@@ -85,7 +83,6 @@ class RandomRotation(RandomGeometric):
         return (a, b, a * left + b * top + c, d, e, d * left + e * top + f), (tall, wide)
 
 
-@built_in
 class RandomAffine(RandomGeometric):
     """Turn clockwise, move by a share of (width, height), scale and shear, all by random amounts."""
 
@@ -115,7 +112,6 @@ class RandomAffine(RandomGeometric):
         )
 
 
-@built_in
 class RandomPerspective(RandomGeometric, TakesP):
     """With probability `prob`, pull each corner inwards by up to `distortion_scale` of half of each side."""
 

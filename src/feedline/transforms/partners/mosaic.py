@@ -15,7 +15,6 @@ from feedline.batch.draws import Draws
 from feedline.batch.framed import Framed
 from feedline.core.spec import Array, ObjectsSpec, Spec, known_axes, known_shape, resized
 from feedline.steps.arguments import BorderFill, Fraction, Side, meaning, range_of
-from feedline.steps.names import added
 from feedline.steps.value import TakesP
 from feedline.transforms.geometry.base import RandomGeometric
 from feedline.transforms.geometry.frame import Frame
@@ -27,7 +26,6 @@ _LONGER_SIDE, _ANCHOR, _SHARE_BEFORE, _CANVAS_START, _CANVAS_STOP, _START, _STOP
 _IS_AFTER_CENTRE = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool)  # by tile and axis
 
 
-@added
 class Mosaic(Partnering, TakesP):
     """The image and three partners, which meet at a random point, zoomed and shifted into `size` x `size`.
 
@@ -96,7 +94,6 @@ class Mosaic(Partnering, TakesP):
         return joined
 
 
-@added
 class MosaicTile(RandomGeometric):
     """A row's part of a mosaic. As a step of geometry it fuses with decoding, and targets follow it."""
 

@@ -15,7 +15,6 @@ from feedline.batch.outlines import Outlines
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import Fraction, Positive, meaning
-from feedline.steps.names import added
 from feedline.steps.value import TakesP
 from feedline.transforms.deep import require_blendable
 from feedline.transforms.image import as_hwc, require_image
@@ -24,7 +23,6 @@ from feedline.transforms.partners.base import Parties, Partnering
 _HIDDEN = 1  # COCO's visibility of a keypoint that is labelled but covered
 
 
-@added
 class Blend(Partnering, TakesP):
     """With probability `prob`, the weighted sum with a partner of the same size, and the objects of both.
 
@@ -79,7 +77,6 @@ class Blend(Partnering, TakesP):
         return Column(images, column.layout)
 
 
-@added
 class CopyPaste(Partnering, TakesP):
     """With probability `prob`, paste in each of a partner's objects by the toss of a coin, and at least one.
 

@@ -11,7 +11,6 @@ from feedline.batch.draws import Draws
 from feedline.core.spec import Array
 from feedline.kernels.pixels.edits import Kind
 from feedline.steps.arguments import meaning, warp_filter_of
-from feedline.steps.names import built_in
 from feedline.transforms.colour.program import FillColour
 from feedline.transforms.image import Lengths
 from feedline.transforms.policies.magnitudes import Menu
@@ -67,7 +66,6 @@ def _filter_or_random(value: Any) -> str:
     return "random" if isinstance(value, str) and value.lower() == "random" else warp_filter_of(value)
 
 
-@built_in
 class TimmRandAugment(Policy):
     """What `timm.data.rand_augment_transform(config)` does.
 

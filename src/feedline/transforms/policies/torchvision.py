@@ -13,7 +13,6 @@ from feedline.batch.draws import Draws
 from feedline.core.spec import Array, Spec
 from feedline.kernels.pixels.edits import EDIT, FILTERS, Kind
 from feedline.steps.arguments import WarpInterpolation, fill_for, filter_of, meaning
-from feedline.steps.names import built_in
 from feedline.transforms.colour.program import FillColour, PixelOp, fill_of
 from feedline.transforms.geometry.frame import Frame
 from feedline.transforms.image import Lengths, colour, each
@@ -65,7 +64,6 @@ def _any_of(menu: Menu, draws: Draws) -> Menu:
     return menu.pick(draws.integers(0, len(menu.kinds)))
 
 
-@built_in
 class RandAugment(Policy):
     """Apply `num_ops` of 14 operations, drawn with replacement, at one `magnitude` with random signs."""
 
@@ -98,7 +96,6 @@ class RandAugment(Policy):
             self._put(row, _any_of(self._menu, draws), draws, height, width)
 
 
-@built_in
 class TrivialAugmentWide(Policy):
     """Apply one of 14 operations, at a random magnitude from a wide range."""
 
@@ -119,7 +116,6 @@ def _policy_name(value: Any) -> Any:
     return value.lower().replace("-", "") if isinstance(value, str) else value
 
 
-@built_in
 class AutoAugment(Policy):
     """Apply one of the 25 pairs of operations that were learned on a dataset."""
 
@@ -157,7 +153,6 @@ class AutoAugment(Policy):
             row["kind"] *= draws.uniform() < take(probs, sub_policies)
 
 
-@built_in
 class AugMix(Policy):
     """Mix the image with `mixture_width` chains of operations, of 1 to 3 each if `chain_depth` is -1."""
 

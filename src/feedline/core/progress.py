@@ -1,4 +1,4 @@
-"""Telling the user why an opening takes long."""
+"""Telling the user why something takes long."""
 
 import contextlib
 import sys
@@ -23,7 +23,7 @@ def explaining(why: str, total: int) -> Iterator[Callable[[], None]]:
         console = Console(stderr=True)
         if console.is_terminal:
             with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-                task = bar.add_task("Indexing", total=total)
+                task = bar.add_task("", total=total)
                 while not finished.wait(0.1):
                     bar.update(task, completed=len(done))
 

@@ -4,6 +4,7 @@ import contextlib
 import dis
 import functools
 import hashlib
+import os
 import site
 import sys
 import sysconfig
@@ -13,18 +14,20 @@ from pathlib import Path
 from typing import Any
 
 
-def instructions_of(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from instructions_of(inner)
+@functools.lru_cache(1024)  # a cache looks at its steps again for every batch that it stores
+def _list_instructions(code: types.CodeType) -> list[dis.Instruction]:
+    inner_codes = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return [
+        *dis.get_instructions(code),
+        *(each for inner in inner_codes for each in _list_instructions(inner)),
+    ]
 
 
-class Outside:
-    """What a function finds outside itself: its closure, its globals, and the modules that it imports."""
+class FreeVariables:
+    """What a function finds outside itself: its closure, globals, imports and environment variables."""
 
     def __init__(self, function: types.FunctionType) -> None:
-        instructions = list(instructions_of(function.__code__))
+        instructions = _list_instructions(function.__code__)
 
         def named_by(*operations: str) -> list[str]:
             return sorted({each.argval for each in instructions if each.opname in operations})
@@ -32,13 +35,12 @@ class Outside:
         self._function, self._release = function, release_of(function.__globals__.get("__name__"))
         self._names = named_by(*(dis.opname[code] for code in dis.hasname))
         self._globals, self._imports = named_by("LOAD_GLOBAL", "LOAD_NAME"), named_by("IMPORT_NAME")
-        self.assigned = named_by("STORE_GLOBAL", "STORE_DEREF")
+        reads_environment = not {"environ", "getenv"}.isdisjoint(self._names)
+        texts = {each.argval for each in instructions if isinstance(each.argval, str) and reads_environment}
+        self._environment = sorted(text for text in texts if text.isidentifier())
 
     def variables(self) -> Iterator[tuple[str, object]]:
         return ((name, as_used(value, self._names, set())) for name, value in self._bound())
-
-    def only_read(self) -> tuple[object, ...]:
-        return tuple(value for name, value in self.variables() if name not in self.assigned)
 
     def _bound(self) -> Iterator[tuple[str, Any]]:
         function = self._function
@@ -48,6 +50,8 @@ class Outside:
         if self._release:
             yield "", self._release
             return
+        for name in self._environment:
+            yield f"${name}", os.environ.get(name)
         for name in self._globals:
             if name in function.__globals__:
                 yield name, function.__globals__[name]
@@ -67,7 +71,7 @@ def as_used(value: object, names: list[str], visited: set[str]) -> object:
     inside, found = visited | {value.__name__}, vars(value)
     if not (named := [name for name in names if name in found]):
         return value  # it is handed on whole, as to getattr
-    return tuple((name, as_used(found[name], names, inside)) for name in named)
+    return {name: as_used(found[name], names, inside) for name in named}
 
 
 def is_public(function: types.FunctionType) -> bool:
