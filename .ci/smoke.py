@@ -1,4 +1,4 @@
-"""What users do, once each, with a call into every library that feedline depends on. `.ci/wheel` runs it."""
+"""What users do, once each, with a call into every dependency. `.ci/wheel` and `.ci/newest` run it."""
 
 import functools
 import gzip
@@ -6,6 +6,7 @@ import hashlib
 import http.server
 import json
 import os
+import platform
 import struct
 import subprocess
 import sys
@@ -168,5 +169,5 @@ if __name__ == "__main__":
         os.environ |= {"FEEDLINE_CACHE": f"{scratch}/own", "FEEDLINE_MIRROR": "", "no_proxy": "127.0.0.1"}
         for name, check in [*globals().items()]:
             if name.startswith("check_"):
-                print(f"the wheel, on the lowest versions: {name}", flush=True)
+                print(f"Python {platform.python_version()}: {name}", flush=True)
                 check()

@@ -102,3 +102,12 @@ def joined(batches):
         else np.concatenate([batch[name] for batch in batches])
         for name, first in batches[0].items()
     }
+
+
+def awkward_images():
+    """Real files of every kind, less those that the default decode refuses for losing most of their content."""
+    refused = "16bit.MM.cropped.tif", "16bit.cropped.tif", "multipage.tiff", "tm3n3p02.png"
+    paths = sorted(shared("data/awkward-images").glob("*/*"))
+    return [
+        path for path in paths if path.suffix.lower() not in ("", ".txt", ".md") and path.name not in refused
+    ]

@@ -83,3 +83,9 @@ def test_every_public_name_is_there_and_documented():
 def test_editors_see_the_arguments():
     assert list(inspect.signature(T.RandomCrop).parameters)[:2] == ["size", "padding"]
     assert os.path.exists(os.path.join(os.path.dirname(fl.__file__), "py.typed"))
+
+
+def test_numbas_private_names_are_in_one_file():
+    private = re.compile(r"numba\.(core|np)\b|\.targetoptions|\._cache\.(has|path_of)")
+    using = [path.name for path in (ROOT / "src").rglob("*.py") if private.search(path.read_text())]
+    assert using == ["numba_internals.py"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jpegs import by_feedline, by_pillow, encoded, outcome, scene
 from PIL import Image, ImageOps
-from support import assert_same, shared
+from support import assert_same, awkward_images
 
 from feedline.core.errors import RowError
 from feedline.formats.images.codecs import Decoding, decode
@@ -19,14 +19,9 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-@pytest.mark.filterwarnings("ignore:.*Other such files")
 @pytest.mark.parametrize("mode", ["RGB", "L"])
 def test_every_awkward_file(mode):
-    paths = [
-        path
-        for path in shared("data/awkward-images").glob("*/*")
-        if path.suffix.lower() not in ("", ".txt", ".md")
-    ]
+    paths = awkward_images()
     assert len(paths) > 240
     contents, decoding = [path.read_bytes() for path in paths], Decoding(mode)
     for path, content, picture in zip(

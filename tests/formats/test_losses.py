@@ -1,4 +1,4 @@
-"""The default decode says so when most of an image's content does not survive it."""
+"""The default decode refuses a file when most of an image's content does not survive it."""
 
 import struct
 
@@ -30,10 +30,12 @@ def two_blacks():
 @pytest.mark.parametrize(
     ("make", "remedy"),
     [
-        (lambda: saved(Image.fromarray(SCAN), "TIFF"), "levels.*raw"),
-        (lambda: saved(Image.fromarray(SCAN + 32768)), "levels.*raw"),
-        (lambda: png16(np.dstack([SCAN] * 3)), "levels.*raw"),
-        (lambda: tiff(np.dstack([SCAN] * 3), photometric="rgb"), "levels.*raw"),
+        (lambda: saved(Image.fromarray(SCAN), "TIFF"), "range.*raw"),
+        (lambda: saved(Image.fromarray(SCAN + 32768)), "range.*raw"),
+        (lambda: saved(Image.fromarray(SCAN * 16)), "range.*raw"),
+        (lambda: saved(Image.fromarray(SCAN), "PPM"), "range.*raw"),
+        (lambda: png16(np.dstack([SCAN] * 3)), "range.*raw"),
+        (lambda: tiff(np.dstack([SCAN] * 3), photometric="rgb"), "range.*raw"),
         (lambda: saved(drawing()), "alpha.*background="),
         (lambda: saved(drawing().convert("LA")), "alpha.*background="),
         (two_blacks, "alpha.*background="),
@@ -43,10 +45,10 @@ def two_blacks():
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_a_loss_is_warned_of_and_changes_no_pixel(make, remedy):
-    with pytest.warns(UserWarning, match=remedy):
-        pixels = T.Decode()(make())
-    assert_same(pixels, T.Decode(strict=False)(make()))
+def test_a_loss_is_refused_unless_the_decode_is_lenient(make, remedy):
+    with pytest.raises(fl.DataError, match=remedy):
+        T.Decode()(make())
+    assert T.Decode(strict=False)(make()).shape[2] == 3
 
 
 @pytest.mark.parametrize(
@@ -79,12 +81,17 @@ def test_what_survives_gives_no_warning(content, recwarn):
     ],
     ids=["rows", "arrays", "unfused", "two epochs", "processes"],
 )
-def test_a_folder_of_scans_warns_once(tmp_path, read):
+def test_a_folder_of_scans_is_refused_but_one_dark_photo_is_not(tmp_path, read):
     for number in range(6):
         Image.fromarray(SCAN).save(tmp_path / f"{number}.png")
-    with pytest.warns(UserWarning, match=r"0\.png.*levels") as caught:
+    with pytest.raises(fl.DataError, match=r"0\.png.*range.*raw"):
         read(fl.image_folder(tmp_path))
-    assert len(caught) == 1
+    for photo in SCAN * 64, noise(32, 32):
+        for number in range(1, 6):
+            Image.fromarray(photo).save(tmp_path / f"{number}.png")
+        dataset = fl.image_folder(tmp_path)
+        assert read(dataset)
+        assert_same(dataset[0]["image"][..., 0], (SCAN >> 8).astype(np.uint8))
 
 
 @pytest.mark.parametrize("fuse", [True, False])

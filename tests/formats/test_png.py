@@ -21,7 +21,7 @@ from pngs import (
     random_samples,
     written,
 )
-from support import assert_same, noise, shared
+from support import assert_same, awkward_images, noise, shared
 
 import feedline as fl
 from feedline import kernels
@@ -94,10 +94,9 @@ def test_paeth_for_every_corner_and_up():
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_pngsuite(mode):
     taken = set()
-    for path in shared("data/awkward-images/pngsuite").glob("*.png"):
+    for path in (path for path in awkward_images() if path.parent.name == "pngsuite"):
         if route_of(content := path.read_bytes(), Decoding(mode)) == "png":
             assert_windows(content, by_pillow(content, Decoding(mode)), Decoding(mode))
             taken.add(path.stem)
@@ -191,10 +190,11 @@ def test_metadata(name, data, route):
         assert route_of(content, Decoding(apply_exif=False)) == "png"
 
 
-def test_metadata_that_pillow_refuses_is_refused():
-    assert "too large" in outcome(
-        written(PHOTO, RGB, before=[(b"zTXt", b"a\0\0" + zlib.compress(bytes(2**21)))])
-    )
+@pytest.mark.parametrize("where", ["before", "after"])
+@pytest.mark.parametrize("start", [b"zTXta\0\0", b"iCCPa\0\0", b"iTXtXML:com.adobe.xmp\0\1\0\0\0"])
+def test_metadata_that_is_too_large_for_pillow_changes_nothing(start, where):
+    content = written(PHOTO, RGB, **{where: [(start[:4], start[4:] + zlib.compress(bytes(2**21)))]})
+    assert_same(T.Decode()(content), PHOTO)
 
 
 def test_content_that_would_vanish_is_left_to_the_route_that_warns():

@@ -219,7 +219,7 @@ def test_resident_images_need_one_size(device, alike):
         (
             lambda: pictures(4).map([T.RandomResizedCrop(4), *CONVERT]),
             {},
-            "one draw of step 1, RandomResizedCrop",
+            "one draw of each.*step 1, RandomResizedCrop",
         ),
         (lambda: pictures(4).map([lambda image: image, *RECIPE]), {}, "fl.not_random"),
         (lambda: augmented(4).concat(pictures(4).map(RECIPE[:1] + CONVERT)), {}, "one draw of"),

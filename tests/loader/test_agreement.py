@@ -97,7 +97,7 @@ def test_ranks_see_every_row_once_or_one_of_them_says_why_not(library):
     for name in first:
         errors = [outcome for outcome in (first[name], second[name]) if isinstance(outcome, str)]
         if name in CAUSES:
-            assert [CAUSES[name] in error for error in errors] == [True], (name, errors)
+            assert {CAUSES[name] in error for error in errors} == {True}, (name, errors)
         else:
             assert not errors, name
             assert sorted(first[name] + second[name]) == list(range(160)), name

@@ -232,14 +232,12 @@ def test_shards_whose_keys_have_folders_stay_shards(tmp_path):
 
 
 @pytest.mark.parametrize("start", ["", "./", "pets.v2/"])
-def test_a_tar_of_classes_keeps_a_shards_keys_and_order(tmp_path, start):
+def test_a_tar_of_classes_opens_as_the_folder_that_it_would_extract_to(tmp_path, start):
     names = [f"{start}{name}.png" for name in ("dog/2", "cat/9", "dog/1", "cat/young/0")]
     path = write_tar(tmp_path / "test-0000.tar", files(names))
-    shard = fl.webdataset(path).map(T.Decode(), "png")
     for dataset in fl.open(path), fl.open(path, "test"), fl.from_json(fl.open(path).to_json()):
-        assert [dataset.classes[row["label"]] for row in dataset] == ["dog", "cat", "dog", "cat"]
-        for ours, theirs in zip(dataset, shard, strict=True):
-            assert_same([ours["__key__"], ours["image"]], [theirs["__key__"], theirs["png"]])
+        assert [dataset.classes[row["label"]] for row in dataset] == ["cat", "cat", "dog", "dog"]
+        assert [row["path"][-5] for row in dataset] == [*"9012"]
 
 
 def test_a_tar_with_an_image_in_no_folder_loses_no_row(tmp_path):

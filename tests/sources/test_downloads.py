@@ -160,11 +160,16 @@ def test_all_four_share_a_folder_and_are_fetched_once(tmp_path, serve):
     assert not [*tmp_path.rglob("*.part"), *tmp_path.rglob("*.tmp")]
 
 
-def test_a_broken_download_is_replaced_but_not_a_users_files(tmp_path, serve):
+def test_no_file_is_replaced(tmp_path, serve):
     serve()
-    (tmp_path / "cifar-10-python.tar.gz").write_bytes(FILES["cifar-10-python.tar.gz"][:900])
+    archive = tmp_path / "cifar-10-python.tar.gz"
+    archive.write_bytes(start := FILES[archive.name][:900])
     (tmp_path / "cifar-10-batches-py").mkdir()
     (tmp_path / "cifar-10-batches-py/test_batch").write_bytes(b"mine")
+    with pytest.raises(FileExistsError, match="already holds 'cifar-10-python.tar.gz'.*Move or delete"):
+        fl.cifar10(tmp_path, download=True)
+    assert archive.read_bytes() == start
+    archive.unlink()
     assert fl.cifar10(tmp_path, download=True)[1]["label"] == 2
     with pytest.raises(fl.DataError, match="test_batch"):
         fl.cifar10(tmp_path, "test", download=True)

@@ -158,13 +158,12 @@ def test_formats_and_modes_are_never_ignored_silently(hf, tmp_path):
     formatted = theirs.with_format("numpy", columns=["label"])
     formatted.save_to_disk(tmp_path)
     for opening in lambda: fl.from_huggingface(formatted), lambda: fl.open(tmp_path):
-        with pytest.warns(UserWarning, match="'numpy', is not applied"):
-            assert [*opening().columns] == ["label"]
+        assert [*opening().columns] == ["label"]
     grey = theirs.cast_column("img", hf.Image(mode="L"))
     assert_same(fl.from_huggingface(grey)[1]["image"][..., 0], np.asarray(grey[1]["img"]))
     files = theirs.cast_column("img", hf.Image(decode=False))
     assert fl.from_huggingface(files, columns="img")[1] == {"image": files[1]["img"]["bytes"]}
-    with pytest.warns(UserWarning, match="'RGBA'"):
+    with pytest.raises(fl.DataError, match="'RGBA'.*decode=False"):
         fl.from_huggingface(theirs.cast_column("img", hf.Image(mode="RGBA")))
 
 

@@ -46,8 +46,7 @@ def test_order_and_labels_equal_torchvision(tmp_path):
 
 
 def test_real_photos_equal_pillow():
-    with pytest.warns(UserWarning, match="Skipped 1 file.*LICENSE.txt"):
-        photos = fl.image_folder(shared("data/photos"))
+    photos = fl.image_folder(shared("data/photos"))
     assert list(photos.columns) == ["image", "label", "path"]
     assert photos.keep("label").arrays()["label"].tolist() == np.repeat(range(5), 30).tolist()
     with Image.open(photos[77]["path"]) as image:
@@ -89,10 +88,10 @@ def test_clutter(tmp_path):
         ("b/album.jpg/2.jpg", 1),
     ]
     fill(tmp_path, "a/notes.txt", "a/raw.heic", "cover.jpg")
-    with pytest.warns(UserWarning, match="Skipped 3 file.*notes.txt.*1 in no class folder") as caught:
+    with pytest.warns(UserWarning, match="Skipped 2 file.*raw.heic.*1 in no class folder") as caught:
         assert len(rows(tmp_path)) == 2
     assert [warning.filename for warning in caught] == [__file__]
-    with pytest.warns(UserWarning, match="Skipped 3 file") as caught:
+    with pytest.warns(UserWarning, match="Skipped 2 file") as caught:
         fl.open(tmp_path)
     assert [warning.filename for warning in caught] == [__file__]
 
@@ -127,17 +126,15 @@ def test_survives_pickling_json_and_a_change_of_folder(tmp_path, monkeypatch):
             assert_same(pickle.loads(pickle.dumps(dataset)).arrays(), expected)
 
 
-def test_identity_follows_files_and_labels(tmp_path):
+def test_identity_follows_names_and_labels(tmp_path):
     def identity(**options):
         return fl.image_folder(tmp_path, decode=False, **options)._pipeline.source.identity()
 
     fill(tmp_path, "a/1.jpg", "b/2.jpg")
     seen = [identity(), identity(classes=["b", "a"])]
     assert identity() == seen[0]
-    (tmp_path / "b/2.jpg").write_bytes(b"other bytes")
-    seen.append(identity())
     shutil.move(tmp_path / "b/2.jpg", tmp_path / "b/3.jpg")
-    assert len({*seen, identity()}) == 4
+    assert len({*seen, identity()}) == 3
 
 
 def test_names_are_compact():

@@ -40,7 +40,7 @@ def test_a_void_border_is_no_object():
     numbers[2:9, 3:12] = 255
     numbers[3:8, 4:11] = 1
     Image.fromarray(numbers).save("masks/1_mask.png")
-    with pytest.warns(UserWarning, match="1_mask.png holds 255.*fill=255.*fill=0"):
+    with pytest.raises(fl.DataError, match="1_mask.png holds 255.*fill=255.*fill=0"):
         fl.mask_folder("images", "masks", instances=True)
     for fill, boxes in (0, [[4, 3, 11, 8], [3, 2, 12, 9]]), (255, [[4, 3, 11, 8]]):
         dataset = fl.from_json(fl.mask_folder("images", "masks", fill=fill, instances=True).to_json())

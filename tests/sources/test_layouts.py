@@ -131,8 +131,8 @@ def test_splits_of_classes_beside_notes_open_as_before():
 def test_real_folders():
     top = shared("data/dense")
     assert fl.open(top / "camvid") == fl.mask_folder(top / "camvid/train", top / "camvid/trainannot")
-    with pytest.warns(UserWarning, match="only 0 and 255"):
-        assert len(fl.open(top / "membrane-0-255")) == 8
+    with pytest.raises(fl.DataError, match="only 0 and 255"):
+        fl.open(top / "membrane-0-255")
     with pytest.raises(fl.DataError, match="so many values"):
         fl.open(top / "deep-pixels/nyu")
     assert fl.open(top / "roboflow-yolo") == fl.yolo(top / "roboflow-yolo")

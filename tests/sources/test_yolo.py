@@ -274,7 +274,7 @@ ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("kpt_shape: [3, 2]\nflip_idx: [1, 2, 0]", "swap in pairs"),
         ("val: [a", "not YAML"),
         pytest.param(ALIASES + "names: *a99", "plain list", id="aliases"),
-        pytest.param("val:\n" + "- " * 5000, "not YAML", id="deep"),
+        pytest.param("val:\n" + "- " * 5000, "(not YAML|plain list)", id="deep"),  # by the recursion limit
         pytest.param("#" * 2**20, "too large", id="large"),
     ],
 )

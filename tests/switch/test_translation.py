@@ -176,3 +176,15 @@ def test_a_step_on_boxes_called_alone():
     sample = {"image": torch.zeros(3, 9, 9), "boxes": boxes, "kinds": torch.tensor([7, 8])}
     kept = T.SanitizeBoundingBoxes(labels_getter=lambda sample: sample["kinds"])(sample)
     assert (kept["boxes"].tolist(), kept["kinds"].tolist()) == ([[1, 1, 5, 5]], [7])
+
+
+def test_a_processors_limit_on_the_longer_side_is_kept():
+    processor = reference("transformers").DetrImageProcessor(size={"shortest_edge": 80, "longest_edge": 133})
+    assert T.from_torchvision(processor)(np.zeros((30, 90, 3), np.uint8)).shape == (3, 44, 133)
+
+
+def test_a_processor_that_renumbers_masks_is_not_taken_for_a_resize():
+    processor = reference("transformers").SegformerImageProcessor(do_reduce_labels=True)
+    rows = fl.from_arrays({"image": np.zeros((1, 9, 7, 3), np.uint8), "mask": np.ones((1, 9, 7), np.uint8)})
+    with pytest.raises(fl.DataError, match="SegformerImageProcessor"):
+        rows.with_targets(mask=fl.targets.Mask()).map(T.from_torchvision(processor))

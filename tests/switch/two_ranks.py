@@ -1,9 +1,9 @@
 """What `test_frameworks.py` runs on two ranks. It fails by an assertion."""
 
 import sys
-import warnings
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from accelerate import Accelerator
@@ -34,10 +34,8 @@ def with_accelerate():
     assert sorted(seen) == [*range(13)], seen
     assert stepped == [False, False, True, True], stepped
     assert np.allclose(rates, [1, 1, 0.5, 0]), rates
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ValueError, match="feedline.torch.DataLoader"):
         list(accelerator.prepare(fl.Loader(rows, 2)))
-    assert "feedline.torch.DataLoader" in str(caught[0].message)
 
 
 class Watching(torch.nn.Linear):

@@ -223,14 +223,15 @@ def test_pixels_are_not_taken_for_shares():
 
 
 @pytest.mark.parametrize(
-    ("box", "flaw"),
-    [([1, 2, 30, 7], "far outside"), ([0.1, 0.2, 0.5, 0.7], "first pixel"), ([1, 2, 1, 7], "no area")],
+    ("box", "cause"), [([1, 2, 30, 7], "far outside.*box_format"), ([0.1, 0.2, 0.5, 0.7], "normalized=True")]
 )
-def test_doubtful_boxes_are_warned_of_once(box, flaw):
-    with pytest.warns(UserWarning, match=f"sample 1.*{flaw}.*box_format") as caught:
-        found = samples(declared([{"boxes": [[-0.5, 2, 11.5, 7]]}, *[{"boxes": [box]}] * 8]))
-    assert len(caught) == 1
-    assert found[0]["objects"]["boxes"].tolist() == [[0, 2, 11, 7]]
+def test_boxes_that_are_mostly_in_other_units_are_refused(box, cause):
+    sound = {"boxes": [[-0.5, 2, 11.5, 7]]}
+    with pytest.raises(fl.DataError, match=cause):
+        declared([sound, *[{"boxes": [box]}] * 8])
+    assert samples(declared([{"boxes": [box]}, *[sound] * 8]))[1]["objects"]["boxes"].tolist() == [
+        [0, 2, 11, 7]
+    ]
 
 
 def test_fields_are_learned_past_rows_with_no_objects():
@@ -240,21 +241,15 @@ def test_fields_are_learned_past_rows_with_no_objects():
         declared([{}] * 9)
 
 
-def test_boxes_that_are_not_declared_do_not_stay_behind_silently():
-    dataset = fl.from_arrays({"image": IMAGES, "objects.bbox": [each["boxes"] for each in DICTS]})
-    with pytest.warns(UserWarning, match="but not 'objects.bbox'.*fl.targets.Objects"):
-        dataset.map(MOVES)
-    dataset.with_targets(objects=Objects("xyxy", fields={"boxes": "objects.bbox"})).map(MOVES)
-
-
 def test_repr_gives_the_current_format():
     text = repr(scenes().map(T.ConvertBoundingBoxFormat("cxcywh", normalize=True)))
     assert "as Objects(box_format='cxcywh', normalized=True" in text
 
 
-def test_places_that_would_not_move_are_warned_of():
+def test_places_that_would_not_move_bar_geometry():
     rows = [{"boxes": BOX, "landmarks": [[[2, 3]]], "box_id": [4]}]
-    with pytest.warns(UserWarning, match="'landmarks' would be carried along unchanged"):
-        declared(rows)
+    assert "landmarks" in declared(rows).map(T.ToTensor())[0]["objects"]
+    with pytest.raises(fl.DataError, match="leave 'landmarks' of 'objects' behind.*fields"):
+        declared(rows).map(T.Resize(5))
     for field in "landmarks", "keypoints":
         assert field in declared(rows, fields={"boxes": "boxes", field: "landmarks"})[0]["objects"]

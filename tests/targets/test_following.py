@@ -290,7 +290,7 @@ def test_a_turn_that_keeps_the_size_is_not_guessed_at():
     files = [encoded(scene(40, 60), orientation=3)]
     source = fl.from_arrays({"image": files, "twin": files, "mask": [np.ones((40, 60), np.uint8)]})
     dataset = source.with_targets(mask=Mask(), twin=Aligned())
-    with pytest.warns(UserWarning, match="sample 0.*orientation 3"):
+    with pytest.raises(fl.DataError, match="sample 0.*orientation 3.*mask.*apply_exif"):
         dataset[0]
     for apply_exif in True, False:
         sample = dataset.map(T.Decode(apply_exif=apply_exif))[0]

@@ -79,10 +79,11 @@ def test_a_mask_whose_classes_are_in_doubt_is_refused(stored, values, message):
         masks_of(stored, values=values)
 
 
-def test_only_0_and_255_gives_one_warning():
-    with pytest.warns(UserWarning, match='values="binary"') as warnings:
-        assert masks_of(*[saved(OBJECT * 255)] * 3).max() == 255
-    assert len(warnings) == 1
+@pytest.mark.parametrize("blanks", [0, 30])
+def test_masks_of_only_0_and_255_need_values(blanks):
+    blank = [saved(OBJECT * 0)] * blanks
+    with pytest.raises(fl.DataError, match='values="binary"'):
+        masks_of(*blank, saved(OBJECT * 255), *blank[1:])
 
 
 def test_a_late_mask_of_16_bits_is_not_cut_to_8():

@@ -195,7 +195,7 @@ def test_class_names_last_while_labels_keep_their_numbers(function, survives):
 def test_visibility_is_not_forgotten_silently():
     cut = scenes().map(T.CenterCrop(50)).with_columns(other=np.zeros((10, 50, 50, 3), np.uint8))
     sanitize = T.SanitizeBoundingBoxes(min_visibility=0.3)
-    with pytest.warns(UserWarning, match="min_visibility cannot see"):
+    with pytest.raises(fl.DataError, match="min_visibility cannot see"):
         cut.map(lambda objects: objects, "objects").map(sanitize)
     cut.map(sanitize).map(lambda objects: objects, "objects").map(sanitize)
     copied = cut.map(fl.keeps_geometry(lambda *both: both), ["image", "other"])

@@ -185,9 +185,25 @@ def test_partners_are_part_of_a_columns_past(step):
         dataset.with_columns(image=noise(10, 90, 90, 3))
 
 
-@pytest.mark.parametrize("kind", [T.Mosaic, T.Letterbox])
-def test_grey_is_not_put_among_scaled_pixels_silently(kind):
-    for dataset, steps in (scenes(), [T.ToTensor()]), (scenes().map(T.ToTensor()), []):
-        with pytest.warns(UserWarning, match="fill of 114"):
-            dataset.map([*steps, kind(64)])
-        dataset.map([*steps, kind(64, fill=0.45)])
+@pytest.mark.parametrize(
+    "bordering",
+    [
+        T.Mosaic(64, (0.3, 0.3)),
+        T.Letterbox(64),
+        T.BatchChoice([T.Letterbox(64)]),
+        T.RandomApply([T.Letterbox(64)], 1),
+    ],
+)
+@pytest.mark.parametrize("scaling", [[T.ToTensor()], [T.ToTensor(), T.Normalize((0.4, 0.5, 0.6), 0.2)]])
+def test_a_grey_border_is_scaled_as_the_pixels_were(bordering, scaling):
+    photos = fl.from_arrays({"image": np.full((3, 21, 63, 3), 255, np.uint8)})
+    grey = T.Compose(scaling)(np.full((1, 1, 3), 114, np.uint8))[:, 0, 0]
+    for dataset in photos.map([*scaling, bordering]), photos.map(scaling).cache().map(bordering):
+        np.testing.assert_allclose(fl.Loader(dataset, 3, seed=0).peek()["image"][0, :, 0, 0], grey, atol=1e-5)
+
+
+def test_a_grey_border_on_floats_of_unknown_range():
+    floats = np.ones((1, 3, 9, 3), np.float32)
+    with pytest.raises(fl.DataError, match=r"range of these floats.*fill=\[114\]"):
+        fl.from_arrays({"image": floats}).map(T.Letterbox(9))
+    assert T.Letterbox(9)(floats[0])[0, 0, 0] == np.float32(114 / 255)

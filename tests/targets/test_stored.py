@@ -85,16 +85,14 @@ def test_a_mask_that_is_past_decoding_is_refused(written):
         fl.open(written / "a.tar").cache().with_targets(**{"ids.png": Mask()})
 
 
-def test_a_column_that_is_left_behind_warns_once(written):
+def test_a_second_column_of_images_is_not_left_behind(written):
     dataset = fl.open(written / "a.tar").with_targets(**{"ids.png": Mask(0)})
-    with pytest.warns(UserWarning, match=r"Flip.* but not 'seg.png'\. .*with_targets.*keep") as caught:
-        dataset.map(MOVES).map(MOVES)
-    assert len(caught) == 1
-    # Warnings are errors here.
-    dataset.map([T.Resize(8), T.ColorJitter(0.1)])
-    dataset.keep("image").map(MOVES)
-    dataset.keep("image").map(T.Decode(), "image", "original").map(MOVES)
-    fl.from_arrays({"image": IMAGES, "other": IMAGES}).map(MOVES)
+    with pytest.raises(fl.DataError, match=r"but 'seg.png' would stay behind.*with_targets.*keep"):
+        dataset.map(MOVES)[0]
+    assert [*dataset.keep("image").map(T.Decode(), "image", "original").map(MOVES)[0]] == [
+        "image",
+        "original",
+    ]
 
 
 def every_target():
@@ -169,6 +167,5 @@ class TestConvert(Commands):
         assert self.feedline("convert", "a", "b", "--resize", "7").status == 0
         assert_same(moved(fl.open("b")), moved(every_target().map(T.Resize(7))))
 
-    @pytest.mark.filterwarnings("always::UserWarning")
-    def test_undeclared_columns_warn(self, written):
-        assert "would ruin a mask" in self.feedline("convert", written / "a.tar", "a", "--resize", "7").err
+    def test_undeclared_masks_are_not_resized(self, written):
+        assert "ruins a mask" in self.feedline("convert", written / "a.tar", "a", "--resize", "7").err

@@ -35,7 +35,7 @@ TAKE_ANY_IMAGE = [
     T.KeepsGeometry([T.RandomInvert()]),
     T.ByEpoch({0: [T.RandomHorizontalFlip(), T.Pad(1)], 3: []}),
     T.PadTo((21, 8), multiple=4, fill=9),
-    T.Letterbox((12, 31)),
+    T.Letterbox((12, 31), fill=[114]),
     T.ResizeAndCrop((12, 31)),
     T.ResizeAndCrop((13, 6), "random", "bicubic"),
     T.BatchChoice([T.RandomResizedCrop((7, 9))]),

@@ -107,3 +107,11 @@ def test_rescale():
     assert_close(many(T.Rescale(1 / 127.5, -1), RGB, 2)[1], expected)
     with pytest.raises(fl.DataError, match="takes numbers"):
         T.Rescale(1, 0)("text")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int16", "int32"])
+def test_a_normalize_for_0_to_1_is_refused_on_any_integers(dtype):
+    scans = fl.from_arrays({"image": np.full((1, 5, 7, 1), 3000, dtype)})
+    with pytest.raises(fl.DataError, match=f"{dtype}.*Rescale"):
+        scans.map([T.ToTensor(), T.Normalize(0.5, 0.5)])
+    assert scans.map(T.Normalize(1000, 500))[0]["image"].max() == 4

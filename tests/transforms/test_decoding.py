@@ -8,7 +8,7 @@ import pytest
 from jpegs import encoded, scene
 from PIL import Image, ImageOps
 from shards import picture
-from support import assert_same, joined, noise, shared
+from support import assert_same, awkward_images, joined, noise
 
 import feedline as fl
 from feedline import transforms as T
@@ -26,21 +26,16 @@ def upright(path, mode="RGB"):
 
 @pytest.fixture(scope="module")
 def awkward():
-    paths = sorted(shared("data/awkward-images").glob("*/*"))
-    paths = [path for path in paths if path.suffix.lower() not in ("", ".txt", ".md")]
-    assert len(paths) > 240
-    return paths
+    return awkward_images()
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
-@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_every_awkward_file_alone(awkward, mode):
     for path in awkward:
         assert np.array_equal(T.Decode(mode)(path.read_bytes()), upright(path, mode)), path
 
 
 @pytest.mark.parametrize("fuse", [True, False])
-@pytest.mark.filterwarnings("ignore:.*Other such files")
 def test_every_awkward_file_in_shared_batches(awkward, fuse):
     dataset = fl.image_files(awkward).map(T.Resize((23, 31), "nearest"))
     for path, image in zip(awkward, joined(fl.Loader(dataset, 50, fuse=fuse))["image"], strict=True):

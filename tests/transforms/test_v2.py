@@ -202,8 +202,8 @@ def test_nothing_is_left_behind_in_silence(inputs, problem):
         T.RandomHorizontalFlip()(*inputs)
 
 
-def test_lost_gradients_are_told_of():
-    with pytest.warns(UserWarning, match="gradient"):
+def test_a_tensor_that_needs_a_gradient_is_refused():
+    with pytest.raises(ValueError, match="gradient"):
         T.Normalize(MEAN, STD)(torch.ones(3, 5, 5, requires_grad=True))
 
 

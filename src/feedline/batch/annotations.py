@@ -15,6 +15,17 @@ from feedline.core.spec import Array, BoxFormat, ObjectsSpec, Spec, known_shape
 MASKS = Spec(np.uint8, (None, None))
 VISIBLE = "\0visible"
 """A field that fitting adds and users never see: the share of each box that crops have left, as float32."""
+AREA = "area"
+"""A field with one number for each object is its area in the pixels of the image as that now is."""
+
+
+def has_area(objects: "Annotations") -> bool:
+    areas = objects.fields.get(AREA)
+    return areas is not None and areas.ndim == 1 and areas.dtype.kind in "iuf"
+
+
+def scale_areas(areas: Array, factors: Array) -> Array:
+    return np.asarray(areas * factors if areas.dtype.kind == "f" else np.rint(areas * factors), areas.dtype)
 
 
 @dataclass(frozen=True)
@@ -112,9 +123,20 @@ class Annotations:
         kernels.objects.moves.move_boxes(made["boxes"], made[VISIBLE], *frames)
         if "keypoints" in made:
             kernels.objects.moves.move_keypoints(made["keypoints"], *frames)
+        if has_area(self):
+            made[AREA] = self._moved_areas(frames[1], made[VISIBLE])
         outlines = None if self.outlines is None else self.outlines.moved(*frames)
         moved = replace(self, fields={**self.fields, **made}, sizes=frames[2], outlines=outlines)
         return moved.kept(made[VISIBLE] > 0)
+
+    def _moved_areas(self, matrices: Array, visible: Array) -> Array:
+        """Each grows as the plane does at its box's centre, and shrinks by the share of the box that is cut off."""
+        owners = self.owners
+        growth = abs(np.linalg.det(matrices))[owners]
+        if matrices[:, 2, :2].any() or (matrices[:, 2, 2] != 1).any():
+            last_rows, centres = matrices[owners, 2], (self.boxes[:, :2] + self.boxes[:, 2:]) / 2
+            growth /= abs((last_rows[:, :2] * centres).sum(axis=1) + last_rows[:, 2]) ** 3
+        return scale_areas(self.fields[AREA], growth * visible / self.fields[VISIBLE])
 
     def given_out(self) -> dict[str, Array]:
         """Copies of the fields, with boxes and keypoints as users asked for them."""

@@ -13,7 +13,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.deferred import take
 from feedline.batch.draws import Draws, GlobalBatch
-from feedline.core.errors import CommonFlaw, RowError, SampleError, warn
+from feedline.core.errors import NarrowRange, RowError, SampleError, warn
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 
@@ -40,8 +40,8 @@ class Samples:
     """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
     skips: bool = False
     """A bad sample will be left out, so a bad partner may be drawn again."""
-    told: set[str] = field(default_factory=set)
-    """The common flaws that have been warned of."""
+    fills_range: Callable[[], bool] = bool
+    """Says whether the files being decoded use all of their 16 bits, as a rule. By default they do not."""
     batch: GlobalBatch = GlobalBatch()  # noqa: RUF009
     neighbours: Array | None = None
     """For each sample, the indices that its partners are drawn from, its own first. By default any will do."""
@@ -100,11 +100,13 @@ class Samples:
         return self.label(int(self.rows[row]))
 
     def warn(self, row: int, flaw: str) -> None:
-        if self.on_flaw:
+        """Report what is doubtful about a sample. A `NarrowRange` is an error, or nothing in a column of photos."""
+        if isinstance(flaw, NarrowRange):
+            if not self.fills_range():
+                raise RowError(row, flaw)
+        elif self.on_flaw:
             self.on_flaw(int(self.rows[row]), flaw)
-        elif flaw not in self.told:
-            if isinstance(flaw, CommonFlaw):
-                self.told.add(flaw)
+        else:
             warn(f"{self.name(row)}: {flaw}")
 
     def error(self, row: int, problem: object, step: object = None) -> SampleError:

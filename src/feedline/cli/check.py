@@ -16,6 +16,7 @@ from feedline.cli.options import (
     Keypoints,
     Labels,
     Masks,
+    OnlySplit,
     Values,
     checked_file,
     data_of,
@@ -31,6 +32,7 @@ def check(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page, with thumbnails.")
     ] = None,
+    only: OnlySplit = None,
     column: ImageColumn = None,
     as_json: AsJson = False,
     values: Values = None,
@@ -56,13 +58,14 @@ def check(
     from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
-    findings, splits = examine(data_of(data, values, fill, masks, keypoints, boxes, labels), column, progress)
+    given = data_of(data, values, fill, masks, keypoints, boxes, labels)
+    findings, splits = examine(given, column, progress, only)
     if as_json:
         print_json(findings)
     else:
         out.print("\n".join(map(printable, _lines(findings))))
     if page:
-        write_page(page, data, findings, splits, progress)
+        write_page(page, given.name, findings, splits, progress)
         (err if as_json else out).print(f"Wrote {page}")
     if findings["unreadable"]:
         err.print(f"error: {len(findings['unreadable']):,} file(s) or row(s) cannot be read")

@@ -23,9 +23,7 @@ def convert(
         str, typer.Argument(metavar="SRC", help="A dataset in any format that feedline opens.")
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write.")],
-    split: Annotated[
-        _Split | None, _choice("By default each split of CIFAR and MNIST, and of others the training split.")
-    ] = None,
+    split: Annotated[_Split | None, _choice("By default each split, in files of its own.")] = None,
     shards: Annotated[int, typer.Option(help="How many files each split gets, written in parallel.")] = 1,
     resize: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The shorter side, as in 256, or HEIGHTxWIDTH.")

@@ -1,13 +1,25 @@
 """`feedline info`."""
 
 from feedline.cli.console import out, print_json, progress
-from feedline.cli.options import AsJson, Boxes, Data, Fill, Keypoints, Labels, Masks, Values, data_of
+from feedline.cli.options import (
+    AsJson,
+    Boxes,
+    Data,
+    Fill,
+    Keypoints,
+    Labels,
+    Masks,
+    OnlySplit,
+    Values,
+    data_of,
+)
 from feedline.cli.tables import print_objects, print_shares, print_table, with_commas
 from feedline.core.errors import printable
 
 
 def info(
     data: Data,
+    only: OnlySplit = None,
     as_json: AsJson = False,
     values: Values = None,
     fill: Fill = None,
@@ -28,7 +40,7 @@ def info(
     """
     from feedline.tools.info import describe
 
-    found = describe(data_of(data, values, fill, masks, keypoints, boxes, labels), progress)
+    found = describe(data_of(data, values, fill, masks, keypoints, boxes, labels), only, progress)
     if as_json:
         print_json(found)
         return

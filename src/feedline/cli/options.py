@@ -16,6 +16,10 @@ Split = Annotated[
     str | None,
     typer.Option("--split", metavar="SPLIT", help="train, val, test or all. By default the first there is."),
 ]
+OnlySplit = Annotated[
+    str | None,
+    typer.Option("--split", metavar="SPLIT", help="train, val, test or all. By default each in turn."),
+]
 ImageColumn = Annotated[
     str | None, typer.Option("--column", metavar="NAME", help="The column of images, if there are several.")
 ]

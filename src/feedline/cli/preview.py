@@ -29,8 +29,9 @@ def preview(
         Path | None, typer.Option(metavar="FILE", help="Steps or a dataset, as JSON.")
     ] = None,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="The picture, as PNG or JPEG.")
-    ] = Path("preview.png"),
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="A PNG or JPEG. By default preview.png."),
+    ] = None,
     split: Split = None,
     column: ImageColumn = None,
     samples: Annotated[
@@ -56,9 +57,9 @@ def preview(
       feedline preview photos --pipeline steps.json --samples 12 --seed 1 -o out.png
       feedline preview coco --masks --keypoints -o out.png
     """
-    from feedline.tools.preview.command import write_preview
+    from feedline.tools.preview.command import find_default_output, write_preview
 
-    path = checked_file(output, (".png", ".jpg", ".jpeg"))
+    path = checked_file(output or find_default_output(), (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
             optional_data_of(data, values, fill, masks, keypoints, boxes, labels),

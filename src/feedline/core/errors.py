@@ -65,8 +65,8 @@ class SampleError(DataError):
         return str(self.args[0])
 
 
-class CommonFlaw(str):
-    """What is doubtful about one sample, and probably about most others. It is told once, not for each."""
+class NarrowRange(str):
+    """The flaw of a 16-bit image that uses little of its range: it is a dark photo, or has fewer bits than 16."""
 
 
 @contextmanager

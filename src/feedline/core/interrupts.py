@@ -1,5 +1,6 @@
 """Keeping Ctrl-C and forks from leaving a lock held for good, or ending an iterator."""
 
+import _thread
 import os
 import signal
 import threading
@@ -10,15 +11,27 @@ from types import FrameType
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
-Lock = TypeVar("Lock")
-
 _locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def free_in_forks(lock: Lock) -> Lock:
-    """The same lock, which a forked child finds free: the thread that held it is not there to release it."""
-    _locks.add(lock)
-    return lock
+class Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that neither Ctrl-C nor a fork leaves held.
+
+    Python 3.14 may raise `KeyboardInterrupt` between taking a plain lock and entering its `with` block. A forked
+    child finds this one free, since the thread that held it is not there to release it.
+    """
+
+    def __init__(self) -> None:
+        _locks.add(self)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        was_held = self._is_owned()  # type: ignore[attr-defined]
+        try:
+            return self.acquire()
+        except BaseException:
+            if not was_held and self._is_owned():  # type: ignore[attr-defined]
+                self.release()
+            raise
 
 
 def _free_locks() -> None:

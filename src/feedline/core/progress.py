@@ -9,7 +9,7 @@ PATIENCE = 2.0  # seconds
 
 
 @contextlib.contextmanager
-def explaining(why: str, total: int) -> Iterator[Callable[[], None]]:
+def explaining(why: str, title: str, total: int) -> Iterator[Callable[[], None]]:
     """If the block is slow, `why` goes to stderr, and a bar if that is a terminal. Yields what advances it."""
     done, finished = list[None](), threading.Event()
 
@@ -23,7 +23,7 @@ def explaining(why: str, total: int) -> Iterator[Callable[[], None]]:
         console = Console(stderr=True)
         if console.is_terminal:
             with Progress(console=console, transient=True, redirect_stdout=False) as bar:
-                task = bar.add_task("", total=total)
+                task = bar.add_task(title, total=total)
                 while not finished.wait(0.1):
                     bar.update(task, completed=len(done))
 

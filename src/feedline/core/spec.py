@@ -95,7 +95,8 @@ def guess_layout(shape: Sequence[int]) -> Layout | None:
     """The layout of an array that nobody has described."""
     if len(shape) != 3:
         return None
-    return "CHW" if shape[0] in (1, 3) and shape[2] > 4 else "HWC"
+    has_channels_first = shape[0] in (1, 3) or 2 * shape[0] <= min(shape[1:])
+    return "CHW" if has_channels_first and shape[2] > 4 else "HWC"
 
 
 def image_axes(spec: Spec) -> tuple[int | None, int | None, int | None]:

@@ -14,6 +14,7 @@ from feedline.dataset.target_checks import steps_before
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Options
+from feedline.targets.mirroring import find_class_pairs
 
 NO_CATEGORY = -1
 """The category id of a label that stands for none, such as a reserved background."""
@@ -37,6 +38,10 @@ class ClassNames:
     @property
     def category_ids(self) -> tuple[int, ...] | None:
         return self._ids if self._ids and self.names else None
+
+    def find_pairs(self) -> tuple[tuple[int, int], ...]:
+        """The labels that a mirror swaps. `names` may take a while, so it is asked only if there could be any."""
+        return find_class_pairs(self._given) and find_class_pairs(self.names)
 
     def renamed(self, names: Sequence[str]) -> "ClassNames":
         """Another count of names is another numbering."""

@@ -15,12 +15,13 @@ from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion, warn
 from feedline.core.keys import fresh_seed
 from feedline.core.spec import Array, Spec, either
-from feedline.dataset import target_checks, tying
+from feedline.dataset import find_columns, target_checks, tying
 from feedline.dataset.calls import Call
 from feedline.dataset.class_names import ClassNames
 from feedline.dataset.decoding import with_decoding
 from feedline.dataset.filtering import passing_rows
 from feedline.dataset.gathering import stored_classes
+from feedline.dataset.left_behind import refuse_left_behind
 from feedline.dataset.mapping import Tied, mapped
 from feedline.dataset.renaming import checked_names
 from feedline.dataset.splitting import (
@@ -30,14 +31,15 @@ from feedline.dataset.splitting import (
     split_groups,
     split_rows,
 )
-from feedline.plan.arrays import ArraysTable
+from feedline.plan.arrays import ArraysTable, in_memory
 from feedline.plan.partners import step_with_partners
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Batch, Program
 from feedline.plan.source import Options, Source
-from feedline.steps.step import Binder
-from feedline.targets.following import Followers, moves_pixels
+from feedline.steps.step import Binder, Step
+from feedline.targets.following import Followers, mirrors, moves_pixels
 from feedline.targets.kinds import InstanceNumbers, Objects, Target
+from feedline.targets.mirroring import find_class_pairs
 from feedline.transforms.containers import Mappable, listed
 
 Names = str | Sequence[str]
@@ -124,6 +126,7 @@ class Dataset:
 
     def arrays(self) -> Batch:
         """Every row, as one batch. Random steps draw afresh each time."""
+        self._check_can_deliver(self.columns)
         program, rows = Program(self._pipeline, list(self.columns), Options()), np.arange(len(self))
         return program.batch(program.samples(rows, rows, fresh_seed()))
 
@@ -145,8 +148,9 @@ class Dataset:
         self._check_can_follow("map", [*inputs, *outputs])
         binder = Binder(",".join(inputs), self._step_counts.copy())
         bound = target_checks.bound(steps, binder, inputs, outputs, self._followers)
-        target_checks.warn_of_untied(self._pipeline, bound, inputs, outputs, self._followers)
-        pipeline, followers = mapped(Tied(self._pipeline, self._followers), bound, inputs, outputs)
+        pipeline, followers = mapped(
+            Tied(self._pipeline, self._with_class_pairs(bound)), bound, inputs, outputs
+        )
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
         dataset = self._then(call, pipeline, binder.counts, replaced=outputs)
         dataset._tied |= followers
@@ -245,7 +249,7 @@ class Dataset:
         if not arrays:
             raise TypeError("with_columns needs at least one column, as in with_columns(fold=folds)")
         self._check_can_follow("with_columns", arrays)
-        table = copy.deepcopy(ArraysTable(arrays, "HWC"))
+        table = copy.deepcopy(ArraysTable({name: in_memory(rows) for name, rows in arrays.items()}))
         if len(table) != len(self):
             raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
         dataset = self._then(
@@ -291,6 +295,14 @@ class Dataset:
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
         """The same rows, with this name for each label. No label changes its number."""
         names = checks.class_names(classes)
+        if find_class_pairs(names) not in ((), self._class_names.find_pairs()) and any(
+            isinstance(follower.target, Objects) or getattr(follower.target, "flip_pairs", ()) is None
+            for follower in self._followers.values()
+            if any(map(mirrors, target_checks.steps_before(self._pipeline, "image")))
+        ):
+            raise ValueError(
+                "An earlier flip has not swapped these left and right classes. Call with_classes before map"
+            )
         calls = *self._calls, Call("with_classes", {"classes": names})
         return Dataset(
             self._pipeline,
@@ -370,6 +382,16 @@ class Dataset:
                 "Choose the rows before map"
             )
 
+    def _with_class_pairs(self, steps: Sequence[Step]) -> Followers:
+        """The targets, told which classes these steps swap. Beside a `label`, the names are of that instead."""
+        if not (self._followers and any(map(mirrors, steps))) or find_columns.label_column(self.columns):
+            return self._followers
+        pairs = self._class_names.find_pairs()
+        return {name: replace(follower, class_pairs=pairs) for name, follower in self._followers.items()}
+
+    def _check_can_deliver(self, names: Collection[str]) -> None:
+        refuse_left_behind(self._pipeline, self._tied, names)
+
     def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
         if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
             raise ValueError(
@@ -389,6 +411,7 @@ class Dataset:
     @functools.cached_property
     def _plain_program(self) -> Program:
         """For single rows, which are not worth compiling a kernel for."""
+        self._check_can_deliver(self.columns)
         return Program(self._pipeline, list(self.columns), Options(fuse=False))
 
     def _default_input(self) -> str:
@@ -426,15 +449,17 @@ def dataset_of(
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
     tied: Followers | None = None,
+    is_upright: bool = False,
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again.
 
     The columns in `decode` hold image files, which the dataset gives as pixels. `targets` are to be tied, and the
-    source is a pipeline that has tied those in `tied`.
+    source is a pipeline that has tied those in `tied`. `is_upright` says that the format places objects on the
+    image as EXIF turns it.
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
     pipeline = functools.reduce(with_decoding, decode, pipeline)
     followers = dict(tied or {})
     for name, target in (targets or {}).items():
-        pipeline, followers[name] = tying.tied(pipeline, name, target)
+        pipeline, followers[name] = tying.tied(pipeline, name, target, is_upright=is_upright)
     return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), followers)

@@ -1,12 +1,11 @@
 """Making a column of objects from users' dicts or columns. Some rows are read to learn its fields."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from feedline.core.errors import DataError, RowError, SampleError, listing, suggestion, warn
+from feedline.core.errors import DataError, RowError, SampleError, listing, suggestion
 from feedline.core.spec import DICTS, ObjectsSpec, Spec
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
@@ -16,24 +15,13 @@ from feedline.targets.dicts import EntryStep, GatheringStep, ListingStep, Row, f
 from feedline.targets.kinds import Objects
 
 _ROWS_TRIED, _ROWS_SEARCHED = 8, 1024
-_PLACES = re.compile(r"(?i)box|mask|segm|poly|point|landmark|kps|kpt")
-_MOVED = "boxes", "masks", "keypoints"
 
 
 def gathered(pipeline: Pipeline, name: str, target: Objects, place: Place) -> Pipeline:
     """With the column `name` in place of those that it is made from."""
-    are_named = bool(target.fields)
     inputs, target = _inputs(pipeline.columns, name, target)
     step = GatheringStep(place, target).infer(tuple(pipeline.columns[each] for each in inputs))
     fields, singles = _learned(pipeline, inputs, step, None)
-    unmoved = [
-        key for key, spec in fields.items() if spec.shape and key not in _MOVED and _PLACES.search(key)
-    ]
-    if unmoved and not are_named:
-        warn(
-            f"{place.title}: {listing(unmoved)} would be carried along unchanged, as only {listing(_MOVED)} follow "
-            "the image. Name each entry that you want in fields, as in fields={'boxes': 'boxes', 'masks': 'mask'}"
-        )
     made = pipeline
     for key, spec in singles.items():
         if key in (*pipeline.columns, name):

@@ -10,7 +10,7 @@ from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes
 from feedline.dataset import gathering, target_checks, tying
 from feedline.dataset.decoding import ready_for
 from feedline.dataset.inference import inferred_over
-from feedline.dataset.step_order import warn_of_order
+from feedline.dataset.step_order import check_visibility, scale_greys
 from feedline.plan.partners import Partnered, Routed
 from feedline.plan.pipeline import Pipeline
 from feedline.steps.branching import RoutedStep
@@ -80,7 +80,8 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
             f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
             f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
         )
-    warn_of_order(before.pipeline, inferred, inputs, before.followers)
+    check_visibility(before.pipeline, inferred, inputs, before.followers)
+    inferred = scale_greys(before.pipeline, inputs[0], inferred)
     for follower in before.followers.values():
         if isinstance(follower.target, InstanceNumbers) and "image" not in inputs:
             followed([step for step in inferred if isinstance(step, ObjectStep)], follower)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from feedline.core.errors import DataError, listing, suggestion, warn
+from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.spec import DICTS, ObjectsSpec, Spec, is_image, known_shape
 from feedline.dataset.decoding import is_sources_decoding
 from feedline.plan.partners import Partnered, step_with_partners
@@ -202,42 +202,3 @@ def was_decoded_by_source(pipeline: Pipeline, name: str) -> bool:
         and is_sources_decoding(steps[0])
         and not any(isinstance(step, FittingStep) for step in steps)
     )
-
-
-def warn_of_untied(
-    pipeline: Pipeline,
-    steps: Sequence[Step],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    followers: Followers,
-) -> None:
-    """Of boxes, and of a source's second column of images, at the first step that leaves them behind."""
-    if "image" not in inputs or not (moving := _first_random_move(steps)):
-        return
-    if _first_random_move(_steps_of(pipeline, "image")):
-        return
-    others = {
-        name: spec for name, spec in pipeline.columns.items() if name not in (*inputs, *outputs, *followers)
-    }
-    images = [
-        name
-        for name, spec in others.items()
-        if is_image(spec)
-        and [*map(is_sources_decoding, _steps_of(pipeline, name))] == [True]
-        and pipeline.lineage(name, 0)[:2] != pipeline.lineage("image", 0)[:2]
-    ]
-    boxes = [name for name, spec in others.items() if "box" in name.lower() and _may_be_boxes(spec)]
-    for untied, remedy in (images, "each a Mask or Aligned"), (boxes, "them as fl.targets.Objects"):
-        if untied:
-            warn(
-                f"{moving.place.title} moves 'image' at random, but not {listing(untied)}. To move them together, "
-                f"first declare {remedy} in with_targets. Drop one that you do not need with keep"
-            )
-
-
-def _may_be_boxes(spec: Spec) -> bool:
-    return spec.shape[-1:] == (4,) or spec.shape == (None, None)
-
-
-def _first_random_move(steps: Sequence[Step]) -> Step | None:
-    return next((step for step in steps if step.random and moves_pixels(step)), None)

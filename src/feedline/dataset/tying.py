@@ -1,17 +1,21 @@
 """Tying targets to a pipeline's image, and keeping them tied through `map`."""
 
+import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
 import numpy as np
 
+from feedline.batch.annotations import Annotations
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, SampleError, warn
-from feedline.core.spec import DICTS, ObjectsSpec, is_image, is_text
+from feedline.core.errors import DataError, SampleError
+from feedline.core.spec import DICTS, Array, ObjectsSpec, is_image, is_text
 from feedline.dataset import gathering
 from feedline.dataset.inference import inferred_over
+from feedline.dataset.left_behind import find_unmoved_fields
 from feedline.dataset.target_checks import (
     check_can_tie,
     check_flip_pairs,
@@ -29,19 +33,25 @@ from feedline.targets.following import Follower, Followers, followed, guide_of, 
 from feedline.targets.kinds import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.targets.masks import MaskReader
 from feedline.targets.matrices import WithoutSize
+from feedline.targets.misplaced import count_misplaced, refuse_other_units
 from feedline.transforms.decoding import ENCODED, Decode
 
 Learned = TypeVar("Learned")
 
-_ROWS_TRIED = 8
+_ROWS_TRIED, _ROWS_SEARCHED = 8, 256
 _STORED = "\0image"
 
 
-def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follower]:
-    """With a column read as a target. Its first rows show a mask's dtype, or an aligned image's scale."""
+def tied(
+    pipeline: Pipeline, name: str, target: Target, *, is_upright: bool = False
+) -> tuple[Pipeline, Follower]:
+    """With a column read as a target. Its first rows show a mask's dtype, or an aligned image's scale.
+
+    `is_upright` says that objects were drawn after EXIF had turned their image, as their format prescribes.
+    """
     check_can_tie(pipeline, name, target)
     if isinstance(target, Objects):
-        return _tied_objects(pipeline, name, target)
+        return _tied_objects(pipeline, name, target, is_upright)
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
         return _fitted(pipeline, Follower(name, target)), Follower(name, target)
@@ -67,15 +77,35 @@ def tied(pipeline: Pipeline, name: str, target: Target) -> tuple[Pipeline, Follo
     return _fitted(pipeline, follower, own_decode=own_decode), follower
 
 
-def _tied_objects(pipeline: Pipeline, name: str, target: Objects) -> tuple[Pipeline, Follower]:
+def _tied_objects(
+    pipeline: Pipeline, name: str, target: Objects, is_upright: bool
+) -> tuple[Pipeline, Follower]:
     """Once they are fitted, how they were stored no longer matters."""
     is_users = not isinstance(pipeline.columns.get(name), ObjectsSpec)
     if is_users:
         pipeline = gathering.gathered(pipeline, name, target, _place_of(name))
     check_not_moved(pipeline, name)
     check_flip_pairs(pipeline.columns[name], target)
-    pipeline = _fitted(pipeline, Follower(name, target), judges="stored" if is_users else None)
-    return pipeline, Follower(name, Objects("xyxy", flip_pairs=target.flip_pairs))
+    if is_users:
+        _check_units(pipeline, name, target)
+    unmoved = find_unmoved_fields(pipeline.columns[name]) if is_users and not target.fields else ()
+    pipeline = _fitted(
+        pipeline, Follower(name, target), judges="stored" if is_users else None, is_settled=is_upright
+    )
+    return pipeline, Follower(name, Objects("xyxy", flip_pairs=target.flip_pairs), unmoved_fields=unmoved)
+
+
+def _check_units(pipeline: Pipeline, name: str, target: Objects) -> None:
+    """One stray box is clipped. Where most are far out or tiny, they are in another format than was declared."""
+    pipeline, decode = _with_stored_image(pipeline)
+
+    def count(read: list[Column], samples: Samples) -> Array:
+        assert isinstance(read[1].values, Annotations)
+        return count_misplaced(read[1].values, sizes_of(read[0], decode, samples.buffers), target)
+
+    with contextlib.suppress(SampleError):  # which is reported when the row is asked for
+        counts = sum(_first_rows(pipeline, [_STORED, name], count), np.zeros(3, np.int64))
+        refuse_other_units(counts, name, target)
 
 
 def objects_remade(before: Pipeline, pipeline: Pipeline, name: str, place: Place) -> Pipeline:
@@ -134,7 +164,7 @@ def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) 
             step = FittingStep(_place_of(name), follower.target, None).infer((spec, spec))
             return pipeline.mapped([name, name], [step], [name])
     check_can_tie(pipeline, follower.name, follower.target)
-    return _fitted(pipeline, follower, classes=classes)
+    return _fitted(pipeline, follower, classes=classes, is_settled=True)
 
 
 def with_image(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
@@ -179,12 +209,15 @@ def _fitted(
     own_decode: Decode | None = None,
     classes: str | None = None,
     judges: Literal["stored"] | None = None,
+    is_settled: bool = False,
 ) -> Pipeline:
     name, target, kept = follower.name, follower.target, [*dict.fromkeys([*pipeline.slots, follower.name])]
     assert not isinstance(target, InstanceNumbers)
     inputs = [_STORED, name] if name in pipeline.slots else [_STORED]
     pipeline, decode = _with_stored_image(pipeline, decode)
-    step = FittingStep(_place_of(name), target, decode, own_decode, classes, follower.scale, judges=judges)
+    step = FittingStep(
+        _place_of(name), target, decode, own_decode, classes, follower.scale, is_settled, judges
+    )
     pipeline = pipeline.mapped(inputs, [step.infer(tuple(pipeline.columns[each] for each in inputs))], [name])
     if last := WithoutSize() if isinstance(target, Matrix) else own_decode:
         pipeline = _then(pipeline, name, last)
@@ -200,11 +233,14 @@ def _then(pipeline: Pipeline, name: str, op: Transform) -> Pipeline:
 
 
 def _first_rows(
-    pipeline: Pipeline, names: Sequence[str], learn: Callable[[list[Column], Samples], Learned]
+    pipeline: Pipeline,
+    names: Sequence[str],
+    learn: Callable[[list[Column], Samples], Learned],
+    most: int = _ROWS_TRIED,
 ) -> Iterator[Learned]:
     """From each of some rows that can be read. A bad one is not yet an error, unless all are bad."""
     program, failures = Program(pipeline, names, Options(fuse=False)), []
-    rows = np.unique(np.linspace(0, len(pipeline) - 1, min(len(pipeline), _ROWS_TRIED), dtype=np.int64))
+    rows = np.unique(np.linspace(0, len(pipeline) - 1, min(len(pipeline), most), dtype=np.int64))
     for row in rows[:, None]:
         samples = program.samples(row, row, seed=0)
         try:
@@ -220,14 +256,16 @@ def _first_rows(
 
 def _dtype_of_classes(pipeline: Pipeline, name: str, mask: Mask) -> np.dtype[np.generic]:
     spec = ENCODED if pipeline.columns[name] == PATHS else pipeline.columns[name]
-    masks = [
-        *_first_rows(
-            pipeline, [name], lambda read, samples: MaskReader(mask).read(read[0], spec, samples.buffers)[0]
-        )
-    ]
+
+    def read(columns: list[Column], samples: Samples) -> Array:
+        return MaskReader(mask).read(columns[0], spec, samples.buffers)[0]
+
+    masks = [*_first_rows(pipeline, [name], read)]
+    if not mask.values and not any(map(np.any, masks)):  # as in scans, most of which show nothing
+        masks += itertools.islice(filter(np.any, _first_rows(pipeline, [name], read, _ROWS_SEARCHED)), 1)
     if not mask.values and {value for each in masks for value in np.unique(each).tolist()} == {0, 255}:
-        warn(
-            f'The first masks in {name!r} hold only 0 and 255. If 255 is the object, pass values="binary". '
+        raise DataError(
+            f'The masks in {name!r} hold only 0 and 255. If 255 is the object, pass values="binary". '
             "If it is meant to be ignored, say so with values={0: 0, 255: 255}"
         )
     return np.result_type(np.uint8, np.min_scalar_type(mask.fill or 0), *(each.dtype for each in masks))
@@ -321,5 +359,5 @@ def refitted(pipeline: Pipeline, followers: Followers) -> Pipeline:
                 raise DataError(
                     f"{name!r} is a target, so it and 'image' must stay images. Name other output_columns"
                 )
-            pipeline = _fitted(pipeline, follower)
+            pipeline = _fitted(pipeline, follower, is_settled=True)
     return pipeline

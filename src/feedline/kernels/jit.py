@@ -5,17 +5,12 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-import numba
-from numba import types
-from numba.core.compiler_lock import global_compiler_lock
-
 from feedline.core.interrupts import uninterrupted
-from feedline.kernels.compiling import background, lean, turns
+from feedline.kernels.compiling import background, turns
 from feedline.kernels.compiling.disk_cache import DiskCache, sources_of
+from feedline.kernels.compiling.numba_internals import global_compiler_lock, make_helper, make_kernel
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
 def kernel(function: Function) -> Function:
@@ -28,7 +23,7 @@ def no_alloc(function: Function) -> Function:
 
     Each count is an atomic instruction, which Numba leaves in loops that have several ways out.
     """
-    return _cached(function, nogil=True, _nrt=False)
+    return _cached(function, nogil=True, allocates=False)
 
 
 def with_gil(function: Function) -> Function:
@@ -42,28 +37,26 @@ def with_gil(function: Function) -> Function:
 
 def helper(function: Function) -> Function:
     """A part of a kernel, never called from Python."""
-    with contextlib.suppress(OSError):
-        sources_of(function)  # as they are now, though a kernel that uses it may be imported much later
-    dispatcher = numba.njit(function, no_cpython_wrapper=True, pipeline_class=lean.FOR_HELPERS, **_OPTIONS)
-    dispatcher.targetoptions["forceinline"] = False  # else it is inherited from whichever caller comes first
-    resolve = dispatcher.get_call_template
-    # Numba would compile it anew for each constant that it is given.
-    dispatcher.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
-    return cast(Function, dispatcher)
+    return _as_helper(function, is_inlined=False)
 
 
 def inlined(function: Function) -> Function:
     """A helper that LLVM must inline, so that its vectors and counters stay in registers."""
-    dispatcher: Any = helper(function)
-    dispatcher.targetoptions["forceinline"] = True
-    return cast(Function, dispatcher)
+    return _as_helper(function, is_inlined=True)
 
 
-def _cached(function: Function, **options: bool) -> Function:
-    dispatcher = numba.njit(function, pipeline_class=lean.FOR_KERNELS, **_OPTIONS, **options)
-    cache, load_or_compile = None, dispatcher.compile
+def _as_helper(function: Function, *, is_inlined: bool) -> Function:
+    with contextlib.suppress(OSError):
+        sources_of(function)  # as they are now, though a kernel that uses it may be imported much later
+    return cast(Function, make_helper(function, is_inlined=is_inlined))
+
+
+def _cached(function: Function, *, nogil: bool = False, allocates: bool = True) -> Function:
+    cache = None
     with contextlib.suppress(OSError):  # there is no source to go by
-        dispatcher._cache = cache = DiskCache(function)
+        cache = DiskCache(function)
+    dispatcher = make_kernel(function, cache, nogil=nogil, allocates=allocates)
+    load_or_compile = dispatcher.compile
 
     def provide(signature: tuple[Any, ...]) -> Any:
         with uninterrupted(), global_compiler_lock:

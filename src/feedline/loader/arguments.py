@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from feedline.core.errors import listing
 from feedline.core.extras import need
+from feedline.core.urls import refuse_url
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.inference import inferred_over
 from feedline.formats.jpeg.index import SeekIndex
@@ -162,6 +163,7 @@ def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
         return SeekIndex() if seek_index else None
     if not isinstance(seek_index, str | os.PathLike):
         raise TypeError(f"seek_index must be True, False or a folder, not {seek_index!r}")
+    refuse_url(seek_index)
     return SeekIndex(seek_index)
 
 

@@ -149,6 +149,7 @@ class Loader:
         pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
         names = [name for name in wanted if name in dataset.columns]
         refuse_dicts({name: dataset.columns[name] for name in names})
+        dataset._check_can_deliver(names)
         on_host = (
             arguments.kept_on_host(names, batch_steps, fuse=fuse, resident=resident, skips=skips)
             + collation.names

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline.core.interrupts import Lock
 from feedline.core.machine import local_ranks
 from feedline.core.stopping import pause
 from feedline.loader.executors.base import Runner
@@ -115,7 +116,7 @@ class Lookahead:
     def __init__(self, work: Work, runner: Runner[Job, Result], seed: int, steps: Iterable[Step]) -> None:
         self._runner = runner
         self._horizon = Horizon(work, seed, steps) if work.source.is_remote else None
-        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._lock, self._stop = Lock(), threading.Event()
         self._process, self._began = os.getpid(), time.monotonic()
         self._running: list[Moment] = []
         self._started_to: Moment = (-1, 0)

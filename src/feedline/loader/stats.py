@@ -5,7 +5,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.core.errors import CommonFlaw, warn
+from feedline.core.errors import warn
 from feedline.loader.work import Result, Skipped
 from feedline.plan.program import Batch
 from feedline.plan.remote import Fetch
@@ -46,9 +46,9 @@ class LoaderStats:
 
     def unpacked(self, result: Result) -> Iterator[Batch]:
         for name, flaw in result.flaws:
-            if (subject := flaw if isinstance(flaw, CommonFlaw) else f"{name}: {flaw}") not in self._warned:
-                self._warned.add(subject)
-                self._unannounced.append(f"{name}: {flaw}")
+            if (message := f"{name}: {flaw}") not in self._warned:
+                self._warned.add(message)
+                self._unannounced.append(message)
         for skipped in result.skipped:
             for sample in skipped:
                 if sample.row not in self.skipped:

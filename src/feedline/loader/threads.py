@@ -12,7 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from feedline.core.errors import warn
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.loader.work import Job, Result
 
 _LINGER = 1.0
@@ -21,7 +21,7 @@ _WAIT_AT_CLOSE, _WAIT_AT_EXIT, _WAIT_AT_FORK = 0.2, 5.0, 60.0
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 _working: set[int] = set()
 """The threads that are in a job."""
-_no_fork_waits = free_in_forks(threading.RLock())
+_no_fork_waits = Lock()
 
 
 def between_forks(run: Callable[[Job], Result], job: Job) -> Result:
@@ -45,7 +45,7 @@ class Threads:
         self._run, self._most = run, most
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Result]] | None] = queue.SimpleQueue()
         self._threads: set[threading.Thread] = set()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._closed, self._process = False, os.getpid()
         _pools.add(self)
 

@@ -9,7 +9,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.deferred import Gather, Stack
 from feedline.batch.user_values import as_sample, is_dicts, is_empty_list, is_pil
 from feedline.core.errors import DataError
-from feedline.core.spec import DICTS, Array, Layout, Spec, either
+from feedline.core.spec import DICTS, Array, Layout, Spec, either, guess_layout
 from feedline.plan.source import Table
 
 _ROWS_DESCRIBED = 16
@@ -17,13 +17,13 @@ _ROWS_DESCRIBED = 16
 
 class ArraysTable(Table):
     title = "arrays"
-    values: Mapping[str, Array | list[Any]]
+    values: Mapping[str, Any]
 
-    def __init__(self, columns: Mapping[str, Any], layout: Layout) -> None:
+    def __init__(self, columns: Mapping[str, Any], layout: Layout | None = None) -> None:
         self.values = {name: _rows(name, given) for name, given in columns.items()}
         self.columns = {name: _spec(name, values, layout) for name, values in self.values.items()}
         self._stacks = {
-            name: Stack([rows]) for name, rows in self.values.items() if not isinstance(rows, list)
+            name: Stack([rows]) for name, rows in self.values.items() if isinstance(rows, np.ndarray)
         }
         lengths = {name: len(values) for name, values in self.values.items()}
         if len(set(lengths.values())) > 1:
@@ -50,11 +50,25 @@ class ArraysTable(Table):
     def read(self, name: str, indices: Array) -> Values:
         if name in self._stacks:
             return Gather(self._stacks[name], indices)
-        return [self.values[name][index] for index in indices.tolist()]
+        rows = [self.values[name][index] for index in indices.tolist()]
+        return rows if isinstance(self.values[name], list) else np.array(rows, self.columns[name].dtype)
 
 
-def _rows(name: str, given: Any) -> Array | list[Any]:
+def _is_lazy(given: Any) -> bool:
+    """Whether it is an array of arrays that would be read whole to convert it, as one of h5py, Zarr or Dask is."""
+    is_in_memory = any(hasattr(given, name) for name in ("__array_interface__", "__dlpack__", "columns"))
+    is_numbers = isinstance(dtype := getattr(given, "dtype", None), np.dtype) and dtype.kind in "biuf"
+    return is_numbers and not is_in_memory and len(getattr(given, "shape", ())) > 1
+
+
+def in_memory(given: Any) -> Any:
+    return np.asarray(given) if _is_lazy(given) else given
+
+
+def _rows(name: str, given: Any) -> Any:
     """An array of numbers, or a list of text, bytes, dicts or arrays of several shapes."""
+    if _is_lazy(given):
+        return given
     if isinstance(given, str | bytes | Mapping) or is_pil(given) or not hasattr(given, "__len__"):
         raise TypeError(f"The column {name!r} must be an array or a list with a value for each row")
     try:
@@ -81,13 +95,20 @@ def _holds_dicts(rows: Any) -> bool:
     return is_dicts(next((row for row in rows if not is_empty_list(row)), None))
 
 
-def _spec(name: str, values: Array | list[Any], layout: Layout) -> Spec:
-    if isinstance(values, list) and _holds_dicts(values):
+def _spec(name: str, values: Any, layout: Layout | None) -> Spec:
+    if not isinstance(values, list):
+        shape = tuple(values.shape[1:])
+        return Spec(
+            values.dtype.newbyteorder("="), shape, guess_layout(shape) and (layout or guess_layout(shape))
+        )
+    if _holds_dicts(values):
         return DICTS
     column = Column(values)
-    spec = column.spec() if len(values) or not isinstance(values, list) else Spec(str)
-    for row in range(len(values) if isinstance(values, list) else 0):
+    spec = column.spec() if values else Spec(str)
+    for row in range(len(values)):
         if not (covering := either(spec, column.spec(row))):
             raise DataError(f"The column {name!r} has {spec} in row 0, but {column.spec(row)} in row {row}")
         spec = covering
-    return Spec(spec.dtype, spec.shape, layout if len(spec.shape) == 3 else None)
+    return Spec(
+        spec.dtype, spec.shape, (layout or guess_layout(values[0].shape)) if len(spec.shape) == 3 else None
+    )

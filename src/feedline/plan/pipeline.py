@@ -8,6 +8,7 @@ from typing import TypeAlias
 from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.core.spec import Array, Spec, either
+from feedline.plan.bit_depth import BitDepth
 from feedline.plan.pieces import Piecewise, may_be_large
 from feedline.plan.remote import RemoteFile
 from feedline.plan.rules import rewrite
@@ -15,7 +16,7 @@ from feedline.plan.source import Lineage, Options, Reader, Source, describe_rand
 from feedline.plan.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.steps.step import Place, Stage, Step, run_chain
 from feedline.steps.transform import Transform, VectorisedStep
-from feedline.transforms.decoding import ENCODED
+from feedline.transforms.decoding import ENCODED, Decode
 
 Slot: TypeAlias = str | int
 """A value that is never overwritten: a column of the source by name, or an output of a node by number."""
@@ -171,6 +172,11 @@ class _PipelineReader:
         self._chains: list[tuple[Node, Sequence[Stage]]] = [
             (node, rewrite(node.steps, options_for(set(node.outputs)))) for node in nodes
         ]
+        self._bit_depths = {
+            node.outputs: BitDepth(Pipeline(pipeline.source, pipeline.nodes, {"files": node.inputs[0]}))
+            for node in nodes
+            if node.steps[0].inputs == (ENCODED,) and isinstance(node.steps[0].op, Decode)
+        }
         weighed = self._weighed(pipeline.source.columns)
         self._piecewise = Piecewise(self._source, self._run, weighed) if weighed else None
 
@@ -207,7 +213,13 @@ class _PipelineReader:
     def _run(self, read: dict[str, Column], samples: Samples) -> dict[str, Column]:
         values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
         for node, stages in self._chains:
-            outputs = run_chain(stages, [self._use(values, slot) for slot in node.inputs], samples)
+            inputs, depth = (
+                [self._use(values, slot) for slot in node.inputs],
+                self._bit_depths.get(node.outputs),
+            )
+            outputs = run_chain(
+                stages, inputs, replace(samples, fills_range=depth.fills_range) if depth else samples
+            )
             values.update(zip(node.outputs, outputs, strict=True))
         return {name: self._use(values, slot) for name, slot in self._slots.items()}
 

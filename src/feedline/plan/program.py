@@ -37,7 +37,6 @@ class Program:
         collation: Collation | None = None,
     ) -> None:
         self._source, self._mixing = source, mixing
-        self._told: set[str] = set()
         self._collation = collation = collation or Collation()
         read = [*names, *(MIXED_COLUMNS if mixing else ()), *collation.names]
         self._reader = source.reader([*dict.fromkeys(read)], options)
@@ -48,7 +47,7 @@ class Program:
         self.columns |= {name: padding.spec(self.columns[name]) for name, padding in collation.padded.items()}
 
     def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
-        return Samples(rows, rows, positions, seed, epoch, self.label, told=self._told, **more)
+        return Samples(rows, rows, positions, seed, epoch, self.label, **more)
 
     def label(self, row: int) -> str:
         origin = self._source.origin(row)

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 from feedline.core import checks
 from feedline.core.errors import suggestion
+from feedline.core.urls import holds_secret, is_url, redacted
 from feedline.dataset.calls import Call
 from feedline.dataset.dataset import Dataset
 from feedline.serial import transforms
@@ -52,6 +53,16 @@ def _tree_of(dataset: Dataset) -> dict[str, Any]:
         raise ValueError(
             f"A dataset from fl.{source.name} cannot be saved as JSON, because its rows are not in files. "
             "Save its steps with T.Compose(steps).to_json(), or its rows with fl.write_mindrecord"
+        )
+    paths = [
+        path
+        for given in source.arguments.values()
+        for path in (given if isinstance(given, list) else [given])
+    ]
+    if secret := next((path for path in paths if is_url(path) and holds_secret(path)), None):
+        raise ValueError(
+            f"The URL {redacted(secret)} has a password or a signature, which must not be saved as JSON. Open it with "
+            "credentials from the environment, or save only its steps with T.Compose(steps).to_json()"
         )
     check_count(len(steps))
     return {

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import TypeAlias, TypeVar
 
 from feedline.core.errors import DataError, listing
+from feedline.core.urls import refuse_url
 from feedline.formats import mapping
 from feedline.formats.watch import Version
 
@@ -27,7 +27,6 @@ _LEFT_BEHIND = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "@__thumb"),
     *("network trash folder", "temporary items"),
 }
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 
 
 class OtherDataset(DataError):
@@ -38,6 +37,7 @@ def absolute(path: PathLike) -> Path:
     """A path that later changes of the working folder cannot move."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {path!r}")
+    refuse_url(path)
     return Path(path).expanduser().absolute()
 
 
@@ -53,11 +53,6 @@ def existing(path: PathLike, looked_for: str) -> Path:
 def contents(folder: Path) -> str:
     _, folders, files = next(os.walk(folder), ("", [], []))
     return listing(sorted(folders + files)) if folders or files else "nothing"
-
-
-def redacted(text: str) -> str:
-    """Without the password or the query of any URL in it."""
-    return _SECRETS.sub("", text)
 
 
 def is_hidden(name: str) -> bool:

@@ -51,7 +51,7 @@ def registered() -> dict[str, Any]:
 
 def given_name(step: object) -> str | None:
     """The name of this very class or function. A subclass or a wrapper does not inherit it."""
-    if isinstance(step, type) and is_built_in(step):
+    if isinstance(step, type) and is_built_in(step) and hasattr(step, "_bind"):
         return step.__name__
     name = getattr(step, "__dict__", {}).get(_NAME)
     inherited = getattr(getattr(step, "__wrapped__", None), _NAME, None)

@@ -12,7 +12,8 @@ from feedline import transforms as ours
 from feedline.core.spec import Array
 from feedline.steps.step import Operation
 
-_TRIED_SIZES = (301, 457), (450, 333), (97, 131), (611, 800)
+_TRIED_SIZES = (301, 457), (450, 333), (97, 131), (611, 800), (150, 600), (600, 150)
+_KNOWN_SWITCHES = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
 _LEAST_WARPED_SIDE = 384  # from which ConvNeXt does not crop
 
 
@@ -33,7 +34,10 @@ class _Processing:
 
 
 def steps_for(processor: Any) -> list[Operation]:
-    """Ours if they give the same pixels, and otherwise the processor itself."""
+    """Ours if all its settings are known and they give the same pixels, and otherwise the processor itself."""
+    switches = {name for name, value in processor.to_dict().items() if name.startswith("do_") and value}
+    if not switches <= _KNOWN_SWITCHES:
+        return [ours.Lambda(_Processing(processor))]
     with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
         steps = [*_geometry(processor), *_numbers(processor)]
         level = np.ptp(
@@ -63,6 +67,8 @@ def _numbers(processor: Any) -> Iterator[Operation]:
 
 
 def _size(given: Any) -> int | tuple[int, int]:
+    if given.get("longest_edge"):
+        raise ValueError("its rounding is the processor's own")
     return given.get("shortest_edge") or (given["height"], given["width"])
 
 

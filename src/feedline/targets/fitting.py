@@ -100,26 +100,48 @@ class FittingStep(Step):
                 column = Column(
                     MaskReader(self.op, np.dtype(self.classes)).read(column, stored, samples.buffers)
                 )
-            own = sizes_of(column, self.own_decode, samples.buffers)
+            own_turned: dict[int, int] = {}
+            own = sizes_of(column, self.own_decode, samples.buffers, own_turned)
+            if self.is_settled and isinstance(self.op, Objects):  # some tools state the size as it is stored
+                sideways = [
+                    row for row, turn in turned.items() if turn > 4 and (own[row] == sizes[row, ::-1]).all()
+                ]
+                own = own.copy()
+                own[sideways] = sizes[sideways]
             for row in np.flatnonzero((own != sizes * self.scale).any(axis=1) & own.all(axis=1)).tolist():
                 raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
-        for row, orientation in (
-            turned.items() if isinstance(self.op, Mask | Objects) and not self.is_settled else ()
-        ):
-            samples.warn(
-                row,
-                f"the image's EXIF data turns it (orientation {orientation}), and its {self._kind} may have been made "
-                f"before that. Say which way up the {self._kind} is: begin with T.Decode(apply_exif=True) or False",
-            )
+            if not self.is_settled:
+                for row in sorted(turned | own_turned):
+                    own_turn = own_turned.get(row) or self._mask_turn(columns[-1], row, samples.buffers)
+                    self._check_turns(row, turned.get(row, 1), own_turn, own[row])
         if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
             if self.judges:
                 with samples.blaming(self.place.title):
-                    judge(column.values, sizes, self.op, samples, is_stored=self.judges == "stored")
+                    judge(column.values, sizes, self.op, is_stored=self.judges == "stored")
             return [Column(objects.fitted(column.values, self.op, sizes, decoded))]
         if decoded is not sizes:
             assert isinstance(column.values, list)
             column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
         return [column]
+
+    def _mask_turn(self, stored: Column, row: int, buffers: Buffers) -> int:
+        """The EXIF orientation of a mask's own file."""
+        if not self.classes or self.inputs[1] not in (ENCODED, PATHS):
+            return 1
+        turned: dict[int, int] = {}
+        sizes_of(files_of(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, turned)
+        return turned.get(0, 1)
+
+    def _check_turns(self, row: int, image_turn: int, own_turn: int, own_size: Array) -> None:
+        """A target may have been made before or after EXIF turned its image. Only a change of size tells which."""
+        size_tells = (image_turn > 4) != (own_turn > 4) and own_size[0] != own_size[1]
+        if image_turn != own_turn and not size_tells:
+            raise RowError(
+                row,
+                f"EXIF data turns the image (orientation {image_turn}) apart from its {self._kind}, which may have "
+                "been made from the stored pixels or the upright ones. Begin with T.Decode(apply_exif=False) for "
+                "the stored ones, or T.Decode(apply_exif=True) for the upright ones",
+            )
 
     @property
     def _kind(self) -> str:
@@ -135,6 +157,8 @@ class FittingStep(Step):
                 return (
                     f"{problem}, because the image's EXIF data turns it on its side. "
                     f"If the {kind} was made for that, begin with T.Decode(apply_exif={other.apply_exif})"
+                    + ". If only its stated size is that of the stored pixels, pass apply_exif=True"
+                    * (isinstance(self.op, Objects) and self.decode.apply_exif)
                 )
         as_first = f", and the first pair's was {self.scale} times the image's size" * (self.scale > 1)
         return f"{problem}{as_first}. Give them sizes that fit, or leave the pair out"
@@ -156,6 +180,9 @@ def sizes_of(
         with renumbering(rows):
             if decode.mode == "raw":
                 sizes[rows.start : rows.stop] = _raw_sizes(spans, decode)
+                if turned is not None:
+                    turns = (raw.orientation_of(spans[row], decode._decoding) for row in range(len(spans)))
+                    turned.update((row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1)
                 continue
             pictures = Pictures(spans, decode._decoding)
         sizes[rows.start : rows.stop] = np.column_stack([pictures.heights, pictures.widths])

@@ -5,7 +5,7 @@ is cached and is dropped by itself. The one exception is a crop that looks at a 
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
@@ -14,7 +14,7 @@ from feedline import kernels
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.draws import Draws
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, RowError
+from feedline.core.errors import DataError, RowError, listing
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.steps.arguments import pair
 from feedline.steps.branching import RoutedStep
@@ -22,6 +22,7 @@ from feedline.steps.step import Example, Place, Specs, Step
 from feedline.steps.transform import Transform, VectorisedStep
 from feedline.targets.kinds import Aligned, InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.targets.matrices import MatrixFollowing
+from feedline.targets.mirroring import SwappingStep
 from feedline.targets.objects import MovingStep, WindowStep
 from feedline.transforms.containers import SizeKeepingStep
 from feedline.transforms.conversion import TypeCast
@@ -44,6 +45,10 @@ class Follower:
     target: Target | InstanceNumbers
     scale: int = 1
     """How many times the image's size it is."""
+    unmoved_fields: tuple[str, ...] = field(default=(), compare=False)
+    """Fields of objects that seem to hold places, which no step would move."""
+    class_pairs: Sequence[tuple[int, int]] = field(default=(), compare=False)
+    """Labels that a mirror swaps, by the dataset's names for them."""
 
     def describing(self, spec: Spec) -> Target | InstanceNumbers:
         """What would declare the column as it now is."""
@@ -66,6 +71,11 @@ def moves_pixels(step: Step) -> bool:
     return has_partners(step) or any(
         each.built_in and (isinstance(each.op, Policy) or not _keeps_geometry(each)) for each in step.within()
     )
+
+
+def mirrors(step: Step) -> bool:
+    """Whether it is, or holds, a flip."""
+    return any(isinstance(each.op, Geometric) and each.op._mirrors for each in step.within())
 
 
 def looked_at(step: Step) -> set[str]:
@@ -119,8 +129,18 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         if isinstance(step, ObjectStep):
             return [step]
         if is_move(step):
+            if follower.unmoved_fields:
+                raise DataError(
+                    f"{step.place.title}: it would leave {listing(follower.unmoved_fields)} of {follower.name!r} "
+                    "behind, as only 'boxes', 'masks' and 'keypoints' follow the image. Name each entry that you "
+                    "want in the fields of Objects, as in fields={'boxes': 'boxes', 'keypoints': 'landmarks'}"
+                )
             looking = [WindowStep(place, op)] if chooses and isinstance(op, RandomIoUCrop) else []
-            return [*looking, MovingStep(place, op, follower.name, follower.target.flip_pairs)]
+            return [
+                *looking,
+                *_swapping(place, op, follower),
+                MovingStep(place, op, follower.name, follower.target.flip_pairs),
+            ]
     elif is_move(step):
         assert isinstance(op, Transform)
         kind = (
@@ -133,7 +153,7 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         moving = VectorisedStep(place, kind(op, follower))
         if chooses and isinstance(op, RandomCrop) and op._looks_at and isinstance(follower.target, Mask):
             return [_ChoosingStep(place, op, follower.target), moving]
-        return [moving]
+        return [*_swapping(place, op, follower), moving]
     if _stays(step):
         return []
     remedy = f"Drop {follower.name!r} with keep first, or use another step"
@@ -144,6 +164,19 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         otherwise = f"drop {follower.name!r} with keep" if isinstance(follower.target, Matrix) else together
         remedy = f"If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise {otherwise}"
     raise DataError(f"{step.place.title}: the target {follower.name!r} cannot follow it. {remedy}")
+
+
+def _swapping(place: Place, op: object, follower: Follower) -> list[Step]:
+    """What a mirror does to the classes of a mask or of objects."""
+    target = follower.target
+    pairs = (
+        target.flip_pairs
+        if isinstance(target, Mask) and target.flip_pairs is not None
+        else follower.class_pairs
+    )
+    if pairs and isinstance(target, Mask | Objects) and isinstance(op, Geometric) and op._mirrors:
+        return [SwappingStep(place, op, pairs)]
+    return []
 
 
 def _cast(op: ToDtype, place: Place, follower: Follower) -> list[Step]:

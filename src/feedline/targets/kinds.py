@@ -32,12 +32,26 @@ def _value_pairs(given: Any) -> Any:
     return tuple(sorted(pairs.items()))
 
 
+def _distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    if len({number for pair in pairs for number in pair}) < 2 * len(pairs):
+        raise ValueError("a number is named twice")
+    return pairs
+
+
+FlipPairs: TypeAlias = Annotated[
+    Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_distinct)] | None,
+    meaning("pairs of numbers, such as [(1, 2), (3, 4)], with no number twice"),
+]
+
+
 class Mask(Value):
     """A class for each pixel. It moves by Pillow's nearest, so no class is blended with another.
 
     Args:
         fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
         values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
+        flip_pairs: The classes that a mirror swaps, or () for none. By default those whose names in the dataset's
+            `classes` differ only by left and right.
     """
 
     fill: Annotated[int, Field(ge=-(2**31), le=MOST_CLASS), meaning("a class number")] | None = None
@@ -46,6 +60,7 @@ class Mask(Value):
         BeforeValidator(_value_pairs),
         meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MOST_CLASS}'),
     ] = None
+    flip_pairs: FlipPairs = None
 
 
 class Aligned(Value):
@@ -62,12 +77,6 @@ class Aligned(Value):
 
 class Matrix(Value):
     """Adds a column: the 3 x 3 map from places in the delivered image back to the upright, unreduced one."""
-
-
-def _distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-    if len({number for pair in pairs for number in pair}) < 2 * len(pairs):
-        raise ValueError("a keypoint is named twice")
-    return pairs
 
 
 class Objects(Value):
@@ -88,10 +97,7 @@ class Objects(Value):
         BeforeValidator(lambda given: given and tuple(sorted(dict(given).items()))),
         meaning('a dict such as {"boxes": "objects.bbox", "labels": "objects.category"}'),
     ] = None
-    flip_pairs: Annotated[
-        Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_distinct)] | None,
-        meaning("pairs of keypoints' numbers, such as [(1, 2), (3, 4)], with no number twice"),
-    ] = None
+    flip_pairs: FlipPairs = None
 
 
 class InstanceNumbers(Value):

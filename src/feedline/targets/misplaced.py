@@ -1,4 +1,4 @@
-"""Boxes that do not lie in their image as they should. Sources warn of them, and `check` lists them."""
+"""Boxes that do not lie in their image as they should. `check` lists them."""
 
 from typing import Any, NamedTuple
 
@@ -6,13 +6,13 @@ import numpy as np
 
 from feedline.batch.annotations import Annotations
 from feedline.batch.boxes import as_corners
-from feedline.batch.samples import Samples
-from feedline.core.errors import CommonFlaw, RowError
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.targets.kinds import Objects
 
 _HARMLESS_SHARE, _HARMLESS_PIXELS = 0.05, 2
 _MOST_SHARE = 2
+_MIN_BOXES_JUDGED = 4
 
 
 class Misplaced(NamedTuple):
@@ -40,8 +40,8 @@ def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
     return Misplaced(impossible, empty, outside, overshooting)
 
 
-def judge(objects: Annotations, sizes: Array, target: Objects, samples: Samples, *, is_stored: bool) -> None:
-    """Of users' boxes, which are seen a batch at a time. Their functions may leave empty ones, as crops do."""
+def judge(objects: Annotations, sizes: Array, target: Objects, *, is_stored: bool) -> None:
+    """Refuse a user's box that cannot be right. Those that overshoot are clipped, and empty ones are left out."""
     corners, rows = as_corners(objects.boxes, target.box_format), objects.owners
     sides = np.ones((1, 2)) if target.normalized else sizes[rows, ::-1]
     found = misplaced(corners, sides, pixel=not target.normalized)
@@ -58,14 +58,27 @@ def judge(objects: Annotations, sizes: Array, target: Objects, samples: Samples,
             rows[number],
             f"object {objects.numbers[number]} has the corners {corners[number].tolist()}, so {problem}. {advice}",
         )
-    in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & ~found.outside
-    for flaw, chosen in [
-        (
-            "a box reaches far outside the image, and is clipped or left out",
-            found.overshooting | found.outside,
-        ),
-        ("a box lies within the image's first pixel", in_shares & (is_stored and not target.normalized)),
-        ("a box has no area, and is left out", found.empty & is_stored),
-    ]:
-        for row in np.unique(rows[chosen]).tolist():
-            samples.warn(row, CommonFlaw(f"{flaw}. Later ones are not told of. {advice}"))
+
+
+def count_misplaced(objects: Annotations, sizes: Array, target: Objects) -> Array:
+    """How many boxes there are, how many reach far outside their image, and how many lie within its first pixel."""
+    corners = as_corners(objects.boxes, target.box_format)
+    sides = np.ones((1, 2)) if target.normalized else sizes[objects.owners, ::-1]
+    found = misplaced(corners, sides, pixel=not target.normalized)
+    in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & (not target.normalized)
+    return np.array([len(corners), (found.overshooting | found.outside).sum(), in_shares.sum()])
+
+
+def refuse_other_units(counts: Array, name: str, target: Objects) -> None:
+    """Given the sums of `count_misplaced` over some rows."""
+    boxes, far_out, in_first_pixel = counts.tolist()
+    if 2 * in_first_pixel > boxes:
+        raise DataError(
+            f"Most boxes in {name!r} lie within their image's first pixel. If they are shares of its size, pass "
+            "normalized=True"
+        )
+    if 2 * far_out > boxes >= _MIN_BOXES_JUDGED:
+        raise DataError(
+            f"Most boxes in {name!r} reach far outside their image. Check that box_format={target.box_format!r} and "
+            f"normalized={target.normalized} are right. If they are, clip the boxes first"
+        )

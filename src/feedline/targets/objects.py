@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.annotations import VISIBLE, Annotations
+from feedline.batch.annotations import AREA, VISIBLE, Annotations, has_area, scale_areas
 from feedline.batch.boxes import as_corners
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
@@ -24,6 +24,8 @@ from feedline.transforms.geometry.crops import RandomIoUCrop
 from feedline.transforms.geometry.frame import CropMove, DisplaceMove, Frame, PadMove, WarpMove
 from feedline.transforms.geometry.plain import displacements, moved
 
+_FITTED_AREA = "\0area"
+
 
 def fitted(stored: Annotations, target: Objects, sizes: Array, decoded: Array) -> Annotations:
     """In the pixels of images that have these `sizes`, and are `decoded` at those or reduced."""
@@ -33,7 +35,16 @@ def fitted(stored: Annotations, target: Objects, sizes: Array, decoded: Array) -
         "boxes": as_corners(stored.boxes, target.box_format),
         VISIBLE: np.ones(len(stored.boxes), np.float32) if is_new else stored.fields[VISIBLE],
     }
+    if has_area(
+        stored
+    ):  # which is in pixels however the boxes are stored, and takes no part in their overshoot
+        shrinking = np.rint(sizes / decoded).prod(axis=1)[stored.owners]
+        fields[_FITTED_AREA] = scale_areas(stored.fields[AREA], 1 / shrinking)
     objects = replace(stored, paths=()).with_fields(fields).moved(_scaling(factors), decoded)
+    if has_area(stored):
+        fields = dict(objects.fields)
+        fields[AREA] = fields.pop(_FITTED_AREA)
+        objects = replace(objects, fields=fields)
     return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)}) if is_new else objects
 
 

@@ -3,13 +3,12 @@
 import platform
 from pathlib import Path
 
-from numba.core.registry import cpu_target
-
 from feedline.core.errors import suggestion
 from feedline.core.machine import share_of_cpus
 from feedline.kernels.compiling import background, catalogue
 from feedline.kernels.compiling.disk_cache import folders, remove_damaged
 from feedline.kernels.compiling.levels import LEVELS
+from feedline.kernels.compiling.numba_internals import describe_target
 
 _MOST_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
 _REMEDY = "Set NUMBA_CACHE_DIR to a folder that is writable and has room"
@@ -24,7 +23,7 @@ def compile_all(level: str | None) -> Path:
         raise OSError(f"No folder can keep the kernels. {_REMEDY}")
     remove_damaged(folder)
     # This processor is named too, or a generic level's kernels would pass for its own.
-    name, features = (level, "") if level else cpu_target.target_context.codegen().magic_tuple()[1:]
+    name, features = (level, "") if level else describe_target()[1:]
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MOST_PROCESSES))
     processes = [background.launch(share, settings=settings) for share in shares]

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from feedline.core.urls import redacted
 from feedline.dataset.dataset import Dataset
 from feedline.serial.datasets import apply_file
 from feedline.sources import open as opening
@@ -31,23 +32,28 @@ class Data:
     labels: str | None = None
     """A table of file and label, for a folder of images."""
 
-    def survey(self) -> tuple[str, dict[str, str | None]]:
-        """The format, and for each split its name in a report and what `open` takes for it."""
+    @property
+    def name(self) -> str:
+        """The path for messages and reports. A URL loses its password and signature."""
+        return redacted(self.path)
+
+    def survey(self, split: str | None = None) -> tuple[str, dict[str, str | None]]:
+        """The format, and for each split, or the one asked for, its name in a report and what `open` takes for it."""
         kind, splits = self._format()
         if self._says_masks and kind != layouts.FORMAT.name:
             raise ValueError(
-                f"--values and --fill are for a folder of images beside masks, but the format of {self.path} is "
+                f"--values and --fill are for a folder of images beside masks, but the format of {self.name} is "
                 f"{kind}. Leave them out, or say them in a dataset's JSON and give that as DATA"
             )
         if (self.masks or self.keypoints) and kind not in _WITH_SHAPES:
             raise ValueError(
-                f"--masks and --keypoints are for COCO and YOLO, but the format of {self.path} is {kind}. "
+                f"--masks and --keypoints are for COCO and YOLO, but the format of {self.name} is {kind}. "
                 "Leave them out, or give a dataset's JSON as DATA, with its source's arguments"
             )
         if self.boxes and kind != voc.FORMAT.name:
-            raise ValueError(f"--boxes is for VOC, but the format of {self.path} is {kind}. Leave it out")
+            raise ValueError(f"--boxes is for VOC, but the format of {self.name} is {kind}. Leave it out")
         splits = voc.box_splits(self.path) if self.boxes else splits
-        return kind, {split: split for split in splits} or {WHOLE: None}
+        return kind, {each: each for each in ([split] if split else splits)} or {WHOLE: None}
 
     def open(self, split: str | None) -> Dataset:
         if self.labels is not None:
@@ -67,7 +73,7 @@ class Data:
         if not self._is_json:
             return opening.open(self.path, split)
         if split not in (None, WHOLE):
-            raise ValueError(f"{self.path} says which rows it has, so leave --split out")
+            raise ValueError(f"{self.name} says which rows it has, so leave --split out")
         return apply_file(None, Path(self.path))
 
     def one_split(self, split: str | None) -> tuple[str, Dataset]:

@@ -3,6 +3,7 @@
 from feedline import transforms as T
 from feedline.core.spec import ObjectsSpec
 from feedline.dataset.dataset import Dataset
+from feedline.dataset.left_behind import find_left_behind
 from feedline.tools.stored_objects import objects_in
 
 _LARGEST_THUMBNAIL = 96
@@ -25,6 +26,17 @@ def has_own_steps(dataset: Dataset) -> bool:
 
 
 def with_default_recipe(dataset: Dataset) -> Dataset:
+    """The usual steps, without any column of places that was not declared, and so could not follow them."""
+    dataset = _with_recipe(dataset)
+    stale = {
+        name
+        for _, left in find_left_behind(dataset._pipeline, dataset._tied, dataset.columns)
+        for name in left
+    }
+    return dataset.keep([name for name in dataset.columns if name not in stale]) if stale else dataset
+
+
+def _with_recipe(dataset: Dataset) -> Dataset:
     """CIFAR's recipe for thumbnails, ImageNet's for photos, and YOLO's for objects. Other data is left as it is."""
     spec = dataset.columns.get("image")
     if spec is None or spec.layout != "HWC":
@@ -41,7 +53,8 @@ def with_default_recipe(dataset: Dataset) -> Dataset:
         else T.RandomResizedCrop(224)
     )
     mean, std = _IMAGENET if channels == 3 else ((0.5,), (0.25,))
-    return dataset.map([crop, *flip, T.ToTensor(), T.Normalize(mean, std)])
+    scaling = [T.ConvertImageDtype()] if spec.dtype.kind in "iu" and spec.dtype != "uint8" else []
+    return dataset.map([crop, *flip, T.ToTensor(), *scaling, T.Normalize(mean, std)])
 
 
 def _can_be_mirrored(dataset: Dataset) -> bool:

@@ -34,8 +34,8 @@ class Info(TypedDict):
     splits: dict[str, SplitInfo]
 
 
-def describe(data: Data, progress: Progress) -> Info:
-    kind, splits = data.survey()
+def describe(data: Data, only: str | None, progress: Progress) -> Info:
+    kind, splits = data.survey(only)
     described = {}
     for name, split in splits.items():
         with doubts_of_labels() as doubts:

@@ -139,10 +139,12 @@ class Normalize(Pointwise):
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
         mean, std = by_channel("mean", self.mean, spec), by_channel("std", self.std, spec)
-        if spec.dtype == np.uint8 and mean.max() <= 1 and std.max() <= 1:
+        if spec.dtype.kind in "iu" and abs(mean).max() <= 1 and std.max() <= 1:
+            top = np.iinfo(spec.dtype).max
+            remedy = "T.ToTensor()" if top == 255 else f"T.Rescale(1 / {top}, 0), or the like for its range,"
             raise DataError(
-                "the image is uint8, from 0 to 255, but mean and std are for 0 to 1. "
-                "Put T.ToTensor() before it, or multiply both by 255"
+                f"the image is {spec.dtype}, up to {top}, but mean and std are for 0 to 1. "
+                f"Put {remedy} before it, or give both in the image's own units"
             )
         return spec if spec.dtype.kind == "f" else replace(spec, dtype=np.dtype(np.float32))
 

@@ -8,10 +8,10 @@ import numpy as np
 from pydantic import Field
 
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, RowError, warn
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.formats.images import raw
-from feedline.formats.images.codecs import Decoding, decode
+from feedline.formats.images.codecs import Decoding, decode, report_flaw
 from feedline.steps.arguments import MOST_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
 from feedline.steps.transform import Transform
 from feedline.transforms.image import as_hwc, from_hwc, require_image
@@ -40,8 +40,9 @@ class Decode(Transform):
     `reduce=True` decodes a large JPEG at 1/2, 1/4 or 1/8 scale, keeping both sides at least 512, or at least
     the number given. That is quicker, and changes the size and the pixels.
 
-    A damaged file is an error, and one that may be damaged gives a warning. `strict=False` takes whatever
-    Pillow can make of either, with no warning. Alpha is dropped, unless the image is laid on a `background`.
+    A damaged file is an error. So is one of which 8-bit RGB would lose most: a 12-bit scan, ink that lies only in
+    alpha, or a TIFF with further bands. `strict=False` takes whatever Pillow can make of any of these. Alpha is
+    dropped, unless the image is laid on a `background`.
 
     `mode="raw"` keeps the values and bands as they are stored. It needs the files' `dtype`, or a float that
     holds their values. With `channels`, every file must have so many.
@@ -101,7 +102,7 @@ class Decode(Transform):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Any:
         if _is_encoded(spec):
-            return [self._decoded(row, content, warn) for row, content in enumerate(batch)]
+            return [self._decoded(row, content, report_flaw) for row, content in enumerate(batch)]
         return batch if self.spec(spec) == spec else from_hwc(_grey(as_hwc(batch, spec)), spec)
 
     def _apply_to(self, samples: Samples, batch: Array, drawn: None, spec: Spec) -> Any:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from feedline.batch.samples import Samples
 from feedline.core.file_reads import FileReads, recording
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.dataset.calls import Call
 from feedline.dataset.fingerprint import KEYS, Fingerprint, Route, Scratch
 from feedline.plan.source import Options, Source, loaded
@@ -29,7 +28,7 @@ class Inputs:
     def __init__(self, source: Source, calls: Sequence[Call], *, allows_opaque: bool) -> None:
         self._source, self._calls, self._allows_opaque = source, calls, allows_opaque
         self._scratch: Scratch | None = None
-        self._lock = free_in_forks(threading.RLock())
+        self._lock = Lock()
         self.reads_natively = False
         """Whether the steps read files that Python does not open, as `cv2.imread` does."""
 

@@ -17,6 +17,7 @@ from feedline.core import checks
 from feedline.core.file_reads import is_recording, note_stamps, recording
 from feedline.core.parallel import drain
 from feedline.core.spec import Array
+from feedline.core.urls import refuse_url
 from feedline.dataset.cache.backends import Backend, InFolder, InMemory
 from feedline.dataset.cache.inputs import CheckBudget, EditMonitor
 from feedline.dataset.calls import Call
@@ -46,7 +47,8 @@ def cached(
         return Cached(source, memory)
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"folder must be a str or a Path, not {folder!r}")
-    if not os.fspath(folder) or "://" in os.fspath(folder):
+    refuse_url(folder)
+    if not os.fspath(folder):
         raise ValueError(f"folder must be a path on this machine, or None for memory, not {folder!r}")
     backend = InFolder(source, calls, Path(folder).expanduser().absolute(), max_bytes)
     backend.find_store()()  # what cannot be told apart, or a folder that cannot be used, is an error now

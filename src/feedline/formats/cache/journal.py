@@ -45,5 +45,7 @@ def find_changed_file(journal: Path) -> str | None:
 
     if len(groups := chunks(range(len(stamps)), _FILES_AT_ONCE)) < 2:
         return next((path for path, stamp in stamps if stamp_of(path) != stamp), None)
-    with explaining(f"Checking {len(stamps):,} files behind the cache for changes", len(groups)) as advance:
+    with explaining(
+        f"Checking {len(stamps):,} files behind the cache for changes", "Checking", len(groups)
+    ) as advance:
         return next(filter(None, map(check, groups)), None)

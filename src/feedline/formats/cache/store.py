@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.column import Column
 from feedline.core.file_reads import FileReads
-from feedline.core.interrupts import uninterrupted
+from feedline.core.interrupts import Lock, uninterrupted
 from feedline.core.parallel import drain
 from feedline.core.spec import Array, Spec
 from feedline.formats.cache.cells import CELL, CHECKSUM, OFFSET, SHAPE, SIZE, Cells, cells_of, fits, values_of
@@ -51,7 +50,7 @@ class Store:
         self._records = np.frombuffer(b"", np.int64).reshape(0, self._fields)
         self._places = np.zeros(len(columns) * length, np.int64)
         """For each cell, the number of its record from 1: negated until checked, and 0 for none."""
-        self._lock, self._write_lock = threading.Lock(), threading.Lock()
+        self._lock, self._write_lock = Lock(), Lock()
 
     def size(self) -> int:
         return self._cells.size() + self._index.size()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from feedline.core.errors import DataError, warn
+from feedline.core.errors import DataError, NarrowRange, warn
 from feedline.core.spec import Array
 from feedline.formats.images import losses
 from feedline.formats.jpeg import damage
@@ -31,6 +31,7 @@ _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 _CODEC_BYTES_A_PIXEL, _LEAST_PROBED, _MOST_PROBED = 24, 2**28, 2**30
+_ZIPPED_CHUNKS, _MAX_METADATA_BYTES = (b"iCCP", b"zTXt", b"iTXt"), 2**20
 REMEDY = "Replace the file, or leave it out."
 
 
@@ -51,7 +52,14 @@ class Decoding:
         return 3 if self.mode == "RGB" else 1
 
 
-def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
+def report_flaw(flaw: str) -> None:
+    """What becomes of a flaw in a file that has no dataset around it."""
+    if isinstance(flaw, NarrowRange):
+        raise DataError(flaw)
+    warn(flaw)
+
+
+def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = report_flaw) -> Array:
     """The first frame, as a new uint8 HWC array. `on_flaw` is told of what may or may not be damage."""
     return np.require(pixels_of(content, decoding, on_flaw), requirements=["C", "W"])
 
@@ -74,7 +82,7 @@ def orientation_of(content: bytes, decoding: Decoding) -> int:
         return _orientation(image)
 
 
-def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = warn) -> Array:
+def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = report_flaw) -> Array:
     """Like `decode`, but read-only and with any strides."""
     if decoding.as_pillow:
         with _opened_by_pillow(content) as plain:
@@ -83,11 +91,12 @@ def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], objec
         height, width, scale = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         pixels, flaw = _by_simplejpeg(content, image, height, width, decoding)
         if pixels is None:
+            has_16_bits = losses.has_16_bits(image, content)
             pixels = _by_pillow(image, scale, decoding)
             if decoding.strict:
-                flaw = flaw or losses.loss_in(
-                    image, pixels, content, has_background=bool(decoding.background)
-                )
+                if has_16_bits and losses.has_narrow_range(image, pixels):
+                    flaw = losses.NARROW_RANGE
+                losses.refuse_loss(image, pixels, has_background=bool(decoding.background))
         if pixels.shape[:2] != (height, width):
             raise ValueError(f"its header says {height}x{width}, but it is {len(pixels)}x{pixels.shape[1]}")
     if flaw:
@@ -154,6 +163,8 @@ def _check_memory(image: "ImageFile | None") -> None:
 def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
     """A JPEG is given an end, since `damage` and not Pillow judges whether it is whole."""
     is_jpeg = content.startswith(_JPEG)
+    if content.startswith(_PNG):
+        content = _without_large_metadata(content)
     try:
         return _open(content + damage.END if is_jpeg and not content.endswith(damage.END) else content)
     except (SyntaxError, ValueError, OSError):
@@ -164,14 +175,32 @@ def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
         raise
 
 
-def _critical_chunks(png: bytes) -> Iterator[bytes]:
-    yield _PNG
+def _split_chunks(png: bytes) -> Iterator[memoryview]:
     start = len(_PNG)
     while start < len(png):
         stop = start + 12 + int.from_bytes(png[start : start + 4], "big")
-        if png[start + 4 : start + 5].isupper():
-            yield png[start:stop]
+        yield memoryview(png)[start:stop]
         start = stop
+
+
+def _critical_chunks(png: bytes) -> Iterator[bytes | memoryview]:
+    yield _PNG
+    yield from (chunk for chunk in _split_chunks(png) if bytes(chunk[4:5]).isupper())
+
+
+def _without_large_metadata(png: bytes) -> bytes:
+    """Pillow refuses a colour profile or a text that unpacks to over 1 MiB, though no pixel depends on it."""
+    chunks = list(_split_chunks(png))
+    kept = [chunk for chunk in chunks if chunk[4:8] not in _ZIPPED_CHUNKS or not _is_too_large(bytes(chunk))]
+    return png if len(kept) == len(chunks) else b"".join([_PNG, *kept])
+
+
+def _is_too_large(chunk: bytes) -> bool:
+    _, _, rest = chunk[8:-4].partition(b"\0")
+    zipped = rest[2:].split(b"\0", 2)[-1] if chunk[4:8] == b"iTXt" else rest[1:]
+    with contextlib.suppress(zlib.error):
+        return len(zlib.decompressobj().decompress(zipped, _MAX_METADATA_BYTES)) == _MAX_METADATA_BYTES
+    return False
 
 
 def _open(content: bytes) -> "ImageFile":

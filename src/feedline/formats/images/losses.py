@@ -1,11 +1,11 @@
 """Noticing when 8 bits of grey or RGB leave out most of what an image holds."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from feedline.core.errors import CommonFlaw
+from feedline.core.errors import DataError, NarrowRange
 from feedline.core.spec import Array
 
 if TYPE_CHECKING:
@@ -17,31 +17,46 @@ _BITS_TAG, _SAMPLES_TAG = 258, 277
 _PNG_BITS_AT = 24
 _FEW_LEVELS = 64
 _ALIKE = 2  # levels either side of the ground's
-
-_ONCE = "Other such files give no warning."
-_CRUSHED = CommonFlaw(
-    f"its 16 bits are cut to the highest 8, which leaves under {_FEW_LEVELS} levels, as with a 12-bit scan or a "
-    f"depth map. {KEEP} {_ONCE}"
+_INK = (
+    "its drawing lies only in its alpha channel, so it would be blank. Lay it on a colour with "
+    'T.Decode(background=255), or keep alpha with mode="raw".'
 )
-_INK = CommonFlaw(
-    "its drawing lies only in its alpha channel, which is dropped. Lay it on a colour with "
-    f'T.Decode(background=255), or keep alpha with mode="raw". {_ONCE}'
+_BANDS = f"it has further bands or pages, which 8-bit RGB cannot hold. {KEEP} For the first alone, see strict=False."
+
+
+NARROW_RANGE = NarrowRange(
+    "it has 16 bits but uses only a part of their range, as a 12-bit scan or a depth map does, so its highest 8 "
+    f"would be dark or flat. {KEEP} To take the highest 8 all the same, begin with T.Decode(strict=False)."
 )
-_BANDS = CommonFlaw(f"it has further bands or pages, which are dropped. {KEEP} {_ONCE}")
 
 
-def loss_in(image: "Image", pixels: Array, content: bytes, *, has_background: bool) -> CommonFlaw | None:
-    """`pixels` were made from the loaded image, which is of no use afterwards."""
-    if _is_crushed(image, pixels, content):
-        return _CRUSHED
+def refuse_loss(image: "Image", pixels: Array, *, has_background: bool) -> None:
+    """Raise if `pixels`, which were made from the loaded image, lack its drawing or its bands. It spoils `image`."""
     if image.has_transparency_data and not has_background and not is_deep_grey(image):
         alpha = (image if "A" in image.mode else image.convert("RGBA")).getchannel("A")
         counts = alpha.histogram()
         if image.format == "TIFF" and counts[0] + counts[255] < sum(counts) / 2:
-            return _BANDS  # writers call any fourth band alpha
+            raise DataError(_BANDS)  # writers call any fourth band alpha
         if np.count_nonzero(counts) > 1 and _hides_ink(pixels, alpha, int(np.flatnonzero(counts)[0])):
-            return _INK
-    return _BANDS if image.format == "TIFF" and _has_more_bands(image) else None
+            raise DataError(_INK)
+    if image.format == "TIFF" and _has_more_bands(image):
+        raise DataError(_BANDS)
+
+
+def has_16_bits(image: "Image", content: bytes) -> bool:
+    """Whether an image that is not yet loaded stores 16 bits a sample, with no word of how many are in use."""
+    if image.format == "PNG":
+        return content[_PNG_BITS_AT] == 16 and b"sBIT" not in content[: content.find(b"IDAT")]
+    if image.format == "PPM":  # Pillow scales by any other stated maximum
+        return is_deep_grey(image) and cast(Any, image).tile[0][0] == "raw"
+    return bits_of_tiff(image) == 16 or (image.format == "JPEG2000" and is_deep_grey(image))
+
+
+def has_narrow_range(image: "Image", pixels: Array) -> bool:
+    """Of a loaded 16-bit image and its highest 8 bits. A blank image loses nothing."""
+    if is_deep_grey(image):
+        return bool((pixels.max() < 128 or np.ptp(pixels) < _FEW_LEVELS - 1) and np.ptp(np.asarray(image)))
+    return bool(pixels.max() < 128)  # of colours, Pillow gives only the high byte
 
 
 def bits_of_tiff(image: "Image") -> int:
@@ -51,14 +66,6 @@ def bits_of_tiff(image: "Image") -> int:
 
 def is_deep_grey(image: "Image") -> bool:
     return image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
-
-
-def _is_crushed(image: "Image", pixels: Array, content: bytes) -> bool:
-    if is_deep_grey(image):
-        return bool(np.ptp(pixels) < _FEW_LEVELS - 1 and np.ptp(np.asarray(image)))
-    # Of colours, Pillow gives only the high byte.
-    bits = content[_PNG_BITS_AT] if image.format == "PNG" else bits_of_tiff(image)
-    return bits == 16 and pixels.max() < _FEW_LEVELS - 1
 
 
 def _hides_ink(pixels: Array, alpha: "Image", clearest: int) -> bool:

@@ -66,13 +66,13 @@ class Pictures:
         return ImageViews(views, self._decoding.channels, kept)
 
     def turned(self) -> dict[int, int]:
-        """By row, the EXIF orientation of each picture that it turns or mirrors with no change of size."""
+        """By row, the EXIF orientation of each picture that it turns or mirrors."""
         found = (each.orientations() for each in self._decoders if isinstance(each, Jpegs))
         of_others = {row: self._stock(orientation_of, row) for row in self._others}
         return {
             row: orientation
             for row, orientation in (dict(enumerate(next(found, []))) | of_others).items()
-            if orientation > 1 and (orientation < 5 or self.heights[row] == self.widths[row])
+            if orientation > 1
         }
 
     def whole(self, buffers: Buffers) -> list[Array]:

@@ -46,6 +46,11 @@ def size_of(content: bytes, decoding: Decoding, channels: int | None = None) -> 
     return codecs.size_of(content, decoding)
 
 
+def orientation_of(content: bytes, decoding: Decoding) -> int:
+    """The EXIF orientation that `decode` would apply to a photo. Arrays and TIFFs count as upright."""
+    return 1 if content.startswith((codecs.NPY, *codecs.TIFF)) else codecs.orientation_of(content, decoding)
+
+
 @contextlib.contextmanager
 def _parsing() -> Iterator[None]:
     try:
@@ -104,7 +109,7 @@ def _from_tiff(content: bytes, decoding: Decoding, channels: int | None, *, blan
     tifffile = need("tifffile", extra="tiff")
     with _parsing(), tifffile.TiffFile(io.BytesIO(content), **_NOT_LOOKED_FOR) as file:
         series = file.series[0]
-        page, axes, shape = series.keyframe, series.get_axes(squeeze=True), series.get_shape(squeeze=True)
+        page, axes, shape = series.keyframe, *_squeezed(series.axes, series.shape)
         _require_image(shape, series.dtype)
         _require_image(page.chunks[-3:], series.dtype)
         for each in series.pages:  # tifffile would fill what is missing with zeros
@@ -123,12 +128,19 @@ def _from_tiff(content: bytes, decoding: Decoding, channels: int | None, *, blan
     return pixels.view(np.uint8) if pixels.dtype == bool else pixels
 
 
+def _squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
+    """Without axes of length 1, but for the height and width."""
+    kept = [(axis, length) for axis, length in zip(axes, shape, strict=True) if length > 1 or axis in "YX"]
+    return "".join(axis for axis, _ in kept), tuple(length for _, length in kept)
+
+
 def _by_pillow(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object]) -> Array:
     with codecs.opened(content, decoding) as image:
         if image.format in ("JPEG", "MPO"):  # which has its own checks for damage
             grey_or_rgb = replace(decoding, mode="L" if image.mode == "L" else "RGB")
             return codecs.pixels_of(content, grey_or_rgb, on_flaw)
-        if image.format in ("AVIF", "JPEG2000") or (image.format == "PPM" and image.tile[0][0] != "raw"):
+        top = stated_maximum(image)
+        if image.format in ("AVIF", "JPEG2000") or (top and top > 255 and image.mode == "RGB"):
             raise DataError(
                 f"Pillow may rescale the values of this {image.format}. Convert it to PNG or TIFF."
             )
@@ -143,6 +155,9 @@ def _by_pillow(content: bytes, decoding: Decoding, on_flaw: Callable[[str], obje
                 pixels = pixels.astype(np.uint16) << 8 | _unpacked(again, _LOW_BYTES[stored], decoding)
         elif stored in _STRETCHES:
             pixels = pixels // _STRETCHES[stored]
+        elif top:
+            stretched_to = np.iinfo(dtype := np.min_scalar_type(top)).max
+            pixels = np.rint(pixels * (top / stretched_to)).astype(dtype)
         elif image.mode in ("1", "I"):
             pixels = pixels.astype(np.uint8 if image.mode == "1" else np.uint16)
     return codecs.upright(pixels, orientation)
@@ -153,3 +168,9 @@ def _unpacked(image: Any, raw_mode: str | None, decoding: Decoding) -> Array:
         image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
     codecs.load(image, decoding)
     return np.atleast_3d(np.asarray(image))
+
+
+def stated_maximum(image: Any) -> int | None:
+    """The largest value of a PNM file that is not yet loaded, if Pillow will stretch that to fill 8 or 16 bits."""
+    is_stretched = image.format == "PPM" and image.mode != "1" and image.tile[0][0] != "raw"
+    return int(image.tile[0][3][-1]) if is_stretched else None

@@ -3,7 +3,6 @@
 import io
 import mmap
 import os
-import threading
 import warnings
 import weakref
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from feedline import kernels
+from feedline.core.atomic import make_private_folder
+from feedline.core.interrupts import Lock
 from feedline.core.spec import Array
 from feedline.formats.scratch import ScratchFiles
 
@@ -34,7 +35,7 @@ class IndexFiles:
     def __init__(self, keys_path: Path, entries_path: Path, most_bytes: int | None) -> None:
         self.growing = True
         self._most_bytes = most_bytes
-        self._lock = threading.Lock()
+        self._lock = Lock()
         try:
             self._keys, self._entries = self._open(keys_path, "a+"), self._open(entries_path, "a+")
         except OSError:
@@ -156,7 +157,7 @@ class SeekIndex:
         self._scratch: ScratchFiles | None = None
         # Both by process, since forks would share file positions and locks.
         self._stores: dict[int, IndexFiles] = {}
-        self._locks: dict[int, threading.Lock] = {}
+        self._locks: dict[int, Lock] = {}
         if self.folder:
             self.store()  # a folder that cannot be used is an error now
 
@@ -166,7 +167,7 @@ class SeekIndex:
 
     def store(self) -> IndexFiles:
         process = os.getpid()
-        with self._locks.setdefault(process, threading.Lock()):
+        with self._locks.setdefault(process, Lock()):
             if process not in self._stores:
                 self._stores[process] = self._in_folder(self.folder) if self.folder else self._in_memory()
             return self._stores[process]
@@ -181,7 +182,7 @@ class SeekIndex:
     def _in_folder(folder: Path) -> IndexFiles:
         keys, entries = (folder / name for name in _NAMES)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            make_private_folder(folder)
             return IndexFiles(keys, entries, None)
         except OSError as error:
             problem = f"a seek index cannot be kept in {folder} ({error.strerror})"

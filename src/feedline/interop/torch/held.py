@@ -12,7 +12,7 @@ from feedline.batch.annotations import VISIBLE, Annotations
 from feedline.batch.boxes import as_corners, in_format
 from feedline.batch.outlines import starts_of
 from feedline.batch.user_values import as_sample, is_pil
-from feedline.core.errors import DataError, warn
+from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, guess_layout, known_axes
 from feedline.interop.torch.tensors import as_tensor
 from feedline.steps.arguments import dtype_named
@@ -60,7 +60,10 @@ def array_of(value: Any) -> Array:
     if not isinstance(value, torch.Tensor):
         return np.asarray(as_sample(value))
     if value.requires_grad and torch.is_grad_enabled():
-        warn("No gradient flows through feedline's transforms. Detach the tensor, or use torchvision's")
+        raise ValueError(
+            "The tensor requires a gradient, but none flows through feedline's transforms. Use torchvision's here, "
+            "or detach the tensor"
+        )
     plain = value.detach().as_subclass(torch.Tensor)
     if plain.dtype == torch.bfloat16:
         return plain.view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))

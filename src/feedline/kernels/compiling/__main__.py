@@ -9,26 +9,24 @@ import threading
 
 import filelock
 
-
-def _exit_with_parent() -> None:
-    os.read(0, 1)  # the pipe closes however the parent ends
-    os._exit(1)
+from feedline.core.stopping import exit_with_parent
 
 
 def _compile(lines: list[str]) -> bool:
     from feedline.kernels.compiling import catalogue, turns
+    from feedline.kernels.compiling.numba_internals import cache_of
 
     turns.keep_quiet()
     for waits in False, True:  # first those that no other process is at
         for kernel, signature in map(catalogue.parsed, catalogue.missing(lines)):
-            if waits or not turns.is_taken(kernel._cache.path_of(signature)):
+            if waits or not turns.is_taken(cache_of(kernel).path_of(signature)):
                 kernel.compile(signature)
     return not catalogue.missing(lines)
 
 
-def main(seat: str, *numbers: str) -> None:
+def main(parent: str, seat: str, *numbers: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # a notebook lives on after Ctrl-C, and still needs these
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=(int(parent),), daemon=True).start()
     gc.disable()
     with filelock.FileLock(seat) if seat else contextlib.nullcontext():
         from feedline.kernels.compiling import catalogue

@@ -14,7 +14,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.core.machine import share_of_cpus
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
@@ -22,7 +22,7 @@ Process: TypeAlias = "subprocess.Popen[bytes]"
 _MOST_PROCESSES = 3  # a recipe has no more large kernels than that, beside those that it compiles itself
 _LOOKS_EVERY = 0.25  # seconds; a look at the cache takes milliseconds
 
-_lock = free_in_forks(threading.RLock())
+_lock = Lock()
 _foreseen: list[str] = []
 _compilers: dict[str, list[Process]] = {}
 """By prefix, once it has been looked into."""
@@ -104,8 +104,8 @@ def launch(lines: Sequence[str], seat: str = "", settings: Mapping[str, str] | N
 
     numbers = [str(catalogue.lines().index(line)) for line in lines]
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "feedline.kernels.compiling", seat, *numbers],
-        stdin=subprocess.PIPE,
+        [sys.executable, "-P", "-m", "feedline.kernels.compiling", str(os.getpid()), seat, *numbers],
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL if seat else None,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **(settings or {})},
@@ -118,12 +118,6 @@ def launch(lines: Sequence[str], seat: str = "", settings: Mapping[str, str] | N
 def _reap(process: Process) -> None:
     process.wait()
     _running.discard(process)
-    _close(process)
-
-
-def _close(process: Process) -> None:
-    assert process.stdin
-    process.stdin.close()
 
 
 @atexit.register
@@ -134,9 +128,8 @@ def _stop() -> None:
 
 
 def _disown() -> None:
-    """A fork may not stop its parent's compilers, nor keep them alive."""
+    """A fork may not stop its parent's compilers."""
     for process in _running:
-        _close(process)
         process.returncode = 0
     _running.clear()
     _compilers.clear()

@@ -16,6 +16,7 @@ from llvmlite import binding
 from numba import types
 
 from feedline.kernels.compiling.disk_cache import DiskCache
+from feedline.kernels.compiling.numba_internals import cache_of
 
 FILE = Path(__file__).with_name("signatures.txt")
 
@@ -37,7 +38,7 @@ def missing(prefixes: Iterable[str]) -> list[str]:
     found = []
     for line in (line for prefix in prefixes for line in lines() if line.startswith(prefix)):
         kernel, signature = parsed(line)
-        if isinstance(kernel._cache, DiskCache) and not kernel._cache.has(signature) and _links(kernel):
+        if isinstance(cache := cache_of(kernel), DiskCache) and not cache.has(signature) and _links(kernel):
             found.append(line)
     return found
 

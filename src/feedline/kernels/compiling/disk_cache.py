@@ -22,13 +22,15 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import NullCache
-from numba.core.compiler import CompileResult
-from numba.core.registry import cpu_target
-from numba.core.serialize import dumps
 
 from feedline.core.atomic import replacing
 from feedline.kernels.compiling.levels import within_reach
+from feedline.kernels.compiling.numba_internals import (
+    NullCache,
+    describe_target,
+    pickle_compiled,
+    rebuild_compiled,
+)
 
 _PACKAGE = "feedline.kernels"
 _ROOT = Path(sys.modules[_PACKAGE].__path__[0])
@@ -88,13 +90,13 @@ class DiskCache(NullCache):  # type: ignore[misc]
                 if pickled := _intact(path):
                     stored_key, reduced = pickle.loads(pickled)
                     if stored_key == key:
-                        return CompileResult._rebuild(context, *reduced)
+                        return rebuild_compiled(context, reduced)
         return None
 
     def save_overload(self, signature: object, compiled: Any) -> None:
         if not (path := self.path_of(signature)) or compiled.library.has_dynamic_globals:
             return
-        pickled = dumps((next(self._keys(signature)), compiled._reduce()))
+        pickled = pickle_compiled(next(self._keys(signature)), compiled)
         with contextlib.suppress(OSError):  # the next process compiles it again
             path.parent.mkdir(parents=True, exist_ok=True)
             self._remove_stale(path.parent)
@@ -104,7 +106,7 @@ class DiskCache(NullCache):  # type: ignore[misc]
     def _keys(self, signature: object) -> Iterator[tuple[object, ...]]:
         """For this processor, and then for each generic one that it can stand for."""
         settings = [repr(getattr(numba.config, name, None)) for name in _SETTINGS]
-        system, *own = cpu_target.target_context.codegen().magic_tuple()
+        system, *own = describe_target()
         for processor in own, *([level, ""] for level in within_reach()):
             yield self._release, self._name, signature, system, processor, settings
 

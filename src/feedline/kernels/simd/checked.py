@@ -9,9 +9,8 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.np.arrayobj import populate_array
 
+from feedline.kernels.compiling.numba_internals import cgutils, populate_array
 from feedline.kernels.simd.vectors import Vector, instruction
 
 _WORD = ir.IntType(64)

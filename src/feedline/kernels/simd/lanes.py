@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils
 
+from feedline.kernels.compiling.numba_internals import cgutils
 from feedline.kernels.simd.vectors import instruction
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numba
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
+from feedline.kernels.compiling.numba_internals import cgutils
 from feedline.kernels.simd.vectors import instruction
 
 

@@ -11,8 +11,9 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from feedline.kernels.compiling.numba_internals import cgutils
 
 LANES = 16
 

@@ -8,7 +8,6 @@ import marshal
 import pickle
 import random
 import sys
-import threading
 import traceback
 import types
 from collections.abc import Callable, Sequence
@@ -18,12 +17,12 @@ import cloudpickle
 import numpy as np
 
 from feedline.batch.buffers import aligned_empty, is_aligned
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.core.spec import Array
 from feedline.plan.source import Table
 
 _SMALLEST_APART = 32 * 1024
-_registry_lock = free_in_forks(threading.RLock())
+_registry_lock = Lock()
 
 
 class Message(NamedTuple):

@@ -9,16 +9,15 @@ import socket
 import struct
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 from feedline.batch.buffers import Buffers
 from feedline.core.spec import Array
+from feedline.core.stopping import exit_with_parent
 from feedline.loader.executors import rpc
 from feedline.loader.executors.rpc import Message
 
@@ -58,11 +57,8 @@ class Channel:
         return block
 
 
-_SECONDS_BETWEEN_LOOKS = 0.25
-
-
 def main(parent: int, handle: int, path: Path, extents: Sequence[tuple[int, int]]) -> None:
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
     connection = socket.socket(fileno=handle)
     # Were a step's own child to hold this end open, the parent would not see us die.
     connection.set_inheritable(False)
@@ -83,12 +79,3 @@ def _function(path: Path, extents: Sequence[tuple[int, int]]) -> Callable[[Any],
     pickled, *blocks = (content[start:stop] for start, stop in extents)
     function: Callable[[Any], Any] = Message(pickled.tobytes(), blocks).load()[0]
     return function
-
-
-def _end_with(parent: int) -> None:
-    """An idle worker learns of its parent's death from the socket, but one in a long step would not."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        process = psutil.Process(parent)
-        while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
-    os._exit(1)

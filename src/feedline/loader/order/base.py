@@ -1,14 +1,13 @@
 """Which row comes at each position of an epoch."""
 
 import hashlib
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Self, TypeVar
 
 from feedline.batch.draws import GlobalBatch, permuted
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.core.keys import key_of
 from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
@@ -88,7 +87,7 @@ class EpochPlans(Generic[Plan]):
     """What an order works out once an epoch. The last two are kept, as workers run on into the next."""
 
     def __init__(self) -> None:
-        self._lock = free_in_forks(threading.Lock())
+        self._lock = Lock()
         self._plans: dict[tuple[int, int], Plan] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,11 +12,12 @@ import filelock
 from rich import progress
 from rich.console import Console
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
+from feedline.core.urls import redacted
 from feedline.formats import archive
 from feedline.sources.classic import transfer
 from feedline.sources.classic.catalogue import PUBLISHED, Published, Resource
-from feedline.sources.paths import OtherDataset, is_hidden, redacted
+from feedline.sources.paths import OtherDataset, is_hidden
 
 Loaded = TypeVar("Loaded")
 
@@ -43,9 +44,14 @@ def load_or_download(name: str, top: Path, splits: Sequence[str], load: Callable
     with _locked(folder / f".{name}.lock", published.title):
         if loaded := _present(load, folder, resources):
             return loaded
-        for resource in resources:
-            if not transfer.is_intact(folder / resource.name, resource):
-                _download(published, resource, folder)
+        lacking = [each for each in resources if not transfer.is_intact(folder / each.name, each)]
+        if others := [each.name for each in lacking if transfer.size_of(folder / each.name)]:
+            raise FileExistsError(
+                f"{folder} already holds {listing(others)}, but with other content than {published.title}'s. It may "
+                "be another dataset, or a download that broke off. Move or delete it, or choose another folder"
+            )
+        for resource in lacking:
+            _download(published, resource, folder)
     return load()
 
 
@@ -56,7 +62,7 @@ def _folder(top: Path, published: Published) -> Path:
 
 
 def _present(load: Callable[[], Loaded], folder: Path, resources: Sequence[Resource]) -> Loaded | None:
-    """Damage is the user's to mend, unless it is in a file that a download would replace."""
+    """Damage is the user's to mend, unless it is in a file that a download would bring."""
     try:
         return load()
     except (FileNotFoundError, OtherDataset):

@@ -11,8 +11,8 @@ from urllib.parse import unquote, urljoin
 import urllib3
 from urllib3.util import parse_url
 
+from feedline.core.urls import redacted
 from feedline.sources.classic.catalogue import Resource
-from feedline.sources.paths import redacted
 
 PATIENCE = 10.0
 """Seconds to wait for a connection or a byte, and over which speed is judged."""
@@ -38,7 +38,7 @@ class _Broken(Failure):
 
 
 def is_intact(path: Path, resource: Resource) -> bool:
-    if _size(path) != resource.size:
+    if size_of(path) != resource.size:
         return False
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() == resource.sha256
@@ -46,14 +46,14 @@ def is_intact(path: Path, resource: Resource) -> bool:
 
 def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]) -> None:
     """Complete `part` and verify it, telling `report` its size as it grows."""
-    has_earlier_bytes = _size(part) > 0
+    has_earlier_bytes = size_of(part) > 0
     for tries_left in reversed(range(_MOST_TRIES)):
-        before = _size(part)
+        before = size_of(part)
         try:
             if before < resource.size:
                 _append(url, resource, part, least_rate, report)
         except _Broken:
-            if _size(part) <= before or not tries_left:
+            if size_of(part) <= before or not tries_left:
                 raise
             continue
         if is_intact(part, resource):
@@ -68,7 +68,7 @@ def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: C
 def _append(
     url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]
 ) -> None:
-    have = _size(part)
+    have = size_of(part)
     with _response(url, {"Range": f"bytes={have}-"} if have else {}) as response:
         if response.status not in (200, 206):
             failure = Absent if response.status in (403, 404) else Failure  # S3 says 403 for either
@@ -147,5 +147,5 @@ def _login(url: str) -> str | None:
     return login and unquote(login)
 
 
-def _size(path: Path) -> int:
+def size_of(path: Path) -> int:
     return path.stat().st_size if path.is_file() else 0

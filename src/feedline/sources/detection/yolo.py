@@ -85,6 +85,7 @@ def yolo(
         targets={
             "objects": Objects("xyxy", normalized=True, flip_pairs=config.flip_pairs if keypoints else None)
         },
+        is_upright=True,
     )
 
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Set
 
 from feedline.core import checks
+from feedline.core.urls import refuse_url
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.table import ImageTable, Names, checked_mode
 from feedline.sources.format import Format
@@ -42,6 +43,8 @@ def _text(place: str, path: PathLike) -> str:
         raise TypeError(f"{place} must be a str or a Path, not {path!r:.80}")
     if "\0" in (text := str(os.fsdecode(path))):
         raise ValueError(f"{place} has a NUL in it, so it is not a path: {path!r:.80}")
+    if "://" in text:
+        refuse_url(text)
     return text
 
 

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
+from feedline.core.urls import redacted
 from feedline.formats.grid import TEXT, Cells, flags
 from feedline.sources.folders.table import Names
 from feedline.sources.paths import RAW_EXTENSIONS
@@ -90,7 +91,9 @@ class Lookup:
         for row in np.flatnonzero(found.counts != 1)[:1].tolist():
             start = f"{place(row)} names {cells[row].as_py()[:200]!r}, which"
             if not found.counts[row]:
-                raise DataError(f"{start} is not an image in {self.top}. Add the file, or remove the row")
+                raise DataError(
+                    f"{redacted(start)} is not an image in {self.top}. Add the file, or remove the row"
+                )
             both = names_of(self.paths.take([found.first[row], found.last[row]]))
             more = f" and {found.counts[row] - 2:,} more" if found.counts[row] > 2 else ""
             raise DataError(f"{start} could be {listing(both)}{more}. Say which")

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.deferred import Files
 from feedline.core import checks
-from feedline.core.errors import listing, warn
+from feedline.core.errors import DataError, listing, warn
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
@@ -131,7 +131,7 @@ class InstanceTable(PairTable):
         self._mask = mask
         some = np.unique(np.linspace(0, len(self) - 1, _MASKS_TRIED, dtype=np.int64))
         if mask == Mask() and (path := first_with_void(self._files(some))):
-            warn(
+            raise DataError(
                 f"{path} holds 255, which would be one object. If it marks borders or pixels "
                 "to ignore, as in Pascal VOC, pass fill=255. If it is an object, say so with fill=0"
             )

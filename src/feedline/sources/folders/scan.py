@@ -1,7 +1,6 @@
 """Finding the images below a folder, in torchvision's order."""
 
 import os
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,9 +12,7 @@ from feedline.sources.folders import packs
 from feedline.sources.paths import IMAGE_EXTENSIONS, is_hidden
 
 _EXAMPLES, _RUN = 3, 4096
-_TINY_IMAGENET_BOXES = re.compile(
-    r"n\d{8}_boxes\.txt"
-)  # one in each class folder, and no cause for a warning
+_NOTES = (".txt", ".md", "license", "readme")
 
 
 @dataclass
@@ -111,7 +108,7 @@ class Scan:
                     continue
                 if is_folder:
                     folders += self._entered(entry, folder)
-                elif entry.path != self._ignored and not _TINY_IMAGENET_BOXES.fullmatch(name):
+                elif entry.path != self._ignored and not (is_file and name.lower().endswith(_NOTES)):
                     reason = (
                         "without an image's extension" if is_file else "broken link(s) or special file(s)"
                     )

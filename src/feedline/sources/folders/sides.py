@@ -12,6 +12,7 @@ import numpy as np
 
 from feedline.core.errors import warn
 from feedline.core.spec import Array
+from feedline.core.urls import refuse_url
 from feedline.sources.folders.image_files import listed_paths
 from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import Names
@@ -45,6 +46,7 @@ def side_of(argument: str, given: Given, extensions: tuple[str, ...] = IMAGE_EXT
     if not isinstance(given, str | os.PathLike):
         paths = listed_paths(argument, given)
         return Side(argument, paths, os.getcwd(), "", Names(map(os.path.expanduser, paths)))
+    refuse_url(given)
     text = os.path.expanduser(given)
     is_glob = glob.has_magic(text) and not os.path.exists(text)
     parts = PurePath(text).parts

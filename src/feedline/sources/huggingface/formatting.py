@@ -13,9 +13,9 @@ def check_format(kind: object, options: object) -> None:
             "Give dataset.with_format(None), and map the steps over the result. To run the transform as it is, "
             "use fl.from_sequence"
         )
-    if kind or options:
+    if options:
         warn(
-            f"The dataset's format, {kind or options!r}, is not applied: rows are NumPy arrays of the stored dtypes, "
+            f"The dataset's format, {options!r}, is not applied: rows are NumPy arrays of the stored dtypes, "
             'and Loader(output="torch") gives tensors. Clear it with with_format(None)'
         )
 

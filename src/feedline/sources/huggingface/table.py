@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,13 +12,13 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans, take
-from feedline.core.errors import warn
-from feedline.core.interrupts import free_in_forks
+from feedline.core.errors import DataError
+from feedline.core.interrupts import Lock
 from feedline.core.spec import Array, Spec
+from feedline.core.urls import redacted
 from feedline.dataset.decoding import with_decoding
 from feedline.formats.arrow import Chunk, Leaf, chunk_of
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.paths import redacted
 from feedline.sources.shards import arrow_table
 from feedline.sources.shards.arrow_schemas import parsing
 from feedline.sources.shards.arrow_table import ArrowTable, Parts
@@ -48,8 +47,9 @@ class BatchesTable(ArrowTable):
         pipeline = Pipeline(self)
         for name in names:
             if (mode := self.feature(name).get("mode")) not in (None, "RGB", "L"):
-                warn(
-                    f"{name!r} asks for the mode {mode!r}, but is given as RGB. See T.Decode for other modes"
+                raise DataError(
+                    f"{name!r} asks for the mode {mode!r}, but images are decoded as RGB or L. Cast the column to "
+                    'datasets.Image(decode=False), and map T.Decode(mode="raw", dtype=...) or T.Decode() over it'
                 )
             pipeline = with_decoding(pipeline, name, Decode("L" if mode == "L" else "RGB"))
         return pipeline
@@ -104,8 +104,8 @@ class BatchesTable(ArrowTable):
         return known[leaf]
 
     @functools.cached_property
-    def _indexed(self) -> tuple[threading.Lock, dict[Leaf, _Stored]]:
-        return free_in_forks(threading.Lock()), {}
+    def _indexed(self) -> tuple[Lock, dict[Leaf, _Stored]]:
+        return Lock(), {}
 
     @functools.cached_property
     def _starts(self) -> Array:

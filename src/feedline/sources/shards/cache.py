@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from feedline.core.atomic import make_private_folder
 from feedline.core.interrupts import HeldInterrupt, uninterrupted
 from feedline.core.spec import Array
 from feedline.core.stopping import GLANCE, NEVER, pause
@@ -55,7 +56,7 @@ class ShardCache:
     def from_environment(cls) -> "ShardCache":
         folder, limit = cache_folder("shards-v1"), size_setting("FEEDLINE_REMOTE_CACHE_BYTES")
         try:
-            (folder / "locks").mkdir(parents=True, exist_ok=True)
+            make_private_folder(folder / "locks")
         except OSError as error:
             raise OSError(
                 f"Cannot keep remote shards in {folder} ({error.strerror}). "

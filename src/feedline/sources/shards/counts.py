@@ -12,12 +12,13 @@ from urllib.parse import unquote
 import msgspec
 
 from feedline.core.errors import DataError, listing, warn
+from feedline.core.urls import is_url
 from feedline.sources.shards import manifest, names, search
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.listings import Listings, UnlistedShard, resized
 from feedline.sources.shards.manifest import Entry
 from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
-from feedline.sources.shards.urls import Url, is_url
+from feedline.sources.shards.urls import Url
 
 Folder: TypeAlias = Path | Url
 

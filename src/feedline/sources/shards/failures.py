@@ -3,13 +3,15 @@
 import contextlib
 import email.utils
 import errno
+import os
 import re
 import time
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.sources.paths import redacted
+from feedline.core.urls import redacted
 
+_FAULTS_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
 LONGEST_WAIT = 600
 """Seconds, whatever a server asks for."""
 
@@ -30,8 +32,11 @@ def explained(error: BaseException, text: str, name: str, attempts: int) -> Exce
         return FileNotFoundError(f"{name} does not exist.")
     if not _may_pass(status) and (status or isinstance(error, ValueError | TypeError)):
         return ValueError(f"Cannot ask for {name} ({said}). Check the URL.")
-    if getattr(error, "errno", None) == errno.ENOSPC:
-        return OSError(f"The disk is too full to fetch {name}. Lower FEEDLINE_REMOTE_CACHE_BYTES.")
+    if (number := getattr(error, "errno", None)) in _FAULTS_OF_THE_DISK and type(error) is OSError:
+        return OSError(
+            f"The cache on disk cannot take {name} ({os.strerror(number)}). Lower FEEDLINE_REMOTE_CACHE_BYTES, "
+            "or set FEEDLINE_CACHE to another folder."
+        )
     remedy = "Check the address and the network"
     if status == 429:
         remedy = "The server limits requests: sign in to it, or try later"

@@ -2,12 +2,11 @@
 
 import contextlib
 import contextvars
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 from feedline.core.errors import DataError
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.shard import RemoteShard
 from feedline.sources.shards.urls import Status, Url
@@ -16,12 +15,12 @@ from feedline.sources.shards.urls import Status, Url
 class Listings:
     def __init__(self) -> None:
         self._found: dict[str, dict[str, Status]] = {}
-        self._locks: dict[str, threading.Lock] = {}
+        self._locks: dict[str, Lock] = {}
         self.named: dict[Url, UnlistedShard] = {}
         """Kept from one search to the next, so that each is asked about once."""
 
     def of(self, folder: Url) -> dict[str, Status]:
-        with self._locks.setdefault(key := _key(folder), threading.Lock()):
+        with self._locks.setdefault(key := _key(folder), Lock()):
             if key not in self._found:
                 self._found[key] = folder.listing()
             return self._found[key]
@@ -49,7 +48,7 @@ def _key(folder: Url) -> str:
     return folder.with_path(folder.path.rstrip("/")).text
 
 
-_ASKING = [free_in_forks(threading.Lock()) for _ in range(1024)]
+_ASKING = [Lock() for _ in range(1024)]
 """So that threads ask once, and see one version. Shards share them, as a lock cannot be pickled."""
 
 

@@ -10,7 +10,7 @@ from feedline.dataset import tying
 from feedline.formats.mindrecord.header import TargetNote
 from feedline.plan.pipeline import Pipeline
 from feedline.steps.step import Place
-from feedline.steps.value import arguments_of
+from feedline.steps.value import changed_arguments
 from feedline.targets.columns import POINTS, RINGS, SIZE, JoiningStep, SplittingStep, parts_of, spec_of
 from feedline.targets.following import Follower, Followers
 from feedline.targets.kinds import InstanceNumbers, Mask, Matrix, Objects, Target
@@ -31,8 +31,12 @@ def to_store(
     notes = []
     for name, target in targets.items():
         if isinstance(target, Mask):  # without its values, which must not be applied again
-            target = Mask(0 if target.fill is None and target.values == "binary" else target.fill)
-        note = {"name": name, "kind": type(target).__name__, "arguments": arguments_of(target)}
+            target = Mask(
+                0 if target.fill is None and target.values == "binary" else target.fill,
+                None,
+                target.flip_pairs,
+            )
+        note = {"name": name, "kind": type(target).__name__, "arguments": changed_arguments(target)}
         scale = followers[name].scale if name in followers else 1
         dtype = encoded[name].dtype.name if name in encoded else None
         notes.append(TargetNote.model_validate(note | {"scale": scale, "encoded": dtype}))

@@ -15,11 +15,12 @@ from feedline.batch.deferred import Spans, take
 from feedline.batch.samples import Samples
 from feedline.core.errors import DataError, FileChanged, RowError, warn
 from feedline.core.spec import Array, Spec
+from feedline.core.urls import redacted
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk, Leaf
 from feedline.plan.source import Options, Reader
 from feedline.sources.format import Format
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, levels, redacted
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, levels
 from feedline.sources.shards import arrow_table, search
 from feedline.sources.shards.arrow_schemas import Schema
 from feedline.sources.shards.arrow_table import BYTES, ArrowTable, Parts

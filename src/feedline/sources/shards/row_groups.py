@@ -1,13 +1,12 @@
 """Parquet's row groups in memory: a bounded cache that threads share."""
 
-import threading
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias
 
 from feedline.batch.deferred import Spans
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.core.machine import local_ranks, total_memory
 from feedline.core.spec import Array
 from feedline.formats.arrow import Chunk
@@ -29,9 +28,9 @@ class RowGroups:
         limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
         share = total_memory() // 4 // local_ranks()
         self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
-        self._lock = free_in_forks(threading.Lock())
+        self._lock = Lock()
         self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
-        self._reading: dict[tuple[str, int], threading.Lock] = {}
+        self._reading: dict[tuple[str, int], Lock] = {}
         self._bytes, self._kept = 0, Counter[str]()
         self._reads: dict[Hashable, Counter[tuple[str, int]]] = {}
         self._warned = self._has_evicted = False
@@ -47,7 +46,7 @@ class RowGroups:
         """`key` is a column and a row group. `epoch` is None for a read that belongs to none."""
         if (chunk := self._find(key)) is not None:
             return chunk
-        with self._reading.setdefault(key, free_in_forks(threading.Lock())):
+        with self._reading.setdefault(key, Lock()):
             if (chunk := self._find(key)) is not None:
                 return chunk
             chunk = read()

@@ -14,12 +14,13 @@ from typing import TypeAlias, TypeVar
 
 from feedline.core.errors import listing
 from feedline.core.extras import need
+from feedline.core.urls import is_url
 from feedline.sources.paths import PathLike, existing, is_hidden, levels
 from feedline.sources.shards import names
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.listings import Listings, UnlistedShard, shared_listings
 from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
-from feedline.sources.shards.urls import Status, Url, is_url
+from feedline.sources.shards.urls import Status, Url
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")

@@ -3,15 +3,14 @@
 import contextlib
 import hashlib
 import itertools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from feedline.core.atomic import replacing
+from feedline.core.atomic import make_private_folder, replacing
 from feedline.core.errors import FileChanged
-from feedline.core.interrupts import free_in_forks
+from feedline.core.interrupts import Lock
 from feedline.core.machine import local_ranks, total_memory
 from feedline.core.spec import Array
 from feedline.formats.tar import TarIndex, index_of
@@ -58,7 +57,7 @@ class TarIndexes:
 
     def __init__(self, shards: Sequence[Shard]) -> None:
         self._shards, self._limit = shards, total_memory() // 4 // local_ranks()
-        self._lock = free_in_forks(threading.Lock())
+        self._lock = Lock()
         self._held: dict[int, Held] = {}
         self._bytes = 0
 
@@ -96,7 +95,7 @@ def indexed(shard: Shard) -> TarIndex:
     if (index := TarIndex.load(path, shard.size)) is None:
         index = _new_index(shard)
         with contextlib.suppress(OSError):  # it only saves time
-            path.parent.mkdir(parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             with replacing(path) as temporary:
                 index.save(temporary)
         if next(_writes) % _WRITES_BETWEEN_PRUNINGS == _WRITES_BETWEEN_PRUNINGS - 1:

@@ -21,12 +21,13 @@ _PIECE, _BLOCK = 1 << 20, 32 << 20
 
 
 def http_options(protocol: str) -> dict[str, Any]:
-    """For fsspec's `HTTPFileSystem`, which by itself ignores `https_proxy`."""
+    """For fsspec's `HTTPFileSystem`, which by itself ignores `https_proxy` and respells signed URLs."""
     from urllib.request import getproxies
 
     configured = need("fsspec.config", extra="remote").conf.get(protocol, {}).get("client_kwargs", {})
     timeout = need("aiohttp", extra="remote").ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
-    return {"timeout": timeout, "client_kwargs": {"trust_env": bool(getproxies())} | configured}
+    client = {"trust_env": bool(getproxies()), "requote_redirect_url": False}
+    return {"timeout": timeout, "encoded": True, "client_kwargs": client | configured}
 
 
 @dataclass

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 
 from feedline.core.extras import need
 from feedline.core.stopping import NEVER, pause
-from feedline.sources.paths import redacted
+from feedline.core.urls import redacted
 from feedline.sources.shards.failures import explained, wait_asked
 from feedline.sources.shards.transfers import Transfer, http_options
 
@@ -24,7 +24,7 @@ PAUSES = (0.2, 0.5, 1.0, 3.0)
 _quiet_until: dict[str, float] = {}
 """For each server that has asked us to wait, which holds for every thread."""
 
-_SCHEME = re.compile(r"(\w+::)*[a-z][a-z0-9+._-]+://", re.IGNORECASE)
+_RESERVED, _BARE_PERCENT = "%:/?#[]@!$&'()*+,;=", re.compile("%(?![0-9A-Fa-f]{2})")
 _CACHE_LAYERS = re.compile(r"^((simplecache|filecache|blockcache)::)+")
 _SIGNING = re.compile(
     r"(x-amz-|x-goog-|(signature|expires|awsaccesskeyid|key-pair-id|policy|sig|s[et])=)", re.I
@@ -43,10 +43,6 @@ class Status(NamedTuple):
     size: int | None
     version: str | None
     """None where the store gives no way to tell that a file has changed."""
-
-
-def is_url(path: object) -> bool:
-    return isinstance(path, str) and _SCHEME.match(path) is not None
 
 
 @dataclass(frozen=True, repr=False)
@@ -159,7 +155,7 @@ class Url:
         while True:
             pause(_quiet_until.get(server, 0) - time.monotonic(), stop)
             try:
-                store, path = locate(self.text, **options)
+                store, path = locate(_escaped(self.text) if self.is_http else self.text, **options)
                 if not transfer:
                     store.invalidate_cache()  # or it would answer from an earlier listing
                 return request(store, path)
@@ -177,6 +173,13 @@ class Url:
             if asked > 0:
                 _quiet_until[server] = time.monotonic() + asked
             pause(seconds, stop)
+
+
+def _escaped(url: str) -> str:
+    """With spaces and the like escaped. Escapes that are there stay, since a signature covers the spelling."""
+    scheme, _, rest = url.partition("://")
+    host, slash, rest = rest.partition("/")
+    return f"{scheme}://{host}{slash}{quote(_BARE_PERCENT.sub('%25', rest), safe=_RESERVED)}"
 
 
 def _version(info: dict[str, Any]) -> str | None:

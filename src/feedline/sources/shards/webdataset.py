@@ -239,7 +239,11 @@ class _TarTable(ShardTable):
             f"feedline is reading {len(owners):,} tar shards to count their samples. "
             "Run `feedline index` on them once, and they will open without that."
         )
-        with explaining(why, len(owners)) if len(owners) > 1 else nullcontext(lambda: None) as advance:
+        with (
+            explaining(why, "Indexing", len(owners))
+            if len(owners) > 1
+            else nullcontext(lambda: None) as advance
+        ):
             entries = search.side_by_side(entry, owners, search.DOWNLOADS_AT_ONCE if is_remote else 1)
         return dict(zip(owners, entries, strict=True))
 

@@ -92,10 +92,10 @@ class CheckedSplit:
 
 
 def examine(
-    data: Data, column: str | None, progress: Progress
+    data: Data, column: str | None, progress: Progress, only: str | None = None
 ) -> tuple[Findings, Mapping[str, CheckedSplit]]:
-    """Decodes every row of every split. The splits are returned too, for drawing thumbnails."""
-    kind, present = data.survey()
+    """Decodes every row of every split, or of `only` one. The splits are returned too, for drawing thumbnails."""
+    kind, present = data.survey(only)
     splits: dict[str, CheckedSplit] = {}
     unreadable: list[Unreadable] = []
     doubtful: list[Unreadable] = []

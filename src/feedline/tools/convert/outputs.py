@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.batch.column import Column, dense_groups, merge
 from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, listing, renumbering, warn
+from feedline.core.errors import DataError, listing, renumbering
 from feedline.core.spec import Spec
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.decoding import is_sources_decoding
@@ -49,37 +49,39 @@ def outputs_for(
     encoding: Encoding | None,
     labels: str | None = None,
 ) -> list[Export]:
-    """By default every split of CIFAR and MNIST, and of anything else what `fl.open` gives."""
+    """By default every split, each in files of its own."""
     labelled = None if labels is None else Data(os.fspath(source), labels=labels)
     kind, present = (labelled.survey()[0], ()) if labelled else opening.survey(source)
-    if kind not in (*_CIFAR_LABELS, *_MNISTS):
-        dataset = labelled.open(split) if labelled else opening.open(source, split)
-        pipeline, forms = _prepared(dataset, size, encoding)
-        if kind in _PHOTOS:
-            return [_photos(name, pipeline, forms["image"], dataset.classes)]
-        masks = {column: pipeline.columns[column] for column, form in forms.items() if form == "mask png"}
-        table, (pipeline, notes) = pipeline.source, to_store(pipeline, dataset._followers, masks)
-        fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
-        if kind in _WITH_PATHS:
-            fields["path"] = "path", "file name"
-        description = table.description if isinstance(table, MindRecordTable) else Export.description
+    if kind in (*_CIFAR_LABELS, *_MNISTS):
+        splits = ("train", "test") if split == "all" else [split] if split else present or ["train"]
         return [
-            Export(
-                name,
-                Converted(pipeline, fields),
-                dataset.classes,
-                description,
-                targets=notes,
-                category_ids=dataset.category_ids,
+            _small_images(kind, name, each, opening.open(source, each), size, encoding or "png")
+            for each in splits
+        ]
+    if split or not present:
+        return [
+            _export(
+                kind, name, labelled.open(split) if labelled else opening.open(source, split), size, encoding
             )
         ]
-    splits: Sequence[str] = (
-        ("train", "test") if split == "all" else [split] if split else present or ["train"]
+    names = {each: name if each == "train" else f"{name}_{each}" for each in present}
+    return [_export(kind, names[each], opening.open(source, each), size, encoding) for each in present]
+
+
+def _export(kind: str, name: str, dataset: Dataset, size: Size | None, encoding: Encoding | None) -> Export:
+    pipeline, forms = _prepared(dataset, size, encoding)
+    if kind in _PHOTOS:
+        return _photos(name, pipeline, forms["image"], dataset.classes)
+    masks = {column: pipeline.columns[column] for column, form in forms.items() if form == "mask png"}
+    table, (pipeline, notes) = pipeline.source, to_store(pipeline, dataset._followers, masks)
+    fields: _Fields = {column: (column, forms.get(column, "as it is")) for column in pipeline.columns}
+    if kind in _WITH_PATHS:
+        fields["path"] = "path", "file name"
+    description = table.description if isinstance(table, MindRecordTable) else Export.description
+    converted = Converted(pipeline, fields)
+    return Export(
+        name, converted, dataset.classes, description, targets=notes, category_ids=dataset.category_ids
     )
-    return [
-        _small_images(kind, name, each, opening.open(source, each), size, encoding or "png")
-        for each in splits
-    ]
 
 
 def _small_images(
@@ -132,14 +134,15 @@ def _prepared(
                 f"--resize and --encode need images of uint8 pixels, but the source is {dataset!r}"
             )
         if len(forms) > 1:
-            warn(
-                f"{listing(forms)} are all treated as photos, which would ruin a mask. If one is, leave out "
-                "--resize and --encode, or declare it in with_targets and use fl.write_mindrecord"
+            raise DataError(
+                f"{listing(forms)} would all be treated as photos, which ruins a mask. Leave out "
+                "--resize and --encode, or map each column as it needs and use fl.write_mindrecord"
             )
         dataset = Dataset(pipeline, dataset._class_names, (), dataset._step_counts, targets)
         if size:
             for name in forms:
                 dataset = dataset.map(Resize(size), name)
+        dataset._check_can_deliver(dataset.columns)
         pipeline = dataset._pipeline
     for name, spec in pipeline.columns.items():
         is_mask = name in targets and isinstance(targets[name].target, Mask)

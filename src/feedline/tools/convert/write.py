@@ -11,6 +11,7 @@ from typing import get_args
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import DataError, listing
+from feedline.core.urls import is_url
 from feedline.dataset.dataset import Dataset
 from feedline.formats.mindrecord.header import Blueprint, TargetNote, shard_names
 from feedline.formats.mindrecord.index import fields_to_index
@@ -21,7 +22,6 @@ from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord_search import Part
 from feedline.sources.shards.mindrecord_targets import to_store
 from feedline.sources.shards.shard import LocalShard
-from feedline.sources.shards.urls import is_url
 from feedline.tools.convert.shards import write_shards
 from feedline.tools.convert.staging import staged
 
@@ -65,6 +65,7 @@ def write_mindrecord(
         None if index_fields is None else checks.names("index_fields", index_fields) if index_fields else ()
     )
     target = destination(path)
+    dataset._check_can_deliver(dataset.columns)
     pipeline, notes = to_store(dataset._pipeline, dataset._followers, {})
     output = Export(
         target.name,

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, TypeAlias
+from dataclasses import replace
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -179,11 +180,18 @@ class RandomResizedCrop(RandomGeometric):
         frame.resize(*pair(self.size), self.interpolation)
 
 
+GREY = 114
+"""YOLO's border. On floats it is scaled as the pixels were."""
+
+
 class Letterbox(Geometric):
-    """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`."""
+    """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`.
+
+    The default `fill` is a grey, which is scaled as the pixels were if `ToTensor` or `Normalize` came first.
+    """
 
     size: Size
-    fill: BorderFill = 114
+    fill: BorderFill = GREY
     align: Literal["center", "top_left"] = "center"
 
     def _move(self, frame: Frame, draws: Draws) -> None:
@@ -195,6 +203,11 @@ class Letterbox(Geometric):
         frame.resize(height, width, "bilinear")
         top, left = ((tall - height) // 2, (wide - width) // 2) if self.align == "center" else (0, 0)
         frame.pad(top, left, tall, wide, self.fill)
+
+    def _drawn_moves(self, drawn: Any, spec: Spec) -> list[Move]:
+        """A direct call knows no earlier steps, and takes floats to run from 0 to 1 as torchvision does."""
+        is_scaled = self.fill == GREY and spec.dtype.kind == "f"
+        return (replace(self, fill=GREY / 255) if is_scaled else self)._traced(spec)
 
 
 class ResizeAndCrop(RandomGeometric):

@@ -18,6 +18,7 @@ from feedline.steps.arguments import BorderFill, Fraction, Side, meaning, range_
 from feedline.steps.value import TakesP
 from feedline.transforms.geometry.base import RandomGeometric
 from feedline.transforms.geometry.frame import Frame
+from feedline.transforms.geometry.resizing import GREY
 from feedline.transforms.image import as_hwc
 from feedline.transforms.partners.base import Parties, Partnering
 
@@ -44,7 +45,7 @@ class Mosaic(Partnering, TakesP):
         meaning("(least, most), both from 0.01 to 10"),
     ] = (0.5, 1.5)
     translate: Fraction = 0.1
-    fill: BorderFill = 114
+    fill: BorderFill = GREY
     prob: Fraction = 1.0
 
     @functools.cached_property

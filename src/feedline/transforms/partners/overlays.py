@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.annotations import VISIBLE, Annotations
+from feedline.batch.annotations import AREA, VISIBLE, Annotations, has_area, scale_areas
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.draws import Draws
@@ -152,6 +152,12 @@ def _uncovered(objects: Annotations, cover: Array, buffers: Buffers) -> Annotati
     before, after = objects.boxes[cut], rest.traced(objects.sizes.repeat(len(cut), axis=0)).measured()[1]
     fields["boxes"][cut] = after
     fields[VISIBLE][cut] *= np.minimum(_areas(after) / _areas(before), 1)
+    if has_area(objects):
+        shares = np.ones(len(masks))
+        shares[cut] = [
+            np.count_nonzero(masks[number] & ~cover) / np.count_nonzero(masks[number]) for number in cut
+        ]
+        fields[AREA] = scale_areas(objects.fields[AREA], shares)
     if (points := fields.get("keypoints")) is not None:
         x, y = (points[..., axis].astype(np.int64).clip(0, cover.shape[1 - axis] - 1) for axis in (0, 1))
         points[cover[y, x] & (points[..., 2] > _HIDDEN), 2] = _HIDDEN

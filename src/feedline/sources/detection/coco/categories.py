@@ -1,6 +1,5 @@
 """From a file's categories to labels, and to the keypoints that a mirror swaps."""
 
-import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -8,11 +7,10 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, listing
 from feedline.dataset.class_names import NO_CATEGORY
 from feedline.formats.coco.document import Category
+from feedline.targets.mirroring import find_twins
 
 MOST_ID = 100_000
 _BACKGROUND, _UNUSED = "background", "N/A"
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
-_OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 class Numbering(NamedTuple):
@@ -95,9 +93,7 @@ def flip_pairs_of(categories: Sequence[Category]) -> list[tuple[int, int]] | Non
 
 
 def _twins(names: Sequence[str | int]) -> tuple[tuple[int, int], ...] | None:
-    words = [tuple(word.lower() for word in _WORD.findall(str(name))) for name in names]
-    numbers = {each: number for number, each in enumerate(words)}
-    twins = [numbers.get(tuple(_OTHER_SIDE.get(word, word) for word in each), -1) for each in words]
-    if len(numbers) < len(words) or -1 in twins:
+    twins = find_twins(names)
+    if len({*names}) < len(names) or -1 in twins:
         return None
     return tuple((number, twin) for number, twin in enumerate(twins) if number < twin)
