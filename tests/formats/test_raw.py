@@ -77,7 +77,7 @@ def test_real_files():
     paths = sorted([*folder.glob("tiff/*"), *folder.glob("*/*.depth.png"), *folder.glob("nyu/*/*.png")])
     assert len(paths) == 12
     for path in paths:
-        expected = np.atleast_3d(reference("imagecodecs").imread(path, codec=path.suffix[1:]))
+        expected = np.atleast_3d(reference("imagecodecs").imread(path))
         expected = np.dstack([expected.real, expected.imag]) if expected.dtype.kind == "c" else expected
         assert_same(fl.image_files([path], mode="raw")[0]["image"], expected)
 
