@@ -31,7 +31,7 @@ _HOMES = {
     "open": "sources.open",
     "parquet": "sources.shards.parquet",
     "stats": "tools.stats",
-    "voc": "sources.folders.voc",
+    "voc": "sources.detection.voc",
     "webdataset": "sources.shards.webdataset",
     "write_mindrecord": "tools.convert.write",
     "yolo": "sources.detection.yolo",
@@ -55,12 +55,12 @@ if TYPE_CHECKING:
     from feedline.sources.classic.mnist import fashion_mnist as fashion_mnist
     from feedline.sources.classic.mnist import mnist as mnist
     from feedline.sources.detection.coco.source import coco as coco
+    from feedline.sources.detection.voc import voc as voc
     from feedline.sources.detection.yolo import yolo as yolo
     from feedline.sources.folders.image_files import image_files as image_files
     from feedline.sources.folders.image_folder import image_folder as image_folder
     from feedline.sources.folders.pairs import image_pairs as image_pairs
     from feedline.sources.folders.pairs import mask_folder as mask_folder
-    from feedline.sources.folders.voc import voc as voc
     from feedline.sources.huggingface.source import from_huggingface as from_huggingface
     from feedline.sources.open import open as open
     from feedline.sources.sequence import from_sequence as from_sequence

@@ -29,7 +29,7 @@ class TestLabels(Commands):
         Path("labels.csv").write_text("id,breed\n9,pug\n10,pug\n")
         done = self.feedline(command, "photos", "--labels", "labels.csv")
         assert done.status == 1
-        assert "line 3 names '10'" in " ".join((done.out + done.err).split())
+        assert "line 3 names it" in " ".join((done.out + done.err).split())
 
     def test_a_split_is_refused(self):
         assert (

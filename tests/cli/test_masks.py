@@ -100,31 +100,34 @@ class TestMasks(Commands):
         )
         assert "mask (uint8 8x8)" in self.feedline(*run, saved(fl.open("scenes").map(T.RandomCrop(8)))).out
 
-    @pytest.mark.filterwarnings("ignore:Left out")
     def test_check_names_both_files(self):
         write_scenes()
         faults = {"masks/1.png": mask(1, width=16), "masks/2.png": mask(2) * 3, "masks/3.png": mask(3) * 255}
         write_images(Path("scenes"), faults | {"images/lone.png": 0, "masks/stray.png": mask(0)})
-        data = saved(fl.mask_folder("scenes/images", "scenes/masks", classes=CLASSES, fill=255))
+        data = saved(
+            fl.mask_folder("scenes/images", "scenes/masks", classes=CLASSES, fill=255, missing="skip")
+        )
         found = self.feedline("check", data, "--json").json
 
         def files(kind, found):
             paths = ([each["path"], *each.get("targets", [])] for each in found[kind])
             return [["/".join(Path(path).parts[-2:]) for path in each] for each in paths]
 
-        assert files("unpaired", found) == [["images/lone.png"], ["masks/stray.png"]]
+        assert files("unpaired", found) == [["masks/stray.png"]]
         assert files("unreadable", found) == [["images/1.png", "masks/1.png"]]
         assert "13x17, but its mask is 13x16" in found["unreadable"][0]["error"]
         assert files("unknown_values", found) == [["images/2.png", "masks/2.png"]]
-        lacking = self.feedline("check", "scenes", "--values", "0=0,1=1,3=2", "--json").json
+        lacking = self.feedline(
+            "check", "scenes", "--values", "0=0,1=1,3=2", "--missing", "skip", "--json"
+        ).json
         assert files("unreadable", lacking)[1] == ["images/3.png", "masks/3.png"]
+        assert files("unpaired", lacking) == [["images/lone.png"], ["masks/stray.png"]]
         assert "255 in row 0" in lacking["unreadable"][1]["error"]
         done = self.feedline("check", data, "--html", "page.html")
         assert done.status == 1
         for text in done.out, Path("page.html").read_text():
-            assert all(word in text for word in ("masks/2.png", "holds 3, but", "lone.png"))
+            assert all(word in text for word in ("masks/2.png", "holds 3, but", "stray.png"))
 
-    @pytest.mark.filterwarnings("ignore:Left out")
     def test_splits_that_share_a_folder_of_masks_lack_no_partner(self):
         images = {f"images/{split}/{split}.png": n for n, split in enumerate(["train", "val"])}
         write_images(Path("scenes"), images | {"masks/train.png": mask(0), "masks/val.png": mask(1)})

@@ -193,7 +193,7 @@ class TestCommands(Commands):
         boxes = [[(0, 15, 12, 30, 24)]] * 3
         write_coco(boxes, sizes={1: (150, 120)})
         Path("coco/images/2.png").rename("coco/images/lone.png")
-        done = self.feedline("check", "coco", "--json")
+        done = self.feedline("check", "coco", "--missing", "skip", "--json")
         (wrong,) = done.json["unreadable"]
         assert (done.status, Path(wrong["path"]).name) == (1, "1.png")
         assert "the image is 120x150, but its annotation says 150x120" in wrong["error"]
@@ -201,7 +201,10 @@ class TestCommands(Commands):
         write_yolo(boxes)
         Path("yolo/images/train/2.png").rename("yolo/images/train/lone.png")
         found = self.feedline("check", "yolo", "--json").json
-        assert sorted(Path(each["path"]).name for each in found["unpaired"]) == ["2.txt", "lone.png"]
+        assert [Path(each["path"]).name for each in found["unreadable"] + found["unpaired"]] == [
+            "2.txt",
+            "lone.png",
+        ]
 
     def test_masks_and_keypoints_are_asked_for(self, drawn):
         data = write_coco([[(0, 15, 30, 90, 80)]] * 2)

@@ -107,7 +107,7 @@ def test_batches_json_pickles_and_caches(tmp_path, write, monkeypatch):
         (only,) = fl.Loader(steps, 6, shuffle=True, seed=1, **options)
         return only
 
-    monkeypatch.setattr("feedline.formats.packed.Zipped._read", None)  # the kernel reads them all
+    monkeypatch.setattr("feedline.formats.archive.Zipped._read", None)  # the kernel reads them all
     pairs = files([*PETS[1:], PETS[0]])  # in the folder's order, since a tar keeps its own
     expected = batch(fl.open(unpacked(tmp_path / "pets", pairs)))
     dataset = fl.open(path := write(tmp_path / "pets.bin", pairs))
@@ -128,7 +128,7 @@ def test_batches_json_pickles_and_caches(tmp_path, write, monkeypatch):
 
 def test_a_folder_inside(tmp_path):
     path = write_zip(tmp_path / "a.zip", files(LAYOUTS["splits"]))
-    assert fl.open(path / "val").classes == fl.image_folder(path / "val").classes == ["dog", "éland"]
+    assert fl.open(path / "val").classes == fl.image_folder(path / "val").classes == ["cat", "dog", "éland"]
     assert fl.image_folder(path / "val/dog", mode="raw")[0]["image"].shape == (73, 91, 3)
     with pytest.raises(FileNotFoundError, match="holds 'train', 'val'"):
         fl.open(path / "test")
@@ -188,28 +188,40 @@ def test_no_name_leads_outside(tmp_path, write, name):
 def test_links_are_not_followed(tmp_path):
     folder = unpacked(tmp_path / "pets", files(PETS))
     (folder / "dog/link.jpg").symlink_to(folder / "dog/z.jpg")
-    with pytest.warns(UserWarning, match="Skipped 1 .*link.jpg"):
-        assert len(fl.open(shutil.make_archive(str(folder), "tar", folder))) == len(PETS)
+    path = shutil.make_archive(str(folder), "tar", folder)
+    with pytest.raises(fl.DataError, match="link.jpg"):
+        fl.open(path)
+    assert len(fl.open(path, missing="skip")) == len(PETS)
 
 
 @pytest.mark.parametrize(
-    "names",
+    ("images", "texts"),
     [
-        ["set/images/1.png", "set/masks/1.png"],
-        ["lr/1.png", "hr/1.png"],
-        ["train/1.png", "train/_annotations.coco.json", "valid/1.png"],
-        ["train/a/1.png", "val/images/1.png", "val/val_annotations.txt"],
-        ["logo.png", "train.parquet"],
-        ["food-101/images/pie/1.png", "food-101/images/soup/2.png", "food-101/meta/train.txt"],
-        ["CUB/images/a/1.png", "CUB/images/b/2.png", "CUB/image_class_labels.txt"],
-        ["train/a/1.png", "train/b/1.png", "val/1.png", "LOC_val_solution.csv"],
-        ["0/1.png", "1/2.png", "metadata.csv"],
-        ["0/1.png", "1/2.png", "metadata.parquet"],
+        (["set/images/1.png", "set/masks/1.png"], {}),
+        (["lr/1.png", "hr/1.png"], {}),
+        (
+            ["train/1.png", "valid/1.png"],
+            {"train/_annotations.coco.json": '{"images": [{"file_name": "1.png"}]}'},
+        ),
+        (["images/1.png", "images/2.png"], {"labels/1.txt": "0 .5 .5 .1 .1"}),
+        (["logo.png"], {"train.parquet": "PAR1"}),
+        (["0/1.png", "1/2.png"], {"metadata.csv": "file_name,label\n0/1.png,a"}),
+        (["0/1.png", "1/2.png"], {"metadata.parquet": "PAR1"}),
     ],
 )
-def test_other_layouts_are_not_taken_for_classes(tmp_path, names):
+def test_other_layouts_are_not_taken_for_classes(tmp_path, images, texts):
     with pytest.raises(fl.DataError, match="Extract it"):
-        fl.open(write_zip(tmp_path / "a.zip", files(names)))
+        fl.open(write_zip(tmp_path / "a.zip", [*files(images), *texts.items()]))
+
+
+@pytest.mark.parametrize("write", [write_zip, write_tar])
+def test_a_table_of_labels_inside(tmp_path, write):
+    table = ("pets/labels.csv", b"file,label\nb.png,dog\na.png,cat")
+    pets = fl.open(write(tmp_path / "a", [*files(["pets/1/a.png", "pets/1/b.png", "pets/2/c.png"]), table]))
+    assert [(Path(row["path"]).name, pets.classes[row["label"]]) for row in pets] == [
+        ("b.png", "dog"),
+        ("a.png", "cat"),
+    ]
 
 
 def test_compressed_tars_and_cut_zips(tmp_path):

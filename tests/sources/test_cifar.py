@@ -137,8 +137,9 @@ def test_batches_are_in_numeric_order_in_any_case(tmp_path):
 @pytest.mark.parametrize("missing", [1, 2])
 def test_a_gap_is_an_error(tmp_path, missing):
     (write(tmp_path, batches=3) / f"data_batch_{missing}.bin").unlink()
-    with pytest.raises(fl.DataError, match=f"Batch {missing} is missing"):
+    with pytest.raises(fl.DataError, match=f"batch {missing} of 3 is missing"):
         fl.cifar10(tmp_path)
+    assert_same(fl.open(tmp_path, missing="skip").arrays(), rows(3 - missing, 3))
     assert_same(fl.cifar10(tmp_path, "test").arrays(), TEST)
 
 

@@ -156,10 +156,9 @@ def test_polygons_numbers_are_pythons_in_every_spelling(tmp_path):
     )
     file.write_text(file.read_text().replace('"?"', "%s") % tuple(texts))
     pictures(tmp_path, "a.png")
-    with pytest.warns(UserWarning, match="1 objects have no polygon"):
-        outlines = fl.coco(tmp_path, file, masks=True)._pipeline.source.objects.outlines
-    assert_array_equal(outlines.points.ravel(), np.float32([*map(json.loads, texts)]).ravel())
-    assert outlines.starts.tolist() == [*range(0, 2201, 2), 2200]
+    outlines = fl.coco(tmp_path, file, masks=True)._pipeline.source.objects.outlines
+    assert_array_equal(outlines.points.ravel(), [*np.float32([*map(json.loads, texts)]).ravel(), *SQUARE])
+    assert outlines.starts.tolist() == [*range(0, 2201, 2), 2201]
 
 
 def rle(counts, size=(HEIGHT, WIDTH)):
@@ -173,7 +172,7 @@ def rle(counts, size=(HEIGHT, WIDTH)):
         ({"bbox": [2, 3, float("nan"), 4]}, "Expected `float`"),
         ({"bbox": [2, 3, 1e300, 4]}, "its bbox is"),
         ({"bbox": [2, 3, 4, 4, 0.5]}, "oriented boxes"),
-        ({"bbox": None, "segmentation": []}, "no bbox"),
+        ({"bbox": None, "segmentation": [], "keypoints": []}, "no bbox"),
         ({"category_id": 4}, "category_id is 4, but the categories are 7, 3"),
         ({"category_id": None}, "category_id is None"),
         ({"segmentation": [[1, 2, 3, 4, 5, 6, 7]]}, "in pairs"),
@@ -253,7 +252,10 @@ def test_text_as_windows_and_python_write_it(tmp_path, encoding):
         "categories": [{"id": 7, "name": "café"}],
     }
     (tmp_path / "file.json").write_text(json.dumps(content, ensure_ascii=False), encoding)
-    dataset = fl.coco(tmp_path, tmp_path / "file.json")
+    if encoding == "cp1252":
+        with pytest.raises(fl.DataError, match="file.json: line 1 is not UTF-8.*encoding="):
+            fl.open(tmp_path)
+    dataset = fl.open(tmp_path, encoding=encoding if encoding == "cp1252" else None)
     assert (dataset.classes, objects(dataset)["area"].tolist()) == (["café"], [36])
 
 
@@ -267,31 +269,26 @@ def test_what_is_left_out_is_counted_in_one_warning(opened):
         thing(id=14, category_id=3),
         thing(image_id=2),
     ]
+    options = {"files": ["a.png", "c.png"], "masks": True, "classes": ["dog"], "missing": "skip"}
     with pytest.warns(UserWarning, match="file.json") as caught:
-        dataset = opened(
-            entries, [image(2, "gone.png"), image()], files=["a.png", "c.png"], masks=True, classes=["dog"]
-        )
+        dataset = opened(entries, [image(2, "gone.png"), image()], **options)
     (warning,) = caught
     lines = str(warning.message).splitlines()[1:]
-    expected = [
-        "gone.png",
-        "c.png",
-        *(f"annotation {id} of image 1 (a.png)" for id in (14, 13, 10, 10, 11, 12, 10)),
-    ]
+    expected = [f"annotation {id} of image 1 (a.png)" for id in (11, 12, 10)]
     assert [(line.split()[0], line.partition(": first ")[2]) for line in lines] == [
         ("1", each) for each in expected
     ]
     assert len(dataset) == 1
     assert objects(dataset)["boxes"].tolist() == [[2, 3, WIDTH, 9]] * 2
-    assert objects(dataset)["masks"].sum(axis=(1, 2)).tolist() == [36, 0]
+    assert objects(dataset)["masks"].sum(axis=(1, 2)).tolist() == [36, 90]
 
 
 def test_a_few_crowds_go_quietly_unless_they_are_cvats_brush_masks(opened):
     entries = [thing()] * 20 + [thing(iscrowd=1)]
     assert len(objects(opened(entries))["boxes"]) == 20
     assert objects(opened(entries, crowds=True))["iscrowd"].tolist() == [0] * 20 + [1]
-    with pytest.warns(UserWarning, match="1 objects are marked iscrowd"):
-        opened([each | {"attributes": {"occluded": False}} for each in entries])
+    from_cvat = opened([each | {"attributes": {"occluded": False}} for each in entries])
+    assert objects(from_cvat)["iscrowd"].tolist() == [0] * 21
     with pytest.raises(fl.DataError, match="none would be left.*crowds=True"):
         opened(entries[-1:])
 
@@ -350,9 +347,12 @@ def test_check_reports_files_without_partners(tmp_path):
     pictures(tmp_path, "images/a.png", "images/b.png", "images/extra.png")
     document(tmp_path / "train.json", images=[image(), image(2, "gone.png")])
     document(tmp_path / "val.json", images=[image(1, "b.png")])
-    with pytest.warns(UserWarning, match="gone.png"):
-        report = json.loads(CliRunner().invoke(app, ["check", str(tmp_path), "--json"]).stdout)
-    assert sorted(Path(each["path"]).name for each in report["unpaired"]) == ["extra.png", "gone.png"]
+    report = json.loads(CliRunner().invoke(app, ["check", str(tmp_path), "--json"]).stdout)
+    names = {kind: [Path(each["path"]).name for each in report[kind]] for kind in ("unreadable", "unpaired")}
+    assert (names, report["rows"]) == (
+        {"unreadable": ["gone.png"], "unpaired": ["extra.png"]},
+        {"train": 1, "val": 1},
+    )
 
 
 @pytest.mark.parametrize(
@@ -439,9 +439,9 @@ def test_names_from_another_machine_find_their_files(opened, tmp_path):
     assert dataset.keep("path").arrays()["path"] == [str(tmp_path / "images" / name) for name in files]
     listed = fl.coco([tmp_path / "images" / name for name in files], tmp_path / "file.json")
     assert_array_equal(listed.keep("path").arrays()["path"], dataset.keep("path").arrays()["path"])
-    with pytest.warns(UserWarning, match="first z/a.png"):
-        assert len(opened(images=[image(), image(2, "z/a.png")])) == 1
-    with pytest.raises(fl.DataError, match="'b.png' could be any of 'x/b.png', 'y/b.png'"):
+    with pytest.raises(fl.DataError, match="z/a.png: file.json lists it"):
+        opened(images=[image(), image(2, "z/a.png")])
+    with pytest.raises(fl.DataError, match="'b.png', which could be 'x/b.png', 'y/b.png'"):
         opened(images=[image(1, "b.png")])
     with pytest.raises(fl.DataError, match="'a.png' could be any of the images 'p/a.png', 'q/a.png'"):
         opened(images=[image(1, "p/a.png"), image(2, "q/a.png")])
@@ -496,39 +496,58 @@ def test_open_finds_each_layout(tmp_path, monkeypatch, layout):
         expected = fl.coco(f"data/{folder}", f"data/{file}")
         assert fl.open("data", split) == Data(f"data/{file}").open(None) == expected
     assert len(fl.open("data", "all")) == len(parts)
-    with pytest.raises(FileNotFoundError, match="COCO annotations of the split"):
-        fl.open("data", "val" if "val" not in parts else "test")
+    if layout == "official":
+        assert [*fl.open("data", "test").columns] == ["image", "path"]
+    else:
+        with pytest.raises(FileNotFoundError, match="Looked for the split"):
+            fl.open("data", "val" if "val" not in parts else "test")
     (tmp_path / "saved.json").write_text(expected.to_json())
     assert Data("saved.json").open(None) == expected
 
 
-def test_open_leaves_other_datasets_alone_and_does_not_choose_between_files(tmp_path):
-    pictures(tmp_path, "classes/cat/a.png", "classes/dog/b.png", "masks/images/a.png", "boxes/images/a.png")
-    (tmp_path / "masks/masks").mkdir()
-    Image.new("L", (WIDTH, HEIGHT), 1).save(tmp_path / "masks/masks/a.png")
-    for name in "classes/boxes.json", "masks/boxes.json", "boxes/one.json", "boxes/two.json":
+def test_open_does_not_choose_between_readings(tmp_path):
+    pictures(tmp_path, "masks/images/a.png", "masks/masks/a.png", "boxes/images/a.png")
+    for name in "masks/boxes.json", "boxes/one.json", "boxes/two.json":
         document(tmp_path / name)
-    with pytest.warns(UserWarning, match="boxes.json"):
-        assert "label" in fl.open(tmp_path / "classes").columns
-    pictures(tmp_path / "split", "train/cat/a.png", "train/dog/b.png", "val/cat/c.png")
-    document(tmp_path / "split/train.json")
-    assert "label" in fl.open(tmp_path / "split").columns
-    assert "objects" in fl.open(document(tmp_path / "split/val.json", images=[image(1, "c.png")])).columns
-    assert "mask" in fl.open(tmp_path / "masks").columns
-    with pytest.raises(fl.DataError, match="several COCO files: 'one.json', 'two.json'"):
+    with pytest.raises(fl.DataError, match=r"(?s)fl.coco\(.*for masks.*fl.mask_folder\(.*'boxes.json'"):
+        fl.open(tmp_path / "masks")
+    with pytest.raises(fl.DataError, match=r"(?s)fl.coco\(.*one.json.*fl.coco\(.*two.json"):
         fl.open(tmp_path / "boxes")
+    assert "objects" in fl.open(tmp_path / "boxes/two.json").columns
+
+
+def test_a_classification_set_in_cocos_form_keeps_its_class_folders(tmp_path):
+    pictures(tmp_path, "train/cat/a.png", "train/dog/b.png")
+    document(tmp_path / "train.json", [{"image_id": 1, "category_id": 3}], [image(1, "train/cat/a.png")])
+    assert [row["label"] for row in fl.open(tmp_path)] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("entry", "box"),
+    [
+        ({"bbox": None, **rle([2 * HEIGHT + 3, 4, HEIGHT - 4, 5, 14 * HEIGHT - 8])}, [2, 3, 4, 8]),
+        ({"bbox": None, "segmentation": None, "keypoints": [2, 3, 2, 0, 0, 0, 9, 5, 1]}, [2, 3, 9, 5]),
+        ({"bbox": None, "segmentation": None, "keypoints": [2, 3, 2]}, [1.5, 2.5, 2.5, 3.5]),
+        ({"bbox": [2, 3, 8, 9]}, [2, 3, 8, 9]),
+        ({"bbox": [2, 3, 8, 9], "segmentation": None, "area": 36}, [2, 3, 8, 9]),
+        ({"bbox": [2, 3, 8, 9], "segmentation": None, "area": 72}, [2, 3, 10, 12]),
+    ],
+)
+def test_boxes_that_are_absent_or_are_corners(opened, entry, box):
+    assert objects(opened([thing(**entry)]))["boxes"].tolist() == [box]
 
 
 def test_a_missing_frame_is_not_taken_from_another_video(opened):
     images = [image(1, "one/a.png"), image(2, "one/b.png")]
-    with pytest.warns(UserWarning, match="1 images are not in .*first one/b.png"):
-        assert len(opened(images=images, files=["one/a.png", "two/b.png"])) == 1
+    assert len(opened(images=images, files=["one/a.png", "two/b.png"], missing="skip")) == 1
 
 
-def test_cvats_rotation_is_not_dropped_silently(opened):
-    things = [thing(id=id, attributes={"rotation": angle}) for id, angle in enumerate([0.0, 0.5, 90, 0])]
-    with pytest.warns(UserWarning, match="2 boxes were rotated in CVAT.*annotation 1 "):
-        opened(things)
+@pytest.mark.parametrize("degrees", [0, 30, 90, 200.5])
+def test_cvats_rotated_boxes_are_enclosed(opened, degrees):
+    corners = (np.array([-3 - 1j, 3 - 1j, 3 + 1j, -3 + 1j]) * np.exp(1j * np.radians(degrees))) + 8 + 6j
+    expected = [corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()]
+    turned = thing(bbox=[5, 5, 6, 2], attributes={"rotation": degrees})
+    assert_allclose(objects(opened([turned]))["boxes"], [expected], atol=1e-4)
 
 
 def test_shares_are_not_taken_for_pixels(opened):

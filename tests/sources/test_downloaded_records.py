@@ -1,9 +1,9 @@
 """Records as other tools leave them: img2dataset, Hugging Face, and the sets that borrow MNIST's format."""
 
+import contextlib
 import gzip
 import pickle
 import struct
-import warnings
 
 import numpy as np
 import pytest
@@ -58,7 +58,7 @@ def test_a_null_beside_an_image_is_a_blank(tmp_path, form):
     if form == "arrow":
         with arrow.ipc.new_stream(path := tmp_path / "a.arrow", arrow.table(columns).schema) as out:
             out.write_table(arrow.table(columns))
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(UserWarning, match="kip"):
         (batch,) = fl.Loader(
             fl.open(path)
             .select([8, 9, 10, 11])
@@ -67,9 +67,9 @@ def test_a_null_beside_an_image_is_a_blank(tmp_path, form):
             on_error="skip",
             workers=0,
         )
-    assert any("'width' are given as -1" in str(each.message) for each in caught)
     assert_same(batch["image"], np.stack([pixels(0), pixels(1)]))
-    assert (batch["error"], batch["exif.make"], batch["width"].tolist()) == (["", "x"], ["", "a"], [-1, 13])
+    assert (batch["error"], batch["exif.make"]) == (["", "x"], ["", "a"])
+    np.testing.assert_array_equal(batch["width"], [np.nan, 13])
     np.testing.assert_array_equal(batch["score"], [0.5, np.nan])
     assert fl.open(path).keep("tags")[9]["tags"].shape == (0,)
 
@@ -108,9 +108,8 @@ def test_paths_as_plain_text_point_to_from_table(tmp_path):
 )
 def test_dots_that_merge_samples(tmp_path, names, is_merged):
     path = write_tar(tmp_path / "a.tar", [(name, picture(0)) for name in names])
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.raises(fl.DataError, match="first dot") if is_merged else contextlib.nullcontext():
         fl.open(path)
-    assert ["first dot" in str(each.message) for each in caught] == [True] * is_merged
     assert len(fl.image_folder(path)) == len(names)
 
 
@@ -130,10 +129,10 @@ def test_configurations(tmp_path, names, card, is_joined):
     for name in names:
         write_images(tmp_path / f"{name}.parquet", [0])
     (tmp_path / "README.md").write_text(card)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        fl.open(tmp_path)
-        fl.open(tmp_path / "**/*.parquet")
-    assert ["several configurations" in str(each.message) for each in caught] == [True] * is_joined
+    for reader in fl.open, fl.parquet:
+        with pytest.raises(fl.DataError, match="several datasets") if is_joined else contextlib.nullcontext():
+            reader(tmp_path)
+        assert len(reader(tmp_path / "**/*.parquet")) == len(names)
 
 
 def write_pair(folder, start, images, labels, end=""):

@@ -2,6 +2,7 @@ import contextlib
 import json
 import pickle
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +50,7 @@ def check(dataset, age="age"):
 SAVED = {
     "clean": CLEAN,
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows": CLEAN.replace(",", ";").encode("cp1252"),
+    "Windows": CLEAN.replace(",", ";"),
     "Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
     "spaces": CLEAN.replace(",\n", ",NA \n").replace(",", "   "),
     "titles and empty rows": "My pets\n\n" + CLEAN.replace("\n10", "\n,,\n10") + "\n\n",
@@ -153,10 +154,38 @@ def test_json_and_the_cache_follow_the_file():
         fl.from_table(COLUMNS, image="id").to_json()
 
 
-def test_a_missing_path_is_reported_when_its_row_is_read():
-    dataset = fl.from_table({"file": ["lost.png", *FILES]}, image=0)
-    with pytest.raises(fl.DataError, match="lost.png"):
-        dataset[0]
+@pytest.mark.parametrize("repeats", [1, 100])
+def test_a_missing_image_stops_opening_unless_it_is_skipped(repeats):
+    table = {
+        "file": [*FILES * repeats, "images/lost.png"],
+        "kind": [*"bcb" * repeats, "a"],
+        "n": range(3 * repeats + 1),
+    }
+    with pytest.raises(fl.DataError, match='lost.png.*missing="skip"'):
+        fl.from_table(table, image=0)
+    for label, first in ("kind", 1), (["kind"], [0, 1, 0]):
+        dataset = fl.from_table(table, image=0, label=label, missing="skip")
+        assert (values(dataset, "n"), values(dataset, "label")[0]) == ([*range(3 * repeats)], first)
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [(["кот", "пёс"], "cp1251"), (["いぬ", "ねこ"], "shift_jis"), (["café", "thé"], "mac_roman")],
+)
+def test_a_code_page_must_be_named(names, encoding):
+    saved("id,label\r\n007,{}\r\n10,{}\r\n".format(*names).encode(encoding))
+    for read in partial(fl.open, "."), partial(fl.from_table, "table.csv", image="id", label="label"):
+        with pytest.raises(fl.DataError, match="table.csv: line 2 is not UTF-8.*encoding="):
+            read()
+        assert fl.from_json(read(encoding=encoding).to_json()).classes == names
+    with pytest.raises(ValueError, match="encoding must name"):
+        fl.open(".", encoding="base64")
+
+
+def test_points_that_may_mark_thousands_are_not_taken_for_decimals():
+    with pytest.warns(UserWarning, match="'n' stays text"):
+        dataset = fl.from_table(saved("id;n;x\n2;1.200;0.125\n10;3;1.5"), image="id")
+    assert (values(dataset, "n"), values(dataset, "x")) == (["1.200", "3"], [0.125, 1.5])
 
 
 @pytest.mark.parametrize(
@@ -169,8 +198,8 @@ def test_a_missing_path_is_reported_when_its_row_is_read():
         (CLEAN.replace(",\n", ",2\n"), {"label": "age"}, "'1.5' among numbers.*leave label= out"),
         (CLEAN, {"label": ["kind", "age"]}, "0 and 1.*'kind' has 'dog'"),
         (CLEAN, {"label": "kind", "classes": ["dog"]}, "line 3 .* not in classes"),
-        (CLEAN + "\n9,dog,1", {}, "line 6 names '9', which is not an image"),
-        ("8,cow\n2,dog", {"image": 0}, "line 1 names '8'"),
+        (CLEAN + "\n9,dog,1", {}, "9: line 6 names it, but it is not an image"),
+        ("8,cow\n2,dog", {"image": 0}, "8: line 1 names it"),
         (CLEAN + ",dog,1", {}, "line 5 names no image"),
         (CLEAN.replace("café", "a, b").replace(",\n", ",1\n"), {}, "line 3 has 4 cells"),
         (CLEAN.replace("1.5", '"1.5'), {}, "line 2 .*stray quote"),

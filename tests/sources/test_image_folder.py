@@ -68,7 +68,7 @@ def test_classes_keep_labels_in_line(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "folders", ["train", "train val test", "Training Testing", "train valid labels", "seg_train seg_test"]
+    "folders", ["train val test", "Training Testing", "train valid labels", "seg_train seg_test"]
 )
 def test_splits_are_not_taken_for_classes(tmp_path, folders):
     fill(tmp_path, *(f"{folder}/cat/1.jpg" for folder in folders.split()))
@@ -87,13 +87,12 @@ def test_clutter(tmp_path):
         ("a/1.jpg", 0),
         ("b/album.jpg/2.jpg", 1),
     ]
-    fill(tmp_path, "a/notes.txt", "a/raw.heic", "cover.jpg")
-    with pytest.warns(UserWarning, match="Skipped 2 file.*raw.heic.*1 in no class folder") as caught:
-        assert len(rows(tmp_path)) == 2
-    assert [warning.filename for warning in caught] == [__file__]
-    with pytest.warns(UserWarning, match="Skipped 2 file") as caught:
-        fl.open(tmp_path)
-    assert [warning.filename for warning in caught] == [__file__]
+    assert len(rows(fill(tmp_path, "a/notes.txt", "a/1.heic", "cover.jpg"))) == 2
+    for name in "a/phone.HEIC", "second.jpg":
+        with pytest.raises(fl.DataError, match=f'{name}|cover.*missing="skip"'):
+            rows(fill(tmp_path, name))
+        assert len(rows(tmp_path, missing="skip")) == 2
+        (tmp_path / name).unlink()
 
 
 @posix_only
@@ -106,8 +105,9 @@ def test_links_are_followed_and_cycles_end(tmp_path):
     (top / "a/gone.jpg").symlink_to("nowhere")
     (top / "a/loop.jpg").symlink_to("loop.jpg")
     os.mkfifo(top / "a/pipe.jpg")
-    with pytest.warns(UserWarning, match="3 broken link"):
-        assert len(rows(top)) == 3
+    with pytest.raises(fl.DataError, match="gone.jpg: it is a broken link.* 2 more"):
+        rows(top)
+    assert len(rows(top, missing="skip")) == 3
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")

@@ -33,9 +33,9 @@ def read(tmp_path):
 SAVED = {
     "clean": CLEAN,
     "BOM and CRLF": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows": CLEAN.replace(",", ";").encode("cp1252"),
+    "Windows": CLEAN.replace(",", ";"),
     "Unicode text": CLEAN.replace(",", "\t").encode("utf-16"),
-    "Macintosh": CLEAN.replace("\n", "\r").encode("mac_roman"),
+    "Macintosh": CLEAN.replace("\n", "\r"),
     "spaces": CLEAN.replace(",", " "),
     "sep line": "sep=|\n" + CLEAN.replace(",", "|"),
     "titles": "My labels,\nExported on, 3 May\n,\n" + CLEAN + ",\n\n",
@@ -94,19 +94,18 @@ def test_images_at_any_depth(read):
         read("b.1,p\na,q", files)
 
 
-def test_unlisted_images_are_counted(read):
-    with pytest.warns(UserWarning, match="Skipped 2 file.*not listed in labels.csv"):
-        assert read("id,label\n1,dog")[0] == ["1.PNG"]
+def test_unlisted_images_are_no_rows(read):
+    assert read("id,label\n1,dog")[0] == ["1.PNG"]
 
 
 @pytest.mark.parametrize(
     ("table", "cause"),
     [
-        (CLEAN + "9.jpg,dog", "line 5 names '9.jpg', which is not an image"),
-        ("id,label\nlost,cow\n2,dog", "line 2 names 'lost'"),
-        ("lost.jpg,cow\n2.jpg,dog", "line 1 names 'lost.jpg'"),
-        ("lost,dog\n2,dog", "line 1 names 'lost'"),
-        (CLEAN + "test/2.jpg,dog", "line 5 names 'test/2.jpg'"),
+        (CLEAN + "9.jpg,dog", "9.jpg: line 5 names it, but it is not an image"),
+        ("id,label\nlost,cow\n2,dog", "lost: line 2 names it"),
+        ("lost.jpg,cow\n2.jpg,dog", "lost.jpg: line 1 names it"),
+        ("lost,dog\n2,dog", "lost: line 1 names it"),
+        (CLEAN + "test/2.jpg,dog", "test/2.jpg: line 5 names it"),
         (CLEAN.replace("café", ""), "line 3 has no label"),
         (CLEAN.replace("café", "#N/A"), "line 3 has no label"),
         (CLEAN.replace("café", "dog, big"), "line 3 has 3 cells"),
@@ -115,10 +114,10 @@ def test_unlisted_images_are_counted(read):
         ("2,0\n0,1\n1,0.5", "line 3 has the label '0.5' among numbers"),
         ("2,0\n0,1\n1,-1", "'-1' among numbers"),
         ("2,0\n0,1\n1,unsure", "'unsure' among numbers"),
-        ("id,healthy,rust\n2.jpg,0,1", "not clear which column.*'healthy', 'rust'"),
+        ("id,healthy,rust\n2.jpg,0,1", r"a column for each class.*label=\['healthy', 'rust'\]"),
         ("file,class,label_id\n2.jpg,dog,17", "not clear which column"),
         ("id,scan,label\n0,2,dog\n1,0,cat\n2,1,dog", "columns 'id', 'scan' each name images"),
-        ("id\n2.jpg", "no row with both"),
+        ("id\n2.jpg", "no column of labels"),
         (b"PK\x03\x04", "Save the sheet as CSV"),
         (b"", "empty"),
     ],
@@ -158,17 +157,16 @@ def test_a_box_is_no_label(read, cell):
         read("ImageId,PredictionString\n" + "\n".join(f"{row},{cell.format(row)}" for row in range(3)))
 
 
-def test_labels_are_judged_unless_classes_settle_them(read):
-    with pytest.warns(UserWarning, match="one class 'dog'.*from_table"):
-        read("2,dog\n0,dog\n1,dog")
-    assert read("2,dog\n0,dog\n1,dog", classes=["dog"])[1] == [0, 0, 0]
+@pytest.mark.parametrize("names", [["A320", "Cessna 172", "A320"], ["Cessna 172", "DC 3 C", "A320"]])
+def test_a_label_is_the_rest_of_its_line(read, names):
+    _, labels, classes = read("".join(f"{file} {name}\n" for file, name in zip(FILES, names, strict=True)))
+    assert [classes[label] for label in labels] == names
 
 
 @pytest.mark.parametrize("table", ["soup/21\nhot dog/11\n", "path\r\ntrain/soup/21.jpg\r\n11.jpg"])
 def test_a_bare_list_is_labelled_by_its_folders(read, table):
     files = ["soup/21.jpg", "hot dog/11.jpg", "pie/5.jpg"]
-    with pytest.warns(UserWarning, match="1 not listed"):
-        assert read(table, files) == (files[:2], [2, 0], ["hot dog", "pie", "soup"])
+    assert read(table, files) == (files[:2], [2, 0], ["hot dog", "pie", "soup"])
 
 
 def test_json_lines_and_parquet(read, tmp_path):

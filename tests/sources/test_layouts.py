@@ -64,8 +64,7 @@ def test_splits(folders):
         paint(f"d/{folder}/0.png", numbers=[number])
     assert survey("d") == ("mask folder", ("train", "val"))
     assert [numbers_of(fl.open("d", split)) for split in (None, "val", "all")] == [[1], [2], [1, 2]]
-    with pytest.raises(FileNotFoundError, match=r"those of 'train', 'val'.*fl.image_folder"):
-        fl.open("d", "test")
+    assert [*fl.open("d", "test").columns] == ["image", "path"]
 
 
 @pytest.mark.parametrize(
@@ -74,8 +73,8 @@ def test_splits(folders):
         (["LR/{}x4.png", "HR/{}.png"], r"fl.image_pairs\('d/LR', 'd/HR'\)"),
         (["train/input/{}.png", "train/target/{}.png"], "d/train/target could hold masks, other images"),
         (["images/{}.png", "1st_manual/{}.png", "mask/{}.png"], "could be those in 'd/1st_manual', 'd/mask'"),
-        (["photos/a{}.png", "masks/b{}.png"], r"is named like.*fl.image_folder\('d'\)"),
-        (["images/{}.png", "labels/{}.jpg"], r"JPEG.*fl.mask_folder\('d/images', 'd/labels', ...\)"),
+        (["photos/a{}.png", "masks/b{}.png"], "is named like"),
+        (["images/{}.png", "labels/{}.jpg"], r"JPEG.*\n.*fl.mask_folder\('d/images', 'd/labels'\)"),
         (
             ["a/images/{}.png", "a/masks/{}.png", "b/images/{}.png", "b/masks/{}.png"],
             r"'d/\*/images', 'd/\*/masks'",
@@ -136,7 +135,9 @@ def test_real_folders():
     with pytest.raises(fl.DataError, match="so many values"):
         fl.open(top / "deep-pixels/nyu")
     assert fl.open(top / "roboflow-yolo") == fl.yolo(top / "roboflow-yolo")
-    assert fl.open(top / "voc") == fl.voc(top / "voc", task="segmentation")
+    assert fl.open(top / "voc/VOC2012") == fl.voc(top / "voc/VOC2012", task="segmentation")
+    with pytest.raises(fl.DataError, match=r"(?s)fl.voc\(.*fl.coco\("):
+        fl.open(top / "voc")
 
 
 def write_list(root, name, ids):
@@ -169,14 +170,15 @@ def test_voc_splits():
     for name, ids in {"train": [3, 1], "val": [2], "trainval": [1, 2, 4, 5], "test": [4]}.items():
         write_list("v", name, ids)
     assert [numbers_of(fl.open("v", split)) for split in (None, "val", "all")] == [[3, 1], [2], [1, 2, 3]]
-    with pytest.warns(UserWarning, match=r"no mask \('4.jpg'\).*no image \('5.png'\)"):
-        assert numbers_of(fl.voc("v", "trainval", task="segmentation")) == [1, 2]
+    with pytest.raises(fl.DataError, match="4.png: it is listed.* 1 more"):
+        fl.voc("v", "trainval", task="segmentation")
+    assert numbers_of(fl.voc("v", "trainval", task="segmentation", missing="skip")) == [1, 2]
     with pytest.raises(fl.DataError, match="'4', and none has a mask"):
         fl.open("v", "test")
     with pytest.raises(FileNotFoundError, match='pass task="segmentation"'):
         fl.voc("v")
     shutil.copytree("v", "w")
-    with pytest.raises(fl.DataError, match="several sets: 'v/', 'w/'"):
+    with pytest.raises(fl.DataError, match="several sets: 'v', 'w'"):
         fl.open(".")
 
 

@@ -9,6 +9,7 @@ from support import reference
 import feedline as fl
 from feedline.tools.convert.outputs import outputs_for
 from feedline.tools.convert.write import destination, write
+from feedline.tools.data import Data
 
 
 @pytest.fixture(autouse=True)
@@ -70,8 +71,7 @@ def test_one_table_above_the_splits():
     describe(
         "set/metadata.csv", *({"file_name": f"{each}/a.png", "text": each} for each in ("test", "train"))
     )
-    with pytest.warns(UserWarning, match="Skipped 1 file"):
-        assert values(fl.open("set", "all"), "text") == ["train", "test"]
+    assert values(fl.open("set", "all"), "text") == ["train", "test"]
 
 
 def test_class_folders_keep_their_rows_and_labels():
@@ -91,10 +91,10 @@ def test_labels_that_cut_across_the_folders_win():
     assert (values(fl.open("set"), "label"), fl.open("set").classes) == ([1, 0, 0], ["cat", "dog"])
 
 
-def test_an_error_shows_the_explicit_call():
+def test_metadata_of_other_images_is_an_error():
     put("set/a.png")
     describe("set/metadata.csv", {"file_name": "lost.png"})
-    with pytest.raises(fl.DataError, match="line 2 names 'lost.png'.*fl.from_table"):
+    with pytest.raises(fl.DataError, match="metadata.csv: line 2 names 'lost.png'"):
         fl.open("set")
 
 
@@ -109,7 +109,14 @@ def test_below_a_wrapper(top):
 def test_converting_keeps_the_fields_of_class_folders():
     put("set/cat/a.png", "set/dog/b.png")
     describe("set/metadata.csv", *({"file_name": f"{n}.png", "text": n} for n in ("cat/a", "dog/b")))
-    write(destination("out"), outputs_for("set", "out", None, None, None), 1, False, "auto", lambda _: None)
+    write(
+        destination("out"),
+        outputs_for(Data("set"), "out", None, None, None),
+        1,
+        False,
+        "auto",
+        lambda _: None,
+    )
     stored = fl.mindrecord("out")
     assert {*stored.columns} == {"image", "label", "file_name", "text"}
     assert (stored.columns["label"].dtype, values(stored, "text")) == (np.int32, ["cat/a", "dog/b"])
@@ -121,13 +128,13 @@ def test_names_without_their_class_folders():
     assert (values(fl.open("set"), "label"), values(fl.open("set"), "text")) == ([0, 1], ["a", "b"])
 
 
-@pytest.mark.parametrize("names", [["IMG_1.jpg", "IMG_2.jpg"], ["cat/a.png", "cat/a.png", "dog/b.png"]])
-def test_metadata_that_does_not_fit_costs_class_folders_no_label(names):
+def test_metadata_that_does_not_fit_class_folders():
     put("set/cat/a.png", "set/dog/b.png")
-    describe("set/metadata.csv", *({"original_file_name": name, "size": 3} for name in names))
-    with pytest.warns(UserWarning, match="Left out the metadata"):
-        pets = fl.open("set")
-    assert ([*pets.columns], values(pets, "label")) == (["image", "label", "path"], [0, 1])
+    describe("set/metadata.csv", *({"original_file_name": f"IMG_{n}.jpg", "size": 3} for n in (1, 2)))
+    assert values(fl.open("set"), "label") == [0, 1]
+    describe("set/metadata.csv", *({"file_name": name} for name in ("cat/a.png", "cat/a.png", "dog/b.png")))
+    with pytest.raises(fl.DataError, match="several rows for one image.*fl.from_table.*fl.image_folder"):
+        fl.open("set")
 
 
 def test_folders_of_partners_are_no_classes():

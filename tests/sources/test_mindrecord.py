@@ -131,7 +131,7 @@ def test_the_index_spares_a_walk_through_large_records(tmp_path):
 @pytest.mark.parametrize("named", ["multi_shard.mindrecord0", "", "multi*", "multi_shard.mindrecord"])
 def test_a_missing_shard(tmp_path, named):
     copied("multi_shard", tmp_path)[1].unlink()
-    with pytest.raises(fl.DataError, match="missing 'multi_shard.mindrecord1'"):
+    with pytest.raises(fl.DataError, match="multi_shard.mindrecord1: it is missing"):
         fl.mindrecord(tmp_path / named)
 
 
@@ -154,7 +154,7 @@ def test_independent_siblings(tmp_path):
     for whole in (fl.mindrecord(tmp_path), fl.mindrecord(tmp_path / "a.mind*"), fl.open(tmp_path)):
         assert ids(whole) == list(range(22))
     (tmp_path / "a.mindrecord4").unlink()
-    with pytest.raises(fl.DataError, match="a.mindrecord4 is missing"):
+    with pytest.raises(fl.DataError, match="a.mindrecord4: the shard is missing"):
         fl.mindrecord(tmp_path)
 
 
@@ -269,5 +269,5 @@ def test_urls(tmp_path, served, monkeypatch):
     assert_same(remote.keep(names).select(order).arrays(), every_kind(9).keep(names).select(order).arrays())
     assert len([*(tmp_path / "cache").glob("*/*-*")]) == 2
     paths[2].unlink()
-    with pytest.raises(fl.DataError, match="missing 'a.mindrecord2'"):
+    with pytest.raises(fl.DataError, match="a.mindrecord2: it is missing"):
         fl.mindrecord(f"{served}/a.mindrecord0")

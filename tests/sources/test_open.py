@@ -43,12 +43,15 @@ def write_mindrecord(path, count, **options):
     fl.write_mindrecord(fl.from_arrays({"image": [png()] * count}), path, **options)
 
 
-@pytest.mark.parametrize(
-    "path", ["data", "data/cifar-10-batches-py", "data/cifar-10-batches-bin/test_batch.bin"]
-)
+@pytest.mark.parametrize("path", ["data/cifar-10-batches-py", "data/cifar-10-batches-bin/test_batch.bin"])
 def test_opens_cifar10(path):
     assert_same(fl.open(shared(path)).arrays(), fl.cifar10(shared(path), "train").arrays())
     assert_same(fl.open(shared(path), "test").arrays(), fl.cifar10(shared(path), "test").arrays())
+
+
+def test_a_folder_of_several_datasets_is_not_chosen_from():
+    with pytest.raises(fl.DataError, match=r"(?s)fl.cifar10\(.*fl.mnist\(.*fl.image_folder\("):
+        fl.open(shared("data"))
 
 
 def test_goes_by_content(tmp_path):
@@ -77,7 +80,7 @@ def test_bad_files(tmp_path, name, content, cause):
 
 def test_says_what_it_found(tmp_path):
     (tmp_path / "notes.txt").touch()
-    with pytest.raises(fl.DataError, match="CIFAR-10.*'notes.txt'"):
+    with pytest.raises(fl.DataError, match="CIFAR.*'notes.txt'"):
         fl.open(tmp_path)
     with pytest.raises(FileNotFoundError, match="typo.*'notes.txt'"):
         fl.open(tmp_path / "typo")

@@ -63,13 +63,14 @@ def test_a_shared_last_digit_is_no_ending():
         fl.mask_folder("i", "m")
 
 
-def test_files_with_no_partner_are_reported_and_kept():
+def test_files_with_no_partner_stop_opening_unless_they_are_skipped_or_not_listed():
     paint("i/f{}.png", numbers=[10, 20, 31])
     paint("m/f{}_L.png", numbers=[10, 20, 40])
-    with pytest.warns(UserWarning, match=r"no mask \('f31.png'\) and 1 .* no image \('f40_L.png'\).* 2 pair"):
-        dataset = fl.mask_folder("i", "m")
-    assert numbers_of(dataset) == [10, 20]
-    assert [os.path.relpath(path) for path, _ in unpaired(dataset)] == ["i/f31.png", "m/f40_L.png"]
+    with pytest.raises(fl.DataError, match='f31.png: it has no mask.* 1 more.*missing="skip"'):
+        fl.mask_folder("i", "m")
+    for dataset in fl.mask_folder("i", "m", missing="skip"), fl.mask_folder("i/f?0.png", "m"):
+        assert numbers_of(dataset) == [10, 20]
+        assert [os.path.relpath(path) for path, _ in unpaired(dataset)] == ["m/f40_L.png"]
 
 
 def test_cityscapes_needs_a_glob_and_the_refusal_gives_it():

@@ -1,3 +1,4 @@
+import contextlib
 import decimal
 import io
 import pickle
@@ -202,15 +203,45 @@ def test_splits_go_by_file_and_folder_names(tmp_path):
     with pytest.raises(fl.DataError, match="No file is named as the train split"):
         labels(top / "data/test", "train")
     assert labels(write_images(top / "plain.parquet", [1]), "train") == [1]
-    with pytest.warns(UserWarning, match="Left out 'plain.parquet'"):
-        assert labels(top) == [0]
+    assert labels(top) == [0]
 
 
-def test_a_folder_that_lacks_a_numbered_file_warns(tmp_path):
-    write_images(tmp_path / "train-00001-of-00003.parquet", [0])
-    with pytest.warns(UserWarning, match="Only 1 of the 3 files"):
-        fl.parquet(tmp_path)
-    assert len(fl.parquet(tmp_path / "train-*")) == 1
+@pytest.mark.parametrize(
+    ("names", "absent"),
+    [
+        (["train-00001-of-00003"], "train-00000-of-00003"),
+        (["part-00", "part-01", "part-03"], "part-02.parquet"),
+        (["a-1-of-2", "a-2-of-2"], None),
+        (["00000", "01000", "02000"], None),
+        (["2019", "2021"], None),
+    ],
+)
+def test_a_folder_that_lacks_a_numbered_file(tmp_path, names, absent):
+    for name in names:
+        write_images(tmp_path / f"{name}.parquet", [0])
+    for reader in fl.parquet, fl.open:
+        with pytest.raises(fl.DataError, match=absent) if absent else contextlib.nullcontext():
+            reader(tmp_path)
+        assert len(reader(tmp_path, missing="skip")) == len(reader(tmp_path / "*")) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("names", "rows"),
+    [
+        (["train-00000-of-00001", "train_extra-00000-of-00001"], 1),
+        (["train/0", "train_extra/0", "test/0"], 1),
+        (["train_a", "train_b", "train_cats"], 3),
+        (["train-00000-of-00002-abc12", "train-00001-of-00002-12abc"], 2),
+        (["train_abcdef", "train_012abc"], 2),
+        (["part-0", "_temporary/0/part-0", "_scratch"], 1),
+        (["fit-0", "holdout-0"], None),
+    ],
+)
+def test_which_files_are_the_training_split(tmp_path, names, rows):
+    for name in names:
+        write_images(tmp_path / f"{name}.parquet", [0])
+    with contextlib.nullcontext() if rows else pytest.raises(fl.DataError, match="'fit', 'holdout'"):
+        assert len(fl.open(tmp_path, "train")) == rows
 
 
 def test_open_knows_images_without_metadata(tmp_path):

@@ -12,7 +12,6 @@ from commanding import write_images
 from support import assert_same, reference
 
 import feedline as fl
-from feedline.sources.labels import DoubtfulLabels
 from feedline.sources.open import survey
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -65,8 +64,8 @@ def test_imagenet_from_kaggle(tmp_path):
 
 def test_imagenet_with_a_flat_val(tmp_path):
     shutil.rmtree(imagenet(tmp_path) / "test")
-    with pytest.warns(DoubtfulLabels, match="no labels.*LOC_val_solution.csv"):
-        assert "label" not in fl.open(tmp_path, "val").columns
+    with pytest.raises(fl.DataError, match="LOC_val_solution.csv.*fl.image_folder"):
+        fl.open(tmp_path, "val")
     devkit = tmp_path / "ILSVRC2012_devkit_t12"
     put(devkit, [], {"data/ILSVRC2012_validation_ground_truth.txt": "1\n1\n2\n"})
     synsets = np.array([(1, WNIDS[2]), (2, WNIDS[0]), (3, WNIDS[1])], [("ILSVRC2012_ID", "O"), ("WNID", "O")])
@@ -140,6 +139,22 @@ def test_food101_equals_torchvision(tmp_path):
         for row, (image, label) in zip(ours, theirs, strict=True):
             assert row["label"] == label
             assert_same(row["image"], np.asarray(image))
+
+
+def test_fgvc_aircraft_equals_torchvision(tmp_path):
+    lists = {"variants.txt": "DC-10\nCessna 172\n", "images_family_train.txt": "01 Cessna\n02 DC\n"}
+    lists |= {"images_variant_train.txt": "02 Cessna 172\n01 DC-10\n", "images_variant_val.txt": "03 DC-10\n"}
+    top = put(tmp_path / "fgvc-aircraft-2013b/data", [f"images/0{n}.jpg" for n in (1, 2, 3)], lists)
+    for split in "train", "val":
+        theirs = reference("torchvision.datasets").FGVCAircraft(tmp_path, split)
+        assert fl.open(tmp_path, split).classes == theirs.classes
+        assert rows(tmp_path, split) == [
+            *zip((Path(each).name for each in theirs._image_files), theirs._labels, strict=True)
+        ]
+    (top / "images/02.jpg").unlink()
+    with pytest.raises(fl.DataError, match="02.jpg: it is listed"):
+        fl.open(tmp_path)
+    assert [row["label"] for row in fl.open(tmp_path, missing="skip")] == [0]
 
 
 def test_places365_equals_torchvision(tmp_path, monkeypatch):

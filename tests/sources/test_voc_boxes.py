@@ -1,6 +1,5 @@
 """Pascal VOC for detection."""
 
-import re
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 from support import paint, reference, shared
 
 import feedline as fl
-from feedline.sources.folders.pairs import unpaired
 from feedline.sources.open import survey
 
 
@@ -106,7 +104,7 @@ def test_parts_floats_and_a_corner_at_zero():
 )
 def test_encodings(start, name, encoding):
     one_image((start + xml(marked(name))).encode(encoding))
-    assert fl.open("v").classes == [name]
+    assert fl.open("v", encoding="cp1252" if encoding == "cp1252" else None).classes == [name]
 
 
 def test_sizes_and_names_that_are_wrong():
@@ -117,21 +115,23 @@ def test_sizes_and_names_that_are_wrong():
         first()
 
 
-def test_one_warning_counts_what_is_left_out():
-    one_image(xml(marked(), "<object><name>dog</name><polygon/></object>"))
+def test_files_with_no_partner_stop_opening_unless_they_are_skipped():
+    one_image(
+        xml(
+            marked(),
+            "<object><name>dog</name><polygon><x1>2</x1><y1>4</y1><x2>6</x2><y2>3</y2></polygon></object>",
+        )
+    )
     paint("v/JPEGImages/{}.jpg", numbers=[2, 3])
     write("v/Annotations/renamed.xml", xml("<filename>C:\\photos\\2.jpg</filename>"))
     write("v/Annotations/4.xml", xml("<filename>1.jpg</filename>"))
-    with pytest.warns(UserWarning, match="Annotations") as caught:
-        dataset = fl.open("v")
-    (warning,) = caught
-    for part in "no <bndbox>.*object 2", "1 XML files have no image.*4.xml", "1 images have no XML.*3.jpg":
-        assert re.search(part, str(warning.message))
-    assert [(each["path"], len(each["objects"]["boxes"])) for each in dataset] == [
-        ("v/JPEGImages/1.jpg", 1),
-        ("v/JPEGImages/2.jpg", 0),
+    with pytest.raises(fl.DataError, match="4.xml: it has no image") as caught:
+        fl.open("v")
+    assert [Path(path).name for path in caught.value.problems] == ["4.xml", "3.jpg"]
+    assert [(each["path"], each["objects"]["boxes"].tolist()) for each in fl.open("v", missing="skip")] == [
+        ("v/JPEGImages/1.jpg", [[1, 1, 5, 4], [1, 2, 6, 4]]),
+        ("v/JPEGImages/2.jpg", []),
     ]
-    assert [Path(path).name for path, _ in unpaired(dataset)] == ["4.xml", "3.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -169,15 +169,15 @@ def test_folders_of_splits_share_their_classes(images, notes):
         fl.voc("v", "test")
 
 
-def test_other_folders_with_xml_open_as_before():
-    paint("c/cat/{}.png", "c/dog/{}.png", "p/{}.png", "m/images/{}.png", "m/masks/{}.png")
-    for name, text in {"c/cat/1": xml(), "c/dog/1": xml(), "p/1": "<xmp/>", "m/annotations/1": xml()}.items():
-        write(f"{name}.xml", text)
-    assert [survey(each).format for each in "cpm"] == ["image folder", "image folder", "mask folder"]
+def test_xml_of_another_kind_beside_each_image_is_not_passed_over():
+    paint("p/{}.png", numbers=[1, 2])
+    for number in 1, 2:
+        write(f"p/{number}.xml", "<PcGts/>")
+    with pytest.raises(fl.DataError, match=r"(?s)fl.image_folder\('p'\).*one to an image.*1.xml"):
+        fl.open("p")
 
 
-def test_cvats_rotation_is_not_dropped_silently():
+def test_cvats_rotated_boxes_are_enclosed():
     turned = "<attributes><attribute><name>rotation</name><value>{}</value></attribute></attributes>".format
-    one_image(xml(marked(more=turned(0.0)), marked(more=turned(31.5))))
-    with pytest.warns(UserWarning, match="1 boxes were rotated in CVAT.*object 2"):
-        assert len(first()["boxes"]) == 2
+    one_image(xml(marked(more=turned(0.0)), marked(more=turned(90))))
+    np.testing.assert_allclose(first()["boxes"], [[1, 1, 5, 4], [1.5, 0.5, 4.5, 4.5]], atol=1e-5)

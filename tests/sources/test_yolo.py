@@ -54,8 +54,7 @@ def first(**options):
 def test_each_row_is_a_box_or_a_polygon():
     one_image("1 .5 .5 .5 .5\n0 0 0 .5 0 .5 .5 .25 .5 .25 1 0 1\n")
     assert first() == {"boxes": [[10, 5, 30, 15], [0, 0, 20, 20]], "labels": [1, 0]}
-    with pytest.warns(UserWarning, match=r"1 rows are boxes with no polygon.*1.txt, line 1"):
-        masks = first(masks=True)["masks"]
+    masks = first(masks=True)["masks"]
     expected = np.zeros((2, 20, 40))
     expected[0, 5:15, 10:30] = expected[1, :10, :20] = expected[1, :, :10] = 1
     assert masks == expected.tolist()
@@ -142,19 +141,15 @@ def test_one_warning_counts_what_is_left_out():
     paint("d/images/{}.png", numbers=[2, 3])
     for name in "3", "4", "classes":
         write(f"d/labels/{name}.txt", "")
+    with pytest.raises(fl.DataError, match="4.txt: it has no image"):
+        fl.yolo("d")
     with pytest.warns(UserWarning, match="split 'train'") as caught:
-        dataset = fl.yolo("d")
+        dataset = fl.yolo("d", missing="skip")
     (warning,) = caught
-    for part in (
-        "1 rows repeat.*line 3",
-        "sixth.*line 4",
-        "no area.*line 5",
-        "clipped.*line 6",
-        "1 label files.*4.txt",
-    ):
+    for part in "no area.*line 5", "clipped.*line 6":
         assert re.search(part, str(warning.message))
     assert [len(each["objects"]["boxes"]) for each in dataset] == [4, 0, 0]
-    assert [Path(path).name for path, _ in unpaired(dataset)] == ["2.png", "4.txt"]
+    assert [Path(path).name for path, _ in unpaired(dataset)] == ["2.png"]
 
 
 def test_what_only_the_whole_shows():
@@ -162,13 +157,12 @@ def test_what_only_the_whole_shows():
     with pytest.raises(fl.DataError, match="in pixels"):
         fl.yolo("d")
     one_image("0 .5 .1 .9 .4 .6 .9 .2 .6")
-    with pytest.warns(UserWarning, match="oriented boxes, which are not supported"):
-        assert first() == {"boxes": [[8, 2, 36, 18]], "labels": [0]}
+    assert first() == {"boxes": [[8, 2, 36, 18]], "labels": [0]}
     for rows in "0 .1 .1 .9 .1 .9 .9 .1 .9", "0 .5 .1 .9 .4 .6 .9 .1 .2":
         one_image(rows)
         assert first()["labels"] == [0]
     one_image("".join(f"0 .5 .5 .2 .2 .5 .5 .5 .6 .4 .5{number}\n" for number in range(10)))
-    with pytest.warns(UserWarning, match="as poses do"):
+    with pytest.raises(fl.DataError, match="as poses do.*kpt_shape.*masks=True"):
         fl.yolo("d")
     one_image("0 .5 .5 .2 .2")
     for option in "masks", "keypoints":
@@ -230,8 +224,9 @@ def test_layouts_with_no_yaml():
     two_splits("b/obj_{}_data", "b/obj_{}_data")
     write("b/obj.names", "cat")
     write("b/train.txt", "data/obj_train_data/1.png\ndata/obj_train_data/9.png")
-    with pytest.warns(UserWarning, match="1 listed images are not there.*9.png"):
-        assert found("b") == [("b/obj_train_data/1.png", 1)]
+    with pytest.raises(fl.DataError, match="9.png: train.txt lists it"):
+        found("b")
+    assert [row["path"] for row in fl.open("b", missing="skip")] == ["b/obj_train_data/1.png"]
 
 
 def test_labels_lie_beside_a_link_to_images():
@@ -241,11 +236,13 @@ def test_labels_lie_beside_a_link_to_images():
     assert found("d") == [("d/images/1.png", 1)]
 
 
-def test_classes_and_masks_with_a_yaml_open_as_before():
+def test_a_yaml_alone_does_not_make_a_folder_yolo():
     paint("c/train/cat/{}.png", "c/val/cat/{}.png", "d/masks/{}.png")
     write("c/data.yaml", "train: train\nval: val\nnames: [cat]")
     one_image("0 .5 .5 .2 .2")
-    assert (survey("c").format, survey("d").format) == ("image folder", "mask folder")
+    assert survey("c").format == "image folder"
+    with pytest.raises(fl.DataError, match=r"(?s)fl.yolo\(.*fl.mask_folder\("):
+        fl.open("d")
 
 
 @pytest.mark.parametrize(

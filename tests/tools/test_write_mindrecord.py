@@ -198,7 +198,7 @@ def test_a_kill(tmp_path, moment):
     if moment == "writing":
         assert ids(fl.mindrecord(tmp_path)) == list(range(5))
     else:
-        with pytest.raises(fl.DataError, match="missing 'a1'"):
+        with pytest.raises(fl.DataError, match="a1: it is missing"):
             fl.mindrecord(tmp_path)
     with pytest.raises(FileExistsError):
         fl.write_mindrecord(numbered(1), tmp_path / "a")

@@ -11,11 +11,13 @@ from feedline.cli.options import (
     AsJson,
     Boxes,
     Data,
+    Encoding,
     Fill,
     ImageColumn,
     Keypoints,
     Labels,
     Masks,
+    Missing,
     OnlySplit,
     Values,
     checked_file,
@@ -41,6 +43,8 @@ def check(
     keypoints: Keypoints = False,
     boxes: Boxes = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
     """Find unreadable files, duplicates, leaks between splits, conflicting labels and class imbalance.
 
@@ -58,7 +62,7 @@ def check(
     from feedline.tools.check.page import write_page
 
     page = html and checked_file(html, (".html", ".htm"))
-    given = data_of(data, values, fill, masks, keypoints, boxes, labels)
+    given = data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding)
     findings, splits = examine(given, column, progress, only)
     if as_json:
         print_json(findings)

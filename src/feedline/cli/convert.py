@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from feedline.cli.console import out, progress
-from feedline.cli.options import Labels
+from feedline.cli.options import Encoding, Labels, Missing, data_of
 
 _Split = StrEnum("_Split", ["train", "val", "test", "all"])
 _Encoding = StrEnum("_Encoding", ["png", "jpeg", "jpg", "raw"])
@@ -36,6 +36,8 @@ def convert(
         bool, typer.Option("--overwrite", help="Replace DEST, once all is written.")
     ] = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
     """Write a dataset as MindRecord, losing nothing unless asked.
 
@@ -50,9 +52,10 @@ def convert(
     from feedline.tools.convert.write import destination, write
 
     target = destination(dest)
-    encoding: Any = encode and encode.value.replace("jpg", "jpeg")
+    form: Any = encode and encode.value.replace("jpg", "jpeg")
     where: Any = executor.value
-    outputs = outputs_for(source, target.name, split and split.value, _size(resize), encoding, labels)
+    data = data_of(source, None, None, False, False, False, labels, missing, encoding)
+    outputs = outputs_for(data, target.name, split and split.value, _size(resize), form)
     with progress(f"Writing {target.name}", sum(len(output.source) for output in outputs)) as advance:
         paths = write(target, outputs, shards, overwrite, where, advance)
     for output, first, last in zip(outputs, paths[::shards], paths[shards - 1 :: shards], strict=True):

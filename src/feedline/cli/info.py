@@ -5,10 +5,12 @@ from feedline.cli.options import (
     AsJson,
     Boxes,
     Data,
+    Encoding,
     Fill,
     Keypoints,
     Labels,
     Masks,
+    Missing,
     OnlySplit,
     Values,
     data_of,
@@ -27,8 +29,10 @@ def info(
     keypoints: Keypoints = False,
     boxes: Boxes = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
-    """Show a dataset's format, splits, columns and class counts. No image is decoded.
+    """Show a dataset's format, splits, columns, class counts and explicit calls. No image is decoded.
 
     With masks, it shows the share of the pixels that each class has in up to 200 of them. Objects are
     counted by class, by size and for each image.
@@ -40,19 +44,19 @@ def info(
     """
     from feedline.tools.info import describe
 
-    found = describe(data_of(data, values, fill, masks, keypoints, boxes, labels), only, progress)
+    found = describe(
+        data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding), only, progress
+    )
     if as_json:
         print_json(found)
         return
     splits = found["splits"]
     sizes = (f"{name} ({split['rows']:,} rows)" for name, split in splits.items())
     out.print(f"format  {found['format']}\nsplits  {', '.join(sizes)}")
+    for number, split in enumerate(splits.values()):
+        out.print(f"{'' if number else 'call':8}{printable(split['call'])}", soft_wrap=True)
     print_table("column", {name: split["columns"] for name, split in splits.items()}, "<")
     print_table("class", {name: with_commas(split["class_counts"]) for name, split in splits.items()}, ">")
-    for doubt in dict.fromkeys(
-        each for split in splits.values() for each in split.get("doubtful_labels", ())
-    ):
-        out.print(f"\n{printable(doubt)}")
     print_objects({name: split.get("objects", {}) for name, split in splits.items()})
     for name, split in splits.items():
         for census in split.get("objects", {}).values():

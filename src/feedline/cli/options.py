@@ -1,8 +1,9 @@
 """Arguments that several commands take."""
 
 import re
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -44,6 +45,19 @@ Labels = Annotated[
 ]
 
 
+_Missing = StrEnum("_Missing", ["error", "skip"])
+Missing = Annotated[
+    _Missing | None,
+    typer.Option(
+        "--missing", help="skip leaves out rows whose files are absent, or of a kind that is not read."
+    ),
+]
+Encoding = Annotated[
+    str | None,
+    typer.Option("--encoding", metavar="NAME", help="Of label files that are not Unicode, such as cp1252."),
+]
+
+
 def data_of(
     path: str,
     values: str | None,
@@ -52,20 +66,21 @@ def data_of(
     keypoints: bool,
     boxes: bool,
     labels: str | None,
+    missing: str | None,
+    encoding: str | None,
 ) -> "data.Data":
     from feedline.tools import data
 
+    rest: Any = fill, masks, keypoints, boxes, labels, str(missing or "error"), encoding
     if values is None or values.lower() == "binary":
-        return data.Data(path, values, fill, masks, keypoints, boxes, labels)
+        return data.Data(path, values, *rest)
     pairs = [re.fullmatch(r"\s*(\d+)\s*=\s*(\d+)\s*", each) for each in values.split(",")]
     if not all(pairs):
         raise ValueError(
             f"--values takes binary, or stored values and their classes as in 7=0,8=1, not {values!r}. "
             "For colours, give a dataset's JSON as DATA"
         )
-    return data.Data(
-        path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, fill, masks, keypoints, boxes, labels
-    )
+    return data.Data(path, {int(pair[1]): int(pair[2]) for pair in pairs if pair}, *rest)
 
 
 def optional_data_of(
@@ -76,6 +91,8 @@ def optional_data_of(
     keypoints: bool,
     boxes: bool,
     labels: str | None,
+    missing: str | None,
+    encoding: str | None,
 ) -> "data.Data | None":
     if path is None and (values, fill) != (None, None):
         raise ValueError("--values and --fill describe the masks of DATA. Give that, or leave them out")
@@ -85,7 +102,11 @@ def optional_data_of(
         )
     if path is None and labels is not None:
         raise ValueError("--labels names the images of a folder. Give that as DATA")
-    return None if path is None else data_of(path, values, fill, masks, keypoints, boxes, labels)
+    return (
+        None
+        if path is None
+        else data_of(path, values, fill, masks, keypoints, boxes, labels, missing, encoding)
+    )
 
 
 def checked_file(given: Path, suffixes: tuple[str, ...]) -> Path:

@@ -9,11 +9,13 @@ from feedline.cli.console import out, print_json, progress
 from feedline.cli.options import (
     AsJson,
     Boxes,
+    Encoding,
     Fill,
     ImageColumn,
     Keypoints,
     Labels,
     Masks,
+    Missing,
     Split,
     Values,
     checked_file,
@@ -46,6 +48,8 @@ def preview(
     keypoints: Keypoints = False,
     boxes: Boxes = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
     """Draw samples, each beside several augmentations of it, with normalising undone and targets drawn on.
 
@@ -62,7 +66,7 @@ def preview(
     path = checked_file(output or find_default_output(), (".png", ".jpg", ".jpeg"))
     with progress("Drawing", None):
         written = write_preview(
-            optional_data_of(data, values, fill, masks, keypoints, boxes, labels),
+            optional_data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding),
             split,
             pipeline,
             path,

@@ -10,7 +10,17 @@ import typer
 
 import feedline
 from feedline.cli.console import err, out, progress
-from feedline.cli.options import Boxes, Fill, Keypoints, Labels, Masks, Values, optional_data_of
+from feedline.cli.options import (
+    Boxes,
+    Encoding,
+    Fill,
+    Keypoints,
+    Labels,
+    Masks,
+    Missing,
+    Values,
+    optional_data_of,
+)
 
 if TYPE_CHECKING:
     from feedline import Dataset, Loader
@@ -40,6 +50,8 @@ def run(
     keypoints: Keypoints = False,
     boxes: Boxes = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
     """Load shuffled epochs, and show the plan and the images a second.
 
@@ -56,7 +68,7 @@ def run(
 
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         dataset = _dataset(
-            optional_data_of(data, values, fill, masks, keypoints, boxes, labels),
+            optional_data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding),
             split,
             pipeline,
             Path(scratch),

@@ -7,11 +7,13 @@ from feedline.cli.options import (
     AsJson,
     Boxes,
     Data,
+    Encoding,
     Fill,
     ImageColumn,
     Keypoints,
     Labels,
     Masks,
+    Missing,
     Split,
     Values,
     data_of,
@@ -33,6 +35,8 @@ def stats(
     keypoints: Keypoints = False,
     boxes: Boxes = False,
     labels: Labels = None,
+    missing: Missing = None,
+    encoding: Encoding = None,
 ) -> None:
     """Measure each channel's mean and deviation, the spread of sizes, and the classes of masks and objects.
 
@@ -47,7 +51,9 @@ def stats(
     from feedline.tools.data import WHOLE
     from feedline.tools.stats import measure
 
-    name, dataset = data_of(data, values, fill, masks, keypoints, boxes, labels).one_split(split)
+    name, dataset = data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding).one_split(
+        split
+    )
     try:
         found = measure(dataset, column, progress)
     except SampleError as error:

@@ -162,16 +162,14 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
         )
         values = np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]]
         return Chunk(values, [*offsets, np.subtract(ends, ends[0])], missing)
+    if field.spec.dtype.kind == "f" and not arrow.types.is_floating(array.type):
+        whole = array.view(f"int{array.type.bit_width}") if arrow.types.is_temporal(array.type) else array
+        array = whole.cast(arrow.float64(), safe=False)
     if field.spec.dtype == bool:
         return Chunk(array.fill_null(False).to_numpy(zero_copy_only=False), offsets, missing)
     values = np.frombuffer(array.buffers()[1] or b"", field.spec.dtype, array.offset + len(array))
     values = values[array.offset :]
     if array.null_count:
         values = values.copy()
-        values[array.is_null().to_numpy(zero_copy_only=False)] = blank_of(field.spec)
+        values[array.is_null().to_numpy(zero_copy_only=False)] = np.nan if field.spec.dtype.kind == "f" else 0
     return Chunk(values, offsets, missing)
-
-
-def blank_of(spec: Spec) -> float:
-    """What stands in the place of a null number."""
-    return {"f": np.nan, "i": -1}.get(spec.dtype.kind, 0)

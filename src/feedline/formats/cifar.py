@@ -1,5 +1,6 @@
 """CIFAR's batch and meta files, binary or pickled. Errors give the cause; the caller names the file."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _FINE_CLASSES = """
     wardrobe whale willow_tree wolf woman worm
 """
 PIXELS = 3 * 32 * 32
+_BATCH_LABEL = re.compile(rb"training batch \d+ of (\d{1,3})")
 _LARGEST_META = 1 << 20
 
 
@@ -57,6 +59,8 @@ class Batch(NamedTuple):
     planes: Array
     """uint8, N x 3 x 32 x 32: a read-only view of the bytes that were parsed."""
     labels: dict[str, Array]
+    batches: int = 0
+    """The count of the batches in its split, where it says so."""
 
 
 def variant_of(content: Bytes) -> Variant | None:
@@ -85,7 +89,9 @@ def parse_batch(content: Bytes, variant: Variant) -> Batch:
         labels[column] = values.astype(np.int64)
     planes = pixels.reshape(-1, 3, 32, 32)
     planes.flags.writeable = False
-    return Batch(planes, labels)
+    said = _BATCH_LABEL.search(content[:256] + content[-256:])
+    is_official = variant == CIFAR10 and len(planes) == 10_000
+    return Batch(planes, labels, int(said[1]) if said and pickle.is_pickle(content) else 5 * is_official)
 
 
 def parse_classes(content: Bytes, variant: Variant) -> list[str]:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import islice
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,8 +37,8 @@ class Grid:
     columns: list[Cells]
     place: Callable[[int], str] = "row {:,}".format
     """What a message calls a row."""
-    is_text: bool = False
-    """The file has no types, so a column of text may hold numbers."""
+    separator: str | None = None
+    """That of delimited text, which has no types, so that a column of text may hold numbers."""
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
@@ -48,16 +47,14 @@ class Grid:
         """Row -1 is all nulls."""
         indices = pa.array(rows, mask=rows < 0)
         columns = [column.take(indices) for column in self.columns]
-        return Grid(self.names, columns, lambda row: self.place(int(rows[row])), self.is_text)
+        return Grid(self.names, columns, lambda row: self.place(int(rows[row])), self.separator)
 
 
-def load(path: Path) -> Grid | str:
+def load(content: bytes, encoding: str | None) -> Grid | str:
     """Delimited text is given as it is, since its layout depends on the columns that are wanted."""
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    if is_parquet:
-        return _parquet(path)
-    text = sheet.text_of(path)
+    if content.startswith(b"PAR1"):
+        return _parquet(content)
+    text = sheet.text_of(content, encoding)
     if re.match(r'\s*\[\s*[\[{"]', text):
         raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
     if not _JSON_LINES.match(text):
@@ -69,11 +66,11 @@ def load(path: Path) -> Grid | str:
     return replace(table, place=lambda row: f"record {row + 1:,}")
 
 
-def _parquet(path: Path) -> Grid:
+def _parquet(content: bytes) -> Grid:
     from pyarrow import parquet
 
     try:
-        with parquet.ParquetFile(path) as stored:
+        with parquet.ParquetFile(pa.BufferReader(content)) as stored:
             return _of_arrow(stored.read())
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"it is damaged, or is not Parquet ({str(error).strip()})") from error
@@ -176,7 +173,9 @@ def of_text(text: str, separator: str, above: Row | None, names: list[str]) -> G
         lines = (each.line for each in sheet.rows(body, separator) if each.cells != repeated)
         return f"line {skipped + next(islice(lines, row, None)):,}"
 
-    return Grid(names, columns if is_kept.all() else [each.filter(is_kept) for each in columns], place, True)
+    return Grid(
+        names, columns if is_kept.all() else [each.filter(is_kept) for each in columns], place, separator
+    )
 
 
 def _regular(body: str, separator: str, width: int) -> list[Cells] | None:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import DataError, listing
 from feedline.formats.sniff import refuse_failed_download
+from feedline.formats.text import decode_text
 
 SEPARATORS = ",;\t| "
 LARGEST = 1 << 30
@@ -29,26 +29,12 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def text_of(path: Path) -> str:
-    if path.stat().st_size > LARGEST:
-        raise DataError(f"it is over {LARGEST >> 30} GiB, too large for a table of labels")
-    content = path.read_bytes()
+def text_of(content: bytes, encoding: str | None) -> str:
+    """The text of a table or a list."""
     refuse_failed_download(content)
     if content.startswith(_WORKBOOKS):
         raise DataError("it is a workbook or an archive. Save the sheet as CSV")
-    return decoded(content)
-
-
-def decoded(content: bytes) -> str:
-    import ftfy
-
-    try:
-        text = (
-            content.decode() if content.isascii() else ftfy.guess_bytes(content)[0]
-        )  # a guess takes 15 ms a MB
-        return text.lstrip("\ufeff").rstrip("\x1a")
-    except UnicodeError as error:
-        raise DataError(f"its text is damaged ({error}). Save it as UTF-8") from error
+    return decode_text(content, encoding)
 
 
 def lines(text: str) -> Iterator[str]:

@@ -2,13 +2,12 @@
 
 import math
 import re
-from contextlib import suppress
 from typing import NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from feedline.core.errors import DataError
-from feedline.formats.sheet import decoded
+from feedline.formats.text import decode_text
 
 LARGEST = 16 << 20
 _CORNERS = "xmin", "ymin", "xmax", "ymax"
@@ -17,10 +16,11 @@ _ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
 class Marked(NamedTuple):
     name: str
-    box: tuple[float, ...] | None
-    """As it is written. An object that was drawn in another way has none."""
+    box: tuple[float, ...]
+    """As it is written."""
     difficult: bool
-    is_rotated: bool = False
+    rotation: float = 0.0
+    """CVAT's, in degrees."""
 
 
 class Annotation(NamedTuple):
@@ -30,9 +30,9 @@ class Annotation(NamedTuple):
     objects: list[Marked]
 
 
-def annotation_of(content: bytes) -> Annotation | None:
+def annotation_of(content: bytes, encoding: str | None = None) -> Annotation | None:
     """None for XML of another kind. Only direct children count, as a <part> has a name and a box of its own."""
-    root = _tree(content)
+    root = _tree(content, encoding)
     if root.tag == "annotations" and root.find("image") is not None:
         raise DataError("it is in CVAT's own format. Export the task as PASCAL VOC or COCO")
     if root.tag.lower() != "annotation":
@@ -43,19 +43,19 @@ def annotation_of(content: bytes) -> Annotation | None:
     return Annotation(_text(root, "filename"), size, objects)
 
 
-def _tree(content: bytes) -> Element:
+def _tree(content: bytes, encoding: str | None) -> Element:
     if len(content) > LARGEST:
         raise DataError(f"it is over {LARGEST >> 20} MiB, too large for one image's objects")
-    with suppress(expat.ExpatError, ValueError, LookupError):
-        declared = _ENCODING.match(content)  # expat itself knows no Chinese or Japanese code page
-        return _parsed(content.decode(declared[1].decode()).lstrip() if declared else content)
-    try:  # tools on Windows write their own code page, and do not say so
-        return _parsed(decoded(content).lstrip())
-    except (expat.ExpatError, UnicodeError) as error:
+    declared = _ENCODING.match(content)  # expat itself knows no Chinese or Japanese code page
+    try:
+        return _parsed(
+            decode_text(content, encoding or (declared[1].decode() if declared else None)).lstrip()
+        )
+    except (expat.ExpatError, UnicodeError, LookupError) as error:
         raise DataError(f"it is not XML ({error}). Mend it, or export it again") from error
 
 
-def _parsed(text: str | bytes) -> Element:
+def _parsed(text: str) -> Element:
     builder, parser = TreeBuilder(), expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
@@ -79,7 +79,17 @@ def _marked(element: Element, number: int) -> Marked:
             raise DataError(
                 f"object {number} is an oriented box, and those are not supported. Export upright ones"
             )
-        return Marked(name, None, difficult)
+        points = [
+            (each.tag[0], _number(each.text or ""))
+            for each in element.iterfind("polygon//*")
+            if each.tag[0] in "xy"
+        ]
+        xs, ys = ([value for axis, value in points if axis == wanted] for wanted in "xy")
+        if not (xs and ys and all(abs(value) < 1e9 for value in xs + ys)):
+            raise DataError(
+                f"object {number} ({name!r:.40}) has no <bndbox> or <polygon>. Give it one, or remove it"
+            )
+        return Marked(name, (min(xs), min(ys), max(xs), max(ys)), difficult)
     box = tuple([_number(bounds.findtext(corner, "")) for corner in _CORNERS])
     for corner, value in zip(_CORNERS, box, strict=True):
         if not abs(value) < 1e9:
@@ -88,7 +98,7 @@ def _marked(element: Element, number: int) -> Marked:
                 "number of pixels such as 45.5. Mend the object or remove it"
             )
     angle = _number(element.findtext("attributes/attribute[name='rotation']/value", ""))  # CVAT's
-    return Marked(name, box, difficult, abs(angle) > 0)
+    return Marked(name, box, difficult, angle if math.isfinite(angle) else 0.0)
 
 
 def _text(element: Element | None, tag: str) -> str:

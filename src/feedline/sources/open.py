@@ -1,54 +1,56 @@
-"""The list of formats, and opening a dataset without naming its format."""
+"""`fl.open`: ask every format for its reading of a tree, and take the one that accounts for all of it."""
 
-import warnings
-from typing import NamedTuple
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
 
-from feedline.core import checks
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
 from feedline.formats.archive import is_archive
 from feedline.formats.mapping import mapped
-from feedline.formats.sniff import refuse_failed_download
+from feedline.formats.sniff import identify_unread, refuse_failed_download
+from feedline.formats.text import check_encoding
 from feedline.sources.classic import cifar, idx_pairs, mnist
-from feedline.sources.detection import yolo
-from feedline.sources.detection.coco import layouts as coco
-from feedline.sources.folders import archives, image_files, image_folder, img2dataset, layouts, pairs, voc
-from feedline.sources.folders.packs import existing_folder
-from feedline.sources.folders.published import source as published
-from feedline.sources.format import Format
+from feedline.sources.detection import voc, yolo
+from feedline.sources.detection.coco.find import find_coco
+from feedline.sources.detection.coco.source import coco
+from feedline.sources.detection.yolo_config import YAML
+from feedline.sources.evidence import TABLES, Evidence
+from feedline.sources.folders import img2dataset
+from feedline.sources.folders.find import CLASS_FOLDERS, find_class_folders, find_masks
+from feedline.sources.folders.image_files import image_files
+from feedline.sources.folders.image_folder import image_folder
+from feedline.sources.folders.pairs import image_pairs, mask_folder
+from feedline.sources.folders.published.source import find_published
 from feedline.sources.huggingface import saved
-from feedline.sources.paths import PathLike, absolute, contents, naming
-from feedline.sources.shards import mindrecord, parquet, search, webdataset
+from feedline.sources.missing import Missing, check_missing
+from feedline.sources.names import SPLITS, check_split, parse_name
+from feedline.sources.paths import PathLike, absolute, existing, naming
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.shards import find as shards
 from feedline.sources.shards.listings import shared_listings
-from feedline.sources.splits import SPLIT_WORDS, SPLITS
-from feedline.sources.tables import metadata
-from feedline.sources.tables import source as tables
+from feedline.sources.shards.mindrecord import mindrecord
+from feedline.sources.shards.parquet import parquet
+from feedline.sources.shards.webdataset import webdataset
+from feedline.sources.tables.find import find_tables, list_complete_tables
+from feedline.sources.tables.source import from_table
+from feedline.sources.tree import File, Folder, read_file
 
-# The first to recognise a path opens it. Images come before the archive that they were extracted from.
-FORMATS = (
-    *cifar.FORMATS,
-    *mnist.FORMATS,
-    *published.FORMATS,
-    voc.FORMAT,
-    yolo.FORMAT,
-    layouts.FORMAT,
-    coco.FORMAT,
-    pairs.FORMAT,
-    img2dataset.FORMAT,
-    metadata.FORMAT,
-    image_folder.FORMAT,
-    archives.FORMAT,
-    image_files.FORMAT,
-    tables.FORMAT,
-    mindrecord.FORMAT,
-    parquet.FORMAT,
-    webdataset.FORMAT,
-    saved.FORMAT,
-    idx_pairs.FORMAT,
-)
+Format: TypeAlias = Callable[[Evidence], Iterable[Reading]]
+"""One whose images are files. It says how it would read one split of a tree."""
+RecordFormat: TypeAlias = Callable[[str, str | None], Iterable[Reading]]
+"""One whose files hold their images. It is given a path, which may be a file, and the split."""
 
-_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png", ".manifest")
-_MOST_SHARDS_TRIED = 16
+_KNOWN_SETS: Sequence[RecordFormat] = cifar.find_cifar, mnist.find_mnist
+_RECORDS: Sequence[RecordFormat] = shards.find_shards, saved.find_saved, idx_pairs.find_idx
+_PUBLISHED: Sequence[Format] = find_published, img2dataset.find_img2dataset
+# A later group is asked only if no earlier one accounts for the tree, since VOC is also a folder of masks.
+_ANNOTATED: Sequence[Sequence[Format]] = (voc.find_voc,), (yolo.find_yolo, find_coco, find_masks, find_tables)
+_WITH_TARGETS = "COCO", "VOC", "YOLO", "mask folder"
+_ANNOTATION_FILES = ".json", ".yaml", ".yml", *TABLES
 
 
 class Survey(NamedTuple):
@@ -57,75 +59,211 @@ class Survey(NamedTuple):
     """Those that are there. It is empty where the data is not split."""
 
 
-def open(path: PathLike, split: str | None = None) -> Dataset:
-    """The dataset at `path`, in whichever format it is, with its images decoded.
+def open(
+    path: PathLike, split: str | None = None, *, missing: Missing = "error", encoding: str | None = None
+) -> Dataset:
+    """The dataset at `path`, in whichever format accounts for its files, with its images decoded.
+
+    If no format does, or two do, the error lists the explicit calls to choose from.
 
     Args:
-        path: A file, folder or archive. For MindRecord, Parquet and tar shards, also a pattern or a URL.
-        split: "train", "val", "test" or "all". By default the training split, if there are splits.
+        path: A folder, a zip, a tar, or a file of records or annotations. For shards, also a pattern or a URL.
+        split: "train", "val", "test" or "all". By default the training split, or everything if there are no splits.
+        missing: "skip" leaves out the rows whose files are absent or of a kind that cannot be read.
+        encoding: Of label files that are not Unicode, such as "cp1252" or "shift_jis".
     """
+    options = {"missing": check_missing(missing), "encoding": check_encoding(encoding)}
     with shared_listings():
-        split, opener = split_of(split), _format_of(path).open
-        assert opener, "a format that recognises a path must open it"
-        return opener(path, split)
+        return run_calls(
+            [reading.call.with_options(**options) for reading in choose_readings(path, split, encoding)]
+        )
 
 
-def split_of(given: str | None) -> str | None:
-    if given is None:
-        return None
-    split = SPLIT_WORDS.get(given, given) if isinstance(given, str) else given
-    return checks.one_of("split", split, (*SPLITS, "all"))
-
-
-FUNCTIONS = {
-    function.__name__: function for function in (open, *(each.function for each in FORMATS)) if function
+FUNCTIONS: dict[str, Callable[..., Dataset]] = {
+    function.__name__: function
+    for function in (
+        *(open, cifar.cifar10, cifar.cifar100, mnist.mnist, mnist.fashion_mnist, voc.voc, yolo.yolo, coco),
+        *(image_folder, image_files, mask_folder, image_pairs, from_table, mindrecord, parquet, webdataset),
+    )
 }
 """Those that a saved dataset may call."""
 
 
-def survey(path: PathLike) -> Survey:
+def run_calls(calls: Iterable[ReaderCall]) -> Dataset:
+    """The rows of each, one after another. An error says which call it came from."""
+    datasets = []
+    for call in calls:
+        try:
+            datasets.append(call.run())
+        except DataError as error:
+            if call.name not in ("open", "from_json"):
+                error.args = (f"{error}\nIt was opened as {call}",)
+            raise
+    return reduce(Dataset.concat, datasets)
+
+
+@shared_listings()
+def choose_readings(path: PathLike, split: str | None, encoding: str | None = None) -> list[Reading]:
+    """The one reading of a split, or for "all" that of each."""
+    if (split := check_split(split)) != "all":
+        return [_require(path, split, encoding)]
+    return [*_read_each_split(path, encoding, "all").values()]
+
+
+@shared_listings()
+def survey(path: PathLike, encoding: str | None = None) -> Survey:
     """What `open` would find, without reading the rows."""
-    with shared_listings():
-        found = _format_of(path)
-        with warnings.catch_warnings(action="ignore"):  # opening gives them
-            return Survey(found.name, found.splits(path))
+    readings = _read_each_split(path, encoding, None)
+    first = next(iter(readings.values()))
+    splits = tuple(filter(None, readings)) if first.splits is None else first.splits
+    return Survey(first.format, splits() if callable(splits) else splits)
 
 
-def _format_of(given: PathLike) -> Format:
-    if webdataset.is_manifest(given):
-        return webdataset.FORMAT
-    if search.is_url_or_pattern(given):
-        return _format_of_shards(given)
-    if mindrecord.is_stem_of_shards(absolute(given)):
-        return mindrecord.FORMAT
-    path = absolute(given) if absolute(given).exists() else existing_folder(given, "a dataset")
-    if not path.exists():  # it lies in an archive
-        return archives.FORMAT
-    found = next((each for each in FORMATS if each.recognises(path)), None)
-    if found := found or next((each for each in FORMATS if each.resembles(path)), None):
-        return found
-    known = ", ".join(each.name for each in FORMATS if each.open)
-    if path.is_dir():
-        raise DataError(f"{path} holds no dataset in a known format ({known}). It holds {contents(path)}.")
-    with naming(path):
-        refuse_failed_download(mapped(path))
-        hint = ". Only a zip or a plain tar of images is read in place, so extract it" * is_archive(path)
-        raise DataError(f"it is damaged, or is not in a known format ({known}){hint}")
-
-
-def _format_of_shards(path: PathLike) -> Format:
-    with warnings.catch_warnings(action="ignore"):  # the format's own search gives them
-        shards = search.find(path, "Parquet, tar or MindRecord files", lambda name: not name.endswith(_NOTES))
-    tried = shards[:_MOST_SHARDS_TRIED]
-    if any(shard.file_name.endswith(".tar") for shard in shards):
-        pairs = zip(tried, search.each(parquet.describes_a_tar, tried), strict=True)
-        tried = [shard for shard, describes in pairs if not describes]
-    for head in (shard.head() for shard in tried):
-        if found := next((each for each in FORMATS if each.starts_like(head)), None):
-            return found
-    with naming(shards[0].name):
-        refuse_failed_download(shards[0].head())
-    raise DataError(
-        "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of "
-        f"these is one: {listing((shard.name for shard in shards), 3)}. Give others as a local folder."
+def _read_each_split(path: PathLike, encoding: str | None, whole: str | None) -> dict[str | None, Reading]:
+    """By split, or by None where the data is not split or its format chooses for itself."""
+    first = _choose(path, whole, encoding)
+    if first and first.splits is not None:
+        return {None: first}
+    view = _look_at(path, None, encoding)
+    held_out = [] if not view or view.only or view.named_split else SPLITS[1:]
+    chosen = {"train": first} | {split: _choose(path, split, encoding) for split in held_out}
+    readings: dict[str | None, Reading] = {split: reading for split, reading in chosen.items() if reading}
+    if not readings:
+        raise _explain_nothing(path, encoding)
+    if (leading := next(iter(readings.values()))).format in _WITH_TARGETS:
+        # A test set whose annotations are not public is opened only if it is asked for.
+        readings = {split: reading for split, reading in readings.items() if reading.format == leading.format}
+    is_split = [*readings] != ["train"] or (
+        view and (view.splits or any(map(view.split_of_file, view.lists)))
     )
+    return readings if is_split else {None: leading}
+
+
+def _require(path: PathLike, split: str | None, encoding: str | None) -> Reading:
+    if reading := _choose(path, split, encoding):
+        return reading
+    splits = survey(path, encoding).splits
+    there = f"It has the splits {listing(splits)}" if splits else "It has no splits, so pass none"
+    raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {absolute(path)}. {there}.")
+
+
+def _look_at(path: PathLike, split: str | None, encoding: str | None) -> Evidence | None:
+    """None for a file that is neither a folder of images in an archive nor one of annotations."""
+    given, full = os.fspath(path), absolute(path)
+    if not full.is_file():
+        return Evidence(Folder.require(path, "a dataset"), given, split, encoding)
+    if full.suffix.lower() not in _ANNOTATION_FILES:
+        top = Folder.at(path) if shards.is_folder_of_images(full) else None
+        return Evidence(top, given, split, encoding) if top else None
+    folder, name = os.path.split(given)
+    file = File(str(full.parent), folder, name)
+    if parse_name(full.parent.name).role == "masks":  # `annotations`, which lies beside the images
+        folder = os.path.normpath(os.path.join(folder, os.pardir))
+    own = parse_name(file.stem).split or parse_name(full.parent.name).split
+    if split not in (None, "train", "all", own) and file.suffix not in YAML:
+        return None
+    top = Folder.require(folder or os.curdir, "a dataset")
+    return Evidence(top, given, split if file.suffix in YAML else own, encoding, only=file)
+
+
+def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading | None:
+    """The reading that accounts for a split. None if no format sees anything of it."""
+    if shards.is_named_remotely_or_by_pattern(path):
+        return shards.read_named(os.fspath(path), split)
+    known = _ask_records(_KNOWN_SETS, path, split)
+    if not (view := None if known and absolute(path).is_file() else _look_at(path, split, encoding)):
+        return _pick_one(None, known or _ask_records(_RECORDS, path, split))
+    if known and view.has_many_images:
+        raise _explain(
+            view, {"leaves out the images": known, "leaves out the rest": [*find_class_folders(view)]}
+        )
+    is_on_disk = not (view.only or view.top.archive)
+    if marked := known or [reading for find in _PUBLISHED if is_on_disk for reading in find(view)]:
+        return _pick_one(view, marked)
+    rejected: dict[str, list[Reading]] = defaultdict(list)
+    for formats in _ANNOTATED:
+        if readings := _account(view, formats, rejected):
+            return _pick_one(view, readings)
+    # Images come before the archive that they were extracted from, unless they are only illustrations.
+    records = _ask_records(_RECORDS, path, split) if is_on_disk and not view.has_many_images else []
+    if (readings := records or _account(view, [find_class_folders], rejected)) or not rejected:
+        return _pick_one(view, readings)
+    raise _explain(view, rejected)
+
+
+def _ask_records(formats: Sequence[RecordFormat], path: PathLike, split: str | None) -> list[Reading]:
+    return [
+        reading for find in formats if absolute(path).exists() for reading in find(os.fspath(path), split)
+    ]
+
+
+def _account(view: Evidence, formats: Sequence[Format], rejected: dict[str, list[Reading]]) -> list[Reading]:
+    """The readings that account for the split. The others are added to `rejected`, under the reason."""
+    accepted: list[Reading] = []
+    for reading in (reading for find in formats for reading in find(view)):
+        if reading.splits is None and not view.is_present:
+            continue
+        harmless = list_complete_tables(view, reading.files) if reading.format in _WITH_TARGETS else []
+        problem = " and ".join(view.find_unplaced(reading, harmless)) or reading.doubt
+        if view.top.archive and reading.call.name != "image_folder":
+            problem = "cannot be read inside an archive"
+        (rejected[problem] if problem else accepted).append(reading)
+    return accepted
+
+
+def _pick_one(view: Evidence | None, readings: list[Reading]) -> Reading | None:
+    if len(readings) > 1:
+        raise _explain(view, {"Each of these fits": readings})
+    return readings[0] if readings else None
+
+
+def _explain(view: Evidence | None, rejected: dict[str, list[Reading]]) -> DataError:
+    """Say what is there, what each reading could not place, and the calls to choose from."""
+    start = f"Cannot tell how to read {view.top.path if view else 'this file'}."
+    if view and view.image_folders:
+        folders = listing((os.path.relpath(each.path, view.top.path) for each in view.image_folders), 4)
+        start += f" It has {view.image_count:,} image(s) in {folders}."
+    lines = [f"{start} These calls do as they are told:"]
+    for problem, readings in filter(itemgetter(1), rejected.items()):
+        lines += [f"  {reading.call}" for reading in readings]
+        lines.append(f"      {problem}." if problem[0].isupper() else f"      That {problem}.")
+    formats = {reading.format for readings in rejected.values() for reading in readings}
+    if view and view.top.archive:
+        lines.append(
+            "Only images, class folders and tables of labels are read inside an archive. Extract it."
+        )
+    elif view and formats == {CLASS_FOLDERS} and (view.lists or view.sidecars):
+        lines.append(
+            "If a labelling tool wrote those files, export as COCO, YOLO or VOC. For a table, see fl.from_table."
+        )
+    return DataError("\n".join(lines))
+
+
+def _explain_nothing(path: PathLike, encoding: str | None) -> DataError:
+    """Name what is there, where no format sees a dataset."""
+    known = "images, COCO, YOLO, VOC, CIFAR, MNIST, MindRecord, Parquet, Arrow or tar shards"
+    full = absolute(path)
+    if top := Folder.at(path):
+        files = [file for folder in top.walk() for file in folder.files]
+        for suffix, count in Counter(file.suffix for file in files).most_common(3):
+            first = next(file for file in files if file.suffix == suffix)
+            if kind := identify_unread(read_file(first.path, 512), first.name):
+                return DataError(
+                    f"{full} holds no images, but {count:,} {suffix} file(s). {first.path} is {kind}."
+                )
+        for file in shards.list_compressed_shards(full)[:1]:
+            return DataError(
+                f"{file} is compressed, so no sample can be read from its middle. Decompress or extract it."
+            )
+        remedy = " If it holds records or shards, extract it." * bool(top.archive)
+        return DataError(f"Found no dataset in a known format ({known}). {top.describe()}.{remedy}")
+    with naming(existing(path, "a dataset")):
+        refuse_failed_download(content := mapped(full))
+        if kind := identify_unread(content[:512], full.name):
+            raise DataError(f"it is {kind}")
+        if full.suffix.lower() in TABLES:
+            raise DataError(
+                "it is no table of the images beside it. Name its columns and their folder in fl.from_table"
+            )
+        hint = ". Only a zip or a plain tar of images is read in place, so extract it" * is_archive(full)
+        raise DataError(f"it is not in a known format ({known}){hint}")

@@ -1,9 +1,8 @@
 """Paths as users give them, and files that lie in a folder or an archive."""
 
-import math
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import TypeAlias, TypeVar
@@ -12,11 +11,11 @@ from feedline.core.errors import DataError, listing
 from feedline.core.urls import refuse_url
 from feedline.formats import mapping
 from feedline.formats.watch import Version
+from feedline.sources.missing import MissingFiles
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
 
-DEEPEST, MOST_FOLDERS, MOST_IMAGES = 4, 2_000, 100
 IMAGE_EXTENSIONS = (
     *(".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
     *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
@@ -25,7 +24,7 @@ RAW_EXTENSIONS = (*IMAGE_EXTENSIONS, ".npy")
 _LEFT_BEHIND = {
     *("__macosx", "lost+found", "__pycache__", "$recycle.bin", "system volume information", "found.000"),
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "@__thumb"),
-    *("network trash folder", "temporary items"),
+    *("network trash folder", "temporary items", "thumbs.db", "ehthumbs.db", "desktop.ini"),
 }
 
 
@@ -56,36 +55,8 @@ def contents(folder: Path) -> str:
 
 
 def is_hidden(name: str) -> bool:
-    """Or left behind by a system, a NAS or a program."""
+    """Whether this is a dotfile, or clutter such as `Thumbs.db` or `@eaDir`."""
     return name[0] == "." or name.lower() in _LEFT_BEHIND
-
-
-def levels(top: Path) -> Iterator[list[Path]]:
-    """The files in a folder, then those one folder down, and so on, without images or hidden files."""
-    level, room = [top], MOST_FOLDERS
-    for _ in range(DEEPEST + 1):
-        below: list[Path] = []
-        found: list[Path] = []
-        for folder in level:
-            files, folders = _searched(folder, most_images=math.inf if folder is top else MOST_IMAGES)
-            found += sorted(files)
-            below += sorted(folders)
-        yield found
-        level = below[:room]
-        room -= len(level)
-
-
-def _searched(folder: Path, most_images: float) -> tuple[list[Path], list[Path]]:
-    """Its files and folders. Giving up on one that is full of images keeps ImageNet quick to pass over."""
-    files, folders, images = list[Path](), list[Path](), 0
-    with suppress(OSError), os.scandir(folder) as entries:
-        for entry in entries:
-            if entry.name.lower().endswith(IMAGE_EXTENSIONS):
-                if (images := images + 1) > most_images:
-                    return [], []
-            elif not is_hidden(entry.name):
-                (folders if os.path.isdir(entry) else files).append(folder / entry.name)
-    return files, folders
 
 
 @contextmanager
@@ -93,6 +64,9 @@ def naming(path: PurePath | str) -> Iterator[None]:
     """Put the file's name before the cause that a format gives."""
     try:
         yield
+    except MissingFiles as error:
+        error.args = (f"Cannot read {path}: {error}",)
+        raise
     except DataError as error:
         raise DataError(f"Cannot read {path}: {error}.") from error.__cause__
 

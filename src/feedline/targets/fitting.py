@@ -166,7 +166,14 @@ class FittingStep(Step):
 
 def files_of(column: Column, spec: Spec) -> Column:
     """A column of paths as one of files."""
-    return Column(Files(column.values)) if spec == PATHS and isinstance(column.values, list) else column
+    if spec != PATHS or not isinstance(column.values, list):
+        return column
+    for row, text in enumerate(column.values):
+        if " " in text and text.replace(" ", "").isdecimal():
+            raise RowError(
+                row, f"{text[:40]!r} is run-length code, not a path. Decode it to an array with map first"
+            )
+    return Column(Files(column.values))
 
 
 def sizes_of(

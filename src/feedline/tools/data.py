@@ -2,20 +2,24 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from feedline.core.urls import redacted
 from feedline.dataset.dataset import Dataset
+from feedline.formats.text import check_encoding
 from feedline.serial.datasets import apply_file
 from feedline.sources import open as opening
-from feedline.sources.detection import yolo
-from feedline.sources.detection.coco import layouts as coco
-from feedline.sources.folders import image_folder, layouts, voc
+from feedline.sources.detection import voc
+from feedline.sources.detection.coco.find import find_poses, is_annotations
+from feedline.sources.folders.find import CLASS_FOLDERS
+from feedline.sources.folders.image_folder import image_folder
+from feedline.sources.missing import Missing
+from feedline.sources.reading import ReaderCall
+from feedline.sources.shards.listings import shared_listings
 
 WHOLE = "all"
 """What a report calls the rows of data that is not split."""
-_WITH_SHAPES = {coco.FORMAT.name: coco.open_coco, yolo.FORMAT.name: yolo.open_yolo}
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Data:
     """For VOC, whose masks come first if it has both."""
     labels: str | None = None
     """A table of file and label, for a folder of images."""
+    missing: Missing = "error"
+    encoding: str | None = None
 
     @property
     def name(self) -> str:
@@ -39,58 +45,63 @@ class Data:
 
     def survey(self, split: str | None = None) -> tuple[str, dict[str, str | None]]:
         """The format, and for each split, or the one asked for, its name in a report and what `open` takes for it."""
-        kind, splits = self._format()
-        if self._says_masks and kind != layouts.FORMAT.name:
-            raise ValueError(
-                f"--values and --fill are for a folder of images beside masks, but the format of {self.name} is "
-                f"{kind}. Leave them out, or say them in a dataset's JSON and give that as DATA"
-            )
-        if (self.masks or self.keypoints) and kind not in _WITH_SHAPES:
-            raise ValueError(
-                f"--masks and --keypoints are for COCO and YOLO, but the format of {self.name} is {kind}. "
-                "Leave them out, or give a dataset's JSON as DATA, with its source's arguments"
-            )
-        if self.boxes and kind != voc.FORMAT.name:
-            raise ValueError(f"--boxes is for VOC, but the format of {self.name} is {kind}. Leave it out")
-        splits = voc.box_splits(self.path) if self.boxes else splits
+        if self.labels is not None or self._is_json:
+            kind, splits = opening.Survey("JSON" if self.labels is None else CLASS_FOLDERS, ())
+        else:
+            kind, splits = opening.survey(self.path, check_encoding(self.encoding))
+        self._check_options(kind)
+        splits = voc.list_splits(self.path, "detection") if self.boxes else splits
         return kind, {each: each for each in ([split] if split else splits)} or {WHOLE: None}
 
-    def open(self, split: str | None) -> Dataset:
-        if self.labels is not None:
+    def choose_calls(self, split: str | None) -> list[ReaderCall]:
+        """The explicit calls whose rows, one after another, are the split."""
+        if self.labels is not None or self._is_json:
             self.survey()
             if split not in (None, WHOLE):
-                raise ValueError(f"{self.labels} says which rows there are, so leave --split out")
-            return image_folder.image_folder(self.path, labels=self.labels)
+                raise ValueError(
+                    f"{self.labels or self.name} says which rows there are, so leave --split out"
+                )
+            if self.labels is None:
+                return [ReaderCall("from_json", lambda path: apply_file(None, Path(path)), (self.path,))]
+            calls = [ReaderCall.of(image_folder, self.path, labels=self.labels)]
+        else:
+            readings = opening.choose_readings(self.path, split, check_encoding(self.encoding))
+            self._check_options(readings[0].format)
+            calls = [reading.call for reading in readings]
+        if self.keypoints and calls[0].name == "coco" and not is_annotations(Path(self.path)):
+            calls = [
+                replace(call, arguments=(call.arguments[0], find_poses(call.arguments[1]))) for call in calls
+            ]
         if self.boxes:
-            self.survey()
-            return voc.open_boxes(self.path, opening.split_of(split))
-        if self.masks or self.keypoints:
-            opener = _WITH_SHAPES[self.survey()[0]]
-            return opener(self.path, opening.split_of(split), masks=self.masks, keypoints=self.keypoints)
-        if self._says_masks:
-            self.survey()
-            return layouts.open_masks(self.path, opening.split_of(split), values=self.values, fill=self.fill)
-        if not self._is_json:
-            return opening.open(self.path, split)
-        if split not in (None, WHOLE):
-            raise ValueError(f"{self.name} says which rows it has, so leave --split out")
-        return apply_file(None, Path(self.path))
+            calls = [replace(call, options={}) for call in calls]
+        names = "values", "fill", "masks", "keypoints", "missing", "encoding"
+        options = {name: value for name in names if (value := getattr(self, name)) is not False}
+        return [call.with_options(**options) for call in calls]
+
+    @shared_listings()
+    def open(self, split: str | None) -> Dataset:
+        return opening.run_calls(self.choose_calls(split))
 
     def one_split(self, split: str | None) -> tuple[str, Dataset]:
         """By default the training split, or the first that there is."""
         split = split or next(iter(self.survey()[1].values()))
         return split or WHOLE, self.open(split)
 
-    def _format(self) -> opening.Survey:
-        if self.labels is not None:
-            return opening.Survey(image_folder.FORMAT.name, ())
-        return opening.Survey("JSON", ()) if self._is_json else opening.survey(self.path)
+    def _check_options(self, kind: str) -> None:
+        if (self.values is not None or self.fill is not None) and kind != "mask folder":
+            raise ValueError(
+                f"--values and --fill are for a folder of images beside masks, but the format of {self.name} is "
+                f"{kind}. Leave them out, or say them in a dataset's JSON and give that as DATA"
+            )
+        if (self.masks or self.keypoints) and kind not in ("COCO", "YOLO"):
+            raise ValueError(
+                f"--masks and --keypoints are for COCO and YOLO, but the format of {self.name} is {kind}. "
+                "Leave them out, or give a dataset's JSON as DATA, with its source's arguments"
+            )
+        if self.boxes and kind != "VOC":
+            raise ValueError(f"--boxes is for VOC, but the format of {self.name} is {kind}. Leave it out")
 
     @property
     def _is_json(self) -> bool:
         path = Path(os.path.expanduser(self.path))
-        return self.path.lower().endswith(".json") and os.path.isfile(path) and not coco.is_annotations(path)
-
-    @property
-    def _says_masks(self) -> bool:
-        return self.values is not None or self.fill is not None
+        return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_annotations(path)

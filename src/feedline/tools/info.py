@@ -9,9 +9,10 @@ import numpy as np
 
 from feedline.dataset.dataset import Dataset
 from feedline.dataset.find_columns import label_column
+from feedline.sources.open import run_calls
+from feedline.sources.shards.listings import shared_listings
 from feedline.tools.census import Census, census
 from feedline.tools.data import Data
-from feedline.tools.doubts import doubts_of_labels
 from feedline.tools.shares import Shares, masks_in, pixel_shares
 from feedline.tools.stored_objects import OBJECTS, as_stored, objects_in
 from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
@@ -23,7 +24,8 @@ class SplitInfo(TypedDict):
     rows: int
     columns: dict[str, str]
     class_counts: dict[str, int]
-    doubtful_labels: NotRequired[list[str]]
+    call: NotRequired[str]
+    """The explicit call that opens it."""
     pixel_shares: NotRequired[Shares]
     masks_read: NotRequired[int]
     objects: NotRequired[dict[str, Census]]
@@ -38,11 +40,10 @@ def describe(data: Data, only: str | None, progress: Progress) -> Info:
     kind, splits = data.survey(only)
     described = {}
     for name, split in splits.items():
-        with doubts_of_labels() as doubts:
-            dataset = data.open(split)
+        with shared_listings():
+            dataset = run_calls(calls := data.choose_calls(split))
         described[name] = _split(name, dataset, progress)
-        if doubts:
-            described[name]["doubtful_labels"] = doubts
+        described[name]["call"] = "".join([str(calls[0]), *(f".concat({call})" for call in calls[1:])])
     return {"format": kind, "splits": described}
 
 

@@ -1,7 +1,9 @@
 """The file as typed records. Masks and keypoints, which are most of it, stay as text until they are wanted."""
 
+import codecs
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, TypeVar
 
@@ -13,6 +15,7 @@ from feedline.formats import sheet
 from feedline.formats.archive import is_archive
 from feedline.formats.mapping import Bytes, mapped
 from feedline.formats.sniff import refuse_failed_download
+from feedline.formats.text import decode_text
 
 LARGEST = 4 << 30
 MOST_SIDE = 1 << 20
@@ -22,15 +25,23 @@ Name: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]
 Side: TypeAlias = Annotated[int, Meta(ge=0, le=MOST_SIDE)]
 
 _ABSENT = Raw(b"null")
-_ROTATION = re.compile(rb'"rotation"\s*:\s*"?-?[0.]*[1-9]')
+_ROTATION = re.compile(rb'"rotation"\s*:\s*"?(-?\d{1,9}(?:\.\d+)?(?:[eE]-\d+)?)')
+_CATEGORIES, _SEARCHED = re.compile(rb'"categories"\s*:\s*(?=\[)'), 4 << 20
 _RESULTS = re.compile(rb'\s*\[\s*\{[^{}]*"(image_id|category_id)"')
 
 
 class Image(Struct, gc=False):
     id: int | Name
-    file_name: Name
+    file_name: Name = ""
     height: Side | None = None
     width: Side | None = None
+    coco_url: Any = None
+
+    def __post_init__(self) -> None:
+        if not self.file_name:  # LVIS has only the URL, which ends in the folder and the name
+            self.file_name = "/".join(str(self.coco_url or "").replace("\0", "").split("/")[-2:])
+        if not self.file_name:
+            raise ValueError("Object missing required field `file_name`")
 
 
 class Category(Struct):
@@ -55,8 +66,9 @@ class Annotation(Struct, gc=False):
     segments_info: Raw = _ABSENT
 
     @property
-    def is_rotated(self) -> bool:
-        return _ROTATION.search(self.attributes) is not None
+    def rotation(self) -> float:
+        """CVAT's, in degrees clockwise about the centre of the box."""
+        return float(match[1]) if (match := _ROTATION.search(self.attributes)) else 0.0
 
 
 class Document(Struct):
@@ -96,7 +108,7 @@ def decoded(text: Bytes | Raw, kind: type[Parsed]) -> Parsed:
     return msgspec.json.decode(text, type=kind, strict=False)
 
 
-def read(path: Path) -> Document:
+def read(path: Path, encoding: str | None = None) -> Document:
     if path.stat().st_size > LARGEST:
         raise DataError(
             f"it is over {LARGEST >> 30} GiB. Split it into several files, and concat their datasets"
@@ -104,7 +116,7 @@ def read(path: Path) -> Document:
     refuse_failed_download(content := mapped(path))
     try:
         try:
-            return _parsed(content)
+            return _parsed(decode_text(content[:], encoding).encode() if encoding else content)
         except (msgspec.DecodeError, UnicodeError) as error:
             if is_archive(path):
                 raise DataError("it is an archive. Extract it") from error
@@ -113,11 +125,30 @@ def read(path: Path) -> Document:
             if "truncated" in str(error):
                 raise DataError("it ends too soon. Download or export it again") from error
             # Python's own parser is slower, but allows NaN, and says on which line it stops.
-            return _parsed(msgspec.json.encode(json.loads(sheet.decoded(content[:]))))
+            return _parsed(msgspec.json.encode(json.loads(decode_text(content[:], encoding))))
     except DataError:
         raise
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DataError(f"it is not JSON ({error})") from error
+
+
+def map_json(path: Path) -> Bytes:
+    """The file's bytes, in which ASCII can be searched for. PowerShell writes UTF-16."""
+    content = mapped(path)
+    is_wide = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    return decode_text(content[:], errors="replace").encode() if is_wide else content
+
+
+def read_categories(path: Path, encoding: str | None = None) -> list[Category]:
+    """They lie at one end of nearly every file, so the hundreds of MB between need not be read."""
+    content = mapped(path)
+    for end in content[-_SEARCHED:], content[:_SEARCHED]:
+        for match in _CATEGORIES.finditer(end):
+            with suppress(ValueError, RecursionError, msgspec.ValidationError):
+                entries, _ = json.JSONDecoder().raw_decode(decode_text(end[match.end() :], encoding))
+                if categories := msgspec.convert(entries, list[Category], strict=False):
+                    return categories
+    return read(path, encoding).categories
 
 
 def _parsed(content: Bytes) -> Document:

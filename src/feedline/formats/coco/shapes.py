@@ -3,7 +3,7 @@
 from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Annotated, NamedTuple
 
@@ -18,7 +18,7 @@ from feedline.formats.coco.document import Annotation, ObjectError, Side
 
 MOST_PIXELS = 1 << 30
 _FARTHEST = 1e9
-_CHUNK = 1024
+_CHUNK, _SAMPLED = 1024, 32
 
 
 class _Rle(Struct):
@@ -81,8 +81,30 @@ def boxes_of(annotations: Sequence[Annotation]) -> Array:
     boxes = np.fromiter(chain.from_iterable(given), np.float64, 4 * len(annotations)).reshape(-1, 4)
     for at in _first_wild(boxes):
         raise ObjectError(annotations[at // 4], f"its bbox is {boxes[at // 4].tolist()}")
-    boxes[:, 2:] += boxes[:, :2]
+    if not _hold_corners(annotations):
+        boxes[:, 2:] += boxes[:, :2]
     return boxes.astype(np.float32)
+
+
+def _hold_corners(annotations: Sequence[Annotation]) -> bool:
+    """Whether a converter wrote x1, y1, x2, y2 into every bbox, as the polygons or the areas then show."""
+    votes = []
+    for annotation in annotations[:: len(annotations) // _SAMPLED + 1]:
+        if len(annotation.bbox or ()) != 4 or not annotation.bbox:
+            return False
+        x, y, right, bottom = annotation.bbox
+        if right < x or bottom < y:
+            return False
+        if len(points := _polygons([annotation]).numbers.reshape(-1, 2)):
+            far = points.max(axis=0)
+            as_corners, as_sizes = (
+                abs(far - each).max() <= 1 for each in ((right, bottom), (x + right, y + bottom))
+            )
+        else:
+            areas = (right - x) * (bottom - y), right * bottom
+            as_corners, as_sizes = (abs(area - (annotation.area or np.inf)) <= 1e-3 * area for area in areas)
+        votes.append(int(as_corners) - int(as_sizes))
+    return 2 * sum(votes) > len(votes) and min(votes) >= 0
 
 
 def _hull(annotation: Annotation) -> tuple[float, ...]:
@@ -92,9 +114,19 @@ def _hull(annotation: Annotation) -> tuple[float, ...]:
             annotation,
             f"its bbox has {len(annotation.bbox)} numbers, not 4 (oriented boxes are not supported)",
         )
-    xs, ys = _polygons([annotation]).numbers.reshape(-1, 2).T.tolist()
-    if not xs:
-        raise ObjectError(annotation, "it has no bbox, and no polygon to take one from")
+    polygons = _polygons([annotation])
+    points = polygons.numbers.reshape(-1, 2)
+    if len(polygons.others) and (rle := _rle(annotation)):
+        counts = _counts(annotation, rle, np.zeros(2, np.int64))
+        outlines = Outlines.of_counts(counts, np.array([0, len(counts)]), np.array(rle.size[:1]))
+        points = outlines.points if len(outlines.points) else np.zeros((1, 2))
+    elif not len(points) and len(keypoints := keypoints_of([annotation], {})[0]):
+        points = keypoints[keypoints[:, 2] > 0, :2] if keypoints[:, 2].any() else np.zeros((1, 2))
+        if np.ptp(points, axis=0).min() == 0 and keypoints[:, 2].any():  # a box with no area would be removed
+            points = np.vstack([points - 0.5, points + 0.5])
+    if not len(points):
+        raise ObjectError(annotation, "it has no bbox, and no polygon, RLE or keypoints to take one from")
+    xs, ys = points.T.tolist()
     return min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)
 
 
@@ -106,12 +138,23 @@ class Masks:
     counts: Array
     starts: Array
     """Where each object's counts start."""
-    slivers: Array
-    """The object of each polygon that was left out for having under three points."""
 
     @property
     def absent(self) -> Array:
         return np.asarray(counts_of(self.polygons.starts) + counts_of(self.starts) == 0)
+
+
+def fill_boxes(masks: Masks, boxes: Array) -> Masks:
+    """With its box as the polygon of each object that has no mask."""
+    if not (absent := masks.absent).any():
+        return masks
+    count = int(absent.sum())
+    corners = boxes[absent][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)
+    both = Outlines.concatenated(
+        [masks.polygons, Outlines(corners, 4 * np.arange(count + 1), np.arange(count + 1))]
+    )
+    chosen = np.where(absent, len(absent) + absent.cumsum() - 1, np.arange(len(absent)))
+    return replace(masks, polygons=both.take(chosen))
 
 
 def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> Masks:
@@ -127,7 +170,7 @@ def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> 
     numbers = found.numbers if whole.all() else found.numbers[whole.repeat(found.lengths)]
     ring_counts = np.bincount(found.owners[whole], minlength=len(annotations))
     polygons = Outlines(numbers.reshape(-1, 2), starts_of(found.lengths[whole] // 2), starts_of(ring_counts))
-    return Masks(polygons, np.frombuffer(counts, np.int32), starts_of(lengths), found.owners[~whole])
+    return Masks(polygons, np.frombuffer(counts, np.int32), starts_of(lengths))
 
 
 def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:

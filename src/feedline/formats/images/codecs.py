@@ -15,6 +15,7 @@ from feedline.core.errors import DataError, NarrowRange, warn
 from feedline.core.spec import Array
 from feedline.formats.images import losses
 from feedline.formats.jpeg import damage
+from feedline.formats.sniff import identify_unread
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -220,6 +221,8 @@ def _open(content: bytes) -> "ImageFile":
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
             return factory(io.BytesIO(content), "")
+    if kind := identify_unread(content[:512]):
+        raise DataError(f"it is {kind}.")
     known = ", ".join(_FORMATS)
     raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {REMEDY}")
 

@@ -1,5 +1,7 @@
 """CIFAR-10 and CIFAR-100."""
 
+import re
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,9 +18,11 @@ from feedline.formats.cifar import CIFAR10, CIFAR100, Batch, Variant, parse_batc
 from feedline.formats.mapping import mapped
 from feedline.sources.classic import cifar_search
 from feedline.sources.classic.cifar_search import Found, Naming
-from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
-from feedline.sources.paths import PathLike, existing
-from feedline.sources.splits import TRAIN_AND_TEST
+from feedline.sources.classic.table import Loaded, classic_dataset
+from feedline.sources.missing import Missing, check_missing, refuse_missing
+from feedline.sources.names import TRAIN_AND_TEST
+from feedline.sources.paths import File, PathLike, absolute, existing
+from feedline.sources.reading import ReaderCall, Reading
 
 NAMES_10 = Naming(
     variant=CIFAR10,
@@ -47,15 +51,19 @@ class Cifar10Arrays(NamedTuple):
     test_labels: Array
 
 
-def cifar10(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
+def cifar10(
+    path: PathLike, split: str = "train", *, download: bool = False, missing: Missing = "error"
+) -> Dataset:
     """CIFAR-10, with the columns `image` (uint8, 32 x 32 x 3) and `label` (int64).
 
     Args:
         path: The folder of binary or pickled batches, a folder above it, one batch file, or the archive.
         split: "train", "test" or "all" (train, then test).
         download: If it is not there, download it into the folder `path`.
+        missing: "skip" goes on without the numbered batches that are absent.
     """
-    return classic_dataset("cifar10", partial(load, NAMES_10), path, split, download)
+    loads = partial(load, NAMES_10, missing=check_missing(missing))
+    return classic_dataset("cifar10", loads, path, split, download, missing=missing)
 
 
 def cifar100(path: PathLike, split: str = "train", *, download: bool = False) -> Dataset:
@@ -122,9 +130,9 @@ def _drain(batches: list[Batch], layout: str, dtype: np.dtype[Any], scale: bool)
     return images
 
 
-def load(names: Naming, path: Path, split: str) -> Loaded:
+def load(names: Naming, path: Path, split: str, missing: Missing = "error") -> Loaded:
     found = cifar_search.find(existing(path, names.title), names, TRAIN_AND_TEST[split])
-    splits, classes = read(found, names.variant)
+    splits, classes = read(found, names.variant, missing)
     files = [file for each in found.batches.values() for file in each]
     batches = [batch for each in splits.values() for batch in each]
     return Loaded(
@@ -140,10 +148,14 @@ def load(names: Naming, path: Path, split: str) -> Loaded:
     )
 
 
-def read(found: Found, variant: Variant) -> tuple[dict[str, list[Batch]], list[str]]:
+def read(
+    found: Found, variant: Variant, missing: Missing = "error"
+) -> tuple[dict[str, list[Batch]], list[str]]:
     """Each split's batches, and the classes."""
     meta, parse = found.meta, partial(parse_batch, variant=variant)
     splits = {split: [file.parse(parse) for file in files] for split, files in found.batches.items()}
+    if found.is_whole and variant == CIFAR10 and "train" in splits:
+        refuse_missing(_list_absent(found.batches["train"], splits["train"][0].batches), missing)
     if not meta:
         return splits, list(variant.classes)
     classes = meta.parse(partial(parse_classes, variant=variant))
@@ -156,7 +168,18 @@ def read(found: Found, variant: Variant) -> tuple[dict[str, list[Batch]], list[s
     return splits, classes
 
 
-def recognises(names: Naming, path: Path) -> bool:
+def _list_absent(files: list[File], count: int) -> dict[str, str]:
+    numbers = {int(re.sub(r"\D", "", file.path.name)) for file in files}
+    last = min(max(count, *numbers), len(numbers) + 100)
+    paths = {
+        number: files[0].path.with_name(f"data_batch_{number}{files[0].path.suffix}")
+        for number in range(1, last + 1)
+    }
+    problem = "batch {} of {} is missing. Download it again, or to read one batch alone pass its file.".format
+    return {str(path): problem(number, last) for number, path in paths.items() if number not in numbers}
+
+
+def _recognises(names: Naming, path: Path) -> bool:
     if path.is_file():
         if idx.is_idx(path):  # gzipped, it would pass for a damaged archive
             return False
@@ -169,9 +192,8 @@ def recognises(names: Naming, path: Path) -> bool:
     return cifar_search.is_in(path, names)
 
 
-FORMATS = [
-    classic_format(
-        names.title, function, partial(recognises, names), partial(cifar_search.splits_in, names=names)
-    )
-    for function, names in ((cifar10, NAMES_10), (cifar100, NAMES_100))
-]
+def find_cifar(path: str, split: str | None) -> Iterator[Reading]:
+    for function, names in (cifar10, NAMES_10), (cifar100, NAMES_100):
+        if _recognises(names, absolute(path)):
+            call = ReaderCall.of(function, path, split or "train")
+            yield Reading(names.title, call, splits=cifar_search.splits_in(absolute(path), names))

@@ -1,7 +1,7 @@
 """Finding a CIFAR dataset's files in a folder, below it, or in an archive."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ from feedline.formats import archive
 from feedline.formats.cifar import Variant, variant_of
 from feedline.formats.mapping import mapped
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.folders.packs import pack_at
-from feedline.sources.paths import DEEPEST, File, OtherDataset, contents, levels, naming, stamp
+from feedline.sources.paths import File, OtherDataset, contents, naming, stamp
+from feedline.sources.tree import DEEPEST, Folder, search
 
 _FIRST_ENTRIES = 50
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECASE)  # the last is Keras's
@@ -48,6 +48,8 @@ class Found:
     batches: dict[str, list[File]]
     """For each split asked for, in order."""
     meta: File | None
+    is_whole: bool = True
+    """False for one batch that was named alone."""
 
 
 def find(path: Path, names: Naming, splits: Sequence[str]) -> Found:
@@ -55,7 +57,7 @@ def find(path: Path, names: Naming, splits: Sequence[str]) -> Found:
     if not path.is_dir():
         return _in_archive(path, names, splits) if archive.is_archive(path) else _alone(path, names, splits)
     seen: list[Path] = []
-    for files in levels(path):
+    for files in search(path):
         if chosen := _choose(files, names, splits):
             return _found(
                 chosen, [File.on_disk(file) for file in chosen + _metas(files, names)], names, splits
@@ -78,7 +80,7 @@ def find(path: Path, names: Naming, splits: Sequence[str]) -> Found:
 def splits_in(path: Path, names: Naming) -> tuple[str, ...]:
     """The splits that a folder or an archive has batches of."""
     if path.is_dir():
-        seen = [file for files in levels(path) for file in files]
+        seen = [file for files in search(path) for file in files]
         found = {names.split_of(file) for file in seen if _is_batch(file, names)}
         archives = [file for file in seen if _is_archive_of(file, names)]
     else:
@@ -93,15 +95,15 @@ def is_in(path: Path, names: Naming) -> bool:
     if not path.is_dir():
         return not _is_other_zip(path, names) and _starts_with_batch(path, names)
     return any(
-        _is_batch(file, names) or _is_archive_of(file, names) for files in levels(path) for file in files
+        _is_batch(file, names) or _is_archive_of(file, names) for files in search(path) for file in files
     )
 
 
 def _is_other_zip(path: Path, names: Naming) -> bool:
     """By the listing that a zip of images is opened with next, which is kept and so is made once."""
     with suppress(DataError):
-        if mapped(path)[: len(archive.ZIP)] == archive.ZIP and (pack := pack_at(path)):
-            files = (file for folder in pack.directory.walk() for file in folder.files.items())
+        if mapped(path)[: len(archive.ZIP)] == archive.ZIP and (top := Folder.at(path)) and top.archive:
+            files = (file for folder in top.archive.top.walk() for file in folder.files.items())
             return not any(place < _FIRST_ENTRIES and names.split_of(PurePath(name)) for name, place in files)
     return False
 
@@ -115,7 +117,7 @@ def _is_batch(path: Path, names: Naming) -> bool:
     """Anything may be called `train` or `test`, so only the content of those can tell."""
     if not names.split_of(path) or not path.is_file():
         return False
-    if "batch" in path.name.lower() or _metas(next(levels(path.parent)), names):
+    if "batch" in path.name.lower() or _metas(next(search(path.parent)), names):
         return True  # even if damaged, so that the damage is reported
     return variant_of(mapped(path)) == names.variant
 
@@ -142,9 +144,9 @@ def _alone(path: Path, names: Naming, splits: Sequence[str]) -> Found:
     """One batch file. Any serves for the default split, but a training batch never for the test split."""
     if splits == ("test",) and names.split_of(path) == "train":
         raise ValueError(f'{path} is a training batch, but split is "test". Pass its folder.')
-    metas = _metas(next(levels(path.parent)), names)
+    metas = _metas(next(search(path.parent)), names)
     meta = _meta_for(path, [File.on_disk(each) for each in metas])
-    return Found({splits[0]: [File.on_disk(path)]}, meta)
+    return Found({splits[0]: [File.on_disk(path)]}, meta, is_whole=False)
 
 
 def _in_archive(path: Path, names: Naming, splits: Sequence[str]) -> Found:
@@ -190,17 +192,11 @@ def _in_order(files: list[File], pattern: str) -> list[File]:
         match = re.fullmatch(pattern, file.path.name.lower())
         return int(match[1]) if match and match.lastindex else 1
 
-    files = sorted(files, key=number)
-    for expected, file in enumerate(files, min(number(files[0]), 1)):
-        if number(file) != expected:
-            problem = (
-                f"{expected} is missing" if number(file) > expected else f"{number(file)} is there twice"
-            )
-            raise DataError(
-                f"Batch {problem} in {file.path.parent}, which has {listing(f.path.name for f in files)}. "
-                f"The numbers must run from 1 without a gap. To read one batch alone, pass its file."
-            )
-    return files
+    for twice, _ in filter(lambda pair: pair[1] > 1, Counter(map(number, files)).items()):
+        raise DataError(
+            f"Batch {twice} is there twice in {files[0].path.parent}, which has {listing(f.path.name for f in files)}"
+        )
+    return sorted(files, key=number)
 
 
 def _metas(files: Iterable[Path], names: Naming) -> list[Path]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +13,11 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats import idx
 from feedline.sources.classic.table import ClassicTable, Loaded
-from feedline.sources.format import Format
-from feedline.sources.paths import File, PathLike, absolute, levels
+from feedline.sources.names import SPLIT_WORDS, SPLITS
+from feedline.sources.paths import File, PathLike, absolute
+from feedline.sources.reading import ReaderCall, Reading
 from feedline.sources.shards.search import call_of_open
-from feedline.sources.splits import SPLIT_WORDS, SPLITS
+from feedline.sources.tree import search
 
 _SPLIT_WORDS = SPLIT_WORDS | {"t10k": "test"}
 _NAME = re.compile(
@@ -44,9 +46,9 @@ def _sets(path: Path) -> list[_Splits]:
     """Files are of one set if they lie together and their names begin alike. A file gives its own set."""
     found: dict[tuple[Path, str], _Splits] = defaultdict(lambda: defaultdict(dict))
     if path.is_dir():
-        files = [file for level in levels(path) for file in level]
+        files = [file for level in search(path) for file in level]
     else:
-        files = [path, *next(levels(path.parent))] if _NAME.fullmatch(path.name.lower()) else []
+        files = [path, *next(search(path.parent))] if _NAME.fullmatch(path.name.lower()) else []
     for file in sorted(files, key=lambda each: (each != path, each.suffix.lower() == ".gz")):
         if (match := _NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
             # Kaggle's copies have each file in a folder of the file's own name.
@@ -90,8 +92,8 @@ def _open(path: PathLike, split: str | None) -> Dataset:
     return dataset_of(ClassicTable(load(), load), call=call_of_open(path, split))
 
 
-def _splits(path: PathLike) -> tuple[str, ...]:
-    return tuple(_sets(absolute(path))[0]) if absolute(path).is_dir() else ()
-
-
-FORMAT = Format("idx", None, _open, _splits, recognises)
+def find_idx(path: str, split: str | None) -> Iterator[Reading]:
+    if sets := _sets(absolute(path)):
+        yield Reading(
+            "idx", ReaderCall.of(_open, path, split), splits=tuple(sets[0]) if absolute(path).is_dir() else ()
+        )

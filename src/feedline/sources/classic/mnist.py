@@ -14,9 +14,11 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
 from feedline.formats import idx
 from feedline.sources.classic import idx_pairs
-from feedline.sources.classic.table import Loaded, classic_dataset, classic_format
-from feedline.sources.paths import DEEPEST, File, OtherDataset, PathLike, contents, existing, levels
-from feedline.sources.splits import TRAIN_AND_TEST
+from feedline.sources.classic.table import Loaded, classic_dataset
+from feedline.sources.names import TRAIN_AND_TEST
+from feedline.sources.paths import File, OtherDataset, PathLike, absolute, contents, existing
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.tree import DEEPEST, search
 
 MNIST, FASHION, OTHER = "MNIST", "Fashion-MNIST", "another idx set"
 _NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?")
@@ -106,7 +108,7 @@ def find(path: Path, title: str, split: str) -> Pair:
             )
         return ours[0]
     if not (fitting := [pair for pair in ours if pair.split == split]):
-        seen = [str(file) for files in levels(path) for file in files if _kind(file)]
+        seen = [str(file) for files in search(path) for file in files if _kind(file)]
         found = f"Found only {listing(seen, 6)}" if seen else f"It holds {contents(path)}"
         raise FileNotFoundError(f"{_looked_for(title, split)} in {path} and {DEEPEST} levels below. {found}.")
     best = [pair for pair in fitting if _distance(pair) == min(map(_distance, fitting))]
@@ -119,21 +121,21 @@ def find(path: Path, title: str, split: str) -> Pair:
 def pairs(path: Path) -> list[Pair]:
     """The images that have labels, below a folder. For a file, the pair that it is half of."""
     if path.is_dir():
-        return list(_paired((file for files in levels(path) for file in files), path))
+        return list(_paired((file for files in search(path) for file in files), path))
     kind = _kind(path)
-    beside = [file for file in next(levels(path.parent)) if _kind(file) != kind]
+    beside = [file for file in next(search(path.parent)) if _kind(file) != kind]
     return [pair for pair in _paired([path, *beside], path.parent) if path in pair]
 
 
 def _is_at(path: Path, title: str) -> bool:
-    """A path that holds both, or that cannot be told, counts as MNIST."""
+    """Files that cannot be told count as MNIST."""
     near = path if path.is_dir() else path.parent
     titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
     if path.is_file() and not titles and idx.is_idx(path):
         return title == MNIST and not idx_pairs.recognises(path)  # which says what is missing
     if not titles & {MNIST, FASHION} and (OTHER in titles or not all(map(_could_be_digits, pairs(path)))):
         return False
-    return bool(titles) and title == (FASHION if FASHION in titles and MNIST not in titles else MNIST)
+    return bool(titles) and (title in titles or (title == MNIST and FASHION not in titles))
 
 
 def _could_be_digits(pair: Pair) -> bool:
@@ -189,7 +191,11 @@ def _looked_for(title: str, split: str) -> str:
     return f"Looked for {title}'s {start}-images-idx3-ubyte[.gz] and {start}-labels-idx1-ubyte[.gz]"
 
 
-FORMATS = [
-    classic_format(title, function, partial(_is_at, title=title), partial(splits_in, title=title))
-    for function, title in ((mnist, MNIST), (fashion_mnist, FASHION))
-]
+def find_mnist(path: str, split: str | None) -> Iterator[Reading]:
+    for function, title in (mnist, MNIST), (fashion_mnist, FASHION):
+        if _is_at(absolute(path), title):
+            yield Reading(
+                title,
+                ReaderCall.of(function, path, split or "train"),
+                splits=splits_in(absolute(path), title),
+            )

@@ -16,9 +16,8 @@ from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.watch import MapWatch
 from feedline.plan.source import Table
-from feedline.sources.format import Format
+from feedline.sources.names import TRAIN_AND_TEST
 from feedline.sources.paths import File, PathLike, absolute
-from feedline.sources.splits import TRAIN_AND_TEST
 
 _ROWS_AT_ONCE = 256
 
@@ -36,7 +35,12 @@ class Loaded(NamedTuple):
 
 
 def classic_dataset(
-    name: str, load: Callable[[Path, str], Loaded], path: PathLike, split: str, download: bool
+    name: str,
+    load: Callable[[Path, str], Loaded],
+    path: PathLike,
+    split: str,
+    download: bool,
+    **recorded: Any,
 ) -> Dataset:
     """`name` is the public function's. `load` is sent to worker processes, which open the files again."""
     checks.one_of("split", split, TRAIN_AND_TEST)
@@ -51,23 +55,8 @@ def classic_dataset(
             loaded = again()
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{error} To fetch it, call fl.{name} with download=True.") from None
-    call = name, {"path": os.fspath(path), "split": split}
+    call = name, {"path": os.fspath(path), "split": split, **recorded}
     return dataset_of(ClassicTable(loaded, again), classes=loaded.classes, call=call)
-
-
-def classic_format(
-    title: str,
-    function: Callable[[PathLike, str], Dataset],
-    recognises: Callable[[Path], bool],
-    splits: Callable[[Path], tuple[str, ...]],
-) -> Format:
-    return Format(
-        title,
-        function,
-        open=lambda path, split: function(path, split or "train"),
-        splits=lambda path: splits(absolute(path)),
-        recognises=recognises,
-    )
 
 
 class ClassicTable(Table):

@@ -6,24 +6,30 @@ import numpy as np
 
 from feedline.batch.annotations import Annotations
 from feedline.core.errors import DataError, warn
+from feedline.core.spec import Array
 from feedline.targets.misplaced import misplaced
 
-ROTATED = "boxes were rotated in CVAT, and are read without that, as oriented boxes are not supported"
+_FEW = 3
+
+
+def enclose_rotated(boxes: Array, degrees: Array) -> Array:
+    """The upright boxes round corners that CVAT has turned about their centres."""
+    centres, halves = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
+    cos, sin = (np.abs(ratio(np.radians(degrees)))[:, None] for ratio in (np.cos, np.sin))
+    halves = halves * cos + halves[:, ::-1] * sin
+    return np.where(degrees[:, None] != 0, np.hstack([centres - halves, centres + halves]), boxes).astype(
+        boxes.dtype
+    )
 
 
 class Flaws:
     def __init__(self, source: str) -> None:
         self._source = source
         self._found: dict[str, tuple[int, str]] = {}
-        self._is_worth_telling = False
 
-    def add(self, what: str, example: str, count: int = 1, *, is_usual: bool = False) -> None:
-        """`what` follows a count, as in "crowds are left out (see crowds=True)". The first example is kept.
-
-        What `is_usual` in sound data is told beside other flaws, and is no cause for a warning by itself.
-        """
+    def add(self, what: str, example: str, count: int = 1) -> None:
+        """`what` follows a count, as in "boxes have no area". The first example is kept."""
         if count:
-            self._is_worth_telling |= not is_usual
             earlier, first = self._found.get(what, (0, example))
             self._found[what] = earlier + count, first
 
@@ -38,6 +44,11 @@ class Flaws:
                 f"{place(number)}: its box has the corners {objects.boxes[number].tolist()}, so its size is negative "
                 "or no number. Mend it or remove it"
             )
+        if (astray := found.outside | found.overshooting).sum() > max(len(astray) / 2, _FEW):
+            raise DataError(
+                f"From {place(int(astray.argmax()))} on, most boxes reach far outside their image. They may be corners "
+                "where the format has sizes, or be for images of another size. Export them again"
+            )
         for what, chosen in [
             ("boxes have no area, and are left out", found.empty),
             ("boxes are outside their image, and are left out", found.outside),
@@ -47,7 +58,7 @@ class Flaws:
                 self.add(what, place(int(chosen.argmax())), int(chosen.sum()))
 
     def tell(self) -> None:
-        if self._is_worth_telling:
+        if self._found:
             lines = (
                 f"\n  {count:,} {what}: first {example}" for what, (count, example) in self._found.items()
             )

@@ -1,27 +1,35 @@
 """Datasets in YOLO's layout: a text file of objects for each image."""
 
 import os
-import warnings
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import reduce
-from pathlib import Path
 
 from feedline.core import checks
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.formats.text import check_encoding, decode_text
 from feedline.sources.detection.flaws import Flaws
 from feedline.sources.detection.table import AnnotatedTable
-from feedline.sources.detection.yolo_config import YAML, Config, config_of
+from feedline.sources.detection.yolo_config import YAML, Config, find_config, is_class_list
 from feedline.sources.detection.yolo_files import Finder, label_folders
 from feedline.sources.detection.yolo_labels import LabelReader
-from feedline.sources.folders.layouts import has_masks
+from feedline.sources.evidence import Evidence
 from feedline.sources.folders.table import Names
-from feedline.sources.format import Format
-from feedline.sources.paths import PathLike, contents, existing
-from feedline.sources.splits import SPLIT_WORDS, SPLITS
+from feedline.sources.missing import Missing, refuse_missing
+from feedline.sources.names import SPLITS, check_split, parse_name
+from feedline.sources.paths import PathLike, absolute, contents, existing
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.shards.listings import shared_listings
+from feedline.sources.tree import read_file
 from feedline.targets.kinds import Objects
 
+_ROW = re.compile(r"\s*\d+(\.0*)?([ \t]+[-+\d.eE]+){4}")
+_FILES_TRIED = 64
 
+
+@shared_listings()
 def yolo(
     path: PathLike,
     split: str = "train",
@@ -29,22 +37,40 @@ def yolo(
     masks: bool = False,
     keypoints: bool = False,
     background: bool = False,
+    missing: Missing = "error",
+    encoding: str | None = None,
 ) -> Dataset:
     """YOLO's boxes, polygons or poses, with the columns `image`, `objects` and `path`.
 
     An image whose label file is missing or empty has no objects. Oriented boxes are not supported.
 
     Args:
-        path: The YAML file or its folder, or a folder with `images` and `labels`, or one in Darknet's layout.
-        split: "train", "val" or "test".
+        path: The YAML file or its folder, or a folder with `images` and `labels`, or with the labels beside the images.
+        split: "train", "val", "test" or "all".
         masks: Give each object's polygon as `masks`.
         keypoints: Give `keypoints`, as the YAML's kpt_shape and flip_idx describe them.
         background: Add 1 to every label, so that 0 is the background, as an R-CNN needs.
+        missing: "skip" leaves out listed images that are absent, and label files that have no image.
+        encoding: Of the YAML and the lists, if they are not Unicode.
     """
-    split = checks.one_of("split", SPLIT_WORDS.get(split, split) if isinstance(split, str) else split, SPLITS)
+    split, encoding = check_split(split) or "train", check_encoding(encoding)
     flags = {"masks": masks, "keypoints": keypoints, "background": background}
     flags = {name: checks.flag(name, value) for name, value in flags.items()}
-    config = _config(path)
+    if not (config := find_config(top := existing(path, "a YOLO dataset"), encoding)):
+        raise FileNotFoundError(
+            f"Looked for a data.yaml, or for images with label files, in {top}. It holds {contents(top)}."
+        )
+    if split == "all":
+        parts = (
+            yolo(path, each, **flags, missing=missing, encoding=encoding) for each in _list_splits(config)
+        )
+        return reduce(Dataset.concat, parts)
+    if (
+        [*config.splits] == ["train"]
+        and split == parse_name(config.folder.name).split
+        and config.source == config.folder
+    ):
+        split = "train"
     if split not in config.splits:
         raise FileNotFoundError(
             f"Looked for the split {split!r} in {config.source}. It has {listing(config.splits)}."
@@ -53,15 +79,15 @@ def yolo(
         raise DataError(
             f"{config.source} has no kpt_shape, such as [17, 3]. Add that, or leave keypoints=True out"
         )
-    finder, flaws = Finder(config), Flaws(f"the split {split!r} of {config.source}")
+    finder, flaws = Finder(config, encoding), Flaws(f"the split {split!r} of {config.source}")
     files = finder.labels(images := finder.images(split))
-    unpaired = _unpaired(finder, images, files, flaws)
     if not any(files) and split != "test":
         raise DataError(
             f"None of the {len(images):,} images for {split} in {config.source} has labels. Those of {images[0]} "
             f"would be a .txt file of its name in {listing(label_folders(os.path.dirname(images[0])))}. "
             "For the images alone, use fl.image_folder"
         )
+    refuse_missing(finder.problems, missing)
     reader = LabelReader(images, files, config.names.keys() or None, config.pose, masks, keypoints, flaws)
     objects = reader.read()
     if not len(objects.boxes):
@@ -76,25 +102,22 @@ def yolo(
     names = Names(images if prefix is None else (image[len(folder) :] for image in images))
     table = AnnotatedTable(f"YOLO {config.folder.name} {split}", folder, prefix or "", names, objects)
     table.repeats = reader.repeats
-    table.unpaired = unpaired
+    unlabelled = (image for image, file in zip(images, files, strict=True) if not file)
+    table.unpaired = dict.fromkeys(
+        unlabelled, "it has no label file, so it is background. If that is meant, add an empty one."
+    )
     return dataset_of(
         table,
         classes=classes or None,
-        call=("yolo", {"path": os.fspath(path), "split": split, **flags}),
+        call=(
+            "yolo",
+            {"path": os.fspath(path), "split": split, **flags, "missing": missing, "encoding": encoding},
+        ),
         decode=["image"],
         targets={
             "objects": Objects("xyxy", normalized=True, flip_pairs=config.flip_pairs if keypoints else None)
         },
         is_upright=True,
-    )
-
-
-def _config(path: PathLike) -> Config:
-    if config := config_of(top := existing(path, "a YOLO dataset")):
-        return config
-    raise FileNotFoundError(
-        f"Looked for a data.yaml, for images beside labels, or for Darknet's obj.names in {top}. "
-        f"It holds {contents(top)}."
     )
 
 
@@ -105,50 +128,58 @@ def _as_given(path: PathLike, folder: str) -> str:
     return os.path.join(os.path.relpath(folder), "").removeprefix(f".{os.sep}")
 
 
-def _unpaired(finder: Finder, images: list[str], files: list[str | None], flaws: Flaws) -> dict[str, str]:
-    lone = finder.lone_labels(files)
-    for what, paths in ("label files have no image", lone), ("listed images are not there", finder.absent):
-        flaws.add(f"{what}, and are left out", "".join(paths[:1]), len(paths))
-    unlabelled = [image for image, file in zip(images, files, strict=True) if not file]
-    return {
-        **dict.fromkeys(
-            unlabelled, "it has no label file, so it is background. If that is meant, add an empty one."
-        ),
-        **dict.fromkeys(lone, "it has no image. Add that, or remove the file."),
-        **dict.fromkeys(finder.absent, "it is listed, but is not there. Add it, or remove its line."),
-    }
-
-
-def _splits(path: PathLike) -> tuple[str, ...]:
+def _list_splits(config: Config) -> tuple[str, ...]:
     """Roboflow's YAML names all three, whichever were exported."""
-    config = _config(path)
     named = tuple(split for split in SPLITS if split in config.splits)
     return tuple(filter(Finder(config).has, named)) or named
 
 
-def open_yolo(path: PathLike, split: str | None, *, masks: bool = False, keypoints: bool = False) -> Dataset:
-    wanted = _splits(path) if split == "all" else [split or "train"]
-    return reduce(Dataset.concat, [yolo(path, each, masks=masks, keypoints=keypoints) for each in wanted])
+def find_yolo(view: Evidence) -> Iterator[Reading]:
+    """Classes and masks are described by such YAML files too, so a tree must show some labels."""
+    call = ReaderCall.of(yolo, view.path, view.asked or "train")
+    if view.only:
+        if view.only.suffix in YAML and (config := find_config(absolute(view.path), view.encoding)):
+            yield Reading("YOLO", call, [view.top], [view.only], splits=_list_splits(config))
+        return
+    if view.top.archive:
+        return
+    labels = [file for file in view.files if file.suffix == ".txt"]
+    is_labelled = _shows_labels(view) or (
+        view.split != "train" and _shows_labels(Evidence(view.top, view.path, None, view.encoding))
+    )
+    if is_labelled:
+        config = find_config(absolute(view.path), view.encoding)
+    elif not (view.image_folders or view.splits) and any(
+        file.suffix in YAML for file in view.top.files
+    ):  # the images lie elsewhere
+        config = None
+        with suppress(DataError):
+            config = find_config(absolute(view.path), view.encoding)
+    else:
+        return
+    if config:
+        is_split = [*config.splits] != ["train"] or config.source != config.folder or bool(view.splits)
+        files = [*labels, *(file for file in view.files if file.suffix in YAML)]
+        yield Reading(
+            "YOLO", call, [view.top], files, splits=_list_splits(config) if is_split else (), is_listed=True
+        )
 
 
-def _recognises(path: Path) -> bool:
-    """Classes and masks are described by such YAML files too, so a folder must show some labels."""
-    if not path.is_dir():
-        return path.suffix.lower() in YAML
-    try:
-        config = config_of(path)
-    except DataError:  # which opening reports, unless this is something else
-        return any(
-            any(path.glob(f"{each}/*.txt")) for each in ("labels", "labels/*", "*/labels")
-        ) and not has_masks(path)
-    if config is None or has_masks(path):
-        return False
-    finder = Finder(config)
-    for split in config.splits:
-        with suppress(DataError, OSError), warnings.catch_warnings(action="ignore"):
-            if any(finder.labels(finder.images(split))):
-                return True
-    return False
-
-
-FORMAT = Format("YOLO", yolo, open_yolo, _splits, recognises=_recognises)
+def _shows_labels(view: Evidence) -> bool:
+    """Whether text files lie in `labels` or one to an image, and hold YOLO's rows or are declared to."""
+    files = view.sidecars.get(".txt") or [
+        file
+        for file in view.files
+        if file.suffix == ".txt" and "labels" in file.folder[len(view.top.path) :].lower()
+    ]
+    texts = (
+        decode_text(read_file(file.path, 256), errors="replace")
+        for file in files[:: len(files) // _FILES_TRIED + 1]
+    )
+    filled = [text for text in texts if text.strip()]
+    is_declared = any(
+        file.suffix in YAML or is_class_list(file.name) for folder in view.folders for file in folder.files
+    )
+    return bool(files) and (
+        any(map(_ROW.match, filled)) or (is_declared and (not filled or "labels" in files[0].folder.lower()))
+    )

@@ -3,22 +3,22 @@
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from feedline.core.errors import DataError, listing
 from feedline.formats.sheet import text_of
 from feedline.sources.detection.yolo_labels import MOST_CLASSES
-from feedline.sources.folders.image_folder import folders_in
-from feedline.sources.paths import DEEPEST, is_hidden, naming
-from feedline.sources.splits import SPLIT_WORDS, split_folders
+from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
+from feedline.sources.paths import naming
+from feedline.sources.splits import SplitView, list_wrappers
+from feedline.sources.tree import Folder, read_table_file
 
 YAML = ".yaml", ".yml"
 _LARGEST_YAML, _MOST_KEYPOINTS = 1 << 20, 10_000
 _USUAL_NAMES = "data", "dataset"
 _NOTHING = "", "~", "null", "Null", "NULL", "None"
-_CLASS_LISTS = "*.names", "classes.txt", "labels/classes.txt", "labels/*/classes.txt", "*/labels/classes.txt"
 
 
 @dataclass(frozen=True)
@@ -35,41 +35,44 @@ class Config:
     flip_pairs: tuple[tuple[int, int], ...] | None = None
 
 
-def config_of(path: Path, depth: int = 0) -> Config | None:
+def find_config(path: Path, encoding: str | None) -> Config | None:
     if not path.is_dir():
-        return _of_yaml(path)
-    if files := _yaml_files(path):
-        if len(files) > 1:
+        return _of_yaml(path, encoding)
+    top = Folder.require(path, "a YOLO dataset")
+    for folder in list_wrappers(top):
+        if len(files := _list_yaml_files(folder, encoding)) > 1:
             raise DataError(
-                f"{path} describes several datasets: {listing(f.name for f in files)}. Pass one of them"
+                f"{folder.path} describes several datasets: {listing(f.name for f in files)}. Pass one of them"
             )
-        return _of_yaml(files[0])
-    folders = folders_in(path)
-    if splits := _splits_of_folder(path, folders):
-        return Config(path, path, splits, _listed_names(path))
-    return config_of(path / folders[0], depth + 1) if len(folders) == 1 and depth < DEEPEST else None
+        if files:
+            return _of_yaml(files[0], encoding)
+    if not (splits := _find_splits(top)):
+        return None
+    config = Config(path, path, splits, _read_class_list(top, encoding))
+    if parse_name(top.name).split and [*splits] == ["train"]:  # one split's folder, whose YAML lies above it
+        for file in _list_yaml_files(Folder.require(path.parent, "a YOLO dataset"), encoding)[:1]:
+            return replace(_of_yaml(file, encoding), source=path, folder=path, splits=splits, base="")
+    return config
 
 
-def _yaml_files(folder: Path) -> list[Path]:
+def _list_yaml_files(folder: Folder, encoding: str | None) -> list[Path]:
     """One with a usual name counts even if it is damaged, so that this is reported."""
-    files = sorted(
-        folder / name for name in os.listdir(folder) if name.lower().endswith(YAML) and not is_hidden(name)
-    )
+    files = [Path(file.path) for file in folder.files if file.suffix in YAML]
     if usual := [file for name in _USUAL_NAMES for file in files if file.stem.lower() == name]:
         return usual[:1]
     found = []
     for file in files:
         with suppress(DataError, OSError):
-            found += [file] * bool(_splits(_document(file)))
+            found += [file] * bool(_splits(_document(file, encoding)))
     return found
 
 
-def _document(file: Path) -> dict[str, Any]:
+def _document(file: Path, encoding: str | None) -> dict[str, Any]:
     import yaml
 
     if file.stat().st_size > _LARGEST_YAML:
         raise DataError(f"it is over {_LARGEST_YAML >> 20} MiB, too large for a dataset's YAML")
-    text = text_of(file)
+    text = text_of(file.read_bytes(), encoding)
     try:
         # This loader makes only text, lists and dicts, so no tag runs, and the classes `no` and `007` keep their names.
         # Aliases are shared and never merged. Nothing here walks or prints a nested value, so they cannot multiply.
@@ -82,23 +85,25 @@ def _document(file: Path) -> dict[str, Any]:
     return {key: value for key, value in document.items() if value and value not in _NOTHING}
 
 
-def _of_yaml(file: Path) -> Config:
+def _of_yaml(file: Path, encoding: str | None) -> Config:
     with naming(file):
-        document = _document(file)
+        document = _document(file, encoding)
         if not (splits := _splits(document)):
             raise DataError(f"it has no train, val or test, but {listing(document)}")
         if not isinstance(base := document.get("path", ""), str):
             raise DataError("path must be one folder")
         pose = _pose(document)
-        names = _names(document, file.parent)
+        names = _names(document, file.parent, encoding)
         return Config(file, file.parent, splits, names, base, pose, pose and _flip_pairs(document, pose[0]))
 
 
 def _splits(document: Mapping[str, Any]) -> dict[str, tuple[str, ...]]:
     return {
-        SPLIT_WORDS[key]: tuple(dict.fromkeys(_texts(key, [value] if isinstance(value, str) else value)))
+        SPLIT_WORDS[key.lower()]: tuple(
+            dict.fromkeys(_texts(key, [value] if isinstance(value, str) else value))
+        )
         for key, value in document.items()
-        if key in SPLIT_WORDS
+        if key.lower() in SPLIT_WORDS
     }
 
 
@@ -115,14 +120,16 @@ def _numbers(key: str, value: Any, limit: int) -> list[int]:
     return [*map(int, value)]
 
 
-def _names(document: Mapping[str, Any], folder: Path) -> dict[int, str]:
+def _names(document: Mapping[str, Any], folder: Path, encoding: str | None) -> dict[int, str]:
     count = _numbers("nc", [document["nc"]], MOST_CLASSES)[0] if "nc" in document else None
     if isinstance(given := document.get("names"), dict):
         return dict(
             zip(_numbers("names", [*given], MOST_CLASSES), _texts("names", [*given.values()]), strict=True)
         )
     if given is None:
-        return _listed_names(folder) or {number: str(number) for number in range(count or 0)}
+        return _read_class_list(Folder.require(folder, "a YOLO dataset"), encoding) or {
+            number: str(number) for number in range(count or 0)
+        }
     if count not in (None, len(names := _texts("names", given))):
         raise DataError(f"nc is {count}, but names has {len(names)}. Look for a missing comma, or remove nc")
     return dict(enumerate(names))
@@ -148,32 +155,39 @@ def _flip_pairs(document: Mapping[str, Any], count: int) -> tuple[tuple[int, int
     return tuple((own, other) for own, other in enumerate(order) if own < other)
 
 
-def _listed_names(folder: Path) -> dict[int, str]:
+def _read_class_list(top: Folder, encoding: str | None) -> dict[int, str]:
     """Darknet, LabelImg and Label Studio write a name to a line."""
-    for file in (file for pattern in _CLASS_LISTS for file in sorted(folder.glob(pattern))):
-        if not is_hidden(file.name):
-            with naming(file):
-                return dict(enumerate(line.strip() for line in text_of(file).strip().splitlines()))
+    files = [file for folder in top.walk() for file in folder.files if is_class_list(file.name)]
+    for file in sorted(
+        files, key=lambda file: (file.folder.count(os.sep), parse_name(file.folder).split != "train")
+    )[:1]:
+        with naming(file.path):
+            return dict(
+                enumerate(map(str.strip, text_of(read_table_file(file.path), encoding).strip().splitlines()))
+            )
     return {}
 
 
-def _splits_of_folder(top: Path, folders: list[str]) -> Mapping[str, tuple[str, ...]]:
-    is_darknet = any(top.glob("*.names"))
-    lists = {
-        split: (f"{word}.txt",) for word, split in SPLIT_WORDS.items() if (top / f"{word}.txt").is_file()
-    }
-    if lists and (is_darknet or "labels" in folders):
+def is_class_list(name: str) -> bool:
+    return name.lower().endswith((".names", ".labels")) or name.lower() == "classes.txt"
+
+
+def _find_splits(top: Folder) -> Mapping[str, tuple[str, ...]]:
+    """Lists such as `train.txt`, or else the folders of each split's images."""
+    files = [file for folder in list_wrappers(top) for file in folder.files if file.suffix == ".txt"]
+    if lists := {
+        name.split: (file.path,) for file in files if (name := parse_name(file.stem)).split and not name.rest
+    }:
         return lists
-    if "images" in folders and "labels" in folders:
-        inner = split_folders(folders_in(top / "images"))
-        return {split: (f"images/{name}",) for split, name in inner.items()} or {"train": ("images",)}
-    outer = split_folders(folders)
-    if any((top / name / "labels").is_dir() for name in outer.values()):
-        return {
-            split: (f"{name}/images",) for split, name in outer.items() if (top / name / "images").is_dir()
-        }
-    return (
-        {"train": (".",)}
-        if (is_darknet and not outer) or ((top / "classes.txt").is_file() and not folders)
-        else {}
-    )
+    views = [SplitView(top, split) for split in SPLITS]
+    present = [view for view in views if view.has_own_images] or [
+        view for view in views[:1] if view.image_folders
+    ]
+    splits = {}
+    for view in present:
+        root = view.find_image_root()
+        own = [folder for folder in view.image_folders if root.holds(folder.path)]
+        splits[str(view.split)] = tuple(
+            folder.path for folder in (own if view.mixes_splits(root) else [root])
+        )
+    return splits

@@ -16,7 +16,7 @@ from feedline.batch.deferred import Files
 from feedline.batch.outlines import Outlines, counts_of, starts_of
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.formats.sheet import decoded
+from feedline.formats.text import decode_text
 from feedline.sources.detection.flaws import Flaws
 from feedline.sources.paths import naming
 
@@ -62,7 +62,6 @@ class LabelReader:
     repeats: dict[int, list[tuple[int, str]]] = field(default_factory=dict)
     """As `AnnotatedTable` has them."""
     _lengths: Counter[int] = field(default_factory=Counter)
-    _parallelograms: int = 0
 
     def read(self) -> Annotations:
         """Boxes are corners, and all coordinates are still shares of the image's size."""
@@ -85,6 +84,9 @@ class LabelReader:
     def _contents(self) -> Iterator[bytes]:
         """For each image."""
         paths = [path for path in self.files if path]
+        for file in paths:
+            if os.path.getsize(file) > _LARGEST_FILE:
+                raise DataError(f"{file} is over {_LARGEST_FILE >> 20} MiB, too large for one image's labels")
         groups = Files(paths, lambda: os.path.dirname(paths[0])).groups(buffers := Buffers())
         contents = (content for _, spans in groups for content in spans.load(buffers))
         for path in self.files:
@@ -92,8 +94,6 @@ class LabelReader:
                 content = next(contents) if path else b""
             except RowError as error:
                 raise DataError(f"Cannot read {path}: {error}") from error.__cause__
-            if len(content) > _LARGEST_FILE:
-                raise DataError(f"{path} is over {_LARGEST_FILE >> 20} MiB, too large for one image's labels")
             if not content.isascii() or b"\0" in content:
                 with naming(str(path)):
                     content = _plain(content)
@@ -140,7 +140,6 @@ class LabelReader:
             np.abs(scored.columns(_BOX, _SCORED_BOX)[:, 0] - 0.5) > 0.5,
             "its sixth number is no confidence from 0 to 1. If it is an angle, oriented boxes are not supported",
         )
-        self._count(scored, "rows have a sixth number, which is taken for a confidence and ignored")
 
     def _refuse(self, rows: _Rows, bad: Array, problem: str) -> None:
         for row in np.flatnonzero(bad)[:1]:
@@ -170,7 +169,6 @@ class LabelReader:
                 number = int((~repeated[np.searchsorted(rows.images, image) : earlier]).sum())
                 place = f"{self.files[image]}, line {rows.lines[row]}"
                 self.repeats.setdefault(image, []).append((number, place))
-        self._count(rows.only(repeated), "rows repeat an earlier one, and are left out")
         return rows.only(~repeated)
 
     def _objects(self, rows: _Rows, span: range) -> Annotations:
@@ -182,10 +180,8 @@ class LabelReader:
         if self.keypoints:
             fields["keypoints"] = self._keypoints(rows)
         self._lengths.update(rows.counts.tolist())
-        self._parallelograms += _tilted_parallelograms(rows.only(rows.counts == _QUADRILATERAL))
         outlines = None
         if self.masks:
-            self._count(rows.only(~is_polygon), "rows are boxes with no polygon, so their masks fill them")
             outlines = _outlines(is_polygon, points, rings, boxes)
         starts = starts_of(np.bincount(rows.images - span.start, minlength=len(span)))
         return Annotations(starts, fields, np.zeros((len(span), 2), np.int64), outlines)
@@ -193,7 +189,6 @@ class LabelReader:
     def _keypoints(self, rows: _Rows) -> Array:
         assert self.pose
         (count, width), posed = self.pose, rows.only(is_pose := rows.counts > _SCORED_BOX)
-        self._count(rows.only(~is_pose), "rows are boxes with no keypoints, so theirs have visibility 0")
         given = posed.columns(_BOX, _BOX + count * width).reshape(-1, count, width)
         if width == 2:  # tools write one that is unlabelled as (0, 0), or below
             is_labelled = (given > 0).any(axis=2, keepdims=True) & (given >= 0).all(axis=2, keepdims=True)
@@ -221,19 +216,17 @@ class LabelReader:
             raise DataError(
                 f"From {first} on, no row is a polygon, so there are no masks. Leave masks=True out"
             )
-        if self.masks or self.pose or len(self._lengths) > 1:
-            return
-        if longest == _QUADRILATERAL and self._parallelograms > total / 4:
-            what = "rows look like oriented boxes, which are not supported, so each gets the upright box round it"
-            self.flaws.add(f"{what} (masks=True keeps their shapes)", first, total)
-        elif longest > _QUADRILATERAL and total >= _ENOUGH_TO_JUDGE:
-            what = "rows have one length, as poses do, but are read as polygons"
-            self.flaws.add(f"{what} (put kpt_shape in the YAML, or pass masks=True)", first, total)
+        are_alike = len(self._lengths) == 1 and longest > _QUADRILATERAL and total >= _ENOUGH_TO_JUDGE
+        if are_alike and not (self.masks or self.pose):
+            raise DataError(
+                f"From {first} on, every row has {longest + 1} numbers, as poses do. If they are poses, give "
+                "kpt_shape in a data.yaml. If they are polygons, pass masks=True"
+            )
 
 
 def _plain(content: bytes) -> bytes:
     """From any encoding, with any kind of space."""
-    lines = decoded(content).replace("\0", "?").splitlines()
+    lines = decode_text(content, errors="replace").replace("\0", "?").splitlines()
     return "\n".join(" ".join(line.split()) for line in lines).encode(errors="replace")
 
 
@@ -243,12 +236,6 @@ def _parsed(texts: Sequence[bytes], first_image: int) -> _Rows:
     count, made = kernels.objects.text.rows_of_numbers(text, starts_of([*map(len, texts)])[1:], values, rows)
     files, lines, starts = rows[:made].T.copy()
     return _Rows(values[:count], starts + 1, np.diff(starts, append=count) - 1, files + first_image, lines)
-
-
-def _tilted_parallelograms(rows: _Rows) -> int:
-    """Dividing by the image's size bends a turned rectangle's angles, but its diagonals still halve each other."""
-    a, b, c, d = rows.columns(0, _QUADRILATERAL).reshape(-1, 4, 2).transpose(1, 0, 2)
-    return int(((np.abs(a + c - b - d).max(axis=1) < 0.004) & (np.abs(a - b).min(axis=1) > 0.001)).sum())
 
 
 def _outlines(is_polygon: Array, points: Array, rings: Array, boxes: Array) -> Outlines:

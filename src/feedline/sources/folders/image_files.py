@@ -7,25 +7,32 @@ from feedline.core import checks
 from feedline.core.urls import refuse_url
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.table import ImageTable, Names, checked_mode
-from feedline.sources.format import Format
+from feedline.sources.missing import Missing, check_missing
 from feedline.sources.paths import PathLike
 from feedline.transforms.decoding import Mode
 
 
-def image_files(paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = "RGB") -> Dataset:
+def image_files(
+    paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = "RGB", missing: Missing = "error"
+) -> Dataset:
     """These files in this order, with the columns `image` and `path`. Add others with `with_columns`.
 
     Args:
         paths: No file is looked at until its row is read.
         decode: If False, `image` holds each file's bytes.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file.
+        missing: "skip" looks for each file now, and leaves out those that are absent.
     """
     decode, mode = checks.flag("decode", decode), checked_mode(mode)
     if isinstance(paths, str | os.PathLike):
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
     given = listed_paths("paths", paths)
-    table = ImageTable("image files", os.getcwd(), "", Names(map(os.path.expanduser, given)), None)
-    return table.dataset(("image_files", {"paths": given, "decode": decode, "mode": mode}), decode, mode)
+    names = map(os.path.expanduser, given)
+    present = Names(filter(os.path.isfile, names) if check_missing(missing) == "skip" else names)
+    if not present:
+        raise FileNotFoundError(f"None of the {len(given):,} files is there, such as {given[0]}")
+    call = "image_files", {"paths": given, "decode": decode, "mode": mode, "missing": missing}
+    return ImageTable("image files", os.getcwd(), "", present, None).dataset(call, decode, mode)
 
 
 def listed_paths(argument: str, paths: Iterable[PathLike]) -> tuple[str, ...]:
@@ -46,6 +53,3 @@ def _text(place: str, path: PathLike) -> str:
     if "://" in text:
         refuse_url(text)
     return text
-
-
-FORMAT = Format("image files", image_files)

@@ -1,7 +1,7 @@
 """img2dataset's "files" layout: numbered folders that are shards, not classes, of images and their notes."""
 
 import os
-from pathlib import Path
+from collections.abc import Iterator
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
@@ -9,44 +9,42 @@ from feedline.batch.deferred import Files
 from feedline.core.errors import RowError
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset
-from feedline.sources.folders.scan import Scan
+from feedline.sources.evidence import Evidence
 from feedline.sources.folders.table import ImageTable, Names
-from feedline.sources.format import Format
-from feedline.sources.paths import PathLike, absolute, is_hidden
+from feedline.sources.reading import ReaderCall, Reading
 from feedline.sources.shards.search import call_of_open
+from feedline.sources.splits import list_wrappers
+from feedline.sources.tree import Folder
 
 _NOTES = "txt", "json"
 
 
-def _recognises(path: Path) -> bool:
+def find_img2dataset(view: Evidence) -> Iterator[Reading]:
     """Each finished shard has its `_stats.json` and its `.parquet` beside it."""
-    names = set(os.listdir(path) if path.is_dir() else ())
-    if not any(
-        f"{name}_stats.json" in names or f"{name}.parquet" in names for name in names if name.isdecimal()
-    ):
-        return False
-    folders = [name for name in names if not is_hidden(name) and name != "_tmp" and (path / name).is_dir()]
-    return bool(folders) and all(map(str.isdecimal, folders))
+    for top in list_wrappers(view.top):
+        folders, files = {*top.listing.folders} - {"_tmp"}, {*top.listing.files}
+        if all(map(str.isdecimal, folders)) and any(
+            {f"{name}_stats.json", f"{name}.parquet"} & files for name in folders
+        ):
+            yield Reading("img2dataset", ReaderCall.of(_open, top.given, view.asked), splits=())
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
-    top = absolute(path)
+def _open(path: str, split: str | None) -> Dataset:
+    top = Folder.require(path, "img2dataset's folders")
     if split not in (None, "train", "all"):
-        raise FileNotFoundError(f"Looked for the split {split!r} in {top}. It has no splits, so pass none.")
-    scan = Scan(top)
-    if not (names := Names(run for folder in scan.folders for run in scan.below(folder))):
-        raise FileNotFoundError(f"Looked for images in the numbered folders of {top}, and found none.")
+        raise FileNotFoundError(
+            f"Looked for the split {split!r} in {top.path}. It has no splits, so pass none."
+        )
+    if not (names := Names(filter(None, map(top.name_images, top.sort_below()[1:])))):
+        raise FileNotFoundError(f"Looked for images in the numbered folders of {top.path}, and found none.")
     table = _NotedTable(
-        f"img2dataset {top.name}", str(top), os.path.join(os.path.expanduser(path), ""), names, None
+        f"img2dataset {top.name}", top.path, os.path.join(os.path.expanduser(path), ""), names, None
     )
     table.columns = {
         **table.columns,
         **{note: Spec(str) for note in _NOTES if os.path.isfile(table.note(0, note))},
     }
     return table.dataset(call_of_open(path, split), True, "RGB")
-
-
-FORMAT = Format("img2dataset", None, _open, recognises=_recognises)
 
 
 class _NotedTable(ImageTable):

@@ -1,126 +1,45 @@
-"""Folders that lie in a zip or a plain tar, named by paths that go through it, as in `pets.zip/train`."""
+"""Images that lie in a zip or a plain tar, named by paths that go through it, as in `pets.zip/train`."""
 
-import functools
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
 from feedline.batch.deferred import Spans, take
-from feedline.core.errors import listing
 from feedline.core.spec import Array
-from feedline.formats import archive, packed, tar
-from feedline.formats.packed import Directory, Zipped
+from feedline.formats.archive import Archive, Zipped, refuse_bomb
 from feedline.formats.watch import MapWatch
 from feedline.sources.folders.table import ImageTable, Names
-from feedline.sources.paths import PathLike, absolute, contents, existing, naming, stamp
+from feedline.sources.paths import naming
 from feedline.sources.shards.shard import LocalShard
+from feedline.sources.tree import Folder
 
 
-class Entry(NamedTuple):
-    """What `os.scandir` would give, were the archive extracted."""
-
-    name: str
-    folder: str
-    kind: str
-
-    @property
-    def path(self) -> str:
-        return os.path.join(self.folder, self.name)
-
-    def is_file(self) -> bool:
-        return self.kind == "file"
-
-    def is_dir(self) -> bool:
-        return self.kind == "folder"
-
-    def is_symlink(self) -> bool:
-        return False
-
-
-class Pack(NamedTuple):
-    """One folder of an archive."""
-
-    file: Path
-    is_zip: bool
-    directory: Directory
-    entries: Array
-
-
-def pack_at(path: Path) -> Pack | None:
-    """None unless the path is an archive, or a folder in one."""
-    file = next((each for each in (path, *path.parents) if os.path.exists(each)), None)
-    if not file or not file.is_file():
-        return None
-    head = LocalShard(file).head()
-    is_zip = head.startswith(archive.ZIP)
-    if not is_zip and not tar.starts_like(head):
-        return None
-    top, entries = _tree(file, is_zip, stamp(file))
-    if (directory := top.at(path.relative_to(file).parts)) is None:
-        return None
-    return Pack(file, is_zip, directory, entries)
-
-
-@functools.lru_cache(maxsize=1)  # one opening looks at many of its folders
-def _tree(file: Path, is_zip: bool, version: str) -> tuple[Directory, Array]:
-    with naming(file):
-        return packed.tree_of(file, is_zip)
-
-
-def is_folder(path: Path) -> bool:
-    return path.is_dir() or pack_at(path) is not None
-
-
-def existing_folder(path: PathLike, looked_for: str) -> Path:
-    """As `existing`, but it may lie in an archive."""
-    if pack_at(full := absolute(path)):
-        return full
-    if not full.exists() and (above := next(filter(pack_at, full.parents), None)):
-        raise FileNotFoundError(f"Looked for {looked_for} at {full}. {above} holds {contents_of(above)}.")
-    return existing(path, looked_for)
-
-
-def contents_of(folder: Path) -> str:
-    pack = pack_at(folder)
-    return listing(sorted([*pack.directory.folders, *pack.directory.files])) if pack else contents(folder)
-
-
-def scandir(top: Path, pack: Pack | None, prefix: str) -> AbstractContextManager[Iterator[Any]]:
-    """`os.scandir` of a folder below `top`, whose pack is given if it has one."""
-    folder = os.path.join(top, prefix)
-    if not pack:
-        return os.scandir(folder)
-    found = pack.directory.at(prefix.split(os.sep)[:-1]) or Directory()
-    kinds: dict[str, Iterable[str]] = {"file": found.files, "folder": found.folders, "special": found.special}
-    return nullcontext(Entry(name, folder, kind) for kind, names in kinds.items() for name in names)
-
-
-def table_of(title: str, top: Path, prefix: str, names: Names, labels: Array | None) -> ImageTable:
+def table_of(title: str, top: Folder, names: Names, labels: Array | None) -> ImageTable:
     """Of images below a folder, wherever that lies."""
-    if pack := pack_at(top):
-        return PackedTable(pack, title, str(top), prefix, names, labels)
-    return ImageTable(title, str(top), prefix, names, labels)
+    prefix = os.path.join(os.path.expanduser(top.given), "")
+    if top.archive:
+        return PackedTable(top.archive, title, top.path, prefix, names, labels)
+    return ImageTable(title, top.path, prefix, names, labels)
 
 
 class PackedTable(ImageTable):
     def __init__(
-        self, pack: Pack, title: str, folder: str, prefix: str, names: Names, labels: Array | None
+        self, pack: Archive, title: str, folder: str, prefix: str, names: Names, labels: Array | None
     ) -> None:
         super().__init__(title, folder, prefix, names, labels)
-        self._file, self._is_zip = LocalShard(pack.file), pack.is_zip
+        self._file, self._is_zip = LocalShard(pack.path), pack.is_zip
         self._watch = MapWatch([self._file.version], np.zeros(1, np.int64))
-        places = map(pack.directory.place_of, names)
+        directory = pack.top.at(Path(folder).relative_to(pack.path).parts)
+        assert directory
+        places = map(directory.place_of, names)
         self._entries = pack.entries[np.fromiter(places, np.int64, len(names))]
         if pack.is_zip:
-            with naming(pack.file):
-                packed.refuse_bomb(pack.file, self._entries)
+            with naming(pack.path):
+                refuse_bomb(pack.path, self._entries)
 
     def read(self, name: str, indices: Array) -> Values:
         if name != "image":

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.deferred import Files
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, warn
+from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.dataset.decoding import with_decoding
@@ -17,9 +17,14 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.source import Source
 from feedline.sources.folders.instances import SPEC, first_with_void, objects_in
 from feedline.sources.folders.pairing import Pairs, paired
-from feedline.sources.folders.sides import Given, Side, side_of
+from feedline.sources.folders.sides import Given, Side, refuse_archive, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
-from feedline.sources.format import Format
+from feedline.sources.missing import Missing, refuse_missing
+from feedline.sources.names import parse_name
+from feedline.sources.paths import IMAGE_EXTENSIONS
+from feedline.sources.shards.listings import shared_listings
+from feedline.sources.splits import find_only_split
+from feedline.sources.tree import Folder
 from feedline.targets.kinds import Aligned, Mask, Objects
 from feedline.transforms.decoding import Mode
 
@@ -34,11 +39,11 @@ def mask_folder(
     values: Mapping[Any, int] | str | None = None,
     fill: int | None = None,
     instances: bool = False,
+    missing: Missing = "error",
 ) -> Dataset:
     """Images and their masks, with the columns `image`, `mask` and `path`.
 
-    Files pair by name, less the extension and an ending that all of one side share, such as `_mask`. One that
-    has no partner is left out, with a warning.
+    Files pair by name, less the extension and an ending that all of one side share, such as `_mask`.
 
     Args:
         images: A folder, a glob or a list of files.
@@ -47,14 +52,21 @@ def mask_folder(
         values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
         fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
         instances: Each number but 0 and `fill` is an object of class 1, and `objects` takes the place of `mask`.
+        missing: "skip" leaves out the images that have no partner or cannot be read, which are otherwise an error.
     """
     mask, names = Mask(fill, values), None if classes is None else checks.class_names(classes)
     if checks.flag("instances", instances) and names is not None and len(names) != 2:
         raise ValueError(
             'With instances=True, classes names the background and the objects, as in ["background", "person"]'
         )
-    pairs = paired(side_of("images", images), side_of("masks", masks))
-    arguments = {"classes": names, "values": mask.values, "fill": mask.fill, "instances": instances}
+    pairs = _pair(images, "masks", masks, missing)
+    arguments = {
+        "classes": names,
+        "values": mask.values,
+        "fill": mask.fill,
+        "instances": instances,
+        "missing": missing,
+    }
     call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
     if instances:
         return dataset_of(
@@ -69,7 +81,12 @@ def mask_folder(
 
 
 def image_pairs(
-    images: Given, targets: Given, *, interpolation: str | None = None, mode: Mode = "RGB"
+    images: Given,
+    targets: Given,
+    *,
+    interpolation: str | None = None,
+    mode: Mode = "RGB",
+    missing: Missing = "error",
 ) -> Dataset:
     """Images and others of the same scenes, with the columns `image`, `target` and `path`.
 
@@ -80,12 +97,11 @@ def image_pairs(
         targets: Likewise.
         interpolation: How targets are resampled, such as "nearest" for depth. By default as their images are.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of each side's first file.
+        missing: "skip" leaves out the images that have no partner or cannot be read, which are otherwise an error.
     """
     aligned, mode = Aligned(interpolation), checked_mode(mode)
-    pairs = paired(
-        side_of("images", images, extensions_for(mode)), side_of("targets", targets, extensions_for(mode))
-    )
-    arguments = {"interpolation": aligned.interpolation, "mode": mode}
+    pairs = _pair(images, "targets", targets, missing, extensions_for(mode))
+    arguments = {"interpolation": aligned.interpolation, "mode": mode, "missing": missing}
     call = "image_pairs", {"images": pairs.images.given, "targets": pairs.partners.given, **arguments}
     table = PairTable("image pairs", "target", pairs)
     pipeline = with_decoding(Pipeline(table), "image", table.decoding(mode))
@@ -93,27 +109,48 @@ def image_pairs(
     return dataset_of(pipeline, call=call, targets={"target": aligned})
 
 
+@shared_listings()
+def _pair(
+    images: Given,
+    argument: str,
+    partners: Given,
+    missing: Missing,
+    extensions: tuple[str, ...] = IMAGE_EXTENSIONS,
+) -> Pairs:
+    sides = side_of("images", images, extensions), side_of(argument, partners, extensions)
+    ours, theirs = (
+        Folder.at(side.given) if isinstance(side.given, str) else None for side in map(refuse_archive, sides)
+    )
+    if ours:
+        find_only_split(
+            ours,
+            f"Pass the folder of one, or join them with a glob such as {os.path.join(ours.given, '**', '*')!r}",
+        )
+    pairs = paired(*sides)
+    # A list, a glob or one split's folder may well leave out some images of the partners.
+    is_whole = ours and parse_name(ours.name).split == (theirs and parse_name(theirs.name).split)
+    problems = list_unpaired(pairs.lone_images, argument[:-1]) | (
+        list_unpaired(pairs.lone_partners, "image") if is_whole else {}
+    )
+    refuse_missing({**sides[0].unreadable, **problems}, missing)
+    return pairs
+
+
+def list_unpaired(side: Side, partner: str) -> dict[str, str]:
+    return dict.fromkeys(side.paths(), f"it has no {partner}. Add that, or remove the file.")
+
+
 class PairTable(ImageTable):
     """The partners are the column `name`."""
 
     def __init__(self, kind: str, name: str, pairs: Pairs) -> None:
-        images, partners, *lone = pairs
+        images, partners = pairs.images, pairs.partners
         title = f"{kind} {os.path.basename(images.folder)}"
         super().__init__(title, images.folder, images.prefix, images.names, None)
         self.columns = {"image": Spec(bytes), name: Spec(bytes), "path": Spec(str)}
         self.partners = ImageTable(title, partners.folder, partners.prefix, partners.names, None)
         self._name, self.taken = name, partners
-        lacking = dict(zip((f"no {name}", "no image"), lone, strict=True))
-        self.unpaired = {
-            path: f"it has {lack}. Add that, or remove the file."
-            for lack, side in lacking.items()
-            for path in side.paths()
-        }
-        if reports := [_report(side, lack) for lack, side in lacking.items() if side.names]:
-            warn(
-                f"Left out {' and '.join(reports)}. Add the partners that are missing, or go on with the "
-                f"{len(self):,} pair(s). A glob or a list that omits those files gives no warning"
-            )
+        self.unpaired = list_unpaired(pairs.lone_partners, "image")
 
     def read(self, name: str, indices: Array) -> Values:
         return self.partners.read("image", indices) if name == self._name else super().read(name, indices)
@@ -151,11 +188,6 @@ class InstanceTable(PairTable):
         return files
 
 
-def _report(side: Side, lack: str) -> str:
-    names = listing(side.names, 3)
-    return f"{len(side.names):,} file(s) in {side.folder} with {lack} ({names})"
-
-
 def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
     """The files that lack a partner: the path of each, and what is wrong."""
     return (each for table in _tables(dataset._pipeline) for each in table.unpaired.items())
@@ -173,6 +205,3 @@ def _tables(source: Source) -> list[ImageTable]:
     if isinstance(source, ImageTable):
         return [source]
     return [table for child in source.children for table in _tables(child)]
-
-
-FORMAT = Format("image pairs", image_pairs)

@@ -2,21 +2,20 @@
 
 import glob
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby, takewhile
 from pathlib import PurePath
 from typing import TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import warn
 from feedline.core.spec import Array
 from feedline.core.urls import refuse_url
 from feedline.sources.folders.image_files import listed_paths
-from feedline.sources.folders.scan import Scan
 from feedline.sources.folders.table import Names
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, contents, existing, is_hidden
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, existing, is_hidden
+from feedline.sources.tree import Folder
 
 Given: TypeAlias = PathLike | Iterable[PathLike]
 
@@ -30,6 +29,8 @@ class Side:
     prefix: str
     """The folder as it was given."""
     names: Names
+    unreadable: Mapping[str, str] = field(default_factory=dict)
+    """What is plainly an image there and is not among the names, for `refuse_missing`."""
 
     def __str__(self) -> str:
         return f"{self.argument} ({self.given if isinstance(self.given, str) else 'a list'})"
@@ -42,48 +43,53 @@ class Side:
         return self if is_whole else replace(self, names=Names(map(self.names.__getitem__, rows)))
 
 
-def side_of(argument: str, given: Given, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> Side:
-    if not isinstance(given, str | os.PathLike):
+def side_of(argument: str, given: Given | Folder, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> Side:
+    if not isinstance(given, str | os.PathLike | Folder):
         paths = listed_paths(argument, given)
         return Side(argument, paths, os.getcwd(), "", Names(map(os.path.expanduser, paths)))
+    given = given.given if isinstance(given, Folder) else given
     refuse_url(given)
     text = os.path.expanduser(given)
     is_glob = glob.has_magic(text) and not os.path.exists(text)
     parts = PurePath(text).parts
     fixed = [*takewhile(lambda part: not (is_glob and glob.has_magic(part)), parts)]
-    top = existing(PurePath(*fixed), f"the folder of {argument}")
-    if not top.is_dir():
-        raise NotADirectoryError(f"{top} is a file. Give {argument} as a folder, a glob or a list of files")
-    if is_glob:
-        names = Names(_matches(top, os.path.join(*parts[len(fixed) :]), extensions))
-    else:
-        names = Names(_below(top, extensions))
+    if not (top := Folder.at(PurePath(*fixed))):
+        file = existing(PurePath(*fixed), f"the folder of {argument}")
+        raise NotADirectoryError(f"{file} is a file. Give {argument} as a folder, a glob or a list of files")
+    names, unreadable = Names(), dict[str, str]()
+    for match in _match(top, os.path.join(*parts[len(fixed) :]), extensions) if is_glob else [top]:
+        if isinstance(match, str):
+            names.extend([match])
+            continue
+        folders = match.sort_below()
+        names.extend(filter(None, (top.name_images(folder, extensions) for folder in folders)))
+        unreadable |= {
+            path: problem for folder in folders for path, problem in folder.find_unreadable().items()
+        }
     if not names:
         raise FileNotFoundError(
             f"Looked for {argument} ({' '.join(extensions)}) {'like' if is_glob else 'in'} {absolute(text)}. "
-            f"{top} holds {contents(top)}."
+            f"{top.describe()}."
         )
-    return Side(argument, os.fspath(given), str(top), os.path.join(*fixed, ""), names)
+    return Side(argument, os.fspath(given), top.path, os.path.join(*fixed, ""), names, unreadable)
 
 
-def _below(top: PathLike, extensions: tuple[str, ...]) -> Iterator[str]:
-    scan = Scan(absolute(top), extensions=extensions)
-    yield from scan.everything()
-    if scan.broken:
-        warn(
-            f"Skipped {len(scan.broken):,} broken link(s), such as {min(scan.broken)}. Restore or remove them"
-        )
+def _match(top: Folder, pattern: str, extensions: tuple[str, ...]) -> Iterator[str | Folder]:
+    """The files that a glob matches, joined by NULs, and the folders, which stand for their images."""
+    matches = sorted(
+        {*glob.iglob(pattern, root_dir=top.path, recursive=True)}, key=lambda name: name.split(os.sep)
+    )
+    shown = (name for name in matches if not any(map(is_hidden, filter(None, name.split(os.sep)))))
+    for are_images, names in groupby(shown, lambda name: name.lower().endswith(extensions)):
+        if are_images:
+            yield "\0".join(names)
+        elif not pattern.endswith("*"):
+            paths = (os.path.join(top.path, name) for name in names)
+            yield from filter(None, map(Folder.at, filter(os.path.isdir, paths)))
 
 
-def _matches(top: PathLike, pattern: str, extensions: tuple[str, ...]) -> Iterator[str]:
-    """A folder that matches stands for its images."""
-    for name in sorted(
-        set(glob.iglob(pattern, root_dir=top, recursive=True)), key=lambda name: name.split(os.sep)
-    ):
-        if any(map(is_hidden, filter(None, name.split(os.sep)))):
-            continue
-        if name.lower().endswith(extensions):
-            yield name
-        elif not pattern.endswith("*") and os.path.isdir(folder := os.path.join(top, name)):
-            for run in _below(folder, extensions):
-                yield from (os.path.join(name, each) for each in run.split("\0"))
+def refuse_archive(side: Side) -> Side:
+    """For readers that open files one by one."""
+    if not os.path.isdir(side.folder):
+        raise NotADirectoryError(f"{side.folder} is or lies in an archive. Extract it")
+    return side

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import os
 from array import array
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -14,7 +15,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.deferred import Files, Gather, Stack
 from feedline.core import checks
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, listing
 from feedline.core.file_reads import stamp_of
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
@@ -71,7 +72,7 @@ class ImageTable(Table):
     """`names` are absolute or lie in `folder`. The column `path` puts `prefix` before them instead."""
 
     unpaired: Mapping[str, str] = {}
-    """The paths of files that lack a partner, each with what `feedline check` says of it."""
+    """The paths of files that lack a partner and cost no row, each with what `feedline check` says of it."""
 
     def __init__(self, title: str, folder: str, prefix: str, names: Names, labels: Array | None) -> None:
         self.title = title
@@ -153,3 +154,10 @@ def checked_mode(mode: Mode) -> Mode:
 
 def extensions_for(mode: Mode) -> tuple[str, ...]:
     return RAW_EXTENSIONS if mode == "raw" else IMAGE_EXTENSIONS
+
+
+def check_distinct(classes: Sequence[str] | None) -> tuple[str, ...] | None:
+    names = None if classes is None else checks.class_names(classes)
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
+    return names

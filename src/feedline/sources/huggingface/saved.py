@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,17 @@ from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import pyarrow
 from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.format import Format
 from feedline.sources.huggingface.formatting import check_format, shown_columns
 from feedline.sources.huggingface.table import BatchesTable
-from feedline.sources.paths import PathLike, existing, naming
+from feedline.sources.missing import Missing, refuse_missing
+from feedline.sources.names import SPLITS, parse_name
+from feedline.sources.paths import PathLike, absolute, existing, naming
+from feedline.sources.reading import ReaderCall, Reading
 from feedline.sources.shards import names, search
 from feedline.sources.shards.arrow_schemas import Schema, parsing
 from feedline.sources.shards.shard import LocalShard, Shard
-from feedline.sources.splits import SPLITS, split_of_shard
+from feedline.sources.splits import list_wrappers
+from feedline.sources.tree import Folder
 
 _SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
 _FILE_MAGIC, _MESSAGE = b"ARROW1", b"\xff\xff\xff\xff"
@@ -26,10 +29,12 @@ _END_OF_STREAM = _MESSAGE + bytes(4)
 _MOST_NOTE_BYTES = 16 * 2**20
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
+def _open(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
     places = _chosen(_places(existing(path, "a dataset")), split)
     states = [_note(place / _STATE_FILE) if (place / _STATE_FILE).is_file() else {} for place in places]
-    shards = [LocalShard(file) for pair in zip(places, states, strict=True) for file in _files(*pair)]
+    shards = [
+        LocalShard(file) for pair in zip(places, states, strict=True) for file in _files(*pair, missing)
+    ]
     names.check_count(len(shards))
     state, columns = states[0], None
     check_format(state.get("_format_type"), state.get("_format_kwargs"))
@@ -37,7 +42,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         columns = shown_columns(_read(shards[0])[0], shown)
     table = _SavedTable(shards, columns)
     pipeline = table.decoded(table.image_columns())
-    return dataset_of(pipeline, classes=table.classes, call=search.call_of_open(path, split))
+    return dataset_of(pipeline, classes=table.classes, call=search.call_of_open(path, split, missing))
 
 
 def _places(path: Path) -> list[Path]:
@@ -49,7 +54,7 @@ def _places(path: Path) -> list[Path]:
 
 def _split_of(place: Path) -> str | None:
     """A folder such as `my-test-data` or `train_extra` is not taken for a split."""
-    return split_of_shard(place.name) if place.name.isalpha() else None
+    return None if (name := parse_name(place.name)).rest else name.split
 
 
 def _splits(path: PathLike) -> tuple[str, ...]:
@@ -70,7 +75,7 @@ def _chosen(places: Sequence[Path], split: str | None) -> Sequence[Path]:
     )
 
 
-def _files(place: Path, state: dict[str, Any]) -> list[Path]:
+def _files(place: Path, state: dict[str, Any], missing: Missing) -> list[Path]:
     """The state lists them. The folder may also hold what `map` has cached, and shards of an earlier save."""
     if not existing(place, "a saved dataset").is_dir():
         return [place]
@@ -80,14 +85,21 @@ def _files(place: Path, state: dict[str, Any]) -> list[Path]:
         )
     if not state:
         found = sorted((file.name for file in place.glob("data-*.arrow")), key=names.natural)
-        names.warn_of_gaps(found)
+        refuse_missing(names.list_absent([str(place / name) for name in found]), missing)
     elif isinstance(entries := state.get("_data_files"), list):
         found = [each.get("filename", "") if isinstance(each, dict) else "" for each in entries]
     else:
         found = []
     if not found:
         raise DataError(f"{place} has no Arrow files: the dataset had no rows, or was not saved to the end.")
-    return [existing(place / name, "an Arrow file") for name in _plain_names(place / _STATE_FILE, found)]
+    files = [place / name for name in _plain_names(place / _STATE_FILE, found)]
+    there = [file for file in files if file.exists()]
+    absent = (str(file) for file in files if file not in there)
+    refuse_missing(
+        dict.fromkeys(absent, "it is listed, but does not exist. Copy it again."),
+        missing if there else "error",
+    )
+    return there
 
 
 def _plain_names(file: Path, given: object) -> list[str]:
@@ -135,7 +147,14 @@ def _recognises(path: Path) -> bool:
     return path.suffix == ".arrow"
 
 
-FORMAT = Format("Arrow", None, _open, splits=_splits, recognises=_recognises)
+def find_saved(path: str, split: str | None) -> Iterator[Reading]:
+    top = Folder.at(path) if absolute(path).is_dir() else None
+    for given in [folder.given for folder in list_wrappers(top)] if top else [path]:
+        if _recognises(absolute(given)):
+            yield Reading(
+                "Arrow", ReaderCall.of(_open, given, split), splits=functools.partial(_splits, given)
+            )
+            return
 
 
 class _SavedTable(BatchesTable):

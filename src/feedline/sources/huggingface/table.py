@@ -79,6 +79,13 @@ class BatchesTable(ArrowTable):
     def _check_files(self, indices: Array) -> None:
         """Raise `FileChanged` if the maps that hold these rows cannot be trusted."""
 
+    def _may_have_nulls(self, name: str) -> bool:
+        leaf = self._leaf(name)
+        columns = (batch.column(leaf.path[0]) for batches in self._batches for batch in batches)
+        return any(column.null_count for column in columns) or (
+            len(leaf.path) > 1 and bool(self._stored(leaf).missing.any())
+        )
+
     def _first_chunk(self, name: str) -> Chunk:
         return next(self._chunks(self._leaf(name)))
 

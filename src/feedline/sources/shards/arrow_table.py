@@ -11,9 +11,9 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values, merge
 from feedline.batch.deferred import Files, Spans
-from feedline.core.errors import RowError, renumbering, warn
+from feedline.core.errors import RowError, renumbering
 from feedline.core.spec import Array, Spec, is_fixed
-from feedline.formats.arrow import Chunk, Leaf, blank_of
+from feedline.formats.arrow import Chunk, Leaf
 from feedline.sources.paths import IMAGE_EXTENSIONS
 from feedline.sources.shards.arrow_schemas import Schema, agreed_classes, agreed_columns, classes_in
 from feedline.sources.shards.shard import Shard
@@ -35,6 +35,7 @@ class ArrowTable(ShardTable):
         self.classes = agreed_classes(self._schemas, self.columns)
         self._stored_as = {name: name for name in self.columns}
         self._folder = os.getcwd()
+        self._as_floats: set[str] = set()
         self._side_columns: set[str] = set()
         """Those whose nulls are given as blanks, since the row still has its image."""
 
@@ -44,6 +45,15 @@ class ArrowTable(ShardTable):
         self._side_columns = {
             name for name in self.columns if images and name not in images and self._has_blank(name)
         }
+        for name in self._side_columns:
+            # As in pandas, so that no number passes for a null.
+            if (
+                (spec := self.columns[name]).dtype.kind in "iub"
+                and not spec.shape
+                and self._may_have_nulls(name)
+            ):
+                self.columns = {**self.columns, name: Spec(np.float64)}
+                self._as_floats.add(name)
         if len(images) != 1 or "image" in self.columns:
             return images
         self.columns = {"image" if name in images else name: spec for name, spec in self.columns.items()}
@@ -65,6 +75,9 @@ class ArrowTable(ShardTable):
     def _schemas(self) -> Sequence[Schema]: ...
 
     @abstractmethod
+    def _may_have_nulls(self, name: str) -> bool: ...
+
+    @abstractmethod
     def _first_chunk(self, name: str) -> Chunk:
         """The first that has rows."""
 
@@ -82,12 +95,9 @@ class ArrowTable(ShardTable):
         return not is_label and not self._leaf(name).is_file and not any(self.columns[name].shape)
 
     def _check_nulls(self, name: str, missing: Array, places: Array) -> None:
-        if not missing.any():
-            return
-        if name not in self._side_columns:
+        """No whole number or bool can stand for a null."""
+        if missing.any() and (name not in self._side_columns or self.columns[name].dtype.kind in "iub"):
             raise RowError(int(places[missing.argmax()]), null_problem(name))
-        if (spec := self.columns[name]).dtype.kind in "iub":  # which could pass for a value
-            warn(f"The nulls in {name!r} are given as {blank_of(spec)}. To leave the column out, use keep.")
 
     def _with_files(self, name: str, indices: Array, missing: Array) -> Files | list[bytes]:
         """Rows of which some have no bytes, and so are given by their paths."""
@@ -127,7 +137,8 @@ class ArrowTable(ShardTable):
         )
 
     def _leaf(self, name: str, owner: int = 0) -> Leaf:
-        return self._schemas[owner].fields[self._stored_as[name]]
+        leaf = self._schemas[owner].fields[self._stored_as[name]]
+        return leaf._replace(spec=Spec(np.float64)) if name in self._as_floats else leaf
 
     def _holds_images(self, name: str) -> bool:
         if self.columns[name] != BYTES or not len(self):

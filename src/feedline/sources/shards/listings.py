@@ -1,4 +1,4 @@
-"""What is known of remote folders while one dataset is opened, so that each is listed once."""
+"""What is known of folders, local and remote, while one dataset is opened, so that each is listed once."""
 
 import contextlib
 import contextvars
@@ -15,6 +15,8 @@ from feedline.sources.shards.urls import Status, Url
 class Listings:
     def __init__(self) -> None:
         self._found: dict[str, dict[str, Status]] = {}
+        self.local: dict[str, Any] = {}
+        """The listings of `tree.Folder`, by path."""
         self._locks: dict[str, Lock] = {}
         self.named: dict[Url, UnlistedShard] = {}
         """Kept from one search to the next, so that each is asked about once."""

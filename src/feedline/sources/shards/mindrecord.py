@@ -23,7 +23,7 @@ from feedline.formats.mindrecord.header import is_encrypted, starts_like
 from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
 from feedline.formats.mindrecord.reading import Maps, Records
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.format import Format
+from feedline.sources.missing import Missing
 from feedline.sources.paths import PathLike, naming
 from feedline.sources.shards import search
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
@@ -32,22 +32,26 @@ from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.table import ShardTable
+from feedline.sources.tree import search as search_folder
 
 _CONVERTERS = {"img_train", "img_test", "mnist_schema"}  # how MindSpore's describe their schemas
 _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
 
 
-def mindrecord(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
+def mindrecord(
+    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+) -> Dataset:
     """MindRecord files, with their columns as stored. Images stay encoded: map `T.Decode()`, or use `fl.open`.
 
     Args:
         path_or_paths: A file, which brings the shards that it lists; a folder or glob; or a list of exactly
             the files to read. Any may be an fsspec URL.
         columns: By default all.
+        missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
     names = None if columns is None else checks.names("columns", columns)
-    parts = find(path_or_paths)
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
+    parts = find(path_or_paths, missing=missing)
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
     with naming(parts[0].shard.name):
         stored = names and stored_names(names, parts[0].header.targets)
     return _dataset(Pipeline(MindRecordTable(parts, stored)), parts[0], ("mindrecord", arguments))
@@ -71,19 +75,17 @@ def is_stem_of_shards(path: Path) -> bool:
     return not path.exists() and any(first.is_file() and _is_shard(first) for first in firsts)
 
 
-def _recognises(path: Path) -> bool:
-    if path.is_file():
-        return _is_shard(path)
-    patterns = "*.mindrecord*", "*", "*/*"
-    files = chain.from_iterable(islice(path.glob(pattern), _FILES_SNIFFED) for pattern in patterns)
-    return any(
-        file.is_file() and not _is_hidden(file.relative_to(path)) and _is_shard(file) for file in files
-    )
+def recognises(path: Path) -> bool:
+    if not path.is_dir():
+        return is_stem_of_shards(path) or (path.is_file() and _is_shard(path))
+    files = [file for level in search_folder(path) for file in level]
+    named = (file for file in files if ".mindrecord" in file.name.lower())
+    return any(map(_is_shard, chain(islice(named, _FILES_SNIFFED), files[:_FILES_SNIFFED])))
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
+def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
     """With encoded images decoded. A sole image column is named `image`."""
-    parts = find(path, split)
+    parts = find(path, split, missing)
     table, header = MindRecordTable(parts, None), parts[0].header
     pipeline, targets = Pipeline(table), {target.name for target in header.targets}
     images = [name for name in table.columns if name not in targets and table.holds_images(name)]
@@ -96,11 +98,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         if table.description in _CONVERTERS:  # scripts for these know the column as `data`
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
-    return _dataset(pipeline, parts[0], search.call_of_open(path, split))
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
+    return _dataset(pipeline, parts[0], search.call_of_open(path, split, missing))
 
 
 def _is_shard(path: Path) -> bool:
@@ -112,11 +110,8 @@ def _is_shard(path: Path) -> bool:
     return bool(USUAL_NAME.search(path.name)) and index_path(path).is_file()
 
 
-def _splits(path: PathLike) -> tuple[str, ...]:
-    return splits_among([part.shard for part in find(path, "all")])
-
-
-FORMAT = Format("MindRecord", mindrecord, _open, _splits, _recognises, starts_like=starts_like)
+def list_splits(path: PathLike) -> tuple[str, ...]:
+    return splits_among([part.shard for part in find(path, "all", "skip")])
 
 
 class MindRecordTable(ShardTable):

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, listing, warn
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
+from feedline.sources.missing import Missing, check_missing, refuse_missing
+from feedline.sources.names import TRAIN_AND_TEST
 from feedline.sources.paths import naming
 from feedline.sources.shards import names as shard_names
 from feedline.sources.shards import search
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
-from feedline.sources.splits import TRAIN_AND_TEST
 
 USUAL_NAME = re.compile(r"\.mindrecord(_test)?\d*$", re.IGNORECASE)
 FIRST_NUMBERS = "0", "00", "000"
@@ -38,27 +39,29 @@ class Part(NamedTuple):
         return self.shard.name.removesuffix(self.shard.file_name)
 
 
-def find(paths: Paths, split: str | None = "as named") -> list[Part]:
+def find(paths: Paths, split: str | None = "as named", missing: Missing = "error") -> list[Part]:
     """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
     given = search.given(paths)
-    shards = _listed(given)
+    shards = _listed(given, check_missing(missing))
     shard_names.check_count(len(shards), shard_names.MOST_MAPPED)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
-        parts = _with_listed_shards(Part.of(shards[0]))
+        parts = _with_listed_shards(Part.of(shards[0]), missing)
         if split not in ("as named", None):
-            parts += _test_half(parts)
+            parts += _test_half(parts, missing)
     else:
-        parts = _complete(search.each(Part.of, _data_files(shards, given)))
-    if split != "as named":
-        chosen = _of_split([part.shard for part in parts], split)
-        parts = [*map({part.shard: part for part in parts}.__getitem__, chosen)]
+        parts = _complete(search.each(Part.of, _data_files(shards, given, missing)), missing)
+    found = [part.shard for part in parts]
+    chosen = (
+        shard_names.of_one_split(found, missing) if split == "as named" else _of_split(found, split, missing)
+    )
+    parts = [*map({part.shard: part for part in parts}.__getitem__, chosen)]
     _check_agreement(parts)
     return parts
 
 
-def _listed(given: str | list[str]) -> list[Shard]:
+def _listed(given: str | list[str], missing: Missing) -> list[Shard]:
     try:
-        return search.find(given, _LOOKED_FOR, lambda name: True)
+        return search.find(given, _LOOKED_FOR, lambda name: True, missing)
     except FileNotFoundError:
         # The path that was given to a writer of several shards names no file.
         for zeros in FIRST_NUMBERS if isinstance(given, str) else ():
@@ -70,7 +73,7 @@ def _listed(given: str | list[str]) -> list[Shard]:
         raise
 
 
-def _data_files(shards: list[Shard], given: str | list[str]) -> list[Shard]:
+def _data_files(shards: list[Shard], given: str | list[str], missing: Missing) -> list[Shard]:
     """Without the indexes and strays of a folder or glob. What looks like a damaged shard stays, to fail."""
     indexed = {shard.name.removesuffix(".db") for shard in shards if shard.name.endswith(".db")}
 
@@ -86,11 +89,11 @@ def _data_files(shards: list[Shard], given: str | list[str]) -> list[Shard]:
         found = listing(shard.file_name for shard in shards)
         raise FileNotFoundError(f"Looked for {_LOOKED_FOR} at {given}, and found only {found}.")
     numbered = {_stem(shard.name) for shard in data if shard.name[-1].isdigit()}
-    for name in sorted(indexed - names):
-        if name[-1].isdigit() and _stem(name) in numbered:
-            raise DataError(
-                f"The shard {name} is missing: only its .db is there. Put it back, or remove that."
-            )
+    absent = (name for name in sorted(indexed - names) if name[-1].isdigit() and _stem(name) in numbered)
+    refuse_missing(
+        dict.fromkeys(absent, "the shard is missing: only its .db is there. Put it back, or remove that."),
+        missing,
+    )
     return data
 
 
@@ -98,7 +101,7 @@ def _stem(name: str) -> str:
     return name.rstrip("0123456789")
 
 
-def _with_listed_shards(part: Part) -> list[Part]:
+def _with_listed_shards(part: Part, missing: Missing) -> list[Part]:
     shard, header = part
     if len(header.shard_names) == 1:
         _warn_of_siblings(part)
@@ -109,8 +112,8 @@ def _with_listed_shards(part: Part) -> list[Part]:
     else:
         found = _renamed_like(part)
     by_id = {other.header.shard_id: other for other in found if _of_one_dataset(part, other)}
-    _require_all(part, by_id.keys())
-    parts = [by_id[number] for number in range(len(header.shard_names))]
+    _require_all(part, by_id.keys(), missing)
+    parts = [by_id[number] for number in sorted(by_id)]
     _check_rows(parts)
     return parts
 
@@ -148,7 +151,7 @@ def _warn_of_siblings(part: Part) -> None:
         )
 
 
-def _complete(parts: list[Part]) -> list[Part]:
+def _complete(parts: list[Part], missing: Missing) -> list[Part]:
     """Check that no dataset in a folder or glob lacks a shard, and put those of each in their order."""
     datasets = defaultdict(list)
     for place, part in enumerate(parts):
@@ -160,27 +163,24 @@ def _complete(parts: list[Part]) -> list[Part]:
             continue
         names = first.header.shard_names
         left_out = {n for n, name in enumerate(names) if n not in numbers and first.shard.sibling(name)}
-        _require_all(first, numbers | left_out)
+        _require_all(first, numbers | left_out, missing)
         if len(numbers) == len(found):  # else renamed copies lie side by side, in the order of their names
             found.sort(key=lambda part: part.header.shard_id)
-            if not left_out:
-                _check_rows(found)
+            _check_rows(found)
     return [part for found in datasets.values() for part in found]
 
 
-def _require_all(part: Part, numbers: Collection[int]) -> None:
+def _require_all(part: Part, numbers: Collection[int], missing: Missing) -> None:
     names = part.header.shard_names
-    if missing := [name for number, name in enumerate(names) if number not in numbers]:
-        raise DataError(
-            f"{part.shard.name} is one of {len(names)} shards, of which its folder is missing {listing(missing)}. "
-            "Put them back, or pass a list of paths to read just those."
-        )
+    absent = (part.folder + name for number, name in enumerate(names) if number not in numbers)
+    problem = f"it is missing, of the {len(names)} shards that {part.shard.file_name} lists. Put it back."
+    refuse_missing(dict.fromkeys(absent, problem), missing)
 
 
 def _check_rows(parts: Sequence[Part]) -> None:
     rows = sum(part.header.rows for part in parts)
     for shard, header in parts:
-        if header.rows_in_all not in (None, rows):
+        if len(parts) == len(header.shard_names) and header.rows_in_all not in (None, rows):
             raise DataError(
                 f"{shard.name} is part of a dataset of {header.rows_in_all:,} rows, but its shards hold {rows:,}. "
                 "They are damaged, or were not written together. Copy or write them again."
@@ -205,7 +205,7 @@ def _check_agreement(parts: Sequence[Part]) -> None:
         raise DataError(f"{shard.name} and {first.name} have different {difference}. Open them one by one.")
 
 
-def _test_half(parts: list[Part]) -> list[Part]:
+def _test_half(parts: list[Part], missing: Missing) -> list[Part]:
     """The test split that a converter wrote beside these shards."""
     first = parts[0]
     name = first.shard.file_name
@@ -216,14 +216,14 @@ def _test_half(parts: list[Part]) -> list[Part]:
         else f"{name}_test"
     )
     shard = next(filter(None, (first.shard.sibling(stem + zeros) for zeros in ("", *FIRST_NUMBERS))), None)
-    return _with_listed_shards(Part.of(shard)) if shard else []
+    return _with_listed_shards(Part.of(shard), missing) if shard else []
 
 
-def _of_split(shards: list[Shard], split: str | None) -> list[Shard]:
+def _of_split(shards: list[Shard], split: str | None, missing: Missing) -> list[Shard]:
     """The CIFAR converters write NAME and NAME_test, whatever words NAME has in it."""
     test = [shard for shard in shards if _stem(shard.name).endswith("_test")]
     stems = {_stem(_stem(shard.name).removesuffix("_test")) for shard in test}
     train = [shard for shard in shards if _stem(shard.name) in stems]
     if not train or len(train) + len(test) != len(shards) or split not in (None, *TRAIN_AND_TEST):
-        return shard_names.of_split(shards, split)
+        return shard_names.of_split(shards, split, missing)
     return test if split == "test" else train + test if split == "all" else train

@@ -6,17 +6,24 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple
 
-from feedline.core.errors import DataError, listing, warn
+from feedline.core.errors import DataError, listing
+from feedline.sources.missing import Missing, refuse_missing
+from feedline.sources.names import SPLITS, parse_name
 from feedline.sources.shards.shard import Shard
-from feedline.sources.splits import SPLITS, split_of_shard
 
 MOST_SHARDS = 250_000
 MOST_MAPPED = 50_000  # Linux lets a process have about 65,000 maps
 
+_MOST_CARD = 1 << 20  # characters
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _CONFIGURATION = re.compile(r"""^[- ]*config_name: *["']?([^\s"']+)""", re.MULTILINE)
-_NUMBERED = re.compile(r"(.*-)\d+(-of-(\d{1,9})\b.*)")
+_COUNTED = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})\b).*")
+_NUMBERED = re.compile(r"(?P<series>(?:.*[/\\])?\D*?[-_.]?)(?P<number>\d{1,9})(?P<end>\.[a-z.]+)")
+_GENERIC_SUFFIX = re.compile("shards?|parts?|chunks?")
+_SPLIT_WORD = re.compile("[A-Za-z]+")
 
 
 def expanded(pattern: str) -> list[str]:
@@ -62,81 +69,160 @@ def natural(name: str) -> list[str | int]:
     return [*(int(part) if place % 2 else part for place, part in enumerate(parts)), 0, name]
 
 
-def warn_of_gaps(names: Sequence[str]) -> None:
-    """Hugging Face's names, such as `train-00001-of-00004.parquet`, count the set."""
-    found: dict[tuple[str, str, int], int] = defaultdict(int)
-    for match in filter(None, map(_NUMBERED.fullmatch, names)):
-        found[match[1], match[2], int(match[3])] += 1
-    for (before, after, total), count in found.items():
-        if count < total:
-            warn(
-                f"Only {count:,} of the {total:,} files {before}*{after} are there, so rows are missing. "
-                "Fetch the others, or name the files to open with a glob."
-            )
-
-
-def warn_of_configurations(names: Sequence[str], card: str = "") -> None:
-    """A Hugging Face repository may hold several datasets, such as `en/train-0.parquet` and `fr/train-0.parquet`.
-
-    `card` is its README, whose heading lists them.
-    """
-    paths = [re.split(r"[/\\]", name) for name in names]
-    shared = shared_folders(paths)
-    by_split = defaultdict(set)
-    for path in ("/".join(parts[shared:]) for parts in paths):
-        words = [word for word in re.finditer("[A-Za-z]+", path) if split_of_shard(word[0])]
-        if words and "=" not in path:  # which is a partition of one table
-            folder, slash, start = path[: words[0].start()].rpartition("/")
-            by_split[split_of_shard(path)].add(folder + slash + re.sub(r"[-_.]*\d+[-_.]*", "", start))
-    listed = set(_CONFIGURATION.findall(card)) if len(names) > 1 else set()
-    if len(found := max([listed, *by_split.values()], key=len)) > 1:
-        warn(
-            f"{'/'.join(paths[0][:shared])} seems to hold several configurations of a dataset "
-            f"({listing(sorted(found))}), and their rows are joined. For one of them, pass its folder or a glob "
-            "of its files. For all, pass a glob of all."
-        )
+def list_absent(names: Sequence[str]) -> dict[str, str]:
+    """The shards that a count such as `00001-of-00004` or a gap in the numbers shows to be absent."""
+    series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
+    for name in names:
+        if match := _COUNTED.fullmatch(name):
+            series[match[1], len(match[2]), match[3], int(match[4])].add(int(match[2]))
+        elif (match := _NUMBERED.fullmatch(name)) and match["number"].startswith("0"):
+            series[match["series"], len(match["number"]), match["end"], 0].add(int(match["number"]))
+    absent: dict[str, str] = {}
+    for (start, width, end, total), numbers in series.items():
+        first = int(max(numbers) == total) if total else min(numbers)
+        expected = range(first, first + total if total else max(numbers))
+        # Numbers that are far apart are offsets or dates.
+        if len(numbers) < total or (not total and first < 2 and len(expected) <= 2 * len(numbers)):
+            problem = f"it is missing, of the {total or len(expected) + 1:,} numbered files. Fetch it."
+            gaps = (number for number in expected[:MOST_SHARDS] if number not in numbers)
+            absent |= {f"{start}{number:0{width}}{end}": problem for number in gaps}
+    return absent
 
 
 def shared_folders(paths: Sequence[Sequence[str]]) -> int:
     return len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in paths), strict=False))])
 
 
-def _by_split(shards: Sequence[Shard]) -> dict[str | None, list[Shard]]:
+class _Place(NamedTuple):
+    """What the path of a shard says, from the folder that holds them all."""
+
+    split: str | None
+    dataset: str
+    """What comes before the split, as `en/` does in `en/train-0.parquet`. With no split, the name of its series."""
+    variant: str = ""
+    """What qualifies the split, as `extra` does in `train_extra-0.parquet`."""
+    is_apart: bool = False
+    """The variant is a split of its own, as a folder or a name in Hugging Face's form shows."""
+
+    @property
+    def name(self) -> str:
+        return self.dataset + self.variant or self.split or ""
+
+
+def _place(path: str) -> _Place:
+    if not (words := [word for word in _SPLIT_WORD.finditer(path) if _split_of_word(word[0])]):
+        numbered = _NUMBERED.fullmatch(_COUNTED.sub(r"\g<1>0.x", path.rpartition("/")[2]))
+        return _Place(
+            None,
+            numbered["series"].rstrip("-_.")
+            if numbered and re.search("[a-z][-_]$", numbered["series"])
+            else "",
+        )
+    folder, slash, start = path[: words[0].start()].rpartition("/")
+    is_partition = "=" in path  # of one table, as in `year=2020/`
+    dataset = "" if is_partition else folder + slash + re.sub(r"[-_.]*\d+[-_.]*", "", start)
+    after = re.match(r"_([a-z]+)(?![a-z\d])(/|.*-of-)?", path[words[-1].end() :])
+    variant = (
+        after[1]
+        if after and not _GENERIC_SUFFIX.fullmatch(after[1]) and not parse_name(after[1]).is_generic
+        else ""
+    )
+    return _Place(_split_of_word(words[-1][0]), dataset, variant, bool(variant and after and after[2]))
+
+
+def _split_of_word(word: str) -> str | None:
+    name = parse_name(word)
+    return name.split if name.is_generic else None
+
+
+def _group(shards: Sequence[Shard]) -> dict[_Place, list[Shard]]:
     folders = [re.split(r"[/\\]", shard.name) for shard in shards]
     shared = shared_folders(folders)
-    found = defaultdict(list)
+    groups = defaultdict(list)
     for shard, parts in zip(shards, folders, strict=True):
         # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
-        last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha()]
-        found[split_of_shard("/".join([*last_shared, *parts[shared:]]))].append(shard)
-    return found
+        last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha() and _split_of_word(part)]
+        groups[_place("/".join([*last_shared, *parts[shared:]]))].append(shard)
+    # Variants are only the names of shards, unless the plain split lies beside them.
+    merged: dict[_Place, list[Shard]] = defaultdict(list)
+    for place, members in groups.items():
+        plain = _Place(place.split, place.dataset)
+        is_named = plain in groups and not re.fullmatch("[a-f]+", place.variant)  # or it is a hash
+        merged[place if is_named else plain] += members
+    return merged
 
 
 def splits_among(shards: Sequence[Shard]) -> tuple[str, ...]:
     """Empty unless some are set apart for validation or testing."""
-    found = {split or "train" for split in _by_split(shards)}
+    found = {place.split or "train" for place in _group(shards)}
     return () if found == {"train"} else tuple(split for split in SPLITS if split in found)
 
 
-def of_split(shards: Sequence[Shard], split: str | None) -> list[Shard]:
+def of_split(shards: Sequence[Shard], split: str | None, missing: Missing = "error") -> list[Shard]:
     """By default the only split, or the training one: those so named, or else those whose names give none."""
-    found = _by_split(shards)
-    if split == "all" or (split is None and len(found) == 1):
-        return [shard for name in (*SPLITS, None) for shard in found.get(name, [])]
-    wanted = split or "train"
-    if wanted == "train" and None in found:
-        if "train" not in found:
-            return found[None]
-        warn(
-            f"Left out {listing(shard.file_name for shard in found[None])}, whose names give no split. "
-            'Pass split="all", or a glob, to read them.'
+    groups = _group(shards)
+    there = {place.split for place in groups}
+    if split == "all":
+        chosen = [place for name in (*SPLITS, None) for place in groups if place.split == name]
+    else:
+        wanted = next(iter(there)) if split is None and len(there) == 1 else split or "train"
+        wanted = None if wanted == "train" and "train" not in there else wanted
+        chosen = [place for place in groups if place.split == wanted and not place.is_apart]
+    if not chosen:
+        raise DataError(
+            f"No file is named as the {split or 'train'} split among {listing(shard.file_name for shard in shards)}. "
+            f"The splits there: {listing(name for name in SPLITS if name in there)}. "
+            'Pass one, or "all", or name files with a glob.'
         )
-    if chosen := found.get(wanted):
-        return chosen
-    raise DataError(
-        f"No file is named as the {wanted} split among {listing(shard.file_name for shard in shards)}. "
-        f'The splits there: {listing(filter(None, found))}. Pass one, or "all", or name files with a glob.'
-    )
+    by_split = [[place for place in chosen if place.split == name] for name in (*SPLITS, None)]
+    for places in by_split[: -1 if split == "all" else None]:
+        _refuse_several_datasets(
+            {place.name: groups[place] for place in places if split != "all" or not place.variant}
+        )
+    members = [{shard for place in places for shard in groups[place]} for places in by_split]
+    return _refuse_gaps([shard for own in members for shard in shards if shard in own], missing)
+
+
+def of_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]:
+    """For a reader that takes no split: a folder must hold only one. A glob or a list may join any."""
+    by_folder = defaultdict(list)
+    for shard in shards:
+        by_folder[shard.found_in].append(shard)
+    for folder, members in by_folder.items():
+        groups = _group(members) if folder else {}
+        if len({(place.split, place.variant) for place in groups}) > 1:
+            raise DataError(
+                f"{folder} holds several splits, whose rows must not mix: "
+                f"{listing(each[0].file_name for each in groups.values())}. "
+                'Choose one with a glob, or with fl.open(path, "train"). To join them, pass a glob of all.'
+            )
+        _refuse_several_datasets({place.name: each for place, each in groups.items()})
+    return _refuse_gaps([*shards], missing)
+
+
+def _refuse_several_datasets(datasets: dict[str, list[Shard]]) -> None:
+    """A Hugging Face repository may hold several, such as `en/train-0.parquet` and `fr/train-0.parquet`."""
+    shards = [shard for members in datasets.values() for shard in members]
+    if shards and (folder := shards[0].found_in):
+        names = sorted(filter(None, datasets))
+        if len(names := names if len(names) > 1 else _list_configurations(folder, shards)) > 1:
+            raise DataError(
+                f"{folder} holds several datasets or splits ({listing(names)}), whose rows must not mix. "
+                "For one of them, pass its folder or a glob of its files. For all, pass a glob of all."
+            )
+
+
+def _list_configurations(folder: str, shards: Sequence[Shard]) -> list[str]:
+    """Those that the YAML at the top of a repository's README lists."""
+    with suppress(OSError), open(os.path.join(folder, "README.md"), errors="replace") as file:
+        if len(shards) > 1 and (card := file.read(_MOST_CARD)).startswith("---"):
+            return sorted({*_CONFIGURATION.findall(card.partition("\n---")[0])})
+    return []
+
+
+def _refuse_gaps(shards: list[Shard], missing: Missing) -> list[Shard]:
+    refuse_missing(list_absent([shard.name for shard in shards if shard.found_in]), missing)
+    return shards
 
 
 def _all_equal(names: Sequence[str]) -> bool:

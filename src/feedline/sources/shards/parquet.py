@@ -19,53 +19,59 @@ from feedline.core.urls import redacted
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk, Leaf
 from feedline.plan.source import Options, Reader
-from feedline.sources.format import Format
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, levels
+from feedline.sources.missing import Missing
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike
 from feedline.sources.shards import arrow_table, search
 from feedline.sources.shards.arrow_schemas import Schema
 from feedline.sources.shards.arrow_table import BYTES, ArrowTable, Parts
-from feedline.sources.shards.names import of_split
+from feedline.sources.shards.names import of_one_split, of_split
 from feedline.sources.shards.parquet_footers import MAGIC, Footer
 from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard, Shard
+from feedline.sources.tree import search as search_folder
 
 _FILES_SNIFFED = 8
 
 
-def parquet(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
+def parquet(
+    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+) -> Dataset:
     """Parquet files, with their columns as stored. An image is its file's bytes, which `fl.open` decodes.
 
     Args:
         path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them.
         columns: Only these.
+        missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
-    table = _ParquetTable(_find(path_or_paths), columns)
+    table = _ParquetTable(of_one_split(find(path_or_paths, missing), missing), columns)
     names = None if columns is None else tuple(table.columns)
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
     return dataset_of(table, classes=table.classes, call=("parquet", arguments))
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
-    table = _ParquetTable(of_split(_find(path), split), None)
+def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
+    table = _ParquetTable(of_split(find(path, missing), split, missing), None)
     images = table.image_columns()
     if not images and (name := table.column_of_file_names()):
         warn(
             f"{name!r} holds the names of image files, and is given as text. To read them, call "
             f"fl.from_table({table.shards[0].name!r}, image={name!r})."
         )
-    return dataset_of(table, classes=table.classes, call=search.call_of_open(path, split), decode=images)
+    return dataset_of(
+        table, classes=table.classes, call=search.call_of_open(path, split, missing), decode=images
+    )
 
 
-def _find(paths: Paths) -> list[Shard]:
-    return search.find(paths, "Parquet files", _belongs)
+def find(paths: Paths, missing: Missing = "error") -> list[Shard]:
+    return search.find(paths, "Parquet files", _belongs, missing)
 
 
 def _belongs(name: str) -> bool:
-    return name.lower().endswith((".parquet", ".parq", ".pq"))
+    return name.lower().endswith((".parquet", ".parq", ".pq")) and not name.startswith("_")
 
 
-def _starts_like(head: bytes) -> bool:
+def starts_like(head: bytes) -> bool:
     return head.startswith(MAGIC)
 
 
@@ -80,21 +86,13 @@ def describes_a_tar(shard: Shard) -> bool:
         return True
 
 
-def _recognises(path: Path) -> bool:
-    files = (file for level in levels(path) for file in level if _belongs(file.name) and file.is_file())
+def recognises(path: Path) -> bool:
+    files = (
+        file for level in search_folder(path) for file in level if _belongs(file.name) and file.is_file()
+    )
     if path.is_dir() and all(describes_a_tar(LocalShard(file)) for file in islice(files, _FILES_SNIFFED)):
         return False
-    return search.holds(path, _belongs, _starts_like)
-
-
-FORMAT = Format(
-    "Parquet",
-    parquet,
-    _open,
-    splits=lambda path: search.splits_at(path, _starts_like),
-    recognises=_recognises,
-    starts_like=_starts_like,
-)
+    return search.holds(path, _belongs, starts_like)
 
 
 class _ParquetTable(ArrowTable):
@@ -126,6 +124,14 @@ class _ParquetTable(ArrowTable):
             return arrow_table.copied(parts, len(indices), spec)
         spans = _spans(parts, len(indices), most_held=self._cache.limit // 2)
         return self._with_files(name, indices, missing) if missing.any() else spans
+
+    def _may_have_nulls(self, name: str) -> bool:
+        groups = (
+            (footer, owner, group)
+            for owner, footer in enumerate(self._footers)
+            for group in range(len(footer.groups))
+        )
+        return any(footer.counts_nulls(group, self._leaf(name, owner)) for footer, owner, group in groups)
 
     def column_of_file_names(self) -> str | None:
         if self.shards[0].is_remote or not len(self):

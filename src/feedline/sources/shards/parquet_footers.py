@@ -48,6 +48,15 @@ class Footer:
         )
         return bool(self.groups[group]) and not (counts and counts.has_null_count and not counts.null_count)
 
+    def counts_nulls(self, group: int, field: Leaf) -> bool:
+        """Whether its statistics say that there are some."""
+        stored = self.metadata.row_group(group)
+        columns = (stored.column(index) for index in range(stored.num_columns))
+        return any(
+            each.path_in_schema == ".".join(field.path) and each.statistics and each.statistics.null_count
+            for each in columns
+        )
+
     def read(self, shard: Shard, group: int, field: Leaf) -> Chunk:
         from pyarrow import parquet
 

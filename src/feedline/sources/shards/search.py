@@ -8,19 +8,21 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import compress
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from feedline.core.errors import listing
 from feedline.core.extras import need
 from feedline.core.urls import is_url
-from feedline.sources.paths import PathLike, existing, is_hidden, levels
+from feedline.sources.missing import Missing, check_missing
+from feedline.sources.paths import PathLike, existing, is_hidden
 from feedline.sources.shards import names
 from feedline.sources.shards.cache import ShardCache
 from feedline.sources.shards.listings import Listings, UnlistedShard, shared_listings
 from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
 from feedline.sources.shards.urls import Status, Url
+from feedline.sources.tree import Folder
+from feedline.sources.tree import search as search_folder
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")
@@ -30,7 +32,6 @@ DEEPEST = 8  # folders
 REQUESTS_AT_ONCE, DOWNLOADS_AT_ONCE = 32, 8
 
 _FEW = 8  # named files, which are asked about sooner than a large folder is listed
-_MOST_CARD = 1 << 20  # characters
 _MAGIC = re.compile(r"[*?[]")
 
 
@@ -54,7 +55,9 @@ def is_url_or_pattern(path: object) -> bool:
     return is_url(text) or (bool(re.search(r"[*?[{]", text)) and not _exists(text))
 
 
-def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
+def find(
+    paths: Paths, looked_for: str, belongs: Callable[[str], bool], missing: Missing = "error"
+) -> list[Shard]:
     """The files in the order given. Of those in a folder or glob, the ones whose names belong."""
     texts = [texts] if isinstance(texts := given(paths), str) else texts
     places = [each for text in texts for each in ([text] if _exists(text) else names.expanded(text))]
@@ -65,16 +68,29 @@ def find(paths: Paths, looked_for: str, belongs: Callable[[str], bool]) -> list[
             from urllib.request import url2pathname
 
             place = url2pathname(place.removeprefix("file://"))
-        if is_url(place):
-            return _remote(Url(place), looked_for, belongs, cache(), listings)
-        return _local(place, looked_for, belongs)
+        try:
+            if is_url(place):
+                return _remote(Url(place), looked_for, belongs, cache(), listings)
+            return _local(place, looked_for, belongs)
+        except FileNotFoundError as error:
+            if len(places) == 1:
+                raise
+            if missing == "error":
+                raise FileNotFoundError(f'{error} To go on without, pass missing="skip".') from None
+            return []
 
     with shared_listings() as listings:
         urls = [Url(place) for place in places if is_url(place) and not place.startswith("file://")]
-        found = _of_many(urls, cache(), listings) if len(urls) > _FEW else {}
+        found = (
+            _of_many(urls, cache(), listings)
+            if len(urls) > _FEW and check_missing(missing) == "error"
+            else {}
+        )
         others = [place for place in places if place not in found]
         found.update(zip(others, side_by_side(at, others, REQUESTS_AT_ONCE if urls else 1), strict=True))
     shards = [shard for place in places for shard in found[place]]
+    if not shards:
+        raise FileNotFoundError(f"Looked for {looked_for} in {len(places):,} places, and found none.")
     names.check_count(len(shards))
     return shards
 
@@ -95,7 +111,7 @@ def side_by_side(
 
 def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[bytes], bool]) -> bool:
     """Whether this is a file of a format, or a folder with one. The first in a folder may be damaged."""
-    files = (file for level in levels(path) for file in level if belongs(file.name))
+    files = (file for level in search_folder(path) for file in level if belongs(file.name))
     return any(
         starts_like(LocalShard(file).head())
         for file in (files if path.is_dir() else [path])
@@ -103,13 +119,10 @@ def holds(path: Path, belongs: Callable[[str], bool], starts_like: Callable[[byt
     )
 
 
-def splits_at(path: PathLike, starts_like: Callable[[bytes], bool]) -> tuple[str, ...]:
-    files = find(path, "shards", lambda name: True)
-    return names.splits_among([*compress(files, map(starts_like, each(Shard.head, files)))])
-
-
-def call_of_open(path: PathLike, split: str | None) -> tuple[str, dict[str, object]]:
-    return "open", {"path": given(path), "split": split}
+def call_of_open(
+    path: PathLike, split: str | None, missing: Missing = "error"
+) -> tuple[str, dict[str, object]]:
+    return "open", {"path": given(path), "split": split, "missing": missing}
 
 
 def _exists(text: str) -> bool:
@@ -119,30 +132,33 @@ def _exists(text: str) -> bool:
 def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[Shard]:
     if is_glob := bool(_MAGIC.search(text)) and not _exists(text):
         matches = [Path(match).absolute() for match in glob.glob(os.path.expanduser(text), recursive=True)]
+        files = {str(path): path.name for path in matches if not path.is_dir()}
     elif (path := existing(text, looked_for)).is_dir():
-        matches = [*_files_in(path, DEEPEST)]
+        folders = Folder.require(path, looked_for).walk(
+            lambda each: (f for f in each.folders if not _is_scratch(f.name))
+        )
+        files = {
+            os.path.join(each.path, name): name
+            for each in folders
+            for name in each.listing.files + each.listing.broken
+        }
     else:
         return [LocalShard(path, named=True)]
-    files = {str(path): path.name for path in matches if not path.is_dir()}
-    chosen = _chosen(files, belongs, f"{looked_for} at {text}", is_glob)
-    if not is_glob:
-        names.warn_of_configurations(chosen, _card(path))
-    return [LocalShard(existing(name, looked_for)) for name in chosen]
+    shards = [
+        LocalShard(existing(name, looked_for)) for name in _chosen(files, belongs, f"{looked_for} at {text}")
+    ]
+    return _mark_folder(shards, None if is_glob else str(path))
 
 
-def _card(folder: Path) -> str:
-    """The YAML at the top of a repository's README."""
-    with contextlib.suppress(OSError), (folder / "README.md").open(errors="replace") as file:
-        if (text := file.read(_MOST_CARD)).startswith("---"):
-            return text.partition("\n---")[0]
-    return ""
+def _is_scratch(folder: str) -> bool:
+    """Spark and Hadoop leave the output of failed tasks in `_temporary`."""
+    return is_hidden(folder) or (folder.startswith("_") and "=" not in folder)
 
 
-def _files_in(folder: Path, depth: int) -> Iterator[Path]:
-    """A folder that cannot be read is an error, as it may hold rows."""
-    for path in folder.iterdir():
-        if not is_hidden(path.name):
-            yield from _files_in(path, depth - 1) if depth and path.is_dir() else [path]
+def _mark_folder(shards: Sequence[Shard], folder: str | None) -> list[Shard]:
+    for shard in shards:
+        shard.found_in = folder
+    return [*shards]
 
 
 def _of_many(urls: Sequence[Url], cache: ShardCache, listings: Listings) -> dict[str, list[Shard]]:
@@ -191,10 +207,8 @@ def _remote(
         return [RemoteShard(url, status, cache, named=True)]
     by_name = {str(each[0]): each for each in found}
     files = {name: each[0].file_name for name, each in by_name.items()}
-    chosen = _chosen(files, belongs, f"{looked_for} at {url}", bool(magic))
-    if not magic:
-        names.warn_of_configurations(chosen)
-    return [_listed(*by_name[name], cache) for name in chosen]
+    chosen = _chosen(files, belongs, f"{looked_for} at {url}")
+    return _mark_folder([_listed(*by_name[name], cache) for name in chosen], None if magic else str(url))
 
 
 def _status(url: Url, looked_for: str) -> Status:
@@ -208,17 +222,15 @@ def _walk(folder: Url, depth: int, listings: Listings) -> Iterator[tuple[Url, St
     for name, status in listings.of(folder).items():
         if not name.startswith(".") and not status.is_folder:
             yield folder.child(name), status
-        elif not name.startswith(".") and depth:
+        elif status.is_folder and not _is_scratch(name) and depth:
             yield from _walk(folder.child(name), depth - 1, listings)
 
 
-def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str, is_glob: bool) -> list[str]:
+def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str) -> list[str]:
     """`files` has the file name for each full name."""
     chosen = sorted((name for name in files if belongs(files[name])), key=names.natural)
     if not chosen:
         found = f"only {listing(sorted(files.values()))}" if files else "no files"
         raise FileNotFoundError(f"Looked for {sought}, and found {found}.")
     names.check_count(len(chosen))
-    if not is_glob:
-        names.warn_of_gaps(chosen)
     return chosen

@@ -33,6 +33,8 @@ class Shard(ABC):
     named: bool
     """The user named this very file. It was not found in a folder or by a glob."""
 
+    found_in: str | None = None
+    """The folder that the user named, if it was found in one and not by a glob."""
     version: Version | None = None
     """For a `MapWatch`. A remote shard has none: its map is of a copy that nobody writes to."""
 

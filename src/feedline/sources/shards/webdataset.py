@@ -16,14 +16,14 @@ from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.tar import MOST_EXTENSIONS, TarIndex, starts_like
-from feedline.sources.format import Format
+from feedline.formats.tar import MOST_EXTENSIONS, TarIndex
+from feedline.sources.missing import Missing
 from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike
 from feedline.sources.shards import counts, search, tar_indexes
 from feedline.sources.shards.counts import Stated
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.shards.manifest import Entry
-from feedline.sources.shards.names import of_split, splits_among
+from feedline.sources.shards.names import of_one_split, of_split
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
@@ -52,7 +52,9 @@ class _Members(NamedTuple):
     dtype: type = bytes
 
 
-def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = None) -> Dataset:
+def webdataset(
+    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+) -> Dataset:
     """Tar shards as stored: `__key__`, and a column of bytes for each extension, such as `jpg` and `cls`.
 
     `fl.open` decodes them instead, to `image` and `label`.
@@ -60,17 +62,25 @@ def webdataset(path_or_paths: Paths, *, columns: str | Sequence[str] | None = No
     Args:
         path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them. Or a manifest.
         columns: Only these.
+        missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
-    table = _table(path_or_paths, list)
+    table = _table(path_or_paths, lambda shards: of_one_split(shards, missing), missing)
     fields = {_KEY: _Members((), str)} | {extension: _Members((extension,)) for extension in table.extensions}
     names = None if columns is None else chosen_columns(columns, fields)
     table.offer({name: fields[name] for name in names or fields})
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names}
+    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
     return dataset_of(table, call=("webdataset", arguments))
 
 
-def _open(path: PathLike, split: str | None) -> Dataset:
-    table = _table(path, lambda shards: of_split(shards, split))
+def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
+    table = _table(path, lambda shards: of_split(shards, split, missing), missing)
+    if table.misread:
+        raise DataError(
+            f"A sample's name ends at its first dot, so the files in {table.shards[0].name} would make {len(table):,} "
+            f"sample(s) with columns such as {listing(table.misread, 3)}. If each image is a sample, "
+            "take the other dots out of the names, or read the tar with fl.image_folder. For those columns, use "
+            "fl.webdataset."
+        )
     images = [extension for extension in table.extensions if _kind(extension) in _IMAGES]
     pictures = "image" if _IMAGES.intersection(images) else "dotted image"
     fields = {_KEY: _Members((), str)}
@@ -87,7 +97,7 @@ def _open(path: PathLike, split: str | None) -> Dataset:
         )
     table.offer(fields)
     decode = [name for name, field in fields.items() if field.extensions and field.extensions[0] in images]
-    return dataset_of(table, call=search.call_of_open(path, split), decode=decode)
+    return dataset_of(table, call=search.call_of_open(path, split, missing), decode=decode)
 
 
 def misread_extensions(files: Mapping[str, int], samples: int) -> list[str]:
@@ -107,10 +117,10 @@ def is_manifest(path: object) -> bool:
     return isinstance(path, str | os.PathLike) and Url(os.fspath(path)).path.endswith(".manifest")
 
 
-def find(paths: Paths) -> list[Shard]:
+def find(paths: Paths, missing: Missing = "error") -> list[Shard]:
     if is_manifest(given := search.given(paths)):
         return counts.listed_in(str(given))[0]
-    return search.find(paths, "tar shards", _belongs)
+    return search.find(paths, "tar shards", belongs, missing)
 
 
 def entry_of(name: str, size: int, index: TarIndex) -> Entry:
@@ -118,39 +128,29 @@ def entry_of(name: str, size: int, index: TarIndex) -> Entry:
     files = dict(zip(index.extensions, present.sum(axis=1).tolist(), strict=True))
     doubled = [
         family
-        for family, belongs in _FAMILIES.items()
-        if (present[np.array([*map(belongs, index.extensions)], bool)].sum(axis=0) > 1).any()
+        for family, is_member in _FAMILIES.items()
+        if (present[np.array([*map(is_member, index.extensions)], bool)].sum(axis=0) > 1).any()
     ]
     return Entry(name, size, len(index), files, tuple(doubled))
 
 
-def _table(paths: Paths, choose: Callable[[list[Shard]], list[Shard]]) -> "_TarTable":
+def _table(paths: Paths, choose: Callable[[list[Shard]], list[Shard]], missing: Missing) -> "_TarTable":
     if is_manifest(given := search.given(paths)):
         stated = dict(zip(*counts.listed_in(str(given)), strict=True))
         shards = choose([*stated])
         return _TarTable(shards, [stated[shard] for shard in shards])
     with shared_listings() as listings:
-        shards = choose(find(paths))
+        shards = choose(find(paths, missing))
         return _TarTable(shards, counts.stated_for(shards, listings))
 
 
-def _belongs(name: str) -> bool:
+def belongs(name: str) -> bool:
     """Compressed ones too, so that they are refused and not passed over."""
     return re.search(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", name.lower()) is not None
 
 
 def _kind(extension: str) -> str:
     return extension.rpartition(".")[2]
-
-
-FORMAT = Format(
-    "WebDataset",
-    webdataset,
-    _open,
-    splits=lambda path: splits_among(find(path)),
-    recognises=lambda path: search.holds(path, _belongs, starts_like),
-    starts_like=starts_like,
-)
 
 
 class _TarTable(ShardTable):
@@ -182,12 +182,7 @@ class _TarTable(ShardTable):
                 f"The files in {where} have over {MOST_EXTENSIONS} extensions. Open fewer shards."
             )
         self._fields: Mapping[str, _Members] = {}
-        if misread := misread_extensions(files, samples := sum(entry.rows for entry in entries.values())):
-            warn(
-                f"A sample's name ends at its first dot, so the {files.total():,} files in {where} make "
-                f"{samples:,} sample(s) with columns such as {listing(misread, 3)}. If each image is a sample, "
-                "take the other dots out of the names, or read the tar with fl.image_folder."
-            )
+        self.misread = misread_extensions(files, sum(entry.rows for entry in entries.values()))
 
     def offer(self, fields: Mapping[str, _Members]) -> None:
         self._fields = fields

@@ -1,76 +1,27 @@
 """A table's rows as images, labels and other columns."""
 
-import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from feedline.batch.column import Values
-from feedline.core.errors import DataError, RowError, listing, suggestion, warn
+from feedline.core.errors import DataError, RowError, warn
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.formats.arrow import Chunk, chunk_of, fields_of
-from feedline.formats.grid import TEXT, Cells, Grid, as_text, flags, is_list
-from feedline.formats.sheet import ROWS_LOOKED_AT
-from feedline.sources.folders.label_lookup import Lookup, have_extensions, names_of
-from feedline.sources.folders.label_values import labels_of
-from feedline.sources.folders.scan import Scan
-from feedline.sources.folders.table import ImageTable, Names
-from feedline.sources.paths import PathLike, absolute, contents
-from feedline.sources.tables.layout import plain
-from feedline.sources.tables.sides import filled, has_decimal_commas, typed
+from feedline.formats.grid import TEXT, Cells, Grid, as_text, is_list
+from feedline.sources.folders.table import ImageTable
+from feedline.sources.missing import Missing
+from feedline.sources.tables.columns import column_of
+from feedline.sources.tables.labels import labels_of
+from feedline.sources.tables.root import Root, to_names
+from feedline.sources.tables.sides import filled, has_decimal_commas, may_have_thousands, typed
 from feedline.sources.tables.tags import Tags, tags_of
 
-
-class Root:
-    """The folder of the images. It is listed only if the cells are not simply their paths."""
-
-    def __init__(self, given: PathLike) -> None:
-        self.path, self.prefix = absolute(given), os.path.join(os.path.expanduser(given), "")
-
-    @functools.cached_property
-    def scan(self) -> Scan:
-        return Scan(self.path)
-
-    @functools.cached_property
-    def lookup(self) -> Lookup:
-        if not (images := Names(self.scan.everything())):
-            raise DataError(
-                f"there is no image in {self.path}, which holds {contents(self.path)}. Check root"
-            )
-        return Lookup(self.path, images)
-
-    def has(self, cell: str) -> bool:
-        return os.path.isfile(os.path.join(self.path, cell))
-
-    def known(self, cells: Iterable[str]) -> set[str]:
-        distinct = set(cells)
-        return {*filter(self.has, distinct)} or self.lookup.known(distinct)
-
-    def paths(self, cells: Cells, place: Callable[[int], str]) -> Cells:
-        is_no_name = pc.or_(pc.equal(cells, ""), pc.match_substring(cells, "\0"))
-        for row in np.flatnonzero(flags(is_no_name))[:1].tolist():
-            raise DataError(f"{place(row)} names no image. Give it one, or remove the row")
-        tried = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), ROWS_LOOKED_AT), dtype=np.int64))
-        are_there = [*map(self.has, tried.to_pylist())]
-        if all(are_there) or (any(are_there) and have_extensions(cells).all()):
-            return cells
-        return self.lookup.paths.take(self.lookup.rows(cells, place))
-
-    def joined(self, cells: Cells) -> Cells:
-        """A column that names image files here, such as masks, as paths that can be opened from anywhere."""
-        is_empty = pc.equal(cells, "")
-        named = cells.filter(pc.invert(is_empty))
-        tried = pc.replace_substring(named[:ROWS_LOOKED_AT], "\\", "/")
-        if not (have_extensions(tried).all() and any(map(self.has, tried.to_pylist()))):
-            return cells
-        start, nothing = pa.scalar(os.path.join(self.path, ""), TEXT), pa.scalar("", TEXT)
-        whole = pc.binary_join_element_wise(start, pc.replace_substring(cells, "\\", "/"), nothing)
-        return pc.if_else(pc.match_substring_regex(cells, r"^($|/|[A-Za-z]:)"), cells, whole)
+LabelKey: TypeAlias = str | int | Sequence[str | int] | None
 
 
 class ListedTable(ImageTable):
@@ -79,8 +30,9 @@ class ListedTable(ImageTable):
     ) -> None:
         self._tags = labels if isinstance(labels, Tags) else None
         self.labels = None if isinstance(labels, Tags) else labels
+        prefix = os.path.join(os.path.expanduser(root.folder.given), "")
         super().__init__(
-            f"table of {root.path.name}", str(root.path), root.prefix, names_of(paths), self.labels
+            f"table of {root.folder.name}", root.folder.path, prefix, to_names(paths), self.labels
         )
         columns = dict(self.columns)
         if self._tags:
@@ -126,51 +78,60 @@ def _sample(chunk: Chunk, row: int, spec: Spec) -> Any:
     return chunk.sample(row, spec)
 
 
-def of_grid(
+def read_label_columns(
+    table: Grid, label: LabelKey, classes: Sequence[str] | None, training: Sequence[str] | None = None
+) -> tuple[Array | Tags | None, Sequence[str] | None]:
+    """The labels of every row, and the classes."""
+    if not (used := _find_label_columns(table, label)):
+        return None, classes
+    if isinstance(label, list) or is_list(table.columns[used[0]].type):
+        tags = tags_of(table, used, classes, training)
+        return tags, tags.classes
+    return labels_of(as_text(table.columns[used[0]], str(label)), classes, table.place, training)
+
+
+def _find_label_columns(table: Grid, label: LabelKey) -> list[int]:
+    return [column_of(table, key) for key in ([label] if isinstance(label, str | int) else label or [])]
+
+
+def locate_images(table: Grid, root: Root, image: str | int, missing: Missing) -> tuple[Array | None, Cells]:
+    """As `Root.locate`."""
+    cells = table.columns[column_of(table, image)]
+    if not len(table):
+        raise DataError("it has no rows")
+    if pa.types.is_binary(cells.type) or pa.types.is_struct(cells.type):
+        raise DataError(f"the column {image!r} holds {cells.type}, not files' names. See fl.parquet")
+    return root.locate(as_text(cells, str(image)), table.place, missing)
+
+
+def read_rows(
     table: Grid,
     root: Root,
     image: str | int,
-    label: str | int | Sequence[str | int] | None,
+    label: LabelKey,
     classes: Sequence[str] | None,
+    training: Sequence[str] | None,
+    missing: Missing,
 ) -> tuple[ListedTable, Sequence[str] | None]:
-    """With the classes."""
-    file = column_of(table, image)
-    used = [column_of(table, key) for key in ([label] if isinstance(label, str | int) else label or [])]
-    if not len(table):
-        raise DataError("it has no rows")
-    if pa.types.is_binary(kind := table.columns[file].type) or pa.types.is_struct(kind):
-        raise DataError(f"the column {image!r} holds {kind}, not files' names. See fl.parquet")
-    paths = root.paths(as_text(table.columns[file], str(image)), table.place)
-    labels: Array | Tags | None = None
-    if used and (isinstance(label, list) or is_list(table.columns[used[0]].type)):
-        labels = tags_of(table, used, classes)
-        classes = labels.classes
-    elif used:
-        labels, classes = labels_of(as_text(table.columns[used[0]], str(label)), classes, table.place)
+    """With the classes, which are those of skipped rows too."""
+    used = [column_of(table, image), *_find_label_columns(table, label)]
+    rows, paths = locate_images(table, root, image, missing)
+    labels, classes = read_label_columns(table, label, classes, training)
     sides: dict[str, Cells] = {}
     for column, (name, cells) in enumerate(zip(table.names, table.columns, strict=True)):
         if name in sides:
             raise DataError(f"it has two columns headed {name!r}. Rename one")
-        if name and column not in (file, *used):
-            cells = filled(typed(cells) if table.is_text else cells)
-            if table.is_text and has_decimal_commas(cells):
+        if name and column not in used:
+            is_doubtful = table.separator and (
+                has_decimal_commas(cells) or (table.separator == ";" and may_have_thousands(cells))
+            )
+            if is_doubtful:
                 warn(
-                    f"The column {name!r} stays text. If its commas are decimal, save it with points instead"
+                    f"The column {name!r} stays text, as its commas or points could be decimal or mark thousands"
                 )
-            sides[name] = root.joined(cells) if cells.type == TEXT else cells
-    return ListedTable(root, paths, labels, sides), classes
-
-
-def column_of(table: Grid, key: str | int) -> int:
-    if isinstance(key, int):
-        if key >= len(table.names):
-            raise DataError(f"it has no column {key}. Counted from 0, its columns are {listing(table.names)}")
-        return key
-    found = [column for column, name in enumerate(table.names) if name == key] or [
-        column for column, name in enumerate(table.names) if plain(name) == plain(key)
-    ]
-    if not found:
-        raise DataError(f"it has no column {key!r}. {suggestion(key, table.names).rstrip('.')}")
-    if len(found) > 1:
-        raise DataError(f"its columns {listing(found)} are each headed {key!r}. Give the number of one")
-    return found[0]
+            cells = filled(typed(cells) if table.separator and not is_doubtful else cells)
+            cells = root.make_absolute(cells) if cells.type == TEXT else cells
+            sides[name] = cells if rows is None else cells.take(rows)
+    return ListedTable(
+        root, paths, labels if labels is None or rows is None else labels.take(rows), sides
+    ), classes

@@ -29,9 +29,17 @@ def typed(cells: Cells) -> Cells:
     return cells
 
 
+def may_have_thousands(cells: Cells) -> bool:
+    """Whether `1.200` could be twelve hundred, as it is where commas are decimal."""
+    tried = cells[:_CELLS_TRIED].drop_null().to_pylist()
+    return any("." in cell for cell in tried) and all(
+        re.fullmatch(r"(-?[1-9]\d{0,2}(\.\d{3})*|0)?", cell) for cell in tried
+    )
+
+
 def has_decimal_commas(cells: Cells) -> bool:
     """Or thousands, or a list: there is no telling."""
-    tried = cells[:_CELLS_TRIED].to_pylist() if cells.type == TEXT else []
+    tried = cells[:_CELLS_TRIED].drop_null().to_pylist() if cells.type == TEXT else []
     return any("," in cell for cell in tried) and all(
         re.fullmatch(r"(-?\d+(,\d+)?)?", cell) for cell in tried
     )

@@ -1,17 +1,27 @@
-"""`fl.from_table`."""
+"""`fl.from_table`, and the tables that `fl.image_folder` takes as `labels`.
+
+Arrow is imported only when one is read.
+"""
 
 import os
-from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from feedline.core import checks
-from feedline.core.errors import listing
+from feedline.core.errors import DataError
+from feedline.core.spec import Array
 from feedline.dataset.dataset import Dataset
-from feedline.sources.format import Format
-from feedline.sources.paths import PathLike, existing, naming
+from feedline.formats.text import check_encoding
+from feedline.sources.folders.table import Names, check_distinct
+from feedline.sources.missing import Missing, MissingFiles, check_missing
+from feedline.sources.paths import PathLike, absolute, existing, naming
+from feedline.sources.shards.listings import shared_listings
+from feedline.sources.splits import find_training_twin
+from feedline.sources.tree import Folder, read_table_file
 
 
 def from_table(
@@ -21,6 +31,8 @@ def from_table(
     root: PathLike | None = None,
     label: str | int | Sequence[str | int] | None = None,
     classes: Sequence[str] | None = None,
+    missing: Missing = "error",
+    encoding: str | None = None,
 ) -> Dataset:
     """The images that a table lists, with the columns `image`, `label`, `path` and the table's others.
 
@@ -30,19 +42,21 @@ def from_table(
         image: The column that names the files, by its heading or its number from 0. Extensions may be left out.
         root: The folder of the images. By default the table's folder, or for a frame the working folder.
         label: The column of classes. A list of columns, each of tags or of flags, gives a multi-hot label.
-        classes: The name of each label. Pass the training set's, so that a validation set's labels agree.
+        classes: The name of each label. By default they are sorted, and a file such as `val.csv` has those of the
+            `train.csv` beside it.
+        missing: "skip" leaves out the rows whose images are absent.
+        encoding: Of a text file that is not Unicode, such as "cp1252" or "shift_jis".
     """
     from feedline.formats import grid
-    from feedline.sources.tables import layout, listed
+    from feedline.sources.tables import columns, listed
+    from feedline.sources.tables.root import Root
 
     image = _key("image", image)
     labels = [_key("label", each) for each in label] if isinstance(label, list | tuple) else None
     label = labels if label is None or labels is not None else _key("label", label)
     if labels == [] or (classes is not None and label is None):
         raise ValueError("label must name the column of classes, or several columns of tags")
-    names = None if classes is None else checks.class_names(classes)
-    if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
+    names, missing, encoding = check_distinct(classes), check_missing(missing), check_encoding(encoding)
     is_file = isinstance(table, str | os.PathLike)
     file = existing(table, "a table") if is_file else None
     if file and file.is_dir():
@@ -50,17 +64,27 @@ def from_table(
     given = root if root is not None else os.path.dirname(table) if is_file else ""
     if not existing(given, "a folder of images").is_dir():
         raise NotADirectoryError(f"root must be the folder of the images, but {given} is a file")
-    folder = listed.Root(given)
-    with naming(file or "the table"):
-        content = grid.load(file) if file else grid.of_frame(table)
-        if isinstance(content, str):
-            content = layout.parsed(content, image, labels or [label], folder.known)
-        rows, names_found = listed.of_grid(content, folder, image, label, names)
+    with shared_listings(), naming(file or "the table"):
+        folder = Root(Folder.require(given, "a folder of images"))
+        if file:
+            content = columns.parse_table(
+                read_table_file(file), encoding, image, labels or [label], folder.pick_images
+            )
+        else:
+            content = grid.of_frame(table)
+        training = (
+            None
+            if not file or names or label is None
+            else _read_training_classes(file, folder.folder, encoding, image, labels or [label], label)
+        )
+        rows, names_found = listed.read_rows(content, folder, image, label, names, training, missing)
     arguments: dict[str, Any] = {
         "image": image,
         "root": root and os.fspath(root),
         "label": label,
         "classes": names,
+        "missing": missing,
+        "encoding": encoding,
     }
     call = "from_table" if file else "from_table with a table in memory"
     arguments = {"table": os.fspath(table) if file else rows, **arguments}
@@ -75,4 +99,72 @@ def _key(argument: str, given: object) -> str | int:
     return checks.whole_number(argument, given)
 
 
-FORMAT = Format("table", from_table)
+def read_labels(
+    given: PathLike,
+    folder: Folder,
+    classes: Sequence[str] | None,
+    extensions: tuple[str, ...],
+    missing: Missing,
+    encoding: str | None,
+) -> tuple[Names, Array, Sequence[str] | None]:
+    """The images, labels and classes of a table whose two columns are inferred."""
+    import pyarrow.compute as pc
+
+    from feedline.formats.grid import as_text
+    from feedline.sources.tables import columns, labels, listed
+    from feedline.sources.tables.root import Root, to_names
+
+    file = (
+        absolute(given)
+        if Folder.at(absolute(given).parent) and folder.archive
+        else existing(given, "a CSV of labels")
+    )
+    root, named = Root(folder, extensions), "image=COLUMN, label=COLUMN"
+    with naming(file):
+        try:
+            table = columns.parse_table(read_table_file(file), encoding, None, (), root.pick_images)
+            image, label, problem, _ = columns.infer_columns(table, root.pick_images)
+            named = f"image={image!r}" + f", label={label!r}" * (label is not None)
+            if problem:
+                raise DataError(problem)
+            rows, paths = listed.locate_images(table, root, image, missing)
+            if label is None:  # folders that the list leaves out are classes too, so that two lists agree
+                cells, rows = root.name_folders(paths), None
+                if pc.any(pc.equal(cells, "")).as_py():
+                    raise DataError(
+                        "it has no column of labels, and some of its images are in no class folder"
+                    )
+                classes = classes or [each.name for each in folder.folders if each.has_images()]
+            else:
+                assert not isinstance(label, list)
+                cells = as_text(table.columns[columns.column_of(table, label)], str(label))
+            if classes is None:
+                labels.refuse_boxes(cells, table.place)
+            training = None if classes else _read_training_classes(file, folder, encoding, None, (), label)
+            numbers, classes = labels.labels_of(cells, classes, table.place, training)
+        except MissingFiles:
+            raise
+        except DataError as error:
+            call = f"fl.from_table({str(file)!r}, {named}, root={folder.path!r})"
+            raise DataError(f"{error}. To name the columns yourself, call {call}") from error.__cause__
+    return to_names(paths), numbers if rows is None else numbers[rows], classes
+
+
+def _read_training_classes(
+    file: Path,
+    folder: Folder,
+    encoding: str | None,
+    image: str | int | None,
+    keys: Sequence[object],
+    label: Any,
+) -> Sequence[str] | None:
+    """Those of the same column in the training split's table, if one lies beside this."""
+    from feedline.sources.tables import columns, listed
+    from feedline.sources.tables.root import Root
+
+    if twin := find_training_twin(file):
+        with suppress(DataError):  # a table that cannot be read this way has no numbering to share
+            root = Root(Folder.at(find_training_twin(folder.path) or folder.path) or folder)
+            table = columns.parse_table(read_table_file(twin), encoding, image, keys, root.pick_images)
+            return listed.read_label_columns(table, label, None)[1]
+    return None

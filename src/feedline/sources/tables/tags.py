@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
 from feedline.formats.grid import TEXT, Cells, Grid, as_text, flags, is_list, is_string
-from feedline.sources.folders.label_values import labels_of
+from feedline.sources.splits import share_classes
+from feedline.sources.tables.labels import labels_of
 from feedline.sources.tables.sides import typed
 
 
@@ -21,6 +22,12 @@ class Tags(NamedTuple):
     labels: Array
     classes: Sequence[str]
 
+    def take(self, rows: Array) -> "Tags":
+        """`rows` are in order."""
+        counts = np.diff(self.starts)
+        is_kept = np.isin(np.arange(len(counts)), rows)
+        return Tags(np.r_[0, counts[rows].cumsum()], self.labels[is_kept.repeat(counts)], self.classes)
+
     def multi_hot(self, indices: Array) -> Array:
         out = np.zeros((len(indices), len(self.classes)), np.float32)
         for place, row in enumerate(indices.tolist()):
@@ -28,15 +35,17 @@ class Tags(NamedTuple):
         return out
 
 
-def tags_of(table: Grid, columns: list[int], classes: Sequence[str] | None) -> Tags:
+def tags_of(
+    table: Grid, columns: list[int], classes: Sequence[str] | None, training: Sequence[str] | None
+) -> Tags:
     """From one column of tags, or from a column of flags for each class."""
     if len(columns) == 1:
         rows, cells = _split(table.columns[columns[0]], table.names[columns[0]])
     else:
         names = [table.names[column] for column in columns]
         rows, places = np.nonzero(np.stack([_flags(table, column) for column in columns], axis=1))
-        cells, classes = pa.array(names, TEXT).take(places), classes or names
-    labels, classes = labels_of(cells, classes, lambda tag: table.place(int(rows[tag])))
+        cells, classes = pa.array(names, TEXT).take(places), classes or share_classes(names, training)
+    labels, classes = labels_of(cells, classes, lambda tag: table.place(int(rows[tag])), training)
     return Tags(np.searchsorted(rows, np.arange(len(table) + 1)), labels, classes)
 
 

@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,14 +17,12 @@ from feedline.core.spec import Array
 from feedline.dataset import find_columns
 from feedline.dataset.dataset import Dataset
 from feedline.sources.folders.pairs import partners_of, unpaired
-from feedline.sources.folders.scan import Scan
-from feedline.sources.paths import absolute
+from feedline.sources.missing import MissingFiles
 from feedline.targets.fitting import files_of
 from feedline.tools.census import in_sight
 from feedline.tools.check.boxes import BadBox, bad_boxes
 from feedline.tools.check.findings import BOX_TITLES, Balance, Box, BoxKind, Findings, Location, Unreadable
 from feedline.tools.data import Data
-from feedline.tools.doubts import doubts_of_labels
 from feedline.tools.shares import masks_in, pixel_counts
 from feedline.tools.stored_objects import OBJECTS, annotations_in, as_stored, objects_in
 from feedline.tools.sweep import Fault, Piece, Progress, class_counts, labels_in, sweep
@@ -98,19 +96,16 @@ def examine(
     kind, present = data.survey(only)
     splits: dict[str, CheckedSplit] = {}
     unreadable: list[Unreadable] = []
-    doubtful: list[Unreadable] = []
+    skipped: list[Unreadable] = []
     for name, wanted in present.items():
         try:
-            with doubts_of_labels() as doubts:
-                dataset = data.open(wanted)
+            dataset, absent = _open_without_missing(data, wanted)
         except (DataError, FileNotFoundError) as error:  # the other splits can still be checked
             unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
             continue
-        doubtful += [{"split": name, "row": None, "path": None, "error": doubt} for doubt in doubts]
+        (skipped if data.missing == "skip" else unreadable).extend(absent)
         splits[name] = split = _read_split(name, dataset, column, progress)
         unreadable += [split.finding(*fault) for fault in split.faults]
-    if kind == "image folder":
-        unreadable += _broken_links(data.path)
     groups = _equal_images([*splits.values()])
     findings: Findings = {
         "format": kind,
@@ -124,10 +119,9 @@ def examine(
         "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
         "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
     }
-    if doubtful:
-        findings["doubtful_labels"] = doubtful
-    if any(split.dataset._followers for split in splits.values()):
-        findings["unpaired"] = _lone_files(splits.values())
+    if skipped or any(split.dataset._followers for split in splits.values()):
+        lone = {each["path"]: each for each in [*skipped, *_lone_files(splits.values())]}
+        findings["unpaired"] = [*lone.values()]
     if any(split.dataset._followers.keys() - objects_in(split.dataset).keys() for split in splits.values()):
         findings["unknown_values"] = [
             split.finding(*each) for split in splits.values() for each in split.unknown
@@ -136,6 +130,17 @@ def examine(
         for key in BOX_TITLES:
             findings[key] = [box for split in splits.values() for kind, box in split.boxes if kind == key]
     return findings, splits
+
+
+def _open_without_missing(data: Data, split: str | None) -> tuple[Dataset, list[Unreadable]]:
+    """The rows that are there, and the files that are not."""
+    try:
+        return replace(data, missing="error").open(split), []
+    except MissingFiles as error:
+        absent: list[Unreadable] = [
+            {"split": None, "row": None, "path": path, "error": why} for path, why in error.problems.items()
+        ]
+        return replace(data, missing="skip").open(split), absent
 
 
 def _lone_files(splits: Iterable[CheckedSplit]) -> list[Unreadable]:
@@ -147,14 +152,6 @@ def _lone_files(splits: Iterable[CheckedSplit]) -> list[Unreadable]:
         for path in filter(None, [*images, *partners_of(dataset)]):
             lone.pop(path, None)
     return [{"split": None, "row": None, "path": path, "error": error} for path, error in lone.items()]
-
-
-def _broken_links(path: str) -> list[Unreadable]:
-    """Opening a folder leaves these out, so no row stands for them."""
-    scan = Scan(absolute(path))
-    deque(scan.everything(), maxlen=0)
-    error = "it is a broken link, or not a regular file. Restore what it points to, or remove it."
-    return [{"split": None, "row": None, "path": link, "error": error} for link in sorted(scan.broken)]
 
 
 def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> CheckedSplit:

@@ -3,12 +3,11 @@
 from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
-RowKind: TypeAlias = Literal["unreadable", "doubtful_labels", "suspect", "unpaired", "unknown_values"]
+RowKind: TypeAlias = Literal["unreadable", "suspect", "unpaired", "unknown_values"]
 BoxKind: TypeAlias = Literal["empty_boxes", "outside_boxes", "repeated_boxes"]
 
 _ROW_TITLES: dict[RowKind, str] = {
     "unreadable": "Unreadable",
-    "doubtful_labels": "Doubtful labels",
     "suspect": "Possibly damaged",
     "unpaired": "Without a partner",
     "unknown_values": "Masks with values that are no class",
@@ -35,7 +34,7 @@ class Location(TypedDict):
 class Unreadable(TypedDict):
     split: str | None
     row: int | None
-    """None when the whole split cannot be opened. A broken link has neither."""
+    """None when the whole split cannot be opened. A file that is missing has neither."""
     path: str | None
     error: str
     targets: NotRequired[list[str]]
@@ -64,8 +63,6 @@ class Findings(TypedDict):
     unreadable: list[Unreadable]
     suspect: list[Unreadable]
     """Rows that load with a warning."""
-    doubtful_labels: NotRequired[list[Unreadable]]
-    """Only where opening a split warns of its labels."""
     unpaired: NotRequired[list[Unreadable]]
     unknown_values: NotRequired[list[Unreadable]]
     """The first only for data with targets, and the second only if those are not all objects."""

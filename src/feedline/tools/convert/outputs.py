@@ -17,8 +17,6 @@ from feedline.formats.images import encoders
 from feedline.plan.pipeline import Pipeline, Slot
 from feedline.plan.source import Options, Reader, Source, loaded
 from feedline.plan.wrappers import Wrapper
-from feedline.sources import open as opening
-from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import MindRecordTable
 from feedline.sources.shards.mindrecord_targets import to_store
 from feedline.targets.kinds import Mask
@@ -38,34 +36,22 @@ _CIFAR_LABELS = {
 }
 _MNISTS = "MNIST", "Fashion-MNIST"
 _WITH_PATHS = "mask folder", "VOC", "COCO", "YOLO"
-_PHOTOS = "image folder", "image folder with metadata", "image archive"
+_PHOTOS = "image folder", "image folder with metadata", "table"
 
 
 def outputs_for(
-    source: PathLike,
-    name: str,
-    split: str | None,
-    size: Size | None,
-    encoding: Encoding | None,
-    labels: str | None = None,
+    data: Data, name: str, split: str | None, size: Size | None, encoding: Encoding | None
 ) -> list[Export]:
     """By default every split, each in files of its own."""
-    labelled = None if labels is None else Data(os.fspath(source), labels=labels)
-    kind, present = (labelled.survey()[0], ()) if labelled else opening.survey(source)
+    kind, surveyed = data.survey()
+    present = [*filter(None, surveyed.values())]
     if kind in (*_CIFAR_LABELS, *_MNISTS):
         splits = ("train", "test") if split == "all" else [split] if split else present or ["train"]
-        return [
-            _small_images(kind, name, each, opening.open(source, each), size, encoding or "png")
-            for each in splits
-        ]
+        return [_small_images(kind, name, each, data.open(each), size, encoding or "png") for each in splits]
     if split or not present:
-        return [
-            _export(
-                kind, name, labelled.open(split) if labelled else opening.open(source, split), size, encoding
-            )
-        ]
+        return [_export(kind, name, data.open(split), size, encoding)]
     names = {each: name if each == "train" else f"{name}_{each}" for each in present}
-    return [_export(kind, names[each], opening.open(source, each), size, encoding) for each in present]
+    return [_export(kind, names[each], data.open(each), size, encoding) for each in present]
 
 
 def _export(kind: str, name: str, dataset: Dataset, size: Size | None, encoding: Encoding | None) -> Export:

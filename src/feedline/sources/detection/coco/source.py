@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from itertools import compress
 from pathlib import Path
 
@@ -17,17 +16,19 @@ from feedline.core.spec import Array
 from feedline.dataset.class_names import NO_CATEGORY
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.coco import shapes
-from feedline.formats.coco.document import Annotation, Category, Document, ObjectError, read
+from feedline.formats.coco.document import Annotation, Category, Document, ObjectError, read, read_categories
+from feedline.formats.text import check_encoding
 from feedline.sources.detection.coco.categories import Numbering, flip_pairs_of, numbering
-from feedline.sources.detection.coco.files import located
 from feedline.sources.detection.coco.table import CocoTable
-from feedline.sources.detection.flaws import ROTATED, Flaws
-from feedline.sources.folders.sides import Given, Side, side_of
+from feedline.sources.detection.flaws import Flaws, enclose_rotated
+from feedline.sources.folders.sides import Given, Side, refuse_archive, side_of
 from feedline.sources.folders.table import Names
+from feedline.sources.matching import FILE_NAMES, match_names
+from feedline.sources.missing import Missing, check_missing, refuse_missing
 from feedline.sources.paths import PathLike, contents, existing, naming
+from feedline.sources.splits import find_training_twin, share_classes
 from feedline.targets.kinds import Objects
 
-_USUAL_SHARE_OF_CROWDS = 0.1  # COCO's own is about 0.01
 _MOST_SHARE = 1.5  # a centre and a side, read as a corner and a side
 
 
@@ -41,6 +42,8 @@ def coco(
     classes: Sequence[str] | str | None = None,
     background: bool = False,
     flip_pairs: Sequence[tuple[int, int]] | None = None,
+    missing: Missing = "error",
+    encoding: str | None = None,
 ) -> Dataset:
     """A COCO file's images in its order, with the columns `image`, `objects`, `image_id` and `path`.
 
@@ -51,11 +54,14 @@ def coco(
         annotations: The JSON file.
         masks: Objects also have `masks`, from polygons or RLE.
         keypoints: Objects also have `keypoints`.
-        crowds: Keep the objects that are marked `iscrowd`, as CVAT marks all brush masks.
+        crowds: Keep the objects that are marked `iscrowd`. CVAT marks all brush masks so, and those are always kept.
         classes: The name of each label, which leaves out other categories, or "ids" to have the category ids as
-            labels. By default labels count from 0 in the order of the ids.
+            labels. By default labels count from 0 in the order of the ids, and a held-out split has the classes of the
+            training split's file beside it.
         background: Reserve label 0, as an R-CNN needs.
         flip_pairs: The keypoints that a mirror swaps, or () for none. By default those named left and right.
+        missing: "skip" leaves out the images that the file lists and that are absent.
+        encoding: Of the file, if it is not Unicode.
     """
     flags = {"masks": masks, "keypoints": keypoints, "crowds": crowds, "background": background}
     flags = {name: checks.flag(name, value) for name, value in flags.items()}
@@ -73,15 +79,15 @@ def coco(
             f"annotations must be a JSON file, but {file} is a folder. It holds {contents(file)}."
         )
     with naming(file):
-        document = read(file)
-    present = side_of("images", images)
-    reading = _Reading(file, document)
+        document = read(file, check_encoding(encoding))
+    present = refuse_archive(side_of("images", images))
+    reading = _Reading(file, document, check_missing(missing), encoding)
     with naming(file), _naming_objects(document):
         labels = reading.numbering(classes, background)
         table = reading.table(present, labels, masks, keypoints, crowds)
     reading.flaws.tell()
     arguments = {"images": present.given, "annotations": os.fspath(annotations), **flags, "classes": classes}
-    call = "coco", {**arguments, "flip_pairs": target.flip_pairs}
+    call = "coco", {**arguments, "flip_pairs": target.flip_pairs, "missing": missing, "encoding": encoding}
     if keypoints and flip_pairs is None:
         target = Objects("xyxy", flip_pairs=flip_pairs_of(reading.categories(labels)))
     return dataset_of(
@@ -105,7 +111,8 @@ def _naming_objects(document: Document) -> Iterator[None]:
 
 
 class _Reading:
-    def __init__(self, file: Path, document: Document) -> None:
+    def __init__(self, file: Path, document: Document, missing: Missing, encoding: str | None) -> None:
+        self._missing, self._encoding = missing, encoding
         self._file, self._document, self.flaws = file, document, Flaws(str(file))
 
     def numbering(self, classes: Sequence[str] | None, background: bool) -> Numbering:
@@ -118,6 +125,15 @@ class _Reading:
             first = next(each for each in annotations if each.category_id in unknown)
             ids = listing(each.id for each in categories)
             raise ObjectError(first, f"its category_id is {first.category_id}, but the categories are {ids}")
+        if classes is None and (twin := find_training_twin(self._file)):
+            with suppress(DataError):  # a file that cannot be read has no numbering to share
+                own, training = (
+                    numbering(each, used, None, False).names
+                    for each in (categories, read_categories(twin, self._encoding))
+                )
+                classes = (
+                    None if (shared := share_classes(own, training)) == own or own == training else shared
+                )
         return numbering(categories, used, classes, background)
 
     def categories(self, labels: Numbering) -> list[Category]:
@@ -140,7 +156,12 @@ class _Reading:
         sizes[~sizes.all(axis=1)] = 0
         if keypoints:
             fields["keypoints"] = self._keypoints(annotations, labels)
-        stored = self._masks(annotations, owners, sizes) if masks else None
+        if self._document.is_from_cvat:
+            fields["boxes"] = enclose_rotated(
+                fields["boxes"], np.array([each.rotation for each in annotations])
+            )
+            fields["iscrowd"] *= crowds
+        stored = self._masks(annotations, owners, sizes, fields["boxes"]) if masks else None
         starts = starts_of(np.bincount(owners, minlength=len(images)))
         objects = Annotations(starts, fields, sizes, stored.polygons if stored else None)
         self._judge(objects, annotations)
@@ -152,37 +173,25 @@ class _Reading:
         if objects.boxes.max(initial=0) <= _MOST_SHARE and (objects.boxes % 1).any():
             raise DataError(f"from {place(0)} on, boxes are shares of the image. COCO's are in pixels")
         self.flaws.judge_boxes(objects, place)
-        if self._document.is_from_cvat:
-            self._count(ROTATED, np.array([each.is_rotated for each in annotations], bool), place)
 
     def _places(self, present: Side) -> tuple[Array, dict[str, str]]:
-        """Where each image of the file is among those `present`, or -1, and the files without partners."""
+        """Where each image of the file is among those `present`, or -1, and the images that it does not list."""
         listed = [each.file_name for each in self._document.images]
         if not listed:
             raise DataError("it lists no images")
-        places = located(listed, [*present.names])
+        places = match_names(listed, [*present.names], FILE_NAMES, present.folder, may_be_moved=True)
         if (places < 0).all():
             raise FileNotFoundError(
                 f"Looked in {present.folder} for the images of {self._file}, such as {listing(listed[:3])}, "
                 f"and found none. It holds {contents(Path(present.folder))}."
             )
-        missing = replace(present, names=Names(listed[row] for row in np.flatnonzero(places < 0).tolist()))
+        absent = (os.path.join(present.folder, listed[row]) for row in np.flatnonzero(places < 0).tolist())
+        problem = f"{self._file.name} lists it, but it is not there. Add it, or remove its entry."
+        refuse_missing(dict.fromkeys(absent, problem), self._missing)
         unlisted = present.only(np.setdiff1d(np.arange(len(present.names)), places))
-        if missing.names:
-            what = f"images are not in {present.folder}, and are left out with their objects"
-            self.flaws.add(what, missing.names[0], len(missing.names))
-        if unlisted.names:  # as when a file is a subset, or splits share a folder
-            what = f"images in {present.folder} are not listed, and are left out"
-            self.flaws.add(what, unlisted.names[0], len(unlisted.names), is_usual=True)
-        return places, {
-            **dict.fromkeys(
-                missing.paths(),
-                f"{self._file.name} lists it, but it is not there. Add it, or remove the entry.",
-            ),
-            **dict.fromkeys(
-                unlisted.paths(), f"{self._file.name} does not list it. Add it there, or remove the file."
-            ),
-        }
+        return places, dict.fromkeys(
+            unlisted.paths(), "no annotations list it. Add an entry, or remove the file."
+        )
 
     def _owners(self) -> Array:
         """The place of each annotation's image in the file. The id 27 is the id "27"."""
@@ -201,24 +210,14 @@ class _Reading:
     def _chosen(self, found: Array, labels: Numbering, crowds: bool) -> tuple[Sequence[Annotation], Array]:
         """The annotations that are kept, and the row of each."""
         annotations, owners = self._document.annotations, self._owners()
-        wanted, place = found[owners], self._placer(annotations)
-        omitted = wanted & np.array([each.category_id not in labels.labels for each in annotations], bool)
-        self._count("objects are of categories that classes omits, and are left out", omitted, place)
-        wanted &= ~omitted
-        if not crowds:
+        wanted = found[owners] & np.array([each.category_id in labels.labels for each in annotations], bool)
+        if not crowds and not self._document.is_from_cvat:
             crowded = wanted & np.array([each.iscrowd for each in annotations], bool)
             if crowded.any() and crowded.sum() == wanted.sum():
                 raise DataError(
                     "all its objects are marked iscrowd, as some tools mark every mask, so none would be left. "
                     "Keep them with fl.coco(..., crowds=True)"
                 )
-            # Every recipe drops COCO's own crowds, but those of a labelling tool are ordinary objects.
-            is_usual = (
-                crowded.sum() <= _USUAL_SHARE_OF_CROWDS * wanted.sum() and not self._document.is_from_cvat
-            )
-            self._count(
-                "objects are marked iscrowd, and are left out (see crowds=True)", crowded, place, is_usual
-            )
             wanted &= ~crowded
         return tuple(compress(annotations, wanted.tolist())), starts_of(found)[owners[wanted]]
 
@@ -232,23 +231,16 @@ class _Reading:
             )
         return points
 
-    def _masks(self, annotations: Sequence[Annotation], owners: Array, sizes: Array) -> shapes.Masks:
-        masks, place = shapes.masks_of(annotations, owners, sizes), self._placer(annotations)
+    def _masks(
+        self, annotations: Sequence[Annotation], owners: Array, sizes: Array, boxes: Array
+    ) -> shapes.Masks:
+        masks = shapes.masks_of(annotations, owners, sizes)
         if annotations and masks.absent.all():
             raise DataError("none of its objects has a polygon of three points or RLE. Pass masks=False")
-        for first in masks.slivers[:1].tolist():
-            self.flaws.add(
-                "polygons have under three points, and cover nothing", place(first), len(masks.slivers)
-            )
-        self._count("objects have no polygon or RLE, so their masks are empty", masks.absent, place)
-        return masks
+        return shapes.fill_boxes(masks, boxes)
 
     def _placer(self, annotations: Sequence[Annotation]) -> Callable[[int], str]:
         return lambda number: self._document.place(annotations[number])
-
-    def _count(self, what: str, chosen: Array, place: Callable[[int], str], is_usual: bool = False) -> None:
-        if chosen.any():
-            self.flaws.add(what, place(int(chosen.argmax())), int(chosen.sum()), is_usual=is_usual)
 
 
 def _fields(annotations: Sequence[Annotation], labels: Numbering) -> dict[str, Array]:

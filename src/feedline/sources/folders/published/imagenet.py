@@ -6,12 +6,18 @@ import zlib
 from functools import partial
 from pathlib import Path
 
-from feedline.core.errors import DataError, warn
-from feedline.sources.folders.image_folder import folders_in
-from feedline.sources.folders.nesting import has_loose_images
-from feedline.sources.folders.published.lists import Split, Splits, columns_of, first_of, labelled, looked_up
-from feedline.sources.labels import DoubtfulLabels
-from feedline.sources.splits import SPLITS
+from feedline.core.errors import DataError
+from feedline.sources.folders.published.lists import (
+    Split,
+    Splits,
+    columns_of,
+    first_of,
+    folders_in,
+    has_loose_images,
+    labelled,
+    looked_up,
+)
+from feedline.sources.names import SPLITS
 
 _KAGGLE = Path("ILSVRC", "Data", "CLS-LOC")
 _SOLUTION, _MAPPING = "LOC_val_solution.csv", "LOC_synset_mapping.txt"
@@ -32,8 +38,10 @@ def imagenet(root: Path) -> Splits:
     images = _KAGGLE if is_kaggle else Path()
     lists = root.parents[2] if root.parts[-3:] == _KAGGLE.parts else root
     answers = first_of(lists, _SOLUTION, f"{_DEVKIT}/data", f"{_DEVKIT}.tar.gz")
-    is_flat = has_loose_images(root / images / "val")
-    if not is_kaggle and not (is_flat and (answers or (root / "val" / _VAL_NAME.format(1)).exists())):
+    is_flat = (root / images / "val" / _VAL_NAME.format(1)).exists() or (
+        answers and has_loose_images(root / images / "val")
+    )
+    if not is_kaggle and not is_flat:
         return {}
 
     def read(split: str) -> Split:
@@ -43,13 +51,10 @@ def imagenet(root: Path) -> Splits:
         if split != "val" or not is_flat:
             return Split(folder, classes)
         if not answers:
-            warn(
-                DoubtfulLabels(
-                    f"{root / folder} has no labels, because ImageNet's are in another file. "
-                    f"Put {_SOLUTION} or {_DEVKIT}.tar.gz in {lists}"
-                )
+            raise DataError(
+                f"The labels of {root / folder} are in another file. Put {_SOLUTION} or {_DEVKIT}.tar.gz in {lists}. "
+                f"For the images alone, use fl.image_folder({str(root / folder)!r})"
             )
-            return Split(folder, classes)
         names, wnids = _solution(lists / answers) if answers == _SOLUTION else _devkit(lists / answers)
         classes = classes or sorted(set(wnids))
         return Split(folder, classes, names, labelled(wnids, classes, lists / answers))

@@ -1,4 +1,4 @@
-"""CUB-200, Food-101, Places365 and CelebA, whose splits and labels are all in lists."""
+"""CUB-200, Food-101, Places365, FGVC-Aircraft and CelebA, whose splits and labels are all in lists."""
 
 import re
 from functools import partial
@@ -8,17 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from feedline.core.errors import DataError
-from feedline.sources.folders.image_folder import folders_in
 from feedline.sources.folders.published.lists import (
     Split,
     Splits,
     columns_of,
     first_of,
+    folders_in,
     labelled,
     lines_of,
     looked_up,
 )
-from feedline.sources.splits import SPLITS
+from feedline.sources.names import SPLITS
 
 _CUB_LISTS = "images.txt", "image_class_labels.txt", "train_test_split.txt", "classes.txt"
 _FOOD_LINE = re.compile(rb"[a-z_]+/\d+\s*")
@@ -85,6 +85,20 @@ def places365(root: Path) -> Splits:
         if (file := root / f"places365_{name}.txt").is_file() and (folder := first_of(root, *folders)):
             splits.setdefault(split, partial(read, split, file, folder))
     return splits
+
+
+def aircraft(root: Path) -> Splits:
+    """FGVC-Aircraft's variants, in the order of `variants.txt`, as torchvision gives them by default."""
+
+    def read(file: Path) -> Split:
+        classes, rows = lines_of(root / "variants.txt"), [line.partition(" ") for line in lines_of(file)]
+        labels = labelled((name for _, _, name in rows), classes, file)
+        return Split("images", classes, [f"{stem}.jpg" for stem, _, _ in rows], labels)
+
+    files = {
+        split: root / f"images_variant_{split}.txt" for split in SPLITS if (root / "variants.txt").is_file()
+    }
+    return {split: partial(read, file) for split, file in files.items() if file.is_file()}
 
 
 def celeba(root: Path) -> Splits:

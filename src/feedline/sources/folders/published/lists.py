@@ -8,8 +8,7 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.formats import sheet
-from feedline.sources.paths import naming
+from feedline.sources.tree import Folder, read_lines
 
 Value = TypeVar("Value")
 
@@ -33,10 +32,17 @@ def first_of(root: Path, *names: str) -> str | None:
 
 def lines_of(file: Path) -> list[str]:
     """Commas count as spaces, since Kaggle's copies have the same lists as CSV."""
-    with naming(file):
-        if not (text := sheet.text_of(file).strip()):
-            raise DataError("it is empty. Download it again")
-    return text.replace(",", " ").splitlines()
+    if not (lines := read_lines(file, None)):
+        raise DataError(f"Cannot read {file}: it is empty. Download it again")
+    return [line.replace(",", " ") for line in lines]
+
+
+def folders_in(path: Path) -> list[str]:
+    return [*folder.listing.folders] if (folder := Folder.at(path)) else []
+
+
+def has_loose_images(path: Path) -> bool:
+    return bool((folder := Folder.at(path)) and folder.image_count)
 
 
 def columns_of(file: Path, count: int, headings: int = 0) -> list[list[str]]:

@@ -5,20 +5,29 @@ import unicodedata
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow.compute as pc
 
 from feedline.core.errors import DataError, suggestion
 from feedline.core.spec import Array
 from feedline.formats.grid import Cells
+from feedline.sources.splits import share_classes
 
 MOST_NUMBERED_CLASSES = 1_000_000
 _NUMBER = re.compile(r"[-+]?(\d*[.,])?\d+([eE][-+]?\d+)?")
+_SEVERAL_NUMBERS = r"^(\S+\s+)?(-?[\d.]+[\s,]+){3}-?[\d.]+([\s,]|$)|^-?[\d.]+(\s+-?[\d.]+)+$"
 _NO_VALUE = re.compile(r"|nan|n/a|#n/a|#[a-z/0]+[!?]|-?inf(inity)?", re.IGNORECASE)
 
 
 def labels_of(
-    cells: Cells, classes: Sequence[str] | None, place: Callable[[int], str]
+    cells: Cells,
+    classes: Sequence[str] | None,
+    place: Callable[[int], str],
+    training: Sequence[str] | None = None,
 ) -> tuple[Array, Sequence[str]]:
-    """The label of each cell of text, and the classes. `place` names a cell's row."""
+    """The label of each cell of text, and the classes. `place` names a cell's row.
+
+    Without `classes`, a held-out split takes those of its `training` split.
+    """
     distinct = cells.dictionary_encode()
     codes, texts = distinct.indices.to_numpy(), distinct.dictionary.to_pylist()
 
@@ -30,7 +39,12 @@ def labels_of(
             raise DataError(f"{first(text)} has no label. Give it one, or remove the row")
         if "\n" in text or "\r" in text:
             raise DataError(f"{first(text)} ends a label of several lines. Look for a stray quote")
-    classes = _classes(texts, first) if classes is None else classes
+    if classes is None:
+        known = {_loose(name): name for name in training or ()}
+        if known and not all(map(str.isdecimal, known)) and not known.keys().isdisjoint(map(_loose, texts)):
+            classes = share_classes(sorted({known.get(_loose(text), text) for text in texts}), training)
+        else:
+            classes = share_classes(_classes(texts, first), training)
     return _labels(texts, classes, first)[codes], classes
 
 
@@ -90,3 +104,13 @@ def _whole(text: str) -> int | None:
         return None
     number = float(text.replace(",", "."))
     return int(number) if number.is_integer() and 0 <= number < MOST_NUMBERED_CLASSES else None
+
+
+def refuse_boxes(cells: Cells, place: Callable[[int], str]) -> None:
+    """For a column that nobody has named as the labels."""
+    distinct = cells.unique()
+    for text in distinct.filter(pc.match_substring_regex(distinct, _SEVERAL_NUMBERS))[:1].to_pylist():
+        raise DataError(
+            f"{place(pc.index(cells, text).as_py())} has the label {text[:60]!r}, which holds a box or "
+            "other numbers. Give the class a column of its own, in the file or in a frame"
+        )

@@ -1,0 +1,336 @@
+"""Pascal VOC, and what labelling tools export in its layout."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import reduce
+
+import numpy as np
+
+from feedline.core import checks
+from feedline.core.errors import DataError, listing
+from feedline.dataset.dataset import Dataset, dataset_of
+from feedline.formats.text import check_encoding
+from feedline.sources.detection.table import AnnotatedTable
+from feedline.sources.detection.voc_boxes import Boxes, Layout
+from feedline.sources.evidence import Evidence
+from feedline.sources.folders.pairing import Pairs, paired
+from feedline.sources.folders.pairs import PairTable, list_unpaired
+from feedline.sources.folders.sides import side_of
+from feedline.sources.matching import IDS, match_names
+from feedline.sources.missing import Missing, check_missing, refuse_missing
+from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
+from feedline.sources.paths import PathLike
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.shards.listings import shared_listings
+from feedline.sources.splits import SplitView, find_training_twin, share_classes
+from feedline.sources.tree import File, Folder, read_lines
+from feedline.targets.kinds import Mask, Objects
+
+CLASSES = tuple(
+    "background aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike person "  # noqa: SIM905
+    "pottedplant sheep sofa train tvmonitor".split()
+)
+_IMAGES, _MASKS = "jpegimages", "segmentationclass"
+_LISTS = {"detection": "main", "segmentation": "segmentation"}
+_VOID, _VOID_COLOUR = 255, (224, 224, 192)
+_LABEL_MAP_LINE = re.compile(r"([^#:][^:]*):(\d{1,3}),(\d{1,3}),(\d{1,3})")
+_FILES_TRIED = 8
+
+
+@shared_listings()
+def voc(
+    path: PathLike,
+    split: str | None = None,
+    *,
+    task: str = "detection",
+    classes: Sequence[str] | None = None,
+    background: bool = False,
+    missing: Missing = "error",
+    encoding: str | None = None,
+) -> Dataset:
+    """Pascal VOC, with the columns `image`, `objects` or `mask`, and `path`.
+
+    Objects have `boxes`, `labels` and `difficult`. In a mask, 255 is void and the fill.
+
+    Args:
+        path: The folder that holds JPEGImages, or one above it. For detection, also one with XML files beside
+            the images, with `images` and `annotations`, or with such a folder for each split.
+        split: A list in ImageSets, such as "val" or "trainval", a split's folder, or "all". By default "train",
+            or everything if there are no splits.
+        task: "detection" or "segmentation".
+        classes: The name of each class number. By default those that the folder lists, or else VOC's. Where
+            objects have other names than VOC's, it is the names in all splits, sorted.
+        background: Reserve label 0, as an R-CNN needs. Masks always do.
+        missing: "skip" leaves out the images, masks and XML files that lack a partner.
+        encoding: Of the lists, and of XML files that do not declare theirs, if they are not Unicode.
+    """
+    task, background = checks.one_of("task", task, _LISTS), checks.flag("background", background)
+    given = None if classes is None else checks.class_names(classes)
+    options = {"task": task, "classes": given, "background": background}
+    options |= {"missing": check_missing(missing), "encoding": check_encoding(encoding)}
+    top = Folder.require(path, "Pascal VOC")
+    if top.archive:
+        raise NotADirectoryError(f"{top.path} is or lies in an archive. Extract it")
+    whole, name = SplitView(top, None), SPLIT_WORDS.get(str(split or "train").lower(), split)
+    splits = [each for each in whole.splits if _has_targets(SplitView(top, each), task)]
+    if splits and name == "all":
+        return reduce(Dataset.concat, [voc(path, each, **options) for each in splits])  # type: ignore[arg-type]
+    if splits and name not in splits:
+        raise FileNotFoundError(
+            f"Looked for the split {split or 'train'!r} in {top.path}. It has {listing(splits)}."
+        )
+    view = SplitView(top, name) if splits else whole
+    if not _has_targets(view, task):
+        wanted = (
+            "XML files beside their images, or in Annotations" if task == "detection" else "SegmentationClass"
+        )
+        hint = ' For masks, pass task="segmentation".' * _has_targets(view, "segmentation")
+        raise FileNotFoundError(
+            f"Looked for {wanted} beside JPEGImages in {top.path}. {top.describe()}.{hint}"
+        )
+    root = _find_root(view)
+    is_own_folder = splits or parse_name(top.name).split == name
+    lists = _find_lists(root, task)
+    ids = None if is_own_folder and not lists else _read_ids(lists, split, root or top, encoding)
+    call = "voc", {"path": os.fspath(path), "split": split, **options}
+    if task == "detection":
+        table, names = _read_boxes(view, splits, ids, given, background, missing, encoding)
+        return dataset_of(
+            table, classes=names, call=call, decode=["image"], targets={"objects": Objects("xyxy")}
+        )
+    assert root
+    pairs = _pair_masks(root, ids, missing)
+    names, mask = _read_mask_classes(root, pairs, encoding)
+    table_of_pairs = PairTable("VOC", "mask", pairs)
+    return dataset_of(
+        table_of_pairs, classes=given or names, call=call, decode=["image"], targets={"mask": mask}
+    )
+
+
+def list_splits(path: PathLike, task: str) -> tuple[str, ...]:
+    """Those that have folders, or else lists."""
+    whole = SplitView(Folder.require(path, "Pascal VOC"), None)
+    in_folders = tuple(split for split in whole.splits if _has_targets(SplitView(whole.top, split), task))
+    return in_folders or tuple(
+        split for split in SPLITS if _choose_list(_find_lists(_find_root(whole), task), split)
+    )
+
+
+def find_voc(view: Evidence) -> Iterator[Reading]:
+    """Masks come first where there are both."""
+    if view.only or view.top.archive:
+        return
+    is_whole = not view.splits
+    task = "segmentation" if _has_targets(view, "segmentation") else "detection"
+    layout = _find_layout(view, view.encoding) if task == "detection" else None
+    if not (_is_voc(layout) if layout else task == "segmentation" and _has_targets(view, task)):
+        return
+    root, options = _find_root(view), {} if task == "detection" else {"task": task}
+    # Tools export the same objects in further forms beside VOC's own.
+    beside = (file for files in view.sidecars.values() for file in files if root and root.holds(file.path))
+    sets = root and root.child("imagesets")
+    files = [
+        *beside,
+        *(file for file in view.files if file.suffix == ".xml" or (sets and sets.holds(file.path))),
+    ]
+    call = ReaderCall.of(voc, view.path, view.asked if is_whole else view.split, **options)
+    folders = [view.top] if root or not layout else [layout.images]
+    yield Reading(
+        "VOC",
+        call,
+        folders,
+        files,
+        folders if root else [],
+        list_splits(view.path, task) if is_whole else None,
+        is_listed=True,
+    )
+
+
+def _find_root(view: SplitView) -> Folder | None:
+    """The folder that holds JPEGImages, if any does."""
+    roots = [folder for folder in view.folders if folder.child(_IMAGES)]
+    if len(roots) > 1:
+        sets = listing(os.path.relpath(root.path, view.top.path) for root in roots)
+        raise DataError(f"{view.top.path} holds several sets: {sets}. Pass one of them")
+    return roots[0] if roots else None
+
+
+def _has_targets(view: SplitView, task: str) -> bool:
+    if task == "detection":
+        return any(
+            name.lower().endswith(".xml") for folder in view.folders for name in folder.listing.files
+        ) and bool(view.image_folders)
+    return any(folder.child(_IMAGES) and folder.child(_MASKS) for folder in view.folders)
+
+
+def _find_layout(view: SplitView, encoding: str | None) -> Layout | None:
+    if not _has_targets(view, "detection"):
+        return None
+    root = _find_root(view)
+    images = view.find_image_root(root and root.child(_IMAGES))
+    counts = {
+        folder: sum(name.lower().endswith(".xml") for name in folder.listing.files) for folder in view.folders
+    }
+    holders = [folder for folder, count in counts.items() if count]
+    # A stray file at the top, such as a project's settings, lies above the others.
+    holders = [
+        each for each in holders if not any(other is not each and each.holds(other.path) for other in holders)
+    ] or holders
+    if root and (usual := root.child("annotations")) and any(usual.holds(each.path) for each in holders):
+        holders = [each for each in holders if usual.holds(each.path)]
+    common = [folder for folder in view.folders if all(folder.holds(each.path) for each in holders)]
+    return Layout(view, images, images if images.holds(common[-1].path) else common[-1], encoding)
+
+
+def _is_voc(layout: Layout) -> bool:
+    """Photos have XML files of other kinds beside them too. In `Annotations`, a damaged one is to be reported."""
+    for name in layout.list_notes()[:_FILES_TRIED]:
+        with suppress(DataError):
+            if layout.read(name):
+                return True
+    return not layout.annotations.holds(layout.images.path) and parse_name(layout.annotations.name).is_generic
+
+
+def _find_lists(root: Folder | None, task: str) -> list[File]:
+    folder = root and (sets := root.child("imagesets")) and sets.child(_LISTS[task])
+    return [file for file in folder.files if file.suffix == ".txt"] if folder else []
+
+
+def _choose_list(lists: Sequence[File], split: str) -> File | None:
+    """By its very name, or else by its split, as `Validation.txt` and `train2017.txt` are."""
+    wanted = SPLIT_WORDS.get(split.lower())
+    plain = (
+        file
+        for file in lists
+        if wanted and (name := parse_name(file.stem)).split == wanted and name.is_generic
+    )
+    return next((file for file in lists if file.stem == split), None) or next(plain, None)
+
+
+def _read_ids(
+    lists: Sequence[File], split: str | None, root: Folder, encoding: str | None
+) -> list[str] | None:
+    """Of the images in a split, unless it is all of them."""
+    if split == "all" or (split in (None, "train") and not any(_choose_list(lists, each) for each in SPLITS)):
+        return None
+    if not (file := _choose_list(lists, str(split or "train"))):
+        there = (
+            f"It has {listing(file.stem for file in lists)}" if lists else "There are no splits, so pass none"
+        )
+        raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {root.path}. {there}.")
+    return read_lines(file.path, encoding)
+
+
+def _read_boxes(
+    view: SplitView,
+    splits: Sequence[str],
+    ids: Sequence[str] | None,
+    given: Sequence[str] | None,
+    background: bool,
+    missing: Missing,
+    encoding: str | None,
+) -> tuple[AnnotatedTable, Sequence[str]]:
+    layout = _find_layout(view, encoding)
+    assert layout
+    boxes = Boxes(layout, ids, missing)
+    if not (names := given or _read_box_classes(view, encoding)):
+        # Every split is looked at, so that all have the same labels.
+        others = filter(
+            None, (_find_layout(SplitView(view.top, each), encoding) for each in splits if each != view.split)
+        )
+        seen = boxes.class_names.union(
+            layout.list_class_names(but={*boxes.notes}), *(each.list_class_names() for each in others)
+        )
+        is_vocs_own = layout.images.name.lower() == _IMAGES and seen <= {*CLASSES[1:]}
+        names = CLASSES[1:] if is_vocs_own else sorted(seen)
+        if not splits and (twin := find_training_twin(view.top.path)) and (beside := Folder.at(twin)):
+            training = _find_layout(SplitView(beside, None), encoding)
+            names = (
+                names
+                if is_vocs_own or not training
+                else share_classes(names, sorted({*training.list_class_names()}))
+            )
+        spellings: dict[str, str] = {}
+        for name in names:
+            if (other := spellings.setdefault(name.casefold(), name)) != name and len(name) > 1:
+                raise DataError(
+                    f"In {layout.annotations.path}, some objects are {other!r} and some {name!r}. "
+                    "Spell them alike, or list the classes that there are in classes="
+                )
+    if background and not _starts_with_background(names):
+        names = [CLASSES[0], *names]
+    return boxes.make_table(names), names
+
+
+def _read_box_classes(view: SplitView, encoding: str | None) -> Sequence[str]:
+    for file in (
+        folder.file(name) for name in ("labelmap.txt", "class_names.txt") for folder in view.folders
+    ):
+        if file:
+            names = [
+                line.partition(":")[0].strip() for line in read_lines(file.path, encoding) if line[0] != "#"
+            ]
+            return names[_starts_with_background(names) :]
+    return []
+
+
+def _starts_with_background(names: Sequence[str]) -> bool:
+    return bool(names) and names[0].strip("_").lower() == CLASSES[0]
+
+
+def _pair_masks(root: Folder, ids: Sequence[str] | None, missing: Missing) -> Pairs:
+    """Without a list, the masks say which images are rows, since most are only for detection."""
+    images, masks = filter(None, map(root.child, (_IMAGES, _MASKS)))
+    pairs = paired(side_of("images", images), side_of("masks", masks))
+    if ids is None:
+        refuse_missing(list_unpaired(pairs.lone_partners, "image"), missing)
+        return pairs
+    rows = match_names(ids, [*pairs.images.names], IDS[:3], images.path)
+    if (rows < 0).all():
+        raise DataError(
+            f"The split lists {listing(ids, 3)}, and none has a mask in {masks.path}. Choose another split"
+        )
+    absent = (
+        os.path.join(masks.path, f"{name}.png")
+        for name, row in zip(ids, rows.tolist(), strict=True)
+        if row < 0
+    )
+    refuse_missing(
+        dict.fromkeys(
+            absent, "it is listed, but it or its image is not there. Add that, or remove its line."
+        ),
+        missing,
+    )
+    return Pairs(
+        *(side.only(rows[rows >= 0]) for side in pairs[:2]), *(side.only(rows[:0]) for side in pairs[2:])
+    )
+
+
+def _read_mask_classes(root: Folder, pairs: Pairs, encoding: str | None) -> tuple[Sequence[str], Mask]:
+    """CVAT lists its classes with their colours, and labelme in the order of their numbers."""
+    if file := root.file("labelmap.txt"):
+        lines = filter(None, map(_LABEL_MAP_LINE.match, read_lines(file.path, encoding)))
+        colours = {tuple(map(int, line.groups()[1:])): line[1] for line in lines}
+        if colours := {colour: name for colour, name in colours.items() if colour != _VOID_COLOUR}:
+            return [*colours.values()], _mask_by_colour([*colours])
+    names = read_lines(file.path, encoding) if (file := root.file("class_names.txt")) else CLASSES
+    if not _is_coloured(next(pairs.partners.paths())):
+        return names, Mask(_VOID)
+    # VOC's palette deals the bits of a class's number to red, green and blue in turn, from the top.
+    bits = np.arange(min(len(names), _VOID))[:, None, None] >> np.arange(9).reshape(3, 3) & 1
+    return names, _mask_by_colour([*map(tuple, (bits << [[7], [6], [5]]).sum(axis=1).tolist())])
+
+
+def _mask_by_colour(colours: Sequence[tuple[int, ...]]) -> Mask:
+    return Mask(_VOID, {colour: number for number, colour in enumerate(colours)} | {_VOID_COLOUR: _VOID})
+
+
+def _is_coloured(path: str) -> bool:
+    """False for numbers that are saved as grey RGB."""
+    from PIL import Image
+
+    with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+        return image.mode in ("RGB", "RGBA") and bool(np.ptp(np.asarray(image)[..., :3], axis=2).any())
+    return False  # and the damage is reported when the row is read

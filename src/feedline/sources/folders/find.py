@@ -1,0 +1,132 @@
+"""The readings of a tree as class folders, as bare images, and as images beside their masks."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from feedline.core.errors import DataError, listing
+from feedline.sources.detection.coco.find import list_classification_files
+from feedline.sources.evidence import Evidence
+from feedline.sources.folders.image_folder import image_folder, list_classes
+from feedline.sources.folders.pairs import image_pairs, mask_folder
+from feedline.sources.folders.partners import Pairing
+from feedline.sources.names import PARTS, parse_name
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.splits import find_training_twin
+from feedline.sources.tables.find import list_agreeing_tables
+from feedline.sources.tree import File, Folder, read_lines
+
+CLASS_FOLDERS = "image folder"
+_OPAQUE_TABLES = ".xlsx", ".xls", ".ods", ".mat", ".parquet", ".pkl", ".npz", ".h5"
+_FOLDERS_COMPARED, _ENOUGH_NAMES, _MAX_CLASSES_IN_A_MASK = 8, 8, 100
+
+
+def find_class_folders(view: Evidence) -> Iterator[Reading]:
+    """Folders are classes only where the tree has no second reading."""
+    if view.only or not view.image_folders:
+        return
+    root = view.find_class_root()
+    filled = view.list_filled(root)
+    if view.mixes_splits(root) or (
+        view.split != "train" and view.splits and not find_training_twin(root.path)
+    ):
+        call = ReaderCall.of(image_folder, view.top.given, split=view.split)
+    else:
+        call = ReaderCall.of(image_folder, root.given)
+    files = [*list_agreeing_tables(view), *list_classification_files(view, len(filled))]
+    reading = Reading(CLASS_FOLDERS, call, [root], files)
+    classes = list_classes(view, root)
+    parts = [
+        each.name
+        for each in filled
+        if PARTS.fullmatch(each.name) or view.split_of(each) != view.split_of(root)
+    ]
+    opaque = [file.name for file in view.files if file.suffix in _OPAQUE_TABLES]
+    if parts:
+        doubt = f"takes {listing(parts)} for classes, though they are named like parts of a dataset"
+        yield replace(reading, doubt=doubt)
+        for folder in filled[:_FOLDERS_COMPARED]:
+            yield Reading(CLASS_FOLDERS, ReaderCall.of(image_folder, folder.given), [folder], doubt=doubt)
+    elif _are_variants(view, filled):
+        yield replace(
+            reading, doubt=f"takes {listing(classes)} for classes, though they hold files of the same names"
+        )
+        yield Reading(
+            CLASS_FOLDERS, ReaderCall.of(image_folder, filled[0].given), filled[:1], doubt="reads only one"
+        )
+    elif opaque and not classes and view.split == "train":
+        yield replace(
+            reading, doubt=f"gives no labels, though {listing(opaque, 3)} may hold some. See fl.from_table"
+        )
+    else:
+        yield reading
+
+
+def _are_variants(view: Evidence, folders: list[Folder]) -> bool:
+    """Whether folders hold the same files, as `color` and `grayscale` do. Classes may each count from 1."""
+    compared = folders[:_FOLDERS_COMPARED]
+    names = [
+        {
+            os.path.splitext(name)[0]
+            for each in view.walk(folder)
+            for name in folder.name_images(each).split("\0")
+            if name
+        }
+        for folder in compared
+    ]
+    for first, second in pairwise(names):
+        if 2 * len(shared := first & second) > max(len(first), len(second)):
+            is_nested = len({os.path.dirname(name) for name in shared}) > 1
+            patterns = {re.sub(r"\d+", "", name) for name in shared}
+            if is_nested or 2 * len(patterns) > len(shared) >= _ENOUGH_NAMES:
+                return True
+    return False
+
+
+def find_masks(view: Evidence) -> Iterator[Reading]:
+    for pairing in view.pairings:
+        doubt = pairing.doubt or (None if view.top.archive else _doubt_shades(pairing))
+        if len(view.pairings) > 1:
+            doubt = f"The masks could be those in {listing(each.partners for each in view.pairings)}"
+        legend = next((file for each in view.folders if (file := each.file("_classes.csv"))), None)
+        options = {"classes": names} if legend and (names := _read_legend(legend, view.encoding)) else {}
+        folders = [view.find_image_root(), *(each.folder for each in view.pairings)]
+        call = ReaderCall.of(mask_folder, pairing.images, pairing.partners, **options)
+        reading = Reading(
+            "mask folder", call, folders, [legend] if legend and options else [], folders, doubt=doubt
+        )
+        yield reading
+        if doubt and len(view.pairings) == 1:
+            yield replace(reading, call=ReaderCall.of(image_pairs, pairing.images, pairing.partners))
+
+
+def _doubt_shades(pairing: Pairing) -> str | None:
+    """A folder of `labels` or `gt` may hold depth maps or grey photos."""
+    from PIL import Image
+
+    if "mask" not in pairing.partners[len(os.path.dirname(os.path.dirname(pairing.folder.given))) :].lower():
+        folder = next(each for each in pairing.folder.walk() if each.image_count)
+        path = os.path.join(folder.path, folder.images[0])
+        # Damage is reported when the row is read.
+        with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path) as image:
+            if image.format != "JPEG" and len(np.unique(np.asarray(image))) > _MAX_CLASSES_IN_A_MASK:
+                return f"The first file in {pairing.partners} has so many values that it may be no mask"
+    return None
+
+
+def _read_legend(file: File, encoding: str | None) -> list[str] | None:
+    """Roboflow's table of each pixel value and its class."""
+    heading, *rows = (line.partition(",") for line in read_lines(file.path, encoding))
+    if parse_name(heading[0]).rest != "pixel value":
+        return None
+    if not all(value.strip().isdecimal() and int(value) < 1 << 16 for value, _, _ in rows):
+        raise DataError(
+            f"Cannot read {file.path}: each row must be a pixel value and its class. Export it again"
+        )
+    names = {int(value): name.strip() for value, _, name in rows}
+    return [names.get(value, str(value)) for value in range(max(names, default=-1) + 1)]

@@ -1,0 +1,85 @@
+"""The readings of a tree as a table that lists its images. Arrow is imported only if there is one."""
+
+import os
+from collections.abc import Collection, Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from feedline.core.errors import DataError
+from feedline.dataset.dataset import Dataset
+from feedline.formats.text import NotTextError
+from feedline.sources.evidence import TABLES, Evidence
+from feedline.sources.missing import Missing
+from feedline.sources.paths import naming
+from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.tree import File, Folder, read_file
+
+if TYPE_CHECKING:
+    from feedline.sources.tables.image_list import ImageList
+
+_METADATA_NAMES = "metadata.csv", "metadata.jsonl", "metadata.parquet"
+_BYTES_SEARCHED = 1 << 16
+
+
+def find_tables(view: Evidence) -> Iterator[Reading]:
+    for file in view.lists:
+        if _is_metadata(view, file):
+            # It lies in the folder of its images, or above those of the splits.
+            own = (each for each in view.folders if view.split_of(each) and not each.holds(file.path))
+            home = next(each for each in view.folders if each.path == file.folder)
+            folder = home if view.split_of(home) else next(own, home)
+            call = ReaderCall("open", partial(_open_metadata, file, folder), (view.path, view.asked))
+            yield Reading("image folder with metadata", call, [view.top], [file], is_listed=True)
+        elif (table := _examine(view, file)) and not table.repeats_folders:
+            yield table.make_reading()
+
+
+def list_agreeing_tables(view: Evidence) -> list[File]:
+    """Those that say no more of the labels than the class folders do."""
+    return [file for file in view.lists if (table := _examine(view, file)) and table.repeats_folders]
+
+
+def list_complete_tables(view: Evidence, but: Collection[File]) -> list[File]:
+    """Those that list every image, as ADE20K's scenes do. They take nothing from masks or objects."""
+    return [file for file in {*view.lists} - {*but} if (table := _examine(view, file)) and table.lists_all]
+
+
+def _examine(view: Evidence, file: File) -> "ImageList | None":
+    if file.suffix in TABLES and file not in view.cache and not _is_metadata(view, file):
+        from feedline.sources.tables.image_list import ImageList
+
+        with naming(file.path):
+            try:
+                view.cache[file] = ImageList(view, file)
+            except NotTextError:
+                raise
+            except DataError:
+                view.cache[file] = None
+    table: ImageList | None = view.cache.get(file)
+    return table
+
+
+def _is_metadata(view: Evidence, file: File) -> bool:
+    """Other datasets have a `metadata.csv` too, but not with Hugging Face's column."""
+    if file.name.lower() not in _METADATA_NAMES:
+        return False
+    if file.suffix != ".parquet" or view.top.archive:
+        return b"file_name" in read_file(file.path, _BYTES_SEARCHED).replace(b"\0", b"").lower()
+    with open(file.path, "rb") as stream:
+        stream.seek(max(stream.seek(0, os.SEEK_END) - _BYTES_SEARCHED, 0))
+        return b"file_name" in stream.read()
+
+
+def _open_metadata(
+    file: File,
+    folder: Folder,
+    path: str,
+    split: str | None,
+    missing: Missing = "error",
+    encoding: str | None = None,
+) -> Dataset:
+    from feedline.sources.tables.metadata import read_metadata
+
+    table, classes = read_metadata(file.path, folder, missing, encoding)
+    arguments = {"path": path, "split": split, "missing": missing, "encoding": encoding}
+    return table.dataset(("open", arguments), True, "RGB", classes)
