@@ -176,3 +176,15 @@ def test_new_folders_are_private_and_existing_ones_stay_as_they_are(tmp_path):
     NUMBERS.cache(tmp_path / "new/rows")
     modes = [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in (".", "new", "new/rows")]
     assert modes == [0o755, 0o700, 0o700]
+
+
+def test_a_file_that_a_step_is_given_counts_though_native_code_reads_it(tmp_path, monkeypatch):
+    cv2 = reference("cv2")
+    monkeypatch.chdir(tmp_path)
+    save(1)
+    cached = (
+        fl.from_arrays({"x": ["mask.png"]}).map(fl.not_random(lambda path: cv2.imread(path)), "x").cache()
+    )
+    for value in 1, 2:
+        save(value)
+        assert next(iter(fl.Loader(cached, 1, workers=0)))["x"].max() == value

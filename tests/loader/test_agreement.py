@@ -40,6 +40,14 @@ SCRIPT = """
             loader.set_epoch(0)
         return take(loader)
 
+    def starts_later():
+        loader = load()
+        if rank == 0:
+            take(loader)
+        barrier("later")
+        loader.set_epoch(5)
+        return take(loader)
+
     def resumes(ranks):
         loader = load()
         if rank in ranks:
@@ -57,6 +65,7 @@ SCRIPT = """
         "seeds in a fixed order": lambda: take(load(seed=rank, shuffle=False)),
         "all look": lambda: looks(3, ranks=(0, 1)),
         "one looks and sets the epoch": lambda: looks(3, sets_epoch=True),
+        "one makes a pass before all set the epoch": starts_later,
         "all resume": lambda: resumes((0, 1)),
         "one evaluates": evaluates_alone,
         "seeds": lambda: take(load(seed=42 + rank)),

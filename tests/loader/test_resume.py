@@ -9,7 +9,7 @@ import warnings
 import numpy as np
 import pytest
 from loading import RECIPE, augmented, in_step, labels, numbers, pictures, ranks_of
-from support import ROOT, assert_same, joined, noise
+from support import ROOT, assert_same, joined, noise, reference
 
 import feedline as fl
 from feedline import transforms as T
@@ -228,3 +228,12 @@ def test_an_edit_anywhere_in_a_long_compose_is_noticed(place):
     resumes(composed(0.1), composed(0.1))
     with pytest.warns(UserWarning, match="steps have changed"):
         resumes(composed(0.1), composed(0.10000001))
+
+
+def test_a_state_is_refused_on_another_of_torchs_subsets():
+    subset = reference("torch.utils.data").Subset
+    first, second = (
+        fl.Loader(fl.from_sequence(subset(range(9), rows), "x"), 2) for rows in ([0, 1, 2], [0, 1, 5])
+    )
+    with pytest.raises(ValueError, match="other rows"):
+        second.load_state_dict(first.state_dict())

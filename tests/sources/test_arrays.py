@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 from support import assert_same, noise
@@ -11,7 +13,7 @@ from feedline import transforms as T
     [
         ((3, 9, 7), "CHW"),
         ((1, 9, 7), "CHW"),
-        ((13, 31, 27), "CHW"),
+        ((13, 31, 31), "CHW"),
         ((9, 7, 3), "HWC"),
         ((31, 27, 13), "HWC"),
     ],
@@ -48,3 +50,16 @@ def test_an_array_on_disk_is_read_row_by_row():
     dataset = fl.from_arrays({"image": stored}).map(T.CenterCrop(5))
     assert_same(fl.Loader(dataset, 4, workers=0).peek()["image"], images[:4, 2:7, 1:6])
     assert stored.rows_read == 4
+
+
+def test_an_array_on_disk_can_be_cached_and_sent_to_a_process(tmp_path):
+    stored = OnDisk(images := noise(5, 9, 7, 3))
+    stored.handle = (line for line in ())  # which neither pickles nor can be hashed, as a file's cannot
+    dataset = fl.from_arrays({"image": stored})
+    for copy in pickle.loads(pickle.dumps(dataset)), dataset.cache(tmp_path):
+        assert_same(copy.arrays()["image"], images)
+
+
+def test_bands_that_could_be_first_or_last_must_be_named():
+    with pytest.raises(fl.DataError, match="layout="):
+        fl.from_arrays({"image": noise(2, 9, 32, 103)})

@@ -206,4 +206,12 @@ def test_a_grey_border_on_floats_of_unknown_range():
     floats = np.ones((1, 3, 9, 3), np.float32)
     with pytest.raises(fl.DataError, match=r"range of these floats.*fill=\[114\]"):
         fl.from_arrays({"image": floats}).map(T.Letterbox(9))
-    assert T.Letterbox(9)(floats[0])[0, 0, 0] == np.float32(114 / 255)
+    with pytest.raises(fl.DataError, match="range of these floats"):
+        T.Letterbox(9)(floats[0])
+    assert T.Letterbox(9, fill=[114])(floats[0])[0, 0, 0] == 114
+    for dtype, steps in (
+        (np.uint16, [T.Rescale(1 / 65535, 0)]),
+        (np.uint8, [T.TypeCast("float32"), lambda x: x / 255]),
+    ):
+        with pytest.raises(fl.DataError, match="range of these floats"):
+            fl.from_arrays({"image": floats.astype(dtype)}).map([*steps, T.Letterbox(9)])

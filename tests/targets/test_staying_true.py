@@ -79,6 +79,7 @@ SIDES[..., :4], SIDES[..., -4:] = 1, 2
         (["ground", "right_arm", "left_arm"], Mask(flip_pairs=()), False),
         (["ground", "right_arm", "left_leg"], Mask(), False),
         (["A", "L", "R"], Mask(), False),
+        (["letter_M", "letter_L", "letter_R"], Mask(), False),
     ],
 )
 def test_a_mirror_swaps_left_and_right_classes(classes, target, swaps):

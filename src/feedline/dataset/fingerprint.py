@@ -19,6 +19,7 @@ import numpy as np
 from feedline.batch.user_values import is_tensor
 from feedline.dataset.calls import Call
 from feedline.dataset.user_code import FreeVariables, file_digest, is_public, release_of
+from feedline.plan.arrays import ArraysTable, in_memory
 from feedline.plan.source import Table
 from feedline.steps.names import is_built_in, name_of
 from feedline.steps.python import Lambda
@@ -136,7 +137,10 @@ class Fingerprint:
             is_skipped = self._skips_rows and (
                 not value.runs_python or isinstance(value.values, list | tuple)
             )
-            return enumerate([None if is_skipped else value.values, value.columns])
+            rows = None if is_skipped else value.values
+            if isinstance(value, ArraysTable) and rows:
+                rows = {name: in_memory(column) for name, column in rows.items()}
+            return enumerate([rows, value.columns])
         if isinstance(value, Call):
             is_skipped = self._skips_rows and value.name in ("select", "with_columns", "image_files")
             return enumerate([value.name, None if is_skipped else value.arguments])

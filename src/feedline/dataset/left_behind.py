@@ -2,12 +2,13 @@
 
 import contextlib
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import Array, ObjectsSpec, Spec, is_image, is_text
+from feedline.core.spec import Array, ObjectsSpec, Spec, image_axes, is_image, is_text
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.program import Program
 from feedline.plan.source import Lineage, Options
@@ -15,10 +16,15 @@ from feedline.steps.step import Step
 from feedline.targets.fitting import sizes_of
 from feedline.targets.following import Followers, moves_pixels
 from feedline.transforms.decoding import ENCODED, Decode
+from feedline.transforms.geometry.resizing import Resize
 
-_POINTS = re.compile(r"segm|poly|key_?point|landmark|kps|kpt|joints|(^|[._])points$", re.IGNORECASE)
-_EDGE = re.compile(r"(^|[._])[xy]_?(min|max)$", re.IGNORECASE)
+_POINTS = re.compile(
+    r"segm(entation)?s?($|[._])|poly|key_?point|landmark|kps|kpt|joints|(^|[._])points$", re.IGNORECASE
+)
+_EDGE = re.compile(r"(^|[._])[xy]_?(min|max)$|box_?[xywh]\d?$", re.IGNORECASE)
+_X = re.compile(r"(^|[._])x(?=\d?$)")
 _TARGET = re.compile(r"target|mask|label|seg|annot|depth|clean|truth|(^|[._])(gt|hr|y)$", re.IGNORECASE)
+_ROWS_TRIED = 8
 _MOVED_FIELDS = "boxes", "masks", "keypoints"
 
 
@@ -64,17 +70,53 @@ def find_left_behind(
         moves = {name: _find_move(lineage.steps) for name, lineage in lineages.items()}
         for image, lineage in lineages.items():
             copies = [name for name, other in lineages.items() if other[:2] == lineage[:2]]
-            if "image" not in (image, lineage.name) or not all(moves[name] for name in copies):
-                continue
-            left = [
-                name
-                for name, other in lineages.items()
-                if not moves[name] and not any(step.runs_python for step in other.steps)
-                if holds_places(name, pipeline.columns[name])
-                or _covers(name, pipeline.columns[name], other, lineage)
-            ]
-            if left and (move := moves[image]):
-                yield move, left
+            is_main = "image" in (image, lineage.name) or (
+                "image" not in lineages and _is_photo(pipeline.columns[image])
+            )
+            if is_main and all(moves[name] for name in copies) and (move := moves[image]):
+                others = [name for name in lineages if name not in copies]
+                if left := [name for name in others if _stays_behind(pipeline, lineages, name, image)]:
+                    yield move, left
+
+
+def _stays_behind(pipeline: Pipeline, lineages: Mapping[str, Lineage], name: str, image: str) -> bool:
+    column, spec = lineages[name], pipeline.columns[name]
+    moves = [step for outer in lineages[image].steps for step in outer.within() if moves_pixels(step)]
+    # A fixed step of its own cannot have matched a random one.
+    could_match = any(step.random for step in column.steps) or not any(step.random for step in moves)
+    if (_find_move(column.steps) and could_match) or any(step.runs_python for step in column.steps):
+        return False
+    is_only_resized = all(isinstance(step.op, Resize) for step in moves)
+    if holds_places(name, spec) or _is_coordinate(name, spec, lineages):
+        return not (is_only_resized and _holds_shares(column))
+    if not _covers(name, spec, column, lineages[image]):
+        return False
+    size = image_axes(spec)[:2]
+    return not is_only_resized or None in size or size != image_axes(pipeline.columns[image])[:2]
+
+
+def _is_photo(spec: Spec) -> bool:
+    return len(spec.shape) == 3 and image_axes(spec)[2] == 3
+
+
+def _is_coordinate(name: str, spec: Spec, names: Collection[str]) -> bool:
+    """Whether it is one of a pair such as `x1` and `y1`, or `nose_x` and `nose_y`."""
+    pairs = ((each, _X.sub(r"\1y", each)) for each in names if each != "x" and _X.search(each))
+    return not is_text(spec) and any(name in pair and pair[1] in names for pair in pairs)
+
+
+def _holds_shares(column: Lineage) -> bool:
+    """Whether the first places are shares of the image's size, which a resize leaves right."""
+    with contextlib.suppress(DataError):  # which is reported when the row is asked for
+        program = Program(column.table, [column.name], Options())
+        rows = np.arange(min(len(column.table), _ROWS_TRIED))
+        samples = program.samples(rows, rows, seed=0)
+        values: Any = program.read(samples)[column.name].loaded(samples.buffers).values
+        numbers = np.concatenate([np.ravel(row) for row in values])
+        return bool(
+            numbers.dtype.kind == "f" and np.nanmax(np.abs(numbers), initial=0) <= 1 and (numbers % 1).any()
+        )
+    return False
 
 
 def _find_move(steps: Sequence[Step]) -> Step | None:

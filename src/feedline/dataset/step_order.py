@@ -15,7 +15,7 @@ from feedline.targets.dicts import ListingStep
 from feedline.targets.following import Followers
 from feedline.targets.objects import MovingStep
 from feedline.transforms.geometry.batch_sizes import BatchChoice, kind_of
-from feedline.transforms.geometry.resizing import GREY, Letterbox
+from feedline.transforms.geometry.resizing import GREY, UNKNOWN_RANGE, Letterbox
 from feedline.transforms.image import Pointwise
 from feedline.transforms.objects import SanitizeBoundingBoxes
 from feedline.transforms.partners.mosaic import MosaicTile
@@ -68,18 +68,18 @@ def _find_grey(earlier: Sequence[Step], step: Step) -> tuple[float, ...]:
     """A pixel of 8-bit grey after the steps that have turned integers into floats and scaled them."""
     scaling: list[Step] = []
     for previous in reversed([each for outer in earlier for each in outer.within()]):
+        if previous.runs_python and not isinstance(previous, Branching):
+            break
         if isinstance(previous.op, Pointwise):
             scaling.insert(0, previous)
         if previous.inputs[0].dtype.kind != "f" and scaling and not isinstance(previous, Branching):
-            spec = resized(scaling[0].inputs[0], 1, 1)
+            if (spec := resized(scaling[0].inputs[0], 1, 1)).dtype != np.uint8:
+                break
             pixel = np.full([length or 1 for length in spec.shape], GREY, spec.dtype)[None]
             for each in scaling:
                 pixel = cast(Pointwise, each.op).apply(pixel, None, resized(each.inputs[0], 1, 1))
             return tuple(pixel.ravel().tolist())
-    raise DataError(
-        f"{step.place.title}: its fill of {GREY} is grey among pixels from 0 to 255, but the range of these floats "
-        f"is not known. Pass a fill that suits them, such as fill={GREY / 255:.3f}, or fill=[{GREY}] for just that"
-    )
+    raise DataError(f"{step.place.title}: {UNKNOWN_RANGE}")
 
 
 def _steps_of(pipeline: Pipeline, name: str) -> list[Step]:

@@ -39,7 +39,9 @@ class Agreement:
         self._group: ProcessGroup | None = None
         self._prefix = ""
         self._has_trained = False
-        self._endings: Counter[int] = Counter()
+        self._epoch_set: int | None = None
+        """The last that `set_epoch` was given, which makes what a rank did before it irrelevant."""
+        self._endings: Counter[str] = Counter()
         """How often each epoch has ended on this rank."""
 
     def __getstate__(self) -> dict[str, object]:
@@ -60,13 +62,19 @@ class Agreement:
                 )
         self._group = group
 
+    def note_set_epoch(self, epoch: int) -> None:
+        self._has_trained &= self._epoch_set is not None
+        self._epoch_set = epoch
+
     def take_step(self, epoch: int, start: int, step: int, is_last: bool) -> None:
         """This rank is given its batch number `step`, from 1, of a pass that began at the position `start`."""
         if not self._group:
             return
         if not self._has_trained and (step == _STEPS_OF_TRAINING or (is_last and step > 1)):
             ours = f"position {start:,} of epoch {epoch}"
-            if (theirs := self._group.set_default(f"{self._prefix}/start", ours)) != ours:
+            if (
+                theirs := self._group.set_default(f"{self._prefix}/start/{self._epoch_set is None}", ours)
+            ) != ours:
                 raise ValueError(
                     f"Rank {self._group.rank} began at {ours}, and another at {theirs}, so samples would be "
                     f"repeated and missed. Load a saved state on every rank. {_LOOK_REMEDY}"
@@ -91,7 +99,8 @@ class Agreement:
         self._end_epoch(epoch, f"left it after step {steps}")
 
     def _ending_key(self, epoch: int) -> str:
-        return f"{self._prefix}/end/{epoch}/{self._endings[epoch]}"
+        name = f"{epoch}/{self._epoch_set}"
+        return f"{self._prefix}/end/{name}/{self._endings[name]}"
 
     def _end_epoch(self, epoch: int, ours: str) -> None:
         assert self._group
@@ -100,4 +109,4 @@ class Agreement:
                 f"The ranks are out of step in epoch {epoch}, so samples would be repeated and missed: rank "
                 f"{self._group.rank} {ours}, and another {theirs}. {_LOOK_REMEDY}"
             )
-        self._endings[epoch] += 1
+        self._endings[f"{epoch}/{self._epoch_set}"] += 1

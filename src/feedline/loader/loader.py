@@ -240,6 +240,7 @@ class Loader:
             self._next = _Cursor(int(epoch))
         self._next.unfinished_steps = 0
         self._reached = self._next
+        self._agreement.note_set_epoch(int(epoch))
 
     def peek(self) -> Any:
         """The batch that comes next, without moving on."""

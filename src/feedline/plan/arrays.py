@@ -32,6 +32,10 @@ class ArraysTable(Table):
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """An open file cannot be sent to a worker process, so its array is."""
+        return vars(self) | {"values": {name: in_memory(values) for name, values in self.values.items()}}
+
     def describe_rows(self) -> object:
         """Arrays have no names to go by, so this is a few rows of the widest column."""
         rows = np.linspace(0, len(self) - 1, min(len(self), _ROWS_DESCRIBED), dtype=int).tolist()
@@ -50,6 +54,10 @@ class ArraysTable(Table):
     def read(self, name: str, indices: Array) -> Values:
         if name in self._stacks:
             return Gather(self._stacks[name], indices)
+        if not isinstance(self.values[name], list) and not getattr(
+            self.values[name], "id", True
+        ):  # h5py's, when closed
+            raise DataError(f"The file of the column {name!r} is closed. Keep it open, or pass its array[:]")
         rows = [self.values[name][index] for index in indices.tolist()]
         return rows if isinstance(self.values[name], list) else np.array(rows, self.columns[name].dtype)
 
@@ -98,6 +106,16 @@ def _holds_dicts(rows: Any) -> bool:
 def _spec(name: str, values: Any, layout: Layout | None) -> Spec:
     if not isinstance(values, list):
         shape = tuple(values.shape[1:])
+        if (
+            name == "image"
+            and not layout
+            and guess_layout(shape) == "CHW"
+            and shape[0] > 4
+            and shape[1] != shape[2]
+        ):
+            raise DataError(
+                f'Images of the shape {shape} could have their channels first or last. Pass layout="CHW" or "HWC"'
+            )
         return Spec(
             values.dtype.newbyteorder("="), shape, guess_layout(shape) and (layout or guess_layout(shape))
         )

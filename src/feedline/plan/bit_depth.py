@@ -41,4 +41,4 @@ class BitDepth:
                 sampled += 1
                 narrow += bool(flaws)
                 wide += has_16_bits and not flaws
-        return narrow <= max(wide, min(sampled - narrow, 1))
+        return narrow <= max(wide - 1, min(sampled - narrow, 1))

@@ -87,6 +87,13 @@ class _SequenceTable(Table):
     def identity(self) -> str:
         return "sequence"
 
+    def describe_rows(self) -> object:
+        """With the rows that each of torch's `Subset`s takes, as `random_split` makes them."""
+        rows, chosen = self.values, list[Array]()
+        while hasattr(rows, "dataset") and hasattr(rows, "indices"):
+            rows, chosen = rows.dataset, [*chosen, np.asarray(rows.indices)]
+        return (self._length, chosen) if chosen else super().describe_rows()
+
     def find_random(self) -> str | None:
         """A list or an array holds its rows. Anything else may compute them, as a Dataset that augments does."""
         holds_rows = type(self.values) in (list, tuple, range, dict) or isinstance(self.values, np.ndarray)

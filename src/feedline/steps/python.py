@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -12,7 +13,7 @@ from feedline.batch.column import Column
 from feedline.batch.samples import Samples
 from feedline.batch.user_values import as_sample, check_layout, is_dicts, is_tensor, layout_of, private_copy
 from feedline.core.errors import DataError, RowError, SampleError
-from feedline.core.file_reads import running_user_code
+from feedline.core.file_reads import is_recording, note_files, running_user_code
 from feedline.core.spec import DICTS, Layout, Spec, loose
 from feedline.steps.arguments import meaning
 from feedline.steps.names import given_name
@@ -245,6 +246,13 @@ class PythonRun(Stage):
     def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
         with samples.blaming(self.steps[0].place.title):
             inputs = [_editable(column, samples) for column in columns]
+        if is_recording():  # native code, such as cv2.imread, opens the files that it is given unseen
+            note_files(
+                value
+                for values in inputs
+                for value in values
+                if isinstance(value, str) and os.path.isfile(value)
+            )
         with running_user_code():
             return self._run_rows(inputs, [column.layout for column in columns], samples)
 

@@ -17,6 +17,7 @@ from feedline.transforms.geometry.base import Geometric
 from feedline.transforms.geometry.frame import FlipMove
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\W_]")
+_LETTER = re.compile(r"(?<![A-Za-z])[A-Za-z](?![A-Za-z])")
 _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
@@ -29,12 +30,17 @@ def find_twins(names: Sequence[str | int]) -> list[int]:
 
 
 def find_class_pairs(names: Sequence[str] | None) -> tuple[tuple[int, int], ...]:
-    """The labels of classes such as `left_arm` and `right_arm`. A bare "L" or "R" is a letter, and has no twin."""
+    """The labels of classes such as `left_arm` and `right_arm`. Beside an "M", an "L" is a letter and has no twin."""
     twins = find_twins(names or ())
+    letters = {
+        _LETTER.sub("?", name)
+        for name in names or ()
+        if any(each not in "lLrR" for each in _LETTER.findall(name))
+    }
     return tuple(
         (label, twin)
         for label, (name, twin) in enumerate(zip(names or (), twins, strict=True))
-        if label < twin and twins[twin] == label and len(name) > 1
+        if label < twin and twins[twin] == label and len(name) > 1 and _LETTER.sub("?", name) not in letters
     )
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
@@ -10,7 +9,7 @@ from pydantic import AfterValidator, Field
 
 from feedline import kernels
 from feedline.batch.draws import Draws
-from feedline.core.errors import RowError
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec
 from feedline.formats.images.codecs import MOST_PIXELS
 from feedline.steps.arguments import (
@@ -184,6 +183,12 @@ GREY = 114
 """YOLO's border. On floats it is scaled as the pixels were."""
 
 
+UNKNOWN_RANGE = (
+    f"its fill of {GREY} is grey among pixels from 0 to 255, but the range of these floats is not known. "
+    f"Pass a fill that suits them, such as fill={GREY / 255:.3f}, or fill=[{GREY}] for just that"
+)
+
+
 class Letterbox(Geometric):
     """Resize to the largest that fits inside `size` with the same shape, and pad the rest with `fill`.
 
@@ -205,9 +210,10 @@ class Letterbox(Geometric):
         frame.pad(top, left, tall, wide, self.fill)
 
     def _drawn_moves(self, drawn: Any, spec: Spec) -> list[Move]:
-        """A direct call knows no earlier steps, and takes floats to run from 0 to 1 as torchvision does."""
-        is_scaled = self.fill == GREY and spec.dtype.kind == "f"
-        return (replace(self, fill=GREY / 255) if is_scaled else self)._traced(spec)
+        """A direct call knows no earlier steps."""
+        if self.fill == GREY and spec.dtype.kind == "f":
+            raise DataError(UNKNOWN_RANGE)
+        return self._traced(spec)
 
 
 class ResizeAndCrop(RandomGeometric):
