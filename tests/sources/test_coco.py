@@ -509,11 +509,21 @@ def test_open_does_not_choose_between_readings(tmp_path):
     pictures(tmp_path, "masks/images/a.png", "masks/masks/a.png", "boxes/images/a.png")
     for name in "masks/boxes.json", "boxes/one.json", "boxes/two.json":
         document(tmp_path / name)
-    with pytest.raises(fl.DataError, match=r"(?s)fl.coco\(.*for masks.*fl.mask_folder\(.*'boxes.json'"):
-        fl.open(tmp_path / "masks")
+    Image.new("L", (WIDTH, HEIGHT), 1).save(tmp_path / "masks/masks/a.png")
+    assert "mask" in fl.open(tmp_path / "masks").columns
     with pytest.raises(fl.DataError, match=r"(?s)fl.coco\(.*one.json.*fl.coco\(.*two.json"):
         fl.open(tmp_path / "boxes")
     assert "objects" in fl.open(tmp_path / "boxes/two.json").columns
+
+
+def test_the_file_of_a_split_comes_before_the_one_that_it_was_cut_from(tmp_path):
+    pictures(tmp_path, "images/a.png", "images/b.png", "images/c.png")
+    for stem, names in {"all": "abc", "trainval": "ab", "train": "a", "val": "b"}.items():
+        document(tmp_path / f"{stem}.json", [], [image(name, f"{name}.png") for name in names])
+    assert [[row["image_id"] for row in fl.open(tmp_path, split)] for split in ("train", "val")] == [
+        ["a"],
+        ["b"],
+    ]
 
 
 def test_a_classification_set_in_cocos_form_keeps_its_class_folders(tmp_path):

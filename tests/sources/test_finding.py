@@ -369,6 +369,19 @@ STOPPED = {
         "same names",
     ),
     "parts": (numbered("images/pie", "extra"), {}, "'images' for classes"),
+    "a copy inside": ([*PETS, *numbered("pets/cat", "pets/dog")], {}, "'pets' for classes"),
+    "folds": (
+        numbered(*(f"f{n}/{split}/{kind}" for n in "01" for split in ("train", "val") for kind in "ab")),
+        {},
+        "'f0', 'f1'",
+    ),
+    "change detection": (numbered("A", "B", "label"), {}, "d/label"),
+    "dark and bright": (numbered("our/low", "our/high", "more/low", "more/high"), {}, "image_pairs"),
+    "a table that disagrees": (
+        PETS,
+        {"a.csv": "file,label\n" + "\n".join(f"{n},cat" for n in PETS)},
+        "other labels",
+    ),
     "two domains": (numbered("trainA", "trainB", "testA", "testB"), {}, "'trainA', 'trainB' for classes"),
     "two formats of each": ([*FLAT, *numbered("images", name="{}.png")], {}, "could be masks"),
     "CVAT": (
@@ -384,7 +397,7 @@ STOPPED = {
     "a few corrections": (
         PETS,
         {"fix.csv": "file,label\ncat/0.jpg,dog\ncat/1.jpg,cat"},
-        "only 2 of the images",
+        "other labels",
     ),
     "two tables": (FLAT, dict.fromkeys(["a.csv", "b.csv"], "file,label\n0.jpg,a\n1.jpg,b"), "'b.csv'"),
     "MATLAB's labels": (FLAT, {"imagelabels.mat": "MATLAB 5.0"}, "imagelabels.mat"),
@@ -404,12 +417,33 @@ def test_a_tree_that_no_reading_accounts_for_stops_with_calls_that_work(case):
     assert all(len(eval(call)) for call in calls)
 
 
-def test_the_training_splits_table_does_not_label_a_test_set_that_counts_alike():
-    put(*numbered("d/train", "d/test"))
-    write("d/labels.csv", "id,label\n0,a\n1,b\n2,a")
-    assert fl.open("d").classes == ["a", "b"]
-    with pytest.raises(fl.DataError, match="training split's labels"):
-        fl.open("d", "test")
+@pytest.mark.parametrize("more", [{}, {"d/mine.csv": "id,label\n0,a\n1,a\n2,a\n3,a"}])
+def test_a_test_set_takes_no_labels_from_the_training_table_or_a_placeholder(more):
+    put(*numbered("d/train", name="t{}.jpg" if more else "{}.jpg"), *numbered("d/test", count=4))
+    for name, text in (more or {"d/labels.csv": "id,label\n0,a\n1,b\n2,a"}).items():
+        write(name, text)
+    assert [*fl.open("d", "test").columns] == ["image", "path"]
+
+
+@pytest.mark.parametrize("writers", [(class_folders, table), (table, class_folders)])
+def test_splits_in_two_formats_share_their_numbering(writers):
+    for writer, split in zip(writers, ("train", "val"), strict=True):
+        writer(ROWS[split], lambda part, split=split: f"d/{split}")
+    if writers[0] is table:
+        Path("d/train/labels.csv").rename("d/train.csv")
+    assert read_back(fl.open("d", "val")) == ROWS["val"]
+
+
+def test_numbers_in_a_table_are_the_names_of_the_training_folders():
+    put(*numbered("d/train/1", "d/train/2", "d/train/10"), *numbered("d/test", name="x{}.jpg"))
+    write("d/test.csv", "file,label\nx0.jpg,1\nx1.jpg,2\nx2.jpg,10")
+    assert [row["label"] for row in fl.open("d", "test")] == [0, 2, 1]
+
+
+def test_held_out_folders_as_they_are_published():
+    put(*numbered("d/train/cat", "d/train/dog", "d/test/unknown", "d/val/val/dog", "d/d/train/cat"))
+    assert [row["label"] for row in fl.open("d/val")] == [1] * 3
+    assert (len(fl.open("d")), [*fl.open("d", "test").columns]) == (6, ["image", "path"])
 
 
 def test_a_list_beside_masks_stops_opening_only_if_it_could_change_the_rows():

@@ -74,7 +74,7 @@ def test_splits(folders):
         (["train/input/{}.png", "train/target/{}.png"], "d/train/target could hold masks, other images"),
         (["images/{}.png", "1st_manual/{}.png", "mask/{}.png"], "could be those in 'd/1st_manual', 'd/mask'"),
         (["photos/a{}.png", "masks/b{}.png"], "is named like"),
-        (["images/{}.png", "labels/{}.jpg"], r"JPEG.*\n.*fl.mask_folder\('d/images', 'd/labels'\)"),
+        (["images/{}.png", "labels/{}.jpg"], r"JPEG.*fl.mask_folder\('d/images', 'd/labels'\)"),
         (
             ["a/images/{}.png", "a/masks/{}.png", "b/images/{}.png", "b/masks/{}.png"],
             r"'d/\*/images', 'd/\*/masks'",

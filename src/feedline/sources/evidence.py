@@ -22,12 +22,12 @@ TABLES = ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".lst", ".list"
 _DOCUMENTS = ".json", ".xml", ".yaml", ".yml"
 _NOTES = re.compile(
     r"(?i)(read_?me|licen[cs]e|copying|source|credit|attribution|citation|notice|changelog|author|requirement"
-    r"|(md5|sha\d*|check)_?sum|(sample_?)?submission|classes\.|class_?names|label_?map).*"
+    r"|(md5|sha\d*|check)_?sum|.*(submi[st]|prediction)|(sample|results)\.|classes\.|class_?names|label_?map).*"
     r"|.*\.(md|rst|pdf|html?|py|ipynb|sh|log|md5|sha\d*|cache|names|xmp|aae|[tjp][fg]w|aux\.xml"
     r"|mov|mp4|avi|zip|tar|t?gz|heic|cr[23]|nef|arw|dng|psd)"
 )
 _HEAD, _LINES, _SAMPLED, _MAX_LOOKED_INTO = 1 << 18, 200, 32, 128
-_ROWS_OF_A_DOCUMENT = 8
+_ROWS_OF_A_DOCUMENT, _MAX_READ_WHOLE = 8, 16 << 20
 _ID_HEADING = re.compile(r"(?i)id|file|image|img|name|path")
 _CELL = r"[^,;|\"'<>=\[\]{}:\t\r\n]+"
 
@@ -50,6 +50,8 @@ class Evidence(SplitView):
         self.path, self.asked, self.encoding, self.only = path, asked, encoding, only
         self.cache: dict[Any, Any] = {}
         """For what two formats would otherwise each work out."""
+        self.remarks: list[str] = []
+        """Why a file gave no reading, in case nothing else fits."""
 
     @functools.cached_property
     def named_split(self) -> str | None:
@@ -108,6 +110,25 @@ class Evidence(SplitView):
         """The files that name several of the images, and are not named for another split."""
         return [file for file in self._all_lists if self.split_of_file(file) in (None, self.split)]
 
+    def lists_every_image(self, file: File) -> bool:
+        """Whether a file names all of the split's images and no splits, so that to leave it unread changes no row."""
+        words = _Head.of(file, self.encoding, _MAX_READ_WHOLE).words
+        if (
+            len(
+                {
+                    name.split
+                    for word in words
+                    if len(word) < 12 and (name := parse_name(word)).split and not name.rest
+                }
+            )
+            > 1
+        ):
+            return False
+        root, partners = self.find_image_root(), [pairing.folder for pairing in self.pairings]
+        own = [each for each in self.image_folders if root.holds(each.path) and each not in partners]
+        named = {drop_extension(word.rpartition("/")[2]) for word in pick_image_names(words, own)}
+        return bool(own) and all(drop_extension(name) in named for folder in own for name in folder.images)
+
     @functools.cached_property
     def _all_lists(self) -> list[File]:
         if self.only or not self.image_folders:
@@ -124,11 +145,25 @@ class Evidence(SplitView):
         heads = {file: _Head.of(file, self.encoding) for file in nearest}
         named = pick_image_names(set().union(*(head.words for head in heads.values())), self.image_folders)
         stored = [file for file in self.files if file.name.lower() == "metadata.parquet"]
-        return [file for file, head in heads.items() if self._is_list(file, head, named)] + stored
+        # `Meta/3.png` is not `Test/3.png`.
+        ours = {part for folder in self.image_folders for part in folder.path.split(os.sep)}
+        theirs = {
+            name
+            for folder in self.folders
+            for name in folder.listing.folders
+            if not parse_name(name).is_generic or parse_name(name).split
+        } - ours
+        named = {word for word in named if theirs.isdisjoint(word.split("/")[-2:-1])}
+        lists = [file for file, head in heads.items() if self._is_list(file, head, named)]
+        usual = {name.split for file in lists if not (name := parse_name(file.stem)).is_rare}
+        return [
+            file for file in lists if not (name := parse_name(file.stem)).is_rare or name.split not in usual
+        ] + stored
 
     def _is_list(self, file: File, head: "_Head", named: set[str]) -> bool:
         files = {word for word in head.words & named if word != drop_extension(word)}
-        ids = (head.words & named) - files
+        has_extensions = any(word != drop_extension(word) for word in head.words)
+        ids = set() if has_extensions and head.may_hold_ids else (head.words & named) - files
         if not head.may_hold_ids or (head.rows < _LINES and 20 * len(ids) < self.image_count):
             ids = {word for word in ids if not word.isdecimal()}  # which any file may hold
         if self.split_of_file(file):  # a split may list videos or classes
@@ -147,13 +182,14 @@ class Evidence(SplitView):
         """Whether they are more than the illustrations of a dataset in another format."""
         folders = [each for each in self.image_folders if not PICTURE_FOLDERS.fullmatch(each.name)]
         are_split = len(self.splits) > 1 and self.has_own_images
-        return self.image_count > MAX_ILLUSTRATIONS or len({*folders} - {self.top}) > 1 or are_split
+        are_classes = len({*folders} - {self.top}) > 1 and self.image_count > MAX_STRAY_IMAGES
+        return self.image_count > MAX_ILLUSTRATIONS or are_classes or are_split
 
     @functools.cached_property
     def pairings(self) -> list[Pairing]:
         return find_pairings(self) if self.image_folders and not self.only else []
 
-    def find_unplaced(self, reading: Reading, harmless: Sequence[File]) -> list[str]:
+    def find_unplaced(self, reading: Reading) -> list[str]:
         """What a reading does not account for, each as a clause."""
         clauses = []
 
@@ -170,8 +206,10 @@ class Evidence(SplitView):
             clauses.append(
                 f"does not take {listing((each.partners for each in targets), 3)} for masks or targets"
             )
-        read = {*reading.files, *harmless}
+        read = set(reading.files)
         lists = [file for file in (self.lists if reading.is_listed else self._all_lists) if file not in read]
+        if reading.has_targets:  # as ADE20K's scenes lie beside its masks
+            lists = [file for file in lists if not self.lists_every_image(file)]
         if lists:
             clauses.append(f"does not read {name([file.path for file in lists])}, which names the images")
         for files in self.sidecars.values():
@@ -192,13 +230,16 @@ class _Head(NamedTuple):
     """It is a table with no header, or with a heading for files. Other numbers may be epochs."""
 
     @classmethod
-    def of(cls, file: File, encoding: str | None) -> "_Head":
-        text = decode_text(read_file(file.path, _HEAD), encoding, errors="replace")
-        lines = [line for line in text.splitlines()[:_LINES] if line.strip()] if file.suffix in TABLES else []
+    def of(cls, file: File, encoding: str | None, max_bytes: int = _HEAD) -> "_Head":
+        text = decode_text(read_file(file.path, max_bytes), encoding, errors="replace")
+        lines = (
+            [line for line in text.splitlines()[: _LINES if max_bytes == _HEAD else None] if line.strip()]
+            if file.suffix in TABLES
+            else []
+        )
         cells = {cell.strip() for cell in re.findall(_CELL, "\n".join(lines) or text)}
-        cells = (
-            cells if lines else {cell for cell in cells if cell.strip("0123456789.-e ")}
-        )  # less coordinates
+        if not lines and max_bytes == _HEAD:  # coordinates, of which there are many
+            cells = {cell for cell in cells if cell.strip("0123456789.-e ")}
         may_hold_ids = any(_ID_HEADING.search(line) for line in lines[:3]) or any(
             line[0].isdecimal() for line in lines[:1]
         )

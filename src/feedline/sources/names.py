@@ -20,6 +20,7 @@ _SPLIT = re.compile(
     rf"(?<![a-z])({'|'.join([*SPLIT_WORDS, *RARE_SPLIT_WORDS])})"
     r"(?=(?:set|data|annot|images?|imgs?|labels?|masks?)?(?![a-z]))"
 )
+_TRAIN_AND_VAL = re.compile(r"train(?:ing)?[-_ +&]*(?:and[-_ ]*)?val(?:id(?:ation)?)?")
 _IMAGES = r"(?:jpe?g ?)?(?:image|img|photo|picture|frame|still|input|original)s?|rgb|left img8bit|leftimg8bit"
 _MASKS = (
     r"(?<!un)(?:mask|label|annot(?:ation)?|segmentation|trimap|matte)s?|ground ?truths?|manual"
@@ -41,7 +42,7 @@ class Name(NamedTuple):
     split: str | None
     rest: str
     is_rare: bool = False
-    """The split is spelled in a way that is too uncommon to count by itself, such as `dev`."""
+    """The split is spelled in a way that counts only where no usual one is there, as `dev` and `trainval` are."""
 
     @property
     def is_generic(self) -> bool:
@@ -64,13 +65,14 @@ class Name(NamedTuple):
 
 @functools.lru_cache(4096)
 def parse_name(name: str) -> Name:
-    """Case and separators do not matter. Of two words for splits, the last counts."""
+    """Case and separators do not matter. Of two words for splits the last counts, but `train_val` is for training."""
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    text, is_joined = _TRAIN_AND_VAL.subn("train", text)
     split, is_rare = None, False
     for match in [*_SPLIT.finditer(text)][-1:]:
         split, is_rare = (SPLIT_WORDS | RARE_SPLIT_WORDS)[match[1]], match[1] in RARE_SPLIT_WORDS
         text = f"{text[: match.start()]} {text[match.end() :]}"
-    return Name(split, " ".join(re.findall(r"[^\W_]+", text)), is_rare)
+    return Name(split, " ".join(re.findall(r"[^\W_]+", text)), is_rare or bool(split and is_joined))
 
 
 def check_split(split: str | None) -> str | None:

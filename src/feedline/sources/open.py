@@ -3,6 +3,8 @@
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
@@ -35,9 +37,10 @@ from feedline.sources.shards.listings import shared_listings
 from feedline.sources.shards.mindrecord import mindrecord
 from feedline.sources.shards.parquet import parquet
 from feedline.sources.shards.webdataset import webdataset
-from feedline.sources.tables.find import find_tables, list_complete_tables
+from feedline.sources.splits import SplitView
+from feedline.sources.tables.find import find_tables
 from feedline.sources.tables.source import from_table
-from feedline.sources.tree import File, Folder, read_file
+from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder, read_file
 
 Format: TypeAlias = Callable[[Evidence], Iterable[Reading]]
 """One whose images are files. It says how it would read one split of a tree."""
@@ -49,7 +52,14 @@ _RECORDS: Sequence[RecordFormat] = shards.find_shards, saved.find_saved, idx_pai
 _PUBLISHED: Sequence[Format] = find_published, img2dataset.find_img2dataset
 # A later group is asked only if no earlier one accounts for the tree, since VOC is also a folder of masks.
 _ANNOTATED: Sequence[Sequence[Format]] = (voc.find_voc,), (yolo.find_yolo, find_coco, find_masks, find_tables)
-_WITH_TARGETS = "COCO", "VOC", "YOLO", "mask folder"
+_ANNOTATION_FOLDERS = (
+    "annotations",
+    "annotation",
+    "labels",
+    "meta",
+    "lists",
+    "splits",
+)  # which lie beside the images
 _ANNOTATION_FILES = ".json", ".yaml", ".yml", *TABLES
 
 
@@ -97,7 +107,7 @@ def run_calls(calls: Iterable[ReaderCall]) -> Dataset:
             datasets.append(call.run())
         except DataError as error:
             if call.name not in ("open", "from_json"):
-                error.args = (f"{error}\nIt was opened as {call}",)
+                error.args = (f"{error} It was opened as {call}",)
             raise
     return reduce(Dataset.concat, datasets)
 
@@ -125,16 +135,16 @@ def _read_each_split(path: PathLike, encoding: str | None, whole: str | None) ->
     if first and first.splits is not None:
         return {None: first}
     view = _look_at(path, None, encoding)
-    held_out = [] if not view or view.only or view.named_split else SPLITS[1:]
+    held_out = [] if not view or view.only or view.named_split or view.split != "train" else SPLITS[1:]
     chosen = {"train": first} | {split: _choose(path, split, encoding) for split in held_out}
     readings: dict[str | None, Reading] = {split: reading for split, reading in chosen.items() if reading}
     if not readings:
         raise _explain_nothing(path, encoding)
-    if (leading := next(iter(readings.values()))).format in _WITH_TARGETS:
+    if (leading := next(iter(readings.values()))).has_targets:
         # A test set whose annotations are not public is opened only if it is asked for.
         readings = {split: reading for split, reading in readings.items() if reading.format == leading.format}
     is_split = [*readings] != ["train"] or (
-        view and (view.splits or any(map(view.split_of_file, view.lists)))
+        view and view.split == "train" and (view.splits or any(map(view.split_of_file, view.lists)))
     )
     return readings if is_split else {None: leading}
 
@@ -142,7 +152,11 @@ def _read_each_split(path: PathLike, encoding: str | None, whole: str | None) ->
 def _require(path: PathLike, split: str | None, encoding: str | None) -> Reading:
     if reading := _choose(path, split, encoding):
         return reading
-    splits = survey(path, encoding).splits
+    try:
+        splits = survey(path, encoding).splits
+    except DataError:  # which is about another split, if there are any
+        if not ((view := _look_at(path, split, encoding)) and (splits := view.splits)):
+            raise
     there = f"It has the splits {listing(splits)}" if splits else "It has no splits, so pass none"
     raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {absolute(path)}. {there}.")
 
@@ -151,18 +165,25 @@ def _look_at(path: PathLike, split: str | None, encoding: str | None) -> Evidenc
     """None for a file that is neither a folder of images in an archive nor one of annotations."""
     given, full = os.fspath(path), absolute(path)
     if not full.is_file():
-        return Evidence(Folder.require(path, "a dataset"), given, split, encoding)
+        folder = Folder.require(path, "a dataset")
+        own = parse_name(folder.name).split
+        is_doubled = (
+            own in ("val", "test")
+            and split in (None, "train", "all")
+            and SplitView(folder, None).splits == (own,)
+        )
+        return Evidence(folder, given, own if is_doubled else split, encoding)
     if full.suffix.lower() not in _ANNOTATION_FILES:
         top = Folder.at(path) if shards.is_folder_of_images(full) else None
         return Evidence(top, given, split, encoding) if top else None
-    folder, name = os.path.split(given)
-    file = File(str(full.parent), folder, name)
-    if parse_name(full.parent.name).role == "masks":  # `annotations`, which lies beside the images
-        folder = os.path.normpath(os.path.join(folder, os.pardir))
+    base, name = os.path.split(given)
+    file = File(str(full.parent), base, name)
+    if full.parent.name.lower() in _ANNOTATION_FOLDERS:
+        base = os.path.normpath(os.path.join(base, os.pardir))
     own = parse_name(file.stem).split or parse_name(full.parent.name).split
     if split not in (None, "train", "all", own) and file.suffix not in YAML:
         return None
-    top = Folder.require(folder or os.curdir, "a dataset")
+    top = Folder.require(base or os.curdir, "a dataset")
     return Evidence(top, given, split if file.suffix in YAML else own, encoding, only=file)
 
 
@@ -173,7 +194,7 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     known = _ask_records(_KNOWN_SETS, path, split)
     if not (view := None if known and absolute(path).is_file() else _look_at(path, split, encoding)):
         return _pick_one(None, known or _ask_records(_RECORDS, path, split))
-    if known and view.has_many_images:
+    if known and view.image_count > MAX_ILLUSTRATIONS:
         raise _explain(
             view, {"leaves out the images": known, "leaves out the rest": [*find_class_folders(view)]}
         )
@@ -187,8 +208,28 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     # Images come before the archive that they were extracted from, unless they are only illustrations.
     records = _ask_records(_RECORDS, path, split) if is_on_disk and not view.has_many_images else []
     if (readings := records or _account(view, [find_class_folders], rejected)) or not rejected:
-        return _pick_one(view, readings)
+        return _pick_one(view, [_number_as_training(view, reading) for reading in readings])
+    records = _ask_records(_RECORDS, path, split) if is_on_disk else []
+    if records and view.image_count <= MAX_ILLUSTRATIONS:
+        return _pick_one(view, records)
+    rejected["leaves out the images"] += [replace(each, call=shards.name_reader(each)) for each in records]
     raise _explain(view, rejected)
+
+
+def _number_as_training(view: Evidence, reading: Reading) -> Reading:
+    """A reader finds a training split of its own format. This is for class folders beside a training table."""
+    is_held_out = reading.format == CLASS_FOLDERS and view.split != "train" and view.splits
+    if (
+        is_held_out
+        and view.list_filled(view.find_class_root())
+        and any(file.suffix in TABLES for file in view.files)
+    ):
+        with suppress(DataError):
+            training = _choose(view.path, "train", view.encoding)
+            if training and training.format != CLASS_FOLDERS:
+                classes = training.call.with_options(missing="skip", encoding=view.encoding).run().classes
+                return replace(reading, call=reading.call.with_options(classes=classes))
+    return reading
 
 
 def _ask_records(formats: Sequence[RecordFormat], path: PathLike, split: str | None) -> list[Reading]:
@@ -198,17 +239,19 @@ def _ask_records(formats: Sequence[RecordFormat], path: PathLike, split: str | N
 
 
 def _account(view: Evidence, formats: Sequence[Format], rejected: dict[str, list[Reading]]) -> list[Reading]:
-    """The readings that account for the split. The others are added to `rejected`, under the reason."""
+    """The readings that account for the split, or those of them that read every list.
+
+    The others are added to `rejected`, under the reason.
+    """
     accepted: list[Reading] = []
     for reading in (reading for find in formats for reading in find(view)):
         if reading.splits is None and not view.is_present:
             continue
-        harmless = list_complete_tables(view, reading.files) if reading.format in _WITH_TARGETS else []
-        problem = " and ".join(view.find_unplaced(reading, harmless)) or reading.doubt
+        problem = " and ".join(view.find_unplaced(reading)) or reading.doubt
         if view.top.archive and reading.call.name != "image_folder":
             problem = "cannot be read inside an archive"
         (rejected[problem] if problem else accepted).append(reading)
-    return accepted
+    return [reading for reading in accepted if {*view.lists} <= {*reading.files}] or accepted
 
 
 def _pick_one(view: Evidence | None, readings: list[Reading]) -> Reading | None:
@@ -236,7 +279,7 @@ def _explain(view: Evidence | None, rejected: dict[str, list[Reading]]) -> DataE
         lines.append(
             "If a labelling tool wrote those files, export as COCO, YOLO or VOC. For a table, see fl.from_table."
         )
-    return DataError("\n".join(lines))
+    return DataError("\n".join(lines + (view.remarks if view else [])))
 
 
 def _explain_nothing(path: PathLike, encoding: str | None) -> DataError:

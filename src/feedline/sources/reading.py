@@ -63,3 +63,7 @@ class Reading:
     """A list says which images are rows, so other splits may share their folder."""
     doubt: str | None = None
     """Why `fl.open` must not choose it, though the user may."""
+
+    @property
+    def has_targets(self) -> bool:
+        return self.call.name in ("coco", "voc", "yolo", "mask_folder", "image_pairs")

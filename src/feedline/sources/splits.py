@@ -7,13 +7,13 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
 from feedline.core.errors import DataError, listing
-from feedline.sources.names import PICTURE_FOLDERS, SPLITS, Name, parse_name
+from feedline.sources.names import PARTS, PICTURE_FOLDERS, SPLITS, Name, parse_name
 from feedline.sources.paths import PathLike, absolute
 from feedline.sources.tree import DEEPEST, Folder
 
 MAX_STRAY_IMAGES = 5
 """So many images beside a dataset, such as a cover, are illustrations and no rows."""
-_LEVELS_FOR_A_SPLIT = 4
+_LEVELS_FOR_A_SPLIT, _SIBLINGS_TRIED = 4, 4
 
 
 class SplitView:
@@ -45,7 +45,9 @@ class SplitView:
             # `train_masks` sets no images aside. Where all are named alike, as `seg_train` is, none holds masks.
             if own and any(not parse_name(child.name).is_target and child.has_images() for child in children):
                 own = [child for child in own if not parse_name(child.name).is_target]
-            if folder in self._aside or any(map(Folder.has_images, own)):
+            if folder in self._aside:
+                self._aside.update(children)
+            elif any(map(Folder.has_images, own)):
                 self._aside.update(child for child in children if not self._splits[child])
             self._children[folder] = children
         return self._children[folder]
@@ -77,9 +79,8 @@ class SplitView:
 
     def is_counted(self, folder: Folder) -> bool:
         """Whether the images directly in this folder may be the split's."""
-        if self.split in ("val", "test") and self.has_own_images:
-            return self._splits[folder] is not None
-        return folder not in self._aside
+        is_training = self.split in ("val", "test") and self.has_own_images and not self._splits[folder]
+        return folder not in self._aside and not is_training
 
     @functools.cached_property
     def image_folders(self) -> list[Folder]:
@@ -211,12 +212,15 @@ def _find_split_folders(folder: Folder) -> dict[Folder, str]:
         is_class = any(map(Folder.has_images, others)) and not any(
             _holds_classes(each, others) for each in chosen
         )
-        is_wrapper = len(chosen) == 1 and any(
-            len({*_find_split_folders(each).values()}) > 1 for each in chosen
-        )
-        if are_numbered or is_class or is_wrapper:
+        is_wrapper = len(chosen) == 1 and any(map(_holds_splits, chosen))
+        wrapped = (inner for other in others[:_SIBLINGS_TRIED] for inner in list_wrappers(other))
+        if are_numbered or is_wrapper or (is_class and not any(map(_holds_splits, wrapped))):
             return {}
     return {child: name.split for child, name in chosen.items() if name.split}
+
+
+def _holds_splits(folder: Folder) -> bool:
+    return len({*_find_split_folders(folder).values()}) > 1
 
 
 def _holds_classes(folder: Folder, siblings: Sequence[Folder]) -> bool:
@@ -272,6 +276,7 @@ def _find_sibling(parent: Path, held_out: str) -> Path | None:
         if os.path.splitext(name)[1] == suffix
     }
     training = {name: each for name, each in parsed.items() if each.split == "train"}
+    training = {name: each for name, each in training.items() if not each.is_rare} or training
     twins = [name for name, each in training.items() if each.rest == own.rest] or [
         name for name, each in training.items() if own.is_generic and each.is_generic and not each.is_target
     ]
@@ -281,9 +286,23 @@ def _find_sibling(parent: Path, held_out: str) -> Path | None:
 def share_classes(own: Sequence[str], training: Sequence[str] | None) -> Sequence[str]:
     """The training split's classes, and after them any that it lacks.
 
-    Splits with no class in common, as in few-shot learning, each keep their own.
+    Splits with several classes and none in common, as in few-shot learning, each keep their own.
     """
     known = set(training or ())
-    if not training or (own and known.isdisjoint(own)):
+    if not training or (len(own) > 1 and known.isdisjoint(own)):
         return own
     return [*training, *(name for name in own if name not in known)]
+
+
+def list_classes(view: SplitView, root: Folder) -> list[str]:
+    """The names of the class folders. An empty one counts, so that it shifts no label, unless it is like `labels`."""
+    filled = {*view.list_filled(root)}
+    folders = (each for each in view.subfolders(root) if filled and not view.is_aside(each))
+    return [each.name for each in folders if each in filled or not PARTS.fullmatch(each.name)]
+
+
+def list_training_folders(held_out: Folder) -> list[str]:
+    """The class folders of the training split that lies beside a held-out one."""
+    if (twin := find_training_twin(held_out.path)) and (top := Folder.at(twin)):
+        return list_classes(view := SplitView(top, None), view.find_class_root())
+    return []

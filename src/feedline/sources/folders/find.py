@@ -12,12 +12,12 @@ import numpy as np
 from feedline.core.errors import DataError, listing
 from feedline.sources.detection.coco.find import list_classification_files
 from feedline.sources.evidence import Evidence
-from feedline.sources.folders.image_folder import image_folder, list_classes
+from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.pairs import image_pairs, mask_folder
 from feedline.sources.folders.partners import Pairing
 from feedline.sources.names import PARTS, parse_name
 from feedline.sources.reading import ReaderCall, Reading
-from feedline.sources.splits import find_training_twin
+from feedline.sources.splits import find_training_twin, list_classes
 from feedline.sources.tables.find import list_agreeing_tables
 from feedline.sources.tree import File, Folder, read_lines
 
@@ -46,12 +46,21 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
         for each in filled
         if PARTS.fullmatch(each.name) or view.split_of(each) != view.split_of(root)
     ]
+    parts += [
+        each.name
+        for each in filled[:_FOLDERS_COMPARED] + filled[-_FOLDERS_COMPARED:]
+        if _holds_a_dataset(view, each, classes)
+    ]
+    parts = [*dict.fromkeys(parts)]
     opaque = [file.name for file in view.files if file.suffix in _OPAQUE_TABLES]
     if parts:
-        doubt = f"takes {listing(parts)} for classes, though they are named like parts of a dataset"
+        doubt = f"takes {listing(parts)} for classes, though they look like parts or copies of a dataset"
         yield replace(reading, doubt=doubt)
         for folder in filled[:_FOLDERS_COMPARED]:
-            yield Reading(CLASS_FOLDERS, ReaderCall.of(image_folder, folder.given), [folder], doubt=doubt)
+            options = {"split": view.split} if view.mixes_splits(folder) else {}
+            yield Reading(
+                CLASS_FOLDERS, ReaderCall.of(image_folder, folder.given, **options), [folder], doubt=doubt
+            )
     elif _are_variants(view, filled):
         yield replace(
             reading, doubt=f"takes {listing(classes)} for classes, though they hold files of the same names"
@@ -65,6 +74,15 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
         )
     else:
         yield reading
+
+
+def _holds_a_dataset(view: Evidence, folder: Folder, classes: list[str]) -> bool:
+    """Whether a supposed class holds the other classes again, or a split that has classes of its own."""
+    inner = view.list_filled(folder)
+    is_copy = len(inner) > 1 and {each.name for each in inner} == {*classes} - {folder.name}
+    return is_copy or any(
+        view.split_of(each) != view.split_of(folder) and len(each.folders) > 1 for each in inner
+    )
 
 
 def _are_variants(view: Evidence, folders: list[Folder]) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import filterfalse
 
 import numpy as np
 
@@ -13,14 +14,15 @@ from feedline.formats.text import check_encoding
 from feedline.sources.folders.packs import table_of
 from feedline.sources.folders.table import Names, check_distinct, checked_mode, extensions_for
 from feedline.sources.missing import Missing, check_missing, refuse_missing
-from feedline.sources.names import PARTS, check_split
+from feedline.sources.names import PARTS, check_split, parse_name
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.splits import (
     MAX_STRAY_IMAGES,
     SplitView,
     find_only_split,
-    find_training_twin,
+    list_classes,
+    list_training_folders,
     share_classes,
 )
 from feedline.sources.tree import Folder, sort_folders
@@ -78,13 +80,6 @@ def image_folder(
     return table.dataset(("image_folder", arguments), decode, mode, found)
 
 
-def list_classes(view: SplitView, root: Folder) -> list[str]:
-    """The names of the class folders. An empty one counts, so that it shifts no label, unless it is like `labels`."""
-    filled = {*view.list_filled(root)}
-    folders = (each for each in view.subfolders(root) if filled and not view.is_aside(each))
-    return [each.name for each in folders if each in filled or not PARTS.fullmatch(each.name)]
-
-
 def _choose_view(top: Folder, split: str | None, classes: Sequence[str]) -> SplitView:
     whole = SplitView(top, None)
     named = {folder.name for folder in whole.subfolders(top) if whole.split_of(folder)}
@@ -102,26 +97,27 @@ def _choose_view(top: Folder, split: str | None, classes: Sequence[str]) -> Spli
     return SplitView(top, split)
 
 
+def _names_no_class(folder: str) -> bool:
+    return parse_name(folder).is_generic or folder.lower().startswith(("unknown", "unlabel"))
+
+
 def _find_training_classes(view: SplitView) -> list[str]:
     if view.split in ("val", "test") and (training := SplitView(view.top, "train")).has_rows:
         return list_classes(training, training.find_class_root())
-    if (twin := find_training_twin(view.top.path)) and (top := Folder.at(twin)):
-        return list_classes(training := SplitView(top, None), training.find_class_root())
-    return []
+    return list_training_folders(view.top)
 
 
 def _read_class_folders(
     view: SplitView, root: Folder, given: Sequence[str] | None, extensions: tuple[str, ...], missing: Missing
 ) -> tuple[Names, Array | None, Sequence[str] | None]:
     names, counts, problems = Names(), {}, root.find_unreadable()
-    for child in view.subfolders(root):
+    for child in filterfalse(view.is_aside, view.subfolders(root)):
         folders, before = sort_folders(filter(view.is_counted, view.walk(child))), len(names)
         names.extend(filter(None, (root.name_images(folder, extensions) for folder in folders)))
         problems |= {
             path: problem for folder in folders for path, problem in folder.find_unreadable().items()
         }
-        if not view.is_aside(child):
-            counts[child.name] = len(names) - before
+        counts[child.name] = len(names) - before
     loose = Names(filter(None, [root.name_images(root, extensions)])) if view.is_counted(root) else Names()
     if names and len(loose) > min(MAX_STRAY_IMAGES, len(names) - 1):
         problem = "it is in no class folder. Move it into one, or list the files with fl.image_files."
@@ -136,6 +132,9 @@ def _read_class_folders(
     if (classes := given) is None:
         training = _find_training_classes(view)
         own = [name for name, count in counts.items() if count or not (training or PARTS.fullmatch(name))]
+        # `test/unknown` is how Keras and torchvision are given images with no labels.
+        if training and len(own) == 1 and own[0] not in training and _names_no_class(own[0]):
+            return names, None, training
         classes = share_classes(own if names else [], training)
     if not names:
         return loose, None, classes or None

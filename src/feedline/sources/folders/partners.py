@@ -71,6 +71,8 @@ def _pair_folders(view: SplitView, above: list[Folder], partners: Folder, outer:
     is_plain = parse_name(outer.name).is_generic and (
         are_loose or any(names[each].is_generic for each in named)
     )
+    if not way and not are_loose:
+        return _pair_with_all(view, above[-1], partners) if parse_name(outer.name).is_generic else None
     if not is_plain:
         are_photos = any(name.lower().endswith(("jpg", "jpeg")) for name in partners.images[:1])
         if parse_name(outer.name).role == "masks":
@@ -85,9 +87,23 @@ def _pair_folders(view: SplitView, above: list[Folder], partners: Folder, outer:
     doubt = None
     if not (named or are_loose) or parse_name(outer.name).role != "masks":
         doubt = f"The folder {partners.given} could hold masks, other images of the same scenes, or a class"
-    elif view.is_aside(partners) and (view.split != "train" or _are_sorted_apart(images, partners)):
+    elif (
+        view.is_aside(partners)
+        and not view.split_of(partners)
+        and (view.split != "train" or _are_sorted_apart(images, partners))
+    ):
         doubt = f"The folder {partners.given} could hold the masks of another split"
     return Pairing(images.given, partners.given, partners, doubt)
+
+
+def _pair_with_all(view: SplitView, root: Folder, partners: Folder) -> Pairing | None:
+    """`A`, `B` and `label`, as for change detection, where all three hold the same names."""
+    others = [folder for folder in view.list_filled(root) if not folder.holds(partners.path)]
+    names = [{*map(drop_extension, folder.images)} for folder in (partners, *others[:_FOLDERS_TRIED])]
+    if len(others) != 2 or not names[0] or any(each != names[0] for each in names):
+        return None
+    doubt = f"The folder {partners.given} could hold the masks of several images, or a class"
+    return Pairing(others[0].given, partners.given, partners, doubt)
 
 
 def _pair_up(images: Folder, partners: Folder) -> bool:
@@ -107,9 +123,14 @@ def _pair_within_samples(view: SplitView, root: Folder) -> list[Pairing]:
     """A folder for each sample or class, with `images` and `masks` in each."""
     if len(filled := view.list_filled(root)) > 1:
         inner = {parse_name(each.name).role: each.name for each in view.list_filled(filled[0])}
-        if {"images", "masks"} <= inner.keys() and inner["images"] in filled[1].listing.folders:
-            images, masks = (os.path.join(root.given, "*", inner[role]) for role in ("images", "masks"))
-            return [Pairing(images, masks, root, f"The folders in {root.given} could be samples or classes")]
+        names = inner.get("images"), inner.get("masks") or inner.get("targets")
+        if names[0] and names[1] and names[0] in filled[1].listing.folders:
+            images, partners = (os.path.join(root.given, "*", str(name)) for name in names)
+            return [
+                Pairing(
+                    images, partners, root, f"The folders in {root.given} could be samples, classes or splits"
+                )
+            ]
     return []
 
 

@@ -90,6 +90,20 @@ def _read_as(name: str, path: str, split: str | None) -> Reading:
     return Reading(name, ReaderCall("open", reader, (path, split)), splits=list_splits)
 
 
+def name_reader(reading: Reading) -> ReaderCall:
+    """For a message, where `fl.open` of the folder is not the way in."""
+    reader = {
+        "MindRecord": mindrecord.mindrecord,
+        "Parquet": parquet.parquet,
+        "WebDataset": webdataset.webdataset,
+    }
+    return (
+        ReaderCall.of(reader[reading.format], reading.call.arguments[0])
+        if reading.format in reader
+        else reading.call
+    )
+
+
 def is_folder_of_images(path: Path) -> bool:
     """Whether a file is a zip, or a tar of class folders and not a shard."""
     if (head := (file := LocalShard(path)).head()).startswith(ZIP):

@@ -18,7 +18,10 @@ PickImages: TypeAlias = Callable[[Iterable[str]], set[str]]
 _COLUMNS_LOOKED_AT = 50
 # Headings, as lower-case letters and digits. The earlier pattern of each pair wins.
 _FILE = r"(image|img|photo|picture)?(file)?(name|path|id)?s?(?<=...)|fname", r"id|idcode"
-_LABEL = r"labels?", r"(label|class|category|target)(es|name|id)?|breed|species|diagnosis|level|dx|y"
+_LABEL = (
+    r"labels?",
+    r"(label|class|category|target)(es|name|id)?|findinglabels|breed|species|diagnosis|level|dx|y",
+)
 _ROW_NUMBER = re.compile(r"|unnamed\d+|index|idx|row|no")
 _MEASURE = re.compile(r"x|[xy]([012]|min|max|cent(er|re))|c[xy]|left|top|width|height|size|bbox")
 _UNHEADED = re.compile(r"column_\d+")

@@ -1,7 +1,7 @@
 """The readings of a tree as a table that lists its images. Arrow is imported only if there is one."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -30,18 +30,13 @@ def find_tables(view: Evidence) -> Iterator[Reading]:
             folder = home if view.split_of(home) else next(own, home)
             call = ReaderCall("open", partial(_open_metadata, file, folder), (view.path, view.asked))
             yield Reading("image folder with metadata", call, [view.top], [file], is_listed=True)
-        elif (table := _examine(view, file)) and not table.repeats_folders:
+        elif (table := _examine(view, file)) and not table.is_redundant:
             yield table.make_reading()
 
 
 def list_agreeing_tables(view: Evidence) -> list[File]:
-    """Those that say no more of the labels than the class folders do."""
-    return [file for file in view.lists if (table := _examine(view, file)) and table.repeats_folders]
-
-
-def list_complete_tables(view: Evidence, but: Collection[File]) -> list[File]:
-    """Those that list every image, as ADE20K's scenes do. They take nothing from masks or objects."""
-    return [file for file in {*view.lists} - {*but} if (table := _examine(view, file)) and table.lists_all]
+    """Those that say no more of the labels than the class folders do, or are the training split's."""
+    return [file for file in view.lists if (table := _examine(view, file)) and table.is_redundant]
 
 
 def _examine(view: Evidence, file: File) -> "ImageList | None":
@@ -53,8 +48,9 @@ def _examine(view: Evidence, file: File) -> "ImageList | None":
                 view.cache[file] = ImageList(view, file)
             except NotTextError:
                 raise
-            except DataError:
+            except DataError as error:
                 view.cache[file] = None
+                view.remarks.append(f"As a table, {file.name} cannot be read: {error}.")
     table: ImageList | None = view.cache.get(file)
     return table
 

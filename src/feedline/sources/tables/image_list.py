@@ -3,6 +3,8 @@
 import functools
 from contextlib import suppress
 
+import pyarrow as pa
+
 from feedline.core.errors import DataError
 from feedline.formats.grid import TEXT, Cells, Grid
 from feedline.sources.evidence import Evidence
@@ -38,13 +40,23 @@ class ImageList:
         self._own_class = next(
             (each for each in classes if self._has_classes and each.holds(file.path)), None
         )
+        self._is_subset = bool(view.only or (view.split_of_file(file) and not view.has_own_images))
         self._root = Root(self._own_class or folder)
         self._table = parse_table(read_table_file(file.path), view.encoding, None, (), self._root.pick_images)
         self._columns = infer_columns(self._table, self._root.pick_images)
-        if (
-            view.split == "test" and not self._columns.is_certain
-        ):  # it has the features, and the labels are hidden
-            self._columns = Columns(self._columns.image, None, is_certain=True)
+        image, label, _, is_certain = self._columns
+        cells = self._table.columns[column_of(self._table, label)] if isinstance(label, str | int) else None
+        is_constant = cells is not None and len(cells.unique()) == 1
+        self._is_placeholder = view.split == "test" and is_constant and not self._is_own
+        """As in a competition's sample of a submission."""
+        if view.split == "test" and not is_certain:  # it has the features, and the labels are hidden
+            self._columns = Columns(image, None, is_certain=True)
+        elif (
+            isinstance(label, str)
+            and cells is not None
+            and (label.lower() == "tags" or any("|" in str(cell) for cell in cells[:200]))
+        ):
+            self._columns = Columns(image, [label], is_certain=True)
 
     @functools.cached_property
     def _own_rows(self) -> tuple[Grid, Cells] | None:
@@ -55,27 +67,42 @@ class ImageList:
             return None if self._find_split_column(own) else (own, paths)
         return None
 
-    @property
-    def lists_all(self) -> bool:
-        """Whether it names every image of the split alike, so that leaving it unread changes no row."""
-        masks = {pairing.folder for pairing in self._view.pairings}
-        folders = (each for each in self._view.image_folders if self._root.folder.holds(each.path))
-        count = sum(folder.image_count for folder in folders if folder not in masks)
-        return self._own_rows is not None and len(self._own_rows[1].unique()) >= count
-
     @functools.cached_property
-    def repeats_folders(self) -> bool:
+    def is_redundant(self) -> bool:
+        return self._is_placeholder or self._is_for_training() or self._repeats_folders()
+
+    @property
+    def _is_own(self) -> bool:
+        """Whether its name or its place ties it to this split."""
+        view = self._view
+        in_own_folder = any(view.split_of(each) and each.holds(self._file.path) for each in view.folders)
+        return bool(view.only or view.split_of_file(self._file) or in_own_folder)
+
+    def _is_for_training(self) -> bool:
+        """A competition's `labels.csv` seems to name the test images too, where both splits count from 1."""
+        if self._is_own or self._view.split == "train" or not self._view.has_own_images:
+            return False
+        bare = [
+            name
+            for name in read_head(self._table)[column_of(self._table, self._columns.image)]
+            if "/" not in name
+        ]
+        own = pick_image_names(bare, self._view.image_folders)
+        return bool(own and pick_image_names(own, SplitView(self._view.top, "train").image_folders))
+
+    def _repeats_folders(self) -> bool:
         """Whether its labels are the class folders over again, or it has none and lists every image."""
         view, (image, label, _, is_certain) = self._view, self._columns
-        is_subset = view.only or (view.split_of_file(self._file) and not view.has_own_images)
-        if is_subset or not self._has_classes or isinstance(label, list) or not self._own_rows:
+        if self._is_subset or not self._has_classes or isinstance(label, list) or not self._own_rows:
             return False
         own, paths = self._own_rows
         if label is None:
-            return self.lists_all
+            return len(paths.unique()) >= view.image_count
         labels = own.columns[column_of(own, label)]
         if self._own_class:
             return is_certain and len(labels.unique()) == 1
+        if view.split_of_file(self._file) and _are_numbered_otherwise(labels, self._root, paths):
+            return False  # the other splits' lists will have its numbers, and not the folders'
         files, folders = own.columns[column_of(own, image)], self._root.name_folders(paths)
         candidates = (
             [labels]
@@ -119,7 +146,7 @@ class ImageList:
             return f"joins the splits that the column {heading!r} names. Choose one with filter"
         if isinstance(label, list):
             if self._has_classes:
-                return "has a column for each class, though the images are in class folders"
+                return "gives several labels an image, though the images are in class folders"
         elif problem:
             return f"In {self._file.name}, {problem}"
         elif label is not None:
@@ -128,13 +155,25 @@ class ImageList:
             )
             if not is_certain or (is_prose and isinstance(label, int)):
                 return f"takes the column {label!r} for labels, though it is not headed as such"
-        in_own_folder = any(view.split_of(each) and each.holds(self._file.path) for each in view.folders)
-        if view.only or view.split_of_file(self._file) or in_own_folder:
-            return None
-        if len(table) < view.image_count / (1 if label is None else 2):
+        labels = head[column_of(table, label)] if isinstance(label, str | int) else []
+        if (
+            self._has_classes
+            and not self._is_subset
+            and not {*labels}.isdisjoint(self._root.folder.listing.folders)
+        ):
+            return "gives some images other labels than their class folders do"
+        if not self._is_own and len(table) < view.image_count / (1 if label is None else 2):
             return f"has rows for only {len(table):,} of the images"
-        if view.split != "train" and view.has_own_images:
-            own = pick_image_names([name for name in names if "/" not in name], view.image_folders)
-            if pick_image_names(own, SplitView(view.top, "train").image_folders):
-                return "may give the training split's labels, as its images have the same names"
         return None
+
+
+def _are_numbered_otherwise(labels: Cells, root: Root, paths: Cells) -> bool:
+    """Whether labels are numbers, but neither the names of their folders nor those folders' places."""
+    pairs = pa.table({"label": labels.cast(TEXT), "folder": root.name_folders(paths)}).group_by(
+        ["label", "folder"]
+    )
+    places = {name: str(place) for place, name in enumerate(root.folder.listing.folders)}
+    rows = pairs.aggregate([]).to_pylist()
+    return all(str(row["label"]).isdecimal() for row in rows) and any(
+        row["label"] not in (row["folder"], places.get(row["folder"])) for row in rows
+    )

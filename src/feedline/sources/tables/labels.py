@@ -41,10 +41,13 @@ def labels_of(
             raise DataError(f"{first(text)} ends a label of several lines. Look for a stray quote")
     if classes is None:
         known = {_loose(name): name for name in training or ()}
-        if known and not all(map(str.isdecimal, known)) and not known.keys().isdisjoint(map(_loose, texts)):
-            classes = share_classes(sorted({known.get(_loose(text), text) for text in texts}), training)
-        else:
-            classes = share_classes(_classes(texts, first), training)
+        names = {known.get(_loose(text), text) for text in texts}
+        is_by_name = names <= {*known.values()} or not (
+            all(map(str.isdecimal, known)) or names.isdisjoint(known.values())
+        )
+        own = sorted(names) if known and is_by_name else _classes(texts, first)
+        are_places = all(_whole(text) is not None for text in texts) and not any(map(str.isdecimal, known))
+        classes = own if are_places else share_classes(own, training)
     return _labels(texts, classes, first)[codes], classes
 
 

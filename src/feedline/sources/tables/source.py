@@ -20,7 +20,7 @@ from feedline.sources.folders.table import Names, check_distinct
 from feedline.sources.missing import Missing, MissingFiles, check_missing
 from feedline.sources.paths import PathLike, absolute, existing, naming
 from feedline.sources.shards.listings import shared_listings
-from feedline.sources.splits import find_training_twin
+from feedline.sources.splits import find_training_twin, list_training_folders
 from feedline.sources.tree import Folder, read_table_file
 
 
@@ -158,7 +158,7 @@ def _read_training_classes(
     keys: Sequence[object],
     label: Any,
 ) -> Sequence[str] | None:
-    """Those of the same column in the training split's table, if one lies beside this."""
+    """Those of the same column in the training split's table, if one lies beside this, or else its class folders."""
     from feedline.sources.tables import columns, listed
     from feedline.sources.tables.root import Root
 
@@ -167,4 +167,4 @@ def _read_training_classes(
             root = Root(Folder.at(find_training_twin(folder.path) or folder.path) or folder)
             table = columns.parse_table(read_table_file(twin), encoding, image, keys, root.pick_images)
             return listed.read_label_columns(table, label, None)[1]
-    return None
+    return list_training_folders(folder) or None

@@ -29,7 +29,9 @@ def find_coco(view: Evidence) -> Iterator[Reading]:
         if view.only
         else [file for file in files if not _OTHER_TASKS.match(file.name) and _has_objects(file)]
     )
-    for file in [file for file in usable if file.name.startswith("instances")] or usable:
+    usable = [file for file in usable if file.name.startswith("instances")] or usable
+    own = [file for file in usable if view.split_of_file(file)]
+    for file in own or usable:
         # COCO's own download has the same images' captions, poses and panoptic masks beside the instances.
         tasks = [each for each in files if _OTHER_TASKS.match(each.name) or each.name.startswith(_POSES)]
         masks = [folder for folder in view.folders if _OTHER_TASKS.match(folder.name)]
@@ -38,9 +40,10 @@ def find_coco(view: Evidence) -> Iterator[Reading]:
             for each in view.pairings
             if any(each.folder.holds(f.path) or f.holds(each.folder.path) for f in masks)
         ]
+        cut_from = [each for each in files if own and not view.split_of_file(each)]
         root = view.find_image_root(named_like=file.stem)
         call = ReaderCall.of(coco, os.path.normpath(root.given), os.path.normpath(file.given))
-        yield Reading("COCO", call, [view.top], [file, *tasks], targets, is_listed=True)
+        yield Reading("COCO", call, [view.top], [file, *tasks, *cut_from], targets, is_listed=True)
 
 
 def find_poses(annotations: str) -> str:
