@@ -19,6 +19,7 @@ TABLE = "from feedline import from_table, image_folder; import pyarrow.compute; 
 CONTENDERS = {
     "torchvision": ("from torchvision.datasets import ImageFolder", "ImageFolder(root + '/images')"),
     "feedline": (FEEDLINE, "image_folder(root + '/images')"),
+    "fl.open": ("from feedline import open as open_dataset", "open_dataset(root + '/images')"),
     "feedline, CSV": (TABLE, "image_folder(root + '/images', labels=root + '/labels.csv')"),
     "from_table, paths": (
         TABLE,

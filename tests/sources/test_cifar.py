@@ -364,3 +364,9 @@ def test_memory_at_full_size(tmp_path, form):
     shutil.rmtree(tmp_path)
     assert peak < 1.5
     assert opened < (0.1 if form in ("binary", "python") else 1.1)
+
+
+def test_a_last_batch_that_is_absent_is_known_from_the_first(tmp_path):
+    shutil.copytree(shared("data/cifar-10-batches-py"), tmp_path / "a", ignore=lambda *_: ["data_batch_5"])
+    with pytest.raises(fl.DataError, match="batch 5 of 5 is missing"):
+        fl.cifar10(tmp_path)

@@ -563,3 +563,13 @@ def test_cvats_rotated_boxes_are_enclosed(opened, degrees):
 def test_shares_are_not_taken_for_pixels(opened):
     with pytest.raises(fl.DataError, match="file.json.*annotation 5 .*shares of the image"):
         opened([thing(bbox=[0.5, 0.75, 0.25, 0.5])])
+
+
+def test_lvis_names_its_images_by_their_urls(opened):
+    entry = {"id": 1, "height": HEIGHT, "width": WIDTH, "coco_url": "http://127.0.0.1/val2017/a.png"}
+    assert Path(opened(images=[entry])[0]["path"]).name == "a.png"
+
+
+def test_boxes_that_mostly_lie_outside_are_refused(opened):
+    with pytest.raises(fl.DataError, match="most boxes reach far outside"):
+        opened([thing(bbox=[10, 8, 15, 12], segmentation=None)] * 4)

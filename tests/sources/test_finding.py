@@ -400,6 +400,7 @@ STOPPED = {
         "other labels",
     ),
     "two tables": (FLAT, dict.fromkeys(["a.csv", "b.csv"], "file,label\n0.jpg,a\n1.jpg,b"), "'b.csv'"),
+    "a failed export": (FLAT, {"train.csv": "file,label\n"}, "train.csv"),
     "MATLAB's labels": (FLAT, {"imagelabels.mat": "MATLAB 5.0"}, "imagelabels.mat"),
 }
 

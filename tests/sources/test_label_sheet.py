@@ -174,3 +174,8 @@ def test_json_lines_and_parquet(read, tmp_path):
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "table")
     for table in "\n".join(map(json.dumps, rows)), (tmp_path / "table").read_bytes():
         assert read(table) == (FILES, [1, 0, 1], ["a", "b"])
+
+
+def test_places365s_paths_begin_with_a_slash(read):
+    files = ["a/alley/1.jpg", "b/bar/1.jpg"]
+    assert read("/a/alley/1.jpg 1\n/b/bar/1.jpg 0", files)[:2] == (files, [1, 0])

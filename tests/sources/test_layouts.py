@@ -189,3 +189,13 @@ def test_voc_exports_have_their_own_classes():
     Path("v/labelmap.txt").write_text("# label:color_rgb:parts:actions\nbackground:0,0,0::\nsky:9,8,7::\n")
     Image.new("RGB", (7, 5), (9, 8, 7)).save("v/SegmentationClass/1.png")
     assert (fl.open("v").classes, numbers_of(fl.open("v"))) == (["background", "sky"], [1])
+
+
+def test_voc_masks_in_colour_are_those_of_its_palette():
+    real = shared("data/dense/voc/VOC2012")
+    shutil.copytree(real / "JPEGImages", "v/JPEGImages", copy_function=shutil.copyfile)
+    Path("v/SegmentationClass").mkdir()
+    for file in (real / "SegmentationClass").iterdir():
+        Image.open(file).convert("RGB").save(f"v/SegmentationClass/{file.name}")
+    for ours, stored in zip(fl.open("v"), fl.voc(real, "all", task="segmentation"), strict=True):
+        np.testing.assert_array_equal(ours["mask"], stored["mask"])

@@ -181,3 +181,17 @@ def test_cvats_rotated_boxes_are_enclosed():
     turned = "<attributes><attribute><name>rotation</name><value>{}</value></attribute></attributes>".format
     one_image(xml(marked(more=turned(0.0)), marked(more=turned(90))))
     np.testing.assert_allclose(first()["boxes"], [[1, 1, 5, 4], [1.5, 0.5, 4.5, 4.5]], atol=1e-5)
+
+
+def test_cvats_subsets_are_the_splits():
+    paint("v/JPEGImages/{}.jpg", numbers=[1, 2])
+    for number, subset in enumerate(["Train", "Validation"], 1):
+        write(f"v/Annotations/{number}.xml", xml(marked()))
+        write(f"v/ImageSets/Main/{subset}.txt", str(number))
+    assert [[row["path"][-5] for row in fl.open("v", split)] for split in ("train", "val")] == [["1"], ["2"]]
+
+
+def test_two_spellings_of_a_class_are_refused():
+    one_image(xml(marked("dog"), marked("Dog")))
+    with pytest.raises(fl.DataError, match="'Dog' and some 'dog'.*classes="):
+        fl.voc("v")

@@ -1,5 +1,6 @@
 """YOLO's folders, as tools write them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -286,3 +287,23 @@ def test_extensions_in_capitals():
     Path("d/data.yaml").rename("d/data.YAML")
     Path("d/labels/1.txt").rename("d/labels/1.TXT")
     assert (fl.yolo("d").classes, first()["labels"]) == (["a", "b"], [1])
+
+
+@pytest.mark.parametrize(("image", "label"), [("café 1", "caf%C3%A9%201"), ("a", "a.png"), ("IMG", "img")])
+def test_label_files_as_tools_name_them(image, label):
+    paint(f"d/images/{image}.png", numbers=[1])
+    write(f"d/labels/{label}.txt", "0 .5 .5 .2 .2")
+    assert found("d") == [(f"d/images/{image}.png", 1)]
+
+
+def test_cvats_subsets_are_the_splits():
+    two_splits()
+    write("d/data.yaml", "Train: train/images\nValidation: valid/images\nnames: [a]")
+    assert found("d", "val") == [("d/valid/images/2.png", 1)]
+
+
+def test_a_huge_label_file_is_refused_by_its_size():
+    one_image("")
+    os.truncate("d/labels/1.txt", 65 << 20)
+    with pytest.raises(fl.DataError, match="1.txt: it is over 64 MiB"):
+        fl.yolo("d")

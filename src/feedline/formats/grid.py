@@ -198,7 +198,9 @@ def _regular(body: str, separator: str, width: int) -> list[Cells] | None:
         return None
     if table.num_columns < width or any(each.null_count < len(each) for each in table.columns[width:]):
         return None
-    return [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns[:width]]
+    columns = [column.combine_chunks() for column in table.columns[:width]]
+    is_padded = not body.isascii() or any(space in body for space in {*' \t\v\f"'} - {separator})
+    return [*map(pc.utf8_trim_whitespace, columns)] if is_padded else columns
 
 
 def _ragged(body: str, separator: str, width: int, skipped: int) -> list[Cells]:

@@ -20,6 +20,7 @@ DEEPEST = 4
 """How far below a path the files that mark a format are looked for."""
 MAX_ILLUSTRATIONS = 100
 _MAX_SEARCHED, _MANY_FOLDERS = 2_000, 16
+_LABEL_FILES = ".txt", ".xml"
 _UNREAD_IMAGES = (
     ".heic",
     ".heif",
@@ -195,13 +196,21 @@ class Folder:
     def search(self) -> Iterator[list[Path]]:
         """The files here that are no images, then those one folder down, and so on to `DEEPEST`.
 
-        Folders that are full of images are passed over without being listed, which keeps ImageNet quick.
+        Folders that are full of images or labels are passed over without being listed, which keeps ImageNet quick.
         """
         level, room = [self], _MAX_SEARCHED
         for _ in range(DEEPEST + 1):
-            yield [Path(file.path) for folder in level for file in folder.files]
+            yield [Path(folder.path, name) for folder in level for name in folder._list_markers()]
             level = [child for folder in level for child in folder._list_searchable()][:room]
             room -= len(level)
+
+    def _list_markers(self) -> list[str]:
+        names = self.listing.files
+        return (
+            names
+            if len(names) <= MAX_ILLUSTRATIONS
+            else [name for name in names if not name.endswith(_LABEL_FILES)]
+        )
 
     def _list_searchable(self) -> list["Folder"]:
         def peek(folder: Folder) -> Listing | None:
@@ -218,7 +227,7 @@ class Folder:
         return [] if are_classes else [*filter(peek, self.folders)]
 
     def _scan(self, max_images: float) -> Listing | None:
-        """None if there are more images than that."""
+        """None if there are more images, or label files, than that."""
         images, files, folders, broken = list[str](), list[str](), dict[str, bool](), list[str]()
         if directory := self._directory:
             for name in directory.files:
@@ -236,6 +245,8 @@ class Folder:
                                 broken.append(name)
                         elif name[0] == "." or not name.lower().endswith(IMAGE_EXTENSIONS):
                             files.append(name)
+                            if len(files) == max_images and _are_labels(files):
+                                return None
                         else:
                             images.append(name)
                             if len(images) > max_images:
@@ -273,12 +284,15 @@ class File(NamedTuple):
 
 def read_file(path: PathLike, max_bytes: int) -> bytes:
     """The start of a file on disk or in an archive."""
-    folder, name = os.path.split(path)
-    inside = None if os.path.exists(path) else Folder.at(folder)
-    if inside and inside.archive and inside._directory and name in inside._directory.files:
+    try:
+        with open(path, "rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
+    except (NotADirectoryError, FileNotFoundError):
+        folder, name = os.path.split(path)
+        inside = Folder.at(folder)
+        if not (inside and inside.archive and inside._directory and name in inside._directory.files):
+            raise
         return inside.archive.read(inside._directory.files[name], max_bytes)
-    with open(path, "rb") as file:
-        return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
 
 
 def search(path: Path) -> Iterator[list[Path]]:
@@ -294,6 +308,10 @@ def sort_folders(folders: Iterable[Folder]) -> list[Folder]:
 def _open_archive(file: Path, version: str) -> Archive | None:
     with naming(file):
         return archive.open_archive(file)
+
+
+def _are_labels(names: list[str]) -> bool:
+    return all(name.endswith(_LABEL_FILES) or is_hidden(name) for name in names)
 
 
 def _resolve(path: str | Path) -> str:

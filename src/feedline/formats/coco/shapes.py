@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Annotated, NamedTuple
@@ -27,6 +28,7 @@ class _Rle(Struct):
 
 
 _RLE = msgspec.json.Decoder(_Rle | None, strict=False)
+_POLYGONS = msgspec.json.Decoder(list[list[float]])
 _KEYPOINTS = msgspec.json.Decoder(list[float] | None, strict=False)
 
 
@@ -95,7 +97,7 @@ def _hold_corners(annotations: Sequence[Annotation]) -> bool:
         x, y, right, bottom = annotation.bbox
         if right < x or bottom < y:
             return False
-        if len(points := _polygons([annotation]).numbers.reshape(-1, 2)):
+        if len(points := _decode_points(annotation)):
             far = points.max(axis=0)
             as_corners, as_sizes = (
                 abs(far - each).max() <= 1 for each in ((right, bottom), (x + right, y + bottom))
@@ -105,6 +107,13 @@ def _hold_corners(annotations: Sequence[Annotation]) -> bool:
             as_corners, as_sizes = (abs(area - (annotation.area or np.inf)) <= 1e-3 * area for area in areas)
         votes.append(int(as_corners) - int(as_sizes))
     return 2 * sum(votes) > len(votes) and min(votes) >= 0
+
+
+def _decode_points(annotation: Annotation) -> Array:
+    """Those of its polygons, if it has sound ones. No kernel is needed, as only a few are looked at."""
+    with suppress(msgspec.DecodeError, ValueError):
+        return np.array([*chain.from_iterable(_POLYGONS.decode(annotation.segmentation))]).reshape(-1, 2)
+    return np.empty((0, 2))
 
 
 def _hull(annotation: Annotation) -> tuple[float, ...]:

@@ -144,10 +144,11 @@ def find_yolo(view: Evidence) -> Iterator[Reading]:
     if view.top.archive:
         return
     labels = [file for file in view.files if file.suffix == ".txt"]
-    is_labelled = _shows_labels(view) or (
-        view.split != "train" and _shows_labels(Evidence(view.top, view.path, None, view.encoding))
-    )
-    if is_labelled:
+    # A held-out split may have no labels of its own, or lie wherever the YAML says.
+    may_be_yolo = view.split != "train" and any(file.suffix in YAML for file in view.files)
+    if _shows_labels(view) or (
+        may_be_yolo and _shows_labels(Evidence(view.top, view.path, None, view.encoding))
+    ):
         config = find_config(absolute(view.path), view.encoding)
     elif not (view.image_folders or view.splits) and any(
         file.suffix in YAML for file in view.top.files
@@ -180,6 +181,6 @@ def _shows_labels(view: Evidence) -> bool:
     is_declared = any(
         file.suffix in YAML or is_class_list(file.name) for folder in view.folders for file in folder.files
     )
-    return bool(files) and (
-        any(map(_ROW.match, filled)) or (is_declared and (not filled or "labels" in files[0].folder.lower()))
-    )
+    is_in_labels = any("labels" in file.folder[len(view.top.path) :].lower() for file in files[:1])
+    signs = is_declared, is_in_labels, bool(files and not filled)
+    return any(map(_ROW.match, filled)) or (bool(files) and sum(signs) > 1)

@@ -48,6 +48,14 @@ class _Rows(NamedTuple):
         return self.values[places].reshape(-1, 2), starts // 2
 
 
+class _LabelFiles(Files):
+    def _read(self, row: int) -> bytes:
+        """Only a file that is too large to read with others comes here."""
+        if os.path.isfile(path := self.paths[row]) and os.path.getsize(path) > _LARGEST_FILE:
+            raise RowError(row, f"it is over {_LARGEST_FILE >> 20} MiB, too large for one image's labels")
+        return super()._read(row)
+
+
 @dataclass
 class LabelReader:
     images: Sequence[str]
@@ -84,10 +92,7 @@ class LabelReader:
     def _contents(self) -> Iterator[bytes]:
         """For each image."""
         paths = [path for path in self.files if path]
-        for file in paths:
-            if os.path.getsize(file) > _LARGEST_FILE:
-                raise DataError(f"{file} is over {_LARGEST_FILE >> 20} MiB, too large for one image's labels")
-        groups = Files(paths, lambda: os.path.dirname(paths[0])).groups(buffers := Buffers())
+        groups = _LabelFiles(paths, lambda: os.path.dirname(paths[0])).groups(buffers := Buffers())
         contents = (content for _, spans in groups for content in spans.load(buffers))
         for path in self.files:
             try:

@@ -19,7 +19,7 @@ from feedline.sources.names import PARTS, parse_name
 from feedline.sources.reading import ReaderCall, Reading
 from feedline.sources.splits import find_training_twin, list_classes
 from feedline.sources.tables.find import list_agreeing_tables
-from feedline.sources.tree import File, Folder, read_lines
+from feedline.sources.tree import File, Folder, read_file, read_lines
 
 CLASS_FOLDERS = "image folder"
 _OPAQUE_TABLES = ".xlsx", ".xls", ".ods", ".mat", ".parquet", ".pkl", ".npz", ".h5"
@@ -52,7 +52,9 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
         if _holds_a_dataset(view, each, classes)
     ]
     parts = [*dict.fromkeys(parts)]
-    opaque = [file.name for file in view.files if file.suffix in _OPAQUE_TABLES]
+    opaque = [
+        file.name for file in view.files if not classes and file not in files and _may_hold_labels(view, file)
+    ]
     if parts:
         doubt = f"takes {listing(parts)} for classes, though they look like parts or copies of a dataset"
         yield replace(reading, doubt=doubt)
@@ -68,12 +70,24 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
         yield Reading(
             CLASS_FOLDERS, ReaderCall.of(image_folder, filled[0].given), filled[:1], doubt="reads only one"
         )
-    elif opaque and not classes and view.split == "train":
+    elif opaque and view.split == "train":
         yield replace(
             reading, doubt=f"gives no labels, though {listing(opaque, 3)} may hold some. See fl.from_table"
         )
     else:
         yield reading
+
+
+def _may_hold_labels(view: Evidence, file: File) -> bool:
+    """Whether it cannot be looked into, or is named for labels though it names no image, as after a failed export."""
+    name = parse_name(file.stem)
+    is_named = name.is_generic and name.split in (None, view.split) and name.role != "images"
+    is_table = file.suffix in (".csv", ".tsv", ".json")
+    return (
+        file.suffix in _OPAQUE_TABLES
+        or (is_named and (is_table or bool(name.split)))
+        or (is_table and not read_file(file.path, 1))
+    )
 
 
 def _holds_a_dataset(view: Evidence, folder: Folder, classes: list[str]) -> bool:

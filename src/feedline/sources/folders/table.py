@@ -36,6 +36,14 @@ class Names:
         self._starts = array("q", [0])
         self.extend(names)
 
+    @classmethod
+    def of_bytes(cls, joined: memoryview) -> "Names":
+        """From UTF-8 with a NUL between each two."""
+        names = cls()
+        names._text += joined
+        names.extend([""])
+        return names
+
     def extend(self, runs: Iterable[str]) -> None:
         """Each run is a name, or several joined by NULs."""
         for run in runs:

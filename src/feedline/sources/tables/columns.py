@@ -25,6 +25,7 @@ _LABEL = (
 _ROW_NUMBER = re.compile(r"|unnamed\d+|index|idx|row|no")
 _MEASURE = re.compile(r"x|[xy]([012]|min|max|cent(er|re))|c[xy]|left|top|width|height|size|bbox")
 _UNHEADED = re.compile(r"column_\d+")
+_FLAG = re.compile(r"(?i)-?[01](\.0*)?(e[-+]?0+)?")
 _NUMBER = re.compile(r"-?[\d.]+")
 
 
@@ -138,7 +139,11 @@ def infer_columns(table: Grid, pick: PickImages) -> Columns:
         for each in others
         if each not in chosen and len(hits[each]) >= len(hits[file]) > 1 and hits[each] != hits[file]
     ]
-    if len(chosen) > 1 and is_headed and all({*head[column]} <= {"0", "1"} for column in others):
+    if (
+        len(chosen) > 1
+        and is_headed
+        and all(_FLAG.fullmatch(cell) for column in others for cell in head[column])
+    ):
         return Columns(
             key(file), [table.names[column] for column in others], "it has a column for each class", True
         )

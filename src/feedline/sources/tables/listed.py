@@ -3,18 +3,20 @@
 import hashlib
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
 from feedline.batch.column import Values
-from feedline.core.errors import DataError, RowError, warn
-from feedline.core.spec import Array, Spec, is_fixed
+from feedline.batch.deferred import Spans
+from feedline.core.errors import DataError, warn
+from feedline.core.spec import Array, Spec
 from feedline.formats.arrow import Chunk, chunk_of, fields_of
 from feedline.formats.grid import TEXT, Cells, Grid, as_text, is_list
 from feedline.sources.folders.table import ImageTable
 from feedline.sources.missing import Missing
+from feedline.sources.shards.arrow_table import BYTES, copied
 from feedline.sources.tables.columns import column_of
 from feedline.sources.tables.labels import labels_of
 from feedline.sources.tables.root import Root, to_names
@@ -54,15 +56,10 @@ class ListedTable(ImageTable):
         if name not in self._sides:
             return super().read(name, indices)
         chunk, spec = self._sides[name], self.columns[name]
-        if is_fixed(spec) and not spec.shape:
-            return chunk.values[indices]
-        rows = []
-        for place, row in enumerate(indices.tolist()):
-            try:
-                rows.append(_sample(chunk, row, spec))
-            except ValueError as error:
-                raise RowError(place, f"{name!r}: {error}. Leave the column out with keep") from None
-        return np.stack(rows) if is_fixed(spec) else rows
+        if spec == BYTES:
+            starts, ends = chunk.offsets[0][indices], chunk.offsets[0][indices + 1]
+            return Spans(chunk.values.ctypes.data + starts, ends - starts, chunk)
+        return copied(iter([(chunk, np.arange(len(indices)), indices)]), len(indices), spec)
 
     def identity(self) -> str:
         digest = hashlib.blake2b()
@@ -70,12 +67,6 @@ class ListedTable(ImageTable):
         for array in (*arrays, *(self._tags[:2] if self._tags else ())):
             digest.update(np.ascontiguousarray(array).data)
         return f"{super().identity()} with {digest.hexdigest()}"
-
-
-def _sample(chunk: Chunk, row: int, spec: Spec) -> Any:
-    if spec == Spec(bytes):
-        return chunk.values[chunk.offsets[0][row] : chunk.offsets[0][row + 1]].tobytes()
-    return chunk.sample(row, spec)
 
 
 def read_label_columns(

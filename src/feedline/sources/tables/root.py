@@ -29,6 +29,7 @@ class Root:
 
     def __init__(self, folder: Folder, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> None:
         self.folder, self._extensions = folder, extensions
+        self._is_image: dict[str, bool] = {}
 
     @functools.cached_property
     def paths(self) -> Cells:
@@ -45,7 +46,11 @@ class Root:
 
     def pick_images(self, cells: Iterable[str]) -> set[str]:
         """The cells that name an image. Among many images, those that are spelled exactly are enough."""
-        distinct = set(cells)
+        if new := (distinct := set(cells)) - self._is_image.keys():
+            self._is_image |= dict.fromkeys(new, False) | dict.fromkeys(self._find_images(new), True)
+        return {cell for cell in distinct if self._is_image[cell]}
+
+    def _find_images(self, distinct: set[str]) -> set[str]:
         if paths := {*filter(self.has, distinct)}:
             return paths
         exact = pick_image_names(distinct, self.folder.walk())
@@ -129,16 +134,16 @@ class Root:
 
 
 def to_names(paths: Cells) -> Names:
-    return Names([_join(paths)] if len(paths) else [])
+    return Names.of_bytes(_join(paths)) if len(paths) else Names()
 
 
 def _to_strings(paths: Cells) -> list[str]:
-    return _join(paths).split("\0")
+    return str(_join(paths), "utf-8", "surrogatepass").split("\0")
 
 
-def _join(paths: Cells) -> str:
+def _join(paths: Cells) -> memoryview:
     whole = pa.LargeListArray.from_arrays([0, len(paths)], paths.view(_BYTES))
-    return str(pc.binary_join(whole, pa.scalar(b"\0", _BYTES))[0].as_buffer(), "utf-8", "surrogatepass")
+    return memoryview(pc.binary_join(whole, pa.scalar(b"\0", _BYTES))[0].as_buffer())
 
 
 def _split(runs: list[str]) -> Cells:
