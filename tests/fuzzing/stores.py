@@ -71,7 +71,10 @@ def _plain():
 
 def caches():
     list(_plain()[0].cache("cache"))
-    return [damage.files_in("cache", "*.cells") | damage.files_in("cache", "*.index")]
+    # Without its journal a cache is not trusted, and no damage would be read.
+    return [
+        {path: content for path, content in damage.files_in("cache").items() if not path.endswith(".lock")}
+    ]
 
 
 def read_cache(files):
