@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import reduce
+from pathlib import PurePath
 
 import numpy as np
 
@@ -170,14 +171,14 @@ def _find_layout(view: SplitView, encoding: str | None) -> Layout | None:
         return None
     root = _find_root(view)
     images = view.find_image_root(root and root.child(_IMAGES))
-    counts = {
-        folder: sum(name.lower().endswith(".xml") for name in folder.listing.files) for folder in view.folders
-    }
-    holders = [folder for folder, count in counts.items() if count]
-    # A stray file at the top, such as a project's settings, lies above the others.
     holders = [
-        each for each in holders if not any(other is not each and each.holds(other.path) for other in holders)
-    ] or holders
+        folder
+        for folder in view.folders
+        if any(name.lower().endswith(".xml") for name in folder.listing.files)
+    ]
+    # A stray file at the top, such as a project's settings, lies above the others.
+    above = {parent for each in holders for parent in PurePath(each.path).parents}
+    holders = [each for each in holders if PurePath(each.path) not in above]
     if root and (usual := root.child("annotations")) and any(usual.holds(each.path) for each in holders):
         holders = [each for each in holders if usual.holds(each.path)]
     common = [folder for folder in view.folders if all(folder.holds(each.path) for each in holders)]
