@@ -491,6 +491,20 @@ def test_a_sound_file_of_another_kind_is_called_what_it_is(name, content, kind):
 
 
 class TestCommands(Commands):
+    def test_one_split_can_be_asked_for_though_another_stops(self, tmp_path):
+        put(
+            *numbered(
+                *(f"{tmp_path}/d/{name}" for name in ("train/cat", "train/dog", "val/images", "val/cat"))
+            )
+        )
+        assert self.feedline("info", tmp_path / "d").status == 1
+        assert (
+            self.feedline("info", tmp_path / "d", "--split", "train", "--json").json["splits"]["train"][
+                "rows"
+            ]
+            == 6
+        )
+
     def test_info_prints_the_call_and_every_command_takes_missing_and_encoding(self, tmp_path):
         put(*numbered(tmp_path / "d/images"))
         write(tmp_path / "d/a.csv", "file,label\n0.jpg,café\n1.jpg,thé\n9.jpg,thé".encode("cp1252"))

@@ -1,19 +1,15 @@
 """`fl.open`: ask every format for its reading of a tree, and take the one that accounts for all of it."""
 
 import os
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import DataError, listing
 from feedline.dataset.dataset import Dataset
-from feedline.formats.archive import is_archive
-from feedline.formats.mapping import mapped
-from feedline.formats.sniff import identify_unread, refuse_failed_download
 from feedline.formats.text import check_encoding
 from feedline.sources.classic import cifar, idx_pairs, mnist
 from feedline.sources.detection import voc, yolo
@@ -30,8 +26,9 @@ from feedline.sources.folders.published.source import find_published
 from feedline.sources.huggingface import saved
 from feedline.sources.missing import Missing, check_missing
 from feedline.sources.names import SPLITS, check_split, parse_name
-from feedline.sources.paths import PathLike, absolute, existing, naming
+from feedline.sources.paths import PathLike, absolute
 from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.refusals import explain_no_dataset, explain_readings
 from feedline.sources.shards import find as shards
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.shards.mindrecord import mindrecord
@@ -40,7 +37,7 @@ from feedline.sources.shards.webdataset import webdataset
 from feedline.sources.splits import SplitView
 from feedline.sources.tables.find import find_tables
 from feedline.sources.tables.source import from_table
-from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder, read_file
+from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder
 
 Format: TypeAlias = Callable[[Evidence], Iterable[Reading]]
 """One whose images are files. It says how it would read one split of a tree."""
@@ -52,14 +49,8 @@ _RECORDS: Sequence[RecordFormat] = shards.find_shards, saved.find_saved, idx_pai
 _PUBLISHED: Sequence[Format] = find_published, img2dataset.find_img2dataset
 # A later group is asked only if no earlier one accounts for the tree, since VOC is also a folder of masks.
 _ANNOTATED: Sequence[Sequence[Format]] = (voc.find_voc,), (yolo.find_yolo, find_coco, find_masks, find_tables)
-_ANNOTATION_FOLDERS = (
-    "annotations",
-    "annotation",
-    "labels",
-    "meta",
-    "lists",
-    "splits",
-)  # which lie beside the images
+# These lie beside the images, and not above them.
+_ANNOTATION_FOLDERS = "annotations", "annotation", "labels", "meta", "lists", "splits"
 _ANNOTATION_FILES = ".json", ".yaml", ".yml", *TABLES
 
 
@@ -107,7 +98,7 @@ def run_calls(calls: Iterable[ReaderCall]) -> Dataset:
             datasets.append(call.run())
         except DataError as error:
             if call.name not in ("open", "from_json"):
-                error.args = (f"{error} It was opened as {call}",)
+                error.args = (f"{str(error).rstrip('.')}. It was opened as {call}",)
             raise
     return reduce(Dataset.concat, datasets)
 
@@ -139,7 +130,7 @@ def _read_each_split(path: PathLike, encoding: str | None, whole: str | None) ->
     chosen = {"train": first} | {split: _choose(path, split, encoding) for split in held_out}
     readings: dict[str | None, Reading] = {split: reading for split, reading in chosen.items() if reading}
     if not readings:
-        raise _explain_nothing(path, encoding)
+        raise explain_no_dataset(path)
     if (leading := next(iter(readings.values()))).has_targets:
         # A test set whose annotations are not public is opened only if it is asked for.
         readings = {split: reading for split, reading in readings.items() if reading.format == leading.format}
@@ -195,7 +186,7 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     if not (view := None if known and absolute(path).is_file() else _look_at(path, split, encoding)):
         return _pick_one(None, known or _ask_records(_RECORDS, path, split))
     if known and view.image_count > MAX_ILLUSTRATIONS:
-        raise _explain(
+        raise explain_readings(
             view, {"leaves out the images": known, "leaves out the rest": [*find_class_folders(view)]}
         )
     is_on_disk = not (view.only or view.top.archive)
@@ -213,7 +204,7 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     if records and view.image_count <= MAX_ILLUSTRATIONS:
         return _pick_one(view, records)
     rejected["leaves out the images"] += [replace(each, call=shards.name_reader(each)) for each in records]
-    raise _explain(view, rejected)
+    raise explain_readings(view, rejected)
 
 
 def _number_as_training(view: Evidence, reading: Reading) -> Reading:
@@ -256,57 +247,5 @@ def _account(view: Evidence, formats: Sequence[Format], rejected: dict[str, list
 
 def _pick_one(view: Evidence | None, readings: list[Reading]) -> Reading | None:
     if len(readings) > 1:
-        raise _explain(view, {"Each of these fits": readings})
+        raise explain_readings(view, {"Each of these fits": readings})
     return readings[0] if readings else None
-
-
-def _explain(view: Evidence | None, rejected: dict[str, list[Reading]]) -> DataError:
-    """Say what is there, what each reading could not place, and the calls to choose from."""
-    start = f"Cannot tell how to read {view.top.path if view else 'this file'}."
-    if view and view.image_folders:
-        folders = listing((os.path.relpath(each.path, view.top.path) for each in view.image_folders), 4)
-        start += f" It has {view.image_count:,} image(s) in {folders}."
-    lines = [f"{start} These calls do as they are told:"]
-    for problem, readings in filter(itemgetter(1), rejected.items()):
-        lines += [f"  {reading.call}" for reading in readings]
-        lines.append(f"      {problem}." if problem[0].isupper() else f"      That {problem}.")
-    formats = {reading.format for readings in rejected.values() for reading in readings}
-    if view and view.top.archive:
-        lines.append(
-            "Only images, class folders and tables of labels are read inside an archive. Extract it."
-        )
-    elif view and formats == {CLASS_FOLDERS} and (view.lists or view.sidecars):
-        lines.append(
-            "If a labelling tool wrote those files, export as COCO, YOLO or VOC. For a table, see fl.from_table."
-        )
-    return DataError("\n".join(lines + (view.remarks if view else [])))
-
-
-def _explain_nothing(path: PathLike, encoding: str | None) -> DataError:
-    """Name what is there, where no format sees a dataset."""
-    known = "images, COCO, YOLO, VOC, CIFAR, MNIST, MindRecord, Parquet, Arrow or tar shards"
-    full = absolute(path)
-    if top := Folder.at(path):
-        files = [file for folder in top.walk() for file in folder.files]
-        for suffix, count in Counter(file.suffix for file in files).most_common(3):
-            first = next(file for file in files if file.suffix == suffix)
-            if kind := identify_unread(read_file(first.path, 512), first.name):
-                return DataError(
-                    f"{full} holds no images, but {count:,} {suffix} file(s). {first.path} is {kind}."
-                )
-        for file in shards.list_compressed_shards(full)[:1]:
-            return DataError(
-                f"{file} is compressed, so no sample can be read from its middle. Decompress or extract it."
-            )
-        remedy = " If it holds records or shards, extract it." * bool(top.archive)
-        return DataError(f"Found no dataset in a known format ({known}). {top.describe()}.{remedy}")
-    with naming(existing(path, "a dataset")):
-        refuse_failed_download(content := mapped(full))
-        if kind := identify_unread(content[:512], full.name):
-            raise DataError(f"it is {kind}")
-        if full.suffix.lower() in TABLES:
-            raise DataError(
-                "it is no table of the images beside it. Name its columns and their folder in fl.from_table"
-            )
-        hint = ". Only a zip or a plain tar of images is read in place, so extract it" * is_archive(full)
-        raise DataError(f"it is not in a known format ({known}){hint}")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from feedline.core.errors import DataError
 from feedline.core.urls import redacted
 from feedline.dataset.dataset import Dataset
 from feedline.formats.text import check_encoding
@@ -48,7 +49,12 @@ class Data:
         if self.labels is not None or self._is_json:
             kind, splits = opening.Survey("JSON" if self.labels is None else CLASS_FOLDERS, ())
         else:
-            kind, splits = opening.survey(self.path, check_encoding(self.encoding))
+            try:
+                kind, splits = opening.survey(self.path, check_encoding(self.encoding))
+            except DataError:  # which may be about a split that is not wanted
+                if not split:
+                    raise
+                kind, splits = opening.choose_readings(self.path, split, self.encoding)[0].format, ()
         self._check_options(kind)
         splits = voc.list_splits(self.path, "detection") if self.boxes else splits
         return kind, {each: each for each in ([split] if split else splits)} or {WHOLE: None}

@@ -43,7 +43,7 @@ def outputs_for(
     data: Data, name: str, split: str | None, size: Size | None, encoding: Encoding | None
 ) -> list[Export]:
     """By default every split, each in files of its own."""
-    kind, surveyed = data.survey()
+    kind, surveyed = data.survey(split)
     present = [*filter(None, surveyed.values())]
     if kind in (*_CIFAR_LABELS, *_MNISTS):
         splits = ("train", "test") if split == "all" else [split] if split else present or ["train"]
