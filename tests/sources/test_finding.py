@@ -114,14 +114,17 @@ def metadata(rows, at):
     table(rows, at, "metadata.csv", "file_name")
 
 
-def parquet_shards(rows, at):
-    columns = {
+def columns_of(rows):
+    return {
         "image": [picture(0)] * len(rows),
         "path": [*rows],
         "label": [*map(CLASSES.index, rows.values())],
     }
+
+
+def parquet_shards(rows, at):
     Path(at("")).mkdir(parents=True)
-    parquet.write_table(pa.table(columns), f"{at('')}/0.parquet")
+    parquet.write_table(pa.table(columns_of(rows)), f"{at('')}/0.parquet")
 
 
 def tar_shards(rows, at):
@@ -133,13 +136,8 @@ def tar_shards(rows, at):
 
 
 def mindrecord(rows, at):
-    columns = {
-        "image": [picture(0)] * len(rows),
-        "path": [*rows],
-        "label": [*map(CLASSES.index, rows.values())],
-    }
     Path(at("")).mkdir(parents=True)
-    fl.write_mindrecord(fl.from_arrays(columns), f"{at('')}/a.mindrecord")
+    fl.write_mindrecord(fl.from_arrays(columns_of(rows)), f"{at('')}/a.mindrecord")
 
 
 FORMATS = [
