@@ -391,13 +391,22 @@ STOPPED = {
     "KITTI": (FLAT, dict.fromkeys(numbered("label_2", name="{}.txt"), "Car 0.0 0 1.5 1 2 3 4"), "label_2"),
     "captions": (FLAT, {"a.csv": "image,text\n0.jpg,A cat\n1.jpg,A dog\n2.jpg,Both"}, "'text' for labels"),
     "boxes in a table": (FLAT, {"a.csv": "file,class,xmin,ymin\n0.jpg,a,1,2\n1.jpg,b,1,2"}, "has boxes"),
-    "a column of splits": (FLAT, {"a.csv": "file,label,set\n0.jpg,a,train\n1.jpg,b,test"}, "column 'set'"),
+    "splits within a split": (
+        FLAT,
+        {"train.csv": "file,label,set\n0.jpg,a,train\n1.jpg,b,val"},
+        "column 'set'",
+    ),
     "a few corrections": (
         PETS,
         {"fix.csv": "file,label\ncat/0.jpg,dog\ncat/1.jpg,cat"},
         "other labels",
     ),
     "two tables": (FLAT, dict.fromkeys(["a.csv", "b.csv"], "file,label\n0.jpg,a\n1.jpg,b"), "'b.csv'"),
+    "metadata and a table": (
+        FLAT,
+        {"images/metadata.csv": "file_name,label\n0.jpg,a\n1.jpg,b", "b.csv": "file,label\n0.jpg,b\n1.jpg,a"},
+        "image='file_name'",
+    ),
     "a failed export": (FLAT, {"train.csv": "file,label\n"}, "train.csv"),
     "MATLAB's labels": (FLAT, {"imagelabels.mat": "MATLAB 5.0"}, "imagelabels.mat"),
 }
@@ -513,3 +522,44 @@ class TestCommands(Commands):
         for command, *rest in [["stats"], ["check"], ["preview"], ["convert", tmp_path / "out"]]:
             assert self.feedline(command, options[0], *rest, *options[1:]).status == 0
             assert self.feedline(command, options[0], *rest, *options[1:3]).status == 1
+
+
+@pytest.mark.parametrize("path", ["d", "d/labels.csv"])
+@pytest.mark.parametrize(
+    ("heading", "training", "held_out", "split"),
+    [
+        ("split", "train", "val", "val"),
+        ("Data Set", "Training", "VALID", "val"),
+        ("part", "train", "test", "test"),
+        ("is_valid", "False", "True", "val"),
+        ("is_training_image", "1", "0", "test"),
+    ],
+)
+def test_a_column_of_splits_is_read_with_one_numbering(path, heading, training, held_out, split):
+    put(*numbered("d/images", count=5))
+    rows = zip("badca", [training, held_out, training, held_out, training], strict=True)
+    write(
+        "d/labels.csv",
+        f"file,label,{heading}\n" + "".join(f"{n}.jpg,{a},{b}\n" for n, (a, b) in enumerate(rows)),
+    )
+
+    def labels(dataset):
+        return [(Path(row["path"]).stem, row["label"]) for row in dataset]
+
+    assert labels(fl.open(path)) == labels(fl.open(path, "train")) == [("0", 1), ("2", 2), ("4", 0)]
+    assert labels(fl.open(path, split)) == [("1", 0), ("3", 3)]
+    assert labels(fl.from_json(fl.open(path, split).to_json())) == [("1", 0), ("3", 3)]
+    assert labels(fl.image_folder("d/images", labels="d/labels.csv", split=split)) == [("1", 0), ("3", 3)]
+    assert len(fl.open(path, "all")) == len(fl.from_table("d/labels.csv", image="file", root="d/images")) == 5
+    with pytest.raises(fl.DataError, match="must not mix"):
+        fl.image_folder("d/images", labels="d/labels.csv")
+    with pytest.raises(fl.DataError, match="has no split"):
+        fl.open(path, "test" if split == "val" else "val")
+
+
+def test_a_train_among_vehicles_is_no_split():
+    put(*numbered("d/images"))
+    write("d/labels.csv", "file,label,vehicle\n0.jpg,a,train\n1.jpg,b,bus\n2.jpg,a,car")
+    assert len(fl.open("d")) == 3
+    with pytest.raises(FileNotFoundError, match="no splits"):
+        fl.open("d/labels.csv", "val")

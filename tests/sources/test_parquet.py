@@ -330,3 +330,18 @@ def test_a_null_is_named_in_a_column_that_is_wholly_in_memory(tmp_path):
     for _ in range(2):
         with pytest.raises(fl.DataError, match="row 2.*is null"):
             dataset.arrays()
+
+
+def test_fl_open_is_the_explicit_call_with_a_split_and_decoding(pa, tmp_path):
+    import pyarrow.parquet as pq
+
+    for split, labels in ("train", [0, 1, 2]), ("validation", [3]):
+        encoded = io.BytesIO()
+        Image.new("RGB", (5, 3), (labels[0], 0, 0)).save(encoded, "PNG")
+        table = pa.table({"img": [encoded.getvalue()] * len(labels), "label": labels})
+        pq.write_table(table, tmp_path / f"{split}-0.parquet")
+    held_out = fl.parquet(tmp_path, split="valid", decode=True)
+    assert [(row["label"], row["image"][2, 4, 0]) for row in held_out] == [(3, 3)]
+    assert isinstance(fl.parquet(tmp_path, split="val")[0]["img"], bytes)
+    assert [row["label"] for row in fl.parquet(tmp_path, split="all")] == [0, 1, 2, 3]
+    assert fl.open(tmp_path).to_json() == fl.parquet(tmp_path, split="train", decode=True).to_json()

@@ -62,11 +62,9 @@ class Evidence(SplitView):
     @functools.cached_property
     def is_present(self) -> bool:
         """Whether anything says that this split is there."""
-        if (
-            self.only
-            or self.split in (*self.splits, self.named_split)
-            or any(map(self.split_of_file, self.lists))
-        ):
+        if self.only:
+            return self.split == (find_split_of(self.only) or "train")
+        if self.split in (*self.splits, self.named_split) or any(map(self.split_of_file, self.lists)):
             return True
         return self.split == "train" and (not self.splits or self.has_rows)
 
@@ -218,6 +216,11 @@ class Evidence(SplitView):
                     f"does not read the files that sit one to an image, such as {name(unread[:1])}"
                 )
         return clauses
+
+
+def find_split_of(file: File) -> str | None:
+    """Return the split that a file is named for, or else its folder."""
+    return parse_name(file.stem).split or parse_name(os.path.basename(file.folder)).split
 
 
 class _Head(NamedTuple):

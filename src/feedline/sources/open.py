@@ -1,11 +1,11 @@
 """`fl.open`: ask every format for its reading of a tree, and take the one that accounts for all of it."""
 
+import functools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import DataError, listing
@@ -16,7 +16,7 @@ from feedline.sources.detection import voc, yolo
 from feedline.sources.detection.coco.find import find_coco
 from feedline.sources.detection.coco.source import coco
 from feedline.sources.detection.yolo_config import YAML
-from feedline.sources.evidence import TABLES, Evidence
+from feedline.sources.evidence import TABLES, Evidence, find_split_of
 from feedline.sources.folders import img2dataset
 from feedline.sources.folders.find import CLASS_FOLDERS, find_class_folders, find_masks
 from feedline.sources.folders.image_files import image_files
@@ -100,7 +100,7 @@ def run_calls(calls: Iterable[ReaderCall]) -> Dataset:
             if call.name not in ("open", "from_json"):
                 error.args = (f"{str(error).rstrip('.')}. It was opened as {call}",)
             raise
-    return reduce(Dataset.concat, datasets)
+    return functools.reduce(Dataset.concat, datasets)
 
 
 @shared_listings()
@@ -116,8 +116,7 @@ def survey(path: PathLike, encoding: str | None = None) -> Survey:
     """What `open` would find, without reading the rows."""
     readings = _read_each_split(path, encoding, None)
     first = next(iter(readings.values()))
-    splits = tuple(filter(None, readings)) if first.splits is None else first.splits
-    return Survey(first.format, splits() if callable(splits) else splits)
+    return Survey(first.format, first.list_splits(*filter(None, readings)))
 
 
 def _read_each_split(path: PathLike, encoding: str | None, whole: str | None) -> dict[str | None, Reading]:
@@ -171,11 +170,10 @@ def _look_at(path: PathLike, split: str | None, encoding: str | None) -> Evidenc
     file = File(str(full.parent), base, name)
     if full.parent.name.lower() in _ANNOTATION_FOLDERS:
         base = os.path.normpath(os.path.join(base, os.pardir))
-    own = parse_name(file.stem).split or parse_name(full.parent.name).split
-    if split not in (None, "train", "all", own) and file.suffix not in YAML:
+    own = None if file.suffix in YAML else find_split_of(file)
+    if own and split not in (None, "train", "all", own):
         return None
-    top = Folder.require(base or os.curdir, "a dataset")
-    return Evidence(top, given, split if file.suffix in YAML else own, encoding, only=file)
+    return Evidence(Folder.require(base or os.curdir, "a dataset"), given, own or split, encoding, only=file)
 
 
 def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading | None:
@@ -196,15 +194,15 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     for formats in _ANNOTATED:
         if readings := _account(view, formats, rejected):
             return _pick_one(view, readings)
+    records = functools.cache(lambda: _ask_records(_RECORDS, path, split) if is_on_disk else [])
     # Images come before the archive that they were extracted from, unless they are only illustrations.
-    records = _ask_records(_RECORDS, path, split) if is_on_disk and not view.has_many_images else []
-    if (readings := records or _account(view, [find_class_folders], rejected)) or not rejected:
+    if not view.has_many_images and records():
+        return _pick_one(view, records())
+    if (readings := _account(view, [find_class_folders], rejected)) or not rejected:
         return _pick_one(view, [_number_as_training(view, reading) for reading in readings])
-    records = _ask_records(_RECORDS, path, split) if is_on_disk else []
-    if records and view.image_count <= MAX_ILLUSTRATIONS:
-        return _pick_one(view, records)
-    rejected["leaves out the images"] += [replace(each, call=shards.name_reader(each)) for each in records]
-    raise explain_readings(view, rejected)
+    if records() and view.image_count <= MAX_ILLUSTRATIONS:
+        return _pick_one(view, records())
+    raise explain_readings(view, rejected | {"leaves out the images": records()})
 
 
 def _number_as_training(view: Evidence, reading: Reading) -> Reading:
@@ -239,6 +237,8 @@ def _account(view: Evidence, formats: Sequence[Format], rejected: dict[str, list
         if reading.splits is None and not view.is_present:
             continue
         problem = " and ".join(view.find_unplaced(reading)) or reading.doubt
+        if problem and view.split in ("val", "test") and view.split not in reading.list_splits(view.split):
+            continue
         if view.top.archive and reading.call.name != "image_folder":
             problem = "cannot be read inside an archive"
         (rejected[problem] if problem else accepted).append(reading)

@@ -63,6 +63,12 @@ class Reading:
     """A list says which images are rows, so other splits may share their folder."""
     doubt: str | None = None
     """Why `fl.open` must not choose it, though the user may."""
+    offer: str | None = None
+    """The call that a refusal shows, for a format whose only reader is `fl.open` of the same path."""
+
+    def list_splits(self, *found: str) -> tuple[str, ...]:
+        """Return the splits that the format's own files name, or else those that the finder has `found`."""
+        return found if self.splits is None else self.splits() if callable(self.splits) else self.splits
 
     @property
     def has_targets(self) -> bool:

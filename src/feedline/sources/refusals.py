@@ -24,7 +24,7 @@ def explain_readings(view: Evidence | None, rejected: dict[str, list[Reading]]) 
         start += f" It has {view.image_count:,} image(s) in {folders}."
     lines = [f"{start} These calls do as they are told:"]
     for problem, readings in filter(itemgetter(1), rejected.items()):
-        lines += [f"  {reading.call}" for reading in readings]
+        lines += [f"  {reading.offer or reading.call}" for reading in readings]
         lines.append(f"      {problem}." if problem[0].isupper() else f"      That {problem}.")
     formats = {reading.format for readings in rejected.values() for reading in readings}
     if view and view.top.archive:

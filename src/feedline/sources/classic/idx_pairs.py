@@ -38,11 +38,7 @@ def parsed_pair(image_file: File, label_file: File, row_shape: tuple[int, ...]) 
     return images[..., None], labels
 
 
-def recognises(path: Path) -> bool:
-    return bool(_sets(path))
-
-
-def _sets(path: Path) -> list[_Splits]:
+def list_sets(path: Path) -> list[_Splits]:
     """Files are of one set if they lie together and their names begin alike. A file gives its own set."""
     found: dict[tuple[Path, str], _Splits] = defaultdict(lambda: defaultdict(dict))
     if path.is_dir():
@@ -52,7 +48,7 @@ def _sets(path: Path) -> list[_Splits]:
     for file in sorted(files, key=lambda each: (each != path, each.suffix.lower() == ".gz")):
         if (match := _NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
             # Kaggle's copies have each file in a folder of the file's own name.
-            home = file.parent.parent if file.parent.name == file.name else file.parent
+            home = file.parent.parent if file.parent.name.endswith(("ubyte", file.name)) else file.parent
             found[home, match[1]][_SPLIT_WORDS.get(match[2], "train")].setdefault(match[3], file)
     sets = [{split: each[split] for split in SPLITS if len(each[split]) == 2} for each in found.values()]
     return [each for each in sets if each and (path.is_dir() or _split_of(path, each))]
@@ -63,7 +59,7 @@ def _split_of(file: Path, splits: _Splits) -> str | None:
 
 
 def _load(path: Path, split: str | None) -> Loaded:
-    if len(sets := _sets(path)) != 1:
+    if len(sets := list_sets(path)) != 1:
         firsts = listing(str(next(iter(each.values()))["images"]) for each in sets)
         raise DataError(
             f"{path} holds {len(sets)} sets of idx files. Pass a file of the one you want: {firsts}."
@@ -93,7 +89,9 @@ def _open(path: PathLike, split: str | None) -> Dataset:
 
 
 def find_idx(path: str, split: str | None) -> Iterator[Reading]:
-    if sets := _sets(absolute(path)):
+    if sets := list_sets(absolute(path)):
+        splits = tuple(sets[0]) if absolute(path).is_dir() else ()
+        images = sets[0].get(split or "train", next(iter(sets[0].values())))["images"]
         yield Reading(
-            "idx", ReaderCall.of(_open, path, split), splits=tuple(sets[0]) if absolute(path).is_dir() else ()
+            "idx", ReaderCall.of(_open, path, split), splits=splits, offer=f"fl.open({str(images)!r})"
         )

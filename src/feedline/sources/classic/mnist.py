@@ -1,8 +1,7 @@
 """MNIST and Fashion-MNIST. Their files have the same names, so content and folders tell them apart."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -108,7 +107,7 @@ def find(path: Path, title: str, split: str) -> Pair:
             )
         return ours[0]
     if not (fitting := [pair for pair in ours if pair.split == split]):
-        seen = [str(file) for files in search(path) for file in files if _kind(file)]
+        seen = [str(file) for files in search(path) for file in files if _NAME.fullmatch(file.name.lower())]
         found = f"Found only {listing(seen, 6)}" if seen else f"It holds {contents(path)}"
         raise FileNotFoundError(f"{_looked_for(title, split)} in {path} and {DEEPEST} levels below. {found}.")
     best = [pair for pair in fitting if _distance(pair) == min(map(_distance, fitting))]
@@ -119,12 +118,16 @@ def find(path: Path, title: str, split: str) -> Pair:
 
 
 def pairs(path: Path) -> list[Pair]:
-    """The images that have labels, below a folder. For a file, the pair that it is half of."""
-    if path.is_dir():
-        return list(_paired((file for files in search(path) for file in files), path))
-    kind = _kind(path)
-    beside = [file for file in next(search(path.parent)) if _kind(file) != kind]
-    return [pair for pair in _paired([path, *beside], path.parent) if path in pair]
+    """List the pairs below a folder that are named as MNIST's are. For a file, the pair that it is half of."""
+    top, named = path if path.is_dir() else path.parent, []
+    for splits in idx_pairs.list_sets(path):
+        for split, files in splits.items():
+            if _NAME.fullmatch(files["images"].name.lower()) and (path is top or path in files.values()):
+                title = _FIRST_LABELS.get(idx.start(files["labels"], 18)[8:])
+                title = title or _title_by_name(files["labels"].relative_to(top).parts[:-1])
+                title = title or (OTHER if _is_named_as_another(top) else None)
+                named.append(Pair(split, files["images"], files["labels"], title))
+    return named
 
 
 def _is_at(path: Path, title: str) -> bool:
@@ -132,7 +135,7 @@ def _is_at(path: Path, title: str) -> bool:
     near = path if path.is_dir() else path.parent
     titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
     if path.is_file() and not titles and idx.is_idx(path):
-        return title == MNIST and not idx_pairs.recognises(path)  # which says what is missing
+        return title == MNIST and not idx_pairs.list_sets(path)  # which says what is missing
     if not titles & {MNIST, FASHION} and (OTHER in titles or not all(map(_could_be_digits, pairs(path)))):
         return False
     return bool(titles) and (title in titles or (title == MNIST and FASHION not in titles))
@@ -148,28 +151,6 @@ def _could_be_digits(pair: Pair) -> bool:
 def splits_in(path: Path, title: str) -> tuple[str, ...]:
     found = {pair.split for pair in pairs(path) if pair.title in (title, None) and path.is_dir()}
     return tuple(split for split in ("train", "test") if split in found)
-
-
-def _paired(files: Iterable[Path], top: Path) -> Iterator[Pair]:
-    copies: dict[tuple[Path, str], dict[str, Path]] = defaultdict(dict)
-    for file in files:
-        if kind := _kind(file):
-            # Kaggle's copy has each file in a folder of the file's own name.
-            home = file.parent.parent if _kind(file.parent) else file.parent
-            copy = copies[home, kind[0]]
-            copy[kind[1]] = min(copy.get(kind[1], file), file, key=lambda each: each.suffix.lower() == ".gz")
-    for (_, split), copy in copies.items():
-        if len(copy) == 2:
-            title = _FIRST_LABELS.get(idx.start(copy["labels"], 18)[8:])
-            folders = copy["labels"].relative_to(top).parts[:-1]
-            title = title or _title_by_name(folders) or (OTHER if _is_named_as_another(top) else None)
-            yield Pair(split, copy["images"], copy["labels"], title)
-
-
-def _kind(path: Path) -> tuple[str, str] | None:
-    """The split, and "images" or "labels"."""
-    match = _NAME.fullmatch(path.name.lower())
-    return ("train" if match[1] == "train" else "test", match[2]) if match else None
 
 
 def _title_by_name(folders: tuple[str, ...]) -> str | None:

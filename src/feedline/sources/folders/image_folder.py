@@ -49,7 +49,8 @@ def image_folder(
         decode: If False, `image` holds each file's bytes.
         mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file, and
             lists `.npy` files too.
-        split: "train", "val" or "test", where `path` holds folders for several, at any level. "all" ignores them.
+        split: "train", "val" or "test", where `path` holds folders for several, at any level, or a column of
+            `labels` names them. "all" ignores them.
         missing: "skip" leaves out what is absent, in no class folder, or an image of a kind that cannot be read.
         encoding: Of `labels`, if it is not Unicode.
     """
@@ -57,8 +58,6 @@ def image_folder(
     missing, encoding, given = check_missing(missing), check_encoding(encoding), check_distinct(classes)
     if not isinstance(labels, str | os.PathLike | None):
         raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")
-    if labels is not None and split is not None:
-        raise ValueError("labels says which rows there are, so leave split out")
     with shared_listings():
         root = Folder.require(path, "a folder of images")
         if labels is None:
@@ -68,7 +67,9 @@ def image_folder(
         else:
             from feedline.sources.tables.source import read_labels
 
-            names, numbers, found = read_labels(labels, root, given, extensions_for(mode), missing, encoding)
+            names, numbers, found = read_labels(
+                labels, root, given, extensions_for(mode), split, missing, encoding
+            )
     arguments = {
         "path": os.fspath(path),
         "classes": given,

@@ -151,9 +151,9 @@ def find_saved(path: str, split: str | None) -> Iterator[Reading]:
     top = Folder.at(path) if absolute(path).is_dir() else None
     for given in [folder.given for folder in list_wrappers(top)] if top else [path]:
         if _recognises(absolute(given)):
-            yield Reading(
-                "Arrow", ReaderCall.of(_open, given, split), splits=functools.partial(_splits, given)
-            )
+            offer = f"fl.from_huggingface(datasets.load_from_disk({given!r}))"
+            call = ReaderCall.of(_open, given, split)
+            yield Reading("Arrow", call, splits=functools.partial(_splits, given), offer=offer)
             return
 
 

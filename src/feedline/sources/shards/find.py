@@ -1,18 +1,21 @@
 """Telling Parquet, tar shards and MindRecord apart, in a folder or by a URL or a pattern, for `fl.open`."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from feedline.core.errors import DataError, listing
 from feedline.core.urls import redacted
+from feedline.dataset.dataset import Dataset
 from feedline.formats import tar
 from feedline.formats.archive import ZIP
 from feedline.formats.mindrecord import header
 from feedline.formats.sniff import refuse_failed_download
+from feedline.sources.missing import Missing
 from feedline.sources.paths import PathLike, absolute, naming
 from feedline.sources.reading import ReaderCall, Reading
-from feedline.sources.shards import mindrecord, parquet, search, webdataset
+from feedline.sources.shards import mindrecord, mindrecord_search, parquet, search, webdataset
 from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.tree import Folder
@@ -20,6 +23,12 @@ from feedline.sources.tree import search as search_folder
 
 _NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png", ".manifest")
 _SHARDS_TRIED, _ENTRIES_TRIED = 16, 1024
+_FORMATS: dict[str, tuple[Callable[..., Dataset], Callable[[str, Missing], tuple[str, ...]]]] = {
+    "MindRecord": (mindrecord.mindrecord, mindrecord_search.list_splits),
+    "Parquet": (parquet.parquet, lambda path, missing: splits_among(parquet.find(path, missing))),
+    "WebDataset": (webdataset.webdataset, lambda path, missing: splits_among(webdataset.find(path, missing))),
+}
+"""Each one's reader, and what lists its splits."""
 
 
 def find_shards(path: str, split: str | None) -> Iterator[Reading]:
@@ -81,27 +90,19 @@ def read_named(path: str, split: str | None) -> Reading:
 
 
 def _read_as(name: str, path: str, split: str | None) -> Reading:
-    """The splits are listed only if they are asked for, as that may take requests."""
-    reader, list_splits = {
-        "MindRecord": (mindrecord.open_split, lambda: mindrecord.list_splits(path)),
-        "Parquet": (parquet.open_split, lambda: splits_among(parquet.find(path, "skip"))),
-        "WebDataset": (webdataset.open_split, lambda: splits_among(webdataset.find(path, "skip"))),
-    }[name]
-    return Reading(name, ReaderCall("open", reader, (path, split)), splits=list_splits)
+    """The splits are listed only if they are needed, as that may take requests."""
+    reader, list_with = _FORMATS[name]
 
+    def list_splits() -> tuple[str, ...]:
+        try:
+            return list_with(path, "error")
+        except (FileNotFoundError, DataError):  # to skip what is absent, a store is asked about every shard
+            return list_with(path, "skip")
 
-def name_reader(reading: Reading) -> ReaderCall:
-    """For a message, where `fl.open` of the folder is not the way in."""
-    reader = {
-        "MindRecord": mindrecord.mindrecord,
-        "Parquet": parquet.parquet,
-        "WebDataset": webdataset.webdataset,
-    }
-    return (
-        ReaderCall.of(reader[reading.format], reading.call.arguments[0])
-        if reading.format in reader
-        else reading.call
-    )
+    with suppress(DataError):  # which the reader reports, if it is about the training split
+        if not split and len(splits := list_splits()) == 1:
+            split = splits[0]
+    return Reading(name, ReaderCall.of(reader, path, split=split or "train", decode=True), splits=list_splits)
 
 
 def is_folder_of_images(path: Path) -> bool:

@@ -1,12 +1,11 @@
 """MindRecord files, read without MindSpore."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,11 +23,11 @@ from feedline.formats.mindrecord.index import guess_blob_offsets, index_path
 from feedline.formats.mindrecord.reading import Maps, Records
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.missing import Missing
-from feedline.sources.paths import PathLike, naming
+from feedline.sources.names import check_split
+from feedline.sources.paths import naming
 from feedline.sources.shards import search
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
 from feedline.sources.shards.mindrecord_targets import declared, stored_names
-from feedline.sources.shards.names import splits_among
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.table import ShardTable
@@ -39,33 +38,36 @@ _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
 
 
 def mindrecord(
-    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+    path_or_paths: Paths,
+    *,
+    columns: str | Sequence[str] | None = None,
+    split: str | None = None,
+    decode: bool = False,
+    missing: Missing = "error",
 ) -> Dataset:
-    """MindRecord files, with their columns as stored. Images stay encoded: map `T.Decode()`, or use `fl.open`.
+    """MindRecord files, with their columns as stored. An image is its file's bytes, unless `decode` is set.
 
     Args:
         path_or_paths: A file, which brings the shards that it lists; a folder or glob; or a list of exactly
             the files to read. Any may be an fsspec URL.
-        columns: By default all.
+        columns: The stored columns to read. By default all.
+        split: "train", "val", "test" or "all", by the files' names. Without one, a folder must hold only one.
+        decode: Decode the columns of images as RGB, and name a sole one `image`, as `fl.open` does.
         missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
-    names = None if columns is None else checks.names("columns", columns)
-    parts = find(path_or_paths, missing=missing)
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
-    with naming(parts[0].shard.name):
-        stored = names and stored_names(names, parts[0].header.targets)
-    return _dataset(Pipeline(MindRecordTable(parts, stored)), parts[0], ("mindrecord", arguments))
-
-
-def _dataset(pipeline: Pipeline, first: Part, call: tuple[str, Mapping[str, Any]]) -> Dataset:
-    with naming(first.shard.name):
-        pipeline, followers = declared(pipeline, first.header.targets)
+    call = "mindrecord", search.record_arguments(path_or_paths, columns, split, decode, missing)
+    parts = find(path_or_paths, check_split(split), missing)
+    shard, header = parts[0]
+    with naming(shard.name):
+        stored = None if columns is None else stored_names(checks.names("columns", columns), header.targets)
+    table = MindRecordTable(parts, stored)
+    pipeline = (
+        _decode_images(table, {target.name for target in header.targets}) if decode else Pipeline(table)
+    )
+    with naming(shard.name):
+        pipeline, followers = declared(pipeline, header.targets)
     return dataset_of(
-        pipeline,
-        classes=first.header.classes,
-        category_ids=first.header.category_ids,
-        call=call,
-        tied=followers,
+        pipeline, classes=header.classes, category_ids=header.category_ids, call=call, tied=followers
     )
 
 
@@ -83,11 +85,9 @@ def recognises(path: Path) -> bool:
     return any(map(_is_shard, chain(islice(named, _FILES_SNIFFED), files[:_FILES_SNIFFED])))
 
 
-def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
-    """With encoded images decoded. A sole image column is named `image`."""
-    parts = find(path, split, missing)
-    table, header = MindRecordTable(parts, None), parts[0].header
-    pipeline, targets = Pipeline(table), {target.name for target in header.targets}
+def _decode_images(table: "MindRecordTable", targets: set[str]) -> Pipeline:
+    """Decode the columns of encoded images that are no targets, and name a sole one `image`."""
+    pipeline = Pipeline(table)
     images = [name for name in table.columns if name not in targets and table.holds_images(name)]
     for name in images:
         pipeline = with_decoding(pipeline, name)
@@ -98,7 +98,7 @@ def open_split(path: PathLike, split: str | None, missing: Missing = "error") ->
         if table.description in _CONVERTERS:  # scripts for these know the column as `data`
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
-    return _dataset(pipeline, parts[0], search.call_of_open(path, split, missing))
+    return pipeline
 
 
 def _is_shard(path: Path) -> bool:
@@ -108,10 +108,6 @@ def _is_shard(path: Path) -> bool:
         if starts_like(shard.head()) or (is_encrypted(shard.read, shard.size) and path.suffix != ".db"):
             return True
     return bool(USUAL_NAME.search(path.name)) and index_path(path).is_file()
-
-
-def list_splits(path: PathLike) -> tuple[str, ...]:
-    return splits_among([part.shard for part in find(path, "all", "skip")])
 
 
 class MindRecordTable(ShardTable):

@@ -11,7 +11,6 @@ from feedline.core.errors import DataError, listing, warn
 from feedline.formats.mindrecord import header as headers
 from feedline.formats.mindrecord.header import Header
 from feedline.sources.missing import Missing, check_missing, refuse_missing
-from feedline.sources.names import TRAIN_AND_TEST
 from feedline.sources.paths import naming
 from feedline.sources.shards import names as shard_names
 from feedline.sources.shards import search
@@ -39,21 +38,19 @@ class Part(NamedTuple):
         return self.shard.name.removesuffix(self.shard.file_name)
 
 
-def find(paths: Paths, split: str | None = "as named", missing: Missing = "error") -> list[Part]:
+def find(paths: Paths, split: str | None = None, missing: Missing = "error") -> list[Part]:
     """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
     given = search.given(paths)
     shards = _listed(given, check_missing(missing))
     shard_names.check_count(len(shards), shard_names.MOST_MAPPED)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
         parts = _with_listed_shards(Part.of(shards[0]), missing)
-        if split not in ("as named", None):
+        if split:
             parts += _test_half(parts, missing)
     else:
         parts = _complete(search.each(Part.of, _data_files(shards, given, missing)), missing)
     found = [part.shard for part in parts]
-    chosen = (
-        shard_names.of_one_split(found, missing) if split == "as named" else _of_split(found, split, missing)
-    )
+    chosen = _find_halves(found).get(split or "") or shard_names.choose_shards(found, split, missing)
     parts = [*map({part.shard: part for part in parts}.__getitem__, chosen)]
     _check_agreement(parts)
     return parts
@@ -219,11 +216,15 @@ def _test_half(parts: list[Part], missing: Missing) -> list[Part]:
     return _with_listed_shards(Part.of(shard), missing) if shard else []
 
 
-def _of_split(shards: list[Shard], split: str | None, missing: Missing) -> list[Shard]:
+def list_splits(paths: Paths, missing: Missing) -> tuple[str, ...]:
+    shards = [part.shard for part in find(paths, "all", missing)]
+    return ("train", "test") if _find_halves(shards) else shard_names.splits_among(shards)
+
+
+def _find_halves(shards: list[Shard]) -> dict[str, list[Shard]]:
     """The CIFAR converters write NAME and NAME_test, whatever words NAME has in it."""
     test = [shard for shard in shards if _stem(shard.name).endswith("_test")]
     stems = {_stem(_stem(shard.name).removesuffix("_test")) for shard in test}
     train = [shard for shard in shards if _stem(shard.name) in stems]
-    if not train or len(train) + len(test) != len(shards) or split not in (None, *TRAIN_AND_TEST):
-        return shard_names.of_split(shards, split, missing)
-    return test if split == "test" else train + test if split == "all" else train
+    is_pair = train and len(train) + len(test) == len(shards)
+    return {"train": train, "test": test, "all": train + test} if is_pair else {}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from feedline.core.errors import DataError, listing
 from feedline.sources.missing import Missing, refuse_missing
-from feedline.sources.names import SPLITS, parse_name
+from feedline.sources.names import SPLITS, check_split, parse_name
 from feedline.sources.shards.shard import Shard
 
 MOST_SHARDS = 250_000
@@ -158,19 +158,20 @@ def splits_among(shards: Sequence[Shard]) -> tuple[str, ...]:
     return () if found == {"train"} else tuple(split for split in SPLITS if split in found)
 
 
-def of_split(shards: Sequence[Shard], split: str | None, missing: Missing = "error") -> list[Shard]:
-    """By default the only split, or the training one: those so named, or else those whose names give none."""
+def choose_shards(shards: Sequence[Shard], split: str | None, missing: Missing) -> list[Shard]:
+    """Return the shards of a split. Those whose names give none are for training, if no others are."""
+    if not (split := check_split(split)):
+        return _require_one_split(shards, missing)
     groups = _group(shards)
     there = {place.split for place in groups}
     if split == "all":
         chosen = [place for name in (*SPLITS, None) for place in groups if place.split == name]
     else:
-        wanted = next(iter(there)) if split is None and len(there) == 1 else split or "train"
-        wanted = None if wanted == "train" and "train" not in there else wanted
+        wanted = None if split == "train" and "train" not in there else split
         chosen = [place for place in groups if place.split == wanted and not place.is_apart]
     if not chosen:
         raise DataError(
-            f"No file is named as the {split or 'train'} split among {listing(shard.file_name for shard in shards)}. "
+            f"No file is named as the {split} split among {listing(shard.file_name for shard in shards)}. "
             f"The splits there: {listing(name for name in SPLITS if name in there)}. "
             'Pass one, or "all", or name files with a glob.'
         )
@@ -183,8 +184,8 @@ def of_split(shards: Sequence[Shard], split: str | None, missing: Missing = "err
     return _refuse_gaps([shard for own in members for shard in shards if shard in own], missing)
 
 
-def of_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]:
-    """For a reader that takes no split: a folder must hold only one. A glob or a list may join any."""
+def _require_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]:
+    """Where no split is asked for, a folder must hold only one. A glob or a list may join any."""
     by_folder = defaultdict(list)
     for shard in shards:
         by_folder[shard.found_in].append(shard)
@@ -194,7 +195,7 @@ def of_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]:
             raise DataError(
                 f"{folder} holds several splits, whose rows must not mix: "
                 f"{listing(each[0].file_name for each in groups.values())}. "
-                'Choose one with a glob, or with fl.open(path, "train"). To join them, pass a glob of all.'
+                'Choose one with split="train", fl.open(path, "train") or a glob. To join them, pass split="all".'
             )
         _refuse_several_datasets({place.name: each for place, each in groups.items()})
     return _refuse_gaps([*shards], missing)

@@ -20,11 +20,11 @@ from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.arrow import Chunk, Leaf
 from feedline.plan.source import Options, Reader
 from feedline.sources.missing import Missing
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike
+from feedline.sources.paths import IMAGE_EXTENSIONS
 from feedline.sources.shards import arrow_table, search
 from feedline.sources.shards.arrow_schemas import Schema
 from feedline.sources.shards.arrow_table import BYTES, ArrowTable, Parts
-from feedline.sources.shards.names import of_one_split, of_split
+from feedline.sources.shards.names import choose_shards
 from feedline.sources.shards.parquet_footers import MAGIC, Footer
 from feedline.sources.shards.row_groups import RowGroups, Whole
 from feedline.sources.shards.search import Paths
@@ -35,32 +35,31 @@ _FILES_SNIFFED = 8
 
 
 def parquet(
-    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+    path_or_paths: Paths,
+    *,
+    columns: str | Sequence[str] | None = None,
+    split: str | None = None,
+    decode: bool = False,
+    missing: Missing = "error",
 ) -> Dataset:
-    """Parquet files, with their columns as stored. An image is its file's bytes, which `fl.open` decodes.
+    """Parquet files, with their columns as stored. An image is its file's bytes, unless `decode` is set.
 
     Args:
         path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them.
-        columns: Only these.
+        columns: The stored columns to read. By default all.
+        split: "train", "val", "test" or "all", by the files' names. Without one, a folder must hold only one.
+        decode: Decode the columns of images as RGB, and name a sole one `image`, as `fl.open` does.
         missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
-    table = _ParquetTable(of_one_split(find(path_or_paths, missing), missing), columns)
-    names = None if columns is None else tuple(table.columns)
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
-    return dataset_of(table, classes=table.classes, call=("parquet", arguments))
-
-
-def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
-    table = _ParquetTable(of_split(find(path, missing), split, missing), None)
-    images = table.image_columns()
-    if not images and (name := table.column_of_file_names()):
+    table = _ParquetTable(choose_shards(find(path_or_paths, missing), split, missing), columns)
+    call = "parquet", search.record_arguments(path_or_paths, columns, split, decode, missing)
+    images = table.image_columns() if decode else []
+    if decode and not images and (name := table.column_of_file_names()):
         warn(
             f"{name!r} holds the names of image files, and is given as text. To read them, call "
             f"fl.from_table({table.shards[0].name!r}, image={name!r})."
         )
-    return dataset_of(
-        table, classes=table.classes, call=search.call_of_open(path, split, missing), decode=images
-    )
+    return dataset_of(table, classes=table.classes, call=call, decode=images)
 
 
 def find(paths: Paths, missing: Missing = "error") -> list[Shard]:

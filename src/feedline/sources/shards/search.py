@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
+from feedline.core import checks
 from feedline.core.errors import listing
 from feedline.core.extras import need
 from feedline.core.urls import is_url
@@ -46,6 +47,19 @@ def given(paths: Paths) -> str | list[str]:
     if not paths:
         raise ValueError("The list of paths is empty. Give at least one")
     return [os.fspath(path) for path in paths]
+
+
+def record_arguments(
+    paths: Paths, columns: str | Sequence[str] | None, split: str | None, decode: bool, missing: Missing
+) -> dict[str, object]:
+    """Check the arguments that every reader of shards takes, and return them as JSON can hold them."""
+    return {
+        "path_or_paths": given(paths),
+        "columns": None if columns is None else checks.names("columns", columns),
+        "split": split,
+        "decode": checks.flag("decode", decode),
+        "missing": check_missing(missing),
+    }
 
 
 def is_url_or_pattern(path: object) -> bool:

@@ -18,12 +18,12 @@ from feedline.core.spec import Array, Spec
 from feedline.dataset.dataset import Dataset, dataset_of
 from feedline.formats.tar import MOST_EXTENSIONS, TarIndex
 from feedline.sources.missing import Missing
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike
+from feedline.sources.paths import IMAGE_EXTENSIONS
 from feedline.sources.shards import counts, search, tar_indexes
 from feedline.sources.shards.counts import Stated
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.shards.manifest import Entry
-from feedline.sources.shards.names import of_one_split, of_split
+from feedline.sources.shards.names import choose_shards
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
@@ -53,37 +53,44 @@ class _Members(NamedTuple):
 
 
 def webdataset(
-    path_or_paths: Paths, *, columns: str | Sequence[str] | None = None, missing: Missing = "error"
+    path_or_paths: Paths,
+    *,
+    columns: str | Sequence[str] | None = None,
+    split: str | None = None,
+    decode: bool = False,
+    missing: Missing = "error",
 ) -> Dataset:
     """Tar shards as stored: `__key__`, and a column of bytes for each extension, such as `jpg` and `cls`.
 
-    `fl.open` decodes them instead, to `image` and `label`.
-
     Args:
         path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them. Or a manifest.
-        columns: Only these.
+        columns: The columns to read. By default all.
+        split: "train", "val", "test" or "all", by the files' names. Without one, a folder must hold only one.
+        decode: Give `image` as pixels, `label` as a number, and text as text, as `fl.open` does.
         missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
     """
-    table = _table(path_or_paths, lambda shards: of_one_split(shards, missing), missing)
-    fields = {_KEY: _Members((), str)} | {extension: _Members((extension,)) for extension in table.extensions}
-    names = None if columns is None else chosen_columns(columns, fields)
-    table.offer({name: fields[name] for name in names or fields})
-    arguments = {"path_or_paths": search.given(path_or_paths), "columns": names, "missing": missing}
-    return dataset_of(table, call=("webdataset", arguments))
+    arguments = search.record_arguments(path_or_paths, columns, split, decode, missing)
+    table = _open_table(path_or_paths, split, missing)
+    stored = {extension: _Members((extension,)) for extension in table.extensions}
+    fields = {_KEY: _Members((), str)} | (_decode_fields(table) if decode else stored)
+    fields = {name: fields[name] for name in (fields if columns is None else chosen_columns(columns, fields))}
+    table.offer(fields)
+    images = [name for name, field in fields.items() if _IMAGES.intersection(map(_kind, field.extensions))]
+    return dataset_of(table, call=("webdataset", arguments), decode=images if decode else ())
 
 
-def open_split(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
-    table = _table(path, lambda shards: of_split(shards, split, missing), missing)
+def _decode_fields(table: "_TarTable") -> dict[str, _Members]:
+    """Merge the extensions of images into `image` and those of classes into `label`, and type the rest."""
     if table.misread:
         raise DataError(
             f"A sample's name ends at its first dot, so the files in {table.shards[0].name} would make {len(table):,} "
             f"sample(s) with columns such as {listing(table.misread, 3)}. If each image is a sample, "
             "take the other dots out of the names, or read the tar with fl.image_folder. For those columns, use "
-            "fl.webdataset."
+            "fl.webdataset without decode."
         )
     images = [extension for extension in table.extensions if _kind(extension) in _IMAGES]
     pictures = "image" if _IMAGES.intersection(images) else "dotted image"
-    fields = {_KEY: _Members((), str)}
+    fields = {}
     for name, family, dtype in (("image", pictures, bytes), ("label", "label", np.int64)):
         extensions = [*filter(_FAMILIES[family], table.extensions)]
         if extensions and name not in table.extensions and family not in table.doubled:
@@ -95,9 +102,7 @@ def open_split(path: PathLike, split: str | None, missing: Missing = "error") ->
         fields[extension] = _Members(
             (extension,), np.int64 if kind in _INTEGERS else str if kind in _TEXTS else bytes
         )
-    table.offer(fields)
-    decode = [name for name, field in fields.items() if field.extensions and field.extensions[0] in images]
-    return dataset_of(table, call=search.call_of_open(path, split, missing), decode=decode)
+    return fields
 
 
 def misread_extensions(files: Mapping[str, int], samples: int) -> list[str]:
@@ -134,13 +139,13 @@ def entry_of(name: str, size: int, index: TarIndex) -> Entry:
     return Entry(name, size, len(index), files, tuple(doubled))
 
 
-def _table(paths: Paths, choose: Callable[[list[Shard]], list[Shard]], missing: Missing) -> "_TarTable":
+def _open_table(paths: Paths, split: str | None, missing: Missing) -> "_TarTable":
     if is_manifest(given := search.given(paths)):
         stated = dict(zip(*counts.listed_in(str(given)), strict=True))
-        shards = choose([*stated])
+        shards = choose_shards([*stated], split, missing)
         return _TarTable(shards, [stated[shard] for shard in shards])
     with shared_listings() as listings:
-        shards = choose(find(paths, missing))
+        shards = choose_shards(find(paths, missing), split, missing)
         return _TarTable(shards, counts.stated_for(shards, listings))
 
 

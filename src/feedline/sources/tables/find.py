@@ -29,7 +29,8 @@ def find_tables(view: Evidence) -> Iterator[Reading]:
             home = next(each for each in view.folders if each.path == file.folder)
             folder = home if view.split_of(home) else next(own, home)
             call = ReaderCall("open", partial(_open_metadata, file, folder), (view.path, view.asked))
-            yield Reading("image folder with metadata", call, [view.top], [file], is_listed=True)
+            offer = f"fl.from_table({file.given!r}, image='file_name')"
+            yield Reading("image folder with metadata", call, [view.top], [file], is_listed=True, offer=offer)
         elif (table := _examine(view, file)) and not table.is_redundant:
             yield table.make_reading()
 

@@ -7,10 +7,9 @@ import pyarrow as pa
 
 from feedline.core.errors import DataError
 from feedline.formats.grid import TEXT, Cells, Grid
-from feedline.sources.evidence import Evidence
+from feedline.sources.evidence import Evidence, find_split_of
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.matching import pick_image_names
-from feedline.sources.names import parse_name
 from feedline.sources.reading import ReaderCall, Reading
 from feedline.sources.splits import SplitView
 from feedline.sources.tables.columns import (
@@ -25,6 +24,7 @@ from feedline.sources.tables.listed import locate_images
 from feedline.sources.tables.metadata import are_one_to_one
 from feedline.sources.tables.root import Root
 from feedline.sources.tables.source import from_table
+from feedline.sources.tables.split_column import find_split_column
 from feedline.sources.tree import File, read_table_file
 
 _MAX_WORDS_IN_A_LABEL = 5
@@ -64,7 +64,7 @@ class ImageList:
         with suppress(DataError):
             rows, paths = locate_images(self._table, self._root, self._columns.image, "skip")
             own = self._table if rows is None else self._table.take(rows)
-            return None if self._find_split_column(own) else (own, paths)
+            return None if self._mixes_splits(own) else (own, paths)
         return None
 
     @functools.cached_property
@@ -118,23 +118,33 @@ class ImageList:
         is_plain = (isinstance(image, int) and isinstance(label, int) and width == 2) or (
             width == 1 and self._has_classes
         )
+        # A column chooses among splits that have no folders or files of their own, and must otherwise agree with those.
+        column = find_split_column(self._table, label)
+        has_own = view.splits or find_split_of(file) or view.named_split
+        splits = tuple(column.rows) if column and len(column.rows) > 1 else ()
+        options = {"split": view.split if has_own else view.asked or "train"} if splits else {}
         if is_plain or view.top.archive:
-            call = ReaderCall.of(image_folder, folder.given, labels=file.given)
+            call = ReaderCall.of(image_folder, folder.given, labels=file.given, **options)
         else:
             labels = {} if label is None else {"label": label}
-            call = ReaderCall.of(from_table, file.given, image=image, **labels, root=folder.given)
+            call = ReaderCall.of(from_table, file.given, image=image, **labels, root=folder.given, **options)
+        doubt = self._find_doubt()
+        if column and splits and has_own and not self._own_rows:
+            doubt = f"goes by the column {column.heading!r}, which gives other splits than the folders or files do"
+        own = self._own_class or view.top
         return Reading(
-            "table", call, [self._own_class or view.top], [file], is_listed=True, doubt=self._find_doubt()
+            "table",
+            call,
+            [own],
+            [file],
+            splits=None if has_own else splits or None,
+            is_listed=True,
+            doubt=doubt,
         )
 
-    def _find_split_column(self, table: Grid) -> str | None:
-        """The heading of one that assigns the rows to several splits."""
-        for name, head, cells in zip(table.names, read_head(table), table.columns, strict=True):
-            has_splits = any((word := parse_name(cell)).split and not word.rest for cell in {*head})
-            is_flag = parse_name(name).split and parse_name(name).rest == "is"
-            if (has_splits or is_flag) and name != self._columns.label and len(cells.unique()) > 1:
-                return name
-        return None
+    def _mixes_splits(self, rows: Grid) -> bool:
+        column = find_split_column(rows, self._columns.label)
+        return bool(column and len(column.rows) > 1)
 
     def _find_doubt(self) -> str | None:
         view, table, (image, label, problem, is_certain) = self._view, self._table, self._columns
@@ -142,8 +152,6 @@ class ImageList:
         names = head[column_of(table, image)]
         if has_boxes(table) or len({*names}) < len(names):
             return "has boxes, or several rows for an image. For detection, export as COCO, YOLO or VOC"
-        if heading := self._find_split_column(table):
-            return f"joins the splits that the column {heading!r} names. Choose one with filter"
         if isinstance(label, list):
             if self._has_classes:
                 return "gives several labels an image, though the images are in class folders"

@@ -73,7 +73,7 @@ def read_label_columns(
     table: Grid, label: LabelKey, classes: Sequence[str] | None, training: Sequence[str] | None = None
 ) -> tuple[Array | Tags | None, Sequence[str] | None]:
     """The labels of every row, and the classes."""
-    if not (used := _find_label_columns(table, label)):
+    if not (used := find_label_columns(table, label)):
         return None, classes
     if isinstance(label, list) or is_list(table.columns[used[0]].type):
         tags = tags_of(table, used, classes, training)
@@ -81,7 +81,7 @@ def read_label_columns(
     return labels_of(as_text(table.columns[used[0]], str(label)), classes, table.place, training)
 
 
-def _find_label_columns(table: Grid, label: LabelKey) -> list[int]:
+def find_label_columns(table: Grid, label: LabelKey) -> list[int]:
     return [column_of(table, key) for key in ([label] if isinstance(label, str | int) else label or [])]
 
 
@@ -105,7 +105,7 @@ def read_rows(
     missing: Missing,
 ) -> tuple[ListedTable, Sequence[str] | None]:
     """With the classes, which are those of skipped rows too."""
-    used = [column_of(table, image), *_find_label_columns(table, label)]
+    used = [column_of(table, image), *find_label_columns(table, label)]
     rows, paths = locate_images(table, root, image, missing)
     labels, classes = read_label_columns(table, label, classes, training)
     sides: dict[str, Cells] = {}

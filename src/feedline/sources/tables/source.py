@@ -18,6 +18,7 @@ from feedline.dataset.dataset import Dataset
 from feedline.formats.text import check_encoding
 from feedline.sources.folders.table import Names, check_distinct
 from feedline.sources.missing import Missing, MissingFiles, check_missing
+from feedline.sources.names import check_split
 from feedline.sources.paths import PathLike, absolute, existing, naming
 from feedline.sources.shards.listings import shared_listings
 from feedline.sources.splits import find_training_twin, list_training_folders
@@ -31,6 +32,7 @@ def from_table(
     root: PathLike | None = None,
     label: str | int | Sequence[str | int] | None = None,
     classes: Sequence[str] | None = None,
+    split: str | None = None,
     missing: Missing = "error",
     encoding: str | None = None,
 ) -> Dataset:
@@ -44,12 +46,14 @@ def from_table(
         label: The column of classes. A list of columns, each of tags or of flags, gives a multi-hot label.
         classes: The name of each label. By default they are sorted, and a file such as `val.csv` has those of the
             `train.csv` beside it.
+        split: "train", "val" or "test", where a column such as `split` or `is_valid` names them. By default all rows.
         missing: "skip" leaves out the rows whose images are absent.
         encoding: Of a text file that is not Unicode, such as "cp1252" or "shift_jis".
     """
     from feedline.formats import grid
     from feedline.sources.tables import columns, listed
     from feedline.sources.tables.root import Root
+    from feedline.sources.tables.split_column import choose_rows
 
     image = _key("image", image)
     labels = [_key("label", each) for each in label] if isinstance(label, list | tuple) else None
@@ -72,17 +76,19 @@ def from_table(
             )
         else:
             content = grid.of_frame(table)
-        training = (
-            None
-            if not file or names or label is None
-            else _read_training_classes(file, folder.folder, encoding, image, labels or [label], label)
-        )
+        content, training_rows = choose_rows(content, label, check_split(split))
+        training = None
+        if training_rows and not names:
+            training = listed.read_label_columns(training_rows, label, None)[1]
+        elif file and not names and label is not None:
+            training = _read_training_classes(file, folder.folder, encoding, image, labels or [label], label)
         rows, names_found = listed.read_rows(content, folder, image, label, names, training, missing)
     arguments: dict[str, Any] = {
         "image": image,
         "root": root and os.fspath(root),
         "label": label,
         "classes": names,
+        "split": split,
         "missing": missing,
         "encoding": encoding,
     }
@@ -104,6 +110,7 @@ def read_labels(
     folder: Folder,
     classes: Sequence[str] | None,
     extensions: tuple[str, ...],
+    split: str | None,
     missing: Missing,
     encoding: str | None,
 ) -> tuple[Names, Array, Sequence[str] | None]:
@@ -113,6 +120,7 @@ def read_labels(
     from feedline.formats.grid import as_text
     from feedline.sources.tables import columns, labels, listed
     from feedline.sources.tables.root import Root, to_names
+    from feedline.sources.tables.split_column import choose_rows, find_split_column
 
     file = (
         absolute(given)
@@ -127,6 +135,11 @@ def read_labels(
             named = f"image={image!r}" + f", label={label!r}" * (label is not None)
             if problem:
                 raise DataError(problem)
+            if not split and (column := find_split_column(table, label)) and len(column.rows) > 1:
+                raise DataError(
+                    f'its column {column.heading!r} names splits, whose rows must not mix. Pass split="train" or "all"'
+                )
+            table, training_rows = choose_rows(table, label, split)
             rows, paths = listed.locate_images(table, root, image, missing)
             if label is None:  # folders that the list leaves out are classes too, so that two lists agree
                 cells, rows = root.name_folders(paths), None
@@ -140,7 +153,12 @@ def read_labels(
                 cells = as_text(table.columns[columns.column_of(table, label)], str(label))
             if classes is None:
                 labels.refuse_boxes(cells, table.place)
-            training = None if classes else _read_training_classes(file, folder, encoding, None, (), label)
+            if training_rows and not classes:
+                training = listed.read_label_columns(training_rows, label, None)[1]
+            else:
+                training = (
+                    None if classes else _read_training_classes(file, folder, encoding, None, (), label)
+                )
             numbers, classes = labels.labels_of(cells, classes, table.place, training)
         except MissingFiles:
             raise
