@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-Item = TypeVar("Item")
+Argument = TypeVar("Item")
 Mapped = TypeVar("Mapped")
 
 
 @contextlib.contextmanager
 def ordered_map(
-    function: Callable[[Item], Mapped], items: Iterable[Item], workers: int
+    function: Callable[[Argument], Mapped], items: Iterable[Argument], workers: int
 ) -> Iterator[Iterator[Mapped]]:
     """Results in order, with two items a worker in hand at most. With no workers, the caller's thread does it all."""
 
@@ -35,7 +35,7 @@ def chunks(rows: range, size: int) -> list[range]:
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
-def drain(queue: deque[Item]) -> list[Item]:
+def drain(queue: deque[Argument]) -> list[Argument]:
     """Take every item out of a queue that other threads may add to, or drain too."""
     items = []
     with contextlib.suppress(IndexError):

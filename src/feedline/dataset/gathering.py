@@ -14,7 +14,7 @@ from feedline.steps.step import Place
 from feedline.targets.dicts import EntryStep, GatheringStep, ListingStep, Row, fields_of, single_values
 from feedline.targets.kinds import Objects
 
-_ROWS_TRIED, _ROWS_SEARCHED = 8, 1024
+_DICTS_TRIED, _DICTS_SEARCHED = 8, 1024
 
 
 def gathered(pipeline: Pipeline, name: str, target: Objects, place: Place) -> Pipeline:
@@ -111,7 +111,7 @@ def _learned(
     program = Program(pipeline, [*dict.fromkeys(inputs)], Options(fuse=False))
     rows, failures, singles = list[Row](), list[SampleError](), dict[str, Spec]()
     for tried, row in enumerate(_spread(len(pipeline))):
-        if tried >= _ROWS_TRIED and (earlier or failures or any(each.length for each in rows)):
+        if tried >= _DICTS_TRIED and (earlier or failures or any(each.length for each in rows)):
             break
         samples = program.samples(np.array([row]), np.array([row]), seed=0, on_flaw=lambda row, flaw: None)
         try:
@@ -138,5 +138,5 @@ def _learned(
 
 def _spread(length: int) -> list[int]:
     """A few rows from all over, and then more."""
-    counts = min(length, _ROWS_TRIED), min(length, _ROWS_SEARCHED)
+    counts = min(length, _DICTS_TRIED), min(length, _DICTS_SEARCHED)
     return [*dict.fromkeys(row for n in counts for row in np.linspace(0, length - 1, n, dtype=int).tolist())]

@@ -14,7 +14,7 @@ from feedline.plan.program import Program
 from feedline.plan.source import Options
 
 _ROWS_SEARCHED_IN_PYTHON = 256
-_ROWS_TRIED_A_CLASS, _ROWS_AT_ONCE = 4, 16
+_OBJECT_ROWS_PER_CLASS, _OBJECT_ROWS_AT_ONCE = 4, 16
 
 
 def keeps_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
@@ -28,7 +28,7 @@ def keeps_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
     tries_all = not reads_images(after, name)
     for row, objects in _read(before, name, searched):
         labels = set(objects.fields["labels"].tolist())
-        if tries_all or any(seen[label] < _ROWS_TRIED_A_CLASS for label in labels):
+        if tries_all or any(seen[label] < _OBJECT_ROWS_PER_CLASS for label in labels):
             tried[row] = objects
             seen.update(labels)
     return all(_agree(tried[row], made) for row, made in _read(after, name, np.array([*tried], np.int64)))
@@ -52,7 +52,7 @@ def _agree(old: Annotations, new: Annotations) -> bool:
 def _read(pipeline: Pipeline, name: str, rows: Array) -> Iterator[tuple[int, Annotations]]:
     """Bad rows are passed over, and doubtful ones are not yet warned of."""
     program = Program(pipeline, [name], Options(fuse=False))
-    for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
+    for some in np.split(rows, range(_OBJECT_ROWS_AT_ONCE, len(rows), _OBJECT_ROWS_AT_ONCE)):
         while len(some):
             try:
                 objects = program.read(program.samples(some, some, 0, on_flaw=lambda row, flaw: None))[

@@ -36,7 +36,7 @@ class BitDepth:
                 (column,) = loaded(read, Samples(rows, rows, rows, seed=0)).values()
                 assert isinstance(column.values, list | np.ndarray)
                 with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
-                    if has_16_bits := losses.has_16_bits(image, content):
+                    if has_16_bits := losses.is_16_bit(image, content):
                         codecs.pixels_of(content, codecs.Decoding(), flaws.append)
                 sampled += 1
                 narrow += bool(flaws)

@@ -60,7 +60,7 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
         return _texts(records, content, spec)
     indices, itemsize = np.empty(len(records), np.int64), spec.dtype.itemsize
     shapes = records[:, SHAPE : SHAPE + len(spec.shape)]
-    if not kernels.storage.cache.locate(indices, records, itemsize):
+    if not kernels.storage.cache.locate_cells(indices, records, itemsize):
         if spec.dtype == np.uint8 and spec.layout == "HWC" and spec.shape[2] and shapes.all():
             return _framed(records[:, OFFSET] + content.ctypes.data, shapes, content)
         places = zip(shapes.tolist(), records[:, OFFSET].tolist(), strict=True)
@@ -109,7 +109,7 @@ class _OverlappingRows(Gather):
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
         if not self.stack.row_shape or not out.size:
             return super().load(buffers)
-        kernels.storage.cache.copy(
+        kernels.storage.cache.copy_cells(
             out.reshape(len(out), -1).view(np.uint8), self.content, self.indices, out.itemsize
         )
         return out

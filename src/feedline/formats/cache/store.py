@@ -65,7 +65,7 @@ class Store:
         """None unless every row is known to be there. It makes no system call, so it keeps the GIL."""
         records = np.empty((len(rows), self._fields), np.int64)
         with self._lock:
-            if not kernels.storage.cache.find(
+            if not kernels.storage.cache.find_cells(
                 records, self._records, self._places, self._first_cells[name], rows
             ):
                 return None
@@ -177,7 +177,7 @@ class Store:
     def _checksums(self, records: Array, content: Array, origin: int) -> Array:
         out, content = np.empty(len(records), np.int64), content.view()
         content.flags.writeable = False  # so that one compiled kernel serves writers and readers
-        kernels.storage.cache.checksums(
+        kernels.storage.cache.hash_cells(
             out, records.view(np.uint8), records, content, origin, self._salt or 0
         )
         return out

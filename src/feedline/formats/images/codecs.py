@@ -92,7 +92,7 @@ def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], objec
         height, width, scale = _scaled(image, orientation := turn_needed(image, decoding), decoding)
         pixels, flaw = _by_simplejpeg(content, image, height, width, decoding)
         if pixels is None:
-            has_16_bits = losses.has_16_bits(image, content)
+            has_16_bits = losses.is_16_bit(image, content)
             pixels = _by_pillow(image, scale, decoding)
             if decoding.strict:
                 if has_16_bits and losses.has_narrow_range(image, pixels):

@@ -43,7 +43,7 @@ def refuse_loss(image: "Image", pixels: Array, *, has_background: bool) -> None:
         raise DataError(_BANDS)
 
 
-def has_16_bits(image: "Image", content: bytes) -> bool:
+def is_16_bit(image: "Image", content: bytes) -> bool:
     """Whether an image that is not yet loaded stores 16 bits a sample, with no word of how many are in use."""
     if image.format == "PNG":
         return content[_PNG_BITS_AT] == 16 and b"sBIT" not in content[: content.find(b"IDAT")]

@@ -23,7 +23,7 @@ def stored_masks(spans: Spans, buffers: Buffers, *, colours: bool) -> list[tuple
     for row, pixels in enumerate(stored_pixels(spans, buffers)):
         try:
             if pixels is None or (colours and _has_levels_to_expand(spans[row])):
-                masks.append(_by_pillow(spans[row], colours))
+                masks.append(_read_mask_with_pillow(spans[row], colours))
             else:
                 masks.append((np.atleast_3d(pixels), False))
         except DataError as error:
@@ -46,7 +46,7 @@ def _would_change_samples(image: "ImageFile", content: bytes, colours: bool) -> 
     return not colours and (raw.stated_maximum(image) is not None or (bits in (2, 4) and image.mode == "L"))
 
 
-def _by_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
+def _read_mask_with_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
     with opened(content, Decoding()) as image:
         if image.format in ("JPEG", "MPO"):
             return pixels_of(content, Decoding()), True

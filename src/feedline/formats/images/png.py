@@ -12,7 +12,7 @@ from feedline.formats.images.codecs import MOST_PIXELS, Decoding
 from feedline.formats.jpeg.decoder import STOCK
 from feedline.kernels.compiling import background
 
-ROUTES = STOCK, "png"
+PNG_ROUTES = STOCK, "png"
 
 
 class Pngs:
@@ -51,7 +51,7 @@ class Pngs:
         out = buffers.empty((pixels,), np.uint8)
         if pixels:
             kernels.png.decode.decode(jobs, headers, views, out.ctypes.data, self._channels, *scratch)
-        return [*map(ROUTES.__getitem__, jobs["wanted"].tolist())], out
+        return [*map(PNG_ROUTES.__getitem__, jobs["wanted"].tolist())], out
 
     def stored(self, buffers: Buffers) -> list[Array | None]:
         arrays: list[Array | None] = [None] * len(self._headers)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from feedline.core.errors import DataError
 
 END = b"\xff\xd9"
-REMEDY = "Replace the file, leave it out, or take it as it is with T.Decode(strict=False)."
+DAMAGE_REMEDY = "Replace the file, leave it out, or take it as it is with T.Decode(strict=False)."
 
 _MOST_STRAY_BYTES = 64  # that an encoder may plausibly leave after a scan
 _START = b"\xff\xd8"
@@ -64,7 +64,7 @@ def without_metadata(content: bytes) -> bytes:
 
 
 def _damaged(cause: str) -> DataError:
-    return DataError(f"the image is truncated or damaged ({cause}). {REMEDY}")
+    return DataError(f"the image is truncated or damaged ({cause}). {DAMAGE_REMEDY}")
 
 
 def _segments(content: bytes) -> Iterator[_Segment]:
@@ -115,12 +115,12 @@ def _complaint(body: bytes, space: str) -> str | None:
             return str(error)
         # simplejpeg does not take every sampling, and Pillow passes on no complaint. But a scan that is
         # whole gives the same pixels whatever follows it.
-        if _by_pillow(body + END) != _by_pillow(body + b"\x5a" * 256 + END):
+        if _check_with_pillow(body + END) != _check_with_pillow(body + b"\x5a" * 256 + END):
             return "premature end of data segment"
     return None
 
 
-def _by_pillow(content: bytes) -> bytes:
+def _check_with_pillow(content: bytes) -> bytes:
     from PIL.JpegImagePlugin import JpegImageFile
 
     return JpegImageFile(io.BytesIO(content)).tobytes()

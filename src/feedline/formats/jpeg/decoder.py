@@ -11,7 +11,7 @@ from feedline.formats.jpeg.index import SeekIndex
 from feedline.kernels.compiling import background
 
 STOCK = "stock decoder"
-ROUTES = STOCK, "in full", "indexed", "sought"  # by the kernel's number for each
+JPEG_ROUTES = STOCK, "in full", "indexed", "sought"  # by the kernel's number for each
 
 _NO_ENTRIES = np.frombuffer(b"", np.uint8)
 
@@ -83,4 +83,4 @@ class Jpegs:
         if store and used:
             new = outcomes == kernels.jpeg.decode.INDEXED
             store.add(keys[new], places[new], fresh[:used])
-        return [ROUTES[outcome] for outcome in outcomes.tolist()], out
+        return [JPEG_ROUTES[outcome] for outcome in outcomes.tolist()], out

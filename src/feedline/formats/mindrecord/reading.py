@@ -81,7 +81,7 @@ class Records:
         key, content = field.encode(), _end_to_end(records).tobytes()
         bounds = pairwise(accumulate(records.lengths.tolist(), initial=0))
         # Raw, so that bad text in one field spoils no other.
-        maps = [_message(content[start:stop], raw=True) for start, stop in bounds]
+        maps = [_unpack_message(content[start:stop], raw=True) for start, stop in bounds]
         values: list[Any] = [each.get(key) if isinstance(each, dict) else None for each in maps]
         _check(next((row for row, value in enumerate(values) if type(value) not in kinds), -1), field)
         if fitting := _RANGES.get(stored):  # MindSpore's writer does not check
@@ -172,7 +172,7 @@ def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
         return numbers.astype(dtype, copy=False)
 
 
-def _message(content: bytes, raw: bool) -> object:
+def _unpack_message(content: bytes, raw: bool) -> object:
     """None if it is damaged."""
     try:
         return msgpack.unpackb(content, raw=raw)
@@ -189,7 +189,7 @@ def _text(row: int, content: bytes, field: str) -> str:
 
 def _texts(row: int, content: bytes, column: Stored) -> Array:
     """An array of text or bytes, which is stored as a flat MessagePack list."""
-    items = _message(content, raw=False)
+    items = _unpack_message(content, raw=False)
     kind = str if column.spec.dtype.kind == "U" else bytes
     _check(-1 if isinstance(items, list) and all(type(item) is kind for item in items) else row, column.field)
     return np.array(items, kind)

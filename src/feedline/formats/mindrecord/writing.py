@@ -88,7 +88,9 @@ def _scalars(rows: Any, field: Field) -> list[Any]:
 def _blobs(rows: Any, spec: Spec, field: Field) -> list[bytes]:
     if is_text(spec):
         return (
-            [_message(place, row.ravel().tolist()) for place, row in enumerate(rows)] if spec.shape else rows
+            [_pack_message(place, row.ravel().tolist()) for place, row in enumerate(rows)]
+            if spec.shape
+            else rows
         )
     if field.type.startswith("int"):
         return [_narrowed(row) for row in rows]
@@ -116,10 +118,10 @@ def _maps(fields: dict[str, list[Any]], count: int) -> list[bytes]:
         return [_NO_SCALARS] * count
     rows = map(dict, map(zip, repeat(fields), zip(*fields.values(), strict=True)))
     packer = msgpack.Packer()
-    return [_message(place, row, packer) for place, row in enumerate(rows)]
+    return [_pack_message(place, row, packer) for place, row in enumerate(rows)]
 
 
-def _message(row: int, value: object, packer: Any = None) -> bytes:
+def _pack_message(row: int, value: object, packer: Any = None) -> bytes:
     try:
         packed: bytes = (packer or msgpack.Packer()).pack(value)
     except UnicodeEncodeError as error:

@@ -17,8 +17,8 @@ from feedline.kernels.simd.vectors import rarely
 
 ROWS = 4
 ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.across` groups, then each chroma has one
-_PLACES = ROW_GROUPS * GROUP + 128  # with room for a run of zeros that goes too far
-STREAM_SLACK = 4 * _PLACES  # bytes that may be read past the end before that is noticed
+_COEFFICIENTS = ROW_GROUPS * GROUP + 128  # with room for a run of zeros that goes too far
+STREAM_SLACK = 4 * _COEFFICIENTS  # bytes that may be read past the end before that is noticed
 
 _CURSOR = np.dtype(
     [
@@ -41,7 +41,7 @@ _PLACE = np.dtype(
 READER = np.dtype(
     [
         ("coefficients", np.int16, ROWS * ROW_GROUPS * GROUP),
-        ("places", _PLACE, _PLACES),
+        ("places", _PLACE, _COEFFICIENTS),
         ("cursors", _CURSOR, ROWS),
     ]
 )

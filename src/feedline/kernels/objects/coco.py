@@ -43,18 +43,18 @@ def polygons(numbers: Array, rings: Array, others: Array, text: Array, starts: A
 @inlined
 def _number(text: Array, at: int) -> tuple[float, int]:
     """One in a list, so that something follows it, and where it ends."""
-    whole, _, sign, at = _digits(text, at)
+    whole, _, sign, at = _parse_digits(text, at)
     if text[at] == _POINT:
-        fraction, scale, _, at = _digits(text, at + 1)
+        fraction, scale, _, at = _parse_digits(text, at + 1)
         whole += fraction / scale
     if text[at] | _LOWER_CASE == _E:
-        power, _, direction, at = _digits(text, at + 1)
+        power, _, direction, at = _parse_digits(text, at + 1)
         whole *= 10.0 ** (direction * power)
     return sign * whole, at
 
 
 @inlined
-def _digits(text: Array, at: int) -> tuple[float, float, float, int]:
+def _parse_digits(text: Array, at: int) -> tuple[float, float, float, int]:
     """Their value, ten to their count, the sign before them and where they end."""
     value, scale, sign = 0.0, 1.0, -1.0 if text[at] == _MINUS else 1.0
     at += text[at] == _MINUS or text[at] == _PLUS

@@ -10,7 +10,7 @@ _CELL, _OFFSET, _SIZE = 0, 1, 2
 
 
 @with_gil
-def find(out: Array, records: Array, places: Array, first_cell: int, rows: Array) -> bool:
+def find_cells(out: Array, records: Array, places: Array, first_cell: int, rows: Array) -> bool:
     """Copy the record of each row's cell, unless one is absent, unchecked or another's: say if all were there."""
     for sample in range(len(rows)):
         place = places[first_cell + rows[sample]]
@@ -24,7 +24,7 @@ def find(out: Array, records: Array, places: Array, first_cell: int, rows: Array
 
 
 @with_gil
-def locate(indices: Array, records: Array, itemsize: int) -> bool:
+def locate_cells(indices: Array, records: Array, itemsize: int) -> bool:
     """Where each cell starts, counted in items. Says whether all have one shape."""
     alike = True
     for sample in range(len(records)):
@@ -35,7 +35,7 @@ def locate(indices: Array, records: Array, itemsize: int) -> bool:
 
 
 @kernel
-def copy(out: Array, content: Array, indices: Array, itemsize: int) -> None:
+def copy_cells(out: Array, content: Array, indices: Array, itemsize: int) -> None:
     for sample in range(len(out)):
         target, source = out[sample], content[indices[sample] * itemsize :]
         for place in range(np.uint64(len(target))):
@@ -43,7 +43,7 @@ def copy(out: Array, content: Array, indices: Array, itemsize: int) -> None:
 
 
 @kernel
-def checksums(
+def hash_cells(
     out: Array, record_bytes: Array, records: Array, content: Array, origin: int, salt: int
 ) -> None:
     """Of each record and its cell. `content` starts at the offset `origin`, and holds the cells."""

@@ -20,7 +20,7 @@ from feedline.sources.shards.search import call_of_open
 from feedline.sources.tree import search
 
 _SPLIT_WORDS = SPLIT_WORDS | {"t10k": "test"}
-_NAME = re.compile(
+_IDX_NAME = re.compile(
     rf"(.*?)(?:({'|'.join(_SPLIT_WORDS)})[-_.])?(images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?"
 )
 
@@ -44,9 +44,9 @@ def list_sets(path: Path) -> list[_Splits]:
     if path.is_dir():
         files = [file for level in search(path) for file in level]
     else:
-        files = [path, *next(search(path.parent))] if _NAME.fullmatch(path.name.lower()) else []
+        files = [path, *next(search(path.parent))] if _IDX_NAME.fullmatch(path.name.lower()) else []
     for file in sorted(files, key=lambda each: (each != path, each.suffix.lower() == ".gz")):
-        if (match := _NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
+        if (match := _IDX_NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
             # Kaggle's copies have each file in a folder of the file's own name.
             home = file.parent.parent if file.parent.name.endswith(("ubyte", file.name)) else file.parent
             found[home, match[1]][_SPLIT_WORDS.get(match[2], "train")].setdefault(match[3], file)
@@ -58,7 +58,7 @@ def _split_of(file: Path, splits: _Splits) -> str | None:
     return next((split for split, pair in splits.items() if file in pair.values()), None)
 
 
-def _load(path: Path, split: str | None) -> Loaded:
+def _load_idx(path: Path, split: str | None) -> Loaded:
     if len(sets := list_sets(path)) != 1:
         firsts = listing(str(next(iter(each.values()))["images"]) for each in sets)
         raise DataError(
@@ -84,7 +84,7 @@ def _load(path: Path, split: str | None) -> Loaded:
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
-    load = partial(_load, absolute(path), split)
+    load = partial(_load_idx, absolute(path), split)
     return dataset_of(ClassicTable(load(), load), call=call_of_open(path, split))
 
 

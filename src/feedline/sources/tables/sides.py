@@ -12,14 +12,14 @@ from feedline.formats.grid import TEXT, Cells, flags, is_list, is_string
 
 _NULLS = pa.csv.ConvertOptions().null_values
 # With a leading zero or more digits than an int64 holds, it is an id.
-_NUMBER = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|(?i:inf))$"
+_PLAIN_NUMBER = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|(?i:inf))$"
 _CELLS_TRIED = 100
 
 
 def typed(cells: Cells) -> Cells:
     """Text as numbers or bools, if that is all it holds."""
     values = pc.if_else(pc.is_in(cells, pa.array(_NULLS, TEXT)), pa.scalar(None, TEXT), cells)
-    for pattern, kinds in (_NUMBER, (pa.int64(), pa.float64())), ("(?i)^(true|false)$", (pa.bool_(),)):
+    for pattern, kinds in (_PLAIN_NUMBER, (pa.int64(), pa.float64())), ("(?i)^(true|false)$", (pa.bool_(),)):
         tried = values.drop_null()[:_CELLS_TRIED], values
         if all(pc.all(pc.match_substring_regex(each, pattern)).as_py() for each in tried):
             for kind in kinds:

@@ -16,7 +16,7 @@ from feedline.transforms.image import Lengths
 from feedline.transforms.policies.magnitudes import Menu
 from feedline.transforms.policies.torchvision import MOST_OPERATIONS, Policy
 
-_BLENDS = (Kind.SATURATION, Kind.CONTRAST, Kind.BRIGHTNESS, Kind.SHARPNESS)
+_TIMM_BLENDS = (Kind.SATURATION, Kind.CONTRAST, Kind.BRIGHTNESS, Kind.SHARPNESS)
 _WEIGHTS = {
     Kind.ROTATE: 3.0,
     **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), 2.0),
@@ -122,7 +122,7 @@ def _amounts(
     bits, threshold = np.floor(level * 4), np.minimum(np.floor(level * 256), 256)
     factor = np.maximum(1 + sign * (level * 0.9), 0.1) if increasing else level * 1.8 + 0.1
     return {
-        **dict.fromkeys(_BLENDS, factor),
+        **dict.fromkeys(_TIMM_BLENDS, factor),
         **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), sign * (level * 0.3)),
         Kind.ROTATE: sign * (level * 30),
         Kind.SHIFT_X: sign * (level * 0.45) * width,
