@@ -23,8 +23,8 @@ from PIL import Image
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.cli import app
-from feedline.sources.classic.catalogue import PUBLISHED, Resource
+from feedline.sources.classic.downloads import PUBLISHED, Resource
+from feedline.tools.cli import app
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 37, 45, 3), np.uint8)
 ARRAYS = fl.from_arrays({"image": PIXELS, "label": np.arange(6)})

@@ -14,7 +14,7 @@ from PIL import Image
 from recipes import jpegs, read_cifar
 
 import feedline as fl
-from feedline.cli.convert import convert
+from feedline.tools.cli.prepare import convert
 
 
 def cifar(data, folder, rows=50_000):

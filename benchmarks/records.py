@@ -24,7 +24,7 @@ BATCH_SIZE = 256
 
 
 def convert_feedline(source, target):
-    from feedline.cli.convert import convert
+    from feedline.tools.cli.prepare import convert
 
     began = time.perf_counter()
     convert(source, target)

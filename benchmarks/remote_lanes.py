@@ -23,8 +23,8 @@ import feedline as fl
 from feedline.samplers import Blocks, Lanes
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from shards import write_tar
-from stores import serving
+from support.shards import write_tar
+from support.stores import serving
 
 MACHINES = 8
 SHARDS, SHARD_ROWS, BATCH_SIZE, CACHE_SHARE = 800, 40, 32, 0.05

@@ -12,9 +12,9 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from hub import serving_hub
-from shards import picture, write_tar
-from stores import serving
+from support.hub import serving_hub
+from support.shards import picture, write_tar
+from support.stores import serving
 
 ROWS, WORKERS = 64, 2
 

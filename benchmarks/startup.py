@@ -63,7 +63,7 @@ def main():
     print(f"python -c 'import feedline': {statistics.median(imports):.2f} s")
     with tempfile.TemporaryDirectory() as scratch:
         cache, kept = (arguments.cache or Path(scratch)).resolve(), f"{scratch}/kernels"
-        compiling = seconds("from feedline.cli import main; main()", "compile", NUMBA_CACHE_DIR=kept)
+        compiling = seconds("from feedline.tools.cli import main; main()", "compile", NUMBA_CACHE_DIR=kept)
         print(f"feedline compile: {compiling:.0f} s", flush=True)
         names = arguments.recipes or RECIPES
         roots = {name: inputs.made(RECIPES[name][0], arguments.data, cache) for name in names}

@@ -80,7 +80,7 @@ def require_bounds_checks():
     import numba
     import numpy as np
 
-    from feedline.kernels.simd.checked import read_bits
+    from feedline.kernels.checked import read_bits
 
     with contextlib.suppress(IndexError):
         numba.njit(lambda array: read_bits(array, 8))(np.zeros(8, np.uint8))

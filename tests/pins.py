@@ -13,13 +13,13 @@ from collections import Counter
 
 import numpy as np
 import typer
-from painted import samples, scenes
+from ops.catalogue import ON_OBJECTS, all_cases, columns_of, rows_of
 from support import ROOT, joined, noise
-from transforms.catalogue import ON_OBJECTS, all_cases, columns_of, rows_of
+from support.painted import samples, scenes
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.cli import app
+from feedline.tools.cli import app
 
 DRAWS, SURFACE = ROOT / "tests/stored/draws.json", ROOT / "tests/stored/surface.json"
 _SPECIAL_METHODS = ("__call__", "__getitem__", "__iter__", "__len__")

@@ -1,9 +1,9 @@
 """A pretrained model sees the same pictures through feedline as through torchvision."""
 
 import numpy as np
-from augmenting import theirs
 from PIL import Image
 from support import absent, reference, shared
+from support.augmenting import theirs
 
 import feedline as fl
 from feedline import transforms as T

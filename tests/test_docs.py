@@ -5,9 +5,9 @@ import types
 
 import numpy as np
 import pytest
-from annotated import write_coco, write_yolo
 from PIL import Image
 from support import ROOT, noise, reference, write_scenes
+from support.annotated import write_coco, write_yolo
 
 import feedline as fl
 from feedline.tools.demo_data import draw_shapes

@@ -1,5 +1,5 @@
 """`python -m feedline`."""
 
-from feedline.cli import main
+from feedline.tools.cli import main
 
 main()

@@ -1,5 +1,5 @@
 """Ways for `Loader(collate=...)` to batch images of differing sizes."""
 
-from feedline.loader.collating import Pad
+from feedline.loader.collate import Pad
 
 __all__ = ["Pad"]

@@ -1,5 +1,5 @@
 """`from feedline.torch import DataLoader`, in place of torch's."""
 
-from feedline.switch.dataloader import DataLoader
+from feedline.interop.dataloader import DataLoader
 
 __all__ = ["DataLoader"]

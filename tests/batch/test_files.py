@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from support import noise
 
-from feedline.batch import deferred
+from feedline.batch import lazy
 from feedline.batch.buffers import Buffers
-from feedline.batch.deferred import Files
+from feedline.batch.lazy import Files
 from feedline.core.errors import RowError
 
 
 @pytest.fixture(autouse=True, params=["this system", "without libc"])
 def system(request, monkeypatch):
     if request.param == "without libc":
-        monkeypatch.setattr(deferred, "_HAS_LIBC", False)
+        monkeypatch.setattr(lazy, "_HAS_LIBC", False)
 
 
 def write(folder, sizes):
@@ -33,7 +33,7 @@ def test_contents_come_in_order(tmp_path):
 
 
 def test_groups_are_bounded_and_stay_valid(tmp_path, monkeypatch):
-    monkeypatch.setattr(deferred, "GROUP_BYTES", 300_000)
+    monkeypatch.setattr(lazy, "GROUP_BYTES", 300_000)
     paths, contents = write(tmp_path, [100_000] * 6 + [900_000, 10, 10])
     groups = list(Files(paths).groups(Buffers(spares=4)))
     assert [(first, len(spans)) for first, spans in groups] == [(0, 3), (3, 3), (6, 1), (7, 2)]

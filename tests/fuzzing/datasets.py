@@ -11,16 +11,16 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from guards import guarded
-from mindrecords import FIXTURES
-from shards import write_tar
+from fuzzing import damage
 from support import ROOT, noise
+from support.guards import guarded
+from support.mindrecords import FIXTURES
+from support.shards import write_tar
 
 import feedline as fl
-from feedline.formats.pickle import loads
-from feedline.formats.tar import starts_like
+from feedline.io.pickle import loads
+from feedline.io.tar import starts_like
 from feedline.sources.shards import shard
-from fuzzing import damage
 
 
 def pickles():

@@ -5,15 +5,15 @@ import json
 from pathlib import Path
 
 import numpy as np
-from loading import labels, numbers
+from fuzzing import damage
+from ops.catalogue import all_cases
 from PIL import Image
-from shards import picture
 from support import ROOT
-from transforms.catalogue import all_cases
+from support.loading import labels, numbers
+from support.shards import picture
 
 import feedline as fl
 from feedline import transforms as T
-from fuzzing import damage
 
 _STORED = ROOT / "tests/stored"
 _DATA = {"data/cifar10/data_batch_1.bin": bytes(6 * 3073), "data/cifar10/test_batch.bin": bytes(3073)}

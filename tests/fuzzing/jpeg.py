@@ -4,12 +4,12 @@ import functools
 
 import numba
 import numpy as np
-from jpegs import SAMPLINGS, by_feedline, by_pillow, encoded, outcome, scene, windows_in
-from support import assert_same
-
-from feedline.formats.jpeg.index import SeekIndex
-from feedline.kernels.storage.digest import digest
 from fuzzing import damage
+from support import assert_same
+from support.jpegs import SAMPLINGS, by_feedline, by_pillow, encoded, outcome, scene, windows_in
+
+from feedline.io.seek_index import SeekIndex
+from feedline.kernels.hashing import digest
 
 _KEYS, _ENTRIES = "index/jpeg-seek-v1.keys", "index/jpeg-seek-v1.entries"
 

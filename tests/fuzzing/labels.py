@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
-from shards import picture
-
-import feedline as fl
 from fuzzing import damage
 from fuzzing.datasets import naming_a_file
+from support.shards import picture
+
+import feedline as fl
 
 _BOX = b"<bndbox><xmin>1</xmin><ymin>2.5</ymin><xmax>4</xmax><ymax>5</ymax></bndbox>"
 _OBJECT = b"<object><name>dog</name>%b</object>" % _BOX

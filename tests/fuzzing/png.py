@@ -4,17 +4,16 @@ import functools
 import zlib
 
 import numpy as np
-from jpegs import by_feedline, outcome, windows_in
-from pngs import GREY, KINDS, chunks_of, guard_pages, joined, random_mask, random_samples, written
+from fuzzing import damage
 from support import assert_same
+from support.jpegs import by_feedline, outcome, windows_in
+from support.pngs import GREY, KINDS, chunks_of, guard_pages, joined, random_mask, random_samples, written
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.deferred import Spans
+from feedline.batch.lazy import Spans
 from feedline.core.errors import DataError, RowError
-from feedline.formats.images.codecs import Decoding, decode
-from feedline.formats.images.pictures import Pictures, pixel_counts
-from feedline.formats.images.png import stored_pixels
-from fuzzing import damage
+from feedline.io.codecs import Decoding, decode
+from feedline.io.decoder import Pictures, pixel_counts, stored_pixels
 
 _METADATA = [
     (b"gAMA", bytes(4)),

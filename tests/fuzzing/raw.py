@@ -2,9 +2,9 @@
 
 import logging
 
-from deep_files import npy, png16, samples, tiff
+from support.deep_files import npy, png16, samples, tiff
 
-from feedline.transforms.decoding import raw_like
+from feedline.ops.decoding import raw_like
 
 
 def files():

@@ -6,13 +6,13 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
-from mindrecords import every_kind, numbered
-from shards import write_tar
+from fuzzing import damage
 from support import assert_same
+from support.mindrecords import every_kind, numbered
+from support.shards import write_tar
 
 import feedline as fl
-from feedline.formats.tar import TarIndex, index_of
-from fuzzing import damage
+from feedline.io.tar import TarIndex, index_of
 
 _LARGE_ROWS = numbered(6, size=20_000)  # the .db of small ones is not looked at
 _MEMBERS = [(f"{key}.{kind}", key.encode()) for key in ("a", "bb", "ccc") for kind in ("jpg", "cls")]

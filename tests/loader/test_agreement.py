@@ -5,8 +5,8 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from loading import LOOPBACK
 from support import reference, run_python
+from support.loading import LOOPBACK
 
 SCRIPT = """
     import itertools, json, sys, numpy as np, feedline as fl

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from loading import RECIPE, augmented, labels, numbers, pictures
 from support import assert_same, joined, noise
+from support.loading import RECIPE, augmented, labels, numbers, pictures
 
 import feedline as fl
 from feedline import transforms as T

@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 import pytest
-from loading import RECIPE, augmented, labels, numbers, pictures
 from support import assert_same, joined, reference
+from support.loading import RECIPE, augmented, labels, numbers, pictures
 
 import feedline as fl
 from feedline import transforms as T

@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 import pytest
-from loading import RECIPE, in_step, labels, numbers, ranks_of
-from shards import picture
 from support import assert_same, joined, noise
+from support.loading import RECIPE, in_step, labels, numbers, ranks_of
+from support.shards import picture
 
 import feedline as fl
 from feedline import transforms as T

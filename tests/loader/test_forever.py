@@ -2,8 +2,8 @@ import itertools
 import threading
 
 import pytest
-from loading import augmented, labels, numbers
 from support import assert_same, reference
+from support.loading import augmented, labels, numbers
 
 import feedline as fl
 from feedline.samplers import Lanes

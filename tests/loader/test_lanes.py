@@ -4,8 +4,8 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from loading import augmented, in_step, labels, numbers, ranks_of, sharded
 from support import assert_same, joined
+from support.loading import augmented, in_step, labels, numbers, ranks_of, sharded
 
 import feedline as fl
 from feedline import transforms as T

@@ -8,8 +8,8 @@ import sys
 import threading
 
 import pytest
-from shards import write_tar
-from stores import eventually, serving_s3
+from support.shards import write_tar
+from support.stores import eventually, serving_s3
 
 import feedline as fl
 from feedline.samplers import Blocks, Lanes, Mixture

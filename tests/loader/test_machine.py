@@ -4,11 +4,11 @@ import os
 
 import psutil
 import pytest
-from loading import numbers
+from support.loading import numbers
 
 import feedline as fl
 from feedline.core import machine
-from feedline.sources.shards.row_groups import RowGroups
+from feedline.sources.shards.parquet import RowGroups
 
 MIB = 1 << 20
 STEP = {"SLURM_STEP_TASKS_PER_NODE": 8, "SLURM_CPUS_ON_NODE": 96}

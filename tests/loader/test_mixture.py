@@ -4,8 +4,8 @@ import pickle
 
 import numpy as np
 import pytest
-from loading import in_step, labels, ranks_of, sharded
 from support import assert_same, joined
+from support.loading import in_step, labels, ranks_of, sharded
 
 from feedline import transforms as T
 from feedline.samplers import Blocks, Lanes, Mixture, Repeated

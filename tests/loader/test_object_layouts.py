@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from painted import samples, scenes
 from support import assert_same, reference
+from support.painted import samples, scenes
 
 import feedline as fl
 from feedline import transforms as T

@@ -6,8 +6,8 @@ import sys
 import types
 
 import pytest
-from loading import augmented, in_step, labels, numbers, ranks_of
 from support import assert_same, joined
+from support.loading import augmented, in_step, labels, numbers, ranks_of
 
 import feedline as fl
 

@@ -8,9 +8,9 @@ import traceback
 import numpy as np
 import pytest
 from PIL import Image
-from shards import tar_samples, write_images, write_tar
-from stores import eventually, serving
 from support import assert_same, joined, noise, reference, run_python
+from support.shards import tar_samples, write_images, write_tar
+from support.stores import eventually, serving
 
 import feedline as fl
 from feedline import transforms as T
@@ -135,7 +135,9 @@ def test_the_convert_command_finds_the_running_ray(ray, tmp_path):
     (folder := tmp_path / "photos/cat").mkdir(parents=True)
     for number in range(5):
         Image.fromarray(noise(5, 7, 3, seed=number)).save(folder / f"{number}.png")
-    command = "import feedline.cli, ray\ntry: feedline.cli.main()\nfinally: assert ray.is_initialized()"
+    command = (
+        "import feedline.tools.cli, ray\ntry: feedline.tools.cli.main()\nfinally: assert ray.is_initialized()"
+    )
     arguments = "convert", folder.parent, tmp_path / "out/photos.mindrecord", "--shards=2", "--executor=ray"
     run_python(command, *arguments, env={"RAY_ADDRESS": ray.get_runtime_context().gcs_address})
     written = fl.mindrecord(tmp_path / "out/photos.mindrecord0").arrays()

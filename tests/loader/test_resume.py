@@ -8,8 +8,8 @@ import warnings
 
 import numpy as np
 import pytest
-from loading import RECIPE, augmented, in_step, labels, numbers, pictures, ranks_of
 from support import ROOT, assert_same, joined, noise, reference
+from support.loading import RECIPE, augmented, in_step, labels, numbers, pictures, ranks_of
 
 import feedline as fl
 from feedline import transforms as T

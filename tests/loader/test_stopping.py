@@ -9,8 +9,8 @@ import weakref
 
 import numpy as np
 import pytest
-from loading import augmented, numbers, pictures
 from support import reference, run_python
+from support.loading import augmented, numbers, pictures
 
 import feedline as fl
 from feedline import transforms as T
@@ -183,7 +183,7 @@ def test_a_fork_can_read_the_row_group_that_another_thread_was_reading():
     reference("pyarrow")
     script = """
         import faulthandler, os, threading, numpy as np
-        from feedline.sources.shards.row_groups import RowGroups
+        from feedline.sources.shards.parquet import RowGroups
         groups, inside = RowGroups(), threading.Event()
         stuck = lambda: inside.set() or threading.Event().wait()
         threading.Thread(target=groups.get, args=(("x", 0), stuck, None), daemon=True).start()
@@ -201,7 +201,7 @@ def test_a_fork_can_read_the_row_group_that_another_thread_was_reading():
 def test_ctrl_c_at_each_call_leaves_a_cache_usable(kind, tmp_path):
     script = """
         import faulthandler, itertools, pathlib, signal, sys, threading, numpy as np, feedline as fl
-        from feedline.sources.shards.cache import ShardCache
+        from feedline.io.disk_cache import ShardCache
         signal.signal(signal.SIGINT, signal.default_int_handler)
         faulthandler.dump_traceback_later(100, exit=True)
         folder, fresh, tracebacks = pathlib.Path(sys.argv[2]), itertools.count(), []

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from shards import picture, write_tar
 from support import assert_same
+from support.shards import picture, write_tar
 
 import feedline as fl
 from feedline import kernels
@@ -96,7 +96,7 @@ def test_as_other_programs_write_them(tmp_path, monkeypatch):
         assert seen(tmp_path / "piped.zip") == expected
     monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 1)
     assert seen(write_zip(tmp_path / "64.zip", pairs)) == expected
-    monkeypatch.setattr(kernels.storage.unzip, "IS_LINKED", False)
+    monkeypatch.setattr(kernels.unzip, "IS_LINKED", False)
     assert seen(tmp_path / "windows.zip") == seen(tmp_path / "stored.zip") == expected
 
 
@@ -107,7 +107,7 @@ def test_batches_json_pickles_and_caches(tmp_path, write, monkeypatch):
         (only,) = fl.Loader(steps, 6, shuffle=True, seed=1, **options)
         return only
 
-    monkeypatch.setattr("feedline.formats.archive.Zipped._read", None)  # the kernel reads them all
+    monkeypatch.setattr("feedline.io.archive.Zipped._read", None)  # the kernel reads them all
     pairs = files([*PETS[1:], PETS[0]])  # in the folder's order, since a tar keeps its own
     expected = batch(fl.open(unpacked(tmp_path / "pets", pairs)))
     dataset = fl.open(path := write(tmp_path / "pets.bin", pairs))

@@ -11,8 +11,8 @@ import pytest
 from support import assert_same, noise, reference, run_python, shared
 
 import feedline as fl
-from feedline.formats import archive
-from feedline.formats.cifar import CLASSES
+from feedline.io import archive
+from feedline.io.cifar import CLASSES
 
 NAMES = [f"class {number}" for number in range(10)]
 

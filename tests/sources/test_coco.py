@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.cli import app
+from feedline.tools.cli import app
 from feedline.tools.data import Data
 
 HEIGHT, WIDTH = 13, 17

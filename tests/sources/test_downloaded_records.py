@@ -7,8 +7,8 @@ import struct
 
 import numpy as np
 import pytest
-from shards import picture, write_images, write_table, write_tar
 from support import assert_same, noise, reference
+from support.shards import picture, write_images, write_table, write_tar
 
 import feedline as fl
 from feedline import transforms as T

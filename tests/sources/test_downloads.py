@@ -19,8 +19,8 @@ import pytest
 from support import noise, reference, shared
 
 import feedline as fl
-from feedline.sources.classic import downloads, transfer
-from feedline.sources.classic.catalogue import PUBLISHED, Resource
+from feedline.sources.classic import downloads
+from feedline.sources.classic.downloads import PUBLISHED, Resource
 
 REAL = dict(PUBLISHED)
 IMAGES, LABELS = "t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz"
@@ -114,7 +114,7 @@ def serve(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(transfer, "PATIENCE", 0.5)
+    monkeypatch.setattr(downloads, "PATIENCE", 0.5)
 
 
 def assert_downloads(path):
@@ -126,8 +126,8 @@ def ranges(server):
 
 
 def command(path, name="mnist"):
-    code = "import pickle, sys; from feedline.sources.classic.catalogue import PUBLISHED;"
-    code += "from feedline.cli import main;"
+    code = "import pickle, sys; from feedline.sources.classic.downloads import PUBLISHED;"
+    code += "from feedline.tools.cli import main;"
     code += f"PUBLISHED.update(pickle.loads({pickle.dumps(PUBLISHED)!r})); main()"
     arguments = [sys.executable, "-c", code, "download", name, str(path), "--split", "test"]
     return subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
@@ -136,7 +136,7 @@ def command(path, name="mnist"):
 @pytest.mark.parametrize("name", ["mnist", "fashion_mnist"])
 def test_pins_match_the_real_files(name):
     for resource in REAL[name].files["test"]:
-        assert transfer.is_intact(shared(f"data/{REAL[name].folder}/{resource.name}"), resource)
+        assert downloads.is_intact(shared(f"data/{REAL[name].folder}/{resource.name}"), resource)
 
 
 def test_names_and_sites_include_torchvisions():

@@ -13,13 +13,14 @@ import warnings
 
 import numpy as np
 import pytest
-from shards import picture, tar_samples, write_images, write_tar
-from stores import eventually, serving
 from support import assert_same, joined, reference
+from support.shards import picture, tar_samples, write_images, write_tar
+from support.stores import eventually, serving
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.sources.shards import failures, urls
+from feedline.io import remote as failures
+from feedline.io import remote as urls
 
 SHARDS, ROWS = 16, 4
 WRITERS = {

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from commanding import Commands
 from PIL import Image
 from pyarrow import parquet
-from shards import picture, write_tar
+from support.commanding import Commands
+from support.shards import picture, write_tar
 
 import feedline as fl
 from feedline.sources.open import choose_readings, survey

@@ -6,8 +6,8 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image
-from shards import picture
 from support import assert_same, joined, noise, reference, run_python
+from support.shards import picture
 
 import feedline as fl
 from feedline import transforms as T

@@ -7,9 +7,9 @@ from PIL import Image
 from support import reference
 
 import feedline as fl
-from feedline.tools.convert.outputs import outputs_for
-from feedline.tools.convert.write import destination, write
+from feedline.tools.convert import outputs_for
 from feedline.tools.data import Data
+from feedline.tools.write_mindrecord import destination, write
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from mindrecords import FIXTURES, assert_same_rows, edit_header, every_kind, header_of, ids, numbered
 from support import ROOT, assert_same, joined, reference, shared
+from support.mindrecords import FIXTURES, assert_same_rows, edit_header, every_kind, header_of, ids, numbered
 
 import feedline as fl
 from feedline import transforms as T

@@ -7,15 +7,15 @@ import struct
 
 import numpy as np
 import pytest
-from shards import write_table, write_tar
 from support import assert_same, noise
+from support.shards import write_table, write_tar
 
 import feedline as fl
-from feedline.formats import watch
-from feedline.formats.mindrecord.reading import Maps
-from feedline.tools.check.examine import examine
+from feedline.io import mapping
+from feedline.io.mindrecord import Maps
+from feedline.tools.check import examine
 from feedline.tools.data import Data
-from feedline.tools.sweep import silently
+from feedline.tools.scan import silently
 
 
 def cifar(folder, rows, seed):
@@ -50,7 +50,7 @@ def mindrecord(folder, rows, seed):
 
 @pytest.fixture(params=[True, False], ids=["statx", "stat"])
 def either_call(request, monkeypatch):
-    monkeypatch.setattr(watch, "_HAS_STATX", watch._HAS_STATX and request.param)
+    monkeypatch.setattr(mapping, "_HAS_STATX", mapping._HAS_STATX and request.param)
 
 
 def old_and_new(write, folder, new_rows):
@@ -90,11 +90,11 @@ def test_renaming_over_a_file_or_deleting_it_leaves_the_old_rows(write, tmp_path
 
 @every_format
 def test_unchanged_files_cost_no_call_from_python(write, tmp_path, monkeypatch):
-    if not watch._HAS_STATX:
+    if not mapping._HAS_STATX:
         pytest.skip("only on Linux")
     dataset, _, _ = old_and_new(write, tmp_path, 2)
     before = dataset.arrays()
-    monkeypatch.delattr(watch.Version, "now")
+    monkeypatch.delattr(mapping.Version, "now")
     assert_same(dataset.arrays(), before)
 
 

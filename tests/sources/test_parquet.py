@@ -7,13 +7,13 @@ import warnings
 import numpy as np
 import pytest
 from PIL import Image
-from shards import CLASSES, picture, write_images, write_table, write_tar
 from support import assert_same, joined, noise, reference, run_python
+from support.shards import CLASSES, picture, write_images, write_table, write_tar
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.formats.arrow import Chunk, fields_of
-from feedline.sources.shards.row_groups import RowGroups
+from feedline.io.arrow import Chunk, fields_of
+from feedline.sources.shards.parquet import RowGroups
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commanding import write_images
 from support import assert_same, reference
+from support.commanding import write_images
 
 import feedline as fl
 from feedline.sources.open import survey

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import filelock
 import numpy as np
 import pytest
-from shards import picture, tar_samples, write_images, write_tar
-from stores import serving, serving_s3
 from support import assert_same, joined, reference, run_python
+from support.shards import picture, tar_samples, write_images, write_tar
+from support.stores import serving, serving_s3
 
 import feedline as fl
+from feedline.io import remote as urls
 from feedline.loader import prefetch
-from feedline.sources.shards import urls
 
 
 def write_mindrecord(path, rows):

@@ -6,8 +6,8 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-from mindrecords import assert_same_rows, every_kind, header_of, ids, numbered
 from support import assert_same, noise, run_python
+from support.mindrecords import assert_same_rows, every_kind, header_of, ids, numbered
 
 import feedline as fl
 from feedline import transforms as T

@@ -7,10 +7,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.batch.annotations import Annotations
 from feedline.batch.buffers import Buffers
-from feedline.batch.deferred import Deferred, Files, Gather, Spans, Stack
-from feedline.batch.framed import Framed
+from feedline.batch.lazy import Deferred, Files, Framed, Gather, Spans, Stack
+from feedline.batch.objects import Annotations
 from feedline.batch.user_values import adopt
 from feedline.core.errors import RowError, renumbering
 from feedline.core.spec import Array, Layout, Spec, is_text

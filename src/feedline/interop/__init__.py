@@ -1,1 +1,1 @@
-"""Hand-off to torch and JAX. A module that imports either is loaded only when that output is asked for."""
+"""Other libraries' programs and files: torch's DataLoader, torchvision, timm, MindSpore and JSON."""

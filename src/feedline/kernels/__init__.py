@@ -6,21 +6,29 @@ when it is first touched.
 
 from typing import TYPE_CHECKING
 
-from feedline.core.extras import loading_at_first_use
+from feedline.core.imports import loading_at_first_use
 
 if TYPE_CHECKING:
-    from feedline.kernels import deep as deep
-    from feedline.kernels import geometry as geometry
+    from feedline.kernels import color as color
+    from feedline.kernels import files as files
+    from feedline.kernels import generic as generic
+    from feedline.kernels import hashing as hashing
     from feedline.kernels import jpeg as jpeg
+    from feedline.kernels import libdeflate as libdeflate
     from feedline.kernels import masks as masks
+    from feedline.kernels import mindrecord as mindrecord
     from feedline.kernels import mixing as mixing
     from feedline.kernels import objects as objects
-    from feedline.kernels import orders as orders
+    from feedline.kernels import paint as paint
+    from feedline.kernels import parsing as parsing
     from feedline.kernels import pixels as pixels
     from feedline.kernels import png as png
     from feedline.kernels import random as random
     from feedline.kernels import rects as rects
+    from feedline.kernels import resize as resize
     from feedline.kernels import rows as rows
-    from feedline.kernels import storage as storage
+    from feedline.kernels import tar as tar
+    from feedline.kernels import unzip as unzip
+    from feedline.kernels import views as views
 else:
     __getattr__ = loading_at_first_use(__name__)

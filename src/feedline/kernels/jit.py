@@ -5,8 +5,8 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from feedline.core.interrupts import uninterrupted
-from feedline.kernels.compiling import background, turns
+from feedline.core.threads import uninterrupted
+from feedline.kernels.compiling import background, disk_cache
 from feedline.kernels.compiling.disk_cache import DiskCache, sources_of
 from feedline.kernels.compiling.numba_internals import global_compiler_lock, make_helper, make_kernel
 
@@ -62,9 +62,9 @@ def _cached(function: Function, *, nogil: bool = False, allocates: bool = True) 
         with uninterrupted(), global_compiler_lock:
             if signature in dispatcher.overloads or (cache and cache.has(signature)):
                 return load_or_compile(signature)
-            turns.announce()
+            disk_cache.announce()
             background.start()
-            with turns.turn(cache.path_of(signature) if cache else None), _collecting_later():
+            with disk_cache.turn(cache.path_of(signature) if cache else None), _collecting_later():
                 return load_or_compile(signature)
 
     dispatcher.compile = provide

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.geometry.views import of_sample
 from feedline.kernels.jit import helper, with_gil
 from feedline.kernels.random import below, bits, gaussian, unit
+from feedline.kernels.views import of_sample
 
 RECT = np.dtype([(field, np.int64) for field in ("top", "left", "height", "width", "noise")])
 """`noise` is the stream that fills the box with normal noise, or 0 for a box of one colour."""

@@ -1,28 +1,72 @@
 """From a Loader's arguments to the parts that it runs on."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ParamSpec, TypeAlias
 
-from feedline.core.errors import listing
-from feedline.core.extras import need
-from feedline.core.urls import refuse_url
-from feedline.dataset.dataset import Dataset
-from feedline.dataset.inference import inferred_over
-from feedline.formats.jpeg.index import SeekIndex
-from feedline.interop.delivery import Delivery, Destination
+from feedline.core.errors import listing, refuse_url
+from feedline.core.imports import need
+from feedline.engine.collate import VALID_PIXELS
+from feedline.engine.columns import inferred_over
+from feedline.engine.dataset import Dataset
+from feedline.engine.pipeline import Pipeline
+from feedline.engine.plan import MIXED_COLUMNS
+from feedline.engine.source import Source
+from feedline.io.seek_index import SeekIndex
 from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
-from feedline.loader.order.base import Order, Sampler, Sequential, Shuffled
+from feedline.loader.order import Order, Sampler, Sequential, Shuffled
+from feedline.loader.output import Delivery, Destination
 from feedline.loader.ranks import Ranks
-from feedline.plan.collation import VALID_PIXELS
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.program import MIXED_COLUMNS
-from feedline.plan.source import Source
-from feedline.steps.step import Binder, Operation, Step
-from feedline.transforms.containers import Mappable, bind_all, listed
+from feedline.ops.containers import Mappable, bind_all, listed
+from feedline.ops.step import Binder, Operation, Step
+
+Arguments = ParamSpec("Arguments")
+
+_INSTEAD = {
+    "num_workers": "Pass workers, or leave it out to use this rank's CPUs",
+    "drop_last": 'Pass last="drop"',
+    "pin_memory": 'Pass device="cuda", which pins and copies',
+    "pin_memory_device": "Pass device, which pins and copies",
+    "collate_fn": "Pass collate, or batch_ops for MixUp and CutMix",
+    "generator": "Pass seed",
+    "worker_init_fn": "Pass seed, and give your own steps an rng parameter",
+    "batch_sampler": "Pass batch_size, last and one of fl.samplers as sampler",
+    "multiprocessing_context": 'Pass executor="processes"',
+    "persistent_workers": "Leave it out",
+    "prefetch_factor": "Leave it out, as workers decides how far it reads ahead",
+    "timeout": "Leave it out",
+    "in_order": "Leave it out, as batches always come in order",
+}
 
 AsTuple: TypeAlias = str | Sequence["AsTuple"]
 _DEEPEST = 16
+
+
+_FOR_TORCH_SAMPLERS = {
+    "SequentialSampler": "Leave it out",
+    "RandomSampler": "Pass shuffle=True",
+    "DistributedSampler": "Pass shuffle=True and a seed: a Loader shards by itself",
+    "SubsetRandomSampler": "Load dataset.select(indices) with shuffle=True",
+    "WeightedRandomSampler": "Use fl.samplers.Weighted(weights)",
+    "BatchSampler": "Pass batch_size and last",
+    "GroupedBatchSampler": "Use fl.samplers.AspectBuckets(buckets)",
+    "RASampler": "Use fl.samplers.Repeated()",
+    "RepeatAugSampler": "Use fl.samplers.Repeated()",
+}
+
+
+def explaining_torchs_arguments(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    @functools.wraps(init)
+    def checked(*positional: Arguments.args, **keywords: Arguments.kwargs) -> None:
+        if advice := [f"{name}: {_INSTEAD[name]}." for name in keywords if name in _INSTEAD]:
+            raise TypeError(
+                "\n  ".join(["fl.Loader does not take the arguments of torch's DataLoader.", *advice])
+                + "\nOr keep them all, with: from feedline.torch import DataLoader"
+            )
+        init(*positional, **keywords)
+
+    return checked
 
 
 def names_in(as_tuple: AsTuple, depth: int = 0) -> list[str]:
@@ -49,19 +93,6 @@ def _nested(batch: Mapping[str, Any], as_tuple: AsTuple) -> Any:
     if isinstance(as_tuple, str):
         return batch[as_tuple]
     return (list if isinstance(as_tuple, list) else tuple)(_nested(batch, part) for part in as_tuple)
-
-
-_FOR_TORCH_SAMPLERS = {
-    "SequentialSampler": "Leave it out",
-    "RandomSampler": "Pass shuffle=True",
-    "DistributedSampler": "Pass shuffle=True and a seed: a Loader shards by itself",
-    "SubsetRandomSampler": "Load dataset.select(indices) with shuffle=True",
-    "WeightedRandomSampler": "Use fl.samplers.Weighted(weights)",
-    "BatchSampler": "Pass batch_size and last",
-    "GroupedBatchSampler": "Use fl.samplers.AspectBuckets(buckets)",
-    "RASampler": "Use fl.samplers.Repeated()",
-    "RepeatAugSampler": "Use fl.samplers.Repeated()",
-}
 
 
 def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, ranks: Ranks) -> Order:
@@ -172,10 +203,10 @@ def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[st
         return Delivery(pipeline, names)
     need(destination.output, extra=destination.output)
     if destination.output == "jax":
-        from feedline.interop.jax import JaxDelivery
+        from feedline.loader.jax import JaxDelivery
 
         return JaxDelivery(pipeline, names, destination)
-    from feedline.interop.torch.device import DeviceDelivery
-    from feedline.interop.torch.tensors import TorchDelivery
+    from feedline.loader.device import DeviceDelivery
+    from feedline.loader.torch_output import TorchDelivery
 
     return (TorchDelivery if destination.device is None else DeviceDelivery)(pipeline, names, destination)

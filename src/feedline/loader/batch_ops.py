@@ -10,18 +10,17 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.samples import Samples
+from feedline.batch.context import Samples
 from feedline.batch.user_values import as_sample, layout_of
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.interop.delivery import each_array
-from feedline.plan.program import MIXED_COLUMNS, Batch, own
-from feedline.steps.branching import Branching, RoutedStep
-from feedline.steps.python import PythonStep, wants
-from feedline.steps.step import Step, run_chain
-from feedline.steps.torchvision import adapted
-from feedline.steps.transform import VectorisedStep
-from feedline.transforms.containers import SizeKeepingStep
+from feedline.engine.plan import MIXED_COLUMNS, Batch, own
+from feedline.loader.output import each_array
+from feedline.ops.branching import Branching, RoutedStep
+from feedline.ops.containers import SizeKeepingStep
+from feedline.ops.python import PythonStep, adapted, wants
+from feedline.ops.step import Step, run_chain
+from feedline.ops.transform import VectorisedStep
 
 _MIXERS = (
     "For MixUp and CutMix, give batch_ops T.MixUp(alpha, num_classes), T.CutMix(alpha, num_classes) or a "

@@ -9,32 +9,29 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from feedline.batch.context import fresh_seed
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import warn
-from feedline.core.interrupts import Restarting
-from feedline.core.keys import fresh_seed
 from feedline.core.machine import share_of_cpus
-from feedline.dataset.dataset import Dataset
-from feedline.interop.delivery import Delivery, Destination, Output
-from feedline.loader import arguments, collating
-from feedline.loader.agreement import Agreement
-from feedline.loader.arguments import AsTuple
+from feedline.core.threads import Restarting
+from feedline.engine.dataset import Dataset
+from feedline.engine.plan import Batch
+from feedline.engine.source import Options
+from feedline.loader import arguments
+from feedline.loader.arguments import AsTuple, explaining_torchs_arguments
 from feedline.loader.batch_ops import mixes_labels
-from feedline.loader.collating import Collate
+from feedline.loader.collate import Collate, pads, planned, ways_of
 from feedline.loader.executors import Executor, runner
 from feedline.loader.lookahead import Lookahead
-from feedline.loader.order.base import Sampler, Sequential
+from feedline.loader.order import Last, Sampler, Schedule, Sequential
+from feedline.loader.output import Delivery, Destination, Output
 from feedline.loader.prefetch import Epochs, Pace, jobs_ahead, results
-from feedline.loader.ranks import Ranks
-from feedline.loader.schedule import Last, Schedule
+from feedline.loader.ranks import Agreement, Ranks
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
-from feedline.loader.torch_habits import explaining_torchs_arguments
-from feedline.loader.work import Job, Result, Skipped, Work
-from feedline.plan.program import Batch
-from feedline.plan.source import Options
-from feedline.transforms.containers import Mappable
+from feedline.loader.worker import Job, Result, Skipped, Work
+from feedline.ops.containers import Mappable
 
 
 @dataclass
@@ -143,10 +140,10 @@ class Loader:
         skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
         options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.index_for(seek_index))
         self._collate = collate if callable(collate) else None
-        ways, mixes = collating.ways_of(dataset, collate), mixes_labels(batch_steps)
-        pads_pixels = bool(collating.pads(dataset, ways))
+        ways, mixes = ways_of(dataset, collate), mixes_labels(batch_steps)
+        pads_pixels = bool(pads(dataset, ways))
         wanted = arguments.columns_for(dataset, as_tuple, last == "pad", pads_pixels, batch_steps)
-        pipeline, collation = collating.planned(dataset, ways, wanted, mixes=mixes, resident=resident)
+        pipeline, collation = planned(dataset, ways, wanted, mixes=mixes, resident=resident)
         names = [name for name in wanted if name in dataset.columns]
         refuse_dicts({name: dataset.columns[name] for name in names})
         dataset._check_can_deliver(names)

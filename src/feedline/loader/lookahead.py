@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.interrupts import Lock
 from feedline.core.machine import local_ranks
-from feedline.core.stopping import pause
+from feedline.core.threads import Lock, pause
+from feedline.engine.source import Fetch, RemoteFile, counting_fetches
 from feedline.loader.executors.base import Runner
-from feedline.loader.work import Job, Result, Work
-from feedline.plan.remote import Fetch, RemoteFile, counting_fetches
+from feedline.loader.worker import Job, Result, Work
 
 _AT_ONCE, _LEAST_FILES_AHEAD = 4, 8
 _MOST_ROWS_AHEAD, _MOST_STEPS_AHEAD, _MOST_STEPS_A_LOOK = 1 << 20, 4096, 64

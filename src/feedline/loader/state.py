@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from feedline.core.errors import warn
-from feedline.dataset.dataset import Dataset
-from feedline.dataset.fingerprint import Fingerprint, NameFingerprint
-from feedline.loader.order.base import Order
+from feedline.engine.dataset import Dataset
+from feedline.engine.identity import Fingerprint, NameFingerprint
+from feedline.loader.order import Order
 
 _Natural = Annotated[int, pydantic.Field(ge=0)]
 

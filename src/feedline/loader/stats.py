@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.core.errors import warn
-from feedline.loader.work import Result, Skipped
-from feedline.plan.program import Batch
-from feedline.plan.remote import Fetch
+from feedline.engine.plan import Batch
+from feedline.engine.source import Fetch
+from feedline.loader.worker import Result, Skipped
 
 _FETCHES_THAT_SHOW_THRASHING = 3  # of one file in one epoch. Two are usual where ranks' or lanes' parts meet
 

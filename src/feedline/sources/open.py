@@ -2,42 +2,41 @@
 
 import functools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
 from feedline.core.errors import DataError, listing
-from feedline.dataset.dataset import Dataset
-from feedline.formats.text import check_encoding
-from feedline.sources.classic import cifar, idx_pairs, mnist
+from feedline.engine.dataset import Dataset
+from feedline.io.archive import is_archive
+from feedline.io.mapping import mapped
+from feedline.io.sniff import identify_unread, refuse_failed_download
+from feedline.io.text import check_encoding
+from feedline.sources.classic import cifar, mnist
 from feedline.sources.detection import voc, yolo
-from feedline.sources.detection.coco.find import find_coco
-from feedline.sources.detection.coco.source import coco
+from feedline.sources.detection.coco import coco, find_coco
 from feedline.sources.detection.yolo_config import YAML
-from feedline.sources.evidence import TABLES, Evidence, find_split_of
-from feedline.sources.folders import img2dataset
-from feedline.sources.folders.find import CLASS_FOLDERS, find_class_folders, find_masks
-from feedline.sources.folders.image_files import image_files
+from feedline.sources.evidence import TABLES, Evidence, ReaderCall, Reading, find_split_of
+from feedline.sources.folders.find import CLASS_FOLDERS, find_class_folders, find_img2dataset, find_masks
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.pairs import image_pairs, mask_folder
-from feedline.sources.folders.published.source import find_published
-from feedline.sources.huggingface import saved
-from feedline.sources.missing import Missing, check_missing
+from feedline.sources.folders.published import find_published
+from feedline.sources.folders.table import image_files
 from feedline.sources.names import SPLITS, check_split, parse_name
-from feedline.sources.paths import PathLike, absolute
-from feedline.sources.reading import ReaderCall, Reading
-from feedline.sources.refusals import explain_no_dataset, explain_readings
+from feedline.sources.paths import Missing, PathLike, absolute, check_missing, existing, naming
 from feedline.sources.shards import find as shards
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.shards import huggingface
 from feedline.sources.shards.mindrecord import mindrecord
 from feedline.sources.shards.parquet import parquet
+from feedline.sources.shards.shard import shared_listings
 from feedline.sources.shards.webdataset import webdataset
 from feedline.sources.splits import SplitView
 from feedline.sources.tables.find import find_tables
 from feedline.sources.tables.source import from_table
-from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder
+from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder, read_file
 
 Format: TypeAlias = Callable[[Evidence], Iterable[Reading]]
 """One whose images are files. It says how it would read one split of a tree."""
@@ -45,13 +44,65 @@ RecordFormat: TypeAlias = Callable[[str, str | None], Iterable[Reading]]
 """One whose files hold their images. It is given a path, which may be a file, and the split."""
 
 _KNOWN_SETS: Sequence[RecordFormat] = cifar.find_cifar, mnist.find_mnist
-_RECORDS: Sequence[RecordFormat] = shards.find_shards, saved.find_saved, idx_pairs.find_idx
-_PUBLISHED: Sequence[Format] = find_published, img2dataset.find_img2dataset
+_RECORDS: Sequence[RecordFormat] = shards.find_shards, huggingface.find_saved, mnist.find_idx
+_PUBLISHED: Sequence[Format] = find_published, find_img2dataset
 # A later group is asked only if no earlier one accounts for the tree, since VOC is also a folder of masks.
 _ANNOTATED: Sequence[Sequence[Format]] = (voc.find_voc,), (yolo.find_yolo, find_coco, find_masks, find_tables)
 # These lie beside the images, and not above them.
 _ANNOTATION_FOLDERS = "annotations", "annotation", "labels", "meta", "lists", "splits"
 _ANNOTATION_FILES = ".json", ".yaml", ".yml", *TABLES
+
+
+def explain_readings(view: Evidence | None, rejected: dict[str, list[Reading]]) -> DataError:
+    """Say what is there, what each reading could not place, and the calls to choose from."""
+    start = f"Cannot tell how to read {view.top.path if view else 'this file'}."
+    if view and view.image_folders:
+        folders = listing((os.path.relpath(each.path, view.top.path) for each in view.image_folders), 4)
+        start += f" It has {view.image_count:,} image(s) in {folders}."
+    lines = [f"{start} These calls do as they are told:"]
+    for problem, readings in filter(itemgetter(1), rejected.items()):
+        lines += [f"  {reading.offer or reading.call}" for reading in readings]
+        lines.append(f"      {problem}." if problem[0].isupper() else f"      That {problem}.")
+    formats = {reading.format for readings in rejected.values() for reading in readings}
+    if view and view.top.archive:
+        lines.append(
+            "Only images, class folders and tables of labels are read inside an archive. Extract it."
+        )
+    elif view and formats == {CLASS_FOLDERS} and (view.lists or view.sidecars):
+        lines.append(
+            "If a labelling tool wrote those files, export as COCO, YOLO or VOC. For a table, see fl.from_table."
+        )
+    return DataError("\n".join(lines + (view.remarks if view else [])))
+
+
+def explain_no_dataset(path: PathLike) -> DataError:
+    """Name what is there, where no format sees a dataset."""
+    known = "images, COCO, YOLO, VOC, CIFAR, MNIST, MindRecord, Parquet, Arrow or tar shards"
+    full = absolute(path)
+    if top := Folder.at(path):
+        files = [file for folder in top.walk() for file in folder.files]
+        for suffix, count in Counter(file.suffix for file in files).most_common(3):
+            first = next(file for file in files if file.suffix == suffix)
+            if kind := identify_unread(read_file(first.path, 512), first.name):
+                return DataError(
+                    f"{full} holds no images, but {count:,} {suffix} file(s). {first.path} is {kind}."
+                )
+        for file in shards.list_compressed_shards(full)[:1]:
+            return DataError(
+                f"{file} is compressed, so no sample can be read from its middle. Decompress or extract it."
+            )
+        remedy = " If it holds records or shards, extract it." * bool(top.archive)
+        return DataError(f"Found no dataset in a known format ({known}). {top.describe()}.{remedy}")
+    with naming(existing(path, "a dataset")):
+        refuse_failed_download(content := mapped(full))
+        if kind := identify_unread(content[:512], full.name):
+            raise DataError(f"it is {kind}")
+        if full.suffix.lower() in TABLES:
+            raise DataError(
+                "it is no table of the images beside it. Name its columns and their folder in fl.from_table"
+            )
+        hint = ". Only a zip or a plain tar of images is read in place, so extract it" * is_archive(full)
+        raise DataError(f"it is not in a known format ({known}){hint}")
 
 
 class Survey(NamedTuple):

@@ -1,17 +1,19 @@
-"""Paths as users give them, and files that lie in a folder or an archive."""
+"""Paths as users give them, and the rule for listed files that cannot be delivered."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePath
-from typing import TypeAlias, TypeVar
+from typing import Literal, TypeAlias, TypeVar, get_args
 
-from feedline.core.errors import DataError, listing
-from feedline.core.urls import refuse_url
-from feedline.formats import mapping
-from feedline.formats.watch import Version
-from feedline.sources.missing import MissingFiles
+from feedline.core import checks
+from feedline.core.errors import DataError, listing, refuse_url
+from feedline.io import mapping
+from feedline.io.mapping import Version
+
+Missing: TypeAlias = Literal["error", "skip"]
+
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Parsed = TypeVar("Parsed")
@@ -26,6 +28,26 @@ _LEFT_BEHIND = {
     *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "~snapshot", "@__thumb"),
     *("network trash folder", "temporary items", "thumbs.db", "ehthumbs.db", "desktop.ini"),
 }
+
+
+class MissingFiles(DataError):
+    """`problems` says, for the path of each file, what is wrong and how to mend it."""
+
+    problems: Mapping[str, str] = {}
+
+
+def check_missing(missing: Missing) -> Missing:
+    return checks.one_of("missing", missing, get_args(Missing))
+
+
+def refuse_missing(problems: Mapping[str, str], missing: Missing) -> None:
+    """Raise `MissingFiles` if there are any, unless the user has chosen to skip them."""
+    if check_missing(missing) == "error" and problems:
+        path, problem = next(iter(problems.items()))
+        others = f" {len(problems) - 1:,} more cannot be delivered." if len(problems) > 1 else ""
+        error = MissingFiles(f'{path}: {problem}{others} To go on without, pass missing="skip".')
+        error.problems = problems
+        raise error
 
 
 class OtherDataset(DataError):

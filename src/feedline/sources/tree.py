@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import DataError, listing
-from feedline.formats import archive, sheet
-from feedline.formats.archive import Archive, Directory
+from feedline.io import archive
+from feedline.io.archive import Archive, Directory
+from feedline.io.text import LARGEST, text_of
 from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, existing, is_hidden, naming, stamp
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.shards.shard import shared_listings
 
 DEEPEST = 4
 """How far below a path the files that mark a format are looked for."""
@@ -320,13 +321,13 @@ def _resolve(path: str | Path) -> str:
 
 def read_table_file(path: PathLike) -> bytes:
     """All of a table or a list."""
-    if os.path.isfile(path) and os.path.getsize(path) > sheet.LARGEST:
-        raise DataError(f"it is over {sheet.LARGEST >> 30} GiB, too large for a table of labels")
-    return read_file(path, sheet.LARGEST)
+    if os.path.isfile(path) and os.path.getsize(path) > LARGEST:
+        raise DataError(f"it is over {LARGEST >> 30} GiB, too large for a table of labels")
+    return read_file(path, LARGEST)
 
 
 def read_lines(path: PathLike, encoding: str | None) -> list[str]:
     """The lines of a list that are not empty, without spaces round them."""
     with naming(os.fspath(path)):
-        text = sheet.text_of(read_table_file(path), encoding)
+        text = text_of(read_table_file(path), encoding)
     return [*filter(None, map(str.strip, text.splitlines()))]

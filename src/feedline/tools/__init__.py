@@ -1,1 +1,1 @@
-"""Jobs on whole datasets."""
+"""The `feedline` command, and jobs on whole datasets: checks, statistics, previews and conversion."""

@@ -6,8 +6,7 @@ from pathlib import Path
 from feedline.core.errors import suggestion
 from feedline.core.machine import share_of_cpus
 from feedline.kernels.compiling import background, catalogue
-from feedline.kernels.compiling.disk_cache import folders, remove_damaged
-from feedline.kernels.compiling.levels import LEVELS
+from feedline.kernels.compiling.disk_cache import LEVELS, folders, remove_damaged
 from feedline.kernels.compiling.numba_internals import describe_target
 
 _MOST_PROCESSES = 8  # the longest kernel takes as long as an eighth of all

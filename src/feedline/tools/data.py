@@ -1,26 +1,32 @@
-"""A command's DATA: whatever `fl.open` takes, or a dataset as JSON."""
+"""What a command works on: its dataset, and the default recipe."""
 
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from feedline.core.errors import DataError
-from feedline.core.urls import redacted
-from feedline.dataset.dataset import Dataset
-from feedline.formats.text import check_encoding
-from feedline.serial.datasets import apply_file
+from feedline import transforms as T
+from feedline.core.errors import DataError, redacted
+from feedline.core.spec import ObjectsSpec
+from feedline.engine.dataset import Dataset
+from feedline.engine.target_checks import find_left_behind
+from feedline.interop.dataset_json import apply_file
+from feedline.io.text import check_encoding
 from feedline.sources import open as opening
 from feedline.sources.detection import voc
-from feedline.sources.detection.coco.find import find_poses, is_annotations
+from feedline.sources.detection.coco import find_poses, is_annotations
+from feedline.sources.evidence import ReaderCall
 from feedline.sources.folders.find import CLASS_FOLDERS
 from feedline.sources.folders.image_folder import image_folder
-from feedline.sources.missing import Missing
-from feedline.sources.reading import ReaderCall
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.paths import Missing
+from feedline.sources.shards.shard import shared_listings
+from feedline.tools.scan import objects_in
 
 WHOLE = "all"
 """What a report calls the rows of data that is not split."""
+
+_LARGEST_THUMBNAIL = 96
+_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -111,3 +117,58 @@ class Data:
     def _is_json(self) -> bool:
         path = Path(os.path.expanduser(self.path))
         return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_annotations(path)
+
+
+def has_thumbnails(dataset: Dataset) -> bool:
+    """Whether all images are small and of one size, as in CIFAR and MNIST."""
+    spec = dataset.columns.get("image")
+    return spec is not None and all(side and side <= _LARGEST_THUMBNAIL for side in spec.shape)
+
+
+def default_batch_size(dataset: Dataset) -> int:
+    return 16 if objects_in(dataset) else 512 if has_thumbnails(dataset) else 64
+
+
+def has_own_steps(dataset: Dataset) -> bool:
+    """As one from JSON may have, which then needs no recipe."""
+    return any(call.name == "map" for call in dataset._calls)
+
+
+def with_default_recipe(dataset: Dataset) -> Dataset:
+    """The usual steps, without any column of places that was not declared, and so could not follow them."""
+    dataset = _with_recipe(dataset)
+    stale = {
+        name
+        for _, left in find_left_behind(dataset._pipeline, dataset._tied, dataset.columns)
+        for name in left
+    }
+    return dataset.keep([name for name in dataset.columns if name not in stale]) if stale else dataset
+
+
+def _with_recipe(dataset: Dataset) -> Dataset:
+    """CIFAR's recipe for thumbnails, ImageNet's for photos, and YOLO's for objects. Other data is left as it is."""
+    spec = dataset.columns.get("image")
+    if spec is None or spec.layout != "HWC":
+        return dataset
+    height, width, channels = spec.shape
+    objects, flip = objects_in(dataset), [T.RandomHorizontalFlip()] * _can_be_mirrored(dataset)
+    if objects and len(objects) == len(dataset._followers):  # other targets may be unable to follow a mosaic
+        colour = [T.RandomHSV()] * (channels == 3 and spec.dtype == "uint8")
+        return dataset.map([T.Mosaic(640), *colour, *flip, T.SanitizeBoundingBoxes(min_size=2), T.ToTensor()])
+    crop = (
+        # A mirror needs no fill, which a mask may lack.
+        T.RandomCrop((height, width), padding=4, padding_mode="reflect" if dataset._followers else "constant")
+        if height and width and has_thumbnails(dataset) and not objects
+        else T.RandomResizedCrop(224)
+    )
+    mean, std = _IMAGENET if channels == 3 else ((0.5,), (0.25,))
+    scaling = [T.ConvertImageDtype()] if spec.dtype.kind in "iu" and spec.dtype != "uint8" else []
+    return dataset.map([crop, *flip, T.ToTensor(), *scaling, T.Normalize(mean, std)])
+
+
+def _can_be_mirrored(dataset: Dataset) -> bool:
+    """Not with keypoints whose pairs are unknown."""
+    unpaired = (
+        dataset.columns[name] for name, each in objects_in(dataset).items() if each.flip_pairs is None
+    )
+    return not any(isinstance(spec, ObjectsSpec) and "keypoints" in spec.fields for spec in unpaired)

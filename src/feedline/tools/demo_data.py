@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core.atomic import replacing
+from feedline.core.files import replacing
 
 SIDE = 32
 _Plane = NDArray[np.float32]

@@ -5,11 +5,11 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from feedline.core.atomic import replacing
-from feedline.sources.shards import counts, manifest, search, webdataset
+from feedline.core.files import replacing
+from feedline.io.remote import Url
+from feedline.sources.shards import manifest, search, webdataset
 from feedline.sources.shards.manifest import Entry
-from feedline.sources.shards.tar_indexes import indexed
-from feedline.sources.shards.urls import Url
+from feedline.sources.shards.webdataset import indexed
 
 
 class Written(NamedTuple):
@@ -24,7 +24,7 @@ def write_manifest(
     progress: Callable[[str, int], AbstractContextManager[Callable[[int], None]]],
 ) -> Written:
     """Into the lowest folder that holds all the shards, or else to `output`, to be copied there."""
-    if not (common := counts.common_folder(every := webdataset.find(data))):
+    if not (common := manifest.common_folder(every := webdataset.find(data))):
         raise ValueError("These shards lie in different stores. Index each store by itself")
     folder, shards = common
     if len(shards) < len(every):

@@ -7,15 +7,13 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from feedline.dataset.dataset import Dataset
-from feedline.dataset.find_columns import label_column
+from feedline.engine.columns import label_column
+from feedline.engine.dataset import Dataset
 from feedline.sources.open import run_calls
-from feedline.sources.shards.listings import shared_listings
-from feedline.tools.census import Census, census
+from feedline.sources.shards.shard import shared_listings
 from feedline.tools.data import Data
-from feedline.tools.shares import Shares, masks_in, pixel_shares
-from feedline.tools.stored_objects import OBJECTS, as_stored, objects_in
-from feedline.tools.sweep import Progress, class_counts, labels_in, sweep
+from feedline.tools.scan import OBJECTS, Progress, as_stored, class_counts, labels_in, objects_in, sweep
+from feedline.tools.stats import Census, Shares, census, masks_in, pixel_shares
 
 _MOST_MASKS = 200
 

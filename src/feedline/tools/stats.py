@@ -1,23 +1,149 @@
-"""The mean and deviation of each channel over every pixel, and the spread of sizes."""
+"""Statistics of a dataset's pixels, masks and objects."""
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
 from feedline.batch.column import dense_groups
+from feedline.batch.objects import Annotations, counts_of
 from feedline.core.errors import DataError, listing
-from feedline.core.spec import Array, is_image
-from feedline.dataset.dataset import Dataset
-from feedline.dataset.find_columns import as_pixels, image_column
-from feedline.tools.census import Census, census
-from feedline.tools.shares import Shares, masks_in, pixel_shares
-from feedline.tools.stored_objects import objects_in
-from feedline.tools.sweep import Piece, Progress, silently, sweep
-from feedline.transforms.image import as_hwc
+from feedline.core.spec import Array, image_axes, is_image
+from feedline.engine.columns import Label, as_pixels, image_column, values_of
+from feedline.engine.dataset import Dataset
+from feedline.engine.source import Source
+from feedline.ops.fitting import misplaced
+from feedline.ops.image import as_hwc
+from feedline.ops.targets import Mask
+from feedline.tools.scan import (
+    Advance,
+    Piece,
+    Progress,
+    annotations_in,
+    class_counts,
+    objects_in,
+    silently,
+    sweep,
+)
+
+SIZES = {"small": 0, "medium": 32**2, "large": 96**2}
+"""COCO's, by the least area of each."""
+
+Shares: TypeAlias = dict[str, dict[str, float]]
+"""For each mask column, the share of its pixels that each class has, by name."""
+
+
+class PerImage(TypedDict):
+    mean: float
+    median: int
+    max: int
+
+
+class Census(TypedDict):
+    images: int
+    """Those that could be read."""
+    images_without: int
+    count: int
+    per_image: PerImage
+    by_size: dict[str, int]
+    by_class: dict[str, int]
+
+
+class _Counted(NamedTuple):
+    per_image: Array
+    sizes: Array
+    labels: Array
+
+
+_NOTHING = _Counted(*[np.empty(0, np.int64)] * 3)
+
+
+def census(
+    source: Source, name: str, classes: Sequence[str] | None, advance: Advance, *, skips: bool = False
+) -> Census:
+    """With `skips`, a row that cannot be read is left out."""
+    pieces = sweep(
+        source, [name], partial(_counted, name), advance, (lambda fault: _NOTHING) if skips else None
+    )
+    per_image, sizes, labels = map(np.concatenate, zip(_NOTHING, *pieces, strict=True))
+    ranked = np.sort(per_image).tolist() or [0]
+    return {
+        "images": len(per_image),
+        "images_without": int((per_image == 0).sum()),
+        "count": len(sizes),
+        "per_image": {
+            "mean": len(sizes) / len(ranked),
+            "median": ranked[(len(ranked) - 1) // 2],
+            "max": ranked[-1],
+        },
+        "by_size": dict(zip(SIZES, np.bincount(sizes, minlength=len(SIZES)).tolist(), strict=True)),
+        "by_class": class_counts(Counter(labels.tolist()), classes),
+    }
+
+
+def in_sight(objects: Annotations) -> Annotations:
+    """As a Loader gives them: clipped, and without those that nothing is left of."""
+    sides = objects.sizes[objects.owners, ::-1]
+    found = misplaced(objects.boxes, sides)
+    clipped = objects.with_fields({"boxes": objects.boxes.clip(0, np.tile(sides, 2))})
+    return clipped.kept(~(found.impossible | found.empty | found.outside))
+
+
+def _counted(name: str, piece: Piece) -> _Counted:
+    objects = in_sight(annotations_in(piece.columns[name]))
+    areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1)
+    sizes = np.digitize(areas, [*SIZES.values()]) - 1
+    return _Counted(counts_of(objects.starts), sizes, objects.fields.get("labels", _NOTHING.labels))
+
+
+def masks_in(dataset: Dataset) -> dict[str, Mask]:
+    """Those that no step has turned from class numbers into something else."""
+    return {
+        name: follower.target
+        for name, follower in dataset._followers.items()
+        if isinstance(follower.target, Mask)
+        and is_image(spec := dataset.columns[name])
+        and spec.dtype.kind in "biu"
+        and image_axes(spec)[2] == 1
+    }
+
+
+def pixel_counts(mask: Array) -> dict[Label, int]:
+    if mask.dtype in (np.uint8, np.uint16):  # which need no sorting
+        counts = np.bincount(mask.ravel())
+        counts = counts[values := np.flatnonzero(counts)]
+    else:
+        values, counts = np.unique(mask, return_counts=True)
+    return dict(zip(map(int, values), counts.tolist(), strict=True))
+
+
+def pixel_shares(dataset: Dataset, progress: Progress, *, skips: bool = False) -> tuple[Shares, int]:
+    """Also says how many rows were read. With `skips`, one that cannot be is left out."""
+    totals, rows = {name: Counter[Label]() for name in masks_in(dataset)}, 0
+    with progress("Counting pixels", len(dataset)) as advance:
+        for piece in sweep(
+            dataset._pipeline, [*totals], _counts_in, advance, (lambda fault: []) if skips else None
+        ):
+            rows += len(piece)
+            for row in piece:
+                for name, counts in row.items():
+                    totals[name].update(counts)
+    shares = {}
+    for name, total in totals.items():
+        named, pixels = class_counts(total, dataset.classes), total.total() or 1
+        shares[name] = {each: count / pixels for each, count in named.items()}
+    return shares, rows
+
+
+def _counts_in(piece: Piece) -> list[dict[str, dict[Label, int]]]:
+    return [
+        {name: pixel_counts(values_of(column)[row]) for name, column in piece.columns.items()}
+        for row in range(len(piece.samples))
+    ]
 
 
 class Spread(TypedDict):

@@ -9,17 +9,17 @@ import threading
 
 import filelock
 
-from feedline.core.stopping import exit_with_parent
+from feedline.core.threads import exit_with_parent
 
 
 def _compile(lines: list[str]) -> bool:
-    from feedline.kernels.compiling import catalogue, turns
+    from feedline.kernels.compiling import catalogue, disk_cache
     from feedline.kernels.compiling.numba_internals import cache_of
 
-    turns.keep_quiet()
+    disk_cache.keep_quiet()
     for waits in False, True:  # first those that no other process is at
         for kernel, signature in map(catalogue.parsed, catalogue.missing(lines)):
-            if waits or not turns.is_taken(cache_of(kernel).path_of(signature)):
+            if waits or not disk_cache.is_taken(cache_of(kernel).path_of(signature)):
                 kernel.compile(signature)
     return not catalogue.missing(lines)
 

@@ -14,8 +14,8 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from feedline.core.interrupts import Lock
 from feedline.core.machine import share_of_cpus
+from feedline.core.threads import Lock
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
@@ -65,14 +65,14 @@ def wait() -> None:
 
 
 def _hand_out(prefixes: Sequence[str], is_urgent: bool = False) -> None:
-    from feedline.kernels.compiling import catalogue, disk_cache, turns
+    from feedline.kernels.compiling import catalogue, disk_cache
 
     with _lock:
         fresh = [prefix for prefix in prefixes if prefix not in _compilers]
         is_allowed = os.environ.get("FEEDLINE_BACKGROUND_COMPILE") != "0"
         started = []
         if is_allowed and (folder := disk_cache.folders()[1]) and (lines := catalogue.missing(fresh)):
-            turns.announce()
+            disk_cache.announce()
             if is_urgent:
                 _make_way()
             count = min(max(share_of_cpus() - 1, 1), len(lines), _MOST_PROCESSES)

@@ -22,15 +22,23 @@ from typing import Any
 import llvmlite
 import numba
 import numpy as np
+from llvmlite import binding
 
-from feedline.core.atomic import replacing
-from feedline.kernels.compiling.levels import within_reach
+from feedline.core.files import replacing
 from feedline.kernels.compiling.numba_internals import (
     NullCache,
     describe_target,
     pickle_compiled,
     rebuild_compiled,
 )
+
+# LLVM's names, from the least, each with the features that it adds to the one before.
+LEVELS = {
+    "generic": "",
+    "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
+    "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
+    "x86-64-v4": "avx512bw avx512cd avx512dq avx512f avx512vl",
+}
 
 _PACKAGE = "feedline.kernels"
 _ROOT = Path(sys.modules[_PACKAGE].__path__[0])
@@ -42,6 +50,29 @@ _CHECKSUM = hashlib.sha256().digest_size
 _IMPORT = re.compile(
     rb"^[ \t]*((?:from [\w. ]+ )?import (?:\((?:#.*\n|[^)#])*\)|(?:.*\\\r?\n)*.*))", re.MULTILINE
 )
+
+
+_PATIENCE = 120.0  # seconds, after which the other process is taken to be stuck
+_NEWS_LASTS = 60.0  # seconds, in which other ranks and workers do not repeat it
+
+_has_told = False
+
+
+@functools.cache
+def within_reach() -> list[str]:
+    """The levels that this processor has, from the best. None if the user has told Numba what to compile for."""
+    if numba.config.CPU_NAME or numba.config.CPU_FEATURES is not None or not numba.config.ENABLE_AVX:
+        return []
+    try:
+        features = binding.get_host_cpu_features()
+    except RuntimeError:  # LLVM cannot tell on some systems
+        features = {}
+    levels: list[str] = []
+    for level, needed in LEVELS.items():
+        if not all(map(features.get, needed.split())):
+            break
+        levels.insert(0, level)
+    return levels
 
 
 @functools.cache
@@ -195,3 +226,59 @@ def _listing(folder: Path) -> set[str]:
 
 def _hashed(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:20]
+
+
+@contextlib.contextmanager
+def turn(kernel: Path | None, patience: float = _PATIENCE) -> Iterator[bool]:
+    """At the file of a kernel. Says whether the wait was in vain. Where nothing can be locked, nobody waits."""
+    import filelock
+
+    timed_out = False
+    with contextlib.ExitStack() as held:
+        try:
+            if kernel:
+                lock = filelock.FileLock(kernel.with_suffix(".lock"))
+                held.enter_context(lock.acquire(patience, poll_interval=0.01))
+        except (OSError, NotImplementedError) as error:
+            timed_out = isinstance(error, filelock.Timeout)
+        yield timed_out
+    with contextlib.suppress(OSError):
+        if kernel and kernel.exists():
+            kernel.with_suffix(".lock").unlink()
+
+
+def is_taken(kernel: Path | None) -> bool:
+    with turn(kernel, patience=0) as timed_out:
+        return timed_out
+
+
+def keep_quiet() -> None:
+    global _has_told
+    _has_told = True
+
+
+def announce() -> None:
+    """Say once why nothing is happening."""
+    if _has_told or not sys.stderr:
+        return
+    keep_quiet()
+    if (folder := folders()[1]) is None:
+        sys.stderr.write(
+            "feedline: compiling kernels, as every run will, since no folder can keep them. "
+            "Set NUMBA_CACHE_DIR to one that is writable.\n"
+        )
+    elif _is_first_to_tell(folder):
+        sys.stderr.write(
+            f"feedline: compiling kernels. They are kept in {folder}, so later runs start at once.\n"
+        )
+
+
+def _is_first_to_tell(folder: Path) -> bool:
+    note = folder / "announced"
+    try:
+        if note.exists() and abs(time.time() - note.stat().st_mtime) > _NEWS_LASTS:
+            note.unlink(missing_ok=True)
+        note.touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from feedline.core.extras import loading_at_first_use
+from feedline.core.imports import loading_at_first_use
 
 if TYPE_CHECKING:
     from feedline.kernels.jpeg import decode as decode
     from feedline.kernels.jpeg import headers as headers
-    from feedline.kernels.jpeg import plan as plan
 else:
     __getattr__ = loading_at_first_use(__name__)

@@ -6,11 +6,11 @@ import numpy as np
 from numba import int64
 
 from feedline.core.spec import Array
+from feedline.kernels.checked import bytes_at
+from feedline.kernels.hashing import digest
 from feedline.kernels.jit import helper, no_alloc
 from feedline.kernels.metadata import ABSENT, UNCLEAR, exif_orientation, holds, xmp_orientation
-from feedline.kernels.simd.checked import bytes_at
-from feedline.kernels.simd.vectors import address_of, set_bytes
-from feedline.kernels.storage.digest import digest
+from feedline.kernels.simd import address_of, set_bytes
 
 Record: TypeAlias = Any
 """One element of a structured array, which Numba passes as a pointer."""

@@ -6,12 +6,10 @@ last row; and the length and the Adler-32 if that is the image's last. A file th
 
 from typing import TYPE_CHECKING
 
-from feedline.core.extras import loading_at_first_use
+from feedline.core.imports import loading_at_first_use
 
 if TYPE_CHECKING:
     from feedline.kernels.png import decode as decode
     from feedline.kernels.png import headers as headers
-    from feedline.kernels.png import libdeflate as libdeflate
-    from feedline.kernels.png import samples as samples
 else:
     __getattr__ = loading_at_first_use(__name__)

@@ -5,10 +5,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.core.spec import Array
+from feedline.kernels.checked import bytes_at
 from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.libdeflate import crc32
 from feedline.kernels.metadata import ABSENT, exif_orientation, holds, number_at, xmp_orientation
-from feedline.kernels.png.libdeflate import crc32
-from feedline.kernels.simd.checked import bytes_at
 
 Record: TypeAlias = Any
 """One element of a structured array, which Numba passes as a pointer."""

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.batch.buffers import ALIGNMENT, Buffers
-from feedline.formats.scratch import ScratchFiles
+from feedline.io.append_log import ScratchFiles
 from feedline.loader.executors import rpc
 from feedline.loader.executors.base import Given, Made, Runner
 from feedline.loader.executors.rpc import Message

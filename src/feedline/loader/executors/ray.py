@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.samples import Samples
+from feedline.batch.context import Samples
 from feedline.core.errors import DataError, SampleError
-from feedline.core.extras import need
-from feedline.core.stopping import GLANCE, NEVER, pause
+from feedline.core.imports import need
+from feedline.core.threads import GLANCE, NEVER, pause
+from feedline.engine.source import Options, Table, loaded
 from feedline.loader.executors import rpc
 from feedline.loader.executors.base import Answer, Given, Made, Runner
 from feedline.loader.executors.rpc import Message
-from feedline.plan.source import Options, Table, loaded
 
 _RETRIES, _ROWS_PROBED, _FUNCTIONS_KEPT = 3, 8, 4
 

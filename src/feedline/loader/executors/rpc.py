@@ -17,9 +17,9 @@ import cloudpickle
 import numpy as np
 
 from feedline.batch.buffers import aligned_empty, is_aligned
-from feedline.core.interrupts import Lock
 from feedline.core.spec import Array
-from feedline.plan.source import Table
+from feedline.core.threads import Lock
+from feedline.engine.source import Table
 
 _SMALLEST_APART = 32 * 1024
 _registry_lock = Lock()

@@ -17,7 +17,7 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.core.spec import Array
-from feedline.core.stopping import exit_with_parent
+from feedline.core.threads import exit_with_parent
 from feedline.loader.executors import rpc
 from feedline.loader.executors.rpc import Message
 

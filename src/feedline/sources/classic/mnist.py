@@ -1,6 +1,7 @@
-"""MNIST and Fashion-MNIST. Their files have the same names, so content and folders tell them apart."""
+"""MNIST, Fashion-MNIST and other pairs of idx files."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -10,14 +11,22 @@ import numpy as np
 
 from feedline.core.errors import DataError, listing
 from feedline.core.spec import Array
-from feedline.dataset.dataset import Dataset
-from feedline.formats import idx
-from feedline.sources.classic import idx_pairs
-from feedline.sources.classic.table import Loaded, classic_dataset
-from feedline.sources.names import TRAIN_AND_TEST
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.io import idx
+from feedline.sources.classic.table import ClassicTable, Loaded, classic_dataset
+from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.names import SPLIT_WORDS, SPLITS, TRAIN_AND_TEST
 from feedline.sources.paths import File, OtherDataset, PathLike, absolute, contents, existing
-from feedline.sources.reading import ReaderCall, Reading
+from feedline.sources.shards.search import call_of_open
 from feedline.sources.tree import DEEPEST, search
+
+_SPLIT_WORDS = SPLIT_WORDS | {"t10k": "test"}
+_IDX_NAME = re.compile(
+    rf"(.*?)(?:({'|'.join(_SPLIT_WORDS)})[-_.])?(images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?"
+)
+
+_Splits = dict[str, dict[str, Path]]
+"""For each split, its "images" and its "labels"."""
 
 MNIST, FASHION, OTHER = "MNIST", "Fashion-MNIST", "another idx set"
 _NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)(?:[-_.]idx[13])?(?:[-_.]ubyte)?(?:\.gz)?")
@@ -41,6 +50,75 @@ _CLASSES = {
         *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
     ),
 }
+
+
+def parsed_pair(image_file: File, label_file: File, row_shape: tuple[int, ...]) -> tuple[Array, Array]:
+    images = image_file.parse(partial(idx.parse, row_shape=row_shape))
+    labels = label_file.parse(partial(idx.parse, row_shape=()))
+    if len(images) != len(labels):
+        raise DataError(
+            f"{image_file.path} has {len(images):,} images, but {label_file.path} {len(labels):,} labels."
+        )
+    return images[..., None], labels
+
+
+def list_sets(path: Path) -> list[_Splits]:
+    """Files are of one set if they lie together and their names begin alike. A file gives its own set."""
+    found: dict[tuple[Path, str], _Splits] = defaultdict(lambda: defaultdict(dict))
+    if path.is_dir():
+        files = [file for level in search(path) for file in level]
+    else:
+        files = [path, *next(search(path.parent))] if _IDX_NAME.fullmatch(path.name.lower()) else []
+    for file in sorted(files, key=lambda each: (each != path, each.suffix.lower() == ".gz")):
+        if (match := _IDX_NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
+            # Kaggle's copies have each file in a folder of the file's own name.
+            home = file.parent.parent if file.parent.name.endswith(("ubyte", file.name)) else file.parent
+            found[home, match[1]][_SPLIT_WORDS.get(match[2], "train")].setdefault(match[3], file)
+    sets = [{split: each[split] for split in SPLITS if len(each[split]) == 2} for each in found.values()]
+    return [each for each in sets if each and (path.is_dir() or _split_of(path, each))]
+
+
+def _split_of(file: Path, splits: _Splits) -> str | None:
+    return next((split for split, pair in splits.items() if file in pair.values()), None)
+
+
+def _load_idx(path: Path, split: str | None) -> Loaded:
+    if len(sets := list_sets(path)) != 1:
+        firsts = listing(str(next(iter(each.values()))["images"]) for each in sets)
+        raise DataError(
+            f"{path} holds {len(sets)} sets of idx files. Pass a file of the one you want: {firsts}."
+        )
+    splits = sets[0]
+    wanted = [*splits] if split == "all" else [split or _split_of(path, splits) or "train"]
+    if wanted[0] not in splits:
+        raise FileNotFoundError(f"Looked for the split {wanted[0]!r} at {path}. It has {listing(splits)}.")
+    files = [File.on_disk(splits[each][kind]) for each in wanted for kind in ("images", "labels")]
+    first = files[0].path
+    parse = partial(parsed_pair, row_shape=tuple(max(side, 1) for side in idx.row_shape_of(first)))
+    images, labels = zip(*map(parse, files[::2], files[1::2]), strict=True)
+    is_transposed = first.name.lower().startswith("emnist")  # it is stored column by column
+    return Loaded(
+        title=f"idx {first.name}",
+        images=[each.swapaxes(1, 2) if is_transposed else each for each in images],
+        labels={"label": np.concatenate(labels, dtype=np.int64)},
+        classes=(),
+        image_files=files[::2],
+        files=files,
+    )
+
+
+def _open(path: PathLike, split: str | None) -> Dataset:
+    load = partial(_load_idx, absolute(path), split)
+    return dataset_of(ClassicTable(load(), load), call=call_of_open(path, split))
+
+
+def find_idx(path: str, split: str | None) -> Iterator[Reading]:
+    if sets := list_sets(absolute(path)):
+        splits = tuple(sets[0]) if absolute(path).is_dir() else ()
+        images = sets[0].get(split or "train", next(iter(sets[0].values())))["images"]
+        yield Reading(
+            "idx", ReaderCall.of(_open, path, split), splits=splits, offer=f"fl.open({str(images)!r})"
+        )
 
 
 class Pair(NamedTuple):
@@ -83,7 +161,7 @@ def _load(title: str, path: Path, split: str) -> Loaded:
 
 
 def _arrays(image_file: File, label_file: File) -> tuple[Array, Array]:
-    images, labels = idx_pairs.parsed_pair(image_file, label_file, (28, 28))
+    images, labels = parsed_pair(image_file, label_file, (28, 28))
     if len(wrong := np.flatnonzero(labels > 9)):
         raise DataError(
             f"Row {wrong[0]} of {label_file.path} has label {labels[wrong[0]]}, not one of 0 to 9."
@@ -120,7 +198,7 @@ def find(path: Path, title: str, split: str) -> Pair:
 def pairs(path: Path) -> list[Pair]:
     """List the pairs below a folder that are named as MNIST's are. For a file, the pair that it is half of."""
     top, named = path if path.is_dir() else path.parent, []
-    for splits in idx_pairs.list_sets(path):
+    for splits in list_sets(path):
         for split, files in splits.items():
             if _NAME.fullmatch(files["images"].name.lower()) and (path is top or path in files.values()):
                 title = _FIRST_LABELS.get(idx.start(files["labels"], 18)[8:])
@@ -135,7 +213,7 @@ def _is_at(path: Path, title: str) -> bool:
     near = path if path.is_dir() else path.parent
     titles = {pair.title or _title_by_name(near.parts[-2:]) for pair in pairs(path)}
     if path.is_file() and not titles and idx.is_idx(path):
-        return title == MNIST and not idx_pairs.list_sets(path)  # which says what is missing
+        return title == MNIST and not list_sets(path)  # which says what is missing
     if not titles & {MNIST, FASHION} and (OTHER in titles or not all(map(_could_be_digits, pairs(path)))):
         return False
     return bool(titles) and (title in titles or (title == MNIST and FASHION not in titles))

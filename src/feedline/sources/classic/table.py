@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.deferred import Gather, Stack
+from feedline.batch.lazy import Gather, Stack
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
-from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.watch import MapWatch
-from feedline.plan.source import Table
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.source import Table
+from feedline.io.mapping import MapWatch
 from feedline.sources.names import TRAIN_AND_TEST
 from feedline.sources.paths import File, PathLike, absolute
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.core.errors import DataError, listing
-from feedline.formats.sheet import text_of
+from feedline.io.text import text_of
 from feedline.sources.detection.yolo_labels import MOST_CLASSES
 from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
 from feedline.sources.paths import naming

@@ -9,15 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.annotations import Annotations
-from feedline.batch.boxes import as_corners
 from feedline.batch.buffers import Buffers
-from feedline.batch.deferred import Files
-from feedline.batch.outlines import Outlines, counts_of, starts_of
+from feedline.batch.lazy import Files
+from feedline.batch.objects import Annotations, Outlines, as_corners, counts_of, starts_of
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.formats.text import decode_text
-from feedline.sources.detection.flaws import Flaws
+from feedline.io.text import decode_text
+from feedline.sources.detection.table import Flaws
 from feedline.sources.paths import naming
 
 MOST_CLASSES = 100_000
@@ -238,7 +236,7 @@ def _plain(content: bytes) -> bytes:
 def _parsed(texts: Sequence[bytes], first_image: int) -> _Rows:
     text = np.frombuffer(b"".join(texts), np.uint8)
     values, rows = np.empty(len(text) // 2), np.empty((len(text) // 2, 3), np.int64)
-    count, made = kernels.objects.text.rows_of_numbers(text, starts_of([*map(len, texts)])[1:], values, rows)
+    count, made = kernels.parsing.rows_of_numbers(text, starts_of([*map(len, texts)])[1:], values, rows)
     files, lines, starts = rows[:made].T.copy()
     return _Rows(values[:count], starts + 1, np.diff(starts, append=count) - 1, files + first_image, lines)
 

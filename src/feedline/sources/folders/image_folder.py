@@ -9,14 +9,13 @@ import numpy as np
 from feedline.core import checks
 from feedline.core.errors import DataError, listing, suggestion
 from feedline.core.spec import Array
-from feedline.dataset.dataset import Dataset
-from feedline.formats.text import check_encoding
-from feedline.sources.folders.packs import table_of
-from feedline.sources.folders.table import Names, check_distinct, checked_mode, extensions_for
-from feedline.sources.missing import Missing, check_missing, refuse_missing
+from feedline.engine.dataset import Dataset
+from feedline.io.text import check_encoding
+from feedline.ops.decoding import Mode
+from feedline.sources.folders.table import Names, check_distinct, checked_mode, extensions_for, table_of
 from feedline.sources.names import PARTS, check_split, parse_name
-from feedline.sources.paths import PathLike
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.paths import Missing, PathLike, check_missing, refuse_missing
+from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import (
     MAX_STRAY_IMAGES,
     SplitView,
@@ -26,7 +25,6 @@ from feedline.sources.splits import (
     share_classes,
 )
 from feedline.sources.tree import Folder, sort_folders
-from feedline.transforms.decoding import Mode
 
 
 def image_folder(

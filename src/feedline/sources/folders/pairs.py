@@ -1,34 +1,71 @@
-"""Images that each have a second file: a mask, or another image."""
+"""`fl.mask_folder` and `fl.image_pairs`: images that each have a second file."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
-from feedline.batch.column import Values
-from feedline.batch.deferred import Files
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, Values
+from feedline.batch.lazy import Files
+from feedline.batch.objects import MASKS, Annotations, Outlines, starts_of
 from feedline.core import checks
-from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec
-from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.dataset.decoding import with_decoding
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.source import Source
-from feedline.sources.folders.instances import SPEC, first_with_void, objects_in
-from feedline.sources.folders.pairing import Pairs, paired
-from feedline.sources.folders.sides import Given, Side, refuse_archive, side_of
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array, ObjectsSpec, Spec
+from feedline.engine.columns import with_decoding
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.pipeline import Pipeline
+from feedline.engine.source import Source
+from feedline.ops.decoding import ENCODED, Mode
+from feedline.ops.fitting import MaskReader
+from feedline.ops.targets import Aligned, Mask, Objects
+from feedline.sources.folders.pairing import Given, Pairs, Side, paired, refuse_archive, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
-from feedline.sources.missing import Missing, refuse_missing
 from feedline.sources.names import parse_name
-from feedline.sources.paths import IMAGE_EXTENSIONS
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
+from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import find_only_split
 from feedline.sources.tree import Folder
-from feedline.targets.kinds import Aligned, Mask, Objects
-from feedline.transforms.decoding import Mode
+
+SPEC = ObjectsSpec({"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS})
+_USUAL_VOID = 255
 
 _MASKS_TRIED = 8
+
+
+def first_with_void(files: Files) -> str | None:
+    """The path of a mask that has 255, without the numbers that would count up to it."""
+    for row in range(len(files)):
+        with suppress(RowError):  # which is reported when its row is read
+            (numbers,) = MaskReader(Mask()).read(Column(files).take(np.array([row])), ENCODED, Buffers())
+            if numbers.max() == _USUAL_VOID and _USUAL_VOID - 1 not in numbers:
+                return os.fsdecode(files.paths[row])
+    return None
+
+
+def objects_in(files: Files, mask: Mask) -> Annotations:
+    paths = [*map(os.fsdecode, files.paths)]
+    try:
+        images = MaskReader(mask).read(Column(files), ENCODED, Buffers())
+    except RowError as error:
+        raise RowError(error.row, f"in {paths[error.row]}, {error}") from error.__cause__
+    if not images:
+        return Annotations.of_no_rows(SPEC)
+    if mask.fill:
+        images = [numbers * (numbers != mask.fill) for numbers in images]
+    parts = [Outlines.of_numbers(numbers)[0] for numbers in images]
+    outlines = Outlines.concatenated(parts)
+    fields = {"boxes": _boxes(outlines), "labels": np.ones(len(outlines), np.int64)}
+    sizes = np.array([numbers.shape for numbers in images], np.int64)
+    return Annotations(starts_of([*map(len, parts)]), fields, sizes, outlines, paths=paths)
+
+
+def _boxes(outlines: Outlines) -> Array:
+    firsts = outlines.rings[outlines.starts[:-1]]
+    ends = [end.reduceat(outlines.points, firsts) for end in (np.minimum, np.maximum)]
+    return np.hstack(ends).astype(np.float32)
 
 
 def mask_folder(

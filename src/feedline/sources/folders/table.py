@@ -1,29 +1,34 @@
-"""Images that lie one to a file."""
+"""Images that lie one to a file, on disk or in an archive, and `fl.image_files`."""
 
 import functools
 import hashlib
 import os
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
 
 import numpy as np
 
+from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
-from feedline.batch.deferred import Files, Gather, Stack
+from feedline.batch.lazy import Files, Gather, Spans, Stack, take
 from feedline.core import checks
-from feedline.core.errors import DataError, listing
-from feedline.core.file_reads import stamp_of
+from feedline.core.errors import DataError, listing, refuse_url
+from feedline.core.files import stamp_of
 from feedline.core.spec import Array, Spec
-from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.dataset.decoding import with_decoding
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.source import Table
-from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS
-from feedline.transforms.decoding import Decode, Mode, raw_like
+from feedline.engine.columns import with_decoding
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.pipeline import Pipeline
+from feedline.engine.source import Table
+from feedline.io.archive import Archive, Zipped, refuse_bomb
+from feedline.io.mapping import MapWatch
+from feedline.ops.decoding import Decode, Mode, raw_like
+from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS, Missing, PathLike, check_missing, naming
+from feedline.sources.shards.shard import LocalShard
+from feedline.sources.tree import Folder
 
 _CHUNK = 1 << 18
 
@@ -169,3 +174,92 @@ def check_distinct(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
     return names
+
+
+def table_of(title: str, top: Folder, names: Names, labels: Array | None) -> ImageTable:
+    """Of images below a folder, wherever that lies."""
+    prefix = os.path.join(os.path.expanduser(top.given), "")
+    if top.archive:
+        return PackedTable(top.archive, title, top.path, prefix, names, labels)
+    return ImageTable(title, top.path, prefix, names, labels)
+
+
+class PackedTable(ImageTable):
+    def __init__(
+        self, pack: Archive, title: str, folder: str, prefix: str, names: Names, labels: Array | None
+    ) -> None:
+        super().__init__(title, folder, prefix, names, labels)
+        self._file, self._is_zip = LocalShard(pack.path), pack.is_zip
+        self._watch = MapWatch([self._file.version], np.zeros(1, np.int64))
+        directory = pack.top.at(Path(folder).relative_to(pack.path).parts)
+        assert directory
+        places = map(directory.place_of, names)
+        self._entries = pack.entries[np.fromiter(places, np.int64, len(names))]
+        if pack.is_zip:
+            with naming(pack.path):
+                refuse_bomb(pack.path, self._entries)
+
+    def read(self, name: str, indices: Array) -> Values:
+        if name != "image":
+            return super().read(name, indices)
+        content = self._file.content()
+        self._watch.check(indices)
+        paths = self._names.take(indices, os.path.join(self._folder, ""))
+        if self._is_zip:
+            return Zipped(paths, content=content, entries=self._entries, rows=indices)
+        starts, sizes = (take(self._entries[field], indices) for field in ("start", "size"))
+        return Spans(starts + content.ctypes.data, sizes, content, paths)
+
+    def _first_file(self) -> bytes:
+        first = self.read("image", np.zeros(1, np.int64))
+        assert isinstance(first, Spans | Zipped)
+        return first.load(Buffers())[0]
+
+    def identity(self) -> str:
+        digest = hashlib.blake2b(self._labels.parts[0].data if self._labels is not None else b"")
+        digest.update(self._entries.tobytes())
+        digest.update(f"{self._prefix}\0{self._file.stamp}".encode("utf-8", "surrogatepass"))
+        return f"packed images {digest.hexdigest()}"
+
+
+def image_files(
+    paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = "RGB", missing: Missing = "error"
+) -> Dataset:
+    """These files in this order, with the columns `image` and `path`. Add others with `with_columns`.
+
+    Args:
+        paths: No file is looked at until its row is read.
+        decode: If False, `image` holds each file's bytes.
+        mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of the first file.
+        missing: "skip" looks for each file now, and leaves out those that are absent.
+    """
+    decode, mode = checks.flag("decode", decode), checked_mode(mode)
+    if isinstance(paths, str | os.PathLike):
+        raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
+    given = listed_paths("paths", paths)
+    names = map(os.path.expanduser, given)
+    present = Names(filter(os.path.isfile, names) if check_missing(missing) == "skip" else names)
+    if not present:
+        raise FileNotFoundError(f"None of the {len(given):,} files is there, such as {given[0]}")
+    call = "image_files", {"paths": given, "decode": decode, "mode": mode, "missing": missing}
+    return ImageTable("image files", os.getcwd(), "", present, None).dataset(call, decode, mode)
+
+
+def listed_paths(argument: str, paths: Iterable[PathLike]) -> tuple[str, ...]:
+    if isinstance(paths, bytes | Mapping) or not isinstance(paths, Iterable):
+        raise TypeError(f"{argument} must be a list of files, not {paths!r:.80}")
+    if isinstance(paths, Set):
+        raise TypeError(f"{argument} is a set, whose order changes from run to run. Pass sorted({argument})")
+    if not (given := tuple(_text(f"{argument}[{row}]", path) for row, path in enumerate(paths))):
+        raise ValueError(f"{argument} is empty. Give at least one file")
+    return given
+
+
+def _text(place: str, path: PathLike) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"{place} must be a str or a Path, not {path!r:.80}")
+    if "\0" in (text := str(os.fsdecode(path))):
+        raise ValueError(f"{place} has a NUL in it, so it is not a path: {path!r:.80}")
+    if "://" in text:
+        refuse_url(text)
+    return text

@@ -5,18 +5,15 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from feedline.core.errors import DataError, listing
-from feedline.core.urls import redacted
-from feedline.dataset.dataset import Dataset
-from feedline.formats import tar
-from feedline.formats.archive import ZIP
-from feedline.formats.mindrecord import header
-from feedline.formats.sniff import refuse_failed_download
-from feedline.sources.missing import Missing
-from feedline.sources.paths import PathLike, absolute, naming
-from feedline.sources.reading import ReaderCall, Reading
+from feedline.core.errors import DataError, listing, redacted
+from feedline.engine.dataset import Dataset
+from feedline.io import mindrecord_header, tar
+from feedline.io.archive import ZIP
+from feedline.io.sniff import refuse_failed_download
+from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.paths import Missing, PathLike, absolute, naming
 from feedline.sources.shards import mindrecord, mindrecord_search, parquet, search, webdataset
-from feedline.sources.shards.names import splits_among
+from feedline.sources.shards.search import splits_among
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.tree import Folder
 from feedline.sources.tree import search as search_folder
@@ -74,7 +71,7 @@ def read_named(path: str, split: str | None) -> Reading:
         pairs = zip(tried, search.each(parquet.describes_a_tar, tried), strict=True)
         tried = [shard for shard, describes in pairs if not describes]
     formats = {
-        "MindRecord": header.starts_like,
+        "MindRecord": mindrecord_header.starts_like,
         "Parquet": parquet.starts_like,
         "WebDataset": tar.starts_like,
     }

@@ -8,12 +8,11 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from feedline.core.errors import DataError, listing, warn
-from feedline.formats.mindrecord import header as headers
-from feedline.formats.mindrecord.header import Header
-from feedline.sources.missing import Missing, check_missing, refuse_missing
-from feedline.sources.paths import naming
-from feedline.sources.shards import names as shard_names
+from feedline.io import mindrecord_header as headers
+from feedline.io.mindrecord_header import Header
+from feedline.sources.paths import Missing, check_missing, naming, refuse_missing
 from feedline.sources.shards import search
+from feedline.sources.shards import search as shard_names
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard
 

@@ -3,35 +3,198 @@
 import contextlib
 import functools
 import os
-from collections.abc import Hashable, Sequence
+import warnings
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.deferred import Spans, take
-from feedline.batch.samples import Samples
-from feedline.core.errors import DataError, FileChanged, RowError, warn
+from feedline.batch.context import Samples
+from feedline.batch.lazy import Spans, take
+from feedline.core.errors import DataError, FileChanged, RowError, redacted, warn
+from feedline.core.machine import local_ranks, total_memory
 from feedline.core.spec import Array, Spec
-from feedline.core.urls import redacted
-from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.arrow import Chunk, Leaf
-from feedline.plan.source import Options, Reader
-from feedline.sources.missing import Missing
-from feedline.sources.paths import IMAGE_EXTENSIONS
-from feedline.sources.shards import arrow_table, search
-from feedline.sources.shards.arrow_schemas import Schema
-from feedline.sources.shards.arrow_table import BYTES, ArrowTable, Parts
-from feedline.sources.shards.names import choose_shards
-from feedline.sources.shards.parquet_footers import MAGIC, Footer
-from feedline.sources.shards.row_groups import RowGroups, Whole
-from feedline.sources.shards.search import Paths
+from feedline.core.threads import Lock
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.source import Options, Reader
+from feedline.io.arrow import Chunk, Leaf, pyarrow
+from feedline.io.disk_cache import size_setting
+from feedline.io.sniff import refuse_failed_download
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, naming
+from feedline.sources.shards import arrow, search
+from feedline.sources.shards.arrow import BYTES, ArrowTable, Parts, Schema, parsing
+from feedline.sources.shards.search import Paths, choose_shards
 from feedline.sources.shards.shard import LocalShard, Shard
 from feedline.sources.tree import search as search_folder
 
+MAGIC = b"PAR1"
+
+_TAIL = 64 * 2**10  # most footers fit, so one request gets them
+
+Whole: TypeAlias = Spans | Array | None
+"""Every row of a column, unless it cannot be had so."""
+
+_MOST_BY_DEFAULT = 2 * 2**30
+_LEAST_KEPT = 2  # however large they are: threads that read in order straddle two
+_READS_THAT_SHOW_THRASHING = 4
+_EPOCHS_COUNTED = 4
+
 _FILES_SNIFFED = 8
+
+
+@dataclass(frozen=True)
+class Footer:
+    schema: Schema
+    groups: list[int]
+    """The rows in each."""
+    metadata: Any
+
+    @classmethod
+    def of(cls, shard: Shard) -> "Footer":
+        from pyarrow import parquet
+
+        tail = shard.read(max(shard.size - _TAIL, 0), _TAIL)
+        size = int.from_bytes(tail[-8:-4], "little") + 8
+        if not tail.endswith(MAGIC) or size + len(MAGIC) > shard.size:
+            _refuse(shard)
+        tail = tail[-size:] if size <= len(tail) else shard.read(shard.size - size, size)
+        with parsing(shard.name, "its footer"):
+            file = parquet.ParquetFile(pyarrow().BufferReader(MAGIC + tail))
+            schema, metadata = file.schema_arrow, file.metadata
+            groups = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+            if min(groups, default=0) < 0 or sum(groups) != metadata.num_rows:
+                raise ValueError("its counts of rows disagree")
+        return cls(Schema.of(shard.name, schema), groups, metadata)
+
+    def may_have_nulls(self, group: int, field: Leaf) -> bool:
+        """False if the group is empty, or its statistics count none."""
+        stored = self.metadata.row_group(group)
+        columns = map(stored.column, range(stored.num_columns))
+        counts = next(
+            (each.statistics for each in columns if each.path_in_schema == ".".join(field.path)), None
+        )
+        return bool(self.groups[group]) and not (counts and counts.has_null_count and not counts.null_count)
+
+    def counts_nulls(self, group: int, field: Leaf) -> bool:
+        """Whether its statistics say that there are some."""
+        stored = self.metadata.row_group(group)
+        columns = (stored.column(index) for index in range(stored.num_columns))
+        return any(
+            each.path_in_schema == ".".join(field.path) and each.statistics and each.statistics.null_count
+            for each in columns
+        )
+
+    def read(self, shard: Shard, group: int, field: Leaf) -> Chunk:
+        from pyarrow import parquet
+
+        source = pyarrow().BufferReader(pyarrow().py_buffer(shard.content()))
+        # So the next read checks the file again, and pages that were read do not count against this process.
+        shard.release()
+        with parsing(shard.name, f"row group {group}"):
+            file = parquet.ParquetFile(source, metadata=self.metadata, page_checksum_verification=True)
+            column = file.read_row_group(group, [field.path[0]], use_threads=False).column(field.path[0])
+            column.validate(full=True)  # kernels trust its offsets
+            if len(column) != self.groups[group]:
+                raise ValueError(f"it has {len(column):,} of its {self.groups[group]:,} rows")
+            return Chunk.of(column, field)
+
+
+def _refuse(shard: Shard) -> None:
+    head = shard.read(0, 256)
+    with naming(shard.name):
+        refuse_failed_download(head)
+        if head.startswith(MAGIC):
+            raise DataError("it is cut short or damaged at its end. Download or copy it again")
+        raise DataError("it is encrypted" if head.startswith(b"PARE") else "it is not a Parquet file")
+
+
+class RowGroups:
+    """The least recently used go first. Of threads that want an absent one, only one reads it."""
+
+    def __init__(self) -> None:
+        limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
+        share = total_memory() // 4 // local_ranks()
+        self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
+        self._lock = Lock()
+        self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
+        self._reading: dict[tuple[str, int], Lock] = {}
+        self._bytes, self._kept = 0, Counter[str]()
+        self._reads: dict[Hashable, Counter[tuple[str, int]]] = {}
+        self._warned = self._has_evicted = False
+        self._wholes: dict[str, Whole] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowGroups, ()
+
+    def __contains__(self, key: tuple[str, int]) -> bool:
+        return key in self._chunks
+
+    def get(self, key: tuple[str, int], read: Callable[[], Chunk], epoch: Hashable) -> Chunk:
+        """`key` is a column and a row group. `epoch` is None for a read that belongs to none."""
+        if (chunk := self._find(key)) is not None:
+            return chunk
+        with self._reading.setdefault(key, Lock()):
+            if (chunk := self._find(key)) is not None:
+                return chunk
+            chunk = read()
+            with self._lock:
+                self._keep(key, chunk)
+                thrashes = epoch is not None and self._begins_to_thrash(key, epoch)
+        if thrashes:
+            warnings.warn(
+                "Parquet row groups are read again and again, as they do not fit in the cache of "
+                f"{self.limit:,} bytes. Shuffle with sampler=fl.samplers.Blocks(), with a window of half as "
+                "many row groups as fit, or raise FEEDLINE_PARQUET_CACHE_BYTES.",
+                stacklevel=1,
+            )
+        return chunk
+
+    def whole(self, name: str, groups: int, join: Callable[[list[Chunk]], Whole]) -> Whole:
+        """What `join` makes of a column's `groups`, once they are all here.
+
+        A shuffled batch then needs no Python for each group. Since its use is not recorded, and a batch
+        keeps all of it alive, this holds only while the cache is no more than half full.
+        """
+        if self._has_evicted or not 0 < groups == self._kept[name] or 2 * self._bytes > self.limit:
+            return None
+        with self._lock:
+            if name not in self._wholes and not self._has_evicted:
+                keys = sorted(key for key in self._chunks if key[0] == name)
+                self._wholes[name] = join([self._chunks[key] for key in keys])
+            return self._wholes.get(name)
+
+    def _find(self, key: tuple[str, int]) -> Chunk | None:
+        with self._lock:
+            if (chunk := self._chunks.get(key)) is not None:
+                self._chunks.move_to_end(key)
+            return chunk
+
+    def _keep(self, key: tuple[str, int], chunk: Chunk) -> None:
+        self._chunks[key] = chunk
+        self._bytes += chunk.nbytes
+        self._kept[key[0]] += 1
+        while self._bytes > self.limit:
+            oldest = next((each for each in self._chunks if self._kept[each[0]] > _LEAST_KEPT), None)
+            if oldest is None:
+                break
+            self._bytes -= self._chunks.pop(oldest).nbytes
+            self._kept[oldest[0]] -= 1
+            self._has_evicted = True
+            self._wholes.clear()
+
+    def _begins_to_thrash(self, key: tuple[str, int], epoch: Hashable) -> bool:
+        reads = self._reads.setdefault(epoch, Counter())
+        reads[key] += 1
+        if len(self._reads) > _EPOCHS_COUNTED:
+            del self._reads[next(iter(self._reads))]
+        begins = reads[key] >= _READS_THAT_SHOW_THRASHING and not self._warned
+        self._warned |= begins
+        return begins
 
 
 def parquet(
@@ -112,7 +275,7 @@ class _ParquetTable(ArrowTable):
 
     def read(self, name: str, indices: Array, epoch: Hashable = None) -> Values:
         spec = self.columns[name]
-        if arrow_table.is_flat(spec):
+        if arrow.is_flat(spec):
             whole = self._cache.whole(name, self._filled_groups, functools.partial(_whole, spec))
             if whole is not None:
                 return whole.take(indices) if isinstance(whole, Spans) else take(whole, indices)
@@ -120,7 +283,7 @@ class _ParquetTable(ArrowTable):
         missing = np.zeros(len(indices), bool)
         parts = self._noting_nulls(name, parts, missing)
         if spec != BYTES:
-            return arrow_table.copied(parts, len(indices), spec)
+            return arrow.copied(parts, len(indices), spec)
         spans = _spans(parts, len(indices), most_held=self._cache.limit // 2)
         return self._with_files(name, indices, missing) if missing.any() else spans
 
@@ -157,7 +320,7 @@ class _ParquetTable(ArrowTable):
     def _parts(self, name: str, indices: Array, epoch: Hashable) -> Parts:
         groups = np.searchsorted(self._group_starts, indices, side="right") - 1
         absent = {group for group in set(groups.tolist()) if (name, group) not in self._cache}
-        runs = arrow_table.places_by_group(groups)
+        runs = arrow.places_by_group(groups)
         # Those at hand come first, before reading the others can evict them. Each batch then starts with
         # its own first row, so that threads read different groups and do not queue for one.
         for places in sorted(runs, key=lambda run: (groups[run[0]] in absent, groups[run[0]] < groups[0])):
@@ -243,7 +406,7 @@ class _ParquetReader:
 
 def _whole(spec: Spec, chunks: list[Chunk]) -> Whole:
     """Nulls are left to the route that names them."""
-    return None if any(chunk.missing.any() for chunk in chunks) else arrow_table.joined(spec, chunks)
+    return None if any(chunk.missing.any() for chunk in chunks) else arrow.joined(spec, chunks)
 
 
 def _spans(parts: Parts, count: int, most_held: int) -> Spans:

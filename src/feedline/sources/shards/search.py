@@ -1,29 +1,47 @@
-"""From paths, folders, globs, brace patterns and URLs to shards, each local or fetched as it is needed."""
+"""From paths, globs, brace patterns and URLs to the shards of one split."""
 
 import contextlib
 import functools
 import glob
+import itertools
+import math
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from feedline.core import checks
-from feedline.core.errors import listing
-from feedline.core.extras import need
-from feedline.core.urls import is_url
-from feedline.sources.missing import Missing, check_missing
-from feedline.sources.paths import PathLike, existing, is_hidden
-from feedline.sources.shards import names
-from feedline.sources.shards.cache import ShardCache
-from feedline.sources.shards.listings import Listings, UnlistedShard, shared_listings
-from feedline.sources.shards.shard import LocalShard, RemoteShard, Shard
-from feedline.sources.shards.urls import Status, Url
+from feedline.core.errors import DataError, is_url, listing
+from feedline.core.imports import need
+from feedline.io.disk_cache import ShardCache
+from feedline.io.remote import Status, Url
+from feedline.sources.names import SPLITS, check_split, parse_name
+from feedline.sources.paths import Missing, PathLike, check_missing, existing, is_hidden, refuse_missing
+from feedline.sources.shards.shard import (
+    Listings,
+    LocalShard,
+    RemoteShard,
+    Shard,
+    UnlistedShard,
+    shared_listings,
+)
 from feedline.sources.tree import Folder
 from feedline.sources.tree import search as search_folder
+
+MOST_SHARDS = 250_000
+MOST_MAPPED = 50_000  # Linux lets a process have about 65,000 maps
+
+_MOST_CARD = 1 << 20  # characters
+_BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
+_CONFIGURATION = re.compile(r"""^[- ]*config_name: *["']?([^\s"']+)""", re.MULTILINE)
+_COUNTED = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})\b).*")
+_NUMBERED = re.compile(r"(?P<series>(?:.*[/\\])?\D*?[-_.]?)(?P<number>\d{1,9})(?P<end>\.[a-z.]+)")
+_GENERIC_SUFFIX = re.compile("shards?|parts?|chunks?")
+_SPLIT_WORD = re.compile("[A-Za-z]+")
 
 Paths: TypeAlias = PathLike | Sequence[PathLike]
 Item = TypeVar("Item")
@@ -34,6 +52,210 @@ REQUESTS_AT_ONCE, DOWNLOADS_AT_ONCE = 32, 8
 
 _FEW = 8  # named files, which are asked about sooner than a large folder is listed
 _MAGIC = re.compile(r"[*?[]")
+
+
+def expanded(pattern: str) -> list[str]:
+    """`a-{08..10}` and `{a,b}` as a shell expands them."""
+    check_count(_most_expansions(pattern))
+    done, waiting = [], [pattern]
+    while waiting:
+        text = waiting.pop()
+        if not (match := _BRACES.search(text)):
+            done.append(text)
+            continue
+        first, last, words = match.groups()
+        if words is None:
+            step = 1 if int(first) <= int(last) else -1
+            width = max(len(end) if end.startswith("0") else 0 for end in (first, last))
+            numbers = range(int(first), int(last) + step, step)[: MOST_SHARDS + 1]
+            options = [str(number).zfill(width) for number in numbers]
+        else:
+            options = words.split(",")
+        waiting += [text[: match.start()] + option + text[match.end() :] for option in reversed(options)]
+        check_count(len(done) + len(waiting))
+    return list(dict.fromkeys(done))
+
+
+def _most_expansions(pattern: str) -> int:
+    """Known at once, unless braces are nested."""
+    if re.search(r"\{[^}]*\{", pattern):
+        return 1
+    return math.prod(
+        words.count(",") + 1 if words else abs(int(last) - int(first)) + 1
+        for first, last, words in _BRACES.findall(pattern)
+    )
+
+
+def check_count(shards: int, most: int = MOST_SHARDS) -> None:
+    if shards > most:
+        raise ValueError(f"That is more than {most:,} shards. Open fewer, or write larger ones.")
+
+
+def natural(name: str) -> list[str | int]:
+    """A sort key under which shard 2 comes before shard 10."""
+    parts = re.split(r"([0-9]{1,30})", name.replace(os.sep, "/"))
+    return [*(int(part) if place % 2 else part for place, part in enumerate(parts)), 0, name]
+
+
+def list_absent(names: Sequence[str]) -> dict[str, str]:
+    """The shards that a count such as `00001-of-00004` or a gap in the numbers shows to be absent."""
+    series: dict[tuple[str, int, str, int], set[int]] = defaultdict(set)
+    for name in names:
+        if match := _COUNTED.fullmatch(name):
+            series[match[1], len(match[2]), match[3], int(match[4])].add(int(match[2]))
+        elif (match := _NUMBERED.fullmatch(name)) and match["number"].startswith("0"):
+            series[match["series"], len(match["number"]), match["end"], 0].add(int(match["number"]))
+    absent: dict[str, str] = {}
+    for (start, width, end, total), numbers in series.items():
+        first = int(max(numbers) == total) if total else min(numbers)
+        expected = range(first, first + total if total else max(numbers))
+        # Numbers that are far apart are offsets or dates.
+        if len(numbers) < total or (not total and first < 2 and len(expected) <= 2 * len(numbers)):
+            problem = f"it is missing, of the {total or len(expected) + 1:,} numbered files. Fetch it."
+            gaps = (number for number in expected[:MOST_SHARDS] if number not in numbers)
+            absent |= {f"{start}{number:0{width}}{end}": problem for number in gaps}
+    return absent
+
+
+def shared_folders(paths: Sequence[Sequence[str]]) -> int:
+    return len([*itertools.takewhile(_all_equal, zip(*(parts[:-1] for parts in paths), strict=False))])
+
+
+class _Place(NamedTuple):
+    """What the path of a shard says, from the folder that holds them all."""
+
+    split: str | None
+    dataset: str
+    """What comes before the split, as `en/` does in `en/train-0.parquet`. With no split, the name of its series."""
+    variant: str = ""
+    """What qualifies the split, as `extra` does in `train_extra-0.parquet`."""
+    is_apart: bool = False
+    """The variant is a split of its own, as a folder or a name in Hugging Face's form shows."""
+
+    @property
+    def name(self) -> str:
+        return self.dataset + self.variant or self.split or ""
+
+
+def _place(path: str) -> _Place:
+    if not (words := [word for word in _SPLIT_WORD.finditer(path) if _split_of_word(word[0])]):
+        numbered = _NUMBERED.fullmatch(_COUNTED.sub(r"\g<1>0.x", path.rpartition("/")[2]))
+        return _Place(
+            None,
+            numbered["series"].rstrip("-_.")
+            if numbered and re.search("[a-z][-_]$", numbered["series"])
+            else "",
+        )
+    folder, slash, start = path[: words[0].start()].rpartition("/")
+    is_partition = "=" in path  # of one table, as in `year=2020/`
+    dataset = "" if is_partition else folder + slash + re.sub(r"[-_.]*\d+[-_.]*", "", start)
+    after = re.match(r"_([a-z]+)(?![a-z\d])(/|.*-of-)?", path[words[-1].end() :])
+    variant = (
+        after[1]
+        if after and not _GENERIC_SUFFIX.fullmatch(after[1]) and not parse_name(after[1]).is_generic
+        else ""
+    )
+    return _Place(_split_of_word(words[-1][0]), dataset, variant, bool(variant and after and after[2]))
+
+
+def _split_of_word(word: str) -> str | None:
+    name = parse_name(word)
+    return name.split if name.is_generic else None
+
+
+def _group(shards: Sequence[Shard]) -> dict[_Place, list[Shard]]:
+    folders = [re.split(r"[/\\]", shard.name) for shard in shards]
+    shared = shared_folders(folders)
+    groups = defaultdict(list)
+    for shard, parts in zip(shards, folders, strict=True):
+        # Of the folders that all share, only one with a split's very name counts: not `my-test-data`.
+        last_shared = [part for part in parts[shared - 1 : shared] if part.isalpha() and _split_of_word(part)]
+        groups[_place("/".join([*last_shared, *parts[shared:]]))].append(shard)
+    # Variants are only the names of shards, unless the plain split lies beside them.
+    merged: dict[_Place, list[Shard]] = defaultdict(list)
+    for place, members in groups.items():
+        plain = _Place(place.split, place.dataset)
+        is_named = plain in groups and not re.fullmatch("[a-f]+", place.variant)  # or it is a hash
+        merged[place if is_named else plain] += members
+    return merged
+
+
+def splits_among(shards: Sequence[Shard]) -> tuple[str, ...]:
+    """Empty unless some are set apart for validation or testing."""
+    found = {place.split or "train" for place in _group(shards)}
+    return () if found == {"train"} else tuple(split for split in SPLITS if split in found)
+
+
+def choose_shards(shards: Sequence[Shard], split: str | None, missing: Missing) -> list[Shard]:
+    """Return the shards of a split. Those whose names give none are for training, if no others are."""
+    if not (split := check_split(split)):
+        return _require_one_split(shards, missing)
+    groups = _group(shards)
+    there = {place.split for place in groups}
+    if split == "all":
+        chosen = [place for name in (*SPLITS, None) for place in groups if place.split == name]
+    else:
+        wanted = None if split == "train" and "train" not in there else split
+        chosen = [place for place in groups if place.split == wanted and not place.is_apart]
+    if not chosen:
+        raise DataError(
+            f"No file is named as the {split} split among {listing(shard.file_name for shard in shards)}. "
+            f"The splits there: {listing(name for name in SPLITS if name in there)}. "
+            'Pass one, or "all", or name files with a glob.'
+        )
+    by_split = [[place for place in chosen if place.split == name] for name in (*SPLITS, None)]
+    for places in by_split[: -1 if split == "all" else None]:
+        _refuse_several_datasets(
+            {place.name: groups[place] for place in places if split != "all" or not place.variant}
+        )
+    members = [{shard for place in places for shard in groups[place]} for places in by_split]
+    return _refuse_gaps([shard for own in members for shard in shards if shard in own], missing)
+
+
+def _require_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]:
+    """Where no split is asked for, a folder must hold only one. A glob or a list may join any."""
+    by_folder = defaultdict(list)
+    for shard in shards:
+        by_folder[shard.found_in].append(shard)
+    for folder, members in by_folder.items():
+        groups = _group(members) if folder else {}
+        if len({(place.split, place.variant) for place in groups}) > 1:
+            raise DataError(
+                f"{folder} holds several splits, whose rows must not mix: "
+                f"{listing(each[0].file_name for each in groups.values())}. "
+                'Choose one with split="train", fl.open(path, "train") or a glob. To join them, pass split="all".'
+            )
+        _refuse_several_datasets({place.name: each for place, each in groups.items()})
+    return _refuse_gaps([*shards], missing)
+
+
+def _refuse_several_datasets(datasets: dict[str, list[Shard]]) -> None:
+    """A Hugging Face repository may hold several, such as `en/train-0.parquet` and `fr/train-0.parquet`."""
+    shards = [shard for members in datasets.values() for shard in members]
+    if shards and (folder := shards[0].found_in):
+        names = sorted(filter(None, datasets))
+        if len(names := names if len(names) > 1 else _list_configurations(folder, shards)) > 1:
+            raise DataError(
+                f"{folder} holds several datasets or splits ({listing(names)}), whose rows must not mix. "
+                "For one of them, pass its folder or a glob of its files. For all, pass a glob of all."
+            )
+
+
+def _list_configurations(folder: str, shards: Sequence[Shard]) -> list[str]:
+    """Those that the YAML at the top of a repository's README lists."""
+    with suppress(OSError), open(os.path.join(folder, "README.md"), errors="replace") as file:
+        if len(shards) > 1 and (card := file.read(_MOST_CARD)).startswith("---"):
+            return sorted({*_CONFIGURATION.findall(card.partition("\n---")[0])})
+    return []
+
+
+def _refuse_gaps(shards: list[Shard], missing: Missing) -> list[Shard]:
+    refuse_missing(list_absent([shard.name for shard in shards if shard.found_in]), missing)
+    return shards
+
+
+def _all_equal(names: Sequence[str]) -> bool:
+    return len(set(names)) == 1
 
 
 def given(paths: Paths) -> str | list[str]:
@@ -74,7 +296,7 @@ def find(
 ) -> list[Shard]:
     """The files in the order given. Of those in a folder or glob, the ones whose names belong."""
     texts = [texts] if isinstance(texts := given(paths), str) else texts
-    places = [each for text in texts for each in ([text] if _exists(text) else names.expanded(text))]
+    places = [each for text in texts for each in ([text] if _exists(text) else expanded(text))]
     cache = functools.cache(ShardCache.from_environment)
 
     def at(place: str) -> list[Shard]:
@@ -105,7 +327,7 @@ def find(
     shards = [shard for place in places for shard in found[place]]
     if not shards:
         raise FileNotFoundError(f"Looked for {looked_for} in {len(places):,} places, and found none.")
-    names.check_count(len(shards))
+    check_count(len(shards))
     return shards
 
 
@@ -242,9 +464,9 @@ def _walk(folder: Url, depth: int, listings: Listings) -> Iterator[tuple[Url, St
 
 def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str) -> list[str]:
     """`files` has the file name for each full name."""
-    chosen = sorted((name for name in files if belongs(files[name])), key=names.natural)
+    chosen = sorted((name for name in files if belongs(files[name])), key=natural)
     if not chosen:
         found = f"only {listing(sorted(files.values()))}" if files else "no files"
         raise FileNotFoundError(f"Looked for {sought}, and found {found}.")
-    names.check_count(len(chosen))
+    check_count(len(chosen))
     return chosen

@@ -1,5 +1,7 @@
-"""One file of a dataset, on disk or in a remote store, as it was when the dataset was opened."""
+"""One file of a dataset, on disk or in a remote store, and the listings that one opening shares."""
 
+import contextlib
+import contextvars
 import functools
 import secrets
 import socket
@@ -8,18 +10,24 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from feedline.core.errors import FileChanged
+from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array
-from feedline.core.stopping import NEVER
-from feedline.formats.mapping import mapped_array
-from feedline.formats.watch import Version
-from feedline.plan.remote import count_fetch
+from feedline.core.threads import NEVER, Lock
+from feedline.engine.source import count_fetch
+from feedline.io.disk_cache import ShardCache
+from feedline.io.mapping import Version, mapped_array
+from feedline.io.remote import Status, Url
 from feedline.sources.paths import stamp
-from feedline.sources.shards.cache import ShardCache
-from feedline.sources.shards.urls import Status, Url
+
+_MAPPED: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()
+
+
+_ASKING = [Lock() for _ in range(1024)]
+"""So that threads ask once, and see one version. Shards share them, as a lock cannot be pickled."""
 
 
 class Shard(ABC):
@@ -203,12 +211,84 @@ class RemoteShard(Shard):
             raise FileChanged(self.name)
 
 
-_MAPPED: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()
-
-
 def _release_evicted() -> None:
     """A deleted file takes up the disk for as long as it is mapped."""
     for reference in _MAPPED.valuerefs():
         if (shard := reference()) and not shard.cache.path(shard._key, shard.size).exists():
             _MAPPED.pop(id(shard), None)
             shard.release()
+
+
+class Listings:
+    def __init__(self) -> None:
+        self._found: dict[str, dict[str, Status]] = {}
+        self.local: dict[str, Any] = {}
+        """The listings of `tree.Folder`, by path."""
+        self._locks: dict[str, Lock] = {}
+        self.named: dict[Url, UnlistedShard] = {}
+        """Kept from one search to the next, so that each is asked about once."""
+
+    def of(self, folder: Url) -> dict[str, Status]:
+        with self._locks.setdefault(key := _key(folder), Lock()):
+            if key not in self._found:
+                self._found[key] = folder.listing()
+            return self._found[key]
+
+    def known(self, folder: Url) -> dict[str, Status] | None:
+        """The listing, if that takes no request."""
+        return self._found.get(_key(folder))
+
+
+_SHARED = contextvars.ContextVar[Listings | None]("listings", default=None)
+
+
+@contextlib.contextmanager
+def shared_listings() -> Iterator[Listings]:
+    """Blocks inside this one, on the same thread, get the same listings."""
+    listings = _SHARED.get() or Listings()
+    token = _SHARED.set(listings)
+    try:
+        yield listings
+    finally:
+        _SHARED.reset(token)
+
+
+def _key(folder: Url) -> str:
+    return folder.with_path(folder.path.rstrip("/")).text
+
+
+class UnlistedShard(RemoteShard):
+    """One whose version no listing gave. The store is asked when that is first needed."""
+
+    def __init__(self, url: Url, cache: ShardCache, named: bool = False, size: int | None = None) -> None:
+        self.name, self.file_name, self.named, self.cache = str(url), url.file_name, named, cache
+        self._url = url
+        if size is not None:
+            self.size = size
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_url" not in vars(self):  # pickle looks for its hooks
+            raise AttributeError(name)
+        if "_found" not in vars(self):
+            with _ASKING[hash(self.name) % len(_ASKING)]:
+                if "_found" not in vars(self):
+                    found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
+                    if vars(self).get("size", found.size) != found.size:
+                        raise DataError(resized(self.name, found.size, self.size))
+                    self.size, self._found = found.size, found
+        return getattr(self._found, name)
+
+    @property
+    def known_size(self) -> int | None:
+        return self.size if "size" in vars(self) else None
+
+    def look_up(self) -> None:
+        _ = self.stamp
+
+    def keep(self) -> None:
+        if "_found" in vars(self):  # the copy's name holds the version
+            super().keep()
+
+
+def resized(name: str, size: int, stated: int) -> str:
+    return f"{name} has {size:,} bytes, but its manifest says {stated:,}. Run `feedline index` again."

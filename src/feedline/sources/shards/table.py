@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.deferred import Spans
+from feedline.batch.lazy import Spans
 from feedline.core import checks
 from feedline.core.errors import suggestion
 from feedline.core.spec import Array
-from feedline.formats.watch import MapWatch
-from feedline.plan.remote import RemoteFile
-from feedline.plan.source import Table
+from feedline.engine.source import RemoteFile, Table
+from feedline.io.mapping import MapWatch
 from feedline.sources.shards import search
 from feedline.sources.shards.shard import RemoteShard, Shard
 

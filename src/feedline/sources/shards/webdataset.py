@@ -1,47 +1,153 @@
 """WebDataset tar shards, indexed so that any sample can be read."""
 
+import contextlib
 import functools
+import hashlib
+import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from feedline.batch.column import Values
-from feedline.batch.deferred import Spans
+from feedline.batch.lazy import Spans
 from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
+from feedline.core.files import make_private_folder, replacing
+from feedline.core.machine import local_ranks, total_memory
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, Spec
-from feedline.dataset.dataset import Dataset, dataset_of
-from feedline.formats.tar import MOST_EXTENSIONS, TarIndex
-from feedline.sources.missing import Missing
-from feedline.sources.paths import IMAGE_EXTENSIONS
-from feedline.sources.shards import counts, search, tar_indexes
-from feedline.sources.shards.counts import Stated
-from feedline.sources.shards.listings import shared_listings
-from feedline.sources.shards.manifest import Entry
-from feedline.sources.shards.names import choose_shards
-from feedline.sources.shards.search import Paths
-from feedline.sources.shards.shard import Shard
+from feedline.core.threads import Lock
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.io.disk_cache import cache_folder
+from feedline.io.remote import Url
+from feedline.io.tar import MOST_EXTENSIONS, TarIndex, index_of
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, naming
+from feedline.sources.shards import manifest, search
+from feedline.sources.shards.manifest import Entry, Stated
+from feedline.sources.shards.search import MOST_MAPPED, Paths, choose_shards
+from feedline.sources.shards.shard import Shard, shared_listings
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
-from feedline.sources.shards.tar_indexes import TarIndexes
-from feedline.sources.shards.urls import Url
+
+LEAST_KEPT = 16 * 2**20
+"""Bytes in a local shard whose index is worth keeping."""
+MOST_KEPT = 2 * 2**30
+
+_FOLDER = "tar-indexes"
+_WRITES_BETWEEN_PRUNINGS = 256
+_writes = itertools.count()
 
 _KEY = "__key__"
 _IMAGES = {extension.removeprefix(".") for extension in IMAGE_EXTENSIONS}
 _INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
 _TEXTS = {"txt", "text", "transcript", "json", "jsn"}
+_RECOUNT = "Run `feedline index` on the shards, or set FEEDLINE_IGNORE_COUNTS=1 to read them all at opening"
+_INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
+
+
+@dataclass(frozen=True)
+class Held:
+    shard: Shard
+    index: TarIndex
+    _places: dict[tuple[str, ...], Array] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        """With the places of every column."""
+        return 4 * self.index.starts.nbytes + self.index.keys.nbytes + self.index.key_bounds.nbytes
+
+    def places(self, extensions: tuple[str, ...]) -> Array:
+        """The start and size of each sample's file with one of these. The start is 0 for none, and -1 for several."""
+        if (places := self._places.get(extensions)) is None:
+            chosen = np.array([each in extensions for each in self.index.extensions], bool)
+            starts, sizes = self.index.starts[chosen], self.index.sizes[chosen]
+            # Kernels read these places unchecked, and an index may have come from the cache folder.
+            if (starts + sizes > self.shard.size).any():
+                raise FileChanged(self.shard.name)
+            firsts = np.where((starts > 0).sum(axis=0) > 1, -1, starts.sum(axis=0))
+            places = self._places[extensions] = np.stack([firsts, sizes.sum(axis=0)], axis=1)
+        return places
+
+
+class TarIndexes:
+    """The oldest leave memory first, and with them the maps of their shards."""
+
+    def __init__(self, shards: Sequence[Shard]) -> None:
+        self._shards, self._limit = shards, total_memory() // 4 // local_ranks()
+        self._lock = Lock()
+        self._held: dict[int, Held] = {}
+        self._bytes = 0
+
+    def of(self, owners: Sequence[int], check: Callable[[int, TarIndex], None]) -> Mapping[int, Held]:
+        """Those that are absent pass `check` before anyone reads by them.
+
+        They are made on this thread, as a pool's would delay exit and go uncounted. A Loader fetches ahead.
+        """
+
+        def made(owner: int) -> Held:
+            index = indexed(self._shards[owner])
+            check(owner, index)
+            return self.keep(owner, index)
+
+        return {owner: self._held.get(owner) or made(owner) for owner in dict.fromkeys(owners)}
+
+    def keep(self, owner: int, index: TarIndex) -> Held:
+        with self._lock:
+            if (held := self._held.get(owner)) is None:
+                held = self._held[owner] = Held(self._shards[owner], index)
+                self._bytes += held.nbytes
+            while len(self._held) > MOST_MAPPED or self._bytes > self._limit:
+                oldest = self._held.pop(next(iter(self._held)))
+                self._bytes -= oldest.nbytes
+                oldest.shard.release()
+            return held
+
+
+def indexed(shard: Shard) -> TarIndex:
+    """Kept between runs where making it means a download or a long read."""
+    if not shard.is_remote and shard.size < LEAST_KEPT:
+        return _new_index(shard)
+    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+    path = cache_folder(_FOLDER) / f"{name}.npz"
+    if (index := TarIndex.load(path, shard.size)) is None:
+        index = _new_index(shard)
+        with contextlib.suppress(OSError):  # it only saves time
+            make_private_folder(path.parent)
+            with replacing(path) as temporary:
+                index.save(temporary)
+        if next(_writes) % _WRITES_BETWEEN_PRUNINGS == _WRITES_BETWEEN_PRUNINGS - 1:
+            prune()
+    return index
+
+
+def prune() -> None:
+    """Delete the oldest, past `MOST_KEPT` bytes."""
+    with contextlib.suppress(OSError):  # another process is doing it
+        kept, found = 0, [(path.stat(), path) for path in cache_folder(_FOLDER).glob("*.npz")]
+        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
+            kept += status.st_size
+            if kept > MOST_KEPT:
+                path.unlink()
+
+
+def _new_index(shard: Shard) -> TarIndex:
+    content = shard.content()
+    with naming(shard.name):
+        index = index_of(content)
+    shard.release()  # the walk has touched nearly every page
+    return index
+
+
 # Extensions that make one column, if no sample has two of them.
 _FAMILIES: dict[str, Callable[[str], bool]] = {
     "image": lambda extension: extension in _IMAGES,
     "dotted image": lambda extension: extension not in _IMAGES and _kind(extension) in _IMAGES,  # "depth.png"
     "label": lambda extension: extension in ("cls", "class"),
 }
-_RECOUNT = "Run `feedline index` on the shards, or set FEEDLINE_IGNORE_COUNTS=1 to read them all at opening"
-_INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
 
 
 class _Members(NamedTuple):
@@ -124,7 +230,7 @@ def is_manifest(path: object) -> bool:
 
 def find(paths: Paths, missing: Missing = "error") -> list[Shard]:
     if is_manifest(given := search.given(paths)):
-        return counts.listed_in(str(given))[0]
+        return manifest.listed_in(str(given))[0]
     return search.find(paths, "tar shards", belongs, missing)
 
 
@@ -141,12 +247,12 @@ def entry_of(name: str, size: int, index: TarIndex) -> Entry:
 
 def _open_table(paths: Paths, split: str | None, missing: Missing) -> "_TarTable":
     if is_manifest(given := search.given(paths)):
-        stated = dict(zip(*counts.listed_in(str(given)), strict=True))
+        stated = dict(zip(*manifest.listed_in(str(given)), strict=True))
         shards = choose_shards([*stated], split, missing)
         return _TarTable(shards, [stated[shard] for shard in shards])
     with shared_listings() as listings:
         shards = choose_shards(find(paths, missing), split, missing)
-        return _TarTable(shards, counts.stated_for(shards, listings))
+        return _TarTable(shards, manifest.stated_for(shards, listings))
 
 
 def belongs(name: str) -> bool:
@@ -172,7 +278,7 @@ class _TarTable(ShardTable):
         if first := [owner for owner in range(len(shards)) if owner not in entries][:1]:
             entries |= self._read_entries(first)
             self._check_count(first[0], entries[first[0]].rows)
-        tar_indexes.prune()
+        prune()
         files = Counter[str]()
         for owner in sorted(entries):
             files.update(entries[owner].files)
@@ -230,7 +336,7 @@ class _TarTable(ShardTable):
     def _read_entries(self, owners: Sequence[int]) -> dict[int, Entry]:
         def entry(owner: int) -> Entry:
             shard = self.shards[owner]
-            index = indexes.keep(owner, tar_indexes.indexed(shard)).index
+            index = indexes.keep(owner, indexed(shard)).index
             advance()
             return entry_of(shard.file_name, shard.size, index)
 

@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeAlias
 import pyarrow.compute as pc
 
 from feedline.core.errors import DataError, listing, suggestion
-from feedline.formats import grid, sheet
-from feedline.formats.grid import Grid
-from feedline.formats.sheet import Row
+from feedline.io import tables
+from feedline.io import text as sheet
+from feedline.io.tables import Grid
+from feedline.io.text import Row
 from feedline.sources.paths import RAW_EXTENSIONS
 
 PickImages: TypeAlias = Callable[[Iterable[str]], set[str]]
@@ -45,7 +46,7 @@ def parse_table(
     content: bytes, encoding: str | None, image: str | int | None, labels: Sequence[object], pick: PickImages
 ) -> Grid:
     """Text is split where that brings out the named headings, or else the most images."""
-    if not isinstance(text := grid.load(content, encoding), str):
+    if not isinstance(text := tables.load(content, encoding), str):
         return text
     heads = sheet.heads(text)
     if wanted := [key for key in (image, *labels) if isinstance(key, str)]:
@@ -59,7 +60,7 @@ def parse_table(
             + ", and count columns from 0" * (image is not None)
         )
     try:
-        table = grid.of_text(text, separator, above, names)
+        table = tables.of_text(text, separator, above, names)
         is_ragged = (
             image is None
             and separator == " "
@@ -70,8 +71,10 @@ def parse_table(
         if not (is_ragged := image is None and separator == " ") or not _UNHEADED.fullmatch(names[0]):
             raise
     if is_ragged and _UNHEADED.fullmatch(names[0]):  # a name, and then a label that may have spaces
-        table = grid.of_text(re.sub(r"(?m)^ *(\S+) +", "\\1\t", text), "\t", above, ["column_0", "column_1"])
-    grid.refuse_stray_quotes(text, separator, table)
+        table = tables.of_text(
+            re.sub(r"(?m)^ *(\S+) +", "\\1\t", text), "\t", above, ["column_0", "column_1"]
+        )
+    tables.refuse_stray_quotes(text, separator, table)
     return table
 
 

@@ -6,12 +6,10 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from feedline.core.errors import DataError
-from feedline.dataset.dataset import Dataset
-from feedline.formats.text import NotTextError
-from feedline.sources.evidence import TABLES, Evidence
-from feedline.sources.missing import Missing
-from feedline.sources.paths import naming
-from feedline.sources.reading import ReaderCall, Reading
+from feedline.engine.dataset import Dataset
+from feedline.io.text import NotTextError
+from feedline.sources.evidence import TABLES, Evidence, ReaderCall, Reading
+from feedline.sources.paths import Missing, naming
 from feedline.sources.tree import File, Folder, read_file
 
 if TYPE_CHECKING:
@@ -75,7 +73,7 @@ def _open_metadata(
     missing: Missing = "error",
     encoding: str | None = None,
 ) -> Dataset:
-    from feedline.sources.tables.metadata import read_metadata
+    from feedline.sources.tables.image_list import read_metadata
 
     table, classes = read_metadata(file.path, folder, missing, encoding)
     arguments = {"path": path, "split": split, "missing": missing, "encoding": encoding}

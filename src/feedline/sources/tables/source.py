@@ -14,13 +14,12 @@ import numpy as np
 from feedline.core import checks
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.dataset.dataset import Dataset
-from feedline.formats.text import check_encoding
+from feedline.engine.dataset import Dataset
+from feedline.io.text import check_encoding
 from feedline.sources.folders.table import Names, check_distinct
-from feedline.sources.missing import Missing, MissingFiles, check_missing
 from feedline.sources.names import check_split
-from feedline.sources.paths import PathLike, absolute, existing, naming
-from feedline.sources.shards.listings import shared_listings
+from feedline.sources.paths import Missing, MissingFiles, PathLike, absolute, check_missing, existing, naming
+from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import find_training_twin, list_training_folders
 from feedline.sources.tree import Folder, read_table_file
 
@@ -50,10 +49,9 @@ def from_table(
         missing: "skip" leaves out the rows whose images are absent.
         encoding: Of a text file that is not Unicode, such as "cp1252" or "shift_jis".
     """
-    from feedline.formats import grid
-    from feedline.sources.tables import columns, listed
-    from feedline.sources.tables.root import Root
-    from feedline.sources.tables.split_column import choose_rows
+    from feedline.io import tables
+    from feedline.sources.tables import columns
+    from feedline.sources.tables.rows import Root, choose_rows, read_label_columns, read_rows
 
     image = _key("image", image)
     labels = [_key("label", each) for each in label] if isinstance(label, list | tuple) else None
@@ -75,14 +73,14 @@ def from_table(
                 read_table_file(file), encoding, image, labels or [label], folder.pick_images
             )
         else:
-            content = grid.of_frame(table)
+            content = tables.of_frame(table)
         content, training_rows = choose_rows(content, label, check_split(split))
         training = None
         if training_rows and not names:
-            training = listed.read_label_columns(training_rows, label, None)[1]
+            training = read_label_columns(training_rows, label, None)[1]
         elif file and not names and label is not None:
             training = _read_training_classes(file, folder.folder, encoding, image, labels or [label], label)
-        rows, names_found = listed.read_rows(content, folder, image, label, names, training, missing)
+        rows, names_found = read_rows(content, folder, image, label, names, training, missing)
     arguments: dict[str, Any] = {
         "image": image,
         "root": root and os.fspath(root),
@@ -117,10 +115,16 @@ def read_labels(
     """The images, labels and classes of a table whose two columns are inferred."""
     import pyarrow.compute as pc
 
-    from feedline.formats.grid import as_text
-    from feedline.sources.tables import columns, labels, listed
-    from feedline.sources.tables.root import Root, to_names
-    from feedline.sources.tables.split_column import choose_rows, find_split_column
+    from feedline.io.tables import as_text
+    from feedline.sources.tables import columns, labels
+    from feedline.sources.tables.rows import (
+        Root,
+        choose_rows,
+        find_split_column,
+        locate_images,
+        read_label_columns,
+        to_names,
+    )
 
     file = (
         absolute(given)
@@ -140,7 +144,7 @@ def read_labels(
                     f'its column {column.heading!r} names splits, whose rows must not mix. Pass split="train" or "all"'
                 )
             table, training_rows = choose_rows(table, label, split)
-            rows, paths = listed.locate_images(table, root, image, missing)
+            rows, paths = locate_images(table, root, image, missing)
             if label is None:  # folders that the list leaves out are classes too, so that two lists agree
                 cells, rows = root.name_folders(paths), None
                 if pc.any(pc.equal(cells, "")).as_py():
@@ -154,7 +158,7 @@ def read_labels(
             if classes is None:
                 labels.refuse_boxes(cells, table.place)
             if training_rows and not classes:
-                training = listed.read_label_columns(training_rows, label, None)[1]
+                training = read_label_columns(training_rows, label, None)[1]
             else:
                 training = (
                     None if classes else _read_training_classes(file, folder, encoding, None, (), label)
@@ -177,12 +181,12 @@ def _read_training_classes(
     label: Any,
 ) -> Sequence[str] | None:
     """Those of the same column in the training split's table, if one lies beside this, or else its class folders."""
-    from feedline.sources.tables import columns, listed
-    from feedline.sources.tables.root import Root
+    from feedline.sources.tables import columns
+    from feedline.sources.tables.rows import Root, read_label_columns
 
     if twin := find_training_twin(file):
         with suppress(DataError):  # a table that cannot be read this way has no numbering to share
             root = Root(Folder.at(find_training_twin(folder.path) or folder.path) or folder)
             table = columns.parse_table(read_table_file(twin), encoding, image, keys, root.pick_images)
-            return listed.read_label_columns(table, label, None)[1]
+            return read_label_columns(table, label, None)[1]
     return list_training_folders(folder) or None

@@ -1,0 +1,345 @@
+"""Rows that are named but not yet read or copied, so that a kernel can read them where they lie."""
+
+import ctypes
+import itertools
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.buffers import Buffers, aligned_empty
+from feedline.core.errors import DataError, RowError, is_about_the_file
+from feedline.core.files import note_files
+from feedline.core.spec import Array, Spec, known_axes
+
+_NUMPY_KEEPS_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
+
+
+GROUP_BYTES = 32 * 2**20
+_HAS_LIBC = os.name == "posix"
+
+
+@dataclass(frozen=True)
+class ImageViews:
+    table: Array
+    """A `kernels.views.VIEW` for each image."""
+    channels: int
+    owner: object
+    """Keeps the pixels alive. It is None while the views are virtual."""
+
+    @classmethod
+    def of_images(cls, images: Sequence[Array]) -> "ImageViews":
+        """Of HWC arrays of any sizes and strides."""
+        require(all(image.dtype == np.uint8 and image.shape[2:] == images[0].shape[2:] for image in images))
+        described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
+        return cls(np.array(described, kernels.views.VIEW), images[0].shape[2], images)
+
+    @classmethod
+    def virtual(cls, count: int, heights: Array, widths: Array, channels: int) -> "ImageViews":
+        """Of images that are still to be made. Sides are one for all, or one for each."""
+        table = np.empty(count, kernels.views.VIEW)
+        kernels.views.make_virtual(table, heights, widths)
+        return cls(table, channels, None)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __getitem__(self, rows: slice | Array) -> "ImageViews":
+        return ImageViews(self.table[rows], self.channels, self.owner)
+
+    def real(self, channels: int) -> Array:
+        """The table, for a kernel that will read or write so many channels of each image."""
+        require(self.owner is not None and channels == self.channels)
+        return self.table
+
+    def windows(self) -> Array:
+        """The (top, left, height, width) that each virtual view shows."""
+        windows = np.empty((len(self), 4), np.int64)
+        kernels.views.cover(windows, self.table)
+        return windows
+
+    def rebased(self, made: "ImageViews", windows: Array) -> "ImageViews":
+        """Virtual views as real ones, now that `windows` of their images have been `made`."""
+        table = np.empty_like(self.table)
+        require(self.owner is None and len(self) == len(made) == len(windows))
+        require(kernels.views.rebase(table, self.table, made.real(self.channels), windows))
+        return ImageViews(table, self.channels, made.owner)
+
+    def copy_into(self, targets: "ImageViews") -> None:
+        """The targets are contiguous HWC images of the same sizes."""
+        require(len(targets) == len(self))
+        require(kernels.views.copy(self.real(self.channels), targets.real(self.channels), self.channels))
+
+
+def require(fits: object) -> None:
+    """Kernels check no bounds. Unlike `assert`, this stays under `python -O`."""
+    if not fits:
+        raise RuntimeError("A kernel was about to be given memory of the wrong size. Please report this")
+
+
+def take(values: Array, indices: Array) -> Array:
+    """`values[indices]` for one axis of numbers and indices known to be in range. See `kernels.jit.with_gil`."""
+    out = aligned_empty((len(indices),), values.dtype)
+    if len(indices) <= _NUMPY_KEEPS_GIL or values.itemsize > 8 or not values.flags.aligned:
+        out[:] = values[indices]
+    else:
+        bits = f"u{values.itemsize}"
+        (values := values.view(bits)).flags.writeable = False  # so that one compilation serves both kinds
+        kernels.rows.take(out.view(bits), values, indices)
+    return out
+
+
+class Deferred(ABC):
+    """Values that have not been read yet."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def take(self, rows: Array) -> "Deferred":
+        """Some of the rows, still unread."""
+
+    @abstractmethod
+    def load(self, buffers: Buffers) -> Array | list[Any]:
+        """The values, in memory of their own."""
+
+
+class Stack:
+    """Arrays with rows of one dtype and shape, counted as one long array. Any strides will do."""
+
+    def __init__(self, parts: Sequence[Array]) -> None:
+        self.parts = tuple(parts)
+        self.starts = np.cumsum([0, *map(len, parts)])
+        self.dtype = parts[0].dtype
+        self.row_shape = parts[0].shape[1:]
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stack, (self.parts,)  # addresses mean nothing in another process
+
+    @cached_property
+    def is_planar_rgb(self) -> bool:
+        """Whether the rows are HWC views of three planes of bytes, as CIFAR's are."""
+        is_rgb = self.dtype == np.uint8 and self.row_shape[2:] == (3,) and all(self.row_shape)
+        return is_rgb and all(part.strides[2] == 1 for part in self.parts)
+
+    @cached_property
+    def memory(self) -> Array:
+        """A row for each part: its address, then its strides."""
+        return np.array([(part.ctypes.data, *part.strides) for part in self.parts], np.int64)
+
+
+@dataclass(frozen=True)
+class Gather(Deferred):
+    """Rows of a `Stack`. The indices are int64 and in range."""
+
+    stack: Stack
+    indices: Array
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, rows: Array) -> "Gather":
+        return Gather(self.stack, take(self.indices, rows))
+
+    def views(self, *, planar: bool) -> ImageViews:
+        """Of rows that are uint8 images."""
+        stack, table = self.stack, np.empty(len(self), kernels.views.VIEW)
+        height, width, channels = known_axes(Spec(stack.dtype, stack.row_shape, "CHW" if planar else None))
+        require(stack.dtype == np.uint8)
+        require(kernels.views.locate(table, self.indices, stack.starts, stack.memory, planar, height, width))
+        return ImageViews(table, channels, stack)
+
+    def load(self, buffers: Buffers) -> Array:
+        parts, starts = self.stack.parts, self.stack.starts
+        if len(parts) == 1 and parts[0].ndim == 1:
+            return take(parts[0], self.indices)
+        out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
+        if len(parts) == 1 and parts[0].flags.c_contiguous:
+            return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice
+        if len(self) and self.stack.is_planar_rgb:  # which NumPy would interleave a byte at a time
+            self.views(planar=False).copy_into(views_of(out))
+            return out
+        owners = np.searchsorted(starts, self.indices, side="right") - 1
+        for owner in np.unique(owners):
+            rows = np.flatnonzero(owners == owner)
+            out[rows] = parts[owner][self.indices[rows] - starts[owner]]
+        return out
+
+
+def views_of(images: Array) -> ImageViews:
+    """Of a uint8 NHWC batch."""
+    return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)
+
+
+@dataclass(frozen=True)
+class Spans(Deferred):
+    """Whoever makes these has checked that each lies inside memory that `owner` keeps alive."""
+
+    addresses: Array
+    lengths: Array
+    """int64, for each row."""
+    owner: object
+    paths: Sequence[str | bytes] = ()
+    """The files that they were read from, if each was one."""
+
+    @classmethod
+    def of(cls, strings: Sequence[bytes]) -> "Spans":
+        addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
+        return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
+
+    @classmethod
+    def joined(cls, strings: Sequence[bytes]) -> "Spans":
+        """For short strings, which are quicker to copy than to find the address of."""
+        memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
+        *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
+        return cls(np.array(addresses, np.int64), np.array(lengths, np.int64), memory)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, row: int) -> bytes:
+        return ctypes.string_at(int(self.addresses[row]), int(self.lengths[row]))
+
+    def take(self, rows: Array) -> "Spans":
+        paths = [self.paths[row] for row in rows.tolist()] if self.paths else ()
+        return Spans(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
+
+    def load(self, buffers: Buffers) -> list[bytes]:
+        return [*map(ctypes.string_at, self.addresses.tolist(), self.lengths.tolist())]
+
+
+@dataclass(frozen=True)
+class Files(Deferred):
+    paths: Sequence[str | bytes]
+    root: Callable[[], str] = os.getcwd
+    """Finds the folder that holds every file of the dataset."""
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, rows: Array) -> "Files":
+        return Files([self.paths[row] for row in rows.tolist()], self.root)
+
+    def load(self, buffers: Buffers) -> list[bytes]:
+        return [content for _, spans in self.groups(buffers) for content in spans.load(buffers)]
+
+    def groups(self, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
+        """The first row and the contents of each run of files: one file, or up to about `GROUP_BYTES`."""
+        note_files(self.paths)
+        names = Spans.joined([os.fsencode(path) + b"\0" for path in self.paths])
+        first = 0
+        while first < len(self):
+            # Python reads what the kernel would not, and so finds out what is wrong with it.
+            group = _read_together(names, first, buffers) if _HAS_LIBC else self._read_in_turn(first)
+            group = group or Spans.of([self._read(first)])
+            yield first, replace(group, paths=self.paths[first : first + len(group)])
+            first += len(group)
+
+    def _read_in_turn(self, first: int) -> Spans:
+        contents, size = [], 0
+        for row in range(first, len(self)):
+            contents.append(self._read(row))
+            size += len(contents[-1])
+            if size >= GROUP_BYTES:
+                break
+        return Spans.of(contents)
+
+    def _read(self, row: int) -> bytes:
+        try:
+            with open(self.paths[row], "rb", buffering=0) as file:
+                return file.readall()
+        except ValueError as error:
+            raise RowError(row, f"the file cannot be read ({error}). Mend that, or leave it out.") from error
+        except OSError as error:
+            if not is_about_the_file(error):
+                error.add_note("This is a fault of the machine and not of the sample, so it is never skipped")
+                raise
+            gone = isinstance(error, FileNotFoundError)
+            problem = "the file is gone" if gone else f"the file cannot be read ({error.strerror})"
+            if not _holds_anything(root := self.root()):
+                raise DataError(
+                    f"{os.fsdecode(self.paths[row])}: {problem}, and nothing else in {root} can be read. "
+                    "Check that it is still mounted"
+                ) from error
+            remedy = "Put it back, or open the dataset again" if gone else "Mend that, or leave it out"
+            raise RowError(row, f"{problem}. {remedy}.") from error
+
+
+def _holds_anything(folder: str) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except PermissionError:  # its files may be open to whoever knows their names
+        return os.access(folder, os.X_OK)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _read_together(names: Spans, first: int, buffers: Buffers) -> Spans:
+    memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
+    addresses, lengths = np.empty((2, len(names) - first), np.int64)
+    count = kernels.files.read(names.addresses[first:], names.lengths[first:], memory, addresses, lengths)
+    return Spans(addresses[:count], lengths[:count], memory)
+
+
+@dataclass(frozen=True)
+class Framed(Deferred):
+    views: ImageViews
+    sizes: Array
+    """The height and width of each view's window."""
+    fill: tuple[int, ...] | None
+    """By channel, for where a window reaches outside its image. None if none can."""
+    spec: Spec
+    """Of any of them: uint8, and HWC or of two axes."""
+
+    @classmethod
+    def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "Framed":
+        """Room for each as dense planes."""
+        table, areas = np.zeros(len(sizes), kernels.views.VIEW), sizes.prod(axis=1)
+        memory = buffers.empty((channels * int(areas.sum()),), np.uint8)
+        table["address"] = memory.ctypes.data + channels * (areas.cumsum() - areas)
+        table["height"], table["width"] = sizes.T
+        table["row_step"], table["pixel_step"], table["channel_step"] = sizes[:, 1], 1, areas
+        return cls(ImageViews(table, channels, memory), sizes, None, spec)
+
+    @classmethod
+    def concatenated(cls, parts: Sequence["Framed"]) -> "Framed | None":
+        """None if they differ in more than size."""
+        fills = {part.fill for part in parts} - {None}
+        if len(fills) > 1 or len({part.spec for part in parts}) > 1:
+            return None
+        views = [part.views for part in parts]
+        joined = ImageViews(np.concatenate([each.table for each in views]), views[0].channels, views)
+        return cls(
+            joined, np.concatenate([part.sizes for part in parts]), next(iter(fills), None), parts[0].spec
+        )
+
+    def __len__(self) -> int:
+        return len(self.sizes)
+
+    def take(self, rows: Array) -> "Framed":
+        return replace(self, views=self.views[rows], sizes=self.sizes[rows])
+
+    def load(self, buffers: Buffers) -> list[Array]:
+        channels, planar = self.views.channels, self
+        if self.fill is not None or not {*self.views.table["pixel_step"].tolist()} <= {1, channels}:
+            self.paste((planar := Framed.empty(self.sizes, self.spec, channels, buffers)).views)
+        images = [np.empty((*size, channels), np.uint8) for size in self.sizes.tolist()]
+        planar.views.copy_into(ImageViews.of_images(images))
+        return images if self.spec.layout else [image[..., 0] for image in images]
+
+    def paste(self, targets: ImageViews) -> None:
+        """Write them into planes of their sizes."""
+        channels, table = self.views.channels, targets.table
+        require(len(table) == len(self) and (table["pixel_step"] == 1).all())
+        require((table["height"] == self.sizes[:, 0]).all() and (table["width"] == self.sizes[:, 1]).all())
+        fill = np.full(channels, self.fill or 0, np.uint8)
+        kernels.paint.paste(targets.real(channels), self.views.real(channels), fill)

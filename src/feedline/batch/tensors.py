@@ -1,0 +1,19 @@
+"""Arrays as torch tensors that share their memory."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from feedline.core.spec import Array
+
+
+def as_tensor(array: Array) -> torch.Tensor:
+    """The tensor keeps the array alive, so its memory is not recycled."""
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    return as_tensor(np.empty(1, dtype)).dtype

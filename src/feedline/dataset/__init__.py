@@ -1,1 +1,0 @@
-"""Dataset: a source plus steps."""

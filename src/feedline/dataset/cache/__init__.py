@@ -1,1 +1,0 @@
-"""`Dataset.cache`: rows that are kept, under a fingerprint of all that they depend on."""

@@ -1,0 +1,284 @@
+"""A source and the steps mapped over it, as a graph from which only the wanted columns are computed.
+
+One file cannot tell a dark photo from a 12-bit scan. A column of them can.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline.batch.column import Column
+from feedline.batch.context import Samples
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, either
+from feedline.engine.chunking import Piecewise, may_be_large
+from feedline.engine.planner import rewrite
+from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random, loaded
+from feedline.engine.wrappers import Concatenated, Joined, Selected, Wrapper
+from feedline.io import codecs
+from feedline.ops.decoding import ENCODED, Decode
+from feedline.ops.step import Place, Stage, Step, run_chain
+from feedline.ops.transform import Transform, VectorisedStep
+
+_ROWS_SAMPLED = 32
+
+Slot: TypeAlias = str | int
+"""A value that is never overwritten: a column of the source by name, or an output of a node by number."""
+
+
+class BitDepth:
+    """Judges the one column of a source. No file is read until one with a narrow range is met."""
+
+    def __init__(self, files: Source) -> None:
+        self._files = files
+
+    def fills_range(self) -> bool:
+        """Whether images with a narrow range are exceptions, so that the highest 8 bits suit the column."""
+        return self._verdict
+
+    @functools.cached_property
+    def _verdict(self) -> bool:
+        read, length = self._files.reader(list(self._files.columns), Options()), len(self._files)
+        narrow = wide = sampled = 0
+        for rows in np.unique(np.linspace(0, length - 1, _ROWS_SAMPLED, dtype=np.int64))[:, None]:
+            flaws: list[str] = []
+            with contextlib.suppress(DataError):  # which is reported when the row is asked for
+                (column,) = loaded(read, Samples(rows, rows, rows, seed=0)).values()
+                assert isinstance(column.values, list | np.ndarray)
+                with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
+                    if has_16_bits := codecs.is_16_bit(image, content):
+                        codecs.pixels_of(content, codecs.Decoding(), flaws.append)
+                sampled += 1
+                narrow += bool(flaws)
+                wide += has_16_bits and not flaws
+        return narrow <= max(wide - 1, min(sampled - narrow, 1))
+
+
+@dataclass(frozen=True)
+class Node:
+    """One call of `map`."""
+
+    inputs: tuple[Slot, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Slot, ...]
+    after: tuple[Slot, ...] = ()
+    """Values that must be made first, as its steps follow what was chosen in making them."""
+
+    def input_for(self, output: Slot) -> Slot:
+        """The one that an output is chiefly made from."""
+        paired = len(self.inputs) == len(self.outputs)
+        return self.inputs[self.outputs.index(output) if paired else self.steps[0].chief_input]
+
+
+class Pipeline(Wrapper):
+    def __init__(
+        self, source: Source, nodes: Sequence[Node] = (), slots: Mapping[str, Slot] | None = None
+    ) -> None:
+        super().__init__(source)
+        self.nodes = tuple(nodes)
+        self.slots: Mapping[str, Slot] = {name: name for name in source.columns} if slots is None else slots
+        specs: dict[Slot, Spec] = dict(source.columns.items())
+        for node in nodes:
+            specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
+        self.columns = {name: specs[slot] for name, slot in self.slots.items()}
+
+    def lineage(self, name: str, row: int) -> Lineage:
+        slot, steps = self.slots[name], tuple[Step, ...]()
+        for node in reversed(self.nodes):
+            if slot in node.outputs:
+                slot, steps = node.input_for(slot), node.steps + steps
+        earlier = self.source.lineage(str(slot), row)
+        return earlier._replace(steps=earlier.steps + steps)
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for node in self.nodes for step in node.steps]
+
+    @property
+    def runs_python(self) -> bool:
+        return self.source.runs_python or any(step.runs_python for step in self.steps)
+
+    def find_random(self) -> str | None:
+        return self.source.find_random() or next((describe_random(s) for s in self.steps if s.random), None)
+
+    def mapped(
+        self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()
+    ) -> "Pipeline":
+        """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
+        made = self.fresh_slots(len(outputs))
+        node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made, tuple(after))
+        slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
+        return Pipeline(self.source, (*self.nodes, node), slots)
+
+    def fresh_slots(self, count: int) -> tuple[Slot, ...]:
+        last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
+        return tuple(range(last + 1, last + 1 + count))
+
+    def then(self, name: str, op: Transform, place: Place) -> "Pipeline":
+        """With a step on one column that no user mapped, and that draws nothing."""
+        step, specs = VectorisedStep(place, op), (self.columns[name],)
+        return self.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+
+    def maker_of(self, name: str) -> Node | None:
+        return next((node for node in self.nodes if self.slots[name] in node.outputs), None)
+
+    def with_slots(self, slots: Mapping[str, Slot]) -> "Pipeline":
+        """With some columns added, or standing for other values."""
+        return Pipeline(self.source, self.nodes, {**self.slots, **slots})
+
+    def renamed(self, names: Mapping[str, str]) -> "Pipeline":
+        return Pipeline(
+            self.source, self.nodes, {names.get(old, old): slot for old, slot in self.slots.items()}
+        )
+
+    def kept(self, names: Sequence[str]) -> "Pipeline":
+        slots = {name: self.slots[name] for name in names}
+        needed, nodes = set(slots.values()), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs + node.after)
+                nodes.append(node)
+        return Pipeline(self.source, nodes[::-1], slots)
+
+    def selected(self, indices: Array) -> "Pipeline":
+        """Selecting before the steps lets later steps fuse with them, but would renumber a step's `index`."""
+        if self._uses_index:
+            return Pipeline(Selected(self, indices))
+        return Pipeline(Selected(self.source, indices), self.nodes, self.slots)
+
+    def concatenated(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
+        """Steps that both have stay outside, where later steps can fuse with them."""
+        if (self.nodes, self.slots) == (other.nodes, other.slots) and not self._uses_index:
+            read = {
+                name: either(self.source.columns[name], other.source.columns[name]) for name in self._read
+            }
+            if all(read.values()):
+                specs = {name: spec for name, spec in read.items() if spec}
+                return Pipeline(Concatenated([self.source, other.source], specs), self.nodes, self.slots)
+        return Pipeline(Concatenated([self, other], columns))
+
+    def joined(self, table: Source) -> "Pipeline":
+        """With a table's columns added, or put in the place of those with their names."""
+        inner = {}
+        for name in table.columns:
+            inner[name] = name
+            while inner[name] in self.source.columns or list(inner.values()).count(inner[name]) > 1:
+                inner[name] += "'"  # earlier steps still read the column that it replaces
+        renamed = Pipeline(table, slots={slot: name for name, slot in inner.items()})
+        return Pipeline(Joined(self.source, renamed), self.nodes, {**self.slots, **inner})
+
+    def reader(self, names: Sequence[str], options: Options) -> Reader:
+        return _PipelineReader(self.kept(names), options)
+
+    def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
+        return super().remote_files(self.kept(names)._read, indices)
+
+    @property
+    def _uses_index(self) -> bool:
+        return any(step.uses_index for step in self.steps)
+
+    @property
+    def uses(self) -> Counter[Slot]:
+        """How often each value is read, by a step or as a column."""
+        return Counter(
+            [*(slot for node in self.nodes for slot in node.inputs + node.after), *self.slots.values()]
+        )
+
+    @property
+    def _read(self) -> list[str]:
+        uses = self.uses
+        return [name for name in self.source.columns if uses[name]]
+
+
+class _PipelineReader:
+    def __init__(self, pipeline: Pipeline, options: Options) -> None:
+        self._slots, self._uses = pipeline.slots, pipeline.uses
+        nodes = _chained(pipeline.nodes, self._uses)
+        stepped_on = {slot for node in nodes for slot in node.inputs}
+        floats = {name for name, spec in pipeline.source.columns.items() if spec.dtype.kind == "f"}
+
+        def options_for(slots: set[Slot] | set[str]) -> Options:
+            return replace(options, exact=options.exact or not stepped_on.isdisjoint(slots))
+
+        self._source = pipeline.source.reader(pipeline._read, options_for(floats))
+        self._chains: list[tuple[Node, Sequence[Stage]]] = [
+            (node, rewrite(node.steps, options_for(set(node.outputs)))) for node in nodes
+        ]
+        self._bit_depths = {
+            node.outputs: BitDepth(Pipeline(pipeline.source, pipeline.nodes, {"files": node.inputs[0]}))
+            for node in nodes
+            if node.steps[0].inputs == (ENCODED,) and isinstance(node.steps[0].op, Decode)
+        }
+        weighed = self._weighed(pipeline.source.columns)
+        self._piecewise = Piecewise(self._source, self._run, weighed) if weighed else None
+
+    def _weighed(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
+        """The columns of the source from which a large image may be made, and held only on the way."""
+        origins: dict[Slot, set[str]] = {name: {name} for name in columns}
+        # Files that several steps read are read once, in pieces.
+        weighed = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
+        for node, stages in self._chains:
+            read = set[str]().union(*(origins[slot] for slot in node.inputs))
+            origins.update(dict.fromkeys(node.outputs, read))
+            *held, last = (specs for stage in stages for specs in stage.results)
+            held.append(
+                tuple(
+                    spec
+                    for slot, spec in zip(node.outputs, last, strict=True)
+                    if slot not in self._slots.values()
+                )
+            )
+            held.append(tuple(columns[name] for name in read if None in columns[name].shape))
+            if any(may_be_large(spec) for specs in held for spec in specs):
+                weighed |= read
+        return {
+            name: spec
+            for name, spec in columns.items()
+            if name in weighed and (spec == ENCODED or may_be_large(spec))
+        }
+
+    def __call__(self, samples: Samples) -> dict[str, Column]:
+        if self._piecewise and len(samples) > 1:
+            return self._piecewise(samples)
+        return self._run(self._source(samples), samples)
+
+    def _run(self, read: dict[str, Column], samples: Samples) -> dict[str, Column]:
+        values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
+        for node, stages in self._chains:
+            inputs, depth = (
+                [self._use(values, slot) for slot in node.inputs],
+                self._bit_depths.get(node.outputs),
+            )
+            outputs = run_chain(
+                stages, inputs, replace(samples, fills_range=depth.fills_range) if depth else samples
+            )
+            values.update(zip(node.outputs, outputs, strict=True))
+        return {name: self._use(values, slot) for name, slot in self._slots.items()}
+
+    def _use(self, values: dict[Slot, Column], slot: Slot) -> Column:
+        return values.pop(slot) if self._uses[slot] == 1 else replace(values[slot], owned=False)
+
+    def explain(self) -> list[str]:
+        lines = self._source.explain()
+        for node, stages in self._chains:
+            lines += [line for stage in stages for line in stage.explain()]
+            for name, slot in self._slots.items():
+                if slot in node.outputs:
+                    lines.append(f"  gives {name} ({node.steps[-1].outputs[node.outputs.index(slot)]})")
+        return lines
+
+
+def _chained(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
+    """Join each node to the one that alone takes all its outputs, so that their steps can fuse."""
+    by_outputs: dict[tuple[Slot, ...], Node] = {}
+    for node in nodes:
+        if node.inputs in by_outputs and all(uses[slot] == 1 for slot in node.inputs):
+            before = by_outputs.pop(node.inputs)
+            node = Node(before.inputs, before.steps + node.steps, node.outputs, before.after + node.after)
+        by_outputs[node.outputs] = node
+    return list(by_outputs.values())

@@ -1,0 +1,152 @@
+"""Neighbouring colour operations, warps and policies as one pass over the pixels."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column
+from feedline.batch.context import Samples
+from feedline.batch.lazy import Framed, Gather, ImageViews, views_of
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
+from feedline.engine.fused import OnePass
+from feedline.engine.source import Options
+from feedline.engine.windows import Layers, is_pixels
+from feedline.kernels.compiling import background
+from feedline.kernels.edits import EDIT
+from feedline.ops.apply_moves import write_warp
+from feedline.ops.branching import RoutedStep
+from feedline.ops.geometric import Geometric, moves_of
+from feedline.ops.image import Lengths, Pointwise, as_hwc
+from feedline.ops.moves import WarpMove
+from feedline.ops.pixel_ops import PixelOp, require_grey_or_rgb, run_edits
+from feedline.ops.step import Place, Stage, Step, run_chain
+
+
+def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
+    """A rule of the planner."""
+    if not (options.fuse and (run := tuple(itertools.takewhile(is_made_of_edits, steps)))):
+        return None
+    is_painted = any(
+        step.built_in and isinstance(step.op, Geometric | Pointwise) for step in steps[len(run) :][:1]
+    )
+    return PixelProgramStage(run, is_painted), len(run)
+
+
+def is_made_of_edits(step: Step) -> bool:
+    if len(step.inputs) != 1 or not is_pixels(step.inputs[0]):
+        return False
+    if isinstance(step, RoutedStep):
+        inside = [each for branch in step.branches for each in branch]
+        return not (step.repeats or step.whole_batch) and all(map(is_made_of_edits, inside))
+    if not step.built_in or image_axes(step.inputs[0])[2] not in (None, 1, 3):
+        return False
+    if isinstance(step.op, PixelOp):
+        return True
+    moves = moves_of(step)
+    return bool(moves) and all(isinstance(move, WarpMove) and move.keeps_size for move in moves)
+
+
+@dataclass(frozen=True)
+class PixelProgramStage(OnePass):
+    """Reads images where they lie, whatever their sizes, and runs all the steps' edits in one kernel call.
+
+    Input that a step may refuse goes through the steps one by one, which words the error.
+    """
+
+    is_painted: bool
+    """A fused stage comes next, which is quickest from planes."""
+
+    def __post_init__(self) -> None:
+        background.foresee("pixels.run")
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        (column,) = columns
+        with samples.blaming(self.steps[0].place.title):
+            is_bare = isinstance(column.values, Framed) and column.values.fill is None
+            if not (is_bare or isinstance(column.values, Gather)):
+                column = column.loaded(samples.buffers)
+        images, spec = Layers.of_column(column)
+        if not (images and self._takes(images, spec)):
+            return run_chain(self.steps, [column], samples)
+        edits = np.zeros((sum(self._counts[step.place] for step in self.steps), len(samples)), EDIT)
+        self._write(self.steps, edits, samples, images.height, images.width)
+        targets, result = self._room(column, images, spec, samples.buffers)
+        run_edits(targets, images.views, edits)
+        return [result]
+
+    @functools.cached_property
+    def _counts(self) -> dict[Place, int]:
+        return {each.place: _edit_count(each) for step in self.steps for each in step.within()}
+
+    def _write(self, steps: Sequence[Step], edits: Array, samples: Samples, *size: Lengths) -> None:
+        for step in steps:
+            count, draws = self._counts[step.place], samples.draws(step.place.key)
+            own, edits = edits[:count], edits[count:]
+            if isinstance(step, RoutedStep):
+                (choices,) = step.op._route(draws, samples.epoch)
+                for number, branch in enumerate(step.branches):
+                    if branch and len(rows := np.flatnonzero(choices == number)):
+                        chosen = np.zeros((count, len(rows)), EDIT)
+                        sides = (side if isinstance(side, int) else side[rows] for side in size)
+                        self._write(branch, chosen, samples.take(rows), *sides)
+                        own[:, rows] = chosen
+            elif isinstance(step.op, PixelOp):
+                step.op._write(own, draws, *size)
+            elif isinstance(step.op, Geometric):
+                for row, move in zip(own, step.op._moves(draws, *size), strict=True):
+                    assert isinstance(move, WarpMove)
+                    write_warp(row, move)
+
+    def _room(
+        self, column: Column, images: Layers, spec: Spec, buffers: Buffers
+    ) -> tuple[ImageViews, Column]:
+        """Where the results go, and the column that they then are."""
+        values, channels = column.values, images.views.channels
+        if not isinstance(images.height, int):
+            sizes = np.column_stack([images.height, images.width])
+            if spec.layout != "CHW":
+                framed = Framed.empty(sizes, resized(spec, None, None), channels, buffers)
+                return framed.views, Column(framed, spec.layout)
+            planes = [np.empty((channels, *size), np.uint8) for size in sizes.tolist()]
+            return ImageViews.of_images([each.transpose(1, 2, 0) for each in planes]), Column(
+                planes, "CHW", owned=True
+            )
+        if (
+            column.owned
+            and isinstance(values, np.ndarray)
+            and as_hwc(values, spec).transpose(0, 3, 1, 2).flags.carray
+            and (self.is_painted or values.flags.carray)
+        ):
+            return images.views, column
+        if self.is_painted and spec.layout == "HWC":
+            out = buffers.empty_planes((len(column), *known_shape(spec)))
+        else:
+            out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
+        return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
+
+    def _takes(self, images: Layers, spec: Spec) -> bool:
+        sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
+        extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
+        steps = [each for step in self.steps for each in step.within() if not isinstance(each, RoutedStep)]
+        try:
+            for step, size in itertools.product(steps, extremes):
+                if isinstance(step.op, PixelOp):
+                    step.op.spec(resized(spec, *size))
+                elif image_axes(step.inputs[0])[2] is None:
+                    step.op.spec(spec)
+                require_grey_or_rgb(resized(spec, *size), floats=False)
+        except DataError:
+            return False
+        return True
+
+
+def _edit_count(step: Step) -> int:
+    """The most that it makes of an image."""
+    if isinstance(step, RoutedStep):
+        return max(sum(map(_edit_count, branch)) for branch in step.branches)
+    return step.op._edit_count if isinstance(step.op, PixelOp) else len(moves_of(step))

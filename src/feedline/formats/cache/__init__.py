@@ -1,1 +1,0 @@
-"""Rows that were computed once, kept in two files that processes share."""

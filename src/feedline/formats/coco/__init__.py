@@ -1,1 +1,0 @@
-"""COCO's JSON of images and objects."""

@@ -1,0 +1,167 @@
+"""The JSON Schema of saved pipelines. `python -m feedline.interop.schema` prints it, for schema.json."""
+
+import dataclasses
+import inspect
+from typing import Any, TypeAlias
+
+import numpy as np
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema
+
+from feedline.interop.dataset_json import STEPS
+from feedline.interop.json import DTYPES, NOT_FINITE, VERSION, encoded, laid_out
+from feedline.interop.transform_json import built_ins, tree_of
+from feedline.ops.arguments import adapter
+from feedline.ops.containers import STEP_SCHEMA
+from feedline.ops.step import Operation
+from feedline.sources.open import FUNCTIONS
+
+Schema: TypeAlias = dict[str, Any]
+
+
+def _ref(name: str) -> Schema:
+    return {"$ref": f"#/$defs/{name}"}
+
+
+def _object(properties: Schema, required: list[str]) -> Schema:
+    return {"type": "object", "properties": properties, "required": required, "additionalProperties": False}
+
+
+def _list(items: Schema) -> Schema:
+    return {"type": "array", "items": items}
+
+
+def _or_null(schema: Schema) -> Schema:
+    return {"anyOf": [schema, {"type": "null"}]}
+
+
+_INTEGER, _STRING = {"type": "integer"}, {"type": "string"}
+_HEADING = {"$schema": _STRING, "feedline": {"const": VERSION, "description": "The format's version"}}
+_NAMES = {"anyOf": [_STRING, _list(_STRING)]}
+_KEYS: Schema = {
+    "arrays": {"type": "object"},
+    "classes": _list(_STRING),
+    "columns": _NAMES,
+    "folder": _or_null(_STRING),
+    "fractions": _list({"type": "number", "minimum": 0}),
+    "groups": _or_null(_STRING),
+    "indices": {"type": ["array", "object"]},
+    "input_columns": _or_null(_NAMES),
+    "max_bytes": _or_null(_INTEGER),
+    "names": {"type": "object", "additionalProperties": _STRING},
+    "operations": {"anyOf": [_ref("transform"), _list(_ref("transform"))]},
+    "other": _ref("dataset"),
+    "output_columns": _or_null(_NAMES),
+    "part": _INTEGER,
+    "seed": _INTEGER,
+    "stratify": _or_null(_STRING),
+    "targets": {"type": "object", "additionalProperties": {"type": "object", "required": ["kind"]}},
+}
+_OPTIONAL_KEYS = {"folder", "groups", "input_columns", "max_bytes", "output_columns", "seed", "stratify"}
+
+
+class _AsSaved(GenerateJsonSchema):
+    """pydantic's schema of an argument, with values as `serial.values` writes them."""
+
+    def bytes_schema(self, schema: core_schema.BytesSchema) -> Schema:
+        return _object({"$bytes": {"type": "string", "pattern": "^([0-9a-fA-F]{2})*$"}}, ["$bytes"])
+
+    def enum_schema(self, schema: core_schema.EnumSchema) -> Schema:
+        return {"enum": [member.name for member in schema["members"]]}
+
+    def float_schema(self, schema: core_schema.FloatSchema) -> Schema:
+        number = super().float_schema(schema)
+        if not schema.get("allow_inf_nan", True) or "maximum" in number:
+            return number
+        return {"anyOf": [number, _object({"$float": {"enum": list(NOT_FINITE)}}, ["$float"])]}
+
+    def is_instance_schema(self, schema: core_schema.IsInstanceSchema) -> Schema:
+        if schema["cls"] is slice:
+            return _object({"$slice": _list(_or_null(_INTEGER)) | {"minItems": 1, "maxItems": 3}}, ["$slice"])
+        if schema["cls"] is np.ndarray:
+            dtype = {"type": "string", "pattern": f"^({DTYPES})$"}
+            return _object({"$array": {}, "dtype": dtype, "shape": _list(_INTEGER)}, ["$array", "dtype"])
+        return super().is_instance_schema(schema)
+
+
+def schema() -> Schema:
+    transforms = {name: _transform(name, cls) for name, cls in sorted(built_ins().items())}
+    steps = {
+        name: _object(
+            {"step": {}} | {key: _KEYS[key] for key in keys},
+            [key for key in keys if key not in _OPTIONAL_KEYS],
+        )
+        for name, keys in STEPS.items()
+    }
+    sources = {name: _source(name) for name in sorted(FUNCTIONS)}
+    registered = {"required": ["registered"], "properties": {"registered": {"const": True}}}
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A feedline transform, list of transforms or dataset",
+        "if": {"type": "array"},
+        "then": _list(_ref("transform")) | {"minItems": 1},
+        "else": {"if": {"required": ["op"]}, "then": _ref("transform"), "else": _ref("dataset")},
+        "$defs": {
+            "dataset": _object(
+                _HEADING | {"source": _by_name("from", sources), "steps": _list(_by_name("step", steps))}, []
+            )
+            | {"anyOf": [{"required": ["source"]}, {"required": ["steps"]}]},
+            "transform": {
+                "if": registered,
+                "then": {"type": "object", "properties": _HEADING | {"op": _STRING}, "required": ["op"]},
+                "else": _by_name("op", transforms),
+            },
+        },
+    }
+
+
+def _by_name(key: str, kinds: dict[str, Schema]) -> Schema:
+    """One of several objects, told apart by a key. A validator then complains about that one alone."""
+    return {
+        "type": "object",
+        "required": [key],
+        "properties": {key: {"enum": list(kinds)}},
+        "allOf": [
+            {"if": {"properties": {key: {"const": name}}, "required": [key]}, "then": kind}
+            for name, kind in kinds.items()
+        ],
+    }
+
+
+def _transform(name: str, cls: type[Operation]) -> Schema:
+    properties: Schema = {"$schema": {}, "feedline": {"const": VERSION}, "op": {}}
+    required = []
+    for field in dataclasses.fields(cls):
+        argument = adapter(cls, field.name).json_schema(schema_generator=_AsSaved)
+        properties[field.name] = _resolved(argument, argument.get("$defs", {}))
+        if field.default is dataclasses.MISSING:
+            required.append(field.name)
+        else:
+            properties[field.name]["default"] = encoded(field.default, tree_of)
+    return {"description": (inspect.getdoc(cls) or name).splitlines()[0], **_object(properties, required)}
+
+
+def _resolved(node: Any, definitions: Schema) -> Any:
+    """With pydantic's own definitions put in place, and a reference to ours wherever a step is marked."""
+    if node == STEP_SCHEMA:
+        return _ref("transform")
+    if isinstance(node, dict):
+        node = definitions.get(node.get("$ref", "").removeprefix("#/$defs/"), {}) | node
+        return {
+            key: _resolved(value, definitions) for key, value in node.items() if key not in ("$ref", "$defs")
+        }
+    return [_resolved(item, definitions) for item in node] if isinstance(node, list) else node
+
+
+def _source(name: str) -> Schema:
+    parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
+    properties = {
+        each.name: {} if each.default is each.empty else {"default": each.default} for each in parameters
+    }
+    return _object(
+        {"from": {}} | properties, [each.name for each in parameters if each.default is each.empty]
+    )
+
+
+if __name__ == "__main__":
+    print(laid_out(schema()))

@@ -1,1 +1,0 @@
-"""Hand-off to torch, on the CPU or on a device."""

@@ -1,0 +1,496 @@
+"""Making the batches of a user's torch dataset with feedline's engine.
+
+That is how users' code runs where they expect it, and how Accelerate is served, which builds a new loader from a
+loader's parts. Each index carries what decides its draws, through whatever shards or skips the batches.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import operator
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, takewhile
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+import torch
+from pydantic import NonNegativeInt
+from torch.utils.data import BatchSampler
+
+from feedline.batch.tensors import as_tensor
+from feedline.core.errors import DataError, warn
+from feedline.core.spec import Array, ObjectsSpec, is_fixed, is_text
+from feedline.core.threads import Restarting, uninterrupted
+from feedline.engine.dataset import Dataset
+from feedline.engine.plan import Batch
+from feedline.interop.torchvision_datasets import Ours, Part, holds_rows_out, parts_of
+from feedline.interop.torchvision_ops import Form, NotTranslatedError
+from feedline.loader import arguments
+from feedline.loader.loader import Loader
+from feedline.loader.output import each_array
+from feedline.loader.prefetch import run_ahead
+from feedline.loader.worker import Job, Result
+
+RANK_STRIDE = 2**40
+"""Ranks often share torch's seed, so each has positions of its own."""
+
+
+class Turn(NamedTuple):
+    """What decides the draws of a batch."""
+
+    seed: int
+    epoch: int
+    position: int
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a loader asks of the engine."""
+
+    batch_size: int
+    threads: int
+    stacks: bool
+    """Whether torch's default would collate the samples, so that they may be made as a batch."""
+    lasts: bool
+    """Whether it lives for more than one epoch, so that a seek index pays."""
+
+
+class Engine:
+    def __init__(self, parts: Sequence[Part], needs: Needs) -> None:
+        self.parts, self._threads = parts, needs.threads
+        self._is_ours = isinstance(parts[0].source, Ours)
+        self._starts = np.cumsum([0, *(len(part.source) for part in parts)])
+        dataset = functools.reduce(Dataset.concat, map(_opened, parts))
+        self._columns = dataset.columns
+        self.has_objects = any(isinstance(spec, ObjectsSpec) for spec in self._columns.values())
+        self.runs_python = dataset._pipeline.runs_python or any(
+            part.rest or part.target_transform for part in parts
+        )
+        self.stacks = needs.stacks and (self._is_ours or all(map(_gives_numbers, parts)))
+        ragged = [name for name, spec in self._columns.items() if not (is_fixed(spec) or is_text(spec))]
+        self._loader = Loader(
+            dataset,
+            needs.batch_size,
+            workers=needs.threads,
+            collate=None if self.stacks else dict.fromkeys(ragged, "list"),
+            seek_index=needs.lasts,
+            rank=0,
+            world_size=1,
+        )
+
+    def explain(self) -> list[str]:
+        left = [f"unchanged, with the steps after it: {part.reason}" for part in self.parts if part.reason]
+        left += ["unchanged: target_transform"] * any(part.target_transform for part in self.parts)
+        return [*self._loader._work.program.explain(), *dict.fromkeys(left)]
+
+    def ahead(
+        self, turn: Turn, batches: Iterator[Array], rows: Array, count: int, staged: Callable[[Any], Any]
+    ) -> Iterator[tuple[Any, Array]]:
+        """From threads, a batch for each array of indices into `rows`, with those indices.
+
+        Batches are `staged` if the engine `stacks`. An error takes its batch's place.
+        """
+        loader = self._loader
+        drawn: dict[int, tuple[int, Array]] = {}
+        """By number, the position and indices of each batch that the sampler has given and the loop has not had."""
+        numbers, next_position = itertools.count(), turn.position
+
+        def is_drawn(number: int) -> bool:
+            nonlocal next_position
+            if number not in drawn:
+                with uninterrupted():  # Ctrl-C would end a sampler that is a generator
+                    for indices in islice(batches, loader._pace.batches):
+                        drawn[next(numbers)] = next_position, indices
+                        next_position += len(indices)
+            return number in drawn
+
+        def jobs(first: int) -> Iterator[Job]:
+            while is_drawn(first):
+                most = math.ceil(
+                    max(min(loader._pace.batches, ((count or math.inf) - first) / self._threads), 1)
+                )
+                taken = [
+                    rows.take(drawn[number][1]) for number in takewhile(is_drawn, range(first, first + most))
+                ]
+                yield _job(turn._replace(position=drawn[first][0]), taken)
+                first += len(taken)
+
+        def run(job: Job) -> Result:
+            result = loader._work(job)
+            made: list[Any] = [
+                staged(self._stacked(each)) if self.stacks else each for each in result.batches
+            ]
+            if result.error:
+                made.append(result.error)
+                made += [run(job.only(later)).batches[0] for later in range(len(made), len(job.batches))]
+            return replace(result, batches=made, skipped=[[] for _ in made], error=None)
+
+        def start(first: int) -> Generator[tuple[Any, Array], None, None]:
+            made = loader._stats.batches(run_ahead(run, jobs(first), self._threads, loader._pace))
+            for number, batch in enumerate(made, first):
+                drawn.pop(number - 1, None)
+                loader._stats.announce()
+                yield batch, drawn[number][1]
+
+        return Restarting(start)
+
+    def now(self, turn: Turn, rows: Array) -> Batch | Exception:
+        """Made on this thread."""
+        if (result := self._loader._work(_job(turn, [rows]))).error:
+            return result.error
+        (batch,) = self._loader._stats.unpacked(result)
+        self._loader._stats.announce()
+        return batch
+
+    def after_error(self, error: Exception, dataset: Any, indices: Iterable[int]) -> list[Any]:
+        """The dataset's own samples, or its own error, which is the one that a script catches."""
+        if self._is_ours:
+            raise error
+        try:
+            samples = [dataset[int(index)] for index in indices]
+        except Exception as own:
+            own.add_note(f"In feedline's words: {error}")
+            raise
+        warn(f"A batch ran unchanged, as it failed when fused: {error}")
+        return samples
+
+    def warm_up(self, rows: Array) -> None:
+        """Load the kernels, so that processes which fork from this one need not. Any error will come again."""
+        self._loader._work(_job(Turn(0, 0, 0), [rows]))
+
+    def _stacked(self, batch: Batch) -> Any:
+        tensors = {name: each_array(as_tensor, values) for name, values in batch.items()}
+        return tensors if self._is_ours else [tensors["image"], tensors["label"]]
+
+    def samples(self, batch: Batch, rows: Array) -> list[Any]:
+        if self._is_ours:
+            return arguments.samples_in(
+                {name: each_array(as_tensor, each) for name, each in batch.items()}, None
+            )
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        places = zip(owners.tolist(), (rows - self._starts[owners]).tolist(), strict=True)
+        return [
+            self._pair(sample, self.parts[owner], row)
+            for sample, (owner, row) in zip(arguments.samples_in(batch, None), places, strict=True)
+        ]
+
+    def _pair(self, sample: dict[str, Any], part: Part, row: int) -> tuple[Any, Any]:
+        if isinstance(objects := self._columns.get("objects"), ObjectsSpec):
+            shape, is_planar = sample["image"].shape, self._columns["image"].layout == "CHW"
+            sample |= {"size": shape[1:] if is_planar else shape[:2], "box_format": objects.box_format}
+        image = part.translation.form.of(sample["image"])
+        for step in part.rest:
+            image = step(image)
+        target = part.source.target(sample, row, part.translation)
+        return image, part.target_transform(target) if part.target_transform else target
+
+
+def _opened(part: Part) -> Dataset:
+    dataset = part.source.opened(part.translation)
+    return dataset.map(part.translation.steps) if part.translation.steps else dataset
+
+
+def _gives_numbers(part: Part) -> bool:
+    is_whole = not (part.rest or part.target_transform)
+    return is_whole and part.source.has_labels and part.translation.form is not Form.PIL
+
+
+def _job(turn: Turn, batches: Sequence[Array]) -> Job:
+    ranges, position = [], turn.position
+    for rows in batches:
+        ranges.append(range(position, position := position + len(rows)))
+    return Job(
+        turn.seed,
+        turn.epoch,
+        tuple(ranges),
+        tuple(each.start % RANK_STRIDE for each in ranges),
+        tuple(batches),
+    )
+
+
+class Engines:
+    """The engine for a dataset as it now is. The last ones are kept, with their buffers and seek indexes."""
+
+    def __init__(self) -> None:
+        self._parts: list[Part] = []
+        self._made: dict[Needs, Engine | str] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engines, ()
+
+    def rows_of(self, dataset: Any, batch_sampler: Any = None) -> Array:
+        """Look at the dataset again, and give the engines' row for each of its indices."""
+        parts, rows = parts_of(dataset)
+        if len({isinstance(part.source, Ours) for part in parts}) > 1:
+            raise NotTranslatedError("it joins feedline's datasets, which give dicts, with others")
+        if not len(rows):
+            raise NotTranslatedError("it is empty")
+        if any(part.source.takes_partners for part in parts) and holds_rows_out(batch_sampler, len(rows)):
+            raise ValueError(
+                "The sampler leaves some rows out, but a step such as Mosaic takes partners from all rows, so those "
+                "would leak in. Choose the rows with select before map"
+            )
+        if parts != self._parts:
+            self._parts, self._made = parts, {}
+        return rows
+
+    def serving(self, needs: Needs) -> Engine:
+        if needs not in self._made:
+            try:
+                self._made[needs] = Engine(self._parts, needs)
+            except (NotTranslatedError, DataError, TypeError, ValueError) as error:
+                if isinstance(self._parts[0].source, Ours):
+                    raise
+                self._made[needs] = str(error)
+        if isinstance(engine := self._made[needs], str):
+            raise NotTranslatedError(engine)
+        return engine
+
+
+class Ticket(int):
+    turn: Turn
+
+
+def ticketed(batches: Iterable[Sequence[int]], first: Turn) -> Iterator[list[Ticket]]:
+    seed, epoch, position = first
+    for batch in batches:
+        tickets = [*map(Ticket, batch)]
+        for ticket in tickets:
+            ticket.turn, position = Turn(seed, epoch, position), position + 1
+        yield tickets
+
+
+class StandIn:
+    """It passes for the user's dataset, whose attributes it reads and writes."""
+
+    _dataset: Any
+    _engines: Engines
+    _needs: Needs
+    _tickets: "Tickets | None"
+    _seen: dict[tuple[int, int], tuple[Array, Engine] | None]
+
+    def __init__(
+        self, dataset: Any, engines: Engines, needs: Needs, tickets: "Tickets | None" = None
+    ) -> None:
+        vars(self).update(_dataset=dataset, _engines=engines, _needs=needs, _tickets=tickets, _seen={})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StandIn, (self._dataset, self._engines, self._needs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+    def __repr__(self) -> str:
+        return repr(self._dataset)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._dataset[index]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        turn = getattr(indices[0], "turn", None) or Turn(int(torch.randint(2**62, ())), 0, 0)
+        if turn[:2] not in self._seen:
+            self._seen.clear()
+            self._seen[turn[:2]] = None
+            with contextlib.suppress(NotTranslatedError):
+                self._seen[turn[:2]] = (
+                    self._engines.rows_of(self._dataset),
+                    self._engines.serving(self._needs),
+                )
+        if (found := self._seen[turn[:2]]) is None:
+            return [self._dataset[int(index)] for index in indices]
+        rows, engine = found
+        if isinstance(made := engine.now(turn, chosen := rows[np.array(indices, np.int64)]), Exception):
+            return engine.after_error(made, self._dataset, indices)
+        return engine.samples(made, chosen)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Accelerate tells the dataset where it cannot reach the sampler, as after a resume on several ranks."""
+        for told in self._tickets, self._dataset:
+            if hasattr(told, "set_epoch"):
+                told.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+class Tickets(BatchSampler):
+    """It passes for the user's batch sampler. Its seed is torch's initial one, which a resumed run has again."""
+
+    def __init__(self, batches: Any, generator: torch.Generator | None) -> None:
+        self._batches, self._generator, self._epoch = batches, generator, 0
+        self.batch_size: Any = getattr(batches, "batch_size", None)
+        self.drop_last = getattr(batches, "drop_last", False)
+        self._seed = (generator or torch.default_generator).initial_seed()
+
+    @property
+    def sampler(self) -> Any:
+        return self._batches.sampler
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        self._batches.sampler = sampler
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        epoch = max(self._epoch, getattr(getattr(self._batches, "sampler", None), "epoch", 0))
+        self._epoch = epoch + 1
+        yield from ticketed(self._batches, Turn(self._seed, epoch, 0))  # type: ignore[misc]
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        for told in self._batches, getattr(self._batches, "sampler", None):
+            if hasattr(told, "set_epoch"):
+                told.set_epoch(epoch)  # type: ignore[union-attr]
+
+
+class State(pydantic.BaseModel, strict=True):
+    version: Literal[1] = 1
+    epoch: NonNegativeInt = 0
+    batches: NonNegativeInt = 0
+    """How many of this epoch's have been given. The fields below describe its start, unless there are none."""
+    seed: NonNegativeInt = 0
+    generators: list[str] = []
+    """The states of torch's default generator and of the loader's own, in hexadecimal."""
+    sampler_epoch: int | None = None
+    length: int | None = None
+    rank: int = 0
+    checksum: int = 0
+    """Of the indices given on that rank."""
+
+    @classmethod
+    def read(cls, saved: Mapping[str, Any]) -> "State":
+        try:
+            return cls.model_validate({**saved, "batches": saved["batches"]})
+        except (pydantic.ValidationError, KeyError, TypeError):
+            raise ValueError(
+                "This is not the state of a feedline.torch.DataLoader, or it is from a later feedline. "
+                "Pass the dict that its state_dict gave"
+            ) from None
+
+
+class Epoch:
+    """`state` is where the consumer is, while the sampler runs ahead of it."""
+
+    def __init__(self, batches: Any, generator: torch.Generator | None, state: State) -> None:
+        self._batches, self._sampler = batches, getattr(batches, "sampler", batches)
+        own = generator, getattr(self._sampler, "generator", None)
+        self._generators = [
+            torch.default_generator,
+            *(each for each in own if isinstance(each, torch.Generator)),
+        ]
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._rank = int(getattr(self._sampler, "rank", torch.distributed.get_rank() if distributed else 0))
+        self._length = _length_of(batches)
+        self._checksums: deque[int] = deque()
+        if state.sampler_epoch is not None and getattr(self._sampler, "epoch", 0) > state.sampler_epoch:
+            # The saved epoch was cut short, as by Lightning's limit_train_batches, and the script has moved on.
+            state = State(epoch=state.epoch + bool(state.batches))
+        self.state, self.is_resumed, self._skipped = state.model_copy(), state.batches > 0, 0
+        if self.is_resumed and (len(state.generators), state.length) != (len(self._generators), self._length):
+            raise ValueError(
+                f"The state is of a loader of {state.length} batches with {len(state.generators) - 1} generator(s), "
+                f"but this has {self._length} and {len(self._generators) - 1}. Build it as before"
+            )
+        if not self.is_resumed:
+            _restore(self._generators[1:], state.generators[1:])
+            # torch's own seed for this epoch, read from a copy so that torch can still draw it
+            copy = torch.Generator().set_state((generator or torch.default_generator).get_state())
+            self.state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=copy))
+
+    @staticmethod
+    def rewind(batches: Any, state: State) -> None:
+        """Put a sampler that counts epochs where it was."""
+        if state.sampler_epoch is not None and hasattr(
+            sampler := getattr(batches, "sampler", batches), "set_epoch"
+        ):
+            sampler.set_epoch(state.sampler_epoch)
+
+    @property
+    def turn(self) -> Turn:
+        """Of the first batch that `begun` gave."""
+        return Turn(self.state.seed, self.state.epoch, self._rank * RANK_STRIDE + self._skipped)
+
+    @property
+    def left(self) -> int:
+        """How many batches are to come, or 0 if the sampler does not say."""
+        return max((self._length or 0) - self.state.batches, 0)
+
+    def begun(self) -> Iterator[Sequence[Any]]:
+        """The batches of indices that are still to come."""
+        state = self.state
+        if not self.is_resumed:
+            self._note(state)
+            return self._checked(iter(self._batches), 0)
+        checksum = 0
+        with torch.random.fork_rng(devices=[]):
+            _restore(self._generators, state.generators)
+            for batch in itertools.islice(coming := iter(self._batches), state.batches):
+                checksum, self._skipped = _summed(batch, checksum), self._skipped + len(batch)
+        if state.rank == self._rank and checksum != state.checksum:
+            raise ValueError(
+                "The sampler does not repeat the order in which the state was saved, so samples would be repeated "
+                "and missed. Build it as before, and let it draw from a torch.Generator or by set_epoch"
+            )
+        state.rank, state.checksum = self._rank, checksum
+        return self._checked(coming, checksum)
+
+    def advance(self) -> None:
+        """The consumer has taken a batch, or the error in its place."""
+        if not self._checksums:  # the sampler failed, or persistent workers have begun another epoch
+            return
+        self.state.batches += 1
+        self.state.checksum = self._checksums.popleft()
+        if self.state.batches == self._length:
+            self.finish()
+
+    def finish(self) -> None:
+        if self.state.batches:
+            self.state = State(epoch=self.state.epoch + 1)
+
+    def saved(self) -> State:
+        """Between epochs, the generators are as they now are."""
+        if not self.state.batches:
+            self._note(state := self.state.model_copy())
+            return state
+        return self.state
+
+    def _note(self, state: State) -> None:
+        state.generators = [each.get_state().numpy().tobytes().hex() for each in self._generators]
+        state.sampler_epoch = (
+            getattr(self._sampler, "epoch", None) if hasattr(self._sampler, "set_epoch") else None
+        )
+        state.length, state.rank = self._length, self._rank
+
+    def _checked(self, batches: Iterator[Sequence[Any]], checksum: int) -> Iterator[Sequence[Any]]:
+        for batch in batches:
+            self._checksums.append(checksum := _summed(batch, checksum))
+            yield batch
+
+
+def _length_of(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def _summed(batch: Sequence[Any], checksum: int) -> int:
+    if isinstance(batch, list) and batch and isinstance(batch[0], torch.Tensor):  # whose repr is slow
+        with contextlib.suppress(TypeError):
+            batch = [*map(operator.index, batch)]
+    return zlib.crc32(repr(batch).encode(), checksum)
+
+
+def _restore(generators: Sequence[torch.Generator], states: Sequence[str]) -> None:
+    for generator, state in zip(generators, states, strict=False):
+        generator.set_state(torch.frombuffer(bytearray.fromhex(state), dtype=torch.uint8))

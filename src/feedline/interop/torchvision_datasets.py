@@ -1,0 +1,527 @@
+"""Recognising torchvision's datasets inside a user's, before every epoch."""
+
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, ClassVar
+from xml.etree import ElementTree
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset
+
+from feedline.batch.objects import Annotations, starts_of
+from feedline.batch.tensors import as_tensor
+from feedline.core.spec import Array
+from feedline.engine.columns import with_decoding
+from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.pipeline import Pipeline
+from feedline.engine.wrappers import step_with_partners
+from feedline.interop.torchvision_ops import (
+    Form,
+    NotTranslatedError,
+    Translation,
+    in_sequence,
+    is_patched,
+    name_of,
+    translated,
+)
+from feedline.io import coco
+from feedline.io.coco import Annotation
+from feedline.io.codecs import Decoding
+from feedline.ops.containers import bind_all
+from feedline.ops.objects import SanitizeBoundingBoxes
+from feedline.ops.step import Binder, Operation
+from feedline.ops.targets import Mask, Objects
+from feedline.sources.detection.coco import CocoTable
+from feedline.sources.folders.pairing import side_of
+from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.memory import from_arrays
+from feedline.transforms import Decode, Lambda, PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
+
+_FOLLOWED_KEYS = {"image_id", "boxes", "labels", "masks"}
+_DEFAULT_KEYS = {
+    "CocoDetection": {"image_id", "boxes", "labels"},
+    "VOCDetection": {"boxes", "labels"},
+    "VOCSegmentation": {"masks"},
+}
+
+_READING = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
+
+
+class PillowDecode(Decode):
+    """`Image.open(file).convert("RGB")`: nothing is turned upright, 16 bits are clipped, and Pillow's settings hold."""
+
+    @property
+    def _decoding(self) -> Decoding:
+        return Decoding(apply_exif=False, as_pillow=True)
+
+
+class Same:
+    """Equal only for the very same object, which may be too large to compare."""
+
+    def __init__(self, held: Any) -> None:
+        self.held = held
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and other.held is self.held
+
+
+class Source(ABC):
+    @property
+    def has_labels(self) -> bool:
+        """Whether the target is the column `label`, as torch would stack it."""
+        return False
+
+    @property
+    def targets(self) -> frozenset[str]:
+        return frozenset()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def opened(self, translation: Translation) -> Dataset:
+        """Before its steps."""
+
+    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        """What stands beside the image in a tuple."""
+        return int(sample["label"])
+
+    @property
+    def takes_partners(self) -> bool:
+        """Whether a sample may be made from other rows too."""
+        return False
+
+
+@dataclass
+class Ours(Source):
+    dataset: Dataset
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Ours) and other.dataset is self.dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def opened(self, translation: Translation) -> Dataset:
+        return self.dataset
+
+    @property
+    def takes_partners(self) -> bool:
+        return step_with_partners(self.dataset._pipeline) is not None
+
+
+def _labels(given: Any) -> Array:
+    if not {*map(type, given := given.tolist() if hasattr(given, "tolist") else given)} <= {int, np.int64}:
+        raise NotTranslatedError("its labels are not all whole numbers")
+    return np.array(given, np.int64)
+
+
+def _decoded(table: Any, targets: Mapping[str, Any] | None = None) -> Dataset:
+    pipeline = with_decoding(Pipeline(table), "image", PillowDecode())
+    return dataset_of(pipeline, call=("torchvision", {}), targets=targets)
+
+
+def _files(paths: Sequence[Any], labels: Array | None = None) -> ImageTable:
+    return ImageTable("image files", os.getcwd(), "", Names(map(os.fspath, paths)), labels)
+
+
+@dataclass
+class _InMemory(Source):
+    data: Same
+    labels: bytes
+
+    @property
+    def has_labels(self) -> bool:
+        return True
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_InMemory":
+        data = dataset.data
+        if (
+            not isinstance(data, np.ndarray | torch.Tensor)
+            or str(data.dtype).removeprefix("torch.") != "uint8"
+        ):
+            raise NotTranslatedError("its data is not one array of uint8")
+        return cls(Same(data), _labels(dataset.targets)[: len(data)].tobytes())
+
+    def __len__(self) -> int:
+        return len(self.data.held)
+
+    def opened(self, translation: Translation) -> Dataset:
+        images = np.asarray(self.data.held)
+        images = images[..., None] if images.ndim == 3 else images
+        if images.transpose(0, 3, 1, 2).flags.c_contiguous and translation.is_planar:  # as CIFAR is read
+            columns, layout = {"image": images.transpose(0, 3, 1, 2)}, "CHW"
+        else:
+            columns, layout = {"image": images}, "HWC"
+        return from_arrays(columns | {"label": np.frombuffer(self.labels, np.int64)}, layout=layout)  # type: ignore[arg-type]
+
+
+@dataclass
+class _Cifar(_InMemory):
+    """Unlike MNIST, it gives a label as it is held, and scripts put arrays and tensors in place of its list."""
+
+    given: Same
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Cifar":
+        plain = _InMemory.of(dataset)
+        return cls(plain.data, plain.labels, Same(dataset.targets))
+
+    @property
+    def has_labels(self) -> bool:
+        return str(getattr(self.given.held, "dtype", "int64")).removeprefix("torch.") == "int64"
+
+    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return self.given.held[row]
+
+
+@dataclass
+class _Folder(Source):
+    samples: list[tuple[str, Any]]
+
+    has_labels = True
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Folder":
+        from torchvision import get_image_backend
+        from torchvision.datasets import folder
+
+        usual = folder.default_loader, folder.pil_loader
+        if dataset.loader not in usual or any(map(is_patched, usual)) or get_image_backend() != "PIL":
+            raise NotTranslatedError("it has a loader of your own")
+        return cls([*map(tuple, dataset.samples)])
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def opened(self, translation: Translation) -> Dataset:
+        paths, labels = zip(*self.samples, strict=True)
+        return _decoded(_files(paths, _labels(labels))).keep(["image", "label"])
+
+
+@dataclass
+class _Annotated(Source):
+    """COCO or VOC. Unless it is wrapped for v2, the target is as the dataset itself reads it."""
+
+    dataset: Same
+    paths: list[str]
+    entries: list[Any]
+    """What leads to each row's target: an id, or a file."""
+    keys: frozenset[str] = frozenset()
+    """What is wanted of a wrapped one."""
+
+    @property
+    def targets(self) -> frozenset[str]:
+        return self.keys & {"boxes", "masks"}
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def opened(self, translation: Translation) -> Dataset:
+        return (self._with_targets(translation) if self.keys else _decoded(_files(self.paths))).keep(
+            ["image", *(["objects"] if "boxes" in self.keys else ["mask"] if self.keys else [])]
+        )
+
+    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return self._moved(sample, row, translation) if self.keys else self._stored(self.entries[row])
+
+    @abstractmethod
+    def _stored(self, entry: Any) -> Any: ...
+
+    @abstractmethod
+    def _with_targets(self, translation: Translation) -> Dataset: ...
+
+    @abstractmethod
+    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any: ...
+
+
+class _VocMasks(_Annotated):
+    @classmethod
+    def of(cls, dataset: Any) -> "_VocMasks":
+        return cls(Same(dataset), [*dataset.images], [*dataset.targets])
+
+    def _stored(self, entry: Any) -> Any:
+        return Image.open(entry)
+
+    def _with_targets(self, translation: Translation) -> Dataset:
+        masks = [*map(os.fspath, self.entries)]
+        return _decoded(_files(self.paths)).with_columns(mask=masks).with_targets(mask=Mask(fill=0))
+
+    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return _as_mask(sample["mask"][None], translation)
+
+
+class _Boxes(_Annotated):
+    _box_dtype: ClassVar[torch.dtype]
+
+    @abstractmethod
+    def _objects(self, entry: Any) -> list[dict[str, Any]]:
+        """As COCO has them."""
+
+    def _with_targets(self, translation: Translation) -> Dataset:
+        rows = [*map(self._objects, self.entries)]
+        found = [each for row in rows for each in row]
+        boxes = np.array([each["bbox"] for each in found], np.float32).reshape(-1, 4)
+        is_sanitized = any(
+            isinstance(inner.op, SanitizeBoundingBoxes)
+            for step in bind_all(translation.steps, Binder())
+            for inner in step.within()
+        )
+        if (boxes[:, 2:] <= 0).any() and not is_sanitized:
+            raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
+        boxes[:, 2:] += boxes[:, :2]
+        fields: dict[str, Array] = {
+            "boxes": boxes,
+            "labels": np.array([each["category_id"] for each in found], np.int64),
+        }
+        objects = Annotations(starts_of([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
+        masks = None
+        if "masks" in self.keys:
+            parsed = msgspec.json.decode(msgspec.json.encode(found), type=list[Annotation])
+            masks = coco.masks_of(parsed, objects.owners, objects.sizes)
+            objects = replace(objects, outlines=masks.polygons)
+        images = side_of("images", [*map(os.path.abspath, self.paths)])
+        table = CocoTable("annotated files", images, objects, np.arange(len(rows)), masks, {})
+        self._is_empty = [not row for row in rows]
+        return _decoded(table, {"objects": Objects("xyxy")})
+
+    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        from torchvision import tv_tensors
+
+        if self._is_empty[row] and "image_id" in self.keys:
+            return {"image_id": self.entries[row]}
+        objects, size = sample["objects"], sample["size"]
+        boxes = as_tensor(objects["boxes"]).to(self._box_dtype)
+        if not translation.is_pure:
+            boxes = tv_tensors.BoundingBoxes(boxes, format=sample["box_format"], canvas_size=size)
+        target = {"image_id": self.entries[row], "boxes": boxes}
+        if "masks" in objects:
+            target["masks"] = _as_mask(objects["masks"], translation)
+        target["labels"] = as_tensor(objects["labels"])
+        return {key: value for key, value in target.items() if key in self.keys}
+
+
+class _Coco(_Boxes):
+    _box_dtype = torch.float32
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_Coco":
+        folder, images = os.path.join(dataset.root, ""), dataset.coco.imgs
+        names = (images[each]["file_name"] for each in dataset.ids)
+        return cls(
+            Same(dataset), [name if os.path.isabs(name) else folder + name for name in names], [*dataset.ids]
+        )
+
+    def _stored(self, entry: Any) -> Any:
+        return self.dataset.held._load_target(entry)
+
+    _objects = _stored
+
+
+class _VocBoxes(_Boxes):
+    _box_dtype = torch.int64
+
+    @classmethod
+    def of(cls, dataset: Any) -> "_VocBoxes":
+        return cls(Same(dataset), [*dataset.images], [*dataset.targets])
+
+    def _stored(self, entry: Any) -> Any:
+        return self.dataset.held.parse_voc_xml(ElementTree.parse(entry).getroot())
+
+    def _objects(self, entry: Any) -> list[dict[str, Any]]:
+        from torchvision.tv_tensors._dataset_wrapper import VOC_DETECTION_CATEGORY_TO_IDX
+
+        found = []
+        for each in self._stored(entry)["annotation"]["object"]:
+            x1, y1, x2, y2 = (int(each["bndbox"][side]) for side in ("xmin", "ymin", "xmax", "ymax"))
+            found.append(
+                {
+                    "bbox": [x1, y1, x2 - x1, y2 - y1],
+                    "category_id": VOC_DETECTION_CATEGORY_TO_IDX[each["name"]],
+                }
+            )
+        return found
+
+
+def _as_mask(pixels: Array, translation: Translation) -> torch.Tensor:
+    from torchvision import tv_tensors
+
+    mask = as_tensor(pixels).to(translation.mask_dtype or as_tensor(pixels).dtype)
+    return mask if translation.is_pure else mask.as_subclass(tv_tensors.Mask)
+
+
+CLASSIFYING: Mapping[str, Callable[[Any], Source]] = {
+    "DatasetFolder": _Folder.of,
+    "CIFAR10": _Cifar.of,
+    "MNIST": _InMemory.of,
+}
+KINDS: Mapping[str, Callable[[Any], Source]] = {
+    **CLASSIFYING,
+    "CocoDetection": _Coco.of,
+    "VOCDetection": _VocBoxes.of,
+    "VOCSegmentation": _VocMasks.of,
+}
+
+
+def wrapped(kind: str, dataset: Any, keys: Collection[str] | None) -> Source:
+    """As `wrap_dataset_for_transforms_v2` gives it."""
+    if not isinstance(source := KINDS[kind](dataset), _Annotated):
+        raise NotTranslatedError("it is wrapped for v2, which a dataset of classes does not need")
+    if keys is not None and (keys == "all" or not {"boxes"} <= {*keys} <= _FOLLOWED_KEYS):
+        raise NotTranslatedError(f"its target_keys must have boxes, and be among {sorted(_FOLLOWED_KEYS)}")
+    return replace(source, keys=frozenset(keys or _DEFAULT_KEYS[kind]))
+
+
+@dataclass(frozen=True)
+class Part:
+    """A dataset that holds no other. Two are equal if they would give the same samples."""
+
+    source: Source
+    translation: Translation = field(default_factory=Translation)
+    rest: tuple[Callable[[Any], Any], ...] = ()
+    """The steps from the first that has no equal."""
+    reason: str | None = None
+    target_transform: Callable[[Any], Any] | None = None
+
+
+def parts_of(dataset: Any) -> tuple[list[Part], Array]:
+    """And for each index, its row among all of theirs."""
+    if _reads_as(dataset, Subset):
+        parts, rows = parts_of(dataset.dataset)
+        indices = np.asarray(dataset.indices) if len(dataset.indices) else np.empty(0, np.int64)
+        if indices.dtype.kind not in "iu" or indices.ndim != 1 or not np.all(abs(indices + 0.5) < len(rows)):
+            raise NotTranslatedError("a Subset has indices that are not rows of its dataset")
+        if any(part.source.takes_partners for part in parts):
+            raise ValueError(
+                "A step such as Mosaic takes partners from all rows, so those that the Subset leaves out would leak "
+                "in. Choose the rows before map"
+            )
+        return parts, rows[indices]
+    if _reads_as(dataset, ConcatDataset):
+        parts, ranges = [], []
+        for own, rows in map(parts_of, dataset.datasets):
+            ranges.append(rows + sum(len(each.source) for each in parts))
+            parts += own
+        return parts, np.concatenate(ranges)
+    part = Part(Ours(dataset)) if isinstance(dataset, Dataset) else _of_torchvision(dataset)
+    return [part], np.arange(len(dataset))
+
+
+def holds_rows_out(batch_sampler: Any, length: int) -> bool:
+    """Whether some of a dataset's rows can never come, as far as the sampler shows without being run."""
+    sampler = batch_sampler
+    while hasattr(sampler, "sampler"):
+        sampler = sampler.sampler
+    if hasattr(sampler, "weights"):
+        return int(np.count_nonzero(sampler.weights)) < length
+    if isinstance(indices := getattr(sampler, "indices", sampler), Sequence | np.ndarray | torch.Tensor):
+        return len(np.unique(np.hstack([[], *indices]))) < length
+    if (source := getattr(sampler, "data_source", getattr(sampler, "dataset", None))) is not None:
+        return len(source) < length
+    is_of_indices = sampler is not batch_sampler and isinstance(sampler, Sized)
+    return is_of_indices and len(sampler) * getattr(sampler, "num_replicas", 1) < length
+
+
+def _reads_as(dataset: object, kind: type) -> bool:
+    """A subclass will do, if it overrides nothing that makes a sample."""
+    return isinstance(dataset, kind) and not any(_overridden(dataset, kind))
+
+
+def _overridden(dataset: object, kind: type) -> Iterator[str]:
+    for name in _READING:
+        method = getattr(type(dataset), name, None)
+        if (
+            method is not getattr(kind, name, None)
+            or name in vars(dataset)
+            or (method and is_patched(method))
+        ):
+            yield name
+
+
+def _of_torchvision(given: Any) -> Part:
+    wrapping = sys.modules.get("torchvision.tv_tensors._dataset_wrapper")
+    is_wrapped = wrapping is not None and isinstance(given, wrapping.VisionDatasetTVTensorWrapper)
+    dataset, known = given._dataset if is_wrapped else given, sys.modules.get("torchvision.datasets")
+    kind = next((name for name in KINDS if known and isinstance(dataset, getattr(known, name))), None)
+    if kind is None:
+        raise NotTranslatedError(f"{type(given).__name__} is not one of the datasets that feedline knows")
+    if method := next(_overridden(dataset, getattr(known, kind)), None):
+        raise NotTranslatedError(f"{type(dataset).__name__} overrides {method}")
+    if is_wrapped:
+        return _with_targets(wrapped(kind, dataset, given._target_keys), given.transforms)
+    holder = dataset if kind in CLASSIFYING or dataset.transforms is None else dataset.transforms
+    if holder is not dataset and type(holder).__name__ != "StandardTransform":
+        raise NotTranslatedError("its transforms take the target too, as the file has it")
+    if holder is dataset and kind not in CLASSIFYING:  # which reads only `transforms`
+        return _of_image(KINDS[kind](dataset), None)
+    return replace(
+        _of_image(KINDS[kind](dataset), holder.transform), target_transform=holder.target_transform
+    )
+
+
+def _of_image(source: Source, transform: Any) -> Part:
+    """What comes before the first unknown step is still worth fusing. Decoding alone is not: it would drop the
+    image's `info`, which `exif_transpose` reads."""
+    if isinstance(transform, Operation):
+        return Part(source, _of_ours(transform))
+    so_far, steps = Translation(), [*in_sequence(transform)]
+    for number, step in enumerate(steps):
+        try:
+            so_far = translated(so_far, step)
+        except NotTranslatedError as error:
+            if not so_far.steps and so_far.form is Form.PIL:
+                raise
+            return Part(source, so_far.laid_out(), tuple(steps[number:]), str(error))
+    return Part(source, so_far.laid_out())
+
+
+def _with_targets(source: Source, transforms: Any) -> Part:
+    if isinstance(transforms, Operation):
+        return Part(source, replace(_of_ours(transforms), targets=source.targets))
+    if name_of(transforms) == "StandardTransform":
+        raise NotTranslatedError(
+            "it is wrapped for v2, but has transform or target_transform and not transforms"
+        )
+    so_far = Translation(targets=source.targets)
+    for step in in_sequence(transforms):
+        if getattr(step, "labels_getter", "default") != "default":
+            raise NotTranslatedError(f"{name_of(step)}: it has a labels_getter of your own")
+        so_far = translated(so_far, step)
+    if "boxes" in so_far.targets and so_far.keeps_empty_boxes:
+        raise NotTranslatedError("it keeps boxes that a crop has emptied. End it with SanitizeBoundingBoxes")
+    is_random = any(step.random for step in so_far.steps)
+    if "masks" in so_far.targets and not is_random and (so_far.resizes or "boxes" in so_far.targets):
+        raise NotTranslatedError("its masks would differ from torchvision's along their edges")
+    return Part(source, so_far.laid_out())
+
+
+def _of_ours(transform: Operation) -> Translation:
+    """As after `from feedline import transforms as v2`. Its samples have the types that a direct call gives."""
+    if Lambda in (kinds := {*map(type, _within(transform))}):
+        raise NotTranslatedError(
+            "its steps include a function, which would be given arrays if they were fused"
+        )
+    is_pure = ToPureTensor in kinds
+    if ToImage in kinds and not is_pure:
+        form = Form.IMAGE
+    else:
+        form = Form.TENSOR if kinds & {ToDtype, ToPureTensor} else Form.ARRAY
+    is_planar = bool(kinds & {PILToTensor, ToImage, ToTensor})
+    return Translation((transform,), form, torch.float32, is_planar=is_planar, is_pure=is_pure)
+
+
+def _within(value: object) -> Iterator[Operation]:
+    """A step, and those that it holds at any depth."""
+    if isinstance(value, Operation):
+        yield value
+        value = [getattr(value, each.name) for each in fields(value)] if is_dataclass(value) else []
+    if isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _within(each)

@@ -1,0 +1,144 @@
+"""Append-only files that the processes of one machine share.
+
+Both only grow, by plain writes under a lock: a write through a map would meet a full disk with SIGBUS. Cells
+are written before their records, so a kill leaves at worst cells that nothing points to, and part of a record,
+which the next writer covers.
+"""
+
+import contextlib
+import io
+import mmap
+import os
+import platform
+import re
+import secrets
+import shutil
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import filelock
+import numpy as np
+import psutil
+
+from feedline.batch.context import key_of
+from feedline.core.spec import Array
+
+IN_MEMORY = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
+
+VERSION = 1
+_PATIENCE = 10.0
+_NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p|virtiofs")
+
+
+class ScratchFiles:
+    """Empty files that last as long as this object. A fork or a pickle of it leads to the same ones.
+
+    On Linux they are memory that goes with its last user, even after a kill. Elsewhere they are temporary
+    files. A kill leaves those, and so does Windows if they are open at exit, so the next process removes them.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._token = f"feedline-{secrets.token_hex(8)}"
+        if IN_MEMORY:
+            files = [os.memfd_create(self._token) for _ in range(count)]
+            for file in files:
+                weakref.finalize(self, os.close, file).atexit = False
+            self.paths = [Path(os.path.realpath("/proc/self"), "fd", str(file)) for file in files]
+        else:
+            machine = f"feedline-{key_of(platform.node()) % 2**32:08x}"  # the folder may be shared
+            _remove_abandoned(machine)
+            folder = Path(tempfile.mkdtemp(prefix=f"{machine}-{os.getpid()}-{self._token}"))
+            weakref.finalize(self, _remove, folder, os.getpid())
+            self.paths = [folder / str(number) for number in range(count)]
+            for path in self.paths:
+                path.touch()
+
+    def reachable(self) -> bool:
+        """False on another machine, or once the owner has ended: paths under /proc then mean other files."""
+        try:
+            return all(
+                self._token in os.path.realpath(path) and os.access(path, os.W_OK) for path in self.paths
+            )
+        except OSError:
+            return False
+
+
+def _remove_abandoned(machine: str) -> None:
+    import psutil
+
+    for folder in Path(tempfile.gettempdir()).glob(f"{machine}-*-feedline-*"):
+        with contextlib.suppress(ValueError):
+            if not psutil.pid_exists(int(folder.name.split("-")[2])):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def paths_in(folder: Path, key: str) -> list[Path]:
+    return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
+
+
+def is_networked(path: Path) -> bool:
+    """Whether other machines may write it. Locks do not always reach those, as on a mount with `nolock`."""
+    path = path.resolve()
+    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    return mount is None or bool(_NETWORKED.match(mount.fstype)) or "remote" in mount.opts.split(",")
+
+
+class GrowingFile:
+    def __init__(self, path: Path, writable: bool) -> None:
+        self.path = path
+        if writable and not path.exists():
+            path.touch()
+        self._file = io.FileIO(path, "r+" if writable else "r")
+        weakref.finalize(self, self._file.close).atexit = False
+        self.content: Array = np.frombuffer(b"", np.uint8)
+        """What there was at the last `remap`."""
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def size(self) -> int:
+        return os.fstat(self.fileno()).st_size
+
+    def remap(self) -> None:
+        """Batches that are under way keep the old map alive."""
+        if self.size() > len(self.content):
+            self.content = np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def write(self, offset: int, pieces: Iterable[Array]) -> None:
+        self._file.seek(offset)
+        for piece in pieces:
+            rest = piece.data
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+
+@contextlib.contextmanager
+def writing(cells: GrowingFile, index: GrowingFile) -> Iterator[None]:
+    """Keep other processes from writing. The system lets go for one that is killed."""
+    if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
+        import fcntl
+
+        fcntl.flock(index, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(index, fcntl.LOCK_UN)
+    else:
+        lock = filelock.FileLock(index.path.with_suffix(".lock"))
+        # On NFS a lock refreshes only its own file. Opening another fetches its size, and closing it sends what
+        # was written.
+        with (
+            lock.acquire(_PATIENCE, poll_interval=0.002),
+            io.FileIO(index.path, "r+"),
+            io.FileIO(cells.path, "r+"),
+        ):
+            yield

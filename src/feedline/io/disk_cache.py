@@ -1,0 +1,181 @@
+"""A folder of files that threads and processes share, and that is kept under a size."""
+
+import atexit
+import contextlib
+import hashlib
+import os
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from feedline.core.files import make_private_folder
+from feedline.core.spec import Array
+from feedline.core.threads import GLANCE, NEVER, HeldInterrupt, pause, uninterrupted
+from feedline.io.mapping import mapped_array
+
+_MOST_BY_DEFAULT = 50 * 2**30
+_ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")  # its size is in its name, so one in the making counts
+_LOCK_DIGITS = 2  # entries share 256 locks, as a lock file cannot safely be deleted
+
+_parts: dict[Path, int] = {}
+"""Those being written, and by which process."""
+
+
+def cache_folder(name: str) -> Path:
+    import platformdirs
+
+    top = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_path("feedline")
+    return Path(top).expanduser().absolute() / name
+
+
+def size_setting(variable: str) -> int | None:
+    """Bytes, from an environment variable."""
+    import pydantic
+
+    if not (text := os.environ.get(variable)):
+        return None
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except pydantic.ValidationError:
+        raise ValueError(f"{variable} must be a size, such as 500MB or 20GiB, not {text!r}") from None
+
+
+@dataclass(frozen=True)
+class ShardCache:
+    """The least recently used files go first. One that is larger than the limit is kept, alone."""
+
+    folder: Path
+    limit: int
+
+    @classmethod
+    def from_environment(cls) -> "ShardCache":
+        folder, limit = cache_folder("shards-v1"), size_setting("FEEDLINE_REMOTE_CACHE_BYTES")
+        try:
+            make_private_folder(folder / "locks")
+        except OSError as error:
+            raise OSError(
+                f"Cannot keep remote shards in {folder} ({error.strerror}). "
+                "Set FEEDLINE_CACHE to another folder."
+            ) from error
+        if limit is None:
+            held = sum(cls(folder, 0)._entries().values())
+            limit = min((shutil.disk_usage(folder).free + held) // 2, _MOST_BY_DEFAULT)
+        return cls(folder, limit)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ShardCache.from_environment, ()  # it may be loaded on another machine
+
+    def path(self, key: str, size: int) -> Path:
+        digest = hashlib.blake2b(key.encode(errors="surrogatepass"), digest_size=16).hexdigest()
+        return self.folder / f"{digest}-{size}"
+
+    def find(self, key: str, size: int) -> Array | None:
+        """A map of the entry, if it is there."""
+        with contextlib.suppress(FileNotFoundError):
+            content = mapped_array(self.path(key, size))
+            self.touch(key, size)
+            return content if len(content) == size else None
+        return None
+
+    def touch(self, key: str, size: int, age: float = 0) -> None:
+        """Count it as last used so many seconds ago."""
+        with contextlib.suppress(OSError):  # it was evicted, or is another user's
+            os.utime(self.path(key, size), ns=(time.time_ns() - int(age * 1e9),) * 2)
+
+    def get(
+        self, key: str, size: int, write: Callable[[Path], object], stop: threading.Event = NEVER
+    ) -> Array:
+        """A map of the entry. Of those who ask for an absent one together, only one writes it."""
+        if (content := self.find(key, size)) is not None:
+            return content
+        with uninterrupted() as interrupt:
+            return self._written(key, size, write, interrupt, stop)
+
+    def _written(
+        self,
+        key: str,
+        size: int,
+        write: Callable[[Path], object],
+        interrupt: HeldInterrupt,
+        stop: threading.Event,
+    ) -> Array:
+        path = self.path(key, size)
+        part = path.with_suffix(".part")
+        with contextlib.ExitStack() as locks:
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    locks.enter_context(self._lock(path.name[:_LOCK_DIGITS], timeout=0))
+                    break
+                interrupt.allowing(pause, GLANCE, stop)
+            if (content := self.find(key, size)) is not None:
+                return content
+            pause(0, stop)  # before anything is evicted for it
+            for abandoned in self.folder.glob(f"{path.name[:_LOCK_DIGITS]}*.part"):
+                abandoned.unlink(missing_ok=True)
+            try:
+                _parts[part] = os.getpid()
+                while not self._reserve(part, size):
+                    interrupt.allowing(pause, GLANCE, stop)
+                interrupt.allowing(write, part)
+                with part.open("rb+") as file:
+                    os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
+                with self._lock("folder"):  # so that nobody evicts it before we have it mapped
+                    part.replace(path)
+                    self.touch(key, size)
+                    return mapped_array(path)
+            finally:
+                part.unlink(missing_ok=True)
+                _parts.pop(part, None)
+
+    def _reserve(self, part: Path, size: int) -> bool:
+        """Make room and claim it. False while files that others are writing leave too little."""
+        with self._lock("folder"):
+            entries = self._entries()
+            written = {path for path in entries if path.suffix and self._is_being_written(path)}
+            excess, others_write = sum(entries.values()) + size - self.limit, bool(written)
+            # What a killed process left goes first, and even if there is room.
+            for path, length in sorted(entries.items(), key=lambda entry: not entry[0].suffix):
+                if path in written or (excess <= 0 and not path.suffix):
+                    continue
+                with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
+                    path.unlink(missing_ok=True)
+                    excess -= length
+            if excess > 0 and others_write:
+                return False
+            part.touch()
+            return True
+
+    def _entries(self) -> dict[Path, int]:
+        """Their sizes, the least recently used first."""
+        found = []
+        for path in self.folder.iterdir():
+            if match := _ENTRY.fullmatch(path.name):
+                with contextlib.suppress(FileNotFoundError):
+                    found.append((path.stat().st_mtime_ns, path, int(match[1])))
+        return {path: size for _, path, size in sorted(found)}
+
+    def _is_being_written(self, part: Path) -> bool:
+        """The system frees the lock of a writer that was killed."""
+        try:
+            with self._lock(part.name[:_LOCK_DIGITS], timeout=0):
+                return False
+        except TimeoutError:
+            return True
+
+    def _lock(self, name: str, timeout: float = -1) -> contextlib.AbstractContextManager[object]:
+        import filelock
+
+        return filelock.FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.005)
+
+
+@atexit.register
+def _remove_parts() -> None:
+    """Exit does not wait for the threads that write them."""
+    for part, process in _parts.copy().items():
+        if process == os.getpid():
+            with contextlib.suppress(OSError):
+                part.unlink()

@@ -1,0 +1,128 @@
+"""Memory maps of files, and noticing that a mapped file was overwritten."""
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.lazy import Spans
+from feedline.core.errors import FileChanged
+from feedline.core.spec import Array
+
+Bytes: TypeAlias = mmap.mmap | bytes
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+_HAS_STATX = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
+_FEW = 8  # files, which are asked about in less time than it takes to get the GIL back
+
+
+def mapped(path: Path) -> Bytes:
+    """A file's content, read-only. It stays mapped while any view of it lives."""
+    with path.open("rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return b""  # which cannot be mapped
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def blank(size: int) -> mmap.mmap:
+    """Memory to write to. malloc would keep blocks of a CIFAR batch's size after they are freed."""
+    return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+
+
+def evict(content: Bytes) -> None:
+    """Stop counting the pages of a `mapped` file against this process. They come back when read."""
+    if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        content.madvise(mmap.MADV_DONTNEED)
+
+
+def mapped_array(path: Path) -> Array:
+    """A file's content as read-only uint8. Unlike `mapped` it holds no descriptor: shards come in thousands."""
+    with path.open("rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        if os.name != "posix" or not size:  # Windows has handles to spare
+            return np.frombuffer(mapped(path), np.uint8)
+        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+    if address == _MAP_FAILED:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
+    return np.asarray(_Mapping(address, size))
+
+
+class _Mapping:
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
+        weakref.finalize(self, _libc().munmap, address, size).atexit = False  # workers may still be reading
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+    libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    return libc
+
+
+@dataclass
+class Version:
+    """A file as it was found. Copies that keep the time are equal, as on the machines of a cluster."""
+
+    path: Path
+    size: int
+    modified: int
+    inode: int = field(compare=False)
+
+    @classmethod
+    def of(cls, path: Path) -> "Version":
+        status = path.stat()
+        return cls(path, status.st_size, status.st_mtime_ns, status.st_ino)
+
+    def now(self) -> "Version | None":
+        try:
+            return self.of(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def is_overwritten(self) -> bool:
+        """Deleting a file, or renaming another over it, does its map no harm."""
+        return (now := self.now()) is not None and now != self and now.inode == self.inode
+
+
+class MapWatch:
+    """The mapped files of one table. `starts` has the first row of each, and None stands for no file."""
+
+    def __init__(self, files: Sequence[Version | None], starts: Array) -> None:
+        if not 0 < len(files) <= len(starts):
+            raise IndexError(f"{len(starts)} starts for {len(files)} files")
+        self._files, self._starts = files, starts
+        self._paths = Spans.joined([os.fsencode(file.path if file else "") + b"\0" for file in files])
+        self._sizes = np.array([file.size if file else 0 for file in files], np.int64)
+        self._times = np.array([file.modified if file else 0 for file in files], np.int64)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return MapWatch, (self._files, self._starts)  # addresses mean nothing in another process
+
+    def check(self, indices: Array) -> None:
+        """Raise `FileChanged` if a file that holds any of these rows was overwritten."""
+        for number in self._suspects(indices):
+            if (file := self._files[number]) and file.is_overwritten():
+                raise FileChanged(str(file.path))
+
+    def _suspects(self, indices: Array) -> list[int]:
+        """`os.stat` would give up the GIL for every file."""
+        if not _HAS_STATX:
+            return [*set((np.searchsorted(self._starts, indices, side="right") - 1).tolist())]
+        files = kernels.files
+        out = files.room_for(len(self._files))
+        differing = files.of_few if len(self._files) <= _FEW else files.of_many
+        indices = np.require(indices, np.int64, ["C", "W"])
+        count = differing(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
+        return [*out[:count].tolist()]

@@ -1,0 +1,395 @@
+"""The header of a MindRecord shard: its schema, its sibling shards and where its rows lie."""
+
+import functools
+import importlib
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple
+
+import numpy as np
+import pydantic
+
+from feedline.core.errors import DataError
+from feedline.core.spec import Layout, Spec, guess_layout, is_text
+from feedline.io.sniff import refuse_failed_download
+
+Count = Annotated[int, pydantic.Field(ge=0, lt=2**48)]
+Name = Annotated[str, pydantic.Field(pattern="^[0-9A-Za-z_]+$")]
+Type = Literal["int32", "int64", "float32", "float64", "string", "bytes"]
+
+_NUMBERS: tuple[Type, ...] = ("int32", "int64", "float32", "float64")
+_MOST_AXES = 32
+
+PREFIX = 8
+"""Bytes of the length that comes before the header and before each record."""
+LEAST_HEADER, MOST_HEADER = 2**14, 2**27
+LEAST_PAGE, MOST_PAGE = 2**15, 2**28
+
+_ENCRYPTED = b"ENCRYPT"
+_KEYS = re.compile(rb'"(compression_size|header_size|index_fields|page|page_size|schema|shard_\w+|feedline)"')
+_REMEDY = "Copy or write it again"
+
+
+class Model(pydantic.BaseModel, strict=True, frozen=True, defer_build=True):
+    """A part of the header's JSON."""
+
+
+class Field(Model, frozen=True):
+    type: Type
+    shape: tuple[Count | Literal[-1], ...] | None = pydantic.Field(None, max_length=_MOST_AXES)
+
+    @property
+    def is_blob(self) -> bool:
+        return self.type == "bytes" or self.shape is not None
+
+    def __str__(self) -> str:
+        return self.type if self.shape is None else f"{self.type} {list(self.shape)}"
+
+
+class Stored(Model, frozen=True):
+    """A column as it went in, and where it lies."""
+
+    name: str
+    dtype: Annotated[str, pydantic.Field(pattern="^[a-z]{1,12}[0-9]{0,4}$")]
+    shape: tuple[Count | None, ...] = pydantic.Field(max_length=_MOST_AXES)
+    layout: Layout | None
+    field: Name
+    shape_field: Name | None = None
+    """Holds each row's shape, where the number of elements does not give it."""
+
+    @cached_property
+    def spec(self) -> Spec:
+        if self.dtype == "bfloat16":
+            importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+        return Spec(self.dtype, self.shape, self.layout)
+
+
+@dataclass(frozen=True)
+class Schema:
+    fields: Mapping[str, Field]
+    columns: tuple[Stored, ...]
+
+    @classmethod
+    def of_columns(cls, specs: Mapping[str, Spec]) -> "Schema":
+        """For writing."""
+        taken, columns = set(specs), []
+        fields: dict[str, Any] = {}
+        for name, spec in specs.items():
+            legal = re.sub("[^0-9A-Za-z_]", "_", name) or "_"
+            field = name if legal == name else _unused(legal, taken)
+            shape_field = None if _count_gives_shape(spec) else _unused(f"{field}_shape", taken)
+            columns.append(_stored(name, spec, field, shape_field))
+            fields |= _fields_for(columns[-1])
+        return cls(fields, tuple(columns))
+
+    @classmethod
+    def of_fields(cls, fields: Mapping[str, Field], columns: tuple[Stored, ...] | None) -> "Schema":
+        """For reading. Only our own files describe their columns."""
+        if columns is None:
+            return cls(
+                fields, tuple(_stored(name, _spec_of(name, fields[name]), name) for name in sorted(fields))
+            )
+        try:
+            wanted = {name: field for column in columns for name, field in _fields_for(column).items()}
+        except (TypeError, ValueError) as error:
+            raise DataError(f"its header is damaged: {error}") from error
+        whole = all(column.shape_field or _count_gives_shape(column.spec) for column in columns)
+        if wanted != fields or not whole or len({column.name for column in columns}) < len(columns):
+            raise DataError("its header is damaged: the columns do not match the fields")
+        return cls(fields, columns)
+
+    @cached_property
+    def blob_fields(self) -> list[str]:
+        return sorted(name for name, field in self.fields.items() if field.is_blob)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{column.name}: {column.spec}" for column in self.columns)
+
+
+def _stored(name: str, spec: Spec, field: str, shape_field: str | None = None) -> Stored:
+    shape = tuple(None if length is None else int(length) for length in spec.shape)
+    return Stored(
+        name=name,
+        dtype=spec.dtype.name,
+        shape=shape,
+        layout=spec.layout,
+        field=field,
+        shape_field=shape_field,
+    )
+
+
+def _spec_of(name: str, field: Field) -> Spec:
+    shape = [None if length == -1 else length for length in field.shape or ()]
+    layout = guess_layout([2**31 if length is None else length for length in shape])
+    spec = Spec({"string": "str"}.get(field.type, field.type), shape, layout)
+    if not _count_gives_shape(spec):
+        raise DataError(f"its header is damaged: the field {name!r} cannot be {field}")
+    return spec
+
+
+def _fields_for(column: Stored) -> dict[str, Field]:
+    spec, kind = column.spec, _type_for(column.spec)
+    shape = tuple(-1 if length is None else length for length in spec.shape)
+    if column.shape_field:
+        return {
+            column.field: Field(type=kind, shape=None if kind == "bytes" else (-1,)),
+            column.shape_field: Field(type="int64", shape=(len(shape),)),
+        }
+    return {column.field: Field(type=kind, shape=shape if shape and kind != "bytes" else None)}
+
+
+def _type_for(spec: Spec) -> Type:
+    dtype: np.dtype[Any] = spec.dtype
+    if spec == Spec(str):
+        return "string"
+    if is_text(spec) or dtype.kind == "c" or (dtype == np.uint8 and spec.shape):
+        return "bytes"
+    if dtype == np.uint64:
+        return "int64"  # the same bits
+    for kind in _NUMBERS:
+        if np.can_cast(dtype, kind):
+            return kind
+    raise TypeError(f"MindRecord cannot hold {dtype}. Convert the column with T.TypeCast")
+
+
+def _count_gives_shape(spec: Spec) -> bool:
+    return not spec.shape or (spec.shape.count(None) <= 1 and 0 not in spec.shape and not is_text(spec))
+
+
+def _unused(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
+class GroupStart(Model, frozen=True):
+    id: Count
+    offset: Count
+
+
+class Page(Model, frozen=True):
+    page_type: Literal["BLOB_DATA", "RAW_DATA"]
+    page_id: Count
+    page_size: Count
+    page_type_id: Count = 0
+    start_row_id: Count = 0
+    end_row_id: Count = 0
+    row_group_ids: tuple[GroupStart, ...] | None = None
+
+
+class TargetNote(Model, frozen=True):
+    """A column that is tied to `image`."""
+
+    name: str
+    kind: str
+    arguments: dict[str, Any]
+    scale: int = pydantic.Field(ge=1, le=2**16)
+    encoded: Literal["uint8", "uint16"] | None
+    """The dtype of a mask that is stored as an image file."""
+
+
+class _Notes(Model, frozen=True):
+    """What MindRecord has no place for. It lies under the key "feedline", which MindSpore ignores."""
+
+    version: Literal[1, 2]
+    """2 only where there are targets, which a reader of version 1 would leave untied."""
+    columns: tuple[Stored, ...]
+    classes: tuple[str, ...] | None
+    rows: Count
+    targets: tuple[TargetNote, ...] = ()
+    category_ids: tuple[int, ...] | None = None
+
+
+class _Schema(Model, frozen=True):
+    fields: dict[Name, Field] = pydantic.Field(alias="schema", min_length=1)
+    blob_fields: tuple[str, ...] | None = None
+    desc: str = ""
+
+
+class _Json(Model, frozen=True):
+    version: Literal["2.0", "3.0"]
+    header_size: Count
+    page_size: Count
+    schemas: tuple[_Schema] = pydantic.Field(alias="schema")
+    page: tuple[Page, ...] | None
+    shard_addresses: tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
+    shard_id: Count
+    feedline: _Notes | None = None
+
+
+class Group(NamedTuple):
+    """Consecutive rows, and the ranges of the file that hold their records."""
+
+    rows: int
+    blob_start: int
+    blob_stop: int
+    raw_start: int
+    raw_stop: int
+
+
+@dataclass(frozen=True)
+class Header:
+    schema: Schema
+    description: str
+    classes: tuple[str, ...] | None
+    packs_integers: bool
+    shard_names: tuple[str, ...]
+    shard_id: int
+    rows_in_all: int | None
+    """Over all the shards, if that is recorded."""
+    groups: tuple[Group, ...]
+    targets: tuple[TargetNote, ...]
+    category_ids: tuple[int, ...] | None
+
+    @property
+    def rows(self) -> int:
+        return sum(group.rows for group in self.groups)
+
+
+def starts_like(head: bytes) -> bool:
+    """The format has no magic number: only a length, then JSON. Other formats, such as safetensors, do too."""
+    return _starts_with_json(head) and bool(_KEYS.search(head))
+
+
+def _starts_with_json(head: bytes) -> bool:
+    length = int.from_bytes(head[:PREFIX], "little")
+    return 0 < length <= MOST_HEADER and head[PREFIX:].lstrip().startswith(b"{")
+
+
+def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
+    return read(max(size - len(_ENCRYPTED), 0), len(_ENCRYPTED)) == _ENCRYPTED
+
+
+def parse(read: Callable[[int, int], bytes], size: int) -> Header:
+    """The header of a file of `size` bytes, which `read(start, length)` gives."""
+    head = read(0, LEAST_HEADER)
+    if not _starts_with_json(head):
+        refuse_failed_download(head)
+        if is_encrypted(read, size):
+            raise DataError("it is encrypted. Read it with MindSpore and its key, and write a plain copy")
+        if head.startswith(b"SQLite format 3"):
+            raise DataError("it is an SQLite index. Pass the data file, whose name has no .db")
+        raise DataError(f"it is damaged, or is not a MindRecord file: it starts {head[:12]!r}")
+    stop = PREFIX + int.from_bytes(head[:PREFIX], "little")
+    if stop > size:
+        raise DataError(f"it is cut short, within its header. {_REMEDY}")
+    found = _validated((head if stop <= len(head) else read(0, stop))[PREFIX:stop])
+    listed, notes = found.schemas[0], found.feedline
+    schema = Schema.of_fields(listed.fields, notes.columns if notes else None)
+    _require(sorted(listed.blob_fields or ()) == schema.blob_fields, "blob_fields do not match the schema")
+    _require(found.shard_id < len(found.shard_addresses), "shard_id is not among shard_addresses")
+    _require(stop <= found.header_size, "it is longer than header_size")
+    classes, ids = (notes.classes, notes.category_ids) if notes else (None, None)
+    _require(not ids or len(ids) == len(classes or ()), "category_ids do not match the classes")
+    return Header(
+        schema,
+        listed.desc,
+        classes,
+        found.version != "2.0",
+        _base_names(found.shard_addresses),
+        found.shard_id,
+        notes.rows if notes else None,
+        _groups(found, size),
+        notes.targets if notes else (),
+        ids,
+    )
+
+
+@functools.lru_cache(maxsize=1)  # each of a thousand shards may list the same thousand
+def _base_names(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(address.replace("\\", "/").rpartition("/")[2] for address in addresses)
+
+
+def _validated(text: bytes) -> _Json:
+    try:
+        return _Json.model_validate_json(text)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("version",) and isinstance(version := first["input"], str):
+            raise DataError(f"it is MindRecord version {version!r:.20}. Only 2.0 and 3.0 are known") from None
+        if first["loc"] == ("feedline", "version") and type(version := first["input"]) is int:
+            raise DataError(f"it describes its columns in version {version}. Upgrade feedline") from None
+        place = ".".join(map(str, first["loc"])) or "JSON"
+        raise DataError(f"its header is damaged ({place:.80}: {first['msg']}). {_REMEDY}") from None
+
+
+def _require(condition: bool, otherwise: str) -> None:
+    if not condition:
+        raise DataError(f"its header is damaged: {otherwise}. {_REMEDY}")
+
+
+def _groups(found: _Json, size: int) -> tuple[Group, ...]:
+    blobs, raws = [], {}
+    for slot, page in enumerate(found.page or ()):
+        _require(page.page_id == slot and page.page_size <= found.page_size, f"page {slot} is misplaced")
+        start = found.header_size + slot * found.page_size
+        if page.page_size and start + page.page_size > size:
+            raise DataError(f"it is cut short: page {slot} ends past its {size:,} bytes. {_REMEDY}")
+        if page.page_type == "BLOB_DATA":
+            blobs.append((page, start))
+            continue
+        stop = page.page_size
+        for place in sorted(page.row_group_ids or (), key=lambda place: -place.offset):
+            _require(place.id not in raws and place.offset <= stop, f"row group {place.id} is misplaced")
+            raws[place.id], stop = (start + place.offset, start + stop), place.offset
+    groups, rows_before = [], 0
+    for page, start in blobs:
+        rows, (raw_start, raw_stop) = page.end_row_id - page.start_row_id, raws.pop(page.page_type_id, (0, 0))
+        room = min(page.page_size, raw_stop - raw_start) // PREFIX
+        fits = page.start_row_id == rows_before and bool(page.page_size) <= rows <= room
+        _require(fits, f"the rows of page {page.page_id} do not add up")
+        if rows:
+            groups.append(Group(rows, start, start + page.page_size, raw_start, raw_stop))
+        rows_before += rows
+    _require(all(start == stop for start, stop in raws.values()), "a row group has no blob page")
+    return tuple(groups)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What the shards of a dataset that is being written have in common."""
+
+    schema: Schema
+    description: str
+    classes: Sequence[str] | None
+    index_fields: Sequence[str]
+    shard_names: Sequence[str]
+    rows: int
+    targets: Sequence[TargetNote] = ()
+    category_ids: Sequence[int] | None = None
+    header_size: int = LEAST_HEADER
+    page_size: int = LEAST_PAGE
+
+    def header(self, shard_id: int, pages: Sequence[dict[str, Any]]) -> bytes:
+        fields = {name: field.model_dump(exclude_none=True) for name, field in self.schema.fields.items()}
+        columns = [column.model_dump() for column in self.schema.columns]
+        notes = {"version": 1, "columns": columns, "classes": self.classes, "rows": self.rows}
+        if self.targets:
+            notes |= {"version": 2, "targets": [target.model_dump() for target in self.targets]}
+        if self.category_ids:
+            notes["category_ids"] = self.category_ids
+        content = {
+            "version": "3.0",
+            "header_size": self.header_size,
+            "page_size": self.page_size,
+            "schema": [{"blob_fields": self.schema.blob_fields, "desc": self.description, "schema": fields}],
+            "index_fields": [{"index_field": name, "schema_id": 0} for name in self.index_fields] or None,
+            "page": pages or None,
+            "shard_addresses": self.shard_names,
+            "shard_id": shard_id,
+            "compression_size": 0,
+            "statistics": None,
+            "feedline": notes,
+        }
+        text = json.dumps(content, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+        encoded = text.encode(errors="replace")  # a class may be named after a folder that is not UTF-8
+        return len(encoded).to_bytes(PREFIX, "little") + encoded
+
+
+def shard_names(name: str, count: int) -> list[str]:
+    """As MindSpore numbers them."""
+    return [name] if count == 1 else [f"{name}{shard:0{len(str(count - 1))}}" for shard in range(count)]

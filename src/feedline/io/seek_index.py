@@ -1,0 +1,193 @@
+"""Where the entry points of JPEG files are kept: in memory or in a folder, and shared either way."""
+
+import io
+import mmap
+import os
+import warnings
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feedline import kernels
+from feedline.core.files import make_private_folder
+from feedline.core.spec import Array
+from feedline.core.threads import Lock
+from feedline.io.append_log import ScratchFiles
+
+MOST_IN_MEMORY = 256 * 2**20
+
+# A new layout of either file, or a new rule for where entry points lie, is a new version.
+_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
+_PAIR = 16  # bytes: a key, and the place of its entry
+_PIECE = 2**16  # bytes of those read at a time
+_NOTHING = np.frombuffer(b"", np.uint8)
+
+
+class IndexFiles:
+    """One process's hold on a seek index: two files that only grow, and a table of the keys read so far.
+
+    Writers take no lock. A write that is torn, lost or interleaved leaves a key that points at no entry with a
+    good checksum, and then the decoder makes the entry again.
+    """
+
+    def __init__(self, keys_path: Path, entries_path: Path, most_bytes: int | None) -> None:
+        self.growing = True
+        self._most_bytes = most_bytes
+        self._lock = Lock()
+        try:
+            self._keys, self._entries = self._open(keys_path, "a+"), self._open(entries_path, "a+")
+        except OSError:
+            if not keys_path.is_file():
+                raise
+            self.growing = False  # a read-only index still serves the files that it knows
+            self._keys, self._entries = self._open(keys_path, "r"), self._open(entries_path, "r")
+        self._key_reader, self._unread = self._open(keys_path, "r"), b""
+        self._table, self._count = np.zeros((1024, 2), np.int64), 0
+        self._mapped = _NOTHING
+
+    def _open(self, path: Path, mode: str) -> io.FileIO:
+        file = io.FileIO(path, mode)
+        weakref.finalize(self, file.close).atexit = False
+        return file
+
+    def size(self) -> int:
+        return _size(self._keys) + _size(self._entries)
+
+    def count(self) -> int:
+        with self._lock:
+            self._read_keys()
+            return self._count
+
+    def find(self, keys: Array, places: Array) -> Array:
+        """Fill `places`, with -1 for a key that has no entry, and return the bytes that they count in.
+
+        System calls are few, since each gives up the GIL: in memory, none while every key is known.
+        """
+        with self._lock:
+            absent, furthest = kernels.hashing.find(self._table, keys, places)
+            if absent and self._read_keys():
+                _, furthest = kernels.hashing.find(self._table, keys, places)
+            # Touching a map beyond the end of its file would kill the process, and anyone may cut a folder's.
+            shrunk = self._most_bytes is None and _size(self._entries) < len(self._mapped)
+            if shrunk or furthest >= len(self._mapped):
+                self._map()
+            return self._mapped
+
+    def add(self, keys: Array, places: Array, entries: Array) -> None:
+        """Append entries, and then their keys. `places` count in `entries`."""
+        with self._lock:
+            if self._most_bytes and self.growing:
+                needed = _size(self._entries) + entries.nbytes + _PAIR * (self._count + len(keys))
+                self.growing = needed <= self._most_bytes
+            if not self.growing:
+                return
+            try:
+                pairs = np.empty((len(keys), 2), np.int64)
+                _append(self._entries, entries.data)
+                start = self._entries.tell() - entries.nbytes  # which depends on the other writers
+                pairs[:, 0], pairs[:, 1] = keys, start + places
+                padding = bytes(-len(self._unread) % _PAIR)  # after a writer that was cut short
+                _append(self._keys, padding + pairs.tobytes())
+                if padding:
+                    self._read_keys()
+            except OSError as error:
+                self.growing = False
+                warnings.warn(
+                    f"The seek index cannot grow ({error}), so further files are decoded in full, with the "
+                    f"same pixels. Make room for {self._entries.name}, or choose another folder.",
+                    stacklevel=1,
+                )
+            else:
+                self._remember(pairs)  # these may replace damaged entries, whose keys are not absent
+
+    def _read_keys(self) -> bool:
+        """Take in what was added since the last time, and say if there was any."""
+        found = False
+        while True:
+            piece = self._key_reader.read(_PIECE)
+            content = self._unread + piece
+            pairs = np.frombuffer(content, np.int64, len(content) // _PAIR * 2).reshape(-1, 2)
+            self._unread = content[pairs.nbytes :]
+            if len(pairs):
+                self._remember(pairs)
+                found = True
+            if len(piece) < _PIECE:
+                return found
+
+    def _remember(self, pairs: Array) -> None:
+        needed = (self._count + len(pairs)) * 4 // 3 + 1
+        if needed > len(self._table):
+            old, self._table = self._table, np.zeros((1 << needed.bit_length(), 2), np.int64)
+            kernels.hashing.insert(self._table, old)
+        # Too high until the end, in case of Ctrl-C: a table that filled up unnoticed would be searched for ever.
+        before, self._count = self._count, self._count + len(pairs)
+        self._count = before + kernels.hashing.insert(self._table, np.require(pairs, requirements="W"))
+
+    def _map(self) -> None:
+        """Decoders that are running keep the old map alive."""
+        try:
+            content = mmap.mmap(self._entries.fileno(), 0, access=mmap.ACCESS_READ)
+        except (ValueError, OSError):  # it is empty, or cannot be mapped: its entries count as damaged
+            self._mapped = _NOTHING
+        else:
+            self._mapped = np.frombuffer(content, np.uint8)
+
+
+def _size(file: io.FileIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _append(file: io.FileIO, content: bytes | memoryview) -> None:
+    if file.write(content) != len(content):
+        raise OSError("the disk is full")
+
+
+class SeekIndex:
+    """Threads share one index. So do the processes of a machine that unpickle it, and all users of a folder.
+
+    One in memory holds nothing until it is used or pickled.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        self.folder = None if folder is None else Path(folder).expanduser().absolute()
+        self._scratch: ScratchFiles | None = None
+        # Both by process, since forks would share file positions and locks.
+        self._stores: dict[int, IndexFiles] = {}
+        self._locks: dict[int, Lock] = {}
+        if self.folder:
+            self.store()  # a folder that cannot be used is an error now
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.store()
+        return self.__dict__ | {"_stores": {}, "_locks": {}}
+
+    def store(self) -> IndexFiles:
+        process = os.getpid()
+        with self._locks.setdefault(process, Lock()):
+            if process not in self._stores:
+                self._stores[process] = self._in_folder(self.folder) if self.folder else self._in_memory()
+            return self._stores[process]
+
+    def describe(self) -> str:
+        store = self.store()
+        place = f"in {self.folder}" if self.folder else f"in memory (up to {MOST_IN_MEMORY >> 20} MiB)"
+        state = "" if store.growing else "; it cannot grow, so other files are decoded in full"
+        return f"seek index {place}: {store.count():,} files, {store.size() / 2**20:,.1f} MiB{state}"
+
+    @staticmethod
+    def _in_folder(folder: Path) -> IndexFiles:
+        keys, entries = (folder / name for name in _NAMES)
+        try:
+            make_private_folder(folder)
+            return IndexFiles(keys, entries, None)
+        except OSError as error:
+            problem = f"a seek index cannot be kept in {folder} ({error.strerror})"
+            raise type(error)(f"{problem}. Give a folder that can be written, or True for memory.") from error
+
+    def _in_memory(self) -> IndexFiles:
+        if not (self._scratch and self._scratch.reachable()):
+            self._scratch = ScratchFiles(2)
+        keys, entries = self._scratch.paths
+        return IndexFiles(keys, entries, MOST_IN_MEMORY)

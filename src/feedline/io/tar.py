@@ -1,0 +1,161 @@
+"""An index of a WebDataset shard: a tar archive in which a sample's files share a name up to the dot."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from feedline import kernels
+from feedline.core.errors import DataError, listing
+from feedline.core.spec import Array
+from feedline.io.sniff import refuse_failed_download
+
+VERSION = 1
+MOST_EXTENSIONS = 256
+
+_MEMBERS_AT_ONCE, _KEY_BYTES_AT_ONCE = 1 << 16, 1 << 22
+_ARRAYS = "starts", "sizes", "keys", "key_bounds"
+_COMPRESSED = b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"PK\x03\x04"
+
+
+@dataclass(frozen=True)
+class TarIndex:
+    extensions: list[str]
+    """In lower case, in order of appearance."""
+    starts: Array
+    sizes: Array
+    """By extension, then sample. A sample that lacks one has the start 0."""
+    keys: Array
+    key_bounds: Array
+    """The bytes of the keys, and where each sample's begins and ends."""
+
+    def __len__(self) -> int:
+        return len(self.key_bounds)
+
+    def key(self, row: int) -> str:
+        start, end = self.key_bounds[row].tolist()
+        return self.keys[start:end].tobytes().decode(errors="backslashreplace")
+
+    def save(self, path: Path) -> None:
+        with path.open("wb") as file:
+            np.savez(file, version=VERSION, **vars(self))
+
+    @classmethod
+    def load(cls, path: Path, tar_size: int) -> "TarIndex | None":
+        """None if it is absent, damaged or of another version."""
+        try:
+            with path.open("rb") as file, np.load(file) as stored:
+                # NumPy would trust a damaged shape, and stop before the checksum that follows the data.
+                if stored.zip.testzip() or stored["version"] != VERSION:
+                    return None
+                index = cls(stored["extensions"].tolist(), *(stored[name] for name in _ARRAYS))
+                return index if index._fits(tar_size) else None
+        except Exception:  # zipfile, its decompressors and NumPy fail in many ways, and a new index mends all
+            return None
+
+    def _fits(self, tar_size: int) -> bool:
+        return (
+            isinstance(self.extensions, list)
+            and all(isinstance(extension, str) for extension in self.extensions)
+            and self.starts.shape == self.sizes.shape == (len(self.extensions), len(self))
+            and self.keys.dtype == np.uint8
+            and self.keys.ndim == 1
+            and self.key_bounds.max(initial=0) <= len(self.keys)
+            and self.starts.dtype == self.sizes.dtype == self.key_bounds.dtype == np.int64
+            and self.key_bounds.shape[1:] == (2,)
+            and bool(((self.starts >= 0) & (self.sizes >= 0) & (self.sizes <= tar_size - self.starts)).all())
+        )
+
+
+def starts_like(head: bytes) -> bool:
+    return head[257:262] == b"ustar"
+
+
+def index_of(tar: Array) -> TarIndex:
+    members, keys = _members(tar)
+    extensions, columns = _extensions(tar, members)
+    begins_run = np.diff(members["key"], prepend=~members["key"][:1]) != 0
+    firsts, rows = np.flatnonzero(begins_run), np.cumsum(begins_run) - 1
+    ends = members["key_end"]
+    key_bounds = np.stack([np.concatenate([[0], ends])[firsts], ends[firsts]], axis=1)
+    if len(members) < len(firsts) * len(extensions):
+        rows, key_bounds = _reunited(members["key"][firsts], rows, columns, key_bounds)
+    starts, sizes = np.zeros((2, len(extensions), len(key_bounds)), np.int64)
+    starts[columns, rows], sizes[columns, rows] = members["start"], members["size"]
+    index = TarIndex(extensions, starts, sizes, keys, key_bounds)
+    if len(lost := np.flatnonzero(starts[columns, rows] != members["start"])):
+        name = f"{index.key(rows[lost[0]])}.{extensions[columns[lost[0]]]}"
+        raise DataError(f"it holds {name!r} twice. Give each sample a name of its own")
+    return index
+
+
+def entries_of(tar: Array, most: int | None = None) -> tuple[list[str], Array]:
+    """The name and the `MEMBER` of every entry, or of the first few. Folders and links are among them."""
+    members, names = _members(tar, everything=True, most=most)
+    text, bounds = names.tobytes(), pairwise([0, *members["key_end"].tolist()])
+    return [text[start:end].decode(errors="surrogateescape") for start, end in bounds], members
+
+
+def _members(tar: Array, everything: bool = False, most: int | None = None) -> tuple[Array, Array]:
+    walker = kernels.tar
+    found, keys, at, filled, outcome = list[Array](), [], 0, 0, walker.FULL
+    while outcome == walker.FULL and not (most and found):
+        members = np.empty(most or _MEMBERS_AT_ONCE, walker.MEMBER)
+        text = np.empty(_KEY_BYTES_AT_ONCE, np.uint8)
+        outcome, at, count = walker.walk(tar, at, members, text, everything)
+        members = members[:count].copy()
+        keys.append(text[: members["key_end"].max(initial=0)].copy())
+        members["key_end"] += filled
+        filled += len(keys[-1])
+        found.append(members)
+    if outcome not in (walker.DONE, walker.FULL):
+        raise DataError(_problem(tar, outcome, at))
+    return np.concatenate(found), np.concatenate(keys)
+
+
+def _problem(tar: Array, outcome: int, at: int) -> str:
+    walker, header = kernels.tar, tar[at : at + 512].tobytes()
+    if not at and not starts_like(header):
+        refuse_failed_download(header)
+        if header.startswith(_COMPRESSED):
+            return (
+                "it is compressed, so its samples cannot be reached at random. Decompress it to a .tar file"
+            )
+        if outcome == walker.DAMAGED or len(header) < walker.BLOCK:
+            return "it is not a tar archive"
+    name = header[:100].partition(b"\0")[0].decode(errors="replace")
+    return {
+        walker.DAMAGED: f"the header at byte {at:,} is damaged. Download or copy it again",
+        walker.CUT_SHORT: f"it is cut short, at {len(tar):,} bytes. Download or copy it again",
+        walker.LONG_NAME: f"the name at byte {at:,} is longer than {walker.LONGEST_NAME:,} bytes",
+        walker.LINK: f"{name!r} is a link or a sparse file. Pack with tar --dereference --hard-dereference",
+    }[outcome]
+
+
+def _extensions(tar: Array, members: Array) -> tuple[list[str], Array]:
+    """The distinct ones, and each member's place among them."""
+    numbers: dict[str, int] = {}
+    columns, waiting = np.empty(len(members), np.int64), np.arange(len(members))
+    hashes = np.ascontiguousarray(members["extension"])
+    for _ in range(MOST_EXTENSIONS + 1):
+        if not len(waiting):
+            return list(numbers), columns
+        start, size = members["name"][waiting[0]], members["name_size"][waiting[0]]
+        text = tar[start : start + size].tobytes().decode(errors="backslashreplace").lower()
+        same = hashes[waiting] == hashes[waiting[0]]
+        columns[waiting[same]] = numbers.setdefault(text, len(numbers))
+        waiting = waiting[~same]
+    raise DataError(
+        f"its files have more than {MOST_EXTENSIONS} extensions, such as {listing(numbers, 3)}. An extension "
+        "begins at the first dot of a file's name, so take the other dots out of the names"
+    )
+
+
+def _reunited(keys: Array, runs: Array, columns: Array, key_bounds: Array) -> tuple[Array, Array]:
+    """`tar` packs a folder in no order, which parts a sample's files. Keys that truly repeat stay apart."""
+    _, firsts, same_as = np.unique(keys, return_index=True, return_inverse=True)
+    kept = np.sort(firsts)
+    rows = np.searchsorted(kept, firsts[same_as])[runs]
+    cells = np.sort(rows * MOST_EXTENSIONS + columns)
+    return (runs, key_bounds) if (cells[1:] == cells[:-1]).any() else (rows, key_bounds[kept])

@@ -1,0 +1,91 @@
+"""Wide loads and stores that go through arrays, so that `NUMBA_BOUNDSCHECK=1` checks them.
+
+Kernels that follow offsets found in a file use these instead of raw addresses. The arrays are flat and
+contiguous.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from feedline.kernels.compiling.numba_internals import cgutils, populate_array
+from feedline.kernels.simd import Vector, instruction
+
+_WORD = ir.IntType(64)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, values: Any, to: Any, size: int) -> Any:
+    """To `size` bytes at an index of an array, which are the first two arguments."""
+    kind = signature.args[0]
+    array, index = context.make_array(kind)(context, builder, values[0]), values[1]
+    if context.enable_boundscheck:
+        last = builder.add(index, _WORD(size * 8 // kind.dtype.bitwidth - 1))
+        for end in (index, last):
+            cgutils.do_boundscheck(context, builder, end, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [index]), to.as_pointer())
+
+
+def reader(lanes: int) -> Callable[..., Any]:
+    """`read(array, index)`: `lanes` elements as a vector."""
+
+    def read(typing: Any, array: Any, index: Any) -> Any:
+        result = Vector(array.dtype, lanes)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            to, size = context.get_value_type(result), lanes * array.dtype.bitwidth // 8
+            return builder.load(_pointer(context, builder, signature, values, to, size), align=1)
+
+        return result(array, types.int64), emit
+
+    return instruction(read)
+
+
+@instruction
+def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
+    """Store the bytes of a vector or a number."""
+    bits = value.lanes * value.element.bitwidth if isinstance(value, Vector) else value.bitwidth
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(
+            values[2], _pointer(context, builder, signature, values, values[2].type, bits // 8), align=1
+        )
+
+    return types.none(array, types.int64, value), emit
+
+
+@instruction
+def read_word(typing: Any, array: Any, index: Any) -> Any:
+    """Eight bytes as a uint64. Numba runs on little-endian processors only."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_pointer(context, builder, signature, values, _WORD, 8), align=1)
+
+    return types.uint64(array, types.int64), emit
+
+
+@instruction
+def read_bits(typing: Any, array: Any, position: Any) -> Any:
+    """A uint64 that starts with the next 57 or more bits from a bit position, highest bit first."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        at_byte = values[0], builder.lshr(values[1], _WORD(3))
+        word = builder.load(_pointer(context, builder, signature, at_byte, _WORD, 8), align=1)
+        return builder.shl(builder.bswap(word), builder.and_(values[1], _WORD(7)))
+
+    return types.uint64(array, types.int64), emit
+
+
+@instruction
+def bytes_at(typing: Any, address: Any, length: Any) -> Any:
+    """Memory that the caller keeps alive, as a uint8 array."""
+    result = types.Array(types.uint8, 1, "C")
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        array, one = context.make_array(result)(context, builder), _WORD(1)
+        data = builder.inttoptr(values[0], array.data.type)
+        populate_array(array, data=data, shape=[values[1]], strides=[one], itemsize=one, meminfo=None)
+        return array._getvalue()
+
+    return result(types.int64, types.int64), emit

@@ -1,0 +1,57 @@
+"""Edits: the instructions that `kernels.pixels` runs on an image. Importing this does not load Numba."""
+
+import enum
+
+import numpy as np
+
+
+class Kind(enum.IntEnum):
+    """What an edit does, and what its `amount` means."""
+
+    NOTHING = 0
+    # Blends. The amount is a factor: 1 keeps the image, and 0 gives black, grey or a smoothed image.
+    BRIGHTNESS = enum.auto()
+    CONTRAST = enum.auto()
+    SATURATION = enum.auto()
+    SHARPNESS = enum.auto()
+    HUE = enum.auto()  # turns of the colour wheel
+    HSV = enum.auto()  # the same, and `matrix` begins with factors for saturation and value
+    PERMUTE = enum.auto()  # of the channels: a place in ORDERS
+    # From each level to another.
+    INVERT = enum.auto()
+    POSTERIZE = enum.auto()  # bits to keep
+    SOLARIZE = enum.auto()  # the least level that is inverted
+    SOLARIZE_ADD = enum.auto()  # what levels under 128 gain
+    AUTOCONTRAST = enum.auto()
+    EQUALIZE = enum.auto()
+    BLUR = enum.auto()  # sigma
+    WARP = enum.auto()
+    # A weighted sum of several versions of the image. The amount is the weight of the version at hand.
+    FORK = enum.auto()  # begin the sum, and keep the image
+    MIX = enum.auto()  # add to the sum, and go back to the kept image
+    JOIN = enum.auto()  # the sum becomes the image
+    # Policies speak of these, and `kernels.pixels` writes each as a WARP.
+    ROTATE = enum.auto()  # degrees
+    SHEAR_X = enum.auto()  # a slope
+    SHEAR_Y = enum.auto()
+    SHIFT_X = enum.auto()  # pixels
+    SHIFT_Y = enum.auto()
+    SLIDE_X = enum.auto()  # a share of the side, cut to whole pixels
+    SLIDE_Y = enum.auto()
+
+
+FILTERS = ("nearest", "bilinear", "bicubic")
+NEAREST, BILINEAR, BICUBIC = range(3)
+ORDERS = ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))
+
+EDIT = np.dtype(
+    [
+        ("kind", np.int32),
+        ("filter", np.int32),  # of a warp
+        ("amount", np.float64),
+        ("radius", np.int32, (2,)),  # of a blur: across, then down
+        ("matrix", np.float64, (8,)),  # of a warp, as Pillow has it: from a place in the result to its source
+        ("fill", np.float64, (3,)),  # of a warp
+    ]
+)
+"""All zeros is an edit that does nothing."""

@@ -1,0 +1,94 @@
+"""Reading many files, or asking after them, in one call, through the C library of a POSIX system."""
+
+import os
+
+import numpy as np
+from numba import types
+
+from feedline.core.spec import Array
+from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.simd import address_of
+
+# Linked by name, unlike ctypes functions, so that the kernel can be cached.
+_strlen = types.ExternalFunction("strlen", types.intp(types.intp))
+_open = types.ExternalFunction("open", types.intc(types.intp, types.intc))
+_lseek = types.ExternalFunction("lseek", types.int64(types.intc, types.int64, types.intc))
+_pread = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.int64))
+_close = types.ExternalFunction("close", types.intc(types.intc))
+
+_FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
+_SEEK_END = os.SEEK_END
+
+
+@kernel
+def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array) -> int:
+    """Read files into `memory` until one fails or does not fit, and return how many were read.
+
+    `paths` holds the addresses of C strings. Their lengths count the NUL, and one with another inside fails.
+    """
+    used = 0
+    for row in range(len(paths)):
+        if _strlen(paths[row]) + 1 != path_lengths[row]:
+            return row
+        file = _open(paths[row], _FLAGS)
+        if file < 0:
+            return row
+        address, length = address_of(memory) + used, _lseek(file, 0, _SEEK_END)
+        complete = 0 < length <= len(memory) - used and _pread(file, address, length, 0) == length
+        _close(file)
+        if not complete:
+            return row
+        addresses[row], lengths[row] = address, length
+        used += length
+    return len(paths)
+
+
+_statx = types.ExternalFunction(
+    "statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp)
+)
+
+_AT_FDCWD, _STATX_MTIME, _STATX_SIZE = -100, 0x40, 0x200
+_SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 64-bit words
+
+
+def room_for(files: int) -> Array:
+    return np.empty(2 * files + _WORDS, np.int64)
+
+
+@helper
+def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+    """List in `out` the files that hold these rows and lack their size or time, and return their count.
+
+    `paths` holds the addresses of C strings, and `starts` each file's first row. One of size 0 is passed over.
+    `out` is from `room_for`, and the rest of it is scratch: making arrays here would be slow to compile.
+    """
+    seen, status = out[len(paths) : -_WORDS], out[-_WORDS:]
+    unseen, count = len(paths), 0
+    for file in range(len(paths)):
+        seen[file] = False
+    for index in indices:
+        if not unseen:
+            break
+        file, above = 0, len(paths)
+        while above - file > 1:
+            middle = (file + above) // 2
+            file, above = (middle, above) if starts[middle] <= index else (file, middle)
+        if seen[file] or not sizes[file]:
+            continue
+        seen[file], unseen = True, unseen - 1
+        failed = _statx(_AT_FDCWD, paths[file], 0, _STATX_MTIME | _STATX_SIZE, address_of(status))
+        time = status[_SECONDS] * 10**9 + (status[_NANOSECONDS] & 0xFFFFFFFF)
+        if failed or status[_SIZE] != sizes[file] or time != times[file]:
+            out[count] = file
+            count += 1
+    return count
+
+
+@with_gil
+def of_few(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+    return _differing(paths, sizes, times, starts, indices, out)
+
+
+@kernel
+def of_many(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+    return _differing(paths, sizes, times, starts, indices, out)

@@ -1,0 +1,363 @@
+"""Vectors and raw memory for kernels, as portable LLVM: each processor gets its own instructions.
+
+LLVM vectorises long loops by itself, but not rows of 30 pixels, reversals or transposes.
+
+It can see that `pointer[place]` walks through memory, but not that `load(address + place)` does.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from feedline.kernels.compiling.numba_internals import cgutils
+
+LANES = 16
+
+
+class Vector(types.Type):  # type: ignore[misc]
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"{element}x{lanes}")
+
+
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+register_model(Vector)(_VectorModel)
+
+
+def instruction(typing: Callable[..., Any]) -> Callable[..., Any]:
+    made: Callable[..., Any] = intrinsic(typing)
+    return made
+
+
+def _lanes(numbers: Iterable[int]) -> Any:
+    chosen = list(numbers)
+    return ir.Constant(ir.VectorType(ir.IntType(32), len(chosen)), chosen)
+
+
+def loader(dtype: type[np.generic], lanes: int | None = None) -> Callable[..., Any]:
+    """`load(address)`: a vector of `lanes` elements, or one number, at any alignment."""
+    element = numba.from_dtype(np.dtype(dtype))
+    result = Vector(element, lanes) if lanes else element
+
+    def load(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pointer = builder.inttoptr(values[0], context.get_value_type(result).as_pointer())
+            return builder.load(pointer, align=1)
+
+        return result(types.int64), emit
+
+    return instruction(load)
+
+
+def shuffler(order: Iterable[int]) -> Callable[..., Any]:
+    """`shuffle(first, second)`: the lanes named by `order`, counting through both vectors."""
+    chosen = list(order)
+
+    def shuffle(typing: Any, first: Any, second: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.shuffle_vector(*values, _lanes(chosen))
+
+        return Vector(first.element, len(chosen))(first, second), emit
+
+    return instruction(shuffle)
+
+
+def converter(dtype: type[np.generic]) -> Callable[..., Any]:
+    """`convert(vector)`: each lane cast as C would."""
+    target = numba.from_dtype(np.dtype(dtype))
+
+    def convert(typing: Any, vector: Any) -> Any:
+        source, result = vector.element, Vector(target, vector.lanes)
+        if isinstance(target, types.Float):
+            cast = "sitofp" if source.signed else "uitofp"
+        elif isinstance(source, types.Float):
+            cast = "fptosi"
+        elif target.bitwidth < source.bitwidth:
+            cast = "trunc"
+        else:
+            cast = "sext" if source.signed else "zext"
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, cast)(values[0], context.get_value_type(result))
+
+        return result(vector), emit
+
+    return instruction(convert)
+
+
+def reinterpreter(dtype: type[np.generic]) -> Callable[..., Any]:
+    """`reinterpret(vector)`: the same bytes, as lanes of another type."""
+    target = numba.from_dtype(np.dtype(dtype))
+
+    def reinterpret(typing: Any, vector: Any) -> Any:
+        result = Vector(target, vector.lanes * vector.element.bitwidth // target.bitwidth)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.bitcast(values[0], context.get_value_type(result))
+
+        return result(vector), emit
+
+    return instruction(reinterpret)
+
+
+@instruction
+def store(typing: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=1)
+
+    return types.none(types.int64, value), emit
+
+
+@instruction
+def stream(typing: Any, address: Any, line: Any) -> Any:
+    """Store a whole, aligned cache line without first reading it into the caches. A `fence` must follow."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        stored = builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=64)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+    return types.none(types.int64, line), emit
+
+
+@instruction
+def fence(typing: Any) -> Any:
+    """Let other threads see all that was streamed."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.none(), emit
+
+
+@instruction
+def splat(typing: Any, number: Any) -> Any:
+    """`LANES` copies of a number."""
+    result = Vector(number, LANES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _spread(context, builder, values[0], number, result)
+
+    return result(number), emit
+
+
+@instruction
+def set_bytes(typing: Any, address: Any, value: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(values[0], cgutils.voidptr_t), values[2], values[1])
+
+    return types.none(types.int64, types.uint8, types.int64), emit
+
+
+@instruction
+def prefetch(typing: Any, address: Any) -> Any:
+    """Ask for a cache line early. Any address is safe."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        word = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for_reading, into_level_two, of_data = word(0), word(2), word(1)
+        builder.call(
+            hint, [builder.inttoptr(values[0], cgutils.voidptr_t), for_reading, into_level_two, of_data]
+        )
+
+    return types.none(types.int64), emit
+
+
+@instruction
+def rarely(typing: Any, condition: Any) -> Any:
+    """The condition, with a hint that keeps what it guards out of the way of a hot loop."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(cgutils.bool_t, [cgutils.bool_t] * 2)
+        expect = cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1")
+        return builder.call(expect, [values[0], cgutils.false_bit])
+
+    return types.boolean(types.boolean), emit
+
+
+@instruction
+def address_of(typing: Any, array: Any) -> Any:
+    """Where an array starts. Numba frees an array after its last use, so pass only those a caller holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, ir.IntType(64))
+
+    return types.int64(array), emit
+
+
+@instruction
+def clamp(typing: Any, vector: Any, low: Any, high: Any) -> Any:
+    """Signed whole numbers, kept from `low` to `high`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = values[0]
+        for beyond, value, kind in zip("<>", values[1:], signature.args[1:], strict=True):
+            bound = _spread(context, builder, value, kind, vector)
+            result = builder.select(builder.icmp_signed(beyond, result, bound), bound, result)
+        return result
+
+    return vector(vector, low, high), emit
+
+
+@instruction
+def first_equal(typing: Any, vector: Any, number: Any) -> Any:
+    """The first lane that holds `number`, or else the count of lanes, which is under 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        equal = builder.icmp_signed("==", values[0], _spread(context, builder, values[1], number, vector))
+        zeros = builder.cttz(builder.bitcast(equal, ir.IntType(vector.lanes)), cgutils.false_bit)
+        return builder.zext(zeros, ir.IntType(64))
+
+    return types.int64(vector, number), emit
+
+
+@instruction
+def any_set(typing: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        nonzero = builder.icmp_signed("!=", values[0], values[0].type(None))
+        return cgutils.is_true(builder, builder.bitcast(nonzero, ir.IntType(vector.lanes)))
+
+    return types.boolean(vector), emit
+
+
+@instruction
+def dot_pairs(typing: Any, left: Any, right: Any) -> Any:
+    """Multiply int16 lanes, and add each two neighbours into one int32. On x86 that is one instruction."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        products = builder.mul(*(builder.sext(v, ir.VectorType(ir.IntType(32), left.lanes)) for v in values))
+        halves = (_lanes(range(start, left.lanes, 2)) for start in (0, 1))
+        return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+
+    return Vector(types.int32, left.lanes // 2)(left, left), emit
+
+
+def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """A number in every lane of `vector`, cast to its element. A vector stays as it is."""
+    if isinstance(kind, Vector):
+        return value
+    empty = ir.Constant(context.get_value_type(vector), None)
+    first = builder.insert_element(
+        empty, context.cast(builder, value, kind, vector.element), ir.IntType(32)(0)
+    )
+    return builder.shuffle_vector(first, empty, _lanes([0] * vector.lanes))
+
+
+def _define(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats: str = "") -> None:
+    """An operator between a vector and its like or a number, given LLVM's names for it."""
+
+    def result_of(left: Any, right: Any) -> Any:
+        return (
+            left if isinstance(left, Vector) and (left == right or isinstance(right, types.Number)) else None
+        )
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, other = signature.args
+        if isinstance(vector.element, types.Float):
+            name = floats
+        else:
+            name = signed if vector.element.signed else unsigned or signed
+        return getattr(builder, name)(values[0], _spread(context, builder, values[1], other, vector))
+
+    type_callable(symbol)(lambda context: result_of)
+    lower_builtin(symbol, Vector, Vector)(emit)
+    lower_builtin(symbol, Vector, types.Number)(emit)
+
+
+_define(operator.add, "add", floats="fadd")
+
+
+_define(operator.sub, "sub", floats="fsub")
+
+
+_define(operator.mul, "mul", floats="fmul")
+
+
+_define(operator.truediv, "sdiv", floats="fdiv")
+
+
+_define(operator.and_, "and_")
+
+
+_define(operator.or_, "or_")
+
+
+_define(operator.lshift, "shl")
+
+
+_define(operator.rshift, "ashr", "lshr")
+
+load_byte = loader(np.uint8)
+load_bytes = loader(np.uint8, LANES)
+
+
+def _extreme(comparison: str) -> Callable[..., Any]:
+    def extreme(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.select(builder.icmp_unsigned(comparison, *values), *values)
+
+        return left(left, left), emit
+
+    return instruction(extreme)
+
+
+minimum, maximum = _extreme("<"), _extreme(">")
+
+
+@instruction
+def excess(typing: Any, left: Any, right: Any) -> Any:
+    """`left - right`, or 0 where that would be negative."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind, name = values[0].type, f"llvm.usub.sat.v{left.lanes}i{left.element.bitwidth}"
+        subtract = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * 2), name)
+        return builder.call(subtract, values)
+
+    return left(left, left), emit
+
+
+@instruction
+def where_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.icmp_unsigned("==", *values[:2]), *values[2:])
+
+    return left(left, left, left, left), emit
+
+
+@instruction
+def copy_run(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """`count` bytes from one address to another, which do not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), emit
+
+
+def _pointer_to(dtype: type[np.generic]) -> Callable[..., Any]:
+    result = types.CPointer(numba.from_dtype(np.dtype(dtype)))
+
+    def point(typing: Any, address: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.inttoptr(values[0], context.get_value_type(result))
+
+        return result(types.int64), emit
+
+    return instruction(point)
+
+
+bytes_at, ints_at = _pointer_to(np.uint8), _pointer_to(np.int32)
+floats_at, doubles_at = _pointer_to(np.float32), _pointer_to(np.float64)

@@ -1,1 +1,0 @@
-"""Vectors, pointers and blocks of raw memory: what other kernels are written with."""

@@ -1,1 +1,0 @@
-"""Which row comes at each position of an epoch."""

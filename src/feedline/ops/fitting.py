@@ -1,0 +1,389 @@
+"""Reading a stored target, and checking that it fits its image."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column, image_sizes
+from feedline.batch.context import Samples
+from feedline.batch.lazy import Files, Spans
+from feedline.batch.objects import Annotations, as_corners
+from feedline.core.errors import DataError, RowError, renumbering
+from feedline.core.spec import Array, Spec, image_axes, is_image, resized
+from feedline.io import raw
+from feedline.io.decoder import Pictures
+from feedline.io.raw import stored_masks
+from feedline.ops import following
+from feedline.ops.apply_moves import moved
+from feedline.ops.decoding import ENCODED, Decode
+from feedline.ops.following import WITH_SIZE, with_sizes
+from feedline.ops.image import as_hwc
+from feedline.ops.moves import ResizeMove
+from feedline.ops.step import Example, Specs, Step
+from feedline.ops.targets import Aligned, Mask, Matrix, Objects, Target
+
+_BINARY = (0, 0), (255, 1)
+
+_HARMLESS_SHARE, _HARMLESS_PIXELS = 0.05, 2
+_MOST_SHARE = 2
+_MIN_BOXES_JUDGED = 4
+
+PATHS = Spec(str)
+
+
+@dataclass(frozen=True)
+class MaskReader:
+    mask: Mask
+    dtype: np.dtype[np.generic] | None = None
+    """Of the classes. While it is being learned, each mask keeps its own."""
+
+    def read(self, column: Column, spec: Spec, buffers: Buffers) -> list[Array]:
+        """`spec` is that of the stored column: files' contents, or arrays."""
+        masks = []
+        for row, (pixels, lossy) in enumerate(self._stored(column, spec, buffers)):
+            try:
+                masks.append(self._narrowed(self._classes(pixels, lossy)))
+            except DataError as error:
+                raise RowError(row, str(error)) from None
+        return masks
+
+    def _stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
+        """Each as HWC, and whether its values are only close to what was saved."""
+        if spec != ENCODED:
+            values = column.loaded(buffers).values
+            assert isinstance(values, list | np.ndarray)
+            yield from ((as_hwc(pixels[None], spec)[0], False) for pixels in values)
+            return
+        for rows, spans in column.spans(buffers):
+            with renumbering(rows):
+                yield from stored_masks(
+                    spans, buffers, colours=self._by_colour or self.mask.values == "binary"
+                )
+
+    def _classes(self, pixels: Array, lossy: bool) -> Array:
+        is_binary = self.mask.values == "binary"
+        if lossy and not is_binary:
+            raise DataError(
+                'the mask is a JPEG, which blurs classes. If it is black and white pass values="binary", '
+                "and otherwise save it as PNG"
+            )
+        if pixels.shape[2] in (2, 4):
+            if not self._by_colour and (pixels[..., -1] != pixels[0, 0, -1]).any():
+                raise DataError("the mask is partly transparent, which says no class. Save it without alpha")
+            pixels = pixels[..., :-1]
+        if pixels.shape[2] not in (1, 3):
+            raise DataError(
+                f"the mask has {pixels.shape[2]} channels. For one for each class, see fl.targets.Aligned"
+            )
+        if lossy:
+            return np.asarray(pixels[..., pixels.shape[2] // 2] > 127).view(np.uint8)
+        if pixels.dtype == bool:
+            pixels = pixels.view(np.uint8) * np.uint8(255 if is_binary else 1)
+        if self._by_colour:
+            if pixels.dtype != np.uint8:
+                raise DataError(
+                    f"values lists colours, but the mask is {pixels.dtype}. List its stored values"
+                )
+            return self._looked_up(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        if pixels.shape[2] == 3 and (coloured := (pixels[..., 1:] != pixels[..., :1]).any(axis=2)).any():
+            raise DataError(
+                f"the mask has colours, such as {tuple(pixels[coloured][0].tolist())}. "
+                "Give the class of each, as in values={(0, 0, 0): 0, (128, 0, 0): 1}"
+            )
+        return self._looked_up(pixels[..., :1]) if self.mask.values else pixels[..., 0]
+
+    def _looked_up(self, pixels: Array) -> Array:
+        keys, classes = self._table
+        flat = np.array(pixels, order="C").reshape(-1, pixels.shape[2])
+        out = np.empty(len(flat), classes.dtype)
+        if (place := kernels.masks.look_up(out, flat, keys, classes)) >= 0:
+            value = tuple(flat[place].tolist()) if self._by_colour else flat[place, 0]
+            lacking = (
+                'is neither 0 nor 255, as "binary" says' if self.mask.values == "binary" else "values lacks"
+            )
+            row, column = divmod(place, pixels.shape[1])
+            raise DataError(
+                f"the mask has {value} in row {row} and column {column}, which {lacking}. "
+                "Give it a class in values, or mend the mask"
+            )
+        return out.reshape(pixels.shape[:2])
+
+    def _narrowed(self, classes: Array) -> Array:
+        narrowed = classes.astype(self.dtype or classes.dtype, order="C", copy=False)
+        if narrowed.itemsize < classes.itemsize and (narrowed != classes).any():
+            raise DataError(
+                f"the mask holds {classes.max()}, but the first ones were {self.dtype}. "
+                "Save them all with 16 bits, or give the classes with values"
+            )
+        return narrowed
+
+    @property
+    def _by_colour(self) -> bool:
+        return isinstance(self.mask.values, tuple) and isinstance(self.mask.values[0][0], tuple)
+
+    @functools.cached_property
+    def _table(self) -> tuple[Array, Array]:
+        keys, classes = map(
+            np.array, zip(*(_BINARY if self.mask.values == "binary" else self.mask.values), strict=True)
+        )
+        return keys @ [1 << 16, 1 << 8, 1] if self._by_colour else keys, classes.astype(
+            np.min_scalar_type(classes.max())
+        )
+
+
+class Misplaced(NamedTuple):
+    """A bool for each box. One of them at most is true."""
+
+    impossible: Array
+    """Not finite, or of a negative size. That is an error."""
+    empty: Array
+    """Of no area, which is left out."""
+    outside: Array
+    """Wholly outside, which is left out."""
+    overshooting: Array
+    """Further out than rounding or a shaky hand explains. It is clipped, as harmless overshoot is."""
+
+
+def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
+    """`sides` are the width and height of each box's image, or 0 if unknown. `pixel` is 0 for normalised boxes."""
+    first, last = corners[:, :2], corners[:, 2:]
+    impossible: Any = ~np.isfinite(corners).all(axis=1) | (last < first).any(axis=1)
+    empty = (last == first).any(axis=1) & ~impossible
+    judged = (sides > 0).all(axis=1) & ~(impossible | empty)
+    outside = ((last <= 0) | (first >= sides)).any(axis=1) & judged
+    slack = np.maximum(_HARMLESS_SHARE * sides, _HARMLESS_PIXELS * pixel)
+    overshooting = ((first < -slack) | (last > sides + slack)).any(axis=1) & judged & ~outside
+    return Misplaced(impossible, empty, outside, overshooting)
+
+
+def judge(objects: Annotations, sizes: Array, target: Objects, *, is_stored: bool) -> None:
+    """Refuse a user's box that cannot be right. Those that overshoot are clipped, and empty ones are left out."""
+    corners, rows = as_corners(objects.boxes, target.box_format), objects.owners
+    sides = np.ones((1, 2)) if target.normalized else sizes[rows, ::-1]
+    found = misplaced(corners, sides, pixel=not target.normalized)
+    read_as = f"box_format={target.box_format!r} and normalized={target.normalized}"
+    advice = f"Check that {read_as} are right" if is_stored else f"The function must give {read_as}"
+    in_pixels = target.normalized & (corners > _MOST_SHARE).any(axis=1)
+    for number in np.flatnonzero(found.impossible | in_pixels)[:1].tolist():
+        problem = (
+            "its size is negative or no number"
+            if found.impossible[number]
+            else "they are no shares of the image"
+        )
+        raise RowError(
+            rows[number],
+            f"object {objects.numbers[number]} has the corners {corners[number].tolist()}, so {problem}. {advice}",
+        )
+
+
+def count_misplaced(objects: Annotations, sizes: Array, target: Objects) -> Array:
+    """How many boxes there are, how many reach far outside their image, and how many lie within its first pixel."""
+    corners = as_corners(objects.boxes, target.box_format)
+    sides = np.ones((1, 2)) if target.normalized else sizes[objects.owners, ::-1]
+    found = misplaced(corners, sides, pixel=not target.normalized)
+    in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & (not target.normalized)
+    return np.array([len(corners), (found.overshooting | found.outside).sum(), in_shares.sum()])
+
+
+def refuse_other_units(counts: Array, name: str, target: Objects) -> None:
+    """Given the sums of `count_misplaced` over some rows."""
+    boxes, far_out, in_first_pixel = counts.tolist()
+    if 2 * in_first_pixel > boxes:
+        raise DataError(
+            f"Most boxes in {name!r} lie within their image's first pixel. If they are shares of its size, pass "
+            "normalized=True"
+        )
+    if 2 * far_out > boxes >= _MIN_BOXES_JUDGED:
+        raise DataError(
+            f"Most boxes in {name!r} reach far outside their image. Check that box_format={target.box_format!r} and "
+            f"normalized={target.normalized} are right. If they are, clip the boxes first"
+        )
+
+
+@dataclass(frozen=True)
+class FittingStep(Step):
+    """From the image and a target as it is stored, to the target. A new `Matrix` takes the image alone."""
+
+    op: Target
+    decode: Decode | None
+    """What makes the image's pixels, if the input is its file."""
+    own_decode: Decode | None = None
+    """The same for an aligned image."""
+    classes: str | None = None
+    """The dtype of a mask that is still to be read."""
+    scale: int = 1
+    chief_input = -1
+
+    is_settled: bool = False
+    """The user has said whether EXIF applies."""
+    judges: Literal["stored", "made"] | None = None
+    """The boxes are the user's own, or a function's, and no source has looked them over."""
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it reads the target as it is stored, and does not only check it again."""
+        return bool(self.classes) or isinstance(self.op, Aligned)
+
+    def __post_init__(self) -> None:
+        if self.decode and self.decode.reduce and isinstance(self.op, Aligned):
+            raise DataError(
+                f"{self.place.title} cannot follow {self.decode!r}, which shrinks. Leave reduce out"
+            )
+
+    @property
+    def random(self) -> bool:
+        return False
+
+    def explain(self) -> list[str]:
+        return [f"fitted to the image: {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example | None = None) -> Self:
+        image, stored = inputs[0], inputs[-1]
+        size = (
+            [side and side * self.scale for side in image_axes(image)[:2]]
+            if is_image(image)
+            else [None, None]
+        )
+        if isinstance(self.op, Matrix):
+            made = WITH_SIZE
+        elif isinstance(self.op, Objects):
+            made = stored
+        elif self.classes:
+            made = Spec(self.classes, size)
+        else:
+            made = ENCODED if self.own_decode else resized(stored, *size)
+        return replace(self, inputs=inputs, outputs=(made,))
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        image, column = columns[0], files_of(columns[-1], self.inputs[-1])
+        turned: dict[int, int] = {}
+        with samples.blaming(self.place.title):
+            sizes = decoded = sizes_of(image, self.decode, samples.buffers, turned)
+            if self.decode and self.decode.reduce:
+                sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), samples.buffers)
+        if isinstance(self.op, Matrix):
+            matrices = np.asarray(column.loaded(samples.buffers).values) if len(columns) > 1 else np.eye(3)
+            reduction = np.eye(3) * np.c_[np.rint(sizes / decoded)[:, ::-1], np.ones(len(sizes))][:, None]
+            return [Column(with_sizes(matrices @ reduction, *decoded.T), owned=True)]
+        with samples.reading(column.paths).blaming(self.place.title):
+            if isinstance(self.op, Mask) and self.classes:
+                stored = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
+                column = Column(
+                    MaskReader(self.op, np.dtype(self.classes)).read(column, stored, samples.buffers)
+                )
+            own_turned: dict[int, int] = {}
+            own = sizes_of(column, self.own_decode, samples.buffers, own_turned)
+            if self.is_settled and isinstance(self.op, Objects):  # some tools state the size as it is stored
+                sideways = [
+                    row for row, turn in turned.items() if turn > 4 and (own[row] == sizes[row, ::-1]).all()
+                ]
+                own = own.copy()
+                own[sideways] = sizes[sideways]
+            for row in np.flatnonzero((own != sizes * self.scale).any(axis=1) & own.all(axis=1)).tolist():
+                raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
+            if not self.is_settled:
+                for row in sorted(turned | own_turned):
+                    own_turn = own_turned.get(row) or self._mask_turn(columns[-1], row, samples.buffers)
+                    self._check_turns(row, turned.get(row, 1), own_turn, own[row])
+        if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
+            if self.judges:
+                with samples.blaming(self.place.title):
+                    judge(column.values, sizes, self.op, is_stored=self.judges == "stored")
+            return [Column(following.fitted(column.values, self.op, sizes, decoded))]
+        if decoded is not sizes:
+            assert isinstance(column.values, list)
+            column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
+        return [column]
+
+    def _mask_turn(self, stored: Column, row: int, buffers: Buffers) -> int:
+        """The EXIF orientation of a mask's own file."""
+        if not self.classes or self.inputs[1] not in (ENCODED, PATHS):
+            return 1
+        turned: dict[int, int] = {}
+        sizes_of(files_of(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, turned)
+        return turned.get(0, 1)
+
+    def _check_turns(self, row: int, image_turn: int, own_turn: int, own_size: Array) -> None:
+        """A target may have been made before or after EXIF turned its image. Only a change of size tells which."""
+        size_tells = (image_turn > 4) != (own_turn > 4) and own_size[0] != own_size[1]
+        if image_turn != own_turn and not size_tells:
+            raise RowError(
+                row,
+                f"EXIF data turns the image (orientation {image_turn}) apart from its {self._kind}, which may have "
+                "been made from the stored pixels or the upright ones. Begin with T.Decode(apply_exif=False) for "
+                "the stored ones, or T.Decode(apply_exif=True) for the upright ones",
+            )
+
+    @property
+    def _kind(self) -> str:
+        return {Mask: "mask", Objects: "annotation"}.get(type(self.op), "aligned image")
+
+    def _misfit(self, image: Column, size: Array, own: Array) -> str:
+        kind = self._kind
+        verb = "says" if isinstance(self.op, Objects) else "is"
+        problem = f"the image is {size[0]}x{size[1]}, but its {kind} {verb} {own[0]}x{own[1]}"
+        if self.decode:
+            other = dataclasses.replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
+            if (sizes_of(image, other, Buffers())[0] * self.scale == own).all():
+                return (
+                    f"{problem}, because the image's EXIF data turns it on its side. "
+                    f"If the {kind} was made for that, begin with T.Decode(apply_exif={other.apply_exif})"
+                    + ". If only its stated size is that of the stored pixels, pass apply_exif=True"
+                    * (isinstance(self.op, Objects) and self.decode.apply_exif)
+                )
+        as_first = f", and the first pair's was {self.scale} times the image's size" * (self.scale > 1)
+        return f"{problem}{as_first}. Give them sizes that fit, or leave the pair out"
+
+
+def files_of(column: Column, spec: Spec) -> Column:
+    """A column of paths as one of files."""
+    if spec != PATHS or not isinstance(column.values, list):
+        return column
+    for row, text in enumerate(column.values):
+        if " " in text and text.replace(" ", "").isdecimal():
+            raise RowError(
+                row, f"{text[:40]!r} is run-length code, not a path. Decode it to an array with map first"
+            )
+    return Column(Files(column.values))
+
+
+def sizes_of(
+    column: Column, decode: Decode | None, buffers: Buffers, turned: dict[int, int] | None = None
+) -> Array:
+    """The height and width of each image, of pixels or as `decode` would give it. See `Pictures.turned`."""
+    if not decode:
+        return image_sizes(column)
+    sizes = np.empty((len(column), 2), np.int64)
+    for rows, spans in column.spans(buffers):
+        with renumbering(rows):
+            if decode.mode == "raw":
+                sizes[rows.start : rows.stop] = _raw_sizes(spans, decode)
+                if turned is not None:
+                    turns = (raw.orientation_of(spans[row], decode._decoding) for row in range(len(spans)))
+                    turned.update((row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1)
+                continue
+            pictures = Pictures(spans, decode._decoding)
+        sizes[rows.start : rows.stop] = np.column_stack([pictures.heights, pictures.widths])
+        if turned is not None:
+            turned.update((rows[row], orientation) for row, orientation in pictures.turned().items())
+    return sizes
+
+
+def _raw_sizes(spans: Spans, decode: Decode) -> Array:
+    sizes = np.empty((len(spans), 2), np.int64)
+    for row in range(len(spans)):
+        try:
+            sizes[row] = raw.size_of(spans[row], decode._decoding, decode.channels)
+        except DataError as error:
+            raise RowError(row, str(error)) from error.__cause__
+    return sizes
+
+
+def _shrunk(mask: Array, size: Sequence[int]) -> Array:
+    return np.asarray(moved(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0])

@@ -1,0 +1,192 @@
+"""Transforms, and the plain route: one at a time, over each group of samples with one shape."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from feedline.batch.column import Column, dense_groups, from_dense, merge
+from feedline.batch.context import Draws, Samples
+from feedline.core.errors import DataError
+from feedline.core.files import running_user_code
+from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
+from feedline.ops import value
+from feedline.ops.step import Binder, Example, Operation, Specs, Step
+
+
+class Transform(Operation):
+    """A step that works on a whole batch at once.
+
+    A subclass lists its arguments as annotated fields and defines `apply`. It adds `draw` if it is random,
+    and `spec` if it changes the dtype, shape or layout. The samples of a batch have one shape.
+    """
+
+    several_inputs: ClassVar[bool] = False
+    """Set it to take several columns. The methods then get a tuple of specs and a tuple of batches."""
+    _column_by_column: ClassVar[bool] = False
+    """Given several columns, a step that is not random does the same to each."""
+    _keeps_geometry: ClassVar[bool] = False
+    """It moves no pixel, so an image's targets stay as they are."""
+    _gives_foreign: ClassVar[bool] = False
+    _runs_user_code: ClassVar[bool] = False
+    _across_batch: ClassVar[bool] = False
+    """It mixes samples, so it is only for a Loader's `batch_ops`."""
+
+    def spec(self, spec: Spec) -> Spec | tuple[Spec, ...]:
+        """What one sample becomes. Raise `DataError` for input that this step cannot take."""
+        return spec
+
+    def draw(self, draws: Draws, spec: Spec) -> Any:
+        """Random parameters for every sample of a batch, taken from `draws` alone."""
+        return None
+
+    @abstractmethod
+    def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
+
+    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
+        """For a step that warns of samples by name."""
+        return self.apply(batch, drawn, spec)
+
+    @property
+    def random(self) -> bool:
+        return type(self).draw is not Transform.draw
+
+    def _bind(self, binder: Binder) -> Sequence[Step]:
+        if self._across_batch and not (binder.whole_batch or binder.given_batch):
+            raise ValueError(
+                f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...), "
+                "or call it on a tensor of images and one of labels"
+            )
+        return [VectorisedStep(binder.place(self, value.name_of(self)), self)]
+
+
+@dataclass(frozen=True)
+class VectorisedStep(Step):
+    op: Transform
+
+    @property
+    def random(self) -> bool:
+        return self.op.random
+
+    @property
+    def built_in(self) -> bool:
+        return value.is_built_in(type(self.op))
+
+    @property
+    def runs_python(self) -> bool:
+        return not self.built_in or self.op._runs_user_code
+
+    def gives_foreign(self, given_foreign: bool) -> bool:
+        return self.op._gives_foreign
+
+    def explain(self) -> list[str]:
+        return [f"batched: {self.op!r}"]
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        try:
+            if any(isinstance(spec, ObjectsSpec) for spec in inputs):
+                raise DataError(
+                    "it cannot take objects. Map geometry over 'image', and they follow. Else use a function"
+                )
+            groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
+            return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+
+    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+        try:
+            by_column = self._goes_by_column(len(columns))
+        except DataError as error:
+            raise DataError(f"{self.place.title}: {error}") from None
+        if by_column:
+            return [output for column in columns for output in self.run([column], samples)]
+        samples = samples.reading(columns[0].paths)
+        with samples.blaming(self.place.title):
+            groups = dense_groups([column.loaded(samples.buffers) for column in columns])
+            pieces = []
+            for rows, specs, batches in groups:
+                if rows is None:
+                    return self._run_group(tuple(specs), batches, samples)
+                pieces.append((rows, self._run_group(tuple(specs), batches, samples.take(rows))))
+            return [
+                merge([(rows, outputs[n]) for rows, outputs in pieces], samples.buffers)
+                for n in range(len(pieces[0][1]))
+            ]
+
+    def _goes_by_column(self, count: int) -> bool:
+        if count == 1 or self.op.several_inputs:
+            return False
+        if not self.op._column_by_column:
+            or_else = "" if self.built_in else ", or set several_inputs = True in its class"
+            raise DataError(f"it takes one input, not {count}. Name one column in map{or_else}")
+        if self.op.random:
+            raise DataError(
+                f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
+                "afresh, and a mask would no longer fit its image. Tie the mask to the image with with_targets"
+            )
+        return True
+
+    def outputs_for(self, specs: Specs) -> Specs:
+        outputs = self.op.spec(self._argument(specs))
+        return outputs if isinstance(outputs, tuple) else (outputs,)
+
+    def _argument(self, each_input: Sequence[Any]) -> Any:
+        return tuple(each_input) if self.op.several_inputs else each_input[0]
+
+    def _run_group(self, specs: Specs, batches: list[Array], samples: Samples) -> list[Column]:
+        spec = self._argument(specs)
+        try:
+            outputs = self.outputs_for(specs)
+            drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
+            batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
+            with nullcontext() if self.built_in else running_user_code():
+                results = self.op._apply_to(samples, batch, drawn, spec)
+        except DataError as error:
+            raise self._blamed(error, specs, batches, samples) from error.__cause__
+        except Exception as error:
+            error.add_note(f"In {self.place.title}, on the batch that begins with {samples.name(0)}")
+            raise
+        results = results if isinstance(results, tuple) else (results,)
+        if not self.built_in:
+            self._check_results(results, outputs, len(samples))
+        columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
+        if self.op._gives_foreign:
+            return [replace(column, foreign=True, owned=True, asked_for=True) for column in columns]
+        return columns
+
+    def _blamed(self, error: DataError, specs: Specs, batches: list[Array], samples: Samples) -> DataError:
+        """The error with its sample's name. If the step names no row, each is tried alone to find it."""
+        if len(samples) == 1:
+            return samples.error(0, error, self.place.title)
+        if error.row is not None and 0 <= error.row < len(samples):
+            return samples.error(error.row, error, self.place.title)
+        for row in range(len(samples)):
+            try:
+                self._run_group(
+                    specs, [batch[row : row + 1] for batch in batches], samples.part(row, row + 1)
+                )
+            except DataError as alone:
+                return alone
+        return DataError(
+            f"{self.place.title}: the batch that begins with {samples.name(0)} fails, though none of its "
+            f"samples does alone: {error}"
+        )
+
+    def _check_results(self, results: tuple[Any, ...], outputs: Specs, count: int) -> None:
+        """Later steps and kernels trust `spec`, so a user's transform is held to it."""
+        lengths = [len(result) if isinstance(result, list | np.ndarray) else None for result in results]
+        if lengths != [count] * len(outputs):
+            raise DataError(f"{self.place.title}: apply must return {len(outputs)} batch(es) of {count} rows")
+        for result, promised in zip(results, outputs, strict=True):
+            for sample in result if isinstance(result, list) else result[:1]:
+                dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
+                found = Spec(dtype, np.shape(sample))
+                if either(found, expected := replace(promised, layout=None)) != expected:
+                    raise DataError(
+                        f"{self.place.title}: apply gave {found}, but its spec method promises {promised}. "
+                        "Define spec to say what it gives"
+                    )

@@ -1,1 +1,0 @@
-"""Turns a source and its steps into fused stages, and runs one batch through them."""

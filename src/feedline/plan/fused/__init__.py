@@ -1,1 +1,0 @@
-"""Several image steps as one pass over the pixels."""

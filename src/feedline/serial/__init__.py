@@ -1,1 +1,0 @@
-"""Transforms and datasets as JSON."""

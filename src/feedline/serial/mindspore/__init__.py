@@ -1,1 +1,0 @@
-"""Reading the JSON that MindSpore writes."""

@@ -1,1 +1,0 @@
-"""COCO, and what labelling tools export in its format."""

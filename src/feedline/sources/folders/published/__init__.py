@@ -1,1 +1,0 @@
-"""Well-known datasets, in the layouts in which they are published."""

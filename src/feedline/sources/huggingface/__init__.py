@@ -1,1 +1,0 @@
-"""Hugging Face's datasets, as objects and as saved folders."""

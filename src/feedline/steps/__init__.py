@@ -1,1 +1,0 @@
-"""What transforms become once they are mapped: the form that the planner works on."""

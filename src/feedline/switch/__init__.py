@@ -1,1 +1,0 @@
-"""Running the datasets and transforms that users already have, under torch's own interface."""

@@ -1,0 +1,5 @@
+"""Targets: columns that are tied to `image`, so that whatever moves the image moves them too."""
+
+from feedline.ops.targets import Aligned, Mask, Matrix, Objects, to_original
+
+__all__ = ["Aligned", "Mask", "Matrix", "Objects", "to_original"]

@@ -1,5 +1,0 @@
-"""Targets: columns that are tied to `image`, so that whatever moves the image moves them too."""
-
-from feedline.targets.kinds import Aligned, Mask, Matrix, Objects, to_original
-
-__all__ = ["Aligned", "Mask", "Matrix", "Objects", "to_original"]

@@ -1,1 +1,0 @@
-"""Writing datasets as MindRecord."""

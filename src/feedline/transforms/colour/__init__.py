@@ -1,1 +1,0 @@
-"""Steps that edit each image by a short program."""

@@ -1,1 +1,0 @@
-"""Steps that move pixels. Each says its moves once, to a `Frame`."""

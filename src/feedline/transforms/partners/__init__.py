@@ -1,1 +1,0 @@
-"""Steps that make one sample from several rows of a dataset."""

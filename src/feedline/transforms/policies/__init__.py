@@ -1,1 +1,0 @@
-"""Augmentation policies: each image gets a few operations, drawn from a menu."""

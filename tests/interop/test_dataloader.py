@@ -1,0 +1,505 @@
+"""`feedline.torch.DataLoader`, against torch's on the same dataset."""
+
+import functools
+import inspect
+import itertools
+import json
+import pickle
+import random
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from support import ROOT, noise, reference
+from support.annotated import write_coco
+
+import feedline as fl
+from feedline import transforms as T
+
+torch, datasets = reference("torch"), reference("torchvision.datasets")
+v1, v2 = reference("torchvision.transforms"), reference("torchvision.transforms.v2")
+tv_tensors, data = reference("torchvision.tv_tensors"), torch.utils.data
+DataLoader = reference("feedline.torch").DataLoader
+EVALUATION = v1.Compose([v1.Resize((21, 17)), v1.ToTensor()])
+TRAINING = v1.Compose([v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor()])
+LEVEL = 1.01 / 255
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:.*use of fork", "ignore:os.fork"
+)
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("photos")
+    for number in range(13):
+        (folder := root / "abc"[number % 3]).mkdir(exist_ok=True)
+        photo, exif = Image.fromarray(noise(5, 6, 3, seed=number)).resize((41 + number, 37)), Image.Exif()
+        exif[274] = 6  # which torchvision ignores
+        if number == 0:
+            Image.fromarray(noise(30, 40).astype(np.uint16) * 2).save(folder / "deep.png")
+        elif number == 1:
+            photo.convert("CMYK").save(folder / ".hidden.jpg")
+        else:
+            photo.save(folder / f"{number}.{'jpg' if number % 4 else 'png'}", exif=exif)
+    return root
+
+
+def in_memory(kind, images, transform):
+    """Without the files, whose checksums it would check."""
+    dataset = kind.__new__(kind)
+    datasets.VisionDataset.__init__(dataset, "", transform=transform)
+    dataset.data, dataset.targets = images, [*range(len(images))]
+    return dataset
+
+
+def assert_same(ours, theirs, atol=LEVEL):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, torch.Tensor):
+        torch.testing.assert_close(
+            ours.as_subclass(torch.Tensor), theirs.as_subclass(torch.Tensor), atol=atol, rtol=0
+        )
+    elif isinstance(theirs, list | tuple | dict):
+        assert len(ours) == len(theirs)
+        for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
+            assert_same(ours[key], theirs[key], atol)
+    else:
+        assert ours == theirs
+
+
+def epochs(loader, count=2):
+    torch.manual_seed(3)
+    return [[*loader] for _ in range(count)]
+
+
+def compare(dataset, says, atol=LEVEL, **options):
+    ours = DataLoader(dataset, **options)
+    assert says in ours.explain()
+    assert_same(epochs(ours), epochs(data.DataLoader(dataset, **options)), atol)
+
+
+def test_it_is_torchs(root):
+    assert inspect.signature(DataLoader) == inspect.signature(data.DataLoader)
+    loader = DataLoader(dataset := datasets.ImageFolder(root, EVALUATION), 4, drop_last=True)
+    assert isinstance(loader, data.DataLoader)
+    assert (loader.dataset, len(loader), len(iter(loader))) == (dataset, 3, 3)
+    assert_same(epochs(pickle.loads(pickle.dumps(loader))), epochs(loader))
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_order_and_pixels_of_a_folder(root, options):
+    compare(datasets.ImageFolder(root, EVALUATION), "threads", batch_size=4, shuffle=True, **options)
+
+
+def test_datasets_in_memory():
+    steps = v1.Compose([v1.CenterCrop(7), v1.ToTensor(), v1.Normalize([0.5], [0.5])])
+    planes = noise(11, 3, 32, 32).transpose(0, 2, 3, 1)
+    compare(in_memory(datasets.CIFAR100, planes, steps), "threads", batch_size=4, atol=1e-5)
+    compare(
+        in_memory(datasets.KMNIST, torch.from_numpy(noise(11, 28, 28)), steps),
+        "threads",
+        batch_size=4,
+        atol=1e-5,
+    )
+
+
+def test_subsets_and_joins(root):
+    cifar = in_memory(
+        datasets.CIFAR10, noise(7, 32, 32, 3), v1.Compose([v1.CenterCrop((21, 17)), v1.ToTensor()])
+    )
+    part, _ = data.random_split(datasets.ImageFolder(root, EVALUATION), [9, 4])
+    compare(data.Subset(part + cifar + part, torch.tensor([24, 0, -1, 9, 9, 15])), "threads", batch_size=4)
+
+
+def test_samplers(root):
+    dataset = datasets.ImageFolder(root, EVALUATION)
+    for sampler in [
+        data.WeightedRandomSampler(range(13), 30),
+        data.SubsetRandomSampler(np.arange(3, 9)),
+        data.DistributedSampler(dataset, 2, 1),
+        [5, 5, 1],
+    ]:
+        compare(dataset, "threads", batch_size=4, sampler=sampler)
+    compare(dataset, "threads", batch_sampler=[[1, 2, 3], [0]])
+
+
+def test_draws_come_from_torchs_seed_and_never_repeat(root):
+    dataset = datasets.ImageFolder(root, TRAINING)
+    first, second = epochs(DataLoader(dataset, 3, sampler=[2] * 6))
+    assert len({image.numpy().tobytes() for images, _ in first + second for image in images}) == 12
+    for options in (
+        {"num_workers": 2},
+        {"num_workers": 2, "collate_fn": lambda rows: data.default_collate(rows)},
+    ):
+        assert_same(epochs(DataLoader(dataset, 3, sampler=[2] * 6, **options)), [first, second], 0)
+    assert not torch.equal(next(iter(DataLoader(dataset, 3, sampler=[2] * 6)))[0], first[0][0])
+    ranks = [
+        DataLoader(data.Subset(dataset, [2, 2]), sampler=data.DistributedSampler([0, 0], 2, rank))
+        for rank in (0, 1)
+    ]
+    assert not torch.equal(*(epochs(each, 1)[0][0][0] for each in ranks))
+
+
+def test_a_seed_keeps_its_draws():
+    ramp = np.arange(256, dtype=np.uint8).reshape(1, 16, 16).repeat(4, 0)
+    dataset = in_memory(
+        datasets.MNIST, torch.from_numpy(ramp), v1.Compose([v1.RandomCrop(1), v1.PILToTensor()])
+    )
+    assert [images.flatten().tolist() for ((images, _),) in epochs(DataLoader(dataset, 4))] == [
+        [80, 1, 231, 57],
+        [213, 18, 20, 210],
+    ]
+
+
+def test_changes_between_epochs_count(root):
+    loader = DataLoader(
+        dataset := datasets.ImageFolder(root, v1.Compose([v1.Resize((9, 9)), v1.ToTensor()])), 13
+    )
+    assert next(iter(loader))[0].shape[-1] == 9
+    dataset.transform.transforms[0].size = (5, 5)
+    dataset.samples[0] = dataset.samples[0][0], 7
+    images, labels = next(iter(loader))
+    assert (images.shape[-1], labels[0]) == (5, 7)
+
+
+class Numbered(datasets.ImageFolder):
+    def __getitem__(self, index):
+        return *super().__getitem__(index), index
+
+
+class Noisy(v1.ToTensor):
+    def __call__(self, image):
+        return super().__call__(image) + torch.rand(1) + random.random() * bool(data.get_worker_info())
+
+
+class Counting(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(5))
+
+
+def grey(path):
+    return Image.open(path).convert("L")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_what_cannot_be_proved_runs_unchanged(root, workers):
+    options = {"batch_size": 4, "num_workers": workers}
+    compare(Numbered(root, TRAINING), "Numbered overrides __getitem__", 0, shuffle=True, **options)
+    compare(datasets.ImageFolder(root, TRAINING, loader=grey), "a loader of your own", 0, **options)
+    compare(
+        datasets.ImageFolder(root, v1.Compose([v1.Resize((5, 7)), Noisy()])),
+        "Noisy: it is your own",
+        **options,
+    )
+    compare(datasets.ImageFolder(root, EVALUATION, target_transform=str), "target_transform", **options)
+
+
+def test_other_kinds_of_loader(root):
+    compare(Counting(), "no batches of indices", batch_size=2)
+    compare(datasets.ImageFolder(root, EVALUATION), "no batches of indices", 0, batch_size=None)
+    compare(data.TensorDataset(torch.arange(5)), "TensorDataset is not one", batch_size=2, shuffle=True)
+
+
+def test_a_collate_fn_gets_torchvisions_types(root):
+    compare(
+        datasets.ImageFolder(root, v2.Compose([v2.ToImage(), v2.CenterCrop(5)])),
+        "collate_fn",
+        collate_fn=list,
+    )
+    ((photo, label),) = next(iter(DataLoader(datasets.ImageFolder(root), sampler=[5], collate_fn=list)))
+    assert (photo.mode, photo.size, label) == ("RGB", datasets.ImageFolder(root)[5][0].size, 1)
+
+
+def outcomes(loader):
+    batches = iter(loader)
+    for _ in range(len(loader)):
+        try:
+            yield next(batches)[1].tolist()
+        except OSError as error:
+            yield type(error), "bad.jpg" in "".join([str(error), *getattr(error, "__notes__", [])])
+    assert next(batches, None) is None
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)}]
+)
+def test_an_epoch_goes_on_after_a_bad_file(root, tmp_path, options):
+    dataset = datasets.ImageFolder(root, EVALUATION)
+    (bad := tmp_path / "bad.jpg").write_bytes((root / "c/2.jpg").read_bytes()[:-40])
+    dataset.samples[3] = str(bad), 0
+    order = {"batch_size": 2, "sampler": [*range(13)] * 9}
+    theirs = [
+        (OSError, True) if type(each) is tuple else each
+        for each in outcomes(data.DataLoader(dataset, **order))
+    ]
+    assert [*outcomes(loader := DataLoader(dataset, **order, **options))] == theirs
+    assert theirs.count((OSError, True)) == 9
+    assert loader.state_dict()["epoch"] == 1
+
+
+def test_an_epoch_goes_on_after_an_error_in_users_code(root):
+    def collate(rows):
+        if rows[0][1] == 1:
+            raise OSError
+        return data.default_collate(rows)
+
+    dataset = datasets.ImageFolder(root, EVALUATION)
+    ours, theirs = (kind(dataset, 2, collate_fn=collate) for kind in (DataLoader, data.DataLoader))
+    assert [*outcomes(ours)] == [*outcomes(theirs)]
+
+
+def test_a_batch_that_fails_when_fused_runs_unchanged(root, monkeypatch):
+    dataset, opened = datasets.ImageFolder(root, EVALUATION), open
+    real, dataset.samples[5] = dataset.samples[5][0], ("remote.jpg", 1)
+    monkeypatch.setattr(
+        datasets.folder,
+        "open",
+        lambda path, mode: opened(real if path == "remote.jpg" else path, mode),
+        False,
+    )
+    with pytest.warns(UserWarning, match="ran unchanged.*remote.jpg"):
+        compare(dataset, "threads", batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "change"),
+    [
+        (datasets.DatasetFolder, "__getitem__", lambda sample: (sample[0], 9)),
+        (data.Subset, "__getitems__", lambda samples: samples[::-1]),
+        (datasets.folder, "pil_loader", ImageOps.invert),
+        (v1.Resize, "forward", ImageOps.invert),
+    ],
+)
+def test_patches_to_a_class_or_module_count(root, monkeypatch, owner, name, change):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *given: change(original(*given))))
+    compare(data.Subset(datasets.ImageFolder(root, EVALUATION), range(9)), "Unchanged", 0, batch_size=4)
+
+
+def test_a_first_step_sees_the_exif(root):
+    compare(datasets.ImageFolder(root, v1.Compose([ImageOps.exif_transpose, EVALUATION])), "Unchanged", 0)
+
+
+def test_torchs_default_dtype(root):
+    torch.set_default_dtype(torch.float64)
+    try:
+        compare(datasets.ImageFolder(root, EVALUATION), "default dtype", batch_size=4)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("options", [{}, {"collate_fn": list}])
+def test_cifars_labels_keep_their_type(options):
+    dataset = in_memory(datasets.CIFAR10, noise(5, 32, 32, 3), v1.ToTensor())
+    for dataset.targets in torch.arange(5), np.arange(5, dtype=np.int32):
+        compare(dataset, "threads", batch_size=2, **options)
+
+
+class Counted(DataLoader):
+    """As RT-DETR's."""
+
+    def set_epoch(self, epoch):
+        self._epoch, self._dataset = epoch, "mine"
+
+
+def test_a_subclass_keeps_its_attributes(root):
+    (loader := Counted(datasets.ImageFolder(root, EVALUATION), 4)).set_epoch(3)
+    assert (len([*loader]), loader._epoch, loader._dataset) == (4, 3, "mine")
+
+
+def test_two_loaders_in_step_keep_torchs_order(root):
+    def labels(kind):
+        torch.manual_seed(0)
+        loaders = (kind(datasets.ImageFolder(root, EVALUATION), 13, True, num_workers=1) for _ in range(2))
+        return [[batch[1].tolist() for batch in both] for both in zip(*loaders, strict=True)]
+
+    assert labels(DataLoader) == labels(data.DataLoader)
+
+
+def test_a_peek_inside_an_epoch_of_persistent_workers():
+    outer = iter(loader := DataLoader(range(9), num_workers=1, persistent_workers=True))
+    next(iter(loader))
+    assert torch.cat([*outer]).tolist() == [*range(1, 9)]
+
+
+def test_a_sampler_that_reuses_its_list(root):
+    class Reusing:
+        def __iter__(self):
+            batch = []
+            for index in range(13):
+                batch[:] = [index]
+                yield batch
+
+    compare(datasets.ImageFolder(root, EVALUATION), "collate_fn", batch_sampler=Reusing(), collate_fn=list)
+
+
+def coco(folder, steps, **options):
+    reference("pycocotools")
+    dataset = datasets.CocoDetection(*write_coco(folder), transforms=v2.Compose(steps))
+    dataset.ids = [each for each in dataset.ids if dataset.coco.imgToAnns[each]]
+    return datasets.wrap_dataset_for_transforms_v2(dataset, **options)
+
+
+def test_coco(tmp_path):
+    last = [v2.ConvertBoundingBoxFormat("CXCYWH"), v2.ToDtype(torch.float32, scale=True)]
+    steps = [v2.ToImage(), v2.Resize((45, 51)), v2.CenterCrop(30), v2.SanitizeBoundingBoxes(), *last]
+    dataset = coco(tmp_path, steps)
+    compare(
+        dataset,
+        "threads",
+        batch_size=3,
+        num_workers=2,
+        collate_fn=lambda rows: tuple(zip(*rows, strict=True)),
+    )
+    ((_, target),) = next(iter(DataLoader(dataset, collate_fn=list)))
+    assert (target["boxes"].format.value, target["boxes"].canvas_size) == ("CXCYWH", (30, 30))
+    dataset.transforms.transforms[3] = v2.SanitizeBoundingBoxes(labels_getter=None)
+    compare(dataset, "a labels_getter of your own", 0, collate_fn=list)
+    del dataset.transforms.transforms[3]
+    compare(dataset, "End it with SanitizeBoundingBoxes", 0, collate_fn=list)
+
+
+@pytest.mark.filterwarnings("ignore:__array__ implementation")
+def test_cocos_masks(tmp_path):
+    steps = [v2.ToImage(), v2.RandomHorizontalFlip(1), v2.ToPureTensor()]
+    dataset = coco(tmp_path, steps, target_keys=["boxes", "masks"])
+    loader = DataLoader(dataset, 8, collate_fn=list)
+    assert "threads" in loader.explain()
+    for (_, ours), (_, theirs) in zip(
+        next(iter(loader)), map(dataset.__getitem__, range(len(dataset))), strict=True
+    ):
+        assert_same(ours["boxes"], theirs["boxes"])
+        assert (ours["masks"] != theirs["masks"]).sum() < 0.1 * theirs["masks"].sum()
+
+
+def test_coco_as_the_file_has_it(tmp_path):
+    reference("pycocotools")
+    compare(datasets.CocoDetection(*write_coco(tmp_path), transform=EVALUATION), "threads", collate_fn=list)
+
+
+def test_voc(tmp_path):
+    top = tmp_path / "VOCdevkit/VOC2012"
+    for folder in (
+        "JPEGImages",
+        "Annotations",
+        "SegmentationClass",
+        "ImageSets/Main",
+        "ImageSets/Segmentation",
+    ):
+        (top / folder).mkdir(parents=True)
+    for task in "Main", "Segmentation":
+        (top / f"ImageSets/{task}/train.txt").write_text("a\n")
+    Image.fromarray(noise(30, 41, 3)).save(top / "JPEGImages/a.jpg")
+    Image.fromarray(noise(30, 41) % 21).convert("P").save(top / "SegmentationClass/a.png")
+    box = "<bndbox><xmin>3</xmin><ymin>4</ymin><xmax>20</xmax><ymax>27</ymax></bndbox>"
+    (top / "Annotations/a.xml").write_text(f"<annotation><object><name>dog</name>{box}</object></annotation>")
+    padding = v2.Pad([1, 2], fill={tv_tensors.Mask: 255, "others": 3})
+    casting = v2.ToDtype(
+        {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}, True
+    )
+    for kind, fill in (datasets.VOCSegmentation, padding), (datasets.VOCDetection, v2.Pad(2)):
+        steps = v2.Compose([v2.ToImage(), fill, v2.RandomHorizontalFlip(1), casting])
+        compare(
+            datasets.wrap_dataset_for_transforms_v2(kind(tmp_path, transforms=steps)),
+            "threads",
+            collate_fn=list,
+        )
+    compare(datasets.VOCDetection(tmp_path, transform=EVALUATION), "threads", collate_fn=list)
+
+
+def test_our_transforms_in_torchvisions_dataset(root):
+    def steps(it):
+        return it.Compose([it.ToImage(), it.Resize((21, 17)), it.ToDtype(torch.float32, scale=True)])
+
+    ours = DataLoader(datasets.ImageFolder(root, steps(T)), 4)
+    assert "threads" in ours.explain()
+    assert_same(epochs(ours), epochs(data.DataLoader(datasets.ImageFolder(root, steps(v2)), 4)))
+
+
+@pytest.mark.parametrize(
+    ("steps", "says"),
+    [
+        ([T.CenterCrop(9)], "threads"),
+        ([T.ToImage(), T.ToDtype(torch.float32, scale=True), T.ToPureTensor()], "threads"),
+        ([T.ToImage(), T.RandomApply([lambda image: image.flip(1)], 1)], "include a function"),
+    ],
+)
+def test_our_transforms_give_what_a_direct_call_does(steps, says):
+    dataset = in_memory(datasets.CIFAR10, noise(5, 3, 32, 32).transpose(0, 2, 3, 1), T.Compose(steps))
+    compare(dataset, says, batch_size=2)
+
+
+@pytest.mark.parametrize("more", [[], [fl.keeps_geometry(np.copy)]])
+def test_our_dataset(tmp_path, more):
+    dataset = fl.coco(*write_coco(tmp_path)).map([T.Resize((9, 7)), *more, T.ToTensor()])
+    expected = fl.Loader(dataset, 8, output="torch").peek()
+    assert_same(next(iter(DataLoader(data.Subset(dataset, range(8)), 8, num_workers=2))), expected)
+
+
+def test_by_epoch():
+    dataset = fl.from_arrays({"image": noise(2, 9, 9, 3)}).map(
+        T.ByEpoch({0: T.CenterCrop(3), 1: T.CenterCrop(5)})
+    )
+    loader = DataLoader(dataset, 2)
+    assert [epoch[0]["image"].shape[1] for epoch in epochs(loader)] == [3, 5]
+    loader.set_epoch(0)
+    assert next(iter(loader))["image"].shape[1] == 3
+
+
+def resumable(root, kind):
+    dataset = datasets.ImageFolder(root, TRAINING)
+    options = {
+        "shuffled": {"shuffle": True},
+        "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
+        "distributed": {"sampler": data.DistributedSampler(dataset, 2, 1)},
+        "workers": {"shuffle": True, "num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)},
+    }
+    return DataLoader(dataset, 2, **options[kind])
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "generator", "distributed", "workers"])
+@pytest.mark.parametrize("whole_epoch", [False, True])
+def test_resuming(root, kind, whole_epoch):
+    loader = resumable(root, kind)
+    loader.set_epoch(4)
+    batches = iter(loader)
+    list(itertools.islice(batches, len(loader) if whole_epoch else 2))
+    state, torchs = json.dumps(loader.state_dict()), torch.get_rng_state()
+    rest = [*batches, *loader]
+    (resumed := resumable(root, kind)).load_state_dict(json.loads(state))
+    torch.set_rng_state(torchs)
+    assert_same([*resumed] + ([] if whole_epoch else [*resumed]), rest, 0)
+
+
+def test_a_state_does_not_hold_a_script_back(root):
+    next(iter(loader := resumable(root, "distributed")))
+    (resumed := resumable(root, "distributed")).load_state_dict(loader.state_dict())
+    resumed.sampler.set_epoch(1)
+    assert len([*resumed]) == len(resumed)
+    list(loader := DataLoader(range(12), 2))
+    (larger := DataLoader(range(12), 4)).load_state_dict(loader.state_dict())
+    assert len([*larger]) == 3
+
+
+class Unseeded:
+    def __iter__(self):
+        return iter(random.Random().sample(range(1000), 1000))
+
+
+def test_a_resume_that_would_be_wrong_is_refused():
+    loader = DataLoader(range(1000), 10, sampler=Unseeded())
+    next(iter(loader))
+    loader.load_state_dict(state := loader.state_dict())
+    with pytest.raises(ValueError, match="does not repeat the order"):
+        next(iter(loader))
+    (other := DataLoader(range(1000), 5)).load_state_dict(state)
+    with pytest.raises(ValueError, match="Build it as before"):
+        iter(other)
+    with pytest.raises(ValueError, match="not the state of"):
+        loader.load_state_dict(fl.Loader(fl.from_arrays({"a": [1]}), 1).state_dict())
+
+
+def test_a_stored_state_opens():
+    loader = DataLoader(range(10), 2, shuffle=True)
+    loader.load_state_dict(json.loads((ROOT / "tests/stored/dataloader-state-1.json").read_text()))
+    assert torch.cat([*loader]).tolist() == [2, 0, 9, 8, 3, 5]

@@ -1,6 +1,0 @@
-from support import noise
-from transforms.catalogue import Case
-
-from feedline import transforms as T
-
-CASES = [Case(T.RandomHSV(), noise(9, 19, 23, 3)), Case(T.RandomHSV(0.5, 1, 1), noise(9, 1, 19, 23), "CHW")]
