@@ -284,7 +284,7 @@ def test_no_index_is_kept_without_a_random_crop():
 def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, steps):
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)
-    monkeypatch.setattr(decoder, "MOST_PIXELS_A_RUN", 9000)
+    monkeypatch.setattr(decoder, "MAX_PIXELS_A_RUN", 9000)
     monkeypatch.setattr(lazy, "GROUP_BYTES", 20_000)
     assert_same(epoch(dataset, 12), expected)
     (tmp_path / "things" / "09.jpg").write_bytes(FILES[9][:-500])
@@ -310,7 +310,7 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     expected = epoch(dataset, 12)
     assert held == [12]
     held.clear()
-    monkeypatch.setattr(chunking, "MOST_PIXELS_A_PIECE", 2 * 90 * 171)
+    monkeypatch.setattr(chunking, "MAX_PIXELS_A_PIECE", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6
 

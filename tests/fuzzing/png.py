@@ -10,10 +10,10 @@ from support.jpegs import by_feedline, outcome, windows_in
 from support.pngs import GREY, KINDS, chunks_of, guard_pages, joined, random_mask, random_samples, written
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError
 from feedline.io.codecs import Decoding, decode
-from feedline.io.decoder import Pictures, pixel_counts, stored_pixels
+from feedline.io.decoder import BatchDecoder, pixel_counts, stored_pixels
 
 _METADATA = [
     (b"gAMA", bytes(4)),
@@ -67,9 +67,9 @@ def damage_file(content, chance):
 def read_file(content):
     """The whole picture has the stock route's outcome, and no window strays out of bounds."""
     with guard_pages(before=len(content) % 2):
-        if pixel_counts(Spans.of([content]))[0] > _MOST_PIXELS:
+        if pixel_counts(ByteRanges.of([content]))[0] > _MOST_PIXELS:
             return "too large"
-        stored_pixels(Spans.of([content]), Buffers())
+        stored_pixels(ByteRanges.of([content]), Buffers())
         try:
             expected = decode(content, Decoding())
         except DataError as error:
@@ -89,6 +89,8 @@ def read_file(content):
 def _decode_top(content):
     """The damage may lie below it."""
     try:
-        Pictures(Spans.of([content]), Decoding()).decode(range(1), np.array([(0, 0, 1, 1)]), Buffers())
+        BatchDecoder(ByteRanges.of([content]), Decoding()).decode(
+            range(1), np.array([(0, 0, 1, 1)]), Buffers()
+        )
     except RowError:
         return

@@ -27,7 +27,7 @@ import feedline as fl
 from feedline import kernels
 from feedline import transforms as T
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.io import decoder
 from feedline.io.codecs import Decoding, decode
 from feedline.io.decoder import stored_pixels
@@ -40,7 +40,7 @@ PHOTO = scene(90, 70)
 
 
 def stored(*contents):
-    return stored_pixels(Spans.of(contents), Buffers())
+    return stored_pixels(ByteRanges.of(contents), Buffers())
 
 
 def route_of(content, decoding=Decoding()):  # noqa: B008
@@ -215,8 +215,8 @@ def test_sizes_need_no_pillow(monkeypatch):
     monkeypatch.delattr(decoder, "size_of")
     random = np.random.default_rng(0)
     contents = [written(random_samples(5 + n, 3, *kind, random), *kind) for n, kind in enumerate(KINDS)]
-    spans, heights = Spans.of([*contents, encoded(scene(20, 3), "grey")]), [*range(5, 21)]
-    found = decoder.Pictures(spans, Decoding())
+    spans, heights = ByteRanges.of([*contents, encoded(scene(20, 3), "grey")]), [*range(5, 21)]
+    found = decoder.BatchDecoder(spans, Decoding())
     assert (found.heights.tolist(), found.widths.tolist()) == (heights, [3] * 16)
     assert decoder.pixel_counts(spans) == [3 * height for height in heights]
 
@@ -246,7 +246,7 @@ def test_a_loader_gives_the_same_batches_without_libdeflate(monkeypatch):
     "window", [(-1, 0, 2, 2), (0, 0, 0, 1), (89, 0, 2, 1), (0, 1, 1, 70), (1, 0, 2**63 - 1, 1)]
 )
 def test_a_window_outside_the_picture(window):
-    found = decoder.Pictures(Spans.of([written(PHOTO, RGB)]), Decoding())
+    found = decoder.BatchDecoder(ByteRanges.of([written(PHOTO, RGB)]), Decoding())
     with pytest.raises(IndexError, match="outside its picture"):
         found.decode(range(1), np.array([window]), Buffers())
 

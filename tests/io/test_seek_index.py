@@ -92,7 +92,7 @@ def test_an_unused_index_holds_nothing():
 
 def test_memory_is_limited(monkeypatch):
     assert "256 MiB" in SeekIndex().describe()
-    monkeypatch.setattr(index_module, "MOST_IN_MEMORY", 2000)
+    monkeypatch.setattr(index_module, "MAX_IN_MEMORY", 2000)
     index = SeekIndex()
     for row in range(12):
         routes(index, slice(row, row + 1))

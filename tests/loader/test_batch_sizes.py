@@ -197,7 +197,7 @@ def test_sizes_come_from_upright_headers(tmp_path, monkeypatch):
         [(40, 20), (20, 40), (40, 20), (30, 30), (1, 1)],
     )
     with monkeypatch.context() as patch:
-        patch.delattr("feedline.io.decoder.Pictures.decode")
+        patch.delattr("feedline.io.decoder.BatchDecoder.decode")
         assert order_of(dataset) == order_of(dataset, upright)
         both = dataset.select([3, 2]).concat(dataset.map(T.Decode(apply_exif=False)).select([2]))
         assert order_of(both) == order_of(both, [(30, 30), (40, 20), (20, 40)])

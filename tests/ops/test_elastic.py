@@ -64,7 +64,7 @@ def test_it_stands_between_fused_stages(monkeypatch):
     steps = [T.RandomCrop(16), T.ElasticTransform(30, 2), T.RandomHorizontalFlip()]
     dataset = fl.from_arrays({"image": noise(7, 19, 23, 3)}).map(steps)
     expected = joined(fl.Loader(dataset, 1, seed=0, fuse=False, workers=0))
-    monkeypatch.setattr(apply_moves, "_MOST_DISPLACED", 3 * 16 * 16)
+    monkeypatch.setattr(apply_moves, "_MAX_DISPLACED", 3 * 16 * 16)
     loader = fl.Loader(dataset, 7, seed=0, workers=0)
     assert "batched: ElasticTransform" in loader.explain()
     assert_same(joined(loader), expected)

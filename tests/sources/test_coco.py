@@ -156,7 +156,7 @@ def test_polygons_numbers_are_pythons_in_every_spelling(tmp_path):
     )
     file.write_text(file.read_text().replace('"?"', "%s") % tuple(texts))
     pictures(tmp_path, "a.png")
-    outlines = fl.coco(tmp_path, file, masks=True)._pipeline.source.objects.outlines
+    outlines = fl.coco(tmp_path, file, masks=True)._pipeline.source.objects.polygons
     assert_array_equal(outlines.points.ravel(), [*np.float32([*map(json.loads, texts)]).ravel(), *SQUARE])
     assert outlines.starts.tolist() == [*range(0, 2201, 2), 2201]
 

@@ -12,7 +12,7 @@ from PIL import Image
 from support import assert_same, noise, reference, shared
 
 import feedline as fl
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.table import StringArray
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 
@@ -140,7 +140,7 @@ def test_identity_follows_names_and_labels(tmp_path):
 def test_names_are_compact():
     tracemalloc.start()
     try:
-        names = Names(f"n01440764/n01440764_{number:05}.JPEG" for number in range(50_000))
+        names = StringArray(f"n01440764/n01440764_{number:05}.JPEG" for number in range(50_000))
         assert tracemalloc.get_traced_memory()[1] < 70 * len(names)
     finally:
         tracemalloc.stop()

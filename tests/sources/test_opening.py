@@ -243,7 +243,7 @@ def test_without_counts_a_terminal_shows_a_bar(http, monkeypatch):
 def test_indexes_that_left_memory_are_made_again(tmp_path, monkeypatch):
     write(tmp_path)
     expected = fl.open(tmp_path).arrays()
-    monkeypatch.setattr(webdataset, "MOST_MAPPED", 2)
+    monkeypatch.setattr(webdataset, "MAX_MAPPED", 2)
     assert_same(fl.open(tmp_path).arrays(), expected)
 
 

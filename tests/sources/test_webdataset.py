@@ -140,13 +140,13 @@ def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
 
 def test_an_index_is_kept_until_its_shard_changes(folder, monkeypatch):
     made, index_of = [], webdataset.index_of
-    monkeypatch.setattr(webdataset, "LEAST_KEPT", 0)
+    monkeypatch.setattr(webdataset, "MIN_KEPT", 0)
     monkeypatch.setattr(webdataset, "index_of", lambda content: made.append(1) or index_of(content))
     assert keys(fl.webdataset(folder)) == keys(fl.webdataset(folder))
     write_tar(folder / "shard-8.tar", tar_samples([3]))
     assert keys(fl.webdataset(folder)) == [3, 18, 19, 20, 21]
     assert len(made) == 4
-    monkeypatch.setattr(webdataset, "MOST_KEPT", 0)
+    monkeypatch.setattr(webdataset, "MAX_KEPT", 0)
     fl.webdataset(folder)
     assert not list(folder.parent.rglob("*.npz"))
 

@@ -7,10 +7,10 @@ from PIL import Image, ImageOps
 from support import noise
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import ImageViews, Spans
+from feedline.batch.lazy import ByteRanges, ImageViews
 from feedline.core.errors import RowError
 from feedline.io.codecs import Decoding
-from feedline.io.decoder import Pictures
+from feedline.io.decoder import BatchDecoder
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
 UPRIGHT_RGB = Decoding()
@@ -54,7 +54,7 @@ def by_pillow(content, decoding=UPRIGHT_RGB):
 
 def by_feedline(contents, index=None, windows=None, decoding=UPRIGHT_RGB):
     """The pictures or their windows, and how many took each route."""
-    pictures = Pictures(Spans.of(contents), decoding, index)
+    pictures = BatchDecoder(ByteRanges.of(contents), decoding, index)
     if windows is None:
         return pictures.whole(Buffers()), pictures.counts
     views = pictures.decode(range(len(contents)), np.array(windows), Buffers())

@@ -6,7 +6,7 @@ from support import MEAN, STD, noise
 import feedline as fl
 from feedline import transforms as T
 from feedline.core.spec import Spec
-from feedline.engine.dataset import dataset_of
+from feedline.engine.dataset import make_dataset
 from feedline.engine.source import Table
 
 RECIPE = [T.RandomCrop((8, 6), padding=2), T.RandomHorizontalFlip(), T.ToTensor(), T.Normalize(MEAN, STD)]
@@ -68,4 +68,6 @@ class _Sharded(Table):
 
 def sharded(files, first=0):
     """Each file is a count of rows, or a list of its blocks' counts. Labels and files are numbered from `first`."""
-    return dataset_of(_Sharded([np.atleast_1d(each).tolist() for each in files], first), call=("sharded", {}))
+    return make_dataset(
+        _Sharded([np.atleast_1d(each).tolist() for each in files], first), call=("sharded", {})
+    )

@@ -6,9 +6,9 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import feedline as fl
-from feedline.batch.objects import Annotations, Outlines, starts_of
+from feedline.batch.objects import Annotations, Polygons, starts_of
 from feedline.core.spec import Spec
-from feedline.engine.dataset import dataset_of
+from feedline.engine.dataset import make_dataset
 from feedline.engine.source import Table
 
 FLIP_PAIRS = [(0, 1)]
@@ -60,7 +60,7 @@ class Scenes(Table):
             ]
         }
         points = np.array([each["ring"] for each in flat], np.float32).reshape(-1, 2)
-        outlines = Outlines(points, starts_of([4] * len(flat)), starts_of([1] * len(flat))) if masks else None
+        outlines = Polygons(points, starts_of([4] * len(flat)), starts_of([1] * len(flat))) if masks else None
         sizes = np.array([each.size[::-1] for each in pictures])
         self.objects = Annotations(starts_of([*map(len, found)]), fields, sizes, outlines)
         self.columns = {"image": Spec(bytes), "objects": self.objects.spec, "row": Spec(np.int64)}
@@ -87,7 +87,7 @@ def scenes(count=10, size=None, *, masks=True, keypoints=True, flip_pairs=FLIP_P
         Scenes(count, size, masks, keypoints, broken),
         fl.targets.Objects("xyxy", flip_pairs=flip_pairs),
     )
-    return dataset_of(table, call=("scenes", {}), decode=["image"], targets={"objects": objects})
+    return make_dataset(table, call=("scenes", {}), decode=["image"], targets={"objects": objects})
 
 
 def samples(dataset, batch_size=4, epoch=0, **options):

@@ -9,7 +9,7 @@ import numpy as np
 from support.guards import guarded, guarded_empty
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 GREY, RGB, INDEXED, GREY_ALPHA, RGBA = 0, 2, 3, 4, 6
@@ -96,10 +96,12 @@ def guard_pages(before):
 
     def spans(contents):
         copies = [guarded(np.frombuffer(each, np.uint8), guard_before=before) for each in contents]
-        return Spans(np.array([each.ctypes.data for each in copies]), np.array([*map(len, copies)]), copies)
+        return ByteRanges(
+            np.array([each.ctypes.data for each in copies]), np.array([*map(len, copies)]), copies
+        )
 
     def empty(_, shape, dtype):
         return guarded_empty(shape, dtype, guard_before=before)
 
-    with mock.patch.object(Spans, "of", spans), mock.patch.object(Buffers, "empty", empty):
+    with mock.patch.object(ByteRanges, "of", spans), mock.patch.object(Buffers, "empty", empty):
         yield

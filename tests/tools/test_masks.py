@@ -61,7 +61,7 @@ class TestMasks(Commands):
     def test_info_says_when_it_samples(self, monkeypatch):
         write_scenes()
         assert "sample" not in self.feedline("info", "scenes").out
-        monkeypatch.setattr(info, "_MOST_MASKS", 2)
+        monkeypatch.setattr(info, "_MAX_MASKS", 2)
         shown = self.feedline("info", "scenes").out
         assert "2 of the 4 masks" in shown
         assert f"{7 / 34:.2%}" in shown

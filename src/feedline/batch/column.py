@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import Deferred, Files, Framed, Gather, Spans, Stack
+from feedline.batch.lazy import ByteRanges, Deferred, Files, Gather, RaggedImages, Stack
 from feedline.batch.objects import Annotations
 from feedline.batch.user_values import adopt
-from feedline.core.errors import RowError, renumbering
+from feedline.core.errors import RowError, renumber_errors
 from feedline.core.spec import Array, Layout, Spec, is_text
 
 Values: TypeAlias = Array | list[Any] | Deferred | Annotations
@@ -24,7 +24,7 @@ class Column:
     layout: Layout | None = None
     owned: bool = False
     """The memory is nobody else's, so the caller or a user's step may have it with no copy."""
-    foreign: bool = False
+    user_objects: bool = False
     """A list of whatever users' code gave, such as PIL images. Their next step gets those as they are."""
     asked_for: bool = False
     """The foreign values are ToPIL's, which a direct call gives as they are."""
@@ -39,26 +39,28 @@ class Column:
         chosen = Gather(Stack([values]), rows) if isinstance(values, np.ndarray) else values.take(rows)
         return Column(chosen, self.layout)
 
-    def loaded(self, buffers: Buffers) -> "Column":
+    def load(self, buffers: Buffers) -> "Column":
         """The column as an array or as a list of arrays, text or bytes. Objects stay as they are."""
         if isinstance(self.values, Deferred):
             return Column(self.values.load(buffers), self.layout, owned=True)
-        return self.adopted()
+        return self.to_numpy()
 
     @property
     def paths(self) -> Sequence[str | bytes]:
         """The file of each row, while it is known."""
-        return self.values.paths if isinstance(self.values, Files | Spans | Annotations) else ()
+        return self.values.paths if isinstance(self.values, Files | ByteRanges | Annotations) else ()
 
-    def spans(self, buffers: Buffers) -> Iterator[tuple[range, Spans]]:
+    def spans(self, buffers: Buffers) -> Iterator[tuple[range, ByteRanges]]:
         """A column of files' contents, in groups of rows that are small enough to hold."""
         if isinstance(values := self.values, Files):
             return ((range(first, first + len(spans)), spans) for first, spans in values.groups(buffers))
-        assert isinstance(values, Spans | list)
-        return iter([(range(len(values)), values if isinstance(values, Spans) else Spans.of(values))])
+        assert isinstance(values, ByteRanges | list)
+        return iter(
+            [(range(len(values)), values if isinstance(values, ByteRanges) else ByteRanges.of(values))]
+        )
 
-    def adopted(self) -> "Column":
-        if not (self.foreign and isinstance(self.values, list)):
+    def to_numpy(self) -> "Column":
+        if not (self.user_objects and isinstance(self.values, list)):
             return self
         return Column(adopt(self.values, self.layout), self.layout)
 
@@ -77,8 +79,8 @@ class Column:
 
 def image_sizes(column: Column) -> Array:
     """The height and width of each row of a column of pixels."""
-    values = column.adopted().values
-    if isinstance(values, Framed | Annotations):
+    values = column.to_numpy().values
+    if isinstance(values, RaggedImages | Annotations):
         return values.sizes
     if isinstance(values, list):
         shapes = [np.shape(value) for value in values]
@@ -126,8 +128,8 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     if len(pieces) == 1:
         return pieces[0][1]
     count = sum(len(rows) for rows, _ in pieces)
-    if all(column.foreign and column.layout == pieces[0][1].layout for _, column in pieces):
-        return Column(_interleave(pieces, count), pieces[0][1].layout, foreign=True)
+    if all(column.user_objects and column.layout == pieces[0][1].layout for _, column in pieces):
+        return Column(_interleave(pieces, count), pieces[0][1].layout, user_objects=True)
     if (whole := _concatenated([column.values for _, column in pieces])) is not None:
         return Column(
             whole.take(np.argsort(np.concatenate([rows for rows, _ in pieces]))), pieces[0][1].layout
@@ -139,7 +141,7 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
             raise RowError(rows[0], f"it is {column.layout}, but others in its batch are {layout}")
     gathers = [gather for _, column in pieces if (gather := _as_gather(column.values))]
     if len(gathers) < len(pieces) or len({(g.stack.dtype, g.stack.row_shape) for g in gathers}) > 1:
-        return Column(_interleave([(rows, c.loaded(buffers)) for rows, c in pieces], count), layout)
+        return Column(_interleave([(rows, c.load(buffers)) for rows, c in pieces], count), layout)
     indices, start = np.empty(count, np.int64), 0
     for (rows, _), gather in zip(pieces, gathers, strict=True):
         indices[rows] = gather.indices + start
@@ -147,19 +149,19 @@ def merge(pieces: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     return Column(Gather(Stack([part for g in gathers for part in g.stack.parts]), indices), layout)
 
 
-def _concatenated(parts: Sequence[Any]) -> Annotations | Framed | None:
+def _concatenated(parts: Sequence[Any]) -> Annotations | RaggedImages | None:
     kind = type(parts[0])
     return (
         parts[0].concatenated(parts)
-        if kind in (Annotations, Framed) and {*map(type, parts)} == {kind}
+        if kind in (Annotations, RaggedImages) and {*map(type, parts)} == {kind}
         else None
     )
 
 
 def _renumbered(rows: Array, column: Column, buffers: Buffers) -> Column:
     """The piece as arrays or a `Gather`, with any error counted in the whole batch's rows."""
-    with renumbering(rows):
-        return column if isinstance(column.values, Gather) else column.loaded(buffers)
+    with renumber_errors(rows):
+        return column if isinstance(column.values, Gather) else column.load(buffers)
 
 
 def _as_gather(values: Values) -> Gather | None:

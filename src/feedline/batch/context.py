@@ -21,7 +21,7 @@ from feedline.core.spec import Array
 
 
 @functools.lru_cache(maxsize=4096)
-def key_of(*parts: int | str) -> int:
+def hash_key(*parts: int | str) -> int:
     """Hash the parts together, into the range of int64. Seeds keep their meaning only while this stays."""
     text = "\x1f".join(map(str, parts))
     digest = hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest()
@@ -98,12 +98,12 @@ class Draws:
 
     @property
     def _chosen(self) -> Array | None:
-        """What was decided for each sample elsewhere, as by a target. See `Samples.choices`."""
+        """What was decided for each sample elsewhere, as by a target. See `BatchContext.choices`."""
         return np.array([self._choices[each] for each in self._positions.tolist()]) if self._choices else None
 
     def _one_for_the_batch(self, high: int) -> int:
         """From 0 to `high - 1`. It is the same for any part of a global batch."""
-        return key_of("batch", self._key, self._batch.number) % high
+        return hash_key("batch", self._key, self._batch.number) % high
 
     def _next(self) -> int:
         self._counter += 1
@@ -118,7 +118,7 @@ def permuted(positions: Array, length: int, key: int) -> Array:
 
 
 @dataclass(frozen=True)
-class Samples:
+class BatchContext:
     rows: Array
     """Row numbers in the dataset that the user holds. Messages quote these."""
     indices: Array
@@ -133,7 +133,7 @@ class Samples:
     """Time spent on these samples so far, by stage and whether that holds the GIL throughout."""
     counts: Counter[str] = field(default_factory=Counter)
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
-    on_flaw: Callable[[int, str], object] | None = None
+    on_warning: Callable[[int, str], object] | None = None
     """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
     choices: dict[int, dict[int, Any]] = field(default_factory=dict)
     """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
@@ -148,7 +148,7 @@ class Samples:
     """The dataset's rows that may be partners, ascending, if the sampler holds others out."""
 
     @classmethod
-    def alone(cls, seed: int) -> "Samples":
+    def alone(cls, seed: int) -> "BatchContext":
         """The one sample of a direct call."""
         zero = np.zeros(1, np.int64)
         return cls(zero, zero, zero, seed, label=lambda _: "the input")
@@ -156,7 +156,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def take(self, chosen: Array) -> "Samples":
+    def take(self, chosen: Array) -> "BatchContext":
         return replace(
             self,
             rows=take(self.rows, chosen),
@@ -165,7 +165,7 @@ class Samples:
             neighbours=None if self.neighbours is None else self.neighbours[chosen],
         )
 
-    def part(self, start: int, stop: int) -> "Samples":
+    def part(self, start: int, stop: int) -> "BatchContext":
         if stop - start == len(self):
             return self
         cut = slice(start, stop)
@@ -177,16 +177,16 @@ class Samples:
             neighbours=None if self.neighbours is None else self.neighbours[cut],
         )
 
-    def at(self, indices: Array, neighbours: Array | None = None) -> "Samples":
+    def at(self, indices: Array, neighbours: Array | None = None) -> "BatchContext":
         """The same samples, as an inner source numbers them."""
         return replace(self, indices=indices, neighbours=neighbours)
 
     def draws(self, step_key: int) -> Draws:
-        draws = Draws(key_of("draws", self.seed, self.epoch, step_key), self.positions)
+        draws = Draws(hash_key("draws", self.seed, self.epoch, step_key), self.positions)
         draws._choices, draws._batch = self.choices.get(step_key), self.batch
         return draws
 
-    def reading(self, paths: Sequence[str | bytes]) -> "Samples":
+    def reading(self, paths: Sequence[str | bytes]) -> "BatchContext":
         """The same samples, whose names also give these files where they are other than their own."""
 
         def label(row: int) -> str:
@@ -203,8 +203,8 @@ class Samples:
         if isinstance(flaw, NarrowRange):
             if not self.fills_range():
                 raise RowError(row, flaw)
-        elif self.on_flaw:
-            self.on_flaw(int(self.rows[row]), flaw)
+        elif self.on_warning:
+            self.on_warning(int(self.rows[row]), flaw)
         else:
             warn(f"{self.name(row)}: {flaw}")
 
@@ -221,7 +221,7 @@ class Samples:
         self.seconds[stage, holds_gil] = self.seconds.get((stage, holds_gil), 0.0) + spent
 
     @contextmanager
-    def blaming(self, step: object = None) -> Iterator[None]:
+    def error_context(self, step: object = None) -> Iterator[None]:
         """Name the sample, and the step if there is one, in a `RowError` raised inside."""
         try:
             yield

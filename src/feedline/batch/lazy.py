@@ -180,7 +180,7 @@ def views_of(images: Array) -> ImageViews:
 
 
 @dataclass(frozen=True)
-class Spans(Deferred):
+class ByteRanges(Deferred):
     """Whoever makes these has checked that each lies inside memory that `owner` keeps alive."""
 
     addresses: Array
@@ -191,12 +191,12 @@ class Spans(Deferred):
     """The files that they were read from, if each was one."""
 
     @classmethod
-    def of(cls, strings: Sequence[bytes]) -> "Spans":
+    def of(cls, strings: Sequence[bytes]) -> "ByteRanges":
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
         return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
 
     @classmethod
-    def joined(cls, strings: Sequence[bytes]) -> "Spans":
+    def joined(cls, strings: Sequence[bytes]) -> "ByteRanges":
         """For short strings, which are quicker to copy than to find the address of."""
         memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
         *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
@@ -208,9 +208,9 @@ class Spans(Deferred):
     def __getitem__(self, row: int) -> bytes:
         return ctypes.string_at(int(self.addresses[row]), int(self.lengths[row]))
 
-    def take(self, rows: Array) -> "Spans":
+    def take(self, rows: Array) -> "ByteRanges":
         paths = [self.paths[row] for row in rows.tolist()] if self.paths else ()
-        return Spans(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
+        return ByteRanges(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
 
     def load(self, buffers: Buffers) -> list[bytes]:
         return [*map(ctypes.string_at, self.addresses.tolist(), self.lengths.tolist())]
@@ -231,26 +231,26 @@ class Files(Deferred):
     def load(self, buffers: Buffers) -> list[bytes]:
         return [content for _, spans in self.groups(buffers) for content in spans.load(buffers)]
 
-    def groups(self, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
+    def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         """The first row and the contents of each run of files: one file, or up to about `GROUP_BYTES`."""
         note_files(self.paths)
-        names = Spans.joined([os.fsencode(path) + b"\0" for path in self.paths])
+        names = ByteRanges.joined([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
             group = _read_together(names, first, buffers) if _HAS_LIBC else self._read_in_turn(first)
-            group = group or Spans.of([self._read(first)])
+            group = group or ByteRanges.of([self._read(first)])
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
-    def _read_in_turn(self, first: int) -> Spans:
+    def _read_in_turn(self, first: int) -> ByteRanges:
         contents, size = [], 0
         for row in range(first, len(self)):
             contents.append(self._read(row))
             size += len(contents[-1])
             if size >= GROUP_BYTES:
                 break
-        return Spans.of(contents)
+        return ByteRanges.of(contents)
 
     def _read(self, row: int) -> bytes:
         try:
@@ -283,15 +283,15 @@ def _holds_anything(folder: str) -> bool:
         return False
 
 
-def _read_together(names: Spans, first: int, buffers: Buffers) -> Spans:
+def _read_together(names: ByteRanges, first: int, buffers: Buffers) -> ByteRanges:
     memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
     addresses, lengths = np.empty((2, len(names) - first), np.int64)
     count = kernels.files.read(names.addresses[first:], names.lengths[first:], memory, addresses, lengths)
-    return Spans(addresses[:count], lengths[:count], memory)
+    return ByteRanges(addresses[:count], lengths[:count], memory)
 
 
 @dataclass(frozen=True)
-class Framed(Deferred):
+class RaggedImages(Deferred):
     views: ImageViews
     sizes: Array
     """The height and width of each view's window."""
@@ -301,7 +301,7 @@ class Framed(Deferred):
     """Of any of them: uint8, and HWC or of two axes."""
 
     @classmethod
-    def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "Framed":
+    def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "RaggedImages":
         """Room for each as dense planes."""
         table, areas = np.zeros(len(sizes), kernels.views.VIEW), sizes.prod(axis=1)
         memory = buffers.empty((channels * int(areas.sum()),), np.uint8)
@@ -311,7 +311,7 @@ class Framed(Deferred):
         return cls(ImageViews(table, channels, memory), sizes, None, spec)
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Framed"]) -> "Framed | None":
+    def concatenated(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
         """None if they differ in more than size."""
         fills = {part.fill for part in parts} - {None}
         if len(fills) > 1 or len({part.spec for part in parts}) > 1:
@@ -325,13 +325,13 @@ class Framed(Deferred):
     def __len__(self) -> int:
         return len(self.sizes)
 
-    def take(self, rows: Array) -> "Framed":
+    def take(self, rows: Array) -> "RaggedImages":
         return replace(self, views=self.views[rows], sizes=self.sizes[rows])
 
     def load(self, buffers: Buffers) -> list[Array]:
         channels, planar = self.views.channels, self
         if self.fill is not None or not {*self.views.table["pixel_step"].tolist()} <= {1, channels}:
-            self.paste((planar := Framed.empty(self.sizes, self.spec, channels, buffers)).views)
+            self.paste((planar := RaggedImages.empty(self.sizes, self.spec, channels, buffers)).views)
         images = [np.empty((*size, channels), np.uint8) for size in self.sizes.tolist()]
         planar.views.copy_into(ImageViews.of_images(images))
         return images if self.spec.layout else [image[..., 0] for image in images]

@@ -66,7 +66,7 @@ class Runs(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Outlines:
+class Polygons:
     """A mask is the union of its rings. One that came as pixels has a rectangle for each run."""
 
     points: Array
@@ -77,25 +77,25 @@ class Outlines:
     """Where each mask starts among the rings. Both are int64, and end with the total."""
 
     @classmethod
-    def of_runs(cls, runs: Array, starts: Array) -> "Outlines":
+    def of_runs(cls, runs: Array, starts: Array) -> "Polygons":
         corners = runs[:, [1, 0, 2, 0, 2, 0, 1, 0]] + np.array([0.0, 0, 0, 0, 0, 1, 0, 1])
         return cls(corners.reshape(-1, 2), np.arange(0, 4 * len(runs) + 1, 4), starts)
 
     @classmethod
-    def of_counts(cls, counts: Array, starts: Array, heights: Array) -> "Outlines":
+    def of_counts(cls, counts: Array, starts: Array, heights: Array) -> "Polygons":
         """From COCO's run lengths, which lie from `starts`. They are not negative, and add up to their image."""
         given = (np.ascontiguousarray(each, np.int64) for each in (counts, starts, heights))
         return cls.of_runs(*kernels.masks.of_counts(*given))
 
     @classmethod
-    def of_numbers(cls, numbers: Array) -> tuple["Outlines", Array]:
+    def of_numbers(cls, numbers: Array) -> tuple["Polygons", Array]:
         """A mask for each number but 0 in an image of whole numbers, and those numbers, in order."""
         runs, owners = kernels.masks.of_numbers(np.require(numbers, requirements=["C", "W"]))
         found, counts = np.unique(owners, return_counts=True)
         return cls.of_runs(runs[np.argsort(owners, kind="stable")], starts_of(counts)), found
 
     @classmethod
-    def of_pixels(cls, masks: Iterable[Array]) -> "Outlines":
+    def of_pixels(cls, masks: Iterable[Array]) -> "Polygons":
         """From images that are 0 outside their object."""
         found = [
             kernels.masks.of_numbers(np.not_equal(mask, 0, order="C").view(np.uint8))[0] for mask in masks
@@ -105,23 +105,23 @@ class Outlines:
         )
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Outlines"]) -> "Outlines":
+    def concatenated(cls, parts: Sequence["Polygons"]) -> "Polygons":
         points = np.concatenate([part.points for part in parts])
         return cls(points, chained(part.rings for part in parts), chained(part.starts for part in parts))
 
     def __len__(self) -> int:
         return len(self.starts) - 1
 
-    def take(self, masks: Array) -> "Outlines":
+    def take(self, masks: Array) -> "Polygons":
         starts, rings = kernels.rows.spread(self.starts, masks)
         firsts, points = kernels.rows.spread(self.rings, rings)
-        return Outlines(self.points.take(points, axis=0), firsts, starts)
+        return Polygons(self.points.take(points, axis=0), firsts, starts)
 
-    def moved(self, starts: Array, matrices: Array, sizes: Array) -> "Outlines":
+    def moved(self, starts: Array, matrices: Array, sizes: Array) -> "Polygons":
         """The masks from each of `starts` have one matrix, and are clipped to one size."""
         points, rings = self.points.astype(np.float64, order="C"), self.rings.copy()
         points = kernels.objects.move_rings(points, rings, self.starts[starts], matrices, sizes)
-        return Outlines(points, rings, self.starts)
+        return Polygons(points, rings, self.starts)
 
     def traced(self, sizes: Array, stride: int = 1) -> Runs:
         """On a grid of so many rows and columns for each mask, whose cells are `stride` pixels wide."""
@@ -148,7 +148,7 @@ class Annotations:
     """Each has a row for every object. `boxes` are float32 corners, and `keypoints` float32 too."""
     sizes: Array
     """Each image's height and width. Until they are fitted to it, these are what the file says, or 0."""
-    outlines: Outlines | None = None
+    polygons: Polygons | None = None
     box_format: BoxFormat = "xyxy"
     normalized: bool = False
     """These two say how boxes are to be given out."""
@@ -158,7 +158,7 @@ class Annotations:
     @classmethod
     def of_no_rows(cls, spec: ObjectsSpec) -> "Annotations":
         specs = spec.fields
-        outlines = Outlines.of_pixels([]) if specs.pop("masks", None) else None
+        outlines = Polygons.of_pixels([]) if specs.pop("masks", None) else None
         fields = {name: np.empty((0, *known_shape(each)), each.dtype) for name, each in specs.items()}
         return cls(
             starts_of([]), fields, np.empty((0, 2), np.int64), outlines, spec.box_format, spec.normalized
@@ -167,13 +167,13 @@ class Annotations:
     @classmethod
     def concatenated(cls, parts: Sequence["Annotations"]) -> "Annotations":
         """They have one spec."""
-        outlines = [part.outlines for part in parts if part.outlines is not None]
+        outlines = [part.polygons for part in parts if part.polygons is not None]
         return replace(
             parts[0],
             starts=chained(part.starts for part in parts),
             fields={name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
             sizes=np.concatenate([part.sizes for part in parts]),
-            outlines=Outlines.concatenated(outlines) if outlines else None,
+            polygons=Polygons.concatenated(outlines) if outlines else None,
             paths=(),
         )
 
@@ -186,7 +186,7 @@ class Annotations:
             name: Spec(each.dtype, each.shape[1:]) for name, each in self.fields.items() if name != VISIBLE
         }
         return ObjectsSpec(
-            fields | ({} if self.outlines is None else {"masks": MASKS}), self.box_format, self.normalized
+            fields | ({} if self.polygons is None else {"masks": MASKS}), self.box_format, self.normalized
         )
 
     @property
@@ -207,7 +207,7 @@ class Annotations:
         starts, objects = kernels.rows.spread(self.starts, rows)
         return self._with_only(objects, starts, self.sizes[rows])
 
-    def kept(self, wanted: Array) -> "Annotations":
+    def keep(self, wanted: Array) -> "Annotations":
         """Given a bool for each object."""
         if wanted.all():
             return self
@@ -235,9 +235,9 @@ class Annotations:
             kernels.objects.move_keypoints(made["keypoints"], *frames)
         if has_area(self):
             made[AREA] = self._moved_areas(frames[1], made[VISIBLE])
-        outlines = None if self.outlines is None else self.outlines.moved(*frames)
-        moved = replace(self, fields={**self.fields, **made}, sizes=frames[2], outlines=outlines)
-        return moved.kept(made[VISIBLE] > 0)
+        outlines = None if self.polygons is None else self.polygons.moved(*frames)
+        moved = replace(self, fields={**self.fields, **made}, sizes=frames[2], polygons=outlines)
+        return moved.keep(made[VISIBLE] > 0)
 
     def _moved_areas(self, matrices: Array, visible: Array) -> Array:
         """Each grows as the plane does at its box's centre, and shrinks by the share of the box that is cut off."""
@@ -261,15 +261,15 @@ class Annotations:
 
     def fill_masks(self, out: Array, origins: Array, widths: Array) -> None:
         """Each in an image that starts at its origin in `out`, and is no smaller than its own."""
-        assert self.outlines is not None
+        assert self.polygons is not None
         masks = np.arange(len(origins))
-        self.outlines.traced(self.sizes[self.owners]).paint(out, masks, origins, widths, np.ones_like(masks))
+        self.polygons.traced(self.sizes[self.owners]).paint(out, masks, origins, widths, np.ones_like(masks))
 
     def as_dicts(self, buffers: Buffers, canvas: Sequence[int] | None = None) -> list[dict[str, Array]]:
         """One for each row. Masks have their image's size, unless they are padded to a `canvas`."""
         fields, bounds = self.given_out().items(), self.starts.tolist()
         rows = [{name: values[start:stop] for name, values in fields} for start, stop in pairwise(bounds)]
-        if self.outlines is not None:
+        if self.polygons is not None:
             sizes = self.sizes if canvas is None else np.tile(canvas, (len(self), 1))
             origins = starts_of(sizes.prod(axis=1)[self.owners])
             out = buffers.empty((int(origins[-1]),), np.uint8)
@@ -282,5 +282,5 @@ class Annotations:
 
     def _with_only(self, objects: Array, starts: Array, sizes: Array) -> "Annotations":
         fields = {name: values.take(objects, axis=0) for name, values in self.fields.items()}
-        outlines = None if self.outlines is None else self.outlines.take(objects)
+        outlines = None if self.polygons is None else self.polygons.take(objects)
         return Annotations(starts, fields, sizes, outlines, self.box_format, self.normalized)

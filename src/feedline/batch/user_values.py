@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import DICTS, Array, Layout, Spec, guess_layout, image_axes
 
 _PIL_MODES_AS_THEY_ARE = {"L", "LA", "RGB", "RGBA", "F", "I", "I;16"}
-_MOST_COLOURS = 4
+_MAX_COLOURS = 4
 
 
 def is_pil(value: object) -> bool:
@@ -89,7 +89,7 @@ def _refuse_mappings(value: Any) -> None:
         value = value[0]
     if isinstance(value, Mapping):
         raise TypeError(
-            f"a mapping of {listing(value)} is not an array. Give one of its values, or a tuple of them for "
+            f"a mapping of {format_list(value)} is not an array. Give one of its values, or a tuple of them for "
             "several columns"
         )
 
@@ -118,7 +118,7 @@ def check_layout(value: Any, first: Spec, *, stated: bool) -> None:
     else:
         shape, channels = getattr(value, "shape", ()), image_axes(first)[2]
         own, other = (0, 2) if first.layout == "CHW" else (2, 0)
-        turned = not stated and len(shape) == 3 and shape[other] == channels != shape[own] > _MOST_COLOURS
+        turned = not stated and len(shape) == 3 and shape[other] == channels != shape[own] > _MAX_COLOURS
     if turned:
         found = "a PIL image" if is_pil(value) else f"of shape {tuple(value.shape)}"
         raise DataError(f"it is {found}, but its column is {first.layout}. Give every sample that layout")

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from feedline.core.errors import listing
+from feedline.core.errors import format_list
 
 Word = TypeVar("Word", bound=str)
 
@@ -27,7 +27,7 @@ def flag(name: str, value: object) -> bool:
 def one_of(name: str, value: Word, choices: Collection[str]) -> Word:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
-        raise error(f"{name} must be one of {listing(choices)}, not {value!r}")
+        raise error(f"{name} must be one of {format_list(choices)}, not {value!r}")
     return value
 
 

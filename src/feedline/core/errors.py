@@ -79,7 +79,7 @@ class NarrowRange(str):
 
 
 @contextmanager
-def renumbering(rows: Sequence[int] | Array) -> Iterator[None]:
+def renumber_errors(rows: Sequence[int] | Array) -> Iterator[None]:
     """For work on some rows of a batch: a `RowError` raised inside is given its row in the whole."""
     try:
         yield
@@ -102,7 +102,7 @@ def warn(message: str | Warning) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def listing(names: Iterable[object], most: int = 12) -> str:
+def format_list(names: Iterable[object], most: int = 12) -> str:
     """`'a', 'b' and 3 more`, short enough for a message."""
     shown = [repr(name) for name in names]
     if len(shown) > most:
@@ -110,12 +110,12 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return ", ".join(shown) or "none"
 
 
-def suggestion(name: str, known: Iterable[str]) -> str:
+def suggest_name(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a mistyped name to the nearest known one, or lists them all."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"Known: {listing(by_lower_case.values())}."
+    return f"Known: {format_list(by_lower_case.values())}."
 
 
 def printable(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from feedline.core.threads import uninterrupted
 
 
-def need(module: str, *, extra: str) -> Any:
+def import_extra(module: str, *, extra: str) -> Any:
     """Import a module, or say which of feedline's extras brings it."""
     try:
         return importlib.import_module(module)
@@ -19,7 +19,7 @@ def need(module: str, *, extra: str) -> Any:
         ) from error
 
 
-def loading_at_first_use(package: str) -> Callable[[str], ModuleType]:
+def make_lazy_getattr(package: str) -> Callable[[str], ModuleType]:
     """A package's `__getattr__`, which imports its modules."""
 
     def load(name: str) -> ModuleType:

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Column, merge
-from feedline.batch.context import Samples, key_of
+from feedline.batch.context import BatchContext, hash_key
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import refuse_url
@@ -80,7 +80,7 @@ class Inputs:
             rows = np.array([row % len(self._source)])
             # A bad row is reported when it is asked for.
             with contextlib.suppress(Exception), recording(reads := FileReads(counts_native_reads=True)):
-                loaded(read, Samples(rows, rows, rows, seed=0, on_flaw=lambda row, flaw: None))
+                loaded(read, BatchContext(rows, rows, rows, seed=0, on_warning=lambda row, flaw: None))
             native_reads.append(reads.has_native_reads)
             if before:  # the first row may load a model or a table, which then counts
                 _add_changes(before, self._hash(scratch), scratch)
@@ -239,7 +239,7 @@ class InFolder(Backend):
             if max_bytes is None:  # ranks and runs fill the same files, and so share this
                 held = sum(path.stat().st_size for path in paths if path.exists())
                 max_bytes = (shutil.disk_usage(self._folder).free + held) // 2
-            return Store(paths, self._source.columns, len(self._source), max_bytes, key_of(key))
+            return Store(paths, self._source.columns, len(self._source), max_bytes, hash_key(key))
         except OSError as error:
             raise OSError(
                 f"The cache cannot be kept in {self._folder} ({error}). Choose a folder that can be written to"
@@ -305,64 +305,64 @@ class _CachedReader:
         self._files_checks = CheckBudget()
         self._journal_passed_on = 0
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
         store = self._store()
-        with samples.timing("cache"):
-            if (self._seed, self._epoch) != (samples.seed, samples.epoch):
-                self._begin_pass(store, samples)
-            columns = self._read(store, samples)
+        with context.timing("cache"):
+            if (self._seed, self._epoch) != (context.seed, context.epoch):
+                self._begin_pass(store, context)
+            columns = self._read(store, context)
         if is_recording():  # by a later cache, whose rows depend on the files behind this one too
             stamps, end = read_stamps(store.journal, self._journal_passed_on)
             note_stamps(stamps)
             self._journal_passed_on = end
         return columns
 
-    def _begin_pass(self, store: Store, samples: Samples) -> None:
+    def _begin_pass(self, store: Store, context: BatchContext) -> None:
         """`ds[i]` has one reader for good and a new seed for each call, so it looks again as often as is cheap."""
-        if self._monitor and (samples.epoch != self._epoch or self._monitor.is_due):
+        if self._monitor and (context.epoch != self._epoch or self._monitor.is_due):
             self._store_unless_edited(store)
-        if len(samples) == 1 and self._seed not in (-1, samples.seed) and self._files_checks.is_due:
+        if len(context) == 1 and self._seed not in (-1, context.seed) and self._files_checks.is_due:
             with self._files_checks.spending(is_cheap=store.journal.stat().st_size < _SHORT_JOURNAL_BYTES):
                 self._set_aside(find_changed_file(store.journal))
-        self._seed, self._epoch = samples.seed, samples.epoch
+        self._seed, self._epoch = context.seed, context.epoch
 
-    def _read(self, store: Store, samples: Samples) -> dict[str, Column]:
+    def _read(self, store: Store, context: BatchContext) -> dict[str, Column]:
         if self._is_outdated:
-            samples.counts["rows not in the cache"] += len(samples)
-            return self._reader_of(self._names)(samples)
-        columns = {name: found for name in self._names if (found := store.get(name, samples.indices))}
+            context.counts["rows not in the cache"] += len(context)
+            return self._reader_of(self._names)(context)
+        columns = {name: found for name in self._names if (found := store.get(name, context.indices))}
         if len(columns) == len(self._names):
-            samples.counts["rows from the cache"] += len(samples)
+            context.counts["rows from the cache"] += len(context)
             return columns
-        columns |= self._completed(store, [name for name in self._names if name not in columns], samples)
+        columns |= self._completed(store, [name for name in self._names if name not in columns], context)
         return {name: columns[name] for name in self._names}
 
-    def _completed(self, store: Store, names: Sequence[str], samples: Samples) -> dict[str, Column]:
+    def _completed(self, store: Store, names: Sequence[str], context: BatchContext) -> dict[str, Column]:
         """Compute what is absent in one go, since a step or a source may give several columns at once."""
-        held = {name: store.holds(name, samples.indices) for name in names}
+        held = {name: store.holds(name, context.indices) for name in names}
         lacking = tuple(name for name in names if not held[name].all())
         whole = np.logical_and.reduce([*held.values()])
         present, absent = np.flatnonzero(whole), np.flatnonzero(~whole)
-        computed = self._computed(store, lacking, samples.take(absent)) if lacking else {}
+        computed = self._computed(store, lacking, context.take(absent)) if lacking else {}
         columns = {}
         for name in names:
             pieces = [(absent, computed[name])] if name in lacking else []
-            if len(rows := present if name in lacking else np.arange(len(samples))):
-                if (stored := store.get(name, samples.indices[rows])) is None:  # another machine overwrote it
-                    samples.counts["rows not in the cache"] += len(samples)
-                    return self._computed(store, tuple(names), samples)
+            if len(rows := present if name in lacking else np.arange(len(context))):
+                if (stored := store.get(name, context.indices[rows])) is None:  # another machine overwrote it
+                    context.counts["rows not in the cache"] += len(context)
+                    return self._computed(store, tuple(names), context)
                 pieces.append((rows, stored))
-            with samples.blaming():
-                columns[name] = merge(pieces, samples.buffers)
-        samples.counts.update({"rows from the cache": len(present), "rows not in the cache": len(absent)})
+            with context.error_context():
+                columns[name] = merge(pieces, context.buffers)
+        context.counts.update({"rows from the cache": len(present), "rows not in the cache": len(absent)})
         return columns
 
-    def _computed(self, store: Store, names: tuple[str, ...], samples: Samples) -> dict[str, Column]:
+    def _computed(self, store: Store, names: tuple[str, ...], context: BatchContext) -> dict[str, Column]:
         if not store.growing:
-            return loaded(self._reader_of(names), samples)
+            return loaded(self._reader_of(names), context)
         with recording(store.reads):
-            columns = loaded(self._reader_of(names), samples)
-        self._unchecked.append((samples.indices, columns))
+            columns = loaded(self._reader_of(names), context)
+        self._unchecked.append((context.indices, columns))
         if not self._monitor or self._monitor.is_due or self._must_check_now(store, names):
             self._store_unless_edited(store)
         # Another thread may still be storing them, so no later step may edit them in place.

@@ -13,7 +13,7 @@ from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec
 from feedline.engine import columns
 from feedline.engine.columns import may_be_image
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options
 from feedline.engine.target_checks import steps_before
 from feedline.ops.following import find_class_pairs
@@ -47,7 +47,7 @@ def keeps_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
 
 def reads_images(pipeline: Pipeline, name: str) -> bool:
     """Whether computing a column gives users' code an image, which makes it slow to try on every row."""
-    steps = (step for step in pipeline.kept([name]).steps if step.runs_python)
+    steps = (step for step in pipeline.keep([name]).steps if step.runs_python)
     return any(map(may_be_image, (spec for step in steps for spec in step.inputs)))
 
 
@@ -62,11 +62,11 @@ def _agree(old: Annotations, new: Annotations) -> bool:
 
 def _read(pipeline: Pipeline, name: str, rows: Array) -> Iterator[tuple[int, Annotations]]:
     """Bad rows are passed over, and doubtful ones are not yet warned of."""
-    program = Program(pipeline, [name], Options(fuse=False))
+    plan = Plan(pipeline, [name], Options(fuse=False))
     for some in np.split(rows, range(_OBJECT_ROWS_AT_ONCE, len(rows), _OBJECT_ROWS_AT_ONCE)):
         while len(some):
             try:
-                objects = program.read(program.samples(some, some, 0, on_flaw=lambda row, flaw: None))[
+                objects = plan.read(plan.make_context(some, some, 0, on_flaw=lambda row, flaw: None))[
                     name
                 ].values
             except SampleError as error:
@@ -178,8 +178,8 @@ class _Relabelled(ClassNames):
     def _keeps_numbers(self, name: str) -> bool:
         if _holds_objects(self._before.columns[name]):
             return keeps_labels(self._before, self._after, name)
-        before = Program(self._before, [name], Options(fuse=False))
-        after = Program(self._after, [name], Options(fuse=False))
+        before = Plan(self._before, [name], Options(fuse=False))
+        after = Plan(self._after, [name], Options(fuse=False))
         old = self._numbers(before, np.arange(len(self._before)))
         rows = np.flatnonzero(old >= 0)
         if reads_images(self._after, name):
@@ -192,14 +192,14 @@ class _Relabelled(ClassNames):
                 return False
         return True
 
-    def _numbers(self, program: Program, rows: Array) -> Array:
+    def _numbers(self, plan: Plan, rows: Array) -> Array:
         """The class of each row, from its number or its one-hot row. It is -1 where it is neither."""
         try:
-            (values,) = program.batch(program.samples(rows, rows, seed=0)).values()
+            (values,) = plan.batch(plan.make_context(rows, rows, seed=0)).values()
         except DataError:
             if len(rows) == 1:
                 return np.full(1, _UNREADABLE)
-            return np.concatenate([self._numbers(program, half) for half in np.array_split(rows, 2)])
+            return np.concatenate([self._numbers(plan, half) for half in np.array_split(rows, 2)])
         values = np.asarray(values).reshape(len(rows), -1 if len(rows) else 1)
         if values.dtype.kind not in "biuf" or values.shape[1] not in (1, len(self._given or ())):
             return np.full(len(rows), -1)

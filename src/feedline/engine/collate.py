@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations, counts_of
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
@@ -39,20 +39,20 @@ class Padding:
             spec, *(side and (side + -side % self.multiple) * self.scale for side in self.to or own)
         )
 
-    def padded(self, name: str, column: Column, samples: Samples) -> Column:
+    def padded(self, name: str, column: Column, context: BatchContext) -> Column:
         """`column` is loaded."""
         sizes, first = image_sizes(column), column.spec()
         spec = self.spec(resized(first, *sizes.max(axis=0).tolist()))
         size = image_axes(spec)[:2]
         for row in np.flatnonzero((sizes > size).any(axis=1)).tolist():
             raise DataError(
-                f"{name!r} of {samples.name(row)} is {sizes[row, 0]}x{sizes[row, 1]}, so it cannot be padded to "
+                f"{name!r} of {context.name(row)} is {sizes[row, 0]}x{sizes[row, 1]}, so it cannot be padded to "
                 f"{size[0]}x{size[1]}. Resize it first, or give fl.collate.Pad a larger size or none"
             )
         if isinstance(column.values, np.ndarray) and spec == first:
             return column
         values: Any = column.values
-        out = samples.buffers.empty((len(values), *known_shape(spec)), spec.dtype)
+        out = context.buffers.empty((len(values), *known_shape(spec)), spec.dtype)
         for canvas, value, (height, width) in zip(out, values, sizes.tolist(), strict=True):
             if spec.layout == "CHW":
                 canvas, value = canvas.transpose(1, 2, 0), value.transpose(1, 2, 0)
@@ -70,37 +70,37 @@ class ObjectLayout:
     pixels: Padding | None = None
     """That of the images, which masks share."""
 
-    def arranged(self, name: str, objects: Annotations, samples: Samples) -> Any:
+    def arranged(self, name: str, objects: Annotations, context: BatchContext) -> Any:
         if self.kind == "list":
-            return objects.as_dicts(samples.buffers, self._canvas(name, objects, samples))
+            return objects.as_dicts(context.buffers, self._canvas(name, objects, context))
         fields, count = objects.given_out(), len(objects.boxes)
         slots, shape = np.arange(count), [count]
         if self.kind == "flat":
             fields[SAMPLE] = objects.owners
         else:
-            most = self._most(name, objects, samples)
+            most = self._most(name, objects, context)
             slots, shape = objects.owners * most + objects.numbers, [len(objects), most]
             fields[VALID] = np.ones(count, bool)
             fields = {key: _spread(values, slots, shape) for key, values in fields.items()}
-        if objects.outlines is not None:
-            height, width = self._canvas(name, objects, samples) or (0, 0)
-            fields["masks"] = samples.buffers.empty((*shape, height, width), np.uint8)
+        if objects.polygons is not None:
+            height, width = self._canvas(name, objects, context) or (0, 0)
+            fields["masks"] = context.buffers.empty((*shape, height, width), np.uint8)
             objects.fill_masks(fields["masks"], slots * height * width, np.full(count, width))
         return fields
 
-    def _most(self, name: str, objects: Annotations, samples: Samples) -> int:
+    def _most(self, name: str, objects: Annotations, context: BatchContext) -> int:
         counts = counts_of(objects.starts)
         most = self.to or int(counts.max(initial=0))
         for row in np.flatnonzero(counts > most).tolist():
             raise DataError(
-                f"{samples.name(row)} has {counts[row]} {name!r}, so they cannot be padded to {most}. "
+                f"{context.name(row)} has {counts[row]} {name!r}, so they cannot be padded to {most}. "
                 "Give fl.collate.Pad a larger number or none"
             )
         return most + -most % self.multiple
 
-    def _canvas(self, name: str, objects: Annotations, samples: Samples) -> Sequence[int] | None:
+    def _canvas(self, name: str, objects: Annotations, context: BatchContext) -> Sequence[int] | None:
         """The one size of all masks, if they need one."""
-        if objects.outlines is None or not len(objects) or (self.kind == "list" and not self.pixels):
+        if objects.polygons is None or not len(objects) or (self.kind == "list" and not self.pixels):
             return None
         size = objects.sizes.max(axis=0).tolist()
         if self.pixels:
@@ -108,7 +108,7 @@ class ObjectLayout:
         misfits = objects.sizes > size if self.pixels else objects.sizes != objects.sizes[0]
         for row in np.flatnonzero(misfits.any(axis=1)).tolist():
             raise DataError(
-                f"The masks in {name!r} cannot be one array, as {samples.name(row)} is "
+                f"The masks in {name!r} cannot be one array, as {context.name(row)} is "
                 f"{objects.sizes[row, 0]}x{objects.sizes[row, 1]}. Give the images one size, or pad them to the "
                 "largest with collate={'image': 'pad'}"
             )

@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
-from feedline.core.errors import DataError, SampleError, listing, suggestion
+from feedline.batch.context import BatchContext
+from feedline.core.errors import DataError, SampleError, format_list, suggest_name
 from feedline.core.spec import Spec, is_image
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.step import Place, Step, infer_chain
+from feedline.ops.step import Step, StepId, infer_chain
 
 _KEY = 0
 
@@ -26,11 +26,11 @@ _ROWS_TRIED = 16
 
 
 def with_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -> Pipeline:
-    return pipeline.then(name, decode or Decode(), Place(_KEY, f"decoding {name!r}"))
+    return pipeline.then(name, decode or Decode(), StepId(_KEY, f"decoding {name!r}"))
 
 
 def is_sources_decoding(step: Step) -> bool:
-    return isinstance(step.op, Decode) and step.place.key == _KEY
+    return isinstance(step.op, Decode) and step.id.key == _KEY
 
 
 def is_plain_decoding(step: Step) -> bool:
@@ -60,7 +60,7 @@ def may_be_image(spec: Spec) -> bool:
 def image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
     """The column that is asked for, or `image`, or the only one of pixels, or else the only one of bytes."""
     if name is not None and name not in columns:
-        raise ValueError(f"There is no column {name!r}. {suggestion(str(name), columns)}")
+        raise ValueError(f"There is no column {name!r}. {suggest_name(str(name), columns)}")
     if name is None and "image" in columns:
         name = "image"
     candidates = columns if name is None else {name: columns[name]}
@@ -111,11 +111,11 @@ def checked_names(given: object, more: Mapping[str, object], columns: Collection
     for old, new in names.items():
         if old not in columns:
             hint = f"The old name comes first, as in rename({new}={old!r})" if new in columns else ""
-            raise ValueError(f"rename: there is no column {old!r}. {hint or suggestion(old, columns)}")
+            raise ValueError(f"rename: there is no column {old!r}. {hint or suggest_name(old, columns)}")
     after = [names.get(name, name) for name in columns]
     if taken := {new for new in names.values() if after.count(new) > 1}:
         raise ValueError(
-            f"rename: two columns would be named {listing(sorted(taken))}. Drop one with keep first"
+            f"rename: two columns would be named {format_list(sorted(taken))}. Drop one with keep first"
         )
     return names
 
@@ -131,13 +131,13 @@ def inferred_over(source: Source, steps: Sequence[Step], names: Sequence[str]) -
     raise failures[0]
 
 
-def _example(source: Source, names: Sequence[str], row: int) -> tuple[list[Column], Samples]:
+def _example(source: Source, names: Sequence[str], row: int) -> tuple[list[Column], BatchContext]:
     if not len(source):
         raise DataError("A function cannot be mapped over a dataset with no rows")
-    program = Program(source, names, Options(fuse=False))
-    samples = program.samples(np.array([row]), np.array([row]), seed=0)
-    with samples.blaming():
+    plan = Plan(source, names, Options(fuse=False))
+    context = plan.make_context(np.array([row]), np.array([row]), seed=0)
+    with context.error_context():
         read = [
-            each if each.foreign else each.loaded(samples.buffers) for each in program.read(samples).values()
+            each if each.user_objects else each.load(context.buffers) for each in plan.read(context).values()
         ]
-    return [Column(each.values, each.layout, foreign=each.foreign) for each in read], samples
+    return [Column(each.values, each.layout, user_objects=each.user_objects) for each in read], context

@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_image
 from feedline.engine.collate import COVERAGE, all_valid
@@ -23,9 +23,9 @@ from feedline.ops.crops import PadTo
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import sizes_of
 from feedline.ops.following import can_be_followed, is_move
-from feedline.ops.moves import Frame, Move, PadMove
+from feedline.ops.moves import Move, MoveBuilder, PadMove
 from feedline.ops.resizing import Letterbox, kind_of
-from feedline.ops.step import Example, Place, Specs, Step
+from feedline.ops.step import Example, Specs, Step, StepId
 
 _SPEC = Spec(bool, (None, None))
 
@@ -43,7 +43,7 @@ def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
     start = max((number + 1 for number, step in enumerate(steps) if _hides_moves(step)), default=0)
     if start > padded:
         raise DataError(
-            f"valid_pixels is false on the padding of Letterbox and PadTo, but {steps[start - 1].place.title} may "
+            f"valid_pixels is false on the padding of Letterbox and PadTo, but {steps[start - 1].id.title} may "
             "move that unseen. Pad after it, wrap it in fl.keeps_geometry if it moves no pixel, or leave "
             "valid_pixels out with as_tuple"
         )
@@ -56,18 +56,18 @@ def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
         decode = decode if isinstance(decode, Decode) else None  # whose headers tell the sizes
         pipeline = _tapped(pipeline, way, start - bool(decode))
         first = _Whole(
-            Place(0, "valid_pixels"), decode, inputs=(pipeline.columns[COVERAGE],), outputs=(_SPEC,)
+            StepId(0, "valid_pixels"), decode, inputs=(pipeline.columns[COVERAGE],), outputs=(_SPEC,)
         )
         own.insert(0, first)
     after = [slot for node, _ in way for slot in node.after]
-    return pipeline.mapped([COVERAGE], own, [COVERAGE], after) if own else pipeline
+    return pipeline.map([COVERAGE], own, [COVERAGE], after) if own else pipeline
 
 
 def _coverage_of(source: Source, name: str) -> Source | None:
     """A source of that column alone, for steps that lie behind a cache, a selection or a concatenation."""
     if isinstance(source, Pipeline):
         covered = with_coverage(source, name)
-        return None if covered is None else covered.kept([COVERAGE])
+        return None if covered is None else covered.keep([COVERAGE])
     if (
         isinstance(source, Partnered) and source.step.op._first
     ):  # a mosaic is a new image, all of which counts
@@ -87,8 +87,8 @@ def _coverage_of(source: Source, name: str) -> Source | None:
 
 
 def _unpadded(source: Source, name: str) -> Source:
-    step = _Whole(Place(0, "valid_pixels"), None, inputs=(source.columns[name],), outputs=(_SPEC,))
-    return Pipeline(source).mapped([name], [step], [COVERAGE]).kept([COVERAGE])
+    step = _Whole(StepId(0, "valid_pixels"), None, inputs=(source.columns[name],), outputs=(_SPEC,))
+    return Pipeline(source).map([name], [step], [COVERAGE]).keep([COVERAGE])
 
 
 def _way_to(pipeline: Pipeline, slot: Slot) -> tuple[Slot, list[tuple[Node, int]]]:
@@ -130,7 +130,7 @@ def _followed(steps: Sequence[Step]) -> list[Step]:
     own: list[Step] = []
     for step in steps:
         if is_move(step):
-            own.append(_Moving(step.place, step.op, inputs=(_SPEC,), outputs=(_SPEC,)))
+            own.append(_Moving(step.id, step.op, inputs=(_SPEC,), outputs=(_SPEC,)))
         elif isinstance(step, RoutedStep):
             branches = tuple(tuple(_followed(branch)) for branch in step.branches)
             own += [replace(step, branches=branches, inputs=(_SPEC,), outputs=(_SPEC,))] * any(branches)
@@ -155,21 +155,21 @@ class _Whole(_CoverageStep):
     def explain(self) -> list[str]:
         return ["valid_pixels: the image's size"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.place.title):
-            return [all_valid(sizes_of(columns[0], self.op, samples.buffers))]
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
+            return [all_valid(sizes_of(columns[0], self.op, context.buffers))]
 
 
 class _Moving(_CoverageStep):
     def explain(self) -> list[str]:
         return [f"valid_pixels: following {self.op!r}"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.place.title):
-            frame = Frame(*image_sizes(columns[0]).T.copy())
-            self.op._move(frame, samples.draws(self.place.key))
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
+            builder = MoveBuilder(*image_sizes(columns[0]).T.copy())
+            self.op._move(builder, context.draws(self.id.key))
         rows: Any = columns[0].values
-        for move in frame.moves:
+        for move in builder.moves:
             rows = [self._moved(valid, move.of_sample(row)) for row, valid in enumerate(rows)]
         return [Column(rows)]
 

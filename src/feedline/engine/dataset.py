@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.batch.context import fresh_seed
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, suggestion, warn
+from feedline.core.errors import DataError, format_list, suggest_name, warn
 from feedline.core.spec import Array, Spec, either
 from feedline.engine import target_checks
 from feedline.engine import targets as tying
@@ -23,7 +23,7 @@ from feedline.engine.columns import checked_names, label_column, with_decoding
 from feedline.engine.identity import Call
 from feedline.engine.mapping import Tied, mapped
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Batch, Program
+from feedline.engine.plan import Batch, Plan
 from feedline.engine.rows import (
     checked_indices,
     find_shared_images,
@@ -37,8 +37,8 @@ from feedline.engine.target_checks import refuse_left_behind
 from feedline.engine.targets import stored_classes
 from feedline.engine.wrappers import step_with_partners
 from feedline.ops.containers import Mappable, listed
-from feedline.ops.following import Followers, find_class_pairs, mirrors, moves_pixels
-from feedline.ops.step import Binder, Step
+from feedline.ops.following import AttachedTargets, find_class_pairs, mirrors, moves_pixels
+from feedline.ops.step import KeyAllocator, Step
 from feedline.ops.targets import InstanceNumbers, Objects, Target
 
 Names = str | Sequence[str]
@@ -55,7 +55,7 @@ class Dataset:
         class_names: ClassNames,
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
-        followers: Followers | None = None,
+        followers: AttachedTargets | None = None,
         image: str = "image",
     ) -> None:
         self._tied = dict(followers or {})
@@ -88,8 +88,8 @@ class Dataset:
         if isinstance(index, bool | str | slice) or np.ndim(index):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
         rows = checked_indices([operator.index(index)], len(self))
-        program = self._plain_program
-        batch = program.batch(program.samples(rows, rows, fresh_seed()))
+        plan = self._plain_program
+        batch = plan.batch(plan.make_context(rows, rows, fresh_seed()))
         return {name: values[0] for name, values in batch.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -126,8 +126,8 @@ class Dataset:
     def arrays(self) -> Batch:
         """Every row, as one batch. Random steps draw afresh each time."""
         self._check_can_deliver(self.columns)
-        program, rows = Program(self._pipeline, list(self.columns), Options()), np.arange(len(self))
-        return program.batch(program.samples(rows, rows, fresh_seed()))
+        plan, rows = Plan(self._pipeline, list(self.columns), Options()), np.arange(len(self))
+        return plan.batch(plan.make_context(rows, rows, fresh_seed()))
 
     def map(
         self, operations: Mappable, input_columns: Names | None = None, output_columns: Names | None = None
@@ -145,13 +145,13 @@ class Dataset:
         )
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         self._check_can_follow("map", [*inputs, *outputs])
-        binder = Binder(",".join(inputs), self._step_counts.copy())
-        bound = target_checks.bound(steps, binder, inputs, outputs, self._followers)
+        keys = KeyAllocator(",".join(inputs), self._step_counts.copy())
+        bound = target_checks.bound(steps, keys, inputs, outputs, self._followers)
         pipeline, followers = mapped(
             Tied(self._pipeline, self._with_class_pairs(bound)), bound, inputs, outputs
         )
         call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
-        dataset = self._then(call, pipeline, binder.counts, replaced=outputs)
+        dataset = self._then(call, pipeline, keys.counts, replaced=outputs)
         dataset._tied |= followers
         return dataset
 
@@ -223,7 +223,7 @@ class Dataset:
         if not isinstance(other, Dataset):
             raise TypeError(f"concat takes a Dataset, not {type(other).__name__}. See fl.from_sequence")
         if self._classes != other._classes:
-            mine, theirs = (listing(each._classes or ()) for each in (self, other))
+            mine, theirs = (format_list(each._classes or ()) for each in (self, other))
             raise DataError(
                 f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
                 "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
@@ -250,7 +250,9 @@ class Dataset:
         self._check_can_follow("with_columns", arrays)
         table = copy.deepcopy(ArraysTable({name: in_memory(rows) for name, rows in arrays.items()}))
         if len(table) != len(self):
-            raise ValueError(f"There are {len(table):,} values for {listing(arrays)}, but {len(self):,} rows")
+            raise ValueError(
+                f"There are {len(table):,} values for {format_list(arrays)}, but {len(self):,} rows"
+            )
         dataset = self._then(
             Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays
         )
@@ -333,7 +335,7 @@ class Dataset:
     def keep(self, columns: Names) -> "Dataset":
         """Only these columns. The others are never computed."""
         names = self._known("columns", columns)
-        return self._then(Call("keep", {"columns": names}), self._pipeline.kept(names))
+        return self._then(Call("keep", {"columns": names}), self._pipeline.keep(names))
 
     def cache(
         self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None
@@ -377,11 +379,11 @@ class Dataset:
     def _check_no_partners(self) -> None:
         if step := step_with_partners(self._pipeline):
             raise ValueError(
-                f"{step.place.title} takes partners from all rows, so those that are left out would leak in. "
+                f"{step.id.title} takes partners from all rows, so those that are left out would leak in. "
                 "Choose the rows before map"
             )
 
-    def _with_class_pairs(self, steps: Sequence[Step]) -> Followers:
+    def _with_class_pairs(self, steps: Sequence[Step]) -> AttachedTargets:
         """The targets, told which classes these steps swap. Beside a `label`, the names are of that instead."""
         if not (self._followers and any(map(mirrors, steps))) or label_column(self.columns):
             return self._followers
@@ -394,12 +396,13 @@ class Dataset:
     def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
         if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
             raise ValueError(
-                f"{method}: the targets {listing(self._tied)} follow {self._image!r} only while it is named 'image'. "
+                f"{method}: the targets {format_list(self._tied)} follow "
+                f"{self._image!r} only while it is named 'image'. "
                 f"Call rename after {method}"
             )
 
     @property
-    def _followers(self) -> Followers:
+    def _followers(self) -> AttachedTargets:
         """The targets of the column `image`."""
         return self._tied if self._image == "image" else {}
 
@@ -408,15 +411,15 @@ class Dataset:
         return self._class_names.names
 
     @functools.cached_property
-    def _plain_program(self) -> Program:
+    def _plain_program(self) -> Plan:
         """For single rows, which are not worth compiling a kernel for."""
         self._check_can_deliver(self.columns)
-        return Program(self._pipeline, list(self.columns), Options(fuse=False))
+        return Plan(self._pipeline, list(self.columns), Options(fuse=False))
 
     def _default_input(self) -> str:
         if "image" not in self.columns and len(self.columns) > 1:
             raise ValueError(
-                f"No column is named 'image'. Pass one of {listing(self.columns)} as input_columns"
+                f"No column is named 'image'. Pass one of {format_list(self.columns)} as input_columns"
             )
         return "image" if "image" in self.columns else next(iter(self.columns))
 
@@ -424,7 +427,9 @@ class Dataset:
         names = checks.names(argument, given)
         for name in names:
             if name not in self._pipeline.columns:
-                raise ValueError(f"{argument}: there is no column {name!r}. {suggestion(name, self.columns)}")
+                raise ValueError(
+                    f"{argument}: there is no column {name!r}. {suggest_name(name, self.columns)}"
+                )
         return names
 
     def _fixed_values(self, argument: str, name: str) -> Array:
@@ -434,12 +439,12 @@ class Dataset:
         self._known(argument, name)
         if self.columns[name].shape:
             raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
-        program, rows = Program(self._pipeline, [name], Options()), np.arange(len(self))
+        plan, rows = Plan(self._pipeline, [name], Options()), np.arange(len(self))
         parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
-        return np.concatenate([program.batch(program.samples(part, part, seed=0))[name] for part in parts])
+        return np.concatenate([plan.batch(plan.make_context(part, part, seed=0))[name] for part in parts])
 
 
-def dataset_of(
+def make_dataset(
     source: Source,
     *,
     classes: Sequence[str] | None = None,
@@ -447,7 +452,7 @@ def dataset_of(
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
-    tied: Followers | None = None,
+    tied: AttachedTargets | None = None,
     is_upright: bool = False,
 ) -> Dataset:
     """What a source function returns. `call` is its name and the arguments that would open the same again.

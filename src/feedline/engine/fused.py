@@ -9,12 +9,12 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
-from feedline.batch.lazy import Files, Framed, Gather, ImageViews, Spans, require
-from feedline.core.errors import DataError, RowError, renumbering
+from feedline.batch.context import BatchContext
+from feedline.batch.lazy import ByteRanges, Files, Gather, ImageViews, RaggedImages, require
+from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array, Spec, known_axes, known_shape, resized
-from feedline.engine.windows import Layers, areas_of, border_params
-from feedline.io.decoder import Pictures, runs
+from feedline.engine.windows import RoiPlan, areas_of, border_params
+from feedline.io.decoder import BatchDecoder, runs
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.branching import Branching
@@ -23,7 +23,7 @@ from feedline.ops.geometric import Geometric, moves_of
 from feedline.ops.image import Erasing, Pointwise, as_hwc, from_hwc
 from feedline.ops.moves import PadMove, ResizeMove
 from feedline.ops.step import Specs, Stage, Step, run_chain
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 _LEVELS = 256
 _TOLERANCE = 2e-6  # well inside the 1e-5 that is promised
@@ -45,7 +45,7 @@ class Lut:
     box_fills: Array
 
     @classmethod
-    def of(cls, steps: Sequence[VectorisedStep], spec: Spec, exact: bool) -> "Lut":
+    def of(cls, steps: Sequence[BatchedStep], spec: Spec, exact: bool) -> "Lut":
         """A `DataError` if the steps refuse this spec, or any value that a pixel could have."""
         boxes = sum(isinstance(step.op, Erasing) for step in steps)
         channels = known_axes(resized(spec, 1, 1))[2]
@@ -57,7 +57,7 @@ class Lut:
             if isinstance(op, Pointwise):
                 row = op.apply(row, None, spec)
             elif isinstance(op, Erasing):
-                if (paint := op._colour(spec)) is not None:
+                if (paint := op._fill_color(spec)) is not None:
                     as_hwc(row, spec)[0, 0, place] = paint
                 place += 1
             spec = after
@@ -96,51 +96,54 @@ def _line(values: Array, exact: bool) -> tuple[Array, Array, bool]:
     return scale, shift, bool(fits)
 
 
-class Painter:
+class OutputWriter:
     """Takes the rows of one batch in order, in one piece or several."""
 
     def __init__(
-        self, lut: Lut, erasing: Sequence[VectorisedStep], samples: Samples, only_moves: bool, as_planes: bool
+        self,
+        lut: Lut,
+        erasing: Sequence[BatchedStep],
+        context: BatchContext,
+        only_moves: bool,
+        as_planes: bool,
     ) -> None:
         """With `as_planes`, a stack of HWC images is a view of planes."""
-        self._lut, self._erasing, self._samples = lut, erasing, samples
+        self._lut, self._erasing, self._context = lut, erasing, context
         self._may_defer = only_moves and lut.spec.layout != "CHW"
         self._is_transposed = as_planes and only_moves and lut.spec.layout == "HWC"
         self._stacked: Array | None = None
         self._ragged: list[Array] = []
-        self._deferred: list[Framed] = []
+        self._deferred: list[RaggedImages] = []
         self._done = 0
 
     def column(self) -> Column:
-        if self._deferred and (framed := Framed.concatenated(self._deferred)) is not None:
+        if self._deferred and (framed := RaggedImages.concatenated(self._deferred)) is not None:
             return Column(framed, self._lut.spec.layout)
         values = self._ragged if self._stacked is None else self._stacked
         return Column(values, self._lut.spec.layout, owned=True)
 
-    def add(self, layers: Layers, rows: slice, views: ImageViews) -> None:
+    def add(self, roi: RoiPlan, rows: slice, views: ImageViews) -> None:
         """Some rows. The size is an int in every piece of a batch, and the same one, or in none."""
         start, self._done = self._done, self._done + len(views)
-        samples = self._samples.part(start, self._done)
-        if isinstance(layers.height, int) and isinstance(layers.width, int):
+        context = self._context.part(start, self._done)
+        if isinstance(roi.height, int) and isinstance(roi.width, int):
             if self._stacked is None:
-                self._stacked = self._empty(len(self._samples), layers.height, layers.width)
-            self._paint(
-                self._stacked[start : self._done], views, layers, (layers.height, layers.width), samples
-            )
+                self._stacked = self._empty(len(self._context), roi.height, roi.width)
+            self._paint(self._stacked[start : self._done], views, roi, (roi.height, roi.width), context)
             return
         sizes, border = (
-            np.stack(np.broadcast_arrays(layers.height, layers.width), axis=1)[rows],
-            layers.border,
+            np.stack(np.broadcast_arrays(roi.height, roi.width), axis=1)[rows],
+            roi.border,
         )
         if self._may_defer and not (border and border.mode != "constant"):
             fill = tuple(border_params(border, views.channels)[1].tolist()) if border else None
-            self._deferred.append(Framed(views, sizes, fill, resized(self._lut.spec, None, None)))
+            self._deferred.append(RaggedImages(views, sizes, fill, resized(self._lut.spec, None, None)))
             return
         images: dict[int, Array] = {}
         for size in np.unique(sizes, axis=0).tolist():
             chosen = np.flatnonzero((sizes == size).all(axis=1))
             self._paint(
-                out := self._empty(len(chosen), *size), views[chosen], layers, size, samples.take(chosen)
+                out := self._empty(len(chosen), *size), views[chosen], roi, size, context.take(chosen)
             )
             images.update(zip(chosen.tolist(), out, strict=True))
         self._ragged += [images[row] for row in range(len(views))]
@@ -148,18 +151,18 @@ class Painter:
     def _empty(self, count: int, height: int, width: int) -> Array:
         spec = resized(self._lut.spec, height, width)
         if self._is_transposed:
-            return self._samples.buffers.empty_planes((count, *known_shape(spec)))
-        return self._samples.buffers.empty((count, *known_shape(spec)), spec.dtype)
+            return self._context.buffers.empty_planes((count, *known_shape(spec)))
+        return self._context.buffers.empty((count, *known_shape(spec)), spec.dtype)
 
     def _paint(
-        self, out: Array, views: ImageViews, layers: Layers, size: Sequence[int], samples: Samples
+        self, out: Array, views: ImageViews, roi: RoiPlan, size: Sequence[int], context: BatchContext
     ) -> None:
         spec = resized(self._lut.spec, *size)
-        params = self._lut.params(layers.border, self._is_transposed or spec.layout == "CHW")
+        params = self._lut.params(roi.border, self._is_transposed or spec.layout == "CHW")
         out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
         rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
         for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
-            row.data.cast("B")[:] = step.op.draw(samples.draws(step.place.key), spec).data.cast("B")
+            row.data.cast("B")[:] = step.op.draw(context.draws(step.id.key), spec).data.cast("B")
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and rows.shape == (len(views), tile.size))
@@ -187,7 +190,7 @@ class FusedStage(OnePass):
     Input that the kernels cannot take goes through the steps one by one, which also words any error.
     """
 
-    steps: tuple[VectorisedStep, ...]
+    steps: tuple[BatchedStep, ...]
     exact: bool
     is_edited: bool
     """A pixel program comes next, which is quickest on planes."""
@@ -199,29 +202,29 @@ class FusedStage(OnePass):
         if dtype := KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize):
             background.foresee(f"paint.paint({dtype.__name__}")
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
-        with samples.blaming(self.steps[0].place.title):
-            if not isinstance(column.values, Gather | Files | Spans | Framed):
-                column = column.loaded(samples.buffers)
+        with context.error_context(self.steps[0].id.title):
+            if not isinstance(column.values, Gather | Files | ByteRanges | RaggedImages):
+                column = column.load(context.buffers)
             try:
-                fused = self._fused(column, samples)
+                fused = self._fused(column, context)
             except RowError as error:
                 culprit = np.array([error.row])
-                run_chain(self.steps, [column.take(culprit)], samples.take(culprit))
+                run_chain(self.steps, [column.take(culprit)], context.take(culprit))
                 raise
-        return [fused] if fused else run_chain(self.steps, [column], samples)
+        return [fused] if fused else run_chain(self.steps, [column], context)
 
-    def _fused(self, column: Column, samples: Samples) -> Column | None:
-        layers, spec = Layers.of_column(column)
-        if not (layers and (painter := self._painter(spec, samples))):
+    def _fused(self, column: Column, context: BatchContext) -> Column | None:
+        roi, spec = RoiPlan.of_column(column)
+        if not (roi and (painter := self._painter(spec, context))):
             return None
-        needed = self._moved(layers, samples)
-        for rows in _runs(layers.windows) if len(layers.windows) > 1 else [_ALL]:
-            painter.add(layers, rows, layers.made(rows, needed[rows], samples.buffers))
+        needed = self._moved(roi, context)
+        for rows in _runs(roi.windows) if len(roi.windows) > 1 else [_ALL]:
+            painter.add(roi, rows, roi.made(rows, needed[rows], context.buffers))
         return painter.column()
 
-    def _painter(self, spec: Spec, samples: Samples) -> Painter | None:
+    def _painter(self, spec: Spec, context: BatchContext) -> OutputWriter | None:
         key = resized(spec, None, None)
         if key not in self._luts:
             try:
@@ -229,23 +232,23 @@ class FusedStage(OnePass):
             except DataError:
                 self._luts[key] = None
         lut = self._luts[key]
-        return Painter(lut, self._erasing, samples, self._only_moves, self.is_edited) if lut else None
+        return OutputWriter(lut, self._erasing, context, self._only_moves, self.is_edited) if lut else None
 
     @functools.cached_property
     def _only_moves(self) -> bool:
         return all(isinstance(step.op, Geometric | Decode) for step in self.steps)
 
     @functools.cached_property
-    def _erasing(self) -> list[VectorisedStep]:
+    def _erasing(self) -> list[BatchedStep]:
         return [step for step in self.steps if isinstance(step.op, Erasing)]
 
-    def _moved(self, layers: Layers, samples: Samples) -> ImageViews:
+    def _moved(self, roi: RoiPlan, context: BatchContext) -> ImageViews:
         """Make every step's moves, and say what they need of the source."""
         for step in self.steps:
             if isinstance(step.op, Geometric):
-                for move in step.op._moves(samples.draws(step.place.key), layers.height, layers.width):
-                    layers.move(move)
-        return layers.traced_back()
+                for move in step.op._moves(context.draws(step.id.key), roi.height, roi.width):
+                    roi.move(move)
+        return roi.traced_back()
 
 
 @dataclass(frozen=True)
@@ -260,47 +263,53 @@ class DecodingStage(FusedStage):
     def explain(self) -> list[str]:
         return super().explain() + ([f"  {self.index.describe()}"] if self.index else [])
 
-    def _fused(self, column: Column, samples: Samples) -> Column | None:
+    def _fused(self, column: Column, context: BatchContext) -> Column | None:
         if len(self.steps) == 1 and not self.hands_on:
-            return self._whole(column, samples) if _is_encoded(column) else None
-        made = self.painted([self], column, samples)
+            return self._whole(column, context) if _is_encoded(column) else None
+        made = self.painted([self], column, context)
         return made[0] if made else None
 
-    def painted(self, stages: Sequence[FusedStage], column: Column, samples: Samples) -> list[Column] | None:
+    def painted(
+        self, stages: Sequence[FusedStage], column: Column, context: BatchContext
+    ) -> list[Column] | None:
         """What each stage makes of the pictures, which are decoded once. None unless the kernels take them."""
         spec = self.decode.spec(ENCODED)
-        painters = [painter for stage in stages if (painter := stage._painter(spec, samples))]
+        painters = [painter for stage in stages if (painter := stage._painter(spec, context))]
         if len(painters) < len(stages) or not _is_encoded(column):
             return None
-        for rows, spans in column.spans(samples.buffers):
-            with renumbering(rows):
-                self._paint(self._pictures(spans), stages, painters, samples.part(rows.start, rows.stop))
+        for rows, spans in column.spans(context.buffers):
+            with renumber_errors(rows):
+                self._paint(self._pictures(spans), stages, painters, context.part(rows.start, rows.stop))
         return [painter.column() for painter in painters]
 
-    def _pictures(self, spans: Spans) -> Pictures:
-        return Pictures(spans, self.decode._decoding, self.index)
+    def _pictures(self, spans: ByteRanges) -> BatchDecoder:
+        return BatchDecoder(spans, self.decode._decoding, self.index)
 
-    def _whole(self, column: Column, samples: Samples) -> Column:
+    def _whole(self, column: Column, context: BatchContext) -> Column:
         images = []
-        for rows, spans in column.spans(samples.buffers):
-            with renumbering(rows):
-                images += (pictures := self._pictures(spans)).whole(samples.buffers)
-            _report(pictures, samples.part(rows.start, rows.stop))
+        for rows, spans in column.spans(context.buffers):
+            with renumber_errors(rows):
+                images += (pictures := self._pictures(spans)).whole(context.buffers)
+            _report(pictures, context.part(rows.start, rows.stop))
         return Column(images, "HWC", owned=True)
 
     def _paint(
-        self, pictures: Pictures, stages: Sequence[FusedStage], painters: Sequence[Painter], samples: Samples
+        self,
+        pictures: BatchDecoder,
+        stages: Sequence[FusedStage],
+        painters: Sequence[OutputWriter],
+        context: BatchContext,
     ) -> None:
         size, channels = (pictures.heights, pictures.widths), self.decode._decoding.channels
-        moved = [Layers(ImageViews.virtual(len(samples), *size, channels), *size) for _ in stages]
-        needs = [stage._moved(layers, samples) for stage, layers in zip(stages, moved, strict=True)]
+        moved = [RoiPlan(ImageViews.virtual(len(context), *size, channels), *size) for _ in stages]
+        needs = [stage._moved(layers, context) for stage, layers in zip(stages, moved, strict=True)]
         windows = functools.reduce(_around, (needed.windows() for needed in needs))
         for rows in _runs([windows, *(each for layers in moved for each in layers.windows)]):
-            decoded = pictures.decode(range(rows.start, rows.stop), windows[rows], samples.buffers)
+            decoded = pictures.decode(range(rows.start, rows.stop), windows[rows], context.buffers)
             for painter, layers, needed in zip(painters, moved, needs, strict=True):
                 sources = needed[rows].rebased(decoded, windows[rows])
-                painter.add(layers, rows, layers.made(rows, sources, samples.buffers))
-        _report(pictures, samples)
+                painter.add(layers, rows, layers.made(rows, sources, context.buffers))
+        _report(pictures, context)
 
 
 def _around(first: Array, second: Array) -> Array:
@@ -314,16 +323,16 @@ def _runs(windows: Sequence[Array]) -> Iterator[slice]:
     return runs([*map(max, *map(areas_of, windows))] if len(windows) > 1 else areas_of(windows[0]))
 
 
-def _report(pictures: Pictures, samples: Samples) -> None:
-    samples.counts.update(pictures.counts)
+def _report(pictures: BatchDecoder, context: BatchContext) -> None:
+    context.counts.update(pictures.counts)
     for row, flaw in pictures.flaws.items():
-        samples.warn(row, flaw)
+        context.warn(row, flaw)
 
 
 def _is_encoded(column: Column) -> bool:
     if isinstance(column.values, list):
         return all(column.spec(row) == ENCODED for row in range(len(column)))
-    return isinstance(column.values, Files | Spans)
+    return isinstance(column.values, Files | ByteRanges)
 
 
 @dataclass(frozen=True)
@@ -343,14 +352,14 @@ class SharedDecodingStage(Stage):
         heading, *rest = self.decoding.explain()
         return [f"{heading}, of only what the views show", *rest, *self.views.explain()]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         try:
-            begun = self.decoding.painted(self.firsts, columns[0], samples)
+            begun = self.decoding.painted(self.firsts, columns[0], context)
         except RowError:
             begun = None  # the other way names the step
         if begun is None:
-            return run_chain([self.decoding, self.views], columns, samples)
+            return run_chain([self.decoding, self.views], columns, context)
         chains = zip(self.views.chains, begun, strict=True)
-        outputs = [output for chain, column in chains for output in run_chain(chain[1:], [column], samples)]
-        with samples.blaming(self.views.place.title):
-            return [output.adopted() for output in outputs]
+        outputs = [output for chain, column in chains for output in run_chain(chain[1:], [column], context)]
+        with context.error_context(self.views.id.title):
+            return [output.to_numpy() for output in outputs]

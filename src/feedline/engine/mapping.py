@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes, resized
 from feedline.engine import target_checks, targets
 from feedline.engine.columns import inferred_over, ready_for
@@ -15,8 +15,8 @@ from feedline.engine.pipeline import Pipeline
 from feedline.engine.wrappers import Partnered, Routed
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.following import (
-    Follower,
-    Followers,
+    AttachedTarget,
+    AttachedTargets,
     MovingStep,
     followed,
     guide_of,
@@ -31,14 +31,14 @@ from feedline.ops.objects import InstanceMap, ObjectStep, SanitizeBoundingBoxes,
 from feedline.ops.resizing import GREY, UNKNOWN_RANGE, BatchChoice, Letterbox, kind_of
 from feedline.ops.step import Step
 from feedline.ops.targets import InstanceNumbers, Matrix, Objects
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 INSTANCE_MAP = "instance_map"
 _IMAGE = ("image",)
 
 
 def check_visibility(
-    before: Pipeline, steps: Sequence[Step], inputs: Sequence[str], followers: Followers
+    before: Pipeline, steps: Sequence[Step], inputs: Sequence[str], followers: AttachedTargets
 ) -> None:
     """Refuse `min_visibility` after a function that has made the objects anew, and so forgotten what was cut off."""
     for step in (each for outer in steps for each in outer.within()):
@@ -46,7 +46,7 @@ def check_visibility(
             names = followers if "image" in inputs else inputs
             if any(_forgets_moves(_steps_of(before, name)) for name in names):
                 raise DataError(
-                    f"{step.place.title}: min_visibility cannot see what was cut off before a function made the "
+                    f"{step.id.title}: min_visibility cannot see what was cut off before a function made the "
                     "objects anew. Put it before that function"
                 )
 
@@ -95,7 +95,7 @@ def _find_grey(earlier: Sequence[Step], step: Step) -> tuple[float, ...]:
             for each in scaling:
                 pixel = cast(Pointwise, each.op).apply(pixel, None, resized(each.inputs[0], 1, 1))
             return tuple(pixel.ravel().tolist())
-    raise DataError(f"{step.place.title}: {UNKNOWN_RANGE}")
+    raise DataError(f"{step.id.title}: {UNKNOWN_RANGE}")
 
 
 def _steps_of(pipeline: Pipeline, name: str) -> list[Step]:
@@ -116,7 +116,7 @@ def _forgets_moves(steps: Sequence[Step]) -> bool:
 
 class Tied(NamedTuple):
     pipeline: Pipeline
-    followers: Followers
+    followers: AttachedTargets
 
 
 def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
@@ -124,11 +124,11 @@ def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: 
     target_checks.check_takes_objects(steps, specs)
     on_objects = any(isinstance(spec, ObjectsSpec) for spec in specs.values())
     if on_objects and inputs != outputs and len({step.runs_python for step in steps}) > 1:
-        raise DataError(f"{steps[-1].place.title}: with output_columns, give functions a map of their own")
+        raise DataError(f"{steps[-1].id.title}: with output_columns, give functions a map of their own")
     for run in _runs(steps, on_objects):
         if isinstance(run[0], ObjectStep) and isinstance(run[0].op, InstanceMap):
             if inputs != outputs and len(steps) > 1:
-                raise DataError(f"{run[0].place.title}: with output_columns, give it a map of its own")
+                raise DataError(f"{run[0].id.title}: with output_columns, give it a map of its own")
             before = _with_instance_map(before, run[0], inputs, outputs)
         elif has_partners(run[0]):
             before = before._replace(pipeline=Pipeline(_with_partners(before, run[0])))
@@ -160,13 +160,11 @@ def _runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
 def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Pipeline:
     base = ready_for(steps, before.pipeline, inputs)
     is_users = any(step.runs_python for step in steps)
-    inferred = inferred_over(
-        targets.listed(base, inputs, steps[0].place) if is_users else base, steps, inputs
-    )
+    inferred = inferred_over(targets.listed(base, inputs, steps[0].id) if is_users else base, steps, inputs)
     if len(inferred[-1].outputs) != len(outputs):
         raise DataError(
-            f"{inferred[-1].place.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
-            f"{len(outputs)} name(s) for them: {listing(outputs)}. Name each one in output_columns"
+            f"{inferred[-1].id.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
+            f"{len(outputs)} name(s) for them: {format_list(outputs)}. Name each one in output_columns"
         )
     check_visibility(before.pipeline, inferred, inputs, before.followers)
     inferred = scale_greys(before.pipeline, inputs[0], inferred)
@@ -177,9 +175,7 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
     if not (own := _without_object_steps(inferred) if "image" in inputs else inferred):
         return others
     made = others.with_slots({name: base.slots[name] for name in inputs})
-    made = (targets.listed(made, inputs, steps[0].place) if is_users else made).mapped(
-        inputs, own, outputs, after
-    )
+    made = (targets.listed(made, inputs, steps[0].id) if is_users else made).map(inputs, own, outputs, after)
     pipeline = Pipeline(
         made.source, made.nodes, {**others.slots, **{name: made.slots[name] for name in outputs}}
     )
@@ -191,7 +187,7 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
         if name in before.followers or pipeline.columns[name] == DICTS
     ]
     for name in remade:
-        pipeline = targets.objects_remade(before.pipeline, pipeline, name, steps[-1].place)
+        pipeline = targets.objects_remade(before.pipeline, pipeline, name, steps[-1].id)
         _check_remade(pipeline, name, before.followers, steps[-1])
     if inputs == outputs and len(inputs) == 1:
         return pipeline
@@ -199,11 +195,11 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
     return targets.refitted(pipeline, {name: each for name, each in changed.items() if name not in remade})
 
 
-def _check_remade(pipeline: Pipeline, name: str, followers: Followers, step: Step) -> None:
+def _check_remade(pipeline: Pipeline, name: str, followers: AttachedTargets, step: Step) -> None:
     for follower in followers.values():
         if isinstance(follower.target, InstanceNumbers):
             raise DataError(
-                f"{step.place.title}: it might leave {follower.name!r} behind. Put T.InstanceMap after it"
+                f"{step.id.title}: it might leave {follower.name!r} behind. Put T.InstanceMap after it"
             )
         if follower.name == name and isinstance(follower.target, Objects):
             target_checks.check_flip_pairs(pipeline.columns[name], follower.target)
@@ -235,25 +231,25 @@ def _with_partners(before: Tied, step: Step) -> Partnered | Routed:
     for name, follower in before.followers.items():
         if isinstance(follower.target, InstanceNumbers) or (first and isinstance(follower.target, Matrix)):
             raise DataError(
-                f"{step.place.title}: the target {name!r} cannot follow it. Drop that with keep first"
+                f"{step.id.title}: the target {name!r} cannot follow it. Drop that with keep first"
             )
         if not isinstance(follower.target, Matrix):
             scales[name] = follower.scale
     if first:
-        pipeline = _chained(before, [VectorisedStep(step.place, first)], _IMAGE, _IMAGE)
+        pipeline = _chained(before, [BatchedStep(step.id, first)], _IMAGE, _IMAGE)
     try:
         for name in scales:
             if isinstance(spec := pipeline.columns[name], ObjectsSpec):
                 require_movable(spec, name)
         return Partnered(pipeline, step, scales)
     except DataError as error:
-        raise DataError(f"{step.place.title}: {error}") from None
+        raise DataError(f"{step.id.title}: {error}") from None
 
 
 def _either(step: Step, one: Spec, other: Spec) -> Spec:
     if not (covering := either(one, other)):
         raise DataError(
-            f"{step.place.title}: some samples would become {one} and others {other}, which cannot share "
+            f"{step.id.title}: some samples would become {one} and others {other}, which cannot share "
             "a batch. Move the step that changes the dtype or layout out of the container"
         )
     return covering
@@ -267,15 +263,15 @@ def _with_instance_map(before: Tied, step: ObjectStep, inputs: Sequence[str], ou
     name = INSTANCE_MAP if inputs == outputs else outputs[0]
     if name in pipeline.columns or len(outputs) > 1:
         raise DataError(
-            f"{step.place.title}: it adds one column, and {name!r} must be free. Name another in output_columns"
+            f"{step.id.title}: it adds one column, and {name!r} must be free. Name another in output_columns"
         )
     (inferred,) = inferred_over(pipeline, [step], [objects])
     image = pipeline.columns["image"]
     size = [side and -(-side // stride) for side in image_axes(image)[:2]] if image.shape else [None, None]
-    pipeline = pipeline.mapped(
+    pipeline = pipeline.map(
         [objects], [replace(inferred, outputs=(Spec(inferred.outputs[0].dtype, size),))], [name]
     )
     if inputs == outputs:
         dropping = inferred_over(pipeline, [replace(step, op=WithoutMasks())], [objects])
-        pipeline = pipeline.mapped([objects], dropping, [objects])
-    return Tied(pipeline, {**before.followers, name: Follower(name, InstanceNumbers(stride))})
+        pipeline = pipeline.map([objects], dropping, [objects])
+    return Tied(pipeline, {**before.followers, name: AttachedTarget(name, InstanceNumbers(stride))})

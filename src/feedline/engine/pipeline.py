@@ -13,17 +13,17 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, either
-from feedline.engine.chunking import Piecewise, may_be_large
+from feedline.engine.chunking import ChunkedReader, may_be_large
 from feedline.engine.planner import rewrite
 from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random, loaded
 from feedline.engine.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.io import codecs
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.step import Place, Stage, Step, run_chain
-from feedline.ops.transform import Transform, VectorisedStep
+from feedline.ops.step import Stage, Step, StepId, run_chain
+from feedline.ops.transform import BatchedStep, Transform
 
 _ROWS_SAMPLED = 32
 
@@ -48,7 +48,7 @@ class BitDepth:
         for rows in np.unique(np.linspace(0, length - 1, _ROWS_SAMPLED, dtype=np.int64))[:, None]:
             flaws: list[str] = []
             with contextlib.suppress(DataError):  # which is reported when the row is asked for
-                (column,) = loaded(read, Samples(rows, rows, rows, seed=0)).values()
+                (column,) = loaded(read, BatchContext(rows, rows, rows, seed=0)).values()
                 assert isinstance(column.values, list | np.ndarray)
                 with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
                     if has_16_bits := codecs.is_16_bit(image, content):
@@ -106,7 +106,7 @@ class Pipeline(Wrapper):
     def find_random(self) -> str | None:
         return self.source.find_random() or next((describe_random(s) for s in self.steps if s.random), None)
 
-    def mapped(
+    def map(
         self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()
     ) -> "Pipeline":
         """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
@@ -119,10 +119,10 @@ class Pipeline(Wrapper):
         last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
         return tuple(range(last + 1, last + 1 + count))
 
-    def then(self, name: str, op: Transform, place: Place) -> "Pipeline":
+    def then(self, name: str, op: Transform, step_id: StepId) -> "Pipeline":
         """With a step on one column that no user mapped, and that draws nothing."""
-        step, specs = VectorisedStep(place, op), (self.columns[name],)
-        return self.mapped([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+        step, specs = BatchedStep(step_id, op), (self.columns[name],)
+        return self.map([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
 
     def maker_of(self, name: str) -> Node | None:
         return next((node for node in self.nodes if self.slots[name] in node.outputs), None)
@@ -136,7 +136,7 @@ class Pipeline(Wrapper):
             self.source, self.nodes, {names.get(old, old): slot for old, slot in self.slots.items()}
         )
 
-    def kept(self, names: Sequence[str]) -> "Pipeline":
+    def keep(self, names: Sequence[str]) -> "Pipeline":
         slots = {name: self.slots[name] for name in names}
         needed, nodes = set(slots.values()), []
         for node in reversed(self.nodes):
@@ -173,10 +173,10 @@ class Pipeline(Wrapper):
         return Pipeline(Joined(self.source, renamed), self.nodes, {**self.slots, **inner})
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        return _PipelineReader(self.kept(names), options)
+        return _PipelineReader(self.keep(names), options)
 
     def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
-        return super().remote_files(self.kept(names)._read, indices)
+        return super().remote_files(self.keep(names)._read, indices)
 
     @property
     def _uses_index(self) -> bool:
@@ -215,7 +215,7 @@ class _PipelineReader:
             if node.steps[0].inputs == (ENCODED,) and isinstance(node.steps[0].op, Decode)
         }
         weighed = self._weighed(pipeline.source.columns)
-        self._piecewise = Piecewise(self._source, self._run, weighed) if weighed else None
+        self._piecewise = ChunkedReader(self._source, self._run, weighed) if weighed else None
 
     def _weighed(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
         """The columns of the source from which a large image may be made, and held only on the way."""
@@ -242,12 +242,12 @@ class _PipelineReader:
             if name in weighed and (spec == ENCODED or may_be_large(spec))
         }
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        if self._piecewise and len(samples) > 1:
-            return self._piecewise(samples)
-        return self._run(self._source(samples), samples)
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        if self._piecewise and len(context) > 1:
+            return self._piecewise(context)
+        return self._run(self._source(context), context)
 
-    def _run(self, read: dict[str, Column], samples: Samples) -> dict[str, Column]:
+    def _run(self, read: dict[str, Column], context: BatchContext) -> dict[str, Column]:
         values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
         for node, stages in self._chains:
             inputs, depth = (
@@ -255,7 +255,7 @@ class _PipelineReader:
                 self._bit_depths.get(node.outputs),
             )
             outputs = run_chain(
-                stages, inputs, replace(samples, fills_range=depth.fills_range) if depth else samples
+                stages, inputs, replace(context, fills_range=depth.fills_range) if depth else context
             )
             values.update(zip(node.outputs, outputs, strict=True))
         return {name: self._use(values, slot) for name, slot in self._slots.items()}

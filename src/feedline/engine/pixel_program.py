@@ -9,13 +9,13 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
-from feedline.batch.lazy import Framed, Gather, ImageViews, views_of
+from feedline.batch.context import BatchContext
+from feedline.batch.lazy import Gather, ImageViews, RaggedImages, views_of
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
 from feedline.engine.fused import OnePass
 from feedline.engine.source import Options
-from feedline.engine.windows import Layers, is_pixels
+from feedline.engine.windows import RoiPlan, is_pixels
 from feedline.kernels.compiling import background
 from feedline.kernels.edits import EDIT
 from feedline.ops.apply_moves import write_warp
@@ -24,7 +24,7 @@ from feedline.ops.geometric import Geometric, moves_of
 from feedline.ops.image import Lengths, Pointwise, as_hwc
 from feedline.ops.moves import WarpMove
 from feedline.ops.pixel_ops import PixelOp, require_grey_or_rgb, run_edits
-from feedline.ops.step import Place, Stage, Step, run_chain
+from feedline.ops.step import Stage, Step, StepId, run_chain
 
 
 def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
@@ -64,36 +64,36 @@ class PixelProgramStage(OnePass):
     def __post_init__(self) -> None:
         background.foresee("pixels.run")
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
-        with samples.blaming(self.steps[0].place.title):
-            is_bare = isinstance(column.values, Framed) and column.values.fill is None
+        with context.error_context(self.steps[0].id.title):
+            is_bare = isinstance(column.values, RaggedImages) and column.values.fill is None
             if not (is_bare or isinstance(column.values, Gather)):
-                column = column.loaded(samples.buffers)
-        images, spec = Layers.of_column(column)
+                column = column.load(context.buffers)
+        images, spec = RoiPlan.of_column(column)
         if not (images and self._takes(images, spec)):
-            return run_chain(self.steps, [column], samples)
-        edits = np.zeros((sum(self._counts[step.place] for step in self.steps), len(samples)), EDIT)
-        self._write(self.steps, edits, samples, images.height, images.width)
-        targets, result = self._room(column, images, spec, samples.buffers)
+            return run_chain(self.steps, [column], context)
+        edits = np.zeros((sum(self._counts[step.id] for step in self.steps), len(context)), EDIT)
+        self._write(self.steps, edits, context, images.height, images.width)
+        targets, result = self._room(column, images, spec, context.buffers)
         run_edits(targets, images.views, edits)
         return [result]
 
     @functools.cached_property
-    def _counts(self) -> dict[Place, int]:
-        return {each.place: _edit_count(each) for step in self.steps for each in step.within()}
+    def _counts(self) -> dict[StepId, int]:
+        return {each.id: _edit_count(each) for step in self.steps for each in step.within()}
 
-    def _write(self, steps: Sequence[Step], edits: Array, samples: Samples, *size: Lengths) -> None:
+    def _write(self, steps: Sequence[Step], edits: Array, context: BatchContext, *size: Lengths) -> None:
         for step in steps:
-            count, draws = self._counts[step.place], samples.draws(step.place.key)
+            count, draws = self._counts[step.id], context.draws(step.id.key)
             own, edits = edits[:count], edits[count:]
             if isinstance(step, RoutedStep):
-                (choices,) = step.op._route(draws, samples.epoch)
+                (choices,) = step.op._route(draws, context.epoch)
                 for number, branch in enumerate(step.branches):
                     if branch and len(rows := np.flatnonzero(choices == number)):
                         chosen = np.zeros((count, len(rows)), EDIT)
                         sides = (side if isinstance(side, int) else side[rows] for side in size)
-                        self._write(branch, chosen, samples.take(rows), *sides)
+                        self._write(branch, chosen, context.take(rows), *sides)
                         own[:, rows] = chosen
             elif isinstance(step.op, PixelOp):
                 step.op._write(own, draws, *size)
@@ -103,14 +103,14 @@ class PixelProgramStage(OnePass):
                     write_warp(row, move)
 
     def _room(
-        self, column: Column, images: Layers, spec: Spec, buffers: Buffers
+        self, column: Column, images: RoiPlan, spec: Spec, buffers: Buffers
     ) -> tuple[ImageViews, Column]:
         """Where the results go, and the column that they then are."""
         values, channels = column.values, images.views.channels
         if not isinstance(images.height, int):
             sizes = np.column_stack([images.height, images.width])
             if spec.layout != "CHW":
-                framed = Framed.empty(sizes, resized(spec, None, None), channels, buffers)
+                framed = RaggedImages.empty(sizes, resized(spec, None, None), channels, buffers)
                 return framed.views, Column(framed, spec.layout)
             planes = [np.empty((channels, *size), np.uint8) for size in sizes.tolist()]
             return ImageViews.of_images([each.transpose(1, 2, 0) for each in planes]), Column(
@@ -129,7 +129,7 @@ class PixelProgramStage(OnePass):
             out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
         return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
 
-    def _takes(self, images: Layers, spec: Spec) -> bool:
+    def _takes(self, images: RoiPlan, spec: Spec) -> bool:
         sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
         extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
         steps = [each for step in self.steps for each in step.within() if not isinstance(each, RoutedStep)]

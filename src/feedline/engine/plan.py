@@ -7,7 +7,7 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations
 from feedline.batch.user_values import refuse_dicts
 from feedline.core.errors import DataError
@@ -24,7 +24,7 @@ Batch: TypeAlias = dict[str, Any]
 MIXED_COLUMNS = ("image", "label")
 
 
-class Program:
+class Plan:
     """Some columns of a source, planned. `mixing` are inferred steps that act on the image and label last."""
 
     def __init__(
@@ -45,29 +45,31 @@ class Program:
             self.columns[VALID_PIXELS] = Spec(bool, image_axes(source.columns[collation.extent])[:2])
         self.columns |= {name: padding.spec(self.columns[name]) for name, padding in collation.padded.items()}
 
-    def samples(self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any) -> Samples:
-        return Samples(rows, rows, positions, seed, epoch, self.label, **more)
+    def make_context(
+        self, rows: Array, positions: Array, seed: int, epoch: int = 0, **more: Any
+    ) -> BatchContext:
+        return BatchContext(rows, rows, positions, seed, epoch, self.label, **more)
 
     def label(self, row: int) -> str:
         origin = self._source.origin(row)
         return f"sample {row} ({origin})" if origin else f"sample {row}"
 
-    def read(self, samples: Samples) -> dict[str, Column]:
+    def read(self, context: BatchContext) -> dict[str, Column]:
         """The columns before they are stacked, so their rows may differ in shape."""
-        return self._reader(samples)
+        return self._reader(context)
 
-    def batch(self, samples: Samples) -> Batch:
+    def batch(self, context: BatchContext) -> Batch:
         refuse_dicts(self.columns)
-        if not len(samples):
-            return {name: self._of_no_rows(name, spec, samples) for name, spec in self.columns.items()}
-        columns = self._reader(samples)
+        if not len(context):
+            return {name: self._of_no_rows(name, spec, context) for name, spec in self.columns.items()}
+        columns = self._reader(context)
         if self._mixing:
-            stacked = [self._stacked(name, columns[name], samples) for name in MIXED_COLUMNS]
-            columns.update(zip(MIXED_COLUMNS, run_chain(self._mixing, stacked, samples), strict=True))
-        with samples.timing("stack"):
+            stacked = [self._stacked(name, columns[name], context) for name in MIXED_COLUMNS]
+            columns.update(zip(MIXED_COLUMNS, run_chain(self._mixing, stacked, context), strict=True))
+        with context.timing("stack"):
             if self._collation.extent:
                 columns[VALID_PIXELS] = self._collation.valid_pixels(columns)
-            return {name: self._collated(name, columns[name], samples) for name in self.columns}
+            return {name: self._collated(name, columns[name], context) for name in self.columns}
 
     def explain(self) -> list[str]:
         mixing = [f"across the batch: {line}" for step in self._mixing for line in step.explain()]
@@ -75,34 +77,34 @@ class Program:
         padded = [f"padded: {name} ({self.columns[name]})" for name in self._collation.padded]
         return self._reader.explain() + mixing + listed + padded
 
-    def _of_no_rows(self, name: str, spec: Spec, samples: Samples) -> Any:
+    def _of_no_rows(self, name: str, spec: Spec, context: BatchContext) -> Any:
         if isinstance(spec, ObjectsSpec):
-            return self._collated(name, Column(Annotations.of_no_rows(spec)), samples)
+            return self._collated(name, Column(Annotations.of_no_rows(spec)), context)
         if is_text(spec) or name in self._collation.listed:
             return []
         return aligned_empty((0, *(length or 0 for length in spec.shape)), spec.dtype)
 
-    def _collated(self, name: str, column: Column, samples: Samples) -> Any:
+    def _collated(self, name: str, column: Column, context: BatchContext) -> Any:
         if isinstance(column.values, Annotations):
-            return self._collation.objects.get(name, ObjectLayout()).arranged(name, column.values, samples)
+            return self._collation.objects.get(name, ObjectLayout()).arranged(name, column.values, context)
         padding = self._collation.padded.get(name)
         if not padding and name not in self._collation.listed:
-            return own(self._stacked(name, column, samples), samples.buffers)
-        with samples.blaming():
-            column = column.loaded(samples.buffers)
+            return own(self._stacked(name, column, context), context.buffers)
+        with context.error_context():
+            column = column.load(context.buffers)
         specs = [column.spec(row) for row in range(len(column))]
         for row, spec in enumerate(specs):
-            self._check_kind(name, spec, row, samples)
+            self._check_kind(name, spec, row, context)
             if padding and image_axes(spec)[2] != image_axes(specs[0])[2]:
-                raise _unbatchable(name, column, row, samples)
+                raise _unbatchable(name, column, row, context)
         if padding:
-            return own(padding.padded(name, column, samples), samples.buffers)
+            return own(padding.padded(name, column, context), context.buffers)
         values: Any = column.values
-        return [own(Column(np.asarray(value)), samples.buffers) for value in values]
+        return [own(Column(np.asarray(value)), context.buffers) for value in values]
 
-    def _stacked(self, name: str, column: Column, samples: Samples) -> Column:
-        with samples.blaming():
-            column = column.loaded(samples.buffers)
+    def _stacked(self, name: str, column: Column, context: BatchContext) -> Column:
+        with context.error_context():
+            column = column.load(context.buffers)
         if not isinstance(values := column.values, list):
             return column
         first = column.spec()
@@ -111,18 +113,18 @@ class Program:
         ]
         odd = next((row for row, kind in enumerate(kinds) if kind != kinds[0]), 0)
         for row in (0, odd):
-            self._check_kind(name, column.spec(row), row, samples)
+            self._check_kind(name, column.spec(row), row, context)
         if odd and not is_text(first):
-            raise _unbatchable(name, column, odd, samples)
+            raise _unbatchable(name, column, odd, context)
         if is_text(first):
             return column
-        out = samples.buffers.empty((len(values), *values[0].shape), first.dtype)
+        out = context.buffers.empty((len(values), *values[0].shape), first.dtype)
         return Column(np.stack(values, out=out), column.layout, owned=True)
 
-    def _check_kind(self, name: str, found: Spec, row: int, samples: Samples) -> None:
+    def _check_kind(self, name: str, found: Spec, row: int, context: BatchContext) -> None:
         if not either(found, expected := self._source.columns.get(name) or self.columns[name]):
             raise DataError(
-                f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {loose(expected)}. "
+                f"{name!r} of {context.name(row)} is {found}, but that of the first row was {loose(expected)}. "
                 "Make the step or source give one dtype and number of axes for every sample"
             )
 
@@ -137,11 +139,11 @@ def has_size_by_batch(source: Source) -> bool:
     )
 
 
-def _unbatchable(name: str, column: Column, odd: int, samples: Samples) -> DataError:
+def _unbatchable(name: str, column: Column, odd: int, context: BatchContext) -> DataError:
     one, other = column.spec(), column.spec(odd)
     can_pad = is_image(one) and image_axes(one)[2] == image_axes(other)[2]
     return DataError(
-        f"{name!r} cannot be batched: {samples.name(0)} is {one}, but {samples.name(odd)} is {other}. "
+        f"{name!r} cannot be batched: {context.name(0)} is {one}, but {context.name(odd)} is {other}. "
         f"{_remedy(one, other)}, or leave the column out with keep. To keep each shape, "
         f"give a Loader collate={{{name!r}: 'list'}}" + " or 'pad'" * can_pad
     )

@@ -23,7 +23,7 @@ from feedline.ops.moves import DisplaceMove, PadMove, ResizeMove, WarpMove
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonRun, PythonStep
 from feedline.ops.step import Stage, Step, no_example
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 Match: TypeAlias = tuple[Stage, int] | None
 """A stage, and how many steps it stands for."""
@@ -33,7 +33,7 @@ def reordered(steps: Sequence[Step]) -> list[Step]:
     """Without steps that do nothing, and with `ToImage` after the geometry and colour that follow it."""
     done: list[Step] = []
     for step in steps:
-        if done and done[-1].built_in and not done[-1].gives_foreign(False) and _does_nothing(step):
+        if done and done[-1].built_in and not done[-1].gives_user_objects(False) and _does_nothing(step):
             continue
         if done and _can_wait(done[-1]) and _takes_any_layout(step):
             first = step.infer(done[-1].inputs, no_example)
@@ -108,9 +108,9 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     decode = op if isinstance(op, Decode) and op.mode != "raw" and first == ENCODED else None
     if not options.fuse or not (decode or is_pixels(first)):
         return None
-    run: list[VectorisedStep] = []
+    run: list[BatchedStep] = []
     for step in steps:
-        if not (isinstance(step, VectorisedStep) and step.built_in and _can_follow(step, run)):
+        if not (isinstance(step, BatchedStep) and step.built_in and _can_follow(step, run)):
             break
         run.append(step)
     if not run:
@@ -125,7 +125,7 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
 
 
-def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
+def _can_follow(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
     """The kernels decode, move, convert and erase, in that order. Other steps join if they commute."""
     op, before = step.op, [earlier.op for earlier in run]
     if len(step.inputs) > 1:
@@ -142,5 +142,5 @@ def _can_follow(step: VectorisedStep, run: Sequence[VectorisedStep]) -> bool:
     return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
 
 
-def _is_noisy(step: VectorisedStep) -> bool:
-    return isinstance(step.op, Erasing) and step.op._colour(step.inputs[0]) is None
+def _is_noisy(step: BatchedStep) -> bool:
+    return isinstance(step.op, Erasing) and step.op._fill_color(step.inputs[0]) is None

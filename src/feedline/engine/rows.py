@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.context import key_of, permuted
+from feedline.batch.context import hash_key, permuted
 from feedline.batch.objects import Annotations
-from feedline.core.errors import SampleError, listing, suggestion
+from feedline.core.errors import SampleError, format_list, suggest_name
 from feedline.core.spec import Array, ObjectsSpec
 from feedline.engine.columns import may_be_image
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import steps_before
 from feedline.ops import following
@@ -69,7 +69,7 @@ def split_rows(sizes: Sequence[int], seed: int, strata: Array | None) -> list[Ar
     Every part then has its exact size, and its share of each stratum to about one row.
     """
     length = sum(sizes)
-    order = permuted(np.arange(length), length, key_of("split", seed))
+    order = permuted(np.arange(length), length, hash_key("split", seed))
     if strata is not None:
         order = order[np.argsort(strata[order], kind="stable")]
     spacing = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
@@ -91,7 +91,7 @@ def split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array |
     for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
         members[pair // len(totals)][pair % len(totals)] = count
 
-    order = permuted(np.arange(len(lengths)), len(lengths), key_of("split", seed))
+    order = permuted(np.arange(len(lengths)), len(lengths), hash_key("split", seed))
     is_large = 2 * lengths[order] > min(filter(None, sizes), default=0)
     order = order[np.argsort(-lengths[order] * is_large, kind="stable")]
     dealer, part_of = _Dealer(sizes, totals), np.empty(len(lengths), np.int64)
@@ -195,7 +195,7 @@ class _Entries(Mapping[str, Any]):
             return self._read(name)
         if parts := [each.removeprefix(f"{name}.") for each in self._names if each.startswith(f"{name}.")]:
             return _Entries(parts, lambda part: self._read(f"{name}.{part}"))
-        raise KeyError(f"There is no {name!r}. {suggestion(str(name), self._names)}")
+        raise KeyError(f"There is no {name!r}. {suggest_name(str(name), self._names)}")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._names)
@@ -203,11 +203,11 @@ class _Entries(Mapping[str, Any]):
     def __len__(self) -> int:
         """`len(objects) > 0` would count the fields, and so be true of every image."""
         raise TypeError(
-            f"This is a dict of {listing(self._names)}. To count objects, take the length of one entry"
+            f"This is a dict of {format_list(self._names)}. To count objects, take the length of one entry"
         )
 
     def __repr__(self) -> str:
-        return f"a dict of {listing(self._names)}"
+        return f"a dict of {format_list(self._names)}"
 
 
 class _Cells:
@@ -215,7 +215,7 @@ class _Cells:
 
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
-        self.programs: dict[str, Program] = {}
+        self.programs: dict[str, Plan] = {}
         self._held: dict[str, tuple[range, Callable[[int], Any]]] = {}
         self._singly = {name for name, spec in pipeline.columns.items() if may_be_image(spec)}
 
@@ -236,7 +236,7 @@ class _Cells:
     def _values(self, name: str, rows: Array) -> Callable[[int], Any]:
         if name not in self.programs:
             _check_not_random(self._pipeline, name)
-            self.programs[name] = Program(self._pipeline, [name], Options(fuse=False))
+            self.programs[name] = Plan(self._pipeline, [name], Options(fuse=False))
         values = _by_stated_sizes(self._pipeline, name, rows) or _read(self.programs[name], name, rows)
         if isinstance(values, Annotations):
             return _objects_at(values)
@@ -245,10 +245,10 @@ class _Cells:
         return lambda place: value.copy() if isinstance(value := values[place], np.ndarray) else value
 
 
-def _read(program: Program, name: str, rows: Array) -> Any:
-    samples = program.samples(rows, rows, seed=0, on_flaw=lambda row, flaw: None)
-    with samples.blaming():
-        return program.read(samples)[name].loaded(samples.buffers).values
+def _read(plan: Plan, name: str, rows: Array) -> Any:
+    context = plan.make_context(rows, rows, seed=0, on_flaw=lambda row, flaw: None)
+    with context.error_context():
+        return plan.read(context)[name].load(context.buffers).values
 
 
 def _by_stated_sizes(pipeline: Pipeline, name: str, rows: Array) -> Annotations | None:
@@ -259,7 +259,7 @@ def _by_stated_sizes(pipeline: Pipeline, name: str, rows: Array) -> Annotations 
         return None
     if step.judges or not step.decode or step.decode.reduce:
         return None
-    stored = _read(Program(pipeline.with_slots({name: node.inputs[-1]}), [name], Options()), name, rows)
+    stored = _read(Plan(pipeline.with_slots({name: node.inputs[-1]}), [name], Options()), name, rows)
     return following.fitted(stored, step.op, stored.sizes, stored.sizes) if stored.sizes.all() else None
 
 
@@ -281,6 +281,6 @@ def _check_not_random(pipeline: Pipeline, name: str) -> None:
     for step in steps_before(pipeline, name):
         if any(each.random and not each.runs_python for each in step.within()):
             raise ValueError(
-                f"filter: {name!r} comes from {step.place.title}, which is random, so it differs in each epoch. "
+                f"filter: {name!r} comes from {step.id.title}, which is random, so it differs in each epoch. "
                 "Call filter before map"
             )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.core.spec import Array, Spec
 from feedline.io.seek_index import SeekIndex
 from feedline.ops.python import PythonStep
@@ -84,16 +84,16 @@ class Options:
 class Reader(Protocol):
     """A source made ready to give some of its columns. Threads share it."""
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
         """The rows `samples.indices`, of which there is at least one."""
 
     def explain(self) -> list[str]: ...
 
 
-def loaded(read: Callable[[Samples], dict[str, Column]], samples: Samples) -> dict[str, Column]:
+def loaded(read: Callable[[BatchContext], dict[str, Column]], context: BatchContext) -> dict[str, Column]:
     """What a reader gives, as arrays or lists, whose rows may differ in shape."""
-    with samples.blaming():
-        return {name: column.loaded(samples.buffers) for name, column in read(samples).items()}
+    with context.error_context():
+        return {name: column.load(context.buffers) for name, column in read(context).items()}
 
 
 class Lineage(NamedTuple):
@@ -238,10 +238,10 @@ class _TableReader:
     table: Table
     names: Sequence[str]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        with samples.timing("read"), samples.blaming():
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        with context.timing("read"), context.error_context():
             return {
-                name: Column(self.table.read(name, samples.indices), self.table.columns[name].layout)
+                name: Column(self.table.read(name, context.indices), self.table.columns[name].layout)
                 for name in self.names
             }
 
@@ -253,8 +253,8 @@ class _TableReader:
 def describe_random(step: Step) -> str:
     """What `Source.find_random` says of a random step."""
     if not any(isinstance(inner, PythonStep) for inner in step.within()):
-        return f"{step.place.title}, which is random"
+        return f"{step.id.title}, which is random"
     return (
-        f"{step.place.title}, which may be random. If a function always gives the same output, declare that with "
+        f"{step.id.title}, which may be random. If a function always gives the same output, declare that with "
         "fl.not_random"
     )

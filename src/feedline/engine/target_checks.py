@@ -8,23 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, image_axes, is_image, is_text, known_shape
 from feedline.engine.columns import is_sources_decoding
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Lineage, Options, Source
 from feedline.engine.wrappers import Partnered, step_with_partners
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.containers import KeepsGeometry, bind_all
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import FittingStep, sizes_of
-from feedline.ops.following import MATRIX, Followers, can_be_followed, guide_of, looked_at, moves_pixels
+from feedline.ops.following import MATRIX, AttachedTargets, can_be_followed, guide_of, looked_at, moves_pixels
 from feedline.ops.mosaic import PartnerStep
 from feedline.ops.objects import InstanceMap, ObjectStep
 from feedline.ops.python import Lambda, PythonStep, adapted
 from feedline.ops.resizing import Resize
-from feedline.ops.step import Binder, Operation, Step
+from feedline.ops.step import KeyAllocator, Operation, Step
 from feedline.ops.targets import Mask, Matrix, Objects, Target
 
 _POINTS = re.compile(
@@ -56,17 +56,17 @@ def find_unmoved_fields(objects: Spec) -> tuple[str, ...]:
     )
 
 
-def refuse_left_behind(pipeline: Pipeline, targets: Followers, delivered: Collection[str]) -> None:
+def refuse_left_behind(pipeline: Pipeline, targets: AttachedTargets, delivered: Collection[str]) -> None:
     for move, left in find_left_behind(pipeline, targets, delivered):
         raise DataError(
-            f"{move.place.title} moves the image, but {listing(left)} would stay behind. Declare each in with_targets "
+            f"{move.id.title} moves the image, but {format_list(left)} would stay behind. Declare each in with_targets "
             "before map, as a Mask, Aligned or Objects, or leave it out with keep. If it is meant to stay as it is, "
             f"say so with map(lambda values: values, {left[0]!r})"
         )
 
 
 def find_left_behind(
-    pipeline: Pipeline, targets: Followers, delivered: Collection[str]
+    pipeline: Pipeline, targets: AttachedTargets, delivered: Collection[str]
 ) -> Iterator[tuple[Step, list[str]]]:
     """A step that moves a delivered image, and the columns beside it whose places are still the stored ones.
 
@@ -117,10 +117,10 @@ def _is_coordinate(name: str, spec: Spec, names: Collection[str]) -> bool:
 def _holds_shares(column: Lineage) -> bool:
     """Whether the first places are shares of the image's size, which a resize leaves right."""
     with contextlib.suppress(DataError):  # which is reported when the row is asked for
-        program = Program(column.table, [column.name], Options())
+        plan = Plan(column.table, [column.name], Options())
         rows = np.arange(min(len(column.table), _ROWS_TRIED))
-        samples = program.samples(rows, rows, seed=0)
-        values: Any = program.read(samples)[column.name].loaded(samples.buffers).values
+        context = plan.make_context(rows, rows, seed=0)
+        values: Any = plan.read(context)[column.name].load(context.buffers).values
         numbers = np.concatenate([np.ravel(row) for row in values])
         return bool(
             numbers.dtype.kind == "f" and np.nanmax(np.abs(numbers), initial=0) <= 1 and (numbers % 1).any()
@@ -147,13 +147,13 @@ def _covers(name: str, spec: Spec, column: Lineage, image: Lineage) -> bool:
 
 
 def _read_stored_size(lineage: Lineage) -> Array:
-    program, rows = Program(lineage.table, [lineage.name], Options()), np.array([lineage.row])
-    samples, spec = program.samples(rows, rows, seed=0), lineage.table.columns[lineage.name]
+    plan, rows = Plan(lineage.table, [lineage.name], Options()), np.array([lineage.row])
+    context, spec = plan.make_context(rows, rows, seed=0), lineage.table.columns[lineage.name]
     if spec != ENCODED and not is_image(spec):
         raise DataError("it is not stored as an image")
     decode = next((step.op for step in lineage.steps if isinstance(step.op, Decode)), Decode())
     return np.asarray(
-        sizes_of(program.read(samples)[lineage.name], decode if spec == ENCODED else None, samples.buffers)[0]
+        sizes_of(plan.read(context)[lineage.name], decode if spec == ENCODED else None, context.buffers)[0]
     )
 
 
@@ -165,7 +165,7 @@ def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
     image, spec = pipeline.columns.get("image"), pipeline.columns.get(name)
     if name == "image" or not image or not (image == ENCODED or is_image(image)):
         raise ValueError(
-            f"Targets are tied to a column of images named 'image'. There are {listing(pipeline.columns)}. "
+            f"Targets are tied to a column of images named 'image'. There are {format_list(pipeline.columns)}. "
             "Make one with map(T.Decode(), column, 'image')"
         )
     if isinstance(target, Matrix) and spec not in (None, MATRIX):
@@ -173,7 +173,7 @@ def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
             f"Matrix adds a column, but there is already one named {name!r}. Choose another name"
         )
     if not isinstance(target, Matrix | Objects) and spec is None:
-        raise ValueError(f"with_targets: there is no column {name!r}. {suggestion(name, pipeline.columns)}")
+        raise ValueError(f"with_targets: there is no column {name!r}. {suggest_name(name, pipeline.columns)}")
 
 
 def check_flip_pairs(spec: Spec, target: Objects) -> None:
@@ -189,7 +189,7 @@ def check_not_moved(pipeline: Pipeline, name: str) -> None:
     """The image has been through nothing that the column `name`, if there is one, would have had to follow."""
     if joining := step_with_partners(pipeline):
         raise ValueError(
-            f"{name!r} would miss {joining.place.title}, which came first. Call with_targets before map"
+            f"{name!r} would miss {joining.id.title}, which came first. Call with_targets before map"
         )
     own = [*steps_before(pipeline, name)]
     moved_by_hand = any(moves_pixels(step) and not step.random for step in own)
@@ -202,7 +202,7 @@ def check_not_moved(pipeline: Pipeline, name: str) -> None:
         if is_unseen or is_reframed or (moves_pixels(step) and (step.random or not moved_by_hand)):
             unless = ". If it moves no pixel, wrap it in fl.keeps_geometry" * is_unseen
             raise ValueError(
-                f"{name!r} would miss {step.place.title}, which came first. Call with_targets before map{unless}"
+                f"{name!r} would miss {step.id.title}, which came first. Call with_targets before map{unless}"
             )
 
 
@@ -232,26 +232,30 @@ def reframes(step: Step) -> bool:
 
 def bound(
     operations: Sequence[Operation],
-    binder: Binder,
+    keys: KeyAllocator,
     inputs: Sequence[str],
     outputs: Sequence[str],
-    followers: Followers,
+    followers: AttachedTargets,
 ) -> Sequence[Step]:
     """The steps of one `map`. Users' code on a target alone is held to its size."""
-    steps = bind_all(operations, replace(binder, counts=binder.counts.copy()))
+    steps = bind_all(operations, replace(keys, counts=keys.counts.copy()))
     changed = [name for name in inputs if name in followers and name in outputs]
     for step in steps:
         if problem := _problem(step, inputs, outputs, followers, changed):
-            raise DataError(f"{step.place.title}: {problem}")
+            raise DataError(f"{step.id.title}: {problem}")
     is_alone = changed and tuple(inputs) == tuple(outputs) and "image" not in inputs
     has_objects = any(isinstance(followers[name].target, Objects) for name in changed)
     if is_alone and not has_objects and any(step.runs_python for step in steps):
-        return KeepsGeometry(operations)._bind(binder)
-    return bind_all(operations, binder)
+        return KeepsGeometry(operations)._bind(keys)
+    return bind_all(operations, keys)
 
 
 def _problem(
-    step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: Followers, changed: Sequence[str]
+    step: Step,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    followers: AttachedTargets,
+    changed: Sequence[str],
 ) -> str | None:
     for kind in looked_at(step):
         if not ("image" in inputs and guide_of(followers, kind)):
@@ -278,13 +282,15 @@ def _problem(
         return f"it would treat the classes in {masks[0]!r} as pixels. Map it over 'image' alone"
     if followers and moves_pixels(step) and ("image" in inputs) != ("image" in outputs):
         return (
-            f"{listing(followers)} can follow only steps from 'image' to 'image'. "
+            f"{format_list(followers)} can follow only steps from 'image' to 'image'. "
             "Leave the columns' names out, or drop the targets with keep first"
         )
     return None
 
 
-def _misplaced(step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: Followers) -> str | None:
+def _misplaced(
+    step: Step, inputs: Sequence[str], outputs: Sequence[str], followers: AttachedTargets
+) -> str | None:
     """Steps on objects, and those with partners, reach beyond the column that they are mapped over."""
     on_image = tuple(inputs) == tuple(outputs) == ("image",)
     objects = [name for name, each in followers.items() if isinstance(each.target, Objects)]
@@ -315,7 +321,7 @@ def check_takes_objects(steps: Sequence[Step], inputs: Mapping[str, Spec]) -> No
         leaves = [each for each in step.within() if not isinstance(each, Branching)]
         if not any(all(isinstance(each, kind) for each in leaves) for kind in (PythonStep, ObjectStep)):
             raise DataError(
-                f"{step.place.title}: it cannot take the objects in {names[0]!r}, as a function can. Give it a map "
+                f"{step.id.title}: it cannot take the objects in {names[0]!r}, as a function can. Give it a map "
                 "of its own, with no columns named, and each function another"
             )
 

@@ -9,13 +9,13 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations
-from feedline.core.errors import DataError, RowError, SampleError, listing, suggestion
+from feedline.core.errors import DataError, RowError, SampleError, format_list, suggest_name
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, is_image, is_text
 from feedline.engine.columns import inferred_over
 from feedline.engine.pipeline import Pipeline, Slot
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options
 from feedline.engine.target_checks import (
     check_can_tie,
@@ -35,9 +35,9 @@ from feedline.ops.fitting import (
     refuse_other_units,
     sizes_of,
 )
-from feedline.ops.following import Follower, Followers, WithoutSize, followed, guide_of, looked_at
+from feedline.ops.following import AttachedTarget, AttachedTargets, WithoutSize, followed, guide_of, looked_at
 from feedline.ops.object_dicts import EntryStep, GatheringStep, ListingStep, Row, fields_of, single_values
-from feedline.ops.step import Place, Step
+from feedline.ops.step import Step, StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.ops.transform import Transform
 
@@ -49,10 +49,10 @@ _ROWS_TRIED, _ROWS_SEARCHED = 8, 256
 _STORED = "\0image"
 
 
-def gathered(pipeline: Pipeline, name: str, target: Objects, place: Place) -> Pipeline:
+def gathered(pipeline: Pipeline, name: str, target: Objects, step_id: StepId) -> Pipeline:
     """With the column `name` in place of those that it is made from."""
     inputs, target = _inputs(pipeline.columns, name, target)
-    step = GatheringStep(place, target).infer(tuple(pipeline.columns[each] for each in inputs))
+    step = GatheringStep(step_id, target).infer(tuple(pipeline.columns[each] for each in inputs))
     fields, singles = _learned(pipeline, inputs, step, None)
     made = pipeline
     for key, spec in singles.items():
@@ -61,27 +61,27 @@ def gathered(pipeline: Pipeline, name: str, target: Objects, place: Place) -> Pi
                 f"{key!r} in {inputs[0]!r} is one value for each image, so it would become a column, but that name "
                 "is taken. Name the objects' own entries in fields"
             )
-        made = made.mapped(inputs, [EntryStep(place, target, key, inputs=(DICTS,), outputs=(spec,))], [key])
-    made = made.mapped(inputs, [replace(step, apart=tuple(singles), outputs=(ObjectsSpec(fields),))], [name])
+        made = made.map(inputs, [EntryStep(step_id, target, key, inputs=(DICTS,), outputs=(spec,))], [key])
+    made = made.map(inputs, [replace(step, apart=tuple(singles), outputs=(ObjectsSpec(fields),))], [name])
     gone = {*inputs, *_lists_beside(pipeline.columns, inputs[0])} - {name}
-    return made.kept([each for each in made.columns if each not in gone])
+    return made.keep([each for each in made.columns if each not in gone])
 
 
-def listed(pipeline: Pipeline, names: Sequence[str], place: Place) -> Pipeline:
+def listed(pipeline: Pipeline, names: Sequence[str], step_id: StepId) -> Pipeline:
     """With any objects among these columns as dicts."""
     for name in names:
         if isinstance(spec := pipeline.columns[name], ObjectsSpec):
-            step = ListingStep(place, Objects(spec.box_format), inputs=(spec,), outputs=(DICTS,))
-            pipeline = pipeline.mapped([name], [step], [name])
+            step = ListingStep(step_id, Objects(spec.box_format), inputs=(spec,), outputs=(DICTS,))
+            pipeline = pipeline.map([name], [step], [name])
     return pipeline
 
 
-def gathered_again(pipeline: Pipeline, name: str, before: ObjectsSpec, place: Place) -> Pipeline:
+def gathered_again(pipeline: Pipeline, name: str, before: ObjectsSpec, step_id: StepId) -> Pipeline:
     """From the dicts that a function has given, in the format that it was given them."""
-    step = GatheringStep(place, Objects(before.box_format, normalized=before.normalized)).infer((DICTS,))
+    step = GatheringStep(step_id, Objects(before.box_format, normalized=before.normalized)).infer((DICTS,))
     fields, _ = _learned(pipeline, [name], step, before.fields)
     spec = ObjectsSpec(fields, before.box_format, before.normalized)
-    return pipeline.mapped([name], [replace(step, outputs=(spec,))], [name])
+    return pipeline.map([name], [replace(step, outputs=(spec,))], [name])
 
 
 def stored_classes(pipeline: Pipeline, name: str, target: Objects) -> Sequence[str] | None:
@@ -107,12 +107,12 @@ def _inputs(columns: Mapping[str, Spec], name: str, target: Objects) -> tuple[li
     parts = {each.removeprefix(f"{name}."): each for each in columns if each.startswith(f"{name}.")}
     fields = dict(target.fields or (parts if name not in columns and "boxes" in parts else ()))
     if fields and "boxes" not in fields:
-        raise ValueError(f"fields must say where 'boxes' are, but it has only {listing(fields)}")
+        raise ValueError(f"fields must say where 'boxes' are, but it has only {format_list(fields)}")
     dicts = [name] if columns.get(name) == DICTS else [each for each in columns if columns[each] == DICTS]
     if fields.get("boxes") in columns and dicts != [name]:
         for column in fields.values():
             if column not in columns:
-                raise ValueError(f"fields: there is no column {column!r}. {suggestion(column, columns)}")
+                raise ValueError(f"fields: there is no column {column!r}. {suggest_name(column, columns)}")
         if name in columns and name not in fields.values():
             raise ValueError(f"with_targets: there is already a column {name!r}. Choose another name")
         return [fields[field] for field in sorted(fields)], replace(target, fields=sorted(fields.items()))
@@ -121,12 +121,12 @@ def _inputs(columns: Mapping[str, Spec], name: str, target: Objects) -> tuple[li
         return dicts, replace(target, fields=keys or None)
     if fields and not dicts:
         raise ValueError(
-            f"fields: there is no column {fields['boxes']!r}. {suggestion(fields['boxes'], columns)}"
+            f"fields: there is no column {fields['boxes']!r}. {suggest_name(fields['boxes'], columns)}"
         )
     found = f"{name!r} is {columns[name]}" if name in columns else f"there is no column {name!r}"
     raise DataError(
         f"with_targets: Objects are a column of dicts, but {found}. Or name a column for each field, as in "
-        f"fields={{'boxes': 'objects.bbox', 'labels': 'objects.category'}}. There are {listing(columns)}"
+        f"fields={{'boxes': 'objects.bbox', 'labels': 'objects.category'}}. There are {format_list(columns)}"
     )
 
 
@@ -140,16 +140,16 @@ def _learned(
     pipeline: Pipeline, inputs: Sequence[str], step: GatheringStep, earlier: Mapping[str, Spec] | None
 ) -> tuple[dict[str, Spec], dict[str, Spec]]:
     """The fields, and the entries that become columns. A bad row is not yet an error, unless most are bad."""
-    program = Program(pipeline, [*dict.fromkeys(inputs)], Options(fuse=False))
+    plan = Plan(pipeline, [*dict.fromkeys(inputs)], Options(fuse=False))
     rows, failures, singles = list[Row](), list[SampleError](), dict[str, Spec]()
     for tried, row in enumerate(_spread(len(pipeline))):
         if tried >= _DICTS_TRIED and (earlier or failures or any(each.length for each in rows)):
             break
-        samples = program.samples(np.array([row]), np.array([row]), seed=0, on_flaw=lambda row, flaw: None)
+        context = plan.make_context(np.array([row]), np.array([row]), seed=0, on_flaw=lambda row, flaw: None)
         try:
-            with samples.blaming(step.place.title):
-                read = program.read(samples)
-                (entries,) = step.entries([read[name] for name in inputs], samples)
+            with context.error_context(step.id.title):
+                read = plan.read(context)
+                (entries,) = step.entries([read[name] for name in inputs], context)
                 if earlier is None and not step.op.fields:
                     singles |= single_values(entries)
                 try:
@@ -162,7 +162,7 @@ def _learned(
         raise failures[0]
     if "boxes" not in (fields := fields_of(rows, earlier or {})) and not earlier:
         raise DataError(
-            f"{step.place.title}: none of {len(rows):,} rows of {listing(inputs)} has 'boxes'. "
+            f"{step.id.title}: none of {len(rows):,} rows of {format_list(inputs)} has 'boxes'. "
             "Say where those are, as in fields={'boxes': 'bbox'}"
         )
     return fields if "boxes" in fields else dict(earlier or {}), singles
@@ -176,7 +176,7 @@ def _spread(length: int) -> list[int]:
 
 def tied(
     pipeline: Pipeline, name: str, target: Target, *, is_upright: bool = False
-) -> tuple[Pipeline, Follower]:
+) -> tuple[Pipeline, AttachedTarget]:
     """With a column read as a target. Its first rows show a mask's dtype, or an aligned image's scale.
 
     `is_upright` says that objects were drawn after EXIF had turned their image, as their format prescribes.
@@ -186,7 +186,7 @@ def tied(
         return _tied_objects(pipeline, name, target, is_upright)
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
-        return _fitted(pipeline, Follower(name, target)), Follower(name, target)
+        return _fitted(pipeline, AttachedTarget(name, target)), AttachedTarget(name, target)
     slot, own_decode = _stored(pipeline, name)
     pipeline = pipeline.with_slots({name: slot})
     spec = pipeline.columns[name]
@@ -202,16 +202,16 @@ def tied(
                 f"{name!r} has been decoded as a picture, which loses palette indices and 16 bits. "
                 "Call with_targets before cache, concat and map"
             )
-        follower = Follower(name, target)
+        follower = AttachedTarget(name, target)
         return _fitted(pipeline, follower, classes=_dtype_of_classes(pipeline, name, target).name), follower
     own_decode = own_decode or (Decode() if is_text(spec) else None)
-    follower = Follower(name, target, _scale_of(pipeline, name, own_decode))
+    follower = AttachedTarget(name, target, _scale_of(pipeline, name, own_decode))
     return _fitted(pipeline, follower, own_decode=own_decode), follower
 
 
 def _tied_objects(
     pipeline: Pipeline, name: str, target: Objects, is_upright: bool
-) -> tuple[Pipeline, Follower]:
+) -> tuple[Pipeline, AttachedTarget]:
     """Once they are fitted, how they were stored no longer matters."""
     is_users = not isinstance(pipeline.columns.get(name), ObjectsSpec)
     if is_users:
@@ -222,48 +222,52 @@ def _tied_objects(
         _check_units(pipeline, name, target)
     unmoved = find_unmoved_fields(pipeline.columns[name]) if is_users and not target.fields else ()
     pipeline = _fitted(
-        pipeline, Follower(name, target), judges="stored" if is_users else None, is_settled=is_upright
+        pipeline, AttachedTarget(name, target), judges="stored" if is_users else None, is_settled=is_upright
     )
-    return pipeline, Follower(name, Objects("xyxy", flip_pairs=target.flip_pairs), unmoved_fields=unmoved)
+    return pipeline, AttachedTarget(
+        name, Objects("xyxy", flip_pairs=target.flip_pairs), unmoved_fields=unmoved
+    )
 
 
 def _check_units(pipeline: Pipeline, name: str, target: Objects) -> None:
     """One stray box is clipped. Where most are far out or tiny, they are in another format than was declared."""
     pipeline, decode = _with_stored_image(pipeline)
 
-    def count(read: list[Column], samples: Samples) -> Array:
+    def count(read: list[Column], context: BatchContext) -> Array:
         assert isinstance(read[1].values, Annotations)
-        return count_misplaced(read[1].values, sizes_of(read[0], decode, samples.buffers), target)
+        return count_misplaced(read[1].values, sizes_of(read[0], decode, context.buffers), target)
 
     with contextlib.suppress(SampleError):  # which is reported when the row is asked for
         counts = sum(_first_rows(pipeline, [_STORED, name], count), np.zeros(3, np.int64))
         refuse_other_units(counts, name, target)
 
 
-def objects_remade(before: Pipeline, pipeline: Pipeline, name: str, place: Place) -> Pipeline:
+def objects_remade(before: Pipeline, pipeline: Pipeline, name: str, step_id: StepId) -> Pipeline:
     """After a function has given new dicts for them. While the image is the same, the old objects know its size."""
     spec = before.columns[name]
     assert isinstance(spec, ObjectsSpec)
     if pipeline.columns[name] != DICTS:
         raise DataError(
-            f"{place.title}: {name!r} must stay a dict of objects, but it gave {pipeline.columns[name]}. "
+            f"{step_id.title}: {name!r} must stay a dict of objects, but it gave {pipeline.columns[name]}. "
             "For anything else, name other output_columns"
         )
     is_new = pipeline.slots.get("image") != before.slots.get("image")
     if is_new and not is_image(pipeline.columns["image"]):
         raise DataError(
-            f"{place.title}: 'image' has targets, so it must stay an image. Name other output_columns"
+            f"{step_id.title}: 'image' has targets, so it must stay an image. Name other output_columns"
         )
     kept = list(pipeline.slots)
-    pipeline = gathered_again(pipeline, name, spec, place)
+    pipeline = gathered_again(pipeline, name, spec, step_id)
     pipeline = pipeline.with_slots({_STORED: pipeline.slots["image"] if is_new else before.slots[name]})
-    step = FittingStep(place, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
+    step = FittingStep(step_id, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
     inputs = pipeline.columns[_STORED], pipeline.columns[name]
-    pipeline = pipeline.mapped([_STORED, name], [step.infer(inputs)], [name])
+    pipeline = pipeline.map([_STORED, name], [step.infer(inputs)], [name])
     return Pipeline(pipeline.source, pipeline.nodes, {each: pipeline.slots[each] for each in kept})
 
 
-def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[Pipeline, Follower]:
+def tied_again(
+    pipeline: Pipeline, follower: AttachedTarget, target: Target
+) -> tuple[Pipeline, AttachedTarget]:
     """A target that is declared anew, as to give a source's mask a fill. `values` are of the stored mask."""
     check_can_tie(pipeline, name := follower.name, target)
     if isinstance(target, Objects) and isinstance(spec := pipeline.columns[name], ObjectsSpec):
@@ -286,7 +290,7 @@ def tied_again(pipeline: Pipeline, follower: Follower, target: Target) -> tuple[
     return pipeline, replace(follower, target=target)
 
 
-def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) -> Pipeline:
+def tied_as_before(pipeline: Pipeline, follower: AttachedTarget, classes: str | None) -> Pipeline:
     """For a target that was stored. `classes` is the dtype of a mask that is an image file."""
     if isinstance(follower.target, InstanceNumbers):
         return pipeline
@@ -294,7 +298,7 @@ def tied_as_before(pipeline: Pipeline, follower: Follower, classes: str | None) 
         check_flip_pairs(spec := pipeline.columns[name := follower.name], follower.target)
         if "image" not in pipeline.columns:  # they know its size themselves
             step = FittingStep(_place_of(name), follower.target, None).infer((spec, spec))
-            return pipeline.mapped([name, name], [step], [name])
+            return pipeline.map([name, name], [step], [name])
     check_can_tie(pipeline, follower.name, follower.target)
     return _fitted(pipeline, follower, classes=classes, is_settled=True)
 
@@ -335,7 +339,7 @@ def _with_stored_image(pipeline: Pipeline, decode: Decode | None = None) -> tupl
 
 def _fitted(
     pipeline: Pipeline,
-    follower: Follower,
+    follower: AttachedTarget,
     *,
     decode: Decode | None = None,
     own_decode: Decode | None = None,
@@ -350,36 +354,36 @@ def _fitted(
     step = FittingStep(
         _place_of(name), target, decode, own_decode, classes, follower.scale, is_settled, judges
     )
-    pipeline = pipeline.mapped(inputs, [step.infer(tuple(pipeline.columns[each] for each in inputs))], [name])
+    pipeline = pipeline.map(inputs, [step.infer(tuple(pipeline.columns[each] for each in inputs))], [name])
     if last := WithoutSize() if isinstance(target, Matrix) else own_decode:
         pipeline = _then(pipeline, name, last)
     return Pipeline(pipeline.source, pipeline.nodes, {each: pipeline.slots[each] for each in kept})
 
 
-def _place_of(name: str) -> Place:
-    return Place(0, f"the target {name!r}")
+def _place_of(name: str) -> StepId:
+    return StepId(0, f"the target {name!r}")
 
 
 def _then(pipeline: Pipeline, name: str, op: Transform) -> Pipeline:
-    return pipeline.then(name, op, Place(0, f"decoding {name!r}"))
+    return pipeline.then(name, op, StepId(0, f"decoding {name!r}"))
 
 
 def _first_rows(
     pipeline: Pipeline,
     names: Sequence[str],
-    learn: Callable[[list[Column], Samples], Learned],
+    learn: Callable[[list[Column], BatchContext], Learned],
     most: int = _ROWS_TRIED,
 ) -> Iterator[Learned]:
     """From each of some rows that can be read. A bad one is not yet an error, unless all are bad."""
-    program, failures = Program(pipeline, names, Options(fuse=False)), []
+    plan, failures = Plan(pipeline, names, Options(fuse=False)), []
     rows = np.unique(np.linspace(0, len(pipeline) - 1, min(len(pipeline), most), dtype=np.int64))
     for row in rows[:, None]:
-        samples = program.samples(row, row, seed=0)
+        context = plan.make_context(row, row, seed=0)
         try:
-            read = program.read(samples)
+            read = plan.read(context)
             columns = [files_of(read[name], pipeline.columns[name]) for name in names]
-            with samples.reading(columns[-1].paths).blaming(f"the target {names[-1]!r}"):
-                yield learn(columns, samples)
+            with context.reading(columns[-1].paths).error_context(f"the target {names[-1]!r}"):
+                yield learn(columns, context)
         except SampleError as error:
             failures.append(error)
     if failures and len(failures) == len(rows):
@@ -389,8 +393,8 @@ def _first_rows(
 def _dtype_of_classes(pipeline: Pipeline, name: str, mask: Mask) -> np.dtype[np.generic]:
     spec = ENCODED if pipeline.columns[name] == PATHS else pipeline.columns[name]
 
-    def read(columns: list[Column], samples: Samples) -> Array:
-        return MaskReader(mask).read(columns[0], spec, samples.buffers)[0]
+    def read(columns: list[Column], context: BatchContext) -> Array:
+        return MaskReader(mask).read(columns[0], spec, context.buffers)[0]
 
     masks = [*_first_rows(pipeline, [name], read)]
     if not mask.values and not any(map(np.any, masks)):  # as in scans, most of which show nothing
@@ -406,9 +410,9 @@ def _dtype_of_classes(pipeline: Pipeline, name: str, mask: Mask) -> np.dtype[np.
 def _scale_of(pipeline: Pipeline, name: str, own_decode: Decode | None) -> int:
     pipeline, decode = _with_stored_image(pipeline)
 
-    def scale(read: list[Column], samples: Samples) -> int:
+    def scale(read: list[Column], context: BatchContext) -> int:
         image, own = (
-            sizes_of(*pair, samples.buffers)[0] for pair in zip(read, (decode, own_decode), strict=True)
+            sizes_of(*pair, context.buffers)[0] for pair in zip(read, (decode, own_decode), strict=True)
         )
         return max(round(own[0] / image[0]), 1)
 
@@ -420,7 +424,7 @@ def following(
     steps: Sequence[Step],
     inputs: Sequence[str],
     outputs: Sequence[str],
-    followers: Followers,
+    followers: AttachedTargets,
 ) -> tuple[Pipeline, list[Slot]]:
     """With the targets through the image's steps, and what those must wait for. They look at one target at most."""
     if "image" not in inputs or "image" not in outputs:
@@ -436,7 +440,7 @@ def following(
             continue
         if isinstance(follower.target, Matrix):
             pipeline = _with_size(pipeline, follower)
-        pipeline = pipeline.mapped([name], inferred_over(pipeline, own, [name]), [name], after)
+        pipeline = pipeline.map([name], inferred_over(pipeline, own, [name]), [name], after)
         if isinstance(follower.target, Matrix):
             pipeline = _then(pipeline, name, WithoutSize())
         if name == guide:
@@ -444,7 +448,7 @@ def following(
     return pipeline, after
 
 
-def _with_size(pipeline: Pipeline, follower: Follower) -> Pipeline:
+def _with_size(pipeline: Pipeline, follower: AttachedTarget) -> Pipeline:
     """A matrix as it is on the way. Past a cache, say, only the image still knows the size."""
     node = pipeline.maker_of(follower.name)
     if not (node and isinstance(node.steps[-1].op, WithoutSize)):
@@ -452,18 +456,16 @@ def _with_size(pipeline: Pipeline, follower: Follower) -> Pipeline:
     return pipeline.with_slots({follower.name: node.inputs[0]})
 
 
-def _fitted_again(pipeline: Pipeline, follower: Follower, decoding: Step, *, is_first: bool) -> Pipeline:
+def _fitted_again(
+    pipeline: Pipeline, follower: AttachedTarget, decoding: Step, *, is_first: bool
+) -> Pipeline:
     """A user's Decode replaces the source's, and may give another size. An aligned image is turned as it says."""
     decode, image, nodes = decoding.op, _stored(pipeline, "image")[0], list(pipeline.nodes)
     assert isinstance(decode, Decode)
     fitted = None
     for number, node in enumerate(nodes if is_first else ()):
         step = node.steps[0]
-        if (
-            isinstance(step, FittingStep)
-            and node.inputs[0] == image
-            and step.place == _place_of(follower.name)
-        ):
+        if isinstance(step, FittingStep) and node.inputs[0] == image and step.id == _place_of(follower.name):
             own = step.own_decode and replace(step.own_decode, apply_exif=decode.apply_exif)
             nodes[number] = replace(
                 node, steps=(replace(step, decode=decode, own_decode=own, is_settled=True),)
@@ -474,13 +476,13 @@ def _fitted_again(pipeline: Pipeline, follower: Follower, decoding: Step, *, is_
             nodes[number] = replace(node, steps=(turned, *node.steps[1:]))
     if reframes(decoding) and not fitted:
         raise DataError(
-            f"{decoding.place.title}: {follower.name!r} has been fitted to the image as it is decoded by default. "
+            f"{decoding.id.title}: {follower.name!r} has been fitted to the image as it is decoded by default. "
             "Make this Decode the first step, outside any container and before cache and concat"
         )
     return Pipeline(pipeline.source, nodes, pipeline.slots)
 
 
-def refitted(pipeline: Pipeline, followers: Followers) -> Pipeline:
+def refitted(pipeline: Pipeline, followers: AttachedTargets) -> Pipeline:
     """With the sizes checked again, after users' code has made the image or the targets anew."""
     for name, follower in followers.items():
         if isinstance(follower.target, InstanceNumbers):

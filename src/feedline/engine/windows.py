@@ -14,13 +14,13 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.column import Column
-from feedline.batch.lazy import Framed, Gather, ImageViews, Stack
+from feedline.batch.lazy import Gather, ImageViews, RaggedImages, Stack
 from feedline.core.spec import Array, Spec, is_image, resized
 from feedline.ops.image import Lengths, as_hwc, each, height_and_width
 from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
 
 
-class Layers:
+class RoiPlan:
     def __init__(self, views: ImageViews, height: Lengths, width: Lengths) -> None:
         self.views, self.height, self.width = views, height, width
         self.border: PadMove | None = None
@@ -28,10 +28,10 @@ class Layers:
         self._layers: list[_Layer] = []
 
     @classmethod
-    def of_column(cls, column: Column) -> tuple["Layers | None", Spec]:
+    def of_column(cls, column: Column) -> tuple["RoiPlan | None", Spec]:
         """None unless it holds uint8 images with one number of channels."""
         values = column.values
-        if isinstance(values, Framed):
+        if isinstance(values, RaggedImages):
             return cls._of_framed(values)
         if isinstance(values, np.ndarray):
             values = Gather(Stack([values]), np.arange(len(values)))
@@ -57,7 +57,7 @@ class Layers:
         return cls(views, *size), spec
 
     @classmethod
-    def _of_framed(cls, framed: Framed) -> tuple["Layers", Spec]:
+    def _of_framed(cls, framed: RaggedImages) -> tuple["RoiPlan", Spec]:
         views, first = replace(framed.views, table=framed.views.table.copy()), framed.sizes[0].tolist()
         layers = cls(views, *(first if (framed.sizes == first).all() else framed.sizes.T.copy()))
         if framed.fill:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from feedline.batch.column import Column, merge
-from feedline.batch.context import Draws, Samples
+from feedline.batch.context import BatchContext, Draws
 from feedline.batch.lazy import take
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, ObjectsSpec, Spec
@@ -24,7 +24,7 @@ from feedline.ops.branching import RoutedStep
 from feedline.ops.mosaic import Parties, PartnerStep
 from feedline.ops.step import Step
 
-_MOST_REDRAWS = 16
+_MAX_REDRAWS = 16
 _FIRST_POSITION = 2**62  # of partners, and so past any epoch
 
 
@@ -93,8 +93,8 @@ class _SelectedReader:
     inner: Reader
     indices: Array
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        return self.inner(samples.at(take(self.indices, samples.indices)))
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        return self.inner(context.at(take(self.indices, context.indices)))
 
     def explain(self) -> list[str]:
         return self.inner.explain()
@@ -173,10 +173,10 @@ class _ConcatenatedReader:
     starts: Array
     names: Sequence[str]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        owners = np.searchsorted(self.starts, samples.indices, side="right") - 1
-        neighbours = None if samples.neighbours is None else self._within(owners, samples.neighbours)
-        inner = samples.at(samples.indices - self.starts[owners], neighbours)
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        owners = np.searchsorted(self.starts, context.indices, side="right") - 1
+        neighbours = None if context.neighbours is None else self._within(owners, context.neighbours)
+        inner = context.at(context.indices - self.starts[owners], neighbours)
         return read_by_owner(self.parts, owners, inner, self.names)
 
     def _within(self, owners: Array, neighbours: Array) -> Array:
@@ -191,16 +191,16 @@ class _ConcatenatedReader:
 
 
 def read_by_owner(
-    parts: Sequence[Reader], owners: Array, samples: Samples, names: Sequence[str]
+    parts: Sequence[Reader], owners: Array, context: BatchContext, names: Sequence[str]
 ) -> dict[str, Column]:
     """Each sample from the part that has its number in `owners`."""
     pieces = []
     for owner in sorted(set(owners.tolist())):
         rows = np.flatnonzero(owners == owner)
-        pieces.append((rows, parts[owner](samples.take(rows))))
-    with samples.blaming():
+        pieces.append((rows, parts[owner](context.take(rows))))
+    with context.error_context():
         return {
-            name: merge([(rows, columns[name]) for rows, columns in pieces], samples.buffers).adopted()
+            name: merge([(rows, columns[name]) for rows, columns in pieces], context.buffers).to_numpy()
             for name in names
         }
 
@@ -228,8 +228,8 @@ class Joined(Wrapper):
 class _JoinedReader:
     sides: Sequence[Reader]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        return {name: column for side in self.sides for name, column in side(samples).items()}
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        return {name: column for side in self.sides for name, column in side(context).items()}
 
     def explain(self) -> list[str]:
         return [line for side in self.sides for line in side.explain()]
@@ -278,55 +278,55 @@ class _PartneredReader:
     names: Sequence[str]
     joined: Sequence[str]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
         step = self.source.step
-        with samples.timing(step.heading):
-            draws = samples.draws(step.place.key)
+        with context.timing(step.heading):
+            draws = context.draws(step.id.key)
             taken, drawn = step.op._draw(draws)
             others = [_FIRST_POSITION + draws.integers(0, 2**53) for _ in range(taken.shape[1] - 1)]
-            positions, (owners, seats) = np.column_stack([samples.positions, *others])[taken], taken.nonzero()
+            positions, (owners, seats) = np.column_stack([context.positions, *others])[taken], taken.nonzero()
             parties = Parties(owners, np.flatnonzero(seats == 0), drawn[taken])
             if step.op._first:
-                choices = samples.choices.setdefault(step.place.key, {})
+                choices = context.choices.setdefault(step.id.key, {})
                 choices.update(zip(positions.tolist(), parties.drawn, strict=True))
-            columns = self._read(samples, parties, positions)
-            with samples.blaming(step.place.title):
+            columns = self._read(context, parties, positions)
+            with context.error_context(step.id.title):
                 joined = {name: columns[name] for name in self.joined}
-                made = step.op._joined(joined, self.source.scales, parties, samples.buffers)
+                made = step.op._joined(joined, self.source.scales, parties, context.buffers)
             return {
                 name: made[name] if name in made else columns[name].take(parties.firsts)
                 for name in self.names
             }
 
-    def _read(self, samples: Samples, parties: Parties, positions: Array) -> dict[str, Column]:
-        redraws, offsets = np.zeros_like(positions), (samples.rows - samples.indices)[parties.owners]
-        near = None if samples.neighbours is None else samples.neighbours[parties.owners]
+    def _read(self, context: BatchContext, parties: Parties, positions: Array) -> dict[str, Column]:
+        redraws, offsets = np.zeros_like(positions), (context.rows - context.indices)[parties.owners]
+        near = None if context.neighbours is None else context.neighbours[parties.owners]
         while True:
             draws = Draws(0, positions + redraws)
-            if near is None and samples.eligible is not None:
-                first, stop = np.searchsorted(samples.eligible, [offsets, offsets + len(self.source)])
-                indices = samples.eligible[first + draws.integers(0, stop - first)] - offsets
+            if near is None and context.eligible is not None:
+                first, stop = np.searchsorted(context.eligible, [offsets, offsets + len(self.source)])
+                indices = context.eligible[first + draws.integers(0, stop - first)] - offsets
             elif near is None:
                 indices = draws.integers(0, len(self.source))
             else:
                 indices = near[np.arange(len(near)), draws.integers(1, near.shape[1])]
-            indices[parties.firsts] = samples.indices
+            indices[parties.firsts] = context.indices
             party = replace(
-                samples, rows=indices + offsets, indices=indices, positions=positions, neighbours=near
+                context, rows=indices + offsets, indices=indices, positions=positions, neighbours=near
             )
             if near is not None:
                 near[:, 0] = indices
             try:
-                with party.blaming():
-                    return {name: each.adopted() for name, each in self.inner(party).items()}
+                with party.error_context():
+                    return {name: each.to_numpy() for name, each in self.inner(party).items()}
             except SampleError as error:
                 bad = positions == error.position
                 if not bad.any() or bad[parties.firsts].any():
                     raise
-                if not samples.skips or redraws[bad].max() == _MOST_REDRAWS:
+                if not context.skips or redraws[bad].max() == _MAX_REDRAWS:
                     owner = int(parties.owners[bad][0])
-                    raise samples.error(
-                        owner, f"its partner is bad: {error}", self.source.step.place.title
+                    raise context.error(
+                        owner, f"its partner is bad: {error}", self.source.step.id.title
                     ) from error.__cause__
                 redraws[bad] += 1
 
@@ -358,9 +358,9 @@ class _RoutedReader:
     branches: Sequence[Reader]
     names: Sequence[str]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        (owners,) = self.step.op._route(samples.draws(self.step.place.key), samples.epoch)
-        return read_by_owner(self.branches, owners.astype(np.int64), samples, self.names)
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        (owners,) = self.step.op._route(context.draws(self.step.id.key), context.epoch)
+        return read_by_owner(self.branches, owners.astype(np.int64), context, self.names)
 
     def explain(self) -> list[str]:
         return listed_plans(type(self.step.op).__name__, self.branches)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from feedline.core import checks
-from feedline.core.errors import holds_secret, is_url, redacted, suggestion
+from feedline.core.errors import holds_secret, is_url, redacted, suggest_name
 from feedline.engine.dataset import Dataset
 from feedline.engine.identity import Call
 from feedline.interop import mindspore_datasets, mindspore_ops, transform_json
@@ -28,14 +28,14 @@ from feedline.interop.transform_json import Parser, check_keys, is_dataset
 from feedline.ops.targets import Target
 from feedline.ops.value import arguments_of
 from feedline.sources.open import FUNCTIONS
-from feedline.sources.paths import existing
+from feedline.sources.paths import require_path
 
-MOST_STEPS = 2000
+MAX_STEPS = 2000
 
 
 def check_count(steps: int) -> None:
-    if steps > MOST_STEPS:
-        raise ValueError(f"The dataset has {steps:,} steps, over JSON's limit of {MOST_STEPS:,}. Join some")
+    if steps > MAX_STEPS:
+        raise ValueError(f"The dataset has {steps:,} steps, over JSON's limit of {MAX_STEPS:,}. Join some")
 
 
 def to_json(dataset: Dataset) -> str:
@@ -130,7 +130,7 @@ def apply_file(dataset: Dataset | None, path: Path, *, allow_plugins: bool = Fal
 
     A dataset's own source is opened only when `dataset` is None.
     """
-    full = existing(path, "a pipeline file")
+    full = require_path(path, "a pipeline file")
     try:
         check_size(full.stat().st_size)
         return _applied(dataset, parsed(full.read_bytes()), Parser(allow_plugins))
@@ -170,7 +170,7 @@ def _dataset(dataset: Dataset | None, node: object, place: str, parser: Parser) 
 def _source(node: dict[str, Any], place: str) -> Dataset:
     name = member(str, node, "from", place)
     if name not in FUNCTIONS:
-        raise fault(place, f"there is no source {name!r:.80}. {suggestion(name[:80], FUNCTIONS)}")
+        raise fault(place, f"there is no source {name!r:.80}. {suggest_name(name[:80], FUNCTIONS)}")
     function, given = FUNCTIONS[name], _without(node, "from")
     check_keys(function, given, name, place)
     with at(place):
@@ -180,7 +180,7 @@ def _source(node: dict[str, Any], place: str) -> Dataset:
 def _step(dataset: Dataset, node: Any, place: str, parser: Parser) -> Dataset:
     name = member(str, node, "step", place)
     if name not in STEPS:
-        raise fault(place, f"a dataset has no step {name!r:.80}. {suggestion(name[:80], STEPS)}")
+        raise fault(place, f"a dataset has no step {name!r:.80}. {suggest_name(name[:80], STEPS)}")
     given = _without(node, "step")
     refuse_unknown(given, STEPS[name], name, place)
     with at(place):
@@ -213,7 +213,7 @@ def _step(dataset: Dataset, node: Any, place: str, parser: Parser) -> Dataset:
 def _target(node: Any, place: str) -> Target:
     kinds = {kind.__name__: kind for kind in get_args(Target)}
     if (name := member(str, node, "kind", place)) not in kinds:
-        raise fault(place, f"there is no target {name!r:.80}. {suggestion(name[:80], kinds)}")
+        raise fault(place, f"there is no target {name!r:.80}. {suggest_name(name[:80], kinds)}")
     target: Target = kinds[name](**_plain(_without(node, "kind"), place))
     return target
 

@@ -27,7 +27,7 @@ from feedline.ops.step import Operation
 
 _TRIED_SIZES = (301, 457), (450, 333), (97, 131), (611, 800), (150, 600), (600, 150)
 _KNOWN_SWITCHES = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
-_LEAST_WARPED_SIDE = 384  # from which ConvNeXt does not crop
+_MIN_WARPED_SIDE = 384  # from which ConvNeXt does not crop
 
 _TRIED_SHAPE = 256, 256, 3
 
@@ -68,7 +68,7 @@ def _geometry(processor: Any) -> Iterator[Operation]:
     if processor.do_resize:
         size, share = _size(processor.size), getattr(processor, "crop_pct", None)
         if share and isinstance(size, int):
-            size, crop = (int(size / share), size) if size < _LEAST_WARPED_SIDE else ((size, size), None)
+            size, crop = (int(size / share), size) if size < _MIN_WARPED_SIDE else ((size, size), None)
         yield ours.Resize(size, processor.resample)
     if crop:
         yield ours.CenterCrop(crop, round_down=True)

@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from feedline.core.errors import DataError, suggestion
+from feedline.core.errors import DataError, suggest_name
 from feedline.core.spec import Array
 
 VERSION = 1
-MOST_CHARACTERS = 256 << 20
-MOST_LEVELS = 150
+MAX_CHARACTERS = 256 << 20
+MAX_LEVELS = 150
 
 _WIDTH = 100
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "a whole number", bool: "true or false"}
@@ -39,7 +39,7 @@ _ELEMENTS: dict[str, set[type]] = {
     "U": {str},
     "S": {str},
 }
-_MOST_TEXT_BYTES = 1 << 30  # NumPy pads every string to the longest
+_MAX_TEXT_BYTES = 1 << 30  # NumPy pads every string to the longest
 
 
 class JsonError(DataError):
@@ -78,7 +78,7 @@ def member(kind: type[Kind], node: object, key: str, place: str) -> Kind:
 def refuse_unknown(keys: Collection[str], known: Collection[str], owner: str, place: str) -> None:
     for key in keys:
         if key not in known:
-            raise fault(place, f"{owner} has no key {key!r:.80}. {suggestion(key[:80], known)}")
+            raise fault(place, f"{owner} has no key {key!r:.80}. {suggest_name(key[:80], known)}")
 
 
 def unversioned(node: object, place: str) -> dict[str, Any]:
@@ -130,9 +130,9 @@ def laid_out(node: Any, indent: str = "") -> str:
 
 
 def check_size(characters: int) -> None:
-    if characters > MOST_CHARACTERS:
+    if characters > MAX_CHARACTERS:
         raise JsonError(
-            f"The JSON is over the limit of {MOST_CHARACTERS >> 20} MiB. Keep large columns in a data file"
+            f"The JSON is over the limit of {MAX_CHARACTERS >> 20} MiB. Keep large columns in a data file"
         )
 
 
@@ -146,7 +146,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_depth(tree: object) -> None:
     level = [tree]
-    for _ in range(MOST_LEVELS + 1):
+    for _ in range(MAX_LEVELS + 1):
         holders = (node.values() if isinstance(node, dict) else node for node in level)
         level = [
             item
@@ -160,7 +160,7 @@ def _check_depth(tree: object) -> None:
 
 
 def _too_deep() -> JsonError:
-    return JsonError(f"The JSON nests over the limit of {MOST_LEVELS} levels. Use flatter lists")
+    return JsonError(f"The JSON nests over the limit of {MAX_LEVELS} levels. Use flatter lists")
 
 
 def encoded(value: Any, other: Callable[[Any], Any]) -> Any:
@@ -229,7 +229,7 @@ def array_of(data: Any, dtype_name: str, shape: Any) -> Array:
     if dtype.kind in "SU":
         items = [*map(bytes.fromhex, items)] if dtype.kind == "S" else items
         longest = max(map(len, items), default=0) * np.dtype((dtype.kind, 1)).itemsize
-        if 0 < dtype.itemsize < longest or len(items) * max(longest, dtype.itemsize) > _MOST_TEXT_BYTES:
+        if 0 < dtype.itemsize < longest or len(items) * max(longest, dtype.itemsize) > _MAX_TEXT_BYTES:
             raise ValueError(f"the strings do not fit {dtype_name}, or would take over 1 GiB as an array")
     with np.errstate(over="ignore"):
         return np.array(items, dtype).reshape(cells.shape if shape is None else shape)

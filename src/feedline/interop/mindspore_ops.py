@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import listing, suggestion, warn
+from feedline.core.errors import format_list, suggest_name, warn
 from feedline.core.spec import Array
 from feedline.interop.json import array_of, at, expect, fault, member
 from feedline.ops.containers import Compose
@@ -346,7 +346,7 @@ def calls_for(node: Any, place: str, read: ReadStep) -> Calls:
     name = member(str, node, "tensor_op_name", place)
     if name not in OPERATIONS:
         has_no_settings = "tensor_op_params" not in node
-        cause = "A function leaves only its name." if has_no_settings else suggestion(name[:80], OPERATIONS)
+        cause = "A function leaves only its name." if has_no_settings else suggest_name(name[:80], OPERATIONS)
         raise fault(
             place,
             f"MindSpore's {name!r:.80} cannot carry over. {cause} To use a step of your own, name it with "
@@ -406,13 +406,13 @@ def image_steps(root: Node, read: ReadStep) -> Operation:
     chosen = next(iter(by_columns)) if len(by_columns) == 1 else "image"
     if chosen not in by_columns:
         raise fault(
-            "", f"one transform cannot hold steps for {listing(by_columns)} columns. Use fl.from_json"
+            "", f"one transform cannot hold steps for {format_list(by_columns)} columns. Use fl.from_json"
         )
     with at(""):
         steps = Compose([step for each in by_columns.pop(chosen) for step in mapped(*each, read)])
     if by_columns:
         warn(
-            f"Only the steps for {chosen!r} were read, not those for {listing(by_columns)}. "
+            f"Only the steps for {chosen!r} were read, not those for {format_list(by_columns)}. "
             "fl.from_json reads the whole pipeline"
         )
     return steps

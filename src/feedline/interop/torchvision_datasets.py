@@ -18,7 +18,7 @@ from feedline.batch.objects import Annotations, starts_of
 from feedline.batch.tensors import as_tensor
 from feedline.core.spec import Array
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.wrappers import step_with_partners
 from feedline.interop.torchvision_ops import (
@@ -35,11 +35,11 @@ from feedline.io.coco import Annotation
 from feedline.io.codecs import Decoding
 from feedline.ops.containers import bind_all
 from feedline.ops.objects import SanitizeBoundingBoxes
-from feedline.ops.step import Binder, Operation
+from feedline.ops.step import KeyAllocator, Operation
 from feedline.ops.targets import Mask, Objects
 from feedline.sources.detection.coco import CocoTable
 from feedline.sources.folders.pairing import side_of
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.memory import from_arrays
 from feedline.transforms import Decode, Lambda, PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
 
@@ -124,11 +124,11 @@ def _labels(given: Any) -> Array:
 
 def _decoded(table: Any, targets: Mapping[str, Any] | None = None) -> Dataset:
     pipeline = with_decoding(Pipeline(table), "image", PillowDecode())
-    return dataset_of(pipeline, call=("torchvision", {}), targets=targets)
+    return make_dataset(pipeline, call=("torchvision", {}), targets=targets)
 
 
 def _files(paths: Sequence[Any], labels: Array | None = None) -> ImageTable:
-    return ImageTable("image files", os.getcwd(), "", Names(map(os.fspath, paths)), labels)
+    return ImageTable("image files", os.getcwd(), "", StringArray(map(os.fspath, paths)), labels)
 
 
 @dataclass
@@ -271,7 +271,7 @@ class _Boxes(_Annotated):
         boxes = np.array([each["bbox"] for each in found], np.float32).reshape(-1, 4)
         is_sanitized = any(
             isinstance(inner.op, SanitizeBoundingBoxes)
-            for step in bind_all(translation.steps, Binder())
+            for step in bind_all(translation.steps, KeyAllocator())
             for inner in step.within()
         )
         if (boxes[:, 2:] <= 0).any() and not is_sanitized:
@@ -286,7 +286,7 @@ class _Boxes(_Annotated):
         if "masks" in self.keys:
             parsed = msgspec.json.decode(msgspec.json.encode(found), type=list[Annotation])
             masks = coco.masks_of(parsed, objects.owners, objects.sizes)
-            objects = replace(objects, outlines=masks.polygons)
+            objects = replace(objects, polygons=masks.polygons)
         images = side_of("images", [*map(os.path.abspath, self.paths)])
         table = CocoTable("annotated files", images, objects, np.arange(len(rows)), masks, {})
         self._is_empty = [not row for row in rows]

@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline import transforms
 from feedline.core import checks
-from feedline.core.errors import suggestion
+from feedline.core.errors import suggest_name
 from feedline.interop import mindspore_ops
 from feedline.interop.json import (
     at,
@@ -119,7 +119,7 @@ class Parser:
         if name not in known:
             raise fault(
                 place,
-                f"there is no step {name!r:.80}. {suggestion(name[:80], known)} If it is your own, import "
+                f"there is no step {name!r:.80}. {suggest_name(name[:80], known)} If it is your own, import "
                 "the module that names it with @T.register before loading",
             )
         named = known[name]
@@ -165,5 +165,5 @@ def _enum_member(annotation: Any, value: Any) -> Any:
         )
     members: Mapping[str, Any] = annotation.__members__
     if value not in members:
-        raise ValueError(f"{value!r:.80} is not a {annotation.__name__}. {suggestion(value[:80], members)}")
+        raise ValueError(f"{value!r:.80} is not a {annotation.__name__}. {suggest_name(value[:80], members)}")
     return members[value]

@@ -23,7 +23,7 @@ import filelock
 import numpy as np
 import psutil
 
-from feedline.batch.context import key_of
+from feedline.batch.context import hash_key
 from feedline.core.spec import Array
 
 IN_MEMORY = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
@@ -48,7 +48,7 @@ class ScratchFiles:
                 weakref.finalize(self, os.close, file).atexit = False
             self.paths = [Path(os.path.realpath("/proc/self"), "fd", str(file)) for file in files]
         else:
-            machine = f"feedline-{key_of(platform.node()) % 2**32:08x}"  # the folder may be shared
+            machine = f"feedline-{hash_key(platform.node()) % 2**32:08x}"  # the folder may be shared
             _remove_abandoned(machine)
             folder = Path(tempfile.mkdtemp(prefix=f"{machine}-{os.getpid()}-{self._token}"))
             weakref.finalize(self, _remove, folder, os.getpid())

@@ -26,13 +26,13 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import GROUP_BYTES, Files, Spans, take
+from feedline.batch.lazy import GROUP_BYTES, ByteRanges, Files, take
 from feedline.core.errors import DataError, RowError, is_about_the_file
 from feedline.core.spec import Array
 from feedline.io import tar
 from feedline.io.mapping import Bytes, blank, mapped_array
 
-MOST_ENTRIES = 1_000
+MAX_ENTRIES = 1_000
 # Photographs hardly compress. Any archive may expand to the floor, which all of CIFAR fits.
 _EXPANSION, _EXPANSION_FLOOR = 20, 300 << 20
 _CHUNK = 1 << 16
@@ -77,8 +77,8 @@ def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixP
     allowance = Allowance(path)
     with _entries(path) as entries:
         for count, entry in enumerate(entries, 1):
-            if count > MOST_ENTRIES:
-                raise DataError(f"it has more than {MOST_ENTRIES:,} entries. Extract it, and pass the folder")
+            if count > MAX_ENTRIES:
+                raise DataError(f"it has more than {MAX_ENTRIES:,} entries. Extract it, and pass the folder")
             if entry.open and wanted(entry.name):
                 allowance.spend(entry.size)
                 files[entry.name] = _content(entry.open, entry.size)
@@ -313,22 +313,22 @@ class Zipped(Files):
     def take(self, rows: Array) -> "Zipped":
         return replace(self, paths=[self.paths[row] for row in rows.tolist()], rows=take(self.rows, rows))
 
-    def groups(self, buffers: Buffers) -> Iterator[tuple[int, Spans]]:
+    def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
-            group = self._read_together(first, buffers) or Spans.of([self._read(first)])
+            group = self._read_together(first, buffers) or ByteRanges.of([self._read(first)])
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
-    def _read_together(self, first: int, buffers: Buffers) -> Spans | None:
+    def _read_together(self, first: int, buffers: Buffers) -> ByteRanges | None:
         if not kernels.unzip.IS_LINKED:
             return None
         memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
         addresses, lengths = np.empty((2, len(self) - first), np.int64)
         rows = np.require(self.rows[first:], np.int64, ["C", "W"])
         count = kernels.unzip.read(self.content, self.entries, rows, memory, addresses, lengths)
-        return Spans(addresses[:count], lengths[:count], (memory, self.content))
+        return ByteRanges(addresses[:count], lengths[:count], (memory, self.content))
 
     def _read(self, row: int) -> bytes:
         if (data := _inflate(self.content, self.entries[self.rows[row]], LARGEST_FILE)) is None:

@@ -23,8 +23,8 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.lazy import Framed, Gather, ImageViews, Spans, Stack
-from feedline.batch.objects import VISIBLE, Annotations, Outlines, counts_of, starts_of
+from feedline.batch.lazy import ByteRanges, Gather, ImageViews, RaggedImages, Stack
+from feedline.batch.objects import VISIBLE, Annotations, Polygons, counts_of, starts_of
 from feedline.core.files import FileReads, stamp_of
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text, known_shape
@@ -54,7 +54,7 @@ def packed(objects: Annotations) -> list[Array]:
     records = np.zeros(len(objects.boxes), _record(objects.spec))
     for name, values in objects.fields.items():
         records[name] = values
-    outlines = objects.outlines or Outlines(np.empty((0, 2)), starts_of([]), starts_of(records[_RINGS]))
+    outlines = objects.polygons or Polygons(np.empty((0, 2)), starts_of([]), starts_of(records[_RINGS]))
     records[_RINGS] = counts_of(outlines.starts)
     sections = records, counts_of(outlines.rings), outlines.points.astype(np.float64, copy=False)
     bounds = np.column_stack(
@@ -80,7 +80,7 @@ def unpacked(cells: Sequence[bytes], spec: ObjectsSpec) -> Annotations:
         for kind, starts, ends in zip(kinds, (stops - lengths).T.tolist(), stops.T.tolist(), strict=True)
     )
     fields = {name: records[name].copy() for name in record.names or ()}
-    outlines = Outlines(points, starts_of(rings), starts_of(fields.pop(_RINGS)))
+    outlines = Polygons(points, starts_of(rings), starts_of(fields.pop(_RINGS)))
     return Annotations(
         starts_of(headers[:, 2]),
         fields,
@@ -142,17 +142,17 @@ def values_of(records: Array, content: Array, spec: Spec) -> Values:
     return _OverlappingRows(Stack([rows]), indices, content)
 
 
-def _framed(addresses: Array, shapes: Array, content: Array) -> Framed:
+def _framed(addresses: Array, shapes: Array, content: Array) -> RaggedImages:
     """Photos, with no Python object for each."""
     table, channels = np.zeros(len(shapes), kernels.views.VIEW), int(shapes[0, 2])
     table["address"], table["height"], table["width"] = addresses, shapes[:, 0], shapes[:, 1]
     table["row_step"], table["pixel_step"], table["channel_step"] = shapes[:, 1] * channels, channels, 1
     spec = Spec(np.uint8, (None, None, channels), "HWC")
-    return Framed(ImageViews(table, channels, content), shapes[:, :2].copy(), None, spec)
+    return RaggedImages(ImageViews(table, channels, content), shapes[:, :2].copy(), None, spec)
 
 
-def _spans(records: Array, content: Array) -> Spans:
-    return Spans(records[:, OFFSET] + content.ctypes.data, records[:, SIZE].copy(), content)
+def _spans(records: Array, content: Array) -> ByteRanges:
+    return ByteRanges(records[:, OFFSET] + content.ctypes.data, records[:, SIZE].copy(), content)
 
 
 def _texts(records: Array, content: Array, spec: Spec) -> Values:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.io import pickle
 from feedline.io.mapping import Bytes
@@ -163,7 +163,7 @@ def _values(content: Bytes, variant: Variant, *keys: str) -> list[Any]:
         for other in (CIFAR100, CIFAR10):
             if fields.keys() & {other.labels[-1].key, other.names_key}:
                 _refuse_other(variant, other)
-        raise DataError(f"the pickle lacks {listing(missing)}. Its keys are {listing(fields)}")
+        raise DataError(f"the pickle lacks {format_list(missing)}. Its keys are {format_list(fields)}")
     return [fields[key] for key in keys]
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from feedline import kernels
-from feedline.batch.objects import Outlines, counts_of, starts_of
+from feedline.batch.objects import Polygons, counts_of, starts_of
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.io import text as sheet
@@ -27,11 +27,11 @@ from feedline.io.sniff import refuse_failed_download
 from feedline.io.text import decode_text
 
 LARGEST = 4 << 30
-MOST_SIDE = 1 << 20
+MAX_SIDE = 1 << 20
 
 Parsed = TypeVar("Parsed")
 Name: TypeAlias = Annotated[str, Meta(pattern=r"^[^\x00]+\Z")]
-Side: TypeAlias = Annotated[int, Meta(ge=0, le=MOST_SIDE)]
+Side: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_SIDE)]
 
 _ABSENT = Raw(b"null")
 _ROTATION = re.compile(rb'"rotation"\s*:\s*"?(-?\d{1,9}(?:\.\d+)?(?:[eE]-\d+)?)')
@@ -39,7 +39,7 @@ _CATEGORIES, _SEARCHED = re.compile(rb'"categories"\s*:\s*(?=\[)'), 4 << 20
 _RESULTS = re.compile(rb'\s*\[\s*\{[^{}]*"(image_id|category_id)"')
 
 
-MOST_PIXELS = 1 << 30
+MAX_PIXELS = 1 << 30
 _FARTHEST = 1e9
 _CHUNK, _SAMPLED = 1024, 32
 _POLYGONS = msgspec.json.Decoder(list[list[float]])
@@ -213,7 +213,7 @@ def looks_like_coco(content: Bytes) -> bool:
 
 class _Rle(Struct):
     size: tuple[Side, Side]
-    counts: list[Annotated[int, Meta(ge=0, le=MOST_PIXELS)]] | str
+    counts: list[Annotated[int, Meta(ge=0, le=MAX_PIXELS)]] | str
 
 
 _RLE = msgspec.json.Decoder(_Rle | None, strict=False)
@@ -312,7 +312,7 @@ def _hull(annotation: Annotation) -> tuple[float, ...]:
     points = polygons.numbers.reshape(-1, 2)
     if len(polygons.others) and (rle := _rle(annotation)):
         counts = _counts(annotation, rle, np.zeros(2, np.int64))
-        outlines = Outlines.of_counts(counts, np.array([0, len(counts)]), np.array(rle.size[:1]))
+        outlines = Polygons.of_counts(counts, np.array([0, len(counts)]), np.array(rle.size[:1]))
         points = outlines.points if len(outlines.points) else np.zeros((1, 2))
     elif not len(points) and len(keypoints := keypoints_of([annotation], {})[0]):
         points = keypoints[keypoints[:, 2] > 0, :2] if keypoints[:, 2].any() else np.zeros((1, 2))
@@ -328,7 +328,7 @@ def _hull(annotation: Annotation) -> tuple[float, ...]:
 class Masks:
     """Each object has polygons or run lengths, or neither. As outlines, runs would take ten times the memory."""
 
-    polygons: Outlines
+    polygons: Polygons
     counts: Array
     starts: Array
     """Where each object's counts start."""
@@ -344,8 +344,8 @@ def fill_boxes(masks: Masks, boxes: Array) -> Masks:
         return masks
     count = int(absent.sum())
     corners = boxes[absent][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)
-    both = Outlines.concatenated(
-        [masks.polygons, Outlines(corners, 4 * np.arange(count + 1), np.arange(count + 1))]
+    both = Polygons.concatenated(
+        [masks.polygons, Polygons(corners, 4 * np.arange(count + 1), np.arange(count + 1))]
     )
     chosen = np.where(absent, len(absent) + absent.cumsum() - 1, np.arange(len(absent)))
     return replace(masks, polygons=both.take(chosen))
@@ -363,16 +363,14 @@ def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> 
     whole = found.lengths >= 6
     numbers = found.numbers if whole.all() else found.numbers[whole.repeat(found.lengths)]
     ring_counts = np.bincount(found.owners[whole], minlength=len(annotations))
-    polygons = Outlines(numbers.reshape(-1, 2), starts_of(found.lengths[whole] // 2), starts_of(ring_counts))
+    polygons = Polygons(numbers.reshape(-1, 2), starts_of(found.lengths[whole] // 2), starts_of(ring_counts))
     return Masks(polygons, np.frombuffer(counts, np.int32), starts_of(lengths))
 
 
 def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:
     height, width = rle.size
-    if not 0 < height * width <= MOST_PIXELS:
-        raise ObjectError(
-            annotation, f"its RLE is {height}x{width}, but may have 1 to {MOST_PIXELS:,} pixels"
-        )
+    if not 0 < height * width <= MAX_PIXELS:
+        raise ObjectError(annotation, f"its RLE is {height}x{width}, but may have 1 to {MAX_PIXELS:,} pixels")
     if (stated := size.tolist()) == [0, 0]:
         size[:] = rle.size
     elif stated != [height, width]:
@@ -382,7 +380,7 @@ def _counts(annotation: Annotation, rle: _Rle, size: Array) -> Array:
         )
     if isinstance(rle.counts, str):
         text = np.frombuffer(rle.counts.encode(), np.uint8)
-        counts, total = kernels.parsing.run_lengths(text, MOST_PIXELS)
+        counts, total = kernels.parsing.run_lengths(text, MAX_PIXELS)
         if total < 0:
             raise ObjectError(annotation, "the text of its RLE is damaged, or is not in COCO's code")
     else:

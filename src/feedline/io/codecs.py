@@ -46,7 +46,7 @@ NARROW_RANGE = NarrowRange(
 END = b"\xff\xd9"
 DAMAGE_REMEDY = "Replace the file, leave it out, or take it as it is with T.Decode(strict=False)."
 
-_MOST_STRAY_BYTES = 64  # that an encoder may plausibly leave after a scan
+_MAX_STRAY_BYTES = 64  # that an encoder may plausibly leave after a scan
 _START = b"\xff\xd8"
 _SOS, _EOI = 0xDA, 0xD9
 _SEQUENTIAL, _PROGRESSIVE = {0xC0, 0xC1, 0xC9}, {0xC2, 0xCA}
@@ -57,7 +57,7 @@ _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")  # not an escape, a resta
 _LOST_DATA = re.compile("premature end|bad (huffman|arithmetic) code|instead of RST|progression", re.I)
 _STRAY_BYTES = re.compile(r"(\d+) extraneous bytes")
 
-MOST_PIXELS = 2**28
+MAX_PIXELS = 2**28
 
 # Pillow knows more, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -67,7 +67,7 @@ _PARTLY_READ = re.compile("truncated|when reading image file", re.IGNORECASE)  #
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
 NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
-_CODEC_BYTES_A_PIXEL, _LEAST_PROBED, _MOST_PROBED = 24, 2**28, 2**30
+_CODEC_BYTES_A_PIXEL, _MIN_PROBED, _MAX_PROBED = 24, 2**28, 2**30
 _ZIPPED_CHUNKS, _MAX_METADATA_BYTES = (b"iCCP", b"zTXt", b"iTXt"), 2**20
 REMEDY = "Replace the file, or leave it out."
 
@@ -156,7 +156,7 @@ def flaw_in(content: bytes, space: str) -> str | None:
         complaint = _complaint(body if ended else body[: -len(END)], space)
     if complaint:
         stray = _STRAY_BYTES.search(complaint)
-        if not stray or int(stray[1]) > _MOST_STRAY_BYTES:
+        if not stray or int(stray[1]) > _MAX_STRAY_BYTES:
             raise _damaged(complaint)
     elif count := sum(len(each.rest.rstrip(b"\xff")) for each in segments if each.marker != _SOS):
         complaint = f"{count:,} stray bytes between its headers"
@@ -344,16 +344,16 @@ def undecodable(error: Exception) -> DataError:
 
 
 def require_size(height: int, width: int) -> None:
-    if height * width > MOST_PIXELS:
+    if height * width > MAX_PIXELS:
         size = f"{height:,}x{width:,}"
-        raise DataError(f"the image is {size}, over the limit of {MOST_PIXELS:,} pixels. Shrink it first.")
+        raise DataError(f"the image is {size}, over the limit of {MAX_PIXELS:,} pixels. Shrink it first.")
 
 
 def _check_memory(image: "ImageFile | None") -> None:
     """Codecs report a failed allocation in the words that they have for damage, so make one like theirs."""
     needed = _CODEC_BYTES_A_PIXEL * image.height * image.width if image else 0
     try:
-        np.empty(min(max(needed, _LEAST_PROBED), _MOST_PROBED), np.uint8)  # untouched, so it costs nothing
+        np.empty(min(max(needed, _MIN_PROBED), _MAX_PROBED), np.uint8)  # untouched, so it costs nothing
     except MemoryError:
         raise MemoryError(
             "Memory ran out while decoding an image. Allow more, or use fewer workers."

@@ -13,10 +13,10 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.batch.lazy import ImageViews, Spans
+from feedline.batch.lazy import ByteRanges, ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.io.codecs import MOST_PIXELS, Decoding, orientation_of, pixels_of, size_of
+from feedline.io.codecs import MAX_PIXELS, Decoding, orientation_of, pixels_of, size_of
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 
@@ -29,14 +29,14 @@ PNG_ROUTES = STOCK, "png"
 
 Result = TypeVar("Result")
 
-MOST_PIXELS_A_RUN = 12 * 2**20
+MAX_PIXELS_A_RUN = 12 * 2**20
 
 
 class Jpegs:
     """The headers of a batch of images. Those that `is_ours` marks are JPEGs of the common kinds."""
 
     def __init__(
-        self, spans: Spans, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+        self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
     ) -> None:
         """Fills in their upright `heights` and `widths`."""
         if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
@@ -55,7 +55,7 @@ class Jpegs:
             np.require(spans.lengths, np.int64, ["C", "W"]),
             decoding.apply_exif,
             decoding.at_least or (0, 0),
-            MOST_PIXELS,
+            MAX_PIXELS,
             index is not None,
             heights,
             widths,
@@ -105,7 +105,7 @@ class Jpegs:
 class Pngs:
     """The headers of a batch of images. Those that `is_ours` marks are regular PNGs that need no turn."""
 
-    def __init__(self, spans: Spans, decoding: Decoding, heights: Array, widths: Array) -> None:
+    def __init__(self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array) -> None:
         """Fills in their `heights` and `widths`."""
         if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
             raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
@@ -119,7 +119,7 @@ class Pngs:
                 np.require(spans.addresses, np.int64, ["C", "W"]),
                 np.require(spans.lengths, np.int64, ["C", "W"]),
                 decoding.apply_exif,
-                MOST_PIXELS,
+                MAX_PIXELS,
                 heights,
                 widths,
             )
@@ -159,7 +159,7 @@ class Pngs:
         return [array if done else None for array, done in zip(arrays, jobs["wanted"].tolist(), strict=True)]
 
 
-def stored_pixels(spans: Spans, buffers: Buffers) -> list[Array | None]:
+def stored_pixels(spans: ByteRanges, buffers: Buffers) -> list[Array | None]:
     """Each PNG's samples as they are stored, in an array of its own: HW for indices or grey, else HWC.
 
     Samples of 16 bits are uint16, and the others uint8, not scaled. `tRNS` is ignored. None stands for a file
@@ -177,14 +177,14 @@ def _planned(
     return jobs, pixels, [buffers.empty((size,), np.uint8) for size in sizes]
 
 
-class Pictures:
+class BatchDecoder:
     """Encoded images with their headers read. A bad one raises `RowError`, here or when it is decoded.
 
     `heights` and `widths` are the upright sizes. `counts` says how many were decoded by each route so far.
     `flaws` has what to warn of, by row.
     """
 
-    def __init__(self, spans: Spans, decoding: Decoding, index: SeekIndex | None = None) -> None:
+    def __init__(self, spans: ByteRanges, decoding: Decoding, index: SeekIndex | None = None) -> None:
         self._spans, self._decoding = spans, decoding
         self.heights, self.widths = np.empty((2, len(spans)), np.int64)
         self._decoders, self._others = _read_headers(spans, decoding, self.heights, self.widths, index)
@@ -260,7 +260,7 @@ class Pictures:
             raise RowError(row, str(error)) from error.__cause__
 
 
-def pixel_counts(spans: Spans) -> list[int]:
+def pixel_counts(spans: ByteRanges) -> list[int]:
     """Of each image as it is stored, and 0 for what is no image."""
     heights, widths = np.empty((2, len(spans)), np.int64)
     _, others = _read_headers(spans, Decoding(), heights, widths, None)
@@ -275,7 +275,7 @@ def pixel_counts(spans: Spans) -> list[int]:
 
 def runs(pixel_counts: Sequence[int], most: int | None = None) -> Iterator[slice]:
     """Rows that may be held at full size together."""
-    most = most or MOST_PIXELS_A_RUN
+    most = most or MAX_PIXELS_A_RUN
     if sum(pixel_counts) <= most:
         yield slice(0, len(pixel_counts))
         return
@@ -289,7 +289,7 @@ def runs(pixel_counts: Sequence[int], most: int | None = None) -> Iterator[slice
 
 
 def _read_headers(
-    spans: Spans, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+    spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
 ) -> tuple[list[Jpegs | Pngs], list[int]]:
     """Our decoders, which have filled in the sizes that they know, and the other rows.
 
@@ -307,7 +307,7 @@ def _read_headers(
     return decoders, [*others]
 
 
-def _first_byte(spans: Spans, row: int) -> bytes:
+def _first_byte(spans: ByteRanges, row: int) -> bytes:
     return ctypes.string_at(int(spans.addresses[row]), min(int(spans.lengths[row]), 1))
 
 

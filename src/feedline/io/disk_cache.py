@@ -17,7 +17,7 @@ from feedline.core.spec import Array
 from feedline.core.threads import GLANCE, NEVER, HeldInterrupt, pause, uninterrupted
 from feedline.io.mapping import mapped_array
 
-_MOST_BY_DEFAULT = 50 * 2**30
+_MAX_BY_DEFAULT = 50 * 2**30
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")  # its size is in its name, so one in the making counts
 _LOCK_DIGITS = 2  # entries share 256 locks, as a lock file cannot safely be deleted
 
@@ -63,7 +63,7 @@ class ShardCache:
             ) from error
         if limit is None:
             held = sum(cls(folder, 0)._entries().values())
-            limit = min((shutil.disk_usage(folder).free + held) // 2, _MOST_BY_DEFAULT)
+            limit = min((shutil.disk_usage(folder).free + held) // 2, _MAX_BY_DEFAULT)
         return cls(folder, limit)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -18,7 +18,7 @@ from feedline.io.sniff import refuse_failed_download
 
 LARGEST_GZIPPED = 1 << 30
 _GZIP, _MAGIC, _CHUNK = b"\x1f\x8b", b"\x00\x00\x08", 1 << 20
-_MOST_EXPANSION = 1032  # that deflate can reach
+_MAX_EXPANSION = 1032  # that deflate can reach
 _AGAIN = "Download or copy it again"
 
 
@@ -45,7 +45,7 @@ def parse(content: Bytes, row_shape: tuple[int, ...]) -> Array:
     if content[:2] == _GZIP:
         with _gunzipping(content) as stream:
             shape = _shape(stream.read(header), row_shape)
-            data = _inflated(stream, math.prod(shape), _MOST_EXPANSION * len(content))
+            data = _inflated(stream, math.prod(shape), _MAX_EXPANSION * len(content))
     else:
         shape, data = _shape(content[:header], row_shape), memoryview(content)[header:]
     if len(data) != math.prod(shape):

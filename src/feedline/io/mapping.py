@@ -14,7 +14,7 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
 
@@ -103,7 +103,7 @@ class MapWatch:
         if not 0 < len(files) <= len(starts):
             raise IndexError(f"{len(starts)} starts for {len(files)} files")
         self._files, self._starts = files, starts
-        self._paths = Spans.joined([os.fsencode(file.path if file else "") + b"\0" for file in files])
+        self._paths = ByteRanges.joined([os.fsencode(file.path if file else "") + b"\0" for file in files])
         self._sizes = np.array([file.size if file else 0 for file in files], np.int64)
         self._times = np.array([file.modified if file else 0 for file in files], np.int64)
 

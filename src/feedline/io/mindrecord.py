@@ -17,14 +17,14 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import aligned_empty
 from feedline.batch.column import Column, Values
-from feedline.batch.lazy import Spans
-from feedline.core.errors import RowError, listing, suggestion
+from feedline.batch.lazy import ByteRanges
+from feedline.core.errors import RowError, format_list, suggest_name
 from feedline.core.spec import Array, Shape, Spec, either, is_text
 from feedline.io.mindrecord_header import (
-    LEAST_HEADER,
-    LEAST_PAGE,
-    MOST_HEADER,
-    MOST_PAGE,
+    MAX_HEADER,
+    MAX_PAGE,
+    MIN_HEADER,
+    MIN_PAGE,
     PREFIX,
     Blueprint,
     Field,
@@ -38,8 +38,8 @@ PLACE = (
     *("ROW_GROUP_ID", "PAGE_ID_BLOB", "PAGE_OFFSET_BLOB", "PAGE_OFFSET_BLOB_END"),
 )
 _SQL_TYPES = {"int32": "INTEGER", "int64": "INTEGER", "float32": "REAL", "float64": "REAL", "string": "TEXT"}
-_MOST_FIELDS = 100
-_LEAST_BLOB_WORTH_A_QUERY = 2**14
+_MAX_FIELDS = 100
+_MIN_BLOB_WORTH_A_QUERY = 2**14
 
 _REMEDY = "Copy or write the file again."
 _RANGES = {"int32": range(-(2**31), 2**31), "int64": range(-(2**63), 2**63)}
@@ -61,7 +61,7 @@ def fields_to_index(schema: Schema, columns: Sequence[str] | None) -> list[str]:
     chosen: dict[str, str] = {}
     for name in field_of if columns is None else columns:
         if name not in field_of:
-            raise ValueError(f"index_fields: there is no column {name!r}. {suggestion(name, field_of)}")
+            raise ValueError(f"index_fields: there is no column {name!r}. {suggest_name(name, field_of)}")
         field = field_of[name]
         if problem := _obstacle(schema, field, chosen):
             if columns is not None:
@@ -77,8 +77,8 @@ def _obstacle(schema: Schema, field: str, chosen: dict[str, str]) -> str | None:
     if field[0].isdigit():
         return "its name starts with a digit"
     if field.lower() in {"inc", *chosen}:
-        return f"the index ignores case, and has {listing([chosen.get(field.lower(), 'INC')])} already"
-    return f"an index has at most {_MOST_FIELDS} fields" if len(chosen) == _MOST_FIELDS else None
+        return f"the index ignores case, and has {format_list([chosen.get(field.lower(), 'INC')])} already"
+    return f"an index has at most {_MAX_FIELDS} fields" if len(chosen) == _MAX_FIELDS else None
 
 
 class Index:
@@ -120,7 +120,7 @@ def guess_blob_offsets(shard: Path, header: Header, offsets: Array) -> None:
     Finding large records by their lengths would read the whole shard from disk before the first few batches.
     """
     counts, starts, stops = np.array([group[:3] for group in header.groups], np.int64).reshape(-1, 3).T
-    if (stops - starts).sum() <= _LEAST_BLOB_WORTH_A_QUERY * len(offsets):
+    if (stops - starts).sum() <= _MIN_BLOB_WORTH_A_QUERY * len(offsets):
         return
     try:
         uri = f"{index_path(shard).as_uri()}?mode=ro&immutable=1"
@@ -183,16 +183,16 @@ class Records:
             shapes = [tuple(shape) for shape in lengths.reshape(len(counts), -1).tolist()]
         return self._arrays(column, spans, shapes)
 
-    def _records(self, indices: Array, ranges: Array, offsets: Array, maps: Maps) -> Spans:
+    def _records(self, indices: Array, ranges: Array, offsets: Array, maps: Maps) -> ByteRanges:
         addresses, lengths = np.empty((2, len(indices)), np.int64)
         row = kernels.mindrecord.find_records(
             addresses, lengths, indices, self._firsts, ranges, maps.bases, offsets
         )
         if row >= 0:
             raise RowError(row, f"the page that holds it is damaged. {_REMEDY}")
-        return Spans(addresses, lengths, maps)
+        return ByteRanges(addresses, lengths, maps)
 
-    def _scalars(self, column: Stored, records: Spans) -> Array | list[str]:
+    def _scalars(self, column: Stored, records: ByteRanges) -> Array | list[str]:
         field, stored = column.field, self._schema.fields[column.field].type
         kinds = (bytes,) if stored == "string" else (int,) if stored in _RANGES else (int, float)
         key, content = field.encode(), _end_to_end(records).tobytes()
@@ -210,7 +210,7 @@ class Records:
             return [_text(row, value, field) for row, value in enumerate(values)]
         return _cast(np.array(values, np.int64 if fitting else np.float64), column.spec.dtype)
 
-    def _blob(self, field: str, records: Spans) -> Spans:
+    def _blob(self, field: str, records: ByteRanges) -> ByteRanges:
         names = self._schema.blob_fields
         if len(names) == 1:
             return records
@@ -219,10 +219,10 @@ class Records:
             kernels.mindrecord.narrow_to_blob(addresses, lengths, names.index(field), len(names)),
             field,
         )
-        return Spans(addresses, lengths, records.owner)
+        return ByteRanges(addresses, lengths, records.owner)
 
     def _elements(
-        self, field: str, spans: Spans, dtype: np.dtype[Any] | None = None
+        self, field: str, spans: ByteRanges, dtype: np.dtype[Any] | None = None
     ) -> tuple[Array, list[int]]:
         """The numbers of all rows end to end, and how many each has. A `bytes` field holds `dtype`."""
         stored = self._schema.fields[field].type
@@ -238,7 +238,7 @@ class Records:
         return _end_to_end(spans).view(dtype), [size // width for size in sizes]
 
     def _arrays(
-        self, column: Stored, spans: Spans, shapes: list[tuple[int, ...]] | None
+        self, column: Stored, spans: ByteRanges, shapes: list[tuple[int, ...]] | None
     ) -> Array | list[Any]:
         spec = column.spec
         if is_text(spec):
@@ -262,7 +262,7 @@ class Records:
         return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _end_to_end(spans: Spans) -> Array:
+def _end_to_end(spans: ByteRanges) -> Array:
     out = aligned_empty((sum(spans.lengths.tolist()),), np.uint8)
     kernels.mindrecord.join(out, spans.addresses, spans.lengths)
     return out
@@ -334,7 +334,7 @@ def encode(columns: Mapping[str, Column], schema: Schema, index_fields: Sequence
     blobs = _joined([values[name] for name in schema.blob_fields], count)
     raws = _maps({name: each for name, each in values.items() if name not in schema.blob_fields}, count)
     for records in (raws, blobs):
-        if (size := len(largest := max(records, key=len))) > MOST_PAGE - PREFIX:
+        if (size := len(largest := max(records, key=len))) > MAX_PAGE - PREFIX:
             problem = f"it takes {size:,} bytes, but a MindRecord page holds 256 MiB. Shrink or encode it"
             raise RowError(records.index(largest), problem)
     indexed = [*zip(*(values[name] for name in index_fields), strict=True)] if index_fields else [()] * count
@@ -419,12 +419,10 @@ def sized(blueprint: Blueprint, mean_row: int, largest_record: int) -> Blueprint
     """With pages and a header to suit such rows. MindSpore's own sizes make the least file 48 MiB long."""
     rows = -(-blueprint.rows // len(blueprint.shard_names))
     wanted = min(max(rows * mean_row // _PAGES_IN_A_SMALL_SHARD, 8 * largest_record), _USUAL_PAGE)
-    page_size = min(max(_power_of_two(max(wanted, largest_record + PREFIX)), LEAST_PAGE), MOST_PAGE)
+    page_size = min(max(_power_of_two(max(wanted, largest_record + PREFIX)), MIN_PAGE), MAX_PAGE)
     pages = min(2 * rows, 32 * (rows * mean_row // page_size + 8))
     header_size = _power_of_two(len(blueprint.header(0, [])) + _HEADER_BYTES_A_PAGE * (pages + 1))
-    return replace(
-        blueprint, header_size=min(max(header_size, LEAST_HEADER), MOST_HEADER), page_size=page_size
-    )
+    return replace(blueprint, header_size=min(max(header_size, MIN_HEADER), MAX_HEADER), page_size=page_size)
 
 
 def _power_of_two(least: int) -> int:

@@ -21,12 +21,12 @@ Name = Annotated[str, pydantic.Field(pattern="^[0-9A-Za-z_]+$")]
 Type = Literal["int32", "int64", "float32", "float64", "string", "bytes"]
 
 _NUMBERS: tuple[Type, ...] = ("int32", "int64", "float32", "float64")
-_MOST_AXES = 32
+_MAX_AXES = 32
 
 PREFIX = 8
 """Bytes of the length that comes before the header and before each record."""
-LEAST_HEADER, MOST_HEADER = 2**14, 2**27
-LEAST_PAGE, MOST_PAGE = 2**15, 2**28
+MIN_HEADER, MAX_HEADER = 2**14, 2**27
+MIN_PAGE, MAX_PAGE = 2**15, 2**28
 
 _ENCRYPTED = b"ENCRYPT"
 _KEYS = re.compile(rb'"(compression_size|header_size|index_fields|page|page_size|schema|shard_\w+|feedline)"')
@@ -39,7 +39,7 @@ class Model(pydantic.BaseModel, strict=True, frozen=True, defer_build=True):
 
 class Field(Model, frozen=True):
     type: Type
-    shape: tuple[Count | Literal[-1], ...] | None = pydantic.Field(None, max_length=_MOST_AXES)
+    shape: tuple[Count | Literal[-1], ...] | None = pydantic.Field(None, max_length=_MAX_AXES)
 
     @property
     def is_blob(self) -> bool:
@@ -54,7 +54,7 @@ class Stored(Model, frozen=True):
 
     name: str
     dtype: Annotated[str, pydantic.Field(pattern="^[a-z]{1,12}[0-9]{0,4}$")]
-    shape: tuple[Count | None, ...] = pydantic.Field(max_length=_MOST_AXES)
+    shape: tuple[Count | None, ...] = pydantic.Field(max_length=_MAX_AXES)
     layout: Layout | None
     field: Name
     shape_field: Name | None = None
@@ -257,7 +257,7 @@ def starts_like(head: bytes) -> bool:
 
 def _starts_with_json(head: bytes) -> bool:
     length = int.from_bytes(head[:PREFIX], "little")
-    return 0 < length <= MOST_HEADER and head[PREFIX:].lstrip().startswith(b"{")
+    return 0 < length <= MAX_HEADER and head[PREFIX:].lstrip().startswith(b"{")
 
 
 def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
@@ -266,7 +266,7 @@ def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
 
 def parse(read: Callable[[int, int], bytes], size: int) -> Header:
     """The header of a file of `size` bytes, which `read(start, length)` gives."""
-    head = read(0, LEAST_HEADER)
+    head = read(0, MIN_HEADER)
     if not _starts_with_json(head):
         refuse_failed_download(head)
         if is_encrypted(read, size):
@@ -361,8 +361,8 @@ class Blueprint:
     rows: int
     targets: Sequence[TargetNote] = ()
     category_ids: Sequence[int] | None = None
-    header_size: int = LEAST_HEADER
-    page_size: int = LEAST_PAGE
+    header_size: int = MIN_HEADER
+    page_size: int = MIN_PAGE
 
     def header(self, shard_id: int, pages: Sequence[dict[str, Any]]) -> bytes:
         fields = {name: field.model_dump(exclude_none=True) for name, field in self.schema.fields.items()}

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError, warn
-from feedline.core.imports import need
+from feedline.core.imports import import_extra
 from feedline.core.spec import Array
 from feedline.io import codecs
 from feedline.io.codecs import REMEDY, Decoding, bits_of_tiff, load, opened, pixels_of, turn_needed, upright
@@ -21,7 +21,7 @@ from feedline.io.decoder import stored_pixels
 if TYPE_CHECKING:
     from PIL.ImageFile import ImageFile
 
-MOST_BYTES = 2**31
+MAX_BYTES = 2**31
 
 # Pillow keeps the high byte of each 16-bit colour. Told that the order is the other, it keeps the low one.
 _LOW_BYTES = {"RGB;16B": "RGB;16L", "RGBA;16B": "RGBA;16L"}
@@ -65,7 +65,7 @@ def _parsing() -> Iterator[None]:
         raise
     except Exception as error:  # parsers fail in many ways
         if "requires the 'imagecodecs'" in str(error):
-            need("imagecodecs", extra="tiff")
+            import_extra("imagecodecs", extra="tiff")
         raise codecs.undecodable(error) from error
 
 
@@ -75,9 +75,9 @@ def _require_image(shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
     if len(shape) not in (2, 3) or min(shape) < 1:
         raise DataError(f"it has the shape {shape}, but an image has two or three axes. Save each by itself.")
     codecs.require_size(*sorted(shape)[-2:])
-    if math.prod(shape) * dtype.itemsize > MOST_BYTES:
+    if math.prod(shape) * dtype.itemsize > MAX_BYTES:
         raise DataError(
-            f"it is {dtype} {shape}, over the limit of {MOST_BYTES:,} bytes. Cut it into tiles first."
+            f"it is {dtype} {shape}, over the limit of {MAX_BYTES:,} bytes. Cut it into tiles first."
         )
 
 
@@ -112,7 +112,7 @@ def _from_npy(content: bytes, channels: int | None) -> Array:
 
 def _from_tiff(content: bytes, decoding: Decoding, channels: int | None, *, blank: bool = False) -> Array:
     """The first series: a page, or pages of one shape, which are then its bands. A `blank` one is not decoded."""
-    tifffile = need("tifffile", extra="tiff")
+    tifffile = import_extra("tifffile", extra="tiff")
     with _parsing(), tifffile.TiffFile(io.BytesIO(content), **_NOT_LOOKED_FOR) as file:
         series = file.series[0]
         page, axes, shape = series.keyframe, *_squeezed(series.axes, series.shape)
@@ -182,7 +182,7 @@ def stated_maximum(image: Any) -> int | None:
     return int(image.tile[0][3][-1]) if is_stretched else None
 
 
-def stored_masks(spans: Spans, buffers: Buffers, *, colours: bool) -> list[tuple[Array, bool]]:
+def stored_masks(spans: ByteRanges, buffers: Buffers, *, colours: bool) -> list[tuple[Array, bool]]:
     """Each upright as HWC, and whether its format is lossy. A palette gives its indices, or else its `colours`."""
     masks = []
     for row, pixels in enumerate(stored_pixels(spans, buffers)):

@@ -22,7 +22,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote
 
 from feedline.core.errors import redacted
-from feedline.core.imports import need
+from feedline.core.imports import import_extra
 from feedline.core.threads import NEVER, outcome, pause
 
 _FAULTS_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
@@ -121,8 +121,10 @@ def http_options(protocol: str) -> dict[str, Any]:
     """For fsspec's `HTTPFileSystem`, which by itself ignores `https_proxy` and respells signed URLs."""
     from urllib.request import getproxies
 
-    configured = need("fsspec.config", extra="remote").conf.get(protocol, {}).get("client_kwargs", {})
-    timeout = need("aiohttp", extra="remote").ClientTimeout(sock_connect=_PATIENCE, sock_read=_PATIENCE)
+    configured = import_extra("fsspec.config", extra="remote").conf.get(protocol, {}).get("client_kwargs", {})
+    timeout = import_extra("aiohttp", extra="remote").ClientTimeout(
+        sock_connect=_PATIENCE, sock_read=_PATIENCE
+    )
     client = {"trust_env": bool(getproxies()), "requote_redirect_url": False}
     return {"timeout": timeout, "encoded": True, "client_kwargs": client | configured}
 
@@ -201,7 +203,7 @@ class Transfer:
         hub = importlib.import_module("huggingface_hub")
         where = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": store.endpoint}
         url = hub.hf_hub_url(found.repo_id, found.path_in_repo, **where)
-        web = need("fsspec", extra="remote").filesystem("https", **http_options("https"))
+        web = import_extra("fsspec", extra="remote").filesystem("https", **http_options("https"))
         self._wait(web, self._from_http(web, url, hub.utils.build_hf_headers(token=store.token)))
 
     def _from_any(self, store: Any, path: str) -> None:
@@ -336,8 +338,8 @@ class Url:
         protocol, _, rest = self.text.partition("://")
         options = http_options(protocol.lower()) if self.is_http else {}
         if protocol == "s3":
-            need("s3fs", extra="remote")
-        locate = need("fsspec", extra="remote").url_to_fs
+            import_extra("s3fs", extra="remote")
+        locate = import_extra("fsspec", extra="remote").url_to_fs
         server, stop = f"{protocol}://{rest.partition('/')[0]}", transfer.stop if transfer else NEVER
         pauses, furthest = iter(PAUSES), 0
         while True:

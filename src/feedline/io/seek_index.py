@@ -16,7 +16,7 @@ from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.io.append_log import ScratchFiles
 
-MOST_IN_MEMORY = 256 * 2**20
+MAX_IN_MEMORY = 256 * 2**20
 
 # A new layout of either file, or a new rule for where entry points lie, is a new version.
 _NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
@@ -172,7 +172,7 @@ class SeekIndex:
 
     def describe(self) -> str:
         store = self.store()
-        place = f"in {self.folder}" if self.folder else f"in memory (up to {MOST_IN_MEMORY >> 20} MiB)"
+        place = f"in {self.folder}" if self.folder else f"in memory (up to {MAX_IN_MEMORY >> 20} MiB)"
         state = "" if store.growing else "; it cannot grow, so other files are decoded in full"
         return f"seek index {place}: {store.count():,} files, {store.size() / 2**20:,.1f} MiB{state}"
 
@@ -190,4 +190,4 @@ class SeekIndex:
         if not (self._scratch and self._scratch.reachable()):
             self._scratch = ScratchFiles(2)
         keys, entries = self._scratch.paths
-        return IndexFiles(keys, entries, MOST_IN_MEMORY)
+        return IndexFiles(keys, entries, MAX_IN_MEMORY)

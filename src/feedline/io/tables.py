@@ -22,7 +22,7 @@ from feedline.core.spec import Array
 from feedline.io import text as sheet
 from feedline.io.text import Row
 
-Cells: TypeAlias = Any
+ArrowArray: TypeAlias = Any
 """An Arrow array, in one chunk."""
 
 TEXT = pa.large_string()
@@ -31,10 +31,10 @@ _JSON_LINES = re.compile(r'(\s*(#|//)[^\r\n]*)*+\s*\{\s*"')  # below comments to
 
 
 @dataclass(frozen=True)
-class Grid:
+class ArrowColumns:
     names: list[str]
     """Empty text for a column that has no heading."""
-    columns: list[Cells]
+    columns: list[ArrowArray]
     place: Callable[[int], str] = "row {:,}".format
     """What a message calls a row."""
     separator: str | None = None
@@ -43,14 +43,14 @@ class Grid:
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
-    def take(self, rows: Array) -> "Grid":
+    def take(self, rows: Array) -> "ArrowColumns":
         """Row -1 is all nulls."""
         indices = pa.array(rows, mask=rows < 0)
         columns = [column.take(indices) for column in self.columns]
-        return Grid(self.names, columns, lambda row: self.place(int(rows[row])), self.separator)
+        return ArrowColumns(self.names, columns, lambda row: self.place(int(rows[row])), self.separator)
 
 
-def load(content: bytes, encoding: str | None) -> Grid | str:
+def load(content: bytes, encoding: str | None) -> ArrowColumns | str:
     """Delimited text is given as it is, since its layout depends on the columns that are wanted."""
     if content.startswith(b"PAR1"):
         return _parquet(content)
@@ -66,7 +66,7 @@ def load(content: bytes, encoding: str | None) -> Grid | str:
     return replace(table, place=lambda row: f"record {row + 1:,}")
 
 
-def _parquet(content: bytes) -> Grid:
+def _parquet(content: bytes) -> ArrowColumns:
     from pyarrow import parquet
 
     try:
@@ -76,7 +76,7 @@ def _parquet(content: bytes) -> Grid:
         raise DataError(f"it is damaged, or is not Parquet ({str(error).strip()})") from error
 
 
-def _json_lines(content: bytes) -> Grid:
+def _json_lines(content: bytes) -> ArrowColumns:
     def read(texts: list[str]) -> Any:
         schema = pa.schema([(name, pa.string()) for name in texts])
         options = pa.json.ReadOptions(block_size=_BLOCK), pa.json.ParseOptions(explicit_schema=schema)
@@ -88,7 +88,7 @@ def _json_lines(content: bytes) -> Grid:
     return _of_arrow(table)
 
 
-def _odd_json_lines(text: str) -> Grid:
+def _odd_json_lines(text: str) -> ArrowColumns:
     """Arrow takes neither Python's NaN nor a column of two types, and does not say where a file is wrong."""
     records = []
     for number, line in enumerate(sheet.lines(text), 1):
@@ -105,7 +105,7 @@ def _odd_json_lines(text: str) -> Grid:
         raise DataError(str(error)) from error
 
 
-def of_frame(frame: Any) -> Grid:
+def of_frame(frame: Any) -> ArrowColumns:
     """A pandas or polars frame, an Arrow table or a dict of columns."""
     if hasattr(frame, "to_arrow"):
         return _of_arrow(frame.to_arrow())
@@ -121,18 +121,18 @@ def of_frame(frame: Any) -> Grid:
             "table must be a file's path, a pandas or polars frame, an Arrow table or a dict of columns, "
             f"not {frame!r:.80}"
         )
-    grid = Grid([str(name) for name, _ in given], [_column(name, values) for name, values in given])
+    grid = ArrowColumns([str(name) for name, _ in given], [_column(name, values) for name, values in given])
     if len({*map(len, grid.columns)}) > 1:
         lengths = dict(zip(grid.names, map(len, grid.columns), strict=True))
         raise ValueError(f"Every column needs the same number of rows, but they have {lengths}")
     return grid
 
 
-def _of_arrow(table: Any) -> Grid:
-    return Grid(table.column_names, [_whole(column) for column in table.columns])
+def _of_arrow(table: Any) -> ArrowColumns:
+    return ArrowColumns(table.column_names, [_whole(column) for column in table.columns])
 
 
-def _column(name: object, values: Any) -> Cells:
+def _column(name: object, values: Any) -> ArrowArray:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         raise TypeError(f"The column {name!r} must be an array or a list with a value for each row")
     if isinstance(values, pa.Array | pa.ChunkedArray):
@@ -149,7 +149,7 @@ def _column(name: object, values: Any) -> Cells:
     return pa.array([None if each is None or each != each else str(each) for each in values], TEXT)
 
 
-def _whole(column: Any) -> Cells:
+def _whole(column: Any) -> ArrowArray:
     if pa.types.is_dictionary(column.type):
         kind = column.type.value_type
         column = column.cast(pa.dictionary(pa.int32(), TEXT if is_string(kind) else kind))
@@ -159,7 +159,7 @@ def _whole(column: Any) -> Cells:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def of_text(text: str, separator: str, above: Row | None, names: list[str]) -> Grid:
+def of_text(text: str, separator: str, above: Row | None, names: list[str]) -> ArrowColumns:
     """The rows that follow the line `above`, less empty ones and repeats of it, as joined tables have."""
     skipped, width = above.line if above else 0, len(names)
     body = sheet.after(text, skipped)
@@ -173,12 +173,12 @@ def of_text(text: str, separator: str, above: Row | None, names: list[str]) -> G
         lines = (each.line for each in sheet.rows(body, separator) if each.cells != repeated)
         return f"line {skipped + next(islice(lines, row, None)):,}"
 
-    return Grid(
+    return ArrowColumns(
         names, columns if is_kept.all() else [each.filter(is_kept) for each in columns], place, separator
     )
 
 
-def _regular(body: str, separator: str, width: int) -> list[Cells] | None:
+def _regular(body: str, separator: str, width: int) -> list[ArrowArray] | None:
     """By Arrow's parser, which needs rows of one length and no padding before a quote."""
     if "\0" in body or ('"' in body and (separator == " " or ' "' in body.replace(' ""', ""))):
         return None
@@ -203,7 +203,7 @@ def _regular(body: str, separator: str, width: int) -> list[Cells] | None:
     return [*map(pc.utf8_trim_whitespace, columns)] if is_padded else columns
 
 
-def _ragged(body: str, separator: str, width: int, skipped: int) -> list[Cells]:
+def _ragged(body: str, separator: str, width: int, skipped: int) -> list[ArrowArray]:
     columns: list[list[str]] = [[] for _ in range(width)]
     for row in sheet.rows(body, separator, skipped):
         if len(row.cells) > width:
@@ -216,7 +216,7 @@ def _ragged(body: str, separator: str, width: int, skipped: int) -> list[Cells]:
     return [pa.array(column, TEXT) for column in columns]
 
 
-def refuse_stray_quotes(text: str, separator: str, grid: Grid) -> None:
+def refuse_stray_quotes(text: str, separator: str, grid: ArrowColumns) -> None:
     """One that is left open would make the rows below it part of a cell."""
     if '"' in text and any(flags(pc.match_substring_regex(each, "[\r\n]")).any() for each in grid.columns):
         reader, line = csv.reader(sheet.lines(text), delimiter=separator, strict=True), 0
@@ -235,7 +235,7 @@ def is_list(kind: Any) -> bool:
     return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
-def as_text(cells: Cells, name: str) -> Cells:
+def as_text(cells: ArrowArray, name: str) -> ArrowArray:
     """A null is empty text."""
     try:
         return cells.cast(TEXT).fill_null("")
@@ -243,6 +243,6 @@ def as_text(cells: Cells, name: str) -> Cells:
         raise DataError(f"the column {name!r} holds {cells.type}, not text or numbers") from error
 
 
-def flags(cells: Cells) -> Array:
+def flags(cells: ArrowArray) -> Array:
     found: Array = cells.to_numpy(zero_copy_only=False)
     return found

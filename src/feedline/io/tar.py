@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from feedline import kernels
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.io.sniff import refuse_failed_download
 
 VERSION = 1
-MOST_EXTENSIONS = 256
+MAX_EXTENSIONS = 256
 
 _MEMBERS_AT_ONCE, _KEY_BYTES_AT_ONCE = 1 << 16, 1 << 22
 _ARRAYS = "starts", "sizes", "keys", "key_bounds"
@@ -138,7 +138,7 @@ def _extensions(tar: Array, members: Array) -> tuple[list[str], Array]:
     numbers: dict[str, int] = {}
     columns, waiting = np.empty(len(members), np.int64), np.arange(len(members))
     hashes = np.ascontiguousarray(members["extension"])
-    for _ in range(MOST_EXTENSIONS + 1):
+    for _ in range(MAX_EXTENSIONS + 1):
         if not len(waiting):
             return list(numbers), columns
         start, size = members["name"][waiting[0]], members["name_size"][waiting[0]]
@@ -147,7 +147,7 @@ def _extensions(tar: Array, members: Array) -> tuple[list[str], Array]:
         columns[waiting[same]] = numbers.setdefault(text, len(numbers))
         waiting = waiting[~same]
     raise DataError(
-        f"its files have more than {MOST_EXTENSIONS} extensions, such as {listing(numbers, 3)}. An extension "
+        f"its files have more than {MAX_EXTENSIONS} extensions, such as {format_list(numbers, 3)}. An extension "
         "begins at the first dot of a file's name, so take the other dots out of the names"
     )
 
@@ -157,5 +157,5 @@ def _reunited(keys: Array, runs: Array, columns: Array, key_bounds: Array) -> tu
     _, firsts, same_as = np.unique(keys, return_index=True, return_inverse=True)
     kept = np.sort(firsts)
     rows = np.searchsorted(kept, firsts[same_as])[runs]
-    cells = np.sort(rows * MOST_EXTENSIONS + columns)
+    cells = np.sort(rows * MAX_EXTENSIONS + columns)
     return (runs, key_bounds) if (cells[1:] == cells[:-1]).any() else (rows, key_bounds[kept])

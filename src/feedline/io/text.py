@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.io.sniff import refuse_failed_download
 
 SEPARATORS = ",;\t| "
@@ -86,7 +86,7 @@ def heads(text: str) -> dict[str, list[Row]]:
 
 def start_of(text: str) -> str:
     """For messages."""
-    return listing(", ".join(row.cells)[:60] for row in islice(rows(text, ","), 3))
+    return format_list(", ".join(row.cells)[:60] for row in islice(rows(text, ","), 3))
 
 
 def rows(text: str, separator: str, lines_before: int = 0) -> Iterator[Row]:

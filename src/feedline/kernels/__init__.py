@@ -6,7 +6,7 @@ when it is first touched.
 
 from typing import TYPE_CHECKING
 
-from feedline.core.imports import loading_at_first_use
+from feedline.core.imports import make_lazy_getattr
 
 if TYPE_CHECKING:
     from feedline.kernels import color as color
@@ -31,4 +31,4 @@ if TYPE_CHECKING:
     from feedline.kernels import unzip as unzip
     from feedline.kernels import views as views
 else:
-    __getattr__ = loading_at_first_use(__name__)
+    __getattr__ = make_lazy_getattr(__name__)

@@ -10,7 +10,7 @@ from feedline.kernels.random import below, unit
 
 _ROUNDING = 1e-3  # pixels by which a point on the edge may miss it
 
-_MOST_ROUNDS = 100  # torchvision would go on for ever, unless "leave it" is among the thresholds
+_MAX_ROUNDS = 100  # torchvision would go on for ever, unless "leave it" is among the thresholds
 
 
 @helper
@@ -118,7 +118,7 @@ def draw_windows(
     for sample in range(len(windows)):
         window, stream, own = windows[sample], streams[sample], slice(starts[sample], starts[sample + 1])
         height, width, threshold = window[2], window[3], 1.0
-        for trial in range(_MOST_ROUNDS * trials if len(boxes[own]) else 0):
+        for trial in range(_MAX_ROUNDS * trials if len(boxes[own]) else 0):
             if trial % trials == 0:
                 threshold = thresholds[below(stream, 5 * trial, len(thresholds))]
             if threshold >= 1:

@@ -32,11 +32,11 @@ from feedline.kernels.simd import (
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 _CACHE_LINE = 64
-_MOST_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
+_MAX_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
 _BAND = 8192  # pixels
-_LEAST_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
-_MOST_STAGED = 64 << 10  # bytes of a sample
+_MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
+_MAX_STAGED = 64 << 10  # bytes of a sample
 _load_line = loader(np.float32, LANES)
 _as_int, _as_float = converter(np.int32), converter(np.float32)
 _RUN = 4  # values that are erased with one store
@@ -62,9 +62,9 @@ class PaintParams(NamedTuple):
 @no_alloc
 def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
-    last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _LEAST_STREAMED
+    last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
-    may_stage = is_large and size <= _MOST_STAGED and (size | address_of(out)) % _CACHE_LINE == 0
+    may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % _CACHE_LINE == 0
     for sample in range(len(views)):
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
@@ -162,7 +162,7 @@ def _prefetch_share(view: Any, channel: int, channels: int) -> None:
     """One channel's share of a small image. Asking for all of it at once would stall the processor."""
     down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
     first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
-    if span < _MOST_PREFETCHED:
+    if span < _MAX_PREFETCHED:
         interleaved = abs(view["channel_step"]) == 1
         span = span // channels if interleaved else span
         first += channel * (span if interleaved else view["channel_step"])

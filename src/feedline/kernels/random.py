@@ -14,7 +14,7 @@ from feedline.kernels.jit import helper, inlined, with_gil
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 _MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FEISTEL_ROUNDS = 8
-_LEAST_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
+_MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 
 
 @helper
@@ -83,7 +83,7 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
 
     A Feistel network permutes the next power of two, and is applied again while the result is out of range.
     """
-    width = _LEAST_FEISTEL_BITS
+    width = _MIN_FEISTEL_BITS
     while (1 << width) < length:
         width += 1
     for row in range(len(out)):  # with no branch to mispredict, the rows overlap

@@ -5,8 +5,8 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
-from feedline.core.errors import listing, refuse_url
-from feedline.core.imports import need
+from feedline.core.errors import format_list, refuse_url
+from feedline.core.imports import import_extra
 from feedline.engine.collate import VALID_PIXELS
 from feedline.engine.columns import inferred_over
 from feedline.engine.dataset import Dataset
@@ -16,10 +16,10 @@ from feedline.engine.source import Source
 from feedline.io.seek_index import SeekIndex
 from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
 from feedline.loader.order import Order, Sampler, Sequential, Shuffled
-from feedline.loader.output import Delivery, Destination
+from feedline.loader.output import Destination, OutputConverter
 from feedline.loader.ranks import Ranks
 from feedline.ops.containers import Mappable, bind_all, listed
-from feedline.ops.step import Binder, Operation, Step
+from feedline.ops.step import KeyAllocator, Operation, Step
 
 Arguments = ParamSpec("Arguments")
 
@@ -144,16 +144,16 @@ def batch_operations(batch_ops: Mappable | None) -> tuple[Operation, ...]:
 
 
 def batch_steps(dataset: Dataset, operations: Sequence[Operation]) -> tuple[Step, ...]:
-    steps = bind_all(operations, Binder(",".join(MIXED_COLUMNS), whole_batch=True))
+    steps = bind_all(operations, KeyAllocator(",".join(MIXED_COLUMNS), whole_batch=True))
     if has_function(steps):
         check(steps)
     if mixes_labels(steps) and not set(MIXED_COLUMNS) <= set(dataset.columns):
         raise ValueError(
-            f"batch_ops need the columns {listing(MIXED_COLUMNS)}, not {listing(dataset.columns)}"
+            f"batch_ops need the columns {format_list(MIXED_COLUMNS)}, not {format_list(dataset.columns)}"
         )
     if mixes_labels(steps) and dataset._followers:
         raise ValueError(
-            f"The targets {listing(dataset._followers)} cannot follow batch_ops. Drop them with keep"
+            f"The targets {format_list(dataset._followers)} cannot follow batch_ops. Drop them with keep"
         )
     return steps
 
@@ -198,15 +198,15 @@ def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
     return SeekIndex(seek_index)
 
 
-def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[str]) -> Delivery:
+def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[str]) -> OutputConverter:
     if destination.output == "numpy":
-        return Delivery(pipeline, names)
-    need(destination.output, extra=destination.output)
+        return OutputConverter(pipeline, names)
+    import_extra(destination.output, extra=destination.output)
     if destination.output == "jax":
-        from feedline.loader.jax import JaxDelivery
+        from feedline.loader.jax import JaxOutput
 
-        return JaxDelivery(pipeline, names, destination)
-    from feedline.loader.device import DeviceDelivery
-    from feedline.loader.torch_output import TorchDelivery
+        return JaxOutput(pipeline, names, destination)
+    from feedline.loader.device import DeviceOutput
+    from feedline.loader.torch_output import TorchOutput
 
-    return (TorchDelivery if destination.device is None else DeviceDelivery)(pipeline, names, destination)
+    return (TorchOutput if destination.device is None else DeviceOutput)(pipeline, names, destination)

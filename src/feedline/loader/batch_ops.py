@@ -10,9 +10,9 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.user_values import as_sample, layout_of
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.plan import MIXED_COLUMNS, Batch, own
 from feedline.loader.output import each_array
@@ -20,7 +20,7 @@ from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.containers import SizeKeepingStep
 from feedline.ops.python import PythonStep, adapted, wants
 from feedline.ops.step import Step, run_chain
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 _MIXERS = (
     "For MixUp and CutMix, give batch_ops T.MixUp(alpha, num_classes), T.CutMix(alpha, num_classes) or a "
@@ -46,7 +46,7 @@ def check(steps: Iterable[Step]) -> None:
 
 
 def _is_mixer(step: Step) -> bool:
-    return isinstance(step, VectorisedStep) and (
+    return isinstance(step, BatchedStep) and (
         step.op._across_batch if step.built_in else step.op.several_inputs
     )
 
@@ -95,17 +95,17 @@ class BatchOps:
     wanted: Sequence[str]
     """By `as_tuple`."""
 
-    def __call__(self, batch: Batch, samples: Samples) -> Batch:
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         ours: list[Array] = []
         for values in batch.values():
             each_array(ours.append, values)
         batch = self._with_axis_moved(batch, -1, -3)
-        batch = self._with_axis_moved(self._run(self.steps, batch, samples, keeps_geometry=False), -3, -1)
+        batch = self._with_axis_moved(self._run(self.steps, batch, context, keeps_geometry=False), -3, -1)
         for name in (name for name in self.wanted if name not in batch):
             raise ValueError(
-                f"as_tuple: there is no column {name!r}, and batch_ops added none. {suggestion(name, batch)}"
+                f"as_tuple: there is no column {name!r}, and batch_ops added none. {suggest_name(name, batch)}"
             )
-        return _owned(batch, ours, samples.buffers)
+        return _owned(batch, ours, context.buffers)
 
     def explain(self) -> list[str]:
         return [f"across the batch: {line}" for step in self.steps for line in step.explain()]
@@ -116,39 +116,41 @@ class BatchOps:
             for name in self.permuted
         }
 
-    def _run(self, steps: Sequence[Step], batch: Batch, samples: Samples, *, keeps_geometry: bool) -> Batch:
+    def _run(
+        self, steps: Sequence[Step], batch: Batch, context: BatchContext, *, keeps_geometry: bool
+    ) -> Batch:
         for step in steps:
             if isinstance(step, RoutedStep):
-                for (branch,) in step.op._route(_first(samples).draws(step.place.key), samples.epoch):
+                for (branch,) in step.op._route(_first(context).draws(step.id.key), context.epoch):
                     batch = self._run(
-                        step.branches[int(branch)], batch, samples, keeps_geometry=keeps_geometry
+                        step.branches[int(branch)], batch, context, keeps_geometry=keeps_geometry
                     )
             elif isinstance(step, SizeKeepingStep):
                 before = self._sizes(batch)
-                batch = self._run(step.branches[0], batch, samples, keeps_geometry=True)
+                batch = self._run(step.branches[0], batch, context, keeps_geometry=True)
                 if self._sizes(batch) != before:
                     raise DataError(
                         f"{_title(step)}: it must keep the images' size, as it is in keeps_geometry"
                     )
             elif isinstance(step, PythonStep):
-                with samples.timing(step.heading, holds_gil=True):
-                    batch = self._called(step, batch, samples, () if keeps_geometry else self.targets)
+                with context.timing(step.heading, holds_gil=True):
+                    batch = self._called(step, batch, context, () if keeps_geometry else self.targets)
             else:
-                batch = self._mixed(step, batch, samples)
+                batch = self._mixed(step, batch, context)
         return batch
 
-    def _called(self, step: PythonStep, batch: Batch, samples: Samples, targets: Sequence[str]) -> Batch:
+    def _called(self, step: PythonStep, batch: Batch, context: BatchContext, targets: Sequence[str]) -> Batch:
         function, given = step.op.lambd, _Watched(batch)
-        stream = _first(samples).draws(step.place.key).streams.view(np.uint64).item()
+        stream = _first(context).draws(step.id.key).streams.view(np.uint64).item()
         filled = {
             "rng": np.random.Generator(np.random.PCG64(stream)),
-            "epoch": samples.epoch,
-            "index": samples.rows.copy(),
+            "epoch": context.epoch,
+            "index": context.rows.copy(),
         }
         try:
             made = function(given, **{name: filled[name] for name in wants(function, 1)})
         except Exception as error:
-            where = f"the batch that begins with {samples.name(0)}" if len(samples) else "a batch of no rows"
+            where = f"the batch that begins with {context.name(0)}" if len(context) else "a batch of no rows"
             error.add_note(f"In {_title(step)}, on {where}. It is given a dict of NumPy arrays and lists")
             raise
         if not isinstance(made, Mapping):
@@ -156,28 +158,28 @@ class BatchOps:
         taken, made = set(given.taken), dict(made.items())
         if lost := [name for name in batch if name not in made]:
             raise DataError(
-                f"{_title(step)}: it left out {listing(lost)}. Return every column, and choose with as_tuple"
+                f"{_title(step)}: it left out {format_list(lost)}. Return every column, and choose with as_tuple"
             )
         taken |= {name for name in made if made[name] is not batch.get(name)}
         if "image" in taken and (left := [name for name in targets if name in batch and name not in taken]):
             raise DataError(
-                f"{_title(step)}: it takes the image, but not {listing(left)}, which would no longer fit if it "
+                f"{_title(step)}: it takes the image, but not {format_list(left)}, which would no longer fit if it "
                 "moved pixels or rows. Move those too. If it moves nothing, wrap it in fl.keeps_geometry"
             )
         for name in taken & made.keys():
             try:
-                made[name] = _adopted(made[name], len(samples))
+                made[name] = _adopted(made[name], len(context))
             except TypeError as error:
                 raise DataError(f"{_title(step)}: {name!r}: {error}") from None
         return made
 
-    def _mixed(self, step: Step, batch: Batch, samples: Samples) -> Batch:
+    def _mixed(self, step: Step, batch: Batch, context: BatchContext) -> Batch:
         images, labels = (batch[name] for name in MIXED_COLUMNS)
-        columns = Column(images, self._spec(images).layout if len(samples) else None), Column(labels)
-        if len(samples):
-            made = [each.loaded(samples.buffers).values for each in run_chain([step], columns, samples)]
+        columns = Column(images, self._spec(images).layout if len(context) else None), Column(labels)
+        if len(context):
+            made = [each.load(context.buffers).values for each in run_chain([step], columns, context)]
             return batch | dict(zip(MIXED_COLUMNS, made, strict=True))
-        assert isinstance(step, VectorisedStep)
+        assert isinstance(step, BatchedStep)
         assert self.image
         label = step.outputs_for((self.image, columns[1].spec()))[1]
         return batch | {"label": np.empty((0, *(side or 0 for side in label.shape)), label.dtype)}
@@ -200,9 +202,9 @@ def _title(step: Step) -> str:
     return f"{step.op!r} in batch_ops"
 
 
-def _first(samples: Samples) -> Samples:
+def _first(context: BatchContext) -> BatchContext:
     """It draws for the batch, even for one of no rows."""
-    return replace(samples, positions=samples.positions[:1] if len(samples) else np.zeros(1, np.int64))
+    return replace(context, positions=context.positions[:1] if len(context) else np.zeros(1, np.int64))
 
 
 def _adopted(values: Any, count: int) -> Any:

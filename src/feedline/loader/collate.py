@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import ObjectsSpec, is_fixed, is_image, is_text
 from feedline.engine.collate import COVERAGE, SAMPLE, VALID, VALID_PIXELS, Collation, ObjectLayout, Padding
 from feedline.engine.coverage import with_coverage
@@ -12,7 +12,7 @@ from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import MIXED_COLUMNS
 from feedline.ops.arguments import Side, Size, pair
-from feedline.ops.image import colour
+from feedline.ops.image import check_color
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask, Matrix, Objects
 from feedline.ops.value import Value
 
@@ -86,11 +86,11 @@ def planned(
     pipeline, image, given = dataset._pipeline, dataset._image, pads(dataset, ways)
     if ways and resident:
         raise ValueError(
-            f"resident=True needs one size for all images, but collate takes {listing(ways)}. Leave one of them out"
+            f"resident=True needs one size for all images, but collate takes {format_list(ways)}. Leave one of them out"
         )
     if mixes and (mixed := [name for name in MIXED_COLUMNS if name in ways]):
         raise ValueError(
-            f"batch_ops mix whole batches of one size, but collate takes {listing(mixed)}. Leave one of them out"
+            f"batch_ops mix whole batches of one size, but collate takes {format_list(mixed)}. Leave one of them out"
         )
     objects = {
         name: _layout(
@@ -150,7 +150,7 @@ def _padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
             "Give the source or the Mask one, such as fill=255"
         )
     try:
-        colour("fill", target.fill or 0, spec)
+        check_color("fill", target.fill or 0, spec)
     except DataError as error:
         raise DataError(f"collate would pad {name!r}: {error}") from None
     return replace(padding, scale=follower.scale, fill=target.fill or 0)

@@ -10,30 +10,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.tensors import torch_dtype
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.core.threads import chunks, ordered_map
 from feedline.engine import offload
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Batch, Program
+from feedline.engine.plan import Batch, Plan
 from feedline.engine.source import Options
 from feedline.loader.device_steps import DeviceSteps
 from feedline.loader.output import POSITIONS, ROWS, Destination, each_array
-from feedline.loader.torch_output import TorchDelivery
+from feedline.loader.torch_output import TorchOutput
 from feedline.loader.transfer import Transfer, checked_device, has_float64, transfer_to
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 _PIXELS_AT_ONCE = 8 << 20
-_MOST_BATCHES_AT_ONCE = 16
-_MOST_ROWS_A_READ = 256
+_MAX_BATCHES_AT_ONCE = 16
+_MAX_ROWS_A_READ = 256
 
 
 def batches_at_once(stores: Iterable[torch.Tensor], batch_size: int) -> int:
     """Launching a small batch's kernels takes longer than running them, so batches share launches."""
     pixels = batch_size * sum(math.prod(store.shape[1:]) for store in stores)
-    return min(math.ceil(_PIXELS_AT_ONCE / max(pixels, 1)), _MOST_BATCHES_AT_ONCE)
+    return min(math.ceil(_PIXELS_AT_ONCE / max(pixels, 1)), _MAX_BATCHES_AT_ONCE)
 
 
 def uploaded(
@@ -46,14 +46,14 @@ def uploaded(
 
 
 def _uploaded(pipeline: Pipeline, name: str, transfer: Transfer, workers: int) -> torch.Tensor:
-    program, count = Program(pipeline, [name], Options(exact=True)), len(pipeline)
+    plan, count = Plan(pipeline, [name], Options(exact=True)), len(pipeline)
 
     def read(part: range) -> Array:
         rows = np.arange(part.start, part.stop)
-        return np.asarray(program.batch(program.samples(rows, rows, seed=0))[name])
+        return np.asarray(plan.batch(plan.make_context(rows, rows, seed=0))[name])
 
     first = read(range(min(count, 1)))  # only data shows the shape that a user's step gives
-    at_once = min(math.ceil(_PIXELS_AT_ONCE / max(first.size, 1)), _MOST_ROWS_A_READ)
+    at_once = min(math.ceil(_PIXELS_AT_ONCE / max(first.size, 1)), _MAX_ROWS_A_READ)
     parts = chunks(range(count), at_once)
     with transfer.aside(), ordered_map(read, parts, workers) as results:
         try:
@@ -73,7 +73,7 @@ def _uploaded(pipeline: Pipeline, name: str, transfer: Transfer, workers: int) -
     return store
 
 
-class DeviceDelivery(TorchDelivery):
+class DeviceOutput(TorchOutput):
     """Workers stop short of the steps that are offloaded to the device. They leave out resident columns."""
 
     needs_marks = True
@@ -81,10 +81,10 @@ class DeviceDelivery(TorchDelivery):
     def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
         super().__init__(pipeline, names, destination)
         self._destination, self._device, self._order = destination, checked_device(destination.device), names
-        self.pipeline = self.pipeline.kept(
+        self.pipeline = self.pipeline.keep(
             [name for name in pipeline.columns if name in (*names, *destination.on_host)]
         )
-        self._offloaded: dict[str, Sequence[VectorisedStep]] = {}
+        self._offloaded: dict[str, Sequence[BatchedStep]] = {}
         if destination.resident:
             self.pipeline, self._offloaded = offload.for_residence(self.pipeline, names)
             self.names = [name for name in names if name not in self._offloaded]
@@ -163,13 +163,13 @@ class DeviceDelivery(TorchDelivery):
             return []
         sizes = [len(batch[ROWS]) for batch in group]
         rows, positions = (np.concatenate([batch.pop(key) for batch in group]) for key in (ROWS, POSITIONS))
-        samples, send = Samples(rows, rows, positions, seed, epoch), self._transfer.send
+        context, send = BatchContext(rows, rows, positions, seed, epoch), self._transfer.send
         with self._transfer.aside():
             made = [{name: each_array(send, each) for name, each in batch.items()} for batch in group]
             for name, steps in self._steps.items():
                 given = self._stores[name].index_select(0, send(rows)) if self._stores else made[0][name]
                 assert not isinstance(given, list)
-                images = steps(given, samples)
+                images = steps(given, context)
                 # Clones give each batch memory of its own.
                 parts = (
                     [part.clone() for part in images.split_with_sizes(sizes)] if len(group) > 1 else [images]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.tensors import torch_dtype
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
@@ -20,7 +20,7 @@ from feedline.loader.transfer import Transfer, has_float64
 from feedline.ops.geometric import Geometric
 from feedline.ops.image import Erasing, Pointwise, each
 from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, TransposeMove
-from feedline.ops.transform import VectorisedStep
+from feedline.ops.transform import BatchedStep
 
 
 class TorchImages:
@@ -111,27 +111,27 @@ def _high_bits(bits: torch.Tensor, shift: int) -> torch.Tensor:
 class DeviceSteps:
     """What `plan.offload` has split off a column, which is `spec` before that. Call it inside `transfer.aside`."""
 
-    def __init__(self, steps: Sequence[VectorisedStep], spec: Spec, transfer: Transfer) -> None:
+    def __init__(self, steps: Sequence[BatchedStep], spec: Spec, transfer: Transfer) -> None:
         self._spec, self._transfer = spec, transfer
         self._made = steps[-1].outputs[0] if steps else spec
         grouped = itertools.groupby(steps, lambda step: isinstance(step.op, Pointwise) or id(step))
         self._runs = [tuple(run) for _, run in grouped]
         self._tables: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def __call__(self, batch: torch.Tensor, samples: Samples) -> torch.Tensor:
+    def __call__(self, batch: torch.Tensor, context: BatchContext) -> torch.Tensor:
         if not len(batch):
             shape = 0, *(length or 0 for length in self._made.shape)
             return batch.new_empty(shape, dtype=torch_dtype(self._made.dtype))
         spec = Spec(self._spec.dtype, batch.shape[1:], self._spec.layout)
         held = TorchImages(_as_chw(batch, spec), self._transfer)
         for run in self._runs:
-            op, made = run[0].op, _spec_after(run, spec, samples)
-            draws = samples.draws(run[0].place.key)
+            op, made = run[0].op, _spec_after(run, spec, context)
+            draws = context.draws(run[0].id.key)
             if isinstance(op, Geometric):
                 for move in op._moves(draws, held.height, held.width):
                     held.move(move)
             elif isinstance(op, Erasing):
-                held.erase(op.draw(draws, spec), op._colour(spec))
+                held.erase(op.draw(draws, spec), op._fill_color(spec))
             elif spec.dtype == np.uint8:
                 held.images = self._looked_up(held.images, run, spec)
             else:  # a change of layout needs no work, as the images are always NCHW
@@ -143,7 +143,7 @@ class DeviceSteps:
             spec = made
         return _from_chw(held.images, spec).contiguous()
 
-    def _looked_up(self, images: torch.Tensor, run: Sequence[VectorisedStep], spec: Spec) -> torch.Tensor:
+    def _looked_up(self, images: torch.Tensor, run: Sequence[BatchedStep], spec: Spec) -> torch.Tensor:
         """The CPU runs the steps on all 256 levels, so the device's own arithmetic cannot change a bit."""
         if (key := (id(run), images.shape[1])) not in self._tables:
             self._tables[key] = self._table(run, spec)
@@ -154,20 +154,20 @@ class DeviceSteps:
         values = table.index_select(0, places.as_strided((places.numel(),), (1,)))
         return values.as_strided(places.shape, places.stride())
 
-    def _table(self, run: Sequence[VectorisedStep], spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
+    def _table(self, run: Sequence[BatchedStep], spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
         """The output for each channel and level, end to end, and where each channel starts."""
         channels, levels = (values := Lut.of(run, spec, exact=True).values).shape
         starts = np.arange(channels, dtype=np.int32).reshape(-1, 1, 1) * levels
         return self._transfer.send(values.flatten()), self._transfer.send(starts)
 
 
-def _spec_after(run: Sequence[VectorisedStep], spec: Spec, samples: Samples) -> Spec:
+def _spec_after(run: Sequence[BatchedStep], spec: Spec, context: BatchContext) -> Spec:
     """After a user's step, the images may only now turn out to be wrong for these."""
     for step in run:
         try:
             (spec,) = step.outputs_for((spec,))
         except DataError as error:
-            raise samples.error(0, error, step.place.title) from None
+            raise context.error(0, error, step.id.title) from None
     return spec
 
 

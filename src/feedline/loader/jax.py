@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch
-from feedline.loader.output import Delivery, Destination, each_array
+from feedline.loader.output import Destination, OutputConverter, each_array
 
 
-class JaxDelivery(Delivery):
+class JaxOutput(OutputConverter):
     def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
         super().__init__(pipeline, names)
         self._device, self._always_full = _checked(destination.device), destination.always_full
@@ -26,7 +26,7 @@ class JaxDelivery(Delivery):
         ]
         if uneven and isinstance(self._device, jax.sharding.Sharding):
             raise ValueError(
-                f"A sharding splits stacked arrays, but collate leaves {listing(uneven)} as lists, or flat. "
+                f"A sharding splits stacked arrays, but collate leaves {format_list(uneven)} as lists, or flat. "
                 'Use "pad", or name one device'
             )
         self._sizes_vary = None in [each.to for each in collation.padded.values()] + [

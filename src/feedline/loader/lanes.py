@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.context import Draws, key_of, permuted
+from feedline.batch.context import Draws, hash_key, permuted
 from feedline.batch.lazy import take
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
@@ -64,7 +64,7 @@ class _Blocked(Order):
         out = np.empty(len(positions), np.int64)
         if len(out):
             windows, starts, firsts = self._plans.get(self._plan, seed, epoch)
-            kernels.random.windowed(out, positions, windows, starts, firsts, key_of("windows", seed, epoch))
+            kernels.random.windowed(out, positions, windows, starts, firsts, hash_key("windows", seed, epoch))
         return out if self.layout.rows is None else take(self.layout.rows, out)
 
     def describe(self) -> str:
@@ -77,8 +77,8 @@ class _Blocked(Order):
         """
         sizes, files, _ = self.layout
         file_count, window = int(files.max()) + 1, min(self.window, len(sizes))
-        groups = _evenly(permuted(files, file_count, key_of("files", seed, epoch)), file_count, window)
-        blocks = permuted(np.arange(len(sizes)), len(sizes), key_of("blocks", seed, epoch))
+        groups = _evenly(permuted(files, file_count, hash_key("files", seed, epoch)), file_count, window)
+        blocks = permuted(np.arange(len(sizes)), len(sizes), hash_key("blocks", seed, epoch))
         blocks = blocks[np.argsort(groups[blocks], kind="stable")]
         groups, counts = groups[blocks], np.bincount(groups)
         places = np.arange(len(blocks)) - (np.cumsum(counts) - counts)[groups]
@@ -127,7 +127,7 @@ class LaneWindows(NamedTuple):
         windows = np.searchsorted(self.windows, places, side="right").repeat(NEIGHBOURS)
         start, stop = self.windows[windows - 1], self.windows[windows]
         numbers = (places[:, None] * NEIGHBOURS + np.arange(NEIGHBOURS)).ravel()
-        drawn = start + Draws(key_of("neighbours", self.key), numbers).integers(0, stop - start)
+        drawn = start + Draws(hash_key("neighbours", self.key), numbers).integers(0, stop - start)
         drawn[::NEIGHBOURS] = places
         return self.rows(drawn).reshape(-1, NEIGHBOURS)
 
@@ -147,7 +147,7 @@ def _in_windows(lanes: Array, files: Array, window: int, key: int) -> tuple[Arra
 
 
 def _shuffled(count: int, key: int, purpose: str) -> Array:
-    return permuted(np.arange(count), int(count), key_of(purpose, key))
+    return permuted(np.arange(count), int(count), hash_key(purpose, key))
 
 
 def _changes(values: Array) -> Array:
@@ -294,4 +294,4 @@ class _Laned(Order):
 
     def _plan(self, seed: int, epoch: int) -> LaneWindows:
         edges = self.seats.edges * self._steps + self._rest_before(self.seats.edges)
-        return LaneWindows.of(self.layout, edges, self.window, key_of("lanes", seed, epoch))
+        return LaneWindows.of(self.layout, edges, self.window, hash_key("lanes", seed, epoch))

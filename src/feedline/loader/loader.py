@@ -25,12 +25,12 @@ from feedline.loader.collate import Collate, pads, planned, ways_of
 from feedline.loader.executors import Executor, runner
 from feedline.loader.lookahead import Lookahead
 from feedline.loader.order import Last, Sampler, Schedule, Sequential
-from feedline.loader.output import Delivery, Destination, Output
-from feedline.loader.prefetch import Epochs, Pace, jobs_ahead, results
+from feedline.loader.output import Destination, Output, OutputConverter
+from feedline.loader.prefetch import Epochs, JobSizer, jobs_ahead, results
 from feedline.loader.ranks import Agreement, Ranks
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
-from feedline.loader.worker import Job, Result, Skipped, Work
+from feedline.loader.worker import BatchWorker, Job, Result, Skipped
 from feedline.ops.containers import Mappable
 
 
@@ -156,7 +156,7 @@ class Loader:
             output, device, channels_last, resident, self._batch_size, full, self._workers, on_host, collation
         )
         self._delivery = delivery = arguments.delivery_to(destination, pipeline, names)
-        self._work = Work(
+        self._work = BatchWorker(
             delivery.pipeline,
             delivery.names,
             options,
@@ -173,7 +173,7 @@ class Loader:
         )
         self._executor = executor
         self._runner = runner(executor, self._work, self._workers)
-        self._pace = Pace(self._work, self._batch_size, self._workers)
+        self._pace = JobSizer(self._work, self._batch_size, self._workers)
         self._stats = LoaderStats()
         self._reached = self._next = _Cursor(0)
 
@@ -424,7 +424,7 @@ class Loader:
             )
 
 
-def _staged(run: Callable[[Job], Result], delivery: Delivery, job: Job) -> Result:
+def _staged(run: Callable[[Job], Result], delivery: OutputConverter, job: Job) -> Result:
     result = run(job)
     result.batches = [*map(delivery.staged, result.batches)]
     return result

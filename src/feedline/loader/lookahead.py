@@ -17,10 +17,10 @@ from feedline.core.machine import local_ranks
 from feedline.core.threads import Lock, pause
 from feedline.engine.source import Fetch, RemoteFile, counting_fetches
 from feedline.loader.executors.base import Runner
-from feedline.loader.worker import Job, Result, Work
+from feedline.loader.worker import BatchWorker, Job, Result
 
-_AT_ONCE, _LEAST_FILES_AHEAD = 4, 8
-_MOST_ROWS_AHEAD, _MOST_STEPS_AHEAD, _MOST_STEPS_A_LOOK = 1 << 20, 4096, 64
+_AT_ONCE, _MIN_FILES_AHEAD = 4, 8
+_MAX_ROWS_AHEAD, _MAX_STEPS_AHEAD, _MAX_STEPS_A_LOOK = 1 << 20, 4096, 64
 _WAIT_AT_CLOSE = 0.2
 _AGEING = 0.999  # so finished files go before any in use, but after those of earlier runs, and in order
 
@@ -42,7 +42,7 @@ class _Stretch(NamedTuple):
 class Horizon:
     """The files that the coming steps need, for as many steps as the cache has room."""
 
-    def __init__(self, work: Work, seed: int, steps: Iterable[Step]) -> None:
+    def __init__(self, work: BatchWorker, seed: int, steps: Iterable[Step]) -> None:
         self._work, self._seed = work, seed
         self._steps, self._unseen = iter(steps), deque[Step]()
         self._stretches: deque[_Stretch] = deque()
@@ -73,7 +73,7 @@ class Horizon:
         self._next, files = stretch, self.files | dict.fromkeys(stretch.files, stretch.end)
         new = [file for file in stretch.files if file not in self.files]
         in_use = len((self._stretches[0] if self._stretches else stretch).files)
-        most = in_use + max(in_use, _LEAST_FILES_AHEAD)
+        most = in_use + max(in_use, _MIN_FILES_AHEAD)
         if new and (len(files) > most or _size_of(files) > new[0].room // self._ranks):
             return None
         self._stretches.append(stretch)
@@ -92,11 +92,11 @@ class Horizon:
             rows = work.order.rows(positions % work.order.length, self._seed, epoch)
             files = [*dict.fromkeys(work.source.remote_files(work.names, rows))]
             is_known = all(file in self.files for file in files)
-            self._stride = min(2 * self._stride, _MOST_STEPS_A_LOOK) if is_known else 1
+            self._stride = min(2 * self._stride, _MAX_STEPS_A_LOOK) if is_known else 1
             if is_known or len(steps) == 1:
                 for _ in steps:
                     self._unseen.popleft()
-                length = max(len(rows) / _MOST_ROWS_AHEAD, len(steps) / _MOST_STEPS_AHEAD)
+                length = max(len(rows) / _MAX_ROWS_AHEAD, len(steps) / _MAX_STEPS_AHEAD)
                 return _Stretch(_end(steps[-1]), length, files)
         return None
 
@@ -112,7 +112,9 @@ class Lookahead:
     the job that needs the file to try again, and to report.
     """
 
-    def __init__(self, work: Work, runner: Runner[Job, Result], seed: int, steps: Iterable[Step]) -> None:
+    def __init__(
+        self, work: BatchWorker, runner: Runner[Job, Result], seed: int, steps: Iterable[Step]
+    ) -> None:
         self._runner = runner
         self._horizon = Horizon(work, seed, steps) if work.source.is_remote else None
         self._lock, self._stop = Lock(), threading.Event()

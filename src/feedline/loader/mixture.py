@@ -9,9 +9,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.batch.context import key_of
+from feedline.batch.context import hash_key
 from feedline.core import checks
-from feedline.core.errors import listing
+from feedline.core.errors import format_list
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import BlockLayout, Source
@@ -58,7 +58,7 @@ class Mixture(Sampler):
         if len(parts) != len(self.weights):
             raise ValueError(
                 f"Mixture has {len(self.weights)} weights, but the dataset has {len(parts)} part(s), of "
-                f"{listing([f'{size:,}' for size in sizes])} rows. Give one for each dataset that concat "
+                f"{format_list([f'{size:,}' for size in sizes])} rows. Give one for each dataset that concat "
                 "has joined, and select, filter or split them before that"
             )
         used = np.flatnonzero(self.weights)
@@ -139,7 +139,7 @@ class _Mixed(_Mixing):
         owners = self.turns.owners(times)
         counts = self.turns.before(times)[owners, np.arange(len(times))]
         for part, number, chosen in _passes(owners, counts, [order.length for order in self.orders]):
-            order, its_seed = self.orders[part], key_of("part", seed, part)
+            order, its_seed = self.orders[part], hash_key("part", seed, part)
             out[chosen] = self.starts[part] + order.rows(counts[chosen] % order.length, its_seed, number)
         return out
 
@@ -224,7 +224,7 @@ class _MixedInLanes(_Mixing):
     def _plan(self, part: int, seed: int, number: int) -> tuple[LaneWindows, Array]:
         """A pass, and for each lane what makes a place of its count of turns."""
         begun, ended = (self._by_lane(part, each * self._sizes[part]) for each in (number, number + 1))
-        edges, key = np.r_[0, np.cumsum(ended - begun)], key_of("lanes", seed, part, number)
+        edges, key = np.r_[0, np.cumsum(ended - begun)], hash_key("lanes", seed, part, number)
         return LaneWindows.of(self.layouts[part], edges, self.window, key), edges[:-1] - begun
 
     def _by_lane(self, part: int, total: int) -> Array:

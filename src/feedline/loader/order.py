@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
-from feedline.batch.context import GlobalBatch, key_of, permuted
+from feedline.batch.context import GlobalBatch, hash_key, permuted
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.engine.dataset import Dataset
@@ -118,11 +118,11 @@ class Order(ABC):
         return ()
 
     def neighbours(self, positions: Array, seed: int, epoch: int) -> Array | None:
-        """`Samples.neighbours`, if partners must not come from anywhere."""
+        """`BatchContext.neighbours`, if partners must not come from anywhere."""
         return None
 
     def find_eligible_rows(self) -> Array | None:
-        """`Samples.eligible`: the rows that can come at all, if some never do."""
+        """`BatchContext.eligible`: the rows that can come at all, if some never do."""
         return None
 
 
@@ -136,7 +136,7 @@ class Sequential(Order):
 
 class Shuffled(Order):
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        return permuted(positions, self.length, key_of("order", seed, epoch))
+        return permuted(positions, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
         return "shuffled"

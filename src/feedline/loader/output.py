@@ -57,7 +57,7 @@ def each_array(function: Callable[[Any], Any], values: Any) -> Any:
     return values if is_text else [each_array(function, row) for row in values]
 
 
-class Delivery:
+class OutputConverter:
     """Gives NumPy arrays as they are. Workers compute the columns `names` of `pipeline`."""
 
     needs_marks: ClassVar[bool] = False

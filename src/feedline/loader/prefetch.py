@@ -20,7 +20,7 @@ import numpy as np
 from feedline.core.errors import warn
 from feedline.core.threads import Lock
 from feedline.loader.order import Schedule
-from feedline.loader.worker import Job, Result, Work
+from feedline.loader.worker import BatchWorker, Job, Result
 
 _LINGER = 1.0
 _WAIT_AT_CLOSE, _WAIT_AT_EXIT, _WAIT_AT_FORK = 0.2, 5.0, 60.0
@@ -35,8 +35,8 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 
 _JOB, _BETWEEN_INTERRUPTIONS = 0.04, 0.125  # seconds
 _JOBS_REMEMBERED = 9  # a median over them ignores hiccups, since each change of pace costs fresh memory
-_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD = 80 << 20, 512 << 20
-_MOST_ROWS_LOOKED_AT = 1 << 16
+_MAX_BYTES_A_JOB, _MAX_BYTES_AHEAD = 80 << 20, 512 << 20
+_MAX_ROWS_LOOKED_AT = 1 << 16
 
 
 def between_forks(run: Callable[[Job], Result], job: Job) -> Result:
@@ -163,7 +163,7 @@ class _Timing(NamedTuple):
     """By the consumer, for the whole job."""
 
 
-class Pace:
+class JobSizer:
     """How many batches to make in one job.
 
     A job is long enough to dwarf its Python, which takes a millisecond or two, and its few waits for the GIL,
@@ -171,15 +171,15 @@ class Pace:
     further, at a cost in memory, while the workers are ahead of the consumer.
     """
 
-    def __init__(self, work: Work, batch_size: int, workers: int) -> None:
+    def __init__(self, work: BatchWorker, batch_size: int, workers: int) -> None:
         specs = work.program.columns.values()
         row_bytes = sum(
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
-        budget = min(_MOST_BYTES_A_JOB, _MOST_BYTES_AHEAD // jobs_ahead(workers))
+        budget = min(_MAX_BYTES_A_JOB, _MAX_BYTES_AHEAD // jobs_ahead(workers))
         self._most = max(budget // max(row_bytes * batch_size, 1), 1) if work.can_join_batches else 1
         if work.source.is_remote:  # jobs that span many shards would evict each other's from the cache
-            rows = np.arange(min(len(work.source), self._most * batch_size, _MOST_ROWS_LOOKED_AT))
+            rows = np.arange(min(len(work.source), self._most * batch_size, _MAX_ROWS_LOOKED_AT))
             if shards := len({*work.source.remote_files(work.names, rows)}):
                 self._most = max(len(rows) // shards // batch_size, 1)
         self._timings: deque[_Timing] = deque(maxlen=_JOBS_REMEMBERED)
@@ -201,7 +201,7 @@ class Pace:
 
 
 def results(
-    run: Callable[[Job], Result], epochs: Epochs, seed: int, workers: int, pace: Pace
+    run: Callable[[Job], Result], epochs: Epochs, seed: int, workers: int, pace: JobSizer
 ) -> Generator[Result, None, None]:
     """Closing the generator, or dropping it, stops the work."""
 
@@ -217,7 +217,7 @@ def results(
 
 
 def run_ahead(
-    run: Callable[[Job], Result], jobs: Iterable[Job], workers: int, pace: Pace
+    run: Callable[[Job], Result], jobs: Iterable[Job], workers: int, pace: JobSizer
 ) -> Generator[Result, None, None]:
     if not workers:
         yield from (between_forks(run, job) for job in jobs)

@@ -18,7 +18,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.batch.context import key_of
+from feedline.batch.context import hash_key
 from feedline.core import checks
 
 _STEPS_OF_TRAINING = 16
@@ -183,7 +183,7 @@ class Agreement:
         frame, lines = inspect.currentframe(), []
         while frame := frame and frame.f_back:
             lines.append(f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}")
-        self._site = key_of(*lines)
+        self._site = hash_key(*lines)
         self._group: ProcessGroup | None = None
         self._prefix = ""
         self._has_trained = False

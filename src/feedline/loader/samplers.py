@@ -11,7 +11,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.context import Draws, GlobalBatch, key_of, permuted
+from feedline.batch.context import Draws, GlobalBatch, hash_key, permuted
 from feedline.batch.lazy import take
 from feedline.batch.user_values import is_tensor
 from feedline.core import checks
@@ -145,7 +145,7 @@ class _Drawn(_ByWeight):
 
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:
         out = np.empty(len(positions), np.int64)
-        kernels.random.weighted(out, positions, self._totals, key_of("weighted", seed, epoch))
+        kernels.random.weighted(out, positions, self._totals, hash_key("weighted", seed, epoch))
         return out
 
     def describe(self) -> str:
@@ -165,7 +165,7 @@ class _DrawnOnce(_ByWeight):
     def _drawn(self, seed: int, epoch: int) -> Array:
         """Each row waits an exponential time whose rate is its weight. They are drawn as they finish."""
         rows = np.flatnonzero(self.weights)
-        chance = Draws(key_of("weighted", seed, epoch), rows).uniform(2.0**-54, 1 - 2.0**-53)
+        chance = Draws(hash_key("weighted", seed, epoch), rows).uniform(2.0**-54, 1 - 2.0**-53)
         log_waits = np.log(-np.log(chance)) - np.log(self.weights[rows])
         return rows[np.argsort(log_waits, kind="stable")[: self.length]]
 
@@ -178,8 +178,8 @@ class _Balanced(Order):
     _plans: EpochPlans[Array] = field(default_factory=EpochPlans)
 
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        turns = permuted(positions, self.length, key_of("turns", seed, epoch))
-        classes, key = self._plans.get(self._classes, seed, epoch), key_of("members", seed, epoch)
+        turns = permuted(positions, self.length, hash_key("turns", seed, epoch))
+        classes, key = self._plans.get(self._classes, seed, epoch), hash_key("members", seed, epoch)
         out = np.empty(len(positions), np.int64)
         kernels.random.balanced(out, turns, classes, self.starts, self.members, key)
         return out
@@ -190,7 +190,7 @@ class _Balanced(Order):
     def _classes(self, seed: int, epoch: int) -> Array:
         """The order of their turns, so that the odd samples do not always go to the same ones."""
         count = len(self.starts) - 1
-        return permuted(np.arange(count), count, key_of("classes", seed, epoch))
+        return permuted(np.arange(count), count, hash_key("classes", seed, epoch))
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,7 +200,7 @@ class _Repeated(Order):
     def rows(self, positions: Array, seed: int, epoch: int) -> Array:
         places = np.empty(len(positions), np.int64)
         kernels.random.wrapped(places, positions, -(-self.length // self.repeats))
-        return permuted(places, self.length, key_of("order", seed, epoch))
+        return permuted(places, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
         return f"shuffled and repeated {self.repeats} times"
@@ -371,13 +371,13 @@ class _Bucketed(Order):
 
     def _plan(self, seed: int, epoch: int) -> _Plan:
         """Line the rows up by bucket, cut that line into groups, and shuffle those."""
-        line = permuted(np.arange(self.length), self.length, key_of("order", seed, epoch))
+        line = permuted(np.arange(self.length), self.length, hash_key("order", seed, epoch))
         line = line[np.argsort(self.nearest[line], kind="stable")]
-        turns = permuted(np.arange(self._groups), self._groups, key_of("buckets", seed, epoch))
+        turns = permuted(np.arange(self._groups), self._groups, hash_key("buckets", seed, epoch))
         counts = np.full(self._groups, self.size)
         counts[turns.argmax()] += self.length - counts.sum()
         buckets = np.empty_like(turns)
         buckets[turns] = self.nearest[line[np.cumsum(counts) - (counts + 1) // 2]]
         # Mixed again, so that neither one rank nor last="drop" gets all the rows of a neighbouring bucket.
-        mixed = permuted(np.arange(self.length), self.length, key_of("groups", seed, epoch))
+        mixed = permuted(np.arange(self.length), self.length, hash_key("groups", seed, epoch))
         return _Plan(line[mixed[np.argsort(turns.repeat(counts)[mixed], kind="stable")]], buckets)

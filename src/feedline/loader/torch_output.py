@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from feedline.batch.tensors import as_tensor
-from feedline.core.errors import listing
+from feedline.core.errors import format_list
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch
-from feedline.loader.output import Delivery, Destination, each_array
+from feedline.loader.output import Destination, OutputConverter, each_array
 from feedline.ops.image import Rearranging, as_hwc
-from feedline.ops.step import Place
+from feedline.ops.step import StepId
 
 
 class ChannelsLast(Rearranging):
@@ -24,17 +24,17 @@ class ChannelsLast(Rearranging):
 
 def with_channels_last(pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
     for name in names:
-        pipeline = pipeline.then(name, ChannelsLast(), Place(0, "channels_last"))
+        pipeline = pipeline.then(name, ChannelsLast(), StepId(0, "channels_last"))
     return pipeline
 
 
-class TorchDelivery(Delivery):
+class TorchOutput(OutputConverter):
     def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
         planar = [name for name in names if pipeline.columns[name].layout == "CHW"]
         self._permuted = planar if destination.channels_last else []
         if destination.channels_last and not self._permuted:
             raise ValueError(
-                f"channels_last=True is a memory format for CHW images, but none of {listing(names)} is CHW. "
+                f"channels_last=True is a memory format for CHW images, but none of {format_list(names)} is CHW. "
                 "Add T.ToTensor() or T.PILToTensor()"
             )
         super().__init__(with_channels_last(pipeline, self._permuted), names)

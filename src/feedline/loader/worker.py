@@ -15,7 +15,7 @@ from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.engine.collate import Collation
-from feedline.engine.plan import Batch, Program, has_size_by_batch
+from feedline.engine.plan import Batch, Plan, has_size_by_batch
 from feedline.engine.source import Fetch, Options, Source, counting_fetches
 from feedline.engine.wrappers import step_with_partners
 from feedline.loader.batch_ops import BatchOps
@@ -66,7 +66,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Work:
+class BatchWorker:
     source: Source
     names: Sequence[str]
     options: Options
@@ -81,11 +81,13 @@ class Work:
     batch_ops: BatchOps | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Work, tuple(getattr(self, each.name) for each in fields(self))  # each process plans for itself
+        return BatchWorker, tuple(
+            getattr(self, each.name) for each in fields(self)
+        )  # each process plans for itself
 
     @functools.cached_property
-    def program(self) -> Program:
-        return Program(self.source, self.names, self.options, self.mixing, self.collation)
+    def program(self) -> Plan:
+        return Plan(self.source, self.names, self.options, self.mixing, self.collation)
 
     @functools.cached_property
     def buffers(self) -> Buffers:
@@ -178,14 +180,14 @@ class Work:
         if self._takes_partners and len(inside):
             shared["neighbours"] = self.order.neighbours(inside, job.seed, job.epoch)
             shared["eligible"] = self._eligible_rows
-        samples = self.program.samples(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
-        batch = self.program.batch(samples)
+        context = self.program.make_context(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
+        batch = self.program.batch(context)
         if self.pads:
             batch["valid"] = np.less(positions, length, out=aligned_empty(positions.shape, bool))
             if gaps := self._gaps(job):
                 batch["valid"][np.isin(positions, gaps)] = False
         if self.batch_ops:
-            batch = self.batch_ops(batch, samples)
+            batch = self.batch_ops(batch, context)
         return batch | {ROWS: rows, POSITIONS: inside} if self.marks else batch
 
 

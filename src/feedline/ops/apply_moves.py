@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.lazy import require
-from feedline.core.errors import DataError, renumbering
+from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Kind
 from feedline.ops.arguments import PILLOW_NUMBERS, Filter
@@ -25,7 +25,7 @@ from feedline.ops.moves import (
 )
 from feedline.ops.pixel_ops import edit_batch, edited_planes, fill_of
 
-_MOST_DISPLACED = 1 << 20  # pixels whose fields are held at once
+_MAX_DISPLACED = 1 << 20  # pixels whose fields are held at once
 
 
 def require_blendable(spec: Spec, remedy: str) -> None:
@@ -146,7 +146,7 @@ def moved(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
         return images
     results = []
     for row in range(len(images)):
-        with renumbering([row]):
+        with renumber_errors([row]):
             results.append(moved(images[row : row + 1], [move.of_sample(row) for move in moves])[0])
     return np.stack(results) if np.ndim(moves[-1].height) == np.ndim(moves[-1].width) == 0 else results
 
@@ -216,7 +216,7 @@ def _warped(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
 
 def _displaced(images: Array, move: DisplaceMove) -> Array:
     out, fill = np.empty(images.shape, images.dtype), np.full(images.shape[3], move.fill, images.dtype)
-    step = max(_MOST_DISPLACED // (images.shape[1] * images.shape[2]), 1)
+    step = max(_MAX_DISPLACED // (images.shape[1] * images.shape[2]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(images), step)):
         fields = displacements(replace(move, seeds=move.seeds[rows]))
         out[rows] = displaced(images[rows], fields, move.filter, fill)

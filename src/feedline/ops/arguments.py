@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 from feedline.batch.user_values import is_tensor
 from feedline.core.spec import BoxFormat
 
-MOST_PIXELS_A_SIDE = 1 << 16
+MAX_PIXELS_A_SIDE = 1 << 16
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 _TYPE_ERRORS = ("_type", "is_instance_of", "sequence_str", "none_required")
 
@@ -81,12 +81,12 @@ Finite: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
 Positive: TypeAlias = Annotated[Finite, Field(gt=0)]
 Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1), meaning("a number from 0 to 1")]
 Count: TypeAlias = Annotated[int, Field(gt=0), meaning("an int above 0")]
-Side: TypeAlias = Annotated[int, Field(gt=0, le=MOST_PIXELS_A_SIDE)]
-Margin: TypeAlias = Annotated[int, Field(ge=0, le=MOST_PIXELS_A_SIDE)]
+Side: TypeAlias = Annotated[int, Field(gt=0, le=MAX_PIXELS_A_SIDE)]
+Margin: TypeAlias = Annotated[int, Field(ge=0, le=MAX_PIXELS_A_SIDE)]
 
 Size: TypeAlias = Annotated[
     Side | Annotated[Sequence[Side], Field(min_length=1, max_length=2)],
-    meaning(f"an int from 1 to {MOST_PIXELS_A_SIDE}, or two of them: (height, width)"),
+    meaning(f"an int from 1 to {MAX_PIXELS_A_SIDE}, or two of them: (height, width)"),
 ]
 Padding: TypeAlias = Annotated[
     Margin | Annotated[Sequence[Margin], Field(min_length=1, max_length=4), AfterValidator(_not_three)],

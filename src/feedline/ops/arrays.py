@@ -16,7 +16,7 @@ from feedline.ops.arguments import DType, checked, meaning
 from feedline.ops.conversion import c_cast
 from feedline.ops.transform import Transform
 
-MOST_PADDED_ELEMENTS = 1 << 31
+MAX_PADDED_ELEMENTS = 1 << 31
 
 Scalar: TypeAlias = Annotated[
     bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | float | str | bytes,
@@ -239,8 +239,8 @@ class PadEnd(Transform):
     pad_value: Scalar | None = None
 
     def _check(self) -> None:
-        if math.prod(filter(None, self.pad_shape[:64])) > MOST_PADDED_ELEMENTS:
-            raise ValueError(f"PadEnd: pad_shape is over the limit of {MOST_PADDED_ELEMENTS:,} elements")
+        if math.prod(filter(None, self.pad_shape[:64])) > MAX_PADDED_ELEMENTS:
+            raise ValueError(f"PadEnd: pad_shape is over the limit of {MAX_PADDED_ELEMENTS:,} elements")
 
     def spec(self, spec: Spec) -> Spec:
         if not spec.shape:

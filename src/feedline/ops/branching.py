@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from feedline.batch.column import Column, merge
-from feedline.batch.context import Draws, Samples
+from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, either
 from feedline.ops.step import Example, Operation, Specs, Stage, Step, infer_chain, run_chain
@@ -89,9 +89,9 @@ class RoutedStep(Branching):
     def repeats(self) -> bool:
         return self.op._in_any_order
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_foreign: bool) -> bool:
         return all(
-            functools.reduce(lambda foreign, step: step.gives_foreign(foreign), branch, given_foreign)
+            functools.reduce(lambda foreign, step: step.gives_user_objects(foreign), branch, given_foreign)
             for branch in self.branches
         )
 
@@ -121,41 +121,41 @@ class RoutedStep(Branching):
         if len(covering) < max(len(first), len(second)):
             one, other = (" and ".join(map(str, specs)) for specs in (first, second))
             raise DataError(
-                f"{self.place.title}: some samples would become {one} and others {other}, which cannot share "
+                f"{self.id.title}: some samples would become {one} and others {other}, which cannot share "
                 "a batch. Move the step that changes the dtype or layout out of the container"
             )
         return covering
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        stays_foreign = self.gives_foreign(all(column.foreign for column in columns))
-        rounds = self.op._route(samples.draws(self.place.key), samples.epoch)
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        stays_foreign = self.gives_user_objects(all(column.user_objects for column in columns))
+        rounds = self.op._route(context.draws(self.id.key), context.epoch)
         if self.whole_batch:
             rounds = [np.full_like(choices, choices[0]) for choices in rounds]
         for some_rounds in [[each] for each in rounds] if self._joins_between_rounds else [rounds]:
-            columns = self._run_rounds(some_rounds, columns, samples)
-        with samples.blaming(self.place.title):
-            return columns if stays_foreign else [column.adopted() for column in columns]
+            columns = self._run_rounds(some_rounds, columns, context)
+        with context.error_context(self.id.title):
+            return columns if stays_foreign else [column.to_numpy() for column in columns]
 
     @functools.cached_property
     def _joins_between_rounds(self) -> bool:
         """Whether samples that have had different steps can share a batch, which keeps batches large."""
         return bool(self.inputs) and not any(
-            step.gives_foreign(True) or step.loosened().inputs != step.loosened().outputs
+            step.gives_user_objects(True) or step.loosened().inputs != step.loosened().outputs
             for branch in self.branches
             for step in branch
         )
 
     def _run_rounds(
-        self, rounds: list[Array], columns: Sequence[Column], samples: Samples
+        self, rounds: list[Array], columns: Sequence[Column], context: BatchContext
     ) -> Sequence[Column]:
         choices, *later = rounds
         pieces = []
         for number, chain in enumerate(self.chains):
             if len(rows := np.flatnonzero(choices == number)):
-                chosen = samples.take(rows)
+                chosen = context.take(rows)
                 outputs = run_chain(chain, [column.take(rows) for column in columns], chosen)
                 if later:
                     outputs = self._run_rounds([each[rows] for each in later], outputs, chosen)
                 pieces.append([(rows, output) for output in outputs])
-        with samples.blaming(self.place.title):
-            return [merge(parts, samples.buffers) for parts in zip(*pieces, strict=True)]
+        with context.error_context(self.id.title):
+            return [merge(parts, context.buffers) for parts in zip(*pieces, strict=True)]

@@ -53,7 +53,7 @@ HueJitter: TypeAlias = Annotated[
     meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
 ]
 
-_MOST_JPEG_SIDE = 65500
+_MAX_JPEG_SIDE = 65500
 _Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
 
 
@@ -429,8 +429,8 @@ class JPEG(Transform):
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=False)
-        if any((side or 0) > _MOST_JPEG_SIDE for side in image_axes(spec)):
-            raise DataError(f"{spec} is over the {_MOST_JPEG_SIDE:,} pixels a side that a JPEG can have")
+        if any((side or 0) > _MAX_JPEG_SIDE for side in image_axes(spec)):
+            raise DataError(f"{spec} is over the {_MAX_JPEG_SIDE:,} pixels a side that a JPEG can have")
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Draws, Samples
+from feedline.batch.context import BatchContext, Draws
 from feedline.batch.lazy import Gather
 from feedline.core.checks import whole_number
 from feedline.core.errors import DataError, RowError
@@ -17,10 +17,10 @@ from feedline.core.spec import Array, image_axes, is_image, resized
 from feedline.ops.arguments import Finite, Fraction, meaning
 from feedline.ops.branching import Branching, RoutedStep, Router
 from feedline.ops.python import Lambda
-from feedline.ops.step import Binder, Example, Operation, Place, Specs, Step, infer_chain, run_chain
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step, StepId, infer_chain, run_chain
 from feedline.ops.value import TakesP, name_of
 
-MOST_NESTING = 32
+MAX_NESTING = 32
 STEP_SCHEMA = {"title": "a step"}
 
 Steps: TypeAlias = Annotated[
@@ -42,8 +42,8 @@ def as_operations(steps: Sequence[Any], owner: str) -> tuple[Operation, ...]:
     return tuple(step if isinstance(step, Operation) else Lambda(step) for step in steps)
 
 
-def bind_all(operations: Sequence[Operation], binder: Binder) -> tuple[Step, ...]:
-    return tuple(step for operation in operations for step in operation._bind(binder))
+def bind_all(operations: Sequence[Operation], keys: KeyAllocator) -> tuple[Step, ...]:
+    return tuple(step for operation in operations for step in operation._bind(keys))
 
 
 class Container(Operation):
@@ -51,9 +51,9 @@ class Container(Operation):
 
     def _check(self) -> None:
         object.__setattr__(self, "transforms", as_operations(self.transforms, type(self).__name__))
-        if self._depth() > MOST_NESTING:
+        if self._depth() > MAX_NESTING:
             raise ValueError(
-                f"{type(self).__name__}: containers nest over {MOST_NESTING} deep. Use a flat list"
+                f"{type(self).__name__}: containers nest over {MAX_NESTING} deep. Use a flat list"
             )
 
     def _depth(self) -> int:
@@ -67,15 +67,15 @@ class Compose(Container):
     def random(self) -> bool:
         return any(step.random for step in self.transforms)
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        return bind_all(self.transforms, binder)
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        return bind_all(self.transforms, keys)
 
 
 class _Router(Container, Router):
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        place = binder.place(self, name_of(self))
-        branches = tuple(bind_all(branch, binder) for branch in self._branches())
-        return [RoutedStep(place, self, branches, whole_batch=binder.whole_batch)]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        step_id = keys.allocate(self, name_of(self))
+        branches = tuple(bind_all(branch, keys) for branch in self._branches())
+        return [RoutedStep(step_id, self, branches, whole_batch=keys.whole_batch)]
 
     def _branches(self) -> Sequence[Sequence[Operation]]:
         return [[step] for step in self.transforms]
@@ -146,11 +146,11 @@ class ByEpoch(Router):
         meaning("a dict from the first epoch to a step or a list of them"),
     ]
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        place = binder.place(self, name_of(self))
-        branches = [bind_all(steps, binder) for _, steps in self.schedule]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        step_id = keys.allocate(self, name_of(self))
+        branches = [bind_all(steps, keys) for _, steps in self.schedule]
         before = [()] if self.schedule[0][0] else []
-        return [RoutedStep(place, self, (*before, *branches), whole_batch=binder.whole_batch)]
+        return [RoutedStep(step_id, self, (*before, *branches), whole_batch=keys.whole_batch)]
 
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
         return [np.full(len(draws), sum(0 < first <= epoch for first, _ in self.schedule))]
@@ -159,9 +159,9 @@ class ByEpoch(Router):
 class KeepsGeometry(Compose):
     """Steps of your own that move no pixel, so that targets may stay as they are. The size is checked."""
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        steps = bind_all(self.transforms, binder)
-        return [SizeKeepingStep(Place(0, steps[-1].place.title), self, (steps,))]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        steps = bind_all(self.transforms, keys)
+        return [SizeKeepingStep(StepId(0, steps[-1].id.title), self, (steps,))]
 
 
 def keeps_geometry(step: Callable[..., Any] | Sequence[Callable[..., Any]]) -> Operation:
@@ -175,25 +175,25 @@ class SizeKeepingStep(Branching):
     def random(self) -> bool:
         return any(step.random for step in self.branches[0])
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_foreign: bool) -> bool:
         return functools.reduce(
-            lambda foreign, step: step.gives_foreign(foreign), self.branches[0], given_foreign
+            lambda foreign, step: step.gives_user_objects(foreign), self.branches[0], given_foreign
         )
 
     def infer(self, inputs: Specs, example: Example) -> Self:
         steps = tuple(infer_chain(self.branches[0], inputs, example))
         if len(inputs) != len(steps[-1].outputs) or not all(map(is_image, inputs + steps[-1].outputs)):
             raise DataError(
-                f"{self.place.title}: a step that keeps geometry gives one image for each that it takes"
+                f"{self.id.title}: a step that keeps geometry gives one image for each that it takes"
             )
         pairs = zip(inputs, steps[-1].outputs, strict=True)
         outputs = tuple(resized(made, *image_axes(given)[:2]) for given, made in pairs)
         return replace(self, branches=(steps,), inputs=inputs, outputs=outputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.place.title):
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
             before = [image_sizes(column) for column in columns]
-            results = run_chain(self.chains[0], columns, samples)
+            results = run_chain(self.chains[0], columns, context)
             for old, new in zip(before, map(image_sizes, results), strict=True):
                 for row in np.flatnonzero((old != new).any(axis=1)).tolist():
                     sizes = ("x".join(map(str, each[row])) for each in (old, new))
@@ -226,9 +226,9 @@ class Views(Container):
     def random(self) -> bool:
         return any(view.random for view in self.transforms)
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        place = binder.place(self, name_of(self))
-        return [_ViewsStep(place, self, tuple(bind_all([view], binder) for view in self.transforms))]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        step_id = keys.allocate(self, name_of(self))
+        return [_ViewsStep(step_id, self, tuple(bind_all([view], keys) for view in self.transforms))]
 
 
 @dataclass(frozen=True)
@@ -242,14 +242,16 @@ class _ViewsStep(Branching):
         outputs = tuple(spec for branch in branches for spec in branch[-1].outputs)
         return replace(self, branches=branches, inputs=inputs, outputs=outputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.place.title):
-            shared = [replace(_read_once(column, samples), owned=False) for column in columns]
-        outputs = [output for chain in self.chains for output in run_chain(chain, shared, samples)]
-        with samples.blaming(self.place.title):
-            return [output.adopted() for output in outputs]
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
+            shared = [replace(_read_once(column, context), owned=False) for column in columns]
+        outputs = [output for chain in self.chains for output in run_chain(chain, shared, context)]
+        with context.error_context(self.id.title):
+            return [output.to_numpy() for output in outputs]
 
 
-def _read_once(column: Column, samples: Samples) -> Column:
+def _read_once(column: Column, context: BatchContext) -> Column:
     """Files are read here, for all the views. Rows in memory can stay where they are."""
-    return column if isinstance(column.values, Gather) or column.foreign else column.loaded(samples.buffers)
+    return (
+        column if isinstance(column.values, Gather) or column.user_objects else column.load(context.buffers)
+    )

@@ -205,7 +205,7 @@ class ToPIL(Transform):
     """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
 
     _column_by_column = _keeps_geometry = True
-    _gives_foreign = True
+    _gives_user_objects = True
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)

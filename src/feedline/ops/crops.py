@@ -26,12 +26,12 @@ from feedline.ops.arguments import (
     range_of,
 )
 from feedline.ops.geometric import Geometric, RandomGeometric
-from feedline.ops.image import Lengths, as_hwc, colour, from_hwc, height_and_width, require_image
-from feedline.ops.moves import Frame, at_least
+from feedline.ops.image import Lengths, as_hwc, check_color, from_hwc, height_and_width, require_image
+from feedline.ops.moves import MoveBuilder, at_least
 from feedline.ops.transform import Transform
 from feedline.ops.value import TakesP
 
-_MOST_ATTEMPTS = 10
+_MAX_ATTEMPTS = 10
 
 
 def _margins(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
@@ -52,10 +52,15 @@ class Pad(Geometric):
     fill: BorderFill = 0
     padding_mode: PaddingMode = "constant"
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         left, top, right, bottom = _margins(self.padding)
-        frame.pad(
-            top, left, top + frame.height + bottom, left + frame.width + right, self.fill, self.padding_mode
+        builder.pad(
+            top,
+            left,
+            top + builder.height + bottom,
+            left + builder.width + right,
+            self.fill,
+            self.padding_mode,
         )
 
 
@@ -70,10 +75,10 @@ class PadTo(Geometric):
         if self.size is None and self.multiple is None:
             raise ValueError("PadTo: give size, multiple or both")
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         (tall, wide), step = pair(self.size or 1), self.multiple or 1
-        height, width = at_least(frame.height, tall), at_least(frame.width, wide)
-        frame.pad(0, 0, height + -height % step, width + -width % step, self.fill)
+        height, width = at_least(builder.height, tall), at_least(builder.width, wide)
+        builder.pad(0, 0, height + -height % step, width + -width % step, self.fill)
 
 
 class RandomCrop(RandomGeometric):
@@ -95,7 +100,7 @@ class RandomCrop(RandomGeometric):
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        colour("fill", fill_for("image", self.fill) or 0, spec)
+        check_color("fill", fill_for("image", self.fill) or 0, spec)
         (height, width, _), (tall, wide) = image_axes(Pad(self.padding or 0).spec(spec)), pair(self.size)
         if not self.pad_if_needed and ((height or tall) < tall or (width or wide) < wide):
             raise DataError(
@@ -104,33 +109,33 @@ class RandomCrop(RandomGeometric):
             )
         return super().spec(spec)
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        corners = self._attempts(frame, draws)
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        corners = self._attempts(builder, draws)
         if not (self._looks_at and len(draws)):
-            frame.crop(*corners[0], *pair(self.size))
+            builder.crop(*corners[0], *pair(self.size))
         elif draws._chosen is None:
             raise ValueError(f"{self!r} needs a mask to look at. Declare one with with_targets")
         else:
             top, left = np.array(corners)[draws._chosen, :, np.arange(len(draws))].T
-            frame.crop(top, left, *pair(self.size))
+            builder.crop(top, left, *pair(self.size))
 
-    def _attempts(self, frame: Frame, draws: Draws) -> list[tuple[Array, Array]]:
+    def _attempts(self, builder: MoveBuilder, draws: Draws) -> list[tuple[Array, Array]]:
         """Pad the frame, and draw the top and left of each window that may be kept."""
         (left, top, right, bottom), (tall, wide) = _margins(self.padding), pair(self.size)
-        height, width = top + frame.height + bottom, left + frame.width + right
+        height, width = top + builder.height + bottom, left + builder.width + right
         if self.padding and self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"):
-            frame.pad(top, left, height, width, self.fill, self.padding_mode)  # which the next one mirrors
+            builder.pad(top, left, height, width, self.fill, self.padding_mode)  # which the next one mirrors
             top = left = 0
         down, across = (
             (at_least(tall - height, 0), at_least(wide - width, 0)) if self.pad_if_needed else (0, 0)
         )
         if self.padding or self.pad_if_needed:
-            frame.pad(
+            builder.pad(
                 top + down, left + across, height + 2 * down, width + 2 * across, self.fill, self.padding_mode
             )
         return [
-            (draws.integers(0, frame.height - tall + 1), draws.integers(0, frame.width - wide + 1))
-            for _ in range(_MOST_ATTEMPTS if self._looks_at else 1)
+            (draws.integers(0, builder.height - tall + 1), draws.integers(0, builder.width - wide + 1))
+            for _ in range(_MAX_ATTEMPTS if self._looks_at else 1)
         ]
 
 
@@ -157,10 +162,10 @@ class RandomIoUCrop(RandomGeometric):
     def _looks_at(self) -> Literal["objects"]:
         return "objects"
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         if (windows := draws._chosen) is None and len(draws):
             raise ValueError(f"{self!r} needs objects to look at. Map it over a dataset that has some")
-        frame.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
+        builder.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
 
     def _windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
         """The top, left, height and width for each image, and whether each object stays."""
@@ -187,13 +192,14 @@ class RandomZoomOut(RandomGeometric, TakesP):
     ] = (1.0, 4.0)
     prob: Fraction = 0.5
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         zoom = np.where(draws.chance(self.prob), draws.uniform(*self.side_range), 1)
-        height, width = ((side * zoom).astype(np.int64) for side in (frame.height, frame.width))
+        height, width = ((side * zoom).astype(np.int64) for side in (builder.height, builder.width))
         top, left = (
-            (room * draws.uniform()).astype(np.int64) for room in (height - frame.height, width - frame.width)
+            (room * draws.uniform()).astype(np.int64)
+            for room in (height - builder.height, width - builder.width)
         )
-        frame.pad(top, left, height, width, self.fill)
+        builder.pad(top, left, height, width, self.fill)
 
 
 class CenterCrop(Geometric):
@@ -205,14 +211,14 @@ class CenterCrop(Geometric):
     size: Size
     round_down: bool = False
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         tall, wide = pair(self.size)
-        height, width = at_least(frame.height, tall), at_least(frame.width, wide)
-        frame.pad((height - frame.height) // 2, (width - frame.width) // 2, height, width, None)
+        height, width = at_least(builder.height, tall), at_least(builder.width, wide)
+        builder.pad((height - builder.height) // 2, (width - builder.width) // 2, height, width, None)
         if self.round_down:
-            frame.crop((height - tall) // 2, (width - wide) // 2, tall, wide)
+            builder.crop((height - tall) // 2, (width - wide) // 2, tall, wide)
         else:
-            frame.crop(_centred(height, tall), _centred(width, wide), tall, wide)
+            builder.crop(_centred(height, tall), _centred(width, wide), tall, wide)
 
 
 class RandomHorizontalFlip(RandomGeometric, TakesP):
@@ -222,8 +228,8 @@ class RandomHorizontalFlip(RandomGeometric, TakesP):
 
     _mirrors = True
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        frame.flip(draws.chance(self.prob), vertical=False)
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.flip(draws.chance(self.prob), vertical=False)
 
 
 class RandomVerticalFlip(RandomGeometric, TakesP):
@@ -233,8 +239,8 @@ class RandomVerticalFlip(RandomGeometric, TakesP):
 
     _mirrors = True
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        frame.flip(draws.chance(self.prob), vertical=True)
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.flip(draws.chance(self.prob), vertical=True)
 
 
 class RandomRotate90(RandomGeometric, TakesP):
@@ -242,11 +248,11 @@ class RandomRotate90(RandomGeometric, TakesP):
 
     prob: Fraction = 1.0
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         turns = draws.chance(self.prob) * draws.integers(0, 4)
-        frame.flip((turns == 1) | (turns == 2), vertical=False)
-        frame.flip(turns >= 2, vertical=True)
-        frame.transpose(turns % 2 == 1)
+        builder.flip((turns == 1) | (turns == 2), vertical=False)
+        builder.flip(turns >= 2, vertical=True)
+        builder.transpose(turns % 2 == 1)
 
 
 class FiveCrop(Transform):

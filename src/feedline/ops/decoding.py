@@ -7,24 +7,24 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from pydantic import Field
 
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.io import raw
 from feedline.io.codecs import Decoding, decode, report_flaw
-from feedline.ops.arguments import MOST_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
+from feedline.ops.arguments import MAX_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
 from feedline.ops.image import as_hwc, from_hwc, require_image
 from feedline.ops.transform import Transform
 
 ENCODED = Spec(bytes)
-_LEAST_REDUCED_SIDE = 512
+_MIN_REDUCED_SIDE = 512
 _UNLIKE = (
     'Leave the file out, or say what suits all of them with T.Decode(mode="raw", dtype=..., channels=...).'
 )
 
 Mode: TypeAlias = Literal["RGB", "L", "raw"]
 Reduction: TypeAlias = Annotated[
-    bool | Annotated[int, Field(ge=16, le=MOST_PIXELS_A_SIDE)],  # a smaller number is meant as a factor
+    bool | Annotated[int, Field(ge=16, le=MAX_PIXELS_A_SIDE)],  # a smaller number is meant as a factor
     meaning("True, False or the least side to keep, from 16 pixels"),
 ]
 _Level: TypeAlias = Annotated[int, Field(ge=0, le=255)]
@@ -72,7 +72,7 @@ class Decode(Transform):
 
     @property
     def _decoding(self) -> Decoding:
-        side = _LEAST_REDUCED_SIDE if self.reduce is True else self.reduce
+        side = _MIN_REDUCED_SIDE if self.reduce is True else self.reduce
         background = (self.background,) * 3 if isinstance(self.background, int) else self.background
         return Decoding(
             "L" if self.mode == "L" else "RGB",
@@ -105,10 +105,10 @@ class Decode(Transform):
             return [self._decoded(row, content, report_flaw) for row, content in enumerate(batch)]
         return batch if self.spec(spec) == spec else from_hwc(_grey(as_hwc(batch, spec)), spec)
 
-    def _apply_to(self, samples: Samples, batch: Array, drawn: None, spec: Spec) -> Any:
+    def _apply_to(self, context: BatchContext, batch: Array, drawn: None, spec: Spec) -> Any:
         if not _is_encoded(spec) or type(self).apply is not Decode.apply:
             return self.apply(batch, drawn, spec)
-        return [self._decoded(row, content, partial(samples.warn, row)) for row, content in enumerate(batch)]
+        return [self._decoded(row, content, partial(context.warn, row)) for row, content in enumerate(batch)]
 
     def _decoded(self, row: int, content: bytes | Array, on_flaw: Callable[[str], object]) -> Array:
         try:

@@ -10,7 +10,7 @@ from feedline.batch.context import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.ops.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
-from feedline.ops.image import Erasing, as_hwc, colour, from_hwc, height_and_width, require_image
+from feedline.ops.image import Erasing, as_hwc, check_color, from_hwc, height_and_width, require_image
 from feedline.ops.value import TakesP
 
 
@@ -43,7 +43,7 @@ class RandomErasing(Erasing, TakesP):
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        if self._colour(spec) is None and spec.dtype.kind != "f":
+        if self._fill_color(spec) is None and spec.dtype.kind != "f":
             raise DataError(f"normal noise cannot be stored in {spec.dtype}. Put this step after T.Normalize")
         return spec
 
@@ -58,10 +58,10 @@ class RandomErasing(Erasing, TakesP):
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        return _erased(batch, drawn, spec, self._colour(spec))
+        return _erased(batch, drawn, spec, self._fill_color(spec))
 
-    def _colour(self, spec: Spec) -> Array | None:
-        return None if isinstance(self.value, str) else colour("value", self.value, spec)
+    def _fill_color(self, spec: Spec) -> Array | None:
+        return None if isinstance(self.value, str) else check_color("value", self.value, spec)
 
 
 class Cutout(Erasing):
@@ -72,7 +72,7 @@ class Cutout(Erasing):
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        self._colour(spec)
+        self._fill_color(spec)
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
@@ -81,7 +81,7 @@ class Cutout(Erasing):
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        return _erased(batch, drawn, spec, self._colour(spec))
+        return _erased(batch, drawn, spec, self._fill_color(spec))
 
-    def _colour(self, spec: Spec) -> Array:
-        return colour("fill", self.fill, spec)
+    def _fill_color(self, spec: Spec) -> Array:
+        return check_color("fill", self.fill, spec)

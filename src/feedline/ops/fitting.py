@@ -11,13 +11,13 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Samples
-from feedline.batch.lazy import Files, Spans
+from feedline.batch.context import BatchContext
+from feedline.batch.lazy import ByteRanges, Files
 from feedline.batch.objects import Annotations, as_corners
-from feedline.core.errors import DataError, RowError, renumbering
+from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array, Spec, image_axes, is_image, resized
 from feedline.io import raw
-from feedline.io.decoder import Pictures
+from feedline.io.decoder import BatchDecoder
 from feedline.io.raw import stored_masks
 from feedline.ops import following
 from feedline.ops.apply_moves import moved
@@ -31,7 +31,7 @@ from feedline.ops.targets import Aligned, Mask, Matrix, Objects, Target
 _BINARY = (0, 0), (255, 1)
 
 _HARMLESS_SHARE, _HARMLESS_PIXELS = 0.05, 2
-_MOST_SHARE = 2
+_MAX_SHARE = 2
 _MIN_BOXES_JUDGED = 4
 
 PATHS = Spec(str)
@@ -56,12 +56,12 @@ class MaskReader:
     def _stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
         """Each as HWC, and whether its values are only close to what was saved."""
         if spec != ENCODED:
-            values = column.loaded(buffers).values
+            values = column.load(buffers).values
             assert isinstance(values, list | np.ndarray)
             yield from ((as_hwc(pixels[None], spec)[0], False) for pixels in values)
             return
         for rows, spans in column.spans(buffers):
-            with renumbering(rows):
+            with renumber_errors(rows):
                 yield from stored_masks(
                     spans, buffers, colours=self._by_colour or self.mask.values == "binary"
                 )
@@ -169,7 +169,7 @@ def judge(objects: Annotations, sizes: Array, target: Objects, *, is_stored: boo
     found = misplaced(corners, sides, pixel=not target.normalized)
     read_as = f"box_format={target.box_format!r} and normalized={target.normalized}"
     advice = f"Check that {read_as} are right" if is_stored else f"The function must give {read_as}"
-    in_pixels = target.normalized & (corners > _MOST_SHARE).any(axis=1)
+    in_pixels = target.normalized & (corners > _MAX_SHARE).any(axis=1)
     for number in np.flatnonzero(found.impossible | in_pixels)[:1].tolist():
         problem = (
             "its size is negative or no number"
@@ -232,9 +232,7 @@ class FittingStep(Step):
 
     def __post_init__(self) -> None:
         if self.decode and self.decode.reduce and isinstance(self.op, Aligned):
-            raise DataError(
-                f"{self.place.title} cannot follow {self.decode!r}, which shrinks. Leave reduce out"
-            )
+            raise DataError(f"{self.id.title} cannot follow {self.decode!r}, which shrinks. Leave reduce out")
 
     @property
     def random(self) -> bool:
@@ -260,25 +258,25 @@ class FittingStep(Step):
             made = ENCODED if self.own_decode else resized(stored, *size)
         return replace(self, inputs=inputs, outputs=(made,))
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         image, column = columns[0], files_of(columns[-1], self.inputs[-1])
         turned: dict[int, int] = {}
-        with samples.blaming(self.place.title):
-            sizes = decoded = sizes_of(image, self.decode, samples.buffers, turned)
+        with context.error_context(self.id.title):
+            sizes = decoded = sizes_of(image, self.decode, context.buffers, turned)
             if self.decode and self.decode.reduce:
-                sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), samples.buffers)
+                sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), context.buffers)
         if isinstance(self.op, Matrix):
-            matrices = np.asarray(column.loaded(samples.buffers).values) if len(columns) > 1 else np.eye(3)
+            matrices = np.asarray(column.load(context.buffers).values) if len(columns) > 1 else np.eye(3)
             reduction = np.eye(3) * np.c_[np.rint(sizes / decoded)[:, ::-1], np.ones(len(sizes))][:, None]
             return [Column(with_sizes(matrices @ reduction, *decoded.T), owned=True)]
-        with samples.reading(column.paths).blaming(self.place.title):
+        with context.reading(column.paths).error_context(self.id.title):
             if isinstance(self.op, Mask) and self.classes:
                 stored = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
                 column = Column(
-                    MaskReader(self.op, np.dtype(self.classes)).read(column, stored, samples.buffers)
+                    MaskReader(self.op, np.dtype(self.classes)).read(column, stored, context.buffers)
                 )
             own_turned: dict[int, int] = {}
-            own = sizes_of(column, self.own_decode, samples.buffers, own_turned)
+            own = sizes_of(column, self.own_decode, context.buffers, own_turned)
             if self.is_settled and isinstance(self.op, Objects):  # some tools state the size as it is stored
                 sideways = [
                     row for row, turn in turned.items() if turn > 4 and (own[row] == sizes[row, ::-1]).all()
@@ -289,11 +287,11 @@ class FittingStep(Step):
                 raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
             if not self.is_settled:
                 for row in sorted(turned | own_turned):
-                    own_turn = own_turned.get(row) or self._mask_turn(columns[-1], row, samples.buffers)
+                    own_turn = own_turned.get(row) or self._mask_turn(columns[-1], row, context.buffers)
                     self._check_turns(row, turned.get(row, 1), own_turn, own[row])
         if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
             if self.judges:
-                with samples.blaming(self.place.title):
+                with context.error_context(self.id.title):
                     judge(column.values, sizes, self.op, is_stored=self.judges == "stored")
             return [Column(following.fitted(column.values, self.op, sizes, decoded))]
         if decoded is not sizes:
@@ -356,26 +354,26 @@ def files_of(column: Column, spec: Spec) -> Column:
 def sizes_of(
     column: Column, decode: Decode | None, buffers: Buffers, turned: dict[int, int] | None = None
 ) -> Array:
-    """The height and width of each image, of pixels or as `decode` would give it. See `Pictures.turned`."""
+    """The height and width of each image, of pixels or as `decode` would give it. See `BatchDecoder.turned`."""
     if not decode:
         return image_sizes(column)
     sizes = np.empty((len(column), 2), np.int64)
     for rows, spans in column.spans(buffers):
-        with renumbering(rows):
+        with renumber_errors(rows):
             if decode.mode == "raw":
                 sizes[rows.start : rows.stop] = _raw_sizes(spans, decode)
                 if turned is not None:
                     turns = (raw.orientation_of(spans[row], decode._decoding) for row in range(len(spans)))
                     turned.update((row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1)
                 continue
-            pictures = Pictures(spans, decode._decoding)
+            pictures = BatchDecoder(spans, decode._decoding)
         sizes[rows.start : rows.stop] = np.column_stack([pictures.heights, pictures.widths])
         if turned is not None:
             turned.update((rows[row], orientation) for row, orientation in pictures.turned().items())
     return sizes
 
 
-def _raw_sizes(spans: Spans, decode: Decode) -> Array:
+def _raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
     sizes = np.empty((len(spans), 2), np.int64)
     for row in range(len(spans)):
         try:

@@ -14,9 +14,9 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Draws, Samples
-from feedline.batch.objects import AREA, VISIBLE, Annotations, Outlines, as_corners, has_area, scale_areas
-from feedline.core.errors import DataError, RowError, listing
+from feedline.batch.context import BatchContext, Draws
+from feedline.batch.objects import AREA, VISIBLE, Annotations, Polygons, as_corners, has_area, scale_areas
+from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.ops.apply_moves import displacements, moved
 from feedline.ops.arguments import pair
@@ -31,8 +31,8 @@ from feedline.ops.moves import (
     CropMove,
     DisplaceMove,
     FlipMove,
-    Frame,
     Move,
+    MoveBuilder,
     PadMove,
     ResizeMove,
     TransposeMove,
@@ -40,9 +40,9 @@ from feedline.ops.moves import (
 )
 from feedline.ops.objects import ObjectStep
 from feedline.ops.policies import AugMix, Policy
-from feedline.ops.step import Example, Place, Specs, Step
+from feedline.ops.step import Example, Specs, Step, StepId
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask, Matrix, Objects, Target
-from feedline.ops.transform import Transform, VectorisedStep
+from feedline.ops.transform import BatchedStep, Transform
 
 MATRIX, WITH_SIZE = Spec(np.float32, (3, 3)), Spec(np.float64, (4, 3))
 _UNMOVED = np.eye(3)[None]
@@ -92,8 +92,8 @@ class MatrixFollowing(Transform):
 
     def apply(self, batch: Array, drawn: Draws | None, spec: Spec) -> Array:
         matrices, (height, width, _) = batch[:, :3], batch[:, 3].T.astype(np.int64, order="C")
-        self.op._move(frame := Frame(height, width), drawn or Draws(0, np.arange(len(batch))))
-        for move in frame.moves:
+        self.op._move(builder := MoveBuilder(height, width), drawn or Draws(0, np.arange(len(batch))))
+        for move in builder.moves:
             matrices = matrices @ undoing(move, height, width, len(batch))
             height, width = move.height, move.width
         return with_sizes(matrices, height, width)
@@ -162,16 +162,14 @@ class SwappingStep(Step):
 
     def infer(self, inputs: Specs, example: Example) -> Self:
         if not isinstance(inputs[0], ObjectsSpec) and inputs[0].dtype.kind not in "iu":
-            raise DataError(
-                f"{self.place.title}: it swaps classes, but the mask is {inputs[0]}. Cast it later"
-            )
+            raise DataError(f"{self.id.title}: it swaps classes, but the mask is {inputs[0]}. Cast it later")
         return replace(self, inputs=inputs, outputs=inputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        (flip,) = self.op._moves(samples.draws(self.place.key), 1, 1)
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        (flip,) = self.op._moves(context.draws(self.id.key), 1, 1)
         assert isinstance(flip, FlipMove)
-        with samples.blaming(self.place.title):
-            column = columns[0].loaded(samples.buffers)
+        with context.error_context(self.id.title):
+            column = columns[0].load(context.buffers)
         if isinstance(objects := column.values, Annotations):
             if (labels := objects.fields.get("labels")) is None:
                 return [column]
@@ -248,23 +246,25 @@ class MovingStep(Step):
             require_movable(spec, self.name)
             self._require_followable(spec)
         except DataError as error:
-            raise DataError(f"{self.place.title}: {error}") from None
+            raise DataError(f"{self.id.title}: {error}") from None
         return replace(self, inputs=inputs, outputs=inputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
         assert isinstance(objects, Annotations)
-        with samples.blaming(self.place.title):
-            self.op._move(frame := Frame(*objects.sizes.T.copy()), samples.draws(self.place.key))
+        with context.error_context(self.id.title):
+            self.op._move(builder := MoveBuilder(*objects.sizes.T.copy()), context.draws(self.id.key))
         mirrored, pending = np.zeros(len(objects), bool), None
         height, width = objects.sizes.T
-        for move in frame.moves:
+        for move in builder.moves:
             if isinstance(move, DisplaceMove):
-                objects = _each_displaced(objects, move, samples.buffers)
+                objects = _each_displaced(objects, move, context.buffers)
                 continue
             back = undoing(move, height, width, len(objects))
             pending, height, width = back if pending is None else pending @ back, move.height, move.width
-            if isinstance(move, CropMove | WarpMove) or move is frame.moves[-1]:  # the others cut nothing off
+            if (
+                isinstance(move, CropMove | WarpMove) or move is builder.moves[-1]
+            ):  # the others cut nothing off
                 sizes = np.empty_like(objects.sizes)
                 sizes[:, 0], sizes[:, 1] = height, width
                 kernels.objects.invert(pending, mirrored)
@@ -273,8 +273,8 @@ class MovingStep(Step):
 
     def _require_followable(self, spec: ObjectsSpec) -> None:
         none = np.empty(0, np.int64)
-        self.op._move(frame := Frame(none, none), Draws(0, none))
-        if any(isinstance(move, PadMove) and move.mode in ("reflect", "symmetric") for move in frame.moves):
+        self.op._move(builder := MoveBuilder(none, none), Draws(0, none))
+        if any(isinstance(move, PadMove) and move.mode in ("reflect", "symmetric") for move in builder.moves):
             raise DataError(
                 'its border would show objects that have no box. Pass padding_mode="constant" or "edge"'
             )
@@ -317,10 +317,10 @@ def _displaced(objects: Annotations, move: DisplaceMove, buffers: Buffers) -> An
     fields = {"boxes": np.hstack([corners.min(axis=1), corners.max(axis=1)])}
     if (points := objects.fields.get("keypoints")) is not None:
         fields["keypoints"] = np.concatenate([shifted(points[..., :2]), points[..., 2:]], axis=2)
-    if objects.outlines is not None and len(objects.boxes):
+    if objects.polygons is not None and len(objects.boxes):
         masks = objects.as_dicts(buffers)[0]["masks"].transpose(1, 2, 0)
         masks = moved(masks[None], [replace(move, filter="nearest", fill=0)])[0]
-        objects = replace(objects, outlines=Outlines.of_pixels(masks.transpose(2, 0, 1)))
+        objects = replace(objects, polygons=Polygons.of_pixels(masks.transpose(2, 0, 1)))
     return objects.with_fields(fields).moved(np.eye(3)[None], objects.sizes)
 
 
@@ -340,18 +340,18 @@ class WindowStep(Step):
     def infer(self, inputs: Specs, example: Example) -> Self:
         return replace(self, inputs=inputs, outputs=inputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
         assert isinstance(objects, Annotations)
-        windows, kept = self.op._windows(objects, samples.draws(self.place.key))
-        samples.choices.setdefault(self.place.key, {}).update(
-            zip(samples.positions.tolist(), windows, strict=True)
+        windows, kept = self.op._windows(objects, context.draws(self.id.key))
+        context.choices.setdefault(self.id.key, {}).update(
+            zip(context.positions.tolist(), windows, strict=True)
         )
-        return [Column(objects.kept(kept))]
+        return [Column(objects.keep(kept))]
 
 
 @dataclass(frozen=True)
-class Follower:
+class AttachedTarget:
     """A column that is a target."""
 
     name: str
@@ -370,10 +370,10 @@ class Follower:
         return self.target
 
 
-Followers: TypeAlias = Mapping[str, Follower]
+AttachedTargets: TypeAlias = Mapping[str, AttachedTarget]
 
 
-def guide_of(followers: Followers, kind: str) -> str | None:
+def guide_of(followers: AttachedTargets, kind: str) -> str | None:
     """The mask or the objects that crops look at."""
     wanted = Mask if kind == "mask" else Objects
     return next((name for name, each in followers.items() if isinstance(each.target, wanted)), None)
@@ -421,20 +421,20 @@ def can_be_followed(step: Step) -> bool:
     return is_move(step) or _stays(step)
 
 
-def followed(steps: Sequence[Step], follower: Follower, *, chooses: bool = False) -> list[Step]:
+def followed(steps: Sequence[Step], follower: AttachedTarget, *, chooses: bool = False) -> list[Step]:
     """What a target takes of the image's steps. One that `chooses` decides the crops that look at it."""
     return [each for step in steps for each in _followed(step, follower, chooses)]
 
 
-def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
-    op, place = step.op, replace(step.place, title=f"{step.place.title}, followed by {follower.name!r}")
+def _followed(step: Step, follower: AttachedTarget, chooses: bool) -> list[Step]:
+    op, place = step.op, replace(step.id, title=f"{step.id.title}, followed by {follower.name!r}")
     if isinstance(step, RoutedStep):
         branches = tuple(tuple(followed(branch, follower, chooses=chooses)) for branch in step.branches)
-        return [replace(step, place=place, branches=branches)] if any(branches) else []
+        return [replace(step, id=place, branches=branches)] if any(branches) else []
     if isinstance(follower.target, InstanceNumbers):
         if is_move(step) or (isinstance(step, ObjectStep) and step.op._removes):
             raise DataError(
-                f"{step.place.title}: it would leave {follower.name!r} behind. Put T.InstanceMap after it"
+                f"{step.id.title}: it would leave {follower.name!r} behind. Put T.InstanceMap after it"
             )
     elif step.built_in and isinstance(op, ToDtype):
         return _cast(op, place, follower)
@@ -444,7 +444,7 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         if is_move(step):
             if follower.unmoved_fields:
                 raise DataError(
-                    f"{step.place.title}: it would leave {listing(follower.unmoved_fields)} of {follower.name!r} "
+                    f"{step.id.title}: it would leave {format_list(follower.unmoved_fields)} of {follower.name!r} "
                     "behind, as only 'boxes', 'masks' and 'keypoints' follow the image. Name each entry that you "
                     "want in the fields of Objects, as in fields={'boxes': 'boxes', 'keypoints': 'landmarks'}"
                 )
@@ -463,7 +463,7 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
             if op.random
             else FixedFollowing
         )
-        moving = VectorisedStep(place, kind(op, follower))
+        moving = BatchedStep(place, kind(op, follower))
         if chooses and isinstance(op, RandomCrop) and op._looks_at and isinstance(follower.target, Mask):
             return [_ChoosingStep(place, op, follower.target), moving]
         return [*_swapping(place, op, follower), moving]
@@ -476,10 +476,10 @@ def _followed(step: Step, follower: Follower, chooses: bool) -> list[Step]:
         together = f"give it the targets too, as in map(function, ['image', {follower.name!r}])"
         otherwise = f"drop {follower.name!r} with keep" if isinstance(follower.target, Matrix) else together
         remedy = f"If it moves no pixel, wrap it in fl.keeps_geometry. Otherwise {otherwise}"
-    raise DataError(f"{step.place.title}: the target {follower.name!r} cannot follow it. {remedy}")
+    raise DataError(f"{step.id.title}: the target {follower.name!r} cannot follow it. {remedy}")
 
 
-def _swapping(place: Place, op: object, follower: Follower) -> list[Step]:
+def _swapping(step_id: StepId, op: object, follower: AttachedTarget) -> list[Step]:
     """What a mirror does to the classes of a mask or of objects."""
     target = follower.target
     pairs = (
@@ -488,20 +488,20 @@ def _swapping(place: Place, op: object, follower: Follower) -> list[Step]:
         else follower.class_pairs
     )
     if pairs and isinstance(target, Mask | Objects) and isinstance(op, Geometric) and op._mirrors:
-        return [SwappingStep(place, op, pairs)]
+        return [SwappingStep(step_id, op, pairs)]
     return []
 
 
-def _cast(op: ToDtype, place: Place, follower: Follower) -> list[Step]:
+def _cast(op: ToDtype, step_id: StepId, follower: AttachedTarget) -> list[Step]:
     others = {op._dtype_for("boxes"), op._dtype_for("keypoints")} - {None, "float32"}
     if others and isinstance(follower.target, Objects):
-        raise DataError(f'{place.title}: boxes and keypoints are always float32. Give "others": None')
+        raise DataError(f'{step_id.title}: boxes and keypoints are always float32. Give "others": None')
     kind = {Mask: "mask", Aligned: "aligned"}.get(type(follower.target))
-    return [VectorisedStep(place, TypeCast(dtype))] if kind and (dtype := op._dtype_for(kind)) else []
+    return [BatchedStep(step_id, TypeCast(dtype))] if kind and (dtype := op._dtype_for(kind)) else []
 
 
 class FixedFollowing(Geometric):
-    """The moves of the image's step `op`, with the filter, fill and scale of a `Follower`."""
+    """The moves of the image's step `op`, with the filter, fill and scale of a `AttachedTarget`."""
 
     op: Any
     follower: Any
@@ -513,17 +513,19 @@ class FixedFollowing(Geometric):
     def _looks_at(self) -> Literal["mask", "objects"] | None:
         return self.op._looks_at if isinstance(self.op, Geometric) else None
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         target, scale = self.follower.target, self.follower.scale
         is_mask = isinstance(target, Mask)
         fill = target.fill if target.fill is not None else 0 if target.values == "binary" else _NO_FILL
-        image = Frame(frame.height // scale, frame.width // scale, "mask" if is_mask else "aligned", fill)
+        image = MoveBuilder(
+            builder.height // scale, builder.width // scale, "mask" if is_mask else "aligned", fill
+        )
         self.op._move(image, draws)
         for move in image.moves:
-            move = self._filled(move, frame)
-            frame.add(_adapted(move, scale, "nearest" if is_mask else target.interpolation))
+            move = self._filled(move, builder)
+            builder.add(_adapted(move, scale, "nearest" if is_mask else target.interpolation))
 
-    def _filled(self, move: Move, frame: Frame) -> Move:
+    def _filled(self, move: Move, builder: MoveBuilder) -> Move:
         if vars(move).get("fill") != _NO_FILL:
             return move
         problem = (
@@ -534,7 +536,7 @@ class FixedFollowing(Geometric):
             pass
         elif not isinstance(self.op, CenterCrop):  # which pads only what is too small, and seldom meets that
             raise RowError(0, problem)
-        elif np.any(grows := (move.height > frame.height) | (move.width > frame.width)):
+        elif np.any(grows := (move.height > builder.height) | (move.width > builder.width)):
             raise RowError(int(np.argmax(grows)), problem)
         changes: dict[str, Any] = {"fill": 0}
         return replace(move, **changes)
@@ -576,21 +578,21 @@ class _ChoosingStep(Step):
     def infer(self, inputs: Specs, example: Example) -> Self:
         if inputs[0].dtype not in (np.uint8, np.uint16) or len(inputs[0].shape) != 2:
             raise DataError(
-                f"{self.place.title}: it counts classes in uint8 or uint16, not {inputs[0]}. Cast the mask later"
+                f"{self.id.title}: it counts classes in uint8 or uint16, not {inputs[0]}. Cast the mask later"
             )
         return replace(self, inputs=inputs, outputs=inputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.place.title):
-            column = columns[0].loaded(samples.buffers)
-        frame, chosen = Frame(*image_sizes(column).T), samples.choices.setdefault(self.place.key, {})
-        corners: Array = np.array(self.op._attempts(frame, samples.draws(self.place.key)))
-        for move in frame.moves:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
+            column = columns[0].load(context.buffers)
+        builder, chosen = MoveBuilder(*image_sizes(column).T), context.choices.setdefault(self.id.key, {})
+        corners: Array = np.array(self.op._attempts(builder, context.draws(self.id.key)))
+        for move in builder.moves:
             assert isinstance(move, PadMove)
             corners[:, 0] -= move.top
             corners[:, 1] -= move.left
         masks: Any = column.values
-        for row, position in enumerate(samples.positions.tolist()):
+        for row, position in enumerate(context.positions.tolist()):
             chosen[position] = self._first_mixed(masks[row], corners[..., row].tolist())
         return [column]
 

@@ -9,8 +9,8 @@ from feedline.batch.context import Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, resized
 from feedline.ops.apply_moves import moved, require_blendable
-from feedline.ops.image import Lengths, as_hwc, colour, from_hwc, height_and_width, require_image
-from feedline.ops.moves import DisplaceMove, Frame, Move, PadMove, ResizeMove, WarpMove
+from feedline.ops.image import Lengths, as_hwc, check_color, from_hwc, height_and_width, require_image
+from feedline.ops.moves import DisplaceMove, Move, MoveBuilder, PadMove, ResizeMove, WarpMove
 from feedline.ops.pixel_ops import require_editable_size
 from feedline.ops.step import Step
 from feedline.ops.transform import Transform
@@ -27,16 +27,16 @@ class Geometric(Transform):
 
     @property
     def _looks_at(self) -> Literal["mask", "objects"] | None:
-        """The target that decides where it crops, and says so in `Samples.choices`."""
+        """The target that decides where it crops, and says so in `BatchContext.choices`."""
         return None
 
     @abstractmethod
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         """Which moves it makes may depend on the ints of the frame, but not on what arrays hold."""
 
     def _moves(self, draws: Draws, height: Lengths, width: Lengths) -> list[Move]:
-        self._move(frame := Frame(height, width), draws)
-        return frame.moves
+        self._move(builder := MoveBuilder(height, width), draws)
+        return builder.moves
 
     def _traced(self, spec: Spec) -> list[Move]:
         """Its moves on a batch of no samples, in which whatever may vary is an empty array."""
@@ -82,6 +82,6 @@ def _require_movable(spec: Spec, move: Move) -> None:
     if isinstance(move, WarpMove):
         require_editable_size(spec)
     if isinstance(move, PadMove | WarpMove | DisplaceMove):
-        colour("fill", move.fill, spec)
+        check_color("fill", move.fill, spec)
     if isinstance(move, ResizeMove | WarpMove | DisplaceMove) and move.filter != "nearest":
         require_blendable(spec, 'Cast it, or pass interpolation="nearest"')

@@ -52,7 +52,7 @@ def by_channel(name: str, given: float | Sequence[float], spec: Spec) -> Array:
     return np.broadcast_to(values, (channels,))
 
 
-def colour(name: str, given: float | Sequence[float], spec: Spec) -> Array:
+def check_color(name: str, given: float | Sequence[float], spec: Spec) -> Array:
     """A pixel in the image's dtype, which must be able to hold it."""
     values = by_channel(name, given, spec)
     with np.errstate(all="ignore"):
@@ -106,5 +106,5 @@ class Erasing(Transform):
     _column_by_column = _keeps_geometry = True
 
     @abstractmethod
-    def _colour(self, spec: Spec) -> Array | None:
+    def _fill_color(self, spec: Spec) -> Array | None:
         """What the box is painted with, or None for noise."""

@@ -11,20 +11,18 @@ from pydantic import Field
 
 from feedline import kernels
 from feedline.batch.column import Column
-from feedline.batch.context import Draws, Samples
+from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, known_shape
 from feedline.ops.arguments import Fraction, LabelsGetter, meaning
 from feedline.ops.image import height_and_width, require_image
-from feedline.ops.step import Binder, Step
-from feedline.ops.transform import Transform, VectorisedStep
+from feedline.ops.step import KeyAllocator, Step
+from feedline.ops.transform import BatchedStep, Transform
 from feedline.ops.value import TakesP
 
-MOST_CLASSES = 1 << 28
+MAX_CLASSES = 1 << 28
 
-Classes: TypeAlias = Annotated[
-    int, Field(gt=0, le=MOST_CLASSES), meaning(f"an int from 1 to {MOST_CLASSES:,}")
-]
+Classes: TypeAlias = Annotated[int, Field(gt=0, le=MAX_CLASSES), meaning(f"an int from 1 to {MAX_CLASSES:,}")]
 
 
 Alpha: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9), meaning("a number above 0, from 1e-9 to 1e9")]
@@ -147,8 +145,8 @@ class _Mixing(Transform, TakesP):
         images = np.array(batch[0], order="C")
         return images, self._mix(images, batch[1], drawn, spec)
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        return [_MixingStep(step.place, self) for step in super()._bind(binder)]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        return [_MixingStep(step.id, self) for step in super()._bind(keys)]
 
     def _mix(self, images: Array, labels: Array, drawn: _Mixture, specs: Sequence[Spec]) -> Array:
         """Mix contiguous images in place, and return their labels."""
@@ -208,13 +206,13 @@ def _blend(rows: Array, ring: Array, share: float) -> None:
 
 
 @dataclass(frozen=True)
-class _MixingStep(VectorisedStep):
+class _MixingStep(BatchedStep):
     """Mixes a batch where it lies, if nobody else can see it. That saves the largest copy of a recipe."""
 
     op: _Mixing
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        image, label = (column.loaded(samples.buffers) for column in columns)
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        image, label = (column.load(context.buffers) for column in columns)
         images, labels = image.values, label.values
         if not (
             image.owned
@@ -222,8 +220,8 @@ class _MixingStep(VectorisedStep):
             and images.flags.carray
             and isinstance(labels, np.ndarray)
         ):
-            return super().run([image, label], samples)
+            return super().run([image, label], context)
         specs = image.spec(), label.spec()
-        with samples.blaming(self.place.title):
-            drawn = self.op.draw(samples.draws(self.place.key), specs)
+        with context.error_context(self.id.title):
+            drawn = self.op.draw(context.draws(self.id.key), specs)
             return [image, Column(self.op._mix(images, labels, drawn, specs))]

@@ -12,18 +12,18 @@ from pydantic import Field
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import Draws, Samples
-from feedline.batch.lazy import Framed, views_of
-from feedline.batch.objects import AREA, VISIBLE, Annotations, Outlines, has_area, scale_areas
+from feedline.batch.context import BatchContext, Draws
+from feedline.batch.lazy import RaggedImages, views_of
+from feedline.batch.objects import AREA, VISIBLE, Annotations, Polygons, has_area, scale_areas
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec, known_axes, known_shape, resized
 from feedline.ops.apply_moves import require_blendable
 from feedline.ops.arguments import BorderFill, Fraction, Positive, Side, meaning, range_of
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import as_hwc, require_image
-from feedline.ops.moves import Frame
+from feedline.ops.moves import MoveBuilder
 from feedline.ops.resizing import GREY
-from feedline.ops.step import Binder, Example, Operation, Specs, Step
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 from feedline.ops.value import TakesP, name_of
 
 # What is drawn for a tile, along each axis. Places are in the result's pixels.
@@ -57,10 +57,10 @@ class Partnering(Operation):
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
         raise ValueError(f"{self!r} takes partners from a Dataset. Give it to map")
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        if binder.whole_batch or binder.column is None:
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        if keys.whole_batch or keys.column is None:
             raise ValueError(f"{self!r} takes partners from a Dataset. Give it to map")
-        return [PartnerStep(binder.place(self, name_of(self)), self)]
+        return [PartnerStep(keys.allocate(self, name_of(self)), self)]
 
     @property
     def _first(self) -> Geometric | None:
@@ -98,8 +98,8 @@ class PartnerStep(Step):
     def infer(self, inputs: Specs, example: Example) -> Self:
         return replace(self, inputs=inputs, outputs=inputs)
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        raise RuntimeError(f"{self.place.title} was run with no partners. Please report this")
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        raise RuntimeError(f"{self.id.title} was run with no partners. Please report this")
 
 
 class Mosaic(Partnering, TakesP):
@@ -163,10 +163,10 @@ class Mosaic(Partnering, TakesP):
             tiles, side = column if len(seen) == len(column) else column.take(seen), self.size * scales[name]
             if isinstance(tiles.values, Annotations):
                 joined[name] = Column(_pooled(tiles.values, owners, corners, side))
-            elif isinstance(tiles.values, Framed):
+            elif isinstance(tiles.values, RaggedImages):
                 joined[name] = _painted(tiles.values, owners, corners * scales[name], side, buffers)
             else:
-                joined[name] = _pasted(tiles.loaded(buffers), owners, corners * scales[name], side, buffers)
+                joined[name] = _pasted(tiles.load(buffers), owners, corners * scales[name], side, buffers)
         return joined
 
 
@@ -178,9 +178,9 @@ class MosaicTile(RandomGeometric):
     def __repr__(self) -> str:
         return "its tile of the Mosaic"
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         tiles = (np.empty((0, 7, 2)) if (chosen := draws._chosen) is None else chosen).transpose(1, 2, 0)
-        own = np.array(np.broadcast_arrays(frame.height, frame.width, tiles[0, 0])[:2])
+        own = np.array(np.broadcast_arrays(builder.height, builder.width, tiles[0, 0])[:2])
         size = np.rint(own * tiles[_LONGER_SIDE] / own.max(axis=0)).clip(1).astype(np.int64, order="C")
         origin = (tiles[_ANCHOR] - np.floor(tiles[_SHARE_BEFORE] * size)).astype(np.int64, order="C")
         low, high, start, stop = tiles[_CANVAS_START:].astype(np.int64, order="C")
@@ -190,11 +190,11 @@ class MosaicTile(RandomGeometric):
             np.maximum(stop, start + 1),
         )
         margin = np.maximum(low - start, 0)
-        frame.resize(size[0], size[1], "bilinear")
-        frame.crop(*(low - origin), *(high - low))
+        builder.resize(size[0], size[1], "bilinear")
+        builder.crop(*(low - origin), *(high - low))
         height, width = margin + np.maximum(high, stop) - low
-        frame.pad(margin[0], margin[1], height, width, self.fill)
-        frame.crop(*(start - low + margin), *(stop - start))
+        builder.pad(margin[0], margin[1], height, width, self.fill)
+        builder.crop(*(start - low + margin), *(stop - start))
 
 
 def _is_seen(tiles: Array) -> Array:
@@ -208,7 +208,7 @@ def _pooled(tiles: Annotations, owners: Array, corners: Array, side: int) -> Ann
     return tiles.moved(shifts, sizes).pooled(firsts, sizes[firsts])
 
 
-def _painted(tiles: Framed, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
+def _painted(tiles: RaggedImages, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
     """In planes, as the next kernel likes them."""
     out = buffers.empty((int(owners[-1]) + 1, tiles.views.channels, side, side), np.uint8).transpose(
         0, 2, 3, 1
@@ -273,7 +273,7 @@ class Blend(Partnering, TakesP):
         }
 
     def _blended(self, column: Column, parties: Parties, buffers: Buffers) -> Column:
-        rows: Any = column.loaded(buffers).values
+        rows: Any = column.load(buffers).values
         images = [rows[first] for first in parties.firsts.tolist()]
         for row in _partners(parties).tolist():
             own, weight = rows[row - 1], np.result_type(rows[row].dtype, np.float32).type(parties.drawn[row])
@@ -321,12 +321,12 @@ class CopyPaste(Partnering, TakesP):
         for row in _partners(parties).tolist():
             coins = Draws(int(parties.drawn[row]), np.arange(len(rows[row].boxes))).uniform()
             coins[_is_blank(rows[row])] = np.inf
-            rows[row] = rows[row].kept(coins <= max(coins.min(initial=1), 0.5))
+            rows[row] = rows[row].keep(coins <= max(coins.min(initial=1), 0.5))
             covers[row] = rows[row].as_dicts(buffers)[0]["masks"].any(axis=0)
             rows[row - 1] = _uncovered(rows[row - 1], covers[row], buffers)
         pooled = Column(Annotations.concatenated(rows).pooled(parties.firsts, sizes))
         return {
-            key: pooled if key == name else _overlaid(each.loaded(buffers), covers, parties)
+            key: pooled if key == name else _overlaid(each.load(buffers), covers, parties)
             for key, each in columns.items()
         }
 
@@ -341,16 +341,16 @@ def _partners(parties: Parties) -> Array:
 
 def _is_blank(objects: Annotations) -> Array:
     """A crop may leave a corner of the box, and no pixel to paste."""
-    assert objects.outlines is not None
-    return np.asarray(objects.outlines.traced(objects.sizes[objects.owners]).measured()[0] == 0)
+    assert objects.polygons is not None
+    return np.asarray(objects.polygons.traced(objects.sizes[objects.owners]).measured()[0] == 0)
 
 
 def _uncovered(objects: Annotations, cover: Array, buffers: Buffers) -> Annotations:
     """Of one image, without the pixels of `cover`."""
-    assert objects.outlines is not None
+    assert objects.polygons is not None
     masks = objects.as_dicts(buffers)[0]["masks"].view(bool)
     cut = np.flatnonzero([(mask & cover).any() for mask in masks])
-    rest = Outlines.of_pixels(masks[number] & ~cover for number in cut)
+    rest = Polygons.of_pixels(masks[number] & ~cover for number in cut)
     fields = {
         name: objects.fields[name].copy()
         for name in ("boxes", VISIBLE, "keypoints")
@@ -370,8 +370,8 @@ def _uncovered(objects: Annotations, cover: Array, buffers: Buffers) -> Annotati
         points[cover[y, x] & (points[..., 2] > _HIDDEN), 2] = _HIDDEN
     order = np.arange(len(masks))
     order[cut] = len(masks) + np.arange(len(cut))
-    outlines = Outlines.concatenated([objects.outlines, rest]).take(order)
-    return replace(objects.with_fields(fields), outlines=outlines).kept(fields[VISIBLE] > 0)
+    outlines = Polygons.concatenated([objects.polygons, rest]).take(order)
+    return replace(objects.with_fields(fields), polygons=outlines).keep(fields[VISIBLE] > 0)
 
 
 def _areas(boxes: Array) -> Array:

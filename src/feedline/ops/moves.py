@@ -15,7 +15,7 @@ from feedline.core.spec import Array
 from feedline.ops.arguments import BorderFill, Filter, PaddingMode, fill_for
 from feedline.ops.image import Lengths
 
-Colour: TypeAlias = float | Sequence[float]
+Color: TypeAlias = float | Sequence[float]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Move:
 class PadMove(_Move):
     top: Lengths
     left: Lengths
-    fill: Colour
+    fill: Color
     mode: PaddingMode
 
 
@@ -70,7 +70,7 @@ class ResizeMove(_Move):
 class WarpMove(_Move):
     matrices: Array
     filter: Filter
-    fill: Colour
+    fill: Color
     chosen: Array
     keeps_size: bool
 
@@ -84,7 +84,7 @@ class DisplaceMove(_Move):
     alpha: tuple[float, float]
     sigma: tuple[float, float]
     filter: Filter
-    fill: Colour
+    fill: Color
     scale: int = 1
     """The field is that of an image which is so many times smaller."""
 
@@ -92,10 +92,10 @@ class DisplaceMove(_Move):
 Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | WarpMove | DisplaceMove
 
 
-class Frame:
+class MoveBuilder:
     """A length is an int if it is the same for every image that there could be, and otherwise an array."""
 
-    def __init__(self, height: Lengths, width: Lengths, kind: str = "image", fill: Colour = 0) -> None:
+    def __init__(self, height: Lengths, width: Lengths, kind: str = "image", fill: Color = 0) -> None:
         """`fill` is for new area, unless a step has one for this `kind` of column."""
         self.height, self.width, self._kind, self._fill = height, width, kind, fill
         self.moves: list[Move] = []
@@ -164,7 +164,7 @@ class Frame:
             )
         )
 
-    def _filling(self, given: BorderFill | None) -> Colour:
+    def _filling(self, given: BorderFill | None) -> Color:
         return self._fill if (own := fill_for(self._kind, given)) is None else own
 
     def add(self, move: Move) -> None:

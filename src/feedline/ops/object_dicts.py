@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
-from feedline.batch.objects import MASKS, Annotations, Outlines, counts_of, starts_of
+from feedline.batch.context import BatchContext
+from feedline.batch.objects import MASKS, Annotations, Polygons, counts_of, starts_of
 from feedline.batch.user_values import as_sample, is_dicts, is_empty_list, is_pil
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, is_fixed, known_shape
-from feedline.io.codecs import MOST_PIXELS
+from feedline.io.codecs import MAX_PIXELS
 from feedline.ops.step import Example, Specs, Step
 from feedline.ops.targets import Objects
 
@@ -60,10 +60,10 @@ class ListingStep(PlainStep):
     def explain(self) -> list[str]:
         return ["objects: as dicts"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
         assert isinstance(objects, Annotations)
-        return [Column(objects.as_dicts(samples.buffers), owned=True)]
+        return [Column(objects.as_dicts(context.buffers), owned=True)]
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class EntryStep(PlainStep):
     def explain(self) -> list[str]:
         return [f"objects: taking out {self.key!r}"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         dicts: Any = columns[0].values
-        with samples.blaming(self.place.title):
+        with context.error_context(self.id.title):
             for row, each in enumerate(dicts):
                 if not isinstance(each, Mapping) or self.key not in each:
                     raise RowError(row, f"it has no {self.key!r}, which other rows have. {_CHOOSE}")
-            return [Column([each[self.key] for each in dicts], foreign=True).adopted()]
+            return [Column([each[self.key] for each in dicts], user_objects=True).to_numpy()]
 
 
 @dataclass(frozen=True)
@@ -96,21 +96,21 @@ class GatheringStep(PlainStep):
     def explain(self) -> list[str]:
         return ["objects: from " + ("dicts" if self.inputs == (DICTS,) else "columns")]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (spec,), rows = self.outputs, list[Row]()
         assert isinstance(spec, ObjectsSpec)
-        with samples.blaming(self.place.title):
-            for number, entries in enumerate(self.entries(columns, samples)):
+        with context.error_context(self.id.title):
+            for number, entries in enumerate(self.entries(columns, context)):
                 try:
                     rows.append(_conformed(self.row_of(entries), spec.fields))
                 except DataError as error:
                     raise RowError(number, str(error)) from None
         return [Column(self._joined(rows, spec))]
 
-    def entries(self, columns: Sequence[Column], samples: Samples) -> list[Mapping[str, Any]]:
+    def entries(self, columns: Sequence[Column], context: BatchContext) -> list[Mapping[str, Any]]:
         """For each row, what it has under the fields' names."""
         keys = dict(self.op.fields or ())
-        values: list[Any] = [column.loaded(samples.buffers).values for column in columns]
+        values: list[Any] = [column.load(context.buffers).values for column in columns]
         if self.inputs != (DICTS,):
             return [dict(zip(keys, row, strict=True)) for row in zip(*values, strict=True)]
         dicts = [_by_key(row, given) for row, given in enumerate(values[0])]
@@ -128,7 +128,7 @@ class GatheringStep(PlainStep):
             )
         if "boxes" not in fields and any(map(len, fields.values())):
             raise DataError(
-                f"it has {listing(fields)}, but no 'boxes'. Say where those are, as in fields={{'boxes': 'bbox'}}"
+                f"it has {format_list(fields)}, but no 'boxes'. Say where those are, as in fields={{'boxes': 'bbox'}}"
             )
         for name, values in fields.items() if row.length else ():
             _check_shape(name, values)
@@ -139,7 +139,7 @@ class GatheringStep(PlainStep):
                     f"each object. {_CHOOSE}"
                 )
         if row.length and (absent := [key for name, key in self.op.fields or () if name not in fields]):
-            raise DataError(f"it has boxes, but no {listing(absent)}, which fields names")
+            raise DataError(f"it has boxes, but no {format_list(absent)}, which fields names")
         if row.length and "keypoints" in fields:
             fields["keypoints"] = _with_visibility(fields["keypoints"])
         return row._replace(size=fields["masks"].shape[1:]) if row.length and "masks" in fields else row
@@ -152,13 +152,13 @@ class GatheringStep(PlainStep):
         }
         sizes = np.array([row.size for row in rows], np.int64)
         objects = replace(none, starts=starts_of([row.length for row in rows]), fields=fields, sizes=sizes)
-        if none.outlines is None:
+        if none.polygons is None:
             return objects
-        outlines = Outlines.of_pixels(mask for each in filled for mask in each["masks"])
+        outlines = Polygons.of_pixels(mask for each in filled for mask in each["masks"])
         if self.op.normalized:  # fitting multiplies them with the boxes
             counts = np.diff(outlines.rings[outlines.starts[objects.starts]])
             outlines = replace(outlines, points=outlines.points / sizes[:, ::-1].repeat(counts, axis=0))
-        return replace(objects, outlines=outlines)
+        return replace(objects, polygons=outlines)
 
 
 def single_values(entries: Mapping[str, Any]) -> dict[str, Spec]:
@@ -238,7 +238,8 @@ def _conformed(row: Row, specs: Mapping[str, Spec]) -> Row:
         return row
     if row.fields.keys() != specs.keys():
         raise DataError(
-            f"it has {listing(sorted(row.fields))}, but the column has {listing(specs)}. Give every row the same"
+            f"it has {format_list(sorted(row.fields))}, but the column has "
+            f"{format_list(specs)}. Give every row the same"
         )
     fields = dict(row.fields)
     for name in fields.keys() - {"masks"}:
@@ -285,11 +286,11 @@ class SplittingStep(PlainStep):
     def explain(self) -> list[str]:
         return ["objects: as columns"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
         assert isinstance(objects, Annotations)
         flat = {name: (values, objects.starts) for name, values in objects.fields.items()}
-        if (outlines := objects.outlines) is not None:
+        if (outlines := objects.polygons) is not None:
             rings = outlines.starts[objects.starts]
             flat["masks"] = counts_of(outlines.starts), objects.starts
             flat[RINGS] = counts_of(outlines.rings), rings
@@ -305,20 +306,20 @@ class JoiningStep(PlainStep):
     def explain(self) -> list[str]:
         return ["objects: from columns"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (spec,) = self.outputs
         assert isinstance(spec, ObjectsSpec)
-        with samples.blaming(self.place.title):
-            loaded: list[Any] = [column.loaded(samples.buffers).values for column in columns]
+        with context.error_context(self.id.title):
+            loaded: list[Any] = [column.load(context.buffers).values for column in columns]
             rows = dict(zip(parts_of(spec), loaded, strict=True))
-            for row in range(len(samples)):
+            for row in range(len(context)):
                 if not _is_whole({name: values[row] for name, values in rows.items()}):
                     raise RowError(row, "its objects are damaged. Copy or write the file again")
         sizes = np.array(rows.pop(SIZE))
         flat = {name: np.concatenate(values) for name, values in rows.items()}
         outlines = None
         if "masks" in flat:
-            outlines = Outlines(flat.pop(POINTS), starts_of(flat.pop(RINGS)), starts_of(flat.pop("masks")))
+            outlines = Polygons(flat.pop(POINTS), starts_of(flat.pop(RINGS)), starts_of(flat.pop("masks")))
         starts = starts_of([*map(len, rows["boxes"])])
         return [Column(Annotations(starts, flat, sizes, outlines, spec.box_format, spec.normalized))]
 
@@ -330,8 +331,8 @@ def _is_whole(row: Mapping[str, Array]) -> bool:
     return (
         len(lengths) == 1
         and min(height, width) > 0
-        and height * width <= MOST_PIXELS
-        and all((np.abs(row[name]) <= MOST_PIXELS).all() for name in ("boxes", POINTS) if name in row)
+        and height * width <= MAX_PIXELS
+        and all((np.abs(row[name]) <= MAX_PIXELS).all() for name in ("boxes", POINTS) if name in row)
         and all(
             row[counts].min(initial=0) >= 0 and sum(row[counts].tolist()) == len(row[of])
             for counts, of in nested

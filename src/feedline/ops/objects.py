@@ -10,12 +10,12 @@ from pydantic import Field
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import VISIBLE, Annotations, starts_of
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.ops.arguments import BoxFormatName, Fraction, FromZero, LabelsGetter, Side, meaning
-from feedline.ops.step import Binder, Example, Operation, Specs, Step
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 from feedline.ops.value import name_of
 
 _Clamping = Annotated[
@@ -38,10 +38,10 @@ class ObjectOp(Operation):
             raise ValueError(f"{self!r} acts on a Dataset's objects, or on tv_tensors. Give it to map")
         return super().__call__(*inputs, seed=seed)
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        if binder.whole_batch:
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        if keys.whole_batch:
             raise TypeError(f"batch_ops takes MixUp, CutMix and functions, not {self!r}. Give it to map")
-        return [ObjectStep(binder.place(self, name_of(self)), self)]
+        return [ObjectStep(keys.allocate(self, name_of(self)), self)]
 
     def _spec(self, spec: ObjectsSpec) -> Spec:
         return spec
@@ -69,14 +69,14 @@ class ObjectStep(Step):
             return replace(self, inputs=inputs, outputs=inputs)
         if (needed := self.op._needs) not in spec.fields:
             raise DataError(
-                f"{self.place.title}: it needs {needed}, but these are {spec}. Give the source {needed}=True"
+                f"{self.id.title}: it needs {needed}, but these are {spec}. Give the source {needed}=True"
             )
         return replace(self, inputs=inputs, outputs=(self.op._spec(spec),))
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         if not isinstance(objects := columns[0].values, Annotations):
             return columns
-        return [Column(self.op._apply(objects, samples.buffers), owned=True)]
+        return [Column(self.op._apply(objects, context.buffers), owned=True)]
 
 
 class SanitizeBoundingBoxes(ObjectOp):
@@ -105,7 +105,7 @@ class SanitizeBoundingBoxes(ObjectOp):
         kept &= objects.fields[VISIBLE] >= self.min_visibility
         if self.max_aspect:
             kept &= np.maximum(width, height) <= self.max_aspect * short
-        return objects.kept(kept)
+        return objects.keep(kept)
 
 
 class SanitizeKeyPoints(ObjectOp):
@@ -116,7 +116,7 @@ class SanitizeKeyPoints(ObjectOp):
     _needs, _removes = "keypoints", True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        return objects.kept(objects.fields["keypoints"][..., 2].min(axis=1, initial=1) > 0)
+        return objects.keep(objects.fields["keypoints"][..., 2].min(axis=1, initial=1) > 0)
 
 
 class ClampBoundingBoxes(ObjectOp):
@@ -156,9 +156,9 @@ class BoxesFromMasks(ObjectOp):
     _needs, _removes = "masks", True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        assert objects.outlines is not None
-        areas, boxes = objects.outlines.traced(objects.sizes[objects.owners]).measured()
-        return objects.with_fields({"boxes": boxes}).kept(areas > 0)
+        assert objects.polygons is not None
+        areas, boxes = objects.polygons.traced(objects.sizes[objects.owners]).measured()
+        return objects.with_fields({"boxes": boxes}).keep(areas > 0)
 
 
 class InstanceMap(ObjectOp):
@@ -176,9 +176,9 @@ class InstanceMap(ObjectOp):
         return Spec(np.int32, (None, None))
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Array | list[Array]:
-        assert objects.outlines is not None
+        assert objects.polygons is not None
         sizes, owners = -(-objects.sizes // self.stride), objects.owners
-        runs, origins = objects.outlines.traced(sizes[owners], self.stride), starts_of(sizes.prod(axis=1))
+        runs, origins = objects.polygons.traced(sizes[owners], self.stride), starts_of(sizes.prod(axis=1))
         order = np.argsort(-runs.measured()[0], kind="stable")
         out = buffers.empty((int(origins[-1]),), np.int32)
         runs.paint(out, order, origins[owners[order]], sizes[owners[order], 1], objects.numbers[order] + 1)
@@ -193,7 +193,7 @@ class WithoutMasks(ObjectOp):
         return ObjectsSpec(fields, spec.box_format, spec.normalized)
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        return replace(objects, outlines=None)
+        return replace(objects, polygons=None)
 
 
 class ClampKeyPoints(ObjectOp):

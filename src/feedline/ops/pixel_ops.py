@@ -12,13 +12,13 @@ from feedline.batch.lazy import ImageViews, require, views_of
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.edits import EDIT, ORDERS, Kind
-from feedline.ops.arguments import MOST_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
+from feedline.ops.arguments import MAX_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
 from feedline.ops.image import Lengths, as_hwc, height_and_width, require_image
 from feedline.ops.transform import Transform
 
 _SLACK = 0.25  # beyond 0 and 1: a bicubic step overshoots by less, and normalised pixels by far more
 
-_MOST_WARPED = 1 << 29  # a warp numbers them in 32 bits
+_MAX_WARPED = 1 << 29  # a warp numbers them in 32 bits
 
 FillColour: TypeAlias = Annotated[
     ByChannel | FillByKind | None, meaning("a number, one for each channel, or None for 0")
@@ -145,9 +145,9 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
 
 def require_editable_size(spec: Spec) -> None:
     height, width, _ = image_axes(spec)
-    if max(height or 0, width or 0) > MOST_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MOST_WARPED:
+    if max(height or 0, width or 0) > MAX_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MAX_WARPED:
         raise DataError(
-            f"{spec} is over {MOST_PIXELS_A_SIDE:,} pixels a side or {_MOST_WARPED:,} in all. Resize it first"
+            f"{spec} is over {MAX_PIXELS_A_SIDE:,} pixels a side or {_MAX_WARPED:,} in all. Resize it first"
         )
 
 

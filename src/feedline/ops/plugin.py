@@ -17,7 +17,7 @@ from feedline.ops.arguments import meaning
 from feedline.ops.transform import Transform
 
 MAGIC, VERSION = 0x4C444546, 1
-MOST_AXES = MOST_ARRAYS = 8
+MAX_AXES = MAX_ARRAYS = 8
 _DTYPES = [np.dtype(code) for code in ("?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8")]
 _LAYOUTS: list[Layout | None] = [None, "HWC", "CHW"]
 
@@ -28,14 +28,14 @@ class CArray(ctypes.Structure):
         ("dtype", c_int32),
         ("layout", c_int32),
         ("rank", c_int64),
-        ("shape", c_int64 * MOST_AXES),
+        ("shape", c_int64 * MAX_AXES),
     )
 
     @classmethod
     def of(cls, spec: Spec) -> "CArray":
-        if spec.dtype not in _DTYPES or len(spec.shape) > MOST_AXES:
+        if spec.dtype not in _DTYPES or len(spec.shape) > MAX_AXES:
             raise DataError(
-                f"a plugin takes bools, integers or floats with up to {MOST_AXES} axes, not {spec}"
+                f"a plugin takes bools, integers or floats with up to {MAX_AXES} axes, not {spec}"
             )
         shape = tuple(-1 if length is None else length for length in spec.shape)
         return cls(None, _DTYPES.index(spec.dtype), _LAYOUTS.index(spec.layout), len(shape), shape)
@@ -43,9 +43,7 @@ class CArray(ctypes.Structure):
     def spec(self, *, exact: bool) -> Spec:
         """What a plugin described. Lengths may be left open only while some of the inputs' are."""
         if not (
-            0 <= self.dtype < len(_DTYPES)
-            and 0 <= self.layout < len(_LAYOUTS)
-            and 0 <= self.rank <= MOST_AXES
+            0 <= self.dtype < len(_DTYPES) and 0 <= self.layout < len(_LAYOUTS) and 0 <= self.rank <= MAX_AXES
         ):
             raise DataError(f"describe gave dtype {self.dtype}, layout {self.layout} and rank {self.rank}")
         shape = [length if length >= 0 else None for length in self.shape[: self.rank]]
@@ -61,8 +59,8 @@ class CCall(ctypes.Structure):
         ("count", c_int64),
         ("input_count", c_int32),
         ("output_count", c_int32),
-        ("inputs", CArray * MOST_ARRAYS),
-        ("outputs", CArray * MOST_ARRAYS),
+        ("inputs", CArray * MAX_ARRAYS),
+        ("outputs", CArray * MAX_ARRAYS),
         ("failed_sample", c_int64),
         ("message", c_char * 256),
     )
@@ -169,14 +167,14 @@ class Plugin(Transform):
         return tuple(outputs)
 
     def _described(self, inputs: tuple[Spec, ...]) -> tuple[CCall, tuple[Spec, ...]]:
-        if len(inputs) > MOST_ARRAYS:
-            raise DataError(f"a plugin takes up to {MOST_ARRAYS} inputs, not {len(inputs)}")
+        if len(inputs) > MAX_ARRAYS:
+            raise DataError(f"a plugin takes up to {MAX_ARRAYS} inputs, not {len(inputs)}")
         arrays = tuple(map(CArray.of, inputs))
         call = CCall((self.user_args or "").encode(), None, 0, len(inputs), len(inputs), arrays, arrays)
         if self._operation.describe and (code := self._operation.describe(call)):
             raise DataError(f"{self._failure(call, code)} (given {' and '.join(map(str, inputs))})")
-        if not 1 <= call.output_count <= MOST_ARRAYS:
-            raise DataError(f"describe must give 1 to {MOST_ARRAYS} outputs, not {call.output_count}")
+        if not 1 <= call.output_count <= MAX_ARRAYS:
+            raise DataError(f"describe must give 1 to {MAX_ARRAYS} outputs, not {call.output_count}")
         exact = all(None not in each.shape for each in inputs)
         return call, tuple(each.spec(exact=exact) for each in call.outputs[: call.output_count])
 

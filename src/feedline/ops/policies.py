@@ -18,9 +18,9 @@ from feedline.batch.lazy import take
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, Kind
 from feedline.ops.arguments import WarpInterpolation, fill_for, filter_of, meaning, warp_filter_of
-from feedline.ops.image import Lengths, colour, each
+from feedline.ops.image import Lengths, check_color, each
 from feedline.ops.mixing import Alpha, dirichlet
-from feedline.ops.moves import Frame
+from feedline.ops.moves import MoveBuilder
 from feedline.ops.pixel_ops import FillColour, PixelOp, fill_of
 
 POLICIES = {
@@ -113,7 +113,7 @@ Space: TypeAlias = dict[Kind, Array]
 _BLENDS = (Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS)
 
 
-MOST_OPERATIONS = 100
+MAX_OPERATIONS = 100
 
 Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
 
@@ -209,15 +209,15 @@ class Policy(PixelOp):
         def fill(self) -> FillColour: ...
 
     def _require(self, spec: Spec) -> None:
-        colour("fill", fill_for("image", self.fill) or 0, spec)
+        check_color("fill", fill_for("image", self.fill) or 0, spec)
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         """Its warps alone, for targets to follow."""
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
-        self._write(edits, draws, frame.height, frame.width)
+        self._write(edits, draws, builder.height, builder.width)
         filter = "bilinear" if self.interpolation == "random" else filter_of(self.interpolation)
         for row in edits:
-            frame.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
+            builder.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
 
     def _put(self, edits: Array, chosen: Menu, draws: Draws, height: Lengths, width: Lengths) -> None:
         """Write one row of edits."""
@@ -237,9 +237,7 @@ def _any_of(menu: Menu, draws: Draws) -> Menu:
 class RandAugment(Policy):
     """Apply `num_ops` of 14 operations, drawn with replacement, at one `magnitude` with random signs."""
 
-    num_ops: Annotated[
-        int, Field(ge=0, le=MOST_OPERATIONS), meaning(f"an int from 0 to {MOST_OPERATIONS}")
-    ] = 2
+    num_ops: Annotated[int, Field(ge=0, le=MAX_OPERATIONS), meaning(f"an int from 0 to {MAX_OPERATIONS}")] = 2
     magnitude: Annotated[int, Field(ge=0), meaning("an int from 0")] = 9
     num_magnitude_bins: Bins = 31
     interpolation: WarpInterpolation = "nearest"
@@ -381,7 +379,7 @@ def _parsed(text: str) -> _Config:
         key, number = (group for group in match.groups() if group is not None)
         given[key] = float(number or 1)
     config = _Config(**given)
-    most = len(_KINDS) if config.tweights else MOST_OPERATIONS
+    most = len(_KINDS) if config.tweights else MAX_OPERATIONS
     if config.p > 1 or config.n > most:
         raise ValueError(f"p can be at most 1, and n at most {most}")
     return config

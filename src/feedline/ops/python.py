@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.user_values import (
     as_sample,
     check_layout,
@@ -28,7 +28,7 @@ from feedline.core.errors import DataError, RowError, SampleError
 from feedline.core.files import is_recording, note_files, running_user_code
 from feedline.core.spec import DICTS, Layout, Spec, loose
 from feedline.ops.arguments import meaning
-from feedline.ops.step import Binder, Example, Operation, Specs, Stage, Step
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Stage, Step
 from feedline.ops.value import arguments_of, frozen, given_name
 
 _PACKAGES = ("torchvision.transforms", "timm.data")
@@ -197,8 +197,8 @@ class Lambda(Operation):
         function = named.func if isinstance(named, functools.partial) else named
         return given_name(named) or getattr(function, "__name__", None) or type(function).__name__
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        return [PythonStep(binder.place(self, given_name(self.parts()[0]) or "Lambda"), self)]
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        return [PythonStep(keys.allocate(self, given_name(self.parts()[0]) or "Lambda"), self)]
 
 
 def not_random(function: Any) -> Any:
@@ -285,34 +285,34 @@ class PythonStep(Step):
     def uses_index(self) -> bool:
         return "index" in wants(self.op.lambd, len(self.inputs))
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_foreign: bool) -> bool:
         return True
 
     def explain(self) -> list[str]:
         return PythonRun((self,)).explain()
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        return PythonRun((self,)).run(columns, samples)
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        return PythonRun((self,)).run(columns, context)
 
     def infer(self, inputs: Specs, example: Example) -> Self:
-        columns, samples = example()
-        with samples.blaming(self.place.title):
+        columns, context = example()
+        with context.error_context(self.id.title):
             seen = [
-                DICTS if _are_objects(column, inputs) else column.adopted().spec()
-                for column in self.run(columns, samples)
+                DICTS if _are_objects(column, inputs) else column.to_numpy().spec()
+                for column in self.run(columns, context)
             ]
         return replace(self, inputs=inputs, outputs=tuple(map(loose, seen)), first_row=tuple(seen))
 
-    def caller(self, samples: Samples, layouts: Layouts) -> Callable[[int, Sequence[Any]], Any]:
+    def caller(self, context: BatchContext, layouts: Layouts) -> Callable[[int, Sequence[Any]], Any]:
         """A function of a row and that row's inputs."""
         if call := adapted(self.op.lambd):
             return lambda row, values: call(values, layouts)
         function, wanted = self.op.lambd, wants(self.op.lambd, len(layouts))
-        streams = samples.draws(self.place.key).streams.view(np.uint64).tolist() if "rng" in wanted else []
+        streams = context.draws(self.id.key).streams.view(np.uint64).tolist() if "rng" in wanted else []
         fill: dict[str, Callable[[int], Any]] = {
             "rng": lambda row: np.random.Generator(np.random.PCG64(streams[row])),
-            "epoch": lambda row: samples.epoch,
-            "index": lambda row: int(samples.indices[row]),
+            "epoch": lambda row: context.epoch,
+            "index": lambda row: int(context.indices[row]),
         }
         if not wanted:
             return lambda row, values: function(*values)
@@ -366,15 +366,15 @@ class PythonRun(Stage):
     def results(self) -> list[Specs]:
         return [self.steps[-1].outputs]
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_foreign: bool) -> bool:
         return True
 
     def explain(self) -> list[str]:
         return [f"python: {' > '.join(repr(step.op) for step in self.steps)}"]
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
-        with samples.blaming(self.steps[0].place.title):
-            inputs = [_editable(column, samples) for column in columns]
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.steps[0].id.title):
+            inputs = [_editable(column, context) for column in columns]
         if is_recording():  # native code, such as cv2.imread, opens the files that it is given unseen
             note_files(
                 value
@@ -383,10 +383,10 @@ class PythonRun(Stage):
                 if isinstance(value, str) and os.path.isfile(value)
             )
         with running_user_code():
-            return self._run_rows(inputs, [column.layout for column in columns], samples)
+            return self._run_rows(inputs, [column.layout for column in columns], context)
 
     def _run_rows(
-        self, inputs: Sequence[list[Any]], layouts: list[Layout | None], samples: Samples
+        self, inputs: Sequence[list[Any]], layouts: list[Layout | None], context: BatchContext
     ) -> list[Column]:
         callers: list[Callable[[int, Sequence[Any]], Any]] = []
         expected: list[Specs] = []
@@ -394,21 +394,21 @@ class PythonRun(Stage):
         for row, values in enumerate(zip(*inputs, strict=True)):
             for number, step in enumerate(self.steps):
                 if not row:
-                    callers.append(step.caller(samples, layouts))
-                given, values = values, _called(step, callers[number], row, values, samples)
+                    callers.append(step.caller(context, layouts))
+                given, values = values, _called(step, callers[number], row, values, context)
                 try:
                     if not row:
                         expected.append(step.results_for(given, layouts, values))
                         layouts = [spec.layout for spec in expected[number]]
                     _check_results(values, expected[number], step.op.layout)
                 except (DataError, TypeError) as error:
-                    raise samples.error(row, error, step.place.title) from None
+                    raise context.error(row, error, step.id.title) from None
                 if len(values) > 1 and step is not self.steps[-1]:
                     values = tuple(map(private_copy, values))  # they may be one array, or views of it
             results.append([*map(private_copy, values)])  # the function may reuse what it returned
         dicts = {number for number, spec in enumerate(self.steps[-1].outputs) if spec == DICTS}
         return [
-            Column(list(values), layouts[number], foreign=number not in dicts, owned=True)
+            Column(list(values), layouts[number], user_objects=number not in dicts, owned=True)
             for number, values in enumerate(zip(*results, strict=True))
         ]
 
@@ -418,18 +418,18 @@ def _called(
     call: Callable[[int, Sequence[Any]], Any],
     row: int,
     values: Sequence[Any],
-    samples: Samples,
+    context: BatchContext,
 ) -> tuple[Any, ...]:
     try:
         result = call(row, values)
     except Exception as error:
         # Whatever sample a feedline call inside the function has named, it is this one that is bad.
         if type(error) in (DataError, RowError, SampleError):
-            raise samples.error(row, error, step.place.title) from error
-        error.add_note(f"In {step.place.title}, on {samples.name(row)}")
+            raise context.error(row, error, step.id.title) from error
+        error.add_note(f"In {step.id.title}, on {context.name(row)}")
         raise
     if result is None or (isinstance(result, tuple) and not result):
-        raise samples.error(row, f"it returned {result}. Return the new sample", step.place.title)
+        raise context.error(row, f"it returned {result}. Return the new sample", step.id.title)
     return result if isinstance(result, tuple) else (result,)
 
 
@@ -440,9 +440,9 @@ def _check_results(values: Sequence[Any], first_row: Specs, stated: Layout | Non
         check_layout(value, first, stated=bool(stated))
 
 
-def _editable(column: Column, samples: Samples) -> list[Any]:
-    if not column.foreign:
-        column = column.loaded(samples.buffers)
+def _editable(column: Column, context: BatchContext) -> list[Any]:
+    if not column.user_objects:
+        column = column.load(context.buffers)
     values: Any = column.values
     is_ready = column.owned and (isinstance(values, list) or values.flags.c_contiguous)  # as OpenCV needs
     return list(values if is_ready else map(private_copy, values))

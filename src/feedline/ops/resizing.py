@@ -12,7 +12,7 @@ from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec
-from feedline.io.codecs import MOST_PIXELS
+from feedline.io.codecs import MAX_PIXELS
 from feedline.ops.arguments import (
     BorderFill,
     Finite,
@@ -27,7 +27,7 @@ from feedline.ops.arguments import (
 from feedline.ops.containers import Steps
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import Lengths, each
-from feedline.ops.moves import Frame, Move
+from feedline.ops.moves import Move, MoveBuilder
 
 GREY = 114
 """YOLO's border. On floats it is scaled as the pixels were."""
@@ -85,21 +85,21 @@ class Resize(Geometric):
                 f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}"
             )
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         size: tuple[Lengths, Lengths]
         if self.size is None:
-            most, long = self.max_size or 0, np.maximum(frame.height, frame.width)
-            size = _bounded(*(np.maximum(most * side // long, 1) for side in (frame.height, frame.width)))
+            most, long = self.max_size or 0, np.maximum(builder.height, builder.width)
+            size = _bounded(*(np.maximum(most * side // long, 1) for side in (builder.height, builder.width)))
         elif np.size(self.size) > 1:
             size = pair(self.size)
         else:
-            size = _by_shorter_side(frame, pair(self.size)[0], self.max_size)
-        frame.resize(*size, self.interpolation)
+            size = _by_shorter_side(builder, pair(self.size)[0], self.max_size)
+        builder.resize(*size, self.interpolation)
 
 
-def _by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Lengths, Lengths]:
+def _by_shorter_side(builder: MoveBuilder, short: Lengths, most: int | None) -> tuple[Lengths, Lengths]:
     """The size at which the shorter side is `short`, unless the longer would then exceed `most`."""
-    height, width = frame.height, frame.width
+    height, width = builder.height, builder.width
     long = short * np.maximum(height, width) // np.minimum(height, width)
     if most:
         short, long = (
@@ -109,14 +109,14 @@ def _by_shorter_side(frame: Frame, short: Lengths, most: int | None) -> tuple[Le
     return _bounded(np.where(width <= height, long, short), np.where(width <= height, short, long))
 
 
-def _scaled(frame: Frame, factors: Array) -> tuple[Array, Array]:
-    height, width = ((side * factors).clip(1).astype(np.int64) for side in (frame.height, frame.width))
+def _scaled(builder: MoveBuilder, factors: Array) -> tuple[Array, Array]:
+    height, width = ((side * factors).clip(1).astype(np.int64) for side in (builder.height, builder.width))
     return _bounded(height, width)
 
 
 def _bounded(height: Array, width: Array) -> tuple[Array, Array]:
-    if np.any(too_large := height * width > MOST_PIXELS):
-        problem = f"it would have over {MOST_PIXELS:,} pixels. Pass max_size, or leave it out"
+    if np.any(too_large := height * width > MAX_PIXELS):
+        problem = f"it would have over {MAX_PIXELS:,} pixels. Pass max_size, or leave it out"
         raise RowError(int(np.argmax(too_large)), problem)
     return height, width
 
@@ -135,9 +135,9 @@ class RandomResize(RandomGeometric):
                 f"RandomResize: max_size must be above min_size ({self.min_size}), not {self.max_size}"
             )
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        frame.resize(
-            *_by_shorter_side(frame, draws.integers(self.min_size, self.max_size), None), self.interpolation
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.resize(
+            *_by_shorter_side(builder, draws.integers(self.min_size, self.max_size), None), self.interpolation
         )
 
 
@@ -151,12 +151,12 @@ class RandomShortestSize(RandomGeometric):
     interpolation: Interpolation = "bilinear"
     antialias: Antialias = True
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         sides = np.array(self.min_size, ndmin=1)
-        factors = sides[draws.integers(0, len(sides))] / np.minimum(frame.height, frame.width)
+        factors = sides[draws.integers(0, len(sides))] / np.minimum(builder.height, builder.width)
         if self.max_size:
-            factors = np.minimum(factors, self.max_size / np.maximum(frame.height, frame.width))
-        frame.resize(*_scaled(frame, factors), self.interpolation)
+            factors = np.minimum(factors, self.max_size / np.maximum(builder.height, builder.width))
+        builder.resize(*_scaled(builder, factors), self.interpolation)
 
 
 class ScaleJitter(RandomGeometric):
@@ -167,10 +167,10 @@ class ScaleJitter(RandomGeometric):
     interpolation: Interpolation = "bilinear"
     antialias: Antialias = True
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         wide, tall = pair(self.target_size)
-        factors = np.minimum(tall / frame.height, wide / frame.width) * draws.uniform(*self.scale_range)
-        frame.resize(*_scaled(frame, factors), self.interpolation)
+        factors = np.minimum(tall / builder.height, wide / builder.width) * draws.uniform(*self.scale_range)
+        builder.resize(*_scaled(builder, factors), self.interpolation)
 
 
 class RandomResizedCrop(RandomGeometric):
@@ -182,15 +182,15 @@ class RandomResizedCrop(RandomGeometric):
     interpolation: Interpolation = "bilinear"
     antialias: Antialias = True
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         rects = np.empty(len(draws), kernels.rects.RECT)
         scale, ratio = (self.scale[0], self.scale[1]), (self.ratio[0], self.ratio[1])
         log_ratio = math.log(ratio[0]), math.log(ratio[1])
         kernels.rects.draw_crops(
-            rects, draws.streams, each(frame.height), each(frame.width), scale, ratio, log_ratio
+            rects, draws.streams, each(builder.height), each(builder.width), scale, ratio, log_ratio
         )
-        frame.crop(rects["top"], rects["left"], rects["height"], rects["width"])
-        frame.resize(*pair(self.size), self.interpolation)
+        builder.crop(rects["top"], rects["left"], rects["height"], rects["width"])
+        builder.resize(*pair(self.size), self.interpolation)
 
 
 class Letterbox(Geometric):
@@ -203,15 +203,15 @@ class Letterbox(Geometric):
     fill: BorderFill = GREY
     align: Literal["center", "top_left"] = "center"
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         tall, wide = pair(self.size)
-        scale = np.minimum(tall / frame.height, wide / frame.width)
+        scale = np.minimum(tall / builder.height, wide / builder.width)
         height, width = (
-            np.rint(side * scale).clip(1).astype(np.int64) for side in (frame.height, frame.width)
+            np.rint(side * scale).clip(1).astype(np.int64) for side in (builder.height, builder.width)
         )
-        frame.resize(height, width, "bilinear")
+        builder.resize(height, width, "bilinear")
         top, left = ((tall - height) // 2, (wide - width) // 2) if self.align == "center" else (0, 0)
-        frame.pad(top, left, tall, wide, self.fill)
+        builder.pad(top, left, tall, wide, self.fill)
 
     def _drawn_moves(self, drawn: Any, spec: Spec) -> list[Move]:
         """A direct call knows no earlier steps."""
@@ -231,14 +231,14 @@ class ResizeAndCrop(RandomGeometric):
     def random(self) -> bool:
         return self.align == "random"
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         tall, wide = pair(self.size)
-        scale = np.maximum(tall / frame.height, wide / frame.width)
-        height, width = (np.rint(side * scale).astype(np.int64) for side in (frame.height, frame.width))
-        frame.resize(*_bounded(height, width), self.interpolation)
+        scale = np.maximum(tall / builder.height, wide / builder.width)
+        height, width = (np.rint(side * scale).astype(np.int64) for side in (builder.height, builder.width))
+        builder.resize(*_bounded(height, width), self.interpolation)
         spare = height - tall, width - wide
         top, left = (draws.integers(0, each + 1) if self.random else each // 2 for each in spare)
-        frame.crop(top, left, tall, wide)
+        builder.crop(top, left, tall, wide)
 
     def _drawn_moves(self, drawn: list[Move], spec: Spec) -> list[Move]:
         return drawn if self.random else self._traced(spec)
@@ -264,14 +264,14 @@ class BatchChoice(RandomGeometric):
                 f"Write [T.Resize((side, side)) for side in sides], not {self.transforms!r:.80}"
             )
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         if not len(draws):  # a trace, in which the sizes are not known
             none = np.empty(0, np.int64)
             for move in self.transforms[0]._moves(draws, none, none):
-                frame.add(replace(move, height=none, width=none))
+                builder.add(replace(move, height=none, width=none))
             return
         steps = self._nearest(draws._batch.aspect)
-        steps[draws._one_for_the_batch(len(steps))]._move(frame, draws)
+        steps[draws._one_for_the_batch(len(steps))]._move(builder, draws)
 
     def _nearest(self, aspect: float | None) -> list[Any]:
         if aspect is None:

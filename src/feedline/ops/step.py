@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples, fresh_seed, key_of
+from feedline.batch.context import BatchContext, fresh_seed, hash_key
 from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
 from feedline.core.checks import whole_number
 from feedline.core.errors import DataError
@@ -19,12 +19,12 @@ from feedline.core.spec import Layout, Spec, loose
 from feedline.ops.value import Value
 
 Specs: TypeAlias = tuple[Spec, ...]
-Example: TypeAlias = Callable[[], tuple[Sequence[Column], Samples]]
+Example: TypeAlias = Callable[[], tuple[Sequence[Column], BatchContext]]
 """Reads the first sample. It is called only when a user's step leaves no other way to learn a spec."""
 
 
 @dataclass(frozen=True)
-class Place:
+class StepId:
     key: int
     """Keys the step's draws."""
     title: str
@@ -32,7 +32,7 @@ class Place:
 
 
 @dataclass
-class Binder:
+class KeyAllocator:
     """Counts steps, depth first. A key depends only on earlier steps of the same name and column."""
 
     column: str | None = None
@@ -42,13 +42,13 @@ class Binder:
     given_batch: bool = False
     """The steps are called directly, on a batch of tensors."""
 
-    def place(self, operation: object, name: str) -> Place:
+    def allocate(self, operation: object, name: str) -> StepId:
         counted = name, self.column or "image"
-        key = key_of("step", *counted, self.counts[counted])
+        key = hash_key("step", *counted, self.counts[counted])
         self.counts[counted] += 1
         if self.column is None:
-            return Place(key, repr(operation))
-        return Place(key, f"step {self.counts.total()}, {operation!r} on {self.column!r}")
+            return StepId(key, repr(operation))
+        return StepId(key, f"step {self.counts.total()}, {operation!r} on {self.column!r}")
 
 
 class Operation(Value, ABC):
@@ -60,20 +60,20 @@ class Operation(Value, ABC):
         """Whether the same input can give different outputs."""
 
     @abstractmethod
-    def _bind(self, binder: Binder) -> Sequence["Step"]:
+    def _bind(self, keys: KeyAllocator) -> Sequence["Step"]:
         """The steps that run this at one place in a pipeline."""
 
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
         """Transform one sample. Draws are fresh unless `seed` fixes them. Tensors give tensors."""
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
-        samples = Samples.alone(fresh_seed() if seed is None else whole_number("seed", seed))
+        context = BatchContext.alone(fresh_seed() if seed is None else whole_number("seed", seed))
         if sys.modules.get("torch"):
             from feedline.ops.tensor_calls import called
 
-            results = called(self, inputs, samples)
+            results = called(self, inputs, context)
         else:
-            results = called_on_columns(self._bind(Binder()), inputs, samples, [None] * len(inputs))
+            results = called_on_columns(self._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
         return results if len(results) > 1 else results[0]
 
     def to_json(self) -> str:
@@ -90,7 +90,7 @@ class Stage(ABC):
     """Whether it runs Python for each sample, which threads cannot share out."""
 
     @abstractmethod
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]: ...
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]: ...
 
     @abstractmethod
     def explain(self) -> list[str]:
@@ -101,7 +101,7 @@ class Stage(ABC):
         """Whether it calls users' code, which is given one batch at a time."""
         return False
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_foreign: bool) -> bool:
         """Whether it gives `Column.foreign` values. That may not depend on which samples share a batch."""
         return False
 
@@ -117,7 +117,7 @@ class Stage(ABC):
 
 @dataclass(frozen=True)
 class Step(Stage):
-    place: Place
+    id: StepId
     inputs: Specs = field(default=(), kw_only=True)
     outputs: Specs = field(default=(), kw_only=True)
     """Both are empty in a direct call, where specs are not inferred."""
@@ -170,37 +170,37 @@ def infer_chain(steps: Sequence[Step], inputs: Specs, example: Example) -> list[
 
 def _after(step: Step, example: Example) -> Example:
     @functools.cache
-    def advanced() -> tuple[Sequence[Column], Samples]:
-        columns, samples = example()
-        return run_chain([step], columns, samples), samples
+    def advanced() -> tuple[Sequence[Column], BatchContext]:
+        columns, context = example()
+        return run_chain([step], columns, context), context
 
     return advanced
 
 
-def run_chain(stages: Sequence[Stage], columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+def run_chain(stages: Sequence[Stage], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
     for stage in stages:
-        with samples.timing(stage.heading, stage.holds_gil):
-            columns = stage.run(columns, samples)
+        with context.timing(stage.heading, stage.holds_gil):
+            columns = stage.run(columns, context)
     return columns
 
 
 def called_on_columns(
-    steps: Sequence[Step], inputs: Sequence[Any], samples: Samples, layouts: Sequence[Layout | None]
+    steps: Sequence[Step], inputs: Sequence[Any], context: BatchContext, layouts: Sequence[Layout | None]
 ) -> tuple[Any, ...]:
     """A direct call in which each input is a column. A layout that is None is guessed."""
     given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
     columns = [
-        Column([value], layout or layout_of(value), foreign=True)
+        Column([value], layout or layout_of(value), user_objects=True)
         for value, layout in zip(given, layouts, strict=True)
     ]
-    return tuple(_only_sample(column, samples) for column in run_chain(steps, columns, samples))
+    return tuple(_only_sample(column, context) for column in run_chain(steps, columns, context))
 
 
-def _only_sample(column: Column, samples: Samples) -> Any:
+def _only_sample(column: Column, context: BatchContext) -> Any:
     """The result of a direct call, in memory that the input does not share."""
     values: Any = column.values
     if column.asked_for:
         return values[0]
-    with samples.blaming():
-        values = column.loaded(samples.buffers).values
+    with context.error_context():
+        values = column.load(context.buffers).values
     return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")

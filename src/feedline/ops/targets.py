@@ -13,7 +13,7 @@ from feedline.core.spec import Array
 from feedline.ops.arguments import BoxFormatName, ByChannel, Interpolation, meaning
 from feedline.ops.value import Value
 
-MOST_CLASS = 2**16 - 1
+MAX_CLASS = 2**16 - 1
 
 
 def _value_pairs(given: Any) -> Any:
@@ -24,10 +24,10 @@ def _value_pairs(given: Any) -> Any:
     for key, number in dict(given).items():
         is_colour = isinstance(key, tuple)
         parts = tuple(whole_number("a stored value", part) for part in (key if is_colour else [key]))
-        if len(parts) != (3 if is_colour else 1) or max(parts) > (255 if is_colour else MOST_CLASS):
+        if len(parts) != (3 if is_colour else 1) or max(parts) > (255 if is_colour else MAX_CLASS):
             raise ValueError(f"{key} is neither a stored value nor an RGB colour")
         pairs[parts if is_colour else parts[0]] = whole_number("a class", number)
-    if len({type(key) for key in pairs}) != 1 or max(pairs.values()) > MOST_CLASS:
+    if len({type(key) for key in pairs}) != 1 or max(pairs.values()) > MAX_CLASS:
         raise ValueError("the keys are all numbers or all colours")
     return tuple(sorted(pairs.items()))
 
@@ -54,11 +54,11 @@ class Mask(Value):
             `classes` differ only by left and right.
     """
 
-    fill: Annotated[int, Field(ge=-(2**31), le=MOST_CLASS), meaning("a class number")] | None = None
+    fill: Annotated[int, Field(ge=-(2**31), le=MAX_CLASS), meaning("a class number")] | None = None
     values: Annotated[
         Any,
         BeforeValidator(_value_pairs),
-        meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MOST_CLASS}'),
+        meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MAX_CLASS}'),
     ] = None
     flip_pairs: FlipPairs = None
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import VISIBLE, Annotations, as_corners, in_format, starts_of
 from feedline.batch.tensors import as_tensor
 from feedline.batch.user_values import as_sample, is_pil, layout_of
@@ -34,17 +34,17 @@ from feedline.ops.conversion import (
     TypeCast,
 )
 from feedline.ops.decoding import Decode
-from feedline.ops.following import Follower, followed, moves_pixels, with_sizes
+from feedline.ops.following import AttachedTarget, followed, moves_pixels, with_sizes
 from feedline.ops.mixing import CutMix, MixUp
 from feedline.ops.objects import ClampKeyPoints
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox
-from feedline.ops.step import Binder, Operation, Step, called_on_columns, no_example, run_chain
+from feedline.ops.step import KeyAllocator, Operation, Step, called_on_columns, no_example, run_chain
 from feedline.ops.targets import Mask, Matrix, Objects
 from feedline.ops.transform import Transform
 
 ROW = "row"
-_MOST_COLOURS = 4
+_MAX_COLOURS = 4
 
 _TARGET_KEYS = ("boxes", "masks", "mask", "keypoints")
 
@@ -104,7 +104,7 @@ def layout_of_image(value: Any) -> Layout | None:
         return "HWC"
     if len(shape := tuple(value.shape[-3:])) < 3 or not isinstance(value, torch.Tensor):
         return guess_layout(shape)
-    return "HWC" if not tv_kind(value) and shape[0] > _MOST_COLOURS >= shape[2] else "CHW"
+    return "HWC" if not tv_kind(value) and shape[0] > _MAX_COLOURS >= shape[2] else "CHW"
 
 
 @dataclass
@@ -241,8 +241,8 @@ Kind = TypeVar("Kind", Pixels, Boxes, KeyPoints)
 
 
 class Sample:
-    def __init__(self, inputs: tuple[Any, ...], samples: Samples) -> None:
-        self._inputs, self._samples = hold(inputs), samples
+    def __init__(self, inputs: tuple[Any, ...], context: BatchContext) -> None:
+        self._inputs, self._context = hold(inputs), context
 
     @property
     def inputs(self) -> tuple[Any, ...]:
@@ -252,7 +252,7 @@ class Sample:
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
             if isinstance(step, RoutedStep):
-                for choices in step.op._route(self._samples.draws(step.place.key), 0):
+                for choices in step.op._route(self._context.draws(step.id.key), 0):
                     self.run(step.branches[int(choices[0])])
             elif isinstance(step, PythonStep):
                 self._call(step)
@@ -271,20 +271,20 @@ class Sample:
     def _call(self, step: PythonStep) -> None:
         given = self.inputs
         layouts = [layout_of(value) if is_picture(value) else None for value in given]
-        if (result := step.caller(self._samples, layouts)(0, given)) is None:
-            raise DataError(f"{step.place.title}: it returned None. Return the new sample")
+        if (result := step.caller(self._context, layouts)(0, given)) is None:
+            raise DataError(f"{step.id.title}: it returned None. Return the new sample")
         self._inputs = hold(result if isinstance(result, tuple) else (result,), step.op.layout)
 
     def _transform(self, step: Step) -> None:
         """Boxes and masks go first, as a crop may look at them."""
         if not any(isinstance(value, Held) for _, value in leaves(self._inputs)):
-            raise DataError(f"{step.place.title}: there is no image among its inputs")
+            raise DataError(f"{step.id.title}: there is no image among its inputs")
         if moves_pixels(step):
             self._require_all_can_follow(step)
         for number, boxes in enumerate(self._all(Boxes)):
             self._move_boxes(step, boxes, chooses=not number)
         for number, mask in enumerate(each for each in self._all(Pixels) if each.form == "Mask"):
-            follower = Follower("masks", Mask(fill=_fill_of_masks(step.op)))
+            follower = AttachedTarget("masks", Mask(fill=_fill_of_masks(step.op)))
             self._repaint(followed([step], follower, chooses=not number), mask)
         for points in self._all(KeyPoints):
             self._move_points(step, points)
@@ -296,34 +296,34 @@ class Sample:
         sizes = {value.size for _, value in values if isinstance(value, Held)}
         if len(sizes) > 1:
             raise DataError(
-                f"{step.place.title}: the image, its masks and each canvas_size must be one size, not {sorted(sizes)}"
+                f"{step.id.title}: the image, its masks and each canvas_size must be one size, not {sorted(sizes)}"
             )
         for key, value in values:
             shape = tuple(value.shape) if isinstance(value, torch.Tensor | np.ndarray) else ()
             seems_boxes = not self._all(Boxes) and (key == "bbox" or shape[1:] == (4,))
             if seems_boxes or shape[-2:] in sizes or (shape and key in _TARGET_KEYS):
                 raise DataError(
-                    f"{step.place.title}: it would move the image, but not {repr(key) if key else 'another input'}, "
+                    f"{step.id.title}: it would move the image, but not {repr(key) if key else 'another input'}, "
                     f"which is a plain {type(value).__name__}. Wrap that in one of torchvision.tv_tensors"
                 )
 
-    def _rows(self, positions: Array) -> Samples:
+    def _rows(self, positions: Array) -> BatchContext:
         """Rows at one position get the same draws."""
-        return replace(self._samples, rows=positions, indices=positions, positions=positions)
+        return replace(self._context, rows=positions, indices=positions, positions=positions)
 
     def _repaint(self, steps: Sequence[Step], pixels: Pixels) -> None:
         if not steps:
             return
         count = len(pixels.rows)
         rows = pixels.rows if count else np.zeros((1, *pixels.rows.shape[1:]), pixels.rows.dtype)
-        samples = self._rows(np.arange(len(rows)) * isinstance(steps[0].op, GaussianNoise))
-        column, *others = run_chain(steps, [Column(rows, pixels.layout)], samples)
+        context = self._rows(np.arange(len(rows)) * isinstance(steps[0].op, GaussianNoise))
+        column, *others = run_chain(steps, [Column(rows, pixels.layout)], context)
         if others:
-            raise DataError(f"{steps[0].place.title}: it gives several images, so call it on one image alone")
+            raise DataError(f"{steps[0].id.title}: it gives several images, so call it on one image alone")
         pixels.rows, pixels.layout = self._dense(column)[:count], column.layout
 
     def _dense(self, column: Column) -> Array:
-        return np.asarray(column.loaded(self._samples.buffers).values)
+        return np.asarray(column.load(self._context.buffers).values)
 
     def _edit_image(self, step: Step, image: Pixels) -> None:
         before: tuple[Any, Layout | None] = image.rows.dtype, image.layout
@@ -343,18 +343,18 @@ class Sample:
         if isinstance(step.op, ToDtype):
             boxes.dtype = getattr(torch, step.op._dtype_for("boxes") or "", boxes.dtype)
             return
-        for own in followed([step], Follower("boxes", Objects("xyxy")), chooses=chooses):
+        for own in followed([step], AttachedTarget("boxes", Objects("xyxy")), chooses=chooses):
             own.infer((replace(boxes.objects, box_format="xyxy").spec,), no_example)  # which may refuse it
-            moved = own.run([Column(boxes.objects)], self._samples)[0].values
+            moved = own.run([Column(boxes.objects)], self._context)[0].values
             assert isinstance(moved, Annotations)
             boxes.objects = moved
 
     def _move_points(self, step: Step, points: KeyPoints) -> None:
         if isinstance(step.op, ToDtype):
             points.dtype = getattr(torch, step.op._dtype_for("keypoints") or "", points.dtype)
-        elif steps := followed([step], Follower("keypoints", Matrix())):
+        elif steps := followed([step], AttachedTarget("keypoints", Matrix())):
             unmoved = Column(with_sizes(np.eye(3)[None], *points.size))
-            (back,) = self._dense(run_chain(steps, [unmoved], self._samples)[0])
+            (back,) = self._dense(run_chain(steps, [unmoved], self._context)[0])
             # torchvision's count from the middle of the first pixel, and matrices from its corner.
             places = np.insert(points.points + 0.5, 2, 1, axis=-1) @ np.linalg.inv(back[:3]).T
             points.points = places[..., :2] / places[..., 2:] - 0.5
@@ -381,7 +381,7 @@ class Sample:
                     boxes.clamping_mode = op.clamping_mode
             case objects.ConvertBoundingBoxFormat(normalize=False):
                 for boxes in self._all(Boxes):
-                    boxes.objects = op._apply(boxes.objects, self._samples.buffers)
+                    boxes.objects = op._apply(boxes.objects, self._context.buffers)
             case _:
                 raise ValueError(f"{op!r} acts on a Dataset's objects. Give it to map")
 
@@ -393,7 +393,7 @@ class Sample:
 
     def _sanitize_boxes(self, op: objects.SanitizeBoundingBoxes) -> None:
         boxes = self._only(Boxes, op)
-        left = op._apply(boxes.objects, self._samples.buffers)
+        left = op._apply(boxes.objects, self._context.buffers)
         kept = np.isin(np.arange(boxes.count), left.fields[ROW])
         self._keep_labels(op, kept)
         for mask in self._all(Pixels):
@@ -465,21 +465,21 @@ def _pure(value: Any) -> Any:
     return value.as_subclass(torch.Tensor) if tv_kind(value) else value
 
 
-def called(op: Operation, inputs: tuple[Any, ...], samples: Samples) -> tuple[Any, ...]:
+def called(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
     tensors = [value for _, value in leaves(inputs) if isinstance(value, torch.Tensor)]
-    steps = op._bind(Binder(given_batch=any(each.ndim == 4 for each in tensors)))
+    steps = op._bind(KeyAllocator(given_batch=any(each.ndim == 4 for each in tensors)))
     within = [each for step in steps for each in step.within()]
     gives_tensors = bool(tensors) or any(
         isinstance(each.op, ToImage | ToDtype | ToPureTensor) for each in within
     )
     if _are_one_sample(inputs, within, gives_tensors):
-        (sample := Sample(inputs, samples)).run(steps)
+        (sample := Sample(inputs, context)).run(steps)
         return sample.inputs
     layouts = [
         layout_of_image(each) if isinstance(each, torch.Tensor) and each.ndim == 3 else None
         for each in inputs
     ]
-    results = called_on_columns(steps, inputs, samples, layouts)
+    results = called_on_columns(steps, inputs, context, layouts)
     device = tensors[0].device if tensors else "cpu"
     return tuple(
         as_tensor(each).to(device) if gives_tensors and _is_numbers(each) else each for each in results

@@ -9,12 +9,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from feedline.batch.column import Column, dense_groups, from_dense, merge
-from feedline.batch.context import Draws, Samples
+from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError
 from feedline.core.files import running_user_code
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
 from feedline.ops import value
-from feedline.ops.step import Binder, Example, Operation, Specs, Step
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 
 
 class Transform(Operation):
@@ -30,7 +30,7 @@ class Transform(Operation):
     """Given several columns, a step that is not random does the same to each."""
     _keeps_geometry: ClassVar[bool] = False
     """It moves no pixel, so an image's targets stay as they are."""
-    _gives_foreign: ClassVar[bool] = False
+    _gives_user_objects: ClassVar[bool] = False
     _runs_user_code: ClassVar[bool] = False
     _across_batch: ClassVar[bool] = False
     """It mixes samples, so it is only for a Loader's `batch_ops`."""
@@ -47,7 +47,7 @@ class Transform(Operation):
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
         """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
 
-    def _apply_to(self, samples: Samples, batch: Array, drawn: Any, spec: Spec) -> Any:
+    def _apply_to(self, context: BatchContext, batch: Array, drawn: Any, spec: Spec) -> Any:
         """For a step that warns of samples by name."""
         return self.apply(batch, drawn, spec)
 
@@ -55,17 +55,17 @@ class Transform(Operation):
     def random(self) -> bool:
         return type(self).draw is not Transform.draw
 
-    def _bind(self, binder: Binder) -> Sequence[Step]:
-        if self._across_batch and not (binder.whole_batch or binder.given_batch):
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        if self._across_batch and not (keys.whole_batch or keys.given_batch):
             raise ValueError(
                 f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...), "
                 "or call it on a tensor of images and one of labels"
             )
-        return [VectorisedStep(binder.place(self, value.name_of(self)), self)]
+        return [BatchedStep(keys.allocate(self, value.name_of(self)), self)]
 
 
 @dataclass(frozen=True)
-class VectorisedStep(Step):
+class BatchedStep(Step):
     op: Transform
 
     @property
@@ -80,8 +80,8 @@ class VectorisedStep(Step):
     def runs_python(self) -> bool:
         return not self.built_in or self.op._runs_user_code
 
-    def gives_foreign(self, given_foreign: bool) -> bool:
-        return self.op._gives_foreign
+    def gives_user_objects(self, given_foreign: bool) -> bool:
+        return self.op._gives_user_objects
 
     def explain(self) -> list[str]:
         return [f"batched: {self.op!r}"]
@@ -95,25 +95,25 @@ class VectorisedStep(Step):
             groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
             return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
         except DataError as error:
-            raise DataError(f"{self.place.title}: {error}") from None
+            raise DataError(f"{self.id.title}: {error}") from None
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         try:
             by_column = self._goes_by_column(len(columns))
         except DataError as error:
-            raise DataError(f"{self.place.title}: {error}") from None
+            raise DataError(f"{self.id.title}: {error}") from None
         if by_column:
-            return [output for column in columns for output in self.run([column], samples)]
-        samples = samples.reading(columns[0].paths)
-        with samples.blaming(self.place.title):
-            groups = dense_groups([column.loaded(samples.buffers) for column in columns])
+            return [output for column in columns for output in self.run([column], context)]
+        context = context.reading(columns[0].paths)
+        with context.error_context(self.id.title):
+            groups = dense_groups([column.load(context.buffers) for column in columns])
             pieces = []
             for rows, specs, batches in groups:
                 if rows is None:
-                    return self._run_group(tuple(specs), batches, samples)
-                pieces.append((rows, self._run_group(tuple(specs), batches, samples.take(rows))))
+                    return self._run_group(tuple(specs), batches, context)
+                pieces.append((rows, self._run_group(tuple(specs), batches, context.take(rows))))
             return [
-                merge([(rows, outputs[n]) for rows, outputs in pieces], samples.buffers)
+                merge([(rows, outputs[n]) for rows, outputs in pieces], context.buffers)
                 for n in range(len(pieces[0][1]))
             ]
 
@@ -137,42 +137,44 @@ class VectorisedStep(Step):
     def _argument(self, each_input: Sequence[Any]) -> Any:
         return tuple(each_input) if self.op.several_inputs else each_input[0]
 
-    def _run_group(self, specs: Specs, batches: list[Array], samples: Samples) -> list[Column]:
+    def _run_group(self, specs: Specs, batches: list[Array], context: BatchContext) -> list[Column]:
         spec = self._argument(specs)
         try:
             outputs = self.outputs_for(specs)
-            drawn = self.op.draw(samples.draws(self.place.key), spec) if self.op.random else None
+            drawn = self.op.draw(context.draws(self.id.key), spec) if self.op.random else None
             batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
             with nullcontext() if self.built_in else running_user_code():
-                results = self.op._apply_to(samples, batch, drawn, spec)
+                results = self.op._apply_to(context, batch, drawn, spec)
         except DataError as error:
-            raise self._blamed(error, specs, batches, samples) from error.__cause__
+            raise self._blamed(error, specs, batches, context) from error.__cause__
         except Exception as error:
-            error.add_note(f"In {self.place.title}, on the batch that begins with {samples.name(0)}")
+            error.add_note(f"In {self.id.title}, on the batch that begins with {context.name(0)}")
             raise
         results = results if isinstance(results, tuple) else (results,)
         if not self.built_in:
-            self._check_results(results, outputs, len(samples))
+            self._check_results(results, outputs, len(context))
         columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
-        if self.op._gives_foreign:
-            return [replace(column, foreign=True, owned=True, asked_for=True) for column in columns]
+        if self.op._gives_user_objects:
+            return [replace(column, user_objects=True, owned=True, asked_for=True) for column in columns]
         return columns
 
-    def _blamed(self, error: DataError, specs: Specs, batches: list[Array], samples: Samples) -> DataError:
+    def _blamed(
+        self, error: DataError, specs: Specs, batches: list[Array], context: BatchContext
+    ) -> DataError:
         """The error with its sample's name. If the step names no row, each is tried alone to find it."""
-        if len(samples) == 1:
-            return samples.error(0, error, self.place.title)
-        if error.row is not None and 0 <= error.row < len(samples):
-            return samples.error(error.row, error, self.place.title)
-        for row in range(len(samples)):
+        if len(context) == 1:
+            return context.error(0, error, self.id.title)
+        if error.row is not None and 0 <= error.row < len(context):
+            return context.error(error.row, error, self.id.title)
+        for row in range(len(context)):
             try:
                 self._run_group(
-                    specs, [batch[row : row + 1] for batch in batches], samples.part(row, row + 1)
+                    specs, [batch[row : row + 1] for batch in batches], context.part(row, row + 1)
                 )
             except DataError as alone:
                 return alone
         return DataError(
-            f"{self.place.title}: the batch that begins with {samples.name(0)} fails, though none of its "
+            f"{self.id.title}: the batch that begins with {context.name(0)} fails, though none of its "
             f"samples does alone: {error}"
         )
 
@@ -180,13 +182,13 @@ class VectorisedStep(Step):
         """Later steps and kernels trust `spec`, so a user's transform is held to it."""
         lengths = [len(result) if isinstance(result, list | np.ndarray) else None for result in results]
         if lengths != [count] * len(outputs):
-            raise DataError(f"{self.place.title}: apply must return {len(outputs)} batch(es) of {count} rows")
+            raise DataError(f"{self.id.title}: apply must return {len(outputs)} batch(es) of {count} rows")
         for result, promised in zip(results, outputs, strict=True):
             for sample in result if isinstance(result, list) else result[:1]:
                 dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
                 found = Spec(dtype, np.shape(sample))
                 if either(found, expected := replace(promised, layout=None)) != expected:
                     raise DataError(
-                        f"{self.place.title}: apply gave {found}, but its spec method promises {promised}. "
+                        f"{self.id.title}: apply gave {found}, but its spec method promises {promised}. "
                         "Define spec to say what it gives"
                     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform, o
 
 import numpy as np
 
-from feedline.core.errors import suggestion
+from feedline.core.errors import suggest_name
 from feedline.ops.arguments import checked
 
 Named = TypeVar("Named", bound=Callable[..., Any])
@@ -144,7 +144,7 @@ def _checking(owner: type[Value], init: Callable[..., None]) -> Callable[..., No
             name = owner._aliases.get(keyword)
             if name not in fields:
                 raise TypeError(
-                    f"{owner.__name__} has no argument {keyword!r}. {suggestion(keyword, fields)}"
+                    f"{owner.__name__} has no argument {keyword!r}. {suggest_name(keyword, fields)}"
                 )
             if name in keywords:
                 raise TypeError(f"{owner.__name__}: {keyword} is another name for {name}, so give only one")

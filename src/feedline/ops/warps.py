@@ -20,7 +20,7 @@ from feedline.ops.arguments import (
 )
 from feedline.ops.geometric import RandomGeometric
 from feedline.ops.image import Lengths
-from feedline.ops.moves import Frame
+from feedline.ops.moves import MoveBuilder
 from feedline.ops.pixel_ops import FillColour
 from feedline.ops.value import TakesP
 
@@ -65,12 +65,14 @@ class RandomRotation(RandomGeometric):
     center: Centre | None = None
     fill: FillColour = 0
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         angle = np.radians(_uniform(draws, *bounds(self.degrees)) % 360)
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
-        matrix = _about((cos, -sin, sin, cos), self.center or (frame.width / 2, frame.height / 2))
-        matrix, size = self._expanded(matrix, frame.height, frame.width) if self.expand else (matrix, None)
-        frame.warp(matrix, self.interpolation, self.fill, size=size)
+        matrix = _about((cos, -sin, sin, cos), self.center or (builder.width / 2, builder.height / 2))
+        matrix, size = (
+            self._expanded(matrix, builder.height, builder.width) if self.expand else (matrix, None)
+        )
+        builder.warp(matrix, self.interpolation, self.fill, size=size)
 
     def _expanded(
         self, matrix: Sequence[Array], height: Lengths, width: Lengths
@@ -97,8 +99,8 @@ class RandomAffine(RandomGeometric):
     fill: FillColour = 0
     center: Centre | None = None
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        height, width = frame.height, frame.width
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        height, width = builder.height, builder.width
         angle = np.radians(_uniform(draws, *bounds(self.degrees)))
         reaches = zip(self.translate or (0, 0), (width, height), strict=True)
         shift = [np.rint(draws.uniform(-share, share) * side) for share, side in reaches]
@@ -108,7 +110,7 @@ class RandomAffine(RandomGeometric):
         slope = np.tan(along_x)
         inverse = np.cos(angle) - sin * slope, np.sin(angle) + cos * slope, -sin, cos
         centre = self.center or (width / 2, height / 2)
-        frame.warp(
+        builder.warp(
             _about([entries / scale for entries in inverse], centre, shift),
             self.interpolation,
             self.fill,
@@ -123,13 +125,13 @@ class RandomPerspective(RandomGeometric, TakesP):
     interpolation: WarpInterpolation = "bilinear"
     fill: FillColour = 0
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        height, width = frame.height, frame.width
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        height, width = builder.height, builder.width
         chosen = draws.chance(self.prob)
         xs, ys = self._corners(draws, width, (0, 1, 1, 0)), self._corners(draws, height, (0, 0, 1, 1))
         with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
             matrix = _to_rectangle(xs, ys, width - 1, height - 1)
-        frame.warp(
+        builder.warp(
             list(matrix), self.interpolation, self.fill, chosen=chosen & np.isfinite(matrix).all(axis=0)
         )
 
@@ -170,8 +172,8 @@ class ElasticTransform(RandomGeometric):
     interpolation: WarpInterpolation = "bilinear"
     fill: FillColour = 0
 
-    def _move(self, frame: Frame, draws: Draws) -> None:
-        frame.displace(draws.streams, _both(self.alpha), _both(self.sigma), self.interpolation, self.fill)
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.displace(draws.streams, _both(self.alpha), _both(self.sigma), self.interpolation, self.fill)
 
 
 def _both(given: float | Sequence[float]) -> tuple[float, float]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from feedline.core.errors import DataError, listing, redacted
+from feedline.core.errors import DataError, format_list, redacted
 from feedline.engine.dataset import Dataset
 from feedline.io.coco import looks_like_coco, map_json
 from feedline.io.text import decode_text
@@ -396,7 +396,7 @@ class Evidence(SplitView):
         clauses = []
 
         def name(paths: Sequence[str]) -> str:
-            return listing((os.path.relpath(path, self.top.path) for path in paths), 3)
+            return format_list((os.path.relpath(path, self.top.path) for path in paths), 3)
 
         left = [each for each in self.image_folders if not any(f.holds(each.path) for f in reading.folders)]
         if (count := sum(each.image_count for each in left)) > min(MAX_STRAY_IMAGES, self.image_count // 2):
@@ -406,7 +406,7 @@ class Evidence(SplitView):
         ]
         if targets:
             clauses.append(
-                f"does not take {listing((each.partners for each in targets), 3)} for masks or targets"
+                f"does not take {format_list((each.partners for each in targets), 3)} for masks or targets"
             )
         read = set(reading.files)
         lists = [file for file in (self.lists if reading.is_listed else self._all_lists) if file not in read]

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.sources.names import parse_name
 from feedline.sources.paths import RAW_EXTENSIONS
@@ -92,7 +92,7 @@ def match_names(
                         i for i in fitting if i not in taken and _is_of_split(name, f"{root}/{files[i]}")
                     ]
                 if len(fitting) > 1:
-                    rivals = listing((files[index] for index in fitting), 3)
+                    rivals = format_list((files[index] for index in fitting), 3)
                     raise DataError(
                         f"{place(names.index(name))} names {name!r:.200}, which could be {rivals}. Say which"
                     )
@@ -107,7 +107,7 @@ def match_names(
         for index, by_likeness in claims.items():
             if len(best := by_likeness[max(by_likeness)]) > 1:
                 raise DataError(
-                    f"{files[index]!r} could be any of the images {listing(best, 3)}. Mend their paths"
+                    f"{files[index]!r} could be any of the images {format_list(best, 3)}. Mend their paths"
                 )
             if index not in taken:
                 matched[best[0]] = index

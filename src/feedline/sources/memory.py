@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.user_values import (
     as_sample,
     check_layout,
@@ -20,11 +20,11 @@ from feedline.batch.user_values import (
     private_copy,
 )
 from feedline.core import checks
-from feedline.core.errors import DataError, FileChanged, RowError, is_about_the_file, listing
+from feedline.core.errors import DataError, FileChanged, RowError, format_list, is_about_the_file
 from feedline.core.files import running_user_code
 from feedline.core.spec import DICTS, Array, Layout, Spec, is_text, loose
 from feedline.engine.arrays import ArraysTable
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Options, Reader, Table
 from feedline.ops.python import FixedRows
 
@@ -49,7 +49,7 @@ def from_arrays(
         raise ValueError("columns is empty. Give at least one")
     table = ArraysTable(columns, layout and checks.one_of("layout", layout, ("HWC", "CHW")))
     names = None if classes is None else checks.class_names(classes)
-    return dataset_of(table, classes=names, call=("from_arrays", {"columns": table, "classes": names}))
+    return make_dataset(table, classes=names, call=("from_arrays", {"columns": table, "classes": names}))
 
 
 def from_sequence(
@@ -73,7 +73,7 @@ def from_sequence(
     if layout is not None:
         checks.one_of("layout", layout, ("HWC", "CHW"))
     table = _SequenceTable(rows, checks.names("columns", columns), layout)
-    return dataset_of(table, call=("from_sequence", {"rows": table}))
+    return make_dataset(table, call=("from_sequence", {"rows": table}))
 
 
 class _Cell(NamedTuple):
@@ -164,14 +164,16 @@ class _SequenceTable(Table):
     def _named(self, given: Any) -> Mapping[str, Any]:
         if isinstance(given, Mapping):
             if absent := [name for name in self._names if name not in given]:
-                raise DataError(f"it has no {listing(absent)}. Pass some of {listing(given)} as columns")
+                raise DataError(
+                    f"it has no {format_list(absent)}. Pass some of {format_list(given)} as columns"
+                )
             return given
         several = isinstance(given, tuple) or (isinstance(given, list) and len(self._names) > 1)
         values = given if several else [given]
         if len(values) != len(self._names):
             raise DataError(
                 f"it has {len(values)} value(s), but columns names {len(self._names)}: "
-                f"{listing(self._names)}. Give columns one name for each"
+                f"{format_list(self._names)}. Give columns one name for each"
             )
         return dict(zip(self._names, values, strict=True))
 
@@ -206,24 +208,24 @@ class _SequenceReader:
     def explain(self) -> list[str]:
         return [f"python: {self.table.title}[index] gives {', '.join(self.names)}"] if self.names else []
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
         if not self.names:
             return {}
         rows = []
-        with samples.timing(self.explain()[0], holds_gil=True), samples.blaming(), running_user_code():
-            for row, index in enumerate(samples.indices.tolist()):
+        with context.timing(self.explain()[0], holds_gil=True), context.error_context(), running_user_code():
+            for row, index in enumerate(context.indices.tolist()):
                 try:
                     rows.append(self.table.fetch(index, self.names, row))
                 except RowError:
                     raise
                 except Exception as error:
-                    error.add_note(f"In {self.table.title}[{index}], on {samples.name(row)}")
+                    error.add_note(f"In {self.table.title}[{index}], on {context.name(row)}")
                     raise
-        with samples.timing("stack"):
+        with context.timing("stack"):
             columns = zip(self.names, zip(*rows, strict=True), strict=True)
-            return {name: self._column(name, cells, samples) for name, cells in columns}
+            return {name: self._column(name, cells, context) for name, cells in columns}
 
-    def _column(self, name: str, cells: Sequence[_Cell], samples: Samples) -> Column:
+    def _column(self, name: str, cells: Sequence[_Cell], context: BatchContext) -> Column:
         """Stacked if the shapes allow, so that later steps run no Python for each row."""
         expected = self.table.columns[name]
         values: list[Any] = [cell.value for cell in cells]
@@ -236,10 +238,10 @@ class _SequenceReader:
         for row in kinds.values():
             if loose(found := cells[row].spec()) != expected:
                 raise DataError(
-                    f"{name!r} of {samples.name(row)} is {found}, but that of the first row was {expected}. "
+                    f"{name!r} of {context.name(row)} is {found}, but that of the first row was {expected}. "
                     f"Make {self.table.title} give one dtype and number of axes for every sample"
                 )
         if len(kinds) > 1 or is_text(expected):
             return Column(values, expected.layout, owned=True)
-        out = samples.buffers.empty((len(values), *values[0].shape), expected.dtype)
+        out = context.buffers.empty((len(values), *values[0].shape), expected.dtype)
         return Column(np.stack(values, out=out), expected.layout, owned=True)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from operator import itemgetter
 from typing import NamedTuple, TypeAlias
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.engine.dataset import Dataset
 from feedline.io.archive import is_archive
 from feedline.io.mapping import mapped
@@ -26,7 +26,14 @@ from feedline.sources.folders.pairs import image_pairs, mask_folder
 from feedline.sources.folders.published import find_published
 from feedline.sources.folders.table import image_files
 from feedline.sources.names import SPLITS, check_split, parse_name
-from feedline.sources.paths import Missing, PathLike, absolute, check_missing, existing, naming
+from feedline.sources.paths import (
+    Missing,
+    PathLike,
+    check_missing,
+    make_absolute,
+    name_file_in_errors,
+    require_path,
+)
 from feedline.sources.shards import find as shards
 from feedline.sources.shards import huggingface
 from feedline.sources.shards.mindrecord import mindrecord
@@ -57,7 +64,7 @@ def explain_readings(view: Evidence | None, rejected: dict[str, list[Reading]]) 
     """Say what is there, what each reading could not place, and the calls to choose from."""
     start = f"Cannot tell how to read {view.top.path if view else 'this file'}."
     if view and view.image_folders:
-        folders = listing((os.path.relpath(each.path, view.top.path) for each in view.image_folders), 4)
+        folders = format_list((os.path.relpath(each.path, view.top.path) for each in view.image_folders), 4)
         start += f" It has {view.image_count:,} image(s) in {folders}."
     lines = [f"{start} These calls do as they are told:"]
     for problem, readings in filter(itemgetter(1), rejected.items()):
@@ -78,7 +85,7 @@ def explain_readings(view: Evidence | None, rejected: dict[str, list[Reading]]) 
 def explain_no_dataset(path: PathLike) -> DataError:
     """Name what is there, where no format sees a dataset."""
     known = "images, COCO, YOLO, VOC, CIFAR, MNIST, MindRecord, Parquet, Arrow or tar shards"
-    full = absolute(path)
+    full = make_absolute(path)
     if top := Folder.at(path):
         files = [file for folder in top.walk() for file in folder.files]
         for suffix, count in Counter(file.suffix for file in files).most_common(3):
@@ -93,7 +100,7 @@ def explain_no_dataset(path: PathLike) -> DataError:
             )
         remedy = " If it holds records or shards, extract it." * bool(top.archive)
         return DataError(f"Found no dataset in a known format ({known}). {top.describe()}.{remedy}")
-    with naming(existing(path, "a dataset")):
+    with name_file_in_errors(require_path(path, "a dataset")):
         refuse_failed_download(content := mapped(full))
         if kind := identify_unread(content[:512], full.name):
             raise DataError(f"it is {kind}")
@@ -198,13 +205,13 @@ def _require(path: PathLike, split: str | None, encoding: str | None) -> Reading
     except DataError:  # which is about another split, if there are any
         if not ((view := _look_at(path, split, encoding)) and (splits := view.splits)):
             raise
-    there = f"It has the splits {listing(splits)}" if splits else "It has no splits, so pass none"
-    raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {absolute(path)}. {there}.")
+    there = f"It has the splits {format_list(splits)}" if splits else "It has no splits, so pass none"
+    raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {make_absolute(path)}. {there}.")
 
 
 def _look_at(path: PathLike, split: str | None, encoding: str | None) -> Evidence | None:
     """None for a file that is neither a folder of images in an archive nor one of annotations."""
-    given, full = os.fspath(path), absolute(path)
+    given, full = os.fspath(path), make_absolute(path)
     if not full.is_file():
         folder = Folder.require(path, "a dataset")
         own = parse_name(folder.name).split
@@ -232,7 +239,7 @@ def _choose(path: PathLike, split: str | None, encoding: str | None) -> Reading 
     if shards.is_named_remotely_or_by_pattern(path):
         return shards.read_named(os.fspath(path), split)
     known = _ask_records(_KNOWN_SETS, path, split)
-    if not (view := None if known and absolute(path).is_file() else _look_at(path, split, encoding)):
+    if not (view := None if known and make_absolute(path).is_file() else _look_at(path, split, encoding)):
         return _pick_one(None, known or _ask_records(_RECORDS, path, split))
     if known and view.image_count > MAX_ILLUSTRATIONS:
         raise explain_readings(
@@ -274,7 +281,10 @@ def _number_as_training(view: Evidence, reading: Reading) -> Reading:
 
 def _ask_records(formats: Sequence[RecordFormat], path: PathLike, split: str | None) -> list[Reading]:
     return [
-        reading for find in formats if absolute(path).exists() for reading in find(os.fspath(path), split)
+        reading
+        for find in formats
+        if make_absolute(path).exists()
+        for reading in find(os.fspath(path), split)
     ]
 
 

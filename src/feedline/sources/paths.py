@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 from typing import Literal, TypeAlias, TypeVar, get_args
 
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, refuse_url
+from feedline.core.errors import DataError, format_list, refuse_url
 from feedline.io import mapping
 from feedline.io.mapping import Version
 
@@ -54,7 +54,7 @@ class OtherDataset(DataError):
     """A path holds a dataset that is easily mistaken for the one asked for."""
 
 
-def absolute(path: PathLike) -> Path:
+def make_absolute(path: PathLike) -> Path:
     """A path that later changes of the working folder cannot move."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {path!r}")
@@ -62,8 +62,8 @@ def absolute(path: PathLike) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def existing(path: PathLike, looked_for: str) -> Path:
-    full = absolute(path)
+def require_path(path: PathLike, looked_for: str) -> Path:
+    full = make_absolute(path)
     if not full.exists():
         above = next((parent for parent in full.parents if parent.is_dir()), None)
         found = f" {above} holds {contents(above)}." if above else ""
@@ -73,7 +73,7 @@ def existing(path: PathLike, looked_for: str) -> Path:
 
 def contents(folder: Path) -> str:
     _, folders, files = next(os.walk(folder), ("", [], []))
-    return listing(sorted(folders + files)) if folders or files else "nothing"
+    return format_list(sorted(folders + files)) if folders or files else "nothing"
 
 
 def is_hidden(name: str) -> bool:
@@ -82,7 +82,7 @@ def is_hidden(name: str) -> bool:
 
 
 @contextmanager
-def naming(path: PurePath | str) -> Iterator[None]:
+def name_file_in_errors(path: PurePath | str) -> Iterator[None]:
     """Put the file's name before the cause that a format gives."""
     try:
         yield
@@ -114,7 +114,7 @@ class File:
         return cls(path, stamp(path), version=Version.of(path))
 
     def parse(self, parser: Callable[[mapping.Bytes], Parsed]) -> Parsed:
-        with naming(self.path):
+        with name_file_in_errors(self.path):
             if self.content is not None:
                 return parser(self.content)
             content = mapping.mapped(self.path)

@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.sources.names import PARTS, PICTURE_FOLDERS, SPLITS, Name, parse_name
-from feedline.sources.paths import PathLike, absolute
+from feedline.sources.paths import PathLike, make_absolute
 from feedline.sources.tree import DEEPEST, Folder
 
 MAX_STRAY_IMAGES = 5
@@ -241,20 +241,20 @@ def find_only_split(top: Folder, remedy: str) -> str | None:
         if SplitView(top, split).image_count == whole.image_count:
             return split
     named = (each for each in whole.folders if whole.split_of(each) and parse_name(each.name).split)
-    folders = listing((os.path.relpath(each.path, top.path) for each in named), 4)
+    folders = format_list((os.path.relpath(each.path, top.path) for each in named), 4)
     raise DataError(f"{top.path} holds the splits {folders}, whose rows must not mix. {remedy}")
 
 
 def find_training_twin(path: PathLike) -> Path | None:
     """For the path of a held-out split, that of the training split beside it, as `train.csv` is for `val.csv`."""
-    parts = Path(os.path.abspath(absolute(path))).parts
+    parts = Path(os.path.abspath(make_absolute(path))).parts
     start = max(len(parts) - _LEVELS_FOR_A_SPLIT, 1)
     for first in reversed(range(start, len(parts))):
         if twin := _find_sibling(Path(*parts[:first]), parts[first]):
             for part in parts[first + 1 :]:
                 inner = _find_sibling(twin, part) or twin / part
                 if not (inner.exists() or Folder.at(inner)):
-                    return None if os.path.isfile(absolute(path)) else twin
+                    return None if os.path.isfile(make_absolute(path)) else twin
                 twin = inner
             return twin
     return None

@@ -10,11 +10,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.io import archive
 from feedline.io.archive import Archive, Directory
 from feedline.io.text import LARGEST, text_of
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, existing, is_hidden, naming, stamp
+from feedline.sources.paths import (
+    IMAGE_EXTENSIONS,
+    PathLike,
+    is_hidden,
+    make_absolute,
+    name_file_in_errors,
+    require_path,
+    stamp,
+)
 from feedline.sources.shards.shard import shared_listings
 
 DEEPEST = 4
@@ -68,7 +76,7 @@ class Folder:
     @classmethod
     def at(cls, path: PathLike) -> "Folder | None":
         """None unless the path is a folder, a zip, a plain tar, or a folder in one of those."""
-        full = absolute(path)
+        full = make_absolute(path)
         opened = directory = None
         if not os.path.isdir(full):
             file = next((each for each in (full, *full.parents) if os.path.exists(each)), full)
@@ -84,12 +92,12 @@ class Folder:
     def require(cls, path: PathLike, looked_for: str) -> "Folder":
         if folder := cls.at(path):
             return folder
-        if not (full := absolute(path)).exists():
+        if not (full := make_absolute(path)).exists():
             above = next(filter(None, map(cls.at, full.parents)), None)
             if above and above.archive:
                 raise FileNotFoundError(f"Looked for {looked_for} at {full}. {above.describe()}.")
         raise NotADirectoryError(
-            f"{existing(path, looked_for)} is a file, not {looked_for}, a zip or a plain tar. "
+            f"{require_path(path, looked_for)} is a file, not {looked_for}, a zip or a plain tar. "
             "If it is another archive, extract it. Or see fl.image_files and fl.open"
         )
 
@@ -151,7 +159,7 @@ class Folder:
 
     def describe(self) -> str:
         names = sorted([*self.listing.folders, *self.listing.files, *self.listing.broken, *self.images])
-        return f"{self.path} holds {listing(names) if names else 'nothing'}"
+        return f"{self.path} holds {format_list(names) if names else 'nothing'}"
 
     def walk(self, children: Callable[["Folder"], Iterable["Folder"]] | None = None) -> Iterator["Folder"]:
         """This folder and those below it. Where links give two routes to a folder, one is taken."""
@@ -307,7 +315,7 @@ def sort_folders(folders: Iterable[Folder]) -> list[Folder]:
 
 @functools.lru_cache(maxsize=1)  # one opening looks at many of its folders
 def _open_archive(file: Path, version: str) -> Archive | None:
-    with naming(file):
+    with name_file_in_errors(file):
         return archive.open_archive(file)
 
 
@@ -328,6 +336,6 @@ def read_table_file(path: PathLike) -> bytes:
 
 def read_lines(path: PathLike, encoding: str | None) -> list[str]:
     """The lines of a list that are not empty, without spaces round them."""
-    with naming(os.fspath(path)):
+    with name_file_in_errors(os.fspath(path)):
         text = text_of(read_table_file(path), encoding)
     return [*filter(None, map(str.strip, text.splitlines()))]

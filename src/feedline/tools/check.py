@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.objects import Annotations
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.engine import columns
 from feedline.engine.columns import class_name
@@ -413,7 +413,7 @@ def _unknown_values(dataset: Dataset, piece: Piece) -> Iterator[Fault]:
             if unknown := [value for value in pixel_counts(pixels) if value not in known]:
                 yield Fault(
                     row,
-                    f"{name!r} holds {listing(unknown, 6)}, but the classes are 0 to {count - 1}. "
+                    f"{name!r} holds {format_list(unknown, 6)}, but the classes are 0 to {count - 1}. "
                     "Name more classes, renumber with values, or give the number to ignore as fill.",
                 )
 

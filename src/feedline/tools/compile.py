@@ -3,13 +3,13 @@
 import platform
 from pathlib import Path
 
-from feedline.core.errors import suggestion
+from feedline.core.errors import suggest_name
 from feedline.core.machine import share_of_cpus
 from feedline.kernels.compiling import background, catalogue
 from feedline.kernels.compiling.disk_cache import LEVELS, folders, remove_damaged
 from feedline.kernels.compiling.numba_internals import describe_target
 
-_MOST_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
+_MAX_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
 _REMEDY = "Set NUMBA_CACHE_DIR to a folder that is writable and has room"
 
 
@@ -17,14 +17,16 @@ def compile_all(level: str | None) -> Path:
     """For this processor, or for a generic one. Returns the folder."""
     levels = [*LEVELS] if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
     if level is not None and level not in levels:
-        raise ValueError(f"--cpu {level!r} is no level of {platform.machine()}. {suggestion(level, levels)}")
+        raise ValueError(
+            f"--cpu {level!r} is no level of {platform.machine()}. {suggest_name(level, levels)}"
+        )
     if not (folder := folders()[1]):
         raise OSError(f"No folder can keep the kernels. {_REMEDY}")
     remove_damaged(folder)
     # This processor is named too, or a generic level's kernels would pass for its own.
     name, features = (level, "") if level else describe_target()[1:]
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MOST_PROCESSES))
+    shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MAX_PROCESSES))
     processes = [background.launch(share, settings=settings) for share in shares]
     if any(process.wait() for process in processes):
         raise OSError(f"Not all kernels could be compiled into {folder}. {_REMEDY}")

@@ -8,8 +8,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column, dense_groups, merge
-from feedline.batch.context import Samples
-from feedline.core.errors import DataError, listing, renumbering
+from feedline.batch.context import BatchContext
+from feedline.core.errors import DataError, format_list, renumber_errors
 from feedline.core.spec import Spec
 from feedline.engine.columns import is_sources_decoding
 from feedline.engine.dataset import Dataset
@@ -120,7 +120,7 @@ def _prepared(
             )
         if len(forms) > 1:
             raise DataError(
-                f"{listing(forms)} would all be treated as photos, which ruins a mask. Leave out "
+                f"{format_list(forms)} would all be treated as photos, which ruins a mask. Leave out "
                 "--resize and --encode, or map each column as it needs and use fl.write_mindrecord"
             )
         dataset = Dataset(pipeline, dataset._class_names, (), dataset._step_counts, targets)
@@ -171,22 +171,22 @@ class _ConvertedReader:
     inner: Reader
     fields: Mapping[str, tuple[str, Form]]
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        read = loaded(self.inner, samples)
-        with samples.blaming():
-            return {name: _in_form(read[old], form, samples) for name, (old, form) in self.fields.items()}
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        read = loaded(self.inner, context)
+        with context.error_context():
+            return {name: _in_form(read[old], form, context) for name, (old, form) in self.fields.items()}
 
     def explain(self) -> list[str]:
         return self.inner.explain()
 
 
-def _in_form(column: Column, form: Form, samples: Samples) -> Column:
+def _in_form(column: Column, form: Form, context: BatchContext) -> Column:
     values: Any = column.values
     match form:
         case "as it is":
             return column
         case "row number":
-            return Column(samples.indices)
+            return Column(context.indices)
         case "mask png":
             return Column([*map(encoders.mask_png, values)])
         case "int32":
@@ -196,6 +196,6 @@ def _in_form(column: Column, form: Form, samples: Samples) -> Column:
     encode, pieces = encoders.pngs if form == "png" else encoders.jpegs, []
     for rows, (spec,), (images,) in dense_groups([column]):
         rows = np.arange(len(column)) if rows is None else rows
-        with renumbering(rows):
+        with renumber_errors(rows):
             pieces.append((rows, Column(encode(as_hwc(images, spec)))))
-    return merge(pieces, samples.buffers)
+    return merge(pieces, context.buffers)

@@ -27,7 +27,7 @@ GOLDEN = (5**0.5 - 1) / 2  # as a step in hue, it keeps every run of classes far
 _FINE = 2  # Pillow's lines are jagged, so they are drawn this much larger, and reduced
 _LINE, _DOT, _TINT = 3, 5, 95
 _TAG_HEIGHT, _LONGEST_NAME = 13, 24
-_LEAST_NAMED, _LEAST_NAMED_AGAIN = 7**2, 26**2  # areas, for the first of a class and for the others
+_MIN_NAMED, _MIN_NAMED_AGAIN = 7**2, 26**2  # areas, for the first of a class and for the others
 _DARK = (20, 24, 31)
 _LUMA, _DARKEST = (0.299, 0.587, 0.114), 0.42
 _POINTS = {
@@ -152,7 +152,7 @@ class Marks:
         size = np.array([[image.height, image.width]]) * _FINE
         objects = replace(scaled(objects, size / objects.sizes), sizes=size)
         labels = objects.fields.get("labels", objects.numbers).tolist()
-        if numbers is None and objects.outlines is not None:
+        if numbers is None and objects.polygons is not None:
             numbers = InstanceMap()._apply(objects, Buffers())[0]
         layer = _tints(numbers, [*map(colour_of, labels)], *size[0].tolist())
         draw = ImageDraw.Draw(layer)
@@ -194,7 +194,7 @@ class Marks:
         taken, named = np.zeros((image.height, image.width), bool), set[int]()
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
         for each in np.argsort(-areas, kind="stable").tolist():
-            if areas[each] < (_LEAST_NAMED_AGAIN if labels[each] in named else _LEAST_NAMED):
+            if areas[each] < (_MIN_NAMED_AGAIN if labels[each] in named else _MIN_NAMED):
                 continue
             name = printable(class_name(labels[each], self.classes))
             name = name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 3]}..."

@@ -15,7 +15,7 @@ from feedline.tools.data import Data
 from feedline.tools.scan import OBJECTS, Progress, as_stored, class_counts, labels_in, objects_in, sweep
 from feedline.tools.stats import Census, Shares, census, masks_in, pixel_shares
 
-_MOST_MASKS = 200
+_MAX_MASKS = 200
 
 
 class SplitInfo(TypedDict):
@@ -54,7 +54,7 @@ def _split(name: str, dataset: Dataset, progress: Progress) -> SplitInfo:
     columns = {column: str(spec) for column, spec in dataset.columns.items()}
     found: SplitInfo = {"rows": len(dataset), "columns": columns, "class_counts": counts}
     if masks_in(dataset):
-        rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MOST_MASKS), dtype=np.int64)
+        rows = np.linspace(0, len(dataset) - 1, min(len(dataset), _MAX_MASKS), dtype=np.int64)
         found["pixel_shares"], found["masks_read"] = pixel_shares(dataset.select(rows), progress, skips=True)
     for column in objects_in(dataset):
         if (stored := as_stored(dataset._pipeline, column)) is not None:

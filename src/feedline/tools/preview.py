@@ -15,7 +15,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
-from feedline.batch.context import key_of
+from feedline.batch.context import hash_key
 from feedline.batch.objects import Annotations, starts_of
 from feedline.core.errors import DataError, printable, warn
 from feedline.core.files import replacing
@@ -33,7 +33,7 @@ from feedline.engine.columns import (
 )
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source, loaded
 from feedline.interop.dataset_json import apply_file
 from feedline.ops.decoding import ENCODED, Decode
@@ -50,7 +50,7 @@ _PAPER, _MAT, _INK, _FAINT = "#ffffff", "#eef0f3", "#14181f", "#5d6673"
 
 SIDE, SIDE_WITH_OBJECTS = 160, 256
 _ACROSS, _SAMPLES_ALONE, _SAMPLES_WITH_STEPS = 6, 18, 6
-_MOST_TILES, _MOST_IN_A_LEGEND = 2048, 180
+_MAX_TILES, _MAX_IN_A_LEGEND = 2048, 180
 _NO_LABEL = "no label"
 _PLAIN = Options(fuse=False)  # the same values, with no kernel to compile
 
@@ -134,9 +134,9 @@ def preview(
     views = [(name, epoch) for epoch in range(epochs or 1) for name in changed]
     rows = _spread_rows(len(pipeline), samples or (_SAMPLES_WITH_STEPS if views else _SAMPLES_ALONE), seed)
     across = tiles.count(shown) + sum(tiles.count(name) for name, _ in views)
-    if (count := len(rows) * across) > _MOST_TILES:
+    if (count := len(rows) * across) > _MAX_TILES:
         raise ValueError(
-            f"That is {count:,} images, and a picture holds {_MOST_TILES:,}. Ask for fewer samples"
+            f"That is {count:,} images, and a picture holds {_MAX_TILES:,}. Ask for fewer samples"
         )
     lines = []
     for row in rows:
@@ -169,7 +169,7 @@ class _Tiles:
         self.side = SIDE_WITH_OBJECTS if self._objects else SIDE
 
     def legend(self) -> list[tuple[Colour, str]]:
-        return [*self._overlay.legend(), *self._marks.legend()][:_MOST_IN_A_LEGEND]
+        return [*self._overlay.legend(), *self._marks.legend()][:_MAX_IN_A_LEGEND]
 
     def count(self, name: str) -> int:
         return max(len(self._masks), 1) + len(self._beside) if name == "image" else 1
@@ -277,13 +277,13 @@ def _spread_rows(length: int, count: int, seed: int) -> list[int]:
     """One from each equal part, since rows are often sorted by class."""
     count = min(count, length)
     parts = (range(length * part // count, length * (part + 1) // count) for part in range(count))
-    return [part[key_of("preview", seed, part.start) % len(part)] for part in parts]
+    return [part[hash_key("preview", seed, part.start) % len(part)] for part in parts]
 
 
 def original(pipeline: Pipeline, name: str, row: int, side: int) -> tuple[Image.Image, str]:
     table, stored, index, steps = pipeline.lineage(name, row)
     if steps and isinstance(steps[0], FittingStep) and (decode := steps[0].own_decode):
-        content = values_of(_stored_target(table, stored, index).loaded(Buffers()))[0]
+        content = values_of(_stored_target(table, stored, index).load(Buffers()))[0]
         return _shown(Column([decode(content)], "HWC"), scaling_of(()), side)
     if not may_be_image(table.columns[stored]):  # such as a path, which a user's step opens
         return Image.new("RGB", (1, 1), "white"), str(table.columns[stored])
@@ -327,8 +327,8 @@ def _read(source: Source, name: str, row: int, seed: int = 0, epoch: int = 0) ->
 def _read_all(
     source: Source, names: Sequence[str], row: int, seed: int = 0, epoch: int = 0
 ) -> dict[str, Column]:
-    program, rows = Program(source, names, _PLAIN), np.array([row])
-    return loaded(program.read, program.samples(rows, rows, seed, epoch))
+    plan, rows = Plan(source, names, _PLAIN), np.array([row])
+    return loaded(plan.read, plan.make_context(rows, rows, seed, epoch))
 
 
 def _shown(column: Column, scaling: Scaling, side: int) -> tuple[Image.Image, str]:

@@ -16,7 +16,7 @@ from feedline.tools.check import GROUP_TITLES, Balance, Box, CheckedSplit, Findi
 from feedline.tools.preview import original, picture
 from feedline.tools.scan import Progress
 
-_MOST_GROUPS, _MOST_LOCATIONS, _MOST_CLASSES, _SIDE = 300, 12, 60, 128
+_MAX_GROUPS, _MAX_LOCATIONS, _MAX_CLASSES, _SIDE = 300, 12, 60, 128
 _BAD = "#ff2d1a"
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -68,19 +68,19 @@ def write_page(
             _add(card, "p", f"{words.location_in_words(each)}: {each['error']}", "faint")
     box_titles = words.box_titles(findings)
     counts = [*(len(findings[key]) for key in box_titles), *(len(findings[key]) for key in GROUP_TITLES)]
-    with progress("Drawing thumbnails", sum(min(count, _MOST_GROUPS) for count in counts)) as advance:
+    with progress("Drawing thumbnails", sum(min(count, _MAX_GROUPS) for count in counts)) as advance:
         for boxes, title in box_titles.items():
             cards = section(boxes, title, len(findings[boxes]))
-            for box in findings[boxes][:_MOST_GROUPS]:
+            for box in findings[boxes][:_MAX_GROUPS]:
                 _box(cards, box, splits[box["split"]])
                 advance(1)
-            _more(body, len(findings[boxes]) - _MOST_GROUPS)
+            _more(body, len(findings[boxes]) - _MAX_GROUPS)
         for key, title in GROUP_TITLES.items():
             cards = section(key, title, len(findings[key]))
-            for group in findings[key][:_MOST_GROUPS]:
+            for group in findings[key][:_MAX_GROUPS]:
                 _group(cards, group, splits[group[0]["split"]])
                 advance(1)
-            _more(body, len(findings[key]) - _MOST_GROUPS)
+            _more(body, len(findings[key]) - _MAX_GROUPS)
     cards = section("balance", "Splits with class imbalance", words.imbalanced(findings))
     for split, balance in findings["balance"].items():
         _balance(cards, split, balance)
@@ -126,12 +126,12 @@ def _box(cards: Element, box: Box, split: CheckedSplit) -> None:
 def _group(cards: Element, group: list[Location], split: CheckedSplit) -> None:
     details = _illustrated(cards, *picture(split.dataset._pipeline, split.image, group[0]["row"], _SIDE))
     locations = _add(details, "ul")
-    for location in words.some_of(group, _MOST_LOCATIONS):
+    for location in words.some_of(group, _MAX_LOCATIONS):
         item = _add(locations, "li")
         _add(item, "b", f"{location['label'] or 'no label'} ")
         _add(item, "span", words.location_in_words(location), "faint")
         _add(item, "code", location["path"] or "")
-    _more(details, len(group) - _MOST_LOCATIONS)
+    _more(details, len(group) - _MAX_LOCATIONS)
 
 
 def _balance(cards: Element, split: str, balance: Balance) -> None:
@@ -141,7 +141,7 @@ def _balance(cards: Element, split: str, balance: Balance) -> None:
     )
     _add(card, "p", words.balance_in_words(balance), "faint")
     ranked = sorted(counts, key=counts.__getitem__, reverse=True)
-    del ranked[_MOST_CLASSES // 2 : -_MOST_CLASSES // 2]  # the two ends are what matters
+    del ranked[_MAX_CLASSES // 2 : -_MAX_CLASSES // 2]  # the two ends are what matters
     table = _add(card, "table")
     for name in ranked:
         row = _add(table, "tr")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self, TypeAlias, TypeVar
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations, as_corners, counts_of
 from feedline.core.errors import DataError, FileChanged, SampleError
 from feedline.core.machine import share_of_cpus
@@ -18,7 +18,7 @@ from feedline.core.threads import chunks, ordered_map
 from feedline.engine.columns import Label, class_name, label_of, values_of
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Node, Pipeline
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source, loaded
 from feedline.engine.wrappers import Concatenated, Selected
 from feedline.ops.decoding import Decode
@@ -33,7 +33,7 @@ Advance: TypeAlias = Callable[[int], Any]
 Progress: TypeAlias = Callable[[str, int], AbstractContextManager[Advance]]
 """Given a title and a number of rows, gives the function to call as rows are done."""
 
-_PIECE_BYTES, _MOST_GROWTH = 4 * 2**20, 32
+_PIECE_BYTES, _MAX_GROWTH = 4 * 2**20, 32
 _ROWS_A_JOB, _UNSIZED_ROWS_A_JOB = 1024, 32
 
 
@@ -72,9 +72,9 @@ def _unfitted(pipeline: Pipeline, node: Node) -> Pipeline:
     fitting, names = node.steps[0], ["image", OBJECTS]
     assert isinstance(fitting, FittingStep)
     assert isinstance(fitting.op, Objects)
-    step = _InPixels(fitting.place, fitting.op, fitting.decode and replace(fitting.decode, reduce=False))
+    step = _InPixels(fitting.id, fitting.op, fitting.decode and replace(fitting.decode, reduce=False))
     inputs = Pipeline(pipeline.source, pipeline.nodes, dict(zip(names, node.inputs, strict=True)))
-    return inputs.mapped(names, [step.infer(fitting.inputs)], [OBJECTS]).kept([OBJECTS])
+    return inputs.map(names, [step.infer(fitting.inputs)], [OBJECTS]).keep([OBJECTS])
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class _InPixels(Step):
     def infer(self, inputs: Specs, example: Example | None = None) -> Self:
         return replace(self, inputs=inputs, outputs=inputs[1:])
 
-    def run(self, columns: Sequence[Column], samples: Samples) -> Sequence[Column]:
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         image, objects = columns[0], annotations_in(columns[1])
         if not objects.sizes.all():
-            with samples.blaming(self.place.title):
-                objects = replace(objects, sizes=sizes_of(image, self.decode, samples.buffers))
+            with context.error_context(self.id.title):
+                objects = replace(objects, sizes=sizes_of(image, self.decode, context.buffers))
         objects = objects.with_fields({"boxes": as_corners(objects.boxes, self.op.box_format)})
         return [Column(scaled(objects, objects.sizes) if self.op.normalized else objects)]
 
@@ -110,10 +110,10 @@ def scaled(objects: Annotations, factors: Array) -> Annotations:
     fields = {"boxes": objects.boxes * np.tile(each, 2)}
     if (points := objects.fields.get("keypoints")) is not None:
         fields["keypoints"] = points * np.c_[each, np.ones(len(each), np.float32)][:, None]
-    if (outlines := objects.outlines) is not None:
+    if (outlines := objects.polygons) is not None:
         points = outlines.points * each.repeat(counts_of(outlines.rings[outlines.starts]), axis=0)
         outlines = replace(outlines, points=points)
-    return replace(objects.with_fields(fields), outlines=outlines)
+    return replace(objects.with_fields(fields), polygons=outlines)
 
 
 def silently(title: str, total: int) -> AbstractContextManager[Advance]:
@@ -123,7 +123,7 @@ def silently(title: str, total: int) -> AbstractContextManager[Advance]:
 class Piece(NamedTuple):
     """Consecutive rows, loaded."""
 
-    samples: Samples
+    samples: BatchContext
     columns: dict[str, Column]
     flaws: dict[int, str]
     """What is doubtful about some rows. It is given with `on_fault`, and is otherwise warned of."""
@@ -144,19 +144,18 @@ def sweep(
     on_fault: Callable[[Fault], Summary] | None = None,
 ) -> Iterator[Summary]:
     """The summary of each piece, in order. Without `on_fault`, a bad row raises. Random steps get seed 0."""
-    program = Program(source, names, Options())
+    plan = Plan(source, names, Options())
     # A photo's size is not known until it is read, so few are risked at once.
     unsized = any(
-        spec.shape and not (is_fixed(spec) or isinstance(spec, ObjectsSpec))
-        for spec in program.columns.values()
+        spec.shape and not (is_fixed(spec) or isinstance(spec, ObjectsSpec)) for spec in plan.columns.values()
     )
 
     def summarised(rows: range) -> tuple[list[Summary], int]:
         """Also says how many such rows make a piece."""
         numbers, flaws = np.arange(rows.start, rows.stop), dict[int, str]()
-        samples = program.samples(numbers, numbers, seed=0, on_flaw=on_fault and flaws.__setitem__)
+        context = plan.make_context(numbers, numbers, seed=0, on_flaw=on_fault and flaws.__setitem__)
         try:
-            piece = Piece(samples, loaded(program.read, samples), flaws)
+            piece = Piece(context, loaded(plan.read, context), flaws)
         except DataError as error:
             if on_fault is None or isinstance(error, FileChanged):
                 raise
@@ -171,7 +170,7 @@ def sweep(
         while rows:
             (found, fitting), rows = summarised(rows[:count]), rows[count:]
             results += found
-            count = min(fitting, _MOST_GROWTH * count)
+            count = min(fitting, _MAX_GROWTH * count)
         return results
 
     jobs = chunks(range(len(source)), _UNSIZED_ROWS_A_JOB if unsized else _ROWS_A_JOB)

@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.batch.column import dense_groups
 from feedline.batch.objects import Annotations, counts_of
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, image_axes, is_image
 from feedline.engine.columns import Label, as_pixels, image_column, values_of
 from feedline.engine.dataset import Dataset
@@ -90,7 +90,7 @@ def in_sight(objects: Annotations) -> Annotations:
     sides = objects.sizes[objects.owners, ::-1]
     found = misplaced(objects.boxes, sides)
     clipped = objects.with_fields({"boxes": objects.boxes.clip(0, np.tile(sides, 2))})
-    return clipped.kept(~(found.impossible | found.empty | found.outside))
+    return clipped.keep(~(found.impossible | found.empty | found.outside))
 
 
 def _counted(name: str, piece: Piece) -> _Counted:
@@ -204,7 +204,9 @@ def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
                 sizes[size] += images
                 totals[channels] = totals.get(channels, 0) + powers
     if len(totals) > 1:
-        raise DataError(f"The images have {listing(sorted(totals))} channels. Give them all one number first")
+        raise DataError(
+            f"The images have {format_list(sorted(totals))} channels. Give them all one number first"
+        )
     if not totals:
         raise DataError("The dataset has no rows, so there is nothing to measure")
     (total,) = totals.values()

@@ -19,11 +19,11 @@ import numpy as np
 from feedline.batch.context import fresh_seed
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
-from feedline.core.errors import DataError, is_url, listing
+from feedline.core.errors import DataError, format_list, is_url
 from feedline.core.machine import share_of_cpus
 from feedline.core.threads import chunks, ordered_map
 from feedline.engine.dataset import Dataset
-from feedline.engine.plan import Program
+from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source, loaded
 from feedline.io.mindrecord import Encoded, Outgrown, encode, fields_to_index, sized, write_shard
 from feedline.io.mindrecord_header import PREFIX, Blueprint, Schema, TargetNote, shard_names
@@ -40,7 +40,7 @@ _CHUNK_BYTES, _CHUNK_ROWS = 2**22, 256
 _SECONDS_BETWEEN_REPORTS = 0.1
 
 
-MOST_SHARDS = 1000
+MAX_SHARDS = 1000
 
 _REFUSED_BY_MINDSPORE = re.compile(r"""[\\:*?"<>|`&';]|^ | $""")
 _SUFFIXES_OF_OTHER_FORMATS = re.compile(
@@ -157,13 +157,13 @@ class _ShardWriter:
 
 
 def _encoder(source: Source, blueprint: Blueprint, seed: int) -> Callable[[range], Encoded]:
-    program = Program(source, list(source.columns), Options(exact=True))  # later steps read what is stored
+    plan = Plan(source, list(source.columns), Options(exact=True))  # later steps read what is stored
 
     def encoded(rows: range) -> Encoded:
         indices = np.arange(rows.start, rows.stop)
-        samples = program.samples(indices, indices, seed)
-        with samples.blaming():
-            return encode(loaded(program.read, samples), blueprint.schema, blueprint.index_fields)
+        context = plan.make_context(indices, indices, seed)
+        with context.error_context():
+            return encode(loaded(plan.read, context), blueprint.schema, blueprint.index_fields)
 
     return encoded
 
@@ -296,8 +296,8 @@ def write(
     advance: Callable[[int], None] = lambda rows: None,
 ) -> list[Path]:
     """All of the outputs, into the folder of `target`, or none of them."""
-    if (shards := checks.whole_number("shards", shards, least=1)) > MOST_SHARDS:
-        raise ValueError(f"shards must be at most {MOST_SHARDS}, as in MindSpore, not {shards}")
+    if (shards := checks.whole_number("shards", shards, least=1)) > MAX_SHARDS:
+        raise ValueError(f"shards must be at most {MAX_SHARDS}, as in MindSpore, not {shards}")
     checks.flag("overwrite", overwrite)
     checks.one_of("executor", executor, get_args(Executor))
     blueprints = [output.blueprint(shards) for output in outputs]
@@ -306,7 +306,7 @@ def write(
         names = [name for output in outputs for name in _in_the_way(target.parent, output.name, shards)]
         if names and not overwrite:
             raise FileExistsError(
-                f"{target.parent} already holds {listing(names, 4)}. Choose another name, or replace them with "
+                f"{target.parent} already holds {format_list(names, 4)}. Choose another name, or replace them with "
                 "overwrite=True (--overwrite)"
             )
         return names

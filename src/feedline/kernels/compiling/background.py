@@ -19,7 +19,7 @@ from feedline.core.threads import Lock
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
-_MOST_PROCESSES = 3  # a recipe has no more large kernels than that, beside those that it compiles itself
+_MAX_PROCESSES = 3  # a recipe has no more large kernels than that, beside those that it compiles itself
 _LOOKS_EVERY = 0.25  # seconds; a look at the cache takes milliseconds
 
 _lock = Lock()
@@ -75,7 +75,7 @@ def _hand_out(prefixes: Sequence[str], is_urgent: bool = False) -> None:
             disk_cache.announce()
             if is_urgent:
                 _make_way()
-            count = min(max(share_of_cpus() - 1, 1), len(lines), _MOST_PROCESSES)
+            count = min(max(share_of_cpus() - 1, 1), len(lines), _MAX_PROCESSES)
             with contextlib.suppress(OSError):
                 started = [
                     launch(share, str(folder / f"background-{number}.lock"))

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from feedline.core.imports import loading_at_first_use
+from feedline.core.imports import make_lazy_getattr
 
 if TYPE_CHECKING:
     from feedline.kernels.jpeg import decode as decode
     from feedline.kernels.jpeg import headers as headers
 else:
-    __getattr__ = loading_at_first_use(__name__)
+    __getattr__ = make_lazy_getattr(__name__)

@@ -6,10 +6,10 @@ last row; and the length and the Adler-32 if that is the image's last. A file th
 
 from typing import TYPE_CHECKING
 
-from feedline.core.imports import loading_at_first_use
+from feedline.core.imports import make_lazy_getattr
 
 if TYPE_CHECKING:
     from feedline.kernels.png import decode as decode
     from feedline.kernels.png import headers as headers
 else:
-    __getattr__ = loading_at_first_use(__name__)
+    __getattr__ = make_lazy_getattr(__name__)

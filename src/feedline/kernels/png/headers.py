@@ -42,7 +42,7 @@ _SAMPLES = np.array([1, 0, 3, 1, 2, 0, 4])  # by colour type
 _INDEXED = 3
 _WIDEST = 2**16  # a few rows more than there are must be cheap to hold
 _BEST_RATIO = 1032  # of DEFLATE
-_MOST_ANCILLARIES, LARGEST_ANCILLARY = 63, 2**20 - 1  # within Pillow's limits on text
+_MAX_ANCILLARIES, LARGEST_ANCILLARY = 63, 2**20 - 1  # within Pillow's limits on text
 _START, _XMP = (
     np.frombuffer(text, np.uint8) for text in (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"XML:com.adobe.xmp\0")
 )
@@ -129,7 +129,7 @@ def _read_chunks(header: Record, content: Array, apply_exif: bool) -> bool:
             return bool(plausible and header.palette >= 0)
         else:
             ancillaries += 1
-            if ancillaries > _MOST_ANCILLARIES or end - start > LARGEST_ANCILLARY:
+            if ancillaries > _MAX_ANCILLARIES or end - start > LARGEST_ANCILLARY:
                 return False
             if not _read_ancillary(header, content, kind, start, end, apply_exif):
                 return False

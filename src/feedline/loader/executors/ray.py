@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.context import Samples
+from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, SampleError
-from feedline.core.imports import need
+from feedline.core.imports import import_extra
 from feedline.core.threads import GLANCE, NEVER, pause
 from feedline.engine.source import Options, Table, loaded
 from feedline.loader.executors import rpc
@@ -43,7 +43,7 @@ class RayRunner(Runner[Given, Made]):
             rpc.result_of(outcome)
 
     def __call__(self, given: Given) -> Made:
-        ray = need("ray", extra="ray")
+        ray = import_extra("ray", extra="ray")
         try:
             made: Made = rpc.result_of(ray.get(self._task.remote(self._sent, Message.of(given))))
         except ray.exceptions.WorkerCrashedError as error:
@@ -56,7 +56,7 @@ class RayRunner(Runner[Given, Made]):
     def on_each_machine(
         self, errand: Callable[[threading.Event], Answer], stop: threading.Event
     ) -> list[Answer]:
-        ray = need("ray", extra="ray")
+        ray = import_extra("ray", extra="ray")
         # After a shutdown, any of Ray's calls would start it anew.
         tasks = self._on_nodes(self._errand, Message.of(errand)) if ray.is_initialized() else []
         try:
@@ -68,7 +68,7 @@ class RayRunner(Runner[Given, Made]):
                 ray.cancel(task)
 
     def _on_nodes(self, task: Any, *arguments: object) -> list[Any]:
-        on = need("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
+        on = import_extra("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
         return [
             task.options(num_cpus=0, scheduling_strategy=on(node, soft=True)).remote(*arguments)
             for node in self._nodes
@@ -80,7 +80,7 @@ class RayRunner(Runner[Given, Made]):
 
 def _connected() -> Any:
     """Starting Ray opens ports and makes requests of its own, so that is left to the user."""
-    ray = need("ray", extra="ray")
+    ray = import_extra("ray", extra="ray")
     if not ray.is_initialized():
         try:
             ray.init(address="auto")
@@ -102,7 +102,7 @@ class _Sent:
 
 @functools.lru_cache(_FUNCTIONS_KEPT)
 def _fetched(sent: _Sent) -> tuple[Callable[[Any], Any], list[Table]]:
-    function, tables = need("ray", extra="ray").get(sent.reference).load()
+    function, tables = import_extra("ray", extra="ray").get(sent.reference).load()
     return function, tables
 
 
@@ -144,9 +144,9 @@ def _probe(table: Table) -> None:
     read = table.reader(list(table.columns), Options())
     rows = np.unique(np.linspace(0, len(table) - 1, min(_ROWS_PROBED, len(table)), dtype=np.int64))
     for row in rows[:, None]:
-        samples = Samples(row, row, row, 0, label=lambda index: table.origin(index) or f"sample {index}")
+        context = BatchContext(row, row, row, 0, label=lambda index: table.origin(index) or f"sample {index}")
         try:
-            loaded(read, samples)
+            loaded(read, context)
             return
         except SampleError:
             if row == rows[-1]:

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from feedline.core import checks
-from feedline.core.errors import DataError, is_about_the_file, listing
+from feedline.core.errors import DataError, format_list, is_about_the_file
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io import archive, idx, pickle
@@ -28,12 +28,12 @@ from feedline.sources.paths import (
     Missing,
     OtherDataset,
     PathLike,
-    absolute,
     check_missing,
     contents,
-    existing,
-    naming,
+    make_absolute,
+    name_file_in_errors,
     refuse_missing,
+    require_path,
     stamp,
 )
 from feedline.sources.tree import DEEPEST, Folder, search
@@ -132,7 +132,7 @@ def _is_other_zip(path: Path, names: Naming) -> bool:
 
 
 def _splits_within(path: Path, names: Naming) -> set[str | None]:
-    with naming(path):
+    with name_file_in_errors(path):
         return set(map(names.split_of, archive.read(path, lambda _: False)))
 
 
@@ -157,7 +157,7 @@ def _is_archive_of(path: Path, names: Naming) -> bool:
 
 
 def _starts_with_batch(path: Path, names: Naming) -> bool:
-    with naming(path):
+    with name_file_in_errors(path):
         return archive.is_archive(path) and any(
             map(names.split_of, archive.first_names(path, _FIRST_ENTRIES))
         )
@@ -174,7 +174,7 @@ def _alone(path: Path, names: Naming, splits: Sequence[str]) -> Found:
 
 def _in_archive(path: Path, names: Naming, splits: Sequence[str]) -> Found:
     version = stamp(path)
-    with naming(path):
+    with name_file_in_errors(path):
         refuse_failed_download(mapped(path))
         members = archive.read(path, lambda name: names.split_of(name) in splits or names.is_meta(name))
     inside = {Path(f"{path}/{name}"): content for name, content in members.items()}
@@ -184,7 +184,7 @@ def _in_archive(path: Path, names: Naming, splits: Sequence[str]) -> Found:
             return _found(chosen, files, names, splits)
     _refuse_rival(path, members, names)
     error = FileNotFoundError if any(map(names.split_of, members)) else DataError
-    raise error(f"{_looked_for(names, splits)} in {path}. It holds {listing(map(str, members))}.")
+    raise error(f"{_looked_for(names, splits)} in {path}. It holds {format_list(map(str, members))}.")
 
 
 def _choose(files: Iterable[Path], names: Naming, splits: Sequence[str]) -> list[Path]:
@@ -217,7 +217,8 @@ def _in_order(files: list[File], pattern: str) -> list[File]:
 
     for twice, _ in filter(lambda pair: pair[1] > 1, Counter(map(number, files)).items()):
         raise DataError(
-            f"Batch {twice} is there twice in {files[0].path.parent}, which has {listing(f.path.name for f in files)}"
+            f"Batch {twice} is there twice in {files[0].path.parent}, which has "
+            f"{format_list(f.path.name for f in files)}"
         )
     return sorted(files, key=number)
 
@@ -242,17 +243,19 @@ def _looked_for(names: Naming, splits: Sequence[str]) -> str:
 
 def _batches_among(files: Iterable[Path], names: Naming) -> str:
     batches = [str(file) for file in files if names.split_of(file)]
-    return f"Found only {listing(batches, 6)}." if batches else ""
+    return f"Found only {format_list(batches, 6)}." if batches else ""
 
 
 def _ambiguous(copies: Iterable[Path], names: Naming) -> DataError:
-    return DataError(f"There are several copies of {names.title}: {listing(map(str, copies))}. Pass one.")
+    return DataError(f"There are several copies of {names.title}: {format_list(map(str, copies))}. Pass one.")
 
 
 def _refuse_rival(path: Path, files: Iterable[PurePath], names: Naming) -> None:
     title, pattern = names.rival
     if telling := [str(file) for file in files if re.fullmatch(pattern, file.name.lower())]:
-        raise OtherDataset(f"{path} seems to hold {title}, not {names.title}: it has {listing(telling, 3)}.")
+        raise OtherDataset(
+            f"{path} seems to hold {title}, not {names.title}: it has {format_list(telling, 3)}."
+        )
 
 
 NAMES_10 = Naming(
@@ -333,7 +336,7 @@ def load_cifar10(
     if scale and dtype.kind != "f":
         raise ValueError(f'scale=True needs a float dtype, not {dtype}. Pass dtype="float32".')
 
-    splits, classes = read(find(existing(path, "CIFAR-10"), NAMES_10, TRAIN_AND_TEST["all"]), CIFAR10)
+    splits, classes = read(find(require_path(path, "CIFAR-10"), NAMES_10, TRAIN_AND_TEST["all"]), CIFAR10)
     if "test" not in splits:
         raise ValueError(f"{path} is one batch, but load_cifar10 needs both splits. Pass its folder.")
     arrays = []
@@ -360,7 +363,7 @@ def _drain(batches: list[Batch], layout: str, dtype: np.dtype[Any], scale: bool)
 
 
 def load(names: Naming, path: Path, split: str, missing: Missing = "error") -> Loaded:
-    found = find(existing(path, names.title), names, TRAIN_AND_TEST[split])
+    found = find(require_path(path, names.title), names, TRAIN_AND_TEST[split])
     splits, classes = read(found, names.variant, missing)
     files = [file for each in found.batches.values() for file in each]
     batches = [batch for each in splits.values() for batch in each]
@@ -423,6 +426,6 @@ def _recognises(names: Naming, path: Path) -> bool:
 
 def find_cifar(path: str, split: str | None) -> Iterator[Reading]:
     for function, names in (cifar10, NAMES_10), (cifar100, NAMES_100):
-        if _recognises(names, absolute(path)):
+        if _recognises(names, make_absolute(path)):
             call = ReaderCall.of(function, path, split or "train")
-            yield Reading(names.title, call, splits=splits_in(absolute(path), names))
+            yield Reading(names.title, call, splits=splits_in(make_absolute(path), names))

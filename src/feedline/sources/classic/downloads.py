@@ -18,7 +18,7 @@ from rich import progress
 from rich.console import Console
 from urllib3.util import parse_url
 
-from feedline.core.errors import DataError, listing, redacted
+from feedline.core.errors import DataError, format_list, redacted
 from feedline.io import archive
 from feedline.sources.paths import OtherDataset, is_hidden
 
@@ -29,13 +29,13 @@ _MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/noteboo
 
 PATIENCE = 10.0
 """Seconds to wait for a connection or a byte, and over which speed is judged."""
-_MOST_REDIRECTS, _MOST_TRIES, _CHUNK = 10, 20, 1 << 16
+_MAX_REDIRECTS, _MAX_TRIES, _CHUNK = 10, 20, 1 << 16
 
 Loaded = TypeVar("Loaded")
 
 # Bytes a second. A mirror under the first is left for the next. If none is faster, the user's own line
 # must be slow, and the best of them is given another try down to the second.
-GOOD_RATE, LEAST_RATE = 50_000, 2_000
+GOOD_RATE, MIN_RATE = 50_000, 2_000
 # A public site is also left if the whole file would take longer than this.
 GOOD_SECONDS = 180
 
@@ -155,7 +155,7 @@ def is_intact(path: Path, resource: Resource) -> bool:
 def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]) -> None:
     """Complete `part` and verify it, telling `report` its size as it grows."""
     has_earlier_bytes = size_of(part) > 0
-    for tries_left in reversed(range(_MOST_TRIES)):
+    for tries_left in reversed(range(_MAX_TRIES)):
         before = size_of(part)
         try:
             if before < resource.size:
@@ -209,7 +209,7 @@ def _append(
 def _response(url: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
     """Redirects are followed here, since each host has its own proxy and password."""
     try:
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             with _pool_for(url) as pool:
                 response = pool.request(
                     "GET",
@@ -276,7 +276,8 @@ def load_or_download(name: str, top: Path, splits: Sequence[str], load: Callable
         lacking = [each for each in resources if not is_intact(folder / each.name, each)]
         if others := [each.name for each in lacking if size_of(folder / each.name)]:
             raise FileExistsError(
-                f"{folder} already holds {listing(others)}, but with other content than {published.title}'s. It may "
+                f"{folder} already holds {format_list(others)}, but with other "
+                f"content than {published.title}'s. It may "
                 "be another dataset, or a download that broke off. Move or delete it, or choose another folder"
             )
         for resource in lacking:
@@ -344,8 +345,8 @@ def _download(published: Published, resource: Resource, folder: Path) -> None:
         yield from ((site + resource.name, good_rate) for site in published.sites)
         rates = {url: each.rate for url, each in failures.items() if isinstance(each, Slow)}
         for url in sorted(rates, key=rates.__getitem__, reverse=True):
-            if rates[url] >= LEAST_RATE:
-                yield url, LEAST_RATE
+            if rates[url] >= MIN_RATE:
+                yield url, MIN_RATE
 
     if not any(succeeds(*attempt) for attempt in attempts()):
         reasons = "".join(f"\n  {redacted(url)}: {failure}" for url, failure in failures.items())

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io import idx
 from feedline.sources.classic.table import ClassicTable, Loaded, classic_dataset
 from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.names import SPLIT_WORDS, SPLITS, TRAIN_AND_TEST
-from feedline.sources.paths import File, OtherDataset, PathLike, absolute, contents, existing
+from feedline.sources.paths import File, OtherDataset, PathLike, contents, make_absolute, require_path
 from feedline.sources.shards.search import call_of_open
 from feedline.sources.tree import DEEPEST, search
 
@@ -84,14 +84,16 @@ def _split_of(file: Path, splits: _Splits) -> str | None:
 
 def _load_idx(path: Path, split: str | None) -> Loaded:
     if len(sets := list_sets(path)) != 1:
-        firsts = listing(str(next(iter(each.values()))["images"]) for each in sets)
+        firsts = format_list(str(next(iter(each.values()))["images"]) for each in sets)
         raise DataError(
             f"{path} holds {len(sets)} sets of idx files. Pass a file of the one you want: {firsts}."
         )
     splits = sets[0]
     wanted = [*splits] if split == "all" else [split or _split_of(path, splits) or "train"]
     if wanted[0] not in splits:
-        raise FileNotFoundError(f"Looked for the split {wanted[0]!r} at {path}. It has {listing(splits)}.")
+        raise FileNotFoundError(
+            f"Looked for the split {wanted[0]!r} at {path}. It has {format_list(splits)}."
+        )
     files = [File.on_disk(splits[each][kind]) for each in wanted for kind in ("images", "labels")]
     first = files[0].path
     parse = partial(parsed_pair, row_shape=tuple(max(side, 1) for side in idx.row_shape_of(first)))
@@ -108,13 +110,13 @@ def _load_idx(path: Path, split: str | None) -> Loaded:
 
 
 def _open(path: PathLike, split: str | None) -> Dataset:
-    load = partial(_load_idx, absolute(path), split)
-    return dataset_of(ClassicTable(load(), load), call=call_of_open(path, split))
+    load = partial(_load_idx, make_absolute(path), split)
+    return make_dataset(ClassicTable(load(), load), call=call_of_open(path, split))
 
 
 def find_idx(path: str, split: str | None) -> Iterator[Reading]:
-    if sets := list_sets(absolute(path)):
-        splits = tuple(sets[0]) if absolute(path).is_dir() else ()
+    if sets := list_sets(make_absolute(path)):
+        splits = tuple(sets[0]) if make_absolute(path).is_dir() else ()
         images = sets[0].get(split or "train", next(iter(sets[0].values())))["images"]
         yield Reading(
             "idx", ReaderCall.of(_open, path, split), splits=splits, offer=f"fl.open({str(images)!r})"
@@ -146,7 +148,7 @@ def fashion_mnist(path: PathLike, split: str = "train", *, download: bool = Fals
 
 
 def _load(title: str, path: Path, split: str) -> Loaded:
-    splits = TRAIN_AND_TEST[split] if existing(path, title).is_dir() else TRAIN_AND_TEST[split][:1]
+    splits = TRAIN_AND_TEST[split] if require_path(path, title).is_dir() else TRAIN_AND_TEST[split][:1]
     pairs = [find(path, title, each) for each in splits]
     files = [File.on_disk(file) for pair in pairs for file in (pair.images, pair.labels)]
     images, labels = zip(*map(_arrays, files[::2], files[1::2]), strict=True)
@@ -186,11 +188,11 @@ def find(path: Path, title: str, split: str) -> Pair:
         return ours[0]
     if not (fitting := [pair for pair in ours if pair.split == split]):
         seen = [str(file) for files in search(path) for file in files if _NAME.fullmatch(file.name.lower())]
-        found = f"Found only {listing(seen, 6)}" if seen else f"It holds {contents(path)}"
+        found = f"Found only {format_list(seen, 6)}" if seen else f"It holds {contents(path)}"
         raise FileNotFoundError(f"{_looked_for(title, split)} in {path} and {DEEPEST} levels below. {found}.")
     best = [pair for pair in fitting if _distance(pair) == min(map(_distance, fitting))]
     if len(best) > 1:
-        folders = listing(str(pair.images.parent) for pair in best)
+        folders = format_list(str(pair.images.parent) for pair in best)
         raise DataError(f"There are several copies of {title}: {folders}. Pass one.")
     return best[0]
 
@@ -252,9 +254,9 @@ def _looked_for(title: str, split: str) -> str:
 
 def find_mnist(path: str, split: str | None) -> Iterator[Reading]:
     for function, title in (mnist, MNIST), (fashion_mnist, FASHION):
-        if _is_at(absolute(path), title):
+        if _is_at(make_absolute(path), title):
             yield Reading(
                 title,
                 ReaderCall.of(function, path, split or "train"),
-                splits=splits_in(absolute(path), title),
+                splits=splits_in(make_absolute(path), title),
             )

@@ -13,11 +13,11 @@ from feedline.batch.lazy import Gather, Stack
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Table
 from feedline.io.mapping import MapWatch
 from feedline.sources.names import TRAIN_AND_TEST
-from feedline.sources.paths import File, PathLike, absolute
+from feedline.sources.paths import File, PathLike, make_absolute
 
 _ROWS_AT_ONCE = 256
 
@@ -44,7 +44,7 @@ def classic_dataset(
 ) -> Dataset:
     """`name` is the public function's. `load` is sent to worker processes, which open the files again."""
     checks.one_of("split", split, TRAIN_AND_TEST)
-    full = absolute(path)
+    full = make_absolute(path)
     again = partial(load, full, split)
     if checks.flag("download", download):
         from feedline.sources.classic.downloads import load_or_download
@@ -56,7 +56,7 @@ def classic_dataset(
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{error} To fetch it, call fl.{name} with download=True.") from None
     call = name, {"path": os.fspath(path), "split": split, **recorded}
-    return dataset_of(ClassicTable(loaded, again), classes=loaded.classes, call=call)
+    return make_dataset(ClassicTable(loaded, again), classes=loaded.classes, call=call)
 
 
 class ClassicTable(Table):

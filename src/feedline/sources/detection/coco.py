@@ -15,12 +15,12 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Values
-from feedline.batch.objects import Annotations, Outlines, counts_of, starts_of
+from feedline.batch.objects import Annotations, Polygons, counts_of, starts_of
 from feedline.core import checks
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, Spec
 from feedline.engine.classes import NO_CATEGORY
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.coco import (
     Annotation,
     Category,
@@ -42,25 +42,25 @@ from feedline.ops.following import find_twins
 from feedline.ops.targets import Objects
 from feedline.sources.detection.table import AnnotatedTable, Flaws, enclose_rotated
 from feedline.sources.evidence import Evidence, ReaderCall, Reading
-from feedline.sources.folders.pairing import Given, Side, refuse_archive, side_of
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.pairing import FileList, Given, refuse_archive, side_of
+from feedline.sources.folders.table import StringArray
 from feedline.sources.matching import FILE_NAMES, match_names
 from feedline.sources.paths import (
     Missing,
     PathLike,
     check_missing,
     contents,
-    existing,
-    naming,
+    name_file_in_errors,
     refuse_missing,
+    require_path,
 )
 from feedline.sources.splits import find_training_twin, share_classes
 from feedline.sources.tree import File
 
-MOST_ID = 100_000
+MAX_ID = 100_000
 _BACKGROUND, _UNUSED = "background", "N/A"
 
-_MOST_SHARE = 1.5  # a centre and a side, read as a corner and a side
+_MAX_SHARE = 1.5  # a centre and a side, read as a corner and a side
 
 _OTHER_TASKS = re.compile(r"captions|image_info|panoptic|stuff")
 _POSES = "person_keypoints"
@@ -115,10 +115,8 @@ def _is_background(name: str) -> bool:
 
 
 def _by_id(named: dict[int, str], used: Collection[int | None], background: bool) -> Numbering:
-    if wild := [each for each in named if not 0 <= each <= MOST_ID]:
-        raise DataError(
-            f'classes="ids" needs category ids from 0 to {MOST_ID:,}, not {wild[0]}. Leave it out'
-        )
+    if wild := [each for each in named if not 0 <= each <= MAX_ID]:
+        raise DataError(f'classes="ids" needs category ids from 0 to {MAX_ID:,}, not {wild[0]}. Leave it out')
     if background and 0 in named and (0 in used or not _is_background(named[0])):
         raise DataError(
             f'background=True reserves label 0, which classes="ids" gives to {named[0]!r}. Leave one of them out'
@@ -132,9 +130,11 @@ def _by_id(named: dict[int, str], used: Collection[int | None], background: bool
 def _by_name(named: dict[int, str], names: list[str]) -> dict[int, int]:
     known = set(named.values())
     if twice := [name for name, count in Counter(names).items() if count > 1 and name in known]:
-        raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
+        raise ValueError(f"classes must name each class once, but it repeats {format_list(twice)}")
     if known and known.isdisjoint(names):
-        raise DataError(f"classes has {listing(names, 5)}, but its categories are {listing(named.values())}")
+        raise DataError(
+            f"classes has {format_list(names, 5)}, but its categories are {format_list(named.values())}"
+        )
     label_of = {name: label for label, name in enumerate(names)}
     return {each: label_of[name] for each, name in named.items() if name in label_of}
 
@@ -158,21 +158,21 @@ class CocoTable(AnnotatedTable):
     def __init__(
         self,
         title: str,
-        images: Side,
+        images: FileList,
         objects: Annotations,
-        ids: Array | Names,
+        ids: Array | StringArray,
         masks: Masks | None,
         unpaired: dict[str, str],
     ) -> None:
         super().__init__(title, images.folder, images.prefix, images.names, objects)
         self._ids, self._rle = ids, masks if masks and len(masks.counts) else None
         self.unpaired = unpaired
-        id_spec = Spec(str if isinstance(ids, Names) else np.int64)
+        id_spec = Spec(str if isinstance(ids, StringArray) else np.int64)
         self.columns = {"image": Spec(bytes), "objects": objects.spec, "image_id": id_spec, "path": Spec(str)}
 
     def read(self, name: str, indices: Array) -> Values:
         if name == "image_id":
-            return self._ids.take(indices, "") if isinstance(self._ids, Names) else self._ids[indices]
+            return self._ids.take(indices, "") if isinstance(self._ids, StringArray) else self._ids[indices]
         if name == "objects" and self._rle:
             return self._with_rle(indices, self._rle)
         return super().read(name, indices)
@@ -184,14 +184,14 @@ class CocoTable(AnnotatedTable):
         )
         if not len(places):
             return objects
-        assert objects.outlines is not None
-        traced = Outlines.of_counts(masks.counts[places], starts, objects.sizes[objects.owners, 0])
+        assert objects.polygons is not None
+        traced = Polygons.of_counts(masks.counts[places], starts, objects.sizes[objects.owners, 0])
         chosen = np.arange(len(traced)) + len(traced) * (counts_of(starts) > 0)
-        return replace(objects, outlines=Outlines.concatenated([objects.outlines, traced]).take(chosen))
+        return replace(objects, polygons=Polygons.concatenated([objects.polygons, traced]).take(chosen))
 
     def identity(self) -> str:
         digest = hashlib.blake2b(super().identity().encode())
-        digest.update("\0".join(self._ids).encode() if isinstance(self._ids, Names) else self._ids.data)
+        digest.update("\0".join(self._ids).encode() if isinstance(self._ids, StringArray) else self._ids.data)
         for values in (self._rle.counts, self._rle.starts) if self._rle else ():
             digest.update(values.data)
         return f"COCO {digest.hexdigest()}"
@@ -238,16 +238,16 @@ def coco(
     target = Objects("xyxy", flip_pairs=flip_pairs)
     if target.flip_pairs and not keypoints:
         raise ValueError("flip_pairs are pairs of keypoints, so pass keypoints=True too")
-    file = existing(annotations, "a COCO file")
+    file = require_path(annotations, "a COCO file")
     if file.is_dir():
         raise IsADirectoryError(
             f"annotations must be a JSON file, but {file} is a folder. It holds {contents(file)}."
         )
-    with naming(file):
+    with name_file_in_errors(file):
         document = read(file, check_encoding(encoding))
     present = refuse_archive(side_of("images", images))
     reading = _Reading(file, document, check_missing(missing), encoding)
-    with naming(file), _naming_objects(document):
+    with name_file_in_errors(file), _naming_objects(document):
         labels = reading.numbering(classes, background)
         table = reading.table(present, labels, masks, keypoints, crowds)
     reading.flaws.tell()
@@ -255,7 +255,7 @@ def coco(
     call = "coco", {**arguments, "flip_pairs": target.flip_pairs, "missing": missing, "encoding": encoding}
     if keypoints and flip_pairs is None:
         target = Objects("xyxy", flip_pairs=flip_pairs_of(reading.categories(labels)))
-    return dataset_of(
+    return make_dataset(
         table,
         classes=labels.names,
         category_ids=labels.ids,
@@ -288,7 +288,7 @@ class _Reading:
             return Numbering(found.names, [NO_CATEGORY] * len(found.names), {None: found.labels[0]})
         if unknown := used - {each.id for each in categories}:
             first = next(each for each in annotations if each.category_id in unknown)
-            ids = listing(each.id for each in categories)
+            ids = format_list(each.id for each in categories)
             raise ObjectError(first, f"its category_id is {first.category_id}, but the categories are {ids}")
         if classes is None and (twin := find_training_twin(self._file)):
             with suppress(DataError):  # a file that cannot be read has no numbering to share
@@ -305,7 +305,7 @@ class _Reading:
         return [each for each in self._document.categories if each.id in labels.labels]
 
     def table(
-        self, present: Side, labels: Numbering, masks: bool, keypoints: bool, crowds: bool
+        self, present: FileList, labels: Numbering, masks: bool, keypoints: bool, crowds: bool
     ) -> CocoTable:
         places, lone = self._places(present)
         found = places >= 0
@@ -335,11 +335,11 @@ class _Reading:
 
     def _judge(self, objects: Annotations, annotations: Sequence[Annotation]) -> None:
         place = self._placer(annotations)
-        if objects.boxes.max(initial=0) <= _MOST_SHARE and (objects.boxes % 1).any():
+        if objects.boxes.max(initial=0) <= _MAX_SHARE and (objects.boxes % 1).any():
             raise DataError(f"from {place(0)} on, boxes are shares of the image. COCO's are in pixels")
         self.flaws.judge_boxes(objects, place)
 
-    def _places(self, present: Side) -> tuple[Array, dict[str, str]]:
+    def _places(self, present: FileList) -> tuple[Array, dict[str, str]]:
         """Where each image of the file is among those `present`, or -1, and the images that it does not list."""
         listed = [each.file_name for each in self._document.images]
         if not listed:
@@ -347,7 +347,7 @@ class _Reading:
         places = match_names(listed, [*present.names], FILE_NAMES, present.folder, may_be_moved=True)
         if (places < 0).all():
             raise FileNotFoundError(
-                f"Looked in {present.folder} for the images of {self._file}, such as {listing(listed[:3])}, "
+                f"Looked in {present.folder} for the images of {self._file}, such as {format_list(listed[:3])}, "
                 f"and found none. It holds {contents(Path(present.folder))}."
             )
         absent = (os.path.join(present.folder, listed[row]) for row in np.flatnonzero(places < 0).tolist())
@@ -419,11 +419,11 @@ def _fields(annotations: Sequence[Annotation], labels: Numbering) -> dict[str, A
     }
 
 
-def _ids(given: list[int | str]) -> Array | Names:
+def _ids(given: list[int | str]) -> Array | StringArray:
     """As the file has them, since evaluation looks them up there. If they do not all fit int64, all are text."""
     if all(isinstance(each, int) and abs(each) < 1 << 63 for each in given):
         return np.array(given, np.int64)
-    return Names(["\0".join(map(str, given))])
+    return StringArray(["\0".join(map(str, given))])
 
 
 def is_annotations(path: Path) -> bool:

@@ -11,7 +11,7 @@ from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array, Spec
 from feedline.ops.fitting import misplaced
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, StringArray
 
 _FEW = 3
 
@@ -75,7 +75,7 @@ class AnnotatedTable(ImageTable):
     `others` are further columns of numbers.
     """
 
-    files: Names | None = None
+    files: StringArray | None = None
     """Each row's own file of annotations, for messages."""
     repeats: Mapping[int, Sequence[tuple[int, str]]] = {}
     """By row, for each repeat that the source left out: the place of its object in the row, and where it was."""
@@ -85,7 +85,7 @@ class AnnotatedTable(ImageTable):
         title: str,
         folder: str,
         prefix: str,
-        names: Names,
+        names: StringArray,
         objects: Annotations,
         others: Mapping[str, Array] | None = None,
     ) -> None:
@@ -102,7 +102,7 @@ class AnnotatedTable(ImageTable):
 
     def identity(self) -> str:
         objects, digest = self.objects, hashlib.blake2b(super().identity().encode())
-        outlines = vars(objects.outlines).values() if objects.outlines else ()
+        outlines = vars(objects.polygons).values() if objects.polygons else ()
         for values in (
             objects.starts,
             objects.sizes,

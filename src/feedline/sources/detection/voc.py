@@ -13,8 +13,8 @@ import numpy as np
 
 from feedline.batch.objects import Annotations, starts_of
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, suggestion
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.core.errors import DataError, format_list, suggest_name
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.text import check_encoding
 from feedline.io.voc import LARGEST, Annotation, annotation_of
 from feedline.ops.targets import Mask, Objects
@@ -22,10 +22,17 @@ from feedline.sources.detection.table import AnnotatedTable, Flaws, enclose_rota
 from feedline.sources.evidence import Evidence, ReaderCall, Reading
 from feedline.sources.folders.pairing import Pairs, paired, side_of
 from feedline.sources.folders.pairs import PairTable, list_unpaired
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.table import StringArray
 from feedline.sources.matching import IDS, drop_extension, fold_case, match_names
 from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
-from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, PathLike, check_missing, naming, refuse_missing
+from feedline.sources.paths import (
+    IMAGE_EXTENSIONS,
+    Missing,
+    PathLike,
+    check_missing,
+    name_file_in_errors,
+    refuse_missing,
+)
 from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import SplitView, find_training_twin, share_classes
 from feedline.sources.tree import File, Folder, read_file, read_lines
@@ -61,7 +68,7 @@ class Layout(NamedTuple):
         return self.list_files(self.annotations, _XML)
 
     def read(self, name: str) -> Annotation | None:
-        with naming(path := os.path.join(self.annotations.path, name)):
+        with name_file_in_errors(path := os.path.join(self.annotations.path, name)):
             return annotation_of(read_file(path, LARGEST + 1), self.encoding)
 
     def list_class_names(self, but: Collection[str] = ()) -> Iterator[str]:
@@ -108,7 +115,7 @@ class Boxes:
                 path = os.path.join(layout.annotations.path, name)
                 if len(found) > 1 and said not in found:
                     raise DataError(
-                        f"{path} could be for {listing(found)}. Give one as its <filename>, or remove the others"
+                        f"{path} could be for {format_list(found)}. Give one as its <filename>, or remove the others"
                     )
                 if not found:
                     problems[path] = "it has no image. Add that, or remove the file."
@@ -118,8 +125,9 @@ class Boxes:
                 self.notes.append(name)
         if not self.notes:
             raise DataError(
-                f"None of {listing(ids or stems, 3)} is both an XML file in {layout.annotations.path} and an image in "
-                f"{layout.images.path}, which has {listing(images, 3)}. Check the split and the files' names"
+                f"None of {format_list(ids or stems, 3)} is both an XML file in "
+                f"{layout.annotations.path} and an image in "
+                f"{layout.images.path}, which has {format_list(images, 3)}. Check the split and the files' names"
             )
         for name in (
             sorted({name for names in by_name for name in names} - {*self._images}) if ids is None else ()
@@ -150,7 +158,7 @@ class Boxes:
         ):
             raise DataError(
                 f"{place(index)} is a {name!r:.80}, which is not among the classes. "
-                f"{suggestion(name, classes)} Mend its name, or list it in classes"
+                f"{suggest_name(name, classes)} Mend its name, or list it in classes"
             )
         corners = np.array([each.box for each in objects]).reshape(-1, 4)
         if len(corners) and corners.max() <= 1 and (corners % 1).any():
@@ -168,8 +176,8 @@ class Boxes:
         flaws.judge_boxes(stored, place)
         flaws.tell()
         prefix = os.path.join(os.path.normpath(os.path.expanduser(folder.given)), "")
-        table = AnnotatedTable(f"VOC {folder.name}", folder.path, prefix, Names(self._images), stored)
-        table.files = Names(os.path.join(self._layout.annotations.path, name) for name in self.notes)
+        table = AnnotatedTable(f"VOC {folder.name}", folder.path, prefix, StringArray(self._images), stored)
+        table.files = StringArray(os.path.join(self._layout.annotations.path, name) for name in self.notes)
         return table
 
 
@@ -213,7 +221,7 @@ def voc(
         return reduce(Dataset.concat, [voc(path, each, **options) for each in splits])  # type: ignore[arg-type]
     if splits and name not in splits:
         raise FileNotFoundError(
-            f"Looked for the split {split or 'train'!r} in {top.path}. It has {listing(splits)}."
+            f"Looked for the split {split or 'train'!r} in {top.path}. It has {format_list(splits)}."
         )
     view = SplitView(top, name) if splits else whole
     if not _has_targets(view, task):
@@ -231,14 +239,14 @@ def voc(
     call = "voc", {"path": os.fspath(path), "split": split, **options}
     if task == "detection":
         table, names = _read_boxes(view, splits, ids, given, background, missing, encoding)
-        return dataset_of(
+        return make_dataset(
             table, classes=names, call=call, decode=["image"], targets={"objects": Objects("xyxy")}
         )
     assert root
     pairs = _pair_masks(root, ids, missing)
     names, mask = _read_mask_classes(root, pairs, encoding)
     table_of_pairs = PairTable("VOC", "mask", pairs)
-    return dataset_of(
+    return make_dataset(
         table_of_pairs, classes=given or names, call=call, decode=["image"], targets={"mask": mask}
     )
 
@@ -286,7 +294,7 @@ def _find_root(view: SplitView) -> Folder | None:
     """The folder that holds JPEGImages, if any does."""
     roots = [folder for folder in view.folders if folder.child(_IMAGES)]
     if len(roots) > 1:
-        sets = listing(os.path.relpath(root.path, view.top.path) for root in roots)
+        sets = format_list(os.path.relpath(root.path, view.top.path) for root in roots)
         raise DataError(f"{view.top.path} holds several sets: {sets}. Pass one of them")
     return roots[0] if roots else None
 
@@ -351,7 +359,9 @@ def _read_ids(
         return None
     if not (file := _choose_list(lists, str(split or "train"))):
         there = (
-            f"It has {listing(file.stem for file in lists)}" if lists else "There are no splits, so pass none"
+            f"It has {format_list(file.stem for file in lists)}"
+            if lists
+            else "There are no splits, so pass none"
         )
         raise FileNotFoundError(f"Looked for the split {split or 'train'!r} in {root.path}. {there}.")
     return read_lines(file.path, encoding)
@@ -424,7 +434,7 @@ def _pair_masks(root: Folder, ids: Sequence[str] | None, missing: Missing) -> Pa
     rows = match_names(ids, [*pairs.images.names], IDS[:3], images.path)
     if (rows < 0).all():
         raise DataError(
-            f"The split lists {listing(ids, 3)}, and none has a mask in {masks.path}. Choose another split"
+            f"The split lists {format_list(ids, 3)}, and none has a mask in {masks.path}. Choose another split"
         )
     absent = (
         os.path.join(masks.path, f"{name}.png")

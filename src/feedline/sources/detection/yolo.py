@@ -10,8 +10,8 @@ from functools import reduce
 from urllib.parse import unquote
 
 from feedline.core import checks
-from feedline.core.errors import DataError, listing
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.core.errors import DataError, format_list
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.text import check_encoding, decode_text
 from feedline.ops.targets import Objects
 from feedline.sources.detection.table import AnnotatedTable, Flaws
@@ -19,17 +19,17 @@ from feedline.sources.detection.yolo_config import YAML, Config, find_config, is
 from feedline.sources.detection.yolo_labels import LabelReader
 from feedline.sources.evidence import Evidence, ReaderCall, Reading
 from feedline.sources.folders.pairing import side_of
-from feedline.sources.folders.table import Names
+from feedline.sources.folders.table import StringArray
 from feedline.sources.matching import drop_extension, fold_case, match_names
 from feedline.sources.names import SPLIT_WORDS, SPLITS, check_split, parse_name
 from feedline.sources.paths import (
     IMAGE_EXTENSIONS,
     Missing,
     PathLike,
-    absolute,
     contents,
-    existing,
+    make_absolute,
     refuse_missing,
+    require_path,
 )
 from feedline.sources.shards.shard import shared_listings
 from feedline.sources.tree import Folder, read_file, read_lines
@@ -99,7 +99,7 @@ class Finder:
                 return path
         folder = self._config.folder
         raise FileNotFoundError(
-            f"{self._config.source} gives {entry!r:.200} for {split}. Looked for that at {listing(tried, 3)}. "
+            f"{self._config.source} gives {entry!r:.200} for {split}. Looked for that at {format_list(tried, 3)}. "
             f"{folder} holds {contents(folder)}. Mend the path, or fetch the data: feedline never runs `download`."
         )
 
@@ -136,7 +136,7 @@ class Finder:
                 self.problems[os.path.join(places(folder)[0], name)] = problem
         if not found:
             raise DataError(
-                f"None of the images in {file} is there: {listing(lines, 2):.300}. Mend the paths"
+                f"None of the images in {file} is there: {format_list(lines, 2):.300}. Mend the paths"
             )
         return found
 
@@ -194,7 +194,7 @@ def yolo(
     split, encoding = check_split(split) or "train", check_encoding(encoding)
     flags = {"masks": masks, "keypoints": keypoints, "background": background}
     flags = {name: checks.flag(name, value) for name, value in flags.items()}
-    if not (config := find_config(top := existing(path, "a YOLO dataset"), encoding)):
+    if not (config := find_config(top := require_path(path, "a YOLO dataset"), encoding)):
         raise FileNotFoundError(
             f"Looked for a data.yaml, or for images with label files, in {top}. It holds {contents(top)}."
         )
@@ -211,7 +211,7 @@ def yolo(
         split = "train"
     if split not in config.splits:
         raise FileNotFoundError(
-            f"Looked for the split {split!r} in {config.source}. It has {listing(config.splits)}."
+            f"Looked for the split {split!r} in {config.source}. It has {format_list(config.splits)}."
         )
     if keypoints and not config.pose:
         raise DataError(
@@ -222,7 +222,7 @@ def yolo(
     if not any(files) and split != "test":
         raise DataError(
             f"None of the {len(images):,} images for {split} in {config.source} has labels. Those of {images[0]} "
-            f"would be a .txt file of its name in {listing(label_folders(os.path.dirname(images[0])))}. "
+            f"would be a .txt file of its name in {format_list(label_folders(os.path.dirname(images[0])))}. "
             "For the images alone, use fl.image_folder"
         )
     refuse_missing(finder.problems, missing)
@@ -237,14 +237,14 @@ def yolo(
         classes = classes and ["background", *classes]
     folder = os.path.join(os.path.normpath(config.folder), "")
     prefix = _as_given(path, folder) if all(image.startswith(folder) for image in images) else None
-    names = Names(images if prefix is None else (image[len(folder) :] for image in images))
+    names = StringArray(images if prefix is None else (image[len(folder) :] for image in images))
     table = AnnotatedTable(f"YOLO {config.folder.name} {split}", folder, prefix or "", names, objects)
     table.repeats = reader.repeats
     unlabelled = (image for image, file in zip(images, files, strict=True) if not file)
     table.unpaired = dict.fromkeys(
         unlabelled, "it has no label file, so it is background. If that is meant, add an empty one."
     )
-    return dataset_of(
+    return make_dataset(
         table,
         classes=classes or None,
         call=(
@@ -276,7 +276,7 @@ def find_yolo(view: Evidence) -> Iterator[Reading]:
     """Classes and masks are described by such YAML files too, so a tree must show some labels."""
     call = ReaderCall.of(yolo, view.path, view.asked or "train")
     if view.only:
-        if view.only.suffix in YAML and (config := find_config(absolute(view.path), view.encoding)):
+        if view.only.suffix in YAML and (config := find_config(make_absolute(view.path), view.encoding)):
             yield Reading("YOLO", call, [view.top], [view.only], splits=_list_splits(config))
         return
     if view.top.archive:
@@ -287,13 +287,13 @@ def find_yolo(view: Evidence) -> Iterator[Reading]:
     if _shows_labels(view) or (
         may_be_yolo and _shows_labels(Evidence(view.top, view.path, None, view.encoding))
     ):
-        config = find_config(absolute(view.path), view.encoding)
+        config = find_config(make_absolute(view.path), view.encoding)
     elif not (view.image_folders or view.splits) and any(
         file.suffix in YAML for file in view.top.files
     ):  # the images lie elsewhere
         config = None
         with suppress(DataError):
-            config = find_config(absolute(view.path), view.encoding)
+            config = find_config(make_absolute(view.path), view.encoding)
     else:
         return
     if config:

@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.io.text import text_of
-from feedline.sources.detection.yolo_labels import MOST_CLASSES
+from feedline.sources.detection.yolo_labels import MAX_CLASSES
 from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
-from feedline.sources.paths import naming
+from feedline.sources.paths import name_file_in_errors
 from feedline.sources.splits import SplitView, list_wrappers
 from feedline.sources.tree import Folder, read_table_file
 
 YAML = ".yaml", ".yml"
-_LARGEST_YAML, _MOST_KEYPOINTS = 1 << 20, 10_000
+_LARGEST_YAML, _MAX_KEYPOINTS = 1 << 20, 10_000
 _USUAL_NAMES = "data", "dataset"
 _NOTHING = "", "~", "null", "Null", "NULL", "None"
 
@@ -42,7 +42,7 @@ def find_config(path: Path, encoding: str | None) -> Config | None:
     for folder in list_wrappers(top):
         if len(files := _list_yaml_files(folder, encoding)) > 1:
             raise DataError(
-                f"{folder.path} describes several datasets: {listing(f.name for f in files)}. Pass one of them"
+                f"{folder.path} describes several datasets: {format_list(f.name for f in files)}. Pass one of them"
             )
         if files:
             return _of_yaml(files[0], encoding)
@@ -86,10 +86,10 @@ def _document(file: Path, encoding: str | None) -> dict[str, Any]:
 
 
 def _of_yaml(file: Path, encoding: str | None) -> Config:
-    with naming(file):
+    with name_file_in_errors(file):
         document = _document(file, encoding)
         if not (splits := _splits(document)):
-            raise DataError(f"it has no train, val or test, but {listing(document)}")
+            raise DataError(f"it has no train, val or test, but {format_list(document)}")
         if not isinstance(base := document.get("path", ""), str):
             raise DataError("path must be one folder")
         pose = _pose(document)
@@ -121,10 +121,10 @@ def _numbers(key: str, value: Any, limit: int) -> list[int]:
 
 
 def _names(document: Mapping[str, Any], folder: Path, encoding: str | None) -> dict[int, str]:
-    count = _numbers("nc", [document["nc"]], MOST_CLASSES)[0] if "nc" in document else None
+    count = _numbers("nc", [document["nc"]], MAX_CLASSES)[0] if "nc" in document else None
     if isinstance(given := document.get("names"), dict):
         return dict(
-            zip(_numbers("names", [*given], MOST_CLASSES), _texts("names", [*given.values()]), strict=True)
+            zip(_numbers("names", [*given], MAX_CLASSES), _texts("names", [*given.values()]), strict=True)
         )
     if given is None:
         return _read_class_list(Folder.require(folder, "a YOLO dataset"), encoding) or {
@@ -138,7 +138,7 @@ def _names(document: Mapping[str, Any], folder: Path, encoding: str | None) -> d
 def _pose(document: Mapping[str, Any]) -> tuple[int, int] | None:
     if "kpt_shape" not in document:
         return None
-    shape = _numbers("kpt_shape", document["kpt_shape"], _MOST_KEYPOINTS)
+    shape = _numbers("kpt_shape", document["kpt_shape"], _MAX_KEYPOINTS)
     if len(shape) != 2 or not shape[0] or shape[1] not in (2, 3):
         raise DataError("kpt_shape must be a count of keypoints and then 2 or 3, such as [17, 3]")
     return shape[0], shape[1]
@@ -161,7 +161,7 @@ def _read_class_list(top: Folder, encoding: str | None) -> dict[int, str]:
     for file in sorted(
         files, key=lambda file: (file.folder.count(os.sep), parse_name(file.folder).split != "train")
     )[:1]:
-        with naming(file.path):
+        with name_file_in_errors(file.path):
             return dict(
                 enumerate(map(str.strip, text_of(read_table_file(file.path), encoding).strip().splitlines()))
             )

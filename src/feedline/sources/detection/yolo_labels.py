@@ -11,14 +11,14 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import Files
-from feedline.batch.objects import Annotations, Outlines, as_corners, counts_of, starts_of
+from feedline.batch.objects import Annotations, Polygons, as_corners, counts_of, starts_of
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.io.text import decode_text
 from feedline.sources.detection.table import Flaws
-from feedline.sources.paths import naming
+from feedline.sources.paths import name_file_in_errors
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 _LARGEST_FILE, _CHUNK_BYTES = 64 << 20, 1 << 20
 _BOX, _SCORED_BOX, _TRIANGLE, _QUADRILATERAL = 4, 5, 6, 8  # numbers after the class
 _ENOUGH_TO_JUDGE = 10
@@ -98,7 +98,7 @@ class LabelReader:
             except RowError as error:
                 raise DataError(f"Cannot read {path}: {error}") from error.__cause__
             if not content.isascii() or b"\0" in content:
-                with naming(str(path)):
+                with name_file_in_errors(str(path)):
                     content = _plain(content)
             yield content + b"\n"
 
@@ -128,9 +128,9 @@ class LabelReader:
                 "a row is a class and then a box of 4 numbers, or 3 or more points. Poses need kpt_shape in the YAML",
             )
         labels = rows.values[rows.firsts - 1]
-        unfit = (labels % 1 != 0) | (labels < 0) | (labels >= MOST_CLASSES)
+        unfit = (labels % 1 != 0) | (labels < 0) | (labels >= MAX_CLASSES)
         self._refuse(
-            rows, unfit, f"a row starts with its class, a whole number from 0 to {MOST_CLASSES - 1:,}"
+            rows, unfit, f"a row starts with its class, a whole number from 0 to {MAX_CLASSES - 1:,}"
         )
         if self.classes is not None:
             known = f"{len(self.classes):,} names, from {min(self.classes)} to {max(self.classes)}"
@@ -241,11 +241,11 @@ def _parsed(texts: Sequence[bytes], first_image: int) -> _Rows:
     return _Rows(values[:count], starts + 1, np.diff(starts, append=count) - 1, files + first_image, lines)
 
 
-def _outlines(is_polygon: Array, points: Array, rings: Array, boxes: Array) -> Outlines:
+def _outlines(is_polygon: Array, points: Array, rings: Array, boxes: Array) -> Polygons:
     """One ring for each row: its polygon, or else its box."""
     counts = np.full(len(boxes), 4)
     counts[is_polygon] = counts_of(rings)
     of_polygon, joined = is_polygon.repeat(counts), np.empty((counts.sum(), 2), np.float32)
     joined[of_polygon] = points
     joined[~of_polygon] = boxes[~is_polygon][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)
-    return Outlines(joined, starts_of(counts), np.arange(len(boxes) + 1))
+    return Polygons(joined, starts_of(counts), np.arange(len(boxes) + 1))

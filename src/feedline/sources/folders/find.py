@@ -12,14 +12,14 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
 from feedline.batch.lazy import Files
-from feedline.core.errors import DataError, RowError, listing
+from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset
 from feedline.sources.detection.coco import list_classification_files
 from feedline.sources.evidence import Evidence, Pairing, ReaderCall, Reading
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.pairs import image_pairs, mask_folder
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.names import PARTS, parse_name
 from feedline.sources.shards.search import call_of_open
 from feedline.sources.splits import find_training_twin, list_classes, list_wrappers
@@ -49,7 +49,7 @@ def _open(path: str, split: str | None) -> Dataset:
         raise FileNotFoundError(
             f"Looked for the split {split!r} in {top.path}. It has no splits, so pass none."
         )
-    if not (names := Names(filter(None, map(top.name_images, top.sort_below()[1:])))):
+    if not (names := StringArray(filter(None, map(top.name_images, top.sort_below()[1:])))):
         raise FileNotFoundError(f"Looked for images in the numbered folders of {top.path}, and found none.")
     table = _NotedTable(
         f"img2dataset {top.name}", top.path, os.path.join(os.path.expanduser(path), ""), names, None
@@ -108,7 +108,7 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
         file.name for file in view.files if not classes and file not in files and _may_hold_labels(view, file)
     ]
     if parts:
-        doubt = f"takes {listing(parts)} for classes, though they look like parts or copies of a dataset"
+        doubt = f"takes {format_list(parts)} for classes, though they look like parts or copies of a dataset"
         yield replace(reading, doubt=doubt)
         for folder in filled[:_FOLDERS_COMPARED]:
             options = {"split": view.split} if view.mixes_splits(folder) else {}
@@ -117,14 +117,16 @@ def find_class_folders(view: Evidence) -> Iterator[Reading]:
             )
     elif _are_variants(view, filled):
         yield replace(
-            reading, doubt=f"takes {listing(classes)} for classes, though they hold files of the same names"
+            reading,
+            doubt=f"takes {format_list(classes)} for classes, though they hold files of the same names",
         )
         yield Reading(
             CLASS_FOLDERS, ReaderCall.of(image_folder, filled[0].given), filled[:1], doubt="reads only one"
         )
     elif opaque and view.split == "train":
         yield replace(
-            reading, doubt=f"gives no labels, though {listing(opaque, 3)} may hold some. See fl.from_table"
+            reading,
+            doubt=f"gives no labels, though {format_list(opaque, 3)} may hold some. See fl.from_table",
         )
     else:
         yield reading
@@ -176,7 +178,7 @@ def find_masks(view: Evidence) -> Iterator[Reading]:
     for pairing in view.pairings:
         doubt = pairing.doubt or (None if view.top.archive else _doubt_shades(pairing))
         if len(view.pairings) > 1:
-            doubt = f"The masks could be those in {listing(each.partners for each in view.pairings)}"
+            doubt = f"The masks could be those in {format_list(each.partners for each in view.pairings)}"
         legend = next((file for each in view.folders if (file := each.file("_classes.csv"))), None)
         options = {"classes": names} if legend and (names := _read_legend(legend, view.encoding)) else {}
         folders = [view.find_image_root(), *(each.folder for each in view.pairings)]

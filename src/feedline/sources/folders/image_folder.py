@@ -7,12 +7,12 @@ from itertools import filterfalse
 import numpy as np
 
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io.text import check_encoding
 from feedline.ops.decoding import Mode
-from feedline.sources.folders.table import Names, check_distinct, checked_mode, extensions_for, table_of
+from feedline.sources.folders.table import StringArray, check_distinct, checked_mode, extensions_for, table_of
 from feedline.sources.names import PARTS, check_split, parse_name
 from feedline.sources.paths import Missing, PathLike, check_missing, refuse_missing
 from feedline.sources.shards.shard import shared_listings
@@ -91,7 +91,7 @@ def _choose_view(top: Folder, split: str | None, classes: Sequence[str]) -> Spli
         return SplitView(top, find_only_split(top, remedy))
     if split != "train" and split not in whole.splits:
         raise FileNotFoundError(
-            f"Looked for the split {split!r} in {top.path}, which has {listing(whole.splits)}."
+            f"Looked for the split {split!r} in {top.path}, which has {format_list(whole.splits)}."
         )
     return SplitView(top, split)
 
@@ -108,8 +108,8 @@ def _find_training_classes(view: SplitView) -> list[str]:
 
 def _read_class_folders(
     view: SplitView, root: Folder, given: Sequence[str] | None, extensions: tuple[str, ...], missing: Missing
-) -> tuple[Names, Array | None, Sequence[str] | None]:
-    names, counts, problems = Names(), {}, root.find_unreadable()
+) -> tuple[StringArray, Array | None, Sequence[str] | None]:
+    names, counts, problems = StringArray(), {}, root.find_unreadable()
     for child in filterfalse(view.is_aside, view.subfolders(root)):
         folders, before = sort_folders(filter(view.is_counted, view.walk(child))), len(names)
         names.extend(filter(None, (root.name_images(folder, extensions) for folder in folders)))
@@ -117,7 +117,11 @@ def _read_class_folders(
             path: problem for folder in folders for path, problem in folder.find_unreadable().items()
         }
         counts[child.name] = len(names) - before
-    loose = Names(filter(None, [root.name_images(root, extensions)])) if view.is_counted(root) else Names()
+    loose = (
+        StringArray(filter(None, [root.name_images(root, extensions)]))
+        if view.is_counted(root)
+        else StringArray()
+    )
     if names and len(loose) > min(MAX_STRAY_IMAGES, len(names) - 1):
         problem = "it is in no class folder. Move it into one, or list the files with fl.image_files."
         problems |= {os.path.join(root.path, name): problem for name in loose}
@@ -141,7 +145,7 @@ def _read_class_folders(
     for name in (name for name, count in counts.items() if count and name not in label_of):
         raise DataError(
             f"{root.path} has the class {name!r}, which is not in classes. "
-            f"{suggestion(name, classes)} Add it to classes, or move its folder away"
+            f"{suggest_name(name, classes)} Add it to classes, or move its folder away"
         )
     return (
         names,

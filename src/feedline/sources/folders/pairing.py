@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing, refuse_url
+from feedline.core.errors import DataError, format_list, refuse_url
 from feedline.core.spec import Array
-from feedline.sources.folders.table import Names, listed_paths
-from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, absolute, existing, is_hidden
+from feedline.sources.folders.table import StringArray, listed_paths
+from feedline.sources.paths import IMAGE_EXTENSIONS, PathLike, is_hidden, make_absolute, require_path
 from feedline.sources.tree import Folder
 
 Given: TypeAlias = PathLike | Iterable[PathLike]
@@ -25,14 +25,14 @@ _WORD_START = re.compile(r"[-_. ]|(?<=\d)\D|^\D")
 
 
 @dataclass(frozen=True)
-class Side:
+class FileList:
     argument: str
     """Its name in the call, such as "masks"."""
     given: str | tuple[str, ...]
     folder: str
     prefix: str
     """The folder as it was given."""
-    names: Names
+    names: StringArray
     unreadable: Mapping[str, str] = field(default_factory=dict)
     """What is plainly an image there and is not among the names, for `refuse_missing`."""
 
@@ -42,15 +42,15 @@ class Side:
     def paths(self) -> Iterator[str]:
         return (os.path.join(self.folder, name) for name in self.names)
 
-    def only(self, rows: Array) -> "Side":
+    def only(self, rows: Array) -> "FileList":
         is_whole = np.array_equal(rows, np.arange(len(self.names)))
-        return self if is_whole else replace(self, names=Names(map(self.names.__getitem__, rows)))
+        return self if is_whole else replace(self, names=StringArray(map(self.names.__getitem__, rows)))
 
 
-def side_of(argument: str, given: Given | Folder, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> Side:
+def side_of(argument: str, given: Given | Folder, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> FileList:
     if not isinstance(given, str | os.PathLike | Folder):
         paths = listed_paths(argument, given)
-        return Side(argument, paths, os.getcwd(), "", Names(map(os.path.expanduser, paths)))
+        return FileList(argument, paths, os.getcwd(), "", StringArray(map(os.path.expanduser, paths)))
     given = given.given if isinstance(given, Folder) else given
     refuse_url(given)
     text = os.path.expanduser(given)
@@ -58,9 +58,9 @@ def side_of(argument: str, given: Given | Folder, extensions: tuple[str, ...] = 
     parts = PurePath(text).parts
     fixed = [*takewhile(lambda part: not (is_glob and glob.has_magic(part)), parts)]
     if not (top := Folder.at(PurePath(*fixed))):
-        file = existing(PurePath(*fixed), f"the folder of {argument}")
+        file = require_path(PurePath(*fixed), f"the folder of {argument}")
         raise NotADirectoryError(f"{file} is a file. Give {argument} as a folder, a glob or a list of files")
-    names, unreadable = Names(), dict[str, str]()
+    names, unreadable = StringArray(), dict[str, str]()
     for match in _match(top, os.path.join(*parts[len(fixed) :]), extensions) if is_glob else [top]:
         if isinstance(match, str):
             names.extend([match])
@@ -72,10 +72,10 @@ def side_of(argument: str, given: Given | Folder, extensions: tuple[str, ...] = 
         }
     if not names:
         raise FileNotFoundError(
-            f"Looked for {argument} ({' '.join(extensions)}) {'like' if is_glob else 'in'} {absolute(text)}. "
+            f"Looked for {argument} ({' '.join(extensions)}) {'like' if is_glob else 'in'} {make_absolute(text)}. "
             f"{top.describe()}."
         )
-    return Side(argument, os.fspath(given), top.path, os.path.join(*fixed, ""), names, unreadable)
+    return FileList(argument, os.fspath(given), top.path, os.path.join(*fixed, ""), names, unreadable)
 
 
 def _match(top: Folder, pattern: str, extensions: tuple[str, ...]) -> Iterator[str | Folder]:
@@ -92,7 +92,7 @@ def _match(top: Folder, pattern: str, extensions: tuple[str, ...]) -> Iterator[s
             yield from filter(None, map(Folder.at, filter(os.path.isdir, paths)))
 
 
-def refuse_archive(side: Side) -> Side:
+def refuse_archive(side: FileList) -> FileList:
     """For readers that open files one by one."""
     if not os.path.isdir(side.folder):
         raise NotADirectoryError(f"{side.folder} is or lies in an archive. Extract it")
@@ -100,14 +100,14 @@ def refuse_archive(side: Side) -> Side:
 
 
 class Pairs(NamedTuple):
-    images: Side
-    partners: Side
+    images: FileList
+    partners: FileList
     """With a row for each of `images`."""
-    lone_images: Side
-    lone_partners: Side
+    lone_images: FileList
+    lone_partners: FileList
 
 
-def paired(images: Side, partners: Side) -> Pairs:
+def paired(images: FileList, partners: FileList) -> Pairs:
     """In the order of the images."""
     images, partners = _apart(images, partners)
     for spelling in _relative, _without_shared_folders, _base:
@@ -138,7 +138,7 @@ def _isin(keys: Array, others: Array) -> Array:
     return np.asarray(ordered.take(np.searchsorted(ordered, keys), mode="clip") == keys)
 
 
-def _apart(images: Side, partners: Side) -> tuple[Side, Side]:
+def _apart(images: FileList, partners: FileList) -> tuple[FileList, FileList]:
     """Where one side takes in the other, as a folder does a glob of its masks, it gives those files up."""
     outer, inner = sorted(os.path.join(os.path.normpath(side.folder), "") for side in (images, partners))
     if isinstance(images.given, str) and isinstance(partners.given, str) and not inner.startswith(outer):
@@ -157,11 +157,11 @@ def _apart(images: Side, partners: Side) -> tuple[Side, Side]:
     return images, partners
 
 
-def _relative(side: Side) -> Callable[[str], str]:
+def _relative(side: FileList) -> Callable[[str], str]:
     return str
 
 
-def _without_shared_folders(side: Side) -> Callable[[str], str]:
+def _without_shared_folders(side: FileList) -> Callable[[str], str]:
     """For lists, and for globs such as `*/masks/*.png`."""
     shared = set(side.names[0].split(os.sep)[:-1])
     for name in side.names:
@@ -169,7 +169,7 @@ def _without_shared_folders(side: Side) -> Callable[[str], str]:
     return lambda name: os.sep.join(part for part in name.split(os.sep) if part not in shared)
 
 
-def _base(side: Side) -> Callable[[str], str]:
+def _base(side: FileList) -> Callable[[str], str]:
     """For sides that are sorted into folders differently."""
     return os.path.basename
 
@@ -177,7 +177,7 @@ def _base(side: Side) -> Callable[[str], str]:
 class _Keys:
     """One side's names in one spelling, less the extension, and less any of the endings that all share."""
 
-    def __init__(self, side: Side, spelling: Callable[[str], str]) -> None:
+    def __init__(self, side: FileList, spelling: Callable[[str], str]) -> None:
         self.side, self._spelling = side, spelling
         shared = os.path.basename(next(self.stems()))
         for stem in self.stems():
@@ -208,13 +208,13 @@ def _best_keys(ours: _Keys, theirs: _Keys) -> tuple[Array, Array] | None:
     return best
 
 
-def _refuse_repeats(side: Side, keys: Array, used: Array) -> None:
+def _refuse_repeats(side: FileList, keys: Array, used: Array) -> None:
     ordered = np.sort(keys[used])
     if len(repeats := ordered[1:][ordered[1:] == ordered[:-1]]):
         first = keys[_isin(keys, repeats).argmax()]
         names = (side.names[row] for row in np.flatnonzero(keys == first).tolist())
         raise DataError(
-            f"In {side}, {listing(names, 4)} would have the same partner. "
+            f"In {side}, {format_list(names, 4)} would have the same partner. "
             f"Give {side.argument} as a glob or a list that takes only one of them"
         )
 
@@ -231,7 +231,7 @@ def _why_none(ours: _Keys, theirs: _Keys) -> str:
                 )
                 return (
                     f"Not all {other.side} end alike, and the partner of {name!r} could be the one that ends in "
-                    f"{listing(endings, 6)}. Give {other.side.argument} as a glob that takes one kind, such as "
+                    f"{format_list(endings, 6)}. Give {other.side.argument} as a glob that takes one kind, such as "
                     f"{os.path.join(other.side.prefix, '**', '*' + likeliest)!r}"
                 )
     return (

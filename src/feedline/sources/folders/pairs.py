@@ -10,18 +10,18 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
 from feedline.batch.lazy import Files
-from feedline.batch.objects import MASKS, Annotations, Outlines, starts_of
+from feedline.batch.objects import MASKS, Annotations, Polygons, starts_of
 from feedline.core import checks
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.source import Source
 from feedline.ops.decoding import ENCODED, Mode
 from feedline.ops.fitting import MaskReader
 from feedline.ops.targets import Aligned, Mask, Objects
-from feedline.sources.folders.pairing import Given, Pairs, Side, paired, refuse_archive, side_of
+from feedline.sources.folders.pairing import FileList, Given, Pairs, paired, refuse_archive, side_of
 from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
 from feedline.sources.names import parse_name
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
@@ -55,14 +55,14 @@ def objects_in(files: Files, mask: Mask) -> Annotations:
         return Annotations.of_no_rows(SPEC)
     if mask.fill:
         images = [numbers * (numbers != mask.fill) for numbers in images]
-    parts = [Outlines.of_numbers(numbers)[0] for numbers in images]
-    outlines = Outlines.concatenated(parts)
+    parts = [Polygons.of_numbers(numbers)[0] for numbers in images]
+    outlines = Polygons.concatenated(parts)
     fields = {"boxes": _boxes(outlines), "labels": np.ones(len(outlines), np.int64)}
     sizes = np.array([numbers.shape for numbers in images], np.int64)
     return Annotations(starts_of([*map(len, parts)]), fields, sizes, outlines, paths=paths)
 
 
-def _boxes(outlines: Outlines) -> Array:
+def _boxes(outlines: Polygons) -> Array:
     firsts = outlines.rings[outlines.starts[:-1]]
     ends = [end.reduceat(outlines.points, firsts) for end in (np.minimum, np.maximum)]
     return np.hstack(ends).astype(np.float32)
@@ -106,7 +106,7 @@ def mask_folder(
     }
     call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
     if instances:
-        return dataset_of(
+        return make_dataset(
             InstanceTable(pairs, mask),
             classes=names or ("background", "object"),
             call=call,
@@ -114,7 +114,7 @@ def mask_folder(
             targets={"objects": Objects("xyxy")},
         )
     table = PairTable("mask folder", "mask", pairs)
-    return dataset_of(table, classes=names, call=call, decode=["image"], targets={"mask": mask})
+    return make_dataset(table, classes=names, call=call, decode=["image"], targets={"mask": mask})
 
 
 def image_pairs(
@@ -143,7 +143,7 @@ def image_pairs(
     table = PairTable("image pairs", "target", pairs)
     pipeline = with_decoding(Pipeline(table), "image", table.decoding(mode))
     pipeline = with_decoding(pipeline, "target", table.partners.decoding(mode))
-    return dataset_of(pipeline, call=call, targets={"target": aligned})
+    return make_dataset(pipeline, call=call, targets={"target": aligned})
 
 
 @shared_listings()
@@ -173,7 +173,7 @@ def _pair(
     return pairs
 
 
-def list_unpaired(side: Side, partner: str) -> dict[str, str]:
+def list_unpaired(side: FileList, partner: str) -> dict[str, str]:
     return dict.fromkeys(side.paths(), f"it has no {partner}. Add that, or remove the file.")
 
 

@@ -13,17 +13,17 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.engine.arrays import ArraysTable
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.sources.evidence import Evidence, ReaderCall, Reading
 from feedline.sources.folders.image_folder import image_folder
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.names import SPLITS
-from feedline.sources.paths import Missing, absolute, refuse_missing
+from feedline.sources.paths import Missing, make_absolute, refuse_missing
 from feedline.sources.splits import list_wrappers
 from feedline.sources.tree import Folder, read_lines
 
@@ -343,11 +343,14 @@ def _open(
     wanted = [*splits] if split == "all" else [split or "train"]
     if wanted[0] not in splits:
         raise FileNotFoundError(
-            f"Looked for the split {wanted[0]!r} of {name} in {absolute(path)}. It has the splits {listing(splits)}."
+            f"Looked for the split {wanted[0]!r} of {name} in {make_absolute(path)}. "
+            f"It has the splits {format_list(splits)}."
         )
     parts = {each: _read_split(name, root, splits[each](), path, each, missing) for each in wanted}
     if 0 < len(bare := [each for each in parts if "label" not in parts[each].columns]) < len(parts):
-        raise DataError(f"{name} has no labels for {listing(bare)}. Open the other splits, and concat them")
+        raise DataError(
+            f"{name} has no labels for {format_list(bare)}. Open the other splits, and concat them"
+        )
     return reduce(Dataset.concat, parts.values())
 
 
@@ -360,14 +363,14 @@ def _read_split(name: str, root: str, rows: Split, path: str, split: str, missin
             f"The list of {name}'s {split} images has a name that is not in {folder}. Download it again"
         )
     kept = _find_present(folder, rows.names, missing)
-    names = Names(["\0".join(map(rows.names.__getitem__, kept.tolist()))] if len(kept) else [])
+    names = StringArray(["\0".join(map(rows.names.__getitem__, kept.tolist()))] if len(kept) else [])
     columns = {column: values[kept] for column, values in rows.columns.items()}
     labels = columns.pop("label") if "label" in columns and columns["label"].ndim == 1 else None
-    table = ImageTable(f"{name} {split}", str(absolute(folder)), os.path.join(folder, ""), names, labels)
+    table = ImageTable(f"{name} {split}", str(make_absolute(folder)), os.path.join(folder, ""), names, labels)
     pipeline = with_decoding(Pipeline(table), "image", table.decoding("RGB"))
     if columns:
         pipeline = pipeline.joined(ArraysTable(columns, "HWC"))
-    return dataset_of(
+    return make_dataset(
         pipeline, classes=rows.classes, call=("open", {"path": path, "split": split, "missing": missing})
     )
 

@@ -14,26 +14,33 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
-from feedline.batch.lazy import Files, Gather, Spans, Stack, take
+from feedline.batch.lazy import ByteRanges, Files, Gather, Stack, take
 from feedline.core import checks
-from feedline.core.errors import DataError, listing, refuse_url
+from feedline.core.errors import DataError, format_list, refuse_url
 from feedline.core.files import stamp_of
 from feedline.core.spec import Array, Spec
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.source import Table
 from feedline.io.archive import Archive, Zipped, refuse_bomb
 from feedline.io.mapping import MapWatch
 from feedline.ops.decoding import Decode, Mode, raw_like
-from feedline.sources.paths import IMAGE_EXTENSIONS, RAW_EXTENSIONS, Missing, PathLike, check_missing, naming
+from feedline.sources.paths import (
+    IMAGE_EXTENSIONS,
+    RAW_EXTENSIONS,
+    Missing,
+    PathLike,
+    check_missing,
+    name_file_in_errors,
+)
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.tree import Folder
 
 _CHUNK = 1 << 18
 
 
-class Names:
+class StringArray:
     """File names in one buffer, each ended by a NUL. As `str` objects, a million would take 60 MB more."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
@@ -42,7 +49,7 @@ class Names:
         self.extend(names)
 
     @classmethod
-    def of_bytes(cls, joined: memoryview) -> "Names":
+    def of_bytes(cls, joined: memoryview) -> "StringArray":
         """From UTF-8 with a NUL between each two."""
         names = cls()
         names._text += joined
@@ -87,7 +94,9 @@ class ImageTable(Table):
     unpaired: Mapping[str, str] = {}
     """The paths of files that lack a partner and cost no row, each with what `feedline check` says of it."""
 
-    def __init__(self, title: str, folder: str, prefix: str, names: Names, labels: Array | None) -> None:
+    def __init__(
+        self, title: str, folder: str, prefix: str, names: StringArray, labels: Array | None
+    ) -> None:
         self.title = title
         self._folder, self._prefix, self._names = folder, prefix, names
         self._labels = None if labels is None else Stack([labels])
@@ -158,7 +167,7 @@ class ImageTable(Table):
         pipeline = Pipeline(self)
         if decode:
             pipeline = with_decoding(pipeline, "image", self.decoding(mode))
-        return dataset_of(pipeline, classes=classes, call=call)
+        return make_dataset(pipeline, classes=classes, call=call)
 
 
 def checked_mode(mode: Mode) -> Mode:
@@ -172,11 +181,11 @@ def extensions_for(mode: Mode) -> tuple[str, ...]:
 def check_distinct(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     names = None if classes is None else checks.class_names(classes)
     if twice := [name for name, count in Counter(names).items() if count > 1]:
-        raise ValueError(f"classes must name each class once, but it repeats {listing(twice)}")
+        raise ValueError(f"classes must name each class once, but it repeats {format_list(twice)}")
     return names
 
 
-def table_of(title: str, top: Folder, names: Names, labels: Array | None) -> ImageTable:
+def table_of(title: str, top: Folder, names: StringArray, labels: Array | None) -> ImageTable:
     """Of images below a folder, wherever that lies."""
     prefix = os.path.join(os.path.expanduser(top.given), "")
     if top.archive:
@@ -186,7 +195,7 @@ def table_of(title: str, top: Folder, names: Names, labels: Array | None) -> Ima
 
 class PackedTable(ImageTable):
     def __init__(
-        self, pack: Archive, title: str, folder: str, prefix: str, names: Names, labels: Array | None
+        self, pack: Archive, title: str, folder: str, prefix: str, names: StringArray, labels: Array | None
     ) -> None:
         super().__init__(title, folder, prefix, names, labels)
         self._file, self._is_zip = LocalShard(pack.path), pack.is_zip
@@ -196,7 +205,7 @@ class PackedTable(ImageTable):
         places = map(directory.place_of, names)
         self._entries = pack.entries[np.fromiter(places, np.int64, len(names))]
         if pack.is_zip:
-            with naming(pack.path):
+            with name_file_in_errors(pack.path):
                 refuse_bomb(pack.path, self._entries)
 
     def read(self, name: str, indices: Array) -> Values:
@@ -208,11 +217,11 @@ class PackedTable(ImageTable):
         if self._is_zip:
             return Zipped(paths, content=content, entries=self._entries, rows=indices)
         starts, sizes = (take(self._entries[field], indices) for field in ("start", "size"))
-        return Spans(starts + content.ctypes.data, sizes, content, paths)
+        return ByteRanges(starts + content.ctypes.data, sizes, content, paths)
 
     def _first_file(self) -> bytes:
         first = self.read("image", np.zeros(1, np.int64))
-        assert isinstance(first, Spans | Zipped)
+        assert isinstance(first, ByteRanges | Zipped)
         return first.load(Buffers())[0]
 
     def identity(self) -> str:
@@ -238,7 +247,7 @@ def image_files(
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
     given = listed_paths("paths", paths)
     names = map(os.path.expanduser, given)
-    present = Names(filter(os.path.isfile, names) if check_missing(missing) == "skip" else names)
+    present = StringArray(filter(os.path.isfile, names) if check_missing(missing) == "skip" else names)
     if not present:
         raise FileNotFoundError(f"None of the {len(given):,} files is there, such as {given[0]}")
     call = "image_files", {"paths": given, "decode": decode, "mode": mode, "missing": missing}

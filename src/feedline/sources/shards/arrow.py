@@ -13,8 +13,8 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values, merge
-from feedline.batch.lazy import Files, Spans
-from feedline.core.errors import DataError, RowError, listing, renumbering, warn
+from feedline.batch.lazy import ByteRanges, Files
+from feedline.core.errors import DataError, RowError, format_list, renumber_errors, warn
 from feedline.core.spec import Array, Spec, is_fixed
 from feedline.io.arrow import Chunk, Leaf, fields_of, pyarrow
 from feedline.sources.paths import IMAGE_EXTENSIONS
@@ -63,7 +63,7 @@ def agreed_columns(schemas: Sequence[Schema], columns: str | Sequence[str] | Non
     names = list(fields) if columns is None else chosen_columns(columns, fields)
     specs = {name: spec for name in names if (spec := fields[name].spec)}
     if odd := [name for name in names if name not in specs]:
-        problem = f"No array can hold the type of {listing(odd)} in {schemas[0].owner}"
+        problem = f"No array can hold the type of {format_list(odd)} in {schemas[0].owner}"
         if columns is not None or not specs:
             raise DataError(f"{problem}. Choose other columns, or store it as numbers, text or bytes.")
         warn(f"{problem}, so it is left out. Choose with columns=.")
@@ -211,7 +211,7 @@ class ArrowTable(ShardTable):
         files = Files([os.path.join(self._folder, path) for path in paths], lambda: self._root)
         if not len(others):
             return files
-        with renumbering(others):
+        with renumber_errors(others):
             embedded = self.read(name, indices[others])
         contents = merge([(places, Column(files)), (others, Column(embedded))], Buffers()).values
         assert isinstance(contents, list)
@@ -269,12 +269,12 @@ def is_flat(spec: Spec) -> bool:
     return spec == BYTES or (is_fixed(spec) and not spec.shape)
 
 
-def joined(spec: Spec, chunks: Sequence[Chunk]) -> Spans | Array:
+def joined(spec: Spec, chunks: Sequence[Chunk]) -> ByteRanges | Array:
     """Every row of a column. Bytes stay where they are."""
     if spec != BYTES:
         return np.concatenate([chunk.values for chunk in chunks])
     addresses = np.concatenate([chunk.values.ctypes.data + chunk.offsets[0][:-1] for chunk in chunks])
-    return Spans(addresses, np.concatenate([np.diff(chunk.offsets[0]) for chunk in chunks]), chunks)
+    return ByteRanges(addresses, np.concatenate([np.diff(chunk.offsets[0]) for chunk in chunks]), chunks)
 
 
 def copied(parts: Parts, count: int, spec: Spec) -> Values:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from feedline.core.errors import DataError, listing, redacted
+from feedline.core.errors import DataError, format_list, redacted
 from feedline.engine.dataset import Dataset
 from feedline.io import mindrecord_header, tar
 from feedline.io.archive import ZIP
 from feedline.io.sniff import refuse_failed_download
 from feedline.sources.evidence import ReaderCall, Reading
-from feedline.sources.paths import Missing, PathLike, absolute, naming
+from feedline.sources.paths import Missing, PathLike, make_absolute, name_file_in_errors
 from feedline.sources.shards import mindrecord, mindrecord_search, parquet, search, webdataset
 from feedline.sources.shards.search import splits_among
 from feedline.sources.shards.shard import LocalShard
@@ -29,7 +29,7 @@ _FORMATS: dict[str, tuple[Callable[..., Dataset], Callable[[str, Missing], tuple
 
 
 def find_shards(path: str, split: str | None) -> Iterator[Reading]:
-    full = absolute(path)
+    full = make_absolute(path)
     if mindrecord.recognises(full):
         yield _read_as("MindRecord", path, split)
     elif parquet.recognises(full):
@@ -50,7 +50,7 @@ def is_named_remotely_or_by_pattern(path: PathLike) -> bool:
     return (
         webdataset.is_manifest(path)
         or search.is_url_or_pattern(path)
-        or mindrecord.is_stem_of_shards(absolute(path))
+        or mindrecord.is_stem_of_shards(make_absolute(path))
     )
 
 
@@ -78,11 +78,11 @@ def read_named(path: str, split: str | None) -> Reading:
     for head in (shard.head() for shard in tried):
         for name in (name for name, starts_like in formats.items() if starts_like(head)):
             return _read_as(name, path, split)
-    with naming(shards[0].name):
+    with name_file_in_errors(shards[0].name):
         refuse_failed_download(shards[0].head())
     raise DataError(
         "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of "
-        f"these is one: {listing((shard.name for shard in shards), 3)}. Give others as a local folder."
+        f"these is one: {format_list((shard.name for shard in shards), 3)}. Give others as a local folder."
     )
 
 

@@ -17,12 +17,12 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Values
-from feedline.batch.lazy import Spans, take
-from feedline.core.errors import DataError, FileChanged, listing, redacted, warn
+from feedline.batch.lazy import ByteRanges, take
+from feedline.core.errors import DataError, FileChanged, format_list, redacted, warn
 from feedline.core.spec import Array, Spec
 from feedline.core.threads import Lock
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.rows import checked_indices
 from feedline.io.arrow import Chunk, Leaf, chunk_of, pyarrow
@@ -31,7 +31,14 @@ from feedline.io.sniff import refuse_failed_download
 from feedline.ops.decoding import Decode
 from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.names import SPLITS, parse_name
-from feedline.sources.paths import Missing, PathLike, absolute, existing, naming, refuse_missing
+from feedline.sources.paths import (
+    Missing,
+    PathLike,
+    make_absolute,
+    name_file_in_errors,
+    refuse_missing,
+    require_path,
+)
 from feedline.sources.shards import search
 from feedline.sources.shards.arrow import (
     ArrowTable,
@@ -50,7 +57,7 @@ from feedline.sources.tree import Folder
 _SPLITS_FILE, _STATE_FILE = "dataset_dict.json", "state.json"
 _FILE_MAGIC, _MESSAGE = b"ARROW1", b"\xff\xff\xff\xff"
 _END_OF_STREAM = _MESSAGE + bytes(4)
-_MOST_NOTE_BYTES = 16 * 2**20
+_MAX_NOTE_BYTES = 16 * 2**20
 
 
 def check_format(kind: object, options: object) -> None:
@@ -72,7 +79,7 @@ def shown_columns(schema: Schema, shown: Sequence[str] | None) -> list[str] | No
     names = [name for name, leaf in schema.fields.items() if shown is None or leaf.path[0] in shown]
     if not names and schema.fields:
         raise ValueError(
-            f"The dataset's format hides {listing(schema.fields)}. Clear it with with_format(None)"
+            f"The dataset's format hides {format_list(schema.fields)}. Clear it with with_format(None)"
         )
     return names if len(names) < len(schema.fields) else None
 
@@ -83,7 +90,7 @@ class _Stored:
 
     chunks: Sequence[Chunk]
     missing: Array
-    whole: Spans | Array | None
+    whole: ByteRanges | Array | None
 
 
 class BatchesTable(ArrowTable):
@@ -115,7 +122,11 @@ class BatchesTable(ArrowTable):
             self._check_nulls(name, missing, np.arange(len(indices)))
         if stored.whole is None:
             return copied(self._parts(stored, indices), len(indices), self.columns[name])
-        return stored.whole.take(indices) if isinstance(stored.whole, Spans) else take(stored.whole, indices)
+        return (
+            stored.whole.take(indices)
+            if isinstance(stored.whole, ByteRanges)
+            else take(stored.whole, indices)
+        )
 
     def origin(self, index: int) -> str:
         paths = [path for name in self._file_columns for path in self._paths_among(name, np.array([index]))]
@@ -177,7 +188,7 @@ class BatchesTable(ArrowTable):
 
     def _paths(self, name: str, indices: Array) -> list[str]:
         stored = self._stored(Leaf((*self._leaf(name).path[:-1], "path"), Spec(bytes)))
-        assert isinstance(stored.whole, Spans)
+        assert isinstance(stored.whole, ByteRanges)
         paths = zip(stored.whole.take(indices).load(Buffers()), stored.missing[indices].tolist(), strict=True)
         return ["" if is_null else os.fsdecode(path) for path, is_null in paths]
 
@@ -192,7 +203,7 @@ class BatchesTable(ArrowTable):
 
 
 def _open(path: PathLike, split: str | None, missing: Missing = "error") -> Dataset:
-    places = _chosen(_places(existing(path, "a dataset")), split)
+    places = _chosen(_places(require_path(path, "a dataset")), split)
     states = [_note(place / _STATE_FILE) if (place / _STATE_FILE).is_file() else {} for place in places]
     shards = [
         LocalShard(file) for pair in zip(places, states, strict=True) for file in _files(*pair, missing)
@@ -204,7 +215,7 @@ def _open(path: PathLike, split: str | None, missing: Missing = "error") -> Data
         columns = shown_columns(_read(shards[0])[0], shown)
     table = _SavedTable(shards, columns)
     pipeline = table.decoded(table.image_columns())
-    return dataset_of(pipeline, classes=table.classes, call=search.call_of_open(path, split, missing))
+    return make_dataset(pipeline, classes=table.classes, call=search.call_of_open(path, split, missing))
 
 
 def _places(path: Path) -> list[Path]:
@@ -220,7 +231,7 @@ def _split_of(place: Path) -> str | None:
 
 
 def _splits(path: PathLike) -> tuple[str, ...]:
-    found = {*map(_split_of, _places(existing(path, "a dataset")))}
+    found = {*map(_split_of, _places(require_path(path, "a dataset")))}
     return () if found <= {"train", None} else tuple(split for split in SPLITS if split in found)
 
 
@@ -232,14 +243,14 @@ def _chosen(places: Sequence[Path], split: str | None) -> Sequence[Path]:
     if len(found := [place for place in places if (_split_of(place) or unnamed) == wanted]) == 1:
         return found
     raise DataError(
-        f"{'More than one' if found else 'None'} of {listing(place.name for place in places)} in "
+        f"{'More than one' if found else 'None'} of {format_list(place.name for place in places)} in "
         f'{places[0].parent} is named as the {wanted} split. Open the one that you want with no split, or pass "all".'
     )
 
 
 def _files(place: Path, state: dict[str, Any], missing: Missing) -> list[Path]:
     """The state lists them. The folder may also hold what `map` has cached, and shards of an earlier save."""
-    if not existing(place, "a saved dataset").is_dir():
+    if not require_path(place, "a saved dataset").is_dir():
         return [place]
     if state.get("_indices_data_files"):
         raise DataError(
@@ -279,7 +290,7 @@ def _is_plain_name(name: object) -> bool:
 def _note(file: Path) -> dict[str, Any]:
     try:
         with file.open("rb") as opened:
-            return dict(json.loads(opened.read(_MOST_NOTE_BYTES)).items())
+            return dict(json.loads(opened.read(_MAX_NOTE_BYTES)).items())
     except (ValueError, AttributeError, RecursionError):
         raise DataError(
             f"Cannot read {file}: it is damaged, or over 16 MiB. Save the dataset again."
@@ -290,7 +301,7 @@ def _read(shard: Shard) -> tuple[Schema, list[Any]]:
     arrow, content = pyarrow(), shard.content()
     head, tail = content[:256].tobytes(), content[-len(_END_OF_STREAM) :].tobytes()
     is_stream = not head.startswith(_FILE_MAGIC)
-    with naming(shard.name):
+    with name_file_in_errors(shard.name):
         refuse_failed_download(head)
         if is_stream and tail != _END_OF_STREAM:  # Arrow would give the batches before the cut
             raise DataError("it is cut short, or is not an Arrow file. Download or copy it again")
@@ -310,9 +321,9 @@ def _recognises(path: Path) -> bool:
 
 
 def find_saved(path: str, split: str | None) -> Iterator[Reading]:
-    top = Folder.at(path) if absolute(path).is_dir() else None
+    top = Folder.at(path) if make_absolute(path).is_dir() else None
     for given in [folder.given for folder in list_wrappers(top)] if top else [path]:
-        if _recognises(absolute(given)):
+        if _recognises(make_absolute(given)):
             offer = f"fl.from_huggingface(datasets.load_from_disk({given!r}))"
             call = ReaderCall.of(_open, given, split)
             yield Reading("Arrow", call, splits=functools.partial(_splits, given), offer=offer)
@@ -358,7 +369,7 @@ def from_huggingface(dataset: Any, *, columns: str | Sequence[str] | None = None
         rows = checked_indices(dataset._indices.column(0).to_numpy(), len(table))
         pipeline = pipeline.selected(rows)
     call = "from_huggingface", {"table": table, "rows": rows}
-    return dataset_of(pipeline, classes=table.classes, call=call)
+    return make_dataset(pipeline, classes=table.classes, call=call)
 
 
 def _check_kind(dataset: object) -> None:
@@ -370,7 +381,7 @@ def _check_kind(dataset: object) -> None:
     ):
         remedy = "Rows are read by number, so load it without streaming=True, or give fl.open its shards' URL"
     elif isinstance(dataset, Mapping) and isinstance(dataset, getattr(library, "DatasetDict", ())):
-        remedy = f"Choose one of {listing(dataset)}, as in dataset[{next(iter(dataset), 'train')!r}]"
+        remedy = f"Choose one of {format_list(dataset)}, as in dataset[{next(iter(dataset), 'train')!r}]"
     else:
         remedy = "Get one from datasets.load_dataset(name, split=...). For files, use fl.open"
     raise TypeError(f"from_huggingface takes a datasets.Dataset, not {type(dataset).__name__}. {remedy}")

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from feedline.core.errors import DataError, is_url, listing, warn
+from feedline.core.errors import DataError, format_list, is_url, warn
 from feedline.io.disk_cache import ShardCache
 from feedline.io.remote import Url
 from feedline.sources.shards import search
@@ -19,15 +19,15 @@ from feedline.sources.shards.shard import Listings, LocalShard, RemoteShard, Sha
 
 NAME = "feedline.manifest"
 VERSION = 1
-MOST_BYTES = 256 * 2**20
+MAX_BYTES = 256 * 2**20
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
 Folder: TypeAlias = Path | Url
 
 _USUAL = "_info.json", "info.json", "sizes.json", "shardindex.json", "wids-meta.json"
-_MOST_OTHERS = 8  # JSON files that are tried in a folder, as a wids index may have any name
-_MOST_NOTE_BYTES, _NOTE_BYTES_A_SHARD = 2**20, 512
+_MAX_OTHERS = 8  # JSON files that are tried in a folder, as a wids index may have any name
+_MAX_NOTE_BYTES, _NOTE_BYTES_A_SHARD = 2**20, 512
 
 
 class Entry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -77,8 +77,8 @@ class Stated(NamedTuple):
 def listed_in(path: str) -> tuple[list[Shard], list[Stated]]:
     """The shards of a manifest, with no request but for the manifest."""
     (file,) = search.find(path, "a manifest", lambda name: True)
-    if file.size > MOST_BYTES:
-        raise DataError(f"{file.name} is over {MOST_BYTES:,} bytes, too large for a manifest.")
+    if file.size > MAX_BYTES:
+        raise DataError(f"{file.name} is over {MAX_BYTES:,} bytes, too large for a manifest.")
     folder, entries = folder_of(file), decoded(file.content().tobytes(), file.name)
     if not entries:
         raise DataError(f"{file.name} names no shards. Run `feedline index` again.")
@@ -168,16 +168,18 @@ def _by_manifest(folder: Folder, shards: dict[str, Shard], listings: Listings) -
         else:
             stale.append(entry.name)
     if stale:
-        warn(f"{by} is out of date for {listing(stale, 3)}, so those are read. Run `feedline index` again.")
+        warn(
+            f"{by} is out of date for {format_list(stale, 3)}, so those are read. Run `feedline index` again."
+        )
     return found
 
 
 def _manifest_in(folder: Folder, listings: Listings) -> list[Entry]:
     name = NAME
     if isinstance(folder, Url):
-        content = _fetched(folder, name, listings, MOST_BYTES)
+        content = _fetched(folder, name, listings, MAX_BYTES)
     elif os.path.isfile(folder / name):
-        content = LocalShard(folder / name).read(0, MOST_BYTES)
+        content = LocalShard(folder / name).read(0, MAX_BYTES)
     else:
         return []
     # Some servers answer at any address.
@@ -189,8 +191,8 @@ def _manifest_in(folder: Folder, listings: Listings) -> list[Entry]:
 def _by_index_files(folder: Url, shards: dict[str, Shard], listings: Listings) -> dict[Shard, Stated]:
     there = listings.known(folder) or {}
     others = [name for name in there if name.endswith(".json") and not name.endswith("_stats.json")]
-    tried = [*dict.fromkeys([*_USUAL, *others[:_MOST_OTHERS]])]
-    most = _MOST_NOTE_BYTES + _NOTE_BYTES_A_SHARD * max(len(shards), len(there))
+    tried = [*dict.fromkeys([*_USUAL, *others[:_MAX_OTHERS]])]
+    most = _MAX_NOTE_BYTES + _NOTE_BYTES_A_SHARD * max(len(shards), len(there))
     notes = search.side_by_side(functools.partial(_json, folder, listings=listings, most=most), tried)
     found: dict[Shard, Stated] = {}
     for name, note in zip(tried, notes, strict=True):
@@ -231,7 +233,7 @@ def _by_stats(shards: Sequence[Shard], listings: Listings) -> dict[Shard, Stated
 
     def stated(shard: Shard) -> Stated | None:
         folder, name = folder_of(shard), f"{shard.file_name.removesuffix('.tar')}_stats.json"
-        note = _json(folder, name, listings, _MOST_NOTE_BYTES) if isinstance(folder, Url) else None
+        note = _json(folder, name, listings, _MAX_NOTE_BYTES) if isinstance(folder, Url) else None
         rows: Any = note.get("successes") if isinstance(note, dict) else None
         return Stated(rows, _name_in(folder, name)) if _is_count(rows) else None
 

@@ -12,25 +12,25 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values, merge
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.core import checks
-from feedline.core.errors import DataError, renumbering, suggestion
+from feedline.core.errors import DataError, renumber_errors, suggest_name
 from feedline.core.spec import Array, ObjectsSpec, Spec, is_image
 from feedline.engine.columns import with_decoding
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.targets import tied_as_before
 from feedline.io.codecs import Decoding, size_of
 from feedline.io.mindrecord import Maps, Records, guess_blob_offsets, index_path
 from feedline.io.mindrecord_header import TargetNote, is_encrypted, starts_like
 from feedline.ops.decoding import ENCODED
-from feedline.ops.following import MATRIX, Follower, Followers
+from feedline.ops.following import MATRIX, AttachedTarget, AttachedTargets
 from feedline.ops.object_dicts import POINTS, RINGS, SIZE, JoiningStep, SplittingStep, parts_of, spec_of
-from feedline.ops.step import Place
+from feedline.ops.step import StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.ops.value import changed_arguments
 from feedline.sources.names import check_split
-from feedline.sources.paths import Missing, naming
+from feedline.sources.paths import Missing, name_file_in_errors
 from feedline.sources.shards import search
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, USUAL_NAME, Part, find
 from feedline.sources.shards.search import Paths
@@ -45,7 +45,7 @@ _FILES_SNIFFED, _ROWS_SNIFFED = 64, 8
 
 
 def to_store(
-    pipeline: Pipeline, followers: Followers, encoded: Mapping[str, Spec]
+    pipeline: Pipeline, followers: AttachedTargets, encoded: Mapping[str, Spec]
 ) -> tuple[Pipeline, list[TargetNote]]:
     """With objects as plain columns, and the notes. `encoded` has the masks that are stored as image files."""
     targets = {name: each.target for name, each in followers.items()}
@@ -75,9 +75,11 @@ def _split(pipeline: Pipeline, name: str, spec: ObjectsSpec, tied: object) -> tu
         raise DataError(f"Storing {name!r} takes the name {min(taken)!r}. Rename or drop the column or field")
     pairs = tied.flip_pairs if isinstance(tied, Objects) else None
     target = Objects(spec.box_format, normalized=spec.normalized, fields=[*columns.items()], flip_pairs=pairs)
-    step = SplittingStep(Place(0, f"storing {name!r}"), target, inputs=(spec,), outputs=tuple(parts.values()))
+    step = SplittingStep(
+        StepId(0, f"storing {name!r}"), target, inputs=(spec,), outputs=tuple(parts.values())
+    )
     order = [new for old in pipeline.columns for new in (columns.values() if old == name else [old])]
-    return pipeline.mapped([name], [step], [*columns.values()]).kept(order), target
+    return pipeline.map([name], [step], [*columns.values()]).keep(order), target
 
 
 def stored_names(names: Sequence[str], notes: Sequence[TargetNote]) -> list[str]:
@@ -89,14 +91,14 @@ def stored_names(names: Sequence[str], notes: Sequence[TargetNote]) -> list[str]
     return [*dict.fromkeys(each for name in names for each in parts.get(name) or [name])]
 
 
-def declared(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[Pipeline, Followers]:
+def declared(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[Pipeline, AttachedTargets]:
     """With those targets tied again that are among the columns, if `image` is."""
     followers = {}
     for note in notes:
         with _as_damage(note):
             if (parts := _parts(note)) and {*parts.values()} <= pipeline.columns.keys():
                 pipeline = _joined(pipeline, note.name, parts, target := Objects(**note.arguments))
-                follower = Follower(note.name, Objects("xyxy", flip_pairs=target.flip_pairs))
+                follower = AttachedTarget(note.name, Objects("xyxy", flip_pairs=target.flip_pairs))
                 pipeline = tied_as_before(pipeline, follower, None)
             elif {"image", note.name} <= pipeline.columns.keys():
                 follower = _follower(note, pipeline.columns[note.name])
@@ -122,18 +124,18 @@ def _parts(note: TargetNote) -> dict[str, str]:
 def _joined(pipeline: Pipeline, name: str, parts: Mapping[str, str], target: Objects) -> Pipeline:
     spec = spec_of({part: pipeline.columns[column] for part, column in parts.items()}, target)
     inputs, specs = [parts[part] for part in parts_of(spec)], tuple(parts_of(spec).values())
-    step = JoiningStep(Place(0, f"the target {name!r}"), target, inputs=specs, outputs=(spec,))
+    step = JoiningStep(StepId(0, f"the target {name!r}"), target, inputs=specs, outputs=(spec,))
     order = dict.fromkeys(name if each in inputs else each for each in pipeline.columns)
-    return pipeline.mapped(inputs, [step], [name]).kept([*order])
+    return pipeline.map(inputs, [step], [name]).keep([*order])
 
 
-def _follower(note: TargetNote, spec: Spec) -> Follower:
+def _follower(note: TargetNote, spec: Spec) -> AttachedTarget:
     if not (kind := _KINDS.get(note.kind)):
         raise ValueError(f"there is no kind {note.kind!r:.80}. Upgrade feedline")
     as_array = spec == MATRIX if kind is Matrix else is_image(spec)
     if kind is Objects or not (kind is Mask and spec == ENCODED if note.encoded else as_array):
         raise ValueError(f"{spec} is no {note.kind}")
-    return Follower(note.name, kind(**note.arguments), note.scale)
+    return AttachedTarget(note.name, kind(**note.arguments), note.scale)
 
 
 def mindrecord(
@@ -157,15 +159,15 @@ def mindrecord(
     call = "mindrecord", search.record_arguments(path_or_paths, columns, split, decode, missing)
     parts = find(path_or_paths, check_split(split), missing)
     shard, header = parts[0]
-    with naming(shard.name):
+    with name_file_in_errors(shard.name):
         stored = None if columns is None else stored_names(checks.names("columns", columns), header.targets)
     table = MindRecordTable(parts, stored)
     pipeline = (
         _decode_images(table, {target.name for target in header.targets}) if decode else Pipeline(table)
     )
-    with naming(shard.name):
+    with name_file_in_errors(shard.name):
         pipeline, followers = declared(pipeline, header.targets)
-    return dataset_of(
+    return make_dataset(
         pipeline, classes=header.classes, category_ids=header.category_ids, call=call, tied=followers
     )
 
@@ -217,7 +219,7 @@ class MindRecordTable(ShardTable):
         for name in names or ():
             if name not in self._stored:
                 problem = f"{parts[0].shard.name} has no column {name!r}"
-                raise ValueError(f"columns: {problem}. {suggestion(name, self._stored)}")
+                raise ValueError(f"columns: {problem}. {suggest_name(name, self._stored)}")
         self.columns = {name: self._stored[name].spec for name in names or self._stored}
         others = f" and {len(parts) - 1} more" if parts[1:] else ""
         self.title = f"MindRecord {parts[0].shard.file_name}{others}"
@@ -247,7 +249,7 @@ class MindRecordTable(ShardTable):
         for index in range(min(len(self), _ROWS_SNIFFED)):
             with contextlib.suppress(DataError):
                 contents = self.read(name, np.array([index]))
-                assert isinstance(contents, Spans | list)
+                assert isinstance(contents, ByteRanges | list)
                 return bool(size_of(contents[0], Decoding()))
         return False
 
@@ -268,5 +270,5 @@ class MindRecordTable(ShardTable):
         """Rows of one shard, holding on to nothing that the cache of remote shards may want to free."""
         maps = self._records.maps({owner: self.shards[owner].content()})
         self._watch.check(indices[rows])
-        with renumbering(rows):
-            return Column(self._records.read(self._stored[name], indices[rows], maps)).loaded(Buffers())
+        with renumber_errors(rows):
+            return Column(self._records.read(self._stored[name], indices[rows], maps)).load(Buffers())

@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from feedline.core.errors import DataError, listing, warn
+from feedline.core.errors import DataError, format_list, warn
 from feedline.io import mindrecord_header as headers
 from feedline.io.mindrecord_header import Header
-from feedline.sources.paths import Missing, check_missing, naming, refuse_missing
+from feedline.sources.paths import Missing, check_missing, name_file_in_errors, refuse_missing
 from feedline.sources.shards import search
 from feedline.sources.shards import search as shard_names
 from feedline.sources.shards.search import Paths
@@ -29,7 +29,7 @@ class Part(NamedTuple):
 
     @classmethod
     def of(cls, shard: Shard) -> "Part":
-        with naming(shard.name):
+        with name_file_in_errors(shard.name):
             return cls(shard, headers.parse(shard.read, shard.size))
 
     @property
@@ -41,7 +41,7 @@ def find(paths: Paths, split: str | None = None, missing: Missing = "error") -> 
     """One file stands for the shards that it lists. A list, folder or glob gives the files in it."""
     given = search.given(paths)
     shards = _listed(given, check_missing(missing))
-    shard_names.check_count(len(shards), shard_names.MOST_MAPPED)
+    shard_names.check_count(len(shards), shard_names.MAX_MAPPED)
     if isinstance(given, str) and len(shards) == 1 and shards[0].named:
         parts = _with_listed_shards(Part.of(shards[0]), missing)
         if split:
@@ -82,7 +82,7 @@ def _data_files(shards: list[Shard], given: str | list[str], missing: Missing) -
     names = {shard.name for shard in shards}
     data = [shard for shard, kept in zip(shards, search.each(belongs, shards), strict=True) if kept]
     if not data:
-        found = listing(shard.file_name for shard in shards)
+        found = format_list(shard.file_name for shard in shards)
         raise FileNotFoundError(f"Looked for {_LOOKED_FOR} at {given}, and found only {found}.")
     numbered = {_stem(shard.name) for shard in data if shard.name[-1].isdigit()}
     absent = (name for name in sorted(indexed - names) if name[-1].isdigit() and _stem(name) in numbered)
@@ -189,7 +189,9 @@ def _check_agreement(parts: Sequence[Part]) -> None:
         if header.schema != model.schema:
             difference = f"columns ({header.schema} against {model.schema})"
         elif header.classes != model.classes:
-            difference = f"classes ({listing(header.classes or ())} against {listing(model.classes or ())})"
+            difference = (
+                f"classes ({format_list(header.classes or ())} against {format_list(model.classes or ())})"
+            )
         elif header.category_ids != model.category_ids:
             difference = "category ids"
         elif header.targets != model.targets:

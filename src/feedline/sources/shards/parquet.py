@@ -14,18 +14,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column, Values
-from feedline.batch.context import Samples
-from feedline.batch.lazy import Spans, take
+from feedline.batch.context import BatchContext
+from feedline.batch.lazy import ByteRanges, take
 from feedline.core.errors import DataError, FileChanged, RowError, redacted, warn
 from feedline.core.machine import local_ranks, total_memory
 from feedline.core.spec import Array, Spec
 from feedline.core.threads import Lock
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Options, Reader
 from feedline.io.arrow import Chunk, Leaf, pyarrow
 from feedline.io.disk_cache import size_setting
 from feedline.io.sniff import refuse_failed_download
-from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, naming
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_errors
 from feedline.sources.shards import arrow, search
 from feedline.sources.shards.arrow import BYTES, ArrowTable, Parts, Schema, parsing
 from feedline.sources.shards.search import Paths, choose_shards
@@ -36,11 +36,11 @@ MAGIC = b"PAR1"
 
 _TAIL = 64 * 2**10  # most footers fit, so one request gets them
 
-Whole: TypeAlias = Spans | Array | None
+Whole: TypeAlias = ByteRanges | Array | None
 """Every row of a column, unless it cannot be had so."""
 
-_MOST_BY_DEFAULT = 2 * 2**30
-_LEAST_KEPT = 2  # however large they are: threads that read in order straddle two
+_MAX_BY_DEFAULT = 2 * 2**30
+_MIN_KEPT = 2  # however large they are: threads that read in order straddle two
 _READS_THAT_SHOW_THRASHING = 4
 _EPOCHS_COUNTED = 4
 
@@ -106,7 +106,7 @@ class Footer:
 
 def _refuse(shard: Shard) -> None:
     head = shard.read(0, 256)
-    with naming(shard.name):
+    with name_file_in_errors(shard.name):
         refuse_failed_download(head)
         if head.startswith(MAGIC):
             raise DataError("it is cut short or damaged at its end. Download or copy it again")
@@ -119,7 +119,7 @@ class RowGroups:
     def __init__(self) -> None:
         limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
         share = total_memory() // 4 // local_ranks()
-        self.limit: int = min(share, _MOST_BY_DEFAULT) if limit is None else limit
+        self.limit: int = min(share, _MAX_BY_DEFAULT) if limit is None else limit
         self._lock = Lock()
         self._chunks: OrderedDict[tuple[str, int], Chunk] = OrderedDict()
         self._reading: dict[tuple[str, int], Lock] = {}
@@ -179,7 +179,7 @@ class RowGroups:
         self._bytes += chunk.nbytes
         self._kept[key[0]] += 1
         while self._bytes > self.limit:
-            oldest = next((each for each in self._chunks if self._kept[each[0]] > _LEAST_KEPT), None)
+            oldest = next((each for each in self._chunks if self._kept[each[0]] > _MIN_KEPT), None)
             if oldest is None:
                 break
             self._bytes -= self._chunks.pop(oldest).nbytes
@@ -222,7 +222,7 @@ def parquet(
             f"{name!r} holds the names of image files, and is given as text. To read them, call "
             f"fl.from_table({table.shards[0].name!r}, image={name!r})."
         )
-    return dataset_of(table, classes=table.classes, call=call, decode=images)
+    return make_dataset(table, classes=table.classes, call=call, decode=images)
 
 
 def find(paths: Paths, missing: Missing = "error") -> list[Shard]:
@@ -278,7 +278,7 @@ class _ParquetTable(ArrowTable):
         if arrow.is_flat(spec):
             whole = self._cache.whole(name, self._filled_groups, functools.partial(_whole, spec))
             if whole is not None:
-                return whole.take(indices) if isinstance(whole, Spans) else take(whole, indices)
+                return whole.take(indices) if isinstance(whole, ByteRanges) else take(whole, indices)
         parts = self._parts(name, indices, epoch)
         missing = np.zeros(len(indices), bool)
         parts = self._noting_nulls(name, parts, missing)
@@ -392,11 +392,11 @@ class _ParquetReader:
     names: Sequence[str]
     plain: Reader
 
-    def __call__(self, samples: Samples) -> dict[str, Column]:
-        table, epoch = self.table, (samples.seed, samples.epoch)
-        with samples.timing("read"), samples.blaming():
+    def __call__(self, context: BatchContext) -> dict[str, Column]:
+        table, epoch = self.table, (context.seed, context.epoch)
+        with context.timing("read"), context.error_context():
             return {
-                name: Column(table.read(name, samples.indices, epoch), table.columns[name].layout)
+                name: Column(table.read(name, context.indices, epoch), table.columns[name].layout)
                 for name in self.names
             }
 
@@ -409,7 +409,7 @@ def _whole(spec: Spec, chunks: list[Chunk]) -> Whole:
     return None if any(chunk.missing.any() for chunk in chunks) else arrow.joined(spec, chunks)
 
 
-def _spans(parts: Parts, count: int, most_held: int) -> Spans:
+def _spans(parts: Parts, count: int, most_held: int) -> ByteRanges:
     """Bytes stay where Arrow put them, until the batch would keep too many row groups alive."""
     addresses, lengths = np.empty((2, count), np.int64)
     owners, held = [], 0
@@ -422,4 +422,4 @@ def _spans(parts: Parts, count: int, most_held: int) -> Spans:
             starts = np.cumsum(sizes) - sizes
         addresses[places] = values.ctypes.data + starts
         owners.append(values)
-    return Spans(addresses, lengths, owners)
+    return ByteRanges(addresses, lengths, owners)

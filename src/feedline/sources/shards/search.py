@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from feedline.core import checks
-from feedline.core.errors import DataError, is_url, listing
-from feedline.core.imports import need
+from feedline.core.errors import DataError, format_list, is_url
+from feedline.core.imports import import_extra
 from feedline.io.disk_cache import ShardCache
 from feedline.io.remote import Status, Url
 from feedline.sources.names import SPLITS, check_split, parse_name
-from feedline.sources.paths import Missing, PathLike, check_missing, existing, is_hidden, refuse_missing
+from feedline.sources.paths import Missing, PathLike, check_missing, is_hidden, refuse_missing, require_path
 from feedline.sources.shards.shard import (
     Listings,
     LocalShard,
@@ -32,10 +32,10 @@ from feedline.sources.shards.shard import (
 from feedline.sources.tree import Folder
 from feedline.sources.tree import search as search_folder
 
-MOST_SHARDS = 250_000
-MOST_MAPPED = 50_000  # Linux lets a process have about 65,000 maps
+MAX_SHARDS = 250_000
+MAX_MAPPED = 50_000  # Linux lets a process have about 65,000 maps
 
-_MOST_CARD = 1 << 20  # characters
+_MAX_CARD = 1 << 20  # characters
 _BRACES = re.compile(r"\{(?:(\d{1,18})\.\.(\d{1,18})|([^{}]*,[^{}]*))\}")
 _CONFIGURATION = re.compile(r"""^[- ]*config_name: *["']?([^\s"']+)""", re.MULTILINE)
 _COUNTED = re.compile(r"(.*-)(\d{1,9})(-of-(\d{1,9})\b).*")
@@ -67,7 +67,7 @@ def expanded(pattern: str) -> list[str]:
         if words is None:
             step = 1 if int(first) <= int(last) else -1
             width = max(len(end) if end.startswith("0") else 0 for end in (first, last))
-            numbers = range(int(first), int(last) + step, step)[: MOST_SHARDS + 1]
+            numbers = range(int(first), int(last) + step, step)[: MAX_SHARDS + 1]
             options = [str(number).zfill(width) for number in numbers]
         else:
             options = words.split(",")
@@ -86,7 +86,7 @@ def _most_expansions(pattern: str) -> int:
     )
 
 
-def check_count(shards: int, most: int = MOST_SHARDS) -> None:
+def check_count(shards: int, most: int = MAX_SHARDS) -> None:
     if shards > most:
         raise ValueError(f"That is more than {most:,} shards. Open fewer, or write larger ones.")
 
@@ -112,7 +112,7 @@ def list_absent(names: Sequence[str]) -> dict[str, str]:
         # Numbers that are far apart are offsets or dates.
         if len(numbers) < total or (not total and first < 2 and len(expected) <= 2 * len(numbers)):
             problem = f"it is missing, of the {total or len(expected) + 1:,} numbered files. Fetch it."
-            gaps = (number for number in expected[:MOST_SHARDS] if number not in numbers)
+            gaps = (number for number in expected[:MAX_SHARDS] if number not in numbers)
             absent |= {f"{start}{number:0{width}}{end}": problem for number in gaps}
     return absent
 
@@ -199,8 +199,8 @@ def choose_shards(shards: Sequence[Shard], split: str | None, missing: Missing) 
         chosen = [place for place in groups if place.split == wanted and not place.is_apart]
     if not chosen:
         raise DataError(
-            f"No file is named as the {split} split among {listing(shard.file_name for shard in shards)}. "
-            f"The splits there: {listing(name for name in SPLITS if name in there)}. "
+            f"No file is named as the {split} split among {format_list(shard.file_name for shard in shards)}. "
+            f"The splits there: {format_list(name for name in SPLITS if name in there)}. "
             'Pass one, or "all", or name files with a glob.'
         )
     by_split = [[place for place in chosen if place.split == name] for name in (*SPLITS, None)]
@@ -222,7 +222,7 @@ def _require_one_split(shards: Sequence[Shard], missing: Missing) -> list[Shard]
         if len({(place.split, place.variant) for place in groups}) > 1:
             raise DataError(
                 f"{folder} holds several splits, whose rows must not mix: "
-                f"{listing(each[0].file_name for each in groups.values())}. "
+                f"{format_list(each[0].file_name for each in groups.values())}. "
                 'Choose one with split="train", fl.open(path, "train") or a glob. To join them, pass split="all".'
             )
         _refuse_several_datasets({place.name: each for place, each in groups.items()})
@@ -236,7 +236,7 @@ def _refuse_several_datasets(datasets: dict[str, list[Shard]]) -> None:
         names = sorted(filter(None, datasets))
         if len(names := names if len(names) > 1 else _list_configurations(folder, shards)) > 1:
             raise DataError(
-                f"{folder} holds several datasets or splits ({listing(names)}), whose rows must not mix. "
+                f"{folder} holds several datasets or splits ({format_list(names)}), whose rows must not mix. "
                 "For one of them, pass its folder or a glob of its files. For all, pass a glob of all."
             )
 
@@ -244,7 +244,7 @@ def _refuse_several_datasets(datasets: dict[str, list[Shard]]) -> None:
 def _list_configurations(folder: str, shards: Sequence[Shard]) -> list[str]:
     """Those that the YAML at the top of a repository's README lists."""
     with suppress(OSError), open(os.path.join(folder, "README.md"), errors="replace") as file:
-        if len(shards) > 1 and (card := file.read(_MOST_CARD)).startswith("---"):
+        if len(shards) > 1 and (card := file.read(_MAX_CARD)).startswith("---"):
             return sorted({*_CONFIGURATION.findall(card.partition("\n---")[0])})
     return []
 
@@ -369,7 +369,7 @@ def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[S
     if is_glob := bool(_MAGIC.search(text)) and not _exists(text):
         matches = [Path(match).absolute() for match in glob.glob(os.path.expanduser(text), recursive=True)]
         files = {str(path): path.name for path in matches if not path.is_dir()}
-    elif (path := existing(text, looked_for)).is_dir():
+    elif (path := require_path(text, looked_for)).is_dir():
         folders = Folder.require(path, looked_for).walk(
             lambda each: (f for f in each.folders if not _is_scratch(f.name))
         )
@@ -381,7 +381,8 @@ def _local(text: str, looked_for: str, belongs: Callable[[str], bool]) -> list[S
     else:
         return [LocalShard(path, named=True)]
     shards = [
-        LocalShard(existing(name, looked_for)) for name in _chosen(files, belongs, f"{looked_for} at {text}")
+        LocalShard(require_path(name, looked_for))
+        for name in _chosen(files, belongs, f"{looked_for} at {text}")
     ]
     return _mark_folder(shards, None if is_glob else str(path))
 
@@ -431,7 +432,7 @@ def _remote(
     if magic := _magic_in(url):
         top, pattern = url.path[: magic.start()].rpartition("/")[0], url.path
         depth = DEEPEST if "**" in pattern else pattern.count("/", len(top) + 1)
-        matches = re.compile(need("fsspec.utils", extra="remote").glob_translate(pattern)).match
+        matches = re.compile(import_extra("fsspec.utils", extra="remote").glob_translate(pattern)).match
         found = []
         with contextlib.suppress(FileNotFoundError):
             found = [
@@ -466,7 +467,7 @@ def _chosen(files: dict[str, str], belongs: Callable[[str], bool], sought: str) 
     """`files` has the file name for each full name."""
     chosen = sorted((name for name in files if belongs(files[name])), key=natural)
     if not chosen:
-        found = f"only {listing(sorted(files.values()))}" if files else "no files"
+        found = f"only {format_list(sorted(files.values()))}" if files else "no files"
         raise FileNotFoundError(f"Looked for {sought}, and found {found}.")
     check_count(len(chosen))
     return chosen

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.lazy import Spans
+from feedline.batch.lazy import ByteRanges
 from feedline.core import checks
-from feedline.core.errors import suggestion
+from feedline.core.errors import suggest_name
 from feedline.core.spec import Array
 from feedline.engine.source import RemoteFile, Table
 from feedline.io.mapping import MapWatch
@@ -63,21 +63,21 @@ def chosen_columns(columns: str | Sequence[str], known: Collection[str]) -> tupl
     names = checks.names("columns", columns)
     for name in names:
         if name not in known:
-            raise ValueError(f"columns: there is no column {name!r}. {suggestion(name, known)}")
+            raise ValueError(f"columns: there is no column {name!r}. {suggest_name(name, known)}")
     return names
 
 
-def spans_in(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Array) -> Spans:
+def spans_in(shards: Sequence[Shard], owners: Array, offsets: Array, lengths: Array) -> ByteRanges:
     """For each row, bytes that the caller knows to lie inside `shards[owner]`."""
     places = owners.tolist()
     if not overflows_cache(shards, places):
         maps = {owner: shards[owner].content() for owner in dict.fromkeys(places)}
         starts = {owner: content.ctypes.data for owner, content in maps.items()}
-        return Spans(np.array([starts[owner] for owner in places], np.int64) + offsets, lengths, maps)
+        return ByteRanges(np.array([starts[owner] for owner in places], np.int64) + offsets, lengths, maps)
     copies = [b""] * len(places)
     for row in np.argsort(owners, kind="stable").tolist():
         copies[row] = shards[places[row]].content()[offsets[row] : offsets[row] + lengths[row]].tobytes()
-    return Spans.of(copies)
+    return ByteRanges.of(copies)
 
 
 def overflows_cache(shards: Sequence[Shard], owners: list[int]) -> bool:

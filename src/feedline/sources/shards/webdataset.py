@@ -15,27 +15,27 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.batch.column import Values
-from feedline.batch.lazy import Spans
-from feedline.core.errors import DataError, FileChanged, RowError, listing, warn
+from feedline.batch.lazy import ByteRanges
+from feedline.core.errors import DataError, FileChanged, RowError, format_list, warn
 from feedline.core.files import make_private_folder, replacing
 from feedline.core.machine import local_ranks, total_memory
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, Spec
 from feedline.core.threads import Lock
-from feedline.engine.dataset import Dataset, dataset_of
+from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.disk_cache import cache_folder
 from feedline.io.remote import Url
-from feedline.io.tar import MOST_EXTENSIONS, TarIndex, index_of
-from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, naming
+from feedline.io.tar import MAX_EXTENSIONS, TarIndex, index_of
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_errors
 from feedline.sources.shards import manifest, search
 from feedline.sources.shards.manifest import Entry, Stated
-from feedline.sources.shards.search import MOST_MAPPED, Paths, choose_shards
+from feedline.sources.shards.search import MAX_MAPPED, Paths, choose_shards
 from feedline.sources.shards.shard import Shard, shared_listings
 from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
 
-LEAST_KEPT = 16 * 2**20
+MIN_KEPT = 16 * 2**20
 """Bytes in a local shard whose index is worth keeping."""
-MOST_KEPT = 2 * 2**30
+MAX_KEPT = 2 * 2**30
 
 _FOLDER = "tar-indexes"
 _WRITES_BETWEEN_PRUNINGS = 256
@@ -100,7 +100,7 @@ class TarIndexes:
             if (held := self._held.get(owner)) is None:
                 held = self._held[owner] = Held(self._shards[owner], index)
                 self._bytes += held.nbytes
-            while len(self._held) > MOST_MAPPED or self._bytes > self._limit:
+            while len(self._held) > MAX_MAPPED or self._bytes > self._limit:
                 oldest = self._held.pop(next(iter(self._held)))
                 self._bytes -= oldest.nbytes
                 oldest.shard.release()
@@ -109,7 +109,7 @@ class TarIndexes:
 
 def indexed(shard: Shard) -> TarIndex:
     """Kept between runs where making it means a download or a long read."""
-    if not shard.is_remote and shard.size < LEAST_KEPT:
+    if not shard.is_remote and shard.size < MIN_KEPT:
         return _new_index(shard)
     name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
     path = cache_folder(_FOLDER) / f"{name}.npz"
@@ -125,18 +125,18 @@ def indexed(shard: Shard) -> TarIndex:
 
 
 def prune() -> None:
-    """Delete the oldest, past `MOST_KEPT` bytes."""
+    """Delete the oldest, past `MAX_KEPT` bytes."""
     with contextlib.suppress(OSError):  # another process is doing it
         kept, found = 0, [(path.stat(), path) for path in cache_folder(_FOLDER).glob("*.npz")]
         for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
             kept += status.st_size
-            if kept > MOST_KEPT:
+            if kept > MAX_KEPT:
                 path.unlink()
 
 
 def _new_index(shard: Shard) -> TarIndex:
     content = shard.content()
-    with naming(shard.name):
+    with name_file_in_errors(shard.name):
         index = index_of(content)
     shard.release()  # the walk has touched nearly every page
     return index
@@ -182,7 +182,7 @@ def webdataset(
     fields = {name: fields[name] for name in (fields if columns is None else chosen_columns(columns, fields))}
     table.offer(fields)
     images = [name for name, field in fields.items() if _IMAGES.intersection(map(_kind, field.extensions))]
-    return dataset_of(table, call=("webdataset", arguments), decode=images if decode else ())
+    return make_dataset(table, call=("webdataset", arguments), decode=images if decode else ())
 
 
 def _decode_fields(table: "_TarTable") -> dict[str, _Members]:
@@ -190,7 +190,7 @@ def _decode_fields(table: "_TarTable") -> dict[str, _Members]:
     if table.misread:
         raise DataError(
             f"A sample's name ends at its first dot, so the files in {table.shards[0].name} would make {len(table):,} "
-            f"sample(s) with columns such as {listing(table.misread, 3)}. If each image is a sample, "
+            f"sample(s) with columns such as {format_list(table.misread, 3)}. If each image is a sample, "
             "take the other dots out of the names, or read the tar with fl.image_folder. For those columns, use "
             "fl.webdataset without decode."
         )
@@ -285,13 +285,11 @@ class _TarTable(ShardTable):
         self.extensions = [*files]
         self.doubled = {family for entry in entries.values() for family in entry.doubled}
         self._has_local = not all(shard.is_remote for shard in shards)
-        where = listing((shard.name for shard in shards), 3)
+        where = format_list((shard.name for shard in shards), 3)
         if not len(self):
             raise DataError(f"There are no samples in {where}: no file there is named like 0001.jpg.")
-        if len(self.extensions) > MOST_EXTENSIONS:
-            raise DataError(
-                f"The files in {where} have over {MOST_EXTENSIONS} extensions. Open fewer shards."
-            )
+        if len(self.extensions) > MAX_EXTENSIONS:
+            raise DataError(f"The files in {where} have over {MAX_EXTENSIONS} extensions. Open fewer shards.")
         self._fields: Mapping[str, _Members] = {}
         self.misread = misread_extensions(files, sum(entry.rows for entry in entries.values()))
 
@@ -360,7 +358,7 @@ class _TarTable(ShardTable):
             each for each in index.extensions if each not in merged and each not in self.extensions
         ]:
             warn(
-                f"Some shards have files ending in {listing(unknown, 3)}, which make no column, as those that "
+                f"Some shards have files ending in {format_list(unknown, 3)}, which make no column, as those that "
                 f"were read at opening have none. {_RECOUNT}."
             )
 
@@ -383,7 +381,7 @@ class _TarTable(ShardTable):
         )
 
 
-def _integers(spans: Spans) -> Array:
+def _integers(spans: ByteRanges) -> Array:
     numbers = []
     for row in range(len(spans)):
         if not (match := _INTEGER.fullmatch(spans[row])):
@@ -392,7 +390,7 @@ def _integers(spans: Spans) -> Array:
     return np.array(numbers, np.int64)
 
 
-def _texts(spans: Spans) -> list[str]:
+def _texts(spans: ByteRanges) -> list[str]:
     texts = []
     for row in range(len(spans)):
         try:

@@ -6,10 +6,10 @@ from typing import NamedTuple, TypeAlias
 
 import pyarrow.compute as pc
 
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.io import tables
 from feedline.io import text as sheet
-from feedline.io.tables import Grid
+from feedline.io.tables import ArrowColumns
 from feedline.io.text import Row
 from feedline.sources.paths import RAW_EXTENSIONS
 
@@ -44,7 +44,7 @@ class Columns(NamedTuple):
 
 def parse_table(
     content: bytes, encoding: str | None, image: str | int | None, labels: Sequence[object], pick: PickImages
-) -> Grid:
+) -> ArrowColumns:
     """Text is split where that brings out the named headings, or else the most images."""
     if not isinstance(text := tables.load(content, encoding), str):
         return text
@@ -78,33 +78,35 @@ def parse_table(
     return table
 
 
-def column_of(table: Grid, key: str | int) -> int:
+def column_of(table: ArrowColumns, key: str | int) -> int:
     if isinstance(key, int):
         if key >= len(table.names):
-            raise DataError(f"it has no column {key}. Counted from 0, its columns are {listing(table.names)}")
+            raise DataError(
+                f"it has no column {key}. Counted from 0, its columns are {format_list(table.names)}"
+            )
         return key
     found = [column for column, name in enumerate(table.names) if name == key] or [
         column for column, name in enumerate(table.names) if _plain(name) == _plain(key)
     ]
     if not found:
-        raise DataError(f"it has no column {key!r}. {suggestion(key, table.names).rstrip('.')}")
+        raise DataError(f"it has no column {key!r}. {suggest_name(key, table.names).rstrip('.')}")
     if len(found) > 1:
-        raise DataError(f"its columns {listing(found)} are each headed {key!r}. Give the number of one")
+        raise DataError(f"its columns {format_list(found)} are each headed {key!r}. Give the number of one")
     return found[0]
 
 
-def read_head(table: Grid) -> list[list[str]]:
+def read_head(table: ArrowColumns) -> list[list[str]]:
     """The first cells of each column, as text."""
     heads = (column[: sheet.ROWS_LOOKED_AT].to_pylist() for column in table.columns)
     return [["" if cell is None else str(cell) for cell in head] for head in heads]
 
 
-def infer_columns(table: Grid, pick: PickImages) -> Columns:
+def infer_columns(table: ArrowColumns, pick: PickImages) -> Columns:
     head = read_head(table)
     images = pick(cell for column in head[:_COLUMNS_LOOKED_AT] for cell in column)
     hits = [[cell for cell in dict.fromkeys(column) if cell in images] for column in head]
     if not any(hits):
-        raise DataError(f"none of its columns {listing(table.names)} names an image in the folder")
+        raise DataError(f"none of its columns {format_list(table.names)} names an image in the folder")
     is_headed = not all(map(_UNHEADED.fullmatch, table.names))
     words = [_plain(name) for name in table.names]
 
@@ -151,7 +153,7 @@ def infer_columns(table: Grid, pick: PickImages) -> Columns:
             key(file), [table.names[column] for column in others], "it has a column for each class", True
         )
     if len(chosen) > 1:
-        among = listing(table.names) if is_headed else f"{len(words)} with no headings"
+        among = format_list(table.names) if is_headed else f"{len(words)} with no headings"
         return columns._replace(
             problem=f"it is not clear which column has the labels, among {among}. Head that one 'label'"
         )
@@ -160,14 +162,14 @@ def infer_columns(table: Grid, pick: PickImages) -> Columns:
             label=None, problem=f"its column {table.names[chosen[0]]!r} holds a measure, and no labels"
         )
     if rivals and not any(map(_is_file_name, hits[file])) and _rank(words[file], _FILE) > 0:
-        both = listing(map(key, sorted([file, *rivals])))
+        both = format_list(map(key, sorted([file, *rivals])))
         return columns._replace(
             problem=f"the columns {both} each name images, but differently. Head the right one 'file'"
         )
     return columns
 
 
-def has_boxes(table: Grid) -> bool:
+def has_boxes(table: ArrowColumns) -> bool:
     return (
         sum(
             bool(_MEASURE.fullmatch(word))
@@ -187,7 +189,7 @@ def _find_headings(heads: dict[str, list[Row]], wanted: list[str]) -> tuple[str,
     nearest = max(starts, key=lambda cells: (len({*wanted} & {*cells}), len(cells)), default=[])
     lacking = next((name for name in wanted if _plain(name) not in map(_plain, nearest)), wanted[0])
     raise DataError(
-        f"it has no column {lacking!r}. {suggestion(lacking, nearest)} If it has no headings, give numbers from 0"
+        f"it has no column {lacking!r}. {suggest_name(lacking, nearest)} If it has no headings, give numbers from 0"
     )
 
 

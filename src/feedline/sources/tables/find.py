@@ -9,7 +9,7 @@ from feedline.core.errors import DataError
 from feedline.engine.dataset import Dataset
 from feedline.io.text import NotTextError
 from feedline.sources.evidence import TABLES, Evidence, ReaderCall, Reading
-from feedline.sources.paths import Missing, naming
+from feedline.sources.paths import Missing, name_file_in_errors
 from feedline.sources.tree import File, Folder, read_file
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def _examine(view: Evidence, file: File) -> "ImageList | None":
     if file.suffix in TABLES and file not in view.cache and not _is_metadata(view, file):
         from feedline.sources.tables.image_list import ImageList
 
-        with naming(file.path):
+        with name_file_in_errors(file.path):
             try:
                 view.cache[file] = ImageList(view, file)
             except NotTextError:

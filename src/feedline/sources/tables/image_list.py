@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core.errors import DataError, listing
+from feedline.core.errors import DataError, format_list
 from feedline.io import tables, text
-from feedline.io.tables import TEXT, Cells, Grid, as_text, flags
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags
 from feedline.sources.evidence import Evidence, ReaderCall, Reading, find_split_of
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.matching import pick_image_names
-from feedline.sources.paths import Missing, naming
+from feedline.sources.paths import Missing, name_file_in_errors
 from feedline.sources.splits import SplitView, find_training_twin, share_classes
 from feedline.sources.tables.columns import (
     Columns,
@@ -46,7 +46,7 @@ def read_metadata(
         own = beside.file(os.path.basename(file).lower())
         if own or not folder.holds(file):
             training = read_metadata(own.path if own else file, beside, "skip", encoding)[1]
-    with naming(file):
+    with name_file_in_errors(file):
         table, image = _read_own_rows(file, root, encoding)
         label = _find_label_column(table)
         if in_folders := _join_to_class_folders(table, image, label, root, training, missing):
@@ -55,7 +55,7 @@ def read_metadata(
         return read_rows(table, root, image, label, classes, training, missing)
 
 
-def _read_own_rows(file: str, root: Root, encoding: str | None) -> tuple[Grid, int]:
+def _read_own_rows(file: str, root: Root, encoding: str | None) -> tuple[ArrowColumns, int]:
     """The rows that are `root`'s, with paths from there, and the column of those."""
     if isinstance(table := tables.load(content := read_table_file(file), encoding), str):
         headings = [cell for rows in text.heads(table).values() for row in rows for cell in row.cells]
@@ -71,11 +71,11 @@ def _read_own_rows(file: str, root: Root, encoding: str | None) -> tuple[Grid, i
 
 def _find_file_heading(headings: list[str]) -> str:
     if not (found := [*filter(_FILE.fullmatch, headings)]):
-        raise DataError(f"it has no column 'file_name' among {listing(headings)}. See fl.from_table")
+        raise DataError(f"it has no column 'file_name' among {format_list(headings)}. See fl.from_table")
     return min(found, key=lambda heading: heading.lower() != "file_name")
 
 
-def _find_label_column(table: Grid) -> int | None:
+def _find_label_column(table: ArrowColumns) -> int | None:
     """One headed `label` that holds classes. Scores, lists and a test set's blanks come along as they are."""
     for column in (column for column, name in enumerate(table.names) if name.lower() == "label"):
         cells = typed(table.columns[column]) if table.separator else table.columns[column]
@@ -87,8 +87,13 @@ def _find_label_column(table: Grid) -> int | None:
 
 
 def _join_to_class_folders(
-    table: Grid, image: int, label: int | None, root: Root, training: Sequence[str] | None, missing: Missing
-) -> Grid | None:
+    table: ArrowColumns,
+    image: int,
+    label: int | None,
+    root: Root,
+    training: Sequence[str] | None,
+    missing: Missing,
+) -> ArrowColumns | None:
     """The rows and labels that class folders give, with the table's columns, unless the table contradicts them."""
     folders = root.name_folders(root.paths)
     is_inside = pc.not_equal(folders, "")
@@ -118,7 +123,7 @@ def _join_to_class_folders(
     return replace(joined, names=[*joined.names, ""], columns=columns)
 
 
-def are_one_to_one(folders: Cells, labels: Cells) -> bool:
+def are_one_to_one(folders: ArrowArray, labels: ArrowArray) -> bool:
     pairs = (
         pa.table({"folder": folders, "label": labels}).drop_null().group_by(["folder", "label"]).aggregate([])
     )
@@ -154,7 +159,7 @@ class ImageList:
             self._columns = Columns(image, [label], is_certain=True)
 
     @functools.cached_property
-    def _own_rows(self) -> tuple[Grid, Cells] | None:
+    def _own_rows(self) -> tuple[ArrowColumns, ArrowArray] | None:
         """Those that name this split's images, and their paths. None if they are assigned to several splits."""
         with suppress(DataError):
             rows, paths = locate_images(self._table, self._root, self._columns.image, "skip")
@@ -237,7 +242,7 @@ class ImageList:
             doubt=doubt,
         )
 
-    def _mixes_splits(self, rows: Grid) -> bool:
+    def _mixes_splits(self, rows: ArrowColumns) -> bool:
         column = find_split_column(rows, self._columns.label)
         return bool(column and len(column.rows) > 1)
 
@@ -270,7 +275,7 @@ class ImageList:
         return None
 
 
-def _are_numbered_otherwise(labels: Cells, root: Root, paths: Cells) -> bool:
+def _are_numbered_otherwise(labels: ArrowArray, root: Root, paths: ArrowArray) -> bool:
     """Whether labels are numbers, but neither the names of their folders nor those folders' places."""
     pairs = pa.table({"label": labels.cast(TEXT), "folder": root.name_folders(paths)}).group_by(
         ["label", "folder"]

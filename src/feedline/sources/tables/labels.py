@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from feedline.core.errors import DataError, listing, suggestion
+from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array
-from feedline.io.tables import TEXT, Cells, Grid, as_text, flags, is_list, is_string
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags, is_list, is_string
 from feedline.sources.splits import share_classes
 
 _NULLS = pa.csv.ConvertOptions().null_values
@@ -21,13 +21,13 @@ _NULLS = pa.csv.ConvertOptions().null_values
 _PLAIN_NUMBER = r"^[-+]?(((0|[1-9]\d{0,17})(\.\d*)?|\.\d+)([eE][-+]?\d+)?|(?i:inf))$"
 _CELLS_TRIED = 100
 
-MOST_NUMBERED_CLASSES = 1_000_000
+MAX_NUMBERED_CLASSES = 1_000_000
 _NUMBER = re.compile(r"[-+]?(\d*[.,])?\d+([eE][-+]?\d+)?")
 _SEVERAL_NUMBERS = r"^(\S+\s+)?(-?[\d.]+[\s,]+){3}-?[\d.]+([\s,]|$)|^-?[\d.]+(\s+-?[\d.]+)+$"
 _NO_VALUE = re.compile(r"|nan|n/a|#n/a|#[a-z/0]+[!?]|-?inf(inity)?", re.IGNORECASE)
 
 
-def typed(cells: Cells) -> Cells:
+def typed(cells: ArrowArray) -> ArrowArray:
     """Text as numbers or bools, if that is all it holds."""
     values = pc.if_else(pc.is_in(cells, pa.array(_NULLS, TEXT)), pa.scalar(None, TEXT), cells)
     for pattern, kinds in (_PLAIN_NUMBER, (pa.int64(), pa.float64())), ("(?i)^(true|false)$", (pa.bool_(),)):
@@ -40,7 +40,7 @@ def typed(cells: Cells) -> Cells:
     return cells
 
 
-def may_have_thousands(cells: Cells) -> bool:
+def may_have_thousands(cells: ArrowArray) -> bool:
     """Whether `1.200` could be twelve hundred, as it is where commas are decimal."""
     tried = cells[:_CELLS_TRIED].drop_null().to_pylist()
     return any("." in cell for cell in tried) and all(
@@ -48,7 +48,7 @@ def may_have_thousands(cells: Cells) -> bool:
     )
 
 
-def has_decimal_commas(cells: Cells) -> bool:
+def has_decimal_commas(cells: ArrowArray) -> bool:
     """Or thousands, or a list: there is no telling."""
     tried = cells[:_CELLS_TRIED].drop_null().to_pylist() if cells.type == TEXT else []
     return any("," in cell for cell in tried) and all(
@@ -56,7 +56,7 @@ def has_decimal_commas(cells: Cells) -> bool:
     )
 
 
-def filled(cells: Cells) -> Cells:
+def filled(cells: ArrowArray) -> ArrowArray:
     """Without nulls: they are NaN among numbers, as in pandas, and otherwise empty."""
     kind, types = cells.type, pa.types
     if types.is_struct(kind) and kind.num_fields:
@@ -76,7 +76,7 @@ def filled(cells: Cells) -> Cells:
 
 
 def labels_of(
-    cells: Cells,
+    cells: ArrowArray,
     classes: Sequence[str] | None,
     place: Callable[[int], str],
     training: Sequence[str] | None = None,
@@ -145,7 +145,7 @@ def _labels(texts: list[str], classes: Sequence[str], first: Callable[[str], str
         text = texts[labels.index(None)]
         raise DataError(
             f"{first(text)} has the label {text!r}, which is not in classes. "
-            f"{suggestion(text, classes)} Add it to classes, or remove the row"
+            f"{suggest_name(text, classes)} Add it to classes, or remove the row"
         )
     return np.array(labels, np.int64)
 
@@ -163,10 +163,10 @@ def _whole(text: str) -> int | None:
     if not _NUMBER.fullmatch(text) or re.search(r"[.,]\d{3}$", text):
         return None
     number = float(text.replace(",", "."))
-    return int(number) if number.is_integer() and 0 <= number < MOST_NUMBERED_CLASSES else None
+    return int(number) if number.is_integer() and 0 <= number < MAX_NUMBERED_CLASSES else None
 
 
-def refuse_boxes(cells: Cells, place: Callable[[int], str]) -> None:
+def refuse_boxes(cells: ArrowArray, place: Callable[[int], str]) -> None:
     """For a column that nobody has named as the labels."""
     distinct = cells.unique()
     for text in distinct.filter(pc.match_substring_regex(distinct, _SEVERAL_NUMBERS))[:1].to_pylist():
@@ -197,7 +197,7 @@ class Tags(NamedTuple):
 
 
 def tags_of(
-    table: Grid, columns: list[int], classes: Sequence[str] | None, training: Sequence[str] | None
+    table: ArrowColumns, columns: list[int], classes: Sequence[str] | None, training: Sequence[str] | None
 ) -> Tags:
     """From one column of tags, or from a column of flags for each class."""
     if len(columns) == 1:
@@ -210,7 +210,7 @@ def tags_of(
     return Tags(np.searchsorted(rows, np.arange(len(table) + 1)), labels, classes)
 
 
-def _split(cells: Cells, name: str) -> tuple[Array, Cells]:
+def _split(cells: ArrowArray, name: str) -> tuple[Array, ArrowArray]:
     """Every tag, and its row."""
     if not is_list(cells.type):
         cells = as_text(cells, name)
@@ -224,12 +224,12 @@ def _split(cells: Cells, name: str) -> tuple[Array, Cells]:
     return rows[is_tag], tags.filter(is_tag)
 
 
-def _flags(table: Grid, column: int) -> Array:
+def _flags(table: ArrowColumns, column: int) -> Array:
     given = table.columns[column]
     cells = typed(given) if is_string(given.type) else given
     values = flags(cells.cast(pa.float64())) if pa.types.is_primitive(cells.type) else np.array([np.nan])
     if not (np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all()):
-        found = listing(as_text(given, table.names[column]).unique().to_pylist(), 5)
+        found = format_list(as_text(given, table.names[column]).unique().to_pylist(), 5)
         raise DataError(
             f"each of several label columns must hold 0 and 1, or -1 and 1, but {table.names[column]!r} has "
             f"{found}. Leave it out of label=, and it comes along as it is"

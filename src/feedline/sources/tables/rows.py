@@ -12,13 +12,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from feedline.batch.column import Values
-from feedline.batch.lazy import Spans
-from feedline.core.errors import DataError, listing, redacted, warn
+from feedline.batch.lazy import ByteRanges
+from feedline.core.errors import DataError, format_list, redacted, warn
 from feedline.core.spec import Array, Spec
 from feedline.io.arrow import Chunk, chunk_of, fields_of
-from feedline.io.tables import TEXT, Cells, Grid, as_text, flags, is_list
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags, is_list
 from feedline.io.text import ROWS_LOOKED_AT
-from feedline.sources.folders.table import ImageTable, Names
+from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.matching import IDS, drop_extension, fold_id, match_names, pick_image_names
 from feedline.sources.names import SPLITS, parse_name
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
@@ -54,7 +54,7 @@ class Root:
         self._is_image: dict[str, bool] = {}
 
     @functools.cached_property
-    def paths(self) -> Cells:
+    def paths(self) -> ArrowArray:
         """Of every image, from here."""
         paths = _split(
             [self.folder.name_images(folder, self._extensions) for folder in self.folder.sort_below()]
@@ -82,8 +82,8 @@ class Root:
         return {cell for cell in distinct if fold_id(cell.replace("\\", "/").rpartition("/")[2]) in ids}
 
     def locate(
-        self, cells: Cells, place: Callable[[int], str], missing: Missing
-    ) -> tuple[Array | None, Cells]:
+        self, cells: ArrowArray, place: Callable[[int], str], missing: Missing
+    ) -> tuple[Array | None, ArrowArray]:
         """The rows whose images are there, unless that is all, and the path of each from here."""
         is_no_name = pc.or_(pc.equal(cells, ""), pc.match_substring(cells, "\0"))
         for row in np.flatnonzero(flags(is_no_name))[:1].tolist():
@@ -110,7 +110,7 @@ class Root:
         refuse_missing(dict.fromkeys(names, problem) | first, missing)
         return np.flatnonzero(is_found), paths.filter(is_found)
 
-    def _check(self, cells: Cells) -> Array:
+    def _check(self, cells: ArrowArray) -> Array:
         """Whether each path is a file. Only the folders that they name are listed."""
         runs = []
         for prefix in _cut(cells, "/", keeps_end=False).unique().to_pylist():
@@ -122,7 +122,7 @@ class Root:
         runs.append("\0".join([*self.folder.images, *self.folder.listing.files]))
         return flags(pc.is_in(cells.view(_BYTES), _split(runs)))
 
-    def _match_exactly(self, cells: Cells, first: str) -> Array | None:
+    def _match_exactly(self, cells: ArrowArray, first: str) -> Array | None:
         """`_match` with no Python for a row, where every cell is exactly a path or a name, as the first is."""
         keys = self.paths if "/" in first else _cut(self.paths, os.sep, keeps_end=True)
         if drop_extension(first) == first:
@@ -135,15 +135,15 @@ class Root:
         has_rivals = is_unlisted.any() and pc.any(pc.is_in(cells, keys.filter(is_unlisted))).as_py()
         return None if has_rivals else indices
 
-    def _match(self, cells: Cells, place: Callable[[int], str]) -> Array:
+    def _match(self, cells: ArrowArray, place: Callable[[int], str]) -> Array:
         return match_names(cells.to_pylist(), _to_strings(self.paths), IDS, self.folder.path, place=place)
 
-    def name_folders(self, paths: Cells) -> Cells:
+    def name_folders(self, paths: ArrowArray) -> ArrowArray:
         """The folder in this one that holds each image, or empty text."""
         first = pc.list_element(pc.split_pattern(paths, os.sep, max_splits=1), 0)
         return pc.if_else(pc.match_substring(paths, os.sep), first, pa.scalar(b"", _BYTES)).view(TEXT)
 
-    def make_absolute(self, cells: Cells) -> Cells:
+    def make_absolute(self, cells: ArrowArray) -> ArrowArray:
         """A column that names image files here, such as masks, as paths that can be opened from anywhere."""
         tried = pc.replace_substring(
             cells.filter(pc.not_equal(cells, ""))[:ROWS_LOOKED_AT], "\\", "/"
@@ -155,26 +155,26 @@ class Root:
         return pc.if_else(pc.match_substring_regex(cells, r"^($|/|[A-Za-z]:)"), cells, whole)
 
 
-def to_names(paths: Cells) -> Names:
-    return Names.of_bytes(_join(paths)) if len(paths) else Names()
+def to_names(paths: ArrowArray) -> StringArray:
+    return StringArray.of_bytes(_join(paths)) if len(paths) else StringArray()
 
 
-def _to_strings(paths: Cells) -> list[str]:
+def _to_strings(paths: ArrowArray) -> list[str]:
     return str(_join(paths), "utf-8", "surrogatepass").split("\0")
 
 
-def _join(paths: Cells) -> memoryview:
+def _join(paths: ArrowArray) -> memoryview:
     whole = pa.LargeListArray.from_arrays([0, len(paths)], paths.view(_BYTES))
     return memoryview(pc.binary_join(whole, pa.scalar(b"\0", _BYTES))[0].as_buffer())
 
 
-def _split(runs: list[str]) -> Cells:
+def _split(runs: list[str]) -> ArrowArray:
     """From names that are joined by NULs."""
     encoded = [run.encode("utf-8", "surrogatepass") for run in runs if run]
     return pc.split_pattern(pa.array(encoded, _BYTES), b"\0").flatten()
 
 
-def _cut(names: Cells, mark: str, *, keeps_end: bool) -> Cells:
+def _cut(names: ArrowArray, mark: str, *, keeps_end: bool) -> ArrowArray:
     """What is before or after the last mark. A name without one is whole if its end is kept."""
     parts = pc.split_pattern(names, mark, max_splits=1, reverse=True)
     starts = parts.offsets.to_numpy()
@@ -185,7 +185,7 @@ def _cut(names: Cells, mark: str, *, keeps_end: bool) -> Cells:
 
 class ListedTable(ImageTable):
     def __init__(
-        self, root: Root, paths: Cells, labels: Array | Tags | None, sides: Mapping[str, Cells]
+        self, root: Root, paths: ArrowArray, labels: Array | Tags | None, sides: Mapping[str, ArrowArray]
     ) -> None:
         self._tags = labels if isinstance(labels, Tags) else None
         self.labels = None if isinstance(labels, Tags) else labels
@@ -215,7 +215,7 @@ class ListedTable(ImageTable):
         chunk, spec = self._sides[name], self.columns[name]
         if spec == BYTES:
             starts, ends = chunk.offsets[0][indices], chunk.offsets[0][indices + 1]
-            return Spans(chunk.values.ctypes.data + starts, ends - starts, chunk)
+            return ByteRanges(chunk.values.ctypes.data + starts, ends - starts, chunk)
         return copied(iter([(chunk, np.arange(len(indices)), indices)]), len(indices), spec)
 
     def identity(self) -> str:
@@ -227,7 +227,7 @@ class ListedTable(ImageTable):
 
 
 def read_label_columns(
-    table: Grid, label: LabelKey, classes: Sequence[str] | None, training: Sequence[str] | None = None
+    table: ArrowColumns, label: LabelKey, classes: Sequence[str] | None, training: Sequence[str] | None = None
 ) -> tuple[Array | Tags | None, Sequence[str] | None]:
     """The labels of every row, and the classes."""
     if not (used := find_label_columns(table, label)):
@@ -238,11 +238,13 @@ def read_label_columns(
     return labels_of(as_text(table.columns[used[0]], str(label)), classes, table.place, training)
 
 
-def find_label_columns(table: Grid, label: LabelKey) -> list[int]:
+def find_label_columns(table: ArrowColumns, label: LabelKey) -> list[int]:
     return [column_of(table, key) for key in ([label] if isinstance(label, str | int) else label or [])]
 
 
-def locate_images(table: Grid, root: Root, image: str | int, missing: Missing) -> tuple[Array | None, Cells]:
+def locate_images(
+    table: ArrowColumns, root: Root, image: str | int, missing: Missing
+) -> tuple[Array | None, ArrowArray]:
     """As `Root.locate`."""
     cells = table.columns[column_of(table, image)]
     if not len(table):
@@ -253,7 +255,7 @@ def locate_images(table: Grid, root: Root, image: str | int, missing: Missing) -
 
 
 def read_rows(
-    table: Grid,
+    table: ArrowColumns,
     root: Root,
     image: str | int,
     label: LabelKey,
@@ -265,7 +267,7 @@ def read_rows(
     used = [column_of(table, image), *find_label_columns(table, label)]
     rows, paths = locate_images(table, root, image, missing)
     labels, classes = read_label_columns(table, label, classes, training)
-    sides: dict[str, Cells] = {}
+    sides: dict[str, ArrowArray] = {}
     for column, (name, cells) in enumerate(zip(table.names, table.columns, strict=True)):
         if name in sides:
             raise DataError(f"it has two columns headed {name!r}. Rename one")
@@ -291,7 +293,7 @@ class SplitColumn(NamedTuple):
     """The rows of each split that has any. A row with another value, such as "extra", is in none."""
 
 
-def find_split_column(table: Grid, label: LabelKey) -> SplitColumn | None:
+def find_split_column(table: ArrowColumns, label: LabelKey) -> SplitColumn | None:
     """Find the column that names splits. A lone `train` among other words counts only under a heading for splits."""
     labels = find_label_columns(table, label)
     for column, (heading, head) in enumerate(zip(table.names, read_head(table), strict=True)):
@@ -315,14 +317,18 @@ def find_split_column(table: Grid, label: LabelKey) -> SplitColumn | None:
     return None
 
 
-def choose_rows(table: Grid, label: LabelKey, split: str | None) -> tuple[Grid, Grid | None]:
+def choose_rows(
+    table: ArrowColumns, label: LabelKey, split: str | None
+) -> tuple[ArrowColumns, ArrowColumns | None]:
     """Return the rows of a split, and for a held-out one the training rows, whose numbering it shares."""
     if split in (None, "all"):
         return table, None
     if not (column := find_split_column(table, label)):
-        raise DataError(f"none of its columns {listing(table.names)} names splits. Leave split out")
+        raise DataError(f"none of its columns {format_list(table.names)} names splits. Leave split out")
     if split not in column.rows:
-        raise DataError(f"its column {column.heading!r} has no split {split!r}, but {listing(column.rows)}")
+        raise DataError(
+            f"its column {column.heading!r} has no split {split!r}, but {format_list(column.rows)}"
+        )
     training = None if split == "train" else column.rows.get("train")
     return table.take(column.rows[split]), None if training is None else table.take(training)
 

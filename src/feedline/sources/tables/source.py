@@ -16,9 +16,17 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io.text import check_encoding
-from feedline.sources.folders.table import Names, check_distinct
+from feedline.sources.folders.table import StringArray, check_distinct
 from feedline.sources.names import check_split
-from feedline.sources.paths import Missing, MissingFiles, PathLike, absolute, check_missing, existing, naming
+from feedline.sources.paths import (
+    Missing,
+    MissingFiles,
+    PathLike,
+    check_missing,
+    make_absolute,
+    name_file_in_errors,
+    require_path,
+)
 from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import find_training_twin, list_training_folders
 from feedline.sources.tree import Folder, read_table_file
@@ -60,13 +68,13 @@ def from_table(
         raise ValueError("label must name the column of classes, or several columns of tags")
     names, missing, encoding = check_distinct(classes), check_missing(missing), check_encoding(encoding)
     is_file = isinstance(table, str | os.PathLike)
-    file = existing(table, "a table") if is_file else None
+    file = require_path(table, "a table") if is_file else None
     if file and file.is_dir():
         raise IsADirectoryError(f"{file} is a folder, not a table. Pass the table's file, and this as root")
     given = root if root is not None else os.path.dirname(table) if is_file else ""
-    if not existing(given, "a folder of images").is_dir():
+    if not require_path(given, "a folder of images").is_dir():
         raise NotADirectoryError(f"root must be the folder of the images, but {given} is a file")
-    with shared_listings(), naming(file or "the table"):
+    with shared_listings(), name_file_in_errors(file or "the table"):
         folder = Root(Folder.require(given, "a folder of images"))
         if file:
             content = columns.parse_table(
@@ -111,7 +119,7 @@ def read_labels(
     split: str | None,
     missing: Missing,
     encoding: str | None,
-) -> tuple[Names, Array, Sequence[str] | None]:
+) -> tuple[StringArray, Array, Sequence[str] | None]:
     """The images, labels and classes of a table whose two columns are inferred."""
     import pyarrow.compute as pc
 
@@ -127,12 +135,12 @@ def read_labels(
     )
 
     file = (
-        absolute(given)
-        if Folder.at(absolute(given).parent) and folder.archive
-        else existing(given, "a CSV of labels")
+        make_absolute(given)
+        if Folder.at(make_absolute(given).parent) and folder.archive
+        else require_path(given, "a CSV of labels")
     )
     root, named = Root(folder, extensions), "image=COLUMN, label=COLUMN"
-    with naming(file):
+    with name_file_in_errors(file):
         try:
             table = columns.parse_table(read_table_file(file), encoding, None, (), root.pick_images)
             image, label, problem, _ = columns.infer_columns(table, root.pick_images)

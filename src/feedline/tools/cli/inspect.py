@@ -38,7 +38,7 @@ from feedline.tools.cli.options import (
 if TYPE_CHECKING:
     from feedline.tools.stats import Spread
 
-_MOST_GROUPS, _MOST_LOCATIONS = 10, 6
+_MAX_GROUPS, _MAX_LOCATIONS = 10, 6
 
 
 def info(
@@ -211,16 +211,16 @@ def _lines(findings: words.Findings) -> Iterator[str]:
         yield from (f"  {_where(each)}: {each['error']}" for each in findings[kind])
     for boxes, title in words.box_titles(findings).items():
         yield f"{title}: {len(findings[boxes]):,}"
-        yield from (f"  {_where(each)}: {each['error']}" for each in findings[boxes][:_MOST_GROUPS])
-        yield from _more("  ", len(findings[boxes]) - _MOST_GROUPS)
+        yield from (f"  {_where(each)}: {each['error']}" for each in findings[boxes][:_MAX_GROUPS])
+        yield from _more("  ", len(findings[boxes]) - _MAX_GROUPS)
     for key, title in words.GROUP_TITLES.items():
         yield f"{title}: {len(findings[key]):,}"
-        for group in findings[key][:_MOST_GROUPS]:
-            for number, location in enumerate(words.some_of(group, _MOST_LOCATIONS)):
+        for group in findings[key][:_MAX_GROUPS]:
+            for number, location in enumerate(words.some_of(group, _MAX_LOCATIONS)):
                 label = "" if location["label"] is None else f": {location['label']}"
                 yield f"  {'=' if number else '-'} {_where(location)}{label}"
-            yield from _more("    ", len(group) - _MOST_LOCATIONS)
-        yield from _more("  ", len(findings[key]) - _MOST_GROUPS)
+            yield from _more("    ", len(group) - _MAX_LOCATIONS)
+        yield from _more("  ", len(findings[key]) - _MAX_GROUPS)
     yield f"Splits with class imbalance: {words.imbalanced(findings)}"
     for name, balance in findings["balance"].items():
         yield f"  {name}{' is imbalanced' * balance['imbalanced']}: {words.balance_in_words(balance)}"

@@ -70,7 +70,7 @@ Encoding = Annotated[
     typer.Option("--encoding", metavar="NAME", help="Of label files that are not Unicode, such as cp1252."),
 ]
 
-_MOST_CLASSES = 200
+_MAX_CLASSES = 200
 
 
 class _Terminal(Console):
@@ -171,15 +171,15 @@ def print_table(heading: str, by_split: Mapping[str, Mapping[str, str]], align: 
         return
     rows = [[heading, *by_split]]
     rows += [
-        [printable(key), *(each.get(key, "-") for each in by_split.values())] for key in keys[:_MOST_CLASSES]
+        [printable(key), *(each.get(key, "-") for each in by_split.values())] for key in keys[:_MAX_CLASSES]
     ]
     first, *widths = (max(map(cell_len, cells)) for cells in zip(*rows, strict=True))
     out.print()
     for key, *cells in rows:
         padded = (f"{cell:{align}{width}}" for cell, width in zip(cells, widths, strict=True))
         out.print("  ".join([key + " " * (first - cell_len(key)), *padded]).rstrip())
-    if len(keys) > _MOST_CLASSES:
-        out.print(f"and {len(keys) - _MOST_CLASSES:,} more, which --json lists")
+    if len(keys) > _MAX_CLASSES:
+        out.print(f"and {len(keys) - _MAX_CLASSES:,} more, which --json lists")
 
 
 def print_shares(by_split: Mapping[str, Mapping[str, Mapping[str, float]]]) -> None:
