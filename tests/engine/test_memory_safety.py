@@ -6,7 +6,7 @@ import sys
 
 import numpy as np
 import pytest
-from plan.test_fusion import FILES, assert_fusion_changes_nothing, epoch, random_steps
+from engine.test_fusion import FILES, assert_fusion_changes_nothing, epoch, random_steps
 from support import noise
 from support.guards import guarded, guarded_empty
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from engine.test_objects import core
 from ops.catalogue import ON_OBJECTS
 from PIL import Image
 from scipy.stats import beta, ks_2samp, kstest
 from support import assert_same, noise
 from support.painted import colour_of, samples, scenes
-from targets.test_objects import core
 
 import feedline as fl
 from feedline import transforms as T

@@ -26,7 +26,7 @@ PHOTOS = """
     fl.Loader(photos, 4, shuffle=True, seed=0).peek()
     print(*(child.pid for child in psutil.Process().children()), flush=True)
 """
-SMALL_KERNEL = next(line for line in catalogue.lines() if line.startswith("geometry.views."))
+SMALL_KERNEL = next(line for line in catalogue.lines() if line.startswith("views."))
 
 
 @pytest.fixture

@@ -66,7 +66,7 @@ def _read(pipeline: Pipeline, name: str, rows: Array) -> Iterator[tuple[int, Ann
     for some in np.split(rows, range(_OBJECT_ROWS_AT_ONCE, len(rows), _OBJECT_ROWS_AT_ONCE)):
         while len(some):
             try:
-                objects = plan.read(plan.make_context(some, some, 0, on_flaw=lambda row, flaw: None))[
+                objects = plan.read(plan.make_context(some, some, 0, on_warning=lambda row, flaw: None))[
                     name
                 ].values
             except SampleError as error:

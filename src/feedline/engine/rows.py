@@ -246,7 +246,7 @@ class _Cells:
 
 
 def _read(plan: Plan, name: str, rows: Array) -> Any:
-    context = plan.make_context(rows, rows, seed=0, on_flaw=lambda row, flaw: None)
+    context = plan.make_context(rows, rows, seed=0, on_warning=lambda row, flaw: None)
     with context.error_context():
         return plan.read(context)[name].load(context.buffers).values
 

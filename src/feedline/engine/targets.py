@@ -145,7 +145,9 @@ def _learned(
     for tried, row in enumerate(_spread(len(pipeline))):
         if tried >= _DICTS_TRIED and (earlier or failures or any(each.length for each in rows)):
             break
-        context = plan.make_context(np.array([row]), np.array([row]), seed=0, on_flaw=lambda row, flaw: None)
+        context = plan.make_context(
+            np.array([row]), np.array([row]), seed=0, on_warning=lambda row, flaw: None
+        )
         try:
             with context.error_context(step.id.title):
                 read = plan.read(context)

@@ -259,9 +259,9 @@ def report_flaw(flaw: str) -> None:
     warn(flaw)
 
 
-def decode(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = report_flaw) -> Array:
-    """The first frame, as a new uint8 HWC array. `on_flaw` is told of what may or may not be damage."""
-    return np.require(pixels_of(content, decoding, on_flaw), requirements=["C", "W"])
+def decode(content: bytes, decoding: Decoding, on_warning: Callable[[str], object] = report_flaw) -> Array:
+    """The first frame, as a new uint8 HWC array. `on_warning` is told of what may or may not be damage."""
+    return np.require(pixels_of(content, decoding, on_warning), requirements=["C", "W"])
 
 
 def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
@@ -282,7 +282,7 @@ def orientation_of(content: bytes, decoding: Decoding) -> int:
         return _orientation(image)
 
 
-def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object] = report_flaw) -> Array:
+def pixels_of(content: bytes, decoding: Decoding, on_warning: Callable[[str], object] = report_flaw) -> Array:
     """Like `decode`, but read-only and with any strides."""
     if decoding.as_pillow:
         with _opened_by_pillow(content) as plain:
@@ -300,7 +300,7 @@ def pixels_of(content: bytes, decoding: Decoding, on_flaw: Callable[[str], objec
         if pixels.shape[:2] != (height, width):
             raise ValueError(f"its header says {height}x{width}, but it is {len(pixels)}x{pixels.shape[1]}")
     if flaw:
-        on_flaw(flaw)
+        on_warning(flaw)
     return upright(np.broadcast_to(pixels, (height, width, decoding.channels)), orientation)
 
 

@@ -241,7 +241,7 @@ class BatchDecoder:
 
     def _stock_window(self, row: int, top: int, left: int, height: int, width: int) -> Array:
         note = functools.partial(self.flaws.__setitem__, row)
-        pixels = self._stock(functools.partial(pixels_of, on_flaw=note), row)
+        pixels = self._stock(functools.partial(pixels_of, on_warning=note), row)
         if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
             raise RowError(
                 row, "the image's headers disagree about its size. Replace the file, or leave it out."

@@ -30,7 +30,10 @@ _NOT_LOOKED_FOR = {"is_ome": False, "is_mmstack": False, "is_ndtiff": False}  # 
 
 
 def decode(
-    content: bytes, decoding: Decoding, channels: int | None = None, on_flaw: Callable[[str], object] = warn
+    content: bytes,
+    decoding: Decoding,
+    channels: int | None = None,
+    on_warning: Callable[[str], object] = warn,
 ) -> Array:
     """A new HWC array. `channels` serves only to tell the bands' axis, where the file does not name it."""
     if content.startswith(codecs.NPY):
@@ -38,7 +41,7 @@ def decode(
     elif content.startswith(codecs.TIFF):
         pixels = _from_tiff(content, decoding, channels)
     else:
-        pixels = _by_pillow(content, decoding, on_flaw)
+        pixels = _by_pillow(content, decoding, on_warning)
     pixels = np.require(pixels, pixels.dtype.newbyteorder("="), ["C", "W"])
     return pixels.view(pixels.real.dtype) if pixels.dtype.kind == "c" else pixels
 
@@ -140,11 +143,11 @@ def _squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
     return "".join(axis for axis, _ in kept), tuple(length for _, length in kept)
 
 
-def _by_pillow(content: bytes, decoding: Decoding, on_flaw: Callable[[str], object]) -> Array:
+def _by_pillow(content: bytes, decoding: Decoding, on_warning: Callable[[str], object]) -> Array:
     with codecs.opened(content, decoding) as image:
         if image.format in ("JPEG", "MPO"):  # which has its own checks for damage
             grey_or_rgb = replace(decoding, mode="L" if image.mode == "L" else "RGB")
-            return codecs.pixels_of(content, grey_or_rgb, on_flaw)
+            return codecs.pixels_of(content, grey_or_rgb, on_warning)
         top = stated_maximum(image)
         if image.format in ("AVIF", "JPEG2000") or (top and top > 255 and image.mode == "RGB"):
             raise DataError(

@@ -175,7 +175,7 @@ class BatchWorker:
         inside = positions % length if wraps else positions
         rows = np.concatenate(job.rows) if job.rows else self.order.rows(inside, job.seed, job.epoch)
         shared: dict[str, Any] = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
-        shared["on_flaw"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
+        shared["on_warning"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
         shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)
         if self._takes_partners and len(inside):
             shared["neighbours"] = self.order.neighbours(inside, job.seed, job.epoch)

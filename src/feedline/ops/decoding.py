@@ -110,11 +110,13 @@ class Decode(Transform):
             return self.apply(batch, drawn, spec)
         return [self._decoded(row, content, partial(context.warn, row)) for row, content in enumerate(batch)]
 
-    def _decoded(self, row: int, content: bytes | Array, on_flaw: Callable[[str], object]) -> Array:
+    def _decoded(self, row: int, content: bytes | Array, on_warning: Callable[[str], object]) -> Array:
         try:
             if self.mode == "raw":
-                return self._as_declared(raw.decode(bytes(content), self._decoding, self.channels, on_flaw))
-            return decode(bytes(content), self._decoding, on_flaw)
+                return self._as_declared(
+                    raw.decode(bytes(content), self._decoding, self.channels, on_warning)
+                )
+            return decode(bytes(content), self._decoding, on_warning)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 
@@ -131,7 +133,7 @@ class Decode(Transform):
 
 def raw_like(content: bytes) -> Decode:
     """The step that keeps files like this one as they are stored. A source learns it from its first file."""
-    pixels = raw.decode(content, Decoding(), on_flaw=lambda _: None)
+    pixels = raw.decode(content, Decoding(), on_warning=lambda _: None)
     return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 

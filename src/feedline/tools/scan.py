@@ -153,7 +153,7 @@ def sweep(
     def summarised(rows: range) -> tuple[list[Summary], int]:
         """Also says how many such rows make a piece."""
         numbers, flaws = np.arange(rows.start, rows.stop), dict[int, str]()
-        context = plan.make_context(numbers, numbers, seed=0, on_flaw=on_fault and flaws.__setitem__)
+        context = plan.make_context(numbers, numbers, seed=0, on_warning=on_fault and flaws.__setitem__)
         try:
             piece = Piece(context, loaded(plan.read, context), flaws)
         except DataError as error:
