@@ -385,7 +385,7 @@ def test_rows_that_another_machine_overwrites_are_not_served(networked, kinds, t
 def test_scratch_files_of_dead_processes_are_removed(tmp_path):
     script = """
         import os, sys, tempfile
-        from feedline.formats import scratch
+        from feedline.io import append_log as scratch
         scratch.IN_MEMORY, tempfile.tempdir = False, sys.argv[1]
         kept = [scratch.ScratchFiles(2) for _ in range(2)]
         print(all(each.reachable() for each in kept), len(os.listdir(sys.argv[1])), flush=True)

@@ -198,7 +198,7 @@ def test_not_strict_still_refuses_what_has_no_pixels():
 SHORT_OF_MEMORY = """
 import pathlib, resource, sys
 import psutil
-from feedline.formats.images import codecs
+from feedline.io import codecs
 
 content, decoding = pathlib.Path(sys.argv[1]).read_bytes(), codecs.Decoding(strict=sys.argv[2] == "True")
 codecs.size_of(content, decoding)

@@ -66,7 +66,7 @@ def test_skipping_changes_no_other_sample(workers):
     for epoch in epochs:
         whole = joined(clean)
         assert_same(epoch, {name: values[~np.isin(whole["label"], bad)] for name, values in whole.items()})
-    assert [warning.filename.endswith("support.py") for warning in caught] == [True] * 4
+    assert [warning.filename.endswith("support/__init__.py") for warning in caught] == [True] * 4
     assert sorted(sample.row for sample in loader.skipped) == bad
     assert all(f"sample {row}" in error and path is None for row, path, error in loader.skipped)
 
