@@ -29,7 +29,7 @@ def hash_key(*parts: int | str) -> int:
 
 
 def fresh_seed() -> int:
-    """A seed from the operating system, so forks differ and no global generator is touched.
+    """Return a seed from the operating system, so that forks differ and no global generator is touched.
 
     It fits a double, so it survives any JSON reader.
     """
@@ -37,18 +37,23 @@ def fresh_seed() -> int:
 
 
 class GlobalBatch(NamedTuple):
-    """What every rank knows of the step that it is making a part of."""
+    """What every rank knows of the global batch that it is making a part of."""
 
     number: int = 0
-    """Tells it from the epoch's others."""
+    """Differs between the global batches of an epoch."""
     aspect: float | None = None
     """Width over height, if a sampler has chosen its rows for that."""
 
 
 class Draws:
-    """Each call gives one more number for every sample, which depends on that sample alone.
+    """The random numbers of one step. Each call gives one more for every sample, which depends on that sample alone.
 
-    A Loader makes these for `Transform.draw`. `key` is any 64-bit integer, and `positions` number the samples.
+    A Loader makes these for `Transform.draw`.
+
+    Args:
+        key: Any 64-bit integer. Equal keys and positions give equal numbers.
+
+        positions: A whole number for each sample.
     """
 
     def __init__(self, key: int, positions: Array) -> None:
@@ -57,6 +62,7 @@ class Draws:
         self._counter = -1
         self._choices: Mapping[int, Any] | None = None
         self._batch = GlobalBatch()
+        self._recorded: Any = None
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -70,13 +76,25 @@ class Draws:
         return self._streams
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Array:
-        """Floats from `low` up to `high`."""
+        """Draw a float for each sample.
+
+        Args:
+            low: The least value.
+
+            high: The bound above, which is never drawn.
+        """
         out = np.empty(len(self), np.float64)
         kernels.random.fill_uniform(out, self.streams, self._next(), float(low), float(high))
         return out
 
     def integers(self, low: int, high: int | Array) -> Array:
-        """Whole numbers from `low` to `high - 1`. `high` may differ by sample."""
+        """Draw a whole number for each sample.
+
+        Args:
+            low: The least value.
+
+            high: One more than the greatest value. It may be an array with one for each sample.
+        """
         bounds = np.array(high, np.int64, ndmin=1, copy=None)
         if len(bounds) not in (1, len(self)):
             raise ValueError(f"high has {len(bounds)} values for {len(self)} samples")
@@ -85,24 +103,32 @@ class Draws:
         return out
 
     def chance(self, prob: float) -> Array:
-        """Booleans, true with probability `prob`."""
+        """Draw a bool for each sample.
+
+        Args:
+            prob: The probability of True, from 0 to 1.
+        """
         out = np.empty(len(self), np.bool_)
         kernels.random.fill_chance(out, self.streams, self._next(), float(prob))
         return out
 
     def normal(self) -> Array:
-        """Floats with mean 0 and deviation 1."""
+        """Draw a float for each sample, from the normal distribution with mean 0 and deviation 1."""
         out = np.empty(len(self), np.float64)
         kernels.random.fill_normal(out, self.streams, self._next())
         return out
 
     @property
     def _chosen(self) -> Array | None:
-        """What was decided for each sample elsewhere, as by a target. See `BatchContext.choices`."""
-        return np.array([self._choices[each] for each in self._positions.tolist()]) if self._choices else None
+        """What was decided elsewhere for each sample, as by a target. See `BatchContext.choices`."""
+        return (
+            np.array([self._choices[position] for position in self._positions.tolist()])
+            if self._choices
+            else None
+        )
 
     def _one_for_the_batch(self, high: int) -> int:
-        """From 0 to `high - 1`. It is the same for any part of a global batch."""
+        """Draw one number from 0 to `high - 1`, which is the same for any part of a global batch."""
         return hash_key("batch", self._key, self._batch.number) % high
 
     def _next(self) -> int:
@@ -111,7 +137,7 @@ class Draws:
 
 
 def permuted(positions: Array, length: int, key: int) -> Array:
-    """The entries at `positions` of a random permutation of `range(length)`, which is never stored."""
+    """Return the entries at `positions` of a random permutation of `range(length)`, which is never stored."""
     out = np.empty(len(positions), np.int64)
     kernels.random.fill_permuted(out, positions, length, key)
     return out
@@ -119,12 +145,14 @@ def permuted(positions: Array, length: int, key: int) -> Array:
 
 @dataclass(frozen=True)
 class BatchContext:
+    """Which samples a batch holds, and all else that a step may depend on besides its input columns."""
+
     rows: Array
     """Row numbers in the dataset that the user holds. Messages quote these."""
     indices: Array
     """Row numbers in the source that is being read, which differ under `select` and `concat`."""
     positions: Array
-    """Places in the epoch's order."""
+    """Positions in the epoch's order, on which the draws depend."""
     seed: int
     epoch: int = 0
     label: Callable[[int], str] = "sample {}".format
@@ -134,22 +162,24 @@ class BatchContext:
     counts: Counter[str] = field(default_factory=Counter)
     """Events that `Loader.stats` reports, such as how each JPEG was decoded."""
     on_warning: Callable[[int, str], object] | None = None
-    """Takes a row number of the dataset and what is doubtful about it, in place of a warning."""
+    """Called with a row of the dataset and the message, in place of a warning about that sample."""
     choices: dict[int, dict[int, Any]] = field(default_factory=dict)
-    """What a step chose by looking at a target, by its key and the position, for the other columns to follow."""
+    """By step key and position, what a crop chose from a target, or a mosaic for a tile. Every column follows it."""
+    recorded: Mapping[int, Any] | None = None
+    """By step key, the moves or edits that `Replay` was given in place of draws. They have a row for each position."""
     skips: bool = False
-    """A bad sample will be left out, so a bad partner may be drawn again."""
+    """Whether bad samples are left out, so that a mosaic may draw another in place of a bad extra sample."""
     fills_range: Callable[[], bool] = bool
     """Says whether the files being decoded use all of their 16 bits, as a rule. By default they do not."""
     batch: GlobalBatch = GlobalBatch()  # noqa: RUF009
     neighbours: Array | None = None
-    """For each sample, the indices that its partners are drawn from, its own first. By default any will do."""
+    """For each sample, the indices that its extra samples are drawn from, its own first. By default any will do."""
     eligible: Array | None = None
-    """The dataset's rows that may be partners, ascending, if the sampler holds others out."""
+    """The dataset's rows that may be extra samples, ascending, if the sampler holds others out."""
 
     @classmethod
     def alone(cls, seed: int) -> "BatchContext":
-        """The one sample of a direct call."""
+        """Return the context of a direct call, which has one sample."""
         zero = np.zeros(1, np.int64)
         return cls(zero, zero, zero, seed, label=lambda _: "the input")
 
@@ -157,6 +187,7 @@ class BatchContext:
         return len(self.rows)
 
     def take(self, chosen: Array) -> "BatchContext":
+        """Return the context of some of the samples."""
         return replace(
             self,
             rows=take(self.rows, chosen),
@@ -166,51 +197,57 @@ class BatchContext:
         )
 
     def part(self, start: int, stop: int) -> "BatchContext":
+        """Return the context of a run of the samples, without copying."""
         if stop - start == len(self):
             return self
-        cut = slice(start, stop)
+        span = slice(start, stop)
         return replace(
             self,
-            rows=self.rows[cut],
-            indices=self.indices[cut],
-            positions=self.positions[cut],
-            neighbours=None if self.neighbours is None else self.neighbours[cut],
+            rows=self.rows[span],
+            indices=self.indices[span],
+            positions=self.positions[span],
+            neighbours=None if self.neighbours is None else self.neighbours[span],
         )
 
     def at(self, indices: Array, neighbours: Array | None = None) -> "BatchContext":
-        """The same samples, as an inner source numbers them."""
+        """Return the same samples, with the indices that an inner source has for them."""
         return replace(self, indices=indices, neighbours=neighbours)
 
     def draws(self, step_key: int) -> Draws:
+        """Return the random numbers of the step with this key."""
         draws = Draws(hash_key("draws", self.seed, self.epoch, step_key), self.positions)
         draws._choices, draws._batch = self.choices.get(step_key), self.batch
+        if self.recorded:
+            draws._recorded = self.recorded.get(step_key)
         return draws
 
     def reading(self, paths: Sequence[str | bytes]) -> "BatchContext":
-        """The same samples, whose names also give these files where they are other than their own."""
+        """Return the same samples, whose names in messages also give these files."""
 
         def label(row: int) -> str:
-            path, own = os.fsdecode(paths[self.rows.tolist().index(row)]), self.label(row)
-            return own if path in own else f"{own} with {path}"
+            path, name = os.fsdecode(paths[self.rows.tolist().index(row)]), self.label(row)
+            return name if path in name else f"{name} with {path}"
 
         return replace(self, label=label) if paths else self
 
     def name(self, row: int) -> str:
+        """Return what messages call the sample at this row of the batch."""
         return self.label(int(self.rows[row]))
 
-    def warn(self, row: int, flaw: str) -> None:
-        """Report what is doubtful about a sample. A `NarrowRange` is an error, or nothing in a column of photos."""
-        if isinstance(flaw, NarrowRange):
+    def warn(self, row: int, message: str) -> None:
+        """Warn about a sample. A `NarrowRange` is an error instead, or nothing in a column of photos."""
+        if isinstance(message, NarrowRange):
             if not self.fills_range():
-                raise RowError(row, flaw)
+                raise RowError(row, message)
         elif self.on_warning:
-            self.on_warning(int(self.rows[row]), flaw)
+            self.on_warning(int(self.rows[row]), message)
         else:
-            warn(f"{self.name(row)}: {flaw}")
+            warn(f"{self.name(row)}: {message}")
 
     def error(self, row: int, problem: object, step: object = None) -> SampleError:
-        place = f"{step}: " if step else ""
-        return SampleError(f"{place}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
+        """Return an error that names a sample, and the step if there is one."""
+        prefix = f"{step}: " if step else ""
+        return SampleError(f"{prefix}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
 
     @contextmanager
     def timing(self, stage: str, holds_gil: bool = False) -> Iterator[None]:

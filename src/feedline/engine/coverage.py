@@ -9,12 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.batch.column import Column, image_sizes
+from feedline.batch.buffers import Buffers
+from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_image
 from feedline.engine.collate import COVERAGE, all_valid
-from feedline.engine.pipeline import Node, Pipeline, Slot
+from feedline.engine.pipeline import Node, Pipeline
 from feedline.engine.source import Source
 from feedline.engine.wrappers import Concatenated, Partnered, Routed, Selected
 from feedline.ops.apply_moves import moved
@@ -22,8 +23,9 @@ from feedline.ops.branching import RoutedStep
 from feedline.ops.crops import PadTo
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import sizes_of
-from feedline.ops.following import can_be_followed, is_move
-from feedline.ops.moves import Move, MoveBuilder, PadMove
+from feedline.ops.following import can_be_followed, has_moves
+from feedline.ops.move_targets import FollowingStep
+from feedline.ops.moves import Move, PadMove
 from feedline.ops.resizing import Letterbox, kind_of
 from feedline.ops.step import Example, Specs, Step, StepId
 
@@ -31,10 +33,10 @@ _SPEC = Spec(bool, (None, None))
 
 
 def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
-    """With `COVERAGE` for the image in a column, or None if no step pads that."""
-    slot, way = _way_to(pipeline, pipeline.slots[name])
-    steps = [step for node, _ in way for step in node.steps]
-    inner = _coverage_of(pipeline.source, str(slot))
+    """Add the column `COVERAGE` for the image in a column. Returns None if no step pads that image."""
+    stored, path = pipeline.trace(name)
+    steps = [step for node, _ in path for step in node.steps]
+    inner = _make_coverage_source(pipeline.source, stored)
     padded = (
         0 if inner is not None else next((number for number, step in enumerate(steps) if _pads(step)), None)
     )
@@ -47,24 +49,24 @@ def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
             "move that unseen. Pad after it, wrap it in fl.keeps_geometry if it moves no pixel, or leave "
             "valid_pixels out with as_tuple"
         )
-    own = _followed(steps[start:])
+    coverage_steps = _follow_steps(steps[start:])
     if inner is not None:
         pipeline = pipeline.joined(inner)
     else:
         last = steps[start - 1] if start else None
         decode = last.op if last and last.built_in and last.inputs == (ENCODED,) else None
         decode = decode if isinstance(decode, Decode) else None  # whose headers tell the sizes
-        pipeline = _tapped(pipeline, way, start - bool(decode))
-        first = _Whole(
+        pipeline = _branch_off(pipeline, path, start - bool(decode))
+        first = _AllValid(
             StepId(0, "valid_pixels"), decode, inputs=(pipeline.columns[COVERAGE],), outputs=(_SPEC,)
         )
-        own.insert(0, first)
-    after = [slot for node, _ in way for slot in node.after]
-    return pipeline.map([COVERAGE], own, [COVERAGE], after) if own else pipeline
+        coverage_steps.insert(0, first)
+    after = [slot for node, _ in path for slot in node.after]
+    return pipeline.map([COVERAGE], coverage_steps, [COVERAGE], after) if coverage_steps else pipeline
 
 
-def _coverage_of(source: Source, name: str) -> Source | None:
-    """A source of that column alone, for steps that lie behind a cache, a selection or a concatenation."""
+def _make_coverage_source(source: Source, name: str) -> Source | None:
+    """Return a source of the coverage alone, for steps that lie behind a cache, a selection or a concatenation."""
     if isinstance(source, Pipeline):
         covered = with_coverage(source, name)
         return None if covered is None else covered.keep([COVERAGE])
@@ -73,11 +75,12 @@ def _coverage_of(source: Source, name: str) -> Source | None:
     ):  # a mosaic is a new image, all of which counts
         return None
     holders = [child for child in source.children if name in child.columns]
-    parts = [_coverage_of(child, name) for child in holders]
+    parts = [_make_coverage_source(child, name) for child in holders]
     if all(part is None for part in parts):
         return None
     whole = [
-        _unpadded(child, name) if part is None else part for part, child in zip(parts, holders, strict=True)
+        _make_unpadded_source(child, name) if part is None else part
+        for part, child in zip(parts, holders, strict=True)
     ]
     if isinstance(source, Routed):
         return Routed(source.step, whole, {COVERAGE: _SPEC})
@@ -86,24 +89,14 @@ def _coverage_of(source: Source, name: str) -> Source | None:
     return Selected(whole[0], source.indices) if isinstance(source, Selected) else whole[0]
 
 
-def _unpadded(source: Source, name: str) -> Source:
-    step = _Whole(StepId(0, "valid_pixels"), None, inputs=(source.columns[name],), outputs=(_SPEC,))
+def _make_unpadded_source(source: Source, name: str) -> Source:
+    step = _AllValid(StepId(0, "valid_pixels"), None, inputs=(source.columns[name],), outputs=(_SPEC,))
     return Pipeline(source).map([name], [step], [COVERAGE]).keep([COVERAGE])
 
 
-def _way_to(pipeline: Pipeline, slot: Slot) -> tuple[Slot, list[tuple[Node, int]]]:
-    """The source's column that a value comes from, and each node since, with the output that is on the way."""
-    way: list[tuple[Node, int]] = []
-    for node in reversed(pipeline.nodes):
-        if slot in node.outputs:
-            way.insert(0, (node, node.outputs.index(slot)))
-            slot = node.input_for(slot)
-    return slot, way
-
-
-def _tapped(pipeline: Pipeline, way: Sequence[tuple[Node, int]], count: int) -> Pipeline:
-    """With the image after so many steps as `COVERAGE`. A node is cut in two if that lies within it."""
-    for node, output in way:  # noqa: B007
+def _branch_off(pipeline: Pipeline, path: Sequence[tuple[Node, int]], count: int) -> Pipeline:
+    """Let `COVERAGE` stand for the image after `count` steps. A node is split in two if that lies within it."""
+    for node, output in path:  # noqa: B007
         if count < len(node.steps):
             break
         count -= len(node.steps)
@@ -114,43 +107,40 @@ def _tapped(pipeline: Pipeline, way: Sequence[tuple[Node, int]], count: int) -> 
         replace(node, steps=node.steps[:count], outputs=between),
         replace(node, steps=node.steps[count:], inputs=between),
     )
-    nodes = [half for each in pipeline.nodes for half in (halves if each is node else [each])]
+    nodes = [half for other in pipeline.nodes for half in (halves if other is node else [other])]
     return Pipeline(pipeline.source, nodes, {**pipeline.slots, COVERAGE: between[output]})
 
 
 def _pads(step: Step) -> bool:
-    return any(isinstance(kind_of(each.op), Letterbox | PadTo) for each in step.within())
+    return any(isinstance(kind_of(inner.op), Letterbox | PadTo) for inner in step.within())
 
 
 def _hides_moves(step: Step) -> bool:
     return not (is_image(step.inputs[0]) and can_be_followed(step))
 
 
-def _followed(steps: Sequence[Step]) -> list[Step]:
-    own: list[Step] = []
+def _follow_steps(steps: Sequence[Step]) -> list[Step]:
+    followers: list[Step] = []
     for step in steps:
-        if is_move(step):
-            own.append(_Moving(step.id, step.op, inputs=(_SPEC,), outputs=(_SPEC,)))
+        if has_moves(step):
+            followers.append(
+                _MoveCoverage(step.id, step.op, "valid_pixels", inputs=(_SPEC,), outputs=(_SPEC,))
+            )
         elif isinstance(step, RoutedStep):
-            branches = tuple(tuple(_followed(branch)) for branch in step.branches)
-            own += [replace(step, branches=branches, inputs=(_SPEC,), outputs=(_SPEC,))] * any(branches)
-    return own
+            branches = tuple(tuple(_follow_steps(branch)) for branch in step.branches)
+            followers += [replace(step, branches=branches, inputs=(_SPEC,), outputs=(_SPEC,))] * any(branches)
+    return followers
 
 
 @dataclass(frozen=True)
-class _CoverageStep(Step):
-    op: Any
+class _AllValid(Step):
+    """Gives a coverage that is true everywhere, from the image, or from its file if `op` is what decodes that."""
 
-    @property
-    def random(self) -> bool:
-        return bool(self.op and self.op.random)
+    op: Any
+    random = False
 
     def infer(self, inputs: Specs, example: Example) -> Self:
         return self
-
-
-class _Whole(_CoverageStep):
-    """From the image, or from its file if `op` is what decodes that."""
 
     def explain(self) -> list[str]:
         return ["valid_pixels: the image's size"]
@@ -160,24 +150,17 @@ class _Whole(_CoverageStep):
             return [all_valid(sizes_of(columns[0], self.op, context.buffers))]
 
 
-class _Moving(_CoverageStep):
-    def explain(self) -> list[str]:
-        return [f"valid_pixels: following {self.op!r}"]
+class _MoveCoverage(FollowingStep):
+    def apply(self, column: Column, moves: Sequence[Move], buffers: Buffers) -> Column:
+        rows: Any = column.values
+        for move in moves:
+            rows = [self._move_row(valid, move.take_one(row)) for row, valid in enumerate(rows)]
+        return Column(rows)
 
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        with context.error_context(self.id.title):
-            builder = MoveBuilder(*image_sizes(columns[0]).T.copy())
-            self.op._move(builder, context.draws(self.id.key))
-        rows: Any = columns[0].values
-        for move in builder.moves:
-            rows = [self._moved(valid, move.of_sample(row)) for row, valid in enumerate(rows)]
-        return [Column(rows)]
-
-    def _moved(self, valid: Array, move: Move) -> Array:
+    def _move_row(self, valid: Array, move: Move) -> Array:
         pads = isinstance(move, PadMove) and isinstance(kind_of(self.op), Letterbox | PadTo)
         if not pads and not any(valid.strides) and valid[0, 0]:
             return np.broadcast_to(True, (int(move.height), int(move.width)))
         wanted = {"filter": "nearest", "fill": int(not pads)}
         changes: dict[str, Any] = {name: value for name, value in wanted.items() if name in vars(move)}
-        result = moved(valid.view(np.uint8)[None, ..., None], [replace(move, **changes)])
-        return np.asarray(result[0][..., 0]).view(bool)
+        return moved(valid.view(np.uint8)[None, ..., None], [replace(move, **changes)])[0][..., 0].view(bool)

@@ -3,170 +3,26 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
-from feedline import kernels
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import ByteRanges, Files, Gather, ImageViews, RaggedImages, require
+from feedline.batch.lazy import ByteRanges, Files, Gather, ImageViews, RaggedImages
 from feedline.core.errors import DataError, RowError, renumber_errors
-from feedline.core.spec import Array, Spec, known_axes, known_shape, resized
-from feedline.engine.windows import RoiPlan, areas_of, border_params
+from feedline.core.spec import Array, Spec, resized
+from feedline.engine.output_writer import KERNEL_DTYPES, Lut, OutputWriter
+from feedline.engine.windows import RoiPlan, list_areas
 from feedline.io.decoder import BatchDecoder, runs
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.branching import Branching
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.geometric import Geometric, moves_of
-from feedline.ops.image import Erasing, Pointwise, as_hwc, from_hwc
-from feedline.ops.moves import PadMove, ResizeMove
+from feedline.ops.geometric import Geometric, trace_step
+from feedline.ops.image import Erasing
+from feedline.ops.moves import ResizeMove, draw_moves
 from feedline.ops.step import Specs, Stage, Step, run_chain
 from feedline.ops.transform import BatchedStep
-
-_LEVELS = 256
-_TOLERANCE = 2e-6  # well inside the 1e-5 that is promised
-# Values that are only looked up need no arithmetic, so one compiled kernel serves every dtype of a size.
-KERNEL_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.uint64}
-
-_ALL = slice(None)
-
-
-@dataclass(frozen=True)
-class Lut:
-    spec: Spec
-    """Of the output, apart from its height and width."""
-    values: Array
-    """What each level becomes, by channel."""
-    scale: Array
-    shift: Array
-    table: Array
-    box_fills: Array
-
-    @classmethod
-    def of(cls, steps: Sequence[BatchedStep], spec: Spec, exact: bool) -> "Lut":
-        """A `DataError` if the steps refuse this spec, or any value that a pixel could have."""
-        boxes = sum(isinstance(step.op, Erasing) for step in steps)
-        channels = known_axes(resized(spec, 1, 1))[2]
-        # One row of pixels: every level, then a place for each erasing step to put its colour.
-        levels = (np.arange(_LEVELS + boxes) % _LEVELS).astype(np.uint8)
-        row, place = from_hwc(np.tile(levels[:, None], (1, 1, 1, channels)), spec), _LEVELS
-        for step in steps:
-            op, (after,) = step.op, step.outputs_for((resized(spec, None, None),))
-            if isinstance(op, Pointwise):
-                row = op.apply(row, None, spec)
-            elif isinstance(op, Erasing):
-                if (paint := op._fill_color(spec)) is not None:
-                    as_hwc(row, spec)[0, 0, place] = paint
-                place += 1
-            spec = after
-        values = as_hwc(row, spec)[0, 0]
-        scale, shift, is_linear = _line(values[:_LEVELS], exact)
-        bits = values.astype(values.dtype, order="C").view(KERNEL_DTYPES[values.itemsize])
-        table = bits[:_LEVELS].T[: 0 if is_linear else channels]
-        return cls(
-            spec,
-            values[:_LEVELS].T,
-            scale,
-            shift,
-            np.array(table, order="C"),
-            np.array(bits[_LEVELS:], order="C"),
-        )
-
-    def params(self, border: PadMove | None, planar: bool) -> Any:
-        return kernels.paint.PaintParams(
-            planar,
-            *border_params(border, len(self.scale)),
-            self.scale,
-            self.shift,
-            self.table,
-            self.box_fills,
-        )
-
-
-def _line(values: Array, exact: bool) -> tuple[Array, Array, bool]:
-    """The scale and shift through each channel's ends, and whether they can stand for the table."""
-    with np.errstate(all="ignore"):
-        ends = values[[0, -1]].astype(np.float64)
-        scale, shift = ((ends[1] - ends[0]) / (_LEVELS - 1)).astype(np.float32), ends[0].astype(np.float32)
-        line = np.arange(_LEVELS, dtype=np.float32)[:, None] * scale + shift
-        tolerance = 0 if exact or values.dtype == np.uint8 else _TOLERANCE
-        fits = values.dtype in (np.uint8, np.float32) and np.allclose(line, values, tolerance, tolerance)
-    return scale, shift, bool(fits)
-
-
-class OutputWriter:
-    """Takes the rows of one batch in order, in one piece or several."""
-
-    def __init__(
-        self,
-        lut: Lut,
-        erasing: Sequence[BatchedStep],
-        context: BatchContext,
-        only_moves: bool,
-        as_planes: bool,
-    ) -> None:
-        """With `as_planes`, a stack of HWC images is a view of planes."""
-        self._lut, self._erasing, self._context = lut, erasing, context
-        self._may_defer = only_moves and lut.spec.layout != "CHW"
-        self._is_transposed = as_planes and only_moves and lut.spec.layout == "HWC"
-        self._stacked: Array | None = None
-        self._ragged: list[Array] = []
-        self._deferred: list[RaggedImages] = []
-        self._done = 0
-
-    def column(self) -> Column:
-        if self._deferred and (framed := RaggedImages.concatenated(self._deferred)) is not None:
-            return Column(framed, self._lut.spec.layout)
-        values = self._ragged if self._stacked is None else self._stacked
-        return Column(values, self._lut.spec.layout, owned=True)
-
-    def add(self, roi: RoiPlan, rows: slice, views: ImageViews) -> None:
-        """Some rows. The size is an int in every piece of a batch, and the same one, or in none."""
-        start, self._done = self._done, self._done + len(views)
-        context = self._context.part(start, self._done)
-        if isinstance(roi.height, int) and isinstance(roi.width, int):
-            if self._stacked is None:
-                self._stacked = self._empty(len(self._context), roi.height, roi.width)
-            self._paint(self._stacked[start : self._done], views, roi, (roi.height, roi.width), context)
-            return
-        sizes, border = (
-            np.stack(np.broadcast_arrays(roi.height, roi.width), axis=1)[rows],
-            roi.border,
-        )
-        if self._may_defer and not (border and border.mode != "constant"):
-            fill = tuple(border_params(border, views.channels)[1].tolist()) if border else None
-            self._deferred.append(RaggedImages(views, sizes, fill, resized(self._lut.spec, None, None)))
-            return
-        images: dict[int, Array] = {}
-        for size in np.unique(sizes, axis=0).tolist():
-            chosen = np.flatnonzero((sizes == size).all(axis=1))
-            self._paint(
-                out := self._empty(len(chosen), *size), views[chosen], roi, size, context.take(chosen)
-            )
-            images.update(zip(chosen.tolist(), out, strict=True))
-        self._ragged += [images[row] for row in range(len(views))]
-
-    def _empty(self, count: int, height: int, width: int) -> Array:
-        spec = resized(self._lut.spec, height, width)
-        if self._is_transposed:
-            return self._context.buffers.empty_planes((count, *known_shape(spec)))
-        return self._context.buffers.empty((count, *known_shape(spec)), spec.dtype)
-
-    def _paint(
-        self, out: Array, views: ImageViews, roi: RoiPlan, size: Sequence[int], context: BatchContext
-    ) -> None:
-        spec = resized(self._lut.spec, *size)
-        params = self._lut.params(roi.border, self._is_transposed or spec.layout == "CHW")
-        out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
-        rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
-        for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
-            row.data.cast("B")[:] = step.op.draw(context.draws(step.id.key), spec).data.cast("B")
-        tile = np.empty((len(params.scale), *size), np.uint8)
-        rows = out.reshape(len(out), -1).view(params.table.dtype)
-        require(out.flags.carray and rows.shape == (len(views), tile.size))
-        kernels.paint.paint(rows, views.real(len(tile)), rects, params, tile)
 
 
 @dataclass(frozen=True)
@@ -185,7 +41,7 @@ class OnePass(Stage):
 
 @dataclass(frozen=True)
 class FusedStage(OnePass):
-    """Geometric steps edit views, the others become a `Lut`, and `kernels.paint.paint` does the rest.
+    """Geometric steps go into a `RoiPlan` and pointwise steps into a `Lut`, and one kernel then writes the batch.
 
     Input that the kernels cannot take goes through the steps one by one, which also words any error.
     """
@@ -193,11 +49,11 @@ class FusedStage(OnePass):
     steps: tuple[BatchedStep, ...]
     exact: bool
     is_edited: bool
-    """A pixel program comes next, which is quickest on planes."""
+    """Whether a pixel program comes next, which is quickest on planes."""
     _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if any(isinstance(move, ResizeMove) for step in self.steps for move in moves_of(step)):
+        if any(isinstance(move, ResizeMove) for step in self.steps for move in trace_step(step)):
             background.foresee("resize.resample")
         if dtype := KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize):
             background.foresee(f"paint.paint({dtype.__name__}")
@@ -208,140 +64,123 @@ class FusedStage(OnePass):
             if not isinstance(column.values, Gather | Files | ByteRanges | RaggedImages):
                 column = column.load(context.buffers)
             try:
-                fused = self._fused(column, context)
+                output = self._run_fused(column, context)
             except RowError as error:
                 culprit = np.array([error.row])
                 run_chain(self.steps, [column.take(culprit)], context.take(culprit))
                 raise
-        return [fused] if fused else run_chain(self.steps, [column], context)
+        return [output] if output else run_chain(self.steps, [column], context)
 
-    def _fused(self, column: Column, context: BatchContext) -> Column | None:
-        roi, spec = RoiPlan.of_column(column)
-        if not (roi and (painter := self._painter(spec, context))):
+    def _run_fused(self, column: Column, context: BatchContext) -> Column | None:
+        """Return the output, or None if the kernels cannot take this input."""
+        roi, spec = RoiPlan.from_column(column)
+        if not (roi and (writer := self.make_writer(spec, context))):
             return None
-        needed = self._moved(roi, context)
-        for rows in _runs(roi.windows) if len(roi.windows) > 1 else [_ALL]:
-            painter.add(roi, rows, roi.made(rows, needed[rows], context.buffers))
-        return painter.column()
+        needed = self.plan_moves(roi, context)
+        for rows in _split_rows(roi.windows) if len(roi.windows) > 1 else [slice(None)]:
+            writer.add(roi, rows, roi.compute(rows, needed[rows], context.buffers))
+        return writer.finish()
 
-    def _painter(self, spec: Spec, context: BatchContext) -> OutputWriter | None:
+    def plan_moves(self, roi: RoiPlan, context: BatchContext) -> ImageViews:
+        """Draw every step's moves into `roi`, and return what they need of the source images."""
+        for step in self.steps:
+            if isinstance(step.op, Geometric):
+                for move in draw_moves(step.op, context.draws(step.id.key), roi.height, roi.width):
+                    roi.apply(move)
+        return roi.trace_back()
+
+    def make_writer(self, spec: Spec, context: BatchContext) -> OutputWriter | None:
+        """Return the writer of one batch, or None if a step refuses such pixels."""
         key = resized(spec, None, None)
         if key not in self._luts:
             try:
-                self._luts[key] = Lut.of(self.steps, key, self.exact)
+                self._luts[key] = Lut.from_steps(self.steps, key, self.exact)
             except DataError:
                 self._luts[key] = None
         lut = self._luts[key]
-        return OutputWriter(lut, self._erasing, context, self._only_moves, self.is_edited) if lut else None
+        return (
+            OutputWriter(lut, self._erasing_steps, context, self._only_moves, self.is_edited) if lut else None
+        )
 
     @functools.cached_property
     def _only_moves(self) -> bool:
         return all(isinstance(step.op, Geometric | Decode) for step in self.steps)
 
     @functools.cached_property
-    def _erasing(self) -> list[BatchedStep]:
+    def _erasing_steps(self) -> list[BatchedStep]:
         return [step for step in self.steps if isinstance(step.op, Erasing)]
-
-    def _moved(self, roi: RoiPlan, context: BatchContext) -> ImageViews:
-        """Make every step's moves, and say what they need of the source."""
-        for step in self.steps:
-            if isinstance(step.op, Geometric):
-                for move in step.op._moves(context.draws(step.id.key), roi.height, roi.width):
-                    roi.move(move)
-        return roi.traced_back()
 
 
 @dataclass(frozen=True)
 class DecodingStage(FusedStage):
-    """The same after a Decode, which is asked for just the window that the other steps keep."""
+    """A `FusedStage` that begins with a `Decode`, which decodes just the window that the other steps keep."""
 
     decode: Decode
     index: SeekIndex | None
     hands_on: bool
-    """One of our own steps comes next, which may take the pixels as they were decoded."""
+    """Whether a built-in step comes next, which may take the pixels where they were decoded."""
 
     def explain(self) -> list[str]:
         return super().explain() + ([f"  {self.index.describe()}"] if self.index else [])
 
-    def _fused(self, column: Column, context: BatchContext) -> Column | None:
+    def _run_fused(self, column: Column, context: BatchContext) -> Column | None:
         if len(self.steps) == 1 and not self.hands_on:
-            return self._whole(column, context) if _is_encoded(column) else None
-        made = self.painted([self], column, context)
-        return made[0] if made else None
+            return self._decode_whole(column, context) if _is_encoded(column) else None
+        outputs = self.decode_for([self], column, context)
+        return outputs[0] if outputs else None
 
-    def painted(
+    def decode_for(
         self, stages: Sequence[FusedStage], column: Column, context: BatchContext
     ) -> list[Column] | None:
-        """What each stage makes of the pictures, which are decoded once. None unless the kernels take them."""
+        """Decode the files once, and return what each stage makes of them. None if the kernels cannot take them."""
         spec = self.decode.spec(ENCODED)
-        painters = [painter for stage in stages if (painter := stage._painter(spec, context))]
-        if len(painters) < len(stages) or not _is_encoded(column):
+        writers = [writer for stage in stages if (writer := stage.make_writer(spec, context))]
+        if len(writers) < len(stages) or not _is_encoded(column):
             return None
-        for rows, spans in column.spans(context.buffers):
+        for rows, contents in column.spans(context.buffers):
             with renumber_errors(rows):
-                self._paint(self._pictures(spans), stages, painters, context.part(rows.start, rows.stop))
-        return [painter.column() for painter in painters]
+                self._decode_chunk(contents, stages, writers, context.part(rows.start, rows.stop))
+        return [writer.finish() for writer in writers]
 
-    def _pictures(self, spans: ByteRanges) -> BatchDecoder:
-        return BatchDecoder(spans, self.decode._decoding, self.index)
-
-    def _whole(self, column: Column, context: BatchContext) -> Column:
-        images = []
-        for rows, spans in column.spans(context.buffers):
-            with renumber_errors(rows):
-                images += (pictures := self._pictures(spans)).whole(context.buffers)
-            _report(pictures, context.part(rows.start, rows.stop))
-        return Column(images, "HWC", owned=True)
-
-    def _paint(
+    def _decode_chunk(
         self,
-        pictures: BatchDecoder,
+        contents: ByteRanges,
         stages: Sequence[FusedStage],
-        painters: Sequence[OutputWriter],
+        writers: Sequence[OutputWriter],
         context: BatchContext,
     ) -> None:
-        size, channels = (pictures.heights, pictures.widths), self.decode._decoding.channels
-        moved = [RoiPlan(ImageViews.virtual(len(context), *size, channels), *size) for _ in stages]
-        needs = [stage._moved(layers, context) for stage, layers in zip(stages, moved, strict=True)]
-        windows = functools.reduce(_around, (needed.windows() for needed in needs))
-        for rows in _runs([windows, *(each for layers in moved for each in layers.windows)]):
-            decoded = pictures.decode(range(rows.start, rows.stop), windows[rows], context.buffers)
-            for painter, layers, needed in zip(painters, moved, needs, strict=True):
+        decoder = BatchDecoder(contents, self.decode._decoding, self.index)
+        size, channels = (decoder.heights, decoder.widths), self.decode._decoding.channels
+        rois = [RoiPlan(ImageViews.virtual(len(context), *size, channels), *size) for _ in stages]
+        needs = [stage.plan_moves(roi, context) for stage, roi in zip(stages, rois, strict=True)]
+        windows = functools.reduce(_unite_windows, (needed.windows() for needed in needs))
+        for rows in _split_rows([windows, *(layer for roi in rois for layer in roi.windows)]):
+            decoded = decoder.decode(range(rows.start, rows.stop), windows[rows], context.buffers)
+            for writer, roi, needed in zip(writers, rois, needs, strict=True):
                 sources = needed[rows].rebased(decoded, windows[rows])
-                painter.add(layers, rows, layers.made(rows, sources, context.buffers))
-        _report(pictures, context)
+                writer.add(roi, rows, roi.compute(rows, sources, context.buffers))
+        _report(decoder, context)
 
-
-def _around(first: Array, second: Array) -> Array:
-    """The least windows that hold both."""
-    start = np.minimum(first[:, :2], second[:, :2])
-    stop = np.maximum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
-    return np.hstack([start, stop - start])
-
-
-def _runs(windows: Sequence[Array]) -> Iterator[slice]:
-    return runs([*map(max, *map(areas_of, windows))] if len(windows) > 1 else areas_of(windows[0]))
-
-
-def _report(pictures: BatchDecoder, context: BatchContext) -> None:
-    context.counts.update(pictures.counts)
-    for row, flaw in pictures.flaws.items():
-        context.warn(row, flaw)
-
-
-def _is_encoded(column: Column) -> bool:
-    if isinstance(column.values, list):
-        return all(column.spec(row) == ENCODED for row in range(len(column)))
-    return isinstance(column.values, Files | ByteRanges)
+    def _decode_whole(self, column: Column, context: BatchContext) -> Column:
+        images = []
+        for rows, contents in column.spans(context.buffers):
+            with renumber_errors(rows):
+                decoder = BatchDecoder(contents, self.decode._decoding, self.index)
+                images += decoder.whole(context.buffers)
+            _report(decoder, context.part(rows.start, rows.stop))
+        return Column(images, "HWC", owned=True)
 
 
 @dataclass(frozen=True)
 class SharedDecodingStage(Stage):
-    """A Decode and then `Views`. Input that the kernels cannot take goes through the two in turn."""
+    """A `Decode` and then `Views`, from one decoding of the window that holds every view.
+
+    Input that the kernels cannot take goes through the two in turn.
+    """
 
     decoding: DecodingStage
     views: Branching
-    firsts: tuple[FusedStage, ...]
+    first_stages: tuple[FusedStage, ...]
     """The stage that each view begins with."""
 
     @property
@@ -354,12 +193,36 @@ class SharedDecodingStage(Stage):
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         try:
-            begun = self.decoding.painted(self.firsts, columns[0], context)
+            views = self.decoding.decode_for(self.first_stages, columns[0], context)
         except RowError:
-            begun = None  # the other way names the step
-        if begun is None:
+            views = None  # the steps by themselves say which one failed
+        if views is None:
             return run_chain([self.decoding, self.views], columns, context)
-        chains = zip(self.views.chains, begun, strict=True)
-        outputs = [output for chain, column in chains for output in run_chain(chain[1:], [column], context)]
+        chains = zip(self.views.chains, views, strict=True)
+        outputs = [output for chain, view in chains for output in run_chain(chain[1:], [view], context)]
         with context.error_context(self.views.id.title):
             return [output.to_numpy() for output in outputs]
+
+
+def _unite_windows(first: Array, second: Array) -> Array:
+    """Return the smallest windows that hold both."""
+    start = np.minimum(first[:, :2], second[:, :2])
+    stop = np.maximum(first[:, :2] + first[:, 2:], second[:, :2] + second[:, 2:])
+    return np.hstack([start, stop - start])
+
+
+def _split_rows(layers: Sequence[Array]) -> Iterator[slice]:
+    """Split a batch into runs of rows whose pixels are few enough to hold, going by each row's largest window."""
+    return runs([*map(max, *map(list_areas, layers))] if len(layers) > 1 else list_areas(layers[0]))
+
+
+def _report(decoder: BatchDecoder, context: BatchContext) -> None:
+    context.counts.update(decoder.counts)
+    for row, message in decoder.flaws.items():
+        context.warn(row, message)
+
+
+def _is_encoded(column: Column) -> bool:
+    if isinstance(column.values, list):
+        return all(column.spec(row) == ENCODED for row in range(len(column)))
+    return isinstance(column.values, Files | ByteRanges)

@@ -11,21 +11,21 @@ from feedline.core.errors import DataError, format_list
 from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes, resized
 from feedline.engine import target_checks, targets
 from feedline.engine.columns import inferred_over, ready_for
+from feedline.engine.object_columns import objects_to_dicts
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.wrappers import Partnered, Routed
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.following import (
     AttachedTarget,
     AttachedTargets,
-    MovingStep,
     followed,
     guide_of,
     has_partners,
     looked_at,
-    require_movable,
 )
 from feedline.ops.image import Pointwise
 from feedline.ops.mosaic import MosaicTile, PartnerStep
+from feedline.ops.move_targets import MoveObjects, require_movable
 from feedline.ops.object_dicts import ListingStep
 from feedline.ops.objects import InstanceMap, ObjectStep, SanitizeBoundingBoxes, WithoutMasks
 from feedline.ops.resizing import GREY, UNKNOWN_RANGE, BatchChoice, Letterbox, kind_of
@@ -37,110 +37,36 @@ INSTANCE_MAP = "instance_map"
 _IMAGE = ("image",)
 
 
-def check_visibility(
-    before: Pipeline, steps: Sequence[Step], inputs: Sequence[str], followers: AttachedTargets
-) -> None:
-    """Refuse `min_visibility` after a function that has made the objects anew, and so forgotten what was cut off."""
-    for step in (each for outer in steps for each in outer.within()):
-        if isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility:
-            names = followers if "image" in inputs else inputs
-            if any(_forgets_moves(_steps_of(before, name)) for name in names):
-                raise DataError(
-                    f"{step.id.title}: min_visibility cannot see what was cut off before a function made the "
-                    "objects anew. Put it before that function"
-                )
-
-
-def scale_greys(before: Pipeline, name: str, steps: Sequence[Step]) -> list[Step]:
-    """The inferred steps of a column, with each default border on floats scaled as the pixels before it were."""
-    has_grey = any(_has_grey_border(each) for step in steps for each in step.within())
-    return _scale_greys(_steps_of(before, name), steps) if has_grey else list(steps)
-
-
-def _scale_greys(earlier: Sequence[Step], steps: Sequence[Step]) -> list[Step]:
-    scaled: list[Step] = []
-    for step in steps:
-        if isinstance(step, Branching):
-            branches = (_scale_greys([*earlier, *scaled], branch) for branch in step.branches)
-            step = replace(step, branches=tuple(map(tuple, branches)))
-        elif _has_grey_border(step):
-            grey, op = _find_grey([*earlier, *scaled], step), cast(Any, step.op)
-            if isinstance(op, BatchChoice):
-                step = replace(
-                    step, op=BatchChoice([replace(each, fill=grey) for each in cast(Any, op.transforms)])
-                )
-            else:
-                step = replace(step, op=replace(op, fill=grey))
-        scaled.append(step)
-    return scaled
-
-
-def _has_grey_border(step: Step) -> bool:
-    op = kind_of(step.op)
-    return isinstance(op, Letterbox | MosaicTile) and op.fill == GREY and step.inputs[0].dtype.kind == "f"
-
-
-def _find_grey(earlier: Sequence[Step], step: Step) -> tuple[float, ...]:
-    """A pixel of 8-bit grey after the steps that have turned integers into floats and scaled them."""
-    scaling: list[Step] = []
-    for previous in reversed([each for outer in earlier for each in outer.within()]):
-        if previous.runs_python and not isinstance(previous, Branching):
-            break
-        if isinstance(previous.op, Pointwise):
-            scaling.insert(0, previous)
-        if previous.inputs[0].dtype.kind != "f" and scaling and not isinstance(previous, Branching):
-            if (spec := resized(scaling[0].inputs[0], 1, 1)).dtype != np.uint8:
-                break
-            pixel = np.full([length or 1 for length in spec.shape], GREY, spec.dtype)[None]
-            for each in scaling:
-                pixel = cast(Pointwise, each.op).apply(pixel, None, resized(each.inputs[0], 1, 1))
-            return tuple(pixel.ravel().tolist())
-    raise DataError(f"{step.id.title}: {UNKNOWN_RANGE}")
-
-
-def _steps_of(pipeline: Pipeline, name: str) -> list[Step]:
-    steps = pipeline.lineage(name, 0).steps if len(pipeline) else ()
-    return [each for step in steps for each in step.within()]
-
-
-def _forgets_moves(steps: Sequence[Step]) -> bool:
-    """Whether objects were made into dicts after a move whose losses no step had looked at."""
-    unseen = False
-    for step in steps:
-        if unseen and isinstance(step, ListingStep):
-            return True
-        looks = isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility
-        unseen = isinstance(step, MovingStep) or (unseen and not looks)
-    return False
-
-
 class Tied(NamedTuple):
+    """A pipeline, and which of its columns are attached to the image as targets."""
+
     pipeline: Pipeline
     followers: AttachedTargets
 
 
 def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
+    """Add steps on some columns, and on the image's targets whatever makes them follow."""
     specs = {name: before.pipeline.columns[name] for name in inputs}
     target_checks.check_takes_objects(steps, specs)
     on_objects = any(isinstance(spec, ObjectsSpec) for spec in specs.values())
     if on_objects and inputs != outputs and len({step.runs_python for step in steps}) > 1:
         raise DataError(f"{steps[-1].id.title}: with output_columns, give functions a map of their own")
-    for run in _runs(steps, on_objects):
+    for run in _split_runs(steps, on_objects):
         if isinstance(run[0], ObjectStep) and isinstance(run[0].op, InstanceMap):
             if inputs != outputs and len(steps) > 1:
                 raise DataError(f"{run[0].id.title}: with output_columns, give it a map of its own")
-            before = _with_instance_map(before, run[0], inputs, outputs)
+            before = _add_instance_map(before, run[0], inputs, outputs)
         elif has_partners(run[0]):
-            before = before._replace(pipeline=Pipeline(_with_partners(before, run[0])))
+            before = before._replace(pipeline=Pipeline(_wrap_in_mix(before, run[0])))
         else:
-            before = before._replace(pipeline=_chained(before, run, inputs, outputs))
+            before = before._replace(pipeline=_map_run(before, run, inputs, outputs))
     return before
 
 
-def _runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
-    """Steps that make one node for each column, which is so if they look at one kind of target at most.
+def _split_runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
+    """Split steps into runs that become one node a column. A run looks at one kind of target at most.
 
-    Functions take objects as dicts, and so share no run with our steps on them.
+    Functions take objects as dicts, and so share no run with built-in steps on objects.
     """
     run: list[Step] = []
     for step in steps:
@@ -157,27 +83,29 @@ def _runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
         yield run
 
 
-def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Pipeline:
+def _map_run(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Pipeline:
     base = ready_for(steps, before.pipeline, inputs)
     is_users = any(step.runs_python for step in steps)
-    inferred = inferred_over(targets.listed(base, inputs, steps[0].id) if is_users else base, steps, inputs)
+    inferred = inferred_over(objects_to_dicts(base, inputs, steps[0].id) if is_users else base, steps, inputs)
     if len(inferred[-1].outputs) != len(outputs):
         raise DataError(
             f"{inferred[-1].id.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
             f"{len(outputs)} name(s) for them: {format_list(outputs)}. Name each one in output_columns"
         )
-    check_visibility(before.pipeline, inferred, inputs, before.followers)
-    inferred = scale_greys(before.pipeline, inputs[0], inferred)
-    for follower in before.followers.values():
-        if isinstance(follower.target, InstanceNumbers) and "image" not in inputs:
-            followed([step for step in inferred if isinstance(step, ObjectStep)], follower)
-    others, after = targets.following(before.pipeline, inferred, inputs, outputs, before.followers)
-    if not (own := _without_object_steps(inferred) if "image" in inputs else inferred):
-        return others
-    made = others.with_slots({name: base.slots[name] for name in inputs})
-    made = (targets.listed(made, inputs, steps[0].id) if is_users else made).map(inputs, own, outputs, after)
-    pipeline = Pipeline(
-        made.source, made.nodes, {**others.slots, **{name: made.slots[name] for name in outputs}}
+    _check_visibility(before.pipeline, inferred, inputs, before.followers)
+    inferred = _scale_grey_borders(before.pipeline, inputs[0], inferred)
+    for attached in before.followers.values():
+        if isinstance(attached.target, InstanceNumbers) and "image" not in inputs:
+            followed([step for step in inferred if isinstance(step, ObjectStep)], attached)
+    with_targets, after = targets.move_targets(before.pipeline, inferred, inputs, outputs, before.followers)
+    if not (input_steps := _drop_object_steps(inferred) if "image" in inputs else inferred):
+        return with_targets
+    ready = with_targets.with_slots({name: base.slots[name] for name in inputs})
+    if is_users:
+        ready = objects_to_dicts(ready, inputs, steps[0].id)
+    # An input that is not also an output keeps its value from before it was decoded or made into dicts.
+    pipeline = Pipeline(ready.source, ready.nodes, with_targets.slots).map_slots(
+        [ready.slots[name] for name in inputs], input_steps, outputs, after
     )
     remade = [
         name
@@ -187,56 +115,59 @@ def _chained(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
         if name in before.followers or pipeline.columns[name] == DICTS
     ]
     for name in remade:
-        pipeline = targets.objects_remade(before.pipeline, pipeline, name, steps[-1].id)
+        pipeline = targets.reattach_objects(before.pipeline, pipeline, name, steps[-1].id)
         _check_remade(pipeline, name, before.followers, steps[-1])
     if inputs == outputs and len(inputs) == 1:
         return pipeline
-    changed = {name: each for name, each in before.followers.items() if {name, "image"} & {*outputs}}
-    return targets.refitted(pipeline, {name: each for name, each in changed.items() if name not in remade})
+    changed = {name: attached for name, attached in before.followers.items() if {name, "image"} & {*outputs}}
+    return targets.refitted(
+        pipeline, {name: attached for name, attached in changed.items() if name not in remade}
+    )
 
 
-def _check_remade(pipeline: Pipeline, name: str, followers: AttachedTargets, step: Step) -> None:
-    for follower in followers.values():
-        if isinstance(follower.target, InstanceNumbers):
+def _check_remade(pipeline: Pipeline, name: str, attached_targets: AttachedTargets, step: Step) -> None:
+    for attached in attached_targets.values():
+        if isinstance(attached.target, InstanceNumbers):
             raise DataError(
-                f"{step.id.title}: it might leave {follower.name!r} behind. Put T.InstanceMap after it"
+                f"{step.id.title}: it might leave {attached.name!r} behind. Put T.InstanceMap after it"
             )
-        if follower.name == name and isinstance(follower.target, Objects):
-            target_checks.check_flip_pairs(pipeline.columns[name], follower.target)
+        if attached.name == name and isinstance(attached.target, Objects):
+            target_checks.check_flip_pairs(pipeline.columns[name], attached.target)
 
 
-def _without_object_steps(steps: Sequence[Step]) -> list[Step]:
-    """So that the image's steps fuse across them."""
-    own: list[Step] = []
+def _drop_object_steps(steps: Sequence[Step]) -> list[Step]:
+    """Leave out the steps on objects, so that the image's steps fuse across them."""
+    image_steps: list[Step] = []
     for step in steps:
         if isinstance(step, RoutedStep):
-            branches = tuple(tuple(_without_object_steps(branch)) for branch in step.branches)
-            own += [replace(step, branches=branches)] * any(branches)
+            branches = tuple(tuple(_drop_object_steps(branch)) for branch in step.branches)
+            image_steps += [replace(step, branches=branches)] * any(branches)
         elif not isinstance(step, ObjectStep):
-            own.append(step)
-    return own
+            image_steps.append(step)
+    return image_steps
 
 
-def _with_partners(before: Tied, step: Step) -> Partnered | Routed:
+def _wrap_in_mix(before: Tied, step: Step) -> Partnered | Routed:
+    """Wrap the pipeline in a source that reads several rows for each sample."""
     if isinstance(step, RoutedStep):
         branches = [mapped(before, branch, _IMAGE, _IMAGE).pipeline for branch in step.branches]
-        covering = functools.partial(_either, step)
+        covering = functools.partial(_cover_specs, step)
         columns = {
-            name: functools.reduce(covering, (each.columns[name] for each in branches))
+            name: functools.reduce(covering, (branch_pipeline.columns[name] for branch_pipeline in branches))
             for name in before.pipeline.columns
         }
         return Routed(step, branches, columns)
     assert isinstance(step, PartnerStep)
     pipeline, first, scales = before.pipeline, step.op._first, {"image": 1}
-    for name, follower in before.followers.items():
-        if isinstance(follower.target, InstanceNumbers) or (first and isinstance(follower.target, Matrix)):
+    for name, attached in before.followers.items():
+        if isinstance(attached.target, InstanceNumbers) or (first and isinstance(attached.target, Matrix)):
             raise DataError(
                 f"{step.id.title}: the target {name!r} cannot follow it. Drop that with keep first"
             )
-        if not isinstance(follower.target, Matrix):
-            scales[name] = follower.scale
+        if not isinstance(attached.target, Matrix):
+            scales[name] = attached.scale
     if first:
-        pipeline = _chained(before, [BatchedStep(step.id, first)], _IMAGE, _IMAGE)
+        pipeline = _map_run(before, [BatchedStep(step.id, first)], _IMAGE, _IMAGE)
     try:
         for name in scales:
             if isinstance(spec := pipeline.columns[name], ObjectsSpec):
@@ -246,16 +177,16 @@ def _with_partners(before: Tied, step: Step) -> Partnered | Routed:
         raise DataError(f"{step.id.title}: {error}") from None
 
 
-def _either(step: Step, one: Spec, other: Spec) -> Spec:
-    if not (covering := either(one, other)):
+def _cover_specs(step: Step, first: Spec, second: Spec) -> Spec:
+    if not (covering := either(first, second)):
         raise DataError(
-            f"{step.id.title}: some samples would become {one} and others {other}, which cannot share "
+            f"{step.id.title}: some samples would become {first} and others {second}, which cannot share "
             "a batch. Move the step that changes the dtype or layout out of the container"
         )
     return covering
 
 
-def _with_instance_map(before: Tied, step: ObjectStep, inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
+def _add_instance_map(before: Tied, step: ObjectStep, inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
     assert isinstance(step.op, InstanceMap)
     pipeline, stride = before.pipeline, step.op.stride
     objects = guide_of(before.followers, "objects") if "image" in inputs else inputs[0]
@@ -275,3 +206,80 @@ def _with_instance_map(before: Tied, step: ObjectStep, inputs: Sequence[str], ou
         dropping = inferred_over(pipeline, [replace(step, op=WithoutMasks())], [objects])
         pipeline = pipeline.map([objects], dropping, [objects])
     return Tied(pipeline, {**before.followers, name: AttachedTarget(name, InstanceNumbers(stride))})
+
+
+def _check_visibility(
+    before: Pipeline, steps: Sequence[Step], inputs: Sequence[str], attached_targets: AttachedTargets
+) -> None:
+    """Refuse `min_visibility` after a function that has made the objects anew, and so forgotten what was cut off."""
+    for step in (inner for outer in steps for inner in outer.within()):
+        if isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility:
+            names = attached_targets if "image" in inputs else inputs
+            if any(_forgets_moves(_list_steps(before, name)) for name in names):
+                raise DataError(
+                    f"{step.id.title}: min_visibility cannot see what was cut off before a function made the "
+                    "objects anew. Put it before that function"
+                )
+
+
+def _scale_grey_borders(before: Pipeline, name: str, steps: Sequence[Step]) -> list[Step]:
+    """Scale each default grey border on floats as the pixels before it were scaled."""
+    has_grey = any(_has_grey_border(inner) for step in steps for inner in step.within())
+    return _scale_greys(_list_steps(before, name), steps) if has_grey else list(steps)
+
+
+def _scale_greys(earlier: Sequence[Step], steps: Sequence[Step]) -> list[Step]:
+    scaled: list[Step] = []
+    for step in steps:
+        if isinstance(step, Branching):
+            branches = (_scale_greys([*earlier, *scaled], branch) for branch in step.branches)
+            step = replace(step, branches=tuple(map(tuple, branches)))
+        elif _has_grey_border(step):
+            grey, op = _find_grey([*earlier, *scaled], step), cast(Any, step.op)
+            if isinstance(op, BatchChoice):
+                step = replace(
+                    step, op=BatchChoice([replace(choice, fill=grey) for choice in cast(Any, op.transforms)])
+                )
+            else:
+                step = replace(step, op=replace(op, fill=grey))
+        scaled.append(step)
+    return scaled
+
+
+def _has_grey_border(step: Step) -> bool:
+    op = kind_of(step.op)
+    return isinstance(op, Letterbox | MosaicTile) and op.fill == GREY and step.inputs[0].dtype.kind == "f"
+
+
+def _find_grey(earlier: Sequence[Step], step: Step) -> tuple[float, ...]:
+    """Return a pixel of 8-bit grey after the steps that have turned integers into floats and scaled them."""
+    scaling: list[Step] = []
+    for previous in reversed([inner for outer in earlier for inner in outer.within()]):
+        if previous.runs_python and not isinstance(previous, Branching):
+            break
+        if isinstance(previous.op, Pointwise):
+            scaling.insert(0, previous)
+        if previous.inputs[0].dtype.kind != "f" and scaling and not isinstance(previous, Branching):
+            if (spec := resized(scaling[0].inputs[0], 1, 1)).dtype != np.uint8:
+                break
+            pixel = np.full([length or 1 for length in spec.shape], GREY, spec.dtype)[None]
+            for inner in scaling:
+                pixel = cast(Pointwise, inner.op).apply(pixel, None, resized(inner.inputs[0], 1, 1))
+            return tuple(pixel.ravel().tolist())
+    raise DataError(f"{step.id.title}: {UNKNOWN_RANGE}")
+
+
+def _list_steps(pipeline: Pipeline, name: str) -> list[Step]:
+    steps = pipeline.lineage(name, 0).steps if len(pipeline) else ()
+    return [inner for step in steps for inner in step.within()]
+
+
+def _forgets_moves(steps: Sequence[Step]) -> bool:
+    """Whether objects were made into dicts after a move whose losses no step had looked at."""
+    unseen = False
+    for step in steps:
+        if unseen and isinstance(step, ListingStep):
+            return True
+        looks = isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility
+        unseen = isinstance(step, MoveObjects) or (unseen and not looks)
+    return False

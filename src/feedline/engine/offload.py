@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.core.errors import format_list
-from feedline.core.spec import Spec, image_axes, is_fixed, is_image, resized
+from feedline.core.spec import Spec, image_axes, is_fixed, is_image
 from feedline.engine.pipeline import Pipeline
 from feedline.ops.arguments import MAX_PIXELS_A_SIDE
-from feedline.ops.geometric import Geometric, moves_of
+from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing, Pointwise, Rearranging
-from feedline.ops.moves import DisplaceMove, ResizeMove, WarpMove, is_uniform
+from feedline.ops.moves import DisplaceMove, ResizeMove, WarpMove, is_uniform, trace_moves
 from feedline.ops.transform import BatchedStep
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -27,9 +27,9 @@ class Split(NamedTuple):
 
 
 def at_widening(pipeline: Pipeline, name: str) -> Split:
-    """Split where uint8 first becomes something larger, so that the fewest bytes travel."""
+    """Split a column's steps where uint8 first becomes something larger, so that the fewest bytes travel."""
     if pipeline.columns[name].dtype.itemsize > 1:
-        for split in _splits(pipeline, name, stays=lambda step: isinstance(step.op, Geometric)):
+        for split in _list_splits(pipeline, name, stays=lambda step: isinstance(step.op, Geometric)):
             if split.pipeline.columns[name].dtype == np.uint8:
                 return split
     return Split(pipeline, ())
@@ -38,10 +38,10 @@ def at_widening(pipeline: Pipeline, name: str) -> Split:
 def for_residence(
     pipeline: Pipeline, names: Sequence[str]
 ) -> tuple[Pipeline, dict[str, Sequence[BatchedStep]]]:
-    """A pipeline that gives the images as they are to be stored, and the steps that remain for each."""
+    """Return a pipeline that gives the images as a device is to keep them, and the steps that remain for each."""
     remaining: dict[str, Sequence[BatchedStep]] = {}
     for name in (name for name in names if _fits_a_device(pipeline.columns[name])):
-        pipeline, remaining[name] = _earliest(pipeline, name)
+        pipeline, remaining[name] = _split_earliest(pipeline, name)
         if random := pipeline.keep([name]).find_random():
             raise ValueError(
                 "resident=True keeps one draw of each image for every epoch. The device can pad, crop, flip, erase, "
@@ -52,26 +52,26 @@ def for_residence(
     return pipeline, remaining
 
 
-def _earliest(pipeline: Pipeline, name: str) -> Split:
+def _split_earliest(pipeline: Pipeline, name: str) -> Split:
     """Split off as many steps as can run on a device, but not one that may give the images one size."""
 
     def stays(step: BatchedStep) -> bool:
         return isinstance(step.op, Geometric) and not step.random and not is_fixed(step.inputs[0])
 
-    return [Split(pipeline, ()), *_splits(pipeline, name, stays)][-1]
+    return [Split(pipeline, ()), *_list_splits(pipeline, name, stays)][-1]
 
 
-def _splits(pipeline: Pipeline, name: str, stays: Callable[[BatchedStep], bool]) -> Iterator[Split]:
-    """With one step split off, then two, for as long as that is possible."""
+def _list_splits(pipeline: Pipeline, name: str, stays: Callable[[BatchedStep], bool]) -> Iterator[Split]:
+    """Yield the pipeline with one step split off, then two, until a step `stays` or cannot run in torch."""
     tail: tuple[BatchedStep, ...] = ()
-    while node := next((each for each in pipeline.nodes if each.outputs == (pipeline.slots[name],)), None):
+    while node := next((other for other in pipeline.nodes if other.outputs == (pipeline.slots[name],)), None):
         step, nodes, slots = node.steps[-1], pipeline.nodes, dict(pipeline.slots)
         if not isinstance(step, BatchedStep) or not _runs_in_torch(step) or stays(step):
             return
         if len(node.steps) == 1:
             slots[name] = node.inputs[0]
         elif pipeline.uses[slots[name]] == 1:
-            nodes = tuple(replace(node, steps=node.steps[:-1]) if each is node else each for each in nodes)
+            nodes = tuple(replace(node, steps=node.steps[:-1]) if other is node else other for other in nodes)
         else:
             return  # another column needs the finished values
         pipeline, tail = Pipeline(pipeline.source, nodes, slots).keep(list(slots)), (step, *tail)
@@ -79,24 +79,26 @@ def _splits(pipeline: Pipeline, name: str, stays: Callable[[BatchedStep], bool])
 
 
 def _runs_in_torch(step: BatchedStep) -> bool:
-    """What `DeviceSteps` can do. None of it can fail on a sample's values."""
-    op, given, made = step.op, step.inputs[0], step.outputs[0]
-    if not step.built_in or len(step.inputs) > 1 or not (_fits_a_device(given) and _fits_a_device(made)):
+    """Whether `DeviceSteps` can run a step. None of those can fail on a sample's values."""
+    op, input_spec, output_spec = step.op, step.inputs[0], step.outputs[0]
+    if (
+        not step.built_in
+        or len(step.inputs) > 1
+        or not (_fits_a_device(input_spec) and _fits_a_device(output_spec))
+    ):
         return False
     if isinstance(op, Geometric):
         if op._looks_at or any(
-            isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in moves_of(step)
+            isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in trace_step(step)
         ):
             return False
-        height, width, _ = image_axes(given)  # a batch there has one size, even if it is not known yet
-        return all(
-            map(
-                is_uniform,
-                op._traced(resized(given, height or MAX_PIXELS_A_SIDE + 1, width or MAX_PIXELS_A_SIDE)),
-            )
-        )
+        height, width, _ = image_axes(input_spec)  # a batch there has one size, even if it is not known yet
+        moves = trace_moves(op, height or MAX_PIXELS_A_SIDE + 1, width or MAX_PIXELS_A_SIDE)
+        return all(map(is_uniform, moves))
     if isinstance(op, Pointwise) and not isinstance(op, Rearranging):
-        return given.dtype == np.uint8 or (given.dtype == np.float32 and made.dtype.name in _FLOATS)
+        return input_spec.dtype == np.uint8 or (
+            input_spec.dtype == np.float32 and output_spec.dtype.name in _FLOATS
+        )
     return isinstance(op, Erasing | Rearranging)
 
 

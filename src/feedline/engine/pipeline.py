@@ -1,7 +1,4 @@
-"""A source and the steps mapped over it, as a graph from which only the wanted columns are computed.
-
-One file cannot tell a dark photo from a 12-bit scan. A column of them can.
-"""
+"""A source and the steps mapped over it, as a graph from which only the wanted columns are computed."""
 
 import contextlib
 import functools
@@ -17,7 +14,7 @@ from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, either
 from feedline.engine.chunking import ChunkedReader, may_be_large
-from feedline.engine.planner import rewrite
+from feedline.engine.planner import plan_stages
 from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random, loaded
 from feedline.engine.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.io import codecs
@@ -31,69 +28,52 @@ Slot: TypeAlias = str | int
 """A value that is never overwritten: a column of the source by name, or an output of a node by number."""
 
 
-class BitDepth:
-    """Judges the one column of a source. No file is read until one with a narrow range is met."""
-
-    def __init__(self, files: Source) -> None:
-        self._files = files
-
-    def fills_range(self) -> bool:
-        """Whether images with a narrow range are exceptions, so that the highest 8 bits suit the column."""
-        return self._verdict
-
-    @functools.cached_property
-    def _verdict(self) -> bool:
-        read, length = self._files.reader(list(self._files.columns), Options()), len(self._files)
-        narrow = wide = sampled = 0
-        for rows in np.unique(np.linspace(0, length - 1, _ROWS_SAMPLED, dtype=np.int64))[:, None]:
-            flaws: list[str] = []
-            with contextlib.suppress(DataError):  # which is reported when the row is asked for
-                (column,) = loaded(read, BatchContext(rows, rows, rows, seed=0)).values()
-                assert isinstance(column.values, list | np.ndarray)
-                with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
-                    if has_16_bits := codecs.is_16_bit(image, content):
-                        codecs.pixels_of(content, codecs.Decoding(), flaws.append)
-                sampled += 1
-                narrow += bool(flaws)
-                wide += has_16_bits and not flaws
-        return narrow <= max(wide - 1, min(sampled - narrow, 1))
-
-
 @dataclass(frozen=True)
 class Node:
-    """One call of `map`."""
+    """A chain of steps, from some values to others."""
 
     inputs: tuple[Slot, ...]
     steps: tuple[Step, ...]
     outputs: tuple[Slot, ...]
     after: tuple[Slot, ...] = ()
-    """Values that must be made first, as its steps follow what was chosen in making them."""
+    """Values that must be computed first, because a crop here follows what was chosen from them."""
 
     def input_for(self, output: Slot) -> Slot:
-        """The one that an output is chiefly made from."""
+        """Return the input that an output is chiefly computed from."""
         paired = len(self.inputs) == len(self.outputs)
         return self.inputs[self.outputs.index(output) if paired else self.steps[0].chief_input]
 
 
 class Pipeline(Wrapper):
+    """An immutable graph of steps over a source. `slots` says which value each column stands for.
+
+    It is itself a source, so that a cache, a selection or a mosaic can wrap it.
+    """
+
     def __init__(
         self, source: Source, nodes: Sequence[Node] = (), slots: Mapping[str, Slot] | None = None
     ) -> None:
         super().__init__(source)
         self.nodes = tuple(nodes)
         self.slots: Mapping[str, Slot] = {name: name for name in source.columns} if slots is None else slots
-        specs: dict[Slot, Spec] = dict(source.columns.items())
+        self.specs: dict[Slot, Spec] = dict(source.columns.items())
         for node in nodes:
-            specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
-        self.columns = {name: specs[slot] for name, slot in self.slots.items()}
+            self.specs.update(zip(node.outputs, node.steps[-1].outputs, strict=True))
+        self.columns = {name: self.specs[slot] for name, slot in self.slots.items()}
 
     def lineage(self, name: str, row: int) -> Lineage:
-        slot, steps = self.slots[name], tuple[Step, ...]()
+        stored, path = self.trace(name)
+        earlier = self.source.lineage(stored, row)
+        return earlier._replace(steps=earlier.steps + tuple(step for node, _ in path for step in node.steps))
+
+    def trace(self, name: str) -> tuple[str, list[tuple[Node, int]]]:
+        """Return the source's column that a column comes from, and each node since with its output on that path."""
+        slot, path = self.slots[name], list[tuple[Node, int]]()
         for node in reversed(self.nodes):
             if slot in node.outputs:
-                slot, steps = node.input_for(slot), node.steps + steps
-        earlier = self.source.lineage(str(slot), row)
-        return earlier._replace(steps=earlier.steps + steps)
+                path.insert(0, (node, node.outputs.index(slot)))
+                slot = node.input_for(slot)
+        return str(slot), path
 
     @property
     def steps(self) -> list[Step]:
@@ -104,31 +84,45 @@ class Pipeline(Wrapper):
         return self.source.runs_python or any(step.runs_python for step in self.steps)
 
     def find_random(self) -> str | None:
-        return self.source.find_random() or next((describe_random(s) for s in self.steps if s.random), None)
+        return self.source.find_random() or next(
+            (describe_random(step) for step in self.steps if step.random), None
+        )
 
     def map(
         self, inputs: Sequence[str], steps: Sequence[Step], outputs: Sequence[str], after: Sequence[Slot] = ()
     ) -> "Pipeline":
-        """With inferred steps added. Their outputs replace the columns of those names, or follow the rest."""
-        made = self.fresh_slots(len(outputs))
-        node = Node(tuple(self.slots[name] for name in inputs), tuple(steps), made, tuple(after))
-        slots = {**self.slots, **dict(zip(outputs, made, strict=True))}
+        """Add inferred steps on some columns. The outputs replace the columns of those names, or follow the rest."""
+        return self.map_slots([self.slots[name] for name in inputs], steps, outputs, after)
+
+    def map_slots(
+        self,
+        inputs: Sequence[Slot],
+        steps: Sequence[Step],
+        outputs: Sequence[str],
+        after: Sequence[Slot] = (),
+    ) -> "Pipeline":
+        """Add inferred steps on some values, which need not be columns any longer."""
+        output_slots = self.fresh_slots(len(outputs))
+        node = Node(tuple(inputs), tuple(steps), output_slots, tuple(after))
+        slots = {**self.slots, **dict(zip(outputs, output_slots, strict=True))}
         return Pipeline(self.source, (*self.nodes, node), slots)
 
     def fresh_slots(self, count: int) -> tuple[Slot, ...]:
+        """Return slots that no node uses yet."""
         last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
         return tuple(range(last + 1, last + 1 + count))
 
     def then(self, name: str, op: Transform, step_id: StepId) -> "Pipeline":
-        """With a step on one column that no user mapped, and that draws nothing."""
+        """Add a step on one column that no user mapped, and that draws nothing."""
         step, specs = BatchedStep(step_id, op), (self.columns[name],)
         return self.map([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
 
     def maker_of(self, name: str) -> Node | None:
+        """Return the node that computes a column, or None if it is the source's own."""
         return next((node for node in self.nodes if self.slots[name] in node.outputs), None)
 
     def with_slots(self, slots: Mapping[str, Slot]) -> "Pipeline":
-        """With some columns added, or standing for other values."""
+        """Add columns, or let them stand for other values."""
         return Pipeline(self.source, self.nodes, {**self.slots, **slots})
 
     def renamed(self, names: Mapping[str, str]) -> "Pipeline":
@@ -137,6 +131,7 @@ class Pipeline(Wrapper):
         )
 
     def keep(self, names: Sequence[str]) -> "Pipeline":
+        """Keep only these columns, and the nodes that they need."""
         slots = {name: self.slots[name] for name in names}
         needed, nodes = set(slots.values()), []
         for node in reversed(self.nodes):
@@ -146,24 +141,25 @@ class Pipeline(Wrapper):
         return Pipeline(self.source, nodes[::-1], slots)
 
     def selected(self, indices: Array) -> "Pipeline":
-        """Selecting before the steps lets later steps fuse with them, but would renumber a step's `index`."""
+        """Select rows. That is done before the steps, so that later steps still fuse, unless one uses the index."""
         if self._uses_index:
             return Pipeline(Selected(self, indices))
         return Pipeline(Selected(self.source, indices), self.nodes, self.slots)
 
     def concatenated(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
-        """Steps that both have stay outside, where later steps can fuse with them."""
+        """Append another pipeline's rows. Steps that both have stay outside, where later steps can fuse with them."""
         if (self.nodes, self.slots) == (other.nodes, other.slots) and not self._uses_index:
-            read = {
-                name: either(self.source.columns[name], other.source.columns[name]) for name in self._read
+            covering = {
+                name: either(self.source.columns[name], other.source.columns[name])
+                for name in self._source_columns
             }
-            if all(read.values()):
-                specs = {name: spec for name, spec in read.items() if spec}
+            if all(covering.values()):
+                specs = {name: spec for name, spec in covering.items() if spec}
                 return Pipeline(Concatenated([self.source, other.source], specs), self.nodes, self.slots)
         return Pipeline(Concatenated([self, other], columns))
 
     def joined(self, table: Source) -> "Pipeline":
-        """With a table's columns added, or put in the place of those with their names."""
+        """Add a table's columns, in place of any with their names."""
         inner = {}
         for name in table.columns:
             inner[name] = name
@@ -176,7 +172,7 @@ class Pipeline(Wrapper):
         return _PipelineReader(self.keep(names), options)
 
     def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
-        return super().remote_files(self.keep(names)._read, indices)
+        return super().remote_files(self.keep(names)._source_columns, indices)
 
     @property
     def _uses_index(self) -> bool:
@@ -190,38 +186,40 @@ class Pipeline(Wrapper):
         )
 
     @property
-    def _read(self) -> list[str]:
+    def _source_columns(self) -> list[str]:
         uses = self.uses
         return [name for name in self.source.columns if uses[name]]
 
 
 class _PipelineReader:
+    """A pipeline, planned: each node's steps have become stages."""
+
     def __init__(self, pipeline: Pipeline, options: Options) -> None:
         self._slots, self._uses = pipeline.slots, pipeline.uses
-        nodes = _chained(pipeline.nodes, self._uses)
+        nodes = _join_chains(pipeline.nodes, self._uses)
         stepped_on = {slot for node in nodes for slot in node.inputs}
         floats = {name for name, spec in pipeline.source.columns.items() if spec.dtype.kind == "f"}
 
         def options_for(slots: set[Slot] | set[str]) -> Options:
             return replace(options, exact=options.exact or not stepped_on.isdisjoint(slots))
 
-        self._source = pipeline.source.reader(pipeline._read, options_for(floats))
+        self._source = pipeline.source.reader(pipeline._source_columns, options_for(floats))
         self._chains: list[tuple[Node, Sequence[Stage]]] = [
-            (node, rewrite(node.steps, options_for(set(node.outputs)))) for node in nodes
+            (node, plan_stages(node.steps, options_for(set(node.outputs)))) for node in nodes
         ]
         self._bit_depths = {
-            node.outputs: BitDepth(Pipeline(pipeline.source, pipeline.nodes, {"files": node.inputs[0]}))
+            node.outputs: _BitDepth(Pipeline(pipeline.source, pipeline.nodes, {"files": node.inputs[0]}))
             for node in nodes
             if node.steps[0].inputs == (ENCODED,) and isinstance(node.steps[0].op, Decode)
         }
-        weighed = self._weighed(pipeline.source.columns)
-        self._piecewise = ChunkedReader(self._source, self._run, weighed) if weighed else None
+        large = self._find_large_columns(pipeline.source.columns)
+        self._chunked = ChunkedReader(self._source, self._run, large) if large else None
 
-    def _weighed(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
-        """The columns of the source from which a large image may be made, and held only on the way."""
+    def _find_large_columns(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Return the source's columns from which a large image may be computed and held only between steps."""
         origins: dict[Slot, set[str]] = {name: {name} for name in columns}
         # Files that several steps read are read once, in pieces.
-        weighed = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
+        large = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
         for node, stages in self._chains:
             read = set[str]().union(*(origins[slot] for slot in node.inputs))
             origins.update(dict.fromkeys(node.outputs, read))
@@ -235,32 +233,33 @@ class _PipelineReader:
             )
             held.append(tuple(columns[name] for name in read if None in columns[name].shape))
             if any(may_be_large(spec) for specs in held for spec in specs):
-                weighed |= read
+                large |= read
         return {
             name: spec
             for name, spec in columns.items()
-            if name in weighed and (spec == ENCODED or may_be_large(spec))
+            if name in large and (spec == ENCODED or may_be_large(spec))
         }
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
-        if self._piecewise and len(context) > 1:
-            return self._piecewise(context)
+        if self._chunked and len(context) > 1:
+            return self._chunked(context)
         return self._run(self._source(context), context)
 
     def _run(self, read: dict[str, Column], context: BatchContext) -> dict[str, Column]:
         values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
         for node, stages in self._chains:
             inputs, depth = (
-                [self._use(values, slot) for slot in node.inputs],
+                [self._take_value(values, slot) for slot in node.inputs],
                 self._bit_depths.get(node.outputs),
             )
             outputs = run_chain(
                 stages, inputs, replace(context, fills_range=depth.fills_range) if depth else context
             )
             values.update(zip(node.outputs, outputs, strict=True))
-        return {name: self._use(values, slot) for name, slot in self._slots.items()}
+        return {name: self._take_value(values, slot) for name, slot in self._slots.items()}
 
-    def _use(self, values: dict[Slot, Column], slot: Slot) -> Column:
+    def _take_value(self, values: dict[Slot, Column], slot: Slot) -> Column:
+        """Return a value for one of its readers. Only a sole reader may write to it."""
         return values.pop(slot) if self._uses[slot] == 1 else replace(values[slot], owned=False)
 
     def explain(self) -> list[str]:
@@ -273,7 +272,7 @@ class _PipelineReader:
         return lines
 
 
-def _chained(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
+def _join_chains(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
     """Join each node to the one that alone takes all its outputs, so that their steps can fuse."""
     by_outputs: dict[tuple[Slot, ...], Node] = {}
     for node in nodes:
@@ -282,3 +281,34 @@ def _chained(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
             node = Node(before.inputs, before.steps + node.steps, node.outputs, before.after + node.after)
         by_outputs[node.outputs] = node
     return list(by_outputs.values())
+
+
+class _BitDepth:
+    """Decides whether the 16-bit files of a one-column source use their whole range.
+
+    One file cannot tell a dark photo from a 12-bit scan, but a sample of them can. None is read until that is asked.
+    """
+
+    def __init__(self, files: Source) -> None:
+        self._files = files
+
+    def fills_range(self) -> bool:
+        """Whether images with a narrow range are exceptions, so that the highest 8 bits suit the column."""
+        return self._is_mostly_wide
+
+    @functools.cached_property
+    def _is_mostly_wide(self) -> bool:
+        read, length = self._files.reader(list(self._files.columns), Options()), len(self._files)
+        narrow = wide = sampled = 0
+        for rows in np.unique(np.linspace(0, length - 1, _ROWS_SAMPLED, dtype=np.int64))[:, None]:
+            warnings: list[str] = []
+            with contextlib.suppress(DataError):  # which is reported when the row is asked for
+                (column,) = loaded(read, BatchContext(rows, rows, rows, seed=0)).values()
+                assert isinstance(column.values, list | np.ndarray)
+                with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
+                    if has_16_bits := codecs.is_16_bit(image, content):
+                        codecs.pixels_of(content, codecs.Decoding(), warnings.append)
+                sampled += 1
+                narrow += bool(warnings)
+                wide += has_16_bits and not warnings
+        return narrow <= max(wide - 1, min(sampled - narrow, 1))

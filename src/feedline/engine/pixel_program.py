@@ -20,34 +20,35 @@ from feedline.kernels.compiling import background
 from feedline.kernels.edits import EDIT
 from feedline.ops.apply_moves import write_warp
 from feedline.ops.branching import RoutedStep
-from feedline.ops.geometric import Geometric, moves_of
+from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Lengths, Pointwise, as_hwc
-from feedline.ops.moves import WarpMove
+from feedline.ops.moves import WarpMove, draw_moves
 from feedline.ops.pixel_ops import PixelOp, require_grey_or_rgb, run_edits
 from feedline.ops.step import Stage, Step, StepId, run_chain
 
 
 def join_pixel_ops(steps: Sequence[Step], options: Options) -> tuple[Stage, int] | None:
-    """A rule of the planner."""
+    """Join the longest run of steps that are made of edits. It is a rule of the planner."""
     if not (options.fuse and (run := tuple(itertools.takewhile(is_made_of_edits, steps)))):
         return None
-    is_painted = any(
+    is_before_fused = any(
         step.built_in and isinstance(step.op, Geometric | Pointwise) for step in steps[len(run) :][:1]
     )
-    return PixelProgramStage(run, is_painted), len(run)
+    return PixelProgramStage(run, is_before_fused), len(run)
 
 
 def is_made_of_edits(step: Step) -> bool:
+    """Whether a step, with all that it holds, can be written as edits of grey or RGB uint8 images."""
     if len(step.inputs) != 1 or not is_pixels(step.inputs[0]):
         return False
     if isinstance(step, RoutedStep):
-        inside = [each for branch in step.branches for each in branch]
-        return not (step.repeats or step.whole_batch) and all(map(is_made_of_edits, inside))
+        inner_steps = [inner for branch in step.branches for inner in branch]
+        return not (step.repeats or step.whole_batch) and all(map(is_made_of_edits, inner_steps))
     if not step.built_in or image_axes(step.inputs[0])[2] not in (None, 1, 3):
         return False
     if isinstance(step.op, PixelOp):
         return True
-    moves = moves_of(step)
+    moves = trace_step(step)
     return bool(moves) and all(isinstance(move, WarpMove) and move.keeps_size for move in moves)
 
 
@@ -58,8 +59,8 @@ class PixelProgramStage(OnePass):
     Input that a step may refuse goes through the steps one by one, which words the error.
     """
 
-    is_painted: bool
-    """A fused stage comes next, which is quickest from planes."""
+    is_before_fused: bool
+    """Whether a fused stage comes next, which is quickest from planes."""
 
     def __post_init__(self) -> None:
         background.foresee("pixels.run")
@@ -70,69 +71,70 @@ class PixelProgramStage(OnePass):
             is_bare = isinstance(column.values, RaggedImages) and column.values.fill is None
             if not (is_bare or isinstance(column.values, Gather)):
                 column = column.load(context.buffers)
-        images, spec = RoiPlan.of_column(column)
-        if not (images and self._takes(images, spec)):
+        images, spec = RoiPlan.from_column(column)
+        if not (images and self._can_take(images, spec)):
             return run_chain(self.steps, [column], context)
-        edits = np.zeros((sum(self._counts[step.id] for step in self.steps), len(context)), EDIT)
+        edits = np.zeros((sum(self._edit_counts[step.id] for step in self.steps), len(context)), EDIT)
         self._write(self.steps, edits, context, images.height, images.width)
-        targets, result = self._room(column, images, spec, context.buffers)
+        targets, result = self._allocate_output(column, images, spec, context.buffers)
         run_edits(targets, images.views, edits)
         return [result]
 
     @functools.cached_property
-    def _counts(self) -> dict[StepId, int]:
-        return {each.id: _edit_count(each) for step in self.steps for each in step.within()}
+    def _edit_counts(self) -> dict[StepId, int]:
+        return {inner.id: _count_edits(inner) for step in self.steps for inner in step.within()}
 
     def _write(self, steps: Sequence[Step], edits: Array, context: BatchContext, *size: Lengths) -> None:
         for step in steps:
-            count, draws = self._counts[step.id], context.draws(step.id.key)
-            own, edits = edits[:count], edits[count:]
+            count, draws = self._edit_counts[step.id], context.draws(step.id.key)
+            step_edits, edits = edits[:count], edits[count:]
             if isinstance(step, RoutedStep):
                 (choices,) = step.op._route(draws, context.epoch)
                 for number, branch in enumerate(step.branches):
                     if branch and len(rows := np.flatnonzero(choices == number)):
-                        chosen = np.zeros((count, len(rows)), EDIT)
+                        branch_edits = np.zeros((count, len(rows)), EDIT)
                         sides = (side if isinstance(side, int) else side[rows] for side in size)
-                        self._write(branch, chosen, context.take(rows), *sides)
-                        own[:, rows] = chosen
+                        self._write(branch, branch_edits, context.take(rows), *sides)
+                        step_edits[:, rows] = branch_edits
             elif isinstance(step.op, PixelOp):
-                step.op._write(own, draws, *size)
+                step.op._write(step_edits, draws, *size)
             elif isinstance(step.op, Geometric):
-                for row, move in zip(own, step.op._moves(draws, *size), strict=True):
+                for row, move in zip(step_edits, draw_moves(step.op, draws, *size), strict=True):
                     assert isinstance(move, WarpMove)
                     write_warp(row, move)
 
-    def _room(
+    def _allocate_output(
         self, column: Column, images: RoiPlan, spec: Spec, buffers: Buffers
     ) -> tuple[ImageViews, Column]:
-        """Where the results go, and the column that they then are."""
+        """Return views of where the results go, and the column that they then are."""
         values, channels = column.values, images.views.channels
         if not isinstance(images.height, int):
             sizes = np.column_stack([images.height, images.width])
             if spec.layout != "CHW":
-                framed = RaggedImages.empty(sizes, resized(spec, None, None), channels, buffers)
-                return framed.views, Column(framed, spec.layout)
+                ragged = RaggedImages.empty(sizes, resized(spec, None, None), channels, buffers)
+                return ragged.views, Column(ragged, spec.layout)
             planes = [np.empty((channels, *size), np.uint8) for size in sizes.tolist()]
-            return ImageViews.of_images([each.transpose(1, 2, 0) for each in planes]), Column(
+            return ImageViews.of_images([image.transpose(1, 2, 0) for image in planes]), Column(
                 planes, "CHW", owned=True
             )
         if (
             column.owned
             and isinstance(values, np.ndarray)
             and as_hwc(values, spec).transpose(0, 3, 1, 2).flags.carray
-            and (self.is_painted or values.flags.carray)
+            and (self.is_before_fused or values.flags.carray)
         ):
             return images.views, column
-        if self.is_painted and spec.layout == "HWC":
+        if self.is_before_fused and spec.layout == "HWC":
             out = buffers.empty_planes((len(column), *known_shape(spec)))
         else:
             out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
         return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
 
-    def _takes(self, images: RoiPlan, spec: Spec) -> bool:
+    def _can_take(self, images: RoiPlan, spec: Spec) -> bool:
+        """Whether every step accepts the smallest and the largest of these images."""
         sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
         extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
-        steps = [each for step in self.steps for each in step.within() if not isinstance(each, RoutedStep)]
+        steps = [inner for step in self.steps for inner in step.within() if not isinstance(inner, RoutedStep)]
         try:
             for step, size in itertools.product(steps, extremes):
                 if isinstance(step.op, PixelOp):
@@ -145,8 +147,8 @@ class PixelProgramStage(OnePass):
         return True
 
 
-def _edit_count(step: Step) -> int:
-    """The most that it makes of an image."""
+def _count_edits(step: Step) -> int:
+    """Return the most edits that a step makes of one image."""
     if isinstance(step, RoutedStep):
-        return max(sum(map(_edit_count, branch)) for branch in step.branches)
-    return step.op._edit_count if isinstance(step.op, PixelOp) else len(moves_of(step))
+        return max(sum(map(_count_edits, branch)) for branch in step.branches)
+    return step.op._edit_count if isinstance(step.op, PixelOp) else len(trace_step(step))

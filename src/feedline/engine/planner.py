@@ -17,7 +17,7 @@ from feedline.ops.color import RGB, Grayscale
 from feedline.ops.containers import Views
 from feedline.ops.conversion import Identity, PILToTensor, ToDtype
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.geometric import Geometric, moves_of
+from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing, Pointwise
 from feedline.ops.moves import DisplaceMove, PadMove, ResizeMove, WarpMove
 from feedline.ops.pixel_ops import PixelOp
@@ -29,22 +29,110 @@ Match: TypeAlias = tuple[Stage, int] | None
 """A stage, and how many steps it stands for."""
 
 
-def reordered(steps: Sequence[Step]) -> list[Step]:
-    """Without steps that do nothing, and with `ToImage` after the geometry and colour that follow it."""
-    done: list[Step] = []
+def plan_stages(steps: Sequence[Step], options: Options) -> list[Stage]:
+    """Rewrite a chain of steps into stages. The first rule that matches the start of what is left makes the next."""
+    rules = _group_python, join_pixel_ops, _enter_branches, _share_decoding, _fuse_image_steps
+    stages, steps = [], _reorder(steps) if options.fuse else steps
+    while steps:
+        matches = (rule(steps, options) for rule in rules)
+        stage, count = next(filter(None, matches), (steps[0], 1))
+        stages.append(stage)
+        steps = steps[count:]
+    return stages
+
+
+def _group_python(steps: Sequence[Step], options: Options) -> Match:
+    """Join neighbouring steps of Python, so that each sample goes through them all in turn."""
+    leading = itertools.takewhile(lambda step: isinstance(step, PythonStep), steps)
+    run = tuple(step for step in leading if isinstance(step, PythonStep))
+    return (PythonRun(run), len(run)) if run else None
+
+
+def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
+    """Plan each branch of a container."""
+    if not isinstance(step := steps[0], Branching):
+        return None
+    inner_options = replace(options, exact=options.exact or len(steps) > 1 or step.repeats)
+    return step.rewritten(lambda branch: plan_stages(branch, inner_options)), 1
+
+
+def _share_decoding(steps: Sequence[Step], options: Options) -> Match:
+    """Join a `Decode` to the `Views` after it, so that one window serves every view."""
+    if len(steps) < 2 or not isinstance(steps[1].op, Views):
+        return None
+    decoding, _ = _fuse_image_steps(steps, options) or (None, 0)
+    views, _ = _enter_branches(steps[1:], options) or (None, 0)
+    if not (isinstance(decoding, DecodingStage) and isinstance(views, Branching)):
+        return None
+    firsts = tuple(chain[0] for chain in views.chains if chain and isinstance(chain[0], FusedStage))
+    return (SharedDecodingStage(decoding, views, firsts), 2) if len(firsts) == len(views.chains) else None
+
+
+def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
+    """Join the longest run of steps that one pass of the image kernel can do."""
+    first, op = steps[0].inputs[0], steps[0].op
+    decode = op if isinstance(op, Decode) and op.mode != "raw" and first == ENCODED else None
+    if not options.fuse or not (decode or is_pixels(first)):
+        return None
+    run: list[BatchedStep] = []
     for step in steps:
-        if done and done[-1].built_in and not done[-1].gives_user_objects(False) and _does_nothing(step):
+        if not (isinstance(step, BatchedStep) and step.built_in and _can_fuse(step, run)):
+            break
+        run.append(step)
+    if not run:
+        return None
+    later = steps[len(run) :]
+    exact, is_edited = options.exact or bool(later), any(map(is_made_of_edits, later[:1]))
+    if not decode:
+        return FusedStage(tuple(run), exact, is_edited), len(run)
+    # Random steps mean training, so these files will be read again.
+    index = options.seek_index if any(step.random for step in steps) else None
+    hands_on = is_edited or any(step.built_in for step in later[:1])
+    return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
+
+
+def _can_fuse(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
+    """Whether a step can join a run. The kernels decode, move, convert and erase in that order; others must commute."""
+    op, before = step.op, [earlier.op for earlier in run]
+    if len(step.inputs) > 1:
+        return False
+    if isinstance(op, Decode):
+        return not run and step.inputs[0] == ENCODED
+    if isinstance(op, Geometric):
+        converted = any(isinstance(earlier, Pointwise) for earlier in before)
+        barred = (WarpMove, DisplaceMove) + (PadMove, ResizeMove) * converted  # those two make new values
+        erased = any(isinstance(earlier, Erasing) for earlier in before)
+        return not erased and not any(isinstance(move, barred) for move in trace_step(step))
+    if isinstance(op, Erasing):
+        return not _is_noisy(step) or step.inputs[0].dtype == np.float32
+    return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
+
+
+def _is_noisy(step: BatchedStep) -> bool:
+    return isinstance(step.op, Erasing) and step.op._fill_color(step.inputs[0]) is None
+
+
+def _reorder(steps: Sequence[Step]) -> list[Step]:
+    """Drop steps that do nothing, and put `ToImage` after the geometry and colour that follow, so that more fuses."""
+    reordered: list[Step] = []
+    for step in steps:
+        if (
+            reordered
+            and reordered[-1].built_in
+            and not reordered[-1].gives_user_objects(False)
+            and _does_nothing(step)
+        ):
             continue
-        if done and _can_wait(done[-1]) and _takes_any_layout(step):
-            first = step.infer(done[-1].inputs, no_example)
-            done[-1:] = first, done[-1].infer(first.outputs, no_example)
+        if reordered and _can_wait(reordered[-1]) and _takes_any_layout(step):
+            first = step.infer(reordered[-1].inputs, no_example)
+            reordered[-1:] = first, reordered[-1].infer(first.outputs, no_example)
         else:
-            done.append(step)
-    return done
+            reordered.append(step)
+    return reordered
 
 
 def _is_on_known_image(step: Step) -> bool:
-    """After users' code the channels are unknown, and the dtype is only that of the first row."""
+    """Whether a step's input is fully known. After users' code, the channels and dtype are only the first row's."""
     spec, *others = step.inputs
     return step.built_in and not others and spec.layout is not None and image_axes(spec)[2] is not None
 
@@ -61,86 +149,7 @@ def _can_wait(step: Step) -> bool:
 
 def _takes_any_layout(step: Step) -> bool:
     return all(
-        isinstance(each, RoutedStep)
-        or (each.built_in and isinstance(each.op, Geometric | PixelOp | Grayscale))
-        for each in step.within()
+        isinstance(inner, RoutedStep)
+        or (inner.built_in and isinstance(inner.op, Geometric | PixelOp | Grayscale))
+        for inner in step.within()
     )
-
-
-def rewrite(steps: Sequence[Step], options: Options) -> list[Stage]:
-    stages, steps = [], reordered(steps) if options.fuse else steps
-    while steps:
-        rules = _group_python, join_pixel_ops, _enter_branches, _share_decoding, _fuse_image_steps
-        matches = (rule(steps, options) for rule in rules)
-        stage, count = next(filter(None, matches), (steps[0], 1))
-        stages.append(stage)
-        steps = steps[count:]
-    return stages
-
-
-def _group_python(steps: Sequence[Step], options: Options) -> Match:
-    leading = itertools.takewhile(lambda step: isinstance(step, PythonStep), steps)
-    run = tuple(step for step in leading if isinstance(step, PythonStep))
-    return (PythonRun(run), len(run)) if run else None
-
-
-def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
-    if not isinstance(step := steps[0], Branching):
-        return None
-    inside = replace(options, exact=options.exact or len(steps) > 1 or step.repeats)
-    return step.rewritten(lambda branch: rewrite(branch, inside)), 1
-
-
-def _share_decoding(steps: Sequence[Step], options: Options) -> Match:
-    if len(steps) < 2 or not isinstance(steps[1].op, Views):
-        return None
-    decoding, _ = _fuse_image_steps(steps, options) or (None, 0)
-    views, _ = _enter_branches(steps[1:], options) or (None, 0)
-    if not (isinstance(decoding, DecodingStage) and isinstance(views, Branching)):
-        return None
-    firsts = tuple(chain[0] for chain in views.chains if chain and isinstance(chain[0], FusedStage))
-    return (SharedDecodingStage(decoding, views, firsts), 2) if len(firsts) == len(views.chains) else None
-
-
-def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
-    """The longest run that one pass of the image kernel can do."""
-    first, op = steps[0].inputs[0], steps[0].op
-    decode = op if isinstance(op, Decode) and op.mode != "raw" and first == ENCODED else None
-    if not options.fuse or not (decode or is_pixels(first)):
-        return None
-    run: list[BatchedStep] = []
-    for step in steps:
-        if not (isinstance(step, BatchedStep) and step.built_in and _can_follow(step, run)):
-            break
-        run.append(step)
-    if not run:
-        return None
-    later = steps[len(run) :]
-    exact, is_edited = options.exact or bool(later), any(map(is_made_of_edits, later[:1]))
-    if not decode:
-        return FusedStage(tuple(run), exact, is_edited), len(run)
-    # Random steps mean training, so these files will be read again.
-    index = options.seek_index if any(step.random for step in steps) else None
-    hands_on = is_edited or any(step.built_in for step in later[:1])
-    return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
-
-
-def _can_follow(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
-    """The kernels decode, move, convert and erase, in that order. Other steps join if they commute."""
-    op, before = step.op, [earlier.op for earlier in run]
-    if len(step.inputs) > 1:
-        return False
-    if isinstance(op, Decode):
-        return not run and step.inputs[0] == ENCODED
-    if isinstance(op, Geometric):
-        converted = any(isinstance(earlier, Pointwise) for earlier in before)
-        barred = (WarpMove, DisplaceMove) + (PadMove, ResizeMove) * converted  # those two make new values
-        erased = any(isinstance(earlier, Erasing) for earlier in before)
-        return not erased and not any(isinstance(move, barred) for move in moves_of(step))
-    if isinstance(op, Erasing):
-        return not _is_noisy(step) or step.inputs[0].dtype == np.float32
-    return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
-
-
-def _is_noisy(step: BatchedStep) -> bool:
-    return isinstance(step.op, Erasing) and step.op._fill_color(step.inputs[0]) is None

@@ -1,7 +1,8 @@
-"""The fused route: moves edit a table of views, and only the pixels that are kept are ever made.
+"""Working out which pixels a chain of moves needs, so that only those are ever decoded or resized.
 
-A resize, or a border that later moves must see, begins a layer: a virtual image that is made from the one
-before. What the last views show is traced back through the layers to the source, and then made forwards.
+Crops, flips and padding only edit a table of views. A resize, or a border that later moves must see, begins a layer:
+a virtual image that is computed from the one before. What the last views show is traced back through the layers to a
+region of interest in the source, and then computed forwards.
 """
 
 import operator
@@ -21,6 +22,8 @@ from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, ResizeMove, Tr
 
 
 class RoiPlan:
+    """Views of a batch of uint8 images, to which moves are applied without touching a pixel."""
+
     def __init__(self, views: ImageViews, height: Lengths, width: Lengths) -> None:
         self.views, self.height, self.width = views, height, width
         self.border: PadMove | None = None
@@ -28,11 +31,11 @@ class RoiPlan:
         self._layers: list[_Layer] = []
 
     @classmethod
-    def of_column(cls, column: Column) -> tuple["RoiPlan | None", Spec]:
-        """None unless it holds uint8 images with one number of channels."""
+    def from_column(cls, column: Column) -> tuple["RoiPlan | None", Spec]:
+        """Return a plan and the first row's spec. There is no plan unless all rows are uint8 with equal channels."""
         values = column.values
         if isinstance(values, RaggedImages):
-            return cls._of_framed(values)
+            return cls._from_ragged(values)
         if isinstance(values, np.ndarray):
             values = Gather(Stack([values]), np.arange(len(values)))
         if isinstance(values, Gather):
@@ -43,10 +46,10 @@ class RoiPlan:
         assert isinstance(values, list)
         spec = column.spec()
         if not is_pixels(spec) or not all(
-            isinstance(each, np.ndarray)
-            and each.size
-            and (each.dtype, each.ndim) == (spec.dtype, len(spec.shape))
-            for each in values
+            isinstance(row, np.ndarray)
+            and row.size
+            and (row.dtype, row.ndim) == (spec.dtype, len(spec.shape))
+            for row in values
         ):
             return None, spec
         images = [as_hwc(image[None], spec)[0] for image in values]
@@ -57,129 +60,130 @@ class RoiPlan:
         return cls(views, *size), spec
 
     @classmethod
-    def _of_framed(cls, framed: RaggedImages) -> tuple["RoiPlan", Spec]:
-        views, first = replace(framed.views, table=framed.views.table.copy()), framed.sizes[0].tolist()
-        layers = cls(views, *(first if (framed.sizes == first).all() else framed.sizes.T.copy()))
-        if framed.fill:
-            layers.border = PadMove(layers.height, layers.width, 0, 0, framed.fill, "constant")
-        return layers, resized(framed.spec, *first)
+    def _from_ragged(cls, images: RaggedImages) -> tuple["RoiPlan", Spec]:
+        views, first_size = replace(images.views, table=images.views.table.copy()), images.sizes[0].tolist()
+        roi = cls(views, *(first_size if (images.sizes == first_size).all() else images.sizes.T.copy()))
+        if images.fill:
+            roi.border = PadMove(roi.height, roi.width, 0, 0, "constant", fill=images.fill)
+        return roi, resized(images.spec, *first_size)
 
-    def move(self, move: Move) -> None:
+    def apply(self, move: Move) -> None:
+        """Apply any move but a warp or a displacement."""
         if self.border and isinstance(move, PadMove | ResizeMove):
-            self._begin(_Bordered(self.views, self.border), self.height, self.width)
-        edit, table = kernels.views, self.views.table
+            self._add_layer(_BorderLayer(self.views, self.border), self.height, self.width)
+        table = self.views.table
         match move:
             case PadMove():
-                edit.pad(table, each(move.top), each(move.left))
+                kernels.views.pad(table, each(move.top), each(move.left))
                 self.border = move
             case CropMove():
                 _crop(table, (move.top, move.left, move.height, move.width), self.border)
             case FlipMove():
-                edit.flip(
-                    table, move.chosen, move.vertical, each(self.height if move.vertical else self.width)
-                )
+                length = self.height if move.vertical else self.width
+                kernels.views.flip(table, move.chosen, move.vertical, each(length))
             case TransposeMove():
-                edit.transpose(table, move.chosen)
+                kernels.views.transpose(table, move.chosen)
             case ResizeMove():
-                self._begin(_Resized(self.views, move), move.height, move.width)
+                self._add_layer(_ResizeLayer(self.views, move), move.height, move.width)
             case _:
                 raise NotImplementedError(f"Views cannot make a {type(move).__name__}")
         self.height, self.width = move.height, move.width
 
-    def traced_back(self) -> ImageViews:
-        """Once all moves are made: views of the part of each source that is needed."""
+    def trace_back(self) -> ImageViews:
+        """Return views of the part of each source image that is needed, once all moves are applied."""
         needed = self.views
         for layer in reversed(self._layers):
             layer.shown, layer.windows = needed, needed.windows()
-            needed = layer.reads()
+            needed = layer.find_inputs()
         return needed
 
     @property
     def windows(self) -> list[Array]:
-        """What is made of each layer."""
+        """For each layer, the windows of it that are computed."""
         return [layer.windows for layer in self._layers]
 
-    def made(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
-        """Real views of some results, from real views of what `traced_back` named for them."""
+    def compute(self, rows: slice, sources: ImageViews, buffers: Buffers) -> ImageViews:
+        """Compute the layers for some rows, from real views of what `trace_back` asked for."""
         for layer in self._layers:
-            needed = layer.shown[rows].rebased(layer.make(rows, needed, buffers), layer.windows[rows])
-        return needed
+            sources = layer.shown[rows].rebased(layer.compute(rows, sources, buffers), layer.windows[rows])
+        return sources
 
-    def _begin(self, layer: "_Layer", height: Lengths, width: Lengths) -> None:
+    def _add_layer(self, layer: "_Layer", height: Lengths, width: Lengths) -> None:
         self._layers.append(layer)
         self.views = ImageViews.virtual(len(self.views), each(height), each(width), self.views.channels)
         self.border = None
 
 
-def is_pixels(spec: Spec) -> bool:
-    """Whether the kernels take it."""
-    return spec.dtype == np.uint8 and is_image(spec)
-
-
-def border_params(border: PadMove | None, channels: int) -> tuple[int, Array]:
-    """Its mode and fill, as kernels take them."""
-    mode, fill = (border.mode, border.fill) if border else ("constant", 0)
-    return kernels.paint.PADDING_MODES.index(mode), np.full(channels, fill, np.uint8)
-
-
-def _crop(table: Array, window: Sequence[Lengths], border: PadMove | None) -> None:
-    top, left, height, width = map(each, window)
-    mirrors = border is not None and border.mode in ("reflect", "symmetric")
-    kernels.views.crop(table, top, left, height, width, mirrors)
-
-
 class _Layer(ABC):
     shown: ImageViews
-    """Virtual views of all that is read of it."""
+    """Virtual views of all that is read of this layer."""
     windows: Array
-    """The rectangles that those cover."""
+    """The rectangles that those views cover."""
 
     @abstractmethod
-    def reads(self) -> ImageViews:
-        """Views of the part of each source that its windows are made from."""
+    def find_inputs(self) -> ImageViews:
+        """Return views of the part of each input that the windows are computed from."""
 
     @abstractmethod
-    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
-        """Some of its windows. `needed` are real views of what `reads` named for them."""
+    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
+        """Compute the windows of some rows, from real views of what `find_inputs` asked for."""
 
 
-class _Bordered(_Layer):
+class _BorderLayer(_Layer):
     def __init__(self, sources: ImageViews, border: PadMove) -> None:
         self._sources, self._border = sources, border
 
-    def reads(self) -> ImageViews:
+    def find_inputs(self) -> ImageViews:
         _crop(self._sources.table, list(self.windows.T), self._border)
         return self._sources
 
-    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
-        windows, channels, made = self.windows[rows], needed.channels, np.empty_like(needed.table)
-        out = buffers.empty((channels * sum(areas_of(windows)),), np.uint8)
-        params = border_params(self._border, channels)
-        kernels.paint.fill_borders(made, out, needed.real(channels), windows, *params)
-        return ImageViews(made, channels, out)
+    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
+        windows, channels, table = self.windows[rows], inputs.channels, np.empty_like(inputs.table)
+        out = buffers.empty((channels * sum(list_areas(windows)),), np.uint8)
+        border = encode_border(self._border, channels)
+        kernels.paint.fill_borders(table, out, inputs.real(channels), windows, *border)
+        return ImageViews(table, channels, out)
 
 
-class _Resized(_Layer):
+class _ResizeLayer(_Layer):
     def __init__(self, sources: ImageViews, move: ResizeMove) -> None:
         self._sources, self._move = sources, move
         self._radius = kernels.resize.FILTERS.index(move.filter)
         self._jobs = np.empty(len(sources), kernels.resize.JOB)
 
-    def reads(self) -> ImageViews:
-        resample, needed = kernels.resize, np.empty_like(self._sources.table)
-        resample.describe(self._jobs, each(self._move.height), each(self._move.width), self.windows)
-        resample.narrow(needed, self._sources.table, self._jobs, self._radius)
+    def find_inputs(self) -> ImageViews:
+        needed = np.empty_like(self._sources.table)
+        kernels.resize.describe(self._jobs, each(self._move.height), each(self._move.width), self.windows)
+        kernels.resize.narrow(needed, self._sources.table, self._jobs, self._radius)
         return replace(self._sources, table=needed)
 
-    def make(self, rows: slice, needed: ImageViews, buffers: Buffers) -> ImageViews:
-        channels, sources = needed.channels, self._sources.table[rows]
-        tables = needed.real(channels), sources, self._jobs[rows], self._radius, channels
-        size, scratch, taps = kernels.resize.measure(*tables[1:])
-        out, made = buffers.empty((size,), np.uint8), np.empty_like(sources)
-        room = aligned_empty((scratch,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps, np.float64)
-        kernels.resize.resample(made, out, *tables, *room)
-        return ImageViews(made, channels, out)
+    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
+        channels, sources = inputs.channels, self._sources.table[rows]
+        work = sources, self._jobs[rows], self._radius, channels
+        out_bytes, scratch_bytes, taps = kernels.resize.measure(*work)
+        out, table = buffers.empty((out_bytes,), np.uint8), np.empty_like(sources)
+        scratch = aligned_empty((scratch_bytes,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps)
+        kernels.resize.resample(table, out, inputs.real(channels), *work, *scratch)
+        return ImageViews(table, channels, out)
 
 
-def areas_of(windows: Array) -> list[int]:
+def is_pixels(spec: Spec) -> bool:
+    """Whether a spec is that of a uint8 image, which is what the fused kernels take."""
+    return spec.dtype == np.uint8 and is_image(spec)
+
+
+def encode_border(border: PadMove | None, channels: int) -> tuple[int, Array]:
+    """Return a border's mode and fill as kernels take them."""
+    mode, fill = (border.mode, border.fill) if border else ("constant", 0)
+    return kernels.paint.PADDING_MODES.index(mode), np.full(channels, fill, np.uint8)
+
+
+def list_areas(windows: Array) -> list[int]:
+    """Return each window's pixel count."""
     return [*map(operator.mul, windows[:, 2].tolist(), windows[:, 3].tolist())]
+
+
+def _crop(table: Array, window: Sequence[Lengths], border: PadMove | None) -> None:
+    top, left, height, width = map(each, window)
+    is_mirrored = border is not None and border.mode in ("reflect", "symmetric")
+    kernels.views.crop(table, top, left, height, width, is_mirrored)

@@ -28,130 +28,20 @@ from feedline.ops.pixel_ops import edit_batch, edited_planes, fill_of
 _MAX_DISPLACED = 1 << 20  # pixels whose fields are held at once
 
 
-def require_blendable(spec: Spec, remedy: str) -> None:
-    """bool and 64-bit integers are masks and class numbers, and a float64 cannot hold all of the latter."""
-    if spec.dtype.kind == "b" or (spec.dtype.kind in "iu" and spec.dtype.itemsize == 8):
-        raise DataError(f"it blends floats and integers of up to 32 bits, not {spec}. {remedy}")
-
-
-def resized(images: Array, size: tuple[int, int], filter: Filter) -> Array:
-    count, height, width, channels = images.shape
-    if filter == "nearest":
-        return _gathered(
-            images, np.ones(count, bool), _nearest(height, size[0]) * width, _nearest(width, size[1])
-        )
-    source = _for_kernels(images, blends=True)
-    out, middle = (
-        np.empty((count, *size, channels), source.dtype),
-        np.empty((height, size[1], channels), source.dtype),
-    )
-    radius = kernels.resize.FILTERS.index(filter)
-    kernels.generic.resize(out, source, middle, radius, images.dtype == np.uint8)
-    return _restored(out, images.dtype, blends=True)
-
-
-def _nearest(old: int, new: int) -> Array:
-    """By repeated sums, as in Pillow: a product would round differently."""
-    steps = np.full(new, old / new)
-    steps[0] /= 2
-    return np.minimum(steps.cumsum().astype(np.int64), old - 1)
-
-
-def flipped(images: Array, chosen: Array, vertical: bool) -> Array:
-    rows, columns = np.arange(images.shape[1]) * images.shape[2], np.arange(images.shape[2])
-    return _gathered(images, chosen, *((rows[::-1], columns) if vertical else (rows, columns[::-1])))
-
-
-def transposed(images: Array, chosen: Array) -> Array:
-    """They are square, unless all or none are chosen."""
-    return _gathered(images, chosen, np.arange(images.shape[2]), np.arange(images.shape[1]) * images.shape[2])
-
-
-def _gathered(images: Array, chosen: Array, rows: Array, columns: Array) -> Array:
-    """Each pixel of a chosen result is the one whose number is the sum of its row's and its column's."""
-    (count, height, width, channels), size = images.shape, (len(rows), len(columns))
-    if not chosen.any():
-        return images
-    if channels > 1 and (planes := images.transpose(0, 3, 1, 2)).flags.c_contiguous:
-        out = _gathered(planes.reshape(-1, height, width, 1), chosen.repeat(channels), rows, columns)
-        return out.reshape(count, channels, *size).transpose(0, 2, 3, 1)
-    require(len(chosen) == count and (size == (height, width) or chosen.all()))
-    source = _for_kernels(images, blends=False)
-    out, words = np.empty((count, *size, source.shape[3]), source.dtype), source.shape[3]
-    offsets = rows * words, (columns[:, None] * words + np.arange(words)).ravel()
-    kernels.generic.gather(
-        out.reshape(count, -1), source.reshape(count, -1), chosen, *(each.view(np.uint64) for each in offsets)
-    )
-    return _restored(out, images.dtype, blends=False)
-
-
-def warped(images: Array, size: tuple[int, int], edits: Array, fill: Array) -> Array:
-    """`edits` has one for each image, all with one filter. `fill` is a pixel."""
-    blends = bool(edits[0]["filter"] != NEAREST)
-    source, fill = _for_kernels(images, blends), _for_kernels(fill, blends)
-    require(len(edits) == len(source) and fill.shape == source.shape[3:])
-    out = np.empty((len(source), *size, len(fill)), source.dtype)
-    kernels.generic.warp(out, source, fill, edits)
-    if (left_alone := edits["kind"] != Kind.WARP).any():
-        out[left_alone] = source[left_alone]
-    return _restored(out, images.dtype, blends)
-
-
-def displaced(images: Array, fields: Array, filter: Filter, fill: Array) -> Array:
-    blends = filter != "nearest"
-    source, fill = _for_kernels(images, blends), _for_kernels(fill, blends)
-    require(fields.shape == (len(source), 2, *source.shape[1:3]) and fill.shape == source.shape[3:])
-    out = np.empty(source.shape, source.dtype)
-    kernels.generic.displace(out, source, fill, fields, FILTERS.index(filter))
-    return _restored(out, images.dtype, blends)
-
-
-def blurred(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
-    """`radii` are across, then down."""
-    source = _for_kernels(images, blends=True)
-    require(len(sigmas) == len(source))
-    out = np.empty(source.shape, source.dtype)
-    across, down = (np.empty(radius + 1, np.promote_types(source.dtype, np.float32)) for radius in radii)
-    kernels.generic.blur(out, source, sigmas.copy(), across, down)
-    return _restored(out, images.dtype, blends=True)
-
-
-def _for_kernels(values: Array, blends: bool) -> Array:
-    """In a dtype that Numba computes with. What is only copied is seen as whole pixels' worth of words.
-
-    Numba would compile a kernel again for an array that is read-only, so that is what all are.
-    """
-    if blends:
-        kind, size = values.dtype.kind, values.dtype.itemsize
-        values = np.ascontiguousarray(
-            values, f"f{min(max(size, 4), 8)}" if kind == "f" else f"{kind}{size}"
-        ).view()
-    else:
-        pixel = values.shape[-1] * values.dtype.itemsize
-        values = np.ascontiguousarray(values).view(f"u{min(pixel & -pixel, 8)}")
-    values = np.require(values, requirements="A")
-    values.flags.writeable = False
-    return values
-
-
-def _restored(out: Array, dtype: np.dtype[Any], blends: bool) -> Array:
-    return out.astype(dtype, copy=False) if blends else out.view(dtype)
-
-
 def moved(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
-    """A list if the sizes may differ."""
+    """Apply moves to a batch. The result is a list if the images' sizes may then differ."""
     if all(map(is_uniform, moves)):
         for move in moves:
-            images = _moved(images, move)
+            images = _apply_move(images, move)
         return images
     results = []
     for row in range(len(images)):
         with renumber_errors([row]):
-            results.append(moved(images[row : row + 1], [move.of_sample(row) for move in moves])[0])
+            results.append(moved(images[row : row + 1], [move.take_one(row) for move in moves])[0])
     return np.stack(results) if np.ndim(moves[-1].height) == np.ndim(moves[-1].width) == 0 else results
 
 
-def _moved(images: Array, move: Move) -> Array:
+def _apply_move(images: Array, move: Move) -> Array:
     count, height, width, channels = images.shape
     size = int(move.height), int(move.width)
     match move:
@@ -167,38 +57,171 @@ def _moved(images: Array, move: Move) -> Array:
             windows = np.lib.stride_tricks.sliding_window_view(images, size, axis=(1, 2))
             return np.asarray(windows[np.arange(count), move.top, move.left]).transpose(0, 2, 3, 1)
         case FlipMove():
-            return flipped(images, move.chosen, move.vertical)
+            return _flip(images, move.chosen, move.vertical)
         case TransposeMove():
-            return transposed(images, move.chosen)
+            return _transpose(images, move.chosen)
         case ResizeMove() if move.filter != "nearest" and images.dtype == np.uint8 and channels in (1, 3):
-            return np.stack([_by_pillow(image, *size, move.filter) for image in images])
+            return np.stack([_resize_with_pillow(image, *size, move.filter) for image in images])
         case ResizeMove():
-            return resized(images, size, move.filter)
+            return _resize(images, size, move.filter)
         case WarpMove():
-            return _warped(images, size, move)
+            return _warp(images, size, move)
         case DisplaceMove():
-            return _displaced(images, move)
+            return _displace(images, move)
     assert_never(move)
 
 
+def require_blendable(spec: Spec, remedy: str) -> None:
+    """Raise `DataError` for bool and 64-bit integers, which are masks and class numbers, and do not fit a float64."""
+    if spec.dtype.kind == "b" or (spec.dtype.kind in "iu" and spec.dtype.itemsize == 8):
+        raise DataError(f"it blends floats and integers of up to 32 bits, not {spec}. {remedy}")
+
+
+def blurred(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
+    """Blur each image with a Gaussian of its own sigma. `radii` are across, then down."""
+    source = _to_kernel_dtype(images, blends=True)
+    require(len(sigmas) == len(source))
+    out = np.empty(source.shape, source.dtype)
+    across, down = (np.empty(radius + 1, np.promote_types(source.dtype, np.float32)) for radius in radii)
+    kernels.generic.blur(out, source, sigmas.copy(), across, down)
+    return _restore_dtype(out, images.dtype, blends=True)
+
+
+def displacements(move: DisplaceMove) -> Array:
+    """Return how far right and down each pixel's source lies, as (samples, 2, height, width), as in torchvision."""
+    count, height, width = len(move.seeds), int(move.height), int(move.width)
+    fields = np.empty((count, 2, height // move.scale, width // move.scale), np.float32)
+    radius_across, radius_down = (int(8 * sigma + 1) // 2 for sigma in move.sigma)
+    kernels.generic.smooth_noise(fields, move.seeds, move.sigma, (radius_across, radius_down))
+    fields *= np.array(move.alpha, np.float32)[:, None, None] * (move.scale / 2)
+    if move.scale > 1:
+        fields = _resize(fields.reshape(-1, *fields.shape[2:], 1), (height, width), "bilinear")
+    return fields.reshape(count, 2, height, width)
+
+
 def write_warp(edits: Array, move: WarpMove) -> None:
-    """Fill in a blank edit for each sample."""
+    """Write a warp into a blank edit for each sample."""
     edits["kind"], edits["filter"] = move.chosen * Kind.WARP, FILTERS.index(move.filter)
     edits["fill"], edits["matrix"][:, : move.matrices.shape[1]] = fill_of(move.fill), move.matrices
 
 
-def _by_pillow(image: Array, height: int, width: int, filter: Filter) -> Array:
-    """So that a first look at a photo waits for no compiler."""
-    from PIL import Image
+def _resize(images: Array, size: tuple[int, int], filter: Filter) -> Array:
+    count, height, width, channels = images.shape
+    if filter == "nearest":
+        return _gather_pixels(
+            images,
+            np.ones(count, bool),
+            _nearest_indices(height, size[0]) * width,
+            _nearest_indices(width, size[1]),
+        )
+    source = _to_kernel_dtype(images, blends=True)
+    out, resized_across = (
+        np.empty((count, *size, channels), source.dtype),
+        np.empty((height, size[1], channels), source.dtype),
+    )
+    radius = kernels.resize.FILTERS.index(filter)
+    kernels.generic.resize(out, source, resized_across, radius, images.dtype == np.uint8)
+    return _restore_dtype(out, images.dtype, blends=True)
 
-    picture, number = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image), PILLOW_NUMBERS[filter]
-    # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.
-    return np.atleast_3d(
-        np.asarray(picture.resize((width, len(image)), number).resize((width, height), number))
+
+def _nearest_indices(old: int, new: int) -> Array:
+    """Return the source index of each output pixel, by repeated sums as in Pillow: a product rounds otherwise."""
+    steps = np.full(new, old / new)
+    steps[0] /= 2
+    return np.minimum(steps.cumsum().astype(np.int64), old - 1)
+
+
+def _flip(images: Array, chosen: Array, vertical: bool) -> Array:
+    rows, columns = np.arange(images.shape[1]) * images.shape[2], np.arange(images.shape[2])
+    return _gather_pixels(images, chosen, *((rows[::-1], columns) if vertical else (rows, columns[::-1])))
+
+
+def _transpose(images: Array, chosen: Array) -> Array:
+    """Transpose the chosen images, which are square unless all or none are chosen."""
+    return _gather_pixels(
+        images, chosen, np.arange(images.shape[2]), np.arange(images.shape[1]) * images.shape[2]
     )
 
 
-def _warped(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
+def _gather_pixels(images: Array, chosen: Array, rows: Array, columns: Array) -> Array:
+    """Rearrange the chosen images: output pixel (y, x) is input pixel `rows[y] + columns[x]`."""
+    (count, height, width, channels), size = images.shape, (len(rows), len(columns))
+    if not chosen.any():
+        return images
+    if channels > 1 and (planes := images.transpose(0, 3, 1, 2)).flags.c_contiguous:
+        out = _gather_pixels(planes.reshape(-1, height, width, 1), chosen.repeat(channels), rows, columns)
+        return out.reshape(count, channels, *size).transpose(0, 2, 3, 1)
+    require(len(chosen) == count and (size == (height, width) or chosen.all()))
+    source = _to_kernel_dtype(images, blends=False)
+    out, words = np.empty((count, *size, source.shape[3]), source.dtype), source.shape[3]
+    offsets = rows * words, (columns[:, None] * words + np.arange(words)).ravel()
+    kernels.generic.gather(
+        out.reshape(count, -1),
+        source.reshape(count, -1),
+        chosen,
+        *(offset.view(np.uint64) for offset in offsets),
+    )
+    return _restore_dtype(out, images.dtype, blends=False)
+
+
+def _warp_any_dtype(images: Array, size: tuple[int, int], edits: Array, fill: Array) -> Array:
+    """Warp each image by its edit. All edits have one filter, and `fill` is one pixel."""
+    blends = bool(edits[0]["filter"] != NEAREST)
+    source, fill = _to_kernel_dtype(images, blends), _to_kernel_dtype(fill, blends)
+    require(len(edits) == len(source) and fill.shape == source.shape[3:])
+    out = np.empty((len(source), *size, len(fill)), source.dtype)
+    kernels.generic.warp(out, source, fill, edits)
+    if (left_alone := edits["kind"] != Kind.WARP).any():
+        out[left_alone] = source[left_alone]
+    return _restore_dtype(out, images.dtype, blends)
+
+
+def _displace_by_fields(images: Array, fields: Array, filter: Filter, fill: Array) -> Array:
+    blends = filter != "nearest"
+    source, fill = _to_kernel_dtype(images, blends), _to_kernel_dtype(fill, blends)
+    require(fields.shape == (len(source), 2, *source.shape[1:3]) and fill.shape == source.shape[3:])
+    out = np.empty(source.shape, source.dtype)
+    kernels.generic.displace(out, source, fill, fields, FILTERS.index(filter))
+    return _restore_dtype(out, images.dtype, blends)
+
+
+def _to_kernel_dtype(values: Array, blends: bool) -> Array:
+    """Return a read-only array in a dtype that Numba computes with. Pixels that are only copied become words.
+
+    All are made read-only, since Numba would otherwise compile each kernel for both kinds.
+    """
+    if blends:
+        kind, size = values.dtype.kind, values.dtype.itemsize
+        values = np.ascontiguousarray(
+            values, f"f{min(max(size, 4), 8)}" if kind == "f" else f"{kind}{size}"
+        ).view()
+    else:
+        pixel = values.shape[-1] * values.dtype.itemsize
+        values = np.ascontiguousarray(values).view(f"u{min(pixel & -pixel, 8)}")
+    values = np.require(values, requirements="A")
+    values.flags.writeable = False
+    return values
+
+
+def _restore_dtype(out: Array, dtype: np.dtype[Any], blends: bool) -> Array:
+    return out.astype(dtype, copy=False) if blends else out.view(dtype)
+
+
+def _resize_with_pillow(image: Array, height: int, width: int, filter: Filter) -> Array:
+    """Resize one uint8 image with Pillow, the reference for the fused resize."""
+    from PIL import Image
+
+    pil_image, resample = (
+        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image),
+        PILLOW_NUMBERS[filter],
+    )
+    # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.
+    return np.atleast_3d(
+        np.asarray(pil_image.resize((width, len(image)), resample).resize((width, height), resample))
+    )
+
+
+def _warp(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
     count, channels = len(images), images.shape[3]
     if images.dtype == np.uint8 and channels in (1, 3):
         edits, out = np.zeros((1, count), EDIT), np.empty((count, *size, channels), np.uint8)
@@ -208,28 +231,16 @@ def _warped(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
     edits, fill = np.zeros((channels, 1, count), EDIT), np.full(channels, move.fill, images.dtype)
     write_warp(edits[0, 0], replace(move, fill=0))
     if images.dtype != np.uint8 or move.filter == "nearest":
-        return warped(images, size, edits[0, 0], fill)
+        return _warp_any_dtype(images, size, edits[0, 0], fill)
     edits[1:] = edits[0]  # uint8 rounds as Pillow does, however many channels it has
     edits["fill"] = fill[:, None, None, None]
     return edited_planes(images, size, list(edits))
 
 
-def _displaced(images: Array, move: DisplaceMove) -> Array:
+def _displace(images: Array, move: DisplaceMove) -> Array:
     out, fill = np.empty(images.shape, images.dtype), np.full(images.shape[3], move.fill, images.dtype)
     step = max(_MAX_DISPLACED // (images.shape[1] * images.shape[2]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(images), step)):
-        fields = displacements(replace(move, seeds=move.seeds[rows]))
-        out[rows] = displaced(images[rows], fields, move.filter, fill)
+        fields = displacements(move.take(rows))
+        out[rows] = _displace_by_fields(images[rows], fields, move.filter, fill)
     return out
-
-
-def displacements(move: DisplaceMove) -> Array:
-    """How far right and down each pixel's source lies, as (samples, 2, height, width). They are torchvision's."""
-    count, height, width = len(move.seeds), int(move.height), int(move.width)
-    fields = np.empty((count, 2, height // move.scale, width // move.scale), np.float32)
-    first, second = (int(8 * sigma + 1) // 2 for sigma in move.sigma)
-    kernels.generic.smooth_noise(fields, move.seeds, move.sigma, (first, second))
-    fields *= np.array(move.alpha, np.float32)[:, None, None] * (move.scale / 2)
-    if move.scale > 1:
-        fields = resized(fields.reshape(-1, *fields.shape[2:], 1), (height, width), "bilinear")
-    return fields.reshape(count, 2, height, width)

@@ -1,4 +1,4 @@
-"""Random containers at work: split the batch by branch, run each part as a batch, and join the parts."""
+"""Running random containers: split the batch by branch, run each part as a batch, and join the parts."""
 
 import functools
 from abc import abstractmethod
@@ -16,7 +16,7 @@ from feedline.ops.step import Example, Operation, Specs, Stage, Step, infer_chai
 
 
 class Router(Operation):
-    """Sends each sample through branches of its own choosing."""
+    """A container that sends each sample through branches that are drawn for it."""
 
     _in_any_order: ClassVar[bool] = False
 
@@ -26,7 +26,7 @@ class Router(Operation):
 
     @abstractmethod
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
-        """For each round, the branch that every sample takes."""
+        """Return, for each round, the branch that every sample takes."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,12 @@ class Branching(Step):
 
     @property
     def chains(self) -> Sequence[Sequence[Stage]]:
+        """The stages of each branch: as planned, or else its steps."""
         return self.planned or self.branches
 
     @property
     def results(self) -> list[Specs]:
-        return [*(each for chain in self.chains for stage in chain for each in stage.results), self.outputs]
+        return [*(specs for chain in self.chains for stage in chain for specs in stage.results), self.outputs]
 
     def within(self) -> Iterator[Step]:
         yield self
@@ -66,6 +67,7 @@ class Branching(Step):
         return replace(super().loosened(), branches=branches)
 
     def rewritten(self, rewrite: Callable[[Sequence[Step]], Sequence[Stage]]) -> Self:
+        """Return this step with each branch planned by `rewrite`."""
         return replace(self, planned=tuple(map(rewrite, self.branches)))
 
     def explain(self) -> list[str]:
@@ -78,6 +80,8 @@ class Branching(Step):
 
 @dataclass(frozen=True)
 class RoutedStep(Branching):
+    """A `Router` at its place in a pipeline. With `whole_batch`, all samples take the first one's branch."""
+
     op: Router
     whole_batch: bool = field(kw_only=True)
 
@@ -89,9 +93,11 @@ class RoutedStep(Branching):
     def repeats(self) -> bool:
         return self.op._in_any_order
 
-    def gives_user_objects(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_user_objects: bool) -> bool:
         return all(
-            functools.reduce(lambda foreign, step: step.gives_user_objects(foreign), branch, given_foreign)
+            functools.reduce(
+                lambda has_objects, step: step.gives_user_objects(has_objects), branch, given_user_objects
+            )
             for branch in self.branches
         )
 
@@ -99,16 +105,19 @@ class RoutedStep(Branching):
         if self.repeats:
             return self._infer_any_order(inputs, example)
         branches = tuple(tuple(infer_chain(branch, inputs, example)) for branch in self.branches)
-        outputs = functools.reduce(self._either, (each[-1].outputs if each else inputs for each in branches))
+        outputs = functools.reduce(
+            self._cover_specs,
+            (branch_steps[-1].outputs if branch_steps else inputs for branch_steps in branches),
+        )
         return replace(self, branches=branches, inputs=inputs, outputs=outputs)
 
     def _infer_any_order(self, inputs: Specs, example: Example) -> Self:
-        """Two orders stand for all. Unless every step keeps the shape, none may count on a length."""
+        """Infer specs from two orders, which stand for all. Unless every step keeps the shape, lengths stay open."""
         forward, backward = (
             infer_chain([step for branch in order for step in branch], inputs, example)
             for order in (self.branches, self.branches[::-1])
         )
-        outputs = self._either(forward[-1].outputs, backward[-1].outputs)
+        outputs = self._cover_specs(forward[-1].outputs, backward[-1].outputs)
         if len(self.branches) > 1 and any(step.outputs != inputs for step in forward + backward):
             forward = [step.loosened() for step in forward]
             outputs = forward[-1].outputs
@@ -116,28 +125,31 @@ class RoutedStep(Branching):
         branches = tuple(tuple(next(steps) for _ in branch) for branch in self.branches)
         return replace(self, branches=branches, inputs=inputs, outputs=outputs)
 
-    def _either(self, first: Specs, second: Specs) -> Specs:
+    def _cover_specs(self, first: Specs, second: Specs) -> Specs:
+        """Return specs that cover the outputs of two branches, or raise if those cannot share a batch."""
         covering = tuple(spec for pair in zip(first, second, strict=False) if (spec := either(*pair)))
         if len(covering) < max(len(first), len(second)):
-            one, other = (" and ".join(map(str, specs)) for specs in (first, second))
+            first_text, second_text = (" and ".join(map(str, specs)) for specs in (first, second))
             raise DataError(
-                f"{self.id.title}: some samples would become {one} and others {other}, which cannot share "
+                f"{self.id.title}: some samples would become {first_text} and others {second_text}, which cannot share "
                 "a batch. Move the step that changes the dtype or layout out of the container"
             )
         return covering
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        stays_foreign = self.gives_user_objects(all(column.user_objects for column in columns))
+        keeps_user_objects = self.gives_user_objects(all(column.user_objects for column in columns))
         rounds = self.op._route(context.draws(self.id.key), context.epoch)
         if self.whole_batch:
             rounds = [np.full_like(choices, choices[0]) for choices in rounds]
-        for some_rounds in [[each] for each in rounds] if self._joins_between_rounds else [rounds]:
-            columns = self._run_rounds(some_rounds, columns, context)
+        for joined_rounds in (
+            [[one_round] for one_round in rounds] if self._can_join_between_rounds else [rounds]
+        ):
+            columns = self._run_rounds(joined_rounds, columns, context)
         with context.error_context(self.id.title):
-            return columns if stays_foreign else [column.to_numpy() for column in columns]
+            return columns if keeps_user_objects else [column.to_numpy() for column in columns]
 
     @functools.cached_property
-    def _joins_between_rounds(self) -> bool:
+    def _can_join_between_rounds(self) -> bool:
         """Whether samples that have had different steps can share a batch, which keeps batches large."""
         return bool(self.inputs) and not any(
             step.gives_user_objects(True) or step.loosened().inputs != step.loosened().outputs
@@ -152,10 +164,12 @@ class RoutedStep(Branching):
         pieces = []
         for number, chain in enumerate(self.chains):
             if len(rows := np.flatnonzero(choices == number)):
-                chosen = context.take(rows)
-                outputs = run_chain(chain, [column.take(rows) for column in columns], chosen)
+                branch_context = context.take(rows)
+                outputs = run_chain(chain, [column.take(rows) for column in columns], branch_context)
                 if later:
-                    outputs = self._run_rounds([each[rows] for each in later], outputs, chosen)
+                    outputs = self._run_rounds(
+                        [round_choices[rows] for round_choices in later], outputs, branch_context
+                    )
                 pieces.append([(rows, output) for output in outputs])
         with context.error_context(self.id.title):
             return [merge(parts, context.buffers) for parts in zip(*pieces, strict=True)]

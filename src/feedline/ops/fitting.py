@@ -1,6 +1,5 @@
 """Reading a stored target, and checking that it fits its image."""
 
-import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,8 +21,8 @@ from feedline.io.raw import stored_masks
 from feedline.ops import following
 from feedline.ops.apply_moves import moved
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.following import WITH_SIZE, with_sizes
 from feedline.ops.image import as_hwc
+from feedline.ops.move_targets import SIZED_MATRIX, with_sizes
 from feedline.ops.moves import ResizeMove
 from feedline.ops.step import Example, Specs, Step
 from feedline.ops.targets import Aligned, Mask, Matrix, Objects, Target
@@ -32,198 +31,32 @@ _BINARY = (0, 0), (255, 1)
 
 _HARMLESS_SHARE, _HARMLESS_PIXELS = 0.05, 2
 _MAX_SHARE = 2
-_MIN_BOXES_JUDGED = 4
+_MIN_BOXES_TO_REFUSE = 4
 
 PATHS = Spec(str)
 
 
 @dataclass(frozen=True)
-class MaskReader:
-    mask: Mask
-    dtype: np.dtype[np.generic] | None = None
-    """Of the classes. While it is being learned, each mask keeps its own."""
-
-    def read(self, column: Column, spec: Spec, buffers: Buffers) -> list[Array]:
-        """`spec` is that of the stored column: files' contents, or arrays."""
-        masks = []
-        for row, (pixels, lossy) in enumerate(self._stored(column, spec, buffers)):
-            try:
-                masks.append(self._narrowed(self._classes(pixels, lossy)))
-            except DataError as error:
-                raise RowError(row, str(error)) from None
-        return masks
-
-    def _stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
-        """Each as HWC, and whether its values are only close to what was saved."""
-        if spec != ENCODED:
-            values = column.load(buffers).values
-            assert isinstance(values, list | np.ndarray)
-            yield from ((as_hwc(pixels[None], spec)[0], False) for pixels in values)
-            return
-        for rows, spans in column.spans(buffers):
-            with renumber_errors(rows):
-                yield from stored_masks(
-                    spans, buffers, colours=self._by_colour or self.mask.values == "binary"
-                )
-
-    def _classes(self, pixels: Array, lossy: bool) -> Array:
-        is_binary = self.mask.values == "binary"
-        if lossy and not is_binary:
-            raise DataError(
-                'the mask is a JPEG, which blurs classes. If it is black and white pass values="binary", '
-                "and otherwise save it as PNG"
-            )
-        if pixels.shape[2] in (2, 4):
-            if not self._by_colour and (pixels[..., -1] != pixels[0, 0, -1]).any():
-                raise DataError("the mask is partly transparent, which says no class. Save it without alpha")
-            pixels = pixels[..., :-1]
-        if pixels.shape[2] not in (1, 3):
-            raise DataError(
-                f"the mask has {pixels.shape[2]} channels. For one for each class, see fl.targets.Aligned"
-            )
-        if lossy:
-            return np.asarray(pixels[..., pixels.shape[2] // 2] > 127).view(np.uint8)
-        if pixels.dtype == bool:
-            pixels = pixels.view(np.uint8) * np.uint8(255 if is_binary else 1)
-        if self._by_colour:
-            if pixels.dtype != np.uint8:
-                raise DataError(
-                    f"values lists colours, but the mask is {pixels.dtype}. List its stored values"
-                )
-            return self._looked_up(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
-        if pixels.shape[2] == 3 and (coloured := (pixels[..., 1:] != pixels[..., :1]).any(axis=2)).any():
-            raise DataError(
-                f"the mask has colours, such as {tuple(pixels[coloured][0].tolist())}. "
-                "Give the class of each, as in values={(0, 0, 0): 0, (128, 0, 0): 1}"
-            )
-        return self._looked_up(pixels[..., :1]) if self.mask.values else pixels[..., 0]
-
-    def _looked_up(self, pixels: Array) -> Array:
-        keys, classes = self._table
-        flat = np.array(pixels, order="C").reshape(-1, pixels.shape[2])
-        out = np.empty(len(flat), classes.dtype)
-        if (place := kernels.masks.look_up(out, flat, keys, classes)) >= 0:
-            value = tuple(flat[place].tolist()) if self._by_colour else flat[place, 0]
-            lacking = (
-                'is neither 0 nor 255, as "binary" says' if self.mask.values == "binary" else "values lacks"
-            )
-            row, column = divmod(place, pixels.shape[1])
-            raise DataError(
-                f"the mask has {value} in row {row} and column {column}, which {lacking}. "
-                "Give it a class in values, or mend the mask"
-            )
-        return out.reshape(pixels.shape[:2])
-
-    def _narrowed(self, classes: Array) -> Array:
-        narrowed = classes.astype(self.dtype or classes.dtype, order="C", copy=False)
-        if narrowed.itemsize < classes.itemsize and (narrowed != classes).any():
-            raise DataError(
-                f"the mask holds {classes.max()}, but the first ones were {self.dtype}. "
-                "Save them all with 16 bits, or give the classes with values"
-            )
-        return narrowed
-
-    @property
-    def _by_colour(self) -> bool:
-        return isinstance(self.mask.values, tuple) and isinstance(self.mask.values[0][0], tuple)
-
-    @functools.cached_property
-    def _table(self) -> tuple[Array, Array]:
-        keys, classes = map(
-            np.array, zip(*(_BINARY if self.mask.values == "binary" else self.mask.values), strict=True)
-        )
-        return keys @ [1 << 16, 1 << 8, 1] if self._by_colour else keys, classes.astype(
-            np.min_scalar_type(classes.max())
-        )
-
-
-class Misplaced(NamedTuple):
-    """A bool for each box. One of them at most is true."""
-
-    impossible: Array
-    """Not finite, or of a negative size. That is an error."""
-    empty: Array
-    """Of no area, which is left out."""
-    outside: Array
-    """Wholly outside, which is left out."""
-    overshooting: Array
-    """Further out than rounding or a shaky hand explains. It is clipped, as harmless overshoot is."""
-
-
-def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
-    """`sides` are the width and height of each box's image, or 0 if unknown. `pixel` is 0 for normalised boxes."""
-    first, last = corners[:, :2], corners[:, 2:]
-    impossible: Any = ~np.isfinite(corners).all(axis=1) | (last < first).any(axis=1)
-    empty = (last == first).any(axis=1) & ~impossible
-    judged = (sides > 0).all(axis=1) & ~(impossible | empty)
-    outside = ((last <= 0) | (first >= sides)).any(axis=1) & judged
-    slack = np.maximum(_HARMLESS_SHARE * sides, _HARMLESS_PIXELS * pixel)
-    overshooting = ((first < -slack) | (last > sides + slack)).any(axis=1) & judged & ~outside
-    return Misplaced(impossible, empty, outside, overshooting)
-
-
-def judge(objects: Annotations, sizes: Array, target: Objects, *, is_stored: bool) -> None:
-    """Refuse a user's box that cannot be right. Those that overshoot are clipped, and empty ones are left out."""
-    corners, rows = as_corners(objects.boxes, target.box_format), objects.owners
-    sides = np.ones((1, 2)) if target.normalized else sizes[rows, ::-1]
-    found = misplaced(corners, sides, pixel=not target.normalized)
-    read_as = f"box_format={target.box_format!r} and normalized={target.normalized}"
-    advice = f"Check that {read_as} are right" if is_stored else f"The function must give {read_as}"
-    in_pixels = target.normalized & (corners > _MAX_SHARE).any(axis=1)
-    for number in np.flatnonzero(found.impossible | in_pixels)[:1].tolist():
-        problem = (
-            "its size is negative or no number"
-            if found.impossible[number]
-            else "they are no shares of the image"
-        )
-        raise RowError(
-            rows[number],
-            f"object {objects.numbers[number]} has the corners {corners[number].tolist()}, so {problem}. {advice}",
-        )
-
-
-def count_misplaced(objects: Annotations, sizes: Array, target: Objects) -> Array:
-    """How many boxes there are, how many reach far outside their image, and how many lie within its first pixel."""
-    corners = as_corners(objects.boxes, target.box_format)
-    sides = np.ones((1, 2)) if target.normalized else sizes[objects.owners, ::-1]
-    found = misplaced(corners, sides, pixel=not target.normalized)
-    in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & (not target.normalized)
-    return np.array([len(corners), (found.overshooting | found.outside).sum(), in_shares.sum()])
-
-
-def refuse_other_units(counts: Array, name: str, target: Objects) -> None:
-    """Given the sums of `count_misplaced` over some rows."""
-    boxes, far_out, in_first_pixel = counts.tolist()
-    if 2 * in_first_pixel > boxes:
-        raise DataError(
-            f"Most boxes in {name!r} lie within their image's first pixel. If they are shares of its size, pass "
-            "normalized=True"
-        )
-    if 2 * far_out > boxes >= _MIN_BOXES_JUDGED:
-        raise DataError(
-            f"Most boxes in {name!r} reach far outside their image. Check that box_format={target.box_format!r} and "
-            f"normalized={target.normalized} are right. If they are, clip the boxes first"
-        )
-
-
-@dataclass(frozen=True)
 class FittingStep(Step):
-    """From the image and a target as it is stored, to the target. A new `Matrix` takes the image alone."""
+    """Reads a stored target, and checks its size against the image's, which for a file its header tells.
+
+    Its inputs are the image and the stored target. A new `Matrix` takes the image alone.
+    """
 
     op: Target
     decode: Decode | None
-    """What makes the image's pixels, if the input is its file."""
+    """How the image is decoded, if the input is its file."""
     own_decode: Decode | None = None
-    """The same for an aligned image."""
+    """How an aligned image is decoded, if it is a file."""
     classes: str | None = None
     """The dtype of a mask that is still to be read."""
     scale: int = 1
     chief_input = -1
 
     is_settled: bool = False
-    """The user has said whether EXIF applies."""
+    """Whether the user or the format has said if EXIF applies."""
     judges: Literal["stored", "made"] | None = None
-    """The boxes are the user's own, or a function's, and no source has looked them over."""
+    """Set if the boxes are to be validated, because they are stored in the user's data or made by a function."""
 
     @property
     def is_first(self) -> bool:
@@ -249,68 +82,74 @@ class FittingStep(Step):
             else [None, None]
         )
         if isinstance(self.op, Matrix):
-            made = WITH_SIZE
+            output = SIZED_MATRIX
         elif isinstance(self.op, Objects):
-            made = stored
+            output = stored
         elif self.classes:
-            made = Spec(self.classes, size)
+            output = Spec(self.classes, size)
         else:
-            made = ENCODED if self.own_decode else resized(stored, *size)
-        return replace(self, inputs=inputs, outputs=(made,))
+            output = ENCODED if self.own_decode else resized(stored, *size)
+        return replace(self, inputs=inputs, outputs=(output,))
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         image, column = columns[0], files_of(columns[-1], self.inputs[-1])
-        turned: dict[int, int] = {}
+        orientations: dict[int, int] = {}
         with context.error_context(self.id.title):
-            sizes = decoded = sizes_of(image, self.decode, context.buffers, turned)
+            sizes = decoded_sizes = sizes_of(image, self.decode, context.buffers, orientations)
             if self.decode and self.decode.reduce:
-                sizes = sizes_of(image, dataclasses.replace(self.decode, reduce=False), context.buffers)
+                sizes = sizes_of(image, replace(self.decode, reduce=False), context.buffers)
         if isinstance(self.op, Matrix):
             matrices = np.asarray(column.load(context.buffers).values) if len(columns) > 1 else np.eye(3)
-            reduction = np.eye(3) * np.c_[np.rint(sizes / decoded)[:, ::-1], np.ones(len(sizes))][:, None]
-            return [Column(with_sizes(matrices @ reduction, *decoded.T), owned=True)]
+            factors = np.c_[np.rint(sizes / decoded_sizes)[:, ::-1], np.ones(len(sizes))]
+            return [
+                Column(with_sizes(matrices @ (np.eye(3) * factors[:, None]), *decoded_sizes.T), owned=True)
+            ]
         with context.reading(column.paths).error_context(self.id.title):
             if isinstance(self.op, Mask) and self.classes:
-                stored = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
+                spec = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
                 column = Column(
-                    MaskReader(self.op, np.dtype(self.classes)).read(column, stored, context.buffers)
+                    MaskReader(self.op, np.dtype(self.classes)).read(column, spec, context.buffers)
                 )
-            own_turned: dict[int, int] = {}
-            own = sizes_of(column, self.own_decode, context.buffers, own_turned)
-            if self.is_settled and isinstance(self.op, Objects):  # some tools state the size as it is stored
-                sideways = [
-                    row for row, turn in turned.items() if turn > 4 and (own[row] == sizes[row, ::-1]).all()
-                ]
-                own = own.copy()
-                own[sideways] = sizes[sideways]
-            for row in np.flatnonzero((own != sizes * self.scale).any(axis=1) & own.all(axis=1)).tolist():
-                raise RowError(row, self._misfit(image.take(np.array([row])), sizes[row], own[row]))
-            if not self.is_settled:
-                for row in sorted(turned | own_turned):
-                    own_turn = own_turned.get(row) or self._mask_turn(columns[-1], row, context.buffers)
-                    self._check_turns(row, turned.get(row, 1), own_turn, own[row])
+            target_orientations: dict[int, int] = {}
+            target_sizes = sizes_of(column, self.own_decode, context.buffers, target_orientations)
+            self._check_sizes(image, sizes, target_sizes, orientations)
+            for row in () if self.is_settled else sorted(orientations | target_orientations):
+                orientation = target_orientations.get(row)
+                orientation = orientation or self._read_mask_orientation(columns[-1], row, context.buffers)
+                self._check_orientations(row, orientations.get(row, 1), orientation, target_sizes[row])
         if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
             if self.judges:
                 with context.error_context(self.id.title):
-                    judge(column.values, sizes, self.op, is_stored=self.judges == "stored")
-            return [Column(following.fitted(column.values, self.op, sizes, decoded))]
-        if decoded is not sizes:
+                    _validate_boxes(column.values, sizes, self.op, is_stored=self.judges == "stored")
+            return [Column(following.fitted(column.values, self.op, sizes, decoded_sizes))]
+        if decoded_sizes is not sizes:
             assert isinstance(column.values, list)
-            column = Column([_shrunk(*pair) for pair in zip(column.values, decoded.tolist(), strict=True)])
+            column = Column([*map(_shrink_mask, column.values, decoded_sizes.tolist())])
         return [column]
 
-    def _mask_turn(self, stored: Column, row: int, buffers: Buffers) -> int:
-        """The EXIF orientation of a mask's own file."""
+    def _check_sizes(
+        self, image: Column, sizes: Array, target_sizes: Array, orientations: dict[int, int]
+    ) -> None:
+        differs = (target_sizes != sizes * self.scale).any(axis=1) & target_sizes.all(axis=1)
+        for row in np.flatnonzero(differs).tolist():
+            # Some labelling tools state the size as it is stored, before EXIF turns the image.
+            is_sideways = orientations.get(row, 1) > 4 and (target_sizes[row] == sizes[row, ::-1]).all()
+            if not (is_sideways and self.is_settled and isinstance(self.op, Objects)):
+                problem = self._describe_mismatch(image.take(np.array([row])), sizes[row], target_sizes[row])
+                raise RowError(row, problem)
+
+    def _read_mask_orientation(self, stored: Column, row: int, buffers: Buffers) -> int:
+        """Return the EXIF orientation of a mask's own file."""
         if not self.classes or self.inputs[1] not in (ENCODED, PATHS):
             return 1
-        turned: dict[int, int] = {}
-        sizes_of(files_of(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, turned)
-        return turned.get(0, 1)
+        orientations: dict[int, int] = {}
+        sizes_of(files_of(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, orientations)
+        return orientations.get(0, 1)
 
-    def _check_turns(self, row: int, image_turn: int, own_turn: int, own_size: Array) -> None:
-        """A target may have been made before or after EXIF turned its image. Only a change of size tells which."""
-        size_tells = (image_turn > 4) != (own_turn > 4) and own_size[0] != own_size[1]
-        if image_turn != own_turn and not size_tells:
+    def _check_orientations(self, row: int, image_turn: int, target_turn: int, target_size: Array) -> None:
+        """Raise if it is unknown whether the target was made before EXIF turned its image. Only the sizes can tell."""
+        size_tells = (image_turn > 4) != (target_turn > 4) and target_size[0] != target_size[1]
+        if image_turn != target_turn and not size_tells:
             raise RowError(
                 row,
                 f"EXIF data turns the image (orientation {image_turn}) apart from its {self._kind}, which may have "
@@ -322,16 +161,16 @@ class FittingStep(Step):
     def _kind(self) -> str:
         return {Mask: "mask", Objects: "annotation"}.get(type(self.op), "aligned image")
 
-    def _misfit(self, image: Column, size: Array, own: Array) -> str:
+    def _describe_mismatch(self, image: Column, size: Array, target_size: Array) -> str:
         kind = self._kind
         verb = "says" if isinstance(self.op, Objects) else "is"
-        problem = f"the image is {size[0]}x{size[1]}, but its {kind} {verb} {own[0]}x{own[1]}"
+        problem = f"the image is {size[0]}x{size[1]}, but its {kind} {verb} {target_size[0]}x{target_size[1]}"
         if self.decode:
-            other = dataclasses.replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
-            if (sizes_of(image, other, Buffers())[0] * self.scale == own).all():
+            opposite = replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
+            if (sizes_of(image, opposite, Buffers())[0] * self.scale == target_size).all():
                 return (
                     f"{problem}, because the image's EXIF data turns it on its side. "
-                    f"If the {kind} was made for that, begin with T.Decode(apply_exif={other.apply_exif})"
+                    f"If the {kind} was made for that, begin with T.Decode(apply_exif={opposite.apply_exif})"
                     + ". If only its stated size is that of the stored pixels, pass apply_exif=True"
                     * (isinstance(self.op, Objects) and self.decode.apply_exif)
                 )
@@ -340,7 +179,7 @@ class FittingStep(Step):
 
 
 def files_of(column: Column, spec: Spec) -> Column:
-    """A column of paths as one of files."""
+    """Return a column of paths as a column of files. Any other column is returned as it is."""
     if spec != PATHS or not isinstance(column.values, list):
         return column
     for row, text in enumerate(column.values):
@@ -352,28 +191,210 @@ def files_of(column: Column, spec: Spec) -> Column:
 
 
 def sizes_of(
-    column: Column, decode: Decode | None, buffers: Buffers, turned: dict[int, int] | None = None
+    column: Column, decode: Decode | None, buffers: Buffers, orientations: dict[int, int] | None = None
 ) -> Array:
-    """The height and width of each image, of pixels or as `decode` would give it. See `BatchDecoder.turned`."""
+    """Return the height and width of each image: of its pixels, or as `decode` would give it.
+
+    EXIF orientations other than 1 are added to `orientations`, by row.
+    """
     if not decode:
         return image_sizes(column)
     sizes = np.empty((len(column), 2), np.int64)
-    for rows, spans in column.spans(buffers):
+    for rows, contents in column.spans(buffers):
         with renumber_errors(rows):
             if decode.mode == "raw":
-                sizes[rows.start : rows.stop] = _raw_sizes(spans, decode)
-                if turned is not None:
-                    turns = (raw.orientation_of(spans[row], decode._decoding) for row in range(len(spans)))
-                    turned.update((row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1)
+                sizes[rows.start : rows.stop] = _read_raw_sizes(contents, decode)
+                if orientations is not None:
+                    turns = (
+                        raw.orientation_of(contents[row], decode._decoding) for row in range(len(contents))
+                    )
+                    orientations.update(
+                        (row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1
+                    )
                 continue
-            pictures = BatchDecoder(spans, decode._decoding)
-        sizes[rows.start : rows.stop] = np.column_stack([pictures.heights, pictures.widths])
-        if turned is not None:
-            turned.update((rows[row], orientation) for row, orientation in pictures.turned().items())
+            decoder = BatchDecoder(contents, decode._decoding)
+        sizes[rows.start : rows.stop] = np.column_stack([decoder.heights, decoder.widths])
+        if orientations is not None:
+            orientations.update((rows[row], orientation) for row, orientation in decoder.turned().items())
     return sizes
 
 
-def _raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
+@dataclass(frozen=True)
+class MaskReader:
+    """Reads masks as people store them, and gives one class number for each pixel."""
+
+    mask: Mask
+    dtype: np.dtype[np.generic] | None = None
+    """The dtype of the classes. With None, each mask keeps its own."""
+
+    def read(self, column: Column, spec: Spec, buffers: Buffers) -> list[Array]:
+        """Return the classes of each mask. `spec` is that of the stored column: files' contents, or arrays."""
+        masks = []
+        for row, (pixels, lossy) in enumerate(self._read_stored(column, spec, buffers)):
+            try:
+                masks.append(self._narrow(self._to_classes(pixels, lossy)))
+            except DataError as error:
+                raise RowError(row, str(error)) from None
+        return masks
+
+    def _read_stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
+        """Yield each mask as HWC, and whether its values are only close to what was saved."""
+        if spec != ENCODED:
+            values = column.load(buffers).values
+            assert isinstance(values, list | np.ndarray)
+            yield from ((as_hwc(pixels[None], spec)[0], False) for pixels in values)
+            return
+        for rows, contents in column.spans(buffers):
+            with renumber_errors(rows):
+                yield from stored_masks(
+                    contents, buffers, colours=self._is_by_color or self.mask.values == "binary"
+                )
+
+    def _to_classes(self, pixels: Array, lossy: bool) -> Array:
+        is_binary = self.mask.values == "binary"
+        if lossy and not is_binary:
+            raise DataError(
+                'the mask is a JPEG, which blurs classes. If it is black and white pass values="binary", '
+                "and otherwise save it as PNG"
+            )
+        if pixels.shape[2] in (2, 4):
+            if not self._is_by_color and (pixels[..., -1] != pixels[0, 0, -1]).any():
+                raise DataError("the mask is partly transparent, which says no class. Save it without alpha")
+            pixels = pixels[..., :-1]
+        if pixels.shape[2] not in (1, 3):
+            raise DataError(
+                f"the mask has {pixels.shape[2]} channels. For one for each class, see fl.targets.Aligned"
+            )
+        if lossy:
+            return np.asarray(pixels[..., pixels.shape[2] // 2] > 127).view(np.uint8)
+        if pixels.dtype == bool:
+            pixels = pixels.view(np.uint8) * np.uint8(255 if is_binary else 1)
+        if self._is_by_color:
+            if pixels.dtype != np.uint8:
+                raise DataError(
+                    f"values lists colours, but the mask is {pixels.dtype}. List its stored values"
+                )
+            return self._look_up(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
+        if pixels.shape[2] == 3 and (coloured := (pixels[..., 1:] != pixels[..., :1]).any(axis=2)).any():
+            raise DataError(
+                f"the mask has colours, such as {tuple(pixels[coloured][0].tolist())}. "
+                "Give the class of each, as in values={(0, 0, 0): 0, (128, 0, 0): 1}"
+            )
+        return self._look_up(pixels[..., :1]) if self.mask.values else pixels[..., 0]
+
+    def _look_up(self, pixels: Array) -> Array:
+        keys, classes = self._table
+        flat = np.array(pixels, order="C").reshape(-1, pixels.shape[2])
+        out = np.empty(len(flat), classes.dtype)
+        if (unknown := kernels.masks.look_up(out, flat, keys, classes)) >= 0:
+            value = tuple(flat[unknown].tolist()) if self._is_by_color else flat[unknown, 0]
+            lacking = (
+                'is neither 0 nor 255, as "binary" says' if self.mask.values == "binary" else "values lacks"
+            )
+            row, column = divmod(unknown, pixels.shape[1])
+            raise DataError(
+                f"the mask has {value} in row {row} and column {column}, which {lacking}. "
+                "Give it a class in values, or mend the mask"
+            )
+        return out.reshape(pixels.shape[:2])
+
+    def _narrow(self, classes: Array) -> Array:
+        narrowed = classes.astype(self.dtype or classes.dtype, order="C", copy=False)
+        if narrowed.itemsize < classes.itemsize and (narrowed != classes).any():
+            raise DataError(
+                f"the mask holds {classes.max()}, but the first ones were {self.dtype}. "
+                "Save them all with 16 bits, or give the classes with values"
+            )
+        return narrowed
+
+    @property
+    def _is_by_color(self) -> bool:
+        return isinstance(self.mask.values, tuple) and isinstance(self.mask.values[0][0], tuple)
+
+    @functools.cached_property
+    def _table(self) -> tuple[Array, Array]:
+        keys, classes = map(
+            np.array, zip(*(_BINARY if self.mask.values == "binary" else self.mask.values), strict=True)
+        )
+        return keys @ [1 << 16, 1 << 8, 1] if self._is_by_color else keys, classes.astype(
+            np.min_scalar_type(classes.max())
+        )
+
+
+class Misplaced(NamedTuple):
+    """What is wrong with boxes. Each field has a bool for each box, and at most one is true for a box."""
+
+    impossible: Array
+    """Not finite, or of a negative size. That is an error."""
+    empty: Array
+    """Of no area, which is left out."""
+    outside: Array
+    """Wholly outside, which is left out."""
+    overshooting: Array
+    """Further out than rounding or a shaky hand explains. It is clipped, as harmless overshoot is."""
+
+
+def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
+    """Find the boxes that do not lie in their image as they should.
+
+    `sides` are the width and height of each box's image, or 0 if unknown. `pixel` is 0 for normalised boxes.
+    """
+    first, last = corners[:, :2], corners[:, 2:]
+    impossible: Any = ~np.isfinite(corners).all(axis=1) | (last < first).any(axis=1)
+    empty = (last == first).any(axis=1) & ~impossible
+    is_checked = (sides > 0).all(axis=1) & ~(impossible | empty)
+    outside = ((last <= 0) | (first >= sides)).any(axis=1) & is_checked
+    slack = np.maximum(_HARMLESS_SHARE * sides, _HARMLESS_PIXELS * pixel)
+    overshooting = ((first < -slack) | (last > sides + slack)).any(axis=1) & is_checked & ~outside
+    return Misplaced(impossible, empty, outside, overshooting)
+
+
+def _validate_boxes(objects: Annotations, sizes: Array, target: Objects, *, is_stored: bool) -> None:
+    """Raise for a user's box that cannot be right. Those that overshoot are clipped later, and empty ones left out."""
+    corners, rows = as_corners(objects.boxes, target.box_format), objects.owners
+    sides = np.ones((1, 2)) if target.normalized else sizes[rows, ::-1]
+    problems = misplaced(corners, sides, pixel=not target.normalized)
+    read_as = f"box_format={target.box_format!r} and normalized={target.normalized}"
+    advice = f"Check that {read_as} are right" if is_stored else f"The function must give {read_as}"
+    in_pixels = target.normalized & (corners > _MAX_SHARE).any(axis=1)
+    if (is_wrong := problems.impossible | in_pixels).any():
+        number = int(is_wrong.argmax())
+        problem = (
+            "its size is negative or no number"
+            if problems.impossible[number]
+            else "they are no shares of the image"
+        )
+        raise RowError(
+            rows[number],
+            f"object {objects.numbers[number]} has the corners {corners[number].tolist()}, so {problem}. {advice}",
+        )
+
+
+def count_misplaced(objects: Annotations, sizes: Array, target: Objects) -> Array:
+    """Count the boxes, those that reach far outside their image, and those that lie within its first pixel."""
+    corners = as_corners(objects.boxes, target.box_format)
+    sides = np.ones((1, 2)) if target.normalized else sizes[objects.owners, ::-1]
+    problems = misplaced(corners, sides, pixel=not target.normalized)
+    in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & (not target.normalized)
+    return np.array([len(corners), (problems.overshooting | problems.outside).sum(), in_shares.sum()])
+
+
+def refuse_other_units(counts: Array, name: str, target: Objects) -> None:
+    """Raise if the sums of `count_misplaced` show that most boxes are in another format than was declared."""
+    boxes, far_out, in_first_pixel = counts.tolist()
+    if 2 * in_first_pixel > boxes:
+        raise DataError(
+            f"Most boxes in {name!r} lie within their image's first pixel. If they are shares of its size, pass "
+            "normalized=True"
+        )
+    if 2 * far_out > boxes >= _MIN_BOXES_TO_REFUSE:
+        raise DataError(
+            f"Most boxes in {name!r} reach far outside their image. Check that box_format={target.box_format!r} and "
+            f"normalized={target.normalized} are right. If they are, clip the boxes first"
+        )
+
+
+def _read_raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
     sizes = np.empty((len(spans), 2), np.int64)
     for row in range(len(spans)):
         try:
@@ -383,5 +404,5 @@ def _raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
     return sizes
 
 
-def _shrunk(mask: Array, size: Sequence[int]) -> Array:
+def _shrink_mask(mask: Array, size: Sequence[int]) -> Array:
     return np.asarray(moved(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0])

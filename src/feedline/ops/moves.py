@@ -1,16 +1,17 @@
-"""The seven moves that all geometry is made of, and the frame that a transform says them to.
+"""Moves: the seven primitives of which all geometry is made, as plain data.
 
-A frame holds no pixels. It keeps the size, and a list of moves that each route then makes in its own way:
-on arrays, on views of them, or on a device.
+A transform describes its geometry to a `MoveBuilder`, which holds sizes and no pixels. The image, its targets and a
+device then each apply the resulting moves in their own way.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from feedline.core.errors import RowError
+from feedline.batch.context import Draws
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.ops.arguments import BorderFill, Filter, PaddingMode, fill_for
 from feedline.ops.image import Lengths
@@ -20,27 +21,43 @@ Color: TypeAlias = float | Sequence[float]
 
 @dataclass(frozen=True)
 class _Move:
-    """Any array in a move has a row for each sample."""
+    """A move of a whole batch. Each array in it has a row for each sample."""
 
     height: Lengths
     width: Lengths
-    """The size afterwards."""
+    """The size after the move."""
 
-    def of_sample(self, row: int) -> Self:
-        """For a batch of that sample alone."""
-        arrays = {
-            name: value[row : row + 1] for name, value in vars(self).items() if isinstance(value, np.ndarray)
+    def take(self, rows: Array | slice) -> Self:
+        """Return the move of some samples."""
+        arrays: dict[str, Any] = {
+            name: value[rows] for name, value in vars(self).items() if isinstance(value, np.ndarray)
         }
-        ints = {name: int(value[0]) for name, value in arrays.items() if value.dtype == np.int64}
-        changes: dict[str, Any] = arrays | ints
+        return replace(self, **arrays)
+
+    def take_one(self, row: int) -> Self:
+        """Return the move of one sample, with its lengths as ints."""
+        changes: dict[str, Any] = {
+            name: int(value[row]) if value.dtype == np.int64 else value[row : row + 1]
+            for name, value in vars(self).items()
+            if isinstance(value, np.ndarray)
+        }
         return replace(self, **changes)
 
 
 @dataclass(frozen=True)
-class PadMove(_Move):
+class FillingMove(_Move):
+    """A move that may add area to the image."""
+
+    fill: Color = field(kw_only=True)
+    """The image's value in the new area."""
+    fill_argument: BorderFill | None = field(default=None, kw_only=True)
+    """The transform's `fill`, which may also have a value for each kind of target."""
+
+
+@dataclass(frozen=True)
+class PadMove(FillingMove):
     top: Lengths
     left: Lengths
-    fill: Color
     mode: PaddingMode
 
 
@@ -67,37 +84,38 @@ class ResizeMove(_Move):
 
 
 @dataclass(frozen=True)
-class WarpMove(_Move):
+class WarpMove(FillingMove):
     matrices: Array
+    """Each maps a point of the output to the input: six entries, or eight for a perspective."""
     filter: Filter
-    fill: Color
     chosen: Array
     keeps_size: bool
 
 
 @dataclass(frozen=True)
-class DisplaceMove(_Move):
-    """Each pixel is read from a little way off, by a smooth random field: see `plain.displacements`."""
+class DisplaceMove(FillingMove):
+    """Reads each pixel from a little way off, by the smooth random field of `apply_moves.displacements`."""
 
     seeds: Array
-    """uint64."""
+    """A uint64 for each sample's field."""
     alpha: tuple[float, float]
     sigma: tuple[float, float]
     filter: Filter
-    fill: Color
     scale: int = 1
-    """The field is that of an image which is so many times smaller."""
+    """The field is drawn for an image that is this many times smaller, and then enlarged."""
 
 
 Move: TypeAlias = PadMove | CropMove | FlipMove | TransposeMove | ResizeMove | WarpMove | DisplaceMove
 
 
 class MoveBuilder:
-    """A length is an int if it is the same for every image that there could be, and otherwise an array."""
+    """Collects a transform's moves, and tracks the size of the images through them.
 
-    def __init__(self, height: Lengths, width: Lengths, kind: str = "image", fill: Color = 0) -> None:
-        """`fill` is for new area, unless a step has one for this `kind` of column."""
-        self.height, self.width, self._kind, self._fill = height, width, kind, fill
+    A length is an int if it is the same for every image that there could be, and otherwise an array.
+    """
+
+    def __init__(self, height: Lengths, width: Lengths) -> None:
+        self.height, self.width = height, width
         self.moves: list[Move] = []
 
     def pad(
@@ -109,19 +127,20 @@ class MoveBuilder:
         fill: BorderFill | None,
         mode: PaddingMode = "constant",
     ) -> None:
-        """Grow to a size, in which the image lies at `top` and `left`."""
-        height, width = _plain(height), _plain(width)
+        """Grow to `height` x `width`, with the image at `top` and `left`."""
+        height, width = _to_lengths(height), _to_lengths(width)
         if not (is_same(height, self.height) and is_same(width, self.width)):
-            self.add(PadMove(height, width, _plain(top), _plain(left), self._filling(fill), mode))
+            self.add(PadMove(height, width, _to_lengths(top), _to_lengths(left), mode, **_fills(fill)))
 
     def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
-        """Keep a window, which is inside the image."""
+        """Keep a window, which must lie inside the image."""
         too_small = (self.height < height) | (self.width < width)
         if too_small is not False and np.any(too_small):  # NumPy is slow to look at a plain bool
             raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
-        self.add(CropMove(_plain(height), _plain(width), _plain(top), _plain(left)))
+        self.add(CropMove(_to_lengths(height), _to_lengths(width), _to_lengths(top), _to_lengths(left)))
 
     def flip(self, chosen: Array, *, vertical: bool) -> None:
+        """Mirror the chosen images."""
         self.add(FlipMove(self.height, self.width, chosen, vertical))
 
     def transpose(self, chosen: Array) -> None:
@@ -132,7 +151,7 @@ class MoveBuilder:
         self.add(TransposeMove(*size, chosen))
 
     def resize(self, height: Lengths, width: Lengths, filter: Filter) -> None:
-        self.add(ResizeMove(_plain(height), _plain(width), filter))
+        self.add(ResizeMove(_to_lengths(height), _to_lengths(width), filter))
 
     def warp(
         self,
@@ -143,12 +162,11 @@ class MoveBuilder:
         size: tuple[Lengths, Lengths] | None = None,
         chosen: Array | None = None,
     ) -> None:
-        """`matrix` takes a place in the result to its source: six entries, or eight for a perspective."""
-        matrices, (height, width) = np.stack(matrix, axis=1), size or (self.height, self.width)
+        """Warp the chosen images, by default all. `matrix` has an array for each entry of `WarpMove.matrices`."""
+        matrices = np.stack(matrix, axis=1)
+        height, width = size or (self.height, self.width)
         chosen = np.ones(len(matrices), bool) if chosen is None else chosen
-        self.add(
-            WarpMove(height, width, matrices, filter, self._filling(fill), chosen, keeps_size=size is None)
-        )
+        self.add(WarpMove(height, width, matrices, filter, chosen, keeps_size=size is None, **_fills(fill)))
 
     def displace(
         self,
@@ -158,23 +176,37 @@ class MoveBuilder:
         filter: Filter,
         fill: BorderFill | None,
     ) -> None:
-        self.add(
-            DisplaceMove(
-                self.height, self.width, seeds.view(np.uint64), alpha, sigma, filter, self._filling(fill)
-            )
-        )
-
-    def _filling(self, given: BorderFill | None) -> Color:
-        return self._fill if (own := fill_for(self._kind, given)) is None else own
+        """Displace the pixels by a random field of strength `alpha` and smoothness `sigma`."""
+        seeds = seeds.view(np.uint64)
+        self.add(DisplaceMove(self.height, self.width, seeds, alpha, sigma, filter, **_fills(fill)))
 
     def add(self, move: Move) -> None:
         self.moves.append(move)
         self.height, self.width = move.height, move.width
 
 
-def is_same(one: Lengths, other: Lengths) -> bool:
+def draw_moves(op: Any, draws: Draws, height: Lengths, width: Lengths) -> list[Move]:
+    """Return the moves that a geometric transform or a policy makes on images of these sizes.
+
+    They depend on nothing else, so every column of a sample gets the same ones without waiting for another.
+    """
+    builder = MoveBuilder(height, width)
+    op._move(builder, draws)
+    return builder.moves
+
+
+def trace_moves(op: Any, height: int | None = None, width: int | None = None) -> list[Move]:
+    """Return a transform's moves on a batch of no samples, in which whatever may vary is an empty array."""
+    empty = np.empty(0, np.int64)
+    try:
+        return draw_moves(op, Draws(0, empty), height or empty, width or empty)
+    except RowError as error:
+        raise DataError(error.problem) from None
+
+
+def is_same(first: Lengths, second: Lengths) -> bool:
     """Whether two lengths are equal for every image that there could be."""
-    return one is other or (isinstance(one, int) and isinstance(other, int) and one == other)
+    return first is second or (isinstance(first, int) and isinstance(second, int) and first == second)
 
 
 def is_uniform(move: Move) -> bool:
@@ -183,10 +215,15 @@ def is_uniform(move: Move) -> bool:
     return all(isinstance(length, int) for length in (move.height, move.width, *borders))
 
 
-def at_least(lengths: Lengths, least: int) -> Lengths:
-    return max(lengths, least) if isinstance(lengths, int) else np.maximum(lengths, least)
+def at_least(lengths: Lengths, minimum: int) -> Lengths:
+    """Raise lengths to a minimum, keeping an int an int."""
+    return max(lengths, minimum) if isinstance(lengths, int) else np.maximum(lengths, minimum)
 
 
-def _plain(lengths: Any) -> Lengths:
-    """NumPy's scalars as ints."""
+def _fills(argument: BorderFill | None) -> dict[str, Any]:
+    fill = fill_for("image", argument)
+    return {"fill": 0 if fill is None else fill, "fill_argument": argument}
+
+
+def _to_lengths(lengths: Any) -> Lengths:
     return lengths if isinstance(lengths, np.ndarray) and lengths.ndim else int(lengths)

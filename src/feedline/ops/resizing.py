@@ -27,7 +27,7 @@ from feedline.ops.arguments import (
 from feedline.ops.containers import Steps
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import Lengths, each
-from feedline.ops.moves import Move, MoveBuilder
+from feedline.ops.moves import Move, MoveBuilder, draw_moves
 
 GREY = 114
 """YOLO's border. On floats it is scaled as the pixels were."""
@@ -267,7 +267,7 @@ class BatchChoice(RandomGeometric):
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         if not len(draws):  # a trace, in which the sizes are not known
             none = np.empty(0, np.int64)
-            for move in self.transforms[0]._moves(draws, none, none):
+            for move in draw_moves(self.transforms[0], draws, none, none):
                 builder.add(replace(move, height=none, width=none))
             return
         steps = self._nearest(draws._batch.aspect)

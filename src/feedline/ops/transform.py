@@ -1,4 +1,4 @@
-"""Transforms, and the plain route: one at a time, over each group of samples with one shape."""
+"""The base class of transforms, and running one by itself over each group of samples with one shape."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -27,28 +27,45 @@ class Transform(Operation):
     several_inputs: ClassVar[bool] = False
     """Set it to take several columns. The methods then get a tuple of specs and a tuple of batches."""
     _column_by_column: ClassVar[bool] = False
-    """Given several columns, a step that is not random does the same to each."""
+    """Whether it may be given several columns, and then does the same to each. A random one may not."""
     _keeps_geometry: ClassVar[bool] = False
-    """It moves no pixel, so an image's targets stay as they are."""
+    """Whether it moves no pixel, so that an image's targets stay as they are."""
     _gives_user_objects: ClassVar[bool] = False
     _runs_user_code: ClassVar[bool] = False
     _across_batch: ClassVar[bool] = False
-    """It mixes samples, so it is only for a Loader's `batch_ops`."""
+    """Whether it mixes samples, and so is only for a Loader's `batch_ops`."""
 
     def spec(self, spec: Spec) -> Spec | tuple[Spec, ...]:
-        """What one sample becomes. Raise `DataError` for input that this step cannot take."""
+        """Return the spec of one output sample, or a tuple of specs for several outputs.
+
+        Args:
+            spec: Of one input sample. Raise `DataError` if this transform cannot take it.
+        """
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Any:
-        """Random parameters for every sample of a batch, taken from `draws` alone."""
+        """Return the random parameters of a whole batch, which `apply` is then given.
+
+        Args:
+            draws: The only source of randomness. Each of its calls gives one number for every sample.
+
+            spec: Of one input sample.
+        """
         return None
 
     @abstractmethod
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
-        """The transformed batch, or a tuple of them. `spec` describes one sample of `batch`."""
+        """Return the transformed batch, or a tuple of batches.
+
+        Args:
+            batch: The samples, stacked along a first axis.
+
+            drawn: What `draw` returned, or None.
+            spec: Of one sample of `batch`.
+        """
 
     def _apply_to(self, context: BatchContext, batch: Array, drawn: Any, spec: Spec) -> Any:
-        """For a step that warns of samples by name."""
+        """Call `apply`. A transform that warns of samples by name overrides this."""
         return self.apply(batch, drawn, spec)
 
     @property
@@ -66,6 +83,8 @@ class Transform(Operation):
 
 @dataclass(frozen=True)
 class BatchedStep(Step):
+    """A `Transform` at its place in a pipeline. Unless it is fused, it calls `draw` and `apply`."""
+
     op: Transform
 
     @property
@@ -92,14 +111,14 @@ class BatchedStep(Step):
                 raise DataError(
                     "it cannot take objects. Map geometry over 'image', and they follow. Else use a function"
                 )
-            groups = [(spec,) for spec in inputs] if self._goes_by_column(len(inputs)) else [inputs]
+            groups = [(spec,) for spec in inputs] if self._runs_by_column(len(inputs)) else [inputs]
             return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
         except DataError as error:
             raise DataError(f"{self.id.title}: {error}") from None
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         try:
-            by_column = self._goes_by_column(len(columns))
+            by_column = self._runs_by_column(len(columns))
         except DataError as error:
             raise DataError(f"{self.id.title}: {error}") from None
         if by_column:
@@ -117,12 +136,13 @@ class BatchedStep(Step):
                 for n in range(len(pieces[0][1]))
             ]
 
-    def _goes_by_column(self, count: int) -> bool:
+    def _runs_by_column(self, count: int) -> bool:
+        """Whether the transform is applied to each of `count` columns in turn. Raises if it cannot take them."""
         if count == 1 or self.op.several_inputs:
             return False
         if not self.op._column_by_column:
-            or_else = "" if self.built_in else ", or set several_inputs = True in its class"
-            raise DataError(f"it takes one input, not {count}. Name one column in map{or_else}")
+            remedy = "" if self.built_in else ", or set several_inputs = True in its class"
+            raise DataError(f"it takes one input, not {count}. Name one column in map{remedy}")
         if self.op.random:
             raise DataError(
                 f"a random image step takes one column, not {count}. Mapped over each in turn it would draw "
@@ -131,22 +151,24 @@ class BatchedStep(Step):
         return True
 
     def outputs_for(self, specs: Specs) -> Specs:
-        outputs = self.op.spec(self._argument(specs))
+        """Return the output specs for these input specs, always as a tuple."""
+        outputs = self.op.spec(self._pack(specs))
         return outputs if isinstance(outputs, tuple) else (outputs,)
 
-    def _argument(self, each_input: Sequence[Any]) -> Any:
-        return tuple(each_input) if self.op.several_inputs else each_input[0]
+    def _pack(self, values: Sequence[Any]) -> Any:
+        """Return a value for each input column as the transform takes them: a tuple, or the only one."""
+        return tuple(values) if self.op.several_inputs else values[0]
 
     def _run_group(self, specs: Specs, batches: list[Array], context: BatchContext) -> list[Column]:
-        spec = self._argument(specs)
+        spec = self._pack(specs)
         try:
             outputs = self.outputs_for(specs)
             drawn = self.op.draw(context.draws(self.id.key), spec) if self.op.random else None
-            batch = self._argument(batches if self.built_in else [batch.copy() for batch in batches])
+            batch = self._pack(batches if self.built_in else [batch.copy() for batch in batches])
             with nullcontext() if self.built_in else running_user_code():
                 results = self.op._apply_to(context, batch, drawn, spec)
         except DataError as error:
-            raise self._blamed(error, specs, batches, context) from error.__cause__
+            raise self._locate_error(error, specs, batches, context) from error.__cause__
         except Exception as error:
             error.add_note(f"In {self.id.title}, on the batch that begins with {context.name(0)}")
             raise
@@ -158,10 +180,10 @@ class BatchedStep(Step):
             return [replace(column, user_objects=True, owned=True, asked_for=True) for column in columns]
         return columns
 
-    def _blamed(
+    def _locate_error(
         self, error: DataError, specs: Specs, batches: list[Array], context: BatchContext
     ) -> DataError:
-        """The error with its sample's name. If the step names no row, each is tried alone to find it."""
+        """Return the error with its sample's name. If the step names no row, each is tried alone to find it."""
         if len(context) == 1:
             return context.error(0, error, self.id.title)
         if error.row is not None and 0 <= error.row < len(context):
@@ -179,16 +201,16 @@ class BatchedStep(Step):
         )
 
     def _check_results(self, results: tuple[Any, ...], outputs: Specs, count: int) -> None:
-        """Later steps and kernels trust `spec`, so a user's transform is held to it."""
+        """Hold a user's transform to its `spec`, which later steps and kernels trust."""
         lengths = [len(result) if isinstance(result, list | np.ndarray) else None for result in results]
         if lengths != [count] * len(outputs):
             raise DataError(f"{self.id.title}: apply must return {len(outputs)} batch(es) of {count} rows")
         for result, promised in zip(results, outputs, strict=True):
             for sample in result if isinstance(result, list) else result[:1]:
                 dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
-                found = Spec(dtype, np.shape(sample))
-                if either(found, expected := replace(promised, layout=None)) != expected:
+                actual = Spec(dtype, np.shape(sample))
+                if either(actual, expected := replace(promised, layout=None)) != expected:
                     raise DataError(
-                        f"{self.id.title}: apply gave {found}, but its spec method promises {promised}. "
+                        f"{self.id.title}: apply gave {actual}, but its spec method promises {promised}. "
                         "Define spec to say what it gives"
                     )

@@ -1,0 +1,163 @@
+"""The last pass of a fused stage, which converts pixels, erases rectangles and writes the batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline import kernels
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext
+from feedline.batch.lazy import ImageViews, RaggedImages, require
+from feedline.core.spec import Array, Spec, known_axes, known_shape, resized
+from feedline.engine.windows import RoiPlan, encode_border
+from feedline.ops.image import Erasing, Pointwise, as_hwc, from_hwc
+from feedline.ops.moves import PadMove
+from feedline.ops.transform import BatchedStep
+
+_LEVELS = 256
+_TOLERANCE = 2e-6  # well inside the 1e-5 that is promised
+# Values that are only looked up need no arithmetic, so one compiled kernel serves every dtype of a size.
+KERNEL_DTYPES = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.uint64}
+
+
+class OutputWriter:
+    """Writes the rows of one batch in order, in one chunk or several."""
+
+    def __init__(
+        self,
+        lut: "Lut",
+        erasing: Sequence[BatchedStep],
+        context: BatchContext,
+        only_moves: bool,
+        as_planes: bool,
+    ) -> None:
+        """With `as_planes`, a stack of HWC images is a view of planes."""
+        self._lut, self._erasing, self._context = lut, erasing, context
+        self._may_defer = only_moves and lut.spec.layout != "CHW"
+        self._is_transposed = as_planes and only_moves and lut.spec.layout == "HWC"
+        self._stacked: Array | None = None
+        self._ragged: list[Array] = []
+        self._deferred: list[RaggedImages] = []
+        self._rows_written = 0
+
+    def finish(self) -> Column:
+        """Return the batch, once all rows have been added."""
+        if self._deferred and (ragged := RaggedImages.concatenated(self._deferred)) is not None:
+            return Column(ragged, self._lut.spec.layout)
+        values = self._ragged if self._stacked is None else self._stacked
+        return Column(values, self._lut.spec.layout, owned=True)
+
+    def add(self, roi: RoiPlan, rows: slice, views: ImageViews) -> None:
+        """Write the next rows. The size is the same int in every chunk of a batch, or is an int in none."""
+        start, self._rows_written = self._rows_written, self._rows_written + len(views)
+        context = self._context.part(start, self._rows_written)
+        if isinstance(roi.height, int) and isinstance(roi.width, int):
+            if self._stacked is None:
+                self._stacked = self._allocate(len(self._context), roi.height, roi.width)
+            self._write(
+                self._stacked[start : self._rows_written], views, roi, (roi.height, roi.width), context
+            )
+            return
+        sizes, border = (
+            np.stack(np.broadcast_arrays(roi.height, roi.width), axis=1)[rows],
+            roi.border,
+        )
+        if self._may_defer and not (border and border.mode != "constant"):
+            fill = tuple(encode_border(border, views.channels)[1].tolist()) if border else None
+            self._deferred.append(RaggedImages(views, sizes, fill, resized(self._lut.spec, None, None)))
+            return
+        images: dict[int, Array] = {}
+        for size in np.unique(sizes, axis=0).tolist():
+            chosen = np.flatnonzero((sizes == size).all(axis=1))
+            self._write(
+                out := self._allocate(len(chosen), *size), views[chosen], roi, size, context.take(chosen)
+            )
+            images.update(zip(chosen.tolist(), out, strict=True))
+        self._ragged += [images[row] for row in range(len(views))]
+
+    def _allocate(self, count: int, height: int, width: int) -> Array:
+        spec = resized(self._lut.spec, height, width)
+        if self._is_transposed:
+            return self._context.buffers.empty_planes((count, *known_shape(spec)))
+        return self._context.buffers.empty((count, *known_shape(spec)), spec.dtype)
+
+    def _write(
+        self, out: Array, views: ImageViews, roi: RoiPlan, size: Sequence[int], context: BatchContext
+    ) -> None:
+        spec = resized(self._lut.spec, *size)
+        params = self._lut.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")
+        out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
+        rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
+        for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
+            row.data.cast("B")[:] = step.op.draw(context.draws(step.id.key), spec).data.cast("B")
+        tile = np.empty((len(params.scale), *size), np.uint8)
+        rows = out.reshape(len(out), -1).view(params.table.dtype)
+        require(out.flags.carray and rows.shape == (len(views), tile.size))
+        kernels.paint.paint(rows, views.real(len(tile)), rects, params, tile)
+
+
+@dataclass(frozen=True)
+class Lut:
+    """What some steps make of each pixel value, found by running them on all 256."""
+
+    spec: Spec
+    """The spec of the output, apart from its height and width."""
+    values: Array
+    """What each level becomes, by channel."""
+    scale: Array
+    shift: Array
+    table: Array
+    box_fills: Array
+
+    @classmethod
+    def from_steps(cls, steps: Sequence[BatchedStep], spec: Spec, exact: bool) -> "Lut":
+        """Run the steps on every level. Raises `DataError` if they refuse this spec, or any value of a pixel."""
+        rect_count = sum(isinstance(step.op, Erasing) for step in steps)
+        channels = known_axes(resized(spec, 1, 1))[2]
+        # One row of pixels: every level, then a slot for each erasing step to put its colour in.
+        levels = (np.arange(_LEVELS + rect_count) % _LEVELS).astype(np.uint8)
+        row, slot = from_hwc(np.tile(levels[:, None], (1, 1, 1, channels)), spec), _LEVELS
+        for step in steps:
+            op, (after,) = step.op, step.outputs_for((resized(spec, None, None),))
+            if isinstance(op, Pointwise):
+                row = op.apply(row, None, spec)
+            elif isinstance(op, Erasing):
+                if (color := op._fill_color(spec)) is not None:
+                    as_hwc(row, spec)[0, 0, slot] = color
+                slot += 1
+            spec = after
+        values = as_hwc(row, spec)[0, 0]
+        scale, shift, is_linear = _fit_line(values[:_LEVELS], exact)
+        bits = values.astype(values.dtype, order="C").view(KERNEL_DTYPES[values.itemsize])
+        table = bits[:_LEVELS].T[: 0 if is_linear else channels]
+        return cls(
+            spec,
+            values[:_LEVELS].T,
+            scale,
+            shift,
+            np.array(table, order="C"),
+            np.array(bits[_LEVELS:], order="C"),
+        )
+
+    def to_kernel_params(self, border: PadMove | None, planar: bool) -> Any:
+        return kernels.paint.PaintParams(
+            planar,
+            *encode_border(border, len(self.scale)),
+            self.scale,
+            self.shift,
+            self.table,
+            self.box_fills,
+        )
+
+
+def _fit_line(values: Array, exact: bool) -> tuple[Array, Array, bool]:
+    """Return the scale and shift through each channel's ends, and whether they can stand for the table."""
+    with np.errstate(all="ignore"):
+        ends = values[[0, -1]].astype(np.float64)
+        scale, shift = ((ends[1] - ends[0]) / (_LEVELS - 1)).astype(np.float32), ends[0].astype(np.float32)
+        line = np.arange(_LEVELS, dtype=np.float32)[:, None] * scale + shift
+        tolerance = 0 if exact or values.dtype == np.uint8 else _TOLERANCE
+        fits = values.dtype in (np.uint8, np.float32) and np.allclose(line, values, tolerance, tolerance)
+    return scale, shift, bool(fits)
