@@ -2,10 +2,8 @@
 
 import io
 import math
-from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -30,7 +28,16 @@ from feedline.ops.arguments import (
     pair,
     range_of,
 )
-from feedline.ops.image import Lengths, as_hwc, from_hwc, height_and_width, require_image
+from feedline.ops.image import (
+    Lengths,
+    NonGeometric,
+    as_hwc,
+    from_hwc,
+    height_and_width,
+    require_image,
+    to_pil,
+    with_channels,
+)
 from feedline.ops.pixel_ops import (
     PixelOp,
     edited_planes,
@@ -39,7 +46,6 @@ from feedline.ops.pixel_ops import (
     require_grey_or_rgb,
     require_unit_range,
 )
-from feedline.ops.transform import Transform
 from feedline.ops.value import TakesP
 
 _Turns: TypeAlias = Annotated[float, Field(ge=-0.5, le=0.5)]
@@ -77,9 +83,7 @@ class ColorJitter(PixelOp):
     saturation: Jitter = 0
     hue: HueJitter = 0
 
-    @property
-    def _edit_count(self) -> int:
-        return 4
+    _edit_count = 4
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         places = np.argsort([draws.uniform() for _ in edits], axis=0, kind="stable")
@@ -107,9 +111,7 @@ class RandomPhotometricDistort(PixelOp, TakesP):
     )
     prob: Fraction = 0.5
 
-    @property
-    def _edit_count(self) -> int:
-        return 6
+    _edit_count = 6
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         kinds = Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE
@@ -141,13 +143,19 @@ class RandomHSV(PixelOp):
 class _Sometimes(PixelOp, TakesP):
     """One fixed edit, with a probability."""
 
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        prob, kind, edits["amount"] = self._edit()
-        edits["kind"] = draws.chance(prob) * kind
+    _kind: ClassVar[Kind]
 
-    @abstractmethod
-    def _edit(self) -> tuple[float, Kind, float]:
-        """The probability, the kind and the amount."""
+    if TYPE_CHECKING:  # each subclass declares this field itself, in torchvision's order of arguments
+
+        @property
+        def prob(self) -> float: ...
+
+    @property
+    def _amount(self) -> float:
+        return 0
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = draws.chance(self.prob) * self._kind, self._amount
 
 
 class RandomGrayscale(_Sometimes):
@@ -155,8 +163,7 @@ class RandomGrayscale(_Sometimes):
 
     prob: Fraction = 0.1
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.SATURATION, 0
+    _kind = Kind.SATURATION
 
 
 class RandomInvert(_Sometimes):
@@ -164,8 +171,7 @@ class RandomInvert(_Sometimes):
 
     prob: Fraction = 0.5
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.INVERT, 0
+    _kind = Kind.INVERT
 
 
 class RandomPosterize(_Sometimes):
@@ -175,9 +181,11 @@ class RandomPosterize(_Sometimes):
     prob: Fraction = 0.5
 
     _takes_floats = False
+    _kind = Kind.POSTERIZE
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.POSTERIZE, self.bits
+    @property
+    def _amount(self) -> float:
+        return self.bits
 
 
 class RandomSolarize(_Sometimes):
@@ -185,6 +193,8 @@ class RandomSolarize(_Sometimes):
 
     threshold: Annotated[Finite, Field(ge=0, le=256), meaning("a number from 0 to 256")]
     prob: Fraction = 0.5
+
+    _kind = Kind.SOLARIZE
 
     def _require(self, spec: Spec) -> None:
         if spec.dtype.kind == "f" and self.threshold > 1:
@@ -197,8 +207,9 @@ class RandomSolarize(_Sometimes):
                 f"the image is {spec}, from 0 to 255, but the threshold is for 0 to 1. Multiply it by 255"
             )
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.SOLARIZE, self.threshold
+    @property
+    def _amount(self) -> float:
+        return self.threshold
 
 
 class RandomAutocontrast(_Sometimes):
@@ -206,8 +217,7 @@ class RandomAutocontrast(_Sometimes):
 
     prob: Fraction = 0.5
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.AUTOCONTRAST, 0
+    _kind = Kind.AUTOCONTRAST
 
 
 class RandomEqualize(_Sometimes):
@@ -216,9 +226,7 @@ class RandomEqualize(_Sometimes):
     prob: Fraction = 0.5
 
     _takes_floats = False
-
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.EQUALIZE, 0
+    _kind = Kind.EQUALIZE
 
 
 class RandomAdjustSharpness(_Sometimes):
@@ -227,8 +235,11 @@ class RandomAdjustSharpness(_Sometimes):
     sharpness_factor: Annotated[FromZero, meaning("a number from 0")]
     prob: Fraction = 0.5
 
-    def _edit(self) -> tuple[float, Kind, float]:
-        return self.prob, Kind.SHARPNESS, self.sharpness_factor
+    _kind = Kind.SHARPNESS
+
+    @property
+    def _amount(self) -> float:
+        return self.sharpness_factor
 
 
 class GaussianBlur(PixelOp):
@@ -275,23 +286,16 @@ def _one_or_three(channels: int) -> int:
     return channels
 
 
-class Grayscale(Transform):
+class Grayscale(NonGeometric):
     """The luma of each pixel, in one channel or repeated in three. A grey image keeps its values."""
 
     num_output_channels: Annotated[int, AfterValidator(_one_or_three), meaning("1 or 3")] = 1
 
-    _column_by_column = _keeps_geometry = True
-
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=True)
-        (height, width, _), channels = image_axes(spec), self.num_output_channels
-        if spec.layout == "CHW":
-            return replace(spec, shape=(channels, height, width))
-        return (
-            spec
-            if len(spec.shape) == 2 and channels == 1
-            else Spec(spec.dtype, (height, width, channels), "HWC")
-        )
+        if len(spec.shape) == 2 and self.num_output_channels == 1:
+            return spec
+        return with_channels(spec, self.num_output_channels)
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         images = as_hwc(batch, spec)
@@ -304,19 +308,14 @@ class Grayscale(Transform):
         return from_hwc(np.broadcast_to(luma, (*luma.shape[:3], self.num_output_channels)), self.spec(spec))
 
 
-class RGB(Transform):
+class RGB(NonGeometric):
     """Three channels: grey is repeated, and alpha is dropped."""
-
-    _column_by_column = _keeps_geometry = True
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        height, width, channels = image_axes(spec)
-        if (channels or 1) > 4:
+        if (image_axes(spec)[2] or 1) > 4:
             raise DataError(f"it takes grey or RGB, with or without alpha, not {spec}")
-        if spec.layout == "CHW":
-            return Spec(spec.dtype, (3, height, width), "CHW")
-        return Spec(spec.dtype, (height, width, 3), "HWC")
+        return with_channels(spec, 3)
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         images = as_hwc(batch, spec)
@@ -343,13 +342,11 @@ _Floats: TypeAlias = Annotated[
 ]
 
 
-class LinearTransformation(Transform):
+class LinearTransformation(NonGeometric):
     """`(image - mean_vector) @ transformation_matrix`, as for whitening. The image is flattened as CHW."""
 
     transformation_matrix: _Floats
     mean_vector: _Floats
-
-    _column_by_column = _keeps_geometry = True
 
     def _check(self) -> None:
         matrix, mean = self.transformation_matrix.shape, self.mean_vector.shape
@@ -377,7 +374,7 @@ class LinearTransformation(Transform):
         return from_hwc(np.array(rows, spec.dtype).reshape(planes.shape).transpose(0, 2, 3, 1), spec)
 
 
-class GaussianNoise(Transform):
+class GaussianNoise(NonGeometric):
     """Add normal noise to each value. `mean` and `sigma` are on a scale of 0 to 1, also for uint8.
 
     Without `clip`, floats may leave 0 to 1 and uint8 wraps, as in torchvision.
@@ -386,8 +383,6 @@ class GaussianNoise(Transform):
     mean: Annotated[Number, meaning("a number")] = 0.0
     sigma: Annotated[FromZero, meaning("a number from 0")] = 0.1
     clip: bool = True
-
-    _column_by_column = _keeps_geometry = True
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -417,15 +412,13 @@ class GaussianNoise(Transform):
         return out
 
 
-class JPEG(Transform):
+class JPEG(NonGeometric):
     """Compress with Pillow and decode again, at a `quality` that is fixed or drawn from (least, most)."""
 
     quality: Annotated[
         _Quality | Annotated[Sequence[_Quality], *range_of(2)],
         meaning("an int from 1 to 100, or two of them: (least, most)"),
     ]
-
-    _column_by_column = _keeps_geometry = True
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=False)
@@ -444,7 +437,7 @@ class JPEG(Transform):
         for image, result, quality in zip(
             as_hwc(batch, spec), as_hwc(out, spec), drawn.tolist(), strict=True
         ):
-            picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-            picture.save(file := io.BytesIO(), "JPEG", quality=quality)
+            file = io.BytesIO()
+            to_pil(image).save(file, "JPEG", quality=quality)
             result[...] = np.asarray(Image.open(file)).reshape(image.shape)
         return out

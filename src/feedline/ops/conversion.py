@@ -19,8 +19,16 @@ from feedline.ops.arguments import (
     is_number,
     meaning,
 )
-from feedline.ops.image import Pointwise, Rearranging, as_hwc, by_channel, from_hwc, require_image
-from feedline.ops.transform import Transform
+from feedline.ops.image import (
+    NonGeometric,
+    Pointwise,
+    Rearranging,
+    as_hwc,
+    by_channel,
+    from_hwc,
+    require_image,
+    to_pil,
+)
 
 Deviations = Annotated[
     Positive | Annotated[Sequence[Positive], Field(min_length=1)],
@@ -105,11 +113,8 @@ class ConvertImageDtype(Pointwise):
             exact = np.promote_types(target, np.float32)
             return np.divide(batch, np.iinfo(source).max, dtype=exact).astype(target, copy=False)
         top = 1 if source.kind == "f" else np.iinfo(source).max
-        inside = ((batch >= 0) & (batch <= top)).reshape(len(batch), -1).all(axis=1)
-        if not inside.all():
-            raise RowError(
-                int(inside.argmin()), f"it has values outside 0 to {top}, which {target} would wrap"
-            )
+        if (row := _find_out_of_range(batch, top)) is not None:
+            raise RowError(row, f"it has values outside 0 to {top}, which {target} would wrap")
         if source.kind == "f":
             scaled = batch.astype(np.promote_types(source, np.float32)) * (np.iinfo(target).max + 1.0 - 1e-3)
             return np.asarray(np.minimum(scaled, np.iinfo(target).max), target)
@@ -201,10 +206,9 @@ def c_cast(values: Array, dtype: np.dtype[np.generic]) -> Array:
         return values.astype(dtype)
 
 
-class ToPIL(Transform):
+class ToPIL(NonGeometric):
     """A PIL image, for Pillow code and torchvision's transforms. Built-in steps take it back as it is."""
 
-    _column_by_column = _keeps_geometry = True
     _gives_user_objects = True
 
     def spec(self, spec: Spec) -> Spec:
@@ -217,10 +221,8 @@ class ToPIL(Transform):
         return Spec(np.uint8, (height, width, channels), "HWC")
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:
-        from PIL import Image
-
         images = np.array(as_hwc(batch, spec), order="C")  # Pillow may keep looking at the memory
-        return [Image.fromarray(image[..., 0] if image.shape[2] == 1 else image) for image in images]
+        return [to_pil(image) for image in images]
 
 
 class Identity(Rearranging):
@@ -289,11 +291,16 @@ class ToPILImage(ToPIL):
     def apply(self, batch: Array, drawn: None, spec: Spec) -> list[Any]:
         if spec.dtype.kind == "f":
             levels = np.trunc(batch * 255)
-            inside = ((levels >= 0) & (levels <= 255)).reshape(len(batch), -1).all(axis=1)
-            if not inside.all():
-                problem = (
-                    "it has values outside 0 to 1, which uint8 would wrap. Undo any Normalize, or clip it"
+            if (row := _find_out_of_range(levels, 255)) is not None:
+                raise RowError(
+                    row,
+                    "it has values outside 0 to 1, which uint8 would wrap. Undo any Normalize, or clip it",
                 )
-                raise RowError(int(inside.argmin()), problem)
             batch = levels.astype(np.uint8)
         return super().apply(batch, None, spec)
+
+
+def _find_out_of_range(batch: Array, top: int) -> int | None:
+    """Return the first row with a NaN or a value outside 0 to `top`, if there is one."""
+    in_range = ((batch >= 0) & (batch <= top)).reshape(len(batch), -1).all(axis=1)
+    return None if in_range.all() else int(in_range.argmin())

@@ -13,8 +13,7 @@ from feedline.core.spec import Array, Spec, image_axes
 from feedline.io import raw
 from feedline.io.codecs import Decoding, decode, report_flaw
 from feedline.ops.arguments import MAX_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
-from feedline.ops.image import as_hwc, from_hwc, require_image
-from feedline.ops.transform import Transform
+from feedline.ops.image import NonGeometric, as_hwc, from_hwc, require_image, to_pil
 
 ENCODED = Spec(bytes)
 _MIN_REDUCED_SIDE = 512
@@ -34,7 +33,7 @@ Background: TypeAlias = Annotated[
 ]
 
 
-class Decode(Transform):
+class Decode(NonGeometric):
     """Upright uint8 HWC pixels from an image file's content. Pixels pass through, or turn grey for `mode="L"`.
 
     `reduce=True` decodes a large JPEG at 1/2, 1/4 or 1/8 scale, keeping both sides at least 512, or at least
@@ -55,8 +54,6 @@ class Decode(Transform):
     dtype: DType | None = None
     channels: Count | None = None
     background: Background | None = None
-
-    _column_by_column = _keeps_geometry = True
 
     def _check(self) -> None:
         if self.mode != "raw":
@@ -143,6 +140,4 @@ def _is_encoded(spec: Spec) -> bool:
 
 
 def _grey(images: Array) -> Array:
-    from PIL import Image
-
-    return np.stack([np.asarray(Image.fromarray(image).convert("L")) for image in images])[..., None]
+    return np.stack([np.asarray(to_pil(image).convert("L")) for image in images])[..., None]

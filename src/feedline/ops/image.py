@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline import kernels
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, is_image, known_axes
 from feedline.ops.transform import Transform
@@ -76,6 +77,21 @@ def from_hwc(batch: Array, spec: Spec) -> Array:
     return batch.transpose(0, 3, 1, 2) if spec.layout == "CHW" else batch
 
 
+def with_channels(spec: Spec, channels: int) -> Spec:
+    """Return the spec of the same image with this many channels. They go last unless the image is CHW."""
+    height, width, _ = image_axes(spec)
+    if spec.layout == "CHW":
+        return Spec(spec.dtype, (channels, height, width), "CHW")
+    return Spec(spec.dtype, (height, width, channels), "HWC")
+
+
+def to_pil(image: Array) -> Any:
+    """Convert one uint8 HWC array to a PIL image, which may share its memory."""
+    from PIL import Image
+
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+
+
 def height_and_width(spec: Spec) -> tuple[int, int]:
     """Of a spec that describes actual samples."""
     return known_axes(spec)[:2]
@@ -86,10 +102,14 @@ def each(lengths: Lengths) -> Array:
     return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")
 
 
-class Pointwise(Transform):
-    """Each output value depends only on the value and channel of one input. The layout may change."""
+class NonGeometric(Transform):
+    """A transform that moves no pixel, so the image's targets stay as they are."""
 
     _column_by_column = _keeps_geometry = True
+
+
+class Pointwise(NonGeometric):
+    """Each output value depends only on the value and channel of one input. The layout may change."""
 
     def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
         """What it computes from floats before it casts them, in operators that every array library has."""
@@ -100,10 +120,26 @@ class Rearranging(Pointwise):
     """Changes the layout, and no value but those of uint8."""
 
 
-class Erasing(Transform):
+class Erasing(NonGeometric):
     """Paints over one box of each image. `draw` gives an array of `kernels.rects.RECT`."""
 
-    _column_by_column = _keeps_geometry = True
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        if self._fill_color(spec) is None and spec.dtype.kind != "f":
+            raise DataError(f"normal noise cannot be stored in {spec.dtype}. Put this step after T.Normalize")
+        return spec
+
+    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
+        images, color = as_hwc(batch.copy(), spec), self._fill_color(spec)
+        for sample, (top, left, height, width, _) in enumerate(drawn.tolist()):
+            box = images[sample, top : top + height, left : left + width]
+            if color is None:
+                noise = np.empty((box.shape[2], height, width), np.float32)
+                kernels.rects.fill_noise(noise, drawn, sample)
+                box[...] = noise.transpose(1, 2, 0)
+            else:
+                box[...] = color
+        return from_hwc(images, spec)
 
     @abstractmethod
     def _fill_color(self, spec: Spec) -> Array | None:

@@ -9,7 +9,6 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import numpy as np
 from pydantic import Field
 
-from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext, Draws
@@ -21,6 +20,7 @@ from feedline.ops.apply_moves import require_blendable
 from feedline.ops.arguments import BorderFill, Fraction, Positive, Side, meaning, range_of
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import as_hwc, require_image
+from feedline.ops.mixing import dirichlet
 from feedline.ops.moves import MoveBuilder
 from feedline.ops.resizing import GREY
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
@@ -251,9 +251,7 @@ class Blend(Partnering, TakesP):
         return dict(specs)
 
     def _draw(self, draws: Draws) -> tuple[Array, Array]:
-        taken, weights = _seats(draws, self.prob), np.empty((2, len(draws)))
-        kernels.mixing.fill_dirichlet(weights, draws.integers(0, 2**53), self.alpha)
-        return taken, weights.T
+        return _seats(draws, self.prob), dirichlet(draws, self.alpha, 2).T
 
     def _joined(
         self, columns: Mapping[str, Column], scales: Mapping[str, int], parties: Parties, buffers: Buffers

@@ -1,6 +1,5 @@
 """Transforms of boxes and keypoints. They stand among the image's steps, and leave the image as it is."""
 
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -46,8 +45,8 @@ class ObjectOp(Operation):
     def _spec(self, spec: ObjectsSpec) -> Spec:
         return spec
 
-    @abstractmethod
-    def _apply(self, objects: Annotations, buffers: Buffers) -> Values: ...
+    def _apply(self, objects: Annotations, buffers: Buffers) -> Values:
+        return objects
 
 
 @dataclass(frozen=True)
@@ -124,17 +123,11 @@ class ClampBoundingBoxes(ObjectOp):
 
     clamping_mode: _Clamping = "auto"
 
-    def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        return objects
-
 
 class SetClampingMode(ObjectOp):
     """For pipelines from torchvision. "soft" and "hard" are the same for upright boxes, and None is refused."""
 
     clamping_mode: _Clamping
-
-    def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        return objects
 
 
 class ConvertBoundingBoxFormat(ObjectOp):

@@ -13,8 +13,7 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.edits import EDIT, ORDERS, Kind
 from feedline.ops.arguments import MAX_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
-from feedline.ops.image import Lengths, as_hwc, height_and_width, require_image
-from feedline.ops.transform import Transform
+from feedline.ops.image import Lengths, NonGeometric, as_hwc, height_and_width, require_image
 
 _SLACK = 0.25  # beyond 0 and 1: a bicubic step overshoots by less, and normalised pixels by far more
 
@@ -93,10 +92,9 @@ _RECOLOURINGS: dict[int, Callable[[Array, float], Array]] = {
 }
 
 
-class PixelOp(Transform):
+class PixelOp(NonGeometric):
     """Changes each image by its own list of edits. The planner joins neighbours into one pass."""
 
-    _column_by_column = _keeps_geometry = True
     _takes_floats: ClassVar[bool] = True
 
     def spec(self, spec: Spec) -> Spec:

@@ -295,9 +295,7 @@ class AutoAugment(Policy):
     interpolation: WarpInterpolation = "nearest"
     fill: FillColour = None
 
-    @property
-    def _edit_count(self) -> int:
-        return 2
+    _edit_count = 2
 
     @functools.cached_property
     def _menus(self) -> list[tuple[Menu, Array]]:
