@@ -1,4 +1,4 @@
-"""Transforms of color, channels, sharpness and noise."""
+"""Transforms of colour, channels, sharpness and noise."""
 
 import io
 import math
@@ -40,93 +40,137 @@ from feedline.ops.image import (
 )
 from feedline.ops.pixel_ops import (
     PixelOp,
+    compute_luma,
     edited_planes,
-    grey,
     require_editable_size,
     require_grey_or_rgb,
     require_unit_range,
 )
 from feedline.ops.value import TakesP
 
-_Turns: TypeAlias = Annotated[float, Field(ge=-0.5, le=0.5)]
-Jitter: TypeAlias = Annotated[
-    FromZero | Annotated[Sequence[FromZero], *range_of(2)] | None,
-    meaning("a number from 0, or (least, most), both from 0"),
-]
-Factors: TypeAlias = Annotated[Sequence[FromZero], *range_of(2), meaning("(least, most), both from 0")]
-HueJitter: TypeAlias = Annotated[
-    Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_Turns], *range_of(2)] | None,
-    meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
-]
-
 _MAX_JPEG_SIDE = 65500
-_Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
+_JITTERS = Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE
 
 
-def _odd(side: int) -> int:
+def _check_odd(side: int) -> int:
     if side % 2 == 0:
         raise ValueError("an even kernel has no middle")
     return side
 
 
-_Odd: TypeAlias = Annotated[Side, AfterValidator(_odd)]
+def _check_channels(channels: int) -> int:
+    if channels not in (1, 3):
+        raise ValueError("an image is grey or RGB")
+    return channels
+
+
+def _copy_floats(values: Array) -> Array:
+    """Return a read-only copy, so that the transform stays immutable."""
+    if values.dtype.kind != "f" or not np.isfinite(values).all():
+        raise ValueError("it holds something other than finite floats")
+    copy = values.copy()
+    copy.flags.writeable = False
+    return copy
+
+
+_HueShift: TypeAlias = Annotated[float, Field(ge=-0.5, le=0.5)]
+_Jitter: TypeAlias = Annotated[
+    FromZero | Annotated[Sequence[FromZero], *range_of(2)] | None,
+    meaning("a number from 0, or (least, most), both from 0"),
+]
+_Factors: TypeAlias = Annotated[Sequence[FromZero], *range_of(2), meaning("(least, most), both from 0")]
+_HueJitter: TypeAlias = Annotated[
+    Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_HueShift], *range_of(2)] | None,
+    meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
+]
+_HueRange: TypeAlias = Annotated[
+    Sequence[_HueShift], *range_of(2), meaning("(least, most), both from -0.5 to 0.5")
+]
+_OddSide: TypeAlias = Annotated[Side, AfterValidator(_check_odd)]
+_FloatArray: TypeAlias = Annotated[
+    np.ndarray, AfterValidator(_copy_floats), meaning("an array or tensor of floats")
+]
+_Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
 
 
 class ColorJitter(PixelOp):
-    """Scale brightness, contrast and saturation and turn the hue, by random amounts and in a random order.
+    """Change brightness, contrast, saturation and hue by random amounts, in a random order.
 
-    A number `b` means a factor from `max(0, 1 - b)` to `1 + b`, and for `hue` a turn from `-b` to `b`.
+    It takes grey or RGB images, as uint8 or as floats from 0 to 1. An argument of 0 or None turns that change
+    off.
+
+    Args:
+        brightness: The (min, max) of the factor for brightness, both from 0. One number `b` means from
+            `max(0, 1 - b)` to `1 + b`. A factor of 0 gives black, and 1 changes nothing.
+        contrast: The same for contrast. A factor of 0 gives the image's mean grey.
+        saturation: The same for saturation. A factor of 0 gives a grey image.
+        hue: The (min, max) of the shift in hue, as a fraction of the colour wheel from -0.5 to 0.5. One number
+            `h` means from `-h` to `h`.
     """
 
-    brightness: Jitter = 0
-    contrast: Jitter = 0
-    saturation: Jitter = 0
-    hue: HueJitter = 0
+    brightness: _Jitter = 0
+    contrast: _Jitter = 0
+    saturation: _Jitter = 0
+    hue: _HueJitter = 0
 
     _edit_count = 4
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        places = np.argsort([draws.uniform() for _ in edits], axis=0, kind="stable")
-        kinds, samples = (Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE), np.arange(len(draws))
-        for place, kind in zip(places, kinds, strict=True):
-            neutral = float(kind != Kind.HUE)
-            least, most = bounds(getattr(self, kind.name.lower()) or 0, around=neutral)
-            amounts = draws.uniform(max(least, 0) if neutral else least, most)
-            if not least == most == neutral:
-                edits["kind"][place, samples], edits["amount"][place, samples] = kind, amounts
+        positions = np.argsort([draws.uniform() for _ in edits], axis=0, kind="stable")
+        samples = np.arange(len(draws))
+        jitters = self.brightness, self.contrast, self.saturation, self.hue
+        for position, kind, jitter in zip(positions, _JITTERS, jitters, strict=True):
+            neutral = 0.0 if kind == Kind.HUE else 1.0
+            low, high = bounds(jitter or 0, around=neutral)
+            amounts = draws.uniform(low if kind == Kind.HUE else max(low, 0), high)
+            if not low == high == neutral:
+                edits["kind"][position, samples] = kind
+                edits["amount"][position, samples] = amounts
 
 
 class RandomPhotometricDistort(PixelOp, TakesP):
-    """SSD's jitter: brightness, contrast, saturation, hue and the channels' order, each with probability `prob`.
+    """Jitter colours as SSD does: brightness, contrast, saturation and hue, and then the order of the channels.
 
-    Contrast comes before saturation and hue, or after them, by the toss of a coin.
+    Contrast comes either before saturation and hue or after them, with equal probability.
+
+    Args:
+        brightness: The (min, max) of the factor for brightness, both from 0. A factor of 1 changes nothing.
+        contrast: The same for contrast.
+        saturation: The same for saturation.
+        hue: The (min, max) of the shift in hue, as a fraction of the colour wheel from -0.5 to 0.5.
+        prob: The probability of each of the five changes by itself, from 0 to 1. Also spelled `p`.
     """
 
-    brightness: Factors = (0.875, 1.125)
-    contrast: Factors = (0.5, 1.5)
-    saturation: Factors = (0.5, 1.5)
-    hue: Annotated[Sequence[_Turns], *range_of(2), meaning("(least, most), both from -0.5 to 0.5")] = (
-        -0.05,
-        0.05,
-    )
+    brightness: _Factors = (0.875, 1.125)
+    contrast: _Factors = (0.5, 1.5)
+    saturation: _Factors = (0.5, 1.5)
+    hue: _HueRange = (-0.05, 0.05)
     prob: Fraction = 0.5
 
     _edit_count = 6
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        kinds = Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE
-        for edit, kind in zip(edits[:4], kinds, strict=True):
+        ranges = self.brightness, self.contrast, self.saturation, self.hue
+        for edit, kind, (low, high) in zip(edits[:4], _JITTERS, ranges, strict=True):
             edit["kind"] = draws.chance(self.prob) * kind
-            edit["amount"] = draws.uniform(*getattr(self, kind.name.lower()))
-        _, early, _, _, late, permutation = edits
-        late["kind"], late["amount"] = early["kind"] * draws.chance(0.5), early["amount"]
-        early["kind"] -= late["kind"]
+            edit["amount"] = draws.uniform(low, high)
+        # For half of the samples, contrast moves to a slot after the hue.
+        _, contrast, _, _, late_contrast, permutation = edits
+        late_contrast["kind"] = contrast["kind"] * draws.chance(0.5)
+        late_contrast["amount"] = contrast["amount"]
+        contrast["kind"] -= late_contrast["kind"]
         permutation["kind"] = draws.chance(self.prob) * Kind.PERMUTE
         permutation["amount"] = draws.integers(0, len(ORDERS))
 
 
 class RandomHSV(PixelOp):
-    """YOLO's jitter: turn the hue by up to `hue` of the wheel, and scale saturation and value by 1 ± these."""
+    """Jitter hue, saturation and value as YOLO does. It takes only uint8.
+
+    Args:
+        hue: The largest shift in hue either way, as a fraction of the colour wheel. From 0 to 0.5.
+        saturation: Saturation is scaled by a factor from `1 - saturation` to `1 + saturation`. From 0 to 1.
+        value: The same for value, which is the brightest of a pixel's channels.
+    """
 
     hue: Annotated[float, Field(ge=0, le=0.5), meaning("a number from 0 to 0.5")] = 0.015
     saturation: Fraction = 0.7
@@ -136,12 +180,12 @@ class RandomHSV(PixelOp):
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         edits["kind"], edits["amount"] = Kind.HSV, draws.uniform(-self.hue, self.hue)
-        for place, gain in enumerate([self.saturation, self.value]):
-            edits["matrix"][0, :, place] = draws.uniform(1 - gain, 1 + gain)
+        for index, gain in enumerate([self.saturation, self.value]):
+            edits["matrix"][0, :, index] = draws.uniform(1 - gain, 1 + gain)
 
 
-class _Sometimes(PixelOp, TakesP):
-    """One fixed edit, with a probability."""
+class _SingleEdit(PixelOp, TakesP):
+    """A transform that makes one fixed edit, `_kind` by `_amount`, with probability `prob`."""
 
     _kind: ClassVar[Kind]
 
@@ -158,24 +202,37 @@ class _Sometimes(PixelOp, TakesP):
         edits["kind"], edits["amount"] = draws.chance(self.prob) * self._kind, self._amount
 
 
-class RandomGrayscale(_Sometimes):
-    """With probability `prob`, put the luma in every channel."""
+class RandomGrayscale(_SingleEdit):
+    """Turn the image grey at random. It keeps its number of channels, each of which holds the luma.
+
+    Args:
+        prob: The probability of turning grey, from 0 to 1. Also spelled `p`.
+    """
 
     prob: Fraction = 0.1
 
     _kind = Kind.SATURATION
 
 
-class RandomInvert(_Sometimes):
-    """With probability `prob`, make the negative."""
+class RandomInvert(_SingleEdit):
+    """Invert the colours at random, to `255 - value` for uint8 or `1 - value` for floats.
+
+    Args:
+        prob: The probability of inverting, from 0 to 1. Also spelled `p`.
+    """
 
     prob: Fraction = 0.5
 
     _kind = Kind.INVERT
 
 
-class RandomPosterize(_Sometimes):
-    """With probability `prob`, keep only the highest `bits` of each channel."""
+class RandomPosterize(_SingleEdit):
+    """Posterize the image at random, by clearing the low bits of each value. It takes only uint8.
+
+    Args:
+        bits: How many of the highest bits to keep, from 0 to 8.
+        prob: The probability of posterizing, from 0 to 1. Also spelled `p`.
+    """
 
     bits: Annotated[int, Field(ge=0, le=8), meaning("an int from 0 to 8")]
     prob: Fraction = 0.5
@@ -188,15 +245,20 @@ class RandomPosterize(_Sometimes):
         return self.bits
 
 
-class RandomSolarize(_Sometimes):
-    """With probability `prob`, invert values from `threshold` up. It is in the image's own scale."""
+class RandomSolarize(_SingleEdit):
+    """Solarize the image at random, by inverting every value at or above a threshold.
+
+    Args:
+        threshold: The lowest value that is inverted: from 0 to 256 for uint8, and from 0 to 1 for floats.
+        prob: The probability of solarizing, from 0 to 1. Also spelled `p`.
+    """
 
     threshold: Annotated[Finite, Field(ge=0, le=256), meaning("a number from 0 to 256")]
     prob: Fraction = 0.5
 
     _kind = Kind.SOLARIZE
 
-    def _require(self, spec: Spec) -> None:
+    def _check_input(self, spec: Spec) -> None:
         if spec.dtype.kind == "f" and self.threshold > 1:
             raise DataError(
                 f"the image is {spec}, from 0 to 1, but the threshold is for 0 to 255. "
@@ -212,16 +274,24 @@ class RandomSolarize(_Sometimes):
         return self.threshold
 
 
-class RandomAutocontrast(_Sometimes):
-    """With probability `prob`, stretch each channel to the full range."""
+class RandomAutocontrast(_SingleEdit):
+    """Maximise the contrast at random, by stretching each channel's values over the full range.
+
+    Args:
+        prob: The probability of stretching, from 0 to 1. Also spelled `p`.
+    """
 
     prob: Fraction = 0.5
 
     _kind = Kind.AUTOCONTRAST
 
 
-class RandomEqualize(_Sometimes):
-    """With probability `prob`, flatten each channel's histogram."""
+class RandomEqualize(_SingleEdit):
+    """Equalize the histogram of each channel at random. It takes only uint8.
+
+    Args:
+        prob: The probability of equalizing, from 0 to 1. Also spelled `p`.
+    """
 
     prob: Fraction = 0.5
 
@@ -229,8 +299,13 @@ class RandomEqualize(_Sometimes):
     _kind = Kind.EQUALIZE
 
 
-class RandomAdjustSharpness(_Sometimes):
-    """With probability `prob`, sharpen (a factor above 1) or soften (below 1)."""
+class RandomAdjustSharpness(_SingleEdit):
+    """Sharpen or soften the image at random, by a fixed factor.
+
+    Args:
+        sharpness_factor: From 0. A factor of 0 gives a smoothed image, 1 changes nothing, and more sharpens.
+        prob: The probability of adjusting, from 0 to 1. Also spelled `p`.
+    """
 
     sharpness_factor: Annotated[FromZero, meaning("a number from 0")]
     prob: Fraction = 0.5
@@ -243,10 +318,17 @@ class RandomAdjustSharpness(_Sometimes):
 
 
 class GaussianBlur(PixelOp):
-    """Blur with a random `sigma`, reflecting at the edges. Two kernel sizes are (width, height)."""
+    """Blur the image with a Gaussian kernel of random width, reflecting it at the edges.
+
+    It takes any number of channels, of floats or of integers up to 32 bits.
+
+    Args:
+        kernel_size: One odd int, or (width, height), in pixels. Each must be under twice the image's side.
+        sigma: The Gaussian's standard deviation in pixels, above 0: a number, or (min, max) to draw it from.
+    """
 
     kernel_size: Annotated[
-        _Odd | Annotated[Sequence[_Odd], Field(min_length=1, max_length=2)],
+        _OddSide | Annotated[Sequence[_OddSide], Field(min_length=1, max_length=2)],
         meaning("an odd int above 0, or two of them: (width, height)"),
     ]
     sigma: Annotated[Positive | Ratios, meaning("a number above 0, or (least, most)")] = (0.1, 2.0)
@@ -255,8 +337,9 @@ class GaussianBlur(PixelOp):
         require_image(spec)
         require_blendable(spec, "Cast it first")
         require_editable_size(spec)
-        (height, width, _), (across, down) = image_axes(spec), self._radii
-        if (width and width <= across) or (height and height <= down):
+        height, width, _ = image_axes(spec)
+        radius_x, radius_y = self._radii
+        if (width and width <= radius_x) or (height and height <= radius_y):
             raise DataError(
                 f"the image is {spec}, too small to reflect half of the kernel. "
                 "Use a kernel_size under twice its sides"
@@ -273,23 +356,22 @@ class GaussianBlur(PixelOp):
 
     @property
     def _radii(self) -> list[int]:
+        """The kernel's reach from its centre, along x and then y."""
         return [side // 2 for side in pair(self.kernel_size)]
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        least, most = self.sigma if isinstance(self.sigma, Sequence) else (self.sigma, self.sigma)
-        edits["kind"], edits["amount"], edits["radius"] = Kind.BLUR, draws.uniform(least, most), self._radii
-
-
-def _one_or_three(channels: int) -> int:
-    if channels not in (1, 3):
-        raise ValueError("an image is grey or RGB")
-    return channels
+        low, high = self.sigma if isinstance(self.sigma, Sequence) else (self.sigma, self.sigma)
+        edits["kind"], edits["amount"], edits["radius"] = Kind.BLUR, draws.uniform(low, high), self._radii
 
 
 class Grayscale(NonGeometric):
-    """The luma of each pixel, in one channel or repeated in three. A grey image keeps its values."""
+    """Convert an RGB image to grey, by its luma. A grey image keeps its values.
 
-    num_output_channels: Annotated[int, AfterValidator(_one_or_three), meaning("1 or 3")] = 1
+    Args:
+        num_output_channels: 1, or 3 to repeat the luma in three channels.
+    """
+
+    num_output_channels: Annotated[int, AfterValidator(_check_channels), meaning("1 or 3")] = 1
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=True)
@@ -304,12 +386,12 @@ class Grayscale(NonGeometric):
             views = views_of(images)
             kernels.color.to_grey(luma.ctypes.data, views.real(3))
         else:
-            luma = grey(images)
+            luma = compute_luma(images)
         return from_hwc(np.broadcast_to(luma, (*luma.shape[:3], self.num_output_channels)), self.spec(spec))
 
 
 class RGB(NonGeometric):
-    """Three channels: grey is repeated, and alpha is dropped."""
+    """Convert an image of up to four channels to RGB, by repeating grey and dropping alpha."""
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -319,34 +401,30 @@ class RGB(NonGeometric):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
         images = as_hwc(batch, spec)
-        colours = images[..., : 1 if images.shape[3] < 3 else 3]
-        return from_hwc(np.broadcast_to(colours, (*images.shape[:3], 3)), self.spec(spec))
+        colors = images[..., : 1 if images.shape[3] < 3 else 3]
+        return from_hwc(np.broadcast_to(colors, (*images.shape[:3], 3)), self.spec(spec))
 
 
 class RandomChannelPermutation(PixelOp):
-    """Put red, green and blue in a random order."""
+    """Put the red, green and blue channels in a random order. A grey image is left as it is."""
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         edits["kind"], edits["amount"] = Kind.PERMUTE, draws.integers(0, len(ORDERS))
 
 
-def _own_floats(given: Array) -> Array:
-    if given.dtype.kind != "f" or not np.isfinite(given).all():
-        raise ValueError("it holds something other than finite floats")
-    (own := given.copy()).flags.writeable = False
-    return own
-
-
-_Floats: TypeAlias = Annotated[
-    np.ndarray, AfterValidator(_own_floats), meaning("an array or tensor of floats")
-]
-
-
 class LinearTransformation(NonGeometric):
-    """`(image - mean_vector) @ transformation_matrix`, as for whitening. The image is flattened as CHW."""
+    """Flatten a float image, subtract a mean and multiply by a matrix, as for whitening.
 
-    transformation_matrix: _Floats
-    mean_vector: _Floats
+    The image is flattened in CHW order whatever its layout, and the result gets the input's shape back.
+
+    Args:
+        transformation_matrix: An (n, n) array or tensor of floats, where n is channels x height x width. It
+            multiplies from the right.
+        mean_vector: An (n,) array or tensor of floats.
+    """
+
+    transformation_matrix: _FloatArray
+    mean_vector: _FloatArray
 
     def _check(self) -> None:
         matrix, mean = self.transformation_matrix.shape, self.mean_vector.shape
@@ -375,9 +453,13 @@ class LinearTransformation(NonGeometric):
 
 
 class GaussianNoise(NonGeometric):
-    """Add normal noise to each value. `mean` and `sigma` are on a scale of 0 to 1, also for uint8.
+    """Add independent Gaussian noise to each value of a uint8 or float image.
 
-    Without `clip`, floats may leave 0 to 1 and uint8 wraps, as in torchvision.
+    Args:
+        mean: The mean of the noise, on a scale where white is 1, also for uint8.
+        sigma: The standard deviation of the noise, on the same scale. From 0.
+        clip: Whether to clip the result to 0 to 1, or to 0 to 255 for uint8. Without it floats may leave that
+            range and uint8 wraps, as in torchvision.
     """
 
     mean: Annotated[Number, meaning("a number")] = 0.0
@@ -397,7 +479,8 @@ class GaussianNoise(NonGeometric):
         return boxes
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        out, (height, width, channels) = np.empty(batch.shape, batch.dtype), known_axes(spec)
+        height, width, channels = known_axes(spec)
+        out = np.empty(batch.shape, batch.dtype)
         normal = np.empty((channels, height, width), np.float32)
         for row, (image, noisy) in enumerate(zip(as_hwc(batch, spec), as_hwc(out, spec), strict=True)):
             kernels.rects.fill_noise(normal, drawn, row)
@@ -413,7 +496,11 @@ class GaussianNoise(NonGeometric):
 
 
 class JPEG(NonGeometric):
-    """Compress with Pillow and decode again, at a `quality` that is fixed or drawn from (least, most)."""
+    """Add JPEG artefacts, by compressing the image with Pillow and decoding it again. It takes only uint8.
+
+    Args:
+        quality: From 1, the worst, to 100: one int, or (min, max) to draw it from, with both ends included.
+    """
 
     quality: Annotated[
         _Quality | Annotated[Sequence[_Quality], *range_of(2)],
@@ -427,8 +514,8 @@ class JPEG(NonGeometric):
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
-        least, most = pair(self.quality)
-        return draws.integers(least, most + 1)
+        low, high = pair(self.quality)
+        return draws.integers(low, high + 1)
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
         from PIL import Image

@@ -1,4 +1,4 @@
-"""Padding, cropping, flipping and quarter turns."""
+"""Transforms that pad, crop, flip and make quarter turns. They copy pixels, and never blend them."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -31,41 +31,39 @@ from feedline.ops.moves import MoveBuilder, at_least
 from feedline.ops.transform import Transform
 from feedline.ops.value import TakesP
 
-_MAX_ATTEMPTS = 10
-
-
-def _margins(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
-    sides = tuple(padding) if isinstance(padding, Sequence) else (padding or 0,)
-    left, top, right, bottom = sides * (4 // len(sides))
-    return left, top, right, bottom
-
-
-def _centred(length: Lengths, window: int) -> Any:
-    """Where a window starts in the middle of `length`. Halves go to the even side, as in torchvision."""
-    return np.rint((length - window) / 2).astype(np.int64)
+_MAX_ATTEMPTS = 10  # windows that RandomCrop tries for max_class_share
+_IOU_THRESHOLDS = 0, 0.1, 0.3, 0.5, 0.7, 0.9, 1
 
 
 class Pad(Geometric):
-    """Add a border: one width for all sides, (horizontal, vertical), or (left, top, right, bottom)."""
+    """Add a border around the image.
+
+    Args:
+        padding: The border's width in pixels, from 0: one int for all sides, (horizontal, vertical), or
+            (left, top, right, bottom).
+        fill: The border's value: a number, one for each channel, or a dict of those by "image" and "mask".
+        padding_mode: "constant" for `fill`, "edge" to repeat the last pixel, "reflect" to mirror the image
+            without repeating that pixel, or "symmetric" to mirror it with that pixel.
+    """
 
     padding: Padding
     fill: BorderFill = 0
     padding_mode: PaddingMode = "constant"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        left, top, right, bottom = _margins(self.padding)
-        builder.pad(
-            top,
-            left,
-            top + builder.height + bottom,
-            left + builder.width + right,
-            self.fill,
-            self.padding_mode,
-        )
+        left, top, right, bottom = _expand_padding(self.padding)
+        height, width = top + builder.height + bottom, left + builder.width + right
+        builder.pad(top, left, height, width, self.fill, self.padding_mode)
 
 
 class PadTo(Geometric):
-    """Pad on the right and below: to at least `size`, and then to a multiple of `multiple`."""
+    """Pad the image on the right and at the bottom, up to a size or to a multiple. It never crops.
+
+    Args:
+        size: The smallest size of the result: one int for a square, or (height, width), in pixels.
+        multiple: Each side is then rounded up to a multiple of this many pixels. Give this, `size` or both.
+        fill: The border's value: a number, one for each channel, or a dict of those by "image" and "mask".
+    """
 
     size: Size | None = None
     multiple: Side | None = None
@@ -76,15 +74,74 @@ class PadTo(Geometric):
             raise ValueError("PadTo: give size, multiple or both")
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        (tall, wide), step = pair(self.size or 1), self.multiple or 1
-        height, width = at_least(builder.height, tall), at_least(builder.width, wide)
-        builder.pad(0, 0, height + -height % step, width + -width % step, self.fill)
+        min_height, min_width = pair(self.size or 1)
+        height, width = at_least(builder.height, min_height), at_least(builder.width, min_width)
+        multiple = self.multiple or 1
+        builder.pad(0, 0, height + -height % multiple, width + -width % multiple, self.fill)
+
+
+class RandomZoomOut(RandomGeometric, TakesP):
+    """Zoom out at random, by putting the image at a random position on a larger canvas, as SSD does.
+
+    Args:
+        fill: The canvas's value: a number, one for each channel, or a dict of those by "image" and "mask".
+        side_range: The (min, max) of the canvas's sides, as multiples of the image's. From 1 to 100.
+        prob: The probability of zooming out, from 0 to 1. Also spelled `p`.
+    """
+
+    fill: BorderFill = 0
+    side_range: Annotated[
+        Sequence[Annotated[float, Field(ge=1, le=100)]],
+        *range_of(2),
+        meaning("(least, most), both from 1 to 100"),
+    ] = (1.0, 4.0)
+    prob: Fraction = 0.5
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        zoom = np.where(draws.chance(self.prob), draws.uniform(*self.side_range), 1)
+        height, width = ((side * zoom).astype(np.int64) for side in (builder.height, builder.width))
+        top = ((height - builder.height) * draws.uniform()).astype(np.int64)
+        left = ((width - builder.width) * draws.uniform()).astype(np.int64)
+        builder.pad(top, left, height, width, self.fill)
+
+
+class CenterCrop(Geometric):
+    """Crop the centre of the image. One that is smaller than `size` is padded with zeros.
+
+    Args:
+        size: The size of the result: one int for a square, or (height, width), in pixels.
+        round_down: Whether an offset that falls on half a pixel is rounded down, as by Hugging Face's image
+            processors. Otherwise it is rounded to even, as in torchvision.
+    """
+
+    size: Size
+    round_down: bool = False
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        crop_height, crop_width = pair(self.size)
+        height, width = at_least(builder.height, crop_height), at_least(builder.width, crop_width)
+        builder.pad((height - builder.height) // 2, (width - builder.width) // 2, height, width, None)
+        if self.round_down:
+            top, left = (height - crop_height) // 2, (width - crop_width) // 2
+        else:
+            top, left = _center_offset(height, crop_height), _center_offset(width, crop_width)
+        builder.crop(top, left, crop_height, crop_width)
 
 
 class RandomCrop(RandomGeometric):
-    """Keep a window at a random place, after any padding. `pad_if_needed` pads small images further.
+    """Crop a window of a fixed size at a random position, after any padding.
 
-    With `max_class_share` it draws up to ten times, until no class of the mask has more of the window than that.
+    Args:
+        size: The window's size: one int for a square, or (height, width), in pixels.
+        padding: A border to add first, in pixels: one int for all sides, (horizontal, vertical), or
+            (left, top, right, bottom).
+        pad_if_needed: Whether to pad an image that is still too small, on both sides by what it lacks.
+            Otherwise such an image is an error.
+        fill: The border's value: a number, one for each channel, or a dict of those by "image" and "mask".
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
+        max_class_share: The largest fraction of the window that one class of the mask may cover, from 0 to 1.
+            Up to ten windows are drawn, and the last is kept if none passes. Pixels of the mask's `fill` do not
+            count, unless that is 0. It needs a Dataset with a mask.
     """
 
     size: Size
@@ -101,11 +158,13 @@ class RandomCrop(RandomGeometric):
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
         check_color("fill", fill_for("image", self.fill) or 0, spec)
-        (height, width, _), (tall, wide) = image_axes(Pad(self.padding or 0).spec(spec)), pair(self.size)
-        if not self.pad_if_needed and ((height or tall) < tall or (width or wide) < wide):
+        padded = Pad(self.padding or 0).spec(spec)
+        if not self.pad_if_needed and _is_smaller(padded, self.size):
+            height, width, _ = image_axes(padded)
+            crop_height, crop_width = pair(self.size)
             raise DataError(
-                f"the image is {height or '?'}x{width or '?'}{' with its padding' * bool(self.padding)}, "
-                f"too small for {tall}x{wide}. Resize it first, or pass pad_if_needed=True"
+                f"the image is {height or '?'}x{width or '?'}{' with its padding' if self.padding else ''}, "
+                f"too small for {crop_height}x{crop_width}. Resize it first, or pass pad_if_needed=True"
             )
         return super().spec(spec)
 
@@ -120,29 +179,38 @@ class RandomCrop(RandomGeometric):
             builder.crop(top, left, *pair(self.size))
 
     def _attempts(self, builder: MoveBuilder, draws: Draws) -> list[tuple[Array, Array]]:
-        """Pad the frame, and draw the top and left of each window that may be kept."""
-        (left, top, right, bottom), (tall, wide) = _margins(self.padding), pair(self.size)
+        """Add the padding to `builder`, and draw the (top, left) of each candidate window."""
+        crop_height, crop_width = pair(self.size)
+        left, top, right, bottom = _expand_padding(self.padding)
         height, width = top + builder.height + bottom, left + builder.width + right
         if self.padding and self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"):
-            builder.pad(top, left, height, width, self.fill, self.padding_mode)  # which the next one mirrors
+            # The second padding mirrors the first, so the two cannot be one move.
+            builder.pad(top, left, height, width, self.fill, self.padding_mode)
             top = left = 0
-        down, across = (
-            (at_least(tall - height, 0), at_least(wide - width, 0)) if self.pad_if_needed else (0, 0)
-        )
-        if self.padding or self.pad_if_needed:
-            builder.pad(
-                top + down, left + across, height + 2 * down, width + 2 * across, self.fill, self.padding_mode
-            )
-        return [
-            (draws.integers(0, builder.height - tall + 1), draws.integers(0, builder.width - wide + 1))
-            for _ in range(_MAX_ATTEMPTS if self._looks_at else 1)
-        ]
+        if self.pad_if_needed:
+            extra_y, extra_x = at_least(crop_height - height, 0), at_least(crop_width - width, 0)
+            height, width = height + 2 * extra_y, width + 2 * extra_x
+            builder.pad(top + extra_y, left + extra_x, height, width, self.fill, self.padding_mode)
+        elif self.padding:
+            builder.pad(top, left, height, width, self.fill, self.padding_mode)
+        top_limit, left_limit = builder.height - crop_height + 1, builder.width - crop_width + 1
+        count = _MAX_ATTEMPTS if self._looks_at else 1
+        return [(draws.integers(0, top_limit), draws.integers(0, left_limit)) for _ in range(count)]
 
 
 class RandomIoUCrop(RandomGeometric):
-    """SSD's crop: a window whose IoU with some box reaches a threshold from `sampler_options`, where 1 means no crop.
+    """Crop a random window that overlaps some object's box enough, as SSD does.
 
-    Objects whose centre is outside the window are removed.
+    Objects whose centre is outside the window are removed. An image with no objects is left as it is.
+
+    Args:
+        min_scale: The smallest height and width of the window, as fractions of the image's. From 0 to 1.
+        max_scale: The largest such fraction, from `min_scale` to 1.
+        min_aspect_ratio: The smallest width over height of the window, from 0.
+        max_aspect_ratio: The largest width over height, from `min_aspect_ratio`.
+        sampler_options: Thresholds, of which one is drawn: the window's IoU with some box must reach it. One of
+            1 or more means no crop. None means (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1).
+        trials: How many windows to try before another threshold is drawn, from 1 to 1000.
     """
 
     min_scale: Fraction = 0.3
@@ -168,12 +236,10 @@ class RandomIoUCrop(RandomGeometric):
         builder.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
 
     def _windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
-        """The top, left, height and width for each image, and whether each object stays."""
-        windows, kept = (
-            np.hstack([np.zeros_like(objects.sizes), objects.sizes]),
-            np.ones(len(objects.boxes), bool),
-        )
-        thresholds = np.array(self.sampler_options or (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1), np.float64)
+        """Draw a (top, left, height, width) for each image. Return those, and whether each object is kept."""
+        windows = np.hstack([np.zeros_like(objects.sizes), objects.sizes])
+        kept = np.ones(len(objects.boxes), bool)
+        thresholds = np.array(self.sampler_options or _IOU_THRESHOLDS, np.float64)
         limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
         kernels.objects.draw_windows(
             windows, kept, draws.streams, objects.boxes, objects.starts, thresholds, limits, self.trials
@@ -181,103 +247,47 @@ class RandomIoUCrop(RandomGeometric):
         return windows, kept
 
 
-class RandomZoomOut(RandomGeometric, TakesP):
-    """With probability `prob`, put the image at a random place on a canvas that is `side_range` times as large."""
-
-    fill: BorderFill = 0
-    side_range: Annotated[
-        Sequence[Annotated[float, Field(ge=1, le=100)]],
-        *range_of(2),
-        meaning("(least, most), both from 1 to 100"),
-    ] = (1.0, 4.0)
-    prob: Fraction = 0.5
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        zoom = np.where(draws.chance(self.prob), draws.uniform(*self.side_range), 1)
-        height, width = ((side * zoom).astype(np.int64) for side in (builder.height, builder.width))
-        top, left = (
-            (room * draws.uniform()).astype(np.int64)
-            for room in (height - builder.height, width - builder.width)
-        )
-        builder.pad(top, left, height, width, self.fill)
-
-
-class CenterCrop(Geometric):
-    """Keep the middle. A smaller image is padded with zeros.
-
-    An odd margin is split as in torchvision, or with `round_down` as by Hugging Face's processors.
-    """
-
-    size: Size
-    round_down: bool = False
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        tall, wide = pair(self.size)
-        height, width = at_least(builder.height, tall), at_least(builder.width, wide)
-        builder.pad((height - builder.height) // 2, (width - builder.width) // 2, height, width, None)
-        if self.round_down:
-            builder.crop((height - tall) // 2, (width - wide) // 2, tall, wide)
-        else:
-            builder.crop(_centred(height, tall), _centred(width, wide), tall, wide)
-
-
-class RandomHorizontalFlip(RandomGeometric, TakesP):
-    """Swap left and right, with probability `prob`."""
-
-    prob: Fraction = 0.5
-
-    _mirrors = True
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        builder.flip(draws.chance(self.prob), vertical=False)
-
-
-class RandomVerticalFlip(RandomGeometric, TakesP):
-    """Swap top and bottom, with probability `prob`."""
-
-    prob: Fraction = 0.5
-
-    _mirrors = True
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        builder.flip(draws.chance(self.prob), vertical=True)
-
-
-class RandomRotate90(RandomGeometric, TakesP):
-    """With probability `prob`, make 0 to 3 quarter turns anticlockwise, each as likely as another."""
-
-    prob: Fraction = 1.0
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        turns = draws.chance(self.prob) * draws.integers(0, 4)
-        builder.flip((turns == 1) | (turns == 2), vertical=False)
-        builder.flip(turns >= 2, vertical=True)
-        builder.transpose(turns % 2 == 1)
-
-
 class FiveCrop(Transform):
-    """Five outputs: top left, top right, bottom left, bottom right and the centre."""
+    """Crop the four corners and the centre of the image.
+
+    The five outputs are top left, top right, bottom left, bottom right and centre. Name them with
+    `output_columns` in `map`.
+
+    Args:
+        size: The size of each crop: one int for a square, or (height, width), in pixels. It must fit inside the
+            image.
+    """
 
     size: Size
 
     def spec(self, spec: Spec) -> tuple[Spec, ...]:
         require_image(spec)
-        (height, width, _), (tall, wide) = image_axes(spec), pair(self.size)
-        if (height or tall) < tall or (width or wide) < wide:
-            raise DataError(f"the image is {spec}, too small for {tall}x{wide}. Resize it first")
-        return (resized(spec, tall, wide),) * 5
+        height, width = pair(self.size)
+        if _is_smaller(spec, self.size):
+            raise DataError(f"the image is {spec}, too small for {height}x{width}. Resize it first")
+        return (resized(spec, height, width),) * 5
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[Array, ...]:
-        (height, width), (tall, wide) = height_and_width(spec), pair(self.size)
-        corners = [(top, left) for top in (0, height - tall) for left in (0, width - wide)]
+        height, width = height_and_width(spec)
+        crop_height, crop_width = pair(self.size)
+        corners = [(top, left) for top in (0, height - crop_height) for left in (0, width - crop_width)]
+        center = _center_offset(height, crop_height), _center_offset(width, crop_width)
         return tuple(
-            from_hwc(as_hwc(batch, spec)[:, top : top + tall, left : left + wide], spec)
-            for top, left in [*corners, (_centred(height, tall), _centred(width, wide))]
+            from_hwc(as_hwc(batch, spec)[:, top : top + crop_height, left : left + crop_width], spec)
+            for top, left in [*corners, center]
         )
 
 
 class TenCrop(Transform):
-    """Ten outputs: `FiveCrop` of the image, then of its mirror image."""
+    """Crop the four corners and the centre of the image, and then of the flipped image.
+
+    Each half of the ten outputs is in the order of `FiveCrop`. Name them with `output_columns` in `map`.
+
+    Args:
+        size: The size of each crop: one int for a square, or (height, width), in pixels. It must fit inside the
+            image.
+        vertical_flip: Whether to flip from top to bottom, instead of from left to right.
+    """
 
     size: Size
     vertical_flip: bool = False
@@ -289,3 +299,69 @@ class TenCrop(Transform):
         mirrored = from_hwc(np.flip(as_hwc(batch, spec), 1 if self.vertical_flip else 2), spec)
         five = FiveCrop(self.size)
         return five.apply(batch, None, spec) + five.apply(mirrored, None, spec)
+
+
+class RandomHorizontalFlip(RandomGeometric, TakesP):
+    """Flip the image from left to right, at random.
+
+    Args:
+        prob: The probability of flipping, from 0 to 1. Also spelled `p`.
+    """
+
+    prob: Fraction = 0.5
+
+    _mirrors = True
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.flip(draws.chance(self.prob), vertical=False)
+
+
+class RandomVerticalFlip(RandomGeometric, TakesP):
+    """Flip the image from top to bottom, at random.
+
+    Args:
+        prob: The probability of flipping, from 0 to 1. Also spelled `p`.
+    """
+
+    prob: Fraction = 0.5
+
+    _mirrors = True
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.flip(draws.chance(self.prob), vertical=True)
+
+
+class RandomRotate90(RandomGeometric, TakesP):
+    """Rotate the image by 0, 90, 180 or 270 degrees, with equal probability.
+
+    A quarter turn swaps the height and width, so images that are not square come out in two sizes.
+
+    Args:
+        prob: The probability of drawing an angle at all, from 0 to 1. Also spelled `p`.
+    """
+
+    prob: Fraction = 1.0
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        turns = draws.chance(self.prob) * draws.integers(0, 4)
+        builder.flip((turns == 1) | (turns == 2), vertical=False)
+        builder.flip(turns >= 2, vertical=True)
+        builder.transpose(turns % 2 == 1)
+
+
+def _expand_padding(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:
+    """Return a `padding` argument as (left, top, right, bottom)."""
+    sides = tuple(padding) if isinstance(padding, Sequence) else (padding or 0,)
+    left, top, right, bottom = sides * (4 // len(sides))
+    return left, top, right, bottom
+
+
+def _center_offset(length: Lengths, window: int) -> Any:
+    """Return where a window starts in the middle of `length`. Halves round to even, as in torchvision."""
+    return np.rint((length - window) / 2).astype(np.int64)
+
+
+def _is_smaller(spec: Spec, size: int | Sequence[int]) -> bool:
+    """Whether the image's height or width is known to be less than that of `size`."""
+    sides = zip(image_axes(spec)[:2], pair(size), strict=True)
+    return any(side is not None and side < needed for side, needed in sides)

@@ -1,4 +1,4 @@
-"""From the bytes of an image file to its pixels."""
+"""The transform that decodes the bytes of an image file."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,44 +16,54 @@ from feedline.ops.arguments import MAX_PIXELS_A_SIDE, Count, DType, dtype_named,
 from feedline.ops.image import NonGeometric, as_hwc, from_hwc, require_image, to_pil
 
 ENCODED = Spec(bytes)
+"""The spec of a column that holds the bytes of image files."""
 _MIN_REDUCED_SIDE = 512
-_UNLIKE = (
+_MISMATCH_REMEDY = (
     'Leave the file out, or say what suits all of them with T.Decode(mode="raw", dtype=..., channels=...).'
 )
 
 Mode: TypeAlias = Literal["RGB", "L", "raw"]
-Reduction: TypeAlias = Annotated[
-    bool | Annotated[int, Field(ge=16, le=MAX_PIXELS_A_SIDE)],  # a smaller number is meant as a factor
+_Reduction: TypeAlias = Annotated[
+    bool | Annotated[int, Field(ge=16, le=MAX_PIXELS_A_SIDE)],  # less is surely meant as a factor
     meaning("True, False or the least side to keep, from 16 pixels"),
 ]
 _Level: TypeAlias = Annotated[int, Field(ge=0, le=255)]
-Background: TypeAlias = Annotated[
+_Background: TypeAlias = Annotated[
     _Level | Annotated[Sequence[_Level], Field(min_length=3, max_length=3)],
     meaning("an int from 0 to 255, or three of them: (red, green, blue)"),
 ]
 
 
 class Decode(NonGeometric):
-    """Upright uint8 HWC pixels from an image file's content. Pixels pass through, or turn grey for `mode="L"`.
+    """Decode the bytes of an image file to HWC pixels, by default upright uint8 RGB.
 
-    `reduce=True` decodes a large JPEG at 1/2, 1/4 or 1/8 scale, keeping both sides at least 512, or at least
-    the number given. That is quicker, and changes the size and the pixels.
+    Image sources add this step themselves, so map it only to change an argument. Pixels that are decoded
+    already pass through, or turn grey for `mode="L"`.
 
-    A damaged file is an error. So is one of which 8-bit RGB would lose most: a 12-bit scan, ink that lies only in
-    alpha, or a TIFF with further bands. `strict=False` takes whatever Pillow can make of any of these. Alpha is
-    dropped, unless the image is laid on a `background`.
-
-    `mode="raw"` keeps the values and bands as they are stored. It needs the files' `dtype`, or a float that
-    holds their values. With `channels`, every file must have so many.
+    Args:
+        mode: "RGB" for three channels of uint8, "L" for one, or "raw" for the values and bands as they are
+            stored.
+        apply_exif: Whether to turn the image upright, as its EXIF orientation says.
+        reduce: Whether to decode a large JPEG at 1/2, 1/4 or 1/8 scale, which is faster but changes the size
+            and the pixels. True keeps both sides at least 512 pixels, and an int from 16 at least that many.
+            Not for "raw".
+        strict: Whether a damaged file is an error, and also one of which 8-bit RGB would lose most: a 12-bit
+            scan, ink that lies only in alpha, or a TIFF with further bands. False takes whatever Pillow can
+            make of these.
+        dtype: The files' own dtype, or a wider float that holds their values. "raw" needs it, and no other mode
+            takes it.
+        channels: The number of channels that every file must have. Only for "raw".
+        background: The colour that shows through transparent pixels: an int from 0 to 255, or
+            (red, green, blue). With None, alpha is dropped. Not for "raw".
     """
 
     mode: Mode = "RGB"
     apply_exif: bool = True
-    reduce: Reduction = False
+    reduce: _Reduction = False
     strict: bool = True
     dtype: DType | None = None
     channels: Count | None = None
-    background: Background | None = None
+    background: _Background | None = None
 
     def _check(self) -> None:
         if self.mode != "raw":
@@ -69,6 +79,7 @@ class Decode(NonGeometric):
 
     @property
     def _decoding(self) -> Decoding:
+        """The arguments, in the form that the codecs take."""
         side = _MIN_REDUCED_SIDE if self.reduce is True else self.reduce
         background = (self.background,) * 3 if isinstance(self.background, int) else self.background
         return Decoding(
@@ -99,45 +110,53 @@ class Decode(NonGeometric):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Any:
         if _is_encoded(spec):
-            return [self._decoded(row, content, report_flaw) for row, content in enumerate(batch)]
-        return batch if self.spec(spec) == spec else from_hwc(_grey(as_hwc(batch, spec)), spec)
+            return [self._decode_row(row, content, report_flaw) for row, content in enumerate(batch)]
+        return batch if self.spec(spec) == spec else from_hwc(_convert_to_grey(as_hwc(batch, spec)), spec)
 
     def _apply_to(self, context: BatchContext, batch: Array, drawn: None, spec: Spec) -> Any:
+        """Decode as `apply` does, but name the sample in warnings. A subclass's own `apply` is respected."""
         if not _is_encoded(spec) or type(self).apply is not Decode.apply:
             return self.apply(batch, drawn, spec)
-        return [self._decoded(row, content, partial(context.warn, row)) for row, content in enumerate(batch)]
+        return [
+            self._decode_row(row, content, partial(context.warn, row)) for row, content in enumerate(batch)
+        ]
 
-    def _decoded(self, row: int, content: bytes | Array, on_warning: Callable[[str], object]) -> Array:
+    def _decode_row(self, row: int, content: bytes | Array, on_warning: Callable[[str], object]) -> Array:
         try:
             if self.mode == "raw":
-                return self._as_declared(
-                    raw.decode(bytes(content), self._decoding, self.channels, on_warning)
-                )
+                return self._cast_raw(raw.decode(bytes(content), self._decoding, self.channels, on_warning))
             return decode(bytes(content), self._decoding, on_warning)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 
-    def _as_declared(self, pixels: Array) -> Array:
-        """Integers are not widened, since 8-bit images among 16-bit ones would be nearly black."""
-        found, dtype = Spec(pixels.dtype, pixels.shape), np.dtype(self.dtype)
+    def _cast_raw(self, pixels: Array) -> Array:
+        """Check raw pixels against `channels` and `dtype`, and cast them to that.
+
+        Integers are never widened, since 8-bit images among 16-bit ones would be nearly black.
+        """
+        stored, dtype = Spec(pixels.dtype, pixels.shape), np.dtype(self.dtype)
         if self.channels not in (None, pixels.shape[2]):
-            raise DataError(f"the image is {found}, but {self.channels} channel(s) are expected. {_UNLIKE}")
-        is_held = dtype.kind == "f" and np.can_cast(pixels.dtype, dtype) and pixels.itemsize < dtype.itemsize
-        if pixels.dtype != dtype and not is_held:
-            raise DataError(f"the image is {found}, but {dtype} is expected. {_UNLIKE}")
+            raise DataError(
+                f"the image is {stored}, but {self.channels} channel(s) are expected. {_MISMATCH_REMEDY}"
+            )
+        fits_in_float = (
+            dtype.kind == "f" and np.can_cast(pixels.dtype, dtype) and pixels.itemsize < dtype.itemsize
+        )
+        if pixels.dtype != dtype and not fits_in_float:
+            raise DataError(f"the image is {stored}, but {dtype} is expected. {_MISMATCH_REMEDY}")
         return pixels.astype(dtype, copy=False)
 
 
 def raw_like(content: bytes) -> Decode:
-    """The step that keeps files like this one as they are stored. A source learns it from its first file."""
+    """Return the raw `Decode` for files of the same dtype and channels as this one, such as a source's first."""
     pixels = raw.decode(content, Decoding(), on_warning=lambda _: None)
     return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 
 def _is_encoded(spec: Spec) -> bool:
-    """Bytes, or a row of uint8 as `np.fromfile` gives."""
+    """Whether the spec is that of a file's content: bytes, or 1-D uint8 as `np.fromfile` gives."""
     return spec == ENCODED or (spec.dtype == np.uint8 and len(spec.shape) == 1)
 
 
-def _grey(images: Array) -> Array:
+def _convert_to_grey(images: Array) -> Array:
     return np.stack([np.asarray(to_pil(image).convert("L")) for image in images])[..., None]

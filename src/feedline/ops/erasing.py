@@ -1,4 +1,4 @@
-"""Painting over part of an image."""
+"""Transforms that fill a random rectangle of each image."""
 
 import math
 from typing import Annotated, Literal
@@ -14,9 +14,17 @@ from feedline.ops.value import TakesP
 
 
 class RandomErasing(Erasing, TakesP):
-    """With probability `prob`, paint a box of a random share of the area (`scale`) and shape (`ratio`).
+    """Fill a rectangle of random size, shape and position with a colour or with noise.
 
-    `value="random"` paints standard normal noise. `inplace` is accepted for torchvision's sake.
+    The image is left as it is if none of ten attempts gives a rectangle that fits inside it.
+
+    Args:
+        prob: The probability of erasing, from 0 to 1. Also spelled `p`.
+        scale: The (min, max) of the rectangle's area, as a fraction of the image's. From 0 to 1.
+        ratio: The (min, max) of the rectangle's height over its width. Above 0.
+        value: The fill, on the image's own scale: a number, or one for each channel. "random" gives standard
+            normal noise, which needs a float image.
+        inplace: Has no effect, and is accepted as torchvision has it. No transform changes its input.
     """
 
     prob: Fraction = 0.5
@@ -42,7 +50,12 @@ class RandomErasing(Erasing, TakesP):
 
 
 class Cutout(Erasing):
-    """Paint a box of `size` with `fill`. Its centre is any pixel, so part of it may fall outside."""
+    """Fill a rectangle of a fixed size, centred on a random pixel. Part of it may fall outside the image.
+
+    Args:
+        size: The rectangle's size: one int for a square, or (height, width), in pixels.
+        fill: The fill, on the image's own scale: a number, or one for each channel.
+    """
 
     size: Size
     fill: ByChannel = 0

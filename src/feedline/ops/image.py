@@ -1,4 +1,4 @@
-"""What the image transforms share."""
+"""Base classes of the transforms that move no pixel, and helpers for image specs, layouts and colours."""
 
 import enum
 from abc import abstractmethod
@@ -13,11 +13,15 @@ from feedline.core.spec import Array, Spec, image_axes, is_image, known_axes
 from feedline.ops.transform import Transform
 
 Lengths: TypeAlias = int | Array
-"""One number for all samples, or an int64 for each."""
+"""A length in pixels: one int for all samples, or an int64 array with one for each."""
 
 
 class InterpolationMode(enum.StrEnum):
-    """The filters. Both nearest ones are Pillow's, and no step takes `BOX` or `HAMMING`."""
+    """The resampling filters, with the names and values of torchvision's enum.
+
+    `NEAREST` and `NEAREST_EXACT` both give Pillow's nearest. `LANCZOS` is only for resizing. No transform takes
+    `BOX` or `HAMMING`.
+    """
 
     NEAREST = "nearest"
     NEAREST_EXACT = "nearest-exact"
@@ -29,77 +33,11 @@ class InterpolationMode(enum.StrEnum):
 
 
 class AutoAugmentPolicy(enum.StrEnum):
-    """The datasets on which `AutoAugment` was learned."""
+    """The datasets on which the policies of `AutoAugment` were learned."""
 
     IMAGENET = "imagenet"
     CIFAR10 = "cifar10"
     SVHN = "svhn"
-
-
-def require_image(spec: Spec) -> None:
-    if spec.dtype.kind == "S":
-        raise DataError("it takes pixels, not bytes. Put T.Decode() before it")
-    if not is_image(spec) or spec.dtype.name == "bfloat16":
-        raise DataError(f"it takes an image of two or three axes, not {spec}")
-
-
-def by_channel(name: str, given: float | Sequence[float], spec: Spec) -> Array:
-    """One float64 for each channel, or one for all while their number is unknown."""
-    values, channels = np.array(given, np.float64, ndmin=1), image_axes(spec)[2]
-    if channels is None:
-        return values
-    if len(values) not in (1, channels):
-        raise DataError(f"{name} has {len(values)} values, but the image is {spec}. Give 1 or {channels}")
-    return np.broadcast_to(values, (channels,))
-
-
-def check_color(name: str, given: float | Sequence[float], spec: Spec) -> Array:
-    """A pixel in the image's dtype, which must be able to hold it."""
-    values = by_channel(name, given, spec)
-    with np.errstate(all="ignore"):
-        pixel = values.astype(spec.dtype)
-    if spec.dtype.kind != "f" and (pixel != values).any():
-        raise DataError(f"{name}={given} cannot be stored in {spec.dtype}. Give whole numbers in its range")
-    return pixel
-
-
-def as_hwc(batch: Array, spec: Spec) -> Array:
-    """A view of a batch as (samples, height, width, channels)."""
-    if batch.ndim == 3:
-        return batch[..., None]
-    return batch.transpose(0, 2, 3, 1) if spec.layout == "CHW" else batch
-
-
-def from_hwc(batch: Array, spec: Spec) -> Array:
-    """The inverse of `as_hwc`."""
-    if len(spec.shape) == 2:
-        return batch[..., 0]
-    return batch.transpose(0, 3, 1, 2) if spec.layout == "CHW" else batch
-
-
-def with_channels(spec: Spec, channels: int) -> Spec:
-    """Return the spec of the same image with this many channels. They go last unless the image is CHW."""
-    height, width, _ = image_axes(spec)
-    if spec.layout == "CHW":
-        return Spec(spec.dtype, (channels, height, width), "CHW")
-    return Spec(spec.dtype, (height, width, channels), "HWC")
-
-
-def to_pil(image: Array) -> Any:
-    """Convert one uint8 HWC array to a PIL image, which may share its memory."""
-    from PIL import Image
-
-    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-
-
-def height_and_width(spec: Spec) -> tuple[int, int]:
-    """Of a spec that describes actual samples."""
-    return known_axes(spec)[:2]
-
-
-def each(lengths: Lengths) -> Array:
-    """As kernels take numbers: an array of one for all samples, or of one for each."""
-    return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")
 
 
 class NonGeometric(Transform):
@@ -109,19 +47,25 @@ class NonGeometric(Transform):
 
 
 class Pointwise(NonGeometric):
-    """Each output value depends only on the value and channel of one input. The layout may change."""
+    """A transform whose every output value depends only on one input value and its channel.
 
-    def _formula(self, floats: Any, by_channel: Callable[[Any], Any]) -> Any:
-        """What it computes from floats before it casts them, in operators that every array library has."""
+    It may change the layout. On uint8 the planner runs it once on all 256 levels, and fuses the result.
+    """
+
+    def _formula(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
+        """Compute the result from floats, before any cast, with operators that every array library has.
+
+        `per_channel` turns an argument with a value for each channel into an array that broadcasts with `floats`.
+        """
         return floats
 
 
 class Rearranging(Pointwise):
-    """Changes the layout, and no value but those of uint8."""
+    """A transform that changes at most the layout, except that it may also scale uint8 to floats."""
 
 
 class Erasing(NonGeometric):
-    """Paints over one box of each image. `draw` gives an array of `kernels.rects.RECT`."""
+    """A transform that fills one rectangle of each image. Its `draw` returns an array of `kernels.rects.RECT`."""
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -143,4 +87,71 @@ class Erasing(NonGeometric):
 
     @abstractmethod
     def _fill_color(self, spec: Spec) -> Array | None:
-        """What the box is painted with, or None for noise."""
+        """Return the pixel that fills the rectangle, or None for standard normal noise."""
+
+
+def require_image(spec: Spec) -> None:
+    """Raise `DataError` unless the spec is that of decoded pixels, on two or three axes."""
+    if spec.dtype.kind == "S":
+        raise DataError("it takes pixels, not bytes. Put T.Decode() before it")
+    if not is_image(spec) or spec.dtype.name == "bfloat16":
+        raise DataError(f"it takes an image of two or three axes, not {spec}")
+
+
+def expand_to_channels(name: str, value: float | Sequence[float], spec: Spec) -> Array:
+    """Return the argument `name` as one float64 for each channel, or as given if their number is unknown."""
+    values, channels = np.array(value, np.float64, ndmin=1), image_axes(spec)[2]
+    if channels is None:
+        return values
+    if len(values) not in (1, channels):
+        raise DataError(f"{name} has {len(values)} values, but the image is {spec}. Give 1 or {channels}")
+    return np.broadcast_to(values, (channels,))
+
+
+def check_color(name: str, color: float | Sequence[float], spec: Spec) -> Array:
+    """Return the argument `name` as a pixel of the image's dtype. Raise `DataError` if that cannot hold it."""
+    values = expand_to_channels(name, color, spec)
+    with np.errstate(all="ignore"):
+        pixel = values.astype(spec.dtype)
+    if spec.dtype.kind != "f" and (pixel != values).any():
+        raise DataError(f"{name}={color} cannot be stored in {spec.dtype}. Give whole numbers in its range")
+    return pixel
+
+
+def as_hwc(batch: Array, spec: Spec) -> Array:
+    """Return a view of a batch as (samples, height, width, channels)."""
+    if batch.ndim == 3:
+        return batch[..., None]
+    return batch.transpose(0, 2, 3, 1) if spec.layout == "CHW" else batch
+
+
+def from_hwc(batch: Array, spec: Spec) -> Array:
+    """Return a view of an NHWC batch in the layout of `spec`. This undoes `as_hwc`."""
+    if len(spec.shape) == 2:
+        return batch[..., 0]
+    return batch.transpose(0, 3, 1, 2) if spec.layout == "CHW" else batch
+
+
+def with_channels(spec: Spec, channels: int) -> Spec:
+    """Return the spec of the same image with this many channels. They go last unless the image is CHW."""
+    height, width, _ = image_axes(spec)
+    if spec.layout == "CHW":
+        return Spec(spec.dtype, (channels, height, width), "CHW")
+    return Spec(spec.dtype, (height, width, channels), "HWC")
+
+
+def to_pil(image: Array) -> Any:
+    """Convert one uint8 HWC array to a PIL image, which may share its memory."""
+    from PIL import Image
+
+    return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+
+
+def height_and_width(spec: Spec) -> tuple[int, int]:
+    """Return the height and width from a spec whose lengths are all known."""
+    return known_axes(spec)[:2]
+
+
+def each(lengths: Lengths) -> Array:
+    """Return lengths as kernels take them: an int64 array with one for all samples, or one for each."""
+    return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")

@@ -1,4 +1,8 @@
-"""Transforms that make one sample from several rows, such as `Mosaic` and `CopyPaste`."""
+"""Transforms that make one sample from several rows of a Dataset: `Mosaic`, `Blend` and `CopyPaste`.
+
+A sample and the extra samples that are mixed into it form a mix group. A group has a fixed number of slots. The
+first holds the sample itself, and any other may be empty.
+"""
 
 import functools
 from abc import abstractmethod
@@ -20,35 +24,43 @@ from feedline.ops.apply_moves import require_blendable
 from feedline.ops.arguments import BorderFill, Fraction, Positive, Side, meaning, range_of
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import as_hwc, require_image
-from feedline.ops.mixing import dirichlet
+from feedline.ops.mixing import draw_dirichlet
 from feedline.ops.moves import MoveBuilder
 from feedline.ops.resizing import GREY
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 from feedline.ops.value import TakesP, name_of
 
-# What is drawn for a tile, along each axis. Places are in the result's pixels.
-_LONGER_SIDE, _ANCHOR, _SHARE_BEFORE, _CANVAS_START, _CANVAS_STOP, _START, _STOP = range(7)
-_IS_AFTER_CENTRE = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool)  # by tile and axis
+# A mosaic tile's parameters, each as (y, x). Coordinates are in the pixels of the result.
+#   _LONGER_SIDE                    the length to which the image's longer side is resized
+#   _ANCHOR, _FRACTION_BEFORE       a point, and the fraction of the image that lies before it
+#   _CANVAS_START, _CANVAS_STOP     the extent of YOLO's canvas, which cuts the image off
+#   _START, _STOP                   the part of the result that the tile fills
+_LONGER_SIDE, _ANCHOR, _FRACTION_BEFORE, _CANVAS_START, _CANVAS_STOP, _START, _STOP = range(7)
+_IS_AFTER_CENTER = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool)  # by tile and axis
 
-
-_HIDDEN = 1  # COCO's visibility of a keypoint that is labelled but covered
+_OCCLUDED = 1  # COCO's visibility of a keypoint that is labelled but covered
 
 
 class Parties(NamedTuple):
-    """The rows that a batch is made from. Those of one sample are neighbours, and its own comes first."""
+    """The mix groups of a batch, as one run of rows. A group's rows are adjacent, with the sample's own first."""
 
     owners: Array
-    """The sample that each is for."""
+    """For each row, the index of the sample that it is mixed into."""
     firsts: Array
-    """Each sample's own."""
+    """For each sample, the index of its own row."""
     drawn: Array
-    """What `Partnering._draw` gave for each."""
+    """For each row, the parameters that `MixGroupOp._draw` gave its slot."""
 
 
-class Partnering(Operation):
-    """A partner is a row of the same dataset, which has been through the steps before with draws of its own."""
+class MixGroupOp(Operation):
+    """A transform that mixes extra samples into each sample.
+
+    An extra sample is a row of the same dataset, which has been through the earlier steps with draws of its
+    own.
+    """
 
     _looks_at_objects: ClassVar[bool] = False
+    """Whether it needs the objects to make the image, even if they are not delivered."""
 
     @property
     def random(self) -> bool:
@@ -64,29 +76,35 @@ class Partnering(Operation):
 
     @property
     def _first(self) -> Geometric | None:
-        """A last step for every row, which finds what was drawn for it in `Draws._chosen`."""
+        """A transform to run on every row before they are combined. `Draws._chosen` gives it each row's parameters."""
         return None
 
     @abstractmethod
     def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
-        """Of the image and its targets, which are so many times its size. A `DataError` if it cannot take them."""
+        """Return the output specs of the image and its targets, or raise `DataError` if it cannot take them.
+
+        `scales` says how many times the image's size each column is.
+        """
 
     @abstractmethod
     def _draw(self, draws: Draws) -> tuple[Array, Array]:
-        """By sample and seat, of which the first is its own: whether that is taken, and the parameters for it."""
+        """Return whether each slot is filled, and its parameters. Both have the leading axes (samples, slots)."""
 
     @abstractmethod
     def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], parties: Parties, buffers: Buffers
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
     ) -> dict[str, Column]:
-        """A row for each sample, from the image and targets of its party. A `RowError` counts samples."""
+        """Combine the rows of each mix group into one, for the image and its targets.
+
+        A `RowError` gives the index of the sample, not of the row.
+        """
 
 
 @dataclass(frozen=True)
 class PartnerStep(Step):
-    """It marks a place among the steps, where `map` wraps the pipeline in a source. So it never runs."""
+    """A marker among the steps, at which `map` wraps the pipeline in a source of mix groups. It never runs."""
 
-    op: Partnering
+    op: MixGroupOp
 
     @property
     def random(self) -> bool:
@@ -102,15 +120,21 @@ class PartnerStep(Step):
         raise RuntimeError(f"{self.id.title} was run with no partners. Please report this")
 
 
-class Mosaic(Partnering, TakesP):
-    """The image and three partners, which meet at a random point, zoomed and shifted into `size` x `size`.
+class Mosaic(MixGroupOp, TakesP):
+    """Combine the image with three extra samples in a 2 x 2 mosaic, with YOLO's random zoom and shift.
+
+    The four images meet at a random point, and their targets follow them. It works only in `Dataset.map`. Extra
+    samples are random rows of the same Dataset that have been through the earlier steps, so call `select` and
+    `split` first.
 
     Args:
-        size: The side of the result, and the longer side of each image before the zoom.
-        scale: The range of the zoom.
-        translate: The most that the whole is shifted, as a share of `size`.
-        fill: The colour where there is no image.
-        prob: Other samples are their image alone, zoomed and shifted in the same way.
+        size: The side of the square result, in pixels. It is also each image's longer side before the zoom.
+        scale: The (min, max) of the zoom factor, from 0.01 to 10.
+        translate: The largest shift of the mosaic along each axis, as a fraction of `size`. From 0 to 1.
+        fill: The value where there is no image: a number, one for each channel, or a dict of those by "image"
+            and "mask". The default is YOLO's grey, which is scaled as for `Letterbox`.
+        prob: The probability of a mosaic, from 0 to 1. Other images are zoomed and shifted alone. Also spelled
+            `p`.
     """
 
     size: Annotated[Side, meaning("an int above 0")]
@@ -134,44 +158,53 @@ class Mosaic(Partnering, TakesP):
         }
 
     def _draw(self, draws: Draws) -> tuple[Array, Array]:
-        size, is_mosaic = self.size, draws.chance(self.prob)[:, None, None]
+        size = self.size
+        is_mosaic = draws.chance(self.prob)[:, None, None]
         side = size * draws.uniform(*self.scale)[:, None, None]
-        # YOLO's canvas is twice that side. Its middle is shifted, and the images meet in its middle half.
-        middle, meeting = (
-            np.stack([draws.uniform(-most, most) for _ in "yx"], axis=1)[:, None]
-            for most in (self.translate, 0.5)
+        # YOLO's canvas is twice that side. Its centre is shifted, and the images meet in its middle half.
+        shift, meeting = (
+            np.stack([draws.uniform(-limit, limit) for _ in "yx"], axis=1)[:, None]
+            for limit in (self.translate, 0.5)
         )
-        middle = size * (0.5 + middle)
-        anchor = np.rint(middle + side * meeting * is_mosaic)
-        cut, is_after = anchor.clip(0, size), _IS_AFTER_CENTRE & is_mosaic
+        center = size * (0.5 + shift)
+        anchor = np.rint(center + side * meeting * is_mosaic)
+        seam = anchor.clip(0, size)
+        is_after = _IS_AFTER_CENTER & is_mosaic
         tiles = np.empty((len(draws), 4, 7, 2))
-        tiles[:, :, _LONGER_SIDE], tiles[:, :, _ANCHOR] = side, anchor
-        tiles[:, :, _SHARE_BEFORE] = np.where(is_mosaic, ~is_after, 0.5)
-        tiles[:, :, _CANVAS_START] = np.minimum(np.rint(middle - side), anchor - 1)
-        tiles[:, :, _CANVAS_STOP] = np.maximum(np.rint(middle + side), anchor + 1)
-        tiles[:, :, _START], tiles[:, :, _STOP] = cut * is_after, np.where(is_mosaic & ~is_after, cut, size)
-        taken = _is_seen(tiles) & is_mosaic[:, 0]
-        taken[:, 0] = True
-        return taken, tiles
+        tiles[:, :, _LONGER_SIDE] = side
+        tiles[:, :, _ANCHOR] = anchor
+        tiles[:, :, _FRACTION_BEFORE] = np.where(is_mosaic, ~is_after, 0.5)
+        tiles[:, :, _CANVAS_START] = np.minimum(np.rint(center - side), anchor - 1)
+        tiles[:, :, _CANVAS_STOP] = np.maximum(np.rint(center + side), anchor + 1)
+        tiles[:, :, _START] = seam * is_after
+        tiles[:, :, _STOP] = np.where(is_mosaic & ~is_after, seam, size)
+        is_filled = _is_visible(tiles) & is_mosaic[:, 0]
+        is_filled[:, 0] = True
+        return is_filled, tiles
 
     def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], parties: Parties, buffers: Buffers
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
     ) -> dict[str, Column]:
-        seen, joined = np.flatnonzero(_is_seen(parties.drawn)), {}
-        owners, corners = parties.owners[seen], parties.drawn[seen, _START].astype(np.int64)
+        visible = np.flatnonzero(_is_visible(groups.drawn))
+        owners, corners = groups.owners[visible], groups.drawn[visible, _START].astype(np.int64)
+        mosaics = {}
         for name, column in columns.items():
-            tiles, side = column if len(seen) == len(column) else column.take(seen), self.size * scales[name]
+            tiles = column if len(visible) == len(column) else column.take(visible)
+            side, offsets = self.size * scales[name], corners * scales[name]
             if isinstance(tiles.values, Annotations):
-                joined[name] = Column(_pooled(tiles.values, owners, corners, side))
+                mosaics[name] = Column(_merge_tile_objects(tiles.values, owners, corners, side))
             elif isinstance(tiles.values, RaggedImages):
-                joined[name] = _painted(tiles.values, owners, corners * scales[name], side, buffers)
+                mosaics[name] = _render_tiles(tiles.values, owners, offsets, side, buffers)
             else:
-                joined[name] = _pasted(tiles.load(buffers), owners, corners * scales[name], side, buffers)
-        return joined
+                mosaics[name] = _paste_tiles(tiles.load(buffers), owners, offsets, side, buffers)
+        return mosaics
 
 
 class MosaicTile(RandomGeometric):
-    """A row's part of a mosaic. As a step of geometry it fuses with decoding, and targets follow it."""
+    """Resize, crop and pad one row into its part of a mosaic.
+
+    Being a geometric transform, it fuses with decoding, and targets follow it.
+    """
 
     fill: Any
 
@@ -179,16 +212,16 @@ class MosaicTile(RandomGeometric):
         return "its tile of the Mosaic"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        tiles = (np.empty((0, 7, 2)) if (chosen := draws._chosen) is None else chosen).transpose(1, 2, 0)
-        own = np.array(np.broadcast_arrays(builder.height, builder.width, tiles[0, 0])[:2])
-        size = np.rint(own * tiles[_LONGER_SIDE] / own.max(axis=0)).clip(1).astype(np.int64, order="C")
-        origin = (tiles[_ANCHOR] - np.floor(tiles[_SHARE_BEFORE] * size)).astype(np.int64, order="C")
+        params = draws._chosen
+        tiles = (np.empty((0, 7, 2)) if params is None else params).transpose(1, 2, 0)
+        old_size = np.array(np.broadcast_arrays(builder.height, builder.width, tiles[0, 0])[:2])
+        scaled = old_size * tiles[_LONGER_SIDE] / old_size.max(axis=0)
+        size = np.rint(scaled).clip(1).astype(np.int64, order="C")
+        origin = (tiles[_ANCHOR] - np.floor(tiles[_FRACTION_BEFORE] * size)).astype(np.int64, order="C")
         low, high, start, stop = tiles[_CANVAS_START:].astype(np.int64, order="C")
-        low, high, stop = (
-            np.maximum(origin, low),
-            np.minimum(origin + size, high),
-            np.maximum(stop, start + 1),
-        )
+        # The image shows from `low` to `high` in the result, and is padded or cropped to `start` and `stop`.
+        low, high = np.maximum(origin, low), np.minimum(origin + size, high)
+        stop = np.maximum(stop, start + 1)
         margin = np.maximum(low - start, 0)
         builder.resize(size[0], size[1], "bilinear")
         builder.crop(*(low - origin), *(high - low))
@@ -197,22 +230,145 @@ class MosaicTile(RandomGeometric):
         builder.crop(*(start - low + margin), *(stop - start))
 
 
-def _is_seen(tiles: Array) -> Array:
+class Blend(MixGroupOp, TakesP):
+    """Blend the image with an extra sample of the same size, and keep the objects of both: detectors' MixUp.
+
+    Objects are the only targets that can follow it. It works only in `Dataset.map`. Extra samples are random
+    rows of the same Dataset that have been through the earlier steps, so call `select` and `split` first.
+
+    Args:
+        alpha: The extra sample's weight is drawn from Beta(alpha, alpha). Above 0. Large values keep it near a
+            half.
+        prob: The probability of blending, from 0 to 1. Also spelled `p`.
+    """
+
+    alpha: Annotated[Positive, meaning("a number above 0")] = 32.0
+    prob: Fraction = 1.0
+
+    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+        require_image(specs["image"])
+        require_blendable(specs["image"], "Cast it")
+        for name, spec in specs.items():
+            if name != "image" and not isinstance(spec, ObjectsSpec):
+                raise DataError(
+                    f"the target {name!r} cannot follow it, as a pixel would show two things. Drop it with keep"
+                )
+        return dict(specs)
+
+    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+        return _draw_slots(draws, self.prob), draw_dirichlet(draws, self.alpha, 2).T
+
+    def _joined(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    ) -> dict[str, Column]:
+        sizes = image_sizes(next(iter(columns.values())))
+        mismatched = (sizes != sizes[groups.firsts[groups.owners]]).any(axis=1)
+        if mismatched.any():
+            row = int(mismatched.argmax())
+            own, extra = ("x".join(map(str, size)) for size in sizes[row - 1 : row + 1])
+            raise RowError(
+                int(groups.owners[row]),
+                f"it is {own}, but its partner is {extra}. Give them one size first, as with T.Letterbox",
+            )
+        return {
+            name: Column(column.values.pooled(groups.firsts, sizes[groups.firsts]))
+            if isinstance(column.values, Annotations)
+            else self._blend_images(column, groups, buffers)
+            for name, column in columns.items()
+        }
+
+    def _blend_images(self, column: Column, groups: Parties, buffers: Buffers) -> Column:
+        rows: Any = column.load(buffers).values
+        images = [rows[first] for first in groups.firsts.tolist()]
+        for row in _find_extra_rows(groups).tolist():
+            image, extra = rows[row - 1], rows[row]
+            weight = np.result_type(extra.dtype, np.float32).type(groups.drawn[row])
+            mixed = image * (1 - weight) + extra * weight
+            if image.dtype.kind in "iu":
+                mixed = np.rint(mixed)
+            images[groups.owners[row]] = mixed.astype(image.dtype)
+        return Column(images, column.layout)
+
+
+class CopyPaste(MixGroupOp, TakesP):
+    """Paste some objects from an extra sample into the image, at the positions that they had there.
+
+    Each object is pasted with probability 0.5, and at least one is. The masks that they cover lose those
+    pixels, and their boxes shrink to what is left. It needs objects with masks, and works only in
+    `Dataset.map`. Extra samples are random rows of the same Dataset that have been through the earlier steps,
+    so call `select` and `split` first.
+
+    Args:
+        prob: The probability that a sample has anything pasted in, from 0 to 1. Also spelled `p`.
+    """
+
+    prob: Fraction = 0.5
+
+    _looks_at_objects = True
+
+    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+        require_image(specs["image"])
+        object_specs = [spec for spec in specs.values() if isinstance(spec, ObjectsSpec)]
+        if len(object_specs) != 1 or "masks" not in object_specs[0].fields:
+            raise DataError("it needs one column of objects, with masks. Give the source masks=True")
+        for name in specs:
+            if scales[name] > 1:
+                raise DataError(
+                    f"the target {name!r} is larger than the image, so it cannot follow. Drop it with keep"
+                )
+        return dict(specs)
+
+    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+        is_filled = _draw_slots(draws, self.prob)
+        seeds = draws.integers(0, 2**53)  # for choosing among the objects, once their number is known
+        return is_filled, seeds[:, None].repeat(2, axis=1)
+
+    def _joined(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    ) -> dict[str, Column]:
+        name, objects = next(
+            (name, column.values)
+            for name, column in columns.items()
+            if isinstance(column.values, Annotations)
+        )
+        assert isinstance(objects, Annotations)
+        sizes = objects.sizes[groups.firsts]
+        # Clip each extra sample's objects to the image that they are pasted into.
+        objects = objects.moved(np.tile(np.eye(3), (len(objects), 1, 1)), sizes[groups.owners])
+        row_objects = [objects.take(np.array([row])) for row in range(len(objects))]
+        covers = {}
+        for row in _find_extra_rows(groups).tolist():
+            coins = Draws(int(groups.drawn[row]), np.arange(len(row_objects[row].boxes))).uniform()
+            coins[_has_empty_mask(row_objects[row])] = np.inf
+            # Keep those that win their toss, or else the one that came closest.
+            row_objects[row] = row_objects[row].keep(coins <= max(coins.min(initial=1), 0.5))
+            covers[row] = row_objects[row].as_dicts(buffers)[0]["masks"].any(axis=0)
+            row_objects[row - 1] = _occlude(row_objects[row - 1], covers[row], buffers)
+        merged = Column(Annotations.concatenated(row_objects).pooled(groups.firsts, sizes))
+        return {
+            key: merged if key == name else _paste_pixels(column.load(buffers), covers, groups)
+            for key, column in columns.items()
+        }
+
+
+def _is_visible(tiles: Array) -> Array:
+    """Whether each tile fills any pixel of the result."""
     return np.asarray((tiles[..., _START, :] < tiles[..., _STOP, :]).all(axis=-1))
 
 
-def _pooled(tiles: Annotations, owners: Array, corners: Array, side: int) -> Annotations:
-    shifts, sizes = np.tile(np.eye(3), (len(tiles), 1, 1)), np.full((len(tiles), 2), side)
+def _merge_tile_objects(tiles: Annotations, owners: Array, corners: Array, side: int) -> Annotations:
+    """Shift each tile's objects to its top left corner in the mosaic, and merge those of each sample."""
+    sizes = np.full((len(tiles), 2), side)
+    shifts = np.tile(np.eye(3), (len(tiles), 1, 1))
     shifts[:, :2, 2] = corners[:, ::-1]
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
     return tiles.moved(shifts, sizes).pooled(firsts, sizes[firsts])
 
 
-def _painted(tiles: RaggedImages, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
-    """In planes, as the next kernel likes them."""
-    out = buffers.empty((int(owners[-1]) + 1, tiles.views.channels, side, side), np.uint8).transpose(
-        0, 2, 3, 1
-    )
+def _render_tiles(tiles: RaggedImages, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
+    """Write uint8 tiles straight into their mosaics, which are stored as planes to suit the next kernel."""
+    planes = buffers.empty((int(owners[-1]) + 1, tiles.views.channels, side, side), np.uint8)
+    out = planes.transpose(0, 2, 3, 1)
     targets = views_of(out)[owners]
     targets.table["address"] += corners[:, 0] * side + corners[:, 1]
     targets.table["height"], targets.table["width"] = np.minimum(tiles.sizes, side - corners).T
@@ -220,7 +376,8 @@ def _painted(tiles: RaggedImages, owners: Array, corners: Array, side: int, buff
     return Column(out if tiles.spec.layout else out[..., 0], tiles.spec.layout, owned=True)
 
 
-def _pasted(tiles: Column, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
+def _paste_tiles(tiles: Column, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
+    """Copy loaded tiles of any dtype into their mosaics."""
     spec, values = resized(tiles.spec(), side, side), tiles.values
     assert isinstance(values, list | np.ndarray)
     out = buffers.empty((int(owners[-1]) + 1, *known_shape(spec)), spec.dtype)
@@ -230,159 +387,63 @@ def _pasted(tiles: Column, owners: Array, corners: Array, side: int, buffers: Bu
     return Column(out, spec.layout, owned=True)
 
 
-class Blend(Partnering, TakesP):
-    """With probability `prob`, the weighted sum with a partner of the same size, and the objects of both.
-
-    The weight is from Beta(alpha, alpha). It is what detectors call MixUp.
-    """
-
-    alpha: Annotated[Positive, meaning("a number above 0")] = 32.0
-    prob: Fraction = 1.0
-
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
-        require_image(specs["image"])
-        require_blendable(specs["image"], "Cast it")
-        for name in (
-            name for name, spec in specs.items() if name != "image" and not isinstance(spec, ObjectsSpec)
-        ):
-            raise DataError(
-                f"the target {name!r} cannot follow it, as a pixel would show two things. Drop it with keep"
-            )
-        return dict(specs)
-
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
-        return _seats(draws, self.prob), dirichlet(draws, self.alpha, 2).T
-
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], parties: Parties, buffers: Buffers
-    ) -> dict[str, Column]:
-        sizes = image_sizes(next(iter(columns.values())))
-        for row in np.flatnonzero((sizes != sizes[parties.firsts[parties.owners]]).any(axis=1)).tolist():
-            own, other = ("x".join(map(str, each)) for each in sizes[row - 1 : row + 1])
-            problem = (
-                f"it is {own}, but its partner is {other}. Give them one size first, as with T.Letterbox"
-            )
-            raise RowError(int(parties.owners[row]), problem)
-        return {
-            name: Column(each.values.pooled(parties.firsts, sizes[parties.firsts]))
-            if isinstance(each.values, Annotations)
-            else self._blended(each, parties, buffers)
-            for name, each in columns.items()
-        }
-
-    def _blended(self, column: Column, parties: Parties, buffers: Buffers) -> Column:
-        rows: Any = column.load(buffers).values
-        images = [rows[first] for first in parties.firsts.tolist()]
-        for row in _partners(parties).tolist():
-            own, weight = rows[row - 1], np.result_type(rows[row].dtype, np.float32).type(parties.drawn[row])
-            mixed = own * (1 - weight) + rows[row] * weight
-            images[parties.owners[row]] = (np.rint(mixed) if own.dtype.kind in "iu" else mixed).astype(
-                own.dtype
-            )
-        return Column(images, column.layout)
-
-
-class CopyPaste(Partnering, TakesP):
-    """With probability `prob`, paste in each of a partner's objects by the toss of a coin, and at least one.
-
-    They keep their places. They are cut from the masks that they cover, whose boxes shrink to what is left.
-    """
-
-    prob: Fraction = 0.5
-
-    _looks_at_objects = True
-
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
-        require_image(specs["image"])
-        if [("masks" in spec.fields) for spec in specs.values() if isinstance(spec, ObjectsSpec)] != [True]:
-            raise DataError("it needs one column of objects, with masks. Give the source masks=True")
-        for name in (name for name in specs if scales[name] > 1):
-            raise DataError(
-                f"the target {name!r} is larger than the image, so it cannot follow. Drop it with keep"
-            )
-        return dict(specs)
-
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
-        return _seats(draws, self.prob), draws.integers(0, 2**53)[:, None].repeat(2, axis=1)
-
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], parties: Parties, buffers: Buffers
-    ) -> dict[str, Column]:
-        name, objects = next(
-            (name, each.values) for name, each in columns.items() if isinstance(each.values, Annotations)
-        )
-        assert isinstance(objects, Annotations)
-        sizes = objects.sizes[parties.firsts]
-        objects = objects.moved(np.tile(np.eye(3), (len(objects), 1, 1)), sizes[parties.owners])
-        rows = [objects.take(np.array([row])) for row in range(len(objects))]
-        covers = {}
-        for row in _partners(parties).tolist():
-            coins = Draws(int(parties.drawn[row]), np.arange(len(rows[row].boxes))).uniform()
-            coins[_is_blank(rows[row])] = np.inf
-            rows[row] = rows[row].keep(coins <= max(coins.min(initial=1), 0.5))
-            covers[row] = rows[row].as_dicts(buffers)[0]["masks"].any(axis=0)
-            rows[row - 1] = _uncovered(rows[row - 1], covers[row], buffers)
-        pooled = Column(Annotations.concatenated(rows).pooled(parties.firsts, sizes))
-        return {
-            key: pooled if key == name else _overlaid(each.load(buffers), covers, parties)
-            for key, each in columns.items()
-        }
-
-
-def _seats(draws: Draws, prob: float) -> Array:
+def _draw_slots(draws: Draws, prob: float) -> Array:
+    """Draw which of two slots are filled: always the sample's own, and the extra one with probability `prob`."""
     return np.column_stack([np.ones(len(draws), bool), draws.chance(prob)])
 
 
-def _partners(parties: Parties) -> Array:
-    return np.flatnonzero(np.diff(parties.owners) == 0) + 1
+def _find_extra_rows(groups: Parties) -> Array:
+    """Return the indices of the rows that are extra samples."""
+    return np.flatnonzero(np.diff(groups.owners) == 0) + 1
 
 
-def _is_blank(objects: Annotations) -> Array:
-    """A crop may leave a corner of the box, and no pixel to paste."""
+def _has_empty_mask(objects: Annotations) -> Array:
+    """Whether each object has no pixel to paste, as when a crop has left only a corner of its box."""
     assert objects.polygons is not None
     return np.asarray(objects.polygons.traced(objects.sizes[objects.owners]).measured()[0] == 0)
 
 
-def _uncovered(objects: Annotations, cover: Array, buffers: Buffers) -> Annotations:
-    """Of one image, without the pixels of `cover`."""
+def _occlude(objects: Annotations, cover: Array, buffers: Buffers) -> Annotations:
+    """Remove the pixels of `cover` from one image's objects, and update their boxes, areas and keypoints."""
     assert objects.polygons is not None
     masks = objects.as_dicts(buffers)[0]["masks"].view(bool)
-    cut = np.flatnonzero([(mask & cover).any() for mask in masks])
-    rest = Polygons.of_pixels(masks[number] & ~cover for number in cut)
+    covered = np.flatnonzero([(mask & cover).any() for mask in masks])
+    remains = Polygons.of_pixels(masks[index] & ~cover for index in covered)
     fields = {
         name: objects.fields[name].copy()
         for name in ("boxes", VISIBLE, "keypoints")
         if name in objects.fields
     }
-    before, after = objects.boxes[cut], rest.traced(objects.sizes.repeat(len(cut), axis=0)).measured()[1]
-    fields["boxes"][cut] = after
-    fields[VISIBLE][cut] *= np.minimum(_areas(after) / _areas(before), 1)
+    before = objects.boxes[covered]
+    after = remains.traced(objects.sizes.repeat(len(covered), axis=0)).measured()[1]
+    fields["boxes"][covered] = after
+    fields[VISIBLE][covered] *= np.minimum(_compute_box_areas(after) / _compute_box_areas(before), 1)
     if has_area(objects):
-        shares = np.ones(len(masks))
-        shares[cut] = [
-            np.count_nonzero(masks[number] & ~cover) / np.count_nonzero(masks[number]) for number in cut
+        fractions = np.ones(len(masks))
+        fractions[covered] = [
+            np.count_nonzero(masks[index] & ~cover) / np.count_nonzero(masks[index]) for index in covered
         ]
-        fields[AREA] = scale_areas(objects.fields[AREA], shares)
+        fields[AREA] = scale_areas(objects.fields[AREA], fractions)
     if (points := fields.get("keypoints")) is not None:
         x, y = (points[..., axis].astype(np.int64).clip(0, cover.shape[1 - axis] - 1) for axis in (0, 1))
-        points[cover[y, x] & (points[..., 2] > _HIDDEN), 2] = _HIDDEN
+        points[cover[y, x] & (points[..., 2] > _OCCLUDED), 2] = _OCCLUDED
     order = np.arange(len(masks))
-    order[cut] = len(masks) + np.arange(len(cut))
-    outlines = Polygons.concatenated([objects.polygons, rest]).take(order)
-    return replace(objects.with_fields(fields), polygons=outlines).keep(fields[VISIBLE] > 0)
+    order[covered] = len(masks) + np.arange(len(covered))
+    polygons = Polygons.concatenated([objects.polygons, remains]).take(order)
+    return replace(objects.with_fields(fields), polygons=polygons).keep(fields[VISIBLE] > 0)
 
 
-def _areas(boxes: Array) -> Array:
+def _compute_box_areas(boxes: Array) -> Array:
     return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
 
 
-def _overlaid(column: Column, covers: Mapping[int, Array], parties: Parties) -> Column:
+def _paste_pixels(column: Column, covers: Mapping[int, Array], groups: Parties) -> Column:
+    """Return each sample's image or mask, with its extra sample's pixels wherever that row's cover is true."""
     rows: Any = column.values
-    images = [rows[first].copy() for first in parties.firsts.tolist()]
+    images = [rows[first].copy() for first in groups.firsts.tolist()]
     for row, cover in covers.items():
-        own, other = (
-            as_hwc(each[None], column.spec())[0] for each in (images[parties.owners[row]], rows[row])
-        )
-        y, x = np.nonzero(cover[: other.shape[0], : other.shape[1]])
-        own[y, x] = other[y, x]
+        image = as_hwc(images[groups.owners[row]][None], column.spec())[0]
+        extra = as_hwc(rows[row][None], column.spec())[0]
+        y, x = np.nonzero(cover[: extra.shape[0], : extra.shape[1]])
+        image[y, x] = extra[y, x]
     return Column(images, column.layout, owned=True)

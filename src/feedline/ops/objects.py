@@ -1,8 +1,8 @@
-"""Transforms of boxes and keypoints. They stand among the image's steps, and leave the image as it is."""
+"""Transforms of boxes, masks and keypoints. They are mapped among the image's steps, and leave the image as it is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeAlias
 
 import numpy as np
 from pydantic import Field
@@ -17,23 +17,25 @@ from feedline.ops.arguments import BoxFormatName, Fraction, FromZero, LabelsGett
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 from feedline.ops.value import name_of
 
-_Clamping = Annotated[
+_Clamping: TypeAlias = Annotated[
     Literal["soft", "hard", "auto"], meaning('"soft" or "hard": boxes are always clipped to the image')
 ]
 
 
 class ObjectOp(Operation):
-    _needs: ClassVar[str] = "boxes"
-    """The field that it works on."""
+    """A transform of the objects that are attached to an image."""
+
+    _required_field: ClassVar[str] = "boxes"
+    """The field that the objects must have."""
     _removes: ClassVar[bool] = False
-    """Whether objects may go, so that the others are numbered anew."""
+    """Whether it may remove objects, which renumbers the rest."""
 
     @property
     def random(self) -> bool:
         return False
 
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
-        if all(isinstance(each, np.ndarray) for each in inputs):
+        if all(isinstance(value, np.ndarray) for value in inputs):
             raise ValueError(f"{self!r} acts on a Dataset's objects, or on tv_tensors. Give it to map")
         return super().__call__(*inputs, seed=seed)
 
@@ -42,16 +44,18 @@ class ObjectOp(Operation):
             raise TypeError(f"batch_ops takes MixUp, CutMix and functions, not {self!r}. Give it to map")
         return [ObjectStep(keys.allocate(self, name_of(self)), self)]
 
-    def _spec(self, spec: ObjectsSpec) -> Spec:
+    def _infer_spec(self, spec: ObjectsSpec) -> Spec:
+        """Return the spec of what `_apply` gives for these objects."""
         return spec
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Values:
+        """Transform the objects of a whole batch."""
         return objects
 
 
 @dataclass(frozen=True)
 class ObjectStep(Step):
-    """It passes anything else on unchanged."""
+    """The step that runs an `ObjectOp` on a column of objects, and passes any other column on unchanged."""
 
     op: ObjectOp
 
@@ -66,11 +70,11 @@ class ObjectStep(Step):
         spec = inputs[0]
         if not isinstance(spec, ObjectsSpec):
             return replace(self, inputs=inputs, outputs=inputs)
-        if (needed := self.op._needs) not in spec.fields:
+        if (field := self.op._required_field) not in spec.fields:
             raise DataError(
-                f"{self.id.title}: it needs {needed}, but these are {spec}. Give the source {needed}=True"
+                f"{self.id.title}: it needs {field}, but these are {spec}. Give the source {field}=True"
             )
-        return replace(self, inputs=inputs, outputs=(self.op._spec(spec),))
+        return replace(self, inputs=inputs, outputs=(self.op._infer_spec(spec),))
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         if not isinstance(objects := columns[0].values, Annotations):
@@ -79,14 +83,15 @@ class ObjectStep(Step):
 
 
 class SanitizeBoundingBoxes(ObjectOp):
-    """Remove objects whose box is too small, too narrow, or mostly cut off. Every field loses the same rows.
+    """Remove objects whose box is too small, too narrow or mostly cut off. Every field loses the same rows.
 
     Args:
-        min_size: The least width and height, in pixels.
-        min_area: The least area.
-        labels_getter: Finds the labels in a direct call. In a Dataset every field follows its box.
-        min_visibility: The least share of the box that crops and warps must have left.
-        max_aspect: The most that one side may be, in times the other.
+        min_size: The smallest width and height to keep, in pixels. From 0.
+        min_area: The smallest area of a box to keep, in square pixels. From 0.
+        labels_getter: Finds the labels to filter in a direct call: "default" for the second input or a dict's
+            "labels", a function of the inputs, or None for no labels. In a Dataset it has no effect.
+        min_visibility: The smallest fraction of a box that crops and warps must have left, from 0 to 1.
+        max_aspect: The largest ratio of a box's longer side to its shorter, from 1. None sets no limit.
     """
 
     min_size: FromZero = 1.0
@@ -99,44 +104,80 @@ class SanitizeBoundingBoxes(ObjectOp):
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         width, height = (objects.boxes[:, 2:] - objects.boxes[:, :2]).T
-        short = np.minimum(width, height)
-        kept = (short >= self.min_size) & (width * height >= self.min_area)
+        shorter_side = np.minimum(width, height)
+        kept = (shorter_side >= self.min_size) & (width * height >= self.min_area)
         kept &= objects.fields[VISIBLE] >= self.min_visibility
         if self.max_aspect:
-            kept &= np.maximum(width, height) <= self.max_aspect * short
+            kept &= np.maximum(width, height) <= self.max_aspect * shorter_side
         return objects.keep(kept)
 
 
 class SanitizeKeyPoints(ObjectOp):
-    """Remove objects that have a keypoint of visibility 0, as one that has left the image has."""
+    """Remove objects that have a keypoint of visibility 0, such as one that has left the image.
+
+    Args:
+        labels_getter: Finds the labels to filter in a direct call, as for `SanitizeBoundingBoxes`. In a Dataset
+            it has no effect.
+    """
 
     labels_getter: LabelsGetter = None
 
-    _needs, _removes = "keypoints", True
+    _required_field = "keypoints"
+    _removes = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         return objects.keep(objects.fields["keypoints"][..., 2].min(axis=1, initial=1) > 0)
 
 
 class ClampBoundingBoxes(ObjectOp):
-    """For pipelines from torchvision. It changes nothing, since boxes are clipped at every move."""
+    """Clip boxes to the image in a direct call. A Dataset's boxes are always clipped, so there it changes nothing.
+
+    Args:
+        clamping_mode: "soft", "hard" or "auto", which are all the same for upright boxes. None is refused.
+    """
 
     clamping_mode: _Clamping = "auto"
 
 
+class ClampKeyPoints(ObjectOp):
+    """Clamp keypoints to the image: x from 0 to `width - 1`, and y from 0 to `height - 1`.
+
+    In a Dataset, a keypoint that has left the image stays (0, 0, 0).
+    """
+
+    _required_field = "keypoints"
+
+    def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
+        points = objects.fields["keypoints"].copy()
+        points[..., :2] = np.clip(points[..., :2], 0, objects.sizes[objects.owners, None, ::-1] - 1)
+        return objects.with_fields({"keypoints": points})
+
+
 class SetClampingMode(ObjectOp):
-    """For pipelines from torchvision. "soft" and "hard" are the same for upright boxes, and None is refused."""
+    """Set the `clamping_mode` of `tv_tensors.BoundingBoxes` in a direct call. In a Dataset it changes nothing.
+
+    Args:
+        clamping_mode: "soft" or "hard", which are the same for upright boxes. None is refused, since boxes are
+            always clipped.
+    """
 
     clamping_mode: _Clamping
 
 
 class ConvertBoundingBoxFormat(ObjectOp):
-    """Give boxes in another format. `normalize` divides them, and keypoints, by the image's size at this step."""
+    """Convert boxes to another format. In a Dataset, put it after the steps that move the image.
+
+    Args:
+        format: "xyxy" for two corners, "xywh" for the top left corner and the size, or "cxcywh" for the centre
+            and the size. torchvision's `BoundingBoxFormat` is accepted too.
+        normalize: Whether to divide boxes and keypoints by the image's width and height at this step. Only for
+            a Dataset.
+    """
 
     format: BoxFormatName
     normalize: bool = False
 
-    def _spec(self, spec: ObjectsSpec) -> Spec:
+    def _infer_spec(self, spec: ObjectsSpec) -> Spec:
         return ObjectsSpec(spec.fields, self.format, self.normalize or spec.normalized)
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
@@ -144,9 +185,13 @@ class ConvertBoundingBoxFormat(ObjectOp):
 
 
 class BoxesFromMasks(ObjectOp):
-    """Make each box the smallest round its mask's pixels, as after a rotation. An object that has none is removed."""
+    """Replace each box with the smallest one that holds its mask, as is useful after a rotation.
 
-    _needs, _removes = "masks", True
+    An object whose mask is empty is removed.
+    """
+
+    _required_field = "masks"
+    _removes = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         assert objects.polygons is not None
@@ -155,46 +200,43 @@ class BoxesFromMasks(ObjectOp):
 
 
 class InstanceMap(ObjectOp):
-    """One int32 image in which a pixel is its object's number + 1, or 0. Smaller objects are on top.
+    """Draw all instance masks into one int32 image, where a pixel is its object's index + 1, or 0 for none.
 
-    Among the image's steps it adds the column `instance_map`, in place of the objects' `masks`. With
-    `map(step, "objects", name)` they keep those. The map is `stride` times smaller than the image, rounded up.
+    Smaller objects are drawn on top. Among the image's steps it adds the column `instance_map`, and drops the
+    objects' `masks`. With `map(step, "objects", name)` they keep those.
+
+    Args:
+        stride: How many times smaller the map is than the image, along each side. Its size is rounded up.
     """
 
     stride: Annotated[Side, meaning("an int above 0")] = 1
 
-    _needs = "masks"
+    _required_field = "masks"
 
-    def _spec(self, spec: ObjectsSpec) -> Spec:
+    def _infer_spec(self, spec: ObjectsSpec) -> Spec:
         return Spec(np.int32, (None, None))
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Array | list[Array]:
         assert objects.polygons is not None
         sizes, owners = -(-objects.sizes // self.stride), objects.owners
-        runs, origins = objects.polygons.traced(sizes[owners], self.stride), starts_of(sizes.prod(axis=1))
-        order = np.argsort(-runs.measured()[0], kind="stable")
+        runs = objects.polygons.traced(sizes[owners], self.stride)
+        origins = starts_of(sizes.prod(axis=1))
+        order = np.argsort(-runs.measured()[0], kind="stable")  # largest first, so smaller ones cover them
         out = buffers.empty((int(origins[-1]),), np.int32)
         runs.paint(out, order, origins[owners[order]], sizes[owners[order], 1], objects.numbers[order] + 1)
         if (sizes == sizes[0]).all():
             return out.reshape(len(sizes), *sizes[0])
-        return [each.reshape(size) for each, size in zip(np.split(out, origins[1:-1]), sizes, strict=True)]
+        return [
+            pixels.reshape(size) for pixels, size in zip(np.split(out, origins[1:-1]), sizes, strict=True)
+        ]
 
 
 class WithoutMasks(ObjectOp):
-    def _spec(self, spec: ObjectsSpec) -> Spec:
-        fields = {name: each for name, each in spec.fields.items() if name != "masks"}
+    """Drop the objects' masks, once `InstanceMap` has replaced them."""
+
+    def _infer_spec(self, spec: ObjectsSpec) -> Spec:
+        fields = {name: field for name, field in spec.fields.items() if name != "masks"}
         return ObjectsSpec(fields, spec.box_format, spec.normalized)
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         return replace(objects, polygons=None)
-
-
-class ClampKeyPoints(ObjectOp):
-    """Keep x from 0 to the width less 1, and y likewise. A keypoint that has left the image stays (0, 0, 0)."""
-
-    _needs = "keypoints"
-
-    def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
-        points = objects.fields["keypoints"].copy()
-        points[..., :2] = np.clip(points[..., :2], 0, objects.sizes[objects.owners, None, ::-1] - 1)
-        return objects.with_fields({"keypoints": points})

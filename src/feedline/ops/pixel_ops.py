@@ -1,4 +1,7 @@
-"""The base of color transforms and policies, which draw a list of edits for one kernel to run."""
+"""The base of colour transforms and policies, which draw a list of edits for each image.
+
+On uint8 one kernel runs the edits. On floats they run here, in NumPy, with torchvision's arithmetic.
+"""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,91 +18,24 @@ from feedline.kernels.edits import EDIT, ORDERS, Kind
 from feedline.ops.arguments import MAX_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
 from feedline.ops.image import Lengths, NonGeometric, as_hwc, height_and_width, require_image
 
-_SLACK = 0.25  # beyond 0 and 1: a bicubic step overshoots by less, and normalised pixels by far more
+# How far floats may lie outside 0 to 1. Bicubic filters overshoot by less, and normalised pixels by far more.
+_RANGE_TOLERANCE = 0.25
+_MAX_EDITED_PIXELS = 1 << 29  # a warp indexes them with 32 bits
 
-_MAX_WARPED = 1 << 29  # a warp numbers them in 32 bits
-
-FillColour: TypeAlias = Annotated[
+WarpFill: TypeAlias = Annotated[
     ByChannel | FillByKind | None, meaning("a number, one for each channel, or None for 0")
 ]
 
 
-def edited(image: Array, edits: Array, row: int) -> Array:
-    """One HWC image. `row` is whom to blame."""
-    image = image.astype(np.promote_types(image.dtype, np.float32))
-    for edit in edits:
-        if edit["kind"] == Kind.PERMUTE:
-            image = image[..., ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
-        elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
-            image = np.broadcast_to(grey(image), image.shape)
-        elif edit["kind"] != Kind.NOTHING:
-            require_unit_range(image, row)
-            image = _RECOLOURINGS[edit["kind"]](image, float(edit["amount"])).clip(0, 1)
-    return image
-
-
-def require_unit_range(image: Array, row: int) -> None:
-    if not (image.min() >= -_SLACK and image.max() <= 1 + _SLACK):
-        raise RowError(
-            row,
-            f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
-            f"{image.max():.3g}. Put this step before T.Normalize or T.Rescale",
-        )
-
-
-def grey(images: Array) -> Array:
-    """Channels are last, and one is left."""
-    if images.shape[-1] == 1:
-        return images
-    return 0.2989 * images[..., :1] + 0.587 * images[..., 1:2] + 0.114 * images[..., 2:]
-
-
-def _blend(base: Any, image: Array, factor: float) -> Array:
-    return np.asarray(base + factor * (image - base))
-
-
-def _smoothed(image: Array) -> Array:
-    smooth, rows = image.copy(), image[:-2] + image[1:-1] + image[2:]
-    smooth[1:-1, 1:-1] = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
-    return smooth
-
-
-def _stretched(image: Array, _: float) -> Array:
-    least, span = image.min(axis=(0, 1)), np.ptp(image, axis=(0, 1))
-    return np.asarray(np.divide(image - least, span, out=image.copy(), where=span > 0))
-
-
-def _turned(image: Array, turns: float) -> Array:
-    if image.shape[2] == 1:
-        return image
-    red, green, blue = np.split(image, 3, axis=2)
-    most, span = image.max(axis=2, keepdims=True), np.ptp(image, axis=2, keepdims=True)
-    sides = [green - blue, blue - red + 2 * span, red - green + 4 * span]
-    sixths = np.select([red == most, green == most, blue == most], sides) / np.where(span > 0, span, 1)
-    distance = np.abs((sixths + 6 * turns + np.array([3, 1, 5], image.dtype)) % 6 - 3)
-    return np.asarray(most - span * (distance - 1).clip(0, 1))
-
-
-_RECOLOURINGS: dict[int, Callable[[Array, float], Array]] = {
-    Kind.BRIGHTNESS: lambda image, factor: image * factor,
-    Kind.CONTRAST: lambda image, factor: _blend(grey(image).mean(), image, factor),
-    Kind.SATURATION: lambda image, factor: _blend(grey(image), image, factor),
-    Kind.SHARPNESS: lambda image, factor: _blend(_smoothed(image), image, factor),
-    Kind.HUE: _turned,
-    Kind.INVERT: lambda image, _: 1 - image,
-    Kind.SOLARIZE: lambda image, threshold: np.where(image >= threshold, 1 - image, image),
-    Kind.AUTOCONTRAST: _stretched,
-}
-
-
 class PixelOp(NonGeometric):
-    """Changes each image by its own list of edits. The planner joins neighbours into one pass."""
+    """A transform that draws a list of edits for each image. The planner fuses neighbours into one pass."""
 
     _takes_floats: ClassVar[bool] = True
+    """Whether it takes floats from 0 to 1, as well as uint8."""
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=self._takes_floats)
-        self._require(spec)
+        self._check_input(spec)
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
@@ -114,17 +50,19 @@ class PixelOp(NonGeometric):
 
     @property
     def _edit_count(self) -> int:
+        """The number of edits that `_write` fills in for each image."""
         return 1
 
-    def _require(self, spec: Spec) -> None:
+    def _check_input(self, spec: Spec) -> None:
         """Raise `DataError` if the arguments do not suit these grey or RGB images."""
 
     @abstractmethod
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        """Fill in `_edit_count` rows of blank edits, with a column for each image."""
+        """Draw the edits into `edits`, a zeroed array of `EDIT` with the shape (`_edit_count`, samples)."""
 
 
 def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
+    """Raise `DataError` unless the image has 1 or 3 channels of uint8, or of floats if `floats` allows them."""
     require_image(spec)
     channels = image_axes(spec)[2]
     if channels not in (None, 1, 3):
@@ -132,48 +70,125 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
     if spec.dtype.kind == "f" and not floats:
         raise DataError(f"it takes uint8 pixels, not {spec}. Put it before T.ToTensor and T.Normalize")
     if spec.dtype.kind != "f" and spec.dtype != np.uint8:
-        raise DataError(
-            f"it takes uint8 pixels{' or floats' * floats}, not {spec}. "
-            'Put T.ConvertImageDtype("uint8") before it, or T.TypeCast("uint8") for values from 0 to 255'
-            + '. T.ConvertImageDtype("float32") keeps the depth'
-            * floats
-        )
+        remedy = 'Put T.ConvertImageDtype("uint8") before it, or T.TypeCast("uint8") for values from 0 to 255'
+        if floats:
+            remedy += '. T.ConvertImageDtype("float32") keeps the depth'
+        raise DataError(f"it takes uint8 pixels{' or floats' if floats else ''}, not {spec}. {remedy}")
     require_editable_size(spec)
 
 
 def require_editable_size(spec: Spec) -> None:
+    """Raise `DataError` if the image is too large for the kernel that runs edits."""
     height, width, _ = image_axes(spec)
-    if max(height or 0, width or 0) > MAX_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MAX_WARPED:
+    if max(height or 0, width or 0) > MAX_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MAX_EDITED_PIXELS:
         raise DataError(
-            f"{spec} is over {MAX_PIXELS_A_SIDE:,} pixels a side or {_MAX_WARPED:,} in all. Resize it first"
+            f"{spec} is over {MAX_PIXELS_A_SIDE:,} pixels a side or {_MAX_EDITED_PIXELS:,} in all. Resize it first"
         )
 
 
 def fill_of(fill: float | Sequence[float] | None) -> Array:
-    """As an edit holds it."""
+    """Return a fill as the three float64 values that an edit stores."""
     return np.full(3, fill or 0, np.float64)
 
 
 def edit_batch(out: Array, images: Array, edits: Array) -> None:
-    """Both batches are seen as NHWC, and `out` is contiguous in either layout."""
+    """Write the edited `images` into `out`. Both are NHWC views, and `out` is contiguous in either layout."""
     if images.dtype == np.uint8:
         run_edits(views_of(out), views_of(images), edits)
     else:
         for row, image in enumerate(images):
-            out[row] = edited(image, edits[:, row], row)
+            out[row] = _edit_floats(image, edits[:, row], row)
 
 
 def edited_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
-    """uint8 of any number of channels, each as a grey image with its own edits."""
+    """Edit uint8 images of any number of channels, each channel as a grey image with its own edits.
+
+    `size` is the height and width of the results.
+    """
     planes = np.empty((images.shape[3], len(images), *size, 1), np.uint8)
     for channel, plane in enumerate(planes):
         run_edits(views_of(plane), views_of(images[..., channel : channel + 1]), edits[channel])
     return planes[..., 0].transpose(1, 2, 3, 0)
 
 
-def run_edits(targets: ImageViews, views: ImageViews, edits: Array) -> None:
-    channels = views.channels
-    tables = targets.real(channels), views.real(channels)
+def run_edits(targets: ImageViews, sources: ImageViews, edits: Array) -> None:
+    """Run the kernel on uint8 images, from `sources` into `targets`. `edits` has a column for each image."""
+    channels = sources.channels
+    tables = targets.real(channels), sources.real(channels)
     require(kernels.pixels.fits(*tables, channels, edits))
-    room = kernels.pixels.room_for(*kernels.pixels.extent(*tables), channels)
-    kernels.pixels.run(*tables, channels, edits, room)
+    scratch = kernels.pixels.room_for(*kernels.pixels.extent(*tables), channels)
+    kernels.pixels.run(*tables, channels, edits, scratch)
+
+
+def _edit_floats(image: Array, edits: Array, row: int) -> Array:
+    """Run one float HWC image through its edits. `row` names the sample in errors."""
+    image = image.astype(np.promote_types(image.dtype, np.float32))
+    for edit in edits:
+        if edit["kind"] == Kind.PERMUTE:
+            image = image[..., ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
+        elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
+            image = np.broadcast_to(compute_luma(image), image.shape)
+        elif edit["kind"] != Kind.NOTHING:
+            require_unit_range(image, row)
+            image = _FLOAT_EDITS[edit["kind"]](image, float(edit["amount"])).clip(0, 1)
+    return image
+
+
+def require_unit_range(image: Array, row: int) -> None:
+    """Raise a `RowError` for `row` if a float image lies well outside 0 to 1, as a normalised one does."""
+    if not (image.min() >= -_RANGE_TOLERANCE and image.max() <= 1 + _RANGE_TOLERANCE):
+        raise RowError(
+            row,
+            f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
+            f"{image.max():.3g}. Put this step before T.Normalize or T.Rescale",
+        )
+
+
+def compute_luma(images: Array) -> Array:
+    """Return the luma of float images whose channels are last, in one channel."""
+    if images.shape[-1] == 1:
+        return images
+    return 0.2989 * images[..., :1] + 0.587 * images[..., 1:2] + 0.114 * images[..., 2:]
+
+
+def _blend(base: Any, image: Array, factor: float) -> Array:
+    return np.asarray(base + factor * (image - base))
+
+
+def _smooth(image: Array) -> Array:
+    """Apply Pillow's 3 x 3 smoothing filter, which leaves the outermost pixels as they are."""
+    smooth = image.copy()
+    rows = image[:-2] + image[1:-1] + image[2:]
+    smooth[1:-1, 1:-1] = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
+    return smooth
+
+
+def _autocontrast(image: Array, _: float) -> Array:
+    darkest, span = image.min(axis=(0, 1)), np.ptp(image, axis=(0, 1))
+    return np.asarray(np.divide(image - darkest, span, out=image.copy(), where=span > 0))
+
+
+def _shift_hue(image: Array, turns: float) -> Array:
+    """Turn the hue by a fraction of the colour wheel, keeping saturation and value."""
+    if image.shape[2] == 1:
+        return image
+    red, green, blue = np.split(image, 3, axis=2)
+    brightest, span = image.max(axis=2, keepdims=True), np.ptp(image, axis=2, keepdims=True)
+    sectors = [green - blue, blue - red + 2 * span, red - green + 4 * span]
+    sixths = np.select([red == brightest, green == brightest, blue == brightest], sectors) / np.where(
+        span > 0, span, 1
+    )
+    distance = np.abs((sixths + 6 * turns + np.array([3, 1, 5], image.dtype)) % 6 - 3)
+    return np.asarray(brightest - span * (distance - 1).clip(0, 1))
+
+
+_FLOAT_EDITS: dict[int, Callable[[Array, float], Array]] = {
+    Kind.BRIGHTNESS: lambda image, factor: image * factor,
+    Kind.CONTRAST: lambda image, factor: _blend(compute_luma(image).mean(), image, factor),
+    Kind.SATURATION: lambda image, factor: _blend(compute_luma(image), image, factor),
+    Kind.SHARPNESS: lambda image, factor: _blend(_smooth(image), image, factor),
+    Kind.HUE: _shift_hue,
+    Kind.INVERT: lambda image, _: 1 - image,
+    Kind.SOLARIZE: lambda image, threshold: np.where(image >= threshold, 1 - image, image),
+    Kind.AUTOCONTRAST: _autocontrast,
+}

@@ -1,7 +1,4 @@
-"""The augmentation policies of torchvision and timm, which draw a few operations for each image.
-
-A line is one sub-policy of two operations. Each has a probability, and a magnitude bin if it takes one.
-"""
+"""The augmentation policies of torchvision and timm, which draw a few operations for each image."""
 
 import enum
 import functools
@@ -19,11 +16,432 @@ from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, Kind
 from feedline.ops.arguments import WarpInterpolation, fill_for, filter_of, meaning, warp_filter_of
 from feedline.ops.image import Lengths, check_color, each
-from feedline.ops.mixing import Alpha, dirichlet
+from feedline.ops.mixing import Alpha, draw_dirichlet
 from feedline.ops.moves import MoveBuilder
-from feedline.ops.pixel_ops import FillColour, PixelOp, fill_of
+from feedline.ops.pixel_ops import PixelOp, WarpFill, fill_of
 
-POLICIES = {
+_Space: TypeAlias = dict[Kind, Array]
+"""Each operation's amounts, as (magnitude bins, 2), with a column for either sign."""
+_Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
+
+_MAX_OPS = 100
+_BLENDS = (Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS)
+
+_TIMM_WEIGHTS = {
+    Kind.ROTATE: 3.0,
+    **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), 2.0),
+    **dict.fromkeys((Kind.SHIFT_X, Kind.SHIFT_Y), 1.0),
+    **dict.fromkeys((Kind.SATURATION, Kind.SHARPNESS, Kind.AUTOCONTRAST), 0.25),
+    **dict.fromkeys((Kind.CONTRAST, Kind.BRIGHTNESS, Kind.EQUALIZE, Kind.INVERT), 0.05),
+    **dict.fromkeys((Kind.POSTERIZE, Kind.SOLARIZE, Kind.SOLARIZE_ADD), 0.05),
+}
+"""timm's 15 operations, with the weights that `tweights` gives them. Otherwise they are equally likely."""
+_TIMM_KINDS = np.array(list(_TIMM_WEIGHTS), np.int64)
+_TIMM_SECTION = re.compile(r"(m|n|mmax|inc)([0-9]{1,9})|(p|mstd)([0-9]{1,9}(?:\.[0-9]*)?)|(tweights)()")
+
+
+class _OpTable(NamedTuple):
+    """Operations with their amounts, in parallel arrays, so that one random index picks both."""
+
+    kinds: Array
+    amounts: Array
+
+    def select(self, indices: Array) -> "_OpTable":
+        return _OpTable(take(self.kinds, indices), take(self.amounts, indices))
+
+
+class _TimmConfig(NamedTuple):
+    """The sections of a timm config string, under the names that they have there."""
+
+    m: float = 10
+    n: float = 2
+    p: float = 0.5
+    mstd: float = 0
+    mmax: float = 0
+    inc: float = 0
+    tweights: float = 0
+
+
+def _normalize_policy(value: Any) -> Any:
+    value = value.value if isinstance(value, enum.Enum) else value
+    return value.lower().replace("-", "") if isinstance(value, str) else value
+
+
+def _parse_timm_filter(value: Any) -> str:
+    return "random" if isinstance(value, str) and value.lower() == "random" else warp_filter_of(value)
+
+
+class Policy(PixelOp):
+    """The base of the policies, which draw operations that change colours or warp. They take only uint8."""
+
+    _takes_floats = False
+
+    if TYPE_CHECKING:  # each subclass declares these fields itself, in torchvision's order of arguments
+
+        @property
+        def interpolation(self) -> str: ...
+        @property
+        def fill(self) -> WarpFill: ...
+
+    def _check_input(self, spec: Spec) -> None:
+        check_color("fill", fill_for("image", self.fill) or 0, spec)
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        """Add only its warps to `builder`, for targets to follow."""
+        edits = np.zeros((self._edit_count, len(draws)), EDIT)
+        self._write(edits, draws, builder.height, builder.width)
+        filter = "bilinear" if self.interpolation == "random" else filter_of(self.interpolation)
+        for row in edits:
+            builder.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
+
+    def _write_ops(self, edits: Array, ops: _OpTable, draws: Draws, height: Lengths, width: Lengths) -> None:
+        """Write one operation for each image into a row of edits."""
+        if self.interpolation == "random":
+            filters: Lengths = draws.integers(FILTERS.index("bilinear"), FILTERS.index("bicubic") + 1)
+        else:
+            filters = FILTERS.index(self.interpolation)
+        fill = fill_of(fill_for("image", self.fill))
+        kernels.pixels.write(edits, *ops, each(filters), fill, each(height), each(width))
+
+
+class RandAugment(Policy):
+    """Apply a few random operations at one fixed magnitude, as torchvision's `RandAugment` does.
+
+    There are 14 operations, drawn with replacement and with random signs. It takes grey or RGB uint8.
+
+    Args:
+        num_ops: How many operations each image gets, from 0 to 100.
+        magnitude: The strength of every operation, from 0 to `num_magnitude_bins - 1`.
+        num_magnitude_bins: How many strengths there are from the weakest to the strongest, from 2 to 1000.
+        interpolation: The filter of rotations, shears and shifts: "nearest", "bilinear" or "bicubic", or an
+            `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that those bring in from outside the image: a number, one for each channel, or
+            a dict of those by "image" and "mask". None means 0.
+    """
+
+    num_ops: Annotated[int, Field(ge=0, le=_MAX_OPS), meaning(f"an int from 0 to {_MAX_OPS}")] = 2
+    magnitude: Annotated[int, Field(ge=0), meaning("an int from 0")] = 9
+    num_magnitude_bins: _Bins = 31
+    interpolation: WarpInterpolation = "nearest"
+    fill: WarpFill = None
+
+    def _check(self) -> None:
+        if self.magnitude >= self.num_magnitude_bins:
+            raise ValueError(
+                f"RandAugment: magnitude must be under num_magnitude_bins ({self.num_magnitude_bins}), "
+                f"not {self.magnitude}"
+            )
+
+    @property
+    def _edit_count(self) -> int:
+        return self.num_ops
+
+    @functools.cached_property
+    def _table(self) -> _OpTable:
+        space = _make_randaugment_space(self.num_magnitude_bins)
+        return _make_table([(kind, amounts[self.magnitude]) for kind, amounts in space.items()])
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        for row in edits:
+            self._write_ops(row, _draw_op(self._table, draws), draws, height, width)
+
+
+class TrivialAugmentWide(Policy):
+    """Apply one of 14 operations at a random magnitude, as torchvision's `TrivialAugmentWide` does.
+
+    It takes grey or RGB uint8.
+
+    Args:
+        num_magnitude_bins: How many strengths there are to draw from, from 2 to 1000.
+        interpolation: The filter of rotations, shears and shifts: "nearest", "bilinear" or "bicubic", or an
+            `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that those bring in from outside the image: a number, one for each channel, or
+            a dict of those by "image" and "mask". None means 0.
+    """
+
+    num_magnitude_bins: _Bins = 31
+    interpolation: WarpInterpolation = "nearest"
+    fill: WarpFill = None
+
+    @functools.cached_property
+    def _table(self) -> _OpTable:
+        return _make_table(list(_make_trivial_space(self.num_magnitude_bins).items()))
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        self._write_ops(edits[0], _draw_op(self._table, draws), draws, height, width)
+
+
+class AutoAugment(Policy):
+    """Apply one of 25 learned pairs of operations, as torchvision's `AutoAugment` does.
+
+    Each operation of a pair has its own probability and magnitude. It takes grey or RGB uint8.
+
+    Args:
+        policy: The dataset that the pairs were learned on: "imagenet", "cifar10", "svhn" or an
+            `AutoAugmentPolicy`.
+        interpolation: The filter of rotations, shears and shifts: "nearest", "bilinear" or "bicubic", or an
+            `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that those bring in from outside the image: a number, one for each channel, or
+            a dict of those by "image" and "mask". None means 0.
+    """
+
+    policy: Annotated[
+        Literal["imagenet", "cifar10", "svhn"],
+        BeforeValidator(_normalize_policy),
+        meaning('"imagenet", "cifar10" or "svhn", or torchvision\'s AutoAugmentPolicy'),
+    ] = "imagenet"
+    interpolation: WarpInterpolation = "nearest"
+    fill: WarpFill = None
+
+    _edit_count = 2
+
+    @functools.cached_property
+    def _tables(self) -> list[tuple[_OpTable, Array]]:
+        """For the sub-policies' first operations, then their second: a table with both signs, and probabilities."""
+        space = _make_randaugment_space(10) | {Kind.INVERT: np.zeros((1, 2))}
+        sub_policies = [line.split(",") for line in _AUTOAUGMENT_POLICIES[self.policy].strip().splitlines()]
+        tables = []
+        for operations in zip(*sub_policies, strict=True):
+            entries, probs = [], []
+            for name, prob, *magnitude in map(str.split, operations):
+                kind = Kind[name.upper()]
+                entries.append((kind, space[kind][int(magnitude[0]) if magnitude else 0]))
+                probs.append(float(prob))
+            tables.append((_make_table(entries), np.array(probs)))
+        return tables
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        sub_policies = draws.integers(0, 25)
+        for row, (table, probs) in zip(edits, self._tables, strict=True):
+            self._write_ops(row, table.select(2 * sub_policies + draws.chance(0.5)), draws, height, width)
+            row["kind"] *= draws.uniform() < take(probs, sub_policies)
+
+
+class AugMix(Policy):
+    """Blend the image with several randomly augmented versions of itself, as torchvision's `AugMix` does.
+
+    It takes grey or RGB uint8. Masks and boxes cannot follow it.
+
+    Args:
+        severity: The highest magnitude that an operation may draw, from 1 to 10.
+        mixture_width: How many versions are blended, each made by its own chain of operations. From 1 to 32.
+        chain_depth: How many operations a chain has, from 1 to 32, or -1 to draw 1 to 3 for each chain.
+        alpha: The parameter of the Dirichlet distribution of the versions' weights, and of the Beta
+            distribution of the image's own weight. Above 0.
+        all_ops: Whether the operations include brightness, colour, contrast and sharpness.
+        interpolation: The filter of rotations, shears and shifts: "nearest", "bilinear" or "bicubic", or an
+            `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that those bring in from outside the image: a number, one for each channel, or
+            a dict of those by "image" and "mask". None means 0.
+    """
+
+    severity: Annotated[int, Field(ge=1, le=10), meaning("an int from 1 to 10")] = 3
+    mixture_width: Annotated[int, Field(ge=1, le=32), meaning("an int from 1 to 32")] = 3
+    chain_depth: Annotated[int, Field(le=32), meaning("an int from 1 to 32, or -1")] = -1
+    alpha: Alpha = 1.0
+    all_ops: bool = True
+    interpolation: WarpInterpolation = "bilinear"
+    fill: WarpFill = None
+
+    @property
+    def _edit_count(self) -> int:
+        return 2 + self.mixture_width * (1 + (self.chain_depth if self.chain_depth > 0 else 3))
+
+    @functools.cached_property
+    def _table(self) -> _OpTable:
+        space = _make_augmix_space(self.all_ops)
+        return _make_table([(kind, amounts[: self.severity]) for kind, amounts in space.items()])
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        image_weight, chains_weight = draw_dirichlet(draws, self.alpha, 2)
+        edits[0]["kind"], edits[0]["amount"] = Kind.FORK, image_weight
+        edits[-1]["kind"] = Kind.JOIN
+        chains = np.split(edits[1:-1], self.mixture_width)
+        weights = draw_dirichlet(draws, self.alpha, len(chains))
+        for (*rows, last), weight in zip(chains, weights, strict=True):
+            depth = self.chain_depth if self.chain_depth > 0 else draws.integers(1, 4)
+            for index, row in enumerate(rows):
+                self._write_ops(row, _draw_op(self._table, draws), draws, height, width)
+                row["kind"] *= index < depth
+            last["kind"], last["amount"] = Kind.MIX, weight * chains_weight
+
+
+class TimmRandAugment(Policy):
+    """Apply timm's variant of RandAugment, as `timm.data.rand_augment_transform(config)` does.
+
+    It takes grey or RGB uint8. To match timm's `create_transform`, pass its interpolation, and its mean times
+    255 as the fill.
+
+    Args:
+        config: "rand", then any of these sections, joined by hyphens. `m9` is the magnitude, by default 10.
+            `n2` is the number of operations, by default 2. `p0.5` is the probability of each, by default 0.5.
+            `mstd0.5` is the standard deviation of the magnitude, or above 100 makes that uniform from 0 to `m`.
+            `mmax10` caps the magnitude, by default at 10. `inc1` makes every operation stronger as the
+            magnitude grows. `tweights` does too, and draws operations by timm's weights, without replacement.
+        interpolation: The filter of rotations, shears and shifts: "nearest", "bilinear" or "bicubic", or an
+            `InterpolationMode` or Pillow constant. "random" draws bilinear or bicubic for each operation.
+        fill: The value of pixels that those bring in from outside the image: a number, one for each channel, or
+            a dict of those by "image" and "mask". None means 0.
+    """
+
+    config: str = "rand-m9-mstd0.5-inc1"
+    interpolation: Annotated[
+        Any,
+        BeforeValidator(_parse_timm_filter),
+        WithJsonSchema({"enum": ["random", "nearest", "bilinear", "bicubic"]}),
+        meaning('"nearest", "bilinear", "bicubic", a constant for one of them, or "random" for the last two'),
+    ] = "random"
+    fill: WarpFill = 128
+
+    def _check(self) -> None:
+        try:
+            _parse_timm_config(self.config)
+        except ValueError as error:
+            raise ValueError(f"TimmRandAugment: config {self.config!r} is not valid: {error}") from None
+
+    @functools.cached_property
+    def _config(self) -> _TimmConfig:
+        return _parse_timm_config(self.config)
+
+    @property
+    def _edit_count(self) -> int:
+        return int(self._config.n)
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        increasing = bool(self._config.inc or self._config.tweights)
+        for row, indices in zip(edits, self._draw_op_indices(draws), strict=True):
+            level = self._draw_magnitudes(draws) / 10
+            sign = np.where(draws.chance(0.5), 1.0, -1.0)
+            by_kind = _compute_timm_amounts(level, sign, height, width, increasing)
+            amounts = np.choose(indices, [by_kind.get(kind, 0.0) for kind in _TIMM_WEIGHTS])
+            kinds = _TIMM_KINDS[indices] * draws.chance(self._config.p)
+            self._write_ops(row, _OpTable(kinds, amounts), draws, height, width)
+
+    def _draw_op_indices(self, draws: Draws) -> list[Array]:
+        """Draw each image's operations, as one array of indices into `_TIMM_KINDS` for each of the `n` turns."""
+        if not self._config.tweights:
+            return [draws.integers(0, len(_TIMM_KINDS)) for _ in range(self._edit_count)]
+        # Sorting exponential waiting times samples by weight, without replacement.
+        waits = [-np.log1p(-draws.uniform()) / weight for weight in _TIMM_WEIGHTS.values()]
+        return list(np.argsort(waits, axis=0, kind="stable")[: self._edit_count])
+
+    def _draw_magnitudes(self, draws: Draws) -> Array:
+        mean, deviation = self._config.m, self._config.mstd
+        magnitudes = draws.uniform(0, mean) if deviation > 100 else mean + deviation * draws.normal()
+        return np.asarray(magnitudes.clip(0, self._config.mmax or 10))
+
+
+def _make_table(entries: Sequence[tuple[Kind, Array]]) -> _OpTable:
+    """Return a table with a row for each amount of each operation."""
+    kinds = [kind for kind, amounts in entries for _ in range(amounts.size)]
+    return _OpTable(np.array(kinds, np.int64), np.concatenate([amounts.ravel() for _, amounts in entries]))
+
+
+def _draw_op(table: _OpTable, draws: Draws) -> _OpTable:
+    """Draw a row of the table for each image."""
+    return table.select(draws.integers(0, len(table.kinds)))
+
+
+@functools.lru_cache(maxsize=64)
+def _make_randaugment_space(bins: int) -> _Space:
+    """Return the operations and amounts of RandAugment, which AutoAugment uses too."""
+    slides = _with_both_signs(np.linspace(0, 150 / 331, bins))
+    return _make_space(bins, 0.3, 30, 0.9, (8, 4)) | {Kind.SLIDE_X: slides, Kind.SLIDE_Y: slides}
+
+
+@functools.lru_cache(maxsize=64)
+def _make_trivial_space(bins: int) -> _Space:
+    """Return the operations and amounts of TrivialAugmentWide."""
+    shifts = _with_both_signs(np.trunc(_linspace(0, 32, bins)))
+    return _make_space(bins, 0.99, 135, 0.99, (8, 2)) | {Kind.SHIFT_X: shifts, Kind.SHIFT_Y: shifts}
+
+
+def _make_augmix_space(with_blends: bool) -> _Space:
+    """Return the operations and amounts of AugMix, with or without brightness, colour, contrast and sharpness."""
+    slides = _with_both_signs(np.linspace(0, 1 / 3, 10))
+    left_out = (Kind.NOTHING,) if with_blends else (Kind.NOTHING, *_BLENDS)
+    space = _make_space(10, 0.3, 30, 0.9, (4, 0)) | {Kind.SLIDE_X: slides, Kind.SLIDE_Y: slides}
+    return {kind: amounts for kind, amounts in space.items() if kind not in left_out}
+
+
+def _make_space(bins: int, slope: float, degrees: float, blend: float, bits: tuple[int, int]) -> _Space:
+    """Return the operations that all of torchvision's policies share.
+
+    `slope`, `degrees` and `blend` are the strongest shear, rotation and change of a blend's factor from 1. `bits`
+    are those that posterizing keeps, at its weakest and its strongest.
+    """
+    dropped = np.rint(np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / (bits[0] - bits[1])))
+    return {
+        **dict.fromkeys((Kind.NOTHING, Kind.AUTOCONTRAST, Kind.EQUALIZE), _with_one_sign(np.zeros(bins))),
+        **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), _with_both_signs(_linspace(0, slope, bins))),
+        **dict.fromkeys(_BLENDS, 1 + _with_both_signs(_linspace(0, blend, bins))),
+        Kind.ROTATE: _with_both_signs(_linspace(0, degrees, bins)),
+        Kind.POSTERIZE: _with_one_sign(bits[0] - dropped.astype(np.float64)),
+        Kind.SOLARIZE: _with_one_sign(_linspace(255, 0, bins)),
+    }
+
+
+def _linspace(start: float, end: float, bins: int) -> Array:
+    """Space values as `torch.linspace` does: in float32, from both ends.
+
+    Its rounding decides on which side of a whole number, such as 170, a threshold for solarizing falls.
+    """
+    first, last = np.float32(start), np.float32(end)
+    step = float((last - first) / np.float32(bins - 1))
+    indices = np.arange(bins)
+    values = np.where(indices < bins // 2, first + step * indices, last - step * indices[::-1])
+    return values.astype(np.float32).astype(np.float64)
+
+
+def _with_both_signs(amounts: Array) -> Array:
+    return np.stack([amounts, -amounts], axis=1)
+
+
+def _with_one_sign(amounts: Array) -> Array:
+    """Repeat each amount, so that an operation with no sign is drawn as often as one with two."""
+    return np.stack([amounts, amounts], axis=1)
+
+
+def _parse_timm_config(text: str) -> _TimmConfig:
+    name, *sections = text.strip().lower().split("-")
+    if name != "rand":
+        raise ValueError('it must start with "rand", as "rand-m9-mstd0.5-inc1" does')
+    values = {}
+    for section in sections:
+        if not (match := _TIMM_SECTION.fullmatch(section)):
+            raise ValueError(
+                f"{section!r} is none of the sections: m, n, mmax or inc with a whole number, "
+                "p or mstd with a number, and tweights"
+            )
+        key, number = (group for group in match.groups() if group is not None)
+        values[key] = float(number or 1)
+    config = _TimmConfig(**values)
+    max_count = len(_TIMM_KINDS) if config.tweights else _MAX_OPS
+    if config.p > 1 or config.n > max_count:
+        raise ValueError(f"p can be at most 1, and n at most {max_count}")
+    return config
+
+
+def _compute_timm_amounts(
+    level: Array, sign: Array, height: Lengths, width: Lengths, increasing: bool
+) -> dict[Kind, Array]:
+    """Return each operation's amounts. `level` is a tenth of the magnitude, and if `increasing` all grow with it."""
+    bits, threshold = np.floor(level * 4), np.minimum(np.floor(level * 256), 256)
+    factor = np.maximum(1 + sign * (level * 0.9), 0.1) if increasing else level * 1.8 + 0.1
+    return {
+        **dict.fromkeys(_BLENDS, factor),
+        **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), sign * (level * 0.3)),
+        Kind.ROTATE: sign * (level * 30),
+        Kind.SHIFT_X: sign * (level * 0.45) * width,
+        Kind.SHIFT_Y: sign * (level * 0.45) * height,
+        Kind.POSTERIZE: (4 - bits if increasing else bits).clip(0, 8),
+        Kind.SOLARIZE: 256 - threshold if increasing else threshold,
+        Kind.SOLARIZE_ADD: np.minimum(np.floor(level * 110), 128),
+    }
+
+
+# A line is one sub-policy of two operations. Each has a probability, and a magnitude bin if it takes one.
+_AUTOAUGMENT_POLICIES = {
     "imagenet": """
         posterize 0.4 8, rotate 0.6 9
         solarize 0.6 5, autocontrast 0.6
@@ -106,349 +524,3 @@ POLICIES = {
         shear_x 0.7 2, invert 0.1
     """,
 }
-
-Space: TypeAlias = dict[Kind, Array]
-"""For each operation its amounts, as (bins, 2): one for either sign."""
-
-_BLENDS = (Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS)
-
-
-MAX_OPERATIONS = 100
-
-Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
-
-
-_TIMM_BLENDS = (Kind.SATURATION, Kind.CONTRAST, Kind.BRIGHTNESS, Kind.SHARPNESS)
-_WEIGHTS = {
-    Kind.ROTATE: 3.0,
-    **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), 2.0),
-    **dict.fromkeys((Kind.SHIFT_X, Kind.SHIFT_Y), 1.0),
-    **dict.fromkeys((Kind.SATURATION, Kind.SHARPNESS, Kind.AUTOCONTRAST), 0.25),
-    **dict.fromkeys((Kind.CONTRAST, Kind.BRIGHTNESS, Kind.EQUALIZE, Kind.INVERT), 0.05),
-    **dict.fromkeys((Kind.POSTERIZE, Kind.SOLARIZE, Kind.SOLARIZE_ADD), 0.05),
-}
-"""The 15 operations. They are equally likely unless the config has `tweights`."""
-_KINDS = np.array(list(_WEIGHTS), np.int64)
-_SECTION = re.compile(r"(m|n|mmax|inc)([0-9]{1,9})|(p|mstd)([0-9]{1,9}(?:\.[0-9]*)?)|(tweights)()")
-
-
-class Menu(NamedTuple):
-    """Operations with their amounts, numbered so that one draw picks both."""
-
-    kinds: Array
-    amounts: Array
-
-    def pick(self, numbers: Array) -> "Menu":
-        return Menu(take(self.kinds, numbers), take(self.amounts, numbers))
-
-
-def menu_of(entries: Sequence[tuple[Kind, Array]]) -> Menu:
-    kinds = [kind for kind, amounts in entries for _ in range(amounts.size)]
-    return Menu(np.array(kinds, np.int64), np.concatenate([amounts.ravel() for _, amounts in entries]))
-
-
-@functools.lru_cache(maxsize=64)
-def standard(bins: int) -> Space:
-    """RandAugment's."""
-    slides = _signed(np.linspace(0, 150 / 331, bins))
-    return _space(bins, 0.3, 30, 0.9, (8, 4)) | {Kind.SLIDE_X: slides, Kind.SLIDE_Y: slides}
-
-
-@functools.lru_cache(maxsize=64)
-def wide(bins: int) -> Space:
-    """TrivialAugmentWide's."""
-    shifts = _signed(np.trunc(_ramp(0, 32, bins)))
-    return _space(bins, 0.99, 135, 0.99, (8, 2)) | {Kind.SHIFT_X: shifts, Kind.SHIFT_Y: shifts}
-
-
-def for_mixing(with_blends: bool) -> Space:
-    """AugMix's."""
-    slides, left_out = _signed(np.linspace(0, 1 / 3, 10)), (Kind.NOTHING, *(() if with_blends else _BLENDS))
-    space = _space(10, 0.3, 30, 0.9, (4, 0)) | {Kind.SLIDE_X: slides, Kind.SLIDE_Y: slides}
-    return {kind: amounts for kind, amounts in space.items() if kind not in left_out}
-
-
-def _space(bins: int, slope: float, degrees: float, blend: float, bits: tuple[int, int]) -> Space:
-    dropped = np.rint(np.arange(bins, dtype=np.float32) / np.float32((bins - 1) / (bits[0] - bits[1])))
-    return {
-        **dict.fromkeys((Kind.NOTHING, Kind.AUTOCONTRAST, Kind.EQUALIZE), _unsigned(np.zeros(bins))),
-        **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), _signed(_ramp(0, slope, bins))),
-        **dict.fromkeys(_BLENDS, 1 + _signed(_ramp(0, blend, bins))),
-        Kind.ROTATE: _signed(_ramp(0, degrees, bins)),
-        Kind.POSTERIZE: _unsigned(bits[0] - dropped.astype(np.float64)),
-        Kind.SOLARIZE: _unsigned(_ramp(255, 0, bins)),
-    }
-
-
-def _ramp(start: float, end: float, bins: int) -> Array:
-    """As `torch.linspace` rounds: in float32, from both ends. It decides a threshold such as 170."""
-    first, last = np.float32(start), np.float32(end)
-    step, places = float((last - first) / np.float32(bins - 1)), np.arange(bins)
-    values = np.where(places < bins // 2, first + step * places, last - step * places[::-1])
-    return values.astype(np.float32).astype(np.float64)
-
-
-def _signed(amounts: Array) -> Array:
-    return np.stack([amounts, -amounts], axis=1)
-
-
-def _unsigned(amounts: Array) -> Array:
-    return np.stack([amounts, amounts], axis=1)
-
-
-class Policy(PixelOp):
-    """Each subclass has these two arguments in the place where torchvision has them."""
-
-    _takes_floats = False
-
-    if TYPE_CHECKING:
-
-        @property
-        def interpolation(self) -> str: ...
-        @property
-        def fill(self) -> FillColour: ...
-
-    def _require(self, spec: Spec) -> None:
-        check_color("fill", fill_for("image", self.fill) or 0, spec)
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        """Its warps alone, for targets to follow."""
-        edits = np.zeros((self._edit_count, len(draws)), EDIT)
-        self._write(edits, draws, builder.height, builder.width)
-        filter = "bilinear" if self.interpolation == "random" else filter_of(self.interpolation)
-        for row in edits:
-            builder.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
-
-    def _put(self, edits: Array, chosen: Menu, draws: Draws, height: Lengths, width: Lengths) -> None:
-        """Write one row of edits."""
-        if self.interpolation == "random":
-            filters: Lengths = draws.integers(FILTERS.index("bilinear"), FILTERS.index("bicubic") + 1)
-        else:
-            filters = FILTERS.index(self.interpolation)
-        kernels.pixels.write(
-            edits, *chosen, each(filters), fill_of(fill_for("image", self.fill)), each(height), each(width)
-        )
-
-
-def _any_of(menu: Menu, draws: Draws) -> Menu:
-    return menu.pick(draws.integers(0, len(menu.kinds)))
-
-
-class RandAugment(Policy):
-    """Apply `num_ops` of 14 operations, drawn with replacement, at one `magnitude` with random signs."""
-
-    num_ops: Annotated[int, Field(ge=0, le=MAX_OPERATIONS), meaning(f"an int from 0 to {MAX_OPERATIONS}")] = 2
-    magnitude: Annotated[int, Field(ge=0), meaning("an int from 0")] = 9
-    num_magnitude_bins: Bins = 31
-    interpolation: WarpInterpolation = "nearest"
-    fill: FillColour = None
-
-    def _check(self) -> None:
-        if self.magnitude >= self.num_magnitude_bins:
-            raise ValueError(
-                f"RandAugment: magnitude must be under num_magnitude_bins ({self.num_magnitude_bins}), "
-                f"not {self.magnitude}"
-            )
-
-    @property
-    def _edit_count(self) -> int:
-        return self.num_ops
-
-    @functools.cached_property
-    def _menu(self) -> Menu:
-        space = standard(self.num_magnitude_bins)
-        return menu_of([(kind, amounts[self.magnitude]) for kind, amounts in space.items()])
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        for row in edits:
-            self._put(row, _any_of(self._menu, draws), draws, height, width)
-
-
-class TrivialAugmentWide(Policy):
-    """Apply one of 14 operations, at a random magnitude from a wide range."""
-
-    num_magnitude_bins: Bins = 31
-    interpolation: WarpInterpolation = "nearest"
-    fill: FillColour = None
-
-    @functools.cached_property
-    def _menu(self) -> Menu:
-        return menu_of(list(wide(self.num_magnitude_bins).items()))
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        self._put(edits[0], _any_of(self._menu, draws), draws, height, width)
-
-
-def _policy_name(value: Any) -> Any:
-    value = value.value if isinstance(value, enum.Enum) else value
-    return value.lower().replace("-", "") if isinstance(value, str) else value
-
-
-class AutoAugment(Policy):
-    """Apply one of the 25 pairs of operations that were learned on a dataset."""
-
-    policy: Annotated[
-        Literal["imagenet", "cifar10", "svhn"],
-        BeforeValidator(_policy_name),
-        meaning('"imagenet", "cifar10" or "svhn", or torchvision\'s AutoAugmentPolicy'),
-    ] = "imagenet"
-    interpolation: WarpInterpolation = "nearest"
-    fill: FillColour = None
-
-    _edit_count = 2
-
-    @functools.cached_property
-    def _menus(self) -> list[tuple[Menu, Array]]:
-        """For the first operation and the second: each sub-policy's with either sign, and its chance."""
-        space, menus = standard(10) | {Kind.INVERT: np.zeros((1, 2))}, []
-        for operations in zip(
-            *(line.split(",") for line in POLICIES[self.policy].strip().splitlines()), strict=True
-        ):
-            names, probs, bins = zip(
-                *([*operation.split(), "0"][:3] for operation in operations), strict=True
-            )
-            kinds = [Kind[name.upper()] for name in names]
-            entries = [(kind, space[kind][int(place)]) for kind, place in zip(kinds, bins, strict=True)]
-            menus.append((menu_of(entries), np.array(probs, np.float64)))
-        return menus
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        sub_policies = draws.integers(0, 25)
-        for row, (menu, probs) in zip(edits, self._menus, strict=True):
-            self._put(row, menu.pick(2 * sub_policies + draws.chance(0.5)), draws, height, width)
-            row["kind"] *= draws.uniform() < take(probs, sub_policies)
-
-
-class AugMix(Policy):
-    """Mix the image with `mixture_width` chains of operations, of 1 to 3 each if `chain_depth` is -1."""
-
-    severity: Annotated[int, Field(ge=1, le=10), meaning("an int from 1 to 10")] = 3
-    mixture_width: Annotated[int, Field(ge=1, le=32), meaning("an int from 1 to 32")] = 3
-    chain_depth: Annotated[int, Field(le=32), meaning("an int from 1 to 32, or -1")] = -1
-    alpha: Alpha = 1.0
-    all_ops: bool = True
-    interpolation: WarpInterpolation = "bilinear"
-    fill: FillColour = None
-
-    @property
-    def _edit_count(self) -> int:
-        return 2 + self.mixture_width * (1 + (self.chain_depth if self.chain_depth > 0 else 3))
-
-    @functools.cached_property
-    def _menu(self) -> Menu:
-        space = for_mixing(self.all_ops)
-        return menu_of([(kind, amounts[: self.severity]) for kind, amounts in space.items()])
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        kept, mixed = dirichlet(draws, self.alpha, 2)
-        edits[0]["kind"], edits[0]["amount"], edits[-1]["kind"] = Kind.FORK, kept, Kind.JOIN
-        chains = np.split(edits[1:-1], self.mixture_width)
-        for (*rows, last), share in zip(chains, dirichlet(draws, self.alpha, len(chains)), strict=True):
-            depth = self.chain_depth if self.chain_depth > 0 else draws.integers(1, 4)
-            for done, row in enumerate(rows):
-                self._put(row, _any_of(self._menu, draws), draws, height, width)
-                row["kind"] *= done < depth
-            last["kind"], last["amount"] = Kind.MIX, share * mixed
-
-
-class _Config(NamedTuple):
-    """Named as in the text."""
-
-    m: float = 10
-    n: float = 2
-    p: float = 0.5
-    mstd: float = 0
-    mmax: float = 0
-    inc: float = 0
-    tweights: float = 0
-
-
-def _parsed(text: str) -> _Config:
-    name, *sections = text.strip().lower().split("-")
-    if name != "rand":
-        raise ValueError('it must start with "rand", as "rand-m9-mstd0.5-inc1" does')
-    given = {}
-    for section in sections:
-        if not (match := _SECTION.fullmatch(section)):
-            raise ValueError(
-                f"{section!r} is none of the sections: m, n, mmax or inc with a whole number, "
-                "p or mstd with a number, and tweights"
-            )
-        key, number = (group for group in match.groups() if group is not None)
-        given[key] = float(number or 1)
-    config = _Config(**given)
-    most = len(_KINDS) if config.tweights else MAX_OPERATIONS
-    if config.p > 1 or config.n > most:
-        raise ValueError(f"p can be at most 1, and n at most {most}")
-    return config
-
-
-def _filter_or_random(value: Any) -> str:
-    return "random" if isinstance(value, str) and value.lower() == "random" else warp_filter_of(value)
-
-
-class TimmRandAugment(Policy):
-    """What `timm.data.rand_augment_transform(config)` does.
-
-    timm's `create_transform` also passes on its interpolation, and its mean times 255 as the fill.
-    """
-
-    config: str = "rand-m9-mstd0.5-inc1"
-    interpolation: Annotated[
-        Any,
-        BeforeValidator(_filter_or_random),
-        WithJsonSchema({"enum": ["random", "nearest", "bilinear", "bicubic"]}),
-        meaning('"nearest", "bilinear", "bicubic", a constant for one of them, or "random" for the last two'),
-    ] = "random"
-    fill: FillColour = 128
-
-    def _check(self) -> None:
-        try:
-            _parsed(self.config)
-        except ValueError as error:
-            raise ValueError(f"TimmRandAugment: config {self.config!r} is not valid: {error}") from None
-
-    @functools.cached_property
-    def _config(self) -> _Config:
-        return _parsed(self.config)
-
-    @property
-    def _edit_count(self) -> int:
-        return int(self._config.n)
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        for row, numbers in zip(edits, self._operations(draws), strict=True):
-            level, sign = self._magnitudes(draws) / 10, np.where(draws.chance(0.5), 1.0, -1.0)
-            amounts = _amounts(level, sign, height, width, bool(self._config.inc or self._config.tweights))
-            chosen = np.choose(numbers, [amounts.get(kind, 0.0) for kind in _WEIGHTS])
-            self._put(row, Menu(_KINDS[numbers] * draws.chance(self._config.p), chosen), draws, height, width)
-
-    def _operations(self, draws: Draws) -> list[Array]:
-        """With replacement; or by weight and without, which is the order in which exponential clocks ring."""
-        if not self._config.tweights:
-            return [draws.integers(0, len(_KINDS)) for _ in range(self._edit_count)]
-        waits = [-np.log1p(-draws.uniform()) / weight for weight in _WEIGHTS.values()]
-        return list(np.argsort(waits, axis=0, kind="stable")[: self._edit_count])
-
-    def _magnitudes(self, draws: Draws) -> Array:
-        mean, deviation = self._config.m, self._config.mstd
-        drawn = draws.uniform(0, mean) if deviation > 100 else mean + deviation * draws.normal()
-        return np.asarray(drawn.clip(0, self._config.mmax or 10))
-
-
-def _amounts(
-    level: Array, sign: Array, height: Lengths, width: Lengths, increasing: bool
-) -> dict[Kind, Array]:
-    """For each operation. `level` is a tenth of the magnitude, and if `increasing` all grow with it."""
-    bits, threshold = np.floor(level * 4), np.minimum(np.floor(level * 256), 256)
-    factor = np.maximum(1 + sign * (level * 0.9), 0.1) if increasing else level * 1.8 + 0.1
-    return {
-        **dict.fromkeys(_TIMM_BLENDS, factor),
-        **dict.fromkeys((Kind.SHEAR_X, Kind.SHEAR_Y), sign * (level * 0.3)),
-        Kind.ROTATE: sign * (level * 30),
-        Kind.SHIFT_X: sign * (level * 0.45) * width,
-        Kind.SHIFT_Y: sign * (level * 0.45) * height,
-        Kind.POSTERIZE: (4 - bits if increasing else bits).clip(0, 8),
-        Kind.SOLARIZE: 256 - threshold if increasing else threshold,
-        Kind.SOLARIZE_ADD: np.minimum(np.floor(level * 110), 128),
-    }

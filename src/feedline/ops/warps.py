@@ -1,4 +1,4 @@
-"""Rotations, affine maps, changes of perspective and elastic displacements."""
+"""Transforms that warp the image: rotations, affine maps, changes of perspective and elastic displacements."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
@@ -21,129 +21,190 @@ from feedline.ops.arguments import (
 from feedline.ops.geometric import RandomGeometric
 from feedline.ops.image import Lengths
 from feedline.ops.moves import MoveBuilder
-from feedline.ops.pixel_ops import FillColour
+from feedline.ops.pixel_ops import WarpFill
 from feedline.ops.value import TakesP
 
 _TWO = Field(min_length=2, max_length=2)
-Degrees: TypeAlias = Annotated[
+_ONE_OR_TWO = Field(min_length=1, max_length=2)
+_Degrees: TypeAlias = Annotated[
     FromZero | Annotated[Sequence[Number], *range_of(2)], meaning("degrees from 0, or (least, most)")
 ]
-Shear: TypeAlias = Annotated[
+_Shear: TypeAlias = Annotated[
     FromZero | Annotated[Sequence[Number], *range_of(4)],
     meaning("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
 ]
-Scales: TypeAlias = Annotated[
+_Scales: TypeAlias = Annotated[
     Sequence[Annotated[float, Field(ge=1 / MOST, le=MOST)]],
     *range_of(2),
     meaning("(least, most), both from 1e-6 to 1e6"),
 ]
-Centre: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
-
-_ONE_OR_TWO = Field(min_length=1, max_length=2)
+_Center: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
 _Sigma: TypeAlias = Annotated[float, Field(ge=0, le=1000)]
 
 
-def _uniform(draws: Draws, least: float, most: float) -> Array:
-    """Rounded to float32 like torchvision's, so that a fixed value sends ties to the same pixel."""
-    return draws.uniform(least, most).astype(np.float32).astype(np.float64)
-
-
-def _about(
-    linear: Sequence[Array], centre: Sequence[Any], shift: Sequence[Any] = (0, 0)
-) -> tuple[Array, ...]:
-    """The map from result to source that undoes `shift`, and then applies `linear` around `centre`."""
-    (a, b, d, e), x, y = linear, -centre[0] - shift[0], -centre[1] - shift[1]
-    return a, b, a * x + b * y + centre[0], d, e, d * x + e * y + centre[1]
-
-
 class RandomRotation(RandomGeometric):
-    """Turn anticlockwise by a random angle. With `expand`, each image grows to hold its corners."""
+    """Rotate the image by a random angle.
 
-    degrees: Degrees
+    Args:
+        degrees: The (min, max) of the angle, in degrees anticlockwise. One number `d` means from `-d` to `d`.
+        interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
+        expand: Whether to enlarge the result to hold the whole rotated image, so that sizes vary. As in
+            torchvision, this assumes a rotation about the image's centre.
+        center: The (x, y) of the centre of rotation, in pixels from the top left corner. None means the image's
+            centre.
+        fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
+            those by "image" and "mask". None means 0.
+    """
+
+    degrees: _Degrees
     interpolation: WarpInterpolation = "nearest"
     expand: bool = False
-    center: Centre | None = None
-    fill: FillColour = 0
+    center: _Center | None = None
+    fill: WarpFill = 0
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        angle = np.radians(_uniform(draws, *bounds(self.degrees)) % 360)
+        angle = np.radians(_draw_float32(draws, *bounds(self.degrees)) % 360)
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
-        matrix = _about((cos, -sin, sin, cos), self.center or (builder.width / 2, builder.height / 2))
-        matrix, size = (
-            self._expanded(matrix, builder.height, builder.width) if self.expand else (matrix, None)
-        )
+        center = self.center or (builder.width / 2, builder.height / 2)
+        matrix, size = _make_inverse_affine((cos, -sin, sin, cos), center), None
+        if self.expand:
+            matrix, size = self._expand(matrix, builder.height, builder.width)
         builder.warp(matrix, self.interpolation, self.fill, size=size)
 
-    def _expanded(
+    def _expand(
         self, matrix: Sequence[Array], height: Lengths, width: Lengths
     ) -> tuple[tuple[Array, ...], tuple[Array, Array]]:
-        """The size that holds the whole turned image, and the matrix moved to the middle of that."""
+        """Return the matrix re-centred on a canvas that holds the whole rotated image, and that canvas's size."""
         a, b, c, d, e, f = matrix
         x, y = np.array([[0], [1], [1], [0]]) * width, np.array([[0], [0], [1], [1]]) * height
         corners = d * x + e * y + f, a * x + b * y + c
-        tall, wide = ((np.ceil(each.max(0)) - np.floor(each.min(0))).astype(np.int64) for each in corners)
+        out_height, out_width = (
+            (np.ceil(coords.max(0)) - np.floor(coords.min(0))).astype(np.int64) for coords in corners
+        )
         if self.center is None:  # Pillow makes a quarter turn by transposing
-            tall, wide = np.where(a == 0, width, tall), np.where(a == 0, height, wide)
-        left, top = (width - wide) / 2, (height - tall) / 2
-        return (a, b, a * left + b * top + c, d, e, d * left + e * top + f), (tall, wide)
+            out_height, out_width = np.where(a == 0, width, out_height), np.where(a == 0, height, out_width)
+        left, top = (width - out_width) / 2, (height - out_height) / 2
+        return (a, b, a * left + b * top + c, d, e, d * left + e * top + f), (out_height, out_width)
 
 
 class RandomAffine(RandomGeometric):
-    """Turn clockwise, move by a share of (width, height), scale and shear, all by random amounts."""
+    """Rotate, translate, scale and shear the image by random amounts, keeping its size.
 
-    degrees: Degrees
+    Args:
+        degrees: The (min, max) of the angle, in degrees clockwise. One number `d` means from `-d` to `d`.
+        translate: The largest (horizontal, vertical) shift either way, as fractions of the width and height
+            from 0 to 1. Shifts are whole pixels. None means no shift.
+        scale: The (min, max) of the factor for the size, both above 0. None means no scaling.
+        shear: The shear in degrees: one number `s` for `-s` to `s` along x, (min, max) along x, or
+            (min x, max x, min y, max y). None means no shear.
+        interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
+            those by "image" and "mask". None means 0.
+        center: The (x, y) of the point to rotate, scale and shear about, in pixels from the top left corner.
+            None means the image's centre.
+    """
+
+    degrees: _Degrees
     translate: Annotated[Sequence[Fraction], _TWO, meaning("(across, down), both from 0 to 1")] | None = None
-    scale: Scales | None = None
-    shear: Shear | None = None
+    scale: _Scales | None = None
+    shear: _Shear | None = None
     interpolation: WarpInterpolation = "nearest"
-    fill: FillColour = 0
-    center: Centre | None = None
+    fill: WarpFill = 0
+    center: _Center | None = None
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         height, width = builder.height, builder.width
-        angle = np.radians(_uniform(draws, *bounds(self.degrees)))
+        angle = np.radians(_draw_float32(draws, *bounds(self.degrees)))
         reaches = zip(self.translate or (0, 0), (width, height), strict=True)
-        shift = [np.rint(draws.uniform(-share, share) * side) for share, side in reaches]
-        scale, shears = _uniform(draws, *self.scale or (1, 1)), (*bounds(self.shear or 0), 0, 0)
-        along_x, along_y = (np.radians(_uniform(draws, *shears[start : start + 2])) for start in (0, 2))
-        cos, sin = np.cos(angle - along_y) / np.cos(along_y), np.sin(angle - along_y) / np.cos(along_y)
-        slope = np.tan(along_x)
+        shift = [np.rint(draws.uniform(-fraction, fraction) * side) for fraction, side in reaches]
+        scale = _draw_float32(draws, *self.scale or (1, 1))
+        shears = (*bounds(self.shear or 0), 0, 0)  # the range along y is (0, 0) unless it is given
+        shear_x, shear_y = (np.radians(_draw_float32(draws, *shears[start : start + 2])) for start in (0, 2))
+        cos, sin = np.cos(angle - shear_y) / np.cos(shear_y), np.sin(angle - shear_y) / np.cos(shear_y)
+        slope = np.tan(shear_x)
         inverse = np.cos(angle) - sin * slope, np.sin(angle) + cos * slope, -sin, cos
-        centre = self.center or (width / 2, height / 2)
-        builder.warp(
-            _about([entries / scale for entries in inverse], centre, shift),
-            self.interpolation,
-            self.fill,
-        )
+        center = self.center or (width / 2, height / 2)
+        matrix = _make_inverse_affine([entries / scale for entries in inverse], center, shift)
+        builder.warp(matrix, self.interpolation, self.fill)
 
 
 class RandomPerspective(RandomGeometric, TakesP):
-    """With probability `prob`, pull each corner inwards by up to `distortion_scale` of half of each side."""
+    """Change the perspective at random, by pulling each corner of the image inwards.
+
+    Args:
+        distortion_scale: How far a corner may move inwards, as a fraction of half the side. From 0 to 1.
+        prob: The probability of warping, from 0 to 1. Also spelled `p`.
+        interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
+            those by "image" and "mask". None means 0.
+    """
 
     distortion_scale: Fraction = 0.5
     prob: Fraction = 0.5
     interpolation: WarpInterpolation = "bilinear"
-    fill: FillColour = 0
+    fill: WarpFill = 0
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         height, width = builder.height, builder.width
         chosen = draws.chance(self.prob)
-        xs, ys = self._corners(draws, width, (0, 1, 1, 0)), self._corners(draws, height, (0, 0, 1, 1))
+        xs = self._draw_corners(draws, width, (0, 1, 1, 0))
+        ys = self._draw_corners(draws, height, (0, 0, 1, 1))
         with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
-            matrix = _to_rectangle(xs, ys, width - 1, height - 1)
+            matrix = _solve_perspective(xs, ys, width - 1, height - 1)
         builder.warp(
             list(matrix), self.interpolation, self.fill, chosen=chosen & np.isfinite(matrix).all(axis=0)
         )
 
-    def _corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:
-        """Along one axis, clockwise from the top left."""
-        most = np.asarray(self.distortion_scale * (side // 2)).astype(np.int64)
-        pulls = [draws.integers(0, most + 1).astype(np.float64) for _ in at_far_end]
+    def _draw_corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:
+        """Draw the four corners' coordinates along one axis, clockwise from the top left."""
+        max_pull = np.asarray(self.distortion_scale * (side // 2)).astype(np.int64)
+        pulls = [draws.integers(0, max_pull + 1).astype(np.float64) for _ in at_far_end]
         return [side - 1 - pull if far else pull for pull, far in zip(pulls, at_far_end, strict=True)]
 
 
-def _to_rectangle(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
-    """The coefficients that take each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
+class ElasticTransform(RandomGeometric):
+    """Distort the image elastically, by moving its pixels along a smooth random field.
+
+    Args:
+        alpha: The strength: before smoothing, each shift is uniform up to `alpha / 2` pixels either way. One
+            number, or (horizontal, vertical).
+        sigma: The standard deviation of the Gaussian that smooths the shifts, in pixels from 0 to 1000. One
+            number, or (horizontal, vertical). A larger one gives smoother and smaller shifts.
+        interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
+        fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
+            those by "image" and "mask". None means 0.
+    """
+
+    alpha: Annotated[
+        Number | Annotated[Sequence[Number], _ONE_OR_TWO], meaning("a number, or two of them: (across, down)")
+    ] = 50.0
+    sigma: Annotated[
+        _Sigma | Annotated[Sequence[_Sigma], _ONE_OR_TWO],
+        meaning("a number from 0 to 1000, or two of them: (across, down)"),
+    ] = 5.0
+    interpolation: WarpInterpolation = "bilinear"
+    fill: WarpFill = 0
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.displace(draws.streams, _to_xy(self.alpha), _to_xy(self.sigma), self.interpolation, self.fill)
+
+
+def _draw_float32(draws: Draws, low: float, high: float) -> Array:
+    """Draw uniform numbers rounded to float32, as torchvision's are, so that ties go to the same pixel."""
+    return draws.uniform(low, high).astype(np.float32).astype(np.float64)
+
+
+def _make_inverse_affine(
+    linear: Sequence[Array], center: Sequence[Any], shift: Sequence[Any] = (0, 0)
+) -> tuple[Array, ...]:
+    """Return the six entries of the map from output to input: undo `shift`, then apply `linear` about `center`."""
+    a, b, d, e = linear
+    x, y = -center[0] - shift[0], -center[1] - shift[1]
+    return a, b, a * x + b * y + center[0], d, e, d * x + e * y + center[1]
+
+
+def _solve_perspective(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
+    """Return the eight coefficients that map each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
 
     Corners and lines are homogeneous vectors. The new x is zero on the left side, the new y on the top, and
     the divisor on the horizon, where opposite sides meet.
@@ -159,22 +220,5 @@ def _to_rectangle(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bott
     return np.hstack([*rows, horizon[:, :2]]).T.astype(np.float32)
 
 
-class ElasticTransform(RandomGeometric):
-    """Move each pixel by uniform noise of up to `alpha / 2` pixels, which is first blurred by `sigma`."""
-
-    alpha: Annotated[
-        Number | Annotated[Sequence[Number], _ONE_OR_TWO], meaning("a number, or two of them: (across, down)")
-    ] = 50.0
-    sigma: Annotated[
-        _Sigma | Annotated[Sequence[_Sigma], _ONE_OR_TWO],
-        meaning("a number from 0 to 1000, or two of them: (across, down)"),
-    ] = 5.0
-    interpolation: WarpInterpolation = "bilinear"
-    fill: FillColour = 0
-
-    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        builder.displace(draws.streams, _both(self.alpha), _both(self.sigma), self.interpolation, self.fill)
-
-
-def _both(given: float | Sequence[float]) -> tuple[float, float]:
-    return (given[0], given[-1]) if isinstance(given, Sequence) else (given, given)
+def _to_xy(value: float | Sequence[float]) -> tuple[float, float]:
+    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
