@@ -1,3 +1,5 @@
+"""Contract cases for decoding, crops, resizes, conversions and erasing."""
+
 import numpy as np
 from ops.catalogue import Case
 from support import MEAN, STD, noise

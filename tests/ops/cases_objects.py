@@ -1,3 +1,5 @@
+"""Contract cases for the colour jitter of detection recipes."""
+
 from ops.catalogue import Case
 from support import noise
 

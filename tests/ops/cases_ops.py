@@ -1,3 +1,5 @@
+"""Contract cases for array operations and containers."""
+
 import numpy as np
 from ops.catalogue import Case
 from support import noise

@@ -1,3 +1,5 @@
+"""Contract cases for colour transforms, warps, policies and mixing."""
+
 import numpy as np
 from ops.catalogue import Case
 from support import noise
@@ -41,7 +43,7 @@ CASES = [
     Case(T.RandomRotation(50, expand=True), RGB),
     Case(T.RandAugment(), GREY),
     Case(T.RandAugment(), PLANAR, "CHW"),
-    *(Case(T.RandomPhotometricDistort(), *given) for given in [(RGB,), (GREY,), (FLOATS, "CHW")]),
+    *(Case(T.RandomPhotometricDistort(), *inputs) for inputs in [(RGB,), (GREY,), (FLOATS, "CHW")]),
     Case(T.ElasticTransform(30, 2), RGB),
     Case(T.ElasticTransform((40, 10), (3, 1), "bicubic", 1), FLOATS, "CHW"),
     Case(T.ElasticTransform(interpolation="nearest", fill=(1, 2, 3, 4, 5)), BANDS),

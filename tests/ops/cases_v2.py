@@ -1,3 +1,5 @@
+"""Contract cases for the transforms that only version 2 of torchvision has."""
+
 import numpy as np
 from ops.catalogue import Case
 from support import MEAN, STD, noise

@@ -13,9 +13,9 @@ from support import joined
 import feedline as fl
 from feedline import transforms as T
 
-WHOLE = 1000
+ALL_ROWS = 1000  # a batch size above any case's length
 
-# These need a dataset with objects, so they have a contract of their own, in targets/test_partners.py.
+# These need a dataset with objects, so they have a contract of their own, in engine/test_partners.py.
 ON_OBJECTS = [
     T.Blend(),
     T.Blend(1, 0.5),
@@ -36,6 +36,8 @@ ON_OBJECTS = [
 
 @dataclass(frozen=True)
 class Case:
+    """A transform, and inputs to run it on."""
+
     op: Any
     inputs: Any
     """Several rows of one column (an array, or a list), or a tuple of such columns."""
@@ -57,29 +59,34 @@ def columns_of(case):
     return dict(zip(("image", "label"), inputs, strict=False))
 
 
-def called(case, row, seed=0):
+def call_directly(case, row, seed=0):
+    """Call the transform on one row of the inputs, and return a tuple of its outputs."""
     results = case.op(*(column[row] for column in columns_of(case).values()), seed=seed)
     return results if isinstance(results, tuple) else (results,)
 
 
-def mapped(case):
+def make_dataset(case):
+    """Return the inputs as a Dataset, with the transform mapped over it unless that is for `batch_ops`."""
     source = fl.from_arrays(columns_of(case), layout=case.layout)
     if case.across_batch:
         return source
-    outputs = [f"output {number}" for number in range(len(called(case, 0)))]
+    outputs = [f"output {number}" for number in range(len(call_directly(case, 0)))]
     return source.map(case.op, list(source.columns), outputs).keep(outputs)
 
 
-def plain(value):
+def to_plain(value):
     return value if isinstance(value, str | bytes) else np.asarray(value)
 
 
-def rows_of(case, batch_size=WHOLE, seed=0, rows=slice(None), **options):
-    """For each output, a list of its samples. Those that vary in shape cross the Loader as pickles."""
-    dataset = mapped(case).select(rows)
+def rows_of(case, batch_size=ALL_ROWS, seed=0, rows=slice(None), **options):
+    """Run the case through a Loader, and return a list of samples for each output.
+
+    Samples that vary in shape cross the Loader as pickles.
+    """
+    dataset = make_dataset(case).select(rows)
     varying = [name for name, spec in dataset.columns.items() if None in spec.shape]
     for name in varying:
-        dataset = dataset.map(lambda value: pickle.dumps(plain(value)), name)
+        dataset = dataset.map(lambda value: pickle.dumps(to_plain(value)), name)
     mixing = case.op if case.across_batch else None
     batch = joined(fl.Loader(dataset, batch_size, seed=seed, workers=0, batch_ops=mixing, **options))
-    return {name: list(map(pickle.loads if name in varying else plain, batch[name])) for name in batch}
+    return {name: list(map(pickle.loads if name in varying else to_plain, batch[name])) for name in batch}

@@ -1,3 +1,5 @@
+"""MindSpore's array operations, against Python and NumPy."""
+
 import operator
 
 import numpy as np
@@ -8,7 +10,7 @@ import feedline as fl
 from feedline import transforms as T
 
 
-def batched(op, rows):
+def load_in_batches(op, rows):
     return joined(fl.Loader(fl.from_arrays({"x": rows}).map(op), 4, workers=0))["x"]
 
 
@@ -74,14 +76,14 @@ def test_slice_keeps_the_layout_and_combines_lists_as_an_outer_product():
 
 def test_an_index_that_one_row_lacks_names_that_row():
     with pytest.raises(fl.DataError, match="Slice.*sample 2.*index 2 is out of range"):
-        batched(T.Slice(2), [np.arange(length) for length in (3, 4, 2, 5)])
+        load_in_batches(T.Slice(2), [np.arange(length) for length in (3, 4, 2, 5)])
 
 
 @pytest.mark.parametrize("relation", list(T.Relational))
 @pytest.mark.parametrize("rows", [[-1, 0, 3, 9], ["", "b", "b\0", "ä"], [b"", b"b\0", b"b", b"\xff"]])
 def test_mask_compares_as_python_does(relation, rows):
     expected = [getattr(operator, relation.name.lower())(row, rows[1]) for row in rows]
-    assert_same(batched(T.Mask(relation, rows[1]), rows), np.array(expected))
+    assert_same(load_in_batches(T.Mask(relation, rows[1]), rows), np.array(expected))
 
 
 def test_constants_are_cast_as_c_does():
@@ -99,7 +101,7 @@ def test_text_is_never_cut_to_the_width_of_the_input():
     assert T.PadEnd([3], "<pad>")(words).tolist() == ["a", "b", "<pad>"]
     assert T.PadEnd([3])(words.astype(bytes)).tolist() == [b"a", b"b", b""]
     assert T.Concatenate(0, np.array([b"<s>"]))(words.astype(bytes)).tolist() == [b"<s>", b"a", b"b"]
-    assert batched(T.Fill(b"x\0"), [b"", b"abc"]) == [b"x\0"] * 2
+    assert load_in_batches(T.Fill(b"x\0"), [b"", b"abc"]) == [b"x\0"] * 2
 
 
 @pytest.mark.parametrize(("value", "row"), [("a", b"a"), (b"a", "a"), (1, "1"), (b"1", 1)])
@@ -112,7 +114,7 @@ def test_numbers_text_and_bytes_do_not_mix(value, row):
 def test_pad_end_makes_a_batch_of_rows_that_vary_or_are_empty():
     rows = [np.arange(length, dtype=np.int16) for length in (0, 5, 2, 3, 0, 1)]
     expected = [[*row, -1, -1, -1][:3] for row in rows]
-    assert_same(batched(T.PadEnd([3], -1), rows), np.array(expected, np.int16))
+    assert_same(load_in_batches(T.PadEnd([3], -1), rows), np.array(expected, np.int16))
     assert_same(T.PadEnd([3])(np.int8(4)), np.array(4, np.int8))
 
 
@@ -135,26 +137,26 @@ def test_duplicates_share_no_memory():
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float16])
 def test_unique_agrees_with_a_dict(dtype):
     rows = (noise(9, 3, 7) % np.arange(1, 10)[:, None, None]).astype(dtype)
-    names = ["values", "places", "counts"]
+    names = ["values", "indices", "counts"]
     dataset = fl.from_arrays({"x": rows}).map(T.Unique(), "x", names)
     batch = dataset.map(T.PadEnd([9]), "values").map(T.PadEnd([9]), "counts").arrays()
     for n, row in enumerate(rows.reshape(9, -1).tolist()):
         distinct = list(dict.fromkeys(row))
         padding = [0] * (9 - len(distinct))
         assert_same(batch["values"][n], np.array(distinct + padding, dtype))
-        assert_same(batch["places"][n], np.array([*map(distinct.index, row)], np.int32))
+        assert_same(batch["indices"][n], np.array([*map(distinct.index, row)], np.int32))
         assert_same(batch["counts"][n], np.array([*map(row.count, distinct), *padding], np.int32))
 
 
 def test_unique_of_nans_zeros_scalars_and_nothing():
-    values, places, counts = T.Unique()(np.array([np.nan, -0.0, np.nan, 0.0]))
-    assert (str(values.tolist()), places.tolist(), counts.tolist()) == (
+    values, indices, counts = T.Unique()(np.array([np.nan, -0.0, np.nan, 0.0]))
+    assert (str(values.tolist()), indices.tolist(), counts.tolist()) == (
         "[nan, -0.0, nan]",
         [0, 1, 2, 1],
         [1, 2, 1],
     )
-    assert [each.tolist() for each in T.Unique()(7)] == [[7], [0], [1]]
-    assert [each.shape for each in T.Unique()(np.zeros((0, 2)))] == [(0,)] * 3
+    assert [output.tolist() for output in T.Unique()(7)] == [[7], [0], [1]]
+    assert [output.shape for output in T.Unique()(np.zeros((0, 2)))] == [(0,)] * 3
     with pytest.raises(fl.DataError, match="bool"):
         T.Unique()(np.array([True]))
 
@@ -181,4 +183,6 @@ def test_one_hot_takes_more_classes_than_the_labels_dtype_counts():
 
 
 def test_one_hot_after_a_function_whose_lengths_are_not_known():
-    assert_same(batched([lambda label: np.array([label]), T.OneHot(3)], [2, 0]), np.eye(3, dtype=int)[[2, 0]])
+    assert_same(
+        load_in_batches([lambda label: np.array([label]), T.OneHot(3)], [2, 0]), np.eye(3, dtype=int)[[2, 0]]
+    )

@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from ops.catalogue import (
+    ALL_ROWS,
     ON_OBJECTS,
-    WHOLE,
     Case,
     all_cases,
-    called,
+    call_directly,
     columns_of,
-    mapped,
-    plain,
+    make_dataset,
     rows_of,
+    to_plain,
 )
 from ops.test_plugin import build
 from support import assert_same, noise
@@ -43,7 +43,7 @@ def case(request, tmp_path_factory):
 
 def test_every_public_transform_has_a_case():
     public = [getattr(T, name) for name in T.__all__]
-    transforms = {each for each in public if isinstance(each, type) and issubclass(each, Operation)}
+    transforms = {value for value in public if isinstance(value, type) and issubclass(value, Operation)}
     covered = {type(case.op) for case in CASES} | {T.Plugin, *map(type, ON_OBJECTS)}
     assert (transforms | set(built_ins().values())) - covered == {T.Transform}
 
@@ -52,10 +52,15 @@ def test_every_public_transform_has_a_case():
 def test_the_input_is_untouched_even_when_the_result_is_edited(case, fuse):
     before = copy.deepcopy(case.inputs)
     if case.across_batch:
-        results = fl.Loader(mapped(case), WHOLE, workers=0, batch_ops=case.op, fuse=fuse).peek().values()
+        results = (
+            fl.Loader(make_dataset(case), ALL_ROWS, workers=0, batch_ops=case.op, fuse=fuse).peek().values()
+        )
     else:
         rows_of(case, fuse=fuse)
-        results = [*called(case, 0), *fl.Loader(mapped(case), 1, workers=0, fuse=fuse).peek().values()]
+        results = [
+            *call_directly(case, 0),
+            *fl.Loader(make_dataset(case), 1, workers=0, fuse=fuse).peek().values(),
+        ]
     for result in results:
         if isinstance(result, np.ndarray):
             result[...] = result == 0
@@ -63,7 +68,7 @@ def test_the_input_is_untouched_even_when_the_result_is_edited(case, fuse):
 
 
 def test_the_spec_is_true(case):
-    specs = mapped(case).columns
+    specs = make_dataset(case).columns
     if case.across_batch:
         specs = dict(zip(specs, case.op.spec(tuple(specs.values())), strict=True))
     for spec, rows in zip(specs.values(), rows_of(case).values(), strict=True):
@@ -71,7 +76,7 @@ def test_the_spec_is_true(case):
         for row in map(np.asarray, rows):
             assert fl.Spec(row.dtype).dtype == spec.dtype
             assert all(
-                promised in (None, found) for promised, found in zip(spec.shape, row.shape, strict=True)
+                promised in (None, length) for promised, length in zip(spec.shape, row.shape, strict=True)
             )
 
 
@@ -88,14 +93,13 @@ def test_the_seed_alone_decides(case):
 def test_a_direct_call_is_a_batch_of_one(case):
     if case.across_batch:
         with pytest.raises(ValueError, match="batch_ops"):
-            called(case, 0)
+            call_directly(case, 0)
         return
     for row in range(len(columns_of(case)["image"])):
         # A direct call draws as the first sample of an epoch does.
         alone = rows_of(case, seed=5 + row, fuse=False, rows=[row])
-        assert_same(
-            tuple(map(plain, called(case, row, seed=5 + row))), tuple(each[0] for each in alone.values())
-        )
+        direct = tuple(map(to_plain, call_directly(case, row, seed=5 + row)))
+        assert_same(direct, tuple(samples[0] for samples in alone.values()))
 
 
 def test_fused_equals_unfused(case):

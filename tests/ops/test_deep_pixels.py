@@ -31,7 +31,7 @@ COPYING = [
 ]
 
 
-def values(dtype, *shape):
+def random_values(dtype, *shape):
     """Over most of the dtype's range, and for floats from -2 to 2."""
     random = np.random.default_rng(0)
     if np.dtype(dtype).kind == "f":
@@ -43,7 +43,7 @@ def by_plane(function, image):
     return np.dstack([function(np.ascontiguousarray(plane)) for plane in np.moveaxis(image, 2, 0)])
 
 
-def through(op, images, layout="HWC"):
+def load_padded(op, images, layout="HWC"):
     dataset = fl.from_arrays({"image": images}, layout=layout).map([op, T.PadTo(100, fill=1)])
     return joined(fl.Loader(dataset, len(images), seed=3, workers=0))["image"]
 
@@ -58,9 +58,9 @@ def test_copying_keeps_every_value_and_picks_the_pixel_of_uint8(op, dtype, chann
     table = np.frombuffer(table, dtype).reshape(256, channels).copy()  # any bits, and so also NaNs
     table = table.view(np.uint8) > 127 if dtype == "bool" else table
     table[1] = 1
-    images, expected = table[levels[..., 0]], table[through(op, levels)[..., 0]]
-    assert through(op, images).tobytes() == expected.tobytes()
-    planar = through(op, images.transpose(0, 3, 1, 2).copy(), "CHW")
+    images, expected = table[levels[..., 0]], table[load_padded(op, levels)[..., 0]]
+    assert load_padded(op, images).tobytes() == expected.tobytes()
+    planar = load_padded(op, images.transpose(0, 3, 1, 2).copy(), "CHW")
     assert planar.transpose(0, 2, 3, 1).tobytes() == expected.tobytes()
 
 
@@ -72,7 +72,7 @@ def test_resizing_is_pillows(dtype, size, interpolation):
         filter = Image.Resampling[interpolation.upper()]
         return np.asarray(Image.fromarray(plane).resize((size[1], 37), filter).resize(size[::-1], filter))
 
-    image = values(dtype, 37, 53, 5)
+    image = random_values(dtype, 37, 53, 5)
     image = image // 3 + 20_000 if dtype == "uint16" else image  # Pillow does not clip what overshoots
     # On ARM, Pillow's compiler fuses a multiply and an add, which moves ties.
     pillow_fuses = platform.machine().lower() in ("aarch64", "arm64")
@@ -82,7 +82,7 @@ def test_resizing_is_pillows(dtype, size, interpolation):
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_warps_are_pillows(interpolation):
-    image, fills = values("float32", 37, 53, 5), (1, 2, 3, 4, 5)
+    image, fills = random_values("float32", 37, 53, 5), (1, 2, 3, 4, 5)
     expected = [
         on_pil(
             theirs("RandomAffine", **TURN, interpolation=interpolation, fill=fill), image[..., band].copy()
@@ -94,7 +94,7 @@ def test_warps_are_pillows(interpolation):
 
 
 def test_blur_is_torchvisions():
-    image = values("float32", 37, 53, 5)
+    image = random_values("float32", 37, 53, 5)
     expected = on_tensor(theirs("GaussianBlur", (9, 5), 1.7), image.transpose(2, 0, 1)).transpose(1, 2, 0)
     assert gap(T.GaussianBlur((9, 5), 1.7)(image), expected).max() < 1e-5
 
@@ -110,7 +110,7 @@ def test_blur_is_torchvisions():
     ids=repr,
 )
 def test_blending_rounds_and_clips_what_float64_gives(op, dtype):
-    image = values(dtype, 37, 53, 2)
+    image = random_values(dtype, 37, 53, 2)
     ours, exact = op(image, seed=1), op(image.astype(np.float64), seed=1)
     assert ours.dtype.name == image.dtype.name
     if image.dtype.kind == "f":
@@ -139,20 +139,20 @@ def test_class_numbers_are_not_blended(op, dtype):
 
 def test_a_fill_must_suit_the_image():
     with pytest.raises(fl.DataError, match="fill has 3 values"):
-        T.ElasticTransform(fill=(1, 2, 3))(values("uint16", 8, 9, 5))
+        T.ElasticTransform(fill=(1, 2, 3))(random_values("uint16", 8, 9, 5))
     with pytest.raises(fl.DataError, match="cannot be stored in uint16"):
-        T.RandomRotation(5, fill=-1)(values("uint16", 8, 9, 5))
+        T.RandomRotation(5, fill=-1)(random_values("uint16", 8, 9, 5))
 
 
 @pytest.mark.parametrize("layout", ["HWC", "CHW"])
 @pytest.mark.parametrize("dtype", ["uint16", "int16", "int32", "float32", "float64"])
 def test_stats_are_what_normalize_needs(dtype, layout):
-    images = values(dtype, 5, 9, 11, 13)
+    images = random_values(dtype, 5, 9, 11, 13)
     stored = images if layout == "HWC" else images.transpose(0, 3, 1, 2).copy()
     dataset = fl.from_arrays({"image": stored}, layout=layout)
-    found = fl.stats(dataset)
-    np.testing.assert_allclose(found["mean"], images.mean(axis=(0, 1, 2), dtype=np.float64))
-    np.testing.assert_allclose(found["std"], images.std(axis=(0, 1, 2), dtype=np.float64))
-    normalised = dataset.map([T.Normalize(found["mean"], found["std"]), T.ToTensor()]).arrays()["image"]
-    expected = (images - np.array(found["mean"])) / found["std"]
+    stats = fl.stats(dataset)
+    np.testing.assert_allclose(stats["mean"], images.mean(axis=(0, 1, 2), dtype=np.float64))
+    np.testing.assert_allclose(stats["std"], images.std(axis=(0, 1, 2), dtype=np.float64))
+    normalised = dataset.map([T.Normalize(stats["mean"], stats["std"]), T.ToTensor()]).arrays()["image"]
+    expected = (images - np.array(stats["mean"])) / stats["std"]
     np.testing.assert_allclose(normalised, expected.transpose(0, 3, 1, 2), atol=1e-5)

@@ -1,3 +1,5 @@
+"""ElasticTransform against torchvision, and the targets that follow it."""
+
 import numpy as np
 import pytest
 from support import assert_same, joined, noise, reference
@@ -9,7 +11,7 @@ from feedline.batch.context import Draws
 from feedline.ops import apply_moves
 
 
-def drawn(op, count, height, width):
+def draw_moves(op, count, height, width):
     return op.draw(Draws(5, np.arange(count)), fl.Spec(np.uint8, (height, width, 3), "HWC"))
 
 
@@ -20,15 +22,15 @@ def test_fields_are_distributed_as_torchvisions(arguments):
         torch.manual_seed(0)
         shares = torch.cat([op.make_params([torch.zeros(3, 21, 31)])["displacement"] for _ in range(500)])
     expected = (shares.numpy() * [31 / 2, 21 / 2]).transpose(0, 3, 1, 2)
-    ours = apply_moves.displacements(*drawn(T.ElasticTransform(*arguments), 3000, 21, 31))
+    ours = apply_moves.displacements(*draw_moves(T.ElasticTransform(*arguments), 3000, 21, 31))
 
-    def measured(fields):
+    def measure(fields):
         """At the corners, the edges and the middle; how neighbours differ; and the two axes together."""
         middle = fields[:, :, 10, 15]
         parts = fields[:, :, ::10, ::15], middle - fields[:, :, 12, 15], middle - fields[:, :, 10, 17]
-        return np.hstack([each.reshape(len(fields), -1) for each in (*parts, middle.prod(axis=1))])
+        return np.hstack([part.reshape(len(fields), -1) for part in (*parts, middle.prod(axis=1))])
 
-    assert_alike(measured(ours), measured(expected))
+    assert_alike(measure(ours), measure(expected))
 
 
 @pytest.mark.parametrize("interpolation", ["nearest", "bilinear"])
@@ -36,7 +38,7 @@ def test_fields_are_distributed_as_torchvisions(arguments):
 def test_pixels_are_torchvisions_for_the_same_field(dtype, interpolation):
     torch, functional = reference("torch"), reference("torchvision.transforms.v2.functional")
     image, op = scene().astype(dtype), T.ElasticTransform(70, 3, interpolation, fill=(1, 2, 3))
-    moves = drawn(op, 1, 37, 53)
+    moves = draw_moves(op, 1, 37, 53)
     (field,), (ours,) = apply_moves.displacements(*moves), apply_moves.moved(image[None], moves)
     shares = torch.tensor(field.transpose(1, 2, 0) / [53 / 2, 37 / 2])[None]
     expected = functional.elastic(torch.tensor(image).permute(2, 0, 1), shares, interpolation, [1, 2, 3])
@@ -72,8 +74,8 @@ def test_it_stands_between_fused_stages(monkeypatch):
 
 def test_targets_follow_it():
     masks, (y, x) = noise(5, 19, 23) % 200, np.mgrid[:38, :46].astype(np.float32)
-    places = np.stack([np.dstack([x + 0.5, y + 0.5]) / 2] * 5)  # in the image's pixels, at twice its size
-    source = fl.from_arrays({"image": masks[..., None], "mask": masks, "large": places})
+    coords = np.stack([np.dstack([x + 0.5, y + 0.5]) / 2] * 5)  # in the image's pixels, at twice its size
+    source = fl.from_arrays({"image": masks[..., None], "mask": masks, "large": coords})
     source = source.with_targets(mask=fl.targets.Mask(255), large=fl.targets.Aligned("bilinear", -1))
     batch = fl.Loader(source.map(T.ElasticTransform(30, 3, "nearest", 255)), 5, seed=0).peek()
     assert_same(batch["mask"], batch["image"][..., 0])

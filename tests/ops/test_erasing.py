@@ -11,8 +11,8 @@ from feedline import transforms as T
 WHITE = np.full((21, 34, 3), 255, np.uint8)
 
 
-def boxes(erased):
-    """Top, left, height and width of what is true in each mask, which must be one rectangle."""
+def find_boxes(erased):
+    """Return the top, left, height and width of each mask's true pixels, which must form one rectangle."""
     rows, columns = erased.any(axis=2), erased.any(axis=1)
     assert_same(erased, rows[:, :, None] & columns[:, None, :])
     return np.stack([rows.argmax(axis=1), columns.argmax(axis=1), rows.sum(axis=1), columns.sum(axis=1)], 1)
@@ -28,14 +28,16 @@ def test_random_erasing_draws_as_torchvision_does(arguments):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         expected = np.stack([erase(torch.ones(1, 21, 34))[0].numpy() for _ in range(3000)])
-    assert_alike(boxes(many(T.RandomErasing(**arguments), WHITE, 3000)[..., 0] == 0), boxes(expected == 0))
+    assert_alike(
+        find_boxes(many(T.RandomErasing(**arguments), WHITE, 3000)[..., 0] == 0), find_boxes(expected == 0)
+    )
 
 
-def test_the_box_has_the_colour_and_the_rest_is_kept():
+def test_the_box_has_the_color_and_the_rest_is_kept():
     image = noise(21, 34, 3) | 8
     results = many(T.RandomErasing(1, value=(1, 2, 3)), image, 20)
     erased = (results != image).any(axis=3)
-    assert boxes(erased)[:, 2:].all()
+    assert find_boxes(erased)[:, 2:].all()
     assert_same(results, np.where(erased[..., None], np.uint8([1, 2, 3]), image))
 
 

@@ -34,7 +34,7 @@ def test_pad_on_planar_floats(mode):
     )
 
 
-def every_crop_of_theirs(arguments, image):
+def list_torchvision_crops(arguments, image):
     """torchvision pads, and is then made to take each window in turn."""
     crop, (height, width) = theirs("RandomCrop", **arguments), arguments["size"]
     crop.get_params = lambda padded, size: (0, 0, padded.height, padded.width)
@@ -57,7 +57,7 @@ def every_crop_of_theirs(arguments, image):
 )
 def test_random_crop_takes_torchvisions_windows_equally_often(arguments, mode, fuse):
     arguments = {**arguments, "padding_mode": mode, "fill": (1, 2, 3)}
-    windows = every_crop_of_theirs(arguments, RGB)
+    windows = list_torchvision_crops(arguments, RGB)
     copies = fl.from_arrays({"image": np.stack([RGB] * 1000)}).map(T.RandomCrop(**arguments))
     crops = [
         crop.tobytes() for crop in joined(fl.Loader(copies, 1000, seed=0, workers=0, fuse=fuse))["image"]

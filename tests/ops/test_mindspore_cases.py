@@ -18,7 +18,7 @@ def int32(*rows):
 
 
 # The right behaviour where MindSpore's is a defect.
-MENDED = {
+CORRECTED = {
     "OneHot-09": fl.DataError,
     "OneHot-10": [0.5 * np.eye(3)[[0, 1]] + 0.5 / 3],
     "Slice-04": int32([50, 40, 30, 20, 10]),
@@ -29,12 +29,12 @@ MENDED = {
 }
 
 
-def built(node):
+def build(node):
     match node:
         case list():
-            return [built(item) for item in node]
+            return [build(item) for item in node]
         case {"op": name, "args": arguments}:
-            return getattr(T, name)(*built(arguments))
+            return getattr(T, name)(*build(arguments))
         case {"dtype": dtype, "shape": shape, "data": data}:
             return np.array(data, dtype).reshape(shape)
         case {"slice": bounds}:
@@ -48,13 +48,13 @@ def built(node):
     return node
 
 
-def directly(op, inputs, count):
+def call_directly(op, inputs, count):
     outputs = op(*inputs)
     assert isinstance(outputs, tuple) == (count > 1)
     return outputs if count > 1 else [outputs]
 
 
-def in_a_loader(op, inputs, count):
+def run_in_loader(op, inputs, count):
     columns = {f"in{n}": [value] * 3 for n, value in enumerate(inputs)}
     names = tuple(f"out{n}" for n in range(count))
     dataset = fl.from_arrays(columns).map(T.from_json(op.to_json()), list(columns), names)
@@ -62,18 +62,18 @@ def in_a_loader(op, inputs, count):
 
 
 def test_each_defect_has_its_right_answer():
-    assert {case["id"] for case in CASES if "defect" in case} == set(MENDED)
+    assert {case["id"] for case in CASES if "defect" in case} == set(CORRECTED)
 
 
-@pytest.mark.parametrize("run", [directly, in_a_loader])
+@pytest.mark.parametrize("run", [call_directly, run_in_loader])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_case(case, run):
-    expected = MENDED.get(case["id"]) or built(case.get("outputs")) or fl.DataError
+    expected = CORRECTED.get(case["id"]) or build(case.get("outputs")) or fl.DataError
     if case.get("when") == "construct" and "defect" not in case:
         with pytest.raises(getattr(builtins, case["error"])):
-            built(case)
+            build(case)
         return
-    op, inputs = built(case), built(case["inputs"])
+    op, inputs = build(case), build(case["inputs"])
     if expected is fl.DataError:
         with pytest.raises(fl.DataError, match=case["op"]):
             run(op, inputs, 1)

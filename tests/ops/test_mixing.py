@@ -1,3 +1,5 @@
+"""MixUp and CutMix: how they pair samples, and that labels are mixed as images are."""
+
 import numpy as np
 import pytest
 from support import assert_same, noise, reference
@@ -11,14 +13,14 @@ IMAGES = noise(COUNT, 9, 13, 3)
 DATASET = fl.from_arrays({"image": IMAGES, "label": np.arange(COUNT)})
 
 
-def batches(batch_ops, epochs=1, dataset=DATASET, **more):
+def load_batches(batch_ops, epochs=1, dataset=DATASET, **options):
     loader = fl.Loader(
-        dataset, COUNT, seed=0, workers=0, batch_ops=batch_ops, as_tuple=("image", "label"), **more
+        dataset, COUNT, seed=0, workers=0, batch_ops=batch_ops, as_tuple=("image", "label"), **options
     )
     return [batch for _ in range(epochs) for batch in loader]
 
 
-def partners(labels):
+def find_partners(labels):
     return (labels * (1 - np.eye(COUNT))).argmax(axis=1)
 
 
@@ -30,7 +32,7 @@ def partners(labels):
 def test_mix_up_blends_images_as_it_does_labels(steps, tolerance):
     dataset = DATASET.map(steps) if steps else DATASET
     plain = dataset.arrays()["image"]
-    for images, labels in batches(T.MixUp(num_classes=COUNT), 5, dataset):
+    for images, labels in load_batches(T.MixUp(num_classes=COUNT), 5, dataset):
         assert (images.dtype, labels.dtype) == (plain.dtype, np.float32)
         assert (np.count_nonzero(labels, axis=1) == 2).all()
         np.testing.assert_allclose(labels.sum(axis=1), 1, atol=1e-6)
@@ -43,7 +45,7 @@ def test_cut_mix_pastes_one_box_whose_area_is_the_partners_share(planar):
     dataset = DATASET.with_columns(image=numbered)
     dataset = dataset.map([T.HWC2CHW(), T.TypeCast("float32")]) if planar else dataset
     pasted = 0
-    for images, labels in batches(T.CutMix(num_classes=COUNT), 20, dataset):
+    for images, labels in load_batches(T.CutMix(num_classes=COUNT), 20, dataset):
         for own, (image, label) in enumerate(
             zip(images.transpose(0, 2, 3, 1) if planar else images, labels, strict=True)
         ):
@@ -62,12 +64,12 @@ def test_shares_are_distributed_as_torchvisions(name, alpha):
         torch.manual_seed(0)
         mix = theirs(alpha=alpha, num_classes=2)
         expected = [float(mix(torch.zeros(2, 3, 9, 13), torch.arange(2))[1][0, 0]) for _ in range(800)]
-    ours = [labels[0, 0] for _, labels in batches(getattr(T, name)(alpha, COUNT), 800)]
-    assert_alike(*(np.round(np.array(each, float), 4) for each in (ours, expected)))
+    ours = [labels[0, 0] for _, labels in load_batches(getattr(T, name)(alpha, COUNT), 800)]
+    assert_alike(*(np.round(np.array(weights, float), 4) for weights in (ours, expected)))
 
 
 def test_partners_are_a_random_permutation_that_leaves_nobody_alone():
-    chosen = np.array([partners(labels) for _, labels in batches(T.MixUp(5.0, COUNT), 300)])
+    chosen = np.array([find_partners(labels) for _, labels in load_batches(T.MixUp(5.0, COUNT), 300)])
     assert (np.sort(chosen, axis=1) == np.arange(COUNT)).all()
     assert (chosen != np.arange(COUNT)).all()
     assert reference("scipy.stats").chisquare(np.bincount(chosen[:, 0])[1:]).pvalue > UNLIKELY
@@ -75,7 +77,7 @@ def test_partners_are_a_random_permutation_that_leaves_nobody_alone():
 
 def test_prob_is_for_the_batch_and_smoothing_is_for_every_batch():
     smooth = np.eye(COUNT) * 0.9 + 0.1 / COUNT
-    results = batches(T.MixUp(5.0, COUNT, label_smoothing=0.1, p=0.25), 200)
+    results = load_batches(T.MixUp(5.0, COUNT, label_smoothing=0.1, p=0.25), 200)
     alone = [labels for images, labels in results if np.array_equal(images, IMAGES)]
     assert 130 < len(alone) < 170
     np.testing.assert_allclose(alone, [smooth] * len(alone), atol=1e-6)
@@ -85,7 +87,10 @@ def test_prob_is_for_the_batch_and_smoothing_is_for_every_batch():
 def test_random_choice_gives_a_whole_batch_one_of_them():
     either = T.RandomChoice([T.MixUp(5.0, COUNT), T.CutMix(5.0, COUNT)])
     kept = np.array(
-        [(images[:, None] == IMAGES).any(axis=1).all(axis=(1, 2, 3)) for images, _ in batches(either, 60)]
+        [
+            (images[:, None] == IMAGES).any(axis=1).all(axis=(1, 2, 3))
+            for images, _ in load_batches(either, 60)
+        ]
     )
     assert (kept == kept[:, :1]).all()
     assert 15 < kept[:, 0].sum() < 45
@@ -93,13 +98,16 @@ def test_random_choice_gives_a_whole_batch_one_of_them():
 
 def test_rows_of_weights_are_mixed_like_class_numbers():
     assert_same(
-        batches(T.MixUp(), 2, DATASET.map(T.OneHot(COUNT), "label")), batches(T.MixUp(num_classes=COUNT), 2)
+        load_batches(T.MixUp(), 2, DATASET.map(T.OneHot(COUNT), "label")),
+        load_batches(T.MixUp(num_classes=COUNT), 2),
     )
 
 
 @pytest.mark.parametrize("op", [T.MixUp(num_classes=COUNT), T.CutMix(num_classes=COUNT)])
 def test_a_batch_of_one_is_not_mixed(op):
-    assert_same(batches(op, 1, DATASET.select([2]))[0], (IMAGES[2:3], np.eye(COUNT, dtype=np.float32)[2:3]))
+    assert_same(
+        load_batches(op, 1, DATASET.select([2]))[0], (IMAGES[2:3], np.eye(COUNT, dtype=np.float32)[2:3])
+    )
 
 
 def test_mixing_leaves_the_dataset_and_other_columns_alone():
@@ -112,13 +120,13 @@ def test_mixing_leaves_the_dataset_and_other_columns_alone():
 
 def test_mistakes_are_named():
     with pytest.raises(fl.DataError, match="needs num_classes"):
-        batches(T.MixUp())
+        load_batches(T.MixUp())
     with pytest.raises(fl.DataError, match="sample 4.*the label 4 is not one of 4 classes"):
-        batches(T.CutMix(num_classes=4))
+        load_batches(T.CutMix(num_classes=4))
     with pytest.raises(fl.DataError, match="num_classes is 3, but each label is a row of 6"):
-        batches(T.MixUp(num_classes=3), 1, DATASET.map(T.OneHot(COUNT), "label"))
+        load_batches(T.MixUp(num_classes=3), 1, DATASET.map(T.OneHot(COUNT), "label"))
     with pytest.raises(fl.DataError, match="class number or a row"):
-        batches(T.MixUp(num_classes=6), 1, DATASET.map(T.TypeCast("float32"), "label"))
+        load_batches(T.MixUp(num_classes=6), 1, DATASET.map(T.TypeCast("float32"), "label"))
     with pytest.raises(ValueError, match="batch_ops"):
         DATASET.map(T.MixUp(num_classes=6), ["image", "label"])
     with pytest.raises(ValueError, match="alpha must be"):

@@ -1,3 +1,5 @@
+"""The augmentation policies against torchvision and timm."""
+
 import random
 from collections import Counter
 
@@ -22,15 +24,15 @@ from feedline import transforms as T
 IMAGE, FILL = scene(22, 29), (5, 130, 250)
 
 
-def choices(space, name, bins):
+def list_choices(space, name, bins):
     """torchvision's (operation, magnitude, probability) for one operation, over some bins and both signs."""
     magnitudes, signed = space[name]
-    values = [float(magnitudes[each]) for each in bins] if magnitudes.ndim else [0.0]
+    values = [float(magnitudes[index]) for index in bins] if magnitudes.ndim else [0.0]
     values += [-value for value in values if signed]
     return [(name, value, 1 / len(values)) for value in values]
 
 
-def after(outcomes, options, image):
+def apply_one_more(outcomes, options, image):
     """The probability of each result, by its bytes, after one more of torchvision's operations."""
     results, fill = Counter(), FILL if image.ndim == 3 else 0
     nearest = torchvision().InterpolationMode.NEAREST
@@ -49,7 +51,7 @@ def assert_drawn_from(results, outcomes):
     assert not set(seen) - set(outcomes)
     chances = np.array(list(outcomes.values()))
     test = reference("scipy.stats").chisquare(
-        [seen[each] for each in outcomes], chances / chances.sum() * len(results)
+        [seen[outcome] for outcome in outcomes], chances / chances.sum() * len(results)
     )
     assert test.pvalue > UNLIKELY
 
@@ -62,19 +64,19 @@ def assert_drawn_from(results, outcomes):
 def test_rand_augment_is_torchvisions(image, count, magnitude, bins):
     space = theirs("RandAugment")._augmentation_space(bins, image.shape[:2])
     options, outcomes = (
-        [each for name in space for each in choices(space, name, [magnitude])],
+        [choice for name in space for choice in list_choices(space, name, [magnitude])],
         {image.tobytes(): 1},
     )
     for _ in range(count):
-        outcomes = after(outcomes, options, image)
+        outcomes = apply_one_more(outcomes, options, image)
     op = T.RandAugment(count, magnitude, bins, fill=FILL if image.ndim == 3 else None)
     assert_drawn_from(many(op, image, 10_000), outcomes)
 
 
 def test_trivial_augment_is_torchvisions():
     image, space = scene(35, 38), theirs("TrivialAugmentWide")._augmentation_space(31)
-    options = [each for name in space for each in choices(space, name, range(31))]
-    outcomes = after({image.tobytes(): 1}, options, image)
+    options = [choice for name in space for choice in list_choices(space, name, range(31))]
+    outcomes = apply_one_more({image.tobytes(): 1}, options, image)
     assert_drawn_from(many(T.TrivialAugmentWide(fill=FILL), image, 10_000), outcomes)
 
 
@@ -84,15 +86,17 @@ def test_auto_augment_is_torchvisions(policy):
     space = expected._augmentation_space(10, IMAGE.shape[:2])
     for sub_policy in expected.policies:
         outcomes = {IMAGE.tobytes(): 1}
-        for name, prob, place in sub_policy:
-            options = [(name, value, share * prob) for _, value, share in choices(space, name, [place])]
-            outcomes = after(outcomes, [*options, ("Identity", 0, 1 - prob)], IMAGE)
+        for name, prob, magnitude_bin in sub_policy:
+            options = [
+                (name, value, share * prob) for _, value, share in list_choices(space, name, [magnitude_bin])
+            ]
+            outcomes = apply_one_more(outcomes, [*options, ("Identity", 0, 1 - prob)], IMAGE)
         total.update(outcomes)
     assert T.AutoAugment(expected.policy) == T.AutoAugment(policy.upper())
     assert_drawn_from(many(T.AutoAugment(policy, fill=FILL), IMAGE, 10_000), total)
 
 
-def changes(results):
+def measure_changes(results):
     """A few numbers that tell how far each result is from the image, and which way."""
     moved = results.astype(np.float32) - IMAGE
     return np.stack([abs(moved).mean((1, 2, 3)), moved.mean((1, 2, 3)), moved.std((1, 2, 3))], axis=1)
@@ -105,15 +109,17 @@ def test_aug_mix_is_distributed_as_torchvisions(arguments):
     # torchvision runs AugMix on tensors, whose bilinear warps round otherwise and fade into the fill.
     ours = many(T.AugMix(interpolation="nearest", **arguments), IMAGE, 4000)
     expected = many_of_theirs(theirs("AugMix", interpolation="nearest", **arguments), IMAGE, 500)
-    assert_alike(changes(ours), changes(expected))
+    assert_alike(measure_changes(ours), measure_changes(expected))
 
 
 @pytest.mark.parametrize("all_ops", [False, True])
 def test_aug_mix_of_one_operation_lies_between_the_image_and_torchvisions_result(all_ops):
     space = theirs("AugMix", all_ops=all_ops)._augmentation_space(10, IMAGE.shape[:2])
-    options = [each for name in space for each in choices(space, name, range(8))]
-    outcomes = after({IMAGE.tobytes(): 1}, options, IMAGE)
-    ends = np.stack([np.frombuffer(each, np.uint8) for each in outcomes]) - IMAGE.ravel().astype(np.float32)
+    options = [choice for name in space for choice in list_choices(space, name, range(8))]
+    outcomes = apply_one_more({IMAGE.tobytes(): 1}, options, IMAGE)
+    ends = np.stack([np.frombuffer(outcome, np.uint8) for outcome in outcomes]) - IMAGE.ravel().astype(
+        np.float32
+    )
     for result in many(T.AugMix(8, 1, 1, 50, all_ops, "nearest", FILL), IMAGE, 100):
         moved = result.ravel() + np.float32(0.5) - IMAGE.ravel()  # the sum is rounded down
         shares = (ends @ moved / np.maximum((ends**2).sum(axis=1), 1)).clip(0.25, 0.75)
@@ -148,12 +154,14 @@ def test_timms_operations_are_the_same_and_as_frequent(config):
 )
 def test_timms_configs_are_distributed_alike(config):
     ours = many(T.TimmRandAugment(config), IMAGE, 4000)
-    assert_alike(changes(ours).round(), changes(many_of_timms(config, 1200)).round())
+    assert_alike(measure_changes(ours).round(), measure_changes(many_of_timms(config, 1200)).round())
 
 
 def test_timms_random_interpolation_is_bilinear_or_bicubic():
     def results(interpolation):
-        return {each.tobytes() for each in many(T.TimmRandAugment("rand-n1-p1", interpolation), IMAGE, 1500)}
+        return {
+            image.tobytes() for image in many(T.TimmRandAugment("rand-n1-p1", interpolation), IMAGE, 1500)
+        }
 
     assert results("random") == results("bilinear") | results("bicubic") > results("bicubic")
 

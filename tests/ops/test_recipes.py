@@ -23,8 +23,8 @@ EVERY_KIND = [
 ]
 
 
-def epoch(dataset, batch_size=24, **more):
-    return joined(fl.Loader(dataset, batch_size, seed=3, **more))
+def load_epoch(dataset, batch_size=24, **options):
+    return joined(fl.Loader(dataset, batch_size, seed=3, **options))
 
 
 @pytest.fixture(scope="module")
@@ -38,17 +38,17 @@ def photos(tmp_path_factory):
 def test_neighbours_are_one_stage_with_the_same_pixels():
     dataset = SCENES.map([T.RandomHorizontalFlip(), *EVERY_KIND, T.HWC2CHW()])
     assert f"fused: {' > '.join(map(repr, EVERY_KIND))}\n" in fl.Loader(dataset, 8).explain()
-    assert_same(epoch(dataset, 7), epoch(dataset, fuse=False))
+    assert_same(load_epoch(dataset, 7), load_epoch(dataset, fuse=False))
 
 
 def test_images_of_many_sizes_share_a_call(photos):
     dataset = photos.map([*EVERY_KIND, T.CenterCrop(32)])
-    assert_same(epoch(dataset), epoch(dataset, 1, fuse=False))
+    assert_same(load_epoch(dataset), load_epoch(dataset, 1, fuse=False))
 
 
 def test_the_image_that_is_too_small_is_named(photos):
     with pytest.raises(fl.DataError, match="GaussianBlur.*0.jpg.*too small"):
-        epoch(photos.map([T.RandomInvert(), T.GaussianBlur(85), T.CenterCrop(8)]))
+        load_epoch(photos.map([T.RandomInvert(), T.GaussianBlur(85), T.CenterCrop(8)]))
 
 
 def test_layout_and_strides_change_no_pixel():
@@ -75,8 +75,8 @@ def test_views_share_one_decode_and_draw_for_themselves(photos):
         2,
     )
     assert (batch["one"] != batch["two"]).any(axis=(1, 2, 3)).all()
-    np.testing.assert_allclose(batch["one"], epoch(photos.map(steps))["image"], atol=1e-5)
-    np.testing.assert_allclose(batch["two"], epoch(dataset, 4, fuse=False)["two"], atol=1e-5)
+    np.testing.assert_allclose(batch["one"], load_epoch(photos.map(steps))["image"], atol=1e-5)
+    np.testing.assert_allclose(batch["two"], load_epoch(dataset, 4, fuse=False)["two"], atol=1e-5)
 
 
 def test_a_view_cannot_spoil_another():
@@ -125,5 +125,9 @@ GOLDEN = [
 def test_a_seed_keeps_its_pixels(op, digest):
     images = (np.arange(32 * 19 * 23 * 3) ** 2 // 97 % 231).astype(np.uint8).reshape(32, 19, 23, 3)
     dataset = fl.from_arrays({"image": images, "label": np.arange(32) % 8})
-    batch = epoch(dataset, 8, batch_ops=op) if isinstance(op, T.MixUp | T.CutMix) else epoch(dataset.map(op))
+    batch = (
+        load_epoch(dataset, 8, batch_ops=op)
+        if isinstance(op, T.MixUp | T.CutMix)
+        else load_epoch(dataset.map(op))
+    )
     assert hashlib.sha256(batch["image"]).hexdigest()[:12] == digest

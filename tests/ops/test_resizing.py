@@ -84,10 +84,10 @@ def test_a_sliver_cannot_become_gigantic(fuse):
         fl.Loader(dataset, 2, workers=0, fuse=fuse).peek()
 
 
-def drawn_boxes(height, width, **arguments):
+def draw_boxes(height, width, **arguments):
     """Top, left, height and width, read from a picture of each pixel's own place."""
-    places = np.dstack(np.indices((height, width), np.uint8))
-    crops = many(T.RandomResizedCrop(max(height, width), interpolation="nearest", **arguments), places, 2000)
+    coords = np.dstack(np.indices((height, width), np.uint8))
+    crops = many(T.RandomResizedCrop(max(height, width), interpolation="nearest", **arguments), coords, 2000)
     first, last = crops[:, 0, 0].astype(int), crops[:, -1, -1].astype(int)
     return np.hstack([first, last - first + 1])
 
@@ -108,13 +108,13 @@ def test_random_resized_crop_draws_as_torchvision_does(height, width, arguments)
         torch.manual_seed(0)
         image = torch.empty(1, height, width)
         expected = np.array([crop.get_params(image, crop.scale, crop.ratio) for _ in range(2000)])
-    assert_alike(drawn_boxes(height, width, **arguments), expected)
+    assert_alike(draw_boxes(height, width, **arguments), expected)
 
 
 @pytest.mark.parametrize("interpolation", FILTERS)
 def test_random_resized_crop_resizes_its_box_alone(interpolation):
     crops = many(T.RandomResizedCrop((19, 26), interpolation=interpolation), RGB, 30)
-    for crop, (top, left, height, width) in zip(crops, drawn_boxes(37, 53), strict=False):
+    for crop, (top, left, height, width) in zip(crops, draw_boxes(37, 53), strict=False):
         assert_same(
             crop, across_then_down(RGB[top : top + height, left : left + width], 19, 26, interpolation)
         )
@@ -156,12 +156,12 @@ def test_random_sizes_are_distributed_as_torchvisions(name, arguments):
         getattr(v2, name)(*arguments),
     )
 
-    def described(result):
+    def describe(result):
         return [*result.shape[1:], *np.argwhere(np.asarray(result[0]))[0]]
 
     torch.manual_seed(0)
-    got = np.array([described(ours(image, seed=seed)) for seed in range(800)])
-    expected = np.array([described(theirs(torch.from_numpy(image))) for _ in range(800)])
-    for mine, other in zip(got.T, expected.T, strict=True):
-        levels = np.arange(other.max() + 2)[:, None]
-        assert np.abs((mine < levels).mean(axis=1) - (other < levels).mean(axis=1)).max() < 0.09
+    got = np.array([describe(ours(image, seed=seed)) for seed in range(800)])
+    expected = np.array([describe(theirs(torch.from_numpy(image))) for _ in range(800)])
+    for our_values, their_values in zip(got.T, expected.T, strict=True):
+        levels = np.arange(their_values.max() + 2)[:, None]
+        assert np.abs((our_values < levels).mean(axis=1) - (their_values < levels).mean(axis=1)).max() < 0.09

@@ -1,3 +1,5 @@
+"""Rotations, affine maps and changes of perspective against Pillow and torchvision."""
+
 import numpy as np
 import pytest
 from support import assert_same, noise
@@ -86,10 +88,12 @@ def test_perspective_is_pillows(interpolation):
 def test_draws_are_distributed_as_torchvisions(name, arguments):
     """Each pixel holds its own place, so the result shows where it was read."""
     y, x = np.mgrid[:21, :31]
-    places = np.dstack([8 * x + 8, 11 * y + 8, np.full_like(x, 255)]).astype(np.uint8)
-    ours = many(getattr(T, name)(*arguments), places, 4000)
-    expected = many_of_theirs(theirs(name, *arguments), places, 600)
-    assert_alike(*((each[:, 3::7, 4::11].reshape(len(each), -1) + 2.0) // 4 for each in (ours, expected)))
+    coords = np.dstack([8 * x + 8, 11 * y + 8, np.full_like(x, 255)]).astype(np.uint8)
+    ours = many(getattr(T, name)(*arguments), coords, 4000)
+    expected = many_of_theirs(theirs(name, *arguments), coords, 600)
+    assert_alike(
+        *((results[:, 3::7, 4::11].reshape(len(results), -1) + 2.0) // 4 for results in (ours, expected))
+    )
 
 
 def test_each_image_expands_to_its_own_size():

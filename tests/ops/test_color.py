@@ -1,3 +1,5 @@
+"""Colour transforms against Pillow and torchvision: their pixels, their draws and their errors."""
+
 import colorsys
 
 import numpy as np
@@ -48,10 +50,10 @@ def test_pixels_are_pillows(name, arguments, keywords):
         assert wrong.size < 100 or wrong.mean() < 0.02
 
 
-def test_hue_is_pillows_all_over_the_colour_cube():
-    colours = np.arange(0, 1 << 24, 17, dtype="<u4")[: 900 * 1096].view(np.uint8).reshape(900, -1, 4)[..., :3]
-    expected = on_pil(theirs("ColorJitter", hue=(0.13, 0.13)), colours)
-    assert_same(T.ColorJitter(hue=(0.13, 0.13))(colours), expected)
+def test_hue_is_pillows_all_over_the_color_cube():
+    colors = np.arange(0, 1 << 24, 17, dtype="<u4")[: 900 * 1096].view(np.uint8).reshape(900, -1, 4)[..., :3]
+    expected = on_pil(theirs("ColorJitter", hue=(0.13, 0.13)), colors)
+    assert_same(T.ColorJitter(hue=(0.13, 0.13))(colors), expected)
 
 
 @pytest.mark.parametrize("channels", [1, 3])
@@ -112,7 +114,7 @@ def test_draws_are_distributed_as_torchvisions(name, arguments):
     image = scene(17, 19)
     ours = many(getattr(T, name)(*arguments), image, 5000)
     expected = many_of_theirs(theirs(name, *arguments), image, 600)
-    assert_alike(*(each[:, 3::6, 4::7].reshape(len(each), -1) for each in (ours, expected)))
+    assert_alike(*(results[:, 3::6, 4::7].reshape(len(results), -1) for results in (ours, expected)))
 
 
 @pytest.mark.parametrize(
@@ -177,9 +179,9 @@ def test_photometric_distortion_is_distributed_as_torchvisions(arguments):
         many(T.RandomPhotometricDistort(**arguments), image, 5000),
         many_of_theirs(their_op, image, 600),
     )
-    assert_alike(*(each[:, 3::6, 4::7].reshape(len(each), -1) for each in (ours, expected)))
+    assert_alike(*(results[:, 3::6, 4::7].reshape(len(results), -1) for results in (ours, expected)))
     if arguments.get("p") == 1:
-        assert {each.tobytes() for each in ours} == {each.tobytes() for each in expected}
+        assert {result.tobytes() for result in ours} == {result.tobytes() for result in expected}
 
 
 def test_photometric_distortion_fuses_and_does_the_same_to_floats():
@@ -197,13 +199,13 @@ def test_hsv_jitter_is_one_turn_and_two_gains_for_each_image():
     images[:, 0, 0] = 170, 140, 85
     dataset = fl.from_arrays({"image": images}).map(T.RandomHSV(0.5, 0.7, 0.4))
     drawn = []
-    for image, made in zip(images, fl.Loader(dataset, 40, seed=0).peek()["image"], strict=True):
+    for image, jittered in zip(images, fl.Loader(dataset, 40, seed=0).peek()["image"], strict=True):
         hsv = np.array([colorsys.rgb_to_hsv(*pixel) for pixel in image.reshape(-1, 3) / 255])
-        after = np.array(colorsys.rgb_to_hsv(*made[0, 0] / 255))
+        after = np.array(colorsys.rgb_to_hsv(*jittered[0, 0] / 255))
         drawn.append([(after[0] - hsv[0, 0] + 0.5) % 1 - 0.5, *after[1:] / hsv[0, 1:]])
         hsv = np.column_stack([(hsv[:, 0] + drawn[-1][0]) % 1, (hsv[:, 1:] * drawn[-1][1:]).clip(0, 1)])
         expected = 255 * np.array([colorsys.hsv_to_rgb(*pixel) for pixel in hsv])
-        assert abs(made.reshape(-1, 3) - expected).max() < 5
+        assert abs(jittered.reshape(-1, 3) - expected).max() < 5
     np.testing.assert_allclose(
         [np.min(drawn, 0), np.max(drawn, 0)], [(-0.5, 0.3, 0.6), (0.5, 1.7, 1.4)], atol=0.12
     )
