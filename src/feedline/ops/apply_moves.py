@@ -12,6 +12,7 @@ from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Kind
 from feedline.ops.arguments import PILLOW_NUMBERS, Filter
+from feedline.ops.image import to_pil
 from feedline.ops.moves import (
     CropMove,
     DisplaceMove,
@@ -209,10 +210,9 @@ def _restore_dtype(out: Array, dtype: np.dtype[Any], blends: bool) -> Array:
 
 def _resize_with_pillow(image: Array, height: int, width: int, filter: Filter) -> Array:
     """Resize one uint8 image with Pillow, the reference for the fused resize."""
-    from PIL import Image
 
     pil_image, resample = (
-        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image),
+        to_pil(image),
         PILLOW_NUMBERS[filter],
     )
     # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.

@@ -1,4 +1,4 @@
-"""Painting over part of an image."""
+"""Transforms that fill a random rectangle of each image."""
 
 import math
 from typing import Annotated, Literal
@@ -7,30 +7,24 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.context import Draws
-from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.ops.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
-from feedline.ops.image import Erasing, as_hwc, check_color, from_hwc, height_and_width, require_image
+from feedline.ops.image import Erasing, check_color, height_and_width
 from feedline.ops.value import TakesP
 
 
-def _erased(batch: Array, boxes: Array, spec: Spec, paint: Array | None) -> Array:
-    images = as_hwc(batch.copy(), spec)
-    for sample, (top, left, height, width, _) in enumerate(boxes.tolist()):
-        box = images[sample, top : top + height, left : left + width]
-        if paint is None:
-            patch = np.empty((box.shape[2], height, width), np.float32)
-            kernels.rects.fill_noise(patch, boxes, sample)
-            box[...] = patch.transpose(1, 2, 0)
-        else:
-            box[...] = paint
-    return from_hwc(images, spec)
-
-
 class RandomErasing(Erasing, TakesP):
-    """With probability `prob`, paint a box of a random share of the area (`scale`) and shape (`ratio`).
+    """Fill a rectangle of random size, shape and position with a colour or with noise.
 
-    `value="random"` paints standard normal noise. `inplace` is accepted for torchvision's sake.
+    The image is left as it is if none of ten attempts gives a rectangle that fits inside it.
+
+    Args:
+        prob: The probability of erasing, from 0 to 1. Also spelled `p`.
+        scale: The (min, max) of the rectangle's area, as a fraction of the image's. From 0 to 1.
+        ratio: The (min, max) of the rectangle's height over its width. Above 0.
+        value: The fill, on the image's own scale: a number, or one for each channel. "random" gives standard
+            normal noise, which needs a float image.
+        inplace: Has no effect, and is accepted as torchvision has it. No transform changes its input.
     """
 
     prob: Fraction = 0.5
@@ -40,12 +34,6 @@ class RandomErasing(Erasing, TakesP):
         ByChannel | Literal["random"], meaning('a number, one for each channel, or "random"')
     ] = 0
     inplace: bool = False
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        if self._fill_color(spec) is None and spec.dtype.kind != "f":
-            raise DataError(f"normal noise cannot be stored in {spec.dtype}. Put this step after T.Normalize")
-        return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         boxes = np.empty(len(draws), kernels.rects.RECT)
@@ -57,31 +45,25 @@ class RandomErasing(Erasing, TakesP):
         )
         return boxes
 
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        return _erased(batch, drawn, spec, self._fill_color(spec))
-
     def _fill_color(self, spec: Spec) -> Array | None:
         return None if isinstance(self.value, str) else check_color("value", self.value, spec)
 
 
 class Cutout(Erasing):
-    """Paint a box of `size` with `fill`. Its centre is any pixel, so part of it may fall outside."""
+    """Fill a rectangle of a fixed size, centred on a random pixel. Part of it may fall outside the image.
+
+    Args:
+        size: The rectangle's size: one int for a square, or (height, width), in pixels.
+        fill: The fill, on the image's own scale: a number, or one for each channel.
+    """
 
     size: Size
     fill: ByChannel = 0
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        self._fill_color(spec)
-        return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         boxes = np.empty(len(draws), kernels.rects.RECT)
         kernels.rects.draw_cutouts(boxes, draws.streams, *height_and_width(spec), *pair(self.size))
         return boxes
-
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        return _erased(batch, drawn, spec, self._fill_color(spec))
 
     def _fill_color(self, spec: Spec) -> Array:
         return check_color("fill", self.fill, spec)
