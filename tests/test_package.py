@@ -39,12 +39,28 @@ def test_no_files_import_each_other_in_a_circle():
     assert len([*graphlib.TopologicalSorter(imports).static_order()]) > 100  # a CycleError names the circle
 
 
+def test_no_file_imports_the_public_names():
+    """That would be a circle, but the graph cannot see it, as `__init__.py` takes its imports from the stub."""
+    assert not grimp.build_graph("feedline", cache_dir=None).find_modules_that_directly_import("feedline")
+
+
+def test_a_star_import_gives_the_public_names_but_open():
+    for module, names in (fl, {*dir(fl)} - {"open"}), (T, {*T.__all__}):
+        exec(f"from {module.__name__} import *", scope := {})
+        assert scope.keys() - {"__builtins__"} == names
+
+
 def test_importing_loads_nothing_heavy():
     assert not {"numpy", "numba", "pydantic", "PIL"} & modules_after("    import feedline")
 
 
 def test_building_transforms_does_not_load_numba():
     assert "numba" not in modules_after("    from feedline import transforms as T; T.RandomCrop(32)")
+
+
+def test_a_call_on_an_array_does_not_load_torch():
+    code = "    import numpy as np; from feedline import transforms as T; T.Identity()(np.zeros((2, 2, 3)))"
+    assert "torch" not in modules_after(code)
 
 
 def test_numpy_batches_load_no_framework():

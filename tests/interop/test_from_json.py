@@ -9,17 +9,17 @@ from importlib import resources
 import jsonschema
 import numpy as np
 import pytest
+import schema
 from ops.catalogue import all_cases
 from PIL import Image
 from support import ROOT, assert_same, joined, noise, reference, shared
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.interop import schema
 from feedline.interop.dataset_json import NoSourceError, apply_file
 
 STORED = ROOT / "tests/stored"
-VALIDATOR = jsonschema.Draft202012Validator(schema.schema())
+VALIDATOR = jsonschema.Draft202012Validator(schema.make_schema())
 
 
 @pytest.fixture(autouse=True)
@@ -110,7 +110,8 @@ def test_the_stored_example_still_loads():
 
 
 def test_rows_in_memory_cannot_be_saved():
-    for dataset in (fl.from_arrays({"x": [1]}), fl.from_sequence([(1, 2)])):
+    table = fl.from_table(reference("pyarrow").table({"image": ["data/images/dog/4.jpg"]}), image="image")
+    for dataset in (fl.from_arrays({"x": [1]}), fl.from_sequence([(1, 2)]), table):
         with pytest.raises(ValueError, match="fl.from_.* not in files"):
             dataset.to_json()
 
@@ -182,7 +183,7 @@ def test_a_pipeline_file_holds_a_transform_a_list_or_a_dataset(folder):
 
 def test_the_shipped_schema_is_current():
     shipped = json.loads((resources.files("feedline") / "schema.json").read_text())
-    assert shipped == VALIDATOR.schema, "Run: python -m feedline.interop.schema > src/feedline/schema.json"
+    assert shipped == VALIDATOR.schema, "Run: python tests/schema.py"
     VALIDATOR.check_schema(shipped)
 
 

@@ -179,7 +179,7 @@ def test_a_fault_is_named_with_its_place(text, message):
 
 def test_size_has_a_limit_both_ways(monkeypatch):
     text = T.RandomCrop(4).to_json()
-    monkeypatch.setattr("feedline.interop.json.MAX_CHARACTERS", 20)
+    monkeypatch.setattr("feedline.ops.serialize.MAX_CHARACTERS", 20)
     for attempt in (T.RandomCrop(4).to_json, lambda: T.from_json(text)):
         with pytest.raises(fl.DataError, match="over the limit"):
             attempt()

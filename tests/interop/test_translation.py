@@ -188,3 +188,26 @@ def test_a_processor_that_renumbers_masks_is_not_taken_for_a_resize():
     rows = fl.from_arrays({"image": np.zeros((1, 9, 7, 3), np.uint8), "mask": np.ones((1, 9, 7), np.uint8)})
     with pytest.raises(fl.DataError, match="SegformerImageProcessor"):
         rows.with_targets(mask=fl.targets.Mask()).map(T.from_torchvision(processor))
+
+
+def library_class(name, init):
+    """A class that a later torchvision might have."""
+    members = {"__init__": init, "__module__": "torchvision.transforms.v2._geometry"}
+    return type(name, (torch.nn.Module,), members)
+
+
+def test_a_geometric_step_is_translated_by_its_name_and_arguments():
+    def init(self, p=0.5):
+        torch.nn.Module.__init__(self)
+        self.p = p
+
+    step = library_class("RandomRotate90", init)(0.25)
+    assert T.from_torchvision(step).transforms == (T.RandomRotate90(0.25),)
+
+
+def test_a_step_with_an_argument_that_ours_lacks_stays_in_python():
+    def init(self, p=0.5, clockwise=False):
+        torch.nn.Module.__init__(self)
+        self.p, self.clockwise = p, clockwise
+
+    assert python_steps_in(T.from_torchvision(library_class("RandomRotate90", init)())) == 1

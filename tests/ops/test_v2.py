@@ -2,12 +2,13 @@
 
 import collections
 import inspect
+import pickle
 import re
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import MEAN, STD, noise, reference
+from support import MEAN, STD, noise, reference, run_python
 from support.augmenting import scene
 from support.painted import scenes
 
@@ -269,3 +270,13 @@ def test_a_loader_explains_torchs_arguments():
     for name in inspect.signature(torch.utils.data.DataLoader.__init__).parameters.keys() - {"self", *ours}:
         with pytest.raises(TypeError, match=re.compile(f"{name}: .*feedline.torch", re.DOTALL)):
             fl.Loader(rows, 2, **{name: 1})
+
+
+def test_an_unpickled_transform_takes_tensors():
+    """A spawned worker may never import `feedline.transforms`."""
+    done = run_python(f"""
+        import pickle, sys, torch
+        image = pickle.loads({pickle.dumps(T.CenterCrop(2))!r})(torch.zeros(3, 5, 5))
+        print(type(image).__name__, *image.shape, "feedline.transforms" in sys.modules)
+    """)
+    assert done.stdout.split() == ["Tensor", "3", "2", "2", "False"]

@@ -1,4 +1,4 @@
-"""Arrays as torch tensors that share their memory."""
+"""NumPy arrays as torch tensors that share their memory."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from feedline.core.spec import Array
 
 
 def as_tensor(array: Array) -> torch.Tensor:
-    """The tensor keeps the array alive, so its memory is not recycled."""
+    """Wrap an array without copying it. The tensor keeps the array alive, so its buffer is not recycled."""
     if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -354,10 +354,10 @@ class Dataset:
         return self._then(call, Pipeline(cached(self._pipeline, self._calls, folder, max_bytes)))
 
     def to_json(self) -> str:
-        """The text from which `fl.from_json` makes an equal dataset."""
-        from feedline.interop.dataset_json import to_json
+        """Return the text from which `fl.from_json` makes an equal dataset."""
+        from feedline.engine.serialize import dump_dataset
 
-        return to_json(self)
+        return dump_dataset(self._calls)
 
     def _then(
         self,

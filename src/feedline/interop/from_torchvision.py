@@ -3,7 +3,6 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,33 +10,89 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline import transforms as ours
 from feedline.core.spec import Array
-from feedline.interop.torchvision_ops import (
-    Form,
-    NotTranslatedError,
-    Translation,
-    Unchanged,
-    form_of,
-    in_sequence,
-    name_of,
-    translated,
-)
+from feedline.interop.torchvision_ops import NotTranslatedError, Translation, in_sequence, name_of, translated
+from feedline.ops import public as ours
 from feedline.ops.step import Operation
+from feedline.ops.torchvision_adapter import Form, UntranslatedSteps
 
-_TRIED_SIZES = (301, 457), (450, 333), (97, 131), (611, 800), (150, 600), (600, 150)
-_KNOWN_SWITCHES = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
-_MIN_WARPED_SIDE = 384  # from which ConvNeXt does not crop
+_BLANK_SHAPE = 256, 256, 3
+_TEST_IMAGE_SIZES = (301, 457), (450, 333), (97, 131), (611, 800), (150, 600), (600, 150)
+_KNOWN_PROCESSOR_FLAGS = {"do_resize", "do_center_crop", "do_rescale", "do_normalize", "do_convert_rgb"}
+_MIN_UNCROPPED_SIDE = 384  # from this size on, ConvNeXt's processor resizes to a square and does not crop
 
-_TRIED_SHAPE = 256, 256, 3
+
+def translate(transform: Any) -> Operation:
+    """Translate each step that has an equivalent, and wrap each of the others to run in Python."""
+    if isinstance(transform, Operation):
+        return transform
+    transform = getattr(transform, "image_processor", transform)
+    if any(cls.__name__ == "BaseImageProcessor" for cls in type(transform).__mro__):
+        return _translate_processor(transform)
+    parts = transform if isinstance(transform, list | tuple) else [transform]
+    if not parts or not all(callable(part) and not isinstance(part, type) for part in parts):
+        raise TypeError(
+            "from_torchvision takes a transform, such as v2.Compose([...]) or weights.transforms(), "
+            f"or an image processor, not {transform!r:.80}"
+        )
+    steps = tuple(step for part in parts for step in in_sequence(part))
+    state = Translation()
+    for index, step in enumerate(steps):
+        try:
+            state = translated(replace(state, targets=_guess_targets(step)), step)
+        except NotTranslatedError:
+            state = state.laid_out()
+            if (extended := _add_untranslated(state, step)) is None:
+                # The later steps' input is unknown, so they all stay in Python too.
+                return ours.Compose([*state.steps, UntranslatedSteps(steps[index:], state.form)])
+            state = extended
+    return ours.Compose(state.laid_out().steps or [ours.Identity()])
 
 
-def is_processor(given: object) -> bool:
-    return any(each.__name__ == "BaseImageProcessor" for each in type(given).__mro__)
+def _guess_targets(step: Any) -> frozenset[str]:
+    """Return the targets that a step's name or fill mentions, as the dataset's are not known yet."""
+    targets = {"boxes"} if "BoundingBox" in name_of(step) else set()
+    fills = getattr(step, "fill", None)
+    if isinstance(fills, dict) and "Mask" in map(name_of, fills):
+        targets.add("masks")
+    return frozenset(targets)
+
+
+def _add_untranslated(state: Translation, step: Any) -> Translation | None:
+    """Add a step that stays in Python, or return None if translation cannot go on from what it gives.
+
+    The step is run once on a blank image, to learn the form and dtype of its result.
+    """
+    wrapped = UntranslatedSteps((step,), state.form)
+    blank = torch.ones(_BLANK_SHAPE if state.form is Form.PIL else _BLANK_SHAPE[::-1], dtype=state.dtype)
+    try:
+        with _preserve_random_state():
+            result = wrapped(blank.numpy())
+    except Exception:  # users' code, on an image that it was not written for
+        return None
+    if isinstance(result, Image.Image) and result.mode in ("L", "RGB"):
+        return state.extend(ours.Lambda(wrapped, "HWC"), form=Form.PIL, dtype=torch.uint8, is_planar=False)
+    if isinstance(result, torch.Tensor) and result.ndim == 3 and result.dtype in (torch.uint8, torch.float32):
+        form = Form.TENSOR if type(result) is torch.Tensor else Form.IMAGE
+        return state.extend(ours.Lambda(wrapped, "CHW"), form=form, dtype=result.dtype, is_planar=True)
+    return None
+
+
+@contextlib.contextmanager
+def _preserve_random_state() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @dataclass(frozen=True)
-class _Processing:
+class _ProcessorStep:
+    """A Hugging Face image processor, as a function of one image."""
+
     processor: Any
 
     def __call__(self, image: Array) -> Array:
@@ -48,123 +103,58 @@ class _Processing:
         return type(self.processor).__name__
 
 
-def steps_for(processor: Any) -> list[Operation]:
-    """Ours if all its settings are known and they give the same pixels, and otherwise the processor itself."""
-    switches = {name for name, value in processor.to_dict().items() if name.startswith("do_") and value}
-    if not switches <= _KNOWN_SWITCHES:
-        return [ours.Lambda(_Processing(processor))]
-    with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
-        steps = [*_geometry(processor), *_numbers(processor)]
-        level = np.ptp(
-            [ours.Compose([*_numbers(processor)])(np.full((1, 1, 3), each, np.uint8)) for each in (0, 1)], 0
-        )
-        if all(_agree(ours.Compose(steps)(each), _Processing(processor)(each), level) for each in _trials()):
-            return steps
-    return [ours.Lambda(_Processing(processor))]
+def _translate_processor(processor: Any) -> Operation:
+    """Return our steps if all its settings are known and they give the same pixels, and else the processor itself."""
+    original = _ProcessorStep(processor)
+    flags = {name for name, value in processor.to_dict().items() if name.startswith("do_") and value}
+    if flags <= _KNOWN_PROCESSOR_FLAGS:
+        with contextlib.suppress(AttributeError, KeyError, TypeError, ValueError):
+            scaling = [*_translate_scaling(processor)]
+            steps = ours.Compose([*_translate_geometry(processor), *scaling])
+            at_0, at_1 = (ours.Compose(scaling)(np.full((1, 1, 3), level, np.uint8)) for level in (0, 1))
+            one_level = np.abs(at_1 - at_0)
+            if all(_is_close(steps(image), original(image), one_level) for image in _make_test_images()):
+                return steps
+    return ours.Compose([original])
 
 
-def _geometry(processor: Any) -> Iterator[Operation]:
-    crop = getattr(processor, "do_center_crop", False) and _size(processor.crop_size)
+def _translate_geometry(processor: Any) -> Iterator[Operation]:
+    crop = _read_size(processor.crop_size) if getattr(processor, "do_center_crop", False) else None
     if processor.do_resize:
-        size, share = _size(processor.size), getattr(processor, "crop_pct", None)
-        if share and isinstance(size, int):
-            size, crop = (int(size / share), size) if size < _MIN_WARPED_SIDE else ((size, size), None)
+        size = _read_size(processor.size)
+        if (crop_fraction := getattr(processor, "crop_pct", None)) and isinstance(size, int):
+            if size < _MIN_UNCROPPED_SIDE:
+                size, crop = int(size / crop_fraction), size
+            else:
+                size, crop = (size, size), None
         yield ours.Resize(size, processor.resample)
     if crop:
         yield ours.CenterCrop(crop, round_down=True)
 
 
-def _numbers(processor: Any) -> Iterator[Operation]:
+def _translate_scaling(processor: Any) -> Iterator[Operation]:
     factor = processor.rescale_factor if processor.do_rescale else 1
     yield from [ours.ToTensor()] if factor == 1 / 255 else [ours.PILToTensor(), ours.Rescale(factor, 0)]
     if processor.do_normalize:
         yield ours.Normalize(processor.image_mean, processor.image_std)
 
 
-def _size(given: Any) -> int | tuple[int, int]:
-    if given.get("longest_edge"):
+def _read_size(size: Any) -> int | tuple[int, int]:
+    if size.get("longest_edge"):
         raise ValueError("its rounding is the processor's own")
-    return given.get("shortest_edge") or (given["height"], given["width"])
+    return size.get("shortest_edge") or (size["height"], size["width"])
 
 
-def _trials() -> Iterator[Array]:
-    """Fine enough to show a shift of one pixel, or another filter."""
-    for height, width in _TRIED_SIZES:
-        blots = np.random.default_rng(0).integers(32, 224, (height // 3, width // 3, 3), np.uint8)
-        yield np.array(Image.fromarray(blots).resize((width, height), Image.Resampling.BILINEAR))
+def _make_test_images() -> Iterator[Array]:
+    """Yield images with detail fine enough to show a shift of one pixel, or another filter."""
+    for height, width in _TEST_IMAGE_SIZES:
+        noise = np.random.default_rng(0).integers(32, 224, (height // 3, width // 3, 3), np.uint8)
+        yield np.array(Image.fromarray(noise).resize((width, height), Image.Resampling.BILINEAR))
 
 
-def _agree(made: Array, expected: Array, level: Array) -> bool:
-    if made.shape != expected.shape:
+def _is_close(actual: Array, expected: Array, one_level: Array) -> bool:
+    """Whether two results differ by no more than rounding. `one_level` is what one step of uint8 is scaled to."""
+    if actual.shape != expected.shape:
         return False
-    levels = np.abs(made - expected) / level
+    levels = np.abs(actual - expected) / one_level
     return bool(levels.max() < 2.5 and levels.mean() < 0.5)
-
-
-def from_torchvision(transform: Any) -> Operation:
-    if isinstance(transform, Operation):
-        return transform
-    if is_processor(transform := getattr(transform, "image_processor", transform)):
-        return ours.Compose(steps_for(transform))
-    parts = transform if isinstance(transform, list | tuple) else [transform]
-    if not parts or not all(map(callable, parts)) or any(isinstance(each, type) for each in parts):
-        raise TypeError(
-            "from_torchvision takes a transform, such as v2.Compose([...]) or weights.transforms(), "
-            f"or an image processor, not {transform!r:.80}"
-        )
-    so_far, steps = Translation(), [step for part in parts for step in in_sequence(part)]
-    while steps:
-        try:
-            so_far = translated(replace(so_far, targets=_targets_for(steps[0])), steps[0])
-        except NotTranslatedError:
-            so_far = so_far.laid_out()
-            if (after := _tried(so_far, steps[0])) is None:  # so the later steps are given who knows what
-                return ours.Compose([*so_far.steps, ours.Lambda(Unchanged(_InTurn(steps), so_far.form))])
-            so_far = after
-        del steps[0]
-    return ours.Compose(so_far.laid_out().steps or [ours.Identity()])
-
-
-def _targets_for(step: Any) -> frozenset[str]:
-    """The targets are not known yet, but a step may name them."""
-    fills = getattr(step, "fill", None)
-    names_mask = isinstance(fills, dict) and any(name_of(kind) == "Mask" for kind in fills)
-    return frozenset(["boxes"] * ("BoundingBox" in name_of(step)) + ["masks"] * names_mask)
-
-
-def _tried(so_far: Translation, step: Any) -> Translation | None:
-    """With a step that stays in Python. It is run once on a blank image, to see which form it gives."""
-    unchanged = Unchanged(step, so_far.form)
-    blank = torch.ones(_TRIED_SHAPE if so_far.form is Form.PIL else _TRIED_SHAPE[::-1], dtype=so_far.dtype)
-    try:
-        with _keeping_random_state():
-            made = unchanged(blank.numpy())
-    except Exception:  # users' code, on an image that it was not written for
-        return None
-    if (form := form_of(made)) is None:
-        return None
-    is_planar, dtype = form is not Form.PIL, getattr(made, "dtype", torch.uint8)
-    return so_far.then(
-        ours.Lambda(unchanged, "CHW" if is_planar else "HWC"), form=form, dtype=dtype, is_planar=is_planar
-    )
-
-
-@contextmanager
-def _keeping_random_state() -> Iterator[None]:
-    of_python, of_numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-
-
-class _InTurn:
-    def __init__(self, steps: list[Any]) -> None:
-        self._steps, self.__name__ = steps, " > ".join(map(name_of, steps))
-
-    def __call__(self, image: Any) -> Any:
-        for step in self._steps:
-            image = step(image)
-        return image

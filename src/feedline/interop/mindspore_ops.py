@@ -1,4 +1,4 @@
-"""Translating the operations in MindSpore's JSON to transforms."""
+"""Translating the operations in MindSpore's JSON to feedline's transforms."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,410 +9,409 @@ import numpy as np
 
 from feedline.core.errors import format_list, suggest_name, warn
 from feedline.core.spec import Array
-from feedline.interop.json import array_of, at, expect, fault, member
+from feedline.interop.json import decode_array, error_at, expect, locate_errors, require_key
 from feedline.ops.containers import Compose
 from feedline.ops.step import Operation
 
-_BOOKKEEPING = {"random", "implementation", "device_target", "transforms", "output_type"}
-# Native entries number their enums differently from Python ones. Area interpolation has no counterpart.
-_NATIVE_FILTERS = {0: "bilinear", 1: "nearest", 2: "bicubic", 4: "bicubic"}
-_PYTHON_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "bicubic"}
-_BORDERS = ("constant", "edge", "reflect", "symmetric")
-
-
-Calls: TypeAlias = list[tuple[str, dict[str, Any]]]
+Node: TypeAlias = dict[str, Any]
+"""One node of a saved pipeline, such as a source, a `Map` or a `Batch`."""
+ReadStep: TypeAlias = Callable[[object, str], Operation]
+"""Builds a step, saved by MindSpore or by feedline, from its JSON and its location."""
+_Calls: TypeAlias = list[tuple[str, dict[str, Any]]]
 """The names and arguments of the transforms that do an operation's work."""
 
-_POLICIES = ("imagenet", "cifar10", "svhn")
-_RELATIONS = ("EQ", "NE", "LT", "LE", "GT", "GE")
+_IGNORED_KEYS = {"random", "implementation", "device_target", "transforms", "output_type"}
+# Native operations number their enums differently from Python ones. Area interpolation has no counterpart.
+_NATIVE_FILTERS = {0: "bilinear", 1: "nearest", 2: "bicubic", 4: "bicubic"}
+_PYTHON_FILTERS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 5: "bicubic"}
+_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
+_POLICIES = dict(enumerate(["imagenet", "cifar10", "svhn"]))
+_RELATIONS = dict(enumerate(["EQ", "NE", "LT", "LE", "GT", "GE"]))
 _INTEGERS = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
-_DTYPES = ("bool", *_INTEGERS, "float16", "float32", "float64")
-
-Node: TypeAlias = dict[str, Any]
-ReadStep: TypeAlias = Callable[[object, str], Operation]
-"""Makes a step of an entry at a place, be it MindSpore's or ours."""
-
-
-@dataclass
-class Entry:
-    """One operation's settings, and which of them have been read."""
-
-    name: str
-    settings: Mapping[str, Any]
-    in_python: bool
-    members: Sequence[object] = ()
-    read: set[str] = field(default_factory=set)
-
-    def __getitem__(self, key: str) -> Any:
-        return _as_typed(self.exactly(key))
-
-    def exactly(self, key: str) -> Any:
-        if key not in self.settings:
-            raise ValueError(f"MindSpore's {self.name} lacks its {key!r}")
-        self.read.add(key)
-        return self.settings[key]
-
-    def some(self, *keys: str) -> dict[str, Any]:
-        return {key: self[key] for key in keys}
-
-    def either(self, *keys: str) -> Any:
-        """A setting that Python and native entries name differently, or that one holds twice."""
-        self.read.update(keys)
-        return self[next((key for key in keys if key in self.settings), keys[0])]
-
-    def numbers(self, key: str) -> list[float]:
-        values = self[key]
-        if not isinstance(values, list) or not values or not {int, float}.issuperset(map(type, values)):
-            raise self.refusal(key)
-        return values
-
-    def choice(self, key: str, meanings: Mapping[Any, Any]) -> Any:
-        value = self[key]
-        if isinstance(value, list | dict) or value not in meanings:
-            raise self.refusal(key)
-        return meanings[value]
-
-    def only(self, key: str, *allowed: object) -> None:
-        if key in self.settings and self[key] not in allowed:
-            raise self.refusal(key)
-
-    def constant(self, key: str) -> Array | None:
-        return None if self.settings.get(key) is None else constant(self.exactly(key))
-
-    def scalar(self, key: str) -> Any:
-        return None if (array := self.constant(key)) is None else array.item()
-
-    def filter(self, key: str = "interpolation") -> str:
-        return str(self.choice(key, _PYTHON_FILTERS if self.in_python else _NATIVE_FILTERS))
-
-    def border(self) -> dict[str, Any]:
-        modes = {word: word for word in _BORDERS} if self.in_python else dict(enumerate(_BORDERS))
-        return {
-            "padding": one(self["padding"]),
-            "fill": one(self["fill_value"]),
-            "padding_mode": self.choice("padding_mode", modes),
-        }
-
-    def warp(self, key: str = "interpolation") -> dict[str, Any]:
-        return {"interpolation": self.filter(key), "fill": one(self["fill_value"])}
-
-    def refusal(self, key: str) -> ValueError:
-        return ValueError(f"MindSpore's {self.name} with {key}={self.settings[key]!r:.80} cannot carry over")
-
-    def refuse_the_rest(self) -> None:
-        for key, value in self.settings.items():
-            if key not in self.read | _BOOKKEEPING and value is not None:
-                raise self.refusal(key)
-
-
-def _as_typed(value: Any) -> Any:
-    """Floats were rounded to float32. A simple fraction or short decimal that rounds the same was meant."""
-    if isinstance(value, list):
-        return [_as_typed(item) for item in value]
-    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
-        fraction = float(Fraction(value).limit_denominator(255))
-        return fraction if np.float32(fraction) == value else float(str(np.float32(value)))
-    return value
-
-
-def one(values: Any) -> Any:
-    """One number for a list that only repeats it."""
-    return (
-        values[0]
-        if isinstance(values, list) and values and values.count(values[0]) == len(values)
-        else values
-    )
-
-
-def constant(node: Any) -> Array:
-    if not isinstance(node, dict) or node.keys() != {"data", "shape", "type"}:
-        raise ValueError(f"expected a constant with data, shape and type, not {node!r:.80}")
-    return array_of(node["data"], "str" if node["type"] == "string" else str(node["type"]), node["shape"])
-
-
-def _same(*keys: str, named: str | None = None, **fixed: Any) -> Callable[[Entry], Calls]:
-    return lambda entry: [(named or entry.name, entry.some(*keys) | fixed)]
-
-
-def _container(*keys: str) -> Callable[[Entry], Calls]:
-    return lambda entry: [(entry.name, {"transforms": entry.members, **entry.some(*keys)})]
-
-
-def _slice(entry: Entry) -> Calls:
-    raise ValueError(
-        "MindSpore's Slice cannot carry over, because its arguments were not saved. "
-        'Write {"op": "Slice", "slices": [...]} in its place'
-    )
-
-
-def _fill(entry: Entry) -> Calls:
-    return [("Fill", {"fill_value": constant({key: entry.exactly(key) for key in entry.settings}).item()})]
-
-
-def _mask(entry: Entry) -> Calls:
-    operator, dtype = (
-        entry.choice("op", dict(enumerate(_RELATIONS))),
-        entry.choice("dtype", dict(enumerate(_DTYPES, 1))),
-    )
-    return [("Mask", {"operator": operator, "constant": entry.scalar("constant"), "dtype": dtype})]
-
-
-def _pad_end(entry: Entry) -> Calls:
-    shape = entry["pad_shape"]
-    shape = [None if length == -1 else length for length in shape] if isinstance(shape, list) else shape
-    return [("PadEnd", {"pad_shape": shape, "pad_value": entry.scalar("pad_value")})]
-
-
-def _concatenate(entry: Entry) -> Calls:
-    return [("Concatenate", entry.some("axis") | {key: entry.constant(key) for key in ("prepend", "append")})]
-
-
-def _plugin(entry: Entry) -> Calls:
-    raise ValueError(
-        "MindSpore's Plugin cannot carry over, because its library has a C++ interface. Build it against "
-        'feedline_plugin.h and write {"op": "Plugin", ...} in its place'
-    )
-
-
-def _decode(entry: Entry) -> Calls:
-    entry.only("rgb", True)
-    entry.only("to_pil", True, False)  # built-in steps take arrays and PIL images alike
-    return [("Decode", {})]
-
-
-def _resize(entry: Entry) -> Calls:
-    size = entry.either("size", "c_size", "py_size")
-    shorter_side = isinstance(size, list) and len(size) == 1
-    return [("Resize", {"size": size[0] if shorter_side else size, "interpolation": entry.filter()})]
-
-
-def _random_resized_crop(entry: Entry) -> Calls:
-    entry.only("max_attempts", 10)
-    arguments = {"size": one(entry["size"]), **entry.some("scale", "ratio"), "interpolation": entry.filter()}
-    return [("RandomResizedCrop", arguments)]
-
-
-def _random_crop(entry: Entry) -> Calls:
-    return [("RandomCrop", {"size": one(entry["size"]), **entry.some("pad_if_needed"), **entry.border()})]
-
-
-def _normalize(entry: Entry) -> Calls:
-    entry.only("is_hwc", True, False)  # the layout is tracked
-    return [("Normalize", entry.some("mean", "std"))]
-
-
-def _to_tensor(entry: Entry) -> Calls:
-    dtype = entry["output_type"]
-    return [("ToTensor", {}), *[("TypeCast", {"data_type": dtype})] * (dtype != "float32")]
-
-
-def _rotation(entry: Entry) -> Calls:
-    center = entry.either("center", "c_center", "py_center") or None
-    return [
-        ("RandomRotation", {**entry.some("degrees", "expand"), **entry.warp("resample"), "center": center})
-    ]
-
-
-def _affine(entry: Entry) -> Calls:
-    """MindSpore's `translate` is a range across and a range down. Ours is how far each goes either way."""
-    left, right, up, down, *_ = [*(entry.numbers("translate") if entry["translate"] else []), 0, 0, 0, 0]
-    if (left, up) != (-right, -down):
-        raise entry.refusal("translate")
-    arguments = {
-        "translate": (right, down),
-        "scale": entry.either("scale", "scale_"),
-        **entry.warp("resample"),
-    }
-    return [("RandomAffine", entry.some("degrees", "shear") | arguments)]
-
-
-def _perspective(entry: Entry) -> Calls:
-    return [("RandomPerspective", entry.some("distortion_scale", "prob") | {"interpolation": entry.filter()})]
-
-
-def _erasing(entry: Entry) -> Calls:
-    entry.only("max_attempts", 10)
-    return [
-        ("RandomErasing", entry.some("prob", "scale", "ratio", "inplace") | {"value": one(entry["value"])})
-    ]
-
-
-def _cut_out(entry: Entry) -> Calls:
-    entry.only("is_hwc", True, False)
-    patches = entry.choice("num_patches", {count: count for count in range(1, 101)})
-    return [("Cutout", {"size": entry["length"]}) for _ in range(patches)]
-
-
-def _blur(entry: Entry) -> Calls:
-    """A sigma of 0 is worked out from the kernel's size."""
-    sizes, sigmas = entry.numbers("kernel_size"), entry.numbers("sigma")
-    across, down = (sigmas[axis] or ((sizes[axis] - 1) * 0.5 - 1) * 0.3 + 0.8 for axis in (0, -1))
-    if across != down:
-        raise ValueError("MindSpore's GaussianBlur with another sigma on each axis cannot carry over")
-    return [("GaussianBlur", {"kernel_size": one(sizes), "sigma": across})]
-
-
-def _solarize(entry: Entry) -> Calls:
-    least, *_, most = entry.numbers("threshold") * 2
-    if most not in (least, 255):
-        raise entry.refusal("threshold")
-    return [("RandomSolarize", {"threshold": least, "prob": 1.0})]
-
-
-def _auto_contrast(entry: Entry) -> Calls:
-    entry.only("cutoff", 0)
-    entry.only("ignore", [], None)
-    return [("RandomAutocontrast", {"prob": entry["prob"] if entry.name.startswith("Random") else 1.0})]
-
-
-def _sharpness(entry: Entry) -> Calls:
-    return [("RandomAdjustSharpness", {"sharpness_factor": entry["degree"], "prob": entry["prob"]})]
-
-
-def _policy(*keys: str) -> Callable[[Entry], Calls]:
-    return lambda entry: [(entry.name, entry.some(*keys) | entry.warp())]
-
-
-def _auto_augment(entry: Entry) -> Calls:
-    return [("AutoAugment", {"policy": entry.choice("policy", dict(enumerate(_POLICIES))), **entry.warp()})]
-
-
-OPERATIONS: dict[str, Callable[[Entry], Calls]] = {
-    "AutoAugment": _auto_augment,
-    "AutoContrast": _auto_contrast,
-    "CenterCrop": lambda entry: [("CenterCrop", {"size": one(entry["size"])})],
-    "Compose": _container(),
-    "Concatenate": _concatenate,
-    "CutOut": _cut_out,
-    "Decode": _decode,
-    "Duplicate": _same(),
-    "Equalize": _same(named="RandomEqualize", prob=1.0),
-    "Fill": _fill,
-    "GaussianBlur": _blur,
-    "Grayscale": _same("num_output_channels"),
-    "HWC2CHW": _same(),
-    "HorizontalFlip": _same(named="RandomHorizontalFlip", prob=1.0),
-    "HwcToChw": _same(named="HWC2CHW"),
-    "Invert": _same(named="RandomInvert", prob=1.0),
-    "Mask": _mask,
-    "Normalize": _normalize,
-    "OneHot": _same("num_classes", "smoothing_rate"),
-    "Pad": lambda entry: [("Pad", entry.border())],
-    "PadEnd": _pad_end,
-    "Plugin": _plugin,
-    "Posterize": _same("bits", named="RandomPosterize", prob=1.0),
-    "RandAugment": _policy("num_ops", "magnitude", "num_magnitude_bins"),
-    "RandomAdjustSharpness": _sharpness,
-    "RandomAffine": _affine,
-    "RandomApply": _container("prob"),
-    "RandomAutoContrast": _auto_contrast,
-    "RandomChoice": _container(),
-    "RandomColorAdjust": _same("brightness", "contrast", "saturation", "hue", named="ColorJitter"),
-    "RandomCrop": _random_crop,
-    "RandomCropDecodeResize": lambda entry: [("Decode", {}), *_random_resized_crop(entry)],
-    "RandomEqualize": _same("prob"),
-    "RandomErasing": _erasing,
-    "RandomGrayscale": _same("prob"),
-    "RandomHorizontalFlip": _same("prob"),
-    "RandomInvert": _same("prob"),
-    "RandomOrder": _container(),
-    "RandomPerspective": _perspective,
-    "RandomResizedCrop": _random_resized_crop,
-    "RandomRotation": _rotation,
-    "RandomVerticalFlip": _same("prob"),
-    "Rescale": _same("rescale", "shift"),
-    "Resize": _resize,
-    "Slice": _slice,
-    "Solarize": _solarize,
-    "ToNumpy": _same(named="Slice", slices=[None]),  # any built-in step gives an array
-    "ToPIL": _same(),
-    "ToTensor": _to_tensor,
-    "TrivialAugmentWide": _policy("num_magnitude_bins"),
-    "TypeCast": _same("data_type"),
-    "Unique": _same(),
-    "VerticalFlip": _same(named="RandomVerticalFlip", prob=1.0),
-}
-
-
-def is_operation(node: object) -> bool:
-    return isinstance(node, dict) and "tensor_op_name" in node
+_DTYPES = dict(enumerate(["bool", *_INTEGERS, "float16", "float32", "float64"], 1))
 
 
 def is_pipeline(node: object) -> bool:
     return isinstance(node, dict) and "op_type" in node
 
 
-def calls_for(node: Any, place: str, read: ReadStep) -> Calls:
-    name = member(str, node, "tensor_op_name", place)
-    if name not in OPERATIONS:
-        has_no_settings = "tensor_op_params" not in node
-        cause = "A function leaves only its name." if has_no_settings else suggest_name(name[:80], OPERATIONS)
-        raise fault(
-            place,
-            f"MindSpore's {name!r:.80} cannot carry over. {cause} To use a step of your own, name it with "
-            '@T.register and write {"op": name} in its place',
-        )
-    settings, inside = node.get("tensor_op_params"), f"{place}.tensor_op_params"
-    entry = Entry(name, {} if settings is None else expect(dict, settings, inside), "python_module" in node)
-    members = expect(list, entry.settings.get("transforms", []), f"{inside}.transforms")
-    entry.members = [read(each, f"{inside}.transforms[{n}]") for n, each in enumerate(members)]
-    with at(place):
-        calls = OPERATIONS[name](entry)
-        entry.refuse_the_rest()
-    return calls
+def is_operation(node: object) -> bool:
+    return isinstance(node, dict) and "tensor_op_name" in node
 
 
-def nodes(root: Node) -> list[tuple[str, Node, str]]:
-    """The kind, content and place of each node, from the source on. The root is the last."""
-    found: list[tuple[str, Node, str]] = []
-    node, place = root, ""
+def list_nodes(root: Node) -> list[tuple[str, Node, str]]:
+    """Return the kind, content and location of each node of a pipeline, from its source to the root."""
+    nodes: list[tuple[str, Node, str]] = []
+    node, location = root, ""
     while True:
-        kind = member(str, node, "op_type", place)
-        found.append((kind, node, place))
-        children = member(list, node, "children", place)
+        kind = require_key(str, node, "op_type", location)
+        nodes.insert(0, (kind, node, location))
+        children = require_key(list, node, "children", location)
         if not children:
-            return _with_single_samples(found[::-1])
+            break
         if len(children) > 1:
-            raise fault(
-                place, f"MindSpore's {kind} of several datasets cannot carry over. See Dataset.concat"
+            raise error_at(
+                location, f"MindSpore's {kind} of several datasets cannot carry over. See Dataset.concat"
             )
-        node, place = children[0], f"{place}.children[0]"
+        node, location = children[0], f"{location}.children[0]"
+    is_batched = False
+    for kind, _, location in nodes:
+        if is_batched and kind not in ("Repeat", "Shuffle", "Project"):
+            raise error_at(
+                location, f"MindSpore's {kind} after Batch cannot carry over: steps see single samples"
+            )
+        is_batched |= kind == "Batch"
+    return nodes
 
 
-def mapped(node: Node, place: str, read: ReadStep) -> list[Operation]:
-    """The steps of a `Map` node."""
-    if node.get("callback"):
-        raise fault(place, "the callback of MindSpore's Map cannot carry over")
-    entries = member(list, node, "operations", place)
-    return [read(entry, f"{place}.operations[{index}]") for index, entry in enumerate(entries)]
-
-
-def _with_single_samples(found: list[tuple[str, Node, str]]) -> list[tuple[str, Node, str]]:
-    batched = False
-    for kind, _, place in found:
-        if batched and kind not in ("Repeat", "Shuffle", "Project"):
-            raise fault(place, f"MindSpore's {kind} after Batch cannot carry over: steps see single samples")
-        batched |= kind == "Batch"
-    return found
-
-
-def image_steps(root: Node, read: ReadStep) -> Operation:
-    """What a pipeline maps over `image`, or over the only column that it maps."""
-    by_columns: dict[str, list[tuple[Node, str]]] = {}
-    for kind, node, place in nodes(root):
+def read_image_steps(root: Node, read_step: ReadStep) -> Operation:
+    """Return what a pipeline maps over `image`, or over the only column that it maps."""
+    maps_by_column: dict[str, list[tuple[Node, str]]] = {}
+    for kind, node, location in list_nodes(root):
         if kind == "Map":
-            columns = member(list, node, "input_columns", place)
-            by_columns.setdefault(",".join(map(str, columns)) or "image", []).append((node, place))
-    chosen = next(iter(by_columns)) if len(by_columns) == 1 else "image"
-    if chosen not in by_columns:
-        raise fault(
-            "", f"one transform cannot hold steps for {format_list(by_columns)} columns. Use fl.from_json"
+            columns = require_key(list, node, "input_columns", location)
+            maps_by_column.setdefault(",".join(map(str, columns)) or "image", []).append((node, location))
+    column = next(iter(maps_by_column)) if len(maps_by_column) == 1 else "image"
+    if column not in maps_by_column:
+        raise error_at(
+            "", f"one transform cannot hold steps for {format_list(maps_by_column)} columns. Use fl.from_json"
         )
-    with at(""):
-        steps = Compose([step for each in by_columns.pop(chosen) for step in mapped(*each, read)])
-    if by_columns:
+    maps = maps_by_column.pop(column)
+    with locate_errors(""):
+        steps = Compose(
+            [step for node, location in maps for step in read_map_steps(node, location, read_step)]
+        )
+    if maps_by_column:
         warn(
-            f"Only the steps for {chosen!r} were read, not those for {format_list(by_columns)}. "
+            f"Only the steps for {column!r} were read, not those for {format_list(maps_by_column)}. "
             "fl.from_json reads the whole pipeline"
         )
     return steps
+
+
+def read_map_steps(node: Node, location: str, read_step: ReadStep) -> list[Operation]:
+    if node.get("callback"):
+        raise error_at(location, "the callback of MindSpore's Map cannot carry over")
+    operations = require_key(list, node, "operations", location)
+    return [read_step(saved, f"{location}.operations[{index}]") for index, saved in enumerate(operations)]
+
+
+def translate_operation(node: Any, location: str, read_step: ReadStep) -> _Calls:
+    """Return the name and arguments of each transform that is needed to do one operation's work."""
+    name = require_key(str, node, "tensor_op_name", location)
+    if name not in _TRANSLATORS:
+        is_function = "tensor_op_params" not in node
+        hint = "A function leaves only its name." if is_function else suggest_name(name[:80], _TRANSLATORS)
+        raise error_at(
+            location,
+            f"MindSpore's {name!r:.80} cannot carry over. {hint} To use a step of your own, name it with "
+            '@T.register and write {"op": name} in its place',
+        )
+    inner = f"{location}.tensor_op_params"
+    params = {} if node.get("tensor_op_params") is None else expect(dict, node["tensor_op_params"], inner)
+    saved_children = expect(list, params.get("transforms", []), f"{inner}.transforms")
+    children = [
+        read_step(child, f"{inner}.transforms[{index}]") for index, child in enumerate(saved_children)
+    ]
+    op = _SavedOp(name, params, "python_module" in node, children)
+    with locate_errors(location):
+        calls = _TRANSLATORS[name](op)
+        op.refuse_unread()
+    return calls
+
+
+@dataclass
+class _SavedOp:
+    """One operation's saved parameters. It notes which are read, so that none is dropped silently."""
+
+    name: str
+    params: Mapping[str, Any]
+    is_python: bool
+    """Whether MindSpore implements it in Python, and not natively."""
+    children: Sequence[Operation]
+    read_keys: set[str] = field(default_factory=set)
+
+    def __getitem__(self, key: str) -> Any:
+        return _undo_float32(self.get_raw(key))
+
+    def get_raw(self, key: str) -> Any:
+        if key not in self.params:
+            raise ValueError(f"MindSpore's {self.name} lacks its {key!r}")
+        self.read_keys.add(key)
+        return self.params[key]
+
+    def pick(self, *keys: str) -> dict[str, Any]:
+        return {key: self[key] for key in keys}
+
+    def get_any(self, *keys: str) -> Any:
+        """Return a parameter that Python and native operations name differently, or that one holds twice."""
+        self.read_keys.update(keys)
+        return self[next((key for key in keys if key in self.params), keys[0])]
+
+    def get_numbers(self, key: str) -> list[float]:
+        values = self[key]
+        if not isinstance(values, list) or not values or not {int, float}.issuperset(map(type, values)):
+            raise self.make_error(key)
+        return values
+
+    def get_enum(self, key: str, meanings: Mapping[Any, Any]) -> Any:
+        value = self[key]
+        if isinstance(value, list | dict) or value not in meanings:
+            raise self.make_error(key)
+        return meanings[value]
+
+    def get_array(self, key: str) -> Array | None:
+        return None if self.params.get(key) is None else _decode_constant(self.get_raw(key))
+
+    def get_scalar(self, key: str) -> Any:
+        return None if (array := self.get_array(key)) is None else array.item()
+
+    def get_filter(self, key: str = "interpolation") -> str:
+        return str(self.get_enum(key, _PYTHON_FILTERS if self.is_python else _NATIVE_FILTERS))
+
+    def get_padding_arguments(self) -> dict[str, Any]:
+        modes = {mode: mode for mode in _PADDING_MODES} if self.is_python else dict(enumerate(_PADDING_MODES))
+        return {
+            "padding": _collapse(self["padding"]),
+            "fill": _collapse(self["fill_value"]),
+            "padding_mode": self.get_enum("padding_mode", modes),
+        }
+
+    def get_warp_arguments(self, filter_key: str = "interpolation") -> dict[str, Any]:
+        return {"interpolation": self.get_filter(filter_key), "fill": _collapse(self["fill_value"])}
+
+    def allow(self, key: str, *values: object) -> None:
+        """Accept a parameter that our transform lacks, if it has one of these values."""
+        if key in self.params and self[key] not in values:
+            raise self.make_error(key)
+
+    def refuse_unread(self) -> None:
+        for key, value in self.params.items():
+            if key not in self.read_keys | _IGNORED_KEYS and value is not None:
+                raise self.make_error(key)
+
+    def make_error(self, key: str) -> ValueError:
+        return ValueError(f"MindSpore's {self.name} with {key}={self.params[key]!r:.80} cannot carry over")
+
+
+def _undo_float32(value: Any) -> Any:
+    """Return the simple fraction or short decimal that the user wrote, before MindSpore rounded it to float32."""
+    if isinstance(value, list):
+        return [_undo_float32(item) for item in value]
+    if isinstance(value, float) and abs(value) < 1e38 and float(np.float32(value)) == value:
+        fraction = float(Fraction(value).limit_denominator(255))
+        return fraction if np.float32(fraction) == value else float(str(np.float32(value)))
+    return value
+
+
+def _collapse(values: Any) -> Any:
+    """Return one number for a list that only repeats it, and anything else as it is."""
+    is_repeated = isinstance(values, list) and values and values.count(values[0]) == len(values)
+    return values[0] if is_repeated else values
+
+
+def _decode_constant(node: Any) -> Array:
+    if not isinstance(node, dict) or node.keys() != {"data", "shape", "type"}:
+        raise ValueError(f"expected a constant with data, shape and type, not {node!r:.80}")
+    return decode_array(node["data"], "str" if node["type"] == "string" else str(node["type"]), node["shape"])
+
+
+def _copy_params(*keys: str, to: str | None = None, **fixed: Any) -> Callable[[_SavedOp], _Calls]:
+    """Return a translator that passes these parameters on unchanged, to our transform of the same name or to `to`."""
+    return lambda op: [(to or op.name, op.pick(*keys) | fixed)]
+
+
+def _translate_container(op: _SavedOp) -> _Calls:
+    arguments = op.pick("prob") if op.name == "RandomApply" else {}
+    return [(op.name, {"transforms": op.children, **arguments})]
+
+
+def _refuse_slice(op: _SavedOp) -> _Calls:
+    raise ValueError(
+        "MindSpore's Slice cannot carry over, because its arguments were not saved. "
+        'Write {"op": "Slice", "slices": [...]} in its place'
+    )
+
+
+def _refuse_plugin(op: _SavedOp) -> _Calls:
+    raise ValueError(
+        "MindSpore's Plugin cannot carry over, because its library has a C++ interface. Build it against "
+        'feedline_plugin.h and write {"op": "Plugin", ...} in its place'
+    )
+
+
+def _translate_fill(op: _SavedOp) -> _Calls:
+    return [("Fill", {"fill_value": _decode_constant({key: op.get_raw(key) for key in op.params}).item()})]
+
+
+def _translate_mask(op: _SavedOp) -> _Calls:
+    operator, dtype = op.get_enum("op", _RELATIONS), op.get_enum("dtype", _DTYPES)
+    return [("Mask", {"operator": operator, "constant": op.get_scalar("constant"), "dtype": dtype})]
+
+
+def _translate_pad_end(op: _SavedOp) -> _Calls:
+    shape = op["pad_shape"]
+    shape = [None if length == -1 else length for length in shape] if isinstance(shape, list) else shape
+    return [("PadEnd", {"pad_shape": shape, "pad_value": op.get_scalar("pad_value")})]
+
+
+def _translate_concatenate(op: _SavedOp) -> _Calls:
+    return [("Concatenate", op.pick("axis") | {key: op.get_array(key) for key in ("prepend", "append")})]
+
+
+def _translate_decode(op: _SavedOp) -> _Calls:
+    op.allow("rgb", True)
+    op.allow("to_pil", True, False)  # built-in steps take arrays and PIL images alike
+    return [("Decode", {})]
+
+
+def _translate_resize(op: _SavedOp) -> _Calls:
+    size = op.get_any("size", "c_size", "py_size")
+    is_shorter_side = isinstance(size, list) and len(size) == 1
+    return [("Resize", {"size": size[0] if is_shorter_side else size, "interpolation": op.get_filter()})]
+
+
+def _translate_resized_crop(op: _SavedOp) -> _Calls:
+    op.allow("max_attempts", 10)
+    arguments = {"size": _collapse(op["size"]), **op.pick("scale", "ratio"), "interpolation": op.get_filter()}
+    return [("RandomResizedCrop", arguments)]
+
+
+def _translate_crop(op: _SavedOp) -> _Calls:
+    arguments = {"size": _collapse(op["size"]), **op.pick("pad_if_needed"), **op.get_padding_arguments()}
+    return [("RandomCrop", arguments)]
+
+
+def _translate_normalize(op: _SavedOp) -> _Calls:
+    op.allow("is_hwc", True, False)  # feedline tracks the layout
+    return [("Normalize", op.pick("mean", "std"))]
+
+
+def _translate_to_tensor(op: _SavedOp) -> _Calls:
+    cast = [] if op["output_type"] == "float32" else [("TypeCast", {"data_type": op["output_type"]})]
+    return [("ToTensor", {}), *cast]
+
+
+def _translate_rotation(op: _SavedOp) -> _Calls:
+    center = op.get_any("center", "c_center", "py_center") or None
+    arguments = op.pick("degrees", "expand") | op.get_warp_arguments("resample")
+    return [("RandomRotation", arguments | {"center": center})]
+
+
+def _translate_affine(op: _SavedOp) -> _Calls:
+    # MindSpore's `translate` is a range across and a range down. Ours is how far each goes either way.
+    ranges = op.get_numbers("translate") if op["translate"] else []
+    left, right, up, down = [*ranges, 0, 0, 0, 0][:4]
+    if (left, up) != (-right, -down):
+        raise op.make_error("translate")
+    arguments = {"translate": (right, down), "scale": op.get_any("scale", "scale_")}
+    return [("RandomAffine", arguments | op.get_warp_arguments("resample") | op.pick("degrees", "shear"))]
+
+
+def _translate_perspective(op: _SavedOp) -> _Calls:
+    return [("RandomPerspective", op.pick("distortion_scale", "prob") | {"interpolation": op.get_filter()})]
+
+
+def _translate_erasing(op: _SavedOp) -> _Calls:
+    op.allow("max_attempts", 10)
+    arguments = op.pick("prob", "scale", "ratio", "inplace")
+    return [("RandomErasing", arguments | {"value": _collapse(op["value"])})]
+
+
+def _translate_cut_out(op: _SavedOp) -> _Calls:
+    op.allow("is_hwc", True, False)
+    patches = op.get_enum("num_patches", {count: count for count in range(1, 101)})
+    return [("Cutout", {"size": op["length"]}) for _ in range(patches)]
+
+
+def _translate_blur(op: _SavedOp) -> _Calls:
+    sizes, sigmas = op.get_numbers("kernel_size"), op.get_numbers("sigma")
+    # A sigma of 0 is worked out from the kernel's size.
+    across, down = (sigmas[axis] or ((sizes[axis] - 1) * 0.5 - 1) * 0.3 + 0.8 for axis in (0, -1))
+    if across != down:
+        raise ValueError("MindSpore's GaussianBlur with another sigma on each axis cannot carry over")
+    return [("GaussianBlur", {"kernel_size": _collapse(sizes), "sigma": across})]
+
+
+def _translate_solarize(op: _SavedOp) -> _Calls:
+    thresholds = op.get_numbers("threshold")
+    if thresholds[-1] not in (thresholds[0], 255):
+        raise op.make_error("threshold")
+    return [("RandomSolarize", {"threshold": thresholds[0], "prob": 1.0})]
+
+
+def _translate_auto_contrast(op: _SavedOp) -> _Calls:
+    op.allow("cutoff", 0)
+    op.allow("ignore", [], None)
+    return [("RandomAutocontrast", {"prob": op["prob"] if op.name.startswith("Random") else 1.0})]
+
+
+def _translate_sharpness(op: _SavedOp) -> _Calls:
+    return [("RandomAdjustSharpness", {"sharpness_factor": op["degree"], "prob": op["prob"]})]
+
+
+def _translate_policy(op: _SavedOp) -> _Calls:
+    if op.name == "AutoAugment":
+        arguments = {"policy": op.get_enum("policy", _POLICIES)}
+    elif op.name == "RandAugment":
+        arguments = op.pick("num_ops", "magnitude", "num_magnitude_bins")
+    else:
+        arguments = op.pick("num_magnitude_bins")
+    return [(op.name, arguments | op.get_warp_arguments())]
+
+
+_TRANSLATORS: dict[str, Callable[[_SavedOp], _Calls]] = {
+    "AutoAugment": _translate_policy,
+    "AutoContrast": _translate_auto_contrast,
+    "CenterCrop": lambda op: [("CenterCrop", {"size": _collapse(op["size"])})],
+    "Compose": _translate_container,
+    "Concatenate": _translate_concatenate,
+    "CutOut": _translate_cut_out,
+    "Decode": _translate_decode,
+    "Duplicate": _copy_params(),
+    "Equalize": _copy_params(to="RandomEqualize", prob=1.0),
+    "Fill": _translate_fill,
+    "GaussianBlur": _translate_blur,
+    "Grayscale": _copy_params("num_output_channels"),
+    "HWC2CHW": _copy_params(),
+    "HorizontalFlip": _copy_params(to="RandomHorizontalFlip", prob=1.0),
+    "HwcToChw": _copy_params(to="HWC2CHW"),
+    "Invert": _copy_params(to="RandomInvert", prob=1.0),
+    "Mask": _translate_mask,
+    "Normalize": _translate_normalize,
+    "OneHot": _copy_params("num_classes", "smoothing_rate"),
+    "Pad": lambda op: [("Pad", op.get_padding_arguments())],
+    "PadEnd": _translate_pad_end,
+    "Plugin": _refuse_plugin,
+    "Posterize": _copy_params("bits", to="RandomPosterize", prob=1.0),
+    "RandAugment": _translate_policy,
+    "RandomAdjustSharpness": _translate_sharpness,
+    "RandomAffine": _translate_affine,
+    "RandomApply": _translate_container,
+    "RandomAutoContrast": _translate_auto_contrast,
+    "RandomChoice": _translate_container,
+    "RandomColorAdjust": _copy_params("brightness", "contrast", "saturation", "hue", to="ColorJitter"),
+    "RandomCrop": _translate_crop,
+    "RandomCropDecodeResize": lambda op: [("Decode", {}), *_translate_resized_crop(op)],
+    "RandomEqualize": _copy_params("prob"),
+    "RandomErasing": _translate_erasing,
+    "RandomGrayscale": _copy_params("prob"),
+    "RandomHorizontalFlip": _copy_params("prob"),
+    "RandomInvert": _copy_params("prob"),
+    "RandomOrder": _translate_container,
+    "RandomPerspective": _translate_perspective,
+    "RandomResizedCrop": _translate_resized_crop,
+    "RandomRotation": _translate_rotation,
+    "RandomVerticalFlip": _copy_params("prob"),
+    "Rescale": _copy_params("rescale", "shift"),
+    "Resize": _translate_resize,
+    "Slice": _refuse_slice,
+    "Solarize": _translate_solarize,
+    "ToNumpy": _copy_params(to="Slice", slices=[None]),  # any built-in step gives an array
+    "ToPIL": _copy_params(),
+    "ToTensor": _translate_to_tensor,
+    "TrivialAugmentWide": _translate_policy,
+    "TypeCast": _copy_params("data_type"),
+    "Unique": _copy_params(),
+    "VerticalFlip": _copy_params(to="RandomVerticalFlip", prob=1.0),
+}

@@ -1,168 +1,151 @@
-"""Transforms as JSON: `{"feedline": 1, "op": name, ...every argument}`."""
+"""Reading transforms from JSON: `{"feedline": 1, "op": name, ...its arguments}`."""
 
 import enum
 import functools
 import inspect
-import reprlib
 import typing
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from feedline import transforms
 from feedline.core import checks
 from feedline.core.errors import suggest_name
 from feedline.interop import mindspore_ops
 from feedline.interop.json import (
-    at,
-    decoded,
-    encoded,
-    fault,
-    member,
-    parsed,
-    refuse_unknown,
-    unversioned,
-    written,
+    decode_arguments,
+    error_at,
+    locate_errors,
+    omit_keys,
+    parse_document,
+    refuse_unknown_keys,
+    require_key,
+    strip_header,
 )
-from feedline.ops import value as names
-from feedline.ops.arguments import annotations
+from feedline.ops import public
+from feedline.ops.arguments import get_annotations
 from feedline.ops.containers import Compose
 from feedline.ops.plugin import Plugin
 from feedline.ops.python import Lambda, not_random
+from feedline.ops.serialize import RESERVED_KEYS
 from feedline.ops.step import Operation
-from feedline.ops.value import Value, arguments_of
-
-_RESERVED = ("feedline", "op", "registered", "not_random", "gives_layout")
+from feedline.ops.value import REGISTRY, Value
 
 
-def to_json(operation: Operation) -> str:
-    return written(tree_of(operation))
+def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Operation:
+    """Load a transform that `to_json` saved, or that MindSpore did. A list of them gives a `Compose`.
 
-
-def from_json(text: str | bytes, *, allow_plugins: bool) -> Operation:
-    tree, parser = parsed(text), Parser(checks.flag("allow_plugins", allow_plugins))
+    Args:
+        text: The JSON itself, and not the name of a file.
+        allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
+    """
+    tree = parse_document(text)
+    reader = TransformReader(checks.flag("allow_plugins", allow_plugins))
     if mindspore_ops.is_pipeline(tree):
-        return mindspore_ops.image_steps(tree, parser.step)
+        return mindspore_ops.read_image_steps(tree, reader.read_step)
     if is_dataset(tree):
-        raise fault("", "this is a dataset, not a transform. Load it with fl.from_json")
-    return parser.whole(tree)
+        raise error_at("", "this is a dataset, not a transform. Load it with fl.from_json")
+    return reader.read_document(tree)
 
 
 def is_dataset(tree: object) -> bool:
-    return isinstance(tree, dict) and "op" not in tree and not {"source", "steps"}.isdisjoint(tree)
-
-
-def tree_of(step: object) -> dict[str, Any]:
-    if not isinstance(step, Operation):
-        raise ValueError(f"{reprlib.repr(step)} cannot be saved as JSON. Use numbers, text, lists or arrays")
-    named, arguments = step.parts() if isinstance(step, Lambda) else (type(step), arguments_of(step))
-    name = names.given_name(named)
-    if name is None:
-        raise ValueError(
-            f"{step!r} cannot be saved, because it has no registered name. Put @T.register above its "
-            'function, Transform class or dataclass. Any other callable takes T.register("name")(step)'
-        )
-    if clash := [key for key in arguments if key in _RESERVED]:
-        raise ValueError(f"{name} cannot be saved, because the format uses the key {clash[0]!r}. Rename it")
-    tree: dict[str, Any] = {"op": name}
-    if not names.is_built_in(named):
-        tree["registered"] = True
-    if isinstance(step, Lambda) and not step.random and getattr(named, "random", True) is not False:
-        tree["not_random"] = True
-    if isinstance(step, Lambda) and step.layout:
-        tree["gives_layout"] = step.layout
-    return tree | {key: encoded(value, tree_of) for key, value in arguments.items()}
+    """Whether a parsed document holds a dataset, and not a transform."""
+    return isinstance(tree, dict) and "op" not in tree and ("source" in tree or "steps" in tree)
 
 
 def built_ins() -> dict[str, type[Operation]]:
-    public = {name: vars(transforms)[name] for name in transforms.__all__}
-    return {name: cls for name, cls in public.items() if _is_operation(cls) and cls is not Lambda}
-
-
-def _is_operation(cls: object) -> bool:
-    return isinstance(cls, type) and issubclass(cls, Operation) and not inspect.isabstract(cls)
+    """Return the built-in transforms that a document may name."""
+    return {
+        name: cls
+        for name, cls in vars(public).items()
+        if isinstance(cls, type) and issubclass(cls, Operation)
+        if not inspect.isabstract(cls) and cls is not Lambda
+    }
 
 
 @dataclass(frozen=True)
-class Parser:
+class TransformReader:
+    """Builds transforms from parsed JSON. It imports nothing that the document names."""
+
     allow_plugins: bool
 
-    def whole(self, tree: object) -> Operation:
-        """One step, or a bare list of them."""
+    def read_document(self, tree: object) -> Operation:
+        """Read one step, or a bare list of them."""
         if not isinstance(tree, list):
-            return self.step(tree, "")
-        with at(""):
-            return Compose([self.step(node, f"[{index}]") for index, node in enumerate(tree)])
+            return self.read_step(tree, "")
+        with locate_errors(""):
+            return Compose([self.read_step(node, f"[{index}]") for index, node in enumerate(tree)])
 
-    def step(self, node: object, place: str) -> Operation:
+    def read_step(self, node: object, location: str) -> Operation:
+        """Read one step, in our format or in MindSpore's."""
         if mindspore_ops.is_operation(node):
-            steps = [self.build(*call, place) for call in mindspore_ops.calls_for(node, place, self.step)]
+            calls = mindspore_ops.translate_operation(node, location, self.read_step)
+            steps = [self._build(name, arguments, location) for name, arguments in calls]
             return steps[0] if len(steps) == 1 else Compose(steps)
-        given = unversioned(node, place)
-        name = member(str, given, "op", place)
-        arguments = {
-            key: decoded(value, f"{place}.{key}", self.step)
-            for key, value in given.items()
-            if key not in _RESERVED
-        }
-        step = self.build(name, arguments, place, registered=given.get("registered") is True)
-        with at(place):
-            if isinstance(step, Lambda) and "gives_layout" in given:
-                step = Lambda(step.lambd, given["gives_layout"])
-            declared = checks.flag("not_random", given.get("not_random", False))
-            return typing.cast(Operation, not_random(step)) if declared else step
+        body = strip_header(node, location)
+        name = require_key(str, body, "op", location)
+        arguments = decode_arguments(omit_keys(body, *RESERVED_KEYS), location, self.read_step)
+        step = self._build(name, arguments, location, is_registered=body.get("registered") is True)
+        with locate_errors(location):
+            if isinstance(step, Lambda) and "gives_layout" in body:
+                step = Lambda(step.lambd, body["gives_layout"])
+            if checks.flag("not_random", body.get("not_random", False)):
+                step = not_random(step)
+        return step
 
-    def build(
-        self, name: str, arguments: Mapping[str, Any], place: str, *, registered: bool = False
+    def _build(
+        self, name: str, arguments: Mapping[str, Any], location: str, *, is_registered: bool = False
     ) -> Operation:
-        known = names.registered() if registered else names.registered() | built_ins()
-        if name not in known:
-            raise fault(
-                place,
-                f"there is no step {name!r:.80}. {suggest_name(name[:80], known)} If it is your own, import "
+        factories = REGISTRY if is_registered else REGISTRY | built_ins()
+        if name not in factories:
+            raise error_at(
+                location,
+                f"there is no step {name!r:.80}. {suggest_name(name[:80], factories)} If it is your own, import "
                 "the module that names it with @T.register before loading",
             )
-        named = known[name]
-        if isinstance(named, type) and issubclass(named, Plugin) and not self.allow_plugins:
-            raise fault(place, "a Plugin runs native code. If you trust this text, pass allow_plugins=True")
-        with at(place):
-            if isinstance(named, type):
-                step = _instance(named, name, arguments, place)
+        factory = factories[name]
+        if isinstance(factory, type) and issubclass(factory, Plugin) and not self.allow_plugins:
+            raise error_at(
+                location, "a Plugin runs native code. If you trust this text, pass allow_plugins=True"
+            )
+        with locate_errors(location):
+            if isinstance(factory, type):
+                step = _instantiate(factory, name, arguments, location)
             elif arguments:
-                check_keys(named, arguments, name, place)
-                step = functools.partial(named, **arguments)
+                check_keywords(factory, arguments, name, location)
+                step = functools.partial(factory, **arguments)
             else:
-                step = named
+                step = factory
             return step if isinstance(step, Operation) else Lambda(step)
 
 
-def check_keys(function: Callable[..., Any], keys: Collection[str], owner: str, place: str) -> None:
+def check_keywords(
+    function: Callable[..., Any], keywords: Collection[str], owner: str, location: str
+) -> None:
+    """Raise if the function has no parameter for one of the keywords."""
     parameters = inspect.signature(function).parameters
-    if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
-        refuse_unknown(keys, parameters, owner, place)
+    if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values()):
+        refuse_unknown_keys(keywords, parameters, owner, location)
 
 
-def _instance(cls: type, name: str, given: Mapping[str, Any], place: str) -> Any:
+def _instantiate(cls: type, name: str, saved: Mapping[str, Any], location: str) -> Any:
     aliases = cls._aliases if issubclass(cls, Value) else {}
-    check_keys(cls, [key for key in given if key not in aliases], name, place)
-    hints = annotations(cls) if issubclass(cls, Operation) else {}
-    arguments = {key: _enum_member(hints.get(key), value) for key, value in given.items()}
-    for parameter in inspect.signature(cls).parameters.values():
-        if parameter.kind is parameter.VAR_POSITIONAL and parameter.name in arguments:
-            listed = member(list, arguments, parameter.name, place)
-            del arguments[parameter.name]
-            return cls(*listed, **arguments)
+    check_keywords(cls, [key for key in saved if key not in aliases], name, location)
+    annotations = get_annotations(cls) if issubclass(cls, Operation) else {}
+    arguments = {key: _restore_enum(annotations.get(key), value) for key, value in saved.items()}
+    for key, parameter in inspect.signature(cls).parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL and key in arguments:
+            return cls(*require_key(list, arguments, key, location), **omit_keys(arguments, key))
     return cls(**arguments)
 
 
-def _enum_member(annotation: Any, value: Any) -> Any:
-    """A member is saved by its name, so only the annotation tells it from text."""
+def _restore_enum(annotation: Any, value: Any) -> Any:
+    """Convert a name to a member, if the annotation has an enum in it. Only that tells a saved member from text."""
     if not isinstance(value, str):
         return value
     if not isinstance(annotation, enum.EnumType):
-        return functools.reduce(
-            lambda found, part: _enum_member(part, found), typing.get_args(annotation), value
-        )
+        for part in typing.get_args(annotation):
+            value = _restore_enum(part, value)
+        return value
     members: Mapping[str, Any] = annotation.__members__
     if value not in members:
         raise ValueError(f"{value!r:.80} is not a {annotation.__name__}. {suggest_name(value[:80], members)}")

@@ -1,6 +1,5 @@
-"""Transforms that hold others."""
+"""Transforms that hold other transforms, such as `Compose` and `RandomApply`."""
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
@@ -20,81 +19,104 @@ from feedline.ops.python import Lambda
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step, StepId, infer_chain, run_chain
 from feedline.ops.value import TakesP, name_of
 
-MAX_NESTING = 32
+_MAX_NESTING = 32
 STEP_SCHEMA = {"title": "a step"}
+"""Marks where the JSON Schema of a container refers to that of any transform."""
 
+Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
+"""One transform or function, or a list of them, as `map` and `batch_ops` take."""
 Steps: TypeAlias = Annotated[
     Sequence[Annotated[Any, WithJsonSchema(STEP_SCHEMA)]], meaning("a list of transforms or functions")
 ]
 
 
-def as_operations(steps: Sequence[Any], owner: str) -> tuple[Operation, ...]:
-    if not steps:
+def listed(steps: Mappable, owner: str) -> tuple[Operation, ...]:
+    """Check one step or a list of them, and wrap each plain function in a `Lambda`. Errors name the `owner`."""
+    items: Sequence[Any] = steps if isinstance(steps, list | tuple) else [steps]
+    if not items:
         raise ValueError(f"{owner}: the list of steps is empty. Give at least one")
-    for index, step in enumerate(steps):
+    for index, step in enumerate(items):
         if isinstance(step, type):
             raise ValueError(
                 f"{owner}: item {index} is the class {step.__name__}. Write {step.__name__}(...)"
             )
         if not callable(step):
-            hint = ". Wrap a list in T.Compose" * isinstance(step, list | tuple)
+            hint = ". Wrap a list in T.Compose" if isinstance(step, list | tuple) else ""
             raise TypeError(f"{owner}: item {index} must be a transform or a function, not {step!r}{hint}")
-    return tuple(step if isinstance(step, Operation) else Lambda(step) for step in steps)
+    return tuple(step if isinstance(step, Operation) else Lambda(step) for step in items)
 
 
 def bind_all(operations: Sequence[Operation], keys: KeyAllocator) -> tuple[Step, ...]:
+    """Return the steps that run these operations in order."""
     return tuple(step for operation in operations for step in operation._bind(keys))
 
 
-class Container(Operation):
+class _Container(Operation):
     transforms: Steps
-
-    def _check(self) -> None:
-        object.__setattr__(self, "transforms", as_operations(self.transforms, type(self).__name__))
-        if self._depth() > MAX_NESTING:
-            raise ValueError(
-                f"{type(self).__name__}: containers nest over {MAX_NESTING} deep. Use a flat list"
-            )
-
-    def _depth(self) -> int:
-        return 1 + max(step._depth() if isinstance(step, Container) else 0 for step in self.transforms)
-
-
-class Compose(Container):
-    """Apply steps in order. Several outputs of one are the inputs of the next."""
 
     @property
     def random(self) -> bool:
         return any(step.random for step in self.transforms)
 
+    def _check(self) -> None:
+        object.__setattr__(self, "transforms", listed([*self.transforms], type(self).__name__))
+        if self._measure_depth() > _MAX_NESTING:
+            raise ValueError(
+                f"{type(self).__name__}: containers nest over {_MAX_NESTING} deep. Use a flat list"
+            )
+
+    def _measure_depth(self) -> int:
+        return 1 + max(
+            step._measure_depth() if isinstance(step, _Container) else 0 for step in self.transforms
+        )
+
+
+class Compose(_Container):
+    """Apply steps in order. If one has several outputs, they are the inputs of the next.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+    """
+
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         return bind_all(self.transforms, keys)
 
 
-class _Router(Container, Router):
+class _RandomContainer(Router, _Container):
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         step_id = keys.allocate(self, name_of(self))
-        branches = tuple(bind_all(branch, keys) for branch in self._branches())
+        branches = tuple(bind_all(branch, keys) for branch in self._list_branches())
         return [RoutedStep(step_id, self, branches, whole_batch=keys.whole_batch)]
 
-    def _branches(self) -> Sequence[Sequence[Operation]]:
+    def _list_branches(self) -> Sequence[Sequence[Operation]]:
         return [[step] for step in self.transforms]
 
 
-class RandomApply(_Router, TakesP):
-    """With probability `prob` apply all the steps, and otherwise none."""
+class RandomApply(_RandomContainer, TakesP):
+    """Apply all the steps to a sample, or none of them, at random.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+        prob: The probability of applying them, from 0 to 1. `p` is another name for it.
+    """
 
     prob: Fraction = 0.5
 
-    def _branches(self) -> Sequence[Sequence[Operation]]:
+    def _list_branches(self) -> Sequence[Sequence[Operation]]:
         return [[], self.transforms]
 
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
         return [draws.chance(self.prob)]
 
 
-class RandomChoice(_Router, TakesP):
-    """Apply one of the steps. They are equally likely, unless `weights` says otherwise."""
+class RandomChoice(_RandomContainer, TakesP):
+    """Apply one of the steps, chosen at random for each sample.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+        weights: The relative chance of each step: numbers from 0, not all 0, which need not add up to 1. By default
+            all are equally likely. `p` is another name for it.
+    """
 
     weights: (
         Annotated[Sequence[Annotated[Finite, Field(ge=0)]], meaning("a list of numbers from 0")] | None
@@ -112,12 +134,16 @@ class RandomChoice(_Router, TakesP):
 
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
         weights = np.array(self.weights or [1.0] * len(self.transforms))
-        ends = np.cumsum(weights / weights.max())
-        return [np.searchsorted(ends / ends[-1], draws.uniform(), side="right")]
+        cumulative = np.cumsum(weights / weights.max())
+        return [np.searchsorted(cumulative / cumulative[-1], draws.uniform(), side="right")]
 
 
-class RandomOrder(_Router):
-    """Apply every step once, in a random order."""
+class RandomOrder(_RandomContainer):
+    """Apply every step once, in an order that is drawn for each sample.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+    """
 
     _in_any_order = True
 
@@ -125,23 +151,29 @@ class RandomOrder(_Router):
         return list(np.argsort([draws.uniform() for _ in self.transforms], axis=0, kind="stable"))
 
 
-def _in_order(given: Any) -> Any:
-    """A dict or its items, as pairs of an epoch and one operation."""
-    pairs = []
-    for epoch, steps in dict(given).items():
-        listed = steps if isinstance(steps, list | tuple) else [steps]
-        pairs.append((whole_number("an epoch", epoch), as_operations(listed, "ByEpoch") if listed else ()))
-    if not any(steps for _, steps in pairs):
+def _parse_schedule(schedule: Any) -> Any:
+    """Convert a dict, or its items, to pairs of a first epoch and its operations, sorted by epoch."""
+    phases = []
+    for epoch, steps in dict(schedule).items():
+        is_empty = isinstance(steps, list | tuple) and not steps
+        phases.append((whole_number("an epoch", epoch), () if is_empty else listed(steps, "ByEpoch")))
+    if not any(steps for _, steps in phases):
         raise ValueError("it has no steps")
-    return tuple(sorted(pairs, key=lambda pair: pair[0]))
+    return tuple(sorted(phases, key=lambda phase: phase[0]))
 
 
 class ByEpoch(Router):
-    """Apply the steps of the latest key that is not past the Loader's epoch, as in `{0: strong, 90: weak}`."""
+    """Apply different steps as training goes on, according to the Loader's epoch.
+
+    Args:
+        schedule: A dict from an epoch, counted from 0, to the step or list of steps that applies from then until
+            the next key, as in `{0: strong, 90: weak}`. An empty list does nothing, and nothing is done before the
+            first key.
+    """
 
     schedule: Annotated[
         Any,
-        BeforeValidator(_in_order),
+        BeforeValidator(_parse_schedule),
         WithJsonSchema({"type": "array"}),
         meaning("a dict from the first epoch to a step or a list of them"),
     ]
@@ -149,15 +181,22 @@ class ByEpoch(Router):
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         step_id = keys.allocate(self, name_of(self))
         branches = [bind_all(steps, keys) for _, steps in self.schedule]
-        before = [()] if self.schedule[0][0] else []
-        return [RoutedStep(step_id, self, (*before, *branches), whole_batch=keys.whole_batch)]
+        if self.schedule[0][0] > 0:  # the epochs before the first key take a branch with no steps
+            branches.insert(0, ())
+        return [RoutedStep(step_id, self, tuple(branches), whole_batch=keys.whole_batch)]
 
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
-        return [np.full(len(draws), sum(0 < first <= epoch for first, _ in self.schedule))]
+        return [np.full(len(draws), sum(0 < first_epoch <= epoch for first_epoch, _ in self.schedule))]
 
 
 class KeepsGeometry(Compose):
-    """Steps of your own that move no pixel, so that targets may stay as they are. The size is checked."""
+    """Apply steps of your own that move no pixel, so that the image's targets may stay as they are.
+
+    `fl.keeps_geometry` makes one. It is an error if the steps change the size of an image.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+    """
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         steps = bind_all(self.transforms, keys)
@@ -165,66 +204,29 @@ class KeepsGeometry(Compose):
 
 
 def keeps_geometry(step: Callable[..., Any] | Sequence[Callable[..., Any]]) -> Operation:
-    """Declare that a step of your own leaves every pixel where it is, as changes of colour and blurs do."""
+    """Declare that a step of your own leaves every pixel where it is, as changes of colour and blurs do.
+
+    It may then be mapped over an image that has targets, which stay as they are.
+
+    Args:
+        step: A function or a transform, or a list of them. It must keep the image's height and width.
+    """
     return KeepsGeometry(listed(step, "keeps_geometry"))
 
 
-@dataclass(frozen=True)
-class SizeKeepingStep(Branching):
-    @property
-    def random(self) -> bool:
-        return any(step.random for step in self.branches[0])
+class Views(_Container):
+    """Make several views of one input, each with its own draws. `output_columns` in `map` names the results.
 
-    def gives_user_objects(self, given_foreign: bool) -> bool:
-        return functools.reduce(
-            lambda foreign, step: step.gives_user_objects(foreign), self.branches[0], given_foreign
-        )
-
-    def infer(self, inputs: Specs, example: Example) -> Self:
-        steps = tuple(infer_chain(self.branches[0], inputs, example))
-        if len(inputs) != len(steps[-1].outputs) or not all(map(is_image, inputs + steps[-1].outputs)):
-            raise DataError(
-                f"{self.id.title}: a step that keeps geometry gives one image for each that it takes"
-            )
-        pairs = zip(inputs, steps[-1].outputs, strict=True)
-        outputs = tuple(resized(made, *image_axes(given)[:2]) for given, made in pairs)
-        return replace(self, branches=(steps,), inputs=inputs, outputs=outputs)
-
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        with context.error_context(self.id.title):
-            before = [image_sizes(column) for column in columns]
-            results = run_chain(self.chains[0], columns, context)
-            for old, new in zip(before, map(image_sizes, results), strict=True):
-                for row in np.flatnonzero((old != new).any(axis=1)).tolist():
-                    sizes = ("x".join(map(str, each[row])) for each in (old, new))
-                    raise RowError(
-                        row, "it must keep the size, as there are targets, but made {} into {}".format(*sizes)
-                    )
-        return results
-
-
-Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
-
-
-def listed(operations: Mappable, owner: str) -> tuple[Operation, ...]:
-    """One step or a list of them, as `map` and `batch_ops` take."""
-    return as_operations(operations if isinstance(operations, list | tuple) else [operations], owner)
-
-
-class Views(Container):
-    """Run each list of steps on the same input, with its own draws. `output_columns` names the results."""
+    Args:
+        transforms: For each view, a transform, a function or a list of them.
+    """
 
     def _check(self) -> None:
         views = [
-            Compose(as_operations(view, "Views")) if isinstance(view, tuple) else view
-            for view in self.transforms
+            Compose(listed(view, "Views")) if isinstance(view, tuple) else view for view in self.transforms
         ]
         object.__setattr__(self, "transforms", views)
         super()._check()
-
-    @property
-    def random(self) -> bool:
-        return any(view.random for view in self.transforms)
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         step_id = keys.allocate(self, name_of(self))
@@ -232,11 +234,51 @@ class Views(Container):
 
 
 @dataclass(frozen=True)
-class _ViewsStep(Branching):
+class _FixedBranching(Branching):
+    """A step in which every sample takes every branch."""
+
     @property
     def random(self) -> bool:
         return any(step.random for branch in self.branches for step in branch)
 
+
+@dataclass(frozen=True)
+class SizeKeepingStep(_FixedBranching):
+    """Runs the steps of a `KeepsGeometry`, and checks that every image keeps its size."""
+
+    def gives_user_objects(self, takes_user_objects: bool, /) -> bool:
+        for step in self.branches[0]:
+            takes_user_objects = step.gives_user_objects(takes_user_objects)
+        return takes_user_objects
+
+    def infer(self, inputs: Specs, example: Example) -> Self:
+        steps = tuple(infer_chain(self.branches[0], inputs, example))
+        results = steps[-1].outputs
+        if len(inputs) != len(results) or not all(map(is_image, inputs + results)):
+            raise DataError(
+                f"{self.id.title}: a step that keeps geometry gives one image for each that it takes"
+            )
+        outputs = tuple(
+            resized(result, *image_axes(source)[:2]) for source, result in zip(inputs, results, strict=True)
+        )
+        return replace(self, branches=(steps,), inputs=inputs, outputs=outputs)
+
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        with context.error_context(self.id.title):
+            input_sizes = [image_sizes(column) for column in columns]
+            results = run_chain(self.chains[0], columns, context)
+            for before, after in zip(input_sizes, map(image_sizes, results), strict=True):
+                if changed := np.flatnonzero((before != after).any(axis=1)).tolist():
+                    row = changed[0]
+                    old, new = ("x".join(map(str, sizes[row])) for sizes in (before, after))
+                    raise RowError(
+                        row, f"it must keep the size, as there are targets, but made {old} into {new}"
+                    )
+        return results
+
+
+@dataclass(frozen=True)
+class _ViewsStep(_FixedBranching):
     def infer(self, inputs: Specs, example: Example) -> Self:
         branches = tuple(tuple(infer_chain(branch, inputs, example)) for branch in self.branches)
         outputs = tuple(spec for branch in branches for spec in branch[-1].outputs)
@@ -244,14 +286,13 @@ class _ViewsStep(Branching):
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         with context.error_context(self.id.title):
-            shared = [replace(_read_once(column, context), owned=False) for column in columns]
+            shared = [replace(_read_files(column, context), owned=False) for column in columns]
         outputs = [output for chain in self.chains for output in run_chain(chain, shared, context)]
         with context.error_context(self.id.title):
             return [output.to_numpy() for output in outputs]
 
 
-def _read_once(column: Column, context: BatchContext) -> Column:
-    """Files are read here, for all the views. Rows in memory can stay where they are."""
-    return (
-        column if isinstance(column.values, Gather) or column.user_objects else column.load(context.buffers)
-    )
+def _read_files(column: Column, context: BatchContext) -> Column:
+    """Load a column once for all the views, unless its rows are already in memory."""
+    is_in_memory = isinstance(column.values, Gather) or column.user_objects
+    return column if is_in_memory else column.load(context.buffers)

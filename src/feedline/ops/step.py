@@ -1,4 +1,4 @@
-"""Operations, and the steps that they become at their place in a pipeline, which gives each its draws."""
+"""Operations, which users build, and steps, which are operations at their position in a pipeline."""
 
 import functools
 import sys
@@ -16,43 +16,19 @@ from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
 from feedline.core.checks import whole_number
 from feedline.core.errors import DataError
 from feedline.core.spec import Layout, Spec, loose
-from feedline.ops.value import Value
+from feedline.ops.serialize import dump_document, encode_step
+from feedline.ops.value import Value, get_arguments
 
 Specs: TypeAlias = tuple[Spec, ...]
 Example: TypeAlias = Callable[[], tuple[Sequence[Column], BatchContext]]
-"""Reads the first sample. It is called only when a user's step leaves no other way to learn a spec."""
-
-
-@dataclass(frozen=True)
-class StepId:
-    key: int
-    """Keys the step's draws."""
-    title: str
-    """Names the step in messages."""
-
-
-@dataclass
-class KeyAllocator:
-    """Counts steps, depth first. A key depends only on earlier steps of the same name and column."""
-
-    column: str | None = None
-    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
-    whole_batch: bool = False
-    """The steps are a Loader's `batch_ops`."""
-    given_batch: bool = False
-    """The steps are called directly, on a batch of tensors."""
-
-    def allocate(self, operation: object, name: str) -> StepId:
-        counted = name, self.column or "image"
-        key = hash_key("step", *counted, self.counts[counted])
-        self.counts[counted] += 1
-        if self.column is None:
-            return StepId(key, repr(operation))
-        return StepId(key, f"step {self.counts.total()}, {operation!r} on {self.column!r}")
+"""A function that reads the first sample. It is called only when a user's step gives no other way to learn a spec."""
 
 
 class Operation(Value, ABC):
-    """What can be mapped, called and saved. Containers and users' functions share this with `Transform`."""
+    """The base of all that can be mapped, called and saved: transforms, containers and users' functions."""
+
+    _call_with_torch: ClassVar[Callable[..., tuple[Any, ...]]]
+    """Makes a direct call once torch has been imported. `ops/__init__.py` supplies it."""
 
     @property
     @abstractmethod
@@ -60,79 +36,121 @@ class Operation(Value, ABC):
         """Whether the same input can give different outputs."""
 
     @abstractmethod
-    def _bind(self, keys: KeyAllocator) -> Sequence["Step"]:
-        """The steps that run this at one place in a pipeline."""
+    def _bind(self, keys: "KeyAllocator") -> Sequence["Step"]:
+        """Return the steps that run this operation at the next position in a pipeline."""
 
     def __call__(self, *inputs: Any, seed: int | None = None) -> Any:
-        """Transform one sample. Draws are fresh unless `seed` fixes them. Tensors give tensors."""
+        """Transform one sample, and return the result, or a tuple if there are several. Tensors give tensors.
+
+        Args:
+            inputs: Arrays, PIL images, tensors or `tv_tensors`. As in torchvision, an image and its targets may be
+                nested in dicts, lists and tuples.
+            seed: An int from 0 that fixes the random draws. By default each call draws afresh.
+        """
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
         context = BatchContext.alone(fresh_seed() if seed is None else whole_number("seed", seed))
         if sys.modules.get("torch"):
-            from feedline.ops.tensor_calls import called
-
-            results = called(self, inputs, context)
+            results = self._call_with_torch(inputs, context)
         else:
-            results = called_on_columns(self._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
+            results = call_on_columns(self._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
         return results if len(results) > 1 else results[0]
 
     def to_json(self) -> str:
-        """The text from which `T.from_json` makes an equal transform."""
-        from feedline.interop.transform_json import to_json
+        """Return the text from which `T.from_json` makes an equal transform."""
+        return dump_document(self._to_json_tree())
 
-        return to_json(self)
+    def _to_json_tree(self) -> dict[str, Any]:
+        return encode_step(self, type(self), get_arguments(self))
+
+
+@dataclass(frozen=True)
+class StepId:
+    """What identifies a step in its pipeline."""
+
+    key: int
+    """Seeds the step's random draws."""
+    title: str
+    """Names the step in messages."""
+
+
+@dataclass
+class KeyAllocator:
+    """Hands out a `StepId` to each step, depth first.
+
+    A key depends only on the earlier steps of the same name and column, so adding another step changes no draws.
+    """
+
+    column: str | None = None
+    counts: Counter[tuple[str, str]] = field(default_factory=Counter)
+    whole_batch: bool = False
+    """Whether the steps are a Loader's `batch_ops`."""
+    given_batch: bool = False
+    """Whether the steps are called directly, on a batch of tensors."""
+
+    def allocate(self, operation: object, name: str) -> StepId:
+        name_and_column = name, self.column or "image"
+        key = hash_key("step", *name_and_column, self.counts[name_and_column])
+        self.counts[name_and_column] += 1
+        if self.column is None:
+            return StepId(key, repr(operation))
+        return StepId(key, f"step {self.counts.total()}, {operation!r} on {self.column!r}")
 
 
 class Stage(ABC):
-    """What a plan runs: one step, or several that the planner has joined."""
+    """What a plan runs: one step, or several that the planner has fused."""
 
     holds_gil = False
-    """Whether it runs Python for each sample, which threads cannot share out."""
+    """Whether it runs Python for each sample, which more threads cannot speed up."""
 
     @abstractmethod
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]: ...
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        """Compute the output columns of one batch from its input columns."""
 
     @abstractmethod
     def explain(self) -> list[str]:
-        """Lines for `Loader.explain`. The first also names the stage in `Loader.stats`."""
+        """Return the stage's lines for `Loader.explain`."""
 
     @property
     def runs_python(self) -> bool:
         """Whether it calls users' code, which is given one batch at a time."""
         return False
 
-    def gives_user_objects(self, given_foreign: bool) -> bool:
-        """Whether it gives `Column.foreign` values. That may not depend on which samples share a batch."""
+    def gives_user_objects(self, takes_user_objects: bool, /) -> bool:
+        """Whether its outputs have `Column.user_objects` set. That may not depend on which samples share a batch."""
         return False
 
     @property
     @abstractmethod
     def results(self) -> list[Specs]:
-        """What it holds for a whole batch on the way, and last what it gives."""
+        """The specs of each intermediate result that it holds for a whole batch, and last those of its outputs."""
 
     @functools.cached_property
     def heading(self) -> str:
+        """The stage's name in `Loader.stats`."""
         return self.explain()[0]
 
 
 @dataclass(frozen=True)
 class Step(Stage):
+    """An operation at its position in a pipeline, which gives it the key of its draws and its specs."""
+
     id: StepId
     inputs: Specs = field(default=(), kw_only=True)
     outputs: Specs = field(default=(), kw_only=True)
-    """Both are empty in a direct call, where specs are not inferred."""
+    """Like `inputs`, this is empty in a direct call, where specs are not inferred."""
     op: Value
     chief_input: ClassVar[int] = 0
-    """Which of several inputs its outputs are traced back to."""
+    """The index of the input that the outputs are traced back to, where there are several."""
 
     @property
     def built_in(self) -> bool:
-        """Whether `op` is one of our own transforms, and so does just what its kind says."""
+        """Whether `op` is one of feedline's own transforms, and so does just what its base class promises."""
         return False
 
     @abstractmethod
     def infer(self, inputs: Specs, example: Example) -> Self:
-        """This step with its specs filled in, or a `DataError` if it cannot take the inputs."""
+        """Return this step with its specs filled in, or raise `DataError` if it cannot take the inputs."""
 
     @property
     @abstractmethod
@@ -144,60 +162,63 @@ class Step(Stage):
 
     @property
     def uses_index(self) -> bool:
+        """Whether a user's function in it asks for the sample's `index`."""
         return False
 
     def within(self) -> Iterator["Step"]:
-        """This step, and every one that it holds."""
+        """Yield this step, and then every step that is nested in it."""
         yield self
 
     def loosened(self) -> Self:
-        """This step, counting on no length."""
+        """Return this step with every length in its specs free to vary."""
         return replace(self, inputs=tuple(map(loose, self.inputs)), outputs=tuple(map(loose, self.outputs)))
 
 
-def no_example() -> NoReturn:
-    """The `Example` for built-in steps, which know their specs."""
-    raise AssertionError("a built-in step asked for an example")
-
-
-def infer_chain(steps: Sequence[Step], inputs: Specs, example: Example) -> list[Step]:
-    inferred = []
-    for step in steps:
-        inferred.append(step.infer(inputs, example))
-        inputs, example = inferred[-1].outputs, _after(inferred[-1], example)
-    return inferred
-
-
-def _after(step: Step, example: Example) -> Example:
-    @functools.cache
-    def advanced() -> tuple[Sequence[Column], BatchContext]:
-        columns, context = example()
-        return run_chain([step], columns, context), context
-
-    return advanced
-
-
 def run_chain(stages: Sequence[Stage], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+    """Run stages one after another on a batch, and time each."""
     for stage in stages:
         with context.timing(stage.heading, stage.holds_gil):
             columns = stage.run(columns, context)
     return columns
 
 
-def called_on_columns(
+def infer_chain(steps: Sequence[Step], inputs: Specs, example: Example) -> list[Step]:
+    """Return the steps with their specs filled in, each from the outputs of the one before."""
+    inferred = []
+    for step in steps:
+        inferred.append(step.infer(inputs, example))
+        inputs, example = inferred[-1].outputs, _advance_example(example, inferred[-1])
+    return inferred
+
+
+def _advance_example(example: Example, step: Step) -> Example:
+    @functools.cache
+    def read() -> tuple[Sequence[Column], BatchContext]:
+        columns, context = example()
+        return run_chain([step], columns, context), context
+
+    return read
+
+
+def no_example() -> NoReturn:
+    """Stand in as the `Example` of built-in steps, which know their specs without one."""
+    raise AssertionError("a built-in step asked for an example")
+
+
+def call_on_columns(
     steps: Sequence[Step], inputs: Sequence[Any], context: BatchContext, layouts: Sequence[Layout | None]
 ) -> tuple[Any, ...]:
-    """A direct call in which each input is a column. A layout that is None is guessed."""
-    given = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
+    """Make a direct call, with each input as a column of one row. A layout that is None is guessed."""
+    values = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
     columns = [
         Column([value], layout or layout_of(value), user_objects=True)
-        for value, layout in zip(given, layouts, strict=True)
+        for value, layout in zip(values, layouts, strict=True)
     ]
-    return tuple(_only_sample(column, context) for column in run_chain(steps, columns, context))
+    return tuple(_extract_sample(column, context) for column in run_chain(steps, columns, context))
 
 
-def _only_sample(column: Column, context: BatchContext) -> Any:
-    """The result of a direct call, in memory that the input does not share."""
+def _extract_sample(column: Column, context: BatchContext) -> Any:
+    """Return the only row of a column, in memory that the call's input does not share."""
     values: Any = column.values
     if column.asked_for:
         return values[0]

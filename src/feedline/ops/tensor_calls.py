@@ -1,6 +1,7 @@
-"""Calling a transform on tensors and `tv_tensors`, which come back as torchvision gives them.
+"""Calling a transform on tensors and `tv_tensors`, which come back as torchvision would return them.
 
-Masks, boxes and keypoints take the steps that a Dataset's targets would, under the image's keys.
+The inputs are unwrapped into NumPy, transformed, and wrapped again. Masks, boxes and keypoints take the steps that
+a Dataset's targets would, with the image's random draws.
 """
 
 import sys
@@ -15,11 +16,10 @@ from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.objects import VISIBLE, Annotations, as_corners, in_format, starts_of
 from feedline.batch.tensors import as_tensor
-from feedline.batch.user_values import as_sample, is_pil, layout_of
+from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, is_pil, layout_of, to_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, guess_layout, known_axes
 from feedline.ops import objects
-from feedline.ops.arguments import dtype_named
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.color import GaussianNoise
 from feedline.ops.containers import Views
@@ -36,140 +36,134 @@ from feedline.ops.conversion import (
 from feedline.ops.decoding import Decode
 from feedline.ops.following import AttachedTarget, followed, moves_pixels, with_sizes
 from feedline.ops.mixing import CutMix, MixUp
-from feedline.ops.objects import ClampKeyPoints
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox
-from feedline.ops.step import KeyAllocator, Operation, Step, called_on_columns, no_example, run_chain
+from feedline.ops.step import KeyAllocator, Operation, Step, call_on_columns, no_example, run_chain
 from feedline.ops.targets import Mask, Matrix, Objects
 from feedline.ops.transform import Transform
 
-ROW = "row"
-_MAX_COLOURS = 4
-
+_ROW = "row"
+"""The field in which each box carries its row in the input tensor."""
 _TARGET_KEYS = ("boxes", "masks", "mask", "keypoints")
 
 
-def tv_tensors() -> Any:
-    """None until the user has imported torchvision."""
-    return sys.modules.get("torchvision.tv_tensors")
+def call_transform(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
+    """Make a direct call in a program that has imported torch, where the inputs or the results may be tensors."""
+    tensors = [value for _, value in _iter_leaves(inputs) if isinstance(value, torch.Tensor)]
+    steps = op._bind(KeyAllocator(given_batch=any(tensor.ndim == 4 for tensor in tensors)))
+    all_steps = [nested for step in steps for nested in step.within()]
+    gives_tensors = bool(tensors) or any(
+        isinstance(step.op, ToImage | ToDtype | ToPureTensor) for step in all_steps
+    )
+    if _is_one_sample(inputs, all_steps, gives_tensors):
+        sample = _Sample(inputs, context)
+        sample.run(steps)
+        return sample.wrap()
+    layouts = [
+        _guess_image_layout(value) if isinstance(value, torch.Tensor) and value.ndim == 3 else None
+        for value in inputs
+    ]
+    results = call_on_columns(steps, inputs, context, layouts)
+    device = tensors[0].device if tensors else "cpu"
+    return tuple(
+        as_tensor(result).to(device) if gives_tensors and _is_numeric_array(result) else result
+        for result in results
+    )
 
 
-def tv_kind(value: object) -> str | None:
-    """The name of its class in `tv_tensors`."""
-    if not (tv_tensors() and isinstance(value, tv_tensors().TVTensor)):
-        return None
-    return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torchvision."))
-
-
-def _is_branch(value: Any) -> bool:
-    """A list of numbers is one value."""
-    return isinstance(value, list | tuple) and not all(isinstance(each, int | float) for each in value)
-
-
-def leaves(tree: Any, key: object = None) -> Iterator[tuple[object, Any]]:
-    """Each value in nested dicts, lists and tuples, with the key that it is under."""
-    if isinstance(tree, Mapping):
-        yield from (leaf for name, each in tree.items() for leaf in leaves(each, name))
-    elif _is_branch(tree):
-        yield from (leaf for each in tree for leaf in leaves(each, key))
-    else:
-        yield key, tree
-
-
-def with_each(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Mapping):
-        return {name: with_each(function, each) for name, each in tree.items()}
-    if _is_branch(tree):
-        return getattr(tree, "_make", type(tree))(with_each(function, each) for each in tree)
-    return function(tree)
-
-
-def array_of(value: Any) -> Array:
-    if not isinstance(value, torch.Tensor):
-        return np.asarray(as_sample(value))
-    if value.requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "The tensor requires a gradient, but none flows through feedline's transforms. Use torchvision's here, "
-            "or detach the tensor"
-        )
-    plain = value.detach().as_subclass(torch.Tensor)
-    if plain.dtype == torch.bfloat16:
-        return plain.view(torch.int16).numpy(force=True).view(dtype_named("bfloat16"))
-    return plain.numpy(force=True)
-
-
-def layout_of_image(value: Any) -> Layout | None:
-    """Of its last three axes. A tensor is CHW, unless only its last axis is short enough to be the channels."""
-    if is_pil(value):
-        return "HWC"
-    if len(shape := tuple(value.shape[-3:])) < 3 or not isinstance(value, torch.Tensor):
-        return guess_layout(shape)
-    return "HWC" if not tv_kind(value) and shape[0] > _MAX_COLOURS >= shape[2] else "CHW"
+def _is_one_sample(inputs: tuple[Any, ...], steps: Sequence[Step], gives_tensors: bool) -> bool:
+    """Whether the inputs are an image and its targets, and not one column each, as they are for `Concatenate`."""
+    values = [value for _, value in _iter_leaves(inputs)]
+    ops = [step.op for step in steps if isinstance(step.op, Transform)]
+    tv_types = {_get_tv_type(value) for value in values} - {None}
+    if any(op._across_batch for op in ops) or tv_types - {"Image"}:
+        return True
+    if any(isinstance(step.op, Views | Decode) for step in steps):
+        return False
+    if not all(op._column_by_column for op in ops):
+        return False
+    if tv_types:
+        return True
+    images = [value for value in values if _may_be_image(value)]
+    if not images or all(isinstance(op, TypeCast | Rescale) for op in ops):
+        return False
+    if any(isinstance(value, Mapping) for value in inputs):
+        return True
+    others_are_boxes = all(
+        isinstance(value, torch.Tensor) and value.shape[1:] == (4,) for value in images[1:]
+    )
+    if not others_are_boxes:
+        return False
+    first_step = next(step for step in steps if not isinstance(step, Branching))
+    return gives_tensors or (is_pil(images[0]) and len(values) > 1 and not isinstance(first_step, PythonStep))
 
 
 @dataclass
-class Pixels:
-    """An image or a mask. Any leading axes are flattened into `rows`."""
+class _Pixels:
+    """An unwrapped image or mask, or a batch of them."""
 
     rows: Array
-    leading: tuple[int, ...]
+    """The pixels, with any leading axes flattened into one."""
+    leading_shape: tuple[int, ...]
     layout: Layout | None
     form: Literal["array", "PIL", "tensor", "Image", "Mask"]
     device: Any
-    source: Array
+    original: Array
+    """The caller's memory, which the result must not share."""
 
     @classmethod
-    def of(cls, value: Any, stated: Layout | None) -> "Pixels":
-        plain = "PIL" if is_pil(value) else "tensor" if isinstance(value, torch.Tensor) else "array"
-        form: Any = tv_kind(value) or plain
-        array, layout = array_of(value), None if form == "Mask" else layout_of_image(value)
-        leading = array.shape[: -3 if layout else -2]
-        rows = array.reshape(int(np.prod(leading)), *array.shape[len(leading) :])
-        return cls(rows, leading, layout and (stated or layout), form, getattr(value, "device", "cpu"), array)
+    def unwrap(cls, value: Any, stated_layout: Layout | None) -> "_Pixels":
+        plain_form = "PIL" if is_pil(value) else "tensor" if isinstance(value, torch.Tensor) else "array"
+        form: Any = _get_tv_type(value) or plain_form
+        array = _to_array(value)
+        layout = None if form == "Mask" else _guess_image_layout(value)
+        leading_shape = array.shape[: -3 if layout else -2]
+        rows = array.reshape(int(np.prod(leading_shape)), *array.shape[len(leading_shape) :])
+        layout = (stated_layout or layout) if layout else None
+        return cls(rows, leading_shape, layout, form, getattr(value, "device", "cpu"), array)
 
     @property
     def size(self) -> tuple[int, ...]:
         return known_axes(Spec(self.rows.dtype, self.rows.shape[1:], self.layout))[:2]
 
-    def given_back(self) -> Any:
-        array = self.rows.reshape(*self.leading, *self.rows.shape[1:])
-        is_shared = np.may_share_memory(array, self.source) or not array.flags.writeable
+    def wrap(self) -> Any:
+        array = self.rows.reshape(*self.leading_shape, *self.rows.shape[1:])
+        is_shared = np.may_share_memory(array, self.original) or not array.flags.writeable
         array = np.array(array, order="C", copy=is_shared or None)
         if self.form == "array":
             return array
         if self.form == "PIL":
-            from PIL import Image
-
-            if self.leading:
+            if self.leading_shape:
                 raise DataError(
-                    f"a PIL image is one image, but these are {self.leading}. Convert each in turn"
+                    f"a PIL image is one image, but these are {self.leading_shape}. Convert each in turn"
                 )
-            return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+            return to_pil(array)
         tensor = as_tensor(array).to(self.device)
-        return tensor if self.form == "tensor" else getattr(tv_tensors(), self.form)(tensor)
+        return tensor if self.form == "tensor" else getattr(_get_tv_tensors(), self.form)(tensor)
 
 
 @dataclass
-class Boxes:
-    """torchvision keeps a row for each box until it is sanitised, so one that has left the image becomes zeros."""
+class _Boxes:
+    """Unwrapped `BoundingBoxes`. As in torchvision, a box that leaves the image keeps its row, as zeros."""
 
     objects: Annotations
-    """Those that are left, each with its `ROW`."""
+    """The boxes that are still in the image, each with its `_ROW`."""
     count: int
     clamping_mode: str
     dtype: torch.dtype
     device: Any
 
     @classmethod
-    def of(cls, value: Any) -> "Boxes":
+    def unwrap(cls, value: Any) -> "_Boxes":
         box_format, clamping_mode = value.format.name.lower(), getattr(value, "clamping_mode", "soft")
         if box_format not in ("xyxy", "xywh", "cxcywh") or not clamping_mode or value.ndim != 2:
             raise DataError(
                 "BoundingBoxes must be upright, of shape (n, 4), and have a clamping_mode, not "
                 f"{value.format.name} of shape {tuple(value.shape)} with {clamping_mode}. Use torchvision's steps"
             )
-        corners, count = as_corners(array_of(value).astype(np.float32), box_format), len(value)
-        fields = {"boxes": corners, VISIBLE: np.ones(count, np.float32), ROW: np.arange(count)}
+        count = len(value)
+        corners = as_corners(_to_array(value).astype(np.float32), box_format)
+        fields = {"boxes": corners, VISIBLE: np.ones(count, np.float32), _ROW: np.arange(count)}
         objects = Annotations(starts_of([count]), fields, np.array([value.canvas_size], np.int64))
         return cls(replace(objects, box_format=box_format), count, clamping_mode, value.dtype, value.device)
 
@@ -177,77 +171,49 @@ class Boxes:
     def size(self) -> tuple[int, ...]:
         return tuple(self.objects.sizes[0].tolist())
 
-    def given_back(self) -> Any:
-        boxes, box_format = np.zeros((self.count, 4), np.float32), self.objects.box_format
-        boxes[self.objects.fields[ROW]] = in_format(self.objects.boxes, box_format)
-        made = tv_tensors().BoundingBoxes(_places(boxes, self), format=box_format, canvas_size=self.size)
-        made.clamping_mode = self.clamping_mode
-        return made
+    def wrap(self) -> Any:
+        box_format = self.objects.box_format
+        coordinates = np.zeros((self.count, 4), np.float32)
+        coordinates[self.objects.fields[_ROW]] = in_format(self.objects.boxes, box_format)
+        tensor = _round_to_tensor(coordinates, self.dtype, self.device)
+        boxes = _get_tv_tensors().BoundingBoxes(tensor, format=box_format, canvas_size=self.size)
+        boxes.clamping_mode = self.clamping_mode
+        return boxes
 
 
 @dataclass
-class KeyPoints:
-    """torchvision's have no visibility, and keep their places outside the image."""
+class _KeyPoints:
+    """Unwrapped `KeyPoints`. torchvision's have no visibility, and keep their coordinates outside the image."""
 
     points: Array
     size: tuple[int, ...]
     dtype: torch.dtype
     device: Any
 
-    def given_back(self) -> Any:
-        return tv_tensors().KeyPoints(_places(self.points, self), canvas_size=self.size)
+    @classmethod
+    def unwrap(cls, value: Any) -> "_KeyPoints":
+        return cls(_to_array(value).astype(np.float64), tuple(value.canvas_size), value.dtype, value.device)
+
+    def wrap(self) -> Any:
+        tensor = _round_to_tensor(self.points, self.dtype, self.device)
+        return _get_tv_tensors().KeyPoints(tensor, canvas_size=self.size)
 
 
-def _places(values: Array, like: Boxes | KeyPoints) -> torch.Tensor:
-    rounded = values if like.dtype.is_floating_point else np.rint(values)
-    return torch.tensor(rounded).to(like.device, like.dtype)
+_Unwrapped = _Pixels | _Boxes | _KeyPoints
+_UnwrappedT = TypeVar("_UnwrappedT", _Pixels, _Boxes, _KeyPoints)
 
 
-Held = Pixels | Boxes | KeyPoints
+class _Sample:
+    """The inputs of a call, in their nested containers, as the steps so far have left them."""
 
-
-def is_picture(value: object) -> bool:
-    return is_pil(value) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim >= 2)
-
-
-def hold(tree: Any, layout: Layout | None = None) -> Any:
-    """As in torchvision, a plain tensor is the image only where there is no other, and only the first."""
-    values = [value for _, value in leaves(tree)]
-    plain = [value for value in values if is_picture(value) and not is_pil(value) and not tv_kind(value)]
-    has_image = any(is_pil(value) or tv_kind(value) == "Image" for value in values)
-    first = [] if has_image else sorted(plain, key=lambda value: value.ndim < 3)[:1]
-
-    def held(value: Any) -> Any:
-        kind = tv_kind(value)
-        if kind == "BoundingBoxes":
-            return Boxes.of(value)
-        if kind == "KeyPoints":
-            points = array_of(value).astype(np.float64)
-            return KeyPoints(points, tuple(value.canvas_size), value.dtype, value.device)
-        if kind in ("Image", "Mask") or is_pil(value) or any(value is each for each in first):
-            return Pixels.of(value, layout)
-        if kind:
-            raise DataError(f"feedline's transforms do not take a {type(value).__name__}. Use torchvision's")
-        return value
-
-    return with_each(held, tree)
-
-
-def give_back(tree: Any) -> Any:
-    return with_each(lambda value: value.given_back() if isinstance(value, Held) else value, tree)
-
-
-Kind = TypeVar("Kind", Pixels, Boxes, KeyPoints)
-
-
-class Sample:
     def __init__(self, inputs: tuple[Any, ...], context: BatchContext) -> None:
-        self._inputs, self._context = hold(inputs), context
+        self._tree, self._context = _unwrap_tree(inputs), context
 
-    @property
-    def inputs(self) -> tuple[Any, ...]:
-        """As the steps so far have left them."""
-        return tuple(give_back(self._inputs))
+    def wrap(self) -> tuple[Any, ...]:
+        """Return the sample in torchvision's types again."""
+        return tuple(
+            _map_leaves(lambda value: value.wrap() if isinstance(value, _Unwrapped) else value, self._tree)
+        )
 
     def run(self, steps: Sequence[Step]) -> None:
         for step in steps:
@@ -255,9 +221,9 @@ class Sample:
                 for choices in step.op._route(self._context.draws(step.id.key), 0):
                     self.run(step.branches[int(choices[0])])
             elif isinstance(step, PythonStep):
-                self._call(step)
+                self._call_function(step)
             elif isinstance(step.op, ToPureTensor):
-                self._inputs = hold(with_each(_pure, self.inputs))
+                self._tree = _unwrap_tree(_map_leaves(_to_pure_tensor, self.wrap()))
             elif isinstance(step.op, MixUp | CutMix):
                 self._mix(step, step.op)
             elif isinstance(step, objects.ObjectStep):
@@ -265,253 +231,302 @@ class Sample:
             else:
                 self._transform(step)
 
-    def _all(self, kind: type[Kind]) -> list[Kind]:
-        return [value for _, value in leaves(self._inputs) if isinstance(value, kind)]
-
-    def _call(self, step: PythonStep) -> None:
-        given = self.inputs
-        layouts = [layout_of(value) if is_picture(value) else None for value in given]
-        if (result := step.caller(self._context, layouts)(0, given)) is None:
+    def _call_function(self, step: PythonStep) -> None:
+        inputs = self.wrap()
+        layouts = [layout_of(value) if _may_be_image(value) else None for value in inputs]
+        if (result := step.make_caller(self._context, layouts)(0, inputs)) is None:
             raise DataError(f"{step.id.title}: it returned None. Return the new sample")
-        self._inputs = hold(result if isinstance(result, tuple) else (result,), step.op.layout)
+        self._tree = _unwrap_tree(result if isinstance(result, tuple) else (result,), step.op.layout)
 
     def _transform(self, step: Step) -> None:
-        """Boxes and masks go first, as a crop may look at them."""
-        if not any(isinstance(value, Held) for _, value in leaves(self._inputs)):
+        """Apply a step to the image and its targets. Boxes and masks go first, as a crop may be chosen by them."""
+        if not any(isinstance(value, _Unwrapped) for _, value in _iter_leaves(self._tree)):
             raise DataError(f"{step.id.title}: there is no image among its inputs")
         if moves_pixels(step):
-            self._require_all_can_follow(step)
-        for number, boxes in enumerate(self._all(Boxes)):
-            self._move_boxes(step, boxes, chooses=not number)
-        for number, mask in enumerate(each for each in self._all(Pixels) if each.form == "Mask"):
-            follower = AttachedTarget("masks", Mask(fill=_fill_of_masks(step.op)))
-            self._repaint(followed([step], follower, chooses=not number), mask)
-        for points in self._all(KeyPoints):
-            self._move_points(step, points)
-        for image in (each for each in self._all(Pixels) if each.form != "Mask"):
-            self._edit_image(step, image)
+            self._check_targets_can_follow(step)
+        for index, boxes in enumerate(self._find_all(_Boxes)):
+            self._move_boxes(step, boxes, chooses=index == 0)
+        for index, mask in enumerate(self._find_masks()):
+            target = AttachedTarget("masks", Mask(fill=_get_mask_fill(step.op)))
+            self._run_on_pixels(followed([step], target, chooses=index == 0), mask)
+        for keypoints in self._find_all(_KeyPoints):
+            self._move_keypoints(step, keypoints)
+        for pixels in self._find_all(_Pixels):
+            if pixels.form != "Mask":
+                self._transform_image(step, pixels)
 
-    def _require_all_can_follow(self, step: Step) -> None:
-        values = [*leaves(self._inputs)]
-        sizes = {value.size for _, value in values if isinstance(value, Held)}
+    def _check_targets_can_follow(self, step: Step) -> None:
+        leaves = [*_iter_leaves(self._tree)]
+        sizes = {value.size for _, value in leaves if isinstance(value, _Unwrapped)}
         if len(sizes) > 1:
             raise DataError(
                 f"{step.id.title}: the image, its masks and each canvas_size must be one size, not {sorted(sizes)}"
             )
-        for key, value in values:
+        for key, value in leaves:
             shape = tuple(value.shape) if isinstance(value, torch.Tensor | np.ndarray) else ()
-            seems_boxes = not self._all(Boxes) and (key == "bbox" or shape[1:] == (4,))
-            if seems_boxes or shape[-2:] in sizes or (shape and key in _TARGET_KEYS):
+            looks_like_boxes = not self._find_all(_Boxes) and (key == "bbox" or shape[1:] == (4,))
+            if looks_like_boxes or shape[-2:] in sizes or (shape and key in _TARGET_KEYS):
                 raise DataError(
                     f"{step.id.title}: it would move the image, but not {repr(key) if key else 'another input'}, "
                     f"which is a plain {type(value).__name__}. Wrap that in one of torchvision.tv_tensors"
                 )
 
-    def _rows(self, positions: Array) -> BatchContext:
-        """Rows at one position get the same draws."""
-        return replace(self._context, rows=positions, indices=positions, positions=positions)
+    def _transform_image(self, step: Step, image: _Pixels) -> None:
+        before: tuple[Any, Layout | None] = image.rows.dtype, image.layout
+        self._run_on_pixels([step], image)
+        makes_tensor = isinstance(step.op, ToTensor | PILToTensor | ToDtype)
+        if isinstance(step.op, ToPIL):
+            image.form = "PIL"
+        elif isinstance(step.op, ToImage) and _get_tv_tensors():
+            image.form = "Image"
+        elif image.form == "PIL" and (makes_tensor or before != (image.rows.dtype, image.layout)):
+            image.rows = image.rows.transpose(0, 3, 1, 2) if image.layout == "HWC" else image.rows
+            image.form, image.layout = "tensor", "CHW"
+        elif image.form == "array" and makes_tensor:
+            image.form = "tensor"
 
-    def _repaint(self, steps: Sequence[Step], pixels: Pixels) -> None:
+    def _run_on_pixels(self, steps: Sequence[Step], pixels: _Pixels) -> None:
         if not steps:
             return
         count = len(pixels.rows)
         rows = pixels.rows if count else np.zeros((1, *pixels.rows.shape[1:]), pixels.rows.dtype)
-        context = self._rows(np.arange(len(rows)) * isinstance(steps[0].op, GaussianNoise))
-        column, *others = run_chain(steps, [Column(rows, pixels.layout)], context)
-        if others:
+        # As in torchvision, the images of a batch share their draws, but not their noise.
+        is_noise = isinstance(steps[0].op, GaussianNoise)
+        context = self._make_context(np.arange(len(rows)) if is_noise else np.zeros(len(rows), np.int64))
+        column, *extra_columns = run_chain(steps, [Column(rows, pixels.layout)], context)
+        if extra_columns:
             raise DataError(f"{steps[0].id.title}: it gives several images, so call it on one image alone")
-        pixels.rows, pixels.layout = self._dense(column)[:count], column.layout
+        pixels.rows, pixels.layout = self._load(column)[:count], column.layout
 
-    def _dense(self, column: Column) -> Array:
-        return np.asarray(column.load(self._context.buffers).values)
-
-    def _edit_image(self, step: Step, image: Pixels) -> None:
-        before: tuple[Any, Layout | None] = image.rows.dtype, image.layout
-        self._repaint([step], image)
-        converts = isinstance(step.op, ToTensor | PILToTensor | ToDtype)
-        if isinstance(step.op, ToPIL):
-            image.form = "PIL"
-        elif isinstance(step.op, ToImage) and tv_tensors():
-            image.form = "Image"
-        elif image.form == "PIL" and (converts or before != (image.rows.dtype, image.layout)):
-            image.rows = image.rows.transpose(0, 3, 1, 2) if image.layout == "HWC" else image.rows
-            image.form, image.layout = "tensor", "CHW"
-        elif image.form == "array" and converts:
-            image.form = "tensor"
-
-    def _move_boxes(self, step: Step, boxes: Boxes, *, chooses: bool) -> None:
+    def _move_boxes(self, step: Step, boxes: _Boxes, *, chooses: bool) -> None:
         if isinstance(step.op, ToDtype):
             boxes.dtype = getattr(torch, step.op._dtype_for("boxes") or "", boxes.dtype)
             return
-        for own in followed([step], AttachedTarget("boxes", Objects("xyxy")), chooses=chooses):
-            own.infer((replace(boxes.objects, box_format="xyxy").spec,), no_example)  # which may refuse it
-            moved = own.run([Column(boxes.objects)], self._context)[0].values
+        for box_step in followed([step], AttachedTarget("boxes", Objects("xyxy")), chooses=chooses):
+            box_step.infer((replace(boxes.objects, box_format="xyxy").spec,), no_example)  # which may raise
+            moved = box_step.run([Column(boxes.objects)], self._context)[0].values
             assert isinstance(moved, Annotations)
             boxes.objects = moved
 
-    def _move_points(self, step: Step, points: KeyPoints) -> None:
+    def _move_keypoints(self, step: Step, keypoints: _KeyPoints) -> None:
         if isinstance(step.op, ToDtype):
-            points.dtype = getattr(torch, step.op._dtype_for("keypoints") or "", points.dtype)
+            keypoints.dtype = getattr(torch, step.op._dtype_for("keypoints") or "", keypoints.dtype)
         elif steps := followed([step], AttachedTarget("keypoints", Matrix())):
-            unmoved = Column(with_sizes(np.eye(3)[None], *points.size))
-            (back,) = self._dense(run_chain(steps, [unmoved], self._context)[0])
-            # torchvision's count from the middle of the first pixel, and matrices from its corner.
-            places = np.insert(points.points + 0.5, 2, 1, axis=-1) @ np.linalg.inv(back[:3]).T
-            points.points = places[..., :2] / places[..., 2:] - 0.5
-            points.size = int(back[3, 0]), int(back[3, 1])
+            identity = Column(with_sizes(np.eye(3)[None], *keypoints.size))
+            (matrix,) = self._load(run_chain(steps, [identity], self._context)[0])
+            # The first three rows map the result back to the input, and the fourth holds the new size.
+            # torchvision's keypoints count from the middle of the first pixel, and matrices from its corner.
+            homogeneous = np.insert(keypoints.points + 0.5, 2, 1, axis=-1) @ np.linalg.inv(matrix[:3]).T
+            keypoints.points = homogeneous[..., :2] / homogeneous[..., 2:] - 0.5
+            keypoints.size = int(matrix[3, 0]), int(matrix[3, 1])
 
     def _edit_objects(self, op: objects.ObjectOp) -> None:
         match op:
             case objects.SanitizeBoundingBoxes():
                 self._sanitize_boxes(op)
             case objects.SanitizeKeyPoints():
-                points = self._only(KeyPoints, op)
-                inside = (points.points >= 0) & (points.points < points.size[::-1])
+                keypoints = self._find_one(_KeyPoints, "KeyPoints", op)
+                inside = (keypoints.points >= 0) & (keypoints.points < keypoints.size[::-1])
                 kept = np.asarray(inside.all(axis=tuple(range(1, inside.ndim))))
-                points.points = points.points[kept]
-                self._keep_labels(op, kept)
-            case ClampKeyPoints():
-                for points in self._all(KeyPoints):
-                    points.points = points.points.clip(0, np.subtract(points.size[::-1], 1))
+                keypoints.points = keypoints.points[kept]
+                self._filter_labels(op, kept)
+            case objects.ClampKeyPoints():
+                for keypoints in self._find_all(_KeyPoints):
+                    keypoints.points = keypoints.points.clip(0, np.subtract(keypoints.size[::-1], 1))
             case objects.ClampBoundingBoxes():
-                for boxes in self._all(Boxes):
+                for boxes in self._find_all(_Boxes):
                     boxes.objects = boxes.objects.moved(np.eye(3)[None], boxes.objects.sizes)
             case objects.SetClampingMode():
-                for boxes in self._all(Boxes) if op.clamping_mode != "auto" else ():
-                    boxes.clamping_mode = op.clamping_mode
+                if op.clamping_mode != "auto":
+                    for boxes in self._find_all(_Boxes):
+                        boxes.clamping_mode = op.clamping_mode
             case objects.ConvertBoundingBoxFormat(normalize=False):
-                for boxes in self._all(Boxes):
+                for boxes in self._find_all(_Boxes):
                     boxes.objects = op._apply(boxes.objects, self._context.buffers)
             case _:
                 raise ValueError(f"{op!r} acts on a Dataset's objects. Give it to map")
 
-    def _only(self, kind: type[Kind], op: object) -> Kind:
-        if len(found := self._all(kind)) != 1:
-            name = "BoundingBoxes" if kind is Boxes else kind.__name__
-            raise DataError(f"{op!r} needs one tv_tensors.{name} among its inputs, not {len(found)}")
-        return found[0]
-
     def _sanitize_boxes(self, op: objects.SanitizeBoundingBoxes) -> None:
-        boxes = self._only(Boxes, op)
-        left = op._apply(boxes.objects, self._context.buffers)
-        kept = np.isin(np.arange(boxes.count), left.fields[ROW])
-        self._keep_labels(op, kept)
-        for mask in self._all(Pixels):
-            if mask.form == "Mask" and mask.leading == (boxes.count,):
-                mask.rows, mask.leading = mask.rows[kept], (len(left.boxes),)
-        boxes.objects, boxes.count = left.with_fields({ROW: np.arange(len(left.boxes))}), len(left.boxes)
+        boxes = self._find_one(_Boxes, "BoundingBoxes", op)
+        remaining = op._apply(boxes.objects, self._context.buffers)
+        count = len(remaining.boxes)
+        kept = np.isin(np.arange(boxes.count), remaining.fields[_ROW])
+        self._filter_labels(op, kept)
+        for mask in self._find_masks():
+            if mask.leading_shape == (boxes.count,):
+                mask.rows, mask.leading_shape = mask.rows[kept], (count,)
+        boxes.objects, boxes.count = remaining.with_fields({_ROW: np.arange(count)}), count
 
-    def _keep_labels(self, op: Any, kept: Array) -> None:
-        for labels in self._labels(op):
+    def _filter_labels(self, op: Any, kept: Array) -> None:
+        for labels in self._find_labels(op):
             if labels.shape[:1] != kept.shape:
                 raise DataError(
                     f"{op!r}: there are {len(kept)} objects, but labels of shape {tuple(labels.shape)}"
                 )
-            self._swap(labels, labels[torch.from_numpy(kept)])
+            self._replace_leaf(labels, labels[torch.from_numpy(kept)])
 
-    def _swap(self, old: object, new: object) -> None:
-        self._inputs = with_each(lambda value: new if value is old else value, self._inputs)
+    def _mix(self, step: Step, op: MixUp | CutMix) -> None:
+        label_tensors, batches = self._find_labels(op), self._find_all(_Pixels)
+        if any([self._find_all(_Boxes), self._find_all(_KeyPoints), self._find_masks()]):
+            raise DataError(f"{op!r} mixes images and labels. Masks, boxes and keypoints cannot follow it")
+        batch_shapes = {images.leading_shape for images in batches}
+        if len(label_tensors) != 1 or batch_shapes != {tuple(label_tensors[0].shape[:1])}:
+            raise DataError(f"{op!r} takes a batch of images, and one tensor with a label for each")
+        (labels,) = label_tensors
+        for images in batches:
+            columns = [Column(images.rows, images.layout), Column(_to_array(labels))]
+            context = self._make_context(np.arange(len(labels)))
+            images.rows, mixed_labels = map(self._load, step.run(columns, context))
+        self._replace_leaf(labels, as_tensor(mixed_labels).to(labels.device))
 
-    def _labels(self, op: Any) -> list[torch.Tensor]:
-        """What the step's `labels_getter` finds."""
+    def _find_all(self, kind: type[_UnwrappedT]) -> list[_UnwrappedT]:
+        return [value for _, value in _iter_leaves(self._tree) if isinstance(value, kind)]
+
+    def _find_one(self, kind: type[_UnwrappedT], tv_type: str, op: object) -> _UnwrappedT:
+        if len(values := self._find_all(kind)) != 1:
+            raise DataError(f"{op!r} needs one tv_tensors.{tv_type} among its inputs, not {len(values)}")
+        return values[0]
+
+    def _find_masks(self) -> list[_Pixels]:
+        return [pixels for pixels in self._find_all(_Pixels) if pixels.form == "Mask"]
+
+    def _find_labels(self, op: Any) -> list[torch.Tensor]:
+        """Return the tensors that the step's `labels_getter` picks out."""
         if op.labels_getter is None:
             return []
-        getter = op.labels_getter if callable(op.labels_getter) else _default_labels
-        found = getter(self._inputs if len(self._inputs) > 1 else self._inputs[0])
-        labels = [value for _, value in leaves(found) if not isinstance(value, Held)]
-        if found is None and callable(op.labels_getter):
+        getter = op.labels_getter if callable(op.labels_getter) else _find_default_labels
+        picked = getter(self._tree if len(self._tree) > 1 else self._tree[0])
+        if picked is None and callable(op.labels_getter):
             return []
-        if not all(isinstance(each, torch.Tensor) for each in labels):
+        labels = [value for _, value in _iter_leaves(picked) if not isinstance(value, _Unwrapped)]
+        if not all(isinstance(value, torch.Tensor) for value in labels):
             raise DataError(
                 f"{op!r} found no tensor of labels. Pass it second, or in a dict under 'labels', or see labels_getter"
             )
         return labels
 
-    def _mix(self, step: Step, op: MixUp | CutMix) -> None:
-        found, batches = self._labels(op), self._all(Pixels)
-        if any([self._all(Boxes), self._all(KeyPoints), *(each.form == "Mask" for each in batches)]):
-            raise DataError(f"{op!r} mixes images and labels. Masks, boxes and keypoints cannot follow it")
-        if len(found) != 1 or not batches or any(each.leading != found[0].shape[:1] for each in batches):
-            raise DataError(f"{op!r} takes a batch of images, and one tensor with a label for each")
-        (labels,) = found
-        for images in batches:
-            given = [Column(images.rows, images.layout), Column(array_of(labels))]
-            images.rows, mixed = map(self._dense, step.run(given, self._rows(np.arange(len(labels)))))
-        self._swap(labels, as_tensor(mixed).to(labels.device))
+    def _replace_leaf(self, old: object, new: object) -> None:
+        self._tree = _map_leaves(lambda value: new if value is old else value, self._tree)
+
+    def _make_context(self, positions: Array) -> BatchContext:
+        """Return the context of a batch with these positions. Rows at one position get the same draws."""
+        return replace(self._context, rows=positions, indices=positions, positions=positions)
+
+    def _load(self, column: Column) -> Array:
+        return np.asarray(column.load(self._context.buffers).values)
 
 
-def _default_labels(inputs: Any) -> Any:
-    """The second input, or the entry of a dict there that is named as labels are."""
-    found = inputs[1] if isinstance(inputs, list | tuple) and len(inputs) > 1 else inputs
-    if not isinstance(found, Mapping):
-        return (
-            inputs[2]
-            if isinstance(found, Held) and isinstance(inputs, list | tuple) and inputs[2:]
-            else found
-        )
-    names = sorted(
-        (key for key in found if "label" in str(key).lower()), key=lambda key: key.lower() != "labels"
+def _unwrap_tree(tree: Any, layout: Layout | None = None) -> Any:
+    """Unwrap every image, mask, set of boxes and set of keypoints.
+
+    As in torchvision, a plain tensor counts as the image only where there is no other, and then only the first does.
+    """
+    values = [value for _, value in _iter_leaves(tree)]
+    has_image = any(is_pil(value) or _get_tv_type(value) == "Image" for value in values)
+    candidates = (
+        [] if has_image else [value for value in values if _may_be_image(value) and not _get_tv_type(value)]
     )
-    return found[names[0]] if names else None
+    plain_image = min(candidates, key=lambda value: value.ndim < 3, default=None)
+
+    def unwrap(value: Any) -> Any:
+        tv_type = _get_tv_type(value)
+        if tv_type == "BoundingBoxes":
+            return _Boxes.unwrap(value)
+        if tv_type == "KeyPoints":
+            return _KeyPoints.unwrap(value)
+        if tv_type in ("Image", "Mask") or is_pil(value) or (candidates and value is plain_image):
+            return _Pixels.unwrap(value, layout)
+        if tv_type:
+            raise DataError(f"feedline's transforms do not take a {type(value).__name__}. Use torchvision's")
+        return value
+
+    return _map_leaves(unwrap, tree)
 
 
-def _fill_of_masks(op: object) -> int:
-    """In torchvision one plain number is also the masks' fill."""
+def _iter_leaves(tree: Any, key: object = None) -> Iterator[tuple[object, Any]]:
+    """Yield each value in nested dicts, lists and tuples, after the nearest dict key above it."""
+    if isinstance(tree, Mapping):
+        yield from (leaf for name, child in tree.items() for leaf in _iter_leaves(child, name))
+    elif _is_nested_sequence(tree):
+        yield from (leaf for child in tree for leaf in _iter_leaves(child, key))
+    else:
+        yield key, tree
+
+
+def _map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Mapping):
+        return {name: _map_leaves(function, child) for name, child in tree.items()}
+    if _is_nested_sequence(tree):
+        rebuild = getattr(tree, "_make", type(tree))  # a named tuple has `_make`
+        return rebuild(_map_leaves(function, child) for child in tree)
+    return function(tree)
+
+
+def _is_nested_sequence(value: Any) -> bool:
+    """Whether it is a list or tuple to look inside. A list of numbers is one value."""
+    return isinstance(value, list | tuple) and not all(isinstance(item, int | float) for item in value)
+
+
+def _find_default_labels(inputs: Any) -> Any:
+    """Return the second input, or the third if the second is a target. Of a dict, return the entry for labels."""
+    is_sequence = isinstance(inputs, list | tuple)
+    target = inputs[1] if is_sequence and len(inputs) > 1 else inputs
+    if isinstance(target, Mapping):
+        keys = [key for key in target if "label" in str(key).lower()]
+        return target[min(keys, key=lambda key: key.lower() != "labels")] if keys else None
+    return inputs[2] if isinstance(target, _Unwrapped) and is_sequence and len(inputs) > 2 else target
+
+
+def _get_mask_fill(op: object) -> int:
+    """Return the fill for masks, which in torchvision is the image's if that is one number."""
     fill = getattr(op, "fill", 0)
     return int(fill) if isinstance(fill, int | float) and not isinstance(op, Letterbox) else 0
 
 
-def _pure(value: Any) -> Any:
-    return value.as_subclass(torch.Tensor) if tv_kind(value) else value
+def _get_tv_tensors() -> Any:
+    """Return the module `torchvision.tv_tensors`, or None if the user has not imported it."""
+    return sys.modules.get("torchvision.tv_tensors")
 
 
-def called(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
-    tensors = [value for _, value in leaves(inputs) if isinstance(value, torch.Tensor)]
-    steps = op._bind(KeyAllocator(given_batch=any(each.ndim == 4 for each in tensors)))
-    within = [each for step in steps for each in step.within()]
-    gives_tensors = bool(tensors) or any(
-        isinstance(each.op, ToImage | ToDtype | ToPureTensor) for each in within
-    )
-    if _are_one_sample(inputs, within, gives_tensors):
-        (sample := Sample(inputs, context)).run(steps)
-        return sample.inputs
-    layouts = [
-        layout_of_image(each) if isinstance(each, torch.Tensor) and each.ndim == 3 else None
-        for each in inputs
-    ]
-    results = called_on_columns(steps, inputs, context, layouts)
-    device = tensors[0].device if tensors else "cpu"
-    return tuple(
-        as_tensor(each).to(device) if gives_tensors and _is_numbers(each) else each for each in results
-    )
+def _get_tv_type(value: object) -> str | None:
+    """Return the name of the value's class in `tv_tensors`, such as "Mask", or None if it is not one of those."""
+    tv_tensors = _get_tv_tensors()
+    if not (tv_tensors and isinstance(value, tv_tensors.TVTensor)):
+        return None
+    return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torchvision."))
 
 
-def _are_one_sample(inputs: tuple[Any, ...], steps: Sequence[Step], gives_tensors: bool) -> bool:
-    """Whether they are an image and what goes with it, and not a column each, as for `Concatenate`."""
-    values = [value for _, value in leaves(inputs)]
-    ops = [step.op for step in steps if isinstance(step.op, Transform)]
-    if any(op._across_batch for op in ops) or any(tv_kind(each) not in (None, "Image") for each in values):
-        return True
-    if any(isinstance(step.op, Views | Decode) for step in steps) or not all(
-        op._column_by_column for op in ops
-    ):
-        return False
-    if any(map(tv_kind, values)):
-        return True
-    if all(isinstance(op, TypeCast | Rescale) for op in ops):
-        return False
-    first, *others = [each for each in values if is_picture(each)] or [None]
-    if first is None:
-        return False
-    if any(isinstance(each, Mapping) for each in inputs):
-        return True
-    if not all(
-        isinstance(each, torch.Tensor) and each.shape[1:] == (4,) for each in others
-    ):  # boxes, unwrapped
-        return False
-    begins_in_python = isinstance(next(step for step in steps if not isinstance(step, Branching)), PythonStep)
-    return gives_tensors or (is_pil(first) and len(values) > 1 and not begins_in_python)
+def _guess_image_layout(value: Any) -> Layout | None:
+    """Guess the layout of the last three axes. A tensor is CHW, unless only its last axis could be the channels."""
+    if is_pil(value):
+        return "HWC"
+    shape = tuple(value.shape[-3:])
+    if len(shape) < 3 or not isinstance(value, torch.Tensor):
+        return guess_layout(shape)
+    return "HWC" if not _get_tv_type(value) and shape[0] > MAX_COLOR_CHANNELS >= shape[2] else "CHW"
 
 
-def _is_numbers(value: object) -> bool:
+def _may_be_image(value: object) -> bool:
+    return is_pil(value) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim >= 2)
+
+
+def _is_numeric_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "SUO"
+
+
+def _to_array(value: Any) -> Array:
+    if isinstance(value, torch.Tensor) and value.requires_grad and torch.is_grad_enabled():
+        raise ValueError(
+            "The tensor requires a gradient, but none flows through feedline's transforms. Use torchvision's here, "
+            "or detach the tensor"
+        )
+    return as_array(_to_pure_tensor(value))
+
+
+def _to_pure_tensor(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if _get_tv_type(value) else value
+
+
+def _round_to_tensor(coordinates: Array, dtype: torch.dtype, device: Any) -> torch.Tensor:
+    """Convert coordinates to a tensor, rounding them if the dtype is an integer."""
+    return torch.tensor(coordinates if dtype.is_floating_point else np.rint(coordinates)).to(device, dtype)

@@ -13,11 +13,12 @@ from feedline.batch.context import BatchContext
 from feedline.batch.user_values import (
     as_sample,
     check_layout,
+    copy_value,
     is_dicts,
     is_empty_list,
+    is_indexable,
     is_tensor,
     layout_of,
-    private_copy,
 )
 from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, is_about_the_file
@@ -28,20 +29,21 @@ from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Options, Reader, Table
 from feedline.ops.python import FixedRows
 
-_ROWS_TRIED_FOR_SPECS = 16
+_MAX_ROWS_PROBED = 16
+_EMPTY_LIST = Spec(float, (0,))
 
 
 def from_arrays(
     columns: Mapping[str, Any], *, layout: Layout | None = None, classes: Sequence[str] | None = None
 ) -> Dataset:
-    """A dataset of arrays or lists with a value for each row. Arrays are not copied, so leave them unchanged.
+    """Make a dataset of arrays or lists, with a value for each row. Arrays are not copied, so leave them unchanged.
 
     Args:
-        columns: Such as `{"image": images, "label": labels}`. An array on disk, as h5py and Zarr have, is read
-            row by row.
-        layout: Of the columns whose rows have three axes: "HWC" or "CHW". By default it is CHW where the first
-            axis is plainly the channels, as in (3, 32, 32).
-        classes: The name of each label.
+        columns: Each column's name and values, as in `{"image": images, "label": labels}`. All must have the same
+            length. An array on disk, as h5py and Zarr have, is read row by row.
+        layout: "HWC" or "CHW", for the columns whose rows have three axes. By default it is CHW where the first
+            axis is plainly the channels, as in (3, 32, 32), and otherwise HWC.
+        classes: The name of each label, in order from label 0.
     """
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
         raise TypeError(f'columns must map names to arrays, as in {{"image": images}}, not {columns!r:.80}')
@@ -55,18 +57,18 @@ def from_arrays(
 def from_sequence(
     rows: Any, columns: str | Sequence[str] = ("image", "label"), *, layout: Layout | None = None
 ) -> Dataset:
-    """A dataset of anything that has `len` and indexing, such as a list or a torch Dataset.
+    """Make a dataset of anything that has `len` and indexing, such as a list or a torch Dataset.
 
-    PIL images, tensors and numbers become arrays. The first row decides each column's dtype. A column of dicts,
-    as a detection Dataset gives, is for `with_targets` to declare as `fl.targets.Objects`.
+    PIL images, tensors and numbers become arrays. The first row decides each column's dtype. If a column holds
+    dicts, as a detection Dataset gives, declare it as `fl.targets.Objects` in `with_targets`.
 
     Args:
-        rows: Each is a tuple with a value for every column, or a dict. With one column it may be the value.
+        rows: The sequence. Each row is a tuple with a value for every column, or a dict. If there is one column,
+            a row may be the value itself.
         columns: Names for the values of a tuple, or the keys to take from a dict.
-        layout: Of the values with three axes: "HWC" or "CHW". By default the first row's shape decides.
+        layout: "HWC" or "CHW", for the values that have three axes. By default the first row's shape decides.
     """
-    indexable = hasattr(type(rows), "__len__") and hasattr(type(rows), "__getitem__")
-    if not indexable or isinstance(rows, str | bytes):
+    if not is_indexable(rows) or isinstance(rows, str | bytes):
         raise TypeError(f"rows must have len and indexing, as a list has, but it is {reprlib.repr(rows)}")
     if isinstance(rows, Mapping) and 0 not in rows:
         raise TypeError("rows must be indexed by row number. For a dict of columns, use fl.from_arrays")
@@ -77,9 +79,12 @@ def from_sequence(
 
 
 class _Cell(NamedTuple):
+    """The value of one column in one row."""
+
     value: Any
     layout: Layout | None
 
+    @property
     def spec(self) -> Spec:
         if not isinstance(self.value, np.ndarray | str | bytes):
             return DICTS
@@ -87,16 +92,19 @@ class _Cell(NamedTuple):
 
 
 class _SequenceTable(Table):
+    """A table that indexes the user's sequence for each row."""
+
     def __init__(self, rows: Any, names: Sequence[str], layout: Layout | None) -> None:
         self._is_declared_fixed = isinstance(rows, FixedRows)
-        rows = rows.rows if self._is_declared_fixed else rows
-        self.values, self._names, self._length, self._layout = rows, names, len(rows), layout
-        self.title = type(rows).__name__
-        self._first_row: dict[str, Spec] = {}
-        self._first_row = {name: cell.spec() for name, cell in zip(names, self._example(), strict=True)}
-        for name in [name for name, spec in self._first_row.items() if spec == Spec(float, (0,))]:
-            if self._lists_dicts(name):
-                self._first_row[name] = DICTS
+        self.values = rows.rows if self._is_declared_fixed else rows
+        self.title = type(self.values).__name__
+        self._length = len(self.values)
+        self._names, self._stated_layout = names, layout
+        self._first_row: dict[str, Spec] = {}  # stays empty while that row is being read
+        self._first_row = {
+            name: DICTS if cell.spec == _EMPTY_LIST and self._has_dict_rows(name) else cell.spec
+            for name, cell in zip(names, self._read_first_row(), strict=True)
+        }
         self.columns = {name: loose(spec) for name, spec in self._first_row.items()}
 
     def __len__(self) -> int:
@@ -110,16 +118,17 @@ class _SequenceTable(Table):
         return "sequence"
 
     def describe_rows(self) -> object:
-        """With the rows that each of torch's `Subset`s takes, as `random_split` makes them."""
-        rows, chosen = self.values, list[Array]()
+        """Include the indices of any nested torch `Subset`, so that the parts of a `random_split` differ."""
+        rows, subsets = self.values, list[Array]()
         while hasattr(rows, "dataset") and hasattr(rows, "indices"):
-            rows, chosen = rows.dataset, [*chosen, np.asarray(rows.indices)]
-        return (self._length, chosen) if chosen else super().describe_rows()
+            subsets.append(np.asarray(rows.indices))
+            rows = rows.dataset
+        return (self._length, subsets) if subsets else super().describe_rows()
 
     def find_random(self) -> str | None:
-        """A list or an array holds its rows. Anything else may compute them, as a Dataset that augments does."""
-        holds_rows = type(self.values) in (list, tuple, range, dict) or isinstance(self.values, np.ndarray)
-        if holds_rows or is_tensor(self.values) or self._is_declared_fixed:
+        """Count anything but a list or an array as random, since it may compute its rows, as by augmenting them."""
+        stores_rows = type(self.values) in (list, tuple, range, dict) or isinstance(self.values, np.ndarray)
+        if stores_rows or is_tensor(self.values) or self._is_declared_fixed:
             return None
         return (
             f"{self.title}[index], which may be random. If it always gives the same row, declare that with "
@@ -127,16 +136,19 @@ class _SequenceTable(Table):
         )
 
     def read(self, name: str, indices: Array) -> Values:
-        return [self.fetch(index, [name], row)[0].value for row, index in enumerate(indices.tolist())]
+        return [self.read_cells(index, [name], row)[0].value for row, index in enumerate(indices.tolist())]
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _SequenceReader(self, names)
 
-    def fetch(self, index: int, names: Sequence[str], row: int) -> list[_Cell]:
-        """Some values of one row, copied at once: the sequence may keep them, or reuse their memory."""
+    def read_cells(self, index: int, names: Sequence[str], row: int) -> list[_Cell]:
+        """Read the named values of one sample. An error is for `row` of the batch.
+
+        The values are copied at once, since the sequence may keep them or reuse their memory.
+        """
         try:
-            values = self._named(self.values[index])
-            return [self._cell(name, values[name]) for name in names]
+            values = self._name_values(self.values[index])
+            return [self._make_cell(name, values[name]) for name in names]
         except OSError as error:
             if not is_about_the_file(error):
                 raise
@@ -146,30 +158,34 @@ class _SequenceTable(Table):
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 
-    def _cell(self, name: str, given: Any) -> _Cell:
-        if self._first_row[name] == DICTS if self._first_row else is_dicts(given):
-            return _Cell(private_copy(given), None)
+    def _make_cell(self, name: str, value: Any) -> _Cell:
+        holds_dicts = self._first_row[name] == DICTS if self._first_row else is_dicts(value)
+        if holds_dicts:
+            return _Cell(copy_value(value), None)
         try:
-            value = as_sample(given)
+            sample = as_sample(value)
         except TypeError as error:
             raise DataError(f"{name!r} cannot be used: {error}") from None
-        if isinstance(value, str | bytes):
-            return _Cell(value, None)
-        if value.ndim != 3:
-            return _Cell(value.copy(), None)
-        first = self._first_row.get(name) or Spec(value.dtype, value.shape, self._layout or layout_of(given))
-        check_layout(given, first, stated=bool(self._layout))
-        return _Cell(value.copy(), first.layout)
+        if isinstance(sample, str | bytes):
+            return _Cell(sample, None)
+        if sample.ndim != 3:
+            return _Cell(sample.copy(), None)
+        first = self._first_row.get(name) or Spec(
+            sample.dtype, sample.shape, self._stated_layout or layout_of(value)
+        )
+        check_layout(value, first, stated=bool(self._stated_layout))
+        return _Cell(sample.copy(), first.layout)
 
-    def _named(self, given: Any) -> Mapping[str, Any]:
-        if isinstance(given, Mapping):
-            if absent := [name for name in self._names if name not in given]:
+    def _name_values(self, item: Any) -> Mapping[str, Any]:
+        """Return an item of the sequence as a mapping from each column's name to its value."""
+        if isinstance(item, Mapping):
+            if missing := [name for name in self._names if name not in item]:
                 raise DataError(
-                    f"it has no {format_list(absent)}. Pass some of {format_list(given)} as columns"
+                    f"it has no {format_list(missing)}. Pass some of {format_list(item)} as columns"
                 )
-            return given
-        several = isinstance(given, tuple) or (isinstance(given, list) and len(self._names) > 1)
-        values = given if several else [given]
+            return item
+        has_several = isinstance(item, tuple) or (isinstance(item, list) and len(self._names) > 1)
+        values = item if has_several else [item]
         if len(values) != len(self._names):
             raise DataError(
                 f"it has {len(values)} value(s), but columns names {len(self._names)}: "
@@ -177,22 +193,22 @@ class _SequenceTable(Table):
             )
         return dict(zip(self._names, values, strict=True))
 
-    def _lists_dicts(self, name: str) -> bool:
-        """Of a column that begins with an empty list, as an image with no objects has."""
-        for index in range(min(self._length, _ROWS_TRIED_FOR_SPECS)):
+    def _has_dict_rows(self, name: str) -> bool:
+        """Whether a column that begins with an empty list, as for an image with no objects, goes on to hold dicts."""
+        for index in range(min(self._length, _MAX_ROWS_PROBED)):
             with contextlib.suppress(OSError, DataError):
-                if not is_empty_list(value := self._named(self.values[index])[name]):
+                if not is_empty_list(value := self._name_values(self.values[index])[name]):
                     return is_dicts(value)
         return False
 
-    def _example(self) -> list[_Cell]:
-        """The first row that can be read."""
-        tried = range(min(self._length, _ROWS_TRIED_FOR_SPECS))
-        for index in tried:
+    def _read_first_row(self) -> list[_Cell]:
+        """Read the first row, skipping a few whose files cannot be read."""
+        indices = range(min(self._length, _MAX_ROWS_PROBED))
+        for index in indices:
             try:
-                return self.fetch(index, self._names, index)
+                return self.read_cells(index, self._names, index)
             except RowError as error:
-                if index == tried[-1] or not isinstance(error.__cause__, OSError):
+                if index == indices[-1] or not isinstance(error.__cause__, OSError):
                     raise DataError(f"{self.title}: sample {index}: {error}") from error.__cause__
             except Exception as error:
                 error.add_note(f"In {self.title}[{index}], on sample {index}")
@@ -202,6 +218,8 @@ class _SequenceTable(Table):
 
 @dataclass(frozen=True)
 class _SequenceReader:
+    """Reads all the wanted columns together, so that the sequence is indexed only once for each sample."""
+
     table: _SequenceTable
     names: Sequence[str]
 
@@ -215,7 +233,7 @@ class _SequenceReader:
         with context.timing(self.explain()[0], holds_gil=True), context.error_context(), running_user_code():
             for row, index in enumerate(context.indices.tolist()):
                 try:
-                    rows.append(self.table.fetch(index, self.names, row))
+                    rows.append(self.table.read_cells(index, self.names, row))
                 except RowError:
                     raise
                 except Exception as error:
@@ -223,25 +241,25 @@ class _SequenceReader:
                     raise
         with context.timing("stack"):
             columns = zip(self.names, zip(*rows, strict=True), strict=True)
-            return {name: self._column(name, cells, context) for name, cells in columns}
+            return {name: self._make_column(name, cells, context) for name, cells in columns}
 
-    def _column(self, name: str, cells: Sequence[_Cell], context: BatchContext) -> Column:
-        """Stacked if the shapes allow, so that later steps run no Python for each row."""
+    def _make_column(self, name: str, cells: Sequence[_Cell], context: BatchContext) -> Column:
+        """Check the cells, and stack them if their shapes allow, so that later steps run no Python for each row."""
         expected = self.table.columns[name]
         values: list[Any] = [cell.value for cell in cells]
         if expected == DICTS:
             return Column(values, owned=True)
-        kinds = {
+        row_by_form = {
             ((value.dtype, value.shape, layout) if isinstance(value, np.ndarray) else type(value)): row
             for row, (value, layout) in enumerate(cells)
         }
-        for row in kinds.values():
-            if loose(found := cells[row].spec()) != expected:
+        for row in row_by_form.values():
+            if loose(actual := cells[row].spec) != expected:
                 raise DataError(
-                    f"{name!r} of {context.name(row)} is {found}, but that of the first row was {expected}. "
+                    f"{name!r} of {context.name(row)} is {actual}, but that of the first row was {expected}. "
                     f"Make {self.table.title} give one dtype and number of axes for every sample"
                 )
-        if len(kinds) > 1 or is_text(expected):
+        if len(row_by_form) > 1 or is_text(expected):
             return Column(values, expected.layout, owned=True)
         out = context.buffers.empty((len(values), *values[0].shape), expected.dtype)
         return Column(np.stack(values, out=out), expected.layout, owned=True)

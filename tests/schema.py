@@ -1,4 +1,4 @@
-"""The JSON Schema of saved pipelines. `python -m feedline.interop.schema` prints it, for schema.json."""
+"""The JSON Schema of saved pipelines. `python tests/schema.py` writes it to `src/feedline/schema.json`."""
 
 import dataclasses
 import inspect
@@ -7,12 +7,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import core_schema
+from support import ROOT
 
-from feedline.interop.dataset_json import STEPS
-from feedline.interop.json import DTYPES, NOT_FINITE, VERSION, encoded, laid_out
-from feedline.interop.transform_json import built_ins, tree_of
-from feedline.ops.arguments import adapter
+from feedline import Dataset
+from feedline.interop.dataset_json import METHOD_KEYS
+from feedline.interop.transform_json import built_ins
+from feedline.ops.arguments import get_validator
 from feedline.ops.containers import STEP_SCHEMA
+from feedline.ops.serialize import DTYPE_PATTERN, VERSION, encode_value, format_json
 from feedline.ops.step import Operation
 from feedline.sources.open import FUNCTIONS
 
@@ -36,9 +38,9 @@ def _or_null(schema: Schema) -> Schema:
 
 
 _INTEGER, _STRING = {"type": "integer"}, {"type": "string"}
-_HEADING = {"$schema": _STRING, "feedline": {"const": VERSION, "description": "The format's version"}}
+_HEADER = {"$schema": _STRING, "feedline": {"const": VERSION, "description": "The format's version"}}
 _NAMES = {"anyOf": [_STRING, _list(_STRING)]}
-_KEYS: Schema = {
+_KEY_SCHEMAS: Schema = {
     "arrays": {"type": "object"},
     "classes": _list(_STRING),
     "columns": _NAMES,
@@ -57,11 +59,10 @@ _KEYS: Schema = {
     "stratify": _or_null(_STRING),
     "targets": {"type": "object", "additionalProperties": {"type": "object", "required": ["kind"]}},
 }
-_OPTIONAL_KEYS = {"folder", "groups", "input_columns", "max_bytes", "output_columns", "seed", "stratify"}
 
 
 class _AsSaved(GenerateJsonSchema):
-    """pydantic's schema of an argument, with values as `serial.values` writes them."""
+    """Makes pydantic's schema of an argument, with values as `encode_value` writes them."""
 
     def bytes_schema(self, schema: core_schema.BytesSchema) -> Schema:
         return _object({"$bytes": {"type": "string", "pattern": "^([0-9a-fA-F]{2})*$"}}, ["$bytes"])
@@ -73,26 +74,20 @@ class _AsSaved(GenerateJsonSchema):
         number = super().float_schema(schema)
         if not schema.get("allow_inf_nan", True) or "maximum" in number:
             return number
-        return {"anyOf": [number, _object({"$float": {"enum": list(NOT_FINITE)}}, ["$float"])]}
+        return {"anyOf": [number, _object({"$float": {"enum": ["nan", "-nan", "inf", "-inf"]}}, ["$float"])]}
 
     def is_instance_schema(self, schema: core_schema.IsInstanceSchema) -> Schema:
         if schema["cls"] is slice:
             return _object({"$slice": _list(_or_null(_INTEGER)) | {"minItems": 1, "maxItems": 3}}, ["$slice"])
         if schema["cls"] is np.ndarray:
-            dtype = {"type": "string", "pattern": f"^({DTYPES})$"}
+            dtype = {"type": "string", "pattern": f"^({DTYPE_PATTERN})$"}
             return _object({"$array": {}, "dtype": dtype, "shape": _list(_INTEGER)}, ["$array", "dtype"])
         return super().is_instance_schema(schema)
 
 
-def schema() -> Schema:
+def make_schema() -> Schema:
     transforms = {name: _transform(name, cls) for name, cls in sorted(built_ins().items())}
-    steps = {
-        name: _object(
-            {"step": {}} | {key: _KEYS[key] for key in keys},
-            [key for key in keys if key not in _OPTIONAL_KEYS],
-        )
-        for name, keys in STEPS.items()
-    }
+    steps = {name: _method(name, keys) for name, keys in METHOD_KEYS.items()}
     sources = {name: _source(name) for name in sorted(FUNCTIONS)}
     registered = {"required": ["registered"], "properties": {"registered": {"const": True}}}
     return {
@@ -103,12 +98,12 @@ def schema() -> Schema:
         "else": {"if": {"required": ["op"]}, "then": _ref("transform"), "else": _ref("dataset")},
         "$defs": {
             "dataset": _object(
-                _HEADING | {"source": _by_name("from", sources), "steps": _list(_by_name("step", steps))}, []
+                _HEADER | {"source": _by_name("from", sources), "steps": _list(_by_name("step", steps))}, []
             )
             | {"anyOf": [{"required": ["source"]}, {"required": ["steps"]}]},
             "transform": {
                 "if": registered,
-                "then": {"type": "object", "properties": _HEADING | {"op": _STRING}, "required": ["op"]},
+                "then": {"type": "object", "properties": _HEADER | {"op": _STRING}, "required": ["op"]},
                 "else": _by_name("op", transforms),
             },
         },
@@ -116,7 +111,7 @@ def schema() -> Schema:
 
 
 def _by_name(key: str, kinds: dict[str, Schema]) -> Schema:
-    """One of several objects, told apart by a key. A validator then complains about that one alone."""
+    """Allow one of several objects, told apart by a key. A validator then complains about that one alone."""
     return {
         "type": "object",
         "required": [key],
@@ -132,36 +127,47 @@ def _transform(name: str, cls: type[Operation]) -> Schema:
     properties: Schema = {"$schema": {}, "feedline": {"const": VERSION}, "op": {}}
     required = []
     for field in dataclasses.fields(cls):
-        argument = adapter(cls, field.name).json_schema(schema_generator=_AsSaved)
-        properties[field.name] = _resolved(argument, argument.get("$defs", {}))
+        argument = get_validator(cls, field.name).json_schema(schema_generator=_AsSaved)
+        properties[field.name] = _resolve_refs(argument, argument.get("$defs", {}))
         if field.default is dataclasses.MISSING:
             required.append(field.name)
         else:
-            properties[field.name]["default"] = encoded(field.default, tree_of)
+            properties[field.name]["default"] = encode_value(field.default)
     return {"description": (inspect.getdoc(cls) or name).splitlines()[0], **_object(properties, required)}
 
 
-def _resolved(node: Any, definitions: Schema) -> Any:
-    """With pydantic's own definitions put in place, and a reference to ours wherever a step is marked."""
+def _resolve_refs(node: Any, definitions: Schema) -> Any:
+    """Inline pydantic's own definitions, and refer to that of a transform wherever a step is marked."""
     if node == STEP_SCHEMA:
         return _ref("transform")
     if isinstance(node, dict):
         node = definitions.get(node.get("$ref", "").removeprefix("#/$defs/"), {}) | node
         return {
-            key: _resolved(value, definitions) for key, value in node.items() if key not in ("$ref", "$defs")
+            key: _resolve_refs(value, definitions)
+            for key, value in node.items()
+            if key not in ("$ref", "$defs")
         }
-    return [_resolved(item, definitions) for item in node] if isinstance(node, list) else node
+    return [_resolve_refs(item, definitions) for item in node] if isinstance(node, list) else node
+
+
+def _method(name: str, keys: tuple[str, ...]) -> Schema:
+    """Describe a step of a dataset. A key is optional if the method has a default, unless it is the only one."""
+    parameters = inspect.signature(getattr(Dataset, name)).parameters
+    optional = {key for key, parameter in parameters.items() if parameter.default is not parameter.empty}
+    required = [key for key in keys if key not in optional or len(keys) == 1]
+    return _object({"step": {}} | {key: _KEY_SCHEMAS[key] for key in keys}, required)
 
 
 def _source(name: str) -> Schema:
-    parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
-    properties = {
-        each.name: {} if each.default is each.empty else {"default": each.default} for each in parameters
-    }
-    return _object(
-        {"from": {}} | properties, [each.name for each in parameters if each.default is each.empty]
-    )
+    properties, required = {"from": {}}, []
+    for key, parameter in inspect.signature(FUNCTIONS[name]).parameters.items():
+        if parameter.default is parameter.empty:
+            properties[key] = {}
+            required.append(key)
+        else:
+            properties[key] = {"default": parameter.default}
+    return _object(properties, required)
 
 
 if __name__ == "__main__":
-    print(laid_out(schema()))
+    (ROOT / "src/feedline/schema.json").write_text(format_json(make_schema()) + "\n")
