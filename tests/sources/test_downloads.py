@@ -57,6 +57,10 @@ class Handler(BaseHTTPRequestHandler):
         mood, content = self.server.mood, FILES[self.path.rpartition("/")[2]]
         if mood in ("404", "503") or (mood == "flat" and self.path.count("/") > 1):
             return self.send_error(503 if mood == "503" else 404)
+        if mood == "elsewhere":
+            self.send_response(302)
+            self.send_header("Location", self.server.target + self.path.rpartition("/")[2])
+            return self.end_headers()
         if mood == "redirect" and "moved" not in self.path:
             self.send_response(302)
             self.send_header("Location", f"/moved{self.path}")
@@ -114,7 +118,7 @@ def serve(monkeypatch):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(downloads, "PATIENCE", 0.5)
+    monkeypatch.setattr(downloads, "TIMEOUT", 0.5)
 
 
 def assert_downloads(path):
@@ -247,9 +251,31 @@ def test_a_users_mirror_comes_first(tmp_path, serve, monkeypatch, mood):
     assert own.requests[0][1]["Authorization"] == f"Basic {base64.b64encode(b'me:p@ss').decode()}"
 
 
-def test_proxy_settings(tmp_path, serve, monkeypatch):
+def test_a_password_follows_a_redirect_only_on_its_own_server(tmp_path, serve, monkeypatch):
+    own, other = serve("redirect", listed=False), serve(listed=False)
+    monkeypatch.setenv("FEEDLINE_MIRROR", own.url.replace("//", "//me:secret@"))
+    assert_downloads(tmp_path / "a")
+    own.mood, own.target = "elsewhere", other.url
+    assert_downloads(tmp_path / "b")
+    assert [bool(headers["Authorization"]) for _, headers in own.requests] == [True] * 6
+    assert [headers["Authorization"] for _, headers in other.requests] == [None] * 2
+
+
+def test_a_proxys_password_does_not_follow_a_redirect_past_it(tmp_path, serve, monkeypatch):
+    serve()
+    proxy, direct = serve("elsewhere", listed=False), serve(listed=False)
+    proxy.target = direct.url
+    monkeypatch.setenv("http_proxy", proxy.url.replace("//", "//me:secret@"))
+    monkeypatch.setenv("no_proxy", f"127.0.0.1:{direct.server_port}")
+    assert_downloads(tmp_path)
+    assert [bool(headers["Proxy-Authorization"]) for _, headers in proxy.requests] == [True] * 2
+    assert [headers["Proxy-Authorization"] for _, headers in direct.requests] == [None] * 2
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "all_proxy"])
+def test_proxy_settings(tmp_path, serve, monkeypatch, variable):
     site, proxy = serve(), serve(listed=False)
-    monkeypatch.setenv("http_proxy", proxy.url)
+    monkeypatch.setenv(variable, proxy.url)
     assert_downloads(tmp_path / "a")
     assert ([path for path, _ in proxy.requests], site.requests) == (
         [site.url + IMAGES, site.url + LABELS],

@@ -19,8 +19,7 @@ from support.stores import eventually, serving
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.io import remote as failures
-from feedline.io import remote as urls
+from feedline.io import remote
 
 SHARDS, ROWS = 16, 4
 WRITERS = {
@@ -41,8 +40,8 @@ def cache(tmp_path, monkeypatch):
 @pytest.fixture
 def store(tmp_path, cache, monkeypatch):
     reference("fsspec"), reference("aiohttp")
-    monkeypatch.setattr(urls, "PAUSES", (0, 0, 0, 0))
-    monkeypatch.setattr(urls, "_quiet_until", {})
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0, 0))
+    monkeypatch.setattr(remote, "_quiet_until", {})
     with serving(tmp_path / "served") as store:
         yield store
 
@@ -245,7 +244,7 @@ def test_halves_of_two_versions_are_not_joined(opened, store, cache):
 @pytest.mark.parametrize(("header", "seconds"), [("90", 90), ("date", 90), ("99999", 600), ("soon", 0)])
 def test_retry_after_is_obeyed(opened, store, monkeypatch, header, seconds):
     dataset, pauses = opened(shards=2), []
-    monkeypatch.setattr(urls, "pause", lambda seconds, stop: pauses.append(seconds))
+    monkeypatch.setattr(remote, "pause", lambda seconds, stop: pauses.append(seconds))
     store.failures = [429]
     store.retry_after = email.utils.formatdate(time.time() + 90, usegmt=True) if header == "date" else header
     dataset[0]
@@ -291,9 +290,9 @@ def client_error(kind=Exception, **facts):
     ],
 )
 def test_each_clients_refusal_is_reported_as_one(error, meaning):
-    assert type(failures.explained(error, "gs://a/b", "gs://a/b", 5)) is meaning
+    assert type(remote._translate_store_error(error, remote.Url("gs://a/b"))) is meaning
 
 
 def test_the_hubs_rate_limit_is_waited_out():
     reply = types.SimpleNamespace(status_code=429, headers={"RateLimit": '"api";r=0;t=217'})
-    assert failures.wait_asked(client_error(response=reply)) == 217
+    assert remote._parse_retry_after(client_error(response=reply)) == 217

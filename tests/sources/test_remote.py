@@ -13,7 +13,7 @@ from support.shards import picture, tar_samples, write_images, write_tar
 from support.stores import serving, serving_s3
 
 import feedline as fl
-from feedline.io import remote as urls
+from feedline.io import remote
 from feedline.loader import prefetch
 
 
@@ -51,7 +51,7 @@ def held(cache):
 def cache(tmp_path, monkeypatch):
     reference("fsspec"), reference("aiohttp")
     monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(urls, "PAUSES", (0, 0, 0, 0))
+    monkeypatch.setattr(remote, "RETRY_DELAYS", (0, 0, 0, 0))
     return tmp_path / "cache"
 
 

@@ -1,10 +1,14 @@
 """Listing and fetching remote files, with retries, and with secrets kept out of messages.
 
-fsspec's own `get_file` cannot begin in the middle or be called off, and hides the ETag of what it got. That
-tag saves asking for the file's status afterwards, which on Hugging Face's Hub counts against a small limit.
+`Url` reads any store through fsspec, and `fetch` downloads over HTTP without the `remote` extra. Both resume
+through `_Transfer`, and retry through `_retry`.
+
+fsspec's own `get_file` cannot resume or be cancelled, and hides the ETag of what it got. That tag saves asking
+for the file's status afterwards, which on Hugging Face's Hub counts against a small limit.
 """
 
 import asyncio
+import base64
 import contextlib
 import email.utils
 import errno
@@ -19,216 +23,42 @@ from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
 from feedline.core.errors import redacted
 from feedline.core.imports import import_extra
 from feedline.core.threads import NEVER, outcome, pause
 
-_FAULTS_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
-LONGEST_WAIT = 600
-"""Seconds, whatever a server asks for."""
-
-_PATIENCE = 60  # seconds of silence. aiohttp's default is five minutes in all, too few for a large shard
-_PIECE, _BLOCK = 1 << 20, 32 << 20
-
-
-Answer = TypeVar("Answer")
-
-PAUSES = (0.2, 0.5, 1.0, 3.0)
+RETRY_DELAYS = (0.2, 0.5, 1.0, 3.0)
 """Seconds between attempts."""
-_quiet_until: dict[str, float] = {}
-"""For each server that has asked us to wait, which holds for every thread."""
+_MAX_RETRY_AFTER = 600  # seconds, whatever a server asks for
+_TIMEOUT = 60  # seconds of silence. aiohttp's default is five minutes in all, too few for a large shard
+_SOCKET_BYTES, _STREAM_BYTES, _BLOCK_BYTES = 1 << 16, 1 << 20, 32 << 20  # read at a time
+_DISK_ERRORS = errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EIO
 
-_RESERVED, _BARE_PERCENT = "%:/?#[]@!$&'()*+,;=", re.compile("%(?![0-9A-Fa-f]{2})")
+_RESERVED = "%:/?#[]@!$&'()*+,;="
+_BARE_PERCENT = re.compile("%(?![0-9A-Fa-f]{2})")
 _CACHE_LAYERS = re.compile(r"^((simplecache|filecache|blockcache)::)+")
-_SIGNING = re.compile(
+_SIGNATURE_PARAMETER = re.compile(
     r"(x-amz-|x-goog-|(signature|expires|awsaccesskeyid|key-pair-id|policy|sig|s[et])=)", re.I
 )
-# What the stores call the facts that change with a file's content.
+# What the stores call the fields that change with a file's content.
 _VERSION_FIELDS = {
     *("etag", "content-md5", "digest", "generation", "blob_id", "crc"),
     *("last-modified", "lastmodified", "last_modified", "mtime", "modify", "updated", "created"),
 }
 # Stores whose listings give a file the same version as asking about it does.
-_LISTING_VERSIONS = "s3://", "s3a://", "gs://", "gcs://", "hf://"
+_VERSIONED_LISTINGS = "s3://", "s3a://", "gs://", "gcs://", "hf://"
 
+Result = TypeVar("Result")
 
-def explained(error: BaseException, text: str, name: str, attempts: int) -> Exception:
-    """A `ConnectionError` if another attempt may succeed. `text` is the URL, and `name` that without secrets."""
-    status, _ = _reply(error)
-    said = f"HTTP {status}" if status else str(error) or type(error).__name__
-    said = redacted(said.replace(text, name)).rstrip(".")
-    is_refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
-    if status in (401, 403) or is_refused or said.startswith("Forbidden"):  # gcsfs gives only the word
-        return PermissionError(
-            f"Access to {name} was refused ({said}). Check the credentials, or sign the URL again."
-        )
-    if status == 407:
-        return PermissionError(f"The proxy refused access to {name} ({said}). Check its credentials.")
-    if status in (404, 410) or (isinstance(error, FileNotFoundError) and not _may_pass(status)):
-        return FileNotFoundError(f"{name} does not exist.")
-    if not _may_pass(status) and (status or isinstance(error, ValueError | TypeError)):
-        return ValueError(f"Cannot ask for {name} ({said}). Check the URL.")
-    if (number := getattr(error, "errno", None)) in _FAULTS_OF_THE_DISK and type(error) is OSError:
-        return OSError(
-            f"The cache on disk cannot take {name} ({os.strerror(number)}). Lower FEEDLINE_REMOTE_CACHE_BYTES, "
-            "or set FEEDLINE_CACHE to another folder."
-        )
-    remedy = "Check the address and the network"
-    if status == 429:
-        remedy = "The server limits requests: sign in to it, or try later"
-    return ConnectionError(f"Cannot reach {name} in {attempts} attempts ({said}). {remedy}.")
-
-
-def wait_asked(error: BaseException) -> float:
-    """Seconds, from `Retry-After`, or from the `RateLimit` that Hugging Face sends."""
-    status, given = _reply(error)
-    headers = {name.lower(): value for name, value in given.items()}
-    after, seconds = headers.get("retry-after", "").strip(), 0.0
-    if re.fullmatch(r"\d+(\.\d+)?", after):
-        seconds = float(after)
-    elif date := email.utils.parsedate_tz(after):
-        with contextlib.suppress(ValueError, OverflowError):
-            seconds = email.utils.mktime_tz(date) - time.time()
-    elif status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))):
-        seconds = float(reset[1])
-    return min(seconds, LONGEST_WAIT)
-
-
-def _may_pass(status: int | None) -> bool:
-    return status is not None and (status >= 500 or status in (408, 429))
-
-
-def _reply(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
-    """The HTTP status and headers behind an error."""
-    for each in filter(None, (error, error.__cause__)):
-        response: Any = getattr(each, "response", None)
-        if isinstance(response, dict):  # botocore
-            facts = response.get("ResponseMetadata", {})
-            status, headers = facts.get("HTTPStatusCode"), facts.get("HTTPHeaders")
-        elif response is not None:  # requests and httpx
-            status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
-        else:  # aiohttp and gcsfs. The cause of a reply that broke off has a `code` too
-            status = each.status if hasattr(each, "status") else getattr(error, "code", None)
-            headers = getattr(each, "headers", None)
-        if isinstance(status, int) and 400 <= status < 600:
-            return status, headers or {}
-    return None, {}
-
-
-def http_options(protocol: str) -> dict[str, Any]:
-    """For fsspec's `HTTPFileSystem`, which by itself ignores `https_proxy` and respells signed URLs."""
-    from urllib.request import getproxies
-
-    configured = import_extra("fsspec.config", extra="remote").conf.get(protocol, {}).get("client_kwargs", {})
-    timeout = import_extra("aiohttp", extra="remote").ClientTimeout(
-        sock_connect=_PATIENCE, sock_read=_PATIENCE
-    )
-    client = {"trust_env": bool(getproxies()), "requote_redirect_url": False}
-    return {"timeout": timeout, "encoded": True, "client_kwargs": client | configured}
-
-
-@dataclass
-class Transfer:
-    """Bytes from `start` on, into a file. Each `run` goes on from where the last broke off."""
-
-    out: IO[bytes]
-    version: str | None
-    """As in a `Status`."""
-    start: int = 0
-    end: int | None = None
-    stop: threading.Event = NEVER
-    is_proven: bool = True
-    """Whether every reply has named that version."""
-
-    def run(self, store: Any, path: str) -> None:
-        """A part is left empty if the server can only send the whole."""
-        if self.version is None:  # nothing would show that two pieces are of one file
-            self._start_again()
-        protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
-        if "http" in protocols:
-            self._wait(store, self._from_http(store, path, {}))
-        elif "s3" in protocols:
-            self._wait(store, self._from_s3(store, path))
-        elif "hf" in protocols and hasattr(found := store.resolve_path(path), "repo_id"):
-            self._from_hub(store, found)
-        else:
-            self._from_any(store, path)
-
-    @property
-    def _range(self) -> dict[str, str]:
-        first, last = self.start + self.out.tell(), "" if self.end is None else self.end - 1
-        return {"Range": f"bytes={first}-{last}"} if first or self.end else {}
-
-    def _start_again(self) -> None:
-        self.out.seek(0)
-        self.out.truncate()
-
-    def _wait(self, store: Any, request: Coroutine[Any, Any, None]) -> None:
-        outcome(asyncio.run_coroutine_threadsafe(request, store.loop), self.stop)
-
-    def _compare(self, *tags: str | None) -> None:
-        named = {fact.partition("=")[2].strip('"') for fact in (self.version or "").split(",")}
-        self.is_proven &= any(tag.strip('"') in named for tag in tags if tag)
-
-    async def _from_http(self, store: Any, url: str, headers: dict[str, str]) -> None:
-        options = {"read_bufsize": _PIECE} | store.kwargs
-        options["headers"] = (
-            options.get("headers", {}) | headers | {"Accept-Encoding": "identity"} | self._range
-        )
-        session = await store.set_session()
-        async with session.get(store.encode_url(url), **options) as reply:
-            reply.raise_for_status()
-            if reply.status != 206:
-                self._start_again()
-                if self.end is not None:
-                    return
-            self._compare(reply.headers.get("ETag"), *map(_git_blob, (*reply.history, reply)))
-            async for piece in reply.content.iter_any():
-                self.out.write(piece)
-
-    async def _from_s3(self, store: Any, path: str) -> None:
-        bucket, key, version = store.split_path(path)
-        options = store.req_kw | self._range | ({"VersionId": version} if version else {})
-        reply = await store._call_s3("get_object", Bucket=bucket, Key=key, **options)
-        try:
-            self._compare(reply.get("ETag"))
-            while piece := await reply["Body"].read(_PIECE):
-                self.out.write(piece)
-        finally:
-            reply["Body"].close()
-
-    def _from_hub(self, store: Any, found: Any) -> None:
-        hub = importlib.import_module("huggingface_hub")
-        where = {"repo_type": found.repo_type, "revision": found.revision, "endpoint": store.endpoint}
-        url = hub.hf_hub_url(found.repo_id, found.path_in_repo, **where)
-        web = import_extra("fsspec", extra="remote").filesystem("https", **http_options("https"))
-        self._wait(web, self._from_http(web, url, hub.utils.build_hf_headers(token=store.token)))
-
-    def _from_any(self, store: Any, path: str) -> None:
-        self.is_proven = False
-        if self.end is not None:
-            self.out.write(store.cat_file(path, start=self.start + self.out.tell(), end=self.end))
-            return
-        with store.open(path) as file:
-            file.seek(self.out.tell())
-            while block := file.read(_BLOCK):
-                self.out.write(block)
-                pause(0, self.stop)
-
-
-def _git_blob(reply: Any) -> str | None:
-    """What the Hub lists a file by. For a large one that is git's name for its LFS pointer."""
-    tag: str = reply.headers.get("X-Linked-Etag", "").strip('"')
-    if not re.fullmatch("[0-9a-f]{64}", tag):
-        return tag
-    size = reply.headers.get("X-Linked-Size")
-    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{tag}\nsize {size}\n"
-    return hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode(), usedforsecurity=False).hexdigest()
+_quiet_until: dict[str, float] = {}
+"""For each server that has asked us to wait, the time until which every thread does."""
 
 
 class Status(NamedTuple):
+    """What a store says about a file or folder."""
+
     is_folder: bool
     size: int | None
     version: str | None
@@ -237,7 +67,7 @@ class Status(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """`str` of one holds no password or signature."""
+    """The address of a remote file or folder. Its `str` holds no password or signature."""
 
     text: str
 
@@ -254,7 +84,7 @@ class Url:
 
     @property
     def path(self) -> str:
-        """Without the query."""
+        """The URL without its query."""
         return self.text.partition("?")[0] if self.is_http else self.text
 
     @property
@@ -264,9 +94,9 @@ class Url:
 
     @property
     def unsigned(self) -> str:
-        """The same for each signing of one address. The rest of a query may be what names the file."""
+        """The URL without its signature. The rest of the query stays, as it may be what names the file."""
         query = self.text[len(self.path) + 1 :].split("&")
-        return "&".join([self.path, *(part for part in query if not _SIGNING.match(part))])
+        return "&".join([self.path, *(part for part in query if not _SIGNATURE_PARAMETER.match(part))])
 
     def parent(self) -> "Url":
         return self.with_path(self.path.rstrip("/").rpartition("/")[0] + "/")
@@ -275,10 +105,12 @@ class Url:
         return self.with_path(f"{self.path.removesuffix('/')}/{quote(name) if self.is_http else name}")
 
     def with_path(self, path: str) -> "Url":
+        """Return another URL with the same query."""
         return Url(path + self.text[len(self.path) :])
 
     def status(self) -> Status:
-        info = self._ask(lambda store, path: store.info(path))
+        """Ask the store about this file or folder."""
+        info = self._request(lambda store, path: store.info(path))
         if modified := email.utils.parsedate_tz(info.get("Last-Modified", "")):
             # HTTP counts whole seconds, so until this one is over the file could change unnoticed.
             age = time.time() - email.utils.mktime_tz(modified)
@@ -286,103 +118,394 @@ class Url:
         is_index_page = info.get("mimetype") == "text/html" and (
             self.path.endswith("/") or "." not in self.file_name or info.get("url", "").endswith("/")
         )
-        return Status(info["type"] == "directory" or is_index_page, info["size"], _version(info))
+        return Status(info["type"] == "directory" or is_index_page, info["size"], _format_version(info))
 
     def listing(self) -> dict[str, Status]:
-        """What is in this folder, by name. fsspec's own walk passes over failures."""
+        """List this folder, by name. fsspec's own walk would pass over failures."""
 
-        def listed(store: Any, path: str) -> dict[str, Status]:
-            found = {}
+        def list_entries(store: Any, path: str) -> dict[str, Status]:
+            statuses = {}
             for entry in store.ls(path, detail=True):
                 name = entry["name"].strip("/").removeprefix(path.strip("/")).strip("/").removeprefix("./")
                 if name and "/" not in name and not (self.is_http and re.search("[?#]", name)):
-                    version = _version(entry) if self.text.startswith(_LISTING_VERSIONS) else None
+                    version = _format_version(entry) if self.text.startswith(_VERSIONED_LISTINGS) else None
                     status = Status(entry["type"] == "directory", entry.get("size"), version)
-                    found[unquote(name) if self.is_http else name] = status
-            return found
+                    statuses[unquote(name) if self.is_http else name] = status
+            return statuses
 
-        return self._ask(listed)
+        return self._request(list_entries)
 
-    def whole(self, most: int) -> bytes:
-        """A small file, in one request. A `ValueError` if it has more bytes than that."""
-        transfer = Transfer(out := _Bounded(most), None)
-        self._ask(transfer.run, transfer)
+    def whole(self, max_bytes: int) -> bytes:
+        """Read a small file in one request. Raises `ValueError` if it is over `max_bytes`."""
+        out = _BoundedBuffer(max_bytes)
+        transfer = _Transfer(out, None)
+        self._request(transfer.run, transfer)
         return out.getvalue()
 
     def write(self, content: bytes) -> None:
-        self._ask(lambda store, path: store.pipe_file(path, content))
+        self._request(lambda store, path: store.pipe_file(path, content))
 
     def read(self, start: int, length: int, status: Status) -> tuple[bytes, bool]:
-        """Part of the file, or nothing if the server cannot send parts. And whether it is proven to be of
-        the version in `status`."""
-        transfer = Transfer(out := io.BytesIO(), status.version, start, start + length)
-        self._ask(transfer.run, transfer)
-        return out.getvalue(), transfer.is_proven
+        """Return part of the file, and whether it is verified to be of the version in `status`.
+
+        The part is empty if the server cannot send ranges.
+        """
+        out = io.BytesIO()
+        transfer = _Transfer(out, status.version, start, start + length)
+        self._request(transfer.run, transfer)
+        return out.getvalue(), transfer.is_verified
 
     def download(self, target: Path, status: Status, stop: threading.Event = NEVER) -> bool:
-        """Whether all of it is proven to be of the version in `status`."""
+        """Save the file, and return whether all of it is verified to be of the version in `status`."""
 
-        def rest(store: Any, path: str) -> None:
+        def fetch_rest(store: Any, path: str) -> None:
             if not status.size or out.tell() < status.size:
                 transfer.run(store, path)
-            if transfer.is_proven and out.tell() < (status.size or 0):
+            if transfer.is_verified and out.tell() < (status.size or 0):
                 raise ConnectionError(f"it sent {out.tell():,} of {status.size:,} bytes")
 
         with target.open("wb") as out:
-            transfer = Transfer(out, status.version, stop=stop)
-            self._ask(rest, transfer)
-        return transfer.is_proven
+            transfer = _Transfer(out, status.version, stop=stop)
+            self._request(fetch_rest, transfer)
+        return transfer.is_verified
 
-    def _ask(self, request: Callable[[Any, str], Answer], transfer: Transfer | None = None) -> Answer:
-        """An attempt that takes a `transfer` further than any before is not counted."""
-        protocol, _, rest = self.text.partition("://")
-        options = http_options(protocol.lower()) if self.is_http else {}
+    def _request(self, request: Callable[[Any, str], Result], transfer: "_Transfer | None" = None) -> Result:
+        """Call `request` with fsspec's file system and the path in it, with retries."""
+        protocol = self.text.partition("://")[0]
+        options = _make_http_options(protocol.lower()) if self.is_http else {}
         if protocol == "s3":
             import_extra("s3fs", extra="remote")
-        locate = import_extra("fsspec", extra="remote").url_to_fs
-        server, stop = f"{protocol}://{rest.partition('/')[0]}", transfer.stop if transfer else NEVER
-        pauses, furthest = iter(PAUSES), 0
-        while True:
-            pause(_quiet_until.get(server, 0) - time.monotonic(), stop)
-            try:
-                store, path = locate(_escaped(self.text) if self.is_http else self.text, **options)
-                if not transfer:
-                    store.invalidate_cache()  # or it would answer from an earlier listing
-                return request(store, path)
-            except ImportError:
-                raise
-            except Exception as error:  # each store's client has errors of its own
-                # fsspec reports every failure of HTTP as a missing file.
-                is_masked = self.is_http and isinstance(error, FileNotFoundError)
-                cause = (error.__cause__ or error) if is_masked else error
-                failure, asked = explained(cause, self.text, str(self), len(PAUSES) + 1), wait_asked(cause)
-            if transfer and transfer.out.tell() > furthest:
-                pauses, furthest = iter(PAUSES), transfer.out.tell()
-            if not isinstance(failure, ConnectionError) or (seconds := next(pauses, None)) is None:
-                raise failure  # outside the handler, as the client's error quotes the whole URL
-            if asked > 0:
-                _quiet_until[server] = time.monotonic() + asked
-            pause(seconds, stop)
+        url_to_fs = import_extra("fsspec", extra="remote").url_to_fs
+
+        def attempt() -> Result:
+            store, path = url_to_fs(_escape(self.text) if self.is_http else self.text, **options)
+            if not transfer:
+                store.invalidate_cache()  # or it would answer from an earlier listing
+            return request(store, path)
+
+        return _retry(self.text, attempt, lambda error: _translate_store_error(error, self), transfer)
 
 
-def _escaped(url: str) -> str:
-    """With spaces and the like escaped. Escapes that are there stay, since a signature covers the spelling."""
+class DownloadError(Exception):
+    """A URL did not give the file to `fetch`. The message is only the cause, with no secret in it."""
+
+
+class NotOnServer(DownloadError):
+    """The server answers, but has no such file."""
+
+
+def fetch(url: str, out: IO[bytes], size: int, timeout: float, on_progress: Callable[[int], None]) -> None:
+    """Append the rest of an HTTP file to `out`, telling `on_progress` how long that is as it grows.
+
+    The caller has other mirrors to try, so only a lost connection is retried, and in the end raises
+    `ConnectionError`. Other failures raise `DownloadError`. The caller must check the content.
+    """
+    transfer = _Transfer(out, None)
+
+    def attempt() -> None:
+        with _open_http(url, transfer.range_header, timeout) as response:
+            if response.status == 206:
+                length = response.headers.get("Content-Range", "").rpartition("/")[2]
+            else:
+                length = response.headers.get("Content-Length", "")
+            if length.isdecimal() and int(length) != size:
+                raise DownloadError(f"wrong checksum: the file has {int(length):,} bytes, not {size:,}")
+            transfer.accept(response.status, response.headers)
+            while out.tell() < size:
+                # read1 gives what has arrived, so a trickle cannot hold one call up.
+                if not (piece := response.read1(min(_SOCKET_BYTES, size - out.tell()))):
+                    raise ConnectionError(f"it ended after {out.tell():,} of {size:,} bytes")
+                out.write(piece)
+                out.flush()
+                on_progress(out.tell())
+
+    if out.tell() < size:
+        _retry(url, attempt, lambda error: _translate_urllib_error(error, timeout), transfer)
+
+
+@dataclass
+class _Transfer:
+    """A copy of a remote file's bytes from `start` to `end` into `out`, which each attempt resumes."""
+
+    out: IO[bytes]
+    version: str | None
+    """Identifies the file's content, as in a `Status`."""
+    start: int = 0
+    end: int | None = None
+    stop: threading.Event = NEVER
+    is_verified: bool = True
+    """Whether every response has named that version."""
+
+    @property
+    def position(self) -> int:
+        return self.start + self.out.tell()
+
+    @property
+    def range_header(self) -> dict[str, str]:
+        last = "" if self.end is None else self.end - 1
+        return {"Range": f"bytes={self.position}-{last}"} if self.position or self.end else {}
+
+    def accept(self, status: int, headers: Mapping[str, str]) -> None:
+        """Prepare `out` for an HTTP response, which may hold the whole file though a range was asked for."""
+        if status != 206:
+            self._restart()
+        elif not headers.get("Content-Range", "").startswith(f"bytes {self.position}-"):
+            raise ValueError("it sent another range than was asked for")
+
+    def run(self, store: Any, path: str) -> None:
+        """Make one attempt, from one of fsspec's file systems."""
+        if self.version is None:  # nothing would show that two pieces are of one file
+            self._restart()
+        protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
+        if "http" in protocols:
+            self._wait(store, self._copy_from_http(store, path, {}))
+        elif "s3" in protocols:
+            self._wait(store, self._copy_from_s3(store, path))
+        elif "hf" in protocols and hasattr(resolved := store.resolve_path(path), "repo_id"):
+            self._copy_from_hub(store, resolved)
+        else:
+            self._copy_from_store(store, path)
+
+    def _restart(self) -> None:
+        self.out.seek(0)
+        self.out.truncate()
+
+    def _wait(self, store: Any, request: Coroutine[Any, Any, None]) -> None:
+        outcome(asyncio.run_coroutine_threadsafe(request, store.loop), self.stop)
+
+    def _verify(self, *etags: str | None) -> None:
+        expected = {field.partition("=")[2].strip('"') for field in (self.version or "").split(",")}
+        self.is_verified &= any(etag.strip('"') in expected for etag in etags if etag)
+
+    async def _copy_from_http(self, store: Any, url: str, headers: dict[str, str]) -> None:
+        options = {"read_bufsize": _STREAM_BYTES} | store.kwargs
+        options["headers"] = (
+            options.get("headers", {}) | headers | {"Accept-Encoding": "identity"} | self.range_header
+        )
+        session = await store.set_session()
+        async with session.get(store.encode_url(url), **options) as response:
+            response.raise_for_status()
+            self.accept(response.status, response.headers)
+            if response.status != 206 and self.end is not None:
+                return  # the server can only send the whole
+            self._verify(response.headers.get("ETag"), *map(_compute_blob_id, (*response.history, response)))
+            async for piece in response.content.iter_any():
+                self.out.write(piece)
+
+    async def _copy_from_s3(self, store: Any, path: str) -> None:
+        bucket, key, version = store.split_path(path)
+        options = store.req_kw | self.range_header | ({"VersionId": version} if version else {})
+        # fsspec names each coroutine with an underscore. The blocking `call_s3` could not be cancelled.
+        response = await store._call_s3("get_object", Bucket=bucket, Key=key, **options)
+        try:
+            self._verify(response.get("ETag"))
+            while piece := await response["Body"].read(_STREAM_BYTES):
+                self.out.write(piece)
+        finally:
+            response["Body"].close()
+
+    def _copy_from_hub(self, store: Any, resolved: Any) -> None:
+        hub = importlib.import_module("huggingface_hub")
+        options = {"repo_type": resolved.repo_type, "revision": resolved.revision, "endpoint": store.endpoint}
+        url = hub.hf_hub_url(resolved.repo_id, resolved.path_in_repo, **options)
+        https = import_extra("fsspec", extra="remote").filesystem("https", **_make_http_options("https"))
+        self._wait(https, self._copy_from_http(https, url, hub.utils.build_hf_headers(token=store.token)))
+
+    def _copy_from_store(self, store: Any, path: str) -> None:
+        self.is_verified = False
+        if self.end is not None:
+            self.out.write(store.cat_file(path, start=self.position, end=self.end))
+            return
+        with store.open(path) as file:
+            file.seek(self.out.tell())
+            while block := file.read(_BLOCK_BYTES):
+                self.out.write(block)
+                pause(0, self.stop)
+
+
+class _BoundedBuffer(io.BytesIO):
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__()
+        self._max_bytes = max_bytes
+
+    def write(self, piece: Any) -> int:
+        if self.tell() + len(piece) > self._max_bytes:
+            raise ValueError(f"it has more than {self._max_bytes:,} bytes")
+        return super().write(piece)
+
+
+def _retry(
+    url: str,
+    attempt: Callable[[], Result],
+    translate: Callable[[Exception], Exception],
+    transfer: _Transfer | None,
+) -> Result:
+    """Call `attempt`, and again after each error that `translate` turns into a `ConnectionError`.
+
+    The count of attempts starts afresh whenever one takes the `transfer` further than any before.
+    """
+    server = "/".join(url.split("/")[:3])
+    stop = transfer.stop if transfer else NEVER
+    delays, furthest = iter(RETRY_DELAYS), 0
+    while True:
+        pause(_quiet_until.get(server, 0) - time.monotonic(), stop)
+        try:
+            return attempt()
+        except ImportError:
+            raise
+        except Exception as error:  # each client has errors of its own
+            failure, retry_after = translate(error), _parse_retry_after(error)
+        if transfer and transfer.out.tell() > furthest:
+            delays, furthest = iter(RETRY_DELAYS), transfer.out.tell()
+        delay = next(delays, None)
+        if delay is None or not isinstance(failure, ConnectionError):
+            raise failure  # outside the handler, as the client's error quotes the whole URL
+        if retry_after > 0:
+            _quiet_until[server] = time.monotonic() + retry_after
+        pause(delay, stop)
+
+
+def _translate_store_error(error: BaseException, url: Url) -> Exception:
+    """Return the error to show for one of fsspec's clients: a `ConnectionError` if a retry may succeed."""
+    if url.is_http and isinstance(error, FileNotFoundError):  # as which fsspec reports every failure of HTTP
+        error = error.__cause__ or error
+    status, _ = _find_response(error)
+    cause = f"HTTP {status}" if status else str(error) or type(error).__name__
+    cause = redacted(cause.replace(url.text, str(url))).rstrip(".")
+    is_transient = status is not None and (status >= 500 or status in (408, 429))
+    is_refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
+    if status in (401, 403) or is_refused or cause.startswith("Forbidden"):  # gcsfs gives only the word
+        return PermissionError(
+            f"Access to {url} was refused ({cause}). Check the credentials, or sign the URL again."
+        )
+    if status == 407:
+        return PermissionError(f"The proxy refused access to {url} ({cause}). Check its credentials.")
+    if status in (404, 410) or (isinstance(error, FileNotFoundError) and not is_transient):
+        return FileNotFoundError(f"{url} does not exist.")
+    if not is_transient and (status or isinstance(error, ValueError | TypeError)):
+        return ValueError(f"Cannot ask for {url} ({cause}). Check the URL.")
+    if type(error) is OSError and error.errno in _DISK_ERRORS:
+        return OSError(
+            f"The cache on disk cannot take {url} ({os.strerror(error.errno)}). Lower FEEDLINE_REMOTE_CACHE_BYTES, "
+            "or set FEEDLINE_CACHE to another folder."
+        )
+    remedy = "Check the address and the network"
+    if status == 429:
+        remedy = "The server limits requests: sign in to it, or try later"
+    return ConnectionError(f"Cannot reach {url} in {len(RETRY_DELAYS) + 1} attempts ({cause}). {remedy}.")
+
+
+def _translate_urllib_error(error: Exception, timeout: float) -> Exception:
+    """Return the error for `fetch` to raise. One that is not the network's, such as a full disk, stays as it is."""
+    from http.client import HTTPException, InvalidURL
+    from ssl import SSLError
+    from urllib.error import HTTPError, URLError
+
+    if isinstance(error, HTTPError):
+        error.close()
+        kind = NotOnServer if error.code in (403, 404) else DownloadError  # S3 says 403 for either
+        return kind(redacted(" ".join(f"HTTP {error.code} {error.reason}".split())))
+    if isinstance(error, InvalidURL):  # whose message may quote part of a password
+        return DownloadError("it, or its proxy, is not a valid URL")
+    if isinstance(error.reason if isinstance(error, URLError) else error, TimeoutError):
+        return DownloadError(f"timed out after {timeout:g} s of silence")
+    if isinstance(error, URLError):
+        return DownloadError(redacted(f"cannot connect ({error.reason})"))
+    if isinstance(error, ConnectionError | HTTPException | SSLError):
+        return ConnectionError(redacted(f"the connection was lost ({error})"))
+    return DownloadError(redacted(str(error))) if isinstance(error, ValueError) else error
+
+
+def _parse_retry_after(error: BaseException) -> float:
+    """Return the seconds that a server asks us to wait, in `Retry-After` or in Hugging Face's `RateLimit`."""
+    status, headers = _find_response(error)
+    headers = {name.lower(): value for name, value in headers.items()}
+    retry_after = headers.get("retry-after", "").strip()
+    seconds = 0.0
+    if re.fullmatch(r"\d+(\.\d+)?", retry_after):
+        seconds = float(retry_after)
+    elif date := email.utils.parsedate_tz(retry_after):
+        with contextlib.suppress(ValueError, OverflowError):
+            seconds = email.utils.mktime_tz(date) - time.time()
+    elif status == 429 and (reset := re.search(r"\bt=(\d+)", headers.get("ratelimit", ""))):
+        seconds = float(reset[1])
+    return min(seconds, _MAX_RETRY_AFTER)
+
+
+def _find_response(error: BaseException) -> tuple[int | None, Mapping[str, str]]:
+    """Return the HTTP status and headers behind an error."""
+    for source in filter(None, (error, error.__cause__)):
+        response: Any = getattr(source, "response", None)
+        if isinstance(response, dict):  # botocore
+            metadata = response.get("ResponseMetadata", {})
+            status, headers = metadata.get("HTTPStatusCode"), metadata.get("HTTPHeaders")
+        elif response is not None:  # requests and httpx
+            status, headers = getattr(response, "status_code", None), getattr(response, "headers", None)
+        else:  # aiohttp and gcsfs. The cause of a response that broke off has a `code` too
+            status = source.status if hasattr(source, "status") else getattr(error, "code", None)
+            headers = getattr(source, "headers", None)
+        if isinstance(status, int) and 400 <= status < 600:
+            return status, headers or {}
+    return None, {}
+
+
+def _open_http(url: str, headers: dict[str, str], timeout: float) -> Any:
+    """Send a GET with urllib, which follows redirects and chooses each host's proxy."""
+    import urllib.request
+
+    class RedirectHandler(urllib.request.HTTPRedirectHandler):
+        """Keeps passwords from following a redirect to another host, as by default they would."""
+
+        def redirect_request(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+            redirected: Any = super().redirect_request(req, *args, **kwargs)
+            redirected.remove_header("Proxy-authorization")  # added again if that host has a proxy
+            if urlsplit(redirected.full_url)[:2] != urlsplit(req.full_url)[:2]:
+                redirected.remove_header("Authorization")
+            return redirected
+
+    parts = urlsplit(_escape(url))
+    login, _, host = parts.netloc.rpartition("@")
+    headers = headers | {"User-Agent": "feedline"}
+    if login:
+        headers["Authorization"] = f"Basic {base64.b64encode(unquote_to_bytes(login)).decode()}"
+    proxies = urllib.request.getproxies()
+    if "all" in proxies:  # which urllib ignores
+        proxies = dict.fromkeys(("http", "https"), proxies["all"]) | proxies
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler(proxies), RedirectHandler)
+    return opener.open(
+        urllib.request.Request(parts._replace(netloc=host).geturl(), None, headers), None, timeout
+    )
+
+
+def _make_http_options(protocol: str) -> dict[str, Any]:
+    """Return options for fsspec's `HTTPFileSystem`, which by itself ignores proxies and respells signed URLs."""
+    from urllib.request import getproxies
+
+    configured = import_extra("fsspec.config", extra="remote").conf.get(protocol, {}).get("client_kwargs", {})
+    timeout = import_extra("aiohttp", extra="remote").ClientTimeout(sock_connect=_TIMEOUT, sock_read=_TIMEOUT)
+    client = {"trust_env": bool(getproxies()), "requote_redirect_url": False}
+    return {"timeout": timeout, "encoded": True, "client_kwargs": client | configured}
+
+
+def _escape(url: str) -> str:
+    """Escape spaces and the like. Escapes that are there stay, since a signature covers the spelling."""
     scheme, _, rest = url.partition("://")
     host, slash, rest = rest.partition("/")
     return f"{scheme}://{host}{slash}{quote(_BARE_PERCENT.sub('%25', rest), safe=_RESERVED)}"
 
 
-def _version(info: dict[str, Any]) -> str | None:
-    facts = sorted(f"{key}={fact}" for key, fact in info.items() if fact and key.lower() in _VERSION_FIELDS)
-    return ",".join(facts) or None
+def _format_version(info: dict[str, Any]) -> str | None:
+    fields = sorted(
+        f"{key}={value}" for key, value in info.items() if value and key.lower() in _VERSION_FIELDS
+    )
+    return ",".join(fields) or None
 
 
-class _Bounded(io.BytesIO):
-    def __init__(self, most: int) -> None:
-        super().__init__()
-        self._most = most
-
-    def write(self, piece: Any) -> int:
-        if self.tell() + len(piece) > self._most:
-            raise ValueError(f"it has more than {self._most:,} bytes")
-        return super().write(piece)
+def _compute_blob_id(response: Any) -> str | None:
+    """Return the id that the Hub lists a file by. For a large one that is git's hash of its LFS pointer."""
+    etag: str = response.headers.get("X-Linked-Etag", "").strip('"')
+    if not re.fullmatch("[0-9a-f]{64}", etag):
+        return etag
+    size = response.headers.get("X-Linked-Size")
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{etag}\nsize {size}\n"
+    return hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode(), usedforsecurity=False).hexdigest()

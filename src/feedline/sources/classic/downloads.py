@@ -5,21 +5,17 @@ import os
 import re
 import shutil
 import time
-import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
-from urllib.parse import unquote, urljoin
 
 import filelock
-import urllib3
 from rich import progress
 from rich.console import Console
-from urllib3.util import parse_url
 
 from feedline.core.errors import DataError, format_list, redacted
-from feedline.io import archive
+from feedline.io import archive, remote
 from feedline.sources.paths import OtherDataset, is_hidden
 
 _TORONTO = "https://www.cs.toronto.edu/~kriz/"  # the official one, but it gives about 80 kB/s
@@ -27,17 +23,15 @@ _PADDLE = "https://dataset.bj.bcebos.com/cifar/"
 _MINDSPORE = "https://mindspore-website.obs.cn-north-4.myhuaweicloud.com/notebook/datasets/"
 
 
-PATIENCE = 10.0
-"""Seconds to wait for a connection or a byte, and over which speed is judged."""
-_MAX_REDIRECTS, _MAX_TRIES, _CHUNK = 10, 20, 1 << 16
-
-Loaded = TypeVar("Loaded")
-
+TIMEOUT = 10.0
+"""Seconds to wait for a connection or a byte, and over which speed is measured."""
 # Bytes a second. A mirror under the first is left for the next. If none is faster, the user's own line
 # must be slow, and the best of them is given another try down to the second.
 GOOD_RATE, MIN_RATE = 50_000, 2_000
-# A public site is also left if the whole file would take longer than this.
 GOOD_SECONDS = 180
+"""A public site is also left if the whole file would take longer than this."""
+
+Loaded = TypeVar("Loaded")
 
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -127,136 +121,10 @@ PUBLISHED = {
 }
 
 
-class Failure(Exception):
-    """This URL will not do. Another may."""
-
-
-class Absent(Failure):
-    """The server answers, but has no such file."""
-
-
-class Slow(Failure):
+class _TooSlow(remote.DownloadError):
     def __init__(self, rate: float) -> None:
         super().__init__(f"too slow, at {rate / 1000:.1f} kB/s")
         self.rate = rate
-
-
-class _Broken(Failure):
-    """The connection was lost."""
-
-
-def is_intact(path: Path, resource: Resource) -> bool:
-    if size_of(path) != resource.size:
-        return False
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == resource.sha256
-
-
-def fetch(url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]) -> None:
-    """Complete `part` and verify it, telling `report` its size as it grows."""
-    has_earlier_bytes = size_of(part) > 0
-    for tries_left in reversed(range(_MAX_TRIES)):
-        before = size_of(part)
-        try:
-            if before < resource.size:
-                _append(url, resource, part, least_rate, report)
-        except _Broken:
-            if size_of(part) <= before or not tries_left:
-                raise
-            continue
-        if is_intact(part, resource):
-            return
-        part.unlink()
-        if not has_earlier_bytes:
-            break
-        has_earlier_bytes = False  # they may have been the wrong ones
-    raise Failure(f"wrong checksum: the SHA-256 should be {resource.sha256}")
-
-
-def _append(
-    url: str, resource: Resource, part: Path, least_rate: float, report: Callable[[int], None]
-) -> None:
-    have = size_of(part)
-    with _response(url, {"Range": f"bytes={have}-"} if have else {}) as response:
-        if response.status not in (200, 206):
-            failure = Absent if response.status in (403, 404) else Failure  # S3 says 403 for either
-            raise failure(f"HTTP {response.status} {response.reason}")
-        if response.status == 200:
-            have = 0
-        elif not response.headers.get("Content-Range", "").startswith(f"bytes {have}-"):
-            raise Failure("it sent another range than was asked for")
-        elif response.headers["Content-Range"].rpartition("/")[2] not in ("*", str(resource.size)):
-            raise Failure(f"wrong checksum: the file should have {resource.size:,} bytes")
-        length = response.headers.get("Content-Length", "")
-        if response.status == 200 and length.isdecimal() and int(length) != resource.size:
-            raise Failure(f"wrong checksum: the file has {int(length):,} bytes, not {resource.size:,}")
-        since, had = time.monotonic(), have
-        with part.open("ab" if have else "wb") as file:
-            while have < resource.size:
-                # read1 gives what has arrived, so a trickle cannot hold one call up.
-                if not (chunk := response.read1(min(_CHUNK, resource.size - have), decode_content=False)):
-                    raise _Broken(f"it ended after {have:,} of {resource.size:,} bytes")
-                have += file.write(chunk)
-                file.flush()
-                report(have)
-                if (elapsed := time.monotonic() - since) >= PATIENCE and have < resource.size:
-                    if (rate := (have - had) / elapsed) < least_rate:
-                        raise Slow(rate)
-                    since, had = time.monotonic(), have
-
-
-@contextmanager
-def _response(url: str, headers: dict[str, str]) -> Iterator[urllib3.BaseHTTPResponse]:
-    """Redirects are followed here, since each host has its own proxy and password."""
-    try:
-        for _ in range(_MAX_REDIRECTS):
-            with _pool_for(url) as pool:
-                response = pool.request(
-                    "GET",
-                    parse_url(url)._replace(auth=None).url,
-                    headers=headers | urllib3.make_headers(user_agent="feedline", basic_auth=_login(url)),
-                    timeout=PATIENCE,
-                    retries=False,
-                    redirect=False,
-                    preload_content=False,
-                    decode_content=False,
-                )
-                with response:
-                    if not (location := response.get_redirect_location()):
-                        yield response
-                        return
-            url = urljoin(url, location)
-    except urllib3.exceptions.TimeoutError as error:
-        refused = isinstance(error, urllib3.exceptions.NewConnectionError)
-        cause = (
-            f"cannot connect ({error.__cause__})" if refused else f"timed out after {PATIENCE:g} s of silence"
-        )
-        raise Failure(cause) from error
-    except urllib3.exceptions.ProtocolError as error:
-        raise _Broken(f"the connection was lost ({error.args[-1]!r})") from error
-    except (urllib3.exceptions.HTTPError, ValueError) as error:
-        raise Failure(redacted(str(error))) from error
-    raise Failure("too many redirects")
-
-
-def _pool_for(url: str) -> urllib3.PoolManager:
-    parts, proxies = parse_url(url), urllib.request.getproxies()
-    proxy = proxies.get(parts.scheme or "") or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(parts.netloc or ""):
-        return urllib3.PoolManager()
-    proxy = proxy if "://" in proxy else f"http://{proxy}"
-    return urllib3.ProxyManager(
-        redacted(proxy), proxy_headers=urllib3.make_headers(proxy_basic_auth=_login(proxy))
-    )
-
-
-def _login(url: str) -> str | None:
-    login = parse_url(url).auth
-    return login and unquote(login)
-
-
-def size_of(path: Path) -> int:
-    return path.stat().st_size if path.is_file() else 0
 
 
 def load_or_download(name: str, top: Path, splits: Sequence[str], load: Callable[[], Loaded]) -> Loaded:
@@ -274,7 +142,7 @@ def load_or_download(name: str, top: Path, splits: Sequence[str], load: Callable
         if loaded := _present(load, folder, resources):
             return loaded
         lacking = [each for each in resources if not is_intact(folder / each.name, each)]
-        if others := [each.name for each in lacking if size_of(folder / each.name)]:
+        if others := [each.name for each in lacking if _measure_file(folder / each.name)]:
             raise FileExistsError(
                 f"{folder} already holds {format_list(others)}, but with other "
                 f"content than {published.title}'s. It may "
@@ -321,34 +189,35 @@ def _locked(path: Path, title: str) -> Iterator[None]:
 
 def _download(published: Published, resource: Resource, folder: Path) -> None:
     part = folder / f".{resource.name}.part"
-    failures: dict[str, Failure] = {}
+    failures: dict[str, Exception] = {}
 
-    def succeeds(url: str, least_rate: float) -> bool:
+    def try_url(url: str, min_rate: float) -> bool:
         _console.print(f"Downloading {redacted(url)}")
         try:
-            with _bar(resource) as report:
-                fetch(url, resource, part, least_rate, report)
-        except Failure as failure:
+            with _show_progress(resource) as report:
+                _fetch_verified(url, resource, part, min_rate, report)
+        except (remote.DownloadError, ConnectionError) as failure:
             _console.print(f"  failed: {failure}")
             failures[url] = failure
             return False
         return True
 
-    def attempts() -> Iterator[tuple[str, float]]:
+    def list_attempts() -> Iterator[tuple[str, float]]:
+        """Yield each URL and its lowest acceptable rate. Later ones depend on how earlier ones failed."""
         for mirror in _own_mirrors():
             nested = f"{mirror}{published.folder}/{resource.name}"
             if published.folder:
                 yield nested, GOOD_RATE
-            if not published.folder or isinstance(failures[nested], Absent):
+            if not published.folder or isinstance(failures[nested], remote.NotOnServer):
                 yield mirror + resource.name, GOOD_RATE
         good_rate = max(GOOD_RATE, resource.size / GOOD_SECONDS)
         yield from ((site + resource.name, good_rate) for site in published.sites)
-        rates = {url: each.rate for url, each in failures.items() if isinstance(each, Slow)}
+        rates = {url: each.rate for url, each in failures.items() if isinstance(each, _TooSlow)}
         for url in sorted(rates, key=rates.__getitem__, reverse=True):
             if rates[url] >= MIN_RATE:
                 yield url, MIN_RATE
 
-    if not any(succeeds(*attempt) for attempt in attempts()):
+    if not any(try_url(url, min_rate) for url, min_rate in list_attempts()):
         reasons = "".join(f"\n  {redacted(url)}: {failure}" for url, failure in failures.items())
         raise OSError(
             f"Could not download {published.title}'s {resource.name}:{reasons}\n"
@@ -358,6 +227,52 @@ def _download(published: Published, resource: Resource, folder: Path) -> None:
     if resource.name.endswith(".tar.gz"):
         _unpack(part, folder)  # first, so that no other process takes the archive for the only copy
     part.replace(folder / resource.name)
+
+
+def _fetch_verified(
+    url: str, resource: Resource, part: Path, min_rate: float, report: Callable[[int], None]
+) -> None:
+    """Complete `part` from one URL and check its SHA-256, telling `report` its size as it grows."""
+    # If the checksum is wrong, the bytes that were there already may be to blame.
+    for _ in range(2 if _measure_file(part) else 1):
+        with part.open("ab") as file:
+            check_rate = _make_rate_check(file.tell(), resource.size, min_rate, report)
+            remote.fetch(url, file, resource.size, TIMEOUT, check_rate)
+        if is_intact(part, resource):
+            return
+        part.unlink()
+    raise remote.DownloadError(f"wrong checksum: the SHA-256 should be {resource.sha256}")
+
+
+def _make_rate_check(
+    start: int, size: int, min_rate: float, report: Callable[[int], None]
+) -> Callable[[int], None]:
+    """Return a progress callback that raises `_TooSlow` after `TIMEOUT` seconds under `min_rate`."""
+    start_time = time.monotonic()
+
+    def check(position: int) -> None:
+        nonlocal start, start_time
+        report(position)
+        start = start if position >= start else 0  # a server without ranges begins again
+        elapsed = time.monotonic() - start_time
+        if elapsed >= TIMEOUT and position < size:
+            if (rate := (position - start) / elapsed) < min_rate:
+                raise _TooSlow(rate)
+            start, start_time = position, time.monotonic()
+
+    return check
+
+
+def is_intact(path: Path, resource: Resource) -> bool:
+    """Whether the file has the published size and SHA-256."""
+    if _measure_file(path) != resource.size:
+        return False
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == resource.sha256
+
+
+def _measure_file(path: Path) -> int:
+    return path.stat().st_size if path.is_file() else 0
 
 
 def _own_mirrors() -> list[str]:
@@ -384,7 +299,7 @@ def _unpack(packed: Path, folder: Path) -> None:
 
 
 @contextmanager
-def _bar(resource: Resource) -> Iterator[Callable[[int], None]]:
+def _show_progress(resource: Resource) -> Iterator[Callable[[int], None]]:
     with progress.Progress(
         *(progress.BarColumn(), progress.DownloadColumn()),
         *(progress.TransferSpeedColumn(), progress.TimeRemainingColumn()),
