@@ -13,6 +13,7 @@ from support.jpegs import by_feedline, by_pillow, encoded, scene
 import feedline as fl
 from feedline import transforms as T
 from feedline.io import seek_index as index_module
+from feedline.io.append_log import AppendOnlyFile
 from feedline.io.seek_index import SeekIndex
 
 FILES = [encoded(scene(100, 140, seed), quality=92) for seed in range(12)]
@@ -150,7 +151,7 @@ def test_a_full_disk_warns_and_changes_no_pixel(tmp_path, monkeypatch):
     def fail(file, content):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(index_module, "_append", fail)
+    monkeypatch.setattr(AppendOnlyFile, "append", fail)
     with pytest.warns(UserWarning, match="cannot grow"):
         routes(index)
     assert routes(index) == {"sought": 3, "in full": 9}

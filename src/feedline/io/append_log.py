@@ -1,8 +1,8 @@
-"""Append-only files that the processes of one machine share.
+"""Append-only files that processes share, under both the row cache and the JPEG seek index.
 
-Both only grow, by plain writes under a lock: a write through a map would meet a full disk with SIGBUS. Cells
-are written before their records, so a kill leaves at worst cells that nothing points to, and part of a record,
-which the next writer covers.
+Each of those keeps a file of data and a file of fixed-size records that point into it. They are read through
+maps, but grow by plain writes: a write through a map would meet a full disk with SIGBUS. Data is written before
+its records, so a kill leaves at worst data that nothing points to, and part of a record.
 """
 
 import contextlib
@@ -18,18 +18,18 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
-import filelock
 import numpy as np
-import psutil
 
 from feedline.batch.context import hash_key
 from feedline.core.spec import Array
 
 IN_MEMORY = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
-VERSION = 1
-_PATIENCE = 10.0
+_CACHE_VERSION = 1
+_LOCK_TIMEOUT = 10.0  # seconds
+_EMPTY = np.frombuffer(b"", np.uint8)
 _NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p|virtiofs")
 
 
@@ -81,26 +81,33 @@ def _remove(folder: Path, owner: int) -> None:
 
 
 def paths_in(folder: Path, key: str) -> list[Path]:
-    return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
+    return [folder / f"rows-v{_CACHE_VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
 
 
 def is_networked(path: Path) -> bool:
     """Whether other machines may write it. Locks do not always reach those, as on a mount with `nolock`."""
+    import psutil
+
     path = path.resolve()
     mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
     mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
     return mount is None or bool(_NETWORKED.match(mount.fstype)) or "remote" in mount.opts.split(",")
 
 
-class GrowingFile:
-    def __init__(self, path: Path, writable: bool) -> None:
+class AppendOnlyFile:
+    """An open file that only grows, and a map of it.
+
+    Writers that hold `lock_for_writing` open it as "r+" and `write`. Those that take no lock use "a+" and `append`.
+    """
+
+    def __init__(self, path: Path, mode: Literal["r", "r+", "a+"]) -> None:
         self.path = path
-        if writable and not path.exists():
+        if mode == "r+" and not path.exists():
             path.touch()
-        self._file = io.FileIO(path, "r+" if writable else "r")
+        self._file = io.FileIO(path, mode)
         weakref.finalize(self, self._file.close).atexit = False
-        self.content: Array = np.frombuffer(b"", np.uint8)
-        """What there was at the last `remap`."""
+        self.content: Array = _EMPTY
+        """The file as it was at the last `remap`."""
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -109,20 +116,36 @@ class GrowingFile:
         return os.fstat(self.fileno()).st_size
 
     def remap(self) -> None:
-        """Batches that are under way keep the old map alive."""
+        """Map the file again if it has grown. Batches that are under way keep the old map alive."""
         if self.size() > len(self.content):
             self.content = np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
+    def unmap_if_truncated(self) -> None:
+        """Drop a map that reaches past the end of the file, as touching it there would kill the process."""
+        if self.size() < len(self.content):
+            self.content = _EMPTY
+
+    def read(self, max_bytes: int) -> bytes:
+        """Read on from where the last call stopped, without a map."""
+        return self._file.read(max_bytes)
+
     def write(self, offset: int, pieces: Iterable[Array]) -> None:
+        """Write the pieces end to end, over any part of a record that a killed writer left at `offset`."""
         self._file.seek(offset)
         for piece in pieces:
             rest = piece.data
             while rest:
                 rest = rest[self._file.write(rest) :]
 
+    def append(self, content: bytes | memoryview) -> int:
+        """Add to the end in one write, and return the offset, which depends on the other writers."""
+        if self._file.write(content) != len(content):
+            raise OSError("the disk is full")
+        return self._file.tell() - len(content)
+
 
 @contextlib.contextmanager
-def writing(cells: GrowingFile, index: GrowingFile) -> Iterator[None]:
+def lock_for_writing(cells: AppendOnlyFile, index: AppendOnlyFile) -> Iterator[None]:
     """Keep other processes from writing. The system lets go for one that is killed."""
     if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
         import fcntl
@@ -133,11 +156,13 @@ def writing(cells: GrowingFile, index: GrowingFile) -> Iterator[None]:
         finally:
             fcntl.flock(index, fcntl.LOCK_UN)
     else:
+        import filelock
+
         lock = filelock.FileLock(index.path.with_suffix(".lock"))
         # On NFS a lock refreshes only its own file. Opening another fetches its size, and closing it sends what
         # was written.
         with (
-            lock.acquire(_PATIENCE, poll_interval=0.002),
+            lock.acquire(_LOCK_TIMEOUT, poll_interval=0.002),
             io.FileIO(index.path, "r+"),
             io.FileIO(cells.path, "r+"),
         ):

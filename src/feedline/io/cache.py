@@ -29,7 +29,7 @@ from feedline.core.files import FileReads, stamp_of
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text, known_shape
 from feedline.core.threads import Lock, chunks, drain, uninterrupted
-from feedline.io.append_log import GrowingFile, is_networked, writing
+from feedline.io.append_log import AppendOnlyFile, is_networked, lock_for_writing
 
 _HEADER = struct.Struct("=5q")
 _RINGS = "\0rings"
@@ -208,16 +208,19 @@ def find_changed_file(journal: Path) -> str | None:
     """A file that has changed since rows were computed from it, if any has."""
     stamps, _ = read_stamps(journal)
 
-    def check(rows: range) -> str | None:
-        advance()
-        return next((path for path, stamp in stamps[rows.start : rows.stop] if stamp_of(path) != stamp), None)
+    def find_in(group: Stamps) -> str | None:
+        return next((path for path, stamp in group if stamp_of(path) != stamp), None)
 
-    if len(groups := chunks(range(len(stamps)), _FILES_AT_ONCE)) < 2:
-        return next((path for path, stamp in stamps if stamp_of(path) != stamp), None)
-    with explaining(
-        f"Checking {len(stamps):,} files behind the cache for changes", "Checking", len(groups)
-    ) as advance:
-        return next(filter(None, map(check, groups)), None)
+    groups = chunks(range(len(stamps)), _FILES_AT_ONCE)
+    if len(groups) < 2:
+        return find_in(stamps)
+    reason = f"Checking {len(stamps):,} files behind the cache for changes"
+    with explaining(reason, "Checking", len(groups)) as advance:
+        for rows in groups:
+            advance()
+            if path := find_in(stamps[rows.start : rows.stop]):
+                return path
+    return None
 
 
 class Store:
@@ -241,7 +244,7 @@ class Store:
         """Rows are computed under a recording to `reads`, which goes into the journal before they are stored."""
         if self.growing and not self.journal.exists():
             self.journal.touch()
-        self._cells, self._index = (GrowingFile(path, self.growing) for path in paths[:2])
+        self._cells, self._index = (AppendOnlyFile(path, "r+" if self.growing else "r") for path in paths[:2])
         self._checks_each_read = salt is not None and is_networked(paths[0])
         self._columns, self._length = columns, length
         self._first_cells = {name: number * length for number, name in enumerate(columns)}
@@ -302,7 +305,7 @@ class Store:
                 uninterrupted(),
                 self._write_lock,
                 contextlib.suppress(TimeoutError),
-                writing(self._cells, self._index),
+                lock_for_writing(self._cells, self._index),
             ):
                 if stamps := drain(self.reads.stamps):
                     append_stamps(self.journal, stamps)

@@ -1,10 +1,8 @@
 """Where the entry points of JPEG files are kept: in memory or in a folder, and shared either way."""
 
-import io
-import mmap
+import contextlib
 import os
 import warnings
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,7 @@ from feedline import kernels
 from feedline.core.files import make_private_folder
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
-from feedline.io.append_log import ScratchFiles
+from feedline.io.append_log import AppendOnlyFile, ScratchFiles
 
 MAX_IN_MEMORY = 256 * 2**20
 
@@ -22,7 +20,6 @@ MAX_IN_MEMORY = 256 * 2**20
 _NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
 _PAIR = 16  # bytes: a key, and the place of its entry
 _PIECE = 2**16  # bytes of those read at a time
-_NOTHING = np.frombuffer(b"", np.uint8)
 
 
 class IndexFiles:
@@ -37,23 +34,17 @@ class IndexFiles:
         self._most_bytes = most_bytes
         self._lock = Lock()
         try:
-            self._keys, self._entries = self._open(keys_path, "a+"), self._open(entries_path, "a+")
+            self._keys, self._entries = AppendOnlyFile(keys_path, "a+"), AppendOnlyFile(entries_path, "a+")
         except OSError:
             if not keys_path.is_file():
                 raise
             self.growing = False  # a read-only index still serves the files that it knows
-            self._keys, self._entries = self._open(keys_path, "r"), self._open(entries_path, "r")
-        self._key_reader, self._unread = self._open(keys_path, "r"), b""
+            self._keys, self._entries = AppendOnlyFile(keys_path, "r"), AppendOnlyFile(entries_path, "r")
+        self._key_reader, self._unread = AppendOnlyFile(keys_path, "r"), b""
         self._table, self._count = np.zeros((1024, 2), np.int64), 0
-        self._mapped = _NOTHING
-
-    def _open(self, path: Path, mode: str) -> io.FileIO:
-        file = io.FileIO(path, mode)
-        weakref.finalize(self, file.close).atexit = False
-        return file
 
     def size(self) -> int:
-        return _size(self._keys) + _size(self._entries)
+        return self._keys.size() + self._entries.size()
 
     def count(self) -> int:
         with self._lock:
@@ -69,34 +60,36 @@ class IndexFiles:
             absent, furthest = kernels.hashing.find(self._table, keys, places)
             if absent and self._read_keys():
                 _, furthest = kernels.hashing.find(self._table, keys, places)
-            # Touching a map beyond the end of its file would kill the process, and anyone may cut a folder's.
-            shrunk = self._most_bytes is None and _size(self._entries) < len(self._mapped)
-            if shrunk or furthest >= len(self._mapped):
-                self._map()
-            return self._mapped
+            if self._most_bytes is None:  # anyone may cut a file in a folder
+                self._entries.unmap_if_truncated()
+            if furthest >= len(self._entries.content):
+                with contextlib.suppress(
+                    ValueError, OSError
+                ):  # entries that cannot be mapped count as damaged
+                    self._entries.remap()
+            return self._entries.content
 
     def add(self, keys: Array, places: Array, entries: Array) -> None:
         """Append entries, and then their keys. `places` count in `entries`."""
         with self._lock:
             if self._most_bytes and self.growing:
-                needed = _size(self._entries) + entries.nbytes + _PAIR * (self._count + len(keys))
+                needed = self._entries.size() + entries.nbytes + _PAIR * (self._count + len(keys))
                 self.growing = needed <= self._most_bytes
             if not self.growing:
                 return
             try:
                 pairs = np.empty((len(keys), 2), np.int64)
-                _append(self._entries, entries.data)
-                start = self._entries.tell() - entries.nbytes  # which depends on the other writers
+                start = self._entries.append(entries.data)
                 pairs[:, 0], pairs[:, 1] = keys, start + places
                 padding = bytes(-len(self._unread) % _PAIR)  # after a writer that was cut short
-                _append(self._keys, padding + pairs.tobytes())
+                self._keys.append(padding + pairs.tobytes())
                 if padding:
                     self._read_keys()
             except OSError as error:
                 self.growing = False
                 warnings.warn(
                     f"The seek index cannot grow ({error}), so further files are decoded in full, with the "
-                    f"same pixels. Make room for {self._entries.name}, or choose another folder.",
+                    f"same pixels. Make room for {self._entries.path}, or choose another folder.",
                     stacklevel=1,
                 )
             else:
@@ -124,24 +117,6 @@ class IndexFiles:
         # Too high until the end, in case of Ctrl-C: a table that filled up unnoticed would be searched for ever.
         before, self._count = self._count, self._count + len(pairs)
         self._count = before + kernels.hashing.insert(self._table, np.require(pairs, requirements="W"))
-
-    def _map(self) -> None:
-        """Decoders that are running keep the old map alive."""
-        try:
-            content = mmap.mmap(self._entries.fileno(), 0, access=mmap.ACCESS_READ)
-        except (ValueError, OSError):  # it is empty, or cannot be mapped: its entries count as damaged
-            self._mapped = _NOTHING
-        else:
-            self._mapped = np.frombuffer(content, np.uint8)
-
-
-def _size(file: io.FileIO) -> int:
-    return os.fstat(file.fileno()).st_size
-
-
-def _append(file: io.FileIO, content: bytes | memoryview) -> None:
-    if file.write(content) != len(content):
-        raise OSError("the disk is full")
 
 
 class SeekIndex:
