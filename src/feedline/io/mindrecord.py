@@ -1,5 +1,6 @@
 """Reading and writing the records of MindRecord shards, and the SQLite index beside each."""
 
+import functools
 import math
 import os
 import sqlite3
@@ -11,7 +12,7 @@ from itertools import accumulate, pairwise, repeat
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import msgpack
+import msgspec
 import numpy as np
 
 from feedline import kernels
@@ -44,11 +45,14 @@ _MIN_BLOB_WORTH_A_QUERY = 2**14
 _REMEDY = "Copy or write the file again."
 _RANGES = {"int32": range(-(2**31), 2**31), "int64": range(-(2**63), 2**63)}
 
+_MSGPACK_ERRORS = msgspec.DecodeError, ValueError, RecursionError
+_LONG_LIST = b"\xdd"  # MessagePack's tag for a list with a 32-bit length
+
 _USUAL_PAGE = 2**25
 _PAGES_IN_A_SMALL_SHARD = 16
 _HEADER_BYTES_A_PAGE = 256
 # What stands in for the part of a row that the schema has no field for.
-_NO_SCALARS, _NO_BLOBS = msgpack.packb({"id": 0}), bytes(4)
+_NO_SCALARS, _NO_BLOBS = msgspec.msgpack.encode({"id": 0}), bytes(4)
 
 
 def index_path(shard: Path) -> Path:
@@ -194,20 +198,21 @@ class Records:
 
     def _scalars(self, column: Stored, records: ByteRanges) -> Array | list[str]:
         field, stored = column.field, self._schema.fields[column.field].type
-        kinds = (bytes,) if stored == "string" else (int,) if stored in _RANGES else (int, float)
-        key, content = field.encode(), _end_to_end(records).tobytes()
-        bounds = pairwise(accumulate(records.lengths.tolist(), initial=0))
-        # Raw, so that bad text in one field spoils no other.
-        maps = [_unpack_message(content[start:stop], raw=True) for start, stop in bounds]
-        values: list[Any] = [each.get(key) if isinstance(each, dict) else None for each in maps]
-        _check(next((row for row, value in enumerate(values) if type(value) not in kinds), -1), field)
+        decode, content = _make_scalar_decoder(field, stored).decode, _end_to_end(records).tobytes()
+        values: list[Any] = []
+        try:
+            for start, stop in pairwise(accumulate(records.lengths.tolist(), initial=0)):
+                values.append(decode(content[start:stop]).value)
+        except _MSGPACK_ERRORS as error:
+            problem = "not UTF-8" if "UTF-8" in str(error).upper() else "missing or damaged"
+            raise RowError(len(values), f"its field {field!r} is {problem}. {_REMEDY}") from None
         if fitting := _RANGES.get(stored):  # MindSpore's writer does not check
             for row, value in enumerate(values):
                 if value not in fitting:
                     remedy = "Store it as int64." if stored == "int32" else _REMEDY
                     raise RowError(row, f"{field!r} is {value}, too large for {stored}. {remedy}")
         if stored == "string":
-            return [_text(row, value, field) for row, value in enumerate(values)]
+            return values
         return _cast(np.array(values, np.int64 if fitting else np.float64), column.spec.dtype)
 
     def _blob(self, field: str, records: ByteRanges) -> ByteRanges:
@@ -289,26 +294,22 @@ def _cast(numbers: Array, dtype: np.dtype[Any]) -> Array:
         return numbers.astype(dtype, copy=False)
 
 
-def _unpack_message(content: bytes, raw: bool) -> object:
-    """None if it is damaged."""
-    try:
-        return msgpack.unpackb(content, raw=raw)
-    except ValueError:
-        return None
-
-
-def _text(row: int, content: bytes, field: str) -> str:
-    try:
-        return content.decode()
-    except UnicodeDecodeError:
-        raise RowError(row, f"its field {field!r} is not UTF-8. {_REMEDY}") from None
+@functools.lru_cache(maxsize=1024)
+def _make_scalar_decoder(field: str, stored_type: str) -> msgspec.msgpack.Decoder[Any]:
+    """Return a decoder of one field of a raw record, as `.value`. Bad text in the other fields is skipped."""
+    kind: Any = str if stored_type == "string" else int if stored_type in _RANGES else int | float
+    return msgspec.msgpack.Decoder(msgspec.defstruct("Record", [("value", kind)], rename={"value": field}))
 
 
 def _texts(row: int, content: bytes, column: Stored) -> Array:
-    """An array of text or bytes, which is stored as a flat MessagePack list."""
-    items = _unpack_message(content, raw=False)
-    kind = str if column.spec.dtype.kind == "U" else bytes
-    _check(-1 if isinstance(items, list) and all(type(item) is kind for item in items) else row, column.field)
+    """Decode an array of text or bytes, which is stored as a flat MessagePack list."""
+    kind: Any = str if column.spec.dtype.kind == "U" else bytes
+    if content.startswith(_LONG_LIST) and int.from_bytes(content[1:5]) > len(content):
+        _check(row, column.field)  # msgspec would allocate whatever length it claims
+    try:
+        items = msgspec.msgpack.decode(content, type=list[kind])
+    except _MSGPACK_ERRORS:
+        _check(row, column.field)
     return np.array(items, kind)
 
 
@@ -397,18 +398,16 @@ def _maps(fields: dict[str, list[Any]], count: int) -> list[bytes]:
     if not fields:
         return [_NO_SCALARS] * count
     rows = map(dict, map(zip, repeat(fields), zip(*fields.values(), strict=True)))
-    packer = msgpack.Packer()
-    return [_pack_message(place, row, packer) for place, row in enumerate(rows)]
+    return [_pack_message(place, row) for place, row in enumerate(rows)]
 
 
-def _pack_message(row: int, value: object, packer: Any = None) -> bytes:
+def _pack_message(row: int, value: object) -> bytes:
     try:
-        packed: bytes = (packer or msgpack.Packer()).pack(value)
+        return msgspec.msgpack.encode(value, enc_hook=str)  # the hook is for `np.str_`
     except UnicodeEncodeError as error:
         raise RowError(
             row, f"MindRecord's text is UTF-8, which {error.object!r:.200} is not. Rename it"
         ) from None
-    return packed
 
 
 class Outgrown(Exception):

@@ -9,15 +9,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
-import pydantic
+from msgspec import Meta, Struct
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Layout, Spec, guess_layout, is_text
 from feedline.io.sniff import refuse_failed_download
 
-Count = Annotated[int, pydantic.Field(ge=0, lt=2**48)]
-Name = Annotated[str, pydantic.Field(pattern="^[0-9A-Za-z_]+$")]
+Count = Annotated[int, Meta(ge=0, lt=2**48)]
+Length = Annotated[int, Meta(ge=-1, lt=2**48)]  # of an axis, which is -1 if it varies
+Name = Annotated[str, Meta(pattern=r"^[0-9A-Za-z_]+\Z")]
 Type = Literal["int32", "int64", "float32", "float64", "string", "bytes"]
 
 _NUMBERS: tuple[Type, ...] = ("int32", "int64", "float32", "float64")
@@ -33,13 +35,9 @@ _KEYS = re.compile(rb'"(compression_size|header_size|index_fields|page|page_size
 _REMEDY = "Copy or write it again"
 
 
-class Model(pydantic.BaseModel, strict=True, frozen=True, defer_build=True):
-    """A part of the header's JSON."""
-
-
-class Field(Model, frozen=True):
+class Field(Struct, frozen=True, omit_defaults=True):
     type: Type
-    shape: tuple[Count | Literal[-1], ...] | None = pydantic.Field(None, max_length=_MAX_AXES)
+    shape: Annotated[tuple[Length, ...], Meta(max_length=_MAX_AXES)] | None = None
 
     @property
     def is_blob(self) -> bool:
@@ -49,12 +47,12 @@ class Field(Model, frozen=True):
         return self.type if self.shape is None else f"{self.type} {list(self.shape)}"
 
 
-class Stored(Model, frozen=True):
+class Stored(Struct, frozen=True, dict=True):
     """A column as it went in, and where it lies."""
 
     name: str
-    dtype: Annotated[str, pydantic.Field(pattern="^[a-z]{1,12}[0-9]{0,4}$")]
-    shape: tuple[Count | None, ...] = pydantic.Field(max_length=_MAX_AXES)
+    dtype: Annotated[str, Meta(pattern=r"^[a-z]{1,12}[0-9]{0,4}\Z")]
+    shape: Annotated[tuple[Count | None, ...], Meta(max_length=_MAX_AXES)]
     layout: Layout | None
     field: Name
     shape_field: Name | None = None
@@ -111,14 +109,8 @@ class Schema:
 
 def _stored(name: str, spec: Spec, field: str, shape_field: str | None = None) -> Stored:
     shape = tuple(None if length is None else int(length) for length in spec.shape)
-    return Stored(
-        name=name,
-        dtype=spec.dtype.name,
-        shape=shape,
-        layout=spec.layout,
-        field=field,
-        shape_field=shape_field,
-    )
+    column = Stored(name, spec.dtype.name, shape, spec.layout, field, shape_field)
+    return msgspec.convert(msgspec.structs.asdict(column), Stored)  # which checks that it can be read back
 
 
 def _spec_of(name: str, field: Field) -> Spec:
@@ -166,12 +158,12 @@ def _unused(name: str, taken: set[str]) -> str:
     return name
 
 
-class GroupStart(Model, frozen=True):
+class GroupStart(Struct, frozen=True):
     id: Count
     offset: Count
 
 
-class Page(Model, frozen=True):
+class Page(Struct, frozen=True):
     page_type: Literal["BLOB_DATA", "RAW_DATA"]
     page_id: Count
     page_size: Count
@@ -181,18 +173,23 @@ class Page(Model, frozen=True):
     row_group_ids: tuple[GroupStart, ...] | None = None
 
 
-class TargetNote(Model, frozen=True):
+class TargetNote(Struct, frozen=True):
     """A column that is tied to `image`."""
 
     name: str
     kind: str
     arguments: dict[str, Any]
-    scale: int = pydantic.Field(ge=1, le=2**16)
+    scale: Annotated[int, Meta(ge=1, le=2**16)]
     encoded: Literal["uint8", "uint16"] | None
     """The dtype of a mask that is stored as an image file."""
 
+    @classmethod
+    def model_validate(cls, fields: dict[str, Any]) -> "TargetNote":
+        """Make a note, with the checks that reading it back will make."""
+        return msgspec.convert(fields, cls)
 
-class _Notes(Model, frozen=True):
+
+class _Notes(Struct, frozen=True):
     """What MindRecord has no place for. It lies under the key "feedline", which MindSpore ignores."""
 
     version: Literal[1, 2]
@@ -204,19 +201,19 @@ class _Notes(Model, frozen=True):
     category_ids: tuple[int, ...] | None = None
 
 
-class _Schema(Model, frozen=True):
-    fields: dict[Name, Field] = pydantic.Field(alias="schema", min_length=1)
+class _Schema(Struct, frozen=True):
+    fields: Annotated[dict[Name, Field], Meta(min_length=1)] = msgspec.field(name="schema")
     blob_fields: tuple[str, ...] | None = None
     desc: str = ""
 
 
-class _Json(Model, frozen=True):
+class _Json(Struct, frozen=True):
     version: Literal["2.0", "3.0"]
     header_size: Count
     page_size: Count
-    schemas: tuple[_Schema] = pydantic.Field(alias="schema")
+    schemas: tuple[_Schema] = msgspec.field(name="schema")
     page: tuple[Page, ...] | None
-    shard_addresses: tuple[Annotated[str, pydantic.Field(min_length=1)], ...]
+    shard_addresses: tuple[Annotated[str, Meta(min_length=1)], ...]
     shard_id: Count
     feedline: _Notes | None = None
 
@@ -306,15 +303,23 @@ def _base_names(addresses: tuple[str, ...]) -> tuple[str, ...]:
 
 def _validated(text: bytes) -> _Json:
     try:
-        return _Json.model_validate_json(text)
-    except pydantic.ValidationError as error:
-        first = error.errors()[0]
-        if first["loc"] == ("version",) and isinstance(version := first["input"], str):
-            raise DataError(f"it is MindRecord version {version!r:.20}. Only 2.0 and 3.0 are known") from None
-        if first["loc"] == ("feedline", "version") and type(version := first["input"]) is int:
-            raise DataError(f"it describes its columns in version {version}. Upgrade feedline") from None
-        place = ".".join(map(str, first["loc"])) or "JSON"
-        raise DataError(f"its header is damaged ({place:.80}: {first['msg']}). {_REMEDY}") from None
+        tree = json.loads(
+            text.decode()
+        )  # msgspec's parser would refuse NaN, which a target may be filled with
+        _check_versions(tree)
+        return msgspec.convert(tree, _Json)
+    except DataError:
+        raise
+    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        raise DataError(f"its header is damaged ({error!s:.200}). {_REMEDY}") from None
+
+
+def _check_versions(tree: object) -> None:
+    match tree:
+        case {"version": str(version)} if version not in ("2.0", "3.0"):
+            raise DataError(f"it is MindRecord version {version!r:.20}. Only 2.0 and 3.0 are known")
+        case {"feedline": {"version": int(version)}} if version not in (1, 2):
+            raise DataError(f"it describes its columns in version {version}. Upgrade feedline")
 
 
 def _require(condition: bool, otherwise: str) -> None:
@@ -365,11 +370,10 @@ class Blueprint:
     page_size: int = MIN_PAGE
 
     def header(self, shard_id: int, pages: Sequence[dict[str, Any]]) -> bytes:
-        fields = {name: field.model_dump(exclude_none=True) for name, field in self.schema.fields.items()}
-        columns = [column.model_dump() for column in self.schema.columns]
+        fields, columns = msgspec.to_builtins([dict(self.schema.fields), self.schema.columns])
         notes = {"version": 1, "columns": columns, "classes": self.classes, "rows": self.rows}
         if self.targets:
-            notes |= {"version": 2, "targets": [target.model_dump() for target in self.targets]}
+            notes |= {"version": 2, "targets": [*map(msgspec.structs.asdict, self.targets)]}
         if self.category_ids:
             notes["category_ids"] = self.category_ids
         content = {
