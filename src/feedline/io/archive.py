@@ -62,7 +62,7 @@ class _Entry(NamedTuple):
 
 def is_archive(path: Path) -> bool:
     start = _start(path)
-    return start.startswith((ZIP, *_DECOMPRESSORS)) or start[257:262] == b"ustar"
+    return start.startswith((ZIP, *_DECOMPRESSORS)) or tar.starts_like(start)
 
 
 def first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
@@ -122,9 +122,11 @@ def _start(path: Path) -> bytes:
 
 @contextmanager
 def _entries(path: Path) -> Iterator[Iterator[_Entry]]:
-    entries = _zip_entries if _start(path).startswith(ZIP) else _tar_entries
-    with reporting_damage(), closing(entries(path)) as opened:
-        yield opened
+    start = _start(path)
+    opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)
+    entries = _zip_entries(path) if start.startswith(ZIP) else _tar_entries(path, opener)
+    with reporting_damage(), closing(entries):
+        yield entries
 
 
 @contextmanager
@@ -144,9 +146,7 @@ def reporting_damage() -> Iterator[None]:
         raise DataError(f"the archive is truncated or damaged ({error}). Download it again") from error
 
 
-def _tar_entries(path: Path) -> Generator[_Entry, None, None]:
-    start = _start(path)
-    opener = next((each for magic, each in _DECOMPRESSORS.items() if start.startswith(magic)), open)
+def _tar_entries(path: Path, opener: Callable[..., Any]) -> Generator[_Entry, None, None]:
     with opener(path, "rb") as raw:
         stream: Any = _Metered(raw, Allowance(path))
         with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK) as members:

@@ -46,7 +46,7 @@ def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> 
         yield from _fields(path, kind.storage_type, shape)
     elif types.is_dictionary(kind):
         yield from _fields(path, kind.value_type, shape)
-    elif _is_list(kind):
+    elif is_list(kind):
         yield from _fields(path, kind.value_type, (*shape, getattr(kind, "list_size", None)))
     elif types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"} and not shape:
         yield Leaf((*path, "bytes"), Spec(bytes), is_file=True)
@@ -60,14 +60,18 @@ def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> 
         yield Leaf(path, Spec(dtype, shape, layout))
 
 
-def _is_list(kind: Any) -> bool:
+def is_list(kind: Any) -> bool:
     types = pyarrow().types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def is_string(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")
+
+
 def _dtype(kind: Any) -> Any:
     types, name = pyarrow().types, str(kind)
-    if name in ("string", "large_string", "string_view"):
+    if is_string(kind):
         return str
     if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
         return bytes
@@ -146,7 +150,7 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
             array = array.dictionary_decode()
         elif arrow.types.is_struct(array.type):
             array = array.flatten()[array.type.get_field_index(path.pop(0))]  # with the struct's nulls
-        elif _is_list(array.type):
+        elif is_list(array.type):
             lengths = array.value_lengths().fill_null(0).to_numpy()
             offsets.append(np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]))
             array = array.flatten()

@@ -22,9 +22,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from PIL.ImageFile import ImageFile
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 KEEP = 'Keep it as stored with mode="raw", given to the source or to T.Decode.'
 
 _BITS_TAG, _SAMPLES_TAG = 258, 277
@@ -103,7 +100,7 @@ def has_narrow_range(image: "Image", pixels: Array) -> bool:
 
 def bits_of_tiff(image: "Image") -> int:
     """0 for another format."""
-    return int(getattr(image, "tag_v2", {}).get(_BITS_TAG, [0])[0])
+    return int((_tag(image, _BITS_TAG) or [0])[0])
 
 
 def is_deep_grey(image: "Image") -> bool:
@@ -362,13 +359,13 @@ def _check_memory(image: "ImageFile | None") -> None:
 
 def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
     """A JPEG is given an end, since `damage` and not Pillow judges whether it is whole."""
-    is_jpeg = content.startswith(_JPEG)
+    starts_as_jpeg = content.startswith(_JPEG)
     if content.startswith(_PNG):
         content = _without_large_metadata(content)
     try:
-        return _open(content + END if is_jpeg and not content.endswith(END) else content)
+        return _open(content + END if starts_as_jpeg and not content.endswith(END) else content)
     except (SyntaxError, ValueError, OSError):
-        if is_jpeg:  # our kernels pass over such metadata too
+        if starts_as_jpeg:  # our kernels pass over such metadata too
             return _open(without_metadata(content) + END)
         if content.startswith(_PNG) and not decoding.strict:
             return _open(b"".join(_critical_chunks(content)))
@@ -447,7 +444,7 @@ def _orientation(image: "ImageFile") -> int:
 
 def _scaled(image: "ImageFile", orientation: int, decoding: Decoding) -> tuple[int, int, int]:
     """The height and width before turning, and what they were divided by."""
-    if decoding.at_least and _is_jpeg(image):
+    if decoding.at_least and is_jpeg(image):
         least_height, least_width = decoding.at_least[:: -1 if orientation > 4 else 1]
         for scale in (8, 4, 2):
             height, width = -(-image.height // scale), -(-image.width // scale)
@@ -456,7 +453,7 @@ def _scaled(image: "ImageFile", orientation: int, decoding: Decoding) -> tuple[i
     return image.height, image.width, 1
 
 
-def _is_jpeg(image: "ImageFile") -> bool:
+def is_jpeg(image: "ImageFile") -> bool:
     return image.format in ("JPEG", "MPO")
 
 
@@ -466,7 +463,7 @@ def _by_simplejpeg(
     """The pixels, unless they are left to Pillow, and any flaw."""
     import simplejpeg
 
-    if not _is_jpeg(image):
+    if not is_jpeg(image):
         return None, None
     space = {"L": "GRAY", "CMYK": "CMYK"}.get(image.mode, "RGB")
     least_height, least_width = (1, 1) if space == "CMYK" else (height, width)
@@ -507,7 +504,7 @@ def _by_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
     return pixels
 
 
-def _tag(image: "ImageFile", tag: int) -> Any:
+def _tag(image: "Image", tag: int) -> Any:
     return getattr(image, "tag_v2", {}).get(tag)
 
 

@@ -39,8 +39,7 @@ class Jpegs:
         self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
     ) -> None:
         """Fills in their upright `heights` and `widths`."""
-        if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
-            raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
+        addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
         self._channels, self._index = decoding.channels, index
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
@@ -51,8 +50,8 @@ class Jpegs:
             return
         kernels.jpeg.headers.read(
             self._headers,
-            np.require(spans.addresses, np.int64, ["C", "W"]),
-            np.require(spans.lengths, np.int64, ["C", "W"]),
+            addresses,
+            lengths,
             decoding.apply_exif,
             decoding.at_least or (0, 0),
             MAX_PIXELS,
@@ -72,10 +71,7 @@ class Jpegs:
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
         """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
         headers, keys = self._headers[rows], self._keys[rows]
-        if windows.shape != (len(headers), 4) or views.shape != headers.shape:
-            raise IndexError(
-                f"{len(views)} views and windows of shape {windows.shape} for {len(headers)} JPEGs"
-            )
+        _check_windows(headers, windows, views)
         # Every other buffer has the size that the plan of these very jobs asks for.
         jobs = np.empty(len(headers), kernels.jpeg.decode.JOB)
         pixels, stream, planes, entries, intervals = kernels.jpeg.decode.plan(
@@ -107,21 +103,14 @@ class Pngs:
 
     def __init__(self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array) -> None:
         """Fills in their `heights` and `widths`."""
-        if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
-            raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
+        addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
         self._channels = decoding.channels
         self._headers = np.empty(len(spans), kernels.png.headers.HEADER)
         self.is_ours = [0] * len(spans)
         if kernels.libdeflate.IS_LINKED and not background.is_compiling("png."):
             kernels.png.headers.read(
-                self._headers,
-                np.require(spans.addresses, np.int64, ["C", "W"]),
-                np.require(spans.lengths, np.int64, ["C", "W"]),
-                decoding.apply_exif,
-                MAX_PIXELS,
-                heights,
-                widths,
+                self._headers, addresses, lengths, decoding.apply_exif, MAX_PIXELS, heights, widths
             )
             if decoding.as_pillow:  # which clips deep grey
                 self._headers["ours"][self._headers["depth"] == 16] = 0
@@ -130,10 +119,7 @@ class Pngs:
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
         """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
         headers = self._headers[rows]
-        if windows.shape != (len(headers), 4) or views.shape != headers.shape:
-            raise IndexError(
-                f"{len(views)} views and windows of shape {windows.shape} for {len(headers)} PNGs"
-            )
+        _check_windows(headers, windows, views)
         jobs, pixels, scratch = _planned(headers, windows, self._channels, buffers)
         out = buffers.empty((pixels,), np.uint8)
         if pixels:
@@ -317,3 +303,15 @@ def _either(route: str, other: str) -> str:
 
 def _places_of(route: str, routes: list[str]) -> list[int]:
     return [place for place, each in enumerate(routes) if each == route] if route in routes else []
+
+
+def _require_spans(spans: ByteRanges, heights: Array, widths: Array) -> tuple[Array, Array]:
+    """Return the addresses and lengths as the kernels take them. Those check no bounds, so shapes are checked here."""
+    if not spans.addresses.shape == spans.lengths.shape == heights.shape == widths.shape == (len(spans),):
+        raise IndexError(f"{len(spans.addresses)} addresses for {len(spans)} lengths")
+    return np.require(spans.addresses, np.int64, ["C", "W"]), np.require(spans.lengths, np.int64, ["C", "W"])
+
+
+def _check_windows(headers: Array, windows: Array, views: Array) -> None:
+    if windows.shape != (len(headers), 4) or views.shape != headers.shape:
+        raise IndexError(f"{len(views)} views and windows of shape {windows.shape} for {len(headers)} images")

@@ -15,7 +15,7 @@ from feedline.core.errors import DataError, RowError, warn
 from feedline.core.imports import import_extra
 from feedline.core.spec import Array
 from feedline.io import codecs
-from feedline.io.codecs import REMEDY, Decoding, bits_of_tiff, load, opened, pixels_of, turn_needed, upright
+from feedline.io.codecs import REMEDY, Decoding
 from feedline.io.decoder import stored_pixels
 
 if TYPE_CHECKING:
@@ -145,7 +145,7 @@ def _squeezed(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
 
 def _by_pillow(content: bytes, decoding: Decoding, on_warning: Callable[[str], object]) -> Array:
     with codecs.opened(content, decoding) as image:
-        if image.format in ("JPEG", "MPO"):  # which has its own checks for damage
+        if codecs.is_jpeg(image):  # which has its own checks for damage
             grey_or_rgb = replace(decoding, mode="L" if image.mode == "L" else "RGB")
             return codecs.pixels_of(content, grey_or_rgb, on_warning)
         top = stated_maximum(image)
@@ -209,19 +209,19 @@ def _would_change_samples(image: "ImageFile", content: bytes, colours: bool) -> 
     """Whether Pillow may stretch its few levels, or cut its 16-bit colours to 8, where our kernel does neither."""
     if image.format == "PNG":
         return not (colours and _has_levels_to_expand(content))
-    if (bits := bits_of_tiff(image)) == 16:
+    if (bits := codecs.bits_of_tiff(image)) == 16:
         return len(image.getbands()) > 1
     return not colours and (stated_maximum(image) is not None or (bits in (2, 4) and image.mode == "L"))
 
 
 def _read_mask_with_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
-    with opened(content, Decoding()) as image:
-        if image.format in ("JPEG", "MPO"):
-            return pixels_of(content, Decoding()), True
+    with codecs.opened(content, Decoding()) as image:
+        if codecs.is_jpeg(image):
+            return codecs.pixels_of(content, Decoding()), True
         if _would_change_samples(image, content, colours):
             return decode(content, Decoding()), False
-        orientation = turn_needed(image, Decoding())
-        load(image, Decoding())
+        orientation = codecs.turn_needed(image, Decoding())
+        codecs.load(image, Decoding())
         if image.mode == "F":
             raise DataError("the mask holds floats, which are no classes. See fl.targets.Aligned")
         image.info.pop("transparency", None)
@@ -229,4 +229,4 @@ def _read_mask_with_pillow(content: bytes, colours: bool) -> tuple[Array, bool]:
     if pixels.dtype == bool:
         pixels = pixels.view(np.uint8) != 0  # Pillow's true is 255
     pixels = pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
-    return upright(pixels, orientation), False
+    return codecs.upright(pixels, orientation), False

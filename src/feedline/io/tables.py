@@ -20,6 +20,8 @@ import pyarrow.json
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.io import text as sheet
+from feedline.io.arrow import is_list as is_list
+from feedline.io.arrow import is_string as is_string
 from feedline.io.text import Row
 
 ArrowArray: TypeAlias = Any
@@ -225,14 +227,6 @@ def refuse_stray_quotes(text: str, separator: str, grid: ArrowColumns) -> None:
                 line = reader.line_num
         except csv.Error as error:
             raise DataError(f"line {line + 1:,} is not CSV ({error}). Look for a stray quote") from error
-
-
-def is_string(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
-
-
-def is_list(kind: Any) -> bool:
-    return bool(pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind))
 
 
 def as_text(cells: ArrowArray, name: str) -> ArrowArray:
