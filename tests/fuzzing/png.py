@@ -13,7 +13,7 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError
 from feedline.io.codecs import Decoding, decode
-from feedline.io.decoder import BatchDecoder, pixel_counts, stored_pixels
+from feedline.io.decoder import BatchDecoder, decode_png_samples, pixel_counts
 
 _METADATA = [
     (b"gAMA", bytes(4)),
@@ -69,7 +69,7 @@ def read_file(content):
     with guard_pages(before=len(content) % 2):
         if pixel_counts(ByteRanges.of([content]))[0] > _MOST_PIXELS:
             return "too large"
-        stored_pixels(ByteRanges.of([content]), Buffers())
+        decode_png_samples(ByteRanges.of([content]), Buffers())
         try:
             expected = decode(content, Decoding())
         except DataError as error:

@@ -30,7 +30,7 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges
 from feedline.io import decoder
 from feedline.io.codecs import Decoding, decode
-from feedline.io.decoder import stored_pixels
+from feedline.io.decoder import decode_png_samples
 
 pytestmark = pytest.mark.skipif("sys.platform == 'win32'", reason="libdeflate cannot be linked there")
 
@@ -40,7 +40,7 @@ PHOTO = scene(90, 70)
 
 
 def stored(*contents):
-    return stored_pixels(ByteRanges.of(contents), Buffers())
+    return decode_png_samples(ByteRanges.of(contents), Buffers())
 
 
 def route_of(content, decoding=Decoding()):  # noqa: B008
@@ -212,7 +212,7 @@ def test_content_that_would_vanish_is_left_to_the_route_that_warns():
 
 
 def test_sizes_need_no_pillow(monkeypatch):
-    monkeypatch.delattr(decoder, "size_of")
+    monkeypatch.delattr("feedline.io.codecs.size_of")
     random = np.random.default_rng(0)
     contents = [written(random_samples(5 + n, 3, *kind, random), *kind) for n, kind in enumerate(KINDS)]
     spans, heights = ByteRanges.of([*contents, encoded(scene(20, 3), "grey")]), [*range(5, 21)]

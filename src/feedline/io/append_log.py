@@ -33,67 +33,6 @@ _EMPTY = np.frombuffer(b"", np.uint8)
 _NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p|virtiofs")
 
 
-class ScratchFiles:
-    """Empty files that last as long as this object. A fork or a pickle of it leads to the same ones.
-
-    On Linux they are memory that goes with its last user, even after a kill. Elsewhere they are temporary
-    files. A kill leaves those, and so does Windows if they are open at exit, so the next process removes them.
-    """
-
-    def __init__(self, count: int) -> None:
-        self._token = f"feedline-{secrets.token_hex(8)}"
-        if IN_MEMORY:
-            files = [os.memfd_create(self._token) for _ in range(count)]
-            for file in files:
-                weakref.finalize(self, os.close, file).atexit = False
-            self.paths = [Path(os.path.realpath("/proc/self"), "fd", str(file)) for file in files]
-        else:
-            machine = f"feedline-{hash_key(platform.node()) % 2**32:08x}"  # the folder may be shared
-            _remove_abandoned(machine)
-            folder = Path(tempfile.mkdtemp(prefix=f"{machine}-{os.getpid()}-{self._token}"))
-            weakref.finalize(self, _remove, folder, os.getpid())
-            self.paths = [folder / str(number) for number in range(count)]
-            for path in self.paths:
-                path.touch()
-
-    def reachable(self) -> bool:
-        """False on another machine, or once the owner has ended: paths under /proc then mean other files."""
-        try:
-            return all(
-                self._token in os.path.realpath(path) and os.access(path, os.W_OK) for path in self.paths
-            )
-        except OSError:
-            return False
-
-
-def _remove_abandoned(machine: str) -> None:
-    import psutil
-
-    for folder in Path(tempfile.gettempdir()).glob(f"{machine}-*-feedline-*"):
-        with contextlib.suppress(ValueError):
-            if not psutil.pid_exists(int(folder.name.split("-")[2])):
-                shutil.rmtree(folder, ignore_errors=True)
-
-
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def paths_in(folder: Path, key: str) -> list[Path]:
-    return [folder / f"rows-v{_CACHE_VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
-
-
-def is_networked(path: Path) -> bool:
-    """Whether other machines may write it. Locks do not always reach those, as on a mount with `nolock`."""
-    import psutil
-
-    path = path.resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    return mount is None or bool(_NETWORKED.match(mount.fstype)) or "remote" in mount.opts.split(",")
-
-
 class AppendOnlyFile:
     """An open file that only grows, and a map of it.
 
@@ -146,7 +85,7 @@ class AppendOnlyFile:
 
 @contextlib.contextmanager
 def lock_for_writing(cells: AppendOnlyFile, index: AppendOnlyFile) -> Iterator[None]:
-    """Keep other processes from writing. The system lets go for one that is killed."""
+    """Keep other processes from writing. The system releases the lock of one that is killed."""
     if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
         import fcntl
 
@@ -167,3 +106,68 @@ def lock_for_writing(cells: AppendOnlyFile, index: AppendOnlyFile) -> Iterator[N
             io.FileIO(cells.path, "r+"),
         ):
             yield
+
+
+def is_networked(path: Path) -> bool:
+    """Whether other machines may write to this path. Locks do not always reach those, as on a mount with `nolock`."""
+    import psutil
+
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return (
+        innermost is None or bool(_NETWORKED.match(innermost.fstype)) or "remote" in innermost.opts.split(",")
+    )
+
+
+def paths_in(folder: Path, key: str) -> list[Path]:
+    """Return the paths of a row cache's cells, index and journal."""
+    return [folder / f"rows-v{_CACHE_VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
+
+
+class ScratchFiles:
+    """Empty files that last as long as this object. A fork or a pickle of it leads to the same ones.
+
+    On Linux they are memory that goes with its last user, even after a kill. Elsewhere they are temporary
+    files. A kill leaves those, and so does Windows if they are open at exit, so the next process removes them.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._token = f"feedline-{secrets.token_hex(8)}"
+        if IN_MEMORY:
+            files = [os.memfd_create(self._token) for _ in range(count)]
+            for file in files:
+                weakref.finalize(self, os.close, file).atexit = False
+            self.paths = [Path(os.path.realpath("/proc/self"), "fd", str(file)) for file in files]
+        else:
+            machine = f"feedline-{hash_key(platform.node()) % 2**32:08x}"  # the folder may be shared
+            _remove_abandoned(machine)
+            folder = Path(tempfile.mkdtemp(prefix=f"{machine}-{os.getpid()}-{self._token}"))
+            weakref.finalize(self, _remove_if_owner, folder, os.getpid())
+            self.paths = [folder / str(number) for number in range(count)]
+            for path in self.paths:
+                path.touch()
+
+    def reachable(self) -> bool:
+        """Whether the files can be used here: not on another machine, nor once their owner has ended."""
+        try:  # paths under /proc may by now mean other files
+            return all(
+                self._token in os.path.realpath(path) and os.access(path, os.W_OK) for path in self.paths
+            )
+        except OSError:
+            return False
+
+
+def _remove_abandoned(machine: str) -> None:
+    """Remove the temporary folders of this machine's dead processes."""
+    import psutil
+
+    for folder in Path(tempfile.gettempdir()).glob(f"{machine}-*-feedline-*"):
+        with contextlib.suppress(ValueError):
+            if not psutil.pid_exists(int(folder.name.split("-")[2])):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove_if_owner(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -8,80 +8,17 @@ import numpy as np
 
 from feedline.core.spec import Array, Spec, guess_layout, is_text
 
-DEEPEST = 32
-
-
-def pyarrow() -> Any:
-    """At first use, since most programs never need it."""
-    import pyarrow
-
-    return pyarrow
+_MAX_DEPTH = 32
 
 
 class Leaf(NamedTuple):
-    """A column of ours, and the way to it through Arrow's structs."""
+    """A column of a dataset, and the path to it through Arrow's structs."""
 
     path: tuple[str, ...]
     spec: Spec | None
     """None for a type that no array can hold."""
     is_file: bool = False
-    """It is the bytes of Hugging Face's struct of bytes and path."""
-
-
-def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Leaf]]:
-    """One column, or for a struct one for each part of it, named `whole.part`."""
-    for field in _fields((name,), kind, ()):
-        yield ".".join(field.path[:-1] if field.is_file else field.path), field
-
-
-def _fields(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
-    arrow = pyarrow()
-    types = arrow.types
-    if len(path) + len(shape) > DEEPEST:
-        yield Leaf(path, None)
-    elif isinstance(kind, arrow.FixedShapeTensorType):
-        is_plain = not kind.permutation or kind.permutation == sorted(kind.permutation)
-        yield from _fields(path, kind.value_type, (*shape, *kind.shape)) if is_plain else [Leaf(path, None)]
-    elif isinstance(kind, arrow.BaseExtensionType):
-        yield from _fields(path, kind.storage_type, shape)
-    elif types.is_dictionary(kind):
-        yield from _fields(path, kind.value_type, shape)
-    elif is_list(kind):
-        yield from _fields(path, kind.value_type, (*shape, getattr(kind, "list_size", None)))
-    elif types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"} and not shape:
-        yield Leaf((*path, "bytes"), Spec(bytes), is_file=True)
-    elif types.is_struct(kind):
-        for part in kind:
-            yield from _fields((*path, part.name), part.type, shape)
-    elif (dtype := _dtype(kind)) is None or (dtype is bytes and shape):  # NumPy would drop trailing zeros
-        yield Leaf(path, None)
-    else:
-        layout = guess_layout([5 if length is None else length for length in shape])
-        yield Leaf(path, Spec(dtype, shape, layout))
-
-
-def is_list(kind: Any) -> bool:
-    types = pyarrow().types
-    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
-
-
-def is_string(kind: Any) -> bool:
-    return str(kind) in ("string", "large_string", "string_view")
-
-
-def _dtype(kind: Any) -> Any:
-    types, name = pyarrow().types, str(kind)
-    if is_string(kind):
-        return str
-    if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
-        return bytes
-    if types.is_boolean(kind):
-        return bool
-    if types.is_floating(kind):
-        return f"float{kind.bit_width}"
-    if types.is_integer(kind) or types.is_temporal(kind):
-        return f"{'u' * types.is_unsigned_integer(kind)}int{kind.bit_width}"
-    return None
+    """Whether it is the bytes of Hugging Face's struct of bytes and path."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +37,9 @@ class Chunk:
         return sum(array.nbytes for array in (self.values, self.missing, *self.offsets))
 
     @classmethod
-    def of(cls, column: Any, field: Leaf) -> "Chunk":
-        """From the chunked array that `field.path[0]` names."""
-        chunks = [chunk_of(array, field) for array in column.chunks if len(array)]
+    def of(cls, column: Any, leaf: Leaf) -> "Chunk":
+        """Convert the chunked array that `leaf.path[0]` names."""
+        chunks = [chunk_of(array, leaf) for array in column.chunks if len(array)]
         if len(chunks) == 1:
             return chunks[0]
         offsets = [  # Arrow splits a column of more than 2 GiB
@@ -113,7 +50,7 @@ class Chunk:
         return cls(np.concatenate(values), offsets, np.concatenate(missing))
 
     def sample(self, row: int, spec: Spec) -> Any:
-        """A row of text or lists. Lists whose items differ in length are a `ValueError`."""
+        """Return one row of text or lists. Raises `ValueError` for lists whose items differ in length."""
         start, stop = row, row + 1
         lengths: list[Any] = []
         for offsets in self.offsets[: len(self.offsets) - is_text(spec)]:
@@ -124,7 +61,9 @@ class Chunk:
             lengths += sizes
         if len(lengths) < len(spec.shape):  # a tensor is stored as one flat list
             lengths[-1:] = spec.shape[len(lengths) - 1 :]
-        shape = [found if fixed is None else fixed for found, fixed in zip(lengths, spec.shape, strict=True)]
+        shape = [
+            length if fixed is None else fixed for length, fixed in zip(lengths, spec.shape, strict=True)
+        ]
         if not is_text(spec):
             return self.values[start:stop].reshape(shape).copy()
         ends = self.offsets[-1]
@@ -132,10 +71,10 @@ class Chunk:
         return np.array(texts, str).reshape(shape) if shape else texts[0]
 
 
-def chunk_of(array: Any, field: Leaf) -> Chunk:
-    """Numbers and bytes are not copied."""
-    assert field.spec
-    arrow, path = pyarrow(), [*field.path[1:]]
+def chunk_of(array: Any, leaf: Leaf) -> Chunk:
+    """Convert one Arrow array. Numbers and bytes are not copied."""
+    assert leaf.spec
+    arrow, path = pyarrow(), [*leaf.path[1:]]
     offsets: list[Array] = []
     missing = np.zeros(len(array), bool)
     while True:
@@ -156,9 +95,9 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
             array = array.flatten()
         else:
             break
-    if is_text(field.spec):
+    if is_text(leaf.spec):
         array = array.cast(arrow.large_binary())
-        if array.null_count and field.spec != Spec(bytes):  # a null's place may hold anything
+        if array.null_count and leaf.spec != Spec(bytes):  # a null's slot may hold anything
             array = array.fill_null(b"")
         _, ends, content = array.buffers()
         ends = (
@@ -166,14 +105,82 @@ def chunk_of(array: Any, field: Leaf) -> Chunk:
         )
         values = np.frombuffer(content or b"", np.uint8)[ends[0] : ends[-1]]
         return Chunk(values, [*offsets, np.subtract(ends, ends[0])], missing)
-    if field.spec.dtype.kind == "f" and not arrow.types.is_floating(array.type):
-        whole = array.view(f"int{array.type.bit_width}") if arrow.types.is_temporal(array.type) else array
-        array = whole.cast(arrow.float64(), safe=False)
-    if field.spec.dtype == bool:
+    if leaf.spec.dtype.kind == "f" and not arrow.types.is_floating(array.type):
+        integers = array.view(f"int{array.type.bit_width}") if arrow.types.is_temporal(array.type) else array
+        array = integers.cast(arrow.float64(), safe=False)
+    if leaf.spec.dtype == bool:
         return Chunk(array.fill_null(False).to_numpy(zero_copy_only=False), offsets, missing)
-    values = np.frombuffer(array.buffers()[1] or b"", field.spec.dtype, array.offset + len(array))
+    values = np.frombuffer(array.buffers()[1] or b"", leaf.spec.dtype, array.offset + len(array))
     values = values[array.offset :]
     if array.null_count:
         values = values.copy()
-        values[array.is_null().to_numpy(zero_copy_only=False)] = np.nan if field.spec.dtype.kind == "f" else 0
+        values[array.is_null().to_numpy(zero_copy_only=False)] = np.nan if leaf.spec.dtype.kind == "f" else 0
     return Chunk(values, offsets, missing)
+
+
+def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Leaf]]:
+    """Yield the name and leaf of one column, or for a struct one for each of its fields, named `struct.field`."""
+    for leaf in _walk_type((name,), kind, ()):
+        yield ".".join(leaf.path[:-1] if leaf.is_file else leaf.path), leaf
+
+
+def _walk_type(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
+    arrow = pyarrow()
+    types = arrow.types
+    if len(path) + len(shape) > _MAX_DEPTH:
+        yield Leaf(path, None)
+    elif isinstance(kind, arrow.FixedShapeTensorType):
+        is_plain = not kind.permutation or kind.permutation == sorted(kind.permutation)
+        if is_plain:
+            yield from _walk_type(path, kind.value_type, (*shape, *kind.shape))
+        else:
+            yield Leaf(path, None)
+    elif isinstance(kind, arrow.BaseExtensionType):
+        yield from _walk_type(path, kind.storage_type, shape)
+    elif types.is_dictionary(kind):
+        yield from _walk_type(path, kind.value_type, shape)
+    elif is_list(kind):
+        yield from _walk_type(path, kind.value_type, (*shape, getattr(kind, "list_size", None)))
+    elif types.is_struct(kind) and {part.name for part in kind} == {"bytes", "path"} and not shape:
+        yield Leaf((*path, "bytes"), Spec(bytes), is_file=True)
+    elif types.is_struct(kind):
+        for part in kind:
+            yield from _walk_type((*path, part.name), part.type, shape)
+    elif (dtype := _find_dtype(kind)) is None or (
+        dtype is bytes and shape
+    ):  # NumPy would drop trailing zeros
+        yield Leaf(path, None)
+    else:
+        layout = guess_layout([5 if length is None else length for length in shape])
+        yield Leaf(path, Spec(dtype, shape, layout))
+
+
+def _find_dtype(kind: Any) -> Any:
+    types, name = pyarrow().types, str(kind)
+    if is_string(kind):
+        return str
+    if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
+        return bytes
+    if types.is_boolean(kind):
+        return bool
+    if types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    if types.is_integer(kind) or types.is_temporal(kind):
+        return f"uint{kind.bit_width}" if types.is_unsigned_integer(kind) else f"int{kind.bit_width}"
+    return None
+
+
+def pyarrow() -> Any:
+    """Import pyarrow at first use, since most programs never need it."""
+    import pyarrow
+
+    return pyarrow
+
+
+def is_list(kind: Any) -> bool:
+    types = pyarrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def is_string(kind: Any) -> bool:
+    return str(kind) in ("string", "large_string", "string_view")

@@ -22,28 +22,30 @@ _FINE_CLASSES = """
     sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle
     wardrobe whale willow_tree wolf woman worm
 """
-PIXELS = 3 * 32 * 32
+_IMAGE_BYTES = 3 * 32 * 32
 _BATCH_LABEL = re.compile(rb"training batch \d+ of (\d{1,3})")
-_LARGEST_META = 1 << 20
+_MAX_META_BYTES = 1 << 20
 
 
 class Label(NamedTuple):
     column: str
     key: str
-    """In a pickle."""
+    """Its key in a pickled batch."""
     classes: int
 
 
 class Variant(NamedTuple):
+    """What tells CIFAR-10 and CIFAR-100 apart."""
+
     title: str
     labels: tuple[Label, ...]
-    """In the order of their bytes, which come before a binary record's pixels."""
+    """The labels in the order of their bytes, which come before a binary record's pixels."""
     names_key: str
     classes: tuple[str, ...]
 
     @property
-    def record(self) -> int:
-        return len(self.labels) + PIXELS
+    def record_bytes(self) -> int:
+        return len(self.labels) + _IMAGE_BYTES
 
 
 CIFAR10 = Variant("CIFAR-10", (Label("label", "labels", 10),), "label_names", CLASSES)
@@ -56,31 +58,34 @@ CIFAR100 = Variant(
 
 
 class Batch(NamedTuple):
+    """The images and labels of one batch file."""
+
     planes: Array
     """uint8, N x 3 x 32 x 32: a read-only view of the bytes that were parsed."""
     labels: dict[str, Array]
     batches: int = 0
-    """The count of the batches in its split, where it says so."""
+    """The number of batches in its split, where it says so."""
 
 
 def variant_of(content: Bytes) -> Variant | None:
-    """Whose batch this seems to be."""
+    """Return the variant that a batch file seems to be of, if any."""
     if pickle.is_pickle(content):
         try:
-            keys = _fields(content)
+            keys = _load_fields(content)
         except DataError:
             return None
-        return next((each for each in (CIFAR100, CIFAR10) if each.labels[-1].key in keys), None)
-    return next((each for each in (CIFAR10, CIFAR100) if _has_records(content, each)), None)
+        return next((variant for variant in (CIFAR100, CIFAR10) if variant.labels[-1].key in keys), None)
+    return next((variant for variant in (CIFAR10, CIFAR100) if _has_records(content, variant)), None)
 
 
 def parse_batch(content: Bytes, variant: Variant) -> Batch:
+    """Parse a binary or pickled batch, and check its labels."""
     refuse_failed_download(content)
-    pixels, columns = (_unpickled if pickle.is_pickle(content) else _records)(content, variant)
+    pixels, columns = (_parse_pickled if pickle.is_pickle(content) else _parse_binary)(content, variant)
     labels = {}
     for (column, _, count), values in zip(variant.labels, columns, strict=True):
         if len(wrong := np.flatnonzero((values < 0) | (values >= count))):
-            _refuse_other(variant, variant_of(content))
+            _refuse_other_variant(variant, variant_of(content))
             kind = column.replace("_", " ")
             raise DataError(
                 f"record {wrong[0]} has {kind} {values[wrong[0]]}, "
@@ -89,17 +94,19 @@ def parse_batch(content: Bytes, variant: Variant) -> Batch:
         labels[column] = values.astype(np.int64)
     planes = pixels.reshape(-1, 3, 32, 32)
     planes.flags.writeable = False
-    said = _BATCH_LABEL.search(content[:256] + content[-256:])
+    if pickle.is_pickle(content) and (stated := _BATCH_LABEL.search(content[:256] + content[-256:])):
+        return Batch(planes, labels, int(stated[1]))
     is_official = variant == CIFAR10 and len(planes) == 10_000
-    return Batch(planes, labels, int(said[1]) if said and pickle.is_pickle(content) else 5 * is_official)
+    return Batch(planes, labels, 5 if is_official else 0)
 
 
 def parse_classes(content: Bytes, variant: Variant) -> list[str]:
+    """Parse the class names in a meta file, text or pickled."""
     refuse_failed_download(content)
-    if len(content) > _LARGEST_META:
+    if len(content) > _MAX_META_BYTES:
         raise DataError(f"it is too large for a list of class names: {len(content):,} bytes")
     if pickle.is_pickle(content):
-        (names,) = _values(content, variant, variant.names_key)
+        (names,) = _require_fields(content, variant, variant.names_key)
         if not isinstance(names, list | tuple):
             raise DataError(f"its {variant.names_key!r} is not a list")
     else:
@@ -114,69 +121,75 @@ def parse_classes(content: Bytes, variant: Variant) -> list[str]:
 
 
 def _has_records(content: Bytes, variant: Variant) -> bool:
-    if not len(content) or len(content) % variant.record:
+    if not len(content) or len(content) % variant.record_bytes:
         return False
-    labels = np.frombuffer(content, np.uint8).reshape(-1, variant.record)[:1000, : len(variant.labels)]
+    labels = np.frombuffer(content, np.uint8).reshape(-1, variant.record_bytes)[:1000, : len(variant.labels)]
     return bool((labels < [label.classes for label in variant.labels]).all())
 
 
-def _refuse_other(wanted: Variant, found: Variant | None) -> None:
-    if found and found != wanted:
-        raise DataError(f"it is a {found.title} file, not {wanted.title}")
+def _refuse_other_variant(wanted: Variant, actual: Variant | None) -> None:
+    if actual and actual != wanted:
+        raise DataError(f"it is a {actual.title} file, not {wanted.title}")
 
 
-def _records(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
-    whole, spare = divmod(len(content), variant.record)
-    if not spare:
-        records = np.frombuffer(content, np.uint8).reshape(whole, variant.record)
-        return records[:, -PIXELS:], list(records[:, :-PIXELS].T)
-    _refuse_other(variant, variant_of(content))
+def _parse_binary(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
+    count, remainder = divmod(len(content), variant.record_bytes)
+    if not remainder:
+        records = np.frombuffer(content, np.uint8).reshape(count, variant.record_bytes)
+        return records[:, -_IMAGE_BYTES:], list(records[:, :-_IMAGE_BYTES].T)
+    _refuse_other_variant(variant, variant_of(content))
     if content[:2] in (b"(d", b"}q"):
         raise DataError("it is a pickle of protocol 0 or 1. Save it with protocol 2 or later")
     raise DataError(
-        f"it is truncated, or is not a {variant.title} batch: {len(content):,} bytes make {whole:,} records "
-        f"of {variant.record:,} with {spare:,} left over. Download or copy it again"
+        f"it is truncated, or is not a {variant.title} batch: {len(content):,} bytes make {count:,} records "
+        f"of {variant.record_bytes:,} with {remainder:,} left over. Download or copy it again"
     )
 
 
-def _unpickled(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
+def _parse_pickled(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]:
     keys = [label.key for label in variant.labels]
-    pixels, *columns = _values(content, variant, "data", *keys)
-    if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (PIXELS,):
-        raise DataError(f"its 'data' must be a uint8 array of shape (N, {PIXELS}), not {_described(pixels)}")
-    return pixels, [_integers(key, labels, len(pixels)) for key, labels in zip(keys, columns, strict=True)]
+    pixels, *columns = _require_fields(content, variant, "data", *keys)
+    if not isinstance(pixels, np.ndarray) or pixels.dtype != np.uint8 or pixels.shape[1:] != (_IMAGE_BYTES,):
+        raise DataError(
+            f"its 'data' must be a uint8 array of shape (N, {_IMAGE_BYTES}), not {_describe(pixels)}"
+        )
+    return pixels, [
+        _require_labels(key, labels, len(pixels)) for key, labels in zip(keys, columns, strict=True)
+    ]
 
 
-def _integers(key: str, labels: object, count: int) -> Array:
-    if isinstance(labels, list | tuple) and all(type(each) is int and abs(each) < 2**63 for each in labels):
+def _require_labels(key: str, labels: object, count: int) -> Array:
+    if isinstance(labels, list | tuple) and all(
+        type(label) is int and abs(label) < 2**63 for label in labels
+    ):
         labels = np.array(labels, np.int64)
     if not isinstance(labels, np.ndarray) or labels.dtype.kind not in "iu" or labels.ndim != 1:
-        raise DataError(f"its {key!r} must be one integer for each image, not {_described(labels)}")
+        raise DataError(f"its {key!r} must be one integer for each image, not {_describe(labels)}")
     if len(labels) != count:
         raise DataError(f"it has {count:,} images but {len(labels):,} {key}")
     return labels
 
 
-def _values(content: Bytes, variant: Variant, *keys: str) -> list[Any]:
-    fields = _fields(content)
+def _require_fields(content: Bytes, variant: Variant, *keys: str) -> list[Any]:
+    fields = _load_fields(content)
     if missing := [key for key in keys if key not in fields]:
-        for other in (CIFAR100, CIFAR10):
-            if fields.keys() & {other.labels[-1].key, other.names_key}:
-                _refuse_other(variant, other)
+        for candidate in (CIFAR100, CIFAR10):
+            if fields.keys() & {candidate.labels[-1].key, candidate.names_key}:
+                _refuse_other_variant(variant, candidate)
         raise DataError(f"the pickle lacks {format_list(missing)}. Its keys are {format_list(fields)}")
     return [fields[key] for key in keys]
 
 
-def _fields(content: Bytes) -> dict[str, Any]:
-    """A pickled dict whose keys may be bytes or str."""
+def _load_fields(content: Bytes) -> dict[str, Any]:
+    """Load a pickled dict whose keys may be bytes or str."""
     value = pickle.loads(content)
     if not isinstance(value, dict):
-        raise DataError(f"the pickle holds {_described(value)}, where CIFAR has a dict")
+        raise DataError(f"the pickle holds {_describe(value)}, where CIFAR has a dict")
     return {pickle.as_text(key): field for key, field in value.items() if not isinstance(key, int)}
 
 
-def _described(value: object) -> str:
-    """Never `repr`, which shared references can make endless."""
+def _describe(value: object) -> str:
+    """Describe a value without `repr`, which shared references can make endless."""
     if isinstance(value, np.ndarray):
         return f"a {value.dtype} array of shape {value.shape}"
     return f"a value of type {type(value).__name__}"

@@ -16,37 +16,159 @@ from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.lazy import ByteRanges, ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.io.codecs import MAX_PIXELS, Decoding, orientation_of, pixels_of, size_of
+from feedline.io import codecs
+from feedline.io.codecs import MAX_PIXELS, Decoding
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 
-STOCK = "stock decoder"
-JPEG_ROUTES = STOCK, "in full", "indexed", "sought"  # by the kernel's number for each
+MAX_PIXELS_A_RUN = 12 * 2**20
 
+# The routes that an image can take, as `Loader.stats` names them, by the kernel's number for each.
+_FALLBACK = "stock decoder"
+_JPEG_ROUTES = _FALLBACK, "in full", "indexed", "sought"
+_PNG_ROUTES = _FALLBACK, "png"
 _NO_ENTRIES = np.frombuffer(b"", np.uint8)
-
-PNG_ROUTES = STOCK, "png"
 
 Result = TypeVar("Result")
 
-MAX_PIXELS_A_RUN = 12 * 2**20
+
+class BatchDecoder:
+    """A batch of encoded images with their headers read. A bad one raises `RowError`, here or when it is decoded.
+
+    `heights` and `widths` are the upright sizes. `counts` says how many were decoded by each route so far.
+    `warnings` has what to warn of, by row.
+    """
+
+    def __init__(self, spans: ByteRanges, decoding: Decoding, index: SeekIndex | None = None) -> None:
+        self._spans, self._decoding = spans, decoding
+        self.heights, self.widths = np.empty((2, len(spans)), np.int64)
+        self._decoders, self._unsupported = _read_headers(spans, decoding, self.heights, self.widths, index)
+        self.counts: Counter[str] = Counter()
+        self.flaws: dict[int, str] = {}
+        for row in self._unsupported:
+            self.heights[row], self.widths[row] = self._call_fallback(codecs.size_of, row)
+
+    def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
+        """Decode a window of each row's upright image, given as (top, left, height, width)."""
+        windows = np.require(windows, np.int64, ["C", "W"])
+        if (
+            rows.step != 1
+            or not 0 <= rows.start <= rows.stop <= len(self._spans)
+            or windows.shape != (len(rows), 4)
+        ):
+            raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} images")
+        views = np.empty(len(rows), kernels.views.VIEW)
+        chosen = slice(rows.start, rows.stop)
+        routes = [_FALLBACK] * len(rows)
+        owners: list[Array] = []
+        for decoder in self._decoders:
+            if any(decoder.is_supported[chosen]):  # else it need not be compiled
+                decoder_routes, memory = decoder.decode(chosen, windows, views, buffers)
+                routes = [*map(_merge_routes, routes, decoder_routes)] if owners else decoder_routes
+                owners.append(memory)
+        for index in _find_rows(_FALLBACK, routes):
+            window = self._decode_with_fallback(rows[index], *windows[index].tolist())
+            owners.append(window)
+            views[index] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
+        self.counts.update(routes)
+        return ImageViews(views, self._decoding.channels, owners)
+
+    def turned(self) -> dict[int, int]:
+        """Return the EXIF orientation of each image that is turned or mirrored, by row."""
+        orientations: dict[int, int] = {}
+        for decoder in self._decoders:
+            if isinstance(decoder, _JpegDecoder):
+                orientations.update(enumerate(decoder.get_orientations()))
+        orientations.update(
+            (row, self._call_fallback(codecs.read_orientation, row)) for row in self._unsupported
+        )
+        return {row: orientation for row, orientation in orientations.items() if orientation > 1}
+
+    def whole(self, buffers: Buffers) -> list[Array]:
+        """Decode every image in full, each to a contiguous HWC array of its own."""
+        channels = self._decoding.channels
+        sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
+        images: list[Array] = []
+        for run in runs([height * width for height, width in sizes]):
+            rows = range(run.start, run.stop)
+            views = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
+            arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
+            views.copy_into(ImageViews.of_images(arrays))
+            images += arrays
+        return images
+
+    def _decode_with_fallback(self, row: int, top: int, left: int, height: int, width: int) -> Array:
+        on_warning = functools.partial(self.flaws.__setitem__, row)
+        pixels = self._call_fallback(functools.partial(codecs.pixels_of, on_warning=on_warning), row)
+        if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
+            raise RowError(
+                row, "the image's headers disagree about its size. Replace the file, or leave it out."
+            )
+        window = pixels[top : top + height, left : left + width]
+        if min(top, left) < 0 or min(height, width) < 1 or window.shape[:2] != (height, width):
+            raise IndexError("a window is empty or outside its image")
+        # A small window is copied, so that it does not keep the whole image in memory.
+        return window.copy() if 2 * window.size < pixels.size else window
+
+    def _call_fallback(self, read: Callable[[bytes, Decoding], Result], row: int) -> Result:
+        try:
+            return read(self._spans[row], self._decoding)
+        except DataError as error:
+            raise RowError(row, str(error)) from error.__cause__
 
 
-class Jpegs:
-    """The headers of a batch of images. Those that `is_ours` marks are JPEGs of the common kinds."""
+def pixel_counts(spans: ByteRanges) -> list[int]:
+    """Return the number of pixels in each image, or 0 for what is no image."""
+    heights, widths = np.empty((2, len(spans)), np.int64)
+    _, unsupported = _read_headers(spans, Decoding(), heights, widths, None)
+    counts = [*map(operator.mul, heights.tolist(), widths.tolist())]
+    for row in unsupported:
+        try:
+            counts[row] = math.prod(codecs.size_of(spans[row], Decoding()))
+        except DataError:
+            counts[row] = 0
+    return counts
+
+
+def runs(counts: Sequence[int], max_pixels: int | None = None) -> Iterator[slice]:
+    """Split rows, by their numbers of pixels, into runs that may be held at full size together."""
+    max_pixels = max_pixels or MAX_PIXELS_A_RUN
+    if sum(counts) <= max_pixels:
+        yield slice(0, len(counts))
+        return
+    start = total = 0
+    for row, count in enumerate(counts):
+        if total and total + count > max_pixels:
+            yield slice(start, row)
+            start, total = row, 0
+        total += count
+    yield slice(start, len(counts))
+
+
+def decode_png_samples(spans: ByteRanges, buffers: Buffers) -> list[Array | None]:
+    """Return each PNG's samples as they are stored, in an array of its own: HW for indices or grey, else HWC.
+
+    Samples of 16 bits are uint16, and the others uint8, not scaled. `tRNS` is ignored. None stands for a file that
+    is left to Pillow: no PNG, or one that is interlaced, animated, turned by its metadata or damaged.
+    """
+    return _PngDecoder(spans, Decoding(), *np.empty((2, len(spans)), np.int64)).decode_samples(buffers)
+
+
+class _JpegDecoder:
+    """The JPEG kernels, with a batch's headers read. `is_supported` marks the JPEGs of the common kinds."""
 
     def __init__(
         self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
     ) -> None:
-        """Fills in their upright `heights` and `widths`."""
+        """Read the headers, and fill in the upright `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
         self._channels, self._index = decoding.channels, index
         # NumPy gives up the GIL to make zeros, so here the kernels fill what is empty.
         self._headers = np.empty(len(spans), kernels.jpeg.headers.HEADER)
         self._keys = np.empty(len(spans), np.int64)
-        if background.is_compiling("jpeg."):  # the stock decoder serves meanwhile
-            self.is_ours = [0] * len(spans)
+        if background.is_compiling("jpeg."):  # the fallback decoder serves meanwhile
+            self.is_supported = [0] * len(spans)
             return
         kernels.jpeg.headers.read(
             self._headers,
@@ -60,16 +182,18 @@ class Jpegs:
             widths,
             self._keys,
         )
-        self.is_ours = self._headers["ours"].tolist()
+        self.is_supported = self._headers["ours"].tolist()
 
-    def orientations(self) -> list[int]:
+    def get_orientations(self) -> list[int]:
         return [
-            each if ours else 1
-            for each, ours in zip(self._headers["orientation"].tolist(), self.is_ours, strict=True)
+            orientation if is_supported else 1
+            for orientation, is_supported in zip(
+                self._headers["orientation"].tolist(), self.is_supported, strict=True
+            )
         ]
 
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
-        """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
+        """Decode the supported rows, and fill their views. Returns each row's route, and the memory that is viewed."""
         headers, keys = self._headers[rows], self._keys[rows]
         _check_windows(headers, windows, views)
         # Every other buffer has the size that the plan of these very jobs asks for.
@@ -86,223 +210,108 @@ class Jpegs:
         )
 
         store = self._index.store() if self._index else None
-        outcomes, places = np.empty((2, len(headers)), np.int64)
-        stored = store.find(keys, places) if store else _NO_ENTRIES
-        fresh, growing = np.empty(entries, np.uint8), bool(store and store.growing)
+        outcomes, offsets = np.empty((2, len(headers)), np.int64)
+        stored = store.find(keys, offsets) if store else _NO_ENTRIES
+        new_entries = np.empty(entries, np.uint8)
+        growing = bool(store and store.growing)
         used = kernels.jpeg.decode.decode(
-            jobs, views, headers, outcomes, out, keys, places, stored, fresh, growing, *scratch
+            jobs, views, headers, outcomes, out, keys, offsets, stored, new_entries, growing, *scratch
         )
         if store and used:
-            new = outcomes == kernels.jpeg.decode.INDEXED
-            store.add(keys[new], places[new], fresh[:used])
-        return [JPEG_ROUTES[outcome] for outcome in outcomes.tolist()], out
+            is_new = outcomes == kernels.jpeg.decode.INDEXED
+            store.add(keys[is_new], offsets[is_new], new_entries[:used])
+        return [_JPEG_ROUTES[outcome] for outcome in outcomes.tolist()], out
 
 
-class Pngs:
-    """The headers of a batch of images. Those that `is_ours` marks are regular PNGs that need no turn."""
+class _PngDecoder:
+    """The PNG kernels, with a batch's headers read. `is_supported` marks the regular PNGs that need no turn."""
 
     def __init__(self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array) -> None:
-        """Fills in their `heights` and `widths`."""
+        """Read the headers, and fill in the `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
         self._channels = decoding.channels
         self._headers = np.empty(len(spans), kernels.png.headers.HEADER)
-        self.is_ours = [0] * len(spans)
+        self.is_supported = [0] * len(spans)
         if kernels.libdeflate.IS_LINKED and not background.is_compiling("png."):
             kernels.png.headers.read(
                 self._headers, addresses, lengths, decoding.apply_exif, MAX_PIXELS, heights, widths
             )
-            if decoding.as_pillow:  # which clips deep grey
+            if decoding.as_pillow:  # which clips 16-bit grey
                 self._headers["ours"][self._headers["depth"] == 16] = 0
-            self.is_ours = self._headers["ours"].tolist()
+            self.is_supported = self._headers["ours"].tolist()
 
     def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
-        """Fill the views of those that decode. Returns each row's route, and the memory that is viewed."""
+        """Decode the supported rows, and fill their views. Returns each row's route, and the memory that is viewed."""
         headers = self._headers[rows]
         _check_windows(headers, windows, views)
-        jobs, pixels, scratch = _planned(headers, windows, self._channels, buffers)
+        jobs, pixels, scratch = _plan_pngs(headers, windows, self._channels, buffers)
         out = buffers.empty((pixels,), np.uint8)
         if pixels:
             kernels.png.decode.decode(jobs, headers, views, out.ctypes.data, self._channels, *scratch)
-        return [*map(PNG_ROUTES.__getitem__, jobs["wanted"].tolist())], out
+        return [*map(_PNG_ROUTES.__getitem__, jobs["wanted"].tolist())], out
 
-    def stored(self, buffers: Buffers) -> list[Array | None]:
+    def decode_samples(self, buffers: Buffers) -> list[Array | None]:
         arrays: list[Array | None] = [None] * len(self._headers)
-        if not any(self.is_ours):
+        if not any(self.is_supported):
             return arrays
         headers, as_stored = self._headers, kernels.png.decode.AS_STORED
-        kinds = headers[["height", "width", "samples", "depth"]].tolist()
-        windows = np.array([(0, 0, height, width) for height, width, _, _ in kinds], np.int64)
-        jobs, _, scratch = _planned(headers, windows, as_stored, buffers)
-        places = jobs["place"]
+        formats = headers[["height", "width", "samples", "depth"]].tolist()
+        windows = np.array([(0, 0, height, width) for height, width, _, _ in formats], np.int64)
+        jobs, _, scratch = _plan_pngs(headers, windows, as_stored, buffers)
+        addresses = jobs["place"]
         for row in itertools.compress(range(len(jobs)), jobs["wanted"].tolist()):
-            height, width, samples, depth = kinds[row]
+            height, width, samples, depth = formats[row]
             shape = (height, width, samples) if samples > 1 else (height, width)
             arrays[row] = array = np.empty(shape, np.uint16 if depth == 16 else np.uint8)
-            places[row] = array.ctypes.data
+            addresses[row] = array.ctypes.data
         views = np.empty(len(jobs), kernels.views.VIEW)
         kernels.png.decode.decode(jobs, headers, views, 0, as_stored, *scratch)
         return [array if done else None for array, done in zip(arrays, jobs["wanted"].tolist(), strict=True)]
 
 
-def stored_pixels(spans: ByteRanges, buffers: Buffers) -> list[Array | None]:
-    """Each PNG's samples as they are stored, in an array of its own: HW for indices or grey, else HWC.
+def _read_headers(
+    spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+) -> tuple[list[_JpegDecoder | _PngDecoder], list[int]]:
+    """Return the kernels' decoders, which have filled in the sizes that they know, and the rows that none supports.
 
-    Samples of 16 bits are uint16, and the others uint8, not scaled. `tRNS` is ignored. None stands for a file
-    that is left to Pillow: no PNG, or one that is interlaced, animated, turned by its metadata or damaged.
+    A decoder is called, and so compiled, only once a file's first byte asks for it.
     """
-    return Pngs(spans, Decoding(), *np.empty((2, len(spans)), np.int64)).stored(buffers)
+    untried: dict[bytes, Callable[..., _JpegDecoder | _PngDecoder]] = {
+        b"\xff": functools.partial(_JpegDecoder, index=index),
+        b"\x89": _PngDecoder,
+    }
+    decoders: list[_JpegDecoder | _PngDecoder] = []
+    unsupported: Sequence[int] = range(len(spans))
+    while first := next(
+        (byte for row in unsupported if (byte := _read_first_byte(spans, row)) in untried), None
+    ):
+        decoders.append(decoder := untried.pop(first)(spans, decoding, heights, widths))
+        unsupported = (
+            [] if all(decoder.is_supported) else [row for row in unsupported if not decoder.is_supported[row]]
+        )
+    return decoders, [*unsupported]
 
 
-def _planned(
+def _plan_pngs(
     headers: Array, windows: Array, channels: int, buffers: Buffers
 ) -> tuple[Array, int, list[Array]]:
-    """The jobs, the bytes of their pixels, and scratch memory of the sizes that these very jobs ask for."""
+    """Return the jobs, the bytes of their pixels, and scratch memory of the sizes that these very jobs ask for."""
     jobs = np.empty(len(headers), kernels.png.decode.JOB)
     pixels, *sizes = kernels.png.decode.plan(jobs, headers, windows, channels)
     return jobs, pixels, [buffers.empty((size,), np.uint8) for size in sizes]
 
 
-class BatchDecoder:
-    """Encoded images with their headers read. A bad one raises `RowError`, here or when it is decoded.
-
-    `heights` and `widths` are the upright sizes. `counts` says how many were decoded by each route so far.
-    `flaws` has what to warn of, by row.
-    """
-
-    def __init__(self, spans: ByteRanges, decoding: Decoding, index: SeekIndex | None = None) -> None:
-        self._spans, self._decoding = spans, decoding
-        self.heights, self.widths = np.empty((2, len(spans)), np.int64)
-        self._decoders, self._others = _read_headers(spans, decoding, self.heights, self.widths, index)
-        self.counts: Counter[str] = Counter()
-        self.flaws: dict[int, str] = {}
-        for row in self._others:
-            self.heights[row], self.widths[row] = self._stock(size_of, row)
-
-    def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
-        """Each row's upright window: (top, left, height, width)."""
-        windows = np.require(windows, np.int64, ["C", "W"])
-        if (
-            rows.step != 1
-            or not 0 <= rows.start <= rows.stop <= len(self._spans)
-            or windows.shape != (len(rows), 4)
-        ):
-            raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} pictures")
-        views, chosen = np.empty(len(rows), kernels.views.VIEW), slice(rows.start, rows.stop)
-        routes = [STOCK] * len(rows)
-        kept: list[Array] = []
-        for decoder in self._decoders:
-            if any(decoder.is_ours[chosen]):  # else it need not be compiled
-                taken, memory = decoder.decode(chosen, windows, views, buffers)
-                routes = [*map(_either, routes, taken)] if kept else taken
-                kept.append(memory)
-        for place in _places_of(STOCK, routes):
-            kept.append(window := self._stock_window(rows[place], *windows[place].tolist()))
-            views[place] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
-        self.counts.update(routes)
-        return ImageViews(views, self._decoding.channels, kept)
-
-    def turned(self) -> dict[int, int]:
-        """By row, the EXIF orientation of each picture that it turns or mirrors."""
-        found = (each.orientations() for each in self._decoders if isinstance(each, Jpegs))
-        of_others = {row: self._stock(orientation_of, row) for row in self._others}
-        return {
-            row: orientation
-            for row, orientation in (dict(enumerate(next(found, []))) | of_others).items()
-            if orientation > 1
-        }
-
-    def whole(self, buffers: Buffers) -> list[Array]:
-        """Every picture, as a contiguous HWC array of its own."""
-        channels = self._decoding.channels
-        sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
-        pictures: list[Array] = []
-        for run in runs([height * width for height, width in sizes]):
-            rows = range(run.start, run.stop)
-            views = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
-            arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
-            views.copy_into(ImageViews.of_images(arrays))
-            pictures += arrays
-        return pictures
-
-    def _stock_window(self, row: int, top: int, left: int, height: int, width: int) -> Array:
-        note = functools.partial(self.flaws.__setitem__, row)
-        pixels = self._stock(functools.partial(pixels_of, on_warning=note), row)
-        if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
-            raise RowError(
-                row, "the image's headers disagree about its size. Replace the file, or leave it out."
-            )
-        window = pixels[top : top + height, left : left + width]
-        if min(top, left) < 0 or min(height, width) < 1 or window.shape[:2] != (height, width):
-            raise IndexError("a window is empty or outside its picture")
-        return (
-            window.copy() if 2 * window.size < pixels.size else window
-        )  # so that memory follows the windows
-
-    def _stock(self, read: Callable[[bytes, Decoding], Result], row: int) -> Result:
-        try:
-            return read(self._spans[row], self._decoding)
-        except DataError as error:
-            raise RowError(row, str(error)) from error.__cause__
-
-
-def pixel_counts(spans: ByteRanges) -> list[int]:
-    """Of each image as it is stored, and 0 for what is no image."""
-    heights, widths = np.empty((2, len(spans)), np.int64)
-    _, others = _read_headers(spans, Decoding(), heights, widths, None)
-    counts = [*map(operator.mul, heights.tolist(), widths.tolist())]
-    for row in others:
-        try:
-            counts[row] = math.prod(size_of(spans[row], Decoding()))
-        except DataError:
-            counts[row] = 0
-    return counts
-
-
-def runs(pixel_counts: Sequence[int], most: int | None = None) -> Iterator[slice]:
-    """Rows that may be held at full size together."""
-    most = most or MAX_PIXELS_A_RUN
-    if sum(pixel_counts) <= most:
-        yield slice(0, len(pixel_counts))
-        return
-    start = total = 0
-    for row, count in enumerate(pixel_counts):
-        if total and total + count > most:
-            yield slice(start, row)
-            start, total = row, 0
-        total += count
-    yield slice(start, len(pixel_counts))
-
-
-def _read_headers(
-    spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
-) -> tuple[list[Jpegs | Pngs], list[int]]:
-    """Our decoders, which have filled in the sizes that they know, and the other rows.
-
-    A decoder is called, and so compiled, only once a file's first byte asks for it.
-    """
-    untried: dict[bytes, Callable[..., Jpegs | Pngs]] = {
-        b"\xff": functools.partial(Jpegs, index=index),
-        b"\x89": Pngs,
-    }
-    decoders: list[Jpegs | Pngs] = []
-    others: Sequence[int] = range(len(spans))
-    while first := next((byte for row in others if (byte := _first_byte(spans, row)) in untried), None):
-        decoders.append(decoder := untried.pop(first)(spans, decoding, heights, widths))
-        others = [] if all(decoder.is_ours) else [row for row in others if not decoder.is_ours[row]]
-    return decoders, [*others]
-
-
-def _first_byte(spans: ByteRanges, row: int) -> bytes:
+def _read_first_byte(spans: ByteRanges, row: int) -> bytes:
     return ctypes.string_at(int(spans.addresses[row]), min(int(spans.lengths[row]), 1))
 
 
-def _either(route: str, other: str) -> str:
-    return other if route == STOCK else route
+def _merge_routes(route: str, new_route: str) -> str:
+    return new_route if route == _FALLBACK else route
 
 
-def _places_of(route: str, routes: list[str]) -> list[int]:
-    return [place for place, each in enumerate(routes) if each == route] if route in routes else []
+def _find_rows(route: str, routes: list[str]) -> list[int]:
+    return [row for row, taken in enumerate(routes) if taken == route] if route in routes else []
 
 
 def _require_spans(spans: ByteRanges, heights: Array, widths: Array) -> tuple[Array, Array]:

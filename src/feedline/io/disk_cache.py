@@ -1,4 +1,4 @@
-"""A folder of files that threads and processes share, and that is kept under a size."""
+"""The folder of downloaded shards, which threads and processes share, and which is kept under a size."""
 
 import atexit
 import contextlib
@@ -17,36 +17,17 @@ from feedline.core.spec import Array
 from feedline.core.threads import GLANCE, NEVER, HeldInterrupt, pause, uninterrupted
 from feedline.io.mapping import mapped_array
 
-_MAX_BY_DEFAULT = 50 * 2**30
+_DEFAULT_LIMIT = 50 * 2**30
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")  # its size is in its name, so one in the making counts
 _LOCK_DIGITS = 2  # entries share 256 locks, as a lock file cannot safely be deleted
 
 _parts: dict[Path, int] = {}
-"""Those being written, and by which process."""
-
-
-def cache_folder(name: str) -> Path:
-    import platformdirs
-
-    top = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_path("feedline")
-    return Path(top).expanduser().absolute() / name
-
-
-def size_setting(variable: str) -> int | None:
-    """Bytes, from an environment variable."""
-    import pydantic
-
-    if not (text := os.environ.get(variable)):
-        return None
-    try:
-        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
-    except pydantic.ValidationError:
-        raise ValueError(f"{variable} must be a size, such as 500MB or 20GiB, not {text!r}") from None
+"""The partial files that are being written, and the id of the process that writes each."""
 
 
 @dataclass(frozen=True)
 class ShardCache:
-    """The least recently used files go first. One that is larger than the limit is kept, alone."""
+    """Files by key and size. The least recently used go first. One that is larger than the limit is kept, alone."""
 
     folder: Path
     limit: int
@@ -62,8 +43,8 @@ class ShardCache:
                 "Set FEEDLINE_CACHE to another folder."
             ) from error
         if limit is None:
-            held = sum(cls(folder, 0)._entries().values())
-            limit = min((shutil.disk_usage(folder).free + held) // 2, _MAX_BY_DEFAULT)
+            used = sum(cls(folder, 0)._list_entries().values())
+            limit = min((shutil.disk_usage(folder).free + used) // 2, _DEFAULT_LIMIT)
         return cls(folder, limit)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -74,7 +55,7 @@ class ShardCache:
         return self.folder / f"{digest}-{size}"
 
     def find(self, key: str, size: int) -> Array | None:
-        """A map of the entry, if it is there."""
+        """Return a map of the entry, or None if it is not there."""
         with contextlib.suppress(FileNotFoundError):
             content = mapped_array(self.path(key, size))
             self.touch(key, size)
@@ -82,20 +63,20 @@ class ShardCache:
         return None
 
     def touch(self, key: str, size: int, age: float = 0) -> None:
-        """Count it as last used so many seconds ago."""
+        """Mark the entry as last used `age` seconds ago."""
         with contextlib.suppress(OSError):  # it was evicted, or is another user's
             os.utime(self.path(key, size), ns=(time.time_ns() - int(age * 1e9),) * 2)
 
     def get(
         self, key: str, size: int, write: Callable[[Path], object], stop: threading.Event = NEVER
     ) -> Array:
-        """A map of the entry. Of those who ask for an absent one together, only one writes it."""
+        """Return a map of the entry, calling `write` if it is absent. Of callers who ask together, only one writes."""
         if (content := self.find(key, size)) is not None:
             return content
         with uninterrupted() as interrupt:
-            return self._written(key, size, write, interrupt, stop)
+            return self._write_once(key, size, write, interrupt, stop)
 
-    def _written(
+    def _write_once(
         self,
         key: str,
         size: int,
@@ -132,34 +113,34 @@ class ShardCache:
                 _parts.pop(part, None)
 
     def _reserve(self, part: Path, size: int) -> bool:
-        """Make room and claim it. False while files that others are writing leave too little."""
+        """Evict entries to make room, and claim it. Returns False while others' partial files leave too little."""
         with self._lock("folder"):
-            entries = self._entries()
-            written = {path for path in entries if path.suffix and self._is_being_written(path)}
-            excess, others_write = sum(entries.values()) + size - self.limit, bool(written)
+            entries = self._list_entries()
+            in_progress = {path for path in entries if path.suffix and self._is_being_written(path)}
+            excess = sum(entries.values()) + size - self.limit
             # What a killed process left goes first, and even if there is room.
             for path, length in sorted(entries.items(), key=lambda entry: not entry[0].suffix):
-                if path in written or (excess <= 0 and not path.suffix):
+                if path in in_progress or (excess <= 0 and not path.suffix):
                     continue
                 with contextlib.suppress(PermissionError):  # Windows keeps a file that is mapped
                     path.unlink(missing_ok=True)
                     excess -= length
-            if excess > 0 and others_write:
+            if excess > 0 and in_progress:
                 return False
             part.touch()
             return True
 
-    def _entries(self) -> dict[Path, int]:
-        """Their sizes, the least recently used first."""
-        found = []
+    def _list_entries(self) -> dict[Path, int]:
+        """Return the size of each file, the least recently used first."""
+        entries = []
         for path in self.folder.iterdir():
             if match := _ENTRY.fullmatch(path.name):
                 with contextlib.suppress(FileNotFoundError):
-                    found.append((path.stat().st_mtime_ns, path, int(match[1])))
-        return {path: size for _, path, size in sorted(found)}
+                    entries.append((path.stat().st_mtime_ns, path, int(match[1])))
+        return {path: size for _, path, size in sorted(entries)}
 
     def _is_being_written(self, part: Path) -> bool:
-        """The system frees the lock of a writer that was killed."""
+        """Whether a partial file's lock is held. The system frees that of a writer that was killed."""
         try:
             with self._lock(part.name[:_LOCK_DIGITS], timeout=0):
                 return False
@@ -172,9 +153,29 @@ class ShardCache:
         return filelock.FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.005)
 
 
+def cache_folder(name: str) -> Path:
+    """Return a subfolder of `FEEDLINE_CACHE`, or of the user's cache folder."""
+    import platformdirs
+
+    top = os.environ.get("FEEDLINE_CACHE") or platformdirs.user_cache_path("feedline")
+    return Path(top).expanduser().absolute() / name
+
+
+def size_setting(variable: str) -> int | None:
+    """Return the bytes that an environment variable states, as in "20GiB", or None if it is not set."""
+    import pydantic
+
+    if not (text := os.environ.get(variable)):
+        return None
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    except pydantic.ValidationError:
+        raise ValueError(f"{variable} must be a size, such as 500MB or 20GiB, not {text!r}") from None
+
+
 @atexit.register
 def _remove_parts() -> None:
-    """Exit does not wait for the threads that write them."""
+    """Remove this process's partial files, since exit does not wait for the threads that write them."""
     for part, process in _parts.copy().items():
         if process == os.getpid():
             with contextlib.suppress(OSError):

@@ -19,38 +19,38 @@ from feedline.core.errors import FileChanged
 from feedline.core.spec import Array
 
 Bytes: TypeAlias = mmap.mmap | bytes
-_MAP_FAILED = ctypes.c_void_p(-1).value
 
+_MAP_FAILED = ctypes.c_void_p(-1).value
 _HAS_STATX = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
-_FEW = 8  # files, which are asked about in less time than it takes to get the GIL back
+_FEW_FILES = 8  # which are asked about in less time than it takes to get the GIL back
 
 
 def mapped(path: Path) -> Bytes:
-    """A file's content, read-only. It stays mapped while any view of it lives."""
+    """Map a file, read-only. It stays mapped while any view of it lives."""
     with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
             return b""  # which cannot be mapped
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def blank(size: int) -> mmap.mmap:
-    """Memory to write to. malloc would keep blocks of a CIFAR batch's size after they are freed."""
+def map_anonymous(size: int) -> mmap.mmap:
+    """Allocate memory that goes back to the system when freed. malloc would keep blocks of a CIFAR batch's size."""
     return mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
 
 
 def evict(content: Bytes) -> None:
-    """Stop counting the pages of a `mapped` file against this process. They come back when read."""
+    """Stop counting the pages of a mapped file against this process. They come back when read."""
     if isinstance(content, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         content.madvise(mmap.MADV_DONTNEED)
 
 
 def mapped_array(path: Path) -> Array:
-    """A file's content as read-only uint8. Unlike `mapped` it holds no descriptor: shards come in thousands."""
+    """Map a file as read-only uint8. Unlike `map_file` it holds no descriptor, since shards come in thousands."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if os.name != "posix" or not size:  # Windows has handles to spare
             return np.frombuffer(mapped(path), np.uint8)
-        address = _libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        address = _load_libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
     return np.asarray(_Mapping(address, size))
@@ -59,11 +59,13 @@ def mapped_array(path: Path) -> Array:
 class _Mapping:
     def __init__(self, address: int, size: int) -> None:
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
-        weakref.finalize(self, _libc().munmap, address, size).atexit = False  # workers may still be reading
+        weakref.finalize(
+            self, _load_libc().munmap, address, size
+        ).atexit = False  # workers may still be reading
 
 
 @functools.cache
-def _libc() -> ctypes.CDLL:
+def _load_libc() -> ctypes.CDLL:
     libc = ctypes.CDLL(None, use_errno=True)
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
@@ -73,7 +75,7 @@ def _libc() -> ctypes.CDLL:
 
 @dataclass
 class Version:
-    """A file as it was found. Copies that keep the time are equal, as on the machines of a cluster."""
+    """A file's size and time when it was opened. Copies that keep the time are equal, as on a cluster's machines."""
 
     path: Path
     size: int
@@ -86,18 +88,23 @@ class Version:
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ino)
 
     def now(self) -> "Version | None":
+        """Return the file's present version, or None if it is gone."""
         try:
             return self.of(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def is_overwritten(self) -> bool:
-        """Deleting a file, or renaming another over it, does its map no harm."""
-        return (now := self.now()) is not None and now != self and now.inode == self.inode
+        """Whether it was changed in place. Deleting a file, or renaming another over it, does its map no harm."""
+        current = self.now()
+        return current is not None and current != self and current.inode == self.inode
 
 
 class MapWatch:
-    """The mapped files of one table. `starts` has the first row of each, and None stands for no file."""
+    """Notices when one of a table's mapped files is overwritten.
+
+    `starts` has the first row of each file, and None stands for no file.
+    """
 
     def __init__(self, files: Sequence[Version | None], starts: Array) -> None:
         if not 0 < len(files) <= len(starts):
@@ -112,17 +119,17 @@ class MapWatch:
 
     def check(self, indices: Array) -> None:
         """Raise `FileChanged` if a file that holds any of these rows was overwritten."""
-        for number in self._suspects(indices):
+        for number in self._find_candidates(indices):
             if (file := self._files[number]) and file.is_overwritten():
                 raise FileChanged(str(file.path))
 
-    def _suspects(self, indices: Array) -> list[int]:
-        """`os.stat` would give up the GIL for every file."""
+    def _find_candidates(self, indices: Array) -> list[int]:
+        """Return the numbers of the files that may have changed. `os.stat` would give up the GIL for each."""
         if not _HAS_STATX:
             return [*set((np.searchsorted(self._starts, indices, side="right") - 1).tolist())]
         files = kernels.files
         out = files.room_for(len(self._files))
-        differing = files.of_few if len(self._files) <= _FEW else files.of_many
+        find_changed = files.of_few if len(self._files) <= _FEW_FILES else files.of_many
         indices = np.require(indices, np.int64, ["C", "W"])
-        count = differing(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
+        count = find_changed(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
         return [*out[:count].tolist()]

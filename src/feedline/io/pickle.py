@@ -17,13 +17,13 @@ import numpy as np
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.io.mapping import Bytes, blank
+from feedline.io.mapping import Bytes, map_anonymous
 
 # Time and memory go by instructions, so these are rationed by the size of the file.
 # A CIFAR record earns 24 and takes 3, or up to 22 with NumPy scalars and bytes under protocol 2.
 _FREE_INSTRUCTIONS = 10_000
 _BYTES_PER_INSTRUCTION = 128
-_LONGEST_COPY = 4096  # longer strings stay where they lie
+_MAX_COPIED_BYTES = 4096  # longer strings stay where they lie
 _PLAIN_DTYPE = re.compile(r"[biuf][1248]|[SU]\d{1,3}")
 
 
@@ -33,7 +33,7 @@ def is_pickle(content: Bytes) -> bool:
 
 
 def loads(content: Bytes) -> Any:
-    """The value in a pickle. Python 2's strings are `bytes`, and long byte strings are `memoryview`s."""
+    """Return the value in a pickle. Python 2's strings are `bytes`, and long byte strings are `memoryview`s."""
     if not is_pickle(content):
         raise DataError("it is not a pickle of protocol 2 to 5")
     if content[-1:] != b".":
@@ -47,7 +47,7 @@ def loads(content: Bytes) -> Any:
 
 
 def as_text(value: object) -> str:
-    """A string, whichever Python wrote it."""
+    """Return a string as `str`, whichever Python wrote it."""
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     if not isinstance(value, str):
@@ -70,7 +70,7 @@ class _Unbuilt:
     built: Any = None
 
 
-def _dtype(_machine: "_Machine", code: object, *_: object) -> _Unbuilt:
+def _make_dtype(_machine: "_Machine", code: object, *_: object) -> _Unbuilt:
     name = as_text(code)
     if not _PLAIN_DTYPE.fullmatch(name):
         kind = "Python objects" if name.startswith("O") else f"dtype {name[:20]!r}"
@@ -78,7 +78,7 @@ def _dtype(_machine: "_Machine", code: object, *_: object) -> _Unbuilt:
     return _Unbuilt(lambda _version, byte_order, *_: np.dtype(name).newbyteorder(as_text(byte_order)))  # type: ignore[arg-type]
 
 
-def _array(content: Any, dtype: object, shape: Any, order: object = "C", axes: Any = None) -> Array:
+def _make_array(content: Any, dtype: object, shape: Any, order: object = "C", axes: Any = None) -> Array:
     if not isinstance(dtype, np.dtype):
         raise TypeError("an array has no dtype")
     # A view cannot be larger than its bytes, whatever the shape claims.
@@ -88,27 +88,28 @@ def _array(content: Any, dtype: object, shape: Any, order: object = "C", axes: A
 
 def _reconstruct(*_: object) -> _Unbuilt:
     return _Unbuilt(
-        lambda _version, shape, dtype, fortran, content: _array(
+        lambda _version, shape, dtype, fortran, content: _make_array(
             content, dtype, shape, "F" if fortran else "C"
         )
     )
 
 
-def _scalar(machine: "_Machine", dtype: object, content: Any) -> Any:
+def _make_scalar(machine: "_Machine", dtype: object, content: Any) -> Any:
     machine.spend_on_copy(len(content))
-    return _array(content, dtype, ()).item()
+    return _make_array(content, dtype, ()).item()
 
 
 def _encode(machine: "_Machine", text: str | _LongText, encoding: object) -> bytes | memoryview:
+    """Stand in for `_codecs.encode`, by which protocol 2 turns text back into bytes."""
     if encoding != "latin1":
         raise DataError("the pickle calls _codecs.encode with an encoding other than latin1")
     if isinstance(text, str):
         machine.spend_on_copy(len(text))
         return text.encode("latin1")
-    machine.unencoded -= len(text.utf8)
-    if machine.unencoded < 0:
+    machine.encoding_budget -= len(text.utf8)
+    if machine.encoding_budget < 0:
         raise DataError("the pickle encodes the same text again and again")
-    out, step = blank(len(text.utf8)), 1 << 16
+    out, step = map_anonymous(len(text.utf8)), 1 << 16
     pieces = (text.utf8[start : start + step].tobytes() for start in range(0, len(text.utf8), step))
     for piece in codecs.iterdecode(pieces, "utf-8"):
         out.write(piece.encode("latin1"))
@@ -117,13 +118,13 @@ def _encode(machine: "_Machine", text: str | _LongText, encoding: object) -> byt
 
 _ALLOWED: dict[str, Callable[..., Any] | None] = {
     "numpy.ndarray": None,  # only ever an argument
-    "numpy.dtype": _dtype,
+    "numpy.dtype": _make_dtype,
     "numpy.core.multiarray._reconstruct": _reconstruct,
     "numpy._core.multiarray._reconstruct": _reconstruct,
-    "numpy.core.multiarray.scalar": _scalar,
-    "numpy._core.multiarray.scalar": _scalar,
-    "numpy.core.numeric._frombuffer": lambda _, *arguments: _array(*arguments),
-    "numpy._core.numeric._frombuffer": lambda _, *arguments: _array(*arguments),
+    "numpy.core.multiarray.scalar": _make_scalar,
+    "numpy._core.multiarray.scalar": _make_scalar,
+    "numpy.core.numeric._frombuffer": lambda _, *arguments: _make_array(*arguments),
+    "numpy._core.numeric._frombuffer": lambda _, *arguments: _make_array(*arguments),
     "_codecs.encode": _encode,
     "__builtin__.bytes": lambda _: b"",  # protocol 2's empty bytes; it takes no size
     "builtins.bytes": lambda _: b"",
@@ -137,14 +138,14 @@ class _Machine:
         self.content = content
         self.view = memoryview(content)
         self.position = 0
-        self.allowance = _FREE_INSTRUCTIONS + len(content) // _BYTES_PER_INSTRUCTION
-        self.unencoded = len(content)
+        self.budget = _FREE_INSTRUCTIONS + len(content) // _BYTES_PER_INSTRUCTION
+        self.encoding_budget = len(content)
         self.stack: list[Any] = []
         self.marks: list[int] = []
         self.memo: dict[int, Any] = {}
 
     def run(self) -> Any:
-        while (code := self.take(1).tobytes()) != b".":
+        while (code := self.read(1).tobytes()) != b".":
             self.spend(1)
             if code in _VALUES:
                 self.stack.append(_VALUES[code](self))
@@ -158,58 +159,58 @@ class _Machine:
         return self.stack.pop()
 
     def spend(self, instructions: int) -> None:
-        self.allowance -= instructions
-        if self.allowance < 0:
+        self.budget -= instructions
+        if self.budget < 0:
             raise DataError("the pickle holds too many objects for its size. Save bulk data as arrays")
 
     def spend_on_copy(self, size: int) -> None:
         self.spend(size // 32)
 
-    def take(self, size: int) -> memoryview:
+    def read(self, size: int) -> memoryview:
         start, self.position = self.position, self.position + size
         if self.position > len(self.view):
             raise DataError("the pickle is truncated. Download or copy it again")
         return self.view[start : self.position]
 
-    def number(self, width: int) -> int:
-        return int.from_bytes(self.take(width), "little")
+    def read_uint(self, width: int) -> int:
+        return int.from_bytes(self.read(width), "little")
 
-    def signed(self, width: int) -> int:
-        return int.from_bytes(self.take(width), "little", signed=True)
+    def read_int(self, width: int) -> int:
+        return int.from_bytes(self.read(width), "little", signed=True)
 
-    def line(self) -> str:
+    def read_line(self) -> str:
         end = self.content.find(b"\n", self.position, self.position + 200)
         if end < 0:
             raise ValueError("a name has no end")
-        return str(self.take(end + 1 - self.position)[:-1], "utf-8")
+        return str(self.read(end + 1 - self.position)[:-1], "utf-8")
 
-    def binary(self, width: int) -> bytes | memoryview:
-        view = self.take(self.number(width))
-        return view if len(view) > _LONGEST_COPY else view.tobytes()
+    def read_bytes(self, width: int) -> bytes | memoryview:
+        view = self.read(self.read_uint(width))
+        return view if len(view) > _MAX_COPIED_BYTES else view.tobytes()
 
-    def text(self, width: int) -> str | _LongText:
-        view = self.take(self.number(width))
-        if len(view) > _LONGEST_COPY:
+    def read_text(self, width: int) -> str | _LongText:
+        view = self.read(self.read_uint(width))
+        if len(view) > _MAX_COPIED_BYTES:
             return _LongText(view)
         self.spend_on_copy(len(view))
         return str(view, "utf-8", "surrogatepass")
 
     def pop(self, count: int | None = None) -> list[Any]:
-        """The top `count` values, or those above the last mark."""
+        """Remove and return the top `count` values, or those above the last mark."""
         start = self.marks.pop() if count is None else len(self.stack) - count
         if start < 0:
             raise IndexError("the stack is too short")
         values, self.stack[start:] = self.stack[start:], []
         return values
 
-    def remember(self, key: int) -> None:
+    def put(self, key: int) -> None:
         self.memo[key] = self.stack[-1]
 
-    def recall(self, key: int) -> Any:
+    def get(self, key: int) -> Any:
         value = self.memo[key]
         return value.built if isinstance(value, _Unbuilt) else value
 
-    def find(self, module: object, name: object) -> Callable[..., Any] | None:
+    def find_global(self, module: object, name: object) -> Callable[..., Any] | None:
         full_name = f"{as_text(module)}.{as_text(name)}"
         if full_name not in _ALLOWED:
             raise DataError(
@@ -220,11 +221,11 @@ class _Machine:
 
     def call(self) -> Any:
         function, arguments = self.pop(2)
-        return function(self, *_few(arguments))
+        return function(self, *_require_short_tuple(arguments))
 
     def build(self) -> Any:
         target, state = self.pop(2)
-        target.built = target.build(*_few(state))
+        target.built = target.build(*_require_short_tuple(state))
         return target.built
 
     def extend(self, count: int | None) -> None:
@@ -240,7 +241,7 @@ class _Machine:
             dict.__setitem__(self.stack[-1], key, value)
 
 
-def _few(arguments: object) -> tuple[Any, ...]:
+def _require_short_tuple(arguments: object) -> tuple[Any, ...]:
     if not isinstance(arguments, tuple) or len(arguments) > 9:
         raise TypeError("expected a short tuple")
     return arguments
@@ -251,20 +252,20 @@ _VALUES: dict[bytes, Callable[[_Machine], Any]] = {
     b"N": lambda m: None,
     b"\x88": lambda m: True,
     b"\x89": lambda m: False,
-    b"K": lambda m: m.number(1),  # BININT1
-    b"M": lambda m: m.number(2),  # BININT2
-    b"J": lambda m: m.signed(4),  # BININT
-    b"\x8a": lambda m: m.signed(m.number(1)),  # LONG1
-    b"G": lambda m: struct.unpack(">d", m.take(8))[0],  # BINFLOAT
-    b"U": lambda m: m.binary(1),  # SHORT_BINSTRING
-    b"T": lambda m: m.binary(4),  # BINSTRING
-    b"C": lambda m: m.binary(1),  # SHORT_BINBYTES
-    b"B": lambda m: m.binary(4),  # BINBYTES
-    b"\x8e": lambda m: m.binary(8),  # BINBYTES8
-    b"\x96": lambda m: m.binary(8),  # BYTEARRAY8
-    b"\x8c": lambda m: m.text(1),  # SHORT_BINUNICODE
-    b"X": lambda m: m.text(4),  # BINUNICODE
-    b"\x8d": lambda m: m.text(8),  # BINUNICODE8
+    b"K": lambda m: m.read_uint(1),  # BININT1
+    b"M": lambda m: m.read_uint(2),  # BININT2
+    b"J": lambda m: m.read_int(4),  # BININT
+    b"\x8a": lambda m: m.read_int(m.read_uint(1)),  # LONG1
+    b"G": lambda m: struct.unpack(">d", m.read(8))[0],  # BINFLOAT
+    b"U": lambda m: m.read_bytes(1),  # SHORT_BINSTRING
+    b"T": lambda m: m.read_bytes(4),  # BINSTRING
+    b"C": lambda m: m.read_bytes(1),  # SHORT_BINBYTES
+    b"B": lambda m: m.read_bytes(4),  # BINBYTES
+    b"\x8e": lambda m: m.read_bytes(8),  # BINBYTES8
+    b"\x96": lambda m: m.read_bytes(8),  # BYTEARRAY8
+    b"\x8c": lambda m: m.read_text(1),  # SHORT_BINUNICODE
+    b"X": lambda m: m.read_text(4),  # BINUNICODE
+    b"\x8d": lambda m: m.read_text(8),  # BINUNICODE8
     b"}": lambda m: {},
     b"]": lambda m: [],
     b")": lambda m: (),
@@ -272,20 +273,20 @@ _VALUES: dict[bytes, Callable[[_Machine], Any]] = {
     b"\x86": lambda m: tuple(m.pop(2)),
     b"\x87": lambda m: tuple(m.pop(3)),
     b"t": lambda m: tuple(m.pop()),
-    b"h": lambda m: m.recall(m.number(1)),  # BINGET
-    b"j": lambda m: m.recall(m.number(4)),  # LONG_BINGET
-    b"c": lambda m: m.find(m.line(), m.line()),  # GLOBAL
-    b"\x93": lambda m: m.find(*m.pop(2)),  # STACK_GLOBAL
+    b"h": lambda m: m.get(m.read_uint(1)),  # BINGET
+    b"j": lambda m: m.get(m.read_uint(4)),  # LONG_BINGET
+    b"c": lambda m: m.find_global(m.read_line(), m.read_line()),  # GLOBAL
+    b"\x93": lambda m: m.find_global(*m.pop(2)),  # STACK_GLOBAL
     b"R": _Machine.call,  # REDUCE
     b"b": _Machine.build,  # BUILD
 }
 _ACTIONS: dict[bytes, Callable[[_Machine], object]] = {
-    b"\x80": lambda m: m.take(1),  # PROTO
-    b"\x95": lambda m: m.take(8),  # FRAME
+    b"\x80": lambda m: m.read(1),  # PROTO
+    b"\x95": lambda m: m.read(8),  # FRAME
     b"(": lambda m: m.marks.append(len(m.stack)),  # MARK
-    b"q": lambda m: m.remember(m.number(1)),  # BINPUT
-    b"r": lambda m: m.remember(m.number(4)),  # LONG_BINPUT
-    b"\x94": lambda m: m.remember(len(m.memo)),  # MEMOIZE
+    b"q": lambda m: m.put(m.read_uint(1)),  # BINPUT
+    b"r": lambda m: m.put(m.read_uint(4)),  # LONG_BINPUT
+    b"\x94": lambda m: m.put(len(m.memo)),  # MEMOIZE
     b"a": partial(_Machine.extend, count=1),  # APPEND
     b"e": partial(_Machine.extend, count=None),  # APPENDS
     b"s": partial(_Machine.update, count=2),  # SETITEM

@@ -1,4 +1,4 @@
-"""Where the entry points of JPEG files are kept: in memory or in a folder, and shared either way."""
+"""The seek index: entry points into JPEG files, from which a crop is decoded without the rows above it."""
 
 import contextlib
 import os
@@ -14,24 +14,24 @@ from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.io.append_log import AppendOnlyFile, ScratchFiles
 
-MAX_IN_MEMORY = 256 * 2**20
+MAX_IN_MEMORY = 256 * 2**20  # bytes
 
 # A new layout of either file, or a new rule for where entry points lie, is a new version.
-_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
-_PAIR = 16  # bytes: a key, and the place of its entry
-_PIECE = 2**16  # bytes of those read at a time
+_FILE_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
+_RECORD_BYTES = 16  # a key, and the offset of its entry
+_READ_BYTES = 2**16  # of records, read at a time
 
 
 class IndexFiles:
-    """One process's hold on a seek index: two files that only grow, and a table of the keys read so far.
+    """One process's view of a seek index: two append-only files, and a hash table of the keys read so far.
 
-    Writers take no lock. A write that is torn, lost or interleaved leaves a key that points at no entry with a
-    good checksum, and then the decoder makes the entry again.
+    Writers take no lock. A write that is torn, lost or interleaved leaves a key that points at no entry with a good
+    checksum, and then the decoder makes the entry again.
     """
 
-    def __init__(self, keys_path: Path, entries_path: Path, most_bytes: int | None) -> None:
+    def __init__(self, keys_path: Path, entries_path: Path, max_bytes: int | None) -> None:
         self.growing = True
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._lock = Lock()
         try:
             self._keys, self._entries = AppendOnlyFile(keys_path, "a+"), AppendOnlyFile(entries_path, "a+")
@@ -40,7 +40,8 @@ class IndexFiles:
                 raise
             self.growing = False  # a read-only index still serves the files that it knows
             self._keys, self._entries = AppendOnlyFile(keys_path, "r"), AppendOnlyFile(entries_path, "r")
-        self._key_reader, self._unread = AppendOnlyFile(keys_path, "r"), b""
+        self._key_reader = AppendOnlyFile(keys_path, "r")
+        self._unread = b""  # the start of a record whose end is not written yet
         self._table, self._count = np.zeros((1024, 2), np.int64), 0
 
     def size(self) -> int:
@@ -51,38 +52,36 @@ class IndexFiles:
             self._read_keys()
             return self._count
 
-    def find(self, keys: Array, places: Array) -> Array:
-        """Fill `places`, with -1 for a key that has no entry, and return the bytes that they count in.
+    def find(self, keys: Array, offsets: Array) -> Array:
+        """Fill `offsets`, with -1 for a key that has no entry, and return the bytes that they point into.
 
         System calls are few, since each gives up the GIL: in memory, none while every key is known.
         """
         with self._lock:
-            absent, furthest = kernels.hashing.find(self._table, keys, places)
-            if absent and self._read_keys():
-                _, furthest = kernels.hashing.find(self._table, keys, places)
-            if self._most_bytes is None:  # anyone may cut a file in a folder
+            missing, furthest = kernels.hashing.find(self._table, keys, offsets)
+            if missing and self._read_keys():
+                _, furthest = kernels.hashing.find(self._table, keys, offsets)
+            if self._max_bytes is None:  # anyone may cut a file in a folder
                 self._entries.unmap_if_truncated()
             if furthest >= len(self._entries.content):
-                with contextlib.suppress(
-                    ValueError, OSError
-                ):  # entries that cannot be mapped count as damaged
+                with contextlib.suppress(ValueError, OSError):  # unmapped entries count as damaged
                     self._entries.remap()
             return self._entries.content
 
-    def add(self, keys: Array, places: Array, entries: Array) -> None:
-        """Append entries, and then their keys. `places` count in `entries`."""
+    def add(self, keys: Array, offsets: Array, entries: Array) -> None:
+        """Append entries, and then their keys. `offsets` point into `entries`."""
         with self._lock:
-            if self._most_bytes and self.growing:
-                needed = self._entries.size() + entries.nbytes + _PAIR * (self._count + len(keys))
-                self.growing = needed <= self._most_bytes
+            if self._max_bytes and self.growing:
+                needed = self._entries.size() + entries.nbytes + _RECORD_BYTES * (self._count + len(keys))
+                self.growing = needed <= self._max_bytes
             if not self.growing:
                 return
             try:
-                pairs = np.empty((len(keys), 2), np.int64)
+                records = np.empty((len(keys), 2), np.int64)
                 start = self._entries.append(entries.data)
-                pairs[:, 0], pairs[:, 1] = keys, start + places
-                padding = bytes(-len(self._unread) % _PAIR)  # after a writer that was cut short
-                self._keys.append(padding + pairs.tobytes())
+                records[:, 0], records[:, 1] = keys, start + offsets
+                padding = bytes(-len(self._unread) % _RECORD_BYTES)  # after a writer that was cut short
+                self._keys.append(padding + records.tobytes())
                 if padding:
                     self._read_keys()
             except OSError as error:
@@ -93,36 +92,36 @@ class IndexFiles:
                     stacklevel=1,
                 )
             else:
-                self._remember(pairs)  # these may replace damaged entries, whose keys are not absent
+                self._insert(records)  # these may replace damaged entries, whose keys are not absent
 
     def _read_keys(self) -> bool:
-        """Take in what was added since the last time, and say if there was any."""
-        found = False
+        """Read the records that were added since the last call, and return whether there were any."""
+        has_new = False
         while True:
-            piece = self._key_reader.read(_PIECE)
+            piece = self._key_reader.read(_READ_BYTES)
             content = self._unread + piece
-            pairs = np.frombuffer(content, np.int64, len(content) // _PAIR * 2).reshape(-1, 2)
-            self._unread = content[pairs.nbytes :]
-            if len(pairs):
-                self._remember(pairs)
-                found = True
-            if len(piece) < _PIECE:
-                return found
+            records = np.frombuffer(content, np.int64, len(content) // _RECORD_BYTES * 2).reshape(-1, 2)
+            self._unread = content[records.nbytes :]
+            if len(records):
+                self._insert(records)
+                has_new = True
+            if len(piece) < _READ_BYTES:
+                return has_new
 
-    def _remember(self, pairs: Array) -> None:
-        needed = (self._count + len(pairs)) * 4 // 3 + 1
+    def _insert(self, records: Array) -> None:
+        needed = (self._count + len(records)) * 4 // 3 + 1
         if needed > len(self._table):
             old, self._table = self._table, np.zeros((1 << needed.bit_length(), 2), np.int64)
             kernels.hashing.insert(self._table, old)
         # Too high until the end, in case of Ctrl-C: a table that filled up unnoticed would be searched for ever.
-        before, self._count = self._count, self._count + len(pairs)
-        self._count = before + kernels.hashing.insert(self._table, np.require(pairs, requirements="W"))
+        before, self._count = self._count, self._count + len(records)
+        self._count = before + kernels.hashing.insert(self._table, np.require(records, requirements="W"))
 
 
 class SeekIndex:
-    """Threads share one index. So do the processes of a machine that unpickle it, and all users of a folder.
+    """A seek index in memory or in a folder. One in memory holds nothing until it is used or pickled.
 
-    One in memory holds nothing until it is used or pickled.
+    Threads share one index. So do the processes of a machine that unpickle it, and all users of a folder.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
@@ -139,21 +138,24 @@ class SeekIndex:
         return self.__dict__ | {"_stores": {}, "_locks": {}}
 
     def store(self) -> IndexFiles:
+        """Return this process's view of the index, opening it on first use."""
         process = os.getpid()
         with self._locks.setdefault(process, Lock()):
             if process not in self._stores:
-                self._stores[process] = self._in_folder(self.folder) if self.folder else self._in_memory()
+                self._stores[process] = (
+                    self._open_in_folder(self.folder) if self.folder else self._open_in_memory()
+                )
             return self._stores[process]
 
     def describe(self) -> str:
         store = self.store()
-        place = f"in {self.folder}" if self.folder else f"in memory (up to {MAX_IN_MEMORY >> 20} MiB)"
+        location = f"in {self.folder}" if self.folder else f"in memory (up to {MAX_IN_MEMORY >> 20} MiB)"
         state = "" if store.growing else "; it cannot grow, so other files are decoded in full"
-        return f"seek index {place}: {store.count():,} files, {store.size() / 2**20:,.1f} MiB{state}"
+        return f"seek index {location}: {store.count():,} files, {store.size() / 2**20:,.1f} MiB{state}"
 
     @staticmethod
-    def _in_folder(folder: Path) -> IndexFiles:
-        keys, entries = (folder / name for name in _NAMES)
+    def _open_in_folder(folder: Path) -> IndexFiles:
+        keys, entries = (folder / name for name in _FILE_NAMES)
         try:
             make_private_folder(folder)
             return IndexFiles(keys, entries, None)
@@ -161,7 +163,7 @@ class SeekIndex:
             problem = f"a seek index cannot be kept in {folder} ({error.strerror})"
             raise type(error)(f"{problem}. Give a folder that can be written, or True for memory.") from error
 
-    def _in_memory(self) -> IndexFiles:
+    def _open_in_memory(self) -> IndexFiles:
         if not (self._scratch and self._scratch.reachable()):
             self._scratch = ScratchFiles(2)
         keys, entries = self._scratch.paths

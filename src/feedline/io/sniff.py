@@ -5,12 +5,12 @@ import re
 from feedline.core.errors import DataError
 from feedline.io.mapping import Bytes
 
-_OWN_READER = "Read it with its own library, and pass the rows to fl.from_sequence"
+_USE_ITS_LIBRARY = "Read it with its own library, and pass the rows to fl.from_sequence"
 _CONVERT = "Convert it to PNG or JPEG"
 # For each kind: how it starts, its extensions, and the remedy.
-_UNREAD = {
-    "a DICOM scan": (rb".{128}DICM", ".dcm .dicom", _OWN_READER),
-    "a NIfTI volume": (rb".{344}n\+1\0", ".nii .nii.gz", _OWN_READER),
+_UNSUPPORTED = {
+    "a DICOM scan": (rb".{128}DICM", ".dcm .dicom", _USE_ITS_LIBRARY),
+    "a NIfTI volume": (rb".{344}n\+1\0", ".nii .nii.gz", _USE_ITS_LIBRARY),
     "a HEIC (HEIF) image": (rb"....ftyp(hei|hev|mif1|msf1)", ".heic .heif", _CONVERT),
     "a video": (
         rb"....ftyp(?!avi)|\x1a\x45\xdf\xa3|RIFF....AVI ",
@@ -30,12 +30,13 @@ _UNREAD = {
     "a TFRecord, LMDB, RecordIO or FFCV file": (
         b"",
         ".tfrecord .tfrecords .tfrec .mdb .rec .beton",
-        _OWN_READER,
+        _USE_ITS_LIBRARY,
     ),
 }
 
 
 def refuse_failed_download(content: Bytes) -> None:
+    """Raise if the file is empty, a server's error page or a Git LFS pointer."""
     start = content[:256].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not len(content):
         raise DataError("it is empty. Download or copy it again")
@@ -46,11 +47,13 @@ def refuse_failed_download(content: Bytes) -> None:
 
 
 def identify_unread(head: bytes, name: str = "") -> str | None:
-    """What a sound file is that feedline does not read, and what to do, from its first 512 bytes or its name."""
+    """Say what kind of unsupported file this is and what to do, from its first 512 bytes or its name."""
     by_content = (
-        kind for kind, (start, _, _) in _UNREAD.items() if start and re.match(start, head, re.DOTALL)
+        kind for kind, (start, _, _) in _UNSUPPORTED.items() if start and re.match(start, head, re.DOTALL)
     )
-    by_name = (kind for kind, (_, ends, _) in _UNREAD.items() if name.lower().endswith(tuple(ends.split())))
+    by_name = (
+        kind for kind, (_, ends, _) in _UNSUPPORTED.items() if name.lower().endswith(tuple(ends.split()))
+    )
     if kind := next(by_content, None) or next(by_name, None):
-        return f"{kind}, which feedline does not read. {_UNREAD[kind][2]}"
+        return f"{kind}, which feedline does not read. {_UNSUPPORTED[kind][2]}"
     return None

@@ -19,83 +19,159 @@ import pyarrow.json
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.io import text as sheet
 from feedline.io.arrow import is_list as is_list
 from feedline.io.arrow import is_string as is_string
-from feedline.io.text import Row
+from feedline.io.text import Row, iter_lines, iter_rows, skip_lines, text_of
 
 ArrowArray: TypeAlias = Any
 """An Arrow array, in one chunk."""
 
 TEXT = pa.large_string()
-_BLOCK = 16 << 20
+_BLOCK_BYTES = 16 << 20
 _JSON_LINES = re.compile(r'(\s*(#|//)[^\r\n]*)*+\s*\{\s*"')  # below comments too, so that those get the blame
 
 
 @dataclass(frozen=True)
 class ArrowColumns:
+    """A table as a list of Arrow arrays, whose names may be empty or repeat."""
+
     names: list[str]
-    """Empty text for a column that has no heading."""
+    """The headers, with empty text for a column that has none."""
     columns: list[ArrowArray]
     place: Callable[[int], str] = "row {:,}".format
-    """What a message calls a row."""
+    """Names a row in messages."""
     separator: str | None = None
-    """That of delimited text, which has no types, so that a column of text may hold numbers."""
+    """Set for CSV, which has no types, so that a column of text may hold numbers."""
 
     def __len__(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
     def take(self, rows: Array) -> "ArrowColumns":
-        """Row -1 is all nulls."""
+        """Select rows. Row -1 is all nulls."""
         indices = pa.array(rows, mask=rows < 0)
         columns = [column.take(indices) for column in self.columns]
         return ArrowColumns(self.names, columns, lambda row: self.place(int(rows[row])), self.separator)
 
 
 def load(content: bytes, encoding: str | None) -> ArrowColumns | str:
-    """Delimited text is given as it is, since its layout depends on the columns that are wanted."""
+    """Parse Parquet or JSON Lines. CSV is returned as text, since its layout depends on the columns that are wanted."""
     if content.startswith(b"PAR1"):
-        return _parquet(content)
-    text = sheet.text_of(content, encoding)
+        return _read_parquet(content)
+    text = text_of(content, encoding)
     if re.match(r'\s*\[\s*[\[{"]', text):
         raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
     if not _JSON_LINES.match(text):
         return text
     try:
-        table = _json_lines(text.encode())
+        table = _read_json_lines(text.encode())
     except (pa.ArrowException, UnicodeError):
-        table = _odd_json_lines(text)
+        table = _read_json_lines_slowly(text)
     return replace(table, place=lambda row: f"record {row + 1:,}")
 
 
-def _parquet(content: bytes) -> ArrowColumns:
+def of_frame(frame: Any) -> ArrowColumns:
+    """Convert a pandas or polars frame, an Arrow table or a dict of columns."""
+    if hasattr(frame, "to_arrow"):
+        return _from_arrow(frame.to_arrow())
+    if isinstance(frame, Mapping):
+        items = list(frame.items())
+    elif hasattr(frame, "iloc") and hasattr(frame, "columns"):
+        levels = [(name, frame.index.get_level_values(name)) for name in frame.index.names if name]
+        items = [*frame.items(), *(level for level in levels if level[0] not in frame.columns)]
+    elif hasattr(frame, "__arrow_c_stream__") and hasattr(frame, "schema"):
+        return _from_arrow(pa.table(frame))
+    else:
+        raise TypeError(
+            "table must be a file's path, a pandas or polars frame, an Arrow table or a dict of columns, "
+            f"not {frame!r:.80}"
+        )
+    table = ArrowColumns(
+        [str(name) for name, _ in items], [_convert_column(name, values) for name, values in items]
+    )
+    if len({*map(len, table.columns)}) > 1:
+        lengths = dict(zip(table.names, map(len, table.columns), strict=True))
+        raise ValueError(f"Every column needs the same number of rows, but they have {lengths}")
+    return table
+
+
+def of_text(text: str, separator: str, header: Row | None, names: list[str]) -> ArrowColumns:
+    """Parse the rows below `header`, less empty ones and repeats of it, as concatenated files have."""
+    skipped = header.line if header else 0
+    width = len(names)
+    body = skip_lines(text, skipped)
+    columns = _parse_with_arrow(body, separator, width) or _parse_with_python(body, separator, width, skipped)
+    is_kept = reduce(np.logical_or, (flags(pc.not_equal(column, "")) for column in columns))
+    repeated = header.cells if header and len(header.cells) == width else None
+    if repeated:
+        is_kept &= reduce(np.logical_or, map(flags, map(pc.not_equal, columns, repeated)))
+
+    def describe_row(row: int) -> str:
+        numbers = (record.line for record in iter_rows(body, separator) if record.cells != repeated)
+        return f"line {skipped + next(islice(numbers, row, None)):,}"
+
+    return ArrowColumns(
+        names,
+        columns if is_kept.all() else [column.filter(is_kept) for column in columns],
+        describe_row,
+        separator,
+    )
+
+
+def refuse_stray_quotes(text: str, separator: str, table: ArrowColumns) -> None:
+    """Raise if a quote is left open, which would make the rows below it part of a cell."""
+    if '"' in text and any(
+        flags(pc.match_substring_regex(column, "[\r\n]")).any() for column in table.columns
+    ):
+        reader, line = csv.reader(iter_lines(text), delimiter=separator, strict=True), 0
+        try:
+            for _ in reader:
+                line = reader.line_num
+        except csv.Error as error:
+            raise DataError(f"line {line + 1:,} is not CSV ({error}). Look for a stray quote") from error
+
+
+def as_text(column: ArrowArray, name: str) -> ArrowArray:
+    """Cast a column to text, in which a null is empty."""
+    try:
+        return column.cast(TEXT).fill_null("")
+    except pa.ArrowException as error:
+        raise DataError(f"the column {name!r} holds {column.type}, not text or numbers") from error
+
+
+def flags(booleans: ArrowArray) -> Array:
+    """Convert Arrow's booleans to NumPy's."""
+    return np.asarray(booleans.to_numpy(zero_copy_only=False))
+
+
+def _read_parquet(content: bytes) -> ArrowColumns:
     from pyarrow import parquet
 
     try:
         with parquet.ParquetFile(pa.BufferReader(content)) as stored:
-            return _of_arrow(stored.read())
+            return _from_arrow(stored.read())
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise DataError(f"it is damaged, or is not Parquet ({str(error).strip()})") from error
 
 
-def _json_lines(content: bytes) -> ArrowColumns:
+def _read_json_lines(content: bytes) -> ArrowColumns:
     def read(texts: list[str]) -> Any:
         schema = pa.schema([(name, pa.string()) for name in texts])
-        options = pa.json.ReadOptions(block_size=_BLOCK), pa.json.ParseOptions(explicit_schema=schema)
+        options = pa.json.ReadOptions(block_size=_BLOCK_BYTES), pa.json.ParseOptions(explicit_schema=schema)
         return pa.json.read_json(pa.BufferReader(content), *options)
 
     table = read([])
     if dates := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
         table = read(dates).select(table.column_names)  # Arrow would respell them
-    return _of_arrow(table)
+    return _from_arrow(table)
 
 
-def _odd_json_lines(text: str) -> ArrowColumns:
-    """Arrow takes neither Python's NaN nor a column of two types, and does not say where a file is wrong."""
+def _read_json_lines_slowly(text: str) -> ArrowColumns:
+    """Parse in Python. Arrow takes neither NaN nor a column of two types, and does not say where a file is wrong."""
     records = []
-    for number, line in enumerate(sheet.lines(text), 1):
+    for number, line in enumerate(iter_lines(text), 1):
         try:
-            records += [{**json.loads(line)}] if line.strip() else []
+            if line.strip():
+                records.append({**json.loads(line)})
         except (ValueError, TypeError, RecursionError) as error:
             raise DataError(
                 f"line {number:,} is not one JSON object ({getattr(error, 'msg', error)}). Mend or remove it"
@@ -107,51 +183,31 @@ def _odd_json_lines(text: str) -> ArrowColumns:
         raise DataError(str(error)) from error
 
 
-def of_frame(frame: Any) -> ArrowColumns:
-    """A pandas or polars frame, an Arrow table or a dict of columns."""
-    if hasattr(frame, "to_arrow"):
-        return _of_arrow(frame.to_arrow())
-    if isinstance(frame, Mapping):
-        given = list(frame.items())
-    elif hasattr(frame, "iloc") and hasattr(frame, "columns"):
-        levels = [(name, frame.index.get_level_values(name)) for name in frame.index.names if name]
-        given = [*frame.items(), *(level for level in levels if level[0] not in frame.columns)]
-    elif hasattr(frame, "__arrow_c_stream__") and hasattr(frame, "schema"):
-        return _of_arrow(pa.table(frame))
-    else:
-        raise TypeError(
-            "table must be a file's path, a pandas or polars frame, an Arrow table or a dict of columns, "
-            f"not {frame!r:.80}"
-        )
-    grid = ArrowColumns([str(name) for name, _ in given], [_column(name, values) for name, values in given])
-    if len({*map(len, grid.columns)}) > 1:
-        lengths = dict(zip(grid.names, map(len, grid.columns), strict=True))
-        raise ValueError(f"Every column needs the same number of rows, but they have {lengths}")
-    return grid
+def _from_arrow(table: Any) -> ArrowColumns:
+    return ArrowColumns(table.column_names, [_normalize(column) for column in table.columns])
 
 
-def _of_arrow(table: Any) -> ArrowColumns:
-    return ArrowColumns(table.column_names, [_whole(column) for column in table.columns])
-
-
-def _column(name: object, values: Any) -> ArrowArray:
+def _convert_column(name: object, values: Any) -> ArrowArray:
     if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
         raise TypeError(f"The column {name!r} must be an array or a list with a value for each row")
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return _whole(values)
+        return _normalize(values)
     if hasattr(values, "shape") and not hasattr(values, "dropna"):
         values = np.asarray(values)
     if isinstance(values, np.ndarray) and values.ndim > 1:
-        inner = _column(name, values.reshape(-1, *values.shape[2:]))
+        inner = _convert_column(name, values.reshape(-1, *values.shape[2:]))
         return pa.FixedSizeListArray.from_arrays(inner, values.shape[1])
     with suppress(pa.ArrowException, OverflowError):
-        return _whole(pa.array(values, from_pandas=True))
-    if odd := [each for each in values if not isinstance(each, str | os.PathLike | int | float | None)]:
-        raise TypeError(f"The column {name!r} holds {odd[0]!r:.80}, which no table can. Leave it out")
-    return pa.array([None if each is None or each != each else str(each) for each in values], TEXT)
+        return _normalize(pa.array(values, from_pandas=True))
+    if unsupported := [
+        value for value in values if not isinstance(value, str | os.PathLike | int | float | None)
+    ]:
+        raise TypeError(f"The column {name!r} holds {unsupported[0]!r:.80}, which no table can. Leave it out")
+    return pa.array([None if value is None or value != value else str(value) for value in values], TEXT)
 
 
-def _whole(column: Any) -> ArrowArray:
+def _normalize(column: Any) -> ArrowArray:
+    """Return a column in one chunk, with dictionaries decoded and all text of one type."""
     if pa.types.is_dictionary(column.type):
         kind = column.type.value_type
         column = column.cast(pa.dictionary(pa.int32(), TEXT if is_string(kind) else kind))
@@ -161,27 +217,8 @@ def _whole(column: Any) -> ArrowArray:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
-def of_text(text: str, separator: str, above: Row | None, names: list[str]) -> ArrowColumns:
-    """The rows that follow the line `above`, less empty ones and repeats of it, as joined tables have."""
-    skipped, width = above.line if above else 0, len(names)
-    body = sheet.after(text, skipped)
-    columns = _regular(body, separator, width) or _ragged(body, separator, width, skipped)
-    is_kept = reduce(np.logical_or, (flags(pc.not_equal(column, "")) for column in columns))
-    repeated = above.cells if above and len(above.cells) == width else None
-    if repeated:
-        is_kept &= reduce(np.logical_or, map(flags, map(pc.not_equal, columns, repeated)))
-
-    def place(row: int) -> str:
-        lines = (each.line for each in sheet.rows(body, separator) if each.cells != repeated)
-        return f"line {skipped + next(islice(lines, row, None)):,}"
-
-    return ArrowColumns(
-        names, columns if is_kept.all() else [each.filter(is_kept) for each in columns], place, separator
-    )
-
-
-def _regular(body: str, separator: str, width: int) -> list[ArrowArray] | None:
-    """By Arrow's parser, which needs rows of one length and no padding before a quote."""
+def _parse_with_arrow(body: str, separator: str, width: int) -> list[ArrowArray] | None:
+    """Return None unless the rows are of one length and no quote is padded, as Arrow's parser needs."""
     if "\0" in body or ('"' in body and (separator == " " or ' "' in body.replace(' ""', ""))):
         return None
     content = body.encode()
@@ -192,22 +229,22 @@ def _regular(body: str, separator: str, width: int) -> list[ArrowArray] | None:
     try:
         table = pa.csv.read_csv(
             pa.BufferReader(content),
-            pa.csv.ReadOptions(autogenerate_column_names=True, block_size=_BLOCK),
+            pa.csv.ReadOptions(autogenerate_column_names=True, block_size=_BLOCK_BYTES),
             pa.csv.ParseOptions(delimiter=separator, newlines_in_values='"' in body),
             pa.csv.ConvertOptions(column_types={f"f{column}": TEXT for column in range(width)}),
         )
     except pa.ArrowInvalid:
         return None
-    if table.num_columns < width or any(each.null_count < len(each) for each in table.columns[width:]):
+    if table.num_columns < width or any(extra.null_count < len(extra) for extra in table.columns[width:]):
         return None
     columns = [column.combine_chunks() for column in table.columns[:width]]
     is_padded = not body.isascii() or any(space in body for space in {*' \t\v\f"'} - {separator})
     return [*map(pc.utf8_trim_whitespace, columns)] if is_padded else columns
 
 
-def _ragged(body: str, separator: str, width: int, skipped: int) -> list[ArrowArray]:
+def _parse_with_python(body: str, separator: str, width: int, skipped: int) -> list[ArrowArray]:
     columns: list[list[str]] = [[] for _ in range(width)]
-    for row in sheet.rows(body, separator, skipped):
+    for row in iter_rows(body, separator, skipped):
         if len(row.cells) > width:
             raise DataError(
                 f"line {row.line:,} has {len(row.cells)} cells, not {width}. "
@@ -216,27 +253,3 @@ def _ragged(body: str, separator: str, width: int, skipped: int) -> list[ArrowAr
         for number, column in enumerate(columns):
             column.append(row.cell(number))
     return [pa.array(column, TEXT) for column in columns]
-
-
-def refuse_stray_quotes(text: str, separator: str, grid: ArrowColumns) -> None:
-    """One that is left open would make the rows below it part of a cell."""
-    if '"' in text and any(flags(pc.match_substring_regex(each, "[\r\n]")).any() for each in grid.columns):
-        reader, line = csv.reader(sheet.lines(text), delimiter=separator, strict=True), 0
-        try:
-            for _ in reader:
-                line = reader.line_num
-        except csv.Error as error:
-            raise DataError(f"line {line + 1:,} is not CSV ({error}). Look for a stray quote") from error
-
-
-def as_text(cells: ArrowArray, name: str) -> ArrowArray:
-    """A null is empty text."""
-    try:
-        return cells.cast(TEXT).fill_null("")
-    except pa.ArrowException as error:
-        raise DataError(f"the column {name!r} holds {cells.type}, not text or numbers") from error
-
-
-def flags(cells: ArrowArray) -> Array:
-    found: Array = cells.to_numpy(zero_copy_only=False)
-    return found

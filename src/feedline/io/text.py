@@ -1,4 +1,4 @@
-"""Bytes as text, and the first rows of delimited text as spreadsheets save it."""
+"""Decoding text, and reading the rows of CSV as spreadsheets save it."""
 
 import codecs
 import csv
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, format_list
 from feedline.io.sniff import refuse_failed_download
 
-SEPARATORS = ",;\t| "
+_SEPARATORS = ",;\t| "
 LARGEST = 1 << 30
 ROWS_LOOKED_AT = 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
@@ -24,7 +24,7 @@ class NotTextError(DataError):
 
 
 def decode_text(content: bytes, encoding: str | None = None, *, errors: str = "strict") -> str:
-    """In `encoding`, or else as UTF-8 or as the byte-order mark says. Code pages cannot be told apart."""
+    """Decode in `encoding`, or else as UTF-8 or as the byte-order mark says. Code pages cannot be told apart."""
     try:
         return (
             content.decode(encoding or json.detect_encoding(content), errors).lstrip("\ufeff").rstrip("\x1a")
@@ -38,6 +38,7 @@ def decode_text(content: bytes, encoding: str | None = None, *, errors: str = "s
 
 
 def check_encoding(encoding: str | None) -> str | None:
+    """Return the `encoding` argument, or raise if Python does not know it."""
     try:
         if encoding is not None:
             "a".encode(codecs.lookup(encoding).name)
@@ -49,49 +50,51 @@ def check_encoding(encoding: str | None) -> str | None:
 
 
 class Row(NamedTuple):
+    """A row of CSV, and the number of its line."""
+
     line: int
     cells: list[str]
-    """Without spaces round them, or empty ones at the end."""
+    """The cells without spaces round them, and without empty ones at the end."""
     width: int = 0
-    """With those."""
+    """The number of cells, counting the empty ones at the end."""
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
 
 
 def text_of(content: bytes, encoding: str | None) -> str:
-    """The text of a table or a list."""
+    """Decode a table or a list, refusing workbooks and failed downloads."""
     refuse_failed_download(content)
     if content.startswith(_WORKBOOKS):
         raise DataError("it is a workbook or an archive. Save the sheet as CSV")
     return decode_text(content, encoding)
 
 
-def lines(text: str) -> Iterator[str]:
+def iter_lines(text: str) -> Iterator[str]:
     return (match[0] for match in _LINE.finditer(text))  # StringIO would copy it at four bytes a letter
 
 
-def after(text: str, line: int) -> str:
-    return text[sum(map(len, islice(lines(text), line))) :]
+def skip_lines(text: str, count: int) -> str:
+    return text[sum(map(len, islice(iter_lines(text), count))) :]
 
 
 def heads(text: str) -> dict[str, list[Row]]:
-    """The first rows, as each separator would give them."""
-    found = {}
-    for separator in SEPARATORS:
+    """Return the first rows as each separator would give them."""
+    first_rows = {}
+    for separator in _SEPARATORS:
         with suppress(DataError):
-            found[separator] = list(islice(rows(text, separator), ROWS_LOOKED_AT))
-    return found
+            first_rows[separator] = list(islice(iter_rows(text, separator), ROWS_LOOKED_AT))
+    return first_rows
 
 
 def start_of(text: str) -> str:
-    """For messages."""
-    return format_list(", ".join(row.cells)[:60] for row in islice(rows(text, ","), 3))
+    """Quote the first rows, for a message."""
+    return format_list(", ".join(row.cells)[:60] for row in islice(iter_rows(text, ","), 3))
 
 
-def rows(text: str, separator: str, lines_before: int = 0) -> Iterator[Row]:
-    """The rows that are not empty."""
-    reader = csv.reader(lines(text), delimiter=separator, skipinitialspace=True)
+def iter_rows(text: str, separator: str, lines_before: int = 0) -> Iterator[Row]:
+    """Yield the rows that are not empty."""
+    reader = csv.reader(iter_lines(text), delimiter=separator, skipinitialspace=True)
     try:
         for record in reader:
             cells = [cell.rstrip("\0").strip() for cell in record]

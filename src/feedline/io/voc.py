@@ -14,48 +14,55 @@ _CORNERS = "xmin", "ymin", "xmax", "ymax"
 _ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
 
-class Marked(NamedTuple):
+class Object(NamedTuple):
+    """One <object> of an annotation."""
+
     name: str
     box: tuple[float, ...]
-    """As it is written."""
+    """xmin, ymin, xmax and ymax, as the file has them."""
     difficult: bool
     rotation: float = 0.0
-    """CVAT's, in degrees."""
+    """The rotation that CVAT adds, in degrees."""
 
 
 class Annotation(NamedTuple):
+    """What one XML file says about its image."""
+
     filename: str
     size: tuple[int, int]
     """Height and width, or zeros if the file does not say."""
-    objects: list[Marked]
+    objects: list[Object]
 
 
 def annotation_of(content: bytes, encoding: str | None = None) -> Annotation | None:
-    """None for XML of another kind. Only direct children count, as a <part> has a name and a box of its own."""
-    root = _tree(content, encoding)
+    """Parse one file, or return None for XML of another kind.
+
+    Only direct children count, as a <part> has a name and a box of its own.
+    """
+    root = _read_tree(content, encoding)
     if root.tag == "annotations" and root.find("image") is not None:
         raise DataError("it is in CVAT's own format. Export the task as PASCAL VOC or COCO")
     if root.tag.lower() != "annotation":
         return None
-    height, width = (_number(_text(root.find("size"), side)) for side in ("height", "width"))
+    height, width = (_parse_number(_find_text(root.find("size"), side)) for side in ("height", "width"))
     size = (round(height), round(width)) if 1 <= height < 1e9 and 1 <= width < 1e9 else (0, 0)
-    objects = [_marked(each, number) for number, each in enumerate(root.findall("object"), 1)]
-    return Annotation(_text(root, "filename"), size, objects)
+    objects = [_parse_object(element, number) for number, element in enumerate(root.findall("object"), 1)]
+    return Annotation(_find_text(root, "filename"), size, objects)
 
 
-def _tree(content: bytes, encoding: str | None) -> Element:
+def _read_tree(content: bytes, encoding: str | None) -> Element:
     if len(content) > LARGEST:
         raise DataError(f"it is over {LARGEST >> 20} MiB, too large for one image's objects")
     declared = _ENCODING.match(content)  # expat itself knows no Chinese or Japanese code page
+    if declared and not encoding:
+        encoding = declared[1].decode()
     try:
-        return _parsed(
-            decode_text(content, encoding or (declared[1].decode() if declared else None)).lstrip()
-        )
+        return _parse_xml(decode_text(content, encoding).lstrip())
     except (expat.ExpatError, UnicodeError, LookupError) as error:
         raise DataError(f"it is not XML ({error}). Mend it, or export it again") from error
 
 
-def _parsed(text: str) -> Element:
+def _parse_xml(text: str) -> Element:
     builder, parser = TreeBuilder(), expat.ParserCreate()
     parser.buffer_text = True
     parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
@@ -70,42 +77,42 @@ def _refuse_entity(*_: object) -> NoReturn:
     )
 
 
-def _marked(element: Element, number: int) -> Marked:
-    if not (name := _text(element, "name")):
+def _parse_object(element: Element, number: int) -> Object:
+    if not (name := _find_text(element, "name")):
         raise DataError(f"object {number} has no <name>. Give it its class, or remove it")
-    difficult = _text(element, "difficult").lower() in ("1", "1.0", "true", "yes")
+    difficult = _find_text(element, "difficult").lower() in ("1", "1.0", "true", "yes")
     if (bounds := element.find("bndbox")) is None:
         if element.find("robndbox") is not None:
             raise DataError(
                 f"object {number} is an oriented box, and those are not supported. Export upright ones"
             )
         points = [
-            (each.tag[0], _number(each.text or ""))
-            for each in element.iterfind("polygon//*")
-            if each.tag[0] in "xy"
+            (coordinate.tag[0], _parse_number(coordinate.text or ""))
+            for coordinate in element.iterfind("polygon//*")
+            if coordinate.tag[0] in "xy"
         ]
         xs, ys = ([value for axis, value in points if axis == wanted] for wanted in "xy")
         if not (xs and ys and all(abs(value) < 1e9 for value in xs + ys)):
             raise DataError(
                 f"object {number} ({name!r:.40}) has no <bndbox> or <polygon>. Give it one, or remove it"
             )
-        return Marked(name, (min(xs), min(ys), max(xs), max(ys)), difficult)
-    box = tuple([_number(bounds.findtext(corner, "")) for corner in _CORNERS])
+        return Object(name, (min(xs), min(ys), max(xs), max(ys)), difficult)
+    box = tuple([_parse_number(bounds.findtext(corner, "")) for corner in _CORNERS])
     for corner, value in zip(_CORNERS, box, strict=True):
         if not abs(value) < 1e9:
             raise DataError(
-                f"the <{corner}> of object {number} ({name!r:.40}) is {_text(bounds, corner)!r:.40}, and not a "
+                f"the <{corner}> of object {number} ({name!r:.40}) is {_find_text(bounds, corner)!r:.40}, and not a "
                 "number of pixels such as 45.5. Mend the object or remove it"
             )
-    angle = _number(element.findtext("attributes/attribute[name='rotation']/value", ""))  # CVAT's
-    return Marked(name, box, difficult, angle if math.isfinite(angle) else 0.0)
+    angle = _parse_number(element.findtext("attributes/attribute[name='rotation']/value", ""))  # CVAT's
+    return Object(name, box, difficult, angle if math.isfinite(angle) else 0.0)
 
 
-def _text(element: Element | None, tag: str) -> str:
+def _find_text(element: Element | None, tag: str) -> str:
     return "" if element is None else element.findtext(tag, "").strip()
 
 
-def _number(text: str) -> float:
+def _parse_number(text: str) -> float:
     try:
         return float(text)
     except ValueError:
