@@ -172,9 +172,9 @@ def _find_dtype(kind: Any) -> Any:
 
 def pyarrow() -> Any:
     """Import pyarrow at first use, since most programs never need it."""
-    import pyarrow
+    import pyarrow as pa
 
-    return pyarrow
+    return pa
 
 
 def is_list(kind: Any) -> bool:
