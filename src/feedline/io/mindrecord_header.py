@@ -308,9 +308,7 @@ def _starts_with_json(head: bytes) -> bool:
 
 def _parse_json(text: bytes) -> _HeaderJson:
     try:
-        tree = json.loads(
-            text.decode()
-        )  # msgspec's parser would refuse NaN, which a target may be filled with
+        tree = json.loads(text.decode())  # msgspec's parser refuses the NaN that `json.dumps` can write
         _check_versions(tree)
         return msgspec.convert(tree, _HeaderJson)
     except DataError:
