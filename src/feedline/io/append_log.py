@@ -1,8 +1,8 @@
-"""Append-only files that the processes of one machine share.
+"""Append-only files that processes share, under both the row cache and the JPEG seek index.
 
-Both only grow, by plain writes under a lock: a write through a map would meet a full disk with SIGBUS. Cells
-are written before their records, so a kill leaves at worst cells that nothing points to, and part of a record,
-which the next writer covers.
+Each of those keeps a file of data and a file of fixed-size records that point into it. They are read through
+maps, but grow by plain writes: a write through a map would meet a full disk with SIGBUS. Data is written before
+its records, so a kill leaves at worst data that nothing points to, and part of a record.
 """
 
 import contextlib
@@ -18,19 +18,111 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Literal
 
-import filelock
 import numpy as np
-import psutil
 
 from feedline.batch.context import hash_key
 from feedline.core.spec import Array
 
 IN_MEMORY = hasattr(os, "memfd_create") and os.path.isdir("/proc/self/fd")
 
-VERSION = 1
-_PATIENCE = 10.0
+_CACHE_VERSION = 1
+_LOCK_TIMEOUT = 10.0  # seconds
+_EMPTY = np.frombuffer(b"", np.uint8)
 _NETWORKED = re.compile("nfs|cifs|smb|lustre|gpfs|beegfs|ceph|weka|panfs|fuse|9p|virtiofs")
+
+
+class AppendOnlyFile:
+    """An open file that only grows, and a map of it.
+
+    Writers that hold `lock_for_writing` open it as "r+" and `write`. Those that take no lock use "a+" and `append`.
+    """
+
+    def __init__(self, path: Path, mode: Literal["r", "r+", "a+"]) -> None:
+        self.path = path
+        if mode == "r+" and not path.exists():
+            path.touch()
+        self._file = io.FileIO(path, mode)
+        weakref.finalize(self, self._file.close).atexit = False
+        self.content: Array = _EMPTY
+        """The file as it was at the last `remap`."""
+
+    def fileno(self) -> int:
+        return self._file.fileno()
+
+    def size(self) -> int:
+        return os.fstat(self.fileno()).st_size
+
+    def remap(self) -> None:
+        """Map the file again if it has grown. Batches that are under way keep the old map alive."""
+        if self.size() > len(self.content):
+            self.content = np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+    def unmap_if_truncated(self) -> None:
+        """Drop a map that reaches past the end of the file, as touching it there would kill the process."""
+        if self.size() < len(self.content):
+            self.content = _EMPTY
+
+    def read(self, max_bytes: int) -> bytes:
+        """Read on from where the last call stopped, without a map."""
+        return self._file.read(max_bytes)
+
+    def write(self, offset: int, pieces: Iterable[Array]) -> None:
+        """Write the pieces end to end, over any part of a record that a killed writer left at `offset`."""
+        self._file.seek(offset)
+        for piece in pieces:
+            rest = piece.data
+            while rest:
+                rest = rest[self._file.write(rest) :]
+
+    def append(self, content: bytes | memoryview) -> int:
+        """Add to the end in one write, and return the offset, which depends on the other writers."""
+        if self._file.write(content) != len(content):
+            raise OSError("the disk is full")
+        return self._file.tell() - len(content)
+
+
+@contextlib.contextmanager
+def lock_for_writing(cells: AppendOnlyFile, index: AppendOnlyFile) -> Iterator[None]:
+    """Keep other processes from writing. The system releases the lock of one that is killed."""
+    if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
+        import fcntl
+
+        fcntl.flock(index, fcntl.LOCK_EX)
+        try:
+            yield
+        finally:
+            fcntl.flock(index, fcntl.LOCK_UN)
+    else:
+        import filelock
+
+        lock = filelock.FileLock(index.path.with_suffix(".lock"))
+        # On NFS a lock refreshes only its own file. Opening another fetches its size, and closing it sends what
+        # was written.
+        with (
+            lock.acquire(_LOCK_TIMEOUT, poll_interval=0.002),
+            io.FileIO(index.path, "r+"),
+            io.FileIO(cells.path, "r+"),
+        ):
+            yield
+
+
+def is_networked(path: Path) -> bool:
+    """Whether other machines may write to this path. Locks do not always reach those, as on a mount with `nolock`."""
+    import psutil
+
+    path = path.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return (
+        innermost is None or bool(_NETWORKED.match(innermost.fstype)) or "remote" in innermost.opts.split(",")
+    )
+
+
+def paths_in(folder: Path, key: str) -> list[Path]:
+    """Return the paths of a row cache's cells, index and journal."""
+    return [folder / f"rows-v{_CACHE_VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
 
 
 class ScratchFiles:
@@ -51,14 +143,14 @@ class ScratchFiles:
             machine = f"feedline-{hash_key(platform.node()) % 2**32:08x}"  # the folder may be shared
             _remove_abandoned(machine)
             folder = Path(tempfile.mkdtemp(prefix=f"{machine}-{os.getpid()}-{self._token}"))
-            weakref.finalize(self, _remove, folder, os.getpid())
+            weakref.finalize(self, _remove_if_owner, folder, os.getpid())
             self.paths = [folder / str(number) for number in range(count)]
             for path in self.paths:
                 path.touch()
 
     def reachable(self) -> bool:
-        """False on another machine, or once the owner has ended: paths under /proc then mean other files."""
-        try:
+        """Whether the files can be used here: not on another machine, nor once their owner has ended."""
+        try:  # paths under /proc may by now mean other files
             return all(
                 self._token in os.path.realpath(path) and os.access(path, os.W_OK) for path in self.paths
             )
@@ -67,6 +159,7 @@ class ScratchFiles:
 
 
 def _remove_abandoned(machine: str) -> None:
+    """Remove the temporary folders of this machine's dead processes."""
     import psutil
 
     for folder in Path(tempfile.gettempdir()).glob(f"{machine}-*-feedline-*"):
@@ -75,70 +168,6 @@ def _remove_abandoned(machine: str) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _remove(folder: Path, owner: int) -> None:
+def _remove_if_owner(folder: Path, owner: int) -> None:
     if os.getpid() == owner:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def paths_in(folder: Path, key: str) -> list[Path]:
-    return [folder / f"rows-v{VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
-
-
-def is_networked(path: Path) -> bool:
-    """Whether other machines may write it. Locks do not always reach those, as on a mount with `nolock`."""
-    path = path.resolve()
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
-    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
-    return mount is None or bool(_NETWORKED.match(mount.fstype)) or "remote" in mount.opts.split(",")
-
-
-class GrowingFile:
-    def __init__(self, path: Path, writable: bool) -> None:
-        self.path = path
-        if writable and not path.exists():
-            path.touch()
-        self._file = io.FileIO(path, "r+" if writable else "r")
-        weakref.finalize(self, self._file.close).atexit = False
-        self.content: Array = np.frombuffer(b"", np.uint8)
-        """What there was at the last `remap`."""
-
-    def fileno(self) -> int:
-        return self._file.fileno()
-
-    def size(self) -> int:
-        return os.fstat(self.fileno()).st_size
-
-    def remap(self) -> None:
-        """Batches that are under way keep the old map alive."""
-        if self.size() > len(self.content):
-            self.content = np.frombuffer(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-
-    def write(self, offset: int, pieces: Iterable[Array]) -> None:
-        self._file.seek(offset)
-        for piece in pieces:
-            rest = piece.data
-            while rest:
-                rest = rest[self._file.write(rest) :]
-
-
-@contextlib.contextmanager
-def writing(cells: GrowingFile, index: GrowingFile) -> Iterator[None]:
-    """Keep other processes from writing. The system lets go for one that is killed."""
-    if sys.platform == "linux" and index.path.is_relative_to("/proc"):  # no lock file can lie beside it
-        import fcntl
-
-        fcntl.flock(index, fcntl.LOCK_EX)
-        try:
-            yield
-        finally:
-            fcntl.flock(index, fcntl.LOCK_UN)
-    else:
-        lock = filelock.FileLock(index.path.with_suffix(".lock"))
-        # On NFS a lock refreshes only its own file. Opening another fetches its size, and closing it sends what
-        # was written.
-        with (
-            lock.acquire(_PATIENCE, poll_interval=0.002),
-            io.FileIO(index.path, "r+"),
-            io.FileIO(cells.path, "r+"),
-        ):
-            yield
