@@ -1,4 +1,4 @@
-"""Targets: columns that are tied to `image`, so that whatever moves the image moves them too."""
+"""Targets: columns that are attached to `image`, so that whatever moves the image moves them too."""
 
 from feedline.ops.targets import Aligned, Mask, Matrix, Objects, to_original
 

@@ -17,15 +17,20 @@ from feedline.core.errors import DataError, RowError, is_about_the_file
 from feedline.core.files import note_files
 from feedline.core.spec import Array, Spec, known_axes
 
-_NUMPY_KEEPS_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
-
-
 GROUP_BYTES = 32 * 2**20
+"""About how many bytes of files are held in memory at once."""
+
+_MAX_TAKE_KEEPING_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
 _HAS_LIBC = os.name == "posix"
 
 
 @dataclass(frozen=True)
 class ImageViews:
+    """Where each uint8 image of a batch lies in memory, and which window of it is wanted.
+
+    A virtual view is of an image that does not exist yet. Moves can edit it, to find which pixels are needed.
+    """
+
     table: Array
     """A `kernels.views.VIEW` for each image."""
     channels: int
@@ -34,14 +39,14 @@ class ImageViews:
 
     @classmethod
     def of_images(cls, images: Sequence[Array]) -> "ImageViews":
-        """Of HWC arrays of any sizes and strides."""
+        """Make views of HWC arrays of any sizes and strides."""
         require(all(image.dtype == np.uint8 and image.shape[2:] == images[0].shape[2:] for image in images))
-        described = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
-        return cls(np.array(described, kernels.views.VIEW), images[0].shape[2], images)
+        records = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
+        return cls(np.array(records, kernels.views.VIEW), images[0].shape[2], images)
 
     @classmethod
     def virtual(cls, count: int, heights: Array, widths: Array, channels: int) -> "ImageViews":
-        """Of images that are still to be made. Sides are one for all, or one for each."""
+        """Make views of images that do not exist yet. `heights` and `widths` have one value, or one for each."""
         table = np.empty(count, kernels.views.VIEW)
         kernels.views.make_virtual(table, heights, widths)
         return cls(table, channels, None)
@@ -53,64 +58,46 @@ class ImageViews:
         return ImageViews(self.table[rows], self.channels, self.owner)
 
     def real(self, channels: int) -> Array:
-        """The table, for a kernel that will read or write so many channels of each image."""
+        """Return the table for a kernel, after checking that the pixels exist and have so many channels."""
         require(self.owner is not None and channels == self.channels)
         return self.table
 
     def windows(self) -> Array:
-        """The (top, left, height, width) that each virtual view shows."""
+        """Return the (top, left, height, width) that each virtual view shows."""
         windows = np.empty((len(self), 4), np.int64)
         kernels.views.cover(windows, self.table)
         return windows
 
-    def rebased(self, made: "ImageViews", windows: Array) -> "ImageViews":
-        """Virtual views as real ones, now that `windows` of their images have been `made`."""
+    def rebased(self, pixels: "ImageViews", windows: Array) -> "ImageViews":
+        """Turn virtual views into real ones, given `pixels` that hold these `windows` of their images."""
         table = np.empty_like(self.table)
-        require(self.owner is None and len(self) == len(made) == len(windows))
-        require(kernels.views.rebase(table, self.table, made.real(self.channels), windows))
-        return ImageViews(table, self.channels, made.owner)
+        require(self.owner is None and len(self) == len(pixels) == len(windows))
+        require(kernels.views.rebase(table, self.table, pixels.real(self.channels), windows))
+        return ImageViews(table, self.channels, pixels.owner)
 
     def copy_into(self, targets: "ImageViews") -> None:
-        """The targets are contiguous HWC images of the same sizes."""
+        """Copy the pixels into contiguous HWC images of the same sizes."""
         require(len(targets) == len(self))
         require(kernels.views.copy(self.real(self.channels), targets.real(self.channels), self.channels))
 
 
-def require(fits: object) -> None:
-    """Kernels check no bounds. Unlike `assert`, this stays under `python -O`."""
-    if not fits:
-        raise RuntimeError("A kernel was about to be given memory of the wrong size. Please report this")
-
-
-def take(values: Array, indices: Array) -> Array:
-    """`values[indices]` for one axis of numbers and indices known to be in range. See `kernels.jit.with_gil`."""
-    out = aligned_empty((len(indices),), values.dtype)
-    if len(indices) <= _NUMPY_KEEPS_GIL or values.itemsize > 8 or not values.flags.aligned:
-        out[:] = values[indices]
-    else:
-        bits = f"u{values.itemsize}"
-        (values := values.view(bits)).flags.writeable = False  # so that one compilation serves both kinds
-        kernels.rows.take(out.view(bits), values, indices)
-    return out
-
-
 class Deferred(ABC):
-    """Values that have not been read yet."""
+    """The values of a column, which have not been read yet."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def take(self, rows: Array) -> "Deferred":
-        """Some of the rows, still unread."""
+        """Select rows, still without reading them."""
 
     @abstractmethod
     def load(self, buffers: Buffers) -> Array | list[Any]:
-        """The values, in memory of their own."""
+        """Read the values into memory of their own."""
 
 
 class Stack:
-    """Arrays with rows of one dtype and shape, counted as one long array. Any strides will do."""
+    """Arrays with rows of one dtype and shape, treated as one long array. They may have any strides."""
 
     def __init__(self, parts: Sequence[Array]) -> None:
         self.parts = tuple(parts)
@@ -132,13 +119,13 @@ class Stack:
 
     @cached_property
     def memory(self) -> Array:
-        """A row for each part: its address, then its strides."""
+        """A table with a row for each part: its address, then its strides."""
         return np.array([(part.ctypes.data, *part.strides) for part in self.parts], np.int64)
 
 
 @dataclass(frozen=True)
 class Gather(Deferred):
-    """Rows of a `Stack`. The indices are int64 and in range."""
+    """Some rows of a `Stack`, not yet copied. The indices are int64 and in range."""
 
     stack: Stack
     indices: Array
@@ -150,7 +137,7 @@ class Gather(Deferred):
         return Gather(self.stack, take(self.indices, rows))
 
     def views(self, *, planar: bool) -> ImageViews:
-        """Of rows that are uint8 images."""
+        """Make views of rows that are uint8 images, CHW if `planar` and otherwise HWC."""
         stack, table = self.stack, np.empty(len(self), kernels.views.VIEW)
         height, width, channels = known_axes(Spec(stack.dtype, stack.row_shape, "CHW" if planar else None))
         require(stack.dtype == np.uint8)
@@ -174,30 +161,26 @@ class Gather(Deferred):
         return out
 
 
-def views_of(images: Array) -> ImageViews:
-    """Of a uint8 NHWC batch."""
-    return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)
-
-
 @dataclass(frozen=True)
 class ByteRanges(Deferred):
-    """Whoever makes these has checked that each lies inside memory that `owner` keeps alive."""
+    """A range of bytes for each row. Its maker has checked that each lies in memory that `owner` keeps alive."""
 
     addresses: Array
     lengths: Array
-    """int64, for each row."""
+    """Both are int64, with a value for each row."""
     owner: object
     paths: Sequence[str | bytes] = ()
     """The files that they were read from, if each was one."""
 
     @classmethod
     def of(cls, strings: Sequence[bytes]) -> "ByteRanges":
+        """Point at the contents of `bytes` objects, without copying them."""
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
         return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
 
     @classmethod
     def joined(cls, strings: Sequence[bytes]) -> "ByteRanges":
-        """For short strings, which are quicker to copy than to find the address of."""
+        """Copy short strings into one buffer, which is quicker than finding the address of each."""
         memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
         *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
         return cls(np.array(addresses, np.int64), np.array(lengths, np.int64), memory)
@@ -218,6 +201,8 @@ class ByteRanges(Deferred):
 
 @dataclass(frozen=True)
 class Files(Deferred):
+    """A file for each row, not yet opened."""
+
     paths: Sequence[str | bytes]
     root: Callable[[], str] = os.getcwd
     """Finds the folder that holds every file of the dataset."""
@@ -229,21 +214,24 @@ class Files(Deferred):
         return Files([self.paths[row] for row in rows.tolist()], self.root)
 
     def load(self, buffers: Buffers) -> list[bytes]:
-        return [content for _, spans in self.groups(buffers) for content in spans.load(buffers)]
+        return [content for _, group in self.groups(buffers) for content in group.load(buffers)]
 
     def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
-        """The first row and the contents of each run of files: one file, or up to about `GROUP_BYTES`."""
+        """Read the files in groups, and yield each one's first row and contents.
+
+        A group is up to about `GROUP_BYTES`, or one larger file.
+        """
         note_files(self.paths)
         names = ByteRanges.joined([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
-            group = _read_together(names, first, buffers) if _HAS_LIBC else self._read_in_turn(first)
+            group = _read_with_kernel(names, first, buffers) if _HAS_LIBC else self._read_with_python(first)
             group = group or ByteRanges.of([self._read(first)])
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
-    def _read_in_turn(self, first: int) -> ByteRanges:
+    def _read_with_python(self, first: int) -> ByteRanges:
         contents, size = [], 0
         for row in range(first, len(self)):
             contents.append(self._read(row))
@@ -264,7 +252,7 @@ class Files(Deferred):
                 raise
             gone = isinstance(error, FileNotFoundError)
             problem = "the file is gone" if gone else f"the file cannot be read ({error.strerror})"
-            if not _holds_anything(root := self.root()):
+            if not _has_readable_entries(root := self.root()):
                 raise DataError(
                     f"{os.fsdecode(self.paths[row])}: {problem}, and nothing else in {root} can be read. "
                     "Check that it is still mounted"
@@ -273,36 +261,21 @@ class Files(Deferred):
             raise RowError(row, f"{problem}. {remedy}.") from error
 
 
-def _holds_anything(folder: str) -> bool:
-    try:
-        with os.scandir(folder) as entries:
-            return any(entries)
-    except PermissionError:  # its files may be open to whoever knows their names
-        return os.access(folder, os.X_OK)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-
-
-def _read_together(names: ByteRanges, first: int, buffers: Buffers) -> ByteRanges:
-    memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
-    addresses, lengths = np.empty((2, len(names) - first), np.int64)
-    count = kernels.files.read(names.addresses[first:], names.lengths[first:], memory, addresses, lengths)
-    return ByteRanges(addresses[:count], lengths[:count], memory)
-
-
 @dataclass(frozen=True)
 class RaggedImages(Deferred):
+    """Images of different sizes, as windows into pixels that have not been copied out yet."""
+
     views: ImageViews
     sizes: Array
     """The height and width of each view's window."""
     fill: tuple[int, ...] | None
-    """By channel, for where a window reaches outside its image. None if none can."""
+    """The value of each channel where a window reaches outside its image. None if no window can."""
     spec: Spec
-    """Of any of them: uint8, and HWC or of two axes."""
+    """A spec that covers them all. It is uint8, and HWC or of two axes."""
 
     @classmethod
     def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "RaggedImages":
-        """Room for each as dense planes."""
+        """Allocate uninitialised images of these heights and widths, each as contiguous planes."""
         table, areas = np.zeros(len(sizes), kernels.views.VIEW), sizes.prod(axis=1)
         memory = buffers.empty((channels * int(areas.sum()),), np.uint8)
         table["address"] = memory.ctypes.data + channels * (areas.cumsum() - areas)
@@ -312,15 +285,14 @@ class RaggedImages(Deferred):
 
     @classmethod
     def concatenated(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
-        """None if they differ in more than size."""
+        """Join batches without copying pixels. Returns None if their specs or fills differ."""
         fills = {part.fill for part in parts} - {None}
         if len(fills) > 1 or len({part.spec for part in parts}) > 1:
             return None
         views = [part.views for part in parts]
-        joined = ImageViews(np.concatenate([each.table for each in views]), views[0].channels, views)
-        return cls(
-            joined, np.concatenate([part.sizes for part in parts]), next(iter(fills), None), parts[0].spec
-        )
+        all_views = ImageViews(np.concatenate([view.table for view in views]), views[0].channels, views)
+        sizes = np.concatenate([part.sizes for part in parts])
+        return cls(all_views, sizes, next(iter(fills), None), parts[0].spec)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -331,15 +303,65 @@ class RaggedImages(Deferred):
     def load(self, buffers: Buffers) -> list[Array]:
         channels, planar = self.views.channels, self
         if self.fill is not None or not {*self.views.table["pixel_step"].tolist()} <= {1, channels}:
-            self.paste((planar := RaggedImages.empty(self.sizes, self.spec, channels, buffers)).views)
+            planar = RaggedImages.empty(self.sizes, self.spec, channels, buffers)
+            self.paste(planar.views)
         images = [np.empty((*size, channels), np.uint8) for size in self.sizes.tolist()]
         planar.views.copy_into(ImageViews.of_images(images))
         return images if self.spec.layout else [image[..., 0] for image in images]
 
     def paste(self, targets: ImageViews) -> None:
-        """Write them into planes of their sizes."""
+        """Copy the images into planar `targets` of the same sizes, adding the fill."""
         channels, table = self.views.channels, targets.table
         require(len(table) == len(self) and (table["pixel_step"] == 1).all())
         require((table["height"] == self.sizes[:, 0]).all() and (table["width"] == self.sizes[:, 1]).all())
         fill = np.full(channels, self.fill or 0, np.uint8)
         kernels.paint.paste(targets.real(channels), self.views.real(channels), fill)
+
+
+def views_of(images: Array) -> ImageViews:
+    """Make views of the images in a uint8 NHWC array."""
+    return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)
+
+
+def take(values: Array, indices: Array) -> Array:
+    """Return `values[indices]` without releasing the GIL, for a 1-D array of numbers and indices that are in range.
+
+    `kernels.jit.with_gil` says why.
+    """
+    out = aligned_empty((len(indices),), values.dtype)
+    if len(indices) <= _MAX_TAKE_KEEPING_GIL or values.itemsize > 8 or not values.flags.aligned:
+        out[:] = values[indices]
+    else:
+        bits = f"u{values.itemsize}"
+        values = values.view(bits)
+        values.flags.writeable = False  # so that one compilation serves read-only arrays too
+        kernels.rows.take(out.view(bits), values, indices)
+    return out
+
+
+def require(condition: object) -> None:
+    """Raise unless a condition that a kernel relies on holds. Unlike `assert`, this stays under `python -O`.
+
+    Kernels check no bounds themselves.
+    """
+    if not condition:
+        raise RuntimeError("A kernel was about to be given memory of the wrong size. Please report this")
+
+
+def _has_readable_entries(folder: str) -> bool:
+    """Whether a folder seems to be there with its files, and not unmounted."""
+    try:
+        with os.scandir(folder) as entries:
+            return any(entries)
+    except PermissionError:  # its files may be open to whoever knows their names
+        return os.access(folder, os.X_OK)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+
+
+def _read_with_kernel(names: ByteRanges, first: int, buffers: Buffers) -> ByteRanges:
+    """Read files from `first` on, until the buffer is full or one cannot be read."""
+    memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
+    addresses, lengths = np.empty((2, len(names) - first), np.int64)
+    count = kernels.files.read(names.addresses[first:], names.lengths[first:], memory, addresses, lengths)
+    return ByteRanges(addresses[:count], lengths[:count], memory)

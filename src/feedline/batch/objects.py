@@ -15,99 +15,75 @@ MASKS = Spec(np.uint8, (None, None))
 VISIBLE = "\0visible"
 """A field that fitting adds and users never see: the share of each box that crops have left, as float32."""
 AREA = "area"
-"""A field with one number for each object is its area in the pixels of the image as that now is."""
-
-
-def as_corners(boxes: Array, box_format: BoxFormat) -> Array:
-    if box_format == "xyxy":
-        return boxes
-    anchors, sides = boxes[:, :2], boxes[:, 2:]
-    first = anchors if box_format == "xywh" else anchors - sides / 2
-    return np.hstack([first, first + sides])
-
-
-def in_format(corners: Array, box_format: BoxFormat) -> Array:
-    if box_format == "xyxy":
-        return corners
-    first, last = corners[:, :2], corners[:, 2:]
-    return np.hstack([first if box_format == "xywh" else (first + last) / 2, last - first])
-
-
-def starts_of(counts: Sequence[int] | Array) -> Array:
-    """Where each of some groups starts in a flat array, and where the last ends."""
-    starts = np.zeros(len(counts) + 1, np.int64)
-    np.cumsum(counts, out=starts[1:])
-    return starts
-
-
-def counts_of(starts: Array) -> Array:
-    return np.asarray(starts[1:] - starts[:-1])
-
-
-def chained(starts: Iterable[Array]) -> Array:
-    """The starts of several flat arrays, once those are concatenated."""
-    return starts_of(np.concatenate([*map(counts_of, starts)]))
+"""If a field of this name has one number for each object, that is its area in pixels, and moves rescale it."""
 
 
 class Runs(NamedTuple):
-    """The pixels of some masks. A run is (y, first x, last x + 1), and those of a mask lie from `starts`."""
+    """Masks as horizontal runs of pixels. A run is (y, first x, last x + 1), and `starts` groups the runs by mask."""
 
     runs: Array
     starts: Array
 
     def measured(self) -> tuple[Array, Array]:
-        """Each mask's area, in which what two of its rings share counts twice, and the box round it."""
+        """Return each mask's area and bounding box. Where two of its rings overlap, the area counts twice."""
         return kernels.masks.measure(*self)
 
     def paint(self, out: Array, masks: Array, origins: Array, widths: Array, values: Array) -> None:
-        """Clear the contiguous `out`, and paint these masks in turn, each in an image at its origin there."""
+        """Clear the contiguous `out`, and paint the `masks` in turn, each with its value.
+
+        Each goes into an image that starts at its origin in `out`, and has its width.
+        """
         strokes = np.column_stack([masks, origins, widths, values]).astype(np.int64, copy=False)
         kernels.masks.paint(out.reshape(-1), strokes, *self)
 
 
 @dataclass(frozen=True)
 class Polygons:
-    """A mask is the union of its rings. One that came as pixels has a rectangle for each run."""
+    """Masks as polygons. A mask is the union of its rings, and one that came as pixels has a rectangle for each run."""
 
     points: Array
-    """x and y, where an image spans 0 to its width."""
+    """The x and y of every point, in pixels from the image's top left corner."""
     rings: Array
     """Where each ring starts among the points."""
     starts: Array
     """Where each mask starts among the rings. Both are int64, and end with the total."""
 
     @classmethod
-    def of_runs(cls, runs: Array, starts: Array) -> "Polygons":
+    def _from_runs(cls, runs: Array, starts: Array) -> "Polygons":
         corners = runs[:, [1, 0, 2, 0, 2, 0, 1, 0]] + np.array([0.0, 0, 0, 0, 0, 1, 0, 1])
         return cls(corners.reshape(-1, 2), np.arange(0, 4 * len(runs) + 1, 4), starts)
 
     @classmethod
     def of_counts(cls, counts: Array, starts: Array, heights: Array) -> "Polygons":
-        """From COCO's run lengths, which lie from `starts`. They are not negative, and add up to their image."""
-        given = (np.ascontiguousarray(each, np.int64) for each in (counts, starts, heights))
-        return cls.of_runs(*kernels.masks.of_counts(*given))
+        """Convert COCO's run lengths, grouped by `starts`. They must be 0 or more, and add up to their image."""
+        arrays = (np.ascontiguousarray(array, np.int64) for array in (counts, starts, heights))
+        return cls._from_runs(*kernels.masks.of_counts(*arrays))
 
     @classmethod
     def of_numbers(cls, numbers: Array) -> tuple["Polygons", Array]:
-        """A mask for each number but 0 in an image of whole numbers, and those numbers, in order."""
+        """Make a mask for each nonzero number in an image of integers. Also returns those numbers, ascending."""
         runs, owners = kernels.masks.of_numbers(np.require(numbers, requirements=["C", "W"]))
-        found, counts = np.unique(owners, return_counts=True)
-        return cls.of_runs(runs[np.argsort(owners, kind="stable")], starts_of(counts)), found
+        distinct, counts = np.unique(owners, return_counts=True)
+        return cls._from_runs(runs[np.argsort(owners, kind="stable")], starts_of(counts)), distinct
 
     @classmethod
     def of_pixels(cls, masks: Iterable[Array]) -> "Polygons":
-        """From images that are 0 outside their object."""
-        found = [
+        """Convert images that are 0 outside their object."""
+        runs = [
             kernels.masks.of_numbers(np.not_equal(mask, 0, order="C").view(np.uint8))[0] for mask in masks
         ]
-        return cls.of_runs(
-            np.concatenate([np.empty((0, 3), np.int32), *found]), starts_of([*map(len, found)])
+        return cls._from_runs(
+            np.concatenate([np.empty((0, 3), np.int32), *runs]), starts_of([*map(len, runs)])
         )
 
     @classmethod
     def concatenated(cls, parts: Sequence["Polygons"]) -> "Polygons":
         points = np.concatenate([part.points for part in parts])
-        return cls(points, chained(part.rings for part in parts), chained(part.starts for part in parts))
+        return cls(
+            points,
+            _concat_starts(part.rings for part in parts),
+            _concat_starts(part.starts for part in parts),
+        )
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -118,62 +94,53 @@ class Polygons:
         return Polygons(self.points.take(points, axis=0), firsts, starts)
 
     def moved(self, starts: Array, matrices: Array, sizes: Array) -> "Polygons":
-        """The masks from each of `starts` have one matrix, and are clipped to one size."""
+        """Map each image's masks, which `starts` groups, by its matrix, and clip them to its size."""
         points, rings = self.points.astype(np.float64, order="C"), self.rings.copy()
         points = kernels.objects.move_rings(points, rings, self.starts[starts], matrices, sizes)
         return Polygons(points, rings, self.starts)
 
     def traced(self, sizes: Array, stride: int = 1) -> Runs:
-        """On a grid of so many rows and columns for each mask, whose cells are `stride` pixels wide."""
+        """Find each mask's pixels, on a grid of the size in `sizes`, whose cells are `stride` pixels wide."""
         points = np.divide(self.points, stride, dtype=np.float64, order="C")
         return Runs(*kernels.masks.of_rings(points, self.rings, self.starts, sizes))
 
 
-def has_area(objects: "Annotations") -> bool:
-    areas = objects.fields.get(AREA)
-    return areas is not None and areas.ndim == 1 and areas.dtype.kind in "iuf"
-
-
-def scale_areas(areas: Array, factors: Array) -> Array:
-    return np.asarray(areas * factors if areas.dtype.kind == "f" else np.rint(areas * factors), areas.dtype)
-
-
 @dataclass(frozen=True)
 class Annotations:
-    """A row is one image's objects. No array of it is ever edited, so batches may share them."""
+    """The objects of a batch, where a row is one image's. Its arrays are never edited, so batches may share them."""
 
     starts: Array
     """Where each row starts among the objects, and where the last ends. It is int64, as `sizes` is."""
     fields: Mapping[str, Array]
-    """Each has a row for every object. `boxes` are float32 corners, and `keypoints` float32 too."""
+    """Arrays with a row for every object. `boxes` are float32 corners, and `keypoints` float32 too."""
     sizes: Array
     """Each image's height and width. Until they are fitted to it, these are what the file says, or 0."""
     polygons: Polygons | None = None
     box_format: BoxFormat = "xyxy"
     normalized: bool = False
-    """These two say how boxes are to be given out."""
+    """These two say how `export_fields` converts boxes for the user."""
     paths: Sequence[str] = ()
     """The file of each row, for messages, from its source until it is fitted."""
 
     @classmethod
     def of_no_rows(cls, spec: ObjectsSpec) -> "Annotations":
         specs = spec.fields
-        outlines = Polygons.of_pixels([]) if specs.pop("masks", None) else None
-        fields = {name: np.empty((0, *known_shape(each)), each.dtype) for name, each in specs.items()}
+        polygons = Polygons.of_pixels([]) if specs.pop("masks", None) else None
+        fields = {name: np.empty((0, *known_shape(field)), field.dtype) for name, field in specs.items()}
         return cls(
-            starts_of([]), fields, np.empty((0, 2), np.int64), outlines, spec.box_format, spec.normalized
+            starts_of([]), fields, np.empty((0, 2), np.int64), polygons, spec.box_format, spec.normalized
         )
 
     @classmethod
     def concatenated(cls, parts: Sequence["Annotations"]) -> "Annotations":
-        """They have one spec."""
-        outlines = [part.polygons for part in parts if part.polygons is not None]
+        """Join the rows of batches that have the same spec."""
+        polygons = [part.polygons for part in parts if part.polygons is not None]
         return replace(
             parts[0],
-            starts=chained(part.starts for part in parts),
+            starts=_concat_starts(part.starts for part in parts),
             fields={name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
             sizes=np.concatenate([part.sizes for part in parts]),
-            polygons=Polygons.concatenated(outlines) if outlines else None,
+            polygons=Polygons.concatenated(polygons) if polygons else None,
             paths=(),
         )
 
@@ -183,7 +150,9 @@ class Annotations:
     @property
     def spec(self) -> ObjectsSpec:
         fields = {
-            name: Spec(each.dtype, each.shape[1:]) for name, each in self.fields.items() if name != VISIBLE
+            name: Spec(values.dtype, values.shape[1:])
+            for name, values in self.fields.items()
+            if name != VISIBLE
         }
         return ObjectsSpec(
             fields | ({} if self.polygons is None else {"masks": MASKS}), self.box_format, self.normalized
@@ -200,47 +169,44 @@ class Annotations:
 
     @property
     def numbers(self) -> Array:
-        """The place of each object in its row."""
+        """The index of each object within its row."""
         return np.asarray(np.arange(self.starts[-1]) - self.starts[self.owners])
 
     def take(self, rows: Array) -> "Annotations":
         starts, objects = kernels.rows.spread(self.starts, rows)
-        return self._with_only(objects, starts, self.sizes[rows])
+        return self._take_objects(objects, starts, self.sizes[rows])
 
     def keep(self, wanted: Array) -> "Annotations":
-        """Given a bool for each object."""
+        """Remove the objects for which `wanted`, a bool for each, is false."""
         if wanted.all():
             return self
-        return self._with_only(np.flatnonzero(wanted), starts_of(wanted)[self.starts], self.sizes)
+        return self._take_objects(np.flatnonzero(wanted), starts_of(wanted)[self.starts], self.sizes)
 
     def with_fields(self, fields: Mapping[str, Array]) -> "Annotations":
+        """Add or replace fields."""
         return replace(self, fields={**self.fields, **fields})
 
     def pooled(self, firsts: Array, sizes: Array) -> "Annotations":
-        """With the rows from each of `firsts` to the next as one row."""
+        """Merge the rows from each of `firsts` up to the next into one row, for an image of a new size."""
         return replace(self, starts=self.starts[np.append(firsts, len(self))], sizes=sizes)
 
     def moved(self, matrices: Array, sizes: Array) -> "Annotations":
-        """By a 3 x 3 matrix for each row, into an image of a new size. What leaves that is cut off or removed."""
-        frames = (
-            self.starts,
-            np.ascontiguousarray(matrices, np.float64),
-            np.ascontiguousarray(sizes, np.int64),
-        )
-        made = {
+        """Map each row by its 3 x 3 matrix into an image of a new size, clipping or removing what falls outside."""
+        matrices, sizes = np.ascontiguousarray(matrices, np.float64), np.ascontiguousarray(sizes, np.int64)
+        fields = {
             name: self.fields[name].copy() for name in ("boxes", VISIBLE, "keypoints") if name in self.fields
         }
-        kernels.objects.move_boxes(made["boxes"], made[VISIBLE], *frames)
-        if "keypoints" in made:
-            kernels.objects.move_keypoints(made["keypoints"], *frames)
+        kernels.objects.move_boxes(fields["boxes"], fields[VISIBLE], self.starts, matrices, sizes)
+        if "keypoints" in fields:
+            kernels.objects.move_keypoints(fields["keypoints"], self.starts, matrices, sizes)
         if has_area(self):
-            made[AREA] = self._moved_areas(frames[1], made[VISIBLE])
-        outlines = None if self.polygons is None else self.polygons.moved(*frames)
-        moved = replace(self, fields={**self.fields, **made}, sizes=frames[2], polygons=outlines)
-        return moved.keep(made[VISIBLE] > 0)
+            fields[AREA] = self._move_areas(matrices, fields[VISIBLE])
+        polygons = None if self.polygons is None else self.polygons.moved(self.starts, matrices, sizes)
+        objects = replace(self, fields={**self.fields, **fields}, sizes=sizes, polygons=polygons)
+        return objects.keep(fields[VISIBLE] > 0)
 
-    def _moved_areas(self, matrices: Array, visible: Array) -> Array:
-        """Each grows as the plane does at its box's centre, and shrinks by the share of the box that is cut off."""
+    def _move_areas(self, matrices: Array, visible: Array) -> Array:
+        """Scale each area as its matrix does at the box's centre, less the share of the box that is cut off."""
         owners = self.owners
         growth = abs(np.linalg.det(matrices))[owners]
         if matrices[:, 2, :2].any() or (matrices[:, 2, 2] != 1).any():
@@ -249,7 +215,7 @@ class Annotations:
         return scale_areas(self.fields[AREA], growth * visible / self.fields[VISIBLE])
 
     def given_out(self) -> dict[str, Array]:
-        """Copies of the fields, with boxes and keypoints as users asked for them."""
+        """Return copies of the fields, with boxes and keypoints in the format and units that the user asked for."""
         fields = {name: self.fields[name].copy() for name in sorted(self.fields) if name != VISIBLE}
         fields["boxes"] = in_format(fields["boxes"], self.box_format)
         if self.normalized:
@@ -260,13 +226,13 @@ class Annotations:
         return fields
 
     def fill_masks(self, out: Array, origins: Array, widths: Array) -> None:
-        """Each in an image that starts at its origin in `out`, and is no smaller than its own."""
+        """Paint each mask into its own image, which starts at its origin in `out` and is at least its row's size."""
         assert self.polygons is not None
         masks = np.arange(len(origins))
         self.polygons.traced(self.sizes[self.owners]).paint(out, masks, origins, widths, np.ones_like(masks))
 
     def as_dicts(self, buffers: Buffers, canvas: Sequence[int] | None = None) -> list[dict[str, Array]]:
-        """One for each row. Masks have their image's size, unless they are padded to a `canvas`."""
+        """Return a dict of arrays for each row. Masks have their image's size, unless they are padded to a `canvas`."""
         fields, bounds = self.given_out().items(), self.starts.tolist()
         rows = [{name: values[start:stop] for name, values in fields} for start, stop in pairwise(bounds)]
         if self.polygons is not None:
@@ -274,13 +240,57 @@ class Annotations:
             origins = starts_of(sizes.prod(axis=1)[self.owners])
             out = buffers.empty((int(origins[-1]),), np.uint8)
             self.fill_masks(out, origins[:-1], sizes[self.owners, 1])
-            for row, masks, size in zip(
-                rows, np.split(out, origins[self.starts[1:-1]]), sizes.tolist(), strict=False
-            ):
+            by_row = np.split(out, origins[self.starts[1:-1]])
+            for row, masks, size in zip(rows, by_row, sizes.tolist(), strict=False):
                 row["masks"] = masks.reshape(len(row["boxes"]), *size)
         return rows
 
-    def _with_only(self, objects: Array, starts: Array, sizes: Array) -> "Annotations":
+    def _take_objects(self, objects: Array, starts: Array, sizes: Array) -> "Annotations":
         fields = {name: values.take(objects, axis=0) for name, values in self.fields.items()}
-        outlines = None if self.polygons is None else self.polygons.take(objects)
-        return Annotations(starts, fields, sizes, outlines, self.box_format, self.normalized)
+        polygons = None if self.polygons is None else self.polygons.take(objects)
+        return Annotations(starts, fields, sizes, polygons, self.box_format, self.normalized)
+
+
+def has_area(objects: "Annotations") -> bool:
+    """Whether the objects have a field `area` with one number for each."""
+    areas = objects.fields.get(AREA)
+    return areas is not None and areas.ndim == 1 and areas.dtype.kind in "iuf"
+
+
+def scale_areas(areas: Array, factors: Array) -> Array:
+    """Multiply areas by factors, keeping their dtype."""
+    return np.asarray(areas * factors if areas.dtype.kind == "f" else np.rint(areas * factors), areas.dtype)
+
+
+def as_corners(boxes: Array, box_format: BoxFormat) -> Array:
+    """Convert (n, 4) boxes from `box_format` to xyxy."""
+    if box_format == "xyxy":
+        return boxes
+    anchors, sides = boxes[:, :2], boxes[:, 2:]
+    first = anchors if box_format == "xywh" else anchors - sides / 2
+    return np.hstack([first, first + sides])
+
+
+def in_format(corners: Array, box_format: BoxFormat) -> Array:
+    """Convert (n, 4) boxes from xyxy to `box_format`."""
+    if box_format == "xyxy":
+        return corners
+    first, last = corners[:, :2], corners[:, 2:]
+    return np.hstack([first if box_format == "xywh" else (first + last) / 2, last - first])
+
+
+def starts_of(counts: Sequence[int] | Array) -> Array:
+    """Return where groups of these sizes start in a flat array, and last where the final one ends."""
+    starts = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=starts[1:])
+    return starts
+
+
+def counts_of(starts: Array) -> Array:
+    """Return the size of each group, given where they start and where the last one ends."""
+    return np.asarray(starts[1:] - starts[:-1])
+
+
+def _concat_starts(starts: Iterable[Array]) -> Array:
+    """Return the starts of the groups in several flat arrays, once those are concatenated."""
+    return starts_of(np.concatenate([*map(counts_of, starts)]))

@@ -1,1 +1,1 @@
-"""Specs, errors and the hash behind all randomness."""
+"""What every package shares: specs, errors, checks of arguments, files, threads and the machine's limits."""

@@ -1,4 +1,7 @@
-"""Checks for the arguments of plain functions. Transforms declare theirs as types."""
+"""Checks for the arguments of plain functions. Transforms declare theirs as types.
+
+Each returns the value in plain Python types. `name` is what its errors call the argument.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import TypeVar
@@ -7,10 +10,11 @@ import numpy as np
 
 from feedline.core.errors import format_list
 
-Word = TypeVar("Word", bound=str)
+Choice = TypeVar("Choice", bound=str)
 
 
 def whole_number(name: str, value: object, *, least: int = 0) -> int:
+    """Check that a value is an integer, not a bool, and no less than `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, not {value!r}")
     if value < least:
@@ -24,7 +28,7 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def one_of(name: str, value: Word, choices: Collection[str]) -> Word:
+def one_of(name: str, value: Choice, choices: Collection[str]) -> Choice:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {format_list(choices)}, not {value!r}")
@@ -32,17 +36,18 @@ def one_of(name: str, value: Word, choices: Collection[str]) -> Word:
 
 
 def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
-    """One name or several, as a tuple of distinct names."""
-    given = (value,) if isinstance(value, str) else value
-    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+    """Check that a value is one name or a list of distinct ones, and return them as a tuple."""
+    items = (value,) if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise TypeError(f"{name} must be a name or a list of names, not {value!r}")
-    if not given or len(set(given)) < len(given):
+    if not items or len(set(items)) < len(items):
         raise ValueError(f"{name} must hold at least one name, and none twice: got {value!r}")
-    return tuple(given)
+    return tuple(items)
 
 
 def class_names(value: Sequence[str]) -> tuple[str, ...]:
-    given = value.tolist() if isinstance(value, np.ndarray) else value
-    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+    """Check that `classes` is a list, tuple or array of strings."""
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise TypeError(f"classes must be a list of names, not {value!r:.80}")
-    return tuple(given)
+    return tuple(items)

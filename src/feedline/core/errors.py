@@ -1,4 +1,4 @@
-"""Errors and warnings, the wording that they share, and keeping the secrets in URLs out of it."""
+"""Errors and warnings, the wording that they share, and keeping the secrets in URLs out of messages."""
 
 import difflib
 import errno
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from feedline.core.spec import Array
 
-_FAULTS_OF_A_FILE = {
+_PER_FILE_ERRNOS = {
     errno.EACCES,
     errno.EINVAL,
     errno.EISDIR,
@@ -22,9 +22,8 @@ _FAULTS_OF_A_FILE = {
     errno.EPERM,
 }
 
-
 # Controls, line breaks, marks that reorder text, and the surrogates of a name that is not UTF-8.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNSAFE_CHARACTERS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 _SCHEME = re.compile(r"(\w+::)*[a-z][a-z0-9+._-]+://", re.IGNORECASE)
 _PASSWORD = re.compile(r"^https?://[^/]*@|://[^/]*:[^/]*@", re.IGNORECASE)
@@ -35,7 +34,7 @@ _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 class DataError(ValueError):
     """Bad data or a bad file. The message names the file, the sample and the step, where there are any.
 
-    A `T.Transform` that refuses one sample gives its place in the batch as `row`.
+    A `T.Transform` that refuses one sample gives its index in the batch as `row`.
     """
 
     def __init__(self, *args: object, row: int | None = None) -> None:
@@ -44,7 +43,7 @@ class DataError(ValueError):
 
 
 class RowError(DataError):
-    """One row of a batch is bad. Whoever knows which sample that row is turns this into a `SampleError`."""
+    """The row at this index of a batch is bad. `BatchContext.error_context` turns it into a `SampleError`."""
 
     row: int
 
@@ -64,7 +63,7 @@ class FileChanged(DataError):
 
 
 class SampleError(DataError):
-    """One sample is bad, and the message already names it. The rest of its batch may be fine."""
+    """The sample at `position` in the epoch is bad, and the message names it. The rest of its batch may be fine."""
 
     def __init__(self, message: str, position: int, problem: str) -> None:
         super().__init__(message, position, problem)
@@ -75,12 +74,12 @@ class SampleError(DataError):
 
 
 class NarrowRange(str):
-    """The flaw of a 16-bit image that uses little of its range: it is a dark photo, or has fewer bits than 16."""
+    """The warning for a 16-bit image that uses little of its range: it is a dark photo, or has fewer bits than 16."""
 
 
 @contextmanager
 def renumber_errors(rows: Sequence[int] | Array) -> Iterator[None]:
-    """For work on some rows of a batch: a `RowError` raised inside is given its row in the whole."""
+    """Around work on some `rows` of a batch, renumber a `RowError` so that it counts in the whole batch."""
     try:
         yield
     except RowError as error:
@@ -88,14 +87,14 @@ def renumber_errors(rows: Sequence[int] | Array) -> Iterator[None]:
 
 
 def is_about_the_file(error: OSError) -> bool:
-    """Whether the fault is one file's. Others, such as EMFILE, ENOMEM and EIO, would hit good files too."""
+    """Whether an error concerns one file only. Others, such as EMFILE, ENOMEM and EIO, would hit good files too."""
     if error.errno is None:  # Pillow's for a damaged image, or a client's for a server that does not answer
         return type(error) in (OSError, FileNotFoundError) or type(error).__module__ == "PIL"
-    return error.errno in _FAULTS_OF_A_FILE
+    return error.errno in _PER_FILE_ERRNOS
 
 
 def warn(message: str | Warning) -> None:
-    """A warning that points at the user's line, however deep in feedline it arises."""
+    """Issue a warning that points at the user's line, however deep in feedline it arises."""
     frame, level = inspect.currentframe(), 1
     while frame and frame.f_globals.get("__name__", "").startswith("feedline."):
         frame, level = frame.f_back, level + 1
@@ -103,7 +102,7 @@ def warn(message: str | Warning) -> None:
 
 
 def format_list(names: Iterable[object], most: int = 12) -> str:
-    """`'a', 'b' and 3 more`, short enough for a message."""
+    """List values briefly for a message, as in `'a', 'b' and 3 more`."""
     shown = [repr(name) for name in names]
     if len(shown) > most:
         return f"{', '.join(shown[:most])} and {len(shown) - most:,} more"
@@ -111,7 +110,7 @@ def format_list(names: Iterable[object], most: int = 12) -> str:
 
 
 def suggest_name(name: str, known: Iterable[str]) -> str:
-    """A sentence that points from a mistyped name to the nearest known one, or lists them all."""
+    """Return a sentence that suggests the known name nearest to a mistyped one, or else lists them all."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}
     if nearest := difflib.get_close_matches(name.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
@@ -119,11 +118,12 @@ def suggest_name(name: str, known: Iterable[str]) -> str:
 
 
 def printable(text: str) -> str:
-    """One line, with whatever a terminal or a page would obey written as an escape."""
-    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Escape line breaks and control characters, so that text is one line and safe to show in a terminal or a page."""
+    return _UNSAFE_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def is_url(path: object) -> bool:
+    """Whether a path is a string with a scheme, such as `s3://` or fsspec's `simplecache::s3://`."""
     return isinstance(path, str) and _SCHEME.match(path) is not None
 
 
@@ -137,7 +137,7 @@ def holds_secret(url: str) -> bool:
 
 
 def redacted(text: str) -> str:
-    """Without the password or the query of any URL in it."""
+    """Remove the password and the query from every URL in some text."""
     return _SECRETS.sub("", text)
 
 

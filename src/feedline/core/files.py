@@ -14,15 +14,16 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-# What Python itself and compilers load on the way, and the kernel's files, which change all the time.
+# Not inputs: what Python and Numba load on the way, and the system's own files, which change all the time.
 _CODE_SUFFIXES = (".py", ".pyc", ".nbi", ".nbc")
 _SYSTEM_FOLDERS = ("/proc/", "/sys/", "/dev/")
+_recordings: ContextVar[tuple["FileReads", ...]] = ContextVar("recordings", default=())
 _opened_by_user: ContextVar[set[str] | None] = ContextVar("opened_by_user", default=None)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A hidden name beside `path`. What is written there becomes `path`, unless the block fails."""
+    """Yield a hidden temporary path beside `path`, and rename it to `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.tmp")
     try:
         yield temporary
@@ -39,7 +40,7 @@ def make_private_folder(path: Path) -> None:
 
 
 class FileReads:
-    """The files that were read under `recording`, each with its stamp from just before."""
+    """The files that were read under `record_reads`, each with its stamp from just before the read."""
 
     def __init__(self, *, counts_native_reads: bool = False) -> None:
         self.stamps: deque[tuple[str, str]] = deque()
@@ -48,11 +49,8 @@ class FileReads:
         """Whether users' code read from the system without opening any file through Python. Linux only."""
 
 
-_recordings: ContextVar[tuple[FileReads, ...]] = ContextVar("recordings", default=())
-
-
 def stamp_of(path: str) -> str:
-    """Text that changes whenever the file does. It is empty if there is no such file."""
+    """Return text that changes whenever the file does. It is empty if there is no such file."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -61,7 +59,7 @@ def stamp_of(path: str) -> str:
 
 
 @contextmanager
-def recording(reads: FileReads) -> Iterator[FileReads]:
+def record_reads(reads: FileReads) -> Iterator[FileReads]:
     """Add to `reads` every file that this thread reads inside the block. Recordings may nest."""
     token = _recordings.set((*_recordings.get(), reads))
     try:
@@ -71,16 +69,19 @@ def recording(reads: FileReads) -> Iterator[FileReads]:
 
 
 def is_recording() -> bool:
+    """Whether this thread is inside `record_reads`."""
     return bool(_recordings.get())
 
 
 def note_files(paths: Iterable[str | bytes]) -> None:
     """Report files that are about to be read. This costs nothing unless a recording is under way."""
     if is_recording():
-        note_stamps([(path := os.path.abspath(os.fsdecode(given)), stamp_of(path)) for given in paths])
+        absolute = (os.path.abspath(os.fsdecode(path)) for path in paths)
+        note_stamps([(path, stamp_of(path)) for path in absolute])
 
 
 def note_stamps(stamps: list[tuple[str, str]]) -> None:
+    """Report files that were read earlier, as pairs of a path and its stamp at that time."""
     for reads in _recordings.get():
         reads.stamps.extend(stamps)
 
@@ -111,6 +112,7 @@ def _install_audit_hook() -> None:
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    """Note a file or folder that users' code opens to read, unless it is code or the system's."""
     if event not in ("open", "os.listdir", "os.scandir", "sqlite3.connect"):
         return
     if (opened := _opened_by_user.get()) is None or not isinstance(arguments[0], str | bytes | os.PathLike):
@@ -126,7 +128,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _count_read_calls() -> int:
-    """The `read` system calls that this thread has made, or 0 where the system does not tell."""
+    """Count the `read` system calls that this thread has made, or return 0 where the system does not tell."""
     with suppress(OSError, IndexError), open("/proc/thread-self/io", "rb", buffering=0) as file:
         return int(file.read(512).partition(b"syscr:")[2].split()[0])
     return 0

@@ -20,7 +20,7 @@ def import_extra(module: str, *, extra: str) -> Any:
 
 
 def make_lazy_getattr(package: str) -> Callable[[str], ModuleType]:
-    """A package's `__getattr__`, which imports its modules."""
+    """Make a `__getattr__` for a package, which imports each of its modules on first use."""
 
     def load(name: str) -> ModuleType:
         if name.startswith("_"):

@@ -5,12 +5,15 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-PATIENCE = 2.0  # seconds
+PATIENCE = 2.0  # seconds before anything is shown
 
 
 @contextlib.contextmanager
 def explaining(why: str, title: str, total: int) -> Iterator[Callable[[], None]]:
-    """If the block is slow, `why` goes to stderr, and a bar if that is a terminal. Yields what advances it."""
+    """If the block is slow, print `why` to stderr, with a progress bar if that is a terminal.
+
+    Yields a function to call, from any thread, as each of the `total` items is done.
+    """
     done, finished = list[None](), threading.Event()
 
     def show() -> None:

@@ -20,6 +20,11 @@ class Spec:
 
     `None` in `shape` marks an axis whose length varies. Text and bytes have the dtypes `str` and `bytes`,
     with no length.
+
+    Args:
+        dtype: Anything that `np.dtype` takes.
+        shape: The length of each axis of one sample, without a batch axis. It is `()` for a single value.
+        layout: "HWC" or "CHW" for an image of three axes, or else None.
     """
 
     dtype: np.dtype[Any]
@@ -49,7 +54,7 @@ class Spec:
 
 @dataclass(frozen=True, init=False, repr=False)
 class ObjectsSpec(Spec):
-    """Of a column of objects. A sample is a dict of arrays, each with a row for every object."""
+    """The spec of a column of objects. A sample is a dict of arrays, each with a row for every object."""
 
     _fields: tuple[tuple[str, Spec], ...]
     box_format: BoxFormat
@@ -63,16 +68,16 @@ class ObjectsSpec(Spec):
 
     @property
     def fields(self) -> dict[str, Spec]:
-        """What each is for one object."""
+        """The spec of each field, for one object."""
         return dict(self._fields)
 
     def __str__(self) -> str:
-        boxes = f"{'normalized ' * self.normalized}{self.box_format} boxes"
+        boxes = f"{'normalized ' if self.normalized else ''}{self.box_format} boxes"
         return f"objects with {', '.join(boxes if name == 'boxes' else name for name in self.fields)}"
 
 
 DICTS = Spec(object)
-"""Of objects as users' code has them: a dict of fields, or a dict for each object. No batch holds these."""
+"""The spec of objects as users' code has them: a dict of fields, or a dict for each object. No batch holds these."""
 
 
 def is_text(spec: Spec) -> bool:
@@ -92,7 +97,7 @@ def is_image(spec: Spec) -> bool:
 
 
 def guess_layout(shape: Sequence[int]) -> Layout | None:
-    """The layout of an array that nobody has described."""
+    """Guess from its shape whether an array is HWC or CHW. It has no layout unless it has three axes."""
     if len(shape) != 3:
         return None
     has_channels_first = shape[0] in (1, 3) or 2 * shape[0] <= min(shape[1:])
@@ -100,7 +105,7 @@ def guess_layout(shape: Sequence[int]) -> Layout | None:
 
 
 def image_axes(spec: Spec) -> tuple[int | None, int | None, int | None]:
-    """Height, width and channels, whatever the layout. An array of two axes has one channel."""
+    """Return an image's height, width and channels, whatever its layout. An array of two axes has one channel."""
     if len(spec.shape) == 2:
         return spec.shape[0], spec.shape[1], 1
     first, second, third = spec.shape
@@ -108,35 +113,37 @@ def image_axes(spec: Spec) -> tuple[int | None, int | None, int | None]:
 
 
 def known_shape(spec: Spec) -> tuple[int, ...]:
-    """For making room. Only specs of actual samples have one."""
+    """Return the shape of a spec whose lengths are all known, as those of actual samples are."""
     shape = tuple(length for length in spec.shape if length is not None)
     if len(shape) < len(spec.shape):
-        raise RuntimeError(f"No room can be made for {spec}, as a length is unknown. Please report this")
+        raise RuntimeError(
+            f"No memory can be allocated for {spec}, as a length is unknown. Please report this"
+        )
     return shape
 
 
 @functools.lru_cache(256)
 def known_axes(spec: Spec) -> tuple[int, int, int]:
-    """As `image_axes`, of actual samples."""
+    """Return `image_axes` of a spec whose lengths are all known."""
     height, width, channels = known_shape(Spec(spec.dtype, image_axes(spec)))
     return height, width, channels
 
 
 @functools.lru_cache(256)  # asked several times for every batch
 def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
-    """The same image at another size."""
+    """Return the spec of the same image at another size."""
     if spec.layout == "CHW":
         return Spec(spec.dtype, (spec.shape[0], height, width), "CHW")
     return Spec(spec.dtype, (height, width, *spec.shape[2:]), spec.layout)
 
 
 def loose(spec: Spec) -> Spec:
-    """The same, with every length free to vary."""
+    """Return the same spec with every length free to vary."""
     return spec if isinstance(spec, ObjectsSpec) else replace(spec, shape=(None,) * len(spec.shape))
 
 
 def either(first: Spec, second: Spec) -> Spec | None:
-    """A spec that covers both, or None when they differ in more than lengths."""
+    """Return a spec that covers both, or None if they differ in more than lengths."""
     if isinstance(first, ObjectsSpec) or isinstance(second, ObjectsSpec):
         return first if first == second else None
     if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):

@@ -17,17 +17,15 @@ from types import FrameType
 from typing import Any, TypeVar
 
 Item = TypeVar("Item")
-_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
+Result = TypeVar("Result")
 
-Answer = TypeVar("Answer")
-
-_SECONDS_BETWEEN_LOOKS = 0.25
 NEVER = threading.Event()
-"""The `stop` of work that nobody calls off."""
+"""The `stop` event of work that nobody cancels."""
 GLANCE = 0.02
-"""Seconds between looks at a `stop`, while waiting for something else."""
+"""Seconds between checks of a `stop` event, while waiting for something else."""
 
-Mapped = TypeVar("Mapped")
+_PARENT_POLL_SECONDS = 0.25
+_locks: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 class Lock(_thread.RLock):  # type: ignore[misc]
@@ -60,26 +58,28 @@ if hasattr(os, "register_at_fork"):
 
 
 class HeldInterrupt:
-    """A handler of SIGINT that stands in for another, and passes the signal on later."""
+    """A SIGINT handler that remembers the signal, and passes it to the real handler later."""
 
     def __init__(self, handler: Any) -> None:
         self._handler, self._pending, self._allowed = handler, False, False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        is_due, self._pending = self._allowed or self._pending, True
+        is_due = self._allowed or self._pending  # a second Ctrl-C is never deferred
+        self._pending = True
         if is_due:
-            self.pass_on(frame)
+            self.deliver(frame)
 
-    def pass_on(self, frame: FrameType | None = None) -> None:
+    def deliver(self, frame: FrameType | None = None) -> None:
+        """Call the real handler, if a signal is pending."""
         if self._pending:
             self._pending = False
             self._handler(signal.SIGINT, frame)
 
     def allowing(self, function: Callable[..., object], *arguments: object) -> None:
-        """Make a long call, which Ctrl-C may stop."""
+        """Make a long call, during which Ctrl-C takes effect at once."""
         try:
             self._allowed = True
-            self.pass_on()
+            self.deliver()
             function(*arguments)
         finally:
             self._allowed = False
@@ -87,59 +87,60 @@ class HeldInterrupt:
 
 @contextmanager
 def uninterrupted() -> Iterator[HeldInterrupt]:
-    """Ctrl-C takes effect when the block ends, or at once if it is pressed again.
+    """Defer Ctrl-C until the block ends, unless it is pressed twice.
 
     A lock that is written in Python, as Numba's and filelock's are, stays locked if `KeyboardInterrupt` is
     raised while it is being taken or released.
     """
     is_main = threading.current_thread() is threading.main_thread()  # the only one that handlers run on
-    held = HeldInterrupt(handler := signal.getsignal(signal.SIGINT))
+    handler = signal.getsignal(signal.SIGINT)
+    interrupt = HeldInterrupt(handler)
     if not (is_main and callable(handler)):
-        yield held
+        yield interrupt
         return
     try:
-        signal.signal(signal.SIGINT, held)
-        yield held
+        signal.signal(signal.SIGINT, interrupt)
+        yield interrupt
     finally:
         signal.signal(signal.SIGINT, handler)
-        held.pass_on()
+        interrupt.deliver()
 
 
 class Restarting(Iterator[Item]):
     """An iterator that goes on after Ctrl-C, which would end a generator for good.
 
     Args:
-        start: Makes a generator of the items from this one on, counted from 0.
+        start: Takes the index of an item, and returns a generator of the items from that one on.
     """
 
     def __init__(self, start: Callable[[int], Generator[Item, None, None]]) -> None:
-        self._start, self._given = start, 0
+        self._start, self._count = start, 0
         self._items: Generator[Item, None, None] | None = None
 
     def __next__(self) -> Item:
         try:
-            self._items = self._items or self._start(self._given)
+            self._items = self._items or self._start(self._count)
             item = next(self._items)
         except KeyboardInterrupt:
             self._items = None
             raise
-        self._given += 1
+        self._count += 1
         return item
 
     def close(self) -> None:
         """Stop the work that runs ahead, as dropping the iterator does."""
-        self._items = self._items or self._start(self._given)
+        self._items = self._items or self._start(self._count)
         self._items.close()
 
 
 def pause(seconds: float, stop: threading.Event) -> None:
-    """A `CancelledError` as soon as `stop` is set."""
+    """Sleep, but raise `CancelledError` as soon as `stop` is set."""
     if stop.wait(max(seconds, 0)):
         raise concurrent.futures.CancelledError
 
 
-def outcome(future: "concurrent.futures.Future[Answer]", stop: threading.Event) -> Answer:
-    """The result. `stop` and Ctrl-C cancel the future."""
+def outcome(future: "concurrent.futures.Future[Result]", stop: threading.Event) -> Result:
+    """Wait for a future's result. Setting `stop`, or Ctrl-C, cancels it."""
     try:
         while not concurrent.futures.wait([future], GLANCE).done:
             pause(0, stop)
@@ -158,17 +159,20 @@ def exit_with_parent(parent: int) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         process = psutil.Process(parent)
         while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(_SECONDS_BETWEEN_LOOKS)
+            time.sleep(_PARENT_POLL_SECONDS)
     os._exit(1)
 
 
 @contextlib.contextmanager
 def ordered_map(
-    function: Callable[[Item], Mapped], items: Iterable[Item], workers: int
-) -> Iterator[Iterator[Mapped]]:
-    """Results in order, with two items a worker in hand at most. With no workers, the caller's thread does it all."""
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Iterator[Result]]:
+    """Map a function over items on threads, and give the results in order.
 
-    def results() -> Iterator[Mapped]:
+    At most two items for each worker are in progress. With no workers, the caller's thread does it all.
+    """
+
+    def results() -> Iterator[Result]:
         futures = (pool.submit(function, item) for item in items)
         ahead = deque(itertools.islice(futures, 2 * workers))
         while ahead:
@@ -183,6 +187,7 @@ def ordered_map(
 
 
 def chunks(rows: range, size: int) -> list[range]:
+    """Cut a range into ranges of `size`, of which the last may be shorter."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 

@@ -12,24 +12,16 @@ from feedline.batch.lazy import ByteRanges, Files, RaggedImages
 from feedline.core.errors import renumber_errors
 from feedline.core.spec import Array, Spec, image_axes, is_image
 from feedline.io import decoder
-from feedline.io.decoder import pixel_counts
 
 Columns: TypeAlias = dict[str, Column]
 
-MAX_PIXELS_A_PIECE = 36 * 2**20  # joining pieces costs a copy, so a usual batch of photos should be one
-_MAX_PIXELS_OF_A_SMALL_IMAGE = 2**19
-_ROWS_RISKED = 4
-
-
-def may_be_large(spec: Spec) -> bool:
-    if not is_image(spec):
-        return False
-    height, width, _ = image_axes(spec)
-    return height is None or width is None or height * width > _MAX_PIXELS_OF_A_SMALL_IMAGE
+MAX_PIXELS_A_PIECE = 36 * 2**20  # joining chunks costs a copy, so a usual batch of photos should be one
+_MAX_SMALL_IMAGE_PIXELS = 2**19
+_FIRST_CHUNK_ROWS = 4
 
 
 class ChunkedReader:
-    """Reads a source and runs steps on it, in pieces cut by the pixels of the columns `weighed`.
+    """Reads a source and runs steps on it, in chunks that bound the pixels of the columns in `images`.
 
     Headers tell the sizes of encoded images. A source that gives pixels tells only afterwards, so it is
     asked for as many rows as would fit if all were like the largest so far.
@@ -39,82 +31,96 @@ class ChunkedReader:
         self,
         read: Callable[[BatchContext], Columns],
         run: Callable[[Columns, BatchContext], Columns],
-        weighed: Mapping[str, Spec],
+        images: Mapping[str, Spec],
     ) -> None:
-        self._read, self._run, self._weighed = read, run, weighed
-        self._unsized = [name for name, spec in weighed.items() if None in spec.shape]
-        self._largest = 0
+        self._read, self._run, self._images = read, run, images
+        self._has_unknown_sizes = any(None in spec.shape for spec in images.values())
+        self._max_pixels_seen = 0
 
     def __call__(self, context: BatchContext) -> Columns:
-        pieces: list[Columns] = []
+        chunks: list[Columns] = []
         done = 0
         while done < len(context):
-            asked = context.part(done, min(done + self._rows_at_once(len(context)), len(context)))
-            with asked.error_context():
-                for columns, some in self._cut(self._read(asked), asked):
-                    made = self._run(columns, some)
-                    pieces.append(made if len(some) == len(context) else _written(made, context.buffers))
-            done += len(asked)
-        if len(pieces) == 1:
-            return pieces[0]
+            part = context.part(done, min(done + self._count_rows_to_read(len(context)), len(context)))
+            with part.error_context():
+                for inputs, chunk_context in self._split(self._read(part), part):
+                    outputs = self._run(inputs, chunk_context)
+                    is_whole_batch = len(chunk_context) == len(context)
+                    chunks.append(outputs if is_whole_batch else _load_views(outputs, context.buffers))
+            done += len(part)
+        if len(chunks) == 1:
+            return chunks[0]
         with context.error_context():
-            return {name: _joined([piece[name] for piece in pieces], context.buffers) for name in pieces[0]}
+            return {name: _concat([chunk[name] for chunk in chunks], context.buffers) for name in chunks[0]}
 
-    def _rows_at_once(self, wanted: int) -> int:
-        if not self._unsized:
-            return wanted
-        return max(MAX_PIXELS_A_PIECE // self._largest, 1) if self._largest else _ROWS_RISKED
+    def _count_rows_to_read(self, batch_size: int) -> int:
+        if not self._has_unknown_sizes:
+            return batch_size
+        if not self._max_pixels_seen:
+            return _FIRST_CHUNK_ROWS
+        return max(MAX_PIXELS_A_PIECE // self._max_pixels_seen, 1)
 
-    def _cut(self, columns: Columns, context: BatchContext) -> Iterator[tuple[Columns, BatchContext]]:
-        for group, some in _with_files_read(columns, self._weighed, context):
-            counts = [*map(max, zip(*(_pixel_counts(group[name]) for name in self._weighed), strict=True))]
-            self._largest = max(self._largest, *counts, 1)
+    def _split(self, columns: Columns, context: BatchContext) -> Iterator[tuple[Columns, BatchContext]]:
+        """Cut rows into chunks, counting each row's largest image."""
+        for group, group_context in _read_files(columns, self._images, context):
+            by_column = [_count_pixels(group[name]) for name in self._images]
+            counts = [*map(max, zip(*by_column, strict=True))]
+            self._max_pixels_seen = max(self._max_pixels_seen, *counts, 1)
             for rows in decoder.runs(counts, MAX_PIXELS_A_PIECE):
-                yield _rows_of(group, rows.start, rows.stop), some.part(rows.start, rows.stop)
+                yield _slice_rows(group, rows.start, rows.stop), group_context.part(rows.start, rows.stop)
 
 
-def _written(columns: Columns, buffers: Buffers) -> Columns:
-    """Views would keep alive all that they look into."""
+def may_be_large(spec: Spec) -> bool:
+    """Whether a column holds images that are large, or of unknown size."""
+    if not is_image(spec):
+        return False
+    height, width, _ = image_axes(spec)
+    return height is None or width is None or height * width > _MAX_SMALL_IMAGE_PIXELS
+
+
+def _load_views(columns: Columns, buffers: Buffers) -> Columns:
+    """Copy the pixels out of any views, which would keep the full-size images alive."""
     return {
-        name: each.load(buffers) if isinstance(each.values, RaggedImages) else each
-        for name, each in columns.items()
+        name: column.load(buffers) if isinstance(column.values, RaggedImages) else column
+        for name, column in columns.items()
     }
 
 
-def _with_files_read(
+def _read_files(
     columns: Columns, names: Collection[str], context: BatchContext
 ) -> Iterator[tuple[Columns, BatchContext]]:
-    """A group at a time, so that each file is read once for both its header and its pixels."""
+    """Read these columns' files a group of rows at a time, so that one read serves both header and pixels."""
     name = next((name for name in names if isinstance(columns[name].values, Files)), None)
     if name is None:
         yield columns, context
         return
-    for rows, spans in columns[name].spans(context.buffers):
-        group = _rows_of(columns, rows.start, rows.stop) | {name: Column(spans)}
+    for rows, contents in columns[name].spans(context.buffers):
+        group = _slice_rows(columns, rows.start, rows.stop) | {name: Column(contents)}
         with renumber_errors(rows):
-            yield from _with_files_read(group, names, context.part(rows.start, rows.stop))
+            yield from _read_files(group, names, context.part(rows.start, rows.stop))
 
 
-def _pixel_counts(column: Column) -> list[int]:
+def _count_pixels(column: Column) -> list[int]:
     values = column.values
     if isinstance(values, list) and isinstance(values[0], bytes):
         values = ByteRanges.of(values)
-    return (
-        pixel_counts(values) if isinstance(values, ByteRanges) else image_sizes(column).prod(axis=1).tolist()
-    )
+    if isinstance(values, ByteRanges):
+        return decoder.pixel_counts(values)
+    return list(image_sizes(column).prod(axis=1).tolist())
 
 
-def _rows_of(columns: Columns, start: int, stop: int) -> Columns:
+def _slice_rows(columns: Columns, start: int, stop: int) -> Columns:
     rows = np.arange(start, stop)
-    return {name: each if len(each) == len(rows) else each.take(rows) for name, each in columns.items()}
+    return {
+        name: column if len(column) == len(rows) else column.take(rows) for name, column in columns.items()
+    }
 
 
-def _joined(pieces: Sequence[Column], buffers: Buffers) -> Column:
-    arrays: list[Array] = [piece.values for piece in pieces if isinstance(piece.values, np.ndarray)]
-    if 1 < len(arrays) == len(pieces) and len({(each.dtype, each.shape[1:]) for each in arrays}) == 1:
+def _concat(chunks: Sequence[Column], buffers: Buffers) -> Column:
+    arrays: list[Array] = [chunk.values for chunk in chunks if isinstance(chunk.values, np.ndarray)]
+    if len(arrays) == len(chunks) and len({(array.dtype, array.shape[1:]) for array in arrays}) == 1:
         out = buffers.empty((sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-        return Column(np.concatenate(arrays, out=out), pieces[0].layout, owned=True)
-    ends = np.cumsum([*map(len, pieces)])
-    return merge(
-        [(np.arange(end - len(piece), end), piece) for end, piece in zip(ends, pieces, strict=True)], buffers
-    )
+        return Column(np.concatenate(arrays, out=out), chunks[0].layout, owned=True)
+    ends = np.cumsum([*map(len, chunks)])
+    parts = [(np.arange(end - len(chunk), end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
+    return merge(parts, buffers)

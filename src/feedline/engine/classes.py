@@ -2,227 +2,244 @@
 
 import copy
 import functools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations
-from feedline.core.errors import DataError, SampleError
+from feedline.core.errors import DataError
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec
-from feedline.engine import columns
-from feedline.engine.columns import may_be_image
+from feedline.engine.columns import LABEL_NAMES, may_be_image, walk_steps
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Plan
-from feedline.engine.source import Options
-from feedline.engine.target_checks import steps_before
+from feedline.engine.probe import Probe, spread_rows
 from feedline.ops.following import find_class_pairs
-
-_ROWS_SEARCHED_IN_PYTHON = 256
-_OBJECT_ROWS_PER_CLASS, _OBJECT_ROWS_AT_ONCE = 4, 16
 
 NO_CATEGORY = -1
 """The category id of a label that stands for none, such as a reserved background."""
 
-_ROWS_TRIED_A_CLASS, _ROWS_AT_ONCE = 8, 1024
-_UNREADABLE = -np.inf
-
-
-def keeps_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
-    """It may remove objects. One whose box is the same keeps its label, and no label may become more frequent."""
-    specs = before.columns[name], after.columns[name]
-    if not all(isinstance(spec, ObjectsSpec) and "labels" in spec.fields for spec in specs):
-        return False
-    most = _ROWS_SEARCHED_IN_PYTHON if before.runs_python else len(before)
-    searched = np.unique(np.linspace(0, len(before) - 1, min(len(before), most), dtype=np.int64))
-    tried, seen = dict[int, Annotations](), Counter[int]()
-    tries_all = not reads_images(after, name)
-    for row, objects in _read(before, name, searched):
-        labels = set(objects.fields["labels"].tolist())
-        if tries_all or any(seen[label] < _OBJECT_ROWS_PER_CLASS for label in labels):
-            tried[row] = objects
-            seen.update(labels)
-    return all(_agree(tried[row], made) for row, made in _read(after, name, np.array([*tried], np.int64)))
-
-
-def reads_images(pipeline: Pipeline, name: str) -> bool:
-    """Whether computing a column gives users' code an image, which makes it slow to try on every row."""
-    steps = (step for step in pipeline.keep([name]).steps if step.runs_python)
-    return any(map(may_be_image, (spec for step in steps for spec in step.inputs)))
-
-
-def _agree(old: Annotations, new: Annotations) -> bool:
-    same_box = (new.boxes[:, None] == old.boxes).all(axis=2)
-    same_label = new.fields["labels"][:, None] == old.fields["labels"]
-    counts = [Counter(each.fields["labels"].tolist()) for each in (old, new)]
-    return counts[1] <= counts[0] and bool(
-        ((same_box & same_label).any(axis=1) == same_box.any(axis=1)).all()
-    )
-
-
-def _read(pipeline: Pipeline, name: str, rows: Array) -> Iterator[tuple[int, Annotations]]:
-    """Bad rows are passed over, and doubtful ones are not yet warned of."""
-    plan = Plan(pipeline, [name], Options(fuse=False))
-    for some in np.split(rows, range(_OBJECT_ROWS_AT_ONCE, len(rows), _OBJECT_ROWS_AT_ONCE)):
-        while len(some):
-            try:
-                objects = plan.read(plan.make_context(some, some, 0, on_warning=lambda row, flaw: None))[
-                    name
-                ].values
-            except SampleError as error:
-                some = some[some != error.position] if error.position in some else some[:0]
-                continue
-            assert isinstance(objects, Annotations)
-            yield from ((row, objects.take(np.array([place]))) for place, row in enumerate(some.tolist()))
-            break
+_LABEL_ROWS_PER_CLASS, _LABEL_BATCH_SIZE = 8, 1024
+_OBJECT_ROWS_PER_CLASS, _OBJECT_BATCH_SIZE = 4, 16
+_MAX_OBJECT_ROWS_FROM_PYTHON = 256
 
 
 class ClassNames:
-    _column: str | None = None
-    """The column that they name, once it has been renamed or dropped. Until then its own name tells."""
+    """The name of each label of a dataset, and for COCO its category id."""
+
+    _label_column: str | None = None
+    """The column that the names belong to, once it has been renamed or dropped. Until then its name tells."""
 
     def __init__(self, names: Sequence[str] | None, category_ids: Sequence[int] | None = None) -> None:
-        self._given = None if names is None else tuple(names)
+        self._declared = None if names is None else tuple(names)
         self._ids = None if category_ids is None else tuple(category_ids)
 
     @property
     def names(self) -> tuple[str, ...] | None:
-        return self._given
+        """The names, or None if they are unknown or a step has renumbered the labels. This may read rows."""
+        return self._declared
 
     @property
     def category_ids(self) -> tuple[int, ...] | None:
         return self._ids if self._ids and self.names else None
 
     def find_pairs(self) -> tuple[tuple[int, int], ...]:
-        """The labels that a mirror swaps. `names` may take a while, so it is asked only if there could be any."""
-        return find_class_pairs(self._given) and find_class_pairs(self.names)
+        """Find the labels that a flip swaps. `names` may be slow, so it is asked only if there could be any."""
+        return find_class_pairs(self._declared) and find_class_pairs(self.names)
 
-    def renamed(self, names: Sequence[str]) -> "ClassNames":
-        """Another count of names is another numbering."""
-        old, new = ({name: label for label, name in enumerate(each)} for each in (self._given or (), names))
-        moved = [name for name in new if old.get(name, new[name]) != new[name]]
-        if moved and len(new) == len(names) and len(old) == len(self._given or ()) and self.names:
+    def with_names(self, names: Sequence[str]) -> "ClassNames":
+        """Replace the names, unless a known name would move to another label.
+
+        The category ids are kept only if there are as many names as before.
+        """
+        declared = self._declared or ()
+        old = {name: label for label, name in enumerate(declared)}
+        new = {name: label for label, name in enumerate(names)}
+        moved = [name for name in new if name in old and old[name] != new[name]]
+        are_distinct = len(new) == len(names) and len(old) == len(declared)
+        if moved and are_distinct and self.names:
+            label = old[moved[0]]
             raise ValueError(
-                f"with_classes changes no label, so the rows of {moved[0]!r} would keep the label {old[moved[0]]}, "
-                f"which would stand for {names[old[moved[0]]] if old[moved[0]] < len(names) else 'no class'!r}. "
+                f"with_classes changes no label, so the rows of {moved[0]!r} would keep the label {label}, "
+                f"which would stand for {names[label] if label < len(names) else 'no class'!r}. "
                 "Map a function that renumbers the labels first, or give the source these classes"
             )
         ids = self.category_ids
         return ClassNames(names, ids if ids and len(ids) == len(names) else None)
 
-    def joined(self, other: "ClassNames") -> "ClassNames":
-        """For the rows of both, which have the same names."""
+    def after_concat(self, other: "ClassNames") -> "ClassNames":
+        """Return the names for the rows of two datasets that have the same. Category ids must agree to be kept."""
         return self if self.category_ids == other.category_ids else ClassNames(self.names)
 
-    def after(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
-        """The names once some columns have new values."""
-        own = (self._column, *columns.LABEL_NAMES)
-        named = [name for name in own if name is not None and name in before.columns][:1]
-        if named and named[0] not in after.columns and self._column is None:
-            return self._of_column(named[0])
-        has_objects = any(map(_holds_objects, before.columns.values()))
-        labels = [
-            name
-            for name in (named if named or has_objects else before.columns)
-            if name in replaced and _holds_classes(before.columns[name])
-        ]
+    def after_change(self, before: Pipeline, after: Pipeline, replaced: Collection[str]) -> "ClassNames":
+        """Return the names for the pipeline `after`, in which the columns `replaced` have new values."""
+        labels = next((name for name in (self._label_column, *LABEL_NAMES) if name in before.columns), None)
+        if labels and labels not in after.columns and self._label_column is None:
+            return self._with_label_column(labels)
+        if labels:
+            candidates = [labels]
+        else:  # any column may hold the labels, unless objects do
+            candidates = [] if any(map(_has_object_labels, before.columns.values())) else list(before.columns)
+        changed = [name for name in candidates if name in replaced and _may_be_labels(before.columns[name])]
         runs_python = any(step.runs_python for step in after.steps[len(before.steps) :])
-        labels += [
+        changed += [
             name
             for name in replaced
-            if _holds_objects(before.columns.get(name)) and (runs_python or after.columns[name] == DICTS)
+            if _has_object_labels(before.columns.get(name)) and (runs_python or after.columns[name] == DICTS)
         ]
-        return _Relabelled(self, before, after, labels) if labels and self._given is not None else self
-
-    def after_renaming(self, before: Pipeline, names: Mapping[str, str]) -> "ClassNames":
-        """They follow their column, unless another becomes the labels, as CIFAR-100's coarse ones may."""
-        own = self._column or _labels_in(before) or self._stored_column(before)
-        labels = _labels_in(before.renamed(names))
-        old = next((name for name in names if names[name] == labels), None)
-        if old is None or old == own:
-            return self._of_column(own and names.get(own, own))
-        stored = _stored_names(before, old)
-        return self if own is None and (self._given or not stored) else ClassNames(stored)
-
-    def _stored_column(self, pipeline: Pipeline) -> str | None:
-        found = (
-            name for name in pipeline.columns if self._given and _stored_names(pipeline, name) == self._given
+        return (
+            _UnverifiedNames(self, before, after, changed) if changed and self._declared is not None else self
         )
-        return next(found, None)
 
-    def _of_column(self, name: str | None) -> "ClassNames":
-        made = copy.copy(self)
-        made._column = name
-        return made
+    def after_rename(self, before: Pipeline, renames: Mapping[str, str]) -> "ClassNames":
+        """Return the names once columns are renamed.
+
+        They follow their column, unless another becomes the labels, as CIFAR-100's coarse labels may.
+        """
+        current = self._label_column or _find_labels(before) or self._find_stored_column(before)
+        new_labels = _find_labels(before.renamed(renames))
+        promoted = next((old for old, new in renames.items() if new == new_labels), None)
+        if promoted is None or promoted == current:
+            return self._with_label_column(current and renames.get(current, current))
+        stored = _read_stored_names(before, promoted)
+        return self if current is None and (self._declared or not stored) else ClassNames(stored)
+
+    def _find_stored_column(self, pipeline: Pipeline) -> str | None:
+        """Find the column to which the files give these very names."""
+        if not self._declared:
+            return None
+        matches = (name for name in pipeline.columns if _read_stored_names(pipeline, name) == self._declared)
+        return next(matches, None)
+
+    def _with_label_column(self, name: str | None) -> "ClassNames":
+        class_names = copy.copy(self)
+        class_names._label_column = name
+        return class_names
 
 
-class _Relabelled(ClassNames):
-    """The names hold if every label comes through with its number. That is tried when they are first asked for.
+class _UnverifiedNames(ClassNames):
+    """Names after a step that may have renumbered the labels. That is checked when they are first asked for.
 
-    Where it takes decoding images to tell, some rows of each class stand for all.
+    Where the check needs decoded images, a few rows of each class stand for all.
     """
 
-    def __init__(self, earlier: ClassNames, before: Pipeline, after: Pipeline, labels: Sequence[str]) -> None:
-        super().__init__(earlier._given, earlier._ids)
-        self._column = earlier._column
-        self._earlier, self._before, self._after, self._labels = earlier, before, after, labels
+    def __init__(
+        self, earlier: ClassNames, before: Pipeline, after: Pipeline, changed: Sequence[str]
+    ) -> None:
+        super().__init__(earlier._declared, earlier._ids)
+        self._label_column = earlier._label_column
+        self._earlier, self._before, self._after, self._changed = earlier, before, after, changed
 
     @functools.cached_property
     def names(self) -> tuple[str, ...] | None:
-        return (
-            self._earlier.names
-            if self._earlier.names and all(map(self._keeps_numbers, self._labels))
-            else None
+        names = self._earlier.names
+        return names if names and all(map(self._keeps_labels, self._changed)) else None
+
+    def _keeps_labels(self, name: str) -> bool:
+        if _has_object_labels(self._before.columns[name]):
+            return _keeps_object_labels(self._before, self._after, name)
+        old = np.full(len(self._before), -1.0)
+        for rows, labels in self._read_labels(self._before, name, np.arange(len(old))):
+            old[rows] = labels
+        tried = np.flatnonzero(old >= 0)
+        if _gives_images_to_python(self._after, name):
+            tried = tried[np.argsort(old[tried], kind="stable")]
+            by_class = np.split(tried, np.flatnonzero(np.diff(old[tried])) + 1)
+            tried = np.concatenate(
+                [rows[:: math.ceil(len(rows) / _LABEL_ROWS_PER_CLASS) or 1] for rows in by_class]
+            )
+        return all(
+            (labels == old[rows]).all() for rows, labels in self._read_labels(self._after, name, tried)
         )
 
-    def _keeps_numbers(self, name: str) -> bool:
-        if _holds_objects(self._before.columns[name]):
-            return keeps_labels(self._before, self._after, name)
-        before = Plan(self._before, [name], Options(fuse=False))
-        after = Plan(self._after, [name], Options(fuse=False))
-        old = self._numbers(before, np.arange(len(self._before)))
-        rows = np.flatnonzero(old >= 0)
-        if reads_images(self._after, name):
-            rows = rows[np.argsort(old[rows], kind="stable")]
-            classes = np.split(rows, np.flatnonzero(np.diff(old[rows])) + 1)
-            rows = np.concatenate([some[:: -(-len(some) // _ROWS_TRIED_A_CLASS) or 1] for some in classes])
-        for some in np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE)):
-            new = self._numbers(after, some)
-            if ((new != old[some]) & (new != _UNREADABLE)).any():
-                return False
-        return True
+    def _read_labels(self, pipeline: Pipeline, name: str, rows: Array) -> Iterator[tuple[Array, Array]]:
+        """Yield batches of the rows that can be read, each with its labels."""
 
-    def _numbers(self, plan: Plan, rows: Array) -> Array:
-        """The class of each row, from its number or its one-hot row. It is -1 where it is neither."""
-        try:
-            (values,) = plan.batch(plan.make_context(rows, rows, seed=0)).values()
-        except DataError:
-            if len(rows) == 1:
-                return np.full(1, _UNREADABLE)
-            return np.concatenate([self._numbers(plan, half) for half in np.array_split(rows, 2)])
-        values = np.asarray(values).reshape(len(rows), -1 if len(rows) else 1)
-        if values.dtype.kind not in "biuf" or values.shape[1] not in (1, len(self._given or ())):
-            return np.full(len(rows), -1)
-        return values[:, 0].astype(np.float64) if values.shape[1] == 1 else values.argmax(axis=1)
+        def load(columns: list[Column], context: BatchContext) -> tuple[Array, Array]:
+            return context.rows, _to_labels(
+                columns[0].load(context.buffers).values, len(self._declared or ())
+            )
+
+        return Probe(pipeline, [name]).scan(rows, load, batch_size=_LABEL_BATCH_SIZE, skips=DataError)
 
 
-def _labels_in(pipeline: Pipeline) -> str | None:
+def _to_labels(values: Any, class_count: int) -> Array:
+    """Return the class of each row, from its number or its one-hot vector. It is -1 for anything else."""
+    if isinstance(values, list) and len({getattr(value, "shape", None) for value in values}) > 1:
+        return np.concatenate([_to_labels([value], class_count) for value in values])
+    if not isinstance(values[0], np.ndarray | np.generic):  # text or dicts
+        return np.full(len(values), -1)
+    table = np.asarray(values).reshape(len(values), -1)
+    if table.dtype.kind not in "biuf" or table.shape[1] not in (1, class_count):
+        return np.full(len(table), -1)
+    return table[:, 0].astype(np.float64) if table.shape[1] == 1 else table.argmax(axis=1)
+
+
+def _keeps_object_labels(before: Pipeline, after: Pipeline, name: str) -> bool:
+    """Whether a column of objects has kept the numbers of its labels."""
+    specs = before.columns[name], after.columns[name]
+    if not all(isinstance(spec, ObjectsSpec) and "labels" in spec.fields for spec in specs):
+        return False
+    searched = spread_rows(len(before), _MAX_OBJECT_ROWS_FROM_PYTHON if before.runs_python else len(before))
+    tried, rows_per_label = dict[int, Annotations](), Counter[int]()
+    tries_all = not _gives_images_to_python(after, name)
+    for row, objects in _read_objects(before, name, searched):
+        labels = set(objects.fields["labels"].tolist())
+        if tries_all or any(rows_per_label[label] < _OBJECT_ROWS_PER_CLASS for label in labels):
+            tried[row] = objects
+            rows_per_label.update(labels)
+    return all(_labels_agree(tried[row], objects) for row, objects in _read_objects(after, name, [*tried]))
+
+
+def _read_objects(
+    pipeline: Pipeline, name: str, rows: Sequence[int] | Array
+) -> Iterator[tuple[int, Annotations]]:
+    """Yield each of these rows that can be read, with its objects."""
+
+    def split(columns: list[Column], context: BatchContext) -> list[tuple[int, Annotations]]:
+        objects = columns[0].values
+        assert isinstance(objects, Annotations)
+        return [(row, objects.take(np.array([index]))) for index, row in enumerate(context.rows.tolist())]
+
+    for batch in Probe(pipeline, [name]).scan(rows, split, batch_size=_OBJECT_BATCH_SIZE):
+        yield from batch
+
+
+def _labels_agree(old: Annotations, new: Annotations) -> bool:
+    """Whether each unchanged box has kept its label, and no label is more frequent. Objects may be removed."""
+    old_labels, new_labels = old.fields["labels"], new.fields["labels"]
+    same_box = (new.boxes[:, None] == old.boxes).all(axis=2)
+    same_label = new_labels[:, None] == old_labels
+    boxes_keep_labels = ((same_box & same_label).any(axis=1) == same_box.any(axis=1)).all()
+    return bool(boxes_keep_labels) and Counter(new_labels.tolist()) <= Counter(old_labels.tolist())
+
+
+def _gives_images_to_python(pipeline: Pipeline, name: str) -> bool:
+    """Whether computing a column gives users' code an image, which makes it slow to try on every row."""
+    steps = pipeline.keep([name]).steps
+    return any(may_be_image(spec) for step in steps if step.runs_python for spec in step.inputs)
+
+
+def _find_labels(pipeline: Pipeline) -> str | None:
     specs = pipeline.columns
-    return next((name for name in columns.LABEL_NAMES if name in specs and _holds_classes(specs[name])), None)
+    return next((name for name in LABEL_NAMES if name in specs and _may_be_labels(specs[name])), None)
 
 
-def _stored_names(pipeline: Pipeline, name: str) -> tuple[str, ...] | None:
-    """Those that the files give to a column of single labels, if no step has touched it."""
-    if not len(pipeline) or pipeline.columns[name].shape or any(steps_before(pipeline, name)):
+def _read_stored_names(pipeline: Pipeline, name: str) -> tuple[str, ...] | None:
+    """Return the class names that the files give to a column of single labels, if no step has touched it."""
+    if not len(pipeline) or pipeline.columns[name].shape or any(walk_steps(pipeline, name)):
         return None
     ends = [pipeline.lineage(name, row) for row in (0, len(pipeline) - 1)]
     first, last = (end.table.classes_of(end.name) for end in ends)
     return tuple(first) if first and first == last else None
 
 
-def _holds_classes(spec: Spec) -> bool:
+def _may_be_labels(spec: Spec) -> bool:
     return spec.dtype.kind in "biuf" and len(spec.shape) < 2
 
 
-def _holds_objects(spec: Spec | None) -> bool:
+def _has_object_labels(spec: Spec | None) -> bool:
     return spec == DICTS or (isinstance(spec, ObjectsSpec) and "labels" in spec.fields)

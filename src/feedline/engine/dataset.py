@@ -1,4 +1,4 @@
-"""Dataset: a source plus steps, immutable and lazy."""
+"""`Dataset`: a source and the steps mapped over it, immutable and lazy."""
 
 import copy
 import functools
@@ -15,39 +15,41 @@ from feedline.batch.context import fresh_seed
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, suggest_name, warn
 from feedline.core.spec import Array, Spec, either
-from feedline.engine import target_checks
-from feedline.engine import targets as tying
+from feedline.engine import targets as attaching
 from feedline.engine.arrays import ArraysTable, in_memory
 from feedline.engine.classes import ClassNames
-from feedline.engine.columns import checked_names, label_column, with_decoding
+from feedline.engine.columns import label_column, parse_renames, walk_steps, with_decoding
 from feedline.engine.identity import Call
 from feedline.engine.mapping import Tied, mapped
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
 from feedline.engine.rows import (
     checked_indices,
+    filter_rows,
     find_shared_images,
-    part_sizes,
-    passing_rows,
-    split_groups,
     split_rows,
+    to_part_sizes,
 )
 from feedline.engine.source import Options, Source
-from feedline.engine.target_checks import refuse_left_behind
-from feedline.engine.targets import stored_classes
+from feedline.engine.target_checks import bind_steps, refuse_left_behind
 from feedline.engine.wrappers import step_with_partners
 from feedline.ops.containers import Mappable, listed
 from feedline.ops.following import AttachedTargets, find_class_pairs, mirrors, moves_pixels
 from feedline.ops.step import KeyAllocator, Step
-from feedline.ops.targets import InstanceNumbers, Objects, Target
+from feedline.ops.targets import InstanceNumbers, Mask, Objects, Target
 
 Names = str | Sequence[str]
 
-_ROWS_AT_ONCE = 1024
+_SCALAR_BATCH_SIZE = 1024
 
 
 class Dataset:
-    """Rows of named columns. Get one from a source such as `fl.cifar10`. Each method returns a new one."""
+    """Rows of named columns, and the steps that are mapped over them.
+
+    Get one from a source function, such as `fl.open` or `fl.from_arrays`, and batch it with `fl.Loader`.
+    A Dataset is immutable and lazy: each method returns a new one, and steps run when rows are asked for.
+    Two are equal if the same calls made them.
+    """
 
     def __init__(
         self,
@@ -55,24 +57,27 @@ class Dataset:
         class_names: ClassNames,
         calls: Sequence[Call],
         step_counts: Counter[tuple[str, str]],
-        followers: AttachedTargets | None = None,
+        targets: AttachedTargets | None = None,
         image: str = "image",
     ) -> None:
-        self._tied = dict(followers or {})
-        self._image = image if followers else "image"
-        """What the column that the targets are tied to is called, which only `rename` changes."""
         self._pipeline = pipeline
         self._class_names = class_names
         self._calls = tuple(calls)
+        """The source function and every method since. They decide equality, JSON and the keys of caches."""
         self._step_counts = step_counts
+        """How many steps of each name each column has had, which keys the next step's draws."""
+        self._tied = dict(targets or {})
+        self._image = image if targets else "image"
+        """The name of the column that the targets are attached to, which only `rename` changes."""
 
     @property
     def columns(self) -> dict[str, Spec]:
+        """The dtype, shape and layout of one sample of each column, by name."""
         return dict(self._pipeline.columns)
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, if they are known. A step that renumbers the labels leaves None."""
+        """The name of each label. It is None if the names are unknown, or a step has renumbered the labels."""
         return None if self._classes is None else list(self._classes)
 
     @property
@@ -84,11 +89,15 @@ class Dataset:
         return len(self._pipeline)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        """One sample. Random steps draw afresh each time."""
+        """Return one sample as a dict by column name. Random steps draw afresh each time.
+
+        Args:
+            index: A row number. A negative one counts from the end.
+        """
         if isinstance(index, bool | str | slice) or np.ndim(index):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
         rows = checked_indices([operator.index(index)], len(self))
-        plan = self._plain_program
+        plan = self._single_row_plan
         batch = plan.batch(plan.make_context(rows, rows, fresh_seed()))
         return {name: values[0] for name, values in batch.items()}
 
@@ -102,29 +111,26 @@ class Dataset:
         return hash(self._calls)
 
     def __repr__(self) -> str:
-        kinds = {name: f" as {each.describing(self.columns[name])!r}" for name, each in self._tied.items()}
-        columns = ", ".join(f"{name}: {spec}{kinds.get(name, '')}" for name, spec in self.columns.items())
+        columns = []
+        for name, spec in self.columns.items():
+            kind = f" as {self._tied[name].describing(spec)!r}" if name in self._tied else ""
+            columns.append(f"{name}: {spec}{kind}")
         classes = f", {len(self._classes):,} classes" if self._classes else ""
-        return f"Dataset({len(self):,} rows{classes}; {columns})"
+        return f"Dataset({len(self):,} rows{classes}; {', '.join(columns)})"
 
     def _repr_png_(self) -> bytes | None:
-        """What a notebook shows: some samples, each beside what the steps make of it."""
+        """Draw some samples for a notebook, each beside what the steps make of it."""
         from feedline.tools.preview import notebook_png
 
         return notebook_png(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Dataset, (
-            self._pipeline,
-            self._class_names,
-            self._calls,
-            self._step_counts,
-            self._tied,
-            self._image,
-        )
+        # This leaves out the cached plan, which cannot be pickled.
+        arguments = self._pipeline, self._class_names, self._calls, self._step_counts, self._tied, self._image
+        return Dataset, arguments
 
     def arrays(self) -> Batch:
-        """Every row, as one batch. Random steps draw afresh each time."""
+        """Compute every row, and return them as one batch. Random steps draw afresh each time."""
         self._check_can_deliver(self.columns)
         plan, rows = Plan(self._pipeline, list(self.columns), Options()), np.arange(len(self))
         return plan.batch(plan.make_context(rows, rows, fresh_seed()))
@@ -132,52 +138,59 @@ class Dataset:
     def map(
         self, operations: Mappable, input_columns: Names | None = None, output_columns: Names | None = None
     ) -> "Dataset":
-        """Apply a step, or a list of them in order, to each sample.
+        """Apply a step, or a list of steps in order, to each sample.
+
+        A step that moves the pixels of `image` moves its targets too. A function of your own may be tried on
+        a row now, to learn the dtype and shape of what it returns.
 
         Args:
-            operations: Transforms, or functions of one sample.
-            input_columns: By default `image`, or the only column.
-            output_columns: By default the inputs are replaced. Inputs that are not named here are kept.
+            operations: A transform, a function of one sample, or a list of those.
+            input_columns: The column or columns whose values the first step is given, in order. By default
+                `image`, or the only column.
+            output_columns: A name for each value that the last step returns. By default the inputs are replaced.
+                Inputs that are not named here are kept.
         """
-        steps = listed(operations, "map")
-        inputs = self._known(
-            "input_columns", self._default_input() if input_columns is None else input_columns
-        )
+        operations = listed(operations, "map")
+        if input_columns is None:
+            input_columns = self._choose_default_input()
+        inputs = self._known("input_columns", input_columns)
         outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
         self._check_can_follow("map", [*inputs, *outputs])
         keys = KeyAllocator(",".join(inputs), self._step_counts.copy())
-        bound = target_checks.bound(steps, keys, inputs, outputs, self._followers)
-        pipeline, followers = mapped(
-            Tied(self._pipeline, self._with_class_pairs(bound)), bound, inputs, outputs
-        )
-        call = Call("map", {"operations": steps, "input_columns": inputs, "output_columns": outputs})
-        dataset = self._then(call, pipeline, keys.counts, replaced=outputs)
-        dataset._tied |= followers
+        steps = bind_steps(operations, keys, inputs, outputs, self._followers)
+        pipeline, targets = mapped(Tied(self._pipeline, self._add_class_pairs(steps)), steps, inputs, outputs)
+        call = Call("map", {"operations": operations, "input_columns": inputs, "output_columns": outputs})
+        dataset = self._derive(call, pipeline, keys.counts, replaced=outputs)
+        dataset._tied |= targets
         return dataset
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
-        """The rows with these numbers, in this order. A slice or a bool for each row will also do."""
-        rows = checked_indices(indices, len(self))
-        return self._then(Call("select", {"indices": rows}), self._selected(rows))
-
-    def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> "Dataset":
-        """The rows of which a function is true. It runs now, and only the columns that it looks at are read.
+        """Keep some rows, in the order given.
 
         Args:
-            function: It is given a row as a dict, as in `lambda row: row["label"] < 5`.
-            input_columns: Give it the values of these in place of the row.
+            indices: Row numbers, a slice, or a bool for each row. Numbers may repeat, and negative ones count from
+                the end.
+        """
+        rows = checked_indices(indices, len(self))
+        return self._select_rows(Call("select", {"indices": rows}), rows)
+
+    def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> "Dataset":
+        """Keep the rows for which a function is true. It runs now, and only the columns that it looks at are read.
+
+        Args:
+            function: Takes a row as a dict and returns one bool, as in `lambda row: row["label"] < 5`.
+            input_columns: The column or columns whose values the function takes as arguments, in place of the row.
         """
         if not callable(function):
             raise TypeError(
                 f"filter takes a function, not {function!r:.80}. For a bool for each row, use select"
             )
         names = None if input_columns is None else self._known("input_columns", input_columns)
-        self._check_no_partners()
-        if not len(rows := passing_rows(self._pipeline, function, names)) and len(self):
-            warn(
-                f"filter has kept none of the {len(self):,} rows"
-                + ". Labels are numbers" * bool(self._classes)
-            )
+        self._check_can_drop_rows()
+        rows = filter_rows(self._pipeline, function, names)
+        if len(self) and not len(rows):
+            hint = ". Labels are numbers" if self._classes else ""
+            warn(f"filter has kept none of the {len(self):,} rows{hint}")
         return self.select(rows)
 
     def split(
@@ -188,63 +201,65 @@ class Dataset:
         stratify: str | None = None,
         groups: str | None = None,
     ) -> tuple["Dataset", ...]:
-        """Deal the rows at random into parts, each in the dataset's order.
+        """Divide the rows at random into datasets that share none. Each keeps its rows in this dataset's order.
 
         Args:
-            fractions: Shares that add up to 1, or counts that add up to the length.
-            seed: The same seed gives the same parts.
-            stratify: A column, such as "label", whose proportions every part should have.
-            groups: A column, such as a patient's id, whose equal values stay in one part. Sizes and proportions
-                are then as near as whole groups allow. By default, rows that share an image file stay together.
+            fractions: The size of each part, as fractions that add up to 1 or counts that add up to the length.
+            seed: An int from 0 up. The same seed gives the same parts.
+            stratify: A column with one value a row, such as "label", whose proportions every part should have.
+            groups: A column with one value a row, such as a patient's id, whose equal values stay in one part.
+                Sizes and proportions are then as near as whole groups allow. By default, rows that share an image
+                file stay together.
         """
-        sizes, seed = part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
+        sizes, seed = to_part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
         strata = None if stratify is None else self._fixed_values("stratify", stratify)
-        arguments = {
-            "fractions": np.asarray(fractions).tolist(),
-            "seed": seed,
-            "stratify": stratify,
-            "groups": groups,
-        }
-        together = (
+        row_groups = (
             find_shared_images(self._pipeline) if groups is None else self._fixed_values("groups", groups)
         )
-        parts = (
-            split_rows(sizes, seed, strata)
-            if together is None
-            else split_groups(sizes, seed, together, strata)
-        )
+        parts = split_rows(sizes, seed, strata, row_groups)
+        fractions = np.asarray(fractions).tolist()
+        arguments = {"fractions": fractions, "seed": seed, "stratify": stratify, "groups": groups}
         return tuple(
-            self._then(Call("split", {**arguments, "part": part}), self._selected(rows))
+            self._select_rows(Call("split", {**arguments, "part": part}), rows)
             for part, rows in enumerate(parts)
         )
 
     def concat(self, other: "Dataset") -> "Dataset":
-        """These rows, then those of a dataset with the same columns and classes."""
+        """Append the rows of another dataset.
+
+        Args:
+            other: A dataset with the same columns, classes and targets. The lengths of its axes may differ, but
+                not their number, nor the dtypes and layouts.
+        """
         if not isinstance(other, Dataset):
             raise TypeError(f"concat takes a Dataset, not {type(other).__name__}. See fl.from_sequence")
         if self._classes != other._classes:
-            mine, theirs = (format_list(each._classes or ()) for each in (self, other))
             raise DataError(
-                f"The classes differ, so a label would mean two things: {mine} against {theirs}. "
+                "The classes differ, so a label would mean two things: "
+                f"{format_list(self._classes or ())} against {format_list(other._classes or ())}. "
                 "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
             )
         if (self._tied, self._image) != (other._tied, other._image):
             raise DataError(
                 f"The targets differ: {self!r} against {other!r}. Declare them alike, or drop them with keep"
             )
-        ours, others = self.columns, other.columns
-        both = {name: spec for name in ours if name in others and (spec := either(ours[name], others[name]))}
-        if len(both) < max(len(ours), len(others)):
+        ours, theirs = self.columns, other.columns
+        specs = {name: spec for name in ours if name in theirs and (spec := either(ours[name], theirs[name]))}
+        if len(specs) < max(len(ours), len(theirs)):
             raise DataError(f"The columns differ: {self!r} against {other!r}. Match them with keep or map")
-        pipeline = self._pipeline.concatenated(other._pipeline, both)
-        dataset = self._then(
+        pipeline = self._pipeline.concatenated(other._pipeline, specs)
+        dataset = self._derive(
             Call("concat", {"other": other}), pipeline, self._step_counts | other._step_counts
         )
-        dataset._class_names = self._class_names.joined(other._class_names)
+        dataset._class_names = self._class_names.after_concat(other._class_names)
         return dataset
 
     def with_columns(self, /, **arrays: Any) -> "Dataset":
-        """Add or replace columns, from arrays or lists with a value for each row. They are copied."""
+        """Add columns, or replace those of the same names.
+
+        Args:
+            **arrays: For each column, an array or a list with one value for each row. It is copied.
+        """
         if not arrays:
             raise TypeError("with_columns needs at least one column, as in with_columns(fold=folds)")
         self._check_can_follow("with_columns", arrays)
@@ -253,105 +268,119 @@ class Dataset:
             raise ValueError(
                 f"There are {len(table):,} values for {format_list(arrays)}, but {len(self):,} rows"
             )
-        dataset = self._then(
+        dataset = self._derive(
             Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays
         )
-        for name, follower in self._followers.items():
-            if "image" in arrays and name not in arrays:
-                if any(map(moves_pixels, target_checks.steps_before(self._pipeline, "image"))):
-                    raise ValueError(f"{name!r} has moved with the old image. Call with_columns before map")
-                dataset._pipeline = tying.refitted(dataset._pipeline, {name: follower})
-            elif name in arrays:
-                if isinstance(follower.target, InstanceNumbers):
-                    raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
-                if isinstance(follower.target, Objects):  # the new ones' format is still to be declared
-                    del dataset._tied[name]
-                    continue
-                dataset._pipeline, dataset._tied[name] = tying.tied(dataset._pipeline, name, follower.target)
+        for name, attached in self._followers.items():
+            if name not in arrays:
+                if "image" in arrays:
+                    if any(map(moves_pixels, walk_steps(self._pipeline, "image"))):
+                        raise ValueError(
+                            f"{name!r} has moved with the old image. Call with_columns before map"
+                        )
+                    dataset._pipeline = attaching.refitted(dataset._pipeline, {name: attached})
+            elif isinstance(attached.target, InstanceNumbers):
+                raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
+            elif isinstance(attached.target, Objects):  # the new ones' format is still to be declared
+                del dataset._tied[name]
+            else:
+                dataset._pipeline, dataset._tied[name] = attaching.tied(
+                    dataset._pipeline, name, attached.target
+                )
         return dataset
 
     def with_targets(self, /, **targets: Target) -> "Dataset":
-        """Tie columns to `image`, so that every step which moves it moves them too. See `fl.targets`.
+        """Declare columns as targets of `image`, so that every later step which moves the image moves them too.
 
-        A mask or aligned column may hold arrays, files' bytes or paths. Objects are a column of dicts, or the
-        columns that their `fields` name.
+        Args:
+            **targets: For each column, its kind from `fl.targets`. The column of a `Mask` or `Aligned` may hold
+                arrays, files' bytes or paths. `Objects` are a column of dicts, or the columns that their `fields`
+                name. A `Matrix` adds a column.
         """
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
         self._check_can_follow("with_targets", self.columns)
-        dataset = self._then(Call("with_targets", targets), tying.with_image(self._pipeline, targets))
+        dataset = self._derive(Call("with_targets", targets), attaching.with_image(self._pipeline, targets))
+        has_users_classes = any(call.name == "with_classes" for call in self._calls)
         for name, target in targets.items():
-            pipeline, old = dataset._pipeline, self._followers.get(name)
-            tie = tying.tied_again(pipeline, old, target) if old else tying.tied(pipeline, name, target)
-            dataset._pipeline, dataset._tied[name] = tie
-            is_named = any(call.name == "with_classes" for call in self._calls)
-            if (
-                isinstance(target, Objects)
-                and not is_named
-                and (names := stored_classes(pipeline, name, target))
-            ):
+            before = dataset._pipeline
+            if attached := self._followers.get(name):
+                dataset._pipeline, dataset._tied[name] = attaching.tied_again(before, attached, target)
+            else:
+                dataset._pipeline, dataset._tied[name] = attaching.tied(before, name, target)
+            if has_users_classes or not isinstance(target, Objects):
+                continue
+            if names := attaching.stored_classes(before, name, target):
                 dataset._class_names = ClassNames(names)
         return dataset
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
-        """The same rows, with this name for each label. No label changes its number."""
+        """Name the classes. No label changes its number.
+
+        Args:
+            classes: The name of label 0, of label 1, and so on. A name that the dataset already has must keep
+                its label.
+        """
         names = checks.class_names(classes)
-        if find_class_pairs(names) not in ((), self._class_names.find_pairs()) and any(
-            isinstance(follower.target, Objects) or getattr(follower.target, "flip_pairs", ()) is None
-            for follower in self._followers.values()
-            if any(map(mirrors, target_checks.steps_before(self._pipeline, "image")))
+        if (
+            find_class_pairs(names) not in ((), self._class_names.find_pairs())
+            and self._has_flipped_by_class()
         ):
             raise ValueError(
                 "An earlier flip has not swapped these left and right classes. Call with_classes before map"
             )
         calls = *self._calls, Call("with_classes", {"classes": names})
-        return Dataset(
-            self._pipeline,
-            self._class_names.renamed(names),
-            calls,
-            self._step_counts,
-            self._tied,
-            self._image,
-        )
+        class_names = self._class_names.with_names(names)
+        return Dataset(self._pipeline, class_names, calls, self._step_counts, self._tied, self._image)
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
-        """The same columns under new names, as in `rename(image="pixel_values")` or `rename({"img": "image"})`.
+        """Rename columns, as in `rename(image="pixel_values")` or `rename({"img": "image"})`.
 
         Targets follow steps only while their image is named `image`, so rename that after the last `map`.
+
+        Args:
+            names: A dict from old names to new ones.
+            **more: The same as keywords, `old="new"`.
         """
-        new = checked_names(names, more, self.columns)
-        tied = [replace(each, name=new.get(name, name)) for name, each in self._tied.items()]
-        if any(each.name == "image" for each in tied):
+        renames = parse_renames(names, more, self.columns)
+        targets = [replace(attached, name=renames.get(name, name)) for name, attached in self._tied.items()]
+        if any(attached.name == "image" for attached in targets):
             raise ValueError("rename: a target cannot be named 'image'. Choose another name")
         return Dataset(
-            self._pipeline.renamed(new),
-            self._class_names.after_renaming(self._pipeline, new),
-            (*self._calls, Call("rename", {"names": new})),
+            self._pipeline.renamed(renames),
+            self._class_names.after_rename(self._pipeline, renames),
+            (*self._calls, Call("rename", {"names": renames})),
             self._step_counts,
-            {each.name: each for each in tied},
-            new.get(self._image, self._image),
+            {attached.name: attached for attached in targets},
+            renames.get(self._image, self._image),
         )
 
     def keep(self, columns: Names) -> "Dataset":
-        """Only these columns. The others are never computed."""
+        """Keep some columns and drop the rest. Work that only the dropped ones need is never done.
+
+        Args:
+            columns: The name or names to keep, in the order that samples will have them.
+        """
         names = self._known("columns", columns)
-        return self._then(Call("keep", {"columns": names}), self._pipeline.keep(names))
+        return self._derive(Call("keep", {"columns": names}), self._pipeline.keep(names))
 
     def cache(
         self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None
     ) -> "Dataset":
-        """Keep each row once it has been computed. Steps before this must not be random.
+        """Store each row when it is first computed, so that the steps before this run once. They must not be random.
 
         Args:
-            folder: Where ranks and later runs share the rows. By default they are kept in memory.
-            max_bytes: Rows past this are computed each time. By default half of the free memory or disk.
+            folder: A folder on this machine, in which ranks and later runs share the rows. By default they are
+                kept in memory.
+            max_bytes: The most to store, in bytes. Rows past that are computed each time. By default half of the
+                free disk, or half of the free memory divided among this machine's ranks.
         """
-        from feedline.engine.cache import cached
+        from feedline.engine.cache import make_cache
 
         call = Call(
             "cache", {"folder": None if folder is None else os.fspath(folder), "max_bytes": max_bytes}
         )
-        return self._then(call, Pipeline(cached(self._pipeline, self._calls, folder, max_bytes)))
+        return self._derive(call, Pipeline(make_cache(self._pipeline, self._calls, folder, max_bytes)))
 
     def to_json(self) -> str:
         """The text from which `fl.from_json` makes an equal dataset."""
@@ -359,51 +388,9 @@ class Dataset:
 
         return to_json(self)
 
-    def _then(
-        self,
-        call: Call,
-        pipeline: Pipeline,
-        counts: Counter[tuple[str, str]] | None = None,
-        *,
-        replaced: Collection[str] = (),
-    ) -> "Dataset":
-        class_names = self._class_names.after(self._pipeline, pipeline, replaced)
-        tied = {name: each for name, each in self._tied.items() if {name, self._image} <= {*pipeline.columns}}
-        calls = *self._calls, call
-        return Dataset(pipeline, class_names, calls, counts or self._step_counts, tied, self._image)
-
-    def _selected(self, rows: Array) -> Pipeline:
-        self._check_no_partners()
-        return self._pipeline.selected(rows)
-
-    def _check_no_partners(self) -> None:
-        if step := step_with_partners(self._pipeline):
-            raise ValueError(
-                f"{step.id.title} takes partners from all rows, so those that are left out would leak in. "
-                "Choose the rows before map"
-            )
-
-    def _with_class_pairs(self, steps: Sequence[Step]) -> AttachedTargets:
-        """The targets, told which classes these steps swap. Beside a `label`, the names are of that instead."""
-        if not (self._followers and any(map(mirrors, steps))) or label_column(self.columns):
-            return self._followers
-        pairs = self._class_names.find_pairs()
-        return {name: replace(follower, class_pairs=pairs) for name, follower in self._followers.items()}
-
-    def _check_can_deliver(self, names: Collection[str]) -> None:
-        refuse_left_behind(self._pipeline, self._tied, names)
-
-    def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
-        if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
-            raise ValueError(
-                f"{method}: the targets {format_list(self._tied)} follow "
-                f"{self._image!r} only while it is named 'image'. "
-                f"Call rename after {method}"
-            )
-
     @property
     def _followers(self) -> AttachedTargets:
-        """The targets of the column `image`."""
+        """The targets that follow steps on the column `image`. There are none once it has been renamed."""
         return self._tied if self._image == "image" else {}
 
     @property
@@ -411,20 +398,73 @@ class Dataset:
         return self._class_names.names
 
     @functools.cached_property
-    def _plain_program(self) -> Plan:
-        """For single rows, which are not worth compiling a kernel for."""
+    def _single_row_plan(self) -> Plan:
+        """An unfused plan, as single rows are not worth compiling a kernel for."""
         self._check_can_deliver(self.columns)
         return Plan(self._pipeline, list(self.columns), Options(fuse=False))
 
-    def _default_input(self) -> str:
+    def _derive(
+        self,
+        call: Call,
+        pipeline: Pipeline,
+        step_counts: Counter[tuple[str, str]] | None = None,
+        *,
+        replaced: Collection[str] = (),
+    ) -> "Dataset":
+        """Make the dataset that a call returns, with the class names and targets that still hold.
+
+        `replaced` names the columns that have new values in `pipeline`.
+        """
+        class_names = self._class_names.after_change(self._pipeline, pipeline, replaced)
+        kept = pipeline.columns
+        targets = {name: self._tied[name] for name in self._tied if name in kept and self._image in kept}
+        calls = *self._calls, call
+        return Dataset(pipeline, class_names, calls, step_counts or self._step_counts, targets, self._image)
+
+    def _select_rows(self, call: Call, rows: Array) -> "Dataset":
+        self._check_can_drop_rows()
+        return self._derive(call, self._pipeline.selected(rows))
+
+    def _choose_default_input(self) -> str:
         if "image" not in self.columns and len(self.columns) > 1:
             raise ValueError(
                 f"No column is named 'image'. Pass one of {format_list(self.columns)} as input_columns"
             )
         return "image" if "image" in self.columns else next(iter(self.columns))
 
-    def _known(self, argument: str, given: Names) -> tuple[str, ...]:
-        names = checks.names(argument, given)
+    def _add_class_pairs(self, steps: Sequence[Step]) -> AttachedTargets:
+        """Return the targets, told which classes a flip among these steps swaps.
+
+        If the dataset has a `label` column, the class names belong to that and not to the targets.
+        """
+        if not (self._followers and any(map(mirrors, steps))) or label_column(self.columns):
+            return self._followers
+        pairs = self._class_names.find_pairs()
+        return {name: replace(attached, class_pairs=pairs) for name, attached in self._followers.items()}
+
+    def _has_flipped_by_class(self) -> bool:
+        """Whether a flip has already moved a target whose left and right classes are known by their names."""
+        targets = [attached.target for attached in self._followers.values()]
+        uses_names = any(
+            isinstance(target, Objects) or (isinstance(target, Mask) and target.flip_pairs is None)
+            for target in targets
+        )
+        return uses_names and any(map(mirrors, walk_steps(self._pipeline, "image")))
+
+    def _fixed_values(self, argument: str, name: str) -> Array:
+        """Read a whole column of one value a row, with seed 0. `argument` names it in errors."""
+        if not isinstance(name, str):
+            raise TypeError(f"{argument} must be the name of a column, not {name!r:.80}. See with_columns")
+        self._known(argument, name)
+        if self.columns[name].shape:
+            raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
+        plan = Plan(self._pipeline, [name], Options())
+        batches = np.split(np.arange(len(self)), range(_SCALAR_BATCH_SIZE, len(self), _SCALAR_BATCH_SIZE))
+        return np.concatenate([plan.batch(plan.make_context(rows, rows, seed=0))[name] for rows in batches])
+
+    def _known(self, argument: str, columns: Names) -> tuple[str, ...]:
+        """Check that an argument names columns of this dataset, and return the names as a tuple."""
+        names = checks.names(argument, columns)
         for name in names:
             if name not in self._pipeline.columns:
                 raise ValueError(
@@ -432,16 +472,24 @@ class Dataset:
                 )
         return names
 
-    def _fixed_values(self, argument: str, name: str) -> Array:
-        """A column with one value a row, which no draw of this call changes."""
-        if not isinstance(name, str):
-            raise TypeError(f"{argument} must be the name of a column, not {name!r:.80}. See with_columns")
-        self._known(argument, name)
-        if self.columns[name].shape:
-            raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
-        plan, rows = Plan(self._pipeline, [name], Options()), np.arange(len(self))
-        parts = np.split(rows, range(_ROWS_AT_ONCE, len(rows), _ROWS_AT_ONCE))
-        return np.concatenate([plan.batch(plan.make_context(part, part, seed=0))[name] for part in parts])
+    def _check_can_drop_rows(self) -> None:
+        if step := step_with_partners(self._pipeline):
+            raise ValueError(
+                f"{step.id.title} takes partners from all rows, so those that are left out would leak in. "
+                "Choose the rows before map"
+            )
+
+    def _check_can_deliver(self, names: Collection[str]) -> None:
+        """Raise if one of these columns should have moved with the image, but was not declared a target."""
+        refuse_left_behind(self._pipeline, self._tied, names)
+
+    def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
+        """Raise if a method would change a renamed image or its targets, which no longer follow it."""
+        if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
+            raise ValueError(
+                f"{method}: the targets {format_list(self._tied)} follow {self._image!r} only while it is named "
+                f"'image'. Call rename after {method}"
+            )
 
 
 def make_dataset(
@@ -455,15 +503,22 @@ def make_dataset(
     tied: AttachedTargets | None = None,
     is_upright: bool = False,
 ) -> Dataset:
-    """What a source function returns. `call` is its name and the arguments that would open the same again.
+    """Make the Dataset that a source function returns.
 
-    The columns in `decode` hold image files, which the dataset gives as pixels. `targets` are to be tied, and the
-    source is a pipeline that has tied those in `tied`. `is_upright` says that the format places objects on the
-    image as EXIF turns it.
+    Args:
+        source: The rows.
+        classes: The name of each label.
+        category_ids: COCO's category id of each label.
+        call: The source function's name, and the arguments that would open the same dataset again.
+        decode: The columns that hold image files, which the dataset gives as pixels.
+        targets: The columns to attach to `image`.
+        tied: The targets that `source`, a pipeline, has attached already.
+        is_upright: The format places objects on the image as EXIF turns it.
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
-    pipeline = functools.reduce(with_decoding, decode, pipeline)
-    followers = dict(tied or {})
+    for name in decode:
+        pipeline = with_decoding(pipeline, name)
+    attached = dict(tied or {})
     for name, target in (targets or {}).items():
-        pipeline, followers[name] = tying.tied(pipeline, name, target, is_upright=is_upright)
-    return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), followers)
+        pipeline, attached[name] = attaching.tied(pipeline, name, target, is_upright=is_upright)
+    return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), attached)

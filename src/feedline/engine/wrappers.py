@@ -1,7 +1,8 @@
 """Sources made of other sources: selections, concatenations, joins and mosaics."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from feedline.core.errors import SampleError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.engine.source import (
     BlockLayout,
+    FunctionReader,
     Lineage,
     Options,
     Reader,
@@ -25,11 +27,11 @@ from feedline.ops.mosaic import Parties, PartnerStep
 from feedline.ops.step import Step
 
 _MAX_REDRAWS = 16
-_FIRST_POSITION = 2**62  # of partners, and so past any epoch
+_FIRST_EXTRA_POSITION = 2**62  # of extra samples, and so past any epoch
 
 
 class Wrapper(Source):
-    """By default it has the rows and columns of `source`."""
+    """A source made of others. By default it has the rows and columns of the first, `source`."""
 
     def __init__(self, source: Source, *others: Source) -> None:
         self.source, self.children, self.columns = source, (source, *others), source.columns
@@ -47,8 +49,13 @@ class Wrapper(Source):
         return self.source.block_layout(block_size)
 
     def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
-        wanted = ((child, [name for name in names if name in child.columns]) for child in self.children)
-        return [file for child, its in wanted if its for file in child.remote_files(its, indices)]
+        by_child = self._group_by_child(names)
+        return [file for child, columns in by_child for file in child.remote_files(columns, indices)]
+
+    def _group_by_child(self, names: Sequence[str]) -> list[tuple[Source, list[str]]]:
+        """Pair each child that has any of these columns with those that it has."""
+        groups = ((child, [name for name in names if name in child.columns]) for child in self.children)
+        return [(child, columns) for child, columns in groups if columns]
 
 
 class Selected(Wrapper):
@@ -64,7 +71,10 @@ class Selected(Wrapper):
         return len(self.indices)
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        return _SelectedReader(self.source.reader(names, options), self.indices)
+        inner, indices = self.source.reader(names, options), self.indices
+        return FunctionReader(
+            lambda context: inner(context.at(take(indices, context.indices))), inner.explain
+        )
 
     def origin(self, index: int) -> str | None:
         return self.source.origin(int(self.indices[index]))
@@ -88,24 +98,12 @@ class Selected(Wrapper):
         return StoredRows(tables, self.indices if indices is None else indices[self.indices])
 
 
-@dataclass(frozen=True)
-class _SelectedReader:
-    inner: Reader
-    indices: Array
-
-    def __call__(self, context: BatchContext) -> dict[str, Column]:
-        return self.inner(context.at(take(self.indices, context.indices)))
-
-    def explain(self) -> list[str]:
-        return self.inner.explain()
-
-
 class Concatenated(Source):
-    """The rows of one source, then those of the next. `columns` covers them all."""
+    """The rows of one source, then those of the next. The specs in `columns` cover them all."""
 
     def __init__(self, sources: Sequence[Source], columns: Mapping[str, Spec]) -> None:
-        nested = (each.children if isinstance(each, Concatenated) else [each] for each in sources)
-        self.children = [part for parts in nested for part in parts]
+        nested = (source.children if isinstance(source, Concatenated) else [source] for source in sources)
+        self.children = [child for children in nested for child in children]
         self.starts = np.cumsum([0, *map(len, self.children)])
         self.columns = columns
 
@@ -113,103 +111,55 @@ class Concatenated(Source):
         return int(self.starts[-1])
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        return _ConcatenatedReader(
-            [part.reader(names, options) for part in self.children], self.starts, names
-        )
+        readers = [child.reader(names, options) for child in self.children]
+
+        def read(context: BatchContext) -> dict[str, Column]:
+            owners = np.searchsorted(self.starts, context.indices, side="right") - 1
+            neighbours = None if context.neighbours is None else self._localize(context.neighbours, owners)
+            inner = context.at(context.indices - self.starts[owners], neighbours)
+            return _read_by_owner(readers, owners, inner, names)
+
+        return FunctionReader(read, lambda: _explain_all("concat", readers))
 
     def origin(self, index: int) -> str | None:
-        part, row = self._located(index)
-        return part.origin(row)
+        child, row = self._find_child(index)
+        return child.origin(row)
 
     def lineage(self, name: str, row: int) -> Lineage:
-        part, row = self._located(row)
-        return part.lineage(name, row)
+        child, row = self._find_child(row)
+        return child.lineage(name, row)
 
     def block_layout(self, block_size: int | None) -> BlockLayout:
-        layouts = [part.block_layout(block_size) for part in self.children]
-        first_files = np.cumsum([0, *(each.files.max(initial=-1) + 1 for each in layouts)])
-        sizes = np.concatenate([each.sizes for each in layouts])
-        files = np.concatenate(
-            [each.files + first for each, first in zip(layouts, first_files, strict=False)]
-        )
-        if all(each.rows is None for each in layouts):
-            return BlockLayout(sizes, files)
-        rows = [
-            start + (np.arange(len(part)) if each.rows is None else each.rows)
-            for part, each, start in zip(self.children, layouts, self.starts, strict=False)
-        ]
-        return BlockLayout(sizes, files, np.concatenate(rows))
+        layouts = [child.block_layout(block_size) for child in self.children]
+        first_files = np.cumsum([0, *(layout.files.max(initial=-1) + 1 for layout in layouts)])
+        files = [layout.files + first for layout, first in zip(layouts, first_files, strict=False)]
+        rows = _concat_indices([layout.rows for layout in layouts], [*map(len, self.children)])
+        return BlockLayout(np.concatenate([layout.sizes for layout in layouts]), np.concatenate(files), rows)
+
+    def locate_rows(self) -> StoredRows:
+        parts = [child.locate_rows() for child in self.children]
+        lengths = [sum(map(len, part.tables)) for part in parts]
+        tables = [table for part in parts for table in part.tables]
+        return StoredRows(tables, _concat_indices([part.indices for part in parts], lengths))
 
     def remote_files(self, names: Sequence[str], indices: Array) -> list[RemoteFile]:
         owners = np.searchsorted(self.starts, indices, side="right") - 1
-        return [
-            file
-            for owner in dict.fromkeys(owners.tolist())
-            for file in self.children[owner].remote_files(
-                names, indices[owners == owner] - self.starts[owner]
-            )
-        ]
+        files = []
+        for owner in dict.fromkeys(owners.tolist()):
+            files += self.children[owner].remote_files(names, indices[owners == owner] - self.starts[owner])
+        return files
 
-    def locate_rows(self) -> StoredRows:
-        parts = [part.locate_rows() for part in self.children]
-        tables = [table for part in parts for table in part.tables]
-        if all(part.indices is None for part in parts):
-            return StoredRows(tables, None)
-        indices, start = [], 0
-        for part in parts:
-            length = sum(map(len, part.tables))
-            indices.append(start + (np.arange(length) if part.indices is None else part.indices))
-            start += length
-        return StoredRows(tables, np.concatenate(indices))
-
-    def _located(self, index: int) -> tuple[Source, int]:
+    def _find_child(self, index: int) -> tuple[Source, int]:
+        """Return the child that has a row, and the row's index there."""
         owner = int(np.searchsorted(self.starts, index, side="right")) - 1
         return self.children[owner], index - int(self.starts[owner])
 
-
-@dataclass(frozen=True)
-class _ConcatenatedReader:
-    parts: Sequence[Reader]
-    starts: Array
-    names: Sequence[str]
-
-    def __call__(self, context: BatchContext) -> dict[str, Column]:
-        owners = np.searchsorted(self.starts, context.indices, side="right") - 1
-        neighbours = None if context.neighbours is None else self._within(owners, context.neighbours)
-        inner = context.at(context.indices - self.starts[owners], neighbours)
-        return read_by_owner(self.parts, owners, inner, self.names)
-
-    def _within(self, owners: Array, neighbours: Array) -> Array:
-        """Those in each sample's own part, as that numbers them, and repeated to take the others' places."""
+    def _localize(self, neighbours: Array, owners: Array) -> Array:
+        """Renumber each sample's neighbours for its child, repeating those in the child to replace the rest."""
         start, stop = self.starts[owners, None], self.starts[owners + 1, None]
         inside = (start <= neighbours) & (neighbours < stop)
         kept = np.take_along_axis(neighbours - start, np.argsort(~inside, axis=1, kind="stable"), axis=1)
         return np.take_along_axis(kept, np.arange(kept.shape[1]) % inside.sum(axis=1, keepdims=True), axis=1)
-
-    def explain(self) -> list[str]:
-        return listed_plans("concat", self.parts)
-
-
-def read_by_owner(
-    parts: Sequence[Reader], owners: Array, context: BatchContext, names: Sequence[str]
-) -> dict[str, Column]:
-    """Each sample from the part that has its number in `owners`."""
-    pieces = []
-    for owner in sorted(set(owners.tolist())):
-        rows = np.flatnonzero(owners == owner)
-        pieces.append((rows, parts[owner](context.take(rows))))
-    with context.error_context():
-        return {
-            name: merge([(rows, columns[name]) for rows, columns in pieces], context.buffers).to_numpy()
-            for name in names
-        }
-
-
-def listed_plans(heading: str, parts: Sequence[Reader]) -> list[str]:
-    lines = [f"{heading}:"]
-    for first, *rest in filter(None, (part.explain() for part in parts)):
-        lines += [f"  - {first}", *(f"    {line}" for line in rest)]
-    return lines
 
 
 class Joined(Wrapper):
@@ -220,25 +170,18 @@ class Joined(Wrapper):
         self.columns = {**left.columns, **right.columns}
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        wanted = [(side, [name for name in names if name in side.columns]) for side in self.children]
-        return _JoinedReader([side.reader(its_names, options) for side, its_names in wanted if its_names])
-
-
-@dataclass(frozen=True)
-class _JoinedReader:
-    sides: Sequence[Reader]
-
-    def __call__(self, context: BatchContext) -> dict[str, Column]:
-        return {name: column for side in self.sides for name, column in side(context).items()}
-
-    def explain(self) -> list[str]:
-        return [line for side in self.sides for line in side.explain()]
+        readers = [child.reader(columns, options) for child, columns in self._group_by_child(names)]
+        return FunctionReader(
+            lambda context: {name: column for read in readers for name, column in read(context).items()},
+            lambda: [line for reader in readers for line in reader.explain()],
+        )
 
 
 class Partnered(Wrapper):
-    """A partner has a position of its own, hashed from its sample's. That gives it its row and all its draws.
+    """Makes each sample from a mix group, as `Mosaic` does: the sample's own row, and some extra samples.
 
-    `scales` names the image and its targets, with how many times the image's size each is.
+    An extra sample has a position of its own, hashed from its sample's, which decides its row and all its draws.
+    `scales` names the image and its targets, with each one's size as a multiple of the image's.
     """
 
     def __init__(self, source: Source, step: PartnerStep, scales: Mapping[str, int]) -> None:
@@ -250,15 +193,18 @@ class Partnered(Wrapper):
         }
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        if not (joined := [name for name in names if name in self.scales]):
+        if not (mixed := [name for name in names if name in self.scales]):
             return self.source.reader(names, options)
         if self.step.op._looks_at_objects:
-            joined += [name for name in self.scales if isinstance(self.columns[name], ObjectsSpec)]
-        inner = self.source.reader([*dict.fromkeys([*names, *joined])], replace(options, exact=True))
-        return _PartneredReader(self, inner, names, joined)
+            mixed += [name for name in self.scales if isinstance(self.columns[name], ObjectsSpec)]
+        inner = self.source.reader([*dict.fromkeys([*names, *mixed])], replace(options, exact=True))
+        return FunctionReader(
+            functools.partial(self._mix, inner, names, mixed),
+            lambda: [*inner.explain(), *self.step.explain()],
+        )
 
     def steps_on(self, name: str) -> tuple[Step, ...]:
-        """Its own, if that makes the column anew."""
+        """Return the mixing step with this column's specs, or nothing if the column is not mixed."""
         if name not in self.scales:
             return ()
         return (replace(self.step, inputs=(self.source.columns[name],), outputs=(self.columns[name],)),)
@@ -270,103 +216,125 @@ class Partnered(Wrapper):
     def find_random(self) -> str:
         return describe_random(self.step)
 
-
-@dataclass(frozen=True)
-class _PartneredReader:
-    source: Partnered
-    inner: Reader
-    names: Sequence[str]
-    joined: Sequence[str]
-
-    def __call__(self, context: BatchContext) -> dict[str, Column]:
-        step = self.source.step
+    def _mix(
+        self, inner: Reader, names: Sequence[str], mixed: Sequence[str], context: BatchContext
+    ) -> dict[str, Column]:
+        """Read a batch. Columns that are not `mixed` keep the value of each sample's own row."""
+        step = self.step
         with context.timing(step.heading):
             draws = context.draws(step.id.key)
-            taken, drawn = step.op._draw(draws)
-            others = [_FIRST_POSITION + draws.integers(0, 2**53) for _ in range(taken.shape[1] - 1)]
-            positions, (owners, seats) = np.column_stack([context.positions, *others])[taken], taken.nonzero()
-            parties = Parties(owners, np.flatnonzero(seats == 0), drawn[taken])
+            is_used, params = step.op._draw(draws)  # both by sample and slot; slot 0 is the sample's own row
+            extra = [_FIRST_EXTRA_POSITION + draws.integers(0, 2**53) for _ in range(is_used.shape[1] - 1)]
+            positions = np.column_stack([context.positions, *extra])[is_used]
+            owners, slots = is_used.nonzero()
+            groups = Parties(owners, np.flatnonzero(slots == 0), params[is_used])
             if step.op._first:
                 choices = context.choices.setdefault(step.id.key, {})
-                choices.update(zip(positions.tolist(), parties.drawn, strict=True))
-            columns = self._read(context, parties, positions)
+                choices.update(zip(positions.tolist(), groups.drawn, strict=True))
+            columns = self._read_groups(inner, context, groups, positions)
             with context.error_context(step.id.title):
-                joined = {name: columns[name] for name in self.joined}
-                made = step.op._joined(joined, self.source.scales, parties, context.buffers)
+                inputs = {name: columns[name] for name in mixed}
+                outputs = step.op._joined(inputs, self.scales, groups, context.buffers)
             return {
-                name: made[name] if name in made else columns[name].take(parties.firsts)
-                for name in self.names
+                name: outputs[name] if name in outputs else columns[name].take(groups.firsts)
+                for name in names
             }
 
-    def _read(self, context: BatchContext, parties: Parties, positions: Array) -> dict[str, Column]:
-        redraws, offsets = np.zeros_like(positions), (context.rows - context.indices)[parties.owners]
-        near = None if context.neighbours is None else context.neighbours[parties.owners]
+    def _read_groups(
+        self, inner: Reader, context: BatchContext, groups: Parties, positions: Array
+    ) -> dict[str, Column]:
+        """Read every row of the mix groups. If bad samples are skipped, a bad extra sample is drawn again."""
+        redraws = np.zeros_like(positions)
+        offsets = (context.rows - context.indices)[groups.owners]
+        near = None if context.neighbours is None else context.neighbours[groups.owners]
         while True:
             draws = Draws(0, positions + redraws)
-            if near is None and context.eligible is not None:
-                first, stop = np.searchsorted(context.eligible, [offsets, offsets + len(self.source)])
-                indices = context.eligible[first + draws.integers(0, stop - first)] - offsets
-            elif near is None:
-                indices = draws.integers(0, len(self.source))
-            else:
+            if near is not None:
                 indices = near[np.arange(len(near)), draws.integers(1, near.shape[1])]
-            indices[parties.firsts] = context.indices
-            party = replace(
-                context, rows=indices + offsets, indices=indices, positions=positions, neighbours=near
-            )
+            elif context.eligible is not None:
+                first, stop = np.searchsorted(context.eligible, [offsets, offsets + len(self)])
+                indices = context.eligible[first + draws.integers(0, stop - first)] - offsets
+            else:
+                indices = draws.integers(0, len(self))
+            indices[groups.firsts] = context.indices
             if near is not None:
                 near[:, 0] = indices
+            members = replace(
+                context, rows=indices + offsets, indices=indices, positions=positions, neighbours=near
+            )
             try:
-                with party.error_context():
-                    return {name: each.to_numpy() for name, each in self.inner(party).items()}
+                with members.error_context():
+                    return {name: column.to_numpy() for name, column in inner(members).items()}
             except SampleError as error:
                 bad = positions == error.position
-                if not bad.any() or bad[parties.firsts].any():
+                if not bad.any() or bad[groups.firsts].any():
                     raise
                 if not context.skips or redraws[bad].max() == _MAX_REDRAWS:
-                    owner = int(parties.owners[bad][0])
-                    raise context.error(
-                        owner, f"its partner is bad: {error}", self.source.step.id.title
-                    ) from error.__cause__
+                    owner, problem = int(groups.owners[bad][0]), f"its partner is bad: {error}"
+                    raise context.error(owner, problem, self.step.id.title) from error.__cause__
                 redraws[bad] += 1
-
-    def explain(self) -> list[str]:
-        return [*self.inner.explain(), *self.source.step.explain()]
 
 
 class Routed(Wrapper):
-    """A container that holds a step with partners. Each branch is a source of the same rows."""
+    """A container, such as `RandomApply`, that holds a step like `Mosaic`. Each branch is a source of the same rows."""
 
     def __init__(self, step: RoutedStep, branches: Sequence[Source], columns: Mapping[str, Spec]) -> None:
         super().__init__(*branches)
         self.step, self.columns = step, columns
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
-        return _RoutedReader(self.step, [branch.reader(names, options) for branch in self.children], names)
+        readers = [branch.reader(names, options) for branch in self.children]
+
+        def read(context: BatchContext) -> dict[str, Column]:
+            (owners,) = self.step.op._route(context.draws(self.step.id.key), context.epoch)
+            return _read_by_owner(readers, owners.astype(np.int64), context, names)
+
+        return FunctionReader(read, lambda: _explain_all(type(self.step.op).__name__, readers))
 
     def lineage(self, name: str, row: int) -> Lineage:
-        """By way of a branch that takes partners."""
+        """Trace the value through the first branch that mixes samples."""
         return next(filter(step_with_partners, self.children), self.source).lineage(name, row)
 
     def find_random(self) -> str:
         return describe_random(self.step)
 
 
-@dataclass(frozen=True)
-class _RoutedReader:
-    step: RoutedStep
-    branches: Sequence[Reader]
-    names: Sequence[str]
-
-    def __call__(self, context: BatchContext) -> dict[str, Column]:
-        (owners,) = self.step.op._route(context.draws(self.step.id.key), context.epoch)
-        return read_by_owner(self.branches, owners.astype(np.int64), context, self.names)
-
-    def explain(self) -> list[str]:
-        return listed_plans(type(self.step.op).__name__, self.branches)
-
-
 def step_with_partners(source: Source) -> Step | None:
+    """Find a step that makes one sample from several rows, anywhere in a source."""
     if isinstance(source, Partnered):
         return source.step
     return next(filter(None, map(step_with_partners, source.children)), None)
+
+
+def _read_by_owner(
+    readers: Sequence[Reader], owners: Array, context: BatchContext, names: Sequence[str]
+) -> dict[str, Column]:
+    """Read sample `i` with `readers[owners[i]]`, and merge the results in the batch's order."""
+    parts = []
+    for owner in sorted(set(owners.tolist())):
+        rows = np.flatnonzero(owners == owner)
+        parts.append((rows, readers[owner](context.take(rows))))
+    with context.error_context():
+        return {
+            name: merge([(rows, columns[name]) for rows, columns in parts], context.buffers).to_numpy()
+            for name in names
+        }
+
+
+def _explain_all(heading: str, readers: Sequence[Reader]) -> list[str]:
+    """Return the readers' explanations as a bulleted list."""
+    lines = [f"{heading}:"]
+    for first, *rest in filter(None, (reader.explain() for reader in readers)):
+        lines += [f"  - {first}", *(f"    {line}" for line in rest)]
+    return lines
+
+
+def _concat_indices(parts: Sequence[Array | None], lengths: Sequence[int]) -> Array | None:
+    """Join indices into tables of these lengths, laid end to end. None stands for every row, in order."""
+    if all(indices is None for indices in parts):
+        return None
+    shifted, start = [], 0
+    for indices, length in zip(parts, lengths, strict=True):
+        shifted.append(start + (np.arange(length) if indices is None else indices))
+        start += length
+    return np.concatenate(shifted)

@@ -1,8 +1,8 @@
-"""Converting objects from and to users' dicts, and the plain columns in which files store them."""
+"""Steps that convert objects to and from users' dicts, and to and from the plain columns in which files store them."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -16,25 +16,28 @@ from feedline.io.codecs import MAX_PIXELS
 from feedline.ops.step import Example, Specs, Step
 from feedline.ops.targets import Objects
 
-KNOWN = {"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS}
-"""The fields that are the same in every dataset."""
-
+_STANDARD_FIELDS = {"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS}
+"""The fields whose spec is the same in every dataset."""
 _SHAPES = {"boxes": "(n, 4)", "labels": "(n,)", "masks": "(n, H, W)", "keypoints": "(n, K, 2 or 3)"}
-_SEEN = 2  # COCO's visibility
-_CHOOSE = "To leave it out, name only the others in Objects(fields=...), or have your function omit it"
+_VISIBLE_KEYPOINT = 2  # in COCO's numbering
+_OMIT_HINT = "To leave it out, name only the others in Objects(fields=...), or have your function omit it"
 
-SIZE, RINGS, POINTS = "image.size", "masks.rings", "masks.points"
-"""The image's height and width, how many points each ring has, and the points. `masks` counts each object's rings."""
-
+# Besides one for each field, these are the plain columns. There `masks` holds each object's number of rings.
+SIZE = "image.size"
+"""The image's height and width."""
+RINGS = "masks.rings"
+"""The number of points in each ring of the masks' polygons."""
+POINTS = "masks.points"
+"""The x and y of those points."""
 _COUNTS = Spec(np.int64, (None,))
 
 
 class Row(NamedTuple):
-    """One image's objects. If there are none, it may lack any field."""
+    """One image's objects, as arrays. If there are no objects, any field may be absent."""
 
     fields: dict[str, Array]
     size: Sequence[int]
-    """That of the image, if masks or torchvision's boxes say it, or 0."""
+    """The image's height and width, if masks or torchvision's boxes tell them, or else zeros."""
 
     @property
     def length(self) -> int:
@@ -42,23 +45,27 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PlainStep(Step):
-    """It draws nothing, and whoever makes it knows its outputs."""
+class _ConversionStep(Step):
+    """A step that changes the form of objects. It draws nothing, and whoever makes it gives it its `outputs`."""
+
+    description: ClassVar[str]
 
     @property
     def random(self) -> bool:
         return False
+
+    def explain(self) -> list[str]:
+        return [f"objects: {self.description}"]
 
     def infer(self, inputs: Specs, example: Example | None = None) -> Self:
         return replace(self, inputs=inputs)
 
 
 @dataclass(frozen=True)
-class ListingStep(PlainStep):
-    """From objects to the dicts that users' functions get."""
+class ListingStep(_ConversionStep):
+    """Converts objects to the dicts that users' functions take."""
 
-    def explain(self) -> list[str]:
-        return ["objects: as dicts"]
+    description = "as dicts"
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
@@ -67,8 +74,8 @@ class ListingStep(PlainStep):
 
 
 @dataclass(frozen=True)
-class EntryStep(PlainStep):
-    """One value from each dict, which is the image's and no object's."""
+class EntryStep(_ConversionStep):
+    """Makes a column of one entry of each dict, such as `image_id`, which describes the image and not its objects."""
 
     key: str
 
@@ -78,19 +85,19 @@ class EntryStep(PlainStep):
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         dicts: Any = columns[0].values
         with context.error_context(self.id.title):
-            for row, each in enumerate(dicts):
-                if not isinstance(each, Mapping) or self.key not in each:
-                    raise RowError(row, f"it has no {self.key!r}, which other rows have. {_CHOOSE}")
-            return [Column([each[self.key] for each in dicts], user_objects=True).to_numpy()]
+            for row, entries in enumerate(dicts):
+                if not isinstance(entries, Mapping) or self.key not in entries:
+                    raise RowError(row, f"it has no {self.key!r}, which other rows have. {_OMIT_HINT}")
+            return [Column([entries[self.key] for entries in dicts], user_objects=True).to_numpy()]
 
 
 @dataclass(frozen=True)
-class GatheringStep(PlainStep):
-    """To objects that are yet to be fitted: from dicts, or from a column for each of `op.fields` in turn."""
+class GatheringStep(_ConversionStep):
+    """Converts dicts, or one column for each of `op.fields`, to objects that are not yet fitted to their image."""
 
     op: Objects
     apart: tuple[str, ...] = ()
-    """The keys that have become columns."""
+    """The keys that have become columns of their own, and so are not fields."""
     holds_gil = True
 
     def explain(self) -> list[str]:
@@ -102,26 +109,28 @@ class GatheringStep(PlainStep):
         with context.error_context(self.id.title):
             for number, entries in enumerate(self.entries(columns, context)):
                 try:
-                    rows.append(_conformed(self.row_of(entries), spec.fields))
+                    rows.append(_cast_row(self.row_of(entries), spec.fields))
                 except DataError as error:
                     raise RowError(number, str(error)) from None
-        return [Column(self._joined(rows, spec))]
+        return [Column(self._concat_rows(rows, spec))]
 
     def entries(self, columns: Sequence[Column], context: BatchContext) -> list[Mapping[str, Any]]:
-        """For each row, what it has under the fields' names."""
+        """Return each row's raw values, by the names of the fields that they will become."""
         keys = dict(self.op.fields or ())
         values: list[Any] = [column.load(context.buffers).values for column in columns]
         if self.inputs != (DICTS,):
             return [dict(zip(keys, row, strict=True)) for row in zip(*values, strict=True)]
-        dicts = [_by_key(row, given) for row, given in enumerate(values[0])]
+        dicts = [_to_dict_of_lists(row, value) for row, value in enumerate(values[0])]
         if keys:
-            return [{name: each[key] for name, key in keys.items() if key in each} for each in dicts]
-        return [{key: each[key] for key in each if key not in self.apart} for each in dicts]
+            return [{name: entries[key] for name, key in keys.items() if key in entries} for entries in dicts]
+        return [{key: entries[key] for key in entries if key not in self.apart} for entries in dicts]
 
     def row_of(self, entries: Mapping[str, Any]) -> Row:
-        fields = {name: _array(name, given) for name, given in entries.items()}
-        row = Row(fields, getattr(entries.get("boxes"), "canvas_size", (0, 0)))
-        stated = getattr(getattr(entries.get("boxes"), "format", None), "name", self.op.box_format).lower()
+        """Convert one row's raw values to arrays, or raise a `DataError` that says what is wrong with them."""
+        fields = {name: _to_field(name, value) for name, value in entries.items()}
+        boxes = entries.get("boxes")  # which may be torchvision's BoundingBoxes
+        row = Row(fields, getattr(boxes, "canvas_size", (0, 0)))
+        stated = getattr(getattr(boxes, "format", None), "name", self.op.box_format).lower()
         if stated != self.op.box_format:
             raise DataError(
                 f"its BoundingBoxes say that they are {stated}, but box_format is {self.op.box_format}"
@@ -130,39 +139,42 @@ class GatheringStep(PlainStep):
             raise DataError(
                 f"it has {format_list(fields)}, but no 'boxes'. Say where those are, as in fields={{'boxes': 'bbox'}}"
             )
-        for name, values in fields.items() if row.length else ():
-            _check_shape(name, values)
+        if row.length:
+            for name, values in fields.items():
+                _check_shape(name, values)
         for name, values in fields.items():
             if len(values) != row.length:
                 raise DataError(
                     f"it has {row.length} boxes, but {name!r} has {len(values)} rows. Give every field a row for "
-                    f"each object. {_CHOOSE}"
+                    f"each object. {_OMIT_HINT}"
                 )
-        if row.length and (absent := [key for name, key in self.op.fields or () if name not in fields]):
+        if not row.length:
+            return row
+        if absent := [key for name, key in self.op.fields or () if name not in fields]:
             raise DataError(f"it has boxes, but no {format_list(absent)}, which fields names")
-        if row.length and "keypoints" in fields:
-            fields["keypoints"] = _with_visibility(fields["keypoints"])
-        return row._replace(size=fields["masks"].shape[1:]) if row.length and "masks" in fields else row
+        if "keypoints" in fields:
+            fields["keypoints"] = _add_visibility(fields["keypoints"])
+        return row._replace(size=fields["masks"].shape[1:]) if "masks" in fields else row
 
-    def _joined(self, rows: Sequence[Row], spec: ObjectsSpec) -> Annotations:
-        none, filled = Annotations.of_no_rows(spec), [row.fields for row in rows if row.length]
+    def _concat_rows(self, rows: Sequence[Row], spec: ObjectsSpec) -> Annotations:
+        no_rows, filled = Annotations.of_no_rows(spec), [row.fields for row in rows if row.length]
         fields = {
-            name: np.concatenate([empty, *(each[name] for each in filled)])
-            for name, empty in none.fields.items()
+            name: np.concatenate([empty, *(row_fields[name] for row_fields in filled)])
+            for name, empty in no_rows.fields.items()
         }
         sizes = np.array([row.size for row in rows], np.int64)
-        objects = replace(none, starts=starts_of([row.length for row in rows]), fields=fields, sizes=sizes)
-        if none.polygons is None:
+        objects = replace(no_rows, starts=starts_of([row.length for row in rows]), fields=fields, sizes=sizes)
+        if no_rows.polygons is None:
             return objects
-        outlines = Polygons.of_pixels(mask for each in filled for mask in each["masks"])
+        polygons = Polygons.of_pixels(mask for row_fields in filled for mask in row_fields["masks"])
         if self.op.normalized:  # fitting multiplies them with the boxes
-            counts = np.diff(outlines.rings[outlines.starts[objects.starts]])
-            outlines = replace(outlines, points=outlines.points / sizes[:, ::-1].repeat(counts, axis=0))
-        return replace(objects, polygons=outlines)
+            counts = np.diff(polygons.rings[polygons.starts[objects.starts]])
+            polygons = replace(polygons, points=polygons.points / sizes[:, ::-1].repeat(counts, axis=0))
+        return replace(objects, polygons=polygons)
 
 
 def single_values(entries: Mapping[str, Any]) -> dict[str, Spec]:
-    """Those that are one number or text, such as `image_id`."""
+    """Return the specs of the entries that are one number or string, such as `image_id`."""
     return {
         key: Column([as_sample(value)]).spec()
         for key, value in entries.items()
@@ -171,53 +183,125 @@ def single_values(entries: Mapping[str, Any]) -> dict[str, Spec]:
 
 
 def fields_of(rows: Collection[Row], earlier: Mapping[str, Spec]) -> dict[str, Spec]:
-    """What some rows show. If they have no objects, the `earlier` fields of the same names know better."""
+    """Infer each field's spec from some rows. If none has objects, the `earlier` specs take precedence."""
     filled = [row for row in rows if row.length]
-    found: dict[str, Spec] = {}
+    specs: dict[str, Spec] = {}
     for row in filled or rows:
         for name, values in row.fields.items():
-            before = found.get(name, Spec(values.dtype, values.shape[1:]))
-            found[name] = Spec(np.result_type(before.dtype, values.dtype), before.shape)
-    if "keypoints" in found:
-        found["keypoints"] = Spec(np.float32, (*(found["keypoints"].shape or (0,))[:1], 3))
-    known = KNOWN if filled else {**earlier, **KNOWN}
-    return {name: known.get(name, spec) for name, spec in found.items()}
+            before = specs.get(name, Spec(values.dtype, values.shape[1:]))
+            specs[name] = Spec(np.result_type(before.dtype, values.dtype), before.shape)
+    if "keypoints" in specs:
+        specs["keypoints"] = _make_keypoints_spec(specs["keypoints"])
+    known = _STANDARD_FIELDS if filled else {**earlier, **_STANDARD_FIELDS}
+    return {name: known.get(name, spec) for name, spec in specs.items()}
 
 
-def _by_key(row: int, given: Any) -> Mapping[str, Any]:
-    if isinstance(given, Mapping):
-        return given
-    if not (is_empty_list(given) or (is_dicts(given) and all(isinstance(each, Mapping) for each in given))):
-        raise RowError(row, f"objects are a dict of arrays, or a list of dicts, not {given!r:.80}")
-    keys = dict.fromkeys(key for each in given for key in each)
-    return {key: [each[key] for each in given if key in each] for key in keys}
+def parts_of(spec: ObjectsSpec) -> dict[str, Spec]:
+    """Return the specs of the plain columns in which files store such objects."""
+    columns = {name: Spec(field.dtype, (None, *field.shape)) for name, field in spec.fields.items()}
+    if "masks" in columns:
+        columns |= {"masks": _COUNTS, RINGS: _COUNTS, POINTS: Spec(np.float64, (None, 2))}
+    return columns | {SIZE: Spec(np.int64, (2,))}
 
 
-def _array(name: object, given: Any) -> Array:
+def spec_of(columns: Mapping[str, Spec], target: Objects) -> ObjectsSpec:
+    """Return the spec of the objects that these plain columns store, or raise `ValueError` if they store none."""
+    fields = {
+        name: _STANDARD_FIELDS.get(name, Spec(column.dtype, column.shape[1:]))
+        for name, column in columns.items()
+        if name not in (SIZE, RINGS, POINTS)
+    }
+    if "keypoints" in fields:
+        fields["keypoints"] = _make_keypoints_spec(fields["keypoints"])
+    spec = ObjectsSpec(fields, target.box_format, target.normalized)
+    are_numbers = all(
+        field is MASKS or (is_fixed(field) and field.dtype.kind in "biuf") for field in fields.values()
+    )
+    if "boxes" not in fields or not are_numbers or parts_of(spec) != columns:
+        raise ValueError("its columns are not those of objects")
+    return spec
+
+
+@dataclass(frozen=True)
+class SplittingStep(_ConversionStep):
+    """Converts objects to the plain columns of `to_column_specs`."""
+
+    description = "as columns"
+
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        objects = columns[0].values
+        assert isinstance(objects, Annotations)
+        flat = {name: (values, objects.starts) for name, values in objects.fields.items()}
+        if (polygons := objects.polygons) is not None:
+            rings = polygons.starts[objects.starts]
+            flat["masks"] = counts_of(polygons.starts), objects.starts
+            flat[RINGS] = counts_of(polygons.rings), rings
+            flat[POINTS] = polygons.points.astype(np.float64, copy=False), polygons.rings[rings]
+        outputs = {name: Column(np.split(values, starts[1:-1])) for name, (values, starts) in flat.items()}
+        return [Column(objects.sizes) if name == SIZE else outputs[name] for name in parts_of(objects.spec)]
+
+
+@dataclass(frozen=True)
+class JoiningStep(_ConversionStep):
+    """Converts plain columns back to objects. They come from a file and kernels trust their counts, so it checks them."""
+
+    description = "from columns"
+
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        (spec,) = self.outputs
+        assert isinstance(spec, ObjectsSpec)
+        with context.error_context(self.id.title):
+            loaded: list[Any] = [column.load(context.buffers).values for column in columns]
+            rows = dict(zip(parts_of(spec), loaded, strict=True))
+            for row in range(len(context)):
+                if not _is_intact({name: values[row] for name, values in rows.items()}):
+                    raise RowError(row, "its objects are damaged. Copy or write the file again")
+        sizes = np.array(rows.pop(SIZE))
+        flat = {name: np.concatenate(values) for name, values in rows.items()}
+        polygons = None
+        if "masks" in flat:
+            polygons = Polygons(flat.pop(POINTS), starts_of(flat.pop(RINGS)), starts_of(flat.pop("masks")))
+        starts = starts_of([*map(len, rows["boxes"])])
+        return [Column(Annotations(starts, flat, sizes, polygons, spec.box_format, spec.normalized))]
+
+
+def _to_dict_of_lists(row: int, objects: Any) -> Mapping[str, Any]:
+    """Convert a list with a dict for each object to a dict with a list for each field. A dict stays as it is."""
+    if isinstance(objects, Mapping):
+        return objects
+    if not (
+        is_empty_list(objects) or (is_dicts(objects) and all(isinstance(item, Mapping) for item in objects))
+    ):
+        raise RowError(row, f"objects are a dict of arrays, or a list of dicts, not {objects!r:.80}")
+    keys = dict.fromkeys(key for item in objects for key in item)
+    return {key: [item[key] for item in objects if key in item] for key in keys}
+
+
+def _to_field(name: object, value: Any) -> Array:
     if not isinstance(name, str):
         raise DataError(f"a field's name is text, not {name!r:.80}")
-    if name == "masks" and isinstance(given, list):
-        given = [np.asarray(each) if is_pil(each) else each for each in given]
+    if name == "masks" and isinstance(value, list):
+        value = [np.asarray(mask) if is_pil(mask) else mask for mask in value]
     try:
-        values = np.asarray(as_sample(given))
+        values = np.asarray(as_sample(value))
     except TypeError as error:
-        raise DataError(f"{name!r} cannot be a field: {error}. {_CHOOSE}") from None
+        raise DataError(f"{name!r} cannot be a field: {error}. {_OMIT_HINT}") from None
     if not values.ndim:
-        raise DataError(f"{name!r} is one value, but a field has a row for each object. {_CHOOSE}")
+        raise DataError(f"{name!r} is one value, but a field has a row for each object. {_OMIT_HINT}")
     if values.dtype.kind not in "biuf":
-        remedy = "Number the classes with a function first" if name == "labels" else _CHOOSE
+        remedy = "Number the classes with a function first" if name == "labels" else _OMIT_HINT
         raise DataError(f"{name!r} is {Spec(values.dtype)}, but a field holds numbers. {remedy}")
     return values
 
 
 def _check_shape(name: str, values: Array) -> None:
-    fits = {
+    is_valid = {
         "boxes": values.shape[1:] == (4,),
         "labels": values.ndim == 1,
         "masks": values.ndim == 3,
         "keypoints": values.ndim == 3 and values.shape[-1] in (2, 3),
     }
-    if not fits.get(name, True):
+    if not is_valid.get(name, True):
         raise DataError(f"{name!r} has the shape {values.shape}, but must be {_SHAPES[name]} for n objects")
     if name == "masks" and values.dtype.kind == "f" and (values != np.rint(values)).any():
         raise DataError(
@@ -225,15 +309,21 @@ def _check_shape(name: str, values: Array) -> None:
         )
 
 
-def _with_visibility(given: Array) -> Array:
-    points = np.full((*given.shape[:2], 3), _SEEN, np.float32)
-    points[..., : given.shape[2]] = given
+def _make_keypoints_spec(stored: Spec) -> Spec:
+    """Return the spec of as many keypoints as are stored, each as x, y and visibility."""
+    return Spec(np.float32, (stored.shape[0] if stored.shape else 0, 3))
+
+
+def _add_visibility(keypoints: Array) -> Array:
+    """Give keypoints a third number if they lack it, and zero those that are not finite."""
+    points = np.full((*keypoints.shape[:2], 3), _VISIBLE_KEYPOINT, np.float32)
+    points[..., : keypoints.shape[2]] = keypoints
     points[~np.isfinite(points).all(axis=2)] = 0
     return points
 
 
-def _conformed(row: Row, specs: Mapping[str, Spec]) -> Row:
-    """With the column's dtypes, to which no whole number is rounded or wrapped."""
+def _cast_row(row: Row, specs: Mapping[str, Spec]) -> Row:
+    """Cast a row's fields to the column's dtypes, refusing to round or wrap a whole number."""
     if not row.length:
         return row
     if row.fields.keys() != specs.keys():
@@ -243,88 +333,21 @@ def _conformed(row: Row, specs: Mapping[str, Spec]) -> Row:
         )
     fields = dict(row.fields)
     for name in fields.keys() - {"masks"}:
-        given, spec = fields[name], specs[name]
+        values, spec = fields[name], specs[name]
         with np.errstate(invalid="ignore", over="ignore"):
-            fields[name] = given.astype(spec.dtype, copy=False)
-        if given.shape[1:] != known_shape(spec) or (spec.dtype.kind != "f" and (fields[name] != given).any()):
+            fields[name] = values.astype(spec.dtype, copy=False)
+        if values.shape[1:] != known_shape(spec) or (
+            spec.dtype.kind != "f" and (fields[name] != values).any()
+        ):
             raise DataError(
-                f"{name!r} is {Spec(given.dtype, given.shape[1:])} for each object, which does not fit the "
+                f"{name!r} is {Spec(values.dtype, values.shape[1:])} for each object, which does not fit the "
                 f"column's {spec}. Give every row one dtype and shape"
             )
     return row._replace(fields=fields)
 
 
-def parts_of(spec: ObjectsSpec) -> dict[str, Spec]:
-    parts = {name: Spec(each.dtype, (None, *each.shape)) for name, each in spec.fields.items()}
-    if "masks" in parts:
-        parts |= {"masks": _COUNTS, RINGS: _COUNTS, POINTS: Spec(np.float64, (None, 2))}
-    return parts | {SIZE: Spec(np.int64, (2,))}
-
-
-def spec_of(parts: Mapping[str, Spec], target: Objects) -> ObjectsSpec:
-    """The inverse of `parts_of`, or a `ValueError`."""
-    fields = {
-        name: KNOWN.get(name, Spec(each.dtype, each.shape[1:]))
-        for name, each in parts.items()
-        if name not in (SIZE, RINGS, POINTS)
-    }
-    if points := fields.get("keypoints"):
-        fields["keypoints"] = Spec(np.float32, (*(points.shape or (0,))[:1], 3))
-    spec = ObjectsSpec(fields, target.box_format, target.normalized)
-    are_numbers = all(
-        each is MASKS or (is_fixed(each) and each.dtype.kind in "biuf") for each in fields.values()
-    )
-    if "boxes" not in fields or not are_numbers or parts_of(spec) != parts:
-        raise ValueError("its columns are not those of objects")
-    return spec
-
-
-@dataclass(frozen=True)
-class SplittingStep(PlainStep):
-    """Gives the columns of `parts_of`."""
-
-    def explain(self) -> list[str]:
-        return ["objects: as columns"]
-
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        objects = columns[0].values
-        assert isinstance(objects, Annotations)
-        flat = {name: (values, objects.starts) for name, values in objects.fields.items()}
-        if (outlines := objects.polygons) is not None:
-            rings = outlines.starts[objects.starts]
-            flat["masks"] = counts_of(outlines.starts), objects.starts
-            flat[RINGS] = counts_of(outlines.rings), rings
-            flat[POINTS] = outlines.points.astype(np.float64, copy=False), outlines.rings[rings]
-        made = {name: Column(np.split(values, starts[1:-1])) for name, (values, starts) in flat.items()}
-        return [Column(objects.sizes) if name == SIZE else made[name] for name in parts_of(objects.spec)]
-
-
-@dataclass(frozen=True)
-class JoiningStep(PlainStep):
-    """Takes them. They come from a file, and kernels trust the counts."""
-
-    def explain(self) -> list[str]:
-        return ["objects: from columns"]
-
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        (spec,) = self.outputs
-        assert isinstance(spec, ObjectsSpec)
-        with context.error_context(self.id.title):
-            loaded: list[Any] = [column.load(context.buffers).values for column in columns]
-            rows = dict(zip(parts_of(spec), loaded, strict=True))
-            for row in range(len(context)):
-                if not _is_whole({name: values[row] for name, values in rows.items()}):
-                    raise RowError(row, "its objects are damaged. Copy or write the file again")
-        sizes = np.array(rows.pop(SIZE))
-        flat = {name: np.concatenate(values) for name, values in rows.items()}
-        outlines = None
-        if "masks" in flat:
-            outlines = Polygons(flat.pop(POINTS), starts_of(flat.pop(RINGS)), starts_of(flat.pop("masks")))
-        starts = starts_of([*map(len, rows["boxes"])])
-        return [Column(Annotations(starts, flat, sizes, outlines, spec.box_format, spec.normalized))]
-
-
-def _is_whole(row: Mapping[str, Array]) -> bool:
+def _is_intact(row: Mapping[str, Array]) -> bool:
+    """Whether a stored row's lengths and counts agree, and its sizes and coordinates are within bounds."""
     height, width = row[SIZE].tolist()
     lengths = {len(values) for name, values in row.items() if name not in (SIZE, RINGS, POINTS)}
     nested = [("masks", RINGS), (RINGS, POINTS)] if "masks" in row else []
@@ -334,7 +357,7 @@ def _is_whole(row: Mapping[str, Array]) -> bool:
         and height * width <= MAX_PIXELS
         and all((np.abs(row[name]) <= MAX_PIXELS).all() for name in ("boxes", POINTS) if name in row)
         and all(
-            row[counts].min(initial=0) >= 0 and sum(row[counts].tolist()) == len(row[of])
-            for counts, of in nested
+            row[counts].min(initial=0) >= 0 and sum(row[counts].tolist()) == len(row[counted])
+            for counts, counted in nested
         )
     )

@@ -1,4 +1,4 @@
-"""The kinds of target, as users declare them."""
+"""The kinds of target that users declare in `Dataset.with_targets`."""
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY
@@ -16,59 +16,62 @@ from feedline.ops.value import Value
 MAX_CLASS = 2**16 - 1
 
 
-def _value_pairs(given: Any) -> Any:
-    """A dict or its items, as sorted pairs of a stored value or colour and its class."""
-    if given is None or (isinstance(given, str) and given.lower() == "binary"):
-        return given and "binary"
+def _parse_value_map(mapping: Any) -> Any:
+    """Convert `Mask.values` to "binary", None, or sorted pairs of a stored value or colour and its class."""
+    if mapping is None or (isinstance(mapping, str) and mapping.lower() == "binary"):
+        return mapping and "binary"
     pairs = {}
-    for key, number in dict(given).items():
-        is_colour = isinstance(key, tuple)
-        parts = tuple(whole_number("a stored value", part) for part in (key if is_colour else [key]))
-        if len(parts) != (3 if is_colour else 1) or max(parts) > (255 if is_colour else MAX_CLASS):
+    for key, number in dict(mapping).items():
+        is_color = isinstance(key, tuple)
+        parts = tuple(whole_number("a stored value", part) for part in (key if is_color else [key]))
+        if len(parts) != (3 if is_color else 1) or max(parts) > (255 if is_color else MAX_CLASS):
             raise ValueError(f"{key} is neither a stored value nor an RGB colour")
-        pairs[parts if is_colour else parts[0]] = whole_number("a class", number)
+        pairs[parts if is_color else parts[0]] = whole_number("a class", number)
     if len({type(key) for key in pairs}) != 1 or max(pairs.values()) > MAX_CLASS:
         raise ValueError("the keys are all numbers or all colours")
     return tuple(sorted(pairs.items()))
 
 
-def _distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+def _check_distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
     if len({number for pair in pairs for number in pair}) < 2 * len(pairs):
         raise ValueError("a number is named twice")
     return pairs
 
 
 FlipPairs: TypeAlias = Annotated[
-    Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_distinct)] | None,
+    Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_check_distinct)] | None,
     meaning("pairs of numbers, such as [(1, 2), (3, 4)], with no number twice"),
 ]
 
 
 class Mask(Value):
-    """A class for each pixel. It moves by Pillow's nearest, so no class is blended with another.
+    """A segmentation mask, with a class for each pixel. It is resampled by nearest neighbour, so classes never blend.
 
     Args:
-        fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
-        values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
-        flip_pairs: The classes that a mirror swaps, or () for none. By default those whose names in the dataset's
-            `classes` differ only by left and right.
+        fill: The class of any area that a step adds, as padding and rotation do. It is at most 65,535, and is
+            often the loss's `ignore_index`, such as 255. Without one, a step that adds area is refused.
+        values: How stored pixels become classes: a dict from stored values, or from `(r, g, b)` colours, to classes
+            from 0 to 65,535, or "binary" for masks of 0 and 255. By default the stored values are the classes.
+        flip_pairs: Pairs of classes that a flip swaps, such as a left and a right arm, or () for none. By default,
+            those whose names in the dataset's `classes` differ only by left and right.
     """
 
     fill: Annotated[int, Field(ge=-(2**31), le=MAX_CLASS), meaning("a class number")] | None = None
     values: Annotated[
         Any,
-        BeforeValidator(_value_pairs),
+        BeforeValidator(_parse_value_map),
         meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MAX_CLASS}'),
     ] = None
     flip_pairs: FlipPairs = None
 
 
 class Aligned(Value):
-    """Another image that covers the same scene: depth, say, or a copy that is a whole multiple of the size.
+    """A second image of the same scene, such as a depth map. Its size is the image's, or a whole multiple of that.
 
     Args:
-        interpolation: By default each step's own. Use "nearest" where values must not be blended.
-        fill: The value of new area.
+        interpolation: The filter to resample it with, as `T.Resize` takes. By default each step's own. Use
+            "nearest" where values must not be blended.
+        fill: The value of any area that a step adds: one number, or one for each channel.
     """
 
     interpolation: Interpolation | None = None
@@ -76,17 +79,26 @@ class Aligned(Value):
 
 
 class Matrix(Value):
-    """Adds a column: the 3 x 3 map from places in the delivered image back to the upright, unreduced one."""
+    """A new column that records the image's geometry, so that `to_original` can undo it.
+
+    Each value is the 3 x 3 matrix from coordinates in the delivered image to those in the original, at its full
+    size and turned upright.
+    """
 
 
 class Objects(Value):
-    """A dict of arrays with a row for each object: `boxes`, and any of `labels`, `masks`, `keypoints` and your own.
+    """An image's objects, as a dict of arrays with a row for each object.
+
+    The dict has `boxes`, and any of `labels`, `masks`, `keypoints` and fields of your own.
 
     Args:
-        box_format: That of the boxes as they are stored: "xyxy", "xywh" or "cxcywh". They are given as "xyxy".
-        normalized: The stored boxes and keypoints are shares of the image's size.
-        fields: From these names to the source's own: its columns, or the keys of its dicts.
-        flip_pairs: The keypoints that a mirror swaps, or () for none. A flip is refused while they are unknown.
+        box_format: The format of the stored boxes: "xyxy", "xywh" or "cxcywh". The dataset gives them as "xyxy",
+            in pixels.
+        normalized: Whether the stored boxes and keypoints are fractions of the image's size, and not pixels.
+        fields: A dict from the fields' names to where the source has them: its columns, or the keys of its dicts.
+            By default every entry is a field, under its own name.
+        flip_pairs: Pairs of keypoints that a flip swaps, counted from 0, or () for none. If there are keypoints, a
+            flip is refused until these are known.
     """
 
     box_format: BoxFormatName
@@ -94,14 +106,14 @@ class Objects(Value):
     normalized: bool = False
     fields: Annotated[
         Sequence[tuple[str, str]] | None,
-        BeforeValidator(lambda given: given and tuple(sorted(dict(given).items()))),
+        BeforeValidator(lambda mapping: mapping and tuple(sorted(dict(mapping).items()))),
         meaning('a dict such as {"boxes": "objects.bbox", "labels": "objects.category"}'),
     ] = None
     flip_pairs: FlipPairs = None
 
 
 class InstanceNumbers(Value):
-    """What `T.InstanceMap` makes. It follows nothing, so it bars whatever would make it wrong."""
+    """The kind of column that `T.InstanceMap` makes. It cannot follow a step, so any that would spoil it is refused."""
 
     stride: int
 
@@ -110,7 +122,15 @@ Target: TypeAlias = Mask | Aligned | Matrix | Objects
 
 
 def to_original(boxes: npt.ArrayLike, matrix: npt.ArrayLike) -> Array:
-    """Boxes (x1, y1, x2, y2) in one delivered image, as the smallest upright boxes round them in the original."""
+    """Map boxes from one delivered image back to the original, as for scoring a detector's predictions.
+
+    Args:
+        boxes: One box or an array of them, as (x1, y1, x2, y2) in the pixels of the delivered image.
+        matrix: That image's 3 x 3 value from a `Matrix` column.
+
+    Returns:
+        float32 boxes in the same format and shape. Each is the smallest upright box round the four mapped corners.
+    """
     boxes, matrix = np.asarray(boxes, np.float64), np.asarray(matrix, np.float64)
     if (boxes.size and boxes.shape[-1:] != (4,)) or matrix.shape != (3, 3):
         raise ValueError(
@@ -118,6 +138,6 @@ def to_original(boxes: npt.ArrayLike, matrix: npt.ArrayLike) -> Array:
         )
     x, y = boxes.reshape(-1, 4)[:, [0, 2, 2, 0]], boxes.reshape(-1, 4)[:, [1, 1, 3, 3]]
     corners = np.stack([x, y, np.ones_like(x)], axis=2) @ matrix.T
-    places = corners[..., :2] / corners[..., 2:]
-    hulls = np.hstack([places.min(axis=1), places.max(axis=1)]).astype(np.float32)
+    points = corners[..., :2] / corners[..., 2:]
+    hulls = np.hstack([points.min(axis=1), points.max(axis=1)]).astype(np.float32)
     return hulls.reshape(boxes.shape) if boxes.size else hulls
