@@ -367,10 +367,8 @@ class _Inputs:
         before = None
         for row in range(_TRIAL_ROWS if len(self._source) else 0):
             reads = FileReads(counts_native_reads=True)
-            with (
-                contextlib.suppress(Exception),
-                record_reads(reads),
-            ):  # a bad row is reported when it is asked for
+            # A bad row is reported when it is asked for.
+            with contextlib.suppress(Exception), record_reads(reads):
                 probe.load([row % len(self._source)])
             native_reads.append(reads.has_native_reads)
             if before:  # the first row may load a model or a table, which then counts

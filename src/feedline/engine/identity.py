@@ -105,11 +105,8 @@ class Fingerprint:
         allows_opaque: bool = False,
         skips_rows: bool = False,
     ) -> None:
-        self._volatile, self._allows_opaque, self._skips_rows = (
-            volatile or VolatileState(),
-            allows_opaque,
-            skips_rows,
-        )
+        self._volatile = volatile or VolatileState()
+        self._allows_opaque, self._skips_rows = allows_opaque, skips_rows
         self._seen: dict[int, tuple[object, bytes]] = {}
         self.parts: dict[ValuePath, HashedPart] = {}
         """Everything inside the value, by its path."""

@@ -49,8 +49,8 @@ def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
     image, spec = pipeline.columns.get("image"), pipeline.columns.get(name)
     if name == "image" or not image or not may_be_image(image):
         raise ValueError(
-            f"Targets are tied to a column of images named 'image'. There are {format_list(pipeline.columns)}. "
-            "Make one with map(T.Decode(), column, 'image')"
+            "Targets are attached to a column of images named 'image'. "
+            f"There are {format_list(pipeline.columns)}. Make one with map(T.Decode(), column, 'image')"
         )
     if isinstance(target, Matrix) and spec not in (None, MATRIX):
         raise ValueError(

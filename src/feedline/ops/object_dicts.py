@@ -243,7 +243,7 @@ class SplittingStep(_ConversionStep):
 
 @dataclass(frozen=True)
 class JoiningStep(_ConversionStep):
-    """Converts plain columns back to objects. They come from a file and kernels trust their counts, so it checks them."""
+    """Converts plain columns back to objects. It checks them, as they come from a file and kernels trust them."""
 
     description = "from columns"
 
