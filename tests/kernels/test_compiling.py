@@ -6,12 +6,13 @@ import subprocess
 import sys
 import textwrap
 import time
+import tomllib
 
 import psutil
 import pytest
 import signatures
 from PIL import Image
-from support import assert_same, joined, noise, run_python
+from support import ROOT, assert_same, joined, noise, run_python
 
 import feedline as fl
 from feedline import transforms as T
@@ -45,19 +46,19 @@ def without_decoders(photos, tmp_path):
     """The settings of a process whose cache has what `PHOTOS` needs, but for the decoders."""
     run_python(PHOTOS, photos)
     decoders = shutil.ignore_patterns("jpeg.*", "png.*", "announced", "*.lock")
-    shutil.copytree(folders()[1], tmp_path / "kernels/feedline", ignore=decoders)
+    shutil.copytree(folders().writable, tmp_path / "kernels/feedline", ignore=decoders)
     return {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "FEEDLINE_BACKGROUND_COMPILE": "1"}
 
 
 def test_the_catalogue_has_every_kernel_and_no_other():
-    listed = {catalogue.parsed(line)[0]: line for line in catalogue.lines()}
-    unlisted = [name for name, kernel in signatures.every_kernel().items() if kernel not in listed]
+    listed = {catalogue.parse_line(line)[0]: line for line in catalogue.lines()}
+    unlisted = [name for name, kernel in signatures.list_kernels().items() if kernel not in listed]
     assert unlisted == [], "Run tests/signatures.py"
-    for kernel, signature in map(catalogue.parsed, catalogue.lines()):
+    for kernel, signature in map(catalogue.parse_line, catalogue.lines()):
         assert len(signature) == kernel.py_func.__code__.co_argcount, listed[kernel]
 
 
-def test_the_stock_decoders_give_the_same_bytes_meanwhile(photos, monkeypatch):
+def test_the_fallback_decoders_give_the_same_bytes_meanwhile(photos, monkeypatch):
     steps = [T.RandomResizedCrop(23), T.RandomHorizontalFlip(), T.ToTensor()]
     loaders = [fl.Loader(fl.image_folder(photos).map(steps), 3, shuffle=True, seed=0) for _ in range(2)]
     ours = joined(loaders[0])
@@ -94,9 +95,9 @@ def test_the_decoders_make_way_for_kernels_that_are_waited_for(without_decoders)
         assert background.is_compiling("jpeg.")
         decoders = psutil.Process().children()
         background.foresee("png.decode.plan")
-        background.start()
+        background.start_scheduled()
         background.wait()
-        print(any(each.is_running() for each in decoders), background.is_compiling("jpeg."))
+        print(any(process.is_running() for process in decoders), background.is_compiling("jpeg."))
     """
     assert run_python(script, env=without_decoders).stdout.split() == ["False", "True"]
 
@@ -111,7 +112,7 @@ def is_alive(process):
 def test_ranks_share_one_compilation_and_one_notice(tmp_path):
     script = f"""
         from feedline.kernels.compiling import catalogue
-        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
+        kernel, signature = catalogue.parse_line({SMALL_KERNEL!r})
         print(flush=True)
         input()
         kernel.compile(signature)
@@ -137,7 +138,7 @@ def test_what_is_compiled_ahead_for_a_level_is_not_compiled_again(tmp_path):
         compile_all("generic")
     script = f"""
         from feedline.kernels.compiling import catalogue
-        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
+        kernel, signature = catalogue.parse_line({SMALL_KERNEL!r})
         kernel.compile(signature)
         print(sum(kernel.stats.cache_hits.values()))
     """
@@ -148,10 +149,11 @@ def test_what_is_compiled_ahead_for_a_level_is_not_compiled_again(tmp_path):
 def test_compiling_adds_this_processor_to_a_level_and_mends_what_is_damaged(tmp_path):
     script = f"""
         from feedline.kernels.compiling import background, catalogue
+        from feedline.kernels.compiling.numba_internals import get_cache
         from feedline.tools.compile import compile_all
         background.rotations = lambda *_: [[{SMALL_KERNEL!r}]]
-        kernel, signature = catalogue.parsed({SMALL_KERNEL!r})
-        own = kernel._cache.path_of(signature)
+        kernel, signature = catalogue.parse_line({SMALL_KERNEL!r})
+        own = get_cache(kernel).get_path(signature)
         compile_all("generic")
         assert not own.exists()
         compile_all(None)
@@ -165,3 +167,19 @@ def test_compiling_adds_this_processor_to_a_level_and_mends_what_is_damaged(tmp_
 def test_an_unknown_level_is_refused():
     with pytest.raises(ValueError, match="--cpu 'avx2' is no level"):
         compile_all("avx2")
+
+
+@pytest.mark.parametrize("minor", [60, 99])
+def test_an_untried_numba_is_refused_with_the_range_that_the_package_requires(minor):
+    script = f"""
+        import numba
+        numba.version_info = numba.version_info._replace(short=(0, {minor}))
+        from feedline import kernels
+        try:
+            kernels.rows
+        except ImportError as error:
+            print(error)
+    """
+    dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (requirement,) = (line for line in dependencies if line.startswith("numba"))
+    assert f"pip install '{requirement}'" in run_python(script).stdout

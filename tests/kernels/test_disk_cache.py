@@ -85,10 +85,10 @@ def test_every_form_of_import_is_followed(tmp_path):
         (kernels / f"form{number}.py").write_text(f"{form}\ndef function(): pass")
     script = f"""
         import hashlib, importlib
-        from feedline.kernels.compiling.disk_cache import sources_of
+        from feedline.kernels.compiling.sources import hash_sources
         for number in range({len(forms)}):
             function = importlib.import_module(f"feedline.kernels.form{{number}}").function
-            print(hashlib.sha256(b"STEP = 1").digest() in sources_of(function))
+            print(hashlib.sha256(b"STEP = 1").digest() in hash_sources(function))
     """
     assert run(kernels, script).split() == ["True"] * (len(forms) - 1) + ["False"]
 

@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from feedline.kernels.compiling.numba_internals import cgutils, populate_array
+from feedline.kernels.compiling.numba_internals import cgutils, emit_byte_array
 from feedline.kernels.simd import Vector, instruction
 
 _WORD = ir.IntType(64)
@@ -83,9 +83,6 @@ def bytes_at(typing: Any, address: Any, length: Any) -> Any:
     result = types.Array(types.uint8, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        array, one = context.make_array(result)(context, builder), _WORD(1)
-        data = builder.inttoptr(values[0], array.data.type)
-        populate_array(array, data=data, shape=[values[1]], strides=[one], itemsize=one, meminfo=None)
-        return array._getvalue()
+        return emit_byte_array(context, builder, result, *values)
 
     return result(types.int64, types.int64), emit

@@ -3,77 +3,84 @@
 import contextlib
 import gc
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 from feedline.core.threads import uninterrupted
 from feedline.kernels.compiling import background, disk_cache
-from feedline.kernels.compiling.disk_cache import DiskCache, sources_of
-from feedline.kernels.compiling.numba_internals import global_compiler_lock, make_helper, make_kernel
+from feedline.kernels.compiling.numba_internals import (
+    get_cache,
+    global_compiler_lock,
+    make_helper,
+    make_kernel,
+)
+from feedline.kernels.compiling.sources import hash_sources
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+Record: TypeAlias = Any
+"""One element of a structured array, which Numba passes as a pointer."""
+
 
 def kernel(function: Function) -> Function:
-    """A long loop, which runs without the GIL."""
-    return _cached(function, nogil=True)
+    """Compile a long loop, which runs without the GIL."""
+    return _as_kernel(function, nogil=True)
 
 
 def no_alloc(function: Function) -> Function:
-    """A kernel that makes no array, so that it and its helpers need not count references to those they pass.
+    """Compile a kernel that makes no array, so that it and its helpers need not count references.
 
-    Each count is an atomic instruction, which Numba leaves in loops that have several ways out.
+    Each count is an atomic instruction, which Numba leaves in loops that have several exits.
     """
-    return _cached(function, nogil=True, allocates=False)
+    return _as_kernel(function, nogil=True, allocates=False)
 
 
 def with_gil(function: Function) -> Function:
-    """A loop of microseconds, which keeps the GIL.
+    """Compile a loop of microseconds, which keeps the GIL.
 
-    Beside a busy Python thread, getting the GIL back takes 5 ms. NumPy gives it up for any array of over
-    500 elements, so the bookkeeping for a batch is done in these instead.
+    Beside a busy Python thread, getting the GIL back takes 5 ms. NumPy releases it for any array of over
+    500 elements, so the bookkeeping for a batch is done in these kernels instead.
     """
-    return _cached(function)
+    return _as_kernel(function, nogil=False)
 
 
 def helper(function: Function) -> Function:
-    """A part of a kernel, never called from Python."""
+    """Compile a function that kernels call, and Python never does."""
     return _as_helper(function, is_inlined=False)
 
 
 def inlined(function: Function) -> Function:
-    """A helper that LLVM must inline, so that its vectors and counters stay in registers."""
+    """Compile a helper that LLVM must inline, so that its vectors and counters stay in registers."""
     return _as_helper(function, is_inlined=True)
+
+
+def _as_kernel(function: Function, *, nogil: bool, allocates: bool = True) -> Function:
+    cache = None
+    with contextlib.suppress(OSError):  # without its source file, it cannot be cached
+        cache = disk_cache.DiskCache(function)
+    return cast(Function, make_kernel(function, cache, _compile_once, nogil=nogil, allocates=allocates))
 
 
 def _as_helper(function: Function, *, is_inlined: bool) -> Function:
     with contextlib.suppress(OSError):
-        sources_of(function)  # as they are now, though a kernel that uses it may be imported much later
+        hash_sources(function)  # read them now, since a kernel that uses it may be imported much later
     return cast(Function, make_helper(function, is_inlined=is_inlined))
 
 
-def _cached(function: Function, *, nogil: bool = False, allocates: bool = True) -> Function:
-    cache = None
-    with contextlib.suppress(OSError):  # there is no source to go by
-        cache = DiskCache(function)
-    dispatcher = make_kernel(function, cache, nogil=nogil, allocates=allocates)
-    load_or_compile = dispatcher.compile
-
-    def provide(signature: tuple[Any, ...]) -> Any:
-        with uninterrupted(), global_compiler_lock:
-            if signature in dispatcher.overloads or (cache and cache.has(signature)):
-                return load_or_compile(signature)
-            disk_cache.announce()
-            background.start()
-            with disk_cache.turn(cache.path_of(signature) if cache else None), _collecting_later():
-                return load_or_compile(signature)
-
-    dispatcher.compile = provide
-    return cast(Function, dispatcher)
+def _compile_once(dispatcher: Any, load_or_compile: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
+    """Load a kernel from the cache, or else compile it under a lock, so that other processes can load it."""
+    cache = get_cache(dispatcher)
+    with uninterrupted(), global_compiler_lock:
+        if signature in dispatcher.signatures or (cache and cache.has(signature)):
+            return load_or_compile(signature)
+        disk_cache.print_notice()
+        background.start_scheduled()
+        with disk_cache.lock_entry(cache and cache.get_path(signature)), _pause_gc():
+            return load_or_compile(signature)
 
 
 @contextlib.contextmanager
-def _collecting_later() -> Iterator[None]:
-    """Numba makes millions of objects, and the garbage collector would spend a tenth of the time on them."""
+def _pause_gc() -> Iterator[None]:
+    """Turn off the garbage collector, which would spend a tenth of the time on Numba's millions of objects."""
     was_enabled = gc.isenabled()
     try:
         gc.disable()

@@ -1,6 +1,9 @@
-"""Compiling in other processes what this one will soon call. Importing this does not load Numba.
+"""Compiling in other processes the kernels that this one will soon call. Importing this does not load Numba.
 
-They share nothing with it but the disk cache. If one fails or is killed, a kernel is compiled when it is called.
+A group of kernels is named by a prefix of their lines in the catalogue, such as "jpeg.". There are two ways to ask:
+`schedule_compile`, for kernels that the caller will wait for, and `is_compiling`, for those that have a fallback.
+
+The processes share only the disk cache with this one. If one fails or is killed, its kernels are compiled when called.
 """
 
 import atexit
@@ -19,100 +22,106 @@ from feedline.core.threads import Lock
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
 
-_MAX_PROCESSES = 3  # a recipe has no more large kernels than that, beside those that it compiles itself
-_LOOKS_EVERY = 0.25  # seconds; a look at the cache takes milliseconds
+_MAX_COMPILERS = 3  # a pipeline has no more large kernels than that, beside those that it compiles itself
+_POLL_SECONDS = 0.25  # checking the cache takes milliseconds
 
 _lock = Lock()
-_foreseen: list[str] = []
-_compilers: dict[str, list[Process]] = {}
-"""By prefix, once it has been looked into."""
+_scheduled: list[str] = []
 _running: set[Process] = set()
-_looked_at: dict[str, float] = {}
-"""The prefixes that something else stands in for, and when the cache last lacked them."""
+_compilers: dict[str, list[Process]] = {}
+"""The processes that were started for each prefix. An empty list means that it needs none."""
+_last_polled: dict[str, float] = {}
+"""For each prefix that has a fallback, when `is_compiling` last checked the cache."""
 
 
 def foresee(prefix: str) -> None:
-    """Say which lines of the catalogue will be needed, in the order of need. Nothing is done until `start`."""
-    if prefix not in _foreseen:
-        _foreseen.append(prefix)
+    """Note that these kernels will be needed, after those noted so far. Nothing runs until `start_scheduled`."""
+    if prefix not in _scheduled:
+        _scheduled.append(prefix)
 
 
-def start() -> None:
-    """Set about what was foreseen, from the end: this process will meet it from the front."""
-    _hand_out(_foreseen[::-1], is_urgent=True)
+def start_scheduled() -> None:
+    """Start compiling the scheduled kernels, the last first: this process will reach them from the front."""
+    _start_compilers(_scheduled[::-1], is_urgent=True)
 
 
 def is_compiling(prefix: str) -> bool:
-    """Whether these kernels are still being compiled elsewhere, which begins now if they need it."""
+    """Return whether other processes are still compiling these kernels. The first call starts them, if need be."""
     if _compilers.get(prefix) == []:
         return False
     from feedline.kernels.compiling import catalogue
 
     with _lock:
-        _hand_out([prefix])
+        _start_compilers([prefix])
         if _running.isdisjoint(_compilers[prefix]):
             _compilers[prefix] = []
-        elif time.monotonic() > _looked_at.get(prefix, -math.inf) + _LOOKS_EVERY:
-            _looked_at[prefix] = time.monotonic()
-            if not catalogue.missing([prefix]):  # another rank's compilers were quicker
+        elif time.monotonic() > _last_polled.get(prefix, -math.inf) + _POLL_SECONDS:
+            _last_polled[prefix] = time.monotonic()
+            if not catalogue.find_uncompiled([prefix]):  # another rank's compilers were quicker
                 _compilers[prefix] = []
         return bool(_compilers[prefix])
 
 
 def wait() -> None:
+    """Wait until every compiler process has ended."""
     for process in _running.copy():
         process.wait()
 
 
-def _hand_out(prefixes: Sequence[str], is_urgent: bool = False) -> None:
-    from feedline.kernels.compiling import catalogue, disk_cache
-
-    with _lock:
-        fresh = [prefix for prefix in prefixes if prefix not in _compilers]
-        is_allowed = os.environ.get("FEEDLINE_BACKGROUND_COMPILE") != "0"
-        started = []
-        if is_allowed and (folder := disk_cache.folders()[1]) and (lines := catalogue.missing(fresh)):
-            disk_cache.announce()
-            if is_urgent:
-                _make_way()
-            count = min(max(share_of_cpus() - 1, 1), len(lines), _MAX_PROCESSES)
-            with contextlib.suppress(OSError):
-                started = [
-                    launch(share, str(folder / f"background-{number}.lock"))
-                    for number, share in enumerate(rotations(lines, count))
-                ]
-        _compilers.update(dict.fromkeys(fresh, started))
-
-
-def _make_way() -> None:
-    """Stop compiling what has a stand-in, since nothing waits for that. It begins again when next asked after."""
-    for prefix in _looked_at:
-        if _compilers.get(prefix):
-            for process in _compilers.pop(prefix):
-                process.kill()
-
-
 def rotations(lines: list[str], count: int) -> list[list[str]]:
-    """Each process gets all, from another start, so that none idles while others have work."""
+    """Return the work of `count` processes. Each gets all the lines from another start, so that none idles early."""
     starts = (number * len(lines) // count for number in range(count))
     return [lines[start:] + lines[:start] for start in starts]
 
 
-def launch(lines: Sequence[str], seat: str = "", settings: Mapping[str, str] | None = None) -> Process:
-    """It waits until it has locked the file `seat`, so that many ranks do not start as many compilers each."""
+def launch(lines: Sequence[str], slot_lock: str = "", settings: Mapping[str, str] | None = None) -> Process:
+    """Start a process that compiles these lines of the catalogue, with `settings` added to its environment.
+
+    It first waits to lock the file `slot_lock`, so that the ranks of a job share a few compilers between them.
+    """
     from feedline.kernels.compiling import catalogue
 
     numbers = [str(catalogue.lines().index(line)) for line in lines]
     process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "feedline.kernels.compiling", str(os.getpid()), seat, *numbers],
+        [sys.executable, "-P", "-m", "feedline.kernels.compiling", str(os.getpid()), slot_lock, *numbers],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL if seat else None,
+        stderr=subprocess.DEVNULL if slot_lock else None,
         env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **(settings or {})},
     )
     _running.add(process)
     threading.Thread(target=_reap, args=(process,), name="feedline-compiler", daemon=True).start()
     return process
+
+
+def _start_compilers(prefixes: Sequence[str], is_urgent: bool = False) -> None:
+    """Start processes for those prefixes that are new, unless the cache has their kernels already."""
+    from feedline.kernels.compiling import catalogue, disk_cache
+
+    with _lock:
+        new_prefixes = [prefix for prefix in prefixes if prefix not in _compilers]
+        is_allowed = os.environ.get("FEEDLINE_BACKGROUND_COMPILE") != "0"
+        folder = disk_cache.folders().writable if is_allowed else None
+        processes = []
+        if folder and (lines := catalogue.find_uncompiled(new_prefixes)):
+            disk_cache.print_notice()
+            if is_urgent:
+                _stop_optional_compilers()
+            count = min(max(share_of_cpus() - 1, 1), len(lines), _MAX_COMPILERS)
+            with contextlib.suppress(OSError):
+                processes = [
+                    launch(work, str(folder / f"background-{slot}.lock"))
+                    for slot, work in enumerate(rotations(lines, count))
+                ]
+        _compilers.update(dict.fromkeys(new_prefixes, processes))
+
+
+def _stop_optional_compilers() -> None:
+    """Stop compiling kernels that have a fallback, since nothing waits for them. `is_compiling` starts them again."""
+    for prefix in _last_polled:
+        if _compilers.get(prefix):
+            for process in _compilers.pop(prefix):
+                process.kill()
 
 
 def _reap(process: Process) -> None:
@@ -121,14 +130,14 @@ def _reap(process: Process) -> None:
 
 
 @atexit.register
-def _stop() -> None:
+def _kill_all() -> None:
     for process in _running.copy():
         process.kill()
         process.wait()
 
 
-def _disown() -> None:
-    """A fork may not stop its parent's compilers."""
+def _forget_after_fork() -> None:
+    """Forget the parent's compilers, so that a forked child does not kill them when it exits."""
     for process in _running:
         process.returncode = 0
     _running.clear()
@@ -136,4 +145,4 @@ def _disown() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+    os.register_at_fork(after_in_child=_forget_after_fork)

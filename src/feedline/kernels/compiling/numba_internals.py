@@ -1,20 +1,28 @@
-"""Every private name of Numba's that feedline uses. `pyproject.toml` allows only the releases that were tried.
+"""Every private name of Numba's that feedline uses, behind one check of its version.
 
-It includes Numba's compiler less the work that our kernels do not need, which takes little over half the time.
+To support a new release, raise the bound here and in `pyproject.toml`, and run the tests.
 """
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 from numba import types
+
+if not (0, 61) <= numba.version_info.short < (0, 69):
+    raise ImportError(
+        f"feedline does not support Numba {numba.__version__}. Run: pip install 'numba>=0.61,<0.69'"
+    )
+
 from numba.core import cgutils as cgutils
 from numba.core import codegen, compiler
-from numba.core.caching import NullCache as NullCache
+from numba.core.caching import NullCache
 from numba.core.compiler_lock import global_compiler_lock as global_compiler_lock
 from numba.core.registry import cpu_target
-from numba.core.serialize import dumps
-from numba.np.arrayobj import populate_array as populate_array
+from numba.core.serialize import dumps as dumps
+from numba.np.arrayobj import populate_array
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 # Kernels have no `with`, closures, array expressions or loops over literals.
@@ -30,65 +38,101 @@ _UNUSED_PASSES = {
 }
 
 
+class KernelCache(NullCache):  # type: ignore[misc]
+    """Adapts Numba's cache interface to a subclass that only stores and loads picklable values."""
+
+    def load(self, signature: object) -> Iterator[Any]:
+        """Yield the values that were saved for this signature, the best first."""
+        raise NotImplementedError
+
+    def save(self, signature: object, code: object) -> None:
+        """Store a value, which `dumps` can pickle."""
+        raise NotImplementedError
+
+    def load_overload(self, signature: object, context: Any) -> object:
+        context.refresh()
+        for code in self.load(signature):
+            with contextlib.suppress(Exception):  # whatever is wrong with it, compiling again mends it
+                return compiler.CompileResult._rebuild(context, *code)
+        return None
+
+    def save_overload(self, signature: object, compiled: Any) -> None:
+        if not compiled.library.has_dynamic_globals:
+            self.save(signature, compiled._reduce())
+
+
+def make_kernel(
+    function: Callable[..., Any],
+    cache: KernelCache | None,
+    wrap_compile: Callable[..., Any],
+    *,
+    nogil: bool,
+    allocates: bool,
+) -> Any:
+    """Return a dispatcher that Python can call, and that keeps its machine code in `cache`.
+
+    For new argument types it calls `wrap_compile(dispatcher, load_or_compile, signature)`.
+    """
+    options = {"nogil": nogil} | ({} if allocates else {"_nrt": False})
+    dispatcher = numba.njit(function, pipeline_class=_KernelCompiler, **_OPTIONS, **options)
+    if cache:
+        dispatcher._cache = cache
+    dispatcher.compile = functools.partial(wrap_compile, dispatcher, dispatcher.compile)
+    return dispatcher
+
+
+def make_helper(function: Callable[..., Any], *, is_inlined: bool) -> Any:
+    """Return a dispatcher that only kernels can call."""
+    dispatcher = numba.njit(function, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS)
+    # Unless it is set, this option is inherited from whichever caller comes first.
+    dispatcher.targetoptions["forceinline"] = is_inlined
+    resolve = dispatcher.get_call_template
+    # Numba would compile it anew for each constant that it is given.
+    dispatcher.get_call_template = lambda args, kwargs: resolve(tuple(map(types.unliteral, args)), kwargs)
+    return dispatcher
+
+
+def get_cache(kernel: Any) -> Any:
+    """Return the cache that `make_kernel` was given, or None."""
+    return kernel._cache if isinstance(kernel._cache, KernelCache) else None
+
+
+def describe_target() -> tuple[str, ...]:
+    """Return LLVM's names for the system, the CPU and the CPU features that kernels are compiled for."""
+    return tuple(cpu_target.target_context.codegen().magic_tuple())
+
+
+def emit_byte_array(context: Any, builder: Any, array_type: Any, address: Any, length: Any) -> Any:
+    """Emit the LLVM value of a flat array of bytes that does not own its memory."""
+    array, one = context.make_array(array_type)(context, builder), length.type(1)
+    data = builder.inttoptr(address, array.data.type)
+    populate_array(array, data=data, shape=[length], strides=[one], itemsize=one, meminfo=None)
+    return array._getvalue()
+
+
 class _KernelCompiler(compiler.Compiler):  # type: ignore[misc]
+    """Numba's compiler without the unused passes. With `_HelperCompiler`, it takes little over half the time."""
+
     def define_pipelines(self) -> list[Any]:
         (pipeline,) = super().define_pipelines()
-        pipeline.passes = [each for each in pipeline.passes if each[0].__name__ not in _UNUSED_PASSES]
+        pipeline.passes = [entry for entry in pipeline.passes if entry[0].__name__ not in _UNUSED_PASSES]
         return [pipeline]
 
 
 class _HelperCompiler(_KernelCompiler):
-    """Numba would optimise a helper and make its machine code, and do both again in every caller up the chain."""
+    """Skips optimising a helper and making its machine code, since every caller up the chain does both again."""
 
     def define_pipelines(self) -> list[Any]:
         state = self.state
-        state.library = _ForLinking(state.targetctx.codegen(), state.func_id.func_qualname)
+        state.library = _LinkOnlyLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
         # Numba looks a helper up by its entry point, which must be a built-in of its own but is never called.
         state.targetctx = state.targetctx.subtarget(get_executable=lambda library, *_: library.__sizeof__)
         return super().define_pipelines()
 
 
-class _ForLinking(codegen.JITCodeLibrary):  # type: ignore[misc]
+class _LinkOnlyLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
     def _optimize_final_module(self) -> None:
         pass
 
     def _finalize_final_module(self) -> None:
         self._finalized = True
-
-
-def make_kernel(function: Callable[..., Any], cache: Any, *, nogil: bool, allocates: bool) -> Any:
-    """A dispatcher that keeps its machine code in `cache`, if there is one."""
-    options = {"nogil": nogil} | ({} if allocates else {"_nrt": False})
-    dispatcher = numba.njit(function, pipeline_class=_KernelCompiler, **_OPTIONS, **options)
-    if cache:
-        dispatcher._cache = cache
-    return dispatcher
-
-
-def make_helper(function: Callable[..., Any], *, is_inlined: bool) -> Any:
-    """A dispatcher that only kernels can call."""
-    dispatcher = numba.njit(function, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS)
-    dispatcher.targetoptions["forceinline"] = (
-        is_inlined  # else it is inherited from whichever caller comes first
-    )
-    resolve = dispatcher.get_call_template
-    # Numba would compile it anew for each constant that it is given.
-    dispatcher.get_call_template = lambda kinds, named: resolve(tuple(map(types.unliteral, kinds)), named)
-    return dispatcher
-
-
-def cache_of(kernel: Any) -> Any:
-    return kernel._cache
-
-
-def describe_target() -> tuple[str, ...]:
-    """LLVM's names for the system, the processor and its features, as kernels are compiled for them."""
-    return tuple(cpu_target.target_context.codegen().magic_tuple())
-
-
-def pickle_compiled(key: object, compiled: Any) -> bytes:
-    return bytes(dumps((key, compiled._reduce())))
-
-
-def rebuild_compiled(context: Any, reduced: tuple[Any, ...]) -> object:
-    return compiler.CompileResult._rebuild(context, *reduced)
