@@ -13,25 +13,25 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.edits import Kind
-from feedline.kernels.jit import helper, inlined, kernel
+from feedline.kernels.jit import Record, helper, inlined, kernel
 from feedline.kernels.simd import (
     bytes_at,
     clamp,
-    converter,
     copy_run,
     ints_at,
     load_byte,
     loader,
     set_bytes,
     store,
+    to_float32,
+    to_int16,
+    to_int32,
+    to_uint8,
 )
 
 _ZERO, _HALF, _ONE, _WHITE = np.float32(0), np.float32(0.5), np.float32(1), np.float32(255)
 
 _RUN = 32
-_load = loader(np.uint8, _RUN)
-_to_bytes, _to_shorts = converter(np.uint8), converter(np.int16)
-_to_words, _to_floats = converter(np.int32), converter(np.float32)
 _LEAST, _MOST = -(2**15), 2**15 - 1
 
 SCRATCH_BYTES = 256 + 4 * 1024
@@ -41,6 +41,30 @@ _NEGLIGIBLE = 2e-5  # of the whole weight: dropping such tails moves a pixel by 
 
 _load_pixels, _load_floats = loader(np.uint8, _RUN), loader(np.float32, _RUN)
 _load_float = loader(np.float32)
+
+
+@helper
+def recolor(tile: int, stride: int, channels: int, area: int, edit: Record, scratch: int) -> None:
+    """Apply one edit to a tile in place. Each kind of edit that needs no second tile has a branch here."""
+    kind, amount = edit["kind"], edit["amount"]
+    if kind == Kind.BRIGHTNESS or kind == Kind.CONTRAST:
+        base = mean_grey(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
+        for channel in range(channels):
+            blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
+    elif kind == Kind.SATURATION and channels == 3:
+        blend_with_grey(tile, stride, area, np.float32(amount))
+    elif kind == Kind.HUE and channels == 3:
+        turn_hue(tile, stride, area, amount)
+    elif kind == Kind.HSV:
+        jitter_hsv(tile, stride, channels, area, edit, scratch)
+    elif kind == Kind.INVERT or kind == Kind.POSTERIZE or kind == Kind.SOLARIZE or kind == Kind.SOLARIZE_ADD:
+        map_by_rule(tile, channels * stride, kind, amount)
+    elif kind == Kind.AUTOCONTRAST:
+        for channel in range(channels):
+            stretch_contrast(tile + channel * stride, area)
+    elif kind == Kind.EQUALIZE:
+        for channel in range(channels):
+            equalize(tile + channel * stride, area, scratch)
 
 
 @inlined
@@ -165,7 +189,7 @@ def _smaller(first: np.float32, second: np.float32) -> np.float32:
 
 
 @helper
-def jitter_hsv(tile: int, stride: int, channels: int, area: int, edit: Any, scratch: int) -> None:
+def jitter_hsv(tile: int, stride: int, channels: int, area: int, edit: Record, scratch: int) -> None:
     """One plane serves as all three."""
     turn, brightening = int(edit["amount"] * 6 * 2**13), int(edit["matrix"][1] * 2**13 + 0.5)
     paling = int(2**12 / max(edit["matrix"][0], 2.0**-11) + 0.5)
@@ -183,7 +207,11 @@ def jitter_hsv(tile: int, stride: int, channels: int, area: int, edit: Any, scra
 
 @inlined
 def _jitter_run(at: int, apart: int, turn: int, paling: int, brightening: int) -> None:
-    red, green, blue = _to_shorts(_load(at)), _to_shorts(_load(at + apart)), _to_shorts(_load(at + 2 * apart))
+    red, green, blue = (
+        to_int16(_load_pixels(at)),
+        to_int16(_load_pixels(at + apart)),
+        to_int16(_load_pixels(at + 2 * apart)),
+    )
     most, least = clamp(red, clamp(green, blue, _MOST), _MOST), clamp(red, _LEAST, clamp(green, _LEAST, blue))
     span, zero = most - least, red & 0
     hue = (most - red + green + blue - least - least << 4) * (green - blue >> 15 | 1) + _high(
@@ -191,8 +219,8 @@ def _jitter_run(at: int, apart: int, turn: int, paling: int, brightening: int) -
     )
     value = clamp(_high(most << 7, zero + brightening), _LEAST, 255 << 4)
     # The new span is the new value times the new saturation, which stops at 1.
-    divisor = clamp(_to_words(most) * paling, (_to_words(span) << 12) + 1, 2**31 - 1)
-    growth = _to_shorts(clamp(_to_words(_to_floats(value) * 2.0**21 / _to_floats(divisor)), 0, _MOST))
+    divisor = clamp(to_int32(most) * paling, (to_int32(span) << 12) + 1, 2**31 - 1)
+    growth = to_int16(clamp(to_int32(to_float32(value) * 2.0**21 / to_float32(divisor)), 0, _MOST))
     store(at, _shade(hue, span << 4, value, growth))
     store(at + apart, _shade(hue - (span << 5), span << 4, value, growth))
     store(at + 2 * apart, _shade(hue + (span << 5), span << 4, value, growth))
@@ -203,7 +231,7 @@ def _shade(hue: Any, side: Any, value: Any, growth: Any) -> Any:
     """A channel is full within one side of its own hue, and fades over the next."""
     distance = _size(hue)
     distance = clamp(distance, _LEAST, _size(side * 6 - distance))
-    return _to_bytes(value + 8 - _high(clamp(distance - side, 0, side) << 3, growth) >> 4)
+    return to_uint8(value + 8 - _high(clamp(distance - side, 0, side) << 3, growth) >> 4)
 
 
 @inlined
@@ -214,7 +242,7 @@ def _size(signed: Any) -> Any:
 @inlined
 def _high(one: Any, other: Any) -> Any:
     """The upper half of a product."""
-    return _to_shorts(_to_words(one) * _to_words(other) >> 16)
+    return to_int16(to_int32(one) * to_int32(other) >> 16)
 
 
 @helper
@@ -303,14 +331,14 @@ def blur(
     row = (column_weights + 4 * (height + width) + 63) & -64
     for y in range(height):
         for x in range(0, width, _RUN):
-            total = _to_floats(_load_pixels(plane + y * width + x)) * _load_float(column_weights)
+            total = to_float32(_load_pixels(plane + y * width + x)) * _load_float(column_weights)
             for tap in range(1, down + 1):
                 above, below = abs(y - tap), height - 1 - abs(height - 1 - y - tap)
                 upper, lower = (
                     _load_pixels(plane + above * width + x),
                     _load_pixels(plane + below * width + x),
                 )
-                pair = _to_floats(_to_words(upper) + _to_words(lower))
+                pair = to_float32(to_int32(upper) + to_int32(lower))
                 total = total + pair * _load_float(column_weights + 4 * tap)
             store(row + 4 * x, total)
         last = row + 4 * (width - 1)
@@ -324,7 +352,7 @@ def blur(
                 total = total + (_load_floats(at - tap) + _load_floats(at + tap)) * _load_float(
                     row_weights + tap
                 )
-            store(out + y * width + x, _to_bytes(_to_words(total)))
+            store(out + y * width + x, to_uint8(to_int32(total)))
 
 
 @helper

@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Kind(enum.IntEnum):
-    """What an edit does, and what its `amount` means."""
+    """What an edit does, and what its `amount` means. NOTHING must be 0, and no other value matters."""
 
     NOTHING = 0
     # Blends. The amount is a factor: 1 keeps the image, and 0 gives black, grey or a smoothed image.
@@ -39,6 +39,24 @@ class Kind(enum.IntEnum):
     SLIDE_X = enum.auto()  # a share of the side, cut to whole pixels
     SLIDE_Y = enum.auto()
 
+
+# These hold ints, which Numba can compare with the field of a record.
+POLICY_WARPS = tuple(
+    kind.value
+    for kind in (
+        Kind.ROTATE,
+        Kind.SHEAR_X,
+        Kind.SHEAR_Y,
+        Kind.SHIFT_X,
+        Kind.SHIFT_Y,
+        Kind.SLIDE_X,
+        Kind.SLIDE_Y,
+    )
+)
+IN_OUTPUT_KINDS = tuple(
+    kind.value for kind in (Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV)
+)
+"""The kinds that may run directly in the output: they need no second tile, and touch no byte past a plane."""
 
 FILTERS = ("nearest", "bilinear", "bicubic")
 NEAREST, BILINEAR, BICUBIC = range(3)

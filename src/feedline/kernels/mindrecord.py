@@ -8,16 +8,16 @@ from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, kernel, with_gil
-from feedline.kernels.simd import loader
+from feedline.kernels.simd import load_byte, load_int16, load_int32, loader
 
-_u8, _i8, _i16, _i32, _i64 = (loader(each) for each in (np.uint8, np.int8, np.int16, np.int32, np.int64))
+_load_int8, _load_int64 = loader(np.int8), loader(np.int64)
 
 
 @helper
 def _big_endian(address: int, size: int) -> int:
     number = 0
     for place in range(size):
-        number = number << 8 | _u8(address + place)
+        number = number << 8 | load_byte(address + place)
     return number
 
 
@@ -26,7 +26,7 @@ def _after(base: int, offset: int, stop: int) -> int:
     """Where the record at `offset` ends, or -1 if that is not by `stop`."""
     if offset > stop - 8:
         return -1
-    length: int = _i64(base + offset)
+    length: int = _load_int64(base + offset)
     return offset + 8 + length if 0 <= length <= stop - 8 - offset else -1
 
 
@@ -127,11 +127,17 @@ def unpack(out: Array, addresses: Array, lengths: Array, counts: Array) -> int:
         codes, stop = addresses[row] + 4, addresses[row] + lengths[row]
         at = codes + (counts[row] + 3) // 4
         for element in range(counts[row]):
-            width = 1 << (int64(_u8(codes + element // 4)) >> (6 - 2 * (element & 3)) & 3)
+            width = 1 << (int64(load_byte(codes + element // 4)) >> (6 - 2 * (element & 3)) & 3)
             if at + width > stop:
                 return row
             number = (
-                _i8(at) if width == 1 else _i16(at) if width == 2 else _i32(at) if width == 4 else _i64(at)
+                _load_int8(at)
+                if width == 1
+                else load_int16(at)
+                if width == 2
+                else load_int32(at)
+                if width == 4
+                else _load_int64(at)
             )
             out[place] = number
             if out[place] != number:
@@ -149,5 +155,5 @@ def join(out: Array, addresses: Array, lengths: Array) -> None:
     for row in range(len(addresses)):
         part, address = out[start : start + lengths[row]], addresses[row]
         for place in range(len(part)):
-            part[np.uint64(place)] = _u8(address + place)
+            part[np.uint64(place)] = load_byte(address + place)
         start += len(part)

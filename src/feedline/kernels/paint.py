@@ -4,19 +4,19 @@ A view's window is first copied into a tile of uint8 planes, which one long loop
 floats, the usual result, are made a band of rows at a time, so that the tile stays in the nearest cache.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
-from feedline.kernels.jit import helper, inlined, no_alloc
+from feedline.kernels.jit import Record, helper, inlined, no_alloc
 from feedline.kernels.rects import noise_at
 from feedline.kernels.simd import (
+    CACHE_LINE,
     LANES,
     address_of,
     bytes_at,
-    converter,
     fence,
     load_byte,
     load_bytes,
@@ -27,18 +27,18 @@ from feedline.kernels.simd import (
     splat,
     store,
     stream,
+    to_float32,
+    to_int32,
 )
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
-_CACHE_LINE = 64
 _MAX_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
 _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _MAX_STAGED = 64 << 10  # bytes of a sample
 _load_line = loader(np.float32, LANES)
-_as_int, _as_float = converter(np.int32), converter(np.float32)
 _RUN = 4  # values that are erased with one store
 _first_run = shuffler(range(_RUN))
 
@@ -64,7 +64,7 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
     """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
-    may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % _CACHE_LINE == 0
+    may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
     for sample in range(len(views)):
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
@@ -73,14 +73,14 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
         _paint_one(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
         if row != sample:
             target, staged = address_of(out[sample]), address_of(out[row])
-            for place in range(0, size, _CACHE_LINE):
+            for place in range(0, size, CACHE_LINE):
                 stream(target + place, _load_line(staged + place))
     fence()
 
 
 @helper
 def _paint_one(
-    out: Array, view: Any, upcoming: Any, boxes: Array, params: PaintParams, tile: Array, streams: bool
+    out: Array, view: Record, upcoming: Record, boxes: Array, params: PaintParams, tile: Array, streams: bool
 ) -> None:
     (channels, height, width), is_planar = tile.shape, params.planar or len(tile) == 1
     is_done = out.itemsize == 1 and is_planar and _keeps_levels(params)
@@ -148,7 +148,7 @@ def paste(targets: Array, views: Array, fill: Array) -> None:
 
 @inlined
 def _copy_window(
-    source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int, fill: int
+    source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int, fill: int
 ) -> None:
     """`top` stands for the view's own, so that a band of the window can be asked for."""
     if mode == _CONSTANT:
@@ -158,7 +158,7 @@ def _copy_window(
 
 
 @helper
-def _prefetch_share(view: Any, channel: int, channels: int) -> None:
+def _prefetch_share(view: Record, channel: int, channels: int) -> None:
     """One channel's share of a small image. Asking for all of it at once would stall the processor."""
     down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
     first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
@@ -166,7 +166,7 @@ def _prefetch_share(view: Any, channel: int, channels: int) -> None:
         interleaved = abs(view["channel_step"]) == 1
         span = span // channels if interleaved else span
         first += channel * (span if interleaved else view["channel_step"])
-        for offset in range(0, span + _CACHE_LINE, _CACHE_LINE):
+        for offset in range(0, span + CACHE_LINE, CACHE_LINE):
             prefetch(first + offset)
 
 
@@ -178,7 +178,9 @@ def _overlap(start: int, length: int, size: int) -> tuple[int, int]:
 
 
 @helper
-def _copy_over_fill(source: int, view: Any, top: int, plane: int, height: int, width: int, fill: int) -> None:
+def _copy_over_fill(
+    source: int, view: Record, top: int, plane: int, height: int, width: int, fill: int
+) -> None:
     y, tall = _overlap(top, height, view["height"])
     x, wide = _overlap(view["left"], width, view["width"])
     if tall < height or wide < width:
@@ -188,7 +190,7 @@ def _copy_over_fill(source: int, view: Any, top: int, plane: int, height: int, w
 
 
 @helper
-def _copy_folded(source: int, view: Any, top: int, plane: int, height: int, width: int, mode: int) -> None:
+def _copy_folded(source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int) -> None:
     first, wide = _overlap(view["left"], width, view["width"])
     for y in range(height):
         row = source + _fold(top + y, view["height"], mode) * view["row_step"]
@@ -237,10 +239,10 @@ def _scale_to_floats(
     target: int, source: int, count: int, factor: float, offset: float, streams: bool
 ) -> None:
     """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
-    start = min(-target % _CACHE_LINE // 4, count)
+    start = min(-target % CACHE_LINE // 4, count)
     stop = count - (count - start) % LANES
     for place in range(start, stop, LANES):
-        values = _as_float(_as_int(load_bytes(source + place))) * factor + offset
+        values = to_float32(to_int32(load_bytes(source + place))) * factor + offset
         if streams:
             stream(target + 4 * place, values)
         else:
@@ -260,7 +262,7 @@ def _look_up(out: Array, tile: int, area: int, table: Array, planar: bool) -> No
 
 
 @helper
-def _erase(out: Array, box: Any, fill: Array, height: int, width: int, planar: bool) -> None:
+def _erase(out: Array, box: Record, fill: Array, height: int, width: int, planar: bool) -> None:
     step, plane = (1, height * width) if planar else (len(fill), 1)
     tall, wide, size = box["height"], box["width"], out.itemsize
     for channel in range(len(fill)):

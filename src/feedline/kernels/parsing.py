@@ -6,43 +6,30 @@ from feedline.core.spec import Array
 from feedline.kernels.jit import helper, inlined, kernel, no_alloc, with_gil
 
 _LF, _CR, _SPACE, _PLUS, _MINUS, _POINT, _ZERO, _NINE, _E = b"\n\r +-.09e"
-
 _OPEN, _CLOSE, _COMMA = b"[],"
-_LOWER_CASE = 32
+_LOWER_CASE = 32  # the bit that makes an ASCII letter lower case
 
 
 @helper
-def _digits(text: Array, at: int, value: float) -> tuple[int, float]:
-    while _ZERO <= text[at] <= _NINE:
-        at, value = at + 1, value * 10 + (text[at] - _ZERO)
-    return at, value
-
-
-@helper
-def _sign(text: Array, at: int) -> tuple[int, int]:
-    return at + (text[at] == _PLUS or text[at] == _MINUS), -1 if text[at] == _MINUS else 1
-
-
-@helper
-def _word(text: Array, at: int) -> tuple[int, float]:
-    """Where it ends, and its value, or NaN."""
-    first, sign = _sign(text, at)
-    at, value = _digits(text, first, 0.0)
+def _word(text: Array, at: int) -> tuple[float, int]:
+    """Return the value of a word, or NaN if it is no number, and where the word ends."""
+    sign, first = _parse_sign(text, at)
+    value, _, at = _parse_digits(text, first, 0.0)
     digits, decimals = at - first, 0
     if text[at] == _POINT:
         first = at + 1
-        at, value = _digits(text, first, value)
+        value, _, at = _parse_digits(text, first, value)
         decimals = at - first
     power = 0.0
-    if text[at] | _SPACE == _E:
-        first, direction = _sign(text, at + 1)
-        at, power = _digits(text, first, 0.0)
+    if text[at] | _LOWER_CASE == _E:
+        direction, first = _parse_sign(text, at + 1)
+        power, _, at = _parse_digits(text, first, 0.0)
         power = direction * min(power, 999.0) if at > first else np.nan
     if not digits + decimals or np.isnan(power) or text[at] > _SPACE:
         while text[at] > _SPACE:
             at += 1
-        return at, np.nan
-    return at, sign * value / 10.0 ** (decimals - int(power))
+        return np.nan, at
+    return sign * value / 10.0 ** (decimals - int(power)), at
 
 
 @kernel
@@ -62,7 +49,7 @@ def rows_of_numbers(text: Array, ends: Array, values: Array, rows: Array) -> tup
             if latest != line:
                 rows[made, 0], rows[made, 1], rows[made, 2] = file, line, count
                 made, latest = made + 1, line
-            at, values[count] = _word(text, at)
+            values[count], at = _word(text, at)
             count += 1
     return count, made
 
@@ -100,25 +87,32 @@ def polygons(numbers: Array, rings: Array, others: Array, text: Array, starts: A
 
 @inlined
 def _number(text: Array, at: int) -> tuple[float, int]:
-    """One in a list, so that something follows it, and where it ends."""
-    whole, _, sign, at = _parse_digits(text, at)
+    """Return the value of a number in a JSON list, and where it ends. Being known to be valid, it needs no checks."""
+    sign, at = _parse_sign(text, at)
+    value, _, at = _parse_digits(text, at, 0.0)
     if text[at] == _POINT:
-        fraction, scale, _, at = _parse_digits(text, at + 1)
-        whole += fraction / scale
+        fraction, scale, at = _parse_digits(text, at + 1, 0.0)
+        value += fraction / scale
     if text[at] | _LOWER_CASE == _E:
-        power, _, direction, at = _parse_digits(text, at + 1)
-        whole *= 10.0 ** (direction * power)
-    return sign * whole, at
+        direction, at = _parse_sign(text, at + 1)
+        power, _, at = _parse_digits(text, at, 0.0)
+        value *= 10.0 ** (direction * power)
+    return sign * value, at
 
 
 @inlined
-def _parse_digits(text: Array, at: int) -> tuple[float, float, float, int]:
-    """Their value, ten to their count, the sign before them and where they end."""
-    value, scale, sign = 0.0, 1.0, -1.0 if text[at] == _MINUS else 1.0
-    at += text[at] == _MINUS or text[at] == _PLUS
+def _parse_sign(text: Array, at: int) -> tuple[float, int]:
+    """Return -1 or 1 for an optional sign, and where it ends."""
+    return -1.0 if text[at] == _MINUS else 1.0, at + (text[at] == _MINUS or text[at] == _PLUS)
+
+
+@inlined
+def _parse_digits(text: Array, at: int, value: float) -> tuple[float, float, int]:
+    """Append a run of digits to `value`. Return the result, ten to the power of their count, and where they end."""
+    scale = 1.0
     while _ZERO <= text[np.uint64(at)] <= _NINE:
         value, scale, at = value * 10 + (text[np.uint64(at)] - _ZERO), scale * 10, at + 1
-    return value, scale, sign, at
+    return value, scale, at
 
 
 @with_gil

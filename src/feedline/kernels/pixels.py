@@ -5,7 +5,7 @@ that is planes serves as the tile where it can.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,21 +13,14 @@ from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import (
     SCRATCH_BYTES,
-    blend_with_grey,
-    blend_with_level,
     blur,
-    equalize,
-    jitter_hsv,
     level,
-    map_by_rule,
-    mean_grey,
     planes_at,
+    recolor,
     sharpen,
-    stretch_contrast,
-    turn_hue,
 )
-from feedline.kernels.edits import ORDERS, Kind
-from feedline.kernels.jit import helper, kernel, with_gil
+from feedline.kernels.edits import IN_OUTPUT_KINDS, ORDERS, POLICY_WARPS, Kind
+from feedline.kernels.jit import Record, helper, kernel, with_gil
 from feedline.kernels.simd import address_of, bytes_at, copy_run, floats_at
 from feedline.kernels.views import is_dense, of_sample
 from feedline.kernels.warp import warp
@@ -111,12 +104,10 @@ def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -
                     source = ORDERS[int(edit["amount"])][channel] if channels == 3 else 0
                     copy_run(spare + channel * stride, tile + source * stride, size[0] * size[1])
                 tile, spare = spare, tile
-            elif kind == Kind.HSV:
-                jitter_hsv(tile, stride, channels, size[0] * size[1], edit, scratch)
-            elif kind >= Kind.FORK:
+            elif kind == Kind.FORK or kind == Kind.MIX or kind == Kind.JOIN:
                 _mix(tile, kept, sums, channels * stride, kind, np.float32(edit["amount"]))
             elif kind != Kind.NOTHING:
-                _recolour(tile, stride, channels, size[0] * size[1], kind, edit["amount"], scratch)
+                recolor(tile, stride, channels, size[0] * size[1], edit, scratch)
         if target["address"] != tile:
             _write(target, tile, stride, channels)
 
@@ -124,14 +115,14 @@ def run(targets: Array, views: Array, channels: int, edits: Array, room: Room) -
 @helper
 def _only_recolour(edits: Array, sample: int) -> bool:
     """Whether they need no second tile, and touch nothing past a plane."""
-    for step in range(len(edits)):
-        if edits[step, sample]["kind"] > Kind.HSV or edits[step, sample]["kind"] == Kind.SHARPNESS:
+    for step in range(len(edits)):  # noqa: SIM110 (Numba has no `all`)
+        if edits[step, sample]["kind"] not in IN_OUTPUT_KINDS:
             return False
     return True
 
 
 @helper
-def _read(tile: int, stride: int, channels: int, view: Any) -> None:
+def _read(tile: int, stride: int, channels: int, view: Record) -> None:
     source, height, width = view["address"], view["height"], view["width"]
     row_step, pixel_step, channel_step = view["row_step"], view["pixel_step"], view["channel_step"]
     if row_step == width * pixel_step:
@@ -147,7 +138,7 @@ def _read(tile: int, stride: int, channels: int, view: Any) -> None:
 
 
 @helper
-def _write(target: Any, tile: int, stride: int, channels: int) -> None:
+def _write(target: Record, tile: int, stride: int, channels: int) -> None:
     out, area = target["address"], target["height"] * target["width"]
     if channels == 3 and target["channel_step"] == 1:
         pixels, (reds, greens, blues) = bytes_at(out), planes_at(tile, stride)
@@ -159,30 +150,8 @@ def _write(target: Any, tile: int, stride: int, channels: int) -> None:
 
 
 @helper
-def _recolour(
-    tile: int, stride: int, channels: int, area: int, kind: int, amount: float, scratch: int
-) -> None:
-    if kind == Kind.BRIGHTNESS or kind == Kind.CONTRAST:
-        base = mean_grey(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
-        for channel in range(channels):
-            blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
-    elif kind == Kind.AUTOCONTRAST:
-        for channel in range(channels):
-            stretch_contrast(tile + channel * stride, area)
-    elif kind == Kind.EQUALIZE:
-        for channel in range(channels):
-            equalize(tile + channel * stride, area, scratch)
-    elif kind >= Kind.INVERT:
-        map_by_rule(tile, channels * stride, kind, amount)
-    elif channels == 3 and kind == Kind.SATURATION:
-        blend_with_grey(tile, stride, area, np.float32(amount))
-    elif channels == 3:
-        turn_hue(tile, stride, area, amount)
-
-
-@helper
 def _convolve(
-    out: int, tile: int, stride: int, channels: int, size: tuple[int, int], edit: Any, scratch: int
+    out: int, tile: int, stride: int, channels: int, size: tuple[int, int], edit: Record, scratch: int
 ) -> None:
     across, down = edit["radius"]
     for channel in range(channels):
@@ -214,9 +183,10 @@ def write(
     """Fill in a blank edit for each sample. Filters and sides are one for all, or one for each."""
     for sample in range(len(edits)):
         edit, kind, amount = edits[sample], kinds[sample], amounts[sample]
-        edit["kind"], edit["amount"] = kind if kind < Kind.ROTATE else Kind.WARP.value, amount
-        if kind < Kind.ROTATE:
+        edit["kind"], edit["amount"] = kind, amount
+        if kind not in POLICY_WARPS:
             continue
+        edit["kind"] = Kind.WARP.value
         height, width = of_sample(heights, sample), of_sample(widths, sample)
         edit["filter"] = of_sample(filters, sample)
         for channel in range(3):
@@ -227,13 +197,17 @@ def write(
             cos, sin = _tidy(math.cos(math.radians(amount))), _tidy(math.sin(math.radians(amount)))
             matrix[0], matrix[1], matrix[2] = cos, -sin, (sin * height - cos * width + width) / 2
             matrix[3], matrix[4], matrix[5] = sin, cos, (-sin * width - cos * height + height) / 2
-        elif kind <= Kind.SHEAR_Y:
-            matrix[1 if kind == Kind.SHEAR_X else 3] = amount
-        elif kind <= Kind.SHIFT_Y:
-            matrix[2 if kind == Kind.SHIFT_X else 5] = amount
+        elif kind == Kind.SHEAR_X:
+            matrix[1] = amount
+        elif kind == Kind.SHEAR_Y:
+            matrix[3] = amount
+        elif kind == Kind.SHIFT_X:
+            matrix[2] = amount
+        elif kind == Kind.SHIFT_Y:
+            matrix[5] = amount
         elif kind == Kind.SLIDE_X:
             matrix[2] = math.trunc(_tidy(amount * width))
-        else:
+        elif kind == Kind.SLIDE_Y:
             matrix[5] = math.trunc(_tidy(amount * height))
 
 

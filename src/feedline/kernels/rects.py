@@ -1,12 +1,11 @@
 """Random rectangles."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, with_gil
+from feedline.kernels.jit import Record, helper, with_gil
 from feedline.kernels.random import below, bits, gaussian, unit
 from feedline.kernels.views import of_sample
 
@@ -68,7 +67,7 @@ def draw_cutouts(boxes: Array, streams: Array, height: int, width: int, tall: in
 
 
 @helper
-def noise_at(box: Any, channel: int, y: int, x: int) -> np.float32:
+def noise_at(box: Record, channel: int, y: int, x: int) -> np.float32:
     return np.float32(gaussian(box["noise"], (channel * box["height"] + y) * box["width"] + x))
 
 

@@ -11,20 +11,26 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import WIDE, copy_block, is_quick, split_rgb, transpose
-from feedline.kernels.jit import helper, inlined, kernel, with_gil
+from feedline.kernels.jit import Record, helper, inlined, kernel, with_gil
 from feedline.kernels.simd import (
+    CACHE_LINE,
     address_of,
+    as_int16,
+    as_uint8,
     clamp,
-    converter,
     copy_run,
     dot_pairs,
     ints_at,
     load_byte,
+    load_int16,
+    load_int32,
     loader,
     prefetch,
-    reinterpreter,
     shuffler,
     store,
+    to_int16,
+    to_int32,
+    to_uint8,
 )
 from feedline.kernels.views import of_sample
 
@@ -38,16 +44,13 @@ JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left"
 """The size that an image is resized to, and the window of the result that is wanted."""
 
 _STRIP = WIDE
-_CACHE_LINE = 64
-_load_line, _load_number = loader(np.uint8, _STRIP), loader(np.int32)
-_to_words, _to_shorts, _to_bytes = converter(np.int32), converter(np.int16), converter(np.uint8)
-_load_short, _load_two, _load_twins = loader(np.int16), loader(np.int16, 2), loader(np.uint16, _STRIP // 2)
-_as_shorts, _repeat = reinterpreter(np.int16), shuffler([0, 1] * (_STRIP // 2))
+_load_line = loader(np.uint8, _STRIP)
+_load_two, _load_twins = loader(np.int16, 2), loader(np.uint16, _STRIP // 2)
+_repeat = shuffler([0, 1] * (_STRIP // 2))
 # Interleaving within each half of a vector is one instruction on AVX2, so pixels are summed in the order that gives.
 _ORDER = [half + four + lane for four in (0, 4) for half in (0, 8) for lane in range(4)]
 _paired = shuffler(lane + line for lane in _ORDER for line in (0, _STRIP // 2))
 _in_order = shuffler(map(_ORDER.index, range(_STRIP // 2)))
-_as_bytes = reinterpreter(np.uint8)
 
 
 @helper
@@ -253,7 +256,7 @@ def resample(
 
 
 @helper
-def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows: Any, job: Any) -> None:
+def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows: Any, job: Record) -> None:
     """The nearest pixels, eight to a store. A row that repeats is copied."""
     wide = job["wide"]
     for y in range(job["tall"]):
@@ -271,7 +274,7 @@ def _pick(source: int, row_step: int, target: int, step: int, offsets: Any, rows
 
 
 @helper
-def _share_of(view: Any, y: int, channel: int, channels: int) -> tuple[int, int, int]:
+def _share_of(view: Record, y: int, channel: int, channels: int) -> tuple[int, int, int]:
     """A channel's share of the strip from row `y`: its first byte, the step between its rows, and their length."""
     across = (view["width"] - 1) * view["pixel_step"]
     first, span = view["address"] + y * view["row_step"] + min(across, 0), abs(across)
@@ -281,7 +284,7 @@ def _share_of(view: Any, y: int, channel: int, channels: int) -> tuple[int, int,
 
 
 @helper
-def _load_columns(source: int, view: Any, count: int, wide: int, rows: int, columns: int) -> None:
+def _load_columns(source: int, view: Record, count: int, wide: int, rows: int, columns: int) -> None:
     """A strip of one channel, as lines of `_STRIP` bytes: one for each column."""
     if is_quick(view["pixel_step"]):
         copy_block(source, view["row_step"], view["pixel_step"], rows, _padded(wide), count, wide)
@@ -295,7 +298,7 @@ def _blend(source: int, target: int, step: int, taps: _Taps, lines: int) -> None
     """Each line of the target is a weighted sum of lines of the source. All are `step` bytes long."""
     for line in range(lines):
         own = taps.address + line * taps.stride
-        first = source + _load_number(own) * step
+        first = source + load_int32(own) * step
         for x in range(0, step, _STRIP):
             store(target + line * step + x, _weighed(first + x, step, own + 4, taps.needed))
 
@@ -308,11 +311,11 @@ def _blend_strip(source: int, target: int, taps: _Taps, lines: int, ahead: tuple
     """
     first, row_step, span = ahead
     for line in range(lines):
-        prefetch(first + line % _STRIP * row_step + min(line // _STRIP * _CACHE_LINE, span))
+        prefetch(first + line % _STRIP * row_step + min(line // _STRIP * CACHE_LINE, span))
         own = taps.address + line * taps.stride
         store(
             target + line * _STRIP,
-            _weighed(source + _load_number(own) * _STRIP, _STRIP, own + 4, taps.needed),
+            _weighed(source + load_int32(own) * _STRIP, _STRIP, own + 4, taps.needed),
         )
 
 
@@ -326,14 +329,14 @@ def _weighed(first: int, step: int, weights: int, count: int) -> Any:
     for tap in range(4, count, 2):
         more_even, more_odd = _two_weighed(first + tap * step, step, weights + 4 * tap)
         even, odd = even + more_even, odd + more_odd
-    return _as_bytes(_rounded(even) | _rounded(odd) << 8)
+    return as_uint8(_rounded(even) | _rounded(odd) << 8)
 
 
 @inlined
 def _two_weighed(first: int, step: int, weights: int) -> tuple[Any, Any]:
     """The sums for the even and the odd pixels of two lines. Multiplying in 32 bits would take twice as long."""
     pairs = _paired(_load_twins(first), _load_twins(first + step))
-    return _dot(_as_shorts(pairs & 255), weights), _dot(_as_shorts(pairs >> 8), weights)
+    return _dot(as_int16(pairs & 255), weights), _dot(as_int16(pairs >> 8), weights)
 
 
 @inlined
@@ -344,14 +347,14 @@ def _dot(pairs: Any, weights: int) -> Any:
 
 @inlined
 def _rounded(sums: Any) -> Any:
-    levels = _to_shorts(sums + (1 << FRACTION_BITS - 1) >> FRACTION_BITS)
+    levels = to_int16(sums + (1 << FRACTION_BITS - 1) >> FRACTION_BITS)
     return clamp(_in_order(levels, levels), 0, 255)
 
 
 @inlined
 def _between(one: Any, other: Any, weights: int) -> Any:
     """The same sum for two weights that add up to 1, in 16 bits. It needs only the second."""
-    start = _to_shorts(one)
-    rise = _to_shorts(other) - start
-    fine = _to_shorts(_to_words(rise + rise) * _to_words((start & 0) + _load_short(weights + 2)) >> 16)
-    return _to_bytes(start + (rise * _load_short(weights + 6) + fine + 64 >> 7))
+    start = to_int16(one)
+    rise = to_int16(other) - start
+    fine = to_int16(to_int32(rise + rise) * to_int32((start & 0) + load_int16(weights + 2)) >> 16)
+    return to_uint8(start + (rise * load_int16(weights + 6) + fine + 64 >> 7))

@@ -18,6 +18,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from feedline.kernels.compiling.numba_internals import cgutils
 
 LANES = 16
+CACHE_LINE = 64  # bytes
 
 
 class Vector(types.Type):  # type: ignore[misc]
@@ -276,33 +277,6 @@ def _define(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats:
     lower_builtin(symbol, Vector, types.Number)(emit)
 
 
-_define(operator.add, "add", floats="fadd")
-
-
-_define(operator.sub, "sub", floats="fsub")
-
-
-_define(operator.mul, "mul", floats="fmul")
-
-
-_define(operator.truediv, "sdiv", floats="fdiv")
-
-
-_define(operator.and_, "and_")
-
-
-_define(operator.or_, "or_")
-
-
-_define(operator.lshift, "shl")
-
-
-_define(operator.rshift, "ashr", "lshr")
-
-load_byte = loader(np.uint8)
-load_bytes = loader(np.uint8, LANES)
-
-
 def _extreme(comparison: str) -> Callable[..., Any]:
     def extreme(typing: Any, left: Any, right: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -311,9 +285,6 @@ def _extreme(comparison: str) -> Callable[..., Any]:
         return left(left, left), emit
 
     return instruction(extreme)
-
-
-minimum, maximum = _extreme("<"), _extreme(">")
 
 
 @instruction
@@ -359,5 +330,21 @@ def _pointer_to(dtype: type[np.generic]) -> Callable[..., Any]:
     return instruction(point)
 
 
+_define(operator.add, "add", floats="fadd")
+_define(operator.sub, "sub", floats="fsub")
+_define(operator.mul, "mul", floats="fmul")
+_define(operator.truediv, "sdiv", floats="fdiv")
+_define(operator.and_, "and_")
+_define(operator.or_, "or_")
+_define(operator.lshift, "shl")
+_define(operator.rshift, "ashr", "lshr")
+minimum, maximum = _extreme("<"), _extreme(">")
+
+load_byte, load_bytes = loader(np.uint8), loader(np.uint8, LANES)
+load_int16, load_int32 = loader(np.int16), loader(np.int32)
+to_uint8, to_int16 = converter(np.uint8), converter(np.int16)
+to_int32, to_float32 = converter(np.int32), converter(np.float32)
+as_uint8, as_int16 = reinterpreter(np.uint8), reinterpreter(np.int16)
+as_int32, as_uint32 = reinterpreter(np.int32), reinterpreter(np.uint32)
 bytes_at, ints_at = _pointer_to(np.uint8), _pointer_to(np.int32)
 floats_at, doubles_at = _pointer_to(np.float32), _pointer_to(np.float64)

@@ -7,6 +7,7 @@ from feedline.core.spec import Array
 from feedline.kernels import libdeflate
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.libdeflate import crc32, free_decompressor, new_decompressor
+from feedline.kernels.metadata import number_at
 from feedline.kernels.simd import address_of
 
 ENTRY = np.dtype([(name, np.int64) for name in ("start", "size", "packed", "crc", "is_deflated")])
@@ -56,10 +57,6 @@ def read(archive: Array, entries: Array, rows: Array, memory: Array, addresses: 
 def _data_start(archive: Array, header: int) -> int:
     if not 0 <= header <= len(archive) - _HEADER:
         return -1
-    name, extra = header + _NAME_LENGTH, header + _EXTRA_LENGTH
-    return header + _HEADER + _short(archive, name) + _short(archive, extra)
-
-
-@helper
-def _short(archive: Array, at: int) -> int:
-    return int(np.int64(archive[at])) + 256 * int(np.int64(archive[at + 1]))
+    name_length = number_at(archive, header + _NAME_LENGTH, 2, False)
+    extra_length = number_at(archive, header + _EXTRA_LENGTH, 2, False)
+    return header + _HEADER + name_length + extra_length

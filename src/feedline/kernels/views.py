@@ -8,12 +8,10 @@ column, packed into one number. Moves edit it like any other, which shows what p
 `rebase` then points it at that part.
 """
 
-from typing import Any
-
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import helper, inlined, kernel, with_gil
+from feedline.kernels.jit import Record, helper, inlined, kernel, with_gil
 from feedline.kernels.simd import LANES, load_byte, load_bytes, loader, shuffler, store
 
 _ROW = 1 << 32
@@ -52,7 +50,7 @@ def locate(
 
 
 @helper
-def is_dense(view: Any, channels: int) -> bool:
+def is_dense(view: Record, channels: int) -> bool:
     """Whether the image fills the `height * width * channels` bytes from its address, HWC or CHW."""
     last = (view["height"] - 1) * view["row_step"] + (view["width"] - 1) * view["pixel_step"]
     return bool(last + (channels - 1) * view["channel_step"] == view["height"] * view["width"] * channels - 1)
@@ -127,7 +125,7 @@ def make_virtual(views: Array, heights: Array, widths: Array) -> None:
 
 
 @inlined
-def _covered(view: Any) -> tuple[int, int, int, int]:
+def _covered(view: Record) -> tuple[int, int, int, int]:
     down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
     top, left = divmod(view["address"] + min(down, 0) + min(across, 0), _ROW)
     tall, wide = divmod(abs(down) + abs(across), _ROW)
@@ -163,7 +161,7 @@ def rebase(out: Array, views: Array, made: Array, windows: Array) -> bool:
 
 
 @inlined
-def _real_step(step: int, real: Any) -> int:
+def _real_step(step: int, real: Record) -> int:
     return int(step * real["pixel_step"] if abs(step) == 1 else step // _ROW * real["row_step"])
 
 

@@ -12,17 +12,24 @@ import numpy as np
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import level, planes_at
 from feedline.kernels.edits import BILINEAR, NEAREST
-from feedline.kernels.jit import helper, inlined
-from feedline.kernels.simd import bytes_at, copy_run, doubles_at, floats_at, ints_at, loader, set_bytes, store
+from feedline.kernels.jit import Record, helper, inlined
+from feedline.kernels.simd import (
+    bytes_at,
+    copy_run,
+    doubles_at,
+    floats_at,
+    ints_at,
+    load_int32,
+    set_bytes,
+    store,
+)
 
 Size = tuple[int, int]
-
-_load_word = loader(np.int32)
 
 
 @helper
 def warp(
-    out: int, out_size: Size, tile: int, size: Size, stride: int, channels: int, edit: Any, scratch: int
+    out: int, out_size: Size, tile: int, size: Size, stride: int, channels: int, edit: Record, scratch: int
 ) -> None:
     """`scratch` holds 64 bytes for each pixel of the result's height and width, then the tile with a rim."""
     (height, width), (tall, wide) = size, out_size
@@ -69,14 +76,14 @@ def warp(
 
 
 @inlined
-def is_slide(edit: Any) -> bool:
+def is_slide(edit: Record) -> bool:
     """Whether each row of the result is a run of the source."""
     matrix = edit["matrix"]
     return bool(edit["filter"] == NEAREST and matrix[0] == 1 and matrix[3] == matrix[6] == matrix[7] == 0)
 
 
 @helper
-def tabulate(table: Any, length: int, edit: Any, axis: int) -> None:
+def tabulate(table: Any, length: int, edit: Record, axis: int) -> None:
     """What each column (axis 0) or row (axis 1) adds to a source's x, y and divisor, in three runs.
 
     For the nearest pixel of an affine map, Pillow steps in 16 bits of fixed point, or by repeated sums when
@@ -169,7 +176,7 @@ def _bilinear(
 ) -> None:
     for x in range(wide):
         source = plane + offsets[x]
-        words[x], words[wide + x] = _load_word(source + row_step), _load_word(source + 2 * row_step)
+        words[x], words[wide + x] = load_int32(source + row_step), load_int32(source + 2 * row_step)
     for x in range(wide):
         upper, lower = words[x], words[wide + x]
         above = _tap(upper, 1) + (_tap(upper, 2) - _tap(upper, 1)) * fractions[x]
@@ -184,7 +191,7 @@ def _bicubic(
     for x in range(wide):
         source = plane + offsets[x]
         for tap in range(4):
-            words[tap * wide + x] = _load_word(source + tap * row_step)
+            words[tap * wide + x] = load_int32(source + tap * row_step)
     for x in range(wide):
         right, down = fractions[x], fractions[wide + x]
         first, second = _cubic_along(words[x], right), _cubic_along(words[wide + x], right)

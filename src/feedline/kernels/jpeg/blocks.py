@@ -17,19 +17,21 @@ from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import read_bits, reader, write
-from feedline.kernels.jit import helper, inlined
-from feedline.kernels.jpeg.headers import Record
+from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.huffman import ENTRIES, ENTRY, PAIR_REACH, PAIRS, look_further, look_up, value_of
 from feedline.kernels.simd import (
     LANES,
     any_set,
+    as_int16,
+    as_int32,
     clamp,
-    converter,
     dot_pairs,
     rarely,
-    reinterpreter,
     shuffler,
     splat,
+    to_int16,
+    to_int32,
+    to_uint8,
 )
 
 BLOCKS = LANES
@@ -64,7 +66,6 @@ _read_two, _read_pairs = reader(2), reader(_PAIRS)
 _repeat = shuffler([0, 1] * BLOCKS)
 _interleave = shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
 _odd_lanes = shuffler(lane + half for lane in range(1, _PAIRS, 2) for half in (0, _PAIRS))
-_as_pairs, _as_words = reinterpreter(np.int16), reinterpreter(np.int32)
 
 ROWS = 4
 ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.across` groups, then each chroma has one
@@ -102,7 +103,6 @@ RING = 16 * (ROWS + 4)  # rows of each component's samples in scratch: those jus
 MARGIN = 64  # bytes before each of those rows; twice as many follow it
 
 _read = reader(RUN)
-_to_bytes, _to_shorts, _to_words = converter(np.uint8), converter(np.int16), converter(np.int32)
 
 
 @helper
@@ -189,13 +189,13 @@ def _weigh(pairs: Any, weights: Array, number: int) -> Any:
 
 @inlined
 def _high_halves(first: Any, second: Any) -> Any:
-    return _odd_lanes(_as_pairs(first), _as_pairs(second))
+    return _odd_lanes(as_int16(first), as_int16(second))
 
 
 @inlined
 def _samples(a: Any, b: Any, c: Any, d: Any) -> Any:
     """Four outputs of the second pass, as the four bytes of each lane."""
-    return _as_words(clamp(_high_halves(a, c) >> 2, 0, 255) | clamp(_high_halves(b, d) >> 2, 0, 255) << 8)
+    return as_int32(clamp(_high_halves(a, c) >> 2, 0, 255) | clamp(_high_halves(b, d) >> 2, 0, 255) << 8)
 
 
 @helper
@@ -356,12 +356,12 @@ def _widen(planes: Array, near: int, far: int, count: int, out: int) -> None:
 def _blend(planes: Array, near: int, far: int, count: int, out: int, bias: int) -> None:
     """For chroma of full width and half height."""
     for x in range(0, count, RUN):
-        write(planes, out + x, _to_bytes(_mix(planes, near + x, far + x) + bias >> 2))
+        write(planes, out + x, to_uint8(_mix(planes, near + x, far + x) + bias >> 2))
 
 
 @inlined
 def _mix(planes: Array, near: int, far: int) -> Any:
-    return _to_shorts(_read(planes, near)) * 3 + _to_shorts(_read(planes, far))
+    return to_int16(_read(planes, near)) * 3 + to_int16(_read(planes, far))
 
 
 @helper
@@ -370,25 +370,25 @@ def _convert(
 ) -> None:
     """Red, green and blue, `step` apart. For a step of 0, the grey that Pillow would make of them."""
     for x in range(0, count, RUN):
-        y = _to_shorts(_read(planes, luma + x))
-        cb, cr = _to_shorts(_read(planes, blue + x)) - 128, _to_shorts(_read(planes, red + x)) - 128
+        y = to_int16(_read(planes, luma + x))
+        cb, cr = to_int16(_read(planes, blue + x)) - 128, to_int16(_read(planes, red + x)) - 128
         # In 65536ths the weights are 91881, -22554 and -46802, and 116130: less whole numbers, they fit int16.
         r = clamp(y + cr + _rounded(cr, 26345), 0, 255)
-        g = clamp(y - cr + _to_shorts(_to_words(cb) * -22554 + _to_words(cr) * 18734 + 32768 >> 16), 0, 255)
+        g = clamp(y - cr + to_int16(to_int32(cb) * -22554 + to_int32(cr) * 18734 + 32768 >> 16), 0, 255)
         b = clamp(y + cb + cb + _rounded(cb, -14942), 0, 255)
         if step:
-            write(out, at + x, _to_bytes(r))
-            write(out, at + step + x, _to_bytes(g))
-            write(out, at + 2 * step + x, _to_bytes(b))
+            write(out, at + x, to_uint8(r))
+            write(out, at + step + x, to_uint8(g))
+            write(out, at + 2 * step + x, to_uint8(b))
         else:
-            grey = _to_words(r) * 19595 + _to_words(g) * 38470 + _to_words(b) * 7471 + 32768 >> 16
-            write(out, at + x, _to_bytes(grey))
+            grey = to_int32(r) * 19595 + to_int32(g) * 38470 + to_int32(b) * 7471 + 32768 >> 16
+            write(out, at + x, to_uint8(grey))
 
 
 @inlined
 def _rounded(chroma: Any, weight: int) -> Any:
     """`chroma * weight / 65536`, by way of the high half of a 16-bit product."""
-    return _to_shorts(_to_words(chroma + chroma) * weight >> 16) + 1 >> 1
+    return to_int16(to_int32(chroma + chroma) * weight >> 16) + 1 >> 1
 
 
 @helper

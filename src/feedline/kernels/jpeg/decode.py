@@ -5,7 +5,7 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at, read_word, write
 from feedline.kernels.hashing import digest
-from feedline.kernels.jit import inlined, no_alloc, with_gil
+from feedline.kernels.jit import Record, inlined, no_alloc, with_gil
 from feedline.kernels.jpeg.blocks import (
     BLOCKS,
     GROUP,
@@ -24,7 +24,6 @@ from feedline.kernels.jpeg.blocks import (
     transform,
     write_rows,
 )
-from feedline.kernels.jpeg.headers import Record
 from feedline.kernels.jpeg.huffman import CODES, POINT, prepare, recall, unstuff, walk
 from feedline.kernels.simd import address_of
 

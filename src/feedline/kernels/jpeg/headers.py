@@ -1,19 +1,14 @@
 """What a JPEG says before its scan. Anything unusual or malformed is left to the stock decoders."""
 
-from typing import Any, TypeAlias
-
 import numpy as np
 from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at
 from feedline.kernels.hashing import digest
-from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.jit import Record, helper, no_alloc
 from feedline.kernels.metadata import ABSENT, UNCLEAR, exif_orientation, holds, xmp_orientation
 from feedline.kernels.simd import address_of, set_bytes
-
-Record: TypeAlias = Any
-"""One element of a structured array, which Numba passes as a pointer."""
 
 HEADER = np.dtype(
     [

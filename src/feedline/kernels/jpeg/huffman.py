@@ -9,8 +9,8 @@ from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import read_bits, read_word, reader, write
-from feedline.kernels.jit import helper, inlined
-from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES, Record
+from feedline.kernels.jit import Record, helper, inlined
+from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES
 from feedline.kernels.simd import first_equal, rarely
 
 PEEK, LEAP = 11, 12  # bits that choose an entry, and a leap

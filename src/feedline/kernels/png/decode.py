@@ -12,7 +12,7 @@ from numba import int64, uint8, uint32, uint64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at, read_word, reader, write
-from feedline.kernels.jit import helper, inlined, no_alloc, with_gil
+from feedline.kernels.jit import Record, helper, inlined, no_alloc, with_gil
 from feedline.kernels.libdeflate import (
     INSUFFICIENT_SPACE,
     SHORT_OUTPUT,
@@ -27,7 +27,6 @@ from feedline.kernels.png.headers import (
     IDAT,
     LARGEST_ANCILLARY,
     ZTXT,
-    Record,
     after_keyword,
     chunk_at,
     is_intact,
@@ -35,12 +34,13 @@ from feedline.kernels.png.headers import (
 from feedline.kernels.simd import (
     LANES,
     address_of,
+    as_uint8,
+    as_uint32,
     copy_run,
     excess,
     first_equal,
     maximum,
     minimum,
-    reinterpreter,
     set_bytes,
     shuffler,
     splat,
@@ -57,7 +57,6 @@ MARGIN = 128  # bytes between lines, which are read and written in vain
 
 _BAND_LANES = 4 * BAND
 _read_pixel, _read_run, _read_vector = reader(4), reader(LANES), reader(_BAND_LANES)
-_as_words, _as_bytes = reinterpreter(np.uint32), reinterpreter(np.uint8)
 _join_two, _join_four, _join_halves = shuffler(range(2)), shuffler(range(4)), shuffler(range(_BAND_LANES))
 _upper, _lower = shuffler(range(4)), shuffler(range(4, 8))
 _first, _second, _third, _fourth = (shuffler([row]) for row in range(4))
@@ -239,15 +238,15 @@ def _gather(array: Array, at: int, step: int) -> Any:
 
 @inlined
 def _gather_four(array: Array, at: int, step: int) -> Any:
-    upper = _join_two(_as_words(_read_pixel(array, at)), _as_words(_read_pixel(array, at + step)))
+    upper = _join_two(as_uint32(_read_pixel(array, at)), as_uint32(_read_pixel(array, at + step)))
     at += 2 * step
-    lower = _join_two(_as_words(_read_pixel(array, at)), _as_words(_read_pixel(array, at + step)))
-    return _as_bytes(_join_four(upper, lower))
+    lower = _join_two(as_uint32(_read_pixel(array, at)), as_uint32(_read_pixel(array, at + step)))
+    return as_uint8(_join_four(upper, lower))
 
 
 @inlined
 def _scatter(array: Array, at: int, step: int, vector: Any) -> None:
-    words = _as_words(vector)
+    words = as_uint32(vector)
     _scatter_four(array, at, step, _upper(words, words))
     _scatter_four(array, at + 4 * step, step, _lower(words, words))
 

@@ -1,17 +1,12 @@
 """A PNG's chunks, but for what is compressed. Anything unusual or malformed is left to Pillow."""
 
-from typing import Any, TypeAlias
-
 import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import bytes_at
-from feedline.kernels.jit import helper, no_alloc
+from feedline.kernels.jit import Record, helper, no_alloc
 from feedline.kernels.libdeflate import crc32
 from feedline.kernels.metadata import ABSENT, exif_orientation, holds, number_at, xmp_orientation
-
-Record: TypeAlias = Any
-"""One element of a structured array, which Numba passes as a pointer."""
 
 HEADER = np.dtype(
     [
