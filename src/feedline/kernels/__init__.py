@@ -2,6 +2,9 @@
 
 Importing Numba takes most of a second, so callers write `kernels.rects.draw_crops(...)` and a module loads
 when it is first touched.
+
+Throughout, an `int` that stands for memory is a raw address, and `at` is an offset into an array or an address.
+Groups of items lie end to end in one array: with `starts`, group n is `items[starts[n] : starts[n + 1]]`.
 """
 
 from typing import TYPE_CHECKING

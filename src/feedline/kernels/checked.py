@@ -16,26 +16,15 @@ from feedline.kernels.simd import Vector, instruction
 _WORD = ir.IntType(64)
 
 
-def _pointer(context: Any, builder: Any, signature: Any, values: Any, to: Any, size: int) -> Any:
-    """To `size` bytes at an index of an array, which are the first two arguments."""
-    kind = signature.args[0]
-    array, index = context.make_array(kind)(context, builder, values[0]), values[1]
-    if context.enable_boundscheck:
-        last = builder.add(index, _WORD(size * 8 // kind.dtype.bitwidth - 1))
-        for end in (index, last):
-            cgutils.do_boundscheck(context, builder, end, array.nitems)
-    return builder.bitcast(builder.gep(array.data, [index]), to.as_pointer())
-
-
-def reader(lanes: int) -> Callable[..., Any]:
-    """`read(array, index)`: `lanes` elements as a vector."""
+def make_reader(lanes: int) -> Callable[..., Any]:
+    """Return `read(array, index)`, which loads `lanes` elements as a vector."""
 
     def read(typing: Any, array: Any, index: Any) -> Any:
         result = Vector(array.dtype, lanes)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            to, size = context.get_value_type(result), lanes * array.dtype.bitwidth // 8
-            return builder.load(_pointer(context, builder, signature, values, to, size), align=1)
+            pointee, size = context.get_value_type(result), lanes * array.dtype.bitwidth // 8
+            return builder.load(_emit_pointer(context, builder, signature, values, pointee, size), align=1)
 
         return result(array, types.int64), emit
 
@@ -49,7 +38,7 @@ def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(
-            values[2], _pointer(context, builder, signature, values, values[2].type, bits // 8), align=1
+            values[2], _emit_pointer(context, builder, signature, values, values[2].type, bits // 8), align=1
         )
 
     return types.none(array, types.int64, value), emit
@@ -57,32 +46,43 @@ def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
 @instruction
 def read_word(typing: Any, array: Any, index: Any) -> Any:
-    """Eight bytes as a uint64. Numba runs on little-endian processors only."""
+    """Read eight bytes as a uint64. Numba runs on little-endian processors only."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_pointer(context, builder, signature, values, _WORD, 8), align=1)
+        return builder.load(_emit_pointer(context, builder, signature, values, _WORD, 8), align=1)
 
     return types.uint64(array, types.int64), emit
 
 
 @instruction
 def read_bits(typing: Any, array: Any, position: Any) -> Any:
-    """A uint64 that starts with the next 57 or more bits from a bit position, highest bit first."""
+    """Return a uint64 that starts with the next 57 or more bits from a bit position, highest bit first."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         at_byte = values[0], builder.lshr(values[1], _WORD(3))
-        word = builder.load(_pointer(context, builder, signature, at_byte, _WORD, 8), align=1)
+        word = builder.load(_emit_pointer(context, builder, signature, at_byte, _WORD, 8), align=1)
         return builder.shl(builder.bswap(word), builder.and_(values[1], _WORD(7)))
 
     return types.uint64(array, types.int64), emit
 
 
 @instruction
-def bytes_at(typing: Any, address: Any, length: Any) -> Any:
-    """Memory that the caller keeps alive, as a uint8 array."""
+def array_at(typing: Any, address: Any, length: Any) -> Any:
+    """Return a uint8 array over memory that the caller keeps alive."""
     result = types.Array(types.uint8, 1, "C")
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return emit_byte_array(context, builder, result, *values)
 
     return result(types.int64, types.int64), emit
+
+
+def _emit_pointer(context: Any, builder: Any, signature: Any, values: Any, pointee: Any, size: int) -> Any:
+    """Emit a pointer to `size` bytes, at the array and index that are an intrinsic's first two arguments."""
+    kind = signature.args[0]
+    array, index = context.make_array(kind)(context, builder, values[0]), values[1]
+    if context.enable_boundscheck:
+        last = builder.add(index, _WORD(size * 8 // kind.dtype.bitwidth - 1))
+        for end in (index, last):
+            cgutils.do_boundscheck(context, builder, end, array.nitems)
+    return builder.bitcast(builder.gep(array.data, [index]), pointee.as_pointer())

@@ -1,4 +1,7 @@
-"""Edits: the instructions that `kernels.pixels` runs on an image. Importing this does not load Numba."""
+"""Edits: the instructions that `kernels.pixels` runs on an image. Importing this does not load Numba.
+
+To add one that changes pixels in place, give it a `Kind`, and a branch in `kernels.color.recolor`.
+"""
 
 import enum
 
@@ -16,11 +19,11 @@ class Kind(enum.IntEnum):
     SHARPNESS = enum.auto()
     HUE = enum.auto()  # turns of the colour wheel
     HSV = enum.auto()  # the same, and `matrix` begins with factors for saturation and value
-    PERMUTE = enum.auto()  # of the channels: a place in ORDERS
-    # From each level to another.
+    PERMUTE = enum.auto()  # of the channels: an index into `ORDERS`
+    # Mappings from each level to another.
     INVERT = enum.auto()
     POSTERIZE = enum.auto()  # bits to keep
-    SOLARIZE = enum.auto()  # the least level that is inverted
+    SOLARIZE = enum.auto()  # the lowest level that is inverted
     SOLARIZE_ADD = enum.auto()  # what levels under 128 gain
     AUTOCONTRAST = enum.auto()
     EQUALIZE = enum.auto()
@@ -30,32 +33,25 @@ class Kind(enum.IntEnum):
     FORK = enum.auto()  # begin the sum, and keep the image
     MIX = enum.auto()  # add to the sum, and go back to the kept image
     JOIN = enum.auto()  # the sum becomes the image
-    # Policies speak of these, and `kernels.pixels` writes each as a WARP.
+    # The warps of policies such as RandAugment. `kernels.pixels.write_policy_edits` turns each into a WARP.
     ROTATE = enum.auto()  # degrees
     SHEAR_X = enum.auto()  # a slope
     SHEAR_Y = enum.auto()
     SHIFT_X = enum.auto()  # pixels
     SHIFT_Y = enum.auto()
-    SLIDE_X = enum.auto()  # a share of the side, cut to whole pixels
+    SLIDE_X = enum.auto()  # a fraction of the side, truncated to whole pixels
     SLIDE_Y = enum.auto()
 
 
-# These hold ints, which Numba can compare with the field of a record.
-POLICY_WARPS = tuple(
-    kind.value
-    for kind in (
-        Kind.ROTATE,
-        Kind.SHEAR_X,
-        Kind.SHEAR_Y,
-        Kind.SHIFT_X,
-        Kind.SHIFT_Y,
-        Kind.SLIDE_X,
-        Kind.SLIDE_Y,
-    )
+def _to_ints(*kinds: Kind) -> tuple[int, ...]:
+    """Return plain ints, among which Numba can look for the field of a record."""
+    return tuple(kind.value for kind in kinds)
+
+
+POLICY_WARPS = _to_ints(
+    Kind.ROTATE, Kind.SHEAR_X, Kind.SHEAR_Y, Kind.SHIFT_X, Kind.SHIFT_Y, Kind.SLIDE_X, Kind.SLIDE_Y
 )
-IN_OUTPUT_KINDS = tuple(
-    kind.value for kind in (Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV)
-)
+IN_OUTPUT_KINDS = _to_ints(Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV)
 """The kinds that may run directly in the output: they need no second tile, and touch no byte past a plane."""
 
 FILTERS = ("nearest", "bilinear", "bicubic")
@@ -67,9 +63,9 @@ EDIT = np.dtype(
         ("kind", np.int32),
         ("filter", np.int32),  # of a warp
         ("amount", np.float64),
-        ("radius", np.int32, (2,)),  # of a blur: across, then down
-        ("matrix", np.float64, (8,)),  # of a warp, as Pillow has it: from a place in the result to its source
+        ("radius", np.int32, (2,)),  # of a blur: in x, then in y
+        ("matrix", np.float64, (8,)),  # of a warp, as Pillow has it: from an output point to its source
         ("fill", np.float64, (3,)),  # of a warp
     ]
 )
-"""All zeros is an edit that does nothing."""
+"""One instruction for one image. An edit of all zeros does nothing."""

@@ -1,4 +1,4 @@
-"""Reading many files, or asking after them, in one call, through the C library of a POSIX system."""
+"""Reading many files, or checking them for changes, in one call to the C library of a POSIX system."""
 
 import os
 
@@ -15,16 +15,21 @@ _open = types.ExternalFunction("open", types.intc(types.intp, types.intc))
 _lseek = types.ExternalFunction("lseek", types.int64(types.intc, types.int64, types.intc))
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.int64))
 _close = types.ExternalFunction("close", types.intc(types.intc))
+_statx = types.ExternalFunction(
+    "statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp)
+)
 
 _FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _SEEK_END = os.SEEK_END
+_AT_FDCWD, _STATX_MTIME, _STATX_SIZE = -100, 0x40, 0x200
+_SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 64-bit words
 
 
 @kernel
 def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array) -> int:
     """Read files into `memory` until one fails or does not fit, and return how many were read.
 
-    `paths` holds the addresses of C strings. Their lengths count the NUL, and one with another inside fails.
+    `paths` holds the addresses of C strings. Their lengths count the final NUL, and a path with another NUL fails.
     """
     used = 0
     for row in range(len(paths)):
@@ -43,25 +48,28 @@ def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, len
     return len(paths)
 
 
-_statx = types.ExternalFunction(
-    "statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp)
-)
-
-_AT_FDCWD, _STATX_MTIME, _STATX_SIZE = -100, 0x40, 0x200
-_SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 64-bit words
-
-
 def room_for(files: int) -> Array:
+    """Allocate `out` for `find_changed`. Most of it is scratch, since making arrays there would be slow to compile."""
     return np.empty(2 * files + _WORDS, np.int64)
 
 
-@helper
-def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
-    """List in `out` the files that hold these rows and lack their size or time, and return their count.
+@kernel
+def of_many(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+    """List in `out` the files that hold these rows and whose size or time has changed, and return their count.
 
-    `paths` holds the addresses of C strings, and `starts` each file's first row. One of size 0 is passed over.
-    `out` is from `room_for`, and the rest of it is scratch: making arrays here would be slow to compile.
+    `paths` holds the addresses of C strings, and `starts` each file's first row. A file of size 0 is not checked.
     """
+    return _find_changed(paths, sizes, times, starts, indices, out)
+
+
+@with_gil
+def of_few(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+    """Do as `find_changed` does, for so few files that releasing the GIL would cost more."""
+    return _find_changed(paths, sizes, times, starts, indices, out)
+
+
+@helper
+def _find_changed(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
     seen, status = out[len(paths) : -_WORDS], out[-_WORDS:]
     unseen, count = len(paths), 0
     for file in range(len(paths)):
@@ -69,10 +77,10 @@ def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices:
     for index in indices:
         if not unseen:
             break
-        file, above = 0, len(paths)
-        while above - file > 1:
-            middle = (file + above) // 2
-            file, above = (middle, above) if starts[middle] <= index else (file, middle)
+        file, stop = 0, len(paths)
+        while stop - file > 1:
+            middle = (file + stop) // 2
+            file, stop = (middle, stop) if starts[middle] <= index else (file, middle)
         if seen[file] or not sizes[file]:
             continue
         seen[file], unseen = True, unseen - 1
@@ -82,13 +90,3 @@ def _differing(paths: Array, sizes: Array, times: Array, starts: Array, indices:
             out[count] = file
             count += 1
     return count
-
-
-@with_gil
-def of_few(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
-    return _differing(paths, sizes, times, starts, indices, out)
-
-
-@kernel
-def of_many(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
-    return _differing(paths, sizes, times, starts, indices, out)

@@ -1,4 +1,4 @@
-"""libdeflate's own functions, out of the `deflate` package's extension module."""
+"""Calling libdeflate's C functions from kernels, through the `deflate` package's extension module."""
 
 import ctypes
 import importlib
@@ -21,7 +21,8 @@ _decompress = types.ExternalFunction("libdeflate_zlib_decompress", types.intc(*[
 _crc32 = types.ExternalFunction("libdeflate_crc32", types.uint32(types.uint32, _WORD, _WORD))
 
 
-def _link(*functions: Any) -> bool:
+def link(*functions: Any) -> bool:
+    """Tell LLVM where these functions are, and return whether the library exports them all."""
     try:
         library = ctypes.CDLL(importlib.import_module("deflate._deflate").__file__)
         for function in functions:
@@ -31,8 +32,8 @@ def _link(*functions: Any) -> bool:
     return True
 
 
-IS_LINKED = _link(new_decompressor, free_decompressor, _decompress, _crc32)
-"""The wheels for Windows export none of them. No PNG kernel may be called then."""
+IS_LINKED = link(new_decompressor, free_decompressor, _decompress, _crc32)
+"""False with the wheels for Windows, which export no function. No PNG or zip kernel may be called then."""
 
 
 @helper
@@ -42,5 +43,5 @@ def crc32(content: Array) -> int:
 
 @helper
 def inflate(decompressor: int, stream: Array, out: Array) -> int:
-    """SUCCESS if a zlib stream fills `out` exactly and its checksum is right."""
+    """Inflate a zlib stream, and return SUCCESS if it fills `out` exactly and its checksum is right."""
     return int(_decompress(decompressor, address_of(stream), len(stream), address_of(out), len(out), 0))

@@ -1,7 +1,9 @@
-"""The fused image kernel: from views to finished samples, touching main memory once each way.
+"""The fused output kernel: it pads, converts and erases views into a batch, touching main memory once each way.
 
 A view's window is first copied into a tile of uint8 planes, which one long loop converts into the batch. Planes of
 floats, the usual result, are made a band of rows at a time, so that the tile stays in the nearest cache.
+
+Indices into `out` are unsigned: Numba tests a signed one for wrap-around, which stops a loop from vectorising.
 """
 
 from typing import NamedTuple
@@ -20,13 +22,13 @@ from feedline.kernels.simd import (
     fence,
     load_byte,
     load_bytes,
-    loader,
+    make_loader,
+    make_shuffler,
+    memset,
     prefetch,
-    set_bytes,
-    shuffler,
     splat,
     store,
-    stream,
+    store_streaming,
     to_float32,
     to_int32,
 )
@@ -38,9 +40,9 @@ _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end o
 _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _MAX_STAGED = 64 << 10  # bytes of a sample
-_load_line = loader(np.float32, LANES)
+_load_line = make_loader(np.float32, LANES)
 _RUN = 4  # values that are erased with one store
-_first_run = shuffler(range(_RUN))
+_first_run = make_shuffler(range(_RUN))
 
 
 class PaintParams(NamedTuple):
@@ -49,19 +51,22 @@ class PaintParams(NamedTuple):
     planar: bool
     padding_mode: int
     padding_fill: Array
-    """uint8, by channel."""
+    """A uint8 for each channel."""
     scale: Array
     shift: Array
-    """float32, by channel: a pixel becomes `pixel * scale + shift`, unless there is a table."""
+    """A float32 for each channel. A pixel becomes `pixel * scale + shift`, unless there is a table."""
     table: Array
-    """The output for each channel and pixel value, or no rows."""
+    """The output for each channel and pixel value. It has no rows if it is not used."""
     box_fills: Array
     """The output for each erasing step and channel."""
 
 
 @no_alloc
 def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
-    """`out` has a flat row for each view, and `boxes` a row for each erasing step. `tile` is CHW scratch."""
+    """Convert each view's window into a flat row of `out`, and erase its boxes.
+
+    `boxes` has a row for each erasing step, and a column for each view. `tile` is CHW scratch for one image.
+    """
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
     may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
@@ -70,46 +75,12 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0
         row, streams = last if may_stage and is_erased else sample, is_large and not is_erased
-        _paint_one(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
+        _write_sample(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
         if row != sample:
             target, staged = address_of(out[sample]), address_of(out[row])
-            for place in range(0, size, CACHE_LINE):
-                stream(target + place, _load_line(staged + place))
+            for offset in range(0, size, CACHE_LINE):
+                store_streaming(target + offset, _load_line(staged + offset))
     fence()
-
-
-@helper
-def _paint_one(
-    out: Array, view: Record, upcoming: Record, boxes: Array, params: PaintParams, tile: Array, streams: bool
-) -> None:
-    (channels, height, width), is_planar = tile.shape, params.planar or len(tile) == 1
-    is_done = out.itemsize == 1 and is_planar and _keeps_levels(params)
-    by_band = out.itemsize == 4 and is_planar and not len(params.table)
-    planes, band = address_of(out) if is_done else address_of(tile), -(-_BAND // width) if by_band else height
-    for channel in range(channels):
-        _prefetch_share(upcoming, channel, channels)
-        source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
-        for y in range(0, height, band):
-            first, rows = (channel * height + y) * width, min(band, height - y)
-            target = planes if by_band else planes + first
-            _copy_window(source, view, view["top"] + y, target, rows, width, params.padding_mode, fill)
-            if by_band:
-                factor, offset = params.scale[channel], params.shift[channel]
-                _scale_to_floats(address_of(out) + 4 * first, target, rows * width, factor, offset, streams)
-    if len(params.table):
-        _look_up(out, address_of(tile), height * width, params.table, params.planar)
-    elif not (is_done or by_band):
-        _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
-    for step in range(len(boxes)):
-        _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
-
-
-@inlined
-def _keeps_levels(params: PaintParams) -> bool:
-    for channel in range(len(params.scale)):
-        if params.scale[channel] != 1 or params.shift[channel] != 0:
-            return False
-    return not len(params.table)
 
 
 @no_alloc
@@ -128,38 +99,76 @@ def fill_borders(results: Array, out: Array, views: Array, windows: Array, mode:
 
 @no_alloc
 def paste(targets: Array, views: Array, fill: Array) -> None:
-    """Write each view's window into a target that is planes of its size, which may be part of larger ones."""
+    """Copy each view's window into a planar target of its size, which may be part of a larger image."""
     for sample in range(len(views)):
         view, target = views[sample], targets[sample]
         height, width, step = target["height"], target["width"], target["row_step"]
-        y, tall = _overlap(view["top"], height, view["height"])
-        x, wide = _overlap(view["left"], width, view["width"])
+        y, rows = _find_overlap(view["top"], height, view["height"])
+        x, columns = _find_overlap(view["left"], width, view["width"])
         corner = (
             view["address"] + (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
         )
         for channel in range(len(fill)):
             plane = target["address"] + channel * target["channel_step"]
             for row in range(height):
-                if wide < width or not y <= row < y + tall:
-                    set_bytes(plane + row * step, fill[channel], width)
+                if columns < width or not y <= row < y + rows:
+                    memset(plane + row * step, fill[channel], width)
             source = corner + channel * view["channel_step"]
-            copy_block(source, view["row_step"], view["pixel_step"], plane + y * step + x, step, tall, wide)
+            copy_block(
+                source, view["row_step"], view["pixel_step"], plane + y * step + x, step, rows, columns
+            )
+
+
+@helper
+def _write_sample(
+    out: Array, view: Record, upcoming: Record, boxes: Array, params: PaintParams, tile: Array, streams: bool
+) -> None:
+    """Write one sample, and prefetch the `upcoming` one. With `streams`, its floats bypass the CPU's caches."""
+    (channels, height, width), is_planar = tile.shape, params.planar or len(tile) == 1
+    is_direct = out.itemsize == 1 and is_planar and _is_identity(params)
+    by_band = out.itemsize == 4 and is_planar and not len(params.table)
+    planes = address_of(out) if is_direct else address_of(tile)
+    band = -(-_BAND // width) if by_band else height
+    for channel in range(channels):
+        _prefetch_share(upcoming, channel, channels)
+        source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
+        for y in range(0, height, band):
+            first, rows = (channel * height + y) * width, min(band, height - y)
+            target = planes if by_band else planes + first
+            _copy_window(source, view, view["top"] + y, target, rows, width, params.padding_mode, fill)
+            if by_band:
+                factor, offset = params.scale[channel], params.shift[channel]
+                _scale_to_floats(address_of(out) + 4 * first, target, rows * width, factor, offset, streams)
+    if len(params.table):
+        _look_up(out, address_of(tile), height * width, params.table, params.planar)
+    elif not (is_direct or by_band):
+        _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
+    for step in range(len(boxes)):
+        _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
+
+
+@inlined
+def _is_identity(params: PaintParams) -> bool:
+    for channel in range(len(params.scale)):
+        if params.scale[channel] != 1 or params.shift[channel] != 0:
+            return False
+    return not len(params.table)
 
 
 @inlined
 def _copy_window(
     source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int, fill: int
 ) -> None:
-    """`top` stands for the view's own, so that a band of the window can be asked for."""
+    """Copy one channel of a window, with its padding. `top` replaces the view's own, so that it can copy one band."""
     if mode == _CONSTANT:
-        _copy_over_fill(source, view, top, plane, height, width, fill)
+        _copy_with_fill(source, view, top, plane, height, width, fill)
     else:
-        _copy_folded(source, view, top, plane, height, width, mode)
+        _copy_with_border(source, view, top, plane, height, width, mode)
 
 
 @helper
 def _prefetch_share(view: Record, channel: int, channels: int) -> None:
-    """One channel's share of a small image. Asking for all of it at once would stall the processor."""
+    """Prefetch one channel's share of a small image. Asking for all of it at once would stall the processor."""
     down, across = (view["height"] - 1) * view["row_step"], (view["width"] - 1) * view["pixel_step"]
     first, span = view["address"] + min(down, 0) + min(across, 0), abs(down) + abs(across)
     if span < _MAX_PREFETCHED:
@@ -171,49 +180,48 @@ def _prefetch_share(view: Record, channel: int, channels: int) -> None:
 
 
 @helper
-def _overlap(start: int, length: int, size: int) -> tuple[int, int]:
-    """The part of a window at `start` that lies inside `size`, as its first place and its length."""
+def _find_overlap(start: int, length: int, size: int) -> tuple[int, int]:
+    """Return the offset and length of the part of a window at `start` that lies inside `size`."""
     first = min(max(-start, 0), length)
     return first, max(min(size - start, length) - first, 0)
 
 
 @helper
-def _copy_over_fill(
+def _copy_with_fill(
     source: int, view: Record, top: int, plane: int, height: int, width: int, fill: int
 ) -> None:
-    y, tall = _overlap(top, height, view["height"])
-    x, wide = _overlap(view["left"], width, view["width"])
-    if tall < height or wide < width:
-        set_bytes(plane, fill, height * width)
+    y, rows = _find_overlap(top, height, view["height"])
+    x, columns = _find_overlap(view["left"], width, view["width"])
+    if rows < height or columns < width:
+        memset(plane, fill, height * width)
     source += (top + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
-    copy_block(source, view["row_step"], view["pixel_step"], plane + y * width + x, width, tall, wide)
+    copy_block(source, view["row_step"], view["pixel_step"], plane + y * width + x, width, rows, columns)
 
 
 @helper
-def _copy_folded(source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int) -> None:
-    first, wide = _overlap(view["left"], width, view["width"])
+def _copy_with_border(
+    source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int
+) -> None:
+    first, columns = _find_overlap(view["left"], width, view["width"])
     for y in range(height):
-        row = source + _fold(top + y, view["height"], mode) * view["row_step"]
+        row = source + _fold_index(top + y, view["height"], mode) * view["row_step"]
         start = row + (view["left"] + first) * view["pixel_step"]
-        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, wide)
-        for border in range(width - wide):
-            x = border if border < first else border + wide
-            pixel = load_byte(row + _fold(view["left"] + x, view["width"], mode) * view["pixel_step"])
+        copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, columns)
+        for border in range(width - columns):
+            x = border if border < first else border + columns
+            pixel = load_byte(row + _fold_index(view["left"] + x, view["width"], mode) * view["pixel_step"])
             store(plane + y * width + x, pixel)
 
 
 @helper
-def _fold(place: int, size: int, mode: int) -> int:
-    """The place inside `size` whose pixel is shown at `place`."""
+def _fold_index(index: int, size: int, mode: int) -> int:
+    """Return the index inside `size` whose pixel a border shows at `index`."""
     if mode == _EDGE or size == 1:
-        return min(max(place, 0), size - 1)
+        return min(max(index, 0), size - 1)
     repeated = 1 if mode == _SYMMETRIC else 0
-    while not 0 <= place < size:
-        place = -place - repeated if place < 0 else 2 * (size - 1) + repeated - place
-    return place
-
-
-# Indices are unsigned below: Numba tests a signed one for wrap-around, which stops a loop from vectorising.
+    while not 0 <= index < size:
+        index = -index - repeated if index < 0 else 2 * (size - 1) + repeated - index
+    return index
 
 
 @helper
@@ -222,62 +230,62 @@ def _scale(out: Array, tile: int, area: int, scale: Array, shift: Array, planar:
     if not planar and channels == 3:
         reds, greens, blues = bytes_at(tile), bytes_at(tile + area), bytes_at(tile + 2 * area)
         scales, shifts = (scale[0], scale[1], scale[2]), (shift[0], shift[1], shift[2])
-        for place in range(area):
-            out[np.uint64(3 * place)] = reds[place] * scales[0] + shifts[0]
-            out[np.uint64(3 * place + 1)] = greens[place] * scales[1] + shifts[1]
-            out[np.uint64(3 * place + 2)] = blues[place] * scales[2] + shifts[2]
+        for index in range(area):
+            out[np.uint64(3 * index)] = reds[index] * scales[0] + shifts[0]
+            out[np.uint64(3 * index + 1)] = greens[index] * scales[1] + shifts[1]
+            out[np.uint64(3 * index + 2)] = blues[index] * scales[2] + shifts[2]
         return
     for channel in range(channels):
         pixels, factor, offset = bytes_at(tile + channel * area), scale[channel], shift[channel]
         first, step = (channel * area, 1) if planar else (channel, channels)
-        for place in range(area):
-            out[np.uint64(first + place * step)] = pixels[place] * factor + offset
+        for index in range(area):
+            out[np.uint64(first + index * step)] = pixels[index] * factor + offset
 
 
 @helper
 def _scale_to_floats(
     target: int, source: int, count: int, factor: float, offset: float, streams: bool
 ) -> None:
-    """A cache line at a time. Waiting for the lines to be written is most of what a small image costs."""
+    """Convert bytes to floats a cache line at a time. Waiting for the writes is most of what a small image costs."""
     start = min(-target % CACHE_LINE // 4, count)
     stop = count - (count - start) % LANES
-    for place in range(start, stop, LANES):
-        values = to_float32(to_int32(load_bytes(source + place))) * factor + offset
+    for index in range(start, stop, LANES):
+        values = to_float32(to_int32(load_bytes(source + index))) * factor + offset
         if streams:
-            stream(target + 4 * place, values)
+            store_streaming(target + 4 * index, values)
         else:
-            prefetch(target + 4 * place + _WRITE_AHEAD)
-            store(target + 4 * place, values)
-    for odd in range(start + count - stop):
-        place = odd if odd < start else odd - start + stop
-        store(target + 4 * place, np.float32(load_byte(source + place)) * factor + offset)
+            prefetch(target + 4 * index + _WRITE_AHEAD)
+            store(target + 4 * index, values)
+    for leftover in range(start + count - stop):
+        index = leftover if leftover < start else leftover - start + stop
+        store(target + 4 * index, np.float32(load_byte(source + index)) * factor + offset)
 
 
 @helper
 def _look_up(out: Array, tile: int, area: int, table: Array, planar: bool) -> None:
     for channel in range(len(table)):
         first, step = (channel * area, 1) if planar else (channel, len(table))
-        for place in range(area):
-            out[np.uint64(first + place * step)] = table[channel, load_byte(tile + channel * area + place)]
+        for index in range(area):
+            out[np.uint64(first + index * step)] = table[channel, load_byte(tile + channel * area + index)]
 
 
 @helper
 def _erase(out: Array, box: Record, fill: Array, height: int, width: int, planar: bool) -> None:
     step, plane = (1, height * width) if planar else (len(fill), 1)
-    tall, wide, size = box["height"], box["width"], out.itemsize
+    rows, columns, size = box["height"], box["width"], out.itemsize
     for channel in range(len(fill)):
         corner, value = (box["top"] * width + box["left"]) * step + channel * plane, fill[channel]
-        if step == 1 and wide >= _RUN and not box["noise"]:
+        if step == 1 and columns >= _RUN and not box["noise"]:
             run = _first_run(splat(value), splat(value))
-            for y in range(tall):
+            for y in range(rows):
                 row = address_of(out) + (corner + y * width) * size
-                for x in range(0, wide, _RUN):  # the last run overlaps the one before it
-                    store(row + min(x, wide - _RUN) * size, run)
+                for x in range(0, columns, _RUN):  # the last run overlaps the one before it
+                    store(row + min(x, columns - _RUN) * size, run)
             continue
-        for y in range(tall):
-            for x in range(wide):
-                place = np.uint64(corner + (y * width + x) * step)
+        for y in range(rows):
+            for x in range(columns):
+                index = np.uint64(corner + (y * width + x) * step)
                 if box["noise"]:
-                    out[place] = noise_at(box, channel, y, x)
+                    out[index] = noise_at(box, channel, y, x)
                 else:
-                    out[place] = value
+                    out[index] = value

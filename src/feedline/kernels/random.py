@@ -1,7 +1,7 @@
-"""Counter-based random numbers, permutations and orders. Golden tests pin every value.
+"""Counter-based random numbers, permutations and sampling orders. Golden tests pin every value.
 
 A *stream* is the 64-bit key of one sample in one step. Its n-th number is SplitMix64's: a hash of the
-stream plus n times an odd constant.
+stream plus n times an odd constant. The `fill_*` kernels write one value for each stream or position.
 """
 
 import math
@@ -18,7 +18,8 @@ _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 
 
 @helper
-def bits(stream: int, counter: int) -> np.uint64:
+def random_bits(stream: int, counter: int) -> np.uint64:
+    """Return the 64 bits at position `counter` of a stream."""
     value = np.uint64(stream) + np.uint64(counter + 1) * _GOLDEN_GAMMA
     value = (value ^ (value >> np.uint64(30))) * _MULTIPLIERS[0]
     value = (value ^ (value >> np.uint64(27))) * _MULTIPLIERS[1]
@@ -26,21 +27,21 @@ def bits(stream: int, counter: int) -> np.uint64:
 
 
 @helper
-def unit(stream: int, counter: int) -> float:
-    """Uniform on [0, 1)."""
-    return int(np.int64(bits(stream, counter) >> np.uint64(11))) * 2.0**-53
+def uniform(stream: int, counter: int) -> float:
+    """Return a uniform number on [0, 1)."""
+    return int(np.int64(random_bits(stream, counter) >> np.uint64(11))) * 2.0**-53
 
 
 @helper
-def below(stream: int, counter: int, bound: int) -> int:
-    """A whole number from 0 to `bound - 1`."""
-    return int(unit(stream, counter) * bound)
+def integer_below(stream: int, counter: int, bound: int) -> int:
+    """Return a uniform integer from 0 to `bound - 1`."""
+    return int(uniform(stream, counter) * bound)
 
 
 @helper
 def gaussian(stream: int, counter: int) -> float:
-    """Standard normal, by Box and Muller from the two halves of one number."""
-    value = bits(stream, counter)
+    """Return a standard normal number, by Box and Muller from the two halves of 64 bits."""
+    value = random_bits(stream, counter)
     radius = (int(np.int64(value >> np.uint64(32))) + 0.5) * 2.0**-32
     angle = int(np.int64(value & np.uint64(0xFFFFFFFF))) * 2.0**-32
     return math.sqrt(-2.0 * math.log(radius)) * math.cos(2.0 * math.pi * angle)
@@ -49,26 +50,26 @@ def gaussian(stream: int, counter: int) -> float:
 @with_gil
 def fill_streams(out: Array, key: int, positions: Array) -> None:
     for row in range(len(out)):
-        out[row] = bits(key, positions[row])
+        out[row] = random_bits(key, positions[row])
 
 
 @with_gil
 def fill_uniform(out: Array, streams: Array, counter: int, low: float, high: float) -> None:
     for row in range(len(out)):
-        out[row] = low + (high - low) * unit(streams[row], counter)
+        out[row] = low + (high - low) * uniform(streams[row], counter)
 
 
 @with_gil
 def fill_chance(out: Array, streams: Array, counter: int, prob: float) -> None:
     for row in range(len(out)):
-        out[row] = unit(streams[row], counter) < prob
+        out[row] = uniform(streams[row], counter) < prob
 
 
 @with_gil
 def fill_integers(out: Array, streams: Array, counter: int, low: int, high: Array) -> None:
-    """`high` has one bound for all rows, or one for each."""
+    """Draw from `low` up to but not including `high`, which has one bound for all rows or one for each."""
     for row in range(len(out)):
-        out[row] = low + below(streams[row], counter, high[row if len(high) > 1 else 0] - low)
+        out[row] = low + integer_below(streams[row], counter, high[row if len(high) > 1 else 0] - low)
 
 
 @with_gil
@@ -79,7 +80,7 @@ def fill_normal(out: Array, streams: Array, counter: int) -> None:
 
 @with_gil
 def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
-    """Where a keyed permutation of `range(length)` sends each position.
+    """Write where a keyed permutation of `range(length)` sends each position.
 
     A Feistel network permutes the next power of two, and is applied again while the result is out of range.
     """
@@ -93,45 +94,37 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
             out[row] = _feistel(out[row], width, key)
 
 
-@inlined
-def _feistel(value: int, width: int, key: int) -> int:
-    low_bits = width // 2
-    low_mask, high_mask = (1 << low_bits) - 1, (1 << (width - low_bits)) - 1
-    high, low = np.int64(value >> low_bits), np.int64(value & low_mask)
-    for step in range(0, _FEISTEL_ROUNDS, 2):
-        high ^= np.int64(bits(key, int(low) * _FEISTEL_ROUNDS + step)) & high_mask
-        low ^= np.int64(bits(key, int(high) * _FEISTEL_ROUNDS + step + 1)) & low_mask
-    return int((high << low_bits) | low)
-
-
 @with_gil
 def weighted(out: Array, positions: Array, totals: Array, key: int) -> None:
-    """`totals` is the running sum of the weights."""
+    """Draw an index for each position, with replacement. `totals` is the running sum of the weights."""
     for row in range(len(out)):
-        out[row] = _first_above(totals, unit(key, positions[row]) * totals[-1])
+        out[row] = _find_first_above(totals, uniform(key, positions[row]) * totals[-1])
 
 
 @with_gil
 def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: Array, key: int) -> None:
-    """Classes take turns. Each goes through its members in a random order, and then through another."""
+    """Draw rows so that `classes` take turns. Each goes through its `members` in one random order after another."""
     for row in range(len(out)):
-        count, which = divmod(turns[row], len(classes))
-        start, size = starts[classes[which]], starts[classes[which] + 1] - starts[classes[which]]
+        count, slot = divmod(turns[row], len(classes))
+        start, size = starts[classes[slot]], starts[classes[slot] + 1] - starts[classes[slot]]
         out[row] = count % size
-        _permute(out, row, size, _subkey(_subkey(key, which), count // size))
+        _permute_one(out, row, size, _derive_key(_derive_key(key, slot), count // size))
         out[row] = members[start + out[row]]
 
 
 @with_gil
 def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts: Array, key: int) -> None:
-    """Blocks lie end to end from `starts`, and hold the rows from `firsts`. Each window is shuffled."""
+    """Write the row at each position of an order that is shuffled only within `windows`.
+
+    Blocks of rows lie end to end at `starts`, and `firsts` has the first row of each.
+    """
     for row in range(len(out)):
-        window = _first_above(windows, positions[row]) - 1
+        window = _find_first_above(windows, positions[row]) - 1
         out[row] = positions[row] - windows[window]
-        _permute(out, row, windows[window + 1] - windows[window], _subkey(key, window))
-        place = windows[window] + out[row]
-        block = _first_above(starts, place) - 1
-        out[row] = firsts[block] + place - starts[block]
+        _permute_one(out, row, windows[window + 1] - windows[window], _derive_key(key, window))
+        index = windows[window] + out[row]
+        block = _find_first_above(starts, index) - 1
+        out[row] = firsts[block] + index - starts[block]
 
 
 @with_gil
@@ -140,19 +133,30 @@ def wrapped(out: Array, positions: Array, period: int) -> None:
         out[row] = positions[row] % period
 
 
-@helper
-def _subkey(key: int, number: int) -> int:
-    return int(np.int64(bits(key, number)))
+@inlined
+def _feistel(value: int, width: int, key: int) -> int:
+    low_bits = width // 2
+    low_mask, high_mask = (1 << low_bits) - 1, (1 << (width - low_bits)) - 1
+    high, low = np.int64(value >> low_bits), np.int64(value & low_mask)
+    for step in range(0, _FEISTEL_ROUNDS, 2):
+        high ^= np.int64(random_bits(key, int(low) * _FEISTEL_ROUNDS + step)) & high_mask
+        low ^= np.int64(random_bits(key, int(high) * _FEISTEL_ROUNDS + step + 1)) & low_mask
+    return int((high << low_bits) | low)
 
 
 @helper
-def _permute(values: Array, at: int, length: int, key: int) -> None:
+def _derive_key(key: int, number: int) -> int:
+    return int(np.int64(random_bits(key, number)))
+
+
+@helper
+def _permute_one(values: Array, at: int, length: int, key: int) -> None:
     fill_permuted(values[at : at + 1], values[at : at + 1], length, key)
 
 
 @helper
-def _first_above(ascending: Array, value: float) -> int:
-    """The last place, if there is none."""
+def _find_first_above(ascending: Array, value: float) -> int:
+    """Return the index of the first element above `value`, or the last index if there is none."""
     low, high = 0, len(ascending) - 1
     while low < high:
         middle = (low + high) // 2

@@ -1,4 +1,4 @@
-"""Random rectangles."""
+"""Drawing random rectangles, for crops and for erasing."""
 
 import math
 
@@ -6,28 +6,34 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import Record, helper, with_gil
-from feedline.kernels.random import below, bits, gaussian, unit
-from feedline.kernels.views import of_sample
+from feedline.kernels.random import gaussian, integer_below, random_bits, uniform
+from feedline.kernels.views import broadcast_item
 
 RECT = np.dtype([(field, np.int64) for field in ("top", "left", "height", "width", "noise")])
-"""`noise` is the stream that fills the box with normal noise, or 0 for a box of one colour."""
+"""A rectangle. `noise` is the random stream that fills it with normal noise, or 0 if it has one colour."""
 
-_ATTEMPTS = 10
+_MAX_ATTEMPTS = 10
 Range = tuple[float, float]
 
 
-@helper
-def _sides(stream: int, attempt: int, area: int, scale: Range, log_ratio: Range) -> tuple[int, int]:
-    """Two sides with a random share of `area`, the first a random `ratio` times the second."""
-    share = scale[0] + (scale[1] - scale[0]) * unit(stream, 4 + 2 * attempt)
-    ratio = math.exp(log_ratio[0] + (log_ratio[1] - log_ratio[0]) * unit(stream, 5 + 2 * attempt))
-    return round(math.sqrt(area * share * ratio)), round(math.sqrt(area * share / ratio))
-
-
-@helper
-def _place(box: Array, stream: int, height: int, width: int) -> None:
-    box["top"] = below(stream, 0, height - box["height"] + 1)
-    box["left"] = below(stream, 1, width - box["width"] + 1)
+@with_gil
+def draw_crops(
+    boxes: Array, streams: Array, heights: Array, widths: Array, scale: Range, ratio: Range, log_ratio: Range
+) -> None:
+    """Draw RandomResizedCrop's boxes. If no attempt fits, take the largest central box of an allowed ratio."""
+    for sample in range(len(boxes)):
+        box, stream = boxes[sample], streams[sample]
+        height, width = broadcast_item(heights, sample), broadcast_item(widths, sample)
+        box["noise"] = 0
+        for attempt in range(_MAX_ATTEMPTS):
+            box["width"], box["height"] = _draw_sides(stream, attempt, height * width, scale, log_ratio)
+            if 0 < box["height"] <= height and 0 < box["width"] <= width:
+                _draw_corner(box, stream, height, width)
+                break
+        else:
+            box["height"] = max(round(width / ratio[0]), 1) if width / height < ratio[0] else height
+            box["width"] = max(round(height * ratio[1]), 1) if width / height > ratio[1] else width
+            box["top"], box["left"] = (height - box["height"]) // 2, (width - box["width"]) // 2
 
 
 @with_gil
@@ -41,60 +47,57 @@ def draw_erasures(
     log_ratio: Range,
     noisy: bool,
 ) -> None:
-    """RandomErasing's boxes. One that is not wanted, or never fits, is empty."""
+    """Draw RandomErasing's boxes. One that is not applied, or never fits, is empty."""
     for sample in range(len(boxes)):
         box, stream = boxes[sample], streams[sample]
         box["height"], box["width"] = 0, 0
-        box["noise"] = bits(stream, 3) | np.uint64(1) if noisy else np.uint64(0)
-        for attempt in range(_ATTEMPTS if unit(stream, 2) < prob else 0):
-            tall, wide = _sides(stream, attempt, height * width, scale, log_ratio)
-            if tall < height and wide < width:
-                box["height"], box["width"] = tall, wide
+        box["noise"] = random_bits(stream, 3) | np.uint64(1) if noisy else np.uint64(0)
+        for attempt in range(_MAX_ATTEMPTS if uniform(stream, 2) < prob else 0):
+            box_height, box_width = _draw_sides(stream, attempt, height * width, scale, log_ratio)
+            if box_height < height and box_width < width:
+                box["height"], box["width"] = box_height, box_width
                 break
-        _place(box, stream, height, width)
+        _draw_corner(box, stream, height, width)
 
 
 @with_gil
-def draw_cutouts(boxes: Array, streams: Array, height: int, width: int, tall: int, wide: int) -> None:
-    """Boxes centred on any pixel, less what falls outside."""
+def draw_cutouts(
+    boxes: Array, streams: Array, height: int, width: int, box_height: int, box_width: int
+) -> None:
+    """Draw Cutout's boxes, centred on any pixel and clipped to the image."""
     for sample in range(len(boxes)):
         box = boxes[sample]
-        top = below(streams[sample], 0, height) - tall // 2
-        left = below(streams[sample], 1, width) - wide // 2
+        top = integer_below(streams[sample], 0, height) - box_height // 2
+        left = integer_below(streams[sample], 1, width) - box_width // 2
         box["top"], box["left"], box["noise"] = max(top, 0), max(left, 0), 0
-        box["height"] = min(top + tall, height) - box["top"]
-        box["width"] = min(left + wide, width) - box["left"]
-
-
-@helper
-def noise_at(box: Record, channel: int, y: int, x: int) -> np.float32:
-    return np.float32(gaussian(box["noise"], (channel * box["height"] + y) * box["width"] + x))
+        box["height"] = min(top + box_height, height) - box["top"]
+        box["width"] = min(left + box_width, width) - box["left"]
 
 
 @with_gil
 def fill_noise(patch: Array, boxes: Array, sample: int) -> None:
-    """The noise of one box, into float32 (channels, height, width)."""
+    """Write the noise of one sample's box into a float32 CHW `patch`."""
     for channel in range(patch.shape[0]):
         for y in range(patch.shape[1]):
             for x in range(patch.shape[2]):
                 patch[channel, y, x] = noise_at(boxes[sample], channel, y, x)
 
 
-@with_gil
-def draw_crops(
-    boxes: Array, streams: Array, heights: Array, widths: Array, scale: Range, ratio: Range, log_ratio: Range
-) -> None:
-    """RandomResizedCrop's boxes. If none fits, the largest one of an allowed shape, in the middle."""
-    for sample in range(len(boxes)):
-        box, stream = boxes[sample], streams[sample]
-        height, width = of_sample(heights, sample), of_sample(widths, sample)
-        box["noise"] = 0
-        for attempt in range(_ATTEMPTS):
-            box["width"], box["height"] = _sides(stream, attempt, height * width, scale, log_ratio)
-            if 0 < box["height"] <= height and 0 < box["width"] <= width:
-                _place(box, stream, height, width)
-                break
-        else:
-            box["height"] = max(round(width / ratio[0]), 1) if width / height < ratio[0] else height
-            box["width"] = max(round(height * ratio[1]), 1) if width / height > ratio[1] else width
-            box["top"], box["left"] = (height - box["height"]) // 2, (width - box["width"]) // 2
+@helper
+def noise_at(box: Record, channel: int, y: int, x: int) -> np.float32:
+    """Return the noise for one pixel of a box."""
+    return np.float32(gaussian(box["noise"], (channel * box["height"] + y) * box["width"] + x))
+
+
+@helper
+def _draw_sides(stream: int, attempt: int, area: int, scale: Range, log_ratio: Range) -> tuple[int, int]:
+    """Draw two sides that enclose a random share of `area`, the first a random ratio times the second."""
+    share = scale[0] + (scale[1] - scale[0]) * uniform(stream, 4 + 2 * attempt)
+    ratio = math.exp(log_ratio[0] + (log_ratio[1] - log_ratio[0]) * uniform(stream, 5 + 2 * attempt))
+    return round(math.sqrt(area * share * ratio)), round(math.sqrt(area * share / ratio))
+
+
+@helper
+def _draw_corner(box: Array, stream: int, height: int, width: int) -> None:
+    box["top"] = integer_below(stream, 0, height - box["height"] + 1)
+    box["left"] = integer_below(stream, 1, width - box["width"] + 1)

@@ -1,4 +1,4 @@
-"""Indexing that keeps the GIL."""
+"""Indexing that keeps the GIL, which NumPy's would release."""
 
 import numpy as np
 
@@ -14,23 +14,23 @@ def take(out: Array, values: Array, indices: Array) -> None:
 
 @with_gil
 def count_through(out: Array, bounds: Array) -> None:
-    """The numbers from each start up to its stop, one run after another."""
-    place = 0
+    """Write the numbers of each range (start, stop) in `bounds`, one range after another."""
+    index = 0
     for run in range(len(bounds)):
         for number in range(bounds[run, 0], bounds[run, 1]):
-            out[place] = number
-            place += 1
+            out[index] = number
+            index += 1
 
 
 @with_gil
 def spread(starts: Array, groups: Array) -> tuple[Array, Array]:
-    """Of items that lie in groups from `starts`: where some groups would start by themselves, and their items."""
-    own = np.empty(len(groups) + 1, np.int64)
-    own[0] = 0
-    for place, group in enumerate(groups):
-        own[place + 1] = own[place] + starts[group + 1] - starts[group]
-    items = np.empty(own[-1], np.int64)
-    for place, group in enumerate(groups):
-        for item in range(own[place + 1] - own[place]):
-            items[own[place] + item] = starts[group] + item
-    return own, items
+    """Select some groups of items, and return their new `starts` and the indices of their items."""
+    new_starts = np.empty(len(groups) + 1, np.int64)
+    new_starts[0] = 0
+    for index, group in enumerate(groups):
+        new_starts[index + 1] = new_starts[index] + starts[group + 1] - starts[group]
+    items = np.empty(new_starts[-1], np.int64)
+    for index, group in enumerate(groups):
+        for item in range(new_starts[index + 1] - new_starts[index]):
+            items[new_starts[index] + item] = starts[group] + item
+    return new_starts, items

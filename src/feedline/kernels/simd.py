@@ -1,8 +1,9 @@
 """Vectors and raw memory for kernels, as portable LLVM: each processor gets its own instructions.
 
-LLVM vectorises long loops by itself, but not rows of 30 pixels, reversals or transposes.
+LLVM vectorises long loops by itself, but not rows of 30 pixels, reversals or transposes. It can see that
+`pointer[index]` walks through memory, but not that `load(address + index)` does.
 
-It can see that `pointer[place]` walks through memory, but not that `load(address + place)` does.
+Each intrinsic here takes the types of its arguments, and returns its signature and a function that emits its code.
 """
 
 import operator
@@ -22,6 +23,8 @@ CACHE_LINE = 64  # bytes
 
 
 class Vector(types.Type):  # type: ignore[misc]
+    """The Numba type of a SIMD vector. It has the operators + - * / & | << >>, with another vector or a number."""
+
     def __init__(self, element: Any, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         super().__init__(f"{element}x{lanes}")
@@ -37,17 +40,13 @@ register_model(Vector)(_VectorModel)
 
 
 def instruction(typing: Callable[..., Any]) -> Callable[..., Any]:
-    made: Callable[..., Any] = intrinsic(typing)
-    return made
+    """Numba's `intrinsic`, with type annotations."""
+    function: Callable[..., Any] = intrinsic(typing)
+    return function
 
 
-def _lanes(numbers: Iterable[int]) -> Any:
-    chosen = list(numbers)
-    return ir.Constant(ir.VectorType(ir.IntType(32), len(chosen)), chosen)
-
-
-def loader(dtype: type[np.generic], lanes: int | None = None) -> Callable[..., Any]:
-    """`load(address)`: a vector of `lanes` elements, or one number, at any alignment."""
+def make_loader(dtype: type[np.generic], lanes: int | None = None) -> Callable[..., Any]:
+    """Return `load(address)`, which reads a vector of `lanes` elements, or one number, at any alignment."""
     element = numba.from_dtype(np.dtype(dtype))
     result = Vector(element, lanes) if lanes else element
 
@@ -61,21 +60,21 @@ def loader(dtype: type[np.generic], lanes: int | None = None) -> Callable[..., A
     return instruction(load)
 
 
-def shuffler(order: Iterable[int]) -> Callable[..., Any]:
-    """`shuffle(first, second)`: the lanes named by `order`, counting through both vectors."""
-    chosen = list(order)
+def make_shuffler(order: Iterable[int]) -> Callable[..., Any]:
+    """Return `shuffle(first, second)`, which picks the lanes in `order`, counting through both vectors."""
+    indices = list(order)
 
     def shuffle(typing: Any, first: Any, second: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.shuffle_vector(*values, _lanes(chosen))
+            return builder.shuffle_vector(*values, _make_lane_indices(indices))
 
-        return Vector(first.element, len(chosen))(first, second), emit
+        return Vector(first.element, len(indices))(first, second), emit
 
     return instruction(shuffle)
 
 
-def converter(dtype: type[np.generic]) -> Callable[..., Any]:
-    """`convert(vector)`: each lane cast as C would."""
+def _make_converter(dtype: type[np.generic]) -> Callable[..., Any]:
+    """Return `convert(vector)`, which casts each lane as C would."""
     target = numba.from_dtype(np.dtype(dtype))
 
     def convert(typing: Any, vector: Any) -> Any:
@@ -97,8 +96,8 @@ def converter(dtype: type[np.generic]) -> Callable[..., Any]:
     return instruction(convert)
 
 
-def reinterpreter(dtype: type[np.generic]) -> Callable[..., Any]:
-    """`reinterpret(vector)`: the same bytes, as lanes of another type."""
+def _make_reinterpreter(dtype: type[np.generic]) -> Callable[..., Any]:
+    """Return `reinterpret(vector)`, which gives the same bytes as lanes of another type."""
     target = numba.from_dtype(np.dtype(dtype))
 
     def reinterpret(typing: Any, vector: Any) -> Any:
@@ -114,6 +113,8 @@ def reinterpreter(dtype: type[np.generic]) -> Callable[..., Any]:
 
 @instruction
 def store(typing: Any, address: Any, value: Any) -> Any:
+    """Store a vector or a number, at any alignment."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[1], builder.inttoptr(values[0], values[1].type.as_pointer()), align=1)
 
@@ -121,7 +122,7 @@ def store(typing: Any, address: Any, value: Any) -> Any:
 
 
 @instruction
-def stream(typing: Any, address: Any, line: Any) -> Any:
+def store_streaming(typing: Any, address: Any, line: Any) -> Any:
     """Store a whole, aligned cache line without first reading it into the caches. A `fence` must follow."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
@@ -133,31 +134,12 @@ def stream(typing: Any, address: Any, line: Any) -> Any:
 
 @instruction
 def fence(typing: Any) -> Any:
-    """Let other threads see all that was streamed."""
+    """Make all earlier streaming stores visible to other threads."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.fence("seq_cst")
 
     return types.none(), emit
-
-
-@instruction
-def splat(typing: Any, number: Any) -> Any:
-    """`LANES` copies of a number."""
-    result = Vector(number, LANES)
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _spread(context, builder, values[0], number, result)
-
-    return result(number), emit
-
-
-@instruction
-def set_bytes(typing: Any, address: Any, value: Any, count: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        cgutils.memset(builder, builder.inttoptr(values[0], cgutils.voidptr_t), values[2], values[1])
-
-    return types.none(types.int64, types.uint8, types.int64), emit
 
 
 @instruction
@@ -177,8 +159,37 @@ def prefetch(typing: Any, address: Any) -> Any:
 
 
 @instruction
-def rarely(typing: Any, condition: Any) -> Any:
-    """The condition, with a hint that keeps what it guards out of the way of a hot loop."""
+def memset(typing: Any, address: Any, value: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(values[0], cgutils.voidptr_t), values[2], values[1])
+
+    return types.none(types.int64, types.uint8, types.int64), emit
+
+
+@instruction
+def memcpy(typing: Any, target: Any, source: Any, count: Any) -> Any:
+    """Copy `count` bytes between two addresses. The ranges must not overlap."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
+        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
+
+    return types.none(types.int64, types.int64, types.int64), emit
+
+
+@instruction
+def address_of(typing: Any, array: Any) -> Any:
+    """Return an array's address. Numba frees an array after its last use, so pass only those that a caller holds."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, ir.IntType(64))
+
+    return types.int64(array), emit
+
+
+@instruction
+def unlikely(typing: Any, condition: Any) -> Any:
+    """Return the condition, with a hint that keeps the code it guards out of the way of a hot loop."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind = ir.FunctionType(cgutils.bool_t, [cgutils.bool_t] * 2)
@@ -189,35 +200,36 @@ def rarely(typing: Any, condition: Any) -> Any:
 
 
 @instruction
-def address_of(typing: Any, array: Any) -> Any:
-    """Where an array starts. Numba frees an array after its last use, so pass only those a caller holds."""
+def splat(typing: Any, number: Any) -> Any:
+    """Return a vector of `LANES` copies of a number."""
+    result = Vector(number, LANES)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(context.make_array(array)(context, builder, values[0]).data, ir.IntType(64))
+        return _broadcast(context, builder, values[0], number, result)
 
-    return types.int64(array), emit
+    return result(number), emit
 
 
 @instruction
 def clamp(typing: Any, vector: Any, low: Any, high: Any) -> Any:
-    """Signed whole numbers, kept from `low` to `high`."""
+    """Clamp each signed integer lane. A bound may be a number or a vector."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         result = values[0]
-        for beyond, value, kind in zip("<>", values[1:], signature.args[1:], strict=True):
-            bound = _spread(context, builder, value, kind, vector)
-            result = builder.select(builder.icmp_signed(beyond, result, bound), bound, result)
+        for comparison, value, kind in zip("<>", values[1:], signature.args[1:], strict=True):
+            bound = _broadcast(context, builder, value, kind, vector)
+            result = builder.select(builder.icmp_signed(comparison, result, bound), bound, result)
         return result
 
     return vector(vector, low, high), emit
 
 
 @instruction
-def first_equal(typing: Any, vector: Any, number: Any) -> Any:
-    """The first lane that holds `number`, or else the count of lanes, which is under 64."""
+def find_lane(typing: Any, vector: Any, number: Any) -> Any:
+    """Return the first lane that holds `number`, or else the count of lanes, which must be under 64."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        equal = builder.icmp_signed("==", values[0], _spread(context, builder, values[1], number, vector))
+        equal = builder.icmp_signed("==", values[0], _broadcast(context, builder, values[1], number, vector))
         zeros = builder.cttz(builder.bitcast(equal, ir.IntType(vector.lanes)), cgutils.false_bit)
         return builder.zext(zeros, ir.IntType(64))
 
@@ -225,7 +237,7 @@ def first_equal(typing: Any, vector: Any, number: Any) -> Any:
 
 
 @instruction
-def any_set(typing: Any, vector: Any) -> Any:
+def has_nonzero_lane(typing: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         nonzero = builder.icmp_signed("!=", values[0], values[0].type(None))
         return cgutils.is_true(builder, builder.bitcast(nonzero, ir.IntType(vector.lanes)))
@@ -239,57 +251,15 @@ def dot_pairs(typing: Any, left: Any, right: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         products = builder.mul(*(builder.sext(v, ir.VectorType(ir.IntType(32), left.lanes)) for v in values))
-        halves = (_lanes(range(start, left.lanes, 2)) for start in (0, 1))
+        halves = (_make_lane_indices(range(start, left.lanes, 2)) for start in (0, 1))
         return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
 
     return Vector(types.int32, left.lanes // 2)(left, left), emit
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
-    """A number in every lane of `vector`, cast to its element. A vector stays as it is."""
-    if isinstance(kind, Vector):
-        return value
-    empty = ir.Constant(context.get_value_type(vector), None)
-    first = builder.insert_element(
-        empty, context.cast(builder, value, kind, vector.element), ir.IntType(32)(0)
-    )
-    return builder.shuffle_vector(first, empty, _lanes([0] * vector.lanes))
-
-
-def _define(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats: str = "") -> None:
-    """An operator between a vector and its like or a number, given LLVM's names for it."""
-
-    def result_of(left: Any, right: Any) -> Any:
-        return (
-            left if isinstance(left, Vector) and (left == right or isinstance(right, types.Number)) else None
-        )
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        vector, other = signature.args
-        if isinstance(vector.element, types.Float):
-            name = floats
-        else:
-            name = signed if vector.element.signed else unsigned or signed
-        return getattr(builder, name)(values[0], _spread(context, builder, values[1], other, vector))
-
-    type_callable(symbol)(lambda context: result_of)
-    lower_builtin(symbol, Vector, Vector)(emit)
-    lower_builtin(symbol, Vector, types.Number)(emit)
-
-
-def _extreme(comparison: str) -> Callable[..., Any]:
-    def extreme(typing: Any, left: Any, right: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.select(builder.icmp_unsigned(comparison, *values), *values)
-
-        return left(left, left), emit
-
-    return instruction(extreme)
-
-
 @instruction
-def excess(typing: Any, left: Any, right: Any) -> Any:
-    """`left - right`, or 0 where that would be negative."""
+def saturating_sub(typing: Any, left: Any, right: Any) -> Any:
+    """Return `left - right` for unsigned vectors, with 0 where that would be negative."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         kind, name = values[0].type, f"llvm.usub.sat.v{left.lanes}i{left.element.bitwidth}"
@@ -301,24 +271,65 @@ def excess(typing: Any, left: Any, right: Any) -> Any:
 
 @instruction
 def where_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    """In each lane, pick `then` if `left == right`, and `otherwise` if not."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.select(builder.icmp_unsigned("==", *values[:2]), *values[2:])
 
     return left(left, left, left, left), emit
 
 
-@instruction
-def copy_run(typing: Any, target: Any, source: Any, count: Any) -> Any:
-    """`count` bytes from one address to another, which do not overlap."""
-
-    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        pointers = (builder.inttoptr(address, cgutils.voidptr_t) for address in values[:2])
-        cgutils.raw_memcpy(builder, *pointers, values[2], 1)
-
-    return types.none(types.int64, types.int64, types.int64), emit
+def _make_lane_indices(numbers: Iterable[int]) -> Any:
+    indices = list(numbers)
+    return ir.Constant(ir.VectorType(ir.IntType(32), len(indices)), indices)
 
 
-def _pointer_to(dtype: type[np.generic]) -> Callable[..., Any]:
+def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
+    """Emit a number in every lane of `vector`, cast to its element type. A vector is returned as it is."""
+    if isinstance(kind, Vector):
+        return value
+    empty = ir.Constant(context.get_value_type(vector), None)
+    first = builder.insert_element(
+        empty, context.cast(builder, value, kind, vector.element), ir.IntType(32)(0)
+    )
+    return builder.shuffle_vector(first, empty, _make_lane_indices([0] * vector.lanes))
+
+
+def _define_operator(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats: str = "") -> None:
+    """Define an operator between a vector and its like or a number, given LLVM's names for the instruction."""
+
+    def infer_result(left: Any, right: Any) -> Any:
+        return (
+            left if isinstance(left, Vector) and (left == right or isinstance(right, types.Number)) else None
+        )
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector, operand = signature.args
+        if isinstance(vector.element, types.Float):
+            name = floats
+        else:
+            name = signed if vector.element.signed else unsigned or signed
+        return getattr(builder, name)(values[0], _broadcast(context, builder, values[1], operand, vector))
+
+    type_callable(symbol)(lambda context: infer_result)
+    lower_builtin(symbol, Vector, Vector)(emit)
+    lower_builtin(symbol, Vector, types.Number)(emit)
+
+
+def _make_min_or_max(comparison: str) -> Callable[..., Any]:
+    """Return an intrinsic that compares two unsigned vectors, and picks the winner in each lane."""
+
+    def extreme(typing: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.select(builder.icmp_unsigned(comparison, *values), *values)
+
+        return left(left, left), emit
+
+    return instruction(extreme)
+
+
+def _make_pointer_cast(dtype: type[np.generic]) -> Callable[..., Any]:
+    """Return an intrinsic that turns an address into a pointer, which can be indexed like an array."""
     result = types.CPointer(numba.from_dtype(np.dtype(dtype)))
 
     def point(typing: Any, address: Any) -> Any:
@@ -330,21 +341,21 @@ def _pointer_to(dtype: type[np.generic]) -> Callable[..., Any]:
     return instruction(point)
 
 
-_define(operator.add, "add", floats="fadd")
-_define(operator.sub, "sub", floats="fsub")
-_define(operator.mul, "mul", floats="fmul")
-_define(operator.truediv, "sdiv", floats="fdiv")
-_define(operator.and_, "and_")
-_define(operator.or_, "or_")
-_define(operator.lshift, "shl")
-_define(operator.rshift, "ashr", "lshr")
-minimum, maximum = _extreme("<"), _extreme(">")
+_define_operator(operator.add, "add", floats="fadd")
+_define_operator(operator.sub, "sub", floats="fsub")
+_define_operator(operator.mul, "mul", floats="fmul")
+_define_operator(operator.truediv, "sdiv", floats="fdiv")
+_define_operator(operator.and_, "and_")
+_define_operator(operator.or_, "or_")
+_define_operator(operator.lshift, "shl")
+_define_operator(operator.rshift, "ashr", "lshr")
+minimum, maximum = _make_min_or_max("<"), _make_min_or_max(">")
 
-load_byte, load_bytes = loader(np.uint8), loader(np.uint8, LANES)
-load_int16, load_int32 = loader(np.int16), loader(np.int32)
-to_uint8, to_int16 = converter(np.uint8), converter(np.int16)
-to_int32, to_float32 = converter(np.int32), converter(np.float32)
-as_uint8, as_int16 = reinterpreter(np.uint8), reinterpreter(np.int16)
-as_int32, as_uint32 = reinterpreter(np.int32), reinterpreter(np.uint32)
-bytes_at, ints_at = _pointer_to(np.uint8), _pointer_to(np.int32)
-floats_at, doubles_at = _pointer_to(np.float32), _pointer_to(np.float64)
+load_byte, load_bytes = make_loader(np.uint8), make_loader(np.uint8, LANES)
+load_int16, load_int32 = make_loader(np.int16), make_loader(np.int32)
+to_uint8, to_int16 = _make_converter(np.uint8), _make_converter(np.int16)
+to_int32, to_float32 = _make_converter(np.int32), _make_converter(np.float32)
+as_uint8, as_int16 = _make_reinterpreter(np.uint8), _make_reinterpreter(np.int16)
+as_int32, as_uint32 = _make_reinterpreter(np.int32), _make_reinterpreter(np.uint32)
+bytes_at, ints_at = _make_pointer_cast(np.uint8), _make_pointer_cast(np.int32)
+floats_at, doubles_at = _make_pointer_cast(np.float32), _make_pointer_cast(np.float64)

@@ -7,23 +7,23 @@ from feedline.core.spec import Array
 from feedline.kernels import libdeflate
 from feedline.kernels.jit import helper, kernel
 from feedline.kernels.libdeflate import crc32, free_decompressor, new_decompressor
-from feedline.kernels.metadata import number_at
+from feedline.kernels.metadata import read_uint
 from feedline.kernels.simd import address_of
 
 ENTRY = np.dtype([(name, np.int64) for name in ("start", "size", "packed", "crc", "is_deflated")])
-"""`start` is that of the content in a tar, and of the local header in a zip."""
+"""A member of an archive. `start` is the offset of its content in a tar, and of its local header in a zip."""
 
 _HEADER, _NAME_LENGTH, _EXTRA_LENGTH = 30, 26, 28  # of a local file header
 _inflate = types.ExternalFunction("libdeflate_deflate_decompress", types.intc(*[types.intp] * 6))
 
-IS_LINKED = libdeflate.IS_LINKED and libdeflate._link(_inflate)
+IS_LINKED = libdeflate.IS_LINKED and libdeflate.link(_inflate)
 
 
 @kernel
 def read(archive: Array, entries: Array, rows: Array, memory: Array, addresses: Array, lengths: Array) -> int:
     """Read `entries[rows]` until one is damaged or does not fit, and return how many were read.
 
-    Stored ones stay where they are, and the others are inflated into `memory`.
+    Uncompressed entries stay where they are, and the others are inflated into `memory`.
     """
     decompressor = new_decompressor()
     if not decompressor:
@@ -31,7 +31,7 @@ def read(archive: Array, entries: Array, rows: Array, memory: Array, addresses: 
     count = used = 0
     for row in rows:
         entry = entries[row]
-        start = _data_start(archive, entry.start)
+        start = _find_data(archive, entry.start)
         if start < 0 or not 0 <= entry.packed <= len(archive) - start:
             break
         if not 0 <= entry.size <= len(memory) - used:
@@ -54,9 +54,10 @@ def read(archive: Array, entries: Array, rows: Array, memory: Array, addresses: 
 
 
 @helper
-def _data_start(archive: Array, header: int) -> int:
+def _find_data(archive: Array, header: int) -> int:
+    """Return where an entry's data starts, or -1 if its local header is outside the archive."""
     if not 0 <= header <= len(archive) - _HEADER:
         return -1
-    name_length = number_at(archive, header + _NAME_LENGTH, 2, False)
-    extra_length = number_at(archive, header + _EXTRA_LENGTH, 2, False)
+    name_length = read_uint(archive, header + _NAME_LENGTH, 2, False)
+    extra_length = read_uint(archive, header + _EXTRA_LENGTH, 2, False)
     return header + _HEADER + name_length + extra_length

@@ -1,6 +1,6 @@
 """The kernels with the types that they are called with, so that they can be compiled before a call.
 
-`signatures.txt` has a line for each, such as `rows.take(uint8[1, C], uint8[1, C], int64[1, C])`, and
+`signatures.txt` has a line for each, such as `views.pad(views.VIEW[1, C], int64[1, C], int64[1, C])`, and
 `tests/signatures.py` writes it. A signature that it lacks is compiled when it is called.
 """
 

@@ -1,13 +1,11 @@
 """From a JPEG's bits to coefficients, samples and pixels, rounding as libjpeg does.
 
-Blocks are transformed in groups, one block to a vector lane, so nothing is transposed. In a group each
-column of coefficients is four vectors, and a lane holds two coefficients that are multiplied and summed in
-one step.
-
-Within one row each symbol waits for the one before, and no processor can guess where a block ends. So rows
-take turns, and what a symbol means comes from tables instead of branches.
-
-Each function works in whole runs, so it reads and writes up to `RUN` samples too many.
+1. `read_mcus` decodes the Huffman symbols. Within one row each symbol waits for the one before, and no processor can
+   guess where a block ends. So rows take turns, and what a symbol means comes from tables instead of branches.
+2. `inverse_dct` works on a group of blocks, one block to a vector lane, so nothing is transposed. In a group each
+   column of coefficients is four vectors, and a lane holds two coefficients that are multiplied and summed at once.
+3. `write_rows` upsamples the chroma and converts to RGB. It works in whole vectors, so it reads and writes up to
+   `RUN` samples too many.
 """
 
 from typing import Any
@@ -16,32 +14,40 @@ import numpy as np
 from numba import int64
 
 from feedline.core.spec import Array
-from feedline.kernels.checked import read_bits, reader, write
+from feedline.kernels.checked import make_reader, read_bits, write
 from feedline.kernels.jit import Record, helper, inlined
-from feedline.kernels.jpeg.huffman import ENTRIES, ENTRY, PAIR_REACH, PAIRS, look_further, look_up, value_of
+from feedline.kernels.jpeg.huffman import (
+    ENTRIES,
+    ENTRY,
+    PAIR_REACH,
+    PAIRS,
+    decode_value,
+    look_up,
+    look_up_long,
+)
 from feedline.kernels.simd import (
     LANES,
-    any_set,
     as_int16,
     as_int32,
     clamp,
     dot_pairs,
-    rarely,
-    shuffler,
+    has_nonzero_lane,
+    make_shuffler,
     splat,
     to_int16,
     to_int32,
     to_uint8,
+    unlikely,
 )
 
-BLOCKS = LANES
+BLOCKS = LANES  # in a group
 _PAIRS = 2 * BLOCKS  # int16 in a vector
 GROUP = 64 * BLOCKS  # int16 in a group
 
 _PAIRED = (0, 4, 2, 6, 1, 3, 5, 7)  # the order of the eight inputs to a transform
 _ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1]))
-_PLACES = np.array([8 * column + _PAIRED.index(row) for row, column in _ZIGZAG], np.uint16)
-SLOTS = _PLACES // 2 * _PAIRS + _PLACES % 2
+_COLUMN_ORDER = np.array([8 * column + _PAIRED.index(row) for row, column in _ZIGZAG], np.uint16)
+_SLOTS = _COLUMN_ORDER // 2 * _PAIRS + _COLUMN_ORDER % 2
 """Where in a group each coefficient of its first block lies, in the order of the scan."""
 
 # What libjpeg's butterflies come to, in units of 2**-13: the weights of a pair of inputs in a sum.
@@ -56,27 +62,27 @@ _WEIGHTS = np.array(
 
 IDCT = np.dtype(
     [
-        ("between", np.int16, GROUP),  # the two passes
-        ("scales", np.int16, 3 * 64),  # each component's quantisers
+        ("between", np.int16, GROUP),  # the values between the two passes
+        ("scales", np.int16, 3 * 64),  # each component's quantisation table
         ("weights", np.int16, 32),  # as constants, LLVM would turn some into shifts and do worse
     ]
 )
 
-_read_two, _read_pairs = reader(2), reader(_PAIRS)
-_repeat = shuffler([0, 1] * BLOCKS)
-_interleave = shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
-_odd_lanes = shuffler(lane + half for lane in range(1, _PAIRS, 2) for half in (0, _PAIRS))
+_read_two, _read_pairs = make_reader(2), make_reader(_PAIRS)
+_repeat = make_shuffler([0, 1] * BLOCKS)
+_interleave = make_shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
+_odd_lanes = make_shuffler(lane + half for lane in range(1, _PAIRS, 2) for half in (0, _PAIRS))
 
-ROWS = 4
-ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.across` groups, then each chroma has one
+ROWS = 4  # of MCUs, which are read in turns
+ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.h_sampling` groups, then each chroma has one
 _COEFFICIENTS = ROW_GROUPS * GROUP + 128  # with room for a run of zeros that goes too far
 STREAM_SLACK = 4 * _COEFFICIENTS  # bytes that may be read past the end before that is noticed
 
 _CURSOR = np.dtype(
     [
         ("position", np.int64),  # in bits
-        ("place", np.int64),  # of the last coefficient, counting through the MCUs being read
-        ("stop", np.int64),  # the place of the next restart, or else the last
+        ("index", np.int64),  # of the last coefficient, counting through the MCUs being read
+        ("stop", np.int64),  # the index of the next restart, or else the last
         ("bits", np.uint64),  # those at the position
         ("entry", ENTRY),  # for the symbol that starts them
         ("mcu", np.int64),  # in the whole scan
@@ -84,7 +90,7 @@ _CURSOR = np.dtype(
         ("predictors", np.int64, 3),  # each component's last DC coefficient
     ]
 )
-_PLACE = np.dtype(
+_LAYOUT = np.dtype(
     [
         ("slot", np.uint16),  # where the coefficient goes among those of its row
         ("table", np.uint16),  # the first entry of the table for a symbol that starts here
@@ -93,137 +99,47 @@ _PLACE = np.dtype(
 READER = np.dtype(
     [
         ("coefficients", np.int16, ROWS * ROW_GROUPS * GROUP),
-        ("places", _PLACE, _COEFFICIENTS),
+        ("layout", _LAYOUT, _COEFFICIENTS),
         ("cursors", _CURSOR, ROWS),
     ]
 )
 
-RUN = 32
+RUN = 32  # samples in a vector
 RING = 16 * (ROWS + 4)  # rows of each component's samples in scratch: those just read, and the ones before
 MARGIN = 64  # bytes before each of those rows; twice as many follow it
 
-_read = reader(RUN)
+_read = make_reader(RUN)
 
 
 @helper
-def read_scales(idct: Record, component: int, content: Array, at: int) -> None:
-    """Take a component's quantisation table from a file."""
-    wide = content[at] >> 4
-    for step in range(64):
-        scale = (
-            content[at + 1 + 2 * step] << 8 | content[at + 2 + 2 * step] if wide else content[at + 1 + step]
-        )
-        idct.scales[64 * component + _PLACES[step]] = scale
-    for weight in range(len(_WEIGHTS)):
-        idct.weights[weight] = _WEIGHTS[weight]
-
-
-@helper
-def transform(
-    idct: Record, coefficients: Array, group: int, component: int, planes: Array, at: int, stride: int
-) -> bool:
-    """Write the blocks of the group that starts at `group` side by side in `planes`, and zero the group.
-
-    False if a value is so large that libjpeg-turbo's 16-bit sums might overflow. No picture encodes to such.
-    """
-    between, excess = idct.between, splat(np.int32(0))
-    for pair in range(4):  # two columns at a time, whose results are a pair of inputs to each row
-        left = _column(idct, coefficients, group, component, _PAIRED[2 * pair])
-        right = _column(idct, coefficients, group, component, _PAIRED[2 * pair + 1])
-        for row in range(8):
-            excess = excess | left[row] + (1 << 25) | right[row] + (1 << 25)
-            write(between, (4 * row + pair) * _PAIRS, _high_halves(left[row] << 5, right[row] << 5))
-
-    for row in range(8):
-        start = 4 * _PAIRS * row
-        x0, x1, x2, x3, x4, x5, x6, x7 = _outputs(
-            idct.weights,
-            _read_pairs(between, start),
-            _read_pairs(between, start + _PAIRS),
-            _read_pairs(between, start + 2 * _PAIRS),
-            _read_pairs(between, start + 3 * _PAIRS),
-            int64((128 << 18) + (1 << 17)),
-        )
-        write(planes, at + row * stride, _interleave(_samples(x0, x1, x2, x3), _samples(x4, x5, x6, x7)))
-    return not any_set(excess >> 26)
-
-
-@inlined
-def _column(idct: Record, coefficients: Array, group: int, component: int, column: int) -> Any:
-    start, scale = group + 4 * _PAIRS * column, 64 * component + 8 * column
-    return _outputs(
-        idct.weights,
-        _take(coefficients, start, idct.scales, scale),
-        _take(coefficients, start + _PAIRS, idct.scales, scale + 2),
-        _take(coefficients, start + 2 * _PAIRS, idct.scales, scale + 4),
-        _take(coefficients, start + 3 * _PAIRS, idct.scales, scale + 6),
-        int64(1 << 10),
-    )
-
-
-@inlined
-def _take(coefficients: Array, at: int, scales: Array, scale: int) -> Any:
-    pairs, two = _read_pairs(coefficients, at), _read_two(scales, scale)
-    write(coefficients, at, pairs & 0)
-    return pairs * _repeat(two, two)
-
-
-@inlined
-def _outputs(weights: Array, in04: Any, in26: Any, in13: Any, in57: Any, bias: int) -> Any:
-    """The eight outputs of a transform."""
-    total, difference = _weigh(in04, weights, 0) + bias, _weigh(in04, weights, 1) + bias
-    outer, inner = _weigh(in26, weights, 2), _weigh(in26, weights, 3)
-    e0, e1, e2, e3 = total + outer, difference + inner, difference - inner, total - outer
-    o0 = _weigh(in13, weights, 4) + _weigh(in57, weights, 5)
-    o1 = _weigh(in13, weights, 6) + _weigh(in57, weights, 7)
-    o2 = _weigh(in13, weights, 8) + _weigh(in57, weights, 9)
-    o3 = _weigh(in13, weights, 10) + _weigh(in57, weights, 11)
-    return e0 + o0, e1 + o1, e2 + o2, e3 + o3, e3 - o3, e2 - o2, e1 - o1, e0 - o0
-
-
-@inlined
-def _weigh(pairs: Any, weights: Array, number: int) -> Any:
-    two = _read_two(weights, 2 * number)
-    return dot_pairs(pairs, _repeat(two, two))
-
-
-@inlined
-def _high_halves(first: Any, second: Any) -> Any:
-    return _odd_lanes(as_int16(first), as_int16(second))
-
-
-@inlined
-def _samples(a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Four outputs of the second pass, as the four bytes of each lane."""
-    return as_int32(clamp(_high_halves(a, c) >> 2, 0, 255) | clamp(_high_halves(b, d) >> 2, 0, 255) << 8)
-
-
-@helper
-def arrange(reader: Record, header: Record) -> None:
-    """Get ready for a picture."""
-    luma_blocks, place = header.across * header.down, 0
+def prepare_reader(reader: Record, header: Record) -> None:
+    """Work out for an image where each coefficient goes and which table decodes it, and zero the coefficients."""
+    luma_blocks, index = header.h_sampling * header.v_sampling, 0
     for mcu in range(BLOCKS):
         for block in range(luma_blocks + header.components - 1):
             component, group, lane = max(0, block - luma_blocks + 1), block, mcu
-            if header.across == 2 and component == 0:
+            if header.h_sampling == 2 and component == 0:
                 lane = 2 * mcu + (block & 1)
                 group, lane = (block & 2) + lane // BLOCKS, lane % BLOCKS
             start, table = group * GROUP + 2 * lane, header.ac[component] * ENTRIES
             for step in range(64):
-                at = reader.places[np.uint64(place + step)]
-                at.slot, at.table = start + SLOTS[step], table + (PAIRS if step < 64 - PAIR_REACH else 0)
-            reader.places[place].table = header.dc[component] * ENTRIES
-            place += 64
-    for beyond in range(place, place + 128):
-        reader.places[beyond].slot = reader.places[beyond].table = 0
+                target = reader.layout[np.uint64(index + step)]
+                target.slot, target.table = (
+                    start + _SLOTS[step],
+                    table + (PAIRS if step < 64 - PAIR_REACH else 0),
+                )
+            reader.layout[index].table = header.dc[component] * ENTRIES
+            index += 64
+    for spare in range(index, index + 128):
+        reader.layout[spare].slot = reader.layout[spare].table = 0
     for slot in range(len(reader.coefficients)):
         reader.coefficients[slot] = 0
 
 
 @helper
-def read(reader: Record, header: Record, codes: Record, stream: Array, rows: int, count: int) -> bool:
-    """Read up to `BLOCKS` MCUs at each of the first cursors, into zeroed groups. False if one is lost."""
-    luma_blocks = header.across * header.down
+def read_mcus(reader: Record, header: Record, codes: Record, stream: Array, rows: int, count: int) -> bool:
+    """Read `count` MCUs, at most `BLOCKS`, at each of the first `rows` cursors. Return False if one leaves the scan."""
+    luma_blocks = header.h_sampling * header.v_sampling
     blocks = luma_blocks + header.components - 1
     for row in range(ROWS):
         cursor = reader.cursors[row]
@@ -235,7 +151,7 @@ def read(reader: Record, header: Record, codes: Record, stream: Array, rows: int
         for row in range(ROWS):
             cursor = reader.cursors[row]
             until = min(count, cursor.done + header.interval - cursor.mcu % header.interval)
-            cursor.place, cursor.stop = 64 * blocks * cursor.done - 1, 64 * blocks * until - 1
+            cursor.index, cursor.stop = 64 * blocks * cursor.done - 1, 64 * blocks * until - 1
             finished &= cursor.done == count
             if cursor.position > 8 * (len(stream) - STREAM_SLACK):
                 return False
@@ -251,7 +167,7 @@ def read(reader: Record, header: Record, codes: Record, stream: Array, rows: int
                 predictor = cursor.predictors[component]
                 for mcu in range(cursor.done, until):
                     for block in range(first, luma_blocks + component):
-                        slot = np.uint64(start + reader.places[np.uint64(64 * (mcu * blocks + block))].slot)
+                        slot = np.uint64(start + reader.layout[np.uint64(64 * (mcu * blocks + block))].slot)
                         predictor += reader.coefficients[slot]
                         reader.coefficients[slot] = predictor
                 cursor.predictors[component] = predictor
@@ -263,135 +179,239 @@ def read(reader: Record, header: Record, codes: Record, stream: Array, rows: int
 
 @helper
 def _read_symbols(reader: Record, codes: Record, stream: Array) -> None:
-    """Take each cursor to its stop."""
+    """Advance each cursor to its stop."""
     for row in range(ROWS):
         cursor = reader.cursors[row]
-        _fetch(reader, codes, stream, cursor, cursor.position, cursor.place)
+        _fetch(reader, codes, stream, cursor, cursor.position, cursor.index)
     busy = True
     while busy:
         busy = False
         for row in range(ROWS):
             cursor, start = reader.cursors[row], row * ROW_GROUPS * GROUP
-            place, entry = cursor.place, cursor.entry
-            if place >= cursor.stop:
+            index, entry = cursor.index, cursor.entry
+            if index >= cursor.stop:
                 continue
-            if rarely(entry.length == 0):
-                table = int64(reader.places[np.uint64(place + 1)].table)
-                entry.whole = look_further(codes, table, cursor.bits).whole
-            position, value = cursor.position + entry.length, value_of(entry, cursor.bits)
-            first, place = place + entry.first_step, place + entry.step | entry.jump
-            first_slot, slot = reader.places[np.uint64(first)].slot, reader.places[np.uint64(place)].slot
+            if unlikely(entry.length == 0):
+                table = int64(reader.layout[np.uint64(index + 1)].table)
+                entry.packed = look_up_long(codes, table, cursor.bits).packed
+            position, value = cursor.position + entry.length, decode_value(entry, cursor.bits)
+            first, index = index + entry.first_step, index + entry.step | entry.jump
+            first_slot, slot = reader.layout[np.uint64(first)].slot, reader.layout[np.uint64(index)].slot
             reader.coefficients[np.uint64(start + first_slot)] = entry.first_value
             reader.coefficients[np.uint64(start + slot)] = value
-            cursor.position, cursor.place, busy = position, place, True
-            _fetch(reader, codes, stream, cursor, position, place)
+            cursor.position, cursor.index, busy = position, index, True
+            _fetch(reader, codes, stream, cursor, position, index)
 
 
 @inlined
-def _fetch(reader: Record, codes: Record, stream: Array, cursor: Record, position: int, place: int) -> None:
+def _fetch(reader: Record, codes: Record, stream: Array, cursor: Record, position: int, index: int) -> None:
     """Look up a cursor's next entry, which arrives while the other rows have their turns."""
     cursor.bits = bits = read_bits(stream, position)
-    cursor.entry.whole = look_up(codes, reader.places[np.uint64(place + 1)].table, bits).whole
+    cursor.entry.packed = look_up(codes, reader.layout[np.uint64(index + 1)].table, bits).packed
+
+
+@helper
+def load_quant_table(idct: Record, component: int, content: Array, at: int) -> None:
+    """Load a component's quantisation table from a file."""
+    is_16_bit = content[at] >> 4
+    for step in range(64):
+        scale = (
+            content[at + 1 + 2 * step] << 8 | content[at + 2 + 2 * step]
+            if is_16_bit
+            else content[at + 1 + step]
+        )
+        idct.scales[64 * component + _COLUMN_ORDER[step]] = scale
+    for weight in range(len(_WEIGHTS)):
+        idct.weights[weight] = _WEIGHTS[weight]
+
+
+@helper
+def inverse_dct(
+    idct: Record, coefficients: Array, group: int, component: int, planes: Array, at: int, stride: int
+) -> bool:
+    """Transform the group of blocks at `group`, write them side by side in `planes`, and zero the group.
+
+    Returns False if a value is so large that libjpeg-turbo's 16-bit sums might overflow. No image encodes to such.
+    """
+    between, overflow = idct.between, splat(np.int32(0))
+    for pair in range(4):  # two columns at a time, whose results are a pair of inputs to each row
+        left = _transform_column(idct, coefficients, group, component, _PAIRED[2 * pair])
+        right = _transform_column(idct, coefficients, group, component, _PAIRED[2 * pair + 1])
+        for row in range(8):
+            overflow = overflow | left[row] + (1 << 25) | right[row] + (1 << 25)
+            write(between, (4 * row + pair) * _PAIRS, _join_high_halves(left[row] << 5, right[row] << 5))
+
+    for row in range(8):
+        start = 4 * _PAIRS * row
+        x0, x1, x2, x3, x4, x5, x6, x7 = _idct_1d(
+            idct.weights,
+            _read_pairs(between, start),
+            _read_pairs(between, start + _PAIRS),
+            _read_pairs(between, start + 2 * _PAIRS),
+            _read_pairs(between, start + 3 * _PAIRS),
+            int64((128 << 18) + (1 << 17)),
+        )
+        write(
+            planes,
+            at + row * stride,
+            _interleave(_pack_samples(x0, x1, x2, x3), _pack_samples(x4, x5, x6, x7)),
+        )
+    return not has_nonzero_lane(overflow >> 26)
+
+
+@inlined
+def _transform_column(idct: Record, coefficients: Array, group: int, component: int, column: int) -> Any:
+    start, scale = group + 4 * _PAIRS * column, 64 * component + 8 * column
+    return _idct_1d(
+        idct.weights,
+        _dequantize(coefficients, start, idct.scales, scale),
+        _dequantize(coefficients, start + _PAIRS, idct.scales, scale + 2),
+        _dequantize(coefficients, start + 2 * _PAIRS, idct.scales, scale + 4),
+        _dequantize(coefficients, start + 3 * _PAIRS, idct.scales, scale + 6),
+        int64(1 << 10),
+    )
+
+
+@inlined
+def _dequantize(coefficients: Array, at: int, scales: Array, scale: int) -> Any:
+    """Return a vector of coefficients times their quantisers, and zero it for the next group."""
+    pairs, two = _read_pairs(coefficients, at), _read_two(scales, scale)
+    write(coefficients, at, pairs & 0)
+    return pairs * _repeat(two, two)
+
+
+@inlined
+def _idct_1d(weights: Array, in04: Any, in26: Any, in13: Any, in57: Any, bias: int) -> Any:
+    """Return the eight outputs of a one-dimensional transform, whose inputs come in pairs."""
+    total, difference = _dot_weights(in04, weights, 0) + bias, _dot_weights(in04, weights, 1) + bias
+    outer, inner = _dot_weights(in26, weights, 2), _dot_weights(in26, weights, 3)
+    e0, e1, e2, e3 = total + outer, difference + inner, difference - inner, total - outer
+    o0 = _dot_weights(in13, weights, 4) + _dot_weights(in57, weights, 5)
+    o1 = _dot_weights(in13, weights, 6) + _dot_weights(in57, weights, 7)
+    o2 = _dot_weights(in13, weights, 8) + _dot_weights(in57, weights, 9)
+    o3 = _dot_weights(in13, weights, 10) + _dot_weights(in57, weights, 11)
+    return e0 + o0, e1 + o1, e2 + o2, e3 + o3, e3 - o3, e2 - o2, e1 - o1, e0 - o0
+
+
+@inlined
+def _dot_weights(pairs: Any, weights: Array, number: int) -> Any:
+    two = _read_two(weights, 2 * number)
+    return dot_pairs(pairs, _repeat(two, two))
+
+
+@inlined
+def _join_high_halves(first: Any, second: Any) -> Any:
+    return _odd_lanes(as_int16(first), as_int16(second))
+
+
+@inlined
+def _pack_samples(a: Any, b: Any, c: Any, d: Any) -> Any:
+    """Pack four outputs of the second pass into the four bytes of each lane."""
+    return as_int32(
+        clamp(_join_high_halves(a, c) >> 2, 0, 255) | clamp(_join_high_halves(b, d) >> 2, 0, 255) << 8
+    )
 
 
 @inlined
 def row_start(job: Record, component: int, y: int) -> int:
-    """Where in scratch a row of samples lies. Component 3 is two rows for upsampled chroma."""
+    """Return where in scratch a row of samples lies. Component 3 is two rows for upsampled chroma."""
     return (component * RING + y % RING) * job.stride + MARGIN  # type: ignore[no-any-return]
 
 
 @helper
 def write_rows(job: Record, header: Record, mcu_row: int, first: int, planes: Array, out: Array) -> int:
-    """Write the window's rows from `first` on, as far as a row of MCUs allows. Returns the next row."""
-    width, left = job.right - job.left, job.left - 8 * header.across * job.first_column
-    if header.across == 2:  # beyond the picture's edge, the outermost sample repeats
+    """Write the window's rows from `first` on, as far as a row of MCUs allows, and return the next row."""
+    width, left = job.right - job.left, job.left - 8 * header.h_sampling * job.first_column
+    if header.h_sampling == 2:  # beyond the image's edge, the outermost sample repeats
         edge = min((header.width + 1) // 2 - 8 * job.first_column, 8 * job.columns)
         for row in range(16):
             start = row_start(job, 1 + row // 8, 8 * mcu_row + row % 8)
             planes[start - 1], planes[start + edge] = planes[start], planes[start + edge - 1]
 
-    beyond = job.bottom
+    stop = job.bottom
     if mcu_row < job.last_row:  # at half height, the last row needs chroma from the next MCUs
-        beyond = min(beyond, 8 * header.down * (mcu_row + 1) + 1 - header.down)
-    for y in range(first, beyond):
+        stop = min(stop, 8 * header.v_sampling * (mcu_row + 1) + 1 - header.v_sampling)
+    for y in range(first, stop):
         luma, at = row_start(job, 0, y) + left, job.out + (y - job.top) * job.row_step
         if header.components == 1:
-            _copy(planes, luma, width, out, at)
+            _copy_luma(planes, luma, width, out, at)
             continue
         blue = red = int64(0)
         for component in range(1, 3):
-            near, far = row_start(job, component, y >> header.down - 1), -1
-            if header.down == 2:
+            near, far = row_start(job, component, y >> header.v_sampling - 1), -1
+            if header.v_sampling == 2:
                 neighbour = (y >> 1) + (1 if y & 1 else -1)
                 far = row_start(job, component, min(max(neighbour, 0), (header.height - 1) // 2))
             line = row_start(job, 3, component - 1)
-            if header.across == 2:
-                _widen(planes, near + left // 2, far + left // 2 if far > 0 else -1, width // 2 + 1, line)
+            if header.h_sampling == 2:
+                _upsample_width(
+                    planes, near + left // 2, far + left // 2 if far > 0 else -1, width // 2 + 1, line
+                )
                 line += left & 1
-            elif header.down == 2:
-                _blend(planes, near + left, far + left, width, line, 1 + (y & 1))
+            elif header.v_sampling == 2:
+                _upsample_height(planes, near + left, far + left, width, line, 1 + (y & 1))
             else:
                 line = near + left
             blue, red = red, line
-        _convert(planes, luma, blue, red, width, out, at, job.channel_step)
-    return max(first, beyond)
+        _convert_to_rgb(planes, luma, blue, red, width, out, at, job.channel_step)
+    return max(first, stop)
 
 
 @helper
-def _widen(planes: Array, near: int, far: int, count: int, out: int) -> None:
-    """Two samples for each of `count`, mixed 3 to 1 with their neighbours and with the row `far`.
+def _upsample_width(planes: Array, near: int, far: int, count: int, out: int) -> None:
+    """Write two samples for each of `count`, mixed 3 to 1 with their neighbours and with the row `far`.
 
-    `far` is -1 where chroma has the picture's full height.
+    `far` is -1 where chroma has the image's full height.
     """
     left_bias, right_bias = (4, 8) if far < 0 else (8, 7)
     far = near if far < 0 else far
     for x in range(0, count, RUN):
-        centre = _mix(planes, near + x, far + x) * 3
-        left = centre + _mix(planes, near + x - 1, far + x - 1) + left_bias >> 4
-        right = centre + _mix(planes, near + x + 1, far + x + 1) + right_bias >> 4
+        center = _mix_rows(planes, near + x, far + x) * 3
+        left = center + _mix_rows(planes, near + x - 1, far + x - 1) + left_bias >> 4
+        right = center + _mix_rows(planes, near + x + 1, far + x + 1) + right_bias >> 4
         write(planes, out + 2 * x, left | right << 8)
 
 
 @helper
-def _blend(planes: Array, near: int, far: int, count: int, out: int, bias: int) -> None:
-    """For chroma of full width and half height."""
+def _upsample_height(planes: Array, near: int, far: int, count: int, out: int, bias: int) -> None:
+    """Mix two rows 3 to 1, for chroma of full width and half height."""
     for x in range(0, count, RUN):
-        write(planes, out + x, to_uint8(_mix(planes, near + x, far + x) + bias >> 2))
+        write(planes, out + x, to_uint8(_mix_rows(planes, near + x, far + x) + bias >> 2))
 
 
 @inlined
-def _mix(planes: Array, near: int, far: int) -> Any:
+def _mix_rows(planes: Array, near: int, far: int) -> Any:
     return to_int16(_read(planes, near)) * 3 + to_int16(_read(planes, far))
 
 
 @helper
-def _convert(
+def _convert_to_rgb(
     planes: Array, luma: int, blue: int, red: int, count: int, out: Array, at: int, step: int
 ) -> None:
-    """Red, green and blue, `step` apart. For a step of 0, the grey that Pillow would make of them."""
+    """Write red, green and blue, `step` apart. For a step of 0, write the grey that Pillow would make of them."""
     for x in range(0, count, RUN):
         y = to_int16(_read(planes, luma + x))
         cb, cr = to_int16(_read(planes, blue + x)) - 128, to_int16(_read(planes, red + x)) - 128
         # In 65536ths the weights are 91881, -22554 and -46802, and 116130: less whole numbers, they fit int16.
-        r = clamp(y + cr + _rounded(cr, 26345), 0, 255)
+        r = clamp(y + cr + _scale_chroma(cr, 26345), 0, 255)
         g = clamp(y - cr + to_int16(to_int32(cb) * -22554 + to_int32(cr) * 18734 + 32768 >> 16), 0, 255)
-        b = clamp(y + cb + cb + _rounded(cb, -14942), 0, 255)
+        b = clamp(y + cb + cb + _scale_chroma(cb, -14942), 0, 255)
         if step:
             write(out, at + x, to_uint8(r))
             write(out, at + step + x, to_uint8(g))
             write(out, at + 2 * step + x, to_uint8(b))
         else:
-            grey = to_int32(r) * 19595 + to_int32(g) * 38470 + to_int32(b) * 7471 + 32768 >> 16
-            write(out, at + x, to_uint8(grey))
+            gray = to_int32(r) * 19595 + to_int32(g) * 38470 + to_int32(b) * 7471 + 32768 >> 16
+            write(out, at + x, to_uint8(gray))
 
 
 @inlined
-def _rounded(chroma: Any, weight: int) -> Any:
-    """`chroma * weight / 65536`, by way of the high half of a 16-bit product."""
+def _scale_chroma(chroma: Any, weight: int) -> Any:
+    """Return `chroma * weight / 65536`, rounded, by way of the high half of a 16-bit product."""
     return to_int16(to_int32(chroma + chroma) * weight >> 16) + 1 >> 1
 
 
 @helper
-def _copy(planes: Array, luma: int, count: int, out: Array, at: int) -> None:
+def _copy_luma(planes: Array, luma: int, count: int, out: Array, at: int) -> None:
     for x in range(0, count, RUN):
         write(out, at + x, _read(planes, luma + x))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.checked import bytes_at, read_word, write
+from feedline.kernels.checked import array_at, read_word, write
 from feedline.kernels.hashing import digest
 from feedline.kernels.jit import Record, inlined, no_alloc, with_gil
 from feedline.kernels.jpeg.blocks import (
@@ -17,21 +17,21 @@ from feedline.kernels.jpeg.blocks import (
     ROWS,
     RUN,
     STREAM_SLACK,
-    arrange,
-    read,
-    read_scales,
+    inverse_dct,
+    load_quant_table,
+    prepare_reader,
+    read_mcus,
     row_start,
-    transform,
     write_rows,
 )
-from feedline.kernels.jpeg.huffman import CODES, POINT, prepare, recall, unstuff, walk
+from feedline.kernels.jpeg.huffman import CODES, POINT_BYTES, load_table, read_point, unstuff, walk
 from feedline.kernels.simd import address_of
 
 JOB = np.dtype(
     [
         (field, np.int64)
         for field in (
-            *("top", "left", "bottom", "right"),  # the window, as the picture is stored
+            *("top", "left", "bottom", "right"),  # the window, as the image is stored
             *("out", "row_step", "channel_step"),  # where its pixels go
             *("first_row", "last_row", "first_column", "columns"),  # the MCUs that it needs
             "stride",  # of the rows of samples in scratch
@@ -42,12 +42,13 @@ JOB = np.dtype(
         )
     ]
 )
-CHECKSUM = 8  # bytes
 
+_CHECKSUM_BYTES = 8
 _BYTES_PER_POINT = 120  # of scan, so points add under 7%
-_KEY = 16  # bytes that an index spends on finding an entry
+_KEY_BYTES = 16  # what the seek index spends on finding an entry
 
-STOCK, IN_FULL, INDEXED, SOUGHT = range(4)  # how a picture was decoded; by the first, it still has to be
+# What became of an image: not decoded, walked in full, walked and added to the seek index, or found in that index.
+_FALLBACK, _IN_FULL, INDEXED, _INDEX_HIT = range(4)
 
 SCRATCH = np.dtype([("idct", IDCT), ("reader", READER), ("codes", CODES)])
 
@@ -56,9 +57,9 @@ SCRATCH = np.dtype([("idct", IDCT), ("reader", READER), ("codes", CODES)])
 def plan(
     jobs: Array, views: Array, headers: Array, windows: Array, channels: int
 ) -> tuple[int, int, int, int, int]:
-    """Fill the jobs and views of our own pictures, with addresses that count from the start of the output.
+    """Fill in the jobs and views of the images that the kernels can decode. Addresses count from the output's start.
 
-    Returns the bytes needed for output, a stream, samples and new entries, and the most intervals in a scan.
+    Returns the sizes that `decode` needs: of `out`, `stream`, `planes`, `new_entries` and `all_ends`.
     """
     out = stream = planes = entries = intervals = 0
     for row in range(len(jobs)):
@@ -67,8 +68,8 @@ def plan(
             continue
         top, left, height, width = windows[row, 0], windows[row, 1], windows[row, 2], windows[row, 3]
         view.height, view.width, view.top, view.left = height, width, 0, 0
-        turn = header.orientation
-        if turn > 4:
+        orientation = header.orientation
+        if orientation > 4:
             top, left, height, width = left, top, width, height
         if (
             min(top, left) < 0
@@ -77,33 +78,37 @@ def plan(
             or left + width > header.width
         ):
             raise IndexError("a window is empty or outside its picture")
-        upside_down, mirrored = turn in (3, 4, 6, 7), turn in (2, 3, 7, 8)
+        upside_down, mirrored = orientation in (3, 4, 6, 7), orientation in (2, 3, 7, 8)
         job.top = header.height - top - height if upside_down else top
         job.left = header.width - left - width if mirrored else left
         job.bottom, job.right = job.top + height, job.left + width
 
-        pitch, colour = -(-width // RUN) * RUN, channels == header.components == 3
-        job.out, job.row_step, job.channel_step = out, 3 * pitch if colour else pitch, pitch if colour else 0
+        pitch, is_color = -(-width // RUN) * RUN, channels == header.components == 3
+        job.out, job.row_step, job.channel_step = (
+            out,
+            3 * pitch if is_color else pitch,
+            pitch if is_color else 0,
+        )
         out += height * job.row_step
         view.address = job.out + upside_down * (height - 1) * job.row_step + mirrored * (width - 1)
         down, right = -job.row_step if upside_down else job.row_step, -1 if mirrored else 1
-        view.row_step, view.pixel_step = (right, down) if turn > 4 else (down, right)
+        view.row_step, view.pixel_step = (right, down) if orientation > 4 else (down, right)
         view.channel_step = job.channel_step
 
         size, mcu_rows = header.length - header.scan, header.mcus // header.mcus_across
         job.spacing = -(-header.mcus_across // max(1, size // (mcu_rows * _BYTES_PER_POINT)))
         job.row_points = -(-header.mcus_across // job.spacing)
-        job.entry_size = CHECKSUM + POINT * mcu_rows * job.row_points
-        job.worth_keeping = 13 * (job.entry_size + _KEY) <= header.length
+        job.entry_size = _CHECKSUM_BYTES + POINT_BYTES * mcu_rows * job.row_points
+        job.worth_keeping = 13 * (job.entry_size + _KEY_BYTES) <= header.length
 
         # Upsampling reaches one pixel further, and reading starts at an entry point.
-        job.first_row = max(job.top + 1 - header.down, 0) // (8 * header.down)
-        job.last_row = min(job.bottom - 2 + header.down, header.height - 1) // (8 * header.down)
-        job.first_column = max(job.left + 1 - header.across, 0) // (8 * header.across)
+        job.first_row = max(job.top + 1 - header.v_sampling, 0) // (8 * header.v_sampling)
+        job.last_row = min(job.bottom - 2 + header.v_sampling, header.height - 1) // (8 * header.v_sampling)
+        job.first_column = max(job.left + 1 - header.h_sampling, 0) // (8 * header.h_sampling)
         job.first_column -= job.first_column % job.spacing
-        last_column = min(job.right - 2 + header.across, header.width - 1) // (8 * header.across)
+        last_column = min(job.right - 2 + header.h_sampling, header.width - 1) // (8 * header.h_sampling)
         job.columns = last_column + 1 - job.first_column
-        job.stride = -(-job.columns // BLOCKS) * BLOCKS * 8 * header.across + 3 * MARGIN
+        job.stride = -(-job.columns // BLOCKS) * BLOCKS * 8 * header.h_sampling + 3 * MARGIN
 
         stream, planes = max(stream, size + STREAM_SLACK), max(planes, (3 * RING + 2) * job.stride)
         entries, intervals = entries + job.entry_size, max(intervals, -(-header.mcus // header.interval))
@@ -118,51 +123,53 @@ def decode(
     outcomes: Array,
     out: Array,
     keys: Array,
-    places: Array,
+    offsets: Array,
     stored: Array,
-    fresh: Array,
+    new_entries: Array,
     growing: bool,
     scratch: Array,
     stream: Array,
     planes: Array,
     all_ends: Array,
 ) -> int:
-    """Carry out planned jobs. The last four arguments are uninitialised memory for one picture at a time.
+    """Decode the planned windows, and return how many bytes of `new_entries` are to be added to the seek index.
 
-    A picture with a key has its entry at that place in `stored`, unless the place is negative or the entry is
-    damaged. Then a walk makes one in `fresh`, where it stays if the index is `growing`, and `places` says
-    where. Returns the bytes of `fresh` that stay.
+    An image with a key has its entry at `offsets[row]` in `stored`, unless that is negative or the entry is damaged.
+    Then a walk makes one in `new_entries`. It stays there if the index is `growing`, and `offsets[row]` says where.
+    The last four arguments are uninitialised memory for one image at a time.
     """
     idct, reader, codes, used = scratch[0].idct, scratch[0].reader, scratch[0].codes, 0
     for table in range(len(codes.tables)):
         codes.tables[table].has_entries = False
     for row in range(len(jobs)):
-        job, header, key, place = jobs[row], headers[row], keys[row], places[row]
-        outcomes[row] = STOCK
+        job, header, key, offset = jobs[row], headers[row], keys[row], offsets[row]
+        outcomes[row] = _FALLBACK
         if not header.ours:
             continue
-        outcome = INDEXED if key and growing and job.worth_keeping else IN_FULL
-        points = fresh[used + CHECKSUM : used + job.entry_size]
-        if key and 0 <= place <= len(stored) - job.entry_size:
-            kept = bytes_at(address_of(stored) + place + CHECKSUM, len(points))
-            if np.int64(read_word(stored, place)) == digest(kept, key):
-                outcome, points = SOUGHT, kept
+        outcome = INDEXED if key and growing and job.worth_keeping else _IN_FULL
+        points = new_entries[used + _CHECKSUM_BYTES : used + job.entry_size]
+        if key and 0 <= offset <= len(stored) - job.entry_size:
+            stored_points = array_at(address_of(stored) + offset + _CHECKSUM_BYTES, len(points))
+            if np.int64(read_word(stored, offset)) == digest(stored_points, key):
+                outcome, points = _INDEX_HIT, stored_points
 
-        content = bytes_at(header.address, header.length)
+        content = array_at(header.address, header.length)
         ends = all_ends[: -(-header.mcus // header.interval)]
-        regular = unstuff(content, header.scan, stream, ends)
+        is_regular = unstuff(content, header.scan, stream, ends)
         for component in range(header.components):
             for table in (header.dc[component], header.ac[component]):
-                regular &= prepare(codes, table, content, header.codes[table], outcome != SOUGHT)
-            read_scales(idct, component, content, header.quantisers[header.quantiser[component]])
-        if not (regular and (outcome == SOUGHT or walk(header, codes, stream, ends, job.spacing, points))):
+                is_regular &= load_table(codes, table, content, header.codes[table], outcome != _INDEX_HIT)
+            load_quant_table(idct, component, content, header.quant_offsets[header.quant_table[component]])
+        if not (
+            is_regular and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points))
+        ):
             continue
         if _decode_window(job, header, idct, reader, codes, stream, points, planes, out):
             outcomes[row] = outcome
             views[row].address += address_of(out)
             if outcome == INDEXED:
-                write(fresh, used, digest(points, key))
-                places[row], used = used, used + job.entry_size
+                write(new_entries, used, digest(points, key))
+                offsets[row], used = used, used + job.entry_size
     return used
 
 
@@ -178,31 +185,30 @@ def _decode_window(
     planes: Array,
     out: Array,
 ) -> bool:
-    arrange(reader, header)
+    """Decode one window from its entry points. Return False if the fallback decoder must do it instead."""
+    prepare_reader(reader, header)
     y = job.top
     for first_row in range(job.first_row, job.last_row + 1, ROWS):
         rows = min(ROWS, job.last_row + 1 - first_row)
         for row in range(rows):
-            cursor, point = (
-                reader.cursors[row],
-                (first_row + row) * job.row_points + job.first_column // job.spacing,
-            )
-            cursor.position = recall(points, point, cursor.predictors)
+            cursor = reader.cursors[row]
+            point = (first_row + row) * job.row_points + job.first_column // job.spacing
+            cursor.position = read_point(points, point, cursor.predictors)
             cursor.mcu = (first_row + row) * header.mcus_across + job.first_column
         for column in range(0, job.columns, BLOCKS):
             count = min(BLOCKS, job.columns - column)
-            if not read(reader, header, codes, stream, rows, count):
+            if not read_mcus(reader, header, codes, stream, rows, count):
                 return False
             for row in range(rows):
                 group = row * ROW_GROUPS
                 for component in range(header.components):
-                    across, down = (1, 1) if component else (header.across, header.down)
-                    for block_row in range(down):
-                        top = 8 * ((first_row + row) * down + block_row)
-                        start = row_start(job, component, top) + 8 * across * column
-                        for part in range(-(-count * across // BLOCKS)):
+                    h_blocks, v_blocks = (1, 1) if component else (header.h_sampling, header.v_sampling)
+                    for block_row in range(v_blocks):
+                        top = 8 * ((first_row + row) * v_blocks + block_row)
+                        start = row_start(job, component, top) + 8 * h_blocks * column
+                        for part in range(-(-count * h_blocks // BLOCKS)):
                             at = start + 8 * BLOCKS * part
-                            if not transform(
+                            if not inverse_dct(
                                 idct,
                                 reader.coefficients,
                                 (group + part) * GROUP,
@@ -212,7 +218,7 @@ def _decode_window(
                                 job.stride,
                             ):
                                 return False
-                        group += across
+                        group += h_blocks
         for row in range(rows):
             y = write_rows(job, header, first_row + row, y, planes, out)
     return True

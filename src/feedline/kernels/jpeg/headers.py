@@ -1,44 +1,50 @@
-"""What a JPEG says before its scan. Anything unusual or malformed is left to the stock decoders."""
+"""Parsing a JPEG's headers, up to its scan. Anything unusual or malformed is left to the fallback decoder."""
 
 import numpy as np
 from numba import int64
 
 from feedline.core.spec import Array
-from feedline.kernels.checked import bytes_at
+from feedline.kernels.checked import array_at
 from feedline.kernels.hashing import digest
 from feedline.kernels.jit import Record, helper, no_alloc
-from feedline.kernels.metadata import ABSENT, UNCLEAR, exif_orientation, holds, xmp_orientation
-from feedline.kernels.simd import address_of, set_bytes
+from feedline.kernels.metadata import (
+    ABSENT,
+    MALFORMED,
+    read_exif_orientation,
+    read_xmp_orientation,
+    starts_with,
+)
+from feedline.kernels.simd import address_of, memset
 
 HEADER = np.dtype(
     [
-        ("ours", np.int64),  # whether the kernels take it; if not, nothing else here counts
+        ("ours", np.int64),  # whether the kernels can decode it; if not, the other fields mean nothing
         ("address", np.int64),
         ("length", np.int64),
         ("height", np.int64),  # as stored, before it is turned upright
         ("width", np.int64),
         ("orientation", np.int64),
         ("components", np.int64),
-        ("across", np.int64),  # luma blocks in an MCU; each chroma component has one
-        ("down", np.int64),
+        ("h_sampling", np.int64),  # luma blocks across an MCU; each chroma component has one
+        ("v_sampling", np.int64),
         ("mcus_across", np.int64),
         ("mcus", np.int64),
         ("interval", np.int64),  # MCUs from one restart to the next
         ("scan", np.int64),  # this and the next two are offsets in the file
-        ("quantisers", np.int64, 4),
+        ("quant_offsets", np.int64, 4),
         ("codes", np.int64, 8),  # Huffman tables: four for AC, then four for DC
-        ("quantiser", np.int64, 3),  # which of those each component uses
+        ("quant_table", np.int64, 3),  # which of those each component uses
         ("ac", np.int64, 3),
         ("dc", np.int64, 3),
     ]
 )
 TABLES, FIRST_DC_TABLE = 8, 4
-_SMALLEST_INDEXED = 4096  # bytes of file
-_LARGEST = 2**25 - 1  # likewise; an entry point has 28 bits for its position
+_MIN_INDEXED_BYTES = 4096
+_MAX_FILE_BYTES = 2**25 - 1  # an entry point has 28 bits for its position
 
 _SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
 _APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
-_START, _EXIF, _XMP, _ADOBE = (
+_SOI, _EXIF, _XMP, _ADOBE = (
     np.frombuffer(text, np.uint8)
     for text in (b"\xff\xd8", b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0", b"Adobe")
 )
@@ -51,18 +57,21 @@ def read(
     lengths: Array,
     apply_exif: bool,
     at_least: tuple[int, int],
-    most_pixels: int,
+    max_pixels: int,
     indexing: bool,
     heights: Array,
     widths: Array,
     keys: Array,
 ) -> None:
-    """Fill `headers`, the upright sizes and `keys`. A key is 0 for a file not to be indexed."""
+    """Fill in `headers`, the upright sizes, and each file's key in the seek index, which is 0 if it is not indexed.
+
+    An image that would still be `at_least` this large at half its size is left to the fallback, which can reduce it.
+    """
     for row in range(len(headers)):
-        header, content = headers[row], bytes_at(addresses[row], lengths[row])
-        set_bytes(address_of(headers) + row * headers.itemsize, np.uint8(0), headers.itemsize)
+        header, content = headers[row], array_at(addresses[row], lengths[row])
+        memset(address_of(headers) + row * headers.itemsize, np.uint8(0), headers.itemsize)
         keys[row] = 0
-        if len(content) > _LARGEST or not _parse(header, content, apply_exif):
+        if len(content) > _MAX_FILE_BYTES or not _parse(header, content, apply_exif):
             continue
         header.address, header.length = addresses[row], lengths[row]
         height, width = header.height, header.width
@@ -70,14 +79,15 @@ def read(
             height, width = width, height
         heights[row], widths[row] = height, width
         reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
-        header.ours = height * width <= most_pixels and not reducible
-        if indexing and header.ours and len(content) >= _SMALLEST_INDEXED:
+        header.ours = height * width <= max_pixels and not reducible
+        if indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
             keys[row] = digest(content, len(content))
 
 
 @helper
 def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
-    if not holds(content, 0, len(content), _START):
+    """Read the segments up to the scan, and return whether the kernels can decode this file."""
+    if not starts_with(content, 0, len(content), _SOI):
         return False
     end, frame, ycbcr, from_exif, from_xmp = 2, int64(0), True, ABSENT, ABSENT
     while end + 4 <= len(content) and content[end] == 0xFF:
@@ -88,7 +98,7 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
         if marker == _SOS:
             orientation = from_xmp if from_exif == ABSENT else from_exif
             header.orientation, header.scan = orientation if 1 <= orientation <= 8 else 1, end
-            if orientation == UNCLEAR or not frame or not _read_scan(header, content, frame, at, end):
+            if orientation == MALFORMED or not frame or not _read_scan(header, content, frame, at, end):
                 break
             return bool(ycbcr or header.components == 1)
         if marker in (_SOF0, _SOF1) and not frame and end - at >= 9 and end - at == 6 + 3 * content[at + 5]:
@@ -98,12 +108,12 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
                 break
         elif marker == _DRI and end - at == 2:
             header.interval = content[at] << 8 | content[at + 1]
-        elif marker == _APP14 and holds(content, at, end, _ADOBE):
+        elif marker == _APP14 and starts_with(content, at, end, _ADOBE):
             ycbcr = end - at >= 12 and content[at + 11] == 1
-        elif marker == _APP1 and apply_exif and holds(content, at, end, _EXIF):
-            from_exif = exif_orientation(content, at + 6, end) if from_exif == ABSENT else UNCLEAR
-        elif marker == _APP1 and apply_exif and holds(content, at, end, _XMP):
-            from_xmp = xmp_orientation(content, at, end)
+        elif marker == _APP1 and apply_exif and starts_with(content, at, end, _EXIF):
+            from_exif = read_exif_orientation(content, at + 6, end) if from_exif == ABSENT else MALFORMED
+        elif marker == _APP1 and apply_exif and starts_with(content, at, end, _XMP):
+            from_xmp = read_xmp_orientation(content, at, end)
         elif not (_APP0 <= marker <= _APP15 or marker == _COM):
             break
     return False
@@ -111,6 +121,7 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
 
 @helper
 def _find_tables(header: Record, content: Array, at: int, end: int, huffman: bool) -> bool:
+    """Note where the tables of a DHT or DQT segment lie, and return whether the segment is valid."""
     while at < end:
         kind, number = content[at] >> 4, content[at] & 15
         if kind > 1 or number > 3 or at + 17 > end:
@@ -124,14 +135,14 @@ def _find_tables(header: Record, content: Array, at: int, end: int, huffman: boo
                 return False
             at += 17 + symbols
         else:
-            header.quantisers[number] = at
+            header.quant_offsets[number] = at
             at += 129 if kind else 65
     return at == end
 
 
 @helper
 def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) -> bool:
-    """Join the frame's header, at `frame`, with the scan's."""
+    """Read the frame's header, at `frame`, and the scan's, and return whether the kernels support both."""
     count = int64(content[frame + 5])
     if content[frame] != 8 or count not in (1, 3):
         return False
@@ -141,25 +152,33 @@ def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) ->
         return False
     for component in range(count):
         entry, choice = frame + 6 + 3 * component, at + 1 + 2 * component
-        across, down, quantiser = content[entry + 1] >> 4, content[entry + 1] & 15, content[entry + 2]
+        h_sampling = content[entry + 1] >> 4
+        v_sampling = content[entry + 1] & 15
+        quant_table = content[entry + 2]
         dc, ac = FIRST_DC_TABLE + (content[choice + 1] >> 4), content[choice + 1] & 15
-        most = 1 if component else 2
-        if not (1 <= across <= most and 1 <= down <= most and quantiser < 4 and dc < 8 and ac < 4):
+        max_sampling = 1 if component else 2
+        if not (
+            1 <= h_sampling <= max_sampling
+            and 1 <= v_sampling <= max_sampling
+            and quant_table < 4
+            and dc < 8
+            and ac < 4
+        ):
             return False
-        # Rising names are distinct, and are not R, G, B, which would mean another colour space.
+        # Rising component ids are distinct, and are not R, G, B, which would mean another colour space.
         if content[choice] != content[entry] or (component and content[entry] <= content[entry - 3]):
             return False
-        if not (header.quantisers[quantiser] and header.codes[dc] and header.codes[ac]):
+        if not (header.quant_offsets[quant_table] and header.codes[dc] and header.codes[ac]):
             return False
-        header.quantiser[component], header.dc[component], header.ac[component] = quantiser, dc, ac
+        header.quant_table[component], header.dc[component], header.ac[component] = quant_table, dc, ac
     sampling = content[frame + 7] if count == 3 else 0x11  # a lone component is not interleaved
-    header.components, header.across, header.down = count, sampling >> 4, sampling & 15
+    header.components, header.h_sampling, header.v_sampling = count, sampling >> 4, sampling & 15
     header.height = content[frame + 1] << 8 | content[frame + 2]
     header.width = content[frame + 3] << 8 | content[frame + 4]
     if not (0 < header.height <= 65500 and 0 < header.width <= 65500):  # libjpeg's limit
         return False
-    header.mcus_across = -(-header.width // (8 * header.across))
-    header.mcus = header.mcus_across * -(-header.height // (8 * header.down))
+    header.mcus_across = -(-header.width // (8 * header.h_sampling))
+    header.mcus = header.mcus_across * -(-header.height // (8 * header.v_sampling))
     header.interval = header.interval or header.mcus
-    # libjpeg upsamples the narrowest pictures in another way. A block takes two bits or more.
-    return bool((header.across == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - end))
+    # libjpeg upsamples the narrowest images in another way. A block takes two bits or more.
+    return bool((header.h_sampling == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - end))

@@ -1,7 +1,8 @@
-"""Decoding windows of PNGs. docs/jpeg.md says which.
+"""Decoding windows of PNGs. docs/jpeg.md says which kinds.
 
-The order and the CRC of every chunk are always checked; the compressed data and the filter types down to the window's
-last row; and the length and the Adler-32 if that is the image's last. A file that fails a check is left to Pillow.
+The order and the CRC of every chunk are always checked. So are the compressed data and the filter types, down to the
+window's last row. If that is the image's last row, so are the length and the Adler-32. A file that fails a check is
+left to Pillow.
 """
 
 from typing import TYPE_CHECKING
