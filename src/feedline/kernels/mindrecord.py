@@ -129,7 +129,7 @@ def _find_record_end(base: int, offset: int, stop: int) -> int:
 
 @helper
 def _walk_group(offsets: Array, first: int, last: int, base: int, start: int, stop: int) -> bool:
-    """Note where a group's records start, but only if they fill its range exactly, since other threads may be reading."""
+    """Note where a group's records start. Other threads may be reading, so do it only if they fill its range."""
     offset = start
     for _ in range(first, last):
         offset = _find_record_end(base, offset, stop)
