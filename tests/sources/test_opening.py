@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 import feedline as fl
 from feedline.core import progress
-from feedline.sources.shards import webdataset
+from feedline.sources.shards import tar_indexes
 from feedline.tools.cli import app
 
 MANIFEST = "feedline.manifest"
@@ -179,7 +179,7 @@ def test_the_stored_manifest_opens(tmp_path, monkeypatch):
     write(tmp_path, [2, 1])
     shutil.copy(Path(__file__).parents[1] / "stored/shards-1.manifest", tmp_path / MANIFEST)
     with monkeypatch.context() as patch:
-        patch.delattr(webdataset, "index_of")
+        patch.delattr(tar_indexes, "index_of")
         dataset = fl.open(tmp_path)
     assert dataset.keep("label").arrays()["label"].tolist() == [0, 1, 1]
 
@@ -243,7 +243,7 @@ def test_without_counts_a_terminal_shows_a_bar(http, monkeypatch):
 def test_indexes_that_left_memory_are_made_again(tmp_path, monkeypatch):
     write(tmp_path)
     expected = fl.open(tmp_path).arrays()
-    monkeypatch.setattr(webdataset, "MAX_MAPPED", 2)
+    monkeypatch.setattr(tar_indexes, "MAX_MAPPED", 2)
     assert_same(fl.open(tmp_path).arrays(), expected)
 
 

@@ -9,7 +9,7 @@ from support import assert_same, joined, noise, reference, run_python
 from support.shards import picture, tar_samples, write_tar
 
 import feedline as fl
-from feedline.sources.shards import webdataset
+from feedline.sources.shards import tar_indexes
 
 
 def keys(dataset):
@@ -139,14 +139,14 @@ def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
 
 
 def test_an_index_is_kept_until_its_shard_changes(folder, monkeypatch):
-    made, index_of = [], webdataset.index_of
-    monkeypatch.setattr(webdataset, "MIN_KEPT", 0)
-    monkeypatch.setattr(webdataset, "index_of", lambda content: made.append(1) or index_of(content))
+    made, index_of = [], tar_indexes.index_of
+    monkeypatch.setattr(tar_indexes, "_MIN_SHARD_BYTES", 0)
+    monkeypatch.setattr(tar_indexes, "index_of", lambda content: made.append(1) or index_of(content))
     assert keys(fl.webdataset(folder)) == keys(fl.webdataset(folder))
     write_tar(folder / "shard-8.tar", tar_samples([3]))
     assert keys(fl.webdataset(folder)) == [3, 18, 19, 20, 21]
     assert len(made) == 4
-    monkeypatch.setattr(webdataset, "MAX_KEPT", 0)
+    monkeypatch.setattr(tar_indexes, "_MAX_SAVED_BYTES", 0)
     fl.webdataset(folder)
     assert not list(folder.parent.rglob("*.npz"))
 

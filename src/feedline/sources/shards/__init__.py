@@ -1,1 +1,1 @@
-"""Records packed in large files, on disk or in a remote store."""
+"""Datasets whose rows are packed into large files, called shards, on disk or in a remote store."""

@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from feedline.core.errors import DataError, format_list, redacted
 from feedline.engine.dataset import Dataset
@@ -12,118 +14,186 @@ from feedline.io.archive import ZIP
 from feedline.io.sniff import refuse_failed_download
 from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.paths import Missing, PathLike, make_absolute, name_file_in_errors
-from feedline.sources.shards import mindrecord, mindrecord_search, parquet, search, webdataset
-from feedline.sources.shards.search import splits_among
-from feedline.sources.shards.shard import LocalShard
+from feedline.sources.shards import (
+    manifest,
+    mindrecord,
+    mindrecord_search,
+    parquet,
+    search,
+    splits,
+    webdataset,
+)
+from feedline.sources.shards.shard import LocalShard, map_shards
 from feedline.sources.tree import Folder
-from feedline.sources.tree import search as search_folder
+from feedline.sources.tree import search as search_tree
 
-_NOTES = (".db", ".md", ".json", ".txt", ".yaml", ".yml", ".csv", ".py", ".html", ".jpg", ".png", ".manifest")
-_SHARDS_TRIED, _ENTRIES_TRIED = 16, 1024
-_FORMATS: dict[str, tuple[Callable[..., Dataset], Callable[[str, Missing], tuple[str, ...]]]] = {
-    "MindRecord": (mindrecord.mindrecord, mindrecord_search.list_splits),
-    "Parquet": (parquet.parquet, lambda path, missing: splits_among(parquet.find(path, missing))),
-    "WebDataset": (webdataset.webdataset, lambda path, missing: splits_among(webdataset.find(path, missing))),
-}
-"""Each one's reader, and what lists its splits."""
+_NON_SHARDS = (
+    ".db",
+    ".md",
+    ".json",
+    ".txt",
+    ".yaml",
+    ".yml",
+    ".csv",
+    ".py",
+    ".html",
+    ".jpg",
+    ".png",
+    ".manifest",
+)
+_SHARDS_SNIFFED = 16  # of a URL or a pattern
+_MINDRECORDS_SNIFFED, _PARQUETS_SNIFFED = 64, 8  # of a folder
+_TAR_MEMBERS_SNIFFED = 1024
+
+
+class _Format(NamedTuple):
+    name: str
+    reader: Callable[..., Dataset]
+    has_magic: Callable[[bytes], bool]
+    list_splits: Callable[[str, Missing], tuple[str, ...]]
+
+
+_MINDRECORD = _Format(
+    "MindRecord", mindrecord.mindrecord, mindrecord_header.starts_like, mindrecord_search.list_splits
+)
+_PARQUET = _Format(
+    "Parquet",
+    parquet.parquet,
+    parquet.has_magic,
+    lambda path, missing: splits.list_splits(parquet.list_shards(path, missing)),
+)
+_WEBDATASET = _Format(
+    "WebDataset",
+    webdataset.webdataset,
+    tar.starts_like,
+    lambda path, missing: splits.list_splits(webdataset.list_shards(path, missing)),
+)
 
 
 def find_shards(path: str, split: str | None) -> Iterator[Reading]:
-    full = make_absolute(path)
-    if mindrecord.recognises(full):
-        yield _read_as("MindRecord", path, split)
-    elif parquet.recognises(full):
-        yield _read_as("Parquet", path, split)
-    elif search.holds(full, webdataset.belongs, tar.starts_like):
-        yield _read_as("WebDataset", path, split)
+    """Yield the reading of a local file or folder as shards, if it holds any."""
+    absolute = make_absolute(path)
+    if _holds_mindrecord(absolute):
+        yield _make_reading(_MINDRECORD, path, split)
+    elif _holds_parquet(absolute):
+        yield _make_reading(_PARQUET, path, split)
+    elif _holds(absolute, webdataset.is_tar_name, tar.starts_like):
+        yield _make_reading(_WEBDATASET, path, split)
 
 
 def list_compressed_shards(path: Path) -> list[Path]:
-    return [file for level in search_folder(path) for file in level if webdataset.belongs(file.name)]
+    """Return the tars in a folder. Where no format has claimed them, they are compressed."""
+    return [*_search_folder(path, webdataset.is_tar_name)]
 
 
 def is_named_remotely_or_by_pattern(path: PathLike) -> bool:
+    """Whether a path can only name shards: it is a URL, a pattern, a manifest or the stem of MindRecord shards."""
     if isinstance(path, str) and path.startswith("pipe:"):
         raise DataError(
             f"{redacted(path)!r:.200} is a command, and none is ever run. Give the shards' URL or path itself"
         )
     return (
-        webdataset.is_manifest(path)
+        manifest.is_manifest(path)
         or search.is_url_or_pattern(path)
-        or mindrecord.is_stem_of_shards(make_absolute(path))
+        or mindrecord_search.is_stem_of_shards(make_absolute(path))
     )
 
 
 def read_named(path: str, split: str | None) -> Reading:
-    """By the first bytes of what a URL or a pattern names."""
-    if webdataset.is_manifest(path):
-        return _read_as("WebDataset", path, split)
+    """Return the reading of a path that can only name shards. A URL or a pattern goes by its files' first bytes."""
+    if manifest.is_manifest(path):
+        return _make_reading(_WEBDATASET, path, split)
     if not search.is_url_or_pattern(path):
-        return _read_as("MindRecord", path, split)
-    shards = search.find(
+        return _make_reading(_MINDRECORD, path, split)
+    shards = search.list_shards(
         path,
         "Parquet, tar or MindRecord files",
-        lambda name: not name.endswith(_NOTES),
+        lambda name: not name.endswith(_NON_SHARDS),
         "skip" if "://" not in path else "error",
     )
-    tried = shards[:_SHARDS_TRIED]
+    sniffed = shards[:_SHARDS_SNIFFED]
     if any(shard.file_name.endswith(".tar") for shard in shards):
-        pairs = zip(tried, search.each(parquet.describes_a_tar, tried), strict=True)
-        tried = [shard for shard, describes in pairs if not describes]
-    formats = {
-        "MindRecord": mindrecord_header.starts_like,
-        "Parquet": parquet.starts_like,
-        "WebDataset": tar.starts_like,
-    }
-    for head in (shard.head() for shard in tried):
-        for name in (name for name, starts_like in formats.items() if starts_like(head)):
-            return _read_as(name, path, split)
+        pairs = zip(sniffed, map_shards(parquet.is_tar_metadata, sniffed), strict=True)
+        sniffed = [shard for shard, is_metadata in pairs if not is_metadata]
+    for shard in sniffed:
+        head = shard.read_head()
+        for candidate in _MINDRECORD, _PARQUET, _WEBDATASET:
+            if candidate.has_magic(head):
+                return _make_reading(candidate, path, split)
     with name_file_in_errors(shards[0].name):
-        refuse_failed_download(shards[0].head())
+        refuse_failed_download(shards[0].read_head())
     raise DataError(
         "Only Parquet, uncompressed tar and MindRecord can be opened by a URL or a pattern, and none of "
         f"these is one: {format_list((shard.name for shard in shards), 3)}. Give others as a local folder."
     )
 
 
-def _read_as(name: str, path: str, split: str | None) -> Reading:
-    """The splits are listed only if they are needed, as that may take requests."""
-    reader, list_with = _FORMATS[name]
-
-    def list_splits() -> tuple[str, ...]:
-        try:
-            return list_with(path, "error")
-        except (FileNotFoundError, DataError):  # to skip what is absent, a store is asked about every shard
-            return list_with(path, "skip")
-
-    with suppress(DataError):  # which the reader reports, if it is about the training split
-        if not split and len(splits := list_splits()) == 1:
-            split = splits[0]
-    return Reading(name, ReaderCall.of(reader, path, split=split or "train", decode=True), splits=list_splits)
-
-
 def is_folder_of_images(path: Path) -> bool:
-    """Whether a file is a zip, or a tar of class folders and not a shard."""
-    if (head := (file := LocalShard(path)).head()).startswith(ZIP):
+    """Whether a file is a zip, or a tar of class folders rather than a WebDataset shard."""
+    file = LocalShard(path)
+    head = file.read_head()
+    if head.startswith(ZIP):
         return not path.name.lower().endswith((".npz", ".xlsx", ".ods"))
     try:
         # Most shards show what they are at their start, and have an index that spares them a whole walk.
-        first = tar.entries_of(file.content(), _ENTRIES_TRIED)[0] if tar.starts_like(head) else []
-        if _are_samples(first) or not any("/" in name.removeprefix("./") for name in first):
+        first_names = tar.entries_of(file.content(), _TAR_MEMBERS_SNIFFED)[0] if tar.starts_like(head) else []
+        if _are_samples(first_names) or not any("/" in name.removeprefix("./") for name in first_names):
             return False
         top = Folder.require(path, "a tar")
     except DataError:  # which the reader of shards reports
         return False
     folders = [*top.walk()]
-    names = (
-        f"{number}/{name}" for number, each in enumerate(folders) for name in each.images + each.listing.files
-    )
     # An image in no folder would lose the row that it has in a shard.
-    return (
-        sum(bool(each.image_count) for each in folders) > 1
-        and not top.image_count
-        and not _are_samples(names)
+    if top.image_count or sum(bool(folder.image_count) for folder in folders) < 2:
+        return False
+    return not _are_samples(
+        f"{number}/{name}"
+        for number, folder in enumerate(folders)
+        for name in folder.images + folder.listing.files
     )
+
+
+def _make_reading(shard_format: _Format, path: str, split: str | None) -> Reading:
+    def list_splits() -> tuple[str, ...]:  # called only if needed, as it may take requests
+        try:
+            return shard_format.list_splits(path, "error")
+        except (FileNotFoundError, DataError):  # to skip what is absent, a store is asked about every shard
+            return shard_format.list_splits(path, "skip")
+
+    with suppress(DataError):  # which the reader reports, if it is about the training split
+        if not split and len(present := list_splits()) == 1:
+            split = present[0]
+    call = ReaderCall.of(shard_format.reader, path, split=split or "train", decode=True)
+    return Reading(shard_format.name, call, splits=list_splits)
+
+
+def _search_folder(path: Path, accepts: search.NameFilter) -> Iterator[Path]:
+    return (file for level in search_tree(path) for file in level if accepts(file.name))
+
+
+def _holds(path: Path, accepts: search.NameFilter, has_magic: Callable[[bytes], bool]) -> bool:
+    """Whether this is a file of a format, or a folder with one. The first in a folder may be damaged."""
+    files = _search_folder(path, accepts) if path.is_dir() else [path]
+    return any(file.is_file() and has_magic(LocalShard(file).read_head()) for file in files)
+
+
+def _holds_parquet(path: Path) -> bool:
+    if path.is_dir():
+        files = filter(Path.is_file, _search_folder(path, parquet.is_parquet_name))
+        if all(parquet.is_tar_metadata(LocalShard(file)) for file in islice(files, _PARQUETS_SNIFFED)):
+            return False
+    return _holds(path, parquet.is_parquet_name, parquet.has_magic)
+
+
+def _holds_mindrecord(path: Path) -> bool:
+    if not path.is_dir():
+        return (
+            mindrecord_search.is_shard(path) if path.is_file() else mindrecord_search.is_stem_of_shards(path)
+        )
+    files = [*_search_folder(path, lambda name: True)]
+    likely = (file for file in files if ".mindrecord" in file.name.lower())
+    sniffed = chain(islice(likely, _MINDRECORDS_SNIFFED), files[:_MINDRECORDS_SNIFFED])
+    return any(map(mindrecord_search.is_shard, sniffed))
 
 
 def _are_samples(names: Iterable[str]) -> bool:
@@ -135,6 +205,6 @@ def _are_samples(names: Iterable[str]) -> bool:
         if key and extension:
             keys.add((folder, key))
             counts[extension.lower()] += 1
-    for extension in webdataset.misread_extensions(counts, len(keys)):
+    for extension in webdataset.find_false_extensions(counts, len(keys)):
         del counts[extension]
     return sum(2 * count > len(keys) for count in counts.values()) > 1

@@ -1,4 +1,4 @@
-"""One file of a dataset, on disk or in a remote store, and the listings that one opening shares."""
+"""One file of a dataset, on disk or in a remote store, and the folder listings that one opening shares."""
 
 import contextlib
 import contextvars
@@ -10,9 +10,10 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array
@@ -23,28 +24,34 @@ from feedline.io.mapping import Version, mapped_array
 from feedline.io.remote import Status, Url
 from feedline.sources.paths import stamp
 
-_MAPPED: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
+MAX_REQUESTS = 32  # at once
+MAX_DOWNLOADS = 8  # at once
 
-_ASKING = [Lock() for _ in range(1024)]
-"""So that threads ask once, and see one version. Shards share them, as a lock cannot be pickled."""
+_MAPPED_SHARDS: "weakref.WeakValueDictionary[int, RemoteShard]" = weakref.WeakValueDictionary()
+_STATUS_LOCKS = [Lock() for _ in range(1024)]
+"""These make threads ask a store once, and so see one version. Shards share them, as a lock cannot be pickled."""
+_LISTINGS = contextvars.ContextVar["Listings | None"]("listings", default=None)
 
 
 class Shard(ABC):
+    """A file that can be read in parts or mapped whole, and that raises `FileChanged` if it changes."""
+
     name: str
-    """Its path, or its URL without secrets, for messages."""
+    """The path, or the URL without its secrets, for messages."""
     file_name: str
     size: int
     stamp: str
     """Text that differs whenever the content could."""
     is_remote: bool
-    named: bool
-    """The user named this very file. It was not found in a folder or by a glob."""
-
+    is_explicit: bool
+    """Whether the user named this very file, rather than a folder or a glob."""
     found_in: str | None = None
-    """The folder that the user named, if it was found in one and not by a glob."""
+    """The folder that the user named, if the file was found in one and not by a glob."""
     version: Version | None = None
-    """For a `MapWatch`. A remote shard has none: its map is of a copy that nobody writes to."""
+    """What a `MapWatch` checks. A remote shard has none: its map is of a copy that nobody writes to."""
 
     _content: Array | None = None
 
@@ -56,100 +63,106 @@ class Shard(ABC):
 
     @abstractmethod
     def read(self, start: int, length: int) -> bytes:
-        """Some bytes, or fewer at the end, without fetching the rest."""
+        """Read `length` bytes, or fewer at the end of the file, without fetching the rest."""
 
-    def head(self) -> bytes:
-        """Enough to recognise a format by."""
+    def read_head(self) -> bytes:
+        """Read enough of the file's start to recognise its format."""
         return self.read(0, 512)
 
     @abstractmethod
     def content(self) -> Array:
-        """A read-only map. Ask again for each batch: the cache cannot free a file while its map is held."""
+        """Return a read-only map. Ask again for each batch: the cache cannot free a file while its map is held."""
 
     def release(self) -> None:
         """Drop the map, so that the pages that were read stop counting against this process."""
         vars(self).pop("_content", None)
 
     @abstractmethod
-    def sibling(self, file_name: str) -> "Shard | None":
-        """Another file of the same folder."""
+    def find_sibling(self, file_name: str) -> "Shard | None":
+        """Return the file of that name in the same folder, if there is one."""
 
     @abstractmethod
-    def neighbours(self) -> list[str]:
-        """The names in its folder, if that can be listed."""
+    def list_siblings(self) -> list[str]:
+        """Return all the names in this file's folder, or none if it cannot be listed."""
 
 
 class LocalShard(Shard):
+    """A file on a local or mounted disk."""
+
     is_remote = False
     version: Version
 
-    def __init__(self, path: Path, named: bool = False) -> None:
-        self.path, self.name, self.file_name, self.named = path, str(path), path.name, named
+    def __init__(self, path: Path, is_explicit: bool = False) -> None:
+        self.path, self.name, self.file_name = path, str(path), path.name
+        self.is_explicit = is_explicit
         self.stamp = stamp(path)
         self.version = Version.of(path)
         self.size = self.version.size
 
     def read(self, start: int, length: int) -> bytes:
-        self._check()
+        self._check_unchanged()
         with self.path.open("rb") as file:
             file.seek(min(start, self.size))
             return file.read(max(min(length, self.size - start), 0))
 
     def content(self) -> Array:
         if (content := self._content) is None:
-            self.version.inode = self._check().inode  # which is another on another machine
+            self.version.inode = self._check_unchanged().inode  # inodes differ between machines
             content = mapped_array(self.path)
             if len(content) != self.size:
                 raise FileChanged(self.name)
             content = vars(self).setdefault("_content", content)  # threads that race must get the same map
         return content
 
-    def sibling(self, file_name: str) -> "LocalShard | None":
+    def find_sibling(self, file_name: str) -> "LocalShard | None":
         path = self.path.parent / file_name
         return LocalShard(path) if path.is_file() else None
 
-    def neighbours(self) -> list[str]:
+    def list_siblings(self) -> list[str]:
         return sorted(path.name for path in self.path.parent.glob("*"))
 
-    def _check(self) -> Version:
-        if (now := self.version.now()) is None or now != self.version:
+    def _check_unchanged(self) -> Version:
+        if (current := self.version.now()) is None or current != self.version:
             raise FileChanged(self.name)
-        return now
+        return current
 
 
 class RemoteShard(Shard):
-    is_remote = True
-    _touched = 0.0
+    """A file in a remote store, which is downloaded into a `ShardCache` to be mapped. It is a `RemoteFile`."""
 
-    def __init__(self, url: Url, status: Status, cache: ShardCache, named: bool = False) -> None:
-        self.name, self.file_name, self.named, self.cache = str(url), url.file_name, named, cache
-        self._url, self._status = url, status
-        # What has no version is fetched again by each opening, since an old copy cannot be told from a new.
+    is_remote = True
+    _touched_at = 0.0
+
+    def __init__(self, url: Url, status: Status, cache: ShardCache, is_explicit: bool = False) -> None:
+        self.url, self.name, self.file_name = url, str(url), url.file_name
+        self.cache, self.is_explicit = cache, is_explicit
+        self._status = status
+        # A file with no version is fetched again by each opening, since an old copy cannot be told from a new.
         self._key = f"{url.unsigned} {status.version or secrets.token_hex(16)}"
-        self.size = self._fetch_to_measure() if status.size is None else status.size
+        self.size = self._download_to_measure() if status.size is None else status.size
         self.stamp = f"{self.name}:{cache.path(self._key, self.size).name}"
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _touched=0.0)
+        vars(self).update(state, _touched_at=0.0)
 
     def read(self, start: int, length: int) -> bytes:
         if (length := min(length, self.size - start)) <= 0:
             return b""
         if (content := self.cache.find(self._key, self.size)) is None:
-            part, is_proven = self._url.read(start, length, self._status)
+            part, is_verified = self.url.read(start, length, self._status)
             if len(part) == length:
-                self._check(is_proven)
+                self._check_unchanged(is_verified)
                 return part
             content = self.content()
         return content[start : start + length].tobytes()
 
     def content(self) -> Array:
         if (content := self._content) is None:
-            content = self._content = self.cache.get(self._key, self.size, self._fetch)
-            _MAPPED[id(self)] = self
+            content = self._content = self.cache.get(self._key, self.size, self._download)
+            _MAPPED_SHARDS[id(self)] = self
             _release_evicted()
-        elif time.monotonic() - self._touched > 1:
-            self._touched = time.monotonic()
+        elif time.monotonic() - self._touched_at > 1:
+            self._touched_at = time.monotonic()
             self.keep()
         return content
 
@@ -162,10 +175,10 @@ class RemoteShard(Shard):
         return self.size
 
     def look_up(self) -> None:
-        """It was, on opening."""
+        """Do nothing, since the size and version have been known from the start."""
 
     def fetch(self, stop: threading.Event) -> None:
-        self.cache.get(self._key, self.size, functools.partial(self._fetch, stop=stop), stop)
+        self.cache.get(self._key, self.size, functools.partial(self._download, stop=stop), stop)
 
     def keep(self) -> None:
         self.cache.touch(self._key, self.size)
@@ -174,109 +187,66 @@ class RemoteShard(Shard):
         self.release()
         self.cache.touch(self._key, self.size, age)
 
-    def sibling(self, file_name: str) -> "RemoteShard | None":
-        url = self._url.parent().child(file_name)
+    def find_sibling(self, file_name: str) -> "RemoteShard | None":
+        url = self.url.parent().child(file_name)
         try:
             status = url.status()
         except FileNotFoundError:
             return None
         return None if status.is_folder else RemoteShard(url, status, self.cache)
 
-    def neighbours(self) -> list[str]:
+    def list_siblings(self) -> list[str]:
         try:
-            return sorted(self._url.parent().listing())
+            return sorted(self.url.parent().listing())
         except (FileNotFoundError, PermissionError, ValueError):
             return []
 
-    def _fetch(self, target: Path, stop: threading.Event = NEVER) -> None:
+    def _download(self, target: Path, stop: threading.Event = NEVER) -> None:
         _release_evicted()
         try:
-            is_proven = self._url.download(target, self._status, stop)
+            is_verified = self.url.download(target, self._status, stop)
         except FileNotFoundError:
             raise FileChanged(self.name) from None
-        self._check(is_proven)
+        self._check_unchanged(is_verified)
         if (received := target.stat().st_size) != self.size:
             raise ConnectionError(f"The server sent {received:,} of the {self.size:,} bytes of {self.name}.")
         count_fetch(f"{socket.gethostname()}:{target}", self.size, self.room)
 
-    def _fetch_to_measure(self) -> int:
+    def _download_to_measure(self) -> int:
+        """Return the size of a file whose server does not state it, and leave the file in the cache."""
         with tempfile.TemporaryDirectory(dir=self.cache.folder) as folder:
-            fetched = Path(folder, "shard")
-            self._check(self._url.download(fetched, self._status))
-            return len(self.cache.get(self._key, fetched.stat().st_size, fetched.replace))
+            copy = Path(folder, "shard")
+            self._check_unchanged(self.url.download(copy, self._status))
+            return len(self.cache.get(self._key, copy.stat().st_size, copy.replace))
 
-    def _check(self, is_proven: bool) -> None:
-        """Asked after a transfer, this shows that all of it came from the version that was opened."""
-        if not is_proven and self._url.status() != self._status:
+    def _check_unchanged(self, is_verified: bool) -> None:
+        """Check that a finished transfer came from the version that was opened, unless its response showed so."""
+        if not is_verified and self.url.status() != self._status:
             raise FileChanged(self.name)
 
 
-def _release_evicted() -> None:
-    """A deleted file takes up the disk for as long as it is mapped."""
-    for reference in _MAPPED.valuerefs():
-        if (shard := reference()) and not shard.cache.path(shard._key, shard.size).exists():
-            _MAPPED.pop(id(shard), None)
-            shard.release()
+class LazyRemoteShard(RemoteShard):
+    """A remote file whose version no listing gave. The store is asked when that is first needed."""
 
-
-class Listings:
-    def __init__(self) -> None:
-        self._found: dict[str, dict[str, Status]] = {}
-        self.local: dict[str, Any] = {}
-        """The listings of `tree.Folder`, by path."""
-        self._locks: dict[str, Lock] = {}
-        self.named: dict[Url, UnlistedShard] = {}
-        """Kept from one search to the next, so that each is asked about once."""
-
-    def of(self, folder: Url) -> dict[str, Status]:
-        with self._locks.setdefault(key := _key(folder), Lock()):
-            if key not in self._found:
-                self._found[key] = folder.listing()
-            return self._found[key]
-
-    def known(self, folder: Url) -> dict[str, Status] | None:
-        """The listing, if that takes no request."""
-        return self._found.get(_key(folder))
-
-
-_SHARED = contextvars.ContextVar[Listings | None]("listings", default=None)
-
-
-@contextlib.contextmanager
-def shared_listings() -> Iterator[Listings]:
-    """Blocks inside this one, on the same thread, get the same listings."""
-    listings = _SHARED.get() or Listings()
-    token = _SHARED.set(listings)
-    try:
-        yield listings
-    finally:
-        _SHARED.reset(token)
-
-
-def _key(folder: Url) -> str:
-    return folder.with_path(folder.path.rstrip("/")).text
-
-
-class UnlistedShard(RemoteShard):
-    """One whose version no listing gave. The store is asked when that is first needed."""
-
-    def __init__(self, url: Url, cache: ShardCache, named: bool = False, size: int | None = None) -> None:
-        self.name, self.file_name, self.named, self.cache = str(url), url.file_name, named, cache
-        self._url = url
+    def __init__(
+        self, url: Url, cache: ShardCache, is_explicit: bool = False, size: int | None = None
+    ) -> None:
+        self.url, self.name, self.file_name = url, str(url), url.file_name
+        self.cache, self.is_explicit = cache, is_explicit
         if size is not None:
             self.size = size
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_url" not in vars(self):  # pickle looks for its hooks
+        if name.startswith("__") or "url" not in vars(self):  # pickle looks for its hooks
             raise AttributeError(name)
-        if "_found" not in vars(self):
-            with _ASKING[hash(self.name) % len(_ASKING)]:
-                if "_found" not in vars(self):
-                    found = RemoteShard(self._url, self._url.status(), self.cache, self.named)
-                    if vars(self).get("size", found.size) != found.size:
-                        raise DataError(resized(self.name, found.size, self.size))
-                    self.size, self._found = found.size, found
-        return getattr(self._found, name)
+        if "_resolved" not in vars(self):
+            with _STATUS_LOCKS[hash(self.name) % len(_STATUS_LOCKS)]:
+                if "_resolved" not in vars(self):
+                    resolved = RemoteShard(self.url, self.url.status(), self.cache, self.is_explicit)
+                    if self.known_size not in (None, resolved.size):
+                        raise make_size_error(resolved, self.size)
+                    self.size, self._resolved = resolved.size, resolved
+        return getattr(self._resolved, name)
 
     @property
     def known_size(self) -> int | None:
@@ -286,9 +256,73 @@ class UnlistedShard(RemoteShard):
         _ = self.stamp
 
     def keep(self) -> None:
-        if "_found" in vars(self):  # the copy's name holds the version
+        if "_resolved" in vars(self):  # the copy's name holds the version
             super().keep()
 
 
-def resized(name: str, size: int, stated: int) -> str:
-    return f"{name} has {size:,} bytes, but its manifest says {stated:,}. Run `feedline index` again."
+class Listings:
+    """The folder listings made while opening one dataset, so that no folder is listed twice."""
+
+    def __init__(self) -> None:
+        self.local: dict[str, Any] = {}
+        """The listings of `tree.Folder`, by path."""
+        self.lazy_shards: dict[Url, LazyRemoteShard] = {}
+        """These are kept from one search to the next, so that the store is asked about each only once."""
+        self._remote: dict[str, dict[str, Status]] = {}
+        self._locks: dict[str, Lock] = {}
+
+    def list_folder(self, folder: Url) -> dict[str, Status]:
+        key = _make_listing_key(folder)
+        with self._locks.setdefault(key, Lock()):
+            if key not in self._remote:
+                self._remote[key] = folder.listing()
+            return self._remote[key]
+
+    def peek(self, folder: Url) -> dict[str, Status] | None:
+        """Return the folder's listing if it has been made already."""
+        return self._remote.get(_make_listing_key(folder))
+
+
+@contextlib.contextmanager
+def shared_listings() -> Iterator[Listings]:
+    """Yield the `Listings` of the enclosing block on this thread, or new ones if there is no such block."""
+    listings = _LISTINGS.get() or Listings()
+    token = _LISTINGS.set(listings)
+    try:
+        yield listings
+    finally:
+        _LISTINGS.reset(token)
+
+
+def map_shards(function: Callable[[Shard], Result], shards: Sequence[Shard]) -> list[Result]:
+    """Return `function` of each shard, in order. Calls overlap if any shard is remote."""
+    return map_in_threads(function, shards, MAX_REQUESTS if any(shard.is_remote for shard in shards) else 1)
+
+
+def map_in_threads(
+    function: Callable[[Item], Result], items: Sequence[Item], threads: int = MAX_REQUESTS
+) -> list[Result]:
+    """Return `function` of each item, in order. One item, or one thread, runs on the caller's thread."""
+    if min(threads, len(items)) < 2:
+        return [*map(function, items)]
+    with ThreadPoolExecutor(threads, "feedline-remote") as pool:
+        return [*pool.map(function, items)]
+
+
+def make_size_error(shard: Shard, stated_size: int) -> DataError:
+    return DataError(
+        f"{shard.name} has {shard.size:,} bytes, but its manifest says {stated_size:,}. "
+        "Run `feedline index` again."
+    )
+
+
+def _release_evicted() -> None:
+    """Unmap the copies that the cache has deleted, which take up the disk for as long as they are mapped."""
+    for reference in _MAPPED_SHARDS.valuerefs():
+        if (shard := reference()) and not shard.cache.path(shard._key, shard.size).exists():
+            _MAPPED_SHARDS.pop(id(shard), None)
+            shard.release()
+
+
+def _make_listing_key(folder: Url) -> str:
+    return folder.with_path(folder.path.rstrip("/")).text

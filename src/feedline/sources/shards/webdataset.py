@@ -1,15 +1,10 @@
-"""WebDataset tar shards, indexed so that any sample can be read."""
+"""`fl.webdataset`: WebDataset tar shards, indexed so that any sample can be read."""
 
-import contextlib
 import functools
-import hashlib
-import itertools
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -17,144 +12,40 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, warn
-from feedline.core.files import make_private_folder, replacing
-from feedline.core.machine import local_ranks, total_memory
 from feedline.core.progress import explaining
 from feedline.core.spec import Array, Spec
-from feedline.core.threads import Lock
 from feedline.engine.dataset import Dataset, make_dataset
-from feedline.io.disk_cache import cache_folder
-from feedline.io.remote import Url
-from feedline.io.tar import MAX_EXTENSIONS, TarIndex, index_of
-from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_errors
+from feedline.io.tar import MAX_EXTENSIONS, TarIndex
+from feedline.sources.paths import IMAGE_EXTENSIONS, Missing
 from feedline.sources.shards import manifest, search
-from feedline.sources.shards.manifest import Entry, Stated
-from feedline.sources.shards.search import MAX_MAPPED, Paths, choose_shards
-from feedline.sources.shards.shard import Shard, shared_listings
-from feedline.sources.shards.table import ShardTable, chosen_columns, spans_in
-
-MIN_KEPT = 16 * 2**20
-"""Bytes in a local shard whose index is worth keeping."""
-MAX_KEPT = 2 * 2**30
-
-_FOLDER = "tar-indexes"
-_WRITES_BETWEEN_PRUNINGS = 256
-_writes = itertools.count()
+from feedline.sources.shards.manifest import ManifestEntry, StatedCount
+from feedline.sources.shards.search import Paths
+from feedline.sources.shards.shard import MAX_DOWNLOADS, RemoteShard, Shard, map_in_threads, shared_listings
+from feedline.sources.shards.splits import select_split
+from feedline.sources.shards.table import ShardTable, check_columns
+from feedline.sources.shards.tar_indexes import IndexedShard, TarIndexCache, load_index, prune_saved_indexes
 
 _KEY = "__key__"
 _IMAGES = {extension.removeprefix(".") for extension in IMAGE_EXTENSIONS}
-_INTEGERS = {"cls", "cls2", "class", "count", "index", "inx", "id"}
+_LABELS = {"cls", "class"}
+_INTEGERS = {*_LABELS, "cls2", "count", "index", "inx", "id"}
 _TEXTS = {"txt", "text", "transcript", "json", "jsn"}
-_RECOUNT = "Run `feedline index` on the shards, or set FEEDLINE_IGNORE_COUNTS=1 to read them all at opening"
-_INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
-
-
-@dataclass(frozen=True)
-class Held:
-    shard: Shard
-    index: TarIndex
-    _places: dict[tuple[str, ...], Array] = field(default_factory=dict)
-
-    @property
-    def nbytes(self) -> int:
-        """With the places of every column."""
-        return 4 * self.index.starts.nbytes + self.index.keys.nbytes + self.index.key_bounds.nbytes
-
-    def places(self, extensions: tuple[str, ...]) -> Array:
-        """The start and size of each sample's file with one of these. The start is 0 for none, and -1 for several."""
-        if (places := self._places.get(extensions)) is None:
-            chosen = np.array([each in extensions for each in self.index.extensions], bool)
-            starts, sizes = self.index.starts[chosen], self.index.sizes[chosen]
-            # Kernels read these places unchecked, and an index may have come from the cache folder.
-            if (starts + sizes > self.shard.size).any():
-                raise FileChanged(self.shard.name)
-            firsts = np.where((starts > 0).sum(axis=0) > 1, -1, starts.sum(axis=0))
-            places = self._places[extensions] = np.stack([firsts, sizes.sum(axis=0)], axis=1)
-        return places
-
-
-class TarIndexes:
-    """The oldest leave memory first, and with them the maps of their shards."""
-
-    def __init__(self, shards: Sequence[Shard]) -> None:
-        self._shards, self._limit = shards, total_memory() // 4 // local_ranks()
-        self._lock = Lock()
-        self._held: dict[int, Held] = {}
-        self._bytes = 0
-
-    def of(self, owners: Sequence[int], check: Callable[[int, TarIndex], None]) -> Mapping[int, Held]:
-        """Those that are absent pass `check` before anyone reads by them.
-
-        They are made on this thread, as a pool's would delay exit and go uncounted. A Loader fetches ahead.
-        """
-
-        def made(owner: int) -> Held:
-            index = indexed(self._shards[owner])
-            check(owner, index)
-            return self.keep(owner, index)
-
-        return {owner: self._held.get(owner) or made(owner) for owner in dict.fromkeys(owners)}
-
-    def keep(self, owner: int, index: TarIndex) -> Held:
-        with self._lock:
-            if (held := self._held.get(owner)) is None:
-                held = self._held[owner] = Held(self._shards[owner], index)
-                self._bytes += held.nbytes
-            while len(self._held) > MAX_MAPPED or self._bytes > self._limit:
-                oldest = self._held.pop(next(iter(self._held)))
-                self._bytes -= oldest.nbytes
-                oldest.shard.release()
-            return held
-
-
-def indexed(shard: Shard) -> TarIndex:
-    """Kept between runs where making it means a download or a long read."""
-    if not shard.is_remote and shard.size < MIN_KEPT:
-        return _new_index(shard)
-    name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-    path = cache_folder(_FOLDER) / f"{name}.npz"
-    if (index := TarIndex.load(path, shard.size)) is None:
-        index = _new_index(shard)
-        with contextlib.suppress(OSError):  # it only saves time
-            make_private_folder(path.parent)
-            with replacing(path) as temporary:
-                index.save(temporary)
-        if next(_writes) % _WRITES_BETWEEN_PRUNINGS == _WRITES_BETWEEN_PRUNINGS - 1:
-            prune()
-    return index
-
-
-def prune() -> None:
-    """Delete the oldest, past `MAX_KEPT` bytes."""
-    with contextlib.suppress(OSError):  # another process is doing it
-        kept, found = 0, [(path.stat(), path) for path in cache_folder(_FOLDER).glob("*.npz")]
-        for status, path in sorted(found, key=lambda each: -each[0].st_mtime):
-            kept += status.st_size
-            if kept > MAX_KEPT:
-                path.unlink()
-
-
-def _new_index(shard: Shard) -> TarIndex:
-    content = shard.content()
-    with name_file_in_errors(shard.name):
-        index = index_of(content)
-    shard.release()  # the walk has touched nearly every page
-    return index
-
-
-# Extensions that make one column, if no sample has two of them.
 _FAMILIES: dict[str, Callable[[str], bool]] = {
     "image": lambda extension: extension in _IMAGES,
-    "dotted image": lambda extension: extension not in _IMAGES and _kind(extension) in _IMAGES,  # "depth.png"
-    "label": lambda extension: extension in ("cls", "class"),
+    "dotted image": lambda extension: extension not in _IMAGES and _is_image(extension),  # "depth.png"
+    "label": lambda extension: extension in _LABELS,
 }
+"""Groups of extensions that make one column, if no sample has two of them. Manifests store these names."""
+
+_INTEGER = re.compile(rb"(?:\xef\xbb\xbf)?\s*([-+]?\d{1,18})\s*")
+_RECOUNT = "Run `feedline index` on the shards, or set FEEDLINE_IGNORE_COUNTS=1 to read them all at opening"
 
 
-class _Members(NamedTuple):
-    """Where a column comes from."""
+class _Field(NamedTuple):
+    """Where a column comes from, and how it is parsed."""
 
     extensions: tuple[str, ...]
-    """Each sample has a file with one of these."""
+    """Each sample has a file with one of these. The key has none."""
     dtype: type = bytes
 
 
@@ -166,214 +57,212 @@ def webdataset(
     decode: bool = False,
     missing: Missing = "error",
 ) -> Dataset:
-    """Tar shards as stored: `__key__`, and a column of bytes for each extension, such as `jpg` and `cls`.
+    """Open tar shards as stored: `__key__`, and a column of bytes for each extension, such as `jpg` and `cls`.
 
     Args:
-        path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them. Or a manifest.
-        columns: The columns to read. By default all.
-        split: "train", "val", "test" or "all", by the files' names. Without one, a folder must hold only one.
-        decode: Give `image` as pixels, `label` as a number, and text as text, as `fl.open` does.
-        missing: "skip" goes on without the shards that a numbering or a list shows to be absent.
+        path_or_paths: A file, folder, glob, brace pattern or URL, or a list of them. Or the path or URL of a
+            manifest that `feedline index` wrote.
+        columns: The name or names of the columns to read, as they are called after `decode`. By default all.
+        split: "train", "val", "test" or "all", chosen by the files' names. Without it, a folder must hold only
+            one split.
+        decode: Whether to give `image` as pixels, `label` as a number, and text as text, as `fl.open` does.
+        missing: "error" or "skip", for the shards that a numbering or a list shows to be absent.
     """
     arguments = search.record_arguments(path_or_paths, columns, split, decode, missing)
     table = _open_table(path_or_paths, split, missing)
-    stored = {extension: _Members((extension,)) for extension in table.extensions}
-    fields = {_KEY: _Members((), str)} | (_decode_fields(table) if decode else stored)
-    fields = {name: fields[name] for name in (fields if columns is None else chosen_columns(columns, fields))}
-    table.offer(fields)
-    images = [name for name, field in fields.items() if _IMAGES.intersection(map(_kind, field.extensions))]
+    stored = {extension: _Field((extension,)) for extension in table.extensions}
+    fields = {_KEY: _Field((), str)} | (_make_decoded_fields(table) if decode else stored)
+    if columns is not None:
+        fields = {name: fields[name] for name in check_columns(columns, fields)}
+    table.set_fields(fields)
+    images = [name for name, field in fields.items() if any(map(_is_image, field.extensions))]
     return make_dataset(table, call=("webdataset", arguments), decode=images if decode else ())
 
 
-def _decode_fields(table: "_TarTable") -> dict[str, _Members]:
-    """Merge the extensions of images into `image` and those of classes into `label`, and type the rest."""
-    if table.misread:
-        raise DataError(
-            f"A sample's name ends at its first dot, so the files in {table.shards[0].name} would make {len(table):,} "
-            f"sample(s) with columns such as {format_list(table.misread, 3)}. If each image is a sample, "
-            "take the other dots out of the names, or read the tar with fl.image_folder. For those columns, use "
-            "fl.webdataset without decode."
-        )
-    images = [extension for extension in table.extensions if _kind(extension) in _IMAGES]
-    pictures = "image" if _IMAGES.intersection(images) else "dotted image"
-    fields = {}
-    for name, family, dtype in (("image", pictures, bytes), ("label", "label", np.int64)):
-        extensions = [*filter(_FAMILIES[family], table.extensions)]
-        if extensions and name not in table.extensions and family not in table.doubled:
-            unseen = sorted(filter(_FAMILIES[family], {*_IMAGES, "cls", "class"} - {*extensions}))
-            fields[name] = _Members((*extensions, *unseen), dtype)
-    merged = {extension for field in fields.values() for extension in field.extensions}
-    for extension in (each for each in table.extensions if each not in merged):
-        kind = _kind(extension)
-        fields[extension] = _Members(
-            (extension,), np.int64 if kind in _INTEGERS else str if kind in _TEXTS else bytes
-        )
-    return fields
+def list_shards(paths: Paths, missing: Missing = "error") -> list[Shard]:
+    if manifest.is_manifest(paths):
+        return manifest.list_shards(paths)[0]
+    return search.list_shards(paths, "tar shards", is_tar_name, missing)
 
 
-def misread_extensions(files: Mapping[str, int], samples: int) -> list[str]:
-    """Those that look like the rest of a name, as in `cat.7.jpg`. `files` counts those with each.
-
-    True ones, such as `depth.png`, are few and come with most samples.
-    """
-    dotted = [each for each in files if "." in each and _kind(each) in _IMAGES]
-    are_rare = 2 * sum(files[each] for each in dotted) <= len(dotted) * samples
-    numbered = sum(any(map(str.isdigit, each.rpartition(".")[0])) for each in dotted)
-    if len(dotted) < 2 or not (are_rare or numbered > samples):
-        return []
-    return [each for each in files if "." in each]
-
-
-def is_manifest(path: object) -> bool:
-    return isinstance(path, str | os.PathLike) and Url(os.fspath(path)).path.endswith(".manifest")
-
-
-def find(paths: Paths, missing: Missing = "error") -> list[Shard]:
-    if is_manifest(given := search.given(paths)):
-        return manifest.listed_in(str(given))[0]
-    return search.find(paths, "tar shards", belongs, missing)
-
-
-def entry_of(name: str, size: int, index: TarIndex) -> Entry:
-    present = index.starts > 0
-    files = dict(zip(index.extensions, present.sum(axis=1).tolist(), strict=True))
-    doubled = [
-        family
-        for family, is_member in _FAMILIES.items()
-        if (present[np.array([*map(is_member, index.extensions)], bool)].sum(axis=0) > 1).any()
-    ]
-    return Entry(name, size, len(index), files, tuple(doubled))
-
-
-def _open_table(paths: Paths, split: str | None, missing: Missing) -> "_TarTable":
-    if is_manifest(given := search.given(paths)):
-        stated = dict(zip(*manifest.listed_in(str(given)), strict=True))
-        shards = choose_shards([*stated], split, missing)
-        return _TarTable(shards, [stated[shard] for shard in shards])
-    with shared_listings() as listings:
-        shards = choose_shards(find(paths, missing), split, missing)
-        return _TarTable(shards, manifest.stated_for(shards, listings))
-
-
-def belongs(name: str) -> bool:
-    """Compressed ones too, so that they are refused and not passed over."""
+def is_tar_name(name: str) -> bool:
+    """Whether a file is named as a tar. Compressed ones count, so that they are refused and not passed over."""
     return re.search(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", name.lower()) is not None
 
 
-def _kind(extension: str) -> str:
-    return extension.rpartition(".")[2]
+def make_manifest_entry(name: str, size: int, index: TarIndex) -> ManifestEntry:
+    is_present = index.starts > 0  # by extension and sample
+    files = dict(zip(index.extensions, is_present.sum(axis=1).tolist(), strict=True))
+    doubled = [
+        family
+        for family, is_member in _FAMILIES.items()
+        if (is_present[np.array([*map(is_member, index.extensions)], bool)].sum(axis=0) > 1).any()
+    ]
+    return ManifestEntry(name, size, len(index), files, tuple(doubled))
+
+
+def find_false_extensions(file_counts: Mapping[str, int], samples: int) -> list[str]:
+    """Return the extensions that look like the rest of a name, as `7.jpg` does in `cat.7.jpg`.
+
+    True ones, such as `depth.png`, are few and come with most samples. `file_counts` is by extension.
+    """
+    dotted = [extension for extension in file_counts if "." in extension]
+    images = [*filter(_is_image, dotted)]
+    are_rare = 2 * sum(file_counts[extension] for extension in images) <= len(images) * samples
+    numbered = sum(any(map(str.isdigit, extension.rpartition(".")[0])) for extension in images)
+    return dotted if len(images) > 1 and (are_rare or numbered > samples) else []
 
 
 class _TarTable(ShardTable):
+    """Tar shards as a table, which has no columns until `set_fields`.
+
+    Opening reads only the shards with no stated count, and one more if it takes that to learn the extensions.
+    """
+
     title = "tar shards"
 
-    def __init__(self, shards: Sequence[Shard], stated: Sequence[Stated | None]) -> None:
-        """Only shards with no count are read, and one more if it takes that to know the columns."""
+    def __init__(self, shards: Sequence[Shard], counts: Sequence[StatedCount | None]) -> None:
         self.shards = shards
-        self._stated_by = [each and each.by for each in stated]
-        entries = {owner: each.entry for owner, each in enumerate(stated) if each and each.entry}
-        entries |= self._read_entries([owner for owner, each in enumerate(stated) if not each])
-        rows = [each.rows if each else entries[owner].rows for owner, each in enumerate(stated)]
-        super().__init__(shards, [[count] for count in rows])
-        if first := [owner for owner in range(len(shards)) if owner not in entries][:1]:
-            entries |= self._read_entries(first)
-            self._check_count(first[0], entries[first[0]].rows)
-        prune()
-        files = Counter[str]()
-        for owner in sorted(entries):
-            files.update(entries[owner].files)
-        self.extensions = [*files]
-        self.doubled = {family for entry in entries.values() for family in entry.doubled}
-        self._has_local = not all(shard.is_remote for shard in shards)
+        self._stated_by = [count and count.stated_by for count in counts]
+        entries = {shard_id: count.entry for shard_id, count in enumerate(counts) if count and count.entry}
+        entries |= self._read_entries([shard_id for shard_id, count in enumerate(counts) if not count])
+        super().__init__(
+            shards, [[(count or entries[shard_id]).rows] for shard_id, count in enumerate(counts)]
+        )
+        unread = next((shard_id for shard_id in range(len(shards)) if shard_id not in entries), None)
+        if unread is not None:
+            entries |= self._read_entries([unread])
+            self._check_count(unread, entries[unread].rows)
+        prune_saved_indexes()
+        file_counts = Counter[str]()
+        for shard_id in sorted(entries):
+            file_counts.update(entries[shard_id].files)
+        self.extensions = [*file_counts]
         where = format_list((shard.name for shard in shards), 3)
         if not len(self):
             raise DataError(f"There are no samples in {where}: no file there is named like 0001.jpg.")
         if len(self.extensions) > MAX_EXTENSIONS:
             raise DataError(f"The files in {where} have over {MAX_EXTENSIONS} extensions. Open fewer shards.")
-        self._fields: Mapping[str, _Members] = {}
-        self.misread = misread_extensions(files, sum(entry.rows for entry in entries.values()))
+        self.doubled_families = {family for entry in entries.values() for family in entry.doubled}
+        self.false_extensions = find_false_extensions(
+            file_counts, sum(entry.rows for entry in entries.values())
+        )
+        self._has_local = not all(shard.is_remote for shard in shards)
+        self._fields: Mapping[str, _Field] = {}
 
-    def offer(self, fields: Mapping[str, _Members]) -> None:
+    def set_fields(self, fields: Mapping[str, _Field]) -> None:
         self._fields = fields
         self.columns = {name: Spec(field.dtype) for name, field in fields.items()}
 
     def origin(self, index: int) -> str:
-        (key,) = self._keys(np.array([index]))
-        return f"{self.shards[self.owner(index)].name}: {key}"
+        (key,) = self._read_keys(np.array([index]))
+        return f"{self.shards[self.find_shard_id(index)].name}: {key}"
 
     def read(self, name: str, indices: Array) -> Values:
         if not (field := self._fields[name]).extensions:
-            return self._keys(indices)
-        owners = self.owners(indices)
-        held = self._indexes.of(owners.tolist(), self._check)
-        places = {owner: each.places(field.extensions) for owner, each in held.items()}
-        if len(places) == 1:
-            starts, sizes = places[int(owners[0])][indices - self.shard_starts[owners]].T.copy()
+            return self._read_keys(indices)
+        shard_ids = self.find_shard_ids(indices)
+        ids, rows = shard_ids.tolist(), indices - self.shard_starts[shard_ids]
+        by_shard = {key: indexed.locate(field.extensions) for key, indexed in self._get_indexes(ids).items()}
+        if len(by_shard) == 1:
+            located = by_shard[ids[0]][rows]
         else:
-            rows = zip(owners.tolist(), (indices - self.shard_starts[owners]).tolist(), strict=True)
-            starts, sizes = (
-                np.array([places[owner][row] for owner, row in rows], np.int64).reshape(-1, 2).T.copy()
-            )
+            pairs = zip(ids, rows.tolist(), strict=True)
+            located = np.array([by_shard[shard_id][row] for shard_id, row in pairs], np.int64).reshape(-1, 2)
+        starts, sizes = located.T.copy()
         if (starts <= 0).any():
-            raise self._lacking(name, starts)
-        spans = spans_in(self.shards, owners, starts, sizes)
+            raise self._make_row_error(name, starts)
+        ranges = self._map_ranges(ids, starts, sizes)
         if self._has_local:
             self._watch.check(indices)
-        return spans if field.dtype is bytes else _texts(spans) if field.dtype is str else _integers(spans)
+        if field.dtype is bytes:
+            return ranges
+        return _parse_texts(ranges) if field.dtype is str else _parse_integers(ranges)
+
+    def _read_keys(self, indices: Array) -> list[str]:
+        shard_ids = self.find_shard_ids(indices)
+        indexes = self._get_indexes(shard_ids.tolist())
+        pairs = zip(shard_ids.tolist(), (indices - self.shard_starts[shard_ids]).tolist(), strict=True)
+        return [indexes[shard_id].index.key(row) for shard_id, row in pairs]
+
+    def _map_ranges(self, shard_ids: list[int], starts: Array, sizes: Array) -> ByteRanges:
+        """Return each row's bytes in its shard's map, or copies if the disk cache cannot hold all those shards."""
+        shards = {shard_id: self.shards[shard_id] for shard_id in dict.fromkeys(shard_ids)}
+        remote = [shard for shard in shards.values() if isinstance(shard, RemoteShard)]
+        if len(remote) < 2 or sum(shard.size for shard in remote) <= remote[0].room:
+            maps = {shard_id: shard.content() for shard_id, shard in shards.items()}
+            bases = {shard_id: content.ctypes.data for shard_id, content in maps.items()}
+            return ByteRanges(
+                np.array([bases[shard_id] for shard_id in shard_ids], np.int64) + starts, sizes, maps
+            )
+        copies = [b""] * len(shard_ids)
+        for row in np.argsort(shard_ids, kind="stable").tolist():
+            copies[row] = shards[shard_ids[row]].content()[starts[row] : starts[row] + sizes[row]].tobytes()
+        return ByteRanges.of(copies)
 
     @functools.cached_property
-    def _indexes(self) -> TarIndexes:
-        return TarIndexes(self.shards)
+    def _cache(self) -> TarIndexCache:
+        return TarIndexCache()
 
-    def _keys(self, indices: Array) -> list[str]:
-        owners = self.owners(indices)
-        held = self._indexes.of(owners.tolist(), self._check)
-        rows = zip(owners.tolist(), (indices - self.shard_starts[owners]).tolist(), strict=True)
-        return [held[owner].index.key(row) for owner, row in rows]
+    def _get_indexes(self, shard_ids: Sequence[int]) -> dict[int, IndexedShard]:
+        """Return the indexes of these shards. One that is absent is checked before anyone reads by it.
 
-    def _read_entries(self, owners: Sequence[int]) -> dict[int, Entry]:
-        def entry(owner: int) -> Entry:
-            shard = self.shards[owner]
-            index = indexes.keep(owner, indexed(shard)).index
-            advance()
-            return entry_of(shard.file_name, shard.size, index)
+        They are loaded on this thread, as a pool's would delay exit and go uncounted. A Loader fetches ahead.
+        """
+        cache = self._cache
+        return {
+            shard_id: cache.peek(shard_id)
+            or cache.get_or_load(shard_id, functools.partial(self._load, shard_id))
+            for shard_id in dict.fromkeys(shard_ids)
+        }
 
-        indexes, is_remote = self._indexes, any(self.shards[owner].is_remote for owner in owners)
-        why = (
-            f"feedline is reading {len(owners):,} tar shards to count their samples. "
-            "Run `feedline index` on them once, and they will open without that."
-        )
-        with (
-            explaining(why, "Indexing", len(owners))
-            if len(owners) > 1
-            else nullcontext(lambda: None) as advance
-        ):
-            entries = search.side_by_side(entry, owners, search.DOWNLOADS_AT_ONCE if is_remote else 1)
-        return dict(zip(owners, entries, strict=True))
-
-    def _check(self, owner: int, index: TarIndex) -> None:
-        self._check_count(owner, len(index))
-        merged = {each for field in self._fields.values() for each in field.extensions}
-        if unknown := [
-            each for each in index.extensions if each not in merged and each not in self.extensions
-        ]:
+    def _load(self, shard_id: int) -> IndexedShard:
+        index = load_index(self.shards[shard_id])
+        self._check_count(shard_id, len(index))
+        known = {extension for field in self._fields.values() for extension in field.extensions}
+        known.update(self.extensions)
+        if unknown := [extension for extension in index.extensions if extension not in known]:
             warn(
                 f"Some shards have files ending in {format_list(unknown, 3)}, which make no column, as those that "
                 f"were read at opening have none. {_RECOUNT}."
             )
+        return IndexedShard(self.shards[shard_id], index)
 
-    def _check_count(self, owner: int, rows: int) -> None:
-        name, by, stated = self.shards[owner].name, self._stated_by[owner], self.blocks[owner][0]
-        if rows != stated:
-            if not by:
-                raise FileChanged(name)
-            raise DataError(f"{name} holds {rows:,} samples, but {by} says {stated:,}. {_RECOUNT}.")
+    def _read_entries(self, shard_ids: Sequence[int]) -> dict[int, ManifestEntry]:
+        """Index shards while opening, to learn their samples and extensions."""
+        cache = self._cache
 
-    def _lacking(self, name: str, starts: Array) -> RowError:
+        def read_entry(shard_id: int) -> ManifestEntry:
+            shard = self.shards[shard_id]
+            indexed = cache.get_or_load(shard_id, lambda: IndexedShard(shard, load_index(shard)))
+            advance()
+            return make_manifest_entry(shard.file_name, shard.size, indexed.index)
+
+        why = (
+            f"feedline is reading {len(shard_ids):,} tar shards to count their samples. "
+            "Run `feedline index` on them once, and they will open without that."
+        )
+        progress = (
+            explaining(why, "Indexing", len(shard_ids)) if len(shard_ids) > 1 else nullcontext(lambda: None)
+        )
+        threads = MAX_DOWNLOADS if any(self.shards[shard_id].is_remote for shard_id in shard_ids) else 1
+        with progress as advance:
+            return dict(zip(shard_ids, map_in_threads(read_entry, shard_ids, threads), strict=True))
+
+    def _check_count(self, shard_id: int, rows: int) -> None:
+        if rows == (expected := self.blocks[shard_id][0]):
+            return
+        name = self.shards[shard_id].name
+        if stated_by := self._stated_by[shard_id]:
+            raise DataError(f"{name} holds {rows:,} samples, but {stated_by} says {expected:,}. {_RECOUNT}.")
+        raise FileChanged(name)
+
+    def _make_row_error(self, name: str, starts: Array) -> RowError:
+        """Return the error for the first row that has no file for a column, or several."""
         row = int((starts <= 0).argmax())
         if starts[row]:
             return RowError(row, f"it has several files for {name!r}, which need a column each. {_RECOUNT}")
-        seen = [each for each in self._fields[name].extensions if each in self.extensions]
+        seen = [extension for extension in self._fields[name].extensions if extension in self.extensions]
         return RowError(
             row,
             f"it has no .{' or .'.join(seen)} file, though other samples do. Leave "
@@ -381,22 +270,63 @@ class _TarTable(ShardTable):
         )
 
 
-def _integers(spans: ByteRanges) -> Array:
+def _open_table(paths: Paths, split: str | None, missing: Missing) -> _TarTable:
+    if manifest.is_manifest(paths):
+        counts = dict(zip(*manifest.list_shards(paths), strict=True))
+        shards = select_split([*counts], split, missing)
+        return _TarTable(shards, [counts[shard] for shard in shards])
+    with shared_listings() as listings:
+        shards = select_split(list_shards(paths, missing), split, missing)
+        return _TarTable(shards, manifest.find_counts(shards, listings))
+
+
+def _make_decoded_fields(table: _TarTable) -> dict[str, _Field]:
+    """Merge the extensions of images into `image` and those of classes into `label`, and type the rest."""
+    if table.false_extensions:
+        raise DataError(
+            f"A sample's name ends at its first dot, so the files in {table.shards[0].name} would make {len(table):,} "
+            f"sample(s) with columns such as {format_list(table.false_extensions, 3)}. If each image is a sample, "
+            "take the other dots out of the names, or read the tar with fl.image_folder. For those columns, use "
+            "fl.webdataset without decode."
+        )
+    image_family = "image" if _IMAGES.intersection(table.extensions) else "dotted image"
+    fields = {}
+    for name, family, dtype in (("image", image_family, bytes), ("label", "label", np.int64)):
+        extensions = [*filter(_FAMILIES[family], table.extensions)]
+        if extensions and name not in table.extensions and family not in table.doubled_families:
+            # Shards that were not read at opening may use others of the family.
+            unseen = sorted(filter(_FAMILIES[family], (_IMAGES | _LABELS) - {*extensions}))
+            fields[name] = _Field((*extensions, *unseen), dtype)
+    merged = {extension for field in fields.values() for extension in field.extensions}
+    for extension in table.extensions:
+        if extension not in merged:
+            last = extension.rpartition(".")[2]
+            parsed_as = np.int64 if last in _INTEGERS else str if last in _TEXTS else bytes
+            fields[extension] = _Field((extension,), parsed_as)
+    return fields
+
+
+def _is_image(extension: str) -> bool:
+    return extension.rpartition(".")[2] in _IMAGES
+
+
+def _parse_integers(ranges: ByteRanges) -> Array:
     numbers = []
-    for row in range(len(spans)):
-        if not (match := _INTEGER.fullmatch(spans[row])):
-            raise RowError(row, f"{spans[row][:40]!r} is not a whole number. fl.webdataset gives it as bytes")
+    for row in range(len(ranges)):
+        if not (match := _INTEGER.fullmatch(ranges[row])):
+            raise RowError(
+                row, f"{ranges[row][:40]!r} is not a whole number. fl.webdataset gives it as bytes"
+            )
         numbers.append(int(match[1]))
     return np.array(numbers, np.int64)
 
 
-def _texts(spans: ByteRanges) -> list[str]:
+def _parse_texts(ranges: ByteRanges) -> list[str]:
     texts = []
-    for row in range(len(spans)):
+    for row in range(len(ranges)):
         try:
-            texts.append(spans[row].decode("utf-8-sig"))
+            texts.append(ranges[row].decode("utf-8-sig"))
         except UnicodeDecodeError:
-            raise RowError(
-                row, f"{spans[row][:40]!r} is not UTF-8. fl.webdataset gives it as bytes"
-            ) from None
+            problem = f"{ranges[row][:40]!r} is not UTF-8. fl.webdataset gives it as bytes"
+            raise RowError(row, problem) from None
     return texts
