@@ -34,13 +34,13 @@ def saved(dataset):
 @pytest.fixture
 def drawn(monkeypatch):
     """The lines of tiles and the legend of each picture."""
-    pictures, grid = [], preview.grid
+    pictures, grid = [], preview.draw_grid
 
     def noting(title, lines, side, across, legend):
         pictures.append((lines, legend))
         return grid(title, lines, side, across, legend)
 
-    monkeypatch.setattr(preview, "grid", noting)
+    monkeypatch.setattr(preview, "draw_grid", noting)
     return pictures
 
 

@@ -59,15 +59,17 @@ def write_yolo(boxes):
 @pytest.fixture
 def drawn(monkeypatch):
     """The lines of tiles and the legend of each picture."""
-    pictures, grid = [], preview.grid
-    monkeypatch.setattr(preview, "grid", lambda *given: pictures.append((given[1], given[4])) or grid(*given))
+    pictures, grid = [], preview.draw_grid
+    monkeypatch.setattr(
+        preview, "draw_grid", lambda *given: pictures.append((given[1], given[4])) or grid(*given)
+    )
     return pictures
 
 
 @pytest.fixture
 def unnamed(monkeypatch):
     """Names would cover the pixels that tests look at."""
-    monkeypatch.setattr(drawing.Marks, "_name", lambda *given: None)
+    monkeypatch.setattr(drawing.ObjectOverlay, "_draw_tags", lambda *given: None)
 
 
 @pytest.mark.parametrize(
@@ -85,10 +87,10 @@ def unnamed(monkeypatch):
     ],
 )
 def test_marks_lie_on_their_objects(steps, drawn, unnamed, monkeypatch):
-    monkeypatch.setattr(preview, "SIDE", preview.SIDE_WITH_OBJECTS)
+    monkeypatch.setattr(preview, "_SIDE", preview._SIDE_WITH_OBJECTS)
     dataset, checked = scenes(5, keypoints=False).map(steps), 0
-    preview.preview(dataset, "", epochs=2)
-    preview.preview(dataset.keep("image"), "", epochs=2)
+    preview.draw_preview(dataset, "", epochs=2)
+    preview.draw_preview(dataset.keep("image"), "", epochs=2)
     assert [len(line) for line in drawn[0][0]] == [3] * 5
     for row, (marked, plain) in enumerate(zip(drawn[0][0], drawn[1][0], strict=True)):
         assert f"{row} object" in marked[0].detail
@@ -106,7 +108,7 @@ def test_marks_lie_on_their_objects(steps, drawn, unnamed, monkeypatch):
 
 
 def test_an_original_has_its_own_boxes_and_keypoints(drawn, unnamed):
-    preview.preview(
+    preview.draw_preview(
         scenes(5, masks=False).select([4, 3]).concat(scenes(3, masks=False)).cache().map(T.CenterCrop(9)), ""
     )
     (lines, legend), labels = drawn[0], set()
@@ -116,7 +118,7 @@ def test_an_original_has_its_own_boxes_and_keypoints(drawn, unnamed):
         for each in objects:
             (left, top, right, bottom), colour = (
                 np.multiply(each["boxes"], zoom),
-                drawing.colour_of(each["labels"]),
+                drawing.pick_object_color(each["labels"]),
             )
             assert image.getpixel((left, top)) == image.getpixel((right - 1, bottom - 1)) == colour
             dots = [image.getpixel((x * zoom, y * zoom)) for x, y, _ in each["keypoints"]]
@@ -216,7 +218,7 @@ class TestCommands(Commands):
             plain.getpixel((30, 50)) == masked.getpixel((95, 100)) == (128,) * 3 != masked.getpixel((30, 50))
         )
         tag = np.asarray(plain)[17:30, 15:35]
-        assert (tag == drawing.colour_of(0)).all(axis=2).any()
+        assert (tag == drawing.pick_object_color(0)).all(axis=2).any()
         assert tag.max(axis=2).min() < 100  # its letters
         assert "labels, masks" in self.feedline("run", data, "--masks", "--epochs", 1, "--workers", 0).out
         assert "are for COCO and YOLO" in self.feedline("info", "coco/images", "--masks").err

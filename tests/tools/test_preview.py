@@ -23,9 +23,9 @@ def dataset():
 @pytest.fixture
 def shown(monkeypatch):
     """Gives the tiles that a notebook's picture is made of."""
-    calls, grid = [], preview.grid
+    calls, grid = [], preview.draw_grid
     monkeypatch.setattr(
-        preview, "grid", lambda *given, **more: calls.append(given[1]) or grid(*given, **more)
+        preview, "draw_grid", lambda *given, **more: calls.append(given[1]) or grid(*given, **more)
     )
 
     def tiles(dataset):
@@ -36,7 +36,7 @@ def shown(monkeypatch):
 
 
 def pixels(tile):
-    zoom = preview.SIDE // 9
+    zoom = preview._SIDE // 9
     return np.asarray(tile.image)[::zoom, ::zoom]
 
 

@@ -3,11 +3,10 @@
 import hashlib
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
+from typing import Literal, NotRequired, TypeAlias, TypedDict, get_args
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from feedline.batch.column import Column
 from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
-from feedline.engine import columns
-from feedline.engine.columns import class_name
+from feedline.engine.columns import Label, as_pixels, class_name, image_column, label_column, values_of
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Source
 from feedline.ops.fitting import files_of, misplaced
@@ -24,48 +22,26 @@ from feedline.sources.detection.table import AnnotatedTable
 from feedline.sources.folders.pairs import partners_of, unpaired
 from feedline.sources.paths import MissingFiles
 from feedline.tools.data import Data
-from feedline.tools.scan import (
+from feedline.tools.scan import BadRow, Progress, RowBlock, scan, skip_row
+from feedline.tools.stats import count_pixels, get_labels, name_counts
+from feedline.tools.targets import (
     OBJECTS,
-    Fault,
-    Piece,
-    Progress,
-    annotations_in,
-    as_stored,
-    class_counts,
-    labels_in,
-    objects_in,
-    sweep,
+    clip_to_image,
+    find_stored_objects,
+    get_annotations,
+    get_mask_targets,
+    get_object_targets,
 )
-from feedline.tools.stats import in_sight, masks_in, pixel_counts
 
-GroupKind: TypeAlias = Literal["duplicates", "shared", "conflicts"]
-RowKind: TypeAlias = Literal["unreadable", "suspect", "unpaired", "unknown_values"]
 BoxKind: TypeAlias = Literal["empty_boxes", "outside_boxes", "repeated_boxes"]
+_BoxProblems: TypeAlias = Iterator[tuple[int, BoxKind, str]]
+"""For each bad box: its index among the objects of a block, its kind, and what is wrong."""
 
-_ROW_TITLES: dict[RowKind, str] = {
-    "unreadable": "Unreadable",
-    "suspect": "Possibly damaged",
-    "unpaired": "Without a partner",
-    "unknown_values": "Masks with values that are no class",
-}
-BOX_TITLES: dict[BoxKind, str] = {
-    "empty_boxes": "Empty boxes",
-    "outside_boxes": "Boxes outside their image",
-    "repeated_boxes": "Repeated boxes",
-}
-GROUP_TITLES: dict[GroupKind, str] = {
-    "duplicates": "Images repeated within a split",
-    "shared": "Images shared between splits",
-    "conflicts": "Images with conflicting labels",
-}
-
-
-_Found = Iterator[tuple[int, BoxKind, str]]
-
+_BOX_KINDS: tuple[BoxKind, ...] = get_args(BoxKind)
 _DIGEST = np.dtype("S16")
 _NO_LABEL = -1  # as the hidden labels of a test set are stored
-_UNEVEN = 2
-_RESERVED = ("background", "N/A")  # as sources name the labels that no object may have
+_MAX_BALANCED_RATIO = 2  # of the largest class to the smallest
+_RESERVED_CLASSES = ("background", "N/A")  # as sources name the labels that no object may have
 
 
 class Location(TypedDict):
@@ -75,21 +51,22 @@ class Location(TypedDict):
     label: str | None
 
 
-class Unreadable(TypedDict):
+class RowProblem(TypedDict):
     split: str | None
     row: int | None
-    """None when the whole split cannot be opened. A file that is missing has neither."""
+    """None if the whole split cannot be opened. A missing file has neither split nor row."""
     path: str | None
     error: str
     targets: NotRequired[list[str]]
     """The files of the row's masks and aligned images."""
 
 
-class Box(Location):
-    """`label` is the object's."""
+class BadBox(Location):
+    """A box that is empty, outside its image or repeated. `label` is the object's."""
 
     column: str
     object: int
+    """Its index among the row's objects."""
     box: list[float]
     error: str
 
@@ -102,355 +79,281 @@ class Balance(TypedDict):
 
 
 class Findings(TypedDict):
+    """What `feedline check --json` prints."""
+
     format: str
     rows: dict[str, int]
-    unreadable: list[Unreadable]
-    suspect: list[Unreadable]
+    unreadable: list[RowProblem]
+    suspect: list[RowProblem]
     """Rows that load with a warning."""
-    unpaired: NotRequired[list[Unreadable]]
-    unknown_values: NotRequired[list[Unreadable]]
-    """The first only for data with targets, and the second only if those are not all objects."""
-    empty_boxes: NotRequired[list[Box]]
-    outside_boxes: NotRequired[list[Box]]
-    repeated_boxes: NotRequired[list[Box]]
-    """These three only for data with objects."""
+    unpaired: NotRequired[list[RowProblem]]
+    """Only for data with targets, or with skipped files."""
+    unknown_values: NotRequired[list[RowProblem]]
+    """Only for data with targets that are not objects."""
+    empty_boxes: NotRequired[list[BadBox]]
+    outside_boxes: NotRequired[list[BadBox]]
+    repeated_boxes: NotRequired[list[BadBox]]
+    """These three are only for data with objects."""
     duplicates: list[list[Location]]
     shared: list[list[Location]]
     conflicts: list[list[Location]]
-    """Each inner list has the rows with one image."""
+    """In these three, each inner list has the rows with one image."""
     balance: dict[str, Balance]
-
-
-def row_titles(findings: Findings) -> dict[RowKind, str]:
-    return {kind: title for kind, title in _ROW_TITLES.items() if kind in findings}
-
-
-def box_titles(findings: Findings) -> dict[BoxKind, str]:
-    return {kind: title for kind, title in BOX_TITLES.items() if kind in findings}
-
-
-def files_in_words(location: Location | Unreadable) -> str:
-    targets: Any = location.get("targets", [])
-    return " with ".join(filter(None, [location["path"], *targets]))
-
-
-def rows_in_words(findings: Findings) -> str:
-    splits = ", ".join(f"{name} ({count:,} rows)" for name, count in findings["rows"].items())
-    return f"{findings['format']}: {splits or 'no split can be opened'}"
-
-
-def location_in_words(location: Location | Unreadable) -> str:
-    if location["split"] is None:
-        return "left out"
-    return (
-        f"the split {location['split']}"
-        if location["row"] is None
-        else f"{location['split']} row {location['row']}"
-    )
-
-
-def balance_in_words(balance: Balance) -> str:
-    most, least = (balance["class_counts"][name] for name in (balance["largest"], balance["smallest"]))
-    if most == least:
-        return f"every class has {most:,}"
-    return f"{balance['largest']} has the most, {most:,}, and {balance['smallest']} the fewest, {least:,}"
-
-
-def imbalanced(findings: Findings) -> int:
-    return sum(balance["imbalanced"] for balance in findings["balance"].values())
-
-
-def some_of(group: list[Location], most: int) -> list[Location]:
-    """The first row of each split and label, which are why the group is listed, and then the others."""
-    firsts = {(location["split"], location["label"]): location["row"] for location in reversed(group)}
-    return sorted(
-        group, key=lambda location: firsts[location["split"], location["label"]] != location["row"]
-    )[:most]
-
-
-class BadBox(NamedTuple):
-    kind: BoxKind
-    row: int
-    number: int
-    """Its place among the row's objects."""
-    label: str | None
-    corners: list[float]
-    problem: str
-
-
-def bad_boxes(
-    stored: Source, rows: Array, objects: Annotations, classes: Sequence[str] | None
-) -> Iterator[BadBox]:
-    """`objects` are these rows of what `as_stored` gives."""
-    owners, numbers, labels = objects.owners, objects.numbers, objects.fields.get("labels")
-    for each, kind, problem in sorted(
-        [*_misplaced(objects), *_repeated(objects), *_left_out(stored, rows, objects)]
-    ):
-        label = None if labels is None else class_name(int(labels[each]), classes)
-        corners = [round(value, 2) for value in objects.boxes[each].tolist()]
-        which = f"object {numbers[each]}{f' ({label})' if label else ''}"
-        place = "from ({:g}, {:g}) to ({:g}, {:g})".format(*corners)
-        yield BadBox(
-            kind, int(rows[owners[each]]), int(numbers[each]), label, corners, f"{which}, {place}, {problem}"
-        )
-
-
-def _misplaced(objects: Annotations) -> _Found:
-    sides = objects.sizes[objects.owners, ::-1]
-    found = misplaced(objects.boxes, sides)
-    problems: list[tuple[BoxKind, Array, str]] = [
-        ("empty_boxes", found.empty, "has no area, and is left out"),
-        ("outside_boxes", found.outside, "is outside the image, which ends at ({}, {}), and is left out"),
-        (
-            "outside_boxes",
-            found.overshooting,
-            "reaches far past the image, which ends at ({}, {}), and is clipped",
-        ),
-    ]
-    for kind, chosen, problem in problems:
-        yield from ((each, kind, problem.format(*sides[each])) for each in np.flatnonzero(chosen).tolist())
-
-
-def _repeated(objects: Annotations) -> _Found:
-    labels, numbers = objects.fields.get("labels", objects.owners), objects.numbers
-    keys = np.column_stack([objects.owners, labels, objects.boxes])
-    _, firsts, kinds = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    for each, first in enumerate(firsts[kinds.ravel()].tolist()):
-        if each != first:
-            yield first, "repeated_boxes", f"is repeated by object {numbers[each]}, and both are kept"
-
-
-def _left_out(stored: Source, rows: Array, objects: Annotations) -> _Found:
-    """The repeats that a source has removed itself."""
-    for row, start in zip(rows.tolist(), objects.starts.tolist(), strict=False):
-        table, _, index, _ = stored.lineage(OBJECTS, row)
-        for number, place in table.repeats.get(index, ()) if isinstance(table, AnnotatedTable) else ():
-            yield start + number, "repeated_boxes", f"is repeated in {place}, which is left out"
-
-
-class _Read(NamedTuple):
-    rows: Array
-    digests: list[bytes]
-    labels: list[columns.Label] | None
-    flaws: dict[int, str]
-    unknown: list[Fault]
 
 
 @dataclass
 class CheckedSplit:
-    """What is remembered of each row."""
+    """What is remembered of each row of a split."""
 
     name: str
     dataset: Dataset
-    image: str
+    image_name: str
     digests: Array
-    """Empty for a row that cannot be read."""
-    labels: list[columns.Label]
-    faults: list[Fault] = field(default_factory=list)
-    flaws: dict[int, str] = field(default_factory=dict)
-    unknown: list[Fault] = field(default_factory=list)
+    """The hash of each row's pixels. It is empty for a row that cannot be read."""
+    labels: list[Label]
+    unreadable: list[BadRow] = field(default_factory=list)
+    warnings: dict[int, str] = field(default_factory=dict)
+    unknown_values: list[BadRow] = field(default_factory=list)
     """Rows whose masks hold a number that is no class."""
-    boxes: list[tuple[BoxKind, Box]] = field(default_factory=list)
-    object_labels: Counter[columns.Label] = field(default_factory=Counter)
+    bad_boxes: list[tuple[BoxKind, BadBox]] = field(default_factory=list)
+    object_labels: Counter[Label] = field(default_factory=Counter)
 
-    def location(self, row: int) -> Location:
+    def locate(self, row: int) -> Location:
         label = self.labels[row]
-        name = None if label == _NO_LABEL else columns.class_name(label, self.dataset._classes)
+        name = None if label == _NO_LABEL else class_name(label, self.dataset._classes)
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
 
-    def finding(self, row: int, problem: str) -> Unreadable:
-        found: Unreadable = {
-            "split": self.name,
-            "row": row,
-            "path": self.location(row)["path"],
-            "error": problem,
-        }
-        if self.dataset._followers:
-            paths = (
-                path
-                for name in self.dataset._followers
-                if name not in objects_in(self.dataset)
-                for path in self._files(name, row)
-            )
-            found["targets"] = [path for path in paths if path != found["path"]]
-        return found
+    def describe_problem(self, row: int, error: str) -> RowProblem:
+        path = self.dataset._pipeline.origin(row)
+        problem: RowProblem = {"split": self.name, "row": row, "path": path, "error": error}
+        if targets := self.dataset._followers:
+            names = [name for name in targets if name not in get_object_targets(self.dataset)]
+            problem["targets"] = [
+                file for name in names for file in self._list_files(name, row) if file != path
+            ]
+        return problem
 
-    def _files(self, name: str, row: int) -> list[str]:
-        """That of a column's value, if it is a file of its own."""
-        table, stored, index, _ = self.dataset._pipeline.lineage(name, row)
-        with suppress(DataError):  # which is the finding
-            column = files_of(Column(table.read(stored, np.array([index]))), table.columns[stored])
+    def _list_files(self, name: str, row: int) -> list[str]:
+        """Return the file of a column's value, if it is a file of its own."""
+        table, stored_name, index, _ = self.dataset._pipeline.lineage(name, row)
+        with suppress(DataError):  # which is the problem being reported
+            column = files_of(Column(table.read(stored_name, np.array([index]))), table.columns[stored_name])
             return [*map(os.fsdecode, column.paths)]
         return []
 
 
 def examine(
-    data: Data, column: str | None, progress: Progress, only: str | None = None
+    data: Data, column: str | None, progress: Progress, only_split: str | None = None
 ) -> tuple[Findings, Mapping[str, CheckedSplit]]:
-    """Decodes every row of every split, or of `only` one. The splits are returned too, for drawing thumbnails."""
-    kind, present = data.survey(only)
-    splits: dict[str, CheckedSplit] = {}
-    unreadable: list[Unreadable] = []
-    skipped: list[Unreadable] = []
-    for name, wanted in present.items():
+    """Decode every row of every split, or of only one. Return the findings, and the splits for drawing thumbnails."""
+    data_format, split_names = data.survey(only_split)
+    splits: list[CheckedSplit] = []
+    unreadable: list[RowProblem] = []
+    skipped: list[RowProblem] = []
+    for name, wanted in split_names.items():
         try:
-            dataset, absent = _open_without_missing(data, wanted)
+            dataset, absent = _open_skipping_missing(data, wanted)
         except (DataError, FileNotFoundError) as error:  # the other splits can still be checked
             unreadable.append({"split": name, "row": None, "path": None, "error": str(error)})
             continue
         (skipped if data.missing == "skip" else unreadable).extend(absent)
-        splits[name] = split = _read_split(name, dataset, column, progress)
-        unreadable += [split.finding(*fault) for fault in split.faults]
-    groups = _equal_images([*splits.values()])
+        split = _check_images(name, dataset, column, progress)
+        for objects_name in get_object_targets(dataset):
+            _check_boxes(split, objects_name, progress)
+        unreadable += [split.describe_problem(*bad_row) for bad_row in split.unreadable]
+        splits.append(split)
+    groups = _group_equal_images(splits)
     findings: Findings = {
-        "format": kind,
-        "rows": {name: len(split.dataset) for name, split in splits.items()},
+        "format": data_format,
+        "rows": {split.name: len(split.dataset) for split in splits},
         "unreadable": unreadable,
         "suspect": [
-            split.finding(*flaw) for split in splits.values() for flaw in sorted(split.flaws.items())
+            split.describe_problem(*pair) for split in splits for pair in sorted(split.warnings.items())
         ],
-        "duplicates": [part for group in groups for part in _by_split(group) if len(part) > 1],
-        "shared": [group for group in groups if len(_by_split(group)) > 1],
-        "conflicts": [group for group in groups if len({each["label"] for each in group} - {None}) > 1],
-        "balance": {name: balance for name, split in splits.items() if (balance := _balance(split))},
+        "duplicates": [part for group in groups for part in _group_by_split(group) if len(part) > 1],
+        "shared": [group for group in groups if len(_group_by_split(group)) > 1],
+        "conflicts": [group for group in groups if len({row["label"] for row in group} - {None}) > 1],
+        "balance": {split.name: balance for split in splits if (balance := _measure_balance(split))},
     }
-    if skipped or any(split.dataset._followers for split in splits.values()):
-        lone = {each["path"]: each for each in [*skipped, *_lone_files(splits.values())]}
-        findings["unpaired"] = [*lone.values()]
-    if any(split.dataset._followers.keys() - objects_in(split.dataset).keys() for split in splits.values()):
+    datasets = [split.dataset for split in splits]
+    if skipped or any(dataset._followers for dataset in datasets):
+        by_path = {problem["path"]: problem for problem in [*skipped, *_find_unpaired(datasets)]}
+        findings["unpaired"] = [*by_path.values()]
+    if any(dataset._followers.keys() - get_object_targets(dataset).keys() for dataset in datasets):
         findings["unknown_values"] = [
-            split.finding(*each) for split in splits.values() for each in split.unknown
+            split.describe_problem(*bad_row) for split in splits for bad_row in split.unknown_values
         ]
-    if any(objects_in(split.dataset) for split in splits.values()):
-        for key in BOX_TITLES:
-            findings[key] = [box for split in splits.values() for kind, box in split.boxes if kind == key]
-    return findings, splits
+    if any(map(get_object_targets, datasets)):
+        for key in _BOX_KINDS:
+            findings[key] = [box for split in splits for kind, box in split.bad_boxes if kind == key]
+    return findings, {split.name: split for split in splits}
 
 
-def _open_without_missing(data: Data, split: str | None) -> tuple[Dataset, list[Unreadable]]:
-    """The rows that are there, and the files that are not."""
+def _open_skipping_missing(data: Data, split: str | None) -> tuple[Dataset, list[RowProblem]]:
+    """Return the rows that are there, and the files that are not."""
     try:
         return replace(data, missing="error").open(split), []
     except MissingFiles as error:
-        absent: list[Unreadable] = [
-            {"split": None, "row": None, "path": path, "error": why} for path, why in error.problems.items()
-        ]
-        return replace(data, missing="skip").open(split), absent
+        return replace(data, missing="skip").open(split), _describe_files(error.problems)
 
 
-def _lone_files(splits: Iterable[CheckedSplit]) -> list[Unreadable]:
-    """Where splits share a folder, one's images and partners are the other's lone files, and are no fault."""
-    datasets = [split.dataset for split in splits]
-    lone = dict(each for dataset in datasets for each in unpaired(dataset))
-    for dataset in datasets if lone and len(datasets) > 1 else ():
-        images = set(map(dataset._pipeline.origin, range(len(dataset)))) - dict(unpaired(dataset)).keys()
-        for path in filter(None, [*images, *partners_of(dataset)]):
-            lone.pop(path, None)
-    return [{"split": None, "row": None, "path": path, "error": error} for path, error in lone.items()]
+def _describe_files(errors: Mapping[str, str]) -> list[RowProblem]:
+    return [{"split": None, "row": None, "path": path, "error": error} for path, error in errors.items()]
 
 
-def _read_split(name: str, dataset: Dataset, column: str | None, progress: Progress) -> CheckedSplit:
-    image = columns.image_column(dataset.columns, column)
-    label = columns.label_column(dataset.columns)
+def _find_unpaired(datasets: Sequence[Dataset]) -> list[RowProblem]:
+    """Return the images and targets that lack a partner. Splits may share a folder, so no split must use them."""
+    errors = dict(pair for dataset in datasets for pair in unpaired(dataset))
+    if errors and len(datasets) > 1:
+        for dataset in datasets:
+            images = set(map(dataset._pipeline.origin, range(len(dataset)))) - dict(unpaired(dataset)).keys()
+            for path in filter(None, [*images, *partners_of(dataset)]):
+                errors.pop(path, None)
+    return _describe_files(errors)
+
+
+def _check_images(name: str, dataset: Dataset, column: str | None, progress: Progress) -> CheckedSplit:
+    """Read every column of every row, noting its image's hash, its label and whatever is wrong with it."""
+    image, label = image_column(dataset.columns, column), label_column(dataset.columns)
     split = CheckedSplit(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
-    source, summary = (
-        columns.as_pixels(dataset._pipeline, image),
-        partial(_summary, dataset, image, label),
-    )
-    with progress(f"Reading {name}", len(dataset)) as advance:
-        for result in sweep(source, [*dataset.columns], summary, advance, on_fault=lambda fault: fault):
-            if isinstance(result, Fault):
-                split.faults.append(result)
-                continue
-            split.flaws |= result.flaws
-            split.unknown += result.unknown
-            split.digests[result.rows] = result.digests
-            if result.labels:
-                split.labels[result.rows[0] : result.rows[-1] + 1] = result.labels
-    for column in objects_in(dataset):
-        _read_boxes(split, column, progress)
+
+    def record(block: RowBlock) -> tuple[dict[int, str], list[BadRow]]:
+        rows = slice(block.context.rows[0], block.context.rows[-1] + 1)  # no other thread writes to these
+        split.digests[rows] = [*map(_hash_pixels, values_of(block.columns[image]))]
+        if label:
+            split.labels[rows] = get_labels(label, block)
+        return block.warnings, [*_find_unknown_values(dataset, block)]
+
+    source, bar = as_pixels(dataset._pipeline, image), progress(f"Reading {name}", len(dataset))
+    for warnings, unknown_values in scan(source, [*dataset.columns], record, bar, split.unreadable.append):
+        split.warnings |= warnings
+        split.unknown_values += unknown_values
     return split
 
 
-def _read_boxes(split: CheckedSplit, column: str, progress: Progress) -> None:
-    """A row that cannot be read has been found already."""
-    if (stored := as_stored(split.dataset._pipeline, column)) is None:
-        return
-
-    def summary(piece: Piece) -> tuple[list[BadBox], list[int]]:
-        objects = annotations_in(piece.columns[OBJECTS])
-        labels = in_sight(objects).fields.get("labels", np.empty(0))
-        return [*bad_boxes(stored, piece.samples.rows, objects, split.dataset._classes)], labels.tolist()
-
-    with progress(f"Checking the boxes of {split.name}", len(stored)) as advance:
-        for boxes, labels in sweep(stored, [OBJECTS], summary, advance, on_fault=lambda fault: ([], [])):
-            split.object_labels.update(labels)
-            for kind, row, number, label, corners, problem in boxes:
-                box: Box = {
-                    **split.location(row),
-                    "label": label,
-                    "column": column,
-                    "object": number,
-                    "box": corners,
-                    "error": problem,
-                }
-                split.boxes.append((kind, box))
-
-
-def _summary(dataset: Dataset, image: str, label: str | None, piece: Piece) -> _Read | Fault:
-    digests = [*map(_digest, columns.values_of(piece.columns[image]))]
-    labels = labels_in(label, piece) if label else None
-    return _Read(piece.samples.rows, digests, labels, piece.flaws, [*_unknown_values(dataset, piece)])
-
-
-def _unknown_values(dataset: Dataset, piece: Piece) -> Iterator[Fault]:
-    count = len(dataset._classes or ())
-    for name, mask in masks_in(dataset).items() if count else ():
-        known = {*range(count), mask.fill}
-        for row, pixels in zip(
-            piece.samples.rows.tolist(), columns.values_of(piece.columns[name]), strict=True
-        ):
-            if unknown := [value for value in pixel_counts(pixels) if value not in known]:
-                yield Fault(
-                    row,
-                    f"{name!r} holds {format_list(unknown, 6)}, but the classes are 0 to {count - 1}. "
-                    "Name more classes, renumber with values, or give the number to ignore as fill.",
-                )
-
-
-def _digest(pixels: Array) -> bytes:
+def _hash_pixels(pixels: Array) -> bytes:
     digest = hashlib.sha256(repr(pixels.shape).encode())
     digest.update(np.ascontiguousarray(pixels).data)
     return digest.digest()[: _DIGEST.itemsize]
 
 
-def _equal_images(splits: list[CheckedSplit]) -> list[list[Location]]:
-    """In the order of their first rows."""
+def _find_unknown_values(dataset: Dataset, block: RowBlock) -> Iterator[BadRow]:
+    if not (class_count := len(dataset._classes or ())):
+        return
+    for name, mask in get_mask_targets(dataset).items():
+        known = {*range(class_count), mask.fill}
+        for row, pixels in zip(block.context.rows.tolist(), values_of(block.columns[name]), strict=True):
+            if unknown := [value for value in count_pixels(pixels) if value not in known]:
+                yield BadRow(
+                    row,
+                    f"{name!r} holds {format_list(unknown, 6)}, but the classes are 0 to {class_count - 1}. "
+                    "Name more classes, renumber with values, or give the number to ignore as fill.",
+                )
+
+
+def _check_boxes(split: CheckedSplit, column: str, progress: Progress) -> None:
+    """Note the bad boxes and the labels of a column of objects. Unreadable rows have been noted already."""
+    if (stored := find_stored_objects(split.dataset._pipeline, column)) is None:
+        return
+
+    def summarize(block: RowBlock) -> tuple[list[tuple[BoxKind, BadBox]], list[int]]:
+        objects = get_annotations(block.columns[OBJECTS])
+        labels = clip_to_image(objects).fields.get("labels", np.empty(0))
+        return [*_find_bad_boxes(split, column, stored, block.context.rows, objects)], labels.tolist()
+
+    bar = progress(f"Checking the boxes of {split.name}", len(stored))
+    for bad_boxes, labels in scan(stored, [OBJECTS], summarize, bar, skip_row):
+        split.bad_boxes += bad_boxes
+        split.object_labels.update(labels)
+
+
+def _find_bad_boxes(
+    split: CheckedSplit, column: str, stored: Source, rows: Array, objects: Annotations
+) -> Iterator[tuple[BoxKind, BadBox]]:
+    """Yield the bad boxes among `objects`, which are these rows of `stored`."""
+    owners, numbers, labels = objects.owners, objects.numbers, objects.fields.get("labels")
+    problems = [
+        *_find_misplaced(objects),
+        *_find_repeats(objects),
+        *_list_dropped_repeats(stored, rows, objects),
+    ]
+    for index, kind, problem in sorted(problems):
+        label = None if labels is None else class_name(int(labels[index]), split.dataset._classes)
+        corners = [round(value, 2) for value in objects.boxes[index].tolist()]
+        which = f"object {numbers[index]} ({label})" if label else f"object {numbers[index]}"
+        where = "from ({:g}, {:g}) to ({:g}, {:g})".format(*corners)
+        box: BadBox = {
+            **split.locate(int(rows[owners[index]])),
+            "label": label,
+            "column": column,
+            "object": int(numbers[index]),
+            "box": corners,
+            "error": f"{which}, {where}, {problem}",
+        }
+        yield kind, box
+
+
+def _find_misplaced(objects: Annotations) -> _BoxProblems:
+    sides = objects.sizes[objects.owners, ::-1]
+    faults = misplaced(objects.boxes, sides)
+    for index in np.flatnonzero(faults.empty).tolist():
+        yield index, "empty_boxes", "has no area, and is left out"
+    for has_fault, problem in (
+        (faults.outside, "is outside the image, which ends at ({}, {}), and is left out"),
+        (faults.overshooting, "reaches far past the image, which ends at ({}, {}), and is clipped"),
+    ):
+        for index in np.flatnonzero(has_fault).tolist():
+            yield index, "outside_boxes", problem.format(*sides[index])
+
+
+def _find_repeats(objects: Annotations) -> _BoxProblems:
+    labels, numbers = objects.fields.get("labels", objects.owners), objects.numbers
+    keys = np.column_stack([objects.owners, labels, objects.boxes])
+    _, firsts, group_ids = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    for index, first in enumerate(firsts[group_ids.ravel()].tolist()):
+        if index != first:
+            yield first, "repeated_boxes", f"is repeated by object {numbers[index]}, and both are kept"
+
+
+def _list_dropped_repeats(stored: Source, rows: Array, objects: Annotations) -> _BoxProblems:
+    """Yield the repeats that the source has removed itself."""
+    for row, start in zip(rows.tolist(), objects.starts.tolist(), strict=False):
+        table, _, index, _ = stored.lineage(OBJECTS, row)
+        if isinstance(table, AnnotatedTable):
+            for number, where in table.repeats.get(index, ()):
+                yield start + number, "repeated_boxes", f"is repeated in {where}, which is left out"
+
+
+def _group_equal_images(splits: list[CheckedSplit]) -> list[list[Location]]:
+    """Return the groups of rows whose pixels are equal, in the order of their first rows."""
     digests = np.concatenate([np.zeros(0, _DIGEST), *(split.digests for split in splits)])
-    _, kinds, counts = np.unique(digests, return_inverse=True, return_counts=True)
-    repeated = (counts[kinds] > 1) & (digests != b"")
+    _, group_ids, counts = np.unique(digests, return_inverse=True, return_counts=True)
+    is_repeated = (counts[group_ids] > 1) & (digests != b"")
     groups: dict[int, list[Location]] = {}
     start = 0
     for split in splits:
-        for row in np.flatnonzero(repeated[start : start + len(split.digests)]).tolist():
-            groups.setdefault(int(kinds[start + row]), []).append(split.location(row))
+        for row in np.flatnonzero(is_repeated[start : start + len(split.digests)]).tolist():
+            groups.setdefault(int(group_ids[start + row]), []).append(split.locate(row))
         start += len(split.digests)
     return [*groups.values()]
 
 
-def _by_split(group: list[Location]) -> list[list[Location]]:
+def _group_by_split(group: list[Location]) -> list[list[Location]]:
     names = dict.fromkeys(location["split"] for location in group)
     return [[location for location in group if location["split"] == name] for name in names]
 
 
-def _balance(split: CheckedSplit) -> Balance | None:
+def _measure_balance(split: CheckedSplit) -> Balance | None:
+    """Count the rows of each class or, if the rows have no labels, the objects."""
     labels = Counter(split.labels)
     del labels[_NO_LABEL]
-    if not (labels := labels or split.object_labels):
+    if labels:
+        counts = name_counts(labels, split.dataset.classes)
+    elif split.object_labels:
+        counts = name_counts(split.object_labels, split.dataset.classes)
+        counts = {name: count for name, count in counts.items() if count or name not in _RESERVED_CLASSES}
+    else:
         return None
-    counts = class_counts(labels, split.dataset.classes)
-    if labels is split.object_labels:
-        counts = {name: count for name, count in counts.items() if count or name not in _RESERVED}
     largest, smallest = max(counts, key=counts.__getitem__), min(counts, key=counts.__getitem__)
-    uneven = counts[largest] > _UNEVEN * counts[smallest]
-    return {"imbalanced": uneven, "largest": largest, "smallest": smallest, "class_counts": counts}
+    is_imbalanced = counts[largest] > _MAX_BALANCED_RATIO * counts[smallest]
+    return {"imbalanced": is_imbalanced, "largest": largest, "smallest": smallest, "class_counts": counts}

@@ -9,12 +9,12 @@ from feedline.kernels.compiling import background, catalogue
 from feedline.kernels.compiling.disk_cache import LEVELS, folders, remove_damaged
 from feedline.kernels.compiling.numba_internals import describe_target
 
-_MAX_PROCESSES = 8  # the longest kernel takes as long as an eighth of all
+_MAX_COMPILERS = 8  # the longest kernel takes as long as an eighth of all
 _REMEDY = "Set NUMBA_CACHE_DIR to a folder that is writable and has room"
 
 
 def compile_all(level: str | None) -> Path:
-    """For this processor, or for a generic one. Returns the folder."""
+    """Compile every kernel for this processor, or for any of a `level`, and return the cache folder."""
     levels = [*LEVELS] if platform.machine().lower() in ("x86_64", "amd64") else ["generic"]
     if level is not None and level not in levels:
         raise ValueError(
@@ -26,8 +26,8 @@ def compile_all(level: str | None) -> Path:
     # This processor is named too, or a generic level's kernels would pass for its own.
     name, features = (level, "") if level else describe_target()[1:]
     settings = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
-    shares = background.rotations(catalogue.lines(), min(share_of_cpus(), _MAX_PROCESSES))
-    processes = [background.launch(share, settings=settings) for share in shares]
+    work_lists = background.rotations(catalogue.lines(), min(share_of_cpus(), _MAX_COMPILERS))
+    processes = [background.launch(work_list, settings=settings) for work_list in work_lists]
     if any(process.wait() for process in processes):
         raise OSError(f"Not all kernels could be compiled into {folder}. {_REMEDY}")
     return folder

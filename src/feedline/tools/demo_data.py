@@ -7,12 +7,43 @@ from numpy.typing import NDArray
 
 from feedline.core.files import replacing
 
-SIDE = 32
+_SIDE = 32
 _Plane = NDArray[np.float32]
 
 
-def _depths(x: _Plane, y: _Plane) -> dict[str, _Plane]:
-    """For each shape, how far inside it a point is. Shapes fit in a square from -1 to 1."""
+def draw_shapes(folder: Path, rows_a_file: int = 2000) -> Path:
+    """Write five training files and a test file into `folder`, in CIFAR-10's binary form."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for seed, name in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):
+        records, classes = _draw_records(rows_a_file, seed)
+        with replacing(folder / f"{name}.bin") as temporary:
+            records.tofile(temporary)
+    with replacing(folder / "batches.meta.txt") as temporary:
+        temporary.write_text("\n".join(classes) + "\n")
+    return folder
+
+
+def _draw_records(count: int, seed: int) -> tuple[NDArray[np.uint8], list[str]]:
+    """Return records as CIFAR's, of a label and three planes each, and the labels' names."""
+    rng = np.random.default_rng(seed)
+
+    def draw_uniform(low: float, high: float, planes: int = 1) -> _Plane:
+        return rng.uniform(low, high, (count, planes, 1, 1)).astype(np.float32)
+
+    pixels, size = np.arange(_SIDE, dtype=np.float32), draw_uniform(7, 12)
+    depths = _compute_depths(
+        (pixels - draw_uniform(13, 19)) / size, (pixels[:, None] - draw_uniform(13, 19)) / size
+    )
+    labels = np.arange(count) % len(depths)
+    depth = np.choose(labels[:, None, None, None], list(depths.values()))
+    coverage = np.clip(depth * size + 0.5, 0, 1)
+    background = draw_uniform(10, 90, 3) + pixels[:, None] * draw_uniform(0, 1.5, 3)
+    images = background + coverage * (draw_uniform(110, 255, 3) - background)
+    return np.column_stack([labels, images.reshape(count, -1)]).astype(np.uint8), list(depths)
+
+
+def _compute_depths(x: _Plane, y: _Plane) -> dict[str, _Plane]:
+    """Return for each shape how far inside it a point is. Shapes fit in a square from -1 to 1."""
     across, down, radius = np.abs(x), np.abs(y), np.hypot(x, y)
     square = 0.85 - np.maximum(across, down)
     return {
@@ -27,32 +58,3 @@ def _depths(x: _Plane, y: _Plane) -> dict[str, _Plane]:
         "hourglass": np.minimum(square, (down - across + 0.15) * 0.7),
         "stripes": np.minimum(square, np.cos(y * 9) / 9),
     }
-
-
-def _drawn(count: int, seed: int) -> tuple[NDArray[np.uint8], list[str]]:
-    """CIFAR's records, a label and three planes each, and the labels' names."""
-    rng = np.random.default_rng(seed)
-
-    def uniform(low: float, high: float, planes: int = 1) -> _Plane:
-        return rng.uniform(low, high, (count, planes, 1, 1)).astype(np.float32)
-
-    pixels, size = np.arange(SIDE, dtype=np.float32), uniform(7, 12)
-    depths = _depths((pixels - uniform(13, 19)) / size, (pixels[:, None] - uniform(13, 19)) / size)
-    labels = np.arange(count) % len(depths)
-    depth = np.choose(labels[:, None, None, None], list(depths.values()))
-    cover = np.clip(depth * size + 0.5, 0, 1)
-    ground = uniform(10, 90, 3) + pixels[:, None] * uniform(0, 1.5, 3)
-    images = ground + cover * (uniform(110, 255, 3) - ground)
-    return np.column_stack([labels, images.reshape(count, -1)]).astype(np.uint8), list(depths)
-
-
-def draw_shapes(folder: Path, rows_a_file: int = 2000) -> Path:
-    """Write five training files and a test file into `folder`, in CIFAR-10's binary form."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for seed, name in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):
-        records, classes = _drawn(rows_a_file, seed)
-        with replacing(folder / f"{name}.bin") as temporary:
-            records.tofile(temporary)
-    with replacing(folder / "batches.meta.txt") as temporary:
-        temporary.write_text("\n".join(classes) + "\n")
-    return folder

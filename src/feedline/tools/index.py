@@ -1,50 +1,45 @@
 """Writing the manifest by which tar shards open without being read."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
 
 from feedline.core.files import replacing
 from feedline.io.remote import Url
-from feedline.sources.shards import manifest, search, webdataset
-from feedline.sources.shards.manifest import Entry
-from feedline.sources.shards.webdataset import indexed
+from feedline.sources.shards import manifest, webdataset
+from feedline.sources.shards.manifest import ManifestEntry
+from feedline.sources.shards.shard import MAX_DOWNLOADS, map_in_threads
+from feedline.sources.shards.tar_indexes import load_index
+from feedline.tools.scan import Progress
 
 
-class Written(NamedTuple):
-    path: str
-    shards: int
-    rows: int
+def write_manifest(path: str, output: Path | None, progress: Progress) -> tuple[str, list[ManifestEntry]]:
+    """Index the shards at `path`, and return where their manifest was written and its entries.
 
-
-def write_manifest(
-    data: str,
-    output: Path | None,
-    progress: Callable[[str, int], AbstractContextManager[Callable[[int], None]]],
-) -> Written:
-    """Into the lowest folder that holds all the shards, or else to `output`, to be copied there."""
-    if not (common := manifest.common_folder(every := webdataset.find(data))):
+    It goes into the lowest folder that holds all the shards, or else to `output`, to be copied there.
+    """
+    shards = webdataset.list_shards(path)
+    if not (common := manifest.find_common_folder(shards)):
         raise ValueError("These shards lie in different stores. Index each store by itself")
-    folder, shards = common
-    if len(shards) < len(every):
+    folder, by_path = common
+    if len(by_path) < len(shards):
         raise ValueError(
             "A manifest names shards by their paths, which some of these share. Give each its own"
         )
     if isinstance(folder, Url) and not output and folder.text.lower().startswith(("http", "hf://")):
-        raise ValueError(f"Cannot write to {folder}. Pass --output {manifest.NAME}, and put that file there")
-    target = output or (folder.child(manifest.NAME) if isinstance(folder, Url) else folder / manifest.NAME)
+        raise ValueError(
+            f"Cannot write to {folder}. Pass --output {manifest.FILE_NAME}, and put that file there"
+        )
 
-    def entry(name: str) -> Entry:
-        found = webdataset.entry_of(name, shards[name].size, indexed(shards[name]))
+    def make_entry(name: str) -> ManifestEntry:
+        entry = webdataset.make_manifest_entry(name, by_path[name].size, load_index(by_path[name]))
         advance(1)
-        return found
+        return entry
 
-    with progress("Indexing", len(shards)) as advance:
-        entries = search.side_by_side(entry, [*shards], search.DOWNLOADS_AT_ONCE)
+    with progress("Indexing", len(by_path)) as advance:
+        entries = map_in_threads(make_entry, [*by_path], MAX_DOWNLOADS)
+    target = output or manifest.join_path(folder, manifest.FILE_NAME)
     if isinstance(target, Url):
-        target.write(manifest.encoded(entries))
+        target.write(manifest.encode(entries))
     else:
         with replacing(target) as temporary:
-            temporary.write_bytes(manifest.encoded(entries))
-    return Written(str(target), len(entries), sum(each.rows for each in entries))
+            temporary.write_bytes(manifest.encode(entries))
+    return str(target), entries

@@ -1,75 +1,143 @@
-"""Statistics of a dataset's pixels, masks and objects."""
+"""`fl.stats`: statistics of a dataset's pixels, masks and objects."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from fractions import Fraction
 from functools import partial
+from itertools import chain
 from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
 from feedline.batch.column import dense_groups
-from feedline.batch.objects import Annotations, counts_of
+from feedline.batch.objects import counts_of
 from feedline.core.errors import DataError, format_list
-from feedline.core.spec import Array, image_axes, is_image
-from feedline.engine.columns import Label, as_pixels, image_column, values_of
+from feedline.core.spec import Array, is_image
+from feedline.engine.columns import Label, as_pixels, class_name, image_column, label_of, values_of
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Source
-from feedline.ops.fitting import misplaced
 from feedline.ops.image import as_hwc
-from feedline.ops.targets import Mask
-from feedline.tools.scan import (
-    Advance,
-    Piece,
-    Progress,
-    annotations_in,
-    class_counts,
-    objects_in,
-    silently,
-    sweep,
-)
+from feedline.tools.scan import Progress, ProgressBar, RowBlock, scan, silently, skip_row
+from feedline.tools.targets import clip_to_image, get_annotations, get_mask_targets, get_object_targets
 
-SIZES = {"small": 0, "medium": 32**2, "large": 96**2}
-"""COCO's, by the least area of each."""
-
-Shares: TypeAlias = dict[str, dict[str, float]]
+PixelShares: TypeAlias = dict[str, dict[str, float]]
 """For each mask column, the share of its pixels that each class has, by name."""
 
+_MIN_AREAS = {"small": 0, "medium": 32**2, "large": 96**2}  # COCO's sizes of objects
 
-class PerImage(TypedDict):
+
+class Quantiles(TypedDict):
+    min: int
+    p5: int
+    median: int
+    p95: int
+    max: int
+
+
+class ObjectsPerImage(TypedDict):
     mean: float
     median: int
     max: int
 
 
-class Census(TypedDict):
+class ObjectStats(TypedDict):
     images: int
-    """Those that could be read."""
+    """The number that could be read."""
     images_without: int
     count: int
-    per_image: PerImage
+    per_image: ObjectsPerImage
     by_size: dict[str, int]
     by_class: dict[str, int]
 
 
-class _Counted(NamedTuple):
-    per_image: Array
-    sizes: Array
-    labels: Array
+class Stats(TypedDict):
+    images: int
+    mean: list[float]
+    std: list[float]
+    height: Quantiles
+    width: Quantiles
+    pixel_shares: NotRequired[PixelShares]
+    objects: NotRequired[dict[str, ObjectStats]]
 
 
-_NOTHING = _Counted(*[np.empty(0, np.int64)] * 3)
+class _PixelSums(NamedTuple):
+    """Sums over images of one size. Fractions add up exactly, so the order of the images does not matter."""
+
+    images: int
+    size: tuple[int, int]
+    sums: Array
+    """The sum of each channel's values, and below it that of their squares."""
 
 
-def census(
-    source: Source, name: str, classes: Sequence[str] | None, advance: Advance, *, skips: bool = False
-) -> Census:
-    """With `skips`, a row that cannot be read is left out."""
-    pieces = sweep(
-        source, [name], partial(_counted, name), advance, (lambda fault: _NOTHING) if skips else None
-    )
-    per_image, sizes, labels = map(np.concatenate, zip(_NOTHING, *pieces, strict=True))
+def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
+    """Measure what `T.Normalize` needs, in one pass over the dataset, after any steps that it has.
+
+    Args:
+        dataset: The dataset to measure. Random steps draw as in the first epoch of a Loader with seed 0.
+        column: The column of images. By default `image`, or else the only column of images.
+
+    Returns:
+        A dict. `mean` and `std` have a number for each channel, over all pixels, on the scale that `T.ToTensor`
+        gives: uint8 is divided by 255. `height` and `width` each have `min`, `p5`, `median`, `p95` and `max`, in
+        pixels, and `images` is the number of images. With masks, `pixel_shares` has for each of those columns
+        the share of its pixels that each class has. With objects, `objects` has for each of those columns their
+        numbers by class, by size and for each image.
+    """
+    if not isinstance(dataset, Dataset):
+        raise TypeError(
+            f"stats takes a Dataset, not {type(dataset).__name__}. See fl.open and fl.from_arrays"
+        )
+    return compute_stats(dataset, column, silently)
+
+
+def compute_stats(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
+    """Do the work of `stats`, showing progress."""
+    name = image_column(dataset.columns, column)
+    sizes: Counter[tuple[int, int]] = Counter()
+    sums_by_channels: dict[int, Array] = {}
+    source, bar = as_pixels(dataset._pipeline, name), progress("Measuring", len(dataset))
+    for images, size, sums in chain.from_iterable(scan(source, [name], partial(_sum_pixels, name), bar)):
+        channels = sums.shape[1]
+        sizes[size] += images
+        sums_by_channels[channels] = sums_by_channels.get(channels, 0) + sums
+    if len(sums_by_channels) > 1:
+        raise DataError(
+            f"The images have {format_list(sorted(sums_by_channels))} channels. Give them all one number first"
+        )
+    if not sums_by_channels:
+        raise DataError("The dataset has no rows, so there is nothing to measure")
+    (sums,) = sums_by_channels.values()
+    means, mean_squares = sums / sum(height * width * count for (height, width), count in sizes.items())
+    result: Stats = {
+        "images": sizes.total(),
+        "mean": [*map(float, means)],
+        "std": [*map(math.sqrt, mean_squares - means**2)],
+        "height": _compute_quantiles(sizes, axis=0),
+        "width": _compute_quantiles(sizes, axis=1),
+    }
+    if get_mask_targets(dataset):
+        result["pixel_shares"], _ = compute_pixel_shares(dataset, progress)
+    for name in get_object_targets(dataset):
+        bar = progress("Counting objects", len(dataset))
+        result.setdefault("objects", {})[name] = count_objects(dataset._pipeline, name, dataset.classes, bar)
+    return result
+
+
+def count_objects(
+    source: Source, name: str, classes: Sequence[str] | None, bar: ProgressBar, *, skip_errors: bool = False
+) -> ObjectStats:
+    """Count the objects of one column by image, size and class, after clipping them."""
+    empty = np.empty(0, np.int64)
+
+    def summarize(block: RowBlock) -> tuple[Array, Array, Array]:
+        objects = clip_to_image(get_annotations(block.columns[name]))
+        areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1)
+        sizes = np.digitize(areas, [*_MIN_AREAS.values()]) - 1
+        return counts_of(objects.starts), sizes, objects.fields.get("labels", empty)
+
+    blocks = scan(source, [name], summarize, bar, skip_row if skip_errors else None)
+    per_image, sizes, labels = map(np.concatenate, zip([empty] * 3, *blocks, strict=True))
     ranked = np.sort(per_image).tolist() or [0]
     return {
         "images": len(per_image),
@@ -80,185 +148,91 @@ def census(
             "median": ranked[(len(ranked) - 1) // 2],
             "max": ranked[-1],
         },
-        "by_size": dict(zip(SIZES, np.bincount(sizes, minlength=len(SIZES)).tolist(), strict=True)),
-        "by_class": class_counts(Counter(labels.tolist()), classes),
+        "by_size": dict(zip(_MIN_AREAS, np.bincount(sizes, minlength=len(_MIN_AREAS)).tolist(), strict=True)),
+        "by_class": name_counts(Counter(labels.tolist()), classes),
     }
 
 
-def in_sight(objects: Annotations) -> Annotations:
-    """As a Loader gives them: clipped, and without those that nothing is left of."""
-    sides = objects.sizes[objects.owners, ::-1]
-    found = misplaced(objects.boxes, sides)
-    clipped = objects.with_fields({"boxes": objects.boxes.clip(0, np.tile(sides, 2))})
-    return clipped.keep(~(found.impossible | found.empty | found.outside))
+def compute_pixel_shares(
+    dataset: Dataset, progress: Progress, *, skip_errors: bool = False
+) -> tuple[PixelShares, int]:
+    """Return each class's share of the pixels of each mask column, and the number of rows that were read."""
+    totals = {name: Counter[Label]() for name in get_mask_targets(dataset)}
+
+    def summarize(block: RowBlock) -> list[list[dict[Label, int]]]:
+        columns = [values_of(block.columns[name]) for name in totals]
+        return [[*map(count_pixels, masks)] for masks in zip(*columns, strict=True)]
+
+    rows, bar = 0, progress("Counting pixels", len(dataset))
+    blocks = scan(dataset._pipeline, [*totals], summarize, bar, skip_row if skip_errors else None)
+    for row in chain.from_iterable(blocks):
+        rows += 1
+        for total, counts in zip(totals.values(), row, strict=True):
+            total.update(counts)
+    shares = {}
+    for name, total in totals.items():
+        pixels = total.total() or 1
+        shares[name] = {label: count / pixels for label, count in name_counts(total, dataset.classes).items()}
+    return shares, rows
 
 
-def _counted(name: str, piece: Piece) -> _Counted:
-    objects = in_sight(annotations_in(piece.columns[name]))
-    areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1)
-    sizes = np.digitize(areas, [*SIZES.values()]) - 1
-    return _Counted(counts_of(objects.starts), sizes, objects.fields.get("labels", _NOTHING.labels))
-
-
-def masks_in(dataset: Dataset) -> dict[str, Mask]:
-    """Those that no step has turned from class numbers into something else."""
-    return {
-        name: follower.target
-        for name, follower in dataset._followers.items()
-        if isinstance(follower.target, Mask)
-        and is_image(spec := dataset.columns[name])
-        and spec.dtype.kind in "biu"
-        and image_axes(spec)[2] == 1
-    }
-
-
-def pixel_counts(mask: Array) -> dict[Label, int]:
+def count_pixels(mask: Array) -> dict[Label, int]:
+    """Count the pixels of each value in a mask."""
     if mask.dtype in (np.uint8, np.uint16):  # which need no sorting
         counts = np.bincount(mask.ravel())
-        counts = counts[values := np.flatnonzero(counts)]
+        values = np.flatnonzero(counts)
+        counts = counts[values]
     else:
         values, counts = np.unique(mask, return_counts=True)
     return dict(zip(map(int, values), counts.tolist(), strict=True))
 
 
-def pixel_shares(dataset: Dataset, progress: Progress, *, skips: bool = False) -> tuple[Shares, int]:
-    """Also says how many rows were read. With `skips`, one that cannot be is left out."""
-    totals, rows = {name: Counter[Label]() for name in masks_in(dataset)}, 0
-    with progress("Counting pixels", len(dataset)) as advance:
-        for piece in sweep(
-            dataset._pipeline, [*totals], _counts_in, advance, (lambda fault: []) if skips else None
-        ):
-            rows += len(piece)
-            for row in piece:
-                for name, counts in row.items():
-                    totals[name].update(counts)
-    shares = {}
-    for name, total in totals.items():
-        named, pixels = class_counts(total, dataset.classes), total.total() or 1
-        shares[name] = {each: count / pixels for each, count in named.items()}
-    return shares, rows
+def get_labels(name: str, block: RowBlock) -> list[Label]:
+    return [*map(label_of, values_of(block.columns[name]))]
 
 
-def _counts_in(piece: Piece) -> list[dict[str, dict[Label, int]]]:
-    return [
-        {name: pixel_counts(values_of(column)[row]) for name, column in piece.columns.items()}
-        for row in range(len(piece.samples))
-    ]
+def name_counts(counts: Counter[Label], classes: Sequence[str] | None) -> dict[str, int]:
+    """Return counts by class name, in the order of the labels, and with 0 for each class that has none."""
+    labels = {*counts, *range(len(classes or ()))}
+    by_name: Counter[str] = Counter()
+    for label in sorted(labels, key=lambda label: (isinstance(label, str), label)):
+        by_name[class_name(label, classes)] += counts[label]
+    return dict(by_name)
 
 
-class Spread(TypedDict):
-    min: int
-    p5: int
-    median: int
-    p95: int
-    max: int
-
-
-class Stats(TypedDict):
-    images: int
-    mean: list[float]
-    std: list[float]
-    height: Spread
-    width: Spread
-    pixel_shares: NotRequired[Shares]
-    objects: NotRequired[dict[str, Census]]
-
-
-class _Sums(NamedTuple):
-    """Of some images of one size. Fractions add up exactly, so the order of the images does not matter."""
-
-    images: int
-    size: tuple[int, int]
-    powers: Array
-    """The sum of each channel's values, and below it that of their squares."""
-
-
-def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
-    """What `T.Normalize` needs, from one pass over the dataset, after any steps that it has.
-
-    Returns a dict. `mean` and `std` have a number for each channel, over all pixels, on the scale that
-    `T.ToTensor` gives: uint8 is divided by 255. `height` and `width` each have `min`, `p5`, `median`, `p95`
-    and `max`, and `images` is their number. With masks, `pixel_shares` has for each of those columns the share
-    of its pixels that each class has. With objects, `objects` has for each of those columns their numbers by
-    class, by size and for each image.
-
-    Args:
-        dataset: What to measure. Random steps draw as in the first epoch of a Loader with seed 0.
-        column: By default `image`, or the only column of images.
-    """
-    if not isinstance(dataset, Dataset):
-        raise TypeError(
-            f"stats takes a Dataset, not {type(dataset).__name__}. See fl.open and fl.from_arrays"
-        )
-    return measure(dataset, column, silently)
-
-
-def measure(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
-    name = image_column(dataset.columns, column)
-    sizes: Counter[tuple[int, int]] = Counter()
-    totals: dict[int, Array] = {}
-    with progress("Measuring", len(dataset)) as advance:
-        for piece in sweep(as_pixels(dataset._pipeline, name), [name], partial(_sums_in, name), advance):
-            for images, size, powers in piece:
-                channels = powers.shape[1]
-                sizes[size] += images
-                totals[channels] = totals.get(channels, 0) + powers
-    if len(totals) > 1:
-        raise DataError(
-            f"The images have {format_list(sorted(totals))} channels. Give them all one number first"
-        )
-    if not totals:
-        raise DataError("The dataset has no rows, so there is nothing to measure")
-    (total,) = totals.values()
-    means, squares = total / sum(height * width * count for (height, width), count in sizes.items())
-    found: Stats = {
-        "images": sizes.total(),
-        "mean": [*map(float, means)],
-        "std": [*map(math.sqrt, squares - means**2)],
-        "height": _spread(sizes, axis=0),
-        "width": _spread(sizes, axis=1),
-    }
-    if masks_in(dataset):
-        found["pixel_shares"], _ = pixel_shares(dataset, progress)
-    for each in objects_in(dataset):
-        with progress("Counting objects", len(dataset)) as advance:
-            found.setdefault("objects", {})[each] = census(dataset._pipeline, each, dataset.classes, advance)
-    return found
-
-
-def _sums_in(name: str, piece: Piece) -> list[_Sums]:
-    found = []
-    for rows, (spec,), (batch,) in dense_groups([piece.columns[name]]):
-        samples = piece.samples if rows is None else piece.samples.take(rows)
+def _sum_pixels(name: str, block: RowBlock) -> list[_PixelSums]:
+    results = []
+    for rows, (spec,), (batch,) in dense_groups([block.columns[name]]):
+        context = block.context if rows is None else block.context.take(rows)
         if not is_image(spec):
-            raise samples.error(0, f"{name!r} is {spec}, which is not an image")
+            raise context.error(0, f"{name!r} is {spec}, which is not an image")
         images = as_hwc(batch, spec)
         if spec.dtype.kind not in "biu" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
-            raise samples.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
-        sums = _of_bytes(images) if spec.dtype == np.uint8 else _of_numbers(images)
-        found.append(_Sums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object)))
-    return found
+            raise context.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
+        sums = _sum_uint8(images) if spec.dtype == np.uint8 else _sum_by_moments(images)
+        results.append(_PixelSums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object)))
+    return results
 
 
-def _of_bytes(images: Array) -> tuple[list[Fraction], list[Fraction]]:
-    def by_channel(values: Array, scale: int) -> list[Fraction]:
+def _sum_uint8(images: Array) -> tuple[list[Fraction], list[Fraction]]:
+    def sum_channels(values: Array, scale: int) -> list[Fraction]:
         # Whole lines are added first, which NumPy does many times faster than pixels.
         totals = values.sum(axis=(0, 1), dtype=np.uint64).sum(axis=0)
         return [Fraction(total, scale) for total in totals.tolist()]
 
-    return by_channel(images, 255), by_channel(np.square(images, dtype=np.uint16), 255**2)
+    return sum_channels(images, 255), sum_channels(np.square(images, dtype=np.uint16), 255**2)
 
 
-def _of_numbers(images: Array) -> tuple[list[Fraction], list[Fraction]]:
-    """From each channel's mean and variance, since a float's sum of squares loses a small spread."""
+def _sum_by_moments(images: Array) -> tuple[list[Fraction], list[Fraction]]:
+    """Derive the sums from each channel's mean and variance, since a float's sum of squares loses a small spread."""
     count = images[..., 0].size
     planes = [images[..., channel].astype(np.float64) for channel in range(images.shape[3])]
     moments = [(Fraction(plane.mean()), Fraction(plane.var())) for plane in planes]
-    return [count * mean for mean, _ in moments], [count * (spread + mean**2) for mean, spread in moments]
+    return [count * mean for mean, _ in moments], [count * (var + mean**2) for mean, var in moments]
 
 
-def _spread(sizes: Counter[tuple[int, int]], axis: int) -> Spread:
-    lengths, shares = [size[axis] for size in sizes], [0, 0.05, 0.5, 0.95, 1]
-    found = np.quantile(lengths, shares, weights=list(sizes.values()), method="inverted_cdf")
-    least, low, median, high, most = map(int, found)
-    return {"min": least, "p5": low, "median": median, "p95": high, "max": most}
+def _compute_quantiles(sizes: Counter[tuple[int, int]], axis: int) -> Quantiles:
+    lengths, levels = [size[axis] for size in sizes], [0, 0.05, 0.5, 0.95, 1]
+    quantiles = np.quantile(lengths, levels, weights=list(sizes.values()), method="inverted_cdf")
+    smallest, p5, median, p95, largest = map(int, quantiles)
+    return {"min": smallest, "p5": p5, "median": median, "p95": p95, "max": largest}

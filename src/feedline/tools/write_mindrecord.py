@@ -1,4 +1,4 @@
-"""Writing any dataset as MindRecord shards, which replace the old ones all at once."""
+"""`fl.write_mindrecord`: writing any dataset as MindRecord shards, which replace the old ones all at once."""
 
 import contextlib
 import glob
@@ -8,13 +8,11 @@ import secrets
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
 import filelock
-import numpy as np
 
 from feedline.batch.context import fresh_seed
 from feedline.batch.user_values import refuse_dicts
@@ -24,23 +22,21 @@ from feedline.core.machine import share_of_cpus
 from feedline.core.threads import chunks, ordered_map
 from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Plan
-from feedline.engine.source import Options, Source, loaded
+from feedline.engine.source import Options, Source
 from feedline.io.mindrecord import Encoded, Outgrown, encode, fields_to_index, sized, write_shard
 from feedline.io.mindrecord_header import PREFIX, Blueprint, Schema, TargetNote, shard_names
 from feedline.loader.executors import Executor, runner
 from feedline.sources.paths import PathLike
-from feedline.sources.shards.mindrecord import to_store
-from feedline.sources.shards.mindrecord_search import Part
+from feedline.sources.shards.mindrecord import flatten_targets
+from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, MindRecordFile
 from feedline.sources.shards.shard import LocalShard
+from feedline.tools.scan import read_rows
 
-_SUFFIX = ".writing"
-
+_MAX_SHARDS = 1000
 _ROWS_MEASURED = 8
-_CHUNK_BYTES, _CHUNK_ROWS = 2**22, 256
+_MAX_CHUNK_BYTES, _MAX_CHUNK_ROWS = 2**22, 256
 _SECONDS_BETWEEN_REPORTS = 0.1
-
-
-MAX_SHARDS = 1000
+_STAGING_SUFFIX = ".writing"
 
 _REFUSED_BY_MINDSPORE = re.compile(r"""[\\:*?"<>|`&';]|^ | $""")
 _SUFFIXES_OF_OTHER_FORMATS = re.compile(
@@ -48,149 +44,6 @@ _SUFFIXES_OF_OTHER_FORMATS = re.compile(
     r"|npy|npz|h5|hdf5|zarr|pt|pth|pkl|pickle|safetensors|csv|tsv|jsonl?|jpe?g|png|webp|tiff?)$",
     re.IGNORECASE,
 )
-
-
-@contextlib.contextmanager
-def staged(path: Path, replaced: Callable[[], Sequence[str]]) -> Iterator[Path]:
-    """A hidden folder, whose files move to beside `path` unless the block fails.
-
-    `replaced` names the files there that must go, or raises. It is asked before the block and after it.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{path.name[:48]}."
-    for abandoned in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_SUFFIX}"):
-        _clear_away(abandoned)
-    replaced()
-    stage = path.with_name(f"{prefix}{secrets.token_hex(4)}{_SUFFIX}")
-    stage.mkdir()
-    try:
-        with filelock.FileLock(stage / "lock"):
-            (stage / "new").mkdir()
-            yield stage / "new"
-            _swap(stage, replaced())
-    finally:
-        _clear_away(stage)
-
-
-def _swap(stage: Path, replaced: Sequence[str]) -> None:
-    """All the old files leave before any new one arrives, so that shards of the two never lie together."""
-    home, new = stage.parent, sorted(os.listdir(stage / "new"))  # a data file comes before its index
-    (stage / "old").mkdir()
-    for name in sorted(replaced, reverse=True):
-        if name == new[0] and len(new) == len(replaced) == 2:
-            with contextlib.suppress(OSError):  # a lone shard can stay until the instant that it is replaced
-                (stage / "old" / name).hardlink_to(home / name)
-                continue
-        (home / name).replace(stage / "old" / name)
-    (stage / "arrived").mkdir()
-    for name in new:
-        (stage / "arrived" / name).touch()
-        (stage / "new" / name).replace(home / name)
-    (stage / "new").rmdir()
-
-
-def _clear_away(stage: Path) -> None:
-    """Undo a swap that did not finish, and remove the folder. One that a writer has locked is left alone."""
-    with contextlib.suppress(filelock.Timeout):
-        with filelock.FileLock(stage / "lock", timeout=0):
-            if (stage / "new").exists():
-                for note in [*stage.glob("arrived/*")]:
-                    if not (stage / "new" / note.name).exists():
-                        (stage.parent / note.name).unlink(missing_ok=True)
-                    note.unlink()
-                for old in sorted(stage.glob("old/*")):
-                    shutil.move(old, stage.parent / old.name)
-        shutil.rmtree(stage, ignore_errors=True)
-
-
-def write_shards(
-    source: Source, blueprint: Blueprint, folder: Path, executor: Executor, advance: Callable[[int], None]
-) -> None:
-    """Shard after shard holds consecutive rows. `advance` is told how many more are done."""
-    seed, sizes = fresh_seed(), [(0, 0)]
-    if first_rows := range(min(len(source), _ROWS_MEASURED)):
-        first = _encoder(source, blueprint, seed)(first_rows)
-        sizes = [(len(raw), len(blob)) for raw, blob in zip(first.raws, first.blobs, strict=True)]
-    mean, largest = sum(map(sum, sizes)) // len(sizes) + 2 * PREFIX, max(map(max, sizes))
-    cpus, shards = share_of_cpus(), len(blueprint.shard_names)
-    workers = shards if executor == "ray" else min(shards, cpus)
-    threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
-    while True:
-        rows_at_once = min(_CHUNK_BYTES // max(mean, largest) + 1, _CHUNK_ROWS)
-        writer = _ShardWriter(source, sized(blueprint, mean, largest), folder, seed, rows_at_once, threads)
-        try:
-            return _run(writer, executor, workers, advance)
-        except Outgrown as error:  # rare, as pages leave ample room. All the shards must agree on their size
-            mean, largest = 8 * mean, max(largest, 2 * error.args[0])
-
-
-@dataclass(frozen=True)
-class _ShardWriter:
-    source: Source
-    blueprint: Blueprint
-    folder: Path
-    seed: int
-    rows_at_once: int
-    threads: int
-
-    @property
-    def gauges(self) -> Path:
-        """A file for each shard, whose length is the rows done. Removing them stops workers, wherever they are."""
-        return self.folder.with_name("progress")
-
-    def __call__(self, shard: int) -> None:
-        if not (gauge := self.gauges / str(shard)).exists():
-            raise FileNotFoundError(
-                f"A worker cannot see {self.folder}. Write to a folder that all nodes share"
-            )
-        rows, shards = len(self.source), len(self.blueprint.shard_names)
-        its_rows = range(-(-rows * shard // shards), -(-rows * (shard + 1) // shards))
-        parts = chunks(its_rows, self.rows_at_once)
-
-        def reported(encoded: Iterator[Encoded]) -> Iterator[Encoded]:
-            for part, each in zip(parts, encoded, strict=True):
-                yield each
-                os.truncate(gauge, part.stop - its_rows.start)
-
-        with ordered_map(_encoder(self.source, self.blueprint, self.seed), parts, self.threads) as encoded:
-            write_shard(self.folder, self.blueprint, shard, reported(encoded))
-
-
-def _encoder(source: Source, blueprint: Blueprint, seed: int) -> Callable[[range], Encoded]:
-    plan = Plan(source, list(source.columns), Options(exact=True))  # later steps read what is stored
-
-    def encoded(rows: range) -> Encoded:
-        indices = np.arange(rows.start, rows.stop)
-        context = plan.make_context(indices, indices, seed)
-        with context.error_context():
-            return encode(loaded(plan.read, context), blueprint.schema, blueprint.index_fields)
-
-    return encoded
-
-
-def _run(writer: _ShardWriter, executor: Executor, workers: int, advance: Callable[[int], None]) -> None:
-    gauges = [writer.gauges / str(shard) for shard in range(len(writer.blueprint.shard_names))]
-    writer.gauges.mkdir()
-    for gauge in gauges:
-        gauge.touch()
-    reported = 0
-    with closing(runner(executor, writer, workers, [writer.folder])) as run:
-        pool = ThreadPoolExecutor(workers, "feedline-shard")
-        try:
-            waiting = {pool.submit(run, shard) for shard in range(len(gauges))}
-            while waiting:
-                finished, waiting = wait(waiting, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
-                done = sum(gauge.stat().st_size for gauge in gauges)
-                advance(done - reported)
-                reported = done
-        except Outgrown:
-            advance(-reported)
-            raise
-        finally:
-            shutil.rmtree(writer.gauges)
-            pool.shutdown(cancel_futures=True)
 
 
 def write_mindrecord(
@@ -207,38 +60,37 @@ def write_mindrecord(
     Rows keep their order, dtypes, shapes, class names and targets. Random steps draw afresh each time.
 
     Args:
-        dataset: What to write. It is streamed, so it may be larger than memory.
-        path: The file. Several shards add their numbers to its name.
-        shards: From 1 to 1,000. They are written in parallel.
-        index_fields: Columns of single numbers or text, which MindSpore can select rows by. By default
+        dataset: The dataset to write. It is streamed, so it may be larger than memory.
+        path: The file to write, in a local or mounted folder. Several shards add their numbers to its name.
+        shards: The number of files, from 1 to 1,000. They are written in parallel.
+        index_fields: The columns of single numbers or text by which MindSpore can select rows. By default
             those of integers and text.
-        overwrite: Replace a dataset at `path`, once the new one is complete.
-        executor: Where shards are written: "threads", "processes" or "ray".
+        overwrite: Whether to replace a dataset at `path`, once the new one is complete.
+        executor: Where shards are written: "auto", "threads", "processes" or "ray".
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(
             f"dataset must be a feedline Dataset, not {type(dataset).__name__}. See fl.from_sequence"
         )
-    indexed = (
-        None if index_fields is None else checks.names("index_fields", index_fields) if index_fields else ()
-    )
+    if index_fields is not None:
+        index_fields = checks.names("index_fields", index_fields) if index_fields else ()
     target = destination(path)
     dataset._check_can_deliver(dataset.columns)
-    pipeline, notes = to_store(dataset._pipeline, dataset._followers, {})
-    output = Export(
+    pipeline, notes = flatten_targets(dataset._pipeline, dataset._followers, {})
+    export = Export(
         target.name,
         pipeline,
         dataset.classes,
-        index_fields=indexed,
+        index_fields=index_fields,
         targets=notes,
         category_ids=dataset.category_ids,
     )
-    return write(target, [output], shards, overwrite, executor)
+    return write(target, [export], shards, overwrite, executor)
 
 
 @dataclass(frozen=True)
 class Export:
-    """One dataset to write."""
+    """One dataset to write, with its file name and what its headers are to say."""
 
     name: str
     source: Source
@@ -248,16 +100,15 @@ class Export:
     targets: Sequence[TargetNote] = ()
     category_ids: Sequence[int] | None = None
 
-    def blueprint(self, shards: int) -> Blueprint:
+    def make_layout(self, shards: int) -> Blueprint:
         refuse_dicts(self.source.columns)
-        schema, names = Schema.of_columns(self.source.columns), shard_names(self.name, shards)
-        indexed = fields_to_index(schema, self.index_fields)
+        schema = Schema.of_columns(self.source.columns)
         return Blueprint(
             schema,
             self.description,
             self.classes,
-            indexed,
-            names,
+            fields_to_index(schema, self.index_fields),
+            shard_names(self.name, shards),
             len(self.source),
             self.targets,
             self.category_ids,
@@ -265,6 +116,7 @@ class Export:
 
 
 def destination(path: PathLike) -> Path:
+    """Check that a MindRecord file can have this path, and return it as an absolute one."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {path!r}")
     if is_url(os.fspath(path)):
@@ -276,12 +128,12 @@ def destination(path: PathLike) -> Path:
         raise IsADirectoryError(
             f"{target} is a folder. Name a file in it, such as {target / 'data.mindrecord'}"
         )
-    if found := _REFUSED_BY_MINDSPORE.search(target.name):
-        raise ValueError(f"MindSpore cannot open a file named {target.name!r}. Leave out the {found[0]!r}")
-    if found := _SUFFIXES_OF_OTHER_FORMATS.search(target.name):
+    if match := _REFUSED_BY_MINDSPORE.search(target.name):
+        raise ValueError(f"MindSpore cannot open a file named {target.name!r}. Leave out the {match[0]!r}")
+    if match := _SUFFIXES_OF_OTHER_FORMATS.search(target.name):
         stem = _SUFFIXES_OF_OTHER_FORMATS.sub("", target.stem)  # as of .tar.gz
         raise ValueError(
-            f"feedline writes only MindRecord, but {target.name!r} is the name of a {found[0]} file. "
+            f"feedline writes only MindRecord, but {target.name!r} is the name of a {match[0]} file. "
             f"Name it {stem}.mindrecord, or write that format with its own library"
         )
     return target
@@ -289,21 +141,24 @@ def destination(path: PathLike) -> Path:
 
 def write(
     target: Path,
-    outputs: Sequence[Export],
+    exports: Sequence[Export],
     shards: int,
     overwrite: bool,
     executor: Executor,
     advance: Callable[[int], None] = lambda rows: None,
 ) -> list[Path]:
-    """All of the outputs, into the folder of `target`, or none of them."""
-    if (shards := checks.whole_number("shards", shards, least=1)) > MAX_SHARDS:
-        raise ValueError(f"shards must be at most {MAX_SHARDS}, as in MindSpore, not {shards}")
+    """Write all of the exports into the folder of `target`, or none of them, and return the shards' paths.
+
+    `advance` is called with each number of rows done.
+    """
+    if (shards := checks.whole_number("shards", shards, least=1)) > _MAX_SHARDS:
+        raise ValueError(f"shards must be at most {_MAX_SHARDS}, as in MindSpore, not {shards}")
     checks.flag("overwrite", overwrite)
     checks.one_of("executor", executor, get_args(Executor))
-    blueprints = [output.blueprint(shards) for output in outputs]
+    layouts = [export.make_layout(shards) for export in exports]
 
-    def replaced() -> list[str]:
-        names = [name for output in outputs for name in _in_the_way(target.parent, output.name, shards)]
+    def list_replaced() -> list[str]:
+        names = [name for export in exports for name in _list_old_files(target.parent, export.name, shards)]
         if names and not overwrite:
             raise FileExistsError(
                 f"{target.parent} already holds {format_list(names, 4)}. Choose another name, or replace them with "
@@ -311,21 +166,170 @@ def write(
             )
         return names
 
-    with staged(target, replaced) as folder:
-        for output, blueprint in zip(outputs, blueprints, strict=True):
-            write_shards(output.source, blueprint, folder, executor, advance)
-    return [target.with_name(name) for blueprint in blueprints for name in blueprint.shard_names]
+    with _stage_files(target, list_replaced) as folder:
+        for export, layout in zip(exports, layouts, strict=True):
+            _write_shards(export.source, layout, folder, executor, advance)
+    return [target.with_name(name) for layout in layouts for name in layout.shard_names]
 
 
-def _in_the_way(folder: Path, name: str, shards: int) -> list[str]:
-    """Files with the new names, and the shards of a dataset that was written to this path before."""
+def _list_old_files(folder: Path, name: str, shards: int) -> list[str]:
+    """Return the existing files with the new names, and those of a dataset that was written to this path before."""
     names = {*shard_names(name, shards)}
-    for first in (name, f"{name}0", f"{name}00", f"{name}000"):
+    for first in (name + zeros for zeros in ("", *FIRST_NUMBERS)):
         with contextlib.suppress(DataError, OSError):
-            listed = Part.of(LocalShard(folder / first)).header.shard_names
+            listed = MindRecordFile.from_shard(LocalShard(folder / first)).header.shard_names
             if (first == name and len(listed) == 1) or [*listed] == shard_names(name, len(listed)):
                 names.update([first] if first == name else listed)
-    paths = [folder / f"{each}{suffix}" for each in sorted(names) for suffix in ("", ".db")]
+    paths = [folder / f"{shard}{suffix}" for shard in sorted(names) for suffix in ("", ".db")]
     if folders := [path for path in paths if path.is_dir()]:
         raise IsADirectoryError(f"{folders[0]} is a folder, but a shard needs that name. Choose another")
     return [path.name for path in paths if os.path.lexists(path)]
+
+
+def _write_shards(
+    source: Source, layout: Blueprint, folder: Path, executor: Executor, advance: Callable[[int], None]
+) -> None:
+    """Write consecutive rows to one shard after another, in pages whose size the first rows suggest."""
+    seed, sizes = fresh_seed(), [(0, 0)]
+    if first_rows := range(min(len(source), _ROWS_MEASURED)):
+        encoded = _make_encoder(source, layout, seed)(first_rows)
+        sizes = [(len(raw), len(blob)) for raw, blob in zip(encoded.raws, encoded.blobs, strict=True)]
+    mean_size = sum(map(sum, sizes)) // len(sizes) + 2 * PREFIX
+    max_size = max(map(max, sizes))
+    cpus, shards = share_of_cpus(), len(layout.shard_names)
+    workers = shards if executor == "ray" else min(shards, cpus)
+    threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
+    while True:
+        chunk_rows = min(_MAX_CHUNK_BYTES // max(mean_size, max_size) + 1, _MAX_CHUNK_ROWS)
+        writer = _ShardWriter(source, sized(layout, mean_size, max_size), folder, seed, chunk_rows, threads)
+        try:
+            return _run_writer(writer, executor, workers, advance)
+        except Outgrown as error:  # rare, as pages leave ample space. All the shards must agree on their size
+            mean_size, max_size = 8 * mean_size, max(max_size, 2 * error.args[0])
+
+
+@dataclass(frozen=True)
+class _ShardWriter:
+    """Writes the shard whose number it is called with. It is pickled for workers."""
+
+    source: Source
+    layout: Blueprint
+    folder: Path
+    seed: int
+    chunk_rows: int
+    threads: int
+
+    @property
+    def progress_folder(self) -> Path:
+        """It has a file for each shard, whose length is the rows done. Removing it stops workers everywhere."""
+        return self.folder.with_name("progress")
+
+    def __call__(self, shard_id: int) -> None:
+        if not (progress_file := self.progress_folder / str(shard_id)).exists():
+            raise FileNotFoundError(
+                f"A worker cannot see {self.folder}. Write to a folder that all nodes share"
+            )
+        total, shards = len(self.source), len(self.layout.shard_names)
+        rows = range(-(-total * shard_id // shards), -(-total * (shard_id + 1) // shards))
+        parts = chunks(rows, self.chunk_rows)
+
+        def report_progress(encoded_parts: Iterator[Encoded]) -> Iterator[Encoded]:
+            for part, encoded in zip(parts, encoded_parts, strict=True):
+                yield encoded
+                os.truncate(progress_file, part.stop - rows.start)
+
+        with ordered_map(_make_encoder(self.source, self.layout, self.seed), parts, self.threads) as results:
+            write_shard(self.folder, self.layout, shard_id, report_progress(results))
+
+
+def _make_encoder(source: Source, layout: Blueprint, seed: int) -> Callable[[range], Encoded]:
+    plan = Plan(source, list(source.columns), Options(exact=True))  # later steps read what is stored
+
+    def encode_rows(rows: range) -> Encoded:
+        block = read_rows(plan, rows, seed)
+        with block.context.error_context():
+            return encode(block.columns, layout.schema, layout.index_fields)
+
+    return encode_rows
+
+
+def _run_writer(
+    writer: _ShardWriter, executor: Executor, workers: int, advance: Callable[[int], None]
+) -> None:
+    """Write every shard on an executor, and pass on the workers' progress."""
+    shard_ids = range(len(writer.layout.shard_names))
+    progress_files = [writer.progress_folder / str(shard_id) for shard_id in shard_ids]
+    writer.progress_folder.mkdir()
+    for file in progress_files:
+        file.touch()
+    reported = 0
+    with contextlib.closing(runner(executor, writer, workers, [writer.folder])) as run:
+        pool = ThreadPoolExecutor(workers, "feedline-shard")
+        try:
+            pending = {pool.submit(run, shard_id) for shard_id in shard_ids}
+            while pending:
+                finished, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
+                for future in finished:
+                    future.result()
+                done = sum(file.stat().st_size for file in progress_files)
+                advance(done - reported)
+                reported = done
+        except Outgrown:
+            advance(-reported)
+            raise
+        finally:
+            shutil.rmtree(writer.progress_folder)
+            pool.shutdown(cancel_futures=True)
+
+
+@contextlib.contextmanager
+def _stage_files(path: Path, list_replaced: Callable[[], Sequence[str]]) -> Iterator[Path]:
+    """Yield a hidden folder, whose files move to beside `path` unless the block fails.
+
+    `list_replaced` names the files there that must go, or raises. It is called before the block and after it.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{path.name[:48]}."
+    for abandoned in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_STAGING_SUFFIX}"):
+        _remove_stage(abandoned)
+    list_replaced()
+    stage = path.with_name(f"{prefix}{secrets.token_hex(4)}{_STAGING_SUFFIX}")
+    stage.mkdir()
+    try:
+        with filelock.FileLock(stage / "lock"):
+            (stage / "new").mkdir()
+            yield stage / "new"
+            _swap_files(stage, list_replaced())
+    finally:
+        _remove_stage(stage)
+
+
+def _swap_files(stage: Path, replaced: Sequence[str]) -> None:
+    """Move out all the old files before any new one arrives, so that shards of the two never lie together."""
+    folder, new_names = stage.parent, sorted(os.listdir(stage / "new"))  # a data file comes before its index
+    (stage / "old").mkdir()
+    for name in sorted(replaced, reverse=True):
+        if name == new_names[0] and len(new_names) == len(replaced) == 2:
+            with contextlib.suppress(OSError):  # a lone shard can stay until the instant that it is replaced
+                (stage / "old" / name).hardlink_to(folder / name)
+                continue
+        (folder / name).replace(stage / "old" / name)
+    (stage / "arrived").mkdir()
+    for name in new_names:
+        (stage / "arrived" / name).touch()
+        (stage / "new" / name).replace(folder / name)
+    (stage / "new").rmdir()
+
+
+def _remove_stage(stage: Path) -> None:
+    """Undo a swap that did not finish, and remove the folder. One that a writer has locked is left alone."""
+    with contextlib.suppress(filelock.Timeout):
+        with filelock.FileLock(stage / "lock", timeout=0):
+            if (stage / "new").exists():
+                for marker in [*stage.glob("arrived/*")]:
+                    if not (stage / "new" / marker.name).exists():
+                        (stage.parent / marker.name).unlink(missing_ok=True)
+                    marker.unlink()
+                for old in sorted(stage.glob("old/*")):
+                    shutil.move(old, stage.parent / old.name)
+        shutil.rmtree(stage, ignore_errors=True)

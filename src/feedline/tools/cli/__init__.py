@@ -1,4 +1,4 @@
-"""The `feedline` command."""
+"""The `feedline` command. Each subcommand imports what does its work only when it runs, so that help is quick."""
 
 import sys
 import warnings
@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-import feedline
 from feedline.tools.cli import inspect, prepare, run
-from feedline.tools.cli.options import err, out
+from feedline.tools.cli.terminal import err, out
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -31,14 +30,16 @@ for _command in (
     app.command()(_command)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        out.print(f"feedline {feedline.__version__}")
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
+        from importlib.metadata import version
+
+        out.print(f"feedline {version('feedline')}")
         raise typer.Exit
 
 
 @app.callback()
-def _options(
+def _declare_global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version.")
     ] = False,

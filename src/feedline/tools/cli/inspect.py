@@ -1,59 +1,38 @@
 """The commands that look at a dataset: `info`, `stats`, `check` and `preview`."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from feedline.core.errors import printable
-from feedline.tools import check as words
+from feedline.core.errors import SampleError, printable
 from feedline.tools.cli.options import (
     AsJson,
-    Boxes,
-    Data,
-    Encoding,
-    Fill,
+    DataFlags,
+    DataPath,
     ImageColumn,
-    Keypoints,
-    Labels,
-    Masks,
-    Missing,
     OnlySplit,
     Split,
-    Values,
-    checked_file,
-    data_of,
+    check_output_file,
+    with_data_flags,
+)
+from feedline.tools.cli.terminal import (
     err,
-    optional_data_of,
     out,
+    print_counts,
     print_json,
-    print_objects,
-    print_shares,
+    print_object_stats,
+    print_pixel_shares,
     print_table,
-    progress,
-    with_commas,
+    show_progress,
 )
 
 if TYPE_CHECKING:
-    from feedline.tools.stats import Spread
-
-_MAX_GROUPS, _MAX_LOCATIONS = 10, 6
+    from feedline.tools.stats import Quantiles
 
 
-def info(
-    data: Data,
-    only: OnlySplit = None,
-    as_json: AsJson = False,
-    values: Values = None,
-    fill: Fill = None,
-    masks: Masks = False,
-    keypoints: Keypoints = False,
-    boxes: Boxes = False,
-    labels: Labels = None,
-    missing: Missing = None,
-    encoding: Encoding = None,
-) -> None:
+@with_data_flags
+def info(data: DataPath, only: OnlySplit = None, as_json: AsJson = False, *, flags: DataFlags) -> None:
     """Show a dataset's format, splits, columns, class counts and explicit calls. No image is decoded.
 
     With masks, it shows the share of the pixels that each class has in up to 200 of them. Objects are
@@ -66,27 +45,27 @@ def info(
     """
     from feedline.tools.info import describe
 
-    found = describe(
-        data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding), only, progress
-    )
+    report = describe(flags.to_data(data), only, show_progress)
     if as_json:
-        print_json(found)
+        print_json(report)
         return
-    splits = found["splits"]
+    splits = report["splits"]
     sizes = (f"{name} ({split['rows']:,} rows)" for name, split in splits.items())
-    out.print(f"format  {found['format']}\nsplits  {', '.join(sizes)}")
+    out.print(f"format  {report['format']}\nsplits  {', '.join(sizes)}")
     for number, split in enumerate(splits.values()):
-        out.print(f"{'' if number else 'call':8}{printable(split['call'])}", soft_wrap=True)
-    print_table("column", {name: split["columns"] for name, split in splits.items()}, "<")
-    print_table("class", {name: with_commas(split["class_counts"]) for name, split in splits.items()}, ">")
-    print_objects({name: split.get("objects", {}) for name, split in splits.items()})
+        out.print(f"{'' if number else 'call':8}{printable(split['call'])}")
+    print_table("column", {name: split["columns"] for name, split in splits.items()}, align="<")
+    print_counts("class", {name: split["class_counts"] for name, split in splits.items()})
+    print_object_stats({name: split.get("objects", {}) for name, split in splits.items()})
     for name, split in splits.items():
-        for census in split.get("objects", {}).values():
-            if unread := split["rows"] - census["images"]:
+        for objects in split.get("objects", {}).values():
+            if unread := split["rows"] - objects["images"]:
                 out.print(
                     f"\n{unread:,} row(s) of {name} cannot be read, and are not counted. See `feedline check`."
                 )
-    print_shares({name: split["pixel_shares"] for name, split in splits.items() if "pixel_shares" in split})
+    print_pixel_shares(
+        {name: split["pixel_shares"] for name, split in splits.items() if "pixel_shares" in split}
+    )
     if sampled := [
         f"{split['masks_read']:,} of the {split['rows']:,} masks of {name}"
         for name, split in splits.items()
@@ -97,19 +76,14 @@ def info(
         )
 
 
+@with_data_flags
 def stats(
-    data: Data,
+    data: DataPath,
     split: Split = None,
     column: ImageColumn = None,
     as_json: AsJson = False,
-    values: Values = None,
-    fill: Fill = None,
-    masks: Masks = False,
-    keypoints: Keypoints = False,
-    boxes: Boxes = False,
-    labels: Labels = None,
-    missing: Missing = None,
-    encoding: Encoding = None,
+    *,
+    flags: DataFlags,
 ) -> None:
     """Measure each channel's mean and deviation, the spread of sizes, and the classes of masks and objects.
 
@@ -120,59 +94,41 @@ def stats(
       feedline stats data
       feedline stats photos --split all --json
     """
-    from feedline.core.errors import SampleError
-    from feedline.tools.data import WHOLE
-    from feedline.tools.stats import measure
+    from feedline.tools.data import UNSPLIT
+    from feedline.tools.stats import compute_stats
 
-    name, dataset = data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding).one_split(
-        split
-    )
+    name, dataset = flags.to_data(data).open_one_split(split)
     try:
-        found = measure(dataset, column, progress)
+        report = compute_stats(dataset, column, show_progress)
     except SampleError as error:
         error.add_note("`feedline check` lists every file that cannot be read.")
         raise
     if as_json:
-        print_json({"split": name, **found})
+        print_json({"split": name, **report})
         return
-    mean, std = _numbers(found["mean"]), _numbers(found["std"])
-    out.print(f"images  {found['images']:,}{'' if name == WHOLE else f' ({name})'}")
-    out.print(f"height  {_spread(found['height'])}\nwidth   {_spread(found['width'])}")
+    mean, std = _format_numbers(report["mean"]), _format_numbers(report["std"])
+    out.print(f"images  {report['images']:,}{'' if name == UNSPLIT else f' ({name})'}")
+    out.print(f"height  {_format_quantiles(report['height'])}\nwidth   {_format_quantiles(report['width'])}")
     out.print(f"mean    {' '.join(mean)}\nstd     {' '.join(std)}\n")
-    if all(found["std"]):
+    if all(report["std"]):
         out.print(f"T.Normalize(mean=[{', '.join(mean)}], std=[{', '.join(std)}])")
     else:
         out.print("A channel has one value throughout, so it cannot be normalised. Give 1 as its std.")
-    print_shares({"pixels": found.get("pixel_shares", {})})
-    print_objects({name: found.get("objects", {})})
+    print_pixel_shares({"pixels": report.get("pixel_shares", {})})
+    print_object_stats({name: report.get("objects", {})})
 
 
-def _numbers(values: list[float]) -> list[str]:
-    return [f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:.4f}" for value in values]
-
-
-def _spread(sizes: "Spread") -> str:
-    if sizes["min"] == sizes["max"]:
-        return str(sizes["min"])
-    return "{min} to {max}, median {median}; nine in ten are {p5} to {p95}".format_map(sizes)
-
-
+@with_data_flags
 def check(
-    data: Data,
+    data: DataPath,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page, with thumbnails.")
     ] = None,
     only: OnlySplit = None,
     column: ImageColumn = None,
     as_json: AsJson = False,
-    values: Values = None,
-    fill: Fill = None,
-    masks: Masks = False,
-    keypoints: Keypoints = False,
-    boxes: Boxes = False,
-    labels: Labels = None,
-    missing: Missing = None,
-    encoding: Encoding = None,
+    *,
+    flags: DataFlags,
 ) -> None:
     """Find unreadable files, duplicates, leaks between splits, conflicting labels and class imbalance.
 
@@ -187,54 +143,24 @@ def check(
       feedline check photos --json > findings.json
     """
     from feedline.tools.check import examine
-    from feedline.tools.report import write_page
+    from feedline.tools.report import format_lines, write_html
 
-    page = html and checked_file(html, (".html", ".htm"))
-    given = data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding)
-    findings, splits = examine(given, column, progress, only)
+    page = html and check_output_file(html, (".html", ".htm"))
+    source = flags.to_data(data)
+    findings, splits = examine(source, column, show_progress, only)
     if as_json:
         print_json(findings)
     else:
-        out.print("\n".join(map(printable, _lines(findings))))
+        out.print("\n".join(map(printable, format_lines(findings))))
     if page:
-        write_page(page, given.name, findings, splits, progress)
+        write_html(page, source.name, findings, splits, show_progress)
         (err if as_json else out).print(f"Wrote {page}")
     if findings["unreadable"]:
         err.print(f"error: {len(findings['unreadable']):,} file(s) or row(s) cannot be read")
         raise typer.Exit(1)
 
 
-def _lines(findings: words.Findings) -> Iterator[str]:
-    yield from (words.rows_in_words(findings), "")
-    for kind, title in words.row_titles(findings).items():
-        yield f"{title}: {len(findings[kind]):,}"
-        yield from (f"  {_where(each)}: {each['error']}" for each in findings[kind])
-    for boxes, title in words.box_titles(findings).items():
-        yield f"{title}: {len(findings[boxes]):,}"
-        yield from (f"  {_where(each)}: {each['error']}" for each in findings[boxes][:_MAX_GROUPS])
-        yield from _more("  ", len(findings[boxes]) - _MAX_GROUPS)
-    for key, title in words.GROUP_TITLES.items():
-        yield f"{title}: {len(findings[key]):,}"
-        for group in findings[key][:_MAX_GROUPS]:
-            for number, location in enumerate(words.some_of(group, _MAX_LOCATIONS)):
-                label = "" if location["label"] is None else f": {location['label']}"
-                yield f"  {'=' if number else '-'} {_where(location)}{label}"
-            yield from _more("    ", len(group) - _MAX_LOCATIONS)
-        yield from _more("  ", len(findings[key]) - _MAX_GROUPS)
-    yield f"Splits with class imbalance: {words.imbalanced(findings)}"
-    for name, balance in findings["balance"].items():
-        yield f"  {name}{' is imbalanced' * balance['imbalanced']}: {words.balance_in_words(balance)}"
-
-
-def _where(location: words.Location | words.Unreadable) -> str:
-    files, place = words.files_in_words(location), words.location_in_words(location)
-    return f"{files} ({place})" if files else place
-
-
-def _more(indent: str, count: int) -> list[str]:
-    return [f"{indent}and {count:,} more, which --json lists"] if count > 0 else []
-
-
+@with_data_flags
 def preview(
     data: Annotated[
         str | None, typer.Argument(metavar="DATA", help="Any dataset. A pipeline file may name its own.")
@@ -254,14 +180,8 @@ def preview(
     epochs: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="Draws for each sample.")] = 5,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Chooses the samples and the draws.")] = 0,
     as_json: AsJson = False,
-    values: Values = None,
-    fill: Fill = None,
-    masks: Masks = False,
-    keypoints: Keypoints = False,
-    boxes: Boxes = False,
-    labels: Labels = None,
-    missing: Missing = None,
-    encoding: Encoding = None,
+    *,
+    flags: DataFlags,
 ) -> None:
     """Draw samples, each beside several augmentations of it, with normalising undone and targets drawn on.
 
@@ -275,19 +195,23 @@ def preview(
     """
     from feedline.tools.preview import find_default_output, write_preview
 
-    path = checked_file(output or find_default_output(), (".png", ".jpg", ".jpeg"))
-    with progress("Drawing", None):
-        written = write_preview(
-            optional_data_of(data, values, fill, masks, keypoints, boxes, labels, missing, encoding),
-            split,
-            pipeline,
-            path,
-            column=column,
-            samples=samples,
-            epochs=epochs,
-            seed=seed,
+    path = check_output_file(output or find_default_output(), (".png", ".jpg", ".jpeg"))
+    with show_progress("Drawing", None):
+        source = flags.to_optional_data(data)
+        report = write_preview(
+            source, split, pipeline, path, column=column, samples=samples, epochs=epochs, seed=seed
         )
     if as_json:
-        print_json(written)
+        print_json(report)
     else:
-        out.print(f"Wrote {written['path']}")
+        out.print(f"Wrote {report['path']}")
+
+
+def _format_numbers(values: list[float]) -> list[str]:
+    return [f"{value:.2e}" if 0 < abs(value) < 0.001 else f"{value:.4f}" for value in values]
+
+
+def _format_quantiles(sizes: "Quantiles") -> str:
+    if sizes["min"] == sizes["max"]:
+        return str(sizes["min"])
+    return "{min} to {max}, median {median}; nine in ten are {p5} to {p95}".format_map(sizes)

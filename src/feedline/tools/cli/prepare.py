@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 import typer
 
-import feedline
-from feedline.tools.cli.options import Encoding, Labels, Missing, checked_file, data_of, out, progress
+from feedline.tools.cli.options import DataFlags, Encoding, Labels, Missing, check_output_file
+from feedline.tools.cli.terminal import out, show_progress
 
 _Split = StrEnum("_Split", ["train", "val", "test", "all"])
 _Encoding = StrEnum("_Encoding", ["png", "jpeg", "jpg", "raw"])
 _Executor = StrEnum("_Executor", ["auto", "threads", "processes", "ray"])
 
 
-def _choice(help: str) -> Any:
+def _make_choice(help: str) -> Any:
     return typer.Option(case_sensitive=False, help=help)
 
 
@@ -24,15 +24,15 @@ def convert(
         str, typer.Argument(metavar="SRC", help="A dataset in any format that feedline opens.")
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write.")],
-    split: Annotated[_Split | None, _choice("By default each split, in files of its own.")] = None,
+    split: Annotated[_Split | None, _make_choice("By default each split, in files of its own.")] = None,
     shards: Annotated[int, typer.Option(help="How many files each split gets, written in parallel.")] = 1,
     resize: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The shorter side, as in 256, or HEIGHTxWIDTH.")
     ] = None,
     encode: Annotated[
-        _Encoding | None, _choice("How to store images. By default a photo's own bytes, or else PNG.")
+        _Encoding | None, _make_choice("How to store images. By default a photo's own bytes, or else PNG.")
     ] = None,
-    executor: Annotated[_Executor, _choice("Where shards are written.")] = _Executor.auto,
+    executor: Annotated[_Executor, _make_choice("Where shards are written.")] = _Executor.auto,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace DEST, once all is written.")
     ] = False,
@@ -53,25 +53,15 @@ def convert(
     from feedline.tools.write_mindrecord import destination, write
 
     target = destination(dest)
-    form: Any = encode and encode.value.replace("jpg", "jpeg")
-    where: Any = executor.value
-    data = data_of(source, None, None, False, False, False, labels, missing, encoding)
-    outputs = outputs_for(data, target.name, split and split.value, _size(resize), form)
-    with progress(f"Writing {target.name}", sum(len(output.source) for output in outputs)) as advance:
-        paths = write(target, outputs, shards, overwrite, where, advance)
-    for output, first, last in zip(outputs, paths[::shards], paths[shards - 1 :: shards], strict=True):
+    image_encoding: Any = encode and encode.value.replace("jpg", "jpeg")
+    executor_name: Any = executor.value
+    data = DataFlags(labels=labels, missing=missing, encoding=encoding).to_data(source)
+    exports = outputs_for(data, target.name, split and split.value, _parse_size(resize), image_encoding)
+    with show_progress(f"Writing {target.name}", sum(len(export.source) for export in exports)) as advance:
+        paths = write(target, exports, shards, overwrite, executor_name, advance)
+    for export, first, last in zip(exports, paths[::shards], paths[shards - 1 :: shards], strict=True):
         files = str(first) if shards == 1 else f"{first} to {last.name}"
-        out.print(f"Wrote {len(output.source):,} rows ({', '.join(output.source.columns)}): {files}")
-
-
-def _size(text: str | None) -> int | tuple[int, int] | None:
-    if text is None:
-        return None
-    if not (
-        match := re.fullmatch(r"0*([1-9]\d{0,4})(?:\s*[x\u00d7, ]\s*0*([1-9]\d{0,4}))?", text.strip().lower())
-    ):
-        raise ValueError(f"--resize takes the shorter side, as in 256, or HEIGHTxWIDTH, not {text!r}")
-    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+        out.print(f"Wrote {len(export.source):,} rows ({', '.join(export.source.columns)}): {files}")
 
 
 def download(
@@ -88,17 +78,17 @@ def download(
       feedline download cifar10
       feedline download mnist ~/datasets --split test
     """
+    from feedline.sources.classic.cifar import cifar10, cifar100
     from feedline.sources.classic.downloads import PUBLISHED
+    from feedline.sources.classic.mnist import fashion_mnist, mnist
 
-    by_letters = {_letters(each): each for each in PUBLISHED}
-    if not (known := by_letters.get(_letters(name))):
+    readers = {
+        _normalize_name(reader.__name__): reader for reader in (cifar10, cifar100, mnist, fashion_mnist)
+    }
+    if not (reader := readers.get(_normalize_name(name))):
         raise ValueError(f"NAME must be one of {', '.join(PUBLISHED)}, not {name!r}")
-    dataset = getattr(feedline, known)(folder, split, download=True)
-    out.print(f"{PUBLISHED[known].title} is in {folder}: {len(dataset):,} images")
-
-
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+    dataset = reader(folder, split, download=True)
+    out.print(f"{PUBLISHED[reader.__name__].title} is in {folder}: {len(dataset):,} images")
 
 
 def index(
@@ -117,8 +107,10 @@ def index(
     """
     from feedline.tools.index import write_manifest
 
-    written = write_manifest(shards, output and checked_file(output, (".manifest",)), progress)
-    out.print(f"Wrote {written.path}: {written.rows:,} samples in {written.shards:,} shard(s)")
+    path, entries = write_manifest(
+        shards, output and check_output_file(output, (".manifest",)), show_progress
+    )
+    out.print(f"Wrote {path}: {sum(entry.rows for entry in entries):,} samples in {len(entries):,} shard(s)")
 
 
 def compile(
@@ -138,6 +130,20 @@ def compile(
     """
     from feedline.tools.compile import compile_all
 
-    with progress("compiling kernels", None):
+    with show_progress("compiling kernels", None):
         folder = compile_all(cpu)
     out.print(f"The kernels for {cpu or 'this processor'} are in {folder}")
+
+
+def _parse_size(text: str | None) -> int | tuple[int, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"0*([1-9]\d{0,4})(?:\s*[x\u00d7, ]\s*0*([1-9]\d{0,4}))?", text.strip().lower())
+    if not match:
+        raise ValueError(f"--resize takes the shorter side, as in 256, or HEIGHTxWIDTH, not {text!r}")
+    return (int(match[1]), int(match[2])) if match[2] else int(match[1])
+
+
+def _normalize_name(name: str) -> str:
+    """Drop case and punctuation, so that `Fashion-MNIST` matches `fashion_mnist`."""
+    return "".join(filter(str.isalnum, name.lower()))
