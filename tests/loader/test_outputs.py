@@ -42,7 +42,7 @@ def test_the_values_are_numpys_and_text_stays_a_list(output):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_nothing_is_copied(output, dtype, monkeypatch):
     made = []
-    monkeypatch.setattr(OutputConverter, "staged", lambda _, batch: made.append(batch["image"]) or batch)
+    monkeypatch.setattr(OutputConverter, "stage", lambda _, batch: made.append(batch["image"]) or batch)
     images = fl.Loader(augmented(8).map(T.TypeCast(dtype)), 4, output=output).peek()["image"]
     assert (images.data_ptr() if output == "torch" else images.unsafe_buffer_pointer()) == made[0].ctypes.data
 

@@ -19,7 +19,7 @@ from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.interop.torch_engine import Engine, Engines, Epoch, Needs, StandIn, State, Tickets, ticketed
 from feedline.interop.torchvision_ops import NotTranslatedError, name_of
-from feedline.loader.ranks import accelerate_is_running
+from feedline.loader.ranks import is_accelerate_running
 
 Sample = TypeVar("Sample", covariant=True)
 
@@ -218,7 +218,7 @@ class DataLoader(_Torchs[Sample]):
 
     def __serves_accelerate(self) -> bool:
         is_built = "_iterator" in vars(self)
-        return is_built and accelerate_is_running()
+        return is_built and is_accelerate_running()
 
     @functools.cached_property
     def __for_accelerate(self) -> tuple[Any, Any]:

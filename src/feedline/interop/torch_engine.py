@@ -32,7 +32,7 @@ from feedline.interop.torchvision_datasets import Ours, Part, holds_rows_out, pa
 from feedline.interop.torchvision_ops import Form, NotTranslatedError
 from feedline.loader import arguments
 from feedline.loader.loader import Loader
-from feedline.loader.output import each_array
+from feedline.loader.output import map_arrays
 from feedline.loader.prefetch import run_ahead
 from feedline.loader.worker import Job, Result
 
@@ -164,13 +164,13 @@ class Engine:
         self._loader._work(_job(Turn(0, 0, 0), [rows]))
 
     def _stacked(self, batch: Batch) -> Any:
-        tensors = {name: each_array(as_tensor, values) for name, values in batch.items()}
+        tensors = {name: map_arrays(as_tensor, values) for name, values in batch.items()}
         return tensors if self._is_ours else [tensors["image"], tensors["label"]]
 
     def samples(self, batch: Batch, rows: Array) -> list[Any]:
         if self._is_ours:
             return arguments.samples_in(
-                {name: each_array(as_tensor, each) for name, each in batch.items()}, None
+                {name: map_arrays(as_tensor, each) for name, each in batch.items()}, None
             )
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         places = zip(owners.tolist(), (rows - self._starts[owners]).tolist(), strict=True)

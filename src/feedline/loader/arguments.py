@@ -16,7 +16,7 @@ from feedline.engine.source import Source
 from feedline.io.seek_index import SeekIndex
 from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
 from feedline.loader.order import Order, Sampler, Sequential, Shuffled
-from feedline.loader.output import Destination, OutputConverter
+from feedline.loader.output import OutputConverter, OutputOptions
 from feedline.loader.ranks import Ranks
 from feedline.ops.containers import Mappable, bind_all, listed
 from feedline.ops.step import KeyAllocator, Operation, Step
@@ -104,7 +104,7 @@ def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, 
         raise TypeError(
             f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
         )
-    return sampler._for_steps_of(batch_size * ranks.resolve()[1])._order(dataset)
+    return sampler._with_global_batch(batch_size * ranks.resolve()[1])._make_order(dataset)
 
 
 def columns_for(
@@ -198,7 +198,7 @@ def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
     return SeekIndex(seek_index)
 
 
-def delivery_to(destination: Destination, pipeline: Pipeline, names: Sequence[str]) -> OutputConverter:
+def delivery_to(destination: OutputOptions, pipeline: Pipeline, names: Sequence[str]) -> OutputConverter:
     if destination.output == "numpy":
         return OutputConverter(pipeline, names)
     import_extra(destination.output, extra=destination.output)

@@ -15,7 +15,7 @@ from feedline.batch.user_values import as_sample, layout_of
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.plan import MIXED_COLUMNS, Batch, own
-from feedline.loader.output import each_array
+from feedline.loader.output import map_arrays
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.containers import SizeKeepingStep
 from feedline.ops.python import PythonStep, adapted, wants
@@ -98,7 +98,7 @@ class BatchOps:
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
         ours: list[Array] = []
         for values in batch.values():
-            each_array(ours.append, values)
+            map_arrays(ours.append, values)
         batch = self._with_axis_moved(batch, -1, -3)
         batch = self._with_axis_moved(self._run(self.steps, batch, context, keeps_geometry=False), -3, -1)
         for name in (name for name in self.wanted if name not in batch):
@@ -112,7 +112,7 @@ class BatchOps:
 
     def _with_axis_moved(self, batch: Batch, old: int, new: int) -> Batch:
         return batch | {
-            name: each_array(lambda images: np.moveaxis(images, old, new), batch[name])
+            name: map_arrays(lambda images: np.moveaxis(images, old, new), batch[name])
             for name in self.permuted
         }
 
@@ -241,4 +241,4 @@ def _owned(batch: Batch, ours: Sequence[Array], buffers: Buffers) -> Batch:
             free.remove(memory)
         return own(Column(values, owned=is_free), buffers)
 
-    return {name: each_array(owned, values) for name, values in batch.items()}
+    return {name: map_arrays(owned, values) for name, values in batch.items()}

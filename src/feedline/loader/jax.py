@@ -11,56 +11,60 @@ from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch
-from feedline.loader.output import Destination, OutputConverter, each_array
+from feedline.loader.output import OutputConverter, OutputOptions, map_arrays
 
 
 class JaxOutput(OutputConverter):
-    def __init__(self, pipeline: Pipeline, names: Sequence[str], destination: Destination) -> None:
+    """Puts batches on a JAX device, or on a sharding that may span several ranks."""
+
+    def __init__(self, pipeline: Pipeline, names: Sequence[str], options: OutputOptions) -> None:
         super().__init__(pipeline, names)
-        self._device, self._always_full = _checked(destination.device), destination.always_full
-        self._parts = 1  # how many ranks' batches make one array
-        collation = destination.collation
-        uneven = [
-            *collation.listed,
-            *(name for name, each in collation.objects.items() if each.kind != "pad"),
-        ]
+        self._device = _parse_device(options.device)
+        self._always_full = options.always_full
+        self._ranks_per_array = 1
+        collation = options.collation
+        unpadded = [name for name, layout in collation.objects.items() if layout.kind != "pad"]
+        uneven = [*collation.listed, *unpadded]
         if uneven and isinstance(self._device, jax.sharding.Sharding):
             raise ValueError(
                 f"A sharding splits stacked arrays, but collate leaves {format_list(uneven)} as lists, or flat. "
                 'Use "pad", or name one device'
             )
-        self._sizes_vary = None in [each.to for each in collation.padded.values()] + [
-            each.to for each in collation.objects.values()
-        ]
+        padded_to = [padding.to for padding in collation.padded.values()]
+        self._sizes_vary = None in padded_to or any(
+            layout.to is None for layout in collation.objects.values()
+        )
 
-    def begin(self, world_size: int) -> None:
+    def start(self, world_size: int) -> None:
         is_global = isinstance(self._device, jax.sharding.Sharding) and not self._device.is_fully_addressable
-        self._parts = world_size if is_global else 1
-        if self._parts > 1 and not self._always_full:
+        self._ranks_per_array = world_size if is_global else 1
+        if self._ranks_per_array > 1 and not self._always_full:
             raise ValueError(
                 "A sharding over several processes needs as many rows from each rank as from the others. "
                 'Pass last="drop" or last="pad", and leave on_error="skip" out'
             )
-        if self._parts > 1 and self._sizes_vary:
+        if self._ranks_per_array > 1 and self._sizes_vary:
             raise ValueError(
                 "A sharding over several processes needs one size on every rank. Pad with fl.collate.Pad(to=size)"
             )
 
-    def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
+    def deliver(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
         for batch in batches:
-            yield {name: each_array(partial(self._placed, name), values) for name, values in batch.items()}
+            yield {
+                name: map_arrays(partial(self._put_on_device, name), values) for name, values in batch.items()
+            }
 
-    def _placed(self, name: str, values: Array) -> Any:
-        values = _held(name, values)
-        if self._parts == 1:
+    def _put_on_device(self, name: str, values: Array) -> Any:
+        values = _narrow_dtype(name, values)
+        if self._ranks_per_array == 1:
             return jax.device_put(values, self._device)
         # Left to infer the shape, JAX would take the ranks' different rows for replicas of each other.
-        shape = len(values) * self._parts, *values.shape[1:]
+        shape = len(values) * self._ranks_per_array, *values.shape[1:]
         try:
             return jax.make_array_from_process_local_data(self._device, values, shape)  # type: ignore[no-untyped-call]
         except ValueError as error:
             error.add_note(
-                f"The sharding given as device must split the first axis among {self._parts} ranks"
+                f"The sharding given as device must split the first axis among {self._ranks_per_array} ranks"
             )
             raise
 
@@ -68,7 +72,7 @@ class JaxOutput(OutputConverter):
         return ["as JAX arrays" + (f" on {self._device}" if self._device else "")]
 
 
-def _checked(device: Any) -> Any:
+def _parse_device(device: Any) -> Any:
     if isinstance(device, str):
         try:
             return jax.local_devices(backend=device)[0]
@@ -81,8 +85,8 @@ def _checked(device: Any) -> Any:
     return device
 
 
-def _held(name: str, values: Array) -> Array:
-    """JAX narrows 64-bit numbers without a word. That may cost a float its precision, but nothing more."""
+def _narrow_dtype(name: str, values: Array) -> Array:
+    """Narrow 64-bit numbers as JAX silently would, but raise if that loses more than a float's precision."""
     dtype = np.dtype(jax.dtypes.canonicalize_dtype(values.dtype))
     if dtype == values.dtype:
         return values

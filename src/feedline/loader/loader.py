@@ -25,9 +25,9 @@ from feedline.loader.collate import Collate, pads, planned, ways_of
 from feedline.loader.executors import Executor, runner
 from feedline.loader.lookahead import Lookahead
 from feedline.loader.order import Last, Sampler, Schedule, Sequential
-from feedline.loader.output import Destination, Output, OutputConverter
+from feedline.loader.output import Output, OutputConverter, OutputOptions
 from feedline.loader.prefetch import Epochs, JobSizer, jobs_ahead, results
-from feedline.loader.ranks import Agreement, Ranks
+from feedline.loader.ranks import RankChecker, Ranks
 from feedline.loader.state import Signature, State
 from feedline.loader.stats import LoaderStats
 from feedline.loader.worker import BatchWorker, Job, Result, Skipped
@@ -133,7 +133,7 @@ class Loader:
         self._seed_is_shared = seed is not None
         self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
         self._workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
-        self._ranks, self._agreement = Ranks(rank, world_size), Agreement()
+        self._ranks, self._agreement = Ranks(rank, world_size), RankChecker()
         self._as_tuple = copy.deepcopy(as_tuple)
         self._mixing = arguments.batch_operations(batch_ops)
         batch_steps = arguments.batch_steps(dataset, self._mixing)
@@ -152,7 +152,7 @@ class Loader:
             + collation.names
         )
         full = last != "keep" and not skips
-        destination = Destination(
+        destination = OutputOptions(
             output, device, channels_last, resident, self._batch_size, full, self._workers, on_host, collation
         )
         self._delivery = delivery = arguments.delivery_to(destination, pipeline, names)
@@ -164,10 +164,10 @@ class Loader:
             collation,
             arguments.order_of(
                 dataset, checks.flag("shuffle", shuffle), sampler, self._batch_size, self._ranks
-            ).ending(last),
+            ).with_last(last),
             pads=last == "pad",
             skips=skips,
-            marks=delivery.needs_marks,
+            marks=delivery.needs_row_ids,
             spare_buffers=4 * jobs_ahead(self._workers) + 4,
             batch_ops=arguments.with_functions(dataset, delivery.pipeline, batch_steps, as_tuple),
         )
@@ -237,7 +237,7 @@ class Loader:
             self._next = _Cursor(int(epoch))
         self._next.unfinished_steps = 0
         self._reached = self._next
-        self._agreement.note_set_epoch(int(epoch))
+        self._agreement.record_set_epoch(int(epoch))
 
     def peek(self) -> Any:
         """The batch that comes next, without moving on."""
@@ -246,10 +246,10 @@ class Loader:
             raise ValueError(
                 f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
             )
-        job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,), (schedule[0].step,))
-        self._delivery.begin(schedule.world_size)
+        job = Job(self._checked_seed(), cursor.epoch, (schedule[0].positions,), (schedule[0].step_id,))
+        self._delivery.start(schedule.world_size)
         result = _staged(self._work, self._delivery, job)
-        (batch,) = self._delivery.delivered(self._stats.unpacked(result), job.seed, job.epoch)
+        (batch,) = self._delivery.deliver(self._stats.unpacked(result), job.seed, job.epoch)
         self._stats.announce()
         return self._arranged(batch)
 
@@ -273,7 +273,7 @@ class Loader:
         sharding = f" on rank {rank} of {world_size}" if world_size > 1 else ""
         where = self._runner.describe()
         order = self._work.order
-        samples = order.length - len(order.gaps_in(range(order.length)))
+        samples = order.length - len(order.find_gaps(range(order.length)))
         heading = f"{samples:,} samples, {order.describe()}: {len(self):,} batches of {self._batch_size}"
         parts = self._work.program, self._work.batch_ops, self._delivery
         lines = [line for part in parts if part for line in part.explain()]
@@ -285,7 +285,7 @@ class Loader:
         `waited` is the seconds that the consumer waited for batches, and `stages` the seconds that workers
         spent in each stage. There are also `batches`, `samples`, `counts` of events, and `advice` or None.
         """
-        return self._stats.report(on_threads=self._runner.on_threads)
+        return self._stats.report(on_threads=self._runner.uses_threads)
 
     @functools.cached_property
     def _signature(self) -> Signature:
@@ -296,7 +296,7 @@ class Loader:
         cursor, seed = self._next, self._checked_seed()
         schedule = self._schedule(cursor.position)
         self._ranks.refuse_under_accelerate()
-        if peers := self._ranks.find_peers():
+        if peers := self._ranks.find_group():
             signature = self._signature
             setup = {
                 "seed": seed if self._shuffles else None,
@@ -305,11 +305,11 @@ class Loader:
                 "last": self._last,
                 "rows": f"{signature.length:,} rows with the hash {signature.rows}",
             }
-            self._agreement.join(peers, setup)
+            self._agreement.check_setup(peers, setup)
         if cursor.unfinished_steps and schedule.world_size > 1 and self._shuffles:
-            self._agreement.leave_epoch(schedule.rank, cursor.epoch - 1, cursor.unfinished_steps)
+            self._agreement.record_abandoned_epoch(schedule.rank, cursor.epoch - 1, cursor.unfinished_steps)
             cursor.unfinished_steps = 0
-        self._delivery.begin(schedule.world_size)
+        self._delivery.start(schedule.world_size)
         return _Pass(seed, cursor.epoch, schedule, cursor, _Cursor(cursor.epoch + 1))
 
     def _claim_epoch(self) -> _Pass:
@@ -320,14 +320,14 @@ class Loader:
     def _run_epoch(self, claim: Callable[[], _Pass], given: int) -> Generator[Any, None, None]:
         """The batches of one epoch but for the first `given`, which an iterator gave before Ctrl-C."""
         seed, epoch, schedule, cursor, following = claim()
-        rest = replace(schedule, start=schedule[given - 1].reached) if given else schedule
+        rest = replace(schedule, start=schedule[given - 1].next_position) if given else schedule
         cursor.iterating, following.unfinished_steps = given < len(schedule), max(given, 1)
         try:
             with contextlib.closing(self._batches(cursor, seed, lambda: [(epoch, rest)])) as batches:
                 for step, batch in enumerate(batches, given + 1):
                     is_last = step == len(schedule)
                     if self._shuffles:
-                        self._agreement.take_step(epoch, schedule.start, step, is_last)
+                        self._agreement.record_step(epoch, schedule.start, step, is_last)
                     following.unfinished_steps, cursor.iterating = (
                         following.unfinished_steps and step,
                         not is_last,
@@ -342,7 +342,7 @@ class Loader:
 
     def _finish_epoch(self, epoch: int, following: _Cursor) -> None:
         if following.unfinished_steps and self._shuffles:
-            self._agreement.finish_epoch(epoch)
+            self._agreement.record_finished_epoch(epoch)
         following.unfinished_steps = 0
 
     def _run_forever(self, begin: Callable[[], _Pass], given: int) -> Generator[Any, None, None]:
@@ -354,7 +354,7 @@ class Loader:
             )
         later, taken = divmod(given - len(first), len(whole)) if given >= len(first) else (-1, given)
         epoch, rest = first_epoch + 1 + later, first if later < 0 else whole
-        rest = replace(rest, start=rest[taken - 1].reached) if taken else rest
+        rest = replace(rest, start=rest[taken - 1].next_position) if taken else rest
         cursor = _Cursor(epoch, rest.start)
 
         def epochs() -> Epochs:
@@ -363,7 +363,7 @@ class Loader:
         with contextlib.closing(self._batches(cursor, seed, epochs)) as batches:
             for step, batch in enumerate(batches, given + 1):
                 if self._shuffles:
-                    self._agreement.take_step(first_epoch, first.start, step, is_last=False)
+                    self._agreement.record_step(first_epoch, first.start, step, is_last=False)
                 self._reached = self._next = replace(cursor)
                 yield self._arranged(batch)
 
@@ -383,11 +383,13 @@ class Loader:
         ) as ready:
             made = self._stats.batches(ready)
             for epoch, schedule in epochs():
-                delivered = self._delivery.delivered(itertools.islice(made, len(schedule)), seed, epoch)
+                delivered = self._delivery.deliver(itertools.islice(made, len(schedule)), seed, epoch)
                 for step, batch in enumerate(delivered):
                     share = schedule[step]
                     is_last = step + 1 == len(schedule)
-                    cursor.epoch, cursor.position = (epoch + 1, 0) if is_last else (epoch, share.reached)
+                    cursor.epoch, cursor.position = (
+                        (epoch + 1, 0) if is_last else (epoch, share.next_position)
+                    )
                     asked = self._work.size_of(share.positions)
                     self._stats.count(asked)
                     self._stats.announce()
@@ -401,7 +403,7 @@ class Loader:
 
     def _schedule(self, start: int) -> Schedule:
         order = self._work.order
-        order.check(
+        order.check_schedule(
             schedule := Schedule(order.length, start, self._batch_size, self._last, *self._ranks.resolve())
         )
         return schedule
@@ -426,5 +428,5 @@ class Loader:
 
 def _staged(run: Callable[[Job], Result], delivery: OutputConverter, job: Job) -> Result:
     result = run(job)
-    result.batches = [*map(delivery.staged, result.batches)]
+    result.batches = [*map(delivery.stage, result.batches)]
     return result

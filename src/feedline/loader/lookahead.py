@@ -16,7 +16,7 @@ import numpy as np
 from feedline.core.machine import local_ranks
 from feedline.core.threads import Lock, pause
 from feedline.engine.source import Fetch, RemoteFile, counting_fetches
-from feedline.loader.executors.base import Runner
+from feedline.loader.executors.base import BaseExecutor
 from feedline.loader.worker import BatchWorker, Job, Result
 
 _AT_ONCE, _MIN_FILES_AHEAD = 4, 8
@@ -89,7 +89,7 @@ class Horizon:
                 break
             steps = [step for step in steps if step[0] == epoch]
             positions = np.concatenate([np.arange(each.start, each.stop) for _, each in steps])
-            rows = work.order.rows(positions % work.order.length, self._seed, epoch)
+            rows = work.order.rows_at(positions % work.order.length, self._seed, epoch)
             files = [*dict.fromkeys(work.source.remote_files(work.names, rows))]
             is_known = all(file in self.files for file in files)
             self._stride = min(2 * self._stride, _MAX_STEPS_A_LOOK) if is_known else 1
@@ -113,7 +113,7 @@ class Lookahead:
     """
 
     def __init__(
-        self, work: BatchWorker, runner: Runner[Job, Result], seed: int, steps: Iterable[Step]
+        self, work: BatchWorker, runner: BaseExecutor[Job, Result], seed: int, steps: Iterable[Step]
     ) -> None:
         self._runner = runner
         self._horizon = Horizon(work, seed, steps) if work.source.is_remote else None
@@ -200,7 +200,7 @@ class Lookahead:
             with contextlib.suppress(Exception):
                 pause(0, self._stop)  # `_close` may have missed this errand
                 file.look_up()
-                for fetches in self._runner.on_each_machine(errand, stop):
+                for fetches in self._runner.run_on_each_machine(errand, stop):
                     self._fetches.extend(fetches)
             del self._errands[stop]
 

@@ -1,11 +1,13 @@
-"""Which row comes at each position of an epoch, and how the positions are dealt out to ranks."""
+"""Which row comes at each position of an epoch, and how the positions are divided among steps and ranks."""
 
 import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+
+import numpy as np
 
 from feedline.batch.context import GlobalBatch, hash_key, permuted
 from feedline.core.spec import Array
@@ -14,24 +16,26 @@ from feedline.engine.dataset import Dataset
 from feedline.ops.value import Value
 
 Last: TypeAlias = Literal["keep", "drop", "pad"]
+Cached = TypeVar("Cached")
 
-Plan = TypeVar("Plan")
 
-
-class Share(NamedTuple):
+class RankStep(NamedTuple):
     """One rank's part of one step."""
 
     positions: range
     """Under `last="pad"` these may run past the epoch's end."""
-    reached: int
+    next_position: int
     """The position at which the next step begins."""
-    step: int
-    """A position that stands for the step on every rank. A short last step has that of the one before."""
+    step_id: int
+    """A position that identifies the step on every rank. A short last step has the id of the one before."""
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The steps from position `start` to the end. Starting at any step's `reached` gives the same steps."""
+    """One rank's steps, from the position `start` to the end of an epoch of `length` positions.
+
+    A schedule that starts at any step's `next_position` has the same remaining steps.
+    """
 
     length: int
     start: int
@@ -41,93 +45,95 @@ class Schedule:
     world_size: int
 
     def __len__(self) -> int:
-        return self._whole_steps + self._shared_steps
+        return self._full_steps + self._short_steps
 
-    def __getitem__(self, step: int) -> Share:
-        if 0 <= step < self._whole_steps:
+    def __getitem__(self, step: int) -> RankStep:
+        if 0 <= step < self._full_steps:
             begin = self.start + step * self.global_batch
-            own = begin + self.rank * self.batch_size
-            return Share(
-                range(own, own + self.batch_size), begin + self.global_batch, min(begin, self._last_whole)
-            )
+            first = begin + self.rank * self.batch_size
+            positions = range(first, first + self.batch_size)
+            return RankStep(positions, begin + self.global_batch, min(begin, self._max_step_id))
         if not 0 <= step < len(self):
             raise IndexError(step)
         # What is left is spread over every rank's remaining batches, the larger ones first.
-        begin = self.start + self._whole_steps * self.global_batch
-        size, larger = divmod(self.length - begin, self._shared_steps * self.world_size)
-        first_slot = (step - self._whole_steps) * self.world_size
+        begin = self.start + self._full_steps * self.global_batch
+        size, larger = divmod(self.length - begin, self._short_steps * self.world_size)
 
-        def edge(slot: int) -> int:
-            return begin + slot * size + min(slot, larger)
+        def start_of(batch: int) -> int:
+            return begin + batch * size + min(batch, larger)
 
-        slot = first_slot + self.rank
-        positions = range(edge(slot), edge(slot + 1))
-        return Share(positions, edge(first_slot + self.world_size), min(edge(first_slot), self._last_whole))
+        first = (step - self._full_steps) * self.world_size
+        positions = range(start_of(first + self.rank), start_of(first + self.rank + 1))
+        return RankStep(positions, start_of(first + self.world_size), min(start_of(first), self._max_step_id))
+
+    def skip(self, steps: int) -> "Schedule":
+        """Return the schedule without its first steps."""
+        return replace(self, start=self[steps - 1].next_position) if steps else self
 
     @functools.cached_property
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
     @functools.cached_property
-    def _whole_steps(self) -> int:
-        whole, rest = divmod(self.length - self.start, self.global_batch)
-        return whole + (rest > 0 and self.last != "drop") - self._shared_steps
+    def _full_steps(self) -> int:
+        full, remainder = divmod(self.length - self.start, self.global_batch)
+        return full + (remainder > 0 and self.last != "drop") - self._short_steps
 
     @functools.cached_property
-    def _shared_steps(self) -> int:
-        whole, rest = divmod(self.length - self.start, self.global_batch)
-        if self.last != "keep" or not rest:
+    def _short_steps(self) -> int:
+        full, remainder = divmod(self.length - self.start, self.global_batch)
+        if self.last != "keep" or not remainder:
             return 0
         # Batch normalisation fails on one sample, so a step that thin borrows from the one before it.
-        return 2 if self.world_size > 1 and rest < 2 * self.world_size and whole else 1
+        return 2 if self.world_size > 1 and remainder < 2 * self.world_size and full else 1
 
     @functools.cached_property
-    def _last_whole(self) -> int:
-        """The last two steps may trade samples, and how many depends on the world size."""
+    def _max_step_id(self) -> int:
+        """The id that the last two steps share, since how many samples they trade depends on the world size."""
         return max(self.length // self.global_batch - 1, 0) * self.global_batch
 
 
 @dataclass(frozen=True, eq=False)
 class Order(ABC):
-    """A pure function from positions to rows, so any part of any epoch can be had directly."""
+    """A pure function from positions to rows, so any part of any epoch can be computed directly."""
 
     length: int
-    """Positions in an epoch."""
+    """The number of positions in an epoch."""
 
     @abstractmethod
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        """int64 row numbers, in range."""
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        """Return the dataset's row at each position, as int64."""
 
     @abstractmethod
     def describe(self) -> str:
-        """Text that is the same for the same order, in every release: loader states hold it."""
+        """Return text that identifies the order. Saved states hold it, so it must not change between releases."""
 
-    def batch_at(self, position: int, seed: int, epoch: int) -> GlobalBatch:
-        """For a `Share.step`."""
-        return GlobalBatch(position)
+    def global_batch_at(self, step_id: int, seed: int, epoch: int) -> GlobalBatch:
+        """Return what all ranks know of the step with this `RankStep.step_id`."""
+        return GlobalBatch(step_id)
 
-    def check(self, schedule: Schedule) -> None:  # noqa: B027
-        """Raise if it cannot be cut into such steps."""
+    def check_schedule(self, schedule: Schedule) -> None:  # noqa: B027
+        """Raise if the order cannot be cut into the schedule's steps."""
 
-    def ending(self, last: Last) -> "Order":
-        """With gaps that fill up a short last step, if it matters which rank gets which of that step's rows."""
+    def with_last(self, last: Last) -> "Order":
+        """Return the order with gaps that fill a short last step, if its rows must go to particular ranks."""
         return self
 
-    def gaps_in(self, positions: range) -> Sequence[int]:
-        """Those with no sample of their own. They are padding under `last="pad"`, and are otherwise left out."""
+    def find_gaps(self, positions: range) -> Sequence[int]:
+        """Return the positions that have no sample. They are padding under `last="pad"`, or else left out."""
         return ()
 
-    def neighbours(self, positions: Array, seed: int, epoch: int) -> Array | None:
-        """`BatchContext.neighbours`, if partners must not come from anywhere."""
+    def neighbors_at(self, positions: Array, seed: int, epoch: int) -> Array | None:
+        """Return the rows from which steps such as `Mosaic` draw each position's extra samples. None allows any."""
         return None
 
     def find_eligible_rows(self) -> Array | None:
-        """`BatchContext.eligible`: the rows that can come at all, if some never do."""
+        """Return the rows that the order can ever give, or None if that is all of them."""
         return None
 
 
 class Sequential(Order):
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
         return positions
 
     def describe(self) -> str:
@@ -135,7 +141,7 @@ class Sequential(Order):
 
 
 class Shuffled(Order):
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
         return permuted(positions, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
@@ -143,35 +149,41 @@ class Shuffled(Order):
 
 
 class Sampler(Value, ABC):
-    """What `Loader(sampler=...)` takes."""
+    """The base of `fl.samplers`. A sampler holds the user's arguments, and makes an `Order` for a dataset."""
 
     @abstractmethod
-    def _order(self, dataset: Dataset) -> Order: ...
+    def _make_order(self, dataset: Dataset) -> Order: ...
 
-    def _for_steps_of(self, global_batch: int) -> Self:
-        """With what it leaves to the Loader filled in."""
+    def _with_global_batch(self, global_batch: int) -> Self:
+        """Return the sampler with the Loader's global batch size, if it needs one and was given none."""
         return self
 
 
-class EpochPlans(Generic[Plan]):
-    """What an order works out once an epoch. The last two are kept, as workers run on into the next."""
+class EpochCache(Generic[Cached]):
+    """Keeps what an order computes once an epoch. It holds two epochs, as workers run on into the next."""
 
     def __init__(self) -> None:
         self._lock = Lock()
-        self._plans: dict[tuple[int, int], Plan] = {}
+        self._values: dict[tuple[int, int], Cached] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EpochPlans, ()
+        return EpochCache, ()
 
-    def get(self, make: Callable[[int, int], Plan], seed: int, epoch: int) -> Plan:
+    def get(self, compute: Callable[[int, int], Cached], seed: int, epoch: int) -> Cached:
         with self._lock:
-            if (seed, epoch) not in self._plans:
-                self._plans = dict([*self._plans.items()][-1:]) | {(seed, epoch): make(seed, epoch)}
-            return self._plans[seed, epoch]
+            if (seed, epoch) not in self._values:
+                newest = dict([*self._values.items()][-1:])
+                self._values = newest | {(seed, epoch): compute(seed, epoch)}
+            return self._values[seed, epoch]
 
 
-def digest(*arrays: Array) -> str:
-    """A short name for arrays of 64-bit numbers, for `describe`."""
+def make_permutation(length: int, *key: int | str) -> Array:
+    """Return `range(length)` in the random order that the parts of the key decide."""
+    return permuted(np.arange(length), int(length), hash_key(*key))
+
+
+def hash_arrays(*arrays: Array) -> str:
+    """Return a short digest of arrays of 64-bit numbers, for `Order.describe`."""
     hasher = hashlib.blake2b(digest_size=8)
     for array in arrays:
         hasher.update(array.tobytes() + b"|")

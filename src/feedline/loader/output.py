@@ -1,4 +1,4 @@
-"""What the Loader asks of an output format."""
+"""The interface through which the Loader converts batches to NumPy, torch or JAX."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from feedline.engine.plan import Batch
 
 Output: TypeAlias = Literal["numpy", "torch", "jax"]
 
-# Under these keys, which no column has, a batch says which samples it holds.
+# The keys under which a batch lists its samples, for steps that run on a device. No column has such a name.
 ROWS, POSITIONS = "\0rows", "\0positions"
 
 
 @dataclass(frozen=True)
-class Destination:
+class OutputOptions:
     """The Loader's arguments that say where batches go."""
 
     output: Output
@@ -35,8 +35,8 @@ class Destination:
 
     def __post_init__(self) -> None:
         checks.one_of("output", self.output, get_args(Output))
-        for name, given in (("channels_last", self.channels_last), ("resident", self.resident)):
-            if checks.flag(name, given) and self.output != "torch":
+        for name, value in (("channels_last", self.channels_last), ("resident", self.resident)):
+            if checks.flag(name, value) and self.output != "torch":
                 raise ValueError(f'{name}=True needs output="torch", but output is {self.output!r}')
         if self.device is not None and self.output == "numpy":
             raise ValueError(
@@ -46,7 +46,34 @@ class Destination:
             raise ValueError('resident=True keeps the images on a device. Name one, as in device="cuda"')
 
 
-def each_array(function: Callable[[Any], Any], values: Any) -> Any:
+class OutputConverter:
+    """Turns the workers' batches into what the consumer gets. This base class gives NumPy arrays as they are.
+
+    Workers compute the columns `names` of `pipeline`. A subclass may change both, to take over some of the work.
+    """
+
+    needs_row_ids: ClassVar[bool] = False
+    """Whether workers must add `ROWS` and `POSITIONS`."""
+
+    def __init__(self, pipeline: Pipeline, names: Sequence[str]) -> None:
+        self.pipeline, self.names = pipeline, names
+
+    def start(self, world_size: int) -> None:
+        """Prepare for an iterator, on the consumer's thread, before any of its batches is staged."""
+
+    def stage(self, batch: Batch) -> Batch:
+        """Do whatever can be done to a batch ahead of time, on a worker's thread."""
+        return batch
+
+    def deliver(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
+        """Convert one epoch's staged batches, on the consumer's thread."""
+        return batches
+
+    def explain(self) -> list[str]:
+        return []
+
+
+def map_arrays(function: Callable[[Any], Any], values: Any) -> Any:
     """Apply a function to every array of numbers in a batch's column. Text stays as it is."""
     if isinstance(values, dict):
         return {name: function(field) for name, field in values.items()}
@@ -54,28 +81,12 @@ def each_array(function: Callable[[Any], Any], values: Any) -> Any:
         return function(values)
     first = values[0] if values else ""
     is_text = isinstance(first, str | bytes) or (isinstance(first, np.ndarray) and first.dtype.kind in "SUO")
-    return values if is_text else [each_array(function, row) for row in values]
+    return values if is_text else [map_arrays(function, row) for row in values]
 
 
-class OutputConverter:
-    """Gives NumPy arrays as they are. Workers compute the columns `names` of `pipeline`."""
-
-    needs_marks: ClassVar[bool] = False
-    """Whether workers must add `ROWS` and `POSITIONS`."""
-
-    def __init__(self, pipeline: Pipeline, names: Sequence[str]) -> None:
-        self.pipeline, self.names = pipeline, names
-
-    def begin(self, world_size: int) -> None:
-        """Called on the consumer's thread before any batch of an iterator is staged."""
-
-    def staged(self, batch: Batch) -> Batch:
-        """Whatever can be done ahead of time, on a worker's thread."""
-        return batch
-
-    def delivered(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
-        """Staged batches as the consumer gets them."""
-        return batches
-
-    def explain(self) -> list[str]:
-        return []
+def list_arrays(batch: Batch) -> list[Any]:
+    """Return every array or tensor of numbers in a batch."""
+    arrays: list[Any] = []
+    for values in batch.values():
+        map_arrays(arrays.append, values)
+    return arrays

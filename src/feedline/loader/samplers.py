@@ -1,4 +1,4 @@
-"""Samplers that weight or repeat rows, or batch them by shape."""
+"""Samplers that weight or repeat rows, or batch them by aspect ratio."""
 
 import functools
 from collections import defaultdict
@@ -21,23 +21,25 @@ from feedline.core.spec import Array, is_image
 from feedline.core.threads import chunks, ordered_map
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Table
-from feedline.loader.order import EpochPlans, Order, Sampler, Schedule, digest
+from feedline.loader.order import EpochCache, Order, Sampler, Schedule, hash_arrays, make_permutation
 from feedline.ops.arguments import Count
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import sizes_of
 from feedline.sources.detection.table import AnnotatedTable
 
-_ROWS_AT_ONCE = 256
-_REMEDY = "Give it image_sizes: the (height, width) of each row"
+_HEADERS_PER_READ = 256
+_GIVE_SIZES = "Give it image_sizes: the (height, width) of each row"
 
 
 class Weighted(Sampler):
     """Draw rows in proportion to their weights, like torch's `WeightedRandomSampler`.
 
     Args:
-        weights: One for each row, from 0. They need not add up to 1.
-        num_samples: The length of an epoch, over all ranks. By default, as many as there are rows to draw.
-        replacement: False draws no row twice in an epoch.
+        weights: A list, array or tensor with a finite number of at least 0 for each row. They need not add up
+            to 1. A row of weight 0 is never drawn.
+        num_samples: The length of an epoch, over all ranks, from 1. By default it is the dataset's length, or
+            without replacement the number of weights above 0.
+        replacement: Whether a row may be drawn more than once in an epoch.
     """
 
     weights: Array
@@ -45,7 +47,7 @@ class Weighted(Sampler):
     replacement: bool = True
 
     def __init__(self, weights: Any, num_samples: int | None = None, replacement: bool = True) -> None:
-        weights = checked_weights(weights, "Weighted", "row")
+        weights = parse_weights(weights, "Weighted", "row")
         replacement = checks.flag("Weighted: replacement", replacement)
         if num_samples is not None:
             num_samples = checks.whole_number("Weighted: num_samples", num_samples, least=1)
@@ -56,29 +58,93 @@ class Weighted(Sampler):
                 )
         vars(self).update(weights=weights, num_samples=num_samples, replacement=replacement)
 
-    def _order(self, dataset: Dataset) -> Order:
+    def _make_order(self, dataset: Dataset) -> Order:
         if len(self.weights) != len(dataset):
             raise ValueError(
                 f"Weighted has {len(self.weights):,} weights, but the dataset has {len(dataset):,} rows. "
                 "Give one for each row. For weights by class, pass weights[labels] or use ClassBalanced()"
             )
         if self.replacement:
-            return _Drawn(self.num_samples or len(dataset), self.weights)
-        return _DrawnOnce(self.num_samples or int(np.count_nonzero(self.weights)), self.weights)
+            return _WithReplacement(self.num_samples or len(dataset), self.weights)
+        return _WithoutReplacement(self.num_samples or int(np.count_nonzero(self.weights)), self.weights)
+
+
+def parse_weights(value: Any, sampler: str, unit: str) -> Array:
+    """Check a sampler's `weights`, one for each `unit`, and return them as a read-only float64 array."""
+    try:
+        weights = np.asarray(value.detach().cpu().double() if is_tensor(value) else value)
+    except ValueError:
+        weights = np.asarray(None)
+    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{sampler}: weights must be a list or array with a number for each {unit}, not {value!r:.80}"
+        )
+    weights = weights.astype(np.float64)
+    weights += 0.0  # turns -0.0 into 0.0, so that equal weights have one digest
+    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ValueError(
+            f"{sampler}: weights must be finite and at least 0, but weight {bad[0]} is {weights[bad[0]]}"
+        )
+    if not weights.any():
+        raise ValueError(f"{sampler}: weights must have at least one above 0")
+    weights.flags.writeable = False
+    return weights
+
+
+@dataclass(frozen=True, eq=False)
+class _WeightedOrder(Order):
+    weights: Array
+
+    def find_eligible_rows(self) -> Array | None:
+        return None if self.weights.all() else np.flatnonzero(self.weights)
+
+
+@dataclass(frozen=True, eq=False)
+class _WithReplacement(_WeightedOrder):
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        rows = np.empty(len(positions), np.int64)
+        kernels.random.weighted(rows, positions, self._cumulative_weights, hash_key("weighted", seed, epoch))
+        return rows
+
+    def describe(self) -> str:
+        return f"{self.length} drawn by the weights {hash_arrays(self.weights)}"
+
+    @functools.cached_property
+    def _cumulative_weights(self) -> Array:
+        # They end at the last weight above 0, whose row takes any draw that rounds up to the whole sum.
+        return np.cumsum(self.weights[: np.flatnonzero(self.weights)[-1] + 1] / self.weights.max())
+
+
+@dataclass(frozen=True, eq=False)
+class _WithoutReplacement(_WeightedOrder):
+    _cache: EpochCache[Array] = field(default_factory=EpochCache)
+
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        return take(self._cache.get(self._draw_epoch, seed, epoch), positions)
+
+    def describe(self) -> str:
+        return f"{self.length} drawn without replacement by the weights {hash_arrays(self.weights)}"
+
+    def _draw_epoch(self, seed: int, epoch: int) -> Array:
+        """Sort the rows by exponential waiting times, whose rates are the rows' weights."""
+        rows = np.flatnonzero(self.weights)
+        uniform = Draws(hash_key("weighted", seed, epoch), rows).uniform(2.0**-54, 1 - 2.0**-53)
+        log_waits = np.log(-np.log(uniform)) - np.log(self.weights[rows])
+        return rows[np.argsort(log_waits, kind="stable")[: self.length]]
 
 
 class ClassBalanced(Sampler):
     """Give every class the same share of an epoch. A class repeats a row only once it has used them all.
 
     Args:
-        column: Has a label for each row.
-        num_samples: The length of an epoch, over all ranks. By default the dataset's.
+        column: The name of the column that holds each row's class.
+        num_samples: The length of an epoch, over all ranks, from 1. By default it is the dataset's length.
     """
 
     column: str = "label"
     num_samples: Count | None = None
 
-    def _order(self, dataset: Dataset) -> Order:
+    def _make_order(self, dataset: Dataset) -> Order:
         if not len(dataset):
             raise ValueError("ClassBalanced cannot draw from a dataset with no rows")
         labels = dataset._fixed_values("ClassBalanced: column", self.column)
@@ -87,187 +153,73 @@ class ClassBalanced(Sampler):
                 f"ClassBalanced needs classes, but {self.column!r} holds fractions or NaN. "
                 "Bin them into a new column with with_columns"
             )
-        members = np.argsort(labels, kind="stable")
-        changes = np.flatnonzero(labels[members[1:]] != labels[members[:-1]]) + 1
-        return _Balanced(self.num_samples or len(dataset), np.r_[0, changes, len(labels)], members)
+        rows = np.argsort(labels, kind="stable")
+        boundaries = np.flatnonzero(labels[rows[1:]] != labels[rows[:-1]]) + 1
+        return _BalancedOrder(self.num_samples or len(dataset), rows, np.r_[0, boundaries, len(labels)])
+
+
+@dataclass(frozen=True, eq=False)
+class _BalancedOrder(Order):
+    rows_by_class: Array
+    class_starts: Array
+    """Where each class starts in `rows_by_class`, and then the end."""
+    _cache: EpochCache[Array] = field(default_factory=EpochCache)
+
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        turns = permuted(positions, self.length, hash_key("turns", seed, epoch))
+        classes = self._cache.get(self._shuffle_classes, seed, epoch)
+        rows = np.empty(len(positions), np.int64)
+        key = hash_key("members", seed, epoch)
+        kernels.random.balanced(rows, turns, classes, self.class_starts, self.rows_by_class, key)
+        return rows
+
+    def describe(self) -> str:
+        return f"{self.length} balanced over the classes {hash_arrays(self.class_starts, self.rows_by_class)}"
+
+    def _shuffle_classes(self, seed: int, epoch: int) -> Array:
+        """Shuffle the order in which classes take turns, so that the remainder does not favour the same ones."""
+        return make_permutation(len(self.class_starts) - 1, "classes", seed, epoch)
 
 
 class Repeated(Sampler):
-    """Repeated augmentation: an epoch of the usual length, with fewer rows that each come several times.
+    """Repeated augmentation, as in DeiT: an epoch of the usual length, in which fewer rows come several times.
 
     The copies of a row are as far apart as they can be, and each is augmented in its own way.
 
     Args:
-        repeats: How many times.
+        repeats: How many times each chosen row comes, from 1.
     """
 
     repeats: Count = 3
 
-    def _order(self, dataset: Dataset) -> Order:
-        return _Repeated(len(dataset), self.repeats)
-
-
-def checked_weights(given: Any, owner: str, unit: str) -> Array:
-    try:
-        weights = np.asarray(given.detach().cpu().double() if is_tensor(given) else given)
-    except ValueError:
-        weights = np.asarray(None)
-    if weights.ndim != 1 or weights.dtype.kind not in "biuf":
-        raise TypeError(
-            f"{owner}: weights must be a list or array with a number for each {unit}, not {given!r:.80}"
-        )
-    weights = weights.astype(np.float64)
-    weights += 0.0  # which turns -0.0 into 0.0, so that equal weights have one digest
-    if len(bad := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
-        raise ValueError(
-            f"{owner}: weights must be finite and at least 0, but weight {bad[0]} is {weights[bad[0]]}"
-        )
-    if not weights.any():
-        raise ValueError(f"{owner}: weights must have at least one above 0")
-    weights.flags.writeable = False
-    return weights
+    def _make_order(self, dataset: Dataset) -> Order:
+        return _RepeatedOrder(len(dataset), self.repeats)
 
 
 @dataclass(frozen=True, eq=False)
-class _ByWeight(Order):
-    weights: Array
-
-    def find_eligible_rows(self) -> Array | None:
-        return None if self.weights.all() else np.flatnonzero(self.weights)
-
-
-@dataclass(frozen=True, eq=False)
-class _Drawn(_ByWeight):
-    @functools.cached_property
-    def _totals(self) -> Array:
-        """Up to the last weight above 0, which takes any draw that rounds up to the whole sum."""
-        return np.cumsum(self.weights[: np.flatnonzero(self.weights)[-1] + 1] / self.weights.max())
-
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        out = np.empty(len(positions), np.int64)
-        kernels.random.weighted(out, positions, self._totals, hash_key("weighted", seed, epoch))
-        return out
-
-    def describe(self) -> str:
-        return f"{self.length} drawn by the weights {digest(self.weights)}"
-
-
-@dataclass(frozen=True, eq=False)
-class _DrawnOnce(_ByWeight):
-    _plans: EpochPlans[Array] = field(default_factory=EpochPlans)
-
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        return take(self._plans.get(self._drawn, seed, epoch), positions)
-
-    def describe(self) -> str:
-        return f"{self.length} drawn without replacement by the weights {digest(self.weights)}"
-
-    def _drawn(self, seed: int, epoch: int) -> Array:
-        """Each row waits an exponential time whose rate is its weight. They are drawn as they finish."""
-        rows = np.flatnonzero(self.weights)
-        chance = Draws(hash_key("weighted", seed, epoch), rows).uniform(2.0**-54, 1 - 2.0**-53)
-        log_waits = np.log(-np.log(chance)) - np.log(self.weights[rows])
-        return rows[np.argsort(log_waits, kind="stable")[: self.length]]
-
-
-@dataclass(frozen=True, eq=False)
-class _Balanced(Order):
-    starts: Array
-    members: Array
-    """Rows, grouped by class, and where each class starts among them."""
-    _plans: EpochPlans[Array] = field(default_factory=EpochPlans)
-
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        turns = permuted(positions, self.length, hash_key("turns", seed, epoch))
-        classes, key = self._plans.get(self._classes, seed, epoch), hash_key("members", seed, epoch)
-        out = np.empty(len(positions), np.int64)
-        kernels.random.balanced(out, turns, classes, self.starts, self.members, key)
-        return out
-
-    def describe(self) -> str:
-        return f"{self.length} balanced over the classes {digest(self.starts, self.members)}"
-
-    def _classes(self, seed: int, epoch: int) -> Array:
-        """The order of their turns, so that the odd samples do not always go to the same ones."""
-        count = len(self.starts) - 1
-        return permuted(np.arange(count), count, hash_key("classes", seed, epoch))
-
-
-@dataclass(frozen=True, eq=False)
-class _Repeated(Order):
+class _RepeatedOrder(Order):
     repeats: int
 
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        places = np.empty(len(positions), np.int64)
-        kernels.random.wrapped(places, positions, -(-self.length // self.repeats))
-        return permuted(places, self.length, hash_key("order", seed, epoch))
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        wrapped = np.empty(len(positions), np.int64)
+        kernels.random.wrapped(wrapped, positions, -(-self.length // self.repeats))
+        return permuted(wrapped, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
         return f"shuffled and repeated {self.repeats} times"
 
 
-class _Stored(NamedTuple):
-    table: Table
-    name: str
-    decode: Decode | None
-
-
-def stored_sizes(dataset: Dataset) -> Array:
-    """Each row's height and width before any step but Decode, which says whether EXIF turns it."""
-    if "image" not in dataset.columns:
-        raise ValueError(f"AspectBuckets finds no column named 'image'. {_REMEDY}")
-    places: dict[_Stored, list[int]] = defaultdict(list)
-    indices = np.empty(len(dataset), np.int64)
-    for row in range(len(dataset)):
-        table, name, indices[row], steps = dataset._pipeline.lineage("image", row)
-        first = steps[0].op if steps and table.columns[name] == ENCODED else None
-        places[_Stored(table, name, first if isinstance(first, Decode) else None)].append(row)
-    sizes = np.empty((len(dataset), 2), np.int64)
-    for stored, rows in places.items():
-        in_turn = np.array(rows)[np.argsort(indices[rows], kind="stable")]  # which reads each shard once
-        sizes[in_turn] = _sizes_in(stored, indices[in_turn])
-    return sizes
-
-
-def _sizes_in(stored: _Stored, indices: Array) -> Array:
-    table, name, decode = stored
-    if not (decode or (is_image(table.columns[name]) and not table.runs_python)):
-        raise ValueError(
-            f"AspectBuckets cannot learn the sizes in {table} without making every image. {_REMEDY}"
-        )
-    is_annotated = isinstance(table, AnnotatedTable) and name == "image"
-    sizes: Array = table.objects.sizes[indices] if is_annotated else np.zeros((len(indices), 2), np.int64)  # type: ignore[attr-defined]
-    unknown, buffers = np.flatnonzero(~sizes.all(axis=1)), Buffers()
-    parts = [unknown[part.start : part.stop] for part in chunks(range(len(unknown)), _ROWS_AT_ONCE)]
-    workers = 0 if table.runs_python else share_of_cpus()
-    with ordered_map(lambda part: _read(stored, indices[part], buffers), parts, workers) as found:
-        for part, some in zip(parts, found, strict=True):
-            sizes[part] = some
-    return sizes
-
-
-def _read(stored: _Stored, indices: Array, buffers: Buffers) -> Array:
-    """A bad file counts as square. The Loader names or skips it when its turn comes."""
-    table, name, decode = stored
-    try:
-        return sizes_of(Column(table.read(name, indices), table.columns[name].layout), decode, buffers).clip(
-            1
-        )
-    except RowError:
-        if len(indices) == 1:
-            return np.ones((1, 2), np.int64)
-        return np.concatenate([_read(stored, half, buffers) for half in np.array_split(indices, 2)])
-
-
 class AspectBuckets(Sampler):
-    """Make each global batch from images of about one shape, to which `T.BatchChoice` then resizes them.
+    """Make each global batch from images of about one aspect ratio, to which `T.BatchChoice` then resizes them.
 
     Each row comes once. The rows that a bucket has left over share a batch with the next wider bucket's.
 
     Args:
-        buckets: Each as (height, width). An image goes to the nearest in aspect ratio.
-        image_sizes: The upright (height, width) of each row. By default annotations or headers tell.
-        global_batch: The samples that share a bucket. By default the batch size times the world size.
+        buckets: The (height, width) of each bucket, above 0. An image goes to the nearest in aspect ratio.
+        image_sizes: The upright (height, width) of each row, in pixels, before any step. By default they are
+            read from annotations or from the files' headers when the Loader is built.
+        global_batch: How many consecutive samples share a bucket. It must be a multiple of the batch size times
+            the world size, which is the default.
     """
 
     buckets: Array
@@ -283,17 +235,17 @@ class AspectBuckets(Sampler):
         if global_batch is not None:
             global_batch = checks.whole_number("AspectBuckets: global_batch", global_batch, least=1)
         vars(self).update(
-            buckets=_checked_sizes("buckets", buckets),
-            image_sizes=None if image_sizes is None else _checked_sizes("image_sizes", image_sizes),
+            buckets=_parse_sizes("buckets", buckets),
+            image_sizes=None if image_sizes is None else _parse_sizes("image_sizes", image_sizes),
             global_batch=global_batch,
         )
 
-    def _for_steps_of(self, global_batch: int) -> Self:
+    def _with_global_batch(self, global_batch: int) -> Self:
         return replace(self, global_batch=self.global_batch or global_batch)
 
-    def _order(self, dataset: Dataset) -> Order:
+    def _make_order(self, dataset: Dataset) -> Order:
         assert self.global_batch
-        sizes = stored_sizes(dataset) if self.image_sizes is None else self.image_sizes
+        sizes = _find_image_sizes(dataset) if self.image_sizes is None else self.image_sizes
         if len(sizes) != len(dataset):
             raise ValueError(
                 f"AspectBuckets has {len(sizes):,} image_sizes, but the dataset has {len(dataset):,} rows. "
@@ -302,17 +254,17 @@ class AspectBuckets(Sampler):
         aspects = np.unique(self.buckets[:, 1] / self.buckets[:, 0])
         # Geometric means, so that the least is cropped. A root is rounded alike on every CPU, and a log is not.
         nearest = np.searchsorted(np.sqrt(aspects[:-1] * aspects[1:]), sizes[:, 1] / sizes[:, 0])
-        return _Bucketed(len(dataset), aspects, nearest.astype(np.int64), self.global_batch)
+        return _BucketedOrder(len(dataset), aspects, nearest.astype(np.int64), self.global_batch)
 
 
-def _checked_sizes(name: str, given: Any) -> Array:
+def _parse_sizes(name: str, value: Any) -> Array:
     try:
-        sizes = np.array(given.tolist() if hasattr(given, "detach") else given)
+        sizes = np.array(value.tolist() if hasattr(value, "detach") else value)
     except ValueError:
         sizes = np.array(None)
     if sizes.shape[1:] != (2,) or not len(sizes) or sizes.dtype.kind not in "iuf":
         raise TypeError(
-            f"AspectBuckets: {name} must be a list or array of (height, width), not {given!r:.80}"
+            f"AspectBuckets: {name} must be a list or array of (height, width), not {value!r:.80}"
         )
     if len(bad := np.flatnonzero(~(np.isfinite(sizes) & (sizes > 0)).all(axis=1))):
         raise ValueError(
@@ -322,62 +274,120 @@ def _checked_sizes(name: str, given: Any) -> Array:
     return sizes
 
 
-class _Plan(NamedTuple):
+class _BucketedEpoch(NamedTuple):
     rows: Array
-    buckets: Array
-    """That of each group."""
+    group_buckets: Array
 
 
 @dataclass(frozen=True, eq=False)
-class _Bucketed(Order):
-    """Groups of `size` rows. The last also has those that are left over, as a short step may trade with it."""
+class _BucketedOrder(Order):
+    """Groups of rows that share a bucket. The last also has the remainder, as a short step may trade with it."""
 
     aspects: Array
-    """Each bucket's, from the tallest to the widest."""
-    nearest: Array
-    """Each row's bucket."""
-    size: int
-    _plans: EpochPlans[_Plan] = field(default_factory=EpochPlans)
+    """Each bucket's width over height, ascending."""
+    row_buckets: Array
+    group_size: int
+    _cache: EpochCache[_BucketedEpoch] = field(default_factory=EpochCache)
 
-    def rows(self, positions: Array, seed: int, epoch: int) -> Array:
-        return take(self._plans.get(self._plan, seed, epoch).rows, positions) if len(positions) else positions
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        if not len(positions):
+            return positions
+        return take(self._cache.get(self._plan_epoch, seed, epoch).rows, positions)
 
     def describe(self) -> str:
-        return (
-            f"shuffled in groups of {self.size} from the aspect buckets {digest(self.aspects, self.nearest)}"
-        )
+        digest = hash_arrays(self.aspects, self.row_buckets)
+        return f"shuffled in groups of {self.group_size} from the aspect buckets {digest}"
 
-    def batch_at(self, position: int, seed: int, epoch: int) -> GlobalBatch:
-        group = min(position // self.size, self._groups - 1)
-        bucket = self._plans.get(self._plan, seed, epoch).buckets[group]
+    def global_batch_at(self, step_id: int, seed: int, epoch: int) -> GlobalBatch:
+        group = min(step_id // self.group_size, self._group_count - 1)
+        bucket = self._cache.get(self._plan_epoch, seed, epoch).group_buckets[group]
         return GlobalBatch(group, float(self.aspects[bucket]))
 
-    def check(self, schedule: Schedule) -> None:
+    def check_schedule(self, schedule: Schedule) -> None:
         step = schedule.global_batch
-        if self.size % step:
+        if self.group_size % step:
             raise ValueError(
-                f"AspectBuckets makes global batches of {self.size}, but {schedule.world_size} rank(s) take "
+                f"AspectBuckets makes global batches of {self.group_size}, but {schedule.world_size} rank(s) take "
                 f"{step} samples a step. Give it global_batch={step}, or a multiple of that"
             )
-        if schedule.start % step and schedule.start < (self._groups - 1) * self.size:
+        if schedule.start % step and schedule.start < (self._group_count - 1) * self.group_size:
             raise ValueError(
                 f"From the saved position {schedule.start}, steps of {step} samples would mix AspectBuckets' "
                 "buckets. Finish the epoch with as many samples a step as before"
             )
 
     @property
-    def _groups(self) -> int:
-        return max(self.length // self.size, 1)
+    def _group_count(self) -> int:
+        return max(self.length // self.group_size, 1)
 
-    def _plan(self, seed: int, epoch: int) -> _Plan:
-        """Line the rows up by bucket, cut that line into groups, and shuffle those."""
-        line = permuted(np.arange(self.length), self.length, hash_key("order", seed, epoch))
-        line = line[np.argsort(self.nearest[line], kind="stable")]
-        turns = permuted(np.arange(self._groups), self._groups, hash_key("buckets", seed, epoch))
-        counts = np.full(self._groups, self.size)
-        counts[turns.argmax()] += self.length - counts.sum()
-        buckets = np.empty_like(turns)
-        buckets[turns] = self.nearest[line[np.cumsum(counts) - (counts + 1) // 2]]
-        # Mixed again, so that neither one rank nor last="drop" gets all the rows of a neighbouring bucket.
-        mixed = permuted(np.arange(self.length), self.length, hash_key("groups", seed, epoch))
-        return _Plan(line[mixed[np.argsort(turns.repeat(counts)[mixed], kind="stable")]], buckets)
+    def _plan_epoch(self, seed: int, epoch: int) -> _BucketedEpoch:
+        """Sort shuffled rows by bucket, cut them into groups, and shuffle the groups."""
+        rows = make_permutation(self.length, "order", seed, epoch)
+        rows = rows[np.argsort(self.row_buckets[rows], kind="stable")]
+        group_order = make_permutation(self._group_count, "buckets", seed, epoch)
+        counts = np.full(self._group_count, self.group_size)
+        counts[group_order.argmax()] += self.length - counts.sum()
+        buckets = np.empty_like(group_order)
+        middle_rows = rows[np.cumsum(counts) - (counts + 1) // 2]
+        buckets[group_order] = self.row_buckets[middle_rows]
+        # Shuffled within groups, so that neither one rank nor last="drop" gets all the rows of a neighbouring bucket.
+        shuffled = make_permutation(self.length, "groups", seed, epoch)
+        by_group = shuffled[np.argsort(group_order.repeat(counts)[shuffled], kind="stable")]
+        return _BucketedEpoch(rows[by_group], buckets)
+
+
+class _StoredImages(NamedTuple):
+    """A table's column of images, with the step that decodes them if they are encoded."""
+
+    table: Table
+    name: str
+    decode: Decode | None
+
+
+def _find_image_sizes(dataset: Dataset) -> Array:
+    """Return each row's height and width before any step but `Decode`, which says whether EXIF turns it."""
+    if "image" not in dataset.columns:
+        raise ValueError(f"AspectBuckets finds no column named 'image'. {_GIVE_SIZES}")
+    rows_by_column: dict[_StoredImages, list[int]] = defaultdict(list)
+    indices = np.empty(len(dataset), np.int64)
+    for row in range(len(dataset)):
+        table, name, indices[row], steps = dataset._pipeline.lineage("image", row)
+        first = steps[0].op if steps and table.columns[name] == ENCODED else None
+        rows_by_column[_StoredImages(table, name, first if isinstance(first, Decode) else None)].append(row)
+    sizes = np.empty((len(dataset), 2), np.int64)
+    for images, rows in rows_by_column.items():
+        in_stored_order = np.array(rows)[np.argsort(indices[rows], kind="stable")]  # reads each shard once
+        sizes[in_stored_order] = _find_stored_sizes(images, indices[in_stored_order])
+    return sizes
+
+
+def _find_stored_sizes(images: _StoredImages, indices: Array) -> Array:
+    """Take the sizes that annotations give, and read the others from headers."""
+    table, name, decode = images
+    if not (decode or (is_image(table.columns[name]) and not table.runs_python)):
+        raise ValueError(
+            f"AspectBuckets cannot learn the sizes in {table} without making every image. {_GIVE_SIZES}"
+        )
+    sizes: Array = np.zeros((len(indices), 2), np.int64)
+    if isinstance(table, AnnotatedTable) and name == "image":
+        sizes = table.objects.sizes[indices]
+    unknown = np.flatnonzero(~sizes.all(axis=1))
+    parts = [unknown[part.start : part.stop] for part in chunks(range(len(unknown)), _HEADERS_PER_READ)]
+    buffers = Buffers()
+    workers = 0 if table.runs_python else share_of_cpus()
+    with ordered_map(lambda part: _read_sizes(images, indices[part], buffers), parts, workers) as results:
+        for part, part_sizes in zip(parts, results, strict=True):
+            sizes[part] = part_sizes
+    return sizes
+
+
+def _read_sizes(images: _StoredImages, indices: Array, buffers: Buffers) -> Array:
+    """Read sizes from headers. A bad file counts as square: the Loader names or skips it when its turn comes."""
+    table, name, decode = images
+    try:
+        column = Column(table.read(name, indices), table.columns[name].layout)
+        return sizes_of(column, decode, buffers).clip(1)
+    except RowError:
+        if len(indices) == 1:
+            return np.ones((1, 2), np.int64)
+        return np.concatenate([_read_sizes(images, half, buffers) for half in np.array_split(indices, 2)])

@@ -111,10 +111,10 @@ class BatchWorker:
 
     def size_of(self, batch: range) -> int:
         """The rows that are asked for at these positions."""
-        return len(batch) - (0 if self.pads else len(self.order.gaps_in(batch)))
+        return len(batch) - (0 if self.pads else len(self.order.find_gaps(batch)))
 
     def _gaps(self, job: Job) -> list[int]:
-        return [gap for batch in job.batches for gap in self.order.gaps_in(batch)]
+        return [gap for batch in job.batches for gap in self.order.find_gaps(batch)]
 
     def _positions(self, job: Job) -> Array:
         positions = _numbers(job.batches)
@@ -164,7 +164,7 @@ class BatchWorker:
             positions = positions[~np.isin(positions % self.order.length, list(bad))]
         skipped = []
         for position in sorted(bad):
-            row = int(self.order.rows(np.array([position]), job.seed, job.epoch)[0])
+            row = int(self.order.rows_at(np.array([position]), job.seed, job.epoch)[0])
             skipped.append(Skipped(row, self.source.origin(row), str(bad[position])))
         result.batches.append(made)
         result.skipped.append(skipped)
@@ -173,12 +173,14 @@ class BatchWorker:
         length = self.order.length
         wraps = not job.rows and len(positions) and positions[-1] >= length
         inside = positions % length if wraps else positions
-        rows = np.concatenate(job.rows) if job.rows else self.order.rows(inside, job.seed, job.epoch)
+        rows = np.concatenate(job.rows) if job.rows else self.order.rows_at(inside, job.seed, job.epoch)
         shared: dict[str, Any] = {"buffers": self.buffers, "seconds": result.seconds, "counts": result.counts}
         shared["on_warning"] = lambda row, flaw: result.flaws.append((self.program.label(row), flaw))
-        shared["batch"] = self.order.batch_at((*job.steps, job.batches[0].start)[0], job.seed, job.epoch)
+        shared["batch"] = self.order.global_batch_at(
+            (*job.steps, job.batches[0].start)[0], job.seed, job.epoch
+        )
         if self._takes_partners and len(inside):
-            shared["neighbours"] = self.order.neighbours(inside, job.seed, job.epoch)
+            shared["neighbours"] = self.order.neighbors_at(inside, job.seed, job.epoch)
             shared["eligible"] = self._eligible_rows
         context = self.program.make_context(rows, inside, job.seed, job.epoch, skips=self.skips, **shared)
         batch = self.program.batch(context)

@@ -5,25 +5,27 @@ from pathlib import Path
 from typing import Literal, TypeAlias, get_args
 
 from feedline.core import checks
-from feedline.loader.executors.base import Given, Made, Runner
+from feedline.loader.executors.base import BaseExecutor, Input, Output
 
 Executor: TypeAlias = Literal["auto", "threads", "processes", "ray"]
 
 
 def runner(
-    executor: Executor, function: Callable[[Given], Made], workers: int, paths: Sequence[Path] = ()
-) -> Runner[Given, Made]:
-    """With no workers it is always inline. Every Ray node must see `paths`, and the function's tables.
+    executor: Executor, function: Callable[[Input], Output], workers: int, paths: Sequence[Path] = ()
+) -> BaseExecutor[Input, Output]:
+    """Build the named executor, or with no workers an inline one.
+
+    Every Ray node must be able to read `paths`, and the tables that the function holds.
 
     "auto" is threads. Built-in steps release the GIL, and only users know whether their own steps still
     work when copied to another process, where their side effects would be lost without a sign.
     """
     if checks.one_of("executor", executor, get_args(Executor)) in ("auto", "threads") or not workers:
-        return Runner(function, workers)
+        return BaseExecutor(function, workers)
     if executor == "processes":
-        from feedline.loader.executors.processes import ProcessRunner
+        from feedline.loader.executors.processes import ProcessExecutor
 
-        return ProcessRunner(function, workers)
-    from feedline.loader.executors.ray import RayRunner
+        return ProcessExecutor(function, workers)
+    from feedline.loader.executors.ray import RayExecutor
 
-    return RayRunner(function, workers, paths)
+    return RayExecutor(function, workers, paths)

@@ -1,33 +1,33 @@
-"""What every executor offers: a function that blocks until its result is there."""
+"""The interface of executors: a function that blocks until its result is there."""
 
 import threading
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-Given = TypeVar("Given")
-Made = TypeVar("Made")
-Answer = TypeVar("Answer")
+Input = TypeVar("Input")
+Output = TypeVar("Output")
+TaskOutput = TypeVar("TaskOutput")
 
 
-class Runner(Generic[Given, Made]):
-    """Up to `workers` threads call this at once. This one runs the function on the thread that calls."""
+class BaseExecutor(Generic[Input, Output]):
+    """Runs a function for up to `workers` threads at once. This base class runs it on the thread that calls."""
 
-    on_threads = True
+    uses_threads = True
 
-    def __init__(self, function: Callable[[Given], Made], workers: int) -> None:
+    def __init__(self, function: Callable[[Input], Output], workers: int) -> None:
         self.function, self.workers = function, workers
 
-    def __call__(self, given: Given) -> Made:
-        return self.function(given)
+    def __call__(self, argument: Input) -> Output:
+        return self.function(argument)
 
-    def on_each_machine(
-        self, errand: Callable[[threading.Event], Answer], stop: threading.Event
-    ) -> list[Answer]:
-        """Call something once wherever workers run, without taking one of them up. `stop` calls it off."""
-        return [errand(stop)]
+    def run_on_each_machine(
+        self, task: Callable[[threading.Event], TaskOutput], stop: threading.Event
+    ) -> list[TaskOutput]:
+        """Run a task once on each machine that has workers, without taking up a worker. `stop` cancels it."""
+        return [task(stop)]
 
     def describe(self) -> str:
         return f"on {self.workers} threads" if self.workers else "inline"
 
     def close(self) -> None:
-        """Dropping the runner does the same."""
+        """Stop the workers, as dropping the executor also does."""

@@ -22,16 +22,16 @@ from feedline.loader.executors import rpc
 from feedline.loader.executors.rpc import Message
 
 _LENGTH = struct.Struct("<Q")
-_WINDOW = 4 << 20
+_SEND_BUFFER_BYTES = 4 << 20
 
 
 class Channel:
-    """Either end raises `ConnectionError` once the other has gone."""
+    """Sends messages over a socket. Either end raises `ConnectionError` once the other has gone."""
 
     def __init__(self, connection: socket.socket, buffers: Buffers) -> None:
         self._socket, self._buffers = connection, buffers
         connection.settimeout(None)  # whatever the program's default is
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WINDOW)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
 
     def send(self, message: Message) -> None:
         head = pickle.dumps((message.pickled, [len(block) for block in message.blocks]))
@@ -40,14 +40,14 @@ class Channel:
             self._socket.sendall(block.data)
 
     def receive(self) -> Message:
-        (length,) = _LENGTH.unpack(self._filled(np.empty(_LENGTH.size, np.uint8)).data)
-        pickled, sizes = pickle.loads(self._filled(np.empty(length, np.uint8)).data)
-        return Message(pickled, [self._filled(self._buffers.empty((size,), np.uint8)) for size in sizes])
+        (length,) = _LENGTH.unpack(self._read_into(np.empty(_LENGTH.size, np.uint8)).data)
+        pickled, sizes = pickle.loads(self._read_into(np.empty(length, np.uint8)).data)
+        return Message(pickled, [self._read_into(self._buffers.empty((size,), np.uint8)) for size in sizes])
 
     def close(self) -> None:
         self._socket.close()
 
-    def _filled(self, block: Array) -> Array:
+    def _read_into(self, block: Array) -> Array:
         rest = block.data
         while rest:
             # Waiting for all of it takes the GIL back once, and not for each piece.
@@ -58,6 +58,7 @@ class Channel:
 
 
 def main(parent: int, handle: int, path: Path, extents: Sequence[tuple[int, int]]) -> None:
+    """Serve calls on the inherited socket `handle` until the parent closes it or ends."""
     threading.Thread(target=exit_with_parent, args=(parent,), daemon=True).start()
     connection = socket.socket(fileno=handle)
     # Were a step's own child to hold this end open, the parent would not see us die.
@@ -65,15 +66,15 @@ def main(parent: int, handle: int, path: Path, extents: Sequence[tuple[int, int]
     if sys.platform != "win32":
         os.register_at_fork(after_in_child=connection.close)
     channel = Channel(connection, Buffers())
-    load = functools.cache(lambda: _function(path, extents))
+    load = functools.cache(lambda: _load_function(path, extents))
     with contextlib.suppress(ConnectionError):
         while True:
-            channel.send(rpc.run(load, channel.receive()))
+            channel.send(rpc.serve(load, channel.receive()))
     os._exit(0)
 
 
-def _function(path: Path, extents: Sequence[tuple[int, int]]) -> Callable[[Any], Any]:
-    """Its arrays stay in the file, where all workers share each page that none of them writes to."""
+def _load_function(path: Path, extents: Sequence[tuple[int, int]]) -> Callable[[Any], Any]:
+    """Load the function. Its arrays stay in the file, where workers share each page that none of them writes to."""
     with path.open("rb") as file:
         content = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), np.uint8)
     pickled, *blocks = (content[start:stop] for start, stop in extents)
