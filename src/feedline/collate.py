@@ -1,4 +1,4 @@
-"""Ways for `Loader(collate=...)` to batch images of differing sizes."""
+"""Options for `Loader(collate=...)`, which batches images of differing sizes and their objects."""
 
 from feedline.loader.collate import Pad
 

@@ -1,4 +1,4 @@
-"""`from feedline.torch import DataLoader`, in place of torch's."""
+"""A drop-in replacement for torch's loader: `from feedline.torch import DataLoader`."""
 
 from feedline.interop.dataloader import DataLoader
 

@@ -58,6 +58,20 @@ def test_mixers_beside_it_draw_as_they_do_alone():
     assert "across the batch: python: same" in loader([same, mix]).explain()
 
 
+@pytest.mark.parametrize("name", ["image", "label"])
+def test_as_tuple_may_leave_out_a_column_that_is_mixed(name):
+    mix = T.RandomChoice([T.MixUp(1.0, 11), T.Identity()], p=[1, 0])
+    one_hot = ROWS.map([T.OneHot(11), T.TypeCast("float32")], "label")
+    assert_same(loader(mix, one_hot, as_tuple=name).peek(), (loader(mix, one_hot).peek()[name],))
+
+
+def test_mixers_alone_give_a_batch_of_no_rows_their_columns():
+    mix = T.RandomChoice([T.MixUp(1.0, 11), T.CutMix(1.0, 11)])
+    with pytest.warns(Warning, match="no rows"):
+        (batch,) = loader(mix, ROWS.select([0]), rank=1, world_size=2)
+    assert (batch["image"].shape, batch["label"].shape) == ((0, 5, 7, 3), (0, 11))
+
+
 def test_as_tuple_may_name_what_it_adds_and_it_sees_valid():
     def weighted(batch):
         return batch | {"weight": batch["valid"] * batch["label"]}

@@ -126,7 +126,7 @@ def test_a_mask_and_valid_pixels_follow_a_letterbox():
 
 def test_batches_that_end_at_one_size_are_not_joined():
     dataset = rows()[0].map([T.BatchChoice([*map(T.Resize, SIZES)]), T.CenterCrop(5)])
-    assert not fl.Loader(dataset, 2)._work.can_join_batches
+    assert not fl.Loader(dataset, 2)._runner.worker.can_join_batches
 
 
 def test_it_fuses_with_decoding_and_works_without_a_loader(tmp_path):
@@ -183,7 +183,7 @@ def test_a_global_batch_may_span_steps_but_not_cut_them():
 
 def order_of(dataset, image_sizes=None):
     sampler = fl.samplers.AspectBuckets(BUCKETS, image_sizes)
-    return fl.Loader(dataset, 2, sampler=sampler, seed=0)._work.order.describe()
+    return fl.Loader(dataset, 2, sampler=sampler, seed=0)._runner.worker.order.describe()
 
 
 def test_sizes_come_from_upright_headers(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 import torch
 from torch.utils.data import IterableDataset, default_collate
@@ -105,12 +106,12 @@ class DataLoader(_Torchs[Sample]):
         """Where the consumer has got to, as a dict that JSON can hold."""
         if not self.__has_indices or not getattr(self, "in_order", True):
             return {}
-        return (self.__epoch.saved() if self.__epoch else self.__next).model_dump()
+        return msgspec.structs.asdict(self.__epoch.saved() if self.__epoch else self.__next)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next iterator go on from a saved state. The batch size and the world size must be as they were."""
         if self.state_dict():
-            self.__next, self.__epoch = State.read(state_dict), None
+            self.__next, self.__epoch = State.from_dict(state_dict), None
             Epoch.rewind(self.__batches, self.__next)
         else:
             warn(
@@ -194,7 +195,7 @@ class DataLoader(_Torchs[Sample]):
             return made if engine.stacks else pinned(collate(engine.samples(made, route.rows[indices])))
 
         # Unlike a generator, this goes on after an error, as torch does.
-        made = engine.ahead(epoch.turn, itertools.chain(first, coming), route.rows, epoch.left, pinned)
+        made = engine.prefetch(epoch.turn, itertools.chain(first, coming), route.rows, epoch.left, pinned)
         return itertools.starmap(finished, made)
 
     def __under_torch(self, route: _Route, epoch: Epoch) -> Iterator[Any]:

@@ -5,6 +5,7 @@ loader's parts. Each index carries what decides its draws, through whatever shar
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
@@ -14,12 +15,11 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice, takewhile
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
+import msgspec
 import numpy as np
-import pydantic
 import torch
-from pydantic import NonNegativeInt
 from torch.utils.data import BatchSampler
 
 from feedline.batch.tensors import as_tensor
@@ -28,16 +28,20 @@ from feedline.core.spec import Array, ObjectsSpec, is_fixed, is_text
 from feedline.core.threads import Restarting, uninterrupted
 from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Batch
+from feedline.engine.source import Options
 from feedline.interop.torchvision_datasets import Ours, Part, holds_rows_out, parts_of
 from feedline.interop.torchvision_ops import Form, NotTranslatedError
 from feedline.loader import arguments
-from feedline.loader.loader import Loader
+from feedline.loader.collate import parse_collate, plan_collation
+from feedline.loader.order import Sequential
 from feedline.loader.output import map_arrays
-from feedline.loader.prefetch import run_ahead
-from feedline.loader.worker import Job, Result
+from feedline.loader.prefetch import count_jobs_ahead
+from feedline.loader.runner import BatchRunner
+from feedline.loader.worker import BatchWorker, Job, Result
 
 RANK_STRIDE = 2**40
 """Ranks often share torch's seed, so each has positions of its own."""
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Turn(NamedTuple):
@@ -62,7 +66,7 @@ class Needs:
 
 class Engine:
     def __init__(self, parts: Sequence[Part], needs: Needs) -> None:
-        self.parts, self._threads = parts, needs.threads
+        self.parts = parts
         self._is_ours = isinstance(parts[0].source, Ours)
         self._starts = np.cumsum([0, *(len(part.source) for part in parts)])
         dataset = functools.reduce(Dataset.concat, map(_opened, parts))
@@ -72,79 +76,72 @@ class Engine:
             part.rest or part.target_transform for part in parts
         )
         self.stacks = needs.stacks and (self._is_ours or all(map(_gives_numbers, parts)))
-        ragged = [name for name, spec in self._columns.items() if not (is_fixed(spec) or is_text(spec))]
-        self._loader = Loader(
-            dataset,
-            needs.batch_size,
-            workers=needs.threads,
-            collate=None if self.stacks else dict.fromkeys(ragged, "list"),
-            seek_index=needs.lasts,
-            rank=0,
-            world_size=1,
-        )
+        self._runner = _make_runner(dataset, needs, self.stacks)
 
     def explain(self) -> list[str]:
-        left = [f"unchanged, with the steps after it: {part.reason}" for part in self.parts if part.reason]
-        left += ["unchanged: target_transform"] * any(part.target_transform for part in self.parts)
-        return [*self._loader._work.program.explain(), *dict.fromkeys(left)]
+        unchanged = [
+            f"unchanged, with the steps after it: {part.reason}" for part in self.parts if part.reason
+        ]
+        if any(part.target_transform for part in self.parts):
+            unchanged.append("unchanged: target_transform")
+        return [*self._runner.worker.plan.explain(), *dict.fromkeys(unchanged)]
 
-    def ahead(
-        self, turn: Turn, batches: Iterator[Array], rows: Array, count: int, staged: Callable[[Any], Any]
+    def prefetch(
+        self, key: Turn, batches: Iterator[Array], rows: Array, count: int, stage: Callable[[Any], Any]
     ) -> Iterator[tuple[Any, Array]]:
-        """From threads, a batch for each array of indices into `rows`, with those indices.
+        """Make a batch on threads for each array of indices into `rows`, and yield it with those indices.
 
-        Batches are `staged` if the engine `stacks`. An error takes its batch's place.
+        `count` is the number of batches, or 0 if that is unknown. If the engine stacks, `stage` is applied to each
+        batch on its thread. An error is yielded in its batch's place.
         """
-        loader = self._loader
-        drawn: dict[int, tuple[int, Array]] = {}
+        runner = self._runner
+        sampled: dict[int, tuple[int, Array]] = {}
         """By number, the position and indices of each batch that the sampler has given and the loop has not had."""
-        numbers, next_position = itertools.count(), turn.position
+        numbers, next_position = itertools.count(), key.position
 
-        def is_drawn(number: int) -> bool:
+        def can_sample(number: int) -> bool:
             nonlocal next_position
-            if number not in drawn:
+            if number not in sampled:
                 with uninterrupted():  # Ctrl-C would end a sampler that is a generator
-                    for indices in islice(batches, loader._pace.batches):
-                        drawn[next(numbers)] = next_position, indices
+                    for indices in islice(batches, runner.sizer.batches_per_job):
+                        sampled[next(numbers)] = next_position, indices
                         next_position += len(indices)
-            return number in drawn
+            return number in sampled
 
-        def jobs(first: int) -> Iterator[Job]:
-            while is_drawn(first):
-                most = math.ceil(
-                    max(min(loader._pace.batches, ((count or math.inf) - first) / self._threads), 1)
-                )
-                taken = [
-                    rows.take(drawn[number][1]) for number in takewhile(is_drawn, range(first, first + most))
-                ]
-                yield _job(turn._replace(position=drawn[first][0]), taken)
-                first += len(taken)
+        def make_jobs(first: int) -> Iterator[Job]:
+            while can_sample(first):
+                wanted = range(first, first + runner.choose_job_size((count or math.inf) - first))
+                job_rows = [rows.take(sampled[number][1]) for number in takewhile(can_sample, wanted)]
+                yield _job(key._replace(position=sampled[first][0]), job_rows)
+                first += len(job_rows)
 
-        def run(job: Job) -> Result:
-            result = loader._work(job)
-            made: list[Any] = [
-                staged(self._stacked(each)) if self.stacks else each for each in result.batches
+        def run_job(job: Job) -> Result:
+            result = runner.run_job(job)
+            outputs: list[Any] = [
+                stage(self._stacked(batch)) if self.stacks else batch for batch in result.batches
             ]
             if result.error:
-                made.append(result.error)
-                made += [run(job.only(later)).batches[0] for later in range(len(made), len(job.batches))]
-            return replace(result, batches=made, skipped=[[] for _ in made], error=None)
+                outputs.append(result.error)
+                outputs += [
+                    run_job(job.select(later)).batches[0] for later in range(len(outputs), len(job.batches))
+                ]
+            return replace(result, batches=outputs, skipped=[[] for _ in outputs], error=None)
 
         def start(first: int) -> Generator[tuple[Any, Array], None, None]:
-            made = loader._stats.batches(run_ahead(run, jobs(first), self._threads, loader._pace))
-            for number, batch in enumerate(made, first):
-                drawn.pop(number - 1, None)
-                loader._stats.announce()
-                yield batch, drawn[number][1]
+            for number, batch in enumerate(runner.run(make_jobs(first), run_job), first):
+                sampled.pop(number - 1, None)
+                runner.stats.flush_warnings()
+                yield batch, sampled[number][1]
 
         return Restarting(start)
 
-    def now(self, turn: Turn, rows: Array) -> Batch | Exception:
-        """Made on this thread."""
-        if (result := self._loader._work(_job(turn, [rows]))).error:
-            return result.error
-        (batch,) = self._loader._stats.unpacked(result)
-        self._loader._stats.announce()
+    def make_batch(self, key: Turn, rows: Array) -> Batch | Exception:
+        """Make a batch on this thread, and return it or its error."""
+        try:
+            batch = self._runner.run_inline(_job(key, [rows]))
+        except Exception as error:
+            return error
+        self._runner.stats.flush_warnings()
         return batch
 
     def after_error(self, error: Exception, dataset: Any, indices: Iterable[int]) -> list[Any]:
@@ -161,7 +158,7 @@ class Engine:
 
     def warm_up(self, rows: Array) -> None:
         """Load the kernels, so that processes which fork from this one need not. Any error will come again."""
-        self._loader._work(_job(Turn(0, 0, 0), [rows]))
+        self._runner.worker(_job(Turn(0, 0, 0), [rows]))
 
     def _stacked(self, batch: Batch) -> Any:
         tensors = {name: map_arrays(as_tensor, values) for name, values in batch.items()}
@@ -169,14 +166,14 @@ class Engine:
 
     def samples(self, batch: Batch, rows: Array) -> list[Any]:
         if self._is_ours:
-            return arguments.samples_in(
-                {name: map_arrays(as_tensor, each) for name, each in batch.items()}, None
+            return arguments.split_samples(
+                {name: map_arrays(as_tensor, values) for name, values in batch.items()}
             )
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         places = zip(owners.tolist(), (rows - self._starts[owners]).tolist(), strict=True)
         return [
             self._pair(sample, self.parts[owner], row)
-            for sample, (owner, row) in zip(arguments.samples_in(batch, None), places, strict=True)
+            for sample, (owner, row) in zip(arguments.split_samples(batch), places, strict=True)
         ]
 
     def _pair(self, sample: dict[str, Any], part: Part, row: int) -> tuple[Any, Any]:
@@ -188,6 +185,18 @@ class Engine:
             image = step(image)
         target = part.source.target(sample, row, part.translation)
         return image, part.target_transform(target) if part.target_transform else target
+
+
+def _make_runner(dataset: Dataset, needs: Needs, stacks: bool) -> BatchRunner:
+    names = list(dataset.columns)
+    ragged = [name for name, spec in dataset.columns.items() if not (is_fixed(spec) or is_text(spec))]
+    modes = parse_collate(dataset, None if stacks else dict.fromkeys(ragged, "list"))
+    pipeline, collation = plan_collation(dataset, modes, names)
+    arguments.check_deliverable(dataset, names)
+    options = Options(seek_index=arguments.make_seek_index(needs.lasts))
+    order = Sequential(len(dataset))  # unused, as each job names its rows
+    worker = BatchWorker(pipeline, names, options, collation, order, count_jobs_ahead(needs.threads))
+    return BatchRunner(worker, needs.batch_size, needs.threads)
 
 
 def _opened(part: Part) -> Dataset:
@@ -310,7 +319,9 @@ class StandIn:
         if (found := self._seen[turn[:2]]) is None:
             return [self._dataset[int(index)] for index in indices]
         rows, engine = found
-        if isinstance(made := engine.now(turn, chosen := rows[np.array(indices, np.int64)]), Exception):
+        if isinstance(
+            made := engine.make_batch(turn, chosen := rows[np.array(indices, np.int64)]), Exception
+        ):
             return engine.after_error(made, self._dataset, indices)
         return engine.samples(made, chosen)
 
@@ -353,12 +364,14 @@ class Tickets(BatchSampler):
                 told.set_epoch(epoch)  # type: ignore[union-attr]
 
 
-class State(pydantic.BaseModel, strict=True):
+class State(msgspec.Struct):
+    """The state that a DataLoader saves."""
+
     version: Literal[1] = 1
-    epoch: NonNegativeInt = 0
-    batches: NonNegativeInt = 0
+    epoch: _Natural = 0
+    batches: _Natural = 0
     """How many of this epoch's have been given. The fields below describe its start, unless there are none."""
-    seed: NonNegativeInt = 0
+    seed: _Natural = 0
     generators: list[str] = []
     """The states of torch's default generator and of the loader's own, in hexadecimal."""
     sampler_epoch: int | None = None
@@ -368,10 +381,10 @@ class State(pydantic.BaseModel, strict=True):
     """Of the indices given on that rank."""
 
     @classmethod
-    def read(cls, saved: Mapping[str, Any]) -> "State":
+    def from_dict(cls, saved: Mapping[str, Any]) -> "State":
         try:
-            return cls.model_validate({**saved, "batches": saved["batches"]})
-        except (pydantic.ValidationError, KeyError, TypeError):
+            return msgspec.convert({**saved, "batches": saved["batches"]}, cls)
+        except (msgspec.ValidationError, KeyError, TypeError, UnicodeError):
             raise ValueError(
                 "This is not the state of a feedline.torch.DataLoader, or it is from a later feedline. "
                 "Pass the dict that its state_dict gave"
@@ -395,7 +408,9 @@ class Epoch:
         if state.sampler_epoch is not None and getattr(self._sampler, "epoch", 0) > state.sampler_epoch:
             # The saved epoch was cut short, as by Lightning's limit_train_batches, and the script has moved on.
             state = State(epoch=state.epoch + bool(state.batches))
-        self.state, self.is_resumed, self._skipped = state.model_copy(), state.batches > 0, 0
+        self.state = copy.copy(state)
+        self.is_resumed = state.batches > 0
+        self._skipped = 0
         if self.is_resumed and (len(state.generators), state.length) != (len(self._generators), self._length):
             raise ValueError(
                 f"The state is of a loader of {state.length} batches with {len(state.generators) - 1} generator(s), "
@@ -404,8 +419,8 @@ class Epoch:
         if not self.is_resumed:
             _restore(self._generators[1:], state.generators[1:])
             # torch's own seed for this epoch, read from a copy so that torch can still draw it
-            copy = torch.Generator().set_state((generator or torch.default_generator).get_state())
-            self.state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=copy))
+            twin = torch.Generator().set_state((generator or torch.default_generator).get_state())
+            self.state.seed = int(torch.empty((), dtype=torch.int64).random_(generator=twin))
 
     @staticmethod
     def rewind(batches: Any, state: State) -> None:
@@ -460,7 +475,7 @@ class Epoch:
     def saved(self) -> State:
         """Between epochs, the generators are as they now are."""
         if not self.state.batches:
-            self._note(state := self.state.model_copy())
+            self._note(state := copy.copy(self.state))
             return state
         return self.state
 

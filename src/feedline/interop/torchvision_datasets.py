@@ -34,14 +34,16 @@ from feedline.io import coco
 from feedline.io.coco import Annotation
 from feedline.io.codecs import Decoding
 from feedline.ops.containers import bind_all
+from feedline.ops.conversion import PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
+from feedline.ops.decoding import Decode
 from feedline.ops.objects import SanitizeBoundingBoxes
+from feedline.ops.python import Lambda
 from feedline.ops.step import KeyAllocator, Operation
 from feedline.ops.targets import Mask, Objects
 from feedline.sources.detection.coco import CocoTable
 from feedline.sources.folders.pairing import side_of
 from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.memory import from_arrays
-from feedline.transforms import Decode, Lambda, PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
 
 _FOLLOWED_KEYS = {"image_id", "boxes", "labels", "masks"}
 _DEFAULT_KEYS = {

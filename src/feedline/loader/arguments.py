@@ -1,29 +1,28 @@
-"""From a Loader's arguments to the parts that it runs on."""
+"""Checking a Loader's arguments, and building from them the parts that it runs on."""
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, ParamSpec, TypeAlias
 
+from feedline.batch.user_values import refuse_dicts
 from feedline.core.errors import format_list, refuse_url
 from feedline.core.imports import import_extra
-from feedline.engine.collate import VALID_PIXELS
-from feedline.engine.columns import inferred_over
+from feedline.engine.collate import VALID_PIXELS, Collation
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import MIXED_COLUMNS
-from feedline.engine.source import Source
 from feedline.io.seek_index import SeekIndex
-from feedline.loader.batch_ops import BatchOps, check, has_function, mixes_labels
-from feedline.loader.order import Order, Sampler, Sequential, Shuffled
+from feedline.loader.batch_ops import MIXED_COLUMNS, BatchOps
+from feedline.loader.collate import Mode, find_pixel_pads
+from feedline.loader.order import Last, Order, Sampler, Sequential, Shuffled
 from feedline.loader.output import OutputConverter, OutputOptions
 from feedline.loader.ranks import Ranks
-from feedline.ops.containers import Mappable, bind_all, listed
-from feedline.ops.step import KeyAllocator, Operation, Step
 
 Arguments = ParamSpec("Arguments")
+AsTuple: TypeAlias = str | Sequence["AsTuple"]
 
-_INSTEAD = {
+_MAX_NESTING = 16
+_TORCH_ARGUMENT_ADVICE = {
     "num_workers": "Pass workers, or leave it out to use this rank's CPUs",
     "drop_last": 'Pass last="drop"',
     "pin_memory": 'Pass device="cuda", which pins and copies',
@@ -38,12 +37,7 @@ _INSTEAD = {
     "timeout": "Leave it out",
     "in_order": "Leave it out, as batches always come in order",
 }
-
-AsTuple: TypeAlias = str | Sequence["AsTuple"]
-_DEEPEST = 16
-
-
-_FOR_TORCH_SAMPLERS = {
+_TORCH_SAMPLER_ADVICE = {
     "SequentialSampler": "Leave it out",
     "RandomSampler": "Pass shuffle=True",
     "DistributedSampler": "Pass shuffle=True and a seed: a Loader shards by itself",
@@ -56,140 +50,94 @@ _FOR_TORCH_SAMPLERS = {
 }
 
 
-def explaining_torchs_arguments(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def refuse_torch_arguments(init: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """Make a constructor answer the keywords of torch's DataLoader with what to pass in their place."""
+
     @functools.wraps(init)
-    def checked(*positional: Arguments.args, **keywords: Arguments.kwargs) -> None:
-        if advice := [f"{name}: {_INSTEAD[name]}." for name in keywords if name in _INSTEAD]:
+    def checked_init(*positional: Arguments.args, **keywords: Arguments.kwargs) -> None:
+        if refused := [name for name in keywords if name in _TORCH_ARGUMENT_ADVICE]:
+            advice = "".join(f"\n  {name}: {_TORCH_ARGUMENT_ADVICE[name]}." for name in refused)
             raise TypeError(
-                "\n  ".join(["fl.Loader does not take the arguments of torch's DataLoader.", *advice])
-                + "\nOr keep them all, with: from feedline.torch import DataLoader"
+                f"fl.Loader does not take the arguments of torch's DataLoader.{advice}\n"
+                "Or keep them all, with: from feedline.torch import DataLoader"
             )
         init(*positional, **keywords)
 
-    return checked
+    return checked_init
 
 
-def names_in(as_tuple: AsTuple, depth: int = 0) -> list[str]:
-    if isinstance(as_tuple, str):
-        return [as_tuple]
-    if not isinstance(as_tuple, list | tuple) or not as_tuple or depth > _DEEPEST:
-        raise TypeError(f'as_tuple must hold column names, as in ("image", "label"), not {as_tuple!r:.80}')
-    return list(dict.fromkeys(name for part in as_tuple for name in names_in(part, depth + 1)))
-
-
-def arranged(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> Any:
-    if as_tuple is None:
-        return batch
-    return tuple(_nested(batch, part) for part in ([as_tuple] if isinstance(as_tuple, str) else as_tuple))
-
-
-def samples_in(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> list[Any]:
-    return [
-        arranged(dict(zip(batch, row, strict=True)), as_tuple) for row in zip(*batch.values(), strict=True)
-    ]
-
-
-def _nested(batch: Mapping[str, Any], as_tuple: AsTuple) -> Any:
-    if isinstance(as_tuple, str):
-        return batch[as_tuple]
-    return (list if isinstance(as_tuple, list) else tuple)(_nested(batch, part) for part in as_tuple)
-
-
-def order_of(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, ranks: Ranks) -> Order:
-    if sampler is None:
-        return (Shuffled if shuffle else Sequential)(len(dataset))
-    if not isinstance(sampler, Sampler):
-        name = type(sampler).__name__
-        remedy = _FOR_TORCH_SAMPLERS.get(name, "For an order of your own, load dataset.select(indices)")
-        raise TypeError(
-            f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {remedy}"
-        )
-    return sampler._with_global_batch(batch_size * ranks.resolve()[1])._make_order(dataset)
-
-
-def columns_for(
-    dataset: Dataset,
-    as_tuple: AsTuple | None,
-    pads: bool,
-    pads_pixels: bool,
-    batch_steps: Sequence[Step] = (),
-) -> tuple[str, ...]:
-    """The columns that are to be computed: the dataset's, and `VALID_PIXELS` if collate adds that.
-
-    A function in `batch_ops` may read any, and add those that `as_tuple` names.
-    """
-    for adds, name, adder in (pads, "valid", 'last="pad"'), (pads_pixels, VALID_PIXELS, "Padding by collate"):
-        if adds and name in dataset.columns:
+def choose_columns(
+    dataset: Dataset, required: Sequence[str], last: Last, modes: Mapping[str, Mode], batch_ops: BatchOps
+) -> list[str]:
+    """Return the columns to compute, of the dataset's and `VALID_PIXELS`. `required` are those of `as_tuple`."""
+    added = {"valid": 'last="pad"'} if last == "pad" else {}
+    available = [*dataset.columns]
+    if find_pixel_pads(dataset, modes):
+        added[VALID_PIXELS] = "Padding by collate"
+        available.append(VALID_PIXELS)
+    for name, cause in added.items():
+        if name in dataset.columns:
             raise ValueError(
-                f'{adder} adds a column named "{name}", but the dataset has one. Drop it with keep'
+                f'{cause} adds a column named "{name}", but the dataset has one. Drop it with keep'
             )
-    added = (VALID_PIXELS,) * pads_pixels
-    if as_tuple is None:
-        return (*dataset.columns, *added)
-    names = names_in(as_tuple)
-    if pads and "valid" not in names:
+    if required and last == "pad" and "valid" not in required:
         raise ValueError(
             'last="pad" repeats samples, so as_tuple must include "valid", which marks the real ones'
         )
-    if has_function(batch_steps):
-        return (*dataset.columns, *added)
-    computed = tuple(name for name in names if not (pads and name == "valid"))
-    if own := [name for name in computed if name not in added]:
-        dataset._known("as_tuple", own)
-    return computed
+    if not required or batch_ops.has_function:  # a function may read any column, and add the required ones
+        return available
+    if from_dataset := [name for name in required if name not in added]:
+        dataset._known("as_tuple", from_dataset)
+    wanted = dict.fromkeys([*required, *(MIXED_COLUMNS if batch_ops.steps else ())])
+    return [name for name in wanted if name in available]
 
 
-def batch_operations(batch_ops: Mappable | None) -> tuple[Operation, ...]:
-    return () if batch_ops is None or batch_ops in ([], ()) else listed(batch_ops, "batch_ops")
+def check_deliverable(dataset: Dataset, names: Sequence[str]) -> None:
+    """Raise if these columns cannot be given in batches."""
+    refuse_dicts({name: dataset.columns[name] for name in names})
+    dataset._check_can_deliver(names)
 
 
-def batch_steps(dataset: Dataset, operations: Sequence[Operation]) -> tuple[Step, ...]:
-    steps = bind_all(operations, KeyAllocator(",".join(MIXED_COLUMNS), whole_batch=True))
-    if has_function(steps):
-        check(steps)
-    if mixes_labels(steps) and not set(MIXED_COLUMNS) <= set(dataset.columns):
-        raise ValueError(
-            f"batch_ops need the columns {format_list(MIXED_COLUMNS)}, not {format_list(dataset.columns)}"
-        )
-    if mixes_labels(steps) and dataset._followers:
-        raise ValueError(
-            f"The targets {format_list(dataset._followers)} cannot follow batch_ops. Drop them with keep"
-        )
-    return steps
+def refuse_conflicts(collated: Collection[str], batch_ops: BatchOps, *, resident: bool, skips: bool) -> None:
+    """Raise if `collate`, `batch_ops`, `resident` and `on_error` do not go together."""
+    if resident and collated:
+        problem = f"resident=True needs one size for all images, but collate takes {format_list(collated)}"
+    elif batch_ops.has_transform and (mixed := [name for name in MIXED_COLUMNS if name in collated]):
+        problem = f"batch_ops mix whole batches of one size, but collate takes {format_list(mixed)}"
+    elif resident and batch_ops.steps:
+        problem = "resident=True cannot be used here: batch_ops run on the CPU"
+    elif resident and skips:
+        problem = 'resident=True cannot be used here: on_error="skip" would leave holes in the stored images'
+    else:
+        return
+    raise ValueError(f"{problem}. Leave one of them out")
 
 
-def mixing_steps(source: Source, steps: Sequence[Step]) -> list[Step]:
-    """With no function among them, their specs are known, and they mix the batch where it lies."""
-    return inferred_over(source, steps, MIXED_COLUMNS) if steps and not has_function(steps) else []
-
-
-def with_functions(
-    dataset: Dataset, delivered: Source, steps: Sequence[Step], as_tuple: AsTuple | None
-) -> BatchOps | None:
-    if not has_function(steps):
-        return None
-    specs = dataset.columns
-    targets = [*dataset._followers, *[VALID_PIXELS] * (VALID_PIXELS not in specs)]
-    permuted = [name for name, spec in specs.items() if delivered.columns[name].layout != spec.layout]
-    return BatchOps(steps, specs.get("image"), targets, permuted, names_in(as_tuple) if as_tuple else ())
-
-
-def kept_on_host(
-    names: Sequence[str], steps: Sequence[Step], *, fuse: bool, resident: bool, skips: bool
+def find_host_columns(
+    names: Sequence[str], collation: Collation, batch_ops: BatchOps, *, fuse: bool
 ) -> list[str]:
-    """The columns of which no step may be left to a device."""
-    if resident and (steps or skips):
-        reason = (
-            "batch_ops run on the CPU" if steps else 'on_error="skip" would leave holes in the stored images'
-        )
-        raise ValueError(f"resident=True cannot be used here: {reason}. Leave one of them out")
+    """Return the columns that workers must finish themselves, leaving no step to a device."""
     return [
-        *(MIXED_COLUMNS if mixes_labels(steps) else ()),
-        *(names if has_function(steps) or not fuse else ()),
+        *collation.inputs,
+        *(MIXED_COLUMNS if batch_ops.has_transform else ()),
+        *(names if batch_ops.has_function or not fuse else ()),
     ]
 
 
-def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
+def make_order(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int, ranks: Ranks) -> Order:
+    if sampler is None:
+        return Shuffled(len(dataset)) if shuffle else Sequential(len(dataset))
+    if not isinstance(sampler, Sampler):
+        name = type(sampler).__name__
+        advice = _TORCH_SAMPLER_ADVICE.get(name, "For an order of your own, load dataset.select(indices)")
+        raise TypeError(
+            f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {advice}"
+        )
+    _, world_size = ranks.resolve()
+    return sampler._with_global_batch(batch_size * world_size)._make_order(dataset)
+
+
+def make_seek_index(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
     if isinstance(seek_index, bool):
         return SeekIndex() if seek_index else None
     if not isinstance(seek_index, str | os.PathLike):
@@ -198,15 +146,44 @@ def index_for(seek_index: bool | str | os.PathLike[str]) -> SeekIndex | None:
     return SeekIndex(seek_index)
 
 
-def delivery_to(destination: OutputOptions, pipeline: Pipeline, names: Sequence[str]) -> OutputConverter:
-    if destination.output == "numpy":
+def make_converter(pipeline: Pipeline, names: Sequence[str], options: OutputOptions) -> OutputConverter:
+    """Build the converter for an output format, and import its framework only now."""
+    if options.output == "numpy":
         return OutputConverter(pipeline, names)
-    import_extra(destination.output, extra=destination.output)
-    if destination.output == "jax":
+    import_extra(options.output, extra=options.output)
+    if options.output == "jax":
         from feedline.loader.jax import JaxOutput
 
-        return JaxOutput(pipeline, names, destination)
+        return JaxOutput(pipeline, names, options)
     from feedline.loader.device import DeviceOutput
     from feedline.loader.torch_output import TorchOutput
 
-    return (TorchOutput if destination.device is None else DeviceOutput)(pipeline, names, destination)
+    return (TorchOutput if options.device is None else DeviceOutput)(pipeline, names, options)
+
+
+def flatten_names(as_tuple: AsTuple, depth: int = 0) -> list[str]:
+    """Check `as_tuple`, and return the distinct column names in it."""
+    if isinstance(as_tuple, str):
+        return [as_tuple]
+    if not isinstance(as_tuple, list | tuple) or not as_tuple or depth > _MAX_NESTING:
+        raise TypeError(f'as_tuple must hold column names, as in ("image", "label"), not {as_tuple!r:.80}')
+    return list(dict.fromkeys(name for part in as_tuple for name in flatten_names(part, depth + 1)))
+
+
+def arrange_columns(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> Any:
+    """Return the columns of a batch or a sample, nested as `as_tuple` is. The outermost level is always a tuple."""
+    if as_tuple is None:
+        return batch
+    return tuple(_nest(batch, part) for part in ([as_tuple] if isinstance(as_tuple, str) else as_tuple))
+
+
+def split_samples(batch: Mapping[str, Any], as_tuple: AsTuple | None = None) -> list[Any]:
+    """Split a batch into its samples, each a dict or what `as_tuple` asks for."""
+    samples = (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+    return [arrange_columns(sample, as_tuple) for sample in samples]
+
+
+def _nest(batch: Mapping[str, Any], as_tuple: AsTuple) -> Any:
+    if isinstance(as_tuple, str):
+        return batch[as_tuple]
+    return (list if isinstance(as_tuple, list) else tuple)(_nest(batch, part) for part in as_tuple)

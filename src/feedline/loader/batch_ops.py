@@ -1,4 +1,4 @@
-"""`batch_ops` that hold a user's function. They run on the finished batch, as a dict of its columns."""
+"""A Loader's `batch_ops`: MixUp, CutMix and users' functions, which workers run on each collated batch."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,31 +14,154 @@ from feedline.batch.context import BatchContext
 from feedline.batch.user_values import as_sample, layout_of
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.engine.plan import MIXED_COLUMNS, Batch, own
-from feedline.loader.output import map_arrays
+from feedline.engine.collate import VALID_PIXELS, stack_rows, to_owned
+from feedline.engine.columns import inferred_over
+from feedline.engine.dataset import Dataset
+from feedline.engine.plan import Batch
+from feedline.engine.source import Source
+from feedline.loader.output import list_arrays, map_arrays
 from feedline.ops.branching import Branching, RoutedStep
-from feedline.ops.containers import SizeKeepingStep
+from feedline.ops.containers import Mappable, SizeKeepingStep, bind_all, listed
 from feedline.ops.python import PythonStep, adapted, wants
-from feedline.ops.step import Step, run_chain
+from feedline.ops.step import KeyAllocator, Operation, Step, no_example, run_chain
 from feedline.ops.transform import BatchedStep
 
-_MIXERS = (
-    "For MixUp and CutMix, give batch_ops T.MixUp(alpha, num_classes), T.CutMix(alpha, num_classes) or a "
-    "T.RandomChoice of both, which follow the seed"
-)
+MIXED_COLUMNS = ("image", "label")
+"""The columns that a transform in `batch_ops` takes and gives."""
 
 
-def mixes_labels(steps: Iterable[Step]) -> bool:
-    """Whether any takes the image and the label alone."""
-    return any(not isinstance(each, PythonStep | Branching) for step in steps for each in step.within())
+@dataclass(frozen=True)
+class BatchOps:
+    """Runs the steps on a batch. A transform takes `MIXED_COLUMNS`, and a function takes the whole batch as a dict."""
+
+    operations: Sequence[Operation] = ()
+    steps: Sequence[Step] = ()
+    has_function: bool = False
+    has_transform: bool = False
+    image_spec: Spec | None = None
+    targets: Sequence[str] = ()
+    """The columns that a function must take if it takes the image."""
+    required: Sequence[str] = ()
+    """The columns that `as_tuple` names, which a function may add."""
+    permuted: Sequence[str] = ()
+    """The CHW columns that workers hold as HWC, for `channels_last`. Functions must still see them as CHW."""
+    in_place: bool = False
+    """Whether transforms may overwrite the images, which saves the largest copy of a recipe."""
+
+    @classmethod
+    def from_argument(cls, batch_ops: Mappable | None, dataset: Dataset) -> "BatchOps":
+        """Check the Loader's argument against its dataset. Call `prepare` on the result before running it."""
+        if batch_ops is None or batch_ops in ([], ()):
+            return cls()
+        operations = listed(batch_ops, "batch_ops")
+        steps = bind_all(operations, KeyAllocator(",".join(MIXED_COLUMNS), whole_batch=True))
+        nested = [inner for step in steps for inner in step.within()]
+        has_function = any(isinstance(step, PythonStep) for step in nested)
+        has_transform = any(not isinstance(step, PythonStep | Branching) for step in nested)
+        if has_function:
+            _check_steps(nested)
+        if has_transform and not set(MIXED_COLUMNS) <= set(dataset.columns):
+            raise ValueError(
+                f"batch_ops need the columns {format_list(MIXED_COLUMNS)}, not {format_list(dataset.columns)}"
+            )
+        if has_transform and dataset._followers:
+            raise ValueError(
+                f"The targets {format_list(dataset._followers)} cannot follow batch_ops. Drop them with keep"
+            )
+        targets = [*dataset._followers, *([] if VALID_PIXELS in dataset.columns else [VALID_PIXELS])]
+        return cls(operations, steps, has_function, has_transform, dataset.columns.get("image"), targets)
+
+    def prepare(self, dataset: Dataset, computed: Source, required: Sequence[str]) -> "BatchOps":
+        """Fit the steps to `computed`, the dataset's columns as workers compute them for the output format."""
+        if self.has_function:
+            specs = dataset.columns
+            permuted = [name for name, spec in specs.items() if computed.columns[name].layout != spec.layout]
+            return replace(self, required=required, permuted=permuted)
+        if not self.steps:
+            return self
+        # With no function among them the steps' specs can be inferred, so a mistake is raised now.
+        steps = inferred_over(computed, self.steps, MIXED_COLUMNS)
+        return replace(self, steps=steps, in_place=not any(step.runs_python for step in steps))
+
+    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
+        owned = list_arrays(batch)
+        batch = self._move_channels(batch, -1, -3)
+        batch = self._run(self.steps, batch, context, self.targets)
+        batch = self._move_channels(batch, -3, -1)
+        for name in self.required:
+            if name not in batch:
+                raise ValueError(
+                    f"as_tuple: there is no column {name!r}, and batch_ops added none. {suggest_name(name, batch)}"
+                )
+        return _copy_new_arrays(batch, owned, context.buffers)
+
+    def explain(self) -> list[str]:
+        return [f"across the batch: {line}" for step in self.steps for line in step.explain()]
+
+    def _move_channels(self, batch: Batch, old: int, new: int) -> Batch:
+        return batch | {
+            name: map_arrays(lambda images: np.moveaxis(images, old, new), batch[name])
+            for name in self.permuted
+        }
+
+    def _run(
+        self, steps: Sequence[Step], batch: Batch, context: BatchContext, targets: Sequence[str]
+    ) -> Batch:
+        for step in steps:
+            if isinstance(step, RoutedStep):
+                for (branch,) in step.op._route(_first_sample(context).draws(step.id.key), context.epoch):
+                    batch = self._run(step.branches[int(branch)], batch, context, targets)
+            elif isinstance(step, SizeKeepingStep):
+                sizes = self._list_sizes(batch)
+                batch = self._run(step.branches[0], batch, context, targets=())
+                if self._list_sizes(batch) != sizes:
+                    raise _make_error(step, "it must keep the images' size, as it is in keeps_geometry")
+            elif isinstance(step, PythonStep):
+                with context.timing(step.heading, holds_gil=True):
+                    batch = _call_function(step, batch, context, targets)
+            elif len(context):
+                batch = batch | self._transform(step, batch, context)
+            else:
+                batch = batch | self._transform_no_rows(step, batch)
+        return batch
+
+    def _transform(self, step: Step, batch: Batch, context: BatchContext) -> Batch:
+        images, labels = (batch[name] for name in MIXED_COLUMNS)
+        layouts = [spec.layout for spec in step.inputs] or [self._guess_spec(images[0]).layout, None]
+        inputs = Column(images, layouts[0], owned=self.in_place), Column(labels, layouts[1])
+        outputs = [column.load(context.buffers) for column in run_chain([step], inputs, context)]
+        if step.outputs:  # a user's transform may give lists
+            columns = zip(MIXED_COLUMNS, outputs, step.outputs, strict=True)
+            outputs = [stack_rows(name, column, spec, context) for name, column, spec in columns]
+        return {name: column.values for name, column in zip(MIXED_COLUMNS, outputs, strict=True)}
+
+    def _transform_no_rows(self, step: Step, batch: Batch) -> Batch:
+        """Return an empty array for each column whose dtype or shape the step would change."""
+        if not step.outputs:
+            assert self.image_spec
+            step = step.infer((self.image_spec, Column(batch["label"]).spec()), no_example)
+        return {
+            name: np.empty((0, *(length or 0 for length in after.shape)), after.dtype)
+            for name, before, after in zip(MIXED_COLUMNS, step.inputs, step.outputs, strict=True)
+            if after != before
+        }
+
+    def _guess_spec(self, image: Array) -> Spec:
+        """Return an image's spec. A function may have changed its layout, which shows only in the channels' axis."""
+        original = self.image_spec
+        if original and original.layout and image.ndim == 3:
+            unchanged = Spec(image.dtype, image.shape, original.layout)
+            if image_axes(unchanged)[2] == image_axes(original)[2]:
+                return unchanged
+        return Spec(image.dtype, image.shape, layout_of(image, original))
+
+    def _list_sizes(self, batch: Batch) -> list[Any]:
+        return [image_axes(self._guess_spec(image))[:2] for image in batch.get("image", ())]
 
 
-def has_function(steps: Iterable[Step]) -> bool:
-    return any(isinstance(each, PythonStep) for step in steps for each in step.within())
-
-
-def check(steps: Iterable[Step]) -> None:
-    for step in (each for outer in steps for each in outer.within()):
+def _check_steps(steps: Iterable[Step]) -> None:
+    """Check steps that include a function. Their specs cannot be inferred, so only their kinds can be checked."""
+    for step in steps:
         if isinstance(step, PythonStep):
             _check_function(step)
         elif not (isinstance(step, RoutedStep | SizeKeepingStep) or _is_mixer(step)):
@@ -56,7 +179,8 @@ def _check_function(step: PythonStep) -> None:
     if adapted(function):  # torchvision would pass arrays through untouched
         raise TypeError(
             f"batch_ops cannot take {step.op!r} of torchvision or timm, which needs tensors and draws from global "
-            f"state. {_MIXERS}. Or call it on the batches in your loop"
+            "state. For MixUp and CutMix, give batch_ops T.MixUp(alpha, num_classes), T.CutMix(alpha, num_classes) "
+            "or a T.RandomChoice of both, which follow the seed. Or call it on the batches in your loop"
         )
     try:
         inspect.signature(function).bind({}, **dict.fromkeys(wants(function, 1)))
@@ -69,176 +193,105 @@ def _check_function(step: PythonStep) -> None:
         ) from None
 
 
-class _Watched(dict[str, Any]):
-    """A batch that notes which columns are taken from it. To copy it is to take none."""
+class _TrackedBatch(dict[str, Any]):
+    """A batch that records which columns are read from it. Copying it counts as reading none."""
 
     def __init__(self, batch: Batch) -> None:
         super().__init__(batch)
-        self.taken: set[str] = set()
+        self.accessed: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        self.taken.add(name)
+        self.accessed.add(name)
         return super().__getitem__(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        self.taken.add(name)
+        self.accessed.add(name)
         return super().get(name, default)
 
 
-@dataclass(frozen=True)
-class BatchOps:
-    steps: Sequence[Step]
-    image: Spec | None
-    targets: Sequence[str]
-    permuted: Sequence[str]
-    """CHW columns that workers hold as HWC, for `channels_last`."""
-    wanted: Sequence[str]
-    """By `as_tuple`."""
-
-    def __call__(self, batch: Batch, context: BatchContext) -> Batch:
-        ours: list[Array] = []
-        for values in batch.values():
-            map_arrays(ours.append, values)
-        batch = self._with_axis_moved(batch, -1, -3)
-        batch = self._with_axis_moved(self._run(self.steps, batch, context, keeps_geometry=False), -3, -1)
-        for name in (name for name in self.wanted if name not in batch):
-            raise ValueError(
-                f"as_tuple: there is no column {name!r}, and batch_ops added none. {suggest_name(name, batch)}"
-            )
-        return _owned(batch, ours, context.buffers)
-
-    def explain(self) -> list[str]:
-        return [f"across the batch: {line}" for step in self.steps for line in step.explain()]
-
-    def _with_axis_moved(self, batch: Batch, old: int, new: int) -> Batch:
-        return batch | {
-            name: map_arrays(lambda images: np.moveaxis(images, old, new), batch[name])
-            for name in self.permuted
-        }
-
-    def _run(
-        self, steps: Sequence[Step], batch: Batch, context: BatchContext, *, keeps_geometry: bool
-    ) -> Batch:
-        for step in steps:
-            if isinstance(step, RoutedStep):
-                for (branch,) in step.op._route(_first(context).draws(step.id.key), context.epoch):
-                    batch = self._run(
-                        step.branches[int(branch)], batch, context, keeps_geometry=keeps_geometry
-                    )
-            elif isinstance(step, SizeKeepingStep):
-                before = self._sizes(batch)
-                batch = self._run(step.branches[0], batch, context, keeps_geometry=True)
-                if self._sizes(batch) != before:
-                    raise DataError(
-                        f"{_title(step)}: it must keep the images' size, as it is in keeps_geometry"
-                    )
-            elif isinstance(step, PythonStep):
-                with context.timing(step.heading, holds_gil=True):
-                    batch = self._called(step, batch, context, () if keeps_geometry else self.targets)
-            else:
-                batch = self._mixed(step, batch, context)
-        return batch
-
-    def _called(self, step: PythonStep, batch: Batch, context: BatchContext, targets: Sequence[str]) -> Batch:
-        function, given = step.op.lambd, _Watched(batch)
-        stream = _first(context).draws(step.id.key).streams.view(np.uint64).item()
-        filled = {
-            "rng": np.random.Generator(np.random.PCG64(stream)),
-            "epoch": context.epoch,
-            "index": context.rows.copy(),
-        }
+def _call_function(step: PythonStep, batch: Batch, context: BatchContext, targets: Sequence[str]) -> Batch:
+    """Call a user's function on the batch, and check and convert what it returns."""
+    function, tracked = step.op.lambd, _TrackedBatch(batch)
+    stream = _first_sample(context).draws(step.id.key).streams.view(np.uint64).item()
+    optional = {
+        "rng": np.random.Generator(np.random.PCG64(stream)),
+        "epoch": context.epoch,
+        "index": context.rows.copy(),
+    }
+    try:
+        result = function(tracked, **{name: optional[name] for name in wants(function, 1)})
+    except Exception as error:
+        where = f"the batch that begins with {context.name(0)}" if len(context) else "a batch of no rows"
+        error.add_note(
+            f"In {step.op!r} in batch_ops, on {where}. It is given a dict of NumPy arrays and lists"
+        )
+        raise
+    if not isinstance(result, Mapping):
+        raise _make_error(step, f"it returned {type(result).__name__}. Return the batch, as a dict")
+    touched = set(tracked.accessed)
+    result = dict(result.items())
+    if lost := [name for name in batch if name not in result]:
+        raise _make_error(
+            step, f"it left out {format_list(lost)}. Return every column, and choose with as_tuple"
+        )
+    touched |= {name for name in result if result[name] is not batch.get(name)}
+    forgotten = [name for name in targets if name in batch and name not in touched]
+    if "image" in touched and forgotten:
+        raise _make_error(
+            step,
+            f"it takes the image, but not {format_list(forgotten)}, which would no longer fit if it "
+            "moved pixels or rows. Move those too. If it moves nothing, wrap it in fl.keeps_geometry",
+        )
+    for name in touched & result.keys():
         try:
-            made = function(given, **{name: filled[name] for name in wants(function, 1)})
-        except Exception as error:
-            where = f"the batch that begins with {context.name(0)}" if len(context) else "a batch of no rows"
-            error.add_note(f"In {_title(step)}, on {where}. It is given a dict of NumPy arrays and lists")
-            raise
-        if not isinstance(made, Mapping):
-            raise DataError(f"{_title(step)}: it returned {type(made).__name__}. Return the batch, as a dict")
-        taken, made = set(given.taken), dict(made.items())
-        if lost := [name for name in batch if name not in made]:
-            raise DataError(
-                f"{_title(step)}: it left out {format_list(lost)}. Return every column, and choose with as_tuple"
-            )
-        taken |= {name for name in made if made[name] is not batch.get(name)}
-        if "image" in taken and (left := [name for name in targets if name in batch and name not in taken]):
-            raise DataError(
-                f"{_title(step)}: it takes the image, but not {format_list(left)}, which would no longer fit if it "
-                "moved pixels or rows. Move those too. If it moves nothing, wrap it in fl.keeps_geometry"
-            )
-        for name in taken & made.keys():
-            try:
-                made[name] = _adopted(made[name], len(context))
-            except TypeError as error:
-                raise DataError(f"{_title(step)}: {name!r}: {error}") from None
-        return made
-
-    def _mixed(self, step: Step, batch: Batch, context: BatchContext) -> Batch:
-        images, labels = (batch[name] for name in MIXED_COLUMNS)
-        columns = Column(images, self._spec(images).layout if len(context) else None), Column(labels)
-        if len(context):
-            made = [each.load(context.buffers).values for each in run_chain([step], columns, context)]
-            return batch | dict(zip(MIXED_COLUMNS, made, strict=True))
-        assert isinstance(step, BatchedStep)
-        assert self.image
-        label = step.outputs_for((self.image, columns[1].spec()))[1]
-        return batch | {"label": np.empty((0, *(side or 0 for side in label.shape)), label.dtype)}
-
-    def _spec(self, images: Sequence[Array] | Array, row: int = 0) -> Spec:
-        """A function may have changed the layout, which shows only where the channels are."""
-        image, given = images[row], self.image
-        if given and given.layout and image.ndim == 3:
-            kept = Spec(image.dtype, image.shape, given.layout)
-            if image_axes(kept)[2] == image_axes(given)[2]:
-                return kept
-        return Spec(image.dtype, image.shape, layout_of(image, given))
-
-    def _sizes(self, batch: Batch) -> list[Any]:
-        images = batch.get("image", ())
-        return [image_axes(self._spec(images, row))[:2] for row in range(len(images))]
+            result[name] = _convert_column(result[name], len(context))
+        except TypeError as error:
+            raise _make_error(step, f"{name!r}: {error}") from None
+    return result
 
 
-def _title(step: Step) -> str:
-    return f"{step.op!r} in batch_ops"
+def _make_error(step: Step, problem: str) -> DataError:
+    return DataError(f"{step.op!r} in batch_ops: {problem}")
 
 
-def _first(context: BatchContext) -> BatchContext:
-    """It draws for the batch, even for one of no rows."""
+def _first_sample(context: BatchContext) -> BatchContext:
+    """Return the context of the sample that draws for the whole batch. A batch of no rows draws at position 0."""
     return replace(context, positions=context.positions[:1] if len(context) else np.zeros(1, np.int64))
 
 
-def _adopted(values: Any, count: int) -> Any:
-    """A column in one of the forms that a batch has."""
+def _convert_column(values: Any, count: int) -> Any:
+    """Convert a column that a function gave to one of the forms that a batch has, and check its length."""
     if isinstance(values, Mapping):  # objects, which may be flat
-        return _row(values)
+        return _convert_row(values)
     if isinstance(values, np.ndarray) and values.dtype.kind in "SUO":
         values = values.tolist()
     is_list = isinstance(values, list | tuple) and not (values and isinstance(values[0], Number | np.bool_))
-    values = [*map(_row, values)] if is_list else _array(values)
-    if (length := len(values) if is_list or values.ndim else "no") != count:
+    values = [*map(_convert_row, values)] if is_list else _convert_array(values)
+    length = len(values) if is_list or values.ndim else "no"
+    if length != count:
         raise TypeError(f"it has {length} rows, but the batch has {count}. Give a value for each row")
     return values
 
 
-def _row(value: Any) -> Any:
+def _convert_row(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: _array(field) for name, field in value.items()}
-    return value if isinstance(value, str | bytes) else _array(value)
+        return {name: _convert_array(field) for name, field in value.items()}
+    return value if isinstance(value, str | bytes) else _convert_array(value)
 
 
-def _array(value: Any) -> Array:
+def _convert_array(value: Any) -> Array:
     is_ready = isinstance(value, np.ndarray) and value.dtype.isnative and value.dtype != object
     return np.asarray(value if is_ready else as_sample(value))
 
 
-def _owned(batch: Batch, ours: Sequence[Array], buffers: Buffers) -> Batch:
-    """Whatever a function made is copied, since it may reuse that. So is an array that it gave twice."""
-    free = {(each.ctypes.data, each.nbytes) for each in ours}
+def _copy_new_arrays(batch: Batch, owned: Sequence[Array], buffers: Buffers) -> Batch:
+    """Copy each array that is not one of `owned`, since a function may reuse it, and each that appears twice."""
+    unclaimed = {(array.ctypes.data, array.nbytes) for array in owned}
 
-    def owned(values: Array) -> Any:
-        is_free = values.flags.carray and (memory := (values.ctypes.data, values.nbytes)) in free
-        if is_free:
-            free.remove(memory)
-        return own(Column(values, owned=is_free), buffers)
+    def claim(array: Array) -> Any:
+        is_owned = array.flags.carray and (memory := (array.ctypes.data, array.nbytes)) in unclaimed
+        if is_owned:
+            unclaimed.remove(memory)
+        return to_owned(Column(array, owned=is_owned), buffers)
 
-    return {name: map_arrays(owned, values) for name, values in batch.items()}
+    return {name: map_arrays(claim, values) for name, values in batch.items()}

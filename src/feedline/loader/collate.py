@@ -1,16 +1,15 @@
-"""From a Loader's `collate` to what the workers list and pad."""
+"""Checking a Loader's `collate` argument, and turning it into the engine's `Collation`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
-from feedline.core.errors import DataError, format_list
+from feedline.core.errors import DataError
 from feedline.core.spec import ObjectsSpec, is_fixed, is_image, is_text
 from feedline.engine.collate import COVERAGE, SAMPLE, VALID, VALID_PIXELS, Collation, ObjectLayout, Padding
 from feedline.engine.coverage import with_coverage
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import MIXED_COLUMNS
 from feedline.ops.arguments import Side, Size, pair
 from feedline.ops.image import check_color
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask, Matrix, Objects
@@ -18,27 +17,32 @@ from feedline.ops.value import Value
 
 
 class Pad(Value):
-    """Pad a batch's images on the right and below, with 0, and their targets with their own fill.
+    """Pad a batch's images to one size, or its objects to one number, as in `collate={"image": Pad(multiple=32)}`.
 
-    The batch gains the bool column `valid_pixels`. It is false there, and on the padding of Letterbox and PadTo.
+    Images are padded on the right and below with 0, and their targets with their own fill. The batch gains the bool
+    column `valid_pixels`, which is false there and on the padding of `Letterbox` and `PadTo`.
 
-    For objects, it pads every field with rows of 0, and adds the bool field `valid`.
+    Objects are padded with rows of 0 in every field, and gain the bool field `valid`.
 
     Args:
-        to: One size for every batch, as an int or (height, width), or a number of objects. By default the largest.
-        multiple: Round the size up to a multiple of this.
+        to: The size for every batch in pixels, as an int or (height, width), or the number of objects for each
+            sample. From 1. A sample that exceeds it is an error. By default it is the largest in each batch.
+        multiple: Round each side, or the number of objects, up to a multiple of this. From 1.
     """
 
     to: Size | None = None
     multiple: Side = 1
 
 
-How: TypeAlias = Literal["list", "flat"] | Pad
 Collate: TypeAlias = Mapping[str, Literal["list", "flat", "pad"] | Pad] | Callable[[list[Any]], Any]
+Mode: TypeAlias = Literal["list", "flat"] | Pad
 
 
-def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
-    """For each column that is not stacked. A function takes its samples from a batch in which those are lists."""
+def parse_collate(dataset: Dataset, collate: Collate | None) -> dict[str, Mode]:
+    """Return the mode of each column that is not stacked. A target that is not named takes its image's mode.
+
+    A collate function takes its samples from a batch in which every column of varying shape is a list.
+    """
     if collate is None:
         return {}
     if collate is Pad or not (callable(collate) or isinstance(collate, Mapping)):
@@ -47,89 +51,80 @@ def ways_of(dataset: Dataset, collate: Collate | None) -> dict[str, How]:
         )
     if callable(collate):
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
-    ways = {dataset._known("collate", [name])[0]: _way(dataset, name, how) for name, how in collate.items()}
+    modes = {name: _parse_mode(dataset, name, value) for name, value in collate.items()}
+    image_mode = modes.get(dataset._image)
     for name, follower in dataset._tied.items():
         if isinstance(follower.target, Objects):
             continue
-        if isinstance(own := ways.get(name), Pad) and own != ways.get(dataset._image):
+        if isinstance(mode := modes.get(name), Pad) and mode != image_mode:
             raise ValueError(
                 f"collate: {name!r} is a target, so it is padded only as its image is. Name {dataset._image!r} alone"
             )
-        if (way := ways.get(dataset._image)) and (way == "list" or not isinstance(follower.target, Matrix)):
-            ways.setdefault(name, way)
-    return ways
+        if image_mode and (image_mode == "list" or not isinstance(follower.target, Matrix)):
+            modes.setdefault(name, image_mode)
+    return modes
 
 
-def _way(dataset: Dataset, name: str, how: object) -> How:
-    words = ["list", "flat", "pad"] if isinstance(dataset.columns[name], ObjectsSpec) else ["list", "pad"]
-    if isinstance(how, Pad):
-        return how
-    if not isinstance(how, str) or how not in words:
-        known = ", ".join(f'"{word}"' for word in words)
-        raise ValueError(f"collate: {name!r} takes {known} or fl.collate.Pad(...), not {how!r:.80}")
-    return Pad() if how == "pad" else "flat" if how == "flat" else "list"
-
-
-def pads(dataset: Dataset, ways: Mapping[str, How]) -> dict[str, Pad]:
-    """The columns whose pixels are padded."""
+def find_pixel_pads(dataset: Dataset, modes: Mapping[str, Mode]) -> dict[str, Pad]:
+    """Return the `Pad` of each padded column that does not hold objects."""
     return {
-        name: way
-        for name, way in ways.items()
-        if isinstance(way, Pad) and not isinstance(dataset.columns[name], ObjectsSpec)
+        name: mode
+        for name, mode in modes.items()
+        if isinstance(mode, Pad) and not isinstance(dataset.columns[name], ObjectsSpec)
     }
 
 
-def planned(
-    dataset: Dataset, ways: Mapping[str, How], wanted: Sequence[str], *, mixes: bool, resident: bool
+def plan_collation(
+    dataset: Dataset, modes: Mapping[str, Mode], wanted: Sequence[str]
 ) -> tuple[Pipeline, Collation]:
-    """For the columns `wanted`, which may include `VALID_PIXELS`. The pipeline has whatever that comes from."""
-    pipeline, image, given = dataset._pipeline, dataset._image, pads(dataset, ways)
-    if ways and resident:
-        raise ValueError(
-            f"resident=True needs one size for all images, but collate takes {format_list(ways)}. Leave one of them out"
-        )
-    if mixes and (mixed := [name for name in MIXED_COLUMNS if name in ways]):
-        raise ValueError(
-            f"batch_ops mix whole batches of one size, but collate takes {format_list(mixed)}. Leave one of them out"
-        )
-    objects = {
-        name: _layout(
-            name,
-            spec,
-            ways.get(name, "list"),
-            _padding(dataset, image, given[image]) if image in given else None,
-        )
-        for name in wanted
-        if isinstance(spec := pipeline.columns.get(name), ObjectsSpec)
-    }
-    listed = [
-        name
-        for name in wanted
-        if ways.get(name) == "list" and not (name in objects or is_text(pipeline.columns[name]))
-    ]
-    padded = {name: _padding(dataset, name, given[name]) for name in wanted if name in given}
-    if not given or VALID_PIXELS not in wanted:
-        return pipeline, Collation(listed, padded, None, objects)
-    lead = image if image in given else next(iter(given))
-    padded[VALID_PIXELS] = _padding(dataset, lead, given[lead])
-    if (covered := with_coverage(pipeline, lead)) is None:
-        return pipeline, Collation(listed, padded, lead, objects)
-    return covered, Collation(listed, padded, COVERAGE, objects)
+    """Return the dataset's pipeline, with `COVERAGE` if `VALID_PIXELS` needs it, and the wanted columns' collation."""
+    pipeline, image = dataset._pipeline, dataset._image
+    pads = find_pixel_pads(dataset, modes)
+    listed, objects = [], {}
+    for name in wanted:
+        if isinstance(spec := pipeline.columns.get(name), ObjectsSpec):
+            image_padding = _make_padding(dataset, image, pads[image]) if image in pads else None
+            objects[name] = _make_object_layout(name, spec, modes.get(name, "list"), image_padding)
+        elif spec and modes.get(name) == "list" and not is_text(spec):
+            listed.append(name)
+    padded = {name: _make_padding(dataset, name, pads[name]) for name in wanted if name in pads}
+    if not pads or VALID_PIXELS not in wanted:
+        return pipeline, Collation(listed, padded, objects)
+    reference = image if image in pads else next(iter(pads))
+    padded[VALID_PIXELS] = _make_padding(dataset, reference, pads[reference])
+    if (covered := with_coverage(pipeline, reference)) is None:
+        return pipeline, Collation(listed, padded, objects, reference)
+    return covered, Collation(listed, padded, objects, COVERAGE)
 
 
-def _layout(name: str, spec: ObjectsSpec, way: How, pixels: Padding | None) -> ObjectLayout:
-    if way != "list" and (added := SAMPLE if way == "flat" else VALID) in spec.fields:
+def _parse_mode(dataset: Dataset, name: str, value: object) -> Mode:
+    dataset._known("collate", [name])
+    if isinstance(value, Pad):
+        return value
+    modes: dict[str, Mode] = {"list": "list", "flat": "flat", "pad": Pad()}
+    if not isinstance(dataset.columns[name], ObjectsSpec):
+        del modes["flat"]
+    if not isinstance(value, str) or value not in modes:
+        known = ", ".join(f'"{word}"' for word in modes)
+        raise ValueError(f"collate: {name!r} takes {known} or fl.collate.Pad(...), not {value!r:.80}")
+    return modes[value]
+
+
+def _make_object_layout(name: str, spec: ObjectsSpec, mode: Mode, padding: Padding | None) -> ObjectLayout:
+    added = SAMPLE if mode == "flat" else VALID
+    if mode != "list" and added in spec.fields:
         raise ValueError(
             f"collate adds a field named {added!r} to {name!r}, which have one. Rename it with fields"
         )
-    if not isinstance(way, Pad):
-        return ObjectLayout(way, pixels=pixels)
-    if not isinstance(way.to, int | None):
-        raise ValueError(f"collate: {name!r} are padded to a number of objects, not to {way.to}")
-    return ObjectLayout("pad", way.to, way.multiple, pixels)
+    if not isinstance(mode, Pad):
+        return ObjectLayout(mode, image_padding=padding)
+    if not isinstance(mode.to, int | None):
+        raise ValueError(f"collate: {name!r} are padded to a number of objects, not to {mode.to}")
+    return ObjectLayout("pad", mode.to, mode.multiple, padding)
 
 
-def _padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
+def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
+    """Return the padding of one column, with the scale and fill that it has if it is a target."""
     spec, follower = dataset.columns[name], dataset._tied.get(name)
     target = follower and follower.target
     if not is_image(spec) or isinstance(target, Matrix):

@@ -9,220 +9,230 @@ import threading
 import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from feedline.core.machine import local_ranks
-from feedline.core.threads import Lock, pause
+from feedline.core.threads import Lock, drain, pause
+from feedline.engine.plan import Batch
 from feedline.engine.source import Fetch, RemoteFile, counting_fetches
-from feedline.loader.executors.base import BaseExecutor
+from feedline.loader.prefetch import join_threads
+from feedline.loader.runner import BatchRunner, Epochs
 from feedline.loader.worker import BatchWorker, Job, Result
 
-_AT_ONCE, _MIN_FILES_AHEAD = 4, 8
-_MAX_ROWS_AHEAD, _MAX_STEPS_AHEAD, _MAX_STEPS_A_LOOK = 1 << 20, 4096, 64
-_WAIT_AT_CLOSE = 0.2
-_AGEING = 0.999  # so finished files go before any in use, but after those of earlier runs, and in order
+_MAX_THREADS, _MIN_FILES_AHEAD = 4, 8
+_MAX_ROWS_AHEAD, _MAX_STEPS_AHEAD, _MAX_STEPS_PER_SPAN = 1 << 20, 4096, 64
+_AGE_FACTOR = (
+    0.999  # so finished files are evicted before any in use, after those of earlier runs, and in order
+)
 
-Step = tuple[int, range]
+_Step: TypeAlias = tuple[int, range]
 """An epoch, and this rank's positions in one step of it."""
-Moment = tuple[int, int]
+_Point: TypeAlias = tuple[int, int]
 """An epoch and a position."""
 
 
-class _Stretch(NamedTuple):
-    """Some steps in a row."""
-
-    end: Moment
-    length: float
-    """As a share of the furthest that we look."""
-    files: list[RemoteFile]
-
-
-class Horizon:
-    """The files that the coming steps need, for as many steps as the cache has room."""
-
-    def __init__(self, work: BatchWorker, seed: int, steps: Iterable[Step]) -> None:
-        self._work, self._seed = work, seed
-        self._steps, self._unseen = iter(steps), deque[Step]()
-        self._stretches: deque[_Stretch] = deque()
-        self._next: _Stretch | None = None
-        self._stride, self._length, self._ranks = 1, 0.0, local_ranks()
-        self.files: dict[RemoteFile, Moment] = {}
-        """With the end of each one's last use."""
-
-    def pass_to(self, moment: Moment) -> list[RemoteFile]:
-        """Forget the steps before it. Gives the files that only those needed."""
-        finished = []
-        while self._stretches and self._stretches[0].end <= moment:
-            end, length, files = self._stretches.popleft()
-            self._length -= length
-            finished += [file for file in files if self.files[file] == end]
-        for file in finished:
-            del self.files[file]
-        if self._next and self._next.end <= moment:
-            self._next = None
-        while not self._stretches and self._peek(1) and _end(self._unseen[0]) <= moment:
-            self._unseen.popleft()
-        return finished
-
-    def extend(self) -> list[tuple[Moment, RemoteFile]] | None:
-        """Take in some more steps, if there is room. Gives their new files, each with the end of its first use."""
-        if self._length >= 1 or not (stretch := self._next or self._look()):
-            return None
-        self._next, files = stretch, self.files | dict.fromkeys(stretch.files, stretch.end)
-        new = [file for file in stretch.files if file not in self.files]
-        in_use = len((self._stretches[0] if self._stretches else stretch).files)
-        most = in_use + max(in_use, _MIN_FILES_AHEAD)
-        if new and (len(files) > most or _size_of(files) > new[0].room // self._ranks):
-            return None
-        self._stretches.append(stretch)
-        self._next, self._length, self.files = None, self._length + stretch.length, files
-        return [(stretch.end, file) for file in new]
-
-    def _look(self) -> _Stretch | None:
-        """One step that needs a new file, or else a growing number that need none."""
-        work = self._work
-        while steps := self._peek(self._stride):
-            epoch = steps[0][0]
-            if self._stretches and epoch > self._stretches[0].end[0] + 1:  # an order keeps two epochs' plans
-                break
-            steps = [step for step in steps if step[0] == epoch]
-            positions = np.concatenate([np.arange(each.start, each.stop) for _, each in steps])
-            rows = work.order.rows_at(positions % work.order.length, self._seed, epoch)
-            files = [*dict.fromkeys(work.source.remote_files(work.names, rows))]
-            is_known = all(file in self.files for file in files)
-            self._stride = min(2 * self._stride, _MAX_STEPS_A_LOOK) if is_known else 1
-            if is_known or len(steps) == 1:
-                for _ in steps:
-                    self._unseen.popleft()
-                length = max(len(rows) / _MAX_ROWS_AHEAD, len(steps) / _MAX_STEPS_AHEAD)
-                return _Stretch(_end(steps[-1]), length, files)
-        return None
-
-    def _peek(self, count: int) -> list[Step]:
-        self._unseen += itertools.islice(self._steps, max(count - len(self._unseen), 0))
-        return [*itertools.islice(self._unseen, count)]
-
-
 class Lookahead:
-    """Runs an iterator's jobs, and beside them fetches what later ones will read.
+    """Runs one iterator's jobs, while threads of its own fetch the remote files that later jobs will read.
 
-    Until the consumer has had a result, it fetches only for the first step. A fetch that fails is left for
+    Until the consumer asks for a second batch, it fetches only for the first step. A fetch that fails is left for
     the job that needs the file to try again, and to report.
     """
 
-    def __init__(
-        self, work: BatchWorker, runner: BaseExecutor[Job, Result], seed: int, steps: Iterable[Step]
-    ) -> None:
+    def __init__(self, runner: BatchRunner, epochs: Epochs, seed: int) -> None:
         self._runner = runner
-        self._horizon = Horizon(work, seed, steps) if work.source.is_remote else None
+        self._window = _PrefetchWindow(runner.worker, epochs, seed)
         self._lock, self._stop = Lock(), threading.Event()
-        self._process, self._began = os.getpid(), time.monotonic()
-        self._running: list[Moment] = []
-        self._started_to: Moment = (-1, 0)
-        self._is_under_way = False
-        self._queue: deque[tuple[Moment, RemoteFile]] = deque()
+        self._pid, self._began = os.getpid(), time.monotonic()
+        self._running: list[_Point] = []
+        """Where each running job starts."""
+        self._started_to: _Point = (-1, 0)
+        """Where the furthest job that has begun ends."""
+        self._is_iterating = False
+        self._queue: deque[tuple[_Point, RemoteFile]] = deque()
         self._finished: list[RemoteFile] = []
-        self._fetches: list[Fetch] = []
+        self._fetches: deque[Fetch] = deque()
         self._threads: set[threading.Thread] = set()
-        self._errands: dict[threading.Event, RemoteFile] = {}
-        """By the event that calls each off."""
+        self._in_flight: dict[threading.Event, RemoteFile] = {}
+        """The files being fetched, by the event that cancels each."""
 
-    def __call__(self, job: Job) -> Result:
-        if not (horizon := self._active_horizon):
-            return self._runner(job)
+    def run(self, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
+        """Yield what `BatchRunner.run` does. Closing the generator also cancels the fetches."""
+        batches = self._runner.run(jobs, self._run_job)
+        atexit.register(self._close)  # now, so that it runs before Ray's own
+        try:
+            for batch in batches:
+                for fetch in drain(self._fetches):
+                    self._runner.stats.record_fetch(fetch)
+                yield batch
+                if not self._is_iterating and self._is_active:
+                    with self._lock:
+                        self._is_iterating = True
+                        self._advance()
+        finally:
+            self._close()
+            batches.close()
+
+    @property
+    def _is_active(self) -> bool:
+        # A fork has none of the threads, and may find the lock taken.
+        return not self._stop.is_set() and os.getpid() == self._pid
+
+    def _run_job(self, job: Job) -> Result:
+        if not self._is_active:
+            return self._runner.run_job(job)
         start = job.epoch, job.batches[0].start
         with self._lock:
             if self._started_to[0] < 0:
-                self._enqueue(horizon.extend() or [])
+                self._enqueue(self._window.extend() or [])
             self._running.append(start)
-            self._started_to = max(self._started_to, _end((job.epoch, job.batches[-1])))
-        result = self._runner(job)
+            self._started_to = max(self._started_to, (job.epoch, job.batches[-1].stop))
+        result = self._runner.run_job(job)
         with self._lock:
             self._running.remove(start)
-            self._advance(horizon)
+            self._advance()
         return result
 
-    def beside(self, results: Generator[Result, None, None]) -> Generator[Result, None, None]:
-        """The same results. Closing the generator calls off the fetches."""
-        if self._horizon:
-            atexit.register(self._close)  # now, so that it runs before Ray's own
-        try:
-            for result in results:
-                while self._fetches:
-                    result.fetches.append(self._fetches.pop())
-                yield result
-                if not self._is_under_way and (horizon := self._active_horizon):
-                    with self._lock:
-                        self._is_under_way = True
-                        self._advance(horizon)
-        finally:
-            self._close()
-            results.close()
-
-    @property
-    def _active_horizon(self) -> Horizon | None:
-        """A fork has none of the threads, and may find the lock taken."""
-        is_active = self._horizon and not self._stop.is_set() and os.getpid() == self._process
-        return self._horizon if is_active else None
-
-    def _advance(self, horizon: Horizon) -> None:
-        self._finished += horizon.pass_to(min(self._running, default=self._started_to))
-        while self._is_under_way and (new := horizon.extend()) is not None:
+    def _advance(self) -> None:
+        """Slide the window past the jobs that are done, and queue the files that come into it."""
+        self._finished += self._window.advance_to(min(self._running, default=self._started_to))
+        while self._is_iterating and (new := self._window.extend()) is not None:
             # Jobs that have begun fetch for themselves, and may already be done with the file.
             self._enqueue([(end, file) for end, file in new if end > self._started_to])
-        for stop, file in self._errands.copy().items():
-            if file not in horizon.files:  # a job was quicker; a late fetch would evict what is still needed
-                stop.set()
+        for cancel, file in self._in_flight.copy().items():
+            if file not in self._window.files:  # a job was quicker; a late fetch would evict what is needed
+                cancel.set()
 
-    def _enqueue(self, files: Sequence[tuple[Moment, RemoteFile]]) -> None:
+    def _enqueue(self, files: Sequence[tuple[_Point, RemoteFile]]) -> None:
         self._queue += files
-        for _ in range(min(len(files), _AT_ONCE - len(self._threads))):
-            self._threads.add(
-                thread := threading.Thread(target=self._serve, name="feedline-fetch", daemon=True)
-            )
+        for _ in range(min(len(files), _MAX_THREADS - len(self._threads))):
+            thread = threading.Thread(target=self._serve, name="feedline-fetch", daemon=True)
+            self._threads.add(thread)
             thread.start()
 
     def _serve(self) -> None:
         while True:
             with self._lock:
-                if not (self._queue and (horizon := self._active_horizon)):
+                if not (self._queue and self._is_active):
                     self._threads.discard(threading.current_thread())
                     return
                 (epoch, _), file = self._queue.popleft()
-                if file not in horizon.files:
+                if file not in (wanted := self._window.files):
                     continue
-                finished, self._finished = [each for each in self._finished if each not in horizon.files], []
-                age = (time.monotonic() - self._began) * _AGEING
-                errand = functools.partial(_fetch, file, [*horizon.files], finished, age, epoch)
-                self._errands[stop := threading.Event()] = file
+                finished = [old for old in self._finished if old not in wanted]
+                self._finished = []
+                age = (time.monotonic() - self._began) * _AGE_FACTOR
+                task = functools.partial(_fetch, file, [*wanted], finished, age, epoch)
+                cancel = threading.Event()
+                self._in_flight[cancel] = file
             with contextlib.suppress(Exception):
-                pause(0, self._stop)  # `_close` may have missed this errand
+                pause(0, self._stop)  # `_close` may have missed this fetch
                 file.look_up()
-                for fetches in self._runner.run_on_each_machine(errand, stop):
+                for fetches in self._runner.executor.run_on_each_machine(task, cancel):
                     self._fetches.extend(fetches)
-            del self._errands[stop]
+            del self._in_flight[cancel]
 
     def _close(self) -> None:
-        """It takes no lock of ours, since the garbage collector may call it."""
-        if self._active_horizon:
+        """Cancel the fetches. It takes no lock of ours, since the garbage collector may call it."""
+        if self._is_active:
             self._stop.set()
-            for stop in self._errands.copy():
-                stop.set()
+            for cancel in self._in_flight.copy():
+                cancel.set()
             atexit.unregister(self._close)
-            deadline = time.monotonic() + _WAIT_AT_CLOSE
-            for thread in self._threads.copy() - {threading.current_thread()}:
-                if thread.is_alive():
-                    thread.join(max(deadline - time.monotonic(), 0))
+            join_threads(self._threads.copy())
 
 
-def _end(step: Step) -> Moment:
-    return step[0], step[1].stop
+class _Span(NamedTuple):
+    """Some consecutive steps, and the files that they read."""
+
+    end: _Point
+    length: float
+    """As a fraction of the longest window."""
+    files: list[RemoteFile]
 
 
-def _size_of(files: Iterable[RemoteFile]) -> int:
-    """Asking the store would hold up the workers, so an unknown size is taken to be the largest known."""
+class _PrefetchWindow:
+    """The files that the coming steps read, for as many steps as the cache can hold."""
+
+    def __init__(self, worker: BatchWorker, epochs: Epochs, seed: int) -> None:
+        self._worker, self._seed = worker, seed
+        self._steps = (
+            (epoch, steps[step].positions) for epoch, steps in epochs for step in range(len(steps))
+        )
+        self._peeked: deque[_Step] = deque()
+        self._spans: deque[_Span] = deque()
+        self._next_span: _Span | None = None
+        self._length = 0.0
+        self._steps_per_span = 1
+        self._local_ranks = local_ranks()
+        self.files: dict[RemoteFile, _Point] = {}
+        """The files in the window, each with the end of its last use."""
+
+    def advance_to(self, point: _Point) -> list[RemoteFile]:
+        """Forget the steps before a point, and return the files that only those needed."""
+        finished = []
+        while self._spans and self._spans[0].end <= point:
+            end, length, files = self._spans.popleft()
+            self._length -= length
+            finished += [file for file in files if self.files[file] == end]
+        for file in finished:
+            del self.files[file]
+        if self._next_span and self._next_span.end <= point:
+            self._next_span = None
+        while not self._spans and self._peek(1) and _end_of(self._peeked[0]) <= point:
+            self._peeked.popleft()
+        return finished
+
+    def extend(self) -> list[tuple[_Point, RemoteFile]] | None:
+        """Add a span, and return its new files, each with the span's end. Return None if it does not fit."""
+        if self._length >= 1 or not (span := self._next_span or self._read_span()):
+            return None
+        self._next_span = span
+        files = self.files | dict.fromkeys(span.files, span.end)
+        new = [file for file in span.files if file not in self.files]
+        in_use = len((self._spans[0] if self._spans else span).files)
+        max_files = in_use + max(in_use, _MIN_FILES_AHEAD)
+        if new and (len(files) > max_files or _estimate_bytes(files) > new[0].room // self._local_ranks):
+            return None
+        self._spans.append(span)
+        self._next_span = None
+        self._length += span.length
+        self.files = files
+        return [(span.end, file) for file in new]
+
+    def _read_span(self) -> _Span | None:
+        """Take the next step if it needs a new file, or else a growing number of steps that need none."""
+        worker = self._worker
+        while steps := self._peek(self._steps_per_span):
+            epoch = steps[0][0]
+            if self._spans and epoch > self._spans[0].end[0] + 1:  # an `EpochCache` holds only two epochs
+                break
+            steps = [step for step in steps if step[0] == epoch]
+            positions = np.concatenate([np.arange(batch.start, batch.stop) for _, batch in steps])
+            rows = worker.order.rows_at(positions % worker.order.length, self._seed, epoch)
+            files = [*dict.fromkeys(worker.source.remote_files(worker.names, rows))]
+            are_known = all(file in self.files for file in files)
+            self._steps_per_span = min(2 * self._steps_per_span, _MAX_STEPS_PER_SPAN) if are_known else 1
+            if are_known or len(steps) == 1:
+                for _ in steps:
+                    self._peeked.popleft()
+                length = max(len(rows) / _MAX_ROWS_AHEAD, len(steps) / _MAX_STEPS_AHEAD)
+                return _Span(_end_of(steps[-1]), length, files)
+        return None
+
+    def _peek(self, count: int) -> list[_Step]:
+        self._peeked += itertools.islice(self._steps, max(count - len(self._peeked), 0))
+        return [*itertools.islice(self._peeked, count)]
+
+
+def _end_of(step: _Step) -> _Point:
+    epoch, positions = step
+    return epoch, positions.stop
+
+
+def _estimate_bytes(files: Iterable[RemoteFile]) -> int:
+    """Add up the files' sizes. An unknown one counts as the largest known, as asking would hold up the workers."""
     sizes = [file.known_size for file in files]
     largest = max(filter(None, sizes), default=0)
     return sum(largest if size is None else size for size in sizes)
@@ -234,15 +244,15 @@ def _fetch(
     finished: Sequence[RemoteFile],
     age: float,
     epoch: int,
-    stop: threading.Event,
+    cancel: threading.Event,
 ) -> list[Fetch]:
-    """Runs on a machine that reads. Its cache may be smaller than the one that was planned for."""
-    for each in finished:
-        each.finish(age)
-    for each in wanted:
-        each.keep()
+    """Fetch a file into this machine's cache, unless that is smaller than the one the window was planned for."""
+    for old in finished:
+        old.finish(age)
+    for needed in wanted:
+        needed.keep()
     fetches: list[Fetch] = []
-    if _size_of(wanted) <= file.room:
+    if _estimate_bytes(wanted) <= file.room:
         with counting_fetches(fetches, epoch):
-            file.fetch(stop)
+            file.fetch(cancel)
     return fetches

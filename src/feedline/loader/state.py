@@ -1,19 +1,19 @@
-"""The loader's saved state."""
+"""The state that a Loader saves, and the checks that it fits the Loader into which it is loaded."""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-import pydantic
+import msgspec
 
 from feedline.core.errors import warn
 from feedline.engine.dataset import Dataset
 from feedline.engine.identity import Fingerprint, NameFingerprint
 from feedline.loader.order import Order
 
-_Natural = Annotated[int, pydantic.Field(ge=0)]
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
-class Signature(pydantic.BaseModel, strict=True):
+class Signature(msgspec.Struct):
     """What a saved position depends on, and what ranks must agree on."""
 
     length: int
@@ -23,14 +23,16 @@ class Signature(pydantic.BaseModel, strict=True):
     """A hash of which rows the dataset has, in order. Version 1 lacks it, and hashed its steps in another way."""
 
     @classmethod
-    def of(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Signature":
+    def from_dataset(cls, dataset: Dataset, order: Order, batch_ops: Sequence[object]) -> "Signature":
         steps = NameFingerprint([_list_steps(dataset), *batch_ops]).digest[:16]
         tables, indices = dataset._pipeline.locate_rows()
         rows = Fingerprint([[table.describe_rows() for table in tables], indices]).digest[:16]
         return cls(length=len(dataset), order=order.describe(), steps=steps, rows=rows)
 
 
-class State(pydantic.BaseModel, strict=True):
+class State(msgspec.Struct, kw_only=True):
+    """A position in an epoch, counted over all ranks. Every version that was ever saved must keep loading."""
+
     version: Literal[1, 2] = 2
     epoch: _Natural
     position: _Natural
@@ -38,19 +40,21 @@ class State(pydantic.BaseModel, strict=True):
     fingerprint: Signature
 
     @classmethod
-    def read(cls, saved: Mapping[str, Any]) -> "State":
+    def from_dict(cls, saved: Mapping[str, Any]) -> "State":
         if not isinstance(saved, Mapping):
             raise TypeError(f"load_state_dict takes the dict that state_dict gave, not {saved!r:.80}")
         if isinstance(version := saved.get("version"), int) and version > 2:
             raise ValueError(f"The state has version {version}, from a later feedline. Upgrade to load it")
         try:
-            return cls.model_validate(dict(saved))
-        except pydantic.ValidationError as failure:
-            error = failure.errors()[0]
+            return msgspec.convert(dict(saved), cls)
+        # msgspec indexes an array as if it were a dict, and fails on text that is not valid Unicode.
+        except (msgspec.ValidationError, IndexError, TypeError, UnicodeError) as error:
             raise ValueError(
-                f"This is not a Loader's state: {'.'.join(map(str, error['loc']))}: {error['msg'].lower()}. "
-                "Pass the dict that state_dict gave"
+                f"This is not a Loader's state: {error}. Pass the dict that state_dict gave"
             ) from None
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(msgspec.to_builtins(self))
 
     def check(self, signature: Signature, explicit_seed: int | None, epoch_length: int) -> None:
         """Refuse a loader on which the saved position would mean other samples."""
@@ -81,7 +85,7 @@ class State(pydantic.BaseModel, strict=True):
 
 
 def _list_steps(dataset: Dataset) -> list[object]:
-    """The calls that change samples. Those that open files, choose rows or cache them do not."""
+    """Return the calls that change samples. Those that open files, choose rows or cache them do not."""
     return [
         _list_steps(call.arguments["other"]) if call.name == "concat" else call
         for call in dataset._calls[1:]

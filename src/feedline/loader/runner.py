@@ -1,0 +1,135 @@
+"""`BatchRunner`: running a worker's jobs ahead of the consumer, for both `Loader` and torch's `DataLoader`."""
+
+import contextlib
+import math
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.engine.plan import Batch
+from feedline.loader.executors import Executor, runner
+from feedline.loader.order import Schedule
+from feedline.loader.prefetch import count_jobs_ahead, prefetch
+from feedline.loader.stats import LoaderStats
+from feedline.loader.worker import BatchWorker, Job, Result
+
+Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
+"""Each epoch's number, and the steps to take in it."""
+
+_JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.04, 0.125
+_TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
+_MAX_JOB_BYTES, _MAX_BYTES_AHEAD = 80 << 20, 512 << 20
+_MAX_PROBED_ROWS = 1 << 16
+
+
+class BatchRunner:
+    """Runs jobs on `workers` threads, which hand them to the executor, and yields their batches in order.
+
+    `stage`, if given, is applied to each batch on the thread that ran its job.
+    """
+
+    def __init__(
+        self,
+        worker: BatchWorker,
+        batch_size: int,
+        workers: int,
+        executor: Executor = "threads",
+        stage: Callable[[Batch], Batch] | None = None,
+    ) -> None:
+        self.worker, self.workers = worker, workers
+        self._executor_name, self._stage = executor, stage
+        self.executor = runner(executor, worker, workers)
+        self.sizer = JobSizer(worker, batch_size, workers)
+        self.stats = LoaderStats()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"executor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy, as in a spawned rank, gets workers of its own.
+        vars(self).update(state)
+        self.executor = runner(self._executor_name, self.worker, self.workers)
+
+    def run(
+        self, jobs: Iterable[Job], run_job: Callable[[Job], Result] | None = None
+    ) -> Generator[Batch, None, None]:
+        """Yield the jobs' batches. Closing the generator stops the work. `run_job` replaces the method of that name."""
+        self.stats.start_iterator()
+        asked = time.perf_counter()
+        with contextlib.closing(prefetch(run_job or self.run_job, jobs, self.workers)) as results:
+            for result, blocked in results:
+                received, count = time.perf_counter(), max(len(result.batches), 1)
+                self.stats.record_job(result, waited=received - asked)
+                yield from self.stats.unpack(result)
+                asked = time.perf_counter()
+                if self.workers:
+                    self.sizer.record(result.cpu_seconds / count, (asked - received) / count, blocked)
+
+    def run_job(self, job: Job) -> Result:
+        return self._stage_batches(self.executor(job))
+
+    def run_inline(self, job: Job) -> Batch:
+        """Make a job's one batch on this thread, whatever the executor, and leave it out of the totals."""
+        (batch,) = self.stats.unpack(self._stage_batches(self.worker(job)))
+        return batch
+
+    def split_into_jobs(self, epochs: Epochs, seed: int) -> Iterator[Job]:
+        """Yield jobs for the epochs' steps. Each is sized only when it is asked for, by the latest timings."""
+        for epoch, schedule in epochs:
+            first, end = 0, len(schedule)
+            while first < end:
+                steps = [schedule[step] for step in range(first, first + self.choose_job_size(end - first))]
+                positions, _, step_ids = zip(*steps, strict=True)
+                yield Job(seed, epoch, positions, step_ids)
+                first += len(steps)
+
+    def choose_job_size(self, remaining: float) -> int:
+        """Return how many batches the next job should have. Jobs shrink as an epoch ends, to keep all workers busy."""
+        return max(math.ceil(min(self.sizer.batches_per_job, remaining / max(self.workers, 1))), 1)
+
+    def _stage_batches(self, result: Result) -> Result:
+        if self._stage:
+            result.batches = [*map(self._stage, result.batches)]
+        return result
+
+
+class JobSizer:
+    """Learns from timings how many batches to make in one job.
+
+    A job is long enough to dwarf its Python, which takes a millisecond or two, and its few waits for the GIL,
+    which take 5 ms each beside a pure-Python thread. Every job also interrupts a training loop, so jobs grow
+    further, at a cost in memory, while the workers are ahead of the consumer.
+    """
+
+    def __init__(self, worker: BatchWorker, batch_size: int, workers: int) -> None:
+        row_bytes = sum(
+            math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize
+            for spec in worker.plan.columns.values()
+        )
+        budget = min(_MAX_JOB_BYTES, _MAX_BYTES_AHEAD // count_jobs_ahead(workers))
+        self._max_batches = max(budget // max(row_bytes * batch_size, 1), 1) if worker.can_join_batches else 1
+        if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
+            rows = np.arange(min(len(worker.source), self._max_batches * batch_size, _MAX_PROBED_ROWS))
+            if shards := len({*worker.source.remote_files(worker.names, rows)}):
+                self._max_batches = max(len(rows) // shards // batch_size, 1)
+        self._timings: deque[tuple[float, float, float]] = deque(maxlen=_TIMED_JOBS)
+        self.batches_per_job = 1
+
+    def record(self, making: float, using: float, blocked: float) -> None:
+        """Record a job's seconds: to make one batch, for the consumer to use one, and that it waited for the job."""
+        self._timings.append((making, using, blocked))
+        if len(self._timings) < _TIMED_JOBS:
+            return
+        making, using, blocked = map(statistics.median, zip(*self._timings, strict=True))
+        wanted = _JOB_SECONDS / max(making, 1e-6)
+        if blocked < using / 20:
+            wanted = max(wanted, _SECONDS_BETWEEN_JOBS / using)
+        # Few sizes, changed reluctantly, let buffers be reused.
+        if wanted >= 2 * self.batches_per_job:
+            self.batches_per_job = min(2 * self.batches_per_job, self._max_batches)
+        elif wanted < self.batches_per_job / 2:
+            self.batches_per_job = max(self.batches_per_job // 2, 1)
