@@ -52,7 +52,7 @@ _DEFAULT_KEYS = {
     "VOCSegmentation": {"masks"},
 }
 
-_READING = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
+_SAMPLE_METHODS = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
 
 
 class PillowDecode(Decode):
@@ -63,17 +63,19 @@ class PillowDecode(Decode):
         return Decoding(apply_exif=False, as_pillow=True)
 
 
-class Same:
-    """Equal only for the very same object, which may be too large to compare."""
+class _ByIdentity:
+    """Wraps an object that may be too large to compare, so that it is compared by identity."""
 
-    def __init__(self, held: Any) -> None:
-        self.held = held
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Same) and other.held is self.held
+        return isinstance(other, _ByIdentity) and other.value is self.value
 
 
 class Source(ABC):
+    """A recognised dataset, without its transforms. Two are equal if they hold the same samples."""
+
     @property
     def has_labels(self) -> bool:
         """Whether the target is the column `label`, as torch would stack it."""
@@ -87,55 +89,56 @@ class Source(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def opened(self, translation: Translation) -> Dataset:
-        """Before its steps."""
+    def open(self, translation: Translation) -> Dataset:
+        """Return it as a feedline Dataset, before any of the translated steps."""
 
-    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
-        """What stands beside the image in a tuple."""
+    def make_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        """Return the second item of a sample's tuple, as the user's dataset would give it."""
         return int(sample["label"])
 
     @property
-    def takes_partners(self) -> bool:
+    def mixes_rows(self) -> bool:
         """Whether a sample may be made from other rows too."""
         return False
 
 
 @dataclass
-class Ours(Source):
+class FeedlineSource(Source):
     dataset: Dataset
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Ours) and other.dataset is self.dataset
+        return isinstance(other, FeedlineSource) and other.dataset is self.dataset
 
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def opened(self, translation: Translation) -> Dataset:
+    def open(self, translation: Translation) -> Dataset:
         return self.dataset
 
     @property
-    def takes_partners(self) -> bool:
+    def mixes_rows(self) -> bool:
         return step_with_partners(self.dataset._pipeline) is not None
 
 
-def _labels(given: Any) -> Array:
-    if not {*map(type, given := given.tolist() if hasattr(given, "tolist") else given)} <= {int, np.int64}:
+def _parse_labels(labels: Any) -> Array:
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if not {*map(type, labels)} <= {int, np.int64}:
         raise NotTranslatedError("its labels are not all whole numbers")
-    return np.array(given, np.int64)
+    return np.array(labels, np.int64)
 
 
-def _decoded(table: Any, targets: Mapping[str, Any] | None = None) -> Dataset:
+def _make_decoded_dataset(table: Any, targets: Mapping[str, Any] | None = None) -> Dataset:
     pipeline = with_decoding(Pipeline(table), "image", PillowDecode())
     return make_dataset(pipeline, call=("torchvision", {}), targets=targets)
 
 
-def _files(paths: Sequence[Any], labels: Array | None = None) -> ImageTable:
+def _make_file_table(paths: Sequence[Any], labels: Array | None = None) -> ImageTable:
     return ImageTable("image files", os.getcwd(), "", StringArray(map(os.fspath, paths)), labels)
 
 
 @dataclass
 class _InMemory(Source):
-    data: Same
+    data: _ByIdentity
     labels: bytes
 
     @property
@@ -143,20 +146,20 @@ class _InMemory(Source):
         return True
 
     @classmethod
-    def of(cls, dataset: Any) -> "_InMemory":
+    def from_dataset(cls, dataset: Any) -> "_InMemory":
         data = dataset.data
         if (
             not isinstance(data, np.ndarray | torch.Tensor)
             or str(data.dtype).removeprefix("torch.") != "uint8"
         ):
             raise NotTranslatedError("its data is not one array of uint8")
-        return cls(Same(data), _labels(dataset.targets)[: len(data)].tobytes())
+        return cls(_ByIdentity(data), _parse_labels(dataset.targets)[: len(data)].tobytes())
 
     def __len__(self) -> int:
-        return len(self.data.held)
+        return len(self.data.value)
 
-    def opened(self, translation: Translation) -> Dataset:
-        images = np.asarray(self.data.held)
+    def open(self, translation: Translation) -> Dataset:
+        images = np.asarray(self.data.value)
         images = images[..., None] if images.ndim == 3 else images
         if images.transpose(0, 3, 1, 2).flags.c_contiguous and translation.is_planar:  # as CIFAR is read
             columns, layout = {"image": images.transpose(0, 3, 1, 2)}, "CHW"
@@ -167,21 +170,21 @@ class _InMemory(Source):
 
 @dataclass
 class _Cifar(_InMemory):
-    """Unlike MNIST, it gives a label as it is held, and scripts put arrays and tensors in place of its list."""
+    """CIFAR. Unlike MNIST it gives labels as they are stored, and scripts replace its list by an array or tensor."""
 
-    given: Same
+    stored_labels: _ByIdentity
 
     @classmethod
-    def of(cls, dataset: Any) -> "_Cifar":
-        plain = _InMemory.of(dataset)
-        return cls(plain.data, plain.labels, Same(dataset.targets))
+    def from_dataset(cls, dataset: Any) -> "_Cifar":
+        plain = _InMemory.from_dataset(dataset)
+        return cls(plain.data, plain.labels, _ByIdentity(dataset.targets))
 
     @property
     def has_labels(self) -> bool:
-        return str(getattr(self.given.held, "dtype", "int64")).removeprefix("torch.") == "int64"
+        return str(getattr(self.stored_labels.value, "dtype", "int64")).removeprefix("torch.") == "int64"
 
-    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
-        return self.given.held[row]
+    def make_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return self.stored_labels.value[row]
 
 
 @dataclass
@@ -191,7 +194,7 @@ class _Folder(Source):
     has_labels = True
 
     @classmethod
-    def of(cls, dataset: Any) -> "_Folder":
+    def from_dataset(cls, dataset: Any) -> "_Folder":
         from torchvision import get_image_backend
         from torchvision.datasets import folder
 
@@ -203,21 +206,21 @@ class _Folder(Source):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def opened(self, translation: Translation) -> Dataset:
+    def open(self, translation: Translation) -> Dataset:
         paths, labels = zip(*self.samples, strict=True)
-        return _decoded(_files(paths, _labels(labels))).keep(["image", "label"])
+        return _make_decoded_dataset(_make_file_table(paths, _parse_labels(labels))).keep(["image", "label"])
 
 
 @dataclass
 class _Annotated(Source):
     """COCO or VOC. Unless it is wrapped for v2, the target is as the dataset itself reads it."""
 
-    dataset: Same
+    dataset: _ByIdentity
     paths: list[str]
     entries: list[Any]
-    """What leads to each row's target: an id, or a file."""
+    """The id or file from which each row's target is read."""
     keys: frozenset[str] = frozenset()
-    """What is wanted of a wrapped one."""
+    """The `target_keys`, if it is wrapped for v2."""
 
     @property
     def targets(self) -> frozenset[str]:
@@ -226,51 +229,61 @@ class _Annotated(Source):
     def __len__(self) -> int:
         return len(self.paths)
 
-    def opened(self, translation: Translation) -> Dataset:
-        return (self._with_targets(translation) if self.keys else _decoded(_files(self.paths))).keep(
-            ["image", *(["objects"] if "boxes" in self.keys else ["mask"] if self.keys else [])]
+    def open(self, translation: Translation) -> Dataset:
+        if not self.keys:
+            return _make_decoded_dataset(_make_file_table(self.paths)).keep(["image"])
+        return self._open_with_targets(translation).keep(
+            ["image", "objects" if "boxes" in self.keys else "mask"]
         )
 
-    def target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
-        return self._moved(sample, row, translation) if self.keys else self._stored(self.entries[row])
+    def make_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return (
+            self._convert_target(sample, row, translation)
+            if self.keys
+            else self._read_target(self.entries[row])
+        )
 
     @abstractmethod
-    def _stored(self, entry: Any) -> Any: ...
+    def _read_target(self, entry: Any) -> Any: ...
 
     @abstractmethod
-    def _with_targets(self, translation: Translation) -> Dataset: ...
+    def _open_with_targets(self, translation: Translation) -> Dataset: ...
 
     @abstractmethod
-    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any: ...
+    def _convert_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any: ...
 
 
 class _VocMasks(_Annotated):
     @classmethod
-    def of(cls, dataset: Any) -> "_VocMasks":
-        return cls(Same(dataset), [*dataset.images], [*dataset.targets])
+    def from_dataset(cls, dataset: Any) -> "_VocMasks":
+        return cls(_ByIdentity(dataset), [*dataset.images], [*dataset.targets])
 
-    def _stored(self, entry: Any) -> Any:
+    def _read_target(self, entry: Any) -> Any:
         return Image.open(entry)
 
-    def _with_targets(self, translation: Translation) -> Dataset:
+    def _open_with_targets(self, translation: Translation) -> Dataset:
         masks = [*map(os.fspath, self.entries)]
-        return _decoded(_files(self.paths)).with_columns(mask=masks).with_targets(mask=Mask(fill=0))
+        return (
+            _make_decoded_dataset(_make_file_table(self.paths))
+            .with_columns(mask=masks)
+            .with_targets(mask=Mask(fill=0))
+        )
 
-    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
-        return _as_mask(sample["mask"][None], translation)
+    def _convert_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+        return _to_mask(sample["mask"][None], translation)
 
 
 class _Boxes(_Annotated):
     _box_dtype: ClassVar[torch.dtype]
 
     @abstractmethod
-    def _objects(self, entry: Any) -> list[dict[str, Any]]:
-        """As COCO has them."""
+    def _read_objects(self, entry: Any) -> list[dict[str, Any]]:
+        """Return an entry's objects as COCO's annotation dicts."""
 
-    def _with_targets(self, translation: Translation) -> Dataset:
-        rows = [*map(self._objects, self.entries)]
-        found = [each for row in rows for each in row]
-        boxes = np.array([each["bbox"] for each in found], np.float32).reshape(-1, 4)
+    def _open_with_targets(self, translation: Translation) -> Dataset:
+        rows = [*map(self._read_objects, self.entries)]
+        annotations = [annotation for row in rows for annotation in row]
+        boxes = np.array([annotation["bbox"] for annotation in annotations], np.float32).reshape(-1, 4)
         is_sanitized = any(
             isinstance(inner.op, SanitizeBoundingBoxes)
             for step in bind_all(translation.steps, KeyAllocator())
@@ -281,20 +294,20 @@ class _Boxes(_Annotated):
         boxes[:, 2:] += boxes[:, :2]
         fields: dict[str, Array] = {
             "boxes": boxes,
-            "labels": np.array([each["category_id"] for each in found], np.int64),
+            "labels": np.array([annotation["category_id"] for annotation in annotations], np.int64),
         }
         objects = Annotations(starts_of([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
         masks = None
         if "masks" in self.keys:
-            parsed = msgspec.json.decode(msgspec.json.encode(found), type=list[Annotation])
+            parsed = msgspec.json.decode(msgspec.json.encode(annotations), type=list[Annotation])
             masks = coco.masks_of(parsed, objects.owners, objects.sizes)
             objects = replace(objects, polygons=masks.polygons)
         images = side_of("images", [*map(os.path.abspath, self.paths)])
         table = CocoTable("annotated files", images, objects, np.arange(len(rows)), masks, {})
         self._is_empty = [not row for row in rows]
-        return _decoded(table, {"objects": Objects("xyxy")})
+        return _make_decoded_dataset(table, {"objects": Objects("xyxy")})
 
-    def _moved(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
+    def _convert_target(self, sample: Mapping[str, Any], row: int, translation: Translation) -> Any:
         from torchvision import tv_tensors
 
         if self._is_empty[row] and "image_id" in self.keys:
@@ -305,7 +318,7 @@ class _Boxes(_Annotated):
             boxes = tv_tensors.BoundingBoxes(boxes, format=sample["box_format"], canvas_size=size)
         target = {"image_id": self.entries[row], "boxes": boxes}
         if "masks" in objects:
-            target["masks"] = _as_mask(objects["masks"], translation)
+            target["masks"] = _to_mask(objects["masks"], translation)
         target["labels"] = as_tensor(objects["labels"])
         return {key: value for key, value in target.items() if key in self.keys}
 
@@ -314,67 +327,69 @@ class _Coco(_Boxes):
     _box_dtype = torch.float32
 
     @classmethod
-    def of(cls, dataset: Any) -> "_Coco":
+    def from_dataset(cls, dataset: Any) -> "_Coco":
         folder, images = os.path.join(dataset.root, ""), dataset.coco.imgs
-        names = (images[each]["file_name"] for each in dataset.ids)
+        names = (images[image_id]["file_name"] for image_id in dataset.ids)
         return cls(
-            Same(dataset), [name if os.path.isabs(name) else folder + name for name in names], [*dataset.ids]
+            _ByIdentity(dataset),
+            [name if os.path.isabs(name) else folder + name for name in names],
+            [*dataset.ids],
         )
 
-    def _stored(self, entry: Any) -> Any:
-        return self.dataset.held._load_target(entry)
+    def _read_target(self, entry: Any) -> Any:
+        return self.dataset.value._load_target(entry)
 
-    _objects = _stored
+    _read_objects = _read_target
 
 
 class _VocBoxes(_Boxes):
     _box_dtype = torch.int64
 
     @classmethod
-    def of(cls, dataset: Any) -> "_VocBoxes":
-        return cls(Same(dataset), [*dataset.images], [*dataset.targets])
+    def from_dataset(cls, dataset: Any) -> "_VocBoxes":
+        return cls(_ByIdentity(dataset), [*dataset.images], [*dataset.targets])
 
-    def _stored(self, entry: Any) -> Any:
-        return self.dataset.held.parse_voc_xml(ElementTree.parse(entry).getroot())
+    def _read_target(self, entry: Any) -> Any:
+        return self.dataset.value.parse_voc_xml(ElementTree.parse(entry).getroot())
 
-    def _objects(self, entry: Any) -> list[dict[str, Any]]:
+    def _read_objects(self, entry: Any) -> list[dict[str, Any]]:
         from torchvision.tv_tensors._dataset_wrapper import VOC_DETECTION_CATEGORY_TO_IDX
 
-        found = []
-        for each in self._stored(entry)["annotation"]["object"]:
-            x1, y1, x2, y2 = (int(each["bndbox"][side]) for side in ("xmin", "ymin", "xmax", "ymax"))
-            found.append(
+        annotations = []
+        for element in self._read_target(entry)["annotation"]["object"]:
+            x1, y1, x2, y2 = (int(element["bndbox"][side]) for side in ("xmin", "ymin", "xmax", "ymax"))
+            annotations.append(
                 {
                     "bbox": [x1, y1, x2 - x1, y2 - y1],
-                    "category_id": VOC_DETECTION_CATEGORY_TO_IDX[each["name"]],
+                    "category_id": VOC_DETECTION_CATEGORY_TO_IDX[element["name"]],
                 }
             )
-        return found
+        return annotations
 
 
-def _as_mask(pixels: Array, translation: Translation) -> torch.Tensor:
+def _to_mask(pixels: Array, translation: Translation) -> torch.Tensor:
     from torchvision import tv_tensors
 
     mask = as_tensor(pixels).to(translation.mask_dtype or as_tensor(pixels).dtype)
     return mask if translation.is_pure else mask.as_subclass(tv_tensors.Mask)
 
 
-CLASSIFYING: Mapping[str, Callable[[Any], Source]] = {
-    "DatasetFolder": _Folder.of,
-    "CIFAR10": _Cifar.of,
-    "MNIST": _InMemory.of,
+_CLASSIFICATION_SOURCES: Mapping[str, Callable[[Any], Source]] = {
+    "DatasetFolder": _Folder.from_dataset,
+    "CIFAR10": _Cifar.from_dataset,
+    "MNIST": _InMemory.from_dataset,
 }
-KINDS: Mapping[str, Callable[[Any], Source]] = {
-    **CLASSIFYING,
-    "CocoDetection": _Coco.of,
-    "VOCDetection": _VocBoxes.of,
-    "VOCSegmentation": _VocMasks.of,
+_SOURCES: Mapping[str, Callable[[Any], Source]] = {
+    **_CLASSIFICATION_SOURCES,
+    "CocoDetection": _Coco.from_dataset,
+    "VOCDetection": _VocBoxes.from_dataset,
+    "VOCSegmentation": _VocMasks.from_dataset,
 }
 
 
-def wrapped(kind: str, dataset: Any, keys: Collection[str] | None) -> Source:
-    """As `wrap_dataset_for_transforms_v2` gives it."""
-    if not isinstance(source := KINDS[kind](dataset), _Annotated):
+def _recognize_wrapped(kind: str, dataset: Any, keys: Collection[str] | None) -> Source:
+    """Return the source of a dataset that `wrap_dataset_for_transforms_v2` has wrapped."""
+    if not isinstance(source := _SOURCES[kind](dataset), _Annotated):
         raise NotTranslatedError("it is wrapped for v2, which a dataset of classes does not need")
     if keys is not None and (keys == "all" or not {"boxes"} <= {*keys} <= _FOLLOWED_KEYS):
         raise NotTranslatedError(f"its target_keys must have boxes, and be among {sorted(_FOLLOWED_KEYS)}")
@@ -388,35 +403,35 @@ class Part:
     source: Source
     translation: Translation = field(default_factory=Translation)
     rest: tuple[Callable[[Any], Any], ...] = ()
-    """The steps from the first that has no equal."""
+    """The user's steps from the first that cannot be translated. They run unchanged, for the `reason`."""
     reason: str | None = None
     target_transform: Callable[[Any], Any] | None = None
 
 
-def parts_of(dataset: Any) -> tuple[list[Part], Array]:
-    """And for each index, its row among all of theirs."""
-    if _reads_as(dataset, Subset):
-        parts, rows = parts_of(dataset.dataset)
+def find_parts(dataset: Any) -> tuple[list[Part], Array]:
+    """Return the datasets inside a user's, and for each of its indices the row among all of theirs."""
+    if _is_plain(dataset, Subset):
+        parts, rows = find_parts(dataset.dataset)
         indices = np.asarray(dataset.indices) if len(dataset.indices) else np.empty(0, np.int64)
         if indices.dtype.kind not in "iu" or indices.ndim != 1 or not np.all(abs(indices + 0.5) < len(rows)):
             raise NotTranslatedError("a Subset has indices that are not rows of its dataset")
-        if any(part.source.takes_partners for part in parts):
+        if any(part.source.mixes_rows for part in parts):
             raise ValueError(
                 "A step such as Mosaic takes partners from all rows, so those that the Subset leaves out would leak "
                 "in. Choose the rows before map"
             )
         return parts, rows[indices]
-    if _reads_as(dataset, ConcatDataset):
+    if _is_plain(dataset, ConcatDataset):
         parts, ranges = [], []
-        for own, rows in map(parts_of, dataset.datasets):
-            ranges.append(rows + sum(len(each.source) for each in parts))
-            parts += own
+        for inner_parts, rows in map(find_parts, dataset.datasets):
+            ranges.append(rows + sum(len(part.source) for part in parts))
+            parts += inner_parts
         return parts, np.concatenate(ranges)
-    part = Part(Ours(dataset)) if isinstance(dataset, Dataset) else _of_torchvision(dataset)
+    part = Part(FeedlineSource(dataset)) if isinstance(dataset, Dataset) else _recognize(dataset)
     return [part], np.arange(len(dataset))
 
 
-def holds_rows_out(batch_sampler: Any, length: int) -> bool:
+def excludes_rows(batch_sampler: Any, length: int) -> bool:
     """Whether some of a dataset's rows can never come, as far as the sampler shows without being run."""
     sampler = batch_sampler
     while hasattr(sampler, "sampler"):
@@ -431,13 +446,13 @@ def holds_rows_out(batch_sampler: Any, length: int) -> bool:
     return is_of_indices and len(sampler) * getattr(sampler, "num_replicas", 1) < length
 
 
-def _reads_as(dataset: object, kind: type) -> bool:
-    """A subclass will do, if it overrides nothing that makes a sample."""
-    return isinstance(dataset, kind) and not any(_overridden(dataset, kind))
+def _is_plain(dataset: object, kind: type) -> bool:
+    """Whether a dataset is of this class, or of a subclass that overrides nothing that makes a sample."""
+    return isinstance(dataset, kind) and not any(_find_overrides(dataset, kind))
 
 
-def _overridden(dataset: object, kind: type) -> Iterator[str]:
-    for name in _READING:
+def _find_overrides(dataset: object, kind: type) -> Iterator[str]:
+    for name in _SAMPLE_METHODS:
         method = getattr(type(dataset), name, None)
         if (
             method is not getattr(kind, name, None)
@@ -447,66 +462,76 @@ def _overridden(dataset: object, kind: type) -> Iterator[str]:
             yield name
 
 
-def _of_torchvision(given: Any) -> Part:
+def _recognize(outer: Any) -> Part:
     wrapping = sys.modules.get("torchvision.tv_tensors._dataset_wrapper")
-    is_wrapped = wrapping is not None and isinstance(given, wrapping.VisionDatasetTVTensorWrapper)
-    dataset, known = given._dataset if is_wrapped else given, sys.modules.get("torchvision.datasets")
-    kind = next((name for name in KINDS if known and isinstance(dataset, getattr(known, name))), None)
+    is_wrapped = wrapping is not None and isinstance(outer, wrapping.VisionDatasetTVTensorWrapper)
+    dataset = outer._dataset if is_wrapped else outer
+    known = sys.modules.get("torchvision.datasets")
+    kind = next((name for name in _SOURCES if known and isinstance(dataset, getattr(known, name))), None)
     if kind is None:
-        raise NotTranslatedError(f"{type(given).__name__} is not one of the datasets that feedline knows")
-    if method := next(_overridden(dataset, getattr(known, kind)), None):
+        raise NotTranslatedError(f"{type(outer).__name__} is not one of the datasets that feedline knows")
+    if method := next(_find_overrides(dataset, getattr(known, kind)), None):
         raise NotTranslatedError(f"{type(dataset).__name__} overrides {method}")
     if is_wrapped:
-        return _with_targets(wrapped(kind, dataset, given._target_keys), given.transforms)
-    holder = dataset if kind in CLASSIFYING or dataset.transforms is None else dataset.transforms
+        return _translate_with_targets(
+            _recognize_wrapped(kind, dataset, outer._target_keys), outer.transforms
+        )
+    holder = dataset if kind in _CLASSIFICATION_SOURCES or dataset.transforms is None else dataset.transforms
     if holder is not dataset and type(holder).__name__ != "StandardTransform":
         raise NotTranslatedError("its transforms take the target too, as the file has it")
-    if holder is dataset and kind not in CLASSIFYING:  # which reads only `transforms`
-        return _of_image(KINDS[kind](dataset), None)
+    if holder is dataset and kind not in _CLASSIFICATION_SOURCES:  # which reads only `transforms`
+        return _translate_image_transform(_SOURCES[kind](dataset), None)
     return replace(
-        _of_image(KINDS[kind](dataset), holder.transform), target_transform=holder.target_transform
+        _translate_image_transform(_SOURCES[kind](dataset), holder.transform),
+        target_transform=holder.target_transform,
     )
 
 
-def _of_image(source: Source, transform: Any) -> Part:
-    """What comes before the first unknown step is still worth fusing. Decoding alone is not: it would drop the
-    image's `info`, which `exif_transpose` reads."""
+def _translate_image_transform(source: Source, transform: Any) -> Part:
+    """Translate an image's transform, up to its first unknown step.
+
+    Decoding alone is not worth fusing: it would drop the image's `info`, which `exif_transpose` reads.
+    """
     if isinstance(transform, Operation):
-        return Part(source, _of_ours(transform))
-    so_far, steps = Translation(), [*in_sequence(transform)]
+        return Part(source, _wrap_feedline_transform(transform))
+    translation, steps = Translation(), [*in_sequence(transform)]
     for number, step in enumerate(steps):
         try:
-            so_far = translated(so_far, step)
+            translation = translated(translation, step)
         except NotTranslatedError as error:
-            if not so_far.steps and so_far.form is Form.PIL:
+            if not translation.steps and translation.form is Form.PIL:
                 raise
-            return Part(source, so_far.laid_out(), tuple(steps[number:]), str(error))
-    return Part(source, so_far.laid_out())
+            return Part(source, translation.laid_out(), tuple(steps[number:]), str(error))
+    return Part(source, translation.laid_out())
 
 
-def _with_targets(source: Source, transforms: Any) -> Part:
+def _translate_with_targets(source: Source, transforms: Any) -> Part:
     if isinstance(transforms, Operation):
-        return Part(source, replace(_of_ours(transforms), targets=source.targets))
+        return Part(source, replace(_wrap_feedline_transform(transforms), targets=source.targets))
     if name_of(transforms) == "StandardTransform":
         raise NotTranslatedError(
             "it is wrapped for v2, but has transform or target_transform and not transforms"
         )
-    so_far = Translation(targets=source.targets)
+    translation = Translation(targets=source.targets)
     for step in in_sequence(transforms):
         if getattr(step, "labels_getter", "default") != "default":
             raise NotTranslatedError(f"{name_of(step)}: it has a labels_getter of your own")
-        so_far = translated(so_far, step)
-    if "boxes" in so_far.targets and so_far.keeps_empty_boxes:
+        translation = translated(translation, step)
+    if "boxes" in translation.targets and translation.keeps_empty_boxes:
         raise NotTranslatedError("it keeps boxes that a crop has emptied. End it with SanitizeBoundingBoxes")
-    is_random = any(step.random for step in so_far.steps)
-    if "masks" in so_far.targets and not is_random and (so_far.resizes or "boxes" in so_far.targets):
+    is_random = any(step.random for step in translation.steps)
+    if (
+        "masks" in translation.targets
+        and not is_random
+        and (translation.resizes or "boxes" in translation.targets)
+    ):
         raise NotTranslatedError("its masks would differ from torchvision's along their edges")
-    return Part(source, so_far.laid_out())
+    return Part(source, translation.laid_out())
 
 
-def _of_ours(transform: Operation) -> Translation:
-    """As after `from feedline import transforms as v2`. Its samples have the types that a direct call gives."""
-    if Lambda in (kinds := {*map(type, _within(transform))}):
+def _wrap_feedline_transform(transform: Operation) -> Translation:
+    """Wrap one of feedline's own transforms, so that its samples have the types that a direct call gives."""
+    if Lambda in (kinds := {*map(type, _walk_steps(transform))}):
         raise NotTranslatedError(
             "its steps include a function, which would be given arrays if they were fused"
         )
@@ -519,11 +544,11 @@ def _of_ours(transform: Operation) -> Translation:
     return Translation((transform,), form, torch.float32, is_planar=is_planar, is_pure=is_pure)
 
 
-def _within(value: object) -> Iterator[Operation]:
-    """A step, and those that it holds at any depth."""
+def _walk_steps(value: object) -> Iterator[Operation]:
+    """Yield the steps in a value, and those that they hold at any depth."""
     if isinstance(value, Operation):
         yield value
-        value = [getattr(value, each.name) for each in fields(value)] if is_dataclass(value) else []
+        value = [getattr(value, argument.name) for argument in fields(value)] if is_dataclass(value) else []
     if isinstance(value, list | tuple | Mapping):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _within(each)
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _walk_steps(item)

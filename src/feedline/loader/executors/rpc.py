@@ -130,7 +130,7 @@ def _is_importable(name: str) -> bool:
 
 
 def _reduce_array(array: Array) -> tuple[Any, ...]:
-    """Pickle an array with no copy. NumPy's form copies transposed arrays and custom dtypes, and aligns nothing."""
+    """Pickle an array with no copy. NumPy would copy transposed arrays and custom dtypes, and align nothing."""
     axes = list(range(array.ndim))
     if not array.flags.c_contiguous:
         axes.sort(key=lambda axis: -abs(array.strides[axis]))
