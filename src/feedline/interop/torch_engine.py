@@ -38,7 +38,7 @@ from feedline.loader.order import Sequential
 from feedline.loader.output import map_arrays
 from feedline.loader.prefetch import count_jobs_ahead
 from feedline.loader.runner import BatchRunner
-from feedline.loader.worker import BatchWorker, Job, Result
+from feedline.loader.work import BatchWorker, Job, Result
 
 _RANK_STRIDE = 2**40
 """Ranks often share torch's seed, so each has positions of its own."""

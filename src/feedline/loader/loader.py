@@ -32,7 +32,7 @@ from feedline.loader.prefetch import count_jobs_ahead
 from feedline.loader.ranks import RankChecker, Ranks
 from feedline.loader.runner import BatchRunner, Epochs
 from feedline.loader.state import Signature, State
-from feedline.loader.worker import BatchWorker, Job, Skipped
+from feedline.loader.work import BatchWorker, Job, Skipped
 from feedline.ops.containers import Mappable
 
 

@@ -19,7 +19,7 @@ from feedline.engine.plan import Batch
 from feedline.engine.source import Fetch, RemoteFile, counting_fetches
 from feedline.loader.prefetch import join_threads
 from feedline.loader.runner import BatchRunner, Epochs
-from feedline.loader.worker import BatchWorker, Job, Result
+from feedline.loader.work import BatchWorker, Job, Result
 
 _MAX_THREADS, _MIN_FILES_AHEAD = 4, 8
 _MAX_ROWS_AHEAD, _MAX_STEPS_AHEAD, _MAX_STEPS_PER_SPAN = 1 << 20, 4096, 64

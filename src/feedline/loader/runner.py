@@ -15,7 +15,7 @@ from feedline.loader.executors import Executor, runner
 from feedline.loader.order import Schedule
 from feedline.loader.prefetch import count_jobs_ahead, prefetch
 from feedline.loader.stats import LoaderStats
-from feedline.loader.worker import BatchWorker, Job, Result
+from feedline.loader.work import BatchWorker, Job, Result
 
 Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 """Each epoch's number, and the steps to take in it."""

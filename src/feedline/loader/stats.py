@@ -7,7 +7,7 @@ from typing import Any
 from feedline.core.errors import warn
 from feedline.engine.plan import Batch
 from feedline.engine.source import Fetch
-from feedline.loader.worker import Result, Skipped
+from feedline.loader.work import Result, Skipped
 
 _THRASHING_FETCHES = 3  # of one file in one epoch. Two are usual where ranks' or lanes' parts meet
 
