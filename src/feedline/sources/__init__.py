@@ -1,1 +1,1 @@
-"""Finding files, and returning a Dataset. `open.py` lists the formats."""
+"""The readers, which turn files into a Dataset, and `fl.open`, which picks one. `open.py` lists the formats."""

@@ -12,12 +12,16 @@ SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val"), "val"),
     **dict.fromkeys(("testing", "test"), "test"),
 }
-RARE_SPLIT_WORDS = {"dev": "val", "evaluation": "test", "eval": "test"}
-TRAIN_AND_TEST = {"train": ("train",), "test": ("test",), "all": ("train", "test")}
-"""What may be asked of a dataset that has only those two, and the splits that each means."""
+ILLUSTRATION_FOLDERS = re.compile(r"(?i)assets?|fig(ure)?s?|docs?|media|plots?|examples?|samples?")
+"""The folders in which a repository keeps its illustrations."""
+LAYOUT_FOLDERS = re.compile(
+    r"(?i)(jpeg)?images|imgs?|imagesets|annotations?|segmentations|labels|meta(data)?"
+)
+"""The folders that are parts of a dataset's layout, and hardly ever classes."""
 
+_RARE_SPLIT_WORDS = {"dev": "val", "evaluation": "test", "eval": "test"}
 _SPLIT = re.compile(
-    rf"(?<![a-z])({'|'.join([*SPLIT_WORDS, *RARE_SPLIT_WORDS])})"
+    rf"(?<![a-z])({'|'.join([*SPLIT_WORDS, *_RARE_SPLIT_WORDS])})"
     r"(?=(?:set|data|annot|images?|imgs?|labels?|masks?)?(?![a-z]))"
 )
 _TRAIN_AND_VAL = re.compile(r"train(?:ing)?[-_ +&]*(?:and[-_ ]*)?val(?:id(?:ation)?)?")
@@ -29,29 +33,26 @@ _MASKS = (
 # These could as well be classes, so they count only where the files pair up.
 _INPUTS = r"\b(?:lr|lq|low|noisy|blur(?:red|ry)?|hazy|rainy?|sources?|degraded)\b"
 _TARGETS = r"\b(?:hr|hq|high|clean|clear|sharp|targets?|depths?|outputs?)\b"
-PICTURE_FOLDERS = re.compile(r"(?i)assets?|fig(ure)?s?|docs?|media|plots?|examples?|samples?")
-"""Where a repository keeps its illustrations."""
-PARTS = re.compile(r"(?i)(jpeg)?images|imgs?|imagesets|annotations?|segmentations|labels|meta(data)?")
-"""Folders that are parts of a dataset, and hardly classes."""
 _GENERIC = re.compile(rf"(?:(?:{_IMAGES}|{_MASKS}|data|sets?|split|dir|jpe?g|png|v|\d+) ?)*+")
 
 
-class Name(NamedTuple):
-    """A name, less its split. For `Train_Images2` that is "images2", and the split is "train"."""
+class ParsedName(NamedTuple):
+    """A name taken apart. For `Train_Images2`, `split` is "train" and `rest` is "images2"."""
 
     split: str | None
     rest: str
     is_rare: bool = False
-    """The split is spelled in a way that counts only where no usual one is there, as `dev` and `trainval` are."""
+    """Whether the split has a spelling, such as `dev` or `trainval`, that counts only if no usual one is there."""
 
     @property
     def is_generic(self) -> bool:
-        """Whether it says nothing of the subject, as `images`, `val_set` and `train2017` do not."""
+        """Whether the name says nothing about the subject, like `images`, `val_set` and `train2017`."""
         is_number = self.split is None and self.rest.replace(" ", "").isdecimal()
         return bool(self.split or self.rest) and not is_number and bool(_GENERIC.fullmatch(self.rest))
 
     @property
     def role(self) -> Literal["images", "masks", "targets"] | None:
+        """What a folder of this name seems to hold. "targets" are images such as `hr` or `depth`."""
         if re.search(_MASKS, self.rest):
             return "masks"
         if re.search(_TARGETS, self.rest):
@@ -64,19 +65,24 @@ class Name(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def parse_name(name: str) -> Name:
-    """Case and separators do not matter. Of two words for splits the last counts, but `train_val` is for training."""
+def parse_name(name: str) -> ParsedName:
+    """Separate a name's split from the rest of it, ignoring case and separators.
+
+    Of two words for splits the last counts, but `train_val` is a training split.
+    """
     text = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
     text, is_joined = _TRAIN_AND_VAL.subn("train", text)
     split, is_rare = None, False
-    for match in [*_SPLIT.finditer(text)][-1:]:
-        split, is_rare = (SPLIT_WORDS | RARE_SPLIT_WORDS)[match[1]], match[1] in RARE_SPLIT_WORDS
-        text = f"{text[: match.start()]} {text[match.end() :]}"
-    return Name(split, " ".join(re.findall(r"[^\W_]+", text)), is_rare or bool(split and is_joined))
+    if matches := list(_SPLIT.finditer(text)):
+        last = matches[-1]
+        split = (SPLIT_WORDS | _RARE_SPLIT_WORDS)[last[1]]
+        is_rare = last[1] in _RARE_SPLIT_WORDS or bool(is_joined)
+        text = f"{text[: last.start()]} {text[last.end() :]}"
+    return ParsedName(split, " ".join(re.findall(r"[^\W_]+", text)), is_rare)
 
 
 def check_split(split: str | None) -> str | None:
-    """One of `SPLITS`, "all" or None, from any usual spelling."""
+    """Turn any usual spelling of a `split` argument into one of `SPLITS`, "all" or None."""
     if split is None:
         return None
     word = SPLIT_WORDS.get(split.lower(), split) if isinstance(split, str) else split

@@ -25,24 +25,17 @@ from feedline.sources.paths import (
 )
 from feedline.sources.shards.shard import shared_listings
 
-DEEPEST = 4
-"""How far below a path the files that mark a format are looked for."""
+MAX_DEPTH = 4
+"""How far below a path to look for the files that mark a format."""
 MAX_ILLUSTRATIONS = 100
-_MAX_SEARCHED, _MANY_FOLDERS = 2_000, 16
-_LABEL_FILES = ".txt", ".xml"
-_UNREAD_IMAGES = (
-    ".heic",
-    ".heif",
-    ".jxl",
-    ".dcm",
-    ".exr",
-    ".psd",
-    ".tga",
-    ".cr2",
-    ".cr3",
-    ".nef",
-    ".arw",
-    ".dng",
+"""Up to this many images may be only the illustrations of a dataset in another format."""
+
+_MAX_FOLDERS_SEARCHED = 2_000
+_MANY_FOLDERS = 16
+_LABEL_EXTENSIONS = ".txt", ".xml"
+_UNSUPPORTED_IMAGES = (
+    *(".heic", ".heif", ".jxl", ".dcm", ".exr", ".psd", ".tga"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng"),  # cameras' raw formats
 )
 
 
@@ -50,52 +43,56 @@ class Listing(NamedTuple):
     """The names in one folder, sorted, without hidden files and clutter."""
 
     images: str
-    """Joined by NULs, which takes a third of a list's memory."""
+    """The images' names joined by NULs, which takes a third of a list's memory."""
     image_count: int
     files: list[str]
+    """The files that are not images."""
     folders: dict[str, bool]
-    """Whether each is a link."""
+    """For each subfolder, whether it is a link."""
     broken: list[str]
-    """Links to nothing, and special files."""
+    """Dangling links and special files."""
 
 
 @dataclass(eq=False)
 class Folder:
+    """A folder on disk, or in a zip or a plain tar, which is listed when it is first looked into."""
+
     path: str
-    """Absolute. In an archive it goes through the archive's path, as in `/data/pets.zip/train`."""
+    """The absolute path. In an archive it goes through the archive's path, as in `/data/pets.zip/train`."""
     given: str
-    """The path as the user began it, for calls and for the column `path`."""
+    """The path as the user would spell it, for calls and for the column `path`."""
     archive: Archive | None = None
     _directory: Directory | None = None
-    _real: str = ""
-    """With links resolved, and a separator at its end."""
+    _real_path: str = ""
+    """The path with links resolved, and a separator at its end."""
     _real_top: str = ""
     _is_link: bool = False
     _listings: dict[str, Listing | None] = field(default_factory=dict, repr=False)
 
     @classmethod
     def at(cls, path: PathLike) -> "Folder | None":
-        """None unless the path is a folder, a zip, a plain tar, or a folder in one of those."""
-        full = make_absolute(path)
+        """Open a folder, a zip, a plain tar, or a folder in one of those. Return None for any other path."""
+        absolute = make_absolute(path)
         opened = directory = None
-        if not os.path.isdir(full):
-            file = next((each for each in (full, *full.parents) if os.path.exists(each)), full)
+        if not os.path.isdir(absolute):
+            file = next((start for start in (absolute, *absolute.parents) if os.path.exists(start)), absolute)
             if not (os.path.isfile(file) and (opened := _open_archive(file, stamp(file)))):
                 return None
-            if not (directory := opened.top.at(full.relative_to(file).parts)):
+            if not (directory := opened.top.at(absolute.relative_to(file).parts)):
                 return None
         with shared_listings() as listings:
-            real = _resolve(full)
-            return cls(str(full), os.fspath(path), opened, directory, real, real, False, listings.local)
+            real = _resolve(absolute)
+            return cls(str(absolute), os.fspath(path), opened, directory, real, real, False, listings.local)
 
     @classmethod
     def require(cls, path: PathLike, looked_for: str) -> "Folder":
+        """Open a folder or an archive, or raise an error that says what is there instead."""
         if folder := cls.at(path):
             return folder
-        if not (full := make_absolute(path)).exists():
-            above = next(filter(None, map(cls.at, full.parents)), None)
-            if above and above.archive:
-                raise FileNotFoundError(f"Looked for {looked_for} at {full}. {above.describe()}.")
+        if not (absolute := make_absolute(path)).exists():
+            nearest = next(filter(None, map(cls.at, absolute.parents)), None)
+            if nearest and nearest.archive:
+                raise FileNotFoundError(f"Looked for {looked_for} at {absolute}. {nearest.describe()}.")
         raise NotADirectoryError(
             f"{require_path(path, looked_for)} is a file, not {looked_for}, a zip or a plain tar. "
             "If it is another archive, extract it. Or see fl.image_files and fl.open"
@@ -106,14 +103,20 @@ class Folder:
         return os.path.basename(self.path)
 
     @property
+    def path_prefix(self) -> str:
+        """What the column `path` puts before the names of the images here."""
+        return os.path.join(os.path.expanduser(self.given), "")
+
+    @property
     def listing(self) -> Listing:
-        if not (known := self._listings.get(self.path)):
-            known = self._listings[self.path] = self._scan(math.inf)
-        assert known
-        return known
+        if not (listing := self._listings.get(self.path)):
+            listing = self._listings[self.path] = self._scan(math.inf)
+        assert listing
+        return listing
 
     @property
     def images(self) -> list[str]:
+        """The names of the images directly in this folder."""
         return self.listing.images.split("\0") if self.listing.images else []
 
     @property
@@ -122,121 +125,107 @@ class Folder:
 
     @functools.cached_property
     def files(self) -> list["File"]:
-        """Those that are no images."""
+        """The files directly in this folder that are not images."""
         return [File(self.path, self.given, name) for name in self.listing.files]
 
     @functools.cached_property
     def folders(self) -> list["Folder"]:
-        """Without links that lead back up."""
+        """The subfolders, without links that lead back up."""
         children = []
         for name, is_link in self.listing.folders.items():
-            path, real = os.path.join(self.path, name), self._real + name + os.sep
+            path, real = os.path.join(self.path, name), self._real_path + name + os.sep
             if is_link or os.name == "nt":  # Windows' junctions do not count as links
                 real = _resolve(path)
-                if self._real.startswith(real) or self._real_top.startswith(real):
+                if self._real_path.startswith(real) or self._real_top.startswith(real):
                     continue
-            given, directory = (
-                os.path.join(self.given, name),
-                self._directory and self._directory.folders[name],
-            )
+            given = os.path.join(self.given, name)
+            directory = self._directory and self._directory.folders[name]
             children.append(
                 Folder(path, given, self.archive, directory, real, self._real_top, is_link, self._listings)
             )
         return children
 
-    def child(self, *names: str) -> "Folder | None":
-        """The folder in this one that has the first of these lower-case names, in any case."""
-        by_name = {folder.name.lower(): folder for folder in self.folders}
-        return next((by_name[name] for name in names if name in by_name), None)
+    def find_folder(self, lower_name: str) -> "Folder | None":
+        """Return the subfolder that has this name in any letter case."""
+        return {folder.name.lower(): folder for folder in self.folders}.get(lower_name)
 
-    def file(self, name: str) -> "File | None":
-        """The file with this lower-case name, in any case."""
-        return next((file for file in self.files if file.name.lower() == name), None)
+    def find_file(self, lower_name: str) -> "File | None":
+        """Return the file that has this name in any letter case."""
+        return next((file for file in self.files if file.name.lower() == lower_name), None)
 
-    def holds(self, path: str) -> bool:
+    def contains(self, path: str) -> bool:
         """Whether a path is this folder's own, or lies below it."""
         return path == self.path or path.startswith(os.path.join(self.path, ""))
 
+    def has_images(self) -> bool:
+        """Whether there is an image at any depth."""
+        return any(folder.image_count for folder in self.walk())
+
     def describe(self) -> str:
+        """Say what the folder holds, for a message."""
         names = sorted([*self.listing.folders, *self.listing.files, *self.listing.broken, *self.images])
         return f"{self.path} holds {format_list(names) if names else 'nothing'}"
 
     def walk(self, children: Callable[["Folder"], Iterable["Folder"]] | None = None) -> Iterator["Folder"]:
-        """This folder and those below it. Where links give two routes to a folder, one is taken."""
-        seen, waiting = set(), deque([self])
-        while waiting:
-            if (folder := waiting.pop())._real not in seen:
-                seen.add(folder._real)
+        """Yield this folder and those below it, once each even where links give two routes to one.
+
+        Args:
+            children: Picks the subfolders to enter. By default all are entered.
+        """
+        visited, pending = set(), deque([self])
+        while pending:
+            if (folder := pending.pop())._real_path not in visited:
+                visited.add(folder._real_path)
                 yield folder
                 for child in reversed([*children(folder)] if children else folder.folders):
-                    # Links wait for the rest, so that a folder goes by its own name.
-                    (waiting.appendleft if child._is_link else waiting.append)(child)
+                    # Links come last, so that a folder goes by its own name.
+                    (pending.appendleft if child._is_link else pending.append)(child)
 
-    def has_images(self) -> bool:
-        return any(folder.image_count for folder in self.walk())
-
-    def sort_below(self) -> list["Folder"]:
-        """The folders of `walk` in torchvision's order, which is the order of rows."""
+    def walk_sorted(self) -> list["Folder"]:
+        """Return the folders of `walk` in torchvision's order, which is the order of rows."""
         return [self, *(folder for child in self.folders for folder in sort_folders(child.walk()))]
 
-    def name_images(self, folder: "Folder", extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> str:
-        """The paths from here of the images in a folder below, joined by NULs."""
-        names = folder.listing.images
-        if extensions != IMAGE_EXTENSIONS:
-            everything = folder.images + folder.listing.files
-            names = "\0".join(sorted(name for name in everything if name.lower().endswith(extensions)))
-        prefix = os.path.join(folder.path[len(self.path) :].lstrip(os.sep), "")
-        return names and prefix + names.replace("\0", f"\0{prefix}")
+    def join_image_paths(
+        self, folders: Iterable["Folder"], extensions: tuple[str, ...] = IMAGE_EXTENSIONS
+    ) -> Iterator[str]:
+        """For each of `folders` that has images, yield their paths from this folder, joined by NULs."""
+        for folder in folders:
+            names = folder.listing.images
+            if extensions != IMAGE_EXTENSIONS:
+                everything = folder.images + folder.listing.files
+                names = "\0".join(sorted(name for name in everything if name.lower().endswith(extensions)))
+            if names:
+                prefix = os.path.join(folder.path[len(self.path) :].lstrip(os.sep), "")
+                yield prefix + names.replace("\0", f"\0{prefix}")
 
-    def find_unreadable(self) -> dict[str, str]:
-        """What is plainly an image here and gives no row, for `refuse_missing`. A converted copy stands in."""
-        problems = dict.fromkeys(
-            self.listing.broken, "it is a broken link, or no regular file. Restore it or remove it."
-        )
-        if unread := [name for name in self.listing.files if name.lower().endswith(_UNREAD_IMAGES)]:
-            stems = {name.rpartition(".")[0] for name in self.images}
-            for stem, _, kind in (name.rpartition(".") for name in unread):
-                if stem not in stems:
-                    problems[f"{stem}.{kind}"] = (
-                        f"feedline does not read .{kind} images. Convert it to PNG or JPEG."
-                    )
-        return {os.path.join(self.path, name): problem for name, problem in problems.items()}
+    def _search_files(self) -> Iterator[list[Path]]:
+        level, budget = [self], _MAX_FOLDERS_SEARCHED
+        for _ in range(MAX_DEPTH + 1):
+            yield [Path(folder.path, name) for folder in level for name in folder._list_marker_files()]
+            level = [child for folder in level for child in folder._list_searchable_folders()][:budget]
+            budget -= len(level)
 
-    def search(self) -> Iterator[list[Path]]:
-        """The files here that are no images, then those one folder down, and so on to `DEEPEST`.
-
-        Folders that are full of images or labels are passed over without being listed, which keeps ImageNet quick.
-        """
-        level, room = [self], _MAX_SEARCHED
-        for _ in range(DEEPEST + 1):
-            yield [Path(folder.path, name) for folder in level for name in folder._list_markers()]
-            level = [child for folder in level for child in folder._list_searchable()][:room]
-            room -= len(level)
-
-    def _list_markers(self) -> list[str]:
+    def _list_marker_files(self) -> list[str]:
         names = self.listing.files
-        return (
-            names
-            if len(names) <= MAX_ILLUSTRATIONS
-            else [name for name in names if not name.endswith(_LABEL_FILES)]
-        )
+        if len(names) <= MAX_ILLUSTRATIONS:
+            return names
+        return [name for name in names if not name.endswith(_LABEL_EXTENSIONS)]
 
-    def _list_searchable(self) -> list["Folder"]:
-        def peek(folder: Folder) -> Listing | None:
+    def _list_searchable_folders(self) -> list["Folder"]:
+        def list_if_small(folder: Folder) -> Listing | None:
             if folder.path not in self._listings:
                 with suppress(OSError):
                     self._listings[folder.path] = folder._scan(MAX_ILLUSTRATIONS)
-            known = self._listings.get(folder.path)
-            return known if known and known.image_count <= MAX_ILLUSTRATIONS else None
+            listing = self._listings.get(folder.path)
+            return listing if listing and listing.image_count <= MAX_ILLUSTRATIONS else None
 
-        firsts = map(peek, self.folders[:4])
         are_classes = len(self.folders) > _MANY_FOLDERS and all(
-            not each or each.image_count for each in firsts
+            not listing or listing.image_count for listing in map(list_if_small, self.folders[:4])
         )
-        return [] if are_classes else [*filter(peek, self.folders)]
+        return [] if are_classes else [*filter(list_if_small, self.folders)]
 
     def _scan(self, max_images: float) -> Listing | None:
-        """None if there are more images, or label files, than that."""
+        """List the folder, or give up and return None at more than `max_images` images or label files."""
         images, files, folders, broken = list[str](), list[str](), dict[str, bool](), list[str]()
         if directory := self._directory:
             for name in directory.files:
@@ -254,7 +243,7 @@ class Folder:
                                 broken.append(name)
                         elif name[0] == "." or not name.lower().endswith(IMAGE_EXTENSIONS):
                             files.append(name)
-                            if len(files) == max_images and _are_labels(files):
+                            if len(files) == max_images and _are_label_files(files):
                                 return None
                         else:
                             images.append(name)
@@ -263,13 +252,13 @@ class Folder:
                     except OSError:  # a link to itself
                         broken.append(name)
         images.sort()
-        files, names, broken = (
-            sorted(name for name in kind if not is_hidden(name)) for kind in (files, folders, broken)
-        )
-        return Listing("\0".join(images), len(images), files, {name: folders[name] for name in names}, broken)
+        folders = {name: folders[name] for name in _sort_visible(folders)}
+        return Listing("\0".join(images), len(images), _sort_visible(files), folders, _sort_visible(broken))
 
 
 class File(NamedTuple):
+    """A file in a `Folder`. `path` and `given` mean what they do there."""
+
     folder: str
     given_folder: str
     name: str
@@ -288,54 +277,83 @@ class File(NamedTuple):
 
     @property
     def suffix(self) -> str:
+        """The extension, in lower case."""
         return self.name[len(self.stem) :].lower()
 
 
-def read_file(path: PathLike, max_bytes: int) -> bytes:
-    """The start of a file on disk or in an archive."""
-    try:
-        with open(path, "rb") as file:
-            return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
-    except (NotADirectoryError, FileNotFoundError):
-        folder, name = os.path.split(path)
-        inside = Folder.at(folder)
-        if not (inside and inside.archive and inside._directory and name in inside._directory.files):
-            raise
-        return inside.archive.read(inside._directory.files[name], max_bytes)
-
-
 def search(path: Path) -> Iterator[list[Path]]:
-    """`Folder.search` of a folder on disk. Any other path has no files."""
-    return folder.search() if path.is_dir() and (folder := Folder.at(path)) else iter([[]])
+    """Yield the files that may mark a format, level by level down to `MAX_DEPTH`.
+
+    Folders that are full of images or labels are skipped without being listed, which keeps ImageNet quick.
+    A path that is not a folder on disk gives one empty level.
+    """
+    return folder._search_files() if path.is_dir() and (folder := Folder.at(path)) else iter([[]])
 
 
 def sort_folders(folders: Iterable[Folder]) -> list[Folder]:
     return sorted(folders, key=lambda folder: folder.path.replace(os.sep, "/"))
 
 
-@functools.lru_cache(maxsize=1)  # one opening looks at many of its folders
-def _open_archive(file: Path, version: str) -> Archive | None:
-    with name_file_in_errors(file):
-        return archive.open_archive(file)
+def find_unreadable(folders: Iterable[Folder]) -> dict[str, str]:
+    """Find the broken links and unsupported images directly in these folders, for `refuse_missing`.
+
+    An image with a converted copy beside it does not count.
+    """
+    problems = {}
+    for folder in folders:
+        for name in folder.listing.broken:
+            problem = "it is a broken link, or no regular file. Restore it or remove it."
+            problems[os.path.join(folder.path, name)] = problem
+        unsupported = [name for name in folder.listing.files if name.lower().endswith(_UNSUPPORTED_IMAGES)]
+        converted = {name.rpartition(".")[0] for name in folder.images} if unsupported else set()
+        for name in unsupported:
+            stem, _, extension = name.rpartition(".")
+            if stem not in converted:
+                problem = f"feedline does not read .{extension} images. Convert it to PNG or JPEG."
+                problems[os.path.join(folder.path, name)] = problem
+    return problems
 
 
-def _are_labels(names: list[str]) -> bool:
-    return all(name.endswith(_LABEL_FILES) or is_hidden(name) for name in names)
-
-
-def _resolve(path: str | Path) -> str:
-    return os.path.join(os.path.realpath(path), "")
+def read_file(path: PathLike, max_bytes: int) -> bytes:
+    """Read up to `max_bytes` of a file on disk or in an archive."""
+    try:
+        with open(path, "rb") as file:
+            return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
+    except (NotADirectoryError, FileNotFoundError):
+        parent, name = os.path.split(path)
+        folder = Folder.at(parent)
+        if not (folder and folder.archive and folder._directory and name in folder._directory.files):
+            raise
+        return folder.archive.read(folder._directory.files[name], max_bytes)
 
 
 def read_table_file(path: PathLike) -> bytes:
-    """All of a table or a list."""
+    """Read all of a table or a list, unless it is unreasonably large."""
     if os.path.isfile(path) and os.path.getsize(path) > LARGEST:
         raise DataError(f"it is over {LARGEST >> 30} GiB, too large for a table of labels")
     return read_file(path, LARGEST)
 
 
 def read_lines(path: PathLike, encoding: str | None) -> list[str]:
-    """The lines of a list that are not empty, without spaces round them."""
+    """Read the lines of a text file, stripped, without the empty ones."""
     with name_file_in_errors(os.fspath(path)):
         text = text_of(read_table_file(path), encoding)
     return [*filter(None, map(str.strip, text.splitlines()))]
+
+
+@functools.lru_cache(maxsize=1)  # one opening looks at many of an archive's folders
+def _open_archive(file: Path, version: str) -> Archive | None:
+    with name_file_in_errors(file):
+        return archive.open_archive(file)
+
+
+def _are_label_files(names: list[str]) -> bool:
+    return all(name.endswith(_LABEL_EXTENSIONS) or is_hidden(name) for name in names)
+
+
+def _sort_visible(names: Iterable[str]) -> list[str]:
+    return sorted(name for name in names if not is_hidden(name))
+
+
+def _resolve(path: str | Path) -> str:
+    return os.path.join(os.path.realpath(path), "")

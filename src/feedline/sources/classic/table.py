@@ -1,11 +1,12 @@
-"""What the datasets known by name share: small images held in a few arrays, two splits, and a download."""
+"""What CIFAR and MNIST share: small images held in a few arrays, two splits, and a download."""
 
 import os
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -15,69 +16,108 @@ from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Table
-from feedline.io.mapping import MapWatch
-from feedline.sources.names import TRAIN_AND_TEST
-from feedline.sources.paths import File, PathLike, make_absolute
+from feedline.io import mapping
+from feedline.io.mapping import MapWatch, Version
+from feedline.sources.paths import PathLike, make_absolute, name_file_in_errors, stamp
 
-_ROWS_AT_ONCE = 256
+Parsed = TypeVar("Parsed")
+
+STORED_SPLITS = {"train": ("train",), "test": ("test",), "all": ("train", "test")}
+"""The values of the argument `split`, and the stored splits that each means."""
+_CHECKSUM_ROWS = 256
 
 
-class Loaded(NamedTuple):
+@dataclass(frozen=True)
+class DataFile:
+    """A file on disk, or one that was read out of an archive, whose path then goes through the archive's."""
+
+    path: Path
+    stamp: str
+    content: mapping.Bytes | None = None
+    """The bytes of a file from an archive."""
+    version: Version | None = None
+    """The version of a file on disk."""
+
+    @classmethod
+    def from_disk(cls, path: Path) -> "DataFile":
+        return cls(path, stamp(path), version=Version.of(path))
+
+    def parse(self, parser: Callable[[mapping.Bytes], Parsed]) -> Parsed:
+        """Run `parser` on the file's bytes, and name the file in its errors."""
+        with name_file_in_errors(self.path):
+            if self.content is not None:
+                return parser(self.content)
+            content = mapping.mapped(self.path)
+            parsed = parser(content)
+            mapping.evict(content)  # a look at every label has touched nearly every page
+            return parsed
+
+
+class ClassicData(NamedTuple):
+    """The arrays of a split, and the files that they came from."""
+
     title: str
     images: Sequence[Array]
-    """NHWC, for each file."""
+    """An NHWC array for each of `image_files`."""
     labels: Mapping[str, Array]
     classes: Sequence[str]
-    image_files: Sequence[File]
-    """The file of each of `images`."""
-    files: Sequence[File]
-    """Every file that rows come from."""
+    image_files: Sequence[DataFile]
+    files: Sequence[DataFile]
+    """Every file that images or labels came from."""
 
 
-def classic_dataset(
+def open_classic(
     name: str,
-    load: Callable[[Path, str], Loaded],
+    load: Callable[[Path, str], ClassicData],
     path: PathLike,
     split: str,
     download: bool,
-    **recorded: Any,
+    **options: Any,
 ) -> Dataset:
-    """`name` is the public function's. `load` is sent to worker processes, which open the files again."""
-    checks.one_of("split", split, TRAIN_AND_TEST)
-    full = make_absolute(path)
-    again = partial(load, full, split)
+    """Load a split, after downloading it if that is asked for and needed.
+
+    Args:
+        name: The public reader's name, such as "cifar10".
+        load: Reads a split from a path. It is pickled for worker processes, which open the files again.
+        options: The reader's arguments after `path`, `split` and `download`, to be recorded with the dataset.
+    """
+    checks.one_of("split", split, STORED_SPLITS)
+    absolute = make_absolute(path)
+    load_split = partial(load, absolute, split)
     if checks.flag("download", download):
         from feedline.sources.classic.downloads import load_or_download
 
-        loaded = load_or_download(name, full, TRAIN_AND_TEST[split], again)
+        data = load_or_download(name, absolute, STORED_SPLITS[split], load_split)
     else:
         try:
-            loaded = again()
+            data = load_split()
         except FileNotFoundError as error:
             raise FileNotFoundError(f"{error} To fetch it, call fl.{name} with download=True.") from None
-    call = name, {"path": os.fspath(path), "split": split, **recorded}
-    return make_dataset(ClassicTable(loaded, again), classes=loaded.classes, call=call)
+    call = name, {"path": os.fspath(path), "split": split, **options}
+    return make_dataset(ClassicTable(data, load_split), classes=data.classes, call=call)
 
 
 class ClassicTable(Table):
-    def __init__(self, loaded: Loaded, again: Callable[[], Loaded]) -> None:
-        self.title, self._again = loaded.title, again
-        self._origins = [str(file.path) for file in loaded.image_files]
-        self._identity = "\n".join([loaded.title, *(file.stamp for file in loaded.files)])
-        self._stacks = {"image": Stack(loaded.images)}
-        self._stacks |= {name: Stack([labels]) for name, labels in loaded.labels.items()}
-        self._watch = MapWatch([file.version for file in loaded.image_files], self._stacks["image"].starts)
+    """Images and labels in memory or in mapped files. It pickles as `reload`, and not as its pixels."""
+
+    def __init__(self, data: ClassicData, reload: Callable[[], ClassicData]) -> None:
+        self.title, self._reload = data.title, reload
+        self._origins = [str(file.path) for file in data.image_files]
+        self._identity = "\n".join([data.title, *(file.stamp for file in data.files)])
+        self._stacks = {"image": Stack(data.images)}
+        self._stacks |= {name: Stack([labels]) for name, labels in data.labels.items()}
+        self._watch = MapWatch([file.version for file in data.image_files], self._stacks["image"].starts)
         image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
-        self.columns = {"image": image, **dict.fromkeys(loaded.labels, Spec(np.int64))}
+        self.columns = {"image": image, **dict.fromkeys(data.labels, Spec(np.int64))}
 
     def __len__(self) -> int:
         return len(self._stacks["label"])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _reopen, (self._again, self._identity, self._checksum)
+        return _reopen, (self._reload, self._identity, self._checksum)
 
     def read(self, name: str, indices: Array) -> Gather:
-        if name == "image":  # labels were copied
+        if name == "image":  # the labels were copied
             self._watch.check(indices)
         return Gather(self._stacks[name], indices)
 
@@ -89,7 +129,7 @@ class ClassicTable(Table):
 
     @cached_property
     def _checksum(self) -> int | None:
-        """Of every row. None if they can no longer be read."""
+        """The CRC of every row, or None if the files have changed and can no longer be read."""
         try:
             self._watch.check(self._stacks["image"].starts[:-1])
         except FileChanged:
@@ -97,14 +137,14 @@ class ClassicTable(Table):
         checksum = 0
         for part in (part for stack in self._stacks.values() for part in stack.parts):
             planes = np.moveaxis(part, -1, 1) if part.ndim > 1 else part  # as stored, so quick to copy
-            for start in range(0, len(planes), _ROWS_AT_ONCE):
-                checksum = zlib.crc32(planes[start : start + _ROWS_AT_ONCE].tobytes(), checksum)
+            for start in range(0, len(planes), _CHECKSUM_ROWS):
+                checksum = zlib.crc32(planes[start : start + _CHECKSUM_ROWS].tobytes(), checksum)
         return checksum
 
 
-def _reopen(again: Callable[[], Loaded], identity: str, checksum: int | None = None) -> ClassicTable:
-    """Another machine may have a copy of its own, whose files differ in their times alone."""
-    table = ClassicTable(again(), again)
+def _reopen(reload: Callable[[], ClassicData], identity: str, checksum: int | None) -> ClassicTable:
+    """Unpickle a table. The checksum admits another machine's copy, whose files differ in their times alone."""
+    table = ClassicTable(reload(), reload)
     if table.identity() != identity and (checksum is None or table._checksum != checksum):
         folder = os.path.dirname(table.origin(0))
         raise DataError(f"{table.title} in {folder} has changed since it was opened. Open it again.")

@@ -9,7 +9,6 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.lazy import Files
 from feedline.batch.objects import MASKS, Annotations, Polygons, starts_of
 from feedline.core import checks
 from feedline.core.errors import DataError, RowError
@@ -21,56 +20,22 @@ from feedline.engine.source import Source
 from feedline.ops.decoding import ENCODED, Mode
 from feedline.ops.fitting import MaskReader
 from feedline.ops.targets import Aligned, Mask, Objects
-from feedline.sources.folders.pairing import FileList, Given, Pairs, paired, refuse_archive, side_of
-from feedline.sources.folders.table import ImageTable, checked_mode, extensions_for
+from feedline.sources.folders.pairing import FileList, FilesLike, Pairs, pair_files, refuse_archive, side_of
+from feedline.sources.folders.table import ImageTable, check_mode, get_extensions
 from feedline.sources.names import parse_name
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
 from feedline.sources.shards.shard import shared_listings
 from feedline.sources.splits import find_only_split
 from feedline.sources.tree import Folder
 
-SPEC = ObjectsSpec({"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS})
+_INSTANCE_SPEC = ObjectsSpec({"boxes": Spec(np.float32, (4,)), "labels": Spec(np.int64), "masks": MASKS})
 _USUAL_VOID = 255
-
 _MASKS_TRIED = 8
 
 
-def first_with_void(files: Files) -> str | None:
-    """The path of a mask that has 255, without the numbers that would count up to it."""
-    for row in range(len(files)):
-        with suppress(RowError):  # which is reported when its row is read
-            (numbers,) = MaskReader(Mask()).read(Column(files).take(np.array([row])), ENCODED, Buffers())
-            if numbers.max() == _USUAL_VOID and _USUAL_VOID - 1 not in numbers:
-                return os.fsdecode(files.paths[row])
-    return None
-
-
-def objects_in(files: Files, mask: Mask) -> Annotations:
-    paths = [*map(os.fsdecode, files.paths)]
-    try:
-        images = MaskReader(mask).read(Column(files), ENCODED, Buffers())
-    except RowError as error:
-        raise RowError(error.row, f"in {paths[error.row]}, {error}") from error.__cause__
-    if not images:
-        return Annotations.of_no_rows(SPEC)
-    if mask.fill:
-        images = [numbers * (numbers != mask.fill) for numbers in images]
-    parts = [Polygons.of_numbers(numbers)[0] for numbers in images]
-    outlines = Polygons.concatenated(parts)
-    fields = {"boxes": _boxes(outlines), "labels": np.ones(len(outlines), np.int64)}
-    sizes = np.array([numbers.shape for numbers in images], np.int64)
-    return Annotations(starts_of([*map(len, parts)]), fields, sizes, outlines, paths=paths)
-
-
-def _boxes(outlines: Polygons) -> Array:
-    firsts = outlines.rings[outlines.starts[:-1]]
-    ends = [end.reduceat(outlines.points, firsts) for end in (np.minimum, np.maximum)]
-    return np.hstack(ends).astype(np.float32)
-
-
 def mask_folder(
-    images: Given,
-    masks: Given,
+    images: FilesLike,
+    masks: FilesLike,
     *,
     classes: Sequence[str] | None = None,
     values: Mapping[Any, int] | str | None = None,
@@ -78,167 +43,196 @@ def mask_folder(
     instances: bool = False,
     missing: Missing = "error",
 ) -> Dataset:
-    """Images and their masks, with the columns `image`, `mask` and `path`.
+    """Open images and their masks, with the columns `image`, `mask` and `path`.
 
-    Files pair by name, less the extension and an ending that all of one side share, such as `_mask`.
+    Files pair by name, less the extension and an ending that all of one kind share, such as `_mask`.
 
     Args:
-        images: A folder, a glob or a list of files.
-        masks: Likewise.
-        classes: The name of each class number.
-        values: A dict from stored values or RGB colours to classes, or "binary" for masks of 0 and 255.
-        fill: The class of new area, such as 255 for "ignore". Without one, a step that adds area is refused.
-        instances: Each number but 0 and `fill` is an object of class 1, and `objects` takes the place of `mask`.
-        missing: "skip" leaves out the images that have no partner or cannot be read, which are otherwise an error.
+        images: The images, as a folder, a glob or a list of files.
+        masks: The masks, as a folder, a glob or a list of files.
+        classes: The name of each class number. With `instances`, the names of the background and of the objects.
+        values: A dict from stored values or RGB colours to class numbers, or "binary" for masks of 0 and 255.
+        fill: The class number of new area, such as the loss's `ignore_index` of 255. Without one, a step that adds
+            area is refused.
+        instances: If True, each number but 0 and `fill` is an object of class 1, and `objects` replaces `mask`.
+        missing: "error" refuses images that have no mask or cannot be read, and masks that have no image. "skip"
+            leaves them out.
     """
-    mask, names = Mask(fill, values), None if classes is None else checks.class_names(classes)
-    if checks.flag("instances", instances) and names is not None and len(names) != 2:
+    mask = Mask(fill, values)
+    classes = None if classes is None else checks.class_names(classes)
+    if checks.flag("instances", instances) and classes is not None and len(classes) != 2:
         raise ValueError(
             'With instances=True, classes names the background and the objects, as in ["background", "person"]'
         )
-    pairs = _pair(images, "masks", masks, missing)
-    arguments = {
-        "classes": names,
-        "values": mask.values,
-        "fill": mask.fill,
-        "instances": instances,
-        "missing": missing,
-    }
-    call = "mask_folder", {"images": pairs.images.given, "masks": pairs.partners.given, **arguments}
+    pairs = _list_pairs(images, "masks", masks, missing)
+    options: dict[str, object] = {"classes": classes, "values": mask.values, "fill": mask.fill}
+    options |= {"instances": instances, "missing": missing}
+    call = "mask_folder", {"images": pairs.images.given, "masks": pairs.targets.given, **options}
     if instances:
         return make_dataset(
-            InstanceTable(pairs, mask),
-            classes=names or ("background", "object"),
+            _InstanceTable(pairs, mask),
+            classes=classes or ("background", "object"),
             call=call,
             decode=["image"],
             targets={"objects": Objects("xyxy")},
         )
     table = PairTable("mask folder", "mask", pairs)
-    return make_dataset(table, classes=names, call=call, decode=["image"], targets={"mask": mask})
+    return make_dataset(table, classes=classes, call=call, decode=["image"], targets={"mask": mask})
 
 
 def image_pairs(
-    images: Given,
-    targets: Given,
+    images: FilesLike,
+    targets: FilesLike,
     *,
     interpolation: str | None = None,
     mode: Mode = "RGB",
     missing: Missing = "error",
 ) -> Dataset:
-    """Images and others of the same scenes, with the columns `image`, `target` and `path`.
+    """Open images and target images of the same scenes, with the columns `image`, `target` and `path`.
 
     Files pair as in `fl.mask_folder`. The targets may all be one whole multiple of their images' size.
 
     Args:
-        images: A folder, a glob or a list of files.
-        targets: Likewise.
+        images: The images, as a folder, a glob or a list of files.
+        targets: The target images, as a folder, a glob or a list of files.
         interpolation: How targets are resampled, such as "nearest" for depth. By default as their images are.
-        mode: "L" is grey. "raw" keeps the stored values, with the dtype and channels of each side's first file.
-        missing: "skip" leaves out the images that have no partner or cannot be read, which are otherwise an error.
+        mode: "RGB", "L" for grey, or "raw" to keep the stored values, with the dtype and channels of the first image
+            and of the first target.
+        missing: "error" refuses images that have no target or cannot be read, and targets that have no image.
+            "skip" leaves them out.
     """
-    aligned, mode = Aligned(interpolation), checked_mode(mode)
-    pairs = _pair(images, "targets", targets, missing, extensions_for(mode))
-    arguments = {"interpolation": aligned.interpolation, "mode": mode, "missing": missing}
-    call = "image_pairs", {"images": pairs.images.given, "targets": pairs.partners.given, **arguments}
+    aligned, mode = Aligned(interpolation), check_mode(mode)
+    pairs = _list_pairs(images, "targets", targets, missing, get_extensions(mode))
+    options = {"interpolation": aligned.interpolation, "mode": mode, "missing": missing}
+    call = "image_pairs", {"images": pairs.images.given, "targets": pairs.targets.given, **options}
     table = PairTable("image pairs", "target", pairs)
-    pipeline = with_decoding(Pipeline(table), "image", table.decoding(mode))
-    pipeline = with_decoding(pipeline, "target", table.partners.decoding(mode))
+    pipeline = with_decoding(Pipeline(table), "image", table.make_decoder(mode))
+    pipeline = with_decoding(pipeline, "target", table.target_table.make_decoder(mode))
     return make_dataset(pipeline, call=call, targets={"target": aligned})
 
 
-@shared_listings()
-def _pair(
-    images: Given,
-    argument: str,
-    partners: Given,
-    missing: Missing,
-    extensions: tuple[str, ...] = IMAGE_EXTENSIONS,
-) -> Pairs:
-    sides = side_of("images", images, extensions), side_of(argument, partners, extensions)
-    ours, theirs = (
-        Folder.at(side.given) if isinstance(side.given, str) else None for side in map(refuse_archive, sides)
-    )
-    if ours:
-        find_only_split(
-            ours,
-            f"Pass the folder of one, or join them with a glob such as {os.path.join(ours.given, '**', '*')!r}",
-        )
-    pairs = paired(*sides)
-    # A list, a glob or one split's folder may well leave out some images of the partners.
-    is_whole = ours and parse_name(ours.name).split == (theirs and parse_name(theirs.name).split)
-    problems = list_unpaired(pairs.lone_images, argument[:-1]) | (
-        list_unpaired(pairs.lone_partners, "image") if is_whole else {}
-    )
-    refuse_missing({**sides[0].unreadable, **problems}, missing)
-    return pairs
-
-
-def list_unpaired(side: FileList, partner: str) -> dict[str, str]:
-    return dict.fromkeys(side.paths(), f"it has no {partner}. Add that, or remove the file.")
-
-
 class PairTable(ImageTable):
-    """The partners are the column `name`."""
+    """Image files, with each one's mask or target file in the column `target_column`."""
 
-    def __init__(self, kind: str, name: str, pairs: Pairs) -> None:
-        images, partners = pairs.images, pairs.partners
+    def __init__(self, kind: str, target_column: str, pairs: Pairs) -> None:
+        images, targets = pairs.images, pairs.targets
         title = f"{kind} {os.path.basename(images.folder)}"
         super().__init__(title, images.folder, images.prefix, images.names, None)
-        self.columns = {"image": Spec(bytes), name: Spec(bytes), "path": Spec(str)}
-        self.partners = ImageTable(title, partners.folder, partners.prefix, partners.names, None)
-        self._name, self.taken = name, partners
-        self.unpaired = list_unpaired(pairs.lone_partners, "image")
+        self.columns = {"image": Spec(bytes), target_column: Spec(bytes), "path": Spec(str)}
+        self.target_table = ImageTable(title, targets.folder, targets.prefix, targets.names, None)
+        self.unpaired = describe_unpaired(pairs.unpaired_targets, "image")
+        self._target_column = target_column
 
     def read(self, name: str, indices: Array) -> Values:
-        return self.partners.read("image", indices) if name == self._name else super().read(name, indices)
+        if name == self._target_column:
+            return self.target_table.get_image_files(indices)
+        return super().read(name, indices)
 
     def identity(self) -> str:
-        return f"{super().identity()} with {self.partners.identity()}"
+        return f"{super().identity()} with {self.target_table.identity()}"
 
 
-class InstanceTable(PairTable):
-    """Masks are read, and their objects found, for each batch."""
+class _InstanceTable(PairTable):
+    """Images whose masks number their objects. The masks are read, and the objects traced, for each batch."""
 
     def __init__(self, pairs: Pairs, mask: Mask) -> None:
         super().__init__("mask folder", "mask", pairs)
-        self.columns = {"image": Spec(bytes), "objects": SPEC, "path": Spec(str)}
+        self.columns = {"image": Spec(bytes), "objects": _INSTANCE_SPEC, "path": Spec(str)}
         self._mask = mask
-        some = np.unique(np.linspace(0, len(self) - 1, _MASKS_TRIED, dtype=np.int64))
-        if mask == Mask() and (path := first_with_void(self._files(some))):
-            raise DataError(
-                f"{path} holds 255, which would be one object. If it marks borders or pixels "
-                "to ignore, as in Pascal VOC, pass fill=255. If it is an object, say so with fill=0"
-            )
+        if mask == Mask():
+            self._refuse_void()
 
     def read(self, name: str, indices: Array) -> Values:
-        return (
-            objects_in(self._files(indices), self._mask) if name == "objects" else super().read(name, indices)
-        )
+        return self._read_objects(indices) if name == "objects" else super().read(name, indices)
 
     def identity(self) -> str:
-        but = f" but {self._mask.fill}" if self._mask.fill else ""
-        return f"{super().identity()} as objects by {self._mask.values}{but}"
+        exception = f" but {self._mask.fill}" if self._mask.fill else ""
+        return f"{super().identity()} as objects by {self._mask.values}{exception}"
 
-    def _files(self, indices: Array) -> Files:
-        files = self.partners.read("image", indices)
-        assert isinstance(files, Files)
-        return files
+    def _refuse_void(self) -> None:
+        """Raise if a sampled mask has 255, without the numbers that would count up to it."""
+        for row in np.unique(np.linspace(0, len(self) - 1, _MASKS_TRIED, dtype=np.int64)).tolist():
+            files, has_void = self.target_table.get_image_files(np.array([row])), False
+            with suppress(RowError):  # which is reported when its row is read
+                (numbers,) = MaskReader(Mask()).read(Column(files), ENCODED, Buffers())
+                has_void = numbers.max() == _USUAL_VOID and _USUAL_VOID - 1 not in numbers
+            if has_void:
+                raise DataError(
+                    f"{self.target_table.origin(row)} holds 255, which would be one object. If it marks borders or "
+                    "pixels to ignore, as in Pascal VOC, pass fill=255. If it is an object, say so with fill=0"
+                )
+
+    def _read_objects(self, indices: Array) -> Annotations:
+        files = self.target_table.get_image_files(indices)
+        paths = [*map(os.fsdecode, files.paths)]
+        try:
+            masks = MaskReader(self._mask).read(Column(files), ENCODED, Buffers())
+        except RowError as error:
+            raise RowError(error.row, f"in {paths[error.row]}, {error}") from error.__cause__
+        if not masks:
+            return Annotations.of_no_rows(_INSTANCE_SPEC)
+        if self._mask.fill:
+            masks = [numbers * (numbers != self._mask.fill) for numbers in masks]
+        by_image = [Polygons.of_numbers(numbers)[0] for numbers in masks]
+        polygons = Polygons.concatenated(by_image)
+        first_points = polygons.rings[polygons.starts[:-1]]
+        corners = [extreme.reduceat(polygons.points, first_points) for extreme in (np.minimum, np.maximum)]
+        boxes: Array = np.hstack(corners).astype(np.float32)
+        fields = {"boxes": boxes, "labels": np.ones(len(polygons), np.int64)}
+        sizes = np.array([numbers.shape for numbers in masks], np.int64)
+        return Annotations(starts_of([*map(len, by_image)]), fields, sizes, polygons, paths=paths)
+
+
+def describe_unpaired(files: FileList, lacking: str) -> dict[str, str]:
+    """Map each file's path to a message that it has no `lacking`, such as "mask"."""
+    return dict.fromkeys(files.iter_paths(), f"it has no {lacking}. Add that, or remove the file.")
 
 
 def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
-    """The files that lack a partner: the path of each, and what is wrong."""
-    return (each for table in _tables(dataset._pipeline) for each in table.unpaired.items())
+    """Yield the path of each file that lacks a counterpart, and what is wrong with it."""
+    for table in _list_image_tables(dataset._pipeline):
+        yield from table.unpaired.items()
 
 
 def partners_of(dataset: Dataset) -> Iterator[str]:
-    """The paths of those that it took: the second files of pairs, or else the images."""
-    for table in _tables(dataset._pipeline):
-        yield from (
-            table.taken.paths() if isinstance(table, PairTable) else map(table.origin, range(len(table)))
-        )
+    """Yield the paths of a dataset's masks or targets, or of its images if it has no second files."""
+    for table in _list_image_tables(dataset._pipeline):
+        yield from (table.target_table if isinstance(table, PairTable) else table).list_files()
 
 
-def _tables(source: Source) -> list[ImageTable]:
+def _list_image_tables(source: Source) -> list[ImageTable]:
     if isinstance(source, ImageTable):
         return [source]
-    return [table for child in source.children for table in _tables(child)]
+    return [table for child in source.children for table in _list_image_tables(child)]
+
+
+@shared_listings()
+def _list_pairs(
+    images: FilesLike,
+    argument: str,
+    targets: FilesLike,
+    missing: Missing,
+    extensions: tuple[str, ...] = IMAGE_EXTENSIONS,
+) -> Pairs:
+    """List and pair the files, and apply `missing` to those left over. `argument` is "masks" or "targets"."""
+    image_list = side_of("images", images, extensions)
+    target_list = side_of(argument, targets, extensions)
+    image_folder, target_folder = _get_folder(image_list), _get_folder(target_list)
+    if image_folder:
+        pattern = os.path.join(image_folder.given, "**", "*")
+        find_only_split(image_folder, f"Pass the folder of one, or join them with a glob such as {pattern!r}")
+    pairs = pair_files(image_list, target_list)
+    problems = dict(image_list.unreadable)
+    problems |= describe_unpaired(pairs.unpaired_images, argument.removesuffix("s"))
+    # A list, a glob or one split's folder may well leave out the images of some targets.
+    target_split = parse_name(target_folder.name).split if target_folder else None
+    if image_folder and parse_name(image_folder.name).split == target_split:
+        problems |= describe_unpaired(pairs.unpaired_targets, "image")
+    refuse_missing(problems, missing)
+    return pairs
+
+
+def _get_folder(files: FileList) -> Folder | None:
+    """Return the folder on disk that the files were given as, or None for a glob or a list."""
+    refuse_archive(files)
+    return Folder.at(files.given) if isinstance(files.given, str) else None
