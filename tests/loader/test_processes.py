@@ -189,3 +189,11 @@ def test_stats_name_the_remedy_only_where_it_would_help():
 def test_an_unknown_executor(executor, error):
     with pytest.raises(error, match="executor must be one of.*'processes'"):
         fl.Loader(NUMBERS, 2, executor=executor, workers=0)
+
+
+def test_a_seed_keeps_the_numbers_of_the_global_generators():
+    """These are what earlier releases drew."""
+    draw = lambda _: np.random.randint(1000) + 1000 * random.randrange(10)  # noqa: E731
+    dataset = fl.from_arrays({"label": np.arange(7)}).map(draw, "label")
+    loader = fl.Loader(dataset, 3, shuffle=True, seed=5, workers=1, executor="processes")
+    assert [batch["label"].tolist() for batch in loader] == [[6573, 2348, 7676], [8378, 7526, 661], [6031]]

@@ -14,7 +14,6 @@ from support.stores import serving, serving_s3
 
 import feedline as fl
 from feedline.io import remote
-from feedline.loader import prefetch
 
 
 def write_mindrecord(path, rows):
@@ -250,9 +249,9 @@ def test_quick_jobs_do_not_grow_past_a_remote_shard(http):
     opens = write(http.folder, "tar", 12)
 
     def rows_in_a_job(place):
-        pace = fl.Loader(opens(place).keep("cls"), 1, seed=0, workers=2)._pace
+        pace = fl.Loader(opens(place).keep("cls"), 1, seed=0, workers=2)._runner.sizer
         for _ in range(30):
-            pace.learn(prefetch._Timing(making=1e-6, using=1e-6, waited=1))
-        return pace.batches
+            pace.record(making=1e-6, using=1e-6, blocked=1)
+        return pace.batches_per_job
 
     assert rows_in_a_job(http.url) == len(opens(http.folder)) // 12 < rows_in_a_job(http.folder)

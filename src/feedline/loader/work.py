@@ -28,7 +28,10 @@ _MAX_BATCH_RETRIES = 4
 
 
 class Job(NamedTuple):
-    """Some consecutive batches of one epoch, which one worker makes."""
+    """Some consecutive batches of one epoch, which one worker makes.
+
+    Its pickle seeds the global generators of a worker process, so moving it or adding a field changes users' draws.
+    """
 
     seed: int
     epoch: int

@@ -20,7 +20,7 @@ def compile_all(level: str | None) -> Path:
         raise ValueError(
             f"--cpu {level!r} is no level of {platform.machine()}. {suggest_name(level, levels)}"
         )
-    if not (folder := folders()[1]):
+    if not (folder := folders().writable):
         raise OSError(f"No folder can keep the kernels. {_REMEDY}")
     remove_damaged(folder)
     # This processor is named too, or a generic level's kernels would pass for its own.
