@@ -21,6 +21,7 @@ from feedline.engine.classes import ClassNames
 from feedline.engine.columns import label_column, parse_renames, walk_steps, with_decoding
 from feedline.engine.identity import Call
 from feedline.engine.mapping import Tied, mapped
+from feedline.engine.object_columns import stored_classes
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
 from feedline.engine.rows import (
@@ -30,6 +31,7 @@ from feedline.engine.rows import (
     split_rows,
     to_part_sizes,
 )
+from feedline.engine.serialize import dump_dataset
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
 from feedline.engine.wrappers import step_with_partners
@@ -310,7 +312,7 @@ class Dataset:
                 dataset._pipeline, dataset._tied[name] = attaching.tied(before, name, target)
             if has_users_classes or not isinstance(target, Objects):
                 continue
-            if names := attaching.stored_classes(before, name, target):
+            if names := stored_classes(before, name, target):
                 dataset._class_names = ClassNames(names)
         return dataset
 
@@ -384,8 +386,6 @@ class Dataset:
 
     def to_json(self) -> str:
         """Return the text from which `fl.from_json` makes an equal dataset."""
-        from feedline.engine.serialize import dump_dataset
-
         return dump_dataset(self._calls)
 
     @property

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.core.errors import DataError, RowError, SampleError, format_list, suggest_name
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext
+from feedline.core.errors import DataError, RowError, format_list, suggest_name
 from feedline.core.spec import DICTS, ObjectsSpec, Spec
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.plan import Plan
-from feedline.engine.source import Options
+from feedline.engine.probe import Probe, spread_rows
 from feedline.ops.object_dicts import EntryStep, GatheringStep, ListingStep, Row, fields_of, single_values
 from feedline.ops.step import StepId
 from feedline.ops.targets import Objects
@@ -117,41 +118,32 @@ def _learn_fields(
 
     A bad row is not yet an error, unless most are bad.
     """
-    plan = Plan(pipeline, [*dict.fromkeys(inputs)], Options(fuse=False))
-    rows, failures, per_image = list[Row](), list[SampleError](), dict[str, Spec]()
-    for tried, row in enumerate(_spread_rows(len(pipeline))):
-        if tried >= _DICTS_TRIED and (earlier or failures or any(sample.length for sample in rows)):
-            break
-        context = plan.make_context(
-            np.array([row]), np.array([row]), seed=0, on_warning=lambda row, flaw: None
-        )
-        try:
-            with context.error_context(step.id.title):
-                read = plan.read(context)
-                (entries,) = step.entries([read[name] for name in inputs], context)
-                if earlier is None and not step.op.fields:
-                    per_image |= single_values(entries)
-                try:
-                    rows.append(step.row_of({key: entries[key] for key in entries if key not in per_image}))
-                except DataError as error:
-                    raise RowError(0, str(error)) from None
-        except SampleError as error:
-            failures.append(error)
-    if len(failures) > sum(sample.length > 0 for sample in rows):
-        raise failures[0]
+    probe, rows, per_image = Probe(pipeline, inputs), list[Row](), dict[str, Spec]()
+
+    def parse(columns: list[Column], context: BatchContext) -> Row:
+        with context.error_context(step.id.title):
+            (entries,) = step.entries(columns, context)
+            if earlier is None and not step.op.fields:
+                per_image.update(single_values(entries))
+            try:
+                return step.row_of({key: entries[key] for key in entries if key not in per_image})
+            except DataError as error:
+                raise RowError(0, str(error)) from None
+
+    first_rows = spread_rows(len(pipeline), _DICTS_TRIED)
+    rows += probe.scan(first_rows, parse)
+    errors = probe.errors
+    if not (earlier or errors or any(row.length for row in rows)):  # an image with no objects shows no fields
+        for row in probe.scan(np.setdiff1d(spread_rows(len(pipeline), _DICTS_SEARCHED), first_rows), parse):
+            rows.append(row)
+            if row.length or probe.errors:
+                break
+        errors = probe.errors
+    if len(errors) > sum(row.length > 0 for row in rows):
+        raise errors[0]
     if "boxes" not in (fields := fields_of(rows, earlier or {})) and not earlier:
         raise DataError(
             f"{step.id.title}: none of {len(rows):,} rows of {format_list(inputs)} has 'boxes'. "
             "Say where those are, as in fields={'boxes': 'bbox'}"
         )
     return fields if "boxes" in fields else dict(earlier or {}), per_image
-
-
-def _spread_rows(length: int) -> list[int]:
-    """Return a few rows from all over, and then more."""
-    counts = min(length, _DICTS_TRIED), min(length, _DICTS_SEARCHED)
-    return [
-        *dict.fromkeys(
-            row for count in counts for row in np.linspace(0, length - 1, count, dtype=int).tolist()
-        )
-    ]

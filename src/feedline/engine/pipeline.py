@@ -1,13 +1,10 @@
 """A source and the steps mapped over it, as a graph from which only the wanted columns are computed."""
 
-import contextlib
 import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
-
-import numpy as np
+from typing import Any, TypeAlias
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
@@ -15,7 +12,8 @@ from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, either
 from feedline.engine.chunking import ChunkedReader, may_be_large
 from feedline.engine.planner import plan_stages
-from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random, loaded
+from feedline.engine.probe import Probe, spread_rows
+from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random
 from feedline.engine.wrappers import Concatenated, Joined, Selected, Wrapper
 from feedline.io import codecs
 from feedline.ops.decoding import ENCODED, Decode
@@ -298,17 +296,18 @@ class _BitDepth:
 
     @functools.cached_property
     def _is_mostly_wide(self) -> bool:
-        read, length = self._files.reader(list(self._files.columns), Options()), len(self._files)
-        narrow = wide = sampled = 0
-        for rows in np.unique(np.linspace(0, length - 1, _ROWS_SAMPLED, dtype=np.int64))[:, None]:
-            warnings: list[str] = []
-            with contextlib.suppress(DataError):  # which is reported when the row is asked for
-                (column,) = loaded(read, BatchContext(rows, rows, rows, seed=0)).values()
-                assert isinstance(column.values, list | np.ndarray)
-                with codecs.opened(content := bytes(column.values[0]), codecs.Decoding()) as image:
-                    if has_16_bits := codecs.is_16_bit(image, content):
-                        codecs.pixels_of(content, codecs.Decoding(), warnings.append)
-                sampled += 1
-                narrow += bool(warnings)
-                wide += has_16_bits and not warnings
-        return narrow <= max(wide - 1, min(sampled - narrow, 1))
+        probe = Probe(self._files, list(self._files.columns))
+        kinds = Counter(
+            probe.scan(spread_rows(len(self._files), _ROWS_SAMPLED), self._classify, skips=DataError)
+        )
+        return kinds["narrow"] <= max(kinds["wide"] - 1, min(kinds.total() - kinds["narrow"], 1))
+
+    @staticmethod
+    def _classify(columns: list[Column], context: BatchContext) -> str:
+        contents: Any = columns[0].load(context.buffers).values
+        content, warnings = bytes(contents[0]), list[str]()
+        with codecs.opened(content, codecs.Decoding()) as image:
+            if not codecs.is_16_bit(image, content):
+                return "8 bits"
+            codecs.pixels_of(content, codecs.Decoding(), warnings.append)
+        return "narrow" if warnings else "wide"

@@ -17,8 +17,7 @@ from feedline.engine.columns import may_be_image, walk_steps
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.probe import Probe
 from feedline.engine.source import Source
-from feedline.ops import following
-from feedline.ops.fitting import FittingStep
+from feedline.ops.fitting import FittingStep, fit_objects
 from feedline.ops.targets import Objects
 
 _READ_AHEAD_ROWS = 1024
@@ -264,7 +263,7 @@ def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> 
     if step.judges or not step.decode or step.decode.reduce:
         return None
     (stored,) = Probe(pipeline.with_slots({name: node.inputs[-1]}), [name]).load(rows)
-    return following.fitted(stored, step.op, stored.sizes, stored.sizes) if stored.sizes.all() else None
+    return fit_objects(stored, step.op, stored.sizes, stored.sizes) if stored.sizes.all() else None
 
 
 def _make_objects_getter(objects: Annotations) -> Callable[[int], _LazyDict]:

@@ -17,8 +17,9 @@ from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.containers import KeepsGeometry, bind_all
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import FittingStep, sizes_of
-from feedline.ops.following import MATRIX, AttachedTargets, can_be_followed, guide_of, looked_at, moves_pixels
+from feedline.ops.following import AttachedTargets, can_be_followed, guide_of, looked_at, moves_pixels
 from feedline.ops.mosaic import PartnerStep
+from feedline.ops.move_targets import MATRIX
 from feedline.ops.objects import InstanceMap, ObjectStep
 from feedline.ops.python import Lambda, PythonStep, adapted
 from feedline.ops.resizing import Resize

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Literal, TypeVar
 
@@ -15,10 +15,8 @@ from feedline.core.errors import DataError, SampleError
 from feedline.core.spec import DICTS, Array, ObjectsSpec, is_image, is_text
 from feedline.engine.columns import inferred_over
 from feedline.engine.object_columns import gather_objects, regather_objects
-from feedline.engine.object_columns import stored_classes as stored_classes
 from feedline.engine.pipeline import Pipeline, Slot
-from feedline.engine.plan import Plan
-from feedline.engine.source import Options
+from feedline.engine.probe import Inspect, Probe
 from feedline.engine.target_checks import (
     check_can_tie,
     check_flip_pairs,
@@ -248,25 +246,18 @@ def _add_step(pipeline: Pipeline, name: str, op: Transform) -> Pipeline:
 
 
 def _probe_rows(
-    pipeline: Pipeline,
-    names: Sequence[str],
-    learn: Callable[[list[Column], BatchContext], Learned],
-    max_rows: int = _ROWS_TRIED,
+    pipeline: Pipeline, names: Sequence[str], learn: Inspect[Learned], count: int = _ROWS_TRIED
 ) -> Iterator[Learned]:
-    """Yield what `learn` makes of each of some rows. A bad row is not yet an error, unless all are bad."""
-    plan, failures = Plan(pipeline, names, Options(fuse=False)), []
-    rows = np.unique(np.linspace(0, len(pipeline) - 1, min(len(pipeline), max_rows), dtype=np.int64))
-    for row in rows[:, None]:
-        context = plan.make_context(row, row, seed=0)
-        try:
-            read = plan.read(context)
-            columns = [files_of(read[name], pipeline.columns[name]) for name in names]
-            with context.reading(columns[-1].paths).error_context(f"the target {names[-1]!r}"):
-                yield learn(columns, context)
-        except SampleError as error:
-            failures.append(error)
-    if failures and len(failures) == len(rows):
-        raise failures[0]
+    """Yield what `learn` makes of each of some rows, of which the last column is a target."""
+
+    def inspect(columns: list[Column], context: BatchContext) -> Learned:
+        columns = [
+            files_of(column, pipeline.columns[name]) for name, column in zip(names, columns, strict=True)
+        ]
+        with context.reading(columns[-1].paths).error_context(f"the target {names[-1]!r}"):
+            return learn(columns, context)
+
+    return Probe(pipeline, names).sample(count, inspect)
 
 
 def _infer_mask_dtype(pipeline: Pipeline, name: str, mask: Mask) -> np.dtype[np.generic]:

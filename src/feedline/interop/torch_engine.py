@@ -31,7 +31,7 @@ from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Batch
 from feedline.engine.source import Options
 from feedline.interop.torchvision_datasets import FeedlineSource, Part, excludes_rows, find_parts
-from feedline.interop.torchvision_ops import Form, NotTranslatedError
+from feedline.interop.torchvision_ops import NotTranslatedError
 from feedline.loader import arguments
 from feedline.loader.collate import parse_collate, plan_collation
 from feedline.loader.order import Sequential
@@ -39,6 +39,7 @@ from feedline.loader.output import map_arrays
 from feedline.loader.prefetch import count_jobs_ahead
 from feedline.loader.runner import BatchRunner
 from feedline.loader.work import BatchWorker, Job, Result
+from feedline.ops.torchvision_adapter import Form
 
 _RANK_STRIDE = 2**40
 """Ranks often share torch's seed, so each has positions of its own."""

@@ -22,7 +22,6 @@ from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.wrappers import step_with_partners
 from feedline.interop.torchvision_ops import (
-    Form,
     NotTranslatedError,
     Translation,
     in_sequence,
@@ -40,6 +39,7 @@ from feedline.ops.objects import SanitizeBoundingBoxes
 from feedline.ops.python import Lambda
 from feedline.ops.step import KeyAllocator, Operation
 from feedline.ops.targets import Mask, Objects
+from feedline.ops.torchvision_adapter import Form
 from feedline.sources.detection.coco import CocoTable
 from feedline.sources.folders.pairing import side_of
 from feedline.sources.folders.table import ImageTable, StringArray

@@ -19,7 +19,7 @@ from feedline.ops.geometric import Geometric
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.policies import Policy
 from feedline.ops.step import Operation
-from feedline.ops.torchvision_adapter import Form as Form
+from feedline.ops.torchvision_adapter import Form
 
 _FORM_AFTER = {"ToTensor": Form.TENSOR, "PILToTensor": Form.TENSOR, "ToImage": Form.IMAGE}
 _NEED_UINT8 = (PixelOp, ours.Grayscale, ours.RGB)

@@ -19,8 +19,7 @@ import pyarrow.json
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.io.arrow import is_list as is_list
-from feedline.io.arrow import is_string as is_string
+from feedline.io.arrow import is_string
 from feedline.io.text import Row, iter_lines, iter_rows, skip_lines, text_of
 
 ArrowArray: TypeAlias = Any

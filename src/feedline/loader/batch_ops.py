@@ -11,7 +11,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.user_values import as_sample, layout_of
+from feedline.batch.user_values import as_array, layout_of
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.collate import VALID_PIXELS, stack_rows, to_owned
@@ -266,7 +266,7 @@ def _convert_column(values: Any, count: int) -> Any:
     if isinstance(values, np.ndarray) and values.dtype.kind in "SUO":
         values = values.tolist()
     is_list = isinstance(values, list | tuple) and not (values and isinstance(values[0], Number | np.bool_))
-    values = [*map(_convert_row, values)] if is_list else _convert_array(values)
+    values = [*map(_convert_row, values)] if is_list else as_array(values)
     length = len(values) if is_list or values.ndim else "no"
     if length != count:
         raise TypeError(f"it has {length} rows, but the batch has {count}. Give a value for each row")
@@ -275,13 +275,8 @@ def _convert_column(values: Any, count: int) -> Any:
 
 def _convert_row(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {name: _convert_array(field) for name, field in value.items()}
-    return value if isinstance(value, str | bytes) else _convert_array(value)
-
-
-def _convert_array(value: Any) -> Array:
-    is_ready = isinstance(value, np.ndarray) and value.dtype.isnative and value.dtype != object
-    return np.asarray(value if is_ready else as_sample(value))
+        return {name: as_array(field) for name, field in value.items()}
+    return value if isinstance(value, str | bytes) else as_array(value)
 
 
 def _copy_new_arrays(batch: Batch, owned: Sequence[Array], buffers: Buffers) -> Batch:

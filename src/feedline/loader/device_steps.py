@@ -24,7 +24,10 @@ from feedline.ops.transform import BatchedStep
 
 
 class DeviceSteps:
-    """Runs the steps that `engine.offload` has split off a column with this spec. Call it inside `transfer.use_side_stream`."""
+    """Runs the steps that `engine.offload` has split off a column with this spec.
+
+    Call it inside `transfer.use_side_stream`.
+    """
 
     def __init__(self, steps: Sequence[BatchedStep], spec: Spec, transfer: Transfer) -> None:
         self._spec, self._transfer = spec, transfer

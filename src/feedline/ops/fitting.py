@@ -12,13 +12,12 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Files
-from feedline.batch.objects import Annotations, as_corners
+from feedline.batch.objects import AREA, VISIBLE, Annotations, as_corners, has_area, scale_areas
 from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array, Spec, image_axes, is_image, resized
 from feedline.io import raw
 from feedline.io.decoder import BatchDecoder
 from feedline.io.raw import stored_masks
-from feedline.ops import following
 from feedline.ops.apply_moves import moved
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.image import as_hwc
@@ -33,6 +32,7 @@ _HARMLESS_SHARE, _HARMLESS_PIXELS = 0.05, 2
 _MAX_SHARE = 2
 _MIN_BOXES_TO_REFUSE = 4
 
+_FITTED_AREA = "\0area"
 PATHS = Spec(str)
 
 
@@ -121,7 +121,7 @@ class FittingStep(Step):
             if self.judges:
                 with context.error_context(self.id.title):
                     _validate_boxes(column.values, sizes, self.op, is_stored=self.judges == "stored")
-            return [Column(following.fitted(column.values, self.op, sizes, decoded_sizes))]
+            return [Column(fit_objects(column.values, self.op, sizes, decoded_sizes))]
         if decoded_sizes is not sizes:
             assert isinstance(column.values, list)
             column = Column([*map(_shrink_mask, column.values, decoded_sizes.tolist())])
@@ -406,3 +406,24 @@ def _read_raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
 
 def _shrink_mask(mask: Array, size: Sequence[int]) -> Array:
     return np.asarray(moved(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0])
+
+
+def fit_objects(stored: Annotations, target: Objects, sizes: Array, decoded_sizes: Array) -> Annotations:
+    """Return stored objects as clipped corners, in the pixels of images that are decoded at `sizes` or reduced."""
+    reduction = np.rint(sizes / decoded_sizes)
+    is_new = VISIBLE not in stored.fields  # or else they are only checked again
+    fields = {
+        "boxes": as_corners(stored.boxes, target.box_format),
+        VISIBLE: np.ones(len(stored.boxes), np.float32) if is_new else stored.fields[VISIBLE],
+    }
+    if has_area(stored):  # which is in pixels however the boxes are stored, and is not clipped with them
+        fields[_FITTED_AREA] = scale_areas(stored.fields[AREA], 1 / reduction.prod(axis=1)[stored.owners])
+    scaling = np.zeros((len(sizes), 3, 3))
+    scaling[:, 1, 1], scaling[:, 0, 0] = ((sizes if target.normalized else 1) / reduction).T
+    scaling[:, 2, 2] = 1
+    objects = replace(stored, paths=()).with_fields(fields).moved(scaling, decoded_sizes)
+    if has_area(stored):
+        fields = dict(objects.fields)
+        fields[AREA] = fields.pop(_FITTED_AREA)
+        objects = replace(objects, fields=fields)
+    return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)}) if is_new else objects

@@ -9,18 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-import numpy as np
-
-from feedline.batch.objects import AREA, VISIBLE, Annotations, as_corners, has_area, scale_areas
 from feedline.core.errors import DataError, format_list
-from feedline.core.spec import Array, ObjectsSpec, Spec
+from feedline.core.spec import ObjectsSpec, Spec
 from feedline.ops.branching import RoutedStep
 from feedline.ops.containers import SizeKeepingStep
 from feedline.ops.conversion import ToDtype, TypeCast
 from feedline.ops.crops import RandomCrop, RandomIoUCrop
 from feedline.ops.geometric import Geometric
 from feedline.ops.mosaic import PartnerStep
-from feedline.ops.move_targets import MATRIX as MATRIX
 from feedline.ops.move_targets import (
     ChooseCrop,
     MoveMatrices,
@@ -29,7 +25,6 @@ from feedline.ops.move_targets import (
     SwapClasses,
     is_mirror,
 )
-from feedline.ops.move_targets import with_sizes as with_sizes
 from feedline.ops.objects import ObjectStep
 from feedline.ops.policies import AugMix, Policy
 from feedline.ops.step import Step, StepId
@@ -215,30 +210,3 @@ def find_class_pairs(names: Sequence[str] | None) -> tuple[tuple[int, int], ...]
         for label, (name, twin) in enumerate(zip(names, twins, strict=True))
         if label < twin and twins[twin] == label and len(name) > 1 and _LETTER.sub("?", name) not in lettered
     )
-
-
-def fitted(stored: Annotations, target: Objects, sizes: Array, decoded: Array) -> Annotations:
-    """In the pixels of images that have these `sizes`, and are `decoded` at those or reduced."""
-    factors = (sizes if target.normalized else 1) / np.rint(sizes / decoded)
-    is_new = VISIBLE not in stored.fields  # or else they are only checked again
-    fields = {
-        "boxes": as_corners(stored.boxes, target.box_format),
-        VISIBLE: np.ones(len(stored.boxes), np.float32) if is_new else stored.fields[VISIBLE],
-    }
-    if has_area(
-        stored
-    ):  # which is in pixels however the boxes are stored, and takes no part in their overshoot
-        shrinking = np.rint(sizes / decoded).prod(axis=1)[stored.owners]
-        fields["\0area"] = scale_areas(stored.fields[AREA], 1 / shrinking)
-    objects = replace(stored, paths=()).with_fields(fields).moved(_scaling(factors), decoded)
-    if has_area(stored):
-        fields = dict(objects.fields)
-        fields[AREA] = fields.pop("\0area")
-        objects = replace(objects, fields=fields)
-    return objects.with_fields({VISIBLE: np.ones(len(objects.boxes), np.float32)}) if is_new else objects
-
-
-def _scaling(factors: Array) -> Array:
-    matrices = np.zeros((len(factors), 3, 3))
-    matrices[:, 1, 1], matrices[:, 0, 0], matrices[:, 2, 2] = *factors.T, 1
-    return matrices

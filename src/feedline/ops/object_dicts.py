@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.objects import MASKS, Annotations, Polygons, counts_of, starts_of
-from feedline.batch.user_values import as_sample, is_dicts, is_empty_list, is_pil
+from feedline.batch.user_values import as_array, as_sample, is_dicts, is_empty_list, is_pil
 from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, is_fixed, known_shape
 from feedline.io.codecs import MAX_PIXELS
@@ -283,7 +283,7 @@ def _to_field(name: object, value: Any) -> Array:
     if name == "masks" and isinstance(value, list):
         value = [np.asarray(mask) if is_pil(mask) else mask for mask in value]
     try:
-        values = np.asarray(as_sample(value))
+        values = as_array(value)
     except TypeError as error:
         raise DataError(f"{name!r} cannot be a field: {error}. {_OMIT_HINT}") from None
     if not values.ndim:

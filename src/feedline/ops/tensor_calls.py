@@ -34,8 +34,9 @@ from feedline.ops.conversion import (
     TypeCast,
 )
 from feedline.ops.decoding import Decode
-from feedline.ops.following import AttachedTarget, followed, moves_pixels, with_sizes
+from feedline.ops.following import AttachedTarget, followed, moves_pixels
 from feedline.ops.mixing import CutMix, MixUp
+from feedline.ops.move_targets import with_sizes
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox
 from feedline.ops.step import KeyAllocator, Operation, Step, call_on_columns, no_example, run_chain

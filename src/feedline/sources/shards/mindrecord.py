@@ -22,7 +22,8 @@ from feedline.io.codecs import Decoding, size_of
 from feedline.io.mindrecord import Maps, Records, guess_blob_offsets
 from feedline.io.mindrecord_header import TargetNote
 from feedline.ops.decoding import ENCODED
-from feedline.ops.following import MATRIX, AttachedTarget, AttachedTargets
+from feedline.ops.following import AttachedTarget, AttachedTargets
+from feedline.ops.move_targets import MATRIX
 from feedline.ops.object_dicts import POINTS, RINGS, SIZE, JoiningStep, SplittingStep, parts_of, spec_of
 from feedline.ops.step import StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target

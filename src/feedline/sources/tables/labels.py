@@ -13,7 +13,8 @@ import pyarrow.csv
 
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array
-from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags, is_list, is_string
+from feedline.io.arrow import is_list, is_string
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags
 from feedline.sources.splits import share_classes
 from feedline.sources.tables.columns import LabelKey, find_label_columns
 
