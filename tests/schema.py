@@ -11,12 +11,12 @@ from support import ROOT
 
 from feedline import Dataset
 from feedline.interop.dataset_json import METHOD_KEYS
-from feedline.interop.transform_json import built_ins
+from feedline.interop.transform_json import list_built_ins
 from feedline.ops.arguments import get_validator
 from feedline.ops.containers import STEP_SCHEMA
 from feedline.ops.serialize import DTYPE_PATTERN, VERSION, encode_value, format_json
 from feedline.ops.step import Operation
-from feedline.sources.open import FUNCTIONS
+from feedline.sources.open import READERS
 
 Schema: TypeAlias = dict[str, Any]
 
@@ -86,9 +86,9 @@ class _AsSaved(GenerateJsonSchema):
 
 
 def make_schema() -> Schema:
-    transforms = {name: _transform(name, cls) for name, cls in sorted(built_ins().items())}
+    transforms = {name: _transform(name, cls) for name, cls in sorted(list_built_ins().items())}
     steps = {name: _method(name, keys) for name, keys in METHOD_KEYS.items()}
-    sources = {name: _source(name) for name in sorted(FUNCTIONS)}
+    sources = {name: _source(name) for name in sorted(READERS)}
     registered = {"required": ["registered"], "properties": {"registered": {"const": True}}}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
@@ -160,7 +160,7 @@ def _method(name: str, keys: tuple[str, ...]) -> Schema:
 
 def _source(name: str) -> Schema:
     properties, required = {"from": {}}, []
-    for key, parameter in inspect.signature(FUNCTIONS[name]).parameters.items():
+    for key, parameter in inspect.signature(READERS[name]).parameters.items():
         if parameter.default is parameter.empty:
             properties[key] = {}
             required.append(key)

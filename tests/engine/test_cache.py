@@ -17,8 +17,8 @@ from support import MEAN, ROOT, STD, assert_same, joined, noise, run_python
 import feedline as fl
 from feedline import transforms as T
 from feedline.batch.buffers import Buffers
-from feedline.io.append_log import paths_in
-from feedline.io.cache import Store
+from feedline.io.append_log import get_cache_paths
+from feedline.io.cache import CellStore
 
 IMAGES = fl.from_arrays({"image": noise(20, 9, 7, 3), "label": np.arange(20)})
 VARIED = {
@@ -301,9 +301,9 @@ def test_damaged_files_never_give_a_wrong_row(tmp_path):
 
 
 def test_files_of_version_1_are_read(tmp_path):
-    paths = paths_in(shutil.copytree(ROOT / "tests/stored/cache-v1", tmp_path / "copy"), "sample")
+    paths = get_cache_paths(shutil.copytree(ROOT / "tests/stored/cache-v1", tmp_path / "copy"), "sample")
     plain = fl.from_arrays(VARIED)
-    store = Store(paths, plain.columns, len(plain), max_bytes=0, salt=1)
+    store = CellStore(paths, plain.columns, len(plain), max_bytes=0, salt=1)
     for name in plain.columns:
         assert store.holds(name, np.arange(7)).all()
     assert_same(store.get("image", np.arange(7)).load(Buffers()).values, VARIED["image"])
@@ -388,7 +388,7 @@ def test_scratch_files_of_dead_processes_are_removed(tmp_path):
         from feedline.io import append_log as scratch
         scratch.IN_MEMORY, tempfile.tempdir = False, sys.argv[1]
         kept = [scratch.ScratchFiles(2) for _ in range(2)]
-        print(all(each.reachable() for each in kept), len(os.listdir(sys.argv[1])), flush=True)
+        print(all(each.is_reachable() for each in kept), len(os.listdir(sys.argv[1])), flush=True)
         os._exit(0)
     """
     (tmp_path / "feedline-other").mkdir()

@@ -162,7 +162,7 @@ def test_a_sequence_that_computes_its_rows_counts_as_random():
 
 
 def test_a_long_check_says_what_it_is_doing(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     cache.append_stamps(tmp_path / "files", [(f"{tmp_path}/{number}", "") for number in range(9000)])
     assert cache.find_changed_file(tmp_path / "files") is None
     assert "Checking 9,000 files" in capsys.readouterr().err

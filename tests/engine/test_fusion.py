@@ -284,7 +284,7 @@ def test_no_index_is_kept_without_a_random_crop():
 def test_a_batch_too_large_to_hold_is_made_in_pieces(tmp_path, monkeypatch, steps):
     dataset = in_folder(tmp_path).map(steps)
     expected = epoch(dataset, 12)
-    monkeypatch.setattr(decoder, "MAX_PIXELS_A_RUN", 9000)
+    monkeypatch.setattr(decoder, "MAX_PIXELS_PER_RUN", 9000)
     monkeypatch.setattr(lazy, "GROUP_BYTES", 20_000)
     assert_same(epoch(dataset, 12), expected)
     (tmp_path / "things" / "09.jpg").write_bytes(FILES[9][:-500])
@@ -310,7 +310,7 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     expected = epoch(dataset, 12)
     assert held == [12]
     held.clear()
-    monkeypatch.setattr(chunking, "MAX_PIXELS_A_PIECE", 2 * 90 * 171)
+    monkeypatch.setattr(chunking, "MAX_CHUNK_PIXELS", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6
 
@@ -326,13 +326,13 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     ids=len,
 )
 def test_a_chain_decodes_and_resamples_only_what_it_keeps(monkeypatch, steps):
-    made, rebased = [], ImageViews.rebased
+    made, rebased = [], ImageViews.rebase
 
     def noting(views, pixels, windows):
         made.extend(windows[:, 2:].ravel().tolist())
         return rebased(views, pixels, windows)
 
-    monkeypatch.setattr(ImageViews, "rebased", noting)
+    monkeypatch.setattr(ImageViews, "rebase", noting)
     assert_fusion_changes_nothing(
         fl.from_arrays({"image": [encoded(scene(500, 600))] * 9}).map([DECODE, *steps])
     )

@@ -13,8 +13,8 @@ from support.painted import samples, scenes
 import feedline as fl
 from feedline import transforms as T
 from feedline.batch.buffers import Buffers
-from feedline.io.append_log import paths_in
-from feedline.io.cache import Store
+from feedline.io.append_log import get_cache_paths
+from feedline.io.cache import CellStore
 from feedline.targets import Objects
 
 MOVES = [T.RandomHorizontalFlip(), T.RandomRotation(30), T.Mosaic(71)]
@@ -81,10 +81,10 @@ def test_the_stored_mindrecord():
 
 
 def test_the_stored_cache(tmp_path):
-    paths = paths_in(shutil.copytree(ROOT / "tests/stored/cache-v1", tmp_path / "copy"), "objects")
-    store = Store(paths, small().keep("objects").columns, 3, max_bytes=0, salt=1)
+    paths = get_cache_paths(shutil.copytree(ROOT / "tests/stored/cache-v1", tmp_path / "copy"), "objects")
+    store = CellStore(paths, small().keep("objects").columns, 3, max_bytes=0, salt=1)
     assert store.holds("objects", np.arange(3)).all()
-    found = store.get("objects", np.arange(3)).values.as_dicts(Buffers())
+    found = store.get("objects", np.arange(3)).values.to_dicts(Buffers())
     assert_same(found, [each["objects"] for each in small()])
 
 

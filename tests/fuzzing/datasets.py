@@ -19,7 +19,7 @@ from support.shards import write_tar
 
 import feedline as fl
 from feedline.io.pickle import loads
-from feedline.io.tar import starts_like
+from feedline.io.tar import is_tar
 from feedline.sources.shards import shard
 
 
@@ -129,7 +129,7 @@ def damage_tar(content, chance):
     """Mostly to a header's fields or the records after it, under a checksum that is made right again."""
     if chance.random() < 0.2:
         return damage.to_bytes(content, chance)
-    at = chance.choice([at for at in range(0, len(content), 512) if starts_like(content[at : at + 512])])
+    at = chance.choice([at for at in range(0, len(content), 512) if is_tar(content[at : at + 512])])
     content = bytearray(content)
     for place in chance.choices([*range(12), *range(124, 136), *[156] * 6, 257, 345, *range(512, 524)], k=2):
         content[at + place] = chance.choice(b"\0\x80\xff 0179xgLS./=\n")

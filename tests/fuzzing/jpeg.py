@@ -9,7 +9,7 @@ from support import assert_same
 from support.jpegs import SAMPLINGS, by_feedline, by_pillow, encoded, outcome, scene, windows_in
 
 from feedline.io.seek_index import SeekIndex
-from feedline.kernels.hashing import digest
+from feedline.kernels.hashing import xxh64
 
 _KEYS, _ENTRIES = "index/jpeg-seek-v1.keys", "index/jpeg-seek-v1.entries"
 
@@ -73,7 +73,7 @@ def read_index(sample):
 
 @numba.njit
 def _checksum(points, key):
-    return digest(points, key)
+    return xxh64(points, key)
 
 
 def forge_points(sample, chance):

@@ -12,8 +12,8 @@ from support.pngs import GREY, KINDS, chunks_of, guard_pages, joined, random_mas
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError
-from feedline.io.codecs import Decoding, decode
-from feedline.io.decoder import BatchDecoder, decode_png_samples, pixel_counts
+from feedline.io.codecs import DecodeOptions, decode
+from feedline.io.decoder import BatchDecoder, count_pixels, decode_png_samples
 
 _METADATA = [
     (b"gAMA", bytes(4)),
@@ -67,11 +67,11 @@ def damage_file(content, chance):
 def read_file(content):
     """The whole picture has the stock route's outcome, and no window strays out of bounds."""
     with guard_pages(before=len(content) % 2):
-        if pixel_counts(ByteRanges.of([content]))[0] > _MOST_PIXELS:
+        if count_pixels(ByteRanges.from_bytes([content]))[0] > _MOST_PIXELS:
             return "too large"
-        decode_png_samples(ByteRanges.of([content]), Buffers())
+        decode_png_samples(ByteRanges.from_bytes([content]), Buffers())
         try:
-            expected = decode(content, Decoding())
+            expected = decode(content, DecodeOptions())
         except DataError as error:
             expected = str(error)
         if isinstance(expected, str):
@@ -89,7 +89,7 @@ def read_file(content):
 def _decode_top(content):
     """The damage may lie below it."""
     try:
-        BatchDecoder(ByteRanges.of([content]), Decoding()).decode(
+        BatchDecoder(ByteRanges.from_bytes([content]), DecodeOptions()).decode(
             range(1), np.array([(0, 0, 1, 1)]), Buffers()
         )
     except RowError:

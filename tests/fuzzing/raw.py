@@ -4,7 +4,7 @@ import logging
 
 from support.deep_files import npy, png16, samples, tiff
 
-from feedline.ops.decoding import raw_like
+from feedline.ops.decoding import infer_raw_decode
 
 
 def files():
@@ -19,5 +19,5 @@ def files():
 
 
 def read_file(content):
-    step = raw_like(content)
+    step = infer_raw_decode(content)
     assert step(content).shape[2] == step.channels

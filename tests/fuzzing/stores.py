@@ -12,7 +12,7 @@ from support.mindrecords import every_kind, numbered
 from support.shards import write_tar
 
 import feedline as fl
-from feedline.io.tar import TarIndex, index_of
+from feedline.io.tar import TarIndex, build_index
 
 _LARGE_ROWS = numbered(6, size=20_000)  # the .db of small ones is not looked at
 _MEMBERS = [(f"{key}.{kind}", key.encode()) for key in ("a", "bb", "ccc") for kind in ("jpg", "cls")]
@@ -35,7 +35,7 @@ def read_beside_db(files):
 
 def tar_indexes():
     content = write_tar(Path("a.tar"), _MEMBERS, tarfile.USTAR_FORMAT).read_bytes()
-    index = index_of(np.frombuffer(content, np.uint8))
+    index = build_index(np.frombuffer(content, np.uint8))
     index.save(Path("index"))
     return [(Path("index").read_bytes(), len(content), index)]
 

@@ -13,9 +13,9 @@ from support.jpegs import by_pillow, encoded, scene
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.tools.check import examine
-from feedline.tools.data import Data
-from feedline.tools.scan import silently
+from feedline.tools.check import check_dataset
+from feedline.tools.data import DataArgument
+from feedline.tools.scan import hide_progress
 
 END = b"\xff\xd9"
 PIXELS = scene(123, 161)
@@ -154,7 +154,7 @@ def test_a_loader_names_each_file_once_wherever_the_crop_falls(photos, options):
 
 
 def test_check_lists_both(photos):
-    findings, _ = examine(Data(str(photos)), None, silently)
+    findings, _ = check_dataset(DataArgument(str(photos)), None, hide_progress)
     assert [each["path"] for each in findings["suspect"]] == [str(photos / "cat" / "b.jpg")]
     assert [each["path"] for each in findings["unreadable"]] == [str(photos / "cat" / "c.jpg")]
 

@@ -6,7 +6,7 @@ from PIL import Image
 from support import assert_same, noise
 
 from feedline.core.errors import RowError
-from feedline.io.encoders import jpegs, pngs
+from feedline.io.encoders import encode_jpegs, encode_pngs
 
 
 def pixels(content):
@@ -18,22 +18,22 @@ def pixels(content):
 def test_pillow_reads_our_pngs_exactly(shape):
     images = np.stack([noise(*shape) >> shift for shift in range(9)])
     images[-1, 0, 0] = 128
-    assert_same([pixels(content) for content in pngs(images)], list(images))
+    assert_same([pixels(content) for content in encode_pngs(images)], list(images))
 
 
 def test_smooth_pictures_shrink_and_noise_hardly_grows():
     smooth = np.add.outer(np.arange(64), np.arange(64)).astype(np.uint8)[..., None] + noise(64, 64, 3) // 64
-    small, large = map(len, pngs(np.stack([smooth, noise(64, 64, 3)])))
+    small, large = map(len, encode_pngs(np.stack([smooth, noise(64, 64, 3)])))
     assert small < 0.5 * smooth.size < large < 1.03 * smooth.size
 
 
 @pytest.mark.parametrize("channels", [1, 3])
 def test_jpegs_are_close(channels):
     image = (np.add.outer(np.arange(21), np.arange(35))[..., None] + [0, 90, 180][:channels]).astype(np.uint8)
-    np.testing.assert_allclose(pixels(jpegs(image[None])[0]), image, atol=4)
+    np.testing.assert_allclose(pixels(encode_jpegs(image[None])[0]), image, atol=4)
 
 
-@pytest.mark.parametrize("encoder", [pngs, jpegs])
+@pytest.mark.parametrize("encoder", [encode_pngs, encode_jpegs])
 @pytest.mark.parametrize("shape", [(4, 4, 5), (0, 4, 3)])
 def test_what_no_image_file_can_hold(encoder, shape):
     with pytest.raises(RowError, match="cannot hold"):

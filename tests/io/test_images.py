@@ -11,7 +11,7 @@ from support import assert_same, awkward_images
 from support.jpegs import by_feedline, by_pillow, encoded, outcome, scene
 
 from feedline.core.errors import RowError
-from feedline.io.codecs import Decoding, decode
+from feedline.io.codecs import DecodeOptions, decode
 
 
 def saved(image, kind, **options):
@@ -23,7 +23,7 @@ def saved(image, kind, **options):
 def test_every_awkward_file(mode):
     paths = awkward_images()
     assert len(paths) > 240
-    contents, decoding = [path.read_bytes() for path in paths], Decoding(mode)
+    contents, decoding = [path.read_bytes() for path in paths], DecodeOptions(mode)
     for path, content, picture in zip(
         paths, contents, by_feedline(contents, decoding=decoding)[0], strict=True
     ):
@@ -44,7 +44,7 @@ def test_orientations(kind, orientation):
     exif[274] = orientation
     content = saved(Image.fromarray(pixels), kind, exif=exif, lossless=True)
     assert_same(by_feedline([content])[0], [by_pillow(content)])
-    assert_same(by_feedline([content], decoding=Decoding(apply_exif=False))[0], [pixels])
+    assert_same(by_feedline([content], decoding=DecodeOptions(apply_exif=False))[0], [pixels])
 
 
 @pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "GIF", "BMP", "PPM"])
@@ -80,7 +80,7 @@ def test_reduced_decoding(at_least, scale):
     content = encoded(scene(203, 301), orientation=6)
     image = Image.open(io.BytesIO(content))
     image.draft(None, (301 // scale, 203 // scale))
-    (picture,), _ = by_feedline([content], decoding=Decoding(at_least=at_least))
+    (picture,), _ = by_feedline([content], decoding=DecodeOptions(at_least=at_least))
     assert picture.shape == (-(-301 // scale), -(-203 // scale), 3)
     assert_same(picture, np.asarray(ImageOps.exif_transpose(image)))
 

@@ -9,7 +9,7 @@ from PIL import Image
 from support import assert_same, noise, shared
 from support.jpegs import SAMPLINGS, assert_windows_match, by_feedline, by_pillow, encoded, outcome, scene
 
-from feedline.io.codecs import Decoding
+from feedline.io.codecs import DecodeOptions
 from feedline.io.seek_index import SeekIndex
 
 SEEKING, TOO_SMALL = ("in full", "indexed", "sought"), ("in full",) * 3
@@ -34,7 +34,7 @@ def test_generated_files(sampling):
             optimize=bool(random.integers(2)),
             **restarts[random.integers(4)],
         )
-        decoding = Decoding(random.choice(["RGB", "RGB", "L"]), apply_exif=bool(random.integers(4)))
+        decoding = DecodeOptions(random.choice(["RGB", "RGB", "L"]), apply_exif=bool(random.integers(4)))
         routes[tuple(assert_windows_match(content, SeekIndex(), random, decoding))] += 1
     assert set(routes) == {SEEKING, TOO_SMALL}
     assert routes[SEEKING] >= 10

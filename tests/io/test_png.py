@@ -29,7 +29,7 @@ from feedline import transforms as T
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges
 from feedline.io import decoder
-from feedline.io.codecs import Decoding, decode
+from feedline.io.codecs import DecodeOptions, decode
 from feedline.io.decoder import decode_png_samples
 
 pytestmark = pytest.mark.skipif("sys.platform == 'win32'", reason="libdeflate cannot be linked there")
@@ -40,17 +40,17 @@ PHOTO = scene(90, 70)
 
 
 def stored(*contents):
-    return decode_png_samples(ByteRanges.of(contents), Buffers())
+    return decode_png_samples(ByteRanges.from_bytes(contents), Buffers())
 
 
-def route_of(content, decoding=Decoding()):  # noqa: B008
+def route_of(content, decoding=DecodeOptions()):  # noqa: B008
     """Having checked that the pixels are the stock route's."""
     (picture,), (route,) = by_feedline([content], decoding=decoding)
     assert_same(picture, decode(content, decoding))
     return route
 
 
-def assert_windows(content, expected, decoding=Decoding()):  # noqa: B008
+def assert_windows(content, expected, decoding=DecodeOptions()):  # noqa: B008
     windows = windows_in(*expected.shape[:2], np.random.default_rng(len(content)))
     crops, counts = by_feedline([content] * len(windows), None, windows, decoding)
     assert_same(
@@ -68,7 +68,7 @@ def test_every_kind_with_every_filter_on_odd_sizes(colour, depth):
             content = written(samples, colour, depth, filters, idat=500)
             with guard_pages(before=number % 2 == np.sum(filters) % 2):
                 assert_same(stored(content), [samples])
-                for decoding in [Decoding("RGB"), Decoding("L")] * (depth < 16):
+                for decoding in [DecodeOptions("RGB"), DecodeOptions("L")] * (depth < 16):
                     assert_windows(content, by_pillow(content, decoding), decoding)
 
 
@@ -80,7 +80,7 @@ def test_masks_which_are_unfiltered_in_runs(width):
         assert 16 * len(content) < mask.size
         with guard_pages(before=number % 2):
             assert_same(stored(content), [mask])
-            assert_windows(content, mask[..., None], Decoding("L"))
+            assert_windows(content, mask[..., None], DecodeOptions("L"))
 
 
 def test_paeth_for_every_corner_and_up():
@@ -97,8 +97,8 @@ def test_paeth_for_every_corner_and_up():
 def test_pngsuite(mode):
     taken = set()
     for path in (path for path in awkward_images() if path.parent.name == "pngsuite"):
-        if route_of(content := path.read_bytes(), Decoding(mode)) == "png":
-            assert_windows(content, by_pillow(content, Decoding(mode)), Decoding(mode))
+        if route_of(content := path.read_bytes(), DecodeOptions(mode)) == "png":
+            assert_windows(content, by_pillow(content, DecodeOptions(mode)), DecodeOptions(mode))
             taken.add(path.stem)
         is_plain = path.stem[3] == "n" and path.stem[5] != "a" and path.stem[6:] != "16"
         assert path.stem in taken or not is_plain or path.stem[0] == "t", path
@@ -187,7 +187,7 @@ def test_metadata(name, data, route):
     content = written(PHOTO, RGB, before=[(name, data)])
     assert route_of(content) == route
     if name in (b"eXIf", b"iTXt"):
-        assert route_of(content, Decoding(apply_exif=False)) == "png"
+        assert route_of(content, DecodeOptions(apply_exif=False)) == "png"
 
 
 @pytest.mark.parametrize("where", ["before", "after"])
@@ -212,13 +212,13 @@ def test_content_that_would_vanish_is_left_to_the_route_that_warns():
 
 
 def test_sizes_need_no_pillow(monkeypatch):
-    monkeypatch.delattr("feedline.io.codecs.size_of")
+    monkeypatch.delattr("feedline.io.codecs.read_size")
     random = np.random.default_rng(0)
     contents = [written(random_samples(5 + n, 3, *kind, random), *kind) for n, kind in enumerate(KINDS)]
-    spans, heights = ByteRanges.of([*contents, encoded(scene(20, 3), "grey")]), [*range(5, 21)]
-    found = decoder.BatchDecoder(spans, Decoding())
+    spans, heights = ByteRanges.from_bytes([*contents, encoded(scene(20, 3), "grey")]), [*range(5, 21)]
+    found = decoder.BatchDecoder(spans, DecodeOptions())
     assert (found.heights.tolist(), found.widths.tolist()) == (heights, [3] * 16)
-    assert decoder.pixel_counts(spans) == [3 * height for height in heights]
+    assert decoder.count_pixels(spans) == [3 * height for height in heights]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -246,7 +246,7 @@ def test_a_loader_gives_the_same_batches_without_libdeflate(monkeypatch):
     "window", [(-1, 0, 2, 2), (0, 0, 0, 1), (89, 0, 2, 1), (0, 1, 1, 70), (1, 0, 2**63 - 1, 1)]
 )
 def test_a_window_outside_the_picture(window):
-    found = decoder.BatchDecoder(ByteRanges.of([written(PHOTO, RGB)]), Decoding())
+    found = decoder.BatchDecoder(ByteRanges.from_bytes([written(PHOTO, RGB)]), DecodeOptions())
     with pytest.raises(IndexError, match="outside its picture"):
         found.decode(range(1), np.array([window]), Buffers())
 
@@ -255,4 +255,4 @@ def test_a_wrong_crc_is_refused_though_pillow_ignores_it():
     content = bytearray(written(PHOTO, RGB))
     content[-13] ^= 1
     assert "checksum of its data is wrong" in outcome(bytes(content))
-    assert route_of(bytes(content), Decoding(strict=False)) == STOCK
+    assert route_of(bytes(content), DecodeOptions(strict=False)) == STOCK

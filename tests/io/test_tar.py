@@ -29,7 +29,7 @@ def packed(files, form=tarfile.PAX_FORMAT, **fields):
 
 
 def unpacked(content, index=None):
-    index = index or tar.index_of(np.frombuffer(content, np.uint8))
+    index = index or tar.build_index(np.frombuffer(content, np.uint8))
     assert ((index.sizes >= 0) & (index.starts + index.sizes <= len(content))).all()
     return [
         (f"{index.key(row)}.{extension}", content[start : start + index.sizes[column, row]])
@@ -107,7 +107,7 @@ def test_a_stored_index_of_version_1_is_read_and_a_damaged_one_is_not(tmp_path):
     assert index is not None
     assert unpacked(content, index) == FILES
     assert tar.TarIndex.load(stored, 2000) is None
-    many = tar.index_of(np.frombuffer(packed([(f"{n:0999}.a", b"") for n in range(20)]), np.uint8))
+    many = tar.build_index(np.frombuffer(packed([(f"{n:0999}.a", b"") for n in range(20)]), np.uint8))
     many.save(path := tmp_path / "index")
     path.write_bytes(path.read_bytes().replace(b"(19980,)", b"(10980,)"))  # NumPy alone reads that many
     assert tar.TarIndex.load(path, 2**30) is None

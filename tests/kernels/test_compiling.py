@@ -17,7 +17,7 @@ from support import ROOT, assert_same, joined, noise, run_python
 import feedline as fl
 from feedline import transforms as T
 from feedline.kernels.compiling import background, catalogue
-from feedline.kernels.compiling.disk_cache import folders
+from feedline.kernels.compiling.disk_cache import find_folders
 from feedline.tools.compile import compile_all
 
 PHOTOS = """
@@ -27,7 +27,7 @@ PHOTOS = """
     fl.Loader(photos, 4, shuffle=True, seed=0).peek()
     print(*(child.pid for child in psutil.Process().children()), flush=True)
 """
-SMALL_KERNEL = next(line for line in catalogue.lines() if line.startswith("views."))
+SMALL_KERNEL = next(line for line in catalogue.read_lines() if line.startswith("views."))
 
 
 @pytest.fixture
@@ -46,15 +46,15 @@ def without_decoders(photos, tmp_path):
     """The settings of a process whose cache has what `PHOTOS` needs, but for the decoders."""
     run_python(PHOTOS, photos)
     decoders = shutil.ignore_patterns("jpeg.*", "png.*", "announced", "*.lock")
-    shutil.copytree(folders().writable, tmp_path / "kernels/feedline", ignore=decoders)
+    shutil.copytree(find_folders().writable, tmp_path / "kernels/feedline", ignore=decoders)
     return {"NUMBA_CACHE_DIR": str(tmp_path / "kernels"), "FEEDLINE_BACKGROUND_COMPILE": "1"}
 
 
 def test_the_catalogue_has_every_kernel_and_no_other():
-    listed = {catalogue.parse_line(line)[0]: line for line in catalogue.lines()}
+    listed = {catalogue.parse_line(line)[0]: line for line in catalogue.read_lines()}
     unlisted = [name for name, kernel in signatures.list_kernels().items() if kernel not in listed]
     assert unlisted == [], "Run tests/signatures.py"
-    for kernel, signature in map(catalogue.parse_line, catalogue.lines()):
+    for kernel, signature in map(catalogue.parse_line, catalogue.read_lines()):
         assert len(signature) == kernel.py_func.__code__.co_argcount, listed[kernel]
 
 
@@ -94,7 +94,7 @@ def test_the_decoders_make_way_for_kernels_that_are_waited_for(without_decoders)
         from feedline.kernels.compiling import background
         assert background.is_compiling("jpeg.")
         decoders = psutil.Process().children()
-        background.foresee("png.decode.plan")
+        background.schedule_compile("png.decode.plan")
         background.start_scheduled()
         background.wait()
         print(any(process.is_running() for process in decoders), background.is_compiling("jpeg."))
@@ -134,7 +134,7 @@ def test_what_is_compiled_ahead_for_a_level_is_not_compiled_again(tmp_path):
     settings = {"NUMBA_CACHE_DIR": str(tmp_path)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-        patch.setattr(background, "rotations", lambda *_: [[SMALL_KERNEL]])
+        patch.setattr(background, "distribute_lines", lambda *_: [[SMALL_KERNEL]])
         compile_all("generic")
     script = f"""
         from feedline.kernels.compiling import catalogue
@@ -151,7 +151,7 @@ def test_compiling_adds_this_processor_to_a_level_and_mends_what_is_damaged(tmp_
         from feedline.kernels.compiling import background, catalogue
         from feedline.kernels.compiling.numba_internals import get_cache
         from feedline.tools.compile import compile_all
-        background.rotations = lambda *_: [[{SMALL_KERNEL!r}]]
+        background.distribute_lines = lambda *_: [[{SMALL_KERNEL!r}]]
         kernel, signature = catalogue.parse_line({SMALL_KERNEL!r})
         own = get_cache(kernel).get_path(signature)
         compile_all("generic")

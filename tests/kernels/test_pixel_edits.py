@@ -14,7 +14,7 @@ from support import noise
 import feedline as fl
 from feedline import kernels
 from feedline import transforms as T
-from feedline.kernels.edits import FILTERS, ORDERS, POLICY_WARPS, Kind
+from feedline.kernels.edits import CHANNEL_ORDERS, FILTERS, POLICY_WARPS, Kind
 
 # Pillow for ARM may fuse a multiply and an add. That moves a few blends by a level, and later edits magnify it.
 ALLOWED_OUTLIERS = 0 if platform.machine().lower() in ("x86_64", "amd64") else 0.05
@@ -44,7 +44,7 @@ def jitter_hsv(image, edit):
 def permute(image, edit):
     if image.mode == "L":
         return image
-    return Image.merge("RGB", [image.getchannel(channel) for channel in ORDERS[int(edit["amount"])]])
+    return Image.merge("RGB", [image.getchannel(channel) for channel in CHANNEL_ORDERS[int(edit["amount"])]])
 
 
 def blur(image, edit):

@@ -62,7 +62,7 @@ def test_the_cpus_are_divided_once(node, variables, mine, parents, workers):
 def test_slurms_tasks_are_those_of_this_node(node):
     for number, tasks in enumerate([4, 12, 12, 12, 3]):
         node({"SLURM_STEP_TASKS_PER_NODE": "4,12(x3),3", "SLURM_NODEID": number})
-        assert machine.local_ranks() == tasks
+        assert machine.count_local_ranks() == tasks
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_slurms_tasks_are_those_of_this_node(node):
 )
 def test_ranks_share_a_quota_of_six_cpus(node, files):
     node({"LOCAL_WORLD_SIZE": 2}, files)
-    assert machine.share_of_cpus() == 3
+    assert machine.count_usable_cpus() == 3
 
 
 V1_STAT = f"rss 0\nshmem 0\ntotal_cache {30 * MIB}\ntotal_rss {12 * MIB}\ntotal_shmem {4 * MIB}"

@@ -23,7 +23,7 @@ from support import assert_same, noise
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.interop.transform_json import built_ins
+from feedline.interop.transform_json import list_built_ins
 from feedline.ops.step import Operation
 
 CASES = all_cases()
@@ -45,7 +45,7 @@ def test_every_public_transform_has_a_case():
     public = [getattr(T, name) for name in T.__all__]
     transforms = {value for value in public if isinstance(value, type) and issubclass(value, Operation)}
     covered = {type(case.op) for case in CASES} | {T.Plugin, *map(type, ON_OBJECTS)}
-    assert (transforms | set(built_ins().values())) - covered == {T.Transform}
+    assert (transforms | set(list_built_ins().values())) - covered == {T.Transform}
 
 
 @pytest.mark.parametrize("fuse", [True, False])

@@ -22,7 +22,7 @@ def test_fields_are_distributed_as_torchvisions(arguments):
         torch.manual_seed(0)
         shares = torch.cat([op.make_params([torch.zeros(3, 21, 31)])["displacement"] for _ in range(500)])
     expected = (shares.numpy() * [31 / 2, 21 / 2]).transpose(0, 3, 1, 2)
-    ours = apply_moves.displacements(*draw_moves(T.ElasticTransform(*arguments), 3000, 21, 31))
+    ours = apply_moves.make_displacements(*draw_moves(T.ElasticTransform(*arguments), 3000, 21, 31))
 
     def measure(fields):
         """At the corners, the edges and the middle; how neighbours differ; and the two axes together."""
@@ -39,7 +39,7 @@ def test_pixels_are_torchvisions_for_the_same_field(dtype, interpolation):
     torch, functional = reference("torch"), reference("torchvision.transforms.v2.functional")
     image, op = scene().astype(dtype), T.ElasticTransform(70, 3, interpolation, fill=(1, 2, 3))
     moves = draw_moves(op, 1, 37, 53)
-    (field,), (ours,) = apply_moves.displacements(*moves), apply_moves.moved(image[None], moves)
+    (field,), (ours,) = apply_moves.make_displacements(*moves), apply_moves.apply_moves(image[None], moves)
     shares = torch.tensor(field.transpose(1, 2, 0) / [53 / 2, 37 / 2])[None]
     expected = functional.elastic(torch.tensor(image).permute(2, 0, 1), shares, interpolation, [1, 2, 3])
     wrong = gap(ours, expected.permute(1, 2, 0).numpy())

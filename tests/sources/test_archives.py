@@ -107,7 +107,7 @@ def test_batches_json_pickles_and_caches(tmp_path, write, monkeypatch):
         (only,) = fl.Loader(steps, 6, shuffle=True, seed=1, **options)
         return only
 
-    monkeypatch.setattr("feedline.io.archive.Zipped._read", None)  # the kernel reads them all
+    monkeypatch.setattr("feedline.io.archive.ZippedFiles._read", None)  # the kernel reads them all
     pairs = files([*PETS[1:], PETS[0]])  # in the folder's order, since a tar keeps its own
     expected = batch(fl.open(unpacked(tmp_path / "pets", pairs)))
     dataset = fl.open(path := write(tmp_path / "pets.bin", pairs))

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import feedline as fl
 from feedline import transforms as T
 from feedline.tools.cli import app
-from feedline.tools.data import Data
+from feedline.tools.data import DataArgument
 
 HEIGHT, WIDTH = 13, 17
 SQUARE = [2, 3, 8, 3, 8, 9, 2, 9]
@@ -491,10 +491,10 @@ def test_open_finds_each_layout(tmp_path, monkeypatch, layout):
         pictures(top / "test2017", "a.png")
     if layout == "labelme":
         pictures(top / "Visualization", "None.png")
-    assert Data("data").survey() == ("COCO", {split or "all": split for split in parts})
+    assert DataArgument("data").survey() == ("COCO", {split or "all": split for split in parts})
     for split, (file, folder) in parts.items():
         expected = fl.coco(f"data/{folder}", f"data/{file}")
-        assert fl.open("data", split) == Data(f"data/{file}").open(None) == expected
+        assert fl.open("data", split) == DataArgument(f"data/{file}").open(None) == expected
     assert len(fl.open("data", "all")) == len(parts)
     if layout == "official":
         assert [*fl.open("data", "test").columns] == ["image", "path"]
@@ -502,7 +502,7 @@ def test_open_finds_each_layout(tmp_path, monkeypatch, layout):
         with pytest.raises(FileNotFoundError, match="Looked for the split"):
             fl.open("data", "val" if "val" not in parts else "test")
     (tmp_path / "saved.json").write_text(expected.to_json())
-    assert Data("saved.json").open(None) == expected
+    assert DataArgument("saved.json").open(None) == expected
 
 
 def test_open_does_not_choose_between_readings(tmp_path):

@@ -13,7 +13,7 @@ from support.commanding import Commands
 from support.shards import picture, write_tar
 
 import feedline as fl
-from feedline.sources.open import choose_readings, survey
+from feedline.sources.open import choose_candidates, survey
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -208,7 +208,7 @@ def test_every_format_under_every_nesting_and_spelling(writer, nesting, spelling
         "all": ROWS["train"] | ROWS["val"] | ROWS["test"],
     }.items():
         assert read_back(fl.open("d", split)) == rows
-    (reading,) = choose_readings("d", "val")
+    (reading,) = choose_candidates("d", "val")
     assert (
         read_back(eval(str(reading.call)))
         == read_back(fl.from_json(fl.open("d", "val").to_json()))

@@ -7,9 +7,9 @@ from PIL import Image
 from support import reference
 
 import feedline as fl
-from feedline.tools.convert import outputs_for
-from feedline.tools.data import Data
-from feedline.tools.write_mindrecord import destination, write
+from feedline.tools.convert import plan_exports
+from feedline.tools.data import DataArgument
+from feedline.tools.write_mindrecord import check_destination, write_exports
 
 
 @pytest.fixture(autouse=True)
@@ -109,9 +109,9 @@ def test_below_a_wrapper(top):
 def test_converting_keeps_the_fields_of_class_folders():
     put("set/cat/a.png", "set/dog/b.png")
     describe("set/metadata.csv", *({"file_name": f"{n}.png", "text": n} for n in ("cat/a", "dog/b")))
-    write(
-        destination("out"),
-        outputs_for(Data("set"), "out", None, None, None),
+    write_exports(
+        check_destination("out"),
+        plan_exports(DataArgument("set"), "out", None, None, None),
         1,
         False,
         "auto",

@@ -214,7 +214,7 @@ def test_a_manifest_of_a_billion_rows_takes_no_memory_for_each(http):
 
 def test_without_counts_the_user_is_pointed_to_the_command(http, tmp_path, monkeypatch, capsys):
     write(http.folder, [2, 1])
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     assert len(fl.open(http.url)) == 3
     assert "feedline index" in capsys.readouterr().err
     with pytest.raises(ValueError, match="Pass --output"):
@@ -229,7 +229,7 @@ def test_without_counts_a_terminal_shows_a_bar(http, monkeypatch):
     terminal = type("Terminal", (io.StringIO,), {"isatty": lambda _: True})()
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress, "DELAY_SECONDS", 0)
     http.stalled["00003.tar"] = answer = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         opening = pool.submit(fl.open, http.url)

@@ -12,10 +12,10 @@ from support.shards import write_table, write_tar
 
 import feedline as fl
 from feedline.io import mapping
-from feedline.io.mindrecord import Maps
-from feedline.tools.check import examine
-from feedline.tools.data import Data
-from feedline.tools.scan import silently
+from feedline.io.mindrecord import ShardMaps
+from feedline.tools.check import check_dataset
+from feedline.tools.data import DataArgument
+from feedline.tools.scan import hide_progress
 
 
 def cifar(folder, rows, seed):
@@ -94,7 +94,7 @@ def test_unchanged_files_cost_no_call_from_python(write, tmp_path, monkeypatch):
         pytest.skip("only on Linux")
     dataset, _, _ = old_and_new(write, tmp_path, 2)
     before = dataset.arrays()
-    monkeypatch.delattr(mapping.Version, "now")
+    monkeypatch.delattr(mapping.FileVersion, "now")
     assert_same(dataset.arrays(), before)
 
 
@@ -104,10 +104,10 @@ def test_check_stops_at_a_file_that_is_overwritten(tmp_path):
 
     def overwriting(title, total):
         cifar(tmp_path, 40, 1)
-        return silently(title, total)
+        return hide_progress(title, total)
 
     with pytest.raises(fl.DataError, match=r"data_batch_1\.bin has changed"):
-        examine(Data(str(tmp_path)), None, overwriting)
+        check_dataset(DataArgument(str(tmp_path)), None, overwriting)
 
 
 def test_an_overwritten_parquet_file_is_not_skipped(tmp_path):
@@ -141,7 +141,7 @@ def test_mindrecord_kernels_get_only_memory_that_is_there(tmp_path):
     records, column, content = table._records, table._stored["x"], table.shards[0].content()
     with pytest.raises(IndexError):
         records.maps({0: content[:100]})
-    for row, maps in (5, table._maps), (-1, table._maps), (0, Maps(np.zeros(1, np.int64), ())):
+    for row, maps in (5, table._maps), (-1, table._maps), (0, ShardMaps(np.zeros(1, np.int64), ())):
         with pytest.raises(IndexError):
             records.read(column, np.array([row]), maps)
 

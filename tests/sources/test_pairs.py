@@ -11,7 +11,7 @@ from support import numbers_of, paint, shared
 
 import feedline as fl
 import feedline.transforms as T
-from feedline.sources.folders.pairs import unpaired
+from feedline.sources.folders.pairs import list_unpaired_files
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +70,7 @@ def test_files_with_no_partner_stop_opening_unless_they_are_skipped_or_not_liste
         fl.mask_folder("i", "m")
     for dataset in fl.mask_folder("i", "m", missing="skip"), fl.mask_folder("i/f?0.png", "m"):
         assert numbers_of(dataset) == [10, 20]
-        assert [os.path.relpath(path) for path, _ in unpaired(dataset)] == ["m/f40_L.png"]
+        assert [os.path.relpath(path) for path, _ in list_unpaired_files(dataset)] == ["m/f40_L.png"]
 
 
 def test_cityscapes_needs_a_glob_and_the_refusal_gives_it():

@@ -12,7 +12,7 @@ from support.shards import CLASSES, picture, write_images, write_table, write_ta
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.io.arrow import Chunk, fields_of
+from feedline.io.arrow import Chunk, iter_leaves
 from feedline.sources.shards.parquet import RowGroups
 
 
@@ -115,8 +115,8 @@ def test_every_type(tmp_path, pa):
 def test_a_column_that_arrow_has_split(pa):
     rows = [["a"], ["b", "cd"], [], ["e"]]
     column = pa.chunked_array([pa.array([["x"], *rows[:2]])[1:], pa.array(rows[2:])])
-    [(_, field)] = fields_of("words", column.type)
-    assert [Chunk.of(column, field).sample(row, field.spec).tolist() for row in range(4)] == rows
+    [(_, field)] = iter_leaves("words", column.type)
+    assert [Chunk.from_column(column, field).sample(row, field.spec).tolist() for row in range(4)] == rows
 
 
 @pytest.mark.parametrize(

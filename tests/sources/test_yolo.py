@@ -11,7 +11,7 @@ from support import paint, shared
 
 import feedline as fl
 import feedline.transforms as T
-from feedline.sources.folders.pairs import unpaired
+from feedline.sources.folders.pairs import list_unpaired_files
 from feedline.sources.open import survey
 
 
@@ -150,7 +150,7 @@ def test_one_warning_counts_what_is_left_out():
     for part in "no area.*line 5", "clipped.*line 6":
         assert re.search(part, str(warning.message))
     assert [len(each["objects"]["boxes"]) for each in dataset] == [4, 0, 0]
-    assert [Path(path).name for path, _ in unpaired(dataset)] == ["2.png"]
+    assert [Path(path).name for path, _ in list_unpaired_files(dataset)] == ["2.png"]
 
 
 def test_what_only_the_whole_shows():

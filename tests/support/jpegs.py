@@ -9,11 +9,11 @@ from support import noise
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges, ImageViews
 from feedline.core.errors import RowError
-from feedline.io.codecs import Decoding
+from feedline.io.codecs import DecodeOptions
 from feedline.io.decoder import BatchDecoder
 
 SAMPLINGS = "4:4:4", "4:2:2", "4:2:0", "4:4:0", "grey"
-UPRIGHT_RGB = Decoding()
+UPRIGHT_RGB = DecodeOptions()
 
 
 def scene(height, width, seed=0, grain=40):
@@ -54,12 +54,12 @@ def by_pillow(content, decoding=UPRIGHT_RGB):
 
 def by_feedline(contents, index=None, windows=None, decoding=UPRIGHT_RGB):
     """The pictures or their windows, and how many took each route."""
-    pictures = BatchDecoder(ByteRanges.of(contents), decoding, index)
+    pictures = BatchDecoder(ByteRanges.from_bytes(contents), decoding, index)
     if windows is None:
         return pictures.whole(Buffers()), pictures.counts
     views = pictures.decode(range(len(contents)), np.array(windows), Buffers())
     arrays = [np.empty((height, width, decoding.channels), np.uint8) for _, _, height, width in windows]
-    views.copy_into(ImageViews.of_images(arrays))
+    views.copy_into(ImageViews.from_images(arrays))
     return arrays, pictures.counts
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 import feedline as fl
-from feedline.batch.objects import Annotations, Polygons, starts_of
+from feedline.batch.objects import Annotations, Polygons, counts_to_starts
 from feedline.core.spec import Spec
 from feedline.engine.dataset import make_dataset
 from feedline.engine.source import Table
@@ -60,9 +60,13 @@ class Scenes(Table):
             ]
         }
         points = np.array([each["ring"] for each in flat], np.float32).reshape(-1, 2)
-        outlines = Polygons(points, starts_of([4] * len(flat)), starts_of([1] * len(flat))) if masks else None
+        outlines = (
+            Polygons(points, counts_to_starts([4] * len(flat)), counts_to_starts([1] * len(flat)))
+            if masks
+            else None
+        )
         sizes = np.array([each.size[::-1] for each in pictures])
-        self.objects = Annotations(starts_of([*map(len, found)]), fields, sizes, outlines)
+        self.objects = Annotations(counts_to_starts([*map(len, found)]), fields, sizes, outlines)
         self.columns = {"image": Spec(bytes), "objects": self.objects.spec, "row": Spec(np.int64)}
 
     def __len__(self):

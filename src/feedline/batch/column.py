@@ -10,7 +10,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import ByteRanges, Deferred, Files, Gather, RaggedImages, Stack
 from feedline.batch.objects import Annotations
-from feedline.batch.user_values import adopt
+from feedline.batch.user_values import as_samples
 from feedline.core.errors import RowError, renumber_errors
 from feedline.core.spec import Array, Layout, Spec, is_text
 
@@ -28,7 +28,7 @@ class Column:
     """Nothing else refers to the memory, so the caller or a user's step may have it without a copy."""
     user_objects: bool = False
     """The values are a list of whatever users' code returned, such as PIL images, for their next step to take."""
-    asked_for: bool = False
+    is_pil_output: bool = False
     """The user objects come from `ToPIL`, so a direct call returns them as they are."""
 
     def __len__(self) -> int:
@@ -53,20 +53,20 @@ class Column:
         """The file of each row, or nothing once that is no longer known."""
         return self.values.paths if isinstance(self.values, Files | ByteRanges | Annotations) else ()
 
-    def spans(self, buffers: Buffers) -> Iterator[tuple[range, ByteRanges]]:
+    def read_groups(self, buffers: Buffers) -> Iterator[tuple[range, ByteRanges]]:
         """Read a column of files' contents, in groups of rows that are small enough to hold in memory."""
         values = self.values
         if isinstance(values, Files):
-            return ((range(first, first + len(group)), group) for first, group in values.groups(buffers))
+            return ((range(first, first + len(group)), group) for first, group in values.read_groups(buffers))
         assert isinstance(values, ByteRanges | list)
-        contents = values if isinstance(values, ByteRanges) else ByteRanges.of(values)
+        contents = values if isinstance(values, ByteRanges) else ByteRanges.from_bytes(values)
         return iter([(range(len(contents)), contents)])
 
     def to_numpy(self) -> "Column":
         """Convert user objects, such as PIL images and tensors, to arrays. Other values stay as they are."""
         if not (self.user_objects and isinstance(self.values, list)):
             return self
-        return Column(adopt(self.values, self.layout), self.layout)
+        return Column(as_samples(self.values, self.layout), self.layout)
 
     def spec(self, row: int = 0) -> Spec:
         """Return the exact spec of one sample of a loaded column."""
@@ -95,7 +95,7 @@ def image_sizes(column: Column) -> Array:
     return np.array([(*shape, 1, 1)[axis : axis + 2] for shape in shapes], np.int64)
 
 
-def dense_groups(columns: Sequence[Column]) -> Iterator[tuple[Array | None, list[Spec], list[Array]]]:
+def group_by_spec(columns: Sequence[Column]) -> Iterator[tuple[Array | None, list[Spec], list[Array]]]:
     """Split loaded columns into groups of samples with equal specs, and stack each group.
 
     Yields the rows (None for all), and each column's spec and array.
@@ -119,7 +119,7 @@ def from_dense(batch: Array | list[Any], spec: Spec) -> Column:
     return Column(batch, spec.layout)
 
 
-def merge(parts: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
+def merge_columns(parts: Sequence[tuple[Array, Column]], buffers: Buffers) -> Column:
     """Merge columns that each hold some rows of a batch. Together their rows are 0 to n - 1, each once."""
     if len(parts) == 1:
         return parts[0][1]
@@ -149,7 +149,7 @@ def _concat_ragged(parts: Sequence[Any]) -> Annotations | RaggedImages | None:
     """Concatenate values that are all `Annotations` or all `RaggedImages`. For any others, return None."""
     if {*map(type, parts)} not in ({Annotations}, {RaggedImages}):
         return None
-    ragged: Annotations | RaggedImages | None = parts[0].concatenated(parts)
+    ragged: Annotations | RaggedImages | None = parts[0].concat(parts)
     return ragged
 
 

@@ -28,7 +28,7 @@ def hash_key(*parts: int | str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def fresh_seed() -> int:
+def make_seed() -> int:
     """Return a seed from the operating system, so that forks differ and no global generator is touched.
 
     It fits a double, so it survives any JSON reader.
@@ -127,7 +127,7 @@ class Draws:
             else None
         )
 
-    def _one_for_the_batch(self, high: int) -> int:
+    def _draw_for_batch(self, high: int) -> int:
         """Draw one number from 0 to `high - 1`, which is the same for any part of a global batch."""
         return hash_key("batch", self._key, self._batch.number) % high
 
@@ -136,7 +136,7 @@ class Draws:
         return self._counter
 
 
-def permuted(positions: Array, length: int, key: int) -> Array:
+def permute_positions(positions: Array, length: int, key: int) -> Array:
     """Return the entries at `positions` of a random permutation of `range(length)`, which is never stored."""
     out = np.empty(len(positions), np.int64)
     kernels.random.fill_permuted(out, positions, length, key)
@@ -178,7 +178,7 @@ class BatchContext:
     """The dataset's rows that may be extra samples, ascending, if the sampler holds others out."""
 
     @classmethod
-    def alone(cls, seed: int) -> "BatchContext":
+    def for_direct_call(cls, seed: int) -> "BatchContext":
         """Return the context of a direct call, which has one sample."""
         zero = np.zeros(1, np.int64)
         return cls(zero, zero, zero, seed, label=lambda _: "the input")
@@ -209,7 +209,7 @@ class BatchContext:
             neighbours=None if self.neighbours is None else self.neighbours[span],
         )
 
-    def at(self, indices: Array, neighbours: Array | None = None) -> "BatchContext":
+    def with_indices(self, indices: Array, neighbours: Array | None = None) -> "BatchContext":
         """Return the same samples, with the indices that an inner source has for them."""
         return replace(self, indices=indices, neighbours=neighbours)
 
@@ -221,7 +221,7 @@ class BatchContext:
             draws._recorded = self.recorded.get(step_key)
         return draws
 
-    def reading(self, paths: Sequence[str | bytes]) -> "BatchContext":
+    def with_paths(self, paths: Sequence[str | bytes]) -> "BatchContext":
         """Return the same samples, whose names in messages also give these files."""
 
         def label(row: int) -> str:
@@ -250,7 +250,7 @@ class BatchContext:
         return SampleError(f"{prefix}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
 
     @contextmanager
-    def timing(self, stage: str, holds_gil: bool = False) -> Iterator[None]:
+    def timer(self, stage: str, holds_gil: bool = False) -> Iterator[None]:
         """Add the time spent inside to `seconds`, less what inner stages count for themselves."""
         began = time.perf_counter() - sum(self.seconds.values())
         yield

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.core.errors import DataError, RowError, is_about_the_file
+from feedline.core.errors import DataError, RowError, is_file_error
 from feedline.core.files import note_files
 from feedline.core.spec import Array, Spec, known_axes
 
@@ -38,7 +38,7 @@ class ImageViews:
     """Keeps the pixels alive. It is None while the views are virtual."""
 
     @classmethod
-    def of_images(cls, images: Sequence[Array]) -> "ImageViews":
+    def from_images(cls, images: Sequence[Array]) -> "ImageViews":
         """Make views of HWC arrays of any sizes and strides."""
         require(all(image.dtype == np.uint8 and image.shape[2:] == images[0].shape[2:] for image in images))
         records = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
@@ -57,7 +57,7 @@ class ImageViews:
     def __getitem__(self, rows: slice | Array) -> "ImageViews":
         return ImageViews(self.table[rows], self.channels, self.owner)
 
-    def real(self, channels: int) -> Array:
+    def get_checked_table(self, channels: int) -> Array:
         """Return the table for a kernel, after checking that the pixels exist and have so many channels."""
         require(self.owner is not None and channels == self.channels)
         return self.table
@@ -65,20 +65,24 @@ class ImageViews:
     def windows(self) -> Array:
         """Return the (top, left, height, width) that each virtual view shows."""
         windows = np.empty((len(self), 4), np.int64)
-        kernels.views.cover(windows, self.table)
+        kernels.views.fill_bounds(windows, self.table)
         return windows
 
-    def rebased(self, pixels: "ImageViews", windows: Array) -> "ImageViews":
+    def rebase(self, pixels: "ImageViews", windows: Array) -> "ImageViews":
         """Turn virtual views into real ones, given `pixels` that hold these `windows` of their images."""
         table = np.empty_like(self.table)
         require(self.owner is None and len(self) == len(pixels) == len(windows))
-        require(kernels.views.rebase(table, self.table, pixels.real(self.channels), windows))
+        require(kernels.views.rebase(table, self.table, pixels.get_checked_table(self.channels), windows))
         return ImageViews(table, self.channels, pixels.owner)
 
     def copy_into(self, targets: "ImageViews") -> None:
         """Copy the pixels into contiguous HWC images of the same sizes."""
         require(len(targets) == len(self))
-        require(kernels.views.copy(self.real(self.channels), targets.real(self.channels), self.channels))
+        require(
+            kernels.views.copy(
+                self.get_checked_table(self.channels), targets.get_checked_table(self.channels), self.channels
+            )
+        )
 
 
 class Deferred(ABC):
@@ -141,7 +145,9 @@ class Gather(Deferred):
         stack, table = self.stack, np.empty(len(self), kernels.views.VIEW)
         height, width, channels = known_axes(Spec(stack.dtype, stack.row_shape, "CHW" if planar else None))
         require(stack.dtype == np.uint8)
-        require(kernels.views.locate(table, self.indices, stack.starts, stack.memory, planar, height, width))
+        require(
+            kernels.views.view_rows(table, self.indices, stack.starts, stack.memory, planar, height, width)
+        )
         return ImageViews(table, channels, stack)
 
     def load(self, buffers: Buffers) -> Array:
@@ -152,7 +158,7 @@ class Gather(Deferred):
         if len(parts) == 1 and parts[0].flags.c_contiguous:
             return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice
         if len(self) and self.stack.is_planar_rgb:  # which NumPy would interleave a byte at a time
-            self.views(planar=False).copy_into(views_of(out))
+            self.views(planar=False).copy_into(view_batch(out))
             return out
         owners = np.searchsorted(starts, self.indices, side="right") - 1
         for owner in np.unique(owners):
@@ -173,13 +179,13 @@ class ByteRanges(Deferred):
     """The files that they were read from, if each was one."""
 
     @classmethod
-    def of(cls, strings: Sequence[bytes]) -> "ByteRanges":
+    def from_bytes(cls, strings: Sequence[bytes]) -> "ByteRanges":
         """Point at the contents of `bytes` objects, without copying them."""
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
         return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
 
     @classmethod
-    def joined(cls, strings: Sequence[bytes]) -> "ByteRanges":
+    def from_short_bytes(cls, strings: Sequence[bytes]) -> "ByteRanges":
         """Copy short strings into one buffer, which is quicker than finding the address of each."""
         memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
         *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
@@ -214,20 +220,20 @@ class Files(Deferred):
         return Files([self.paths[row] for row in rows.tolist()], self.root)
 
     def load(self, buffers: Buffers) -> list[bytes]:
-        return [content for _, group in self.groups(buffers) for content in group.load(buffers)]
+        return [content for _, group in self.read_groups(buffers) for content in group.load(buffers)]
 
-    def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
+    def read_groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         """Read the files in groups, and yield each one's first row and contents.
 
         A group is up to about `GROUP_BYTES`, or one larger file.
         """
         note_files(self.paths)
-        names = ByteRanges.joined([os.fsencode(path) + b"\0" for path in self.paths])
+        names = ByteRanges.from_short_bytes([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
             group = _read_with_kernel(names, first, buffers) if _HAS_LIBC else self._read_with_python(first)
-            group = group or ByteRanges.of([self._read(first)])
+            group = group or ByteRanges.from_bytes([self._read(first)])
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
@@ -238,7 +244,7 @@ class Files(Deferred):
             size += len(contents[-1])
             if size >= GROUP_BYTES:
                 break
-        return ByteRanges.of(contents)
+        return ByteRanges.from_bytes(contents)
 
     def _read(self, row: int) -> bytes:
         try:
@@ -247,7 +253,7 @@ class Files(Deferred):
         except ValueError as error:
             raise RowError(row, f"the file cannot be read ({error}). Mend that, or leave it out.") from error
         except OSError as error:
-            if not is_about_the_file(error):
+            if not is_file_error(error):
                 error.add_note("This is a fault of the machine and not of the sample, so it is never skipped")
                 raise
             gone = isinstance(error, FileNotFoundError)
@@ -284,7 +290,7 @@ class RaggedImages(Deferred):
         return cls(ImageViews(table, channels, memory), sizes, None, spec)
 
     @classmethod
-    def concatenated(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
+    def concat(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
         """Join batches without copying pixels. Returns None if their specs or fills differ."""
         fills = {part.fill for part in parts} - {None}
         if len(fills) > 1 or len({part.spec for part in parts}) > 1:
@@ -306,7 +312,7 @@ class RaggedImages(Deferred):
             planar = RaggedImages.empty(self.sizes, self.spec, channels, buffers)
             self.paste(planar.views)
         images = [np.empty((*size, channels), np.uint8) for size in self.sizes.tolist()]
-        planar.views.copy_into(ImageViews.of_images(images))
+        planar.views.copy_into(ImageViews.from_images(images))
         return images if self.spec.layout else [image[..., 0] for image in images]
 
     def paste(self, targets: ImageViews) -> None:
@@ -315,10 +321,10 @@ class RaggedImages(Deferred):
         require(len(table) == len(self) and (table["pixel_step"] == 1).all())
         require((table["height"] == self.sizes[:, 0]).all() and (table["width"] == self.sizes[:, 1]).all())
         fill = np.full(channels, self.fill or 0, np.uint8)
-        kernels.paint.paste(targets.real(channels), self.views.real(channels), fill)
+        kernels.paint.paste(targets.get_checked_table(channels), self.views.get_checked_table(channels), fill)
 
 
-def views_of(images: Array) -> ImageViews:
+def view_batch(images: Array) -> ImageViews:
     """Make views of the images in a uint8 NHWC array."""
     return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)
 

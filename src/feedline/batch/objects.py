@@ -24,9 +24,9 @@ class Runs(NamedTuple):
     runs: Array
     starts: Array
 
-    def measured(self) -> tuple[Array, Array]:
+    def measure(self) -> tuple[Array, Array]:
         """Return each mask's area and bounding box. Where two of its rings overlap, the area counts twice."""
-        return kernels.masks.measure(*self)
+        return kernels.masks.measure_runs(*self)
 
     def paint(self, out: Array, masks: Array, origins: Array, widths: Array, values: Array) -> None:
         """Clear the contiguous `out`, and paint the `masks` in turn, each with its value.
@@ -34,7 +34,7 @@ class Runs(NamedTuple):
         Each goes into an image that starts at its origin in `out`, and has its width.
         """
         strokes = np.column_stack([masks, origins, widths, values]).astype(np.int64, copy=False)
-        kernels.masks.paint(out.reshape(-1), strokes, *self)
+        kernels.masks.paint_runs(out.reshape(-1), strokes, *self)
 
 
 @dataclass(frozen=True)
@@ -54,30 +54,28 @@ class Polygons:
         return cls(corners.reshape(-1, 2), np.arange(0, 4 * len(runs) + 1, 4), starts)
 
     @classmethod
-    def of_counts(cls, counts: Array, starts: Array, heights: Array) -> "Polygons":
+    def from_rle(cls, counts: Array, starts: Array, heights: Array) -> "Polygons":
         """Convert COCO's run lengths, grouped by `starts`. They must be 0 or more, and add up to their image."""
         arrays = (np.ascontiguousarray(array, np.int64) for array in (counts, starts, heights))
-        return cls._from_runs(*kernels.masks.of_counts(*arrays))
+        return cls._from_runs(*kernels.masks.rle_to_runs(*arrays))
 
     @classmethod
-    def of_numbers(cls, numbers: Array) -> tuple["Polygons", Array]:
+    def from_instance_map(cls, numbers: Array) -> tuple["Polygons", Array]:
         """Make a mask for each nonzero number in an image of integers. Also returns those numbers, ascending."""
-        runs, owners = kernels.masks.of_numbers(np.require(numbers, requirements=["C", "W"]))
+        runs, owners = kernels.masks.find_runs(np.require(numbers, requirements=["C", "W"]))
         distinct, counts = np.unique(owners, return_counts=True)
-        return cls._from_runs(runs[np.argsort(owners, kind="stable")], starts_of(counts)), distinct
+        return cls._from_runs(runs[np.argsort(owners, kind="stable")], counts_to_starts(counts)), distinct
 
     @classmethod
-    def of_pixels(cls, masks: Iterable[Array]) -> "Polygons":
+    def from_masks(cls, masks: Iterable[Array]) -> "Polygons":
         """Convert images that are 0 outside their object."""
-        runs = [
-            kernels.masks.of_numbers(np.not_equal(mask, 0, order="C").view(np.uint8))[0] for mask in masks
-        ]
+        runs = [kernels.masks.find_runs(np.not_equal(mask, 0, order="C").view(np.uint8))[0] for mask in masks]
         return cls._from_runs(
-            np.concatenate([np.empty((0, 3), np.int32), *runs]), starts_of([*map(len, runs)])
+            np.concatenate([np.empty((0, 3), np.int32), *runs]), counts_to_starts([*map(len, runs)])
         )
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Polygons"]) -> "Polygons":
+    def concat(cls, parts: Sequence["Polygons"]) -> "Polygons":
         points = np.concatenate([part.points for part in parts])
         return cls(
             points,
@@ -89,20 +87,20 @@ class Polygons:
         return len(self.starts) - 1
 
     def take(self, masks: Array) -> "Polygons":
-        starts, rings = kernels.rows.spread(self.starts, masks)
-        firsts, points = kernels.rows.spread(self.rings, rings)
+        starts, rings = kernels.rows.take_groups(self.starts, masks)
+        firsts, points = kernels.rows.take_groups(self.rings, rings)
         return Polygons(self.points.take(points, axis=0), firsts, starts)
 
-    def moved(self, starts: Array, matrices: Array, sizes: Array) -> "Polygons":
+    def transform(self, starts: Array, matrices: Array, sizes: Array) -> "Polygons":
         """Map each image's masks, which `starts` groups, by its matrix, and clip them to its size."""
         points, rings = self.points.astype(np.float64, order="C"), self.rings.copy()
         points = kernels.objects.move_rings(points, rings, self.starts[starts], matrices, sizes)
         return Polygons(points, rings, self.starts)
 
-    def traced(self, sizes: Array, stride: int = 1) -> Runs:
+    def rasterize(self, sizes: Array, stride: int = 1) -> Runs:
         """Find each mask's pixels, on a grid of the size in `sizes`, whose cells are `stride` pixels wide."""
         points = np.divide(self.points, stride, dtype=np.float64, order="C")
-        return Runs(*kernels.masks.of_rings(points, self.rings, self.starts, sizes))
+        return Runs(*kernels.masks.rings_to_runs(points, self.rings, self.starts, sizes))
 
 
 @dataclass(frozen=True)
@@ -123,16 +121,21 @@ class Annotations:
     """The file of each row, for messages, from its source until it is fitted."""
 
     @classmethod
-    def of_no_rows(cls, spec: ObjectsSpec) -> "Annotations":
+    def empty(cls, spec: ObjectsSpec) -> "Annotations":
         specs = spec.fields
-        polygons = Polygons.of_pixels([]) if specs.pop("masks", None) else None
+        polygons = Polygons.from_masks([]) if specs.pop("masks", None) else None
         fields = {name: np.empty((0, *known_shape(field)), field.dtype) for name, field in specs.items()}
         return cls(
-            starts_of([]), fields, np.empty((0, 2), np.int64), polygons, spec.box_format, spec.normalized
+            counts_to_starts([]),
+            fields,
+            np.empty((0, 2), np.int64),
+            polygons,
+            spec.box_format,
+            spec.normalized,
         )
 
     @classmethod
-    def concatenated(cls, parts: Sequence["Annotations"]) -> "Annotations":
+    def concat(cls, parts: Sequence["Annotations"]) -> "Annotations":
         """Join the rows of batches that have the same spec."""
         polygons = [part.polygons for part in parts if part.polygons is not None]
         return replace(
@@ -140,7 +143,7 @@ class Annotations:
             starts=_concat_starts(part.starts for part in parts),
             fields={name: np.concatenate([part.fields[name] for part in parts]) for name in parts[0].fields},
             sizes=np.concatenate([part.sizes for part in parts]),
-            polygons=Polygons.concatenated(polygons) if polygons else None,
+            polygons=Polygons.concat(polygons) if polygons else None,
             paths=(),
         )
 
@@ -165,7 +168,7 @@ class Annotations:
     @property
     def owners(self) -> Array:
         """The row of each object."""
-        return np.arange(len(self)).repeat(counts_of(self.starts))
+        return np.arange(len(self)).repeat(starts_to_counts(self.starts))
 
     @property
     def numbers(self) -> Array:
@@ -173,24 +176,24 @@ class Annotations:
         return np.asarray(np.arange(self.starts[-1]) - self.starts[self.owners])
 
     def take(self, rows: Array) -> "Annotations":
-        starts, objects = kernels.rows.spread(self.starts, rows)
+        starts, objects = kernels.rows.take_groups(self.starts, rows)
         return self._take_objects(objects, starts, self.sizes[rows])
 
     def keep(self, wanted: Array) -> "Annotations":
         """Remove the objects for which `wanted`, a bool for each, is false."""
         if wanted.all():
             return self
-        return self._take_objects(np.flatnonzero(wanted), starts_of(wanted)[self.starts], self.sizes)
+        return self._take_objects(np.flatnonzero(wanted), counts_to_starts(wanted)[self.starts], self.sizes)
 
     def with_fields(self, fields: Mapping[str, Array]) -> "Annotations":
         """Add or replace fields."""
         return replace(self, fields={**self.fields, **fields})
 
-    def pooled(self, firsts: Array, sizes: Array) -> "Annotations":
+    def merge_rows(self, firsts: Array, sizes: Array) -> "Annotations":
         """Merge the rows from each of `firsts` up to the next into one row, for an image of a new size."""
         return replace(self, starts=self.starts[np.append(firsts, len(self))], sizes=sizes)
 
-    def moved(self, matrices: Array, sizes: Array) -> "Annotations":
+    def transform(self, matrices: Array, sizes: Array) -> "Annotations":
         """Map each row by its 3 x 3 matrix into an image of a new size, clipping or removing what falls outside."""
         matrices, sizes = np.ascontiguousarray(matrices, np.float64), np.ascontiguousarray(sizes, np.int64)
         fields = {
@@ -201,7 +204,7 @@ class Annotations:
             kernels.objects.move_keypoints(fields["keypoints"], self.starts, matrices, sizes)
         if has_area(self):
             fields[AREA] = self._move_areas(matrices, fields[VISIBLE])
-        polygons = None if self.polygons is None else self.polygons.moved(self.starts, matrices, sizes)
+        polygons = None if self.polygons is None else self.polygons.transform(self.starts, matrices, sizes)
         objects = replace(self, fields={**self.fields, **fields}, sizes=sizes, polygons=polygons)
         return objects.keep(fields[VISIBLE] > 0)
 
@@ -214,10 +217,10 @@ class Annotations:
             growth /= abs((last_rows[:, :2] * centres).sum(axis=1) + last_rows[:, 2]) ** 3
         return scale_areas(self.fields[AREA], growth * visible / self.fields[VISIBLE])
 
-    def given_out(self) -> dict[str, Array]:
+    def export_fields(self) -> dict[str, Array]:
         """Return copies of the fields, with boxes and keypoints in the format and units that the user asked for."""
         fields = {name: self.fields[name].copy() for name in sorted(self.fields) if name != VISIBLE}
-        fields["boxes"] = in_format(fields["boxes"], self.box_format)
+        fields["boxes"] = from_xyxy(fields["boxes"], self.box_format)
         if self.normalized:
             sides = self.sizes[self.owners, ::-1].astype(np.float32)
             fields["boxes"] /= np.tile(sides, 2)
@@ -229,15 +232,17 @@ class Annotations:
         """Paint each mask into its own image, which starts at its origin in `out` and is at least its row's size."""
         assert self.polygons is not None
         masks = np.arange(len(origins))
-        self.polygons.traced(self.sizes[self.owners]).paint(out, masks, origins, widths, np.ones_like(masks))
+        self.polygons.rasterize(self.sizes[self.owners]).paint(
+            out, masks, origins, widths, np.ones_like(masks)
+        )
 
-    def as_dicts(self, buffers: Buffers, canvas: Sequence[int] | None = None) -> list[dict[str, Array]]:
+    def to_dicts(self, buffers: Buffers, canvas: Sequence[int] | None = None) -> list[dict[str, Array]]:
         """Return a dict of arrays for each row. Masks have their image's size, unless they are padded to a `canvas`."""
-        fields, bounds = self.given_out().items(), self.starts.tolist()
+        fields, bounds = self.export_fields().items(), self.starts.tolist()
         rows = [{name: values[start:stop] for name, values in fields} for start, stop in pairwise(bounds)]
         if self.polygons is not None:
             sizes = self.sizes if canvas is None else np.tile(canvas, (len(self), 1))
-            origins = starts_of(sizes.prod(axis=1)[self.owners])
+            origins = counts_to_starts(sizes.prod(axis=1)[self.owners])
             out = buffers.empty((int(origins[-1]),), np.uint8)
             self.fill_masks(out, origins[:-1], sizes[self.owners, 1])
             by_row = np.split(out, origins[self.starts[1:-1]])
@@ -262,7 +267,7 @@ def scale_areas(areas: Array, factors: Array) -> Array:
     return np.asarray(areas * factors if areas.dtype.kind == "f" else np.rint(areas * factors), areas.dtype)
 
 
-def as_corners(boxes: Array, box_format: BoxFormat) -> Array:
+def to_xyxy(boxes: Array, box_format: BoxFormat) -> Array:
     """Convert (n, 4) boxes from `box_format` to xyxy."""
     if box_format == "xyxy":
         return boxes
@@ -271,7 +276,7 @@ def as_corners(boxes: Array, box_format: BoxFormat) -> Array:
     return np.hstack([first, first + sides])
 
 
-def in_format(corners: Array, box_format: BoxFormat) -> Array:
+def from_xyxy(corners: Array, box_format: BoxFormat) -> Array:
     """Convert (n, 4) boxes from xyxy to `box_format`."""
     if box_format == "xyxy":
         return corners
@@ -279,18 +284,18 @@ def in_format(corners: Array, box_format: BoxFormat) -> Array:
     return np.hstack([first if box_format == "xywh" else (first + last) / 2, last - first])
 
 
-def starts_of(counts: Sequence[int] | Array) -> Array:
+def counts_to_starts(counts: Sequence[int] | Array) -> Array:
     """Return where groups of these sizes start in a flat array, and last where the final one ends."""
     starts = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=starts[1:])
     return starts
 
 
-def counts_of(starts: Array) -> Array:
+def starts_to_counts(starts: Array) -> Array:
     """Return the size of each group, given where they start and where the last one ends."""
     return np.asarray(starts[1:] - starts[:-1])
 
 
 def _concat_starts(starts: Iterable[Array]) -> Array:
     """Return the starts of the groups in several flat arrays, once those are concatenated."""
-    return starts_of(np.concatenate([*map(counts_of, starts)]))
+    return counts_to_starts(np.concatenate([*map(starts_to_counts, starts)]))

@@ -15,5 +15,5 @@ def as_tensor(array: Array) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+def to_torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
     return as_tensor(np.empty(1, dtype)).dtype

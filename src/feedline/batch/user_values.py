@@ -49,7 +49,7 @@ def as_array(value: Any) -> Array:
     return np.asarray(as_sample(value))
 
 
-def adopt(values: list[Any], layout: Layout | None) -> list[Any]:
+def as_samples(values: list[Any], layout: Layout | None) -> list[Any]:
     """Convert each value of a batch's column with `as_sample`. A bad one raises `RowError`."""
     samples = []
     for row, value in enumerate(values):
@@ -100,7 +100,7 @@ def copy_value(value: Any) -> Any:
     return value.copy() if has_copy_method else copy.copy(value)
 
 
-def layout_of(value: Any, source: Spec | None = None) -> Layout | None:
+def infer_layout(value: Any, source: Spec | None = None) -> Layout | None:
     """Guess a value's layout. One that was made from a `source` image, and has its size, keeps that layout."""
     if is_pil(value):
         return "HWC"

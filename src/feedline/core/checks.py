@@ -13,7 +13,7 @@ from feedline.core.errors import format_list
 Choice = TypeVar("Choice", bound=str)
 
 
-def whole_number(name: str, value: object, *, least: int = 0) -> int:
+def require_int(name: str, value: object, *, least: int = 0) -> int:
     """Check that a value is an integer, not a bool, and no less than `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} must be an int, not {value!r}")
@@ -22,20 +22,20 @@ def whole_number(name: str, value: object, *, least: int = 0) -> int:
     return int(value)
 
 
-def flag(name: str, value: object) -> bool:
+def require_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)
 
 
-def one_of(name: str, value: Choice, choices: Collection[str]) -> Choice:
+def require_choice(name: str, value: Choice, choices: Collection[str]) -> Choice:
     if not isinstance(value, str) or value not in choices:
         error = ValueError if isinstance(value, str) else TypeError
         raise error(f"{name} must be one of {format_list(choices)}, not {value!r}")
     return value
 
 
-def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
+def require_names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
     """Check that a value is one name or a list of distinct ones, and return them as a tuple."""
     items = (value,) if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
@@ -45,7 +45,7 @@ def names(name: str, value: str | Sequence[str]) -> tuple[str, ...]:
     return tuple(items)
 
 
-def class_names(value: Sequence[str]) -> tuple[str, ...]:
+def require_class_names(value: Sequence[str]) -> tuple[str, ...]:
     """Check that `classes` is a list, tuple or array of strings."""
     items = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):

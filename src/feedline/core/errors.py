@@ -86,7 +86,7 @@ def renumber_errors(rows: Sequence[int] | Array) -> Iterator[None]:
         raise RowError(int(rows[error.row]), error.problem) from error.__cause__
 
 
-def is_about_the_file(error: OSError) -> bool:
+def is_file_error(error: OSError) -> bool:
     """Whether an error concerns one file only. Others, such as EMFILE, ENOMEM and EIO, would hit good files too."""
     if error.errno is None:  # Pillow's for a damaged image, or a client's for a server that does not answer
         return type(error) in (OSError, FileNotFoundError) or type(error).__module__ == "PIL"
@@ -117,7 +117,7 @@ def suggest_name(name: str, known: Iterable[str]) -> str:
     return f"Known: {format_list(by_lower_case.values())}."
 
 
-def printable(text: str) -> str:
+def escape_controls(text: str) -> str:
     """Escape line breaks and control characters, so that text is one line and safe to show in a terminal or a page."""
     return _UNSAFE_CHARACTERS.sub(lambda match: ascii(match[0])[1:-1], text)
 
@@ -127,7 +127,7 @@ def is_url(path: object) -> bool:
     return isinstance(path, str) and _SCHEME.match(path) is not None
 
 
-def holds_secret(url: str) -> bool:
+def has_secret(url: str) -> bool:
     """Whether a URL has a password, or a query that may be a signature or a token."""
     address, _, query = url.partition("?")
     is_plain = not url.lower().startswith("http") or all(
@@ -136,7 +136,7 @@ def holds_secret(url: str) -> bool:
     return _PASSWORD.search(address) is not None or not is_plain
 
 
-def redacted(text: str) -> str:
+def redact_urls(text: str) -> str:
     """Remove the password and the query from every URL in some text."""
     return _SECRETS.sub("", text)
 
@@ -145,6 +145,6 @@ def refuse_url(path: object) -> None:
     """Raise if a path that must be local is a URL. As a path it would be quoted in errors, secrets and all."""
     if is_url(path):
         raise ValueError(
-            f"{redacted(str(path))} is a URL, but this must be a path on this machine. Only Parquet, tar and "
+            f"{redact_urls(str(path))} is a URL, but this must be a path on this machine. Only Parquet, tar and "
             "MindRecord shards are read from URLs. Download or mount anything else"
         )

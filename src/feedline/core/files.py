@@ -22,7 +22,7 @@ _opened_by_user: ContextVar[set[str] | None] = ContextVar("opened_by_user", defa
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden temporary path beside `path`, and rename it to `path` if the block succeeds."""
     temporary = path.with_name(f".{path.name[:64]}.{secrets.token_hex(4)}.tmp")
     try:
@@ -49,7 +49,7 @@ class FileReads:
         """Whether users' code read from the system without opening any file through Python. Linux only."""
 
 
-def stamp_of(path: str) -> str:
+def read_file_stamp(path: str) -> str:
     """Return text that changes whenever the file does. It is empty if there is no such file."""
     try:
         status = os.stat(path)
@@ -77,7 +77,7 @@ def note_files(paths: Iterable[str | bytes]) -> None:
     """Report files that are about to be read. This costs nothing unless a recording is under way."""
     if is_recording():
         absolute = (os.path.abspath(os.fsdecode(path)) for path in paths)
-        note_stamps([(path, stamp_of(path)) for path in absolute])
+        note_stamps([(path, read_file_stamp(path)) for path in absolute])
 
 
 def note_stamps(stamps: list[tuple[str, str]]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from feedline.core.threads import uninterrupted
+from feedline.core.threads import defer_interrupts
 
 
 def import_extra(module: str, *, extra: str) -> Any:
@@ -25,7 +25,7 @@ def make_lazy_getattr(package: str) -> Callable[[str], ModuleType]:
     def load(name: str) -> ModuleType:
         if name.startswith("_"):
             raise AttributeError(name)
-        with uninterrupted():  # half of Numba cannot be imported again
+        with defer_interrupts():  # half of Numba cannot be imported again
             return importlib.import_module(f"{package}.{name}")
 
     return load

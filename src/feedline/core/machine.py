@@ -10,18 +10,18 @@ from pathlib import Path
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
-def local_ranks() -> int:
+def count_local_ranks() -> int:
     """Count the ranks that torchrun, Open MPI or Slurm has put on this machine."""
     return _count_launched_ranks() or _count_slurm_tasks() or 1
 
 
-def share_of_cpus() -> int:
+def count_usable_cpus() -> int:
     """Count the CPUs that this process should use, which is its share among the local ranks.
 
     A launcher may have bound each rank to its share already, so it is the launcher's CPUs that are divided.
     """
     allowed = shared = _count_allowed_cpus(0)
-    if (ranks := local_ranks()) > 1:
+    if (ranks := count_local_ranks()) > 1:
         slurm_cpus = 0 if _count_launched_ranks() else _read_int_variable("SLURM_CPUS_ON_NODE")
         shared = slurm_cpus or max(allowed, _count_allowed_cpus(os.getppid()))
     return max(min(allowed, min([shared, *_read_cpu_quotas()]) // ranks), 1)

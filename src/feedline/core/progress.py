@@ -5,11 +5,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 
-PATIENCE = 2.0  # seconds before anything is shown
+DELAY_SECONDS = 2.0  # seconds before anything is shown
 
 
 @contextlib.contextmanager
-def explaining(why: str, title: str, total: int) -> Iterator[Callable[[], None]]:
+def show_progress_if_slow(why: str, title: str, total: int) -> Iterator[Callable[[], None]]:
     """If the block is slow, print `why` to stderr, with a progress bar if that is a terminal.
 
     Yields a function to call, from any thread, as each of the `total` items is done.
@@ -17,7 +17,7 @@ def explaining(why: str, title: str, total: int) -> Iterator[Callable[[], None]]
     done, finished = list[None](), threading.Event()
 
     def show() -> None:
-        if PATIENCE and finished.wait(PATIENCE):
+        if DELAY_SECONDS and finished.wait(DELAY_SECONDS):
             return
         from rich.console import Console
         from rich.progress import Progress

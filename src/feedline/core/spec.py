@@ -130,19 +130,19 @@ def known_axes(spec: Spec) -> tuple[int, int, int]:
 
 
 @functools.lru_cache(256)  # asked several times for every batch
-def resized(spec: Spec, height: int | None, width: int | None) -> Spec:
+def resize_spec(spec: Spec, height: int | None, width: int | None) -> Spec:
     """Return the spec of the same image at another size."""
     if spec.layout == "CHW":
         return Spec(spec.dtype, (spec.shape[0], height, width), "CHW")
     return Spec(spec.dtype, (height, width, *spec.shape[2:]), spec.layout)
 
 
-def loose(spec: Spec) -> Spec:
+def loosen_spec(spec: Spec) -> Spec:
     """Return the same spec with every length free to vary."""
     return spec if isinstance(spec, ObjectsSpec) else replace(spec, shape=(None,) * len(spec.shape))
 
 
-def either(first: Spec, second: Spec) -> Spec | None:
+def unify_specs(first: Spec, second: Spec) -> Spec | None:
     """Return a spec that covers both, or None if they differ in more than lengths."""
     if isinstance(first, ObjectsSpec) or isinstance(second, ObjectsSpec):
         return first if first == second else None

@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-NEVER = threading.Event()
+NEVER_STOP = threading.Event()
 """The `stop` event of work that nobody cancels."""
-GLANCE = 0.02
+POLL_SECONDS = 0.02
 """Seconds between checks of a `stop` event, while waiting for something else."""
 
 _PARENT_POLL_SECONDS = 0.25
@@ -57,7 +57,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_locks)
 
 
-class HeldInterrupt:
+class DeferredInterrupt:
     """A SIGINT handler that remembers the signal, and passes it to the real handler later."""
 
     def __init__(self, handler: Any) -> None:
@@ -75,7 +75,7 @@ class HeldInterrupt:
             self._pending = False
             self._handler(signal.SIGINT, frame)
 
-    def allowing(self, function: Callable[..., object], *arguments: object) -> None:
+    def call_interruptibly(self, function: Callable[..., object], *arguments: object) -> None:
         """Make a long call, during which Ctrl-C takes effect at once."""
         try:
             self._allowed = True
@@ -86,7 +86,7 @@ class HeldInterrupt:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[HeldInterrupt]:
+def defer_interrupts() -> Iterator[DeferredInterrupt]:
     """Defer Ctrl-C until the block ends, unless it is pressed twice.
 
     A lock that is written in Python, as Numba's and filelock's are, stays locked if `KeyboardInterrupt` is
@@ -94,7 +94,7 @@ def uninterrupted() -> Iterator[HeldInterrupt]:
     """
     is_main = threading.current_thread() is threading.main_thread()  # the only one that handlers run on
     handler = signal.getsignal(signal.SIGINT)
-    interrupt = HeldInterrupt(handler)
+    interrupt = DeferredInterrupt(handler)
     if not (is_main and callable(handler)):
         yield interrupt
         return
@@ -106,7 +106,7 @@ def uninterrupted() -> Iterator[HeldInterrupt]:
         interrupt.deliver()
 
 
-class Restarting(Iterator[Item]):
+class RestartingIterator(Iterator[Item]):
     """An iterator that goes on after Ctrl-C, which would end a generator for good.
 
     Args:
@@ -139,10 +139,10 @@ def pause(seconds: float, stop: threading.Event) -> None:
         raise concurrent.futures.CancelledError
 
 
-def outcome(future: "concurrent.futures.Future[Result]", stop: threading.Event) -> Result:
+def wait_for_result(future: "concurrent.futures.Future[Result]", stop: threading.Event) -> Result:
     """Wait for a future's result. Setting `stop`, or Ctrl-C, cancels it."""
     try:
-        while not concurrent.futures.wait([future], GLANCE).done:
+        while not concurrent.futures.wait([future], POLL_SECONDS).done:
             pause(0, stop)
         return future.result()
     finally:
@@ -186,7 +186,7 @@ def ordered_map(
         pool.shutdown(cancel_futures=True)
 
 
-def chunks(rows: range, size: int) -> list[range]:
+def split_range(rows: range, size: int) -> list[range]:
     """Cut a range into ranges of `size`, of which the last may be shorter."""
     return [rows[start : start + size] for start in range(0, len(rows), size)]
 

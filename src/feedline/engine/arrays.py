@@ -9,7 +9,7 @@ from feedline.batch.column import Column, Values
 from feedline.batch.lazy import Gather, Stack
 from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_rows, has_dict_rows, is_pil
 from feedline.core.errors import DataError
-from feedline.core.spec import DICTS, Array, Layout, Spec, either, guess_layout
+from feedline.core.spec import DICTS, Array, Layout, Spec, guess_layout, unify_specs
 from feedline.engine.source import Table
 
 _ROWS_DESCRIBED = 16
@@ -39,7 +39,7 @@ class ArraysTable(Table):
 
     def __getstate__(self) -> dict[str, Any]:
         """Load the arrays on disk, since an open file cannot be sent to a worker process."""
-        return vars(self) | {"values": {name: in_memory(values) for name, values in self.values.items()}}
+        return vars(self) | {"values": {name: load_if_lazy(values) for name, values in self.values.items()}}
 
     def describe_rows(self) -> object:
         """Return the length and a few rows of the widest column, since arrays have no file names to go by."""
@@ -65,7 +65,7 @@ class ArraysTable(Table):
         return rows if isinstance(values, list) else np.array(rows, self.columns[name].dtype)
 
 
-def in_memory(values: Any) -> Any:
+def load_if_lazy(values: Any) -> Any:
     """Read the whole of an array that is on disk. Return any other column as it is."""
     return np.asarray(values) if _is_lazy(values) else values
 
@@ -106,7 +106,7 @@ def _infer_list_spec(name: str, rows: list[Any], layout: Layout | None) -> Spec:
     column = Column(rows)
     spec = column.spec() if rows else Spec(str)
     for row in range(len(rows)):
-        if not (covering := either(spec, column.spec(row))):
+        if not (covering := unify_specs(spec, column.spec(row))):
             raise DataError(f"The column {name!r} has {spec} in row 0, but {column.spec(row)} in row {row}")
         spec = covering
     layout = (layout or guess_layout(rows[0].shape)) if len(spec.shape) == 3 else None

@@ -18,21 +18,21 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.column import Column, merge
+from feedline.batch.column import Column, merge_columns
 from feedline.batch.context import BatchContext, hash_key
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import refuse_url
 from feedline.core.files import FileReads, is_recording, make_private_folder, note_stamps, record_reads
-from feedline.core.machine import free_memory, local_ranks
+from feedline.core.machine import count_local_ranks, free_memory
 from feedline.core.spec import Array
 from feedline.core.threads import Lock, drain
 from feedline.engine.identity import KEYS, Call, Fingerprint, OpaqueError, ValuePath, VolatileState
 from feedline.engine.probe import Probe
-from feedline.engine.source import Options, Reader, RemoteFile, Source, loaded
+from feedline.engine.source import Options, Reader, RemoteFile, Source, load_columns
 from feedline.engine.wrappers import Wrapper
-from feedline.io.append_log import ScratchFiles, paths_in
-from feedline.io.cache import Store, find_changed_file, read_stamps
+from feedline.io.append_log import ScratchFiles, get_cache_paths
+from feedline.io.cache import CellStore, find_changed_file, read_stamps
 
 _TRIAL_ROWS = 3
 _MAX_COST_ALWAYS_CHECKED = 4000
@@ -50,7 +50,7 @@ def make_cache(
     """Wrap a source in a cache, in `folder` or else in memory. `calls` are those that made the source."""
     refuse_dicts(source.columns)
     if max_bytes is not None:
-        max_bytes = checks.whole_number("max_bytes", max_bytes)
+        max_bytes = checks.require_int("max_bytes", max_bytes)
     if random := source.find_random():
         raise ValueError(
             f"Put cache() before the random steps, or every epoch would get the same draws. It follows {random}"
@@ -102,7 +102,7 @@ class _CachedReader:
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
         store = self._get_store()
-        with context.timing("cache"):
+        with context.timer("cache"):
             if (self._seed, self._epoch) != (context.seed, context.epoch):
                 self._begin_pass(store, context)
             columns = self._read(store, context)
@@ -112,7 +112,7 @@ class _CachedReader:
             self._journal_offset = end
         return columns
 
-    def _begin_pass(self, store: Store, context: BatchContext) -> None:
+    def _begin_pass(self, store: CellStore, context: BatchContext) -> None:
         """Check for edits when the seed or epoch changes.
 
         `ds[i]` keeps one reader and has a new seed for each call, so it checks as often as is cheap.
@@ -124,7 +124,7 @@ class _CachedReader:
                 self._bypass_if_edited(find_changed_file(store.journal))
         self._seed, self._epoch = context.seed, context.epoch
 
-    def _read(self, store: Store, context: BatchContext) -> dict[str, Column]:
+    def _read(self, store: CellStore, context: BatchContext) -> dict[str, Column]:
         if self._is_bypassed:
             context.counts["rows not in the cache"] += len(context)
             return self._get_reader(self._names)(context)
@@ -135,12 +135,12 @@ class _CachedReader:
         columns |= self._fill_in(store, [name for name in self._names if name not in columns], context)
         return {name: columns[name] for name in self._names}
 
-    def _fill_in(self, store: Store, names: Sequence[str], context: BatchContext) -> dict[str, Column]:
+    def _fill_in(self, store: CellStore, names: Sequence[str], context: BatchContext) -> dict[str, Column]:
         """Read columns of which some rows are not stored.
 
         The absent ones are computed in one go, since a step or a source may give several columns at once.
         """
-        is_stored = {name: store.holds(name, context.indices) for name in names}
+        is_stored = {name: store.has_rows(name, context.indices) for name in names}
         lacking = tuple(name for name in names if not is_stored[name].all())
         is_complete = np.logical_and.reduce([*is_stored.values()])
         present, absent = np.flatnonzero(is_complete), np.flatnonzero(~is_complete)
@@ -154,30 +154,30 @@ class _CachedReader:
                     return self._compute(store, tuple(names), context)
                 parts.append((rows, stored))
             with context.error_context():
-                columns[name] = merge(parts, context.buffers)
+                columns[name] = merge_columns(parts, context.buffers)
         context.counts.update({"rows from the cache": len(present), "rows not in the cache": len(absent)})
         return columns
 
-    def _compute(self, store: Store, names: tuple[str, ...], context: BatchContext) -> dict[str, Column]:
+    def _compute(self, store: CellStore, names: tuple[str, ...], context: BatchContext) -> dict[str, Column]:
         """Read rows from the source, and queue them to be stored if there is space."""
         if not store.growing:
-            return loaded(self._get_reader(names), context)
+            return load_columns(self._get_reader(names), context)
         with record_reads(store.reads):
-            columns = loaded(self._get_reader(names), context)
+            columns = load_columns(self._get_reader(names), context)
         self._unchecked.append((context.indices, columns))
         if not self._detector or self._detector.is_due or self._must_check_now(store, names):
             self._store_unless_edited(store)
         # Another thread may still be storing them, so no later step may edit them in place.
         return {name: replace(column, owned=False) for name, column in columns.items()}
 
-    def _must_check_now(self, store: Store, names: tuple[str, ...]) -> bool:
+    def _must_check_now(self, store: CellStore, names: tuple[str, ...]) -> bool:
         """Whether the unchecked rows take too much memory, or are the last that the cache lacks."""
         unchecked = self._unchecked.copy()
         size = sum(_count_bytes(column) for _, columns in unchecked for column in columns.values())
         rows = store.count(names) + sum(len(indices) for indices, _ in unchecked)
         return size > _MAX_UNCHECKED_BYTES or rows >= len(self._cache)
 
-    def _store_unless_edited(self, store: Store) -> None:
+    def _store_unless_edited(self, store: CellStore) -> None:
         computed = drain(self._unchecked)  # before the check, which vouches for no later rows
         if self._detector and not self._is_bypassed:
             self._bypass_if_edited(self._detector.find_mutation())
@@ -221,20 +221,20 @@ class _Backend(ABC):
 
     def __init__(self, source: Source, inputs: "_Inputs") -> None:
         self._source, self.inputs = source, inputs
-        self._stores: dict[tuple[int, str], Store] = {}
+        self._stores: dict[tuple[int, str], CellStore] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stores": {}}
 
     @abstractmethod
-    def choose_store(self) -> Callable[[], Store]:
+    def choose_store(self) -> Callable[[], CellStore]:
         """Hash all that the rows depend on, and return a function that opens the store for those inputs."""
 
-    def _open_per_process(self, key: str, open_store: Callable[[], Store]) -> Callable[[], Store]:
+    def _open_per_process(self, key: str, open_store: Callable[[], CellStore]) -> Callable[[], CellStore]:
         """Wrap `open_store` so that it runs once in each process. Forks would share file positions and locks."""
         stores = self._stores
 
-        def get_store() -> Store:
+        def get_store() -> CellStore:
             process_key = os.getpid(), key
             return stores.get(process_key) or stores.setdefault(process_key, open_store())
 
@@ -246,7 +246,7 @@ class _MemoryBackend(_Backend):
 
     def __init__(self, source: Source, calls: Sequence[Call], max_bytes: int | None) -> None:
         super().__init__(source, _Inputs(source, calls, allows_opaque=True))
-        self._max_bytes = free_memory() // 2 // local_ranks() if max_bytes is None else max_bytes
+        self._max_bytes = free_memory() // 2 // count_local_ranks() if max_bytes is None else max_bytes
         self._files, self._digest = ScratchFiles(_FILES_IN_A_STORE), ""
         self._is_copy = False
 
@@ -256,19 +256,19 @@ class _MemoryBackend(_Backend):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_is_copy": True}
 
-    def choose_store(self) -> Callable[[], Store]:
+    def choose_store(self) -> Callable[[], CellStore]:
         digest, files = self.inputs.fingerprint().digest, self._files
-        if not files.reachable() or self._digest not in ("", digest) or find_changed_file(files.paths[-1]):
+        if not files.is_reachable() or self._digest not in ("", digest) or find_changed_file(files.paths[-1]):
             self._files, self._stores = ScratchFiles(_FILES_IN_A_STORE), {}
             if self._is_copy:  # there may be a worker for each CPU, and each now has a cache to itself
                 self._max_bytes = min(self._max_bytes, free_memory() // 2 // (os.cpu_count() or 1))
         self._digest = digest
         return self._open_per_process(digest, functools.partial(self._open, self._files))
 
-    def _open(self, files: ScratchFiles) -> Store:
-        if not files.reachable():  # this is a fork that has outlived their owner
+    def _open(self, files: ScratchFiles) -> CellStore:
+        if not files.is_reachable():  # this is a fork that has outlived their owner
             self._files = files = ScratchFiles(_FILES_IN_A_STORE)
-        return Store(files.paths, self._source.columns, len(self._source), self._max_bytes, None)
+        return CellStore(files.paths, self._source.columns, len(self._source), self._max_bytes, None)
 
 
 class _FolderBackend(_Backend):
@@ -286,7 +286,7 @@ class _FolderBackend(_Backend):
     def __str__(self) -> str:
         return f"in {self._folder}"
 
-    def choose_store(self) -> Callable[[], Store]:
+    def choose_store(self) -> Callable[[], CellStore]:
         try:
             calls = self.inputs.fingerprint().digest
             if self.inputs.reads_natively:
@@ -306,18 +306,18 @@ class _FolderBackend(_Backend):
 
     def _is_usable(self, key: str) -> bool:
         """Whether the store with this key is new, or none of the files behind its rows has changed."""
-        _, index, journal = paths_in(self._folder, key)
+        _, index, journal = get_cache_paths(self._folder, key)
         has_rows = index.exists()  # asked first, since another process creates the journal before it
         return not find_changed_file(journal) if journal.exists() else not has_rows
 
-    def _open(self, key: str) -> Store:
-        paths, max_bytes = paths_in(self._folder, key), self._max_bytes
+    def _open(self, key: str) -> CellStore:
+        paths, max_bytes = get_cache_paths(self._folder, key), self._max_bytes
         try:
             make_private_folder(self._folder)
             if max_bytes is None:  # ranks and runs fill the same files, and so share this
                 stored_bytes = sum(path.stat().st_size for path in paths if path.exists())
                 max_bytes = (shutil.disk_usage(self._folder).free + stored_bytes) // 2
-            return Store(paths, self._source.columns, len(self._source), max_bytes, hash_key(key))
+            return CellStore(paths, self._source.columns, len(self._source), max_bytes, hash_key(key))
         except OSError as error:
             raise OSError(
                 f"The cache cannot be kept in {self._folder} ({error}). Choose a folder that can be written to"

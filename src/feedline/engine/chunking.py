@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.column import Column, image_sizes, merge
+from feedline.batch.column import Column, image_sizes, merge_columns
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Files, RaggedImages
 from feedline.core.errors import renumber_errors
@@ -15,7 +15,7 @@ from feedline.io import decoder
 
 Columns: TypeAlias = dict[str, Column]
 
-MAX_PIXELS_A_PIECE = 36 * 2**20  # joining chunks costs a copy, so a usual batch of photos should be one
+MAX_CHUNK_PIXELS = 36 * 2**20  # joining chunks costs a copy, so a usual batch of photos should be one
 _MAX_SMALL_IMAGE_PIXELS = 2**19
 _FIRST_CHUNK_ROWS = 4
 
@@ -58,7 +58,7 @@ class ChunkedReader:
             return batch_size
         if not self._max_pixels_seen:
             return _FIRST_CHUNK_ROWS
-        return max(MAX_PIXELS_A_PIECE // self._max_pixels_seen, 1)
+        return max(MAX_CHUNK_PIXELS // self._max_pixels_seen, 1)
 
     def _split(self, columns: Columns, context: BatchContext) -> Iterator[tuple[Columns, BatchContext]]:
         """Cut rows into chunks, counting each row's largest image."""
@@ -66,7 +66,7 @@ class ChunkedReader:
             by_column = [_count_pixels(group[name]) for name in self._images]
             counts = [*map(max, zip(*by_column, strict=True))]
             self._max_pixels_seen = max(self._max_pixels_seen, *counts, 1)
-            for rows in decoder.runs(counts, MAX_PIXELS_A_PIECE):
+            for rows in decoder.split_by_pixels(counts, MAX_CHUNK_PIXELS):
                 yield _slice_rows(group, rows.start, rows.stop), group_context.part(rows.start, rows.stop)
 
 
@@ -94,7 +94,7 @@ def _read_files(
     if name is None:
         yield columns, context
         return
-    for rows, contents in columns[name].spans(context.buffers):
+    for rows, contents in columns[name].read_groups(context.buffers):
         group = _slice_rows(columns, rows.start, rows.stop) | {name: Column(contents)}
         with renumber_errors(rows):
             yield from _read_files(group, names, context.part(rows.start, rows.stop))
@@ -103,9 +103,9 @@ def _read_files(
 def _count_pixels(column: Column) -> list[int]:
     values = column.values
     if isinstance(values, list) and isinstance(values[0], bytes):
-        values = ByteRanges.of(values)
+        values = ByteRanges.from_bytes(values)
     if isinstance(values, ByteRanges):
-        return decoder.pixel_counts(values)
+        return decoder.count_pixels(values)
     return list(image_sizes(column).prod(axis=1).tolist())
 
 
@@ -123,4 +123,4 @@ def _concat(chunks: Sequence[Column], buffers: Buffers) -> Column:
         return Column(np.concatenate(arrays, out=out), chunks[0].layout, owned=True)
     ends = np.cumsum([*map(len, chunks)])
     parts = [(np.arange(end - len(chunk), end), chunk) for end, chunk in zip(ends, chunks, strict=True)]
-    return merge(parts, buffers)
+    return merge_columns(parts, buffers)

@@ -100,7 +100,7 @@ class ClassNames:
         They follow their column, unless another becomes the labels, as CIFAR-100's coarse labels may.
         """
         current = self._label_column or _find_labels(before) or self._find_stored_column(before)
-        new_labels = _find_labels(before.renamed(renames))
+        new_labels = _find_labels(before.rename(renames))
         promoted = next((old for old, new in renames.items() if new == new_labels), None)
         if promoted is None or promoted == current:
             return self._with_label_column(current and renames.get(current, current))
@@ -233,7 +233,7 @@ def _read_stored_names(pipeline: Pipeline, name: str) -> tuple[str, ...] | None:
     if not len(pipeline) or pipeline.columns[name].shape or any(walk_steps(pipeline, name)):
         return None
     ends = [pipeline.lineage(name, row) for row in (0, len(pipeline) - 1)]
-    first, last = (end.table.classes_of(end.name) for end in ends)
+    first, last = (end.table.get_class_names(end.name) for end in ends)
     return tuple(first) if first and first == last else None
 
 

@@ -9,19 +9,19 @@ import numpy as np
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext
-from feedline.batch.objects import Annotations, counts_of
+from feedline.batch.objects import Annotations, starts_to_counts
 from feedline.core.errors import DataError
 from feedline.core.spec import (
     Array,
     ObjectsSpec,
     Spec,
-    either,
     image_axes,
     is_image,
     is_text,
     known_shape,
-    loose,
-    resized,
+    loosen_spec,
+    resize_spec,
+    unify_specs,
 )
 
 SAMPLE, VALID = "sample", "valid"
@@ -59,7 +59,7 @@ class Collation:
         """Return the column `VALID_PIXELS`, before it is padded."""
         assert self.valid_pixels_source
         column = columns[self.valid_pixels_source]
-        return column if self.valid_pixels_source == COVERAGE else all_valid(image_sizes(column))
+        return column if self.valid_pixels_source == COVERAGE else make_valid_masks(image_sizes(column))
 
     def collate(self, name: str, column: Column, expected: Spec, context: BatchContext) -> Any:
         """Collate one column into memory that the caller owns. `expected` is the spec of its rows."""
@@ -83,7 +83,7 @@ class Collation:
     def make_empty(self, name: str, spec: Spec, context: BatchContext) -> Any:
         """Return what `collate` would give for a batch of no rows."""
         if isinstance(spec, ObjectsSpec):
-            return self.collate(name, Column(Annotations.of_no_rows(spec)), spec, context)
+            return self.collate(name, Column(Annotations.empty(spec)), spec, context)
         if is_text(spec) or name in self.listed:
             return []
         return aligned_empty((0, *(length or 0 for length in spec.shape)), spec.dtype)
@@ -102,12 +102,12 @@ class Padding:
     def pad_spec(self, spec: Spec) -> Spec:
         """Return the spec of a padded row, given one with the batch's largest height and width."""
         sides = self.to or [side and side // self.scale for side in image_axes(spec)[:2]]
-        return resized(spec, *(side and _round_up(side, self.multiple) * self.scale for side in sides))
+        return resize_spec(spec, *(side and _round_up(side, self.multiple) * self.scale for side in sides))
 
     def pad(self, name: str, column: Column, context: BatchContext) -> Column:
         """Pad the rows of a loaded column into one array."""
         sizes, first = image_sizes(column), column.spec()
-        spec = self.pad_spec(resized(first, *sizes.max(axis=0).tolist()))
+        spec = self.pad_spec(resize_spec(first, *sizes.max(axis=0).tolist()))
         size = image_axes(spec)[:2]
         if (is_too_large := (sizes > size).any(axis=1)).any():
             row = int(is_too_large.argmax())
@@ -139,8 +139,8 @@ class ObjectLayout:
 
     def collate(self, name: str, objects: Annotations, context: BatchContext) -> Any:
         if self.kind == "list":
-            return objects.as_dicts(context.buffers, self._find_mask_size(name, objects, context))
-        fields, count = objects.given_out(), len(objects.boxes)
+            return objects.to_dicts(context.buffers, self._find_mask_size(name, objects, context))
+        fields, count = objects.export_fields(), len(objects.boxes)
         if self.kind == "flat":
             slots, shape = np.arange(count), [count]
             fields[SAMPLE] = objects.owners
@@ -157,7 +157,7 @@ class ObjectLayout:
 
     def _count_slots(self, name: str, objects: Annotations, context: BatchContext) -> int:
         """Return the number of objects to which each sample is padded."""
-        counts = counts_of(objects.starts)
+        counts = starts_to_counts(objects.starts)
         slots = self.to or int(counts.max(initial=0))
         if (has_too_many := counts > slots).any():
             row = int(has_too_many.argmax())
@@ -217,7 +217,7 @@ def to_owned(column: Column, buffers: Buffers) -> Array | list[Any]:
     return out
 
 
-def all_valid(sizes: Array) -> Column:
+def make_valid_masks(sizes: Array) -> Column:
     """Return a mask of each size that is true everywhere, and takes no memory."""
     return Column([np.broadcast_to(True, size) for size in sizes.tolist()])
 
@@ -233,9 +233,9 @@ def _scatter(values: Array, slots: Array, shape: Sequence[int]) -> Array:
 
 
 def _check_row(name: str, spec: Spec, expected: Spec, row: int, context: BatchContext) -> None:
-    if not either(spec, expected):
+    if not unify_specs(spec, expected):
         raise DataError(
-            f"{name!r} of {context.name(row)} is {spec}, but that of the first row was {loose(expected)}. "
+            f"{name!r} of {context.name(row)} is {spec}, but that of the first row was {loosen_spec(expected)}. "
             "Make the step or source give one dtype and number of axes for every sample"
         )
 

@@ -11,9 +11,9 @@ from feedline.core.spec import Spec, is_image
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.probe import Probe
 from feedline.engine.source import Source
-from feedline.engine.wrappers import Partnered
+from feedline.engine.wrappers import Mixed
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.fitting import FittingStep
+from feedline.ops.fitting import ReadTarget
 from feedline.ops.step import Step, StepId, infer_chain
 
 Label: TypeAlias = int | str
@@ -25,7 +25,7 @@ _SOURCE_STEP_KEY = 0  # the key of a step that no user mapped
 _MAX_EXAMPLE_ROWS = 16
 
 
-def image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
+def choose_image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
     """Choose the column of images: `name`, or `image`, or the only one of pixels, or the only one of bytes."""
     if name is not None and name not in columns:
         raise ValueError(f"There is no column {name!r}. {suggest_name(str(name), columns)}")
@@ -42,7 +42,7 @@ def image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
     raise DataError(f"Looked for a column of images, but {seen}")
 
 
-def label_column(columns: Mapping[str, Spec]) -> str | None:
+def find_label_column(columns: Mapping[str, Spec]) -> str | None:
     """Find the column that gives each row one class, by number or by name."""
     for name in LABEL_NAMES:
         if (spec := columns.get(name)) and spec.dtype.kind in "biuU" and spec.shape in ((), (1,)):
@@ -55,42 +55,42 @@ def may_be_image(spec: Spec) -> bool:
     return is_image(spec) or spec == ENCODED
 
 
-def label_of(value: Any) -> Label:
+def to_label(value: Any) -> Label:
     """Convert one row of a label column to a Python `int` or `str`."""
     return value if isinstance(value, str) else int(value.item())
 
 
-def class_name(label: Label, classes: Sequence[str] | None) -> str:
+def format_label(label: Label, classes: Sequence[str] | None) -> str:
     """Return a label's class name, or the label itself as text if it has none."""
     return classes[label] if classes and isinstance(label, int) and 0 <= label < len(classes) else str(label)
 
 
-def values_of(column: Column) -> Any:
+def get_values(column: Column) -> Any:
     """Return a loaded column's values untyped, for callers that know which form they have."""
     return column.values
 
 
-def with_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -> Pipeline:
+def add_decoding(pipeline: Pipeline, name: str, decode: Decode | None = None) -> Pipeline:
     """Decode a column of image files, as a step of the source and not of the user."""
     return pipeline.then(name, decode or Decode(), StepId(_SOURCE_STEP_KEY, f"decoding {name!r}"))
 
 
-def as_pixels(pipeline: Pipeline, name: str) -> Pipeline:
+def ensure_decoded(pipeline: Pipeline, name: str) -> Pipeline:
     """Decode a column if it still holds image files."""
-    return with_decoding(pipeline, name) if pipeline.columns[name] == ENCODED else pipeline
+    return add_decoding(pipeline, name) if pipeline.columns[name] == ENCODED else pipeline
 
 
-def is_sources_decoding(step: Step) -> bool:
+def is_source_decoding(step: Step) -> bool:
     """Whether this is a `Decode` that the source added."""
     return isinstance(step.op, Decode) and step.id.key == _SOURCE_STEP_KEY
 
 
 def is_plain_decoding(step: Step) -> bool:
     """Whether this is the source's `Decode`, or a user's with default arguments."""
-    return is_sources_decoding(step) or step.op == Decode()
+    return is_source_decoding(step) or step.op == Decode()
 
 
-def ready_for(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
+def undo_default_decoding(steps: Sequence[Step], pipeline: Pipeline, names: Sequence[str]) -> Pipeline:
     """If the steps begin with `Decode`, turn the columns back into bytes, so that its options take effect."""
     if not isinstance(steps[0].op, Decode):
         return pipeline
@@ -132,7 +132,7 @@ def walk_steps(source: Source, name: str) -> Iterator[Step]:
     """
     if name not in source.columns:
         return
-    if isinstance(source, Partnered):
+    if isinstance(source, Mixed):
         yield from source.steps_on(name)
     if not isinstance(source, Pipeline):
         for child in source.children:
@@ -142,13 +142,13 @@ def walk_steps(source: Source, name: str) -> Iterator[Step]:
     for node in reversed(source.nodes):
         if slot in node.outputs:
             yield from node.steps
-            if isinstance(node.steps[0], FittingStep) and len(node.inputs) == 1:  # a new matrix
+            if isinstance(node.steps[0], ReadTarget) and len(node.inputs) == 1:  # a new matrix
                 return
             slot = node.input_for(slot)
     yield from walk_steps(source.source, str(slot))
 
 
-def inferred_over(source: Source, steps: Sequence[Step], names: Sequence[str]) -> list[Step]:
+def infer_steps(source: Source, steps: Sequence[Step], names: Sequence[str]) -> list[Step]:
     """Fill in the specs of steps that are mapped over these columns.
 
     Users' functions are tried on the first good row. A bad one is not yet an error, as a Loader may skip it.

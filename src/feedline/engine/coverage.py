@@ -14,25 +14,25 @@ from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_image
-from feedline.engine.collate import COVERAGE, all_valid
+from feedline.engine.collate import COVERAGE, make_valid_masks
 from feedline.engine.pipeline import Node, Pipeline
 from feedline.engine.source import Source
-from feedline.engine.wrappers import Concatenated, Partnered, Routed, Selected
-from feedline.ops.apply_moves import moved
+from feedline.engine.wrappers import Concatenated, Mixed, Routed, Selected
+from feedline.ops.apply_moves import apply_moves
 from feedline.ops.branching import RoutedStep
 from feedline.ops.crops import PadTo
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.fitting import sizes_of
+from feedline.ops.fitting import read_sizes
 from feedline.ops.following import can_be_followed, has_moves
 from feedline.ops.move_targets import FollowingStep
 from feedline.ops.moves import Move, PadMove
-from feedline.ops.resizing import Letterbox, kind_of
+from feedline.ops.resizing import Letterbox, unwrap_batch_choice
 from feedline.ops.step import Example, Specs, Step, StepId
 
 _SPEC = Spec(bool, (None, None))
 
 
-def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
+def add_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
     """Add the column `COVERAGE` for the image in a column. Returns None if no step pads that image."""
     stored, path = pipeline.trace(name)
     steps = [step for node, _ in path for step in node.steps]
@@ -51,7 +51,7 @@ def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
         )
     coverage_steps = _follow_steps(steps[start:])
     if inner is not None:
-        pipeline = pipeline.joined(inner)
+        pipeline = pipeline.join(inner)
     else:
         last = steps[start - 1] if start else None
         decode = last.op if last and last.built_in and last.inputs == (ENCODED,) else None
@@ -68,11 +68,9 @@ def with_coverage(pipeline: Pipeline, name: str) -> Pipeline | None:
 def _make_coverage_source(source: Source, name: str) -> Source | None:
     """Return a source of the coverage alone, for steps that lie behind a cache, a selection or a concatenation."""
     if isinstance(source, Pipeline):
-        covered = with_coverage(source, name)
+        covered = add_coverage(source, name)
         return None if covered is None else covered.keep([COVERAGE])
-    if (
-        isinstance(source, Partnered) and source.step.op._first
-    ):  # a mosaic is a new image, all of which counts
+    if isinstance(source, Mixed) and source.step.op._row_op:  # a mosaic is a new image, all of which counts
         return None
     holders = [child for child in source.children if name in child.columns]
     parts = [_make_coverage_source(child, name) for child in holders]
@@ -102,7 +100,7 @@ def _branch_off(pipeline: Pipeline, path: Sequence[tuple[Node, int]], count: int
         count -= len(node.steps)
     if not count:
         return pipeline.with_slots({COVERAGE: node.input_for(node.outputs[output])})
-    between = pipeline.fresh_slots(len(node.steps[count].inputs))
+    between = pipeline.allocate_slots(len(node.steps[count].inputs))
     halves = (
         replace(node, steps=node.steps[:count], outputs=between),
         replace(node, steps=node.steps[count:], inputs=between),
@@ -112,7 +110,7 @@ def _branch_off(pipeline: Pipeline, path: Sequence[tuple[Node, int]], count: int
 
 
 def _pads(step: Step) -> bool:
-    return any(isinstance(kind_of(inner.op), Letterbox | PadTo) for inner in step.within())
+    return any(isinstance(unwrap_batch_choice(inner.op), Letterbox | PadTo) for inner in step.iter_steps())
 
 
 def _hides_moves(step: Step) -> bool:
@@ -147,7 +145,7 @@ class _AllValid(Step):
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         with context.error_context(self.id.title):
-            return [all_valid(sizes_of(columns[0], self.op, context.buffers))]
+            return [make_valid_masks(read_sizes(columns[0], self.op, context.buffers))]
 
 
 class _MoveCoverage(FollowingStep):
@@ -158,9 +156,11 @@ class _MoveCoverage(FollowingStep):
         return Column(rows)
 
     def _move_row(self, valid: Array, move: Move) -> Array:
-        pads = isinstance(move, PadMove) and isinstance(kind_of(self.op), Letterbox | PadTo)
+        pads = isinstance(move, PadMove) and isinstance(unwrap_batch_choice(self.op), Letterbox | PadTo)
         if not pads and not any(valid.strides) and valid[0, 0]:
             return np.broadcast_to(True, (int(move.height), int(move.width)))
         wanted = {"filter": "nearest", "fill": int(not pads)}
         changes: dict[str, Any] = {name: value for name, value in wanted.items() if name in vars(move)}
-        return moved(valid.view(np.uint8)[None, ..., None], [replace(move, **changes)])[0][..., 0].view(bool)
+        return apply_moves(valid.view(np.uint8)[None, ..., None], [replace(move, **changes)])[0][..., 0].view(
+            bool
+        )

@@ -11,32 +11,32 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.context import fresh_seed
+from feedline.batch.context import make_seed
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, suggest_name, warn
-from feedline.core.spec import Array, Spec, either
+from feedline.core.spec import Array, Spec, unify_specs
 from feedline.engine import targets as attaching
-from feedline.engine.arrays import ArraysTable, in_memory
+from feedline.engine.arrays import ArraysTable, load_if_lazy
 from feedline.engine.classes import ClassNames
-from feedline.engine.columns import label_column, parse_renames, walk_steps, with_decoding
+from feedline.engine.columns import add_decoding, find_label_column, parse_renames, walk_steps
 from feedline.engine.identity import Call
-from feedline.engine.mapping import Tied, mapped
-from feedline.engine.object_columns import stored_classes
+from feedline.engine.mapping import TargetedPipeline, map_steps
+from feedline.engine.object_columns import find_stored_classes
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
 from feedline.engine.rows import (
-    checked_indices,
     filter_rows,
     find_shared_images,
+    normalize_indices,
     split_rows,
     to_part_sizes,
 )
 from feedline.engine.serialize import dump_dataset
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
-from feedline.engine.wrappers import step_with_partners
-from feedline.ops.containers import Mappable, listed
-from feedline.ops.following import AttachedTargets, find_class_pairs, mirrors, moves_pixels
+from feedline.engine.wrappers import find_mix_group_step
+from feedline.ops.containers import Mappable, as_operations
+from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
 from feedline.ops.step import KeyAllocator, Step
 from feedline.ops.targets import InstanceNumbers, Mask, Objects, Target
 
@@ -68,8 +68,8 @@ class Dataset:
         """The source function and every method since. They decide equality, JSON and the keys of caches."""
         self._step_counts = step_counts
         """How many steps of each name each column has had, which keys the next step's draws."""
-        self._tied = dict(targets or {})
-        self._image = image if targets else "image"
+        self._targets = dict(targets or {})
+        self._image_name = image if targets else "image"
         """The name of the column that the targets are attached to, which only `rename` changes."""
 
     @property
@@ -98,9 +98,9 @@ class Dataset:
         """
         if isinstance(index, bool | str | slice) or np.ndim(index):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
-        rows = checked_indices([operator.index(index)], len(self))
+        rows = normalize_indices([operator.index(index)], len(self))
         plan = self._single_row_plan
-        batch = plan.batch(plan.make_context(rows, rows, fresh_seed()))
+        batch = plan.batch(plan.make_context(rows, rows, make_seed()))
         return {name: values[0] for name, values in batch.items()}
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -115,27 +115,34 @@ class Dataset:
     def __repr__(self) -> str:
         columns = []
         for name, spec in self.columns.items():
-            kind = f" as {self._tied[name].describing(spec)!r}" if name in self._tied else ""
+            kind = f" as {self._targets[name].describe(spec)!r}" if name in self._targets else ""
             columns.append(f"{name}: {spec}{kind}")
         classes = f", {len(self._classes):,} classes" if self._classes else ""
         return f"Dataset({len(self):,} rows{classes}; {', '.join(columns)})"
 
     def _repr_png_(self) -> bytes | None:
         """Draw some samples for a notebook, each beside what the steps make of it."""
-        from feedline.tools.preview import notebook_png
+        from feedline.tools.preview import render_notebook_png
 
-        return notebook_png(self)
+        return render_notebook_png(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # This leaves out the cached plan, which cannot be pickled.
-        arguments = self._pipeline, self._class_names, self._calls, self._step_counts, self._tied, self._image
+        arguments = (
+            self._pipeline,
+            self._class_names,
+            self._calls,
+            self._step_counts,
+            self._targets,
+            self._image_name,
+        )
         return Dataset, arguments
 
     def arrays(self) -> Batch:
         """Compute every row, and return them as one batch. Random steps draw afresh each time."""
         self._check_can_deliver(self.columns)
         plan, rows = Plan(self._pipeline, list(self.columns), Options()), np.arange(len(self))
-        return plan.batch(plan.make_context(rows, rows, fresh_seed()))
+        return plan.batch(plan.make_context(rows, rows, make_seed()))
 
     def map(
         self, operations: Mappable, input_columns: Names | None = None, output_columns: Names | None = None
@@ -152,18 +159,20 @@ class Dataset:
             output_columns: A name for each value that the last step returns. By default the inputs are replaced.
                 Inputs that are not named here are kept.
         """
-        operations = listed(operations, "map")
+        operations = as_operations(operations, "map")
         if input_columns is None:
             input_columns = self._choose_default_input()
-        inputs = self._known("input_columns", input_columns)
-        outputs = inputs if output_columns is None else checks.names("output_columns", output_columns)
+        inputs = self._require_columns("input_columns", input_columns)
+        outputs = inputs if output_columns is None else checks.require_names("output_columns", output_columns)
         self._check_can_follow("map", [*inputs, *outputs])
         keys = KeyAllocator(",".join(inputs), self._step_counts.copy())
-        steps = bind_steps(operations, keys, inputs, outputs, self._followers)
-        pipeline, targets = mapped(Tied(self._pipeline, self._add_class_pairs(steps)), steps, inputs, outputs)
+        steps = bind_steps(operations, keys, inputs, outputs, self._image_targets)
+        pipeline, targets = map_steps(
+            TargetedPipeline(self._pipeline, self._add_class_pairs(steps)), steps, inputs, outputs
+        )
         call = Call("map", {"operations": operations, "input_columns": inputs, "output_columns": outputs})
         dataset = self._derive(call, pipeline, keys.counts, replaced=outputs)
-        dataset._tied |= targets
+        dataset._targets |= targets
         return dataset
 
     def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
@@ -173,7 +182,7 @@ class Dataset:
             indices: Row numbers, a slice, or a bool for each row. Numbers may repeat, and negative ones count from
                 the end.
         """
-        rows = checked_indices(indices, len(self))
+        rows = normalize_indices(indices, len(self))
         return self._select_rows(Call("select", {"indices": rows}), rows)
 
     def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> "Dataset":
@@ -187,7 +196,7 @@ class Dataset:
             raise TypeError(
                 f"filter takes a function, not {function!r:.80}. For a bool for each row, use select"
             )
-        names = None if input_columns is None else self._known("input_columns", input_columns)
+        names = None if input_columns is None else self._require_columns("input_columns", input_columns)
         self._check_can_drop_rows()
         rows = filter_rows(self._pipeline, function, names)
         if len(self) and not len(rows):
@@ -213,10 +222,10 @@ class Dataset:
                 Sizes and proportions are then as near as whole groups allow. By default, rows that share an image
                 file stay together.
         """
-        sizes, seed = to_part_sizes(fractions, len(self)), checks.whole_number("seed", seed)
-        strata = None if stratify is None else self._fixed_values("stratify", stratify)
+        sizes, seed = to_part_sizes(fractions, len(self)), checks.require_int("seed", seed)
+        strata = None if stratify is None else self._read_scalars("stratify", stratify)
         row_groups = (
-            find_shared_images(self._pipeline) if groups is None else self._fixed_values("groups", groups)
+            find_shared_images(self._pipeline) if groups is None else self._read_scalars("groups", groups)
         )
         parts = split_rows(sizes, seed, strata, row_groups)
         fractions = np.asarray(fractions).tolist()
@@ -241,15 +250,17 @@ class Dataset:
                 f"{format_list(self._classes or ())} against {format_list(other._classes or ())}. "
                 "Open the second dataset with classes=first.classes. If the numbers agree, use with_classes"
             )
-        if (self._tied, self._image) != (other._tied, other._image):
+        if (self._targets, self._image_name) != (other._targets, other._image_name):
             raise DataError(
                 f"The targets differ: {self!r} against {other!r}. Declare them alike, or drop them with keep"
             )
         ours, theirs = self.columns, other.columns
-        specs = {name: spec for name in ours if name in theirs and (spec := either(ours[name], theirs[name]))}
+        specs = {
+            name: spec for name in ours if name in theirs and (spec := unify_specs(ours[name], theirs[name]))
+        }
         if len(specs) < max(len(ours), len(theirs)):
             raise DataError(f"The columns differ: {self!r} against {other!r}. Match them with keep or map")
-        pipeline = self._pipeline.concatenated(other._pipeline, specs)
+        pipeline = self._pipeline.concat(other._pipeline, specs)
         dataset = self._derive(
             Call("concat", {"other": other}), pipeline, self._step_counts | other._step_counts
         )
@@ -265,28 +276,28 @@ class Dataset:
         if not arrays:
             raise TypeError("with_columns needs at least one column, as in with_columns(fold=folds)")
         self._check_can_follow("with_columns", arrays)
-        table = copy.deepcopy(ArraysTable({name: in_memory(rows) for name, rows in arrays.items()}))
+        table = copy.deepcopy(ArraysTable({name: load_if_lazy(rows) for name, rows in arrays.items()}))
         if len(table) != len(self):
             raise ValueError(
                 f"There are {len(table):,} values for {format_list(arrays)}, but {len(self):,} rows"
             )
         dataset = self._derive(
-            Call("with_columns", table.values), self._pipeline.joined(table), replaced=arrays
+            Call("with_columns", table.values), self._pipeline.join(table), replaced=arrays
         )
-        for name, attached in self._followers.items():
+        for name, attached in self._image_targets.items():
             if name not in arrays:
                 if "image" in arrays:
                     if any(map(moves_pixels, walk_steps(self._pipeline, "image"))):
                         raise ValueError(
                             f"{name!r} has moved with the old image. Call with_columns before map"
                         )
-                    dataset._pipeline = attaching.refitted(dataset._pipeline, {name: attached})
+                    dataset._pipeline = attaching.recheck_targets(dataset._pipeline, {name: attached})
             elif isinstance(attached.target, InstanceNumbers):
                 raise ValueError(f"{name!r} is made from the objects. Drop it with keep first")
             elif isinstance(attached.target, Objects):  # the new ones' format is still to be declared
-                del dataset._tied[name]
+                del dataset._targets[name]
             else:
-                dataset._pipeline, dataset._tied[name] = attaching.tied(
+                dataset._pipeline, dataset._targets[name] = attaching.attach_target(
                     dataset._pipeline, name, attached.target
                 )
         return dataset
@@ -302,17 +313,21 @@ class Dataset:
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
         self._check_can_follow("with_targets", self.columns)
-        dataset = self._derive(Call("with_targets", targets), attaching.with_image(self._pipeline, targets))
+        dataset = self._derive(
+            Call("with_targets", targets), attaching.name_image_column(self._pipeline, targets)
+        )
         has_users_classes = any(call.name == "with_classes" for call in self._calls)
         for name, target in targets.items():
             before = dataset._pipeline
-            if attached := self._followers.get(name):
-                dataset._pipeline, dataset._tied[name] = attaching.tied_again(before, attached, target)
+            if attached := self._image_targets.get(name):
+                dataset._pipeline, dataset._targets[name] = attaching.redeclare_target(
+                    before, attached, target
+                )
             else:
-                dataset._pipeline, dataset._tied[name] = attaching.tied(before, name, target)
+                dataset._pipeline, dataset._targets[name] = attaching.attach_target(before, name, target)
             if has_users_classes or not isinstance(target, Objects):
                 continue
-            if names := stored_classes(before, name, target):
+            if names := find_stored_classes(before, name, target):
                 dataset._class_names = ClassNames(names)
         return dataset
 
@@ -323,7 +338,7 @@ class Dataset:
             classes: The name of label 0, of label 1, and so on. A name that the dataset already has must keep
                 its label.
         """
-        names = checks.class_names(classes)
+        names = checks.require_class_names(classes)
         if (
             find_class_pairs(names) not in ((), self._class_names.find_pairs())
             and self._has_flipped_by_class()
@@ -333,7 +348,7 @@ class Dataset:
             )
         calls = *self._calls, Call("with_classes", {"classes": names})
         class_names = self._class_names.with_names(names)
-        return Dataset(self._pipeline, class_names, calls, self._step_counts, self._tied, self._image)
+        return Dataset(self._pipeline, class_names, calls, self._step_counts, self._targets, self._image_name)
 
     def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
         """Rename columns, as in `rename(image="pixel_values")` or `rename({"img": "image"})`.
@@ -345,16 +360,18 @@ class Dataset:
             **more: The same as keywords, `old="new"`.
         """
         renames = parse_renames(names, more, self.columns)
-        targets = [replace(attached, name=renames.get(name, name)) for name, attached in self._tied.items()]
+        targets = [
+            replace(attached, name=renames.get(name, name)) for name, attached in self._targets.items()
+        ]
         if any(attached.name == "image" for attached in targets):
             raise ValueError("rename: a target cannot be named 'image'. Choose another name")
         return Dataset(
-            self._pipeline.renamed(renames),
+            self._pipeline.rename(renames),
             self._class_names.after_rename(self._pipeline, renames),
             (*self._calls, Call("rename", {"names": renames})),
             self._step_counts,
             {attached.name: attached for attached in targets},
-            renames.get(self._image, self._image),
+            renames.get(self._image_name, self._image_name),
         )
 
     def keep(self, columns: Names) -> "Dataset":
@@ -363,7 +380,7 @@ class Dataset:
         Args:
             columns: The name or names to keep, in the order that samples will have them.
         """
-        names = self._known("columns", columns)
+        names = self._require_columns("columns", columns)
         return self._derive(Call("keep", {"columns": names}), self._pipeline.keep(names))
 
     def cache(
@@ -389,9 +406,9 @@ class Dataset:
         return dump_dataset(self._calls)
 
     @property
-    def _followers(self) -> AttachedTargets:
+    def _image_targets(self) -> AttachedTargets:
         """The targets that follow steps on the column `image`. There are none once it has been renamed."""
-        return self._tied if self._image == "image" else {}
+        return self._targets if self._image_name == "image" else {}
 
     @property
     def _classes(self) -> tuple[str, ...] | None:
@@ -417,13 +434,17 @@ class Dataset:
         """
         class_names = self._class_names.after_change(self._pipeline, pipeline, replaced)
         kept = pipeline.columns
-        targets = {name: self._tied[name] for name in self._tied if name in kept and self._image in kept}
+        targets = {
+            name: self._targets[name] for name in self._targets if name in kept and self._image_name in kept
+        }
         calls = *self._calls, call
-        return Dataset(pipeline, class_names, calls, step_counts or self._step_counts, targets, self._image)
+        return Dataset(
+            pipeline, class_names, calls, step_counts or self._step_counts, targets, self._image_name
+        )
 
     def _select_rows(self, call: Call, rows: Array) -> "Dataset":
         self._check_can_drop_rows()
-        return self._derive(call, self._pipeline.selected(rows))
+        return self._derive(call, self._pipeline.select(rows))
 
     def _choose_default_input(self) -> str:
         if "image" not in self.columns and len(self.columns) > 1:
@@ -437,34 +458,34 @@ class Dataset:
 
         If the dataset has a `label` column, the class names belong to that and not to the targets.
         """
-        if not (self._followers and any(map(mirrors, steps))) or label_column(self.columns):
-            return self._followers
+        if not (self._image_targets and any(map(has_mirror, steps))) or find_label_column(self.columns):
+            return self._image_targets
         pairs = self._class_names.find_pairs()
-        return {name: replace(attached, class_pairs=pairs) for name, attached in self._followers.items()}
+        return {name: replace(attached, class_pairs=pairs) for name, attached in self._image_targets.items()}
 
     def _has_flipped_by_class(self) -> bool:
         """Whether a flip has already moved a target whose left and right classes are known by their names."""
-        targets = [attached.target for attached in self._followers.values()]
+        targets = [attached.target for attached in self._image_targets.values()]
         uses_names = any(
             isinstance(target, Objects) or (isinstance(target, Mask) and target.flip_pairs is None)
             for target in targets
         )
-        return uses_names and any(map(mirrors, walk_steps(self._pipeline, "image")))
+        return uses_names and any(map(has_mirror, walk_steps(self._pipeline, "image")))
 
-    def _fixed_values(self, argument: str, name: str) -> Array:
+    def _read_scalars(self, argument: str, name: str) -> Array:
         """Read a whole column of one value a row, with seed 0. `argument` names it in errors."""
         if not isinstance(name, str):
             raise TypeError(f"{argument} must be the name of a column, not {name!r:.80}. See with_columns")
-        self._known(argument, name)
+        self._require_columns(argument, name)
         if self.columns[name].shape:
             raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
         plan = Plan(self._pipeline, [name], Options())
         batches = np.split(np.arange(len(self)), range(_SCALAR_BATCH_SIZE, len(self), _SCALAR_BATCH_SIZE))
         return np.concatenate([plan.batch(plan.make_context(rows, rows, seed=0))[name] for rows in batches])
 
-    def _known(self, argument: str, columns: Names) -> tuple[str, ...]:
+    def _require_columns(self, argument: str, columns: Names) -> tuple[str, ...]:
         """Check that an argument names columns of this dataset, and return the names as a tuple."""
-        names = checks.names(argument, columns)
+        names = checks.require_names(argument, columns)
         for name in names:
             if name not in self._pipeline.columns:
                 raise ValueError(
@@ -473,7 +494,7 @@ class Dataset:
         return names
 
     def _check_can_drop_rows(self) -> None:
-        if step := step_with_partners(self._pipeline):
+        if step := find_mix_group_step(self._pipeline):
             raise ValueError(
                 f"{step.id.title} takes partners from all rows, so those that are left out would leak in. "
                 "Choose the rows before map"
@@ -481,13 +502,13 @@ class Dataset:
 
     def _check_can_deliver(self, names: Collection[str]) -> None:
         """Raise if one of these columns should have moved with the image, but was not declared a target."""
-        refuse_left_behind(self._pipeline, self._tied, names)
+        refuse_left_behind(self._pipeline, self._targets, names)
 
     def _check_can_follow(self, method: str, changed: Collection[str]) -> None:
         """Raise if a method would change a renamed image or its targets, which no longer follow it."""
-        if self._image != "image" and not {self._image, *self._tied}.isdisjoint(changed):
+        if self._image_name != "image" and not {self._image_name, *self._targets}.isdisjoint(changed):
             raise ValueError(
-                f"{method}: the targets {format_list(self._tied)} follow {self._image!r} only while it is named "
+                f"{method}: the targets {format_list(self._targets)} follow {self._image_name!r} only while it is named "
                 f"'image'. Call rename after {method}"
             )
 
@@ -500,7 +521,7 @@ def make_dataset(
     call: tuple[str, Mapping[str, Any]],
     decode: Sequence[str] = (),
     targets: Mapping[str, Target] | None = None,
-    tied: AttachedTargets | None = None,
+    attached: AttachedTargets | None = None,
     is_upright: bool = False,
 ) -> Dataset:
     """Make the Dataset that a source function returns.
@@ -512,13 +533,13 @@ def make_dataset(
         call: The source function's name, and the arguments that would open the same dataset again.
         decode: The columns that hold image files, which the dataset gives as pixels.
         targets: The columns to attach to `image`.
-        tied: The targets that `source`, a pipeline, has attached already.
+        attached: The targets that `source`, a pipeline, has attached already.
         is_upright: The format places objects on the image as EXIF turns it.
     """
     pipeline = source if isinstance(source, Pipeline) else Pipeline(source)
     for name in decode:
-        pipeline = with_decoding(pipeline, name)
-    attached = dict(tied or {})
+        pipeline = add_decoding(pipeline, name)
+    all_targets = dict(attached or {})
     for name, target in (targets or {}).items():
-        pipeline, attached[name] = attaching.tied(pipeline, name, target, is_upright=is_upright)
-    return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), attached)
+        pipeline, all_targets[name] = attaching.attach_target(pipeline, name, target, is_upright=is_upright)
+    return Dataset(pipeline, ClassNames(classes, category_ids), [Call(*call)], Counter(), all_targets)

@@ -10,10 +10,10 @@ from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Files, Gather, ImageViews, RaggedImages
 from feedline.core.errors import DataError, RowError, renumber_errors
-from feedline.core.spec import Array, Spec, resized
+from feedline.core.spec import Array, Spec, resize_spec
 from feedline.engine.output_writer import KERNEL_DTYPES, Lut, OutputWriter
 from feedline.engine.windows import RoiPlan, list_areas
-from feedline.io.decoder import BatchDecoder, runs
+from feedline.io.decoder import BatchDecoder, split_by_pixels
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.branching import Branching
@@ -54,9 +54,9 @@ class FusedStage(OnePass):
 
     def __post_init__(self) -> None:
         if any(isinstance(move, ResizeMove) for step in self.steps for move in trace_step(step)):
-            background.foresee("resize.resample")
+            background.schedule_compile("resize.resample")
         if dtype := KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize):
-            background.foresee(f"paint.paint({dtype.__name__}")
+            background.schedule_compile(f"paint.paint({dtype.__name__}")
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
@@ -91,7 +91,7 @@ class FusedStage(OnePass):
 
     def make_writer(self, spec: Spec, context: BatchContext) -> OutputWriter | None:
         """Return the writer of one batch, or None if a step refuses such pixels."""
-        key = resized(spec, None, None)
+        key = resize_spec(spec, None, None)
         if key not in self._luts:
             try:
                 self._luts[key] = Lut.from_steps(self.steps, key, self.exact)
@@ -137,7 +137,7 @@ class DecodingStage(FusedStage):
         writers = [writer for stage in stages if (writer := stage.make_writer(spec, context))]
         if len(writers) < len(stages) or not _is_encoded(column):
             return None
-        for rows, contents in column.spans(context.buffers):
+        for rows, contents in column.read_groups(context.buffers):
             with renumber_errors(rows):
                 self._decode_chunk(contents, stages, writers, context.part(rows.start, rows.stop))
         return [writer.finish() for writer in writers]
@@ -157,16 +157,16 @@ class DecodingStage(FusedStage):
         for rows in _split_rows([windows, *(layer for roi in rois for layer in roi.windows)]):
             decoded = decoder.decode(range(rows.start, rows.stop), windows[rows], context.buffers)
             for writer, roi, needed in zip(writers, rois, needs, strict=True):
-                sources = needed[rows].rebased(decoded, windows[rows])
+                sources = needed[rows].rebase(decoded, windows[rows])
                 writer.add(roi, rows, roi.compute(rows, sources, context.buffers))
         _report(decoder, context)
 
     def _decode_whole(self, column: Column, context: BatchContext) -> Column:
         images = []
-        for rows, contents in column.spans(context.buffers):
+        for rows, contents in column.read_groups(context.buffers):
             with renumber_errors(rows):
                 decoder = BatchDecoder(contents, self.decode._decoding, self.index)
-                images += decoder.whole(context.buffers)
+                images += decoder.decode_all(context.buffers)
             _report(decoder, context.part(rows.start, rows.stop))
         return Column(images, "HWC", owned=True)
 
@@ -213,12 +213,14 @@ def _unite_windows(first: Array, second: Array) -> Array:
 
 def _split_rows(layers: Sequence[Array]) -> Iterator[slice]:
     """Split a batch into runs of rows whose pixels are few enough to hold, going by each row's largest window."""
-    return runs([*map(max, *map(list_areas, layers))] if len(layers) > 1 else list_areas(layers[0]))
+    return split_by_pixels(
+        [*map(max, *map(list_areas, layers))] if len(layers) > 1 else list_areas(layers[0])
+    )
 
 
 def _report(decoder: BatchDecoder, context: BatchContext) -> None:
     context.counts.update(decoder.counts)
-    for row, message in decoder.flaws.items():
+    for row, message in decoder.warnings.items():
         context.warn(row, message)
 
 

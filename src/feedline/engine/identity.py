@@ -24,11 +24,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline.batch.user_values import is_tensor
-from feedline.engine.arrays import ArraysTable, in_memory
+from feedline.engine.arrays import ArraysTable, load_if_lazy
 from feedline.engine.source import Table
 from feedline.ops.plugin import Plugin
 from feedline.ops.python import Lambda
-from feedline.ops.value import Value, changed_arguments, frozen, is_built_in, name_of
+from feedline.ops.value import Value, freeze, get_changed_arguments, get_op_name, is_built_in
 
 ValuePath: TypeAlias = tuple[object, ...]
 """The names, keys and indices that lead from the hashed value to one inside it."""
@@ -69,7 +69,7 @@ class Call:
         return hash(self._key())
 
     def _key(self) -> object:
-        return self.name, frozen(dict(self.arguments))
+        return self.name, freeze(dict(self.arguments))
 
 
 class OpaqueError(ValueError):
@@ -165,7 +165,7 @@ class Fingerprint:
             is_plain_data = not value.runs_python or isinstance(value.values, list | tuple)
             rows = None if self._skips_rows and is_plain_data else value.values
             if isinstance(value, ArraysTable) and rows:
-                rows = {name: in_memory(column) for name, column in rows.items()}
+                rows = {name: load_if_lazy(column) for name, column in rows.items()}
             return enumerate([rows, value.columns])
         if isinstance(value, Call):
             is_skipped = self._skips_rows and value.name in _CALLS_WITH_ROWS
@@ -174,7 +174,7 @@ class Fingerprint:
             return enumerate(value._calls)
         if isinstance(value, Value):
             library = _hash_file(value.library) if isinstance(value, Plugin) else None
-            return enumerate([type(value), changed_arguments(value), library])
+            return enumerate([type(value), get_changed_arguments(value), library])
         if is_built_in(value):
             return [(None, value.__name__)]
         return self._list_user_children(value)
@@ -205,7 +205,7 @@ class NameFingerprint(Fingerprint):
     def _list_user_children(self, value: Any) -> _Children:
         if isinstance(value, slice | range | np.generic | np.dtype):
             return super()._list_user_children(value)
-        return [(None, getattr(value, "__name__", None) or name_of(value))]
+        return [(None, getattr(value, "__name__", None) or get_op_name(value))]
 
 
 def _list_items(mapping: Mapping[Any, Any]) -> _Children:

@@ -8,27 +8,33 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from feedline.core.errors import DataError, format_list
-from feedline.core.spec import DICTS, ObjectsSpec, Spec, either, image_axes, resized
+from feedline.core.spec import DICTS, ObjectsSpec, Spec, image_axes, resize_spec, unify_specs
 from feedline.engine import target_checks, targets
-from feedline.engine.columns import inferred_over, ready_for
+from feedline.engine.columns import infer_steps, undo_default_decoding
 from feedline.engine.object_columns import objects_to_dicts
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.wrappers import Partnered, Routed
+from feedline.engine.wrappers import Mixed, Routed
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.following import (
     AttachedTarget,
     AttachedTargets,
-    followed,
-    guide_of,
+    find_reference_target,
+    follow_steps,
     has_partners,
-    looked_at,
+    list_reference_kinds,
 )
 from feedline.ops.image import Pointwise
-from feedline.ops.mosaic import MosaicTile, PartnerStep
+from feedline.ops.mosaic import MixGroupStep, MosaicTile
 from feedline.ops.move_targets import MoveObjects, require_movable
-from feedline.ops.object_dicts import ListingStep
+from feedline.ops.object_dicts import ToDictsStep
 from feedline.ops.objects import InstanceMap, ObjectStep, SanitizeBoundingBoxes, WithoutMasks
-from feedline.ops.resizing import GREY, UNKNOWN_RANGE, BatchChoice, Letterbox, kind_of
+from feedline.ops.resizing import (
+    UNKNOWN_RANGE_MESSAGE,
+    YOLO_GREY,
+    BatchChoice,
+    Letterbox,
+    unwrap_batch_choice,
+)
 from feedline.ops.step import Step
 from feedline.ops.targets import InstanceNumbers, Matrix, Objects
 from feedline.ops.transform import BatchedStep
@@ -37,14 +43,16 @@ INSTANCE_MAP = "instance_map"
 _IMAGE = ("image",)
 
 
-class Tied(NamedTuple):
+class TargetedPipeline(NamedTuple):
     """A pipeline, and which of its columns are attached to the image as targets."""
 
     pipeline: Pipeline
-    followers: AttachedTargets
+    targets: AttachedTargets
 
 
-def mapped(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
+def map_steps(
+    before: TargetedPipeline, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]
+) -> TargetedPipeline:
     """Add steps on some columns, and on the image's targets whatever makes them follow."""
     specs = {name: before.pipeline.columns[name] for name in inputs}
     target_checks.check_takes_objects(steps, specs)
@@ -72,7 +80,11 @@ def _split_runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]
     for step in steps:
         is_alone = has_partners(step) or isinstance(step.op, InstanceMap)
         changes_form = on_objects and run and run[-1].runs_python != step.runs_python
-        if run and (is_alone or changes_form or len(looked_at(step).union(*map(looked_at, run))) > 1):
+        if run and (
+            is_alone
+            or changes_form
+            or len(list_reference_kinds(step).union(*map(list_reference_kinds, run))) > 1
+        ):
             yield run
             run = []
         if is_alone:
@@ -83,21 +95,23 @@ def _split_runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]
         yield run
 
 
-def _map_run(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]) -> Pipeline:
-    base = ready_for(steps, before.pipeline, inputs)
+def _map_run(
+    before: TargetedPipeline, steps: Sequence[Step], inputs: Sequence[str], outputs: Sequence[str]
+) -> Pipeline:
+    base = undo_default_decoding(steps, before.pipeline, inputs)
     is_users = any(step.runs_python for step in steps)
-    inferred = inferred_over(objects_to_dicts(base, inputs, steps[0].id) if is_users else base, steps, inputs)
+    inferred = infer_steps(objects_to_dicts(base, inputs, steps[0].id) if is_users else base, steps, inputs)
     if len(inferred[-1].outputs) != len(outputs):
         raise DataError(
             f"{inferred[-1].id.title}: it gives {len(inferred[-1].outputs)} column(s), but there are "
             f"{len(outputs)} name(s) for them: {format_list(outputs)}. Name each one in output_columns"
         )
-    _check_visibility(before.pipeline, inferred, inputs, before.followers)
+    _check_visibility(before.pipeline, inferred, inputs, before.targets)
     inferred = _scale_grey_borders(before.pipeline, inputs[0], inferred)
-    for attached in before.followers.values():
+    for attached in before.targets.values():
         if isinstance(attached.target, InstanceNumbers) and "image" not in inputs:
-            followed([step for step in inferred if isinstance(step, ObjectStep)], attached)
-    with_targets, after = targets.move_targets(before.pipeline, inferred, inputs, outputs, before.followers)
+            follow_steps([step for step in inferred if isinstance(step, ObjectStep)], attached)
+    with_targets, after = targets.move_targets(before.pipeline, inferred, inputs, outputs, before.targets)
     if not (input_steps := _drop_object_steps(inferred) if "image" in inputs else inferred):
         return with_targets
     ready = with_targets.with_slots({name: base.slots[name] for name in inputs})
@@ -112,15 +126,15 @@ def _map_run(before: Tied, steps: Sequence[Step], inputs: Sequence[str], outputs
         for name in outputs
         if isinstance(base.columns.get(name), ObjectsSpec)
         and not isinstance(pipeline.columns[name], ObjectsSpec)
-        if name in before.followers or pipeline.columns[name] == DICTS
+        if name in before.targets or pipeline.columns[name] == DICTS
     ]
     for name in remade:
         pipeline = targets.reattach_objects(before.pipeline, pipeline, name, steps[-1].id)
-        _check_remade(pipeline, name, before.followers, steps[-1])
+        _check_remade(pipeline, name, before.targets, steps[-1])
     if inputs == outputs and len(inputs) == 1:
         return pipeline
-    changed = {name: attached for name, attached in before.followers.items() if {name, "image"} & {*outputs}}
-    return targets.refitted(
+    changed = {name: attached for name, attached in before.targets.items() if {name, "image"} & {*outputs}}
+    return targets.recheck_targets(
         pipeline, {name: attached for name, attached in changed.items() if name not in remade}
     )
 
@@ -147,19 +161,19 @@ def _drop_object_steps(steps: Sequence[Step]) -> list[Step]:
     return image_steps
 
 
-def _wrap_in_mix(before: Tied, step: Step) -> Partnered | Routed:
+def _wrap_in_mix(before: TargetedPipeline, step: Step) -> Mixed | Routed:
     """Wrap the pipeline in a source that reads several rows for each sample."""
     if isinstance(step, RoutedStep):
-        branches = [mapped(before, branch, _IMAGE, _IMAGE).pipeline for branch in step.branches]
+        branches = [map_steps(before, branch, _IMAGE, _IMAGE).pipeline for branch in step.branches]
         covering = functools.partial(_cover_specs, step)
         columns = {
             name: functools.reduce(covering, (branch_pipeline.columns[name] for branch_pipeline in branches))
             for name in before.pipeline.columns
         }
         return Routed(step, branches, columns)
-    assert isinstance(step, PartnerStep)
-    pipeline, first, scales = before.pipeline, step.op._first, {"image": 1}
-    for name, attached in before.followers.items():
+    assert isinstance(step, MixGroupStep)
+    pipeline, first, scales = before.pipeline, step.op._row_op, {"image": 1}
+    for name, attached in before.targets.items():
         if isinstance(attached.target, InstanceNumbers) or (first and isinstance(attached.target, Matrix)):
             raise DataError(
                 f"{step.id.title}: the target {name!r} cannot follow it. Drop that with keep first"
@@ -172,13 +186,13 @@ def _wrap_in_mix(before: Tied, step: Step) -> Partnered | Routed:
         for name in scales:
             if isinstance(spec := pipeline.columns[name], ObjectsSpec):
                 require_movable(spec, name)
-        return Partnered(pipeline, step, scales)
+        return Mixed(pipeline, step, scales)
     except DataError as error:
         raise DataError(f"{step.id.title}: {error}") from None
 
 
 def _cover_specs(step: Step, first: Spec, second: Spec) -> Spec:
-    if not (covering := either(first, second)):
+    if not (covering := unify_specs(first, second)):
         raise DataError(
             f"{step.id.title}: some samples would become {first} and others {second}, which cannot share "
             "a batch. Move the step that changes the dtype or layout out of the container"
@@ -186,33 +200,35 @@ def _cover_specs(step: Step, first: Spec, second: Spec) -> Spec:
     return covering
 
 
-def _add_instance_map(before: Tied, step: ObjectStep, inputs: Sequence[str], outputs: Sequence[str]) -> Tied:
+def _add_instance_map(
+    before: TargetedPipeline, step: ObjectStep, inputs: Sequence[str], outputs: Sequence[str]
+) -> TargetedPipeline:
     assert isinstance(step.op, InstanceMap)
     pipeline, stride = before.pipeline, step.op.stride
-    objects = guide_of(before.followers, "objects") if "image" in inputs else inputs[0]
+    objects = find_reference_target(before.targets, "objects") if "image" in inputs else inputs[0]
     assert objects
     name = INSTANCE_MAP if inputs == outputs else outputs[0]
     if name in pipeline.columns or len(outputs) > 1:
         raise DataError(
             f"{step.id.title}: it adds one column, and {name!r} must be free. Name another in output_columns"
         )
-    (inferred,) = inferred_over(pipeline, [step], [objects])
+    (inferred,) = infer_steps(pipeline, [step], [objects])
     image = pipeline.columns["image"]
     size = [side and -(-side // stride) for side in image_axes(image)[:2]] if image.shape else [None, None]
     pipeline = pipeline.map(
         [objects], [replace(inferred, outputs=(Spec(inferred.outputs[0].dtype, size),))], [name]
     )
     if inputs == outputs:
-        dropping = inferred_over(pipeline, [replace(step, op=WithoutMasks())], [objects])
+        dropping = infer_steps(pipeline, [replace(step, op=WithoutMasks())], [objects])
         pipeline = pipeline.map([objects], dropping, [objects])
-    return Tied(pipeline, {**before.followers, name: AttachedTarget(name, InstanceNumbers(stride))})
+    return TargetedPipeline(pipeline, {**before.targets, name: AttachedTarget(name, InstanceNumbers(stride))})
 
 
 def _check_visibility(
     before: Pipeline, steps: Sequence[Step], inputs: Sequence[str], attached_targets: AttachedTargets
 ) -> None:
     """Refuse `min_visibility` after a function that has made the objects anew, and so forgotten what was cut off."""
-    for step in (inner for outer in steps for inner in outer.within()):
+    for step in (inner for outer in steps for inner in outer.iter_steps()):
         if isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility:
             names = attached_targets if "image" in inputs else inputs
             if any(_forgets_moves(_list_steps(before, name)) for name in names):
@@ -224,7 +240,7 @@ def _check_visibility(
 
 def _scale_grey_borders(before: Pipeline, name: str, steps: Sequence[Step]) -> list[Step]:
     """Scale each default grey border on floats as the pixels before it were scaled."""
-    has_grey = any(_has_grey_border(inner) for step in steps for inner in step.within())
+    has_grey = any(_has_grey_border(inner) for step in steps for inner in step.iter_steps())
     return _scale_greys(_list_steps(before, name), steps) if has_grey else list(steps)
 
 
@@ -247,38 +263,40 @@ def _scale_greys(earlier: Sequence[Step], steps: Sequence[Step]) -> list[Step]:
 
 
 def _has_grey_border(step: Step) -> bool:
-    op = kind_of(step.op)
-    return isinstance(op, Letterbox | MosaicTile) and op.fill == GREY and step.inputs[0].dtype.kind == "f"
+    op = unwrap_batch_choice(step.op)
+    return (
+        isinstance(op, Letterbox | MosaicTile) and op.fill == YOLO_GREY and step.inputs[0].dtype.kind == "f"
+    )
 
 
 def _find_grey(earlier: Sequence[Step], step: Step) -> tuple[float, ...]:
     """Return a pixel of 8-bit grey after the steps that have turned integers into floats and scaled them."""
     scaling: list[Step] = []
-    for previous in reversed([inner for outer in earlier for inner in outer.within()]):
+    for previous in reversed([inner for outer in earlier for inner in outer.iter_steps()]):
         if previous.runs_python and not isinstance(previous, Branching):
             break
         if isinstance(previous.op, Pointwise):
             scaling.insert(0, previous)
         if previous.inputs[0].dtype.kind != "f" and scaling and not isinstance(previous, Branching):
-            if (spec := resized(scaling[0].inputs[0], 1, 1)).dtype != np.uint8:
+            if (spec := resize_spec(scaling[0].inputs[0], 1, 1)).dtype != np.uint8:
                 break
-            pixel = np.full([length or 1 for length in spec.shape], GREY, spec.dtype)[None]
+            pixel = np.full([length or 1 for length in spec.shape], YOLO_GREY, spec.dtype)[None]
             for inner in scaling:
-                pixel = cast(Pointwise, inner.op).apply(pixel, None, resized(inner.inputs[0], 1, 1))
+                pixel = cast(Pointwise, inner.op).apply(pixel, None, resize_spec(inner.inputs[0], 1, 1))
             return tuple(pixel.ravel().tolist())
-    raise DataError(f"{step.id.title}: {UNKNOWN_RANGE}")
+    raise DataError(f"{step.id.title}: {UNKNOWN_RANGE_MESSAGE}")
 
 
 def _list_steps(pipeline: Pipeline, name: str) -> list[Step]:
     steps = pipeline.lineage(name, 0).steps if len(pipeline) else ()
-    return [inner for step in steps for inner in step.within()]
+    return [inner for step in steps for inner in step.iter_steps()]
 
 
 def _forgets_moves(steps: Sequence[Step]) -> bool:
     """Whether objects were made into dicts after a move whose losses no step had looked at."""
     unseen = False
     for step in steps:
-        if unseen and isinstance(step, ListingStep):
+        if unseen and isinstance(step, ToDictsStep):
             return True
         looks = isinstance(step.op, SanitizeBoundingBoxes) and step.op.min_visibility
         unseen = isinstance(step, MoveObjects) or (unseen and not looks)

@@ -11,7 +11,14 @@ from feedline.core.errors import DataError, RowError, format_list, suggest_name
 from feedline.core.spec import DICTS, ObjectsSpec, Spec
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.probe import Probe, spread_rows
-from feedline.ops.object_dicts import EntryStep, GatheringStep, ListingStep, Row, fields_of, single_values
+from feedline.ops.object_dicts import (
+    ExtractKeyStep,
+    ImageObjects,
+    ToDictsStep,
+    ToObjectsStep,
+    find_scalars,
+    infer_fields,
+)
 from feedline.ops.step import StepId
 from feedline.ops.targets import Objects
 
@@ -21,7 +28,7 @@ _DICTS_TRIED, _DICTS_SEARCHED = 8, 1024
 def gather_objects(pipeline: Pipeline, name: str, target: Objects, step_id: StepId) -> Pipeline:
     """Make the column of objects `name`, in place of the columns that it is made from."""
     inputs, target = _find_inputs(pipeline.columns, name, target)
-    step = GatheringStep(step_id, target).infer(tuple(pipeline.columns[column] for column in inputs))
+    step = ToObjectsStep(step_id, target).infer(tuple(pipeline.columns[column] for column in inputs))
     fields, per_image = _learn_fields(pipeline, inputs, step, None)
     gathered = pipeline
     for key, spec in per_image.items():
@@ -31,10 +38,10 @@ def gather_objects(pipeline: Pipeline, name: str, target: Objects, step_id: Step
                 "is taken. Name the objects' own entries in fields"
             )
         gathered = gathered.map(
-            inputs, [EntryStep(step_id, target, key, inputs=(DICTS,), outputs=(spec,))], [key]
+            inputs, [ExtractKeyStep(step_id, target, key, inputs=(DICTS,), outputs=(spec,))], [key]
         )
     gathered = gathered.map(
-        inputs, [replace(step, apart=tuple(per_image), outputs=(ObjectsSpec(fields),))], [name]
+        inputs, [replace(step, extracted_keys=tuple(per_image), outputs=(ObjectsSpec(fields),))], [name]
     )
     gone = {*inputs, *_list_sibling_lists(pipeline.columns, inputs[0])} - {name}
     return gathered.keep([column for column in gathered.columns if column not in gone])
@@ -44,29 +51,29 @@ def objects_to_dicts(pipeline: Pipeline, names: Sequence[str], step_id: StepId) 
     """Turn any objects among these columns into dicts, as users' functions take them."""
     for name in names:
         if isinstance(spec := pipeline.columns[name], ObjectsSpec):
-            step = ListingStep(step_id, Objects(spec.box_format), inputs=(spec,), outputs=(DICTS,))
+            step = ToDictsStep(step_id, Objects(spec.box_format), inputs=(spec,), outputs=(DICTS,))
             pipeline = pipeline.map([name], [step], [name])
     return pipeline
 
 
 def regather_objects(pipeline: Pipeline, name: str, before: ObjectsSpec, step_id: StepId) -> Pipeline:
     """Make objects again from the dicts that a function returned, in the format in which it got them."""
-    step = GatheringStep(step_id, Objects(before.box_format, normalized=before.normalized)).infer((DICTS,))
+    step = ToObjectsStep(step_id, Objects(before.box_format, normalized=before.normalized)).infer((DICTS,))
     fields, _ = _learn_fields(pipeline, [name], step, before.fields)
     spec = ObjectsSpec(fields, before.box_format, before.normalized)
     return pipeline.map([name], [replace(step, outputs=(spec,))], [name])
 
 
-def stored_classes(pipeline: Pipeline, name: str, target: Objects) -> Sequence[str] | None:
+def find_stored_classes(pipeline: Pipeline, name: str, target: Objects) -> Sequence[str] | None:
     """Return the class names that the files give to the column that is about to become the objects' `labels`."""
     if isinstance(pipeline.columns.get(name), ObjectsSpec) or not len(pipeline):
         return None
     column = dict(_find_inputs(pipeline.columns, name, target)[1].fields or ()).get("labels")
     if not column or column not in pipeline.columns or (origin := pipeline.lineage(column, 0)).steps:
         return None
-    classes = origin.table.classes_of(origin.name)
+    classes = origin.table.get_class_names(origin.name)
     if any(
-        table.classes_of(origin.name) != classes
+        table.get_class_names(origin.name) != classes
         for table in pipeline.tables()
         if origin.name in table.columns
     ):
@@ -78,7 +85,7 @@ def stored_classes(pipeline: Pipeline, name: str, target: Objects) -> Sequence[s
 
 
 def _find_inputs(columns: Mapping[str, Spec], name: str, target: Objects) -> tuple[list[str], Objects]:
-    """Return the columns to read, and the target with `fields` as `GatheringStep` takes them."""
+    """Return the columns to read, and the target with `fields` as `ToObjectsStep` takes them."""
     parts = {other.removeprefix(f"{name}."): other for other in columns if other.startswith(f"{name}.")}
     fields = dict(target.fields or (parts if name not in columns and "boxes" in parts else ()))
     if fields and "boxes" not in fields:
@@ -112,21 +119,21 @@ def _list_sibling_lists(columns: Mapping[str, Spec], column: str) -> list[str]:
 
 
 def _learn_fields(
-    pipeline: Pipeline, inputs: Sequence[str], step: GatheringStep, earlier: Mapping[str, Spec] | None
+    pipeline: Pipeline, inputs: Sequence[str], step: ToObjectsStep, earlier: Mapping[str, Spec] | None
 ) -> tuple[dict[str, Spec], dict[str, Spec]]:
     """Return the specs of the objects' fields, and of the entries that become columns.
 
     A bad row is not yet an error, unless most are bad.
     """
-    probe, rows, per_image = Probe(pipeline, inputs), list[Row](), dict[str, Spec]()
+    probe, rows, per_image = Probe(pipeline, inputs), list[ImageObjects](), dict[str, Spec]()
 
-    def parse(columns: list[Column], context: BatchContext) -> Row:
+    def parse(columns: list[Column], context: BatchContext) -> ImageObjects:
         with context.error_context(step.id.title):
-            (entries,) = step.entries(columns, context)
+            (entries,) = step.read_entries(columns, context)
             if earlier is None and not step.op.fields:
-                per_image.update(single_values(entries))
+                per_image.update(find_scalars(entries))
             try:
-                return step.row_of({key: entries[key] for key in entries if key not in per_image})
+                return step.parse_row({key: entries[key] for key in entries if key not in per_image})
             except DataError as error:
                 raise RowError(0, str(error)) from None
 
@@ -141,7 +148,7 @@ def _learn_fields(
         errors = probe.errors
     if len(errors) > sum(row.length > 0 for row in rows):
         raise errors[0]
-    if "boxes" not in (fields := fields_of(rows, earlier or {})) and not earlier:
+    if "boxes" not in (fields := infer_fields(rows, earlier or {})) and not earlier:
         raise DataError(
             f"{step.id.title}: none of {len(rows):,} rows of {format_list(inputs)} has 'boxes'. "
             "Say where those are, as in fields={'boxes': 'bbox'}"

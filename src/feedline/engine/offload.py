@@ -9,9 +9,9 @@ import numpy as np
 from feedline.core.errors import format_list
 from feedline.core.spec import Spec, image_axes, is_fixed, is_image
 from feedline.engine.pipeline import Pipeline
-from feedline.ops.arguments import MAX_PIXELS_A_SIDE
+from feedline.ops.arguments import MAX_SIDE_PIXELS
 from feedline.ops.geometric import Geometric, trace_step
-from feedline.ops.image import Erasing, Pointwise, Rearranging
+from feedline.ops.image import Erasing, LayoutTransform, Pointwise
 from feedline.ops.moves import DisplaceMove, ResizeMove, WarpMove, is_uniform, trace_moves
 from feedline.ops.transform import BatchedStep
 
@@ -26,7 +26,7 @@ class Split(NamedTuple):
     tail: tuple[BatchedStep, ...]
 
 
-def at_widening(pipeline: Pipeline, name: str) -> Split:
+def split_at_widening(pipeline: Pipeline, name: str) -> Split:
     """Split a column's steps where uint8 first becomes something larger, so that the fewest bytes travel."""
     if pipeline.columns[name].dtype.itemsize > 1:
         for split in _list_splits(pipeline, name, stays=lambda step: isinstance(step.op, Geometric)):
@@ -35,7 +35,7 @@ def at_widening(pipeline: Pipeline, name: str) -> Split:
     return Split(pipeline, ())
 
 
-def for_residence(
+def split_for_residence(
     pipeline: Pipeline, names: Sequence[str]
 ) -> tuple[Pipeline, dict[str, Sequence[BatchedStep]]]:
     """Return a pipeline that gives the images as a device is to keep them, and the steps that remain for each."""
@@ -88,18 +88,18 @@ def _runs_in_torch(step: BatchedStep) -> bool:
     ):
         return False
     if isinstance(op, Geometric):
-        if op._looks_at or any(
+        if op._reference_kind or any(
             isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in trace_step(step)
         ):
             return False
         height, width, _ = image_axes(input_spec)  # a batch there has one size, even if it is not known yet
-        moves = trace_moves(op, height or MAX_PIXELS_A_SIDE + 1, width or MAX_PIXELS_A_SIDE)
+        moves = trace_moves(op, height or MAX_SIDE_PIXELS + 1, width or MAX_SIDE_PIXELS)
         return all(map(is_uniform, moves))
-    if isinstance(op, Pointwise) and not isinstance(op, Rearranging):
+    if isinstance(op, Pointwise) and not isinstance(op, LayoutTransform):
         return input_spec.dtype == np.uint8 or (
             input_spec.dtype == np.float32 and output_spec.dtype.name in _FLOATS
         )
-    return isinstance(op, Erasing | Rearranging)
+    return isinstance(op, Erasing | LayoutTransform)
 
 
 def _fits_a_device(spec: Spec) -> bool:

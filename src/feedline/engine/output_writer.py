@@ -10,7 +10,7 @@ from feedline import kernels
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ImageViews, RaggedImages, require
-from feedline.core.spec import Array, Spec, known_axes, known_shape, resized
+from feedline.core.spec import Array, Spec, known_axes, known_shape, resize_spec
 from feedline.engine.windows import RoiPlan, encode_border
 from feedline.ops.image import Erasing, Pointwise, as_hwc, from_hwc
 from feedline.ops.moves import PadMove
@@ -44,7 +44,7 @@ class OutputWriter:
 
     def finish(self) -> Column:
         """Return the batch, once all rows have been added."""
-        if self._deferred and (ragged := RaggedImages.concatenated(self._deferred)) is not None:
+        if self._deferred and (ragged := RaggedImages.concat(self._deferred)) is not None:
             return Column(ragged, self._lut.spec.layout)
         values = self._ragged if self._stacked is None else self._stacked
         return Column(values, self._lut.spec.layout, owned=True)
@@ -66,7 +66,7 @@ class OutputWriter:
         )
         if self._may_defer and not (border and border.mode != "constant"):
             fill = tuple(encode_border(border, views.channels)[1].tolist()) if border else None
-            self._deferred.append(RaggedImages(views, sizes, fill, resized(self._lut.spec, None, None)))
+            self._deferred.append(RaggedImages(views, sizes, fill, resize_spec(self._lut.spec, None, None)))
             return
         images: dict[int, Array] = {}
         for size in np.unique(sizes, axis=0).tolist():
@@ -78,7 +78,7 @@ class OutputWriter:
         self._ragged += [images[row] for row in range(len(views))]
 
     def _allocate(self, count: int, height: int, width: int) -> Array:
-        spec = resized(self._lut.spec, height, width)
+        spec = resize_spec(self._lut.spec, height, width)
         if self._is_transposed:
             return self._context.buffers.empty_planes((count, *known_shape(spec)))
         return self._context.buffers.empty((count, *known_shape(spec)), spec.dtype)
@@ -86,7 +86,7 @@ class OutputWriter:
     def _write(
         self, out: Array, views: ImageViews, roi: RoiPlan, size: Sequence[int], context: BatchContext
     ) -> None:
-        spec = resized(self._lut.spec, *size)
+        spec = resize_spec(self._lut.spec, *size)
         params = self._lut.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")
         out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
         rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
@@ -95,7 +95,7 @@ class OutputWriter:
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and rows.shape == (len(views), tile.size))
-        kernels.paint.paint(rows, views.real(len(tile)), rects, params, tile)
+        kernels.paint.paint(rows, views.get_checked_table(len(tile)), rects, params, tile)
 
 
 @dataclass(frozen=True)
@@ -115,16 +115,16 @@ class Lut:
     def from_steps(cls, steps: Sequence[BatchedStep], spec: Spec, exact: bool) -> "Lut":
         """Run the steps on every level. Raises `DataError` if they refuse this spec, or any value of a pixel."""
         rect_count = sum(isinstance(step.op, Erasing) for step in steps)
-        channels = known_axes(resized(spec, 1, 1))[2]
+        channels = known_axes(resize_spec(spec, 1, 1))[2]
         # One row of pixels: every level, then a slot for each erasing step to put its colour in.
         levels = (np.arange(_LEVELS + rect_count) % _LEVELS).astype(np.uint8)
         row, slot = from_hwc(np.tile(levels[:, None], (1, 1, 1, channels)), spec), _LEVELS
         for step in steps:
-            op, (after,) = step.op, step.outputs_for((resized(spec, None, None),))
+            op, (after,) = step.op, step.infer_outputs((resize_spec(spec, None, None),))
             if isinstance(op, Pointwise):
                 row = op.apply(row, None, spec)
             elif isinstance(op, Erasing):
-                if (color := op._fill_color(spec)) is not None:
+                if (color := op._get_fill(spec)) is not None:
                     as_hwc(row, spec)[0, 0, slot] = color
                 slot += 1
             spec = after

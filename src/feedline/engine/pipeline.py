@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, either
+from feedline.core.spec import Array, Spec, unify_specs
 from feedline.engine.chunking import ChunkedReader, may_be_large
 from feedline.engine.planner import plan_stages
 from feedline.engine.probe import Probe, spread_rows
@@ -39,7 +39,7 @@ class Node:
     def input_for(self, output: Slot) -> Slot:
         """Return the input that an output is chiefly computed from."""
         paired = len(self.inputs) == len(self.outputs)
-        return self.inputs[self.outputs.index(output) if paired else self.steps[0].chief_input]
+        return self.inputs[self.outputs.index(output) if paired else self.steps[0].primary_input]
 
 
 class Pipeline(Wrapper):
@@ -100,12 +100,12 @@ class Pipeline(Wrapper):
         after: Sequence[Slot] = (),
     ) -> "Pipeline":
         """Add inferred steps on some values, which need not be columns any longer."""
-        output_slots = self.fresh_slots(len(outputs))
+        output_slots = self.allocate_slots(len(outputs))
         node = Node(tuple(inputs), tuple(steps), output_slots, tuple(after))
         slots = {**self.slots, **dict(zip(outputs, output_slots, strict=True))}
         return Pipeline(self.source, (*self.nodes, node), slots)
 
-    def fresh_slots(self, count: int) -> tuple[Slot, ...]:
+    def allocate_slots(self, count: int) -> tuple[Slot, ...]:
         """Return slots that no node uses yet."""
         last = max((slot for node in self.nodes for slot in node.outputs if isinstance(slot, int)), default=0)
         return tuple(range(last + 1, last + 1 + count))
@@ -113,9 +113,9 @@ class Pipeline(Wrapper):
     def then(self, name: str, op: Transform, step_id: StepId) -> "Pipeline":
         """Add a step on one column that no user mapped, and that draws nothing."""
         step, specs = BatchedStep(step_id, op), (self.columns[name],)
-        return self.map([name], [replace(step, inputs=specs, outputs=step.outputs_for(specs))], [name])
+        return self.map([name], [replace(step, inputs=specs, outputs=step.infer_outputs(specs))], [name])
 
-    def maker_of(self, name: str) -> Node | None:
+    def get_producer(self, name: str) -> Node | None:
         """Return the node that computes a column, or None if it is the source's own."""
         return next((node for node in self.nodes if self.slots[name] in node.outputs), None)
 
@@ -123,7 +123,7 @@ class Pipeline(Wrapper):
         """Add columns, or let them stand for other values."""
         return Pipeline(self.source, self.nodes, {**self.slots, **slots})
 
-    def renamed(self, names: Mapping[str, str]) -> "Pipeline":
+    def rename(self, names: Mapping[str, str]) -> "Pipeline":
         return Pipeline(
             self.source, self.nodes, {names.get(old, old): slot for old, slot in self.slots.items()}
         )
@@ -138,17 +138,17 @@ class Pipeline(Wrapper):
                 nodes.append(node)
         return Pipeline(self.source, nodes[::-1], slots)
 
-    def selected(self, indices: Array) -> "Pipeline":
+    def select(self, indices: Array) -> "Pipeline":
         """Select rows. That is done before the steps, so that later steps still fuse, unless one uses the index."""
         if self._uses_index:
             return Pipeline(Selected(self, indices))
         return Pipeline(Selected(self.source, indices), self.nodes, self.slots)
 
-    def concatenated(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
+    def concat(self, other: "Pipeline", columns: Mapping[str, Spec]) -> "Pipeline":
         """Append another pipeline's rows. Steps that both have stay outside, where later steps can fuse with them."""
         if (self.nodes, self.slots) == (other.nodes, other.slots) and not self._uses_index:
             covering = {
-                name: either(self.source.columns[name], other.source.columns[name])
+                name: unify_specs(self.source.columns[name], other.source.columns[name])
                 for name in self._source_columns
             }
             if all(covering.values()):
@@ -156,7 +156,7 @@ class Pipeline(Wrapper):
                 return Pipeline(Concatenated([self.source, other.source], specs), self.nodes, self.slots)
         return Pipeline(Concatenated([self, other], columns))
 
-    def joined(self, table: Source) -> "Pipeline":
+    def join(self, table: Source) -> "Pipeline":
         """Add a table's columns, in place of any with their names."""
         inner = {}
         for name in table.columns:
@@ -306,8 +306,8 @@ class _BitDepth:
     def _classify(columns: list[Column], context: BatchContext) -> str:
         contents: Any = columns[0].load(context.buffers).values
         content, warnings = bytes(contents[0]), list[str]()
-        with codecs.opened(content, codecs.Decoding()) as image:
+        with codecs.open_image(content, codecs.DecodeOptions()) as image:
             if not codecs.is_16_bit(image, content):
                 return "8 bits"
-            codecs.pixels_of(content, codecs.Decoding(), warnings.append)
+            codecs.decode_view(content, codecs.DecodeOptions(), warnings.append)
         return "narrow" if warnings else "wide"

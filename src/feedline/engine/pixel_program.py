@@ -10,9 +10,9 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import Gather, ImageViews, RaggedImages, views_of
+from feedline.batch.lazy import Gather, ImageViews, RaggedImages, view_batch
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, known_shape, resized
+from feedline.core.spec import Array, Spec, image_axes, known_shape, resize_spec
 from feedline.engine.fused import OnePass
 from feedline.engine.source import Options
 from feedline.engine.windows import RoiPlan, is_pixels
@@ -63,7 +63,7 @@ class PixelProgramStage(OnePass):
     """Whether a fused stage comes next, which is quickest from planes."""
 
     def __post_init__(self) -> None:
-        background.foresee("pixels.run")
+        background.schedule_compile("pixels.run")
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
@@ -82,7 +82,7 @@ class PixelProgramStage(OnePass):
 
     @functools.cached_property
     def _edit_counts(self) -> dict[StepId, int]:
-        return {inner.id: _count_edits(inner) for step in self.steps for inner in step.within()}
+        return {inner.id: _count_edits(inner) for step in self.steps for inner in step.iter_steps()}
 
     def _write(self, steps: Sequence[Step], edits: Array, context: BatchContext, *size: Lengths) -> None:
         for step in steps:
@@ -111,10 +111,10 @@ class PixelProgramStage(OnePass):
         if not isinstance(images.height, int):
             sizes = np.column_stack([images.height, images.width])
             if spec.layout != "CHW":
-                ragged = RaggedImages.empty(sizes, resized(spec, None, None), channels, buffers)
+                ragged = RaggedImages.empty(sizes, resize_spec(spec, None, None), channels, buffers)
                 return ragged.views, Column(ragged, spec.layout)
             planes = [np.empty((channels, *size), np.uint8) for size in sizes.tolist()]
-            return ImageViews.of_images([image.transpose(1, 2, 0) for image in planes]), Column(
+            return ImageViews.from_images([image.transpose(1, 2, 0) for image in planes]), Column(
                 planes, "CHW", owned=True
             )
         if (
@@ -128,20 +128,22 @@ class PixelProgramStage(OnePass):
             out = buffers.empty_planes((len(column), *known_shape(spec)))
         else:
             out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
-        return views_of(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
+        return view_batch(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
 
     def _can_take(self, images: RoiPlan, spec: Spec) -> bool:
         """Whether every step accepts the smallest and the largest of these images."""
         sides = [np.ravel(side).tolist() for side in (images.height, images.width)]
         extremes = {(pick(sides[0]), pick(sides[1])) for pick in (min, max)}
-        steps = [inner for step in self.steps for inner in step.within() if not isinstance(inner, RoutedStep)]
+        steps = [
+            inner for step in self.steps for inner in step.iter_steps() if not isinstance(inner, RoutedStep)
+        ]
         try:
             for step, size in itertools.product(steps, extremes):
                 if isinstance(step.op, PixelOp):
-                    step.op.spec(resized(spec, *size))
+                    step.op.spec(resize_spec(spec, *size))
                 elif image_axes(step.inputs[0])[2] is None:
                     step.op.spec(spec)
-                require_grey_or_rgb(resized(spec, *size), floats=False)
+                require_grey_or_rgb(resize_spec(spec, *size), floats=False)
         except DataError:
             return False
         return True

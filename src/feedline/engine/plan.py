@@ -47,7 +47,7 @@ class Plan:
         if not len(context):
             return {name: collation.make_empty(name, spec, context) for name, spec in self.columns.items()}
         columns = self._reader(context)
-        with context.timing("stack"):
+        with context.timer("stack"):
             if collation.valid_pixels_source:
                 columns[VALID_PIXELS] = collation.find_valid_pixels(columns)
             return {

@@ -53,7 +53,7 @@ def _enter_branches(steps: Sequence[Step], options: Options) -> Match:
     if not isinstance(step := steps[0], Branching):
         return None
     inner_options = replace(options, exact=options.exact or len(steps) > 1 or step.repeats)
-    return step.rewritten(lambda branch: plan_stages(branch, inner_options)), 1
+    return step.plan_branches(lambda branch: plan_stages(branch, inner_options)), 1
 
 
 def _share_decoding(steps: Sequence[Step], options: Options) -> Match:
@@ -109,7 +109,7 @@ def _can_fuse(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
 
 
 def _is_noisy(step: BatchedStep) -> bool:
-    return isinstance(step.op, Erasing) and step.op._fill_color(step.inputs[0]) is None
+    return isinstance(step.op, Erasing) and step.op._get_fill(step.inputs[0]) is None
 
 
 def _reorder(steps: Sequence[Step]) -> list[Step]:
@@ -151,5 +151,5 @@ def _takes_any_layout(step: Step) -> bool:
     return all(
         isinstance(inner, RoutedStep)
         or (inner.built_in and isinstance(inner.op, Geometric | PixelOp | Grayscale))
-        for inner in step.within()
+        for inner in step.iter_steps()
     )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.context import hash_key, permuted
+from feedline.batch.context import hash_key, permute_positions
 from feedline.batch.objects import Annotations
 from feedline.core.errors import SampleError, format_list, suggest_name
 from feedline.core.spec import Array
@@ -17,7 +17,7 @@ from feedline.engine.columns import may_be_image, walk_steps
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.probe import Probe
 from feedline.engine.source import Source
-from feedline.ops.fitting import FittingStep, fit_objects
+from feedline.ops.fitting import ReadTarget, fit_objects
 from feedline.ops.targets import Objects
 
 _READ_AHEAD_ROWS = 1024
@@ -27,7 +27,7 @@ _FILTER_HINT = (
 )
 
 
-def checked_indices(selection: Any, length: int) -> Array:
+def normalize_indices(selection: Any, length: int) -> Array:
     """Convert indices, a slice or a mask to a new int64 array of row numbers from 0 to `length - 1`."""
     if isinstance(selection, slice):
         return np.arange(*selection.indices(length), dtype=np.int64)
@@ -75,7 +75,7 @@ def _split_singly(sizes: Sequence[int], seed: int, strata: Array | None) -> list
     Every part then has its exact size, and its share of each stratum to about one row.
     """
     length = sum(sizes)
-    order = permuted(np.arange(length), length, hash_key("split", seed))
+    order = permute_positions(np.arange(length), length, hash_key("split", seed))
     if strata is not None:
         order = order[np.argsort(strata[order], kind="stable")]
     spacing = np.concatenate([(np.arange(size) + 0.5) / max(size, 1) for size in sizes])
@@ -97,7 +97,7 @@ def _split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array 
     for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
         rows_per_stratum[pair // len(totals)][pair % len(totals)] = count
 
-    order = permuted(np.arange(len(lengths)), len(lengths), hash_key("split", seed))
+    order = permute_positions(np.arange(len(lengths)), len(lengths), hash_key("split", seed))
     is_large = 2 * lengths[order] > min(filter(None, sizes), default=0)
     order = order[np.argsort(-lengths[order] * is_large, kind="stable")]
     assigner, part_of = _GroupAssigner(sizes, totals), np.empty(len(lengths), np.int64)
@@ -256,9 +256,9 @@ def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> 
 
     Returns None if the images have to be opened after all, or if the column holds anything else.
     """
-    node = pipeline.maker_of(name)
+    node = pipeline.get_producer(name)
     step = node.steps[-1] if node else None
-    if not (node and isinstance(step, FittingStep) and isinstance(step.op, Objects)):
+    if not (node and isinstance(step, ReadTarget) and isinstance(step.op, Objects)):
         return None
     if step.judges or not step.decode or step.decode.reduce:
         return None
@@ -268,12 +268,12 @@ def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> 
 
 def _make_objects_getter(objects: Annotations) -> Callable[[int], _LazyDict]:
     """Return a function from a row to its objects. Masks are painted only if they are asked for."""
-    names, fields, starts = [*objects.spec.fields], objects.given_out(), objects.starts.tolist()
+    names, fields, starts = [*objects.spec.fields], objects.export_fields(), objects.starts.tolist()
 
     def get_field(row: int, name: str) -> Array:
         if name in fields:
             return fields[name][starts[row] : starts[row + 1]]
-        return objects.take(np.array([row])).as_dicts(Buffers())[0][name]
+        return objects.take(np.array([row])).to_dicts(Buffers())[0][name]
 
     return lambda row: _LazyDict(names, functools.partial(get_field, row))
 
@@ -281,7 +281,7 @@ def _make_objects_getter(objects: Annotations) -> Callable[[int], _LazyDict]:
 def _check_not_random(pipeline: Pipeline, name: str) -> None:
     """Refuse a column that a random step made. Users' functions pass, as most of those on labels draw nothing."""
     for step in walk_steps(pipeline, name):
-        if any(inner.random and not inner.runs_python for inner in step.within()):
+        if any(inner.random and not inner.runs_python for inner in step.iter_steps()):
             raise ValueError(
                 f"filter: {name!r} comes from {step.id.title}, which is random, so it differs in each epoch. "
                 "Call filter before map"

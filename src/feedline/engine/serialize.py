@@ -6,7 +6,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from feedline.core.errors import holds_secret, is_url, redacted
+from feedline.core.errors import has_secret, is_url, redact_urls
 from feedline.engine.identity import Call
 from feedline.engine.source import Table
 from feedline.ops.serialize import dump_document, encode_arguments
@@ -49,9 +49,9 @@ def _check_source(source: Call) -> None:
                 "Save its steps with T.Compose(steps).to_json(), or its rows with fl.write_mindrecord"
             )
         for path in argument if isinstance(argument, list) else [argument]:
-            if is_url(path) and holds_secret(path):
+            if is_url(path) and has_secret(path):
                 raise ValueError(
-                    f"The URL {redacted(path)} has a password or a signature, which must not be saved as JSON. Open "
+                    f"The URL {redact_urls(path)} has a password or a signature, which must not be saved as JSON. Open "
                     "it with credentials from the environment, or save only its steps with T.Compose(steps).to_json()"
                 )
 

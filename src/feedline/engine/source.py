@@ -104,7 +104,7 @@ class Table(Source):
     def __str__(self) -> str:
         return self.title
 
-    def classes_of(self, name: str) -> Sequence[str] | None:
+    def get_class_names(self, name: str) -> Sequence[str] | None:
         """Return the class names that the files give to the numbers in a column, if there are any."""
         return None
 
@@ -118,7 +118,7 @@ class Table(Source):
 
     def reader(self, names: Sequence[str], options: "Options") -> "Reader":
         def read(context: BatchContext) -> dict[str, Column]:
-            with context.timing("read"), context.error_context():
+            with context.timer("read"), context.error_context():
                 return {
                     name: Column(self.read(name, context.indices), self.columns[name].layout)
                     for name in names
@@ -207,7 +207,9 @@ class BlockLayout(NamedTuple):
     """The row numbers, block after block. None if the rows are in that order already."""
 
 
-def loaded(read: Callable[[BatchContext], dict[str, Column]], context: BatchContext) -> dict[str, Column]:
+def load_columns(
+    read: Callable[[BatchContext], dict[str, Column]], context: BatchContext
+) -> dict[str, Column]:
     """Call a reader, and load its columns into arrays or lists. Their rows may differ in shape."""
     with context.error_context():
         return {name: column.load(context.buffers) for name, column in read(context).items()}
@@ -215,7 +217,7 @@ def loaded(read: Callable[[BatchContext], dict[str, Column]], context: BatchCont
 
 def describe_random(step: Step) -> str:
     """Return what `Source.find_random` says of a random step."""
-    if not any(isinstance(inner, PythonStep) for inner in step.within()):
+    if not any(isinstance(inner, PythonStep) for inner in step.iter_steps()):
         return f"{step.id.title}, which is random"
     return (
         f"{step.id.title}, which may be random. If a function always gives the same output, declare that with "
@@ -231,7 +233,7 @@ class RemoteFile(Protocol):
         """The size in bytes, or None if the store would have to be asked."""
 
     @property
-    def room(self) -> int:
+    def cache_bytes(self) -> int:
         """The capacity, in bytes, of the cache that holds the copy."""
 
     def look_up(self) -> None:
@@ -253,7 +255,7 @@ class Fetch(NamedTuple):
     copy: str
     """Names the file and the machine."""
     size: int
-    room: int
+    cache_bytes: int
     """The capacity of the cache. It is in bytes, as `size` is."""
     epoch: int
 

@@ -8,20 +8,26 @@ import numpy as np
 
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, image_axes, is_image, is_text, known_shape
-from feedline.engine.columns import is_sources_decoding, may_be_image, walk_steps
+from feedline.engine.columns import is_source_decoding, may_be_image, walk_steps
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.probe import Probe
 from feedline.engine.source import Lineage
-from feedline.engine.wrappers import step_with_partners
+from feedline.engine.wrappers import find_mix_group_step
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.containers import KeepsGeometry, bind_all
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.fitting import FittingStep, sizes_of
-from feedline.ops.following import AttachedTargets, can_be_followed, guide_of, looked_at, moves_pixels
-from feedline.ops.mosaic import PartnerStep
+from feedline.ops.fitting import ReadTarget, read_sizes
+from feedline.ops.following import (
+    AttachedTargets,
+    can_be_followed,
+    find_reference_target,
+    list_reference_kinds,
+    moves_pixels,
+)
+from feedline.ops.mosaic import MixGroupStep
 from feedline.ops.move_targets import MATRIX
 from feedline.ops.objects import InstanceMap, ObjectStep
-from feedline.ops.python import Lambda, PythonStep, adapted
+from feedline.ops.python import Lambda, PythonStep, find_adapter
 from feedline.ops.resizing import Resize
 from feedline.ops.step import KeyAllocator, Operation, Step
 from feedline.ops.targets import Mask, Matrix, Objects, Target
@@ -41,7 +47,7 @@ _ROWS_TRIED = 8
 # Checks for `with_targets`
 
 
-def check_can_tie(pipeline: Pipeline, name: str, target: object) -> None:
+def check_can_attach(pipeline: Pipeline, name: str, target: object) -> None:
     """Raise unless `target` is a kind of target, and the pipeline has the columns that it needs."""
     if not isinstance(target, Target):
         raise TypeError(
@@ -80,24 +86,26 @@ def check_not_moved(pipeline: Pipeline, name: str) -> None:
             f"{name!r} would miss {step.id.title}, which came first. Call with_targets before map{hint}"
         )
 
-    if mix_step := step_with_partners(pipeline):
+    if mix_step := find_mix_group_step(pipeline):
         raise missed(mix_step)
     target_steps = [*walk_steps(pipeline, name)]
     moved_by_hand = any(moves_pixels(step) and not step.random for step in target_steps)
-    last_map = pipeline.maker_of("image")
+    last_map = pipeline.get_producer("image")
     for step in walk_steps(pipeline, "image"):
         if any(step is target_step for target_step in target_steps):  # one function made both
             continue
         if step.runs_python and is_image(step.inputs[0]) and not can_be_followed(step):
             raise missed(step, ". If it moves no pixel, wrap it in fl.keeps_geometry")
         # A target can still be fitted to a Decode that is alone in the last map.
-        if any(map(reframes, step.within())) and not (last_map and last_map.steps == (step,)):
+        if any(map(is_nondefault_decoding, step.iter_steps())) and not (
+            last_map and last_map.steps == (step,)
+        ):
             raise missed(step)
         if moves_pixels(step) and (step.random or not moved_by_hand):
             raise missed(step)
 
 
-def reframes(step: Step) -> bool:
+def is_nondefault_decoding(step: Step) -> bool:
     """Whether this is a `Decode` that may give another size or orientation than the default one."""
     return isinstance(step.op, Decode) and bool(step.op.reduce or not step.op.apply_exif)
 
@@ -105,9 +113,9 @@ def reframes(step: Step) -> bool:
 def was_decoded_by_source(pipeline: Pipeline, name: str) -> bool:
     """Whether the source decoded a column as an ordinary image, and it has not been made a target since."""
     steps = pipeline.lineage(name, 0).steps if len(pipeline) else ()
-    if not steps or not is_sources_decoding(steps[0]):
+    if not steps or not is_source_decoding(steps[0]):
         return False
-    return not any(isinstance(step, FittingStep) for step in steps)
+    return not any(isinstance(step, ReadTarget) for step in steps)
 
 
 def find_unmoved_fields(objects: Spec) -> tuple[str, ...]:
@@ -158,7 +166,7 @@ def check_takes_objects(steps: Sequence[Step], inputs: Mapping[str, Spec]) -> No
     if not names:
         return
     for step in steps:
-        leaves = [inner for inner in step.within() if not isinstance(inner, Branching)]
+        leaves = [inner for inner in step.iter_steps() if not isinstance(inner, Branching)]
         if not any(all(isinstance(leaf, kind) for leaf in leaves) for kind in (PythonStep, ObjectStep)):
             raise DataError(
                 f"{step.id.title}: it cannot take the objects in {names[0]!r}, as a function can. Give it a map "
@@ -168,9 +176,9 @@ def check_takes_objects(steps: Sequence[Step], inputs: Mapping[str, Spec]) -> No
 
 def _find_missing_reference(step: Step, inputs: Sequence[str], targets: AttachedTargets) -> str | None:
     """Say why a crop that looks at a mask or at objects cannot do so, if it cannot."""
-    kinds = looked_at(step)
+    kinds = list_reference_kinds(step)
     for kind in kinds:
-        if not ("image" in inputs and guide_of(targets, kind)):
+        if not ("image" in inputs and find_reference_target(targets, kind)):
             if kind == "mask":
                 return "max_class_share needs a mask. Declare one with with_targets"
             return "it needs objects. Declare them with with_targets"
@@ -186,16 +194,16 @@ def _find_misplaced_step(
     on_image = tuple(inputs) == tuple(outputs) == ("image",)
     objects = [name for name, attached in targets.items() if isinstance(attached.target, Objects)]
     reaches_objects = objects and (on_image or (len(inputs) == 1 and inputs[0] in objects))
-    for outer in step.within():
-        for inner in outer.within():
-            if inner is outer or not isinstance(inner, ObjectStep | PartnerStep):
+    for outer in step.iter_steps():
+        for inner in outer.iter_steps():
+            if inner is outer or not isinstance(inner, ObjectStep | MixGroupStep):
                 continue
             can_hold = isinstance(outer, RoutedStep) and not (
-                outer.repeats and isinstance(inner, PartnerStep)
+                outer.repeats and isinstance(inner, MixGroupStep)
             )
             if not can_hold or isinstance(inner.op, InstanceMap):
                 return f"it cannot hold {inner.op!r}. Put that before or after it"
-        if isinstance(outer, PartnerStep) and not on_image:
+        if isinstance(outer, MixGroupStep) and not on_image:
             return "it makes the image and its targets anew, so leave the columns' names out"
         if isinstance(outer, ObjectStep) and not reaches_objects:
             remedy = "Give it a map of its own" if objects else "Declare them with with_targets"
@@ -211,16 +219,16 @@ def _find_separation(
     changed: Sequence[str],
 ) -> str | None:
     """Say how a step would make a target disagree with its image. `changed` are the targets that it replaces."""
-    if changed and (moves_pixels(step) or any(map(reframes, step.within()))):
+    if changed and (moves_pixels(step) or any(map(is_nondefault_decoding, step.iter_steps()))):
         return (
             f"{changed[0]!r} is a target, which keeps its shape and moves only with its image. Map geometry over "
             "'image' alone, and the target follows. For anything else, name other output_columns"
         )
     is_on_target_alone = changed and "image" not in inputs
-    if is_on_target_alone and not can_be_followed(step) and any(map(_is_from_torchvision, step.within())):
+    if is_on_target_alone and not can_be_followed(step) and any(map(_is_from_torchvision, step.iter_steps())):
         return f"it might move {changed[0]!r} apart from its image. If it moves no pixel, wrap it in fl.keeps_geometry"
     masks = [name for name in changed if isinstance(targets[name].target, Mask)]
-    if masks and "image" in inputs and any(inner.built_in for inner in step.within()):
+    if masks and "image" in inputs and any(inner.built_in for inner in step.iter_steps()):
         return f"it would treat the classes in {masks[0]!r} as pixels. Map it over 'image' alone"
     if targets and moves_pixels(step) and ("image" in inputs) != ("image" in outputs):
         return (
@@ -231,7 +239,7 @@ def _find_separation(
 
 
 def _is_from_torchvision(step: Step) -> bool:
-    return isinstance(step.op, Lambda) and adapted(step.op.lambd) is not None
+    return isinstance(step.op, Lambda) and find_adapter(step.op.lambd) is not None
 
 
 # Checks before delivery, for columns that look like targets but were never declared
@@ -275,7 +283,7 @@ def find_left_behind(
 
 def _is_left_behind(pipeline: Pipeline, lineages: Mapping[str, Lineage], name: str, image: str) -> bool:
     column, spec = lineages[name], pipeline.columns[name]
-    moves = [step for outer in lineages[image].steps for step in outer.within() if moves_pixels(step)]
+    moves = [step for outer in lineages[image].steps for step in outer.iter_steps() if moves_pixels(step)]
     # A fixed step of its own cannot have matched a random one.
     could_match = any(step.random for step in column.steps) or not any(step.random for step in moves)
     if (_find_move(column.steps) and could_match) or any(step.runs_python for step in column.steps):
@@ -344,4 +352,4 @@ def _read_stored_size(lineage: Lineage) -> Array:
         raise DataError("it is not stored as an image")
     decode = next((step.op for step in lineage.steps if isinstance(step.op, Decode)), Decode())
     (column,), context = Probe(lineage.table, [lineage.name]).read([lineage.row])
-    return np.asarray(sizes_of(column, decode if spec == ENCODED else None, context.buffers)[0])
+    return np.asarray(read_sizes(column, decode if spec == ENCODED else None, context.buffers)[0])

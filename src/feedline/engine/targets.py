@@ -13,29 +13,35 @@ from feedline.batch.context import BatchContext
 from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError, SampleError
 from feedline.core.spec import DICTS, Array, ObjectsSpec, is_image, is_text
-from feedline.engine.columns import inferred_over
+from feedline.engine.columns import infer_steps
 from feedline.engine.object_columns import gather_objects, regather_objects
 from feedline.engine.pipeline import Pipeline, Slot
 from feedline.engine.probe import Inspect, Probe
 from feedline.engine.target_checks import (
-    check_can_tie,
+    check_can_attach,
     check_flip_pairs,
     check_not_moved,
     find_unmoved_fields,
-    reframes,
+    is_nondefault_decoding,
     was_decoded_by_source,
 )
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import (
     PATHS,
-    FittingStep,
     MaskReader,
+    ReadTarget,
     count_misplaced,
-    files_of,
+    paths_to_files,
+    read_sizes,
     refuse_other_units,
-    sizes_of,
 )
-from feedline.ops.following import AttachedTarget, AttachedTargets, followed, guide_of, looked_at
+from feedline.ops.following import (
+    AttachedTarget,
+    AttachedTargets,
+    find_reference_target,
+    follow_steps,
+    list_reference_kinds,
+)
 from feedline.ops.move_targets import DropSize
 from feedline.ops.step import Step, StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
@@ -46,14 +52,14 @@ Learned = TypeVar("Learned")
 _ROWS_TRIED, _ROWS_SEARCHED = 8, 256
 
 
-def tied(
+def attach_target(
     pipeline: Pipeline, name: str, target: Target, *, is_upright: bool = False
 ) -> tuple[Pipeline, AttachedTarget]:
     """Attach a column to the image as a target. Its first rows show a mask's dtype, or an aligned image's scale.
 
     `is_upright` says that objects were drawn after EXIF had turned their image, as their format prescribes.
     """
-    check_can_tie(pipeline, name, target)
+    check_can_attach(pipeline, name, target)
     if isinstance(target, Objects):
         return _attach_objects(pipeline, name, target, is_upright)
     check_not_moved(pipeline, name)
@@ -110,7 +116,7 @@ def _check_units(pipeline: Pipeline, name: str, target: Objects) -> None:
 
     def count(read: list[Column], context: BatchContext) -> Array:
         assert isinstance(read[1].values, Annotations)
-        return count_misplaced(read[1].values, sizes_of(read[0], decode, context.buffers), target)
+        return count_misplaced(read[1].values, read_sizes(read[0], decode, context.buffers), target)
 
     with contextlib.suppress(SampleError):  # which is reported when the row is asked for
         counts = sum(_probe_rows(pipeline, ["image", name], count), np.zeros(3, np.int64))
@@ -133,15 +139,15 @@ def reattach_objects(before: Pipeline, pipeline: Pipeline, name: str, step_id: S
         )
     pipeline = regather_objects(pipeline, name, spec, step_id)
     inputs = pipeline.slots["image"] if is_new else before.slots[name], pipeline.slots[name]
-    step = FittingStep(step_id, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
+    step = ReadTarget(step_id, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
     return pipeline.map_slots(inputs, [step.infer(tuple(pipeline.specs[slot] for slot in inputs))], [name])
 
 
-def tied_again(
+def redeclare_target(
     pipeline: Pipeline, attached: AttachedTarget, target: Target
 ) -> tuple[Pipeline, AttachedTarget]:
     """Declare an attached target anew, as to give a source's mask a fill. `values` are those of the stored mask."""
-    check_can_tie(pipeline, name := attached.name, target)
+    check_can_attach(pipeline, name := attached.name, target)
     if isinstance(target, Objects) and isinstance(spec := pipeline.columns[name], ObjectsSpec):
         if replace(target, flip_pairs=None) != Objects("xyxy"):
             raise ValueError(
@@ -150,11 +156,11 @@ def tied_again(
         check_flip_pairs(spec, target)
         return pipeline, replace(attached, target=target)
     decoded, own_decode = _find_undecoded(pipeline, name)
-    node = pipeline.with_slots({name: decoded}).maker_of(name)
-    if node and isinstance(node.steps[0], FittingStep) and len(node.inputs) == 2 and node.steps[0].is_first:
+    node = pipeline.with_slots({name: decoded}).get_producer(name)
+    if node and isinstance(node.steps[0], ReadTarget) and len(node.inputs) == 2 and node.steps[0].is_first:
         stored = pipeline.with_slots({name: node.inputs[1]})
         is_decoded = own_decode and stored.columns[name] == ENCODED
-        return tied(
+        return attach_target(
             _add_step(stored, name, own_decode) if own_decode and is_decoded else stored, name, target
         )
     if type(target) is not type(attached.target) or (isinstance(target, Mask) and target.values):
@@ -164,20 +170,20 @@ def tied_again(
     return pipeline, replace(attached, target=target)
 
 
-def tied_as_before(pipeline: Pipeline, attached: AttachedTarget, classes: str | None) -> Pipeline:
+def attach_stored_target(pipeline: Pipeline, attached: AttachedTarget, classes: str | None) -> Pipeline:
     """Attach a target that feedline itself stored. `classes` is the dtype of a mask that is an image file."""
     if isinstance(attached.target, InstanceNumbers):
         return pipeline
     if isinstance(attached.target, Objects):
         check_flip_pairs(spec := pipeline.columns[name := attached.name], attached.target)
         if "image" not in pipeline.columns:  # they know its size themselves
-            step = FittingStep(_make_id(name), attached.target, None).infer((spec, spec))
+            step = ReadTarget(_make_id(name), attached.target, None).infer((spec, spec))
             return pipeline.map([name, name], [step], [name])
-    check_can_tie(pipeline, attached.name, attached.target)
+    check_can_attach(pipeline, attached.name, attached.target)
     return _add_reading(pipeline, attached, classes=classes, is_settled=True)
 
 
-def with_image(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
+def name_image_column(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
     """Rename the one column of images that is no target to `image`, as `fl.open` names a sole one."""
     fields = [
         column
@@ -191,12 +197,12 @@ def with_image(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipeline:
     ]
     if "image" in pipeline.columns or len(images) != 1:
         return pipeline
-    return pipeline.renamed({images[0]: "image"})
+    return pipeline.rename({images[0]: "image"})
 
 
 def _find_undecoded(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
     """Return a column's files and their `Decode` if it has only been decoded, and otherwise the column itself."""
-    node = pipeline.maker_of(name)
+    node = pipeline.get_producer(name)
     if (
         node
         and len(node.steps) == 1
@@ -227,9 +233,7 @@ def _add_reading(
     assert not isinstance(target, InstanceNumbers)
     image, decode = _find_stored_image(pipeline)
     inputs = [image, pipeline.slots[name]] if name in pipeline.slots else [image]
-    step = FittingStep(
-        _make_id(name), target, decode, own_decode, classes, attached.scale, is_settled, judges
-    )
+    step = ReadTarget(_make_id(name), target, decode, own_decode, classes, attached.scale, is_settled, judges)
     pipeline = pipeline.map_slots(
         inputs, [step.infer(tuple(pipeline.specs[slot] for slot in inputs))], [name]
     )
@@ -252,9 +256,10 @@ def _probe_rows(
 
     def inspect(columns: list[Column], context: BatchContext) -> Learned:
         columns = [
-            files_of(column, pipeline.columns[name]) for name, column in zip(names, columns, strict=True)
+            paths_to_files(column, pipeline.columns[name])
+            for name, column in zip(names, columns, strict=True)
         ]
-        with context.reading(columns[-1].paths).error_context(f"the target {names[-1]!r}"):
+        with context.with_paths(columns[-1].paths).error_context(f"the target {names[-1]!r}"):
             return learn(columns, context)
 
     return Probe(pipeline, names).sample(count, inspect)
@@ -283,7 +288,7 @@ def _infer_scale(pipeline: Pipeline, name: str, own_decode: Decode | None) -> in
 
     def scale(read: list[Column], context: BatchContext) -> int:
         image, aligned = (
-            sizes_of(*pair, context.buffers)[0] for pair in zip(read, (decode, own_decode), strict=True)
+            read_sizes(*pair, context.buffers)[0] for pair in zip(read, (decode, own_decode), strict=True)
         )
         return max(round(aligned[0] / image[0]), 1)
 
@@ -304,17 +309,24 @@ def move_targets(
     if "image" not in inputs or "image" not in outputs:
         return before, []
     pipeline, after = before, list[Slot]()
-    reference = next((guide_of(attached_targets, kind) for step in steps for kind in looked_at(step)), None)
+    reference = next(
+        (
+            find_reference_target(attached_targets, kind)
+            for step in steps
+            for kind in list_reference_kinds(step)
+        ),
+        None,
+    )
     for name in sorted(attached_targets.keys() - set(outputs), key=lambda name: (name != reference, name)):
         attached = attached_targets[name]
-        for step in (inner for outer in steps for inner in outer.within()):
+        for step in (inner for outer in steps for inner in outer.iter_steps()):
             if isinstance(step.op, Decode) and step.inputs == (ENCODED,):
                 pipeline = _change_decoding(pipeline, attached, step, is_first=step is steps[0])
-        if not (target_steps := followed(steps, attached, chooses=name == reference)):
+        if not (target_steps := follow_steps(steps, attached, chooses=name == reference)):
             continue
         if isinstance(attached.target, Matrix):
             pipeline = _restore_size(pipeline, attached)
-        pipeline = pipeline.map([name], inferred_over(pipeline, target_steps, [name]), [name], after)
+        pipeline = pipeline.map([name], infer_steps(pipeline, target_steps, [name]), [name], after)
         if isinstance(attached.target, Matrix):
             pipeline = _add_step(pipeline, name, DropSize())
         if name == reference:
@@ -324,7 +336,7 @@ def move_targets(
 
 def _restore_size(pipeline: Pipeline, attached: AttachedTarget) -> Pipeline:
     """Return the pipeline with a matrix as a `SIZED_MATRIX`. Past a cache, only the image still knows the size."""
-    node = pipeline.maker_of(attached.name)
+    node = pipeline.get_producer(attached.name)
     if not (node and isinstance(node.steps[-1].op, DropSize)):
         return _restore_size(_add_reading(pipeline, attached), attached)
     return pipeline.with_slots({attached.name: node.inputs[0]})
@@ -339,7 +351,7 @@ def _change_decoding(
     fitted = None
     for number, node in enumerate(nodes if is_first else ()):
         step = node.steps[0]
-        if isinstance(step, FittingStep) and node.inputs[0] == image and step.id == _make_id(attached.name):
+        if isinstance(step, ReadTarget) and node.inputs[0] == image and step.id == _make_id(attached.name):
             aligned_decode = step.own_decode and replace(step.own_decode, apply_exif=decode.apply_exif)
             nodes[number] = replace(
                 node, steps=(replace(step, decode=decode, own_decode=aligned_decode, is_settled=True),)
@@ -348,7 +360,7 @@ def _change_decoding(
         elif node.inputs == fitted and isinstance(step.op, Decode):
             turned = replace(step, op=replace(step.op, apply_exif=decode.apply_exif))
             nodes[number] = replace(node, steps=(turned, *node.steps[1:]))
-    if reframes(decoding) and not fitted:
+    if is_nondefault_decoding(decoding) and not fitted:
         raise DataError(
             f"{decoding.id.title}: {attached.name!r} has been fitted to the image as it is decoded by default. "
             "Make this Decode the first step, outside any container and before cache and concat"
@@ -356,7 +368,7 @@ def _change_decoding(
     return Pipeline(pipeline.source, nodes, pipeline.slots)
 
 
-def refitted(pipeline: Pipeline, attached_targets: AttachedTargets) -> Pipeline:
+def recheck_targets(pipeline: Pipeline, attached_targets: AttachedTargets) -> Pipeline:
     """Check the targets' sizes again, after users' code has made the image or the targets anew."""
     for name, attached in attached_targets.items():
         if isinstance(attached.target, InstanceNumbers):

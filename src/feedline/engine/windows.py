@@ -16,8 +16,8 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.column import Column
 from feedline.batch.lazy import Gather, ImageViews, RaggedImages, Stack
-from feedline.core.spec import Array, Spec, is_image, resized
-from feedline.ops.image import Lengths, as_hwc, each, height_and_width
+from feedline.core.spec import Array, Spec, is_image, resize_spec
+from feedline.ops.image import Lengths, as_hwc, as_int64_array, get_image_size
 from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, ResizeMove, TransposeMove
 
 
@@ -42,7 +42,7 @@ class RoiPlan:
             spec = Spec(values.stack.dtype, values.stack.row_shape, column.layout)
             if not is_pixels(spec):
                 return None, spec
-            return cls(values.views(planar=spec.layout == "CHW"), *height_and_width(spec)), spec
+            return cls(values.views(planar=spec.layout == "CHW"), *get_image_size(spec)), spec
         assert isinstance(values, list)
         spec = column.spec()
         if not is_pixels(spec) or not all(
@@ -55,7 +55,7 @@ class RoiPlan:
         images = [as_hwc(image[None], spec)[0] for image in values]
         if len({image.shape[2] for image in images}) > 1:
             return None, spec
-        views, sizes = ImageViews.of_images(images), {image.shape[:2] for image in images}
+        views, sizes = ImageViews.from_images(images), {image.shape[:2] for image in images}
         size = sizes.pop() if len(sizes) == 1 else (views.table["height"].copy(), views.table["width"].copy())
         return cls(views, *size), spec
 
@@ -65,7 +65,7 @@ class RoiPlan:
         roi = cls(views, *(first_size if (images.sizes == first_size).all() else images.sizes.T.copy()))
         if images.fill:
             roi.border = PadMove(roi.height, roi.width, 0, 0, "constant", fill=images.fill)
-        return roi, resized(images.spec, *first_size)
+        return roi, resize_spec(images.spec, *first_size)
 
     def apply(self, move: Move) -> None:
         """Apply any move but a warp or a displacement."""
@@ -74,13 +74,13 @@ class RoiPlan:
         table = self.views.table
         match move:
             case PadMove():
-                kernels.views.pad(table, each(move.top), each(move.left))
+                kernels.views.pad(table, as_int64_array(move.top), as_int64_array(move.left))
                 self.border = move
             case CropMove():
                 _crop(table, (move.top, move.left, move.height, move.width), self.border)
             case FlipMove():
                 length = self.height if move.vertical else self.width
-                kernels.views.flip(table, move.chosen, move.vertical, each(length))
+                kernels.views.flip(table, move.chosen, move.vertical, as_int64_array(length))
             case TransposeMove():
                 kernels.views.transpose(table, move.chosen)
             case ResizeMove():
@@ -105,12 +105,14 @@ class RoiPlan:
     def compute(self, rows: slice, sources: ImageViews, buffers: Buffers) -> ImageViews:
         """Compute the layers for some rows, from real views of what `trace_back` asked for."""
         for layer in self._layers:
-            sources = layer.shown[rows].rebased(layer.compute(rows, sources, buffers), layer.windows[rows])
+            sources = layer.shown[rows].rebase(layer.compute(rows, sources, buffers), layer.windows[rows])
         return sources
 
     def _add_layer(self, layer: "_Layer", height: Lengths, width: Lengths) -> None:
         self._layers.append(layer)
-        self.views = ImageViews.virtual(len(self.views), each(height), each(width), self.views.channels)
+        self.views = ImageViews.virtual(
+            len(self.views), as_int64_array(height), as_int64_array(width), self.views.channels
+        )
         self.border = None
 
 
@@ -141,7 +143,7 @@ class _BorderLayer(_Layer):
         windows, channels, table = self.windows[rows], inputs.channels, np.empty_like(inputs.table)
         out = buffers.empty((channels * sum(list_areas(windows)),), np.uint8)
         border = encode_border(self._border, channels)
-        kernels.paint.fill_borders(table, out, inputs.real(channels), windows, *border)
+        kernels.paint.fill_borders(table, out, inputs.get_checked_table(channels), windows, *border)
         return ImageViews(table, channels, out)
 
 
@@ -153,17 +155,19 @@ class _ResizeLayer(_Layer):
 
     def find_inputs(self) -> ImageViews:
         needed = np.empty_like(self._sources.table)
-        kernels.resize.describe(self._jobs, each(self._move.height), each(self._move.width), self.windows)
-        kernels.resize.narrow(needed, self._sources.table, self._jobs, self._radius)
+        kernels.resize.fill_jobs(
+            self._jobs, as_int64_array(self._move.height), as_int64_array(self._move.width), self.windows
+        )
+        kernels.resize.narrow_to_inputs(needed, self._sources.table, self._jobs, self._radius)
         return replace(self._sources, table=needed)
 
     def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
         channels, sources = inputs.channels, self._sources.table[rows]
         work = sources, self._jobs[rows], self._radius, channels
-        out_bytes, scratch_bytes, taps = kernels.resize.measure(*work)
+        out_bytes, scratch_bytes, taps = kernels.resize.measure_buffers(*work)
         out, table = buffers.empty((out_bytes,), np.uint8), np.empty_like(sources)
         scratch = aligned_empty((scratch_bytes,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps)
-        kernels.resize.resample(table, out, inputs.real(channels), *work, *scratch)
+        kernels.resize.resample(table, out, inputs.get_checked_table(channels), *work, *scratch)
         return ImageViews(table, channels, out)
 
 
@@ -184,6 +188,6 @@ def list_areas(windows: Array) -> list[int]:
 
 
 def _crop(table: Array, window: Sequence[Lengths], border: PadMove | None) -> None:
-    top, left, height, width = map(each, window)
+    top, left, height, width = map(as_int64_array, window)
     is_mirrored = border is not None and border.mode in ("reflect", "symmetric")
     kernels.views.crop(table, top, left, height, width, is_mirrored)

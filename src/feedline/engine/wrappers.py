@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from feedline.batch.column import Column, merge
+from feedline.batch.column import Column, merge_columns
 from feedline.batch.context import BatchContext, Draws
 from feedline.batch.lazy import take
 from feedline.core.errors import SampleError
@@ -23,7 +23,7 @@ from feedline.engine.source import (
     describe_random,
 )
 from feedline.ops.branching import RoutedStep
-from feedline.ops.mosaic import Parties, PartnerStep
+from feedline.ops.mosaic import MixGroups, MixGroupStep
 from feedline.ops.step import Step
 
 _MAX_REDRAWS = 16
@@ -73,7 +73,7 @@ class Selected(Wrapper):
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         inner, indices = self.source.reader(names, options), self.indices
         return FunctionReader(
-            lambda context: inner(context.at(take(indices, context.indices))), inner.explain
+            lambda context: inner(context.with_indices(take(indices, context.indices))), inner.explain
         )
 
     def origin(self, index: int) -> str | None:
@@ -116,7 +116,7 @@ class Concatenated(Source):
         def read(context: BatchContext) -> dict[str, Column]:
             owners = np.searchsorted(self.starts, context.indices, side="right") - 1
             neighbours = None if context.neighbours is None else self._localize(context.neighbours, owners)
-            inner = context.at(context.indices - self.starts[owners], neighbours)
+            inner = context.with_indices(context.indices - self.starts[owners], neighbours)
             return _read_by_owner(readers, owners, inner, names)
 
         return FunctionReader(read, lambda: _explain_all("concat", readers))
@@ -177,25 +177,25 @@ class Joined(Wrapper):
         )
 
 
-class Partnered(Wrapper):
+class Mixed(Wrapper):
     """Makes each sample from a mix group, as `Mosaic` does: the sample's own row, and some extra samples.
 
     An extra sample has a position of its own, hashed from its sample's, which decides its row and all its draws.
     `scales` names the image and its targets, with each one's size as a multiple of the image's.
     """
 
-    def __init__(self, source: Source, step: PartnerStep, scales: Mapping[str, int]) -> None:
+    def __init__(self, source: Source, step: MixGroupStep, scales: Mapping[str, int]) -> None:
         super().__init__(source)
         self.step, self.scales = step, scales
         self.columns = {
             **source.columns,
-            **step.op._specs({name: source.columns[name] for name in scales}, scales),
+            **step.op._infer_specs({name: source.columns[name] for name in scales}, scales),
         }
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         if not (mixed := [name for name in names if name in self.scales]):
             return self.source.reader(names, options)
-        if self.step.op._looks_at_objects:
+        if self.step.op._needs_objects:
             mixed += [name for name in self.scales if isinstance(self.columns[name], ObjectsSpec)]
         inner = self.source.reader([*dict.fromkeys([*names, *mixed])], replace(options, exact=True))
         return FunctionReader(
@@ -221,27 +221,29 @@ class Partnered(Wrapper):
     ) -> dict[str, Column]:
         """Read a batch. Columns that are not `mixed` keep the value of each sample's own row."""
         step = self.step
-        with context.timing(step.heading):
+        with context.timer(step.heading):
             draws = context.draws(step.id.key)
-            is_used, params = step.op._draw(draws)  # both by sample and slot; slot 0 is the sample's own row
+            is_used, params = step.op._draw_params(
+                draws
+            )  # both by sample and slot; slot 0 is the sample's own row
             extra = [_FIRST_EXTRA_POSITION + draws.integers(0, 2**53) for _ in range(is_used.shape[1] - 1)]
             positions = np.column_stack([context.positions, *extra])[is_used]
             owners, slots = is_used.nonzero()
-            groups = Parties(owners, np.flatnonzero(slots == 0), params[is_used])
-            if step.op._first:
+            groups = MixGroups(owners, np.flatnonzero(slots == 0), params[is_used])
+            if step.op._row_op:
                 choices = context.choices.setdefault(step.id.key, {})
-                choices.update(zip(positions.tolist(), groups.drawn, strict=True))
+                choices.update(zip(positions.tolist(), groups.params, strict=True))
             columns = self._read_groups(inner, context, groups, positions)
             with context.error_context(step.id.title):
                 inputs = {name: columns[name] for name in mixed}
-                outputs = step.op._joined(inputs, self.scales, groups, context.buffers)
+                outputs = step.op._combine(inputs, self.scales, groups, context.buffers)
             return {
-                name: outputs[name] if name in outputs else columns[name].take(groups.firsts)
+                name: outputs[name] if name in outputs else columns[name].take(groups.own_rows)
                 for name in names
             }
 
     def _read_groups(
-        self, inner: Reader, context: BatchContext, groups: Parties, positions: Array
+        self, inner: Reader, context: BatchContext, groups: MixGroups, positions: Array
     ) -> dict[str, Column]:
         """Read every row of the mix groups. If bad samples are skipped, a bad extra sample is drawn again."""
         redraws = np.zeros_like(positions)
@@ -256,7 +258,7 @@ class Partnered(Wrapper):
                 indices = context.eligible[first + draws.integers(0, stop - first)] - offsets
             else:
                 indices = draws.integers(0, len(self))
-            indices[groups.firsts] = context.indices
+            indices[groups.own_rows] = context.indices
             if near is not None:
                 near[:, 0] = indices
             members = replace(
@@ -267,7 +269,7 @@ class Partnered(Wrapper):
                     return {name: column.to_numpy() for name, column in inner(members).items()}
             except SampleError as error:
                 bad = positions == error.position
-                if not bad.any() or bad[groups.firsts].any():
+                if not bad.any() or bad[groups.own_rows].any():
                     raise
                 if not context.skips or redraws[bad].max() == _MAX_REDRAWS:
                     owner, problem = int(groups.owners[bad][0]), f"its partner is bad: {error}"
@@ -293,17 +295,17 @@ class Routed(Wrapper):
 
     def lineage(self, name: str, row: int) -> Lineage:
         """Trace the value through the first branch that mixes samples."""
-        return next(filter(step_with_partners, self.children), self.source).lineage(name, row)
+        return next(filter(find_mix_group_step, self.children), self.source).lineage(name, row)
 
     def find_random(self) -> str:
         return describe_random(self.step)
 
 
-def step_with_partners(source: Source) -> Step | None:
+def find_mix_group_step(source: Source) -> Step | None:
     """Find a step that makes one sample from several rows, anywhere in a source."""
-    if isinstance(source, Partnered):
+    if isinstance(source, Mixed):
         return source.step
-    return next(filter(None, map(step_with_partners, source.children)), None)
+    return next(filter(None, map(find_mix_group_step, source.children)), None)
 
 
 def _read_by_owner(
@@ -316,7 +318,9 @@ def _read_by_owner(
         parts.append((rows, readers[owner](context.take(rows))))
     with context.error_context():
         return {
-            name: merge([(rows, columns[name]) for rows, columns in parts], context.buffers).to_numpy()
+            name: merge_columns(
+                [(rows, columns[name]) for rows, columns in parts], context.buffers
+            ).to_numpy()
             for name in names
         }
 

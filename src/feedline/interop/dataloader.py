@@ -15,7 +15,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from feedline.core import checks
 from feedline.core.errors import warn
-from feedline.core.machine import share_of_cpus
+from feedline.core.machine import count_usable_cpus
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.interop.torch_engine import (
@@ -28,7 +28,7 @@ from feedline.interop.torch_engine import (
     State,
     add_keys,
 )
-from feedline.interop.torchvision_ops import NotTranslatedError, name_of
+from feedline.interop.torchvision_ops import NotTranslatedError, get_callable_name
 from feedline.loader.ranks import is_accelerate_running
 
 Sample = TypeVar("Sample", covariant=True)
@@ -126,7 +126,7 @@ class DataLoader(_TorchLoader[Sample]):
         Args:
             epoch: The epoch's number, from 0.
         """
-        if checks.whole_number("epoch", epoch) != self.__next.epoch:
+        if checks.require_int("epoch", epoch) != self.__next.epoch:
             self.__next = State(epoch=int(epoch))
         self.__epoch = None
         if hasattr(self.sampler, "set_epoch"):
@@ -163,7 +163,7 @@ class DataLoader(_TorchLoader[Sample]):
             if route.on_threads
             else f"Fused, {workers}, as {route.reason}"
         )
-        collating = [] if self.__stacks else [f"unchanged: collate_fn ({name_of(self.collate_fn)})"]
+        collating = [] if self.__stacks else [f"unchanged: collate_fn ({get_callable_name(self.collate_fn)})"]
         return "\n  ".join([heading, *route.engine.explain(), *collating])
 
     @property
@@ -188,7 +188,7 @@ class DataLoader(_TorchLoader[Sample]):
 
     @property
     def __threads(self) -> int:
-        return self.num_workers or share_of_cpus()
+        return self.num_workers or count_usable_cpus()
 
     @property
     def __worker_options(self) -> EngineOptions:

@@ -22,7 +22,7 @@ from feedline.interop.json import (
 from feedline.interop.transform_json import TransformReader, check_keywords, is_dataset
 from feedline.ops.serialize import JsonError, check_size
 from feedline.ops.targets import Target
-from feedline.sources.open import FUNCTIONS
+from feedline.sources.open import READERS
 from feedline.sources.paths import require_path
 
 METHOD_KEYS = {
@@ -51,7 +51,7 @@ def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Dataset:
         text: The JSON itself, and not the name of a file. Relative paths in it start from the working folder.
         allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
     """
-    return _apply_document(None, parse_document(text), checks.flag("allow_plugins", allow_plugins))
+    return _apply_document(None, parse_document(text), checks.require_bool("allow_plugins", allow_plugins))
 
 
 def apply_file(dataset: Dataset | None, path: Path, *, allow_plugins: bool = False) -> Dataset:
@@ -100,12 +100,12 @@ def _read_dataset(dataset: Dataset | None, node: object, location: str, reader: 
 
 def _open_source(node: dict[str, Any], location: str) -> Dataset:
     name = require_key(str, node, "from", location)
-    if name not in FUNCTIONS:
-        raise error_at(location, f"there is no source {name!r:.80}. {suggest_name(name[:80], FUNCTIONS)}")
+    if name not in READERS:
+        raise error_at(location, f"there is no source {name!r:.80}. {suggest_name(name[:80], READERS)}")
     arguments = omit_keys(node, "from")
-    check_keywords(FUNCTIONS[name], arguments, name, location)
+    check_keywords(READERS[name], arguments, name, location)
     with locate_errors(location):
-        return FUNCTIONS[name](**decode_arguments(arguments, location))
+        return READERS[name](**decode_arguments(arguments, location))
 
 
 def _call_method(dataset: Dataset, node: Any, location: str, reader: TransformReader) -> Dataset:

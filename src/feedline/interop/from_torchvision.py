@@ -11,7 +11,13 @@ import torch
 from PIL import Image
 
 from feedline.core.spec import Array
-from feedline.interop.torchvision_ops import NotTranslatedError, Translation, in_sequence, name_of, translated
+from feedline.interop.torchvision_ops import (
+    NotTranslatedError,
+    Translation,
+    flatten_steps,
+    get_callable_name,
+    translate_step,
+)
 from feedline.ops import public as ours
 from feedline.ops.step import Operation
 from feedline.ops.torchvision_adapter import Form, UntranslatedSteps
@@ -35,25 +41,25 @@ def translate(transform: Any) -> Operation:
             "from_torchvision takes a transform, such as v2.Compose([...]) or weights.transforms(), "
             f"or an image processor, not {transform!r:.80}"
         )
-    steps = tuple(step for part in parts for step in in_sequence(part))
+    steps = tuple(step for part in parts for step in flatten_steps(part))
     state = Translation()
     for index, step in enumerate(steps):
         try:
-            state = translated(replace(state, targets=_guess_targets(step)), step)
+            state = translate_step(replace(state, targets=_guess_targets(step)), step)
         except NotTranslatedError:
-            state = state.laid_out()
+            state = state.finish_layout()
             if (extended := _add_untranslated(state, step)) is None:
                 # The later steps' input is unknown, so they all stay in Python too.
                 return ours.Compose([*state.steps, UntranslatedSteps(steps[index:], state.form)])
             state = extended
-    return ours.Compose(state.laid_out().steps or [ours.Identity()])
+    return ours.Compose(state.finish_layout().steps or [ours.Identity()])
 
 
 def _guess_targets(step: Any) -> frozenset[str]:
     """Return the targets that a step's name or fill mentions, as the dataset's are not known yet."""
-    targets = {"boxes"} if "BoundingBox" in name_of(step) else set()
+    targets = {"boxes"} if "BoundingBox" in get_callable_name(step) else set()
     fills = getattr(step, "fill", None)
-    if isinstance(fills, dict) and "Mask" in map(name_of, fills):
+    if isinstance(fills, dict) and "Mask" in map(get_callable_name, fills):
         targets.add("masks")
     return frozenset(targets)
 

@@ -26,7 +26,7 @@ from torch.utils.data import BatchSampler
 from feedline.batch.tensors import as_tensor
 from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array, ObjectsSpec, is_fixed, is_text
-from feedline.core.threads import Restarting, uninterrupted
+from feedline.core.threads import RestartingIterator, defer_interrupts
 from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Batch
 from feedline.engine.source import Options
@@ -106,7 +106,7 @@ class Engine:
         def can_sample(number: int) -> bool:
             nonlocal next_position
             if number not in sampled:
-                with uninterrupted():  # Ctrl-C would end a sampler that is a generator
+                with defer_interrupts():  # Ctrl-C would end a sampler that is a generator
                     for indices in islice(batches, runner.sizer.batches_per_job):
                         sampled[next(numbers)] = next_position, indices
                         next_position += len(indices)
@@ -137,7 +137,7 @@ class Engine:
                 runner.stats.flush_warnings()
                 yield batch, sampled[number][1]
 
-        return Restarting(start)
+        return RestartingIterator(start)
 
     def make_batch(self, key: RngKey, rows: Array) -> Batch | Exception:
         """Make a batch on this thread, and return it or its error."""
@@ -184,7 +184,7 @@ class Engine:
         if isinstance(objects := self._columns.get("objects"), ObjectsSpec):
             shape, is_planar = sample["image"].shape, self._columns["image"].layout == "CHW"
             sample |= {"size": shape[1:] if is_planar else shape[:2], "box_format": objects.box_format}
-        image = part.translation.form.of(sample["image"])
+        image = part.translation.form.wrap(sample["image"])
         for step in part.rest:
             image = step(image)
         target = part.source.make_target(sample, row, part.translation)

@@ -14,24 +14,24 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset
 
-from feedline.batch.objects import Annotations, starts_of
+from feedline.batch.objects import Annotations, counts_to_starts
 from feedline.batch.tensors import as_tensor
 from feedline.core.spec import Array
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.wrappers import step_with_partners
+from feedline.engine.wrappers import find_mix_group_step
 from feedline.interop.torchvision_ops import (
     NotTranslatedError,
     Translation,
-    in_sequence,
+    flatten_steps,
+    get_callable_name,
     is_patched,
-    name_of,
-    translated,
+    translate_step,
 )
 from feedline.io import coco
 from feedline.io.coco import Annotation
-from feedline.io.codecs import Decoding
+from feedline.io.codecs import DecodeOptions
 from feedline.ops.containers import bind_all
 from feedline.ops.conversion import PILToTensor, ToDtype, ToImage, ToPureTensor, ToTensor
 from feedline.ops.decoding import Decode
@@ -41,7 +41,7 @@ from feedline.ops.step import KeyAllocator, Operation
 from feedline.ops.targets import Mask, Objects
 from feedline.ops.torchvision_adapter import Form
 from feedline.sources.detection.coco import CocoTable
-from feedline.sources.folders.pairing import side_of
+from feedline.sources.folders.pairing import make_file_list
 from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.memory import from_arrays
 
@@ -59,8 +59,8 @@ class PillowDecode(Decode):
     """`Image.open(file).convert("RGB")`: nothing is turned upright, 16 bits are clipped, and Pillow's settings hold."""
 
     @property
-    def _decoding(self) -> Decoding:
-        return Decoding(apply_exif=False, as_pillow=True)
+    def _decoding(self) -> DecodeOptions:
+        return DecodeOptions(apply_exif=False, as_pillow=True)
 
 
 class _ByIdentity:
@@ -117,7 +117,7 @@ class FeedlineSource(Source):
 
     @property
     def mixes_rows(self) -> bool:
-        return step_with_partners(self.dataset._pipeline) is not None
+        return find_mix_group_step(self.dataset._pipeline) is not None
 
 
 def _parse_labels(labels: Any) -> Array:
@@ -128,7 +128,7 @@ def _parse_labels(labels: Any) -> Array:
 
 
 def _make_decoded_dataset(table: Any, targets: Mapping[str, Any] | None = None) -> Dataset:
-    pipeline = with_decoding(Pipeline(table), "image", PillowDecode())
+    pipeline = add_decoding(Pipeline(table), "image", PillowDecode())
     return make_dataset(pipeline, call=("torchvision", {}), targets=targets)
 
 
@@ -287,7 +287,7 @@ class _Boxes(_Annotated):
         is_sanitized = any(
             isinstance(inner.op, SanitizeBoundingBoxes)
             for step in bind_all(translation.steps, KeyAllocator())
-            for inner in step.within()
+            for inner in step.iter_steps()
         )
         if (boxes[:, 2:] <= 0).any() and not is_sanitized:
             raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
@@ -296,13 +296,13 @@ class _Boxes(_Annotated):
             "boxes": boxes,
             "labels": np.array([annotation["category_id"] for annotation in annotations], np.int64),
         }
-        objects = Annotations(starts_of([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
+        objects = Annotations(counts_to_starts([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
         masks = None
         if "masks" in self.keys:
             parsed = msgspec.json.decode(msgspec.json.encode(annotations), type=list[Annotation])
-            masks = coco.masks_of(parsed, objects.owners, objects.sizes)
+            masks = coco.parse_masks(parsed, objects.owners, objects.sizes)
             objects = replace(objects, polygons=masks.polygons)
-        images = side_of("images", [*map(os.path.abspath, self.paths)])
+        images = make_file_list("images", [*map(os.path.abspath, self.paths)])
         table = CocoTable("annotated files", images, objects, np.arange(len(rows)), masks, {})
         self._is_empty = [not row for row in rows]
         return _make_decoded_dataset(table, {"objects": Objects("xyxy")})
@@ -494,29 +494,29 @@ def _translate_image_transform(source: Source, transform: Any) -> Part:
     """
     if isinstance(transform, Operation):
         return Part(source, _wrap_feedline_transform(transform))
-    translation, steps = Translation(), [*in_sequence(transform)]
+    translation, steps = Translation(), [*flatten_steps(transform)]
     for number, step in enumerate(steps):
         try:
-            translation = translated(translation, step)
+            translation = translate_step(translation, step)
         except NotTranslatedError as error:
             if not translation.steps and translation.form is Form.PIL:
                 raise
-            return Part(source, translation.laid_out(), tuple(steps[number:]), str(error))
-    return Part(source, translation.laid_out())
+            return Part(source, translation.finish_layout(), tuple(steps[number:]), str(error))
+    return Part(source, translation.finish_layout())
 
 
 def _translate_with_targets(source: Source, transforms: Any) -> Part:
     if isinstance(transforms, Operation):
         return Part(source, replace(_wrap_feedline_transform(transforms), targets=source.targets))
-    if name_of(transforms) == "StandardTransform":
+    if get_callable_name(transforms) == "StandardTransform":
         raise NotTranslatedError(
             "it is wrapped for v2, but has transform or target_transform and not transforms"
         )
     translation = Translation(targets=source.targets)
-    for step in in_sequence(transforms):
+    for step in flatten_steps(transforms):
         if getattr(step, "labels_getter", "default") != "default":
-            raise NotTranslatedError(f"{name_of(step)}: it has a labels_getter of your own")
-        translation = translated(translation, step)
+            raise NotTranslatedError(f"{get_callable_name(step)}: it has a labels_getter of your own")
+        translation = translate_step(translation, step)
     if "boxes" in translation.targets and translation.keeps_empty_boxes:
         raise NotTranslatedError("it keeps boxes that a crop has emptied. End it with SanitizeBoundingBoxes")
     is_random = any(step.random for step in translation.steps)
@@ -526,7 +526,7 @@ def _translate_with_targets(source: Source, transforms: Any) -> Part:
         and (translation.resizes or "boxes" in translation.targets)
     ):
         raise NotTranslatedError("its masks would differ from torchvision's along their edges")
-    return Part(source, translation.laid_out())
+    return Part(source, translation.finish_layout())
 
 
 def _wrap_feedline_transform(transform: Operation) -> Translation:

@@ -60,13 +60,13 @@ class Translation:
     def extend(self, *steps: Operation, **changes: Any) -> "Translation":
         return replace(self, steps=(*self.steps, *steps), **changes)
 
-    def laid_out(self) -> "Translation":
+    def finish_layout(self) -> "Translation":
         """Add the change to CHW that has been put off, if torchvision would hold a tensor by now."""
         is_due = self.form in (Form.TENSOR, Form.IMAGE) and not self.is_planar
         return self.extend(ours.PILToTensor(), is_planar=True) if is_due else self
 
 
-def translated(state: Translation, step: Any) -> Translation:
+def translate_step(state: Translation, step: Any) -> Translation:
     """Return the translation with one more step, or raise `NotTranslatedError`."""
     try:
         if state.is_pure and state.targets:
@@ -79,17 +79,19 @@ def translated(state: Translation, step: Any) -> Translation:
             raise NotTranslatedError("it takes no targets")
         return _translate_torchvision(state, step)
     except NotTranslatedError as error:
-        raise NotTranslatedError(f"{name_of(step)}: {error}") from None
+        raise NotTranslatedError(f"{get_callable_name(step)}: {error}") from None
     except (TypeError, ValueError) as error:
-        raise NotTranslatedError(f"{name_of(step)}: our step refuses its arguments ({error})") from None
+        raise NotTranslatedError(
+            f"{get_callable_name(step)}: our step refuses its arguments ({error})"
+        ) from None
 
 
-def in_sequence(transform: Any) -> Iterator[Any]:
+def flatten_steps(transform: Any) -> Iterator[Any]:
     """Yield a transform's steps in order, taking apart plain compositions and a model's presets."""
     name = type(transform).__name__ if _find_library(transform) else None
     if name == "Compose" or type(transform) is torch.nn.Sequential:
         for part in getattr(transform, "transforms", transform):
-            yield from in_sequence(part)
+            yield from flatten_steps(part)
     elif name in ("ImageClassification", "ObjectDetection", "SemanticSegmentation"):
         yield from _expand_preset(transform)
     elif transform is not None:
@@ -102,7 +104,7 @@ def is_patched(function: object) -> bool:
     return module.partition(".")[0] not in ("torch", "torchvision", "timm")
 
 
-def name_of(step: object) -> str:
+def get_callable_name(step: object) -> str:
     """Return the name of a function, or of any other object's class."""
     return getattr(step, "__name__", type(step).__name__)
 
@@ -260,8 +262,8 @@ def _translate_container(state: Translation, name: str, step: Any) -> Translatio
     branches = []
     for branch in step.transforms:
         end = start
-        for part in in_sequence(branch):
-            end = translated(end, part)
+        for part in flatten_steps(branch):
+            end = translate_step(end, part)
         if replace(end, steps=(), keeps_empty_boxes=start.keeps_empty_boxes, resizes=start.resizes) != start:
             raise NotTranslatedError("it may or may not convert the image")
         branches.append(end.steps[0] if len(end.steps) == 1 else ours.Compose(end.steps or [ours.Identity()]))

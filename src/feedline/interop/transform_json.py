@@ -39,7 +39,7 @@ def from_json(text: str | bytes, *, allow_plugins: bool = False) -> Operation:
         allow_plugins: Let the text name a `Plugin`, and so run the code of a library of its choosing.
     """
     tree = parse_document(text)
-    reader = TransformReader(checks.flag("allow_plugins", allow_plugins))
+    reader = TransformReader(checks.require_bool("allow_plugins", allow_plugins))
     if mindspore_ops.is_pipeline(tree):
         return mindspore_ops.read_image_steps(tree, reader.read_step)
     if is_dataset(tree):
@@ -52,7 +52,7 @@ def is_dataset(tree: object) -> bool:
     return isinstance(tree, dict) and "op" not in tree and ("source" in tree or "steps" in tree)
 
 
-def built_ins() -> dict[str, type[Operation]]:
+def list_built_ins() -> dict[str, type[Operation]]:
     """Return the built-in transforms that a document may name."""
     return {
         name: cls
@@ -88,14 +88,14 @@ class TransformReader:
         with locate_errors(location):
             if isinstance(step, Lambda) and "gives_layout" in body:
                 step = Lambda(step.lambd, body["gives_layout"])
-            if checks.flag("not_random", body.get("not_random", False)):
+            if checks.require_bool("not_random", body.get("not_random", False)):
                 step = not_random(step)
         return step
 
     def _build(
         self, name: str, arguments: Mapping[str, Any], location: str, *, is_registered: bool = False
     ) -> Operation:
-        factories = REGISTRY if is_registered else REGISTRY | built_ins()
+        factories = REGISTRY if is_registered else REGISTRY | list_built_ins()
         if name not in factories:
             raise error_at(
                 location,

@@ -120,7 +120,7 @@ def is_networked(path: Path) -> bool:
     )
 
 
-def paths_in(folder: Path, key: str) -> list[Path]:
+def get_cache_paths(folder: Path, key: str) -> list[Path]:
     """Return the paths of a row cache's cells, index and journal."""
     return [folder / f"rows-v{_CACHE_VERSION}-{key}.{kind}" for kind in ("cells", "index", "files")]
 
@@ -148,7 +148,7 @@ class ScratchFiles:
             for path in self.paths:
                 path.touch()
 
-    def reachable(self) -> bool:
+    def is_reachable(self) -> bool:
         """Whether the files can be used here: not on another machine, nor once their owner has ended."""
         try:  # paths under /proc may by now mean other files
             return all(

@@ -28,12 +28,12 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import GROUP_BYTES, ByteRanges, Files, take
-from feedline.core.errors import DataError, RowError, is_about_the_file
+from feedline.core.errors import DataError, RowError, is_file_error
 from feedline.core.spec import Array
 from feedline.io import tar
-from feedline.io.mapping import Bytes, map_anonymous, mapped_array
+from feedline.io.mapping import Bytes, map_anonymous, map_array
 
-ZIP = b"PK\x03\x04"
+ZIP_MAGIC = b"PK\x03\x04"
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\x1f\x8b\x08": gzip.open,
     b"BZh": bz2.open,
@@ -64,14 +64,14 @@ class Directory:
     special: list[str] = field(default_factory=list)
     """Links and devices, which are never followed."""
 
-    def at(self, parts: list[str] | tuple[str, ...]) -> "Directory | None":
+    def find_folder(self, parts: list[str] | tuple[str, ...]) -> "Directory | None":
         """Return the folder at these parts of a path, if there is one."""
         directory: Directory | None = self
         for part in parts:
             directory = directory and directory.folders.get(part)
         return directory
 
-    def place_of(self, path: str) -> int:
+    def find_index(self, path: str) -> int:
         """Return the index of the entry at this relative path."""
         *folders, name = path.split(os.sep)
         directory = self
@@ -103,7 +103,7 @@ class Archive(NamedTuple):
 
     def read(self, index: int, max_bytes: int) -> bytes:
         """Return the start of one file."""
-        content, entry = mapped_array(self.path), self.entries[index]
+        content, entry = map_array(self.path), self.entries[index]
         if not self.is_zip:
             return content[entry["start"] :][: min(entry["size"], max_bytes)].tobytes()
         _ExpansionLimit(self.path).spend(min(int(entry["size"]), max_bytes))
@@ -115,8 +115,8 @@ class Archive(NamedTuple):
 def open_archive(path: Path) -> Archive | None:
     """Index a zip or a plain tar. Returns None for any other file."""
     start = _read_start(path)
-    is_zip = start.startswith(ZIP)
-    if not is_zip and not tar.starts_like(start):
+    is_zip = start.startswith(ZIP_MAGIC)
+    if not is_zip and not tar.is_tar(start):
         return None
     names, entries = _index_zip(path) if is_zip else _index_tar(path)
     top = Directory()
@@ -140,10 +140,10 @@ def open_archive(path: Path) -> Archive | None:
 def is_archive(path: Path) -> bool:
     """Whether the file starts as a zip or a tar does, compressed or not."""
     start = _read_start(path)
-    return start.startswith((ZIP, *_DECOMPRESSORS)) or tar.starts_like(start)
+    return start.startswith((ZIP_MAGIC, *_DECOMPRESSORS)) or tar.is_tar(start)
 
 
-def refuse_bomb(path: Path, entries: Array) -> None:
+def refuse_zip_bomb(path: Path, entries: Array) -> None:
     """Raise if these entries declare too much for the zip's size. Nothing is ever inflated beyond what it declares."""
     if entries["size"].max(initial=0) > _MAX_FILE_BYTES:
         raise DataError(f"a file in it is over {_MAX_FILE_BYTES >> 30} GiB. If you trust it, extract it")
@@ -154,21 +154,21 @@ def refuse_bomb(path: Path, entries: Array) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Zipped(Files):
+class ZippedFiles(Files):
     """A lazy column of the files `entries[rows]` of a mapped zip. The paths only name them."""
 
     content: Array
     entries: Array
     rows: Array
 
-    def take(self, rows: Array) -> "Zipped":
+    def take(self, rows: Array) -> "ZippedFiles":
         return replace(self, paths=[self.paths[row] for row in rows.tolist()], rows=take(self.rows, rows))
 
     def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
-            group = self._read_together(first, buffers) or ByteRanges.of([self._read(first)])
+            group = self._read_together(first, buffers) or ByteRanges.from_bytes([self._read(first)])
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
@@ -204,7 +204,7 @@ def _inflate(content: Array, entry: Any, max_bytes: int) -> bytes | None:
 
 
 def _index_tar(path: Path) -> tuple[list[str], Array]:
-    names, members = tar.entries_of(mapped_array(path))
+    names, members = tar.list_entries(map_array(path))
     entries = np.zeros(len(names), kernels.unzip.ENTRY)
     entries["start"], entries["size"] = members["start"], members["size"]
     return names, entries
@@ -242,7 +242,7 @@ def _check_method(member: zipfile.ZipInfo) -> None:
         raise DataError("it is encrypted, or not compressed with deflate. Extract it first")
 
 
-def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixPath, Bytes | None]:
+def read_members(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixPath, Bytes | None]:
     """Return every file's name, with the content of the wanted ones, in one pass."""
     files: dict[PurePosixPath, Bytes | None] = {}
     limit = _ExpansionLimit(path)
@@ -258,7 +258,7 @@ def read(path: Path, wanted: Callable[[PurePosixPath], bool]) -> dict[PurePosixP
     return files
 
 
-def first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
+def iter_first_names(path: Path, count: int) -> Iterator[PurePosixPath]:
     """Yield the names of the files among an archive's first entries, reading only as far as they are asked for."""
     with _open_members(path) as entries:
         yield from (entry.name for entry in islice(entries, count) if entry.open)
@@ -274,7 +274,7 @@ class _Member(NamedTuple):
 def _open_members(path: Path) -> Iterator[Iterator[_Member]]:
     start = _read_start(path)
     opener = next((opener for magic, opener in _DECOMPRESSORS.items() if start.startswith(magic)), open)
-    entries = _iter_zip(path) if start.startswith(ZIP) else _iter_tar(path, opener)
+    entries = _iter_zip(path) if start.startswith(ZIP_MAGIC) else _iter_tar(path, opener)
     with _report_damage(), closing(entries):
         yield entries
 
@@ -357,8 +357,6 @@ def _report_damage() -> Iterator[None]:
         *(tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
         *(EOFError, OSError, ValueError, RuntimeError),
     ) as error:
-        if isinstance(error, OSError) and not (
-            isinstance(error, gzip.BadGzipFile) or is_about_the_file(error)
-        ):
+        if isinstance(error, OSError) and not (isinstance(error, gzip.BadGzipFile) or is_file_error(error)):
             raise
         raise DataError(f"the archive is truncated or damaged ({error}). Download it again") from error

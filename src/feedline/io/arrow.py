@@ -37,9 +37,9 @@ class Chunk:
         return sum(array.nbytes for array in (self.values, self.missing, *self.offsets))
 
     @classmethod
-    def of(cls, column: Any, leaf: Leaf) -> "Chunk":
+    def from_column(cls, column: Any, leaf: Leaf) -> "Chunk":
         """Convert the chunked array that `leaf.path[0]` names."""
-        chunks = [chunk_of(array, leaf) for array in column.chunks if len(array)]
+        chunks = [make_chunk(array, leaf) for array in column.chunks if len(array)]
         if len(chunks) == 1:
             return chunks[0]
         offsets = [  # Arrow splits a column of more than 2 GiB
@@ -49,7 +49,7 @@ class Chunk:
         values, missing = zip(*((chunk.values, chunk.missing) for chunk in chunks), strict=True)
         return cls(np.concatenate(values), offsets, np.concatenate(missing))
 
-    def sample(self, row: int, spec: Spec) -> Any:
+    def read_row(self, row: int, spec: Spec) -> Any:
         """Return one row of text or lists. Raises `ValueError` for lists whose items differ in length."""
         start, stop = row, row + 1
         lengths: list[Any] = []
@@ -71,10 +71,10 @@ class Chunk:
         return np.array(texts, str).reshape(shape) if shape else texts[0]
 
 
-def chunk_of(array: Any, leaf: Leaf) -> Chunk:
+def make_chunk(array: Any, leaf: Leaf) -> Chunk:
     """Convert one Arrow array. Numbers and bytes are not copied."""
     assert leaf.spec
-    arrow, path = pyarrow(), [*leaf.path[1:]]
+    arrow, path = import_pyarrow(), [*leaf.path[1:]]
     offsets: list[Array] = []
     missing = np.zeros(len(array), bool)
     while True:
@@ -118,14 +118,14 @@ def chunk_of(array: Any, leaf: Leaf) -> Chunk:
     return Chunk(values, offsets, missing)
 
 
-def fields_of(name: str, kind: Any) -> Iterator[tuple[str, Leaf]]:
+def iter_leaves(name: str, kind: Any) -> Iterator[tuple[str, Leaf]]:
     """Yield the name and leaf of one column, or for a struct one for each of its fields, named `struct.field`."""
     for leaf in _walk_type((name,), kind, ()):
         yield ".".join(leaf.path[:-1] if leaf.is_file else leaf.path), leaf
 
 
 def _walk_type(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) -> Iterator[Leaf]:
-    arrow = pyarrow()
+    arrow = import_pyarrow()
     types = arrow.types
     if len(path) + len(shape) > _MAX_DEPTH:
         yield Leaf(path, None)
@@ -156,7 +156,7 @@ def _walk_type(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) 
 
 
 def _find_dtype(kind: Any) -> Any:
-    types, name = pyarrow().types, str(kind)
+    types, name = import_pyarrow().types, str(kind)
     if is_string(kind):
         return str
     if name in ("binary", "large_binary", "binary_view") or types.is_fixed_size_binary(kind):
@@ -170,7 +170,7 @@ def _find_dtype(kind: Any) -> Any:
     return None
 
 
-def pyarrow() -> Any:
+def import_pyarrow() -> Any:
     """Import pyarrow at first use, since most programs never need it."""
     import pyarrow as pa
 
@@ -178,7 +178,7 @@ def pyarrow() -> Any:
 
 
 def is_list(kind: Any) -> bool:
-    types = pyarrow().types
+    types = import_pyarrow().types
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 

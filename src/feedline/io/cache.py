@@ -24,11 +24,11 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
 from feedline.batch.lazy import ByteRanges, Gather, ImageViews, RaggedImages, Stack
-from feedline.batch.objects import VISIBLE, Annotations, Polygons, counts_of, starts_of
-from feedline.core.files import FileReads, stamp_of
-from feedline.core.progress import explaining
-from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text, known_shape
-from feedline.core.threads import Lock, chunks, drain, uninterrupted
+from feedline.batch.objects import VISIBLE, Annotations, Polygons, counts_to_starts, starts_to_counts
+from feedline.core.files import FileReads, read_file_stamp
+from feedline.core.progress import show_progress_if_slow
+from feedline.core.spec import Array, ObjectsSpec, Spec, is_text, known_shape, unify_specs
+from feedline.core.threads import Lock, defer_interrupts, drain, split_range
 from feedline.io.append_log import AppendOnlyFile, is_networked, lock_for_writing
 
 Stamps = list[tuple[str, str]]
@@ -50,7 +50,7 @@ class _Cells(NamedTuple):
     shapes: Array
 
 
-class Store:
+class CellStore:
     """One process's view of a cache's files.
 
     With a `salt`, which stands for what the rows were made from, no cell is trusted before its checksum is. Memory
@@ -106,7 +106,7 @@ class Store:
             return None
         return Column(_decode_cells(records, content, self._columns[name]), self._columns[name].layout)
 
-    def holds(self, name: str, rows: Array) -> Array:
+    def has_rows(self, name: str, rows: Array) -> Array:
         """Return whether each row of a column is stored, after taking in what other processes have added."""
         self._read_new_records()
         cells = self._first_cells[name] + rows
@@ -136,7 +136,7 @@ class Store:
         cells = {name: _encode_cells(column.values, self._columns[name]) for name, column in columns.items()}  # type: ignore[arg-type]
         try:
             with (
-                uninterrupted(),
+                defer_interrupts(),
                 self._write_lock,
                 contextlib.suppress(TimeoutError),
                 lock_for_writing(self._cells, self._index),
@@ -248,13 +248,13 @@ def find_changed_file(journal: Path) -> str | None:
     stamps, _ = read_stamps(journal)
 
     def find_in(group: Stamps) -> str | None:
-        return next((path for path, stamp in group if stamp_of(path) != stamp), None)
+        return next((path for path, stamp in group if read_file_stamp(path) != stamp), None)
 
-    groups = chunks(range(len(stamps)), _FILES_AT_ONCE)
+    groups = split_range(range(len(stamps)), _FILES_AT_ONCE)
     if len(groups) < 2:
         return find_in(stamps)
     reason = f"Checking {len(stamps):,} files behind the cache for changes"
-    with explaining(reason, "Checking", len(groups)) as advance:
+    with show_progress_if_slow(reason, "Checking", len(groups)) as advance:
         for rows in groups:
             advance()
             if path := find_in(stamps[rows.start : rows.stop]):
@@ -265,7 +265,7 @@ def find_changed_file(journal: Path) -> str | None:
 def _matches_spec(column: Column, spec: Spec) -> bool:
     """Whether a loaded column has this spec. A user's step may not keep to what it gave for the first row."""
     rows = range(len(column) if isinstance(column.values, list) else 1)
-    return all(either(row_spec, spec) == spec for row_spec in {column.spec(row) for row in rows})
+    return all(unify_specs(row_spec, spec) == spec for row_spec in {column.spec(row) for row in rows})
 
 
 def _encode_cells(values: Array | list[Any] | Annotations, spec: Spec) -> _Cells:
@@ -363,9 +363,11 @@ def _pack_objects(objects: Annotations) -> list[Array]:
     records = np.zeros(len(objects.boxes), _make_object_dtype(objects.spec))
     for name, values in objects.fields.items():
         records[name] = values
-    polygons = objects.polygons or Polygons(np.empty((0, 2)), starts_of([]), starts_of(records[_RINGS]))
-    records[_RINGS] = counts_of(polygons.starts)
-    sections = records, counts_of(polygons.rings), polygons.points.astype(np.float64, copy=False)
+    polygons = objects.polygons or Polygons(
+        np.empty((0, 2)), counts_to_starts([]), counts_to_starts(records[_RINGS])
+    )
+    records[_RINGS] = starts_to_counts(polygons.starts)
+    sections = records, starts_to_counts(polygons.rings), polygons.points.astype(np.float64, copy=False)
     first_rings = polygons.starts[objects.starts]
     bounds = np.column_stack([objects.starts, first_rings, polygons.rings[first_rings]]).tolist()
     cells = []
@@ -390,9 +392,9 @@ def _unpack_objects(cells: Sequence[bytes], spec: ObjectsSpec) -> Annotations:
         for dtype, starts, ends in zip(dtypes, (stops - lengths).T.tolist(), stops.T.tolist(), strict=True)
     )
     fields = {name: records[name].copy() for name in record.names or ()}
-    polygons = Polygons(points, starts_of(rings), starts_of(fields.pop(_RINGS)))
+    polygons = Polygons(points, counts_to_starts(rings), counts_to_starts(fields.pop(_RINGS)))
     return Annotations(
-        starts_of(headers[:, 2]),
+        counts_to_starts(headers[:, 2]),
         fields,
         headers[:, :2].copy(),
         polygons if "masks" in spec.fields else None,

@@ -67,7 +67,7 @@ class Batch(NamedTuple):
     """The number of batches in its split, where it says so."""
 
 
-def variant_of(content: Bytes) -> Variant | None:
+def detect_variant(content: Bytes) -> Variant | None:
     """Return the variant that a batch file seems to be of, if any."""
     if pickle.is_pickle(content):
         try:
@@ -85,7 +85,7 @@ def parse_batch(content: Bytes, variant: Variant) -> Batch:
     labels = {}
     for (column, _, count), values in zip(variant.labels, columns, strict=True):
         if len(wrong := np.flatnonzero((values < 0) | (values >= count))):
-            _refuse_other_variant(variant, variant_of(content))
+            _refuse_other_variant(variant, detect_variant(content))
             kind = column.replace("_", " ")
             raise DataError(
                 f"record {wrong[0]} has {kind} {values[wrong[0]]}, "
@@ -137,7 +137,7 @@ def _parse_binary(content: Bytes, variant: Variant) -> tuple[Array, list[Array]]
     if not remainder:
         records = np.frombuffer(content, np.uint8).reshape(count, variant.record_bytes)
         return records[:, -_IMAGE_BYTES:], list(records[:, :-_IMAGE_BYTES].T)
-    _refuse_other_variant(variant, variant_of(content))
+    _refuse_other_variant(variant, detect_variant(content))
     if content[:2] in (b"(d", b"}q"):
         raise DataError("it is a pickle of protocol 0 or 1. Save it with protocol 2 or later")
     raise DataError(

@@ -17,13 +17,13 @@ import numpy as np
 from msgspec import Meta, Raw, Struct
 
 from feedline import kernels
-from feedline.batch.objects import Polygons, counts_of, starts_of
+from feedline.batch.objects import Polygons, counts_to_starts, starts_to_counts
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.io.archive import is_archive
-from feedline.io.mapping import Bytes, mapped
+from feedline.io.mapping import Bytes, map_file
 from feedline.io.sniff import refuse_failed_download
-from feedline.io.text import LARGEST as MAX_TEXT_BYTES
+from feedline.io.text import MAX_BYTES as MAX_TEXT_BYTES
 from feedline.io.text import decode_text
 
 _MAX_BYTES = 4 << 30
@@ -100,7 +100,7 @@ class Document(Struct):
     def is_from_cvat(self) -> bool:
         return bool(self.annotations) and self.annotations[0].attributes != _ABSENT
 
-    def place(self, annotation: Annotation) -> str:
+    def describe(self, annotation: Annotation) -> str:
         """Name an annotation and its image, for a message."""
         return _describe_annotation(self.images, annotation.id, annotation.image_id)
 
@@ -118,13 +118,13 @@ class ObjectError(DataError):
         self.annotation = annotation
 
 
-def read(path: Path, encoding: str | None = None) -> Document:
+def read_document(path: Path, encoding: str | None = None) -> Document:
     """Parse an annotation file. Errors give the cause; the caller names the file."""
     if path.stat().st_size > _MAX_BYTES:
         raise DataError(
             f"it is over {_MAX_BYTES >> 30} GiB. Split it into several files, and concat their datasets"
         )
-    content = mapped(path)
+    content = map_file(path)
     refuse_failed_download(content)
     try:
         try:
@@ -146,19 +146,19 @@ def read(path: Path, encoding: str | None = None) -> Document:
 
 def read_categories(path: Path, encoding: str | None = None) -> list[Category]:
     """Read only the categories. They lie at one end of nearly every file, so the hundreds of MB between are skipped."""
-    content = mapped(path)
+    content = map_file(path)
     for end in content[-_SEARCHED_BYTES:], content[:_SEARCHED_BYTES]:
         for match in _CATEGORIES.finditer(end):
             with suppress(ValueError, RecursionError, msgspec.ValidationError):
                 entries, _ = json.JSONDecoder().raw_decode(decode_text(end[match.end() :], encoding))
                 if categories := msgspec.convert(entries, list[Category], strict=False):
                     return categories
-    return read(path, encoding).categories
+    return read_document(path, encoding).categories
 
 
 def map_json(path: Path) -> Bytes:
     """Return the file's bytes, in which ASCII can be searched for. UTF-16, which PowerShell writes, is converted."""
-    content = mapped(path)
+    content = map_file(path)
     is_wide = content[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return decode_text(content[:], errors="replace").encode() if is_wide else content
 
@@ -249,10 +249,10 @@ class Masks:
     @property
     def absent(self) -> Array:
         """Whether each object has no mask."""
-        return np.asarray(counts_of(self.polygons.starts) + counts_of(self.starts) == 0)
+        return np.asarray(starts_to_counts(self.polygons.starts) + starts_to_counts(self.starts) == 0)
 
 
-def boxes_of(annotations: Sequence[Annotation]) -> Array:
+def parse_boxes(annotations: Sequence[Annotation]) -> Array:
     """Return the boxes as float32 corners."""
     xywh = (
         box if (box := annotation.bbox) and len(box) == 4 else _derive_box(annotation)
@@ -266,7 +266,7 @@ def boxes_of(annotations: Sequence[Annotation]) -> Array:
     return boxes.astype(np.float32)
 
 
-def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> Masks:
+def parse_masks(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> Masks:
     """Parse the polygons and RLE. `owners` has each annotation's row in `sizes`.
 
     A size that is not stated is filled in from RLE, for the image to match.
@@ -282,9 +282,9 @@ def masks_of(annotations: Sequence[Annotation], owners: Array, sizes: Array) -> 
     numbers = parsed.numbers if has_area.all() else parsed.numbers[has_area.repeat(parsed.lengths)]
     ring_counts = np.bincount(parsed.owners[has_area], minlength=len(annotations))
     polygons = Polygons(
-        numbers.reshape(-1, 2), starts_of(parsed.lengths[has_area] // 2), starts_of(ring_counts)
+        numbers.reshape(-1, 2), counts_to_starts(parsed.lengths[has_area] // 2), counts_to_starts(ring_counts)
     )
-    return Masks(polygons, np.frombuffer(counts, np.int32), starts_of(lengths))
+    return Masks(polygons, np.frombuffer(counts, np.int32), counts_to_starts(lengths))
 
 
 def fill_boxes(masks: Masks, boxes: Array) -> Masks:
@@ -293,14 +293,14 @@ def fill_boxes(masks: Masks, boxes: Array) -> Masks:
         return masks
     count = int(absent.sum())
     corners = boxes[absent][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)
-    combined = Polygons.concatenated(
+    combined = Polygons.concat(
         [masks.polygons, Polygons(corners, 4 * np.arange(count + 1), np.arange(count + 1))]
     )
     chosen = np.where(absent, len(absent) + absent.cumsum() - 1, np.arange(len(absent)))
     return replace(masks, polygons=combined.take(chosen))
 
 
-def keypoints_of(annotations: Sequence[Annotation], counts: dict[int | None, int]) -> Array:
+def parse_keypoints(annotations: Sequence[Annotation], counts: dict[int | None, int]) -> Array:
     """Return the keypoints as (n, K, 3). `counts` says how many each category names.
 
     Objects that have fewer than the most, or none, are padded with invisible ones.
@@ -323,7 +323,7 @@ def keypoints_of(annotations: Sequence[Annotation], counts: dict[int | None, int
         lengths.append(len(values) // 3)
     triples = np.asarray(numbers).reshape(-1, 3)
     if (index := _find_invalid(triples)) is not None:
-        number = bisect(starts_of(lengths), index // 3) - 1
+        number = bisect(counts_to_starts(lengths), index // 3) - 1
         raise ObjectError(annotations[number], f"it has the keypoint {triples[index // 3].tolist()}")
     max_count = max([0, *counts.values(), *lengths])
     points = np.zeros((len(annotations), max_count, 3), np.float32)
@@ -339,8 +339,8 @@ def _parse_polygons(annotations: Sequence[Annotation]) -> _Polygons:
         texts = [annotation.segmentation for annotation in annotations[first : first + _ANNOTATIONS_AT_ONCE]]
         text = np.frombuffer(b"".join(texts), np.uint8)
         floats, lists = np.empty(len(text) // 2, np.float32), np.empty((len(text) // 3, 2), np.int64)
-        starts = starts_of([*map(len, texts)])
-        count, ring_count = kernels.parsing.polygons(
+        starts = counts_to_starts([*map(len, texts)])
+        count, ring_count = kernels.parsing.parse_polygons(
             floats, lists, others[first : first + _ANNOTATIONS_AT_ONCE], text, starts
         )
         numbers += floats[:count].data
@@ -350,7 +350,7 @@ def _parse_polygons(annotations: Sequence[Annotation]) -> _Polygons:
         raise ObjectError(annotations[unpaired[0]], "one of its polygons is not a list of x and y in pairs")
     flat = np.frombuffer(numbers, np.float32)
     if (index := _find_invalid(flat)) is not None:
-        number = owners[bisect(starts_of(lengths), index) - 1]
+        number = owners[bisect(counts_to_starts(lengths), index) - 1]
         raise ObjectError(annotations[number], f"a polygon has the number {flat[index]}")
     return _Polygons(flat, owners, lengths, np.flatnonzero(others))
 
@@ -409,9 +409,9 @@ def _derive_box(annotation: Annotation) -> tuple[float, ...]:
     points = polygons.numbers.reshape(-1, 2)
     if len(polygons.others) and (rle := _parse_rle(annotation)):
         counts = _decode_runs(annotation, rle, np.zeros(2, np.int64))
-        outlines = Polygons.of_counts(counts, np.array([0, len(counts)]), np.array(rle.size[:1]))
+        outlines = Polygons.from_rle(counts, np.array([0, len(counts)]), np.array(rle.size[:1]))
         points = outlines.points if len(outlines.points) else np.zeros((1, 2))
-    elif not len(points) and len(keypoints := keypoints_of([annotation], {})[0]):
+    elif not len(points) and len(keypoints := parse_keypoints([annotation], {})[0]):
         points = keypoints[keypoints[:, 2] > 0, :2] if keypoints[:, 2].any() else np.zeros((1, 2))
         if np.ptp(points, axis=0).min() == 0 and keypoints[:, 2].any():  # a box with no area would be removed
             points = np.vstack([points - 0.5, points + 0.5])
@@ -437,7 +437,7 @@ def _decode_runs(annotation: Annotation, rle: _Rle, size: Array) -> Array:
         )
     if isinstance(rle.counts, str):
         text = np.frombuffer(rle.counts.encode(), np.uint8)
-        counts, total = kernels.parsing.run_lengths(text, _MAX_PIXELS)
+        counts, total = kernels.parsing.decode_rle(text, _MAX_PIXELS)
         if total < 0:
             raise ObjectError(annotation, "the text of its RLE is damaged, or is not in COCO's code")
     else:

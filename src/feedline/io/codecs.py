@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline.core.errors import DataError, NarrowRange, warn
 from feedline.core.spec import Array
-from feedline.io.sniff import identify_unread
+from feedline.io.sniff import describe_unsupported
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -71,7 +71,7 @@ _NARROW_RANGE = NarrowRange(
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeOptions:
     """How to decode an image to 8 bits."""
 
     mode: Literal["RGB", "L"] = "RGB"
@@ -89,24 +89,28 @@ class Decoding:
         return 3 if self.mode == "RGB" else 1
 
 
-def report_flaw(warning: str) -> None:
+def report_warning(warning: str) -> None:
     """Handle a decoder's warning about a file that is in no dataset. A narrow range raises instead."""
     if isinstance(warning, NarrowRange):
         raise DataError(warning)
     warn(warning)
 
 
-def decode(content: bytes, decoding: Decoding, on_warning: Callable[[str], object] = report_flaw) -> Array:
+def decode(
+    content: bytes, decoding: DecodeOptions, on_warning: Callable[[str], object] = report_warning
+) -> Array:
     """Decode the first frame to a new uint8 HWC array. `on_warning` is told of what may or may not be damage."""
-    return np.require(pixels_of(content, decoding, on_warning), requirements=["C", "W"])
+    return np.require(decode_view(content, decoding, on_warning), requirements=["C", "W"])
 
 
-def pixels_of(content: bytes, decoding: Decoding, on_warning: Callable[[str], object] = report_flaw) -> Array:
+def decode_view(
+    content: bytes, decoding: DecodeOptions, on_warning: Callable[[str], object] = report_warning
+) -> Array:
     """Decode as `decode` does, but to a read-only array with any strides."""
     if decoding.as_pillow:
         with _open_as_pillow(content) as pillow_image:
             return np.asarray(pillow_image.convert("RGB"))
-    with opened(content, decoding) as image:
+    with open_image(content, decoding) as image:
         orientation = find_pending_orientation(image, decoding)
         height, width, scale = _choose_scale(image, orientation, decoding)
         pixels, warning = _decode_with_simplejpeg(content, image, height, width, decoding)
@@ -124,27 +128,27 @@ def pixels_of(content: bytes, decoding: Decoding, on_warning: Callable[[str], ob
     return apply_orientation(np.broadcast_to(pixels, (height, width, decoding.channels)), orientation)
 
 
-def size_of(content: bytes, decoding: Decoding) -> tuple[int, int]:
+def read_size(content: bytes, decoding: DecodeOptions) -> tuple[int, int]:
     """Return the height and width that `decode` would give, from the header alone."""
     if decoding.as_pillow:
         with _open_as_pillow(content) as pillow_image:
             return pillow_image.height, pillow_image.width
-    with opened(content, decoding) as image:
+    with open_image(content, decoding) as image:
         orientation = find_pending_orientation(image, decoding)
         height, width, _ = _choose_scale(image, orientation, decoding)
         return (width, height) if orientation > 4 else (height, width)
 
 
-def read_orientation(content: bytes, decoding: Decoding) -> int:
+def read_orientation(content: bytes, decoding: DecodeOptions) -> int:
     """Return the EXIF orientation that `decode` would apply."""
     if decoding.as_pillow or not decoding.apply_exif:
         return 1
-    with opened(content, decoding) as image:
+    with open_image(content, decoding) as image:
         return _read_exif_orientation(image)
 
 
 @contextlib.contextmanager
-def opened(content: bytes, decoding: Decoding) -> Iterator["ImageFile"]:
+def open_image(content: bytes, decoding: DecodeOptions) -> Iterator["ImageFile"]:
     """Open an image and read its header. Whatever goes wrong with it, but for memory, raises `DataError`."""
     image = None
     try:
@@ -172,7 +176,7 @@ def _open_as_pillow(content: bytes) -> Iterator["ImageFile"]:
         raise make_decode_error(error) from error
 
 
-def _open_despite_metadata(content: bytes, decoding: Decoding) -> "ImageFile":
+def _open_despite_metadata(content: bytes, decoding: DecodeOptions) -> "ImageFile":
     """Open an image, again without its metadata if that fails.
 
     A JPEG is given an end marker, since `_diagnose_jpeg` and not Pillow decides whether it is whole.
@@ -207,7 +211,7 @@ def _open(content: bytes) -> "ImageFile":
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
             return factory(io.BytesIO(content), "")
-    if kind := identify_unread(content[:512]):
+    if kind := describe_unsupported(content[:512]):
         raise DataError(f"it is {kind}.")
     known = ", ".join(_FORMATS)
     raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {REMEDY}")
@@ -245,7 +249,7 @@ def apply_orientation(pixels: Array, orientation: int) -> Array:
     return pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
 
 
-def find_pending_orientation(image: "ImageFile", decoding: Decoding) -> int:
+def find_pending_orientation(image: "ImageFile", decoding: DecodeOptions) -> int:
     """Return the EXIF orientation that is still to be applied to what the decoder gives."""
     if image.format != "TIFF":
         return _read_exif_orientation(image) if decoding.apply_exif else 1
@@ -264,7 +268,7 @@ def _read_exif_orientation(image: "ImageFile") -> int:
     return int(orientation) if orientation in range(1, 9) else 1
 
 
-def _choose_scale(image: "ImageFile", orientation: int, decoding: Decoding) -> tuple[int, int, int]:
+def _choose_scale(image: "ImageFile", orientation: int, decoding: DecodeOptions) -> tuple[int, int, int]:
     """Return the decoded height and width before turning, and what they were divided by."""
     if decoding.at_least and is_jpeg(image):
         min_height, min_width = decoding.at_least[:: -1 if orientation > 4 else 1]
@@ -276,7 +280,7 @@ def _choose_scale(image: "ImageFile", orientation: int, decoding: Decoding) -> t
 
 
 def _decode_with_simplejpeg(
-    content: bytes, image: "ImageFile", height: int, width: int, decoding: Decoding
+    content: bytes, image: "ImageFile", height: int, width: int, decoding: DecodeOptions
 ) -> tuple[Array | None, str | None]:
     """Return the pixels, unless they are left to Pillow, and any warning."""
     import simplejpeg
@@ -301,7 +305,7 @@ def _decode_with_simplejpeg(
     return pixels, None
 
 
-def _decode_with_pillow(image: "ImageFile", scale: int, decoding: Decoding) -> Array:
+def _decode_with_pillow(image: "ImageFile", scale: int, decoding: DecodeOptions) -> Array:
     if scale > 1:
         image.draft(None, (image.width // scale, image.height // scale))
     if get_tiff_bits(image) > 8 and _has_planes(image):
@@ -328,14 +332,14 @@ def _composite(image: "Image", background: tuple[int, ...]) -> "Image":
     return Image.alpha_composite(Image.new("RGBA", image.size, background), image.convert("RGBA"))
 
 
-def _convert_mode(image: "Image", decoding: Decoding) -> Array:
+def _convert_mode(image: "Image", decoding: DecodeOptions) -> Array:
     plain = image if image.mode in ("L", "RGB") else image.convert("RGB")
     if decoding.mode == "L" and plain.mode != "L":
         plain = plain.convert("L")
     return np.atleast_3d(plain)  # type: ignore[call-overload, no-any-return, unused-ignore]
 
 
-def load(image: "ImageFile", decoding: Decoding) -> None:
+def load(image: "ImageFile", decoding: DecodeOptions) -> None:
     """Load an opened image's pixels. A strict decoding raises if any data is missing or fails its checksum."""
     file = image.fp
     content = file.getvalue() if image.format == "PNG" and isinstance(file, io.BytesIO) else b""

@@ -17,11 +17,11 @@ from feedline.batch.lazy import ByteRanges, ImageViews
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.io import codecs
-from feedline.io.codecs import MAX_PIXELS, Decoding
+from feedline.io.codecs import MAX_PIXELS, DecodeOptions
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 
-MAX_PIXELS_A_RUN = 12 * 2**20
+MAX_PIXELS_PER_RUN = 12 * 2**20
 
 # The routes that an image can take, as `Loader.stats` names them, by the kernel's number for each.
 _FALLBACK = "stock decoder"
@@ -39,14 +39,14 @@ class BatchDecoder:
     `warnings` has what to warn of, by row.
     """
 
-    def __init__(self, spans: ByteRanges, decoding: Decoding, index: SeekIndex | None = None) -> None:
+    def __init__(self, spans: ByteRanges, decoding: DecodeOptions, index: SeekIndex | None = None) -> None:
         self._spans, self._decoding = spans, decoding
         self.heights, self.widths = np.empty((2, len(spans)), np.int64)
         self._decoders, self._unsupported = _read_headers(spans, decoding, self.heights, self.widths, index)
         self.counts: Counter[str] = Counter()
-        self.flaws: dict[int, str] = {}
+        self.warnings: dict[int, str] = {}
         for row in self._unsupported:
-            self.heights[row], self.widths[row] = self._call_fallback(codecs.size_of, row)
+            self.heights[row], self.widths[row] = self._call_fallback(codecs.read_size, row)
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
         """Decode a window of each row's upright image, given as (top, left, height, width)."""
@@ -73,7 +73,7 @@ class BatchDecoder:
         self.counts.update(routes)
         return ImageViews(views, self._decoding.channels, owners)
 
-    def turned(self) -> dict[int, int]:
+    def read_orientations(self) -> dict[int, int]:
         """Return the EXIF orientation of each image that is turned or mirrored, by row."""
         orientations: dict[int, int] = {}
         for decoder in self._decoders:
@@ -84,22 +84,22 @@ class BatchDecoder:
         )
         return {row: orientation for row, orientation in orientations.items() if orientation > 1}
 
-    def whole(self, buffers: Buffers) -> list[Array]:
+    def decode_all(self, buffers: Buffers) -> list[Array]:
         """Decode every image in full, each to a contiguous HWC array of its own."""
         channels = self._decoding.channels
         sizes = list(zip(self.heights.tolist(), self.widths.tolist(), strict=True))
         images: list[Array] = []
-        for run in runs([height * width for height, width in sizes]):
+        for run in split_by_pixels([height * width for height, width in sizes]):
             rows = range(run.start, run.stop)
             views = self.decode(rows, np.array([(0, 0, *sizes[row]) for row in rows]), buffers)
             arrays = [np.empty((*sizes[row], channels), np.uint8) for row in rows]
-            views.copy_into(ImageViews.of_images(arrays))
+            views.copy_into(ImageViews.from_images(arrays))
             images += arrays
         return images
 
     def _decode_with_fallback(self, row: int, top: int, left: int, height: int, width: int) -> Array:
-        on_warning = functools.partial(self.flaws.__setitem__, row)
-        pixels = self._call_fallback(functools.partial(codecs.pixels_of, on_warning=on_warning), row)
+        on_warning = functools.partial(self.warnings.__setitem__, row)
+        pixels = self._call_fallback(functools.partial(codecs.decode_view, on_warning=on_warning), row)
         if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
             raise RowError(
                 row, "the image's headers disagree about its size. Replace the file, or leave it out."
@@ -110,29 +110,29 @@ class BatchDecoder:
         # A small window is copied, so that it does not keep the whole image in memory.
         return window.copy() if 2 * window.size < pixels.size else window
 
-    def _call_fallback(self, read: Callable[[bytes, Decoding], Result], row: int) -> Result:
+    def _call_fallback(self, read: Callable[[bytes, DecodeOptions], Result], row: int) -> Result:
         try:
             return read(self._spans[row], self._decoding)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
 
 
-def pixel_counts(spans: ByteRanges) -> list[int]:
+def count_pixels(spans: ByteRanges) -> list[int]:
     """Return the number of pixels in each image, or 0 for what is no image."""
     heights, widths = np.empty((2, len(spans)), np.int64)
-    _, unsupported = _read_headers(spans, Decoding(), heights, widths, None)
+    _, unsupported = _read_headers(spans, DecodeOptions(), heights, widths, None)
     counts = [*map(operator.mul, heights.tolist(), widths.tolist())]
     for row in unsupported:
         try:
-            counts[row] = math.prod(codecs.size_of(spans[row], Decoding()))
+            counts[row] = math.prod(codecs.read_size(spans[row], DecodeOptions()))
         except DataError:
             counts[row] = 0
     return counts
 
 
-def runs(counts: Sequence[int], max_pixels: int | None = None) -> Iterator[slice]:
+def split_by_pixels(counts: Sequence[int], max_pixels: int | None = None) -> Iterator[slice]:
     """Split rows, by their numbers of pixels, into runs that may be held at full size together."""
-    max_pixels = max_pixels or MAX_PIXELS_A_RUN
+    max_pixels = max_pixels or MAX_PIXELS_PER_RUN
     if sum(counts) <= max_pixels:
         yield slice(0, len(counts))
         return
@@ -151,14 +151,19 @@ def decode_png_samples(spans: ByteRanges, buffers: Buffers) -> list[Array | None
     Samples of 16 bits are uint16, and the others uint8, not scaled. `tRNS` is ignored. None stands for a file that
     is left to Pillow: no PNG, or one that is interlaced, animated, turned by its metadata or damaged.
     """
-    return _PngDecoder(spans, Decoding(), *np.empty((2, len(spans)), np.int64)).decode_samples(buffers)
+    return _PngDecoder(spans, DecodeOptions(), *np.empty((2, len(spans)), np.int64)).decode_samples(buffers)
 
 
 class _JpegDecoder:
     """The JPEG kernels, with a batch's headers read. `is_supported` marks the JPEGs of the common kinds."""
 
     def __init__(
-        self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+        self,
+        spans: ByteRanges,
+        decoding: DecodeOptions,
+        heights: Array,
+        widths: Array,
+        index: SeekIndex | None,
     ) -> None:
         """Read the headers, and fill in the upright `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
@@ -226,7 +231,7 @@ class _JpegDecoder:
 class _PngDecoder:
     """The PNG kernels, with a batch's headers read. `is_supported` marks the regular PNGs that need no turn."""
 
-    def __init__(self, spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array) -> None:
+    def __init__(self, spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array) -> None:
         """Read the headers, and fill in the `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
@@ -271,7 +276,7 @@ class _PngDecoder:
 
 
 def _read_headers(
-    spans: ByteRanges, decoding: Decoding, heights: Array, widths: Array, index: SeekIndex | None
+    spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array, index: SeekIndex | None
 ) -> tuple[list[_JpegDecoder | _PngDecoder], list[int]]:
     """Return the kernels' decoders, which have filled in the sizes that they know, and the rows that none supports.
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from feedline.core.files import make_private_folder
 from feedline.core.spec import Array
-from feedline.core.threads import GLANCE, NEVER, HeldInterrupt, pause, uninterrupted
-from feedline.io.mapping import mapped_array
+from feedline.core.threads import NEVER_STOP, POLL_SECONDS, DeferredInterrupt, defer_interrupts, pause
+from feedline.io.mapping import map_array
 
 _DEFAULT_LIMIT = 50 * 2**30
 _ENTRY = re.compile(r"[0-9a-f]{32}-(\d+)(\.part)?")  # its size is in its name, so one in the making counts
@@ -34,7 +34,7 @@ class ShardCache:
 
     @classmethod
     def from_environment(cls) -> "ShardCache":
-        folder, limit = cache_folder("shards-v1"), size_setting("FEEDLINE_REMOTE_CACHE_BYTES")
+        folder, limit = get_cache_folder("shards-v1"), read_size_setting("FEEDLINE_REMOTE_CACHE_BYTES")
         try:
             make_private_folder(folder / "locks")
         except OSError as error:
@@ -57,7 +57,7 @@ class ShardCache:
     def find(self, key: str, size: int) -> Array | None:
         """Return a map of the entry, or None if it is not there."""
         with contextlib.suppress(FileNotFoundError):
-            content = mapped_array(self.path(key, size))
+            content = map_array(self.path(key, size))
             self.touch(key, size)
             return content if len(content) == size else None
         return None
@@ -68,12 +68,12 @@ class ShardCache:
             os.utime(self.path(key, size), ns=(time.time_ns() - int(age * 1e9),) * 2)
 
     def get(
-        self, key: str, size: int, write: Callable[[Path], object], stop: threading.Event = NEVER
+        self, key: str, size: int, write: Callable[[Path], object], stop: threading.Event = NEVER_STOP
     ) -> Array:
         """Return a map of the entry, calling `write` if it is absent. Of callers who ask together, only one writes."""
         if (content := self.find(key, size)) is not None:
             return content
-        with uninterrupted() as interrupt:
+        with defer_interrupts() as interrupt:
             return self._write_once(key, size, write, interrupt, stop)
 
     def _write_once(
@@ -81,7 +81,7 @@ class ShardCache:
         key: str,
         size: int,
         write: Callable[[Path], object],
-        interrupt: HeldInterrupt,
+        interrupt: DeferredInterrupt,
         stop: threading.Event,
     ) -> Array:
         path = self.path(key, size)
@@ -91,7 +91,7 @@ class ShardCache:
                 with contextlib.suppress(TimeoutError):
                     locks.enter_context(self._lock(path.name[:_LOCK_DIGITS], timeout=0))
                     break
-                interrupt.allowing(pause, GLANCE, stop)
+                interrupt.call_interruptibly(pause, POLL_SECONDS, stop)
             if (content := self.find(key, size)) is not None:
                 return content
             pause(0, stop)  # before anything is evicted for it
@@ -100,14 +100,14 @@ class ShardCache:
             try:
                 _parts[part] = os.getpid()
                 while not self._reserve(part, size):
-                    interrupt.allowing(pause, GLANCE, stop)
-                interrupt.allowing(write, part)
+                    interrupt.call_interruptibly(pause, POLL_SECONDS, stop)
+                interrupt.call_interruptibly(write, part)
                 with part.open("rb+") as file:
                     os.fsync(file.fileno())  # or a power cut could leave zeros under the final name
                 with self._lock("folder"):  # so that nobody evicts it before we have it mapped
                     part.replace(path)
                     self.touch(key, size)
-                    return mapped_array(path)
+                    return map_array(path)
             finally:
                 part.unlink(missing_ok=True)
                 _parts.pop(part, None)
@@ -153,7 +153,7 @@ class ShardCache:
         return filelock.FileLock(self.folder / "locks" / name).acquire(timeout, poll_interval=0.005)
 
 
-def cache_folder(name: str) -> Path:
+def get_cache_folder(name: str) -> Path:
     """Return a subfolder of `FEEDLINE_CACHE`, or of the user's cache folder."""
     import platformdirs
 
@@ -161,7 +161,7 @@ def cache_folder(name: str) -> Path:
     return Path(top).expanduser().absolute() / name
 
 
-def size_setting(variable: str) -> int | None:
+def read_size_setting(variable: str) -> int | None:
     """Return the bytes that an environment variable states, as in "20GiB", or None if it is not set."""
     import pydantic
 

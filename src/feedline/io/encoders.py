@@ -18,7 +18,7 @@ _AVERAGE_FILTER = 3  # the filter that takes from each byte the mean of those to
 _MAX_JPEG_SIDE = 65_500
 
 
-def pngs(images: Array) -> list[bytes]:
+def encode_pngs(images: Array) -> list[bytes]:
     """Encode a uint8 NHWC batch. It is filtered all at once: Pillow takes over twice as long for small images."""
     count, height, width, channels = images.shape
     if channels not in _PNG_COLOR_TYPES or not height * width:
@@ -36,7 +36,7 @@ def pngs(images: Array) -> list[bytes]:
     ]
 
 
-def jpegs(images: Array) -> list[bytes]:
+def encode_jpegs(images: Array) -> list[bytes]:
     """Encode a uint8 NHWC batch."""
     import simplejpeg
 
@@ -51,7 +51,7 @@ def jpegs(images: Array) -> list[bytes]:
     ]
 
 
-def mask_png(mask: Array) -> bytes:
+def encode_mask(mask: Array) -> bytes:
     """Encode one (H, W) uint8 or uint16 mask as PNG. Unlike a photograph it is all repeats, which Pillow finds."""
     from PIL import Image
 

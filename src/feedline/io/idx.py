@@ -22,7 +22,7 @@ _MAX_EXPANSION = 1032  # that deflate can reach
 _REMEDY = "Download or copy it again"
 
 
-def start(path: Path, size: int) -> bytes:
+def read_start(path: Path, size: int) -> bytes:
     """Return the first bytes of a file, after any gzip, or no bytes if it cannot be read."""
     with suppress(OSError, EOFError, zlib.error), path.open("rb") as file:
         return (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP else file).read(size)
@@ -31,12 +31,12 @@ def start(path: Path, size: int) -> bytes:
 
 def is_idx(path: Path) -> bool:
     """Whether the file starts as idx labels or images do."""
-    return start(path, 4) in (_MAGIC + b"\x01", _MAGIC + b"\x03")
+    return read_start(path, 4) in (_MAGIC + b"\x01", _MAGIC + b"\x03")
 
 
-def row_shape_of(path: Path) -> tuple[int, ...]:
+def read_image_size(path: Path) -> tuple[int, ...]:
     """Return the height and width that a file of images states, or zeros if it is too short to."""
-    return struct.unpack(">2I", start(path, 16)[8:].ljust(8, b"\0"))
+    return struct.unpack(">2I", read_start(path, 16)[8:].ljust(8, b"\0"))
 
 
 def parse(content: Bytes, row_shape: tuple[int, ...]) -> Array:

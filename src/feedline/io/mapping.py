@@ -25,7 +25,7 @@ _HAS_STATX = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
 _FEW_FILES = 8  # which are asked about in less time than it takes to get the GIL back
 
 
-def mapped(path: Path) -> Bytes:
+def map_file(path: Path) -> Bytes:
     """Map a file, read-only. It stays mapped while any view of it lives."""
     with path.open("rb") as file:
         if not os.fstat(file.fileno()).st_size:
@@ -44,12 +44,12 @@ def evict(content: Bytes) -> None:
         content.madvise(mmap.MADV_DONTNEED)
 
 
-def mapped_array(path: Path) -> Array:
+def map_array(path: Path) -> Array:
     """Map a file as read-only uint8. Unlike `map_file` it holds no descriptor, since shards come in thousands."""
     with path.open("rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
         if os.name != "posix" or not size:  # Windows has handles to spare
-            return np.frombuffer(mapped(path), np.uint8)
+            return np.frombuffer(map_file(path), np.uint8)
         address = _load_libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
     if address == _MAP_FAILED:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
@@ -74,7 +74,7 @@ def _load_libc() -> ctypes.CDLL:
 
 
 @dataclass
-class Version:
+class FileVersion:
     """A file's size and time when it was opened. Copies that keep the time are equal, as on a cluster's machines."""
 
     path: Path
@@ -83,39 +83,41 @@ class Version:
     inode: int = field(compare=False)
 
     @classmethod
-    def of(cls, path: Path) -> "Version":
+    def from_path(cls, path: Path) -> "FileVersion":
         status = path.stat()
         return cls(path, status.st_size, status.st_mtime_ns, status.st_ino)
 
-    def now(self) -> "Version | None":
+    def read_current(self) -> "FileVersion | None":
         """Return the file's present version, or None if it is gone."""
         try:
-            return self.of(self.path)
+            return self.from_path(self.path)
         except (FileNotFoundError, NotADirectoryError):
             return None
 
     def is_overwritten(self) -> bool:
         """Whether it was changed in place. Deleting a file, or renaming another over it, does its map no harm."""
-        current = self.now()
+        current = self.read_current()
         return current is not None and current != self and current.inode == self.inode
 
 
-class MapWatch:
+class OverwriteDetector:
     """Notices when one of a table's mapped files is overwritten.
 
     `starts` has the first row of each file, and None stands for no file.
     """
 
-    def __init__(self, files: Sequence[Version | None], starts: Array) -> None:
+    def __init__(self, files: Sequence[FileVersion | None], starts: Array) -> None:
         if not 0 < len(files) <= len(starts):
             raise IndexError(f"{len(starts)} starts for {len(files)} files")
         self._files, self._starts = files, starts
-        self._paths = ByteRanges.joined([os.fsencode(file.path if file else "") + b"\0" for file in files])
+        self._paths = ByteRanges.from_short_bytes(
+            [os.fsencode(file.path if file else "") + b"\0" for file in files]
+        )
         self._sizes = np.array([file.size if file else 0 for file in files], np.int64)
         self._times = np.array([file.modified if file else 0 for file in files], np.int64)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return MapWatch, (self._files, self._starts)  # addresses mean nothing in another process
+        return OverwriteDetector, (self._files, self._starts)  # addresses mean nothing in another process
 
     def check(self, indices: Array) -> None:
         """Raise `FileChanged` if a file that holds any of these rows was overwritten."""
@@ -128,8 +130,8 @@ class MapWatch:
         if not _HAS_STATX:
             return [*set((np.searchsorted(self._starts, indices, side="right") - 1).tolist())]
         files = kernels.files
-        out = files.room_for(len(self._files))
-        find_changed = files.of_few if len(self._files) <= _FEW_FILES else files.of_many
+        out = files.allocate_changed(len(self._files))
+        find_changed = files.find_changed_with_gil if len(self._files) <= _FEW_FILES else files.find_changed
         indices = np.require(indices, np.int64, ["C", "W"])
         count = find_changed(self._paths.addresses, self._sizes, self._times, self._starts, indices, out)
         return [*out[:count].tolist()]

@@ -24,17 +24,17 @@ from feedline.batch.buffers import aligned_empty
 from feedline.batch.column import Column, Values
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import RowError, format_list, suggest_name
-from feedline.core.spec import Array, Shape, Spec, either, is_text
+from feedline.core.spec import Array, Shape, Spec, is_text, unify_specs
 from feedline.io.mindrecord_header import (
+    LENGTH_BYTES,
     MAX_HEADER,
     MAX_PAGE,
     MIN_HEADER,
     MIN_PAGE,
-    PREFIX,
-    Blueprint,
     Field,
     Header,
     Schema,
+    ShardLayout,
     StoredColumn,
 )
 
@@ -59,7 +59,7 @@ _HEADER_BYTES_PER_PAGE = 256
 _NO_SCALARS, _NO_BLOBS = msgspec.msgpack.encode({"id": 0}), bytes(4)
 
 
-class Maps(NamedTuple):
+class ShardMaps(NamedTuple):
     """Some shards in memory, for `RecordReader.read`."""
 
     bases: Array
@@ -67,7 +67,7 @@ class Maps(NamedTuple):
     contents: tuple[Array, ...]
 
 
-class Records:
+class RecordReader:
     """Reads the rows of shards with one schema, counted as one run. Records are located when first asked for."""
 
     def __init__(self, headers: Sequence[Header]) -> None:
@@ -81,16 +81,16 @@ class Records:
         self._extents = np.zeros(len(headers), np.int64)
         np.maximum.at(self._extents, groups[:, 0], np.maximum(groups[:, 3], groups[:, 5]))
 
-    def maps(self, contents: Mapping[int, Array]) -> Maps:
+    def collect_maps(self, contents: Mapping[int, Array]) -> ShardMaps:
         """Collect the content of shards, by number. The kernels read only inside the ranges that are checked here."""
         bases = np.zeros(len(self._extents), np.int64)
         for shard, content in contents.items():
             if content.nbytes < self._extents[shard]:
                 raise IndexError(f"shard {shard} has {content.nbytes:,} of {self._extents[shard]:,} bytes")
             bases[shard] = content.ctypes.data
-        return Maps(bases, tuple(contents.values()))
+        return ShardMaps(bases, tuple(contents.values()))
 
-    def read(self, column: StoredColumn, indices: Array, maps: Maps) -> Values:
+    def read(self, column: StoredColumn, indices: Array, maps: ShardMaps) -> Values:
         """Read one column of these rows."""
         if not self._schema.fields[column.field].is_blob:
             records = self._locate(indices, self._raw_ranges, self._raw_offsets, maps)
@@ -108,7 +108,7 @@ class Records:
             shapes = [tuple(shape) for shape in lengths.reshape(len(counts), -1).tolist()]
         return self._read_arrays(column, spans, shapes)
 
-    def _locate(self, indices: Array, ranges: Array, offsets: Array, maps: Maps) -> ByteRanges:
+    def _locate(self, indices: Array, ranges: Array, offsets: Array, maps: ShardMaps) -> ByteRanges:
         addresses, lengths = np.empty((2, len(indices)), np.int64)
         row = kernels.mindrecord.find_records(
             addresses, lengths, indices, self._firsts, ranges, maps.bases, offsets
@@ -199,7 +199,7 @@ def guess_blob_offsets(shard: Path, header: Header, offsets: Array) -> None:
     if (stops - starts).sum() <= _MIN_BLOB_WORTH_A_QUERY * len(offsets):
         return
     try:
-        uri = f"{index_path(shard).as_uri()}?mode=ro&immutable=1"
+        uri = f"{get_index_path(shard).as_uri()}?mode=ro&immutable=1"
         with closing(sqlite3.connect(uri, uri=True)) as connection:
             if connection.execute("SELECT 1 FROM sqlite_master WHERE type = 'view'").fetchone():
                 return  # which could run for ever
@@ -210,7 +210,7 @@ def guess_blob_offsets(shard: Path, header: Header, offsets: Array) -> None:
     firsts = np.cumsum(counts) - counts
     if len(stored) == len(offsets) and not stored[firsts].any():
         stored += np.repeat(starts, counts)
-        if (np.diff(stored) >= PREFIX).all():
+        if (np.diff(stored) >= LENGTH_BYTES).all():
             offsets[:] = stored
 
 
@@ -247,7 +247,7 @@ def _infer_shapes(field: str, shape: Shape, counts: list[int]) -> list[tuple[int
 
 def _concat_bytes(spans: ByteRanges) -> Array:
     out = aligned_empty((sum(spans.lengths.tolist()),), np.uint8)
-    kernels.mindrecord.join(out, spans.addresses, spans.lengths)
+    kernels.mindrecord.concat_ranges(out, spans.addresses, spans.lengths)
     return out
 
 
@@ -261,7 +261,7 @@ def _raise_if_damaged(damaged_row: int, field: str) -> None:
         raise RowError(damaged_row, f"its field {field!r} is missing or damaged. {_REMEDY}")
 
 
-class Encoded(NamedTuple):
+class EncodedRows(NamedTuple):
     """The raw and blob records of some rows."""
 
     raws: list[bytes]
@@ -270,7 +270,7 @@ class Encoded(NamedTuple):
     """Each row's values of the index fields."""
 
 
-def encode(columns: Mapping[str, Column], schema: Schema, index_fields: Sequence[str]) -> Encoded:
+def encode_rows(columns: Mapping[str, Column], schema: Schema, index_fields: Sequence[str]) -> EncodedRows:
     """Encode loaded columns as records. A row that cannot be stored raises `RowError`."""
     values: dict[str, list[Any]] = {}
     for stored in schema.columns:
@@ -291,11 +291,11 @@ def encode(columns: Mapping[str, Column], schema: Schema, index_fields: Sequence
     )
     for records in (raws, blobs):
         largest = max(records, key=len)
-        if (size := len(largest)) > MAX_PAGE - PREFIX:
+        if (size := len(largest)) > MAX_PAGE - LENGTH_BYTES:
             problem = f"it takes {size:,} bytes, but a MindRecord page holds 256 MiB. Shrink or encode it"
             raise RowError(records.index(largest), problem)
     indexed = [*zip(*(values[name] for name in index_fields), strict=True)] if index_fields else [()] * count
-    return Encoded(raws, blobs, indexed)
+    return EncodedRows(raws, blobs, indexed)
 
 
 def _require_spec(stored: StoredColumn, column: Column) -> Any:
@@ -307,7 +307,7 @@ def _require_spec(stored: StoredColumn, column: Column) -> Any:
         actual = column.spec(row)
         if (
             len(actual.shape) != len(spec.shape)
-            or either(spec, Spec(actual.dtype, actual.shape, spec.layout)) != spec
+            or unify_specs(spec, Spec(actual.dtype, actual.shape, spec.layout)) != spec
         ):
             problem = f"{stored.name!r} is {actual}, but the column is {spec}."
             raise RowError(row, f"{problem} Make the step or source give one dtype and number of axes")
@@ -365,15 +365,15 @@ def _pack_message(row: int, value: object) -> bytes:
         ) from None
 
 
-class Outgrown(Exception):
+class LayoutTooSmall(Exception):
     """The page or header size, chosen before the first row, proved too small. It holds the largest record's size."""
 
 
-def sized(layout: Blueprint, mean_row: int, largest_record: int) -> Blueprint:
+def fit_layout(layout: ShardLayout, mean_row: int, largest_record: int) -> ShardLayout:
     """Return the layout with pages and a header to suit such rows. MindSpore's own make the least file 48 MiB long."""
     rows = -(-layout.rows // len(layout.shard_names))
     wanted = min(max(rows * mean_row // _PAGES_IN_A_SMALL_SHARD, 8 * largest_record), _USUAL_PAGE_BYTES)
-    page_size = min(max(_ceil_power_of_two(max(wanted, largest_record + PREFIX)), MIN_PAGE), MAX_PAGE)
+    page_size = min(max(_ceil_power_of_two(max(wanted, largest_record + LENGTH_BYTES)), MIN_PAGE), MAX_PAGE)
     pages = min(2 * rows, 32 * (rows * mean_row // page_size + 8))
     header_size = _ceil_power_of_two(len(layout.encode_header(0, [])) + _HEADER_BYTES_PER_PAGE * (pages + 1))
     return replace(layout, header_size=min(max(header_size, MIN_HEADER), MAX_HEADER), page_size=page_size)
@@ -383,7 +383,7 @@ def _ceil_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def write_shard(folder: Path, layout: Blueprint, shard_id: int, chunks: Iterable[Encoded]) -> None:
+def write_shard(folder: Path, layout: ShardLayout, shard_id: int, chunks: Iterable[EncodedRows]) -> None:
     """Write one shard's data file and its index."""
     path = folder / layout.shard_names[shard_id]
     with path.open("wb") as file, _create_index(path, layout.schema, layout.index_fields) as index:
@@ -411,8 +411,8 @@ class _Page:
     def add(self, record: bytes) -> int:
         """Add a record, and return its offset in the page."""
         start = self.used
-        self.unwritten += len(record).to_bytes(PREFIX, "little"), record
-        self.used += PREFIX + len(record)
+        self.unwritten += len(record).to_bytes(LENGTH_BYTES, "little"), record
+        self.used += LENGTH_BYTES + len(record)
         return start
 
     def describe(self, shard_id: int) -> dict[str, Any]:
@@ -431,7 +431,7 @@ class _Page:
 class _PageWriter:
     """Writes rows into pages. A row group ends when its blob page or its raw page is full, so no record has to move."""
 
-    def __init__(self, file: BinaryIO, layout: Blueprint, shard_id: int) -> None:
+    def __init__(self, file: BinaryIO, layout: ShardLayout, shard_id: int) -> None:
         self.pages: list[_Page] = []
         self._file, self._layout = file, layout
         self._max_pages = (
@@ -441,16 +441,16 @@ class _PageWriter:
         self._rows = 0
         self._blobs = self._raws = _Page("none yet", 0, 0, used=layout.page_size)
 
-    def add(self, chunk: Encoded) -> list[tuple[Any, ...]]:
+    def add(self, chunk: EncodedRows) -> list[tuple[Any, ...]]:
         """Write the rows, and return their entries for the index."""
-        capacity = self._layout.page_size - PREFIX
+        capacity = self._layout.page_size - LENGTH_BYTES
         entries = []
         blobs, raws, pages_before = self._blobs, self._raws, len(self.pages)
         for row, (raw, blob, indexed) in enumerate(zip(*chunk, strict=True), self._rows):
             raws_full = raws.used + len(raw) > capacity
             if raws_full or blobs.used + len(blob) > capacity:
                 if max(len(raw), len(blob)) > capacity or len(self.pages) + 1 + raws_full > self._max_pages:
-                    raise Outgrown(max(len(raw), len(blob)))
+                    raise LayoutTooSmall(max(len(raw), len(blob)))
                 blobs = self._add_page("BLOB_DATA", row)
                 raws = self._add_page("RAW_DATA", 0) if raws_full else raws
                 raws.groups.append({"id": blobs.number, "offset": raws.used})
@@ -475,11 +475,11 @@ class _PageWriter:
             page.unwritten.clear()
 
 
-def index_path(shard: Path) -> Path:
+def get_index_path(shard: Path) -> Path:
     return shard.with_name(f"{shard.name}.db")
 
 
-def fields_to_index(schema: Schema, columns: Sequence[str] | None) -> list[str]:
+def choose_index_fields(schema: Schema, columns: Sequence[str] | None) -> list[str]:
     """Return the fields of these columns, or by default every integer and text that MindSpore can index."""
     field_of = {column.name: column.field for column in schema.columns}
     chosen: dict[str, str] = {}
@@ -528,7 +528,7 @@ class _IndexWriter:
 
 @contextmanager
 def _create_index(shard: Path, schema: Schema, fields: Sequence[str]) -> Iterator[_IndexWriter]:
-    path = index_path(shard)
+    path = get_index_path(shard)
     path.unlink(missing_ok=True)
     try:
         with closing(sqlite3.connect(path)) as connection, connection:

@@ -25,7 +25,7 @@ Type = Literal["int32", "int64", "float32", "float64", "string", "bytes"]
 _NUMBERS: tuple[Type, ...] = ("int32", "int64", "float32", "float64")
 _MAX_AXES = 32
 
-PREFIX = 8
+LENGTH_BYTES = 8
 """Bytes of the length that comes before the header and before each record."""
 MIN_HEADER, MAX_HEADER = 2**14, 2**27
 MIN_PAGE, MAX_PAGE = 2**15, 2**28
@@ -76,7 +76,7 @@ class Schema:
     columns: tuple[StoredColumn, ...]
 
     @classmethod
-    def of_columns(cls, specs: Mapping[str, Spec]) -> "Schema":
+    def from_columns(cls, specs: Mapping[str, Spec]) -> "Schema":
         """Choose the fields in which to write these columns."""
         taken, columns = set(specs), []
         fields: dict[str, Any] = {}
@@ -115,7 +115,7 @@ class Schema:
         return ", ".join(f"{column.name}: {column.spec}" for column in self.columns)
 
 
-class TargetNote(Struct, frozen=True):
+class StoredTarget(Struct, frozen=True):
     """A column that is attached to `image` as a target."""
 
     name: str
@@ -126,7 +126,7 @@ class TargetNote(Struct, frozen=True):
     """The dtype of a mask that is stored as an image file."""
 
     @classmethod
-    def model_validate(cls, fields: dict[str, Any]) -> "TargetNote":
+    def from_dict(cls, fields: dict[str, Any]) -> "StoredTarget":
         """Make a note, with the checks that reading it back will make."""
         return msgspec.convert(fields, cls)
 
@@ -151,10 +151,10 @@ class Header:
     packs_integers: bool
     shard_names: tuple[str, ...]
     shard_id: int
-    rows_in_all: int | None
+    total_rows: int | None
     """The rows of all the shards, if that is recorded."""
     groups: tuple[RowGroup, ...]
-    targets: tuple[TargetNote, ...]
+    targets: tuple[StoredTarget, ...]
     category_ids: tuple[int, ...] | None
 
     @property
@@ -163,7 +163,7 @@ class Header:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ShardLayout:
     """What the shards of a dataset that is being written have in common."""
 
     schema: Schema
@@ -172,7 +172,7 @@ class Blueprint:
     index_fields: Sequence[str]
     shard_names: Sequence[str]
     rows: int
-    targets: Sequence[TargetNote] = ()
+    targets: Sequence[StoredTarget] = ()
     category_ids: Sequence[int] | None = None
     header_size: int = MIN_HEADER
     page_size: int = MIN_PAGE
@@ -200,7 +200,7 @@ class Blueprint:
         }
         text = json.dumps(content, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         encoded = text.encode(errors="replace")  # a class may be named after a folder that is not UTF-8
-        return len(encoded).to_bytes(PREFIX, "little") + encoded
+        return len(encoded).to_bytes(LENGTH_BYTES, "little") + encoded
 
 
 class _GroupStart(Struct, frozen=True):
@@ -226,7 +226,7 @@ class _Extras(Struct, frozen=True):
     columns: tuple[StoredColumn, ...]
     classes: tuple[str, ...] | None
     rows: Count
-    targets: tuple[TargetNote, ...] = ()
+    targets: tuple[StoredTarget, ...] = ()
     category_ids: tuple[int, ...] | None = None
 
 
@@ -247,7 +247,7 @@ class _HeaderJson(Struct, frozen=True):
     feedline: _Extras | None = None
 
 
-def parse(read: Callable[[int, int], bytes], size: int) -> Header:
+def read_header(read: Callable[[int, int], bytes], size: int) -> Header:
     """Parse the header of a file of `size` bytes, which `read(start, length)` gives."""
     head = read(0, MIN_HEADER)
     if not _starts_with_json(head):
@@ -257,10 +257,10 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
         if head.startswith(b"SQLite format 3"):
             raise DataError("it is an SQLite index. Pass the data file, whose name has no .db")
         raise DataError(f"it is damaged, or is not a MindRecord file: it starts {head[:12]!r}")
-    stop = PREFIX + int.from_bytes(head[:PREFIX], "little")
+    stop = LENGTH_BYTES + int.from_bytes(head[:LENGTH_BYTES], "little")
     if stop > size:
         raise DataError(f"it is cut short, within its header. {_REMEDY}")
-    document = _parse_json((head if stop <= len(head) else read(0, stop))[PREFIX:stop])
+    document = _parse_json((head if stop <= len(head) else read(0, stop))[LENGTH_BYTES:stop])
     listed = document.schemas[0]
     extras = document.feedline
     schema = Schema.from_fields(listed.fields, extras.columns if extras else None)
@@ -283,7 +283,7 @@ def parse(read: Callable[[int, int], bytes], size: int) -> Header:
     )
 
 
-def starts_like(head: bytes) -> bool:
+def is_mindrecord(head: bytes) -> bool:
     """Whether a file's first bytes are a MindRecord header's.
 
     The format has no magic number: only a length, then JSON, as safetensors has too. So the keys are looked at.
@@ -296,14 +296,14 @@ def is_encrypted(read: Callable[[int, int], bytes], size: int) -> bool:
     return read(max(size - len(_ENCRYPTED), 0), len(_ENCRYPTED)) == _ENCRYPTED
 
 
-def shard_names(name: str, count: int) -> list[str]:
+def name_shards(name: str, count: int) -> list[str]:
     """Return the file names of `count` shards, numbered as MindSpore does."""
     return [name] if count == 1 else [f"{name}{shard:0{len(str(count - 1))}}" for shard in range(count)]
 
 
 def _starts_with_json(head: bytes) -> bool:
-    length = int.from_bytes(head[:PREFIX], "little")
-    return 0 < length <= MAX_HEADER and head[PREFIX:].lstrip().startswith(b"{")
+    length = int.from_bytes(head[:LENGTH_BYTES], "little")
+    return 0 < length <= MAX_HEADER and head[LENGTH_BYTES:].lstrip().startswith(b"{")
 
 
 def _parse_json(text: bytes) -> _HeaderJson:
@@ -345,7 +345,7 @@ def _locate_groups(document: _HeaderJson, size: int) -> tuple[RowGroup, ...]:
     for page, start in blobs:
         rows = page.end_row_id - page.start_row_id
         raw_start, raw_stop = raws.pop(page.page_type_id, (0, 0))
-        max_rows = min(page.page_size, raw_stop - raw_start) // PREFIX
+        max_rows = min(page.page_size, raw_stop - raw_start) // LENGTH_BYTES
         adds_up = page.start_row_id == rows_before and bool(page.page_size) <= rows <= max_rows
         _require(adds_up, f"the rows of page {page.page_id} do not add up")
         if rows:

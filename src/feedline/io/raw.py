@@ -15,7 +15,7 @@ from feedline.core.errors import DataError, RowError, warn
 from feedline.core.imports import import_extra
 from feedline.core.spec import Array
 from feedline.io import codecs
-from feedline.io.codecs import REMEDY, Decoding
+from feedline.io.codecs import REMEDY, DecodeOptions
 from feedline.io.decoder import decode_png_samples
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ _SINGLE_FILE_ONLY = {"is_ome": False, "is_mmstack": False, "is_ndtiff": False}  
 
 def decode(
     content: bytes,
-    decoding: Decoding,
+    decoding: DecodeOptions,
     channels: int | None = None,
     on_warning: Callable[[str], object] = warn,
 ) -> Array:
@@ -46,21 +46,21 @@ def decode(
     return pixels.view(pixels.real.dtype) if pixels.dtype.kind == "c" else pixels
 
 
-def size_of(content: bytes, decoding: Decoding, channels: int | None = None) -> tuple[int, ...]:
+def read_size(content: bytes, decoding: DecodeOptions, channels: int | None = None) -> tuple[int, ...]:
     """Return the height and width that `decode` would give, from the header alone."""
     if content.startswith(codecs.NPY):
         return _view_npy(content, channels).shape[:2]
     if content.startswith(codecs.TIFF):
         return _decode_tiff(content, decoding, channels, header_only=True).shape[:2]
-    return codecs.size_of(content, decoding)
+    return codecs.read_size(content, decoding)
 
 
-def orientation_of(content: bytes, decoding: Decoding) -> int:
+def read_orientation(content: bytes, decoding: DecodeOptions) -> int:
     """Return the EXIF orientation that `decode` would apply to a photo. Arrays and TIFFs count as upright."""
     return 1 if content.startswith((codecs.NPY, *codecs.TIFF)) else codecs.read_orientation(content, decoding)
 
 
-def stored_masks(spans: ByteRanges, buffers: Buffers, *, colours: bool) -> list[tuple[Array, bool]]:
+def decode_masks(spans: ByteRanges, buffers: Buffers, *, colors: bool) -> list[tuple[Array, bool]]:
     """Return each mask, upright and HWC, and whether its format is lossy.
 
     A palette gives its indices, unless its colours are asked for.
@@ -68,8 +68,8 @@ def stored_masks(spans: ByteRanges, buffers: Buffers, *, colours: bool) -> list[
     masks = []
     for row, pixels in enumerate(decode_png_samples(spans, buffers)):
         try:
-            if pixels is None or (colours and _has_levels_to_expand(spans[row])):
-                masks.append(_read_mask_with_pillow(spans[row], colours))
+            if pixels is None or (colors and _has_levels_to_expand(spans[row])):
+                masks.append(_read_mask_with_pillow(spans[row], colors))
             else:
                 masks.append((np.atleast_3d(pixels), False))
         except DataError as error:
@@ -93,7 +93,7 @@ def _view_npy(content: bytes, channels: int | None) -> Array:
 
 
 def _decode_tiff(
-    content: bytes, decoding: Decoding, channels: int | None, *, header_only: bool = False
+    content: bytes, decoding: DecodeOptions, channels: int | None, *, header_only: bool = False
 ) -> Array:
     """Decode the first series: a page, or pages of one shape, which are then its bands.
 
@@ -128,12 +128,14 @@ def _squeeze(axes: str, shape: tuple[int, ...]) -> tuple[str, tuple[int, ...]]:
     return "".join(axis for axis, _ in kept), tuple(length for _, length in kept)
 
 
-def _decode_with_pillow(content: bytes, decoding: Decoding, on_warning: Callable[[str], object]) -> Array:
+def _decode_with_pillow(
+    content: bytes, decoding: DecodeOptions, on_warning: Callable[[str], object]
+) -> Array:
     """Decode with Pillow, and undo its stretching or cutting of the samples."""
-    with codecs.opened(content, decoding) as image:
+    with codecs.open_image(content, decoding) as image:
         if codecs.is_jpeg(image):  # which has its own checks for damage
             grey_or_rgb = replace(decoding, mode="L" if image.mode == "L" else "RGB")
-            return codecs.pixels_of(content, grey_or_rgb, on_warning)
+            return codecs.decode_view(content, grey_or_rgb, on_warning)
         maximum = _get_pnm_maximum(image)
         if image.format in ("AVIF", "JPEG2000") or (maximum and maximum > 255 and image.mode == "RGB"):
             raise DataError(
@@ -146,7 +148,7 @@ def _decode_with_pillow(content: bytes, decoding: Decoding, on_warning: Callable
         else:
             pixels = _load_array(image, None, decoding)
         if raw_mode in _LOW_BYTES:
-            with codecs.opened(content, decoding) as again:
+            with codecs.open_image(content, decoding) as again:
                 pixels = pixels.astype(np.uint16) << 8 | _load_array(again, _LOW_BYTES[raw_mode], decoding)
         elif raw_mode in _STRETCHES:
             pixels = pixels // _STRETCHES[raw_mode]
@@ -159,7 +161,7 @@ def _decode_with_pillow(content: bytes, decoding: Decoding, on_warning: Callable
     return codecs.apply_orientation(pixels, orientation)
 
 
-def _load_array(image: Any, raw_mode: str | None, decoding: Decoding) -> Array:
+def _load_array(image: Any, raw_mode: str | None, decoding: DecodeOptions) -> Array:
     if raw_mode:
         image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
     codecs.load(image, decoding)
@@ -173,13 +175,13 @@ def _get_pnm_maximum(image: Any) -> int | None:
 
 
 def _read_mask_with_pillow(content: bytes, colors: bool) -> tuple[Array, bool]:
-    with codecs.opened(content, Decoding()) as image:
+    with codecs.open_image(content, DecodeOptions()) as image:
         if codecs.is_jpeg(image):
-            return codecs.pixels_of(content, Decoding()), True
+            return codecs.decode_view(content, DecodeOptions()), True
         if _would_change_samples(image, content, colors):
-            return decode(content, Decoding()), False
-        orientation = codecs.find_pending_orientation(image, Decoding())
-        codecs.load(image, Decoding())
+            return decode(content, DecodeOptions()), False
+        orientation = codecs.find_pending_orientation(image, DecodeOptions())
+        codecs.load(image, DecodeOptions())
         if image.mode == "F":
             raise DataError("the mask holds floats, which are no classes. See fl.targets.Aligned")
         image.info.pop("transparency", None)

@@ -25,9 +25,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 from urllib.parse import quote, unquote, unquote_to_bytes, urlsplit
 
-from feedline.core.errors import redacted
+from feedline.core.errors import redact_urls
 from feedline.core.imports import import_extra
-from feedline.core.threads import NEVER, outcome, pause
+from feedline.core.threads import NEVER_STOP, pause, wait_for_result
 
 RETRY_DELAYS = (0.2, 0.5, 1.0, 3.0)
 """Seconds between attempts."""
@@ -76,7 +76,7 @@ class Url:
         object.__setattr__(self, "text", _CACHE_LAYERS.sub("", self.text))
 
     def __repr__(self) -> str:
-        return redacted(self.path)
+        return redact_urls(self.path)
 
     @property
     def is_http(self) -> bool:
@@ -120,7 +120,7 @@ class Url:
         )
         return Status(info["type"] == "directory" or is_index_page, info["size"], _format_version(info))
 
-    def listing(self) -> dict[str, Status]:
+    def list_folder(self) -> dict[str, Status]:
         """List this folder, by name. fsspec's own walk would pass over failures."""
 
         def list_entries(store: Any, path: str) -> dict[str, Status]:
@@ -135,7 +135,7 @@ class Url:
 
         return self._request(list_entries)
 
-    def whole(self, max_bytes: int) -> bytes:
+    def read_bytes(self, max_bytes: int) -> bytes:
         """Read a small file in one request. Raises `ValueError` if it is over `max_bytes`."""
         out = _BoundedBuffer(max_bytes)
         transfer = _Transfer(out, None)
@@ -155,7 +155,7 @@ class Url:
         self._request(transfer.run, transfer)
         return out.getvalue(), transfer.is_verified
 
-    def download(self, target: Path, status: Status, stop: threading.Event = NEVER) -> bool:
+    def download(self, target: Path, status: Status, stop: threading.Event = NEVER_STOP) -> bool:
         """Save the file, and return whether all of it is verified to be of the version in `status`."""
 
         def fetch_rest(store: Any, path: str) -> None:
@@ -232,7 +232,7 @@ class _Transfer:
     """Identifies the file's content, as in a `Status`."""
     start: int = 0
     end: int | None = None
-    stop: threading.Event = NEVER
+    stop: threading.Event = NEVER_STOP
     is_verified: bool = True
     """Whether every response has named that version."""
 
@@ -271,7 +271,7 @@ class _Transfer:
         self.out.truncate()
 
     def _wait(self, store: Any, request: Coroutine[Any, Any, None]) -> None:
-        outcome(asyncio.run_coroutine_threadsafe(request, store.loop), self.stop)
+        wait_for_result(asyncio.run_coroutine_threadsafe(request, store.loop), self.stop)
 
     def _verify(self, *etags: str | None) -> None:
         expected = {field.partition("=")[2].strip('"') for field in (self.version or "").split(",")}
@@ -345,7 +345,7 @@ def _retry(
     The count of attempts starts afresh whenever one takes the `transfer` further than any before.
     """
     server = "/".join(url.split("/")[:3])
-    stop = transfer.stop if transfer else NEVER
+    stop = transfer.stop if transfer else NEVER_STOP
     delays, furthest = iter(RETRY_DELAYS), 0
     while True:
         pause(_quiet_until.get(server, 0) - time.monotonic(), stop)
@@ -371,7 +371,7 @@ def _translate_store_error(error: BaseException, url: Url) -> Exception:
         error = error.__cause__ or error
     status, _ = _find_response(error)
     cause = f"HTTP {status}" if status else str(error) or type(error).__name__
-    cause = redacted(cause.replace(url.text, str(url))).rstrip(".")
+    cause = redact_urls(cause.replace(url.text, str(url))).rstrip(".")
     is_transient = status is not None and (status >= 500 or status in (408, 429))
     is_refused = isinstance(error, PermissionError) or "Credential" in type(error).__name__
     if status in (401, 403) or is_refused or cause.startswith("Forbidden"):  # gcsfs gives only the word
@@ -404,16 +404,16 @@ def _translate_urllib_error(error: Exception, timeout: float) -> Exception:
     if isinstance(error, HTTPError):
         error.close()
         kind = NotOnServer if error.code in (403, 404) else DownloadError  # S3 says 403 for either
-        return kind(redacted(" ".join(f"HTTP {error.code} {error.reason}".split())))
+        return kind(redact_urls(" ".join(f"HTTP {error.code} {error.reason}".split())))
     if isinstance(error, InvalidURL):  # whose message may quote part of a password
         return DownloadError("it, or its proxy, is not a valid URL")
     if isinstance(error.reason if isinstance(error, URLError) else error, TimeoutError):
         return DownloadError(f"timed out after {timeout:g} s of silence")
     if isinstance(error, URLError):
-        return DownloadError(redacted(f"cannot connect ({error.reason})"))
+        return DownloadError(redact_urls(f"cannot connect ({error.reason})"))
     if isinstance(error, ConnectionError | HTTPException | SSLError):
-        return ConnectionError(redacted(f"the connection was lost ({error})"))
-    return DownloadError(redacted(str(error))) if isinstance(error, ValueError) else error
+        return ConnectionError(redact_urls(f"the connection was lost ({error})"))
+    return DownloadError(redact_urls(str(error))) if isinstance(error, ValueError) else error
 
 
 def _parse_retry_after(error: BaseException) -> float:

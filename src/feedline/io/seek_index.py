@@ -164,7 +164,7 @@ class SeekIndex:
             raise type(error)(f"{problem}. Give a folder that can be written, or True for memory.") from error
 
     def _open_in_memory(self) -> IndexFiles:
-        if not (self._scratch and self._scratch.reachable()):
+        if not (self._scratch and self._scratch.is_reachable()):
             self._scratch = ScratchFiles(2)
         keys, entries = self._scratch.paths
         return IndexFiles(keys, entries, MAX_IN_MEMORY)

@@ -46,7 +46,7 @@ def refuse_failed_download(content: Bytes) -> None:
         raise DataError("it is a Git LFS pointer. Fetch the data with `git lfs pull`")
 
 
-def identify_unread(head: bytes, name: str = "") -> str | None:
+def describe_unsupported(head: bytes, name: str = "") -> str | None:
     """Say what kind of unsupported file this is and what to do, from its first 512 bytes or its name."""
     by_content = (
         kind for kind, (start, _, _) in _UNSUPPORTED.items() if start and re.match(start, head, re.DOTALL)

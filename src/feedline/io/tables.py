@@ -20,7 +20,7 @@ import pyarrow.json
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
 from feedline.io.arrow import is_string
-from feedline.io.text import Row, iter_lines, iter_rows, skip_lines, text_of
+from feedline.io.text import Row, decode_table, iter_lines, iter_rows, skip_lines
 
 ArrowArray: TypeAlias = Any
 """An Arrow array, in one chunk."""
@@ -37,7 +37,7 @@ class ArrowColumns:
     names: list[str]
     """The headers, with empty text for a column that has none."""
     columns: list[ArrowArray]
-    place: Callable[[int], str] = "row {:,}".format
+    describe_row: Callable[[int], str] = "row {:,}".format
     """Names a row in messages."""
     separator: str | None = None
     """Set for CSV, which has no types, so that a column of text may hold numbers."""
@@ -49,14 +49,16 @@ class ArrowColumns:
         """Select rows. Row -1 is all nulls."""
         indices = pa.array(rows, mask=rows < 0)
         columns = [column.take(indices) for column in self.columns]
-        return ArrowColumns(self.names, columns, lambda row: self.place(int(rows[row])), self.separator)
+        return ArrowColumns(
+            self.names, columns, lambda row: self.describe_row(int(rows[row])), self.separator
+        )
 
 
-def load(content: bytes, encoding: str | None) -> ArrowColumns | str:
+def parse_table(content: bytes, encoding: str | None) -> ArrowColumns | str:
     """Parse Parquet or JSON Lines. CSV is returned as text, since its layout depends on the columns that are wanted."""
     if content.startswith(b"PAR1"):
         return _read_parquet(content)
-    text = text_of(content, encoding)
+    text = decode_table(content, encoding)
     if re.match(r'\s*\[\s*[\[{"]', text):
         raise DataError("it is a JSON array, not JSON Lines. Load it with pandas, and pass the frame")
     if not _JSON_LINES.match(text):
@@ -65,10 +67,10 @@ def load(content: bytes, encoding: str | None) -> ArrowColumns | str:
         table = _read_json_lines(text.encode())
     except (pa.ArrowException, UnicodeError):
         table = _read_json_lines_slowly(text)
-    return replace(table, place=lambda row: f"record {row + 1:,}")
+    return replace(table, describe_row=lambda row: f"record {row + 1:,}")
 
 
-def of_frame(frame: Any) -> ArrowColumns:
+def from_frame(frame: Any) -> ArrowColumns:
     """Convert a pandas or polars frame, an Arrow table or a dict of columns."""
     if hasattr(frame, "to_arrow"):
         return _from_arrow(frame.to_arrow())
@@ -93,16 +95,16 @@ def of_frame(frame: Any) -> ArrowColumns:
     return table
 
 
-def of_text(text: str, separator: str, header: Row | None, names: list[str]) -> ArrowColumns:
+def parse_csv(text: str, separator: str, header: Row | None, names: list[str]) -> ArrowColumns:
     """Parse the rows below `header`, less empty ones and repeats of it, as concatenated files have."""
     skipped = header.line if header else 0
     width = len(names)
     body = skip_lines(text, skipped)
     columns = _parse_with_arrow(body, separator, width) or _parse_with_python(body, separator, width, skipped)
-    is_kept = reduce(np.logical_or, (flags(pc.not_equal(column, "")) for column in columns))
+    is_kept = reduce(np.logical_or, (to_mask(pc.not_equal(column, "")) for column in columns))
     repeated = header.cells if header and len(header.cells) == width else None
     if repeated:
-        is_kept &= reduce(np.logical_or, map(flags, map(pc.not_equal, columns, repeated)))
+        is_kept &= reduce(np.logical_or, map(to_mask, map(pc.not_equal, columns, repeated)))
 
     def describe_row(row: int) -> str:
         numbers = (record.line for record in iter_rows(body, separator) if record.cells != repeated)
@@ -119,7 +121,7 @@ def of_text(text: str, separator: str, header: Row | None, names: list[str]) -> 
 def refuse_stray_quotes(text: str, separator: str, table: ArrowColumns) -> None:
     """Raise if a quote is left open, which would make the rows below it part of a cell."""
     if '"' in text and any(
-        flags(pc.match_substring_regex(column, "[\r\n]")).any() for column in table.columns
+        to_mask(pc.match_substring_regex(column, "[\r\n]")).any() for column in table.columns
     ):
         reader, line = csv.reader(iter_lines(text), delimiter=separator, strict=True), 0
         try:
@@ -137,7 +139,7 @@ def as_text(column: ArrowArray, name: str) -> ArrowArray:
         raise DataError(f"the column {name!r} holds {column.type}, not text or numbers") from error
 
 
-def flags(booleans: ArrowArray) -> Array:
+def to_mask(booleans: ArrowArray) -> Array:
     """Convert Arrow's booleans to NumPy's."""
     return np.asarray(booleans.to_numpy(zero_copy_only=False))
 
@@ -177,7 +179,7 @@ def _read_json_lines_slowly(text: str) -> ArrowColumns:
             ) from error
     names = dict.fromkeys(name for record in records for name in record)
     try:
-        return of_frame({name: [record.get(name) for record in records] for name in names})
+        return from_frame({name: [record.get(name) for record in records] for name in names})
     except (TypeError, UnicodeError) as error:
         raise DataError(str(error)) from error
 

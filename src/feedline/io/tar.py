@@ -70,11 +70,11 @@ class TarIndex:
         )
 
 
-def starts_like(head: bytes) -> bool:
+def is_tar(head: bytes) -> bool:
     return head[257:262] == b"ustar"
 
 
-def index_of(tar: Array) -> TarIndex:
+def build_index(tar: Array) -> TarIndex:
     """Group the files of a mapped tar into samples."""
     members, keys = _read_members(tar)
     extensions, columns = _number_extensions(tar, members)
@@ -93,7 +93,7 @@ def index_of(tar: Array) -> TarIndex:
     return index
 
 
-def entries_of(tar: Array, max_entries: int | None = None) -> tuple[list[str], Array]:
+def list_entries(tar: Array, max_entries: int | None = None) -> tuple[list[str], Array]:
     """Return the name and the `MEMBER` of every entry, or of the first few. Folders and links are among them."""
     members, names = _read_members(tar, everything=True, max_entries=max_entries)
     text, bounds = names.tobytes(), pairwise([0, *members["key_end"].tolist()])
@@ -126,7 +126,7 @@ def _read_members(
 def _describe_problem(tar: Array, outcome: int, offset: int) -> str:
     walker = kernels.tar
     header = tar[offset : offset + 512].tobytes()
-    if not offset and not starts_like(header):
+    if not offset and not is_tar(header):
         refuse_failed_download(header)
         if header.startswith(_COMPRESSED):
             return (
@@ -138,7 +138,7 @@ def _describe_problem(tar: Array, outcome: int, offset: int) -> str:
     return {
         walker.DAMAGED: f"the header at byte {offset:,} is damaged. Download or copy it again",
         walker.CUT_SHORT: f"it is cut short, at {len(tar):,} bytes. Download or copy it again",
-        walker.LONG_NAME: f"the name at byte {offset:,} is longer than {walker.LONGEST_NAME:,} bytes",
+        walker.LONG_NAME: f"the name at byte {offset:,} is longer than {walker.MAX_NAME_BYTES:,} bytes",
         walker.LINK: f"{name!r} is a link or a sparse file. Pack with tar --dereference --hard-dereference",
     }[outcome]
 

@@ -13,8 +13,8 @@ from feedline.core.errors import DataError, format_list
 from feedline.io.sniff import refuse_failed_download
 
 _SEPARATORS = ",;\t| "
-LARGEST = 1 << 30
-ROWS_LOOKED_AT = 200
+MAX_BYTES = 1 << 30
+SNIFFED_ROWS = 200
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
@@ -62,7 +62,7 @@ class Row(NamedTuple):
         return self.cells[column] if column < len(self.cells) else ""
 
 
-def text_of(content: bytes, encoding: str | None) -> str:
+def decode_table(content: bytes, encoding: str | None) -> str:
     """Decode a table or a list, refusing workbooks and failed downloads."""
     refuse_failed_download(content)
     if content.startswith(_WORKBOOKS):
@@ -78,16 +78,16 @@ def skip_lines(text: str, count: int) -> str:
     return text[sum(map(len, islice(iter_lines(text), count))) :]
 
 
-def heads(text: str) -> dict[str, list[Row]]:
+def read_first_rows(text: str) -> dict[str, list[Row]]:
     """Return the first rows as each separator would give them."""
     first_rows = {}
     for separator in _SEPARATORS:
         with suppress(DataError):
-            first_rows[separator] = list(islice(iter_rows(text, separator), ROWS_LOOKED_AT))
+            first_rows[separator] = list(islice(iter_rows(text, separator), SNIFFED_ROWS))
     return first_rows
 
 
-def start_of(text: str) -> str:
+def format_first_rows(text: str) -> str:
     """Quote the first rows, for a message."""
     return format_list(", ".join(row.cells)[:60] for row in islice(iter_rows(text, ","), 3))
 

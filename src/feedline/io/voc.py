@@ -9,7 +9,7 @@ from xml.parsers import expat
 from feedline.core.errors import DataError
 from feedline.io.text import decode_text
 
-LARGEST = 16 << 20
+MAX_BYTES = 16 << 20
 _CORNERS = "xmin", "ymin", "xmax", "ymax"
 _ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding=["']([\w-]+)""")
 
@@ -34,7 +34,7 @@ class Annotation(NamedTuple):
     objects: list[Object]
 
 
-def annotation_of(content: bytes, encoding: str | None = None) -> Annotation | None:
+def parse_annotation(content: bytes, encoding: str | None = None) -> Annotation | None:
     """Parse one file, or return None for XML of another kind.
 
     Only direct children count, as a <part> has a name and a box of its own.
@@ -51,8 +51,8 @@ def annotation_of(content: bytes, encoding: str | None = None) -> Annotation | N
 
 
 def _read_tree(content: bytes, encoding: str | None) -> Element:
-    if len(content) > LARGEST:
-        raise DataError(f"it is over {LARGEST >> 20} MiB, too large for one image's objects")
+    if len(content) > MAX_BYTES:
+        raise DataError(f"it is over {MAX_BYTES >> 20} MiB, too large for one image's objects")
     declared = _ENCODING.match(content)  # expat itself knows no Chinese or Japanese code page
     if declared and not encoding:
         encoding = declared[1].decode()

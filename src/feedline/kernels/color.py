@@ -64,7 +64,7 @@ def recolor(tile: int, stride: int, channels: int, area: int, edit: Record, scra
 
 
 @kernel
-def to_grey(out: int, views: Array) -> None:
+def to_gray(out: int, views: Array) -> None:
     """Write the luma of RGB views of one size, one image after another, at the address `out`."""
     for sample in range(len(views)):
         view = views[sample]

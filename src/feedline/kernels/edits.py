@@ -19,7 +19,7 @@ class Kind(enum.IntEnum):
     SHARPNESS = enum.auto()
     HUE = enum.auto()  # turns of the colour wheel
     HSV = enum.auto()  # the same, and `matrix` begins with factors for saturation and value
-    PERMUTE = enum.auto()  # of the channels: an index into `ORDERS`
+    PERMUTE = enum.auto()  # of the channels: an index into `CHANNEL_ORDERS`
     # Mappings from each level to another.
     INVERT = enum.auto()
     POSTERIZE = enum.auto()  # bits to keep
@@ -56,7 +56,7 @@ IN_OUTPUT_KINDS = _to_ints(Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SA
 
 FILTERS = ("nearest", "bilinear", "bicubic")
 NEAREST, BILINEAR, BICUBIC = range(3)
-ORDERS = ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))
+CHANNEL_ORDERS = ((0, 1, 2), (0, 2, 1), (1, 0, 2), (1, 2, 0), (2, 0, 1), (2, 1, 0))
 
 EDIT = np.dtype(
     [

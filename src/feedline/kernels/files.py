@@ -48,13 +48,13 @@ def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, len
     return len(paths)
 
 
-def room_for(files: int) -> Array:
+def allocate_changed(files: int) -> Array:
     """Allocate `out` for `find_changed`. Most of it is scratch, since making arrays there would be slow to compile."""
     return np.empty(2 * files + _WORDS, np.int64)
 
 
 @kernel
-def of_many(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+def find_changed(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
     """List in `out` the files that hold these rows and whose size or time has changed, and return their count.
 
     `paths` holds the addresses of C strings, and `starts` each file's first row. A file of size 0 is not checked.
@@ -63,7 +63,9 @@ def of_many(paths: Array, sizes: Array, times: Array, starts: Array, indices: Ar
 
 
 @with_gil
-def of_few(paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array) -> int:
+def find_changed_with_gil(
+    paths: Array, sizes: Array, times: Array, starts: Array, indices: Array, out: Array
+) -> int:
     """Do as `find_changed` does, for so few files that releasing the GIL would cost more."""
     return _find_changed(paths, sizes, times, starts, indices, out)
 

@@ -96,7 +96,7 @@ def blur(out: Array, images: Array, sigmas: Array, x_weights: Array, y_weights: 
 
 
 @kernel
-def smooth_noise(out: Array, seeds: Array, sigma: tuple[float, float], radii: tuple[int, int]) -> None:
+def fill_smooth_noise(out: Array, seeds: Array, sigma: tuple[float, float], radii: tuple[int, int]) -> None:
     """Write two planes for each seed: uniform noise from -1 to 1, blurred. `radii` has one for each plane."""
     noise = np.empty(out.shape[1:], np.float32)
     first, second = noise[0].reshape(-1), noise[1].reshape(-1)

@@ -20,7 +20,7 @@ _CELL, _OFFSET, _SIZE = 0, 1, 2  # the first fields of a cell's record; then com
 
 
 @helper
-def digest(content: Array, seed: int) -> np.int64:
+def xxh64(content: Array, seed: int) -> np.int64:
     length, at, start = len(content), 0, np.uint64(seed)
     state = start + _P5
     if length >= 32:
@@ -138,4 +138,4 @@ def hash_cells(
     for sample in range(len(out)):
         start = records[sample, _OFFSET] - origin
         cell = content[start : start + records[sample, _SIZE]]
-        out[sample] = digest(cell, int(digest(record_bytes[sample, :-8], salt)))
+        out[sample] = xxh64(cell, int(xxh64(record_bytes[sample, :-8], salt)))

@@ -5,7 +5,7 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
-from feedline.core.threads import uninterrupted
+from feedline.core.threads import defer_interrupts
 from feedline.kernels.compiling import background, disk_cache
 from feedline.kernels.compiling.numba_internals import (
     get_cache,
@@ -69,7 +69,7 @@ def _as_helper(function: Function, *, is_inlined: bool) -> Function:
 def _compile_once(dispatcher: Any, load_or_compile: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
     """Load a kernel from the cache, or else compile it under a lock, so that other processes can load it."""
     cache = get_cache(dispatcher)
-    with uninterrupted(), global_compiler_lock:
+    with defer_interrupts(), global_compiler_lock:
         if signature in dispatcher.signatures or (cache and cache.has(signature)):
             return load_or_compile(signature)
         disk_cache.print_notice()

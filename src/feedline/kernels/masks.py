@@ -16,7 +16,7 @@ _CENTRE_X, _CENTRE_Y = 0.5 + 1.1e-6, 0.5 + 1.7e-6
 
 
 @kernel
-def look_up(out: Array, pixels: Array, keys: Array, classes: Array) -> int:
+def map_to_classes(out: Array, pixels: Array, keys: Array, classes: Array) -> int:
     """Write each pixel's class, and return the first pixel whose value is not in `keys`, or -1.
 
     `pixels` has a column for each channel, and a key packs them a byte each. `keys` are sorted.
@@ -35,7 +35,7 @@ def look_up(out: Array, pixels: Array, keys: Array, classes: Array) -> int:
 
 
 @kernel
-def largest_share(window: Array, ignored: int, counts: Array) -> float:
+def measure_largest_class(window: Array, ignored: int, counts: Array) -> float:
     """Return the commonest class's share of the pixels that are not `ignored`, or 1 if all are.
 
     `counts` is scratch, with an element for every possible value.
@@ -50,7 +50,7 @@ def largest_share(window: Array, ignored: int, counts: Array) -> float:
 
 
 @kernel
-def of_rings(points: Array, rings: Array, firsts: Array, sizes: Array) -> tuple[Array, Array]:
+def rings_to_runs(points: Array, rings: Array, firsts: Array, sizes: Array) -> tuple[Array, Array]:
     """Rasterise polygons by the even-odd rule. `firsts` has each object's first ring, and `sizes` its image's size."""
     lines, crossings, tallest = np.empty(len(points), np.int64), 0, 0
     for mask in range(len(sizes)):
@@ -77,7 +77,7 @@ def of_rings(points: Array, rings: Array, firsts: Array, sizes: Array) -> tuple[
 
 
 @kernel
-def of_counts(counts: Array, firsts: Array, heights: Array) -> tuple[Array, Array]:
+def rle_to_runs(counts: Array, firsts: Array, heights: Array) -> tuple[Array, Array]:
     """Convert COCO's RLE counts, which go down columns and begin with background. `firsts` has each object's first."""
     runs, starts = np.empty((0, 3), np.int32), np.zeros(len(heights) + 1, np.int64)
     for writes in (False, True):
@@ -103,7 +103,7 @@ def of_counts(counts: Array, firsts: Array, heights: Array) -> tuple[Array, Arra
 
 
 @kernel
-def of_numbers(image: Array) -> tuple[Array, Array]:
+def find_runs(image: Array) -> tuple[Array, Array]:
     """Return the runs of equal nonzero values in one image, from the top, and the value of each."""
     count = 0
     for row in image:
@@ -122,7 +122,7 @@ def of_numbers(image: Array) -> tuple[Array, Array]:
 
 
 @with_gil
-def measure(runs: Array, starts: Array) -> tuple[Array, Array]:
+def measure_runs(runs: Array, starts: Array) -> tuple[Array, Array]:
     """Return the area of each mask, and the box round it, which is all 0 for an empty mask."""
     areas, boxes = np.empty(len(starts) - 1, np.int64), np.empty((len(starts) - 1, 4), np.float32)
     for mask in range(len(areas)):
@@ -137,7 +137,7 @@ def measure(runs: Array, starts: Array) -> tuple[Array, Array]:
 
 
 @kernel
-def paint(out: Array, strokes: Array, runs: Array, starts: Array) -> None:
+def paint_runs(out: Array, strokes: Array, runs: Array, starts: Array) -> None:
     """Clear the flat `out`, and paint masks in order. A stroke is a mask, its image's start and width, and a value."""
     memset(address_of(out), 0, len(out) * out.itemsize)
     for stroke in range(len(strokes)):

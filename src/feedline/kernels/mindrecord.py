@@ -100,7 +100,7 @@ def unpack(out: Array, addresses: Array, lengths: Array, counts: Array) -> int:
 
 
 @kernel
-def join(out: Array, addresses: Array, lengths: Array) -> None:
+def concat_ranges(out: Array, addresses: Array, lengths: Array) -> None:
     """Copy ranges of bytes into `out`, end to end."""
     start = 0
     for row in range(len(addresses)):

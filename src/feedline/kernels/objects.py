@@ -67,7 +67,7 @@ def move_rings(points: Array, rings: Array, starts: Array, matrices: Array, size
 
 
 @with_gil
-def invert(matrices: Array, mirrored: Array) -> None:
+def invert_matrices(matrices: Array, mirrored: Array) -> None:
     """Invert each matrix in place, up to a factor, and toggle `mirrored` where it is a reflection."""
     for sample in range(len(matrices)):
         original, matrix = matrices[sample].copy(), matrices[sample]
@@ -82,7 +82,7 @@ def invert(matrices: Array, mirrored: Array) -> None:
 
 
 @with_gil
-def draw_windows(
+def draw_iou_crops(
     windows: Array,
     kept: Array,
     streams: Array,

@@ -11,7 +11,7 @@ _LOWER_CASE = 32  # the bit that makes an ASCII letter lower case
 
 
 @kernel
-def rows_of_numbers(text: Array, ends: Array, values: Array, rows: Array) -> tuple[int, int]:
+def parse_number_rows(text: Array, ends: Array, values: Array, rows: Array) -> tuple[int, int]:
     """Parse text files that lie end to end, each closed by a line feed, and return the counts of values and rows.
 
     A row is (file, line, index of its first value). Both outputs must be half as long as the text.
@@ -33,7 +33,9 @@ def rows_of_numbers(text: Array, ends: Array, values: Array, rows: Array) -> tup
 
 
 @no_alloc
-def polygons(numbers: Array, rings: Array, others: Array, text: Array, starts: Array) -> tuple[int, int]:
+def parse_polygons(
+    numbers: Array, rings: Array, others: Array, text: Array, starts: Array
+) -> tuple[int, int]:
     """Parse COCO's segmentations, which are valid JSON values at `starts`, without making an object of each number.
 
     Writes the numbers, and for each list of them its value's index and its length. `others` marks the values that are
@@ -65,7 +67,7 @@ def polygons(numbers: Array, rings: Array, others: Array, text: Array, starts: A
 
 
 @with_gil
-def run_lengths(text: Array, max_count: int) -> tuple[Array, int]:
+def decode_rle(text: Array, max_count: int) -> tuple[Array, int]:
     """Decode COCO's compressed RLE, and return the counts and their sum.
 
     Each character, counted from "0", holds five bits, lowest first, and a sixth that says that more follow.

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import SCRATCH_BYTES, blur, clip_to_byte, planes_at, recolor, sharpen
-from feedline.kernels.edits import IN_OUTPUT_KINDS, ORDERS, POLICY_WARPS, Kind
+from feedline.kernels.edits import CHANNEL_ORDERS, IN_OUTPUT_KINDS, POLICY_WARPS, Kind
 from feedline.kernels.jit import Record, helper, kernel, with_gil
 from feedline.kernels.simd import address_of, bytes_at, floats_at, memcpy
 from feedline.kernels.views import broadcast_item, is_contiguous
@@ -57,7 +57,7 @@ def run(targets: Array, views: Array, channels: int, edits: Array, memory: Scrat
                 tile, spare = spare, tile
             elif kind == Kind.PERMUTE:
                 for channel in range(channels):
-                    source = ORDERS[int(edit["amount"])][channel] if channels == 3 else 0
+                    source = CHANNEL_ORDERS[int(edit["amount"])][channel] if channels == 3 else 0
                     memcpy(spare + channel * stride, tile + source * stride, size[0] * size[1])
                 tile, spare = spare, tile
             elif kind == Kind.FORK or kind == Kind.MIX or kind == Kind.JOIN:
@@ -69,7 +69,7 @@ def run(targets: Array, views: Array, channels: int, edits: Array, memory: Scrat
 
 
 @with_gil
-def fits(targets: Array, views: Array, channels: int, edits: Array) -> bool:
+def can_run(targets: Array, views: Array, channels: int, edits: Array) -> bool:
     """Return whether these arguments are safe to pass to `run`."""
     if not (len(targets) == len(views) == edits.shape[1] and (channels == 1 or channels == 3)):
         return False
@@ -88,7 +88,7 @@ def fits(targets: Array, views: Array, channels: int, edits: Array) -> bool:
 
 
 @with_gil
-def extent(targets: Array, views: Array) -> tuple[int, int, int]:
+def measure_largest(targets: Array, views: Array) -> tuple[int, int, int]:
     """Return the greatest height, width and area among the inputs and the targets."""
     height = width = area = 0
     for sample in range(len(views)):
@@ -98,7 +98,7 @@ def extent(targets: Array, views: Array) -> tuple[int, int, int]:
     return height, width, area
 
 
-def room_for(height: int, width: int, area: int, channels: int) -> Scratch:
+def allocate_scratch(height: int, width: int, area: int, channels: int) -> Scratch:
     """Allocate the working memory for images that exceed none of these sizes."""
     stride = (area + 127) & -64
     padded = channels * (area + 4 * height + 8 * width + 32)
@@ -107,7 +107,7 @@ def room_for(height: int, width: int, area: int, channels: int) -> Scratch:
 
 
 @with_gil
-def write(
+def write_policy_edits(
     edits: Array, kinds: Array, amounts: Array, filters: Array, fill: Array, heights: Array, widths: Array
 ) -> None:
     """Fill in a blank edit for each sample, turning the `POLICY_WARPS` into matrices.

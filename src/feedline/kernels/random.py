@@ -11,8 +11,8 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.jit import helper, inlined, with_gil
 
-_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
-_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FEISTEL_ROUNDS = 8
 _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 
@@ -20,9 +20,9 @@ _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 @helper
 def random_bits(stream: int, counter: int) -> np.uint64:
     """Return the 64 bits at position `counter` of a stream."""
-    value = np.uint64(stream) + np.uint64(counter + 1) * _GOLDEN_GAMMA
-    value = (value ^ (value >> np.uint64(30))) * _MULTIPLIERS[0]
-    value = (value ^ (value >> np.uint64(27))) * _MULTIPLIERS[1]
+    value = np.uint64(stream) + np.uint64(counter + 1) * GOLDEN_GAMMA
+    value = (value ^ (value >> np.uint64(30))) * MULTIPLIERS[0]
+    value = (value ^ (value >> np.uint64(27))) * MULTIPLIERS[1]
     return value ^ (value >> np.uint64(31))
 
 
@@ -95,14 +95,14 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
 
 
 @with_gil
-def weighted(out: Array, positions: Array, totals: Array, key: int) -> None:
+def fill_weighted(out: Array, positions: Array, totals: Array, key: int) -> None:
     """Draw an index for each position, with replacement. `totals` is the running sum of the weights."""
     for row in range(len(out)):
         out[row] = _find_first_above(totals, uniform(key, positions[row]) * totals[-1])
 
 
 @with_gil
-def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: Array, key: int) -> None:
+def fill_balanced(out: Array, turns: Array, classes: Array, starts: Array, members: Array, key: int) -> None:
     """Draw rows so that `classes` take turns. Each goes through its `members` in one random order after another."""
     for row in range(len(out)):
         count, slot = divmod(turns[row], len(classes))
@@ -113,7 +113,9 @@ def balanced(out: Array, turns: Array, classes: Array, starts: Array, members: A
 
 
 @with_gil
-def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts: Array, key: int) -> None:
+def fill_windowed(
+    out: Array, positions: Array, windows: Array, starts: Array, firsts: Array, key: int
+) -> None:
     """Write the row at each position of an order that is shuffled only within `windows`.
 
     Blocks of rows lie end to end at `starts`, and `firsts` has the first row of each.
@@ -128,7 +130,7 @@ def windowed(out: Array, positions: Array, windows: Array, starts: Array, firsts
 
 
 @with_gil
-def wrapped(out: Array, positions: Array, period: int) -> None:
+def fill_wrapped(out: Array, positions: Array, period: int) -> None:
     for row in range(len(out)):
         out[row] = positions[row] % period
 

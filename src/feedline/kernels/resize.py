@@ -63,7 +63,7 @@ class _Taps(NamedTuple):
 
 
 @with_gil
-def describe(jobs: Array, heights: Array, widths: Array, windows: Array) -> None:
+def fill_jobs(jobs: Array, heights: Array, widths: Array, windows: Array) -> None:
     """Fill in a job for each image, from the size that it is resized to and the window that is wanted."""
     for sample in range(len(jobs)):
         job, window = jobs[sample], windows[sample]
@@ -73,7 +73,7 @@ def describe(jobs: Array, heights: Array, widths: Array, windows: Array) -> None
 
 
 @with_gil
-def narrow(needed: Array, views: Array, jobs: Array, radius: int) -> None:
+def narrow_to_inputs(needed: Array, views: Array, jobs: Array, radius: int) -> None:
     """Write into `needed` the part of each view that its job reads."""
     for sample in range(len(jobs)):
         part, view, job = needed[sample], views[sample], jobs[sample]
@@ -85,7 +85,7 @@ def narrow(needed: Array, views: Array, jobs: Array, radius: int) -> None:
 
 
 @with_gil
-def measure(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int, int, int]:
+def measure_buffers(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int, int, int]:
     """Return the sizes that `resample` needs: the bytes of `out` and `scratch`, and the length of a row of `taps`."""
     results = scratch = taps = 0
     for sample in range(len(jobs)):
@@ -116,7 +116,7 @@ def resample(
 ) -> None:
     """Resize each job's window into `out`, and write a view of it into `results`. `taps` has a row for each axis.
 
-    Pixels come from `needed`, the parts that `narrow` gave. Only the sizes of the whole `views` are read.
+    Pixels come from `needed`, the parts that `narrow_to_inputs` gave. Only the sizes of the whole `views` are read.
     """
     target = address_of(out)
     for sample in range(len(jobs)):

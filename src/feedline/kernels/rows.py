@@ -13,7 +13,7 @@ def take(out: Array, values: Array, indices: Array) -> None:
 
 
 @with_gil
-def count_through(out: Array, bounds: Array) -> None:
+def fill_ranges(out: Array, bounds: Array) -> None:
     """Write the numbers of each range (start, stop) in `bounds`, one range after another."""
     index = 0
     for run in range(len(bounds)):
@@ -23,7 +23,7 @@ def count_through(out: Array, bounds: Array) -> None:
 
 
 @with_gil
-def spread(starts: Array, groups: Array) -> tuple[Array, Array]:
+def take_groups(starts: Array, groups: Array) -> tuple[Array, Array]:
     """Select some groups of items, and return their new `starts` and the indices of their items."""
     new_starts = np.empty(len(groups) + 1, np.int64)
     new_starts[0] = 0

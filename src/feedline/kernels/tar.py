@@ -6,7 +6,7 @@ from feedline.core.spec import Array
 from feedline.kernels.jit import helper, kernel
 
 BLOCK = 512
-LONGEST_NAME = 4096
+MAX_NAME_BYTES = 4096
 MEMBER = np.dtype(
     [(field, np.int64) for field in ("start", "size", "key", "key_end", "extension", "name", "name_size")]
 )
@@ -30,7 +30,7 @@ def walk(tar: Array, at: int, members: Array, keys: Array, everything: bool) -> 
     With `everything`, list each entry, with its whole name as the key.
     """
     count = filled = 0
-    name = np.empty(LONGEST_NAME, np.uint8)
+    name = np.empty(MAX_NAME_BYTES, np.uint8)
     long_at, long_size, pax_size, sparse, ended = 0, 0, -1, False, False
     while at + BLOCK <= len(tar):
         header = tar[at : at + BLOCK]
@@ -74,7 +74,7 @@ def walk(tar: Array, at: int, members: Array, keys: Array, everything: bool) -> 
                     pax_size = _parse_number(text[5:], 10)
                 sparse |= _starts_with(text, _PAX_SPARSE)
         elif is_file or kind <= _FOLDER or kind == _SPARSE:
-            if long_size > LONGEST_NAME:
+            if long_size > MAX_NAME_BYTES:
                 return LONG_NAME, at, count
             length = 0
             if not long_size:
@@ -99,7 +99,7 @@ def walk(tar: Array, at: int, members: Array, keys: Array, everything: bool) -> 
                     filled += dot
                 member.key_end = filled
                 count += 1
-                if count == len(members) or filled + LONGEST_NAME > len(keys):
+                if count == len(members) or filled + MAX_NAME_BYTES > len(keys):
                     return FULL, after, count
             long_size, pax_size, sparse = 0, -1, False
         at = after

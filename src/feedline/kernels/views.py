@@ -29,7 +29,7 @@ _interleave_rgb = make_shuffler(channel * LANES + lane for lane in range(LANES) 
 
 
 @with_gil
-def locate(
+def view_rows(
     views: Array, indices: Array, starts: Array, memory: Array, planar: bool, height: int, width: int
 ) -> bool:
     """View the rows `indices` of a `Stack`, given its `starts` and `memory`. Return False if one is out of range."""
@@ -111,7 +111,7 @@ def make_virtual(views: Array, heights: Array, widths: Array) -> None:
 
 
 @with_gil
-def cover(windows: Array, views: Array) -> None:
+def fill_bounds(windows: Array, views: Array) -> None:
     """Write the top, left, height and width of the region that each virtual view shows."""
     for sample in range(len(views)):
         window = windows[sample]

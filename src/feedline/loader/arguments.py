@@ -87,7 +87,7 @@ def choose_columns(
     if not required or batch_ops.has_function:  # a function may read any column, and add the required ones
         return available
     if from_dataset := [name for name in required if name not in added]:
-        dataset._known("as_tuple", from_dataset)
+        dataset._require_columns("as_tuple", from_dataset)
     wanted = dict.fromkeys([*required, *(MIXED_COLUMNS if batch_ops.steps else ())])
     return [name for name in wanted if name in available]
 

@@ -11,18 +11,18 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.user_values import as_array, layout_of
+from feedline.batch.user_values import as_array, infer_layout
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.collate import VALID_PIXELS, stack_rows, to_owned
-from feedline.engine.columns import inferred_over
+from feedline.engine.columns import infer_steps
 from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Batch
 from feedline.engine.source import Source
 from feedline.loader.output import list_arrays, map_arrays
 from feedline.ops.branching import Branching, RoutedStep
-from feedline.ops.containers import Mappable, SizeKeepingStep, bind_all, listed
-from feedline.ops.python import PythonStep, adapted, wants
+from feedline.ops.containers import Mappable, SizeKeepingStep, as_operations, bind_all
+from feedline.ops.python import PythonStep, find_adapter, find_injected_parameters
 from feedline.ops.step import KeyAllocator, Operation, Step, no_example, run_chain
 from feedline.ops.transform import BatchedStep
 
@@ -53,9 +53,9 @@ class BatchOps:
         """Check the Loader's argument against its dataset. Call `prepare` on the result before running it."""
         if batch_ops is None or batch_ops in ([], ()):
             return cls()
-        operations = listed(batch_ops, "batch_ops")
+        operations = as_operations(batch_ops, "batch_ops")
         steps = bind_all(operations, KeyAllocator(",".join(MIXED_COLUMNS), whole_batch=True))
-        nested = [inner for step in steps for inner in step.within()]
+        nested = [inner for step in steps for inner in step.iter_steps()]
         has_function = any(isinstance(step, PythonStep) for step in nested)
         has_transform = any(not isinstance(step, PythonStep | Branching) for step in nested)
         if has_function:
@@ -64,11 +64,11 @@ class BatchOps:
             raise ValueError(
                 f"batch_ops need the columns {format_list(MIXED_COLUMNS)}, not {format_list(dataset.columns)}"
             )
-        if has_transform and dataset._followers:
+        if has_transform and dataset._image_targets:
             raise ValueError(
-                f"The targets {format_list(dataset._followers)} cannot follow batch_ops. Drop them with keep"
+                f"The targets {format_list(dataset._image_targets)} cannot follow batch_ops. Drop them with keep"
             )
-        targets = [*dataset._followers, *([] if VALID_PIXELS in dataset.columns else [VALID_PIXELS])]
+        targets = [*dataset._image_targets, *([] if VALID_PIXELS in dataset.columns else [VALID_PIXELS])]
         return cls(operations, steps, has_function, has_transform, dataset.columns.get("image"), targets)
 
     def prepare(self, dataset: Dataset, computed: Source, required: Sequence[str]) -> "BatchOps":
@@ -80,7 +80,7 @@ class BatchOps:
         if not self.steps:
             return self
         # With no function among them the steps' specs can be inferred, so a mistake is raised now.
-        steps = inferred_over(computed, self.steps, MIXED_COLUMNS)
+        steps = infer_steps(computed, self.steps, MIXED_COLUMNS)
         return replace(self, steps=steps, in_place=not any(step.runs_python for step in steps))
 
     def __call__(self, batch: Batch, context: BatchContext) -> Batch:
@@ -117,7 +117,7 @@ class BatchOps:
                 if self._list_sizes(batch) != sizes:
                     raise _make_error(step, "it must keep the images' size, as it is in keeps_geometry")
             elif isinstance(step, PythonStep):
-                with context.timing(step.heading, holds_gil=True):
+                with context.timer(step.heading, holds_gil=True):
                     batch = _call_function(step, batch, context, targets)
             elif len(context):
                 batch = batch | self._transform(step, batch, context)
@@ -153,7 +153,7 @@ class BatchOps:
             unchanged = Spec(image.dtype, image.shape, original.layout)
             if image_axes(unchanged)[2] == image_axes(original)[2]:
                 return unchanged
-        return Spec(image.dtype, image.shape, layout_of(image, original))
+        return Spec(image.dtype, image.shape, infer_layout(image, original))
 
     def _list_sizes(self, batch: Batch) -> list[Any]:
         return [image_axes(self._guess_spec(image))[:2] for image in batch.get("image", ())]
@@ -176,14 +176,14 @@ def _is_mixer(step: Step) -> bool:
 
 def _check_function(step: PythonStep) -> None:
     function = step.op.lambd
-    if adapted(function):  # torchvision would pass arrays through untouched
+    if find_adapter(function):  # torchvision would pass arrays through untouched
         raise TypeError(
             f"batch_ops cannot take {step.op!r} of torchvision or timm, which needs tensors and draws from global "
             "state. For MixUp and CutMix, give batch_ops T.MixUp(alpha, num_classes), T.CutMix(alpha, num_classes) "
             "or a T.RandomChoice of both, which follow the seed. Or call it on the batches in your loop"
         )
     try:
-        inspect.signature(function).bind({}, **dict.fromkeys(wants(function, 1)))
+        inspect.signature(function).bind({}, **dict.fromkeys(find_injected_parameters(function, 1)))
     except ValueError:  # some functions written in C have no signature
         pass
     except TypeError as error:
@@ -219,7 +219,7 @@ def _call_function(step: PythonStep, batch: Batch, context: BatchContext, target
         "index": context.rows.copy(),
     }
     try:
-        result = function(tracked, **{name: optional[name] for name in wants(function, 1)})
+        result = function(tracked, **{name: optional[name] for name in find_injected_parameters(function, 1)})
     except Exception as error:
         where = f"the batch that begins with {context.name(0)}" if len(context) else "a batch of no rows"
         error.add_note(

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeAlias
 from feedline.core.errors import DataError
 from feedline.core.spec import ObjectsSpec, is_fixed, is_image, is_text
 from feedline.engine.collate import COVERAGE, SAMPLE, VALID, VALID_PIXELS, Collation, ObjectLayout, Padding
-from feedline.engine.coverage import with_coverage
+from feedline.engine.coverage import add_coverage
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.ops.arguments import Side, Size, pair
+from feedline.ops.arguments import Side, Size, as_pair
 from feedline.ops.image import check_color
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask, Matrix, Objects
 from feedline.ops.value import Value
@@ -52,13 +52,13 @@ def parse_collate(dataset: Dataset, collate: Collate | None) -> dict[str, Mode]:
     if callable(collate):
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
     modes = {name: _parse_mode(dataset, name, value) for name, value in collate.items()}
-    image_mode = modes.get(dataset._image)
-    for name, follower in dataset._tied.items():
+    image_mode = modes.get(dataset._image_name)
+    for name, follower in dataset._targets.items():
         if isinstance(follower.target, Objects):
             continue
         if isinstance(mode := modes.get(name), Pad) and mode != image_mode:
             raise ValueError(
-                f"collate: {name!r} is a target, so it is padded only as its image is. Name {dataset._image!r} alone"
+                f"collate: {name!r} is a target, so it is padded only as its image is. Name {dataset._image_name!r} alone"
             )
         if image_mode and (image_mode == "list" or not isinstance(follower.target, Matrix)):
             modes.setdefault(name, image_mode)
@@ -78,7 +78,7 @@ def plan_collation(
     dataset: Dataset, modes: Mapping[str, Mode], wanted: Sequence[str]
 ) -> tuple[Pipeline, Collation]:
     """Return the dataset's pipeline, with `COVERAGE` if `VALID_PIXELS` needs it, and the wanted columns' collation."""
-    pipeline, image = dataset._pipeline, dataset._image
+    pipeline, image = dataset._pipeline, dataset._image_name
     pads = find_pixel_pads(dataset, modes)
     listed, objects = [], {}
     for name in wanted:
@@ -92,13 +92,13 @@ def plan_collation(
         return pipeline, Collation(listed, padded, objects)
     reference = image if image in pads else next(iter(pads))
     padded[VALID_PIXELS] = _make_padding(dataset, reference, pads[reference])
-    if (covered := with_coverage(pipeline, reference)) is None:
+    if (covered := add_coverage(pipeline, reference)) is None:
         return pipeline, Collation(listed, padded, objects, reference)
     return covered, Collation(listed, padded, objects, COVERAGE)
 
 
 def _parse_mode(dataset: Dataset, name: str, value: object) -> Mode:
-    dataset._known("collate", [name])
+    dataset._require_columns("collate", [name])
     if isinstance(value, Pad):
         return value
     modes: dict[str, Mode] = {"list": "list", "flat": "flat", "pad": Pad()}
@@ -125,11 +125,11 @@ def _make_object_layout(name: str, spec: ObjectsSpec, mode: Mode, padding: Paddi
 
 def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
     """Return the padding of one column, with the scale and fill that it has if it is a target."""
-    spec, follower = dataset.columns[name], dataset._tied.get(name)
+    spec, follower = dataset.columns[name], dataset._targets.get(name)
     target = follower and follower.target
     if not is_image(spec) or isinstance(target, Matrix):
         raise ValueError(f'collate pads images, but {name!r} is {spec}. Use "list", or T.PadEnd')
-    padding = Padding(None if pad.to is None else pair(pad.to), pad.multiple)
+    padding = Padding(None if pad.to is None else as_pair(pad.to), pad.multiple)
     if isinstance(target, InstanceNumbers):
         if pad.multiple > 1 and pad.multiple % target.stride:
             raise ValueError(

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 
 from feedline.batch.context import BatchContext
-from feedline.batch.tensors import torch_dtype
+from feedline.batch.tensors import to_torch_dtype
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.core.threads import chunks, ordered_map
+from feedline.core.threads import ordered_map, split_range
 from feedline.engine import offload
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
@@ -47,11 +47,11 @@ class DeviceOutput(TorchOutput):
         )
         self._offloaded: dict[str, Sequence[BatchedStep]] = {}
         if options.resident:
-            self.pipeline, self._offloaded = offload.for_residence(self.pipeline, names)
+            self.pipeline, self._offloaded = offload.split_for_residence(self.pipeline, names)
             self.names = [name for name in names if name not in self._offloaded]
         else:
             for name in (name for name in names if name not in options.on_host):
-                self.pipeline, steps = offload.at_widening(self.pipeline, name)
+                self.pipeline, steps = offload.split_at_widening(self.pipeline, name)
                 if steps:
                     self._offloaded[name] = steps
         for name in names:
@@ -177,11 +177,11 @@ def _upload_column(pipeline: Pipeline, name: str, transfer: Transfer, workers: i
 
     first = read(range(min(count, 1)))  # only data shows the shape that a user's step gives
     rows_per_read = min(math.ceil(_PIXELS_PER_LAUNCH / max(first.size, 1)), _MAX_ROWS_PER_READ)
-    parts = chunks(range(count), rows_per_read)
+    parts = split_range(range(count), rows_per_read)
     with transfer.use_side_stream(), ordered_map(read, parts, workers) as results:
         try:
             stored = torch.empty(
-                (count, *first.shape[1:]), dtype=torch_dtype(first.dtype), device=transfer.device
+                (count, *first.shape[1:]), dtype=to_torch_dtype(first.dtype), device=transfer.device
             )
         except RuntimeError as error:
             error.add_note(f"resident=True needs {count * first.nbytes:,} bytes for {name!r}. Leave it out")

@@ -11,14 +11,14 @@ import numpy as np
 import torch
 
 from feedline.batch.context import BatchContext
-from feedline.batch.tensors import torch_dtype
+from feedline.batch.tensors import to_torch_dtype
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec
 from feedline.engine.output_writer import Lut
-from feedline.kernels.random import _GOLDEN_GAMMA, _MULTIPLIERS
+from feedline.kernels.random import GOLDEN_GAMMA, MULTIPLIERS
 from feedline.loader.transfer import Transfer, has_float64
 from feedline.ops.geometric import Geometric
-from feedline.ops.image import Erasing, Pointwise, each
+from feedline.ops.image import Erasing, Pointwise, as_int64_array
 from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, TransposeMove, draw_moves
 from feedline.ops.transform import BatchedStep
 
@@ -39,7 +39,7 @@ class DeviceSteps:
     def __call__(self, batch: torch.Tensor, context: BatchContext) -> torch.Tensor:
         if not len(batch):
             shape = 0, *(length or 0 for length in self._output_spec.shape)
-            return batch.new_empty(shape, dtype=torch_dtype(self._output_spec.dtype))
+            return batch.new_empty(shape, dtype=to_torch_dtype(self._output_spec.dtype))
         spec = Spec(self._spec.dtype, batch.shape[1:], self._spec.layout)
         images = _DeviceImages(_as_chw(batch, spec), self._transfer)
         for run in self._runs:
@@ -49,14 +49,14 @@ class DeviceSteps:
                 for move in draw_moves(op, draws, images.height, images.width):
                     images.move(move)
             elif isinstance(op, Erasing):
-                images.erase(op.draw(draws, spec), op._fill_color(spec))
+                images.erase(op.draw(draws, spec), op._get_fill(spec))
             elif spec.dtype == np.uint8:
                 images.images = self._look_up(images.images, run, spec)
             else:  # a change of layout needs no work, as the images are always NCHW
                 for step in run:
                     assert isinstance(step.op, Pointwise)
-                    images.images = step.op._formula(images.images, images.send_channels).to(
-                        torch_dtype(step.outputs[0].dtype)
+                    images.images = step.op._compute_floats(images.images, images.send_channels).to(
+                        to_torch_dtype(step.outputs[0].dtype)
                     )
             spec = output_spec
         return _from_chw(images.images, spec).contiguous()
@@ -109,7 +109,7 @@ class _DeviceImages:
                 images[:, :, top : top + self.height, left : left + self.width] = self.images
             case CropMove():
                 tops, lefts = self._transfer.send(
-                    np.stack(np.broadcast_arrays(each(move.top), each(move.left)))
+                    np.stack(np.broadcast_arrays(as_int64_array(move.top), as_int64_array(move.left)))
                 )
                 images = images.unfold(2, height, 1).unfold(3, width, 1)[
                     self._arange(len(images)), :, tops, lefts
@@ -146,12 +146,12 @@ class _DeviceImages:
     def _make_noise(self, streams: Array, sizes: Array) -> torch.Tensor:
         """Return the first numbers of each stream, end to end. It is `kernels.random.gaussian` in wrapping int64."""
         transfer = self._transfer if has_float64(self._transfer.device) else Transfer(torch.device("cpu"))
-        total, gamma = int(sizes.sum()), _GOLDEN_GAMMA.view(np.int64)
+        total, gamma = int(sizes.sum()), GOLDEN_GAMMA.view(np.int64)
         rewound = streams + (1 + sizes - np.cumsum(sizes)) * gamma  # so that one count can run through all
         starts, repeats = transfer.send(np.stack([rewound, sizes]))
         count = torch.arange(total, device=transfer.device)
         bits = starts.repeat_interleave(repeats, output_size=total) + count * int(gamma)
-        for shift, multiplier in zip((30, 27), _MULTIPLIERS, strict=True):
+        for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
             bits = (bits ^ _high_bits(bits, shift)) * int(multiplier.view(np.int64))
         bits ^= _high_bits(bits, 31)
         radius = (_high_bits(bits, 32).double() + 0.5) * 2.0**-32
@@ -168,7 +168,7 @@ def _infer_output(run: Sequence[BatchedStep], spec: Spec, context: BatchContext)
     """Return the spec after some steps. After a user's step, the images may only now turn out to be wrong for them."""
     for step in run:
         try:
-            (spec,) = step.outputs_for((spec,))
+            (spec,) = step.infer_outputs((spec,))
         except DataError as error:
             raise context.error(0, error, step.id.title) from None
     return spec

@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.context import Draws, hash_key, permuted
+from feedline.batch.context import Draws, hash_key, permute_positions
 from feedline.batch.lazy import take
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
@@ -119,7 +119,7 @@ class WindowedShuffle(NamedTuple):
 
     def rows_at(self, offsets: Array) -> Array:
         rows = np.empty(len(offsets), np.int64)
-        kernels.random.windowed(
+        kernels.random.fill_windowed(
             rows, offsets, self.window_starts, self.segment_starts, self.stored_starts, self.key
         )
         return rows if self.stored_rows is None else take(self.stored_rows, rows)
@@ -176,7 +176,7 @@ class _BlockOrder(Order):
         """Deal the files into groups that are read one after another, so that a remote file is fetched once."""
         sizes, files, stored_rows = self.layout
         file_count, window = int(files.max()) + 1, min(self.window, len(sizes))
-        shuffled_files = permuted(files, file_count, hash_key("files", seed, epoch))
+        shuffled_files = permute_positions(files, file_count, hash_key("files", seed, epoch))
         groups = _split_evenly(shuffled_files, file_count, window)
         blocks = make_permutation(len(sizes), "blocks", seed, epoch)
         blocks = blocks[np.argsort(groups[blocks], kind="stable")]

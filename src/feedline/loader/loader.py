@@ -13,11 +13,11 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from feedline.batch.context import fresh_seed
+from feedline.batch.context import make_seed
 from feedline.core import checks
 from feedline.core.errors import warn
-from feedline.core.machine import share_of_cpus
-from feedline.core.threads import Restarting
+from feedline.core.machine import count_usable_cpus
+from feedline.core.threads import RestartingIterator
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Options
 from feedline.loader import arguments
@@ -141,19 +141,21 @@ class Loader:
                 "Wrap it with fl.from_sequence or fl.from_arrays"
             )
         self._dataset = dataset
-        self._batch_size = batch_size = checks.whole_number("batch_size", batch_size, least=1)
-        self._explicit_seed = None if seed is None else checks.whole_number("seed", seed)
-        self._seed = fresh_seed() if self._explicit_seed is None else self._explicit_seed
+        self._batch_size = batch_size = checks.require_int("batch_size", batch_size, least=1)
+        self._explicit_seed = None if seed is None else checks.require_int("seed", seed)
+        self._seed = make_seed() if self._explicit_seed is None else self._explicit_seed
         self._is_seed_shared = seed is not None
-        self._last = checks.one_of("last", last, ("keep", "drop", "pad"))
+        self._last = checks.require_choice("last", last, ("keep", "drop", "pad"))
         self._ranks = Ranks(rank, world_size)
         self._rank_checker = RankChecker()
         self._as_tuple = copy.deepcopy(as_tuple)
         self._collate_fn = collate if callable(collate) else None
         self._cursor = self._next_cursor = _Cursor(0)  # the consumer's place, and the next iterator's start
-        workers = share_of_cpus() if workers is None else checks.whole_number("workers", workers)
-        skips = checks.one_of("on_error", on_error, ("raise", "skip")) == "skip"
-        options = Options(fuse=checks.flag("fuse", fuse), seek_index=arguments.make_seek_index(seek_index))
+        workers = count_usable_cpus() if workers is None else checks.require_int("workers", workers)
+        skips = checks.require_choice("on_error", on_error, ("raise", "skip")) == "skip"
+        options = Options(
+            fuse=checks.require_bool("fuse", fuse), seek_index=arguments.make_seek_index(seek_index)
+        )
 
         # Which columns to compute, and how to collate them.
         ops = BatchOps.from_argument(batch_ops, dataset)
@@ -180,7 +182,7 @@ class Loader:
         self._converter = converter = arguments.make_converter(pipeline, names, output_options)
 
         order = arguments.make_order(
-            dataset, checks.flag("shuffle", shuffle), sampler, batch_size, self._ranks
+            dataset, checks.require_bool("shuffle", shuffle), sampler, batch_size, self._ranks
         )
         worker = BatchWorker(
             converter.pipeline,
@@ -236,14 +238,14 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Iterate over the next epoch. The first batch uses that epoch up, even if the loop then breaks."""
-        return Restarting(functools.partial(self._run_epoch, functools.cache(self._claim_epoch)))
+        return RestartingIterator(functools.partial(self._run_epoch, functools.cache(self._claim_epoch)))
 
     def forever(self) -> Iterator[Any]:
         """Iterate over one epoch after another, with no pause between them.
 
         Breaking off gives up nothing: the next iterator goes on from the last batch received.
         """
-        return Restarting(functools.partial(self._run_forever, functools.cache(self._start_iterator)))
+        return RestartingIterator(functools.partial(self._run_forever, functools.cache(self._start_iterator)))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next iterator. A position that was restored in that epoch is kept.
@@ -251,7 +253,7 @@ class Loader:
         Args:
             epoch: The epoch's number, from 0. With the seed, it decides the order and the draws.
         """
-        epoch = checks.whole_number("epoch", epoch)
+        epoch = checks.require_int("epoch", epoch)
         if epoch != self._next_cursor.epoch:
             self._next_cursor = _Cursor(epoch)
         self._next_cursor.abandoned_steps = 0

@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from feedline.core.machine import local_ranks
+from feedline.core.machine import count_local_ranks
 from feedline.core.threads import Lock, drain, pause
 from feedline.engine.plan import Batch
 from feedline.engine.source import Fetch, RemoteFile, counting_fetches
@@ -165,7 +165,7 @@ class _PrefetchWindow:
         self._next_span: _Span | None = None
         self._length = 0.0
         self._steps_per_span = 1
-        self._local_ranks = local_ranks()
+        self._local_ranks = count_local_ranks()
         self.files: dict[RemoteFile, _Point] = {}
         """The files in the window, each with the end of its last use."""
 
@@ -193,7 +193,9 @@ class _PrefetchWindow:
         new = [file for file in span.files if file not in self.files]
         in_use = len((self._spans[0] if self._spans else span).files)
         max_files = in_use + max(in_use, _MIN_FILES_AHEAD)
-        if new and (len(files) > max_files or _estimate_bytes(files) > new[0].room // self._local_ranks):
+        if new and (
+            len(files) > max_files or _estimate_bytes(files) > new[0].cache_bytes // self._local_ranks
+        ):
             return None
         self._spans.append(span)
         self._next_span = None
@@ -252,7 +254,7 @@ def _fetch(
     for needed in wanted:
         needed.keep()
     fetches: list[Fetch] = []
-    if _estimate_bytes(wanted) <= file.room:
+    if _estimate_bytes(wanted) <= file.cache_bytes:
         with counting_fetches(fetches, epoch):
             file.fetch(cancel)
     return fetches

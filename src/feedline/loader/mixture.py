@@ -56,7 +56,7 @@ class Mixture(Sampler):
         if not isinstance(sampler, Blocks | Lanes | None):
             raise TypeError(f"Mixture: sampler must be a Blocks, a Lanes or None, not {sampler!r:.80}")
         if num_samples is not None:
-            num_samples = checks.whole_number("Mixture: num_samples", num_samples, least=1)
+            num_samples = checks.require_int("Mixture: num_samples", num_samples, least=1)
         weights = parse_weights(weights, "Mixture", "dataset")
         vars(self).update(weights=weights, sampler=sampler, num_samples=num_samples)
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
 
 import numpy as np
 
-from feedline.batch.context import GlobalBatch, hash_key, permuted
+from feedline.batch.context import GlobalBatch, hash_key, permute_positions
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.engine.dataset import Dataset
@@ -142,7 +142,7 @@ class Sequential(Order):
 
 class Shuffled(Order):
     def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
-        return permuted(positions, self.length, hash_key("order", seed, epoch))
+        return permute_positions(positions, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
         return "shuffled"
@@ -179,7 +179,7 @@ class EpochCache(Generic[Cached]):
 
 def make_permutation(length: int, *key: int | str) -> Array:
     """Return `range(length)` in the random order that the parts of the key decide."""
-    return permuted(np.arange(length), int(length), hash_key(*key))
+    return permute_positions(np.arange(length), int(length), hash_key(*key))
 
 
 def hash_arrays(*arrays: Array) -> str:

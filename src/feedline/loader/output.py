@@ -34,9 +34,9 @@ class OutputOptions:
     collation: Collation
 
     def __post_init__(self) -> None:
-        checks.one_of("output", self.output, get_args(Output))
+        checks.require_choice("output", self.output, get_args(Output))
         for name, value in (("channels_last", self.channels_last), ("resident", self.resident)):
-            if checks.flag(name, value) and self.output != "torch":
+            if checks.require_bool(name, value) and self.output != "torch":
                 raise ValueError(f'{name}=True needs output="torch", but output is {self.output!r}')
         if self.device is not None and self.output == "numpy":
             raise ValueError(

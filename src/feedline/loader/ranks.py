@@ -119,8 +119,8 @@ class Ranks:
     """Finds the rank and world size: from the arguments, else a process group, else the environment."""
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
-        self._rank = None if rank is None else checks.whole_number("rank", rank)
-        self._size = None if world_size is None else checks.whole_number("world_size", world_size, least=1)
+        self._rank = None if rank is None else checks.require_int("rank", rank)
+        self._size = None if world_size is None else checks.require_int("world_size", world_size, least=1)
         self._group: ProcessGroup | None = None
         if rank is not None and world_size is not None:
             self.resolve()  # nothing is left to find, so a mistake can be raised now

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.engine.plan import Batch
-from feedline.loader.executors import Executor, runner
+from feedline.loader.executors import Executor, make_executor
 from feedline.loader.order import Schedule
 from feedline.loader.prefetch import count_jobs_ahead, prefetch
 from feedline.loader.stats import LoaderStats
@@ -42,7 +42,7 @@ class BatchRunner:
     ) -> None:
         self.worker, self.workers = worker, workers
         self._executor_name, self._stage = executor, stage
-        self.executor = runner(executor, worker, workers)
+        self.executor = make_executor(executor, worker, workers)
         self.sizer = JobSizer(worker, batch_size, workers)
         self.stats = LoaderStats()
 
@@ -52,7 +52,7 @@ class BatchRunner:
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy, as in a spawned rank, gets workers of its own.
         vars(self).update(state)
-        self.executor = runner(self._executor_name, self.worker, self.workers)
+        self.executor = make_executor(self._executor_name, self.worker, self.workers)
 
     def run(
         self, jobs: Iterable[Job], run_job: Callable[[Job], Result] | None = None

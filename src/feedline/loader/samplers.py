@@ -11,20 +11,20 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
-from feedline.batch.context import Draws, GlobalBatch, hash_key, permuted
+from feedline.batch.context import Draws, GlobalBatch, hash_key, permute_positions
 from feedline.batch.lazy import take
 from feedline.batch.user_values import is_tensor
 from feedline.core import checks
 from feedline.core.errors import RowError
-from feedline.core.machine import share_of_cpus
+from feedline.core.machine import count_usable_cpus
 from feedline.core.spec import Array, is_image
-from feedline.core.threads import chunks, ordered_map
+from feedline.core.threads import ordered_map, split_range
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Table
 from feedline.loader.order import EpochCache, Order, Sampler, Schedule, hash_arrays, make_permutation
 from feedline.ops.arguments import Count
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.fitting import sizes_of
+from feedline.ops.fitting import read_sizes
 from feedline.sources.detection.table import AnnotatedTable
 
 _HEADERS_PER_READ = 256
@@ -48,9 +48,9 @@ class Weighted(Sampler):
 
     def __init__(self, weights: Any, num_samples: int | None = None, replacement: bool = True) -> None:
         weights = parse_weights(weights, "Weighted", "row")
-        replacement = checks.flag("Weighted: replacement", replacement)
+        replacement = checks.require_bool("Weighted: replacement", replacement)
         if num_samples is not None:
-            num_samples = checks.whole_number("Weighted: num_samples", num_samples, least=1)
+            num_samples = checks.require_int("Weighted: num_samples", num_samples, least=1)
             if not replacement and num_samples > (drawable := np.count_nonzero(weights)):
                 raise ValueError(
                     f"Weighted: {num_samples:,} samples cannot be drawn without replacement from the "
@@ -103,7 +103,9 @@ class _WeightedOrder(Order):
 class _WithReplacement(_WeightedOrder):
     def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
         rows = np.empty(len(positions), np.int64)
-        kernels.random.weighted(rows, positions, self._cumulative_weights, hash_key("weighted", seed, epoch))
+        kernels.random.fill_weighted(
+            rows, positions, self._cumulative_weights, hash_key("weighted", seed, epoch)
+        )
         return rows
 
     def describe(self) -> str:
@@ -147,7 +149,7 @@ class ClassBalanced(Sampler):
     def _make_order(self, dataset: Dataset) -> Order:
         if not len(dataset):
             raise ValueError("ClassBalanced cannot draw from a dataset with no rows")
-        labels = dataset._fixed_values("ClassBalanced: column", self.column)
+        labels = dataset._read_scalars("ClassBalanced: column", self.column)
         if labels.dtype.kind in "fc" and (labels != labels.round()).any():
             raise ValueError(
                 f"ClassBalanced needs classes, but {self.column!r} holds fractions or NaN. "
@@ -166,11 +168,11 @@ class _BalancedOrder(Order):
     _cache: EpochCache[Array] = field(default_factory=EpochCache)
 
     def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
-        turns = permuted(positions, self.length, hash_key("turns", seed, epoch))
+        turns = permute_positions(positions, self.length, hash_key("turns", seed, epoch))
         classes = self._cache.get(self._shuffle_classes, seed, epoch)
         rows = np.empty(len(positions), np.int64)
         key = hash_key("members", seed, epoch)
-        kernels.random.balanced(rows, turns, classes, self.class_starts, self.rows_by_class, key)
+        kernels.random.fill_balanced(rows, turns, classes, self.class_starts, self.rows_by_class, key)
         return rows
 
     def describe(self) -> str:
@@ -202,8 +204,8 @@ class _RepeatedOrder(Order):
 
     def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
         wrapped = np.empty(len(positions), np.int64)
-        kernels.random.wrapped(wrapped, positions, -(-self.length // self.repeats))
-        return permuted(wrapped, self.length, hash_key("order", seed, epoch))
+        kernels.random.fill_wrapped(wrapped, positions, -(-self.length // self.repeats))
+        return permute_positions(wrapped, self.length, hash_key("order", seed, epoch))
 
     def describe(self) -> str:
         return f"shuffled and repeated {self.repeats} times"
@@ -233,7 +235,7 @@ class AspectBuckets(Sampler):
         global_batch: int | None = None,
     ) -> None:
         if global_batch is not None:
-            global_batch = checks.whole_number("AspectBuckets: global_batch", global_batch, least=1)
+            global_batch = checks.require_int("AspectBuckets: global_batch", global_batch, least=1)
         vars(self).update(
             buckets=_parse_sizes("buckets", buckets),
             image_sizes=None if image_sizes is None else _parse_sizes("image_sizes", image_sizes),
@@ -372,9 +374,9 @@ def _find_stored_sizes(images: _StoredImages, indices: Array) -> Array:
     if isinstance(table, AnnotatedTable) and name == "image":
         sizes = table.objects.sizes[indices]
     unknown = np.flatnonzero(~sizes.all(axis=1))
-    parts = [unknown[part.start : part.stop] for part in chunks(range(len(unknown)), _HEADERS_PER_READ)]
+    parts = [unknown[part.start : part.stop] for part in split_range(range(len(unknown)), _HEADERS_PER_READ)]
     buffers = Buffers()
-    workers = 0 if table.runs_python else share_of_cpus()
+    workers = 0 if table.runs_python else count_usable_cpus()
     with ordered_map(lambda part: _read_sizes(images, indices[part], buffers), parts, workers) as results:
         for part, part_sizes in zip(parts, results, strict=True):
             sizes[part] = part_sizes
@@ -386,7 +388,7 @@ def _read_sizes(images: _StoredImages, indices: Array, buffers: Buffers) -> Arra
     table, name, decode = images
     try:
         column = Column(table.read(name, indices), table.columns[name].layout)
-        return sizes_of(column, decode, buffers).clip(1)
+        return read_sizes(column, decode, buffers).clip(1)
     except RowError:
         if len(indices) == 1:
             return np.ones((1, 2), np.int64)

@@ -50,7 +50,7 @@ class LoaderStats:
         if times[fetch.copy] >= _THRASHING_FETCHES and "thrashing" not in self._warned:
             self._warned.add("thrashing")
             self._pending_warnings.append(
-                f"This order needs more remote shards at a time than fit in the cache of {fetch.room:,} bytes: "
+                f"This order needs more remote shards at a time than fit in the cache of {fetch.cache_bytes:,} bytes: "
                 f"one has been fetched {times[fetch.copy]} times in an epoch. Shuffle with "
                 "sampler=fl.samplers.Blocks(), with a window of half as many shards as fit, or on several "
                 "machines with Lanes, whose windows together must be as small. Or raise FEEDLINE_REMOTE_CACHE_BYTES."

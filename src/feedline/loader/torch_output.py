@@ -8,11 +8,11 @@ from feedline.core.spec import Array, Spec, image_axes
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch
 from feedline.loader.output import OutputConverter, OutputOptions, map_arrays
-from feedline.ops.image import Rearranging, as_hwc
+from feedline.ops.image import LayoutTransform, as_hwc
 from feedline.ops.step import StepId
 
 
-class ChannelsLast(Rearranging):
+class ChannelsLast(LayoutTransform):
     """A last step that gives HWC, and can be fused. torch's channels_last format is HWC memory behind CHW axes."""
 
     def spec(self, spec: Spec) -> Spec:

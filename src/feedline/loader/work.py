@@ -18,7 +18,7 @@ from feedline.engine.collate import Collation
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
 from feedline.engine.source import Fetch, Options, Source, counting_fetches
-from feedline.engine.wrappers import step_with_partners
+from feedline.engine.wrappers import find_mix_group_step
 from feedline.loader.batch_ops import BatchOps
 from feedline.loader.order import Order
 from feedline.loader.output import POSITIONS, ROWS
@@ -191,7 +191,7 @@ class BatchWorker:
     def _list_positions(self, job: Job) -> Array:
         positions = np.empty(sum(map(len, job.batches)), np.int64)
         bounds = np.array([(batch.start, batch.stop) for batch in job.batches], np.int64)
-        kernels.rows.count_through(positions, bounds)
+        kernels.rows.fill_ranges(positions, bounds)
         gaps = [] if self.pads_last else self._find_gaps(job)
         return np.setdiff1d(positions, gaps) if gaps else positions
 
@@ -205,7 +205,7 @@ class BatchWorker:
     @functools.cached_property
     def _mixes_rows(self) -> bool:
         """Whether a step such as `Mosaic` makes each sample from several rows."""
-        return step_with_partners(self.source) is not None
+        return find_mix_group_step(self.source) is not None
 
     @functools.cached_property
     def _eligible_rows(self) -> Array | None:
@@ -215,7 +215,7 @@ class BatchWorker:
 def _has_batch_choice(source: Source) -> bool:
     """Return whether a source holds a `BatchChoice`, or a target's step that follows one."""
     steps = source.steps if isinstance(source, Pipeline) else ()
-    ops = [getattr(inner.op, "op", inner.op) for step in steps for inner in step.within()]
+    ops = [getattr(inner.op, "op", inner.op) for step in steps for inner in step.iter_steps()]
     return any(isinstance(op, BatchChoice) for op in ops) or any(map(_has_batch_choice, source.children))
 
 

@@ -11,7 +11,7 @@ from feedline.batch.lazy import require
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Kind
-from feedline.ops.arguments import PILLOW_NUMBERS, Filter
+from feedline.ops.arguments import PILLOW_FILTERS, Filter
 from feedline.ops.image import to_pil
 from feedline.ops.moves import (
     CropMove,
@@ -24,12 +24,12 @@ from feedline.ops.moves import (
     WarpMove,
     is_uniform,
 )
-from feedline.ops.pixel_ops import edit_batch, edited_planes, fill_of
+from feedline.ops.pixel_ops import edit_batch, edit_planes, to_edit_fill
 
 _MAX_DISPLACED = 1 << 20  # pixels whose fields are held at once
 
 
-def moved(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
+def apply_moves(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
     """Apply moves to a batch. The result is a list if the images' sizes may then differ."""
     if all(map(is_uniform, moves)):
         for move in moves:
@@ -38,7 +38,7 @@ def moved(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
     results = []
     for row in range(len(images)):
         with renumber_errors([row]):
-            results.append(moved(images[row : row + 1], [move.take_one(row) for move in moves])[0])
+            results.append(apply_moves(images[row : row + 1], [move.take_one(row) for move in moves])[0])
     return np.stack(results) if np.ndim(moves[-1].height) == np.ndim(moves[-1].width) == 0 else results
 
 
@@ -78,7 +78,7 @@ def require_blendable(spec: Spec, remedy: str) -> None:
         raise DataError(f"it blends floats and integers of up to 32 bits, not {spec}. {remedy}")
 
 
-def blurred(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
+def blur_images(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
     """Blur each image with a Gaussian of its own sigma. `radii` are across, then down."""
     source = _to_kernel_dtype(images, blends=True)
     require(len(sigmas) == len(source))
@@ -88,12 +88,12 @@ def blurred(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
     return _restore_dtype(out, images.dtype, blends=True)
 
 
-def displacements(move: DisplaceMove) -> Array:
+def make_displacements(move: DisplaceMove) -> Array:
     """Return how far right and down each pixel's source lies, as (samples, 2, height, width), as in torchvision."""
     count, height, width = len(move.seeds), int(move.height), int(move.width)
     fields = np.empty((count, 2, height // move.scale, width // move.scale), np.float32)
     radius_across, radius_down = (int(8 * sigma + 1) // 2 for sigma in move.sigma)
-    kernels.generic.smooth_noise(fields, move.seeds, move.sigma, (radius_across, radius_down))
+    kernels.generic.fill_smooth_noise(fields, move.seeds, move.sigma, (radius_across, radius_down))
     fields *= np.array(move.alpha, np.float32)[:, None, None] * (move.scale / 2)
     if move.scale > 1:
         fields = _resize(fields.reshape(-1, *fields.shape[2:], 1), (height, width), "bilinear")
@@ -103,7 +103,7 @@ def displacements(move: DisplaceMove) -> Array:
 def write_warp(edits: Array, move: WarpMove) -> None:
     """Write a warp into a blank edit for each sample."""
     edits["kind"], edits["filter"] = move.chosen * Kind.WARP, FILTERS.index(move.filter)
-    edits["fill"], edits["matrix"][:, : move.matrices.shape[1]] = fill_of(move.fill), move.matrices
+    edits["fill"], edits["matrix"][:, : move.matrices.shape[1]] = to_edit_fill(move.fill), move.matrices
 
 
 def _resize(images: Array, size: tuple[int, int], filter: Filter) -> Array:
@@ -213,7 +213,7 @@ def _resize_with_pillow(image: Array, height: int, width: int, filter: Filter) -
 
     pil_image, resample = (
         to_pil(image),
-        PILLOW_NUMBERS[filter],
+        PILLOW_FILTERS[filter],
     )
     # Two calls fix the order of the passes, which Pillow chooses by the shape since version 13.
     return np.atleast_3d(
@@ -234,13 +234,13 @@ def _warp(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
         return _warp_any_dtype(images, size, edits[0, 0], fill)
     edits[1:] = edits[0]  # uint8 rounds as Pillow does, however many channels it has
     edits["fill"] = fill[:, None, None, None]
-    return edited_planes(images, size, list(edits))
+    return edit_planes(images, size, list(edits))
 
 
 def _displace(images: Array, move: DisplaceMove) -> Array:
     out, fill = np.empty(images.shape, images.dtype), np.full(images.shape[3], move.fill, images.dtype)
     step = max(_MAX_DISPLACED // (images.shape[1] * images.shape[2]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(images), step)):
-        fields = displacements(move.take(rows))
+        fields = make_displacements(move.take(rows))
         out[rows] = _displace_by_fields(images[rows], fields, move.filter, fill)
     return out

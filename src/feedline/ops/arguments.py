@@ -19,15 +19,15 @@ from pydantic.fields import FieldInfo
 from feedline.batch.user_values import is_tensor
 from feedline.core.spec import BoxFormat
 
-MAX_PIXELS_A_SIDE = 1 << 16
-MOST = 1e6
+MAX_SIDE_PIXELS = 1 << 16
+MAX_NUMBER = 1e6
 """The limit for angles, factors and coordinates: far beyond any use, and far from overflow."""
 
 _STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 _TYPE_ERRORS = ("_type", "is_instance_of", "sequence_str", "none_required")
 
 
-def checked(owner: type, name: str, value: Any) -> Any:
+def validate_argument(owner: type, name: str, value: Any) -> Any:
     """Validate an argument of the class `owner`, and return it with Python's own numbers, and tuples for lists."""
     annotation = get_annotations(owner)[name]
     if is_tensor(value) and typing.get_args(annotation)[:1] == (np.ndarray,):
@@ -47,7 +47,7 @@ def checked(owner: type, name: str, value: Any) -> Any:
     raise exception(f"{owner.__name__}: {name} {problem}")
 
 
-def meaning(expected: str) -> Any:
+def must_be(expected: str) -> Any:
     """Return an annotation with the words that complete the error "size must be ..."."""
     return Field(description=expected)
 
@@ -97,7 +97,7 @@ def _describe_expected(annotation: Any) -> str | None:
 # Numbers and ranges
 
 
-def range_of(max_length: int) -> tuple[Any, ...]:
+def constrain_ranges(max_length: int) -> tuple[Any, ...]:
     """Return the annotations for a flat sequence of (min, max) pairs, with up to `max_length` numbers."""
     return Field(min_length=2, max_length=max_length), AfterValidator(_check_ranges)
 
@@ -108,28 +108,32 @@ def _check_ranges(ends: Sequence[float]) -> Sequence[float]:
     return ends
 
 
-def bounds(value: float | Sequence[float], around: float = 0.0) -> tuple[float, ...]:
+def as_range(value: float | Sequence[float], around: float = 0.0) -> tuple[float, ...]:
     """Return a range as it is, or for one number the range that reaches so far to either side of `around`."""
     return tuple(value) if isinstance(value, Sequence) else (around - value, around + value)
 
 
 Finite: TypeAlias = Annotated[float, Field(allow_inf_nan=False)]
 Positive: TypeAlias = Annotated[Finite, Field(gt=0)]
-Number: TypeAlias = Annotated[float, Field(ge=-MOST, le=MOST)]
-FromZero: TypeAlias = Annotated[float, Field(ge=0, le=MOST)]
-Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1), meaning("a number from 0 to 1")]
-Count: TypeAlias = Annotated[int, Field(gt=0), meaning("an int above 0")]
-Shares: TypeAlias = Annotated[Sequence[Fraction], *range_of(2), meaning("(least, most), both from 0 to 1")]
-Ratios: TypeAlias = Annotated[Sequence[Positive], *range_of(2), meaning("(least, most), both above 0")]
-ByChannel: TypeAlias = Annotated[
-    Finite | Annotated[Sequence[Finite], Field(min_length=1)], meaning("a number, or one for each channel")
+Number: TypeAlias = Annotated[float, Field(ge=-MAX_NUMBER, le=MAX_NUMBER)]
+NonNegative: TypeAlias = Annotated[float, Field(ge=0, le=MAX_NUMBER)]
+Fraction: TypeAlias = Annotated[float, Field(ge=0, le=1), must_be("a number from 0 to 1")]
+Count: TypeAlias = Annotated[int, Field(gt=0), must_be("an int above 0")]
+FractionRange: TypeAlias = Annotated[
+    Sequence[Fraction], *constrain_ranges(2), must_be("(least, most), both from 0 to 1")
+]
+PositiveRange: TypeAlias = Annotated[
+    Sequence[Positive], *constrain_ranges(2), must_be("(least, most), both above 0")
+]
+PerChannel: TypeAlias = Annotated[
+    Finite | Annotated[Sequence[Finite], Field(min_length=1)], must_be("a number, or one for each channel")
 ]
 
 
 # Sizes and padding
 
 
-def pair(size: int | Sequence[int]) -> tuple[int, int]:
+def as_pair(size: int | Sequence[int]) -> tuple[int, int]:
     """Return a `Size` as (height, width)."""
     return (size, size) if isinstance(size, int) else (size[0], size[-1])
 
@@ -140,16 +144,16 @@ def _refuse_three_sides(sides: Sequence[int]) -> Sequence[int]:
     return sides
 
 
-Side: TypeAlias = Annotated[int, Field(gt=0, le=MAX_PIXELS_A_SIDE)]
+Side: TypeAlias = Annotated[int, Field(gt=0, le=MAX_SIDE_PIXELS)]
 Size: TypeAlias = Annotated[
     Side | Annotated[Sequence[Side], Field(min_length=1, max_length=2)],
-    meaning(f"an int from 1 to {MAX_PIXELS_A_SIDE}, or two of them: (height, width)"),
+    must_be(f"an int from 1 to {MAX_SIDE_PIXELS}, or two of them: (height, width)"),
 ]
-_Margin: TypeAlias = Annotated[int, Field(ge=0, le=MAX_PIXELS_A_SIDE)]
+_Margin: TypeAlias = Annotated[int, Field(ge=0, le=MAX_SIDE_PIXELS)]
 Padding: TypeAlias = Annotated[
     _Margin
     | Annotated[Sequence[_Margin], Field(min_length=1, max_length=4), AfterValidator(_refuse_three_sides)],
-    meaning("an int from 0, or (horizontal, vertical), or (left, top, right, bottom)"),
+    must_be("an int from 0, or (horizontal, vertical), or (left, top, right, bottom)"),
 ]
 PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 
@@ -157,7 +161,7 @@ PaddingMode: TypeAlias = Literal["constant", "edge", "reflect", "symmetric"]
 # Dtypes
 
 
-def dtype_named(name: Any) -> np.dtype[Any]:
+def parse_dtype(name: Any) -> np.dtype[Any]:
     """Return `np.dtype(name)`, also for "bfloat16", which NumPy knows only once ml_dtypes has been imported."""
     if isinstance(name, str) and name == "bfloat16":
         import ml_dtypes
@@ -167,7 +171,7 @@ def dtype_named(name: Any) -> np.dtype[Any]:
     return dtype
 
 
-def is_number(dtype: np.dtype[Any]) -> bool:
+def is_numeric_dtype(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "biuf" or dtype.name == "bfloat16"
 
 
@@ -176,8 +180,8 @@ def _to_dtype_name(value: Any) -> str:
         value = str(value).removeprefix("torch.")
     if value is None:
         raise TypeError("None is not a dtype")
-    dtype = dtype_named("str" if isinstance(value, str) and value == "string" else value)
-    if not is_number(dtype) and dtype.kind not in "SU":
+    dtype = parse_dtype("str" if isinstance(value, str) and value == "string" else value)
+    if not is_numeric_dtype(dtype) and dtype.kind not in "SU":
         raise TypeError(f"{dtype} is not a bool, integer, float, str or bytes dtype")
     return {"S": "bytes", "U": "str"}.get(dtype.kind, dtype.name)
 
@@ -186,32 +190,32 @@ DType: TypeAlias = Annotated[
     Any,
     BeforeValidator(_to_dtype_name),
     WithJsonSchema({"type": "string"}),
-    meaning('a dtype, such as "float32" or np.uint8'),
+    must_be('a dtype, such as "float32" or np.uint8'),
 ]
 
 
 # Interpolation
 
 Filter: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
-PILLOW_NUMBERS: dict[Filter, int] = {"nearest": 0, "bilinear": 2, "bicubic": 3, "lanczos": 1}
+PILLOW_FILTERS: dict[Filter, int] = {"nearest": 0, "bilinear": 2, "bicubic": 3, "lanczos": 1}
 # Pillow's nearest takes the pixel under the centre, which torchvision calls exact.
 _SYNONYMS = {"nearest-exact": "nearest", "nearest_exact": "nearest", "linear": "bilinear", "cubic": "bicubic"}
 
 
-def filter_of(value: Any) -> Filter:
+def parse_filter(value: Any) -> Filter:
     """Return the filter that a word in any case, or a constant of Pillow or torchvision, stands for."""
     value = _normalize_word(value)
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError("it is not a word or a constant")
-    for name, number in PILLOW_NUMBERS.items():
+    for name, number in PILLOW_FILTERS.items():
         if value == number or _SYNONYMS.get(str(value), value) == name:
             return name
     raise ValueError("there is no such filter")
 
 
-def warp_filter_of(value: Any) -> Filter:
+def parse_warp_filter(value: Any) -> Filter:
     """Parse a filter for rotations and other warps, which have no Lanczos."""
-    if (name := filter_of(value)) == "lanczos":
+    if (name := parse_filter(value)) == "lanczos":
         raise ValueError("no warp has that filter")
     return name
 
@@ -224,17 +228,17 @@ def _normalize_word(value: Any) -> Any:
 
 Interpolation: TypeAlias = Annotated[
     Any,
-    BeforeValidator(filter_of),
-    WithJsonSchema({"enum": list(PILLOW_NUMBERS)}),
-    meaning(
+    BeforeValidator(parse_filter),
+    WithJsonSchema({"enum": list(PILLOW_FILTERS)}),
+    must_be(
         '"nearest", "bilinear", "bicubic" or "lanczos", or the constant of Pillow or torchvision for one'
     ),
 ]
 WarpInterpolation: TypeAlias = Annotated[
     Any,
-    BeforeValidator(warp_filter_of),
-    WithJsonSchema({"enum": list(PILLOW_NUMBERS)[:3]}),
-    meaning("nearest, bilinear or bicubic, or the constant of Pillow or torchvision for one"),
+    BeforeValidator(parse_warp_filter),
+    WithJsonSchema({"enum": list(PILLOW_FILTERS)[:3]}),
+    must_be("nearest, bilinear or bicubic, or the constant of Pillow or torchvision for one"),
 ]
 
 
@@ -250,7 +254,7 @@ _KIND_BY_CLASS_NAME = {
 }
 
 
-def by_kind(value: Any) -> Any:
+def rekey_by_kind(value: Any) -> Any:
     """Re-key a dict from classes, ours or torchvision's, to words such as "mask". A defaultdict adds "others"."""
     if not isinstance(value, Mapping):
         return value
@@ -265,7 +269,7 @@ def by_kind(value: Any) -> Any:
 
 
 def _parse_fills(value: Any) -> Any:
-    if not isinstance(fills := by_kind(value), dict):
+    if not isinstance(fills := rekey_by_kind(value), dict):
         return value
     return {
         kind: 0 if fill is None else fill
@@ -275,17 +279,17 @@ def _parse_fills(value: Any) -> Any:
 
 
 FillByKind: TypeAlias = Annotated[
-    dict[Literal["image", "mask", "aligned", "others"], ByChannel],
+    dict[Literal["image", "mask", "aligned", "others"], PerChannel],
     BeforeValidator(_parse_fills),
     WithJsonSchema({"type": "object", "required": ["$dict"]}),
 ]
 BorderFill: TypeAlias = Annotated[
-    ByChannel | FillByKind,
-    meaning('a number, one for each channel, or a dict of those by "image" and "mask"'),
+    PerChannel | FillByKind,
+    must_be('a number, one for each channel, or a dict of those by "image" and "mask"'),
 ]
 
 
-def fill_for(kind: str, fill: BorderFill | None) -> float | Sequence[float] | None:
+def get_fill(kind: str, fill: BorderFill | None) -> float | Sequence[float] | None:
     """Return a step's fill for the image or for one kind of target. One that is not a dict is only for the image."""
     if isinstance(fill, dict):
         fills: Mapping[Any, float | Sequence[float]] = fill
@@ -296,10 +300,10 @@ def fill_for(kind: str, fill: BorderFill | None) -> float | Sequence[float] | No
 BoxFormatName: TypeAlias = Annotated[
     BoxFormat,
     BeforeValidator(_normalize_word),
-    meaning('"xyxy", "xywh" or "cxcywh". Oriented boxes are not supported'),
+    must_be('"xyxy", "xywh" or "cxcywh". Oriented boxes are not supported'),
 ]
 LabelsGetter: TypeAlias = Annotated[
     Literal["default"] | Callable[[Any], Any] | None,
     WithJsonSchema({"enum": ["default", None]}),
-    meaning('"default", None, or a function that finds the labels among the inputs of a direct call'),
+    must_be('"default", None, or a function that finds the labels among the inputs of a direct call'),
 ]

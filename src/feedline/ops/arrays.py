@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_text, known_shape
-from feedline.ops.arguments import DType, checked, meaning
+from feedline.ops.arguments import DType, must_be, validate_argument
 from feedline.ops.conversion import cast_like_c
 from feedline.ops.transform import Transform
 
@@ -41,7 +41,7 @@ def _copy_vector(values: Array) -> Array:
 
 _Scalar: TypeAlias = Annotated[
     bool | Annotated[int, Field(ge=-(1 << 63), lt=1 << 64)] | float | str | bytes,
-    meaning("one number, bool, str or bytes"),
+    must_be("one number, bool, str or bytes"),
 ]
 _Selection: TypeAlias = (
     int
@@ -50,7 +50,7 @@ _Selection: TypeAlias = (
     | None
 )
 _Vector: TypeAlias = Annotated[
-    np.ndarray, AfterValidator(_copy_vector), meaning("a NumPy array with one axis")
+    np.ndarray, AfterValidator(_copy_vector), must_be("a NumPy array with one axis")
 ]
 
 
@@ -66,7 +66,7 @@ class Slice(Transform):
     slices: Annotated[
         Sequence[_Selection],
         Field(min_length=1),
-        meaning(
+        must_be(
             "one or more of: an int, a list of ints that is not empty, a slice with a step other than 0, None"
         ),
     ]
@@ -75,7 +75,7 @@ class Slice(Transform):
         if any(part is False for part in slices):
             raise ValueError("Slice: False would select nothing. Use None for the whole of an axis")
         selections = [None if part is ... or part is True else part for part in slices]
-        object.__setattr__(self, "slices", checked(Slice, "slices", selections))
+        object.__setattr__(self, "slices", validate_argument(Slice, "slices", selections))
 
     def __repr__(self) -> str:
         return f"Slice({', '.join(f'{part!r:.80}' for part in self.slices)})"
@@ -111,7 +111,7 @@ class Concatenate(Transform):
         append: The same, to put after them.
     """
 
-    axis: Annotated[int, Field(ge=-1, le=0), meaning("0 or -1")] = 0
+    axis: Annotated[int, Field(ge=-1, le=0), must_be("0 or -1")] = 0
     prepend: _Vector | None = None
     append: _Vector | None = None
 
@@ -223,7 +223,7 @@ class Mask(Transform):
         dtype: The dtype of the result: bool, or a numeric dtype for 0 and 1.
     """
 
-    operator: Annotated[Relational, meaning("a T.Relational, such as T.Relational.EQ")]
+    operator: Annotated[Relational, must_be("a T.Relational, such as T.Relational.EQ")]
     constant: _Scalar
     dtype: DType = "bool"
 
@@ -251,7 +251,7 @@ class PadEnd(Transform):
 
     pad_shape: Annotated[
         Sequence[Annotated[int, Field(gt=0)] | None],
-        meaning("a list with an int above 0, or None, for each axis"),
+        must_be("a list with an int above 0, or None, for each axis"),
     ]
     pad_value: _Scalar | None = None
 

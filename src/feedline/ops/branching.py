@@ -8,10 +8,10 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from feedline.batch.column import Column, merge
+from feedline.batch.column import Column, merge_columns
 from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, either
+from feedline.core.spec import Array, unify_specs
 from feedline.ops.step import Example, Operation, Specs, Stage, Step, infer_chain, run_chain
 
 
@@ -58,15 +58,15 @@ class Branching(Step):
     def results(self) -> list[Specs]:
         return [*(specs for chain in self.chains for stage in chain for specs in stage.results), self.outputs]
 
-    def within(self) -> Iterator[Step]:
+    def iter_steps(self) -> Iterator[Step]:
         yield self
-        yield from (inner for branch in self.branches for step in branch for inner in step.within())
+        yield from (inner for branch in self.branches for step in branch for inner in step.iter_steps())
 
-    def loosened(self) -> Self:
-        branches = tuple(tuple(step.loosened() for step in branch) for branch in self.branches)
-        return replace(super().loosened(), branches=branches)
+    def loosen(self) -> Self:
+        branches = tuple(tuple(step.loosen() for step in branch) for branch in self.branches)
+        return replace(super().loosen(), branches=branches)
 
-    def rewritten(self, rewrite: Callable[[Sequence[Step]], Sequence[Stage]]) -> Self:
+    def plan_branches(self, rewrite: Callable[[Sequence[Step]], Sequence[Stage]]) -> Self:
         """Return this step with each branch planned by `rewrite`."""
         return replace(self, planned=tuple(map(rewrite, self.branches)))
 
@@ -119,7 +119,7 @@ class RoutedStep(Branching):
         )
         outputs = self._cover_specs(forward[-1].outputs, backward[-1].outputs)
         if len(self.branches) > 1 and any(step.outputs != inputs for step in forward + backward):
-            forward = [step.loosened() for step in forward]
+            forward = [step.loosen() for step in forward]
             outputs = forward[-1].outputs
         steps = iter(forward)
         branches = tuple(tuple(next(steps) for _ in branch) for branch in self.branches)
@@ -127,7 +127,7 @@ class RoutedStep(Branching):
 
     def _cover_specs(self, first: Specs, second: Specs) -> Specs:
         """Return specs that cover the outputs of two branches, or raise if those cannot share a batch."""
-        covering = tuple(spec for pair in zip(first, second, strict=False) if (spec := either(*pair)))
+        covering = tuple(spec for pair in zip(first, second, strict=False) if (spec := unify_specs(*pair)))
         if len(covering) < max(len(first), len(second)):
             first_text, second_text = (" and ".join(map(str, specs)) for specs in (first, second))
             raise DataError(
@@ -152,7 +152,7 @@ class RoutedStep(Branching):
     def _can_join_between_rounds(self) -> bool:
         """Whether samples that have had different steps can share a batch, which keeps batches large."""
         return bool(self.inputs) and not any(
-            step.gives_user_objects(True) or step.loosened().inputs != step.loosened().outputs
+            step.gives_user_objects(True) or step.loosen().inputs != step.loosen().outputs
             for branch in self.branches
             for step in branch
         )
@@ -172,4 +172,4 @@ class RoutedStep(Branching):
                     )
                 pieces.append([(rows, output) for output in outputs])
         with context.error_context(self.id.title):
-            return [merge(parts, context.buffers) for parts in zip(*pieces, strict=True)]
+            return [merge_columns(parts, context.buffers) for parts in zip(*pieces, strict=True)]

@@ -10,30 +10,30 @@ from pydantic import AfterValidator, Field
 
 from feedline import kernels
 from feedline.batch.context import Draws
-from feedline.batch.lazy import views_of
+from feedline.batch.lazy import view_batch
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_axes
-from feedline.kernels.edits import ORDERS, Kind
-from feedline.ops.apply_moves import blurred, require_blendable
+from feedline.kernels.edits import CHANNEL_ORDERS, Kind
+from feedline.ops.apply_moves import blur_images, require_blendable
 from feedline.ops.arguments import (
     Finite,
     Fraction,
-    FromZero,
+    NonNegative,
     Number,
     Positive,
-    Ratios,
+    PositiveRange,
     Side,
-    bounds,
-    meaning,
-    pair,
-    range_of,
+    as_pair,
+    as_range,
+    constrain_ranges,
+    must_be,
 )
 from feedline.ops.image import (
     Lengths,
     NonGeometric,
     as_hwc,
     from_hwc,
-    height_and_width,
+    get_image_size,
     require_image,
     to_pil,
     with_channels,
@@ -41,7 +41,7 @@ from feedline.ops.image import (
 from feedline.ops.pixel_ops import (
     PixelOp,
     compute_luma,
-    edited_planes,
+    edit_planes,
     require_editable_size,
     require_grey_or_rgb,
     require_unit_range,
@@ -75,20 +75,22 @@ def _copy_floats(values: Array) -> Array:
 
 _HueShift: TypeAlias = Annotated[float, Field(ge=-0.5, le=0.5)]
 _Jitter: TypeAlias = Annotated[
-    FromZero | Annotated[Sequence[FromZero], *range_of(2)] | None,
-    meaning("a number from 0, or (least, most), both from 0"),
+    NonNegative | Annotated[Sequence[NonNegative], *constrain_ranges(2)] | None,
+    must_be("a number from 0, or (least, most), both from 0"),
 ]
-_Factors: TypeAlias = Annotated[Sequence[FromZero], *range_of(2), meaning("(least, most), both from 0")]
+_Factors: TypeAlias = Annotated[
+    Sequence[NonNegative], *constrain_ranges(2), must_be("(least, most), both from 0")
+]
 _HueJitter: TypeAlias = Annotated[
-    Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_HueShift], *range_of(2)] | None,
-    meaning("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
+    Annotated[float, Field(ge=0, le=0.5)] | Annotated[Sequence[_HueShift], *constrain_ranges(2)] | None,
+    must_be("a number from 0 to 0.5, or (least, most), both from -0.5 to 0.5"),
 ]
 _HueRange: TypeAlias = Annotated[
-    Sequence[_HueShift], *range_of(2), meaning("(least, most), both from -0.5 to 0.5")
+    Sequence[_HueShift], *constrain_ranges(2), must_be("(least, most), both from -0.5 to 0.5")
 ]
 _OddSide: TypeAlias = Annotated[Side, AfterValidator(_check_odd)]
 _FloatArray: TypeAlias = Annotated[
-    np.ndarray, AfterValidator(_copy_floats), meaning("an array or tensor of floats")
+    np.ndarray, AfterValidator(_copy_floats), must_be("an array or tensor of floats")
 ]
 _Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
 
@@ -121,7 +123,7 @@ class ColorJitter(PixelOp):
         jitters = self.brightness, self.contrast, self.saturation, self.hue
         for position, kind, jitter in zip(positions, _JITTERS, jitters, strict=True):
             neutral = 0.0 if kind == Kind.HUE else 1.0
-            low, high = bounds(jitter or 0, around=neutral)
+            low, high = as_range(jitter or 0, around=neutral)
             amounts = draws.uniform(low if kind == Kind.HUE else max(low, 0), high)
             if not low == high == neutral:
                 edits["kind"][position, samples] = kind
@@ -160,7 +162,7 @@ class RandomPhotometricDistort(PixelOp, TakesP):
         late_contrast["amount"] = contrast["amount"]
         contrast["kind"] -= late_contrast["kind"]
         permutation["kind"] = draws.chance(self.prob) * Kind.PERMUTE
-        permutation["amount"] = draws.integers(0, len(ORDERS))
+        permutation["amount"] = draws.integers(0, len(CHANNEL_ORDERS))
 
 
 class RandomHSV(PixelOp):
@@ -172,7 +174,7 @@ class RandomHSV(PixelOp):
         value: The same for value, which is the brightest of a pixel's channels.
     """
 
-    hue: Annotated[float, Field(ge=0, le=0.5), meaning("a number from 0 to 0.5")] = 0.015
+    hue: Annotated[float, Field(ge=0, le=0.5), must_be("a number from 0 to 0.5")] = 0.015
     saturation: Fraction = 0.7
     value: Fraction = 0.4
 
@@ -234,7 +236,7 @@ class RandomPosterize(_SingleEdit):
         prob: The probability of posterizing, from 0 to 1. Also spelled `p`.
     """
 
-    bits: Annotated[int, Field(ge=0, le=8), meaning("an int from 0 to 8")]
+    bits: Annotated[int, Field(ge=0, le=8), must_be("an int from 0 to 8")]
     prob: Fraction = 0.5
 
     _takes_floats = False
@@ -253,7 +255,7 @@ class RandomSolarize(_SingleEdit):
         prob: The probability of solarizing, from 0 to 1. Also spelled `p`.
     """
 
-    threshold: Annotated[Finite, Field(ge=0, le=256), meaning("a number from 0 to 256")]
+    threshold: Annotated[Finite, Field(ge=0, le=256), must_be("a number from 0 to 256")]
     prob: Fraction = 0.5
 
     _kind = Kind.SOLARIZE
@@ -307,7 +309,7 @@ class RandomAdjustSharpness(_SingleEdit):
         prob: The probability of adjusting, from 0 to 1. Also spelled `p`.
     """
 
-    sharpness_factor: Annotated[FromZero, meaning("a number from 0")]
+    sharpness_factor: Annotated[NonNegative, must_be("a number from 0")]
     prob: Fraction = 0.5
 
     _kind = Kind.SHARPNESS
@@ -329,9 +331,9 @@ class GaussianBlur(PixelOp):
 
     kernel_size: Annotated[
         _OddSide | Annotated[Sequence[_OddSide], Field(min_length=1, max_length=2)],
-        meaning("an odd int above 0, or two of them: (width, height)"),
+        must_be("an odd int above 0, or two of them: (width, height)"),
     ]
-    sigma: Annotated[Positive | Ratios, meaning("a number above 0, or (least, most)")] = (0.1, 2.0)
+    sigma: Annotated[Positive | PositiveRange, must_be("a number above 0, or (least, most)")] = (0.1, 2.0)
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -349,15 +351,15 @@ class GaussianBlur(PixelOp):
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
         images = as_hwc(batch, spec)
         if images.dtype != np.uint8:
-            return from_hwc(blurred(images, drawn[0]["amount"], self._radii), spec)
+            return from_hwc(blur_images(images, drawn[0]["amount"], self._radii), spec)
         if images.shape[3] in (1, 3):
             return super().apply(batch, drawn, spec)
-        return from_hwc(edited_planes(images, height_and_width(spec), [drawn] * images.shape[3]), spec)
+        return from_hwc(edit_planes(images, get_image_size(spec), [drawn] * images.shape[3]), spec)
 
     @property
     def _radii(self) -> list[int]:
         """The kernel's reach from its centre, along x and then y."""
-        return [side // 2 for side in pair(self.kernel_size)]
+        return [side // 2 for side in as_pair(self.kernel_size)]
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
         low, high = self.sigma if isinstance(self.sigma, Sequence) else (self.sigma, self.sigma)
@@ -371,7 +373,7 @@ class Grayscale(NonGeometric):
         num_output_channels: 1, or 3 to repeat the luma in three channels.
     """
 
-    num_output_channels: Annotated[int, AfterValidator(_check_channels), meaning("1 or 3")] = 1
+    num_output_channels: Annotated[int, AfterValidator(_check_channels), must_be("1 or 3")] = 1
 
     def spec(self, spec: Spec) -> Spec:
         require_grey_or_rgb(spec, floats=True)
@@ -383,8 +385,8 @@ class Grayscale(NonGeometric):
         images = as_hwc(batch, spec)
         if images.dtype == np.uint8 and images.shape[3] == 3:
             luma = np.empty((*images.shape[:3], 1), np.uint8)
-            views = views_of(images)
-            kernels.color.to_grey(luma.ctypes.data, views.real(3))
+            views = view_batch(images)
+            kernels.color.to_gray(luma.ctypes.data, views.get_checked_table(3))
         else:
             luma = compute_luma(images)
         return from_hwc(np.broadcast_to(luma, (*luma.shape[:3], self.num_output_channels)), self.spec(spec))
@@ -409,7 +411,7 @@ class RandomChannelPermutation(PixelOp):
     """Put the red, green and blue channels in a random order. A grey image is left as it is."""
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        edits["kind"], edits["amount"] = Kind.PERMUTE, draws.integers(0, len(ORDERS))
+        edits["kind"], edits["amount"] = Kind.PERMUTE, draws.integers(0, len(CHANNEL_ORDERS))
 
 
 class LinearTransformation(NonGeometric):
@@ -462,8 +464,8 @@ class GaussianNoise(NonGeometric):
             range and uint8 wraps, as in torchvision.
     """
 
-    mean: Annotated[Number, meaning("a number")] = 0.0
-    sigma: Annotated[FromZero, meaning("a number from 0")] = 0.1
+    mean: Annotated[Number, must_be("a number")] = 0.0
+    sigma: Annotated[NonNegative, must_be("a number from 0")] = 0.1
     clip: bool = True
 
     def spec(self, spec: Spec) -> Spec:
@@ -503,8 +505,8 @@ class JPEG(NonGeometric):
     """
 
     quality: Annotated[
-        _Quality | Annotated[Sequence[_Quality], *range_of(2)],
-        meaning("an int from 1 to 100, or two of them: (least, most)"),
+        _Quality | Annotated[Sequence[_Quality], *constrain_ranges(2)],
+        must_be("an int from 1 to 100, or two of them: (least, most)"),
     ]
 
     def spec(self, spec: Spec) -> Spec:
@@ -514,7 +516,7 @@ class JPEG(NonGeometric):
         return spec
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
-        low, high = pair(self.quality)
+        low, high = as_pair(self.quality)
         return draws.integers(low, high + 1)
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:

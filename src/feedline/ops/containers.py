@@ -10,14 +10,14 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext, Draws
 from feedline.batch.lazy import Gather
-from feedline.core.checks import whole_number
+from feedline.core.checks import require_int
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, image_axes, is_image, resized
-from feedline.ops.arguments import Finite, Fraction, meaning
+from feedline.core.spec import Array, image_axes, is_image, resize_spec
+from feedline.ops.arguments import Finite, Fraction, must_be
 from feedline.ops.branching import Branching, RoutedStep, Router
 from feedline.ops.python import Lambda
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step, StepId, infer_chain, run_chain
-from feedline.ops.value import TakesP, name_of
+from feedline.ops.value import TakesP, get_op_name
 
 _MAX_NESTING = 32
 STEP_SCHEMA = {"title": "a step"}
@@ -26,11 +26,11 @@ STEP_SCHEMA = {"title": "a step"}
 Mappable: TypeAlias = Callable[..., Any] | Sequence[Callable[..., Any]]
 """One transform or function, or a list of them, as `map` and `batch_ops` take."""
 Steps: TypeAlias = Annotated[
-    Sequence[Annotated[Any, WithJsonSchema(STEP_SCHEMA)]], meaning("a list of transforms or functions")
+    Sequence[Annotated[Any, WithJsonSchema(STEP_SCHEMA)]], must_be("a list of transforms or functions")
 ]
 
 
-def listed(steps: Mappable, owner: str) -> tuple[Operation, ...]:
+def as_operations(steps: Mappable, owner: str) -> tuple[Operation, ...]:
     """Check one step or a list of them, and wrap each plain function in a `Lambda`. Errors name the `owner`."""
     items: Sequence[Any] = steps if isinstance(steps, list | tuple) else [steps]
     if not items:
@@ -59,7 +59,7 @@ class _Container(Operation):
         return any(step.random for step in self.transforms)
 
     def _check(self) -> None:
-        object.__setattr__(self, "transforms", listed([*self.transforms], type(self).__name__))
+        object.__setattr__(self, "transforms", as_operations([*self.transforms], type(self).__name__))
         if self._measure_depth() > _MAX_NESTING:
             raise ValueError(
                 f"{type(self).__name__}: containers nest over {_MAX_NESTING} deep. Use a flat list"
@@ -84,7 +84,7 @@ class Compose(_Container):
 
 class _RandomContainer(Router, _Container):
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
-        step_id = keys.allocate(self, name_of(self))
+        step_id = keys.allocate(self, get_op_name(self))
         branches = tuple(bind_all(branch, keys) for branch in self._list_branches())
         return [RoutedStep(step_id, self, branches, whole_batch=keys.whole_batch)]
 
@@ -119,7 +119,7 @@ class RandomChoice(_RandomContainer, TakesP):
     """
 
     weights: (
-        Annotated[Sequence[Annotated[Finite, Field(ge=0)]], meaning("a list of numbers from 0")] | None
+        Annotated[Sequence[Annotated[Finite, Field(ge=0)]], must_be("a list of numbers from 0")] | None
     ) = None
 
     _aliases: ClassVar[Mapping[str, str]] = {"p": "weights"}
@@ -156,7 +156,7 @@ def _parse_schedule(schedule: Any) -> Any:
     phases = []
     for epoch, steps in dict(schedule).items():
         is_empty = isinstance(steps, list | tuple) and not steps
-        phases.append((whole_number("an epoch", epoch), () if is_empty else listed(steps, "ByEpoch")))
+        phases.append((require_int("an epoch", epoch), () if is_empty else as_operations(steps, "ByEpoch")))
     if not any(steps for _, steps in phases):
         raise ValueError("it has no steps")
     return tuple(sorted(phases, key=lambda phase: phase[0]))
@@ -175,11 +175,11 @@ class ByEpoch(Router):
         Any,
         BeforeValidator(_parse_schedule),
         WithJsonSchema({"type": "array"}),
-        meaning("a dict from the first epoch to a step or a list of them"),
+        must_be("a dict from the first epoch to a step or a list of them"),
     ]
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
-        step_id = keys.allocate(self, name_of(self))
+        step_id = keys.allocate(self, get_op_name(self))
         branches = [bind_all(steps, keys) for _, steps in self.schedule]
         if self.schedule[0][0] > 0:  # the epochs before the first key take a branch with no steps
             branches.insert(0, ())
@@ -211,7 +211,7 @@ def keeps_geometry(step: Callable[..., Any] | Sequence[Callable[..., Any]]) -> O
     Args:
         step: A function or a transform, or a list of them. It must keep the image's height and width.
     """
-    return KeepsGeometry(listed(step, "keeps_geometry"))
+    return KeepsGeometry(as_operations(step, "keeps_geometry"))
 
 
 class Views(_Container):
@@ -223,13 +223,14 @@ class Views(_Container):
 
     def _check(self) -> None:
         views = [
-            Compose(listed(view, "Views")) if isinstance(view, tuple) else view for view in self.transforms
+            Compose(as_operations(view, "Views")) if isinstance(view, tuple) else view
+            for view in self.transforms
         ]
         object.__setattr__(self, "transforms", views)
         super()._check()
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
-        step_id = keys.allocate(self, name_of(self))
+        step_id = keys.allocate(self, get_op_name(self))
         return [_ViewsStep(step_id, self, tuple(bind_all([view], keys) for view in self.transforms))]
 
 
@@ -259,7 +260,8 @@ class SizeKeepingStep(_FixedBranching):
                 f"{self.id.title}: a step that keeps geometry gives one image for each that it takes"
             )
         outputs = tuple(
-            resized(result, *image_axes(source)[:2]) for source, result in zip(inputs, results, strict=True)
+            resize_spec(result, *image_axes(source)[:2])
+            for source, result in zip(inputs, results, strict=True)
         )
         return replace(self, branches=(steps,), inputs=inputs, outputs=outputs)
 

@@ -10,19 +10,19 @@ from pydantic import BeforeValidator, Field, WithJsonSchema
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, is_text
 from feedline.ops.arguments import (
-    ByChannel,
     DType,
     Finite,
+    PerChannel,
     Positive,
-    by_kind,
-    dtype_named,
-    is_number,
-    meaning,
+    is_numeric_dtype,
+    must_be,
+    parse_dtype,
+    rekey_by_kind,
 )
 from feedline.ops.image import (
+    LayoutTransform,
     NonGeometric,
     Pointwise,
-    Rearranging,
     as_hwc,
     expand_to_channels,
     from_hwc,
@@ -32,17 +32,17 @@ from feedline.ops.image import (
 
 _Deviations: TypeAlias = Annotated[
     Positive | Annotated[Sequence[Positive], Field(min_length=1)],
-    meaning("a number above 0, or one for each channel"),
+    must_be("a number above 0, or one for each channel"),
 ]
 
 _DTypeByKind: TypeAlias = Annotated[
     dict[Literal["image", "mask", "aligned", "boxes", "keypoints", "others"], DType | None],
-    BeforeValidator(by_kind),
+    BeforeValidator(rekey_by_kind),
     WithJsonSchema({"type": "object", "required": ["$dict"]}),
 ]
 
 
-class ToTensor(Rearranging):
+class ToTensor(LayoutTransform):
     """Put the channels first, and scale uint8 to float32 from 0 to 1. Other dtypes keep their values.
 
     In a Dataset the result is a NumPy array, and the Loader's `output` makes tensors.
@@ -58,7 +58,7 @@ class ToTensor(Rearranging):
         return np.divide(batch, np.float32(255), order="C") if batch.dtype == np.uint8 else batch
 
 
-class PILToTensor(Rearranging):
+class PILToTensor(LayoutTransform):
     """Put the channels first, keeping the dtype and values. An image with no channel axis gets one."""
 
     def spec(self, spec: Spec) -> Spec:
@@ -75,7 +75,7 @@ class ToImage(PILToTensor):
     """
 
 
-class HWC2CHW(Rearranging):
+class HWC2CHW(LayoutTransform):
     """Move the channels from the last axis to the first, as MindSpore's `HWC2CHW` does.
 
     An image with no channel axis is left as it is, and one that is CHW already is an error.
@@ -91,7 +91,7 @@ class HWC2CHW(Rearranging):
         return _as_chw(batch, spec) if len(spec.shape) == 3 else batch
 
 
-class Identity(Rearranging):
+class Identity(LayoutTransform):
     """Return the input unchanged."""
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
@@ -113,7 +113,7 @@ class Normalize(Pointwise):
         inplace: Has no effect, and is accepted as torchvision has it. No transform changes its input.
     """
 
-    mean: ByChannel
+    mean: PerChannel
     std: _Deviations
     inplace: bool = False
 
@@ -140,9 +140,9 @@ class Normalize(Pointwise):
         floats = as_hwc(batch, spec).astype(dtype, copy=False)
         # With the values repeated along a row, NumPy's inner loop is that row and not one pixel.
         row = floats.shape[3:] if spec.layout == "CHW" else floats.shape[2:]
-        return from_hwc(self._formula(floats, lambda values: np.full(row, values, dtype)), spec)
+        return from_hwc(self._compute_floats(floats, lambda values: np.full(row, values, dtype)), spec)
 
-    def _formula(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
+    def _compute_floats(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
         return (floats - per_channel(self.mean)) / per_channel(self.std)
 
 
@@ -163,9 +163,9 @@ class Rescale(Pointwise):
         return replace(spec, dtype=np.dtype(np.float32))
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
-        return np.asarray(self._formula(batch.astype(np.float32), np.asarray))
+        return np.asarray(self._compute_floats(batch.astype(np.float32), np.asarray))
 
-    def _formula(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
+    def _compute_floats(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
         return floats * self.rescale + self.shift
 
 
@@ -226,13 +226,15 @@ class TypeCast(Pointwise):
     data_type: DType
 
     def spec(self, spec: Spec) -> Spec:
-        target = replace(spec, dtype=dtype_named(self.data_type))
-        if spec.dtype != target.dtype and not (is_number(spec.dtype) and is_number(target.dtype)):
+        target = replace(spec, dtype=parse_dtype(self.data_type))
+        if spec.dtype != target.dtype and not (
+            is_numeric_dtype(spec.dtype) and is_numeric_dtype(target.dtype)
+        ):
             raise DataError(f"{spec} cannot be cast to {self.data_type}: numbers, text and bytes do not mix")
         return target
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
-        return batch if is_text(spec) else cast_like_c(batch, dtype_named(self.data_type))
+        return batch if is_text(spec) else cast_like_c(batch, parse_dtype(self.data_type))
 
 
 class ToDtype(Pointwise):
@@ -249,18 +251,18 @@ class ToDtype(Pointwise):
     dtype: Annotated[
         _DTypeByKind | DType,
         Field(union_mode="left_to_right"),
-        meaning('a dtype, such as torch.float32, or a dict of those by "image", "mask" and "others"'),
+        must_be('a dtype, such as torch.float32, or a dict of those by "image", "mask" and "others"'),
     ]
     scale: bool = False
 
-    def _dtype_for(self, kind: str) -> str | None:
+    def _get_dtype(self, kind: str) -> str | None:
         """Return the new dtype for the image or for one kind of target, or None if it keeps its own."""
         dtypes: Mapping[Any, Any] = self.dtype if isinstance(self.dtype, dict) else {"image": self.dtype}
         return dtypes.get(kind, dtypes.get("others"))  # type: ignore[no-any-return]
 
     def _plan_casts(self, spec: Spec) -> list[Pointwise]:
         """Return the transforms that together convert an image of this spec."""
-        if (dtype := self._dtype_for("image")) in (None, spec.dtype.name):
+        if (dtype := self._get_dtype("image")) in (None, spec.dtype.name):
             return []
         if self.scale and dtype == "bfloat16":
             return [ConvertImageDtype("float32"), TypeCast(dtype)]

@@ -10,24 +10,24 @@ from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, resized
+from feedline.core.spec import Array, Spec, image_axes, resize_spec
 from feedline.ops.arguments import (
     BorderFill,
     Count,
     Fraction,
-    FromZero,
+    NonNegative,
     Padding,
     PaddingMode,
     Side,
     Size,
-    fill_for,
-    meaning,
-    pair,
-    range_of,
+    as_pair,
+    constrain_ranges,
+    get_fill,
+    must_be,
 )
 from feedline.ops.geometric import Geometric, RandomGeometric
-from feedline.ops.image import Lengths, as_hwc, check_color, from_hwc, height_and_width, require_image
-from feedline.ops.moves import MoveBuilder, at_least
+from feedline.ops.image import Lengths, as_hwc, check_color, from_hwc, get_image_size, require_image
+from feedline.ops.moves import MoveBuilder, clamp_min
 from feedline.ops.transform import Transform
 from feedline.ops.value import TakesP
 
@@ -74,8 +74,8 @@ class PadTo(Geometric):
             raise ValueError("PadTo: give size, multiple or both")
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        min_height, min_width = pair(self.size or 1)
-        height, width = at_least(builder.height, min_height), at_least(builder.width, min_width)
+        min_height, min_width = as_pair(self.size or 1)
+        height, width = clamp_min(builder.height, min_height), clamp_min(builder.width, min_width)
         multiple = self.multiple or 1
         builder.pad(0, 0, height + -height % multiple, width + -width % multiple, self.fill)
 
@@ -92,8 +92,8 @@ class RandomZoomOut(RandomGeometric, TakesP):
     fill: BorderFill = 0
     side_range: Annotated[
         Sequence[Annotated[float, Field(ge=1, le=100)]],
-        *range_of(2),
-        meaning("(least, most), both from 1 to 100"),
+        *constrain_ranges(2),
+        must_be("(least, most), both from 1 to 100"),
     ] = (1.0, 4.0)
     prob: Fraction = 0.5
 
@@ -118,8 +118,8 @@ class CenterCrop(Geometric):
     round_down: bool = False
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        crop_height, crop_width = pair(self.size)
-        height, width = at_least(builder.height, crop_height), at_least(builder.width, crop_width)
+        crop_height, crop_width = as_pair(self.size)
+        height, width = clamp_min(builder.height, crop_height), clamp_min(builder.width, crop_width)
         builder.pad((height - builder.height) // 2, (width - builder.width) // 2, height, width, None)
         if self.round_down:
             top, left = (height - crop_height) // 2, (width - crop_width) // 2
@@ -152,16 +152,16 @@ class RandomCrop(RandomGeometric):
     max_class_share: Fraction | None = None
 
     @property
-    def _looks_at(self) -> Literal["mask"] | None:
+    def _reference_kind(self) -> Literal["mask"] | None:
         return None if self.max_class_share is None else "mask"
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        check_color("fill", fill_for("image", self.fill) or 0, spec)
+        check_color("fill", get_fill("image", self.fill) or 0, spec)
         padded = Pad(self.padding or 0).spec(spec)
         if not self.pad_if_needed and _is_smaller(padded, self.size):
             height, width, _ = image_axes(padded)
-            crop_height, crop_width = pair(self.size)
+            crop_height, crop_width = as_pair(self.size)
             raise DataError(
                 f"the image is {height or '?'}x{width or '?'}{' with its padding' if self.padding else ''}, "
                 f"too small for {crop_height}x{crop_width}. Resize it first, or pass pad_if_needed=True"
@@ -169,18 +169,18 @@ class RandomCrop(RandomGeometric):
         return super().spec(spec)
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        corners = self._attempts(builder, draws)
-        if not (self._looks_at and len(draws)):
-            builder.crop(*corners[0], *pair(self.size))
+        corners = self._draw_candidates(builder, draws)
+        if not (self._reference_kind and len(draws)):
+            builder.crop(*corners[0], *as_pair(self.size))
         elif draws._chosen is None:
             raise ValueError(f"{self!r} needs a mask to look at. Declare one with with_targets")
         else:
             top, left = np.array(corners)[draws._chosen, :, np.arange(len(draws))].T
-            builder.crop(top, left, *pair(self.size))
+            builder.crop(top, left, *as_pair(self.size))
 
-    def _attempts(self, builder: MoveBuilder, draws: Draws) -> list[tuple[Array, Array]]:
+    def _draw_candidates(self, builder: MoveBuilder, draws: Draws) -> list[tuple[Array, Array]]:
         """Add the padding to `builder`, and draw the (top, left) of each candidate window."""
-        crop_height, crop_width = pair(self.size)
+        crop_height, crop_width = as_pair(self.size)
         left, top, right, bottom = _expand_padding(self.padding)
         height, width = top + builder.height + bottom, left + builder.width + right
         if self.padding and self.pad_if_needed and self.padding_mode in ("reflect", "symmetric"):
@@ -188,13 +188,13 @@ class RandomCrop(RandomGeometric):
             builder.pad(top, left, height, width, self.fill, self.padding_mode)
             top = left = 0
         if self.pad_if_needed:
-            extra_y, extra_x = at_least(crop_height - height, 0), at_least(crop_width - width, 0)
+            extra_y, extra_x = clamp_min(crop_height - height, 0), clamp_min(crop_width - width, 0)
             height, width = height + 2 * extra_y, width + 2 * extra_x
             builder.pad(top + extra_y, left + extra_x, height, width, self.fill, self.padding_mode)
         elif self.padding:
             builder.pad(top, left, height, width, self.fill, self.padding_mode)
         top_limit, left_limit = builder.height - crop_height + 1, builder.width - crop_width + 1
-        count = _MAX_ATTEMPTS if self._looks_at else 1
+        count = _MAX_ATTEMPTS if self._reference_kind else 1
         return [(draws.integers(0, top_limit), draws.integers(0, left_limit)) for _ in range(count)]
 
 
@@ -215,19 +215,19 @@ class RandomIoUCrop(RandomGeometric):
 
     min_scale: Fraction = 0.3
     max_scale: Fraction = 1.0
-    min_aspect_ratio: FromZero = 0.5
-    max_aspect_ratio: FromZero = 2.0
+    min_aspect_ratio: NonNegative = 0.5
+    max_aspect_ratio: NonNegative = 2.0
     sampler_options: (
-        Annotated[Sequence[FromZero], Field(min_length=1), meaning("a list of numbers from 0")] | None
+        Annotated[Sequence[NonNegative], Field(min_length=1), must_be("a list of numbers from 0")] | None
     ) = None
-    trials: Annotated[Count, Field(le=1000), meaning("an int from 1 to 1000")] = 40
+    trials: Annotated[Count, Field(le=1000), must_be("an int from 1 to 1000")] = 40
 
     def _check(self) -> None:
         if self.min_scale > self.max_scale or self.min_aspect_ratio > self.max_aspect_ratio:
             raise ValueError(f"{self!r}: a min is above its max")
 
     @property
-    def _looks_at(self) -> Literal["objects"]:
+    def _reference_kind(self) -> Literal["objects"]:
         return "objects"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
@@ -235,13 +235,13 @@ class RandomIoUCrop(RandomGeometric):
             raise ValueError(f"{self!r} needs objects to look at. Map it over a dataset that has some")
         builder.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
 
-    def _windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
+    def _draw_windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
         """Draw a (top, left, height, width) for each image. Return those, and whether each object is kept."""
         windows = np.hstack([np.zeros_like(objects.sizes), objects.sizes])
         kept = np.ones(len(objects.boxes), bool)
         thresholds = np.array(self.sampler_options or _IOU_THRESHOLDS, np.float64)
         limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
-        kernels.objects.draw_windows(
+        kernels.objects.draw_iou_crops(
             windows, kept, draws.streams, objects.boxes, objects.starts, thresholds, limits, self.trials
         )
         return windows, kept
@@ -262,14 +262,14 @@ class FiveCrop(Transform):
 
     def spec(self, spec: Spec) -> tuple[Spec, ...]:
         require_image(spec)
-        height, width = pair(self.size)
+        height, width = as_pair(self.size)
         if _is_smaller(spec, self.size):
             raise DataError(f"the image is {spec}, too small for {height}x{width}. Resize it first")
-        return (resized(spec, height, width),) * 5
+        return (resize_spec(spec, height, width),) * 5
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> tuple[Array, ...]:
-        height, width = height_and_width(spec)
-        crop_height, crop_width = pair(self.size)
+        height, width = get_image_size(spec)
+        crop_height, crop_width = as_pair(self.size)
         corners = [(top, left) for top in (0, height - crop_height) for left in (0, width - crop_width)]
         center = _center_offset(height, crop_height), _center_offset(width, crop_width)
         return tuple(
@@ -310,7 +310,7 @@ class RandomHorizontalFlip(RandomGeometric, TakesP):
 
     prob: Fraction = 0.5
 
-    _mirrors = True
+    _can_mirror = True
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         builder.flip(draws.chance(self.prob), vertical=False)
@@ -325,7 +325,7 @@ class RandomVerticalFlip(RandomGeometric, TakesP):
 
     prob: Fraction = 0.5
 
-    _mirrors = True
+    _can_mirror = True
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         builder.flip(draws.chance(self.prob), vertical=True)
@@ -363,5 +363,5 @@ def _center_offset(length: Lengths, window: int) -> Any:
 
 def _is_smaller(spec: Spec, size: int | Sequence[int]) -> bool:
     """Whether the image's height or width is known to be less than that of `size`."""
-    sides = zip(image_axes(spec)[:2], pair(size), strict=True)
+    sides = zip(image_axes(spec)[:2], as_pair(size), strict=True)
     return any(side is not None and side < needed for side, needed in sides)

@@ -11,8 +11,8 @@ from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.io import raw
-from feedline.io.codecs import Decoding, decode, report_flaw
-from feedline.ops.arguments import MAX_PIXELS_A_SIDE, Count, DType, dtype_named, meaning
+from feedline.io.codecs import DecodeOptions, decode, report_warning
+from feedline.ops.arguments import MAX_SIDE_PIXELS, Count, DType, must_be, parse_dtype
 from feedline.ops.image import NonGeometric, as_hwc, from_hwc, require_image, to_pil
 
 ENCODED = Spec(bytes)
@@ -22,15 +22,15 @@ _MISMATCH_REMEDY = (
     'Leave the file out, or say what suits all of them with T.Decode(mode="raw", dtype=..., channels=...).'
 )
 
-Mode: TypeAlias = Literal["RGB", "L", "raw"]
+DecodeMode: TypeAlias = Literal["RGB", "L", "raw"]
 _Reduction: TypeAlias = Annotated[
-    bool | Annotated[int, Field(ge=16, le=MAX_PIXELS_A_SIDE)],  # less is surely meant as a factor
-    meaning("True, False or the least side to keep, from 16 pixels"),
+    bool | Annotated[int, Field(ge=16, le=MAX_SIDE_PIXELS)],  # less is surely meant as a factor
+    must_be("True, False or the least side to keep, from 16 pixels"),
 ]
 _Level: TypeAlias = Annotated[int, Field(ge=0, le=255)]
 _Background: TypeAlias = Annotated[
     _Level | Annotated[Sequence[_Level], Field(min_length=3, max_length=3)],
-    meaning("an int from 0 to 255, or three of them: (red, green, blue)"),
+    must_be("an int from 0 to 255, or three of them: (red, green, blue)"),
 ]
 
 
@@ -57,7 +57,7 @@ class Decode(NonGeometric):
             (red, green, blue). With None, alpha is dropped. Not for "raw".
     """
 
-    mode: Mode = "RGB"
+    mode: DecodeMode = "RGB"
     apply_exif: bool = True
     reduce: _Reduction = False
     strict: bool = True
@@ -69,7 +69,7 @@ class Decode(NonGeometric):
         if self.mode != "raw":
             if self.dtype or self.channels:
                 raise ValueError('Decode: dtype and channels are for mode="raw"')
-        elif self.dtype is None or dtype_named(self.dtype).kind not in "biuf":
+        elif self.dtype is None or parse_dtype(self.dtype).kind not in "biuf":
             raise ValueError(
                 'Decode: mode="raw" needs the files\' dtype of numbers, such as dtype="uint16". '
                 'A source that is given mode="raw" learns it from its first file'
@@ -78,11 +78,11 @@ class Decode(NonGeometric):
             raise ValueError('Decode: mode="raw" changes no pixel, so leave out reduce and background')
 
     @property
-    def _decoding(self) -> Decoding:
+    def _decoding(self) -> DecodeOptions:
         """The arguments, in the form that the codecs take."""
         side = _MIN_REDUCED_SIDE if self.reduce is True else self.reduce
         background = (self.background,) * 3 if isinstance(self.background, int) else self.background
-        return Decoding(
+        return DecodeOptions(
             "L" if self.mode == "L" else "RGB",
             self.apply_exif,
             (side, side) if side else None,
@@ -110,7 +110,7 @@ class Decode(NonGeometric):
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Any:
         if _is_encoded(spec):
-            return [self._decode_row(row, content, report_flaw) for row, content in enumerate(batch)]
+            return [self._decode_row(row, content, report_warning) for row, content in enumerate(batch)]
         return batch if self.spec(spec) == spec else from_hwc(_convert_to_grey(as_hwc(batch, spec)), spec)
 
     def _apply_to(self, context: BatchContext, batch: Array, drawn: None, spec: Spec) -> Any:
@@ -147,9 +147,9 @@ class Decode(NonGeometric):
         return pixels.astype(dtype, copy=False)
 
 
-def raw_like(content: bytes) -> Decode:
+def infer_raw_decode(content: bytes) -> Decode:
     """Return the raw `Decode` for files of the same dtype and channels as this one, such as a source's first."""
-    pixels = raw.decode(content, Decoding(), on_warning=lambda _: None)
+    pixels = raw.decode(content, DecodeOptions(), on_warning=lambda _: None)
     return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.core.spec import Array, Spec
-from feedline.ops.arguments import ByChannel, Fraction, Ratios, Shares, Size, meaning, pair
-from feedline.ops.image import Erasing, check_color, height_and_width
+from feedline.ops.arguments import Fraction, FractionRange, PerChannel, PositiveRange, Size, as_pair, must_be
+from feedline.ops.image import Erasing, check_color, get_image_size
 from feedline.ops.value import TakesP
 
 
@@ -28,10 +28,10 @@ class RandomErasing(Erasing, TakesP):
     """
 
     prob: Fraction = 0.5
-    scale: Shares = (0.02, 0.33)
-    ratio: Ratios = (0.3, 3.3)
+    scale: FractionRange = (0.02, 0.33)
+    ratio: PositiveRange = (0.3, 3.3)
     value: Annotated[
-        ByChannel | Literal["random"], meaning('a number, one for each channel, or "random"')
+        PerChannel | Literal["random"], must_be('a number, one for each channel, or "random"')
     ] = 0
     inplace: bool = False
 
@@ -41,11 +41,11 @@ class RandomErasing(Erasing, TakesP):
         log_ratio = math.log(self.ratio[0]), math.log(self.ratio[1])
         noisy = self.value == "random"
         kernels.rects.draw_erasures(
-            boxes, draws.streams, *height_and_width(spec), self.prob, scale, log_ratio, noisy
+            boxes, draws.streams, *get_image_size(spec), self.prob, scale, log_ratio, noisy
         )
         return boxes
 
-    def _fill_color(self, spec: Spec) -> Array | None:
+    def _get_fill(self, spec: Spec) -> Array | None:
         return None if isinstance(self.value, str) else check_color("value", self.value, spec)
 
 
@@ -58,12 +58,12 @@ class Cutout(Erasing):
     """
 
     size: Size
-    fill: ByChannel = 0
+    fill: PerChannel = 0
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         boxes = np.empty(len(draws), kernels.rects.RECT)
-        kernels.rects.draw_cutouts(boxes, draws.streams, *height_and_width(spec), *pair(self.size))
+        kernels.rects.draw_cutouts(boxes, draws.streams, *get_image_size(spec), *as_pair(self.size))
         return boxes
 
-    def _fill_color(self, spec: Spec) -> Array:
+    def _get_fill(self, spec: Spec) -> Array:
         return check_color("fill", self.fill, spec)

@@ -12,16 +12,16 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Files
-from feedline.batch.objects import AREA, VISIBLE, Annotations, as_corners, has_area, scale_areas
+from feedline.batch.objects import AREA, VISIBLE, Annotations, has_area, scale_areas, to_xyxy
 from feedline.core.errors import DataError, RowError, renumber_errors
-from feedline.core.spec import Array, Spec, image_axes, is_image, resized
+from feedline.core.spec import Array, Spec, image_axes, is_image, resize_spec
 from feedline.io import raw
 from feedline.io.decoder import BatchDecoder
-from feedline.io.raw import stored_masks
-from feedline.ops.apply_moves import moved
+from feedline.io.raw import decode_masks
+from feedline.ops.apply_moves import apply_moves
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.image import as_hwc
-from feedline.ops.move_targets import SIZED_MATRIX, with_sizes
+from feedline.ops.move_targets import SIZED_MATRIX, attach_sizes
 from feedline.ops.moves import ResizeMove
 from feedline.ops.step import Example, Specs, Step
 from feedline.ops.targets import Aligned, Mask, Matrix, Objects, Target
@@ -37,7 +37,7 @@ PATHS = Spec(str)
 
 
 @dataclass(frozen=True)
-class FittingStep(Step):
+class ReadTarget(Step):
     """Reads a stored target, and checks its size against the image's, which for a file its header tells.
 
     Its inputs are the image and the stored target. A new `Matrix` takes the image alone.
@@ -51,7 +51,7 @@ class FittingStep(Step):
     classes: str | None = None
     """The dtype of a mask that is still to be read."""
     scale: int = 1
-    chief_input = -1
+    primary_input = -1
 
     is_settled: bool = False
     """Whether the user or the format has said if EXIF applies."""
@@ -88,30 +88,30 @@ class FittingStep(Step):
         elif self.classes:
             output = Spec(self.classes, size)
         else:
-            output = ENCODED if self.own_decode else resized(stored, *size)
+            output = ENCODED if self.own_decode else resize_spec(stored, *size)
         return replace(self, inputs=inputs, outputs=(output,))
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        image, column = columns[0], files_of(columns[-1], self.inputs[-1])
+        image, column = columns[0], paths_to_files(columns[-1], self.inputs[-1])
         orientations: dict[int, int] = {}
         with context.error_context(self.id.title):
-            sizes = decoded_sizes = sizes_of(image, self.decode, context.buffers, orientations)
+            sizes = decoded_sizes = read_sizes(image, self.decode, context.buffers, orientations)
             if self.decode and self.decode.reduce:
-                sizes = sizes_of(image, replace(self.decode, reduce=False), context.buffers)
+                sizes = read_sizes(image, replace(self.decode, reduce=False), context.buffers)
         if isinstance(self.op, Matrix):
             matrices = np.asarray(column.load(context.buffers).values) if len(columns) > 1 else np.eye(3)
             factors = np.c_[np.rint(sizes / decoded_sizes)[:, ::-1], np.ones(len(sizes))]
             return [
-                Column(with_sizes(matrices @ (np.eye(3) * factors[:, None]), *decoded_sizes.T), owned=True)
+                Column(attach_sizes(matrices @ (np.eye(3) * factors[:, None]), *decoded_sizes.T), owned=True)
             ]
-        with context.reading(column.paths).error_context(self.id.title):
+        with context.with_paths(column.paths).error_context(self.id.title):
             if isinstance(self.op, Mask) and self.classes:
                 spec = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
                 column = Column(
                     MaskReader(self.op, np.dtype(self.classes)).read(column, spec, context.buffers)
                 )
             target_orientations: dict[int, int] = {}
-            target_sizes = sizes_of(column, self.own_decode, context.buffers, target_orientations)
+            target_sizes = read_sizes(column, self.own_decode, context.buffers, target_orientations)
             self._check_sizes(image, sizes, target_sizes, orientations)
             for row in () if self.is_settled else sorted(orientations | target_orientations):
                 orientation = target_orientations.get(row)
@@ -143,7 +143,9 @@ class FittingStep(Step):
         if not self.classes or self.inputs[1] not in (ENCODED, PATHS):
             return 1
         orientations: dict[int, int] = {}
-        sizes_of(files_of(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, orientations)
+        read_sizes(
+            paths_to_files(stored, self.inputs[1]).take(np.array([row])), Decode(), buffers, orientations
+        )
         return orientations.get(0, 1)
 
     def _check_orientations(self, row: int, image_turn: int, target_turn: int, target_size: Array) -> None:
@@ -167,7 +169,7 @@ class FittingStep(Step):
         problem = f"the image is {size[0]}x{size[1]}, but its {kind} {verb} {target_size[0]}x{target_size[1]}"
         if self.decode:
             opposite = replace(self.decode, apply_exif=not self.decode.apply_exif, reduce=False)
-            if (sizes_of(image, opposite, Buffers())[0] * self.scale == target_size).all():
+            if (read_sizes(image, opposite, Buffers())[0] * self.scale == target_size).all():
                 return (
                     f"{problem}, because the image's EXIF data turns it on its side. "
                     f"If the {kind} was made for that, begin with T.Decode(apply_exif={opposite.apply_exif})"
@@ -178,7 +180,7 @@ class FittingStep(Step):
         return f"{problem}{as_first}. Give them sizes that fit, or leave the pair out"
 
 
-def files_of(column: Column, spec: Spec) -> Column:
+def paths_to_files(column: Column, spec: Spec) -> Column:
     """Return a column of paths as a column of files. Any other column is returned as it is."""
     if spec != PATHS or not isinstance(column.values, list):
         return column
@@ -190,7 +192,7 @@ def files_of(column: Column, spec: Spec) -> Column:
     return Column(Files(column.values))
 
 
-def sizes_of(
+def read_sizes(
     column: Column, decode: Decode | None, buffers: Buffers, orientations: dict[int, int] | None = None
 ) -> Array:
     """Return the height and width of each image: of its pixels, or as `decode` would give it.
@@ -200,13 +202,13 @@ def sizes_of(
     if not decode:
         return image_sizes(column)
     sizes = np.empty((len(column), 2), np.int64)
-    for rows, contents in column.spans(buffers):
+    for rows, contents in column.read_groups(buffers):
         with renumber_errors(rows):
             if decode.mode == "raw":
                 sizes[rows.start : rows.stop] = _read_raw_sizes(contents, decode)
                 if orientations is not None:
                     turns = (
-                        raw.orientation_of(contents[row], decode._decoding) for row in range(len(contents))
+                        raw.read_orientation(contents[row], decode._decoding) for row in range(len(contents))
                     )
                     orientations.update(
                         (row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1
@@ -215,7 +217,9 @@ def sizes_of(
             decoder = BatchDecoder(contents, decode._decoding)
         sizes[rows.start : rows.stop] = np.column_stack([decoder.heights, decoder.widths])
         if orientations is not None:
-            orientations.update((rows[row], orientation) for row, orientation in decoder.turned().items())
+            orientations.update(
+                (rows[row], orientation) for row, orientation in decoder.read_orientations().items()
+            )
     return sizes
 
 
@@ -244,10 +248,10 @@ class MaskReader:
             assert isinstance(values, list | np.ndarray)
             yield from ((as_hwc(pixels[None], spec)[0], False) for pixels in values)
             return
-        for rows, contents in column.spans(buffers):
+        for rows, contents in column.read_groups(buffers):
             with renumber_errors(rows):
-                yield from stored_masks(
-                    contents, buffers, colours=self._is_by_color or self.mask.values == "binary"
+                yield from decode_masks(
+                    contents, buffers, colors=self._is_by_color or self.mask.values == "binary"
                 )
 
     def _to_classes(self, pixels: Array, lossy: bool) -> Array:
@@ -286,7 +290,7 @@ class MaskReader:
         keys, classes = self._table
         flat = np.array(pixels, order="C").reshape(-1, pixels.shape[2])
         out = np.empty(len(flat), classes.dtype)
-        if (unknown := kernels.masks.look_up(out, flat, keys, classes)) >= 0:
+        if (unknown := kernels.masks.map_to_classes(out, flat, keys, classes)) >= 0:
             value = tuple(flat[unknown].tolist()) if self._is_by_color else flat[unknown, 0]
             lacking = (
                 'is neither 0 nor 255, as "binary" says' if self.mask.values == "binary" else "values lacks"
@@ -334,7 +338,7 @@ class Misplaced(NamedTuple):
     """Further out than rounding or a shaky hand explains. It is clipped, as harmless overshoot is."""
 
 
-def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
+def find_misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
     """Find the boxes that do not lie in their image as they should.
 
     `sides` are the width and height of each box's image, or 0 if unknown. `pixel` is 0 for normalised boxes.
@@ -351,9 +355,9 @@ def misplaced(corners: Array, sides: Array, pixel: float = 1.0) -> Misplaced:
 
 def _validate_boxes(objects: Annotations, sizes: Array, target: Objects, *, is_stored: bool) -> None:
     """Raise for a user's box that cannot be right. Those that overshoot are clipped later, and empty ones left out."""
-    corners, rows = as_corners(objects.boxes, target.box_format), objects.owners
+    corners, rows = to_xyxy(objects.boxes, target.box_format), objects.owners
     sides = np.ones((1, 2)) if target.normalized else sizes[rows, ::-1]
-    problems = misplaced(corners, sides, pixel=not target.normalized)
+    problems = find_misplaced(corners, sides, pixel=not target.normalized)
     read_as = f"box_format={target.box_format!r} and normalized={target.normalized}"
     advice = f"Check that {read_as} are right" if is_stored else f"The function must give {read_as}"
     in_pixels = target.normalized & (corners > _MAX_SHARE).any(axis=1)
@@ -372,9 +376,9 @@ def _validate_boxes(objects: Annotations, sizes: Array, target: Objects, *, is_s
 
 def count_misplaced(objects: Annotations, sizes: Array, target: Objects) -> Array:
     """Count the boxes, those that reach far outside their image, and those that lie within its first pixel."""
-    corners = as_corners(objects.boxes, target.box_format)
+    corners = to_xyxy(objects.boxes, target.box_format)
     sides = np.ones((1, 2)) if target.normalized else sizes[objects.owners, ::-1]
-    problems = misplaced(corners, sides, pixel=not target.normalized)
+    problems = find_misplaced(corners, sides, pixel=not target.normalized)
     in_shares = (corners <= 1).all(axis=1) & (corners % 1 > 0).any(axis=1) & (not target.normalized)
     return np.array([len(corners), (problems.overshooting | problems.outside).sum(), in_shares.sum()])
 
@@ -398,14 +402,16 @@ def _read_raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
     sizes = np.empty((len(spans), 2), np.int64)
     for row in range(len(spans)):
         try:
-            sizes[row] = raw.size_of(spans[row], decode._decoding, decode.channels)
+            sizes[row] = raw.read_size(spans[row], decode._decoding, decode.channels)
         except DataError as error:
             raise RowError(row, str(error)) from error.__cause__
     return sizes
 
 
 def _shrink_mask(mask: Array, size: Sequence[int]) -> Array:
-    return np.asarray(moved(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0])
+    return np.asarray(
+        apply_moves(mask[None, ..., None], [ResizeMove(size[0], size[1], "nearest")])[0][..., 0]
+    )
 
 
 def fit_objects(stored: Annotations, target: Objects, sizes: Array, decoded_sizes: Array) -> Annotations:
@@ -413,7 +419,7 @@ def fit_objects(stored: Annotations, target: Objects, sizes: Array, decoded_size
     reduction = np.rint(sizes / decoded_sizes)
     is_new = VISIBLE not in stored.fields  # or else they are only checked again
     fields = {
-        "boxes": as_corners(stored.boxes, target.box_format),
+        "boxes": to_xyxy(stored.boxes, target.box_format),
         VISIBLE: np.ones(len(stored.boxes), np.float32) if is_new else stored.fields[VISIBLE],
     }
     if has_area(stored):  # which is in pixels however the boxes are stored, and is not clipped with them
@@ -421,7 +427,7 @@ def fit_objects(stored: Annotations, target: Objects, sizes: Array, decoded_size
     scaling = np.zeros((len(sizes), 3, 3))
     scaling[:, 1, 1], scaling[:, 0, 0] = ((sizes if target.normalized else 1) / reduction).T
     scaling[:, 2, 2] = 1
-    objects = replace(stored, paths=()).with_fields(fields).moved(scaling, decoded_sizes)
+    objects = replace(stored, paths=()).with_fields(fields).transform(scaling, decoded_sizes)
     if has_area(stored):
         fields = dict(objects.fields)
         fields[AREA] = fields.pop(_FITTED_AREA)

@@ -16,7 +16,7 @@ from feedline.ops.containers import SizeKeepingStep
 from feedline.ops.conversion import ToDtype, TypeCast
 from feedline.ops.crops import RandomCrop, RandomIoUCrop
 from feedline.ops.geometric import Geometric
-from feedline.ops.mosaic import PartnerStep
+from feedline.ops.mosaic import MixGroupStep
 from feedline.ops.move_targets import (
     ChooseCrop,
     MoveMatrices,
@@ -50,7 +50,7 @@ class AttachedTarget:
     class_pairs: Sequence[tuple[int, int]] = field(default=(), compare=False)
     """Labels that a mirror swaps, going by the dataset's class names."""
 
-    def describing(self, spec: Spec) -> Target | InstanceNumbers:
+    def describe(self, spec: Spec) -> Target | InstanceNumbers:
         """Return the target that would declare the column, now that it has this spec."""
         if isinstance(self.target, Objects) and isinstance(spec, ObjectsSpec):
             return replace(self.target, box_format=spec.box_format, normalized=spec.normalized)
@@ -60,7 +60,7 @@ class AttachedTarget:
 AttachedTargets: TypeAlias = Mapping[str, AttachedTarget]
 
 
-def followed(steps: Sequence[Step], attached: AttachedTarget, *, chooses: bool = False) -> list[Step]:
+def follow_steps(steps: Sequence[Step], attached: AttachedTarget, *, chooses: bool = False) -> list[Step]:
     """Return a target's counterparts of the image's steps, or raise `DataError` if it cannot follow one.
 
     With `chooses`, this target decides the crops that look at its kind.
@@ -72,10 +72,10 @@ def _follow_step(step: Step, attached: AttachedTarget, chooses: bool) -> list[St
     name, target = attached.name, attached.target
     step_id = replace(step.id, title=f"{step.id.title}, followed by {name!r}")
     if isinstance(step, RoutedStep):
-        branches = tuple(tuple(followed(branch, attached, chooses=chooses)) for branch in step.branches)
+        branches = tuple(tuple(follow_steps(branch, attached, chooses=chooses)) for branch in step.branches)
         return [replace(step, id=step_id, branches=branches)] if any(branches) else []
     if isinstance(target, InstanceNumbers):
-        if has_moves(step) or (isinstance(step, ObjectStep) and step.op._removes):
+        if has_moves(step) or (isinstance(step, ObjectStep) and step.op._removes_objects):
             raise DataError(f"{step.id.title}: it would leave {name!r} behind. Put T.InstanceMap after it")
     elif step.built_in and isinstance(step.op, ToDtype):
         return _follow_cast(step.op, step_id, target)
@@ -100,7 +100,7 @@ def _follow_moves(op: Value, step_id: StepId, attached: AttachedTarget, chooses:
     name, target = attached.name, attached.target
     if chooses and isinstance(target, Objects) and isinstance(op, RandomIoUCrop):
         yield ChooseCrop(step_id, op)
-    if chooses and isinstance(target, Mask) and isinstance(op, RandomCrop) and op._looks_at:
+    if chooses and isinstance(target, Mask) and isinstance(op, RandomCrop) and op._reference_kind:
         yield ChooseCrop(step_id, op, ignored_class=target.fill or -1)  # 0 is a class
     pairs = attached.class_pairs
     if isinstance(target, Mask) and target.flip_pairs is not None:
@@ -116,11 +116,11 @@ def _follow_moves(op: Value, step_id: StepId, attached: AttachedTarget, chooses:
 
 
 def _follow_cast(op: ToDtype, step_id: StepId, target: Target) -> list[Step]:
-    coordinate_dtypes = {op._dtype_for("boxes"), op._dtype_for("keypoints")}
+    coordinate_dtypes = {op._get_dtype("boxes"), op._get_dtype("keypoints")}
     if isinstance(target, Objects) and coordinate_dtypes - {None, "float32"}:
         raise DataError(f'{step_id.title}: boxes and keypoints are always float32. Give "others": None')
     kind = {Mask: "mask", Aligned: "aligned"}.get(type(target))
-    dtype = kind and op._dtype_for(kind)
+    dtype = kind and op._get_dtype(kind)
     return [BatchedStep(step_id, TypeCast(dtype))] if dtype else []
 
 
@@ -128,7 +128,7 @@ def _suggest_remedy(step: Step, attached: AttachedTarget) -> str:
     name = attached.name
     if isinstance(step, SizeKeepingStep):
         return "It moves pixels, so leave keeps_geometry out"
-    if not step.runs_python or len(list(step.within())) > 1:
+    if not step.runs_python or len(list(step.iter_steps())) > 1:
         return f"Drop {name!r} with keep first, or use another step"
     otherwise = f"give it the targets too, as in map(function, ['image', {name!r}])"
     if isinstance(attached.target, Matrix):
@@ -152,30 +152,30 @@ def moves_pixels(step: Step) -> bool:
     """Whether a step is, or holds, a built-in step that moves pixels."""
     return has_partners(step) or any(
         inner.built_in and (isinstance(inner.op, Policy) or not _keeps_geometry(inner))
-        for inner in step.within()
+        for inner in step.iter_steps()
     )
 
 
-def mirrors(step: Step) -> bool:
+def has_mirror(step: Step) -> bool:
     """Whether a step is, or holds, a flip."""
-    return any(is_mirror(inner.op) for inner in step.within())
+    return any(is_mirror(inner.op) for inner in step.iter_steps())
 
 
 def has_partners(step: Step) -> bool:
     """Whether a step is, or holds, one that makes a sample from several rows."""
-    return any(isinstance(inner, PartnerStep) for inner in step.within())
+    return any(isinstance(inner, MixGroupStep) for inner in step.iter_steps())
 
 
-def looked_at(step: Step) -> set[str]:
+def list_reference_kinds(step: Step) -> set[str]:
     """Return the kinds of target that decide where a step, or one that it holds, crops."""
     return {
-        inner.op._looks_at
-        for inner in step.within()
-        if isinstance(inner.op, Geometric) and inner.op._looks_at
+        inner.op._reference_kind
+        for inner in step.iter_steps()
+        if isinstance(inner.op, Geometric) and inner.op._reference_kind
     }
 
 
-def guide_of(targets: AttachedTargets, kind: str) -> str | None:
+def find_reference_target(targets: AttachedTargets, kind: str) -> str | None:
     """Return the name of the target that crops look at: the first "mask", or the first "objects"."""
     wanted = Mask if kind == "mask" else Objects
     return next((name for name, attached in targets.items() if isinstance(attached.target, wanted)), None)

@@ -52,7 +52,7 @@ class Pointwise(NonGeometric):
     It may change the layout. On uint8 the planner runs it once on all 256 levels, and fuses the result.
     """
 
-    def _formula(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
+    def _compute_floats(self, floats: Any, per_channel: Callable[[Any], Any]) -> Any:
         """Compute the result from floats, before any cast, with operators that every array library has.
 
         `per_channel` turns an argument with a value for each channel into an array that broadcasts with `floats`.
@@ -60,7 +60,7 @@ class Pointwise(NonGeometric):
         return floats
 
 
-class Rearranging(Pointwise):
+class LayoutTransform(Pointwise):
     """A transform that changes at most the layout, except that it may also scale uint8 to floats."""
 
 
@@ -69,12 +69,12 @@ class Erasing(NonGeometric):
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
-        if self._fill_color(spec) is None and spec.dtype.kind != "f":
+        if self._get_fill(spec) is None and spec.dtype.kind != "f":
             raise DataError(f"normal noise cannot be stored in {spec.dtype}. Put this step after T.Normalize")
         return spec
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        images, color = as_hwc(batch.copy(), spec), self._fill_color(spec)
+        images, color = as_hwc(batch.copy(), spec), self._get_fill(spec)
         for sample, (top, left, height, width, _) in enumerate(drawn.tolist()):
             box = images[sample, top : top + height, left : left + width]
             if color is None:
@@ -86,7 +86,7 @@ class Erasing(NonGeometric):
         return from_hwc(images, spec)
 
     @abstractmethod
-    def _fill_color(self, spec: Spec) -> Array | None:
+    def _get_fill(self, spec: Spec) -> Array | None:
         """Return the pixel that fills the rectangle, or None for standard normal noise."""
 
 
@@ -147,11 +147,11 @@ def to_pil(image: Array) -> Any:
     return Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
 
 
-def height_and_width(spec: Spec) -> tuple[int, int]:
+def get_image_size(spec: Spec) -> tuple[int, int]:
     """Return the height and width from a spec whose lengths are all known."""
     return known_axes(spec)[:2]
 
 
-def each(lengths: Lengths) -> Array:
+def as_int64_array(lengths: Lengths) -> Array:
     """Return lengths as kernels take them: an int64 array with one for all samples, or one for each."""
     return np.array(lengths, np.int64, ndmin=1, copy=None, order="C")

@@ -14,8 +14,8 @@ from feedline.batch.column import Column
 from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, known_shape
-from feedline.ops.arguments import Fraction, LabelsGetter, meaning
-from feedline.ops.image import height_and_width, require_image
+from feedline.ops.arguments import Fraction, LabelsGetter, must_be
+from feedline.ops.image import get_image_size, require_image
 from feedline.ops.step import KeyAllocator, Step
 from feedline.ops.transform import BatchedStep, Transform
 from feedline.ops.value import TakesP
@@ -23,9 +23,9 @@ from feedline.ops.value import TakesP
 _MAX_CLASSES = 1 << 28
 
 _ClassCount: TypeAlias = Annotated[
-    int, Field(gt=0, le=_MAX_CLASSES), meaning(f"an int from 1 to {_MAX_CLASSES:,}")
+    int, Field(gt=0, le=_MAX_CLASSES), must_be(f"an int from 1 to {_MAX_CLASSES:,}")
 ]
-Alpha: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9), meaning("a number above 0, from 1e-9 to 1e9")]
+Alpha: TypeAlias = Annotated[float, Field(ge=1e-9, le=1e9), must_be("a number above 0, from 1e-9 to 1e9")]
 
 
 class OneHot(Transform):
@@ -130,7 +130,7 @@ class _BatchMix(Transform, TakesP):
         ring = np.argsort(draws.uniform(), kind="stable")
         is_mixed = draws.chance(self.prob)[0] and len(ring) > 1
         lam = float(draw_dirichlet(draws, self.alpha, 2)[0, 0])
-        y, x = (int(draws.integers(0, side)[0]) for side in height_and_width(spec[0]))
+        y, x = (int(draws.integers(0, side)[0]) for side in get_image_size(spec[0]))
         return _MixParams(ring, lam if is_mixed else 1.0, (y, x))
 
     def apply(self, batch: Any, drawn: _MixParams, spec: Any) -> tuple[Array, Array]:
@@ -198,7 +198,7 @@ class CutMix(_BatchMix):
     """
 
     def _mix_images(self, images: Array, drawn: _MixParams, spec: Spec) -> float:
-        height, width = height_and_width(spec)
+        height, width = get_image_size(spec)
         y, x = drawn.center
         reach = math.sqrt(1 - drawn.lam) / 2
         top, bottom = max(y - int(reach * height), 0), min(y + int(reach * height), height)

@@ -16,19 +16,19 @@ from pydantic import Field
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext, Draws
-from feedline.batch.lazy import RaggedImages, views_of
+from feedline.batch.lazy import RaggedImages, view_batch
 from feedline.batch.objects import AREA, VISIBLE, Annotations, Polygons, has_area, scale_areas
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, ObjectsSpec, Spec, known_axes, known_shape, resized
+from feedline.core.spec import Array, ObjectsSpec, Spec, known_axes, known_shape, resize_spec
 from feedline.ops.apply_moves import require_blendable
-from feedline.ops.arguments import BorderFill, Fraction, Positive, Side, meaning, range_of
+from feedline.ops.arguments import BorderFill, Fraction, Positive, Side, constrain_ranges, must_be
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import as_hwc, require_image
 from feedline.ops.mixing import draw_dirichlet
 from feedline.ops.moves import MoveBuilder
-from feedline.ops.resizing import GREY
+from feedline.ops.resizing import YOLO_GREY
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
-from feedline.ops.value import TakesP, name_of
+from feedline.ops.value import TakesP, get_op_name
 
 # A mosaic tile's parameters, each as (y, x). Coordinates are in the pixels of the result.
 #   _LONGER_SIDE                    the length to which the image's longer side is resized
@@ -41,14 +41,14 @@ _IS_AFTER_CENTER = np.array([[0, 0], [0, 1], [1, 0], [1, 1]], bool)  # by tile a
 _OCCLUDED = 1  # COCO's visibility of a keypoint that is labelled but covered
 
 
-class Parties(NamedTuple):
+class MixGroups(NamedTuple):
     """The mix groups of a batch, as one run of rows. A group's rows are adjacent, with the sample's own first."""
 
     owners: Array
     """For each row, the index of the sample that it is mixed into."""
-    firsts: Array
+    own_rows: Array
     """For each sample, the index of its own row."""
-    drawn: Array
+    params: Array
     """For each row, the parameters that `MixGroupOp._draw` gave its slot."""
 
 
@@ -59,7 +59,7 @@ class MixGroupOp(Operation):
     own.
     """
 
-    _looks_at_objects: ClassVar[bool] = False
+    _needs_objects: ClassVar[bool] = False
     """Whether it needs the objects to make the image, even if they are not delivered."""
 
     @property
@@ -72,27 +72,27 @@ class MixGroupOp(Operation):
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         if keys.whole_batch or keys.column is None:
             raise ValueError(f"{self!r} takes partners from a Dataset. Give it to map")
-        return [PartnerStep(keys.allocate(self, name_of(self)), self)]
+        return [MixGroupStep(keys.allocate(self, get_op_name(self)), self)]
 
     @property
-    def _first(self) -> Geometric | None:
+    def _row_op(self) -> Geometric | None:
         """A transform to run on every row before they are combined. `Draws._chosen` gives it each row's parameters."""
         return None
 
     @abstractmethod
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+    def _infer_specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
         """Return the output specs of the image and its targets, or raise `DataError` if it cannot take them.
 
         `scales` says how many times the image's size each column is.
         """
 
     @abstractmethod
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+    def _draw_params(self, draws: Draws) -> tuple[Array, Array]:
         """Return whether each slot is filled, and its parameters. Both have the leading axes (samples, slots)."""
 
     @abstractmethod
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    def _combine(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: MixGroups, buffers: Buffers
     ) -> dict[str, Column]:
         """Combine the rows of each mix group into one, for the image and its targets.
 
@@ -101,7 +101,7 @@ class MixGroupOp(Operation):
 
 
 @dataclass(frozen=True)
-class PartnerStep(Step):
+class MixGroupStep(Step):
     """A marker among the steps, at which `map` wraps the pipeline in a source of mix groups. It never runs."""
 
     op: MixGroupOp
@@ -137,27 +137,29 @@ class Mosaic(MixGroupOp, TakesP):
             `p`.
     """
 
-    size: Annotated[Side, meaning("an int above 0")]
+    size: Annotated[Side, must_be("an int above 0")]
     scale: Annotated[
         Sequence[Annotated[float, Field(ge=0.01, le=10)]],
-        *range_of(2),
-        meaning("(least, most), both from 0.01 to 10"),
+        *constrain_ranges(2),
+        must_be("(least, most), both from 0.01 to 10"),
     ] = (0.5, 1.5)
     translate: Fraction = 0.1
-    fill: BorderFill = GREY
+    fill: BorderFill = YOLO_GREY
     prob: Fraction = 1.0
 
     @functools.cached_property
-    def _first(self) -> "MosaicTile":
+    def _row_op(self) -> "MosaicTile":
         return MosaicTile(self.fill)
 
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+    def _infer_specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
         return {
-            name: spec if isinstance(spec, ObjectsSpec) else resized(spec, *[self.size * scales[name]] * 2)
+            name: spec
+            if isinstance(spec, ObjectsSpec)
+            else resize_spec(spec, *[self.size * scales[name]] * 2)
             for name, spec in specs.items()
         }
 
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+    def _draw_params(self, draws: Draws) -> tuple[Array, Array]:
         size = self.size
         is_mosaic = draws.chance(self.prob)[:, None, None]
         side = size * draws.uniform(*self.scale)[:, None, None]
@@ -182,11 +184,11 @@ class Mosaic(MixGroupOp, TakesP):
         is_filled[:, 0] = True
         return is_filled, tiles
 
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    def _combine(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: MixGroups, buffers: Buffers
     ) -> dict[str, Column]:
-        visible = np.flatnonzero(_is_visible(groups.drawn))
-        owners, corners = groups.owners[visible], groups.drawn[visible, _START].astype(np.int64)
+        visible = np.flatnonzero(_is_visible(groups.params))
+        owners, corners = groups.owners[visible], groups.params[visible, _START].astype(np.int64)
         mosaics = {}
         for name, column in columns.items():
             tiles = column if len(visible) == len(column) else column.take(visible)
@@ -242,10 +244,10 @@ class Blend(MixGroupOp, TakesP):
         prob: The probability of blending, from 0 to 1. Also spelled `p`.
     """
 
-    alpha: Annotated[Positive, meaning("a number above 0")] = 32.0
+    alpha: Annotated[Positive, must_be("a number above 0")] = 32.0
     prob: Fraction = 1.0
 
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+    def _infer_specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
         require_image(specs["image"])
         require_blendable(specs["image"], "Cast it")
         for name, spec in specs.items():
@@ -255,14 +257,14 @@ class Blend(MixGroupOp, TakesP):
                 )
         return dict(specs)
 
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+    def _draw_params(self, draws: Draws) -> tuple[Array, Array]:
         return _draw_slots(draws, self.prob), draw_dirichlet(draws, self.alpha, 2).T
 
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    def _combine(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: MixGroups, buffers: Buffers
     ) -> dict[str, Column]:
         sizes = image_sizes(next(iter(columns.values())))
-        mismatched = (sizes != sizes[groups.firsts[groups.owners]]).any(axis=1)
+        mismatched = (sizes != sizes[groups.own_rows[groups.owners]]).any(axis=1)
         if mismatched.any():
             row = int(mismatched.argmax())
             own, extra = ("x".join(map(str, size)) for size in sizes[row - 1 : row + 1])
@@ -271,18 +273,18 @@ class Blend(MixGroupOp, TakesP):
                 f"it is {own}, but its partner is {extra}. Give them one size first, as with T.Letterbox",
             )
         return {
-            name: Column(column.values.pooled(groups.firsts, sizes[groups.firsts]))
+            name: Column(column.values.merge_rows(groups.own_rows, sizes[groups.own_rows]))
             if isinstance(column.values, Annotations)
             else self._blend_images(column, groups, buffers)
             for name, column in columns.items()
         }
 
-    def _blend_images(self, column: Column, groups: Parties, buffers: Buffers) -> Column:
+    def _blend_images(self, column: Column, groups: MixGroups, buffers: Buffers) -> Column:
         rows: Any = column.load(buffers).values
-        images = [rows[first] for first in groups.firsts.tolist()]
+        images = [rows[first] for first in groups.own_rows.tolist()]
         for row in _find_extra_rows(groups).tolist():
             image, extra = rows[row - 1], rows[row]
-            weight = np.result_type(extra.dtype, np.float32).type(groups.drawn[row])
+            weight = np.result_type(extra.dtype, np.float32).type(groups.params[row])
             mixed = image * (1 - weight) + extra * weight
             if image.dtype.kind in "iu":
                 mixed = np.rint(mixed)
@@ -304,9 +306,9 @@ class CopyPaste(MixGroupOp, TakesP):
 
     prob: Fraction = 0.5
 
-    _looks_at_objects = True
+    _needs_objects = True
 
-    def _specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
+    def _infer_specs(self, specs: Mapping[str, Spec], scales: Mapping[str, int]) -> dict[str, Spec]:
         require_image(specs["image"])
         object_specs = [spec for spec in specs.values() if isinstance(spec, ObjectsSpec)]
         if len(object_specs) != 1 or "masks" not in object_specs[0].fields:
@@ -318,13 +320,13 @@ class CopyPaste(MixGroupOp, TakesP):
                 )
         return dict(specs)
 
-    def _draw(self, draws: Draws) -> tuple[Array, Array]:
+    def _draw_params(self, draws: Draws) -> tuple[Array, Array]:
         is_filled = _draw_slots(draws, self.prob)
         seeds = draws.integers(0, 2**53)  # for choosing among the objects, once their number is known
         return is_filled, seeds[:, None].repeat(2, axis=1)
 
-    def _joined(
-        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: Parties, buffers: Buffers
+    def _combine(
+        self, columns: Mapping[str, Column], scales: Mapping[str, int], groups: MixGroups, buffers: Buffers
     ) -> dict[str, Column]:
         name, objects = next(
             (name, column.values)
@@ -332,19 +334,19 @@ class CopyPaste(MixGroupOp, TakesP):
             if isinstance(column.values, Annotations)
         )
         assert isinstance(objects, Annotations)
-        sizes = objects.sizes[groups.firsts]
+        sizes = objects.sizes[groups.own_rows]
         # Clip each extra sample's objects to the image that they are pasted into.
-        objects = objects.moved(np.tile(np.eye(3), (len(objects), 1, 1)), sizes[groups.owners])
+        objects = objects.transform(np.tile(np.eye(3), (len(objects), 1, 1)), sizes[groups.owners])
         row_objects = [objects.take(np.array([row])) for row in range(len(objects))]
         covers = {}
         for row in _find_extra_rows(groups).tolist():
-            coins = Draws(int(groups.drawn[row]), np.arange(len(row_objects[row].boxes))).uniform()
+            coins = Draws(int(groups.params[row]), np.arange(len(row_objects[row].boxes))).uniform()
             coins[_has_empty_mask(row_objects[row])] = np.inf
             # Keep those that win their toss, or else the one that came closest.
             row_objects[row] = row_objects[row].keep(coins <= max(coins.min(initial=1), 0.5))
-            covers[row] = row_objects[row].as_dicts(buffers)[0]["masks"].any(axis=0)
+            covers[row] = row_objects[row].to_dicts(buffers)[0]["masks"].any(axis=0)
             row_objects[row - 1] = _occlude(row_objects[row - 1], covers[row], buffers)
-        merged = Column(Annotations.concatenated(row_objects).pooled(groups.firsts, sizes))
+        merged = Column(Annotations.concat(row_objects).merge_rows(groups.own_rows, sizes))
         return {
             key: merged if key == name else _paste_pixels(column.load(buffers), covers, groups)
             for key, column in columns.items()
@@ -362,14 +364,14 @@ def _merge_tile_objects(tiles: Annotations, owners: Array, corners: Array, side:
     shifts = np.tile(np.eye(3), (len(tiles), 1, 1))
     shifts[:, :2, 2] = corners[:, ::-1]
     firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-    return tiles.moved(shifts, sizes).pooled(firsts, sizes[firsts])
+    return tiles.transform(shifts, sizes).merge_rows(firsts, sizes[firsts])
 
 
 def _render_tiles(tiles: RaggedImages, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
     """Write uint8 tiles straight into their mosaics, which are stored as planes to suit the next kernel."""
     planes = buffers.empty((int(owners[-1]) + 1, tiles.views.channels, side, side), np.uint8)
     out = planes.transpose(0, 2, 3, 1)
-    targets = views_of(out)[owners]
+    targets = view_batch(out)[owners]
     targets.table["address"] += corners[:, 0] * side + corners[:, 1]
     targets.table["height"], targets.table["width"] = np.minimum(tiles.sizes, side - corners).T
     tiles.paste(targets)
@@ -378,7 +380,7 @@ def _render_tiles(tiles: RaggedImages, owners: Array, corners: Array, side: int,
 
 def _paste_tiles(tiles: Column, owners: Array, corners: Array, side: int, buffers: Buffers) -> Column:
     """Copy loaded tiles of any dtype into their mosaics."""
-    spec, values = resized(tiles.spec(), side, side), tiles.values
+    spec, values = resize_spec(tiles.spec(), side, side), tiles.values
     assert isinstance(values, list | np.ndarray)
     out = buffers.empty((int(owners[-1]) + 1, *known_shape(spec)), spec.dtype)
     for row, (owner, (top, left)) in enumerate(zip(owners.tolist(), corners.tolist(), strict=True)):
@@ -392,7 +394,7 @@ def _draw_slots(draws: Draws, prob: float) -> Array:
     return np.column_stack([np.ones(len(draws), bool), draws.chance(prob)])
 
 
-def _find_extra_rows(groups: Parties) -> Array:
+def _find_extra_rows(groups: MixGroups) -> Array:
     """Return the indices of the rows that are extra samples."""
     return np.flatnonzero(np.diff(groups.owners) == 0) + 1
 
@@ -400,22 +402,22 @@ def _find_extra_rows(groups: Parties) -> Array:
 def _has_empty_mask(objects: Annotations) -> Array:
     """Whether each object has no pixel to paste, as when a crop has left only a corner of its box."""
     assert objects.polygons is not None
-    return np.asarray(objects.polygons.traced(objects.sizes[objects.owners]).measured()[0] == 0)
+    return np.asarray(objects.polygons.rasterize(objects.sizes[objects.owners]).measure()[0] == 0)
 
 
 def _occlude(objects: Annotations, cover: Array, buffers: Buffers) -> Annotations:
     """Remove the pixels of `cover` from one image's objects, and update their boxes, areas and keypoints."""
     assert objects.polygons is not None
-    masks = objects.as_dicts(buffers)[0]["masks"].view(bool)
+    masks = objects.to_dicts(buffers)[0]["masks"].view(bool)
     covered = np.flatnonzero([(mask & cover).any() for mask in masks])
-    remains = Polygons.of_pixels(masks[index] & ~cover for index in covered)
+    remains = Polygons.from_masks(masks[index] & ~cover for index in covered)
     fields = {
         name: objects.fields[name].copy()
         for name in ("boxes", VISIBLE, "keypoints")
         if name in objects.fields
     }
     before = objects.boxes[covered]
-    after = remains.traced(objects.sizes.repeat(len(covered), axis=0)).measured()[1]
+    after = remains.rasterize(objects.sizes.repeat(len(covered), axis=0)).measure()[1]
     fields["boxes"][covered] = after
     fields[VISIBLE][covered] *= np.minimum(_compute_box_areas(after) / _compute_box_areas(before), 1)
     if has_area(objects):
@@ -429,7 +431,7 @@ def _occlude(objects: Annotations, cover: Array, buffers: Buffers) -> Annotation
         points[cover[y, x] & (points[..., 2] > _OCCLUDED), 2] = _OCCLUDED
     order = np.arange(len(masks))
     order[covered] = len(masks) + np.arange(len(covered))
-    polygons = Polygons.concatenated([objects.polygons, remains]).take(order)
+    polygons = Polygons.concat([objects.polygons, remains]).take(order)
     return replace(objects.with_fields(fields), polygons=polygons).keep(fields[VISIBLE] > 0)
 
 
@@ -437,10 +439,10 @@ def _compute_box_areas(boxes: Array) -> Array:
     return np.asarray((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
 
 
-def _paste_pixels(column: Column, covers: Mapping[int, Array], groups: Parties) -> Column:
+def _paste_pixels(column: Column, covers: Mapping[int, Array], groups: MixGroups) -> Column:
     """Return each sample's image or mask, with its extra sample's pixels wherever that row's cover is true."""
     rows: Any = column.values
-    images = [rows[first].copy() for first in groups.firsts.tolist()]
+    images = [rows[first].copy() for first in groups.own_rows.tolist()]
     for row, cover in covers.items():
         image = as_hwc(images[groups.owners[row]][None], column.spec())[0]
         extra = as_hwc(rows[row][None], column.spec())[0]

@@ -14,8 +14,8 @@ from feedline.batch.context import BatchContext, Draws
 from feedline.batch.objects import Annotations, Polygons
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.ops.apply_moves import displacements, moved
-from feedline.ops.arguments import fill_for, pair
+from feedline.ops.apply_moves import apply_moves, make_displacements
+from feedline.ops.arguments import as_pair, get_fill
 from feedline.ops.crops import CenterCrop, RandomCrop, RandomIoUCrop
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import Lengths
@@ -65,8 +65,8 @@ class MovePixels(RandomGeometric):
         return bool(self.op.random)
 
     @property
-    def _looks_at(self) -> Literal["mask", "objects"] | None:
-        return self.op._looks_at if isinstance(self.op, Geometric) else None
+    def _reference_kind(self) -> Literal["mask", "objects"] | None:
+        return self.op._reference_kind if isinstance(self.op, Geometric) else None
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         filter = "nearest" if isinstance(self.target, Mask) else self.target.interpolation
@@ -84,7 +84,7 @@ class MovePixels(RandomGeometric):
 
     def _choose_fill(self, move: FillingMove, builder: MoveBuilder) -> Color:
         """Return the transform's fill for this kind of target, or else the target's own."""
-        fill = fill_for("mask" if isinstance(self.target, Mask) else "aligned", move.fill_argument)
+        fill = get_fill("mask" if isinstance(self.target, Mask) else "aligned", move.fill_argument)
         if fill is None:
             fill = self.target.fill
         if fill is not None:
@@ -185,9 +185,7 @@ class MoveObjects(FollowingStep):
         for move in moves:
             if isinstance(move, DisplaceMove):
                 rows = range(len(objects))
-                objects = Annotations.concatenated(
-                    [_displace_row(objects, row, move, buffers) for row in rows]
-                )
+                objects = Annotations.concat([_displace_row(objects, row, move, buffers) for row in rows])
                 continue
             inverse = invert_move(move, height, width, len(objects))
             pending = inverse if pending is None else pending @ inverse
@@ -195,8 +193,8 @@ class MoveObjects(FollowingStep):
             if isinstance(move, CropMove | WarpMove) or move is moves[-1]:  # the others cut nothing off
                 sizes = np.empty_like(objects.sizes)
                 sizes[:, 0], sizes[:, 1] = height, width
-                kernels.objects.invert(pending, mirrored)
-                objects, pending = objects.moved(pending, sizes), None
+                kernels.objects.invert_matrices(pending, mirrored)
+                objects, pending = objects.transform(pending, sizes), None
         if is_mirror(self.op) and self.flip_pairs and "keypoints" in objects.fields:
             points, (left, right) = objects.fields["keypoints"], np.array(self.flip_pairs).T
             order = np.arange(points.shape[1])
@@ -216,13 +214,13 @@ def require_movable(spec: ObjectsSpec, name: str) -> None:
 
 def is_mirror(op: object) -> bool:
     """Whether a transform may turn left hands into right ones."""
-    return isinstance(op, Geometric) and op._mirrors
+    return isinstance(op, Geometric) and op._can_mirror
 
 
 def _displace_row(objects: Annotations, row: int, move: DisplaceMove, buffers: Buffers) -> Annotations:
     """Displace one image's objects. As in torchvision, a point goes against the field at the place where it was."""
     objects, move = objects.take(np.array([row])), move.take_one(row)
-    field = displacements(move)[0]
+    field = make_displacements(move)[0]
 
     def shift(points: Array) -> Array:
         x, y = (points[..., axis].astype(np.int64).clip(0, field.shape[2 - axis] - 1) for axis in (0, 1))
@@ -233,10 +231,10 @@ def _displace_row(objects: Annotations, row: int, move: DisplaceMove, buffers: B
     if (points := objects.fields.get("keypoints")) is not None:
         fields["keypoints"] = np.concatenate([shift(points[..., :2]), points[..., 2:]], axis=2)
     if objects.polygons is not None and len(objects.boxes):
-        masks = objects.as_dicts(buffers)[0]["masks"].transpose(1, 2, 0)
-        masks = moved(masks[None], [replace(move, filter="nearest", fill=0)])[0]
-        objects = replace(objects, polygons=Polygons.of_pixels(masks.transpose(2, 0, 1)))
-    return objects.with_fields(fields).moved(_IDENTITY.copy(), objects.sizes)
+        masks = objects.to_dicts(buffers)[0]["masks"].transpose(1, 2, 0)
+        masks = apply_moves(masks[None], [replace(move, filter="nearest", fill=0)])[0]
+        objects = replace(objects, polygons=Polygons.from_masks(masks.transpose(2, 0, 1)))
+    return objects.with_fields(fields).transform(_IDENTITY.copy(), objects.sizes)
 
 
 @dataclass(frozen=True)
@@ -289,7 +287,7 @@ class MoveMatrices(FollowingStep):
         for move in moves:
             matrices = matrices @ invert_move(move, height, width, len(matrices))
             height, width = move.height, move.width
-        return Column(with_sizes(matrices, height, width), owned=True)
+        return Column(attach_sizes(matrices, height, width), owned=True)
 
 
 class DropSize(Transform):
@@ -302,7 +300,7 @@ class DropSize(Transform):
         return batch[:, :3].astype(np.float32)
 
 
-def with_sizes(matrices: Array, heights: Lengths, widths: Lengths) -> Array:
+def attach_sizes(matrices: Array, heights: Lengths, widths: Lengths) -> Array:
     """Return a `SIZED_MATRIX` for each 3 x 3 matrix."""
     rows = np.zeros((len(matrices), 4, 3))
     rows[:, :3], rows[:, 3, 0], rows[:, 3, 1] = matrices, heights, widths
@@ -368,7 +366,7 @@ class ChooseCrop(Step):
             choices = self._choose_attempts(self.op, column, draws)
         else:
             assert isinstance(column.values, Annotations)
-            choices, is_kept = self.op._windows(column.values, draws)
+            choices, is_kept = self.op._draw_windows(column.values, draws)
             column = Column(column.values.keep(is_kept))
         by_position = zip(context.positions.tolist(), choices, strict=True)
         context.choices.setdefault(self.id.key, {}).update(by_position)
@@ -377,19 +375,19 @@ class ChooseCrop(Step):
     def _choose_attempts(self, crop: RandomCrop, column: Column, draws: Draws) -> Array:
         """Return each mask's first drawn window in which no class has too large a share, or else its last."""
         builder = MoveBuilder(*image_sizes(column).T)
-        corners: Array = np.array(crop._attempts(builder, draws))
+        corners: Array = np.array(crop._draw_candidates(builder, draws))
         for move in builder.moves:
             assert isinstance(move, PadMove)
             corners[:, 0] -= move.top
             corners[:, 1] -= move.left
         masks: Any = column.values
-        height, width = pair(crop.size)
+        height, width = as_pair(crop.size)
         counts = np.empty(256 ** masks[0].itemsize, np.int64)
         attempts = np.full(len(masks), len(corners) - 1)
         for row, mask in enumerate(masks):
             for attempt, (top, left) in enumerate(corners[:-1, :, row].tolist()):
                 window = mask[max(top, 0) : max(top + height, 0), max(left, 0) : max(left + width, 0)]
-                if kernels.masks.largest_share(window, self.ignored_class, counts) <= (
+                if kernels.masks.measure_largest_class(window, self.ignored_class, counts) <= (
                     crop.max_class_share or 0
                 ):
                     attempts[row] = attempt

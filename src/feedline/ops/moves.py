@@ -13,7 +13,7 @@ import numpy as np
 from feedline.batch.context import Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
-from feedline.ops.arguments import BorderFill, Filter, PaddingMode, fill_for
+from feedline.ops.arguments import BorderFill, Filter, PaddingMode, get_fill
 from feedline.ops.image import Lengths
 
 Color: TypeAlias = float | Sequence[float]
@@ -215,13 +215,13 @@ def is_uniform(move: Move) -> bool:
     return all(isinstance(length, int) for length in (move.height, move.width, *borders))
 
 
-def at_least(lengths: Lengths, minimum: int) -> Lengths:
+def clamp_min(lengths: Lengths, minimum: int) -> Lengths:
     """Raise lengths to a minimum, keeping an int an int."""
     return max(lengths, minimum) if isinstance(lengths, int) else np.maximum(lengths, minimum)
 
 
 def _fills(argument: BorderFill | None) -> dict[str, Any]:
-    fill = fill_for("image", argument)
+    fill = get_fill("image", argument)
     return {"fill": 0 if fill is None else fill, "fill_argument": argument}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.objects import MASKS, Annotations, Polygons, counts_of, starts_of
+from feedline.batch.objects import MASKS, Annotations, Polygons, counts_to_starts, starts_to_counts
 from feedline.batch.user_values import as_array, as_sample, is_dicts, is_empty_list, is_pil
 from feedline.core.errors import DataError, RowError, format_list
 from feedline.core.spec import DICTS, Array, ObjectsSpec, Spec, is_fixed, known_shape
@@ -32,7 +32,7 @@ POINTS = "masks.points"
 _COUNTS = Spec(np.int64, (None,))
 
 
-class Row(NamedTuple):
+class ImageObjects(NamedTuple):
     """One image's objects, as arrays. If there are no objects, any field may be absent."""
 
     fields: dict[str, Array]
@@ -62,7 +62,7 @@ class _ConversionStep(Step):
 
 
 @dataclass(frozen=True)
-class ListingStep(_ConversionStep):
+class ToDictsStep(_ConversionStep):
     """Converts objects to the dicts that users' functions take."""
 
     description = "as dicts"
@@ -70,11 +70,11 @@ class ListingStep(_ConversionStep):
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         objects = columns[0].values
         assert isinstance(objects, Annotations)
-        return [Column(objects.as_dicts(context.buffers), owned=True)]
+        return [Column(objects.to_dicts(context.buffers), owned=True)]
 
 
 @dataclass(frozen=True)
-class EntryStep(_ConversionStep):
+class ExtractKeyStep(_ConversionStep):
     """Makes a column of one entry of each dict, such as `image_id`, which describes the image and not its objects."""
 
     key: str
@@ -92,11 +92,11 @@ class EntryStep(_ConversionStep):
 
 
 @dataclass(frozen=True)
-class GatheringStep(_ConversionStep):
+class ToObjectsStep(_ConversionStep):
     """Converts dicts, or one column for each of `op.fields`, to objects that are not yet fitted to their image."""
 
     op: Objects
-    apart: tuple[str, ...] = ()
+    extracted_keys: tuple[str, ...] = ()
     """The keys that have become columns of their own, and so are not fields."""
     holds_gil = True
 
@@ -104,17 +104,17 @@ class GatheringStep(_ConversionStep):
         return ["objects: from " + ("dicts" if self.inputs == (DICTS,) else "columns")]
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-        (spec,), rows = self.outputs, list[Row]()
+        (spec,), rows = self.outputs, list[ImageObjects]()
         assert isinstance(spec, ObjectsSpec)
         with context.error_context(self.id.title):
-            for number, entries in enumerate(self.entries(columns, context)):
+            for number, entries in enumerate(self.read_entries(columns, context)):
                 try:
-                    rows.append(_cast_row(self.row_of(entries), spec.fields))
+                    rows.append(_cast_row(self.parse_row(entries), spec.fields))
                 except DataError as error:
                     raise RowError(number, str(error)) from None
         return [Column(self._concat_rows(rows, spec))]
 
-    def entries(self, columns: Sequence[Column], context: BatchContext) -> list[Mapping[str, Any]]:
+    def read_entries(self, columns: Sequence[Column], context: BatchContext) -> list[Mapping[str, Any]]:
         """Return each row's raw values, by the names of the fields that they will become."""
         keys = dict(self.op.fields or ())
         values: list[Any] = [column.load(context.buffers).values for column in columns]
@@ -123,13 +123,13 @@ class GatheringStep(_ConversionStep):
         dicts = [_to_dict_of_lists(row, value) for row, value in enumerate(values[0])]
         if keys:
             return [{name: entries[key] for name, key in keys.items() if key in entries} for entries in dicts]
-        return [{key: entries[key] for key in entries if key not in self.apart} for entries in dicts]
+        return [{key: entries[key] for key in entries if key not in self.extracted_keys} for entries in dicts]
 
-    def row_of(self, entries: Mapping[str, Any]) -> Row:
+    def parse_row(self, entries: Mapping[str, Any]) -> ImageObjects:
         """Convert one row's raw values to arrays, or raise a `DataError` that says what is wrong with them."""
         fields = {name: _to_field(name, value) for name, value in entries.items()}
         boxes = entries.get("boxes")  # which may be torchvision's BoundingBoxes
-        row = Row(fields, getattr(boxes, "canvas_size", (0, 0)))
+        row = ImageObjects(fields, getattr(boxes, "canvas_size", (0, 0)))
         stated = getattr(getattr(boxes, "format", None), "name", self.op.box_format).lower()
         if stated != self.op.box_format:
             raise DataError(
@@ -156,24 +156,26 @@ class GatheringStep(_ConversionStep):
             fields["keypoints"] = _add_visibility(fields["keypoints"])
         return row._replace(size=fields["masks"].shape[1:]) if "masks" in fields else row
 
-    def _concat_rows(self, rows: Sequence[Row], spec: ObjectsSpec) -> Annotations:
-        no_rows, filled = Annotations.of_no_rows(spec), [row.fields for row in rows if row.length]
+    def _concat_rows(self, rows: Sequence[ImageObjects], spec: ObjectsSpec) -> Annotations:
+        no_rows, filled = Annotations.empty(spec), [row.fields for row in rows if row.length]
         fields = {
             name: np.concatenate([empty, *(row_fields[name] for row_fields in filled)])
             for name, empty in no_rows.fields.items()
         }
         sizes = np.array([row.size for row in rows], np.int64)
-        objects = replace(no_rows, starts=starts_of([row.length for row in rows]), fields=fields, sizes=sizes)
+        objects = replace(
+            no_rows, starts=counts_to_starts([row.length for row in rows]), fields=fields, sizes=sizes
+        )
         if no_rows.polygons is None:
             return objects
-        polygons = Polygons.of_pixels(mask for row_fields in filled for mask in row_fields["masks"])
+        polygons = Polygons.from_masks(mask for row_fields in filled for mask in row_fields["masks"])
         if self.op.normalized:  # fitting multiplies them with the boxes
             counts = np.diff(polygons.rings[polygons.starts[objects.starts]])
             polygons = replace(polygons, points=polygons.points / sizes[:, ::-1].repeat(counts, axis=0))
         return replace(objects, polygons=polygons)
 
 
-def single_values(entries: Mapping[str, Any]) -> dict[str, Spec]:
+def find_scalars(entries: Mapping[str, Any]) -> dict[str, Spec]:
     """Return the specs of the entries that are one number or string, such as `image_id`."""
     return {
         key: Column([as_sample(value)]).spec()
@@ -182,7 +184,7 @@ def single_values(entries: Mapping[str, Any]) -> dict[str, Spec]:
     }
 
 
-def fields_of(rows: Collection[Row], earlier: Mapping[str, Spec]) -> dict[str, Spec]:
+def infer_fields(rows: Collection[ImageObjects], earlier: Mapping[str, Spec]) -> dict[str, Spec]:
     """Infer each field's spec from some rows. If none has objects, the `earlier` specs take precedence."""
     filled = [row for row in rows if row.length]
     specs: dict[str, Spec] = {}
@@ -196,7 +198,7 @@ def fields_of(rows: Collection[Row], earlier: Mapping[str, Spec]) -> dict[str, S
     return {name: known.get(name, spec) for name, spec in specs.items()}
 
 
-def parts_of(spec: ObjectsSpec) -> dict[str, Spec]:
+def to_column_specs(spec: ObjectsSpec) -> dict[str, Spec]:
     """Return the specs of the plain columns in which files store such objects."""
     columns = {name: Spec(field.dtype, (None, *field.shape)) for name, field in spec.fields.items()}
     if "masks" in columns:
@@ -204,7 +206,7 @@ def parts_of(spec: ObjectsSpec) -> dict[str, Spec]:
     return columns | {SIZE: Spec(np.int64, (2,))}
 
 
-def spec_of(columns: Mapping[str, Spec], target: Objects) -> ObjectsSpec:
+def from_column_specs(columns: Mapping[str, Spec], target: Objects) -> ObjectsSpec:
     """Return the spec of the objects that these plain columns store, or raise `ValueError` if they store none."""
     fields = {
         name: _STANDARD_FIELDS.get(name, Spec(column.dtype, column.shape[1:]))
@@ -217,13 +219,13 @@ def spec_of(columns: Mapping[str, Spec], target: Objects) -> ObjectsSpec:
     are_numbers = all(
         field is MASKS or (is_fixed(field) and field.dtype.kind in "biuf") for field in fields.values()
     )
-    if "boxes" not in fields or not are_numbers or parts_of(spec) != columns:
+    if "boxes" not in fields or not are_numbers or to_column_specs(spec) != columns:
         raise ValueError("its columns are not those of objects")
     return spec
 
 
 @dataclass(frozen=True)
-class SplittingStep(_ConversionStep):
+class ToColumnsStep(_ConversionStep):
     """Converts objects to the plain columns of `to_column_specs`."""
 
     description = "as columns"
@@ -234,15 +236,17 @@ class SplittingStep(_ConversionStep):
         flat = {name: (values, objects.starts) for name, values in objects.fields.items()}
         if (polygons := objects.polygons) is not None:
             rings = polygons.starts[objects.starts]
-            flat["masks"] = counts_of(polygons.starts), objects.starts
-            flat[RINGS] = counts_of(polygons.rings), rings
+            flat["masks"] = starts_to_counts(polygons.starts), objects.starts
+            flat[RINGS] = starts_to_counts(polygons.rings), rings
             flat[POINTS] = polygons.points.astype(np.float64, copy=False), polygons.rings[rings]
         outputs = {name: Column(np.split(values, starts[1:-1])) for name, (values, starts) in flat.items()}
-        return [Column(objects.sizes) if name == SIZE else outputs[name] for name in parts_of(objects.spec)]
+        return [
+            Column(objects.sizes) if name == SIZE else outputs[name] for name in to_column_specs(objects.spec)
+        ]
 
 
 @dataclass(frozen=True)
-class JoiningStep(_ConversionStep):
+class FromColumnsStep(_ConversionStep):
     """Converts plain columns back to objects. It checks them, as they come from a file and kernels trust them."""
 
     description = "from columns"
@@ -252,7 +256,7 @@ class JoiningStep(_ConversionStep):
         assert isinstance(spec, ObjectsSpec)
         with context.error_context(self.id.title):
             loaded: list[Any] = [column.load(context.buffers).values for column in columns]
-            rows = dict(zip(parts_of(spec), loaded, strict=True))
+            rows = dict(zip(to_column_specs(spec), loaded, strict=True))
             for row in range(len(context)):
                 if not _is_intact({name: values[row] for name, values in rows.items()}):
                     raise RowError(row, "its objects are damaged. Copy or write the file again")
@@ -260,8 +264,10 @@ class JoiningStep(_ConversionStep):
         flat = {name: np.concatenate(values) for name, values in rows.items()}
         polygons = None
         if "masks" in flat:
-            polygons = Polygons(flat.pop(POINTS), starts_of(flat.pop(RINGS)), starts_of(flat.pop("masks")))
-        starts = starts_of([*map(len, rows["boxes"])])
+            polygons = Polygons(
+                flat.pop(POINTS), counts_to_starts(flat.pop(RINGS)), counts_to_starts(flat.pop("masks"))
+            )
+        starts = counts_to_starts([*map(len, rows["boxes"])])
         return [Column(Annotations(starts, flat, sizes, polygons, spec.box_format, spec.normalized))]
 
 
@@ -322,7 +328,7 @@ def _add_visibility(keypoints: Array) -> Array:
     return points
 
 
-def _cast_row(row: Row, specs: Mapping[str, Spec]) -> Row:
+def _cast_row(row: ImageObjects, specs: Mapping[str, Spec]) -> ImageObjects:
     """Cast a row's fields to the column's dtypes, refusing to round or wrap a whole number."""
     if not row.length:
         return row

@@ -10,15 +10,15 @@ from pydantic import Field
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
 from feedline.batch.context import BatchContext
-from feedline.batch.objects import VISIBLE, Annotations, starts_of
+from feedline.batch.objects import VISIBLE, Annotations, counts_to_starts
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.ops.arguments import BoxFormatName, Fraction, FromZero, LabelsGetter, Side, meaning
+from feedline.ops.arguments import BoxFormatName, Fraction, LabelsGetter, NonNegative, Side, must_be
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
-from feedline.ops.value import name_of
+from feedline.ops.value import get_op_name
 
 _Clamping: TypeAlias = Annotated[
-    Literal["soft", "hard", "auto"], meaning('"soft" or "hard": boxes are always clipped to the image')
+    Literal["soft", "hard", "auto"], must_be('"soft" or "hard": boxes are always clipped to the image')
 ]
 
 
@@ -27,7 +27,7 @@ class ObjectOp(Operation):
 
     _required_field: ClassVar[str] = "boxes"
     """The field that the objects must have."""
-    _removes: ClassVar[bool] = False
+    _removes_objects: ClassVar[bool] = False
     """Whether it may remove objects, which renumbers the rest."""
 
     @property
@@ -42,7 +42,7 @@ class ObjectOp(Operation):
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         if keys.whole_batch:
             raise TypeError(f"batch_ops takes MixUp, CutMix and functions, not {self!r}. Give it to map")
-        return [ObjectStep(keys.allocate(self, name_of(self)), self)]
+        return [ObjectStep(keys.allocate(self, get_op_name(self)), self)]
 
     def _infer_spec(self, spec: ObjectsSpec) -> Spec:
         """Return the spec of what `_apply` gives for these objects."""
@@ -94,13 +94,13 @@ class SanitizeBoundingBoxes(ObjectOp):
         max_aspect: The largest ratio of a box's longer side to its shorter, from 1. None sets no limit.
     """
 
-    min_size: FromZero = 1.0
-    min_area: Annotated[float, Field(ge=0, le=1e12), meaning("a number from 0")] = 1.0
+    min_size: NonNegative = 1.0
+    min_area: Annotated[float, Field(ge=0, le=1e12), must_be("a number from 0")] = 1.0
     labels_getter: LabelsGetter = "default"
     min_visibility: Fraction = 0.0
-    max_aspect: Annotated[FromZero, Field(ge=1), meaning("a number from 1")] | None = None
+    max_aspect: Annotated[NonNegative, Field(ge=1), must_be("a number from 1")] | None = None
 
-    _removes = True
+    _removes_objects = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         width, height = (objects.boxes[:, 2:] - objects.boxes[:, :2]).T
@@ -123,7 +123,7 @@ class SanitizeKeyPoints(ObjectOp):
     labels_getter: LabelsGetter = None
 
     _required_field = "keypoints"
-    _removes = True
+    _removes_objects = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         return objects.keep(objects.fields["keypoints"][..., 2].min(axis=1, initial=1) > 0)
@@ -191,11 +191,11 @@ class BoxesFromMasks(ObjectOp):
     """
 
     _required_field = "masks"
-    _removes = True
+    _removes_objects = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         assert objects.polygons is not None
-        areas, boxes = objects.polygons.traced(objects.sizes[objects.owners]).measured()
+        areas, boxes = objects.polygons.rasterize(objects.sizes[objects.owners]).measure()
         return objects.with_fields({"boxes": boxes}).keep(areas > 0)
 
 
@@ -209,7 +209,7 @@ class InstanceMap(ObjectOp):
         stride: How many times smaller the map is than the image, along each side. Its size is rounded up.
     """
 
-    stride: Annotated[Side, meaning("an int above 0")] = 1
+    stride: Annotated[Side, must_be("an int above 0")] = 1
 
     _required_field = "masks"
 
@@ -219,9 +219,9 @@ class InstanceMap(ObjectOp):
     def _apply(self, objects: Annotations, buffers: Buffers) -> Array | list[Array]:
         assert objects.polygons is not None
         sizes, owners = -(-objects.sizes // self.stride), objects.owners
-        runs = objects.polygons.traced(sizes[owners], self.stride)
-        origins = starts_of(sizes.prod(axis=1))
-        order = np.argsort(-runs.measured()[0], kind="stable")  # largest first, so smaller ones cover them
+        runs = objects.polygons.rasterize(sizes[owners], self.stride)
+        origins = counts_to_starts(sizes.prod(axis=1))
+        order = np.argsort(-runs.measure()[0], kind="stable")  # largest first, so smaller ones cover them
         out = buffers.empty((int(origins[-1]),), np.int32)
         runs.paint(out, order, origins[owners[order]], sizes[owners[order], 1], objects.numbers[order] + 1)
         if (sizes == sizes[0]).all():

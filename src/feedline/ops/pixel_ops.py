@@ -11,19 +11,19 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.context import Draws
-from feedline.batch.lazy import ImageViews, require, views_of
+from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.kernels.edits import EDIT, ORDERS, Kind
-from feedline.ops.arguments import MAX_PIXELS_A_SIDE, ByChannel, FillByKind, meaning
-from feedline.ops.image import Lengths, NonGeometric, as_hwc, height_and_width, require_image
+from feedline.kernels.edits import CHANNEL_ORDERS, EDIT, Kind
+from feedline.ops.arguments import MAX_SIDE_PIXELS, FillByKind, PerChannel, must_be
+from feedline.ops.image import Lengths, NonGeometric, as_hwc, get_image_size, require_image
 
 # How far floats may lie outside 0 to 1. Bicubic filters overshoot by less, and normalised pixels by far more.
 _RANGE_TOLERANCE = 0.25
 _MAX_EDITED_PIXELS = 1 << 29  # a warp indexes them with 32 bits
 
 WarpFill: TypeAlias = Annotated[
-    ByChannel | FillByKind | None, meaning("a number, one for each channel, or None for 0")
+    PerChannel | FillByKind | None, must_be("a number, one for each channel, or None for 0")
 ]
 
 
@@ -40,7 +40,7 @@ class PixelOp(NonGeometric):
 
     def draw(self, draws: Draws, spec: Spec) -> Array:
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
-        self._write(edits, draws, *height_and_width(spec))
+        self._write(edits, draws, *get_image_size(spec))
         return edits
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
@@ -80,13 +80,13 @@ def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
 def require_editable_size(spec: Spec) -> None:
     """Raise `DataError` if the image is too large for the kernel that runs edits."""
     height, width, _ = image_axes(spec)
-    if max(height or 0, width or 0) > MAX_PIXELS_A_SIDE or (height or 0) * (width or 0) > _MAX_EDITED_PIXELS:
+    if max(height or 0, width or 0) > MAX_SIDE_PIXELS or (height or 0) * (width or 0) > _MAX_EDITED_PIXELS:
         raise DataError(
-            f"{spec} is over {MAX_PIXELS_A_SIDE:,} pixels a side or {_MAX_EDITED_PIXELS:,} in all. Resize it first"
+            f"{spec} is over {MAX_SIDE_PIXELS:,} pixels a side or {_MAX_EDITED_PIXELS:,} in all. Resize it first"
         )
 
 
-def fill_of(fill: float | Sequence[float] | None) -> Array:
+def to_edit_fill(fill: float | Sequence[float] | None) -> Array:
     """Return a fill as the three float64 values that an edit stores."""
     return np.full(3, fill or 0, np.float64)
 
@@ -94,29 +94,29 @@ def fill_of(fill: float | Sequence[float] | None) -> Array:
 def edit_batch(out: Array, images: Array, edits: Array) -> None:
     """Write the edited `images` into `out`. Both are NHWC views, and `out` is contiguous in either layout."""
     if images.dtype == np.uint8:
-        run_edits(views_of(out), views_of(images), edits)
+        run_edits(view_batch(out), view_batch(images), edits)
     else:
         for row, image in enumerate(images):
             out[row] = _edit_floats(image, edits[:, row], row)
 
 
-def edited_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
+def edit_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
     """Edit uint8 images of any number of channels, each channel as a grey image with its own edits.
 
     `size` is the height and width of the results.
     """
     planes = np.empty((images.shape[3], len(images), *size, 1), np.uint8)
     for channel, plane in enumerate(planes):
-        run_edits(views_of(plane), views_of(images[..., channel : channel + 1]), edits[channel])
+        run_edits(view_batch(plane), view_batch(images[..., channel : channel + 1]), edits[channel])
     return planes[..., 0].transpose(1, 2, 3, 0)
 
 
 def run_edits(targets: ImageViews, sources: ImageViews, edits: Array) -> None:
     """Run the kernel on uint8 images, from `sources` into `targets`. `edits` has a column for each image."""
     channels = sources.channels
-    tables = targets.real(channels), sources.real(channels)
-    require(kernels.pixels.fits(*tables, channels, edits))
-    scratch = kernels.pixels.room_for(*kernels.pixels.extent(*tables), channels)
+    tables = targets.get_checked_table(channels), sources.get_checked_table(channels)
+    require(kernels.pixels.can_run(*tables, channels, edits))
+    scratch = kernels.pixels.allocate_scratch(*kernels.pixels.measure_largest(*tables), channels)
     kernels.pixels.run(*tables, channels, edits, scratch)
 
 
@@ -125,7 +125,7 @@ def _edit_floats(image: Array, edits: Array, row: int) -> Array:
     image = image.astype(np.promote_types(image.dtype, np.float32))
     for edit in edits:
         if edit["kind"] == Kind.PERMUTE:
-            image = image[..., ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
+            image = image[..., CHANNEL_ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
         elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
             image = np.broadcast_to(compute_luma(image), image.shape)
         elif edit["kind"] != Kind.NOTHING:

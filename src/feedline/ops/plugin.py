@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from feedline.batch.context import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, known_shape
-from feedline.ops.arguments import meaning
+from feedline.ops.arguments import must_be
 from feedline.ops.transform import Transform
 
 # These must agree with feedline_plugin.h, in which dtypes and layouts are indices into the two lists.
@@ -94,7 +94,7 @@ def _path_to_str(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Text = Annotated[str, AfterValidator(_check_c_string), meaning("a str with no zero character")]
+_Text = Annotated[str, AfterValidator(_check_c_string), must_be("a str with no zero character")]
 _Name = Annotated[str, Field(min_length=1), AfterValidator(_check_c_string)]
 
 
@@ -110,8 +110,8 @@ class Plugin(Transform):
         user_args: Text that is handed to the operation as it is. None is passed as an empty string.
     """
 
-    lib_path: Annotated[_Name, BeforeValidator(_path_to_str), meaning("the path of a shared library")]
-    func_name: Annotated[_Name, meaning("the name of an operation in the library")]
+    lib_path: Annotated[_Name, BeforeValidator(_path_to_str), must_be("the path of a shared library")]
+    func_name: Annotated[_Name, must_be("the name of an operation in the library")]
     user_args: _Text | None = None
 
     several_inputs = True

@@ -14,15 +14,15 @@ from feedline.batch.context import Draws
 from feedline.batch.lazy import take
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, Kind
-from feedline.ops.arguments import WarpInterpolation, fill_for, filter_of, meaning, warp_filter_of
-from feedline.ops.image import Lengths, check_color, each
+from feedline.ops.arguments import WarpInterpolation, get_fill, must_be, parse_filter, parse_warp_filter
+from feedline.ops.image import Lengths, as_int64_array, check_color
 from feedline.ops.mixing import Alpha, draw_dirichlet
 from feedline.ops.moves import MoveBuilder
-from feedline.ops.pixel_ops import PixelOp, WarpFill, fill_of
+from feedline.ops.pixel_ops import PixelOp, WarpFill, to_edit_fill
 
 _Space: TypeAlias = dict[Kind, Array]
 """Each operation's amounts, as (magnitude bins, 2), with a column for either sign."""
-_Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), meaning("an int from 2 to 1000")]
+_Bins: TypeAlias = Annotated[int, Field(ge=2, le=1000), must_be("an int from 2 to 1000")]
 
 _MAX_OPS = 100
 _BLENDS = (Kind.BRIGHTNESS, Kind.SATURATION, Kind.CONTRAST, Kind.SHARPNESS)
@@ -68,7 +68,7 @@ def _normalize_policy(value: Any) -> Any:
 
 
 def _parse_timm_filter(value: Any) -> str:
-    return "random" if isinstance(value, str) and value.lower() == "random" else warp_filter_of(value)
+    return "random" if isinstance(value, str) and value.lower() == "random" else parse_warp_filter(value)
 
 
 class Policy(PixelOp):
@@ -84,13 +84,13 @@ class Policy(PixelOp):
         def fill(self) -> WarpFill: ...
 
     def _check_input(self, spec: Spec) -> None:
-        check_color("fill", fill_for("image", self.fill) or 0, spec)
+        check_color("fill", get_fill("image", self.fill) or 0, spec)
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         """Add only its warps to `builder`, for targets to follow."""
         edits = np.zeros((self._edit_count, len(draws)), EDIT)
         self._write(edits, draws, builder.height, builder.width)
-        filter = "bilinear" if self.interpolation == "random" else filter_of(self.interpolation)
+        filter = "bilinear" if self.interpolation == "random" else parse_filter(self.interpolation)
         for row in edits:
             builder.warp(list(row["matrix"].T), filter, self.fill, chosen=row["kind"] == Kind.WARP)
 
@@ -100,8 +100,10 @@ class Policy(PixelOp):
             filters: Lengths = draws.integers(FILTERS.index("bilinear"), FILTERS.index("bicubic") + 1)
         else:
             filters = FILTERS.index(self.interpolation)
-        fill = fill_of(fill_for("image", self.fill))
-        kernels.pixels.write(edits, *ops, each(filters), fill, each(height), each(width))
+        fill = to_edit_fill(get_fill("image", self.fill))
+        kernels.pixels.write_policy_edits(
+            edits, *ops, as_int64_array(filters), fill, as_int64_array(height), as_int64_array(width)
+        )
 
 
 class RandAugment(Policy):
@@ -119,8 +121,8 @@ class RandAugment(Policy):
             a dict of those by "image" and "mask". None means 0.
     """
 
-    num_ops: Annotated[int, Field(ge=0, le=_MAX_OPS), meaning(f"an int from 0 to {_MAX_OPS}")] = 2
-    magnitude: Annotated[int, Field(ge=0), meaning("an int from 0")] = 9
+    num_ops: Annotated[int, Field(ge=0, le=_MAX_OPS), must_be(f"an int from 0 to {_MAX_OPS}")] = 2
+    magnitude: Annotated[int, Field(ge=0), must_be("an int from 0")] = 9
     num_magnitude_bins: _Bins = 31
     interpolation: WarpInterpolation = "nearest"
     fill: WarpFill = None
@@ -188,7 +190,7 @@ class AutoAugment(Policy):
     policy: Annotated[
         Literal["imagenet", "cifar10", "svhn"],
         BeforeValidator(_normalize_policy),
-        meaning('"imagenet", "cifar10" or "svhn", or torchvision\'s AutoAugmentPolicy'),
+        must_be('"imagenet", "cifar10" or "svhn", or torchvision\'s AutoAugmentPolicy'),
     ] = "imagenet"
     interpolation: WarpInterpolation = "nearest"
     fill: WarpFill = None
@@ -235,9 +237,9 @@ class AugMix(Policy):
             a dict of those by "image" and "mask". None means 0.
     """
 
-    severity: Annotated[int, Field(ge=1, le=10), meaning("an int from 1 to 10")] = 3
-    mixture_width: Annotated[int, Field(ge=1, le=32), meaning("an int from 1 to 32")] = 3
-    chain_depth: Annotated[int, Field(le=32), meaning("an int from 1 to 32, or -1")] = -1
+    severity: Annotated[int, Field(ge=1, le=10), must_be("an int from 1 to 10")] = 3
+    mixture_width: Annotated[int, Field(ge=1, le=32), must_be("an int from 1 to 32")] = 3
+    chain_depth: Annotated[int, Field(le=32), must_be("an int from 1 to 32, or -1")] = -1
     alpha: Alpha = 1.0
     all_ops: bool = True
     interpolation: WarpInterpolation = "bilinear"
@@ -289,7 +291,7 @@ class TimmRandAugment(Policy):
         Any,
         BeforeValidator(_parse_timm_filter),
         WithJsonSchema({"enum": ["random", "nearest", "bilinear", "bicubic"]}),
-        meaning('"nearest", "bilinear", "bicubic", a constant for one of them, or "random" for the last two'),
+        must_be('"nearest", "bilinear", "bicubic", a constant for one of them, or "random" for the last two'),
     ] = "random"
     fill: WarpFill = 128
 

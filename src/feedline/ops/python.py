@@ -15,19 +15,19 @@ from feedline.batch.user_values import (
     as_array,
     check_layout,
     copy_value,
+    infer_layout,
     is_dicts,
     is_indexable,
     is_tensor,
-    layout_of,
 )
 from feedline.core.errors import DataError, RowError, SampleError
 from feedline.core.files import is_recording, note_files, running_user_code
-from feedline.core.spec import DICTS, Layout, Spec, loose
-from feedline.ops.arguments import meaning
+from feedline.core.spec import DICTS, Layout, Spec, loosen_spec
+from feedline.ops.arguments import must_be
 from feedline.ops.serialize import encode_step
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Stage, Step
 from feedline.ops.torchvision_adapter import TorchvisionAdapter, find_library_step
-from feedline.ops.value import find_registered_name, frozen, get_arguments
+from feedline.ops.value import find_registered_name, freeze, get_arguments
 
 _Layouts: TypeAlias = Sequence[Layout | None]
 _RowCaller: TypeAlias = Callable[[int, Sequence[Any]], Any]
@@ -47,12 +47,14 @@ class Lambda(Operation):
         layout: "HWC" or "CHW", for the results that have three axes. By default it is inferred from the first row.
     """
 
-    lambd: Annotated[Callable[..., Any], meaning("a function")]
+    lambd: Annotated[Callable[..., Any], must_be("a function")]
     layout: Literal["HWC", "CHW"] | None = None
 
     @property
     def random(self) -> bool:
-        return not _is_marked_not_random(self.lambd) or bool(_VARY_BY_EPOCH & wants(self.lambd, 1))
+        return not _is_marked_not_random(self.lambd) or bool(
+            _VARY_BY_EPOCH & find_injected_parameters(self.lambd, 1)
+        )
 
     def parts(self) -> tuple[Any, dict[str, Any]]:
         """Return the function or class that may have a registered name, and the keywords that make this step of it."""
@@ -78,7 +80,7 @@ class Lambda(Operation):
 
     def _comparison_key(self) -> object:
         factory, keywords = self.parts()
-        return frozen([factory, sorted(keywords.items()), self.random, self.layout])
+        return freeze([factory, sorted(keywords.items()), self.random, self.layout])
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         return [PythonStep(keys.allocate(self, find_registered_name(self.parts()[0]) or "Lambda"), self)]
@@ -111,7 +113,7 @@ def not_random(function: Any) -> Any:
                 f"{function!r} is random. Declare each function of your own, not what holds them"
             )
         return function
-    if varying := _VARY_BY_EPOCH & wants(function, 1):
+    if varying := _VARY_BY_EPOCH & find_injected_parameters(function, 1):
         raise ValueError(f"{Lambda(function)!r} takes {min(varying)}, so its output changes with the epoch")
     marked: Any = function if _can_mark(function) else functools.partial(function)
     marked.random = False
@@ -143,7 +145,7 @@ def _can_mark(function: Callable[..., Any]) -> bool:
     return is_instance and not is_dataclass(function) and getattr(function, "random", False) is False
 
 
-def wants(function: Callable[..., Any], input_count: int) -> set[str]:
+def find_injected_parameters(function: Callable[..., Any], input_count: int) -> set[str]:
     """Return which of `rng`, `epoch` and `index` a function takes, once the inputs have filled its first parameters."""
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -159,7 +161,7 @@ def wants(function: Callable[..., Any], input_count: int) -> set[str]:
     return (unfilled & _INJECTED).difference(already_bound)
 
 
-def adapted(function: Callable[..., Any]) -> TorchvisionAdapter | None:
+def find_adapter(function: Callable[..., Any]) -> TorchvisionAdapter | None:
     """Return the adapter through which to call a transform of torchvision or timm, or None for any other function."""
     return TorchvisionAdapter(function) if find_library_step(function) else None
 
@@ -183,7 +185,7 @@ class PythonStep(Step):
 
     @property
     def uses_index(self) -> bool:
-        return "index" in wants(self.op.lambd, len(self.inputs))
+        return "index" in find_injected_parameters(self.op.lambd, len(self.inputs))
 
     def gives_user_objects(self, takes_user_objects: bool, /) -> bool:
         return True
@@ -201,14 +203,14 @@ class PythonStep(Step):
                 DICTS if _holds_objects(column, inputs) else column.to_numpy().spec()
                 for column in self.run(columns, context)
             )
-        return replace(self, inputs=inputs, outputs=tuple(map(loose, specs)), first_row=specs)
+        return replace(self, inputs=inputs, outputs=tuple(map(loosen_spec, specs)), first_row=specs)
 
     def make_caller(self, context: BatchContext, layouts: _Layouts) -> _RowCaller:
         """Return a function that calls the user's on one row of this batch, with `rng` and the like filled in."""
         function = self.op.lambd
-        if adapter := adapted(function):
+        if adapter := find_adapter(function):
             return lambda row, values: adapter(values, layouts)
-        if not (names := wants(function, len(layouts))):
+        if not (names := find_injected_parameters(function, len(layouts))):
             return lambda row, values: function(*values)
         streams = context.draws(self.id.key).streams.view(np.uint64).tolist() if "rng" in names else []
         providers: dict[str, Callable[[int], Any]] = {
@@ -235,7 +237,7 @@ class PythonStep(Step):
         )
 
     def _infer_layout(self, result: Any, source: Spec) -> Layout | None:
-        if not (guess := layout_of(result, source)):
+        if not (guess := infer_layout(result, source)):
             return None
         is_from_torchvision = is_tensor(result) and find_library_step(self.op.lambd)
         return self.op.layout or ("CHW" if is_from_torchvision else guess)

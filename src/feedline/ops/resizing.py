@@ -17,23 +17,23 @@ from feedline.ops.arguments import (
     BorderFill,
     Finite,
     Interpolation,
-    Ratios,
+    PositiveRange,
     Side,
     Size,
-    meaning,
-    pair,
-    range_of,
+    as_pair,
+    constrain_ranges,
+    must_be,
 )
 from feedline.ops.containers import Steps
 from feedline.ops.geometric import Geometric, RandomGeometric
-from feedline.ops.image import Lengths, each
+from feedline.ops.image import Lengths, as_int64_array
 from feedline.ops.moves import MoveBuilder, draw_moves
 
-GREY = 114
+YOLO_GREY = 114
 """The uint8 level of YOLO's border. For float images it is scaled as their pixels were."""
-UNKNOWN_RANGE = (
-    f"its fill of {GREY} is grey among pixels from 0 to 255, but the range of these floats is not known. "
-    f"Pass a fill that suits them, such as fill={GREY / 255:.3f}, or fill=[{GREY}] for just that"
+UNKNOWN_RANGE_MESSAGE = (
+    f"its fill of {YOLO_GREY} is grey among pixels from 0 to 255, but the range of these floats is not known. "
+    f"Pass a fill that suits them, such as fill={YOLO_GREY / 255:.3f}, or fill=[{YOLO_GREY}] for just that"
 )
 _ASPECT_TOLERANCE = 1e-9  # log aspect ratios that are closer than this count as equal
 
@@ -51,13 +51,13 @@ def _check_area(bounds: Sequence[float]) -> Sequence[float]:
 
 
 _Antialias: TypeAlias = Annotated[
-    bool | None, AfterValidator(_check_antialias), meaning("True: like Pillow, feedline always antialiases")
+    bool | None, AfterValidator(_check_antialias), must_be("True: like Pillow, feedline always antialiases")
 ]
 _Areas: TypeAlias = Annotated[
     Sequence[Annotated[Finite, Field(ge=0, le=1e6)]],
-    *range_of(2),
+    *constrain_ranges(2),
     AfterValidator(_check_area),
-    meaning("(least, most), as shares of the image's area"),
+    must_be("(least, most), as shares of the image's area"),
 ]
 
 
@@ -75,14 +75,14 @@ class Resize(Geometric):
 
     size: Size | None
     interpolation: Interpolation = "bilinear"
-    max_size: Annotated[Side, meaning("an int above size")] | None = None
+    max_size: Annotated[Side, must_be("an int above size")] | None = None
     antialias: _Antialias = True
 
     def _check(self) -> None:
         if self.size is None:
             if self.max_size is None:
                 raise TypeError("Resize: size may be None only with a max_size")
-        elif self.max_size is not None and (np.size(self.size) > 1 or self.max_size <= pair(self.size)[0]):
+        elif self.max_size is not None and (np.size(self.size) > 1 or self.max_size <= as_pair(self.size)[0]):
             raise ValueError(
                 f"Resize: max_size={self.max_size} needs one smaller number as size, not {self.size}"
             )
@@ -95,9 +95,9 @@ class Resize(Geometric):
             width = np.maximum(limit * builder.width // longer, 1)
             size = _check_pixel_count(height, width)
         elif np.size(self.size) > 1:
-            size = pair(self.size)
+            size = as_pair(self.size)
         else:
-            size = _fit_shorter_side(builder, pair(self.size)[0], self.max_size)
+            size = _fit_shorter_side(builder, as_pair(self.size)[0], self.max_size)
         builder.resize(*size, self.interpolation)
 
 
@@ -111,8 +111,8 @@ class RandomResize(RandomGeometric):
         antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
     """
 
-    min_size: Annotated[Side, meaning("an int above 0")]
-    max_size: Annotated[Side, meaning("an int above min_size")]
+    min_size: Annotated[Side, must_be("an int above 0")]
+    max_size: Annotated[Side, must_be("an int above min_size")]
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
 
@@ -139,9 +139,9 @@ class RandomShortestSize(RandomGeometric):
     """
 
     min_size: Annotated[
-        Side | Annotated[Sequence[Side], Field(min_length=1)], meaning("an int above 0, or a list of them")
+        Side | Annotated[Sequence[Side], Field(min_length=1)], must_be("an int above 0, or a list of them")
     ]
-    max_size: Annotated[Side, meaning("an int above 0")] | None = None
+    max_size: Annotated[Side, must_be("an int above 0")] | None = None
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
 
@@ -164,13 +164,13 @@ class ScaleJitter(RandomGeometric):
         antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
     """
 
-    target_size: Annotated[Size, meaning("an int above 0, or two of them: (width, height)")]
-    scale_range: Ratios = (0.1, 2.0)
+    target_size: Annotated[Size, must_be("an int above 0, or two of them: (width, height)")]
+    scale_range: PositiveRange = (0.1, 2.0)
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        out_width, out_height = pair(self.target_size)
+        out_width, out_height = as_pair(self.target_size)
         fit = np.minimum(out_height / builder.height, out_width / builder.width)
         factors = fit * draws.uniform(*self.scale_range)
         builder.resize(*_scale_sides(builder, factors), self.interpolation)
@@ -192,7 +192,7 @@ class RandomResizedCrop(RandomGeometric):
 
     size: Size
     scale: _Areas = (0.08, 1.0)
-    ratio: Ratios = (3 / 4, 4 / 3)
+    ratio: PositiveRange = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
 
@@ -201,10 +201,16 @@ class RandomResizedCrop(RandomGeometric):
         scale, ratio = (self.scale[0], self.scale[1]), (self.ratio[0], self.ratio[1])
         log_ratio = math.log(ratio[0]), math.log(ratio[1])
         kernels.rects.draw_crops(
-            rects, draws.streams, each(builder.height), each(builder.width), scale, ratio, log_ratio
+            rects,
+            draws.streams,
+            as_int64_array(builder.height),
+            as_int64_array(builder.width),
+            scale,
+            ratio,
+            log_ratio,
         )
         builder.crop(rects["top"], rects["left"], rects["height"], rects["width"])
-        builder.resize(*pair(self.size), self.interpolation)
+        builder.resize(*as_pair(self.size), self.interpolation)
 
 
 class Letterbox(Geometric):
@@ -218,11 +224,11 @@ class Letterbox(Geometric):
     """
 
     size: Size
-    fill: BorderFill = GREY
+    fill: BorderFill = YOLO_GREY
     align: Literal["center", "top_left"] = "center"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        out_height, out_width = pair(self.size)
+        out_height, out_width = as_pair(self.size)
         scale = np.minimum(out_height / builder.height, out_width / builder.width)
         height, width = (
             np.rint(side * scale).clip(1).astype(np.int64) for side in (builder.height, builder.width)
@@ -233,8 +239,10 @@ class Letterbox(Geometric):
         builder.pad(top, left, out_height, out_width, self.fill)
 
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
-        if self.fill == GREY and spec.dtype.kind == "f":  # a direct call has no earlier steps to scale it by
-            raise DataError(UNKNOWN_RANGE)
+        if (
+            self.fill == YOLO_GREY and spec.dtype.kind == "f"
+        ):  # a direct call has no earlier steps to scale it by
+            raise DataError(UNKNOWN_RANGE_MESSAGE)
         return super().apply(batch, drawn, spec)
 
 
@@ -256,7 +264,7 @@ class ResizeAndCrop(RandomGeometric):
         return self.align == "random"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        out_height, out_width = pair(self.size)
+        out_height, out_width = as_pair(self.size)
         scale = np.maximum(out_height / builder.height, out_width / builder.width)
         height, width = (np.rint(side * scale).astype(np.int64) for side in (builder.height, builder.width))
         builder.resize(*_check_pixel_count(height, width), self.interpolation)
@@ -279,7 +287,7 @@ class BatchChoice(RandomGeometric):
             `RandomResizedCrop`, `Letterbox` or `ResizeAndCrop`.
     """
 
-    transforms: Annotated[Steps, meaning("a list of resizing steps")]
+    transforms: Annotated[Steps, must_be("a list of resizing steps")]
 
     def _check(self) -> None:
         kinds = {type(step) for step in self.transforms}
@@ -297,19 +305,19 @@ class BatchChoice(RandomGeometric):
                 builder.add(replace(move, height=unknown, width=unknown))
             return
         steps = self._find_nearest(draws._batch.aspect)
-        steps[draws._one_for_the_batch(len(steps))]._move(builder, draws)
+        steps[draws._draw_for_batch(len(steps))]._move(builder, draws)
 
     def _find_nearest(self, aspect: float | None) -> list[Any]:
         """Return the transforms whose width over height is nearest to `aspect`, or all of them if that is None."""
         if aspect is None:
             return list(self.transforms)
-        sizes = (pair(step.size or 1) for step in self.transforms)
+        sizes = (as_pair(step.size or 1) for step in self.transforms)
         gaps = [abs(math.log(width / height / aspect)) for height, width in sizes]
         max_gap = min(gaps) + _ASPECT_TOLERANCE
         return [step for step, gap in zip(self.transforms, gaps, strict=True) if gap <= max_gap]
 
 
-def kind_of(op: object) -> object:
+def unwrap_batch_choice(op: object) -> object:
     """Return the first transform of a `BatchChoice`, which is of the same class as the rest, or else `op` itself."""
     return op.transforms[0] if isinstance(op, BatchChoice) else op
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 import numpy as np
 
 from feedline.batch.column import Column
-from feedline.batch.context import BatchContext, fresh_seed, hash_key
-from feedline.batch.user_values import as_sample, is_pil, is_tensor, layout_of
-from feedline.core.checks import whole_number
+from feedline.batch.context import BatchContext, hash_key, make_seed
+from feedline.batch.user_values import as_sample, infer_layout, is_pil, is_tensor
+from feedline.core.checks import require_int
 from feedline.core.errors import DataError
-from feedline.core.spec import Layout, Spec, loose
+from feedline.core.spec import Layout, Spec, loosen_spec
 from feedline.ops.serialize import dump_document, encode_step
 from feedline.ops.value import Value, get_arguments
 
@@ -49,7 +49,7 @@ class Operation(Value, ABC):
         """
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
-        context = BatchContext.alone(fresh_seed() if seed is None else whole_number("seed", seed))
+        context = BatchContext.for_direct_call(make_seed() if seed is None else require_int("seed", seed))
         if sys.modules.get("torch"):
             results = self._call_with_torch(inputs, context)
         else:
@@ -140,7 +140,7 @@ class Step(Stage):
     outputs: Specs = field(default=(), kw_only=True)
     """Like `inputs`, this is empty in a direct call, where specs are not inferred."""
     op: Value
-    chief_input: ClassVar[int] = 0
+    primary_input: ClassVar[int] = 0
     """The index of the input that the outputs are traced back to, where there are several."""
 
     @property
@@ -165,19 +165,21 @@ class Step(Stage):
         """Whether a user's function in it asks for the sample's `index`."""
         return False
 
-    def within(self) -> Iterator["Step"]:
+    def iter_steps(self) -> Iterator["Step"]:
         """Yield this step, and then every step that is nested in it."""
         yield self
 
-    def loosened(self) -> Self:
+    def loosen(self) -> Self:
         """Return this step with every length in its specs free to vary."""
-        return replace(self, inputs=tuple(map(loose, self.inputs)), outputs=tuple(map(loose, self.outputs)))
+        return replace(
+            self, inputs=tuple(map(loosen_spec, self.inputs)), outputs=tuple(map(loosen_spec, self.outputs))
+        )
 
 
 def run_chain(stages: Sequence[Stage], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
     """Run stages one after another on a batch, and time each."""
     for stage in stages:
-        with context.timing(stage.heading, stage.holds_gil):
+        with context.timer(stage.heading, stage.holds_gil):
             columns = stage.run(columns, context)
     return columns
 
@@ -211,7 +213,7 @@ def call_on_columns(
     """Make a direct call, with each input as a column of one row. A layout that is None is guessed."""
     values = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
     columns = [
-        Column([value], layout or layout_of(value), user_objects=True)
+        Column([value], layout or infer_layout(value), user_objects=True)
         for value, layout in zip(values, layouts, strict=True)
     ]
     return tuple(_extract_sample(column, context) for column in run_chain(steps, columns, context))
@@ -220,7 +222,7 @@ def call_on_columns(
 def _extract_sample(column: Column, context: BatchContext) -> Any:
     """Return the only row of a column, in memory that the call's input does not share."""
     values: Any = column.values
-    if column.asked_for:
+    if column.is_pil_output:
         return values[0]
     with context.error_context():
         values = column.load(context.buffers).values

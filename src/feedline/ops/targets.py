@@ -8,9 +8,9 @@ import numpy as np
 import numpy.typing as npt
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
-from feedline.core.checks import whole_number
+from feedline.core.checks import require_int
 from feedline.core.spec import Array
-from feedline.ops.arguments import BoxFormatName, ByChannel, Interpolation, meaning
+from feedline.ops.arguments import BoxFormatName, Interpolation, PerChannel, must_be
 from feedline.ops.value import Value
 
 MAX_CLASS = 2**16 - 1
@@ -23,10 +23,10 @@ def _parse_value_map(mapping: Any) -> Any:
     pairs = {}
     for key, number in dict(mapping).items():
         is_color = isinstance(key, tuple)
-        parts = tuple(whole_number("a stored value", part) for part in (key if is_color else [key]))
+        parts = tuple(require_int("a stored value", part) for part in (key if is_color else [key]))
         if len(parts) != (3 if is_color else 1) or max(parts) > (255 if is_color else MAX_CLASS):
             raise ValueError(f"{key} is neither a stored value nor an RGB colour")
-        pairs[parts if is_color else parts[0]] = whole_number("a class", number)
+        pairs[parts if is_color else parts[0]] = require_int("a class", number)
     if len({type(key) for key in pairs}) != 1 or max(pairs.values()) > MAX_CLASS:
         raise ValueError("the keys are all numbers or all colours")
     return tuple(sorted(pairs.items()))
@@ -40,7 +40,7 @@ def _check_distinct(pairs: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
 
 FlipPairs: TypeAlias = Annotated[
     Annotated[Sequence[tuple[NonNegativeInt, NonNegativeInt]], AfterValidator(_check_distinct)] | None,
-    meaning("pairs of numbers, such as [(1, 2), (3, 4)], with no number twice"),
+    must_be("pairs of numbers, such as [(1, 2), (3, 4)], with no number twice"),
 ]
 
 
@@ -56,11 +56,11 @@ class Mask(Value):
             those whose names in the dataset's `classes` differ only by left and right.
     """
 
-    fill: Annotated[int, Field(ge=-(2**31), le=MAX_CLASS), meaning("a class number")] | None = None
+    fill: Annotated[int, Field(ge=-(2**31), le=MAX_CLASS), must_be("a class number")] | None = None
     values: Annotated[
         Any,
         BeforeValidator(_parse_value_map),
-        meaning(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MAX_CLASS}'),
+        must_be(f'"binary", or a dict from stored values or (r, g, b) to classes from 0 to {MAX_CLASS}'),
     ] = None
     flip_pairs: FlipPairs = None
 
@@ -75,7 +75,7 @@ class Aligned(Value):
     """
 
     interpolation: Interpolation | None = None
-    fill: ByChannel = 0
+    fill: PerChannel = 0
 
 
 class Matrix(Value):
@@ -107,7 +107,7 @@ class Objects(Value):
     fields: Annotated[
         Sequence[tuple[str, str]] | None,
         BeforeValidator(lambda mapping: mapping and tuple(sorted(dict(mapping).items()))),
-        meaning('a dict such as {"boxes": "objects.bbox", "labels": "objects.category"}'),
+        must_be('a dict such as {"boxes": "objects.bbox", "labels": "objects.category"}'),
     ] = None
     flip_pairs: FlipPairs = None
 

@@ -14,9 +14,9 @@ import torch
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.objects import VISIBLE, Annotations, as_corners, in_format, starts_of
+from feedline.batch.objects import VISIBLE, Annotations, counts_to_starts, from_xyxy, to_xyxy
 from feedline.batch.tensors import as_tensor
-from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, is_pil, layout_of, to_pil
+from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, infer_layout, is_pil, to_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, guess_layout, known_axes
 from feedline.ops import objects
@@ -34,9 +34,9 @@ from feedline.ops.conversion import (
     TypeCast,
 )
 from feedline.ops.decoding import Decode
-from feedline.ops.following import AttachedTarget, followed, moves_pixels
+from feedline.ops.following import AttachedTarget, follow_steps, moves_pixels
 from feedline.ops.mixing import CutMix, MixUp
-from feedline.ops.move_targets import with_sizes
+from feedline.ops.move_targets import attach_sizes
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox
 from feedline.ops.step import KeyAllocator, Operation, Step, call_on_columns, no_example, run_chain
@@ -52,7 +52,7 @@ def call_transform(op: Operation, inputs: tuple[Any, ...], context: BatchContext
     """Make a direct call in a program that has imported torch, where the inputs or the results may be tensors."""
     tensors = [value for _, value in _iter_leaves(inputs) if isinstance(value, torch.Tensor)]
     steps = op._bind(KeyAllocator(given_batch=any(tensor.ndim == 4 for tensor in tensors)))
-    all_steps = [nested for step in steps for nested in step.within()]
+    all_steps = [nested for step in steps for nested in step.iter_steps()]
     gives_tensors = bool(tensors) or any(
         isinstance(step.op, ToImage | ToDtype | ToPureTensor) for step in all_steps
     )
@@ -163,9 +163,9 @@ class _Boxes:
                 f"{value.format.name} of shape {tuple(value.shape)} with {clamping_mode}. Use torchvision's steps"
             )
         count = len(value)
-        corners = as_corners(_to_array(value).astype(np.float32), box_format)
+        corners = to_xyxy(_to_array(value).astype(np.float32), box_format)
         fields = {"boxes": corners, VISIBLE: np.ones(count, np.float32), _ROW: np.arange(count)}
-        objects = Annotations(starts_of([count]), fields, np.array([value.canvas_size], np.int64))
+        objects = Annotations(counts_to_starts([count]), fields, np.array([value.canvas_size], np.int64))
         return cls(replace(objects, box_format=box_format), count, clamping_mode, value.dtype, value.device)
 
     @property
@@ -175,7 +175,7 @@ class _Boxes:
     def wrap(self) -> Any:
         box_format = self.objects.box_format
         coordinates = np.zeros((self.count, 4), np.float32)
-        coordinates[self.objects.fields[_ROW]] = in_format(self.objects.boxes, box_format)
+        coordinates[self.objects.fields[_ROW]] = from_xyxy(self.objects.boxes, box_format)
         tensor = _round_to_tensor(coordinates, self.dtype, self.device)
         boxes = _get_tv_tensors().BoundingBoxes(tensor, format=box_format, canvas_size=self.size)
         boxes.clamping_mode = self.clamping_mode
@@ -234,7 +234,7 @@ class _Sample:
 
     def _call_function(self, step: PythonStep) -> None:
         inputs = self.wrap()
-        layouts = [layout_of(value) if _may_be_image(value) else None for value in inputs]
+        layouts = [infer_layout(value) if _may_be_image(value) else None for value in inputs]
         if (result := step.make_caller(self._context, layouts)(0, inputs)) is None:
             raise DataError(f"{step.id.title}: it returned None. Return the new sample")
         self._tree = _unwrap_tree(result if isinstance(result, tuple) else (result,), step.op.layout)
@@ -249,7 +249,7 @@ class _Sample:
             self._move_boxes(step, boxes, chooses=index == 0)
         for index, mask in enumerate(self._find_masks()):
             target = AttachedTarget("masks", Mask(fill=_get_mask_fill(step.op)))
-            self._run_on_pixels(followed([step], target, chooses=index == 0), mask)
+            self._run_on_pixels(follow_steps([step], target, chooses=index == 0), mask)
         for keypoints in self._find_all(_KeyPoints):
             self._move_keypoints(step, keypoints)
         for pixels in self._find_all(_Pixels):
@@ -301,9 +301,9 @@ class _Sample:
 
     def _move_boxes(self, step: Step, boxes: _Boxes, *, chooses: bool) -> None:
         if isinstance(step.op, ToDtype):
-            boxes.dtype = getattr(torch, step.op._dtype_for("boxes") or "", boxes.dtype)
+            boxes.dtype = getattr(torch, step.op._get_dtype("boxes") or "", boxes.dtype)
             return
-        for box_step in followed([step], AttachedTarget("boxes", Objects("xyxy")), chooses=chooses):
+        for box_step in follow_steps([step], AttachedTarget("boxes", Objects("xyxy")), chooses=chooses):
             box_step.infer((replace(boxes.objects, box_format="xyxy").spec,), no_example)  # which may raise
             moved = box_step.run([Column(boxes.objects)], self._context)[0].values
             assert isinstance(moved, Annotations)
@@ -311,9 +311,9 @@ class _Sample:
 
     def _move_keypoints(self, step: Step, keypoints: _KeyPoints) -> None:
         if isinstance(step.op, ToDtype):
-            keypoints.dtype = getattr(torch, step.op._dtype_for("keypoints") or "", keypoints.dtype)
-        elif steps := followed([step], AttachedTarget("keypoints", Matrix())):
-            identity = Column(with_sizes(np.eye(3)[None], *keypoints.size))
+            keypoints.dtype = getattr(torch, step.op._get_dtype("keypoints") or "", keypoints.dtype)
+        elif steps := follow_steps([step], AttachedTarget("keypoints", Matrix())):
+            identity = Column(attach_sizes(np.eye(3)[None], *keypoints.size))
             (matrix,) = self._load(run_chain(steps, [identity], self._context)[0])
             # The first three rows map the result back to the input, and the fourth holds the new size.
             # torchvision's keypoints count from the middle of the first pixel, and matrices from its corner.
@@ -336,7 +336,7 @@ class _Sample:
                     keypoints.points = keypoints.points.clip(0, np.subtract(keypoints.size[::-1], 1))
             case objects.ClampBoundingBoxes():
                 for boxes in self._find_all(_Boxes):
-                    boxes.objects = boxes.objects.moved(np.eye(3)[None], boxes.objects.sizes)
+                    boxes.objects = boxes.objects.transform(np.eye(3)[None], boxes.objects.sizes)
             case objects.SetClampingMode():
                 if op.clamping_mode != "auto":
                     for boxes in self._find_all(_Boxes):

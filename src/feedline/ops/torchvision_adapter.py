@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, is_pil, is_tensor, layout_of, to_pil
+from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, infer_layout, is_pil, is_tensor, to_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout
 
@@ -35,7 +35,7 @@ class Form(enum.Enum):
     IMAGE = "a tv_tensors.Image"
     ARRAY = "an array"
 
-    def of(self, pixels: Array) -> Any:
+    def wrap(self, pixels: Array) -> Any:
         """Return pixels in this form. They must be HWC for a PIL image, and are not copied for the others."""
         if self is Form.PIL:
             return to_pil(pixels)
@@ -58,7 +58,7 @@ class UntranslatedSteps:
     form: Form
 
     def __call__(self, pixels: Array) -> Any:
-        image = self.form.of(np.array(pixels))
+        image = self.form.wrap(np.array(pixels))
         for step in self.steps:
             image = step(image)
         return image
@@ -93,7 +93,7 @@ class TorchvisionAdapter:
             if name and is_tensor(image):
                 layout = "CHW"
             elif not hasattr(image, "shape") or image.shape != getattr(argument, "shape", None):
-                layout = layout_of(image)
+                layout = infer_layout(image)
         return image
 
 
@@ -111,11 +111,11 @@ def _convert(image: Any, layout: Layout | None, name: str | None, needs_tensor: 
     if not isinstance(image, np.ndarray) or image.ndim < 2 or (name in _TAKE_ARRAYS and layout != "CHW"):
         return image
     if layout == "CHW" or image.ndim > 3:
-        return Form.TENSOR.of(image.copy())
+        return Form.TENSOR.wrap(image.copy())
     image = np.atleast_3d(image)
     if needs_tensor or image.dtype != np.uint8 or image.shape[2] > MAX_COLOR_CHANNELS:
-        return Form.TENSOR.of(image.transpose(2, 0, 1).copy())
-    return Form.PIL.of(image)
+        return Form.TENSOR.wrap(image.transpose(2, 0, 1).copy())
+    return Form.PIL.wrap(image)
 
 
 def _refuse_plain_targets(values: Sequence[Any]) -> None:

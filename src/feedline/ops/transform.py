@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from feedline.batch.column import Column, dense_groups, from_dense, merge
+from feedline.batch.column import Column, from_dense, group_by_spec, merge_columns
 from feedline.batch.context import BatchContext, Draws
 from feedline.core.errors import DataError
 from feedline.core.files import running_user_code
-from feedline.core.spec import Array, ObjectsSpec, Spec, either, is_text
+from feedline.core.spec import Array, ObjectsSpec, Spec, is_text, unify_specs
 from feedline.ops import value
 from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Step
 
@@ -78,7 +78,7 @@ class Transform(Operation):
                 f"{self!r} mixes the samples of a batch. Pass it as Loader(..., batch_ops=...), "
                 "or call it on a tensor of images and one of labels"
             )
-        return [BatchedStep(keys.allocate(self, value.name_of(self)), self)]
+        return [BatchedStep(keys.allocate(self, value.get_op_name(self)), self)]
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ class BatchedStep(Step):
                     "it cannot take objects. Map geometry over 'image', and they follow. Else use a function"
                 )
             groups = [(spec,) for spec in inputs] if self._runs_by_column(len(inputs)) else [inputs]
-            return replace(self, inputs=inputs, outputs=sum(map(self.outputs_for, groups), ()))
+            return replace(self, inputs=inputs, outputs=sum(map(self.infer_outputs, groups), ()))
         except DataError as error:
             raise DataError(f"{self.id.title}: {error}") from None
 
@@ -123,16 +123,16 @@ class BatchedStep(Step):
             raise DataError(f"{self.id.title}: {error}") from None
         if by_column:
             return [output for column in columns for output in self.run([column], context)]
-        context = context.reading(columns[0].paths)
+        context = context.with_paths(columns[0].paths)
         with context.error_context(self.id.title):
-            groups = dense_groups([column.load(context.buffers) for column in columns])
+            groups = group_by_spec([column.load(context.buffers) for column in columns])
             pieces = []
             for rows, specs, batches in groups:
                 if rows is None:
                     return self._run_group(tuple(specs), batches, context)
                 pieces.append((rows, self._run_group(tuple(specs), batches, context.take(rows))))
             return [
-                merge([(rows, outputs[n]) for rows, outputs in pieces], context.buffers)
+                merge_columns([(rows, outputs[n]) for rows, outputs in pieces], context.buffers)
                 for n in range(len(pieces[0][1]))
             ]
 
@@ -150,7 +150,7 @@ class BatchedStep(Step):
             )
         return True
 
-    def outputs_for(self, specs: Specs) -> Specs:
+    def infer_outputs(self, specs: Specs) -> Specs:
         """Return the output specs for these input specs, always as a tuple."""
         outputs = self.op.spec(self._pack(specs))
         return outputs if isinstance(outputs, tuple) else (outputs,)
@@ -162,7 +162,7 @@ class BatchedStep(Step):
     def _run_group(self, specs: Specs, batches: list[Array], context: BatchContext) -> list[Column]:
         spec = self._pack(specs)
         try:
-            outputs = self.outputs_for(specs)
+            outputs = self.infer_outputs(specs)
             drawn = self.op.draw(context.draws(self.id.key), spec) if self.op.random else None
             batch = self._pack(batches if self.built_in else [batch.copy() for batch in batches])
             with nullcontext() if self.built_in else running_user_code():
@@ -177,7 +177,7 @@ class BatchedStep(Step):
             self._check_results(results, outputs, len(context))
         columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
         if self.op._gives_user_objects:
-            return [replace(column, user_objects=True, owned=True, asked_for=True) for column in columns]
+            return [replace(column, user_objects=True, owned=True, is_pil_output=True) for column in columns]
         return columns
 
     def _locate_error(
@@ -209,7 +209,7 @@ class BatchedStep(Step):
             for sample in result if isinstance(result, list) else result[:1]:
                 dtype = promised.dtype if is_text(promised) else np.asarray(sample).dtype
                 actual = Spec(dtype, np.shape(sample))
-                if either(actual, expected := replace(promised, layout=None)) != expected:
+                if unify_specs(actual, expected := replace(promised, layout=None)) != expected:
                     raise DataError(
                         f"{self.id.title}: apply gave {actual}, but its spec method promises {promised}. "
                         "Define spec to say what it gives"

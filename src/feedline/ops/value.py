@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform, o
 import numpy as np
 
 from feedline.core.errors import suggest_name
-from feedline.ops.arguments import checked
+from feedline.ops.arguments import validate_argument
 
 StepT = TypeVar("StepT", bound=Callable[..., Any])
 
@@ -37,13 +37,13 @@ class Value:
         """Raise if arguments that are each valid do not go together."""
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is type(self) and frozen(get_arguments(self)) == frozen(get_arguments(other))
+        return type(other) is type(self) and freeze(get_arguments(self)) == freeze(get_arguments(other))
 
     def __hash__(self) -> int:
-        return hash((type(self), frozen(get_arguments(self))))
+        return hash((type(self), freeze(get_arguments(self))))
 
     def __repr__(self) -> str:
-        arguments = [f"{name}={_abbreviate(value)}" for name, value in changed_arguments(self).items()]
+        arguments = [f"{name}={_abbreviate(value)}" for name, value in get_changed_arguments(self).items()]
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
@@ -52,21 +52,21 @@ def get_arguments(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 
 
-def changed_arguments(value: Value) -> dict[str, Any]:
+def get_changed_arguments(value: Value) -> dict[str, Any]:
     """Return the arguments that differ from their defaults."""
     return {
         field.name: getattr(value, field.name)
         for field in dataclasses.fields(value)
-        if frozen(getattr(value, field.name)) != frozen(field.default)
+        if freeze(getattr(value, field.name)) != freeze(field.default)
     }
 
 
-def frozen(value: Any) -> Hashable:
+def freeze(value: Any) -> Hashable:
     """Return a hashable key that is equal for equal arguments, NaN included."""
     if isinstance(value, dict):
-        return frozen(tuple(value.items()))
+        return freeze(tuple(value.items()))
     if isinstance(value, tuple | list):
-        return tuple(map(frozen, value))
+        return tuple(map(freeze, value))
     if isinstance(value, np.ndarray):
         return value.dtype.str, value.shape, value.tobytes()
     if isinstance(value, slice) or (isinstance(value, float) and np.isnan(value)):
@@ -89,7 +89,7 @@ def _add_validation(cls: type[Value], init: Callable[..., None]) -> Callable[...
             keywords[name] = keywords.pop(keyword)
         init(self, *positional, **keywords)
         for name in names:
-            object.__setattr__(self, name, checked(cls, name, getattr(self, name)))
+            object.__setattr__(self, name, validate_argument(cls, name, getattr(self, name)))
         self._check()
 
     # The annotations are validators, which would fill a screen of `help`.
@@ -194,6 +194,6 @@ def find_registered_name(step: object) -> str | None:
     return None if name == inherited else name
 
 
-def name_of(op: object) -> str:
+def get_op_name(op: object) -> str:
     """Return the name that keys a transform's draws: the registered name of its class, or else the class's own."""
     return find_registered_name(type(op)) or type(op).__name__

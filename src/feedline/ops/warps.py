@@ -9,14 +9,14 @@ from pydantic import Field
 from feedline.batch.context import Draws
 from feedline.core.spec import Array
 from feedline.ops.arguments import (
-    MOST,
+    MAX_NUMBER,
     Fraction,
-    FromZero,
+    NonNegative,
     Number,
     WarpInterpolation,
-    bounds,
-    meaning,
-    range_of,
+    as_range,
+    constrain_ranges,
+    must_be,
 )
 from feedline.ops.geometric import RandomGeometric
 from feedline.ops.image import Lengths
@@ -27,18 +27,19 @@ from feedline.ops.value import TakesP
 _TWO = Field(min_length=2, max_length=2)
 _ONE_OR_TWO = Field(min_length=1, max_length=2)
 _Degrees: TypeAlias = Annotated[
-    FromZero | Annotated[Sequence[Number], *range_of(2)], meaning("degrees from 0, or (least, most)")
+    NonNegative | Annotated[Sequence[Number], *constrain_ranges(2)],
+    must_be("degrees from 0, or (least, most)"),
 ]
 _Shear: TypeAlias = Annotated[
-    FromZero | Annotated[Sequence[Number], *range_of(4)],
-    meaning("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
+    NonNegative | Annotated[Sequence[Number], *constrain_ranges(4)],
+    must_be("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
 ]
 _Scales: TypeAlias = Annotated[
-    Sequence[Annotated[float, Field(ge=1 / MOST, le=MOST)]],
-    *range_of(2),
-    meaning("(least, most), both from 1e-6 to 1e6"),
+    Sequence[Annotated[float, Field(ge=1 / MAX_NUMBER, le=MAX_NUMBER)]],
+    *constrain_ranges(2),
+    must_be("(least, most), both from 1e-6 to 1e6"),
 ]
-_Center: TypeAlias = Annotated[Sequence[Number], _TWO, meaning("(x, y), in pixels from the top left corner")]
+_Center: TypeAlias = Annotated[Sequence[Number], _TWO, must_be("(x, y), in pixels from the top left corner")]
 _Sigma: TypeAlias = Annotated[float, Field(ge=0, le=1000)]
 
 
@@ -63,7 +64,7 @@ class RandomRotation(RandomGeometric):
     fill: WarpFill = 0
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        angle = np.radians(_draw_float32(draws, *bounds(self.degrees)) % 360)
+        angle = np.radians(_draw_float32(draws, *as_range(self.degrees)) % 360)
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
         center = self.center or (builder.width / 2, builder.height / 2)
         matrix, size = _make_inverse_affine((cos, -sin, sin, cos), center), None
@@ -105,7 +106,7 @@ class RandomAffine(RandomGeometric):
     """
 
     degrees: _Degrees
-    translate: Annotated[Sequence[Fraction], _TWO, meaning("(across, down), both from 0 to 1")] | None = None
+    translate: Annotated[Sequence[Fraction], _TWO, must_be("(across, down), both from 0 to 1")] | None = None
     scale: _Scales | None = None
     shear: _Shear | None = None
     interpolation: WarpInterpolation = "nearest"
@@ -114,11 +115,11 @@ class RandomAffine(RandomGeometric):
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         height, width = builder.height, builder.width
-        angle = np.radians(_draw_float32(draws, *bounds(self.degrees)))
+        angle = np.radians(_draw_float32(draws, *as_range(self.degrees)))
         reaches = zip(self.translate or (0, 0), (width, height), strict=True)
         shift = [np.rint(draws.uniform(-fraction, fraction) * side) for fraction, side in reaches]
         scale = _draw_float32(draws, *self.scale or (1, 1))
-        shears = (*bounds(self.shear or 0), 0, 0)  # the range along y is (0, 0) unless it is given
+        shears = (*as_range(self.shear or 0), 0, 0)  # the range along y is (0, 0) unless it is given
         shear_x, shear_y = (np.radians(_draw_float32(draws, *shears[start : start + 2])) for start in (0, 2))
         cos, sin = np.cos(angle - shear_y) / np.cos(shear_y), np.sin(angle - shear_y) / np.cos(shear_y)
         slope = np.tan(shear_x)
@@ -176,11 +177,11 @@ class ElasticTransform(RandomGeometric):
     """
 
     alpha: Annotated[
-        Number | Annotated[Sequence[Number], _ONE_OR_TWO], meaning("a number, or two of them: (across, down)")
+        Number | Annotated[Sequence[Number], _ONE_OR_TWO], must_be("a number, or two of them: (across, down)")
     ] = 50.0
     sigma: Annotated[
         _Sigma | Annotated[Sequence[_Sigma], _ONE_OR_TWO],
-        meaning("a number from 0 to 1000, or two of them: (across, down)"),
+        must_be("a number from 0 to 1000, or two of them: (across, down)"),
     ] = 5.0
     interpolation: WarpInterpolation = "bilinear"
     fill: WarpFill = 0

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 from feedline.core.errors import format_list
 from feedline.io.coco import looks_like_coco, map_json
 from feedline.io.text import decode_text
-from feedline.sources.evidence import Reading
+from feedline.sources.candidates import Candidate
 from feedline.sources.folders.target_search import Pairing, find_pairings
 from feedline.sources.matching import drop_extension, pick_image_names
 from feedline.sources.names import ILLUSTRATION_FOLDERS, parse_name
 from feedline.sources.paths import TABLE_EXTENSIONS, YAML_EXTENSIONS, PathLike, make_absolute
-from feedline.sources.shards.find import is_folder_of_images
+from feedline.sources.shards.find import is_image_archive
 from feedline.sources.splits import MAX_STRAY_IMAGES, SplitView
 from feedline.sources.tree import MAX_ILLUSTRATIONS, File, Folder, read_file
 
@@ -66,7 +66,7 @@ class Request:
                 split = named  # unzipping has left `val/val`
             return Inventory(top, given, split, self.encoding)
         if absolute.suffix.lower() not in _ANNOTATION_EXTENSIONS:
-            archive = Folder.at(given) if is_folder_of_images(absolute) else None
+            archive = Folder.from_path(given) if is_image_archive(absolute) else None
             return Inventory(archive, given, split, self.encoding) if archive else None
         parent, name = os.path.split(given)
         file = File(str(absolute.parent), parent, name)
@@ -179,7 +179,7 @@ class Inventory(SplitView):
         split = parse_name(file.stem).split
         return None if split == self.top_split or self.opened_file else split
 
-    def list_omissions(self, candidate: Reading) -> list[str]:
+    def list_omissions(self, candidate: Candidate) -> list[str]:
         """Say what a candidate does not account for, in clauses such as "does not read labels.csv"."""
 
         def format_paths(entries: Sequence[File | Folder]) -> str:

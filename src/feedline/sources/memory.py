@@ -14,16 +14,16 @@ from feedline.batch.user_values import (
     as_sample,
     check_layout,
     copy_value,
+    infer_layout,
     is_dicts,
     is_empty_list,
     is_indexable,
     is_tensor,
-    layout_of,
 )
 from feedline.core import checks
-from feedline.core.errors import DataError, FileChanged, RowError, format_list, is_about_the_file
+from feedline.core.errors import DataError, FileChanged, RowError, format_list, is_file_error
 from feedline.core.files import running_user_code
-from feedline.core.spec import DICTS, Array, Layout, Spec, is_text, loose
+from feedline.core.spec import DICTS, Array, Layout, Spec, is_text, loosen_spec
 from feedline.engine.arrays import ArraysTable
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Options, Reader, Table
@@ -49,8 +49,8 @@ def from_arrays(
         raise TypeError(f'columns must map names to arrays, as in {{"image": images}}, not {columns!r:.80}')
     if not columns:
         raise ValueError("columns is empty. Give at least one")
-    table = ArraysTable(columns, layout and checks.one_of("layout", layout, ("HWC", "CHW")))
-    names = None if classes is None else checks.class_names(classes)
+    table = ArraysTable(columns, layout and checks.require_choice("layout", layout, ("HWC", "CHW")))
+    names = None if classes is None else checks.require_class_names(classes)
     return make_dataset(table, classes=names, call=("from_arrays", {"columns": table, "classes": names}))
 
 
@@ -73,8 +73,8 @@ def from_sequence(
     if isinstance(rows, Mapping) and 0 not in rows:
         raise TypeError("rows must be indexed by row number. For a dict of columns, use fl.from_arrays")
     if layout is not None:
-        checks.one_of("layout", layout, ("HWC", "CHW"))
-    table = _SequenceTable(rows, checks.names("columns", columns), layout)
+        checks.require_choice("layout", layout, ("HWC", "CHW"))
+    table = _SequenceTable(rows, checks.require_names("columns", columns), layout)
     return make_dataset(table, call=("from_sequence", {"rows": table}))
 
 
@@ -105,7 +105,7 @@ class _SequenceTable(Table):
             name: DICTS if cell.spec == _EMPTY_LIST and self._has_dict_rows(name) else cell.spec
             for name, cell in zip(names, self._read_first_row(), strict=True)
         }
-        self.columns = {name: loose(spec) for name, spec in self._first_row.items()}
+        self.columns = {name: loosen_spec(spec) for name, spec in self._first_row.items()}
 
     def __len__(self) -> int:
         return self._length
@@ -150,7 +150,7 @@ class _SequenceTable(Table):
             values = self._name_values(self.values[index])
             return [self._make_cell(name, values[name]) for name in names]
         except OSError as error:
-            if not is_about_the_file(error):
+            if not is_file_error(error):
                 raise
             raise RowError(row, f"it cannot be read ({type(error).__name__}: {error})") from error
         except FileChanged:
@@ -171,7 +171,7 @@ class _SequenceTable(Table):
         if sample.ndim != 3:
             return _Cell(sample.copy(), None)
         first = self._first_row.get(name) or Spec(
-            sample.dtype, sample.shape, self._stated_layout or layout_of(value)
+            sample.dtype, sample.shape, self._stated_layout or infer_layout(value)
         )
         check_layout(value, first, stated=bool(self._stated_layout))
         return _Cell(sample.copy(), first.layout)
@@ -230,7 +230,7 @@ class _SequenceReader:
         if not self.names:
             return {}
         rows = []
-        with context.timing(self.explain()[0], holds_gil=True), context.error_context(), running_user_code():
+        with context.timer(self.explain()[0], holds_gil=True), context.error_context(), running_user_code():
             for row, index in enumerate(context.indices.tolist()):
                 try:
                     rows.append(self.table.read_cells(index, self.names, row))
@@ -239,7 +239,7 @@ class _SequenceReader:
                 except Exception as error:
                     error.add_note(f"In {self.table.title}[{index}], on {context.name(row)}")
                     raise
-        with context.timing("stack"):
+        with context.timer("stack"):
             columns = zip(self.names, zip(*rows, strict=True), strict=True)
             return {name: self._make_column(name, cells, context) for name, cells in columns}
 
@@ -254,7 +254,7 @@ class _SequenceReader:
             for row, (value, layout) in enumerate(cells)
         }
         for row in row_by_form.values():
-            if loose(actual := cells[row].spec) != expected:
+            if loosen_spec(actual := cells[row].spec) != expected:
                 raise DataError(
                     f"{name!r} of {context.name(row)} is {actual}, but that of the first row was {expected}. "
                     f"Make {self.table.title} give one dtype and number of axes for every sample"

@@ -86,4 +86,4 @@ def check_split(split: str | None) -> str | None:
     if split is None:
         return None
     word = SPLIT_WORDS.get(split.lower(), split) if isinstance(split, str) else split
-    return checks.one_of("split", word, (*SPLITS, "all"))
+    return checks.require_choice("split", word, (*SPLITS, "all"))

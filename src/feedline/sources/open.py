@@ -1,6 +1,6 @@
 """`fl.open`: ask every format how it would read a path, and take the one that accounts for all of its files.
 
-To add a format, write a finder that turns a `Request` into `Reading`s, and give it a line in `FORMATS`.
+To add a format, write a finder that turns a `Request` into `Candidate`s, and give it a line in `FORMATS`.
 """
 
 import functools
@@ -15,15 +15,15 @@ from typing import NamedTuple, TypeAlias
 from feedline.core.errors import DataError, format_list
 from feedline.engine.dataset import Dataset
 from feedline.io.archive import is_archive
-from feedline.io.mapping import mapped
-from feedline.io.sniff import identify_unread, refuse_failed_download
+from feedline.io.mapping import map_file
+from feedline.io.sniff import describe_unsupported, refuse_failed_download
 from feedline.io.text import check_encoding
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.classic.cifar import cifar10, cifar100, find_cifar
 from feedline.sources.classic.mnist import fashion_mnist, find_idx, find_mnist, mnist
 from feedline.sources.detection.coco import coco, find_coco
 from feedline.sources.detection.voc import find_voc, voc
 from feedline.sources.detection.yolo import find_yolo, yolo
-from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.folders.find import CLASS_FOLDERS, find_class_folders, find_masks
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.img2dataset import find_img2dataset
@@ -42,7 +42,7 @@ from feedline.sources.paths import (
     require_path,
 )
 from feedline.sources.shards import find as shards
-from feedline.sources.shards.huggingface import find_saved
+from feedline.sources.shards.huggingface import find_saved_dataset
 from feedline.sources.shards.mindrecord import mindrecord
 from feedline.sources.shards.parquet import parquet
 from feedline.sources.shards.shard import shared_listings
@@ -51,8 +51,8 @@ from feedline.sources.tables.find import find_tables
 from feedline.sources.tables.source import from_table
 from feedline.sources.tree import MAX_ILLUSTRATIONS, Folder, read_file
 
-Finder: TypeAlias = Callable[[Request], Iterable[Reading]]
-_Rejected: TypeAlias = dict[str, list[Reading]]
+Finder: TypeAlias = Callable[[Request], Iterable[Candidate]]
+_Rejected: TypeAlias = dict[str, list[Candidate]]
 """The candidates that were not chosen, by the reason."""
 
 
@@ -76,7 +76,7 @@ class Format(NamedTuple):
     """The public functions that read the format."""
 
 
-def _by_path(find: Callable[[str, str | None], Iterable[Reading]]) -> Finder:
+def _by_path(find: Callable[[str, str | None], Iterable[Candidate]]) -> Finder:
     """Adapt a finder that takes only a path and a split."""
     return lambda request: find(request.given, request.split)
 
@@ -92,7 +92,7 @@ FORMATS = (
     Format(Rank.ANNOTATED, find_masks, (mask_folder, image_pairs)),
     Format(Rank.ANNOTATED, find_tables, (from_table,)),
     Format(Rank.RECORDS, _by_path(shards.find_shards), (mindrecord, parquet, webdataset)),
-    Format(Rank.RECORDS, _by_path(find_saved)),
+    Format(Rank.RECORDS, _by_path(find_saved_dataset)),
     Format(Rank.RECORDS, find_idx),
     Format(Rank.PLAIN, find_class_folders, (image_folder, image_files)),
 )
@@ -114,11 +114,11 @@ def open(
     """
     options = {"missing": check_missing(missing), "encoding": check_encoding(encoding)}
     with shared_listings():
-        candidates = choose_readings(path, split, encoding)
+        candidates = choose_candidates(path, split, encoding)
         return run_calls([candidate.call.with_options(**options) for candidate in candidates])
 
 
-FUNCTIONS: dict[str, Callable[..., Dataset]] = {
+READERS: dict[str, Callable[..., Dataset]] = {
     "open": open,
     **{reader.__name__: reader for format in FORMATS for reader in format.readers},
 }
@@ -139,7 +139,7 @@ def run_calls(calls: Iterable[ReaderCall]) -> Dataset:
 
 
 @shared_listings()
-def choose_readings(path: PathLike, split: str | None, encoding: str | None = None) -> list[Reading]:
+def choose_candidates(path: PathLike, split: str | None, encoding: str | None = None) -> list[Candidate]:
     """Return the one candidate that reads a split, or for "all" that of each split."""
     request = Request(path, check_split(split), encoding)
     if request.split == "all":
@@ -163,10 +163,10 @@ def survey(path: PathLike, encoding: str | None = None) -> Survey:
     return Survey(first.format, first.list_splits(*filter(None, by_split)))
 
 
-def _choose(request: Request) -> Reading | None:
+def _choose(request: Request) -> Candidate | None:
     """Return the one candidate of the first rank that accounts for a split, or None if no format sees the split."""
-    if shards.is_named_remotely_or_by_pattern(request.path):
-        return shards.read_named(request.given, request.split)
+    if shards.can_only_name_shards(request.path):
+        return shards.identify_shards(request.given, request.split)
     if classic := [*_find(Rank.CLASSIC, request)]:
         return _pick_classic(request, classic)
     view = request.inventory
@@ -184,7 +184,7 @@ def _choose(request: Request) -> Reading | None:
     raise _explain_candidates(view, rejected | {"leaves out the images": records})
 
 
-def _choose_for_each_split(request: Request) -> dict[str | None, Reading]:
+def _choose_for_each_split(request: Request) -> dict[str | None, Candidate]:
     """Return each split's candidate. The one key is None if the data is not split, or its format names the splits."""
     first = _choose(request)
     if first and first.splits is not None:
@@ -193,7 +193,7 @@ def _choose_for_each_split(request: Request) -> dict[str | None, Reading]:
     chosen = {"train": first}
     if view and view.split == "train" and not (view.opened_file or view.top_split):
         chosen |= {split: _choose(replace(request, split=split)) for split in SPLITS[1:]}
-    by_split: dict[str | None, Reading] = {split: choice for split, choice in chosen.items() if choice}
+    by_split: dict[str | None, Candidate] = {split: choice for split, choice in chosen.items() if choice}
     if not by_split:
         raise _explain_no_dataset(request.path)
     if (leading := next(iter(by_split.values()))).has_targets:
@@ -205,7 +205,7 @@ def _choose_for_each_split(request: Request) -> dict[str | None, Reading]:
     return by_split if is_split else {None: leading}
 
 
-def _find(rank: Rank, request: Request) -> Iterator[Reading]:
+def _find(rank: Rank, request: Request) -> Iterator[Candidate]:
     """Yield the candidates of every format of a rank."""
     if rank is Rank.RECORDS and request.inventory and not request.inventory.is_folder_on_disk:
         return  # an archive of images, or a file of annotations, holds no records
@@ -215,13 +215,13 @@ def _find(rank: Rank, request: Request) -> Iterator[Reading]:
 
 
 def _keep_fitting(
-    view: Inventory | None, candidates: Iterable[Reading], rejected: _Rejected
-) -> list[Reading]:
+    view: Inventory | None, candidates: Iterable[Candidate], rejected: _Rejected
+) -> list[Candidate]:
     """Return the candidates that account for the split, and add the others to `rejected`.
 
     If some of them read every list, only those are returned.
     """
-    fitting: list[Reading] = []
+    fitting: list[Candidate] = []
     for candidate in candidates:
         if not (view and candidate.folders):
             fitting.append(candidate)
@@ -238,13 +238,13 @@ def _keep_fitting(
     return thorough or fitting
 
 
-def _pick_one(view: Inventory | None, candidates: list[Reading]) -> Reading:
+def _pick_one(view: Inventory | None, candidates: list[Candidate]) -> Candidate:
     if len(candidates) > 1:
         raise _explain_candidates(view, {"Each of these fits": candidates})
     return candidates[0]
 
 
-def _pick_classic(request: Request, candidates: list[Reading]) -> Reading:
+def _pick_classic(request: Request, candidates: list[Candidate]) -> Candidate:
     """Pick CIFAR or MNIST, unless its folder also has too many images to ignore."""
     view = None if make_absolute(request.path).is_file() else request.inventory
     if view and view.image_count > MAX_ILLUSTRATIONS:
@@ -253,7 +253,7 @@ def _pick_classic(request: Request, candidates: list[Reading]) -> Reading:
     return _pick_one(view, candidates)
 
 
-def _number_like_training(request: Request, candidate: Reading) -> Reading:
+def _number_like_training(request: Request, candidate: Candidate) -> Candidate:
     """Give held-out class folders the classes of a training split that is read from a table.
 
     Each reader shares classes between splits of its own format. Only `_choose` can tell that the formats differ.
@@ -314,11 +314,11 @@ def _explain_no_dataset(path: PathLike) -> DataError:
     """Make the error that names what is at a path where no format sees a dataset."""
     formats = "images, COCO, YOLO, VOC, CIFAR, MNIST, MindRecord, Parquet, Arrow or tar shards"
     absolute = make_absolute(path)
-    if top := Folder.at(path):
+    if top := Folder.from_path(path):
         files = [file for folder in top.walk() for file in folder.files]
         for suffix, count in Counter(file.suffix for file in files).most_common(3):
             first = next(file for file in files if file.suffix == suffix)
-            if kind := identify_unread(read_file(first.path, 512), first.name):
+            if kind := describe_unsupported(read_file(first.path, 512), first.name):
                 return DataError(
                     f"{absolute} holds no images, but {count:,} {suffix} file(s). {first.path} is {kind}."
                 )
@@ -329,8 +329,8 @@ def _explain_no_dataset(path: PathLike) -> DataError:
         advice = " If it holds records or shards, extract it." if top.archive else ""
         return DataError(f"Found no dataset in a known format ({formats}). {top.describe()}.{advice}")
     with name_file_in_errors(require_path(path, "a dataset")):
-        refuse_failed_download(content := mapped(absolute))
-        if kind := identify_unread(content[:512], absolute.name):
+        refuse_failed_download(content := map_file(absolute))
+        if kind := describe_unsupported(content[:512], absolute.name):
             raise DataError(f"it is {kind}")
         if absolute.suffix.lower() in TABLE_EXTENSIONS:
             raise DataError(

@@ -38,7 +38,7 @@ class OtherDataset(DataError):
 
 
 def check_missing(missing: Missing) -> Missing:
-    return checks.one_of("missing", missing, get_args(Missing))
+    return checks.require_choice("missing", missing, get_args(Missing))
 
 
 def refuse_missing(problems: Mapping[str, str], missing: Missing) -> None:
@@ -92,7 +92,7 @@ def name_file_in_errors(path: PurePath | str) -> Iterator[None]:
         raise DataError(f"Cannot read {path}: {error}.") from error.__cause__
 
 
-def stamp(path: PathLike) -> str:
+def read_stamp(path: PathLike) -> str:
     """Return a string that changes whenever the file does."""
     status = os.stat(path)
     return f"{path}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"

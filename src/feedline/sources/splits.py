@@ -221,7 +221,7 @@ def find_training_path(held_out: PathLike) -> Path | None:
         if training := _find_training_sibling(Path(*parts[:level]), parts[level]):
             for part in parts[level + 1 :]:
                 inner = _find_training_sibling(training, part) or training / part
-                if not (inner.exists() or Folder.at(inner)):
+                if not (inner.exists() or Folder.from_path(inner)):
                     return None if os.path.isfile(make_absolute(held_out)) else training
                 training = inner
             return training
@@ -230,7 +230,7 @@ def find_training_path(held_out: PathLike) -> Path | None:
 
 def find_training_folder(held_out: Folder) -> Folder | None:
     """Find the training split's counterpart of a held-out split's folder."""
-    return Folder.at(path) if (path := find_training_path(held_out.path)) else None
+    return Folder.from_path(path) if (path := find_training_path(held_out.path)) else None
 
 
 def list_training_classes(held_out: Folder) -> list[str]:
@@ -317,7 +317,7 @@ def _find_training_sibling(parent: Path, held_out: str) -> Path | None:
     wanted = parse_name(stem)
     if wanted.split not in ("val", "test") or (not os.access(parent, os.R_OK) and parent.exists()):
         return None
-    if not (folder := Folder.at(parent)):
+    if not (folder := Folder.from_path(parent)):
         return None
     names = {
         entry: parse_name(entry.removesuffix(suffix))

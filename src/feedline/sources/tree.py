@@ -13,15 +13,15 @@ from typing import NamedTuple
 from feedline.core.errors import DataError, format_list
 from feedline.io import archive
 from feedline.io.archive import Archive, Directory
-from feedline.io.text import LARGEST, text_of
+from feedline.io.text import MAX_BYTES, decode_table
 from feedline.sources.paths import (
     IMAGE_EXTENSIONS,
     PathLike,
     is_hidden,
     make_absolute,
     name_file_in_errors,
+    read_stamp,
     require_path,
-    stamp,
 )
 from feedline.sources.shards.shard import shared_listings
 
@@ -70,15 +70,15 @@ class Folder:
     _listings: dict[str, Listing | None] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def at(cls, path: PathLike) -> "Folder | None":
+    def from_path(cls, path: PathLike) -> "Folder | None":
         """Open a folder, a zip, a plain tar, or a folder in one of those. Return None for any other path."""
         absolute = make_absolute(path)
         opened = directory = None
         if not os.path.isdir(absolute):
             file = next((start for start in (absolute, *absolute.parents) if os.path.exists(start)), absolute)
-            if not (os.path.isfile(file) and (opened := _open_archive(file, stamp(file)))):
+            if not (os.path.isfile(file) and (opened := _open_archive(file, read_stamp(file)))):
                 return None
-            if not (directory := opened.top.at(absolute.relative_to(file).parts)):
+            if not (directory := opened.top.find_folder(absolute.relative_to(file).parts)):
                 return None
         with shared_listings() as listings:
             real = _resolve(absolute)
@@ -87,10 +87,10 @@ class Folder:
     @classmethod
     def require(cls, path: PathLike, looked_for: str) -> "Folder":
         """Open a folder or an archive, or raise an error that says what is there instead."""
-        if folder := cls.at(path):
+        if folder := cls.from_path(path):
             return folder
         if not (absolute := make_absolute(path)).exists():
-            nearest = next(filter(None, map(cls.at, absolute.parents)), None)
+            nearest = next(filter(None, map(cls.from_path, absolute.parents)), None)
             if nearest and nearest.archive:
                 raise FileNotFoundError(f"Looked for {looked_for} at {absolute}. {nearest.describe()}.")
         raise NotADirectoryError(
@@ -281,13 +281,13 @@ class File(NamedTuple):
         return self.name[len(self.stem) :].lower()
 
 
-def search(path: Path) -> Iterator[list[Path]]:
+def search_files(path: Path) -> Iterator[list[Path]]:
     """Yield the files that may mark a format, level by level down to `MAX_DEPTH`.
 
     Folders that are full of images or labels are skipped without being listed, which keeps ImageNet quick.
     A path that is not a folder on disk gives one empty level.
     """
-    return folder._search_files() if path.is_dir() and (folder := Folder.at(path)) else iter([[]])
+    return folder._search_files() if path.is_dir() and (folder := Folder.from_path(path)) else iter([[]])
 
 
 def sort_folders(folders: Iterable[Folder]) -> list[Folder]:
@@ -321,7 +321,7 @@ def read_file(path: PathLike, max_bytes: int) -> bytes:
             return file.read(min(os.fstat(file.fileno()).st_size, max_bytes))
     except (NotADirectoryError, FileNotFoundError):
         parent, name = os.path.split(path)
-        folder = Folder.at(parent)
+        folder = Folder.from_path(parent)
         if not (folder and folder.archive and folder._directory and name in folder._directory.files):
             raise
         return folder.archive.read(folder._directory.files[name], max_bytes)
@@ -329,15 +329,15 @@ def read_file(path: PathLike, max_bytes: int) -> bytes:
 
 def read_table_file(path: PathLike) -> bytes:
     """Read all of a table or a list, unless it is unreasonably large."""
-    if os.path.isfile(path) and os.path.getsize(path) > LARGEST:
-        raise DataError(f"it is over {LARGEST >> 30} GiB, too large for a table of labels")
-    return read_file(path, LARGEST)
+    if os.path.isfile(path) and os.path.getsize(path) > MAX_BYTES:
+        raise DataError(f"it is over {MAX_BYTES >> 30} GiB, too large for a table of labels")
+    return read_file(path, MAX_BYTES)
 
 
 def read_lines(path: PathLike, encoding: str | None) -> list[str]:
     """Read the lines of a text file, stripped, without the empty ones."""
     with name_file_in_errors(os.fspath(path)):
-        text = text_of(read_table_file(path), encoding)
+        text = decode_table(read_table_file(path), encoding)
     return [*filter(None, map(str.strip, text.splitlines()))]
 
 

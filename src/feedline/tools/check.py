@@ -14,14 +14,21 @@ from feedline.batch.column import Column
 from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
-from feedline.engine.columns import Label, as_pixels, class_name, image_column, label_column, values_of
+from feedline.engine.columns import (
+    Label,
+    choose_image_column,
+    ensure_decoded,
+    find_label_column,
+    format_label,
+    get_values,
+)
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Source
-from feedline.ops.fitting import files_of, misplaced
+from feedline.ops.fitting import find_misplaced, paths_to_files
 from feedline.sources.detection.table import AnnotatedTable
-from feedline.sources.folders.pairs import partners_of, unpaired
+from feedline.sources.folders.pairs import list_unpaired_files, list_used_files
 from feedline.sources.paths import MissingFiles
-from feedline.tools.data import Data
+from feedline.tools.data import DataArgument
 from feedline.tools.scan import BadRow, Progress, RowBlock, scan, skip_row
 from feedline.tools.stats import count_pixels, get_labels, name_counts
 from feedline.tools.targets import (
@@ -120,13 +127,13 @@ class CheckedSplit:
 
     def locate(self, row: int) -> Location:
         label = self.labels[row]
-        name = None if label == _NO_LABEL else class_name(label, self.dataset._classes)
+        name = None if label == _NO_LABEL else format_label(label, self.dataset._classes)
         return {"split": self.name, "row": row, "path": self.dataset._pipeline.origin(row), "label": name}
 
     def describe_problem(self, row: int, error: str) -> RowProblem:
         path = self.dataset._pipeline.origin(row)
         problem: RowProblem = {"split": self.name, "row": row, "path": path, "error": error}
-        if targets := self.dataset._followers:
+        if targets := self.dataset._image_targets:
             names = [name for name in targets if name not in get_object_targets(self.dataset)]
             problem["targets"] = [
                 file for name in names for file in self._list_files(name, row) if file != path
@@ -137,13 +144,15 @@ class CheckedSplit:
         """Return the file of a column's value, if it is a file of its own."""
         table, stored_name, index, _ = self.dataset._pipeline.lineage(name, row)
         with suppress(DataError):  # which is the problem being reported
-            column = files_of(Column(table.read(stored_name, np.array([index]))), table.columns[stored_name])
+            column = paths_to_files(
+                Column(table.read(stored_name, np.array([index]))), table.columns[stored_name]
+            )
             return [*map(os.fsdecode, column.paths)]
         return []
 
 
-def examine(
-    data: Data, column: str | None, progress: Progress, only_split: str | None = None
+def check_dataset(
+    data: DataArgument, column: str | None, progress: Progress, only_split: str | None = None
 ) -> tuple[Findings, Mapping[str, CheckedSplit]]:
     """Decode every row of every split, or of only one. Return the findings, and the splits for drawing thumbnails."""
     data_format, split_names = data.survey(only_split)
@@ -176,10 +185,10 @@ def examine(
         "balance": {split.name: balance for split in splits if (balance := _measure_balance(split))},
     }
     datasets = [split.dataset for split in splits]
-    if skipped or any(dataset._followers for dataset in datasets):
+    if skipped or any(dataset._image_targets for dataset in datasets):
         by_path = {problem["path"]: problem for problem in [*skipped, *_find_unpaired(datasets)]}
         findings["unpaired"] = [*by_path.values()]
-    if any(dataset._followers.keys() - get_object_targets(dataset).keys() for dataset in datasets):
+    if any(dataset._image_targets.keys() - get_object_targets(dataset).keys() for dataset in datasets):
         findings["unknown_values"] = [
             split.describe_problem(*bad_row) for split in splits for bad_row in split.unknown_values
         ]
@@ -189,7 +198,7 @@ def examine(
     return findings, {split.name: split for split in splits}
 
 
-def _open_skipping_missing(data: Data, split: str | None) -> tuple[Dataset, list[RowProblem]]:
+def _open_skipping_missing(data: DataArgument, split: str | None) -> tuple[Dataset, list[RowProblem]]:
     """Return the rows that are there, and the files that are not."""
     try:
         return replace(data, missing="error").open(split), []
@@ -203,28 +212,31 @@ def _describe_files(errors: Mapping[str, str]) -> list[RowProblem]:
 
 def _find_unpaired(datasets: Sequence[Dataset]) -> list[RowProblem]:
     """Return the images and targets that lack a partner. Splits may share a folder, so no split must use them."""
-    errors = dict(pair for dataset in datasets for pair in unpaired(dataset))
+    errors = dict(pair for dataset in datasets for pair in list_unpaired_files(dataset))
     if errors and len(datasets) > 1:
         for dataset in datasets:
-            images = set(map(dataset._pipeline.origin, range(len(dataset)))) - dict(unpaired(dataset)).keys()
-            for path in filter(None, [*images, *partners_of(dataset)]):
+            images = (
+                set(map(dataset._pipeline.origin, range(len(dataset))))
+                - dict(list_unpaired_files(dataset)).keys()
+            )
+            for path in filter(None, [*images, *list_used_files(dataset)]):
                 errors.pop(path, None)
     return _describe_files(errors)
 
 
 def _check_images(name: str, dataset: Dataset, column: str | None, progress: Progress) -> CheckedSplit:
     """Read every column of every row, noting its image's hash, its label and whatever is wrong with it."""
-    image, label = image_column(dataset.columns, column), label_column(dataset.columns)
+    image, label = choose_image_column(dataset.columns, column), find_label_column(dataset.columns)
     split = CheckedSplit(name, dataset, image, np.zeros(len(dataset), _DIGEST), [_NO_LABEL] * len(dataset))
 
     def record(block: RowBlock) -> tuple[dict[int, str], list[BadRow]]:
         rows = slice(block.context.rows[0], block.context.rows[-1] + 1)  # no other thread writes to these
-        split.digests[rows] = [*map(_hash_pixels, values_of(block.columns[image]))]
+        split.digests[rows] = [*map(_hash_pixels, get_values(block.columns[image]))]
         if label:
             split.labels[rows] = get_labels(label, block)
         return block.warnings, [*_find_unknown_values(dataset, block)]
 
-    source, bar = as_pixels(dataset._pipeline, image), progress(f"Reading {name}", len(dataset))
+    source, bar = ensure_decoded(dataset._pipeline, image), progress(f"Reading {name}", len(dataset))
     for warnings, unknown_values in scan(source, [*dataset.columns], record, bar, split.unreadable.append):
         split.warnings |= warnings
         split.unknown_values += unknown_values
@@ -242,7 +254,7 @@ def _find_unknown_values(dataset: Dataset, block: RowBlock) -> Iterator[BadRow]:
         return
     for name, mask in get_mask_targets(dataset).items():
         known = {*range(class_count), mask.fill}
-        for row, pixels in zip(block.context.rows.tolist(), values_of(block.columns[name]), strict=True):
+        for row, pixels in zip(block.context.rows.tolist(), get_values(block.columns[name]), strict=True):
             if unknown := [value for value in count_pixels(pixels) if value not in known]:
                 yield BadRow(
                     row,
@@ -278,7 +290,7 @@ def _find_bad_boxes(
         *_list_dropped_repeats(stored, rows, objects),
     ]
     for index, kind, problem in sorted(problems):
-        label = None if labels is None else class_name(int(labels[index]), split.dataset._classes)
+        label = None if labels is None else format_label(int(labels[index]), split.dataset._classes)
         corners = [round(value, 2) for value in objects.boxes[index].tolist()]
         which = f"object {numbers[index]} ({label})" if label else f"object {numbers[index]}"
         where = "from ({:g}, {:g}) to ({:g}, {:g})".format(*corners)
@@ -295,7 +307,7 @@ def _find_bad_boxes(
 
 def _find_misplaced(objects: Annotations) -> _BoxProblems:
     sides = objects.sizes[objects.owners, ::-1]
-    faults = misplaced(objects.boxes, sides)
+    faults = find_misplaced(objects.boxes, sides)
     for index in np.flatnonzero(faults.empty).tolist():
         yield index, "empty_boxes", "has no area, and is left out"
     for has_fault, problem in (

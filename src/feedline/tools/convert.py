@@ -7,21 +7,21 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from feedline.batch.column import Column, dense_groups, merge
+from feedline.batch.column import Column, group_by_spec, merge_columns
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, format_list, renumber_errors
 from feedline.core.spec import Spec
-from feedline.engine.columns import is_sources_decoding
+from feedline.engine.columns import is_source_decoding
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.source import Options, Reader, Source, loaded
+from feedline.engine.source import Options, Reader, Source, load_columns
 from feedline.engine.wrappers import Wrapper
 from feedline.io import encoders
 from feedline.ops.image import as_hwc
 from feedline.ops.resizing import Resize
 from feedline.ops.targets import Mask
 from feedline.sources.shards.mindrecord import MindRecordTable, flatten_targets
-from feedline.tools.data import Data
+from feedline.tools.data import DataArgument
 from feedline.tools.write_mindrecord import Export
 
 Encoding: TypeAlias = Literal["png", "jpeg", "raw"]
@@ -44,8 +44,8 @@ _CONVERTED_SPECS = {
 }
 
 
-def outputs_for(
-    data: Data, name: str, split: str | None, size: Size | None, encoding: Encoding | None
+def plan_exports(
+    data: DataArgument, name: str, split: str | None, size: Size | None, encoding: Encoding | None
 ) -> list[Export]:
     """Return what to write for one split or, by default, for every split, each in files of its own."""
     data_format, split_names = data.survey(split)
@@ -71,7 +71,7 @@ def _export(
     table = pipeline.source
     description = table.description if isinstance(table, MindRecordTable) else Export.description
     masks = {column: pipeline.columns[column] for column in conversions if conversions[column] == "mask png"}
-    pipeline, notes = flatten_targets(pipeline, dataset._followers, masks)
+    pipeline, notes = flatten_targets(pipeline, dataset._image_targets, masks)
     fields: _Fields = {column: (column, conversions.get(column, "unchanged")) for column in pipeline.columns}
     if data_format in _FORMATS_WITH_PATHS:
         fields["path"] = "path", "file name"
@@ -116,10 +116,10 @@ def _prepare_images(
     dataset: Dataset, size: Size | None, encoding: Encoding | None
 ) -> tuple[Pipeline, dict[str, _Conversion]]:
     """Return the columns to store, and the conversion of each image and mask. Files are decoded only if need be."""
-    pipeline, targets = dataset._pipeline, dataset._followers
+    pipeline, targets = dataset._pipeline, dataset._image_targets
     # For each slot of pixels that the source decodes, the slot of the files.
     encoded = {
-        node.outputs[0]: node.inputs[0] for node in pipeline.nodes if is_sources_decoding(node.steps[0])
+        node.outputs[0]: node.inputs[0] for node in pipeline.nodes if is_source_decoding(node.steps[0])
     }
     slots = {}
     for name, slot in pipeline.slots.items():
@@ -183,7 +183,7 @@ class _ConvertedReader:
     fields: Mapping[str, tuple[str, _Conversion]]
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
-        columns = loaded(self.inner, context)
+        columns = load_columns(self.inner, context)
         with context.error_context():
             return {
                 name: _convert(columns[column], conversion, context)
@@ -202,15 +202,15 @@ def _convert(column: Column, conversion: _Conversion, context: BatchContext) -> 
         case "row number":
             return Column(context.indices)
         case "mask png":
-            return Column([*map(encoders.mask_png, values)])
+            return Column([*map(encoders.encode_mask, values)])
         case "int32":
             return Column(values.astype(np.int32))
         case "file name":  # which need not be UTF-8, as the field must
             return Column([os.fsencode(name).decode(errors="backslashreplace") for name in values])
-    encode = encoders.pngs if conversion == "png" else encoders.jpegs
+    encode = encoders.encode_pngs if conversion == "png" else encoders.encode_jpegs
     parts = []
-    for rows, (spec,), (images,) in dense_groups([column]):
+    for rows, (spec,), (images,) in group_by_spec([column]):
         rows = np.arange(len(column)) if rows is None else rows
         with renumber_errors(rows):
             parts.append((rows, Column(encode(as_hwc(images, spec)))))
-    return merge(parts, context.buffers)
+    return merge_columns(parts, context.buffers)

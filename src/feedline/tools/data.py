@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from feedline.core.errors import DataError, redacted
+from feedline.core.errors import DataError, redact_urls
 from feedline.core.spec import ObjectsSpec
 from feedline.engine.dataset import Dataset
 from feedline.engine.target_checks import find_left_behind
@@ -17,12 +17,12 @@ from feedline.ops.crops import RandomCrop, RandomHorizontalFlip
 from feedline.ops.mosaic import Mosaic
 from feedline.ops.objects import SanitizeBoundingBoxes
 from feedline.ops.resizing import RandomResizedCrop
+from feedline.sources.candidates import ReaderCall
 from feedline.sources.detection import voc
-from feedline.sources.detection.coco import find_poses, is_annotations
-from feedline.sources.evidence import ReaderCall
+from feedline.sources.detection.coco import find_keypoints_file, is_coco_file
 from feedline.sources.folders.find import CLASS_FOLDERS
 from feedline.sources.folders.image_folder import image_folder
-from feedline.sources.open import choose_readings, run_calls, survey
+from feedline.sources.open import choose_candidates, run_calls, survey
 from feedline.sources.paths import Missing
 from feedline.sources.shards.shard import shared_listings
 from feedline.tools.targets import get_object_targets
@@ -35,7 +35,7 @@ _IMAGENET_MEAN_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
-class Data:
+class DataArgument:
     """A command's DATA argument: a path, URL or dataset's JSON, with the flags that say how to read it."""
 
     path: str
@@ -55,7 +55,7 @@ class Data:
     @property
     def name(self) -> str:
         """The path for messages and reports. A URL loses its password and signature."""
-        return redacted(self.path)
+        return redact_urls(self.path)
 
     def survey(self, split: str | None = None) -> tuple[str, dict[str, str | None]]:
         """Return the format, and for every split, or the one asked for, its name in a report and for `open`."""
@@ -70,7 +70,7 @@ class Data:
             except DataError:  # which may be about a split that is not wanted
                 if not split:
                     raise
-                data_format = choose_readings(self.path, split, self.encoding)[0].format
+                data_format = choose_candidates(self.path, split, self.encoding)[0].format
         self._check_flags(data_format)
         if self.boxes:
             splits = voc.list_splits(self.path, "detection")
@@ -86,14 +86,15 @@ class Data:
                 )
             if self.labels is None:
                 return [ReaderCall("from_json", lambda path: apply_file(None, Path(path)), (self.path,))]
-            calls = [ReaderCall.of(image_folder, self.path, labels=self.labels)]
+            calls = [ReaderCall.from_function(image_folder, self.path, labels=self.labels)]
         else:
-            readings = choose_readings(self.path, split, check_encoding(self.encoding))
+            readings = choose_candidates(self.path, split, check_encoding(self.encoding))
             self._check_flags(readings[0].format)
             calls = [reading.call for reading in readings]
-        if self.keypoints and calls[0].name == "coco" and not is_annotations(Path(self.path)):
+        if self.keypoints and calls[0].name == "coco" and not is_coco_file(Path(self.path)):
             calls = [
-                replace(call, arguments=(call.arguments[0], find_poses(call.arguments[1]))) for call in calls
+                replace(call, arguments=(call.arguments[0], find_keypoints_file(call.arguments[1])))
+                for call in calls
             ]
         if self.boxes:
             calls = [replace(call, options={}) for call in calls]
@@ -129,7 +130,7 @@ class Data:
     def _is_json(self) -> bool:
         """Whether the path is a dataset saved by `to_json`, rather than COCO's annotations."""
         path = Path(os.path.expanduser(self.path))
-        return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_annotations(path)
+        return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_coco_file(path)
 
 
 def choose_batch_size(dataset: Dataset) -> int:
@@ -146,7 +147,7 @@ def has_own_steps(dataset: Dataset) -> bool:
 def with_default_recipe(dataset: Dataset) -> Dataset:
     """Map the usual steps, and drop any masks or boxes that are not declared as targets, and so cannot follow."""
     dataset = _map_recipe(dataset)
-    left_behind = find_left_behind(dataset._pipeline, dataset._tied, dataset.columns)
+    left_behind = find_left_behind(dataset._pipeline, dataset._targets, dataset.columns)
     stale = {name for _, names in left_behind for name in names}
     return dataset.keep([name for name in dataset.columns if name not in stale]) if stale else dataset
 
@@ -159,12 +160,16 @@ def _map_recipe(dataset: Dataset) -> Dataset:
     height, width, channels = spec.shape
     objects = get_object_targets(dataset)
     flip = [RandomHorizontalFlip()] if _can_flip(dataset) else []
-    if objects and len(objects) == len(dataset._followers):  # other targets may be unable to follow a mosaic
+    if objects and len(objects) == len(
+        dataset._image_targets
+    ):  # other targets may be unable to follow a mosaic
         color = [RandomHSV()] if channels == 3 and spec.dtype == "uint8" else []
         return dataset.map([Mosaic(640), *color, *flip, SanitizeBoundingBoxes(min_size=2), ToTensor()])
     crop = (
         # Reflecting needs no fill, which a mask may lack.
-        RandomCrop((height, width), padding=4, padding_mode="reflect" if dataset._followers else "constant")
+        RandomCrop(
+            (height, width), padding=4, padding_mode="reflect" if dataset._image_targets else "constant"
+        )
         if height and width and _has_thumbnails(dataset) and not objects
         else RandomResizedCrop(224)
     )

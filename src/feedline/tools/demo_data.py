@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.core.files import replacing
+from feedline.core.files import atomic_write
 
 _SIDE = 32
 _Plane = NDArray[np.float32]
@@ -16,9 +16,9 @@ def draw_shapes(folder: Path, rows_a_file: int = 2000) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     for seed, name in enumerate([*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]):
         records, classes = _draw_records(rows_a_file, seed)
-        with replacing(folder / f"{name}.bin") as temporary:
+        with atomic_write(folder / f"{name}.bin") as temporary:
             records.tofile(temporary)
-    with replacing(folder / "batches.meta.txt") as temporary:
+    with atomic_write(folder / "batches.meta.txt") as temporary:
         temporary.write_text("\n".join(classes) + "\n")
     return folder
 

@@ -11,9 +11,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.objects import Annotations
-from feedline.core.errors import printable
+from feedline.core.errors import escape_controls
 from feedline.core.spec import Array
-from feedline.engine.columns import Label, class_name
+from feedline.engine.columns import Label, format_label
 from feedline.ops.branching import Branching
 from feedline.ops.conversion import ConvertImageDtype, Normalize, Rescale, ToDtype, ToTensor
 from feedline.ops.objects import InstanceMap
@@ -61,7 +61,7 @@ def draw_grid(
     tile_width, tile_height = side + _GAP, side + 2 * _LINE_HEIGHT + 2 * _GAP
     group_width = len(groups[0]) * tile_width + _GROUP_GAP
     width = across * group_width - _GAP - _GROUP_GAP
-    title_lines = textwrap.wrap(printable(title), width // 8, max_lines=3, placeholder=" ...")
+    title_lines = textwrap.wrap(escape_controls(title), width // 8, max_lines=3, placeholder=" ...")
     tiles_top = _MARGIN + len(title_lines) * _LINE_HEIGHT + _GAP
     legend_top = tiles_top + down * tile_height
     entry_width = min(tile_width, _MAX_LEGEND_ENTRY_WIDTH)
@@ -115,7 +115,7 @@ class MaskOverlay:
     def make_legend(self) -> Legend:
         legend = []
         for value, is_fill in sorted(self._drawn):
-            name = f"{value}: fill" if is_fill else format_label(value, self.classes)
+            name = f"{value}: fill" if is_fill else describe_label(value, self.classes)
             legend.append((_pick_mask_color(value, is_fill), name if value else f"{name} (clear)"))
         return legend
 
@@ -156,7 +156,7 @@ class ObjectOverlay:
 
     def make_legend(self) -> Legend:
         classes = [
-            (pick_object_color(label), format_label(label, self.classes)) for label in sorted(self._labels)
+            (pick_object_color(label), describe_label(label, self.classes)) for label in sorted(self._labels)
         ]
         return [_KEYPOINT_LEGEND[kind] for kind in sorted(self._keypoint_kinds)] + classes
 
@@ -183,7 +183,7 @@ class ObjectOverlay:
             label = labels[index]
             if areas[index] < (_MIN_RETAGGED_AREA if label in tagged_labels else _MIN_TAGGED_AREA):
                 continue
-            name = printable(class_name(label, self.classes))
+            name = escape_controls(format_label(label, self.classes))
             name = name if len(name) <= _MAX_TAG_LENGTH else f"{name[: _MAX_TAG_LENGTH - 3]}..."
             width = round(font.getlength(name)) + 5
             left, top = map(round, boxes[index, :2].tolist())
@@ -197,9 +197,9 @@ class ObjectOverlay:
                     break
 
 
-def format_label(label: Label, classes: Sequence[str] | None) -> str:
+def describe_label(label: Label, classes: Sequence[str] | None) -> str:
     """Return "3: cat", or just "3" for a label with no name."""
-    name = class_name(label, classes)
+    name = format_label(label, classes)
     return name if name == str(label) else f"{label}: {name}"
 
 
@@ -243,7 +243,7 @@ def _find_edges(mask: Array, width: int = 1) -> Array:
 
 def _shorten(text: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont, width: int) -> str:
     """Cut text, with an ellipsis, to fit `width` pixels."""
-    text = printable(text[:width])
+    text = escape_controls(text[:width])
     candidates = (text, *(f"{text[:length]}..." for length in reversed(range(len(text)))))
     return next(candidate for candidate in candidates if font.getlength(candidate) <= width)
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from feedline.core.files import replacing
+from feedline.core.files import atomic_write
 from feedline.io.remote import Url
 from feedline.sources.shards import manifest, webdataset
 from feedline.sources.shards.manifest import ManifestEntry
@@ -40,6 +40,6 @@ def write_manifest(path: str, output: Path | None, progress: Progress) -> tuple[
     if isinstance(target, Url):
         target.write(manifest.encode(entries))
     else:
-        with replacing(target) as temporary:
+        with atomic_write(target) as temporary:
             temporary.write_bytes(manifest.encode(entries))
     return str(target), entries

@@ -7,11 +7,11 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from feedline.engine.columns import label_column
+from feedline.engine.columns import find_label_column
 from feedline.engine.dataset import Dataset
 from feedline.sources.open import run_calls
 from feedline.sources.shards.shard import shared_listings
-from feedline.tools.data import Data
+from feedline.tools.data import DataArgument
 from feedline.tools.scan import Progress, scan
 from feedline.tools.stats import (
     ObjectStats,
@@ -42,7 +42,7 @@ class Info(TypedDict):
     splits: dict[str, SplitInfo]
 
 
-def describe(data: Data, only_split: str | None, progress: Progress) -> Info:
+def describe(data: DataArgument, only_split: str | None, progress: Progress) -> Info:
     """Describe every split of a dataset, or only one."""
     data_format, splits = data.survey(only_split)
     infos = {}
@@ -59,7 +59,7 @@ def _describe_split(name: str, dataset: Dataset, progress: Progress) -> SplitInf
     make_bar = partial(progress, f"Counting {name}", len(dataset))
     columns = {column: str(spec) for column, spec in dataset.columns.items()}
     info: SplitInfo = {"rows": len(dataset), "columns": columns, "class_counts": {}}
-    if label := label_column(dataset.columns):
+    if label := find_label_column(dataset.columns):
         blocks = scan(dataset._pipeline, [label], partial(get_labels, label), make_bar())
         info["class_counts"] = name_counts(Counter(chain.from_iterable(blocks)), dataset.classes)
     if get_mask_targets(dataset):

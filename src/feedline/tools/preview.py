@@ -15,19 +15,19 @@ from PIL.PngImagePlugin import PngInfo
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import hash_key
-from feedline.batch.objects import Annotations, starts_of
+from feedline.batch.objects import Annotations, counts_to_starts
 from feedline.core.errors import DataError, warn
-from feedline.core.files import replacing
+from feedline.core.files import atomic_write
 from feedline.core.spec import Array, is_image
 from feedline.engine.columns import (
-    as_pixels,
-    image_column,
+    add_decoding,
+    choose_image_column,
+    ensure_decoded,
+    find_label_column,
+    get_values,
     is_plain_decoding,
-    label_column,
-    label_of,
     may_be_image,
-    values_of,
-    with_decoding,
+    to_label,
 )
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
@@ -35,17 +35,17 @@ from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source
 from feedline.interop.dataset_json import apply_file
 from feedline.ops.decoding import ENCODED, Decode
-from feedline.ops.fitting import PATHS, FittingStep, MaskReader, files_of
+from feedline.ops.fitting import PATHS, MaskReader, ReadTarget, paths_to_files
 from feedline.ops.step import Step
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask
-from feedline.tools.data import UNSPLIT, Data, has_own_steps, with_default_recipe
+from feedline.tools.data import UNSPLIT, DataArgument, has_own_steps, with_default_recipe
 from feedline.tools.drawing import (
     Legend,
     MaskOverlay,
     ObjectOverlay,
     Tile,
+    describe_label,
     draw_grid,
-    format_label,
     undo_scaling,
 )
 from feedline.tools.scan import read_rows
@@ -91,7 +91,7 @@ def draw_preview(
         raise DataError("The dataset has no rows, so there is nothing to show")
     candidates = _list_image_columns(dataset) if column is None else [column]
     changed = [name for name in candidates if _is_changed(pipeline, name)]
-    original = changed[0] if changed else image_column(pipeline.columns, column)
+    original = changed[0] if changed else choose_image_column(pipeline.columns, column)
     maker = _TileMaker(dataset, seed)
     is_random = any(step.random for name in changed for step in pipeline.lineage(name, 0).steps)
     epochs = max(epochs // sum(map(maker.count_tiles, changed)), 1) if is_random else 1
@@ -118,7 +118,7 @@ def draw_preview(
     ), rows
 
 
-def notebook_png(dataset: Dataset) -> bytes | None:
+def render_notebook_png(dataset: Dataset) -> bytes | None:
     """Return a preview as PNG, or None if there are no images to show, so that a notebook shows text instead."""
     pipeline, names = dataset._pipeline, _list_image_columns(dataset)
     if not (names and len(pipeline)):
@@ -134,7 +134,7 @@ def notebook_png(dataset: Dataset) -> bytes | None:
 
 
 def write_preview(
-    data: Data | None, split: str | None, pipeline: Path | None, path: Path, **options: Any
+    data: DataArgument | None, split: str | None, pipeline: Path | None, path: Path, **options: Any
 ) -> dict[str, Any]:
     """Do the work of `feedline preview`, and return what `--json` prints. `options` go to `draw_preview`."""
     if data is not None:
@@ -152,7 +152,7 @@ def write_preview(
     picture, rows = draw_preview(dataset, f"{title}: {len(dataset):,} rows", **options)
     tags = PngInfo()
     tags.add_text("Software", _SOFTWARE)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         picture.save(temporary, Image.registered_extensions()[path.suffix.lower()], quality=92, pnginfo=tags)
     return {"path": str(path), "height": picture.height, "width": picture.width, "rows": rows}
 
@@ -169,21 +169,21 @@ def find_default_output() -> Path:
 
 def draw_sample(source: Source, name: str, row: int, side: int, seed: int = 0, epoch: int = 0) -> Thumbnail:
     """Draw one image after its steps, with normalising undone, to fit a square of `side` pixels."""
-    column = _read(as_pixels(Pipeline(source), name), name, row, seed, epoch)
+    column = _read(ensure_decoded(Pipeline(source), name), name, row, seed, epoch)
     return _make_thumbnail(column, source.lineage(name, row).steps, side)
 
 
 def draw_original(pipeline: Pipeline, name: str, row: int, side: int) -> Thumbnail:
     """Draw one image as it is stored, to fit a square of `side` pixels."""
     table, stored_name, index, steps = pipeline.lineage(name, row)
-    if steps and isinstance(steps[0], FittingStep) and (decode := steps[0].own_decode):
-        content = values_of(_read_stored_target(table, stored_name, index).load(Buffers()))[0]
+    if steps and isinstance(steps[0], ReadTarget) and (decode := steps[0].own_decode):
+        content = get_values(_read_stored_target(table, stored_name, index).load(Buffers()))[0]
         return _make_thumbnail(Column([decode(content)], "HWC"), (), side)
     if not may_be_image(spec := table.columns[stored_name]):  # such as a path, which a user's step opens
         return Thumbnail(Image.new("RGB", (1, 1), "white"), str(spec))
     source = Pipeline(table)
     if steps and isinstance(op := steps[0].op, Decode) and (op.mode == "raw" or not op.apply_exif):
-        source = with_decoding(source, stored_name, replace(op, reduce=False))
+        source = add_decoding(source, stored_name, replace(op, reduce=False))
     return draw_sample(source, stored_name, index, side)
 
 
@@ -200,7 +200,7 @@ class _TileMaker:
         self._objects, self._object_overlay = get_object_targets(dataset), ObjectOverlay(dataset._classes)
         self._map_strides: dict[str, int] = {}  # of instance maps
         self._aligned: list[str] = []
-        for name, attached in dataset._followers.items():
+        for name, attached in dataset._image_targets.items():
             if isinstance(attached.target, InstanceNumbers):
                 self._map_strides[name] = attached.target.stride
             if isinstance(attached.target, Mask | Aligned) and name not in self._masks:
@@ -280,7 +280,9 @@ class _TileMaker:
                 image, annotations, self._objects[name].flip_pairs, instance_map
             )
         for map_name in unused_maps.values():
-            no_objects = Annotations(starts_of([0]), {"boxes": np.empty((0, 4))}, image_sizes(maps[map_name]))
+            no_objects = Annotations(
+                counts_to_starts([0]), {"boxes": np.empty((0, 4))}, image_sizes(maps[map_name])
+            )
             image = self._object_overlay.draw(image, no_objects, instance_map=_get_plane(maps[map_name]))
         count = sum(len(annotations.boxes) for annotations in objects.values())
         counted = f", {count} {'object' if count == 1 else 'objects'}" if objects else ""
@@ -289,7 +291,9 @@ class _TileMaker:
 
 def _list_image_columns(dataset: Dataset) -> list[str]:
     return [
-        name for name, spec in dataset.columns.items() if is_image(spec) and name not in dataset._followers
+        name
+        for name, spec in dataset.columns.items()
+        if is_image(spec) and name not in dataset._image_targets
     ]
 
 
@@ -312,7 +316,7 @@ def _read(source: Source, name: str, row: int, seed: int = 0, epoch: int = 0) ->
 
 
 def _read_stored_target(table: Source, name: str, row: int) -> Column:
-    return files_of(_read(table, name, row), table.columns[name])
+    return paths_to_files(_read(table, name, row), table.columns[name])
 
 
 def _read_original_mask(pipeline: Pipeline, name: str, row: int, size: str) -> Column | None:
@@ -336,24 +340,24 @@ def _read_original_objects(pipeline: Pipeline, name: str, row: int, size: str) -
 def _read_label(pipeline: Pipeline, classes: Sequence[str] | None, row: int) -> str | None:
     """Return a row's label as a caption, or None if it has none."""
     source: Source = pipeline
-    name = label_column(source.columns)
+    name = find_label_column(source.columns)
     if name is None and "label" in source.columns:  # one-hot, perhaps
         source, stored_name, row, _ = pipeline.lineage("label", row)
-        name = stored_name if label_column({"label": source.columns[stored_name]}) else None
+        name = stored_name if find_label_column({"label": source.columns[stored_name]}) else None
     if name is None:
         return None
-    label = label_of(values_of(_read(source, name, row))[0])
-    text = format_label(label, classes)
+    label = to_label(get_values(_read(source, name, row))[0])
+    text = describe_label(label, classes)
     return f"label {label}" if text == str(label) else text
 
 
 def _get_plane(column: Column) -> Array:
     """Return the one mask or instance map of a column, as (height, width)."""
-    return np.asarray(values_of(column)[0]).reshape(image_sizes(column)[0])
+    return np.asarray(get_values(column)[0]).reshape(image_sizes(column)[0])
 
 
 def _make_thumbnail(column: Column, steps: Sequence[Step], side: int) -> Thumbnail:
-    values = values_of(column)[0]
+    values = get_values(column)[0]
     values = np.moveaxis(values, 0, 2) if column.layout == "CHW" else np.atleast_3d(values)
     height, width, channels = values.shape
     if not values.size:
@@ -367,7 +371,7 @@ def _make_thumbnail(column: Column, steps: Sequence[Step], side: int) -> Thumbna
     return Thumbnail(image, f"{height}x{width}")
 
 
-def _refuse_among_images(path: Path, dataset: Dataset, data: Data | None) -> None:
+def _refuse_among_images(path: Path, dataset: Dataset, data: DataArgument | None) -> None:
     """Refuse to write where the picture could replace an image, or become a row when the folder is next opened."""
     for files in filter(None, (table.list_files() for table in dataset._pipeline.tables())):
         for folder in [os.path.commonpath({*map(os.path.dirname, files)}), *([data.path] if data else [])]:

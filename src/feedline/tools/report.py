@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import numpy as np
 from PIL import ImageDraw
 
-from feedline.core.errors import printable
-from feedline.core.files import replacing
+from feedline.core.errors import escape_controls
+from feedline.core.files import atomic_write
 from feedline.tools.check import BadBox, Balance, BoxKind, CheckedSplit, Findings, Location, RowProblem
 from feedline.tools.preview import Thumbnail, draw_original, draw_sample
 from feedline.tools.scan import Progress
@@ -127,7 +127,7 @@ def write_html(
     cards = add_section("balance", "Splits with class imbalance", _count_imbalanced(findings))
     for split, balance in findings["balance"].items():
         _add_balance(cards, split, balance)
-    with replacing(path) as temporary:
+    with atomic_write(path) as temporary:
         temporary.write_text(f"<!doctype html>\n{tostring(page, 'unicode', method='html')}\n", "utf-8")
 
 
@@ -180,7 +180,7 @@ def _pick_locations(group: list[Location], limit: int) -> list[Location]:
 def _add(parent: Element, tag: str, text: str = "", css_class: str = "", **attributes: str) -> Element:
     """Add an element. Names enter the page only here, as text, which is escaped when the page is written."""
     element = SubElement(parent, tag, attributes | ({"class": css_class} if css_class else {}))
-    element.text = printable(text)
+    element.text = escape_controls(text)
     return element
 
 

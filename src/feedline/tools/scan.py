@@ -9,11 +9,11 @@ import numpy as np
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, FileChanged, SampleError
-from feedline.core.machine import share_of_cpus
+from feedline.core.machine import count_usable_cpus
 from feedline.core.spec import ObjectsSpec, is_fixed
-from feedline.core.threads import chunks, ordered_map
+from feedline.core.threads import ordered_map, split_range
 from feedline.engine.plan import Plan
-from feedline.engine.source import Options, Source, loaded
+from feedline.engine.source import Options, Source, load_columns
 
 Summary = TypeVar("Summary")
 ProgressBar: TypeAlias = AbstractContextManager[Callable[[int], Any]]
@@ -78,8 +78,11 @@ def scan(
     is_unsized = any(
         spec.shape and not (is_fixed(spec) or isinstance(spec, ObjectsSpec)) for spec in plan.columns.values()
     )
-    jobs = chunks(range(len(source)), _UNSIZED_ROWS_PER_JOB if is_unsized else _ROWS_PER_JOB)
-    with bar as advance, ordered_map(run_job, jobs, 1 if source.runs_python else share_of_cpus()) as finished:
+    jobs = split_range(range(len(source)), _UNSIZED_ROWS_PER_JOB if is_unsized else _ROWS_PER_JOB)
+    with (
+        bar as advance,
+        ordered_map(run_job, jobs, 1 if source.runs_python else count_usable_cpus()) as finished,
+    ):
         for rows, results in zip(jobs, finished, strict=True):
             for result in results:
                 if not isinstance(result, BadRow):
@@ -96,14 +99,14 @@ def read_rows(
     indices, warnings = np.arange(rows.start, rows.stop), dict[int, str]()
     on_warning = warnings.__setitem__ if collect_warnings else None
     context = plan.make_context(indices, indices, seed, epoch, on_warning=on_warning)
-    return RowBlock(context, loaded(plan.read, context), warnings)
+    return RowBlock(context, load_columns(plan.read, context), warnings)
 
 
 def skip_row(bad_row: BadRow) -> None:
     """The `on_error` that leaves bad rows out."""
 
 
-def silently(title: str, total: int) -> ProgressBar:
+def hide_progress(title: str, total: int) -> ProgressBar:
     """The `Progress` that shows nothing."""
     return nullcontext(lambda count: None)
 

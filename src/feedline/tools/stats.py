@@ -10,15 +10,22 @@ from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
-from feedline.batch.column import dense_groups
-from feedline.batch.objects import counts_of
+from feedline.batch.column import group_by_spec
+from feedline.batch.objects import starts_to_counts
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, is_image
-from feedline.engine.columns import Label, as_pixels, class_name, image_column, label_of, values_of
+from feedline.engine.columns import (
+    Label,
+    choose_image_column,
+    ensure_decoded,
+    format_label,
+    get_values,
+    to_label,
+)
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Source
 from feedline.ops.image import as_hwc
-from feedline.tools.scan import Progress, ProgressBar, RowBlock, scan, silently, skip_row
+from feedline.tools.scan import Progress, ProgressBar, RowBlock, hide_progress, scan, skip_row
 from feedline.tools.targets import clip_to_image, get_annotations, get_mask_targets, get_object_targets
 
 PixelShares: TypeAlias = dict[str, dict[str, float]]
@@ -88,15 +95,15 @@ def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
         raise TypeError(
             f"stats takes a Dataset, not {type(dataset).__name__}. See fl.open and fl.from_arrays"
         )
-    return compute_stats(dataset, column, silently)
+    return compute_stats(dataset, column, hide_progress)
 
 
 def compute_stats(dataset: Dataset, column: str | None, progress: Progress) -> Stats:
     """Do the work of `stats`, showing progress."""
-    name = image_column(dataset.columns, column)
+    name = choose_image_column(dataset.columns, column)
     sizes: Counter[tuple[int, int]] = Counter()
     sums_by_channels: dict[int, Array] = {}
-    source, bar = as_pixels(dataset._pipeline, name), progress("Measuring", len(dataset))
+    source, bar = ensure_decoded(dataset._pipeline, name), progress("Measuring", len(dataset))
     for images, size, sums in chain.from_iterable(scan(source, [name], partial(_sum_pixels, name), bar)):
         channels = sums.shape[1]
         sizes[size] += images
@@ -134,7 +141,7 @@ def count_objects(
         objects = clip_to_image(get_annotations(block.columns[name]))
         areas = (objects.boxes[:, 2:] - objects.boxes[:, :2]).prod(axis=1)
         sizes = np.digitize(areas, [*_MIN_AREAS.values()]) - 1
-        return counts_of(objects.starts), sizes, objects.fields.get("labels", empty)
+        return starts_to_counts(objects.starts), sizes, objects.fields.get("labels", empty)
 
     blocks = scan(source, [name], summarize, bar, skip_row if skip_errors else None)
     per_image, sizes, labels = map(np.concatenate, zip([empty] * 3, *blocks, strict=True))
@@ -160,7 +167,7 @@ def compute_pixel_shares(
     totals = {name: Counter[Label]() for name in get_mask_targets(dataset)}
 
     def summarize(block: RowBlock) -> list[list[dict[Label, int]]]:
-        columns = [values_of(block.columns[name]) for name in totals]
+        columns = [get_values(block.columns[name]) for name in totals]
         return [[*map(count_pixels, masks)] for masks in zip(*columns, strict=True)]
 
     rows, bar = 0, progress("Counting pixels", len(dataset))
@@ -188,7 +195,7 @@ def count_pixels(mask: Array) -> dict[Label, int]:
 
 
 def get_labels(name: str, block: RowBlock) -> list[Label]:
-    return [*map(label_of, values_of(block.columns[name]))]
+    return [*map(to_label, get_values(block.columns[name]))]
 
 
 def name_counts(counts: Counter[Label], classes: Sequence[str] | None) -> dict[str, int]:
@@ -196,13 +203,13 @@ def name_counts(counts: Counter[Label], classes: Sequence[str] | None) -> dict[s
     labels = {*counts, *range(len(classes or ()))}
     by_name: Counter[str] = Counter()
     for label in sorted(labels, key=lambda label: (isinstance(label, str), label)):
-        by_name[class_name(label, classes)] += counts[label]
+        by_name[format_label(label, classes)] += counts[label]
     return dict(by_name)
 
 
 def _sum_pixels(name: str, block: RowBlock) -> list[_PixelSums]:
     results = []
-    for rows, (spec,), (batch,) in dense_groups([block.columns[name]]):
+    for rows, (spec,), (batch,) in group_by_spec([block.columns[name]]):
         context = block.context if rows is None else block.context.take(rows)
         if not is_image(spec):
             raise context.error(0, f"{name!r} is {spec}, which is not an image")

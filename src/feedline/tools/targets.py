@@ -8,14 +8,14 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.objects import Annotations, as_corners, counts_of
+from feedline.batch.objects import Annotations, starts_to_counts, to_xyxy
 from feedline.core.spec import Array, ObjectsSpec, image_axes, is_image
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Node, Pipeline
 from feedline.engine.source import Source
 from feedline.engine.wrappers import Concatenated, Selected
 from feedline.ops.decoding import Decode
-from feedline.ops.fitting import FittingStep, misplaced, sizes_of
+from feedline.ops.fitting import ReadTarget, find_misplaced, read_sizes
 from feedline.ops.step import Example, Specs, Step
 from feedline.ops.targets import Mask, Objects
 
@@ -27,7 +27,7 @@ def get_mask_targets(dataset: Dataset) -> dict[str, Mask]:
     """Return the masks that no step has turned from class numbers into something else."""
     return {
         name: attached.target
-        for name, attached in dataset._followers.items()
+        for name, attached in dataset._image_targets.items()
         if isinstance(attached.target, Mask)
         and is_image(spec := dataset.columns[name])
         and spec.dtype.kind in "biu"
@@ -38,7 +38,7 @@ def get_mask_targets(dataset: Dataset) -> dict[str, Mask]:
 def get_object_targets(dataset: Dataset) -> dict[str, Objects]:
     return {
         name: attached.target
-        for name, attached in dataset._followers.items()
+        for name, attached in dataset._image_targets.items()
         if isinstance(attached.target, Objects) and isinstance(dataset.columns[name], ObjectsSpec)
     }
 
@@ -51,7 +51,7 @@ def get_annotations(column: Column) -> Annotations:
 def clip_to_image(objects: Annotations) -> Annotations:
     """Return objects as a Loader gives them: clipped, and without those of which nothing is left."""
     sides = objects.sizes[objects.owners, ::-1]
-    faults = misplaced(objects.boxes, sides)
+    faults = find_misplaced(objects.boxes, sides)
     clipped = objects.with_fields({"boxes": objects.boxes.clip(0, np.tile(sides, 2))})
     return clipped.keep(~(faults.impossible | faults.empty | faults.outside))
 
@@ -63,7 +63,7 @@ def scale_objects(objects: Annotations, factors: Array) -> Annotations:
     if (keypoints := objects.fields.get("keypoints")) is not None:
         fields["keypoints"] = keypoints * np.c_[xy, np.ones(len(xy), np.float32)][:, None]
     if (polygons := objects.polygons) is not None:
-        points = polygons.points * xy.repeat(counts_of(polygons.rings[polygons.starts]), axis=0)
+        points = polygons.points * xy.repeat(starts_to_counts(polygons.rings[polygons.starts]), axis=0)
         polygons = replace(polygons, points=points)
     return replace(objects.with_fields(fields), polygons=polygons)
 
@@ -78,7 +78,7 @@ def find_stored_objects(source: Source, name: str) -> Source | None:
         for node in reversed(source.nodes):
             if slot in node.outputs:
                 slot = node.input_for(slot)
-                if isinstance(node.steps[0], FittingStep):
+                if isinstance(node.steps[0], ReadTarget):
                     first_check = node
         earlier = find_stored_objects(source.source, str(slot))
         return _bypass_check(source, first_check) if earlier is None and first_check else earlier
@@ -94,7 +94,7 @@ def find_stored_objects(source: Source, name: str) -> Source | None:
 def _bypass_check(pipeline: Pipeline, node: Node) -> Pipeline:
     """Return the objects that enter the node which checks and clips them, converted to pixels."""
     check, names = node.steps[0], ["image", OBJECTS]
-    assert isinstance(check, FittingStep)
+    assert isinstance(check, ReadTarget)
     assert isinstance(check.op, Objects)
     step = _ToPixelsStep(check.id, check.op, check.decode and replace(check.decode, reduce=False))
     inputs = Pipeline(pipeline.source, pipeline.nodes, dict(zip(names, node.inputs, strict=True)))
@@ -107,7 +107,7 @@ class _ToPixelsStep(Step):
 
     op: Objects
     decode: Decode | None
-    chief_input = -1
+    primary_input = -1
 
     @property
     def random(self) -> bool:
@@ -123,6 +123,6 @@ class _ToPixelsStep(Step):
         image, objects = columns[0], get_annotations(columns[1])
         if not objects.sizes.all():
             with context.error_context(self.id.title):
-                objects = replace(objects, sizes=sizes_of(image, self.decode, context.buffers))
-        objects = objects.with_fields({"boxes": as_corners(objects.boxes, self.op.box_format)})
+                objects = replace(objects, sizes=read_sizes(image, self.decode, context.buffers))
+        objects = objects.with_fields({"boxes": to_xyxy(objects.boxes, self.op.box_format)})
         return [Column(scale_objects(objects, objects.sizes) if self.op.normalized else objects)]

@@ -14,18 +14,25 @@ from typing import get_args
 
 import filelock
 
-from feedline.batch.context import fresh_seed
+from feedline.batch.context import make_seed
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, is_url
-from feedline.core.machine import share_of_cpus
-from feedline.core.threads import chunks, ordered_map
+from feedline.core.machine import count_usable_cpus
+from feedline.core.threads import ordered_map, split_range
 from feedline.engine.dataset import Dataset
 from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source
-from feedline.io.mindrecord import Encoded, Outgrown, encode, fields_to_index, sized, write_shard
-from feedline.io.mindrecord_header import PREFIX, Blueprint, Schema, TargetNote, shard_names
-from feedline.loader.executors import Executor, runner
+from feedline.io.mindrecord import (
+    EncodedRows,
+    LayoutTooSmall,
+    choose_index_fields,
+    encode_rows,
+    fit_layout,
+    write_shard,
+)
+from feedline.io.mindrecord_header import LENGTH_BYTES, Schema, ShardLayout, StoredTarget, name_shards
+from feedline.loader.executors import Executor, make_executor
 from feedline.sources.paths import PathLike
 from feedline.sources.shards.mindrecord import flatten_targets
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, MindRecordFile
@@ -73,10 +80,10 @@ def write_mindrecord(
             f"dataset must be a feedline Dataset, not {type(dataset).__name__}. See fl.from_sequence"
         )
     if index_fields is not None:
-        index_fields = checks.names("index_fields", index_fields) if index_fields else ()
-    target = destination(path)
+        index_fields = checks.require_names("index_fields", index_fields) if index_fields else ()
+    target = check_destination(path)
     dataset._check_can_deliver(dataset.columns)
-    pipeline, notes = flatten_targets(dataset._pipeline, dataset._followers, {})
+    pipeline, notes = flatten_targets(dataset._pipeline, dataset._image_targets, {})
     export = Export(
         target.name,
         pipeline,
@@ -85,7 +92,7 @@ def write_mindrecord(
         targets=notes,
         category_ids=dataset.category_ids,
     )
-    return write(target, [export], shards, overwrite, executor)
+    return write_exports(target, [export], shards, overwrite, executor)
 
 
 @dataclass(frozen=True)
@@ -97,25 +104,25 @@ class Export:
     classes: Sequence[str] | None
     description: str = "feedline"
     index_fields: Sequence[str] | None = None
-    targets: Sequence[TargetNote] = ()
+    targets: Sequence[StoredTarget] = ()
     category_ids: Sequence[int] | None = None
 
-    def make_layout(self, shards: int) -> Blueprint:
+    def make_layout(self, shards: int) -> ShardLayout:
         refuse_dicts(self.source.columns)
-        schema = Schema.of_columns(self.source.columns)
-        return Blueprint(
+        schema = Schema.from_columns(self.source.columns)
+        return ShardLayout(
             schema,
             self.description,
             self.classes,
-            fields_to_index(schema, self.index_fields),
-            shard_names(self.name, shards),
+            choose_index_fields(schema, self.index_fields),
+            name_shards(self.name, shards),
             len(self.source),
             self.targets,
             self.category_ids,
         )
 
 
-def destination(path: PathLike) -> Path:
+def check_destination(path: PathLike) -> Path:
     """Check that a MindRecord file can have this path, and return it as an absolute one."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, not {path!r}")
@@ -139,7 +146,7 @@ def destination(path: PathLike) -> Path:
     return target
 
 
-def write(
+def write_exports(
     target: Path,
     exports: Sequence[Export],
     shards: int,
@@ -151,10 +158,10 @@ def write(
 
     `advance` is called with each number of rows done.
     """
-    if (shards := checks.whole_number("shards", shards, least=1)) > _MAX_SHARDS:
+    if (shards := checks.require_int("shards", shards, least=1)) > _MAX_SHARDS:
         raise ValueError(f"shards must be at most {_MAX_SHARDS}, as in MindSpore, not {shards}")
-    checks.flag("overwrite", overwrite)
-    checks.one_of("executor", executor, get_args(Executor))
+    checks.require_bool("overwrite", overwrite)
+    checks.require_choice("executor", executor, get_args(Executor))
     layouts = [export.make_layout(shards) for export in exports]
 
     def list_replaced() -> list[str]:
@@ -174,11 +181,11 @@ def write(
 
 def _list_old_files(folder: Path, name: str, shards: int) -> list[str]:
     """Return the existing files with the new names, and those of a dataset that was written to this path before."""
-    names = {*shard_names(name, shards)}
+    names = {*name_shards(name, shards)}
     for first in (name + zeros for zeros in ("", *FIRST_NUMBERS)):
         with contextlib.suppress(DataError, OSError):
             listed = MindRecordFile.from_shard(LocalShard(folder / first)).header.shard_names
-            if (first == name and len(listed) == 1) or [*listed] == shard_names(name, len(listed)):
+            if (first == name and len(listed) == 1) or [*listed] == name_shards(name, len(listed)):
                 names.update([first] if first == name else listed)
     paths = [folder / f"{shard}{suffix}" for shard in sorted(names) for suffix in ("", ".db")]
     if folders := [path for path in paths if path.is_dir()]:
@@ -187,24 +194,28 @@ def _list_old_files(folder: Path, name: str, shards: int) -> list[str]:
 
 
 def _write_shards(
-    source: Source, layout: Blueprint, folder: Path, executor: Executor, advance: Callable[[int], None]
+    source: Source, layout: ShardLayout, folder: Path, executor: Executor, advance: Callable[[int], None]
 ) -> None:
     """Write consecutive rows to one shard after another, in pages whose size the first rows suggest."""
-    seed, sizes = fresh_seed(), [(0, 0)]
+    seed, sizes = make_seed(), [(0, 0)]
     if first_rows := range(min(len(source), _ROWS_MEASURED)):
         encoded = _make_encoder(source, layout, seed)(first_rows)
         sizes = [(len(raw), len(blob)) for raw, blob in zip(encoded.raws, encoded.blobs, strict=True)]
-    mean_size = sum(map(sum, sizes)) // len(sizes) + 2 * PREFIX
+    mean_size = sum(map(sum, sizes)) // len(sizes) + 2 * LENGTH_BYTES
     max_size = max(map(max, sizes))
-    cpus, shards = share_of_cpus(), len(layout.shard_names)
+    cpus, shards = count_usable_cpus(), len(layout.shard_names)
     workers = shards if executor == "ray" else min(shards, cpus)
     threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
     while True:
         chunk_rows = min(_MAX_CHUNK_BYTES // max(mean_size, max_size) + 1, _MAX_CHUNK_ROWS)
-        writer = _ShardWriter(source, sized(layout, mean_size, max_size), folder, seed, chunk_rows, threads)
+        writer = _ShardWriter(
+            source, fit_layout(layout, mean_size, max_size), folder, seed, chunk_rows, threads
+        )
         try:
             return _run_writer(writer, executor, workers, advance)
-        except Outgrown as error:  # rare, as pages leave ample space. All the shards must agree on their size
+        except (
+            LayoutTooSmall
+        ) as error:  # rare, as pages leave ample space. All the shards must agree on their size
             mean_size, max_size = 8 * mean_size, max(max_size, 2 * error.args[0])
 
 
@@ -213,7 +224,7 @@ class _ShardWriter:
     """Writes the shard whose number it is called with. It is pickled for workers."""
 
     source: Source
-    layout: Blueprint
+    layout: ShardLayout
     folder: Path
     seed: int
     chunk_rows: int
@@ -231,9 +242,9 @@ class _ShardWriter:
             )
         total, shards = len(self.source), len(self.layout.shard_names)
         rows = range(-(-total * shard_id // shards), -(-total * (shard_id + 1) // shards))
-        parts = chunks(rows, self.chunk_rows)
+        parts = split_range(rows, self.chunk_rows)
 
-        def report_progress(encoded_parts: Iterator[Encoded]) -> Iterator[Encoded]:
+        def report_progress(encoded_parts: Iterator[EncodedRows]) -> Iterator[EncodedRows]:
             for part, encoded in zip(parts, encoded_parts, strict=True):
                 yield encoded
                 os.truncate(progress_file, part.stop - rows.start)
@@ -242,15 +253,15 @@ class _ShardWriter:
             write_shard(self.folder, self.layout, shard_id, report_progress(results))
 
 
-def _make_encoder(source: Source, layout: Blueprint, seed: int) -> Callable[[range], Encoded]:
+def _make_encoder(source: Source, layout: ShardLayout, seed: int) -> Callable[[range], EncodedRows]:
     plan = Plan(source, list(source.columns), Options(exact=True))  # later steps read what is stored
 
-    def encode_rows(rows: range) -> Encoded:
+    def encode(rows: range) -> EncodedRows:
         block = read_rows(plan, rows, seed)
         with block.context.error_context():
-            return encode(block.columns, layout.schema, layout.index_fields)
+            return encode_rows(block.columns, layout.schema, layout.index_fields)
 
-    return encode_rows
+    return encode
 
 
 def _run_writer(
@@ -263,7 +274,7 @@ def _run_writer(
     for file in progress_files:
         file.touch()
     reported = 0
-    with contextlib.closing(runner(executor, writer, workers, [writer.folder])) as run:
+    with contextlib.closing(make_executor(executor, writer, workers, [writer.folder])) as run:
         pool = ThreadPoolExecutor(workers, "feedline-shard")
         try:
             pending = {pool.submit(run, shard_id) for shard_id in shard_ids}
@@ -274,7 +285,7 @@ def _run_writer(
                 done = sum(file.stat().st_size for file in progress_files)
                 advance(done - reported)
                 reported = done
-        except Outgrown:
+        except LayoutTooSmall:
             advance(-reported)
             raise
         finally:

@@ -28,7 +28,7 @@ def _compile(line_numbers: list[int]) -> bool:
     from feedline.kernels.compiling.numba_internals import get_cache
 
     disk_cache.suppress_notice()
-    lines = [catalogue.lines()[number] for number in line_numbers]
+    lines = [catalogue.read_lines()[number] for number in line_numbers]
     for may_wait in False, True:  # first the kernels that no other process is compiling
         for kernel, signature in map(catalogue.parse_line, catalogue.find_uncompiled(lines)):
             if may_wait or not disk_cache.is_locked(get_cache(kernel).get_path(signature)):

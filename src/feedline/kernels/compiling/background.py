@@ -17,7 +17,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
-from feedline.core.machine import share_of_cpus
+from feedline.core.machine import count_usable_cpus
 from feedline.core.threads import Lock
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
@@ -34,7 +34,7 @@ _last_polled: dict[str, float] = {}
 """For each prefix that has a fallback, when `is_compiling` last checked the cache."""
 
 
-def foresee(prefix: str) -> None:
+def schedule_compile(prefix: str) -> None:
     """Note that these kernels will be needed, after those noted so far. Nothing runs until `start_scheduled`."""
     if prefix not in _scheduled:
         _scheduled.append(prefix)
@@ -68,7 +68,7 @@ def wait() -> None:
         process.wait()
 
 
-def rotations(lines: list[str], count: int) -> list[list[str]]:
+def distribute_lines(lines: list[str], count: int) -> list[list[str]]:
     """Return the work of `count` processes. Each gets all the lines from another start, so that none idles early."""
     starts = (number * len(lines) // count for number in range(count))
     return [lines[start:] + lines[:start] for start in starts]
@@ -81,7 +81,7 @@ def launch(lines: Sequence[str], slot_lock: str = "", settings: Mapping[str, str
     """
     from feedline.kernels.compiling import catalogue
 
-    numbers = [str(catalogue.lines().index(line)) for line in lines]
+    numbers = [str(catalogue.read_lines().index(line)) for line in lines]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", "feedline.kernels.compiling", str(os.getpid()), slot_lock, *numbers],
         stdin=subprocess.DEVNULL,
@@ -101,17 +101,17 @@ def _start_compilers(prefixes: Sequence[str], is_urgent: bool = False) -> None:
     with _lock:
         new_prefixes = [prefix for prefix in prefixes if prefix not in _compilers]
         is_allowed = os.environ.get("FEEDLINE_BACKGROUND_COMPILE") != "0"
-        folder = disk_cache.folders().writable if is_allowed else None
+        folder = disk_cache.find_folders().writable if is_allowed else None
         processes = []
         if folder and (lines := catalogue.find_uncompiled(new_prefixes)):
             disk_cache.print_notice()
             if is_urgent:
                 _stop_optional_compilers()
-            count = min(max(share_of_cpus() - 1, 1), len(lines), _MAX_COMPILERS)
+            count = min(max(count_usable_cpus() - 1, 1), len(lines), _MAX_COMPILERS)
             with contextlib.suppress(OSError):
                 processes = [
                     launch(work, str(folder / f"background-{slot}.lock"))
-                    for slot, work in enumerate(rotations(lines, count))
+                    for slot, work in enumerate(distribute_lines(lines, count))
                 ]
         _compilers.update(dict.fromkeys(new_prefixes, processes))
 

@@ -22,7 +22,7 @@ FILE = Path(__file__).with_name("signatures.txt")
 
 
 @functools.cache
-def lines() -> list[str]:
+def read_lines() -> list[str]:
     return FILE.read_text().splitlines()
 
 
@@ -35,7 +35,7 @@ def parse_line(line: str) -> tuple[Any, tuple[Any, ...]]:
 
 def find_uncompiled(prefixes: Iterable[str]) -> list[str]:
     """Return the lines with these prefixes that this system can compile and the cache lacks."""
-    matching = [line for prefix in prefixes for line in lines() if line.startswith(prefix)]
+    matching = [line for prefix in prefixes for line in read_lines() if line.startswith(prefix)]
     uncompiled = []
     for line in matching:
         kernel, signature = parse_line(line)

@@ -21,11 +21,11 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-from feedline.core.files import replacing
+from feedline.core.files import atomic_write
 from feedline.kernels.compiling.numba_internals import KernelCache, describe_target, dumps
 from feedline.kernels.compiling.sources import PACKAGE, ROOT, hash_sources
 
-LEVELS = {
+CPU_LEVELS = {
     "generic": "",
     "x86-64-v2": "cx16 popcnt sahf sse3 sse4.1 sse4.2 ssse3",
     "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
@@ -58,7 +58,7 @@ class DiskCache(KernelCache):
 
     def get_path(self, signature: object) -> Path | None:
         """Return the file that this process would write for a signature, or None if no folder is writable."""
-        folder = folders().writable
+        folder = find_folders().writable
         return folder and folder / self._format_name(next(self._list_keys(signature)))
 
     def load(self, signature: object) -> Iterator[Any]:
@@ -76,7 +76,7 @@ class DiskCache(KernelCache):
         with contextlib.suppress(OSError):  # the next process compiles it again
             path.parent.mkdir(parents=True, exist_ok=True)
             self._remove_stale(path.parent)
-            with replacing(path) as temporary:
+            with atomic_write(path) as temporary:
                 temporary.write_bytes(hashlib.sha256(pickled).digest() + pickled)
 
     def _list_keys(self, signature: object) -> Iterator[tuple[object, ...]]:
@@ -88,7 +88,7 @@ class DiskCache(KernelCache):
 
     def _list_entries(self, signature: object) -> Iterator[tuple[object, Path]]:
         for key in self._list_keys(signature):
-            for folder in folders().readable:
+            for folder in find_folders().readable:
                 yield key, folder / self._format_name(key)
 
     def _format_name(self, key: object) -> str:
@@ -112,7 +112,7 @@ class CacheFolders(NamedTuple):
 
 
 @functools.cache
-def folders() -> CacheFolders:
+def find_folders() -> CacheFolders:
     """Return the cache's folders, in order of preference, up to the first that can be written to."""
     readable = []
     for folder in _list_candidate_folders():
@@ -162,7 +162,7 @@ def print_notice() -> None:
     if _is_notice_done or not sys.stderr:
         return
     suppress_notice()
-    if (folder := folders().writable) is None:
+    if (folder := find_folders().writable) is None:
         sys.stderr.write(
             "feedline: compiling kernels, as every run will, since no folder can keep them. "
             "Set NUMBA_CACHE_DIR to one that is writable.\n"
@@ -209,7 +209,7 @@ def _list_supported_levels() -> list[str]:
     except RuntimeError:  # LLVM cannot tell on some systems
         features = {}
     levels: list[str] = []
-    for level, required in LEVELS.items():
+    for level, required in CPU_LEVELS.items():
         if not all(map(features.get, required.split())):
             break
         levels.insert(0, level)

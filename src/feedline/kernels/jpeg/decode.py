@@ -4,7 +4,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import array_at, read_word, write
-from feedline.kernels.hashing import digest
+from feedline.kernels.hashing import xxh64
 from feedline.kernels.jit import Record, inlined, no_alloc, with_gil
 from feedline.kernels.jpeg.blocks import (
     BLOCKS,
@@ -150,7 +150,7 @@ def decode(
         points = new_entries[used + _CHECKSUM_BYTES : used + job.entry_size]
         if key and 0 <= offset <= len(stored) - job.entry_size:
             stored_points = array_at(address_of(stored) + offset + _CHECKSUM_BYTES, len(points))
-            if np.int64(read_word(stored, offset)) == digest(stored_points, key):
+            if np.int64(read_word(stored, offset)) == xxh64(stored_points, key):
                 outcome, points = _INDEX_HIT, stored_points
 
         content = array_at(header.address, header.length)
@@ -168,7 +168,7 @@ def decode(
             outcomes[row] = outcome
             views[row].address += address_of(out)
             if outcome == INDEXED:
-                write(new_entries, used, digest(points, key))
+                write(new_entries, used, xxh64(points, key))
                 offsets[row], used = used, used + job.entry_size
     return used
 

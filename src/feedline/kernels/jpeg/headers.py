@@ -5,7 +5,7 @@ from numba import int64
 
 from feedline.core.spec import Array
 from feedline.kernels.checked import array_at
-from feedline.kernels.hashing import digest
+from feedline.kernels.hashing import xxh64
 from feedline.kernels.jit import Record, helper, no_alloc
 from feedline.kernels.metadata import (
     ABSENT,
@@ -81,7 +81,7 @@ def read(
         reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
         header.ours = height * width <= max_pixels and not reducible
         if indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
-            keys[row] = digest(content, len(content))
+            keys[row] = xxh64(content, len(content))
 
 
 @helper

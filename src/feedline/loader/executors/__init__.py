@@ -10,7 +10,7 @@ from feedline.loader.executors.base import BaseExecutor, Input, Output
 Executor: TypeAlias = Literal["auto", "threads", "processes", "ray"]
 
 
-def runner(
+def make_executor(
     executor: Executor, function: Callable[[Input], Output], workers: int, paths: Sequence[Path] = ()
 ) -> BaseExecutor[Input, Output]:
     """Build the named executor, or with no workers an inline one.
@@ -20,7 +20,7 @@ def runner(
     "auto" is threads. Built-in steps release the GIL, and only users know whether their own steps still
     work when copied to another process, where their side effects would be lost without a sign.
     """
-    if checks.one_of("executor", executor, get_args(Executor)) in ("auto", "threads") or not workers:
+    if checks.require_choice("executor", executor, get_args(Executor)) in ("auto", "threads") or not workers:
         return BaseExecutor(function, workers)
     if executor == "processes":
         from feedline.loader.executors.processes import ProcessExecutor

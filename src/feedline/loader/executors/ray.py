@@ -17,8 +17,8 @@ import numpy as np
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, SampleError
 from feedline.core.imports import import_extra
-from feedline.core.threads import GLANCE, NEVER, pause
-from feedline.engine.source import Options, Table, loaded
+from feedline.core.threads import NEVER_STOP, POLL_SECONDS, pause
+from feedline.engine.source import Options, Table, load_columns
 from feedline.loader.executors import rpc
 from feedline.loader.executors.base import BaseExecutor, Input, Output, TaskOutput
 from feedline.loader.executors.rpc import Message
@@ -71,7 +71,7 @@ class RayExecutor(BaseExecutor[Input, Output]):
         )
         try:
             while ray.is_initialized() and ray.wait(pending, num_returns=len(pending), timeout=0)[1]:
-                pause(GLANCE, stop)
+                pause(POLL_SECONDS, stop)
             return [*map(rpc.unpack_result, ray.get(pending))] if ray.is_initialized() else []
         finally:
             if stop.is_set() and ray.is_initialized():
@@ -123,7 +123,7 @@ def _call(shared: _SharedFunction, request: Message) -> Message:
 
 def _run_task(task: Message) -> Message:
     # Cancelling a Ray task interrupts it, so it needs no `stop`.
-    return rpc.serve(lambda: lambda _: task.load()(NEVER), Message.from_value(None))
+    return rpc.serve(lambda: lambda _: task.load()(NEVER_STOP), Message.from_value(None))
 
 
 def _check_node(shared: _SharedFunction, paths: Sequence[Path]) -> Message:
@@ -157,7 +157,7 @@ def _probe(table: Table) -> None:
     for row in rows[:, None]:
         context = BatchContext(row, row, row, 0, label=lambda index: table.origin(index) or f"sample {index}")
         try:
-            loaded(read, context)
+            load_columns(read, context)
             return
         except SampleError:
             if row == rows[-1]:

@@ -13,15 +13,15 @@ import numpy as np
 import numpy.typing as npt
 
 from feedline.core import checks
-from feedline.core.errors import DataError, format_list, is_about_the_file
+from feedline.core.errors import DataError, format_list, is_file_error
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io import archive, idx, pickle
-from feedline.io.cifar import CIFAR10, CIFAR100, Batch, Variant, parse_batch, parse_classes, variant_of
-from feedline.io.mapping import mapped
+from feedline.io.cifar import CIFAR10, CIFAR100, Batch, Variant, detect_variant, parse_batch, parse_classes
+from feedline.io.mapping import map_file
 from feedline.io.sniff import refuse_failed_download
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.classic.table import STORED_SPLITS, ClassicData, DataFile, open_classic
-from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.inventory import Request
 from feedline.sources.paths import (
     Missing,
@@ -31,11 +31,11 @@ from feedline.sources.paths import (
     format_contents,
     make_absolute,
     name_file_in_errors,
+    read_stamp,
     refuse_missing,
     require_path,
-    stamp,
 )
-from feedline.sources.tree import MAX_DEPTH, Folder, search
+from feedline.sources.tree import MAX_DEPTH, Folder, search_files
 
 _ENTRIES_TRIED = 50
 _ARCHIVE_NAME = re.compile(r"\.(tar|tgz|gz|bz2|xz|zip)$|_archive$", re.IGNORECASE)  # the last is Keras's
@@ -91,8 +91,8 @@ def load_cifar10(
         dtype: The images' dtype, which must hold 0 to 255.
         scale: Divide pixels by 255. It needs a float dtype.
     """
-    one_hot, scale = checks.flag("one_hot", one_hot), checks.flag("scale", scale)
-    checks.one_of("layout", layout, ("NHWC", "NCHW"))
+    one_hot, scale = checks.require_bool("one_hot", one_hot), checks.require_bool("scale", scale)
+    checks.require_choice("layout", layout, ("NHWC", "NCHW"))
     dtype = np.dtype(dtype)
     if dtype.kind not in "iuf" or not np.can_cast(np.uint8, dtype):
         raise ValueError(f"dtype must be a number type that holds 0 to 255, not {dtype}")
@@ -113,14 +113,16 @@ def load_cifar10(
     return Cifar10Arrays(*arrays)
 
 
-def find_cifar(request: Request) -> Iterator[Reading]:
+def find_cifar(request: Request) -> Iterator[Candidate]:
     """Recognise either dataset in a folder, an archive or a single batch."""
     if not (path := make_absolute(request.path)).exists():
         return
     for reader, names in (cifar10, _CIFAR10_FILES), (cifar100, _CIFAR100_FILES):
         if (splits := _recognize(path, names)) is not None:
-            yield Reading(
-                names.title, ReaderCall.of(reader, request.given, request.split or "train"), splits=splits
+            yield Candidate(
+                names.title,
+                ReaderCall.from_function(reader, request.given, request.split or "train"),
+                splits=splits,
             )
 
 
@@ -252,7 +254,7 @@ def _find_copy(path: Path, names: _FileNames, splits: Sequence[str]) -> _Copy:
     if not path.is_dir():
         return (_find_in_archive if archive.is_archive(path) else _take_single_batch)(path, names, splits)
     searched: list[Path] = []
-    for level in search(path):
+    for level in search_files(path):
         if batches := _choose_batches(level, names, splits):
             files = map(DataFile.from_disk, [*batches, *filter(names.is_meta, level)])
             return _assemble_copy([*files], names, splits)
@@ -282,10 +284,12 @@ def _take_single_batch(path: Path, names: _FileNames, splits: Sequence[str]) -> 
 
 
 def _find_in_archive(path: Path, names: _FileNames, splits: Sequence[str]) -> _Copy:
-    version = stamp(path)
+    version = read_stamp(path)
     with name_file_in_errors(path):
-        refuse_failed_download(mapped(path))
-        members = archive.read(path, lambda name: names.match_split(name) in splits or names.is_meta(name))
+        refuse_failed_download(map_file(path))
+        members = archive.read_members(
+            path, lambda name: names.match_split(name) in splits or names.is_meta(name)
+        )
     contents = {Path(f"{path}/{name}"): content for name, content in members.items()}
     for depth in sorted({len(file.parts) for file in contents}):
         if batches := _choose_batches([file for file in contents if len(file.parts) == depth], names, splits):
@@ -339,7 +343,7 @@ def _sort_batches(files: list[DataFile], pattern: str) -> list[DataFile]:
 
 
 def _list_metas_beside(batch: Path, names: _FileNames) -> list[Path]:
-    return [*filter(names.is_meta, next(search(batch.parent)))]
+    return [*filter(names.is_meta, next(search_files(batch.parent)))]
 
 
 def _choose_meta(batch: Path, metas: Iterable[DataFile]) -> DataFile | None:
@@ -374,8 +378,8 @@ def _recognize(path: Path, names: _FileNames) -> tuple[str, ...] | None:
     if path.is_file():
         if idx.is_idx(path):  # gzipped, it would pass for a damaged archive
             return None
-        content = mapped(path)
-        if variant := variant_of(content):
+        content = map_file(path)
+        if variant := detect_variant(content):
             return _list_splits(path, names) if variant == names.variant else None
         # A damaged batch is claimed, so that the damage is reported.
         if names.variant == CIFAR10 and (pickle.is_pickle(content) or names.match_split(path)):
@@ -388,7 +392,7 @@ def _recognize(path: Path, names: _FileNames) -> tuple[str, ...] | None:
 def _list_splits(path: Path, names: _FileNames) -> tuple[str, ...]:
     """List the splits that a folder or an archive has batches of."""
     if path.is_dir():
-        files = [file for level in search(path) for file in level]
+        files = [file for level in search_files(path) for file in level]
         present = {names.match_split(file) for file in files if _is_batch(file, names)}
         first_archive = next((file for file in files if _is_cifar_archive(file, names)), None)
     else:
@@ -397,14 +401,18 @@ def _list_splits(path: Path, names: _FileNames) -> tuple[str, ...]:
         present.update(names.splits)
     elif first_archive:
         with name_file_in_errors(first_archive):
-            present.update(map(names.match_split, archive.read(first_archive, lambda _: False)))
+            present.update(map(names.match_split, archive.read_members(first_archive, lambda _: False)))
     return tuple(split for split in names.splits if split in present)
 
 
 def _is_other_zip(path: Path, names: _FileNames) -> bool:
     """Whether a file is a zip of something else. It uses the cached listing that a zip of images needs next."""
     with suppress(DataError):
-        if mapped(path)[: len(archive.ZIP)] == archive.ZIP and (top := Folder.at(path)) and top.archive:
+        if (
+            map_file(path)[: len(archive.ZIP_MAGIC)] == archive.ZIP_MAGIC
+            and (top := Folder.from_path(path))
+            and top.archive
+        ):
             entries = (entry for folder in top.archive.top.walk() for entry in folder.files.items())
             return not any(
                 index < _ENTRIES_TRIED and names.match_split(PurePath(name)) for name, index in entries
@@ -418,7 +426,7 @@ def _is_batch(path: Path, names: _FileNames) -> bool:
         return False
     if "batch" in path.name.lower() or _list_metas_beside(path, names):
         return True  # even if damaged, so that the damage is reported
-    return variant_of(mapped(path)) == names.variant
+    return detect_variant(map_file(path)) == names.variant
 
 
 def _is_cifar_archive(path: Path, names: _FileNames) -> bool:
@@ -427,7 +435,7 @@ def _is_cifar_archive(path: Path, names: _FileNames) -> bool:
     try:
         return bool(_ARCHIVE_NAME.search(path.name)) and _starts_with_batch(path, names)
     except (DataError, OSError) as error:
-        if isinstance(error, OSError) and not is_about_the_file(error):
+        if isinstance(error, OSError) and not is_file_error(error):
             raise
         return False  # some other file that happens to lie here
 
@@ -435,5 +443,5 @@ def _is_cifar_archive(path: Path, names: _FileNames) -> bool:
 def _starts_with_batch(path: Path, names: _FileNames) -> bool:
     with name_file_in_errors(path):
         return archive.is_archive(path) and any(
-            map(names.match_split, archive.first_names(path, _ENTRIES_TRIED))
+            map(names.match_split, archive.iter_first_names(path, _ENTRIES_TRIED))
         )

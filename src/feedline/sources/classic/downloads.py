@@ -14,7 +14,7 @@ import filelock
 from rich import progress
 from rich.console import Console
 
-from feedline.core.errors import DataError, format_list, redacted
+from feedline.core.errors import DataError, format_list, redact_urls
 from feedline.io import archive, remote
 from feedline.sources.paths import OtherDataset, is_hidden
 
@@ -211,7 +211,7 @@ def _download(dataset: PublishedDataset, resource: Resource, folder: Path) -> No
     failures: dict[str, Exception] = {}
 
     def try_url(url: str, min_rate: float) -> bool:
-        _console.print(f"Downloading {redacted(url)}")
+        _console.print(f"Downloading {redact_urls(url)}")
         try:
             with _show_progress(resource) as report:
                 _fetch_verified(url, resource, part, min_rate, report)
@@ -237,7 +237,7 @@ def _download(dataset: PublishedDataset, resource: Resource, folder: Path) -> No
                 yield url, MIN_RATE
 
     if not any(try_url(url, min_rate) for url, min_rate in list_attempts()):
-        reasons = "".join(f"\n  {redacted(url)}: {failure}" for url, failure in failures.items())
+        reasons = "".join(f"\n  {redact_urls(url)}: {failure}" for url, failure in failures.items())
         raise OSError(
             f"Could not download {dataset.title}'s {resource.name}:{reasons}\n"
             f"Try again, set FEEDLINE_MIRROR to a server that has it, or fetch it by hand and put it at "
@@ -291,7 +291,9 @@ def _read_user_mirrors() -> list[str]:
 
 def _extract(path: Path, folder: Path) -> None:
     """Extract CIFAR's batches, which then open at once. The folder appears whole, and never replaces one."""
-    files = archive.read(path, lambda name: len(name.parts) == 2 and not any(map(is_hidden, name.parts)))
+    files = archive.read_members(
+        path, lambda name: len(name.parts) == 2 and not any(map(is_hidden, name.parts))
+    )
     contents = {name: content for name, content in files.items() if content is not None}
     target = folder / next(iter(contents)).parts[0]
     if target.exists():

@@ -12,13 +12,13 @@ import numpy as np
 from feedline.core.errors import DataError, format_list
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io import idx
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.classic.table import STORED_SPLITS, ClassicData, ClassicTable, DataFile, open_classic
-from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.inventory import Request
 from feedline.sources.names import SPLIT_WORDS, SPLITS
 from feedline.sources.paths import OtherDataset, PathLike, format_contents, make_absolute, require_path
-from feedline.sources.shards.search import call_of_open
-from feedline.sources.tree import MAX_DEPTH, search
+from feedline.sources.shards.search import record_open_call
+from feedline.sources.tree import MAX_DEPTH, search_files
 
 _MNIST, _FASHION, _OTHER = "MNIST", "Fashion-MNIST", "another idx set"
 _CLASSES = {
@@ -84,7 +84,7 @@ def fashion_mnist(path: PathLike, split: str = "train", *, download: bool = Fals
     return open_classic("fashion_mnist", partial(_load_mnist, _FASHION), path, split, download)
 
 
-def find_mnist(request: Request) -> Iterator[Reading]:
+def find_mnist(request: Request) -> Iterator[Candidate]:
     """Recognise MNIST and Fashion-MNIST, which may both be there."""
     if not (path := make_absolute(request.path)).exists():
         return
@@ -93,19 +93,21 @@ def find_mnist(request: Request) -> Iterator[Reading]:
         if _holds_dataset(path, pairs, title):
             present = {pair.split for pair in pairs if pair.title in (title, None) and path.is_dir()}
             splits = tuple(split for split in SPLITS if split in present)
-            yield Reading(
-                title, ReaderCall.of(reader, request.given, request.split or "train"), splits=splits
+            yield Candidate(
+                title,
+                ReaderCall.from_function(reader, request.given, request.split or "train"),
+                splits=splits,
             )
 
 
-def find_idx(request: Request) -> Iterator[Reading]:
+def find_idx(request: Request) -> Iterator[Candidate]:
     """Recognise any other pairs of idx files, such as KMNIST's and EMNIST's."""
     if datasets := _list_idx_datasets(path := make_absolute(request.path)):
         pairs = datasets[0]
         example = pairs.get(request.split or "train") or next(iter(pairs.values()))
-        yield Reading(
+        yield Candidate(
             "idx",
-            ReaderCall.of(_open_idx, request.given, request.split),
+            ReaderCall.from_function(_open_idx, request.given, request.split),
             splits=tuple(pairs) if path.is_dir() else (),
             offer=f"fl.open({str(example.images)!r})",
         )
@@ -113,7 +115,7 @@ def find_idx(request: Request) -> Iterator[Reading]:
 
 def _open_idx(path: PathLike, split: str | None) -> Dataset:
     load = partial(_load_idx, make_absolute(path), split)
-    return make_dataset(ClassicTable(load(), load), call=call_of_open(path, split))
+    return make_dataset(ClassicTable(load(), load), call=record_open_call(path, split))
 
 
 def _load_idx(path: Path, split: str | None) -> ClassicData:
@@ -127,7 +129,7 @@ def _load_idx(path: Path, split: str | None) -> ClassicData:
     if splits[0] not in pairs:
         raise FileNotFoundError(f"Looked for the split {splits[0]!r} at {path}. It has {format_list(pairs)}.")
     first = pairs[splits[0]].images
-    shape = tuple(max(side, 1) for side in idx.row_shape_of(first))
+    shape = tuple(max(side, 1) for side in idx.read_image_size(first))
     data = _read_pairs(f"idx {first.name}", [pairs[name] for name in splits], shape)
     if first.name.lower().startswith("emnist"):  # it is stored column by column
         return data._replace(images=[images.swapaxes(1, 2) for images in data.images])
@@ -171,9 +173,9 @@ def _list_idx_datasets(path: Path) -> list[dict[str, _Pair]]:
     Files are of one dataset if they lie together and their names begin alike.
     """
     if path.is_dir():
-        files = [file for level in search(path) for file in level]
+        files = [file for level in search_files(path) for file in level]
     else:
-        files = [path, *next(search(path.parent))] if _IDX_NAME.fullmatch(path.name.lower()) else []
+        files = [path, *next(search_files(path.parent))] if _IDX_NAME.fullmatch(path.name.lower()) else []
     groups: dict[tuple[Path, str], dict[tuple[str, str], Path]] = defaultdict(dict)
     for file in sorted(files, key=lambda file: (file != path, file.suffix.lower() == ".gz")):
         if (match := _IDX_NAME.fullmatch(file.name.lower())) and ("ubyte" in match[0] or idx.is_idx(file)):
@@ -209,7 +211,7 @@ def _list_mnist_pairs(path: Path) -> list[_Pair]:
 
 def _identify(pair: _Pair, top: Path) -> str | None:
     """Return the title of the dataset that a pair below `top` belongs to, if that can be told."""
-    first_labels = idx.start(pair.labels, _LABELS_HEADER_BYTES + 10)[_LABELS_HEADER_BYTES:]
+    first_labels = idx.read_start(pair.labels, _LABELS_HEADER_BYTES + 10)[_LABELS_HEADER_BYTES:]
     if title := _TITLE_BY_FIRST_LABELS.get(first_labels) or _match_folders(
         pair.labels.relative_to(top).parts[:-1]
     ):
@@ -240,7 +242,10 @@ def _find_pair(path: Path, title: str, split: str) -> _Pair:
     distances = {pair: (len(pair.images.parts), pair.title is None) for pair in pairs if pair.split == split}
     if not distances:
         files = [
-            str(file) for level in search(path) for file in level if _MNIST_NAME.fullmatch(file.name.lower())
+            str(file)
+            for level in search_files(path)
+            for file in level
+            if _MNIST_NAME.fullmatch(file.name.lower())
         ]
         hint = f"Found only {format_list(files, 6)}" if files else f"It holds {format_contents(path)}"
         raise FileNotFoundError(f"{looked_for} in {path} and {MAX_DEPTH} levels below. {hint}.")
@@ -264,6 +269,8 @@ def _holds_dataset(path: Path, pairs: list[_Pair], title: str) -> bool:
 
 def _could_be_digits(pair: _Pair) -> bool:
     """Whether a pair has MNIST's shape and labels, or is too damaged to tell, so that the damage is reported."""
-    shape = idx.row_shape_of(pair.images) if idx.is_idx(pair.images) else _IMAGE_SHAPE
-    labels = idx.start(pair.labels, _LABELS_TRIED)[_LABELS_HEADER_BYTES:] if idx.is_idx(pair.labels) else b""
+    shape = idx.read_image_size(pair.images) if idx.is_idx(pair.images) else _IMAGE_SHAPE
+    labels = (
+        idx.read_start(pair.labels, _LABELS_TRIED)[_LABELS_HEADER_BYTES:] if idx.is_idx(pair.labels) else b""
+    )
     return shape == _IMAGE_SHAPE and max(labels, default=0) < 10

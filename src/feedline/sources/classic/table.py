@@ -17,8 +17,8 @@ from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Table
 from feedline.io import mapping
-from feedline.io.mapping import MapWatch, Version
-from feedline.sources.paths import PathLike, make_absolute, name_file_in_errors, stamp
+from feedline.io.mapping import FileVersion, OverwriteDetector
+from feedline.sources.paths import PathLike, make_absolute, name_file_in_errors, read_stamp
 
 Parsed = TypeVar("Parsed")
 
@@ -35,19 +35,19 @@ class DataFile:
     stamp: str
     content: mapping.Bytes | None = None
     """The bytes of a file from an archive."""
-    version: Version | None = None
+    version: FileVersion | None = None
     """The version of a file on disk."""
 
     @classmethod
     def from_disk(cls, path: Path) -> "DataFile":
-        return cls(path, stamp(path), version=Version.of(path))
+        return cls(path, read_stamp(path), version=FileVersion.from_path(path))
 
     def parse(self, parser: Callable[[mapping.Bytes], Parsed]) -> Parsed:
         """Run `parser` on the file's bytes, and name the file in its errors."""
         with name_file_in_errors(self.path):
             if self.content is not None:
                 return parser(self.content)
-            content = mapping.mapped(self.path)
+            content = mapping.map_file(self.path)
             parsed = parser(content)
             mapping.evict(content)  # a look at every label has touched nearly every page
             return parsed
@@ -81,10 +81,10 @@ def open_classic(
         load: Reads a split from a path. It is pickled for worker processes, which open the files again.
         options: The reader's arguments after `path`, `split` and `download`, to be recorded with the dataset.
     """
-    checks.one_of("split", split, STORED_SPLITS)
+    checks.require_choice("split", split, STORED_SPLITS)
     absolute = make_absolute(path)
     load_split = partial(load, absolute, split)
-    if checks.flag("download", download):
+    if checks.require_bool("download", download):
         from feedline.sources.classic.downloads import load_or_download
 
         data = load_or_download(name, absolute, STORED_SPLITS[split], load_split)
@@ -106,7 +106,9 @@ class ClassicTable(Table):
         self._identity = "\n".join([data.title, *(file.stamp for file in data.files)])
         self._stacks = {"image": Stack(data.images)}
         self._stacks |= {name: Stack([labels]) for name, labels in data.labels.items()}
-        self._watch = MapWatch([file.version for file in data.image_files], self._stacks["image"].starts)
+        self._watch = OverwriteDetector(
+            [file.version for file in data.image_files], self._stacks["image"].starts
+        )
         image = Spec(np.uint8, self._stacks["image"].row_shape, "HWC")
         self.columns = {"image": image, **dict.fromkeys(data.labels, Spec(np.int64))}
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.column import Values
-from feedline.batch.objects import Annotations, Polygons, counts_of, starts_of
+from feedline.batch.objects import Annotations, Polygons, counts_to_starts, starts_to_counts
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, Spec
@@ -27,19 +27,20 @@ from feedline.io.coco import (
     Document,
     Masks,
     ObjectError,
-    boxes_of,
     fill_boxes,
     has_list,
-    keypoints_of,
     looks_like_coco,
     map_json,
-    masks_of,
-    read,
+    parse_boxes,
+    parse_keypoints,
+    parse_masks,
     read_categories,
+    read_document,
 )
 from feedline.io.text import check_encoding
 from feedline.ops.following import find_twins
 from feedline.ops.targets import Objects
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.detection.table import (
     BACKGROUND,
     AnnotatedTable,
@@ -47,8 +48,7 @@ from feedline.sources.detection.table import (
     enclose_rotated,
     starts_with_background,
 )
-from feedline.sources.evidence import ReaderCall, Reading
-from feedline.sources.folders.pairing import FileList, FilesLike, refuse_archive, side_of
+from feedline.sources.folders.pairing import FileList, FilesLike, make_file_list, refuse_archive
 from feedline.sources.folders.table import StringArray
 from feedline.sources.inventory import Inventory, Request
 from feedline.sources.matching import FILE_NAME_KEYS, match_names
@@ -105,12 +105,12 @@ def coco(
         encoding: The encoding of the JSON file, if it is not Unicode.
     """
     flags = {"masks": masks, "keypoints": keypoints, "crowds": crowds, "background": background}
-    flags = {name: checks.flag(name, value) for name, value in flags.items()}
+    flags = {name: checks.require_bool(name, value) for name, value in flags.items()}
     if isinstance(classes, str):
         if classes != "ids":
             raise ValueError(f'classes must be "ids" or a list of names, not {classes!r:.80}')
     elif classes is not None:
-        classes = checks.class_names(classes)
+        classes = checks.require_class_names(classes)
     target = Objects("xyxy", flip_pairs=flip_pairs)
     if target.flip_pairs and not keypoints:
         raise ValueError("flip_pairs are pairs of keypoints, so pass keypoints=True too")
@@ -120,8 +120,8 @@ def coco(
             f"annotations must be a JSON file, but {file} is a folder. It holds {format_contents(file)}."
         )
     with name_file_in_errors(file):
-        document = read(file, check_encoding(encoding))
-    refuse_archive(files := side_of("images", images))
+        document = read_document(file, check_encoding(encoding))
+    refuse_archive(files := make_file_list("images", images))
     check_missing(missing)
     warnings = AnnotationWarnings(str(file))
     with name_file_in_errors(file):
@@ -132,7 +132,7 @@ def coco(
             )
         except ObjectError as error:
             raise DataError(
-                f"{document.place(error.annotation)}: {error}. Mend it or remove it"
+                f"{document.describe(error.annotation)}: {error}. Mend it or remove it"
             ) from error.__cause__
     warnings.emit()
     arguments = {"images": files.given, "annotations": os.fspath(annotations), **flags, "classes": classes}
@@ -184,15 +184,15 @@ class CocoTable(AnnotatedTable):
 
     def _read_with_rle(self, indices: Array, masks: Masks) -> Annotations:
         objects = self.objects.take(indices)
-        _, object_indices = kernels.rows.spread(self.objects.starts, indices)
-        starts, run_indices = kernels.rows.spread(masks.starts, object_indices)
+        _, object_indices = kernels.rows.take_groups(self.objects.starts, indices)
+        starts, run_indices = kernels.rows.take_groups(masks.starts, object_indices)
         if not len(run_indices):
             return objects
         assert objects.polygons is not None
-        traced = Polygons.of_counts(masks.counts[run_indices], starts, objects.sizes[objects.owners, 0])
+        traced = Polygons.from_rle(masks.counts[run_indices], starts, objects.sizes[objects.owners, 0])
         # Each object takes its stored polygons, or else the traced ones that follow them all.
-        chosen = np.arange(len(traced)) + len(traced) * (counts_of(starts) > 0)
-        return replace(objects, polygons=Polygons.concatenated([objects.polygons, traced]).take(chosen))
+        chosen = np.arange(len(traced)) + len(traced) * (starts_to_counts(starts) > 0)
+        return replace(objects, polygons=Polygons.concat([objects.polygons, traced]).take(chosen))
 
 
 class _Numbering(NamedTuple):
@@ -344,12 +344,12 @@ class _TableBuilder:
             fields["boxes"] = enclose_rotated(fields["boxes"], degrees)
             fields["iscrowd"] *= crowds
         stored_masks = _read_masks(annotations, rows, sizes, fields["boxes"]) if masks else None
-        starts = starts_of(np.bincount(rows, minlength=len(images)))
+        starts = counts_to_starts(np.bincount(rows, minlength=len(images)))
         objects = Annotations(starts, fields, sizes, stored_masks.polygons if stored_masks else None)
         if objects.boxes.max(initial=0) <= _MAX_NORMALIZED and (objects.boxes % 1).any():
-            first = self.document.place(annotations[0])
+            first = self.document.describe(annotations[0])
             raise DataError(f"from {first} on, boxes are shares of the image. COCO's are in pixels")
-        self.warnings.check_boxes(objects, lambda index: self.document.place(annotations[index]))
+        self.warnings.check_boxes(objects, lambda index: self.document.describe(annotations[index]))
         ids = _pack_image_ids([image.id for image in images])
         files = files.take(file_indices[is_present])
         return CocoTable(f"COCO {self.file.name}", files, objects, ids, stored_masks, unlisted)
@@ -404,11 +404,13 @@ class _TableBuilder:
                     "Keep them with fl.coco(..., crowds=True)"
                 )
             is_kept &= ~is_crowd
-        return tuple(compress(annotations, is_kept.tolist())), starts_of(is_present)[image_indices[is_kept]]
+        return tuple(compress(annotations, is_kept.tolist())), counts_to_starts(is_present)[
+            image_indices[is_kept]
+        ]
 
     def _read_fields(self, annotations: Sequence[Annotation]) -> dict[str, Array]:
         """Gather the fields that every object has. An area that is missing is the box's."""
-        boxes, labels = boxes_of(annotations), self.numbering.labels
+        boxes, labels = parse_boxes(annotations), self.numbering.labels
         with np.errstate(over="ignore"):
             areas = np.array(
                 [np.nan if annotation.area is None else annotation.area for annotation in annotations],
@@ -423,7 +425,7 @@ class _TableBuilder:
 
     def _read_keypoints(self, annotations: Sequence[Annotation]) -> Array:
         categories = self.numbering.select(self.document.categories)
-        points = keypoints_of(
+        points = parse_keypoints(
             annotations, {category.id: len(category.keypoints or ()) for category in categories}
         )
         if not points.shape[1]:
@@ -434,7 +436,7 @@ class _TableBuilder:
 
 
 def _read_masks(annotations: Sequence[Annotation], rows: Array, sizes: Array, boxes: Array) -> Masks:
-    masks = masks_of(annotations, rows, sizes)
+    masks = parse_masks(annotations, rows, sizes)
     if annotations and masks.absent.all():
         raise DataError("none of its objects has a polygon of three points or RLE. Pass masks=False")
     return fill_boxes(masks, boxes)
@@ -447,7 +449,7 @@ def _pack_image_ids(ids: list[int | str]) -> Array | StringArray:
     return StringArray(["\0".join(map(str, ids))])
 
 
-def find_coco(request: Request) -> Iterator[Reading]:
+def find_coco(request: Request) -> Iterator[Candidate]:
     """Propose each COCO file that has the split's objects. Files named `instances`, and for the split, come first."""
     if not (view := request.inventory):
         return
@@ -473,18 +475,18 @@ def find_coco(request: Request) -> Iterator[Reading]:
     ]
     for file in split_files or usable:
         root = view.find_image_root(named_like=file.stem)
-        call = ReaderCall.of(coco, os.path.normpath(root.given), os.path.normpath(file.given))
-        yield Reading(
+        call = ReaderCall.from_function(coco, os.path.normpath(root.given), os.path.normpath(file.given))
+        yield Candidate(
             "COCO", call, [view.top], [file, *ignored], mask_folders, is_listed=True, has_targets=True
         )
 
 
-def is_annotations(path: Path) -> bool:
+def is_coco_file(path: Path) -> bool:
     """Whether a file is COCO's JSON, and not a saved dataset or anything else."""
     return path.suffix.lower() == ".json" and path.is_file() and looks_like_coco(map_json(path))
 
 
-def find_poses(annotations: str) -> str:
+def find_keypoints_file(annotations: str) -> str:
     """Return the `person_keypoints` file beside an `instances` file, if there is one, and otherwise the file itself."""
     folder, name = os.path.split(annotations)
     keypoints = os.path.join(folder, name.replace("instances", _KEYPOINTS_TASK, 1))
@@ -500,7 +502,7 @@ def list_classification_files(view: Inventory, class_count: int) -> Iterator[Fil
 
 
 def _list_coco_files(view: Inventory) -> list[File]:
-    return [file for file in view.lists if file.suffix == ".json" and is_annotations(Path(file.path))]
+    return [file for file in view.lists if file.suffix == ".json" and is_coco_file(Path(file.path))]
 
 
 def _has_objects(file: File) -> bool:

@@ -10,7 +10,7 @@ from feedline.batch.column import Values
 from feedline.batch.objects import Annotations
 from feedline.core.errors import DataError, warn
 from feedline.core.spec import Array, Spec
-from feedline.ops.fitting import misplaced
+from feedline.ops.fitting import find_misplaced
 from feedline.sources.folders.table import ImageTable, StringArray
 
 BACKGROUND = "background"
@@ -70,7 +70,7 @@ class AnnotationWarnings:
             normalized: Whether coordinates are fractions of the image's size, and not pixels.
         """
         sizes = np.ones((1, 2)) if normalized else objects.sizes[objects.owners, ::-1]
-        faults = misplaced(objects.boxes, sizes, pixel=not normalized)
+        faults = find_misplaced(objects.boxes, sizes, pixel=not normalized)
         if faults.impossible.any():
             index = int(faults.impossible.argmax())
             raise DataError(

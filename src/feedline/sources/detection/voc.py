@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.objects import Annotations, starts_of
+from feedline.batch.objects import Annotations, counts_to_starts
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.text import check_encoding
-from feedline.io.voc import LARGEST, Annotation, annotation_of
+from feedline.io.voc import MAX_BYTES, Annotation, parse_annotation
 from feedline.ops.targets import Mask, Objects
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.detection.table import (
     BACKGROUND,
     AnnotatedTable,
@@ -25,8 +26,7 @@ from feedline.sources.detection.table import (
     enclose_rotated,
     starts_with_background,
 )
-from feedline.sources.evidence import ReaderCall, Reading
-from feedline.sources.folders.pairing import Pairs, pair_files, side_of
+from feedline.sources.folders.pairing import Pairs, make_file_list, pair_files
 from feedline.sources.folders.pairs import PairTable, describe_unpaired
 from feedline.sources.folders.table import StringArray
 from feedline.sources.inventory import Request
@@ -84,8 +84,11 @@ def voc(
         missing: "error" refuses images, masks and XML files that lack their counterpart. "skip" leaves them out.
         encoding: The encoding of the lists, and of XML files that declare none, if they are not Unicode.
     """
-    task, background = checks.one_of("task", task, _LIST_FOLDERS), checks.flag("background", background)
-    classes = None if classes is None else checks.class_names(classes)
+    task, background = (
+        checks.require_choice("task", task, _LIST_FOLDERS),
+        checks.require_bool("background", background),
+    )
+    classes = None if classes is None else checks.require_class_names(classes)
     options: dict[str, Any] = {"task": task, "classes": classes, "background": background}
     options |= {"missing": check_missing(missing), "encoding": check_encoding(encoding)}
     top = Folder.require(path, "Pascal VOC")
@@ -133,7 +136,7 @@ def voc(
     )
 
 
-def find_voc(request: Request) -> Iterator[Reading]:
+def find_voc(request: Request) -> Iterator[Candidate]:
     """Recognise VOC's layout. Where there are both masks and boxes, propose the masks."""
     if not (view := request.inventory) or not view.is_folder_on_disk:
         return
@@ -151,9 +154,9 @@ def find_voc(request: Request) -> Iterator[Reading]:
         file for sidecars in view.sidecars.values() for file in sidecars if root and root.contains(file.path)
     ]
     options = {} if task == "detection" else {"task": task}
-    yield Reading(
+    yield Candidate(
         "VOC",
-        ReaderCall.of(voc, view.path, view.split if view.splits else view.requested, **options),
+        ReaderCall.from_function(voc, view.path, view.split if view.splits else view.requested, **options),
         [layout.images if layout and not root else view.top],
         files,
         target_folders=[view.top] if root else [],
@@ -246,7 +249,7 @@ class _Layout(NamedTuple):
     def read_xml(self, name: str) -> Annotation | None:
         """Parse an XML file. Return None if it is of another kind than VOC's."""
         with name_file_in_errors(path := self.get_xml_path(name)):
-            return annotation_of(read_file(path, LARGEST + 1), self.encoding)
+            return parse_annotation(read_file(path, MAX_BYTES + 1), self.encoding)
 
     def read_class_names(self, skipped: Collection[str] = ()) -> set[str]:
         """Collect the objects' names. A damaged file is ignored, as it is an error only for a split that has it."""
@@ -382,7 +385,7 @@ def _infer_classes(layout: _Layout, rows: list[_Row], folder_splits: Sequence[st
 def _make_table(layout: _Layout, rows: list[_Row], classes: Sequence[str]) -> AnnotatedTable:
     labels = {name: label for label, name in reversed([*enumerate(classes)])}
     objects = [obj for row in rows for obj in row.annotation.objects]
-    starts = starts_of([len(row.annotation.objects) for row in rows])
+    starts = counts_to_starts([len(row.annotation.objects) for row in rows])
 
     def describe(index: int) -> str:
         row = int(np.searchsorted(starts, index, side="right")) - 1
@@ -418,7 +421,7 @@ def _make_table(layout: _Layout, rows: list[_Row], classes: Sequence[str]) -> An
 def _pair_masks(root: Folder, ids: Sequence[str] | None, missing: Missing) -> Pairs:
     """Pair the listed images with their masks. With no list the masks give the rows, as most images have none."""
     images, masks = filter(None, map(root.find_folder, (_IMAGES_FOLDER, _MASKS_FOLDER)))
-    pairs = pair_files(side_of("images", images.given), side_of("masks", masks.given))
+    pairs = pair_files(make_file_list("images", images.given), make_file_list("masks", masks.given))
     if ids is None:
         refuse_missing(describe_unpaired(pairs.unpaired_targets, "image"), missing)
         return pairs

@@ -14,11 +14,11 @@ from feedline.core.errors import DataError, format_list
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.text import check_encoding, decode_text
 from feedline.ops.targets import Objects
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.detection.table import BACKGROUND, AnnotatedTable, AnnotationWarnings
 from feedline.sources.detection.yolo_config import Config, find_config, is_class_list
 from feedline.sources.detection.yolo_labels import LabelReader
-from feedline.sources.evidence import ReaderCall, Reading
-from feedline.sources.folders.pairing import side_of
+from feedline.sources.folders.pairing import make_file_list
 from feedline.sources.folders.table import StringArray
 from feedline.sources.inventory import Inventory, Request
 from feedline.sources.matching import MAX_PATH_PARTS, drop_extension, fold_case, match_names
@@ -72,7 +72,7 @@ def yolo(
     """
     split, encoding = check_split(split) or "train", check_encoding(encoding)
     flags = {"masks": masks, "keypoints": keypoints, "background": background}
-    options: dict[str, Any] = {name: checks.flag(name, value) for name, value in flags.items()}
+    options: dict[str, Any] = {name: checks.require_bool(name, value) for name, value in flags.items()}
     options |= {"missing": missing, "encoding": encoding}
     top = require_path(path, "a YOLO dataset")
     if not (config := find_config(top, encoding)):
@@ -168,7 +168,7 @@ class _FileLocator:
         images = []
         for entry in self._config.splits[split]:
             if os.path.isdir(path := self._locate_entry(split, entry)):
-                files = side_of("images", path)
+                files = make_file_list("images", path)
                 paths = [*files.iter_paths()]
                 images += paths
                 self.problems |= files.unreadable
@@ -277,7 +277,7 @@ def _list_label_folders(images: str) -> list[str]:
 
 
 def _list_names(path: str) -> frozenset[str]:
-    folder = Folder.at(path) if os.path.isdir(path) else None
+    folder = Folder.from_path(path) if os.path.isdir(path) else None
     return frozenset([*folder.images, *folder.listing.files] if folder else ())
 
 
@@ -291,7 +291,7 @@ def _list_splits(config: Config) -> tuple[str, ...]:
     return tuple(filter(is_present, named)) or named
 
 
-def find_yolo(request: Request) -> Iterator[Reading]:
+def find_yolo(request: Request) -> Iterator[Candidate]:
     """Recognise a YAML file that was opened itself, or a tree that shows YOLO's labels."""
     if not (view := request.inventory) or not (config := _find_tree_config(view)):
         return
@@ -300,9 +300,9 @@ def find_yolo(request: Request) -> Iterator[Reading]:
         files = [view.opened_file]
     else:
         files = [file for file in view.files if file.suffix in (".txt", *YAML_EXTENSIONS)]
-    call = ReaderCall.of(yolo, view.path, view.requested or "train")
+    call = ReaderCall.from_function(yolo, view.path, view.requested or "train")
     splits = _list_splits(config) if is_split else ()
-    yield Reading("YOLO", call, [view.top], files, splits=splits, is_listed=True, has_targets=True)
+    yield Candidate("YOLO", call, [view.top], files, splits=splits, is_listed=True, has_targets=True)
 
 
 def _find_tree_config(view: Inventory) -> Config | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from feedline.core.errors import DataError, format_list
-from feedline.io.text import text_of
+from feedline.io.text import decode_table
 from feedline.sources.detection.yolo_labels import MAX_CLASSES
 from feedline.sources.names import SPLIT_WORDS, SPLITS, parse_name
 from feedline.sources.paths import YAML_EXTENSIONS, name_file_in_errors
@@ -103,7 +103,7 @@ def _load_yaml(file: Path, encoding: str | None) -> dict[str, Any]:
 
     if file.stat().st_size > _MAX_YAML_BYTES:
         raise DataError(f"it is over {_MAX_YAML_BYTES >> 20} MiB, too large for a dataset's YAML")
-    text = text_of(file.read_bytes(), encoding)
+    text = decode_table(file.read_bytes(), encoding)
     try:
         # This loader makes only text, lists and dicts, so no tag runs, and the classes `no` and `007` keep their names.
         # Aliases are shared and never merged. Nothing here walks or prints a nested value, so they cannot multiply.
@@ -179,7 +179,7 @@ def _read_class_list(top: Folder, encoding: str | None) -> dict[int, str]:
         files, key=lambda file: (file.folder.count(os.sep), parse_name(file.folder).split != "train")
     )
     with name_file_in_errors(nearest.path):
-        text = text_of(read_table_file(nearest.path), encoding)
+        text = decode_table(read_table_file(nearest.path), encoding)
     return dict(enumerate(map(str.strip, text.strip().splitlines())))
 
 

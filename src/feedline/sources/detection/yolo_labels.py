@@ -11,7 +11,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.lazy import Files
-from feedline.batch.objects import Annotations, Polygons, as_corners, counts_of, starts_of
+from feedline.batch.objects import Annotations, Polygons, counts_to_starts, starts_to_counts, to_xyxy
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.io.text import decode_text
@@ -51,7 +51,7 @@ class _Rows(NamedTuple):
 
     def get_points(self) -> tuple[Array, Array]:
         """Return the points of rows that are polygons, and the offsets at which each row's start and end."""
-        offsets = starts_of(self.counts)
+        offsets = counts_to_starts(self.counts)
         indices = np.arange(offsets[-1]) + (self.starts - offsets[:-1]).repeat(self.counts)
         return self.values[indices].reshape(-1, 2), offsets // 2
 
@@ -81,7 +81,7 @@ class LabelReader:
             rows = self._drop_repeats(rows)
             chunks.append(self._make_objects(rows, images))
             chunk_lines.append(rows.lines)
-        objects, lines = Annotations.concatenated(chunks), np.concatenate(chunk_lines)
+        objects, lines = Annotations.concat(chunks), np.concatenate(chunk_lines)
         owners = objects.owners
         if len(lines):
             self._check_dataset(objects, self._describe(owners[0], lines[0]))
@@ -96,7 +96,7 @@ class LabelReader:
     def _read_files(self) -> Iterator[bytes]:
         """Yield the text of each image's label file, ended by a newline."""
         paths, buffers = [path for path in self.files if path], Buffers()
-        groups = _LabelFiles(paths, lambda: os.path.dirname(paths[0])).groups(buffers)
+        groups = _LabelFiles(paths, lambda: os.path.dirname(paths[0])).read_groups(buffers)
         contents = (content for _, ranges in groups for content in ranges.load(buffers))
         for path in self.files:
             try:
@@ -186,7 +186,7 @@ class LabelReader:
     def _make_objects(self, rows: _Rows, images: range) -> Annotations:
         is_polygon = (rows.counts >= _TRIANGLE) & (self.keypoint_shape is None)
         points, rings = rows.select(is_polygon).get_points()
-        boxes = as_corners(rows.get_columns(0, _BOX), "cxcywh")
+        boxes = to_xyxy(rows.get_columns(0, _BOX), "cxcywh")
         boxes[is_polygon] = np.hstack(
             [extreme.reduceat(points, rings[:-1]) for extreme in (np.minimum, np.maximum)]
         )
@@ -195,7 +195,7 @@ class LabelReader:
             fields["keypoints"] = self._make_keypoints(rows)
         self._row_lengths.update(rows.counts.tolist())
         polygons = _make_polygons(is_polygon, points, rings, boxes) if self.masks else None
-        starts = starts_of(np.bincount(rows.images - images.start, minlength=len(images)))
+        starts = counts_to_starts(np.bincount(rows.images - images.start, minlength=len(images)))
         return Annotations(starts, fields, np.zeros((len(images), 2), np.int64), polygons)
 
     def _make_keypoints(self, rows: _Rows) -> Array:
@@ -260,8 +260,8 @@ def _normalize_text(content: bytes) -> bytes:
 def _parse_rows(texts: Sequence[bytes], first_image: int) -> _Rows:
     text = np.frombuffer(b"".join(texts), np.uint8)
     values, rows = np.empty(len(text) // 2), np.empty((len(text) // 2, 3), np.int64)
-    value_count, row_count = kernels.parsing.rows_of_numbers(
-        text, starts_of([*map(len, texts)])[1:], values, rows
+    value_count, row_count = kernels.parsing.parse_number_rows(
+        text, counts_to_starts([*map(len, texts)])[1:], values, rows
     )
     files, lines, starts = rows[:row_count].T.copy()
     return _Rows(
@@ -272,8 +272,8 @@ def _parse_rows(texts: Sequence[bytes], first_image: int) -> _Rows:
 def _make_polygons(is_polygon: Array, points: Array, rings: Array, boxes: Array) -> Polygons:
     """Make one ring for each row: its polygon, or else its box."""
     counts = np.full(len(boxes), 4)
-    counts[is_polygon] = counts_of(rings)
+    counts[is_polygon] = starts_to_counts(rings)
     is_from_polygon, all_points = is_polygon.repeat(counts), np.empty((counts.sum(), 2), np.float32)
     all_points[is_from_polygon] = points
     all_points[~is_from_polygon] = boxes[~is_polygon][:, [0, 1, 2, 1, 2, 3, 0, 3]].reshape(-1, 2)
-    return Polygons(all_points, starts_of(counts), np.arange(len(boxes) + 1))
+    return Polygons(all_points, counts_to_starts(counts), np.arange(len(boxes) + 1))

@@ -10,8 +10,8 @@ from itertools import pairwise
 import numpy as np
 
 from feedline.core.errors import DataError, format_list
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.detection.coco import list_classification_files
-from feedline.sources.evidence import ReaderCall, Reading
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.pairs import image_pairs, mask_folder
 from feedline.sources.folders.target_search import Pairing
@@ -30,25 +30,25 @@ _MIN_SHARED_NAMES = 8
 _MAX_CLASSES_IN_A_MASK = 100
 
 
-def find_class_folders(request: Request) -> Iterator[Reading]:
+def find_class_folders(request: Request) -> Iterator[Candidate]:
     """Propose folders as classes, and mark that as ambiguous if they could be something else."""
     if not (view := request.inventory) or view.opened_file or not view.image_folders:
         return
 
-    def propose(folder: Folder, ambiguity: str | None, **options: str | None) -> Reading:
-        call = ReaderCall.of(image_folder, folder.given, **options)
-        return Reading(CLASS_FOLDERS, call, [folder], reads_archives=True, ambiguity=ambiguity)
+    def propose(folder: Folder, ambiguity: str | None, **options: str | None) -> Candidate:
+        call = ReaderCall.from_function(image_folder, folder.given, **options)
+        return Candidate(CLASS_FOLDERS, call, [folder], reads_archives=True, ambiguity=ambiguity)
 
     root = view.find_class_root()
     nonempty, classes = view.list_nonempty(root), view.list_classes(root)
     if view.mixes_splits(root) or (
         view.split != "train" and view.splits and not find_training_path(root.path)
     ):
-        call = ReaderCall.of(image_folder, view.top.given, split=view.split)
+        call = ReaderCall.from_function(image_folder, view.top.given, split=view.split)
     else:
-        call = ReaderCall.of(image_folder, root.given)
+        call = ReaderCall.from_function(image_folder, root.given)
     files = [*list_redundant_tables(view), *list_classification_files(view, len(nonempty))]
-    candidate = Reading(CLASS_FOLDERS, call, [root], files, reads_archives=True)
+    candidate = Candidate(CLASS_FOLDERS, call, [root], files, reads_archives=True)
     label_files = [
         file.name for file in view.files if not classes and file not in files and _may_hold_labels(view, file)
     ]
@@ -71,7 +71,7 @@ def find_class_folders(request: Request) -> Iterator[Reading]:
         yield candidate
 
 
-def find_masks(request: Request) -> Iterator[Reading]:
+def find_masks(request: Request) -> Iterator[Candidate]:
     """Propose each pairing of images and targets as masks, and an ambiguous one as image pairs too."""
     if not (view := request.inventory):
         return
@@ -85,14 +85,16 @@ def find_masks(request: Request) -> Iterator[Reading]:
         classes = _read_legend(legend, view.encoding) if legend else None
         options = {"classes": classes} if classes else {}
         folders = [view.find_image_root(), *(option.folder for option in view.pairings)]
-        call = ReaderCall.of(mask_folder, pairing.images, pairing.targets, **options)
+        call = ReaderCall.from_function(mask_folder, pairing.images, pairing.targets, **options)
         files = [legend] if legend and classes else []
-        candidate = Reading(
+        candidate = Candidate(
             "mask folder", call, folders, files, folders, has_targets=True, ambiguity=ambiguity
         )
         yield candidate
         if ambiguity and len(view.pairings) == 1:
-            yield replace(candidate, call=ReaderCall.of(image_pairs, pairing.images, pairing.targets))
+            yield replace(
+                candidate, call=ReaderCall.from_function(image_pairs, pairing.images, pairing.targets)
+            )
 
 
 def _may_hold_labels(view: Inventory, file: File) -> bool:

@@ -11,7 +11,7 @@ from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io.text import check_encoding
-from feedline.ops.decoding import Mode
+from feedline.ops.decoding import DecodeMode
 from feedline.sources.folders.table import (
     ArchiveTable,
     ImageTable,
@@ -39,7 +39,7 @@ def image_folder(
     classes: Sequence[str] | None = None,
     labels: PathLike | None = None,
     decode: bool = True,
-    mode: Mode = "RGB",
+    mode: DecodeMode = "RGB",
     split: str | None = None,
     missing: Missing = "error",
     encoding: str | None = None,
@@ -59,7 +59,7 @@ def image_folder(
             "skip" leaves them out.
         encoding: The encoding of `labels`, if it is not Unicode.
     """
-    decode, mode, split = checks.flag("decode", decode), check_mode(mode), check_split(split)
+    decode, mode, split = checks.require_bool("decode", decode), check_mode(mode), check_split(split)
     missing, encoding, classes = check_missing(missing), check_encoding(encoding), check_classes(classes)
     if not isinstance(labels, str | os.PathLike | None):
         raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")

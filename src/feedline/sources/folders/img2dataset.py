@@ -9,17 +9,17 @@ from feedline.batch.lazy import Files
 from feedline.core.errors import RowError
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.inventory import Request
-from feedline.sources.shards.search import call_of_open
+from feedline.sources.shards.search import record_open_call
 from feedline.sources.splits import list_wrappers
 from feedline.sources.tree import Folder
 
 _SIDECAR_COLUMNS = "txt", "json"
 
 
-def find_img2dataset(request: Request) -> Iterator[Reading]:
+def find_img2dataset(request: Request) -> Iterator[Candidate]:
     """Recognise numbered folders by the `_stats.json` or the `.parquet` beside a finished one."""
     if not (view := request.inventory) or not view.is_folder_on_disk:
         return
@@ -28,7 +28,9 @@ def find_img2dataset(request: Request) -> Iterator[Reading]:
         if all(map(str.isdecimal, folders)) and any(
             {f"{name}_stats.json", f"{name}.parquet"} & files for name in folders
         ):
-            yield Reading("img2dataset", ReaderCall.of(_open, top.given, view.requested), splits=())
+            yield Candidate(
+                "img2dataset", ReaderCall.from_function(_open, top.given, view.requested), splits=()
+            )
 
 
 def _open(path: str, split: str | None) -> Dataset:
@@ -39,7 +41,7 @@ def _open(path: str, split: str | None) -> Dataset:
         )
     if not (names := StringArray(top.join_image_paths(top.walk_sorted()[1:]))):
         raise FileNotFoundError(f"Looked for images in the numbered folders of {top.path}, and found none.")
-    return _SidecarTable(top, names).to_dataset(call_of_open(path, split))
+    return _SidecarTable(top, names).to_dataset(record_open_call(path, split))
 
 
 class _SidecarTable(ImageTable):

@@ -58,7 +58,9 @@ class Pairs(NamedTuple):
     unpaired_targets: FileList
 
 
-def side_of(argument: str, files: FilesLike, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> FileList:
+def make_file_list(
+    argument: str, files: FilesLike, extensions: tuple[str, ...] = IMAGE_EXTENSIONS
+) -> FileList:
     """List the images in a folder, or that match a glob, or take a list as it is. `argument` names it in messages."""
     if not isinstance(files, str | os.PathLike):
         paths = check_paths(argument, files)
@@ -68,7 +70,7 @@ def side_of(argument: str, files: FilesLike, extensions: tuple[str, ...] = IMAGE
     is_glob = glob.has_magic(text) and not os.path.exists(text)
     parts = PurePath(text).parts
     fixed = [*takewhile(lambda part: not (is_glob and glob.has_magic(part)), parts)]
-    if not (top := Folder.at(PurePath(*fixed))):
+    if not (top := Folder.from_path(PurePath(*fixed))):
         file = require_path(PurePath(*fixed), f"the folder of {argument}")
         raise NotADirectoryError(f"{file} is a file. Give {argument} as a folder, a glob or a list of files")
     names, unreadable = StringArray(), dict[str, str]()
@@ -126,7 +128,7 @@ def _expand_glob(top: Folder, pattern: str, extensions: tuple[str, ...]) -> Iter
             yield "\0".join(names)
         elif not pattern.endswith("*"):
             paths = (os.path.join(top.path, name) for name in names)
-            yield from filter(None, map(Folder.at, filter(os.path.isdir, paths)))
+            yield from filter(None, map(Folder.from_path, filter(os.path.isdir, paths)))
 
 
 def _remove_overlap(images: FileList, targets: FileList) -> tuple[FileList, FileList]:

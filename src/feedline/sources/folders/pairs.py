@@ -9,18 +9,25 @@ import numpy as np
 
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.objects import MASKS, Annotations, Polygons, starts_of
+from feedline.batch.objects import MASKS, Annotations, Polygons, counts_to_starts
 from feedline.core import checks
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.source import Source
-from feedline.ops.decoding import ENCODED, Mode
+from feedline.ops.decoding import ENCODED, DecodeMode
 from feedline.ops.fitting import MaskReader
 from feedline.ops.targets import Aligned, Mask, Objects
-from feedline.sources.folders.pairing import FileList, FilesLike, Pairs, pair_files, refuse_archive, side_of
+from feedline.sources.folders.pairing import (
+    FileList,
+    FilesLike,
+    Pairs,
+    make_file_list,
+    pair_files,
+    refuse_archive,
+)
 from feedline.sources.folders.table import ImageTable, check_mode, get_extensions
 from feedline.sources.names import parse_name
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
@@ -59,8 +66,8 @@ def mask_folder(
             leaves them out.
     """
     mask = Mask(fill, values)
-    classes = None if classes is None else checks.class_names(classes)
-    if checks.flag("instances", instances) and classes is not None and len(classes) != 2:
+    classes = None if classes is None else checks.require_class_names(classes)
+    if checks.require_bool("instances", instances) and classes is not None and len(classes) != 2:
         raise ValueError(
             'With instances=True, classes names the background and the objects, as in ["background", "person"]'
         )
@@ -85,7 +92,7 @@ def image_pairs(
     targets: FilesLike,
     *,
     interpolation: str | None = None,
-    mode: Mode = "RGB",
+    mode: DecodeMode = "RGB",
     missing: Missing = "error",
 ) -> Dataset:
     """Open images and target images of the same scenes, with the columns `image`, `target` and `path`.
@@ -106,8 +113,8 @@ def image_pairs(
     options = {"interpolation": aligned.interpolation, "mode": mode, "missing": missing}
     call = "image_pairs", {"images": pairs.images.given, "targets": pairs.targets.given, **options}
     table = PairTable("image pairs", "target", pairs)
-    pipeline = with_decoding(Pipeline(table), "image", table.make_decoder(mode))
-    pipeline = with_decoding(pipeline, "target", table.target_table.make_decoder(mode))
+    pipeline = add_decoding(Pipeline(table), "image", table.make_decoder(mode))
+    pipeline = add_decoding(pipeline, "target", table.target_table.make_decoder(mode))
     return make_dataset(pipeline, call=call, targets={"target": aligned})
 
 
@@ -170,17 +177,17 @@ class _InstanceTable(PairTable):
         except RowError as error:
             raise RowError(error.row, f"in {paths[error.row]}, {error}") from error.__cause__
         if not masks:
-            return Annotations.of_no_rows(_INSTANCE_SPEC)
+            return Annotations.empty(_INSTANCE_SPEC)
         if self._mask.fill:
             masks = [numbers * (numbers != self._mask.fill) for numbers in masks]
-        by_image = [Polygons.of_numbers(numbers)[0] for numbers in masks]
-        polygons = Polygons.concatenated(by_image)
+        by_image = [Polygons.from_instance_map(numbers)[0] for numbers in masks]
+        polygons = Polygons.concat(by_image)
         first_points = polygons.rings[polygons.starts[:-1]]
         corners = [extreme.reduceat(polygons.points, first_points) for extreme in (np.minimum, np.maximum)]
         boxes: Array = np.hstack(corners).astype(np.float32)
         fields = {"boxes": boxes, "labels": np.ones(len(polygons), np.int64)}
         sizes = np.array([numbers.shape for numbers in masks], np.int64)
-        return Annotations(starts_of([*map(len, by_image)]), fields, sizes, polygons, paths=paths)
+        return Annotations(counts_to_starts([*map(len, by_image)]), fields, sizes, polygons, paths=paths)
 
 
 def describe_unpaired(files: FileList, lacking: str) -> dict[str, str]:
@@ -188,13 +195,13 @@ def describe_unpaired(files: FileList, lacking: str) -> dict[str, str]:
     return dict.fromkeys(files.iter_paths(), f"it has no {lacking}. Add that, or remove the file.")
 
 
-def unpaired(dataset: Dataset) -> Iterator[tuple[str, str]]:
+def list_unpaired_files(dataset: Dataset) -> Iterator[tuple[str, str]]:
     """Yield the path of each file that lacks a counterpart, and what is wrong with it."""
     for table in _list_image_tables(dataset._pipeline):
         yield from table.unpaired.items()
 
 
-def partners_of(dataset: Dataset) -> Iterator[str]:
+def list_used_files(dataset: Dataset) -> Iterator[str]:
     """Yield the paths of a dataset's masks or targets, or of its images if it has no second files."""
     for table in _list_image_tables(dataset._pipeline):
         yield from (table.target_table if isinstance(table, PairTable) else table).list_files()
@@ -215,8 +222,8 @@ def _list_pairs(
     extensions: tuple[str, ...] = IMAGE_EXTENSIONS,
 ) -> Pairs:
     """List and pair the files, and apply `missing` to those left over. `argument` is "masks" or "targets"."""
-    image_list = side_of("images", images, extensions)
-    target_list = side_of(argument, targets, extensions)
+    image_list = make_file_list("images", images, extensions)
+    target_list = make_file_list(argument, targets, extensions)
     image_folder, target_folder = _get_folder(image_list), _get_folder(target_list)
     if image_folder:
         pattern = os.path.join(image_folder.given, "**", "*")
@@ -235,4 +242,4 @@ def _list_pairs(
 def _get_folder(files: FileList) -> Folder | None:
     """Return the folder on disk that the files were given as, or None for a glob or a list."""
     refuse_archive(files)
-    return Folder.at(files.given) if isinstance(files.given, str) else None
+    return Folder.from_path(files.given) if isinstance(files.given, str) else None

@@ -19,10 +19,10 @@ import numpy as np
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.engine.arrays import ArraysTable
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.inventory import Request
@@ -67,7 +67,7 @@ _SplitReaders: TypeAlias = dict[str, Callable[[], _Rows]]
 """A function for each split that is there. It is empty for a folder in another layout."""
 
 
-def find_published(request: Request) -> Iterator[Reading]:
+def find_published(request: Request) -> Iterator[Candidate]:
     """Recognise a published dataset in the folder, or in one that it only wraps."""
     if not (view := request.inventory) or not view.is_folder_on_disk:
         return
@@ -84,7 +84,9 @@ def find_published(request: Request) -> Iterator[Reading]:
                 name: read for name, read in find_layout(root).items() if name == "val" or not is_val
             }:
                 reader = partial(_open, title, os.path.expanduser(given_root), readers)
-                yield Reading(title, ReaderCall.of(reader, view.path, split), splits=tuple(readers))
+                yield Candidate(
+                    title, ReaderCall.from_function(reader, view.path, split), splits=tuple(readers)
+                )
                 break
 
 
@@ -122,9 +124,9 @@ def _open_split(title: str, root: str, rows: _Rows, path: str, split: str, missi
     table = ImageTable(
         f"{title} {split}", str(make_absolute(folder)), os.path.join(folder, ""), names, labels
     )
-    pipeline = with_decoding(Pipeline(table), "image", table.make_decoder("RGB"))
+    pipeline = add_decoding(Pipeline(table), "image", table.make_decoder("RGB"))
     if columns:
-        pipeline = pipeline.joined(ArraysTable(columns, "HWC"))
+        pipeline = pipeline.join(ArraysTable(columns, "HWC"))
     call = "open", {"path": path, "split": split, "missing": missing}
     return make_dataset(pipeline, classes=rows.classes, call=call)
 
@@ -133,7 +135,7 @@ def _find_present(folder: str, names: Sequence[str], missing: Missing) -> Array:
     """Return the rows whose files are there. A published list is exact, so no name is matched loosely."""
     present: set[str] = set()
     for prefix in {name[: name.rfind("/") + 1] for name in names}:
-        if inner := Folder.at(os.path.join(folder, prefix)):
+        if inner := Folder.from_path(os.path.join(folder, prefix)):
             present.update(prefix + name for name in inner.images)
     absent = (os.path.join(folder, name) for name in names if name not in present)
     refuse_missing(
@@ -350,7 +352,7 @@ def _find_first(root: Path, *names: str) -> str | None:
 
 
 def _list_folders(path: Path) -> list[str]:
-    return [*folder.listing.folders] if (folder := Folder.at(path)) else []
+    return [*folder.listing.folders] if (folder := Folder.from_path(path)) else []
 
 
 def _list_training_classes(root: Path) -> list[str] | None:
@@ -358,7 +360,7 @@ def _list_training_classes(root: Path) -> list[str] | None:
 
 
 def _has_loose_images(path: Path) -> bool:
-    return bool((folder := Folder.at(path)) and folder.image_count)
+    return bool((folder := Folder.from_path(path)) and folder.image_count)
 
 
 def _read_list(file: Path) -> list[str]:

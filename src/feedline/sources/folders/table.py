@@ -17,15 +17,15 @@ from feedline.batch.column import Values
 from feedline.batch.lazy import ByteRanges, Files, Gather, Stack, take
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, refuse_url
-from feedline.core.files import stamp_of
+from feedline.core.files import read_file_stamp
 from feedline.core.spec import Array, Spec
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.source import Table
-from feedline.io.archive import Archive, Zipped, refuse_bomb
-from feedline.io.mapping import MapWatch
-from feedline.ops.decoding import Decode, Mode, raw_like
+from feedline.io.archive import Archive, ZippedFiles, refuse_zip_bomb
+from feedline.io.mapping import OverwriteDetector
+from feedline.ops.decoding import Decode, DecodeMode, infer_raw_decode
 from feedline.sources.paths import (
     IMAGE_EXTENSIONS,
     RAW_EXTENSIONS,
@@ -40,7 +40,7 @@ _SCAN_BYTES = 1 << 18
 
 
 def image_files(
-    paths: Iterable[PathLike], *, decode: bool = True, mode: Mode = "RGB", missing: Missing = "error"
+    paths: Iterable[PathLike], *, decode: bool = True, mode: DecodeMode = "RGB", missing: Missing = "error"
 ) -> Dataset:
     """Open these files in this order, with the columns `image` and `path`. Add others with `with_columns`.
 
@@ -51,7 +51,7 @@ def image_files(
         missing: With "error", an absent file raises when its row is read. "skip" looks for each file now, and leaves
             out those that are absent.
     """
-    decode, mode = checks.flag("decode", decode), check_mode(mode)
+    decode, mode = checks.require_bool("decode", decode), check_mode(mode)
     if isinstance(paths, str | os.PathLike):
         raise TypeError(f"paths must be a list of files, not {paths!r:.80}. For a folder, use image_folder")
     listed = check_paths("paths", paths)
@@ -167,15 +167,15 @@ class ImageTable(Table):
         digest = hashlib.blake2b(self._labels.parts[0].data if self._labels is not None else b"")
         digest.update(self._names.to_bytes())
         # The first file's stamp gives each machine's own copy of the files a cache of its own.
-        first = f"{self._folder} {self._prefix} {stamp_of(self.origin(0))}" if len(self) else ""
+        first = f"{self._folder} {self._prefix} {read_file_stamp(self.origin(0))}" if len(self) else ""
         return f"image files {first} {digest.hexdigest()}"
 
-    def make_decoder(self, mode: Mode) -> Decode:
+    def make_decoder(self, mode: DecodeMode) -> Decode:
         """Make the step that decodes the images. For "raw", it has the dtype and channels of the first file."""
         if mode != "raw":
             return Decode(mode)
         try:
-            return raw_like(self._read_first_file())
+            return infer_raw_decode(self._read_first_file())
         except DataError as error:
             problem = f"Cannot learn the dtype and channels from the first file, {self.origin(0)}: {error}"
             raise DataError(problem) from error.__cause__
@@ -185,12 +185,12 @@ class ImageTable(Table):
         call: tuple[str, Mapping[str, Any]],
         classes: Sequence[str] | None = None,
         decode: bool = True,
-        mode: Mode = "RGB",
+        mode: DecodeMode = "RGB",
     ) -> Dataset:
         """Wrap the table in a Dataset. `call` is the name and arguments of the reader that would open it again."""
         pipeline = Pipeline(self)
         if decode:
-            pipeline = with_decoding(pipeline, "image", self.make_decoder(mode))
+            pipeline = add_decoding(pipeline, "image", self.make_decoder(mode))
         return make_dataset(pipeline, classes=classes, call=call)
 
     @functools.cached_property
@@ -218,13 +218,13 @@ class ArchiveTable(ImageTable):
     ) -> None:
         super().__init__(title, folder, prefix, names, labels)
         self._file, self._is_zip = LocalShard(archive.path), archive.is_zip
-        self._watch = MapWatch([self._file.version], np.zeros(1, np.int64))
-        directory = archive.top.at(Path(folder).relative_to(archive.path).parts)
+        self._watch = OverwriteDetector([self._file.version], np.zeros(1, np.int64))
+        directory = archive.top.find_folder(Path(folder).relative_to(archive.path).parts)
         assert directory
-        self._entries = archive.entries[np.fromiter(map(directory.place_of, names), np.int64, len(names))]
+        self._entries = archive.entries[np.fromiter(map(directory.find_index, names), np.int64, len(names))]
         if archive.is_zip:
             with name_file_in_errors(archive.path):
-                refuse_bomb(archive.path, self._entries)
+                refuse_zip_bomb(archive.path, self._entries)
 
     def read(self, name: str, indices: Array) -> Values:
         return self._get_members(indices) if name == "image" else super().read(name, indices)
@@ -235,12 +235,12 @@ class ArchiveTable(ImageTable):
         digest.update(f"{self._prefix}\0{self._file.stamp}".encode("utf-8", "surrogatepass"))
         return f"packed images {digest.hexdigest()}"
 
-    def _get_members(self, indices: Array) -> Zipped | ByteRanges:
+    def _get_members(self, indices: Array) -> ZippedFiles | ByteRanges:
         content = self._file.content()
         self._watch.check(indices)
         paths = self._names.take(indices, os.path.join(self._folder, ""))
         if self._is_zip:
-            return Zipped(paths, content=content, entries=self._entries, rows=indices)
+            return ZippedFiles(paths, content=content, entries=self._entries, rows=indices)
         starts, sizes = (take(self._entries[field], indices) for field in ("start", "size"))
         return ByteRanges(starts + content.ctypes.data, sizes, content, paths)
 
@@ -248,18 +248,18 @@ class ArchiveTable(ImageTable):
         return self._get_members(np.zeros(1, np.int64)).load(Buffers())[0]
 
 
-def check_mode(mode: Mode) -> Mode:
-    return checks.one_of("mode", mode, get_args(Mode))
+def check_mode(mode: DecodeMode) -> DecodeMode:
+    return checks.require_choice("mode", mode, get_args(DecodeMode))
 
 
-def get_extensions(mode: Mode) -> tuple[str, ...]:
+def get_extensions(mode: DecodeMode) -> tuple[str, ...]:
     """Return the extensions of the files that count as images in a mode."""
     return RAW_EXTENSIONS if mode == "raw" else IMAGE_EXTENSIONS
 
 
 def check_classes(classes: Sequence[str] | None) -> tuple[str, ...] | None:
     """Check that a `classes` argument is None, or names each class once."""
-    names = None if classes is None else checks.class_names(classes)
+    names = None if classes is None else checks.require_class_names(classes)
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise ValueError(f"classes must name each class once, but it repeats {format_list(repeated)}")
     return names

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from feedline.core.errors import DataError
-from feedline.sources.folders.pairing import pair_files, side_of
+from feedline.sources.folders.pairing import make_file_list, pair_files
 from feedline.sources.matching import drop_extension
 from feedline.sources.names import parse_name
 from feedline.sources.splits import SplitView
@@ -129,7 +129,7 @@ def _pair_with_two_inputs(view: SplitView, root: Folder, targets: Folder) -> Pai
 def _can_pair(images: Folder, targets: Folder) -> bool:
     """Whether most of the targets have an image."""
     with suppress(DataError, FileNotFoundError):
-        pairs = pair_files(side_of("images", images.given), side_of("masks", targets.given))
+        pairs = pair_files(make_file_list("images", images.given), make_file_list("masks", targets.given))
         return len(pairs.images.names) > len(pairs.unpaired_targets.names)
     return False
 

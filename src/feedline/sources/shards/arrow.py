@@ -12,11 +12,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.column import Column, Values, merge
+from feedline.batch.column import Column, Values, merge_columns
 from feedline.batch.lazy import ByteRanges, Files, take
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, renumber_errors, warn
 from feedline.core.spec import Array, Spec, is_fixed
-from feedline.io.arrow import Chunk, Leaf, fields_of, pyarrow
+from feedline.io.arrow import Chunk, Leaf, import_pyarrow, iter_leaves
 from feedline.sources.paths import IMAGE_EXTENSIONS
 from feedline.sources.shards.shard import Shard
 from feedline.sources.shards.table import ShardTable, check_columns
@@ -44,7 +44,7 @@ class Schema:
     @classmethod
     def from_arrow(cls, file_name: str, schema: Any) -> "Schema":
         with report_damage(file_name, "its schema"):
-            pairs = [pair for column in schema for pair in fields_of(column.name, column.type)]
+            pairs = [pair for column in schema for pair in iter_leaves(column.name, column.type)]
         if len(fields := dict(pairs)) < len(pairs):
             raise DataError(f"Cannot read {file_name}: two of its columns have the same name. Rename one.")
         try:
@@ -154,13 +154,13 @@ class ArrowTable(ShardTable):
             return ranges
         if (column := self._get_resident(leaf)) is None:
             slices = self._check_slices(name, self._load_slices(leaf, indices, epoch))
-            return copied(slices, len(indices), spec)
+            return copy_rows(slices, len(indices), spec)
         self._check_nulls(name, column.find_nulls(indices))
         if isinstance(column.values, np.ndarray):
             return take(column.values, indices)
         groups = self._group_by_chunk(indices)
         slices = ((column.chunks[chunk_id], positions, rows) for chunk_id, positions, rows in groups)
-        return copied(slices, len(indices), spec)
+        return copy_rows(slices, len(indices), spec)
 
     def prepare_images(self) -> list[str]:
         """Find the columns of image files, name a sole one `image`, and let the other columns hold nulls."""
@@ -180,7 +180,7 @@ class ArrowTable(ShardTable):
         self.columns = columns
         return images
 
-    def classes_of(self, name: str) -> Sequence[str] | None:
+    def get_class_names(self, name: str) -> Sequence[str] | None:
         return _merge_class_names(self._schemas, self._stored_names[name])
 
     def get_feature(self, name: str) -> dict[str, object]:
@@ -270,7 +270,7 @@ class ArrowTable(ShardTable):
         embedded = np.delete(np.arange(len(indices)), by_path)
         with renumber_errors(embedded):
             ranges = self.read(name, indices[embedded])
-        contents = merge([(by_path, Column(files)), (embedded, Column(ranges))], Buffers()).values
+        contents = merge_columns([(by_path, Column(files)), (embedded, Column(ranges))], Buffers()).values
         assert isinstance(contents, list)
         return contents
 
@@ -320,14 +320,14 @@ class ArrowTable(ShardTable):
         return any(_is_image_file(chunk.values[start : start + 16].tobytes()) for start in starts)
 
 
-def copied(slices: Slices, count: int, spec: Spec) -> Values:
+def copy_rows(slices: Slices, count: int, spec: Spec) -> Values:
     """Copy the `count` rows of a batch out of their chunks. The column may hold anything but bytes."""
     if is_fixed(spec):
         shape: Any = spec.shape
         batch = np.empty((count, *shape), spec.dtype)
         for chunk, positions, rows in slices:
             if shape and chunk.missing.any():  # a null list takes no space, so the values make no grid
-                batch[positions] = [chunk.sample(row, spec) for row in rows.tolist()]
+                batch[positions] = [chunk.read_row(row, spec) for row in rows.tolist()]
             else:
                 batch[positions] = chunk.values.reshape(len(chunk.missing), *shape)[rows]
         return batch
@@ -335,7 +335,7 @@ def copied(slices: Slices, count: int, spec: Spec) -> Values:
     for chunk, positions, rows in slices:
         for position, row in zip(positions.tolist(), rows.tolist(), strict=True):
             try:
-                samples[position] = chunk.sample(row, spec)
+                samples[position] = chunk.read_row(row, spec)
             except ValueError as error:
                 raise RowError(position, f"{error}. Leave the column out with keep") from None
     return samples
@@ -348,7 +348,7 @@ def report_damage(file_name: str, part: str) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (OSError, ValueError, LookupError, pyarrow().ArrowException) as error:
+    except (OSError, ValueError, LookupError, import_pyarrow().ArrowException) as error:
         cause = " ".join(str(error).split())[:200].rstrip(".")
         raise DataError(
             f"Cannot read {file_name}: {part} is damaged ({cause}). Download or copy it again."

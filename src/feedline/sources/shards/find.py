@@ -7,12 +7,12 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from feedline.core.errors import DataError, format_list, redacted
+from feedline.core.errors import DataError, format_list, redact_urls
 from feedline.engine.dataset import Dataset
 from feedline.io import mindrecord_header, tar
-from feedline.io.archive import ZIP
+from feedline.io.archive import ZIP_MAGIC
 from feedline.io.sniff import refuse_failed_download
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.paths import Missing, PathLike, make_absolute, name_file_in_errors
 from feedline.sources.shards import (
     manifest,
@@ -25,7 +25,7 @@ from feedline.sources.shards import (
 )
 from feedline.sources.shards.shard import LocalShard, map_shards
 from feedline.sources.tree import Folder
-from feedline.sources.tree import search as search_tree
+from feedline.sources.tree import search_files as search_tree
 
 _NON_SHARDS = (
     ".db",
@@ -54,7 +54,7 @@ class _Format(NamedTuple):
 
 
 _MINDRECORD = _Format(
-    "MindRecord", mindrecord.mindrecord, mindrecord_header.starts_like, mindrecord_search.list_splits
+    "MindRecord", mindrecord.mindrecord, mindrecord_header.is_mindrecord, mindrecord_search.list_splits
 )
 _PARQUET = _Format(
     "Parquet",
@@ -65,19 +65,19 @@ _PARQUET = _Format(
 _WEBDATASET = _Format(
     "WebDataset",
     webdataset.webdataset,
-    tar.starts_like,
+    tar.is_tar,
     lambda path, missing: splits.list_splits(webdataset.list_shards(path, missing)),
 )
 
 
-def find_shards(path: str, split: str | None) -> Iterator[Reading]:
+def find_shards(path: str, split: str | None) -> Iterator[Candidate]:
     """Yield the reading of a local file or folder as shards, if it holds any."""
     absolute = make_absolute(path)
     if _holds_mindrecord(absolute):
         yield _make_reading(_MINDRECORD, path, split)
     elif _holds_parquet(absolute):
         yield _make_reading(_PARQUET, path, split)
-    elif _holds(absolute, webdataset.is_tar_name, tar.starts_like):
+    elif _holds(absolute, webdataset.is_tar_name, tar.is_tar):
         yield _make_reading(_WEBDATASET, path, split)
 
 
@@ -86,11 +86,11 @@ def list_compressed_shards(path: Path) -> list[Path]:
     return [*_search_folder(path, webdataset.is_tar_name)]
 
 
-def is_named_remotely_or_by_pattern(path: PathLike) -> bool:
+def can_only_name_shards(path: PathLike) -> bool:
     """Whether a path can only name shards: it is a URL, a pattern, a manifest or the stem of MindRecord shards."""
     if isinstance(path, str) and path.startswith("pipe:"):
         raise DataError(
-            f"{redacted(path)!r:.200} is a command, and none is ever run. Give the shards' URL or path itself"
+            f"{redact_urls(path)!r:.200} is a command, and none is ever run. Give the shards' URL or path itself"
         )
     return (
         manifest.is_manifest(path)
@@ -99,7 +99,7 @@ def is_named_remotely_or_by_pattern(path: PathLike) -> bool:
     )
 
 
-def read_named(path: str, split: str | None) -> Reading:
+def identify_shards(path: str, split: str | None) -> Candidate:
     """Return the reading of a path that can only name shards. A URL or a pattern goes by its files' first bytes."""
     if manifest.is_manifest(path):
         return _make_reading(_WEBDATASET, path, split)
@@ -128,15 +128,15 @@ def read_named(path: str, split: str | None) -> Reading:
     )
 
 
-def is_folder_of_images(path: Path) -> bool:
+def is_image_archive(path: Path) -> bool:
     """Whether a file is a zip, or a tar of class folders rather than a WebDataset shard."""
     file = LocalShard(path)
     head = file.read_head()
-    if head.startswith(ZIP):
+    if head.startswith(ZIP_MAGIC):
         return not path.name.lower().endswith((".npz", ".xlsx", ".ods"))
     try:
         # Most shards show what they are at their start, and have an index that spares them a whole walk.
-        first_names = tar.entries_of(file.content(), _TAR_MEMBERS_SNIFFED)[0] if tar.starts_like(head) else []
+        first_names = tar.list_entries(file.content(), _TAR_MEMBERS_SNIFFED)[0] if tar.is_tar(head) else []
         if _are_samples(first_names) or not any("/" in name.removeprefix("./") for name in first_names):
             return False
         top = Folder.require(path, "a tar")
@@ -153,7 +153,7 @@ def is_folder_of_images(path: Path) -> bool:
     )
 
 
-def _make_reading(shard_format: _Format, path: str, split: str | None) -> Reading:
+def _make_reading(shard_format: _Format, path: str, split: str | None) -> Candidate:
     def list_splits() -> tuple[str, ...]:  # called only if needed, as it may take requests
         try:
             return shard_format.list_splits(path, "error")
@@ -163,8 +163,8 @@ def _make_reading(shard_format: _Format, path: str, split: str | None) -> Readin
     with suppress(DataError):  # which the reader reports, if it is about the training split
         if not split and len(present := list_splits()) == 1:
             split = present[0]
-    call = ReaderCall.of(shard_format.reader, path, split=split or "train", decode=True)
-    return Reading(shard_format.name, call, splits=list_splits)
+    call = ReaderCall.from_function(shard_format.reader, path, split=split or "train", decode=True)
+    return Candidate(shard_format.name, call, splits=list_splits)
 
 
 def _search_folder(path: Path, accepts: search.NameFilter) -> Iterator[Path]:

@@ -15,18 +15,18 @@ from typing import Any
 import numpy as np
 
 from feedline.batch.column import Values
-from feedline.core.errors import DataError, FileChanged, format_list, redacted, warn
+from feedline.core.errors import DataError, FileChanged, format_list, redact_urls, warn
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.rows import checked_indices
-from feedline.io.arrow import Chunk, Leaf, chunk_of, pyarrow
-from feedline.io.mapping import MapWatch
+from feedline.engine.rows import normalize_indices
+from feedline.io.arrow import Chunk, Leaf, import_pyarrow, make_chunk
+from feedline.io.mapping import OverwriteDetector
 from feedline.io.sniff import refuse_failed_download
 from feedline.ops.decoding import Decode
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.names import SPLITS, parse_name
 from feedline.sources.paths import (
     Missing,
@@ -68,20 +68,20 @@ def from_huggingface(dataset: Any, *, columns: str | Sequence[str] | None = None
     images = [name for name in table.prepare_images() if table.get_feature(name).get("decode", True)]
     pipeline, rows = _decode_images(table, images), None
     if dataset._indices is not None:  # what select, shuffle and filter leave, and no public name gives
-        rows = checked_indices(dataset._indices.column(0).to_numpy(), len(table))
-        pipeline = pipeline.selected(rows)
+        rows = normalize_indices(dataset._indices.column(0).to_numpy(), len(table))
+        pipeline = pipeline.select(rows)
     call = "from_huggingface", {"table": table, "rows": rows}
     return make_dataset(pipeline, classes=table.classes, call=call)
 
 
-def find_saved(path: str, split: str | None) -> Iterator[Reading]:
+def find_saved_dataset(path: str, split: str | None) -> Iterator[Candidate]:
     """Yield the reading of a path that `save_to_disk` wrote, or of an Arrow file, for `fl.open`."""
-    top = Folder.at(path) if make_absolute(path).is_dir() else None
+    top = Folder.from_path(path) if make_absolute(path).is_dir() else None
     for candidate in [folder.given for folder in list_wrappers(top)] if top else [path]:
         if _is_saved_dataset(make_absolute(candidate)):
             offer = f"fl.from_huggingface(datasets.load_from_disk({candidate!r}))"
-            call = ReaderCall.of(_open_saved, candidate, split)
-            yield Reading("Arrow", call, splits=functools.partial(_list_splits, candidate), offer=offer)
+            call = ReaderCall.from_function(_open_saved, candidate, split)
+            yield Candidate("Arrow", call, splits=functools.partial(_list_splits, candidate), offer=offer)
             return
 
 
@@ -109,7 +109,7 @@ class _MappedTable(ArrowTable):
         for name in self._file_columns:
             has_bytes = not len(self._get_resident(self._leaves[name]).find_nulls(row))
             if not has_bytes and (path := self._read_paths(name, row)[0]):
-                return redacted(path)
+                return redact_urls(path)
         return super().origin(index)
 
     def _check_files(self, indices: Array) -> None:
@@ -123,7 +123,7 @@ class _MappedTable(ArrowTable):
                 with report_damage(schema.file_name, f"the column {leaf.path[0]!r}"):
                     array = batch.column(leaf.path[0])
                     array.validate(full=True)  # kernels trust its offsets
-                    chunk = chunk_of(array, leaf)
+                    chunk = make_chunk(array, leaf)
                 yield chunk
 
     def _get_chunk(self, leaf: Leaf, chunk_id: int, epoch: Hashable = None) -> Chunk:
@@ -186,7 +186,7 @@ class _HuggingFaceTable(_MappedTable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         for shard in self.shards:  # they have just been mapped anew
-            if shard.version.now() != shard.version:
+            if shard.version.read_current() != shard.version:
                 raise FileChanged(shard.name)
 
     def describe_rows(self) -> object:
@@ -211,8 +211,8 @@ class _HuggingFaceTable(_MappedTable):
             self._watch.check(np.arange(len(self.shards)))
 
     @functools.cached_property
-    def _watch(self) -> MapWatch:
-        return MapWatch([shard.version for shard in self.shards], np.arange(len(self.shards) + 1))
+    def _watch(self) -> OverwriteDetector:
+        return OverwriteDetector([shard.version for shard in self.shards], np.arange(len(self.shards) + 1))
 
 
 def _check_type(dataset: object) -> None:
@@ -263,7 +263,7 @@ def _decode_images(table: ArrowTable, names: Sequence[str]) -> Pipeline:
                 f"{name!r} asks for the mode {mode!r}, but images are decoded as RGB or L. Cast the column to "
                 'datasets.Image(decode=False), and map T.Decode(mode="raw", dtype=...) or T.Decode() over it'
             )
-        pipeline = with_decoding(pipeline, name, Decode("L" if mode == "L" else "RGB"))
+        pipeline = add_decoding(pipeline, name, Decode("L" if mode == "L" else "RGB"))
     return pipeline
 
 
@@ -288,7 +288,7 @@ def _open_saved(path: PathLike, split: str | None, missing: Missing = "error") -
         columns = _list_visible_columns(_map_arrow_file(shards[0])[0], visible)
     table = _SavedTable(shards, columns)
     pipeline = _decode_images(table, table.prepare_images())
-    return make_dataset(pipeline, classes=table.classes, call=search.call_of_open(path, split, missing))
+    return make_dataset(pipeline, classes=table.classes, call=search.record_open_call(path, split, missing))
 
 
 def _list_split_folders(path: PathLike) -> list[Path]:
@@ -374,7 +374,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 
 def _map_arrow_file(shard: Shard) -> tuple[Schema, list[Any]]:
     """Return the schema of an Arrow file or stream, and its record batches that have rows."""
-    arrow, content = pyarrow(), shard.content()
+    arrow, content = import_pyarrow(), shard.content()
     head, tail = content[:256].tobytes(), content[-len(_END_OF_STREAM) :].tobytes()
     is_stream = not head.startswith(_FILE_MAGIC)
     with name_file_in_errors(shard.name):

@@ -290,7 +290,7 @@ def _fetch(folder: Url, name: str, listings: Listings, max_bytes: int) -> bytes 
     if listing is not None and (name not in listing or (listing[name].size or 0) > max_bytes):
         return None
     try:
-        return folder.child(name).whole(max_bytes)
+        return folder.child(name).read_bytes(max_bytes)
     except (FileNotFoundError, PermissionError, ValueError):
         return None
     except ConnectionError:

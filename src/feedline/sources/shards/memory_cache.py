@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-from feedline.core.machine import local_ranks, total_memory
+from feedline.core.machine import count_local_ranks, total_memory
 from feedline.core.threads import Lock
 
 
@@ -24,7 +24,7 @@ class MemoryCache(Generic[Key, Value]):
     """
 
     def __init__(self) -> None:
-        self.limit = total_memory() // 4 // local_ranks()
+        self.limit = total_memory() // 4 // count_local_ranks()
         self._lock = Lock()
         self._values: OrderedDict[Key, Value] = OrderedDict()
         self._loading: dict[Key, Lock] = {}

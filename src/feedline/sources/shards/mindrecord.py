@@ -9,25 +9,33 @@ from typing import get_args
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.column import Column, Values, merge
+from feedline.batch.column import Column, Values, merge_columns
 from feedline.batch.lazy import ByteRanges
 from feedline.core import checks
 from feedline.core.errors import DataError, renumber_errors, suggest_name
 from feedline.core.spec import Array, ObjectsSpec, Spec, is_image
-from feedline.engine.columns import with_decoding
+from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.targets import tied_as_before
-from feedline.io.codecs import Decoding, size_of
-from feedline.io.mindrecord import Maps, Records, guess_blob_offsets
-from feedline.io.mindrecord_header import TargetNote
+from feedline.engine.targets import attach_stored_target
+from feedline.io.codecs import DecodeOptions, read_size
+from feedline.io.mindrecord import RecordReader, ShardMaps, guess_blob_offsets
+from feedline.io.mindrecord_header import StoredTarget
 from feedline.ops.decoding import ENCODED
 from feedline.ops.following import AttachedTarget, AttachedTargets
 from feedline.ops.move_targets import MATRIX
-from feedline.ops.object_dicts import POINTS, RINGS, SIZE, JoiningStep, SplittingStep, parts_of, spec_of
+from feedline.ops.object_dicts import (
+    POINTS,
+    RINGS,
+    SIZE,
+    FromColumnsStep,
+    ToColumnsStep,
+    from_column_specs,
+    to_column_specs,
+)
 from feedline.ops.step import StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
-from feedline.ops.value import changed_arguments
+from feedline.ops.value import get_changed_arguments
 from feedline.sources.names import check_split
 from feedline.sources.paths import Missing, name_file_in_errors
 from feedline.sources.shards.mindrecord_search import MindRecordFile, find_files
@@ -66,14 +74,14 @@ def mindrecord(
         stored = (
             None
             if columns is None
-            else _list_stored_columns(checks.names("columns", columns), header.targets)
+            else _list_stored_columns(checks.require_names("columns", columns), header.targets)
         )
     table = MindRecordTable(files, stored)
     pipeline = _decode_images(table, {note.name for note in header.targets}) if decode else Pipeline(table)
     with name_file_in_errors(shard.name):
         pipeline, targets = _restore_targets(pipeline, header.targets)
     return make_dataset(
-        pipeline, classes=header.classes, category_ids=header.category_ids, call=call, tied=targets
+        pipeline, classes=header.classes, category_ids=header.category_ids, call=call, attached=targets
     )
 
 
@@ -104,7 +112,7 @@ class MindRecordTable(ShardTable):
             positions = np.flatnonzero(shard_ids == shard_id)
             with renumber_errors(positions):
                 parts.append((positions, self._copy_rows(name, shard_id, indices[positions])))
-        return merge(parts, Buffers()).values
+        return merge_columns(parts, Buffers()).values
 
     def origin(self, index: int) -> str:
         return self.shards[self.find_shard_id(index)].name
@@ -117,12 +125,12 @@ class MindRecordTable(ShardTable):
             with contextlib.suppress(DataError):
                 contents = self.read(name, np.array([index]))
                 assert isinstance(contents, ByteRanges | list)
-                return bool(size_of(contents[0], Decoding()))
+                return bool(read_size(contents[0], DecodeOptions()))
         return False
 
     @cached_property
-    def _records(self) -> Records:
-        records = Records(self._headers)
+    def _records(self) -> RecordReader:
+        records = RecordReader(self._headers)
         offsets_by_shard = np.split(records.blob_offsets, self.shard_starts[1:-1])
         for shard, header, offsets in zip(self.shards, self._headers, offsets_by_shard, strict=True):
             if isinstance(shard, LocalShard):
@@ -130,12 +138,14 @@ class MindRecordTable(ShardTable):
         return records
 
     @cached_property
-    def _maps(self) -> Maps:
-        return self._records.maps({shard_id: shard.content() for shard_id, shard in enumerate(self.shards)})
+    def _maps(self) -> ShardMaps:
+        return self._records.collect_maps(
+            {shard_id: shard.content() for shard_id, shard in enumerate(self.shards)}
+        )
 
     def _copy_rows(self, name: str, shard_id: int, indices: Array) -> Column:
         """Copy rows of one shard, holding on to nothing that the cache of remote shards may want to free."""
-        maps = self._records.maps({shard_id: self.shards[shard_id].content()})
+        maps = self._records.collect_maps({shard_id: self.shards[shard_id].content()})
         self._watch.check(indices)
         return Column(self._records.read(self._stored[name], indices, maps)).load(Buffers())
 
@@ -145,7 +155,7 @@ def _decode_images(table: MindRecordTable, targets: set[str]) -> Pipeline:
     pipeline = Pipeline(table)
     images = [name for name in table.columns if name not in targets and table.holds_images(name)]
     for name in images:
-        pipeline = with_decoding(pipeline, name)
+        pipeline = add_decoding(pipeline, name)
     is_converted = table.description in _CONVERTER_DESCRIPTIONS
     if is_converted and "data" in table.columns and table.columns["data"].layout:
         images.append("data")  # it is stored as raw pixels
@@ -159,7 +169,7 @@ def _decode_images(table: MindRecordTable, targets: set[str]) -> Pipeline:
 
 def flatten_targets(
     pipeline: Pipeline, attached: AttachedTargets, encoded_masks: Mapping[str, Spec]
-) -> tuple[Pipeline, list[TargetNote]]:
+) -> tuple[Pipeline, list[StoredTarget]]:
     """Prepare a pipeline for writing: split its objects into plain columns, and describe each target for the header.
 
     `encoded_masks` has the masks that are to be stored as image files.
@@ -173,14 +183,14 @@ def flatten_targets(
         if isinstance(target, Mask):  # its `values` must not be applied again
             fill = 0 if target.fill is None and target.values == "binary" else target.fill
             target = Mask(fill, None, target.flip_pairs)
-        note = {"name": name, "kind": type(target).__name__, "arguments": changed_arguments(target)}
+        note = {"name": name, "kind": type(target).__name__, "arguments": get_changed_arguments(target)}
         scale = attached[name].scale if name in attached else 1
         dtype = encoded_masks[name].dtype.name if name in encoded_masks else None
-        notes.append(TargetNote.model_validate(note | {"scale": scale, "encoded": dtype}))
+        notes.append(StoredTarget.from_dict(note | {"scale": scale, "encoded": dtype}))
     return pipeline, notes
 
 
-def _restore_targets(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[Pipeline, AttachedTargets]:
+def _restore_targets(pipeline: Pipeline, notes: Sequence[StoredTarget]) -> tuple[Pipeline, AttachedTargets]:
     """Undo `flatten_targets`, for the targets that are among the columns. They are attached only if `image` is."""
     attached = {}
     for note in notes:
@@ -191,10 +201,10 @@ def _restore_targets(pipeline: Pipeline, notes: Sequence[TargetNote]) -> tuple[P
                 attached[note.name] = AttachedTarget(
                     note.name, Objects("xyxy", flip_pairs=objects.flip_pairs)
                 )
-                pipeline = tied_as_before(pipeline, attached[note.name], None)
+                pipeline = attach_stored_target(pipeline, attached[note.name], None)
             elif {"image", note.name} <= pipeline.columns.keys():
                 attached[note.name] = _parse_target(note, pipeline.columns[note.name])
-                pipeline = tied_as_before(pipeline, attached[note.name], note.encoded)
+                pipeline = attach_stored_target(pipeline, attached[note.name], note.encoded)
     return pipeline, attached if "image" in pipeline.columns else {}
 
 
@@ -202,7 +212,7 @@ def _split_objects(
     pipeline: Pipeline, name: str, spec: ObjectsSpec, target: object
 ) -> tuple[Pipeline, Objects]:
     """Replace a column of objects by one column for each field. Return too the target that joins them again."""
-    field_specs = parts_of(spec)
+    field_specs = to_column_specs(spec)
     columns = {field: f"{name}.{field}" for field in field_specs}
     reserved = {f"{name}.{field}" for field in (SIZE, RINGS, POINTS) if field in spec.fields}
     if taken := reserved | (pipeline.columns.keys() & columns.values()):
@@ -211,7 +221,7 @@ def _split_objects(
     objects = Objects(
         spec.box_format, normalized=spec.normalized, fields=[*columns.items()], flip_pairs=pairs
     )
-    step = SplittingStep(
+    step = ToColumnsStep(
         StepId(0, f"storing {name!r}"), objects, inputs=(spec,), outputs=(*field_specs.values(),)
     )
     order = [new for old in pipeline.columns for new in (columns.values() if old == name else [old])]
@@ -220,17 +230,17 @@ def _split_objects(
 
 def _join_objects(pipeline: Pipeline, name: str, fields: Mapping[str, str], objects: Objects) -> Pipeline:
     """Replace the columns that hold these fields by one column of objects."""
-    spec = spec_of({field: pipeline.columns[column] for field, column in fields.items()}, objects)
-    field_specs = parts_of(spec)
+    spec = from_column_specs({field: pipeline.columns[column] for field, column in fields.items()}, objects)
+    field_specs = to_column_specs(spec)
     inputs = [fields[field] for field in field_specs]
-    step = JoiningStep(
+    step = FromColumnsStep(
         StepId(0, f"the target {name!r}"), objects, inputs=(*field_specs.values(),), outputs=(spec,)
     )
     order = dict.fromkeys(name if column in inputs else column for column in pipeline.columns)
     return pipeline.map(inputs, [step], [name]).keep([*order])
 
 
-def _list_stored_columns(names: Sequence[str], notes: Sequence[TargetNote]) -> list[str]:
+def _list_stored_columns(names: Sequence[str], notes: Sequence[StoredTarget]) -> list[str]:
     """Return the stored columns that hold these columns. Objects take one for each field."""
     stored = {}
     for note in notes:
@@ -239,12 +249,12 @@ def _list_stored_columns(names: Sequence[str], notes: Sequence[TargetNote]) -> l
     return [*dict.fromkeys(column for name in names for column in stored.get(name) or [name])]
 
 
-def _get_object_fields(note: TargetNote) -> dict[str, str]:
+def _get_object_fields(note: StoredTarget) -> dict[str, str]:
     """Return the stored column of each field of a target. It has none unless it is objects."""
     return dict(Objects(**note.arguments).fields or ()) if note.kind == "Objects" else {}
 
 
-def _parse_target(note: TargetNote, spec: Spec) -> AttachedTarget:
+def _parse_target(note: StoredTarget, spec: Spec) -> AttachedTarget:
     """Return the target that a note describes, after checking that its one stored column can be that."""
     if not (kind := _TARGET_TYPES.get(note.kind)):
         raise ValueError(f"there is no kind {note.kind!r:.80}. Upgrade feedline")
@@ -258,7 +268,7 @@ def _parse_target(note: TargetNote, spec: Spec) -> AttachedTarget:
 
 
 @contextlib.contextmanager
-def _report_damage(note: TargetNote) -> Iterator[None]:
+def _report_damage(note: StoredTarget) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from feedline.core.errors import DataError, format_list, warn
 from feedline.io import mindrecord_header
-from feedline.io.mindrecord import index_path
+from feedline.io.mindrecord import get_index_path
 from feedline.io.mindrecord_header import Header
 from feedline.sources.paths import Missing, check_missing, name_file_in_errors, refuse_missing
 from feedline.sources.shards import search, splits
@@ -33,7 +33,7 @@ class MindRecordFile(NamedTuple):
     @classmethod
     def from_shard(cls, shard: Shard) -> "MindRecordFile":
         with name_file_in_errors(shard.name):
-            return cls(shard, mindrecord_header.parse(shard.read, shard.size))
+            return cls(shard, mindrecord_header.read_header(shard.read, shard.size))
 
     @property
     def folder(self) -> str:
@@ -69,11 +69,11 @@ def is_shard(path: Path) -> bool:
     """Whether a file is a shard, or may be a damaged one, whose fault the MindRecord reader should then name."""
     shard = LocalShard(path)
     with contextlib.suppress(PermissionError):
-        if mindrecord_header.starts_like(shard.read_head()):
+        if mindrecord_header.is_mindrecord(shard.read_head()):
             return True
         if mindrecord_header.is_encrypted(shard.read, shard.size) and path.suffix != ".db":
             return True
-    return bool(_USUAL_NAME.search(path.name)) and index_path(path).is_file()
+    return bool(_USUAL_NAME.search(path.name)) and get_index_path(path).is_file()
 
 
 def is_stem_of_shards(path: Path) -> bool:
@@ -91,7 +91,7 @@ def _list_shards(paths: str | list[str], missing: Missing) -> list[Shard]:
             with contextlib.suppress(FileNotFoundError, DataError):
                 first, *_ = search.list_shards(f"{paths}{zeros}", _KIND, lambda name: False)
                 names = MindRecordFile.from_shard(first).header.shard_names
-                if [*names] == mindrecord_header.shard_names(first.file_name.removesuffix(zeros), len(names)):
+                if [*names] == mindrecord_header.name_shards(first.file_name.removesuffix(zeros), len(names)):
                     return [first]
         raise
 
@@ -105,7 +105,7 @@ def _filter_data_files(shards: list[Shard], paths: str | list[str], missing: Mis
         if shard.name.endswith(".db"):
             return shard.is_explicit and shard.name.removesuffix(".db") not in names
         is_expected = shard.is_explicit or shard.name in indexed or _USUAL_NAME.search(shard.file_name)
-        return bool(is_expected) or mindrecord_header.starts_like(shard.read_head())
+        return bool(is_expected) or mindrecord_header.is_mindrecord(shard.read_head())
 
     data = [shard for shard, is_kept in zip(shards, map_shards(is_data, shards), strict=True) if is_kept]
     if not data:
@@ -209,9 +209,9 @@ def _require_all_shards(file: MindRecordFile, shard_ids: Collection[int], missin
 def _check_row_count(files: Sequence[MindRecordFile]) -> None:
     rows = sum(file.header.rows for file in files)
     for shard, header in files:
-        if len(files) == len(header.shard_names) and header.rows_in_all not in (None, rows):
+        if len(files) == len(header.shard_names) and header.total_rows not in (None, rows):
             raise DataError(
-                f"{shard.name} is part of a dataset of {header.rows_in_all:,} rows, but its shards hold {rows:,}. "
+                f"{shard.name} is part of a dataset of {header.total_rows:,} rows, but its shards hold {rows:,}. "
                 "They are damaged, or were not written together. Copy or write them again."
             )
 

@@ -13,12 +13,12 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.core.errors import DataError, redacted, warn
+from feedline.core.errors import DataError, redact_urls, warn
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.source import Options, Reader
-from feedline.io.arrow import Chunk, Leaf, pyarrow
-from feedline.io.disk_cache import size_setting
+from feedline.io.arrow import Chunk, Leaf, import_pyarrow
+from feedline.io.disk_cache import read_size_setting
 from feedline.io.sniff import refuse_failed_download
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_errors
 from feedline.sources.shards import search
@@ -112,7 +112,7 @@ class _ParquetTable(ArrowTable):
             return None
         for name in (name for name, spec in self.columns.items() if spec == Spec(str)):
             with contextlib.suppress(ValueError):  # which is reported when the row is read
-                text = self._get_chunk(self._leaves[name], 0).sample(0, Spec(str))
+                text = self._get_chunk(self._leaves[name], 0).read_row(0, Spec(str))
                 if text.lower().endswith(IMAGE_EXTENSIONS):
                     return name
         return None
@@ -167,7 +167,7 @@ class _ParquetTable(ArrowTable):
     def _find_path_problem(self, name: str, path: str) -> str | None:
         # A file from elsewhere must not be able to ask for just any file of this machine.
         if self.is_remote or not path.lower().endswith(IMAGE_EXTENSIONS):
-            return f"{name!r} holds no bytes, and {redacted(path)!r:.200} is no local image file. Embed the files"
+            return f"{name!r} holds no bytes, and {redact_urls(path)!r:.200} is no local image file. Embed the files"
         return super()._find_path_problem(name, path)
 
 
@@ -181,7 +181,7 @@ class _ParquetReader:
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
         table, epoch = self.table, (context.seed, context.epoch)
-        with context.timing("read"), context.error_context():
+        with context.timer("read"), context.error_context():
             return {
                 name: Column(table.read(name, context.indices, epoch), table.columns[name].layout)
                 for name in self.names
@@ -212,7 +212,7 @@ class _ParquetFile:
         if footer_size > len(tail):
             tail = shard.read(shard.size - footer_size, footer_size)
         with report_damage(shard.name, "its footer"):
-            file = parquet.ParquetFile(pyarrow().BufferReader(_MAGIC + tail[-footer_size:]))
+            file = parquet.ParquetFile(import_pyarrow().BufferReader(_MAGIC + tail[-footer_size:]))
             schema, metadata = file.schema_arrow, file.metadata
             sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
             if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
@@ -232,7 +232,7 @@ class _ParquetFile:
         from pyarrow import parquet
 
         leaf = self.schema.match_leaf(leaf)
-        source = pyarrow().BufferReader(pyarrow().py_buffer(self.shard.content()))
+        source = import_pyarrow().BufferReader(import_pyarrow().py_buffer(self.shard.content()))
         # So the next read checks the file again, and pages that were read do not count against this process.
         self.shard.release()
         with report_damage(self.shard.name, f"row group {group}"):
@@ -241,7 +241,7 @@ class _ParquetFile:
             column.validate(full=True)  # kernels trust its offsets
             if len(column) != self.group_sizes[group]:
                 raise ValueError(f"it has {len(column):,} of its {self.group_sizes[group]:,} rows")
-            return Chunk.of(column, leaf)
+            return Chunk.from_column(column, leaf)
 
 
 class RowGroups(MemoryCache[_ChunkKey, Chunk]):
@@ -249,7 +249,7 @@ class RowGroups(MemoryCache[_ChunkKey, Chunk]):
 
     def __init__(self) -> None:
         super().__init__()
-        limit = size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
+        limit = read_size_setting("FEEDLINE_PARQUET_CACHE_BYTES")
         self.limit = min(self.limit, _MAX_DEFAULT_CACHE_BYTES) if limit is None else limit
         self._chunk_counts = Counter[_ColumnPath]()
         self._resident: dict[_ColumnPath, ResidentColumn] = {}

@@ -105,14 +105,14 @@ def record_arguments(
     """Check the arguments that every reader of shards takes, and return them as JSON can hold them."""
     return {
         "path_or_paths": normalize_paths(paths),
-        "columns": None if columns is None else checks.names("columns", columns),
+        "columns": None if columns is None else checks.require_names("columns", columns),
         "split": split,
-        "decode": checks.flag("decode", decode),
+        "decode": checks.require_bool("decode", decode),
         "missing": check_missing(missing),
     }
 
 
-def call_of_open(
+def record_open_call(
     path: PathLike, split: str | None, missing: Missing = "error"
 ) -> tuple[str, dict[str, object]]:
     """Return the call to record for a dataset whose only public reader is `fl.open`."""

@@ -17,12 +17,12 @@ from typing import Any, TypeVar
 
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array
-from feedline.core.threads import NEVER, Lock
+from feedline.core.threads import NEVER_STOP, Lock
 from feedline.engine.source import count_fetch
 from feedline.io.disk_cache import ShardCache
-from feedline.io.mapping import Version, mapped_array
+from feedline.io.mapping import FileVersion, map_array
 from feedline.io.remote import Status, Url
-from feedline.sources.paths import stamp
+from feedline.sources.paths import read_stamp
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -50,8 +50,8 @@ class Shard(ABC):
     """Whether the user named this very file, rather than a folder or a glob."""
     found_in: str | None = None
     """The folder that the user named, if the file was found in one and not by a glob."""
-    version: Version | None = None
-    """What a `MapWatch` checks. A remote shard has none: its map is of a copy that nobody writes to."""
+    version: FileVersion | None = None
+    """What a `OverwriteDetector` checks. A remote shard has none: its map is of a copy that nobody writes to."""
 
     _content: Array | None = None
 
@@ -90,13 +90,13 @@ class LocalShard(Shard):
     """A file on a local or mounted disk."""
 
     is_remote = False
-    version: Version
+    version: FileVersion
 
     def __init__(self, path: Path, is_explicit: bool = False) -> None:
         self.path, self.name, self.file_name = path, str(path), path.name
         self.is_explicit = is_explicit
-        self.stamp = stamp(path)
-        self.version = Version.of(path)
+        self.stamp = read_stamp(path)
+        self.version = FileVersion.from_path(path)
         self.size = self.version.size
 
     def read(self, start: int, length: int) -> bytes:
@@ -108,7 +108,7 @@ class LocalShard(Shard):
     def content(self) -> Array:
         if (content := self._content) is None:
             self.version.inode = self._check_unchanged().inode  # inodes differ between machines
-            content = mapped_array(self.path)
+            content = map_array(self.path)
             if len(content) != self.size:
                 raise FileChanged(self.name)
             content = vars(self).setdefault("_content", content)  # threads that race must get the same map
@@ -121,8 +121,8 @@ class LocalShard(Shard):
     def list_siblings(self) -> list[str]:
         return sorted(path.name for path in self.path.parent.glob("*"))
 
-    def _check_unchanged(self) -> Version:
-        if (current := self.version.now()) is None or current != self.version:
+    def _check_unchanged(self) -> FileVersion:
+        if (current := self.version.read_current()) is None or current != self.version:
             raise FileChanged(self.name)
         return current
 
@@ -167,7 +167,7 @@ class RemoteShard(Shard):
         return content
 
     @property
-    def room(self) -> int:
+    def cache_bytes(self) -> int:
         return self.cache.limit
 
     @property
@@ -197,11 +197,11 @@ class RemoteShard(Shard):
 
     def list_siblings(self) -> list[str]:
         try:
-            return sorted(self.url.parent().listing())
+            return sorted(self.url.parent().list_folder())
         except (FileNotFoundError, PermissionError, ValueError):
             return []
 
-    def _download(self, target: Path, stop: threading.Event = NEVER) -> None:
+    def _download(self, target: Path, stop: threading.Event = NEVER_STOP) -> None:
         _release_evicted()
         try:
             is_verified = self.url.download(target, self._status, stop)
@@ -210,7 +210,7 @@ class RemoteShard(Shard):
         self._check_unchanged(is_verified)
         if (received := target.stat().st_size) != self.size:
             raise ConnectionError(f"The server sent {received:,} of the {self.size:,} bytes of {self.name}.")
-        count_fetch(f"{socket.gethostname()}:{target}", self.size, self.room)
+        count_fetch(f"{socket.gethostname()}:{target}", self.size, self.cache_bytes)
 
     def _download_to_measure(self) -> int:
         """Return the size of a file whose server does not state it, and leave the file in the cache."""
@@ -275,7 +275,7 @@ class Listings:
         key = _make_listing_key(folder)
         with self._locks.setdefault(key, Lock()):
             if key not in self._remote:
-                self._remote[key] = folder.listing()
+                self._remote[key] = folder.list_folder()
             return self._remote[key]
 
     def peek(self, folder: Url) -> dict[str, Status] | None:

@@ -11,7 +11,7 @@ from feedline.core import checks
 from feedline.core.errors import suggest_name
 from feedline.core.spec import Array
 from feedline.engine.source import RemoteFile, Table
-from feedline.io.mapping import MapWatch
+from feedline.io.mapping import OverwriteDetector
 from feedline.sources.shards.shard import RemoteShard, Shard, map_shards
 
 
@@ -60,13 +60,13 @@ class ShardTable(Table):
         return np.searchsorted(self.shard_starts, indices, side="right") - 1
 
     @cached_property
-    def _watch(self) -> MapWatch:
-        return MapWatch([shard.version for shard in self.shards], self.shard_starts)
+    def _watch(self) -> OverwriteDetector:
+        return OverwriteDetector([shard.version for shard in self.shards], self.shard_starts)
 
 
 def check_columns(columns: str | Sequence[str], known: Collection[str]) -> tuple[str, ...]:
     """Return the names in a reader's `columns` argument, after checking that each exists."""
-    names = checks.names("columns", columns)
+    names = checks.require_names("columns", columns)
     for name in names:
         if name not in known:
             raise ValueError(f"columns: there is no column {name!r}. {suggest_name(name, known)}")

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from feedline.core.errors import FileChanged
-from feedline.core.files import make_private_folder, replacing
+from feedline.core.files import atomic_write, make_private_folder
 from feedline.core.spec import Array
-from feedline.io.disk_cache import cache_folder
-from feedline.io.tar import TarIndex, index_of
+from feedline.io.disk_cache import get_cache_folder
+from feedline.io.tar import TarIndex, build_index
 from feedline.sources.paths import name_file_in_errors
 from feedline.sources.shards.memory_cache import MemoryCache
 from feedline.sources.shards.search import MAX_MAPPED
@@ -69,12 +69,12 @@ def load_index(shard: Shard) -> TarIndex:
     if not shard.is_remote and shard.size < _MIN_SHARD_BYTES:
         return _build_index(shard)
     name = hashlib.blake2b(shard.stamp.encode(errors="surrogatepass"), digest_size=16).hexdigest()
-    path = cache_folder(_FOLDER) / f"{name}.npz"
+    path = get_cache_folder(_FOLDER) / f"{name}.npz"
     if (index := TarIndex.load(path, shard.size)) is None:
         index = _build_index(shard)
         with contextlib.suppress(OSError):  # it only saves time
             make_private_folder(path.parent)
-            with replacing(path) as temporary:
+            with atomic_write(path) as temporary:
                 index.save(temporary)
         if next(_save_counter) % _SAVES_BETWEEN_PRUNINGS == 0:
             prune_saved_indexes()
@@ -84,7 +84,7 @@ def load_index(shard: Shard) -> TarIndex:
 def prune_saved_indexes() -> None:
     """Delete the oldest saved indexes, until the rest fit in `_MAX_SAVED_BYTES`."""
     with contextlib.suppress(OSError):  # another process is doing it
-        statuses = {path: path.stat() for path in cache_folder(_FOLDER).glob("*.npz")}
+        statuses = {path: path.stat() for path in get_cache_folder(_FOLDER).glob("*.npz")}
         total = 0
         for path in sorted(statuses, key=lambda path: -statuses[path].st_mtime):
             total += statuses[path].st_size
@@ -95,6 +95,6 @@ def prune_saved_indexes() -> None:
 def _build_index(shard: Shard) -> TarIndex:
     content = shard.content()
     with name_file_in_errors(shard.name):
-        index = index_of(content)
+        index = build_index(content)
     shard.release()  # the walk has touched nearly every page
     return index

@@ -12,7 +12,7 @@ import numpy as np
 from feedline.batch.column import Values
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, warn
-from feedline.core.progress import explaining
+from feedline.core.progress import show_progress_if_slow
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.tar import MAX_EXTENSIONS, TarIndex
@@ -189,7 +189,7 @@ class _TarTable(ShardTable):
         """Return each row's bytes in its shard's map, or copies if the disk cache cannot hold all those shards."""
         shards = {shard_id: self.shards[shard_id] for shard_id in dict.fromkeys(shard_ids)}
         remote = [shard for shard in shards.values() if isinstance(shard, RemoteShard)]
-        if len(remote) < 2 or sum(shard.size for shard in remote) <= remote[0].room:
+        if len(remote) < 2 or sum(shard.size for shard in remote) <= remote[0].cache_bytes:
             maps = {shard_id: shard.content() for shard_id, shard in shards.items()}
             bases = {shard_id: content.ctypes.data for shard_id, content in maps.items()}
             return ByteRanges(
@@ -198,7 +198,7 @@ class _TarTable(ShardTable):
         copies = [b""] * len(shard_ids)
         for row in np.argsort(shard_ids, kind="stable").tolist():
             copies[row] = shards[shard_ids[row]].content()[starts[row] : starts[row] + sizes[row]].tobytes()
-        return ByteRanges.of(copies)
+        return ByteRanges.from_bytes(copies)
 
     @functools.cached_property
     def _cache(self) -> TarIndexCache:
@@ -243,7 +243,9 @@ class _TarTable(ShardTable):
             "Run `feedline index` on them once, and they will open without that."
         )
         progress = (
-            explaining(why, "Indexing", len(shard_ids)) if len(shard_ids) > 1 else nullcontext(lambda: None)
+            show_progress_if_slow(why, "Indexing", len(shard_ids))
+            if len(shard_ids) > 1
+            else nullcontext(lambda: None)
         )
         threads = MAX_DOWNLOADS if any(self.shards[shard_id].is_remote for shard_id in shard_ids) else 1
         with progress as advance:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.io import tables
 from feedline.io.tables import ArrowColumns
-from feedline.io.text import ROWS_LOOKED_AT, Row, heads, start_of
+from feedline.io.text import SNIFFED_ROWS, Row, format_first_rows, read_first_rows
 from feedline.sources.paths import RAW_EXTENSIONS
 
 LabelKey: TypeAlias = str | int | Sequence[str | int] | None
@@ -60,9 +60,9 @@ def parse_table(
     label: LabelKey = None,
 ) -> ArrowColumns:
     """Parse a table in any format. Text is split where that brings out the named headers, or else the most images."""
-    if not isinstance(text := tables.load(content, encoding), str):
+    if not isinstance(text := tables.parse_table(content, encoding), str):
         return text
-    first_rows = heads(text)
+    first_rows = read_first_rows(text)
     if headers := [key for key in (image, *_list_keys(label)) if isinstance(key, str)]:
         separator, last_skipped, names = _find_dialect_by_headers(first_rows, headers)
     elif dialect := _find_dialect_by_images(
@@ -73,19 +73,19 @@ def parse_table(
         problem = "no column names an image" if image is None else f"its column {image} names no image"
         advice = "" if image is None else ", and count columns from 0"
         raise DataError(
-            f"{problem} in the folder. It starts {start_of(text)}. Check that the two belong together{advice}"
+            f"{problem} in the folder. It starts {format_first_rows(text)}. Check that the two belong together{advice}"
         )
     # In a list with no header, a name may be followed by a label that has spaces.
     may_be_ragged = image is None and separator == " " and _GENERATED_HEADER.fullmatch(names[0])
     try:
-        table = tables.of_text(text, separator, last_skipped, names)
+        table = tables.parse_csv(text, separator, last_skipped, names)
         is_ragged = may_be_ragged and len(names) > 2 and pc.any(pc.equal(table.columns[-1], "")).as_py()
     except DataError:
         if not may_be_ragged:
             raise
         is_ragged = True
     if is_ragged:
-        table = tables.of_text(
+        table = tables.parse_csv(
             re.sub(r"(?m)^ *(\S+) +", "\\1\t", text), "\t", last_skipped, ["column_0", "column_1"]
         )
     tables.refuse_stray_quotes(text, separator, table)
@@ -179,7 +179,7 @@ def find_label_columns(table: ArrowColumns, label: LabelKey) -> list[int]:
 
 def read_head(table: ArrowColumns) -> list[list[str]]:
     """Return the first cells of each column, as text."""
-    columns = (column[:ROWS_LOOKED_AT].to_pylist() for column in table.columns)
+    columns = (column[:SNIFFED_ROWS].to_pylist() for column in table.columns)
     return [["" if cell is None else str(cell) for cell in cells] for cells in columns]
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from feedline.core.errors import DataError
 from feedline.engine.dataset import Dataset
 from feedline.io.text import NotTextError
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.inventory import Inventory, Request
 from feedline.sources.paths import TABLE_EXTENSIONS, Missing, name_file_in_errors
 from feedline.sources.tree import File, Folder, read_file
@@ -20,7 +20,7 @@ _METADATA_NAMES = "metadata.csv", "metadata.jsonl", "metadata.parquet"
 _BYTES_SEARCHED = 1 << 16
 
 
-def find_tables(request: Request) -> Iterator[Reading]:
+def find_tables(request: Request) -> Iterator[Candidate]:
     """Propose each table that names the split's images, unless it only repeats the class folders."""
     if not (view := request.inventory):
         return
@@ -63,16 +63,16 @@ def _is_metadata(view: Inventory, file: File) -> bool:
         return b"file_name" in stream.read()
 
 
-def _propose_metadata(view: Inventory, file: File) -> Reading:
+def _propose_metadata(view: Inventory, file: File) -> Candidate:
     # The file lies in the folder of its images, or above the folders of the splits.
     parent = next(folder for folder in view.folders if folder.path == file.folder)
     split_folders = (
         folder for folder in view.folders if view.get_split(folder) and not folder.contains(file.path)
     )
     images = parent if view.get_split(parent) else next(split_folders, parent)
-    call = ReaderCall.of(partial(_open_metadata, file, images), view.path, view.requested)
+    call = ReaderCall.from_function(partial(_open_metadata, file, images), view.path, view.requested)
     offer = f"fl.from_table({file.given!r}, image='file_name')"
-    return Reading("image folder with metadata", call, [view.top], [file], is_listed=True, offer=offer)
+    return Candidate("image folder with metadata", call, [view.top], [file], is_listed=True, offer=offer)
 
 
 def _open_metadata(

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from feedline.core.errors import DataError
 from feedline.io.tables import TEXT, ArrowArray, ArrowColumns
-from feedline.sources.evidence import ReaderCall, Reading
+from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.inventory import Inventory, find_split_in_path
 from feedline.sources.matching import pick_image_names
@@ -66,7 +66,7 @@ class ImageList:
         """Whether the split loses nothing if the file is left unread."""
         return self._is_sample_submission or self._is_for_training() or self._repeats_folders()
 
-    def make_candidate(self) -> Reading:
+    def make_candidate(self) -> Candidate:
         view, file, folder = self._view, self._file, self._root.folder
         image, label, _, _ = self._columns
         # A column chooses among splits that have no folders or files of their own, and must otherwise agree with those.
@@ -78,10 +78,10 @@ class ImageList:
         width = len(self._table.names)
         is_name_and_label = isinstance(image, int) and isinstance(label, int) and width == 2
         if is_name_and_label or (width == 1 and self._has_classes) or view.top.archive:
-            call = ReaderCall.of(image_folder, folder.given, labels=file.given, **options)
+            call = ReaderCall.from_function(image_folder, folder.given, labels=file.given, **options)
         else:
             label_option = {} if label is None else {"label": label}
-            call = ReaderCall.of(
+            call = ReaderCall.from_function(
                 from_table, file.given, image=image, **label_option, root=folder.given, **options
             )
         ambiguity = self._find_ambiguity()
@@ -89,7 +89,7 @@ class ImageList:
             ambiguity = (
                 f"goes by the column {column.header!r}, which gives other splits than the folders or files do"
             )
-        return Reading(
+        return Candidate(
             "table",
             call,
             [self._class_folder or view.top],

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from feedline.core.errors import DataError, redacted
+from feedline.core.errors import DataError, redact_urls
 from feedline.core.spec import Array
-from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags
-from feedline.io.text import ROWS_LOOKED_AT
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, to_mask
+from feedline.io.text import SNIFFED_ROWS
 from feedline.sources.folders.table import StringArray
 from feedline.sources.matching import ID_KEYS, drop_extension, fold_id, match_names, pick_image_names
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, refuse_missing
@@ -50,7 +50,7 @@ class ImageRoot:
     ) -> tuple[Array | None, ArrowArray]:
         """Return the rows whose images are there, or None if all are, and the path of each from this folder."""
         cells = _get_image_cells(table, image)
-        sample = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), ROWS_LOOKED_AT), dtype=np.int64))
+        sample = cells.take(np.linspace(0, len(cells) - 1, min(len(cells), SNIFFED_ROWS), dtype=np.int64))
         is_path = np.array([*map(self._is_file, sample.to_pylist())])
         if len(sample) < len(cells):
             is_path = self._are_files(cells) if is_path.any() else np.zeros(len(cells), bool)
@@ -58,18 +58,20 @@ class ImageRoot:
             return None, cells.view(_PATH_TYPE)
         indices = None if is_path.any() else self._match_exactly(cells, sample[0].as_py())
         if indices is None:
-            indices = self._match_loosely(cells, table.place)
+            indices = self._match_loosely(cells, table.describe_row)
         paths = self.paths.take(np.maximum(indices, 0))
         if is_path.any():  # these may lie outside the folder, or have any extension
             paths = pc.if_else(is_path, cells.view(_PATH_TYPE), paths)
         if (is_found := is_path | (indices >= 0)).all():
             return None, paths
         absent, expected = np.flatnonzero(~is_found), f"an image in {self.folder.path}"
-        names = [redacted(name[:200]) for name in cells.take(absent).to_pylist()]
+        names = [redact_urls(name[:200]) for name in cells.take(absent).to_pylist()]
         if not is_found.any():
-            raise DataError(f"{table.place(0)} names {names[0]!r}, which is not {expected}, nor is any other")
+            raise DataError(
+                f"{table.describe_row(0)} names {names[0]!r}, which is not {expected}, nor is any other"
+            )
         problems = dict.fromkeys(names, f"it is not {expected}. Add the file, or remove its row.")
-        problems[names[0]] = f"{table.place(int(absent[0]))} names it, but {problems[names[0]]}"
+        problems[names[0]] = f"{table.describe_row(int(absent[0]))} names it, but {problems[names[0]]}"
         refuse_missing(problems, missing)
         return np.flatnonzero(is_found), paths.filter(is_found)
 
@@ -81,7 +83,7 @@ class ImageRoot:
     def resolve_paths(self, cells: ArrowArray) -> ArrowArray:
         """Make a column absolute if it names image files here, such as masks. Return any other unchanged."""
         sample = pc.replace_substring(
-            cells.filter(pc.not_equal(cells, ""))[:ROWS_LOOKED_AT], "\\", "/"
+            cells.filter(pc.not_equal(cells, ""))[:SNIFFED_ROWS], "\\", "/"
         ).to_pylist()
         if any(drop_extension(cell) == cell for cell in sample) or not any(map(self._is_file, sample)):
             return cells
@@ -110,10 +112,10 @@ class ImageRoot:
             _split_at_last(cells.filter(pc.match_substring(cells, "/")), "/", 0).unique().to_pylist()
         ):
             path = os.path.join(self.folder.path, parent or os.curdir)
-            if os.path.isdir(path) and (folder := Folder.at(path)):
+            if os.path.isdir(path) and (folder := Folder.from_path(path)):
                 names = "\0".join(filter(None, [folder.listing.images, *folder.listing.files]))
                 runs.append(names and f"{parent}/" + names.replace("\0", f"\0{parent}/"))
-        return flags(pc.is_in(cells.view(_PATH_TYPE), _split_runs(runs)))
+        return to_mask(pc.is_in(cells.view(_PATH_TYPE), _split_runs(runs)))
 
     def _match_exactly(self, cells: ArrowArray, first: str) -> Array | None:
         """Return each cell's index in `paths`, if all are exact paths, names or stems, whichever the first is."""
@@ -123,7 +125,7 @@ class ImageRoot:
         cells = (pc.utf8_ltrim(cells, "/") if first.startswith("/") else cells).view(_PATH_TYPE)
         if (matches := pc.index_in(cells, keys)).null_count:
             return None
-        indices, is_unlisted = flags(matches), np.ones(len(keys), bool)
+        indices, is_unlisted = to_mask(matches), np.ones(len(keys), bool)
         is_unlisted[indices] = False
         is_ambiguous = is_unlisted.any() and pc.any(pc.is_in(cells, keys.filter(is_unlisted))).as_py()
         return None if is_ambiguous else indices
@@ -145,9 +147,9 @@ def _get_image_cells(table: ArrowColumns, image: str | int) -> ArrowArray:
     if pa.types.is_binary(cells.type) or pa.types.is_struct(cells.type):
         raise DataError(f"the column {image!r} holds {cells.type}, not files' names. See fl.parquet")
     cells = as_text(cells, str(image))
-    if (is_nameless := flags(pc.or_(pc.equal(cells, ""), pc.match_substring(cells, "\0")))).any():
+    if (is_nameless := to_mask(pc.or_(pc.equal(cells, ""), pc.match_substring(cells, "\0")))).any():
         raise DataError(
-            f"{table.place(int(is_nameless.argmax()))} names no image. Give it one, or remove the row"
+            f"{table.describe_row(int(is_nameless.argmax()))} names no image. Give it one, or remove the row"
         )
     return cells
 

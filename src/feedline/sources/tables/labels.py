@@ -14,7 +14,7 @@ import pyarrow.csv
 from feedline.core.errors import DataError, format_list, suggest_name
 from feedline.core.spec import Array
 from feedline.io.arrow import is_list, is_string
-from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, flags
+from feedline.io.tables import TEXT, ArrowArray, ArrowColumns, as_text, to_mask
 from feedline.sources.splits import share_classes
 from feedline.sources.tables.columns import LabelKey, find_label_columns
 
@@ -57,7 +57,7 @@ def read_labels(
         return None, classes
     first = table.columns[columns[0]]
     if not isinstance(label, list) and not is_list(first.type):
-        return encode_labels(as_text(first, str(label)), classes, table.place, training)
+        return encode_labels(as_text(first, str(label)), classes, table.describe_row, training)
     names = [table.names[column] for column in columns]
     if len(columns) == 1:
         rows, tags = _split_tags(first, names[0])
@@ -68,7 +68,7 @@ def read_labels(
         rows, name_indices = np.nonzero(is_set)
         tags = pa.array(names, TEXT).take(name_indices)
         classes = classes or share_classes(names, training)
-    labels, classes = encode_labels(tags, classes, lambda tag: table.place(int(rows[tag])), training)
+    labels, classes = encode_labels(tags, classes, lambda tag: table.describe_row(int(rows[tag])), training)
     return Tags(np.searchsorted(rows, np.arange(len(table) + 1)), labels, classes), classes
 
 
@@ -166,14 +166,14 @@ def fill_nulls(cells: ArrowArray) -> ArrowArray:
     if types.is_fixed_size_list(kind) and not cells.null_count:
         return pa.FixedSizeListArray.from_arrays(fill_nulls(cells.flatten()), kind.list_size)
     if is_list(kind):
-        ends = np.cumsum(flags(cells.value_lengths().fill_null(0)), dtype=np.int64)
+        ends = np.cumsum(to_mask(cells.value_lengths().fill_null(0)), dtype=np.int64)
         return pa.LargeListArray.from_arrays(np.r_[0, ends], fill_nulls(cells.flatten()))
     if is_string(kind) or types.is_null(kind) or types.is_temporal(kind):
         return cells.cast(TEXT).fill_null("")
     if types.is_decimal(kind) or (cells.null_count and (types.is_integer(kind) or types.is_boolean(kind))):
         cells = cells.cast(pa.float64(), safe=False)
     if cells.null_count and types.is_floating(cells.type):
-        return pa.array(flags(cells))
+        return pa.array(to_mask(cells))
     return cells.fill_null(b"") if types.is_binary(kind) or types.is_large_binary(kind) else cells
 
 
@@ -244,15 +244,15 @@ def _split_tags(cells: ArrowArray, header: str) -> tuple[Array, ArrowArray]:
         has_separators = pc.any(pc.match_substring_regex(cells, r"[,;|\[]")).as_py()
         cells = pc.split_pattern_regex(cells, "[,;|]") if has_separators else pc.utf8_split_whitespace(cells)
         tags = pc.utf8_trim(cells.flatten(), " []'\"")  # pandas saves a list as Python writes it
-    rows = np.repeat(np.arange(len(cells)), flags(cells.value_lengths().fill_null(0)))
-    is_tag = flags(pc.not_equal(tags, ""))
+    rows = np.repeat(np.arange(len(cells)), to_mask(cells.value_lengths().fill_null(0)))
+    is_tag = to_mask(pc.not_equal(tags, ""))
     return rows[is_tag], tags.filter(is_tag)
 
 
 def _parse_flags(cells: ArrowArray, header: str) -> Array:
     """Convert a column of 0 and 1, or of -1 and 1, to bools."""
     typed = infer_type(cells) if is_string(cells.type) else cells
-    values = flags(typed.cast(pa.float64())) if pa.types.is_primitive(typed.type) else np.array([np.nan])
+    values = to_mask(typed.cast(pa.float64())) if pa.types.is_primitive(typed.type) else np.array([np.nan])
     if not (np.isin(values, (0, 1)).all() or np.isin(values, (-1, 1)).all()):
         examples = format_list(as_text(cells, header).unique().to_pylist(), 5)
         raise DataError(

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.io import tables, text
-from feedline.io.tables import TEXT, ArrowColumns, as_text, flags
+from feedline.io.tables import TEXT, ArrowColumns, as_text, to_mask
 from feedline.sources.folders.table import StringArray
 from feedline.sources.paths import (
     Missing,
@@ -61,7 +61,7 @@ def read_table(
     table = (
         parse_table(read_table_file(file), encoding, root.pick_images, image, label)
         if file
-        else tables.of_frame(source)
+        else tables.from_frame(source)
     )
     table, training_rows = select_split(table, label, split)
     training = None
@@ -80,7 +80,7 @@ def read_label_file(
     encoding: str | None,
 ) -> tuple[StringArray, Array, Sequence[str] | None]:
     """Read the images, labels and classes of a table whose two columns are inferred. Its others are ignored."""
-    is_in_archive = Folder.at(make_absolute(path).parent) and folder.archive
+    is_in_archive = Folder.from_path(make_absolute(path).parent) and folder.archive
     file = make_absolute(path) if is_in_archive else require_path(path, "a CSV of labels")
     root, column_arguments = ImageRoot(folder, extensions), "image=COLUMN, label=COLUMN"
     with name_file_in_errors(file):
@@ -108,11 +108,11 @@ def read_label_file(
                 assert not isinstance(label, list)  # which comes with a problem
                 cells = as_text(table.columns[find_column(table, label)], str(label))
             if classes is None:
-                refuse_boxes(cells, table.place)
+                refuse_boxes(cells, table.describe_row)
             training = None
             if not classes:
                 training = _find_training_classes(training_rows, file, folder, encoding, None, label)
-            labels, classes = encode_labels(cells, classes, table.place, training)
+            labels, classes = encode_labels(cells, classes, table.describe_row, training)
         except MissingFiles:
             raise
         except DataError as error:
@@ -172,8 +172,10 @@ def read_metadata(
 def _read_rows_below(file: str, root: ImageRoot, encoding: str | None) -> tuple[ArrowColumns, int]:
     """Return the rows whose images lie below `root`, with their paths made relative to it, and the paths' column."""
     content = read_table_file(file)
-    if isinstance(table := tables.load(content, encoding), str):
-        headers = [cell for rows in text.heads(table).values() for row in rows for cell in row.cells]
+    if isinstance(table := tables.parse_table(content, encoding), str):
+        headers = [
+            cell for rows in text.read_first_rows(table).values() for row in rows for cell in row.cells
+        ]
         table = parse_table(content, encoding, root.pick_images, _find_file_header(headers))
     image = table.names.index(_find_file_header(table.names))
     prefix = os.path.join(root.folder.path, "")[len(os.path.dirname(file)) + 1 :].replace(os.sep, "/")
@@ -181,7 +183,7 @@ def _read_rows_below(file: str, root: ImageRoot, encoding: str | None) -> tuple[
     paths = pc.replace_substring_regex(paths, r"^\./", "")
     columns = [*table.columns]
     columns[image] = pc.utf8_slice_codeunits(paths, len(prefix))
-    return replace(table, columns=columns).take(np.flatnonzero(flags(pc.starts_with(paths, prefix)))), image
+    return replace(table, columns=columns).take(np.flatnonzero(to_mask(pc.starts_with(paths, prefix)))), image
 
 
 def _find_file_header(headers: list[str]) -> str:
@@ -196,7 +198,7 @@ def _find_label_column(table: ArrowColumns) -> int | None:
         cells = infer_type(table.columns[column]) if table.separator else table.columns[column]
         if pa.types.is_integer(cells.type) and (pc.min(cells).as_py() or 0) >= 0 and cells.null_count == 0:
             return column
-        if cells.type == TEXT and cells.null_count == 0 and not flags(pc.equal(cells, "")).any():
+        if cells.type == TEXT and cells.null_count == 0 and not to_mask(pc.equal(cells, "")).any():
             return column
     return None
 
@@ -222,9 +224,9 @@ def _join_to_class_folders(
         return None
     kept, listed = root.locate_images(table, image, missing)
     table, listed = table if kept is None else table.take(kept), listed.view(TEXT)
-    rows = flags(pc.index_in(paths, listed).fill_null(-1))
+    rows = to_mask(pc.index_in(paths, listed).fill_null(-1))
     unlisted = paths.filter(rows < 0)
-    if any(flags(pc.is_in(cells, unlisted)).any() for cells in table.columns if cells.type == TEXT):
+    if any(to_mask(pc.is_in(cells, unlisted)).any() for cells in table.columns if cells.type == TEXT):
         return None  # the other folders hold targets, such as masks
     joined, has_repeats = table.take(rows), len(listed.unique()) < len(listed)
     if has_repeats and label is None:

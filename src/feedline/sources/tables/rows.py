@@ -12,12 +12,12 @@ from feedline.batch.column import Values
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, format_list, warn
 from feedline.core.spec import Array, Spec
-from feedline.io.arrow import Chunk, chunk_of, fields_of
+from feedline.io.arrow import Chunk, iter_leaves, make_chunk
 from feedline.io.tables import TEXT, ArrowArray, ArrowColumns
 from feedline.sources.folders.table import ImageTable
 from feedline.sources.names import SPLITS, parse_name
 from feedline.sources.paths import Missing
-from feedline.sources.shards.arrow import BYTES, copied
+from feedline.sources.shards.arrow import BYTES, copy_rows
 from feedline.sources.tables.columns import LabelKey, find_column, find_label_columns, read_head
 from feedline.sources.tables.image_root import ImageRoot, to_string_array
 from feedline.sources.tables.labels import Tags, fill_nulls, has_ambiguous_numbers, infer_type, read_labels
@@ -46,9 +46,9 @@ class ListedTable(ImageTable):
             columns = {"image": Spec(bytes), "label": Spec(np.float32, (len(self._tags.classes),))} | columns
         self._extras: dict[str, Chunk] = {}
         for header, cells in extras.items():
-            for name, leaf in fields_of(f"table.{header}" if header in columns else header, cells.type):
+            for name, leaf in iter_leaves(f"table.{header}" if header in columns else header, cells.type):
                 if leaf.spec:
-                    columns[name], self._extras[name] = leaf.spec, chunk_of(cells, leaf)
+                    columns[name], self._extras[name] = leaf.spec, make_chunk(cells, leaf)
                 else:
                     warn(f"Left out the column {name!r}, whose type no array can hold")
         self.columns = columns
@@ -64,7 +64,7 @@ class ListedTable(ImageTable):
         if spec == BYTES:
             starts, ends = chunk.offsets[0][indices], chunk.offsets[0][indices + 1]
             return ByteRanges(chunk.values.ctypes.data + starts, ends - starts, chunk)
-        return copied(iter([(chunk, np.arange(len(indices)), indices)]), len(indices), spec)
+        return copy_rows(iter([(chunk, np.arange(len(indices)), indices)]), len(indices), spec)
 
     def identity(self) -> str:
         digest = hashlib.blake2b()

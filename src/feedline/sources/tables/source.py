@@ -83,4 +83,4 @@ def _check_column(argument: str, column: object) -> str | int:
         return column
     if isinstance(column, bool) or not isinstance(column, int | np.integer):
         raise TypeError(f"{argument} must be a column's heading or its number from 0, not {column!r:.80}")
-    return checks.whole_number(argument, column)
+    return checks.require_int(argument, column)

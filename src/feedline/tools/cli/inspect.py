@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from feedline.core.errors import SampleError, printable
+from feedline.core.errors import SampleError, escape_controls
 from feedline.tools.cli.options import (
     AsJson,
     DataFlags,
@@ -53,7 +53,7 @@ def info(data: DataPath, only: OnlySplit = None, as_json: AsJson = False, *, fla
     sizes = (f"{name} ({split['rows']:,} rows)" for name, split in splits.items())
     out.print(f"format  {report['format']}\nsplits  {', '.join(sizes)}")
     for number, split in enumerate(splits.values()):
-        out.print(f"{'' if number else 'call':8}{printable(split['call'])}")
+        out.print(f"{'' if number else 'call':8}{escape_controls(split['call'])}")
     print_table("column", {name: split["columns"] for name, split in splits.items()}, align="<")
     print_counts("class", {name: split["class_counts"] for name, split in splits.items()})
     print_object_stats({name: split.get("objects", {}) for name, split in splits.items()})
@@ -142,16 +142,16 @@ def check(
       feedline check data --html report.html
       feedline check photos --json > findings.json
     """
-    from feedline.tools.check import examine
+    from feedline.tools.check import check_dataset
     from feedline.tools.report import format_lines, write_html
 
     page = html and check_output_file(html, (".html", ".htm"))
     source = flags.to_data(data)
-    findings, splits = examine(source, column, show_progress, only)
+    findings, splits = check_dataset(source, column, show_progress, only)
     if as_json:
         print_json(findings)
     else:
-        out.print("\n".join(map(printable, format_lines(findings))))
+        out.print("\n".join(map(escape_controls, format_lines(findings))))
     if page:
         write_html(page, source.name, findings, splits, show_progress)
         (err if as_json else out).print(f"Wrote {page}")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from feedline.tools.data import Data
+    from feedline.tools.data import DataArgument
 
 _MissingChoice = StrEnum("_MissingChoice", ["error", "skip"])
 
@@ -75,13 +75,13 @@ class DataFlags:
     missing: Missing = None
     encoding: Encoding = None
 
-    def to_data(self, path: str) -> "Data":
-        from feedline.tools.data import Data
+    def to_data(self, path: str) -> "DataArgument":
+        from feedline.tools.data import DataArgument
 
         parsed: dict[str, Any] = {"values": self._parse_values(), "missing": str(self.missing or "error")}
-        return Data(path, **(vars(self) | parsed))
+        return DataArgument(path, **(vars(self) | parsed))
 
-    def to_optional_data(self, path: str | None) -> "Data | None":
+    def to_optional_data(self, path: str | None) -> "DataArgument | None":
         """Like `to_data`, for a command that can run without DATA, but then not with flags about it."""
         if path is not None:
             return self.to_data(path)

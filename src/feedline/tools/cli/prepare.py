@@ -23,7 +23,7 @@ def convert(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A dataset in any format that feedline opens.")
     ],
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write_exports.")],
     split: Annotated[_Split | None, _make_choice("By default each split, in files of its own.")] = None,
     shards: Annotated[int, typer.Option(help="How many files each split gets, written in parallel.")] = 1,
     resize: Annotated[
@@ -49,16 +49,16 @@ def convert(
       feedline convert data cifar10.mindrecord
       feedline convert photos photos.mindrecord --shards 8 --resize 256 --encode jpeg
     """
-    from feedline.tools.convert import outputs_for
-    from feedline.tools.write_mindrecord import destination, write
+    from feedline.tools.convert import plan_exports
+    from feedline.tools.write_mindrecord import check_destination, write_exports
 
-    target = destination(dest)
+    target = check_destination(dest)
     image_encoding: Any = encode and encode.value.replace("jpg", "jpeg")
     executor_name: Any = executor.value
     data = DataFlags(labels=labels, missing=missing, encoding=encoding).to_data(source)
-    exports = outputs_for(data, target.name, split and split.value, _parse_size(resize), image_encoding)
+    exports = plan_exports(data, target.name, split and split.value, _parse_size(resize), image_encoding)
     with show_progress(f"Writing {target.name}", sum(len(export.source) for export in exports)) as advance:
-        paths = write(target, exports, shards, overwrite, executor_name, advance)
+        paths = write_exports(target, exports, shards, overwrite, executor_name, advance)
     for export, first, last in zip(exports, paths[::shards], paths[shards - 1 :: shards], strict=True):
         files = str(first) if shards == 1 else f"{first} to {last.name}"
         out.print(f"Wrote {len(export.source):,} rows ({', '.join(export.source.columns)}): {files}")

@@ -14,7 +14,7 @@ from feedline.tools.cli.terminal import err, out, print_json, show_progress
 if TYPE_CHECKING:
     from feedline.engine.dataset import Dataset
     from feedline.loader.loader import Loader
-    from feedline.tools.data import Data
+    from feedline.tools.data import DataArgument
 
 _TIMING = "{images:,} images in {seconds:.3f} s, {images_a_second:,.0f} images a second"
 
@@ -79,10 +79,12 @@ def run(
         out.print(f"steady, from epoch 2 to {len(timings):,}: {_TIMING.format_map(steady)}")
 
 
-def _open_dataset(data: "Data | None", split: str | None, pipeline: Path | None, scratch: Path) -> "Dataset":
+def _open_dataset(
+    data: "DataArgument | None", split: str | None, pipeline: Path | None, scratch: Path
+) -> "Dataset":
     """Return DATA, or the pipeline's own source, or else drawn shapes, with the steps to run."""
     from feedline.interop.dataset_json import NoSourceError, apply_file
-    from feedline.tools.data import Data, has_own_steps, with_default_recipe
+    from feedline.tools.data import DataArgument, has_own_steps, with_default_recipe
     from feedline.tools.demo_data import draw_shapes
 
     if data is None:
@@ -90,7 +92,7 @@ def _open_dataset(data: "Data | None", split: str | None, pipeline: Path | None,
             with contextlib.suppress(NoSourceError):
                 return apply_file(None, pipeline)
         err.print("No DATA was given, so this runs on drawn shapes, in CIFAR-10's binary form.")
-        data = Data(str(draw_shapes(scratch)))
+        data = DataArgument(str(draw_shapes(scratch)))
     dataset = data.open(split)
     if pipeline:
         return apply_file(dataset, pipeline)

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from feedline.core.errors import printable
+from feedline.core.errors import escape_controls
 
 if TYPE_CHECKING:
     from feedline.tools.stats import ObjectStats, PixelShares
@@ -23,7 +23,7 @@ class _SafeConsole(Console):
     """A console that shows an escape sequence in a name rather than obey it, and escapes letters that it lacks."""
 
     def render_str(self, text: str, **options: Any) -> Text:
-        safe = "\n".join(map(printable, text.split("\n"))).encode(self.encoding, "backslashreplace")
+        safe = "\n".join(map(escape_controls, text.split("\n"))).encode(self.encoding, "backslashreplace")
         return super().render_str(safe.decode(self.encoding), **options)
 
 
@@ -53,7 +53,7 @@ def print_table(header: str, by_split: Mapping[str, Mapping[str, str]], align: s
         return
     rows = [[header, *by_split]]
     for key in keys[:_MAX_TABLE_ROWS]:
-        rows.append([printable(key), *(cells.get(key, "-") for cells in by_split.values())])
+        rows.append([escape_controls(key), *(cells.get(key, "-") for cells in by_split.values())])
     key_width, *widths = (max(map(cell_len, cells)) for cells in zip(*rows, strict=True))
     out.print()
     for key, *cells in rows:
@@ -77,15 +77,17 @@ def print_pixel_shares(by_split: Mapping[str, "PixelShares"]) -> None:
             split: {name: _format_share(share) for name, share in shares.get(column, {}).items()}
             for split, shares in by_split.items()
         }
-        print_table(f"class in {printable(column)}", cells)
+        print_table(f"class in {escape_controls(column)}", cells)
 
 
 def print_object_stats(by_split: Mapping[str, Mapping[str, "ObjectStats"]]) -> None:
     """Print two tables for each column of objects: their numbers and sizes, and their classes."""
     for column in _list_keys(by_split):
         stats = {split: by_column[column] for split, by_column in by_split.items() if column in by_column}
-        print_table(printable(column), {split: _format_object_stats(stats[split]) for split in stats})
-        print_counts(f"class in {printable(column)}", {split: stats[split]["by_class"] for split in stats})
+        print_table(escape_controls(column), {split: _format_object_stats(stats[split]) for split in stats})
+        print_counts(
+            f"class in {escape_controls(column)}", {split: stats[split]["by_class"] for split in stats}
+        )
 
 
 def _list_keys(by_split: Mapping[str, Mapping[str, object]]) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from feedline.core.errors import redacted
+from feedline.core.errors import redact_urls
 from feedline.engine.dataset import Dataset
 from feedline.sources.tree import File, Folder
 
@@ -21,7 +21,7 @@ class ReaderCall:
     options: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, function: Callable[..., Dataset], *arguments: Any, **options: Any) -> "ReaderCall":
+    def from_function(cls, function: Callable[..., Dataset], *arguments: Any, **options: Any) -> "ReaderCall":
         """Make a call that is named after `function`, or "open" if that is private."""
         name = getattr(function, "__name__", "_")
         return cls("open" if name.startswith("_") else name, function, arguments, options)
@@ -42,14 +42,14 @@ class ReaderCall:
     def __str__(self) -> str:
         arguments = self.arguments[:-1] if self.arguments[-1] is None else self.arguments
         parts = [
-            *(repr(redacted(value) if isinstance(value, str) else value) for value in arguments),
+            *(repr(redact_urls(value) if isinstance(value, str) else value) for value in arguments),
             *(f"{name}={value!r}" for name, value in self.options.items()),
         ]
         return f"fl.{self.name}({', '.join(parts)})"
 
 
 @dataclass(frozen=True)
-class Reading:
+class Candidate:
     """One way to read one split. `fl.open` takes it only if it accounts for all of the split's files."""
 
     format: str
