@@ -144,7 +144,7 @@ def walk_steps(source: Source, name: str) -> Iterator[Step]:
             yield from node.steps
             if isinstance(node.steps[0], ReadTarget) and len(node.inputs) == 1:  # a new matrix
                 return
-            slot = node.input_for(slot)
+            slot = node.get_input(slot)
     yield from walk_steps(source.source, str(slot))
 
 

@@ -99,7 +99,7 @@ def _branch_off(pipeline: Pipeline, path: Sequence[tuple[Node, int]], count: int
             break
         count -= len(node.steps)
     if not count:
-        return pipeline.with_slots({COVERAGE: node.input_for(node.outputs[output])})
+        return pipeline.with_slots({COVERAGE: node.get_input(node.outputs[output])})
     between = pipeline.allocate_slots(len(node.steps[count].inputs))
     halves = (
         replace(node, steps=node.steps[:count], outputs=between),
@@ -118,16 +118,18 @@ def _hides_moves(step: Step) -> bool:
 
 
 def _follow_steps(steps: Sequence[Step]) -> list[Step]:
-    followers: list[Step] = []
+    counterparts: list[Step] = []
     for step in steps:
         if has_moves(step):
-            followers.append(
+            counterparts.append(
                 _MoveCoverage(step.id, step.op, "valid_pixels", inputs=(_SPEC,), outputs=(_SPEC,))
             )
         elif isinstance(step, RoutedStep):
             branches = tuple(tuple(_follow_steps(branch)) for branch in step.branches)
-            followers += [replace(step, branches=branches, inputs=(_SPEC,), outputs=(_SPEC,))] * any(branches)
-    return followers
+            counterparts += [replace(step, branches=branches, inputs=(_SPEC,), outputs=(_SPEC,))] * any(
+                branches
+            )
+    return counterparts
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ from feedline.engine.serialize import dump_dataset
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
 from feedline.engine.wrappers import find_mix_group_step
+from feedline.kernels.compiling import background
 from feedline.ops.containers import Mappable, as_operations
 from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
 from feedline.ops.step import KeyAllocator, Step
@@ -99,7 +100,8 @@ class Dataset:
         if isinstance(index, bool | str | slice) or np.ndim(index):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
         rows = normalize_indices([operator.index(index)], len(self))
-        plan = self._single_row_plan
+        fused, unfused = self._single_row_plans
+        plan = unfused if background.is_compiling_scheduled() else fused
         batch = plan.batch(plan.make_context(rows, rows, make_seed()))
         return {name: values[0] for name, values in batch.items()}
 
@@ -415,10 +417,13 @@ class Dataset:
         return self._class_names.names
 
     @functools.cached_property
-    def _single_row_plan(self) -> Plan:
-        """An unfused plan, as single rows are not worth compiling a kernel for."""
+    def _single_row_plans(self) -> tuple[Plan, Plan]:
+        """A batch's plan, and one with the same bytes that stands in while its kernels compile."""
         self._check_can_deliver(self.columns)
-        return Plan(self._pipeline, list(self.columns), Options(fuse=False))
+        names = list(self.columns)
+        return Plan(self._pipeline, names, Options(exact=True)), Plan(
+            self._pipeline, names, Options(fuse=False)
+        )
 
     def _derive(
         self,
@@ -508,7 +513,8 @@ class Dataset:
         """Raise if a method would change a renamed image or its targets, which no longer follow it."""
         if self._image_name != "image" and not {self._image_name, *self._targets}.isdisjoint(changed):
             raise ValueError(
-                f"{method}: the targets {format_list(self._targets)} follow {self._image_name!r} only while it is named "
+                f"{method}: the targets {format_list(self._targets)} follow {self._image_name!r} only while "
+                "it is named "
                 f"'image'. Call rename after {method}"
             )
 

@@ -126,10 +126,10 @@ class DecodingStage(FusedStage):
     def _run_fused(self, column: Column, context: BatchContext) -> Column | None:
         if len(self.steps) == 1 and not self.hands_on:
             return self._decode_whole(column, context) if _is_encoded(column) else None
-        outputs = self.decode_for([self], column, context)
+        outputs = self.decode_stages([self], column, context)
         return outputs[0] if outputs else None
 
-    def decode_for(
+    def decode_stages(
         self, stages: Sequence[FusedStage], column: Column, context: BatchContext
     ) -> list[Column] | None:
         """Decode the files once, and return what each stage makes of them. None if the kernels cannot take them."""
@@ -193,7 +193,7 @@ class SharedDecodingStage(Stage):
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         try:
-            views = self.decoding.decode_for(self.first_stages, columns[0], context)
+            views = self.decoding.decode_stages(self.first_stages, columns[0], context)
         except RowError:
             views = None  # the steps by themselves say which one failed
         if views is None:

@@ -36,7 +36,7 @@ class Node:
     after: tuple[Slot, ...] = ()
     """Values that must be computed first, because a crop here follows what was chosen from them."""
 
-    def input_for(self, output: Slot) -> Slot:
+    def get_input(self, output: Slot) -> Slot:
         """Return the input that an output is chiefly computed from."""
         paired = len(self.inputs) == len(self.outputs)
         return self.inputs[self.outputs.index(output) if paired else self.steps[0].primary_input]
@@ -70,7 +70,7 @@ class Pipeline(Wrapper):
         for node in reversed(self.nodes):
             if slot in node.outputs:
                 path.insert(0, (node, node.outputs.index(slot)))
-                slot = node.input_for(slot)
+                slot = node.get_input(slot)
         return str(slot), path
 
     @property

@@ -29,12 +29,11 @@ class Plan:
         self, rows: Array, positions: Array, seed: int, epoch: int = 0, **fields: Any
     ) -> BatchContext:
         """Return the context in which to compute these rows. Keywords set its other fields."""
-        return BatchContext(rows, rows, positions, seed, epoch, self.label, **fields)
+        return BatchContext(rows, rows, positions, seed, epoch, self._source.name_sample, **fields)
 
     def label(self, row: int) -> str:
         """Return what messages call a row, with its file if it has one."""
-        origin = self._source.origin(row)
-        return f"sample {row} ({origin})" if origin else f"sample {row}"
+        return self._source.name_sample(row)
 
     def read(self, context: BatchContext) -> dict[str, Column]:
         """Compute the columns without collating them, so their rows may differ in shape."""

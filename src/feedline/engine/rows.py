@@ -260,7 +260,7 @@ def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> 
     step = node.steps[-1] if node else None
     if not (node and isinstance(step, ReadTarget) and isinstance(step.op, Objects)):
         return None
-    if step.judges or not step.decode or step.decode.reduce:
+    if step.validates or not step.decode or step.decode.reduce:
         return None
     (stored,) = Probe(pipeline.with_slots({name: node.inputs[-1]}), [name]).load(rows)
     return fit_objects(stored, step.op, stored.sizes, stored.sizes) if stored.sizes.all() else None

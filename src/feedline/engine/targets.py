@@ -102,7 +102,10 @@ def _attach_objects(
         _check_units(pipeline, name, target)
     unmoved = find_unmoved_fields(pipeline.columns[name]) if is_users and not target.fields else ()
     pipeline = _add_reading(
-        pipeline, AttachedTarget(name, target), judges="stored" if is_users else None, is_settled=is_upright
+        pipeline,
+        AttachedTarget(name, target),
+        validates="stored" if is_users else None,
+        is_settled=is_upright,
     )
     return pipeline, AttachedTarget(
         name, Objects("xyxy", flip_pairs=target.flip_pairs), unmoved_fields=unmoved
@@ -139,7 +142,7 @@ def reattach_objects(before: Pipeline, pipeline: Pipeline, name: str, step_id: S
         )
     pipeline = regather_objects(pipeline, name, spec, step_id)
     inputs = pipeline.slots["image"] if is_new else before.slots[name], pipeline.slots[name]
-    step = ReadTarget(step_id, Objects(spec.box_format, normalized=spec.normalized), None, judges="made")
+    step = ReadTarget(step_id, Objects(spec.box_format, normalized=spec.normalized), None, validates="made")
     return pipeline.map_slots(inputs, [step.infer(tuple(pipeline.specs[slot] for slot in inputs))], [name])
 
 
@@ -225,7 +228,7 @@ def _add_reading(
     *,
     own_decode: Decode | None = None,
     classes: str | None = None,
-    judges: Literal["stored"] | None = None,
+    validates: Literal["stored"] | None = None,
     is_settled: bool = False,
 ) -> Pipeline:
     """Add the step that reads a target and checks it against the image. The options are that step's."""
@@ -233,7 +236,9 @@ def _add_reading(
     assert not isinstance(target, InstanceNumbers)
     image, decode = _find_stored_image(pipeline)
     inputs = [image, pipeline.slots[name]] if name in pipeline.slots else [image]
-    step = ReadTarget(_make_id(name), target, decode, own_decode, classes, attached.scale, is_settled, judges)
+    step = ReadTarget(
+        _make_id(name), target, decode, own_decode, classes, attached.scale, is_settled, validates
+    )
     pipeline = pipeline.map_slots(
         inputs, [step.infer(tuple(pipeline.specs[slot] for slot in inputs))], [name]
     )

@@ -53,14 +53,15 @@ def parse_collate(dataset: Dataset, collate: Collate | None) -> dict[str, Mode]:
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
     modes = {name: _parse_mode(dataset, name, value) for name, value in collate.items()}
     image_mode = modes.get(dataset._image_name)
-    for name, follower in dataset._targets.items():
-        if isinstance(follower.target, Objects):
+    for name, attached in dataset._targets.items():
+        if isinstance(attached.target, Objects):
             continue
         if isinstance(mode := modes.get(name), Pad) and mode != image_mode:
             raise ValueError(
-                f"collate: {name!r} is a target, so it is padded only as its image is. Name {dataset._image_name!r} alone"
+                f"collate: {name!r} is a target, so it is padded only as its image is. "
+                f"Name {dataset._image_name!r} alone"
             )
-        if image_mode and (image_mode == "list" or not isinstance(follower.target, Matrix)):
+        if image_mode and (image_mode == "list" or not isinstance(attached.target, Matrix)):
             modes.setdefault(name, image_mode)
     return modes
 
@@ -125,8 +126,8 @@ def _make_object_layout(name: str, spec: ObjectsSpec, mode: Mode, padding: Paddi
 
 def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
     """Return the padding of one column, with the scale and fill that it has if it is a target."""
-    spec, follower = dataset.columns[name], dataset._targets.get(name)
-    target = follower and follower.target
+    spec, attached = dataset.columns[name], dataset._targets.get(name)
+    target = attached and attached.target
     if not is_image(spec) or isinstance(target, Matrix):
         raise ValueError(f'collate pads images, but {name!r} is {spec}. Use "list", or T.PadEnd')
     padding = Padding(None if pad.to is None else as_pair(pad.to), pad.multiple)
@@ -137,7 +138,7 @@ def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
             )
         height, width = (-(-side // target.stride) for side in padding.to or (0, 0))
         return Padding(padding.to and (height, width), -(-pad.multiple // target.stride))
-    if not (follower and isinstance(target, Mask | Aligned)):
+    if not (attached and isinstance(target, Mask | Aligned)):
         return padding
     if target.fill is None and not (isinstance(target, Mask) and target.values == "binary"):
         raise ValueError(
@@ -148,4 +149,4 @@ def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
         check_color("fill", target.fill or 0, spec)
     except DataError as error:
         raise DataError(f"collate would pad {name!r}: {error}") from None
-    return replace(padding, scale=follower.scale, fill=target.fill or 0)
+    return replace(padding, scale=attached.scale, fill=target.fill or 0)

@@ -1,19 +1,24 @@
 """Transforms: their base classes, the built-in ones, and how targets follow an image.
 
-Calls on tensors depend on many of the built-in transforms, so the base class cannot import them. They are plugged in
-here, which runs however a transform arrives, even by unpickling in a worker process.
+A direct call runs on the engine, which depends on the built-in transforms, so their base class cannot import it. It
+is plugged in here, which runs however a transform arrives, even by unpickling in a worker process.
 """
 
+import sys
 from typing import Any
 
 from feedline.batch.context import BatchContext
-from feedline.ops.step import Operation
+from feedline.ops.step import KeyAllocator, Operation
 
 
-def _call_with_torch(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
-    from feedline.ops.tensor_calls import call_transform  # imports torch
+def _call_directly(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
+    if sys.modules.get("torch"):
+        from feedline.engine.tensor_calls import call_transform
 
-    return call_transform(op, inputs, context)
+        return call_transform(op, inputs, context)
+    from feedline.engine.direct_calls import call_on_columns
+
+    return call_on_columns(op._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
 
 
-Operation._call_with_torch = _call_with_torch
+Operation._call_directly = _call_directly

@@ -55,7 +55,7 @@ class ReadTarget(Step):
 
     is_settled: bool = False
     """Whether the user or the format has said if EXIF applies."""
-    judges: Literal["stored", "made"] | None = None
+    validates: Literal["stored", "made"] | None = None
     """Set if the boxes are to be validated, because they are stored in the user's data or made by a function."""
 
     @property
@@ -118,9 +118,9 @@ class ReadTarget(Step):
                 orientation = orientation or self._read_mask_orientation(columns[-1], row, context.buffers)
                 self._check_orientations(row, orientations.get(row, 1), orientation, target_sizes[row])
         if isinstance(self.op, Objects) and isinstance(column.values, Annotations):
-            if self.judges:
+            if self.validates:
                 with context.error_context(self.id.title):
-                    _validate_boxes(column.values, sizes, self.op, is_stored=self.judges == "stored")
+                    _validate_boxes(column.values, sizes, self.op, is_stored=self.validates == "stored")
             return [Column(fit_objects(column.values, self.op, sizes, decoded_sizes))]
         if decoded_sizes is not sizes:
             assert isinstance(column.values, list)

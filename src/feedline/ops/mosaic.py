@@ -49,7 +49,7 @@ class MixGroups(NamedTuple):
     own_rows: Array
     """For each sample, the index of its own row."""
     params: Array
-    """For each row, the parameters that `MixGroupOp._draw` gave its slot."""
+    """For each row, the parameters that `MixGroupOp._draw_params` gave its slot."""
 
 
 class MixGroupOp(Operation):

@@ -1,21 +1,17 @@
 """Operations, which users build, and steps, which are operations at their position in a pipeline."""
 
 import functools
-import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
-import numpy as np
-
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext, hash_key, make_seed
-from feedline.batch.user_values import as_sample, infer_layout, is_pil, is_tensor
 from feedline.core.checks import require_int
 from feedline.core.errors import DataError
-from feedline.core.spec import Layout, Spec, loosen_spec
+from feedline.core.spec import Spec, loosen_spec
 from feedline.ops.serialize import dump_document, encode_step
 from feedline.ops.value import Value, get_arguments
 
@@ -27,8 +23,8 @@ Example: TypeAlias = Callable[[], tuple[Sequence[Column], BatchContext]]
 class Operation(Value, ABC):
     """The base of all that can be mapped, called and saved: transforms, containers and users' functions."""
 
-    _call_with_torch: ClassVar[Callable[..., tuple[Any, ...]]]
-    """Makes a direct call once torch has been imported. `ops/__init__.py` supplies it."""
+    _call_directly: ClassVar[Callable[..., tuple[Any, ...]]]
+    """Runs a direct call on the engine. `ops/__init__.py` supplies it."""
 
     @property
     @abstractmethod
@@ -50,10 +46,7 @@ class Operation(Value, ABC):
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
         context = BatchContext.for_direct_call(make_seed() if seed is None else require_int("seed", seed))
-        if sys.modules.get("torch"):
-            results = self._call_with_torch(inputs, context)
-        else:
-            results = call_on_columns(self._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
+        results = self._call_directly(inputs, context)
         return results if len(results) > 1 else results[0]
 
     def to_json(self) -> str:
@@ -205,25 +198,3 @@ def _advance_example(example: Example, step: Step) -> Example:
 def no_example() -> NoReturn:
     """Stand in as the `Example` of built-in steps, which know their specs without one."""
     raise AssertionError("a built-in step asked for an example")
-
-
-def call_on_columns(
-    steps: Sequence[Step], inputs: Sequence[Any], context: BatchContext, layouts: Sequence[Layout | None]
-) -> tuple[Any, ...]:
-    """Make a direct call, with each input as a column of one row. A layout that is None is guessed."""
-    values = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
-    columns = [
-        Column([value], layout or infer_layout(value), user_objects=True)
-        for value, layout in zip(values, layouts, strict=True)
-    ]
-    return tuple(_extract_sample(column, context) for column in run_chain(steps, columns, context))
-
-
-def _extract_sample(column: Column, context: BatchContext) -> Any:
-    """Return the only row of a column, in memory that the call's input does not share."""
-    values: Any = column.values
-    if column.is_pil_output:
-        return values[0]
-    with context.error_context():
-        values = column.load(context.buffers).values
-    return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")

@@ -99,7 +99,7 @@ class BatchedStep(Step):
     def runs_python(self) -> bool:
         return not self.built_in or self.op._runs_user_code
 
-    def gives_user_objects(self, given_foreign: bool) -> bool:
+    def gives_user_objects(self, given_user_objects: bool) -> bool:
         return self.op._gives_user_objects
 
     def explain(self) -> list[str]:

@@ -77,7 +77,7 @@ def find_stored_objects(source: Source, name: str) -> Source | None:
         slot, first_check = source.slots[name], None
         for node in reversed(source.nodes):
             if slot in node.outputs:
-                slot = node.input_for(slot)
+                slot = node.get_input(slot)
                 if isinstance(node.steps[0], ReadTarget):
                     first_check = node
         earlier = find_stored_objects(source.source, str(slot))

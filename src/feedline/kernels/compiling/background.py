@@ -62,6 +62,11 @@ def is_compiling(prefix: str) -> bool:
         return bool(_compilers[prefix])
 
 
+def is_compiling_scheduled() -> bool:
+    """Return whether any scheduled kernel is still being compiled, and start on those that need it."""
+    return any(map(is_compiling, _scheduled))
+
+
 def wait() -> None:
     """Wait until every compiler process has ended."""
     for process in _running.copy():

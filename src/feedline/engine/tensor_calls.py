@@ -4,8 +4,9 @@ The inputs are unwrapped into NumPy, transformed, and wrapped again. Masks, boxe
 a Dataset's targets would, with the image's random draws.
 """
 
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -19,6 +20,7 @@ from feedline.batch.tensors import as_tensor
 from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_array, infer_layout, is_pil, to_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Layout, Spec, guess_layout, known_axes
+from feedline.engine.direct_calls import call_on_columns, run_steps
 from feedline.ops import objects
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.color import GaussianNoise
@@ -35,11 +37,13 @@ from feedline.ops.conversion import (
 )
 from feedline.ops.decoding import Decode
 from feedline.ops.following import AttachedTarget, follow_steps, moves_pixels
+from feedline.ops.geometric import Geometric
 from feedline.ops.mixing import CutMix, MixUp
 from feedline.ops.move_targets import attach_sizes
+from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox
-from feedline.ops.step import KeyAllocator, Operation, Step, call_on_columns, no_example, run_chain
+from feedline.ops.step import KeyAllocator, Operation, Step, no_example, run_chain
 from feedline.ops.targets import Mask, Matrix, Objects
 from feedline.ops.transform import Transform
 
@@ -217,6 +221,29 @@ class _Sample:
         )
 
     def run(self, steps: Sequence[Step]) -> None:
+        for is_run, group in itertools.groupby(steps, self._can_join_run):
+            if is_run:
+                self._transform_images([*group])
+            else:
+                self._run_each(group)
+
+    def _can_join_run(self, step: Step) -> bool:
+        """Whether a step only moves or recolours images that have no targets, so that it can fuse with others."""
+        if not all(
+            isinstance(inner, RoutedStep) or (inner.built_in and isinstance(inner.op, Geometric | PixelOp))
+            for inner in step.iter_steps()
+        ):
+            return False
+        values = [value for _, value in _iter_leaves(self._tree) if isinstance(value, _Unwrapped)]
+        return bool(values) and all(isinstance(value, _Pixels) and value.form != "Mask" for value in values)
+
+    def _transform_images(self, steps: Sequence[Step]) -> None:
+        if first_move := next(filter(moves_pixels, steps), None):
+            self._check_targets_can_follow(first_move)
+        for image in self._find_all(_Pixels):
+            self._run_on_pixels(steps, image)
+
+    def _run_each(self, steps: Iterable[Step]) -> None:
         for step in steps:
             if isinstance(step, RoutedStep):
                 for choices in step.op._route(self._context.draws(step.id.key), 0):
@@ -294,7 +321,8 @@ class _Sample:
         # As in torchvision, the images of a batch share their draws, but not their noise.
         is_noise = isinstance(steps[0].op, GaussianNoise)
         context = self._make_context(np.arange(len(rows)) if is_noise else np.zeros(len(rows), np.int64))
-        column, *extra_columns = run_chain(steps, [Column(rows, pixels.layout)], context)
+        run = run_chain if pixels.form == "Mask" else run_steps  # a mask's steps are made anew for each call
+        column, *extra_columns = run(steps, [Column(rows, pixels.layout)], context)
         if extra_columns:
             raise DataError(f"{steps[0].id.title}: it gives several images, so call it on one image alone")
         pixels.rows, pixels.layout = self._load(column)[:count], column.layout

@@ -1,0 +1,78 @@
+"""Calling a transform on one sample, through the same stages as a batch."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext
+from feedline.batch.user_values import as_sample, infer_layout, is_pil, is_tensor
+from feedline.core.errors import DataError
+from feedline.core.spec import Layout, Spec, resize_spec
+from feedline.engine.planner import plan_stages
+from feedline.engine.source import Options
+from feedline.engine.windows import is_pixels
+from feedline.kernels.compiling import background
+from feedline.ops.branching import RoutedStep
+from feedline.ops.step import Stage, Step, infer_chain, no_example, run_chain
+from feedline.ops.transform import BatchedStep
+
+_MAX_PLANS = 256
+_plans: dict[Hashable, tuple[Sequence[Step], Sequence[Stage]]] = {}
+"""The stages of recent calls. Each is kept with its steps, so that the ids in its key stay theirs."""
+
+
+def call_on_columns(
+    steps: Sequence[Step], inputs: Sequence[Any], context: BatchContext, layouts: Sequence[Layout | None]
+) -> tuple[Any, ...]:
+    """Make a direct call, with each input as a column of one row. A layout that is None is guessed."""
+    values = [value if is_pil(value) or is_tensor(value) else as_sample(value) for value in inputs]
+    columns = [
+        Column([value], layout or infer_layout(value), user_objects=True)
+        for value, layout in zip(values, layouts, strict=True)
+    ]
+    return tuple(_extract_sample(column, context) for column in run_steps(steps, columns, context))
+
+
+def run_steps(steps: Sequence[Step], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+    """Run a direct call's steps: fused if they are built in and take one uint8 image, and otherwise one by one."""
+    nested = [inner for step in steps for inner in step.iter_steps()]
+    if len(columns) > 1 or not all(isinstance(step, RoutedStep) or _is_fusable(step) for step in nested):
+        return run_chain(steps, columns, context)
+    with context.error_context(steps[0].id.title if steps else None):
+        column = columns[0].to_numpy()
+    if is_pixels(spec := column.spec()):
+        stages = _plan_once(steps, nested, resize_spec(spec, None, None))
+        if not background.is_compiling_scheduled():  # meanwhile the steps give the same bytes by themselves
+            return run_chain(stages, [column], context)
+    return run_chain(steps, [column], context)
+
+
+def _is_fusable(step: Step) -> bool:
+    return isinstance(step, BatchedStep) and not step.runs_python
+
+
+def _plan_once(steps: Sequence[Step], nested: Sequence[Step], spec: Spec) -> Sequence[Stage]:
+    key = spec, *((id(step.op), step.id.key) for step in nested)
+    if (planned := _plans.get(key)) is None:
+        try:
+            planned = steps, plan_stages(infer_chain(steps, (spec,), no_example), Options(exact=True))
+        except (
+            DataError
+        ):  # which the steps raise again with the sample's size, if the sample reaches that step
+            planned = steps, steps
+        if len(_plans) >= _MAX_PLANS:
+            _plans.clear()
+        _plans[key] = planned
+    return planned[1]
+
+
+def _extract_sample(column: Column, context: BatchContext) -> Any:
+    """Return the only row of a column, in memory that the call's input does not share."""
+    values: Any = column.values
+    if column.is_pil_output:
+        return values[0]
+    with context.error_context():
+        values = column.load(context.buffers).values
+    return values[0] if isinstance(values[0], str | bytes) else np.array(values[0], order="C")
