@@ -35,7 +35,7 @@ def test_contents_come_in_order(tmp_path):
 def test_groups_are_bounded_and_stay_valid(tmp_path, monkeypatch):
     monkeypatch.setattr(lazy, "GROUP_BYTES", 300_000)
     paths, contents = write(tmp_path, [100_000] * 6 + [900_000, 10, 10])
-    groups = list(Files(paths).groups(Buffers(spares=4)))
+    groups = list(Files(paths).read_groups(Buffers(spares=4)))
     assert [(first, len(spans)) for first, spans in groups] == [(0, 3), (3, 3), (6, 1), (7, 2)]
     assert [content for _, spans in groups for content in spans.load(Buffers())] == contents
 

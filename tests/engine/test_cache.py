@@ -305,7 +305,7 @@ def test_files_of_version_1_are_read(tmp_path):
     plain = fl.from_arrays(VARIED)
     store = CellStore(paths, plain.columns, len(plain), max_bytes=0, salt=1)
     for name in plain.columns:
-        assert store.holds(name, np.arange(7)).all()
+        assert store.has_rows(name, np.arange(7)).all()
     assert_same(store.get("image", np.arange(7)).load(Buffers()).values, VARIED["image"])
     assert_same(store.get("name", np.arange(7)).values, VARIED["name"])
 

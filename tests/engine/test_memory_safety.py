@@ -84,4 +84,4 @@ def test_a_channel_count_that_only_the_data_shows(guard_before):
 def test_views_refuse_a_kernel_that_expects_other_channels():
     views = ImageViews.from_images([np.zeros((4, 5, 1), np.uint8)])
     with pytest.raises(RuntimeError, match="wrong size"):
-        views.real(3)
+        views.get_checked_table(3)

@@ -83,7 +83,7 @@ def test_the_stored_mindrecord():
 def test_the_stored_cache(tmp_path):
     paths = get_cache_paths(shutil.copytree(ROOT / "tests/stored/cache-v1", tmp_path / "copy"), "objects")
     store = CellStore(paths, small().keep("objects").columns, 3, max_bytes=0, salt=1)
-    assert store.holds("objects", np.arange(3)).all()
+    assert store.has_rows("objects", np.arange(3)).all()
     found = store.get("objects", np.arange(3)).values.to_dicts(Buffers())
     assert_same(found, [each["objects"] for each in small()])
 

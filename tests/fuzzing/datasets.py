@@ -109,7 +109,7 @@ def damage_mindrecord(content, chance):
 
 def read_mindrecord(content):
     Path("a.mindrecord").write_bytes(content)
-    with naming_a_file(), mock.patch.object(shard, "mapped_array", _before_a_guard_page):
+    with naming_a_file(), mock.patch.object(shard, "map_array", _before_a_guard_page):
         read_columns(fl.mindrecord("a.mindrecord"))
 
 

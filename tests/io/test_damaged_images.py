@@ -200,8 +200,8 @@ import pathlib, resource, sys
 import psutil
 from feedline.io import codecs
 
-content, decoding = pathlib.Path(sys.argv[1]).read_bytes(), codecs.Decoding(strict=sys.argv[2] == "True")
-codecs.size_of(content, decoding)
+content, decoding = pathlib.Path(sys.argv[1]).read_bytes(), codecs.DecodeOptions(strict=sys.argv[2] == "True")
+codecs.read_size(content, decoding)
 import simplejpeg
 
 used, (_, hard) = psutil.Process().memory_info().vms, resource.getrlimit(resource.RLIMIT_AS)

@@ -179,7 +179,7 @@ def test_the_stored_manifest_opens(tmp_path, monkeypatch):
     write(tmp_path, [2, 1])
     shutil.copy(Path(__file__).parents[1] / "stored/shards-1.manifest", tmp_path / MANIFEST)
     with monkeypatch.context() as patch:
-        patch.delattr(tar_indexes, "index_of")
+        patch.delattr(tar_indexes, "build_index")
         dataset = fl.open(tmp_path)
     assert dataset.keep("label").arrays()["label"].tolist() == [0, 1, 1]
 

@@ -94,7 +94,7 @@ def test_unchanged_files_cost_no_call_from_python(write, tmp_path, monkeypatch):
         pytest.skip("only on Linux")
     dataset, _, _ = old_and_new(write, tmp_path, 2)
     before = dataset.arrays()
-    monkeypatch.delattr(mapping.FileVersion, "now")
+    monkeypatch.delattr(mapping.FileVersion, "read_current")
     assert_same(dataset.arrays(), before)
 
 
@@ -140,7 +140,7 @@ def test_mindrecord_kernels_get_only_memory_that_is_there(tmp_path):
     table = mindrecord(tmp_path, 5, 0)[1]()._pipeline.source
     records, column, content = table._records, table._stored["x"], table.shards[0].content()
     with pytest.raises(IndexError):
-        records.maps({0: content[:100]})
+        records.collect_maps({0: content[:100]})
     for row, maps in (5, table._maps), (-1, table._maps), (0, ShardMaps(np.zeros(1, np.int64), ())):
         with pytest.raises(IndexError):
             records.read(column, np.array([row]), maps)

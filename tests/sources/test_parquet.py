@@ -116,7 +116,7 @@ def test_a_column_that_arrow_has_split(pa):
     rows = [["a"], ["b", "cd"], [], ["e"]]
     column = pa.chunked_array([pa.array([["x"], *rows[:2]])[1:], pa.array(rows[2:])])
     [(_, field)] = iter_leaves("words", column.type)
-    assert [Chunk.from_column(column, field).sample(row, field.spec).tolist() for row in range(4)] == rows
+    assert [Chunk.from_column(column, field).read_row(row, field.spec).tolist() for row in range(4)] == rows
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,9 @@ def test_pickles_are_small_and_notice_a_changed_file(tmp_path):
 
 
 def test_an_index_is_kept_until_its_shard_changes(folder, monkeypatch):
-    made, index_of = [], tar_indexes.index_of
+    made, build_index = [], tar_indexes.build_index
     monkeypatch.setattr(tar_indexes, "_MIN_SHARD_BYTES", 0)
-    monkeypatch.setattr(tar_indexes, "index_of", lambda content: made.append(1) or index_of(content))
+    monkeypatch.setattr(tar_indexes, "build_index", lambda content: made.append(1) or build_index(content))
     assert keys(fl.webdataset(folder)) == keys(fl.webdataset(folder))
     write_tar(folder / "shard-8.tar", tar_samples([3]))
     assert keys(fl.webdataset(folder)) == [3, 18, 19, 20, 21]

@@ -56,7 +56,7 @@ def by_feedline(contents, index=None, windows=None, decoding=UPRIGHT_RGB):
     """The pictures or their windows, and how many took each route."""
     pictures = BatchDecoder(ByteRanges.from_bytes(contents), decoding, index)
     if windows is None:
-        return pictures.whole(Buffers()), pictures.counts
+        return pictures.decode_all(Buffers()), pictures.counts
     views = pictures.decode(range(len(contents)), np.array(windows), Buffers())
     arrays = [np.empty((height, width, decoding.channels), np.uint8) for _, _, height, width in windows]
     views.copy_into(ImageViews.from_images(arrays))

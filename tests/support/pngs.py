@@ -103,5 +103,5 @@ def guard_pages(before):
     def empty(_, shape, dtype):
         return guarded_empty(shape, dtype, guard_before=before)
 
-    with mock.patch.object(ByteRanges, "of", spans), mock.patch.object(Buffers, "empty", empty):
+    with mock.patch.object(ByteRanges, "from_bytes", spans), mock.patch.object(Buffers, "empty", empty):
         yield

@@ -50,7 +50,7 @@ def test_a_large_white_image_overflows_nothing():
 
 
 def test_memory_does_not_follow_the_dataset(monkeypatch):
-    monkeypatch.setattr("feedline.tools.scan.share_of_cpus", lambda: 2)
+    monkeypatch.setattr("feedline.tools.scan.count_usable_cpus", lambda: 2)
     dataset = fl.from_arrays({"image": noise(1, 256, 256, 3)}).select([0] * 600)  # 118 MB
     fl.stats(dataset.select([0, 1]))
     tracemalloc.start()

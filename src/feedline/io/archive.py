@@ -164,7 +164,7 @@ class ZippedFiles(Files):
     def take(self, rows: Array) -> "ZippedFiles":
         return replace(self, paths=[self.paths[row] for row in rows.tolist()], rows=take(self.rows, rows))
 
-    def groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
+    def read_groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.

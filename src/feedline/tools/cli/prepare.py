@@ -23,7 +23,7 @@ def convert(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A dataset in any format that feedline opens.")
     ],
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write_exports.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write.")],
     split: Annotated[_Split | None, _make_choice("By default each split, in files of its own.")] = None,
     shards: Annotated[int, typer.Option(help="How many files each split gets, written in parallel.")] = 1,
     resize: Annotated[
