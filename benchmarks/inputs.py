@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 import zipfile
 from functools import partial
@@ -14,7 +16,6 @@ from PIL import Image
 from recipes import jpegs, read_cifar
 
 import feedline as fl
-from feedline.tools.cli.prepare import convert
 
 
 def cifar(data, folder, rows=50_000):
@@ -42,7 +43,7 @@ def _copied(data, folder, copies, rewrite=Path.read_bytes, every=1):
 def photos(data, folder):
     """As a folder, and beside it as MindRecord, a tar shard and two zips."""
     _copied(data, folder, 13)
-    convert(str(folder), f"{folder}.mindrecord")
+    subprocess.run([sys.executable, "-m", "feedline", "convert", folder, f"{folder}.mindrecord"], check=True)
     with tarfile.open(f"{folder}.tar", "w") as archive:
         rows = fl.image_folder(folder, decode=False).arrays()
         for number, (content, label) in enumerate(zip(rows["image"], rows["label"], strict=True)):
