@@ -15,7 +15,7 @@ import psutil
 BUSY = " busy"
 """A name that ends so is measured beside a thread that runs pure Python without a pause."""
 OTHER = "other."
-"""A name that starts so is that of `ours`, run on another checkout of feedline."""
+"""A name with this prefix is run on another checkout of feedline."""
 _LEAST_SECONDS, _MOST_SECONDS = 1.0, 180
 
 
@@ -62,7 +62,7 @@ def _serve(pipe, name, root, source):
     os.environ["FEEDLINE_BACKGROUND_COMPILE"] = "0"  # so that the warm-up leaves nothing to compile
     warnings.simplefilter("ignore")
     multiprocessing.set_start_method(None, force=True)  # so that torch starts its workers as it usually does
-    module, function = name.removesuffix(BUSY).replace(OTHER, "ours.").split(".")
+    module, function = name.removesuffix(BUSY).removeprefix(OTHER).split(".")
     if source:
         found = importlib.import_module("feedline").__file__
         assert Path(found).is_relative_to(source), f"{name} would run {found}"

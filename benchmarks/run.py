@@ -112,14 +112,18 @@ SUITES = {
 }  # fmt: skip
 
 
+def runs_feedline(name):
+    return name.startswith(("ours.", OTHER)) or name.endswith("_ours")
+
+
 def contest(ratios, against, peers):
     """A suite's contenders in their turns, and its ratios. Each of ours is next to the other checkout's."""
     names, added = [], []
     for name in dict.fromkeys(name for ratio in ratios for name in ratio[:2]):
-        if against and name.startswith("ours."):
-            added.append(Ratio(name, name.replace("ours.", OTHER), 0.95))
+        if against and runs_feedline(name):
+            added.append(Ratio(name, OTHER + name, 0.95))
             names += added[-1][:2]
-        elif peers or name.startswith("ours."):
+        elif peers or runs_feedline(name):
             names.append(name)
     return names, [*ratios, *added]
 
@@ -150,8 +154,7 @@ def measure(names, root, rounds, other):
 def report(results, ratios):
     for name, result in results.items():
         first, *_, last = result["megabytes"] * 2
-        is_feedline = name.startswith(("ours.", OTHER))
-        memory = f"   {first:,.0f} MB in the first round, {last:,.0f} in the last" * is_feedline
+        memory = f"   {first:,.0f} MB in the first round, {last:,.0f} in the last" * runs_feedline(name)
         print(f"  {name:38}{statistics.median(result['rates']):10,.0f} images a second{memory}")
     for first, second, target in ratios:
         if first in results and second in results:
