@@ -563,3 +563,43 @@ def test_a_train_among_vehicles_is_no_split():
     assert len(fl.open("d")) == 3
     with pytest.raises(FileNotFoundError, match="no splits"):
         fl.open("d/labels.csv", "val")
+
+
+@pytest.mark.parametrize(
+    "values", ["train holdout train", "Training PublicTest PrivateTest", "train eval test", "train  val"]
+)
+def test_rows_that_a_column_gives_to_no_split_stop_opening(values):
+    put(*numbered("d/images"))
+    rows = "".join(f"{row}.jpg,{'ab'[row % 2]},{value}\n" for row, value in enumerate(values.split(" ")))
+    write("d/labels.csv", "file,label,usage\n" + rows)
+    with pytest.raises(fl.DataError, match="leaves out the rows whose 'usage'") as caught:
+        fl.open("d")
+    call = re.search(r"fl\.from_table.*", str(caught.value))[0]
+    assert len(eval(call)) == values.lower().count("train")
+    with pytest.raises(fl.DataError, match="must not mix"):
+        fl.image_folder("d/images", labels="d/labels.csv")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["dataset,split", "train,train", "train,val", "train,train"],
+        ["is_train,is_val", "1,0", "0,1", "1,0"],
+        ["is_valid", "0.0", "1.0", "0.0"],
+    ],
+)
+def test_the_columns_that_name_the_most_splits_count(cells):
+    put(*numbered("d/images"))
+    starts = ["file,label", "0.jpg,a", "1.jpg,b", "2.jpg,b"]
+    write("d/labels.csv", "\n".join(map(",".join, zip(starts, cells, strict=True))))
+    assert [[Path(row["path"]).stem for row in fl.open("d", split)] for split in ("train", "val")] == [
+        ["0", "2"],
+        ["1"],
+    ]
+
+
+def test_metadata_with_a_column_of_splits_is_not_joined():
+    put(*numbered("d"))
+    write("d/metadata.csv", "file_name,label,split\n0.jpg,a,train\n1.jpg,b,val\n2.jpg,b,train")
+    with pytest.raises(fl.DataError, match="must not mix.*from_table"):
+        fl.open("d", "train")

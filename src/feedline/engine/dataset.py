@@ -101,7 +101,7 @@ class Dataset:
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
         rows = normalize_indices([operator.index(index)], len(self))
         fused, unfused = self._single_row_plans
-        plan = unfused if background.is_compiling_scheduled() else fused
+        plan = fused if background.are_scheduled_ready() else unfused
         batch = plan.batch(plan.make_context(rows, rows, make_seed()))
         return {name: values[0] for name, values in batch.items()}
 

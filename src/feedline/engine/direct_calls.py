@@ -1,5 +1,6 @@
 """Calling a transform on one sample, through the same stages as a batch."""
 
+import contextlib
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from feedline.ops.step import Stage, Step, infer_chain, no_example, run_chain
 from feedline.ops.transform import BatchedStep
 
 _MAX_PLANS = 256
-_plans: dict[Hashable, tuple[Sequence[Step], Sequence[Stage]]] = {}
+_plans: dict[Hashable, tuple[Sequence[Step], Sequence[Stage] | None]] = {}
 """The stages of recent calls. Each is kept with its steps, so that the ids in its key stay theirs."""
 
 
@@ -43,8 +44,10 @@ def run_steps(steps: Sequence[Step], columns: Sequence[Column], context: BatchCo
     with context.error_context(steps[0].id.title if steps else None):
         column = columns[0].to_numpy()
     if is_pixels(spec := column.spec()):
-        stages = _plan_once(steps, nested, resize_spec(spec, None, None))
-        if not background.is_compiling_scheduled():  # meanwhile the steps give the same bytes by themselves
+        stages = _plan_if_repeated(steps, nested, resize_spec(spec, None, None))
+        if (
+            stages and background.are_scheduled_ready()
+        ):  # until then the steps give the same bytes by themselves
             return run_chain(stages, [column], context)
     return run_chain(steps, [column], context)
 
@@ -53,19 +56,21 @@ def _is_fusable(step: Step) -> bool:
     return isinstance(step, BatchedStep) and not step.runs_python
 
 
-def _plan_once(steps: Sequence[Step], nested: Sequence[Step], spec: Spec) -> Sequence[Stage]:
+def _plan_if_repeated(steps: Sequence[Step], nested: Sequence[Step], spec: Spec) -> Sequence[Stage] | None:
+    """Return the steps' stages from their second call on. Planning costs more than one unfused call."""
     key = spec, *((id(step.op), step.id.key) for step in nested)
-    if (planned := _plans.get(key)) is None:
-        try:
-            planned = steps, plan_stages(infer_chain(steps, (spec,), no_example), Options(exact=True))
-        except (
-            DataError
-        ):  # which the steps raise again with the sample's size, if the sample reaches that step
-            planned = steps, steps
+    if (known := _plans.get(key)) is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()
-        _plans[key] = planned
-    return planned[1]
+        _plans[key] = steps, None
+        return None
+    if (stages := known[1]) is None:
+        stages = steps
+        # The steps raise this again with the sample's size, if the sample reaches that step.
+        with contextlib.suppress(DataError):
+            stages = plan_stages(infer_chain(steps, (spec,), no_example), Options(exact=True))
+        _plans[key] = steps, stages
+    return stages
 
 
 def _extract_sample(column: Column, context: BatchContext) -> Any:

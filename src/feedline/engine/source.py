@@ -150,7 +150,7 @@ class Table(Source):
 
 @dataclass(frozen=True)
 class Options:
-    """How to plan a reader. None of these changes a value."""
+    """How to plan a reader. None of these changes more than the last bits of a float."""
 
     fuse: bool = True
     exact: bool = False

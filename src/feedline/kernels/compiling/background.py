@@ -32,6 +32,8 @@ _compilers: dict[str, list[Process]] = {}
 """The processes that were started for each prefix. An empty list means that it needs none."""
 _last_polled: dict[str, float] = {}
 """For each prefix that has a fallback, when `is_compiling` last checked the cache."""
+_ready: set[str] = set()
+_next_check: dict[str, float] = {}
 
 
 def schedule_compile(prefix: str) -> None:
@@ -62,9 +64,18 @@ def is_compiling(prefix: str) -> bool:
         return bool(_compilers[prefix])
 
 
-def is_compiling_scheduled() -> bool:
-    """Return whether any scheduled kernel is still being compiled, and start on those that need it."""
-    return any(map(is_compiling, _scheduled))
+def are_scheduled_ready() -> bool:
+    """Return whether every scheduled kernel can be loaded without compiling, and start compilers for the others."""
+    from feedline.kernels.compiling import catalogue
+
+    for prefix in (prefix for prefix in _scheduled if prefix not in _ready):
+        if is_compiling(prefix) or time.monotonic() < _next_check.get(prefix, 0):
+            return False
+        if catalogue.find_uncompiled([prefix]):  # no compiler could be started
+            _next_check[prefix] = time.monotonic() + 4 * _POLL_SECONDS
+            return False
+        _ready.add(prefix)
+    return True
 
 
 def wait() -> None:

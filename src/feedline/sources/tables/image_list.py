@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, format_list
 from feedline.io.tables import TEXT, ArrowArray, ArrowColumns
 from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.folders.image_folder import image_folder
@@ -71,7 +71,7 @@ class ImageList:
         image, label, _, _ = self._columns
         # A column chooses among splits that have no folders or files of their own, and must otherwise agree with those.
         column = find_split_column(self._table, label)
-        splits = tuple(column.rows) if column and len(column.rows) > 1 else None
+        splits = tuple(column.rows) if column and column.divides_rows else None
         is_split_by_path = view.splits or find_split_in_path(file) or view.top_split
         options = {"split": view.split if is_split_by_path else view.requested or "train"} if splits else {}
         # Only `labels=` takes the rest of a line for the label, and a bare list's labels from its folders.
@@ -85,7 +85,11 @@ class ImageList:
                 from_table, file.given, image=image, **label_option, root=folder.given, **options
             )
         ambiguity = self._find_ambiguity()
-        if column and splits and is_split_by_path and not self._split_rows:
+        if column and column.other_values and not self._split_rows:
+            ambiguity = (
+                f"leaves out the rows whose {column.header!r} is {format_list(column.other_values, 3)}"
+            )
+        elif column and splits and is_split_by_path and not self._split_rows:
             ambiguity = (
                 f"goes by the column {column.header!r}, which gives other splits than the folders or files do"
             )
@@ -116,7 +120,7 @@ class ImageList:
             rows, paths = self._root.locate_images(self._table, self._columns.image, "skip")
             table = self._table if rows is None else self._table.take(rows)
             column = find_split_column(table, self._columns.label)
-            return None if column and len(column.rows) > 1 else (table, paths)
+            return None if column and column.divides_rows else (table, paths)
         return None
 
     def _is_for_training(self) -> bool:

@@ -17,6 +17,7 @@ from feedline.core.spec import Array
 from feedline.io import tables, text
 from feedline.io.tables import TEXT, ArrowColumns, as_text, to_mask
 from feedline.sources.folders.table import StringArray
+from feedline.sources.names import parse_name
 from feedline.sources.paths import (
     Missing,
     MissingFiles,
@@ -90,7 +91,7 @@ def read_label_file(
             column_arguments = f"image={image!r}" if label is None else f"image={image!r}, label={label!r}"
             if problem:
                 raise DataError(problem)
-            if not split and (column := find_split_column(table, label)) and len(column.rows) > 1:
+            if not split and (column := find_split_column(table, label)) and column.divides_rows:
                 raise DataError(
                     f'its column {column.header!r} names splits, whose rows must not mix. Pass split="train" or "all"'
                 )
@@ -163,6 +164,12 @@ def read_metadata(
     with name_file_in_errors(file):
         table, image = _read_rows_below(file, root, encoding)
         label = _find_label_column(table)
+        column = None if parse_name(folder.name).split else find_split_column(table, label)
+        if column and column.divides_rows:
+            raise DataError(
+                f"its column {column.header!r} names splits, whose rows must not mix. Choose one with "
+                f'fl.from_table({file!r}, image="file_name", label=..., split="train")'
+            )
         if joined := _join_to_class_folders(table, image, label, root, training, missing):
             table, label = joined, len(table.names)
             classes = share_classes([child.name for child in folder.folders], training)

@@ -23,7 +23,9 @@ from feedline.sources.tables.image_root import ImageRoot, to_string_array
 from feedline.sources.tables.labels import Tags, fill_nulls, has_ambiguous_numbers, infer_type, read_labels
 
 _SPLIT_HEADER = re.compile(r"(?i).*(split|set|partition|stage|phase|usage)")
-_BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_BOOLEANS = dict.fromkeys(("1", "1.0", "true", "yes"), True) | dict.fromkeys(
+    ("0", "0.0", "false", "no"), False
+)
 
 
 class ListedTable(ImageTable):
@@ -113,7 +115,14 @@ def make_table(
 class SplitColumn(NamedTuple):
     header: str
     rows: dict[str, Array]
-    """The rows of each split that has any. A row with another value, such as "extra", is in none."""
+    """The rows of each split that has any."""
+    other_values: list[str]
+    """Values such as "holdout" or "", whose rows are in no split."""
+
+    @property
+    def divides_rows(self) -> bool:
+        """Whether the rows are not all of one split."""
+        return len(self.rows) > 1 or bool(self.other_values)
 
 
 def select_split(
@@ -133,27 +142,51 @@ def select_split(
 
 
 def find_split_column(table: ArrowColumns, label: LabelKey) -> SplitColumn | None:
-    """Find the column that names splits. A lone `train` among other words counts only under a header for splits."""
+    """Find the column that names the most splits. Several flags, such as `is_train` and `is_val`, count as one.
+
+    A lone `train` among other words counts only under a header for splits.
+    """
     label_columns = find_label_columns(table, label)
-    for column, (header, head) in enumerate(zip(table.names, read_head(table), strict=True)):
-        if column in label_columns or table.columns[column].type.num_fields:
+    columns, flags = [], {}
+    for index, (header, head) in enumerate(zip(table.names, read_head(table), strict=True)):
+        if index in label_columns or table.columns[index].type.num_fields:
             continue
         name = parse_name(header)
         flagged_split = name.split if name.rest in ("is", "is image") else None
         has_split_header = flagged_split or _SPLIT_HEADER.fullmatch(header)
-        if not has_split_header and not any(map(_parse_split, {*head})):
-            continue
-        cells = table.columns[column].cast(TEXT).fill_null("").dictionary_encode()
-        values = cells.dictionary.to_pylist()
+        if has_split_header or any(map(_parse_split, {*head})):
+            column = _read_split_column(header, table.columns[index], flagged_split)
+            if len(column.rows) >= (1 if has_split_header else 2):
+                columns.append(column)
+            if flagged_split in column.rows:
+                flags[str(flagged_split)] = column
+    if len(flags) > 1:
+        rows = {split: flags[split].rows[split] for split in SPLITS if split in flags}
+        counts = np.bincount(np.concatenate([*rows.values()]), minlength=len(table))
+        problems = ["no flag or several"] if (counts != 1).any() else []
+        columns.insert(0, SplitColumn(" and ".join(flag.header for flag in flags.values()), rows, problems))
+    return max(columns, key=lambda column: (len(column.rows), column.divides_rows), default=None)
+
+
+def _read_split_column(header: str, cells: ArrowArray, flagged_split: str | None) -> SplitColumn:
+    encoded = cells.cast(TEXT).fill_null("").dictionary_encode()
+    values, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    if flagged_split:
+        splits = [_parse_flag(value, flagged_split) for value in values]
+    else:  # beside `test`, `eval` is something else
+        usual = {_parse_split(value) for value in values if not parse_name(value).is_rare}
         splits = [
-            _parse_flag(value, flagged_split) if flagged_split else _parse_split(value) for value in values
+            None if parse_name(value).is_rare and _parse_split(value) in usual else _parse_split(value)
+            for value in values
         ]
-        if len({*splits} - {None}) >= (1 if has_split_header else 2):
-            codes, rows = cells.indices.to_numpy(), {}
-            for split in (split for split in SPLITS if split in splits):
-                rows[split] = np.flatnonzero(np.array([value == split for value in splits])[codes])
-            return SplitColumn(header, rows)
-    return None
+    rows = {
+        split: np.flatnonzero(np.array([named == split for named in splits])[codes])
+        for split in SPLITS
+        if split in splits
+    }
+    return SplitColumn(
+        header, rows, [value for value, split in zip(values, splits, strict=True) if not split]
+    )
 
 
 def _parse_split(value: str) -> str | None:
