@@ -45,9 +45,8 @@ def run_steps(steps: Sequence[Step], columns: Sequence[Column], context: BatchCo
         column = columns[0].to_numpy()
     if is_pixels(spec := column.spec()):
         stages = _plan_if_repeated(steps, nested, resize_spec(spec, None, None))
-        if (
-            stages and background.are_scheduled_ready()
-        ):  # until then the steps give the same bytes by themselves
+        # Until the kernels are ready, the steps give the same bytes by themselves.
+        if stages and background.are_scheduled_ready():
             return run_chain(stages, [column], context)
     return run_chain(steps, [column], context)
 

@@ -31,10 +31,6 @@ class Plan:
         """Return the context in which to compute these rows. Keywords set its other fields."""
         return BatchContext(rows, rows, positions, seed, epoch, self._source.name_sample, **fields)
 
-    def label(self, row: int) -> str:
-        """Return what messages call a row, with its file if it has one."""
-        return self._source.name_sample(row)
-
     def read(self, context: BatchContext) -> dict[str, Column]:
         """Compute the columns without collating them, so their rows may differ in shape."""
         return self._reader(context)

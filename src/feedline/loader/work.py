@@ -173,7 +173,7 @@ class BatchWorker:
             buffers=self._buffers,
             seconds=result.seconds,
             counts=result.counts,
-            on_warning=lambda row, text: result.warnings.append(f"{self.plan.label(row)}: {text}"),
+            on_warning=lambda row, text: result.warnings.append(f"{self.source.name_sample(row)}: {text}"),
             skips=self.skips_errors,
             batch=order.global_batch_at(job.step_ids[0], seed, epoch),
             neighbours=order.neighbors_at(wrapped, seed, epoch) if mixes_rows else None,

@@ -66,11 +66,11 @@ def is_compiling(prefix: str) -> bool:
 
 def are_scheduled_ready() -> bool:
     """Return whether every scheduled kernel can be loaded without compiling, and start compilers for the others."""
-    from feedline.kernels.compiling import catalogue
-
     for prefix in (prefix for prefix in _scheduled if prefix not in _ready):
         if is_compiling(prefix) or time.monotonic() < _next_check.get(prefix, 0):
             return False
+        from feedline.kernels.compiling import catalogue  # imports Numba
+
         if catalogue.find_uncompiled([prefix]):  # no compiler could be started
             _next_check[prefix] = time.monotonic() + 4 * _POLL_SECONDS
             return False

@@ -74,11 +74,11 @@ def find_shards(path: str, split: str | None) -> Iterator[Candidate]:
     """Yield the reading of a local file or folder as shards, if it holds any."""
     absolute = make_absolute(path)
     if _holds_mindrecord(absolute):
-        yield _make_reading(_MINDRECORD, path, split)
+        yield _make_candidate(_MINDRECORD, path, split)
     elif _holds_parquet(absolute):
-        yield _make_reading(_PARQUET, path, split)
+        yield _make_candidate(_PARQUET, path, split)
     elif _holds(absolute, webdataset.is_tar_name, tar.is_tar):
-        yield _make_reading(_WEBDATASET, path, split)
+        yield _make_candidate(_WEBDATASET, path, split)
 
 
 def list_compressed_shards(path: Path) -> list[Path]:
@@ -102,9 +102,9 @@ def can_only_name_shards(path: PathLike) -> bool:
 def identify_shards(path: str, split: str | None) -> Candidate:
     """Return the reading of a path that can only name shards. A URL or a pattern goes by its files' first bytes."""
     if manifest.is_manifest(path):
-        return _make_reading(_WEBDATASET, path, split)
+        return _make_candidate(_WEBDATASET, path, split)
     if not search.is_url_or_pattern(path):
-        return _make_reading(_MINDRECORD, path, split)
+        return _make_candidate(_MINDRECORD, path, split)
     shards = search.list_shards(
         path,
         "Parquet, tar or MindRecord files",
@@ -119,7 +119,7 @@ def identify_shards(path: str, split: str | None) -> Candidate:
         head = shard.read_head()
         for candidate in _MINDRECORD, _PARQUET, _WEBDATASET:
             if candidate.has_magic(head):
-                return _make_reading(candidate, path, split)
+                return _make_candidate(candidate, path, split)
     with name_file_in_errors(shards[0].name):
         refuse_failed_download(shards[0].read_head())
     raise DataError(
@@ -153,7 +153,7 @@ def is_image_archive(path: Path) -> bool:
     )
 
 
-def _make_reading(shard_format: _Format, path: str, split: str | None) -> Candidate:
+def _make_candidate(shard_format: _Format, path: str, split: str | None) -> Candidate:
     def list_splits() -> tuple[str, ...]:  # called only if needed, as it may take requests
         try:
             return shard_format.list_splits(path, "error")
