@@ -62,7 +62,6 @@ class Draws:
         self._counter = -1
         self._choices: Mapping[int, Any] | None = None
         self._batch = GlobalBatch()
-        self._recorded: Any = None
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -165,8 +164,8 @@ class BatchContext:
     """Called with a row of the dataset and the message, in place of a warning about that sample."""
     choices: dict[int, dict[int, Any]] = field(default_factory=dict)
     """By step key and position, what a crop chose from a target, or a mosaic for a tile. Every column follows it."""
-    recorded: Mapping[int, Any] | None = None
-    """By step key, the moves or edits that `Replay` was given in place of draws. They have a row for each position."""
+    draws_epoch: int | None = None
+    """Stands for `epoch` in the draws. torch's seeds already differ between epochs, and must repeat when they do."""
     skips: bool = False
     """Whether bad samples are left out, so that a mosaic may draw another in place of a bad extra sample."""
     fills_range: Callable[[], bool] = bool
@@ -215,10 +214,9 @@ class BatchContext:
 
     def draws(self, step_key: int) -> Draws:
         """Return the random numbers of the step with this key."""
-        draws = Draws(hash_key("draws", self.seed, self.epoch, step_key), self.positions)
+        epoch = self.epoch if self.draws_epoch is None else self.draws_epoch
+        draws = Draws(hash_key("draws", self.seed, epoch, step_key), self.positions)
         draws._choices, draws._batch = self.choices.get(step_key), self.batch
-        if self.recorded:
-            draws._recorded = self.recorded.get(step_key)
         return draws
 
     def with_paths(self, paths: Sequence[str | bytes]) -> "BatchContext":

@@ -7,13 +7,17 @@ import dataclasses
 import enum
 import inspect
 import math
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
+from feedline.interop.pillow_resizing import PillowResize
 from feedline.ops import public as ours
 from feedline.ops.geometric import Geometric
 from feedline.ops.pixel_ops import PixelOp
@@ -21,6 +25,10 @@ from feedline.ops.policies import Policy
 from feedline.ops.step import Operation
 from feedline.ops.torchvision_adapter import Form
 
+_KNOWN_VERSIONS = {"torchvision": ((0, 19), (0, 29)), "timm": ((0, 9), (1, 0))}
+_RANGES = "degrees", "scale", "shear", "sigma", "brightness", "contrast", "saturation", "hue"
+_DIFFER_ON_TENSORS = ours.ColorJitter, ours.GaussianBlur, ours.RandomAffine, ours.RandomRotation
+"""Those whose arithmetic on tensors is several levels from Pillow's, and whose ranges may hold just one value."""
 _FORM_AFTER = {"ToTensor": Form.TENSOR, "PILToTensor": Form.TENSOR, "ToImage": Form.IMAGE}
 _NEED_UINT8 = (PixelOp, ours.Grayscale, ours.RGB)
 _NEED_TENSORS = (ours.Normalize, ours.RandomErasing)
@@ -57,6 +65,9 @@ class Translation:
     is_pure: bool = False
     """Whether `ToPureTensor` has stripped the targets of their types."""
 
+    is_strict: bool = False
+    """Whether steps that draw nothing must give torchvision's very pixels, and not Pillow's for a tensor."""
+
     def extend(self, *steps: Operation, **changes: Any) -> "Translation":
         return replace(self, steps=(*self.steps, *steps), **changes)
 
@@ -71,8 +82,9 @@ def translate_step(state: Translation, step: Any) -> Translation:
     try:
         if state.is_pure and state.targets:
             raise NotTranslatedError("it comes after ToPureTensor, which hides the targets from it")
-        if (library := _find_library(step)) is None:
+        if (library := find_library(step)) is None:
             raise NotTranslatedError("it is your own code")
+        _check_version(library)
         if library == "timm":
             return _translate_timm(state, step)
         if state.targets and not _is_v2(step):
@@ -88,7 +100,7 @@ def translate_step(state: Translation, step: Any) -> Translation:
 
 def flatten_steps(transform: Any) -> Iterator[Any]:
     """Yield a transform's steps in order, taking apart plain compositions and a model's presets."""
-    name = type(transform).__name__ if _find_library(transform) else None
+    name = type(transform).__name__ if find_library(transform) else None
     if name == "Compose" or type(transform) is torch.nn.Sequential:
         for part in getattr(transform, "transforms", transform):
             yield from flatten_steps(part)
@@ -109,7 +121,7 @@ def get_callable_name(step: object) -> str:
     return getattr(step, "__name__", type(step).__name__)
 
 
-def _find_library(step: object) -> str | None:
+def find_library(step: object) -> str | None:
     """Return "torchvision" or "timm" if the step is one of theirs, with no hooks or patched methods."""
     package, _, submodule = type(step).__module__.partition(".")
     if (package, submodule.partition(".")[0]) not in {("torchvision", "transforms"), ("timm", "data")}:
@@ -120,6 +132,14 @@ def _find_library(step: object) -> str | None:
         for name in _PATCHABLE_METHODS
     )
     return None if has_hooks or has_patches else package
+
+
+def _check_version(library: str) -> None:
+    """Refuse a release that we have not compared with, since transforms change their meaning between them."""
+    version = sys.modules[library].__version__
+    oldest, newest = _KNOWN_VERSIONS[library]
+    if not oldest <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= newest:
+        raise NotTranslatedError(f"feedline has not been compared with {library} {version}")
 
 
 def _expand_preset(preset: Any) -> Iterator[Any]:
@@ -154,11 +174,23 @@ def _translate_torchvision(state: Translation, step: Any) -> Translation:
         raise NotTranslatedError("feedline has no kernel for it")
     _check_input(state, cls)
     may_cut_boxes = issubclass(cls, Geometric) and cls not in _KEEP_WHOLE_IMAGE
+    arguments = _translate_arguments(state, cls, step)
+    if state.is_strict and state.form is not Form.PIL and cls in _DIFFER_ON_TENSORS and _is_fixed(arguments):
+        raise NotTranslatedError("on a tensor, torch computes it otherwise than Pillow")
+    follows_pillow = state.is_strict and state.form is Form.PIL and cls is ours.Resize
     return state.extend(
-        cls(**_translate_arguments(state, cls, step)),
+        (PillowResize if follows_pillow else cls)(**arguments),
         keeps_empty_boxes=cls is not ours.SanitizeBoundingBoxes
         and (state.keeps_empty_boxes or may_cut_boxes),
         resizes=state.resizes or hasattr(step, "antialias"),
+    )
+
+
+def _is_fixed(arguments: dict[str, Any]) -> bool:
+    """Return whether a step with these arguments does the same to every image."""
+    ranges = (np.ravel(arguments.get(name) or 0) for name in _RANGES)
+    return not any(arguments.get("translate") or ()) and all(
+        (ends[::2] == ends[1::2]).all() for ends in ranges
     )
 
 

@@ -154,6 +154,11 @@ def decode_png_samples(spans: ByteRanges, buffers: Buffers) -> list[Array | None
     return _PngDecoder(spans, DecodeOptions(), *np.empty((2, len(spans)), np.int64)).decode_samples(buffers)
 
 
+def decode_png(content: bytes) -> Array | None:
+    """Return the samples of one PNG, as `decode_png_samples` does."""
+    return decode_png_samples(ByteRanges.from_bytes([content]), Buffers())[0]
+
+
 class _JpegDecoder:
     """The JPEG kernels, with a batch's headers read. `is_supported` marks the JPEGs of the common kinds."""
 

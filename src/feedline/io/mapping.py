@@ -21,6 +21,7 @@ from feedline.core.spec import Array
 Bytes: TypeAlias = mmap.mmap | bytes
 
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MADV_POPULATE_WRITE = 23
 _HAS_STATX = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "statx")
 _FEW_FILES = 8  # which are asked about in less time than it takes to get the GIL back
 
@@ -50,18 +51,39 @@ def map_array(path: Path) -> Array:
         size = os.fstat(file.fileno()).st_size
         if os.name != "posix" or not size:  # Windows has handles to spare
             return np.frombuffer(map_file(path), np.uint8)
-        address = _load_libc().mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0)
+        try:
+            return map_descriptor(file.fileno(), size, is_writable=False)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def map_descriptor(descriptor: int, size: int, *, is_writable: bool) -> Array:
+    """Map an open file as shared uint8, on POSIX. The descriptor may then be closed."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE * is_writable
+    address = _load_libc().mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
     if address == _MAP_FAILED:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), str(path))
-    return np.asarray(_Mapping(address, size))
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = _Memory(address, size, is_writable)
+    weakref.finalize(
+        memory, _load_libc().munmap, address, size
+    ).atexit = False  # workers may still be reading
+    return np.asarray(memory)
 
 
-class _Mapping:
-    def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, True)}
-        weakref.finalize(
-            self, _load_libc().munmap, address, size
-        ).atexit = False  # workers may still be reading
+def populate(memory: Array) -> None:
+    """Have Linux supply the pages of a writable map at once. Before 5.14 it declines, and they come when touched."""
+    _load_libc().madvise(memory.ctypes.data, memory.nbytes, _MADV_POPULATE_WRITE)
+
+
+def view_memory(address: int, size: int) -> Array:
+    """View memory as writable uint8. The caller keeps it alive."""
+    return np.asarray(_Memory(address, size, is_writable=True))
+
+
+class _Memory:
+    def __init__(self, address: int, size: int, is_writable: bool) -> None:
+        data = address, not is_writable
+        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
 
 
 @functools.cache
@@ -70,6 +92,7 @@ def _load_libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
     libc.munmap.argtypes = ctypes.c_void_p, ctypes.c_size_t
+    libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     return libc
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from feedline.core.imports import make_lazy_getattr
 
 if TYPE_CHECKING:
+    from feedline.kernels import box_blur as box_blur
     from feedline.kernels import color as color
     from feedline.kernels import files as files
     from feedline.kernels import generic as generic

@@ -26,6 +26,14 @@ def copy_block(
     source: int, row_step: int, pixel_step: int, target: int, target_step: int, height: int, width: int
 ) -> None:
     """Copy one channel of a rectangle into contiguous rows. Steps are in bytes, and may be negative."""
+    if row_step == 1 and height >= BLOCK_WIDTH and width >= BLOCK_HEIGHT:  # a transposed plane
+        for left in range(0, width, BLOCK_HEIGHT):
+            for top in range(0, height, BLOCK_WIDTH):
+                x, y = min(left, width - BLOCK_HEIGHT), min(top, height - BLOCK_WIDTH)
+                _transpose_block(
+                    source + x * pixel_step + y, pixel_step, target + y * target_step + x, target_step
+                )
+        return
     if width < LANES or not can_vectorize(pixel_step):
         for y in range(height):
             for x in range(width):

@@ -119,6 +119,15 @@ def paste(targets: Array, views: Array, fill: Array) -> None:
             )
 
 
+@no_alloc
+def normalize(out: Array, planes: Array, mean: Array, std: Array) -> None:
+    """Subtract each flat plane's mean and divide by its deviation, in one pass that rounds as torch's two do."""
+    for channel in range(len(planes)):
+        target, source, offset, divisor = out[channel], planes[channel], mean[channel], std[channel]
+        for index in range(np.uint64(len(source))):
+            target[index] = (source[index] - offset) / divisor
+
+
 @helper
 def _write_sample(
     out: Array, view: Record, upcoming: Record, boxes: Array, params: PaintParams, tile: Array, streams: bool

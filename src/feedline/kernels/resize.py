@@ -35,9 +35,9 @@ from feedline.kernels.simd import (
 )
 from feedline.kernels.views import broadcast_item
 
-FILTERS = ("nearest", "bilinear", "bicubic", "lanczos")
-"""A filter's index is also its radius."""
-_NEAREST, _BILINEAR, _BICUBIC, _LANCZOS = range(4)
+FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
+"""A filter's index is also its radius, except that the box's is a half."""
+_NEAREST, _BILINEAR, _BICUBIC, _LANCZOS, _BOX = range(5)
 FRACTION_BITS, _LOW_BITS = 22, 15
 _LOW_MASK = (1 << _LOW_BITS) - 1
 
@@ -176,7 +176,7 @@ def resample(
 def _find_inputs(radius: int, in_size: int, out_size: int, first: int, count: int) -> tuple[int, int]:
     """Return the start and length of a range of inputs that holds all those of `count` outputs from `first`."""
     scale = in_size / out_size
-    support = radius * max(scale, 1.0) + 1
+    support = _compute_support(radius, scale) + 1
     start = max(int(first * scale - support), 0)
     return start, min(int((first + count) * scale + support) + 1, in_size) - start
 
@@ -184,7 +184,7 @@ def _find_inputs(radius: int, in_size: int, out_size: int, first: int, count: in
 @helper
 def count_max_taps(radius: int, in_size: int, out_size: int) -> int:
     """Return the most taps that an output may have, rounded up to a whole number of pairs."""
-    return 2 * math.ceil(radius * max(in_size / out_size, 1.0)) + 2
+    return 2 * math.ceil(_compute_support(radius, in_size / out_size)) + 2
 
 
 @helper
@@ -207,6 +207,7 @@ def _fill_taps(
     max_taps = count_max_taps(radius, in_size, out_size)
     for output in range(count):
         start, length, total = fill_weights(exact, radius, in_size, scale, first + output)
+        total = total or 1.0  # rounding can leave a box with no input
         at = output * (1 + max_taps)
         taps[np.uint64(at)] = start
         for tap in range(max_taps - 2, -1, -2):
@@ -223,7 +224,7 @@ def fill_weights(
     weights: Array, radius: int, in_size: int, scale: float, output: int
 ) -> tuple[int, int, float]:
     """Write one output's weights, and return its first input, how many inputs it has, and the weights' sum."""
-    support, narrowing = radius * max(scale, 1.0), 1.0 / max(scale, 1.0)
+    support, narrowing = _compute_support(radius, scale), 1.0 / max(scale, 1.0)
     center = (output + 0.5) * scale
     start = max(int(center - support + 0.5), 0)
     length = min(int(center + support + 0.5), in_size) - start
@@ -239,8 +240,16 @@ def to_fixed_point(weight: float) -> int:
     return int(weight * (1 << FRACTION_BITS) + math.copysign(0.5, weight))
 
 
+@inlined
+def _compute_support(radius: int, scale: float) -> float:
+    """Return how far from an output's centre its inputs may lie, in input pixels."""
+    return (0.5 if radius == _BOX else radius) * max(scale, 1.0)
+
+
 @helper
 def _evaluate_filter(radius: int, offset: float) -> float:
+    if radius == _BOX:
+        return 1.0 if -0.5 < offset <= 0.5 else 0.0
     distance = abs(offset)
     if distance >= radius:
         return 0.0

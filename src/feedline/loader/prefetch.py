@@ -29,15 +29,15 @@ _fork_lock = Lock()
 
 
 def prefetch(
-    run: Callable[[Job], Result], jobs: Iterable[Job], workers: int
+    run: Callable[[Job], Result], jobs: Iterable[Job | None], workers: int
 ) -> Generator[tuple[Result, float], None, None]:
     """Yield each job's result in order, with the seconds spent waiting for a thread to finish it.
 
     With no workers, a job runs on the calling thread when it is asked for. Closing or dropping the generator stops
-    the work.
+    the work. None among the jobs means that there is no other until a result has been taken.
     """
     if not workers:
-        yield from ((_run_between_forks(run, job), 0.0) for job in jobs)
+        yield from ((_run_between_forks(run, job), 0.0) for job in jobs if job is not None)
         return
     pool = _ThreadPool(run, workers)
     pending: deque[tuple[Job, Future[Result]]] = deque()
@@ -53,8 +53,9 @@ def prefetch(
 
     try:
         for job in jobs:
-            pending.append((job, pool.submit(job)))
-            if len(pending) == count_jobs_ahead(workers):
+            if job is not None:
+                pending.append((job, pool.submit(job)))
+            if job is None or len(pending) == count_jobs_ahead(workers):
                 yield from yield_oldest()
         while pending:
             yield from yield_oldest()

@@ -55,7 +55,7 @@ class BatchRunner:
         self.executor = make_executor(self._executor_name, self.worker, self.workers)
 
     def run(
-        self, jobs: Iterable[Job], run_job: Callable[[Job], Result] | None = None
+        self, jobs: Iterable[Job | None], run_job: Callable[[Job], Result] | None = None
     ) -> Generator[Batch, None, None]:
         """Yield the jobs' batches. Closing the generator stops the work. `run_job` replaces the method of that name."""
         self.stats.start_iterator()

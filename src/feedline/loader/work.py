@@ -27,6 +27,14 @@ from feedline.ops.resizing import BatchChoice
 _MAX_BATCH_RETRIES = 4
 
 
+class Sampled(NamedTuple):
+    """What a sampler of torch's has chosen in place of the order. No row is skipped."""
+
+    rows: tuple[Array, ...]
+    """Those of each batch."""
+    draws_epoch: int
+
+
 class Job(NamedTuple):
     """Some consecutive batches of one epoch, which one worker makes.
 
@@ -39,13 +47,13 @@ class Job(NamedTuple):
     """Each batch's positions."""
     step_ids: tuple[int, ...]
     """Each batch's `RankStep.step_id`."""
-    rows: tuple[Array, ...] = ()
-    """Each batch's rows, if a sampler of torch's has chosen them in place of the order. Then none is skipped."""
+    sampled: Sampled | tuple[()] = ()
 
     def select(self, index: int) -> "Job":
         """Return the job of only one of the batches."""
         part = slice(index, index + 1)
-        return Job(self.seed, self.epoch, self.batches[part], self.step_ids[part], self.rows[part])
+        sampled = self.sampled and self.sampled._replace(rows=self.sampled.rows[part])
+        return Job(self.seed, self.epoch, self.batches[part], self.step_ids[part], sampled)
 
 
 class Skipped(NamedTuple):
@@ -160,16 +168,17 @@ class BatchWorker:
 
     def _compute(self, job: Job, positions: Array, result: Result) -> Batch:
         """Compute the samples at some of a job's positions. Positions past the epoch's end wrap round."""
-        order, seed, epoch = self.order, job.seed, job.epoch
-        wraps = not job.rows and len(positions) and positions[-1] >= order.length
+        order, seed, epoch = self.order, job.seed, job.sampled.draws_epoch if job.sampled else job.epoch
+        wraps = not job.sampled and len(positions) and positions[-1] >= order.length
         wrapped = positions % order.length if wraps else positions
-        rows = np.concatenate(job.rows) if job.rows else order.rows_at(wrapped, seed, epoch)
+        rows = np.concatenate(job.sampled.rows) if job.sampled else order.rows_at(wrapped, seed, epoch)
         mixes_rows = self._mixes_rows and len(rows)
         context = self.plan.make_context(
             rows,
             wrapped,
             seed,
-            epoch,
+            job.epoch,
+            draws_epoch=epoch,
             buffers=self._buffers,
             seconds=result.seconds,
             counts=result.counts,

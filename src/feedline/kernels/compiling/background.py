@@ -21,6 +21,7 @@ from feedline.core.machine import count_usable_cpus
 from feedline.core.threads import Lock
 
 Process: TypeAlias = "subprocess.Popen[bytes]"
+Prefix: TypeAlias = str | tuple[str, ...]
 
 _MAX_COMPILERS = 3  # a pipeline has no more large kernels than that, beside those that it compiles itself
 _POLL_SECONDS = 0.25  # checking the cache takes milliseconds
@@ -28,9 +29,9 @@ _POLL_SECONDS = 0.25  # checking the cache takes milliseconds
 _lock = Lock()
 _scheduled: list[str] = []
 _running: set[Process] = set()
-_compilers: dict[str, list[Process]] = {}
+_compilers: dict[Prefix, list[Process]] = {}
 """The processes that were started for each prefix. An empty list means that it needs none."""
-_last_polled: dict[str, float] = {}
+_last_polled: dict[Prefix, float] = {}
 """For each prefix that has a fallback, when `is_compiling` last checked the cache."""
 _ready: set[str] = set()
 _next_check: dict[str, float] = {}
@@ -47,7 +48,7 @@ def start_scheduled() -> None:
     _start_compilers(_scheduled[::-1], is_urgent=True)
 
 
-def is_compiling(prefix: str) -> bool:
+def is_compiling(prefix: Prefix) -> bool:
     """Return whether other processes are still compiling these kernels. The first call starts them, if need be."""
     if _compilers.get(prefix) == []:
         return False
@@ -110,7 +111,7 @@ def launch(lines: Sequence[str], slot_lock: str = "", settings: Mapping[str, str
     return process
 
 
-def _start_compilers(prefixes: Sequence[str], is_urgent: bool = False) -> None:
+def _start_compilers(prefixes: Sequence[Prefix], is_urgent: bool = False) -> None:
     """Start processes for those prefixes that are new, unless the cache has their kernels already."""
     from feedline.kernels.compiling import catalogue, disk_cache
 

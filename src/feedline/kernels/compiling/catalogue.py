@@ -33,7 +33,7 @@ def parse_line(line: str) -> tuple[Any, tuple[Any, ...]]:
     return _import_name(call.func), tuple(map(_parse_type, call.args))
 
 
-def find_uncompiled(prefixes: Iterable[str]) -> list[str]:
+def find_uncompiled(prefixes: Iterable[str | tuple[str, ...]]) -> list[str]:
     """Return the lines with these prefixes that this system can compile and the cache lacks."""
     matching = [line for prefix in prefixes for line in read_lines() if line.startswith(prefix)]
     uncompiled = []

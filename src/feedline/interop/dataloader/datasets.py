@@ -1,18 +1,18 @@
-"""Recognising torchvision's datasets inside a user's, before every epoch."""
+"""Recognising torchvision's datasets and their transforms."""
 
+import functools
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 from xml.etree import ElementTree
 
 import msgspec
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, Subset
 
 from feedline.batch.objects import Annotations, counts_to_starts
 from feedline.batch.tensors import as_tensor
@@ -52,7 +52,10 @@ _DEFAULT_KEYS = {
     "VOCSegmentation": {"masks"},
 }
 
-_SAMPLE_METHODS = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
+_BOX_TOLERANCE = 1e-3  # pixels
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=lambda array: array.tolist())
+
+SAMPLE_METHODS = "__getitem__", "__getitems__", "__len__", "_load_image", "_load_target", "parse_voc_xml"
 
 
 class PillowDecode(Decode):
@@ -101,6 +104,21 @@ class Source(ABC):
         """Whether a sample may be made from other rows too."""
         return False
 
+    def is_current(self, rows: Array) -> bool:
+        """Return whether the user's dataset still holds in these rows what it did."""
+        return True
+
+    def list_unfusable(self) -> Array:
+        """Return the rows that would not be torchvision's if they were fused. It must have been opened."""
+        return np.empty(0, np.int64)
+
+
+def has_items(values: Any, rows: Array, expected: list[Any]) -> bool:
+    """Return whether a list, array or tensor has the expected items in these rows."""
+    if isinstance(values, np.ndarray | torch.Tensor):
+        return bool(np.asarray(values)[rows].tolist() == expected)
+    return [*map(values.__getitem__, rows.tolist())] == expected
+
 
 @dataclass
 class FeedlineSource(Source):
@@ -140,23 +158,31 @@ def _make_file_table(paths: Sequence[Any], labels: Array | None = None) -> Image
 class _InMemory(Source):
     data: _ByIdentity
     labels: bytes
+    stored_labels: _ByIdentity
 
     @property
     def has_labels(self) -> bool:
         return True
 
     @classmethod
-    def from_dataset(cls, dataset: Any) -> "_InMemory":
+    def from_dataset(cls, dataset: Any) -> Self:
         data = dataset.data
         if (
             not isinstance(data, np.ndarray | torch.Tensor)
             or str(data.dtype).removeprefix("torch.") != "uint8"
         ):
             raise NotTranslatedError("its data is not one array of uint8")
-        return cls(_ByIdentity(data), _parse_labels(dataset.targets)[: len(data)].tobytes())
+        return cls(
+            _ByIdentity(data),
+            _parse_labels(dataset.targets)[: len(data)].tobytes(),
+            _ByIdentity(dataset.targets),
+        )
 
     def __len__(self) -> int:
         return len(self.data.value)
+
+    def is_current(self, rows: Array) -> bool:
+        return has_items(self.stored_labels.value, rows, np.frombuffer(self.labels, np.int64)[rows].tolist())
 
     def open(self, translation: Translation) -> Dataset:
         images = np.asarray(self.data.value)
@@ -172,13 +198,6 @@ class _InMemory(Source):
 class _Cifar(_InMemory):
     """CIFAR. Unlike MNIST it gives labels as they are stored, and scripts replace its list by an array or tensor."""
 
-    stored_labels: _ByIdentity
-
-    @classmethod
-    def from_dataset(cls, dataset: Any) -> "_Cifar":
-        plain = _InMemory.from_dataset(dataset)
-        return cls(plain.data, plain.labels, _ByIdentity(dataset.targets))
-
     @property
     def has_labels(self) -> bool:
         return str(getattr(self.stored_labels.value, "dtype", "int64")).removeprefix("torch.") == "int64"
@@ -190,6 +209,7 @@ class _Cifar(_InMemory):
 @dataclass
 class _Folder(Source):
     samples: list[tuple[str, Any]]
+    stored_samples: _ByIdentity
 
     has_labels = True
 
@@ -201,10 +221,13 @@ class _Folder(Source):
         usual = folder.default_loader, folder.pil_loader
         if dataset.loader not in usual or any(map(is_patched, usual)) or get_image_backend() != "PIL":
             raise NotTranslatedError("it has a loader of your own")
-        return cls([*map(tuple, dataset.samples)])
+        return cls([*map(tuple, dataset.samples)], _ByIdentity(dataset.samples))
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def is_current(self, rows: Array) -> bool:
+        return all(tuple(self.stored_samples.value[row]) == self.samples[row] for row in rows.tolist())
 
     def open(self, translation: Translation) -> Dataset:
         paths, labels = zip(*self.samples, strict=True)
@@ -228,6 +251,20 @@ class _Annotated(Source):
 
     def __len__(self) -> int:
         return len(self.paths)
+
+    @classmethod
+    def from_dataset(cls, dataset: Any) -> Self:
+        paths, entries = cls._read_rows(dataset, range(len(dataset)))
+        return cls(_ByIdentity(dataset), paths, entries)
+
+    @staticmethod
+    def _read_rows(dataset: Any, rows: Sequence[int]) -> tuple[list[str], list[Any]]:
+        """Return the paths and entries that the dataset now has in some rows. This is for VOC."""
+        return [dataset.images[row] for row in rows], [dataset.targets[row] for row in rows]
+
+    def is_current(self, rows: Array) -> bool:
+        paths, entries = self._read_rows(self.dataset.value, rows.tolist())
+        return has_items(self.paths, rows, paths) and has_items(self.entries, rows, entries)
 
     def open(self, translation: Translation) -> Dataset:
         if not self.keys:
@@ -254,10 +291,6 @@ class _Annotated(Source):
 
 
 class _VocMasks(_Annotated):
-    @classmethod
-    def from_dataset(cls, dataset: Any) -> "_VocMasks":
-        return cls(_ByIdentity(dataset), [*dataset.images], [*dataset.targets])
-
     def _read_target(self, entry: Any) -> Any:
         return Image.open(entry)
 
@@ -275,6 +308,26 @@ class _VocMasks(_Annotated):
 
 class _Boxes(_Annotated):
     _box_dtype: ClassVar[torch.dtype]
+    _digests: Sequence[int] = ()
+    """Of each row's objects, when they were read."""
+    _unfusable = np.empty(0, np.int64)
+
+    def is_current(self, rows: Array) -> bool:
+        return super().is_current(rows) and all(
+            self._digest(self._read_objects(self.entries[row])) == self._digests[row]
+            for row in (rows.tolist() if self._digests else ())
+        )
+
+    def list_unfusable(self) -> Array:
+        return self._unfusable
+
+    def _digest(self, objects: list[dict[str, Any]]) -> int:
+        names = ["bbox", "category_id", *["segmentation"] * ("masks" in self.keys)]
+        return hash(_ENCODER.encode([[annotation.get(name) for name in names] for annotation in objects]))
+
+    @abstractmethod
+    def _read_size(self, entry: Any) -> tuple[float, float]:
+        """Return the width and height that the annotations give for an image, or zeros."""
 
     @abstractmethod
     def _read_objects(self, entry: Any) -> list[dict[str, Any]]:
@@ -289,14 +342,18 @@ class _Boxes(_Annotated):
             for step in bind_all(translation.steps, KeyAllocator())
             for inner in step.iter_steps()
         )
-        if (boxes[:, 2:] <= 0).any() and not is_sanitized:
-            raise NotTranslatedError("it has boxes of no area. End its transforms with SanitizeBoundingBoxes")
+        is_empty = (boxes[:, 2:] <= 0).any(axis=1)
         boxes[:, 2:] += boxes[:, :2]
         fields: dict[str, Array] = {
             "boxes": boxes,
             "labels": np.array([annotation["category_id"] for annotation in annotations], np.int64),
         }
         objects = Annotations(counts_to_starts([*map(len, rows)]), fields, np.zeros((len(rows), 2), np.int64))
+        # Our boxes are clipped, and the empty ones dropped, as they are read. torchvision's wait for a step.
+        limits = np.array([*map(self._read_size, self.entries)], np.float32)[objects.owners] + _BOX_TOLERANCE
+        overshoots = ((boxes[:, :2] < -_BOX_TOLERANCE) | (boxes[:, 2:] > limits)).any(axis=1)
+        self._unfusable = np.unique(objects.owners[overshoots | (is_empty & (not is_sanitized))])
+        self._digests = [*map(self._digest, rows)]
         masks = None
         if "masks" in self.keys:
             parsed = msgspec.json.decode(msgspec.json.encode(annotations), type=list[Annotation])
@@ -326,15 +383,15 @@ class _Boxes(_Annotated):
 class _Coco(_Boxes):
     _box_dtype = torch.float32
 
-    @classmethod
-    def from_dataset(cls, dataset: Any) -> "_Coco":
-        folder, images = os.path.join(dataset.root, ""), dataset.coco.imgs
-        names = (images[image_id]["file_name"] for image_id in dataset.ids)
-        return cls(
-            _ByIdentity(dataset),
-            [name if os.path.isabs(name) else folder + name for name in names],
-            [*dataset.ids],
-        )
+    @staticmethod
+    def _read_rows(dataset: Any, rows: Sequence[int]) -> tuple[list[str], list[Any]]:
+        folder, ids = os.path.join(dataset.root, ""), [dataset.ids[row] for row in rows]
+        names = (dataset.coco.imgs[image_id]["file_name"] for image_id in ids)
+        return [name if os.path.isabs(name) else folder + name for name in names], ids
+
+    def _read_size(self, entry: Any) -> tuple[float, float]:
+        image = self.dataset.value.coco.imgs[entry]
+        return image.get("width", 0), image.get("height", 0)
 
     def _read_target(self, entry: Any) -> Any:
         return self.dataset.value._load_target(entry)
@@ -345,12 +402,12 @@ class _Coco(_Boxes):
 class _VocBoxes(_Boxes):
     _box_dtype = torch.int64
 
-    @classmethod
-    def from_dataset(cls, dataset: Any) -> "_VocBoxes":
-        return cls(_ByIdentity(dataset), [*dataset.images], [*dataset.targets])
-
     def _read_target(self, entry: Any) -> Any:
         return self.dataset.value.parse_voc_xml(ElementTree.parse(entry).getroot())
+
+    def _read_size(self, entry: Any) -> tuple[float, float]:
+        size = self._read_target(entry)["annotation"].get("size", {})
+        return float(size.get("width", 0)), float(size.get("height", 0))
 
     def _read_objects(self, entry: Any) -> list[dict[str, Any]]:
         from torchvision.tv_tensors._dataset_wrapper import VOC_DETECTION_CATEGORY_TO_IDX
@@ -402,57 +459,20 @@ class Part:
 
     source: Source
     translation: Translation = field(default_factory=Translation)
-    rest: tuple[Callable[[Any], Any], ...] = ()
-    """The user's steps from the first that cannot be translated. They run unchanged, for the `reason`."""
-    reason: str | None = None
-    target_transform: Callable[[Any], Any] | None = None
+
+    @property
+    def may_have_twin(self) -> bool:
+        """Whether it crops files at random, so that a second loader may be meant to crop their masks alike."""
+        return isinstance(self.source, _Folder) and any(step.random for step in self.translation.steps)
 
 
-def find_parts(dataset: Any) -> tuple[list[Part], Array]:
-    """Return the datasets inside a user's, and for each of its indices the row among all of theirs."""
-    if _is_plain(dataset, Subset):
-        parts, rows = find_parts(dataset.dataset)
-        indices = np.asarray(dataset.indices) if len(dataset.indices) else np.empty(0, np.int64)
-        if indices.dtype.kind not in "iu" or indices.ndim != 1 or not np.all(abs(indices + 0.5) < len(rows)):
-            raise NotTranslatedError("a Subset has indices that are not rows of its dataset")
-        if any(part.source.mixes_rows for part in parts):
-            raise ValueError(
-                "A step such as Mosaic takes partners from all rows, so those that the Subset leaves out would leak "
-                "in. Choose the rows before map"
-            )
-        return parts, rows[indices]
-    if _is_plain(dataset, ConcatDataset):
-        parts, ranges = [], []
-        for inner_parts, rows in map(find_parts, dataset.datasets):
-            ranges.append(rows + sum(len(part.source) for part in parts))
-            parts += inner_parts
-        return parts, np.concatenate(ranges)
-    part = Part(FeedlineSource(dataset)) if isinstance(dataset, Dataset) else _recognize(dataset)
-    return [part], np.arange(len(dataset))
-
-
-def excludes_rows(batch_sampler: Any, length: int) -> bool:
-    """Whether some of a dataset's rows can never come, as far as the sampler shows without being run."""
-    sampler = batch_sampler
-    while hasattr(sampler, "sampler"):
-        sampler = sampler.sampler
-    if hasattr(sampler, "weights"):
-        return int(np.count_nonzero(sampler.weights)) < length
-    if isinstance(indices := getattr(sampler, "indices", sampler), Sequence | np.ndarray | torch.Tensor):
-        return len(np.unique(np.hstack([[], *indices]))) < length
-    if (source := getattr(sampler, "data_source", getattr(sampler, "dataset", None))) is not None:
-        return len(source) < length
-    is_of_indices = sampler is not batch_sampler and isinstance(sampler, Sized)
-    return is_of_indices and len(sampler) * getattr(sampler, "num_replicas", 1) < length
-
-
-def _is_plain(dataset: object, kind: type) -> bool:
+def is_plain(dataset: object, kind: type) -> bool:
     """Whether a dataset is of this class, or of a subclass that overrides nothing that makes a sample."""
     return isinstance(dataset, kind) and not any(_find_overrides(dataset, kind))
 
 
 def _find_overrides(dataset: object, kind: type) -> Iterator[str]:
-    for name in _SAMPLE_METHODS:
+    for name in SAMPLE_METHODS:
         method = getattr(type(dataset), name, None)
         if (
             method is not getattr(kind, name, None)
@@ -462,7 +482,10 @@ def _find_overrides(dataset: object, kind: type) -> Iterator[str]:
             yield name
 
 
-def _recognize(outer: Any) -> Part:
+def recognize(outer: Any) -> Part:
+    """Return a dataset that holds no other as a part, or raise `NotTranslatedError`."""
+    if isinstance(outer, Dataset):
+        return Part(FeedlineSource(outer))
     wrapping = sys.modules.get("torchvision.tv_tensors._dataset_wrapper")
     is_wrapped = wrapping is not None and isinstance(outer, wrapping.VisionDatasetTVTensorWrapper)
     dataset = outer._dataset if is_wrapped else outer
@@ -480,29 +503,23 @@ def _recognize(outer: Any) -> Part:
     if holder is not dataset and type(holder).__name__ != "StandardTransform":
         raise NotTranslatedError("its transforms take the target too, as the file has it")
     if holder is dataset and kind not in _CLASSIFICATION_SOURCES:  # which reads only `transforms`
-        return _translate_image_transform(_SOURCES[kind](dataset), None)
-    return replace(
-        _translate_image_transform(_SOURCES[kind](dataset), holder.transform),
-        target_transform=holder.target_transform,
-    )
+        raise NotTranslatedError("it gives Pillow images")
+    if holder.target_transform is not None:
+        raise NotTranslatedError("it has a target_transform")
+    translation = _translate_image_transform(holder.transform)
+    return Part(_SOURCES[kind](dataset), translation)
 
 
-def _translate_image_transform(source: Source, transform: Any) -> Part:
-    """Translate an image's transform, up to its first unknown step.
-
-    Decoding alone is not worth fusing: it would drop the image's `info`, which `exif_transpose` reads.
-    """
+def _translate_image_transform(transform: Any) -> Translation:
     if isinstance(transform, Operation):
-        return Part(source, _wrap_feedline_transform(transform))
-    translation, steps = Translation(), [*flatten_steps(transform)]
-    for number, step in enumerate(steps):
-        try:
-            translation = translate_step(translation, step)
-        except NotTranslatedError as error:
-            if not translation.steps and translation.form is Form.PIL:
-                raise
-            return Part(source, translation.finish_layout(), tuple(steps[number:]), str(error))
-    return Part(source, translation.finish_layout())
+        return _wrap_feedline_transform(transform)
+    return _finish(functools.reduce(translate_step, flatten_steps(transform), Translation(is_strict=True)))
+
+
+def _finish(translation: Translation) -> Translation:
+    if translation.form is Form.PIL:  # whose `info` would be lost
+        raise NotTranslatedError("it gives Pillow images")
+    return translation.finish_layout()
 
 
 def _translate_with_targets(source: Source, transforms: Any) -> Part:
@@ -512,7 +529,7 @@ def _translate_with_targets(source: Source, transforms: Any) -> Part:
         raise NotTranslatedError(
             "it is wrapped for v2, but has transform or target_transform and not transforms"
         )
-    translation = Translation(targets=source.targets)
+    translation = Translation(targets=source.targets, is_strict=True)
     for step in flatten_steps(transforms):
         if getattr(step, "labels_getter", "default") != "default":
             raise NotTranslatedError(f"{get_callable_name(step)}: it has a labels_getter of your own")
@@ -526,7 +543,7 @@ def _translate_with_targets(source: Source, transforms: Any) -> Part:
         and (translation.resizes or "boxes" in translation.targets)
     ):
         raise NotTranslatedError("its masks would differ from torchvision's along their edges")
-    return Part(source, translation.finish_layout())
+    return Part(source, _finish(translation))
 
 
 def _wrap_feedline_transform(transform: Operation) -> Translation:

@@ -1,0 +1,1 @@
+"""`feedline.torch.DataLoader`: torch's own iterators and workers, with another way to fetch a batch."""
