@@ -169,10 +169,10 @@ class Flipped(_Step):
     def view(self, window: Window) -> View:
         top, left, height, width = window
         if self._is_vertical:
-            address, down, *rest = self._parent.view((self.height - top - height, left, height, width))
-            return View(address + (height - 1) * down, -down, *rest)
-        address, down, across, *rest = self._parent.view((top, self.width - left - width, height, width))
-        return View(address + (width - 1) * across, down, -across, *rest)
+            view = self._parent.view((self.height - top - height, left, height, width))
+            return view.shift(height - 1, 0)._replace(row_step=-view.row_step)
+        view = self._parent.view((top, self.width - left - width, height, width))
+        return view.shift(0, width - 1)._replace(pixel_step=-view.pixel_step)
 
 
 class Transposed(_Step):
@@ -264,7 +264,7 @@ class Edited(_Step, _Computed):
     def __init__(self, parent: Pixels, kind: Kind, amount: float) -> None:
         self._edits = ((kind, amount),)
         if isinstance(parent, Edited) and parent._whole is None and len(parent._edits) < _MAX_DEPTH:
-            parent, self._edits = parent._parent, parent._edits + self._edits
+            self._edits, parent = parent._edits + self._edits, parent._parent
         super().__init__(parent)
 
     def view(self, window: Window) -> View:

@@ -1,5 +1,7 @@
 """One JPEG file that is checked at once, and of which windows are decoded later."""
 
+import threading
+
 import numpy as np
 
 from feedline import kernels
@@ -13,11 +15,31 @@ _AS_PILLOW = DecodeOptions(apply_exif=False, as_pillow=True)
 _NO_ENTRIES = np.frombuffer(b"", np.uint8)
 
 
+class _Scratch(threading.local):
+    """A thread's working memory for the decoder. Allocating it costs a twentieth as much as a photo's crop."""
+
+    def __init__(self) -> None:
+        self.state, self.planes = np.empty(0), np.empty(0)
+
+    def reserve(self, plane_bytes: int) -> tuple[Array, Array]:
+        if len(self.planes) < plane_bytes:
+            self.state = aligned_empty((1,), kernels.jpeg.decode.SCRATCH)
+            self.planes = aligned_empty((plane_bytes,), np.uint8)
+        return self.state, self.planes
+
+
+_scratch = _Scratch()
+
+
 class JpegFile:
     """A JPEG with its header read. If `is_supported`, it has the `height`, `width` and `channels` that are stored.
 
     It is `BatchDecoder` for callers that must know whether a file is sound before they know which window they want.
     """
+
+    height: int
+    width: int
+    channels: int
 
     def __init__(self, content: bytes, index: IndexFiles, read_exif: bool = False) -> None:
         """With `read_exif`, a file that its metadata would turn is not supported."""
@@ -80,9 +102,9 @@ class JpegFile:
             is_worth_keeping = jobs["worth_keeping"][0] and self._keys[0] != 1
             jobs["last_row"], jobs["worth_keeping"] = -1, True
         outcomes, ends = np.empty(1, np.int64), np.empty(sizes[4], np.int64)
-        scratch = aligned_empty((1,), decode.SCRATCH), stream, aligned_empty((sizes[2],), np.uint8), ends
+        state, planes = _scratch.reserve(sizes[2])
         entries = self._keys, self._offsets, self._entries, entry, True
-        if decode.decode(jobs, views, headers, outcomes, out, *entries, *scratch):
+        if decode.decode(jobs, views, headers, outcomes, out, *entries, state, stream, planes, ends):
             entry.flags.writeable, self._entries = False, entry
             if not only_walks or is_worth_keeping:
                 self._index.add(self._keys, self._offsets, entry)

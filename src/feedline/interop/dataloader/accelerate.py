@@ -6,7 +6,7 @@ from typing import Any
 
 MODULE = "accelerate.data_loader"
 
-_expected: list[tuple[Any, type]] = []
+_expected: list[tuple[Any, Any]] = []
 
 
 def expect_copy(loader: Any, cls: type) -> None:
@@ -25,13 +25,13 @@ def _patch_adapter() -> None:
     @functools.wraps(build)
     def build_ours(self: Any, *arguments: Any, **keywords: Any) -> None:
         build(self, *arguments, **keywords)
-        original, cls = _expected.pop() if _expected else (None, None)
-        base = self.base_dataloader
-        datasets = (
-            base.dataset,
-            vars(base.dataset).get("dataset") if hasattr(base.dataset, "__dict__") else None,
-        )
-        if original is None or not any(dataset is original.dataset for dataset in datasets):
+        if not _expected:
+            return
+        (original, cls), base = _expected.pop(), self.base_dataloader
+        if (
+            base.dataset is not original.dataset
+            and getattr(base.dataset, "dataset", None) is not original.dataset
+        ):
             return
         if self.use_stateful_dataloader and not original.state_dict():  # torchdata can resume more kinds
             return

@@ -72,7 +72,7 @@ class _Tracked(_BaseDataLoaderIter):
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         if not first_iter:
             self._index_sampler = self._begin(loader, self._memory)
-        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call]
+        super()._reset(loader, first_iter)
 
     def __len__(self) -> int:
         return len(self._epoch.sampler)
@@ -89,7 +89,7 @@ class InlineIterator(_SingleProcessDataLoaderIter, _Tracked):
     """For `num_workers=0`. A batch is made when it is asked for, though a fused one may be cut up among threads."""
 
     def __init__(self, loader: Any, memory: Memory, is_fused: bool, collate: Callable[[Any], Any]) -> None:
-        super().__init__(_LoaderView(loader, _index_sampler=self._begin(loader, memory), collate_fn=collate))  # type: ignore[no-untyped-call]
+        super().__init__(_LoaderView(loader, _index_sampler=self._begin(loader, memory), collate_fn=collate))
         recorder, engines = Recorder(memory.engines.index, memory.calls), memory.engines if is_fused else None
         self._fetcher = Fetcher(self._dataset_fetcher, recorder, engines, count_usable_cpus())
         self._task: Task | None = None
@@ -124,10 +124,10 @@ class WorkersIterator(_MultiProcessingDataLoaderIter, _Tracked):
             loader.prefetch_factor,
             epoch.workers,
         )
-        super().__init__(_LoaderView(loader, _index_sampler=epoch, worker_init_fn=setup, collate_fn=collate))  # type: ignore[no-untyped-call]
+        super().__init__(_LoaderView(loader, _index_sampler=epoch, worker_init_fn=setup, collate_fn=collate))
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
-        super()._reset(loader, first_iter)  # type: ignore[no-untyped-call]
+        super()._reset(loader, first_iter)
         self._epoch.workers = [*self._received]  # they have drawn for the batches that a `break` left, too
 
     def _next_index(self) -> Any:

@@ -61,7 +61,7 @@ class DataLoader(TorchLoader[Sample]):
         if not isinstance(fuse, bool | None):
             raise TypeError(f"fuse must be True, False or None, not {fuse!r}")
         super().__init__(*args, **kwargs)
-        self.fuse = fuse
+        self.fuse = self.fuse if fuse is None else fuse
 
     @property
     def worker_init_fn(self) -> Any:
@@ -188,7 +188,7 @@ class DataLoader(TorchLoader[Sample]):
         has_our_draws = engine and any(part.may_have_twin for part in engine.parts)
         if self.fuse is not None or (engine and not has_our_draws) or not self.__can_resume:
             return
-        key = seed, samplers.is_predetermined(self.batch_sampler) and len(self.batch_sampler)
+        key = seed, samplers.is_predetermined(self.batch_sampler) and super().__len__()
         if key[1] and _routes_by_seed.setdefault(key, bool(engine)) != bool(engine):
             warn(
                 "Two loaders of one length have drawn the same seed, but only one is fused, so their random steps "

@@ -71,32 +71,45 @@ class Outbox:
         self._free: defaultdict[int, list[_Slot]] | None = None
         """By capacity. They are looked for as late as possible, and once for a batch."""
         self._unsent: dict[int, _Slot] = {}
-        """By address, those that `default_collate` has stacked into."""
+        """By address, those that a `collate_fn` has stacked into."""
         self._batches = 0
 
     def collate(self, function: Callable[[Any], Any], samples: Any) -> Any:
-        """Call a `collate_fn`, while the shared memory that `default_collate` asks for is ours."""
-        original = torch.UntypedStorage._new_shared
+        """Call a `collate_fn`, while `default_collate` and `torch.stack` put their large results into slots."""
+        allocate, stack = torch.UntypedStorage._new_shared, torch.stack
 
-        def allocate(size: int, *, device: Any = "cpu") -> Any:
-            if torch.device(device).type == "cpu":
-                if size < _MIN_SLOT_BYTES:
-                    return torch.UntypedStorage(size, device="cpu")
-                with contextlib.suppress(OSError):
-                    slot, storage = self._take_slot(size)
-                    self._unsent[storage.data_ptr()] = slot
-                    return storage
-            return original(size, device=device)  # type: ignore[no-untyped-call]
+        def allocate_in_slot(size: int, *, device: Any = "cpu") -> Any:
+            if torch.device(device).type != "cpu":
+                return allocate(size, device=device)  # type: ignore[no-untyped-call]
+            return self._allocate(size)
 
-        torch.UntypedStorage._new_shared = staticmethod(allocate)  # type: ignore[assignment, method-assign]
+        def stack_in_slot(*arguments: Any, **keywords: Any) -> Any:
+            is_plain = "out" not in keywords and [*arguments[1:], *keywords.values()] in ([], [0])
+            if not (arguments and is_plain and _are_alike(tensors := arguments[0])):
+                return stack(*arguments, **keywords)
+            first, storage = tensors[0], self._allocate(len(tensors) * tensors[0].nbytes)
+            return stack(tensors, out=first.new_empty(0).set_(storage, 0, (len(tensors), *first.shape)))
+
+        torch.UntypedStorage._new_shared = staticmethod(allocate_in_slot)  # type: ignore[method-assign]
+        torch.stack = stack_in_slot
         try:
             return function(samples)
         finally:
             del torch.UntypedStorage._new_shared
+            torch.stack = stack
+
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        if size >= _MIN_SLOT_BYTES:
+            with contextlib.suppress(OSError):
+                slot, storage = self._take_slot(size)
+                self._unsent[storage.data_ptr()] = slot
+                return storage
+        return _allocate_private(size)
 
     def pack(self, value: object) -> "Parcel":
         """Return something small that unpickles as `value` in the consumer's process."""
-        file, sent = io.BytesIO(), []
+        file = io.BytesIO()
+        sent: list[_Slot] = []
         try:
             _Pickler(file, lambda storage: self._place(storage, sent)).dump(value)
         finally:
@@ -146,6 +159,21 @@ class Outbox:
         finally:
             os.close(descriptor)
         return self._slots[-1]
+
+
+def _are_alike(tensors: Any) -> bool:
+    """Return whether these are large, plain and contiguous tensors of one shape and dtype, so that a stack is too."""
+    if type(tensors) not in (list, tuple) or {*map(type, tensors)} != {torch.Tensor}:
+        return False
+    first = tensors[0]
+    if first.layout is not torch.strided or first.is_nested or len(tensors) * first.nbytes < _MIN_SLOT_BYTES:
+        return False
+    kind = first.shape, first.dtype, True, False, False
+    return all(
+        (each.shape, each.dtype, each.is_cpu, each.requires_grad, each.is_quantized) == kind
+        and each.is_contiguous()
+        for each in tensors
+    )
 
 
 class _Pickler(ForkingPickler):
@@ -211,8 +239,12 @@ def _unpack(inbox: int, worker: int, new: dict[int, tuple[Any, int]], kept: list
     return pickle.loads(payload)
 
 
+def _allocate_private(size: int) -> torch.UntypedStorage:
+    return torch.UntypedStorage(size, device="cpu")  # type: ignore[no-untyped-call]
+
+
 def _rebuild_small(content: bytes) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(len(content), device="cpu")
+    storage = _allocate_private(len(content))
     ctypes.memmove(storage.data_ptr(), content, len(content))
     return storage
 

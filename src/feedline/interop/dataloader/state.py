@@ -287,7 +287,7 @@ def _find_rank(sampler: Any) -> int:
 
 
 def _count_samples(indices: Any) -> int:
-    return len(indices) if isinstance(indices, Sized) and getattr(indices, "ndim", 1) else 1
+    return len(indices) if isinstance(indices, Sized) and getattr(indices, "ndim", 1) != 0 else 1
 
 
 _encoder = msgspec.msgpack.Encoder(enc_hook=operator.methodcaller("tolist"), order="deterministic")

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, _imaging
 
 from feedline import kernels
 from feedline.core.spec import Array
@@ -76,7 +76,7 @@ class LazyCore:
 
     def make_blank(self) -> Any:
         """Return a real core of one pixel, with this one's mode and palette."""
-        return Image.core.fill(self.mode, (1, 1), 0) if self._palette is None else self._palette.copy()
+        return _imaging.fill(self.mode, (1, 1), 0) if self._palette is None else self._palette.copy()
 
     def pixel_access(self, readonly: int) -> Any:
         return _PixelAccess(self, readonly)
@@ -194,7 +194,8 @@ def get_lazy_core(image: object) -> LazyCore | None:
     """Load an image, and return its core if that is still a record."""
     if not isinstance(image, Image.Image):
         return None
-    image.load()
+    if type(image) is not Image.Image or image.palette:  # or else there is nothing to load
+        image.load()
     core: object = image._im
     return core if type(core) is LazyCore and core.real is None and core.mode == image.mode else None
 
@@ -207,7 +208,7 @@ def copy_pixels(image: Image.Image) -> Pixels:
 def make_real_core(samples: Array, mode: str, palette: Any = None) -> Any:
     """Return a core of Pillow's that holds a copy of an HW or HWC array."""
     size = samples.shape[1::-1]
-    image = Image.Image()._new(Image.core.new(mode, size) if palette is None else palette.crop((0, 0, *size)))
+    image = Image.Image()._new(_imaging.new(mode, size) if palette is None else palette.crop((0, 0, *size)))
     image.frombytes(samples.data)
     return image._im
 

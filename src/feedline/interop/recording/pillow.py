@@ -8,7 +8,7 @@ import weakref
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageEnhance, ImageFilter, ImageOps, _imaging
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
@@ -142,7 +142,7 @@ def _read_png(content: bytes, mode: str) -> Any:
         return None
     if "A" in mode:
         return make_real_core(samples, mode)
-    palette = Image.core.new("P", (1, 1)) if mode == "P" else None
+    palette = _imaging.new("P", (1, 1)) if mode == "P" else None
     return LazyCore(replay.Stored(np.atleast_3d(samples)), mode, palette)
 
 

@@ -135,7 +135,7 @@ def _find_table(mode: str, steps: Sequence[Any]) -> _Table | None:
     return table
 
 
-def _identify_step(step: Any) -> Hashable:
+def _identify_step(step: Any) -> tuple[object, ...]:
     """Return all that a step's result depends on, since scripts change steps between samples."""
     cls, state = type(step), vars(step)
     hooks = "forward" in state or bool(state.get("_forward_hooks") or state.get("_forward_pre_hooks"))
@@ -178,8 +178,8 @@ def _normalize(fetch: Fetch, tensor: Any, mean: Any, std: Any, inplace: bool = F
     if not deviations.all() or torch.overrides.has_torch_function(_PLAIN_TENSOR):
         return NotImplemented
     out = torch.empty_like(tensor)
-    planes = (_view_flat(each, means.dtype).reshape(len(tensor), -1) for each in (out, tensor))
-    kernels.paint.normalize(*planes, means, deviations)
+    target, source = (_view_flat(each, means.dtype).reshape(len(tensor), -1) for each in (out, tensor))
+    kernels.paint.normalize(target, source, means, deviations)
     fetch.calls[RECORDED, "normalize"] += 1
     return out
 
