@@ -8,14 +8,8 @@ import argparse
 import transformers
 
 import feedline as fl
+import feedline.torch
 from feedline import transforms as T
-from feedline.torch import DataLoader
-
-
-class Trainer(transformers.Trainer):
-    def get_train_dataloader(self):
-        batch_size, workers = self.args.train_batch_size, self.args.dataloader_num_workers
-        return self.accelerator.prepare(DataLoader(self.train_dataset, batch_size, True, num_workers=workers))
 
 
 def main():
@@ -40,7 +34,8 @@ def main():
     arguments = transformers.TrainingArguments(
         options.output, per_device_train_batch_size=options.batch_size, save_steps=options.save_every
     )
-    Trainer(model, arguments, train_dataset=train).train(options.resume)
+    feedline.torch.install()  # Trainer builds its own loaders
+    transformers.Trainer(model, arguments, train_dataset=train).train(options.resume)
 
 
 if __name__ == "__main__":

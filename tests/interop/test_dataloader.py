@@ -3,83 +3,46 @@
 import functools
 import inspect
 import itertools
-import json
 import pickle
 import random
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps
-from support import ROOT, noise, reference
+from support import noise, reference
 from support.annotated import write_coco
+from support.dataloading import (
+    EVALUATION,
+    TRAINING,
+    DataLoader,
+    assert_same,
+    compare,
+    data,
+    datasets,
+    epochs,
+    ignore_workers_warnings,
+    in_memory,
+    torch,
+    tv_tensors,
+    v1,
+    v2,
+    write_photos,
+)
 
 import feedline as fl
 from feedline import transforms as T
 
-torch, datasets = reference("torch"), reference("torchvision.datasets")
-v1, v2 = reference("torchvision.transforms"), reference("torchvision.transforms.v2")
-tv_tensors, data = reference("torchvision.tv_tensors"), torch.utils.data
-DataLoader = reference("feedline.torch").DataLoader
-EVALUATION = v1.Compose([v1.Resize((21, 17)), v1.ToTensor()])
-TRAINING = v1.Compose([v1.RandomResizedCrop(9), v1.RandomHorizontalFlip(), v1.ToTensor()])
-LEVEL = 1.01 / 255
-
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:This DataLoader will create", "ignore:.*use of fork", "ignore:os.fork"
-)
+pytestmark = ignore_workers_warnings
 
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    root = tmp_path_factory.mktemp("photos")
-    for number in range(13):
-        (folder := root / "abc"[number % 3]).mkdir(exist_ok=True)
-        photo, exif = Image.fromarray(noise(5, 6, 3, seed=number)).resize((41 + number, 37)), Image.Exif()
-        exif[274] = 6  # which torchvision ignores
-        if number == 0:
-            Image.fromarray(noise(30, 40).astype(np.uint16) * 2).save(folder / "deep.png")
-        elif number == 1:
-            photo.convert("CMYK").save(folder / ".hidden.jpg")
-        else:
-            photo.save(folder / f"{number}.{'jpg' if number % 4 else 'png'}", exif=exif)
-    return root
-
-
-def in_memory(kind, images, transform):
-    """Without the files, whose checksums it would check."""
-    dataset = kind.__new__(kind)
-    datasets.VisionDataset.__init__(dataset, "", transform=transform)
-    dataset.data, dataset.targets = images, [*range(len(images))]
-    return dataset
-
-
-def assert_same(ours, theirs, atol=LEVEL):
-    assert type(ours) is type(theirs)
-    if isinstance(theirs, torch.Tensor):
-        torch.testing.assert_close(
-            ours.as_subclass(torch.Tensor), theirs.as_subclass(torch.Tensor), atol=atol, rtol=0
-        )
-    elif isinstance(theirs, list | tuple | dict):
-        assert len(ours) == len(theirs)
-        for key in theirs if isinstance(theirs, dict) else range(len(theirs)):
-            assert_same(ours[key], theirs[key], atol)
-    else:
-        assert ours == theirs
-
-
-def epochs(loader, count=2):
-    torch.manual_seed(3)
-    return [[*loader] for _ in range(count)]
-
-
-def compare(dataset, says, atol=LEVEL, **options):
-    ours = DataLoader(dataset, **options)
-    assert says in ours.explain()
-    assert_same(epochs(ours), epochs(data.DataLoader(dataset, **options)), atol)
+    return write_photos(tmp_path_factory.mktemp("photos"))
 
 
 def test_it_is_torchs(root):
-    assert inspect.signature(DataLoader) == inspect.signature(data.DataLoader)
+    *arguments, fuse = inspect.signature(DataLoader).parameters.values()
+    assert (arguments, fuse.name) == ([*inspect.signature(data.DataLoader).parameters.values()], "fuse")
     loader = DataLoader(dataset := datasets.ImageFolder(root, EVALUATION), 4, drop_last=True)
     assert isinstance(loader, data.DataLoader)
     assert (loader.dataset, len(loader), len(iter(loader))) == (dataset, 3, 3)
@@ -88,16 +51,17 @@ def test_it_is_torchs(root):
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}])
 def test_the_order_and_pixels_of_a_folder(root, options):
-    compare(datasets.ImageFolder(root, EVALUATION), "threads", batch_size=4, shuffle=True, **options)
+    says = "threads" if options else "as num_workers is 0"
+    compare(datasets.ImageFolder(root, EVALUATION), says, batch_size=4, shuffle=True, **options)
 
 
 def test_datasets_in_memory():
     steps = v1.Compose([v1.CenterCrop(7), v1.ToTensor(), v1.Normalize([0.5], [0.5])])
     planes = noise(11, 3, 32, 32).transpose(0, 2, 3, 1)
-    compare(in_memory(datasets.CIFAR100, planes, steps), "threads", batch_size=4, atol=1e-5)
+    compare(in_memory(datasets.CIFAR100, planes, steps), "Fused", batch_size=4, atol=1e-5)
     compare(
         in_memory(datasets.KMNIST, torch.from_numpy(noise(11, 28, 28)), steps),
-        "threads",
+        "Fused",
         batch_size=4,
         atol=1e-5,
     )
@@ -108,7 +72,7 @@ def test_subsets_and_joins(root):
         datasets.CIFAR10, noise(7, 32, 32, 3), v1.Compose([v1.CenterCrop((21, 17)), v1.ToTensor()])
     )
     part, _ = data.random_split(datasets.ImageFolder(root, EVALUATION), [9, 4])
-    compare(data.Subset(part + cifar + part, torch.tensor([24, 0, -1, 9, 9, 15])), "threads", batch_size=4)
+    compare(data.Subset(part + cifar + part, torch.tensor([24, 0, -1, 9, 9, 15])), "Fused", batch_size=4)
 
 
 def test_samplers(root):
@@ -119,8 +83,8 @@ def test_samplers(root):
         data.DistributedSampler(dataset, 2, 1),
         [5, 5, 1],
     ]:
-        compare(dataset, "threads", batch_size=4, sampler=sampler)
-    compare(dataset, "threads", batch_sampler=[[1, 2, 3], [0]])
+        compare(dataset, "Fused", batch_size=4, sampler=sampler)
+    compare(dataset, "Fused", batch_sampler=[[1, 2, 3], [0]])
 
 
 def test_draws_come_from_torchs_seed_and_never_repeat(root):
@@ -147,7 +111,7 @@ def test_a_seed_keeps_its_draws():
     )
     assert [images.flatten().tolist() for ((images, _),) in epochs(DataLoader(dataset, 4))] == [
         [80, 1, 231, 57],
-        [213, 18, 20, 210],
+        [19, 30, 86, 34],
     ]
 
 
@@ -182,7 +146,7 @@ def grey(path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_what_cannot_be_proved_runs_unchanged(root, workers):
+def test_what_cannot_be_proved_is_recorded(root, workers):
     options = {"batch_size": 4, "num_workers": workers}
     compare(Numbered(root, TRAINING), "Numbered overrides __getitem__", 0, shuffle=True, **options)
     compare(datasets.ImageFolder(root, TRAINING, loader=grey), "a loader of your own", 0, **options)
@@ -221,7 +185,8 @@ def outcomes(loader):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)}]
+    "options",
+    [{}, {"num_workers": 2}, {"num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)}],
 )
 def test_an_epoch_goes_on_after_a_bad_file(root, tmp_path, options):
     dataset = datasets.ImageFolder(root, EVALUATION)
@@ -248,7 +213,7 @@ def test_an_epoch_goes_on_after_an_error_in_users_code(root):
     assert [*outcomes(ours)] == [*outcomes(theirs)]
 
 
-def test_a_batch_that_fails_when_fused_runs_unchanged(root, monkeypatch):
+def test_a_batch_that_fails_when_fused_runs_unfused(root, monkeypatch):
     dataset, opened = datasets.ImageFolder(root, EVALUATION), open
     real, dataset.samples[5] = dataset.samples[5][0], ("remote.jpg", 1)
     monkeypatch.setattr(
@@ -257,8 +222,8 @@ def test_a_batch_that_fails_when_fused_runs_unchanged(root, monkeypatch):
         lambda path, mode: opened(real if path == "remote.jpg" else path, mode),
         False,
     )
-    with pytest.warns(UserWarning, match="ran unchanged.*remote.jpg"):
-        compare(dataset, "threads", batch_size=4)
+    with pytest.warns(UserWarning, match="ran unfused.*remote.jpg"):
+        compare(dataset, "Fused", batch_size=4)
 
 
 @pytest.mark.parametrize(
@@ -273,11 +238,11 @@ def test_a_batch_that_fails_when_fused_runs_unchanged(root, monkeypatch):
 def test_patches_to_a_class_or_module_count(root, monkeypatch, owner, name, change):
     original = getattr(owner, name)
     monkeypatch.setattr(owner, name, functools.wraps(original)(lambda *given: change(original(*given))))
-    compare(data.Subset(datasets.ImageFolder(root, EVALUATION), range(9)), "Unchanged", 0, batch_size=4)
+    compare(data.Subset(datasets.ImageFolder(root, EVALUATION), range(9)), "Recorded", 0, batch_size=4)
 
 
 def test_a_first_step_sees_the_exif(root):
-    compare(datasets.ImageFolder(root, v1.Compose([ImageOps.exif_transpose, EVALUATION])), "Unchanged", 0)
+    compare(datasets.ImageFolder(root, v1.Compose([ImageOps.exif_transpose, EVALUATION])), "Recorded", 0)
 
 
 def test_torchs_default_dtype(root):
@@ -292,7 +257,7 @@ def test_torchs_default_dtype(root):
 def test_cifars_labels_keep_their_type(options):
     dataset = in_memory(datasets.CIFAR10, noise(5, 32, 32, 3), v1.ToTensor())
     for dataset.targets in torch.arange(5), np.arange(5, dtype=np.int32):
-        compare(dataset, "threads", batch_size=2, **options)
+        compare(dataset, "Fused", batch_size=2, **options)
 
 
 class Counted(DataLoader):
@@ -346,7 +311,7 @@ def test_coco(tmp_path):
     dataset = coco(tmp_path, steps)
     compare(
         dataset,
-        "threads",
+        "Fused",
         batch_size=3,
         num_workers=2,
         collate_fn=lambda rows: tuple(zip(*rows, strict=True)),
@@ -364,7 +329,7 @@ def test_cocos_masks(tmp_path):
     steps = [v2.ToImage(), v2.RandomHorizontalFlip(1), v2.ToPureTensor()]
     dataset = coco(tmp_path, steps, target_keys=["boxes", "masks"])
     loader = DataLoader(dataset, 8, collate_fn=list)
-    assert "threads" in loader.explain()
+    assert "Fused" in loader.explain()
     for (_, ours), (_, theirs) in zip(
         next(iter(loader)), map(dataset.__getitem__, range(len(dataset))), strict=True
     ):
@@ -374,7 +339,7 @@ def test_cocos_masks(tmp_path):
 
 def test_coco_as_the_file_has_it(tmp_path):
     reference("pycocotools")
-    compare(datasets.CocoDetection(*write_coco(tmp_path), transform=EVALUATION), "threads", collate_fn=list)
+    compare(datasets.CocoDetection(*write_coco(tmp_path), transform=EVALUATION), "Fused", collate_fn=list)
 
 
 def test_voc(tmp_path):
@@ -401,10 +366,10 @@ def test_voc(tmp_path):
         steps = v2.Compose([v2.ToImage(), fill, v2.RandomHorizontalFlip(1), casting])
         compare(
             datasets.wrap_dataset_for_transforms_v2(kind(tmp_path, transforms=steps)),
-            "threads",
+            "Fused",
             collate_fn=list,
         )
-    compare(datasets.VOCDetection(tmp_path, transform=EVALUATION), "threads", collate_fn=list)
+    compare(datasets.VOCDetection(tmp_path, transform=EVALUATION), "Fused", collate_fn=list)
 
 
 def test_our_transforms_in_torchvisions_dataset(root):
@@ -412,15 +377,15 @@ def test_our_transforms_in_torchvisions_dataset(root):
         return it.Compose([it.ToImage(), it.Resize((21, 17)), it.ToDtype(torch.float32, scale=True)])
 
     ours = DataLoader(datasets.ImageFolder(root, steps(T)), 4)
-    assert "threads" in ours.explain()
+    assert "Fused" in ours.explain()
     assert_same(epochs(ours), epochs(data.DataLoader(datasets.ImageFolder(root, steps(v2)), 4)))
 
 
 @pytest.mark.parametrize(
     ("steps", "says"),
     [
-        ([T.CenterCrop(9)], "threads"),
-        ([T.ToImage(), T.ToDtype(torch.float32, scale=True), T.ToPureTensor()], "threads"),
+        ([T.CenterCrop(9)], "Fused"),
+        ([T.ToImage(), T.ToDtype(torch.float32, scale=True), T.ToPureTensor()], "Fused"),
         ([T.ToImage(), T.RandomApply([lambda image: image.flip(1)], 1)], "include a function"),
     ],
 )
@@ -446,60 +411,245 @@ def test_by_epoch():
     assert next(iter(loader))["image"].shape[1] == 3
 
 
-def resumable(root, kind):
+def regroup(samples):
+    return data.default_collate(samples)
+
+
+ROUTES = [{}, {"num_workers": 2}, {"num_workers": 2, "collate_fn": regroup}]
+"""In the loop's process, on threads, and in workers."""
+
+
+def under_both(script):
+    """Run a script with each class, and check that it sees the same."""
+    results = []
+    for kind in DataLoader, data.DataLoader:
+        torch.manual_seed(0), np.random.seed(0), random.seed(0)
+        results.append((script(kind), torch.rand(1), np.random.rand(), random.random()))
+    assert_same(*results)
+
+
+def outcome_of(function):
+    try:
+        return function()
+    except (IndexError, TypeError, StopIteration) as error:
+        return type(error)
+
+
+@pytest.mark.parametrize("options", [*ROUTES, {"num_workers": 1, "collate_fn": len}])
+def test_indices_of_any_form(root, options):
+    def script(kind):
+        order = [
+            [0, 1],
+            [2, 99],
+            [-1],
+            [],
+            {3, 4},
+            [1.5],
+            [[2]],
+            np.array([5], np.uint8),
+            torch.tensor([[6], [7]]),
+        ]
+        batches = iter(kind(datasets.ImageFolder(root, EVALUATION), batch_sampler=order, **options))
+        return [outcome_of(batches.__next__) for _ in range(len(order) + 1)]
+
+    under_both(script)
+
+
+@pytest.mark.parametrize(
+    "options", [*ROUTES, {"num_workers": 1, "prefetch_factor": 3, "persistent_workers": True}]
+)
+def test_the_sampler_is_read_when_torch_would_read_it(root, options):
+    def script(kind):
+        events = []
+
+        class Watched:
+            def __iter__(self):
+                events.append(("iter", torch.rand(1)))
+                return (events.append("next") or np.random.choice(13, 2).tolist() for _ in range(12))
+
+            def __len__(self):
+                events.append("len")
+                return 12
+
+        loader = kind(datasets.ImageFolder(root, EVALUATION), batch_sampler=Watched(), **options)
+        for stop in 3, None:
+            for _, labels in itertools.islice(loader, stop):
+                events.append((labels, np.random.rand()))
+        return events
+
+    under_both(script)
+
+
+@pytest.mark.parametrize("replacement", [False, True])
+def test_a_generator_is_left_as_torch_would_leave_it(replacement):
+    def script(kind):
+        generator, dataset = (
+            torch.Generator().manual_seed(1),
+            in_memory(datasets.CIFAR10, noise(400, 4, 4, 3), EVALUATION),
+        )
+        sampler = data.RandomSampler(dataset, replacement, generator=generator)
+        loader = kind(dataset, 3, sampler=sampler, num_workers=1)
+        return [[labels for _, labels in itertools.islice(loader, stop)] for stop in (None, 131, 132, 20, 2)]
+
+    under_both(script)
+
+
+def shrink(dataset):
+    dataset.transform.transforms[0].size = 5, 5
+
+
+CHANGES = [
+    shrink,
+    lambda dataset: dataset.transform.transforms.insert(0, v1.CenterCrop(9)),
+    lambda dataset: dataset.transform.transforms[2].mean.add_(1),
+    lambda dataset: setattr(dataset, "transform", EVALUATION),
+    lambda dataset: setattr(dataset, "target_transform", lambda label: -label),
+    lambda dataset: dataset.samples.reverse(),
+    lambda dataset: dataset.samples.__setitem__(9, (dataset.samples[9][0], 7)),
+]
+
+
+def changeable(root):
+    steps = [v1.Resize((9, 9)), v1.ToTensor(), v1.Normalize(torch.zeros(3), torch.ones(3))]
+    return datasets.ImageFolder(root, v1.Compose(steps))
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_change_shows_when_it_would_under_torch(root, options, change):
+    def script(kind):
+        batches = iter(loader := kind(dataset := changeable(root), 2, **options))
+        first = next(batches)
+        change(dataset)
+        return first, [*batches], [*loader]
+
+    under_both(script)
+
+
+def test_changes_inside_subsets_and_arrays_show_at_once():
+    def script(kind):
+        cifar = in_memory(datasets.CIFAR10, noise(9, 4, 4, 3), v1.ToTensor())
+        subset, seen = data.Subset(cifar + cifar, [*range(18)]), []
+        changes = [
+            subset.indices.reverse,
+            cifar.targets.reverse,
+            lambda: cifar.data.fill(9),
+            *[cifar.targets.reverse] * 3,
+        ]
+        for batch, change in zip(kind(subset, 3), changes, strict=True):
+            seen.append(batch)
+            change()
+        return seen
+
+    under_both(script)
+
+
+def shrink_in_worker(_):
+    dataset = data.get_worker_info().dataset
+    assert type(dataset) is datasets.ImageFolder
+    shrink(dataset)
+
+
+def test_a_worker_changes_its_own_dataset(root):
+    compare(
+        changeable(root),
+        "as it has a worker_init_fn",
+        batch_size=4,
+        num_workers=2,
+        worker_init_fn=shrink_in_worker,
+    )
+
+
+@pytest.mark.parametrize("options", ROUTES)
+def test_reseeding_repeats_the_draws(root, options):
+    loader = DataLoader(datasets.ImageFolder(root, TRAINING), 4, **options)
+    assert_same(epochs(loader), epochs(loader), 0)
+
+
+@pytest.mark.parametrize("has_generator", [False, True])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_torchs_very_numbers(root, workers, has_generator):
+    def build(kind, **options):
+        generator = torch.Generator().manual_seed(1) if has_generator else None
+        return kind(
+            datasets.ImageFolder(root, TRAINING), 4, True, num_workers=workers, generator=generator, **options
+        )
+
+    ours = build(DataLoader, fuse=None if has_generator else False)
+    assert_same(epochs(ours), epochs(build(data.DataLoader)), 0)
+    assert build(DataLoader, fuse=True).explain().startswith("Fused")
+
+
+def test_twins_of_which_one_is_fused_are_warned_of(root):
+    photos, masks = (
+        DataLoader(datasets.ImageFolder(root, TRAINING, **more), 4) for more in ({}, {"loader": grey})
+    )
+    torch.manual_seed(11), iter(photos), torch.manual_seed(11)
+    with pytest.warns(UserWarning, match="pass fuse=False to both"):
+        iter(masks)
+
+
+@pytest.mark.parametrize(
+    ("steps", "says"),
+    [
+        ([v1.Resize((5, 90), v1.InterpolationMode.BICUBIC), v1.PILToTensor()], "Fused"),
+        ([v2.Resize((9, 47)), v2.CenterCrop(7), v2.ToImage()], "Fused"),
+        ([v1.CenterCrop(20), v1.ToTensor(), v1.RandomRotation((9, 9))], "otherwise than Pillow"),
+        ([v2.CenterCrop(20), v2.ToImage(), v2.ColorJitter(hue=(0.1, 0.1))], "otherwise than Pillow"),
+    ],
+)
+def test_evaluation_gives_torchvisions_pixels(root, steps, says):
+    compare(datasets.ImageFolder(root, v1.Compose(steps)), says, 0, batch_size=5)
+
+
+def test_an_unknown_release_is_not_fused(root, monkeypatch):
+    monkeypatch.setattr("torchvision.__version__", "0.99.0+cpu")
+    compare(datasets.ImageFolder(root, TRAINING), "not been compared with torchvision 0.99", 0, batch_size=4)
+
+
+def test_boxes_that_overshoot_and_annotations_that_change(tmp_path):
+    def script(kind):
+        dataset = coco(tmp_path / kind.__module__, [v2.ToImage()])
+        annotations = [dataset.coco.imgToAnns[image][0] for image in dataset.ids]
+        annotations[0]["bbox"] = [5, 5, 900, 900]
+        loader = kind(dataset, collate_fn=list, num_workers=1)
+        first = [*loader]
+        annotations[2]["category_id"] = 77
+        return first, [*loader], [*loader]
+
+    under_both(script)
+
+
+def test_by_epoch_follows_a_nested_sampler():
+    dataset = fl.from_arrays({"image": noise(2, 9, 9, 3)}).map(
+        T.ByEpoch({0: T.CenterCrop(3), 90: T.CenterCrop(5)})
+    )
+    sampler = data.DistributedSampler(dataset, 1, 0)
+    loader = DataLoader(dataset, batch_sampler=data.BatchSampler(sampler, 2, False))
+    for epoch, side in (95, 5), (0, 3):
+        sampler.set_epoch(epoch)
+        assert next(iter(loader))["image"].shape[1] == side
+    loader.set_epoch(7)
+    assert sampler.epoch == 7
+
+
+@pytest.mark.parametrize("collate", [None, list])
+def test_a_batch_that_is_cut_up_among_threads_is_the_same(root, monkeypatch, collate):
+    monkeypatch.setattr("feedline.interop.dataloader.engine._MIN_PIECE_SECONDS", 1e-9)
+    monkeypatch.setattr("feedline.interop.dataloader.iterators.count_usable_cpus", lambda: 3)
     dataset = datasets.ImageFolder(root, TRAINING)
-    options = {
-        "shuffled": {"shuffle": True},
-        "generator": {"shuffle": True, "generator": torch.Generator().manual_seed(1)},
-        "distributed": {"sampler": data.DistributedSampler(dataset, 2, 1)},
-        "workers": {"shuffle": True, "num_workers": 1, "collate_fn": lambda rows: data.default_collate(rows)},
-    }
-    return DataLoader(dataset, 2, **options[kind])
+    assert_same(
+        *(epochs(DataLoader(dataset, 5, num_workers=count, collate_fn=collate)) for count in (0, 1)), 0
+    )
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "generator", "distributed", "workers"])
-@pytest.mark.parametrize("whole_epoch", [False, True])
-def test_resuming(root, kind, whole_epoch):
-    loader = resumable(root, kind)
-    loader.set_epoch(4)
-    batches = iter(loader)
-    list(itertools.islice(batches, len(loader) if whole_epoch else 2))
-    state, torchs = json.dumps(loader.state_dict()), torch.get_rng_state()
-    rest = [*batches, *loader]
-    (resumed := resumable(root, kind)).load_state_dict(json.loads(state))
-    torch.set_rng_state(torchs)
-    assert_same([*resumed] + ([] if whole_epoch else [*resumed]), rest, 0)
-
-
-def test_a_state_does_not_hold_a_script_back(root):
-    next(iter(loader := resumable(root, "distributed")))
-    (resumed := resumable(root, "distributed")).load_state_dict(loader.state_dict())
-    resumed.sampler.set_epoch(1)
-    assert len([*resumed]) == len(resumed)
-    list(loader := DataLoader(range(12), 2))
-    (larger := DataLoader(range(12), 4)).load_state_dict(loader.state_dict())
-    assert len([*larger]) == 3
-
-
-class Unseeded:
-    def __iter__(self):
-        return iter(random.Random().sample(range(1000), 1000))
-
-
-def test_a_resume_that_would_be_wrong_is_refused():
-    loader = DataLoader(range(1000), 10, sampler=Unseeded())
-    next(iter(loader))
-    loader.load_state_dict(state := loader.state_dict())
-    with pytest.raises(ValueError, match="does not repeat the order"):
-        next(iter(loader))
-    (other := DataLoader(range(1000), 5)).load_state_dict(state)
-    with pytest.raises(ValueError, match="Build it as before"):
-        iter(other)
-    with pytest.raises(ValueError, match="not the state of"):
-        loader.load_state_dict(fl.Loader(fl.from_arrays({"a": [1]}), 1).state_dict())
-
-
-def test_a_stored_state_opens():
-    loader = DataLoader(range(10), 2, shuffle=True)
-    loader.load_state_dict(json.loads((ROOT / "tests/stored/dataloader-state-1.json").read_text()))
-    assert torch.cat([*loader]).tolist() == [2, 0, 9, 8, 3, 5]
+@pytest.mark.parametrize("options", ROUTES)
+def test_batches_are_pinned(root, monkeypatch, options):
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", int)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", int)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor + 100)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
+    compare(datasets.ImageFolder(root, EVALUATION), "Fused", batch_size=4, pin_memory=True, **options)
+    assert next(iter(DataLoader(range(3), 3, pin_memory=True, **options))).tolist() == [100, 101, 102]

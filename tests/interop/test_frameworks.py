@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 from PIL import Image
-from support import ROOT, noise, reference
+from support import ROOT, noise, reference, run_python
 from support.loading import LOOPBACK
 
 import feedline as fl
@@ -77,6 +77,18 @@ def test_a_prepared_loader_is_fused_and_reaches_the_device(run):
     assert (next(iter(loader))[0].shape, loader.dataset.classes) == ((4, 2), ["b", "g", "r"])
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_each_pass_of_a_prepared_loader_has_fresh_draws(workers):
+    accelerator = reference("accelerate").Accelerator(cpu=True)
+    steps = T.ByEpoch({0: T.RandomCrop(4), 9: T.RandomCrop(5)})
+    rows = fl.from_arrays({"image": noise(8, 30, 30, 3)}).map(steps)
+    first, second = (accelerator.prepare(DataLoader(rows, 4, num_workers=workers)) for _ in range(2))
+    assert len({next(iter(loader))["image"].numpy().tobytes() for loader in (first, first, second)}) == 3
+    first.set_epoch(9)
+    assert (first.dataset, next(iter(first))["image"].shape[1]) == (rows, 5)
+    assert not hasattr(accelerator.prepare(torch.utils.data.DataLoader(rows, 4)), "explain")
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 def test_accelerate_and_trainer_on_two_ranks(tmp_path):
     reference("accelerate"), reference("transformers")
@@ -88,44 +100,35 @@ def test_accelerate_and_trainer_on_two_ranks(tmp_path):
         *torchrun.split(),
         "--local-addr",
         "127.0.0.1",
-        ROOT / "tests/interop/two_ranks.py",
+        *("-m", "feedline.torch", ROOT / "tests/interop/two_ranks.py"),
         tmp_path,
     ]
-    path = os.pathsep.join([str(ROOT / "examples"), os.environ.get("PYTHONPATH", "")])
-    done = subprocess.run(
-        command, env=os.environ | LOOPBACK | {"PYTHONPATH": path}, capture_output=True, text=True
-    )
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
-def test_trainer_resumes_in_mid_epoch(run, monkeypatch):
+def test_trainer_resumes_in_mid_epoch(run):
     transformers, _ = reference("transformers"), reference("accelerate")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)).save_pretrained(
         "model"
     )
     transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained("model")
-    arguments = (
-        "with_trainer.py",
-        "--model",
-        "model",
-        "--output",
-        "runs",
-        "--batch-size",
-        4,
-        "--save-every",
-        6,
-    )
-    seen, step = [], transformers.Trainer.training_step
+    code = """
+        import runpy, sys, transformers
+        seen, step, example = [], transformers.Trainer.training_step, sys.argv[1]
 
-    def watched(trainer, model, batch, *more):
-        seen.append(batch["pixel_values"].numpy().tobytes())
-        return step(trainer, model, batch, *more)
+        def watched(trainer, model, batch, *more):
+            seen.append(batch["pixel_values"].numpy().tobytes())
+            return step(trainer, model, batch, *more)
 
-    monkeypatch.setattr(transformers.Trainer, "training_step", watched)
-    run(*arguments)
-    run(*arguments, "--resume", "runs/checkpoint-6")
-    assert (len(seen), seen[6:12]) == (18, seen[12:])
+        transformers.Trainer.training_step = watched
+        for more in "", "--resume runs/checkpoint-6":
+            sys.argv[1:] = f"photos --model model --output runs --batch-size 4 --save-every 6 {more}".split()
+            runpy.run_path(example, run_name="__main__")
+        assert (len(seen), len({*seen}), seen[6:12]) == (18, 12, seen[12:])
+    """
+    run_python(code, ROOT / "examples/with_trainer.py")  # apart, as it installs our loader for good
 
 
 def test_keras(run):
@@ -160,7 +163,7 @@ def fitted(resume=None, **options):
     rows = fl.from_arrays({"image": noise(13, 9, 9, 3), "row": np.arange(13)}).map(
         [T.RandomCrop(4), T.ToTensor()]
     )
-    saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=6)
+    saver = lightning.pytorch.callbacks.ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=2)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, logger=False, **options)
     trainer.fit(
         Model(), DataLoader(rows, 4, True, generator=torch.Generator().manual_seed(0)), ckpt_path=resume
@@ -168,8 +171,9 @@ def fitted(resume=None, **options):
     return seen
 
 
-def test_lightning_resumes_in_mid_epoch():
-    assert fitted()[6:] == fitted("step=6.ckpt")
+@pytest.mark.parametrize("step", [2, 4, 6])  # an epoch has 4
+def test_lightning_resumes(step):
+    assert fitted()[step:] == fitted(f"step={step}.ckpt")
 
 
 def test_lightning_overfits_the_same_rows():

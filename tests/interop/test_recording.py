@@ -2,14 +2,20 @@
 
 import copy
 import io
+import itertools
 import pickle
 import random
+import warnings
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps
+from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFile, ImageFilter, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 from support import noise, reference
 
+from feedline.io.jpeg_file import JpegFile
 from feedline.io.seek_index import SeekIndex
 
 torch, v1 = reference("torch"), reference("torchvision.transforms")
@@ -163,3 +169,182 @@ def test_random_programs(recorder, first):
     recorded = {name for outcome, name in recorder.calls if outcome == "recorded"}
     assert recorded >= {"JPEG files", "PNG files", "resize", "gaussian_blur", "adjust_hue", "tensors"}
     assert recorded >= {"ImageEnhance", "ImageOps.expand", "point", "convert", "normalize"}
+
+
+def test_only_what_is_used_is_decoded(recorder, monkeypatch):
+    areas, decode = [], JpegFile.decode
+    monkeypatch.setattr(
+        JpegFile, "decode", lambda file, window: areas.append(window[2] * window[3]) or decode(file, window)
+    )
+    recorder.warm_up(), areas.clear()
+    steps = v1.Compose([v1.CenterCrop(40), v1.Resize(20), v1.ColorJitter(0.3), v1.ToTensor()])
+    content = encode(size=(300, 200))
+    recorder.run(lambda: steps(Image.open(io.BytesIO(content)).convert("RGB")))
+    assert areas == [40 * 40]
+
+
+def damaged_files():
+    for content in encode(size=(200, 150)), encode("PNG", size=(90, 80)), encode("PNG", "P"):
+        yield from (content[:cut] for cut in (len(content) // 2, -30, -13, -2, -1))
+        for place in np.random.default_rng(0).integers(20, len(content), 40):
+            yield content[:place] + bytes([content[place] ^ 0x55]) + content[place + 1 :]
+        yield content + bytes(5000)
+
+
+@pytest.mark.parametrize("is_lenient", [False, True])
+def test_an_error_comes_at_the_call_that_would_raise_it(recorder, monkeypatch, is_lenient):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", is_lenient)
+
+    def read(content):
+        try:
+            image = Image.open(io.BytesIO(content)).convert("RGB")
+        except Exception as error:
+            return type(error)
+        return image.crop((3, 4, 30, 20)).tobytes(), image.tobytes()
+
+    with warnings.catch_warnings(action="ignore"):
+        assert [recorder.run(read, file) for file in damaged_files()] == [*map(read, damaged_files())]
+
+
+def test_a_file_is_left_as_pillow_leaves_it(recorder, tmp_path):
+    text = b"tEXtlate\0yes"
+    chunk = (len(text) - 4).to_bytes(4) + text + zlib.crc32(text).to_bytes(4)
+    (tmp_path / "a.png").write_bytes(encode("PNG")[:-12] + chunk + encode("PNG")[-12:])
+    (tmp_path / "a.jpg").write_bytes(encode())
+
+    def read(name, draft):
+        file = (image := Image.open(tmp_path / name)).fp
+        image.draft(*draft), image.load()
+        return (
+            type(image),
+            file.closed,
+            image.fp,
+            image.tile,
+            image.readonly,
+            image.info,
+            describe(image.copy()),
+        )
+
+    for case in ("a.png", (None, None)), ("a.jpg", (None, None)), ("a.jpg", ("L", (20, 20))):
+        assert recorder.run(read, *case) == read(*case)
+
+
+def list_patched():
+    owners = Image.Image, JpegImageFile, ImageEnhance.Color, ImageOps, TF, v1.Compose, v2.Compose
+    return [dict(vars(owner)) for owner in owners]
+
+
+def test_nothing_stays_patched_or_lazy(recorder):
+    recorder.warm_up()
+    before, kept = list_patched(), []
+
+    def fail():
+        kept.append(Image.open(io.BytesIO(encode())).crop((0, 0, 9, 9)))
+        assert list_patched() != before
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        recorder.run(fail)
+    assert list_patched() == before
+    assert type(kept[0].im) is type(Image.new("L", (1, 1)).im)
+
+
+def test_other_threads_get_real_pixels(recorder):
+    def read():
+        return Image.open(io.BytesIO(encode())).convert("RGB")
+
+    def share():
+        with ThreadPoolExecutor(1) as pool:
+            images = pool.submit(read).result(), pool.submit(read().transpose, 0).result()
+        return [(type(image._im), image.tobytes()) for image in images]
+
+    assert recorder.run(share) == share()
+
+
+def test_what_someone_else_has_patched_is_left_alone(recorder, monkeypatch):
+    original = TF.normalize
+    monkeypatch.setattr(TF, "normalize", lambda tensor, *more: original(tensor.flip(-1), *more))
+    steps, image = v1.Compose([v1.ToTensor(), v1.Normalize(*STATISTICS)]), Image.open(io.BytesIO(encode()))
+    assert torch.equal(recorder.run(steps, image), steps(image))
+    assert (
+        "something else has patched it: torchvision's conversions"
+        in [*recording.describe_calls(recorder.calls)][-1]
+    )
+
+
+def test_a_step_may_change_between_samples(recorder):
+    def script():
+        steps, image = (
+            v1.Compose([v1.ToTensor(), v1.Normalize([0, 0, 0], [1, 1, 1])]),
+            Image.open(io.BytesIO(encode())),
+        )
+        results = [steps(image)]
+        steps.transforms[1].mean[1] = 3
+        results.append(steps(image))
+        steps.transforms[1].register_forward_hook(lambda *call: call[2].flip(1))
+        return [*map(describe, [*results, steps(image)])]
+
+    assert recorder.run(script) == script()
+
+
+def test_a_library_that_gives_other_pixels_is_not_patched(recorder, monkeypatch):
+    recorder.warm_up()
+    (group, *_) = recording._list_groups()
+    assert all(each.is_faithful for each in recording._list_groups())
+    monkeypatch.setattr(group, "is_faithful", None)
+    monkeypatch.setattr("feedline.interop.recording.lazy_core.resizes_down_first", lambda *_: True)
+    image = recorder.run(lambda: Image.open(io.BytesIO(encode())).resize((9, 40)).tobytes())
+    assert image == Image.open(io.BytesIO(encode())).resize((9, 40)).tobytes()
+    assert [*recording.describe_calls(recorder.calls)][-1].endswith("other results than ours: Pillow")
+
+
+def all_files():
+    rng = random.Random(0)
+    return [
+        *(draw_file(rng) for _ in range(80)),
+        *itertools.islice(damaged_files(), 0, None, 3),
+        b"",
+        b"\x89PNG",
+    ]
+
+
+def test_opencvs_readers(recorder, tmp_path):
+    cv2 = reference("cv2")
+
+    def read(content):
+        (path := tmp_path / "file").write_bytes(content)
+        flags, array = (-1, 0, 1, 2, 4, 17, 129, 256), np.frombuffer(content, np.uint8)
+        images = [cv2.imread(str(path)), cv2.imread(str(tmp_path / "absent")), cv2.imread(path, flags=0)]
+        return [*map(describe, images + [attempt(cv2.imdecode, array, each) for each in flags])]
+
+    for content in all_files():
+        assert recorder.run(read, content) == read(content)
+    assert recorder.calls["recorded", "files read by cv2"] > 100
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchvisions_readers(recorder):
+    readers = reference("torchvision.io")
+
+    def read(content):
+        file, functions = (
+            torch.tensor([*content], dtype=torch.uint8),
+            (readers.decode_image, readers.decode_png),
+        )
+        results = [
+            attempt(function, file, mode) for function in functions for mode in ("UNCHANGED", "GRAY", "RGB")
+        ]
+        return [
+            *map(
+                describe,
+                [
+                    *results,
+                    attempt(readers.decode_image, file, "RGB", True),
+                    attempt(readers.decode_jpeg, file),
+                ],
+            )
+        ]
+
+    for content in all_files():
+        assert recorder.run(read, content) == read(content)
+    assert recorder.calls["recorded", "files read by torchvision.io"] > 100

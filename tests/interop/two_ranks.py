@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from accelerate import Accelerator
-from with_trainer import Trainer
 
 import feedline as fl
 from feedline import transforms as T
@@ -51,7 +50,7 @@ class Watching(torch.nn.Linear):
 def trained(resume=None):
     options = {"use_cpu": True, "per_device_train_batch_size": 2, "save_steps": 6, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(sys.argv[1], num_train_epochs=3, **options)
-    Trainer(model := Watching(), arguments, train_dataset=rows).train(resume)
+    transformers.Trainer(model := Watching(), arguments, train_dataset=rows).train(resume)
     return model.seen
 
 

@@ -30,13 +30,15 @@ from feedline.interop.recording.recorder import Recorder
 from feedline.loader.work import Job
 
 
-@dataclass
+@dataclass(eq=False)
 class Memory:
     """What a loader keeps from one iterator to the next."""
 
     progress: Progress = field(default_factory=Progress)
     engines: EngineCache = field(default_factory=EngineCache)
     calls: Calls = field(default_factory=Counter)
+    last_epoch: tuple[int, int, bool] | None = None
+    """Its seed, its length, and whether it was fused."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Memory, (self.progress,)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,9 +25,7 @@ from feedline.interop.torchvision_ops import NotTranslatedError, get_callable_na
 Sample = TypeVar("Sample", covariant=True)
 
 TorchLoader = torch.utils.data.DataLoader
-_MAX_SEEDS = 64
-_routes_by_seed: dict[tuple[int, int], bool] = {}
-"""By the latest seeds and their datasets' lengths, whether the draws were ours."""
+_living: "weakref.WeakSet[Memory]" = weakref.WeakSet()
 
 
 class _Route(NamedTuple):
@@ -185,17 +184,17 @@ class DataLoader(TorchLoader[Sample]):
 
     def __warn_of_twin(self, seed: int, engine: Engine | None) -> None:
         """Warn if a script seems to seed two loaders alike for equal crops, and only one of them is fused."""
-        has_our_draws = engine and any(part.may_have_twin for part in engine.parts)
-        if self.fuse is not None or (engine and not has_our_draws) or not self.__can_resume:
+        may_be_twin = not engine or any(part.may_have_twin for part in engine.parts)
+        if not (self.fuse is None and may_be_twin and samplers.is_predetermined(self.batch_sampler)):
             return
-        key = seed, samplers.is_predetermined(self.batch_sampler) and super().__len__()
-        if key[1] and _routes_by_seed.setdefault(key, bool(engine)) != bool(engine):
+        length = super().__len__()
+        self.__memory.last_epoch = seed, length, bool(engine)
+        _living.add(self.__memory)
+        if any(other.last_epoch == (seed, length, not engine) for other in _living):
             warn(
                 "Two loaders of one length have drawn the same seed, but only one is fused, so their random steps "
                 "differ. If they must crop alike, pass fuse=False to both, and otherwise fuse=True"
             )
-        if len(_routes_by_seed) > _MAX_SEEDS:
-            del _routes_by_seed[next(iter(_routes_by_seed))]
 
 
 _signature = inspect.signature(TorchLoader.__init__)
