@@ -140,7 +140,9 @@ def train(loader, checkpoint=None):
         torch.set_rng_state(of_torch), random.setstate(of_python), np.random.set_state(of_numpy)
     for epoch in range(first, 2):
         (loader.sampler if hasattr(loader.sampler, "set_epoch") else loader).set_epoch(epoch)
-        for batch in loader:
+        iterator = iter(loader)
+        save(epoch)
+        for batch in iterator:
             batches.append(batch)
             save(epoch)
         save(epoch + 1)

@@ -46,6 +46,8 @@ class State(msgspec.Struct, frozen=True):
 
     version: Literal[2] = 2
     epoch: _Natural = 0
+    has_begun: bool = False
+    """Whether this epoch's iterator had been made. If not, the state is of the time between two epochs."""
     batches: _Natural = 0
     """How many batches of this epoch the loop has had."""
     ahead: _Natural = 0
@@ -81,9 +83,9 @@ class State(msgspec.Struct, frozen=True):
 def _migrate(saved: dict[str, Any]) -> dict[str, Any]:
     """Convert a state of version 1, whose draws depended on the epoch and whose checksum was of a `repr`."""
     generators = [*map(bytes.fromhex, saved["generators"])]
-    changes = {"seed": saved["seed"], "passes": saved["epoch"], "checksum": None} if saved["batches"] else {}
+    begun = {"has_begun": True, "seed": saved["seed"], "passes": saved["epoch"], "checksum": None}
     starts = [random_state.from_torch_states(generators)] if generators else []
-    return saved | {"version": 2, "seed": None, "starts": starts} | changes
+    return saved | {"version": 2, "seed": None, "starts": starts} | (begun if saved["batches"] else {})
 
 
 class _Rewound(int):
@@ -112,7 +114,7 @@ class Progress:
 
     def save(self, loader: Any) -> State:
         state = self._epoch.snapshot() if self._epoch else self._next
-        if state.batches or (state.starts and not self._epoch):
+        if state.has_begun or (state.starts and not self._epoch):
             return state
         sampler = loader._index_sampler
         starts = [random_state.capture(_list_generators(loader))]
@@ -130,7 +132,7 @@ class Progress:
         state = self._epoch.state_after() if self._epoch else self._next
         told = samplers.get_epoch(loader._index_sampler)
         is_named = self._is_epoch_named or (told is not None and type(told) is not _Rewound)
-        if state.batches and state.sampler_epoch is not None and (told or 0) > state.sampler_epoch:
+        if state.has_begun and state.sampler_epoch is not None and (told or 0) > state.sampler_epoch:
             # The saved epoch was cut short, as by Lightning's limit_train_batches, and the script has moved on.
             state = _skip_rest(state, state.epoch + 1)
         epoch = Epoch(loader, state, self.length)
@@ -141,9 +143,11 @@ class Progress:
 
 
 def _skip_rest(state: State, epoch: int) -> State:
-    if not state.batches:
+    if not state.has_begun:
         return replace(state, epoch=epoch)
-    return replace(state, epoch=epoch, batches=0, ahead=0, checksum=0, passes=state.passes + 1, starts=[])
+    return State(
+        epoch=epoch, seed=state.seed, passes=state.passes + 1, workers=state.workers, rank=state.rank
+    )
 
 
 class Epoch:
@@ -155,7 +159,7 @@ class Epoch:
         self.is_predetermined = samplers.is_predetermined(self.sampler)
         self.length = len(self.sampler) if self.is_predetermined else length
         rank, self.skipped = _find_rank(self.sampler), state.batches
-        if not (state.batches or self._is_persistent):
+        if not (state.has_begun or self._is_persistent):
             state = replace(state, seed=None, passes=0, workers=[])
         is_alike = state.rank == rank and len(state.workers) == loader.num_workers
         self.workers: list[str | None] = [*state.workers] if is_alike else [None] * loader.num_workers
@@ -166,11 +170,12 @@ class Epoch:
         self._key: RngKey | None = None
         self._upcoming: Iterator[Any] = iter(())
         self._is_finished = self.is_exhausted = False
-        if state.batches:
+        self._is_resumed = state.has_begun
+        if state.has_begun:
             self._replay(is_same_rank=state.rank == rank)
         elif state.starts:
             random_state.restore(state.starts[0], self.generators, with_globals=False)
-        self._state = replace(state, length=self.length, rank=rank)
+        self._state = replace(state, has_begun=True, length=self.length, rank=rank)
 
     @property
     def seed(self) -> int | None:
@@ -181,7 +186,7 @@ class Epoch:
         self._state = replace(self._state, seed=seed)
 
     def __iter__(self) -> Iterator[Task]:
-        if not self.skipped:
+        if not self._is_resumed:
             self._state = replace(self._state, starts=[random_state.capture(self.generators)])
             self._upcoming = iter(self.sampler)
         return itertools.starmap(self._read_task, itertools.repeat(()))  # a generator would end at any error
@@ -206,10 +211,13 @@ class Epoch:
     def snapshot(self) -> State:
         if self._is_finished:
             return self.state_after()
-        ahead = 0 if self.is_predetermined or not self._batches else len(self._pending)
-        return replace(
-            self._state, batches=self._batches, ahead=ahead, checksum=self._checksum, workers=[*self.workers]
-        )
+        # How far threads have read depends on timing, and of such a sampler only the first batch draws.
+        ahead = len(self._pending)
+        ahead = min(ahead, 0 if self._batches else 1) if self.is_predetermined else ahead
+        state = replace(self._state, batches=self._batches, ahead=ahead, checksum=self._checksum)
+        if not (self._batches or ahead):  # the iterator has drawn its seed, and the sampler nothing yet
+            state = replace(state, starts=[state.starts[0], random_state.capture(self.generators)])
+        return replace(state, workers=[*self.workers])
 
     def state_after(self, is_persistent: bool = True) -> State:
         """Return the state at the start of the next epoch."""
@@ -222,11 +230,11 @@ class Epoch:
     def _start(self) -> RngKey:
         """Note what the sampler's first batch will depend on, and return the key of the epoch's first sample."""
         state, sampler = self._state, self.sampler
-        if not self.skipped:
+        if not (state.batches or state.ahead):
             told = samplers.get_epoch(sampler)
             # A sampler stays at epoch 0 unless the script tells it, so that alone says nothing.
             epoch = int(told) if told is not None and (told or state.sampler_epoch) else state.epoch
-            starts = [*state.starts, random_state.capture(self.generators)]
+            starts = [state.starts[0], random_state.capture(self.generators)]
             state = replace(state, epoch=epoch, starts=starts, sampler_epoch=told and int(told))
         seed, passes = state.seed or 0, state.passes
         # Trainer resumes by skipping batches in a new iterator. Only its sampler's seed is then as it was.
@@ -263,12 +271,9 @@ class Epoch:
                 "The sampler does not repeat the order in which the state was saved, so samples would be repeated "
                 "and missed. Build it as before, and let it draw from a torch.Generator or by set_epoch"
             )
-        ahead = ahead or [*itertools.islice(upcoming, 1)]
-        self._upcoming, self._checksum, self.is_exhausted = (
-            itertools.chain(ahead, upcoming),
-            checksum,
-            not ahead,
-        )
+        ahead = ahead or [*itertools.islice(upcoming, min(state.batches, 1))]
+        self._upcoming, self._checksum = itertools.chain(ahead, upcoming), checksum
+        self.is_exhausted = bool(state.batches) and not ahead
 
 
 def _list_generators(loader: Any) -> list[torch.Generator]:
