@@ -97,7 +97,6 @@ SUITES = {
         Ratio("switched.timm_ours", "switched.timm_torch", 5),
     ]),
     "switch-coco": ("detection", [Ratio("switched.coco_ours", "switched.coco_torch", 8)]),
-    "switch-untranslated": ("few-cifar", [Ratio("switched.untranslated_ours", "switched.untranslated_torch", 0.95)]),
     "modern": ("photos", [
         Ratio("ours.modern", "peers.modern_torchvision", 2),
         Ratio("ours.modern", "peers.modern_v2", 2),

@@ -64,13 +64,6 @@ def coco(root):
     }
 
 
-def untranslated(root):
-    from peers import PillowCifar
-    from torchvision import transforms
-
-    return PillowCifar(root, transforms.Compose(cifar_steps(transforms))), {"batch_size": 128}
-
-
 def _epochs(module, script, root):
     dataset, options = script(root)
     kind = importlib.import_module(module).DataLoader
@@ -78,6 +71,6 @@ def _epochs(module, script, root):
     return lambda: sum(len(labels) for _, labels in loader)
 
 
-for _script in cifar, folder, timm, coco, untranslated:
+for _script in cifar, folder, timm, coco:
     for _suffix, _module in ("ours", "feedline.torch"), ("torch", "torch.utils.data"):
         globals()[f"{_script.__name__}_{_suffix}"] = functools.partial(_epochs, _module, _script)

@@ -187,3 +187,35 @@ class Nesting(Blocks):
 
 def test_a_dataset_may_run_a_loader_of_its_own():
     compare(Nesting(), "Recorded", 0, batch_size=30, num_workers=1)
+
+
+def count_descriptors(sides):
+    torch.vmap(lambda row: torch.stack([row, row]))(torch.stack([torch.zeros(sides[0], 20_000)]))
+    return psutil.Process().num_fds()
+
+
+@on_linux
+def test_a_slot_that_was_never_sent_is_closed():
+    sides = [16, *[1] * 30] * 4
+    counts = [*DataLoader(sides, num_workers=1, collate_fn=count_descriptors)]
+    assert counts[-1] == counts[30]
+
+
+def test_set_epoch_reaches_the_dataset():
+    class Stream(data.IterableDataset):
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield self.epoch
+
+    (loader := DataLoader(Stream(), None)).set_epoch(4)
+    assert [*loader] == [4]
+
+
+def test_a_subclass_may_skip_init():
+    class Wrapper(DataLoader):
+        def __init__(self):
+            pass
+
+    assert not hasattr(Wrapper(), "worker_init_fn")

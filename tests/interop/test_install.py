@@ -94,3 +94,8 @@ def test_install_reaches_what_exists_already():
             assert isinstance(loader, DataLoader) and "range is not one" in loader.explain()
             assert torch.cat([*loader]).tolist() == [0, 1, 2, 3]
     """)
+
+
+def test_a_script_has_no_package(tmp_path):
+    (tmp_path / "train.py").write_text("print(__package__)")
+    assert run(tmp_path, "-m", "feedline.torch", "train.py").stdout == "None\n"

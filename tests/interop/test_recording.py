@@ -298,11 +298,11 @@ def test_a_library_that_gives_other_pixels_is_not_patched(recorder, monkeypatch)
     assert [*recording.describe_calls(recorder.calls)][-1].endswith("other results than ours: Pillow")
 
 
-def all_files():
+def all_files(damaged):
     rng = random.Random(0)
     return [
         *(draw_file(rng) for _ in range(80)),
-        *itertools.islice(damaged_files(), 0, None, 3),
+        *itertools.islice(damaged, 0, None, 3),
         b"",
         b"\x89PNG",
     ]
@@ -317,7 +317,7 @@ def test_opencvs_readers(recorder, tmp_path):
         images = [cv2.imread(str(path)), cv2.imread(str(tmp_path / "absent")), cv2.imread(path, flags=0)]
         return [*map(describe, images + [attempt(cv2.imdecode, array, each) for each in flags])]
 
-    for content in all_files():
+    for content in all_files(damaged_files()):
         assert recorder.run(read, content) == read(content)
     assert recorder.calls["recorded", "files read by cv2"] > 100
 
@@ -345,6 +345,18 @@ def test_torchvisions_readers(recorder):
             )
         ]
 
-    for content in all_files():
+    # torchvision itself can crash on a damaged PNG.
+    for content in all_files(content for content in damaged_files() if content[1:4] != b"PNG"):
         assert recorder.run(read, content) == read(content)
     assert recorder.calls["recorded", "files read by torchvision.io"] > 100
+
+
+def test_threads_may_share_an_image(recorder):
+    def resize_on_threads(content):
+        image = Image.open(io.BytesIO(content)).convert("RGB")
+        with ThreadPoolExecutor(4) as pool:
+            return [*pool.map(lambda side: image.resize((side, side)).tobytes(), [8, 9, 10, 11])]
+
+    expected = resize_on_threads(content := encode(size=(900, 700)))
+    for _ in range(5):
+        assert recorder.run(resize_on_threads, content) == expected

@@ -50,10 +50,10 @@ def run_script(namespace: dict[str, Any]) -> None:
     """Run the script that `launch` noted in the environment. `namespace` is that of the main module."""
     path, is_module, no_fuse = json.loads(os.environ[_VARIABLE])
     _install_with_torch(fuse=False if no_fuse else None)
-    spec = _MainSpec(_RELAUNCHER, None)
+    spec, package = _MainSpec(_RELAUNCHER, None, loader_state=namespace), None
     if is_module:
         found = _find_main_module(path)
-        path, spec.package = str(found.origin), found.parent or ""
+        path, package = str(found.origin), found.parent or ""
     elif namespace["__name__"] == "__main__" and not sys.flags.safe_path:  # a spawned child has its parent's
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     if os.path.abspath(sys.argv[0]) != path:
@@ -61,18 +61,16 @@ def run_script(namespace: dict[str, Any]) -> None:
     loader = importlib.machinery.SourceFileLoader("__main__", path)
     for name in [name for name in namespace if not name.startswith("__")]:
         del namespace[name]
-    namespace.update(__file__=path, __doc__=None, __loader__=loader, __package__=spec.parent, __spec__=spec)
+    namespace.update(__file__=path, __doc__=None, __loader__=loader, __package__=package, __spec__=spec)
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), namespace)
 
 
 class _MainSpec(importlib.machinery.ModuleSpec):
     """Names our relauncher to those who start the main module again, and the script's package to its imports."""
 
-    package = ""
-
     @property
     def parent(self) -> str:
-        return self.package
+        return str(self.loader_state["__package__"] or "")
 
 
 def _find_main_module(name: str) -> importlib.machinery.ModuleSpec:

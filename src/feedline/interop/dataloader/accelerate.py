@@ -42,7 +42,7 @@ def _patch_adapter() -> None:
     @functools.wraps(set_epoch)
     def set_our_epoch(self: Any, epoch: int) -> None:
         set_epoch(self, epoch)
-        if hasattr(self.base_dataloader, "explain"):
-            self.base_dataloader.set_epoch(epoch)
+        if hasattr(self.base_dataloader, "_announce_epoch"):
+            self.base_dataloader._announce_epoch(epoch)
 
     adapter.__init__, sys.modules[MODULE].DataLoaderShard.set_epoch = build_ours, set_our_epoch

@@ -67,6 +67,8 @@ class DataLoader(TorchLoader[Sample]):
         # Accelerate reads this only to build a loader of its own from this one's parts.
         if sys._getframe(1).f_globals.get("__name__") == accelerate.MODULE:
             accelerate.expect_copy(self, DataLoader)
+        if "worker_init_fn" not in vars(self):  # a subclass may skip `__init__`, and have a `__getattr__`
+            raise AttributeError("worker_init_fn")
         return vars(self)["worker_init_fn"]
 
     @worker_init_fn.setter
@@ -78,12 +80,17 @@ class DataLoader(TorchLoader[Sample]):
         return length
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell the sampler and `T.ByEpoch` which epoch is next. A position that was restored in it is kept.
+        """Tell the sampler, the dataset and `T.ByEpoch` which epoch is next. A position restored in it is kept.
 
         Args:
             epoch: The epoch's number, from 0.
         """
-        self.__memory.progress.set_epoch(checks.require_int("epoch", epoch))
+        self._announce_epoch(checks.require_int("epoch", epoch))
+        if hasattr(self.dataset, "set_epoch"):  # scripts call that themselves only if their loader has none
+            self.dataset.set_epoch(epoch)
+
+    def _announce_epoch(self, epoch: int) -> None:
+        self.__memory.progress.set_epoch(epoch)
         samplers.set_epoch(self._index_sampler, epoch)
 
     def state_dict(self) -> dict[str, Any]:

@@ -55,8 +55,9 @@ class _Mapped:
 class _Slot:
     number: int
     mapped: _Mapped
-    descriptor: Any
-    """A `DupFd`, until the consumer has been sent it."""
+    descriptor: int
+    close: "weakref.finalize[[int], _Mapped]"
+    """Closes the descriptor, once the consumer has been sent it or the slot is dropped."""
     last_used: int = 0
     lease: Callable[[], Array | None] = lambda: None
     """A weak reference to the worker's own view."""
@@ -116,9 +117,14 @@ class Outbox:
             self._unsent.clear()
             self._free, self._batches = None, self._batches + 1
         self._slots = [slot for slot in self._slots if slot.last_used + self._max_idle >= self._batches]
-        new = {slot.number: (slot.descriptor, len(slot.mapped.memory)) for slot in sent if slot.descriptor}
+        new = {
+            slot.number: (DupFd(slot.descriptor), len(slot.mapped.memory))
+            for slot in sent
+            if slot.close.alive
+        }
         for slot in sent:
-            slot.mapped.memory[0], slot.descriptor = 1, None
+            slot.mapped.memory[0] = 1
+            slot.close()
         return Parcel(*self._address, new, [slot.number for slot in self._slots], file.getvalue())
 
     def _place(self, storage: torch.UntypedStorage, sent: list[_Slot]) -> Any:
@@ -154,10 +160,13 @@ class Outbox:
         descriptor = os.memfd_create("feedline-batch")
         try:
             os.ftruncate(descriptor, _HEADER + capacity)
-            memory = map_descriptor(descriptor, _HEADER + capacity, is_writable=True)
-            self._slots.append(_Slot(next(_numbers), _Mapped(memory), DupFd(descriptor)))
-        finally:
+            mapped = _Mapped(map_descriptor(descriptor, _HEADER + capacity, is_writable=True))
+        except OSError:
             os.close(descriptor)
+            raise
+        self._slots.append(
+            _Slot(next(_numbers), mapped, descriptor, weakref.finalize(mapped, os.close, descriptor))
+        )
         return self._slots[-1]
 
 
@@ -166,6 +175,8 @@ def _are_alike(tensors: Any) -> bool:
     if type(tensors) not in (list, tuple) or {*map(type, tensors)} != {torch.Tensor}:
         return False
     first = tensors[0]
+    if torch._C._are_functorch_transforms_active():  # vmap cannot write into a given tensor
+        return False
     if first.layout is not torch.strided or first.is_nested or len(tensors) * first.nbytes < _MIN_SLOT_BYTES:
         return False
     kind = first.shape, first.dtype, True, False, False

@@ -7,6 +7,7 @@ check arguments and to carry `info` and palettes along, and the image keeps its 
 import functools
 import math
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -55,7 +56,7 @@ class LazyCore:
     def __init__(self, pixels: Pixels, mode: str, palette: Any = None) -> None:
         """`palette` is a real core of one pixel, which holds the palette of a P image."""
         self.pixels, self.mode, self._palette = pixels, mode, palette
-        self.size, self.bands = (pixels.width, pixels.height), pixels.channels
+        self.size, self.bands, self._lock = (pixels.width, pixels.height), pixels.channels, threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
         is_of_palette = "palette" in name and self._palette is not None and self.real is None
@@ -63,11 +64,14 @@ class LazyCore:
 
     def realize(self, reason: str | None = None) -> Any:
         """Make the pixels, and return the real core. By default the reason is the Pillow call under way."""
-        if self.real is None:
-            if fetch := current.fetch:
-                fetch.calls[FORCED, reason or _name_pillow_call()] += 1
-            self.real = make_real_core(self.pixels.to_array(), self.mode, self._palette)
-            del self.pixels
+        with self._lock:
+            if self.real is None:
+                self.real = make_real_core(self.pixels.to_array(), self.mode, self._palette)
+                if (
+                    fetch := current.fetch
+                ):  # on any other thread, the one that records may be reading the record
+                    fetch.calls[FORCED, reason or _name_pillow_call()] += 1
+                    del self.pixels
         return self.real
 
     def derive(self, pixels: Pixels, mode: str | None = None) -> "LazyCore":

@@ -77,11 +77,13 @@ def _decode_as_opencv(fetch: Fetch, content: bytes, flags: Any) -> Any:
         return NotImplemented
     channels = image.shape[2]
     if channels == 1:
-        return image[..., 0] if mode in ("as stored", "grey") else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
+        return (
+            image[..., 0].copy() if mode in ("as stored", "grey") else cv2.cvtColor(image, cv2.COLOR_GRAY2BGR)
+        )
     if channels == 4:
         conversions = {"as stored": cv2.COLOR_RGBA2BGRA, "BGR": cv2.COLOR_RGBA2BGR, "RGB": cv2.COLOR_RGBA2RGB}
         return cv2.cvtColor(image, conversions[str(mode)])
-    return image if mode == "RGB" else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
+    return np.require(image, requirements="O") if mode == "RGB" else cv2.cvtColor(image, cv2.COLOR_RGB2BGR)
 
 
 def _decode_tensor(signatures: tuple[bytes, ...], fetch: Fetch, *arguments: Any, **keywords: Any) -> Any:
