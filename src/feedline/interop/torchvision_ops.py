@@ -25,7 +25,7 @@ from feedline.ops.policies import Policy
 from feedline.ops.step import Operation
 from feedline.ops.torchvision_adapter import Form
 
-_KNOWN_VERSIONS = {"torchvision": ((0, 19), (0, 29)), "timm": ((0, 9), (1, 0))}
+_KNOWN_VERSIONS = {"torchvision": ((0, 19), (0, 29)), "timm": ((0, 9), (1, 1))}
 _RANGES = "degrees", "scale", "shear", "sigma", "brightness", "contrast", "saturation", "hue"
 _DIFFER_ON_TENSORS = ours.ColorJitter, ours.GaussianBlur, ours.RandomAffine, ours.RandomRotation
 """Those whose arithmetic on tensors is several levels from Pillow's, and whose ranges may hold just one value."""
