@@ -9,7 +9,12 @@ from feedline.ops.step import Operation
 from feedline.ops.value import register as register
 
 if not TYPE_CHECKING:  # type checkers cannot compute a list, and go by the imports above
-    __all__ = [name for name in dir(public) if name[0] != "_"] + ["from_json", "from_torchvision", "register"]
+    __all__ = [name for name in dir(public) if name[0] != "_"] + [
+        "from_albumentations",
+        "from_json",
+        "from_torchvision",
+        "register",
+    ]
 
 
 def from_torchvision(transform: Any) -> Operation:
@@ -25,3 +30,15 @@ def from_torchvision(transform: Any) -> Operation:
     from feedline.interop.from_torchvision import translate  # imports torch
 
     return translate(transform)
+
+
+def from_albumentations(pipeline: Any) -> Operation:
+    """Translate a pipeline of Albumentations into feedline's transforms. `Dataset.map` also does this by itself.
+
+    Masks, boxes and keypoints follow the image. Parts that have no equivalent keep running in Python, sample by
+    sample, with the targets and the Loader's seed.
+
+    Args:
+        pipeline: An `A.Compose`, another container, or one transform, of Albumentations 2.0.8.
+    """
+    return Operation._from_albumentations(pipeline)

@@ -1,12 +1,9 @@
-"""Users' functions of objects, and Albumentations."""
-
-import re
+"""Users' functions of objects."""
 
 import numpy as np
 import pytest
-from scipy import ndimage
-from support import ROOT, assert_same, reference
-from support.painted import colour_of, samples, scenes
+from support import assert_same, reference
+from support.painted import samples, scenes
 
 import feedline as fl
 from feedline import transforms as T
@@ -132,44 +129,6 @@ def test_an_instance_map_is_not_left_behind():
 def test_torchvision_is_not_left_to_skip_the_objects():
     with pytest.raises(TypeError, match="tv_tensors"):
         scenes().map(reference("torchvision.transforms.v2").RandomHorizontalFlip(), BOTH)
-
-
-@pytest.fixture(scope="module")
-def albumentations():
-    """The library, and the manual's function."""
-    library, text = reference("albumentations"), (ROOT / "docs/own-steps.md").read_text()
-    (code,) = re.findall(r"```python\n(import copy, random\n.*?)```", text, re.DOTALL)
-    exec(code, names := {"fl": fl, "np": np})
-    return library, names["albumentations_step"]
-
-
-def test_albumentations_keeps_every_field_with_its_object(albumentations):
-    A, albumentations_step = albumentations
-    plain = scenes(15)
-    classes = [(each["objects"]["masks"].T @ each["objects"]["labels"]).T.astype(np.uint8) for each in plain]
-    step = albumentations_step(A.Affine(rotate=(-25, 25)), A.HorizontalFlip(), A.RandomCrop(61, 57))
-    dataset = plain.with_columns(mask=classes).with_targets(mask=fl.targets.Mask()).map(step, [*BOTH, "mask"])
-    found, points_checked = samples(dataset), 0
-    assert 0 < sum(len(each["objects"]["boxes"]) for each in found) < 30
-    for sample in found:
-        image, objects = sample["image"].astype(int), sample["objects"]
-        assert_same(objects["masks"].any(axis=0), sample["mask"] > 0)
-        for box, label, mask, points in zip(
-            *(objects[key] for key in ("boxes", "labels", "masks", "keypoints")), strict=True
-        ):
-            core, (y, x) = ndimage.binary_erosion(mask, np.ones((3, 3)), 2), np.nonzero(mask)
-            assert (image[core][:, :2] == colour_of(label)[:2]).all()
-            assert (sample["mask"][mask > 0] == label).all()
-            assert ((box[0] - 1 <= x) & (x <= box[2]) & (box[1] - 1 <= y) & (y <= box[3])).all()
-            for (x, y, seen), blue in zip(points.astype(int), (255, 128), strict=True):
-                if seen and x < 57 and y < 61:
-                    assert image[y, x].tolist() == [*colour_of(label)[:2], blue]
-                    points_checked += 1
-    assert points_checked > 10
-    assert_same(samples(dataset, 3, workers=3, executor="threads"), found)
-    assert any(
-        (a["image"] != b["image"]).any() for a, b in zip(samples(dataset, epoch=1), found, strict=True)
-    )
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ ON_OBJECTS = [
     T.InstanceMap(4),
     T.Mosaic(77),
     T.Mosaic(64, (0.1, 1.9), 0.3, (1, 2, 3), 0.6),
+    T.RandomBoxSafeCrop(0.3),
     T.RandomIoUCrop(),
     T.SanitizeBoundingBoxes(35, min_visibility=0.5, max_aspect=3),
     T.SanitizeKeyPoints(),

@@ -25,7 +25,7 @@ from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import read_sizes
 from feedline.ops.following import can_be_followed, has_moves
 from feedline.ops.move_targets import FollowingStep
-from feedline.ops.moves import Move, PadMove
+from feedline.ops.moves import Move, PadMove, ResizeMove
 from feedline.ops.resizing import Letterbox, unwrap_batch_choice
 from feedline.ops.step import Example, Specs, Step, StepId
 
@@ -161,7 +161,11 @@ class _MoveCoverage(FollowingStep):
         pads = isinstance(move, PadMove) and isinstance(unwrap_batch_choice(self.op), Letterbox | PadTo)
         if not pads and not any(valid.strides) and valid[0, 0]:
             return np.broadcast_to(True, (int(move.height), int(move.width)))
-        wanted = {"filter": "nearest", "fill": int(not pads)}
+        wanted: dict[str, Any] = {
+            "filter": move.mask_filter if isinstance(move, ResizeMove) else "nearest",
+            "fill": int(not pads),
+        }
+        wanted |= {"mode": "constant"} if pads else {}
         changes: dict[str, Any] = {name: value for name, value in wanted.items() if name in vars(move)}
         return apply_moves(valid.view(np.uint8)[None, ..., None], [replace(move, **changes)])[0][..., 0].view(
             bool

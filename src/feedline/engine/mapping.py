@@ -22,12 +22,14 @@ from feedline.ops.following import (
     follow_steps,
     has_partners,
     list_reference_kinds,
+    takes_targets,
 )
 from feedline.ops.image import Pointwise
 from feedline.ops.mosaic import MixGroupStep, MosaicTile
 from feedline.ops.move_targets import MoveObjects, require_movable
 from feedline.ops.object_dicts import ToDictsStep
 from feedline.ops.objects import InstanceMap, ObjectStep, SanitizeBoundingBoxes, WithoutMasks
+from feedline.ops.python import JointLambda, Lambda
 from feedline.ops.resizing import (
     UNKNOWN_RANGE_MESSAGE,
     YOLO_GREY,
@@ -59,26 +61,32 @@ def map_steps(
     on_objects = any(isinstance(spec, ObjectsSpec) for spec in specs.values())
     if on_objects and inputs != outputs and len({step.runs_python for step in steps}) > 1:
         raise DataError(f"{steps[-1].id.title}: with output_columns, give functions a map of their own")
-    for run in _split_runs(steps, on_objects):
+    has_targets = bool(before.targets) and tuple(inputs) == tuple(outputs) == _IMAGE
+    for run in _split_runs(steps, on_objects, has_targets):
         if isinstance(run[0], ObjectStep) and isinstance(run[0].op, InstanceMap):
             if inputs != outputs and len(steps) > 1:
                 raise DataError(f"{run[0].id.title}: with output_columns, give it a map of its own")
             before = _add_instance_map(before, run[0], inputs, outputs)
-        elif has_partners(run[0]):
-            before = before._replace(pipeline=Pipeline(_wrap_in_mix(before, run[0])))
+        elif _reaches_targets(run[0], has_targets):
+            before = before._replace(pipeline=_map_with_targets(before, run[0]))
         else:
             before = before._replace(pipeline=_map_run(before, run, inputs, outputs))
     return before
 
 
-def _split_runs(steps: Sequence[Step], on_objects: bool) -> Iterator[list[Step]]:
+def _reaches_targets(step: Step, has_targets: bool) -> bool:
+    """Whether a step is, or holds, one that makes the image and its targets anew together."""
+    return has_partners(step) or (has_targets and takes_targets(step))
+
+
+def _split_runs(steps: Sequence[Step], on_objects: bool, has_targets: bool) -> Iterator[list[Step]]:
     """Split steps into runs that become one node a column. A run looks at one kind of target at most.
 
     Functions take objects as dicts, and so share no run with built-in steps on objects.
     """
     run: list[Step] = []
     for step in steps:
-        is_alone = has_partners(step) or isinstance(step.op, InstanceMap)
+        is_alone = _reaches_targets(step, has_targets) or isinstance(step.op, InstanceMap)
         changes_form = on_objects and run and run[-1].runs_python != step.runs_python
         if run and (
             is_alone
@@ -161,17 +169,34 @@ def _drop_object_steps(steps: Sequence[Step]) -> list[Step]:
     return image_steps
 
 
-def _wrap_in_mix(before: TargetedPipeline, step: Step) -> Mixed | Routed:
-    """Wrap the pipeline in a source that reads several rows for each sample."""
-    if isinstance(step, RoutedStep):
+def _map_with_targets(before: TargetedPipeline, step: Step) -> Pipeline:
+    """Add a step that `_reaches_targets`. Each branch of a container becomes a pipeline of its own."""
+    if isinstance(step, RoutedStep) and not step.repeats:
         branches = [map_steps(before, branch, _IMAGE, _IMAGE).pipeline for branch in step.branches]
         covering = functools.partial(_cover_specs, step)
         columns = {
             name: functools.reduce(covering, (branch_pipeline.columns[name] for branch_pipeline in branches))
             for name in before.pipeline.columns
         }
-        return Routed(step, branches, columns)
-    assert isinstance(step, MixGroupStep)
+        return Pipeline(Routed(step, branches, columns))
+    if isinstance(step, MixGroupStep):
+        return Pipeline(_wrap_in_mix(before, step))
+    if not isinstance(step.op, JointLambda):
+        raise DataError(
+            f"{step.id.title}: it cannot hold a step that moves targets in Python. Put that after it"
+        )
+    for name in before.targets:
+        if isinstance(spec := before.pipeline.columns[name], ObjectsSpec):
+            require_movable(spec, name)
+    function, names = (
+        functools.partial(step.op.lambd, targets=dict(before.targets)),
+        ("image", *before.targets),
+    )
+    return _map_run(before, [replace(step, op=Lambda(function))], names, names)
+
+
+def _wrap_in_mix(before: TargetedPipeline, step: MixGroupStep) -> Mixed:
+    """Wrap the pipeline in a source that reads several rows for each sample."""
     pipeline, first, scales = before.pipeline, step.op._row_op, {"image": 1}
     for name, attached in before.targets.items():
         if isinstance(attached.target, InstanceNumbers) or (first and isinstance(attached.target, Matrix)):

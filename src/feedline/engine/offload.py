@@ -12,7 +12,7 @@ from feedline.engine.pipeline import Pipeline
 from feedline.ops.arguments import MAX_SIDE_PIXELS
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing, LayoutTransform, Pointwise
-from feedline.ops.moves import DisplaceMove, ResizeMove, WarpMove, is_uniform, trace_moves
+from feedline.ops.moves import ResizeMove, SamplingMove, is_uniform, trace_moves
 from feedline.ops.transform import BatchedStep
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -89,7 +89,7 @@ def _runs_in_torch(step: BatchedStep) -> bool:
         return False
     if isinstance(op, Geometric):
         if op._reference_kind or any(
-            isinstance(move, ResizeMove | WarpMove | DisplaceMove) for move in trace_step(step)
+            isinstance(move, ResizeMove | SamplingMove) for move in trace_step(step)
         ):
             return False
         height, width, _ = image_axes(input_spec)  # a batch there has one size, even if it is not known yet

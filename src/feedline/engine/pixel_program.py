@@ -22,7 +22,7 @@ from feedline.ops.apply_moves import write_warp
 from feedline.ops.branching import RoutedStep
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Lengths, Pointwise, as_hwc
-from feedline.ops.moves import WarpMove, draw_moves
+from feedline.ops.moves import DisplaceMove, WarpMove, draw_moves, is_edit
 from feedline.ops.pixel_ops import PixelOp, require_grey_or_rgb, run_edits
 from feedline.ops.step import Stage, Step, StepId, run_chain
 
@@ -49,7 +49,7 @@ def is_made_of_edits(step: Step) -> bool:
     if isinstance(step.op, PixelOp):
         return True
     moves = trace_step(step)
-    return bool(moves) and all(isinstance(move, WarpMove) and move.keeps_size for move in moves)
+    return bool(moves) and all(map(is_edit, moves))
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class PixelProgramStage(OnePass):
                 step.op._write(step_edits, draws, *size)
             elif isinstance(step.op, Geometric):
                 for row, move in zip(step_edits, draw_moves(step.op, draws, *size), strict=True):
-                    assert isinstance(move, WarpMove)
+                    assert isinstance(move, WarpMove | DisplaceMove)
                     write_warp(row, move)
 
     def _allocate_output(

@@ -12,6 +12,7 @@ from feedline.engine.fused import DecodingStage, FusedStage, SharedDecodingStage
 from feedline.engine.pixel_program import is_made_of_edits, join_pixel_ops
 from feedline.engine.source import Options
 from feedline.engine.windows import is_pixels
+from feedline.ops.arguments import OVERSHOOTING_FILTERS
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.color import RGB, Grayscale
 from feedline.ops.containers import Views
@@ -19,7 +20,7 @@ from feedline.ops.conversion import Identity, PILToTensor, ToDtype
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing, Pointwise
-from feedline.ops.moves import DisplaceMove, PadMove, ResizeMove, WarpMove
+from feedline.ops.moves import Move, PadMove, ResizeMove, SamplingMove
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonRun, PythonStep
 from feedline.ops.step import Stage, Step, no_example
@@ -100,12 +101,18 @@ def _can_fuse(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
         return not run and step.inputs[0] == ENCODED
     if isinstance(op, Geometric):
         converted = any(isinstance(earlier, Pointwise) for earlier in before)
-        barred = (WarpMove, DisplaceMove) + (PadMove, ResizeMove) * converted  # those two make new values
         erased = any(isinstance(earlier, Erasing) for earlier in before)
-        return not erased and not any(isinstance(move, barred) for move in trace_step(step))
+        return not erased and all(_can_view(move, converted) for move in trace_step(step))
     if isinstance(op, Erasing):
         return not _is_noisy(step) or step.inputs[0].dtype == np.float32
     return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
+
+
+def _can_view(move: Move, is_converted: bool) -> bool:
+    """Whether views can make a move. Padding and resizing make new values, so cannot follow a conversion."""
+    if isinstance(move, ResizeMove):
+        return not is_converted and move.filter not in OVERSHOOTING_FILTERS
+    return not (isinstance(move, SamplingMove) or (is_converted and isinstance(move, PadMove)))
 
 
 def _is_noisy(step: BatchedStep) -> bool:

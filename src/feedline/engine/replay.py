@@ -238,16 +238,16 @@ class Resized(_Step, _Computed):
 
     def __init__(self, parent: Pixels, height: int, width: int, filter: str) -> None:
         super().__init__(parent)
-        self.height, self.width, self._radius = height, width, kernels.resize.FILTERS.index(filter)
+        self.height, self.width, self._filter = height, width, kernels.resize.FILTERS.index(filter)
 
     def _compute(self, window: Window) -> View:
         resize, parent = kernels.resize, self._parent
         whole = View(0, _VIRTUAL_ROW_STEP, 1, 0, None).to_table(parent.height, parent.width)
         jobs, results = np.array([(self.height, self.width, *window)], resize.JOB), np.empty_like(whole)
-        resize.narrow_to_inputs(results, whole, jobs, self._radius)
+        resize.narrow_to_inputs(results, whole, jobs, self._filter)
         corner, rows, columns, *_ = results.item()
         source = parent.view((*divmod(corner, _VIRTUAL_ROW_STEP), rows, columns))
-        work = whole, jobs, self._radius, self.channels
+        work = whole, jobs, self._filter, self.channels
         out_bytes, scratch_bytes, taps = resize.measure_buffers(*work)
         memory = np.empty(scratch_bytes + out_bytes + ALIGNMENT, np.uint8)
         scratch = memory[-memory.ctypes.data % ALIGNMENT :]

@@ -180,7 +180,7 @@ def _find_missing_reference(step: Step, inputs: Sequence[str], targets: Attached
     for kind in kinds:
         if not ("image" in inputs and find_reference_target(targets, kind)):
             if kind == "mask":
-                return "max_class_share needs a mask. Declare one with with_targets"
+                return "it needs a mask. Declare one with with_targets"
             return "it needs objects. Declare them with with_targets"
     if len(kinds) > 1:
         return "it holds a crop that looks at the mask, and one that looks at objects. Give each a container of its own"

@@ -23,7 +23,6 @@ from feedline.core.spec import Array, Layout, Spec, guess_layout, known_axes
 from feedline.engine.direct_calls import call_on_columns, run_steps
 from feedline.ops import objects
 from feedline.ops.branching import Branching, RoutedStep
-from feedline.ops.color import GaussianNoise
 from feedline.ops.containers import Views
 from feedline.ops.conversion import (
     PILToTensor,
@@ -40,6 +39,7 @@ from feedline.ops.following import AttachedTarget, follow_steps, moves_pixels
 from feedline.ops.geometric import Geometric
 from feedline.ops.mixing import CutMix, MixUp
 from feedline.ops.move_targets import attach_sizes
+from feedline.ops.noise import GaussianNoise
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonStep
 from feedline.ops.resizing import Letterbox

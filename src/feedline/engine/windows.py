@@ -64,7 +64,7 @@ class RoiPlan:
         views, first_size = replace(images.views, table=images.views.table.copy()), images.sizes[0].tolist()
         roi = cls(views, *(first_size if (images.sizes == first_size).all() else images.sizes.T.copy()))
         if images.fill:
-            roi.border = PadMove(roi.height, roi.width, 0, 0, "constant", fill=images.fill)
+            roi.border = PadMove(roi.height, roi.width, 0, 0, fill=images.fill)
         return roi, resize_spec(images.spec, *first_size)
 
     def apply(self, move: Move) -> None:
@@ -150,7 +150,7 @@ class _BorderLayer(_Layer):
 class _ResizeLayer(_Layer):
     def __init__(self, sources: ImageViews, move: ResizeMove) -> None:
         self._sources, self._move = sources, move
-        self._radius = kernels.resize.FILTERS.index(move.filter)
+        self._filter = kernels.resize.FILTERS.index(move.filter)
         self._jobs = np.empty(len(sources), kernels.resize.JOB)
 
     def find_inputs(self) -> ImageViews:
@@ -158,12 +158,12 @@ class _ResizeLayer(_Layer):
         kernels.resize.fill_jobs(
             self._jobs, as_int64_array(self._move.height), as_int64_array(self._move.width), self.windows
         )
-        kernels.resize.narrow_to_inputs(needed, self._sources.table, self._jobs, self._radius)
+        kernels.resize.narrow_to_inputs(needed, self._sources.table, self._jobs, self._filter)
         return replace(self._sources, table=needed)
 
     def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
         channels, sources = inputs.channels, self._sources.table[rows]
-        work = sources, self._jobs[rows], self._radius, channels
+        work = sources, self._jobs[rows], self._filter, channels
         out_bytes, scratch_bytes, taps = kernels.resize.measure_buffers(*work)
         out, table = buffers.empty((out_bytes,), np.uint8), np.empty_like(sources)
         scratch = aligned_empty((scratch_bytes,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps)

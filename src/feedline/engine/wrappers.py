@@ -278,7 +278,10 @@ class Mixed(Wrapper):
 
 
 class Routed(Wrapper):
-    """A container, such as `RandomApply`, that holds a step like `Mosaic`. Each branch is a source of the same rows."""
+    """A container, such as `RandomApply`, that holds a step like `Mosaic` or a `JointLambda`.
+
+    Each branch is a source of the same rows.
+    """
 
     def __init__(self, step: RoutedStep, branches: Sequence[Source], columns: Mapping[str, Spec]) -> None:
         super().__init__(*branches)
@@ -294,8 +297,12 @@ class Routed(Wrapper):
         return FunctionReader(read, lambda: _explain_all(type(self.step.op).__name__, readers))
 
     def lineage(self, name: str, row: int) -> Lineage:
-        """Trace the value through the first branch that mixes samples."""
-        return next(filter(find_mix_group_step, self.children), self.source).lineage(name, row)
+        """Trace the value through the first branch that mixes samples, or else that with the most steps."""
+        if mixing := next(filter(find_mix_group_step, self.children), None):
+            return mixing.lineage(name, row)
+        return max(
+            (child.lineage(name, row) for child in self.children), key=lambda lineage: len(lineage.steps)
+        )
 
     def find_random(self) -> str:
         return describe_random(self.step)

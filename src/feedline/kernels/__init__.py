@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feedline.kernels import box_blur as box_blur
     from feedline.kernels import color as color
     from feedline.kernels import files as files
+    from feedline.kernels import floats as floats
     from feedline.kernels import generic as generic
     from feedline.kernels import hashing as hashing
     from feedline.kernels import jpeg as jpeg

@@ -143,7 +143,7 @@ def planes_at(tile: int, stride: int) -> tuple[Any, Any, Any]:
 @inlined
 def clip_to_byte(value: np.float32) -> np.uint8:
     """Clip a value to the range from 0 to 255, and round it down."""
-    return np.uint8(np.int32(_min(_max(value, _ZERO), _WHITE)))
+    return np.uint8(np.int32(lesser(greater(value, _ZERO), _WHITE)))
 
 
 @inlined
@@ -197,9 +197,9 @@ def _rotate_hue(tile: int, stride: int, area: int, turns: float) -> None:
     (reds, greens, blues), steps = planes_at(tile, stride), np.int32(turns * 255)
     for index in range(area):
         red, green, blue = np.float32(reds[index]), np.float32(greens[index]), np.float32(blues[index])
-        high, low = _max(red, _max(green, blue)), _min(red, _min(green, blue))
+        high, low = greater(red, greater(green, blue)), lesser(red, lesser(green, blue))
         hue = np.float32(np.uint8(_compute_hue(red, green, blue, high, low) + steps)) * np.float32(6)
-        saturation = np.int32(np.float64((high - low) / _max(high, _ONE)) * 255.0)
+        saturation = np.int32(np.float64((high - low) / greater(high, _ONE)) * 255.0)
         depth = high * np.float32(saturation)
         reds[index] = _hue_to_channel(hue, np.float32(0), high, depth)
         greens[index] = _hue_to_channel(hue, np.float32(510), high, depth)
@@ -212,7 +212,7 @@ def _compute_hue(
 ) -> np.int32:
     """Return a pixel's hue from 0 to 255, given also its highest and lowest channel."""
     middle = red + green + blue - high - low
-    gap = (high - middle) / _max(high - low, _ONE)
+    gap = (high - middle) / greater(high - low, _ONE)
     center = _ZERO if red == high else np.float32(2) if green == high else np.float32(4)
     previous = blue if red == high else red if green == high else green
     sixths = (center + _ONE) - gap if previous == low else (center - _ONE) + gap
@@ -223,19 +223,19 @@ def _compute_hue(
 @inlined
 def _hue_to_channel(hue: np.float32, peak: np.float32, high: np.float32, depth: np.float32) -> np.int32:
     """Return one channel, which is full within a sixth of a turn (255) of its `peak`, and fades over the next."""
-    distance = _min(abs(hue - peak), np.float32(1530) - abs(hue - peak))
-    faded = _min(_max(distance - _WHITE, _ZERO), _WHITE)
+    distance = lesser(abs(hue - peak), np.float32(1530) - abs(hue - peak))
+    faded = lesser(greater(distance - _WHITE, _ZERO), _WHITE)
     return np.int32(high - depth * faded * np.float32(1 / 255**2) + _HALF)
 
 
 @inlined
-def _max(first: np.float32, second: np.float32) -> np.float32:
+def greater(first: np.float32, second: np.float32) -> np.float32:
     """Return the greater value, without the test for NaN that `max` makes."""
     return first if first > second else second
 
 
 @inlined
-def _min(first: np.float32, second: np.float32) -> np.float32:
+def lesser(first: np.float32, second: np.float32) -> np.float32:
     return first if first < second else second
 
 

@@ -1,6 +1,6 @@
 """Edits: the instructions that `kernels.pixels` runs on an image. Importing this does not load Numba.
 
-To add one that changes pixels in place, give it a `Kind`, and a branch in `kernels.color.recolor`.
+To add one, give it a `Kind`, and a branch in `kernels.extras.run_edit`.
 """
 
 import enum
@@ -9,7 +9,7 @@ import numpy as np
 
 
 class Kind(enum.IntEnum):
-    """What an edit does, and what its `amount` means. NOTHING must be 0, and no other value matters."""
+    """What an edit does, and what its `amount` means. NOTHING must be 0, and the extras last."""
 
     NOTHING = 0
     # Blends. The amount is a factor: 1 keeps the image, and 0 gives black, grey or a smoothed image.
@@ -41,6 +41,37 @@ class Kind(enum.IntEnum):
     SHIFT_Y = enum.auto()
     SLIDE_X = enum.auto()  # a fraction of the side, truncated to whole pixels
     SLIDE_Y = enum.auto()
+    # From here on, `kernels.extras` runs them, and `matrix` begins with any further numbers. White is 1.
+    LINEAR = enum.auto()  # a gain; an offset, and 1 if that is a multiple of the mean
+    OFFSET = enum.auto()  # no amount; an offset for each channel
+    GAMMA = enum.auto()  # the exponent
+    SHIFT_HSV = enum.auto()  # turns; offsets for saturation and value
+    NOISE = enum.auto()  # sigma; the mean, 1 if each channel has its own noise, 1 to clip
+    DROPOUT = enum.auto()  # holes; the ranges of their height and width, 1 if those are fractions
+    CLAHE = enum.auto()  # the clip limit; rows and columns of tiles
+    MEDIAN = enum.auto()
+    MOTION = enum.auto()  # the angle in radians; the direction from -1 to 1, shifts in x and y
+    LAPLACIAN = enum.auto()  # the weight of each of 3 x 3 pixels; what the middle one has besides
+
+
+class Border(enum.IntEnum):
+    """What a warp shows beyond the image."""
+
+    HARD = 0  # the fill, as Pillow draws it. Such a warp also rounds as Pillow does
+    FADING = enum.auto()  # the fill, blended into the image's edge as OpenCV does
+    EDGE = enum.auto()
+    REFLECT = enum.auto()
+    SYMMETRIC = enum.auto()
+
+
+class Map(enum.IntEnum):
+    """How a warp finds its sources, and what its `matrix` holds."""
+
+    MATRIX = 0  # as Pillow has it: from an output point to its source
+    GRID = enum.auto()  # the range of a cell's stretch, the cells in a side, 1 to keep their total length
+    CAMERA = enum.auto()  # the range of the radial coefficient
+    FISHEYE = enum.auto()
+    ELASTIC = enum.auto()  # alpha, sigma, the blur's radius, 1 field or 2, 1 for uniform noise
 
 
 def _to_ints(*kinds: Kind) -> tuple[int, ...]:
@@ -51,7 +82,10 @@ def _to_ints(*kinds: Kind) -> tuple[int, ...]:
 POLICY_WARPS = _to_ints(
     Kind.ROTATE, Kind.SHEAR_X, Kind.SHEAR_Y, Kind.SHIFT_X, Kind.SHIFT_Y, Kind.SLIDE_X, Kind.SLIDE_Y
 )
-IN_OUTPUT_KINDS = _to_ints(Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV)
+IN_OUTPUT_KINDS = _to_ints(
+    *(Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV),
+    *(Kind.LINEAR, Kind.OFFSET, Kind.GAMMA, Kind.SHIFT_HSV, Kind.NOISE, Kind.DROPOUT, Kind.CLAHE),
+)
 """The kinds that may run directly in the output: they need no second tile, and touch no byte past a plane."""
 
 FILTERS = ("nearest", "bilinear", "bicubic")
@@ -64,8 +98,13 @@ EDIT = np.dtype(
         ("filter", np.int32),  # of a warp
         ("amount", np.float64),
         ("radius", np.int32, (2,)),  # of a blur: in x, then in y
-        ("matrix", np.float64, (8,)),  # of a warp, as Pillow has it: from an output point to its source
-        ("fill", np.float64, (3,)),  # of a warp
+        ("matrix", np.float64, (8,)),
+        ("fill", np.float64, (3,)),
+        ("seed", np.int64),  # a stream, for an edit that draws by itself
+        ("channel", np.int32),  # of the image, if the tile is just that one
+        ("border", np.int8),
+        ("map", np.int8),
+        ("like_opencv", np.int16),  # 1 if a colour jitter rounds as OpenCV does, and not as Pillow
     ]
 )
 """One instruction for one image. An edit of all zeros does nothing."""

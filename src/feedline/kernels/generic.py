@@ -1,19 +1,19 @@
 """Resizing, warping and blurring contiguous NHWC arrays, of any dtype and number of channels."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numba import types
-from numba.extending import overload
 
 from feedline.core.spec import Array
-from feedline.kernels.edits import BILINEAR, NEAREST, Kind
+from feedline.kernels.convolve import convolve, fill_gaussian, round_to
+from feedline.kernels.edits import BILINEAR, NEAREST, Border, Kind
 from feedline.kernels.jit import helper, inlined, kernel, no_alloc
+from feedline.kernels.maps import fold_row, is_row_shift, locate_row, tabulate_map
 from feedline.kernels.random import random_bits
-from feedline.kernels.resize import FRACTION_BITS, count_max_taps, fill_weights, to_fixed_point
-from feedline.kernels.warp import is_row_shift, tabulate_axis
+from feedline.kernels.resize import FRACTION_BITS, choose_filter, count_max_taps, fill_weights, to_fixed_point
+from feedline.kernels.simd import address_of, make_loader, store
+
+_load_pixel = make_loader(np.float32, 4)
 
 Taps = tuple[Array, Array, Array]
 """The filter along one axis: for each output, its first input, how many inputs it has, and their weights."""
@@ -34,14 +34,15 @@ def gather(out: Array, images: Array, chosen: Array, rows: Array, columns: Array
 
 
 @kernel
-def resize(out: Array, images: Array, middle: Array, radius: int, fixed_weights: bool) -> None:
+def resize(out: Array, images: Array, middle: Array, filter: int, fixed_weights: bool) -> None:
     """Resize images horizontally into `middle`, which has the old height and the new width, and then vertically.
 
     With `fixed_weights`, the weights are rounded as they are for uint8 pixels.
     """
     (count, height, width, _), (_, out_height, out_width, _) = images.shape, out.shape
-    x_taps = _make_taps(radius, width, out_width, fixed_weights)
-    y_taps = _make_taps(radius, height, out_height, fixed_weights)
+    filter = choose_filter(filter, height, width, out_height, out_width)
+    x_taps = _make_taps(filter, width, out_width, fixed_weights)
+    y_taps = _make_taps(filter, height, out_height, fixed_weights)
     sums = np.empty(middle[0].size)
     for sample in range(count):
         _resize_width(middle, images[sample], x_taps)
@@ -51,48 +52,57 @@ def resize(out: Array, images: Array, middle: Array, radius: int, fixed_weights:
 @kernel
 def warp(out: Array, images: Array, fill: Array, edits: Array) -> None:
     """Warp each image whose edit is a WARP. The others' rows of `out` are not written."""
-    count, out_height, out_width, _ = out.shape
-    by_column = np.empty((3, out_width))
-    by_row = np.empty((3, out_height))
-    xs = np.empty(out_width)
-    ys = np.empty(out_width)
+    count, height, width, _ = out.shape
+    by_column, by_row, points = np.empty(3 * width), np.empty(3 * height), np.empty(2 * width)
     for sample in range(count):
         edit = edits[sample]
         if edit["kind"] != Kind.WARP:
             continue
-        tabulate_axis(by_column.reshape(-1), out_width, edit, 0)
-        tabulate_axis(by_row.reshape(-1), out_height, edit, 1)
-        for y in range(out_height):
-            row_x, row_y, row_divisor = by_row[0, y], by_row[1, y], by_row[2, y]
-            for x in range(out_width):
-                divisor = by_column[2, x] + row_divisor
-                xs[x], ys[x] = (by_column[0, x] + row_x) / divisor, (by_column[1, x] + row_y) / divisor
-            for x in range(out_width if is_row_shift(edit) else 0):
-                xs[x] = np.floor(by_column[0, 0] + row_x) + x
-            _sample_row(out[sample, y], images[sample], xs, ys, edit["filter"], fill)
+        field = tabulate_map(by_column, by_row, (height, width), edit)
+        for y in range(height):
+            locate_row(points, by_column, by_row, field, (height, width), y, edit)
+            for x in range(width if is_row_shift(edit) else 0):
+                points[x] = np.floor(by_column[0] + by_row[y]) + x
+            _sample_row(out[sample, y], images[sample], points, edit["filter"], edit["border"], fill)
 
 
 @kernel
-def displace(out: Array, images: Array, fill: Array, fields: Array, filter: int) -> None:
+def fill_shifts(out: Array, edits: Array) -> None:
+    """Write the fields that `displace` takes, for a warp of each sample that keeps its size."""
+    count, _, height, width = out.shape
+    by_column, by_row, points = np.empty(3 * width), np.empty(3 * height), np.empty(2 * width)
+    for sample in range(count):
+        field = tabulate_map(by_column, by_row, (height, width), edits[sample])
+        for y in range(height):
+            locate_row(points, by_column, by_row, field, (height, width), y, edits[sample])
+            for x in range(width):
+                out[sample, 0, y, x], out[sample, 1, y, x] = points[x] - x - 0.5, points[width + x] - y - 0.5
+
+
+@kernel
+def displace(out: Array, images: Array, fill: Array, fields: Array, filter: int, border: int) -> None:
     """Move pixels by `fields`, of shape (samples, 2, height, width): how far right and down each one's source lies."""
     count, height, width, _ = out.shape
-    xs, ys = np.empty(width), np.empty(width)
+    points = np.empty(2 * width)
     for sample in range(count):
         for y in range(height):
             for x in range(width):
-                xs[x], ys[x] = x + 0.5 + fields[sample, 0, y, x], y + 0.5 + fields[sample, 1, y, x]
-            _sample_row(out[sample, y], images[sample], xs, ys, filter, fill)
+                points[x] = x + 0.5 + fields[sample, 0, y, x]
+                points[width + x] = y + 0.5 + fields[sample, 1, y, x]
+            _sample_row(out[sample, y], images[sample], points, filter, border, fill)
 
 
 @kernel
-def blur(out: Array, images: Array, sigmas: Array, x_weights: Array, y_weights: Array) -> None:
-    """Apply a Gaussian blur. The last two arguments are scratch for `radius + 1` weights, in the dtype of the sums."""
+def blur(out: Array, images: Array, edits: Array, like: Array) -> None:
+    """Apply a BLUR edit to each image. The sums have the dtype of `like`."""
     count, height, _, channels = images.shape
     lines, results = images.reshape(count, height, -1), out.reshape(count, height, -1)
     for sample in range(count):
-        _fill_gaussian(x_weights, sigmas[sample])
-        _fill_gaussian(y_weights, sigmas[sample])
-        _convolve(results[sample], lines[sample], channels, x_weights, y_weights)
+        sigma, (x_radius, y_radius) = edits[sample]["amount"], edits[sample]["radius"]
+        x_weights, y_weights = np.empty(x_radius + 1, like.dtype), np.empty(y_radius + 1, like.dtype)
+        fill_gaussian(x_weights, sigma)
+        fill_gaussian(y_weights, sigma)
+        convolve(results[sample], lines[sample], channels, x_weights, y_weights, True)
 
 
 @kernel
@@ -107,35 +117,22 @@ def fill_smooth_noise(out: Array, seeds: Array, sigma: tuple[float, float], radi
         for plane in range(2):
             x_weights = np.empty(radii[plane] + 1, np.float32)
             y_weights = np.empty(radii[plane] + 1, np.float32)
-            _fill_gaussian(x_weights, sigma[0])
-            _fill_gaussian(y_weights, sigma[1])
-            _convolve(out[sample, plane], noise[plane], 1, x_weights, y_weights)
-
-
-def _round_to(value: float, dtype: np.dtype[Any]) -> Any:
-    """Round and clip a value to an integer dtype, or leave it for a float dtype. Only kernels can call this."""
-    raise NotImplementedError
-
-
-@overload(_round_to, strict=False)  # type: ignore[untyped-decorator]
-def _overload_round_to(value: Any, dtype: Any) -> Callable[..., Any]:
-    if isinstance(dtype.dtype, types.Float):
-        return lambda value, dtype: value
-    low, high = float(dtype.dtype.minval), float(dtype.dtype.maxval)
-    return lambda value, dtype: min(max(np.floor(value + 0.5), low), high)
+            fill_gaussian(x_weights, sigma[0])
+            fill_gaussian(y_weights, sigma[1])
+            convolve(out[sample, plane], noise[plane], 1, x_weights, y_weights, True)
 
 
 @helper
-def _make_taps(radius: int, in_size: int, out_size: int, fixed_weights: bool) -> Taps:
+def _make_taps(filter: int, in_size: int, out_size: int, fixed_weights: bool) -> Taps:
     starts, lengths = np.empty(out_size, np.int64), np.empty(out_size, np.int64)
-    weights = np.empty((out_size, count_max_taps(radius, in_size, out_size)))
+    weights = np.empty((out_size, count_max_taps(filter, in_size, out_size)))
     for output in range(out_size):
         row = weights[output]
         if in_size == out_size:  # so that a NaN does not spread
             starts[output], lengths[output], row[0] = output, 1, 1.0
             continue
         starts[output], lengths[output], total = fill_weights(
-            row, radius, in_size, in_size / out_size, output
+            row, filter, in_size, in_size / out_size, output
         )
         for tap in range(lengths[output]):
             row[tap] = (
@@ -160,8 +157,8 @@ def _resize_width(out: Array, image: Array, taps: Taps) -> None:
                     first, second = first + lines[a, at] * weight, second + lines[b, at] * weight
                     third, fourth = third + lines[c, at] * weight, fourth + lines[d, at] * weight
                 at = np.uint64(x * channels + channel)
-                results[a, at], results[b, at] = _round_to(first, out.dtype), _round_to(second, out.dtype)
-                results[c, at], results[d, at] = _round_to(third, out.dtype), _round_to(fourth, out.dtype)
+                results[a, at], results[b, at] = round_to(first, out.dtype), round_to(second, out.dtype)
+                results[c, at], results[d, at] = round_to(third, out.dtype), round_to(fourth, out.dtype)
 
 
 @helper
@@ -174,16 +171,34 @@ def _resize_height(out: Array, lines: Array, taps: Taps, sums: Array) -> None:
             for at in range(len(sums)):
                 sums[at] += line[at] * weight
         for at in range(len(sums)):
-            out[y, at] = _round_to(sums[at], out.dtype)
+            out[y, at] = round_to(sums[at], out.dtype)
 
 
 @helper
-def _sample_row(row: Array, image: Array, xs: Array, ys: Array, filter: int, fill: Array) -> None:
-    """Fill a row with the image at the points (`xs`, `ys`), and with `fill` where they lie outside."""
+def _sample_row(row: Array, image: Array, points: Array, filter: int, border: int, fill: Array) -> None:
+    """Fill a row with the image at some points, given as all their x and then all their y."""
     height, width, channels = image.shape
+    fold_row(points, len(row), (height, width), border, filter)
+    fades = border == Border.FADING and filter != NEAREST
+    # A vector of four float32 holds a pixel, and overruns it by `spill` pixels.
+    is_quick = filter == BILINEAR and channels <= 4 and row.itemsize == 4 and row.dtype.type(0.5) != 0
+    spill, pixel_step, source, target = 3 // channels, 4 * channels, address_of(image), address_of(row)
+    quick_width, quick_count = width - 0.5 - spill, len(row) - spill if is_quick else 0
     for index in range(len(row)):
-        x, y = xs[index], ys[index]
-        if not (0 <= x < width and 0 <= y < height):
+        x, y = points[index], points[len(row) + index]
+        if 0.5 <= x < quick_width and 0.5 <= y < height - 0.5 and index < quick_count:
+            _interpolate_floats(
+                target + index * pixel_step, source, pixel_step, width * pixel_step, x - 0.5, y - 0.5
+            )
+            continue
+        cover = _measure_cover(x, width) * _measure_cover(y, height) if fades else 1.0
+        if 0 < cover < 1:
+            (_, left, right, _), dx = _find_neighbors(x, width)
+            (_, top, bottom, _), dy = _find_neighbors(y, height)
+            for channel in range(channels):
+                inside = _interpolate(image, top, bottom, left, right, channel, dx, dy)
+                row[index, channel] = round_to(inside * cover + fill[channel] * (1 - cover), row.dtype)
+        elif not (0 <= x < width and 0 <= y < height):
             for channel in range(channels):
                 row[index, channel] = fill[channel]
         elif filter == NEAREST:
@@ -193,9 +208,9 @@ def _sample_row(row: Array, image: Array, xs: Array, ys: Array, filter: int, fil
             (_, left, right, _), dx = _find_neighbors(x, width)
             (_, top, bottom, _), dy = _find_neighbors(y, height)
             for channel in range(channels):
-                above = image[top, left, channel] * (1 - dx) + image[top, right, channel] * dx
-                below = image[bottom, left, channel] * (1 - dx) + image[bottom, right, channel] * dx
-                row[index, channel] = _round_to(above * (1 - dy) + below * dy, row.dtype)
+                row[index, channel] = round_to(
+                    _interpolate(image, top, bottom, left, right, channel, dx, dy), row.dtype
+                )
         else:
             (columns, dx), (rows, dy) = _find_neighbors(x, width), _find_neighbors(y, height)
             x_weights, y_weights = _cubic_weights(dx), _cubic_weights(dy)
@@ -206,7 +221,35 @@ def _sample_row(row: Array, image: Array, xs: Array, ys: Array, filter: int, fil
                     for tap in range(4):
                         line += image[rows[step], columns[tap], channel] * x_weights[tap]
                     total += line * y_weights[step]
-                row[index, channel] = _round_to(total, row.dtype)
+                row[index, channel] = round_to(total, row.dtype)
+
+
+@inlined
+def _interpolate(
+    image: Array, top: Any, bottom: Any, left: Any, right: Any, channel: int, dx: float, dy: float
+) -> float:
+    above = image[top, left, channel] * (1 - dx) + image[top, right, channel] * dx
+    below = image[bottom, left, channel] * (1 - dx) + image[bottom, right, channel] * dx
+    return float(above * (1 - dy) + below * dy)
+
+
+@inlined
+def _interpolate_floats(target: int, image: int, pixel_step: int, row_step: int, x: float, y: float) -> None:
+    """Write the pixel at a point that counts from the first pixel's centre."""
+    left, top = int(x), int(y)
+    upper, right, down = image + top * row_step + left * pixel_step, np.float32(x - left), np.float32(y - top)
+    above = _load_pixel(upper) * (np.float32(1) - right) + _load_pixel(upper + pixel_step) * right
+    below = (
+        _load_pixel(upper + row_step) * (np.float32(1) - right)
+        + _load_pixel(upper + row_step + pixel_step) * right
+    )
+    store(target, above * (np.float32(1) - down) + below * down)
+
+
+@inlined
+def _measure_cover(position: float, length: int) -> float:
+    """Return how much of a pixel that is centred at this coordinate lies on the image."""
+    return max(min(position + 0.5, length + 0.5 - position, 1.0), 0.0)
 
 
 @inlined
@@ -224,59 +267,3 @@ def _cubic_weights(fraction: float) -> tuple[float, ...]:
     rest = 1 - fraction
     bend = fraction * rest
     return -bend * rest, rest + bend * rest, fraction + bend * fraction, -bend * fraction
-
-
-@helper
-def _fill_gaussian(weights: Array, sigma: float) -> None:
-    """Write normalised weights, from the middle outwards."""
-    total = 1.0
-    for tap in range(1, len(weights)):
-        total += 2 * math.exp(-0.5 * (tap / sigma) ** 2)
-    weights[0] = 1 / total
-    for tap in range(1, len(weights)):
-        weights[tap] = math.exp(-0.5 * (tap / sigma) ** 2) / total
-
-
-@inlined
-def _reflect(index: int, length: int) -> int:
-    period = max(2 * length - 2, 1)
-    index = abs(index) if abs(index) < period else index % period
-    return min(index, period - index)
-
-
-@helper
-def _convolve(out: Array, lines: Array, channels: int, x_weights: Array, y_weights: Array) -> None:
-    """Blur each line vertically into the middle of `padded`, and from there horizontally into `sums`."""
-    (height, length), margin = lines.shape, (len(x_weights) - 1) * channels
-    padded, sums = np.empty(length + 2 * margin, x_weights.dtype), np.empty(length, x_weights.dtype)
-    middle, width = padded[margin : margin + length], length // channels
-    for y in range(height):
-        _scale(middle, lines[y], y_weights[0])
-        for tap in range(1, len(y_weights)):
-            _add_pair(
-                middle, lines[_reflect(y - tap, height)], lines[_reflect(y + tap, height)], y_weights[tap]
-            )
-        for tap in range(1, len(x_weights)):
-            for x in (-tap, width - 1 + tap):
-                for channel in range(channels):
-                    source = _reflect(x, width) * channels + channel
-                    padded[margin + x * channels + channel] = middle[source]
-        _scale(sums, middle, x_weights[0])
-        for tap in range(1, len(x_weights)):
-            _add_pair(
-                sums, padded[margin - tap * channels :], padded[margin + tap * channels :], x_weights[tap]
-            )
-        for at in range(length):
-            out[y, at] = _round_to(sums[at], out.dtype)
-
-
-@inlined
-def _scale(sums: Array, line: Array, weight: float) -> None:
-    for at in range(len(sums)):
-        sums[at] = line[at] * weight
-
-
-@inlined
-def _add_pair(sums: Array, first: Array, second: Array, weight: float) -> None:
-    for at in range(len(sums)):
-        sums[at] += first[at] * weight + second[at] * weight

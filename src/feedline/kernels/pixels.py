@@ -13,10 +13,12 @@ from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import SCRATCH_BYTES, blur, clip_to_byte, planes_at, recolor, sharpen
 from feedline.kernels.edits import CHANNEL_ORDERS, IN_OUTPUT_KINDS, POLICY_WARPS, Kind
+from feedline.kernels.extras import is_extra, run_edit
 from feedline.kernels.jit import Record, helper, kernel, with_gil
+from feedline.kernels.maps import is_plain_warp
 from feedline.kernels.simd import address_of, bytes_at, floats_at, memcpy
 from feedline.kernels.views import broadcast_item, is_contiguous
-from feedline.kernels.warp import warp
+from feedline.kernels.warp import SCRATCH_PER_LINE, warp
 
 
 class Scratch(NamedTuple):
@@ -36,6 +38,29 @@ def run(targets: Array, views: Array, channels: int, edits: Array, memory: Scrat
 
     A target has the size of its view, unless the only edit is a warp. A planar view may be its own target.
     """
+    _run(targets, views, channels, edits, memory, None)
+
+
+@kernel
+def extended_run(targets: Array, views: Array, channels: int, edits: Array, memory: Scratch) -> None:
+    """Do as `run` does, also for edits that `needs_extras`. Only pipelines that have those wait for it to compile."""
+    _run(targets, views, channels, edits, memory, True)
+
+
+@with_gil
+def needs_extras(edits: Array) -> bool:
+    for step in range(len(edits)):
+        for edit in edits[step]:
+            if is_extra(edit) or (edit["kind"] == Kind.WARP and not is_plain_warp(edit)):
+                return True
+    return False
+
+
+@helper
+def _run(
+    targets: Array, views: Array, channels: int, edits: Array, memory: Scratch, extras: bool | None
+) -> None:
+    """Numba drops the branches for `extras` if that is None."""
     first_tile, scratch = (address_of(memory.tiles) + 63) & -64, address_of(memory.temporary)
     original, sums = first_tile + 2 * channels * memory.stride, first_tile + 3 * channels * memory.stride
     for sample in range(len(views)):
@@ -50,8 +75,11 @@ def run(targets: Array, views: Array, channels: int, edits: Array, memory: Scrat
             edit = edits[step, sample]
             kind = edit["kind"]
             if kind == Kind.WARP:
-                warp(spare, out_size, tile, size, stride, channels, edit, scratch)
+                warp(spare, out_size, tile, size, stride, channels, edit, scratch, extras)
                 tile, spare = spare, tile
+            elif extras is not None and is_extra(edit):
+                if run_edit(spare, tile, stride, channels, size, edit, scratch):
+                    tile, spare = spare, tile
             elif kind == Kind.BLUR or kind == Kind.SHARPNESS:
                 _convolve(spare, tile, stride, channels, size, edit, scratch)
                 tile, spare = spare, tile
@@ -81,8 +109,11 @@ def can_run(targets: Array, views: Array, channels: int, edits: Array) -> bool:
         ):
             return False
         for step in range(len(edits)):
-            radius = edits[step, sample]["radius"]
-            if not (0 <= radius[0] < view["width"] and 0 <= radius[1] < view["height"]):
+            edit = edits[step, sample]
+            radius = edit["radius"]
+            if edit["kind"] == Kind.BLUR and not (
+                0 <= radius[0] < view["width"] and 0 <= radius[1] < view["height"]
+            ):
                 return False
     return True
 
@@ -101,8 +132,8 @@ def measure_largest(targets: Array, views: Array) -> tuple[int, int, int]:
 def allocate_scratch(height: int, width: int, area: int, channels: int) -> Scratch:
     """Allocate the working memory for images that exceed none of these sizes."""
     stride = (area + 127) & -64
-    padded = channels * (area + 4 * height + 8 * width + 32)
-    temporary = SCRATCH_BYTES + 64 * (height + width) + padded
+    padded = 4 * (area + 8 * (height + width) + 128)
+    temporary = SCRATCH_BYTES + SCRATCH_PER_LINE * (height + width) + padded
     return Scratch(stride, np.empty(7 * channels * stride + 64, np.uint8), np.empty(temporary, np.uint8))
 
 

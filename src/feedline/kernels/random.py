@@ -15,9 +15,12 @@ GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FEISTEL_ROUNDS = 8
 _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
+_SINE_SERIES = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(10))
+_LOG_SERIES = tuple(2 / (2 * term + 1) for term in range(10))
+_BITS_OF_ROOT_HALF = int(np.float64(0.5**0.5).view(np.int64))
 
 
-@helper
+@inlined
 def random_bits(stream: int, counter: int) -> np.uint64:
     """Return the 64 bits at position `counter` of a stream."""
     value = np.uint64(stream) + np.uint64(counter + 1) * GOLDEN_GAMMA
@@ -38,13 +41,35 @@ def integer_below(stream: int, counter: int, bound: int) -> int:
     return int(uniform(stream, counter) * bound)
 
 
-@helper
+@inlined
 def gaussian(stream: int, counter: int) -> float:
-    """Return a standard normal number, by Box and Muller from the two halves of 64 bits."""
+    """Return a standard normal number, by Box and Muller from the two halves of 64 bits.
+
+    The logarithm and the cosine are series that are right to 14 digits, so that a loop over it is vectorised.
+    """
     value = random_bits(stream, counter)
-    radius = (int(np.int64(value >> np.uint64(32))) + 0.5) * 2.0**-32
-    angle = int(np.int64(value & np.uint64(0xFFFFFFFF))) * 2.0**-32
-    return math.sqrt(-2.0 * math.log(radius)) * math.cos(2.0 * math.pi * angle)
+    radius = (np.int32((value >> np.uint64(32)) ^ np.uint64(2**31)) + (2**31 + 0.5)) * 2.0**-32
+    # The cosine of a fraction of a turn is the sine of what its magnitude lacks of a quarter.
+    angle = (0.25 - abs(np.int32(value) * 2.0**-32)) * (2 * math.pi)
+    return math.sqrt(-2.0 * _log(radius)) * angle * _sum_series(_SINE_SERIES, angle * angle)
+
+
+@inlined
+def _log(value: float) -> float:
+    bits = np.float64(value).view(np.int64)
+    exponent = (bits - _BITS_OF_ROOT_HALF) >> 52
+    mantissa = np.int64(bits - (exponent << 52)).view(np.float64)
+    ratio = (mantissa - 1) / (mantissa + 1)
+    return float(np.int32(exponent) * math.log(2) + ratio * _sum_series(_LOG_SERIES, ratio * ratio))
+
+
+@inlined
+def _sum_series(coefficients: tuple[float, ...], x: float) -> float:
+    """Evaluate a polynomial of ten terms, in an order whose steps do not all wait for each other."""
+    c, square = coefficients, x * x
+    low = (c[0] + c[1] * x) + (c[2] + c[3] * x) * square
+    high = (c[4] + c[5] * x) + (c[6] + c[7] * x) * square + (c[8] + c[9] * x) * (square * square)
+    return low + high * (square * square)
 
 
 @with_gil

@@ -101,3 +101,24 @@ def _draw_sides(stream: int, attempt: int, area: int, scale: Range, log_ratio: R
 def _draw_corner(box: Array, stream: int, height: int, width: int) -> None:
     box["top"] = integer_below(stream, 0, height - box["height"] + 1)
     box["left"] = integer_below(stream, 1, width - box["width"] + 1)
+
+
+@with_gil
+def fill_holes(holes: Array, edits: Array, sample: int, height: int, width: int) -> None:
+    """Write the top, left, height and width of each hole of one sample's DROPOUT edit."""
+    for index in range(len(holes)):
+        holes[index, 0], holes[index, 2] = draw_hole(edits[sample], index, 0, height)
+        holes[index, 1], holes[index, 3] = draw_hole(edits[sample], index, 1, width)
+
+
+@helper
+def draw_hole(edit: Record, index: int, axis: int, side: int) -> tuple[int, int]:
+    """Draw where a hole of a DROPOUT edit starts along one axis, and its length."""
+    stream, counter, options = edit["seed"], 1 + 4 * index + 2 * axis, edit["matrix"]
+    low, high = options[2 * axis], options[2 * axis + 1]
+    if options[4]:
+        length = int(side * (low + (high - low) * uniform(stream, counter)))
+    else:
+        least, most = min(int(low), side), min(int(high), side)
+        length = least + integer_below(stream, counter, most - least + 1)
+    return integer_below(stream, counter + 1, side - length + 1), length

@@ -1,4 +1,4 @@
-"""Resizing views into uint8 planes, with Pillow's arithmetic.
+"""Resizing views into uint8 planes, with Pillow's arithmetic and its filters or OpenCV's.
 
 Blending whole lines vectorises, and blending neighbours in a line does not. So for the horizontal pass, a strip of
 rows is transposed, blended line by line as in the vertical pass, and transposed back. A tap is one input of a
@@ -35,9 +35,16 @@ from feedline.kernels.simd import (
 )
 from feedline.kernels.views import broadcast_item
 
-FILTERS = ("nearest", "bilinear", "bicubic", "lanczos", "box")
-"""A filter's index is also its radius, except that the box's is a half."""
-_NEAREST, _BILINEAR, _BICUBIC, _LANCZOS, _BOX = range(5)
+FILTERS = (
+    *("nearest", "nearest-floor"),
+    *("bilinear", "bicubic", "lanczos", "box"),  # Pillow's, which widen when they shrink an image
+    *("plain-bilinear", "plain-bicubic", "plain-lanczos", "area"),  # OpenCV's
+)
+_NEAREST, _FLOOR, _BILINEAR, _BICUBIC, _LANCZOS, _BOX, _PLAIN_BILINEAR, _PLAIN_BICUBIC, _PLAIN_LANCZOS = (
+    range(9)
+)
+_AREA, _TWO_TAP_AREA = 9, 10
+_RADII = 0.0, 0.0, 1.0, 2.0, 3.0, 0.5, 1.0, 2.0, 4.0, 0.5, 0.5
 FRACTION_BITS, _LOW_BITS = 22, 15
 _LOW_MASK = (1 << _LOW_BITS) - 1
 
@@ -73,28 +80,28 @@ def fill_jobs(jobs: Array, heights: Array, widths: Array, windows: Array) -> Non
 
 
 @with_gil
-def narrow_to_inputs(needed: Array, views: Array, jobs: Array, radius: int) -> None:
+def narrow_to_inputs(needed: Array, views: Array, jobs: Array, filter: int) -> None:
     """Write into `needed` the part of each view that its job reads."""
     for sample in range(len(jobs)):
         part, view, job = needed[sample], views[sample], jobs[sample]
-        top, part["height"] = _find_inputs(radius, view["height"], job["height"], job["top"], job["rows"])
-        left, part["width"] = _find_inputs(radius, view["width"], job["width"], job["left"], job["columns"])
+        top, part["height"] = _find_inputs(filter, view["height"], job["height"], job["top"], job["rows"])
+        left, part["width"] = _find_inputs(filter, view["width"], job["width"], job["left"], job["columns"])
         part["address"] = view["address"] + top * view["row_step"] + left * view["pixel_step"]
         part["row_step"], part["pixel_step"] = view["row_step"], view["pixel_step"]
         part["channel_step"], part["top"], part["left"] = view["channel_step"], 0, 0
 
 
 @with_gil
-def measure_buffers(views: Array, jobs: Array, radius: int, channels: int) -> tuple[int, int, int]:
+def measure_buffers(views: Array, jobs: Array, filter: int, channels: int) -> tuple[int, int, int]:
     """Return the sizes that `resample` needs: the bytes of `out` and `scratch`, and the length of a row of `taps`."""
     results = scratch = taps = 0
     for sample in range(len(jobs)):
         view, job = views[sample], jobs[sample]
-        rows = _round_up(_find_inputs(radius, view["height"], job["height"], job["top"], job["rows"])[1])
+        rows = _round_up(_find_inputs(filter, view["height"], job["height"], job["top"], job["rows"])[1])
         columns, step = _round_up(view["width"]), _round_up(job["columns"])
         results += channels * job["rows"] * step
-        y_taps = count_max_taps(radius, view["height"], job["height"])
-        x_taps = count_max_taps(radius, view["width"], job["width"])
+        y_taps = count_max_taps(filter, view["height"], job["height"])
+        x_taps = count_max_taps(filter, view["width"], job["width"])
         overrun = _STRIP * x_taps + y_taps * step  # lines past the last, which are read with a weight of 0
         scratch = max(scratch, _STRIP * (4 * columns + step) + channels * rows * step + overrun)
         taps = max(taps, job["rows"] * (1 + y_taps), job["columns"] * (1 + x_taps))
@@ -108,7 +115,7 @@ def resample(
     needed: Array,
     views: Array,
     jobs: Array,
-    radius: int,
+    asked: int,
     channels: int,
     scratch: Array,
     taps: Array,
@@ -121,22 +128,23 @@ def resample(
     target = address_of(out)
     for sample in range(len(jobs)):
         part, view, job, result = needed[sample], views[sample], jobs[sample], results[sample]
+        filter = choose_filter(asked, view["height"], view["width"], job["height"], job["width"])
         x_taps = _Taps(
             address_of(taps[0]),
-            4 * (1 + count_max_taps(radius, view["width"], job["width"])),
-            _fill_taps(taps[0], exact, radius, view["width"], job["width"], job["left"], job["columns"]),
+            4 * (1 + count_max_taps(filter, view["width"], job["width"])),
+            _fill_taps(taps[0], exact, filter, view["width"], job["width"], job["left"], job["columns"]),
         )
         y_taps = _Taps(
             address_of(taps[1]),
-            4 * (1 + count_max_taps(radius, view["height"], job["height"])),
-            _fill_taps(taps[1], exact, radius, view["height"], job["height"], job["top"], job["rows"]),
+            4 * (1 + count_max_taps(filter, view["height"], job["height"])),
+            _fill_taps(taps[1], exact, filter, view["height"], job["height"], job["top"], job["rows"]),
         )
-        top, height = _find_inputs(radius, view["height"], job["height"], job["top"], job["rows"])
-        left, width = _find_inputs(radius, view["width"], job["width"], job["left"], job["columns"])
+        top, height = _find_inputs(filter, view["height"], job["height"], job["top"], job["rows"])
+        left, width = _find_inputs(filter, view["width"], job["width"], job["left"], job["columns"])
         step = _round_up(job["columns"])
         result["address"], result["height"], result["width"] = target, job["rows"], job["columns"]
         result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["rows"] * step
-        if radius == 0:
+        if filter <= _FLOOR:
             offsets = ints_at(x_taps.address)
             for x in range(job["columns"]):
                 offsets[x] = (offsets[x] - left) * part["pixel_step"]
@@ -172,24 +180,30 @@ def resample(
             target += job["rows"] * step
 
 
+@inlined
+def choose_filter(filter: int, height: int, width: int, out_height: int, out_width: int) -> int:
+    """Return the filter for one image. OpenCV averages whole areas only if neither side grows."""
+    return _TWO_TAP_AREA if filter == _AREA and (out_height > height or out_width > width) else filter
+
+
 @helper
-def _find_inputs(radius: int, in_size: int, out_size: int, first: int, count: int) -> tuple[int, int]:
+def _find_inputs(filter: int, in_size: int, out_size: int, first: int, count: int) -> tuple[int, int]:
     """Return the start and length of a range of inputs that holds all those of `count` outputs from `first`."""
     scale = in_size / out_size
-    support = _compute_support(radius, scale) + 1
+    support = _compute_support(filter, scale) + 1
     start = max(int(first * scale - support), 0)
     return start, min(int((first + count) * scale + support) + 1, in_size) - start
 
 
 @helper
-def count_max_taps(radius: int, in_size: int, out_size: int) -> int:
+def count_max_taps(filter: int, in_size: int, out_size: int) -> int:
     """Return the most taps that an output may have, rounded up to a whole number of pairs."""
-    return 2 * math.ceil(_compute_support(radius, in_size / out_size)) + 2
+    return 2 * math.ceil(_compute_support(filter, in_size / out_size)) + 2
 
 
 @helper
 def _fill_taps(
-    taps: Array, exact: Array, radius: int, in_size: int, out_size: int, first: int, count: int
+    taps: Array, exact: Array, filter: int, in_size: int, out_size: int, first: int, count: int
 ) -> int:
     """Write the first input and `count_max_taps` weights, the last of them 0, for `count` outputs from `first`.
 
@@ -198,15 +212,16 @@ def _fill_taps(
     For the nearest pixel, only the inputs are written.
     """
     scale, needed = in_size / out_size, 2
-    if radius == _NEAREST:
-        center = scale * 0.5
+    if filter <= _FLOOR:
+        center, step = scale * 0.5, 1 / (out_size / in_size)
         for output in range(first + count):
-            taps[np.uint64(max(output - first, 0))] = min(int(center), in_size - 1)
+            source = center if filter == _NEAREST else output * step
+            taps[np.uint64(max(output - first, 0))] = min(int(source), in_size - 1)
             center += scale  # a product would round differently
         return 1
-    max_taps = count_max_taps(radius, in_size, out_size)
+    max_taps = count_max_taps(filter, in_size, out_size)
     for output in range(count):
-        start, length, total = fill_weights(exact, radius, in_size, scale, first + output)
+        start, length, total = fill_weights(exact, filter, in_size, scale, first + output)
         total = total or 1.0  # rounding can leave a box with no input
         at = output * (1 + max_taps)
         taps[np.uint64(at)] = start
@@ -221,18 +236,54 @@ def _fill_taps(
 
 @inlined
 def fill_weights(
-    weights: Array, radius: int, in_size: int, scale: float, output: int
+    weights: Array, filter: int, in_size: int, scale: float, output: int
 ) -> tuple[int, int, float]:
     """Write one output's weights, and return its first input, how many inputs it has, and the weights' sum."""
-    support, narrowing = _compute_support(radius, scale), 1.0 / max(scale, 1.0)
+    if filter >= _AREA:
+        return _fill_area_weights(weights, filter, in_size, scale, output)
+    if filter >= _PLAIN_BILINEAR:
+        return _fill_plain_weights(weights, filter, in_size, (output + 0.5) * scale - 0.5)
+    support, narrowing = _compute_support(filter, scale), 1.0 / max(scale, 1.0)
     center = (output + 0.5) * scale
     start = max(int(center - support + 0.5), 0)
     length = min(int(center + support + 0.5), in_size) - start
     total = 0.0
     for tap in range(length):
-        weights[np.uint64(tap)] = weight = _evaluate_filter(radius, (tap + start - center + 0.5) * narrowing)
+        weights[np.uint64(tap)] = weight = _evaluate_filter(filter, (tap + start - center + 0.5) * narrowing)
         total += weight
     return start, length, total
+
+
+@helper
+def _fill_plain_weights(weights: Array, filter: int, in_size: int, center: float) -> tuple[int, int, float]:
+    """Do as `fill_weights` does, for a filter of fixed width. Taps beyond the image read the pixel at its edge."""
+    count = 2 * int(_RADII[filter])
+    first = math.floor(center) + 1 - count // 2
+    start, last, total = max(first, 0), min(first + count, in_size) - 1, 0.0
+    for tap in range(last + 1 - start):
+        weights[tap] = 0.0
+    for source in range(first, first + count):
+        weight = _evaluate_filter(filter, source - center)
+        weights[min(max(source, start), last) - start] += weight
+        total += weight
+    return start, last + 1 - start, total
+
+
+@helper
+def _fill_area_weights(
+    weights: Array, filter: int, in_size: int, scale: float, output: int
+) -> tuple[int, int, float]:
+    """Do as `fill_weights` does, weighing each input by how much of it the output covers."""
+    low, high = output * scale, min((output + 1) * scale, in_size)
+    start = min(int(low), in_size - 1)
+    if filter == _TWO_TAP_AREA and scale > 1:
+        weights[1] = max(output + 1 - (start + 1) * (1 / scale), 0.0) % 1 if start + 1 < in_size else 0.0
+        weights[0] = 1 - weights[1]
+        return start, min(2, in_size - start), 1.0
+    length = math.ceil(high) - start
+    for tap in range(length):
+        weights[tap] = min(high, start + tap + 1) - max(low, start + tap)
+    return start, length, high - low
 
 
 @inlined
@@ -241,25 +292,26 @@ def to_fixed_point(weight: float) -> int:
 
 
 @inlined
-def _compute_support(radius: int, scale: float) -> float:
+def _compute_support(filter: int, scale: float) -> float:
     """Return how far from an output's centre its inputs may lie, in input pixels."""
-    return (0.5 if radius == _BOX else radius) * max(scale, 1.0)
+    return _RADII[filter] * (1.0 if _PLAIN_BILINEAR <= filter <= _PLAIN_LANCZOS else max(scale, 1.0))
 
 
 @helper
-def _evaluate_filter(radius: int, offset: float) -> float:
-    if radius == _BOX:
+def _evaluate_filter(filter: int, offset: float) -> float:
+    if filter == _BOX:
         return 1.0 if -0.5 < offset <= 0.5 else 0.0
     distance = abs(offset)
-    if distance >= radius:
+    if distance >= _RADII[filter]:
         return 0.0
-    if radius == _BILINEAR:
+    if filter in (_BILINEAR, _PLAIN_BILINEAR):
         return 1.0 - distance
-    if radius == _BICUBIC:
+    if filter in (_BICUBIC, _PLAIN_BICUBIC):
+        a = -0.5 if filter == _BICUBIC else -0.75
         if distance < 1.0:
-            return (1.5 * distance - 2.5) * distance * distance + 1
-        return (((distance - 5) * distance + 8) * distance - 4) * -0.5
-    near, far = distance * math.pi, distance / 3 * math.pi
+            return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+        return (((distance - 5) * distance + 8) * distance - 4) * a
+    near, far = distance * math.pi, distance / _RADII[filter] * math.pi
     return math.sin(near) / near * (math.sin(far) / far) if distance else 1.0
 
 

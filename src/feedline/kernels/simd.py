@@ -6,8 +6,9 @@ LLVM vectorises long loops by itself, but not rows of 30 pixels, reversals or tr
 Each intrinsic here takes the types of its arguments, and returns its signature and a function that emits its code.
 """
 
+import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numba
@@ -71,6 +72,43 @@ def make_shuffler(order: Iterable[int]) -> Callable[..., Any]:
         return Vector(first.element, len(indices))(first, second), emit
 
     return instruction(shuffle)
+
+
+def make_median_loader(side: int, lanes: int) -> Callable[..., Any]:
+    """Return `median(address, row_step)`: for each of `lanes` bytes, the median of the square to its lower right.
+
+    It emits Batcher's sorting network, from which LLVM drops whatever the middle value does not depend on.
+    """
+    result = Vector(types.uint8, lanes)
+
+    def median(typing: Any, address: Any, row_step: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            pointer, number, items = context.get_value_type(result).as_pointer(), values[0].type, []
+            for y, x in itertools.product(range(side), repeat=2):
+                at = builder.add(builder.add(values[0], builder.mul(values[1], number(y))), number(x))
+                items.append(builder.load(builder.inttoptr(at, pointer), align=1))
+            for low, high in _list_exchanges(len(items)):
+                pair = items[low], items[high]
+                is_sorted = builder.icmp_unsigned("<", *pair)
+                items[low], items[high] = (
+                    builder.select(is_sorted, *pair),
+                    builder.select(is_sorted, *pair[::-1]),
+                )
+            return items[len(items) // 2]
+
+        return result(types.int64, types.int64), emit
+
+    return instruction(median)
+
+
+def _list_exchanges(count: int) -> Iterator[tuple[int, int]]:
+    """Yield the pairs that an odd-even merge sort of `count` items compares."""
+    for power in range((count - 1).bit_length()):
+        run = 1 << power
+        for gap in (run >> shift for shift in range(power + 1)):
+            for low in range(gap % run, count - gap):
+                if (low - gap % run) % (2 * gap) < gap and low // (2 * run) == (low + gap) // (2 * run):
+                    yield low, low + gap
 
 
 def _make_converter(dtype: type[np.generic]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Affine and perspective warps of a tile, sampled where Pillow samples.
+"""Warps of a tile, sampled as Pillow or OpenCV samples.
 
 Each row takes three loops, so that the two which calculate are vectorised: find every pixel's source,
 fetch the bytes there, and interpolate. A pixel from outside the image is sent to a spot that holds the fill.
@@ -11,87 +11,104 @@ import numpy as np
 
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import clip_to_byte, planes_at
-from feedline.kernels.edits import BILINEAR, NEAREST
+from feedline.kernels.edits import BILINEAR, NEAREST, Border
 from feedline.kernels.jit import Record, helper, inlined
-from feedline.kernels.simd import bytes_at, doubles_at, floats_at, ints_at, load_int32, memcpy, memset, store
+from feedline.kernels.maps import (
+    Size,
+    fold_row,
+    is_plain_warp,
+    is_row_shift,
+    locate_row,
+    tabulate_axis,
+    tabulate_map,
+)
+from feedline.kernels.simd import (
+    bytes_at,
+    doubles_at,
+    floats_at,
+    ints_at,
+    load_int32,
+    make_loader,
+    memcpy,
+    memset,
+    store,
+)
 
-Size = tuple[int, int]
+SCRATCH_PER_LINE = 96
+_load_int64 = make_loader(np.int64)
 
 
 @helper
 def warp(
-    out: int, out_size: Size, tile: int, size: Size, stride: int, channels: int, edit: Record, scratch: int
+    out: int,
+    out_size: Size,
+    tile: int,
+    size: Size,
+    stride: int,
+    channels: int,
+    edit: Record,
+    scratch: int,
+    extras: bool | None,
 ) -> None:
-    """Warp a tile into the tile `out`.
+    """Warp a tile into the tile `out`. Without `extras`, it must be a plain warp.
 
-    `scratch` holds 64 bytes for each row and each column of the result, and then a padded copy of the tile.
+    `scratch` holds `SCRATCH_PER_LINE` bytes for each row and column of the result, and then a padded copy of the tile
+    with four bytes to a pixel.
     """
     (height, width), (out_height, out_width) = size, out_size
     by_column, by_row = doubles_at(scratch), doubles_at(scratch + 24 * out_width)
-    rest, padded = scratch + 24 * (out_width + out_height), scratch + 64 * (out_width + out_height)
-    offsets, fractions, words = ints_at(rest), floats_at(rest + 4 * out_width), ints_at(rest + 12 * out_width)
-    for axis in range(2):
-        tabulate_axis(by_row if axis else by_column, out_height if axis else out_width, edit, axis)
+    rest, padded = (
+        scratch + 24 * (out_width + out_height),
+        scratch + SCRATCH_PER_LINE * (out_width + out_height),
+    )
+    points, offsets = doubles_at(rest), ints_at(rest + 16 * out_width)
+    fractions, words = floats_at(rest + 20 * out_width), rest + 28 * out_width
+    if extras is None:
+        for axis in range(2):
+            tabulate_axis(by_row if axis else by_column, out_height if axis else out_width, edit, axis)
+    else:
+        field = tabulate_map(by_column, by_row, out_size, edit)
     matrix, border = edit["matrix"], 0 if edit["filter"] == NEAREST else 4
-    projective = matrix[6] != 0 or matrix[7] != 0
+    projective = is_plain_warp(edit) and (matrix[6] != 0 or matrix[7] != 0)
     row_step, plane_step = width + 4, (height + 8) * (width + 4)
-    is_shift = is_row_shift(edit)
-    for channel in range(channels):
+    is_shift, is_packed = is_row_shift(edit), channels == 3 and edit["filter"] == BILINEAR
+    fades, rounding = edit["border"] == Border.FADING, np.float32(0 if edit["border"] == Border.HARD else 0.5)
+    if is_packed:
+        _pack_planes(padded, tile, stride, size, edit["fill"], fades)
+    for channel in range(0 if is_packed else channels):
         plane, fill = tile + channel * stride, np.uint8(edit["fill"][channel])
         if border:
-            _pad_plane(padded + channel * plane_step, plane, size, fill)
+            _pad_plane(padded + channel * plane_step, plane, size, fill, fades)
         elif is_shift:
             memset(out + channel * stride, fill, out_height * out_width)
         else:
             store(plane + height * width, fill)
     for y in range(out_height):
-        start = by_row[y], by_row[out_height + y], by_row[2 * out_height + y]
+        columns, start = by_column, (by_row[y], by_row[out_height + y], by_row[2 * out_height + y])
+        row = out + y * out_width
         if is_shift:
             left, top = by_column[0] + start[0], by_column[out_width] + start[1]
-            _copy_shifted_row(out + y * out_width, out_width, tile, size, stride, channels, left, top)
+            _copy_shifted_row(row, out_width, tile, size, stride, channels, left, top)
             continue
-        _locate_sources(offsets, fractions, by_column, out_width, start, size, projective, border)
+        if extras is not None and not is_plain_warp(edit):
+            locate_row(points, by_column, by_row, field, out_size, y, edit)
+            fold_row(points, out_width, size, edit["border"], edit["filter"])
+            columns, start = points, (0.0, 0.0, 1.0)
+        _locate_sources(offsets, fractions, columns, out_width, start, size, projective, border, fades)
         if not border:
-            _sample_nearest(out + y * out_width, tile, stride if channels == 3 else 0, offsets, out_width)
-        for channel in range(channels if border else 0):
-            plane, row = padded + channel * plane_step, bytes_at(out + channel * stride + y * out_width)
-            if edit["filter"] == BILINEAR:
-                _sample_bilinear(row, plane, row_step, offsets, fractions, words, out_width)
-            else:
-                _sample_bicubic(row, plane, row_step, offsets, fractions, words, out_width)
-
-
-@inlined
-def is_row_shift(edit: Record) -> bool:
-    """Return whether each row of the result is a contiguous part of a row of the source."""
-    matrix = edit["matrix"]
-    return bool(edit["filter"] == NEAREST and matrix[0] == 1 and matrix[3] == matrix[6] == matrix[7] == 0)
-
-
-@helper
-def tabulate_axis(table: Any, length: int, edit: Record, axis: int) -> None:
-    """Write what each column (axis 0) or row (axis 1) adds to a source's x, then to its y, then to its divisor.
-
-    For the nearest pixel of an affine map, Pillow steps in 16 bits of fixed point, or by repeated sums when
-    nothing turns. Ties fall as they do there only if this does the same.
-    """
-    matrix = edit["matrix"]
-    stepped = edit["filter"] == NEAREST and matrix[6] == 0 and matrix[7] == 0
-    for part in range(3):
-        step, constant = matrix[3 * part + axis], matrix[3 * part + 2] if part < 2 else 1.0
-        start = step / 2 + (constant if part % 2 == axis else 0.0)
-        if stepped and part < 2 and (matrix[1] != 0 or matrix[3] != 0):
-            corner = constant + matrix[3 * part] / 2 + matrix[3 * part + 1] / 2
-            start, step = _round_to_fixed_point(corner) if axis else 0.0, _round_to_fixed_point(step)
-        value = start
-        for index in range(length):
-            table[part * length + index] = value
-            value = value + step if stepped else start + step * (index + 1)
-
-
-@inlined
-def _round_to_fixed_point(value: float) -> Any:
-    return np.floor(value * 65536 + 0.5) / 65536
+            _sample_nearest(row, tile, stride if channels == 3 else 0, offsets, out_width)
+        elif is_packed:
+            _sample_packed(row, stride, padded, row_step, offsets, fractions, words, out_width, rounding)
+        elif edit["filter"] == BILINEAR:
+            _sample_bilinear(
+                bytes_at(row), padded, row_step, offsets, fractions, ints_at(words), out_width, rounding
+            )
+        else:
+            for channel in range(channels):
+                plane, result = padded + channel * plane_step, bytes_at(row + channel * stride)
+                _sample_bicubic(
+                    result, plane, row_step, offsets, fractions, ints_at(words), out_width, rounding
+                )
 
 
 @helper
@@ -104,16 +121,18 @@ def _locate_sources(
     size: Size,
     projective: bool,
     border: int,
+    fades: bool,
 ) -> None:
     """Find where in a plane each pixel of a row reads. With a border, that is the corner of its 4x4 neighbours."""
     height, width = size
     lead, outside = 0.5 if border else 0.0, float((height + border) * (width + border))
+    reach = lead if fades else 0.0
     for index in range(count):
         x, y = by_column[index] + start[0], by_column[count + index] + start[1]
         if projective:
             x = x / (by_column[2 * count + index] + start[2])
             y = y / (by_column[2 * count + index] + start[2])
-        inside = (x >= 0) & (x < width) & (y >= 0) & (y < height)
+        inside = (x >= -reach) & (x < width + reach) & (y >= -reach) & (y < height + reach)
         left, top = np.floor(x + lead), np.floor(y + lead)
         offsets[index] = np.int32(top * (width + border) + left if inside else outside)
         if border:
@@ -137,8 +156,11 @@ def _copy_shifted_row(
 
 @inlined
 def _sample_nearest(row: int, tile: int, stride: int, offsets: Any, out_width: int) -> None:
+    """Fetch a row from three planes, or with a `stride` of 0 from one."""
     reds, greens, blues = planes_at(tile, stride)
-    for x in range(out_width):
+    for x in range(0 if stride else out_width):
+        store(row + x, reds[offsets[x]])
+    for x in range(out_width if stride else 0):
         red, green, blue = reds[offsets[x]], greens[offsets[x]], blues[offsets[x]]
         store(row + x, red)
         store(row + stride + x, green)
@@ -146,41 +168,120 @@ def _sample_nearest(row: int, tile: int, stride: int, offsets: Any, out_width: i
 
 
 @helper
-def _pad_plane(padded: int, plane: int, size: Size, fill: np.uint8) -> None:
-    """Copy a plane with its edges repeated twice on each side, and put 4x4 pixels of fill below it."""
+def _pad_plane(padded: int, plane: int, size: Size, fill: np.uint8, fades: bool) -> None:
+    """Copy a plane with two pixels on each side, of fill if it `fades` and else of its edge. 4x4 of fill go below."""
     height, width = size
     for y in range(height + 4):
         row = bytes_at(padded + y * (width + 4))
         memcpy(padded + y * (width + 4) + 2, plane + min(max(y - 2, 0), height - 1) * width, width)
-        row[0] = row[1] = row[2]
-        row[width + 2] = row[width + 3] = row[width + 1]
+        _pad_row(row, width, fill, fades, 2 <= y < height + 2)
     for y in range(height + 4, height + 8):
         store(padded + y * (width + 4), np.uint32(fill * 0x01010101))
 
 
+@helper
+def _pack_planes(padded: int, tile: int, stride: int, size: Size, color: Any, fades: bool) -> None:
+    """Do as `_pad_plane` does, with the three channels of a pixel in one word. Two neighbours are then one fetch."""
+    (height, width), fill = size, np.int32(int(color[0]) | int(color[1]) << 8 | int(color[2]) << 16)
+    for y in range(height + 4):
+        row = ints_at(padded + 4 * y * (width + 4))
+        reds, greens, blues = planes_at(tile + min(max(y - 2, 0), height - 1) * width, stride)
+        for x in range(width):
+            row[x + 2] = reds[x] | greens[x] << 8 | blues[x] << 16
+        _pad_row(row, width, fill, fades, 2 <= y < height + 2)
+    for y in range(height + 4, height + 8):
+        row = ints_at(padded + 4 * y * (width + 4))
+        row[1] = row[2] = fill
+
+
+@inlined
+def _pad_row(row: Any, width: int, fill: Any, fades: bool, is_inside: bool) -> None:
+    for x in range(width if fades and not is_inside else 0):
+        row[x + 2] = fill
+    row[0] = row[1] = fill if fades else row[2]
+    row[width + 2] = row[width + 3] = fill if fades else row[width + 1]
+
+
 @inlined
 def _tap(word: np.int32, index: int) -> np.float32:
-    """Return one of four neighbours in a row, which were fetched as one word."""
+    """Return one of the four bytes that were fetched as a word: neighbours in a row, or a pixel's channels."""
     return np.float32(np.int32((np.uint32(word) >> 8 * index) & 255))
+
+
+@inlined
+def _blend_four(corners: tuple[np.float32, ...], right: np.float32, down: np.float32) -> np.float32:
+    above = corners[0] + (corners[1] - corners[0]) * right
+    below = corners[2] + (corners[3] - corners[2]) * right
+    return above + (below - above) * down
 
 
 @helper
 def _sample_bilinear(
-    row: Any, plane: int, row_step: int, offsets: Any, fractions: Any, words: Any, out_width: int
+    row: Any,
+    plane: int,
+    row_step: int,
+    offsets: Any,
+    fractions: Any,
+    words: Any,
+    out_width: int,
+    rounding: np.float32,
 ) -> None:
     for x in range(out_width):
         source = plane + offsets[x]
         words[x], words[out_width + x] = load_int32(source + row_step), load_int32(source + 2 * row_step)
     for x in range(out_width):
         upper, lower = words[x], words[out_width + x]
-        above = _tap(upper, 1) + (_tap(upper, 2) - _tap(upper, 1)) * fractions[x]
-        below = _tap(lower, 1) + (_tap(lower, 2) - _tap(lower, 1)) * fractions[x]
-        row[x] = np.int32(above + (below - above) * fractions[out_width + x])
+        corners = _tap(upper, 1), _tap(upper, 2), _tap(lower, 1), _tap(lower, 2)
+        row[x] = np.int32(_blend_four(corners, fractions[x], fractions[out_width + x]) + rounding)
+
+
+@helper
+def _sample_packed(
+    row: int,
+    stride: int,
+    padded: int,
+    row_step: int,
+    offsets: Any,
+    fractions: Any,
+    words: int,
+    out_width: int,
+    rounding: np.float32,
+) -> None:
+    """Interpolate a row of three planes bilinearly, from what `_pack_planes` wrote."""
+    uppers, lowers = words, words + 8 * out_width
+    for x in range(out_width):
+        source = padded + 4 * (offsets[x] + row_step + 1)
+        store(uppers + 8 * x, _load_int64(source))
+        store(lowers + 8 * x, _load_int64(source + 4 * row_step))
+    upper, lower, (reds, greens, blues) = ints_at(uppers), ints_at(lowers), planes_at(row, stride)
+    for x in range(out_width):
+        pixels = upper[2 * x], upper[2 * x + 1], lower[2 * x], lower[2 * x + 1]
+        right, down = fractions[x], fractions[out_width + x]
+        reds[x] = np.int32(_blend_four(_take_channel(pixels, 0), right, down) + rounding)
+        greens[x] = np.int32(_blend_four(_take_channel(pixels, 1), right, down) + rounding)
+        blues[x] = np.int32(_blend_four(_take_channel(pixels, 2), right, down) + rounding)
+
+
+@inlined
+def _take_channel(pixels: tuple[np.int32, ...], channel: int) -> tuple[np.float32, ...]:
+    return (
+        _tap(pixels[0], channel),
+        _tap(pixels[1], channel),
+        _tap(pixels[2], channel),
+        _tap(pixels[3], channel),
+    )
 
 
 @helper
 def _sample_bicubic(
-    row: Any, plane: int, row_step: int, offsets: Any, fractions: Any, words: Any, out_width: int
+    row: Any,
+    plane: int,
+    row_step: int,
+    offsets: Any,
+    fractions: Any,
+    words: Any,
+    out_width: int,
+    rounding: np.float32,
 ) -> None:
     for x in range(out_width):
         source = plane + offsets[x]
@@ -191,7 +292,7 @@ def _sample_bicubic(
         first, second = _cubic_along(words[x], right), _cubic_along(words[out_width + x], right)
         third = _cubic_along(words[2 * out_width + x], right)
         fourth = _cubic_along(words[3 * out_width + x], right)
-        row[x] = clip_to_byte(_cubic(first, second, third, fourth, down))
+        row[x] = clip_to_byte(_cubic(first, second, third, fourth, down) + rounding)
 
 
 @inlined

@@ -1,7 +1,8 @@
 """Transforms: their base classes, the built-in ones, and how targets follow an image.
 
 A direct call runs on the engine, which depends on the built-in transforms, so their base class cannot import it. It
-is plugged in here, which runs however a transform arrives, even by unpickling in a worker process.
+is plugged in here, which runs however a transform arrives, even by unpickling in a worker process. So is the
+translation of Albumentations' steps.
 """
 
 import sys
@@ -21,4 +22,10 @@ def _call_directly(op: Operation, inputs: tuple[Any, ...], context: BatchContext
     return call_on_columns(op._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
 
 
-Operation._call_directly = _call_directly
+def _from_albumentations(pipeline: Any) -> Operation:
+    from feedline.interop.from_albumentations import translate
+
+    return translate(pipeline)
+
+
+Operation._call_directly, Operation._from_albumentations = _call_directly, _from_albumentations

@@ -10,8 +10,8 @@ from feedline import kernels
 from feedline.batch.lazy import require
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
-from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Kind
-from feedline.ops.arguments import PILLOW_FILTERS, Filter
+from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Border, Kind
+from feedline.ops.arguments import NEAREST_FILTERS, OVERSHOOTING_FILTERS, PILLOW_FILTERS, Filter
 from feedline.ops.image import to_pil
 from feedline.ops.moves import (
     CropMove,
@@ -20,13 +20,16 @@ from feedline.ops.moves import (
     Move,
     PadMove,
     ResizeMove,
+    SamplingMove,
     TransposeMove,
     WarpMove,
+    is_edit,
     is_uniform,
 )
 from feedline.ops.pixel_ops import edit_batch, edit_planes, to_edit_fill
 
 _MAX_DISPLACED = 1 << 20  # pixels whose fields are held at once
+_BLENDED_BY_PILLOW = PILLOW_FILTERS.keys() - NEAREST_FILTERS
 
 
 def apply_moves(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
@@ -61,14 +64,16 @@ def _apply_move(images: Array, move: Move) -> Array:
             return _flip(images, move.chosen, move.vertical)
         case TransposeMove():
             return _transpose(images, move.chosen)
-        case ResizeMove() if move.filter != "nearest" and images.dtype == np.uint8 and channels in (1, 3):
+        case ResizeMove() if (
+            move.filter in _BLENDED_BY_PILLOW and images.dtype == np.uint8 and channels in (1, 3)
+        ):
             return np.stack([_resize_with_pillow(image, *size, move.filter) for image in images])
         case ResizeMove():
             return _resize(images, size, move.filter)
         case WarpMove():
             return _warp(images, size, move)
         case DisplaceMove():
-            return _displace(images, move)
+            return _warp(images, size, move) if is_edit(move) else _displace(images, move)
     assert_never(move)
 
 
@@ -78,58 +83,76 @@ def require_blendable(spec: Spec, remedy: str) -> None:
         raise DataError(f"it blends floats and integers of up to 32 bits, not {spec}. {remedy}")
 
 
-def blur_images(images: Array, sigmas: Array, radii: Sequence[int]) -> Array:
-    """Blur each image with a Gaussian of its own sigma. `radii` are across, then down."""
+def blur_images(images: Array, edits: Array) -> Array:
+    """Apply a BLUR edit to each image."""
     source = _to_kernel_dtype(images, blends=True)
-    require(len(sigmas) == len(source))
-    out = np.empty(source.shape, source.dtype)
-    across, down = (np.empty(radius + 1, np.promote_types(source.dtype, np.float32)) for radius in radii)
-    kernels.generic.blur(out, source, sigmas.copy(), across, down)
+    require(len(edits) == len(source))
+    out, weights = (
+        np.empty(source.shape, source.dtype),
+        np.empty(0, np.promote_types(source.dtype, np.float32)),
+    )
+    kernels.generic.blur(out, source, edits, weights)
     return _restore_dtype(out, images.dtype, blends=True)
 
 
 def make_displacements(move: DisplaceMove) -> Array:
-    """Return how far right and down each pixel's source lies, as (samples, 2, height, width), as in torchvision."""
+    """Return how far right and down each pixel's source lies, as (samples, 2, height, width)."""
     count, height, width = len(move.seeds), int(move.height), int(move.width)
     fields = np.empty((count, 2, height // move.scale, width // move.scale), np.float32)
-    radius_across, radius_down = (int(8 * sigma + 1) // 2 for sigma in move.sigma)
-    kernels.generic.fill_smooth_noise(fields, move.seeds, move.sigma, (radius_across, radius_down))
-    fields *= np.array(move.alpha, np.float32)[:, None, None] * (move.scale / 2)
+    if move.map is None:
+        alpha, (sigma_x, sigma_y) = move.options[:2], move.options[2:]
+        radii = int(8 * sigma_x + 1) // 2, int(8 * sigma_y + 1) // 2
+        kernels.generic.fill_smooth_noise(fields, move.seeds, (sigma_x, sigma_y), radii)
+        fields *= np.array(alpha, np.float32)[:, None, None] * (move.scale / 2)
+    else:
+        edits = np.zeros(count, EDIT)
+        write_warp(edits, replace(move, filter="bilinear", fill=0))
+        kernels.generic.fill_shifts(fields, edits)
+        fields *= move.scale
     if move.scale > 1:
         fields = _resize(fields.reshape(-1, *fields.shape[2:], 1), (height, width), "bilinear")
     return fields.reshape(count, 2, height, width)
 
 
-def write_warp(edits: Array, move: WarpMove) -> None:
-    """Write a warp into a blank edit for each sample."""
-    edits["kind"], edits["filter"] = move.chosen * Kind.WARP, FILTERS.index(move.filter)
-    edits["fill"], edits["matrix"][:, : move.matrices.shape[1]] = to_edit_fill(move.fill), move.matrices
+def write_warp(edits: Array, move: WarpMove | DisplaceMove) -> None:
+    """Write a warp, or a displacement that has a `map`, into a blank edit for each sample."""
+    edits["filter"], edits["fill"] = FILTERS.index(move.filter), to_edit_fill(move.fill)
+    edits["border"] = _get_border(move)
+    if isinstance(move, WarpMove):
+        edits["kind"], edits["matrix"][:, : move.matrices.shape[1]] = move.chosen * Kind.WARP, move.matrices
+    else:
+        edits["kind"], edits["matrix"][:, : len(move.options)] = Kind.WARP, move.options
+        edits["map"], edits["seed"] = move.map, move.seeds.view(np.int64)
+
+
+def _get_border(move: SamplingMove) -> int:
+    if move.mode == "constant":
+        return int(Border.FADING if move.like_opencv else Border.HARD)
+    return int(Border[move.mode.upper()])
 
 
 def _resize(images: Array, size: tuple[int, int], filter: Filter) -> Array:
     count, height, width, channels = images.shape
-    if filter == "nearest":
-        return _gather_pixels(
-            images,
-            np.ones(count, bool),
-            _nearest_indices(height, size[0]) * width,
-            _nearest_indices(width, size[1]),
-        )
+    if filter in NEAREST_FILTERS:
+        rows, columns = _nearest_indices(height, size[0], filter), _nearest_indices(width, size[1], filter)
+        return _gather_pixels(images, np.ones(count, bool), rows * width, columns)
     source = _to_kernel_dtype(images, blends=True)
-    out, resized_across = (
-        np.empty((count, *size, channels), source.dtype),
-        np.empty((height, size[1], channels), source.dtype),
+    out = np.empty((count, *size, channels), source.dtype)
+    between = np.promote_types(source.dtype, np.float32) if filter in OVERSHOOTING_FILTERS else source.dtype
+    resized_across = np.empty((height, size[1], channels), between)
+    kernels.generic.resize(
+        out, source, resized_across, kernels.resize.FILTERS.index(filter), between == np.uint8
     )
-    radius = kernels.resize.FILTERS.index(filter)
-    kernels.generic.resize(out, source, resized_across, radius, images.dtype == np.uint8)
     return _restore_dtype(out, images.dtype, blends=True)
 
 
-def _nearest_indices(old: int, new: int) -> Array:
-    """Return the source index of each output pixel, by repeated sums as in Pillow: a product rounds otherwise."""
-    steps = np.full(new, old / new)
-    steps[0] /= 2
-    return np.minimum(steps.cumsum().astype(np.int64), old - 1)
+def _nearest_indices(old: int, new: int, filter: Filter) -> Array:
+    """Return the source index of each output pixel, rounded at each step as OpenCV or Pillow rounds."""
+    if filter == "nearest-floor":
+        sources = np.arange(new) * (1 / (new / old))
+    else:
+        sources = np.cumsum([old / new / 2, *[old / new] * (new - 1)])
+    return np.minimum(sources.astype(np.int64), old - 1)
 
 
 def _flip(images: Array, chosen: Array, vertical: bool) -> Array:
@@ -177,12 +200,12 @@ def _warp_any_dtype(images: Array, size: tuple[int, int], edits: Array, fill: Ar
     return _restore_dtype(out, images.dtype, blends)
 
 
-def _displace_by_fields(images: Array, fields: Array, filter: Filter, fill: Array) -> Array:
-    blends = filter != "nearest"
+def _displace_by_fields(images: Array, fields: Array, move: DisplaceMove, fill: Array) -> Array:
+    blends = move.filter != "nearest"
     source, fill = _to_kernel_dtype(images, blends), _to_kernel_dtype(fill, blends)
     require(fields.shape == (len(source), 2, *source.shape[1:3]) and fill.shape == source.shape[3:])
     out = np.empty(source.shape, source.dtype)
-    kernels.generic.displace(out, source, fill, fields, FILTERS.index(filter))
+    kernels.generic.displace(out, source, fill, fields, FILTERS.index(move.filter), _get_border(move))
     return _restore_dtype(out, images.dtype, blends)
 
 
@@ -221,7 +244,7 @@ def _resize_with_pillow(image: Array, height: int, width: int, filter: Filter) -
     )
 
 
-def _warp(images: Array, size: tuple[int, int], move: WarpMove) -> Array:
+def _warp(images: Array, size: tuple[int, int], move: WarpMove | DisplaceMove) -> Array:
     count, channels = len(images), images.shape[3]
     if images.dtype == np.uint8 and channels in (1, 3):
         edits, out = np.zeros((1, count), EDIT), np.empty((count, *size, channels), np.uint8)
@@ -242,5 +265,5 @@ def _displace(images: Array, move: DisplaceMove) -> Array:
     step = max(_MAX_DISPLACED // (images.shape[1] * images.shape[2]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(images), step)):
         fields = make_displacements(move.take(rows))
-        out[rows] = _displace_by_fields(images[rows], fields, move.filter, fill)
+        out[rows] = _displace_by_fields(images[rows], fields, move, fill)
     return out

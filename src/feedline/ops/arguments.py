@@ -125,6 +125,19 @@ FractionRange: TypeAlias = Annotated[
 PositiveRange: TypeAlias = Annotated[
     Sequence[Positive], *constrain_ranges(2), must_be("(least, most), both above 0")
 ]
+Scales: TypeAlias = Annotated[
+    Sequence[Annotated[float, Field(ge=1 / MAX_NUMBER, le=MAX_NUMBER)]],
+    *constrain_ranges(2),
+    must_be("(least, most), both from 1e-6 to 1e6"),
+]
+NumberRange: TypeAlias = Annotated[
+    NonNegative | Annotated[Sequence[Number], *constrain_ranges(2)],
+    must_be("a number from 0, or (least, most)"),
+]
+SignedRange: TypeAlias = Annotated[
+    Fraction | Annotated[Sequence[Annotated[float, Field(ge=-1, le=1)]], *constrain_ranges(2)],
+    must_be("a number from 0 to 1, or (least, most), both from -1 to 1"),
+]
 PerChannel: TypeAlias = Annotated[
     Finite | Annotated[Sequence[Finite], Field(min_length=1)], must_be("a number, or one for each channel")
 ]
@@ -196,8 +209,28 @@ DType: TypeAlias = Annotated[
 
 # Interpolation
 
-Filter: TypeAlias = Literal["nearest", "bilinear", "bicubic", "lanczos"]
+Filter: TypeAlias = Literal[
+    "nearest",
+    "nearest-floor",
+    "bilinear",
+    "bicubic",
+    "lanczos",
+    "plain-bilinear",
+    "plain-bicubic",
+    "plain-lanczos",
+    "area",
+]
+"""A plain filter does not antialias. Users ask for one with `antialias=False`."""
 PILLOW_FILTERS: dict[Filter, int] = {"nearest": 0, "bilinear": 2, "bicubic": 3, "lanczos": 1}
+NEAREST_FILTERS: tuple[Filter, ...] = "nearest", "nearest-floor"
+OVERSHOOTING_FILTERS: tuple[Filter, ...] = "plain-bicubic", "plain-lanczos"
+"""These keep what overshoots between their two passes, which the fused resize cannot."""
+_RESIZE_FILTERS: tuple[Filter, ...] = (*PILLOW_FILTERS, "nearest-floor", "area")
+_PLAIN_FILTERS: dict[Filter, Filter] = {
+    "bilinear": "plain-bilinear",
+    "bicubic": "plain-bicubic",
+    "lanczos": "plain-lanczos",
+}
 # Pillow's nearest takes the pixel under the centre, which torchvision calls exact.
 _SYNONYMS = {"nearest-exact": "nearest", "nearest_exact": "nearest", "linear": "bilinear", "cubic": "bicubic"}
 
@@ -207,17 +240,28 @@ def parse_filter(value: Any) -> Filter:
     value = _normalize_word(value)
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError("it is not a word or a constant")
-    for name, number in PILLOW_FILTERS.items():
-        if value == number or _SYNONYMS.get(str(value), value) == name:
+    for name in _RESIZE_FILTERS:
+        if value == PILLOW_FILTERS.get(name) or _SYNONYMS.get(str(value), value) == name:
             return name
     raise ValueError("there is no such filter")
 
 
 def parse_warp_filter(value: Any) -> Filter:
-    """Parse a filter for rotations and other warps, which have no Lanczos."""
-    if (name := parse_filter(value)) == "lanczos":
+    """Parse a filter for rotations and other warps, which have only three."""
+    if (name := parse_filter(value)) != to_warp_filter(name):
         raise ValueError("no warp has that filter")
     return name
+
+
+def to_warp_filter(filter: Filter) -> Filter:
+    """Return the filter of warps that is most like a filter for resizing."""
+    likeness: dict[Filter, Filter] = {"nearest-floor": "nearest", "area": "bilinear", "lanczos": "bicubic"}
+    return likeness.get(filter, filter)
+
+
+def choose_filter(interpolation: Filter, antialias: bool | None) -> Filter:
+    """Return the filter that a resizing transform's two arguments stand for."""
+    return _PLAIN_FILTERS.get(interpolation, interpolation) if antialias is False else interpolation
 
 
 def _normalize_word(value: Any) -> Any:
@@ -229,9 +273,10 @@ def _normalize_word(value: Any) -> Any:
 Interpolation: TypeAlias = Annotated[
     Any,
     BeforeValidator(parse_filter),
-    WithJsonSchema({"enum": list(PILLOW_FILTERS)}),
+    WithJsonSchema({"enum": list(_RESIZE_FILTERS)}),
     must_be(
-        '"nearest", "bilinear", "bicubic" or "lanczos", or the constant of Pillow or torchvision for one'
+        '"nearest", "nearest-floor", "bilinear", "bicubic", "lanczos" or "area", '
+        "or the constant of Pillow or torchvision for one"
     ),
 ]
 WarpInterpolation: TypeAlias = Annotated[

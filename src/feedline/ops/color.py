@@ -1,9 +1,8 @@
-"""Transforms of colour, channels, sharpness and noise."""
+"""Transforms of colour, levels and channels."""
 
-import io
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -12,17 +11,14 @@ from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.batch.lazy import view_batch
 from feedline.core.errors import DataError
-from feedline.core.spec import Array, Spec, image_axes, known_axes
+from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.edits import CHANNEL_ORDERS, Kind
-from feedline.ops.apply_moves import blur_images, require_blendable
 from feedline.ops.arguments import (
     Finite,
     Fraction,
     NonNegative,
-    Number,
-    Positive,
-    PositiveRange,
-    Side,
+    NumberRange,
+    Scales,
     as_pair,
     as_range,
     constrain_ranges,
@@ -33,29 +29,17 @@ from feedline.ops.image import (
     NonGeometric,
     as_hwc,
     from_hwc,
-    get_image_size,
     require_image,
-    to_pil,
     with_channels,
 )
 from feedline.ops.pixel_ops import (
     PixelOp,
     compute_luma,
-    edit_planes,
-    require_editable_size,
     require_grey_or_rgb,
-    require_unit_range,
 )
 from feedline.ops.value import TakesP
 
-_MAX_JPEG_SIDE = 65500
 _JITTERS = Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE
-
-
-def _check_odd(side: int) -> int:
-    if side % 2 == 0:
-        raise ValueError("an even kernel has no middle")
-    return side
 
 
 def _check_channels(channels: int) -> int:
@@ -88,11 +72,10 @@ _HueJitter: TypeAlias = Annotated[
 _HueRange: TypeAlias = Annotated[
     Sequence[_HueShift], *constrain_ranges(2), must_be("(least, most), both from -0.5 to 0.5")
 ]
-_OddSide: TypeAlias = Annotated[Side, AfterValidator(_check_odd)]
+_Tiles: TypeAlias = Annotated[int, Field(ge=1, le=256)]
 _FloatArray: TypeAlias = Annotated[
     np.ndarray, AfterValidator(_copy_floats), must_be("an array or tensor of floats")
 ]
-_Quality: TypeAlias = Annotated[int, Field(ge=1, le=100)]
 
 
 class ColorJitter(PixelOp):
@@ -108,12 +91,15 @@ class ColorJitter(PixelOp):
         saturation: The same for saturation. A factor of 0 gives a grey image.
         hue: The (min, max) of the shift in hue, as a fraction of the colour wheel from -0.5 to 0.5. One number
             `h` means from `-h` to `h`.
+        rounding: Whose arithmetic uint8 gets: "pillow" as in torchvision, or "opencv" as in Albumentations, where
+            the hue has 180 steps.
     """
 
     brightness: _Jitter = 0
     contrast: _Jitter = 0
     saturation: _Jitter = 0
     hue: _HueJitter = 0
+    rounding: Literal["pillow", "opencv"] = "pillow"
 
     _edit_count = 4
 
@@ -128,6 +114,8 @@ class ColorJitter(PixelOp):
             if not low == high == neutral:
                 edits["kind"][position, samples] = kind
                 edits["amount"][position, samples] = amounts
+        if self.rounding == "opencv":
+            edits["like_opencv"] = edits["kind"] != Kind.NOTHING
 
 
 class RandomPhotometricDistort(PixelOp, TakesP):
@@ -184,6 +172,115 @@ class RandomHSV(PixelOp):
         edits["kind"], edits["amount"] = Kind.HSV, draws.uniform(-self.hue, self.hue)
         for index, gain in enumerate([self.saturation, self.value]):
             edits["matrix"][0, :, index] = draws.uniform(1 - gain, 1 + gain)
+
+
+class HueSaturationValue(PixelOp):
+    """Add random amounts to hue, saturation and value, in OpenCV's 8-bit HSV. Floats go through 8 bits.
+
+    Each argument is (min, max), or one number `d` for `-d` to `d`. Grey pixels stay grey.
+
+    Args:
+        hue: The shift in hue, as a fraction of the colour wheel. It is rounded down to one of 180 steps.
+        saturation: The shift in saturation, where full saturation is 1.
+        value: The shift in value, which is the brightest of a pixel's channels, where white is 1.
+    """
+
+    hue: NumberRange = 0.1
+    saturation: NumberRange = 0.1
+    value: NumberRange = 0.1
+
+    _rounds_floats = True
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        shifts = np.array(
+            [draws.uniform(*as_range(limit)) for limit in (self.hue, self.saturation, self.value)]
+        )
+        edits["kind"], edits["amount"] = shifts.any(axis=0) * Kind.SHIFT_HSV, shifts[0]
+        edits["matrix"][0, :, :2] = shifts[1:].T
+
+
+class BrightnessContrast(PixelOp):
+    """Multiply every value by a random factor and add a random offset, clipping the result.
+
+    It takes any number of channels, as uint8 or as floats from 0 to 1. Each range is (min, max), or one number `d`
+    for `-d` to `d`.
+
+    Args:
+        brightness: The range of the offset, where white is 1.
+        contrast: The range of the factor, less 1.
+        by_mean: Whether the offset is a fraction of the image's mean, and not of white. It then takes only grey
+            or RGB images.
+    """
+
+    brightness: NumberRange = 0.2
+    contrast: NumberRange = 0.2
+    by_mean: bool = False
+
+    @property
+    def _takes_any_channels(self) -> bool:
+        return not self.by_mean
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = Kind.LINEAR, 1 + draws.uniform(*as_range(self.contrast))
+        edits["matrix"][0, :, 0], edits["matrix"][0, :, 1] = (
+            draws.uniform(*as_range(self.brightness)),
+            self.by_mean,
+        )
+
+
+class Gamma(PixelOp):
+    """Raise every value to a random power, on a scale where white is 1. It takes any number of channels.
+
+    Args:
+        gamma: The (min, max) of the power, both above 0. One above 1 darkens the image.
+    """
+
+    gamma: Scales = (0.8, 1.2)
+
+    _takes_any_channels = True
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = Kind.GAMMA, draws.uniform(*self.gamma)
+
+
+class RGBShift(PixelOp):
+    """Add a random offset to each channel, clipping the result. A grey image takes that of red.
+
+    Args:
+        red: The (min, max) of the offset, where white is 1. One number `d` means from `-d` to `d`.
+        green: The same for green.
+        blue: The same for blue.
+    """
+
+    red: NumberRange = 0.08
+    green: NumberRange = 0.08
+    blue: NumberRange = 0.08
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"] = Kind.OFFSET
+        for channel, limit in enumerate([self.red, self.green, self.blue]):
+            edits["matrix"][0, :, channel] = draws.uniform(*as_range(limit))
+
+
+class CLAHE(PixelOp):
+    """Equalize the histogram locally, with limited contrast, as OpenCV does. Floats go through 8 bits.
+
+    In an RGB image, only the lightness of CIELAB is equalized.
+
+    Args:
+        clip_limit: The (min, max) of the most that one level may weigh in a histogram, as a multiple of the mean.
+            Both are above 0.
+        grid: How many tiles the image is divided into, from 1 to 256 a side: one int, or (rows, columns).
+    """
+
+    clip_limit: Scales = (1.0, 4.0)
+    grid: Annotated[_Tiles | tuple[_Tiles, _Tiles], must_be("an int from 1 to 256, or (rows, columns)")] = 8
+
+    _rounds_floats = True
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = Kind.CLAHE, draws.uniform(*self.clip_limit)
+        edits["matrix"][..., :2] = as_pair(self.grid)
 
 
 class _SingleEdit(PixelOp, TakesP):
@@ -319,53 +416,6 @@ class RandomAdjustSharpness(_SingleEdit):
         return self.sharpness_factor
 
 
-class GaussianBlur(PixelOp):
-    """Blur the image with a Gaussian kernel of random width, reflecting it at the edges.
-
-    It takes any number of channels, of floats or of integers up to 32 bits.
-
-    Args:
-        kernel_size: One odd int, or (width, height), in pixels. Each must be under twice the image's side.
-        sigma: The Gaussian's standard deviation in pixels, above 0: a number, or (min, max) to draw it from.
-    """
-
-    kernel_size: Annotated[
-        _OddSide | Annotated[Sequence[_OddSide], Field(min_length=1, max_length=2)],
-        must_be("an odd int above 0, or two of them: (width, height)"),
-    ]
-    sigma: Annotated[Positive | PositiveRange, must_be("a number above 0, or (least, most)")] = (0.1, 2.0)
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        require_blendable(spec, "Cast it first")
-        require_editable_size(spec)
-        height, width, _ = image_axes(spec)
-        radius_x, radius_y = self._radii
-        if (width and width <= radius_x) or (height and height <= radius_y):
-            raise DataError(
-                f"the image is {spec}, too small to reflect half of the kernel. "
-                "Use a kernel_size under twice its sides"
-            )
-        return spec
-
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
-        images = as_hwc(batch, spec)
-        if images.dtype != np.uint8:
-            return from_hwc(blur_images(images, drawn[0]["amount"], self._radii), spec)
-        if images.shape[3] in (1, 3):
-            return super().apply(batch, drawn, spec)
-        return from_hwc(edit_planes(images, get_image_size(spec), [drawn] * images.shape[3]), spec)
-
-    @property
-    def _radii(self) -> list[int]:
-        """The kernel's reach from its centre, along x and then y."""
-        return [side // 2 for side in as_pair(self.kernel_size)]
-
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        low, high = self.sigma if isinstance(self.sigma, Sequence) else (self.sigma, self.sigma)
-        edits["kind"], edits["amount"], edits["radius"] = Kind.BLUR, draws.uniform(low, high), self._radii
-
-
 class Grayscale(NonGeometric):
     """Convert an RGB image to grey, by its luma. A grey image keeps its values.
 
@@ -452,81 +502,3 @@ class LinearTransformation(NonGeometric):
         # One at a time, since a product's last bits depend on how many rows share it.
         rows = [(image.ravel() - self.mean_vector) @ self.transformation_matrix for image in planes]
         return from_hwc(np.array(rows, spec.dtype).reshape(planes.shape).transpose(0, 2, 3, 1), spec)
-
-
-class GaussianNoise(NonGeometric):
-    """Add independent Gaussian noise to each value of a uint8 or float image.
-
-    Args:
-        mean: The mean of the noise, on a scale where white is 1, also for uint8.
-        sigma: The standard deviation of the noise, on the same scale. From 0.
-        clip: Whether to clip the result to 0 to 1, or to 0 to 255 for uint8. Without it floats may leave that
-            range and uint8 wraps, as in torchvision.
-    """
-
-    mean: Annotated[Number, must_be("a number")] = 0.0
-    sigma: Annotated[NonNegative, must_be("a number from 0")] = 0.1
-    clip: bool = True
-
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        if spec.dtype != np.uint8 and spec.dtype.kind != "f":
-            raise DataError(f'it takes uint8 or floats, not {spec}. Put T.ConvertImageDtype("float32") first')
-        return spec
-
-    def draw(self, draws: Draws, spec: Spec) -> Array:
-        boxes = np.zeros(len(draws), kernels.rects.RECT)
-        boxes["height"], boxes["width"], _ = known_axes(spec)
-        boxes["noise"] = draws.streams
-        return boxes
-
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        height, width, channels = known_axes(spec)
-        out = np.empty(batch.shape, batch.dtype)
-        normal = np.empty((channels, height, width), np.float32)
-        for row, (image, noisy) in enumerate(zip(as_hwc(batch, spec), as_hwc(out, spec), strict=True)):
-            kernels.rects.fill_noise(normal, drawn, row)
-            noise = normal.transpose(1, 2, 0) * self.sigma + self.mean
-            if spec.dtype == np.uint8:
-                values, white = image + (noise * 255).astype(np.int64), 255
-            else:
-                values, white = image + noise, 1
-                if self.clip:
-                    require_unit_range(image, row)
-            noisy[...] = values.clip(0, white) if self.clip else values
-        return out
-
-
-class JPEG(NonGeometric):
-    """Add JPEG artefacts, by compressing the image with Pillow and decoding it again. It takes only uint8.
-
-    Args:
-        quality: From 1, the worst, to 100: one int, or (min, max) to draw it from, with both ends included.
-    """
-
-    quality: Annotated[
-        _Quality | Annotated[Sequence[_Quality], *constrain_ranges(2)],
-        must_be("an int from 1 to 100, or two of them: (least, most)"),
-    ]
-
-    def spec(self, spec: Spec) -> Spec:
-        require_grey_or_rgb(spec, floats=False)
-        if any((side or 0) > _MAX_JPEG_SIDE for side in image_axes(spec)):
-            raise DataError(f"{spec} is over the {_MAX_JPEG_SIDE:,} pixels a side that a JPEG can have")
-        return spec
-
-    def draw(self, draws: Draws, spec: Spec) -> Array:
-        low, high = as_pair(self.quality)
-        return draws.integers(low, high + 1)
-
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        from PIL import Image
-
-        out = np.empty(batch.shape, batch.dtype)
-        for image, result, quality in zip(
-            as_hwc(batch, spec), as_hwc(out, spec), drawn.tolist(), strict=True
-        ):
-            file = io.BytesIO()
-            to_pil(image).save(file, "JPEG", quality=quality)
-            result[...] = np.asarray(Image.open(file)).reshape(image.shape)
-        return out

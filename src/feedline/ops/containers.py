@@ -1,5 +1,6 @@
 """Transforms that hold other transforms, such as `Compose` and `RandomApply`."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar, Self, TypeAlias
@@ -43,7 +44,15 @@ def as_operations(steps: Mappable, owner: str) -> tuple[Operation, ...]:
         if not callable(step):
             hint = ". Wrap a list in T.Compose" if isinstance(step, list | tuple) else ""
             raise TypeError(f"{owner}: item {index} must be a transform or a function, not {step!r}{hint}")
-    return tuple(step if isinstance(step, Operation) else Lambda(step) for step in items)
+    return tuple(map(_as_operation, items))
+
+
+def _as_operation(step: Callable[..., Any]) -> Operation:
+    if isinstance(step, Operation):
+        return step
+    if any(cls.__module__.startswith("albumentations.core.") for cls in type(step).__mro__):
+        return Operation._from_albumentations(step)
+    return Lambda(step)
 
 
 def bind_all(operations: Sequence[Operation], keys: KeyAllocator) -> tuple[Step, ...]:
@@ -149,6 +158,61 @@ class RandomOrder(_RandomContainer):
 
     def _route(self, draws: Draws, epoch: int) -> list[Array]:
         return list(np.argsort([draws.uniform() for _ in self.transforms], axis=0, kind="stable"))
+
+
+class RandomSubset(_Container):
+    """Apply some of the steps, chosen at random for each sample, in the order of the list.
+
+    Args:
+        transforms: A list of one or more transforms or functions.
+        count: How many to choose, from 1 to 100.
+        replace: Whether one step may be chosen, and so applied, several times.
+    """
+
+    count: Annotated[int, Field(ge=1, le=100), must_be("an int from 1 to 100")] = 1
+    replace: bool = False
+
+    @property
+    def random(self) -> bool:
+        return True
+
+    def _check(self) -> None:
+        super()._check()
+        if self.count > len(self.transforms) and not self.replace:
+            raise ValueError(
+                f"RandomSubset: count is {self.count}, but there are {len(self.transforms)} steps"
+            )
+
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        shared, steps = keys.allocate(self, get_op_name(self)), list[Step]()
+        for index, times in itertools.product(
+            range(len(self.transforms)), range(self.count if self.replace else 1)
+        ):
+            step_id = replace(shared, title=f"{shared.title}, part {len(steps) + 1}")
+            branches = (), bind_all([self.transforms[index]], keys)
+            steps.append(
+                RoutedStep(step_id, SubsetMember(self, index, times), branches, whole_batch=keys.whole_batch)
+            )
+        return steps
+
+
+class SubsetMember(Router):
+    """Routes the samples for which `subset` has chosen its step `index` more than `times` times."""
+
+    subset: Any
+    index: int
+    times: int
+
+    def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
+        raise TypeError("A part of a RandomSubset cannot be mapped by itself")
+
+    def _route(self, draws: Draws, epoch: int) -> list[Array]:
+        steps, count = self.subset.transforms, self.subset.count
+        if self.subset.replace:
+            chosen = np.array([draws.integers(0, len(steps)) for _ in range(count)])
+        else:
+            chosen = np.argsort([draws.uniform() for _ in steps], axis=0, kind="stable")[:count]
+        return [(chosen == self.index).sum(axis=0) > self.times]
 
 
 def _parse_schedule(schedule: Any) -> Any:

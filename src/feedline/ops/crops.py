@@ -1,24 +1,20 @@
 """Transforms that pad, crop, flip and make quarter turns. They copy pixels, and never blend them."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import numpy as np
 from pydantic import Field
 
-from feedline import kernels
 from feedline.batch.context import Draws
-from feedline.batch.objects import Annotations
-from feedline.core.errors import DataError
+from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, resize_spec
 from feedline.ops.arguments import (
+    MAX_SIDE_PIXELS,
     BorderFill,
-    Count,
     Fraction,
-    NonNegative,
     Padding,
     PaddingMode,
-    Side,
     Size,
     as_pair,
     constrain_ranges,
@@ -32,7 +28,8 @@ from feedline.ops.transform import Transform
 from feedline.ops.value import TakesP
 
 _MAX_ATTEMPTS = 10  # windows that RandomCrop tries for max_class_share
-_IOU_THRESHOLDS = 0, 0.1, 0.3, 0.5, 0.7, 0.9, 1
+_Offset: TypeAlias = Annotated[int, Field(ge=0, le=MAX_SIDE_PIXELS), must_be("an int from 0")]
+Alignment: TypeAlias = Literal["top_left", "top_right", "bottom_left", "bottom_right", "center", "random"]
 
 
 class Pad(Geometric):
@@ -56,28 +53,46 @@ class Pad(Geometric):
         builder.pad(top, left, height, width, self.fill, self.padding_mode)
 
 
-class PadTo(Geometric):
-    """Pad the image on the right and at the bottom, up to a size or to a multiple. It never crops.
+class PadTo(RandomGeometric):
+    """Pad the image up to a size or to a multiple. It never crops.
 
     Args:
         size: The smallest size of the result: one int for a square, or (height, width), in pixels.
-        multiple: Each side is then rounded up to a multiple of this many pixels. Give this, `size` or both.
+        multiple: Each side is then rounded up to a multiple of this many pixels: one int, or (height, width).
+            Give this, `size` or both.
         fill: The border's value: a number, one for each channel, or a dict of those by "image" and "mask".
+        padding_mode: "constant", "edge", "reflect" or "symmetric", as for `Pad`.
+        align: Where the image lies in the result: "top_left", "top_right", "bottom_left", "bottom_right",
+            "center" or "random".
     """
 
     size: Size | None = None
-    multiple: Side | None = None
+    multiple: Size | None = None
     fill: BorderFill = 0
+    padding_mode: PaddingMode = "constant"
+    align: Alignment = "top_left"
+
+    @property
+    def random(self) -> bool:
+        return self.align == "random"
 
     def _check(self) -> None:
         if self.size is None and self.multiple is None:
             raise ValueError("PadTo: give size, multiple or both")
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        min_height, min_width = as_pair(self.size or 1)
+        (min_height, min_width), (rows, columns) = as_pair(self.size or 1), as_pair(self.multiple or 1)
         height, width = clamp_min(builder.height, min_height), clamp_min(builder.width, min_width)
-        multiple = self.multiple or 1
-        builder.pad(0, 0, height + -height % multiple, width + -width % multiple, self.fill)
+        height, width = height + -height % rows, width + -width % columns
+        top = self._place(height - builder.height, "bottom", draws)
+        left = self._place(width - builder.width, "right", draws)
+        builder.pad(top, left, height, width, self.fill, self.padding_mode)
+
+    def _place(self, spare: Lengths, far_side: str, draws: Draws) -> Lengths:
+        """Return how much of the spare room along one axis comes before the image."""
+        if self.random:
+            return draws.integers(0, spare + 1)
+        return spare // 2 if self.align == "center" else spare if far_side in self.align else 0
 
 
 class RandomZoomOut(RandomGeometric, TakesP):
@@ -198,53 +213,27 @@ class RandomCrop(RandomGeometric):
         return [(draws.integers(0, top_limit), draws.integers(0, left_limit)) for _ in range(count)]
 
 
-class RandomIoUCrop(RandomGeometric):
-    """Crop a random window that overlaps some object's box enough, as SSD does.
-
-    Objects whose centre is outside the window are removed. An image with no objects is left as it is.
+class Crop(Geometric):
+    """Crop a fixed window. An image that does not hold all of it is an error.
 
     Args:
-        min_scale: The smallest height and width of the window, as fractions of the image's. From 0 to 1.
-        max_scale: The largest such fraction, from `min_scale` to 1.
-        min_aspect_ratio: The smallest width over height of the window, from 0.
-        max_aspect_ratio: The largest width over height, from `min_aspect_ratio`.
-        sampler_options: Thresholds, of which one is drawn: the window's IoU with some box must reach it. One of
-            1 or more means no crop. None means (0, 0.1, 0.3, 0.5, 0.7, 0.9, 1).
-        trials: How many windows to try before another threshold is drawn, from 1 to 1000.
+        size: The window's size: one int for a square, or (height, width), in pixels.
+        top: The window's first row, from 0. None centres it, rounding down.
+        left: The same for its first column.
     """
 
-    min_scale: Fraction = 0.3
-    max_scale: Fraction = 1.0
-    min_aspect_ratio: NonNegative = 0.5
-    max_aspect_ratio: NonNegative = 2.0
-    sampler_options: (
-        Annotated[Sequence[NonNegative], Field(min_length=1), must_be("a list of numbers from 0")] | None
-    ) = None
-    trials: Annotated[Count, Field(le=1000), must_be("an int from 1 to 1000")] = 40
-
-    def _check(self) -> None:
-        if self.min_scale > self.max_scale or self.min_aspect_ratio > self.max_aspect_ratio:
-            raise ValueError(f"{self!r}: a min is above its max")
-
-    @property
-    def _reference_kind(self) -> Literal["objects"]:
-        return "objects"
+    size: Size
+    top: _Offset | None = None
+    left: _Offset | None = None
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        if (windows := draws._chosen) is None and len(draws):
-            raise ValueError(f"{self!r} needs objects to look at. Map it over a dataset that has some")
-        builder.crop(*(np.empty((0, 4), np.int64) if windows is None else windows).T.copy())
-
-    def _draw_windows(self, objects: Annotations, draws: Draws) -> tuple[Array, Array]:
-        """Draw a (top, left, height, width) for each image. Return those, and whether each object is kept."""
-        windows = np.hstack([np.zeros_like(objects.sizes), objects.sizes])
-        kept = np.ones(len(objects.boxes), bool)
-        thresholds = np.array(self.sampler_options or _IOU_THRESHOLDS, np.float64)
-        limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
-        kernels.objects.draw_iou_crops(
-            windows, kept, draws.streams, objects.boxes, objects.starts, thresholds, limits, self.trials
-        )
-        return windows, kept
+        height, width = as_pair(self.size)
+        if np.any(
+            cut := (builder.height < (self.top or 0) + height) | (builder.width < (self.left or 0) + width)
+        ):
+            raise RowError(int(np.argmax(cut)), "the window reaches beyond it. Pad or resize it first")
+        top = (builder.height - height) // 2 if self.top is None else self.top
+        builder.crop(top, (builder.width - width) // 2 if self.left is None else self.left, height, width)
 
 
 class FiveCrop(Transform):
@@ -347,6 +336,21 @@ class RandomRotate90(RandomGeometric, TakesP):
         builder.flip((turns == 1) | (turns == 2), vertical=False)
         builder.flip(turns >= 2, vertical=True)
         builder.transpose(turns % 2 == 1)
+
+
+class RandomTranspose(RandomGeometric, TakesP):
+    """Swap the image's rows and columns at random, which mirrors it in its diagonal.
+
+    Args:
+        prob: The probability of transposing, from 0 to 1. Also spelled `p`.
+    """
+
+    prob: Fraction = 0.5
+
+    _can_mirror = True
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.transpose(draws.chance(self.prob))
 
 
 def _expand_padding(padding: int | Sequence[int] | None) -> tuple[int, int, int, int]:

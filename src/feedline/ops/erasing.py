@@ -1,16 +1,36 @@
-"""Transforms that fill a random rectangle of each image."""
+"""Transforms that fill random rectangles of each image."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
+from pydantic import Field
 
 from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.core.spec import Array, Spec
-from feedline.ops.arguments import Fraction, FractionRange, PerChannel, PositiveRange, Size, as_pair, must_be
-from feedline.ops.image import Erasing, check_color, get_image_size
+from feedline.kernels.edits import Kind
+from feedline.ops.arguments import (
+    BorderFill,
+    Fraction,
+    FractionRange,
+    NonNegative,
+    PerChannel,
+    PositiveRange,
+    Size,
+    as_pair,
+    constrain_ranges,
+    get_fill,
+    must_be,
+)
+from feedline.ops.image import Erasing, Lengths, as_hwc, check_color, get_image_size, require_image
+from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.value import TakesP
+
+_HoleSides: TypeAlias = Annotated[
+    Sequence[NonNegative], *constrain_ranges(2), must_be("(least, most), both from 0")
+]
 
 
 class RandomErasing(Erasing, TakesP):
@@ -67,3 +87,54 @@ class Cutout(Erasing):
 
     def _get_fill(self, spec: Spec) -> Array:
         return check_color("fill", self.fill, spec)
+
+
+class CoarseDropout(PixelOp):
+    """Fill a random number of rectangles, of random sizes and positions. It takes images of any dtype and channels.
+
+    Args:
+        holes: The (min, max) of their number, from 0 to 10,000, with both ends included.
+        height: The (min, max) of a rectangle's height: fractions of the image's if `max` is under 1, and otherwise
+            whole pixels.
+        width: The (min, max) of its width, in the same unit.
+        fill: The fill, on the image's own scale: a number, or one for each channel. With a dict of those by
+            "image" and "mask", masks get the same holes. Objects stay as they are.
+    """
+
+    holes: Annotated[
+        Sequence[Annotated[int, Field(ge=0, le=10_000)]],
+        *constrain_ranges(2),
+        must_be("(least, most), from 0 to 10,000"),
+    ] = (1, 2)
+    height: _HoleSides = (0.1, 0.2)
+    width: _HoleSides = (0.1, 0.2)
+    fill: BorderFill = 0
+
+    def _check(self) -> None:
+        if (self.height[1] < 1) != (self.width[1] < 1):
+            raise ValueError(
+                "CoarseDropout: height and width must both be fractions under 1, or both be pixels"
+            )
+
+    def spec(self, spec: Spec) -> Spec:
+        require_image(spec)
+        check_color("fill", self._color, spec)
+        return spec
+
+    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
+        out, color = batch.copy(), check_color("fill", self._color, spec)
+        for sample, image in enumerate(as_hwc(out, spec)):
+            holes = np.empty((int(drawn[0, sample]["amount"]), 4), np.int64)
+            kernels.rects.fill_holes(holes, drawn[0], sample, *get_image_size(spec))
+            for top, left, height, width in holes.tolist():
+                image[top : top + height, left : left + width] = np.tile(color, (width, 1))
+        return out
+
+    @property
+    def _color(self) -> float | Sequence[float]:
+        return get_fill("image", self.fill) or 0
+
+    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
+        edits["kind"], edits["amount"] = Kind.DROPOUT, draws.integers(self.holes[0], self.holes[1] + 1)
+        edits["seed"], edits["fill"] = draws.streams, np.resize(self._color, 3)
+        edits["matrix"][..., :5] = *self.height, *self.width, self.height[1] < 1

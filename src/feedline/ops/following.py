@@ -11,10 +11,12 @@ from typing import TypeAlias
 
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import ObjectsSpec, Spec
+from feedline.ops.arguments import get_fill
 from feedline.ops.branching import RoutedStep
 from feedline.ops.containers import SizeKeepingStep
 from feedline.ops.conversion import ToDtype, TypeCast
-from feedline.ops.crops import RandomCrop, RandomIoUCrop
+from feedline.ops.crops import RandomCrop
+from feedline.ops.erasing import CoarseDropout
 from feedline.ops.geometric import Geometric
 from feedline.ops.mosaic import MixGroupStep
 from feedline.ops.move_targets import (
@@ -27,7 +29,9 @@ from feedline.ops.move_targets import (
 )
 from feedline.ops.objects import ObjectStep
 from feedline.ops.policies import AugMix, Policy
+from feedline.ops.python import JointLambda
 from feedline.ops.step import Step, StepId
+from feedline.ops.target_crops import TargetCrop
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.ops.transform import BatchedStep, Transform
 from feedline.ops.value import Value
@@ -79,6 +83,9 @@ def _follow_step(step: Step, attached: AttachedTarget, chooses: bool) -> list[St
             raise DataError(f"{step.id.title}: it would leave {name!r} behind. Put T.InstanceMap after it")
     elif step.built_in and isinstance(step.op, ToDtype):
         return _follow_cast(step.op, step_id, target)
+    elif step.built_in and isinstance(step.op, CoarseDropout) and isinstance(target, Mask):
+        fill = get_fill("mask", step.op.fill)
+        return [] if fill is None else [BatchedStep(step_id, replace(step.op, fill=fill))]
     elif isinstance(target, Objects) and isinstance(step, ObjectStep):
         return [step]
     elif has_moves(step):
@@ -98,10 +105,10 @@ def _follow_step(step: Step, attached: AttachedTarget, chooses: bool) -> list[St
 
 def _follow_moves(op: Value, step_id: StepId, attached: AttachedTarget, chooses: bool) -> Iterator[Step]:
     name, target = attached.name, attached.target
-    if chooses and isinstance(target, Objects) and isinstance(op, RandomIoUCrop):
-        yield ChooseCrop(step_id, op)
-    if chooses and isinstance(target, Mask) and isinstance(op, RandomCrop) and op._reference_kind:
-        yield ChooseCrop(step_id, op, ignored_class=target.fill or -1)  # 0 is a class
+    kind = {Mask: "mask", Objects: "objects"}.get(type(target))
+    if chooses and kind and isinstance(op, RandomCrop | TargetCrop) and op._reference_kind == kind:
+        fill = target.fill if isinstance(target, Mask) else None
+        yield ChooseCrop(step_id, op, ignored_class=fill or -1)  # 0 is a class
     pairs = attached.class_pairs
     if isinstance(target, Mask) and target.flip_pairs is not None:
         pairs = target.flip_pairs
@@ -164,6 +171,11 @@ def has_mirror(step: Step) -> bool:
 def has_partners(step: Step) -> bool:
     """Whether a step is, or holds, one that makes a sample from several rows."""
     return any(isinstance(inner, MixGroupStep) for inner in step.iter_steps())
+
+
+def takes_targets(step: Step) -> bool:
+    """Whether a step is, or holds, a function that moves the targets itself."""
+    return any(isinstance(inner.op, JointLambda) for inner in step.iter_steps())
 
 
 def list_reference_kinds(step: Step) -> set[str]:

@@ -6,15 +6,17 @@ from typing import Any, ClassVar, Literal
 from feedline.batch.context import Draws
 from feedline.core.spec import Array, Spec, image_axes, resize_spec
 from feedline.ops.apply_moves import apply_moves, require_blendable
+from feedline.ops.arguments import NEAREST_FILTERS
 from feedline.ops.image import as_hwc, check_color, from_hwc, get_image_size, require_image
 from feedline.ops.moves import (
-    DisplaceMove,
     FillingMove,
     Move,
     MoveBuilder,
     ResizeMove,
+    SamplingMove,
     WarpMove,
     draw_moves,
+    is_edit,
     trace_moves,
 )
 from feedline.ops.pixel_ops import require_editable_size
@@ -72,9 +74,9 @@ def trace_step(step: Step) -> list[Move]:
 
 
 def _check_move(spec: Spec, move: Move) -> None:
-    if isinstance(move, WarpMove):
+    if isinstance(move, WarpMove) or is_edit(move):
         require_editable_size(spec)
     if isinstance(move, FillingMove):
         check_color("fill", move.fill, spec)
-    if isinstance(move, ResizeMove | WarpMove | DisplaceMove) and move.filter != "nearest":
+    if isinstance(move, ResizeMove | SamplingMove) and move.filter not in NEAREST_FILTERS:
         require_blendable(spec, 'Cast it, or pass interpolation="nearest"')

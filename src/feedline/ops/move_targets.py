@@ -15,8 +15,8 @@ from feedline.batch.objects import Annotations, Polygons
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.ops.apply_moves import apply_moves, make_displacements
-from feedline.ops.arguments import as_pair, get_fill
-from feedline.ops.crops import CenterCrop, RandomCrop, RandomIoUCrop
+from feedline.ops.arguments import Filter, as_pair, get_fill, to_warp_filter
+from feedline.ops.crops import CenterCrop, RandomCrop
 from feedline.ops.geometric import Geometric, RandomGeometric
 from feedline.ops.image import Lengths
 from feedline.ops.moves import (
@@ -29,12 +29,14 @@ from feedline.ops.moves import (
     MoveBuilder,
     PadMove,
     ResizeMove,
+    SamplingMove,
     TransposeMove,
     WarpMove,
     draw_moves,
     trace_moves,
 )
 from feedline.ops.step import Example, Specs, Step
+from feedline.ops.target_crops import TargetCrop
 from feedline.ops.targets import Mask
 from feedline.ops.transform import Transform
 
@@ -43,6 +45,16 @@ SIZED_MATRIX = Spec(np.float64, (4, 3))
 """A `Matrix` target between steps: the matrix, above a row that holds the image's height and width."""
 
 _IDENTITY = np.eye(3)[None]
+_INVERSION_ROUNDS, _OUTLINE_POINTS = 8, 16
+_OUTLINE = np.linspace(
+    [[0, 0], [1, 0], [1, 1], [0, 1]],
+    [[1, 0], [1, 1], [0, 1], [0, 0]],
+    _OUTLINE_POINTS,
+    False,
+    dtype=np.float32,
+    axis=1,
+).reshape(-1, 2)
+"""Points along each side of the unit square."""
 _NOT_INVERTIBLE = "no matrix can undo it. Leave the step or the Matrix out"
 
 
@@ -69,15 +81,13 @@ class MovePixels(RandomGeometric):
         return self.op._reference_kind if isinstance(self.op, Geometric) else None
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        filter = "nearest" if isinstance(self.target, Mask) else self.target.interpolation
+        filter: Filter | None = "nearest" if isinstance(self.target, Mask) else self.target.interpolation
         for move in draw_moves(self.op, draws, builder.height // self.scale, builder.width // self.scale):
             changes = _scale_fields(move, self.scale) if self.scale > 1 else {}
             if filter and isinstance(move, ResizeMove):
-                changes["filter"] = filter
-            elif filter and isinstance(move, WarpMove | DisplaceMove):
-                changes["filter"] = (
-                    "bicubic" if filter == "lanczos" else filter
-                )  # the sharpest that a warp has
+                changes["filter"] = move.mask_filter if isinstance(self.target, Mask) else filter
+            elif filter and isinstance(move, SamplingMove):
+                changes["filter"] = to_warp_filter(filter)
             if isinstance(move, FillingMove):
                 changes["fill"] = self._choose_fill(move, builder)
             builder.add(replace(move, **changes) if changes else move)
@@ -89,7 +99,7 @@ class MovePixels(RandomGeometric):
             fill = self.target.fill
         if fill is not None:
             return fill
-        if self.target.values == "binary" or (isinstance(move, PadMove) and move.mode != "constant"):
+        if self.target.values == "binary" or move.mode != "constant":
             return 0
         row = 0
         if isinstance(self.op, CenterCrop):  # which pads only what is too small, and seldom meets that
@@ -167,7 +177,7 @@ class MoveObjects(FollowingStep):
     def check(self, spec: Spec, moves: Sequence[Move]) -> None:
         assert isinstance(spec, ObjectsSpec)
         require_movable(spec, self.name)
-        if any(isinstance(move, PadMove) and move.mode in ("reflect", "symmetric") for move in moves):
+        if any(isinstance(move, FillingMove) and move.mode in ("reflect", "symmetric") for move in moves):
             raise DataError(
                 'its border would show objects that have no box. Pass padding_mode="constant" or "edge"'
             )
@@ -218,19 +228,29 @@ def is_mirror(op: object) -> bool:
 
 
 def _displace_row(objects: Annotations, row: int, move: DisplaceMove, buffers: Buffers) -> Annotations:
-    """Displace one image's objects. As in torchvision, a point goes against the field at the place where it was."""
+    """Displace one image's objects.
+
+    The field says where each pixel comes from, so where a point goes is found by iteration. torchvision stops after
+    the first round, and looks only at a box's corners.
+    """
     objects, move = objects.take(np.array([row])), move.take_one(row)
+    if not len(objects.boxes):
+        return objects
     field = make_displacements(move)[0]
+    rounds, outline = (1, _OUTLINE[::_OUTLINE_POINTS]) if move.map is None else (_INVERSION_ROUNDS, _OUTLINE)
 
     def shift(points: Array) -> Array:
-        x, y = (points[..., axis].astype(np.int64).clip(0, field.shape[2 - axis] - 1) for axis in (0, 1))
-        return np.asarray(points - np.moveaxis(field[:, y, x], 0, -1))
+        moved = points
+        for _ in range(rounds):
+            x, y = (moved[..., axis].astype(np.int64).clip(0, field.shape[2 - axis] - 1) for axis in (0, 1))
+            moved = points - np.moveaxis(field[:, y, x], 0, -1)
+        return moved
 
-    corners = shift(objects.boxes[:, [[0, 1], [2, 1], [2, 3], [0, 3]]])
+    corners = shift(objects.boxes[:, None, :2] * (1 - outline) + objects.boxes[:, None, 2:] * outline)
     fields = {"boxes": np.hstack([corners.min(axis=1), corners.max(axis=1)])}
     if (points := objects.fields.get("keypoints")) is not None:
         fields["keypoints"] = np.concatenate([shift(points[..., :2]), points[..., 2:]], axis=2)
-    if objects.polygons is not None and len(objects.boxes):
+    if objects.polygons is not None:
         masks = objects.to_dicts(buffers)[0]["masks"].transpose(1, 2, 0)
         masks = apply_moves(masks[None], [replace(move, filter="nearest", fill=0)])[0]
         objects = replace(objects, polygons=Polygons.from_masks(masks.transpose(2, 0, 1)))
@@ -252,7 +272,7 @@ class SwapClasses(FollowingStep):
 
     def apply(self, column: Column, moves: Sequence[Move], buffers: Buffers) -> Column:
         (flip,) = moves
-        assert isinstance(flip, FlipMove)
+        assert isinstance(flip, FlipMove | TransposeMove)
         if isinstance(objects := column.values, Annotations):
             if (labels := objects.fields.get("labels")) is None:
                 return column
@@ -333,12 +353,9 @@ def invert_move(move: Move, height: Lengths, width: Lengths, count: int) -> Arra
 
 @dataclass(frozen=True)
 class ChooseCrop(Step):
-    """Lets a target decide where the crop `op` lies, and notes that in `BatchContext.choices` for every column.
+    """Lets a target decide where the crop `op` lies, and notes that in `BatchContext.choices` for every column."""
 
-    `RandomIoUCrop` looks at boxes, and loses the objects whose centres it misses. `RandomCrop` looks at a mask.
-    """
-
-    op: RandomCrop | RandomIoUCrop
+    op: RandomCrop | TargetCrop
     ignored_class: int = -1
 
     @property
@@ -365,9 +382,8 @@ class ChooseCrop(Step):
         if isinstance(self.op, RandomCrop):
             choices = self._choose_attempts(self.op, column, draws)
         else:
-            assert isinstance(column.values, Annotations)
-            choices, is_kept = self.op._draw_windows(column.values, draws)
-            column = Column(column.values.keep(is_kept))
+            with context.error_context(self.id.title):
+                choices, column = self.op._choose_windows(column, draws)
         by_position = zip(context.positions.tolist(), choices, strict=True)
         context.choices.setdefault(self.id.key, {}).update(by_position)
         return [column]

@@ -13,6 +13,7 @@ import numpy as np
 from feedline.batch.context import Draws
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
+from feedline.kernels.edits import Map
 from feedline.ops.arguments import BorderFill, Filter, PaddingMode, get_fill
 from feedline.ops.image import Lengths
 
@@ -52,13 +53,14 @@ class FillingMove(_Move):
     """The image's value in the new area."""
     fill_argument: BorderFill | None = field(default=None, kw_only=True)
     """The transform's `fill`, which may also have a value for each kind of target."""
+    mode: PaddingMode = field(default="constant", kw_only=True)
+    """What the new area shows. Only "constant" uses `fill`."""
 
 
 @dataclass(frozen=True)
 class PadMove(FillingMove):
     top: Lengths
     left: Lengths
-    mode: PaddingMode
 
 
 @dataclass(frozen=True)
@@ -81,26 +83,36 @@ class TransposeMove(_Move):
 @dataclass(frozen=True)
 class ResizeMove(_Move):
     filter: Filter
+    mask_filter: Filter = "nearest"
 
 
 @dataclass(frozen=True)
-class WarpMove(FillingMove):
+class SamplingMove(FillingMove):
+    """A move that reads each pixel from some point of the image, or beyond it."""
+
+    filter: Filter
+    like_opencv: bool = field(default=False, kw_only=True)
+    """Whether it blends the image's edge into the fill and rounds to the nearest level. Pillow does neither."""
+
+
+@dataclass(frozen=True)
+class WarpMove(SamplingMove):
     matrices: Array
     """Each maps a point of the output to the input: six entries, or eight for a perspective."""
-    filter: Filter
     chosen: Array
     keeps_size: bool
 
 
 @dataclass(frozen=True)
-class DisplaceMove(FillingMove):
-    """Reads each pixel from a little way off, by the smooth random field of `apply_moves.displacements`."""
+class DisplaceMove(SamplingMove):
+    """Reads each pixel from a little way off, by the random field of `apply_moves.make_displacements`."""
 
     seeds: Array
     """A uint64 for each sample's field."""
-    alpha: tuple[float, float]
-    sigma: tuple[float, float]
-    filter: Filter
+    map: Map | None
+    """The kind of field. None is torchvision's elastic one, which no edit can make."""
+    options: tuple[float, ...]
+    """What `Map` lists for it. For torchvision's, alpha and then sigma, each for x and y."""
     scale: int = 1
     """The field is drawn for an image that is this many times smaller, and then enlarged."""
 
@@ -130,7 +142,7 @@ class MoveBuilder:
         """Grow to `height` x `width`, with the image at `top` and `left`."""
         height, width = _to_lengths(height), _to_lengths(width)
         if not (is_same(height, self.height) and is_same(width, self.width)):
-            self.add(PadMove(height, width, _to_lengths(top), _to_lengths(left), mode, **_fills(fill)))
+            self.add(PadMove(height, width, _to_lengths(top), _to_lengths(left), **_fills(fill, mode)))
 
     def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
         """Keep a window, which must lie inside the image."""
@@ -150,35 +162,47 @@ class MoveBuilder:
             size = np.where(chosen, self.width, self.height), np.where(chosen, self.height, self.width)
         self.add(TransposeMove(*size, chosen))
 
-    def resize(self, height: Lengths, width: Lengths, filter: Filter) -> None:
-        self.add(ResizeMove(_to_lengths(height), _to_lengths(width), filter))
+    def resize(
+        self, height: Lengths, width: Lengths, filter: Filter, mask_filter: Filter = "nearest"
+    ) -> None:
+        self.add(ResizeMove(_to_lengths(height), _to_lengths(width), filter, mask_filter))
 
     def warp(
         self,
         matrix: Sequence[Array],
         filter: Filter,
         fill: BorderFill | None,
+        mode: PaddingMode = "constant",
         *,
         size: tuple[Lengths, Lengths] | None = None,
         chosen: Array | None = None,
+        like_opencv: bool = False,
     ) -> None:
         """Warp the chosen images, by default all. `matrix` has an array for each entry of `WarpMove.matrices`."""
         matrices = np.stack(matrix, axis=1)
         height, width = size or (self.height, self.width)
         chosen = np.ones(len(matrices), bool) if chosen is None else chosen
-        self.add(WarpMove(height, width, matrices, filter, chosen, keeps_size=size is None, **_fills(fill)))
+        border = _fills(fill, mode)
+        self.add(
+            WarpMove(height, width, filter, matrices, chosen, size is None, like_opencv=like_opencv, **border)
+        )
 
     def displace(
         self,
         seeds: Array,
-        alpha: tuple[float, float],
-        sigma: tuple[float, float],
+        map: Map | None,
+        options: tuple[float, ...],
         filter: Filter,
         fill: BorderFill | None,
+        mode: PaddingMode,
     ) -> None:
-        """Displace the pixels by a random field of strength `alpha` and smoothness `sigma`."""
-        seeds = seeds.view(np.uint64)
-        self.add(DisplaceMove(self.height, self.width, seeds, alpha, sigma, filter, **_fills(fill)))
+        """Displace the pixels by a random field."""
+        seeds, border = seeds.view(np.uint64), _fills(fill, mode)
+        self.add(
+            DisplaceMove(
+                self.height, self.width, filter, seeds, map, options, like_opencv=map is not None, **border
+            )
+        )
 
     def add(self, move: Move) -> None:
         self.moves.append(move)
@@ -220,9 +244,16 @@ def clamp_min(lengths: Lengths, minimum: int) -> Lengths:
     return max(lengths, minimum) if isinstance(lengths, int) else np.maximum(lengths, minimum)
 
 
-def _fills(argument: BorderFill | None) -> dict[str, Any]:
+def is_edit(move: Move) -> bool:
+    """Whether one edit can make a move, among other edits."""
+    if isinstance(move, DisplaceMove):
+        return move.map is not None and move.scale == 1
+    return isinstance(move, WarpMove) and move.keeps_size
+
+
+def _fills(argument: BorderFill | None, mode: PaddingMode) -> dict[str, Any]:
     fill = get_fill("image", argument)
-    return {"fill": 0 if fill is None else fill, "fill_argument": argument}
+    return {"fill": 0 if fill is None else fill, "fill_argument": argument, "mode": mode}
 
 
 def _to_lengths(lengths: Any) -> Lengths:

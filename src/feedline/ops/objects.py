@@ -86,29 +86,36 @@ class SanitizeBoundingBoxes(ObjectOp):
     """Remove objects whose box is too small, too narrow or mostly cut off. Every field loses the same rows.
 
     Args:
-        min_size: The smallest width and height to keep, in pixels. From 0.
+        min_size: The smallest width and height to keep, in pixels from 0: one number, or (height, width).
         min_area: The smallest area of a box to keep, in square pixels. From 0.
         labels_getter: Finds the labels to filter in a direct call: "default" for the second input or a dict's
             "labels", a function of the inputs, or None for no labels. In a Dataset it has no effect.
         min_visibility: The smallest fraction of a box that crops and warps must have left, from 0 to 1.
         max_aspect: The largest ratio of a box's longer side to its shorter, from 1. None sets no limit.
+        reset_visibility: Whether what is left of each box counts as all of it for later steps.
     """
 
-    min_size: NonNegative = 1.0
+    min_size: Annotated[
+        NonNegative | tuple[NonNegative, NonNegative], must_be("a number from 0, or (height, width)")
+    ] = 1.0
     min_area: Annotated[float, Field(ge=0, le=1e12), must_be("a number from 0")] = 1.0
     labels_getter: LabelsGetter = "default"
     min_visibility: Fraction = 0.0
     max_aspect: Annotated[NonNegative, Field(ge=1), must_be("a number from 1")] | None = None
+    reset_visibility: bool = False
 
     _removes_objects = True
 
     def _apply(self, objects: Annotations, buffers: Buffers) -> Annotations:
         width, height = (objects.boxes[:, 2:] - objects.boxes[:, :2]).T
         shorter_side = np.minimum(width, height)
-        kept = (shorter_side >= self.min_size) & (width * height >= self.min_area)
+        min_height, min_width = self.min_size if isinstance(self.min_size, tuple) else (self.min_size,) * 2
+        kept = (height >= min_height) & (width >= min_width) & (width * height >= self.min_area)
         kept &= objects.fields[VISIBLE] >= self.min_visibility
         if self.max_aspect:
             kept &= np.maximum(width, height) <= self.max_aspect * shorter_side
+        if self.reset_visibility:
+            objects = objects.with_fields({VISIBLE: np.ones_like(objects.fields[VISIBLE])})
         return objects.keep(kept)
 
 

@@ -1,6 +1,6 @@
 """The base of colour transforms and policies, which draw a list of edits for each image.
 
-On uint8 one kernel runs the edits. On floats they run here, in NumPy, with torchvision's arithmetic.
+On uint8 one kernel runs the edits. On floats they run one by one, with torchvision's arithmetic.
 """
 
 from abc import abstractmethod
@@ -16,7 +16,7 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.kernels.edits import CHANNEL_ORDERS, EDIT, Kind
 from feedline.ops.arguments import MAX_SIDE_PIXELS, FillByKind, PerChannel, must_be
-from feedline.ops.image import Lengths, NonGeometric, as_hwc, get_image_size, require_image
+from feedline.ops.image import Lengths, NonGeometric, as_hwc, from_hwc, get_image_size, require_image
 
 # How far floats may lie outside 0 to 1. Bicubic filters overshoot by less, and normalised pixels by far more.
 _RANGE_TOLERANCE = 0.25
@@ -32,9 +32,11 @@ class PixelOp(NonGeometric):
 
     _takes_floats: ClassVar[bool] = True
     """Whether it takes floats from 0 to 1, as well as uint8."""
+    _rounds_floats: ClassVar[bool] = False
+    """Whether floats go through 8 bits, on which it is defined."""
 
     def spec(self, spec: Spec) -> Spec:
-        require_grey_or_rgb(spec, floats=self._takes_floats)
+        require_grey_or_rgb(spec, floats=self._takes_floats, any_channels=self._takes_any_channels)
         self._check_input(spec)
         return spec
 
@@ -44,9 +46,21 @@ class PixelOp(NonGeometric):
         return edits
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
+        if self._rounds_floats and batch.dtype.kind == "f":
+            return to_unit_floats(self.apply(to_bytes(batch), drawn, spec), batch.dtype)
+        images = as_hwc(batch, spec)
+        if batch.dtype == np.uint8 and images.shape[3] not in (1, 3):
+            by_channel = np.repeat(drawn[None], images.shape[3], axis=0)
+            by_channel["channel"] = np.arange(images.shape[3])[:, None, None]
+            return from_hwc(edit_planes(images, get_image_size(spec), list(by_channel)), spec)
         out = np.empty(batch.shape, batch.dtype)
-        edit_batch(as_hwc(out, spec), as_hwc(batch, spec), drawn)
+        edit_batch(as_hwc(out, spec), images, drawn)
         return out
+
+    @property
+    def _takes_any_channels(self) -> bool:
+        """Whether it treats each channel as a grey image, and so takes any number of them."""
+        return False
 
     @property
     def _edit_count(self) -> int:
@@ -61,11 +75,11 @@ class PixelOp(NonGeometric):
         """Draw the edits into `edits`, a zeroed array of `EDIT` with the shape (`_edit_count`, samples)."""
 
 
-def require_grey_or_rgb(spec: Spec, *, floats: bool) -> None:
-    """Raise `DataError` unless the image has 1 or 3 channels of uint8, or of floats if `floats` allows them."""
+def require_grey_or_rgb(spec: Spec, *, floats: bool, any_channels: bool = False) -> None:
+    """Raise `DataError` unless the image has 1 or 3 channels of uint8, or what else the options allow."""
     require_image(spec)
     channels = image_axes(spec)[2]
-    if channels not in (None, 1, 3):
+    if channels not in (None, 1, 3) and not any_channels:
         raise DataError(f"it takes grey or RGB images, not {spec}, which has {channels} channels")
     if spec.dtype.kind == "f" and not floats:
         raise DataError(f"it takes uint8 pixels, not {spec}. Put it before T.ToTensor and T.Normalize")
@@ -97,7 +111,7 @@ def edit_batch(out: Array, images: Array, edits: Array) -> None:
         run_edits(view_batch(out), view_batch(images), edits)
     else:
         for row, image in enumerate(images):
-            out[row] = _edit_floats(image, edits[:, row], row)
+            _edit_floats(out[row], image, np.ascontiguousarray(edits[:, row]), row)
 
 
 def edit_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
@@ -117,26 +131,64 @@ def run_edits(targets: ImageViews, sources: ImageViews, edits: Array) -> None:
     tables = targets.get_checked_table(channels), sources.get_checked_table(channels)
     require(kernels.pixels.can_run(*tables, channels, edits))
     scratch = kernels.pixels.allocate_scratch(*kernels.pixels.measure_largest(*tables), channels)
-    kernels.pixels.run(*tables, channels, edits, scratch)
+    run = kernels.pixels.extended_run if kernels.pixels.needs_extras(edits) else kernels.pixels.run
+    run(*tables, channels, edits, scratch)
 
 
-def _edit_floats(image: Array, edits: Array, row: int) -> Array:
-    """Run one float HWC image through its edits. `row` names the sample in errors."""
-    image = image.astype(np.promote_types(image.dtype, np.float32))
-    for edit in edits:
-        if edit["kind"] == Kind.PERMUTE:
-            image = image[..., CHANNEL_ORDERS[int(edit["amount"])]] if image.shape[2] == 3 else image
-        elif edit["kind"] == Kind.SATURATION and edit["amount"] == 0:
-            image = np.broadcast_to(compute_luma(image), image.shape)
-        elif edit["kind"] != Kind.NOTHING:
-            require_unit_range(image, row)
-            image = _FLOAT_EDITS[edit["kind"]](image, float(edit["amount"])).clip(0, 1)
-    return image
+def to_bytes(batch: Array) -> Array:
+    """Round a batch of floats from 0 to 1 to uint8."""
+    floats, out = np.require(batch, _get_working_dtype(batch), ["C", "A"]), np.empty(batch.shape, np.uint8)
+    for row, image in enumerate(floats):
+        require_unit_range(image, row)
+        kernels.floats.to_bytes(out[row].reshape(-1), _flatten(image))
+    return out
+
+
+def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
+    """Undo `to_bytes`."""
+    return np.asarray(np.divide(batch, 255, dtype=dtype))
+
+
+def _get_working_dtype(floats: Array) -> type[np.floating]:
+    return np.float64 if floats.itemsize > 4 else np.float32
+
+
+def _flatten(image: Array) -> Array:
+    """Return a flat view that is read-only, since Numba would otherwise compile each kernel for both kinds."""
+    values = image.reshape(-1)
+    values.flags.writeable = False
+    return values
+
+
+def _edit_floats(out: Array, source: Array, edits: Array, row: int) -> None:
+    """Run one float HWC image through its edits, into `out`. `row` names the sample in errors."""
+    dtype, is_checked = _get_working_dtype(out), False
+    image = out if out.dtype == dtype and out.flags.c_contiguous else np.empty(out.shape, dtype)
+    image[...] = source
+    for step, (kind, amount) in enumerate(edits[["kind", "amount"]].tolist()):
+        if kind == Kind.PERMUTE:
+            image[...] = image[..., CHANNEL_ORDERS[int(amount)]] if image.shape[2] == 3 else image
+        elif kind == Kind.SATURATION and amount == 0:
+            image[...] = compute_luma(image)
+        elif kind != Kind.NOTHING:
+            if not is_checked and (kind != Kind.NOISE or edits[step]["matrix"][2]):
+                require_unit_range(image, row)
+                is_checked = True
+            if kind in _FLOAT_EDITS:
+                np.clip(_FLOAT_EDITS[kind](image, amount), 0, 1, out=image)
+            elif kind == Kind.GAMMA:
+                np.power(image.clip(0, 1, out=image), amount, out=image)
+            elif kind in (Kind.MOTION, Kind.LAPLACIAN):
+                kernels.floats.convolve(image, image.copy(), edits, step)
+            else:
+                kernels.floats.recolor(image, edits, step)
+    if image is not out:
+        out[...] = image
 
 
 def require_unit_range(image: Array, row: int) -> None:
-    """Raise a `RowError` for `row` if a float image lies well outside 0 to 1, as a normalised one does."""
-    if not (image.min() >= -_RANGE_TOLERANCE and image.max() <= 1 + _RANGE_TOLERANCE):
+    """Raise a `RowError` for `row` if a contiguous float image lies well outside 0 to 1, as a normalised one does."""
+    if not kernels.floats.is_within(_flatten(image), -_RANGE_TOLERANCE, 1 + _RANGE_TOLERANCE):
         raise RowError(
             row,
             f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
@@ -168,26 +220,8 @@ def _autocontrast(image: Array, _: float) -> Array:
     return np.asarray(np.divide(image - darkest, span, out=image.copy(), where=span > 0))
 
 
-def _shift_hue(image: Array, turns: float) -> Array:
-    """Turn the hue by a fraction of the colour wheel, keeping saturation and value."""
-    if image.shape[2] == 1:
-        return image
-    red, green, blue = np.split(image, 3, axis=2)
-    brightest, span = image.max(axis=2, keepdims=True), np.ptp(image, axis=2, keepdims=True)
-    sectors = [green - blue, blue - red + 2 * span, red - green + 4 * span]
-    sixths = np.select([red == brightest, green == brightest, blue == brightest], sectors) / np.where(
-        span > 0, span, 1
-    )
-    distance = np.abs((sixths + 6 * turns + np.array([3, 1, 5], image.dtype)) % 6 - 3)
-    return np.asarray(brightest - span * (distance - 1).clip(0, 1))
-
-
 _FLOAT_EDITS: dict[int, Callable[[Array, float], Array]] = {
-    Kind.BRIGHTNESS: lambda image, factor: image * factor,
-    Kind.CONTRAST: lambda image, factor: _blend(compute_luma(image).mean(), image, factor),
-    Kind.SATURATION: lambda image, factor: _blend(compute_luma(image), image, factor),
     Kind.SHARPNESS: lambda image, factor: _blend(_smooth(image), image, factor),
-    Kind.HUE: _shift_hue,
     Kind.INVERT: lambda image, _: 1 - image,
     Kind.SOLARIZE: lambda image, threshold: np.where(image >= threshold, 1 - image, image),
     Kind.AUTOCONTRAST: _autocontrast,

@@ -95,6 +95,13 @@ class Lambda(Operation):
         return encode_step(self, factory, keywords, **flags)
 
 
+class JointLambda(Lambda):
+    """A function that is mapped over the image alone, but takes and returns all its targets too.
+
+    Their values follow the image's, and its keyword `targets` says what they are.
+    """
+
+
 def not_random(function: Any) -> Any:
     """Declare that a function always gives the same output for the same input, so that it may be cached.
 

@@ -1,9 +1,9 @@
-"""Transforms that resize with Pillow's filters, each image by itself or a whole batch to one size."""
+"""Transforms that resize: each image by itself or a whole batch to one size."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from pydantic import AfterValidator, Field
@@ -14,13 +14,18 @@ from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec
 from feedline.io.codecs import MAX_PIXELS
 from feedline.ops.arguments import (
+    MAX_NUMBER,
     BorderFill,
+    Filter,
     Finite,
     Interpolation,
+    Positive,
     PositiveRange,
+    Scales,
     Side,
     Size,
     as_pair,
+    choose_filter,
     constrain_ranges,
     must_be,
 )
@@ -38,12 +43,6 @@ UNKNOWN_RANGE_MESSAGE = (
 _ASPECT_TOLERANCE = 1e-9  # log aspect ratios that are closer than this count as equal
 
 
-def _check_antialias(value: bool | None) -> bool:
-    if value is False:
-        raise ValueError("it cannot be turned off")
-    return True
-
-
 def _check_area(bounds: Sequence[float]) -> Sequence[float]:
     if not bounds[1]:
         raise ValueError("a box needs some area")
@@ -51,7 +50,11 @@ def _check_area(bounds: Sequence[float]) -> Sequence[float]:
 
 
 _Antialias: TypeAlias = Annotated[
-    bool | None, AfterValidator(_check_antialias), must_be("True: like Pillow, feedline always antialiases")
+    bool | None, AfterValidator(lambda value: value is not False), must_be("True or False")
+]
+_MaskInterpolation: TypeAlias = Literal["nearest", "nearest-floor"]
+_Sides: TypeAlias = Annotated[
+    Side | Annotated[Sequence[Side], Field(min_length=1)], must_be("an int above 0, or a list of them")
 ]
 _Areas: TypeAlias = Annotated[
     Sequence[Annotated[Finite, Field(ge=0, le=1e6)]],
@@ -67,16 +70,21 @@ class Resize(Geometric):
     Args:
         size: (height, width) in pixels, or one int for the shorter side, which keeps the aspect ratio. With
             None, the longer side becomes `max_size`.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
+        interpolation: "nearest", "bilinear", "bicubic" or "lanczos" as in Pillow, or an `InterpolationMode` or
+            Pillow constant for one. Or "area" or "nearest-floor", which are OpenCV's area and nearest.
         max_size: The longest that the longer side may become, in pixels. An image that would exceed it is
             scaled down to fit. `size` must then be None or one smaller int.
-        antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
+        antialias: Whether bilinear, bicubic and Lanczos filters widen when they shrink an image, as in Pillow.
+            With False they are OpenCV's, and fine detail aliases. None means True.
+        mask_interpolation: How masks are resized: "nearest" takes the pixel under each centre, and "nearest-floor"
+            that under each top left corner, as OpenCV does.
     """
 
     size: Size | None
     interpolation: Interpolation = "bilinear"
     max_size: Annotated[Side, must_be("an int above size")] | None = None
     antialias: _Antialias = True
+    mask_interpolation: _MaskInterpolation = "nearest"
 
     def _check(self) -> None:
         if self.size is None:
@@ -98,7 +106,7 @@ class Resize(Geometric):
             size = as_pair(self.size)
         else:
             size = _fit_shorter_side(builder, as_pair(self.size)[0], self.max_size)
-        builder.resize(*size, self.interpolation)
+        builder.resize(*size, *_choose_filters(self))
 
 
 class RandomResize(RandomGeometric):
@@ -107,8 +115,8 @@ class RandomResize(RandomGeometric):
     Args:
         min_size: The smallest length of the shorter side, in pixels.
         max_size: One more than its largest length. It must be above `min_size`.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
-        antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
     """
 
     min_size: Annotated[Side, must_be("an int above 0")]
@@ -124,7 +132,9 @@ class RandomResize(RandomGeometric):
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         shorter = draws.integers(self.min_size, self.max_size)
-        builder.resize(*_fit_shorter_side(builder, shorter, None), self.interpolation)
+        builder.resize(
+            *_fit_shorter_side(builder, shorter, None), choose_filter(self.interpolation, self.antialias)
+        )
 
 
 class RandomShortestSize(RandomGeometric):
@@ -134,13 +144,11 @@ class RandomShortestSize(RandomGeometric):
         min_size: The lengths to draw from, in pixels, or just one.
         max_size: The longest that the longer side may become, in pixels. An image that would exceed it is
             scaled down to fit. None sets no limit.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
-        antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
     """
 
-    min_size: Annotated[
-        Side | Annotated[Sequence[Side], Field(min_length=1)], must_be("an int above 0, or a list of them")
-    ]
+    min_size: _Sides
     max_size: Annotated[Side, must_be("an int above 0")] | None = None
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
@@ -150,7 +158,7 @@ class RandomShortestSize(RandomGeometric):
         factors = sides[draws.integers(0, len(sides))] / np.minimum(builder.height, builder.width)
         if self.max_size:
             factors = np.minimum(factors, self.max_size / np.maximum(builder.height, builder.width))
-        builder.resize(*_scale_sides(builder, factors), self.interpolation)
+        builder.resize(*_scale_sides(builder, factors), choose_filter(self.interpolation, self.antialias))
 
 
 class ScaleJitter(RandomGeometric):
@@ -160,8 +168,8 @@ class ScaleJitter(RandomGeometric):
         target_size: One int for a square, or (width, height), in pixels. The width comes first, as in
             torchvision.
         scale_range: The (min, max) of the factor, both above 0.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
-        antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
     """
 
     target_size: Annotated[Size, must_be("an int above 0, or two of them: (width, height)")]
@@ -173,7 +181,7 @@ class ScaleJitter(RandomGeometric):
         out_width, out_height = as_pair(self.target_size)
         fit = np.minimum(out_height / builder.height, out_width / builder.width)
         factors = fit * draws.uniform(*self.scale_range)
-        builder.resize(*_scale_sides(builder, factors), self.interpolation)
+        builder.resize(*_scale_sides(builder, factors), choose_filter(self.interpolation, self.antialias))
 
 
 class RandomResizedCrop(RandomGeometric):
@@ -186,8 +194,9 @@ class RandomResizedCrop(RandomGeometric):
         size: The size of the result: one int for a square, or (height, width), in pixels.
         scale: The (min, max) of the window's area, as a fraction of the image's.
         ratio: The (min, max) of the window's width over its height, both above 0. It is drawn on a log scale.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
-        antialias: Must be True or None, since resizing is always antialiased, as in Pillow.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
+        mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
     """
 
     size: Size
@@ -195,6 +204,7 @@ class RandomResizedCrop(RandomGeometric):
     ratio: PositiveRange = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: _Antialias = True
+    mask_interpolation: _MaskInterpolation = "nearest"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         rects = np.empty(len(draws), kernels.rects.RECT)
@@ -210,7 +220,117 @@ class RandomResizedCrop(RandomGeometric):
             log_ratio,
         )
         builder.crop(rects["top"], rects["left"], rects["height"], rects["width"])
-        builder.resize(*as_pair(self.size), self.interpolation)
+        builder.resize(*as_pair(self.size), *_choose_filters(self))
+
+
+class RandomSizedCrop(RandomGeometric):
+    """Crop a window of random height and position, and resize it to a fixed size.
+
+    Args:
+        size: The size of the result: one int for a square, or (height, width), in pixels.
+        heights: The (min, max) of the window's height in pixels, with both ends included.
+        ratio: The window's width over its height, above 0. A side that would exceed the image's is cut to that.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
+        mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
+    """
+
+    size: Size
+    heights: Annotated[Sequence[Side], *constrain_ranges(2), must_be("(least, most), both ints above 0")]
+    ratio: Annotated[Positive, Field(le=MAX_NUMBER), must_be("a number above 0")] = 1.0
+    interpolation: Interpolation = "bilinear"
+    antialias: _Antialias = True
+    mask_interpolation: _MaskInterpolation = "nearest"
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        drawn = draws.integers(self.heights[0], self.heights[1] + 1)
+        height = np.minimum(drawn, builder.height)
+        width = np.minimum((drawn * self.ratio).clip(1).astype(np.int64), builder.width)
+        top, left = (
+            draws.integers(0, builder.height - height + 1),
+            draws.integers(0, builder.width - width + 1),
+        )
+        builder.crop(top, left, height, width)
+        builder.resize(*as_pair(self.size), *_choose_filters(self))
+
+
+class RandomScale(RandomGeometric):
+    """Resize the image by a random factor, keeping the aspect ratio. Sides are rounded down.
+
+    Args:
+        scale: The (min, max) of the factor, both above 0.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
+        mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
+    """
+
+    scale: Scales
+    interpolation: Interpolation = "bilinear"
+    antialias: _Antialias = True
+    mask_interpolation: _MaskInterpolation = "nearest"
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        builder.resize(*_scale_sides(builder, draws.uniform(*self.scale)), *_choose_filters(self))
+
+
+class _MaxSize(RandomGeometric):
+    """Scales the image until one side reaches its length. Sides are rounded to the nearest pixel."""
+
+    max_size: _Sides | None = None
+    max_size_hw: (
+        Annotated[tuple[Side | None, Side | None], must_be("(height, width), of which one may be None")]
+        | None
+    ) = None
+    interpolation: Interpolation = "bilinear"
+    antialias: _Antialias = True
+    mask_interpolation: _MaskInterpolation = "nearest"
+
+    _pick: ClassVar[np.ufunc]
+    """Picks among the factors that would give each side its length."""
+
+    @property
+    def random(self) -> bool:
+        return np.size(self.max_size or 0) > 1
+
+    def _check(self) -> None:
+        if bool(self.max_size) == any(self.max_size_hw or ()):
+            raise ValueError(f"{type(self).__name__}: give either max_size or max_size_hw")
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        sides, choices = (builder.height, builder.width), np.array(self.max_size or 0, ndmin=1)
+        lengths = self.max_size_hw or (choices[draws.integers(0, len(choices)) if self.random else 0],) * 2
+        factors = [length / side for length, side in zip(lengths, sides, strict=True) if length is not None]
+        factor = self._pick(factors[0], factors[-1])
+        height, width = (np.rint(side * factor).clip(1).astype(np.int64) for side in sides)
+        builder.resize(*_check_pixel_count(height, width), *_choose_filters(self))
+
+
+class LongestMaxSize(_MaxSize):
+    """Resize the image so that its longer side has a given length, or so that it just fits inside a size.
+
+    Args:
+        max_size: The length in pixels, or a list of lengths to draw from.
+        max_size_hw: In its place, the (height, width) to fit inside. One of them may be None.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
+        mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
+    """
+
+    _pick = np.minimum
+
+
+class SmallestMaxSize(_MaxSize):
+    """Resize the image so that its shorter side has a given length, or so that it just covers a size.
+
+    Args:
+        max_size: The length in pixels, or a list of lengths to draw from.
+        max_size_hw: In its place, the (height, width) to cover. One of them may be None.
+        interpolation: The filter, as for `Resize`.
+        antialias: Whether to widen the filter when shrinking, as for `Resize`.
+        mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
+    """
+
+    _pick = np.maximum
 
 
 class Letterbox(Geometric):
@@ -252,7 +372,7 @@ class ResizeAndCrop(RandomGeometric):
     Args:
         size: The size of the result: one int for a square, or (height, width), in pixels.
         align: Which part to keep: "center", or "random" for a random one.
-        interpolation: "nearest", "bilinear", "bicubic", "lanczos", an `InterpolationMode` or a Pillow constant.
+        interpolation: The filter, as for `Resize`.
     """
 
     size: Size
@@ -320,6 +440,13 @@ class BatchChoice(RandomGeometric):
 def unwrap_batch_choice(op: object) -> object:
     """Return the first transform of a `BatchChoice`, which is of the same class as the rest, or else `op` itself."""
     return op.transforms[0] if isinstance(op, BatchChoice) else op
+
+
+def _choose_filters(
+    op: Resize | RandomResizedCrop | RandomSizedCrop | RandomScale | _MaxSize,
+) -> tuple[Filter, Filter]:
+    """Return a transform's filters for images and for masks."""
+    return choose_filter(op.interpolation, op.antialias), op.mask_interpolation
 
 
 def _fit_shorter_side(

@@ -25,6 +25,8 @@ class Operation(Value, ABC):
 
     _call_directly: ClassVar[Callable[..., tuple[Any, ...]]]
     """Runs a direct call on the engine. `ops/__init__.py` supplies it."""
+    _from_albumentations: ClassVar[Callable[..., "Operation"]]
+    """Translates a step of that library, wherever one of ours may stand. It is supplied likewise."""
 
     @property
     @abstractmethod

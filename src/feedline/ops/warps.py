@@ -1,4 +1,4 @@
-"""Transforms that warp the image: rotations, affine maps, changes of perspective and elastic displacements."""
+"""torchvision's warps: rotations, affine maps, changes of perspective and elastic displacements."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeAlias
@@ -9,10 +9,11 @@ from pydantic import Field
 from feedline.batch.context import Draws
 from feedline.core.spec import Array
 from feedline.ops.arguments import (
-    MAX_NUMBER,
     Fraction,
     NonNegative,
     Number,
+    PaddingMode,
+    Scales,
     WarpInterpolation,
     as_range,
     constrain_ranges,
@@ -34,11 +35,6 @@ _Shear: TypeAlias = Annotated[
     NonNegative | Annotated[Sequence[Number], *constrain_ranges(4)],
     must_be("degrees from 0, or (least, most) along x, or four numbers to shear along y too"),
 ]
-_Scales: TypeAlias = Annotated[
-    Sequence[Annotated[float, Field(ge=1 / MAX_NUMBER, le=MAX_NUMBER)]],
-    *constrain_ranges(2),
-    must_be("(least, most), both from 1e-6 to 1e6"),
-]
 _Center: TypeAlias = Annotated[Sequence[Number], _TWO, must_be("(x, y), in pixels from the top left corner")]
 _Sigma: TypeAlias = Annotated[float, Field(ge=0, le=1000)]
 
@@ -55,6 +51,7 @@ class RandomRotation(RandomGeometric):
             centre.
         fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
             those by "image" and "mask". None means 0.
+        padding_mode: "constant" for `fill`, or "edge", "reflect" or "symmetric", as for `Pad`.
     """
 
     degrees: _Degrees
@@ -62,15 +59,16 @@ class RandomRotation(RandomGeometric):
     expand: bool = False
     center: _Center | None = None
     fill: WarpFill = 0
+    padding_mode: PaddingMode = "constant"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         angle = np.radians(_draw_float32(draws, *as_range(self.degrees)) % 360)
         cos, sin = np.cos(angle).round(15), np.sin(angle).round(15)  # so that right angles are exact
         center = self.center or (builder.width / 2, builder.height / 2)
-        matrix, size = _make_inverse_affine((cos, -sin, sin, cos), center), None
+        matrix, size = make_inverse_affine((cos, -sin, sin, cos), center), None
         if self.expand:
             matrix, size = self._expand(matrix, builder.height, builder.width)
-        builder.warp(matrix, self.interpolation, self.fill, size=size)
+        builder.warp(matrix, self.interpolation, self.fill, self.padding_mode, size=size)
 
     def _expand(
         self, matrix: Sequence[Array], height: Lengths, width: Lengths
@@ -103,15 +101,17 @@ class RandomAffine(RandomGeometric):
             those by "image" and "mask". None means 0.
         center: The (x, y) of the point to rotate, scale and shear about, in pixels from the top left corner.
             None means the image's centre.
+        padding_mode: "constant" for `fill`, or "edge", "reflect" or "symmetric", as for `Pad`.
     """
 
     degrees: _Degrees
     translate: Annotated[Sequence[Fraction], _TWO, must_be("(across, down), both from 0 to 1")] | None = None
-    scale: _Scales | None = None
+    scale: Scales | None = None
     shear: _Shear | None = None
     interpolation: WarpInterpolation = "nearest"
     fill: WarpFill = 0
     center: _Center | None = None
+    padding_mode: PaddingMode = "constant"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         height, width = builder.height, builder.width
@@ -125,8 +125,8 @@ class RandomAffine(RandomGeometric):
         slope = np.tan(shear_x)
         inverse = np.cos(angle) - sin * slope, np.sin(angle) + cos * slope, -sin, cos
         center = self.center or (width / 2, height / 2)
-        matrix = _make_inverse_affine([entries / scale for entries in inverse], center, shift)
-        builder.warp(matrix, self.interpolation, self.fill)
+        matrix = make_inverse_affine([entries / scale for entries in inverse], center, shift)
+        builder.warp(matrix, self.interpolation, self.fill, self.padding_mode)
 
 
 class RandomPerspective(RandomGeometric, TakesP):
@@ -138,12 +138,14 @@ class RandomPerspective(RandomGeometric, TakesP):
         interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
         fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
             those by "image" and "mask". None means 0.
+        padding_mode: "constant" for `fill`, or "edge", "reflect" or "symmetric", as for `Pad`.
     """
 
     distortion_scale: Fraction = 0.5
     prob: Fraction = 0.5
     interpolation: WarpInterpolation = "bilinear"
     fill: WarpFill = 0
+    padding_mode: PaddingMode = "constant"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
         height, width = builder.height, builder.width
@@ -151,9 +153,13 @@ class RandomPerspective(RandomGeometric, TakesP):
         xs = self._draw_corners(draws, width, (0, 1, 1, 0))
         ys = self._draw_corners(draws, height, (0, 0, 1, 1))
         with np.errstate(all="ignore"):  # corners that meet or lie on a line have no such map
-            matrix = _solve_perspective(xs, ys, width - 1, height - 1)
+            matrix = solve_perspective(xs, ys, width - 1, height - 1).astype(np.float32)  # as torchvision's
         builder.warp(
-            list(matrix), self.interpolation, self.fill, chosen=chosen & np.isfinite(matrix).all(axis=0)
+            list(matrix),
+            self.interpolation,
+            self.fill,
+            self.padding_mode,
+            chosen=chosen & np.isfinite(matrix).all(axis=0),
         )
 
     def _draw_corners(self, draws: Draws, side: Lengths, at_far_end: Sequence[int]) -> list[Array]:
@@ -174,6 +180,7 @@ class ElasticTransform(RandomGeometric):
         interpolation: "nearest", "bilinear" or "bicubic", or an `InterpolationMode` or Pillow constant.
         fill: The value of pixels that come from outside the image: a number, one for each channel, or a dict of
             those by "image" and "mask". None means 0.
+        padding_mode: "constant" for `fill`, or "edge", "reflect" or "symmetric", as for `Pad`.
     """
 
     alpha: Annotated[
@@ -185,9 +192,11 @@ class ElasticTransform(RandomGeometric):
     ] = 5.0
     interpolation: WarpInterpolation = "bilinear"
     fill: WarpFill = 0
+    padding_mode: PaddingMode = "constant"
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
-        builder.displace(draws.streams, _to_xy(self.alpha), _to_xy(self.sigma), self.interpolation, self.fill)
+        options = _to_xy(self.alpha) + _to_xy(self.sigma)
+        builder.displace(draws.streams, None, options, self.interpolation, self.fill, self.padding_mode)
 
 
 def _draw_float32(draws: Draws, low: float, high: float) -> Array:
@@ -195,7 +204,7 @@ def _draw_float32(draws: Draws, low: float, high: float) -> Array:
     return draws.uniform(low, high).astype(np.float32).astype(np.float64)
 
 
-def _make_inverse_affine(
+def make_inverse_affine(
     linear: Sequence[Array], center: Sequence[Any], shift: Sequence[Any] = (0, 0)
 ) -> tuple[Array, ...]:
     """Return the six entries of the map from output to input: undo `shift`, then apply `linear` about `center`."""
@@ -204,8 +213,8 @@ def _make_inverse_affine(
     return a, b, a * x + b * y + center[0], d, e, d * x + e * y + center[1]
 
 
-def _solve_perspective(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
-    """Return the eight coefficients that map each quadrilateral to (0, 0, right, bottom), in torchvision's float32.
+def solve_perspective(xs: Sequence[Array], ys: Sequence[Array], right: Lengths, bottom: Lengths) -> Array:
+    """Return the eight coefficients that map each quadrilateral to (0, 0, right, bottom).
 
     Corners and lines are homogeneous vectors. The new x is zero on the left side, the new y on the top, and
     the divisor on the horizon, where opposite sides meet.
@@ -218,7 +227,7 @@ def _solve_perspective(xs: Sequence[Array], ys: Sequence[Array], right: Lengths,
         line * (length * np.vecdot(horizon, corners[2]) / np.vecdot(line, corners[2]))[:, None]
         for line, length in ((left_side, right), (top_side, bottom))
     ]
-    return np.hstack([*rows, horizon[:, :2]]).T.astype(np.float32)
+    return np.hstack([*rows, horizon[:, :2]]).T
 
 
 def _to_xy(value: float | Sequence[float]) -> tuple[float, float]:
