@@ -222,7 +222,7 @@ def coordinates():
 def describe(image):
     """Numbers that tell one distribution of results from another."""
     image, (height, width) = image.astype(float), image.shape[:2]
-    spots = [(0, 0), (height // 2, width // 2), (height - 1, width // 3), (height // 4, width - 1)]
+    spots = [(0, width - 1), (height // 2, width // 2), (height - 1, width // 3), (height // 4, width - 1)]
     roughness = (abs(np.diff(image, axis=axis)).mean() for axis in (0, 1))
     return [
         height,

@@ -3,7 +3,9 @@
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import numpy.typing as npt
@@ -41,6 +43,15 @@ class Buffers:
         count, height, width, channels = shape
         return self.empty((count, channels, height, width), np.uint8).transpose(0, 2, 3, 1)
 
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        """Let `allocate` use these buffers, on this thread. A transform's `apply` has no argument for them."""
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
     def _take_block(self, size: int) -> Array:
         """Take the newest spare that fits, or allocate a block.
 
@@ -56,6 +67,14 @@ class Buffers:
             self._spares.appendleft(spare)
         # A power of two fits later requests of about this size, and pages that stay untouched cost nothing.
         return np.empty(1 << (size - 1).bit_length() if size < _MAX_ROUNDED_BYTES else size, np.uint8)
+
+
+_active: ContextVar[Buffers | None] = ContextVar("buffers", default=None)
+
+
+def allocate(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
+    """Return an uninitialised, aligned array, from the active buffers if there are any."""
+    return (_active.get() or Buffers()).empty(shape, dtype)
 
 
 def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:

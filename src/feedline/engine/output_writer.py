@@ -89,9 +89,9 @@ class OutputWriter:
         spec = resize_spec(self._lut.spec, *size)
         params = self._lut.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")
         out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
-        rects = np.empty((len(self._erasing), len(views)), kernels.rects.RECT)
-        for row, step in zip(rects, self._erasing, strict=True):  # copied as bytes, to keep the GIL
-            row.data.cast("B")[:] = step.op.draw(context.draws(step.id.key), spec).data.cast("B")
+        drawn = (step.op.draw(context.draws(step.id.key), spec) for step in self._erasing)
+        joined = bytearray().join(boxes.tobytes() for boxes in drawn)  # as bytes, to keep the GIL
+        rects = np.frombuffer(joined, kernels.rects.RECT).reshape(-1, len(views))
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and rows.shape == (len(views), tile.size))
@@ -114,9 +114,9 @@ class Lut:
     @classmethod
     def from_steps(cls, steps: Sequence[BatchedStep], spec: Spec, exact: bool) -> "Lut":
         """Run the steps on every level. Raises `DataError` if they refuse this spec, or any value of a pixel."""
-        rect_count = sum(isinstance(step.op, Erasing) for step in steps)
+        rect_count = sum(step.op._rect_count for step in steps if isinstance(step.op, Erasing))
         channels = known_axes(resize_spec(spec, 1, 1))[2]
-        # One row of pixels: every level, then a slot for each erasing step to put its colour in.
+        # One row of pixels: every level, then a slot for the colour of each rectangle.
         levels = (np.arange(_LEVELS + rect_count) % _LEVELS).astype(np.uint8)
         row, slot = from_hwc(np.tile(levels[:, None], (1, 1, 1, channels)), spec), _LEVELS
         for step in steps:
@@ -125,8 +125,8 @@ class Lut:
                 row = op.apply(row, None, spec)
             elif isinstance(op, Erasing):
                 if (color := op._get_fill(spec)) is not None:
-                    as_hwc(row, spec)[0, 0, slot] = color
-                slot += 1
+                    as_hwc(row, spec)[0, 0, slot : slot + op._rect_count] = color
+                slot += op._rect_count
             spec = after
         values = as_hwc(row, spec)[0, 0]
         scale, shift, is_linear = _fit_line(values[:_LEVELS], exact)

@@ -61,8 +61,8 @@ class _Translator:
         return bool(self.bbox_params and self.bbox_params.check_each_transform)
 
     def translate(self, step: Any, *, forced: bool) -> list[Operation]:
-        """Return our steps for one of theirs. If it is `forced`, as in a `OneOf`, its own `p` does not count."""
-        forced = forced and not isinstance(step, A.SomeOf)
+        """Return our steps for one of theirs. If it is `forced`, as in a `OneOf`, its own `p` seldom counts."""
+        forced = forced and not isinstance(step, A.SomeOf) and (step.p > 0 or isinstance(step, A.BaseCompose))
         prob = 1.0 if forced else step.p
         match type(step):
             case A.OneOrOther:  # whose `p` chooses

@@ -47,7 +47,6 @@ class Kind(enum.IntEnum):
     GAMMA = enum.auto()  # the exponent
     SHIFT_HSV = enum.auto()  # turns; offsets for saturation and value
     NOISE = enum.auto()  # sigma; the mean, 1 if each channel has its own noise, 1 to clip
-    DROPOUT = enum.auto()  # holes; the ranges of their height and width, 1 if those are fractions
     CLAHE = enum.auto()  # the clip limit; rows and columns of tiles
     MEDIAN = enum.auto()
     MOTION = enum.auto()  # the angle in radians; the direction from -1 to 1, shifts in x and y
@@ -84,7 +83,7 @@ POLICY_WARPS = _to_ints(
 )
 IN_OUTPUT_KINDS = _to_ints(
     *(Kind.NOTHING, Kind.BRIGHTNESS, Kind.CONTRAST, Kind.SATURATION, Kind.HUE, Kind.HSV),
-    *(Kind.LINEAR, Kind.OFFSET, Kind.GAMMA, Kind.SHIFT_HSV, Kind.NOISE, Kind.DROPOUT, Kind.CLAHE),
+    *(Kind.LINEAR, Kind.OFFSET, Kind.GAMMA, Kind.SHIFT_HSV, Kind.NOISE, Kind.CLAHE),
 )
 """The kinds that may run directly in the output: they need no second tile, and touch no byte past a plane."""
 

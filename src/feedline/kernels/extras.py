@@ -1,4 +1,4 @@
-"""The edits of a tile that follow OpenCV's arithmetic, and noise and dropout. `pixels.extended_run` has them."""
+"""The edits of a tile that follow OpenCV's arithmetic, and noise. `pixels.extended_run` has them."""
 
 import math
 
@@ -12,8 +12,7 @@ from feedline.kernels.edits import Kind
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.maps import Size
 from feedline.kernels.random import gaussian
-from feedline.kernels.rects import draw_hole
-from feedline.kernels.simd import bytes_at, make_median_loader, memcpy, memset, store
+from feedline.kernels.simd import bytes_at, make_median_loader, memcpy, store
 
 _RUN = 32  # pixels in a vector
 _median_3, _median_5, _median_7, _median_9 = (make_median_loader(side, _RUN) for side in (3, 5, 7, 9))
@@ -59,8 +58,6 @@ def run_edit(
             _scale_levels(plane, area, _ONE, _to_levels(options[channel if kind == Kind.OFFSET else 1]))
         elif kind == Kind.NOISE:
             _add_noise(plane, area, edit, (edit["channel"] + channel) * area if options[1] else 0)
-        elif kind == Kind.DROPOUT:
-            _fill_holes(plane, size, edit, np.uint8(edit["fill"][channel]))
         elif kind == Kind.MEDIAN:
             _filter_median(result, plane, size, edit["radius"][0], scratch)
         elif kind == Kind.MOTION or kind == Kind.LAPLACIAN:
@@ -172,14 +169,6 @@ def _add_noise(plane: int, area: int, edit: Record, first: int) -> None:
         noise = (np.float32(gaussian(seed, first + at)) * sigma + mean) * _WHITE
         total = np.int32(pixels[at] + np.int32(lesser(greater(noise, np.float32(-2e9)), np.float32(2e9))))
         pixels[at] = min(max(total, np.int32(0)), np.int32(255)) if clips else total
-
-
-@helper
-def _fill_holes(plane: int, size: Size, edit: Record, fill: np.uint8) -> None:
-    for index in range(int(edit["amount"])):
-        (top, height), (left, width) = draw_hole(edit, index, 0, size[0]), draw_hole(edit, index, 1, size[1])
-        for y in range(top, top + height):
-            memset(plane + y * size[1] + left, fill, width)
 
 
 @helper

@@ -26,7 +26,8 @@ def recolor(image: Array, edits: Array, step: int) -> None:
         line = np.empty(image.shape[1] * channels, image.dtype)
         for at in range(len(line)):
             line[at] = options[at % channels]
-        for row in image.reshape(len(image), -1):
+        for start in range(0, len(values), len(line)):
+            row = values[start : start + len(line)]
             for at in range(len(line)):
                 row[at] = _clip(row[at] + line[at])
     elif kind == Kind.SATURATION and channels == 3:
@@ -98,9 +99,9 @@ def _blend_with_gray(values: Array, factor: Any) -> None:
         at = np.uint64(3 * pixel)
         red, green, blue = values[at], values[at + np.uint64(1)], values[at + np.uint64(2)]
         gray = _luma(red, green, blue)
-        values[at] = _clip(gray + factor * (red - gray))
-        values[at + np.uint64(1)] = _clip(gray + factor * (green - gray))
-        values[at + np.uint64(2)] = _clip(gray + factor * (blue - gray))
+        values[at] = _clip(gray + factor * (red - gray)) if factor else gray  # grey suits any range
+        values[at + np.uint64(1)] = _clip(gray + factor * (green - gray)) if factor else gray
+        values[at + np.uint64(2)] = _clip(gray + factor * (blue - gray)) if factor else gray
 
 
 @helper

@@ -11,7 +11,7 @@ from feedline.kernels.jit import helper, inlined, kernel, no_alloc
 from feedline.kernels.maps import fold_row, is_row_shift, locate_row, tabulate_map
 from feedline.kernels.random import random_bits
 from feedline.kernels.resize import FRACTION_BITS, choose_filter, count_max_taps, fill_weights, to_fixed_point
-from feedline.kernels.simd import address_of, make_loader, store
+from feedline.kernels.simd import address_of, make_loader, memcpy, store
 
 _load_pixel = make_loader(np.float32, 4)
 
@@ -22,6 +22,9 @@ Taps = tuple[Array, Array, Array]
 @no_alloc
 def gather(out: Array, images: Array, chosen: Array, rows: Array, columns: Array) -> None:
     """Rearrange the chosen flat images, by reading at each sum of an offset in `rows` and one in `columns`."""
+    is_run = True
+    for x in range(len(columns)):
+        is_run &= columns[x] == x
     for sample in range(len(out)):
         if not chosen[sample]:
             for at in range(out.shape[1]):
@@ -29,7 +32,13 @@ def gather(out: Array, images: Array, chosen: Array, rows: Array, columns: Array
             continue
         for y in range(len(rows)):
             start, row = np.uint64(y * len(columns)), rows[y]
-            for x in range(len(columns)):
+            if is_run:
+                memcpy(
+                    address_of(out[sample, start:]),
+                    address_of(images[sample, row:]),
+                    len(columns) * out.itemsize,
+                )
+            for x in range(0 if is_run else len(columns)):
                 out[sample, start + np.uint64(x)] = images[sample, row + columns[x]]
 
 
@@ -47,6 +56,47 @@ def resize(out: Array, images: Array, middle: Array, filter: int, fixed_weights:
     for sample in range(count):
         _resize_width(middle, images[sample], x_taps)
         _resize_height(out[sample].reshape(out_height, -1), middle.reshape(height, -1), y_taps, sums)
+
+
+@kernel
+def resize_unrounded(out: Array, images: Array, filter: int, like: Array) -> None:
+    """Resize images vertically and then horizontally, a line at a time, in the float dtype of `like`."""
+    (count, height, width, channels), (_, out_height, out_width, _) = images.shape, out.shape
+    filter = choose_filter(filter, height, width, out_height, out_width)
+    starts, lengths, weights = _make_taps(filter, width, out_width, False)
+    y_starts, y_lengths, y_weights = _make_taps(filter, height, out_height, False)
+    x_weights, to_float = weights.astype(like.dtype), like.dtype.type
+    line, sums = np.zeros(width * channels + 4, like.dtype), np.empty(out_width * channels + 4, like.dtype)
+    lines, results = images.reshape(count, height, -1), out.reshape(count, out_height, -1)
+    for sample in range(count):
+        for y in range(out_height):
+            line[:] = 0
+            for tap in range(y_lengths[y]):
+                source, weight = lines[sample, y_starts[y] + tap], to_float(y_weights[y, tap])
+                for at in range(len(source)):
+                    line[at] += to_float(source[at]) * weight
+            _resize_line(sums, line, channels, (starts, lengths, x_weights))
+            for at in range(results.shape[2]):
+                results[sample, y, at] = round_to(sums[at], out.dtype)
+
+
+@helper
+def _resize_line(out: Array, line: Array, channels: int, taps: Taps) -> None:
+    """Resize a line of pixels, as vectors if they are float32 and fit one. Both lines have four values to spare."""
+    starts, lengths, weights = taps
+    for x in range(np.uint64(len(starts))):
+        if line.itemsize == 4 and channels <= 4:
+            source = address_of(line) + 4 * channels * starts[x]
+            pixel = _load_pixel(source) * weights[x, 0]
+            for tap in range(1, lengths[x]):
+                pixel = pixel + _load_pixel(source + 4 * channels * tap) * weights[x, np.uint64(tap)]
+            store(address_of(out) + 4 * channels * np.int64(x), pixel)
+            continue
+        for channel in range(channels):
+            total = 0.0
+            for tap in range(lengths[x]):
+                total += line[(starts[x] + tap) * channels + channel] * weights[x, tap]
+            out[np.int64(x) * channels + channel] = total
 
 
 @kernel
@@ -183,14 +233,15 @@ def _sample_row(row: Array, image: Array, points: Array, filter: int, border: in
     # A vector of four float32 holds a pixel, and overruns it by `spill` pixels.
     is_quick = filter == BILINEAR and channels <= 4 and row.itemsize == 4 and row.dtype.type(0.5) != 0
     spill, pixel_step, source, target = 3 // channels, 4 * channels, address_of(image), address_of(row)
-    quick_width, quick_count = width - 0.5 - spill, len(row) - spill if is_quick else 0
-    for index in range(len(row)):
+    quick_size, quick_count = (height - 1, width - 1 - spill), len(row) - spill if is_quick else 0
+    index = -1
+    while True:
+        index = _interpolate_floats(
+            target, source, pixel_step, width, points, index + 1, quick_count, quick_size
+        )
+        if index >= len(row):
+            return
         x, y = points[index], points[len(row) + index]
-        if 0.5 <= x < quick_width and 0.5 <= y < height - 0.5 and index < quick_count:
-            _interpolate_floats(
-                target + index * pixel_step, source, pixel_step, width * pixel_step, x - 0.5, y - 0.5
-            )
-            continue
         cover = _measure_cover(x, width) * _measure_cover(y, height) if fades else 1.0
         if 0 < cover < 1:
             (_, left, right, _), dx = _find_neighbors(x, width)
@@ -234,16 +285,29 @@ def _interpolate(
 
 
 @inlined
-def _interpolate_floats(target: int, image: int, pixel_step: int, row_step: int, x: float, y: float) -> None:
-    """Write the pixel at a point that counts from the first pixel's centre."""
-    left, top = int(x), int(y)
-    upper, right, down = image + top * row_step + left * pixel_step, np.float32(x - left), np.float32(y - top)
-    above = _load_pixel(upper) * (np.float32(1) - right) + _load_pixel(upper + pixel_step) * right
-    below = (
-        _load_pixel(upper + row_step) * (np.float32(1) - right)
-        + _load_pixel(upper + row_step + pixel_step) * right
-    )
-    store(target, above * (np.float32(1) - down) + below * down)
+def _interpolate_floats(
+    target: int,
+    image: int,
+    pixel_step: int,
+    width: int,
+    points: Array,
+    first: int,
+    stop: int,
+    size: tuple[int, int],
+) -> int:
+    """Write pixels from `first` up to `stop`, while their points lie within `size`. Returns the first that is left."""
+    row_step, half = width * pixel_step, np.uint64(len(points) // 2)
+    for index in range(first, stop):
+        x, y = points[np.uint64(index)] - 0.5, points[half + np.uint64(index)] - 0.5
+        if not ((x >= 0) & (x < size[1]) & (y >= 0) & (y < size[0])):
+            return index
+        upper = image + int(y) * row_step + int(x) * pixel_step
+        right, down = np.float32(x - np.floor(x)), np.float32(y - np.floor(y))
+        above, below = _load_pixel(upper), _load_pixel(upper + row_step)
+        above = above + (_load_pixel(upper + pixel_step) - above) * right
+        below = below + (_load_pixel(upper + row_step + pixel_step) - below) * right
+        store(target + index * pixel_step, above + (below - above) * down)
+    return max(first, stop)
 
 
 @inlined

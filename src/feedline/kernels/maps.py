@@ -126,9 +126,10 @@ def fold_row(points: Any, count: int, size: Size, border: int, filter: int) -> N
         length, start = size[1 - axis], axis * count
         mirror = 0.5 if border == Border.REFLECT else 0.0
         period = max(2 * length - 4 * mirror, 1.0)
-        frequency, is_mirrored, is_nearest = 1 / period, border != Border.EDGE, filter == NEAREST
+        frequency, is_mirrored = 1 / period, border != Border.EDGE
+        rounds = is_mirrored and filter == NEAREST  # OpenCV rounds first, and here ties go to even
         for at in range(start, start + count):
-            point = np.floor(points[at]) + 0.5 if is_nearest else points[at]
+            point = np.rint(points[at] - 0.5) + 0.5 if rounds else points[at]
             folded = abs(point - mirror - np.rint((point - mirror) * frequency) * period) + mirror
             point = folded if is_mirrored else point
             point = point if point > 0.5 else 0.5

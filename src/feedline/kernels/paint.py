@@ -24,6 +24,7 @@ from feedline.kernels.simd import (
     load_bytes,
     make_loader,
     make_shuffler,
+    memcpy,
     memset,
     prefetch,
     splat,
@@ -41,6 +42,8 @@ _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _MAX_STAGED = 64 << 10  # bytes of a sample
 _load_line = make_loader(np.float32, LANES)
+_load_rgb = make_loader(np.uint8, 3 * LANES)
+_mirror_rgb = make_shuffler(3 * pixel + channel for pixel in reversed(range(LANES)) for channel in range(3))
 _RUN = 4  # values that are erased with one store
 _first_run = make_shuffler(range(_RUN))
 
@@ -58,14 +61,14 @@ class PaintParams(NamedTuple):
     table: Array
     """The output for each channel and pixel value. It has no rows if it is not used."""
     box_fills: Array
-    """The output for each erasing step and channel."""
+    """The output for each rectangle and channel."""
 
 
 @no_alloc
 def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
     """Convert each view's window into a flat row of `out`, and erase its boxes.
 
-    `boxes` has a row for each erasing step, and a column for each view. `tile` is CHW scratch for one image.
+    `boxes` has a row for each rectangle, and a column for each view. `tile` is CHW scratch for one image.
     """
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
@@ -134,11 +137,15 @@ def _write_sample(
 ) -> None:
     """Write one sample, and prefetch the `upcoming` one. With `streams`, its floats bypass the CPU's caches."""
     (channels, height, width), is_planar = tile.shape, params.planar or len(tile) == 1
-    is_direct = out.itemsize == 1 and is_planar and _is_identity(params)
+    is_copy = out.itemsize == 1 and _is_identity(params)
+    is_copied = (
+        is_copy and channels == 3 and not is_planar and _copy_rgb(address_of(out), view, height, width)
+    )
+    is_direct = is_copied or (is_copy and is_planar)
     by_band = out.itemsize == 4 and is_planar and not len(params.table)
     planes = address_of(out) if is_direct else address_of(tile)
     band = -(-_BAND // width) if by_band else height
-    for channel in range(channels):
+    for channel in range(0 if is_copied else channels):
         _prefetch_share(upcoming, channel, channels)
         source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
         for y in range(0, height, band):
@@ -154,6 +161,24 @@ def _write_sample(
         _scale(out, address_of(tile), height * width, params.scale, params.shift, params.planar)
     for step in range(len(boxes)):
         _erase(out, boxes[step], params.box_fills[step], height, width, params.planar)
+
+
+@helper
+def _copy_rgb(target: int, view: Record, height: int, width: int) -> bool:
+    """Copy a window of interleaved pixels as they lie, or mirrored. Returns False if it is not that simple."""
+    top, left, step = view["top"], view["left"], view["pixel_step"]
+    is_inside = min(top, left, view["height"] - top - height, view["width"] - left - width) >= 0
+    if not (is_inside and view["channel_step"] == 1 and abs(step) == 3 and width >= LANES):
+        return False
+    for y in range(height):
+        source, row = view["address"] + (top + y) * view["row_step"] + left * step, target + 3 * y * width
+        if step > 0:
+            memcpy(row, source, 3 * width)
+        for start in range(0, 0 if step > 0 else width, LANES):
+            x = min(start, width - LANES)  # the last vector overlaps the one before it
+            pixels = _load_rgb(source - 3 * (x + LANES - 1))
+            store(row + 3 * x, _mirror_rgb(pixels, pixels))
+    return True
 
 
 @inlined

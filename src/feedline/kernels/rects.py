@@ -75,6 +75,19 @@ def draw_cutouts(
 
 
 @with_gil
+def draw_holes(
+    boxes: Array, streams: Array, counts: Array, height: int, width: int, heights: Range, widths: Range
+) -> None:
+    """Draw CoarseDropout's boxes, with a row for each hole. Those beyond a sample's count are empty."""
+    for hole in range(len(boxes)):
+        for sample in range(len(streams)):
+            box, stream = boxes[hole, sample], np.int64(random_bits(streams[sample], 2 + hole))
+            box["height"] = _draw_length(stream, 2, height, heights) if hole < counts[sample] else 0
+            box["width"], box["noise"] = _draw_length(stream, 3, width, widths), 0
+            _draw_corner(box, stream, height, width)
+
+
+@with_gil
 def fill_noise(patch: Array, boxes: Array, sample: int) -> None:
     """Write the noise of one sample's box into a float32 CHW `patch`."""
     for channel in range(patch.shape[0]):
@@ -103,22 +116,10 @@ def _draw_corner(box: Array, stream: int, height: int, width: int) -> None:
     box["left"] = integer_below(stream, 1, width - box["width"] + 1)
 
 
-@with_gil
-def fill_holes(holes: Array, edits: Array, sample: int, height: int, width: int) -> None:
-    """Write the top, left, height and width of each hole of one sample's DROPOUT edit."""
-    for index in range(len(holes)):
-        holes[index, 0], holes[index, 2] = draw_hole(edits[sample], index, 0, height)
-        holes[index, 1], holes[index, 3] = draw_hole(edits[sample], index, 1, width)
-
-
 @helper
-def draw_hole(edit: Record, index: int, axis: int, side: int) -> tuple[int, int]:
-    """Draw where a hole of a DROPOUT edit starts along one axis, and its length."""
-    stream, counter, options = edit["seed"], 1 + 4 * index + 2 * axis, edit["matrix"]
-    low, high = options[2 * axis], options[2 * axis + 1]
-    if options[4]:
-        length = int(side * (low + (high - low) * uniform(stream, counter)))
-    else:
-        least, most = min(int(low), side), min(int(high), side)
-        length = least + integer_below(stream, counter, most - least + 1)
-    return integer_below(stream, counter + 1, side - length + 1), length
+def _draw_length(stream: int, counter: int, side: int, ends: Range) -> int:
+    """Draw the length of a hole's side, from a range of fractions under 1 or else of pixels."""
+    if ends[1] < 1:
+        return int(side * (ends[0] + (ends[1] - ends[0]) * uniform(stream, counter)))
+    least, most = min(int(ends[0]), side), min(int(ends[1]), side)
+    return least + integer_below(stream, counter, most - least + 1)

@@ -49,7 +49,8 @@ class DeviceSteps:
                 for move in draw_moves(op, draws, images.height, images.width):
                     images.move(move)
             elif isinstance(op, Erasing):
-                images.erase(op.draw(draws, spec), op._get_fill(spec))
+                for rects in op.draw(draws, spec):
+                    images.erase(rects, op._get_fill(spec))
             elif spec.dtype == np.uint8:
                 images.images = self._look_up(images.images, run, spec)
             else:  # a change of layout needs no work, as the images are always NCHW

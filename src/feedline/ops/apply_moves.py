@@ -7,6 +7,7 @@ from typing import Any, assert_never
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.buffers import allocate
 from feedline.batch.lazy import require
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
@@ -39,10 +40,21 @@ def apply_moves(images: Array, moves: Sequence[Move]) -> Array | list[Array]:
             images = _apply_move(images, move)
         return images
     results = []
+    stacked = (
+        None
+        if np.ndim(moves[-1].height) or np.ndim(moves[-1].width)
+        else allocate(
+            (len(images), int(moves[-1].height), int(moves[-1].width), images.shape[3]), images.dtype
+        )
+    )
     for row in range(len(images)):
         with renumber_errors([row]):
-            results.append(apply_moves(images[row : row + 1], [move.take_one(row) for move in moves])[0])
-    return np.stack(results) if np.ndim(moves[-1].height) == np.ndim(moves[-1].width) == 0 else results
+            (result,) = apply_moves(images[row : row + 1], [move.take_one(row) for move in moves])
+        if stacked is None:
+            results.append(result)
+        else:
+            stacked[row] = result
+    return results if stacked is None else stacked
 
 
 def _apply_move(images: Array, move: Move) -> Array:
@@ -53,7 +65,7 @@ def _apply_move(images: Array, move: Move) -> Array:
             borders = (0, 0), (top, size[0] - height - top), (left, size[1] - width - left), (0, 0)
             return np.pad(images, np.array(borders), move.mode)
         case PadMove(top=top, left=left):
-            padded = np.empty((count, *size, channels), images.dtype)
+            padded = allocate((count, *size, channels), images.dtype)
             padded[...] = np.full((size[1], channels), move.fill, images.dtype)  # a row at a time
             padded[:, top : top + height, left : left + width] = images
             return padded
@@ -88,7 +100,7 @@ def blur_images(images: Array, edits: Array) -> Array:
     source = _to_kernel_dtype(images, blends=True)
     require(len(edits) == len(source))
     out, weights = (
-        np.empty(source.shape, source.dtype),
+        allocate(source.shape, source.dtype),
         np.empty(0, np.promote_types(source.dtype, np.float32)),
     )
     kernels.generic.blur(out, source, edits, weights)
@@ -137,12 +149,15 @@ def _resize(images: Array, size: tuple[int, int], filter: Filter) -> Array:
         rows, columns = _nearest_indices(height, size[0], filter), _nearest_indices(width, size[1], filter)
         return _gather_pixels(images, np.ones(count, bool), rows * width, columns)
     source = _to_kernel_dtype(images, blends=True)
-    out = np.empty((count, *size, channels), source.dtype)
-    between = np.promote_types(source.dtype, np.float32) if filter in OVERSHOOTING_FILTERS else source.dtype
-    resized_across = np.empty((height, size[1], channels), between)
-    kernels.generic.resize(
-        out, source, resized_across, kernels.resize.FILTERS.index(filter), between == np.uint8
-    )
+    out = allocate((count, *size, channels), source.dtype)
+    index, is_float = kernels.resize.FILTERS.index(filter), source.dtype.kind == "f"
+    if filter in OVERSHOOTING_FILTERS or (is_float and filter not in PILLOW_FILTERS):
+        kernels.generic.resize_unrounded(
+            out, source, index, np.empty(0, np.promote_types(source.dtype, np.float32))
+        )
+    else:
+        resized_across = np.empty((height, size[1], channels), source.dtype)
+        kernels.generic.resize(out, source, resized_across, index, images.dtype == np.uint8)
     return _restore_dtype(out, images.dtype, blends=True)
 
 
@@ -177,7 +192,7 @@ def _gather_pixels(images: Array, chosen: Array, rows: Array, columns: Array) ->
         return out.reshape(count, channels, *size).transpose(0, 2, 3, 1)
     require(len(chosen) == count and (size == (height, width) or chosen.all()))
     source = _to_kernel_dtype(images, blends=False)
-    out, words = np.empty((count, *size, source.shape[3]), source.dtype), source.shape[3]
+    out, words = allocate((count, *size, source.shape[3]), source.dtype), source.shape[3]
     offsets = rows * words, (columns[:, None] * words + np.arange(words)).ravel()
     kernels.generic.gather(
         out.reshape(count, -1),
@@ -193,7 +208,7 @@ def _warp_any_dtype(images: Array, size: tuple[int, int], edits: Array, fill: Ar
     blends = bool(edits[0]["filter"] != NEAREST)
     source, fill = _to_kernel_dtype(images, blends), _to_kernel_dtype(fill, blends)
     require(len(edits) == len(source) and fill.shape == source.shape[3:])
-    out = np.empty((len(source), *size, len(fill)), source.dtype)
+    out = allocate((len(source), *size, len(fill)), source.dtype)
     kernels.generic.warp(out, source, fill, edits)
     if (left_alone := edits["kind"] != Kind.WARP).any():
         out[left_alone] = source[left_alone]
@@ -204,7 +219,7 @@ def _displace_by_fields(images: Array, fields: Array, move: DisplaceMove, fill: 
     blends = move.filter != "nearest"
     source, fill = _to_kernel_dtype(images, blends), _to_kernel_dtype(fill, blends)
     require(fields.shape == (len(source), 2, *source.shape[1:3]) and fill.shape == source.shape[3:])
-    out = np.empty(source.shape, source.dtype)
+    out = allocate(source.shape, source.dtype)
     kernels.generic.displace(out, source, fill, fields, FILTERS.index(move.filter), _get_border(move))
     return _restore_dtype(out, images.dtype, blends)
 
@@ -247,7 +262,7 @@ def _resize_with_pillow(image: Array, height: int, width: int, filter: Filter) -
 def _warp(images: Array, size: tuple[int, int], move: WarpMove | DisplaceMove) -> Array:
     count, channels = len(images), images.shape[3]
     if images.dtype == np.uint8 and channels in (1, 3):
-        edits, out = np.zeros((1, count), EDIT), np.empty((count, *size, channels), np.uint8)
+        edits, out = np.zeros((1, count), EDIT), allocate((count, *size, channels), np.uint8)
         write_warp(edits[0], move)
         edit_batch(out, images, edits)
         return out
@@ -261,7 +276,7 @@ def _warp(images: Array, size: tuple[int, int], move: WarpMove | DisplaceMove) -
 
 
 def _displace(images: Array, move: DisplaceMove) -> Array:
-    out, fill = np.empty(images.shape, images.dtype), np.full(images.shape[3], move.fill, images.dtype)
+    out, fill = allocate(images.shape, images.dtype), np.full(images.shape[3], move.fill, images.dtype)
     step = max(_MAX_DISPLACED // (images.shape[1] * images.shape[2]), 1)
     for rows in (slice(start, start + step) for start in range(0, len(images), step)):
         fields = make_displacements(move.take(rows))

@@ -10,7 +10,6 @@ from pydantic import Field
 from feedline import kernels
 from feedline.batch.context import Draws
 from feedline.core.spec import Array, Spec
-from feedline.kernels.edits import Kind
 from feedline.ops.arguments import (
     BorderFill,
     Fraction,
@@ -24,8 +23,7 @@ from feedline.ops.arguments import (
     get_fill,
     must_be,
 )
-from feedline.ops.image import Erasing, Lengths, as_hwc, check_color, get_image_size, require_image
-from feedline.ops.pixel_ops import PixelOp
+from feedline.ops.image import Erasing, check_color, get_image_size
 from feedline.ops.value import TakesP
 
 _HoleSides: TypeAlias = Annotated[
@@ -63,7 +61,7 @@ class RandomErasing(Erasing, TakesP):
         kernels.rects.draw_erasures(
             boxes, draws.streams, *get_image_size(spec), self.prob, scale, log_ratio, noisy
         )
-        return boxes
+        return boxes[None]
 
     def _get_fill(self, spec: Spec) -> Array | None:
         return None if isinstance(self.value, str) else check_color("value", self.value, spec)
@@ -83,32 +81,34 @@ class Cutout(Erasing):
     def draw(self, draws: Draws, spec: Spec) -> Array:
         boxes = np.empty(len(draws), kernels.rects.RECT)
         kernels.rects.draw_cutouts(boxes, draws.streams, *get_image_size(spec), *as_pair(self.size))
-        return boxes
+        return boxes[None]
 
     def _get_fill(self, spec: Spec) -> Array:
         return check_color("fill", self.fill, spec)
 
 
-class CoarseDropout(PixelOp):
+class CoarseDropout(Erasing, TakesP):
     """Fill a random number of rectangles, of random sizes and positions. It takes images of any dtype and channels.
 
     Args:
-        holes: The (min, max) of their number, from 0 to 10,000, with both ends included.
+        holes: The (min, max) of their number, from 0 to 1,000, with both ends included.
         height: The (min, max) of a rectangle's height: fractions of the image's if `max` is under 1, and otherwise
             whole pixels.
         width: The (min, max) of its width, in the same unit.
         fill: The fill, on the image's own scale: a number, or one for each channel. With a dict of those by
             "image" and "mask", masks get the same holes. Objects stay as they are.
+        prob: The probability of filling any, from 0 to 1. Also spelled `p`.
     """
 
     holes: Annotated[
-        Sequence[Annotated[int, Field(ge=0, le=10_000)]],
+        Sequence[Annotated[int, Field(ge=0, le=1000)]],
         *constrain_ranges(2),
-        must_be("(least, most), from 0 to 10,000"),
+        must_be("(least, most), from 0 to 1,000"),
     ] = (1, 2)
     height: _HoleSides = (0.1, 0.2)
     width: _HoleSides = (0.1, 0.2)
     fill: BorderFill = 0
+    prob: Fraction = 1.0
 
     def _check(self) -> None:
         if (self.height[1] < 1) != (self.width[1] < 1):
@@ -116,25 +116,16 @@ class CoarseDropout(PixelOp):
                 "CoarseDropout: height and width must both be fractions under 1, or both be pixels"
             )
 
-    def spec(self, spec: Spec) -> Spec:
-        require_image(spec)
-        check_color("fill", self._color, spec)
-        return spec
-
-    def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        out, color = batch.copy(), check_color("fill", self._color, spec)
-        for sample, image in enumerate(as_hwc(out, spec)):
-            holes = np.empty((int(drawn[0, sample]["amount"]), 4), np.int64)
-            kernels.rects.fill_holes(holes, drawn[0], sample, *get_image_size(spec))
-            for top, left, height, width in holes.tolist():
-                image[top : top + height, left : left + width] = np.tile(color, (width, 1))
-        return out
-
     @property
-    def _color(self) -> float | Sequence[float]:
-        return get_fill("image", self.fill) or 0
+    def _rect_count(self) -> int:
+        return self.holes[1]
 
-    def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        edits["kind"], edits["amount"] = Kind.DROPOUT, draws.integers(self.holes[0], self.holes[1] + 1)
-        edits["seed"], edits["fill"] = draws.streams, np.resize(self._color, 3)
-        edits["matrix"][..., :5] = *self.height, *self.width, self.height[1] < 1
+    def draw(self, draws: Draws, spec: Spec) -> Array:
+        boxes = np.empty((self._rect_count, len(draws)), kernels.rects.RECT)
+        counts = draws.chance(self.prob) * draws.integers(self.holes[0], self.holes[1] + 1)
+        sides = (float(self.height[0]), float(self.height[1])), (float(self.width[0]), float(self.width[1]))
+        kernels.rects.draw_holes(boxes, draws.streams, counts, *get_image_size(spec), *sides)
+        return boxes
+
+    def _get_fill(self, spec: Spec) -> Array:
+        return check_color("fill", get_fill("image", self.fill) or 0, spec)

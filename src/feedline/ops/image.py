@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.buffers import allocate
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, is_image, known_axes
 from feedline.ops.transform import Transform
@@ -65,7 +66,11 @@ class LayoutTransform(Pointwise):
 
 
 class Erasing(NonGeometric):
-    """A transform that fills one rectangle of each image. Its `draw` returns an array of `kernels.rects.RECT`."""
+    """A transform that fills rectangles. Its `draw` returns `kernels.rects.RECT`s, as (`_rect_count`, samples)."""
+
+    @property
+    def _rect_count(self) -> int:
+        return 1
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -74,15 +79,17 @@ class Erasing(NonGeometric):
         return spec
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        images, color = as_hwc(batch.copy(), spec), self._get_fill(spec)
-        for sample, (top, left, height, width, _) in enumerate(drawn.tolist()):
-            box = images[sample, top : top + height, left : left + width]
-            if color is None:
-                noise = np.empty((box.shape[2], height, width), np.float32)
-                kernels.rects.fill_noise(noise, drawn, sample)
-                box[...] = noise.transpose(1, 2, 0)
-            else:
-                box[...] = color
+        images, color = as_hwc(allocate(batch.shape, batch.dtype), spec), self._get_fill(spec)
+        images[...] = as_hwc(batch, spec)
+        for rects in drawn:
+            for sample, (top, left, height, width, _) in enumerate(rects.tolist()):
+                box = images[sample, top : top + height, left : left + width]
+                if color is None:
+                    noise = np.empty((box.shape[2], height, width), np.float32)
+                    kernels.rects.fill_noise(noise, rects, sample)
+                    box[...] = noise.transpose(1, 2, 0)
+                else:
+                    box[...] = color
         return from_hwc(images, spec)
 
     @abstractmethod

@@ -44,7 +44,9 @@ class GaussianNoise(PixelOp):
     _takes_any_channels = True
 
     def _write(self, edits: Array, draws: Draws, height: Lengths, width: Lengths) -> None:
-        edits["kind"], edits["seed"] = Kind.NOISE, draws.streams
+        # The first numbers of a sample's stream would otherwise decide both the ranges and the first pixels.
+        has_range = isinstance(self.sigma, Sequence) or isinstance(self.mean, Sequence)
+        edits["kind"], edits["seed"] = Kind.NOISE, draws.integers(0, 2**53) if has_range else draws.streams
         edits["amount"], edits["matrix"][0, :, 0] = (
             draws.uniform(*value) if isinstance(value, Sequence) else value
             for value in (self.sigma, self.mean)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, TypeAlias
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.buffers import allocate
 from feedline.batch.context import Draws
 from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
@@ -53,7 +54,7 @@ class PixelOp(NonGeometric):
             by_channel = np.repeat(drawn[None], images.shape[3], axis=0)
             by_channel["channel"] = np.arange(images.shape[3])[:, None, None]
             return from_hwc(edit_planes(images, get_image_size(spec), list(by_channel)), spec)
-        out = np.empty(batch.shape, batch.dtype)
+        out = allocate(batch.shape, batch.dtype)
         edit_batch(as_hwc(out, spec), images, drawn)
         return out
 
@@ -137,7 +138,7 @@ def run_edits(targets: ImageViews, sources: ImageViews, edits: Array) -> None:
 
 def to_bytes(batch: Array) -> Array:
     """Round a batch of floats from 0 to 1 to uint8."""
-    floats, out = np.require(batch, _get_working_dtype(batch), ["C", "A"]), np.empty(batch.shape, np.uint8)
+    floats, out = np.require(batch, _get_working_dtype(batch), ["C", "A"]), allocate(batch.shape, np.uint8)
     for row, image in enumerate(floats):
         require_unit_range(image, row)
         kernels.floats.to_bytes(out[row].reshape(-1), _flatten(image))
@@ -146,7 +147,7 @@ def to_bytes(batch: Array) -> Array:
 
 def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
     """Undo `to_bytes`."""
-    return np.asarray(np.divide(batch, 255, dtype=dtype))
+    return np.asarray(np.divide(batch, 255, dtype=dtype, out=allocate(batch.shape, dtype)))
 
 
 def _get_working_dtype(floats: Array) -> type[np.floating]:
@@ -168,10 +169,9 @@ def _edit_floats(out: Array, source: Array, edits: Array, row: int) -> None:
     for step, (kind, amount) in enumerate(edits[["kind", "amount"]].tolist()):
         if kind == Kind.PERMUTE:
             image[...] = image[..., CHANNEL_ORDERS[int(amount)]] if image.shape[2] == 3 else image
-        elif kind == Kind.SATURATION and amount == 0:
-            image[...] = compute_luma(image)
         elif kind != Kind.NOTHING:
-            if not is_checked and (kind != Kind.NOISE or edits[step]["matrix"][2]):
+            clips = edits[step]["matrix"][2] if kind == Kind.NOISE else kind != Kind.SATURATION or amount
+            if clips and not is_checked:
                 require_unit_range(image, row)
                 is_checked = True
             if kind in _FLOAT_EDITS:

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
@@ -165,7 +164,7 @@ class BatchedStep(Step):
             outputs = self.infer_outputs(specs)
             drawn = self.op.draw(context.draws(self.id.key), spec) if self.op.random else None
             batch = self._pack(batches if self.built_in else [batch.copy() for batch in batches])
-            with nullcontext() if self.built_in else running_user_code():
+            with context.buffers.activate() if self.built_in else running_user_code():
                 results = self.op._apply_to(context, batch, drawn, spec)
         except DataError as error:
             raise self._locate_error(error, specs, batches, context) from error.__cause__
@@ -178,6 +177,8 @@ class BatchedStep(Step):
         columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
         if self.op._gives_user_objects:
             return [replace(column, user_objects=True, owned=True, is_pil_output=True) for column in columns]
+        if self.built_in and self.op._column_by_column and _is_new_array(results[0], batches[0]):
+            return [replace(columns[0], owned=True)]
         return columns
 
     def _locate_error(
@@ -214,3 +215,9 @@ class BatchedStep(Step):
                         f"{self.id.title}: apply gave {actual}, but its spec method promises {promised}. "
                         "Define spec to say what it gives"
                     )
+
+
+def _is_new_array(result: Any, batch: Array) -> bool:
+    return (
+        isinstance(result, np.ndarray) and result.flags.writeable and not np.may_share_memory(result, batch)
+    )
