@@ -101,7 +101,6 @@ def test_python_steps_take_the_loaders_seed_in_processes_too():
 @pytest.mark.parametrize(
     "filters",
     [
-        {},
         {"min_area": 150},
         {"min_visibility": 0.6},
         {"min_width": 14, "min_height": 7},

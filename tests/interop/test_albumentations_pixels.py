@@ -169,7 +169,9 @@ def test_fixed_steps_are_within_a_level_with_equal_masks(step, channels, dtype):
     ],
 )
 def test_bounds_on_photos(step, worst, share_over_one):
-    for path in sorted(shared("data").rglob("*.JPEG"))[:8]:
+    paths = sorted(shared("data/photos").rglob("*.jpg"))[::21]
+    assert paths
+    for path in paths:
         image = np.asarray(Image.open(path).convert("RGB"))
         levels = measure_levels(translate(step)(image), step(image=image)["image"])
         assert levels.max() <= worst
