@@ -2,8 +2,10 @@
 
 import os
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+from PIL import Image, ImageOps
 
 os.environ |= {
     "AWS_ACCESS_KEY_ID": "dummy",
@@ -33,3 +35,26 @@ def _own_cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEEDLINE_CACHE", str(tmp_path_factory.mktemp("feedline-cache")))
         yield
+
+
+@pytest.fixture
+def truncating_pillow(monkeypatch):
+    """Give Pillow the rounding of its releases up to 13.0, which our transforms keep."""
+    from feedline.interop.pillow_releases import rounds_blends
+
+    def blend(first, second, alpha):
+        base = np.asarray(first, np.float32)
+        blended = base + np.float32(alpha) * (np.asarray(second, np.float32) - base)
+        return Image.fromarray(blended.clip(0, 255).astype(np.uint8))
+
+    def autocontrast(image):
+        def stretch(band):
+            low, high = band.getextrema()
+            scale = 255 / (high - low) if high > low else None
+            return band.point(lambda level: int(level * scale - low * scale) if scale else level)
+
+        return Image.merge(image.mode, [*map(stretch, image.split())])
+
+    if rounds_blends():
+        monkeypatch.setattr(Image, "blend", blend)
+        monkeypatch.setattr(ImageOps, "autocontrast", autocontrast)

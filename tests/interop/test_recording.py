@@ -360,3 +360,12 @@ def test_threads_may_share_an_image(recorder):
     expected = resize_on_threads(content := encode(size=(900, 700)))
     for _ in range(5):
         assert recorder.run(resize_on_threads, content) == expected
+
+
+def test_a_probe_that_records_nothing_does_not_pass(recorder, monkeypatch):
+    recorder.warm_up()
+    (group,) = (each for each in recording._list_groups() if each.name == "ImageEnhance")
+    monkeypatch.setattr(group, "is_faithful", None)
+    monkeypatch.setattr("feedline.interop.recording.pillow._read_jpeg", lambda *_: None)
+    recorder.warm_up()
+    assert group.is_faithful is False

@@ -11,7 +11,7 @@ from support import assert_same, awkward_images
 from support.jpegs import by_feedline, by_pillow, encoded, outcome, scene
 
 from feedline.core.errors import RowError
-from feedline.io.codecs import DecodeOptions, decode
+from feedline.io.codecs import DecodeOptions, decode, decode_view
 
 
 def saved(image, kind, **options):
@@ -94,3 +94,10 @@ def test_memory_follows_the_window():
     tracemalloc.stop()
     assert counts == {"in full": 3}
     assert peak < 2 * len(content) + 5 * 2**20  # its 24 megapixels would take 72 MB
+
+
+def test_pillows_own_limit_does_not_refuse_a_jpeg(monkeypatch):
+    content = encoded(scene(40, 56), progressive=True)
+    expected = np.asarray(Image.open(io.BytesIO(content)))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    assert np.array_equal(decode_view(content, DecodeOptions()), expected)

@@ -44,7 +44,9 @@ def test_png_suite_is_libpngs():
         elif (bits := content[24]) < 8:
             ours = ours * (255 // (2**bits - 1))
         expected = np.atleast_3d(reference("imagecodecs").png_decode(content))
-        assert ours.shape[2] == expected.shape[2] - ("transparency" in image.info), path
+        assert ours.shape[2] == expected.shape[2] - (image.has_transparency_data and "A" not in image.mode), (
+            path
+        )
         assert np.array_equal(ours, expected[..., : ours.shape[2]]), path
 
 

@@ -16,6 +16,7 @@ from feedline import kernels
 from feedline import transforms as T
 from feedline.kernels.edits import CHANNEL_ORDERS, FILTERS, POLICY_WARPS, Kind
 
+pytestmark = pytest.mark.usefixtures("truncating_pillow")
 # Pillow for ARM may fuse a multiply and an add. That moves a few blends by a level, and later edits magnify it.
 ALLOWED_OUTLIERS = 0 if platform.machine().lower() in ("x86_64", "amd64") else 0.05
 
@@ -163,6 +164,9 @@ def test_fused_and_unfused_equal_the_references(drawn, steps, tolerance, images,
 
 
 def test_the_cases_draw_every_kind_of_edit(drawn):
+    """The extras are compared with Albumentations."""
     for steps, _ in CASES.values():
         load(RGB, "HWC", steps, fuse=True)
-    assert {kind for edits in drawn for kind in edits["kind"].flat} == {*Kind} - {*POLICY_WARPS}
+    assert {kind for edits in drawn for kind in edits["kind"].flat} == {
+        kind for kind in Kind if kind < Kind.LINEAR
+    } - {*POLICY_WARPS}

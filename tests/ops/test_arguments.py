@@ -40,10 +40,9 @@ def defaults(transform):
 
 @pytest.mark.parametrize("name", SHARED_WITH_TORCHVISION)
 def test_names_order_and_defaults_are_torchvisions(name):
-    ours_alone = {"RandomCrop": [("max_class_share", None)], "CenterCrop": [("round_down", False)]}.get(
-        name, []
-    )
-    assert defaults(getattr(T, name)) == defaults(getattr(torchvision(), name)) + ours_alone
+    ours_alone = {"RandomCrop": [("max_class_share", None)], "CenterCrop": [("round_down", False)]}
+    ours_alone |= dict.fromkeys(["Resize", "RandomResizedCrop"], (("mask_interpolation", "nearest"),))
+    assert defaults(getattr(T, name)) == [*defaults(getattr(torchvision(), name)), *ours_alone.get(name, [])]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +82,7 @@ def test_a_wrong_type(build, argument):
         (partial(T.Resize, 8, "box"), "interpolation"),
         (partial(T.Resize, 8, max_size=8), "max_size"),
         (partial(T.Resize, (8, 8), max_size=9), "max_size"),
-        (partial(T.Resize, 8, antialias=False), "antialias"),
+        (partial(T.Resize, 8, mask_interpolation="area"), "mask_interpolation"),
         (partial(T.Pad, -1), "padding"),
         (partial(T.Pad, (1, 2, 3)), "padding"),
         (partial(T.Pad, 1, padding_mode="wrap"), "padding_mode"),

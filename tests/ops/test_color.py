@@ -20,6 +20,7 @@ from support.augmenting import (
 import feedline as fl
 from feedline import transforms as T
 
+pytestmark = pytest.mark.usefixtures("truncating_pillow")
 ALWAYS = {"p": 1}
 FOR_FLOATS = [
     *(

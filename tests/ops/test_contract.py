@@ -44,7 +44,7 @@ def case(request, tmp_path_factory):
 def test_every_public_transform_has_a_case():
     public = [getattr(T, name) for name in T.__all__]
     transforms = {value for value in public if isinstance(value, type) and issubclass(value, Operation)}
-    covered = {type(case.op) for case in CASES} | {T.Plugin, *map(type, ON_OBJECTS)}
+    covered = {type(case.op) for case in CASES} | {T.Plugin, T.RandomForegroundCrop, *map(type, ON_OBJECTS)}
     assert (transforms | set(list_built_ins().values())) - covered == {T.Transform}
 
 

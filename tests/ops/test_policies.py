@@ -21,6 +21,7 @@ from support.augmenting import (
 import feedline as fl
 from feedline import transforms as T
 
+pytestmark = pytest.mark.usefixtures("truncating_pillow")
 IMAGE, FILL = scene(22, 29), (5, 130, 250)
 
 

@@ -16,7 +16,7 @@ from feedline.batch.buffers import ALIGNMENT
 from feedline.core.spec import Array
 from feedline.engine.output_writer import KERNEL_DTYPES
 from feedline.io.jpeg_file import JpegFile
-from feedline.kernels.edits import EDIT, Kind
+from feedline.kernels.edits import EDIT, Kind, Rounding
 
 KERNELS = (
     *("box_blur.", "color.", "hashing.find(", "hashing.insert", "jpeg.", "png.", "views.copy"),
@@ -259,22 +259,22 @@ class Resized(_Step, _Computed):
 class Edited(_Step, _Computed):
     """An image after a blend or a turn of hue. Those that follow each other run in one pass."""
 
-    _edits: tuple[tuple[Kind, float], ...]
+    _edits: tuple[tuple[Kind, float, Rounding], ...]
 
-    def __init__(self, parent: Pixels, kind: Kind, amount: float) -> None:
-        self._edits = ((kind, amount),)
+    def __init__(self, parent: Pixels, kind: Kind, amount: float, rounding: Rounding = Rounding.DOWN) -> None:
+        self._edits = ((kind, amount, rounding),)
         if isinstance(parent, Edited) and parent._whole is None and len(parent._edits) < _MAX_DEPTH:
             self._edits, parent = parent._edits + self._edits, parent._parent
         super().__init__(parent)
 
     def view(self, window: Window) -> View:
-        if any(kind in (Kind.CONTRAST, Kind.SHARPNESS) for kind, _ in self._edits):
+        if any(kind in (Kind.CONTRAST, Kind.SHARPNESS) for kind, _, _ in self._edits):
             self._spent = self.height * self.width  # these look beyond the window
         return super().view(window)
 
     def _compute(self, window: Window) -> View:
         size, edits = window[2:], np.zeros((len(self._edits), 1), EDIT)
-        edits["kind"][:, 0], edits["amount"][:, 0] = zip(*self._edits, strict=True)
+        edits["kind"][:, 0], edits["amount"][:, 0], edits["rounding"][:, 0] = zip(*self._edits, strict=True)
         source, out = self._parent.view(window), _allocate(self.channels, *size)
         scratch = kernels.pixels.allocate_scratch(*size, size[0] * size[1], self.channels)
         kernels.pixels.run(out.to_table(*size), source.to_table(*size), self.channels, edits, scratch)

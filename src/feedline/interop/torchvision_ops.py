@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from feedline.interop.pillow_resizing import PillowResize
+from feedline.interop.pillow_releases import PillowResize, rounds_blends
 from feedline.ops import public as ours
 from feedline.ops.geometric import Geometric
 from feedline.ops.pixel_ops import PixelOp
@@ -29,6 +29,7 @@ _KNOWN_VERSIONS = {"torchvision": ((0, 19), (0, 29)), "timm": ((0, 9), (1, 1))}
 _RANGES = "degrees", "scale", "shear", "sigma", "brightness", "contrast", "saturation", "hue"
 _DIFFER_ON_TENSORS = ours.ColorJitter, ours.GaussianBlur, ours.RandomAffine, ours.RandomRotation
 """Those whose arithmetic on tensors is several levels from Pillow's, and whose ranges may hold just one value."""
+_DIFFER_ON_NEW_PILLOW = ours.ColorJitter, ours.RandomAdjustSharpness, ours.RandomAutocontrast
 _FORM_AFTER = {"ToTensor": Form.TENSOR, "PILToTensor": Form.TENSOR, "ToImage": Form.IMAGE}
 _NEED_UINT8 = (PixelOp, ours.Grayscale, ours.RGB)
 _NEED_TENSORS = (ours.Normalize, ours.RandomErasing)
@@ -177,6 +178,9 @@ def _translate_torchvision(state: Translation, step: Any) -> Translation:
     arguments = _translate_arguments(state, cls, step)
     if state.is_strict and state.form is not Form.PIL and cls in _DIFFER_ON_TENSORS and _is_fixed(arguments):
         raise NotTranslatedError("on a tensor, torch computes it otherwise than Pillow")
+    is_rounded_anew = state.is_strict and cls in _DIFFER_ON_NEW_PILLOW and rounds_blends()
+    if is_rounded_anew and arguments.get("prob", 1) == 1 and _is_fixed(arguments):
+        raise NotTranslatedError("this release of Pillow rounds it otherwise than feedline")
     follows_pillow = state.is_strict and state.form is Form.PIL and cls is ours.Resize
     return state.extend(
         (PillowResize if follows_pillow else cls)(**arguments),

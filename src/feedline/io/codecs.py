@@ -210,11 +210,29 @@ def _open(content: bytes) -> "ImageFile":
     for name in _FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
-            return factory(io.BytesIO(content), "")
+            return _open_jpeg(factory, content) if name == "JPEG" else factory(io.BytesIO(content), "")
     if kind := describe_unsupported(content[:512]):
         raise DataError(f"it is {kind}.")
     known = ", ".join(_FORMATS)
     raise DataError(f"it is not an image in a known format ({known}): it starts {content[:16]!r}. {REMEDY}")
+
+
+def _open_jpeg(factory: Callable[..., "ImageFile"], content: bytes) -> "ImageFile":
+    """Open a JPEG. From 13.1 on, Pillow applies its limit to the header, so a larger size is hidden from it."""
+    from PIL import Image
+
+    frames = (
+        segment.head for segment in _iter_segments(content) if segment.marker in _SEQUENTIAL | _PROGRESSIVE
+    )
+    frame = next(frames, b"")
+    height, width = int.from_bytes(frame[5:7]), int.from_bytes(frame[7:9])
+    if height * width <= (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+        return factory(io.BytesIO(content), "")
+    check_size(height, width)
+    image: Any = factory(io.BytesIO(content.replace(frame, frame[:5] + b"\0\1\0\1" + frame[9:], 1)), "")
+    image.fp, image._size = io.BytesIO(content), (width, height)
+    image.tile = [tile._replace(extents=(0, 0, width, height)) for tile in image.tile]
+    return cast("ImageFile", image)
 
 
 def check_size(height: int, width: int) -> None:
@@ -373,6 +391,10 @@ def _load_strictly(image: Any) -> None:
 
 def _load_truncated(image: "ImageFile") -> None:
     """Load as with `LOAD_TRUNCATED_IMAGES`. That is global, so setting it would reach other threads."""
+    from PIL.ImageFile import ImageFile
+
+    # Pillow drops a half-filled image that it has allocated by itself. GIF's own method cannot run twice.
+    (ImageFile if image.format == "GIF" else type(image)).load_prepare(image)
     try:
         image.load()
     except OSError as error:

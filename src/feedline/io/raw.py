@@ -142,7 +142,7 @@ def _decode_with_pillow(
                 f"Pillow may rescale the values of this {image.format}. Convert it to PNG or TIFF."
             )
         orientation = codecs.find_pending_orientation(image, decoding)
-        raw_mode = str(image.tile[0][3]) if image.format == "PNG" else ""
+        raw_mode = get_raw_mode(image) if image.format == "PNG" else ""
         if raw_mode == "LA;16B":
             pixels = _load_array(image, "RGBA", decoding).view(">u2")
         else:
@@ -161,9 +161,18 @@ def _decode_with_pillow(
     return codecs.apply_orientation(pixels, orientation)
 
 
+def get_raw_mode(png: Any) -> str:
+    """Return Pillow's name for how a PNG that is not yet loaded stores its samples."""
+    arguments = png.tile[0].args  # from Pillow 13.1 on, those of an interlaced file also say so
+    return str(arguments if isinstance(arguments, str) else arguments[0])
+
+
 def _load_array(image: Any, raw_mode: str | None, decoding: DecodeOptions) -> Array:
     if raw_mode:
-        image.tile = [tile._replace(args=raw_mode) for tile in image.tile]
+        (tile,) = image.tile
+        image.tile = [
+            tile._replace(args=raw_mode if isinstance(tile.args, str) else (raw_mode, *tile.args[1:]))
+        ]
     codecs.load(image, decoding)
     return np.atleast_3d(np.asarray(image))
 

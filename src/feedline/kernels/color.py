@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.edits import Kind
+from feedline.kernels.edits import Kind, Rounding
 from feedline.kernels.jit import Record, helper, inlined, kernel
 from feedline.kernels.simd import (
     bytes_at,
@@ -33,6 +33,9 @@ _load_float = make_loader(np.float32)
 _ZERO, _HALF, _ONE, _WHITE = np.float32(0), np.float32(0.5), np.float32(1), np.float32(255)
 _INT16_MIN, _INT16_MAX = -(2**15), 2**15 - 1
 
+Blend = tuple[np.float32, np.float32]
+"""A factor, and what is added before rounding down."""
+
 SCRATCH_BYTES = 256 + 4 * 1024
 """What equalising needs: a lookup table, then four histograms."""
 
@@ -46,9 +49,9 @@ def recolor(tile: int, stride: int, channels: int, area: int, edit: Record, scra
     if kind == Kind.BRIGHTNESS or kind == Kind.CONTRAST:
         base = _measure_mean_luma(tile, stride, channels, area) if kind == Kind.CONTRAST else 0
         for channel in range(channels):
-            _blend_with_level(tile + channel * stride, area, np.float32(base), np.float32(amount))
+            _blend_with_level(tile + channel * stride, area, np.float32(base), get_blend(edit))
     elif kind == Kind.SATURATION and channels == 3:
-        _blend_with_gray(tile, stride, area, np.float32(amount))
+        _blend_with_gray(tile, stride, area, get_blend(edit))
     elif kind == Kind.HUE and channels == 3:
         _rotate_hue(tile, stride, area, amount)
     elif kind == Kind.HSV:
@@ -81,7 +84,7 @@ def to_gray(out: int, views: Array) -> None:
 
 
 @helper
-def sharpen(out: int, plane: int, height: int, width: int, factor: np.float32) -> None:
+def sharpen(out: int, plane: int, height: int, width: int, blend: Blend) -> None:
     """Blend with Pillow's SMOOTH filter, which leaves the outermost pixels as they are."""
     pixels, results = bytes_at(plane), bytes_at(out)
     for at in range(width + 1, (height - 1) * width - 1):
@@ -92,7 +95,7 @@ def sharpen(out: int, plane: int, height: int, width: int, factor: np.float32) -
             + 4 * pixels[at]
         )
         smooth = np.uint16(np.uint16(around + 6) * 5042 >> 16)  # divided by 13, and rounded
-        results[at] = _blend(np.float32(smooth), pixels[at], factor)
+        results[at] = _blend(np.float32(smooth), pixels[at], blend)
     for y in range(height):
         for x in range(0, width, 1 if y == 0 or y == height - 1 else max(width - 1, 1)):
             results[y * width + x] = pixels[y * width + x]
@@ -147,8 +150,13 @@ def clip_to_byte(value: np.float32) -> np.uint8:
 
 
 @inlined
-def _blend(base: np.float32, pixel: np.uint8, factor: np.float32) -> np.uint8:
-    return clip_to_byte(base + factor * (np.float32(pixel) - base))
+def _blend(base: np.float32, pixel: np.uint8, blend: Blend) -> np.uint8:
+    return clip_to_byte(base + blend[0] * (np.float32(pixel) - base) + blend[1])
+
+
+@inlined
+def get_blend(edit: Record) -> Blend:
+    return np.float32(edit["amount"]), _HALF if edit["rounding"] == Rounding.NEAREST else _ZERO
 
 
 @inlined
@@ -174,21 +182,21 @@ def _measure_mean_luma(tile: int, stride: int, channels: int, area: int) -> int:
 
 
 @helper
-def _blend_with_level(plane: int, area: int, base: np.float32, factor: np.float32) -> None:
+def _blend_with_level(plane: int, area: int, base: np.float32, blend: Blend) -> None:
     pixels = bytes_at(plane)
     for index in range(area):
-        pixels[index] = _blend(base, pixels[index], factor)
+        pixels[index] = _blend(base, pixels[index], blend)
 
 
 @helper
-def _blend_with_gray(tile: int, stride: int, area: int, factor: np.float32) -> None:
+def _blend_with_gray(tile: int, stride: int, area: int, blend: Blend) -> None:
     reds, greens, blues = planes_at(tile, stride)
     for index in range(area):
         red, green, blue = reds[index], greens[index], blues[index]
         gray = np.float32(_luma(red, green, blue))
-        reds[index] = _blend(gray, red, factor)
-        greens[index] = _blend(gray, green, factor)
-        blues[index] = _blend(gray, blue, factor)
+        reds[index] = _blend(gray, red, blend)
+        greens[index] = _blend(gray, green, blend)
+        blues[index] = _blend(gray, blue, blend)
 
 
 @helper

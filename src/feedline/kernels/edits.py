@@ -53,6 +53,14 @@ class Kind(enum.IntEnum):
     LAPLACIAN = enum.auto()  # the weight of each of 3 x 3 pixels; what the middle one has besides
 
 
+class Rounding(enum.IntEnum):
+    """How a blend rounds."""
+
+    DOWN = 0  # as in Pillow up to 13.0. Our transforms keep to this, so that a seed keeps its bytes
+    NEAREST = enum.auto()
+    OPENCV = enum.auto()  # as Albumentations' colour jitter, which also has another hue
+
+
 class Border(enum.IntEnum):
     """What a warp shows beyond the image."""
 
@@ -103,7 +111,7 @@ EDIT = np.dtype(
         ("channel", np.int32),  # of the image, if the tile is just that one
         ("border", np.int8),
         ("map", np.int8),
-        ("like_opencv", np.int16),  # 1 if a colour jitter rounds as OpenCV does, and not as Pillow
+        ("rounding", np.int16),
     ]
 )
 """One instruction for one image. An edit of all zeros does nothing."""

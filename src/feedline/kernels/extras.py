@@ -8,7 +8,7 @@ from numba import carray
 from feedline.kernels.clahe import equalize_tiles
 from feedline.kernels.color import clip_to_byte, greater, lesser, planes_at
 from feedline.kernels.convolve import filter_taps
-from feedline.kernels.edits import Kind
+from feedline.kernels.edits import Kind, Rounding
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.maps import Size
 from feedline.kernels.random import gaussian
@@ -22,7 +22,7 @@ _FIRST_KIND = Kind.LINEAR.value
 
 @inlined
 def is_extra(edit: Record) -> bool:
-    return bool(edit["kind"] >= _FIRST_KIND or edit["like_opencv"])
+    return bool(edit["kind"] >= _FIRST_KIND or edit["rounding"] == Rounding.OPENCV)
 
 
 @helper

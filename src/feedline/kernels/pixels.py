@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
-from feedline.kernels.color import SCRATCH_BYTES, blur, clip_to_byte, planes_at, recolor, sharpen
+from feedline.kernels.color import SCRATCH_BYTES, blur, clip_to_byte, get_blend, planes_at, recolor, sharpen
 from feedline.kernels.edits import CHANNEL_ORDERS, IN_OUTPUT_KINDS, POLICY_WARPS, Kind
 from feedline.kernels.extras import is_extra, run_edit
 from feedline.kernels.jit import Record, helper, kernel, with_gil
@@ -223,7 +223,7 @@ def _convolve(
         if edit["kind"] == Kind.BLUR:
             blur(result, plane, size[0], size[1], edit["amount"], x_radius, y_radius, scratch)
         else:
-            sharpen(result, plane, size[0], size[1], np.float32(edit["amount"]))
+            sharpen(result, plane, size[0], size[1], get_blend(edit))
 
 
 @helper

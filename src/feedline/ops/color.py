@@ -12,7 +12,7 @@ from feedline.batch.context import Draws
 from feedline.batch.lazy import view_batch
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes
-from feedline.kernels.edits import CHANNEL_ORDERS, Kind
+from feedline.kernels.edits import CHANNEL_ORDERS, Kind, Rounding
 from feedline.ops.arguments import (
     Finite,
     Fraction,
@@ -115,7 +115,7 @@ class ColorJitter(PixelOp):
                 edits["kind"][position, samples] = kind
                 edits["amount"][position, samples] = amounts
         if self.rounding == "opencv":
-            edits["like_opencv"] = edits["kind"] != Kind.NOTHING
+            edits["rounding"] = (edits["kind"] != Kind.NOTHING) * Rounding.OPENCV
 
 
 class RandomPhotometricDistort(PixelOp, TakesP):

@@ -18,7 +18,7 @@ from feedline import kernels
 from feedline.core.spec import Array
 from feedline.engine import replay
 from feedline.engine.replay import Pixels
-from feedline.interop.pillow_resizing import resizes_down_first
+from feedline.interop.pillow_releases import resizes_down_first
 from feedline.interop.recording.patches import FORCED, RECORDED, current
 from feedline.kernels.edits import Kind
 
@@ -198,7 +198,7 @@ def get_lazy_core(image: object) -> LazyCore | None:
     """Load an image, and return its core if that is still a record."""
     if not isinstance(image, Image.Image):
         return None
-    if type(image) is not Image.Image or image.palette:  # or else there is nothing to load
+    if image.format in ("JPEG", "MPO", "PNG") or image.palette:  # no other file loads as a record
         image.load()
     core: object = image._im
     return core if type(core) is LazyCore and core.real is None and core.mode == image.mode else None

@@ -13,6 +13,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 from feedline.engine import replay
+from feedline.interop.pillow_releases import rounds_blends
 from feedline.interop.recording.lazy_core import (
     AdoptedCore,
     LazyCore,
@@ -23,7 +24,8 @@ from feedline.interop.recording.lazy_core import (
 from feedline.interop.recording.patches import DECLINED, FORCED, RECORDED, Fetch, Patch, PatchGroup, current
 from feedline.io.decoder import decode_png
 from feedline.io.jpeg_file import JpegFile
-from feedline.kernels.edits import Kind
+from feedline.io.raw import get_raw_mode
+from feedline.kernels.edits import Kind, Rounding
 
 _CORE_USERS = {"convert", "copy", "crop", "filter", "getpalette", "load", "point", "resize", "transpose"}
 """The methods of `Image` that only call their core, and so can be given a record."""
@@ -106,12 +108,12 @@ def _load_file(fetch: Fetch, image: Any) -> Any:
     file, (_, extent, offset, layout) = image.fp, image.tile[0]
     is_plain = isinstance(file, io.IOBase) and type(image).__module__.startswith("PIL.")
     core = None
-    if is_plain and not image.decoderconfig and extent == (0, 0, *image.size):
+    if is_plain and not image.decoderconfig and extent in (None, (0, 0, *image.size)):
         limit = file.tell() + 5 * image.width * image.height + 2**16  # it may begin a far longer stream
         file.seek(0)
         content = file.read(limit)
         if isinstance(image, PngImageFile):
-            core = _read_png(content, image.mode) if layout in _PNG_LAYOUTS else None
+            core = _read_png(content, image.mode) if get_raw_mode(image) in _PNG_LAYOUTS else None
         elif offset == 0 and layout == (image.mode, ""):
             core = _read_jpeg(fetch, content, image.mode)
     is_read = core is not None and core.size == image.size
@@ -166,7 +168,8 @@ def _enhance(fetch: Fetch, enhancer: Any, factor: Any) -> Any:
     if not (is_usual and core and degenerate and degenerate.blend and degenerate.blend[0] is core.pixels):
         return NotImplemented
     fetch.calls[RECORDED, "ImageEnhance"] += 1
-    return enhancer.degenerate._new(core.derive(replay.Edited(*degenerate.blend, factor)))
+    rounding = Rounding.NEAREST if rounds_blends() else Rounding.DOWN
+    return enhancer.degenerate._new(core.derive(replay.Edited(*degenerate.blend, factor, rounding)))
 
 
 def _expand(fetch: Fetch, image: Image.Image, border: Any = 0, fill: Any = 0) -> Any:

@@ -123,11 +123,15 @@ def _apply_patches(fetch: Fetch) -> None:
 
 
 def _try_group(group: PatchGroup, trial: Fetch) -> bool:
-    """Return whether the installed library gives the same results with the patches as without."""
+    """Return whether the installed library gives the same results with the patches as without.
+
+    A probe whose calls were left to the library has compared that with itself, and so shows nothing.
+    """
     try:
         expected = group.probe()
         current.fetch = trial
-        return group.probe() == expected
+        is_same = group.probe() == expected
+        return is_same and any(outcome == RECORDED for outcome, _ in trial.calls)
     except Exception:  # a release that we do not know may fail in any way
         return False
     finally:

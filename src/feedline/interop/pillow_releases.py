@@ -1,4 +1,4 @@
-"""The order in which the installed Pillow takes the two passes of a resize. Each rounds, so the order shows."""
+"""Where releases of Pillow give other pixels than each other, and what the installed one does."""
 
 import functools
 from typing import Any
@@ -27,7 +27,10 @@ class PillowResize(Resize):
 
 
 def resizes_down_first(rows_lost: Any, columns_lost: Any) -> Any:
-    """Return whether the vertical pass comes first, given by how much each side shrinks. It takes arrays too."""
+    """Return whether the vertical pass comes first, given by how much each side shrinks. It takes arrays too.
+
+    Each pass rounds, so their order shows.
+    """
     return (rows_lost > 0) & (rows_lost > 2 * columns_lost) & _chooses_order()
 
 
@@ -36,3 +39,9 @@ def _chooses_order() -> bool:
     """Return whether Pillow chooses, as 13 does. Earlier releases go across first."""
     image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 8), np.uint8))
     return image.resize((13, 5)) != image.resize((13, 24)).resize((13, 5))
+
+
+@functools.cache
+def rounds_blends() -> bool:
+    """Return whether Pillow rounds a blend to the nearest level, as from 13.1 on. Earlier releases round down."""
+    return Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.9).getpixel((0, 0)) == 1
