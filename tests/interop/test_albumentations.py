@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+from PIL import Image
 from scipy import ndimage, stats
 from support import assert_same, noise, reference, run_python
 from support.painted import colour_of, samples, scenes
@@ -280,3 +281,28 @@ def test_a_translation_needs_neither_library():
         print(T.from_json(sys.argv[1])(np.zeros((20, 30, 3), np.uint8)).shape)
     """
     assert run_python(code, saved).stdout.strip() == "(20, 30, 3)"
+
+
+@pytest.mark.parametrize("step", [A.Resize(20, 30, area_for_downscale="image"), A.ToGray(method="max", p=1)])
+def test_python_steps_take_either_layout(step):
+    expected = step(image=IMAGES[0]["image"])["image"]
+    assert_same(IMAGES.map([T.PILToTensor(), step])[0]["image"], expected.transpose(2, 0, 1))
+    assert_same(T.from_albumentations(step)(Image.fromarray(IMAGES[0]["image"])), expected)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [A.Resize(9, 9, area_for_downscale="image"), fl.not_random(A.Compose([A.Equalize(p=1), A.ToFloat(9)]))],
+)
+def test_fixed_python_steps_can_be_cached(step):
+    dataset = with_mask(scenes()).map(step)
+    assert_same(dataset.cache()[3], dataset[3])
+
+
+def test_a_keypoint_is_never_replaced_by_its_reflection():
+    objects = {"boxes": [[25, 20, 95, 80]], "keypoints": [[[90.5, 50.5, 2]]]}
+    step = A.PadIfNeeded(100, 130, position="top_left", border_mode=cv2.BORDER_REFLECT_101)
+    with pytest.raises(fl.DataError, match="repeated an object"):
+        boxes_of({"image": noise(1, 100, 100, 3), "objects": [objects]}).map(
+            A.Compose([step], A.BboxParams("pascal_voc", min_visibility=0.5))
+        )

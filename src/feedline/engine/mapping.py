@@ -192,6 +192,7 @@ def _map_with_targets(before: TargetedPipeline, step: Step) -> Pipeline:
         functools.partial(step.op.lambd, targets=dict(before.targets)),
         ("image", *before.targets),
     )
+    vars(function)["random"] = step.op.random
     return _map_run(before, [replace(step, op=Lambda(function))], names, names)
 
 

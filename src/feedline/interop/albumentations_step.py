@@ -42,6 +42,8 @@ class AlbumentationsStep:
     keypoint_params: Any = None
     additional_targets: Mapping[str, str] = field(default_factory=dict)
 
+    _takes_hwc_arrays = True
+
     @property
     def __name__(self) -> str:
         return f"A.{type(self.transform).__name__}"
@@ -113,6 +115,15 @@ class AlbumentationsStep:
         return pipelines[keys]
 
 
+class FixedAlbumentationsStep(AlbumentationsStep):
+    """One that always gives the same output for the same input, and so may be cached."""
+
+    random = False
+
+    def __call__(self, image: Array, *values: Any, targets: AttachedTargets = MappingProxyType({})) -> Any:  # type: ignore[override]
+        return super().__call__(image, *values, rng=np.random.default_rng(0), targets=targets)
+
+
 def _split_objects(objects: Mapping[str, Array], image: Array) -> dict[str, Array]:
     """Return objects as Albumentations takes them. Each box and keypoint carries its index, to find its way back."""
     boxes, points = objects["boxes"], objects.get("keypoints", np.zeros((0, 3))).reshape(-1, 3)
@@ -129,7 +140,10 @@ def _join_objects(objects: Mapping[str, Array], made: Mapping[str, Any]) -> dict
     """Return the objects whose boxes Albumentations has kept, with every field."""
     boxes, found = np.reshape(made["bboxes"], (-1, 5)), np.reshape(made["keypoints"], (-1, 3))
     kept, slots, fields = boxes[:, 4].astype(np.int64), found[:, 2].astype(np.int64), dict(objects)
-    if len(set(kept.tolist())) < len(kept) and fields.keys() & {"keypoints", "masks"}:
+    if any(len(set(indices.tolist())) < len(indices) for indices in (kept, slots)) and fields.keys() & {
+        "keypoints",
+        "masks",
+    }:
         raise DataError(
             "it has repeated an object, whose copies' masks and keypoints cannot be told apart. "
             "Pass border_mode=cv2.BORDER_CONSTANT"

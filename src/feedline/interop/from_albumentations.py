@@ -9,7 +9,7 @@ import albumentations as A
 
 from feedline.core.errors import warn
 from feedline.interop.albumentations_ops import Needs, translate_transform
-from feedline.interop.albumentations_step import BOX_FILTERS, AlbumentationsStep
+from feedline.interop.albumentations_step import BOX_FILTERS, AlbumentationsStep, FixedAlbumentationsStep
 from feedline.ops import public as ours
 from feedline.ops.geometric import Geometric
 from feedline.ops.python import JointLambda
@@ -17,6 +17,7 @@ from feedline.ops.step import Operation
 from feedline.ops.value import get_arguments
 
 _VERSION = "2.0.8"
+_NEVER_DRAW = {"FromFloat", "InvertImg", "Normalize", "Pad", "Resize", "ToFloat", "ToRGB", "ToTensorV2"}
 
 
 def translate(pipeline: Any) -> Operation:
@@ -32,7 +33,7 @@ def translate(pipeline: Any) -> Operation:
         warn(
             f"Only the steps of Albumentations {_VERSION} are translated. Those of {A.__version__} run in Python"
         )
-    if A.__version__ != _VERSION or "image" in translator.additional_targets.values():
+    if A.__version__ != _VERSION or translator.additional_targets:
         return ours.Compose(translator.keep_in_python(pipeline, forced=False))
     steps = translator.translate(pipeline, forced=False)
     steps += translator.filter_boxes() * (not translator.checks_each_step or pipeline.p < 1)
@@ -46,6 +47,8 @@ class _Translator:
     bbox_params: Any = None
     keypoint_params: Any = None
     additional_targets: Mapping[str, str] = field(default_factory=dict)
+    is_fixed: bool = False
+    """Whether the user has declared it with `fl.not_random`."""
 
     def enter(self, step: Any) -> "_Translator":
         """Take on a container's settings, unless one further out has given them."""
@@ -54,6 +57,7 @@ class _Translator:
             self.bbox_params or params.get("bboxes"),
             self.keypoint_params or params.get("keypoints"),
             self.additional_targets or dict(step._additional_targets),
+            self.is_fixed or getattr(step, "random", True) is False,
         )
 
     @property
@@ -86,15 +90,16 @@ class _Translator:
     def keep_in_python(self, step: Any, *, forced: bool) -> list[Operation]:
         """Return a step that calls theirs. It is given the targets, unless it is known to leave them alone."""
         step, prob = copy.deepcopy(step), 1.0 if forced else step.p
-        if isinstance(step, A.ImageOnlyTransform) and type(step).__module__.startswith("albumentations."):
+        is_its_own = type(step).__module__.startswith("albumentations.")
+        is_fixed = self.enter(step).is_fixed or (
+            is_its_own and prob >= 1 and type(step).__name__ in _NEVER_DRAW
+        )
+        wrap = FixedAlbumentationsStep if is_fixed else AlbumentationsStep
+        if is_its_own and isinstance(step, A.ImageOnlyTransform):
             step.p = 1.0  # so that only the samples that it changes leave the fused steps
-            return _apply_with(prob, [ours.KeepsGeometry([ours.Lambda(AlbumentationsStep(step))])])
+            return _apply_with(prob, [ours.KeepsGeometry([ours.Lambda(wrap(step))])])
         step.p = prob
-        return [
-            JointLambda(
-                AlbumentationsStep(step, self.bbox_params, self.keypoint_params, self.additional_targets)
-            )
-        ]
+        return [JointLambda(wrap(step, self.bbox_params, self.keypoint_params, self.additional_targets))]
 
     def filter_boxes(self) -> list[Operation]:
         """Return the step that removes what `BboxParams` would, if that is anything."""

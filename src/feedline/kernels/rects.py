@@ -81,7 +81,7 @@ def draw_holes(
     """Draw CoarseDropout's boxes, with a row for each hole. Those beyond a sample's count are empty."""
     for hole in range(len(boxes)):
         for sample in range(len(streams)):
-            box, stream = boxes[hole, sample], np.int64(random_bits(streams[sample], 2 + hole))
+            box, stream = boxes[hole, sample], int(np.int64(random_bits(streams[sample], 2 + hole)))
             box["height"] = _draw_length(stream, 2, height, heights) if hole < counts[sample] else 0
             box["width"], box["noise"] = _draw_length(stream, 3, width, widths), 0
             _draw_corner(box, stream, height, width)

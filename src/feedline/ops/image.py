@@ -111,7 +111,8 @@ def expand_to_channels(name: str, value: float | Sequence[float], spec: Spec) ->
     if channels is None:
         return values
     if len(values) not in (1, channels):
-        raise DataError(f"{name} has {len(values)} values, but the image is {spec}. Give 1 or {channels}")
+        counts = "just one" if channels == 1 else f"1 or {channels}"
+        raise DataError(f"{name} has {len(values)} values, but the image is {spec}. Give {counts}")
     return np.broadcast_to(values, (channels,))
 
 

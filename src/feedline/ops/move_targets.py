@@ -179,7 +179,8 @@ class MoveObjects(FollowingStep):
         require_movable(spec, self.name)
         if any(isinstance(move, FillingMove) and move.mode in ("reflect", "symmetric") for move in moves):
             raise DataError(
-                'its border would show objects that have no box. Pass padding_mode="constant" or "edge"'
+                'its border would show objects that have no box. Pass padding_mode="constant" or "edge", '
+                "or give an Albumentations pipeline its bbox_params"
             )
         if is_mirror(self.op) and "keypoints" in spec.fields and self.flip_pairs is None:
             raise DataError(

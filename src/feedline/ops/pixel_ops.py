@@ -19,8 +19,8 @@ from feedline.kernels.edits import CHANNEL_ORDERS, EDIT, Kind
 from feedline.ops.arguments import MAX_SIDE_PIXELS, FillByKind, PerChannel, must_be
 from feedline.ops.image import Lengths, NonGeometric, as_hwc, from_hwc, get_image_size, require_image
 
-# How far floats may lie outside 0 to 1. Bicubic filters overshoot by less, and normalised pixels by far more.
-_RANGE_TOLERANCE = 0.25
+# How far floats may lie outside 0 to 1. Lanczos overshoots an edge by a third, and normalised pixels by far more.
+_RANGE_TOLERANCE = 0.5
 _MAX_EDITED_PIXELS = 1 << 29  # a warp indexes them with 32 bits
 
 WarpFill: TypeAlias = Annotated[

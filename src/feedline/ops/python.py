@@ -18,6 +18,7 @@ from feedline.batch.user_values import (
     infer_layout,
     is_dicts,
     is_indexable,
+    is_pil,
     is_tensor,
 )
 from feedline.core.errors import DataError, RowError, SampleError
@@ -217,7 +218,10 @@ class PythonStep(Step):
         function = self.op.lambd
         if adapter := find_adapter(function):
             return lambda row, values: adapter(values, layouts)
-        if not (names := find_injected_parameters(function, len(layouts))):
+        names = find_injected_parameters(function, len(layouts))
+        if getattr(getattr(function, "func", function), "_takes_hwc_arrays", False):
+            function = functools.partial(_call_with_hwc_arrays, function, layouts)
+        if not names:
             return lambda row, values: function(*values)
         streams = context.draws(self.id.key).streams.view(np.uint64).tolist() if "rng" in names else []
         providers: dict[str, Callable[[int], Any]] = {
@@ -248,6 +252,26 @@ class PythonStep(Step):
             return None
         is_from_torchvision = is_tensor(result) and find_library_step(self.op.lambd)
         return self.op.layout or ("CHW" if is_from_torchvision else guess)
+
+
+def _call_with_hwc_arrays(
+    function: Callable[..., Any], layouts: _Layouts, *values: Any, **keywords: Any
+) -> Any:
+    """Call a function that knows only HWC arrays. An array that it returns gets its input's layout back."""
+    arrays = (
+        as_array(value) if layout or is_pil(value) else value
+        for value, layout in zip(values, layouts, strict=True)
+    )
+    inputs = (
+        np.moveaxis(array, 0, 2).copy() if layout == "CHW" else array
+        for array, layout in zip(arrays, layouts, strict=True)
+    )
+    return tuple(
+        np.moveaxis(np.atleast_3d(result), 2, 0)
+        if layout == "CHW" and isinstance(result, np.ndarray)
+        else result
+        for result, layout in zip(function(*inputs, **keywords), layouts, strict=True)
+    )
 
 
 def _holds_objects(column: Column, inputs: Specs) -> bool:
