@@ -2,6 +2,16 @@
 
 from feedline.loader.lanes import Blocks, Lanes
 from feedline.loader.mixture import Mixture
-from feedline.loader.samplers import AspectBuckets, ClassBalanced, Repeated, Weighted
+from feedline.loader.samplers import AspectBuckets, ClassBalanced, FromFunction, MPerClass, Repeated, Weighted
 
-__all__ = ["AspectBuckets", "Blocks", "ClassBalanced", "Lanes", "Mixture", "Repeated", "Weighted"]
+__all__ = [
+    "AspectBuckets",
+    "Blocks",
+    "ClassBalanced",
+    "FromFunction",
+    "Lanes",
+    "MPerClass",
+    "Mixture",
+    "Repeated",
+    "Weighted",
+]

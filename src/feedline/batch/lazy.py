@@ -2,7 +2,10 @@
 
 import ctypes
 import itertools
+import mmap
+import operator
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -20,8 +23,12 @@ from feedline.core.spec import Array, Spec, known_axes
 GROUP_BYTES = 32 * 2**20
 """About how many bytes of files are held in memory at once."""
 
+TIFF_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+
 _MAX_TAKE_KEEPING_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
+_MAX_MAPS = 8  # in a group, as each holds a descriptor
 _HAS_LIBC = os.name == "posix"
+_AnyMemory = ctypes.c_ubyte * sys.maxsize
 
 
 @dataclass(frozen=True)
@@ -197,6 +204,17 @@ class ByteRanges(Deferred):
     def __getitem__(self, row: int) -> bytes:
         return ctypes.string_at(int(self.addresses[row]), int(self.lengths[row]))
 
+    def view(self, row: int) -> memoryview:
+        """Return a row without copying it. It is valid while these ranges live."""
+        return memoryview(_AnyMemory.from_address(int(self.addresses[row]))).cast("B")[: self.lengths[row]]
+
+    def find_repeats(self) -> list[int]:
+        """Return the rows that are the very bytes of the row before, as an image's windows are."""
+        if len({*self.addresses.tolist()}) == len(self):
+            return []
+        spans = [*zip(self.addresses.tolist(), self.lengths.tolist(), strict=True)]
+        return [*itertools.compress(itertools.count(1), map(operator.eq, spans, spans[1:]))]
+
     def take(self, rows: Array) -> "ByteRanges":
         paths = [self.paths[row] for row in rows.tolist()] if self.paths else ()
         return ByteRanges(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
@@ -225,30 +243,39 @@ class Files(Deferred):
     def read_groups(self, buffers: Buffers) -> Iterator[tuple[int, ByteRanges]]:
         """Read the files in groups, and yield each one's first row and contents.
 
-        A group is up to about `GROUP_BYTES`, or one larger file.
+        A group is up to about `GROUP_BYTES`, or one larger file. A file that consecutive rows name is read once. A
+        large TIFF is mapped instead, since only some of its tiles may be wanted.
         """
         note_files(self.paths)
         names = ByteRanges.from_short_bytes([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
-            group = _read_with_kernel(names, first, buffers) if _HAS_LIBC else self._read_with_python(first)
-            group = group or ByteRanges.from_bytes([self._read(first)])
+            group = _HAS_LIBC and _read_with_kernel(names, first, buffers)
+            group = group or self._read_with_python(first)
             yield first, replace(group, paths=self.paths[first : first + len(group)])
             first += len(group)
 
     def _read_with_python(self, first: int) -> ByteRanges:
-        contents, size = [], 0
+        contents: list[Any] = []
+        size = 0
         for row in range(first, len(self)):
-            contents.append(self._read(row))
-            size += len(contents[-1])
-            if size >= GROUP_BYTES:
+            if contents and self.paths[row] == self.paths[row - 1]:
+                contents.append(contents[-1])
+            elif size >= GROUP_BYTES:
                 break
+            else:
+                contents.append(self._read(row))
+                size += len(contents[-1]) if isinstance(contents[-1], bytes) else GROUP_BYTES // _MAX_MAPS
         return ByteRanges.from_bytes(contents)
 
-    def _read(self, row: int) -> bytes:
+    def _read(self, row: int) -> bytes | mmap.mmap:
         try:
             with open(self.paths[row], "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size >= kernels.files.MIN_MAPPED_BYTES:
+                    if file.read(4) in TIFF_STARTS:
+                        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                    file.seek(0)
                 return file.readall()
         except ValueError as error:
             raise RowError(row, f"the file cannot be read ({error}). Mend that, or leave it out.") from error

@@ -51,3 +51,13 @@ def require_class_names(value: Sequence[str]) -> tuple[str, ...]:
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise TypeError(f"classes must be a list of names, not {value!r:.80}")
     return tuple(items)
+
+
+def require_pair(name: str, value: object, *, least: int = 0) -> tuple[int, int]:
+    """Check that a value is one integer or two, each no less than `least`, and return two."""
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    if not isinstance(items, list | tuple):
+        items = items, items
+    if len(items) != 2:
+        raise ValueError(f"{name} must be one int or two, not {value!r:.80}")
+    return require_int(name, items[0], least=least), require_int(name, items[1], least=least)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import numbers
 import operator
 import os
 from collections import Counter
@@ -14,7 +15,7 @@ import numpy as np
 from feedline.batch.context import make_seed
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, suggest_name, warn
-from feedline.core.spec import Array, Spec, unify_specs
+from feedline.core.spec import Array, ObjectsSpec, Spec, unify_specs
 from feedline.engine import targets as attaching
 from feedline.engine.arrays import ArraysTable, load_if_lazy
 from feedline.engine.classes import ClassNames
@@ -28,22 +29,24 @@ from feedline.engine.rows import (
     filter_rows,
     find_shared_images,
     normalize_indices,
+    read_scalars,
+    read_strata,
     split_rows,
     to_part_sizes,
 )
 from feedline.engine.serialize import dump_dataset
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
+from feedline.engine.tiling import cut_objects, cut_tiles
 from feedline.engine.wrappers import find_mix_group_step
+from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.containers import Mappable, as_operations
 from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
-from feedline.ops.step import KeyAllocator, Step
+from feedline.ops.step import KeyAllocator, Step, StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Objects, Target
 
 Names = str | Sequence[str]
-
-_SCALAR_BATCH_SIZE = 1024
 
 
 class Dataset:
@@ -219,23 +222,76 @@ class Dataset:
         Args:
             fractions: The size of each part, as fractions that add up to 1 or counts that add up to the length.
             seed: An int from 0 up. The same seed gives the same parts.
-            stratify: A column with one value a row, such as "label", whose proportions every part should have.
+            stratify: A column whose proportions every part should have, such as "label". It may hold one value a
+                row, a multi-hot vector, a list of labels, or objects, whose `labels` then count.
             groups: A column with one value a row, such as a patient's id, whose equal values stay in one part.
                 Sizes and proportions are then as near as whole groups allow. By default, rows that share an image
                 file stay together.
         """
         sizes, seed = to_part_sizes(fractions, len(self)), checks.require_int("seed", seed)
-        strata = None if stratify is None else self._read_scalars("stratify", stratify)
-        row_groups = (
-            find_shared_images(self._pipeline) if groups is None else self._read_scalars("groups", groups)
-        )
-        parts = split_rows(sizes, seed, strata, row_groups)
+        parts = self._split_rows(sizes, seed, stratify, groups)
         fractions = np.asarray(fractions).tolist()
         arguments = {"fractions": fractions, "seed": seed, "stratify": stratify, "groups": groups}
         return tuple(
             self._select_rows(Call("split", {**arguments, "part": part}), rows)
             for part, rows in enumerate(parts)
         )
+
+    def folds(
+        self, k: int, *, seed: int = 0, stratify: str | None = None, groups: str | None = None
+    ) -> list[tuple["Dataset", "Dataset"]]:
+        """Return `k` pairs of a training and a validation set, for cross-validation. Each row is validated once.
+
+        Args:
+            k: The number of folds, from 2 to the number of rows.
+            seed: An int from 0 up. The same seed gives the same folds.
+            stratify: A column whose proportions every fold should have, as for `split`.
+            groups: A column whose equal values stay in one fold, as for `split`.
+        """
+        k, seed = checks.require_int("k", k, least=2), checks.require_int("seed", seed)
+        if k > len(self):
+            raise ValueError(f"k is {k:,}, but there are only {len(self):,} rows. Give fewer folds")
+        sizes = [len(self) // k + (fold < len(self) % k) for fold in range(k)]
+        arguments = {"k": k, "seed": seed, "stratify": stratify, "groups": groups}
+
+        def select(fold: int, part: int, rows: Array) -> Dataset:
+            return self._select_rows(Call("folds", {**arguments, "fold": fold, "part": part}), rows)
+
+        return [
+            (select(fold, 0, np.delete(np.arange(len(self)), held_out)), select(fold, 1, held_out))
+            for fold, held_out in enumerate(self._split_rows(sizes, seed, stratify, groups))
+        ]
+
+    def tiles(self, size: int | Sequence[int], overlap: int | Sequence[int] = 0) -> "Dataset":
+        """Make a row of each tile of each image. Targets are cut with it, and only the tile is decoded.
+
+        The tiles cover the image from left to right and then down. The last of a line is moved back to end at the
+        edge, so all have one size, unless the image is smaller. Each image's size is read now. The new column `window`
+        has the tile's (x1, y1, x2, y2) in its image.
+
+        Args:
+            size: The size of a tile: one int for a square, or (height, width), in pixels.
+            overlap: How many pixels neighbours share, from 0 to less than `size`: one int, or (vertical, horizontal).
+        """
+        sides, shared = checks.require_pair("size", size, least=1), checks.require_pair("overlap", overlap)
+        if shared[0] >= sides[0] or shared[1] >= sides[1]:
+            raise ValueError(f"overlap must be less than size, but they are {overlap} and {size}")
+        call = Call("tiles", {"size": sides, "overlap": shared})
+        return self._cut_windows(call, lambda before, step_id: cut_tiles(before, sides, shared, step_id))
+
+    def object_crops(self, scale: float = 1.0) -> "Dataset":
+        """Make a row of each object, with the image cropped to its box. Only the crop is decoded.
+
+        The column of objects then holds that one alone, with its box, keypoints and mask in the crop's pixels. The new
+        column `label` has its class, and `window` the crop's (x1, y1, x2, y2) in its image.
+
+        Args:
+            scale: The crop's sides as a multiple of the box's, above 0. The crop is cut off at the image's edge.
+        """
+        if isinstance(scale, bool) or not isinstance(scale, numbers.Real) or not 0 < float(scale) < np.inf:
+            raise ValueError(f"scale must be a number above 0, such as 1.25, not {scale!r:.80}")
+        call = Call("object_crops", {"scale": float(scale)})
+        return self._cut_windows(call, lambda before, step_id: cut_objects(before, float(scale), step_id))
 
     def concat(self, other: "Dataset") -> "Dataset":
         """Append the rows of another dataset.
@@ -421,9 +477,9 @@ class Dataset:
         """A batch's plan, and one with the same bytes that stands in while its kernels compile."""
         self._check_can_deliver(self.columns)
         names = list(self.columns)
-        return Plan(self._pipeline, names, Options(exact=True)), Plan(
-            self._pipeline, names, Options(fuse=False)
-        )
+        has_windows = any(call.name in ("tiles", "object_crops") for call in self._calls)
+        fused = Options(exact=True, seek_index=SeekIndex() if has_windows else None)
+        return Plan(self._pipeline, names, fused), Plan(self._pipeline, names, Options(fuse=False))
 
     def _derive(
         self,
@@ -451,6 +507,13 @@ class Dataset:
         self._check_can_drop_rows()
         return self._derive(call, self._pipeline.select(rows))
 
+    def _cut_windows(self, call: Call, cut: Callable[[TargetedPipeline, StepId], Pipeline]) -> "Dataset":
+        self._check_can_follow(call.name, self.columns)
+        self._check_can_drop_rows()
+        keys = KeyAllocator("image", self._step_counts.copy())
+        step_id = replace(keys.allocate(call.name, call.name), title=call.name)
+        return self._derive(call, cut(TargetedPipeline(self._pipeline, self._targets), step_id), keys.counts)
+
     def _choose_default_input(self) -> str:
         if "image" not in self.columns and len(self.columns) > 1:
             raise ValueError(
@@ -477,16 +540,31 @@ class Dataset:
         )
         return uses_names and any(map(has_mirror, walk_steps(self._pipeline, "image")))
 
+    def _split_rows(
+        self, sizes: Sequence[int], seed: int, stratify: str | None, groups: str | None
+    ) -> list[Array]:
+        strata = (
+            None
+            if stratify is None
+            else read_strata(self._pipeline, self._require_column("stratify", stratify))
+        )
+        row_groups = (
+            find_shared_images(self._pipeline) if groups is None else self._read_scalars("groups", groups)
+        )
+        return split_rows(sizes, seed, strata, row_groups)
+
     def _read_scalars(self, argument: str, name: str) -> Array:
         """Read a whole column of one value a row, with seed 0. `argument` names it in errors."""
+        if (spec := self.columns[self._require_column(argument, name)]).shape or isinstance(
+            spec, ObjectsSpec
+        ):
+            raise ValueError(f"{argument} needs one value a row, but {name!r} is {spec}")
+        return read_scalars(self._pipeline, name)
+
+    def _require_column(self, argument: str, name: object) -> str:
         if not isinstance(name, str):
             raise TypeError(f"{argument} must be the name of a column, not {name!r:.80}. See with_columns")
-        self._require_columns(argument, name)
-        if self.columns[name].shape:
-            raise ValueError(f"{argument} needs one value a row, but {name!r} is {self.columns[name]}")
-        plan = Plan(self._pipeline, [name], Options())
-        batches = np.split(np.arange(len(self)), range(_SCALAR_BATCH_SIZE, len(self), _SCALAR_BATCH_SIZE))
-        return np.concatenate([plan.batch(plan.make_context(rows, rows, seed=0))[name] for rows in batches])
+        return self._require_columns(argument, name)[0]
 
     def _require_columns(self, argument: str, columns: Names) -> tuple[str, ...]:
         """Check that an argument names columns of this dataset, and return the names as a tuple."""

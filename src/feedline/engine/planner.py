@@ -8,6 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from feedline.core.spec import image_axes
+from feedline.engine.cropped_reads import CroppedRead
 from feedline.engine.fused import DecodingStage, FusedStage, SharedDecodingStage
 from feedline.engine.pixel_program import is_made_of_edits, join_pixel_ops
 from feedline.engine.source import Options
@@ -18,6 +19,7 @@ from feedline.ops.color import RGB, Grayscale
 from feedline.ops.containers import Views
 from feedline.ops.conversion import Identity, PILToTensor, ToDtype
 from feedline.ops.decoding import ENCODED, Decode
+from feedline.ops.following import list_reference_kinds
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing, Pointwise
 from feedline.ops.moves import Move, PadMove, ResizeMove, SamplingMove
@@ -32,7 +34,14 @@ Match: TypeAlias = tuple[Stage, int] | None
 
 def plan_stages(steps: Sequence[Step], options: Options) -> list[Stage]:
     """Rewrite a chain of steps into stages. The first rule that matches the start of what is left makes the next."""
-    rules = _group_python, join_pixel_ops, _enter_branches, _share_decoding, _fuse_image_steps
+    rules = (
+        _group_python,
+        join_pixel_ops,
+        _enter_branches,
+        _share_decoding,
+        _crop_while_reading,
+        _fuse_image_steps,
+    )
     stages, steps = [], _reorder(steps) if options.fuse else steps
     while steps:
         matches = (rule(steps, options) for rule in rules)
@@ -69,6 +78,12 @@ def _share_decoding(steps: Sequence[Step], options: Options) -> Match:
     return (SharedDecodingStage(decoding, views, firsts), 2) if len(firsts) == len(views.chains) else None
 
 
+def _crop_while_reading(steps: Sequence[Step], options: Options) -> Match:
+    """Join the reading of raw images or of masks to the crop after it."""
+    matches = options.fuse and len(steps) > 1 and CroppedRead.matches(*steps[:2])
+    return (CroppedRead(tuple(steps[:2])), 2) if matches else None
+
+
 def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """Join the longest run of steps that one pass of the image kernel can do."""
     first, op = steps[0].inputs[0], steps[0].op
@@ -86,8 +101,8 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     exact, is_edited = options.exact or bool(later), any(map(is_made_of_edits, later[:1]))
     if not decode:
         return FusedStage(tuple(run), exact, is_edited), len(run)
-    # Random steps mean training, so these files will be read again.
-    index = options.seek_index if any(step.random for step in steps) else None
+    # Random steps mean training, and windows are many to an image. Either way these files will be read again.
+    index = options.seek_index if any(step.random or list_reference_kinds(step) for step in steps) else None
     hands_on = is_edited or any(step.built_in for step in later[:1])
     return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
 

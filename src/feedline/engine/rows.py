@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.context import hash_key, permute_positions
 from feedline.batch.objects import Annotations
 from feedline.core.errors import SampleError, format_list, suggest_name
-from feedline.core.spec import Array
+from feedline.core.spec import Array, ObjectsSpec, is_text
 from feedline.engine.columns import may_be_image, walk_steps
 from feedline.engine.pipeline import Pipeline
+from feedline.engine.plan import Plan
 from feedline.engine.probe import Probe
-from feedline.engine.source import Source
+from feedline.engine.source import Options, Source
 from feedline.ops.fitting import ReadTarget, fit_objects
 from feedline.ops.targets import Objects
 
@@ -61,11 +62,52 @@ def to_part_sizes(fractions: Sequence[float], length: int) -> list[int]:
     return list(np.diff(ends, prepend=0).tolist())
 
 
-def split_rows(sizes: Sequence[int], seed: int, strata: Array | None, groups: Array | None) -> list[Array]:
-    """Return the rows of each part of a random split, ascending. `strata` and `groups` have a value for each row."""
-    return (
-        _split_singly(sizes, seed, strata) if groups is None else _split_groups(sizes, seed, groups, strata)
+class Tags(NamedTuple):
+    """Strata of which a row may have any number, as two arrays with an entry for each that a row has."""
+
+    rows: Array
+    strata: Array
+
+
+def read_scalars(pipeline: Pipeline, name: str) -> Array:
+    """Read a whole column of one value a row, with seed 0."""
+    plan = Plan(pipeline, [name], Options())
+    return np.concatenate(
+        [plan.batch(plan.make_context(rows, rows, seed=0))[name] for rows in _batch(pipeline)]
     )
+
+
+def read_strata(pipeline: Pipeline, name: str) -> Array | Tags:
+    """Read a column to stratify by: a value a row, objects' labels, lists of labels, or what is set in vectors."""
+    spec = pipeline.columns[name]
+    if "labels" not in spec.fields if isinstance(spec, ObjectsSpec) else len(spec.shape) > 1:
+        raise ValueError(f"stratify needs a label or a vector of labels for each row, but {name!r} is {spec}")
+    if not len(pipeline) or not (spec.shape or isinstance(spec, ObjectsSpec)):
+        return read_scalars(pipeline, name) if len(pipeline) else np.empty(0)
+    probe, tags = Probe(pipeline, [name]), []
+    for rows in _batch(pipeline):
+        values = read_objects_without_images(pipeline, name, rows) or probe.load(rows)[0]
+        if isinstance(values, Annotations):
+            tags.append((rows[values.owners], values.fields["labels"]))
+        elif None in spec.shape or is_text(spec):
+            tags.append((rows.repeat([*map(len, values)]), np.concatenate(values)))
+        else:  # the value counts as well as its place, since -1 may stand for "unsure"
+            owners, places = (vectors := np.nan_to_num(np.asarray(values, np.float64))).nonzero()
+            tags.append((rows[owners], places + 1j * vectors[owners, places]))
+    return Tags(*map(np.concatenate, zip(*tags, strict=True)))
+
+
+def _batch(pipeline: Pipeline) -> list[Array]:
+    return np.split(np.arange(len(pipeline)), range(_READ_AHEAD_ROWS, len(pipeline), _READ_AHEAD_ROWS))
+
+
+def split_rows(
+    sizes: Sequence[int], seed: int, strata: Array | Tags | None, groups: Array | None
+) -> list[Array]:
+    """Return the rows of each part of a random split, ascending. `groups` has a value for each row."""
+    if groups is None and not isinstance(strata, Tags):
+        return _split_singly(sizes, seed, strata)
+    return _split_groups(sizes, seed, np.arange(sum(sizes)) if groups is None else groups, strata)
 
 
 def _split_singly(sizes: Sequence[int], seed: int, strata: Array | None) -> list[Array]:
@@ -83,25 +125,37 @@ def _split_singly(sizes: Sequence[int], seed: int, strata: Array | None) -> list
     return [np.sort(order[pattern == part]) for part in range(len(sizes))]
 
 
-def _split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array | None) -> list[Array]:
+def _split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array | Tags | None) -> list[Array]:
     """Split rows, keeping every group whole.
 
     The groups are shuffled, and each goes to the part that is furthest behind its share of the rows dealt so far,
-    and of the group's own strata. Large groups go first, so that the others can make up for them.
+    and of the group's own strata. Large groups go first, so that the others can make up for them. Of tags, the
+    rarest go first, as in iterative stratification.
     """
     _, group_of, lengths = np.unique(groups, return_inverse=True, return_counts=True)
-    stratum_of = np.zeros_like(group_of) if strata is None else np.unique(strata, return_inverse=True)[1]
+    if isinstance(strata, Tags):
+        untagged = np.setdiff1d(np.arange(len(groups)), strata.rows)
+        owners = group_of[np.r_[strata.rows, untagged]]
+        distinct, stratum_of = np.unique(strata.strata, return_inverse=True)
+        stratum_of = np.r_[stratum_of, np.full(len(untagged), len(distinct))]
+    else:
+        owners = group_of
+        stratum_of = np.zeros_like(group_of) if strata is None else np.unique(strata, return_inverse=True)[1]
     totals = np.bincount(stratum_of).tolist()
-    pairs, counts = np.unique(group_of * len(totals) + stratum_of, return_counts=True)
+    pairs, counts = np.unique(owners * len(totals) + stratum_of, return_counts=True)
     rows_per_stratum: list[dict[int, int]] = [{} for _ in lengths]
     for pair, count in zip(pairs.tolist(), counts.tolist(), strict=True):
         rows_per_stratum[pair // len(totals)][pair % len(totals)] = count
 
     order = permute_positions(np.arange(len(lengths)), len(lengths), hash_key("split", seed))
+    if isinstance(strata, Tags):
+        rarest = np.array([min(map(totals.__getitem__, group)) for group in rows_per_stratum], np.int64)
+        order = order[np.argsort(rarest[order], kind="stable")]
     is_large = 2 * lengths[order] > min(filter(None, sizes), default=0)
     order = order[np.argsort(-lengths[order] * is_large, kind="stable")]
     assigner, part_of = _GroupAssigner(sizes, totals), np.empty(len(lengths), np.int64)
-    part_of[order] = [assigner.assign(rows_per_stratum[group]) for group in order.tolist()]
+    in_order = zip(order.tolist(), lengths[order].tolist(), strict=True)
+    part_of[order] = [assigner.assign(length, rows_per_stratum[group]) for group, length in in_order]
 
     parts = [np.flatnonzero(part_of[group_of] == part) for part in range(len(sizes))]
     for part, (size, rows) in enumerate(zip(sizes, parts, strict=True)):
@@ -121,9 +175,8 @@ class _GroupAssigner:
         self._rows = [0] * len(sizes)  # assigned so far, by part
         self._stratum_rows = [[0] * len(sizes) for _ in stratum_sizes]
 
-    def assign(self, group: Mapping[int, int]) -> int:
-        """Choose the part for a group, given its number of rows in each stratum."""
-        length = sum(group.values())
+    def assign(self, length: int, group: Mapping[int, int]) -> int:
+        """Choose the part for a group, given its number of rows, and how many it has in each stratum."""
         parts = [part for part, size in enumerate(self._sizes) if size]
         unfilled = [part for part in parts if self._rows[part] + length / 2 <= self._sizes[part]]
         # Rare strata weigh most.
@@ -243,7 +296,7 @@ class _RowReader:
         if name not in self.probes:
             _check_not_random(self._pipeline, name)
             self.probes[name] = Probe(self._pipeline, [name])
-        values = _read_objects_without_images(self._pipeline, name, rows) or self.probes[name].load(rows)[0]
+        values = read_objects_without_images(self._pipeline, name, rows) or self.probes[name].load(rows)[0]
         if isinstance(values, Annotations):
             return _make_objects_getter(values)
         if isinstance(values, np.ndarray) and values.ndim == 1:
@@ -251,7 +304,7 @@ class _RowReader:
         return lambda index: value.copy() if isinstance(value := values[index], np.ndarray) else value
 
 
-def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> Annotations | None:
+def read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> Annotations | None:
     """Read objects and clip them to the image sizes that their own file states, as COCO's does.
 
     Returns None if the images have to be opened after all, or if the column holds anything else.
@@ -260,7 +313,7 @@ def _read_objects_without_images(pipeline: Pipeline, name: str, rows: Array) -> 
     step = node.steps[-1] if node else None
     if not (node and isinstance(step, ReadTarget) and isinstance(step.op, Objects)):
         return None
-    if step.validates or not step.decode or step.decode.reduce:
+    if step.validates or step.is_settled or not step.decode or step.decode.reduce:
         return None
     (stored,) = Probe(pipeline.with_slots({name: node.inputs[-1]}), [name]).load(rows)
     return fit_objects(stored, step.op, stored.sizes, stored.sizes) if stored.sizes.all() else None

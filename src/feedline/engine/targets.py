@@ -42,7 +42,7 @@ from feedline.ops.following import (
     follow_steps,
     list_reference_kinds,
 )
-from feedline.ops.move_targets import DropSize
+from feedline.ops.move_targets import DropSize, OriginalSize
 from feedline.ops.step import Step, StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.ops.transform import Transform
@@ -64,7 +64,7 @@ def attach_target(
         return _attach_objects(pipeline, name, target, is_upright)
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
-        return _add_reading(pipeline, AttachedTarget(name, target)), AttachedTarget(name, target)
+        return _attach_matrix(pipeline, name, target)
     slot, own_decode = _find_undecoded(pipeline, name)
     pipeline = pipeline.with_slots({name: slot})
     spec = pipeline.columns[name]
@@ -87,6 +87,19 @@ def attach_target(
     own_decode = own_decode or (Decode() if is_text(spec) else None)
     attached = AttachedTarget(name, target, _infer_scale(pipeline, name, own_decode))
     return _add_reading(pipeline, attached, own_decode=own_decode), attached
+
+
+def _attach_matrix(pipeline: Pipeline, name: str, target: Matrix) -> tuple[Pipeline, AttachedTarget]:
+    attached = AttachedTarget(name, Matrix())
+    pipeline = _add_reading(pipeline, attached)
+    if sizes := target.size_column:
+        if sizes in pipeline.columns:
+            raise ValueError(
+                f"size_column adds a column, but there is already one named {sizes!r}. Choose another name"
+            )
+        sized = _restore_size(pipeline, attached).slots[name]
+        pipeline = pipeline.with_slots({sizes: sized}).then(sizes, OriginalSize(), _make_id(name))
+    return pipeline, attached
 
 
 def _attach_objects(
@@ -114,7 +127,7 @@ def _attach_objects(
 
 def _check_units(pipeline: Pipeline, name: str, target: Objects) -> None:
     """Raise if most boxes are far out or tiny, and so not in the declared format. One stray box is clipped."""
-    image, decode = _find_stored_image(pipeline)
+    image, decode = find_stored_image(pipeline)
     pipeline = pipeline.with_slots({"image": image})
 
     def count(read: list[Column], context: BatchContext) -> Array:
@@ -216,7 +229,7 @@ def _find_undecoded(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]
     return pipeline.slots[name], None
 
 
-def _find_stored_image(pipeline: Pipeline) -> tuple[Slot, Decode | None]:
+def find_stored_image(pipeline: Pipeline) -> tuple[Slot, Decode | None]:
     """Return the value that tells the image's size most cheaply, and what decodes it if that is a file."""
     slot, decode = _find_undecoded(pipeline, "image")
     return slot, (decode or Decode()) if pipeline.specs[slot] == ENCODED else None
@@ -234,7 +247,7 @@ def _add_reading(
     """Add the step that reads a target and checks it against the image. The options are that step's."""
     name, target = attached.name, attached.target
     assert not isinstance(target, InstanceNumbers)
-    image, decode = _find_stored_image(pipeline)
+    image, decode = find_stored_image(pipeline)
     inputs = [image, pipeline.slots[name]] if name in pipeline.slots else [image]
     step = ReadTarget(
         _make_id(name), target, decode, own_decode, classes, attached.scale, is_settled, validates
@@ -288,7 +301,7 @@ def _infer_mask_dtype(pipeline: Pipeline, name: str, mask: Mask) -> np.dtype[np.
 
 
 def _infer_scale(pipeline: Pipeline, name: str, own_decode: Decode | None) -> int:
-    image, decode = _find_stored_image(pipeline)
+    image, decode = find_stored_image(pipeline)
     pipeline = pipeline.with_slots({"image": image})
 
     def scale(read: list[Column], context: BatchContext) -> int:
@@ -306,14 +319,15 @@ def move_targets(
     inputs: Sequence[str],
     outputs: Sequence[str],
     attached_targets: AttachedTargets,
-) -> tuple[Pipeline, list[Slot]]:
+    after: Sequence[Slot] = (),
+) -> tuple[Pipeline, Sequence[Slot]]:
     """Add the targets' counterparts of the image's steps, which look at one target at most.
 
-    Also returns the value that the image must wait for, if a target decides a crop.
+    Also returns the value that the image must wait for, if a target decides a crop. `after` is one that all wait for.
     """
     if "image" not in inputs or "image" not in outputs:
         return before, []
-    pipeline, after = before, list[Slot]()
+    pipeline = before
     reference = next(
         (
             find_reference_target(attached_targets, kind)

@@ -1,7 +1,8 @@
 """Reading datasets from JSON: `{"source": {"from": function, ...}, "steps": [{"step": method, ...}]}`."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from feedline.core import checks
 from feedline.core.errors import suggest_name
@@ -25,14 +26,19 @@ from feedline.ops.targets import Target
 from feedline.sources.open import READERS
 from feedline.sources.paths import require_path
 
+Choice = TypeVar("Choice")
+
 METHOD_KEYS = {
     "cache": ("folder", "max_bytes"),
     "concat": ("other",),
+    "folds": ("k", "seed", "stratify", "groups", "fold", "part"),
     "keep": ("columns",),
     "map": ("operations", "input_columns", "output_columns"),
+    "object_crops": ("scale",),
     "rename": ("names",),
     "select": ("indices",),
     "split": ("fractions", "seed", "stratify", "groups", "part"),
+    "tiles": ("size", "overlap"),
     "with_classes": ("classes",),
     "with_columns": ("arrays",),
     "with_targets": ("targets",),
@@ -123,11 +129,11 @@ def _call_method(dataset: Dataset, node: Any, location: str, reader: TransformRe
         case "rename":
             return dataset.rename(require_key(dict, arguments, "names", location))
         case "split":
-            part = require_key(int, arguments, "part", location)
             parts = dataset.split(**decode_arguments(omit_keys(arguments, "part"), location))
-            if not 0 <= part < len(parts):
-                raise ValueError(f"part must be from 0 to {len(parts) - 1}, not {part}")
-            return parts[part]
+            return _choose(parts, arguments, "part", location)
+        case "folds":
+            folds = dataset.folds(**decode_arguments(omit_keys(arguments, "fold", "part"), location))
+            return _choose(_choose(folds, arguments, "fold", location), arguments, "part", location)
         case "with_columns":
             arrays = require_key(dict, arguments, "arrays", location)
             return dataset.with_columns(**decode_arguments(arrays, f"{location}.arrays"))
@@ -137,6 +143,12 @@ def _call_method(dataset: Dataset, node: Any, location: str, reader: TransformRe
             return dataset.with_targets(**targets)
     result: Dataset = getattr(dataset, method)(**decode_arguments(arguments, location))
     return result
+
+
+def _choose(choices: Sequence[Choice], arguments: dict[str, Any], key: str, location: str) -> Choice:
+    if not 0 <= (number := require_key(int, arguments, key, location)) < len(choices):
+        raise ValueError(f"{key} must be from 0 to {len(choices) - 1}, not {number}")
+    return choices[number]
 
 
 def _read_target(node: Any, location: str) -> Target:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 
 import numpy as np
 
+from feedline.batch.lazy import TIFF_STARTS
 from feedline.core.errors import DataError, NarrowRange, warn
 from feedline.core.spec import Array
 from feedline.io.sniff import describe_unsupported
@@ -28,14 +29,14 @@ _COLOR_TOLERANCE = 2  # levels either side of the background's
 # Pillow knows more, and some of those run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
 _JPEG, _PNG = b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n"
-NPY, TIFF = b"\x93NUMPY", (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+NPY = b"\x93NUMPY"
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)", re.DOTALL)
 _PARTLY_READ = re.compile("truncated|when reading image file", re.IGNORECASE)  # in Pillow's words
 
 # TIFF
 ORIENTATION_TAG, _PHOTOMETRIC_TAG, _PLANAR_TAG = 274, 262, 284
-_BITS_TAG, _SAMPLES_TAG = 258, 277
-_WHITE_IS_ZERO = 0
+_SUBFILE_TAG, _BITS_TAG, _SAMPLES_TAG = 254, 258, 277
+_WHITE_IS_ZERO, _IS_MASK = 0, 4
 
 # PNG
 _PNG_DEPTH_OFFSET = 24
@@ -159,7 +160,7 @@ def open_image(content: bytes, decoding: DecodeOptions) -> Iterator["ImageFile"]
         raise
     except Exception as error:  # Pillow's parsers fail in many ways
         _check_memory(image)
-        if image is None and content.startswith(TIFF):
+        if image is None and content.startswith(TIFF_STARTS):
             raise DataError(
                 f"Pillow cannot open the TIFF: {error}. {REMEDY} If it is sound: {_USE_RAW}"
             ) from error
@@ -433,13 +434,13 @@ def _is_drawn_in_alpha(pixels: Array, alpha: "Image", min_alpha: int) -> bool:
 
 
 def _has_more_bands(tiff: Any) -> bool:
-    """Whether a TIFF has bands or pages that Pillow left out. A smaller page is only a thumbnail."""
+    """Whether a TIFF has bands or pages that Pillow left out. Thumbnails and masks do not count."""
     if tiff.tag_v2.get(_SAMPLES_TAG, 1) > len(tiff.getbands()):
         return True
     size = tiff.size
     with contextlib.suppress(Exception):  # there is no second page, or it is damaged
         tiff.seek(1)
-        return bool(tiff.size == size)
+        return bool(tiff.size == size and not tiff.tag_v2.get(_SUBFILE_TAG, 0) & _IS_MASK)
     return False
 
 

@@ -7,18 +7,18 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
 from feedline.batch.lazy import ByteRanges, ImageViews
-from feedline.core.errors import DataError, RowError
+from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array
 from feedline.io import codecs
 from feedline.io.codecs import MAX_PIXELS, DecodeOptions
 from feedline.io.seek_index import SeekIndex
+from feedline.io.windows import decode_windows, read_orientation, read_size
 from feedline.kernels.compiling import background
 
 MAX_PIXELS_PER_RUN = 12 * 2**20
@@ -28,8 +28,6 @@ _FALLBACK = "stock decoder"
 _JPEG_ROUTES = _FALLBACK, "in full", "indexed", "sought"
 _PNG_ROUTES = _FALLBACK, "png"
 _NO_ENTRIES = np.frombuffer(b"", np.uint8)
-
-Result = TypeVar("Result")
 
 
 class BatchDecoder:
@@ -46,7 +44,9 @@ class BatchDecoder:
         self.counts: Counter[str] = Counter()
         self.warnings: dict[int, str] = {}
         for row in self._unsupported:
-            self.heights[row], self.widths[row] = self._call_fallback(codecs.read_size, row)
+            self.heights[row], self.widths[row] = read_size(
+                spans, row, functools.partial(codecs.read_size, decoding=decoding)
+            )
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
         """Decode a window of each row's upright image, given as (top, left, height, width)."""
@@ -66,10 +66,11 @@ class BatchDecoder:
                 decoder_routes, memory = decoder.decode(chosen, windows, views, buffers)
                 routes = [*map(_merge_routes, routes, decoder_routes)] if owners else decoder_routes
                 owners.append(memory)
-        for index in _find_rows(_FALLBACK, routes):
-            window = self._decode_with_fallback(rows[index], *windows[index].tolist())
-            owners.append(window)
-            views[index] = (window.ctypes.data, *window.shape[:2], *window.strides, 0, 0)
+        if _FALLBACK in routes:
+            left = np.flatnonzero(np.array(routes) == _FALLBACK)
+            images = self._decode_with_fallback(rows.start + left, windows[left])
+            views[left] = ImageViews.from_images(images).table
+            owners += images
         self.counts.update(routes)
         return ImageViews(views, self._decoding.channels, owners)
 
@@ -79,9 +80,8 @@ class BatchDecoder:
         for decoder in self._decoders:
             if isinstance(decoder, _JpegDecoder):
                 orientations.update(enumerate(decoder.get_orientations()))
-        orientations.update(
-            (row, self._call_fallback(codecs.read_orientation, row)) for row in self._unsupported
-        )
+        read = functools.partial(codecs.read_orientation, decoding=self._decoding)
+        orientations.update((row, read_orientation(self._spans, row, read)) for row in self._unsupported)
         return {row: orientation for row, orientation in orientations.items() if orientation > 1}
 
     def decode_all(self, buffers: Buffers) -> list[Array]:
@@ -97,24 +97,22 @@ class BatchDecoder:
             images += arrays
         return images
 
-    def _decode_with_fallback(self, row: int, top: int, left: int, height: int, width: int) -> Array:
-        on_warning = functools.partial(self.warnings.__setitem__, row)
-        pixels = self._call_fallback(functools.partial(codecs.decode_view, on_warning=on_warning), row)
-        if pixels.shape != (self.heights[row], self.widths[row], self._decoding.channels):
-            raise RowError(
-                row, "the image's headers disagree about its size. Replace the file, or leave it out."
-            )
-        window = pixels[top : top + height, left : left + width]
-        if min(top, left) < 0 or min(height, width) < 1 or window.shape[:2] != (height, width):
-            raise IndexError("a window is empty or outside its image")
-        # A small window is copied, so that it does not keep the whole image in memory.
-        return window.copy() if 2 * window.size < pixels.size else window
+    def _decode_with_fallback(self, rows: Array, windows: Array) -> list[Array]:
+        def decode(number: int, content: bytes) -> Array:
+            on_warning = functools.partial(self.warnings.__setitem__, int(rows[number]))
+            return codecs.decode_view(content, self._decoding, on_warning)
 
-    def _call_fallback(self, read: Callable[[bytes, DecodeOptions], Result], row: int) -> Result:
-        try:
-            return read(self._spans[row], self._decoding)
-        except DataError as error:
-            raise RowError(row, str(error)) from error.__cause__
+        sizes = np.column_stack([self.heights[rows], self.widths[rows]])
+        if (windows < (0, 0, 1, 1)).any() or (windows[:, :2] + windows[:, 2:] > sizes).any():
+            raise IndexError("a window is empty or outside its image")
+        with renumber_errors(rows):
+            results = decode_windows(self._spans.take(rows), windows, decode)
+        for row, (pixels, size), window, expected in zip(
+            rows, results, windows.tolist(), sizes.tolist(), strict=True
+        ):
+            if [*size, *pixels.shape] != [*expected, *window[2:], self._decoding.channels]:
+                raise RowError(row, f"the image's headers disagree about its size. {codecs.REMEDY}")
+        return [result.pixels for result in results]
 
 
 def count_pixels(spans: ByteRanges) -> list[int]:
@@ -124,7 +122,9 @@ def count_pixels(spans: ByteRanges) -> list[int]:
     counts = [*map(operator.mul, heights.tolist(), widths.tolist())]
     for row in unsupported:
         try:
-            counts[row] = math.prod(codecs.read_size(spans[row], DecodeOptions()))
+            counts[row] = math.prod(
+                read_size(spans, row, functools.partial(codecs.read_size, decoding=DecodeOptions()))
+            )
         except DataError:
             counts[row] = 0
     return counts
@@ -240,7 +240,7 @@ class _PngDecoder:
         """Read the headers, and fill in the `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
         self._spans = spans  # which own the memory that the headers point into
-        self._channels = decoding.channels
+        self._channels, self._repeats = decoding.channels, spans.find_repeats()
         self._headers = np.empty(len(spans), kernels.png.headers.HEADER)
         self.is_supported = [0] * len(spans)
         if kernels.libdeflate.IS_LINKED and not background.is_compiling("png."):
@@ -255,11 +255,30 @@ class _PngDecoder:
         """Decode the supported rows, and fill their views. Returns each row's route, and the memory that is viewed."""
         headers = self._headers[rows]
         _check_windows(headers, windows, views)
-        jobs, pixels, scratch = _plan_pngs(headers, windows, self._channels, buffers)
+        # A PNG is inflated whole, so consecutive windows of one file are cut from one decoding.
+        repeats = [row - rows.start for row in self._repeats if rows.start < row < rows.stop]
+        planned = windows
+        if repeats:
+            firsts = np.arange(len(headers))
+            firsts[repeats] = 0
+            firsts, headers, planned = np.maximum.accumulate(firsts), headers.copy(), windows.copy()
+            headers["ours"][repeats] = 0
+            planned[firsts[repeats]] = [
+                (0, 0, *size) for size in headers[["height", "width"]][repeats].tolist()
+            ]
+        jobs, pixels, scratch = _plan_pngs(headers, planned, self._channels, buffers)
         out = buffers.empty((pixels,), np.uint8)
         if pixels:
             kernels.png.decode.decode(jobs, headers, views, out.ctypes.data, self._channels, *scratch)
-        return [*map(_PNG_ROUTES.__getitem__, jobs["wanted"].tolist())], out
+        is_decoded = jobs["wanted"]
+        if repeats:
+            is_decoded = is_decoded[firsts]
+            cut = np.flatnonzero(is_decoded)
+            tops, lefts, heights, widths = windows[cut].T.copy()
+            table, origins = views[firsts[cut]], planned[firsts[cut]]
+            kernels.views.crop(table, tops - origins[:, 0], lefts - origins[:, 1], heights, widths, False)
+            views[cut] = table
+        return [*map(_PNG_ROUTES.__getitem__, is_decoded.tolist())], out
 
     def decode_samples(self, buffers: Buffers) -> list[Array | None]:
         arrays: list[Array | None] = [None] * len(self._headers)
@@ -318,10 +337,6 @@ def _read_first_byte(spans: ByteRanges, row: int) -> bytes:
 
 def _merge_routes(route: str, new_route: str) -> str:
     return new_route if route == _FALLBACK else route
-
-
-def _find_rows(route: str, routes: list[str]) -> list[int]:
-    return [row for row, taken in enumerate(routes) if taken == route] if route in routes else []
 
 
 def _require_spans(spans: ByteRanges, heights: Array, widths: Array) -> tuple[Array, Array]:

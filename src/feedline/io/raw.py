@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.lazy import ByteRanges
+from feedline.batch.lazy import TIFF_STARTS, ByteRanges
 from feedline.core.errors import DataError, RowError, warn
 from feedline.core.imports import import_extra
 from feedline.core.spec import Array
@@ -38,7 +38,7 @@ def decode(
     """Decode to a new HWC array. `channels` serves only to tell the bands' axis, where the file does not name it."""
     if content.startswith(codecs.NPY):
         pixels = _view_npy(content, channels)
-    elif content.startswith(codecs.TIFF):
+    elif content.startswith(TIFF_STARTS):
         pixels = _decode_tiff(content, decoding, channels)
     else:
         pixels = _decode_with_pillow(content, decoding, on_warning)
@@ -50,14 +50,14 @@ def read_size(content: bytes, decoding: DecodeOptions, channels: int | None = No
     """Return the height and width that `decode` would give, from the header alone."""
     if content.startswith(codecs.NPY):
         return _view_npy(content, channels).shape[:2]
-    if content.startswith(codecs.TIFF):
+    if content.startswith(TIFF_STARTS):
         return _decode_tiff(content, decoding, channels, header_only=True).shape[:2]
     return codecs.read_size(content, decoding)
 
 
 def read_orientation(content: bytes, decoding: DecodeOptions) -> int:
     """Return the EXIF orientation that `decode` would apply to a photo. Arrays and TIFFs count as upright."""
-    return 1 if content.startswith((codecs.NPY, *codecs.TIFF)) else codecs.read_orientation(content, decoding)
+    return 1 if content.startswith((codecs.NPY, *TIFF_STARTS)) else codecs.read_orientation(content, decoding)
 
 
 def decode_masks(spans: ByteRanges, buffers: Buffers, *, colors: bool) -> list[tuple[Array, bool]]:

@@ -11,6 +11,7 @@ from feedline.kernels.simd import address_of
 
 # Linked by name, unlike ctypes functions, so that the kernel can be cached.
 _strlen = types.ExternalFunction("strlen", types.intp(types.intp))
+_strcmp = types.ExternalFunction("strcmp", types.intc(types.intp, types.intp))
 _open = types.ExternalFunction("open", types.intc(types.intp, types.intc))
 _lseek = types.ExternalFunction("lseek", types.int64(types.intc, types.int64, types.intc))
 _pread = types.ExternalFunction("pread", types.intp(types.intc, types.intp, types.intp, types.int64))
@@ -19,6 +20,7 @@ _statx = types.ExternalFunction(
     "statx", types.intc(types.intc, types.intp, types.intc, types.uintc, types.intp)
 )
 
+MIN_MAPPED_BYTES = 2**20
 _FLAGS = os.O_RDONLY | getattr(os, "O_CLOEXEC", 0)
 _SEEK_END = os.SEEK_END
 _AT_FDCWD, _STATX_MTIME, _STATX_SIZE = -100, 0x40, 0x200
@@ -27,7 +29,7 @@ _SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 6
 
 @kernel
 def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array) -> int:
-    """Read files into `memory` until one fails or does not fit, and return how many were read.
+    """Read files into `memory` until one fails, does not fit or may be a large TIFF. Return how many were read.
 
     `paths` holds the addresses of C strings. Their lengths count the final NUL, and a path with another NUL fails.
     """
@@ -35,11 +37,17 @@ def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, len
     for row in range(len(paths)):
         if _strlen(paths[row]) + 1 != path_lengths[row]:
             return row
+        if row and not _strcmp(paths[row], paths[row - 1]):
+            addresses[row], lengths[row] = addresses[row - 1], lengths[row - 1]
+            continue
         file = _open(paths[row], _FLAGS)
         if file < 0:
             return row
         address, length = address_of(memory) + used, _lseek(file, 0, _SEEK_END)
-        complete = 0 < length <= len(memory) - used and _pread(file, address, length, 0) == length
+        is_wanted = 0 < length <= len(memory) - used
+        if is_wanted and length >= MIN_MAPPED_BYTES and _pread(file, address, 2, 0) == 2:
+            is_wanted = memory[used] != memory[used + 1]  # a TIFF begins with II or MM
+        complete = is_wanted and _pread(file, address, length, 0) == length
         _close(file)
         if not complete:
             return row

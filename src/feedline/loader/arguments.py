@@ -129,7 +129,7 @@ def make_order(dataset: Dataset, shuffle: bool, sampler: object, batch_size: int
         return Shuffled(len(dataset)) if shuffle else Sequential(len(dataset))
     if not isinstance(sampler, Sampler):
         name = type(sampler).__name__
-        advice = _TORCH_SAMPLER_ADVICE.get(name, "For an order of your own, load dataset.select(indices)")
+        advice = _TORCH_SAMPLER_ADVICE.get(name, "For an order of your own, see fl.samplers.FromFunction")
         raise TypeError(
             f"sampler must be one of fl.samplers, which can shard and resume, not {name}. {advice}"
         )

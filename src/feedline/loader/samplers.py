@@ -1,8 +1,8 @@
-"""Samplers that weight or repeat rows, or batch them by aspect ratio."""
+"""Samplers that weight or repeat rows, batch them by class or aspect ratio, or ask a function."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -147,17 +147,22 @@ class ClassBalanced(Sampler):
     num_samples: Count | None = None
 
     def _make_order(self, dataset: Dataset) -> Order:
-        if not len(dataset):
-            raise ValueError("ClassBalanced cannot draw from a dataset with no rows")
-        labels = dataset._read_scalars("ClassBalanced: column", self.column)
-        if labels.dtype.kind in "fc" and (labels != labels.round()).any():
-            raise ValueError(
-                f"ClassBalanced needs classes, but {self.column!r} holds fractions or NaN. "
-                "Bin them into a new column with with_columns"
-            )
-        rows = np.argsort(labels, kind="stable")
-        boundaries = np.flatnonzero(labels[rows[1:]] != labels[rows[:-1]]) + 1
-        return _BalancedOrder(self.num_samples or len(dataset), rows, np.r_[0, boundaries, len(labels)])
+        return _BalancedOrder(self.num_samples or len(dataset), *_sort_by_class(self, dataset, self.column))
+
+
+def _sort_by_class(sampler: Sampler, dataset: Dataset, column: str) -> tuple[Array, Array]:
+    """Return the rows sorted by their class, and where each class starts among them, followed by the end."""
+    name = type(sampler).__name__
+    if not len(dataset):
+        raise ValueError(f"{name} cannot draw from a dataset with no rows")
+    labels = dataset._read_scalars(f"{name}: column", column)
+    if labels.dtype.kind in "fc" and (labels != labels.round()).any():
+        raise ValueError(
+            f"{name} needs classes, but {column!r} holds fractions or NaN. Bin them into a new column with with_columns"
+        )
+    rows = np.argsort(labels, kind="stable")
+    boundaries = np.flatnonzero(labels[rows[1:]] != labels[rows[:-1]]) + 1
+    return rows, np.r_[0, boundaries, len(labels)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,6 +186,140 @@ class _BalancedOrder(Order):
     def _shuffle_classes(self, seed: int, epoch: int) -> Array:
         """Shuffle the order in which classes take turns, so that the remainder does not favour the same ones."""
         return make_permutation(len(self.class_starts) - 1, "classes", seed, epoch)
+
+
+class MPerClass(Sampler):
+    """Make each global batch of `m` rows from each of several classes, for metric learning and re-identification.
+
+    The classes of a batch are distinct, and all come about equally often. A class's `m` rows are consecutive, and are
+    distinct unless it has fewer.
+
+    Args:
+        m: The number of rows of each class in a batch, from 1. The batch size must be a multiple of it.
+        column: The name of the column that holds each row's class.
+        num_samples: The length of an epoch, over all ranks, from 1. By default it is the dataset's length. It is
+            rounded down to whole global batches, but to no less than one.
+        global_batch: How many consecutive samples have distinct classes. It must be a multiple of the batch size
+            times the world size, which is the default.
+    """
+
+    m: Count
+    column: str = "label"
+    num_samples: Count | None = None
+    global_batch: Count | None = None
+
+    def _with_global_batch(self, global_batch: int) -> Self:
+        return replace(self, global_batch=self.global_batch or global_batch)
+
+    def _make_order(self, dataset: Dataset) -> Order:
+        assert self.global_batch
+        rows, starts = _sort_by_class(self, dataset, self.column)
+        if self.global_batch % self.m:
+            raise ValueError(
+                f"MPerClass: a batch of {self.global_batch} is no multiple of m={self.m}. Change either"
+            )
+        if self.global_batch // self.m > len(starts) - 1:
+            raise ValueError(
+                f"MPerClass: a batch of {self.global_batch} takes {self.global_batch // self.m} classes, but "
+                f"{self.column!r} has {len(starts) - 1}. Raise m, or lower the batch size"
+            )
+        batches = max((self.num_samples or len(dataset)) // self.global_batch, 1)
+        return _MPerClassOrder(batches * self.global_batch, rows, starts, self.m, self.global_batch)
+
+
+@dataclass(frozen=True, eq=False)
+class _MPerClassOrder(Order):
+    rows_by_class: Array
+    class_starts: Array
+    m: int
+    global_batch: int
+    _cache: EpochCache[Array] = field(default_factory=EpochCache)
+
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        return take(self._cache.get(self._draw_epoch, seed, epoch), positions)
+
+    def describe(self) -> str:
+        digest = hash_arrays(self.class_starts, self.rows_by_class)
+        return f"{self.length} drawn in batches of {self.global_batch}, {self.m} for each of the classes {digest}"
+
+    def check_schedule(self, schedule: Schedule) -> None:
+        step = schedule.global_batch
+        if schedule.batch_size % self.m or self.global_batch % step or schedule.start % step:
+            raise ValueError(
+                f"MPerClass makes global batches of {self.global_batch} with m={self.m}, which {schedule.world_size} "
+                f"rank(s) cannot take in batches of {schedule.batch_size} from position {schedule.start}. Give a batch "
+                "size that is a multiple of m, and that times the world size divides both numbers"
+            )
+
+    def _draw_epoch(self, seed: int, epoch: int) -> Array:
+        """Go through the classes in one random order after another, and likewise through each class's rows."""
+        sizes, per_batch = np.diff(self.class_starts), self.global_batch // self.m
+        per_round = len(sizes) - len(sizes) % per_batch  # so that no batch spans two rounds
+        rounds, places = np.divmod(np.arange(self.length // self.m), per_round)
+        classes = np.empty_like(places)
+        bounds, everyone = np.array([0, len(sizes)]), np.arange(len(sizes))
+        key = hash_key("classes", seed, epoch)
+        kernels.random.fill_balanced(
+            classes, rounds * len(sizes) + places, np.zeros(1, np.int64), bounds, everyone, key
+        )
+
+        by_class = np.argsort(classes, kind="stable")
+        visits = np.empty_like(classes)
+        visits[by_class] = np.arange(len(classes)) - np.searchsorted(classes[by_class], classes[by_class])
+        rounds, places = np.divmod(visits, (sizes // self.m).clip(1)[classes])
+        size = sizes[classes, None]
+        members = rounds[:, None] * size + (places[:, None] * self.m + np.arange(self.m)) % size
+        rows, turns = np.empty(self.length, np.int64), (members * len(sizes) + classes[:, None]).ravel()
+        key = hash_key("members", seed, epoch)
+        kernels.random.fill_balanced(rows, turns, everyone, self.class_starts, self.rows_by_class, key)
+        return rows
+
+
+class FromFunction(Sampler):
+    """Take each epoch's rows from a function of your own, as for a curriculum.
+
+    The function is called on every rank, perhaps in a worker and before its epoch begins. So it must give the same
+    rows for the same arguments. To follow the model's losses, build a new Loader whenever they change.
+
+    Args:
+        function: Takes the epoch's number and a `numpy.random.Generator` that is seeded by the Loader's seed and the
+            epoch. Returns `num_samples` row numbers, for all ranks together. They may repeat.
+        num_samples: The length of an epoch, over all ranks, from 1.
+    """
+
+    function: Callable[[int, np.random.Generator], Any]
+    num_samples: Count
+
+    def _make_order(self, dataset: Dataset) -> Order:
+        return _FunctionOrder(self.num_samples, self.function, len(dataset))
+
+
+@dataclass(frozen=True, eq=False)
+class _FunctionOrder(Order):
+    function: Callable[[int, np.random.Generator], Any]
+    row_count: int
+    _cache: EpochCache[Array] = field(default_factory=EpochCache)
+
+    def rows_at(self, positions: Array, seed: int, epoch: int) -> Array:
+        return take(self._cache.get(self._call_function, seed, epoch), positions)
+
+    def describe(self) -> str:
+        return f"{self.length} chosen by a function"
+
+    def _call_function(self, seed: int, epoch: int) -> Array:
+        returned = self.function(epoch, np.random.default_rng([seed, epoch]))
+        rows = np.asarray(list(returned) if isinstance(returned, Iterator) else returned)
+        if rows.shape != (self.length,) or rows.dtype.kind not in "iu":
+            raise ValueError(
+                f"FromFunction: the function must give {self.length:,} ints, as num_samples says, but for epoch "
+                f"{epoch} it gave {rows.dtype} of shape {rows.shape}"
+            )
+        if (outside := (rows < 0) | (rows >= self.row_count)).any():
+            raise ValueError(
+                f"FromFunction: the function gave row {rows[outside][0]} for epoch {epoch}, but the dataset's rows "
+                f"are 0 to {self.row_count - 1}"
+            )
+        return rows.astype(np.int64)
 
 
 class Repeated(Sampler):

@@ -89,5 +89,5 @@ def _list_steps(dataset: Dataset) -> list[object]:
     return [
         _list_steps(call.arguments["other"]) if call.name == "concat" else call
         for call in dataset._calls[1:]
-        if call.name not in ("cache", "with_classes", "select", "split")
+        if call.name not in ("cache", "with_classes", "select", "split", "folds")
     ]

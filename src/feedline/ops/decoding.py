@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import Field
 
 from feedline.batch.context import BatchContext
+from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes
 from feedline.io import raw
 from feedline.io.codecs import DecodeOptions, decode, report_warning
+from feedline.io.windows import decode_windows
 from feedline.ops.arguments import MAX_SIDE_PIXELS, Count, DType, must_be, parse_dtype
 from feedline.ops.image import NonGeometric, as_hwc, from_hwc, require_image, to_pil
 
@@ -147,9 +149,13 @@ class Decode(NonGeometric):
         return pixels.astype(dtype, copy=False)
 
 
-def infer_raw_decode(content: bytes) -> Decode:
+def infer_raw_decode(file: ByteRanges) -> Decode:
     """Return the raw `Decode` for files of the same dtype and channels as this one, such as a source's first."""
-    pixels = raw.decode(content, DecodeOptions(), on_warning=lambda _: None)
+
+    def decode_file(row: int, content: bytes) -> Array:
+        return raw.decode(content, DecodeOptions(), on_warning=lambda _: None)
+
+    ((pixels, _),) = decode_windows(file, np.array([[0, 0, 1, 1]]), decode_file)
     return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 

@@ -1,9 +1,9 @@
 """Reading a stored target, and checking that it fits its image."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -11,13 +11,14 @@ from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import ByteRanges, Files
+from feedline.batch.lazy import Files
 from feedline.batch.objects import AREA, VISIBLE, Annotations, has_area, scale_areas, to_xyxy
 from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array, Spec, image_axes, is_image, resize_spec
 from feedline.io import raw
 from feedline.io.decoder import BatchDecoder
 from feedline.io.raw import decode_masks
+from feedline.io.windows import Window, decode_windows, read_orientation, read_size
 from feedline.ops.apply_moves import apply_moves
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.image import as_hwc
@@ -34,6 +35,9 @@ _MIN_BOXES_TO_REFUSE = 4
 
 _FITTED_AREA = "\0area"
 PATHS = Spec(str)
+
+ChooseWindows: TypeAlias = Callable[[Array], Array]
+"""Takes each image's height and width, and returns the (top, left, height, width) that is needed of it."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,10 @@ class ReadTarget(Step):
             output = ENCODED if self.own_decode else resize_spec(stored, *size)
         return replace(self, inputs=inputs, outputs=(output,))
 
-    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+    def run(
+        self, columns: Sequence[Column], context: BatchContext, choose_windows: ChooseWindows | None = None
+    ) -> Sequence[Column]:
+        """With `choose_windows`, only a window of each mask's file is read and returned."""
         image, column = columns[0], paths_to_files(columns[-1], self.inputs[-1])
         orientations: dict[int, int] = {}
         with context.error_context(self.id.title):
@@ -101,17 +108,23 @@ class ReadTarget(Step):
         if isinstance(self.op, Matrix):
             matrices = np.asarray(column.load(context.buffers).values) if len(columns) > 1 else np.eye(3)
             factors = np.c_[np.rint(sizes / decoded_sizes)[:, ::-1], np.ones(len(sizes))]
-            return [
-                Column(attach_sizes(matrices @ (np.eye(3) * factors[:, None]), *decoded_sizes.T), owned=True)
-            ]
+            sized = attach_sizes(matrices @ (np.eye(3) * factors[:, None]), *decoded_sizes.T)
+            sized[:, 4, :2] = sizes
+            return [Column(sized, owned=True)]
         with context.with_paths(column.paths).error_context(self.id.title):
-            if isinstance(self.op, Mask) and self.classes:
-                spec = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
-                column = Column(
-                    MaskReader(self.op, np.dtype(self.classes)).read(column, spec, context.buffers)
-                )
             target_orientations: dict[int, int] = {}
-            target_sizes = read_sizes(column, self.own_decode, context.buffers, target_orientations)
+            reader = (
+                isinstance(self.op, Mask) and self.classes and MaskReader(self.op, np.dtype(self.classes))
+            )
+            if reader and choose_windows:
+                parts = reader.read_windows(column, choose_windows(sizes), context.buffers)
+                column = Column([part.pixels for part in parts])
+                target_sizes = np.array([part.image_size for part in parts], np.int64)
+            else:
+                if reader:
+                    spec = ENCODED if self.inputs[1] == PATHS else self.inputs[1]
+                    column = Column(reader.read(column, spec, context.buffers))
+                target_sizes = read_sizes(column, self.own_decode, context.buffers, target_orientations)
             self._check_sizes(image, sizes, target_sizes, orientations)
             for row in () if self.is_settled else sorted(orientations | target_orientations):
                 orientation = target_orientations.get(row)
@@ -205,11 +218,11 @@ def read_sizes(
     for rows, contents in column.read_groups(buffers):
         with renumber_errors(rows):
             if decode.mode == "raw":
-                sizes[rows.start : rows.stop] = _read_raw_sizes(contents, decode)
+                read = functools.partial(raw.read_size, decoding=decode._decoding, channels=decode.channels)
+                sizes[rows.start : rows.stop] = [read_size(contents, row, read) for row in range(len(rows))]
                 if orientations is not None:
-                    turns = (
-                        raw.read_orientation(contents[row], decode._decoding) for row in range(len(contents))
-                    )
+                    read_turn = functools.partial(raw.read_orientation, decoding=decode._decoding)
+                    turns = (read_orientation(contents, row, read_turn) for row in range(len(rows)))
                     orientations.update(
                         (row, turn) for row, turn in zip(rows, turns, strict=True) if turn > 1
                     )
@@ -221,6 +234,21 @@ def read_sizes(
                 (rows[row], orientation) for row, orientation in decoder.read_orientations().items()
             )
     return sizes
+
+
+def read_windows(
+    files: Column, windows: Array, decode: Callable[[int, bytes], Array], buffers: Buffers
+) -> list[Window]:
+    """Decode a window of each file in a column. `decode` is given the row, and all or part of its file."""
+    parts = []
+    for rows, contents in files.read_groups(buffers):
+        with renumber_errors(rows):
+            parts += decode_windows(
+                contents,
+                windows[rows.start : rows.stop],
+                lambda row, content, rows=rows: decode(rows[row], content),  # type: ignore[misc]
+            )
+    return parts
 
 
 @dataclass(frozen=True)
@@ -240,6 +268,14 @@ class MaskReader:
             except DataError as error:
                 raise RowError(row, str(error)) from None
         return masks
+
+    def read_windows(self, files: Column, windows: Array, buffers: Buffers) -> list[Window]:
+        """Return the classes in a window of each file."""
+
+        def decode(row: int, content: bytes) -> Array:
+            return self.read(Column([content]), ENCODED, buffers)[0]
+
+        return read_windows(files, windows, decode, buffers)
 
     def _read_stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
         """Yield each mask as HWC, and whether its values are only close to what was saved."""
@@ -396,16 +432,6 @@ def refuse_other_units(counts: Array, name: str, target: Objects) -> None:
             f"Most boxes in {name!r} reach far outside their image. Check that box_format={target.box_format!r} and "
             f"normalized={target.normalized} are right. If they are, clip the boxes first"
         )
-
-
-def _read_raw_sizes(spans: ByteRanges, decode: Decode) -> Array:
-    sizes = np.empty((len(spans), 2), np.int64)
-    for row in range(len(spans)):
-        try:
-            sizes[row] = raw.read_size(spans[row], decode._decoding, decode.channels)
-        except DataError as error:
-            raise RowError(row, str(error)) from error.__cause__
-    return sizes
 
 
 def _shrink_mask(mask: Array, size: Sequence[int]) -> Array:

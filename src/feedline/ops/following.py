@@ -189,7 +189,7 @@ def list_reference_kinds(step: Step) -> set[str]:
 
 def find_reference_target(targets: AttachedTargets, kind: str) -> str | None:
     """Return the name of the target that crops look at: the first "mask", or the first "objects"."""
-    wanted = Mask if kind == "mask" else Objects
+    wanted = {"mask": Mask, "objects": Objects}.get(kind, ())
     return next((name for name, attached in targets.items() if isinstance(attached.target, wanted)), None)
 
 

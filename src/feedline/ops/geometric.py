@@ -1,7 +1,7 @@
 """The base classes of geometric transforms."""
 
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from feedline.batch.context import Draws
 from feedline.core.spec import Array, Spec, image_axes, resize_spec
@@ -23,6 +23,8 @@ from feedline.ops.pixel_ops import require_editable_size
 from feedline.ops.step import Step
 from feedline.ops.transform import Transform
 
+ReferenceKind: TypeAlias = Literal["mask", "objects", "window"]
+
 
 class Geometric(Transform):
     """A transform that only describes its moves. Its output spec, its fusion and its targets follow from those."""
@@ -36,9 +38,13 @@ class Geometric(Transform):
         """Add the moves. Which kinds there are may depend on the builder's ints, but not on what its arrays hold."""
 
     @property
-    def _reference_kind(self) -> Literal["mask", "objects"] | None:
-        """The kind of target that decides where it crops, by way of `BatchContext.choices`."""
+    def _reference_kind(self) -> ReferenceKind | None:
+        """The kind of column that decides where it crops, by way of `BatchContext.choices`."""
         return None
+
+    @property
+    def _has_params(self) -> bool:
+        return self.random or self._reference_kind is not None
 
     def spec(self, spec: Spec) -> Spec:
         require_image(spec)
@@ -49,7 +55,7 @@ class Geometric(Transform):
         return spec
 
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
-        has_drawn = isinstance(self, RandomGeometric) and self.random
+        has_drawn = isinstance(self, RandomGeometric) and self._has_params
         moves = drawn if has_drawn else self._trace(spec)
         images = apply_moves(as_hwc(batch, spec), moves)
         if isinstance(images, list):

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from feedline.core.spec import Array, ObjectsSpec, Spec
 from feedline.ops.apply_moves import apply_moves, make_displacements
 from feedline.ops.arguments import Filter, as_pair, get_fill, to_warp_filter
 from feedline.ops.crops import CenterCrop, RandomCrop
-from feedline.ops.geometric import Geometric, RandomGeometric
+from feedline.ops.geometric import Geometric, RandomGeometric, ReferenceKind
 from feedline.ops.image import Lengths
 from feedline.ops.moves import (
     Color,
@@ -41,8 +41,8 @@ from feedline.ops.targets import Mask
 from feedline.ops.transform import Transform
 
 MATRIX = Spec(np.float32, (3, 3))
-SIZED_MATRIX = Spec(np.float64, (4, 3))
-"""A `Matrix` target between steps: the matrix, above a row that holds the image's height and width."""
+SIZED_MATRIX = Spec(np.float64, (5, 3))
+"""A `Matrix` target between steps. Row 3 has the image's size, and until a move row 4 has the original's."""
 
 _IDENTITY = np.eye(3)[None]
 _INVERSION_ROUNDS, _OUTLINE_POINTS = 8, 16
@@ -77,7 +77,7 @@ class MovePixels(RandomGeometric):
         return bool(self.op.random)
 
     @property
-    def _reference_kind(self) -> Literal["mask", "objects"] | None:
+    def _reference_kind(self) -> ReferenceKind | None:
         return self.op._reference_kind if isinstance(self.op, Geometric) else None
 
     def _move(self, builder: MoveBuilder, draws: Draws) -> None:
@@ -321,9 +321,19 @@ class DropSize(Transform):
         return batch[:, :3].astype(np.float32)
 
 
+class OriginalSize(Transform):
+    """Takes the original's height and width from a new `SIZED_MATRIX`."""
+
+    def spec(self, spec: Spec) -> Spec:
+        return Spec(np.int64, (2,))
+
+    def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
+        return batch[:, 4, :2].astype(np.int64)
+
+
 def attach_sizes(matrices: Array, heights: Lengths, widths: Lengths) -> Array:
     """Return a `SIZED_MATRIX` for each 3 x 3 matrix."""
-    rows = np.zeros((len(matrices), 4, 3))
+    rows = np.zeros((len(matrices), 5, 3))
     rows[:, :3], rows[:, 3, 0], rows[:, 3, 1] = matrices, heights, widths
     return rows
 
@@ -361,7 +371,7 @@ class ChooseCrop(Step):
 
     @property
     def random(self) -> bool:
-        return True
+        return self.op.random
 
     def explain(self) -> list[str]:
         return [f"choosing the window of {self.op!r}"]

@@ -151,3 +151,29 @@ class RandomForegroundCrop(TargetCrop):
                 pixel = np.unravel_index(pixels[int(picks[row] * len(pixels))], mask.shape)[:2]
                 corners[row] = (pixel - (size * shares[row]).astype(np.int64)).clip(0, spare[row])
         return np.hstack([corners, np.broadcast_to(size, corners.shape)]), column
+
+
+class WindowCrop(TargetCrop):
+    """Crop each row to the (x1, y1, x2, y2) in its column of windows. `size` is their size, if all have one."""
+
+    size: tuple[int, int] | None = None
+
+    @property
+    def random(self) -> bool:
+        return False
+
+    @property
+    def _reference_kind(self) -> Literal["window"]:
+        return "window"
+
+    def _move(self, builder: MoveBuilder, draws: Draws) -> None:
+        top, left, height, width = self._get_windows(draws)
+        if len(draws) and (cut := (builder.height < top + height) | (builder.width < left + width)).any():
+            raise RowError(
+                int(cut.argmax()), "it has shrunk since its windows were made. Open the dataset again"
+            )
+        builder.crop(top, left, *(self.size or (height, width)))
+
+    def _choose_windows(self, column: Column, draws: Draws) -> tuple[Array, Column]:
+        corners = np.asarray(column.values)
+        return np.hstack([corners[:, 1::-1], corners[:, :1:-1] - corners[:, 1::-1]]), column

@@ -4,12 +4,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY
 from typing import Annotated, Any, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt
 
 from feedline.core.checks import require_int
-from feedline.core.spec import Array
 from feedline.ops.arguments import BoxFormatName, Interpolation, PerChannel, must_be
 from feedline.ops.value import Value
 
@@ -83,7 +80,13 @@ class Matrix(Value):
 
     Each value is the 3 x 3 matrix from coordinates in the delivered image to those in the original, at its full
     size and turned upright.
+
+    Args:
+        size_column: The name of a further column to add, with the original's (height, width). `to_original` needs
+            those for masks.
     """
+
+    size_column: str | None = None
 
 
 class Objects(Value):
@@ -119,25 +122,3 @@ class InstanceNumbers(Value):
 
 
 Target: TypeAlias = Mask | Aligned | Matrix | Objects
-
-
-def to_original(boxes: npt.ArrayLike, matrix: npt.ArrayLike) -> Array:
-    """Map boxes from one delivered image back to the original, as for scoring a detector's predictions.
-
-    Args:
-        boxes: One box or an array of them, as (x1, y1, x2, y2) in the pixels of the delivered image.
-        matrix: That image's 3 x 3 value from a `Matrix` column.
-
-    Returns:
-        float32 boxes in the same format and shape. Each is the smallest upright box round the four mapped corners.
-    """
-    boxes, matrix = np.asarray(boxes, np.float64), np.asarray(matrix, np.float64)
-    if (boxes.size and boxes.shape[-1:] != (4,)) or matrix.shape != (3, 3):
-        raise ValueError(
-            f"to_original takes rows of 4 numbers and one 3 x 3 matrix, not {boxes.shape} and {matrix.shape}"
-        )
-    x, y = boxes.reshape(-1, 4)[:, [0, 2, 2, 0]], boxes.reshape(-1, 4)[:, [1, 1, 3, 3]]
-    corners = np.stack([x, y, np.ones_like(x)], axis=2) @ matrix.T
-    points = corners[..., :2] / corners[..., 2:]
-    hulls = np.hstack([points.min(axis=1), points.max(axis=1)]).astype(np.float32)
-    return hulls.reshape(boxes.shape) if boxes.size else hulls

@@ -71,6 +71,11 @@ class Transform(Operation):
     def random(self) -> bool:
         return type(self).draw is not Transform.draw
 
+    @property
+    def _has_params(self) -> bool:
+        """Whether `apply` needs what `draw` returns."""
+        return self.random
+
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:
         if self._across_batch and not (keys.whole_batch or keys.given_batch):
             raise ValueError(
@@ -162,7 +167,7 @@ class BatchedStep(Step):
         spec = self._pack(specs)
         try:
             outputs = self.infer_outputs(specs)
-            drawn = self.op.draw(context.draws(self.id.key), spec) if self.op.random else None
+            drawn = self.op.draw(context.draws(self.id.key), spec) if self.op._has_params else None
             batch = self._pack(batches if self.built_in else [batch.copy() for batch in batches])
             with context.buffers.activate() if self.built_in else running_user_code():
                 results = self.op._apply_to(context, batch, drawn, spec)

@@ -141,29 +141,39 @@ def decode(
     idct, reader, codes, used = scratch[0].idct, scratch[0].reader, scratch[0].codes, 0
     for table in range(len(codes.tables)):
         codes.tables[table].has_entries = False
+    points = new_entries[:0]
     for row in range(len(jobs)):
         job, header, key, offset = jobs[row], headers[row], keys[row], offsets[row]
         outcomes[row] = _FALLBACK
         if not header.ours:
             continue
-        outcome = INDEXED if key and growing and job.worth_keeping else _IN_FULL
-        points = new_entries[used + _CHECKSUM_BYTES : used + job.entry_size]
-        if key and 0 <= offset <= len(stored) - job.entry_size:
-            stored_points = array_at(address_of(stored) + offset + _CHECKSUM_BYTES, len(points))
-            if np.int64(read_word(stored, offset)) == xxh64(stored_points, key):
-                outcome, points = _INDEX_HIT, stored_points
+        outcome, previous = _INDEX_HIT, headers[max(row - 1, 0)]
+        is_repeat = header.address == previous.address and header.length == previous.length
+        # Another window of the same file finds its stream, tables and points in place.
+        if not (row and is_repeat and outcomes[row - 1] != _FALLBACK):
+            outcome = INDEXED if key and growing and job.worth_keeping else _IN_FULL
+            points = new_entries[used + _CHECKSUM_BYTES : used + job.entry_size]
+            if key and 0 <= offset <= len(stored) - job.entry_size:
+                stored_points = array_at(address_of(stored) + offset + _CHECKSUM_BYTES, len(points))
+                if np.int64(read_word(stored, offset)) == xxh64(stored_points, key):
+                    outcome, points = _INDEX_HIT, stored_points
 
-        content = array_at(header.address, header.length)
-        ends = all_ends[: -(-header.mcus // header.interval)]
-        is_regular = unstuff(content, header.scan, stream, ends)
-        for component in range(header.components):
-            for table in (header.dc[component], header.ac[component]):
-                is_regular &= load_table(codes, table, content, header.codes[table], outcome != _INDEX_HIT)
-            load_quant_table(idct, component, content, header.quant_offsets[header.quant_table[component]])
-        if not (
-            is_regular and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points))
-        ):
-            continue
+            content = array_at(header.address, header.length)
+            ends = all_ends[: -(-header.mcus // header.interval)]
+            is_regular = unstuff(content, header.scan, stream, ends)
+            for component in range(header.components):
+                for table in (header.dc[component], header.ac[component]):
+                    is_regular &= load_table(
+                        codes, table, content, header.codes[table], outcome != _INDEX_HIT
+                    )
+                load_quant_table(
+                    idct, component, content, header.quant_offsets[header.quant_table[component]]
+                )
+            if not (
+                is_regular
+                and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points))
+            ):
+                continue
         if _decode_window(job, header, idct, reader, codes, stream, points, planes, out):
             outcomes[row] = outcome
             views[row].address += address_of(out)

@@ -81,7 +81,8 @@ def read(
         reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
         header.ours = height * width <= max_pixels and not reducible
         if indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
-            keys[row] = xxh64(content, len(content))
+            is_repeat = row and addresses[row] == addresses[row - 1] and lengths[row] == lengths[row - 1]
+            keys[row] = keys[row - 1] if is_repeat else xxh64(content, len(content))
 
 
 @helper

@@ -14,6 +14,7 @@ from feedline.batch.lazy import Files
 from feedline.batch.objects import Annotations, Polygons, counts_to_starts, starts_to_counts, to_xyxy
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
+from feedline.io.mapping import Bytes
 from feedline.io.text import decode_text
 from feedline.sources.detection.table import AnnotationWarnings
 from feedline.sources.paths import name_file_in_errors
@@ -244,7 +245,7 @@ class LabelReader:
 class _LabelFiles(Files):
     """Files with a limit on their size."""
 
-    def _read(self, row: int) -> bytes:
+    def _read(self, row: int) -> Bytes:
         # Only a file that is too large to read together with others comes here.
         if os.path.isfile(path := self.paths[row]) and os.path.getsize(path) > _MAX_FILE_BYTES:
             raise RowError(row, f"it is over {_MAX_FILE_BYTES >> 20} MiB, too large for one image's labels")

@@ -13,7 +13,7 @@ from typing import Any, get_args
 import numpy as np
 
 from feedline.batch.buffers import Buffers
-from feedline.batch.column import Values
+from feedline.batch.column import Column, Values
 from feedline.batch.lazy import ByteRanges, Files, Gather, Stack, take
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list, refuse_url
@@ -175,7 +175,8 @@ class ImageTable(Table):
         if mode != "raw":
             return Decode(mode)
         try:
-            return infer_raw_decode(self._read_first_file())
+            ((_, file),) = Column(self.read("image", np.zeros(1, np.int64))).read_groups(Buffers())
+            return infer_raw_decode(file)
         except DataError as error:
             problem = f"Cannot learn the dtype and channels from the first file, {self.origin(0)}: {error}"
             raise DataError(problem) from error.__cause__
@@ -205,9 +206,6 @@ class ImageTable(Table):
         if self._are_names_relative:
             return self._names.take(indices, os.path.join(self._folder, ""))
         return [self.origin(index) for index in indices.tolist()]
-
-    def _read_first_file(self) -> bytes:
-        return Path(self.origin(0)).read_bytes()
 
 
 class ArchiveTable(ImageTable):
@@ -243,9 +241,6 @@ class ArchiveTable(ImageTable):
             return ZippedFiles(paths, content=content, entries=self._entries, rows=indices)
         starts, sizes = (take(self._entries[field], indices) for field in ("start", "size"))
         return ByteRanges(starts + content.ctypes.data, sizes, content, paths)
-
-    def _read_first_file(self) -> bytes:
-        return self._get_members(np.zeros(1, np.int64)).load(Buffers())[0]
 
 
 def check_mode(mode: DecodeMode) -> DecodeMode:

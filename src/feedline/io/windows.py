@@ -1,0 +1,65 @@
+"""Decoding only a window of each file, with a decoder that takes whole files."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from feedline.batch.lazy import ByteRanges
+from feedline.core.errors import DataError, RowError
+from feedline.core.spec import Array
+from feedline.io.tiff import SeekableTiff
+
+
+class Window(NamedTuple):
+    """Some pixels of an image, and the height and width of all of it."""
+
+    pixels: Array
+    image_size: Sequence[int]
+
+
+def read_size(spans: ByteRanges, row: int, read: Callable[[bytes], Sequence[int]]) -> Sequence[int]:
+    """Return the height and width that `read` finds in a file. A TIFF, which may be gigabytes, is not copied."""
+    try:
+        return (tiff.height, tiff.width) if (tiff := SeekableTiff.open(spans.view(row))) else read(spans[row])
+    except DataError as error:
+        raise RowError(row, str(error)) from error.__cause__
+
+
+def read_orientation(spans: ByteRanges, row: int, read: Callable[[bytes], int]) -> int:
+    """Return the EXIF orientation that `read` finds in a file, whose size has been read."""
+    return 1 if SeekableTiff.open(spans.view(row)) else read(spans[row])
+
+
+def decode_windows(spans: ByteRanges, windows: Array, decode: Callable[[int, bytes], Array]) -> list[Window]:
+    """Return each row's window, given as (top, left, height, width). What lies outside its image is left out.
+
+    `decode` is given a row and a file: a TIFF's tiles under the window, or else the whole of any file, once for all
+    the consecutive rows that share it.
+    """
+    repeats, results = {*spans.find_repeats()}, []
+    whole: Array | None = None
+    for row, (top, left, height, width) in enumerate(windows.tolist()):
+        if row not in repeats:
+            tiff, whole = SeekableTiff.open(spans.view(row)), None
+        refusal = None
+        if tiff and whole is None and tiff.has_part(top, left, height, width):
+            try:
+                cut = tiff.cut(top, left, height, width)
+                pixels = _crop(decode(row, cut.content), top - cut.top, left - cut.left, height, width)
+                results.append(Window(pixels, (tiff.height, tiff.width)))
+                continue
+            except (
+                DataError
+            ) as error:  # a part may look blank, or like a further band, where the whole does not
+                refusal = error
+        try:
+            whole = decode(row, spans[row]) if whole is None else whole
+        except DataError as error:
+            raise RowError(row, str(refusal or error)) from error.__cause__
+        results.append(Window(_crop(whole, top, left, height, width), whole.shape[:2]))
+    return results
+
+
+def _crop(pixels: Array, top: int, left: int, height: int, width: int) -> Array:
+    """Return a window. A small one is copied, so that it does not keep the whole image in memory."""
+    window = pixels[top : top + height, left : left + width]
+    return window.copy() if 2 * window.size < pixels.size else window
