@@ -34,5 +34,7 @@ from feedline.sources.shards.webdataset import webdataset as webdataset
 from feedline.sources.tables.source import from_table as from_table
 from feedline.tools.stats import stats as stats
 from feedline.tools.write_mindrecord import write_mindrecord as write_mindrecord
+from feedline.tools.write_shards import write_parquet as write_parquet
+from feedline.tools.write_shards import write_webdataset as write_webdataset
 
 __version__: str

@@ -218,8 +218,9 @@ def test_the_matrix_leads_from_a_tile_to_its_image(people):
 def test_windows_split_save_resume_and_shard(people, make):
     dataset = make(people).map([T.Resize((16, 16)), T.RandomHorizontalFlip()])
     first, second = (set(part.keep("path").arrays()["path"]) for part in dataset.split([0.6, 0.4]))
-    assert first and second and not first & second
-    assert (restored := fl.from_json(dataset.to_json())) == dataset
+    assert sorted([*first, *second]) == sorted({*dataset.keep("path").arrays()["path"]})
+    restored = fl.from_json(dataset.to_json())
+    assert restored == dataset
     expected = load_all(dataset, 2, shuffle=True)
     np.testing.assert_equal(load_all(restored, 2, shuffle=True, executor="processes", workers=1), expected)
     loader = fl.Loader(dataset, 1, shuffle=True, seed=0)

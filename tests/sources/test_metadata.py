@@ -9,6 +9,7 @@ from support import reference
 import feedline as fl
 from feedline.tools.convert import plan_exports
 from feedline.tools.data import DataArgument
+from feedline.tools.export import WriteOptions
 from feedline.tools.write_mindrecord import check_destination, write_exports
 
 
@@ -112,9 +113,7 @@ def test_converting_keeps_the_fields_of_class_folders():
     write_exports(
         check_destination("out"),
         plan_exports(DataArgument("set"), "out", None, None, None),
-        1,
-        False,
-        "auto",
+        WriteOptions(1, False, "auto", False, 0),
         lambda _: None,
     )
     stored = fl.mindrecord("out")

@@ -37,7 +37,7 @@ class Collation:
     """How to collate each column of a batch. Those that it does not name are stacked, and objects are listed."""
 
     listed: Sequence[str] = ()
-    padded: Mapping[str, "Padding"] = field(default_factory=dict)
+    padded: Mapping[str, "Padding | SequencePadding"] = field(default_factory=dict)
     objects: Mapping[str, "ObjectLayout"] = field(default_factory=dict)
     valid_pixels_source: str | None = None
     """The column that gives `VALID_PIXELS`, if that is wanted: `COVERAGE`, or an image, all of which is valid."""
@@ -73,7 +73,7 @@ class Collation:
         specs = [column.spec(row) for row in range(len(column))]
         for row, spec in enumerate(specs):
             _check_row(name, spec, expected, row, context)
-            if padding and image_axes(spec)[2] != image_axes(specs[0])[2]:
+            if isinstance(padding, Padding) and image_axes(spec)[2] != image_axes(specs[0])[2]:
                 raise _make_shape_error(name, column, row, context)
         if padding:
             return to_owned(padding.pad(name, column, context), context.buffers)
@@ -125,6 +125,33 @@ class Padding:
             canvas[:height, :width] = image
             canvas[:height, width:] = canvas[height:] = self.fill
         return Column(out, spec.layout, owned=True)
+
+
+@dataclass(frozen=True)
+class SequencePadding:
+    """Pads rows of one axis, such as tokens, at their end."""
+
+    to: int | None
+    multiple: int
+    fill: float
+
+    def pad_spec(self, spec: Spec) -> Spec:
+        length = self.to or spec.shape[0]
+        return Spec(spec.dtype, (length and _round_up(length, self.multiple),))
+
+    def pad(self, name: str, column: Column, context: BatchContext) -> Column:
+        rows: Any = column.values
+        lengths = np.array([*map(len, rows)])
+        (length,) = known_shape(self.pad_spec(Spec(rows[0].dtype, (int(lengths.max()),))))
+        if lengths.max() > length:
+            raise DataError(
+                f"{name!r} of {context.name(int(lengths.argmax()))} has {lengths.max()} values, so it cannot be padded "
+                f"to {length}. Truncate it first, or give fl.collate.Pad a larger size or none"
+            )
+        out = context.buffers.empty((len(rows), length), rows[0].dtype)
+        out[...] = self.fill
+        out[np.arange(length) < lengths[:, None]] = np.concatenate(rows)
+        return Column(out, owned=True)
 
 
 @dataclass(frozen=True)
@@ -242,7 +269,8 @@ def _check_row(name: str, spec: Spec, expected: Spec, row: int, context: BatchCo
 
 def _make_shape_error(name: str, column: Column, odd_row: int, context: BatchContext) -> DataError:
     first, odd = column.spec(), column.spec(odd_row)
-    or_pad = " or 'pad'" if is_image(first) and image_axes(first)[2] == image_axes(odd)[2] else ""
+    can_pad = len(first.shape) == 1 or (is_image(first) and image_axes(first)[2] == image_axes(odd)[2])
+    or_pad = " or 'pad'" if can_pad else ""
     return DataError(
         f"{name!r} cannot be batched: {context.name(0)} is {first}, but {context.name(odd_row)} is {odd}. "
         f"{_suggest_fix(first, odd)}, or leave the column out with keep. To keep each shape, "

@@ -43,6 +43,7 @@ from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.containers import Mappable, as_operations
 from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
+from feedline.ops.python import GivesColumns, PythonStep
 from feedline.ops.step import KeyAllocator, Step, StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Objects, Target
 
@@ -162,19 +163,31 @@ class Dataset:
             input_columns: The column or columns whose values the first step is given, in order. By default
                 `image`, or the only column.
             output_columns: A name for each value that the last step returns. By default the inputs are replaced.
-                Inputs that are not named here are kept.
+                Inputs that are not named here are kept. If the last step is a function that returns a dict, as a
+                tokenizer does, its keys name the columns, and this may choose among them.
         """
         operations = as_operations(operations, "map")
         if input_columns is None:
             input_columns = self._choose_default_input()
         inputs = self._require_columns("input_columns", input_columns)
         outputs = inputs if output_columns is None else checks.require_names("output_columns", output_columns)
-        self._check_can_follow("map", [*inputs, *outputs])
-        keys = KeyAllocator(",".join(inputs), self._step_counts.copy())
-        steps = bind_steps(operations, keys, inputs, outputs, self._image_targets)
-        pipeline, targets = map_steps(
-            TargetedPipeline(self._pipeline, self._add_class_pairs(steps)), steps, inputs, outputs
-        )
+
+        def add_steps(dict_keys: tuple[str, ...] = ()) -> tuple[KeyAllocator, TargetedPipeline]:
+            self._check_can_follow("map", [*inputs, *outputs])
+            keys = KeyAllocator(",".join(inputs), self._step_counts.copy())
+            *steps, last = bind_steps(operations, keys, inputs, outputs, self._image_targets)
+            steps.append(replace(last, keys=dict_keys) if isinstance(last, PythonStep) else last)
+            return keys, map_steps(
+                TargetedPipeline(self._pipeline, self._add_class_pairs(steps)), steps, inputs, outputs
+            )
+
+        try:
+            keys, (pipeline, targets) = add_steps()
+        except GivesColumns as learned:
+            outputs = (
+                checks.require_names("the dict's keys", learned.names) if output_columns is None else outputs
+            )
+            keys, (pipeline, targets) = add_steps(outputs)
         call = Call("map", {"operations": operations, "input_columns": inputs, "output_columns": outputs})
         dataset = self._derive(call, pipeline, keys.counts, replaced=outputs)
         dataset._targets |= targets

@@ -65,7 +65,7 @@ def attach_target(
     check_not_moved(pipeline, name)
     if isinstance(target, Matrix):
         return _attach_matrix(pipeline, name, target)
-    slot, own_decode = _find_undecoded(pipeline, name)
+    slot, own_decode = find_undecoded(pipeline, name)
     pipeline = pipeline.with_slots({name: slot})
     spec = pipeline.columns[name]
     if not (is_image(spec) or spec in (ENCODED, PATHS)) or (
@@ -171,7 +171,7 @@ def redeclare_target(
             )
         check_flip_pairs(spec, target)
         return pipeline, replace(attached, target=target)
-    decoded, own_decode = _find_undecoded(pipeline, name)
+    decoded, own_decode = find_undecoded(pipeline, name)
     node = pipeline.with_slots({name: decoded}).get_producer(name)
     if node and isinstance(node.steps[0], ReadTarget) and len(node.inputs) == 2 and node.steps[0].is_first:
         stored = pipeline.with_slots({name: node.inputs[1]})
@@ -216,7 +216,7 @@ def name_image_column(pipeline: Pipeline, targets: Mapping[str, Target]) -> Pipe
     return pipeline.rename({images[0]: "image"})
 
 
-def _find_undecoded(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
+def find_undecoded(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]:
     """Return a column's files and their `Decode` if it has only been decoded, and otherwise the column itself."""
     node = pipeline.get_producer(name)
     if (
@@ -231,7 +231,7 @@ def _find_undecoded(pipeline: Pipeline, name: str) -> tuple[Slot, Decode | None]
 
 def find_stored_image(pipeline: Pipeline) -> tuple[Slot, Decode | None]:
     """Return the value that tells the image's size most cheaply, and what decodes it if that is a file."""
-    slot, decode = _find_undecoded(pipeline, "image")
+    slot, decode = find_undecoded(pipeline, "image")
     return slot, (decode or Decode()) if pipeline.specs[slot] == ENCODED else None
 
 
@@ -365,7 +365,7 @@ def _change_decoding(
     pipeline: Pipeline, attached: AttachedTarget, decoding: Step, *, is_first: bool
 ) -> Pipeline:
     """Check a target against a user's `Decode`, which replaces the source's and also turns an aligned image."""
-    decode, image, nodes = decoding.op, _find_undecoded(pipeline, "image")[0], list(pipeline.nodes)
+    decode, image, nodes = decoding.op, find_undecoded(pipeline, "image")[0], list(pipeline.nodes)
     assert isinstance(decode, Decode)
     fitted = None
     for number, node in enumerate(nodes if is_first else ()):

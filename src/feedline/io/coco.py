@@ -42,6 +42,7 @@ _ABSENT = Raw(b"null")
 _ROTATION = re.compile(rb'"rotation"\s*:\s*"?(-?\d{1,9}(?:\.\d+)?(?:[eE]-\d+)?)')
 _CATEGORIES = re.compile(rb'"categories"\s*:\s*(?=\[)')
 _RESULTS = re.compile(rb'\s*\[\s*\{[^{}]*"(image_id|category_id)"')
+_CAPTION = msgspec.json.Decoder(str)
 _POLYGONS = msgspec.json.Decoder(list[list[float]])
 _KEYPOINTS = msgspec.json.Decoder(list[float] | None, strict=False)
 
@@ -100,6 +101,14 @@ class Document(Struct):
     def is_from_cvat(self) -> bool:
         return bool(self.annotations) and self.annotations[0].attributes != _ABSENT
 
+    @property
+    def is_of_captions(self) -> bool:
+        return (
+            bool(self.annotations)
+            and self.annotations[0].caption != _ABSENT
+            and self.annotations[0].bbox is None
+        )
+
     def describe(self, annotation: Annotation) -> str:
         """Name an annotation and its image, for a message."""
         return _describe_annotation(self.images, annotation.id, annotation.image_id)
@@ -156,6 +165,14 @@ def read_categories(path: Path, encoding: str | None = None) -> list[Category]:
     return read_document(path, encoding).categories
 
 
+def parse_caption(annotation: Annotation) -> str:
+    """Return an annotation's caption, without the space round it."""
+    try:
+        return _CAPTION.decode(annotation.caption).strip()
+    except (msgspec.DecodeError, UnicodeError):
+        raise ObjectError(annotation, "its caption is absent, or is no text") from None
+
+
 def map_json(path: Path) -> Bytes:
     """Return the file's bytes, in which ASCII can be searched for. UTF-16, which PowerShell writes, is converted."""
     content = map_file(path)
@@ -191,8 +208,6 @@ def _parse_document(content: Bytes) -> Document:
         first = document.annotations[0]
         if first.segments_info != _ABSENT:
             raise DataError("it is a panoptic file, and those are not supported. Pass an instances file")
-        if first.caption != _ABSENT and first.bbox is None:
-            raise DataError("it is a file of captions, which has no objects. Pass an instances file")
     return document
 
 

@@ -14,7 +14,8 @@ import numpy as np
 from feedline.batch.lazy import TIFF_STARTS
 from feedline.core.errors import DataError, NarrowRange, warn
 from feedline.core.spec import Array
-from feedline.io.sniff import describe_unsupported
+from feedline.io import plugins
+from feedline.io.sniff import USE_HEIF_PLUGIN, describe_unsupported
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -203,15 +204,22 @@ def _open(content: bytes) -> "ImageFile":
         raise DataError(f"the image is empty (0 bytes). {REMEDY}")
     if content.startswith(NPY):
         raise DataError(f"it is a NumPy array. {_USE_RAW}")
-    if _HEIF.match(content) and b"avi" not in content[8 : min(int.from_bytes(content[:4]), 256)]:
-        raise DataError(
-            "it is a HEIC (HEIF) image, whatever its name. Convert it to JPEG or PNG, or leave it out."
-        )
     Image.init()
-    for name in _FORMATS:
+    is_heic = _HEIF.match(content) and b"avi" not in content[8 : min(int.from_bytes(content[:4]), 256)]
+    for name in () if is_heic else _FORMATS:
         factory, accepts = Image.OPEN.get(name, (None, None))
         if factory and accepts and accepts(content[:16]) is True:
             return _open_jpeg(factory, content) if name == "JPEG" else factory(io.BytesIO(content), "")
+    for factory, accepts in plugins.list_openers().values():
+        if not accepts or (
+            (verdict := accepts(content[:16])) and not isinstance(verdict, str)
+        ):  # or a warning
+            with contextlib.suppress(
+                SyntaxError, IndexError, TypeError, struct.error
+            ):  # not its kind after all
+                return factory(io.BytesIO(content), "")
+    if is_heic:
+        raise DataError(f"it is a HEIC (HEIF) image, whatever its name. {USE_HEIF_PLUGIN}.")
     if kind := describe_unsupported(content[:512]):
         raise DataError(f"it is {kind}.")
     known = ", ".join(_FORMATS)

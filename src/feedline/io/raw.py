@@ -78,6 +78,10 @@ def decode_masks(spans: ByteRanges, buffers: Buffers, *, colors: bool) -> list[t
 
 
 def _view_npy(content: bytes, channels: int | None) -> Array:
+    return _move_channels_last(view_npy(content, _check_image), channels)
+
+
+def view_npy(content: bytes, check: Callable[[tuple[int, ...], np.dtype[Any]], None] | None = None) -> Array:
     """View the array in a .npy file. `np.load` would allocate whatever the header claims."""
     file, npy = io.BytesIO(content), np.lib.format
     with _report_parse_errors():
@@ -85,11 +89,12 @@ def _view_npy(content: bytes, channels: int | None) -> Array:
             npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
         )
         shape, is_fortran, dtype = read_header(file)
-        _check_image(shape, dtype)
+        if check:
+            check(shape, dtype)
         if len(content) - file.tell() < math.prod(shape) * dtype.itemsize:
             raise DataError(f"the array is truncated. {REMEDY}")
         values = np.frombuffer(content, dtype, math.prod(shape), file.tell())
-    return _move_channels_last(values.reshape(shape, order="F" if is_fortran else "C"), channels)
+    return values.reshape(shape, order="F" if is_fortran else "C")
 
 
 def _decode_tiff(

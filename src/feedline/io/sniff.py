@@ -6,12 +6,16 @@ from feedline.core.errors import DataError
 from feedline.io.mapping import Bytes
 
 _USE_ITS_LIBRARY = "Read it with its own library, and pass the rows to fl.from_sequence"
-_CONVERT = "Convert it to PNG or JPEG"
+_DECODE_IT = (
+    "List them with fl.image_folder(path, extensions=..., decode=False), and map their library's reader"
+)
+_CONVERT = "Convert it to PNG or JPEG, or register a Pillow plugin for it"
+USE_HEIF_PLUGIN = "Call pillow_heif.register_heif_opener() first, or convert it to PNG or JPEG"
 # For each kind: how it starts, its extensions, and the remedy.
 _UNSUPPORTED = {
-    "a DICOM scan": (rb".{128}DICM", ".dcm .dicom", _USE_ITS_LIBRARY),
-    "a NIfTI volume": (rb".{344}n\+1\0", ".nii .nii.gz", _USE_ITS_LIBRARY),
-    "a HEIC (HEIF) image": (rb"....ftyp(hei|hev|mif1|msf1)", ".heic .heif", _CONVERT),
+    "a DICOM scan": (rb".{128}DICM", ".dcm .dicom", _DECODE_IT),
+    "a NIfTI volume": (rb".{344}n\+1\0", ".nii .nii.gz", _DECODE_IT),
+    "a HEIC (HEIF) image": (rb"....ftyp(hei|hev|mif1|msf1)", ".heic .heif", USE_HEIF_PLUGIN),
     "a video": (
         rb"....ftyp(?!avi)|\x1a\x45\xdf\xa3|RIFF....AVI ",
         ".mp4 .mov .avi .mkv .webm",

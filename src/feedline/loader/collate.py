@@ -4,9 +4,21 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias
 
+import numpy as np
+
+from feedline.core.checks import require_choice
 from feedline.core.errors import DataError
 from feedline.core.spec import ObjectsSpec, is_fixed, is_image, is_text
-from feedline.engine.collate import COVERAGE, SAMPLE, VALID, VALID_PIXELS, Collation, ObjectLayout, Padding
+from feedline.engine.collate import (
+    COVERAGE,
+    SAMPLE,
+    VALID,
+    VALID_PIXELS,
+    Collation,
+    ObjectLayout,
+    Padding,
+    SequencePadding,
+)
 from feedline.engine.coverage import add_coverage
 from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
@@ -22,19 +34,24 @@ class Pad(Value):
     Images are padded on the right and below with 0, and their targets with their own fill. The batch gains the bool
     column `valid_pixels`, which is false there and on the padding of `Letterbox` and `PadTo`.
 
-    Objects are padded with rows of 0 in every field, and gain the bool field `valid`.
+    Objects are padded with rows of 0 in every field, and gain the bool field `valid`. Rows of one axis, such as a
+    tokenizer's, are padded at their end with `fill`.
 
     Args:
-        to: The size for every batch in pixels, as an int or (height, width), or the number of objects for each
-            sample. From 1. A sample that exceeds it is an error. By default it is the largest in each batch.
+        to: The size for every batch in pixels, as an int or (height, width), or the number of objects or values for
+            each sample. From 1. A sample that exceeds it is an error. By default it is the largest in each batch.
         multiple: Round each side, or the number of objects, up to a multiple of this. From 1.
+        fill: The value that pads rows of one axis, such as a tokenizer's `pad_token_id`.
     """
 
     to: Size | None = None
     multiple: Side = 1
+    fill: int | float = 0
 
 
-Collate: TypeAlias = Mapping[str, Literal["list", "flat", "pad"] | Pad] | Callable[[list[Any]], Any]
+Collate: TypeAlias = (
+    Literal["list", "pad"] | Mapping[str, Literal["list", "flat", "pad"] | Pad] | Callable[[list[Any]], Any]
+)
 Mode: TypeAlias = Literal["list", "flat"] | Pad
 
 
@@ -45,9 +62,16 @@ def parse_collate(dataset: Dataset, collate: Collate | None) -> dict[str, Mode]:
     """
     if collate is None:
         return {}
+    if isinstance(collate, str):
+        require_choice("collate", collate, ("list", "pad"))
+        followers = [
+            name for name, attached in dataset._targets.items() if not isinstance(attached.target, Objects)
+        ]
+        varying = (name for name, spec in dataset.columns.items() if not (is_fixed(spec) or is_text(spec)))
+        collate = dict.fromkeys((name for name in varying if name not in followers), collate)
     if collate is Pad or not (callable(collate) or isinstance(collate, Mapping)):
         raise TypeError(
-            f"collate must be a function, or a dict by column such as {{'image': 'pad'}}, not {collate!r:.80}"
+            f"collate must be 'pad', 'list', a function, or a dict such as {{'image': 'pad'}}, not {collate!r:.80}"
         )
     if callable(collate):
         return {name: "list" for name, spec in dataset.columns.items() if not is_fixed(spec)}
@@ -67,11 +91,13 @@ def parse_collate(dataset: Dataset, collate: Collate | None) -> dict[str, Mode]:
 
 
 def find_pixel_pads(dataset: Dataset, modes: Mapping[str, Mode]) -> dict[str, Pad]:
-    """Return the `Pad` of each padded column that does not hold objects."""
+    """Return the `Pad` of each padded column that holds neither objects nor rows of one axis."""
     return {
         name: mode
         for name, mode in modes.items()
-        if isinstance(mode, Pad) and not isinstance(dataset.columns[name], ObjectsSpec)
+        if isinstance(mode, Pad)
+        and not isinstance(spec := dataset.columns[name], ObjectsSpec)
+        and len(spec.shape) != 1
     }
 
 
@@ -88,7 +114,11 @@ def plan_collation(
             objects[name] = _make_object_layout(name, spec, modes.get(name, "list"), image_padding)
         elif spec and modes.get(name) == "list" and not is_text(spec):
             listed.append(name)
-    padded = {name: _make_padding(dataset, name, pads[name]) for name in wanted if name in pads}
+    padded: dict[str, Padding | SequencePadding] = {
+        name: (_make_padding if name in pads else _make_sequence_padding)(dataset, name, mode)
+        for name in wanted
+        if isinstance(mode := modes.get(name), Pad) and name not in objects
+    }
     if not pads or VALID_PIXELS not in wanted:
         return pipeline, Collation(listed, padded, objects)
     reference = image if image in pads else next(iter(pads))
@@ -124,12 +154,28 @@ def _make_object_layout(name: str, spec: ObjectsSpec, mode: Mode, padding: Paddi
     return ObjectLayout("pad", mode.to, mode.multiple, padding)
 
 
+def _make_sequence_padding(dataset: Dataset, name: str, pad: Pad) -> SequencePadding:
+    spec = dataset.columns[name]
+    if is_text(spec) or not isinstance(pad.to, int | None):
+        raise ValueError(
+            f'collate pads numbers to one length, but {name!r} is {spec} and it has {pad!r}. Use "list"'
+        )
+    with np.errstate(all="ignore"):
+        if spec.dtype.kind != "f" and np.array(pad.fill).astype(spec.dtype) != pad.fill:
+            raise ValueError(f"collate: {name!r} is {spec}, which cannot hold the fill {pad.fill}")
+    return SequencePadding(pad.to, pad.multiple, pad.fill)
+
+
 def _make_padding(dataset: Dataset, name: str, pad: Pad) -> Padding:
     """Return the padding of one column, with the scale and fill that it has if it is a target."""
     spec, attached = dataset.columns[name], dataset._targets.get(name)
     target = attached and attached.target
     if not is_image(spec) or isinstance(target, Matrix):
-        raise ValueError(f'collate pads images, but {name!r} is {spec}. Use "list", or T.PadEnd')
+        raise ValueError(
+            f'collate pads images and rows of one axis, but {name!r} is {spec}. Use "list", or T.PadEnd'
+        )
+    if pad.fill:
+        raise ValueError(f"collate: fill is for rows of one axis, but {name!r} is {spec}. Use T.PadTo")
     padding = Padding(None if pad.to is None else as_pair(pad.to), pad.multiple)
     if isinstance(target, InstanceNumbers):
         if pad.multiple > 1 and pad.multiple % target.stride:

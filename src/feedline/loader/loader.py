@@ -81,10 +81,11 @@ class Loader:
         batch_ops: What workers apply to each whole batch, as one step or a list. `T.MixUp`, `T.CutMix` and a
             `T.RandomChoice` of them mix the columns `image` and `label`. A function takes the batch as a dict of
             NumPy arrays and returns it, and may also take `rng`, `epoch` and `index`.
-        collate: How to batch the columns that cannot be stacked, as in `{"image": "pad"}`. Images take "list",
-            "pad" or a `fl.collate.Pad`, and their targets follow them. Objects take "list", their default, for a
-            dict for each sample, or "flat", "pad" or a `Pad` for one dict of arrays. Or a function that makes
-            the batch from a list of samples, in your loop, as torch's `collate_fn` does.
+        collate: How to batch the columns that cannot be stacked, as in `{"image": "pad"}`. Images and rows of tokens
+            take "list", "pad" or a `fl.collate.Pad`, and targets follow their image. Objects take "list", their
+            default, for a dict for each sample, or "flat", "pad" or a `Pad` for one dict of arrays. "pad" or "list"
+            alone stands for every column whose size may vary. Or a function that makes the batch from a list of
+            samples, in your loop, as torch's `collate_fn` does.
         workers: The number of threads, processes or Ray tasks that make batches. By default it is this rank's
             share of the CPUs. With 0, each batch is made on the calling thread when it is asked for.
         executor: Where workers run: "threads", "processes" for Python steps that hold the GIL, or "ray".

@@ -21,12 +21,12 @@ from feedline.batch.user_values import (
     is_pil,
     is_tensor,
 )
-from feedline.core.errors import DataError, RowError, SampleError
+from feedline.core.errors import DataError, RowError, SampleError, format_list
 from feedline.core.files import is_recording, note_files, running_user_code
 from feedline.core.spec import DICTS, Layout, Spec, loosen_spec
 from feedline.ops.arguments import must_be
 from feedline.ops.serialize import encode_step
-from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Stage, Step
+from feedline.ops.step import Example, KeyAllocator, Operation, Specs, Stage, Step, StepId
 from feedline.ops.torchvision_adapter import TorchvisionAdapter, find_library_step
 from feedline.ops.value import find_registered_name, freeze, get_arguments
 
@@ -43,8 +43,9 @@ class Lambda(Operation):
 
     Args:
         lambd: A function that takes a value for each input column, and returns the new value, or a tuple for
-            several outputs. If it has a parameter named `rng`, that is given a NumPy Generator seeded for the
-            sample. Likewise `epoch` is given the epoch, and `index` the row number in the dataset that was mapped.
+            several outputs, or a dict of columns by name. If it has a parameter named `rng`, that is given a NumPy
+            Generator seeded for the sample. Likewise `epoch` is given the epoch, and `index` the row number in the
+            dataset that was mapped.
         layout: "HWC" or "CHW", for the results that have three axes. By default it is inferred from the first row.
     """
 
@@ -174,6 +175,16 @@ def find_adapter(function: Callable[..., Any]) -> TorchvisionAdapter | None:
     return TorchvisionAdapter(function) if find_library_step(function) else None
 
 
+class GivesColumns(DataError):
+    """A function has returned a dict of columns, whose names `map` has yet to learn."""
+
+    def __init__(self, step_id: StepId, names: Sequence[Any]) -> None:
+        super().__init__(
+            f"{step_id.title}: it gives a mapping of {format_list(names)}, as only the last step of a map may"
+        )
+        self.step_id, self.names = step_id, tuple(names)
+
+
 @dataclass(frozen=True)
 class PythonStep(Step):
     """A `Lambda` in a pipeline. It learns its specs by calling the function on the first row."""
@@ -181,6 +192,8 @@ class PythonStep(Step):
     op: Lambda
     first_row: Specs = field(default=(), kw_only=True, compare=False)
     """The exact specs of what the function gave for the first row."""
+    keys: tuple[str, ...] = field(default=(), kw_only=True)
+    """If the function returns a dict of columns, those to take."""
     holds_gil = True
 
     @property
@@ -207,9 +220,13 @@ class PythonStep(Step):
     def infer(self, inputs: Specs, example: Example) -> Self:
         columns, context = example()
         with context.error_context(self.id.title):
+            results = self.run(columns, context)
+            first: Any = results[0].values
+            is_one_mapping = len(results) == 1 and isinstance(first[0], Mapping) and not self.keys
+            if is_one_mapping and not _holds_objects(results[0], inputs):
+                raise GivesColumns(self.id, [*first[0]])
             specs = tuple(
-                DICTS if _holds_objects(column, inputs) else column.to_numpy().spec()
-                for column in self.run(columns, context)
+                DICTS if _holds_objects(column, inputs) else column.to_numpy().spec() for column in results
             )
         return replace(self, inputs=inputs, outputs=tuple(map(loosen_spec, specs)), first_row=specs)
 
@@ -377,6 +394,13 @@ def _call_on_row(
         raise
     if result is None or (isinstance(result, tuple) and not result):
         raise context.error(row, f"it returned {result}. Return the new sample", step.id.title)
+    if step.keys:
+        if not isinstance(result, Mapping) or any(key not in result for key in step.keys):
+            given = f"a dict of {format_list(result)}" if isinstance(result, Mapping) else f"{result!r:.80}"
+            raise context.error(
+                row, f"it must give {format_list(step.keys)}, but gave {given}", step.id.title
+            )
+        return tuple(result[key] for key in step.keys)
     return result if isinstance(result, tuple) else (result,)
 
 

@@ -13,19 +13,20 @@ import numpy as np
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array
 from feedline.sources.names import parse_name
-from feedline.sources.paths import RAW_EXTENSIONS
+from feedline.sources.paths import OTHER_IMAGE_EXTENSIONS, RAW_EXTENSIONS
 from feedline.sources.tree import Folder
 
 Key: TypeAlias = Callable[[str], str]
 """Normalises a path for comparison, like the `key` of `sorted`."""
 
 MAX_PATH_PARTS = 64
+_EXTENSIONS = *RAW_EXTENSIONS, *OTHER_IMAGE_EXTENSIONS
 _WHOLE_NUMBER = re.compile(r"0*(\d+)(?:[.,]0+)?")
 
 
 def drop_extension(path: str) -> str:
     """Remove an image's extension, and leave any other."""
-    return path.rpartition(".")[0] if path.lower().endswith(RAW_EXTENSIONS) else path
+    return path.rpartition(".")[0] if path.lower().endswith(_EXTENSIONS) else path
 
 
 def fold_case(path: str) -> str:

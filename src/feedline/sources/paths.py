@@ -17,6 +17,11 @@ IMAGE_EXTENSIONS = (
     *(".jpe", ".jfif", ".mpo", ".avif", ".jp2"),
 )
 RAW_EXTENSIONS = (*IMAGE_EXTENSIONS, ".npy")
+OTHER_IMAGE_EXTENSIONS = (
+    *(".heic", ".heif", ".jxl", ".dcm", ".exr", ".psd", ".tga"),
+    *(".cr2", ".cr3", ".nef", ".arw", ".dng"),  # cameras' raw formats
+)
+"""Of images that take a Pillow plugin, or a reader of the user's."""
 TABLE_EXTENSIONS = ".csv", ".tsv", ".txt", ".jsonl", ".ndjson", ".lst", ".list"
 YAML_EXTENSIONS = ".yaml", ".yml"
 _CLUTTER = {

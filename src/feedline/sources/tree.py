@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from feedline.core.errors import DataError, format_list
-from feedline.io import archive
+from feedline.io import archive, plugins
 from feedline.io.archive import Archive, Directory
 from feedline.io.text import MAX_BYTES, decode_table
 from feedline.sources.paths import (
     IMAGE_EXTENSIONS,
+    OTHER_IMAGE_EXTENSIONS,
     PathLike,
     is_hidden,
     make_absolute,
@@ -33,10 +34,6 @@ MAX_ILLUSTRATIONS = 100
 _MAX_FOLDERS_SEARCHED = 2_000
 _MANY_FOLDERS = 16
 _LABEL_EXTENSIONS = ".txt", ".xml"
-_UNSUPPORTED_IMAGES = (
-    *(".heic", ".heif", ".jxl", ".dcm", ".exr", ".psd", ".tga"),
-    *(".cr2", ".cr3", ".nef", ".arw", ".dng"),  # cameras' raw formats
-)
 
 
 class Listing(NamedTuple):
@@ -227,9 +224,10 @@ class Folder:
     def _scan(self, max_images: float) -> Listing | None:
         """List the folder, or give up and return None at more than `max_images` images or label files."""
         images, files, folders, broken = list[str](), list[str](), dict[str, bool](), list[str]()
+        extensions = IMAGE_EXTENSIONS + plugins.list_extensions()
         if directory := self._directory:
             for name in directory.files:
-                (images if name[0] != "." and name.lower().endswith(IMAGE_EXTENSIONS) else files).append(name)
+                (images if name[0] != "." and name.lower().endswith(extensions) else files).append(name)
             folders, broken = dict.fromkeys(directory.folders, False), directory.special
         else:
             with os.scandir(self.path) as entries:
@@ -241,7 +239,7 @@ class Folder:
                                 folders[name] = entry.is_symlink()
                             else:
                                 broken.append(name)
-                        elif name[0] == "." or not name.lower().endswith(IMAGE_EXTENSIONS):
+                        elif name[0] == "." or not name.lower().endswith(extensions):
                             files.append(name)
                             if len(files) == max_images and _are_label_files(files):
                                 return None
@@ -294,22 +292,30 @@ def sort_folders(folders: Iterable[Folder]) -> list[Folder]:
     return sorted(folders, key=lambda folder: folder.path.replace(os.sep, "/"))
 
 
-def find_unreadable(folders: Iterable[Folder]) -> dict[str, str]:
+def find_unreadable(
+    folders: Iterable[Folder], extensions: tuple[str, ...] = IMAGE_EXTENSIONS
+) -> dict[str, str]:
     """Find the broken links and unsupported images directly in these folders, for `refuse_missing`.
 
-    An image with a converted copy beside it does not count.
+    An image with a converted copy beside it does not count, nor does any if the user has chosen `extensions`.
     """
-    problems = {}
+    problems, others = (
+        {},
+        OTHER_IMAGE_EXTENSIONS if extensions[: len(IMAGE_EXTENSIONS)] == IMAGE_EXTENSIONS else (),
+    )
     for folder in folders:
         for name in folder.listing.broken:
             problem = "it is a broken link, or no regular file. Restore it or remove it."
             problems[os.path.join(folder.path, name)] = problem
-        unsupported = [name for name in folder.listing.files if name.lower().endswith(_UNSUPPORTED_IMAGES)]
+        unsupported = [name for name in folder.listing.files if name.lower().endswith(others)]
         converted = {name.rpartition(".")[0] for name in folder.images} if unsupported else set()
         for name in unsupported:
             stem, _, extension = name.rpartition(".")
             if stem not in converted:
-                problem = f"feedline does not read .{extension} images. Convert it to PNG or JPEG."
+                problem = (
+                    f"feedline does not read .{extension} images. Convert it to PNG or JPEG, register a Pillow plugin "
+                    "for it, or list it undecoded with extensions= and decode=False."
+                )
                 problems[os.path.join(folder.path, name)] = problem
     return problems
 

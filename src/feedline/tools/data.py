@@ -1,6 +1,9 @@
 """What a command works on: its dataset, and the default recipe."""
 
 import os
+import pkgutil
+import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,11 +12,12 @@ from feedline.core.errors import DataError, redact_urls
 from feedline.core.spec import ObjectsSpec
 from feedline.engine.dataset import Dataset
 from feedline.engine.target_checks import find_left_behind
-from feedline.interop.dataset_json import apply_file
+from feedline.interop.dataset_json import NoSourceError, apply_file
 from feedline.io.text import check_encoding
 from feedline.ops.color import RandomHSV
 from feedline.ops.conversion import ConvertImageDtype, Normalize, ToTensor
 from feedline.ops.crops import RandomCrop, RandomHorizontalFlip
+from feedline.ops.decoding import DecodeMode
 from feedline.ops.mosaic import Mosaic
 from feedline.ops.objects import SanitizeBoundingBoxes
 from feedline.ops.resizing import RandomResizedCrop
@@ -25,11 +29,14 @@ from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.open import choose_candidates, run_calls, survey
 from feedline.sources.paths import Missing
 from feedline.sources.shards.shard import shared_listings
+from feedline.sources.splits import SplitView
+from feedline.sources.tree import Folder
 from feedline.tools.targets import get_object_targets
 
 UNSPLIT = "all"
 """What a report calls the rows of data that is not split."""
 
+_MODULE_AND_NAME = re.compile(r"(.{2,}):([\w.]+)")
 _MAX_THUMBNAIL_SIDE = 96
 _IMAGENET_MEAN_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -51,6 +58,7 @@ class DataArgument:
     """A table of file and label, for a folder of images."""
     missing: Missing = "error"
     encoding: str | None = None
+    mode: DecodeMode = "RGB"
 
     @property
     def name(self) -> str:
@@ -62,6 +70,8 @@ class DataArgument:
         splits: tuple[str, ...] = ()
         if self.labels is not None:
             data_format = CLASS_FOLDERS
+        elif arrays := self._find_array_folders():
+            data_format, splits = CLASS_FOLDERS, arrays.splits
         elif self._is_json:
             data_format = "JSON"
         else:
@@ -87,6 +97,8 @@ class DataArgument:
             if self.labels is None:
                 return [ReaderCall("from_json", lambda path: apply_file(None, Path(path)), (self.path,))]
             calls = [ReaderCall.from_function(image_folder, self.path, labels=self.labels)]
+        elif self._find_array_folders():
+            calls = [ReaderCall.from_function(image_folder, self.path, split=split)]
         else:
             readings = choose_candidates(self.path, split, check_encoding(self.encoding))
             self._check_flags(readings[0].format)
@@ -100,7 +112,13 @@ class DataArgument:
             calls = [replace(call, options={}) for call in calls]
         names = "values", "fill", "masks", "keypoints", "missing", "encoding"
         options = {name: value for name in names if (value := getattr(self, name)) is not False}
-        return [call.with_options(**options) for call in calls]
+        calls = [call.with_options(**options, mode=self.mode) for call in calls]
+        if self.mode != "RGB" and "mode" not in calls[0].options:
+            raise ValueError(
+                f"--mode is for folders and tables of images, but {self.name} is read by {calls[0]}. "
+                "Put T.Decode in a dataset's JSON, and give that as DATA"
+            )
+        return calls
 
     @shared_listings()
     def open(self, split: str | None) -> Dataset:
@@ -110,6 +128,17 @@ class DataArgument:
         """Return a split's name and rows. The default is the training split, or else the first there is."""
         split = split or next(iter(self.survey()[1].values()))
         return split or UNSPLIT, self.open(split)
+
+    def _find_array_folders(self) -> SplitView | None:
+        """Return the folder if it holds .npy files that --mode asks for, and no images. The finder sees only those."""
+        top = (
+            self.mode == "raw"
+            and os.path.isdir(os.path.expanduser(self.path))
+            and Folder.from_path(self.path)
+        )
+        if not top or any(folder.image_count for folder in top.walk()):
+            return None
+        return SplitView(top, None) if any(top.join_image_paths(top.walk(), (".npy",))) else None
 
     def _check_flags(self, data_format: str) -> None:
         actual = f"the format of {self.name} is {data_format}"
@@ -131,6 +160,26 @@ class DataArgument:
         """Whether the path is a dataset saved by `to_json`, rather than COCO's annotations."""
         path = Path(os.path.expanduser(self.path))
         return self.path.lower().endswith(".json") and os.path.isfile(path) and not is_coco_file(path)
+
+
+def apply_pipeline(dataset: Dataset | None, pipeline: Path) -> Dataset:
+    """Apply what `--pipeline` names: a JSON file, or `module:name` for steps or a Dataset in Python."""
+    if pipeline.expanduser().exists() or not (match := _MODULE_AND_NAME.fullmatch(str(pipeline))):
+        return apply_file(dataset, pipeline)
+    module, name = match.groups()
+    folder, stem = os.path.split(os.path.expanduser(module.removesuffix(".py")))
+    sys.path.insert(0, os.path.abspath(folder))  # as `python -m` does, and `python FILE`
+    try:
+        value = pkgutil.resolve_name(f"{stem}:{name}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"--pipeline cannot find {pipeline}: {error}") from None
+    if isinstance(value, Dataset):
+        if dataset is not None:
+            raise ValueError(f"{pipeline} is a Dataset, which has its own source. Leave DATA out")
+        return value
+    if dataset is None:
+        raise NoSourceError(f"{pipeline} holds steps, and no Dataset. Give DATA to apply them to")
+    return dataset.map(value)
 
 
 def choose_batch_size(dataset: Dataset) -> int:

@@ -30,7 +30,7 @@ def write_manifest(path: str, output: Path | None, progress: Progress) -> tuple[
         )
 
     def make_entry(name: str) -> ManifestEntry:
-        entry = webdataset.make_manifest_entry(name, by_path[name].size, load_index(by_path[name]))
+        entry = webdataset.make_manifest_entry(name, by_path[name], load_index(by_path[name]))
         advance(1)
         return entry
 

@@ -33,12 +33,11 @@ from feedline.engine.dataset import Dataset
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Plan
 from feedline.engine.source import Options, Source
-from feedline.interop.dataset_json import apply_file
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import PATHS, MaskReader, ReadTarget, paths_to_files
 from feedline.ops.step import Step
 from feedline.ops.targets import Aligned, InstanceNumbers, Mask
-from feedline.tools.data import UNSPLIT, DataArgument, has_own_steps, with_default_recipe
+from feedline.tools.data import UNSPLIT, DataArgument, apply_pipeline, has_own_steps, with_default_recipe
 from feedline.tools.drawing import (
     Legend,
     MaskOverlay,
@@ -141,11 +140,11 @@ def write_preview(
         split, dataset = data.open_one_split(split)
         title = data.name if split == UNSPLIT else f"{data.name} ({split})"
         if pipeline:
-            dataset, title = apply_file(dataset, pipeline), f"{title}, with {pipeline.name}"
+            dataset, title = apply_pipeline(dataset, pipeline), f"{title}, with {pipeline.name}"
         elif not has_own_steps(dataset):
             dataset, title = with_default_recipe(dataset), f"{title}, with the usual recipe"
     elif pipeline and not split:
-        dataset, title = apply_file(None, pipeline), pipeline.name
+        dataset, title = apply_pipeline(None, pipeline), pipeline.name
     else:
         raise ValueError("Give DATA, or with no --split, a --pipeline file that names its source")
     _refuse_among_images(path, dataset, data)

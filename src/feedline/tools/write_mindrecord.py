@@ -1,28 +1,20 @@
 """`fl.write_mindrecord`: writing any dataset as MindRecord shards, which replace the old ones all at once."""
 
 import contextlib
-import glob
 import os
 import re
-import secrets
-import shutil
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
-import filelock
-
-from feedline.batch.context import make_seed
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext, make_seed
 from feedline.batch.user_values import refuse_dicts
 from feedline.core import checks
-from feedline.core.errors import DataError, format_list, is_url
-from feedline.core.machine import count_usable_cpus
-from feedline.core.threads import ordered_map, split_range
+from feedline.core.errors import DataError
+from feedline.core.progress import show_progress_if_slow
 from feedline.engine.dataset import Dataset
-from feedline.engine.plan import Plan
-from feedline.engine.source import Options, Source
+from feedline.engine.source import Source
 from feedline.io.mindrecord import (
     EncodedRows,
     LayoutTooSmall,
@@ -32,18 +24,23 @@ from feedline.io.mindrecord import (
     write_shard,
 )
 from feedline.io.mindrecord_header import LENGTH_BYTES, Schema, ShardLayout, StoredTarget, name_shards
-from feedline.loader.executors import Executor, make_executor
+from feedline.loader.executors import Executor
 from feedline.sources.paths import PathLike
-from feedline.sources.shards.mindrecord import flatten_targets
 from feedline.sources.shards.mindrecord_search import FIRST_NUMBERS, MindRecordFile
+from feedline.sources.shards.notes import flatten_targets
 from feedline.sources.shards.shard import LocalShard
-from feedline.tools.scan import read_rows
+from feedline.tools.export import (
+    ROWS_MEASURED,
+    ShardFormat,
+    ShardWriter,
+    WriteOptions,
+    check_dataset,
+    check_local_path,
+    count_chunk_rows,
+)
+from feedline.tools.staging import stage_files
 
 _MAX_SHARDS = 1000
-_ROWS_MEASURED = 8
-_MAX_CHUNK_BYTES, _MAX_CHUNK_ROWS = 2**22, 256
-_SECONDS_BETWEEN_REPORTS = 0.1
-_STAGING_SUFFIX = ".writing"
 
 _REFUSED_BY_MINDSPORE = re.compile(r"""[\\:*?"<>|`&';]|^ | $""")
 _SUFFIXES_OF_OTHER_FORMATS = re.compile(
@@ -61,6 +58,8 @@ def write_mindrecord(
     index_fields: str | Sequence[str] | None = None,
     overwrite: bool = False,
     executor: Executor = "auto",
+    shuffle: bool = False,
+    seed: int = 0,
 ) -> list[Path]:
     """Write files that both `fl.mindrecord` and MindSpore read, and return their paths.
 
@@ -74,15 +73,14 @@ def write_mindrecord(
             those of integers and text.
         overwrite: Whether to replace a dataset at `path`, once the new one is complete.
         executor: Where shards are written: "auto", "threads", "processes" or "ray".
+        shuffle: Whether to write the rows in a random order, so that neighbouring rows differ.
+        seed: An int from 0 up, which decides that order.
     """
-    if not isinstance(dataset, Dataset):
-        raise TypeError(
-            f"dataset must be a feedline Dataset, not {type(dataset).__name__}. See fl.from_sequence"
-        )
+    check_dataset(dataset)
+    options = WriteOptions(checks.require_int("shards", shards, least=1), overwrite, executor, shuffle, seed)
     if index_fields is not None:
         index_fields = checks.require_names("index_fields", index_fields) if index_fields else ()
     target = check_destination(path)
-    dataset._check_can_deliver(dataset.columns)
     pipeline, notes = flatten_targets(dataset._pipeline, dataset._image_targets, {})
     export = Export(
         target.name,
@@ -92,7 +90,8 @@ def write_mindrecord(
         targets=notes,
         category_ids=dataset.category_ids,
     )
-    return write_exports(target, [export], shards, overwrite, executor)
+    with show_progress_if_slow(f"feedline is writing {target}.", "Writing", len(dataset)) as advance:
+        return write_exports(target, [export], options, advance)[0]
 
 
 @dataclass(frozen=True)
@@ -124,13 +123,7 @@ class Export:
 
 def check_destination(path: PathLike) -> Path:
     """Check that a MindRecord file can have this path, and return it as an absolute one."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, not {path!r}")
-    if is_url(os.fspath(path)):
-        raise ValueError(
-            "MindRecord is written to a local or mounted folder, not a URL. Upload it afterwards"
-        )
-    target = Path(path).expanduser().absolute()
+    target = check_local_path("path", path)
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(
             f"{target} is a folder. Name a file in it, such as {target / 'data.mindrecord'}"
@@ -140,43 +133,32 @@ def check_destination(path: PathLike) -> Path:
     if match := _SUFFIXES_OF_OTHER_FORMATS.search(target.name):
         stem = _SUFFIXES_OF_OTHER_FORMATS.sub("", target.stem)  # as of .tar.gz
         raise ValueError(
-            f"feedline writes only MindRecord, but {target.name!r} is the name of a {match[0]} file. "
-            f"Name it {stem}.mindrecord, or write that format with its own library"
+            f"This writes MindRecord, but {target.name!r} is the name of a {match[0]} file. Name it "
+            f"{stem}.mindrecord. For tars or Parquet, see fl.write_webdataset and fl.write_parquet (--format)"
         )
     return target
 
 
 def write_exports(
-    target: Path,
-    exports: Sequence[Export],
-    shards: int,
-    overwrite: bool,
-    executor: Executor,
-    advance: Callable[[int], None] = lambda rows: None,
-) -> list[Path]:
-    """Write all of the exports into the folder of `target`, or none of them, and return the shards' paths.
+    target: Path, exports: Sequence[Export], options: WriteOptions, advance: Callable[[int], None]
+) -> list[list[Path]]:
+    """Write all of the exports into the folder of `target`, or none of them, and return the paths of each one's shards.
 
     `advance` is called with each number of rows done.
     """
-    if (shards := checks.require_int("shards", shards, least=1)) > _MAX_SHARDS:
+    if (shards := options.shards or 1) > _MAX_SHARDS:
         raise ValueError(f"shards must be at most {_MAX_SHARDS}, as in MindSpore, not {shards}")
-    checks.require_bool("overwrite", overwrite)
-    checks.require_choice("executor", executor, get_args(Executor))
     layouts = [export.make_layout(shards) for export in exports]
 
     def list_replaced() -> list[str]:
         names = [name for export in exports for name in _list_old_files(target.parent, export.name, shards)]
-        if names and not overwrite:
-            raise FileExistsError(
-                f"{target.parent} already holds {format_list(names, 4)}. Choose another name, or replace them with "
-                "overwrite=True (--overwrite)"
-            )
+        options.check_may_replace(target.parent, names)
         return names
 
-    with _stage_files(target, list_replaced) as folder:
+    with stage_files(target, list_replaced) as folder:
         for export, layout in zip(exports, layouts, strict=True):
-            _write_shards(export.source, layout, folder, executor, advance)
-    return [target.with_name(name) for layout in layouts for name in layout.shard_names]
+            _write_shards(options.order_rows(export.source), layout, folder, options.executor, advance)
+    return [[target.with_name(name) for name in layout.shard_names] for layout in layouts]
 
 
 def _list_old_files(folder: Path, name: str, shards: int) -> list[str]:
@@ -196,151 +178,36 @@ def _list_old_files(folder: Path, name: str, shards: int) -> list[str]:
 def _write_shards(
     source: Source, layout: ShardLayout, folder: Path, executor: Executor, advance: Callable[[int], None]
 ) -> None:
-    """Write consecutive rows to one shard after another, in pages whose size the first rows suggest."""
+    """Write the shards in pages whose size the first rows suggest."""
     seed, sizes = make_seed(), [(0, 0)]
-    if first_rows := range(min(len(source), _ROWS_MEASURED)):
-        encoded = _make_encoder(source, layout, seed)(first_rows)
+    if first_rows := range(min(len(source), ROWS_MEASURED)):
+        encoded = _MindRecordFormat(layout).make_encoder(source, seed)(first_rows)
         sizes = [(len(raw), len(blob)) for raw, blob in zip(encoded.raws, encoded.blobs, strict=True)]
     mean_size = sum(map(sum, sizes)) // len(sizes) + 2 * LENGTH_BYTES
     max_size = max(map(max, sizes))
-    cpus, shards = count_usable_cpus(), len(layout.shard_names)
-    workers = shards if executor == "ray" else min(shards, cpus)
-    threads = 1 if executor == "ray" else cpus // workers  # so that even one shard uses every core
     while True:
-        chunk_rows = min(_MAX_CHUNK_BYTES // max(mean_size, max_size) + 1, _MAX_CHUNK_ROWS)
-        writer = _ShardWriter(
-            source, fit_layout(layout, mean_size, max_size), folder, seed, chunk_rows, threads
+        format, chunk_rows = (
+            _MindRecordFormat(fit_layout(layout, mean_size, max_size)),
+            count_chunk_rows(max(mean_size, max_size)),
         )
         try:
-            return _run_writer(writer, executor, workers, advance)
+            ShardWriter(source, format, folder, len(layout.shard_names), seed, chunk_rows, executor).run(
+                advance
+            )
         except (
             LayoutTooSmall
-        ) as error:  # rare, as pages leave ample space. All the shards must agree on their size
+        ) as error:  # rare, as pages leave ample space. All shards must have one size of page
             mean_size, max_size = 8 * mean_size, max(max_size, 2 * error.args[0])
+        else:
+            return
 
 
 @dataclass(frozen=True)
-class _ShardWriter:
-    """Writes the shard whose number it is called with. It is pickled for workers."""
-
-    source: Source
+class _MindRecordFormat(ShardFormat[EncodedRows, None]):
     layout: ShardLayout
-    folder: Path
-    seed: int
-    chunk_rows: int
-    threads: int
 
-    @property
-    def progress_folder(self) -> Path:
-        """It has a file for each shard, whose length is the rows done. Removing it stops workers everywhere."""
-        return self.folder.with_name("progress")
+    def encode(self, columns: dict[str, Column], context: BatchContext) -> EncodedRows:
+        return encode_rows(columns, self.layout.schema, self.layout.index_fields)
 
-    def __call__(self, shard_id: int) -> None:
-        if not (progress_file := self.progress_folder / str(shard_id)).exists():
-            raise FileNotFoundError(
-                f"A worker cannot see {self.folder}. Write to a folder that all nodes share"
-            )
-        total, shards = len(self.source), len(self.layout.shard_names)
-        rows = range(-(-total * shard_id // shards), -(-total * (shard_id + 1) // shards))
-        parts = split_range(rows, self.chunk_rows)
-
-        def report_progress(encoded_parts: Iterator[EncodedRows]) -> Iterator[EncodedRows]:
-            for part, encoded in zip(parts, encoded_parts, strict=True):
-                yield encoded
-                os.truncate(progress_file, part.stop - rows.start)
-
-        with ordered_map(_make_encoder(self.source, self.layout, self.seed), parts, self.threads) as results:
-            write_shard(self.folder, self.layout, shard_id, report_progress(results))
-
-
-def _make_encoder(source: Source, layout: ShardLayout, seed: int) -> Callable[[range], EncodedRows]:
-    plan = Plan(source, list(source.columns), Options(exact=True))  # later steps read what is stored
-
-    def encode(rows: range) -> EncodedRows:
-        block = read_rows(plan, rows, seed)
-        with block.context.error_context():
-            return encode_rows(block.columns, layout.schema, layout.index_fields)
-
-    return encode
-
-
-def _run_writer(
-    writer: _ShardWriter, executor: Executor, workers: int, advance: Callable[[int], None]
-) -> None:
-    """Write every shard on an executor, and pass on the workers' progress."""
-    shard_ids = range(len(writer.layout.shard_names))
-    progress_files = [writer.progress_folder / str(shard_id) for shard_id in shard_ids]
-    writer.progress_folder.mkdir()
-    for file in progress_files:
-        file.touch()
-    reported = 0
-    with contextlib.closing(make_executor(executor, writer, workers, [writer.folder])) as run:
-        pool = ThreadPoolExecutor(workers, "feedline-shard")
-        try:
-            pending = {pool.submit(run, shard_id) for shard_id in shard_ids}
-            while pending:
-                finished, pending = wait(pending, _SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
-                for future in finished:
-                    future.result()
-                done = sum(file.stat().st_size for file in progress_files)
-                advance(done - reported)
-                reported = done
-        except LayoutTooSmall:
-            advance(-reported)
-            raise
-        finally:
-            shutil.rmtree(writer.progress_folder)
-            pool.shutdown(cancel_futures=True)
-
-
-@contextlib.contextmanager
-def _stage_files(path: Path, list_replaced: Callable[[], Sequence[str]]) -> Iterator[Path]:
-    """Yield a hidden folder, whose files move to beside `path` unless the block fails.
-
-    `list_replaced` names the files there that must go, or raises. It is called before the block and after it.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{path.name[:48]}."
-    for abandoned in path.parent.glob(f"{glob.escape(prefix)}{'?' * 8}{_STAGING_SUFFIX}"):
-        _remove_stage(abandoned)
-    list_replaced()
-    stage = path.with_name(f"{prefix}{secrets.token_hex(4)}{_STAGING_SUFFIX}")
-    stage.mkdir()
-    try:
-        with filelock.FileLock(stage / "lock"):
-            (stage / "new").mkdir()
-            yield stage / "new"
-            _swap_files(stage, list_replaced())
-    finally:
-        _remove_stage(stage)
-
-
-def _swap_files(stage: Path, replaced: Sequence[str]) -> None:
-    """Move out all the old files before any new one arrives, so that shards of the two never lie together."""
-    folder, new_names = stage.parent, sorted(os.listdir(stage / "new"))  # a data file comes before its index
-    (stage / "old").mkdir()
-    for name in sorted(replaced, reverse=True):
-        if name == new_names[0] and len(new_names) == len(replaced) == 2:
-            with contextlib.suppress(OSError):  # a lone shard can stay until the instant that it is replaced
-                (stage / "old" / name).hardlink_to(folder / name)
-                continue
-        (folder / name).replace(stage / "old" / name)
-    (stage / "arrived").mkdir()
-    for name in new_names:
-        (stage / "arrived" / name).touch()
-        (stage / "new" / name).replace(folder / name)
-    (stage / "new").rmdir()
-
-
-def _remove_stage(stage: Path) -> None:
-    """Undo a swap that did not finish, and remove the folder. One that a writer has locked is left alone."""
-    with contextlib.suppress(filelock.Timeout):
-        with filelock.FileLock(stage / "lock", timeout=0):
-            if (stage / "new").exists():
-                for marker in [*stage.glob("arrived/*")]:
-                    if not (stage / "new" / marker.name).exists():
-                        (stage.parent / marker.name).unlink(missing_ok=True)
-                    marker.unlink()
-                for old in sorted(stage.glob("old/*")):
-                    shutil.move(old, stage.parent / old.name)
-        shutil.rmtree(stage, ignore_errors=True)
+    def write(self, folder: Path, shard_id: int, chunks: Iterator[EncodedRows]) -> None:
+        write_shard(folder, self.layout, shard_id, chunks)

@@ -20,6 +20,7 @@ from feedline.batch.buffers import aligned_empty, is_aligned
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.engine.source import Table
+from feedline.io import plugins
 
 ONE_THREAD_ENV = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
 """The workers already fill the cores, so torch and BLAS must start no pools of their own."""
@@ -61,13 +62,19 @@ def pickle_function(function: Callable[[Any], Any], executor: str) -> Message:
     """Return a message that loads as the function and a list of the tables that it reads."""
     tables: list[Table] = []  # filled while the function is pickled, and pickled after it
     try:
-        return Message.from_value((function, tables), tables)
+        return Message.from_value(_DeferredCall(_set_up, plugins.list_openers(), function, tables), tables)
     except Exception as error:
         raise TypeError(
             f'executor="{executor}" sends the dataset and its steps to other processes, but they hold '
             f"something that cannot be pickled ({error}). Open files, locks and connections at first use "
             'in the worker, or pass executor="threads"'
         ) from error
+
+
+def _set_up(openers: plugins.Openers, function: Any, tables: list[Table]) -> tuple[Any, list[Table]]:
+    """Give a worker its parent's Pillow plugins, which a script's main block may have registered."""
+    plugins.register_openers(openers)
+    return function, tables
 
 
 def serve(load: Callable[[], Callable[[Any], Any]], request: Message) -> Message:

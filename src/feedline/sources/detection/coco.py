@@ -4,12 +4,12 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from feedline.batch.objects import Annotations, Polygons, counts_to_starts, star
 from feedline.core import checks
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, Spec
+from feedline.engine.arrays import ArraysTable
 from feedline.engine.classes import NO_CATEGORY
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.io.coco import (
@@ -32,6 +33,7 @@ from feedline.io.coco import (
     looks_like_coco,
     map_json,
     parse_boxes,
+    parse_caption,
     parse_keypoints,
     parse_masks,
     read_categories,
@@ -48,8 +50,9 @@ from feedline.sources.detection.table import (
     enclose_rotated,
     starts_with_background,
 )
+from feedline.sources.folders.captions import CAPTION
 from feedline.sources.folders.pairing import FileList, FilesLike, make_file_list, refuse_archive
-from feedline.sources.folders.table import StringArray
+from feedline.sources.folders.table import ImageTable, StringArray
 from feedline.sources.inventory import Inventory, Request
 from feedline.sources.matching import FILE_NAME_KEYS, match_names
 from feedline.sources.paths import (
@@ -69,6 +72,7 @@ _UNUSED_CLASS = "N/A"
 _MAX_NORMALIZED = 1.5
 """How far a normalised box reaches if its centre and size are read as a corner and a size."""
 _OTHER_TASKS = re.compile(r"captions|image_info|panoptic|stuff")
+_CAPTION_KEY = re.compile(rb'"caption"\s*:\s*"')
 _KEYPOINTS_TASK = "person_keypoints"
 
 
@@ -88,6 +92,7 @@ def coco(
     """Open a COCO file's images in its order, with the columns `image`, `objects`, `image_id` and `path`.
 
     Objects have `boxes`, `labels`, `area` and `iscrowd`. `category_ids` leads from labels back to the file's ids.
+    A file of captions gives a row for each caption, with `caption` in place of `objects`.
 
     Args:
         images: The images, as a folder, a glob or a list of files.
@@ -123,9 +128,15 @@ def coco(
         document = read_document(file, check_encoding(encoding))
     refuse_archive(files := make_file_list("images", images))
     check_missing(missing)
+    arguments = {"images": files.given, "annotations": os.fspath(annotations), **flags, "classes": classes}
+    call = "coco", {**arguments, "flip_pairs": target.flip_pairs, "missing": missing, "encoding": encoding}
     warnings = AnnotationWarnings(str(file))
     with name_file_in_errors(file):
         try:
+            if document.is_of_captions:
+                if any(flags.values()) or classes:
+                    raise DataError("it is a file of captions, which has no objects. Pass an instances file")
+                return _read_captions(file, document, files, missing, call)
             numbering = _number_classes(document, file, classes, background, encoding)
             table = _TableBuilder(file, document, numbering, warnings).build(
                 files, masks, keypoints, crowds, missing
@@ -135,8 +146,6 @@ def coco(
                 f"{document.describe(error.annotation)}: {error}. Mend it or remove it"
             ) from error.__cause__
     warnings.emit()
-    arguments = {"images": files.given, "annotations": os.fspath(annotations), **flags, "classes": classes}
-    call = "coco", {**arguments, "flip_pairs": target.flip_pairs, "missing": missing, "encoding": encoding}
     if keypoints and flip_pairs is None:
         target = Objects("xyxy", flip_pairs=_infer_flip_pairs(numbering.select(document.categories)))
     return make_dataset(
@@ -327,7 +336,7 @@ class _TableBuilder:
     def build(
         self, files: FileList, masks: bool, keypoints: bool, crowds: bool, missing: Missing
     ) -> CocoTable:
-        file_indices, unlisted = self._match_images(files, missing)
+        file_indices, unlisted = _match_images(self.file, self.document, files, missing)
         is_present = file_indices >= 0
         images = [*compress(self.document.images, is_present.tolist())]
         kept, rows = self._select_annotations(is_present, crowds)
@@ -354,43 +363,11 @@ class _TableBuilder:
         files = files.take(file_indices[is_present])
         return CocoTable(f"COCO {self.file.name}", files, objects, ids, stored_masks, unlisted)
 
-    def _match_images(self, files: FileList, missing: Missing) -> tuple[Array, dict[str, str]]:
-        """Return the index in `files` of each listed image, or -1, and a message for each file that is not listed."""
-        listed = [image.file_name for image in self.document.images]
-        if not listed:
-            raise DataError("it lists no images")
-        indices = match_names(listed, [*files.names], FILE_NAME_KEYS, files.folder, may_be_moved=True)
-        if (indices < 0).all():
-            raise FileNotFoundError(
-                f"Looked in {files.folder} for the images of {self.file}, such as {format_list(listed[:3])}, "
-                f"and found none. It holds {format_contents(Path(files.folder))}."
-            )
-        absent = (os.path.join(files.folder, listed[row]) for row in np.flatnonzero(indices < 0).tolist())
-        problem = f"{self.file.name} lists it, but it is not there. Add it, or remove its entry."
-        refuse_missing(dict.fromkeys(absent, problem), missing)
-        unlisted = files.take(np.setdiff1d(np.arange(len(files.names)), indices)).iter_paths()
-        return indices, dict.fromkeys(unlisted, "no annotations list it. Add an entry, or remove the file.")
-
-    def _find_image_indices(self) -> Array:
-        """Return the index of each annotation's image in the file. The id 27 is the same as the id "27"."""
-        images, annotations = self.document.images, self.document.annotations
-        by_id: dict[int | str, int] = {}
-        for index, image in enumerate(images):
-            if (first := by_id.setdefault(str(image.id), index)) != index:
-                names = f"{images[first].file_name!r} and {image.file_name!r}"
-                raise DataError(f"the images {names} both have the id {image.id!r}. Give each its own")
-        by_id |= {image.id: index for index, image in enumerate(images)}
-        ids = [annotation.image_id for annotation in annotations]
-        indices = np.array([by_id[id_] if id_ in by_id else by_id.get(str(id_), -1) for id_ in ids], np.int64)
-        if (is_orphan := indices < 0).any():
-            raise ObjectError(annotations[int(is_orphan.argmax())], "no image has that id")
-        return indices
-
     def _select_annotations(self, is_present: Array, crowds: bool) -> tuple[Sequence[Annotation], Array]:
         """Return the annotations that are kept, and the dataset's row for each."""
         annotations, image_indices, labels = (
             self.document.annotations,
-            self._find_image_indices(),
+            _find_image_indices(self.document),
             self.numbering.labels,
         )
         is_kept = is_present[image_indices] & np.array(
@@ -435,6 +412,65 @@ class _TableBuilder:
         return points
 
 
+def _match_images(
+    file: Path, document: Document, files: FileList, missing: Missing
+) -> tuple[Array, dict[str, str]]:
+    """Return the index in `files` of each listed image, or -1, and a message for each file that is not listed."""
+    listed = [image.file_name for image in document.images]
+    if not listed:
+        raise DataError("it lists no images")
+    indices = match_names(listed, [*files.names], FILE_NAME_KEYS, files.folder, may_be_moved=True)
+    if (indices < 0).all():
+        raise FileNotFoundError(
+            f"Looked in {files.folder} for the images of {file}, such as {format_list(listed[:3])}, "
+            f"and found none. It holds {format_contents(Path(files.folder))}."
+        )
+    absent = (os.path.join(files.folder, listed[row]) for row in np.flatnonzero(indices < 0).tolist())
+    problem = f"{file.name} lists it, but it is not there. Add it, or remove its entry."
+    refuse_missing(dict.fromkeys(absent, problem), missing)
+    unlisted = files.take(np.setdiff1d(np.arange(len(files.names)), indices)).iter_paths()
+    return indices, dict.fromkeys(unlisted, "no annotations list it. Add an entry, or remove the file.")
+
+
+def _find_image_indices(document: Document) -> Array:
+    """Return the index of each annotation's image in the file. The id 27 is the same as the id "27"."""
+    images, annotations = document.images, document.annotations
+    by_id: dict[int | str, int] = {}
+    for index, image in enumerate(images):
+        if (first := by_id.setdefault(str(image.id), index)) != index:
+            names = f"{images[first].file_name!r} and {image.file_name!r}"
+            raise DataError(f"the images {names} both have the id {image.id!r}. Give each its own")
+    by_id |= {image.id: index for index, image in enumerate(images)}
+    ids = [annotation.image_id for annotation in annotations]
+    indices = np.array([by_id[id_] if id_ in by_id else by_id.get(str(id_), -1) for id_ in ids], np.int64)
+    if (is_orphan := indices < 0).any():
+        raise ObjectError(annotations[int(is_orphan.argmax())], "no image has that id")
+    return indices
+
+
+def _read_captions(
+    file: Path, document: Document, files: FileList, missing: Missing, call: tuple[str, Mapping[str, Any]]
+) -> Dataset:
+    """Make a row of each caption, in the order of the images."""
+    file_indices, _ = _match_images(file, document, files, missing)
+    owners = _find_image_indices(document)
+    order = np.argsort(owners, kind="stable")
+    order = order[file_indices[owners[order]] >= 0]
+    ids, images = _pack_image_ids([image.id for image in document.images]), owners[order]
+    columns = {
+        CAPTION: [parse_caption(document.annotations[index]) for index in order.tolist()],
+        "image_id": ids.take(images, "") if isinstance(ids, StringArray) else ids[images],
+    }
+    files = files.take(file_indices[images])
+    table = ImageTable(f"COCO {file.name}", files.folder, files.prefix, files.names, None)
+    return table.to_dataset(call, beside=_CaptionTable(columns))
+
+
+class _CaptionTable(ArraysTable):
+    def identity(self) -> str:
+        return hashlib.blake2b(ascii([[*column] for column in self.values.values()]).encode()).hexdigest()
+
+
 def _read_masks(annotations: Sequence[Annotation], rows: Array, sizes: Array, boxes: Array) -> Masks:
     masks = parse_masks(annotations, rows, sizes)
     if annotations and masks.absent.all():
@@ -456,6 +492,7 @@ def find_coco(request: Request) -> Iterator[Candidate]:
     files = usable = _list_coco_files(view)
     if not view.opened_file:
         usable = [file for file in files if not _OTHER_TASKS.match(file.name) and _has_objects(file)]
+        usable = usable or [file for file in files if _CAPTION_KEY.search(map_json(Path(file.path)))]
     if not (usable := [file for file in usable if file.name.startswith("instances")] or usable):
         return
     split_files = [file for file in usable if view.get_file_split(file)]

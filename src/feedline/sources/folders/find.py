@@ -12,6 +12,7 @@ import numpy as np
 from feedline.core.errors import DataError, format_list
 from feedline.sources.candidates import Candidate, ReaderCall
 from feedline.sources.detection.coco import list_classification_files
+from feedline.sources.folders.captions import CAPTION_EXTENSIONS, are_captions
 from feedline.sources.folders.image_folder import image_folder
 from feedline.sources.folders.pairs import image_pairs, mask_folder
 from feedline.sources.folders.target_search import Pairing
@@ -48,10 +49,11 @@ def find_class_folders(request: Request) -> Iterator[Candidate]:
     else:
         call = ReaderCall.from_function(image_folder, root.given)
     files = [*list_redundant_tables(view), *list_classification_files(view, len(nonempty))]
+    if captions := _list_captions(view):
+        call, files = call.with_options(captions=captions[0].suffix), files + captions
     candidate = Candidate(CLASS_FOLDERS, call, [root], files, reads_archives=True)
-    label_files = [
-        file.name for file in view.files if not classes and file not in files and _may_hold_labels(view, file)
-    ]
+    unread = [] if classes or captions else [file for file in view.files if file not in files]
+    label_files = [file.name for file in unread if _may_hold_labels(view, file)]
     if parts := _list_dataset_parts(view, root, nonempty, classes):
         ambiguity = (
             f"takes {format_list(parts)} for classes, though they look like parts or copies of a dataset"
@@ -95,6 +97,22 @@ def find_masks(request: Request) -> Iterator[Candidate]:
             yield replace(
                 candidate, call=ReaderCall.from_function(image_pairs, pairing.images, pairing.targets)
             )
+
+
+def _list_captions(view: Inventory) -> list[File]:
+    """List the text files that have the name and the folder of an image, if they hold words."""
+    for suffix in filter(view.sidecars.__contains__, CAPTION_EXTENSIONS):
+        stems = {
+            (folder.path, stem)
+            for folder in view.image_folders
+            for name in folder.images
+            for stem in (name, name.rpartition(".")[0])
+        }
+        beside = [file for file in view.sidecars[suffix] if (file.folder, file.stem) in stems]
+        if 2 * len(beside) > len(view.sidecars[suffix]) and are_captions(beside, view.encoding):
+            lists = {*view.lists}
+            return [file for file in view.sidecars[suffix] if file not in lists]
+    return []
 
 
 def _may_hold_labels(view: Inventory, file: File) -> bool:

@@ -12,11 +12,13 @@ from feedline.core.spec import Array
 from feedline.engine.dataset import Dataset
 from feedline.io.text import check_encoding
 from feedline.ops.decoding import DecodeMode
+from feedline.sources.folders.captions import find_captions, read_captions
 from feedline.sources.folders.table import (
     ArchiveTable,
     ImageTable,
     StringArray,
     check_classes,
+    check_extensions,
     check_mode,
     get_extensions,
 )
@@ -43,6 +45,8 @@ def image_folder(
     split: str | None = None,
     missing: Missing = "error",
     encoding: str | None = None,
+    extensions: str | Sequence[str] | None = None,
+    captions: str | None = None,
 ) -> Dataset:
     """Open the images below a folder, with the columns `image`, `label` (if there are classes) and `path`.
 
@@ -57,13 +61,20 @@ def image_folder(
             `labels` names them. "all" ignores splits.
         missing: "error" refuses files that are absent, in no class folder, or of a kind that cannot be read.
             "skip" leaves them out.
-        encoding: The encoding of `labels`, if it is not Unicode.
+        encoding: The encoding of `labels` or of the captions, if it is not Unicode.
+        extensions: The extension or extensions of the files to list, such as ".dcm", or "*" for every file. Those that
+            feedline cannot decode need `decode=False`. By default all that it can, with Pillow's registered plugins.
+        captions: The extension of the text file beside each image, such as ".txt". It adds the column `caption`.
     """
     decode, mode, split = checks.require_bool("decode", decode), check_mode(mode), check_split(split)
     missing, encoding, classes = check_missing(missing), check_encoding(encoding), check_classes(classes)
     if not isinstance(labels, str | os.PathLike | None):
         raise TypeError(f"labels must be the path of a CSV file, not {labels!r:.80}. See with_columns")
-    extensions = get_extensions(mode)
+    chosen, caption_suffixes = (
+        check_extensions("extensions", extensions),
+        check_extensions("captions", captions),
+    )
+    extensions = get_extensions(mode, chosen)
     with shared_listings():
         root = Folder.require(path, "a folder of images")
         if labels is None:
@@ -79,12 +90,28 @@ def image_folder(
     arguments: dict[str, object] = {"path": os.fspath(path), "classes": classes}
     arguments |= {"labels": labels and os.fspath(labels), "decode": decode, "mode": mode}
     arguments |= {"split": split, "missing": missing, "encoding": encoding}
-    title = f"image folder {root.name}"
-    if root.archive:
-        table: ImageTable = ArchiveTable(root.archive, title, root.path, root.path_prefix, names, numbers)
-    else:
-        table = ImageTable(title, root.path, root.path_prefix, names, numbers)
-    return table.to_dataset(("image_folder", arguments), class_names, decode, mode)
+    arguments |= {"extensions": chosen, "captions": captions}
+
+    def make_table(names: StringArray, numbers: Array | None) -> ImageTable:
+        place = f"image folder {root.name}", root.path, root.path_prefix
+        return (
+            ArchiveTable(root.archive, *place, names, numbers)
+            if root.archive
+            else ImageTable(*place, names, numbers)
+        )
+
+    texts = None
+    if caption_suffixes:
+        rows, caption_names = find_captions(root, names, caption_suffixes[0], missing)
+        if len(rows) < len(names):
+            names, numbers = (
+                StringArray(map(names.__getitem__, rows)),
+                None if numbers is None else numbers[rows],
+            )
+        texts = read_captions(make_table(caption_names, None), encoding)
+    return make_table(names, numbers).to_dataset(
+        ("image_folder", arguments), class_names, decode, mode, texts
+    )
 
 
 def _choose_view(top: Folder, split: str | None, classes: Sequence[str]) -> SplitView:
@@ -113,13 +140,13 @@ def _read_class_folders(
     missing: Missing,
 ) -> tuple[StringArray, Array | None, Sequence[str] | None]:
     """Return the images' paths from `root`, their labels if they have any, and the classes."""
-    names, counts, problems = StringArray(), {}, find_unreadable([root])
+    names, counts, problems = StringArray(), {}, find_unreadable([root], extensions)
     for class_folder in filterfalse(view.is_beside_split, view.list_subfolders(root)):
         folders = sort_folders(filter(view.is_counted, view.walk(class_folder)))
         count_before = len(names)
         names.extend(root.join_image_paths(folders, extensions))
         counts[class_folder.name] = len(names) - count_before
-        problems |= find_unreadable(folders)
+        problems |= find_unreadable(folders, extensions)
     loose = StringArray(root.join_image_paths([root] if view.is_counted(root) else [], extensions))
     if names and len(loose) > min(MAX_STRAY_IMAGES, len(names) - 1):
         problem = "it is in no class folder. Move it into one, or list the files with fl.image_files."

@@ -49,6 +49,7 @@ def mask_folder(
     fill: int | None = None,
     instances: bool = False,
     missing: Missing = "error",
+    mode: DecodeMode = "RGB",
 ) -> Dataset:
     """Open images and their masks, with the columns `image`, `mask` and `path`.
 
@@ -64,8 +65,9 @@ def mask_folder(
         instances: If True, each number but 0 and `fill` is an object of class 1, and `objects` replaces `mask`.
         missing: "error" refuses images that have no mask or cannot be read, and masks that have no image. "skip"
             leaves them out.
+        mode: How the images are decoded: "RGB", "L" for grey, or "raw", as for `fl.image_folder`.
     """
-    mask = Mask(fill, values)
+    mask, mode = Mask(fill, values), check_mode(mode)
     classes = None if classes is None else checks.require_class_names(classes)
     if checks.require_bool("instances", instances) and classes is not None and len(classes) != 2:
         raise ValueError(
@@ -73,18 +75,14 @@ def mask_folder(
         )
     pairs = _list_pairs(images, "masks", masks, missing)
     options: dict[str, object] = {"classes": classes, "values": mask.values, "fill": mask.fill}
-    options |= {"instances": instances, "missing": missing}
+    options |= {"instances": instances, "missing": missing, "mode": mode}
     call = "mask_folder", {"images": pairs.images.given, "masks": pairs.targets.given, **options}
+    table = _InstanceTable(pairs, mask) if instances else PairTable("mask folder", "mask", pairs)
+    pipeline = add_decoding(Pipeline(table), "image", table.make_decoder(mode))
     if instances:
-        return make_dataset(
-            _InstanceTable(pairs, mask),
-            classes=classes or ("background", "object"),
-            call=call,
-            decode=["image"],
-            targets={"objects": Objects("xyxy")},
-        )
-    table = PairTable("mask folder", "mask", pairs)
-    return make_dataset(table, classes=classes, call=call, decode=["image"], targets={"mask": mask})
+        classes = classes or ("background", "object")
+        return make_dataset(pipeline, classes=classes, call=call, targets={"objects": Objects("xyxy")})
+    return make_dataset(pipeline, classes=classes, call=call, targets={"mask": mask})
 
 
 def image_pairs(

@@ -22,7 +22,8 @@ from feedline.core.spec import Array, Spec
 from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.source import Table
+from feedline.engine.source import Source, Table
+from feedline.io import plugins
 from feedline.io.archive import Archive, ZippedFiles, refuse_zip_bomb
 from feedline.io.mapping import OverwriteDetector
 from feedline.ops.decoding import Decode, DecodeMode, infer_raw_decode
@@ -187,9 +188,13 @@ class ImageTable(Table):
         classes: Sequence[str] | None = None,
         decode: bool = True,
         mode: DecodeMode = "RGB",
+        beside: Source | None = None,
     ) -> Dataset:
-        """Wrap the table in a Dataset. `call` is the name and arguments of the reader that would open it again."""
-        pipeline = Pipeline(self)
+        """Wrap the table in a Dataset, with any further columns of `beside`.
+
+        `call` is the name and arguments of the reader that would open it again.
+        """
+        pipeline = Pipeline(self) if beside is None else Pipeline(self).join(beside)
         if decode:
             pipeline = add_decoding(pipeline, "image", self.make_decoder(mode))
         return make_dataset(pipeline, classes=classes, call=call)
@@ -247,9 +252,23 @@ def check_mode(mode: DecodeMode) -> DecodeMode:
     return checks.require_choice("mode", mode, get_args(DecodeMode))
 
 
-def get_extensions(mode: DecodeMode) -> tuple[str, ...]:
-    """Return the extensions of the files that count as images in a mode."""
-    return RAW_EXTENSIONS if mode == "raw" else IMAGE_EXTENSIONS
+def get_extensions(mode: DecodeMode, chosen: Sequence[str] | None = None) -> tuple[str, ...]:
+    """Return the extensions of the files that count as images: those that the user has chosen, or a mode's."""
+    return (
+        tuple(chosen)
+        if chosen
+        else RAW_EXTENSIONS + plugins.list_extensions()
+        if mode == "raw"
+        else IMAGE_EXTENSIONS
+    )
+
+
+def check_extensions(argument: str, extensions: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    """Return extensions in lower case and with their dot, however they were spelled: "dcm", ".DCM" or "*.dcm"."""
+    if extensions is None:
+        return None
+    bare = (extension.lower().lstrip("*.") for extension in checks.require_names(argument, extensions))
+    return tuple(extension and f".{extension}" for extension in bare)
 
 
 def check_classes(classes: Sequence[str] | None) -> tuple[str, ...] | None:

@@ -52,6 +52,8 @@ class ManifestEntry(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """The number of files with each extension."""
     doubled: tuple[str, ...] = ()
     """The families of extensions, such as "image", of which some sample has two."""
+    notes: str = ""
+    """A digest of the notes at its start, if feedline wrote it."""
 
 
 class _Versioned(msgspec.Struct):
@@ -80,7 +82,7 @@ def list_shards(path: search.Paths) -> tuple[list[Shard], list[StatedCount]]:
     (file,) = search.list_shards(path, "a manifest", lambda name: True)
     if file.size > _MAX_MANIFEST_BYTES:
         raise DataError(f"{file.name} is over {_MAX_MANIFEST_BYTES:,} bytes, too large for a manifest.")
-    folder, entries = _get_folder(file), _decode(file.content().tobytes(), file.name)
+    folder, entries = _get_folder(file), decode(file.content().tobytes(), file.name)
     if not entries:
         raise DataError(f"{file.name} names no shards. Run `feedline index` again.")
     search.check_shard_count(len(entries))
@@ -130,7 +132,7 @@ def encode(entries: Sequence[ManifestEntry]) -> bytes:
     return msgspec.json.encode(_Manifest(_VERSION, [*entries])) + b"\n"
 
 
-def _decode(content: bytes, name: str) -> list[ManifestEntry]:
+def decode(content: bytes, name: str) -> list[ManifestEntry]:
     try:
         version = msgspec.json.decode(content, type=_Versioned).version
         entries = msgspec.json.decode(content, type=_Manifest).shards if version == _VERSION else None
@@ -199,7 +201,7 @@ def _count_by_manifest(
     if not (content and content.lstrip().startswith(b"{") and b'"version"' in content):
         return {}
     counts, stale, name = {}, [], str(path)
-    for entry in _decode(content, name):
+    for entry in decode(content, name):
         if (shard := shards.get(entry.name)) is None:
             continue
         if vars(shard).setdefault("size", entry.size) == entry.size:  # a lazy shard checks it later

@@ -1,10 +1,9 @@
-"""`fl.mindrecord`: MindRecord files, read without MindSpore, and how their headers describe targets."""
+"""`fl.mindrecord`: MindRecord files, read without MindSpore."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import get_args
 
 import numpy as np
 
@@ -13,37 +12,21 @@ from feedline.batch.column import Column, Values, merge_columns
 from feedline.batch.lazy import ByteRanges
 from feedline.core import checks
 from feedline.core.errors import DataError, renumber_errors, suggest_name
-from feedline.core.spec import Array, ObjectsSpec, Spec, is_image
+from feedline.core.spec import Array
 from feedline.engine.columns import add_decoding
 from feedline.engine.dataset import Dataset, make_dataset
 from feedline.engine.pipeline import Pipeline
-from feedline.engine.targets import attach_stored_target
 from feedline.io.codecs import DecodeOptions, read_size
 from feedline.io.mindrecord import RecordReader, ShardMaps, guess_blob_offsets
-from feedline.io.mindrecord_header import StoredTarget
 from feedline.ops.decoding import ENCODED
-from feedline.ops.following import AttachedTarget, AttachedTargets
-from feedline.ops.move_targets import MATRIX
-from feedline.ops.object_dicts import (
-    POINTS,
-    RINGS,
-    SIZE,
-    FromColumnsStep,
-    ToColumnsStep,
-    from_column_specs,
-    to_column_specs,
-)
-from feedline.ops.step import StepId
-from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
-from feedline.ops.value import get_changed_arguments
 from feedline.sources.names import check_split
 from feedline.sources.paths import Missing, name_file_in_errors
 from feedline.sources.shards.mindrecord_search import MindRecordFile, find_files
+from feedline.sources.shards.notes import list_stored_columns, restore_targets
 from feedline.sources.shards.search import Paths, record_arguments
 from feedline.sources.shards.shard import LocalShard
 from feedline.sources.shards.table import ShardTable
 
-_TARGET_TYPES = {kind.__name__: kind for kind in (*get_args(Target), InstanceNumbers)}
 _CONVERTER_DESCRIPTIONS = {"img_train", "img_test", "mnist_schema"}  # of MindSpore's, for CIFAR and MNIST
 _ROWS_SNIFFED = 8
 
@@ -74,12 +57,12 @@ def mindrecord(
         stored = (
             None
             if columns is None
-            else _list_stored_columns(checks.require_names("columns", columns), header.targets)
+            else list_stored_columns(checks.require_names("columns", columns), header.targets)
         )
     table = MindRecordTable(files, stored)
     pipeline = _decode_images(table, {note.name for note in header.targets}) if decode else Pipeline(table)
     with name_file_in_errors(shard.name):
-        pipeline, targets = _restore_targets(pipeline, header.targets)
+        pipeline, targets = restore_targets(pipeline, header.targets)
     return make_dataset(
         pipeline, classes=header.classes, category_ids=header.category_ids, call=call, attached=targets
     )
@@ -165,111 +148,3 @@ def _decode_images(table: MindRecordTable, targets: set[str]) -> Pipeline:
             slots[images[0]] = slots["image"]
         pipeline = Pipeline(table, pipeline.nodes, slots)
     return pipeline
-
-
-def flatten_targets(
-    pipeline: Pipeline, attached: AttachedTargets, encoded_masks: Mapping[str, Spec]
-) -> tuple[Pipeline, list[StoredTarget]]:
-    """Prepare a pipeline for writing: split its objects into plain columns, and describe each target for the header.
-
-    `encoded_masks` has the masks that are to be stored as image files.
-    """
-    targets = {name: attachment.target for name, attachment in attached.items()}
-    for name, spec in pipeline.columns.items():
-        if isinstance(spec, ObjectsSpec):  # also those whose image has been dropped
-            pipeline, targets[name] = _split_objects(pipeline, name, spec, targets.get(name))
-    notes = []
-    for name, target in targets.items():
-        if isinstance(target, Mask):  # its `values` must not be applied again
-            fill = 0 if target.fill is None and target.values == "binary" else target.fill
-            target = Mask(fill, None, target.flip_pairs)
-        note = {"name": name, "kind": type(target).__name__, "arguments": get_changed_arguments(target)}
-        scale = attached[name].scale if name in attached else 1
-        dtype = encoded_masks[name].dtype.name if name in encoded_masks else None
-        notes.append(StoredTarget.from_dict(note | {"scale": scale, "encoded": dtype}))
-    return pipeline, notes
-
-
-def _restore_targets(pipeline: Pipeline, notes: Sequence[StoredTarget]) -> tuple[Pipeline, AttachedTargets]:
-    """Undo `flatten_targets`, for the targets that are among the columns. They are attached only if `image` is."""
-    attached = {}
-    for note in notes:
-        with _report_damage(note):
-            if (fields := _get_object_fields(note)) and {*fields.values()} <= pipeline.columns.keys():
-                objects = Objects(**note.arguments)
-                pipeline = _join_objects(pipeline, note.name, fields, objects)
-                attached[note.name] = AttachedTarget(
-                    note.name, Objects("xyxy", flip_pairs=objects.flip_pairs)
-                )
-                pipeline = attach_stored_target(pipeline, attached[note.name], None)
-            elif {"image", note.name} <= pipeline.columns.keys():
-                attached[note.name] = _parse_target(note, pipeline.columns[note.name])
-                pipeline = attach_stored_target(pipeline, attached[note.name], note.encoded)
-    return pipeline, attached if "image" in pipeline.columns else {}
-
-
-def _split_objects(
-    pipeline: Pipeline, name: str, spec: ObjectsSpec, target: object
-) -> tuple[Pipeline, Objects]:
-    """Replace a column of objects by one column for each field. Return too the target that joins them again."""
-    field_specs = to_column_specs(spec)
-    columns = {field: f"{name}.{field}" for field in field_specs}
-    reserved = {f"{name}.{field}" for field in (SIZE, RINGS, POINTS) if field in spec.fields}
-    if taken := reserved | (pipeline.columns.keys() & columns.values()):
-        raise DataError(f"Storing {name!r} takes the name {min(taken)!r}. Rename or drop the column or field")
-    pairs = target.flip_pairs if isinstance(target, Objects) else None
-    objects = Objects(
-        spec.box_format, normalized=spec.normalized, fields=[*columns.items()], flip_pairs=pairs
-    )
-    step = ToColumnsStep(
-        StepId(0, f"storing {name!r}"), objects, inputs=(spec,), outputs=(*field_specs.values(),)
-    )
-    order = [new for old in pipeline.columns for new in (columns.values() if old == name else [old])]
-    return pipeline.map([name], [step], [*columns.values()]).keep(order), objects
-
-
-def _join_objects(pipeline: Pipeline, name: str, fields: Mapping[str, str], objects: Objects) -> Pipeline:
-    """Replace the columns that hold these fields by one column of objects."""
-    spec = from_column_specs({field: pipeline.columns[column] for field, column in fields.items()}, objects)
-    field_specs = to_column_specs(spec)
-    inputs = [fields[field] for field in field_specs]
-    step = FromColumnsStep(
-        StepId(0, f"the target {name!r}"), objects, inputs=(*field_specs.values(),), outputs=(spec,)
-    )
-    order = dict.fromkeys(name if column in inputs else column for column in pipeline.columns)
-    return pipeline.map(inputs, [step], [name]).keep([*order])
-
-
-def _list_stored_columns(names: Sequence[str], notes: Sequence[StoredTarget]) -> list[str]:
-    """Return the stored columns that hold these columns. Objects take one for each field."""
-    stored = {}
-    for note in notes:
-        with _report_damage(note):
-            stored[note.name] = [*_get_object_fields(note).values()]
-    return [*dict.fromkeys(column for name in names for column in stored.get(name) or [name])]
-
-
-def _get_object_fields(note: StoredTarget) -> dict[str, str]:
-    """Return the stored column of each field of a target. It has none unless it is objects."""
-    return dict(Objects(**note.arguments).fields or ()) if note.kind == "Objects" else {}
-
-
-def _parse_target(note: StoredTarget, spec: Spec) -> AttachedTarget:
-    """Return the target that a note describes, after checking that its one stored column can be that."""
-    if not (kind := _TARGET_TYPES.get(note.kind)):
-        raise ValueError(f"there is no kind {note.kind!r:.80}. Upgrade feedline")
-    if note.encoded:
-        fits = kind is Mask and spec == ENCODED
-    else:
-        fits = spec == MATRIX if kind is Matrix else kind is not Objects and is_image(spec)
-    if not fits:
-        raise ValueError(f"{spec} is no {note.kind}")
-    return AttachedTarget(note.name, kind(**note.arguments), note.scale)
-
-
-@contextlib.contextmanager
-def _report_damage(note: StoredTarget) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise DataError(f"its header is damaged at the target {note.name!r:.80}: {error}") from None

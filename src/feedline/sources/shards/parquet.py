@@ -6,13 +6,14 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
+from feedline.core import checks
 from feedline.core.errors import DataError, redact_urls, warn
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
@@ -24,6 +25,7 @@ from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_error
 from feedline.sources.shards import search
 from feedline.sources.shards.arrow import BYTES, ArrowTable, ResidentColumn, Schema, report_damage
 from feedline.sources.shards.memory_cache import MemoryCache
+from feedline.sources.shards.notes import NAME, Notes, list_stored_columns, refuse_different_notes
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard, map_shards
 from feedline.sources.shards.splits import select_split
@@ -59,8 +61,10 @@ def parquet(
         decode: Whether to decode the columns of images as RGB, and name a sole one `image`, as `fl.open` does.
         missing: "error" or "skip", for the shards that a numbering or a list shows to be absent.
     """
-    table = _ParquetTable(select_split(list_shards(path_or_paths, missing), split, missing), columns)
+    table = _ParquetTable(select_split(list_shards(path_or_paths, missing), split, missing), columns, decode)
     call = "parquet", search.record_arguments(path_or_paths, columns, split, decode, missing)
+    if table.notes:
+        return table.notes.make_dataset(table, call)
     images = table.prepare_images() if decode else []
     if decode and not images and (name := table.find_file_name_column()):
         warn(
@@ -98,13 +102,34 @@ class _ParquetTable(ArrowTable):
 
     title = "Parquet"
 
-    def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None) -> None:
+    def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None, decode: bool) -> None:
         self.shards = shards
+        self.notes = self._read_notes() if decode is True else None
+        if self.notes and columns is not None:
+            columns = list_stored_columns(checks.require_names("columns", columns), self.notes.targets)
         super().__init__(shards, [file.group_sizes for file in self._files], columns)
+        if self.notes:  # Arrow's types say no layout
+            self.columns = {name: self.notes.columns[name].spec for name in self.columns}
         self._cache = RowGroups()
 
     def reader(self, names: Sequence[str], options: Options) -> Reader:
         return _ParquetReader(self, names, super().reader(names, options))
+
+    def _read_notes(self) -> Notes | None:
+        """Return feedline's notes, unless another program has changed the columns and copied the notes along."""
+        contents = {
+            file.shard.name: (file.metadata.metadata or {}).get(NAME.encode(), b"") for file in self._files
+        }
+        if not any(contents.values()):
+            return None
+        refuse_different_notes(contents)
+        notes = Notes.from_json(contents[first := self.shards[0].name], first)
+        stored = {
+            name: leaf.spec and replace(leaf.spec, layout=None)
+            for name, leaf in self._schemas[0].fields.items()
+        }
+        noted = {name: replace(column.spec, layout=None) for name, column in notes.columns.items()}
+        return notes if stored == noted else None
 
     def find_file_name_column(self) -> str | None:
         """Return the first column of text whose first row is the name of an image file."""

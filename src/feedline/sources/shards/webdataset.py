@@ -1,24 +1,30 @@
 """`fl.webdataset`: WebDataset tar shards, indexed so that any sample can be read."""
 
 import functools
+import hashlib
+import json
 import re
+import tarfile
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.batch.column import Values
+from feedline.batch.column import Column, Values
 from feedline.batch.lazy import ByteRanges
+from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, warn
 from feedline.core.progress import show_progress_if_slow
-from feedline.core.spec import Array, Spec
+from feedline.core.spec import Array, Spec, is_text, unify_specs
 from feedline.engine.dataset import Dataset, make_dataset
+from feedline.io.raw import view_npy
 from feedline.io.tar import MAX_EXTENSIONS, TarIndex
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing
 from feedline.sources.shards import manifest, search
 from feedline.sources.shards.manifest import ManifestEntry, StatedCount
+from feedline.sources.shards.notes import MAX_BYTES, NAME, Notes, list_stored_columns, refuse_different_notes
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import MAX_DOWNLOADS, RemoteShard, Shard, map_in_threads, shared_listings
 from feedline.sources.shards.splits import select_split
@@ -46,7 +52,9 @@ class _Field(NamedTuple):
 
     extensions: tuple[str, ...]
     """Each sample has a file with one of these. The key has none."""
-    dtype: type = bytes
+    spec: Spec = Spec(bytes)
+    is_noted: bool = False
+    """Whether feedline wrote it, so that a .json file has it under its name, and a .npy file is an array."""
 
 
 def webdataset(
@@ -70,8 +78,19 @@ def webdataset(
     """
     arguments = search.record_arguments(path_or_paths, columns, split, decode, missing)
     table = _open_table(path_or_paths, split, missing)
+    if decode and (notes := table.read_notes()):
+        names = (
+            notes.columns
+            if columns is None
+            else list_stored_columns(checks.require_names("columns", columns), notes.targets)
+        )
+        noted = {name: notes.columns[name] for name in check_columns([*names], notes.columns)}
+        table.set_fields(
+            {name: _Field((column.extension,), column.spec, True) for name, column in noted.items()}
+        )
+        return notes.make_dataset(table, ("webdataset", arguments))
     stored = {extension: _Field((extension,)) for extension in table.extensions}
-    fields = {_KEY: _Field((), str)} | (_make_decoded_fields(table) if decode else stored)
+    fields = {_KEY: _Field((), Spec(str))} | (_make_decoded_fields(table) if decode else stored)
     if columns is not None:
         fields = {name: fields[name] for name in check_columns(columns, fields)}
     table.set_fields(fields)
@@ -90,15 +109,35 @@ def is_tar_name(name: str) -> bool:
     return re.search(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz)$", name.lower()) is not None
 
 
-def make_manifest_entry(name: str, size: int, index: TarIndex) -> ManifestEntry:
+def make_manifest_entry(name: str, shard: Shard, index: TarIndex) -> ManifestEntry:
+    # The notes take a header and a block at least, so the index tells whether to look. That spares remote requests.
+    may_have_notes = len(index) and index.starts[index.starts > 0].min() >= 3 * tarfile.BLOCKSIZE
+    notes = _read_notes(shard) if may_have_notes else b""
     is_present = index.starts > 0  # by extension and sample
     files = dict(zip(index.extensions, is_present.sum(axis=1).tolist(), strict=True))
-    doubled = [
+    doubled = find_doubled_families(index.extensions, is_present)
+    return ManifestEntry(name, shard.size, len(index), files, doubled, digest_notes(notes))
+
+
+def find_doubled_families(extensions: Sequence[str], is_present: Array) -> tuple[str, ...]:
+    """Return the families of which some sample has two files. `is_present` is by extension and sample."""
+    return tuple(
         family
         for family, is_member in _FAMILIES.items()
-        if (is_present[np.array([*map(is_member, index.extensions)], bool)].sum(axis=0) > 1).any()
-    ]
-    return ManifestEntry(name, size, len(index), files, tuple(doubled))
+        if (is_present[np.array([*map(is_member, extensions)], bool)].sum(axis=0) > 1).any()
+    )
+
+
+def digest_notes(content: bytes) -> str:
+    return hashlib.blake2b(content, digest_size=8).hexdigest() if content else ""
+
+
+def _read_notes(shard: Shard) -> bytes:
+    """Return the content of a tar's first member if that is feedline's notes, and otherwise nothing."""
+    if not (header := shard.read_head()).startswith(NAME.encode() + b"\0"):
+        return b""
+    size = tarfile.TarInfo.frombuf(header, "utf-8", "replace").size
+    return shard.read(tarfile.BLOCKSIZE, min(size, MAX_BYTES))
 
 
 def find_false_extensions(file_counts: Mapping[str, int], samples: int) -> list[str]:
@@ -147,12 +186,13 @@ class _TarTable(ShardTable):
         self.false_extensions = find_false_extensions(
             file_counts, sum(entry.rows for entry in entries.values())
         )
+        self._digests = {shard_id: entry.notes for shard_id, entry in entries.items()}
         self._has_local = not all(shard.is_remote for shard in shards)
         self._fields: Mapping[str, _Field] = {}
 
     def set_fields(self, fields: Mapping[str, _Field]) -> None:
         self._fields = fields
-        self.columns = {name: Spec(field.dtype) for name, field in fields.items()}
+        self.columns = {name: field.spec for name, field in fields.items()}
 
     def origin(self, index: int) -> str:
         (key,) = self._read_keys(np.array([index]))
@@ -175,9 +215,25 @@ class _TarTable(ShardTable):
         ranges = self._map_ranges(ids, starts, sizes)
         if self._has_local:
             self._watch.check(indices)
-        if field.dtype is bytes:
+        if field.spec == Spec(bytes):
             return ranges
-        return _parse_texts(ranges) if field.dtype is str else _parse_integers(ranges)
+        if field.is_noted and field.extensions[0].endswith(("json", "npy")):
+            return _parse_values(ranges, name, field)
+        return (
+            _parse_texts(ranges)
+            if field.spec == Spec(str)
+            else _parse_integers(ranges).astype(field.spec.dtype, copy=False)
+        )
+
+    def read_notes(self) -> Notes | None:
+        """Return the notes of shards that feedline wrote."""
+        if not any(self._digests.values()):
+            return None
+        refuse_different_notes(
+            {self.shards[shard_id].name: digest for shard_id, digest in self._digests.items()}
+        )
+        shard = self.shards[min(self._digests)]
+        return Notes.from_json(_read_notes(shard), shard.name)
 
     def _read_keys(self, indices: Array) -> list[str]:
         shard_ids = self.find_shard_ids(indices)
@@ -236,16 +292,14 @@ class _TarTable(ShardTable):
             shard = self.shards[shard_id]
             indexed = cache.get_or_load(shard_id, lambda: IndexedShard(shard, load_index(shard)))
             advance()
-            return make_manifest_entry(shard.file_name, shard.size, indexed.index)
+            return make_manifest_entry(shard.file_name, shard, indexed.index)
 
         why = (
             f"feedline is reading {len(shard_ids):,} tar shards to count their samples. "
             "Run `feedline index` on them once, and they will open without that."
         )
         progress = (
-            show_progress_if_slow(why, "Indexing", len(shard_ids))
-            if len(shard_ids) > 1
-            else nullcontext(lambda: None)
+            show_progress_if_slow(why, "Indexing", len(shard_ids)) if len(shard_ids) > 1 else nullcontext(int)
         )
         threads = MAX_DOWNLOADS if any(self.shards[shard_id].is_remote for shard_id in shard_ids) else 1
         with progress as advance:
@@ -298,13 +352,13 @@ def _make_decoded_fields(table: _TarTable) -> dict[str, _Field]:
         if extensions and name not in table.extensions and family not in table.doubled_families:
             # Shards that were not read at opening may use others of the family.
             unseen = sorted(filter(_FAMILIES[family], (_IMAGES | _LABELS) - {*extensions}))
-            fields[name] = _Field((*extensions, *unseen), dtype)
+            fields[name] = _Field((*extensions, *unseen), Spec(dtype))
     merged = {extension for field in fields.values() for extension in field.extensions}
     for extension in table.extensions:
         if extension not in merged:
             last = extension.rpartition(".")[2]
             parsed_as = np.int64 if last in _INTEGERS else str if last in _TEXTS else bytes
-            fields[extension] = _Field((extension,), parsed_as)
+            fields[extension] = _Field((extension,), Spec(parsed_as))
     return fields
 
 
@@ -321,6 +375,33 @@ def _parse_integers(ranges: ByteRanges) -> Array:
             )
         numbers.append(int(match[1]))
     return np.array(numbers, np.int64)
+
+
+def _parse_values(ranges: ByteRanges, name: str, field: _Field) -> list[Any]:
+    """Read what `fl.write_webdataset` has stored as an entry of each JSON file, or as a .npy file."""
+    values, spec = [], field.spec
+    for row in range(len(ranges)):
+        try:
+            if field.extensions[0].endswith("npy"):
+                value = view_npy(ranges[row]).copy()
+            elif not isinstance(value := json.loads(ranges[row])[name], str) and spec == Spec(str):
+                raise ValueError("it is no text")
+            elif spec != Spec(str):
+                value = np.array(value, spec.dtype).reshape(
+                    [-1 if side is None else side for side in spec.shape]
+                )
+            if (
+                spec != Spec(str)
+                and unify_specs(Column([value], spec.layout).spec(), spec) != spec
+                and not is_text(spec)
+            ):
+                raise ValueError(f"it is not {spec}")
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+            raise RowError(
+                row, f"{name!r} is absent or damaged ({error}). Write or copy the shard again"
+            ) from None
+        values.append(value)
+    return values
 
 
 def _parse_texts(ranges: ByteRanges) -> list[str]:

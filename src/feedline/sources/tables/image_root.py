@@ -27,13 +27,13 @@ class ImageRoot:
     """The folder of a table's images. It is listed in full only if the cells are not simply paths from it."""
 
     def __init__(self, folder: Folder, extensions: tuple[str, ...] = IMAGE_EXTENSIONS) -> None:
-        self.folder, self._extensions = folder, extensions
+        self.folder, self.extensions = folder, extensions
         self._is_image: dict[str, bool] = {}
 
     @functools.cached_property
     def paths(self) -> ArrowArray:
         """The path of every image, from this folder."""
-        paths = _split_runs(self.folder.join_image_paths(self.folder.walk_sorted(), self._extensions))
+        paths = _split_runs(self.folder.join_image_paths(self.folder.walk_sorted(), self.extensions))
         if not len(paths):
             raise DataError(f"there is no image in {self.folder.path}. {self.folder.describe()}. Check root")
         return paths

@@ -49,16 +49,17 @@ _FILE_NAME_HEADER = re.compile(r"(\w+_)?file_name", re.IGNORECASE)
 
 def read_table(
     source: Any,
-    folder: Folder,
+    root: ImageRoot,
     image: str | int,
     label: LabelKey,
     classes: Sequence[str] | None,
     split: str | None,
     missing: Missing,
     encoding: str | None,
+    keep: Sequence[str],
 ) -> tuple[ListedTable, Sequence[str] | None]:
     """Read a table whose columns the user has named, and its classes. `source` is a `Path` or a frame."""
-    root, file = ImageRoot(folder), source if isinstance(source, Path) else None
+    file = source if isinstance(source, Path) else None
     table = (
         parse_table(read_table_file(file), encoding, root.pick_images, image, label)
         if file
@@ -67,8 +68,8 @@ def read_table(
     table, training_rows = select_split(table, label, split)
     training = None
     if label is not None and not classes:
-        training = _find_training_classes(training_rows, file, folder, encoding, image, label)
-    return make_table(table, root, image, label, classes, training, missing)
+        training = _find_training_classes(training_rows, file, root, encoding, image, label)
+    return make_table(table, root, image, label, classes, training, missing, keep)
 
 
 def read_label_file(
@@ -112,7 +113,7 @@ def read_label_file(
                 refuse_boxes(cells, table.describe_row)
             training = None
             if not classes:
-                training = _find_training_classes(training_rows, file, folder, encoding, None, label)
+                training = _find_training_classes(training_rows, file, root, encoding, None, label)
             labels, classes = encode_labels(cells, classes, table.describe_row, training)
         except MissingFiles:
             raise
@@ -125,7 +126,7 @@ def read_label_file(
 def _find_training_classes(
     training_rows: ArrowColumns | None,
     file: Path | None,
-    folder: Folder,
+    root: ImageRoot,
     encoding: str | None,
     image: str | int | None,
     label: LabelKey,
@@ -141,13 +142,13 @@ def _find_training_classes(
         return None
     if training_file := find_training_path(file):
         with suppress(DataError):  # a table that cannot be read this way has no numbering to share
-            root = ImageRoot(find_training_folder(folder) or folder)
+            training_root = ImageRoot(find_training_folder(root.folder) or root.folder, root.extensions)
             named_label = None if image is None else label
             table = parse_table(
-                read_table_file(training_file), encoding, root.pick_images, image, named_label
+                read_table_file(training_file), encoding, training_root.pick_images, image, named_label
             )
             return read_labels(table, label, None)[1]
-    return list_training_classes(folder) or None
+    return list_training_classes(root.folder) or None
 
 
 def read_metadata(

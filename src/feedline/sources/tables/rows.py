@@ -86,6 +86,7 @@ def make_table(
     classes: Sequence[str] | None,
     training: Sequence[str] | None,
     missing: Missing,
+    keep: Sequence[str] = (),
 ) -> tuple[ListedTable, Sequence[str] | None]:
     """Return the rows whose images are there, and the classes, which include those of skipped rows."""
     used = [find_column(table, image), *find_label_columns(table, label)]
@@ -94,10 +95,13 @@ def make_table(
     if labels is not None and rows is not None:
         labels = labels.take(rows)
     extras: dict[str, ArrowArray] = {}
+    kept = [find_column(table, header) for header in keep]
     for column, (name, cells) in enumerate(zip(table.names, table.columns, strict=True)):
         if name in extras:
             raise DataError(f"it has two columns headed {name!r}. Rename one")
         if not name or column in used:
+            if column in kept:
+                extras[name] = cells if rows is None else cells.take(rows)
             continue
         if table.separator and has_ambiguous_numbers(cells, table.separator):
             warn(

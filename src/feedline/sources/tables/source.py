@@ -9,7 +9,8 @@ import numpy as np
 from feedline.core import checks
 from feedline.engine.dataset import Dataset
 from feedline.io.text import check_encoding
-from feedline.sources.folders.table import check_classes
+from feedline.ops.decoding import DecodeMode
+from feedline.sources.folders.table import check_classes, check_extensions, check_mode, get_extensions
 from feedline.sources.names import check_split
 from feedline.sources.paths import Missing, PathLike, check_missing, name_file_in_errors, require_path
 from feedline.sources.shards.shard import shared_listings
@@ -26,6 +27,10 @@ def from_table(
     split: str | None = None,
     missing: Missing = "error",
     encoding: str | None = None,
+    keep: str | Sequence[str] | None = None,
+    decode: bool = True,
+    mode: DecodeMode = "RGB",
+    extensions: str | Sequence[str] | None = None,
 ) -> Dataset:
     """Open the images that a table lists, with the columns `image`, `label`, `path` and the table's others.
 
@@ -41,7 +46,15 @@ def from_table(
         split: "train", "val" or "test", where a column such as `split` or `is_valid` names them. By default all rows.
         missing: "error" refuses rows whose images are absent. "skip" leaves them out.
         encoding: The encoding of a text file that is not Unicode, such as "cp1252" or "shift_jis".
+        keep: The header or headers, among those of `image` and `label`, whose cells are to be columns too, such as the
+            "id" that a submission needs. In a text file they stay text. One that is headed as a column of the dataset
+            becomes `table.image` or `table.label`.
+        decode: If False, `image` holds each file's bytes.
+        mode: "RGB", "L" for grey, or "raw", as for `fl.image_folder`.
+        extensions: The extension or extensions of the files that cells without one may mean, such as ".dcm". By
+            default all that feedline decodes.
     """
+    from feedline.sources.tables.image_root import ImageRoot
     from feedline.sources.tables.read import read_table
 
     image = _check_column("image", image)
@@ -52,6 +65,9 @@ def from_table(
     if label == [] or (classes is not None and label is None):
         raise ValueError("label must name the column of classes, or several columns of tags")
     classes, missing, encoding = check_classes(classes), check_missing(missing), check_encoding(encoding)
+    keep = None if keep is None else checks.require_names("keep", keep)
+    decode, mode = checks.require_bool("decode", decode), check_mode(mode)
+    extensions = check_extensions("extensions", extensions)
     file = require_path(table, "a table") if isinstance(table, str | os.PathLike) else None
     if file and file.is_dir():
         raise IsADirectoryError(f"{file} is a folder, not a table. Pass the table's file, and this as root")
@@ -61,7 +77,15 @@ def from_table(
     with shared_listings(), name_file_in_errors(file or "the table"):
         folder = Folder.require(root_path, "a folder of images")
         rows, class_names = read_table(
-            file or table, folder, image, label, classes, check_split(split), missing, encoding
+            file or table,
+            ImageRoot(folder, get_extensions(mode, extensions)),
+            image,
+            label,
+            classes,
+            check_split(split),
+            missing,
+            encoding,
+            keep or (),
         )
     arguments = {
         "table": os.fspath(table) if file else rows,
@@ -72,9 +96,13 @@ def from_table(
         "split": split,
         "missing": missing,
         "encoding": encoding,
+        "keep": keep,
+        "decode": decode,
+        "mode": mode,
+        "extensions": extensions,
     }
     return rows.to_dataset(
-        ("from_table" if file else "from_table with a table in memory", arguments), class_names
+        ("from_table" if file else "from_table with a table in memory", arguments), class_names, decode, mode
     )
 
 

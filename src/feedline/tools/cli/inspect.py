@@ -166,7 +166,8 @@ def preview(
         str | None, typer.Argument(metavar="DATA", help="Any dataset. A pipeline file may name its own.")
     ] = None,
     pipeline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Steps or a dataset, as JSON.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Steps or a dataset, as JSON or as module:name in Python."),
     ] = None,
     output: Annotated[
         Path | None,

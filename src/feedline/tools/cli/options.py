@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from feedline.tools.data import DataArgument
 
 _MissingChoice = StrEnum("_MissingChoice", ["error", "skip"])
+_ModeChoice = StrEnum("_ModeChoice", {"RGB": "RGB", "L": "L", "raw": "raw"})
 
 DataPath = Annotated[
     str, typer.Argument(metavar="DATA", help="A dataset in any format that feedline opens, or as JSON.")
@@ -71,6 +72,12 @@ class DataFlags:
     boxes: Annotated[
         bool, typer.Option("--boxes", help="For VOC: read its boxes, in place of its masks.")
     ] = False
+    mode: Annotated[
+        _ModeChoice | None,
+        typer.Option(
+            "--mode", case_sensitive=False, help="For image files: raw keeps their stored values and bands."
+        ),
+    ] = None
     labels: Labels = None
     missing: Missing = None
     encoding: Encoding = None
@@ -79,6 +86,7 @@ class DataFlags:
         from feedline.tools.data import DataArgument
 
         parsed: dict[str, Any] = {"values": self._parse_values(), "missing": str(self.missing or "error")}
+        parsed["mode"] = str(self.mode or "RGB")
         return DataArgument(path, **(vars(self) | parsed))
 
     def to_optional_data(self, path: str | None) -> "DataArgument | None":
@@ -91,6 +99,8 @@ class DataFlags:
             raise ValueError(
                 "--masks, --keypoints and --boxes say what to read of DATA. Give that, or leave them out"
             )
+        if self.mode:
+            raise ValueError("--mode says how to decode DATA. Give that, or leave it out")
         if self.labels is not None:
             raise ValueError("--labels names the images of a folder. Give that as DATA")
         return None

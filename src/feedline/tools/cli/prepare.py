@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from feedline.tools.cli.options import DataFlags, Encoding, Labels, Missing, check_output_file
+from feedline.tools.cli.options import DataFlags, check_output_file, with_data_flags
 from feedline.tools.cli.terminal import out, show_progress
 
 _Split = StrEnum("_Split", ["train", "val", "test", "all"])
+_Format = StrEnum("_Format", ["mindrecord", "webdataset", "parquet"])
 _Encoding = StrEnum("_Encoding", ["png", "jpeg", "jpg", "raw"])
 _Executor = StrEnum("_Executor", ["auto", "threads", "processes", "ray"])
 
@@ -19,13 +20,25 @@ def _make_choice(help: str) -> Any:
     return typer.Option(case_sensitive=False, help=help)
 
 
+@with_data_flags
 def convert(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A dataset in any format that feedline opens.")
     ],
-    dest: Annotated[str, typer.Argument(metavar="DEST", help="The MindRecord file to write.")],
+    dest: Annotated[
+        str,
+        typer.Argument(metavar="DEST", help="The MindRecord file to write, or the folder of other shards."),
+    ],
+    format: Annotated[_Format, _make_choice("What to write.")] = _Format.mindrecord,
     split: Annotated[_Split | None, _make_choice("By default each split, in files of its own.")] = None,
-    shards: Annotated[int, typer.Option(help="How many files each split gets, written in parallel.")] = 1,
+    shards: Annotated[
+        int | None,
+        typer.Option(
+            help="How many files each split gets. By default 1 of MindRecord, or else one for 256 MiB."
+        ),
+    ] = None,
+    shuffle: Annotated[bool, typer.Option("--shuffle", help="Write the rows in a random order.")] = False,
+    seed: Annotated[int, typer.Option(help="Decides that order.")] = 0,
     resize: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The shorter side, as in 256, or HEIGHTxWIDTH.")
     ] = None,
@@ -36,32 +49,45 @@ def convert(
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace DEST, once all is written.")
     ] = False,
-    labels: Labels = None,
-    missing: Missing = None,
-    encoding: Encoding = None,
+    *,
+    flags: DataFlags,
 ) -> None:
-    """Write a dataset as MindRecord, losing nothing unless asked.
+    """Write a dataset as MindRecord, tar shards or Parquet, losing nothing unless asked.
 
-    CIFAR, MNIST and image folders get the file names and fields of MindSpore's converters.
+    As MindRecord, CIFAR, MNIST and image folders get the file names and fields of MindSpore's converters.
 
     \b
     Examples:
       feedline convert data cifar10.mindrecord
       feedline convert photos photos.mindrecord --shards 8 --resize 256 --encode jpeg
+      feedline convert photos shards --format webdataset --shuffle
     """
-    from feedline.tools.convert import plan_exports
-    from feedline.tools.write_mindrecord import check_destination, write_exports
+    from feedline.tools import write_mindrecord, write_shards
+    from feedline.tools.convert import plan_exports, plan_shards
+    from feedline.tools.export import WriteOptions
 
-    target = check_destination(dest)
-    image_encoding: Any = encode and encode.value.replace("jpg", "jpeg")
-    executor_name: Any = executor.value
-    data = DataFlags(labels=labels, missing=missing, encoding=encoding).to_data(source)
-    exports = plan_exports(data, target.name, split and split.value, _parse_size(resize), image_encoding)
-    with show_progress(f"Writing {target.name}", sum(len(export.source) for export in exports)) as advance:
-        paths = write_exports(target, exports, shards, overwrite, executor_name, advance)
-    for export, first, last in zip(exports, paths[::shards], paths[shards - 1 :: shards], strict=True):
-        files = str(first) if shards == 1 else f"{first} to {last.name}"
-        out.print(f"Wrote {len(export.source):,} rows ({', '.join(export.source.columns)}): {files}")
+    names: Any = encode and encode.value.replace("jpg", "jpeg"), executor.value, format.value
+    encoding, executor_name, format_name = names
+    options = WriteOptions(shards, overwrite, executor_name, shuffle, seed)
+    data, choices = flags.to_data(source), (split and split.value, _parse_size(resize), encoding)
+    if format == _Format.mindrecord:
+        if data.mode != "RGB":
+            raise ValueError(
+                "MindRecord does not keep --mode. Leave it out, or pass --format webdataset or parquet"
+            )
+        target = write_mindrecord.check_destination(dest)
+        exports = plan_exports(data, target.name, *choices)
+        sources = [export.source for export in exports]
+        with show_progress(f"Writing {target.name}", sum(map(len, sources))) as advance:
+            written = write_mindrecord.write_exports(target, exports, options, advance)
+    else:
+        target, splits = write_shards.check_folder(dest), plan_shards(data, *choices)
+        sources = [rows.source for rows in splits.values()]
+        with show_progress(f"Writing {target.name}", sum(map(len, sources))) as advance:
+            written = [*write_shards.write_splits(format_name, target, splits, options, advance).values()]
+    for rows, paths in zip(sources, written, strict=True):
+        files = str(paths[0]) if len(paths) == 1 else f"{paths[0]} to {paths[-1].name}"
+        out.print(f"Wrote {len(rows):,} rows ({', '.join(rows.columns)}): {files}")
 
 
 def download(

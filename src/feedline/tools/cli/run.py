@@ -25,7 +25,8 @@ def run(
         str | None, typer.Argument(metavar="[DATA]", help="Any dataset. Without it, shapes are drawn.")
     ] = None,
     pipeline: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Steps or a dataset as JSON, for the usual recipe.")
+        Path | None,
+        typer.Option(metavar="FILE", help="Steps or a dataset, as JSON or as module:name in Python."),
     ] = None,
     epochs: Annotated[int, typer.Option(min=1)] = 3,
     seconds: Annotated[
@@ -83,19 +84,19 @@ def _open_dataset(
     data: "DataArgument | None", split: str | None, pipeline: Path | None, scratch: Path
 ) -> "Dataset":
     """Return DATA, or the pipeline's own source, or else drawn shapes, with the steps to run."""
-    from feedline.interop.dataset_json import NoSourceError, apply_file
-    from feedline.tools.data import DataArgument, has_own_steps, with_default_recipe
+    from feedline.interop.dataset_json import NoSourceError
+    from feedline.tools.data import DataArgument, apply_pipeline, has_own_steps, with_default_recipe
     from feedline.tools.demo_data import draw_shapes
 
     if data is None:
         if pipeline:
             with contextlib.suppress(NoSourceError):
-                return apply_file(None, pipeline)
+                return apply_pipeline(None, pipeline)
         err.print("No DATA was given, so this runs on drawn shapes, in CIFAR-10's binary form.")
         data = DataArgument(str(draw_shapes(scratch)))
     dataset = data.open(split)
     if pipeline:
-        return apply_file(dataset, pipeline)
+        return apply_pipeline(dataset, pipeline)
     return dataset if has_own_steps(dataset) else with_default_recipe(dataset)
 
 
