@@ -64,11 +64,18 @@ class CroppedRead(OnePass):
         decode = self.steps[0].op
         assert isinstance(decode, Decode)
 
-        def decode_file(row: int, content: bytes) -> Array:
+        def decode_file(row: int, content: bytes | Array) -> Array:
+            if isinstance(content, np.ndarray):
+                return decode._cast_raw(content)
             return decode._decode_row(row, content, functools.partial(context.warn, row))
 
         windows = choose_windows(read_sizes(files, decode, context.buffers))
-        return [part.pixels for part in read_windows(files, windows, decode_file, context.buffers)]
+        return [
+            part.pixels
+            for part in read_windows(
+                files, windows, decode_file, lambda tiff: tiff.dtype is not None, context.buffers
+            )
+        ]
 
 
 def _count_leading_moves(moves: Sequence[Move]) -> int:

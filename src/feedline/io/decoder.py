@@ -98,7 +98,9 @@ class BatchDecoder:
         return images
 
     def _decode_with_fallback(self, rows: Array, windows: Array) -> list[Array]:
-        def decode(number: int, content: bytes) -> Array:
+        def decode(number: int, content: bytes | Array) -> Array:
+            if isinstance(content, np.ndarray):
+                return content
             on_warning = functools.partial(self.warnings.__setitem__, int(rows[number]))
             return codecs.decode_view(content, self._decoding, on_warning)
 
@@ -106,7 +108,12 @@ class BatchDecoder:
         if (windows < (0, 0, 1, 1)).any() or (windows[:, :2] + windows[:, 2:] > sizes).any():
             raise IndexError("a window is empty or outside its image")
         with renumber_errors(rows):
-            results = decode_windows(self._spans.take(rows), windows, decode)
+            results = decode_windows(
+                self._spans.take(rows),
+                windows,
+                decode,
+                lambda tiff: tiff.is_rgb and self._decoding.mode == "RGB",
+            )
         for row, (pixels, size), window, expected in zip(
             rows, results, windows.tolist(), sizes.tolist(), strict=True
         ):

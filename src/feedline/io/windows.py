@@ -1,12 +1,17 @@
 """Decoding only a window of each file, with a decoder that takes whole files."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from feedline.batch.lazy import ByteRanges
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array
 from feedline.io.tiff import SeekableTiff
+
+DecodePart: TypeAlias = Callable[[int, bytes | Array], Array]
+"""Takes a row, and its file, a TIFF of a part of that, or the window's stored samples as HWC."""
+TakesSamples: TypeAlias = Callable[[SeekableTiff], object]
+"""Says whether a `DecodePart` may be given this TIFF's samples."""
 
 
 class Window(NamedTuple):
@@ -29,11 +34,12 @@ def read_orientation(spans: ByteRanges, row: int, read: Callable[[bytes], int]) 
     return 1 if SeekableTiff.open(spans.view(row)) else read(spans[row])
 
 
-def decode_windows(spans: ByteRanges, windows: Array, decode: Callable[[int, bytes], Array]) -> list[Window]:
+def decode_windows(
+    spans: ByteRanges, windows: Array, decode: DecodePart, takes_samples: TakesSamples
+) -> list[Window]:
     """Return each row's window, given as (top, left, height, width). What lies outside its image is left out.
 
-    `decode` is given a row and a file: a TIFF's tiles under the window, or else the whole of any file, once for all
-    the consecutive rows that share it.
+    A file that is no seekable TIFF is decoded whole, once for all the consecutive rows that share it.
     """
     repeats, results = {*spans.find_repeats()}, []
     whole: Array | None = None
@@ -43,8 +49,11 @@ def decode_windows(spans: ByteRanges, windows: Array, decode: Callable[[int, byt
         refusal = None
         if tiff and whole is None and tiff.has_part(top, left, height, width):
             try:
-                cut = tiff.cut(top, left, height, width)
-                pixels = _crop(decode(row, cut.content), top - cut.top, left - cut.left, height, width)
+                if takes_samples(tiff) and tiff.has_blocks(top, left, height, width):
+                    pixels = decode(row, tiff.read_samples(top, left, height, width))
+                else:
+                    cut = tiff.cut(top, left, height, width)
+                    pixels = _crop(decode(row, cut.content), top - cut.top, left - cut.left, height, width)
                 results.append(Window(pixels, (tiff.height, tiff.width)))
                 continue
             except (

@@ -152,10 +152,10 @@ class Decode(NonGeometric):
 def infer_raw_decode(file: ByteRanges) -> Decode:
     """Return the raw `Decode` for files of the same dtype and channels as this one, such as a source's first."""
 
-    def decode_file(row: int, content: bytes) -> Array:
-        return raw.decode(content, DecodeOptions(), on_warning=lambda _: None)
+    def decode_file(row: int, content: bytes | Array) -> Array:
+        return raw.decode(bytes(content), DecodeOptions(), on_warning=lambda _: None)
 
-    ((pixels, _),) = decode_windows(file, np.array([[0, 0, 1, 1]]), decode_file)
+    ((pixels, _),) = decode_windows(file, np.array([[0, 0, 1, 1]]), decode_file, lambda tiff: False)
     return Decode("raw", dtype=pixels.dtype, channels=pixels.shape[2])
 
 

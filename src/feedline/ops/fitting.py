@@ -18,7 +18,7 @@ from feedline.core.spec import Array, Spec, image_axes, is_image, resize_spec
 from feedline.io import raw
 from feedline.io.decoder import BatchDecoder
 from feedline.io.raw import decode_masks
-from feedline.io.windows import Window, decode_windows, read_orientation, read_size
+from feedline.io.windows import DecodePart, TakesSamples, Window, decode_windows, read_orientation, read_size
 from feedline.ops.apply_moves import apply_moves
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.image import as_hwc
@@ -237,17 +237,17 @@ def read_sizes(
 
 
 def read_windows(
-    files: Column, windows: Array, decode: Callable[[int, bytes], Array], buffers: Buffers
+    files: Column, windows: Array, decode: DecodePart, takes_samples: TakesSamples, buffers: Buffers
 ) -> list[Window]:
-    """Decode a window of each file in a column. `decode` is given the row, and all or part of its file."""
+    """Decode a window of each file in a column."""
+
+    def decode_in_group(row: int, content: bytes | Array) -> Array:
+        return decode(rows[row], content)
+
     parts = []
     for rows, contents in files.read_groups(buffers):
         with renumber_errors(rows):
-            parts += decode_windows(
-                contents,
-                windows[rows.start : rows.stop],
-                lambda row, content, rows=rows: decode(rows[row], content),  # type: ignore[misc]
-            )
+            parts += decode_windows(contents, windows[rows.start : rows.stop], decode_in_group, takes_samples)
     return parts
 
 
@@ -272,10 +272,12 @@ class MaskReader:
     def read_windows(self, files: Column, windows: Array, buffers: Buffers) -> list[Window]:
         """Return the classes in a window of each file."""
 
-        def decode(row: int, content: bytes) -> Array:
+        def decode(row: int, content: bytes | Array) -> Array:
+            if isinstance(content, np.ndarray):
+                return self._narrow(self._to_classes(content, lossy=False))
             return self.read(Column([content]), ENCODED, buffers)[0]
 
-        return read_windows(files, windows, decode, buffers)
+        return read_windows(files, windows, decode, lambda tiff: tiff.is_grey, buffers)
 
     def _read_stored(self, column: Column, spec: Spec, buffers: Buffers) -> Iterator[tuple[Array, bool]]:
         """Yield each mask as HWC, and whether its values are only close to what was saved."""

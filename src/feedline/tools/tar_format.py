@@ -26,6 +26,7 @@ from feedline.sources.shards.webdataset import digest_notes, find_doubled_famili
 from feedline.tools.export import ShardFormat
 
 _JSON = "json"
+_BUFFER_BYTES = 2**20
 _MAX_NUMBERS_IN_JSON = 16
 _MAX_EXTENSION_LENGTH = 80  # so that names fit a plain header
 _EXTENSIONS_BY_START = {
@@ -101,7 +102,7 @@ class TarFormat(ShardFormat[Members, ManifestEntry]):
 
     def write(self, folder: Path, shard_id: int, chunks: Iterator[Members]) -> ManifestEntry:
         rows, notes = 0, self.notes.to_json()
-        with (folder / self.names[shard_id]).open("wb") as file:
+        with (folder / self.names[shard_id]).open("wb", _BUFFER_BYTES) as file:
             file.writelines(_make_member(NAME, notes))
             for chunk in chunks:
                 file.writelines(chunk.pieces)
