@@ -13,14 +13,18 @@ import feedline as fl
 from feedline.tools.demo_data import draw_shapes
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLE = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+EXAMPLE = re.compile(r"^```python\n(.*?)^```$(?:\n\n```text\n(.*?)^```$)?", re.MULTILINE | re.DOTALL)
+"""Some code, and what it prints if the page shows that."""
 OPTIONAL = (
     "albumentations",
     "datasets",
     "torchvision",
     "torch",
     "jax",
+    "h5py",
     "lightning",
+    "lmdb",
+    "pydicom",
     "pyarrow",
     "ray",
     "timm",
@@ -35,14 +39,38 @@ def write_photos(folder):
             blots.resize((301 + 7 * number, 277 - 5 * number)).save(folder / name / f"{number}.jpg")
 
 
+def write_captioned(folder):
+    folder.mkdir()
+    for number, caption in enumerate(["a photo of a cat", "a photo of a dog in snow"]):
+        Image.fromarray(noise(60, 80, 3)).save(folder / f"{number}.jpg")
+        (folder / f"{number}.txt").write_text(caption)
+
+
+def write_other_formats(folder):
+    import h5py
+    import lmdb
+    import pydicom
+
+    (folder / "scans").mkdir()
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.CTImageStorage
+    scan.set_pixel_data(noise(6, 8).astype(np.uint16), "MONOCHROME2", 12)
+    scan.save_as(folder / "scans/0.dcm", enforce_file_format=True)
+    with h5py.File(folder / "train.h5", "w") as file:
+        file["images"], file["labels"] = noise(4, 32, 32, 3), np.arange(4)
+    with lmdb.open(str(folder / "train.lmdb")) as database, database.begin(write=True) as transaction:
+        transaction.put(b"0", (folder / "photos/cat/0.jpg").read_bytes())
+
+
 @pytest.mark.parametrize(
     "page", [each for each in PAGES if EXAMPLE.search(each.read_text())], ids=lambda p: p.name
 )
-def test_examples_run(page, tmp_path, monkeypatch):
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
     text = page.read_text()
     for module in OPTIONAL:
         if re.search(
-            rf'(import|from) (feedline\.)?{module}\b|="{module}"[,)]', "".join(EXAMPLE.findall(text))
+            rf'(import|from) (feedline\.)?{module}\b|="{module}"[,)]',
+            "".join(code for code, _ in EXAMPLE.findall(text)),
         ):
             reference(module)
     draw_shapes(tmp_path / "data", rows_a_file=100)
@@ -50,6 +78,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
     write_scenes(tmp_path / "scenes")
     write_coco(tmp_path / "coco")
     write_yolo(tmp_path / "dataset")
+    write_captioned(tmp_path / "captioned")
+    if page.name == "other-formats.md":
+        write_other_formats(tmp_path)
     monkeypatch.chdir(tmp_path)
     script = types.ModuleType(f"manual_{page.stem}")
     vars(script).update(fl=fl, T=fl.transforms, np=np)
@@ -58,6 +89,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
             "\n", 0, example.start(1)
         )  # so that a traceback names the page's line
         exec(compile(lines_above + example[1], page, "exec"), vars(script))
+        printed = capsys.readouterr().out
+        assert example[2] in (None, printed)
 
 
 def without_examples(page):
