@@ -343,3 +343,12 @@ def test_a_chain_decodes_and_resamples_only_what_it_keeps(monkeypatch, steps):
 def test_erasing_in_a_batch_that_is_too_large_to_cache(size):
     images = fl.from_arrays({"image": noise(400, size, size, 3)})
     assert_fusion_changes_nothing(images.map([FLIP, TENSOR, NORMALIZE, T.RandomErasing(0.7)]), batch_size=400)
+
+
+def test_steps_under_by_epoch_fuse_with_those_round_them():
+    schedule = T.ByEpoch({0: T.RandomResizedCrop(8), 1: T.CenterCrop(8)})
+    dataset = fl.from_arrays({"image": FILES}).map([T.Decode(), schedule, T.PILToTensor()])
+    fused, unfused = (fl.Loader(dataset, 3, seed=0, fuse=fuse) for fuse in (True, False))
+    assert "fused: Decode() > CenterCrop(size=8) > PILToTensor()" in fused.explain()
+    for _ in range(2):
+        assert_same([*fused], [*unfused])

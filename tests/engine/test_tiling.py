@@ -258,5 +258,8 @@ def test_bad_arguments_and_files_are_named(people, tmp_path):
     with pytest.raises(fl.DataError, match=r"0\.jpg.*shrunk"):
         load_all(tiles)
     (tmp_path / "1.jpg").write_bytes(b"no image")
-    with pytest.raises(fl.DataError, match=r"tiles.*1\.jpg"):
-        people.tiles(32)
+    tiles = people.keep(["image", "path"]).tiles(32)
+    with pytest.raises(fl.DataError, match=r"1\.jpg"):
+        load_all(tiles)
+    with pytest.warns(UserWarning, match=r"Skipped.*1\.jpg"):
+        assert len(load_all(tiles, on_error="skip")) == 4 + 4

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import ROOT, assert_same, joined, noise
+from support import ROOT, assert_same, joined, noise, run_python
 from support.jpegs import by_feedline, by_pillow, encoded, scene
 
 import feedline as fl
 from feedline import transforms as T
 from feedline.io import seek_index as index_module
-from feedline.io.append_log import AppendOnlyFile
+from feedline.io.append_log import IN_MEMORY, AppendOnlyFile
 from feedline.io.seek_index import SeekIndex
 
 FILES = [encoded(scene(100, 140, seed), quality=92) for seed in range(12)]
@@ -91,9 +91,34 @@ def test_an_unused_index_holds_nothing():
     assert psutil.Process().num_fds() <= before
 
 
+def test_it_stops_growing_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr(index_module, "_BYTES_BETWEEN_CHECKS", 0)
+    monkeypatch.setattr(index_module, "free_memory", lambda: 0)
+    routes(index := SeekIndex())
+    assert routes(index) == {"in full": 12}
+
+
+@pytest.mark.skipif(not IN_MEMORY, reason="ranks share memory through /proc")
+def test_the_ranks_of_a_run_share_one_index(monkeypatch, tmp_path):
+    monkeypatch.setenv("FEEDLINE_CACHE", str(tmp_path))
+    monkeypatch.setenv("MASTER_PORT", "29500")
+    routes(first := SeekIndex())
+    count = "from feedline.io.seek_index import SeekIndex; print(SeekIndex().store().count())"
+    second = SeekIndex()
+    second.store()
+    del first
+    assert run_python(count).stdout == "12\n"
+    assert routes(second) == {"sought": 12}
+    monkeypatch.setenv("MASTER_PORT", "29501")
+    assert run_python(count).stdout == "0\n"
+    del second
+    assert [path.name for path in tmp_path.glob("*/*")] in ([], ["lock"])
+
+
 def test_memory_is_limited(monkeypatch):
-    assert "256 MiB" in SeekIndex().describe()
-    monkeypatch.setattr(index_module, "MAX_IN_MEMORY", 2000)
+    monkeypatch.setattr(index_module, "total_memory", lambda: 2**35)
+    assert "8,192 MiB" in SeekIndex().describe()
+    monkeypatch.setattr(index_module, "total_memory", lambda: 8000)
     index = SeekIndex()
     for row in range(12):
         routes(index, slice(row, row + 1))

@@ -20,7 +20,7 @@ def make_batch(steps):
     images = [np.zeros((*size, 3), np.uint8) for size in SIZES]
     dataset = fl.from_arrays({"image": images, "mask": masks, "objects": objects}).with_targets(
         mask=fl.targets.Mask(fill=0),
-        objects=fl.targets.Objects("xyxy", flip_pairs=()),
+        objects=fl.targets.Objects("xyxy", flip_pairs=[(0, 1)]),
         matrix=fl.targets.Matrix(size_column="size"),
     )
     return fl.Loader(dataset.map(steps), 2, seed=0).peek(), masks, objects
@@ -40,12 +40,14 @@ def test_a_batch_comes_back(steps):
     for mask, back in zip(masks, to_original(batch["mask"], batch["matrix"], batch["size"]), strict=True):
         assert (back.dtype, back.shape) == (mask.dtype, mask.shape)
         assert (back != mask).sum() <= (25 if len(steps) == 3 else 0)  # two warps each round to a pixel
-    for stored, back in zip(objects, to_original(batch["objects"], batch["matrix"]), strict=True):
+    for stored, back in zip(
+        objects, to_original(batch["objects"], batch["matrix"], flip_pairs=[(0, 1)]), strict=True
+    ):
         np.testing.assert_allclose(back["keypoints"], stored["keypoints"], atol=1e-3)
         if len(steps) < 3:
             np.testing.assert_allclose(back["boxes"], stored["boxes"], atol=1e-3)
     points = np.stack([row["keypoints"][..., :2] for row in batch["objects"]])
-    assert to_original(points, batch["matrix"]).shape == (2, 1, 2, 2)
+    assert to_original(points, batch["matrix"], batch["size"], flip_pairs=()).shape == (2, 1, 2, 2)
 
 
 def test_floats_are_interpolated_at_the_centres_of_pixels():
@@ -61,15 +63,23 @@ def test_floats_are_interpolated_at_the_centres_of_pixels():
 @pytest.mark.parametrize("dtype", [bool, np.int64, np.float16])
 def test_stacks_of_masks_keep_their_dtype(dtype):
     shift = [[1, 0, 2], [0, 1, 1], [0, 0, 1]]
-    masks = np.ones((2, 3, 4), dtype)
+    masks = np.ones((2, 3, 5), dtype)
     np.testing.assert_array_equal(
-        to_original(masks, shift, (5, 9)), np.pad(masks, [(0, 0), (1, 1), (2, 3)]), strict=True
+        to_original(masks, shift, (5, 9)), np.pad(masks, [(0, 0), (1, 1), (2, 2)]), strict=True
     )
     assert to_original(masks[:0], shift, (5, 9)).shape == (0, 5, 9)
 
 
+def test_masks_may_be_smaller_than_their_image():
+    small = np.random.default_rng(0).integers(0, 9, (5, 7), np.uint8)
+    back = to_original(small, np.eye(3), (10, 21), image_size=(10, 21))
+    np.testing.assert_array_equal(back, small.repeat(2, 0).repeat(3, 1))
+
+
 def test_what_is_unclear_is_refused():
-    with pytest.raises(ValueError, match="For masks, give the original's size"):
+    with pytest.raises(ValueError, match="Pass flip_pairs"):
+        to_original(np.zeros((17, 3)), np.diag([-1, 1, 1]))
+    with pytest.raises(ValueError, match="need the original's size"):
         to_original(np.zeros((8, 8)), np.eye(3))
     with pytest.raises(ValueError, match="2 matrices, but values for 3 images"):
         to_original(np.zeros((3, 4)), [np.eye(3)] * 2)

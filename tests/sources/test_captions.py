@@ -54,7 +54,9 @@ def test_absent_and_unreadable_captions_are_named(folder):
     assert read(fl.open(folder, missing="skip", encoding="cp1252")) == CAPTIONS[1:]
 
 
-@pytest.mark.parametrize("text", ["Car 0.0 0 -1.5 599.4 156.4 629.7 189.2", "1,2,3,4,5,6,7,8,STOP", "3"])
+@pytest.mark.parametrize(
+    "text", ["Car 0.0 0 -1.5 599.4 156.4 629.7 189.2", "1,2,3,4,5,6,7,8,STOP", "3", "1|10|20|30|40"]
+)
 def test_coordinates_are_no_captions(folder, text):
     for file in folder.glob("*.txt"):
         file.write_text(text)
@@ -107,6 +109,12 @@ def test_a_dict_names_columns_which_are_padded(folder):
     assert padded["input_ids"][1].tolist() == [6, 5, 4, *[-100] * 5]
     with pytest.raises(fl.DataError, match=r"img\.2\.jpg.*has 7 values"):
         fl.Loader(chosen, 3, collate={"input_ids": fl.collate.Pad(6)}).peek()
+
+
+def test_a_blank_caption_has_no_tokens():
+    dataset = fl.from_arrays({"caption": ["", "a bc", ""]}).map(count_letters)
+    ids = fl.Loader(dataset, 3, collate="pad").peek()["input_ids"]
+    np.testing.assert_array_equal(ids, [[0, 0], [1, 2], [0, 0]], strict=True)
 
 
 def test_dicts_that_make_no_columns_are_refused(folder):

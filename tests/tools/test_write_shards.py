@@ -102,6 +102,26 @@ def test_other_modes_tiles_and_tensors_come_back(write, photos, tmp_path):
 
 
 @WRITERS
+def test_tiles_of_one_image_still_stay_on_one_side(write, photos, tmp_path):
+    write(photos.tiles(8), tmp_path / "out", shuffle=True, shards=2)
+    first, second = ({row["path"] for row in part} for part in fl.open(tmp_path / "out").split([0.5, 0.5]))
+    assert sorted([*first, *second]) == [row["path"] for row in photos]
+
+
+@pytest.mark.parametrize("apply_exif", [True, False])
+def test_a_turned_photo_is_stored_as_its_targets_see_it(tmp_path, apply_exif):
+    (exif := Image.Exif())[274] = 6
+    Image.fromarray(RNG.integers(0, 256, (20, 31, 3), np.uint8)).save(tmp_path / "a.jpg", exif=exif)
+    dataset = fl.image_files([tmp_path / "a.jpg"]).with_columns(objects=[{"boxes": [[1.0, 2, 9, 15]]}])
+    dataset = dataset.with_targets(objects=fl.targets.Objects("xyxy")).map(T.Decode(apply_exif=apply_exif))
+    fl.write_parquet(dataset, tmp_path / "out")
+    assert_same(fl.open(tmp_path / "out"), dataset)
+    stored = Image.open(io.BytesIO(fl.parquet(tmp_path / "out")[0]["image"]))
+    assert not stored.getexif()
+    np.testing.assert_array_equal(stored, dataset[0]["image"])
+
+
+@WRITERS
 def test_splits_share_a_folder_and_are_replaced_only_on_request(write, photos, tmp_path):
     train, val = photos.split([5, 2])
     out = tmp_path / "out"

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +26,7 @@ class Buffers:
 
     def __init__(self, spares: int = 0) -> None:
         self._spares: deque[Array] = deque(maxlen=spares)
+        self._is_recycling = True
 
     def empty(self, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
         """Return an uninitialised, aligned array. It stays valid for as long as any view of it lives."""
@@ -35,8 +37,19 @@ class Buffers:
         # NumPy points a view at the last array in its chain of bases. The memoryview makes that the lease,
         # which therefore dies only with the last view.
         lease = np.frombuffer(block.data, np.uint8)
-        weakref.finalize(lease, self._spares.append, block).atexit = False
+        if usage := _usage.get():
+            usage.held += size
+            usage.peak = max(usage.peak, usage.held)
+        weakref.finalize(lease, self._recycle, block, usage, size).atexit = False
         return _view_aligned(lease, shape, dtype)
+
+    def release(self) -> None:
+        """Give the spares back to the system, and also all memory that is dropped until `resume`."""
+        self._is_recycling = False
+        self._spares.clear()
+
+    def resume(self) -> None:
+        self._is_recycling = True
 
     def empty_planes(self, shape: Sequence[int]) -> Array:
         """Return uninitialised uint8 images of this NHWC shape, which lie in memory as NCHW."""
@@ -51,6 +64,12 @@ class Buffers:
             yield
         finally:
             _active.reset(token)
+
+    def _recycle(self, block: Array, usage: "Usage | None", size: int) -> None:
+        if usage:
+            usage.held -= size
+        if self._is_recycling:
+            self._spares.append(block)
 
     def _take_block(self, size: int) -> Array:
         """Take the newest spare that fits, or allocate a block.
@@ -69,7 +88,26 @@ class Buffers:
         return np.empty(1 << (size - 1).bit_length() if size < _MAX_ROUNDED_BYTES else size, np.uint8)
 
 
+@dataclass
+class Usage:
+    """The bytes of reusable memory that some work holds, and the most that it has held at once."""
+
+    held: int = 0
+    peak: int = 0
+
+
 _active: ContextVar[Buffers | None] = ContextVar("buffers", default=None)
+_usage: ContextVar[Usage | None] = ContextVar("usage", default=None)
+
+
+@contextmanager
+def measuring_usage() -> Iterator[Usage]:
+    """Count what this thread takes from any `Buffers` inside the block."""
+    token = _usage.set(usage := Usage())
+    try:
+        yield usage
+    finally:
+        _usage.reset(token)
 
 
 def allocate(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import platform
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,17 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 def count_local_ranks() -> int:
     """Count the ranks that torchrun, Open MPI or Slurm has put on this machine."""
     return _count_launched_ranks() or _count_slurm_tasks() or 1
+
+
+def identify_launch() -> str | None:
+    """Return text that all ranks of one run on this machine have in common, or None if no launcher started this one."""
+    names = "MASTER_ADDR", "MASTER_PORT", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"
+    values = [os.environ.get(name, "") for name in names]
+    return (
+        " ".join([platform.node(), *values])
+        if "MASTER_PORT" in os.environ or count_local_ranks() > 1
+        else None
+    )
 
 
 def count_usable_cpus() -> int:

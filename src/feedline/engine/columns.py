@@ -14,6 +14,7 @@ from feedline.engine.source import Source
 from feedline.engine.wrappers import Mixed
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.fitting import ReadTarget
+from feedline.ops.python import PythonStep
 from feedline.ops.step import Step, StepId, infer_chain
 
 Label: TypeAlias = int | str
@@ -23,6 +24,7 @@ LABEL_NAMES = ("label", "fine_label", "labels")
 
 _SOURCE_STEP_KEY = 0  # the key of a step that no user mapped
 _MAX_EXAMPLE_ROWS = 16
+_EMPTY_LIST = Spec(float, (0,))  # whose dtype is only NumPy's default
 
 
 def choose_image_column(columns: Mapping[str, Spec], name: str | None = None) -> str:
@@ -154,13 +156,19 @@ def infer_steps(source: Source, steps: Sequence[Step], names: Sequence[str]) -> 
     Users' functions are tried on the first good row. A bad one is not yet an error, as a Loader may skip it.
     """
     specs, errors = tuple(source.columns[name] for name in names), []
+    inferred: list[Step] = []
     for row in range(max(min(len(source), _MAX_EXAMPLE_ROWS), 1)):
         example = functools.cache(functools.partial(_read_example, source, names, row))
         try:
-            return infer_chain(steps, specs, example)
+            inferred = infer_chain(steps, specs, example)
         except SampleError as error:
             errors.append(error)
-    raise errors[0]
+        else:
+            if not any(isinstance(step, PythonStep) and _EMPTY_LIST in step.first_row for step in inferred):
+                break
+    if steps and not inferred:
+        raise errors[0]
+    return inferred
 
 
 def _read_example(source: Source, names: Sequence[str], row: int) -> tuple[list[Column], BatchContext]:

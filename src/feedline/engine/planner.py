@@ -16,7 +16,7 @@ from feedline.engine.windows import is_pixels
 from feedline.ops.arguments import OVERSHOOTING_FILTERS
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.color import RGB, Grayscale
-from feedline.ops.containers import Views
+from feedline.ops.containers import ByEpoch, Views
 from feedline.ops.conversion import Identity, PILToTensor, ToDtype
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.following import list_reference_kinds
@@ -36,6 +36,7 @@ def plan_stages(steps: Sequence[Step], options: Options) -> list[Stage]:
     """Rewrite a chain of steps into stages. The first rule that matches the start of what is left makes the next."""
     rules = (
         _group_python,
+        _plan_by_epoch,
         join_pixel_ops,
         _enter_branches,
         _share_decoding,
@@ -56,6 +57,29 @@ def _group_python(steps: Sequence[Step], options: Options) -> Match:
     leading = itertools.takewhile(lambda step: isinstance(step, PythonStep), steps)
     run = tuple(step for step in leading if isinstance(step, PythonStep))
     return (PythonRun(run), len(run)) if run else None
+
+
+def _plan_by_epoch(steps: Sequence[Step], options: Options) -> Match:
+    """Plan the built-in steps round a `ByEpoch` with each of its branches, since a whole batch takes one."""
+    before = tuple(itertools.takewhile(_is_plain, steps))
+    if not (
+        options.fuse and len(before) < len(steps) and isinstance(routed := steps[len(before)], RoutedStep)
+    ):
+        return None
+    after = tuple(itertools.takewhile(_is_plain, steps[len(before) + 1 :]))
+    if not (isinstance(routed.op, ByEpoch) and routed.inputs and (before or after)):
+        return None
+    count, branches = (
+        len(before) + 1 + len(after),
+        tuple(before + branch + after for branch in routed.branches),
+    )
+    whole = replace(routed, branches=branches, inputs=steps[0].inputs, outputs=steps[count - 1].outputs)
+    stage, _ = _enter_branches([whole, *steps[count:]], options) or (whole, 1)
+    return stage, count
+
+
+def _is_plain(step: Step) -> bool:
+    return isinstance(step, BatchedStep) and not step.runs_python
 
 
 def _enter_branches(steps: Sequence[Step], options: Options) -> Match:

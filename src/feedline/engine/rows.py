@@ -162,7 +162,8 @@ def _split_groups(sizes: Sequence[int], seed: int, groups: Array, strata: Array 
         if size and not len(rows):
             raise ValueError(
                 f"groups: part {part} would be empty, as {len(lengths):,} group(s) of up to {lengths.max():,} rows "
-                f"cannot make up its {size:,}. Give it a larger share, or use finer groups"
+                f"cannot make up its {size:,}. Give it a larger share, or use finer groups. By default the rows of one "
+                "image, such as its tiles, are a group. To part those, add a column with with_columns and name it"
             )
     return parts
 

@@ -113,7 +113,7 @@ class Table(Source):
         return len(self)
 
     def list_files(self) -> list[str] | None:
-        """Return the path of each row's image, if each row is a file of its own."""
+        """Return the path of each row's image, or other text that is equal for the rows of one image, if that is known."""
         return None
 
     def reader(self, names: Sequence[str], options: "Options") -> "Reader":

@@ -46,13 +46,18 @@ def cut_tiles(
     slot, decode = find_stored_image(pipeline)
     probe = Probe(pipeline.with_slots({"image": slot}), _IMAGE)
 
-    def read(rows: Array) -> Array:
-        (column,), context = probe.read(rows)
-        with context.error_context(step_id.title):
-            return read_sizes(column if decode else column.load(context.buffers), decode, context.buffers)
+    def measure(columns: list[Column], context: BatchContext) -> tuple[Array, Array]:
+        return context.rows, read_sizes(
+            columns[0] if decode else columns[0].load(context.buffers), decode, context.buffers
+        )
 
-    parts = _read_all(pipeline, read, _ROWS_PER_READ if decode else _IMAGES_PER_READ)
-    sizes = np.concatenate([np.empty((0, 2), np.int64), *parts])
+    def read(rows: Array) -> list[tuple[Array, Array]]:
+        return [*probe.scan(rows, measure, batch_size=len(rows))]
+
+    sizes = np.tile(size, (len(pipeline), 1))  # a bad file has one tile, which a Loader reports or skips
+    for parts in _read_all(pipeline, read, _ROWS_PER_READ if decode else _IMAGES_PER_READ):
+        for rows, measured in parts:
+            sizes[rows] = measured
     sides, strides = np.minimum(sizes, size), np.subtract(size, overlap)
     grids = -(-(sizes - sides) // strides) + 1
     if (count := (counts := grids.prod(axis=1)).sum()) > MAX_WINDOWS:

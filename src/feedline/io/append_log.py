@@ -148,6 +148,38 @@ class ScratchFiles:
             for path in self.paths:
                 path.touch()
 
+    @classmethod
+    def share(cls, count: int, note: Path) -> "ScratchFiles":
+        """Return the files that another process has noted in the file `note`, or else new ones, and note them.
+
+        Each process holds the memory for itself, so it lasts as long as any of them does.
+        """
+        import filelock
+
+        files = cls(count)
+        if IN_MEMORY:
+            with contextlib.suppress(OSError), filelock.FileLock(note.with_name("lock"), _LOCK_TIMEOUT):
+                with contextlib.suppress(OSError, ValueError):  # there is no note, or its process has ended
+                    files._adopt(*note.read_text().split())
+                note.write_text(" ".join([files._token, *map(str, files.paths)]))
+                weakref.finalize(files, _remove_note, note, note.read_text())
+        return files
+
+    def _adopt(self, token: str = "", *paths: str) -> None:
+        """Let these files' descriptors lead to another process's files, if those are still the ones with this token."""
+        with contextlib.ExitStack() as opened:
+            theirs = [
+                opened.enter_context(io.FileIO(path, "r+")).fileno()
+                for path in paths
+                if _is_memory(path, token)
+            ]
+            if len(theirs) == len(self.paths) and all(
+                _is_memory(f"/proc/self/fd/{file}", token) for file in theirs
+            ):
+                for file, path in zip(theirs, self.paths, strict=True):
+                    os.dup2(file, int(path.name), inheritable=False)
+                self._token = token
+
     def is_reachable(self) -> bool:
         """Whether the files can be used here: not on another machine, nor once their owner has ended."""
         try:  # paths under /proc may by now mean other files
@@ -156,6 +188,16 @@ class ScratchFiles:
             )
         except OSError:
             return False
+
+
+def _is_memory(path: str, token: str) -> bool:
+    return os.readlink(path).startswith(f"/memfd:{token} ")
+
+
+def _remove_note(note: Path, text: str) -> None:
+    with contextlib.suppress(OSError):
+        if note.read_text() == text and f"/proc/{os.getpid()}/" in text:  # not a later rank's, nor in a fork
+            note.unlink()
 
 
 def _remove_abandoned(machine: str) -> None:

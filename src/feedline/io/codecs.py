@@ -161,9 +161,10 @@ def open_image(content: bytes, decoding: DecodeOptions) -> Iterator["ImageFile"]
         raise
     except Exception as error:  # Pillow's parsers fail in many ways
         _check_memory(image)
-        if image is None and content.startswith(TIFF_STARTS):
+        if content.startswith(TIFF_STARTS):
             raise DataError(
-                f"Pillow cannot open the TIFF: {error}. {REMEDY} If it is sound: {_USE_RAW}"
+                f"{make_decode_error(error) if image else f'Pillow cannot open the TIFF: {error}. {REMEDY}'} "
+                f"If it is sound: {_USE_RAW}"
             ) from error
         raise make_decode_error(error) from error
 

@@ -9,12 +9,17 @@ from typing import Any
 import numpy as np
 
 from feedline import kernels
+from feedline.batch.context import hash_key
 from feedline.core.files import make_private_folder
+from feedline.core.machine import free_memory, identify_launch, total_memory
 from feedline.core.spec import Array
 from feedline.core.threads import Lock
 from feedline.io.append_log import AppendOnlyFile, ScratchFiles
+from feedline.io.disk_cache import get_cache_folder
 
-MAX_IN_MEMORY = 256 * 2**20  # bytes
+MEMORY_SHARE = 1 / 4
+"""Of the machine, which an index in memory may fill. It also leaves half as much free."""
+_BYTES_BETWEEN_CHECKS = 64 * 2**20
 
 # A new layout of either file, or a new rule for where entry points lie, is a new version.
 _FILE_NAMES = "jpeg-seek-v1.keys", "jpeg-seek-v1.entries"
@@ -31,7 +36,7 @@ class IndexFiles:
 
     def __init__(self, keys_path: Path, entries_path: Path, max_bytes: int | None) -> None:
         self.growing = True
-        self._max_bytes = max_bytes
+        self.max_bytes, self._next_check = max_bytes, _BYTES_BETWEEN_CHECKS
         self._lock = Lock()
         try:
             self._keys, self._entries = AppendOnlyFile(keys_path, "a+"), AppendOnlyFile(entries_path, "a+")
@@ -61,7 +66,7 @@ class IndexFiles:
             missing, furthest = kernels.hashing.find(self._table, keys, offsets)
             if missing and self._read_keys():
                 _, furthest = kernels.hashing.find(self._table, keys, offsets)
-            if self._max_bytes is None:  # anyone may cut a file in a folder
+            if self.max_bytes is None:  # anyone may cut a file in a folder
                 self._entries.unmap_if_truncated()
             if furthest >= len(self._entries.content):
                 with contextlib.suppress(ValueError, OSError):  # unmapped entries count as damaged
@@ -71,9 +76,12 @@ class IndexFiles:
     def add(self, keys: Array, offsets: Array, entries: Array) -> None:
         """Append entries, and then their keys. `offsets` point into `entries`."""
         with self._lock:
-            if self._max_bytes and self.growing:
+            if self.max_bytes and self.growing:
                 needed = self._entries.size() + entries.nbytes + _RECORD_BYTES * (self._count + len(keys))
-                self.growing = needed <= self._max_bytes
+                self.growing = needed <= self.max_bytes
+                if needed > self._next_check:
+                    self._next_check = needed + _BYTES_BETWEEN_CHECKS
+                    self.growing &= free_memory() > self.max_bytes // 2
             if not self.growing:
                 return
             try:
@@ -121,7 +129,7 @@ class IndexFiles:
 class SeekIndex:
     """A seek index in memory or in a folder. One in memory holds nothing until it is used or pickled.
 
-    Threads share one index. So do the processes of a machine that unpickle it, and all users of a folder.
+    Threads share one index. So do a machine's ranks, the processes that unpickle it, and all users of a folder.
     """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
@@ -149,7 +157,9 @@ class SeekIndex:
 
     def describe(self) -> str:
         store = self.store()
-        location = f"in {self.folder}" if self.folder else f"in memory (up to {MAX_IN_MEMORY >> 20} MiB)"
+        location = (
+            f"in {self.folder}" if self.folder else f"in memory (up to {(store.max_bytes or 0) >> 20:,} MiB)"
+        )
         state = "" if store.growing else "; it cannot grow, so other files are decoded in full"
         return f"seek index {location}: {store.count():,} files, {store.size() / 2**20:,.1f} MiB{state}"
 
@@ -165,6 +175,15 @@ class SeekIndex:
 
     def _open_in_memory(self) -> IndexFiles:
         if not (self._scratch and self._scratch.is_reachable()):
-            self._scratch = ScratchFiles(2)
+            self._scratch = _make_scratch_files()
         keys, entries = self._scratch.paths
-        return IndexFiles(keys, entries, MAX_IN_MEMORY)
+        return IndexFiles(keys, entries, int(total_memory() * MEMORY_SHARE))
+
+
+def _make_scratch_files() -> ScratchFiles:
+    """Return the files of a new index in memory, or those that another rank of this run has made."""
+    if launch := identify_launch():
+        with contextlib.suppress(OSError):
+            make_private_folder(folder := get_cache_folder("shared-seek-indexes"))
+            return ScratchFiles.share(2, folder / f"{hash_key(launch, *_FILE_NAMES) % 2**64:016x}")
+    return ScratchFiles(2)

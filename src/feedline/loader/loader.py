@@ -326,7 +326,14 @@ class Loader:
         jobs = runner.split_into_jobs(epochs(), seed)
         is_remote = runner.worker.source.is_remote
         staged = Lookahead(runner, epochs(), seed).run(jobs) if is_remote else runner.run(jobs)
-        with contextlib.closing(staged):
+        is_last = True
+
+        def release_if_broken_off() -> None:
+            if not is_last:
+                runner.worker.buffers.release()
+
+        with contextlib.ExitStack() as cleanup, contextlib.closing(staged):
+            cleanup.callback(release_if_broken_off)
             for epoch, schedule in epochs():
                 batches = self._converter.deliver(itertools.islice(staged, len(schedule)), seed, epoch)
                 for number, batch in enumerate(batches):

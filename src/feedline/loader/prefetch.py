@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import importlib
+import math
 import os
 import queue
 import threading
@@ -29,12 +30,16 @@ _fork_lock = Lock()
 
 
 def prefetch(
-    run: Callable[[Job], Result], jobs: Iterable[Job | None], workers: int
+    run: Callable[[Job], Result],
+    jobs: Iterable[Job | None],
+    workers: int,
+    limit: Callable[[], float] = lambda: math.inf,
 ) -> Generator[tuple[Result, float], None, None]:
     """Yield each job's result in order, with the seconds spent waiting for a thread to finish it.
 
     With no workers, a job runs on the calling thread when it is asked for. Closing or dropping the generator stops
-    the work. None among the jobs means that there is no other until a result has been taken.
+    the work. None among the jobs means that there is no other until a result has been taken. `limit` may lower the
+    number of jobs in flight.
     """
     if not workers:
         yield from ((_run_between_forks(run, job), 0.0) for job in jobs if job is not None)
@@ -49,13 +54,15 @@ def prefetch(
         yield result, time.perf_counter() - began
         if pool.is_inherited:  # the consumer has forked, and this is the child
             pool = _ThreadPool(run, workers)
-            pending = deque((job, pool.submit(job)) for job, _ in pending)
+            pending = deque((job, pool.submit(job, len(pending))) for job, _ in pending)
 
     try:
         for job in jobs:
             if job is not None:
-                pending.append((job, pool.submit(job)))
-            if job is None or len(pending) == count_jobs_ahead(workers):
+                pending.append((job, pool.submit(job, len(pending) + 1)))
+            else:
+                yield from yield_oldest()
+            while len(pending) >= min(count_jobs_ahead(workers), limit()):
                 yield from yield_oldest()
         while pending:
             yield from yield_oldest()
@@ -64,7 +71,7 @@ def prefetch(
 
 
 def count_jobs_ahead(workers: int) -> int:
-    """Return how many jobs `prefetch` keeps in flight."""
+    """Return the most jobs that `prefetch` keeps in flight."""
     return workers + 2
 
 
@@ -93,11 +100,12 @@ class _ThreadPool(Generic[Job, Result]):
         """Whether this process is a fork of the one that has the threads."""
         return os.getpid() != self._pid
 
-    def submit(self, job: Job) -> Future[Result]:
+    def submit(self, job: Job, in_flight: int) -> Future[Result]:
+        """Queue a job, with no more threads than jobs `in_flight`, since malloc keeps memory for each thread."""
         future: Future[Result] = Future()
         self._queue.put((job, future))
         with self._lock:
-            if len(self._threads) < self._max_threads:
+            if len(self._threads) < min(self._max_threads, in_flight):
                 thread = threading.Thread(target=self._serve, name="feedline", daemon=True)
                 self._threads.add(thread)
                 thread.start()

@@ -10,7 +10,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.batch.lazy import GROUP_BYTES
+from feedline.core.machine import count_local_ranks, total_memory
 from feedline.engine.plan import Batch
+from feedline.io.disk_cache import read_size_setting
 from feedline.loader.executors import Executor, make_executor
 from feedline.loader.order import Schedule
 from feedline.loader.prefetch import count_jobs_ahead, prefetch
@@ -23,6 +26,7 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 _JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.04, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
 _MAX_JOB_BYTES, _MAX_BYTES_AHEAD = 80 << 20, 512 << 20
+_MEMORY_SHARE, _MIN_JOBS_AHEAD, _ARRAYS_PER_BATCH = 1 / 16, 4, 4
 _MAX_PROBED_ROWS = 1 << 16
 
 
@@ -59,9 +63,13 @@ class BatchRunner:
     ) -> Generator[Batch, None, None]:
         """Yield the jobs' batches. Closing the generator stops the work. `run_job` replaces the method of that name."""
         self.stats.start_iterator()
+        self.worker.buffers.resume()
         asked = time.perf_counter()
-        with contextlib.closing(prefetch(run_job or self.run_job, jobs, self.workers)) as results:
+        results = prefetch(run_job or self.run_job, jobs, self.workers, self.sizer.count_affordable_jobs)
+        with contextlib.closing(results):
             for result, blocked in results:
+                self.worker.buffers.resume()
+                self.sizer.peaks.append(result.peak_bytes)
                 received, count = time.perf_counter(), max(len(result.batches), 1)
                 self.stats.record_job(result, waited=received - asked)
                 yield from self.stats.unpack(result)
@@ -98,7 +106,7 @@ class BatchRunner:
 
 
 class JobSizer:
-    """Learns from timings how many batches to make in one job.
+    """Learns from timings how many batches to make in one job, and from their memory how many jobs to run at once.
 
     A job is long enough to dwarf its Python, which takes a millisecond or two, and its few waits for the GIL,
     which take 5 ms each beside a pure-Python thread. Every job also interrupts a training loop, so jobs grow
@@ -116,8 +124,15 @@ class JobSizer:
             rows = np.arange(min(len(worker.source), self._max_batches * batch_size, _MAX_PROBED_ROWS))
             if shards := len({*worker.source.remote_files(worker.names, rows)}):
                 self._max_batches = max(len(rows) // shards // batch_size, 1)
+        self._max_bytes = _choose_max_bytes() if count_jobs_ahead(workers) > _MIN_JOBS_AHEAD else 0
         self._timings: deque[tuple[float, float, float]] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
+        self.peaks = deque([_ARRAYS_PER_BATCH * row_bytes * batch_size + GROUP_BYTES], maxlen=_TIMED_JOBS)
+        """The memory that the latest jobs took, in bytes. The first is a guess."""
+
+    def count_affordable_jobs(self) -> int:
+        """Return how many jobs fit in the memory that a Loader may take."""
+        return max(self._max_bytes // max(*self.peaks, 1), _MIN_JOBS_AHEAD)
 
     def record(self, making: float, using: float, blocked: float) -> None:
         """Record a job's seconds: to make one batch, for the consumer to use one, and that it waited for the job."""
@@ -133,3 +148,8 @@ class JobSizer:
             self.batches_per_job = min(2 * self.batches_per_job, self._max_batches)
         elif wanted < self.batches_per_job / 2:
             self.batches_per_job = max(self.batches_per_job // 2, 1)
+
+
+def _choose_max_bytes() -> int:
+    setting = read_size_setting("FEEDLINE_PREFETCH_BYTES")
+    return int(total_memory() * _MEMORY_SHARE) // count_local_ranks() if setting is None else setting

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
+from feedline.batch.buffers import Buffers, aligned_empty, is_aligned, measuring_usage
 from feedline.core.errors import SampleError
 from feedline.core.spec import Array, is_fixed, is_text
 from feedline.engine.collate import Collation
@@ -79,6 +79,8 @@ class Result:
     counts: Counter[str] = field(default_factory=Counter)
     fetches: list[Fetch] = field(default_factory=list)
     cpu_seconds: float = 0.0
+    peak_bytes: int = 0
+    """The most memory that its large arrays took at once."""
 
 
 @dataclass(frozen=True)
@@ -104,14 +106,14 @@ class BatchWorker:
     def __call__(self, job: Job) -> Result:
         result = Result()
         began = time.thread_time()
-        with counting_fetches(result.fetches, job.epoch):
+        with counting_fetches(result.fetches, job.epoch), measuring_usage() as usage:
             if len(job.batches) == 1 or not self._try_all_at_once(job, result):
                 try:
                     for index in range(len(job.batches)):
                         self._add_batch(job.select(index), result)
                 except Exception as error:
                     result.error = error
-        result.cpu_seconds = time.thread_time() - began
+        result.cpu_seconds, result.peak_bytes = time.thread_time() - began, usage.peak
         return result
 
     @functools.cached_property
@@ -179,7 +181,7 @@ class BatchWorker:
             seed,
             job.epoch,
             draws_epoch=epoch,
-            buffers=self._buffers,
+            buffers=self.buffers,
             seconds=result.seconds,
             counts=result.counts,
             on_warning=lambda row, text: result.warnings.append(f"{self.source.name_sample(row)}: {text}"),
@@ -208,7 +210,7 @@ class BatchWorker:
         return [gap for batch in job.batches for gap in self.order.find_gaps(batch)]
 
     @functools.cached_property
-    def _buffers(self) -> Buffers:
+    def buffers(self) -> Buffers:
         return Buffers(4 * self.max_jobs + 4)
 
     @functools.cached_property

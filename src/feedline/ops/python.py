@@ -17,6 +17,7 @@ from feedline.batch.user_values import (
     copy_value,
     infer_layout,
     is_dicts,
+    is_empty_list,
     is_indexable,
     is_pil,
     is_tensor,
@@ -364,6 +365,10 @@ class PythonRun(Stage):
                 if len(values) > 1 and step is not self.steps[-1]:
                     values = tuple(map(copy_value, values))  # they may be one array, or views of it
             rows.append([*map(copy_value, values)])  # the function may reuse what it returned
+        for index, spec in enumerate(self.steps[-1].outputs):
+            for values_of_row in rows if len(spec.shape) == 1 else ():
+                if is_empty_list(values_of_row[index]):  # which shows no dtype
+                    values_of_row[index] = np.empty(0, spec.dtype)
         dict_columns = {index for index, spec in enumerate(self.steps[-1].outputs) if spec == DICTS}
         return [
             Column(list(values), layouts[index], user_objects=index not in dict_columns, owned=True)

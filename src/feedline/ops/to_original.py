@@ -10,19 +10,33 @@ from feedline.core.checks import require_pair
 from feedline.core.spec import Array
 from feedline.ops.apply_moves import apply_moves
 from feedline.ops.moves import WarpMove
+from feedline.ops.targets import Objects
+
+_KINDS = "boxes", "keypoints", "masks"
 
 
-def to_original(boxes: Any, matrix: Any, size: Any = None) -> Any:
+def to_original(
+    boxes: Any,
+    matrix: Any,
+    size: Any = None,
+    *,
+    image_size: Sequence[int] | None = None,
+    flip_pairs: Sequence[tuple[int, int]] | None = None,
+) -> Any:
     """Map boxes, keypoints or masks from a delivered image back to its original, as for scoring predictions.
 
     Args:
-        boxes: An array or tensor, in the pixels of the delivered image. Without `size`, its last axis holds boxes as
-            (x1, y1, x2, y2), or points as (x, y) or (x, y, score). With `size`, its last two axes are the height and
-            width of the delivered image, as those of a mask, a stack of masks or logits are. It may also be a dict
-            with any of `boxes`, `keypoints` and `masks`, whose other entries are kept. For a batch, give a list or
-            array with one of these for each image.
+        boxes: An array or tensor, in the pixels of the delivered image. Its last axis tells what it holds: 4 for boxes
+            as (x1, y1, x2, y2), and 2 or 3 for points as (x, y) or (x, y, score). Otherwise its last two axes are the
+            height and width of a mask, of a stack of masks or of logits. It may also be a dict with any of `boxes`,
+            `keypoints` and `masks`, whose other entries are kept. For a batch, give a list or array with one of these
+            for each image.
         matrix: The image's 3 x 3 value from a `Matrix` column, or the batch's values.
-        size: The original's (height, width), or one for each image of a batch. See `Matrix(size_column=...)`.
+        size: For masks, the original's (height, width), or one for each image of a batch. See
+            `Matrix(size_column=...)`.
+        image_size: The delivered image's (height, width), if the masks have another size, as a model's often do.
+        flip_pairs: The pairs of keypoints to swap back where the image was mirrored, or () for none. A mirrored
+            image's keypoints need it.
 
     Returns:
         NumPy arrays, arranged as they were given. A batch of masks is a list, since their sizes may differ. Boxes and
@@ -34,8 +48,20 @@ def to_original(boxes: Any, matrix: Any, size: Any = None) -> Any:
         raise ValueError(
             f"to_original takes one 3 x 3 matrix or a batch of them, not the shape {matrix.shape}"
         )
+    sides = None if image_size is None else require_pair("image_size", as_array(image_size), least=1)
+    pairs = Objects("xyxy", flip_pairs=flip_pairs).flip_pairs
+
+    def map_one(values: Any, matrix: Array, size: Any, kind: str | None = None) -> Any:
+        if isinstance(values, Mapping):
+            mapped = {key: map_one(values[key], matrix, size, key) for key in _KINDS if key in values}
+            return {**values, **mapped}
+        array = as_array(values)
+        if kind == "masks" or (not kind and array.shape[-1:] > (4,)):
+            return _map_masks(array, matrix, size, sides)
+        return _map_coordinates(array, matrix, pairs)
+
     if matrix.ndim == 2:
-        return _map_one(values, matrix, size)
+        return map_one(values, matrix, size)
     if isinstance(values, Mapping):
         raise TypeError("to_original takes a batch as a list of dicts, one for each image")
     sizes = [None] * len(matrix) if size is None else as_array(size).reshape(-1, 2)
@@ -44,22 +70,14 @@ def to_original(boxes: Any, matrix: Any, size: Any = None) -> Any:
             f"to_original has {len(matrix)} matrices, but values for {len(values)} images and {len(sizes)} sizes. "
             "For one image, give its own matrix"
         )
-    results = [_map_one(values[row], matrix[row], sizes[row % len(sizes)]) for row in range(len(matrix))]
-    return np.stack(results) if results and size is None and hasattr(values, "shape") else results
+    results = [map_one(values[row], matrix[row], sizes[row % len(sizes)]) for row in range(len(matrix))]
+    return np.stack(results) if results and hasattr(values, "shape") and values.shape[-1] <= 4 else results
 
 
-def _map_one(values: Any, matrix: Array, size: Any) -> Any:
-    if not isinstance(values, Mapping):
-        return _map_coordinates(values, matrix) if size is None else _map_masks(values, matrix, size)
-    if "masks" in values and size is None:
-        raise ValueError("to_original needs the original's size for masks. See Matrix(size_column=...)")
-    mapped = {key: _map_coordinates(values[key], matrix) for key in ("boxes", "keypoints") if key in values}
-    masks = {"masks": _map_masks(values["masks"], matrix, size)} if "masks" in values else {}
-    return {**values, **mapped, **masks}
-
-
-def _map_coordinates(values: Any, matrix: Array) -> Array:
-    coordinates = as_array(values).astype(np.float64)
+def _map_coordinates(
+    values: Any, matrix: Array, flip_pairs: Sequence[tuple[int, int]] | None = None
+) -> Array:
+    coordinates = np.asarray(values, np.float64)
     if coordinates.shape == (0,):
         return np.empty((0, 4), np.float32)
     if coordinates.shape[-1:] == (4,):
@@ -69,9 +87,18 @@ def _map_coordinates(values: Any, matrix: Array) -> Array:
         return np.concatenate([corners.min(axis=-2), corners.max(axis=-2)], axis=-1, dtype=np.float32)
     if coordinates.shape[-1:] not in ((2,), (3,)):
         raise ValueError(
-            f"to_original takes boxes of 4 numbers or points of 2 or 3, not the shape {coordinates.shape}. "
-            "For masks, give the original's size"
+            f"to_original takes boxes of 4 numbers or points of 2 or 3, not the shape {coordinates.shape}"
         )
+    if np.linalg.det(matrix) < 0 and coordinates.shape[-2:-1] > (1,):
+        if flip_pairs is None:
+            raise ValueError(
+                "to_original: the image was mirrored, so its left keypoints are the original's right ones. "
+                "Pass flip_pairs, such as [(1, 2), (3, 4)], or () if there are none"
+            )
+        order = np.arange(coordinates.shape[-2])
+        for left, right in flip_pairs:
+            order[[left, right]] = right, left
+        coordinates = coordinates[..., order, :]
     points = _map_points(coordinates[..., :2], matrix)
     return np.concatenate([points, coordinates[..., 2:]], axis=-1, dtype=np.float32)
 
@@ -81,10 +108,17 @@ def _map_points(points: Array, matrix: Array) -> Array:
     return np.asarray(mapped[..., :2] / mapped[..., 2:])
 
 
-def _map_masks(values: Any, matrix: Array, size: Sequence[int]) -> Array:
-    masks, sides = as_array(values), require_pair("size", as_array(size), least=1)
+def _map_masks(masks: Array, matrix: Array, size: Any, image_size: Sequence[int] | None) -> Array:
+    if size is None:
+        raise ValueError(
+            f"to_original takes the shape {masks.shape} for masks, which need the original's size. "
+            "See Matrix(size_column=...)"
+        )
+    sides = require_pair("size", as_array(size), least=1)
     if masks.ndim < 2 or 0 in masks.shape[-2:]:
         raise ValueError(f"to_original takes masks with a height and a width, not the shape {masks.shape}")
+    if image_size:
+        matrix = matrix * [image_size[1] / masks.shape[-1], image_size[0] / masks.shape[-2], 1]
     planes = masks.reshape(-1, *masks.shape[-2:], 1)
     out = np.zeros((*masks.shape[:-2], *sides), masks.dtype)
     # A tile covers little of its original, so only the hull of the delivered image is resampled.

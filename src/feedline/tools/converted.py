@@ -1,8 +1,9 @@
 """A source that converts columns into what is stored, such as pixels into PNG files."""
 
+import functools
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -14,13 +15,18 @@ from feedline.core.spec import Spec
 from feedline.engine.source import Options, Reader, Source, load_columns
 from feedline.engine.wrappers import Wrapper
 from feedline.io import encoders
+from feedline.ops.decoding import Decode
+from feedline.ops.fitting import read_sizes
 from feedline.ops.image import as_hwc
 
-Conversion: TypeAlias = Literal["unchanged", "png", "jpeg", "mask png", "int32", "file name", "row number"]
+Conversion: TypeAlias = (
+    Literal["unchanged", "png", "jpeg", "mask png", "int32", "file name", "row number"] | Decode
+)
+"""A `Decode` copies files, but makes a PNG of one that EXIF turns. Readers differ on that, which misplaces targets."""
 Fields: TypeAlias = dict[str, tuple[str, Conversion]]
 """For each field to write, the column that it comes from and how that is converted."""
 
-_CONVERTED_SPECS = {
+_CONVERTED_SPECS: dict[object, Spec] = {
     **dict.fromkeys(("png", "jpeg", "mask png"), Spec(bytes)),
     "int32": Spec(np.int32),
     "row number": Spec(np.int64),
@@ -66,6 +72,14 @@ def _convert(column: Column, conversion: Conversion, context: BatchContext) -> C
     match conversion:
         case "unchanged":
             return column
+        case Decode():
+            turned: dict[int, int] = {}
+            read_sizes(column, replace(conversion, apply_exif=True), context.buffers, turned)
+            files = [*values]
+            for row in turned:
+                pixels = conversion._decode_row(row, files[row], functools.partial(context.warn, row))
+                (files[row],) = encoders.encode_pngs(pixels[None])
+            return Column(files)
         case "row number":
             return Column(context.indices)
         case "mask png":

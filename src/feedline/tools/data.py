@@ -1,5 +1,6 @@
 """What a command works on: its dataset, and the default recipe."""
 
+import inspect
 import os
 import pkgutil
 import re
@@ -173,6 +174,8 @@ def apply_pipeline(dataset: Dataset | None, pipeline: Path) -> Dataset:
         value = pkgutil.resolve_name(f"{stem}:{name}")
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(f"--pipeline cannot find {pipeline}: {error}") from None
+    if inspect.isfunction(value) and not inspect.signature(value).parameters:  # it makes them
+        value = value()
     if isinstance(value, Dataset):
         if dataset is not None:
             raise ValueError(f"{pipeline} is a Dataset, which has its own source. Leave DATA out")

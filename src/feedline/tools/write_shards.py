@@ -13,8 +13,10 @@ from feedline.core import checks
 from feedline.core.errors import DataError
 from feedline.core.progress import show_progress_if_slow
 from feedline.core.spec import Spec
+from feedline.engine.arrays import ArraysTable
 from feedline.engine.dataset import Dataset
 from feedline.engine.probe import spread_rows
+from feedline.engine.rows import find_shared_images
 from feedline.engine.source import Source
 from feedline.engine.targets import find_undecoded
 from feedline.engine.wrappers import Selected
@@ -26,6 +28,7 @@ from feedline.sources.paths import PathLike
 from feedline.sources.shards import manifest
 from feedline.sources.shards.manifest import ManifestEntry
 from feedline.sources.shards.notes import Notes, StoredColumn, flatten_targets
+from feedline.sources.shards.table import IMAGE_NUMBER
 from feedline.tools.converted import Conversion, Converted
 from feedline.tools.export import (
     ROWS_MEASURED,
@@ -144,6 +147,8 @@ def prepare_rows(dataset: Dataset, encoding: Encoding | None) -> NotedRows:
                 conversions[name] = "mask png"
         elif decode and not (decode.reduce or encoding):
             pipeline, decoders[name] = pipeline.with_slots({name: files}), decode
+            if targets and spec.dtype == np.uint8:
+                conversions[name] = decode
         elif (
             spec.dtype == np.uint8 and spec.layout == "HWC" and spec.shape[2] in (1, 3) and encoding != "raw"
         ):
@@ -157,6 +162,8 @@ def prepare_rows(dataset: Dataset, encoding: Encoding | None) -> NotedRows:
         )
     masks = {name: pipeline.columns[name] for name in conversions if conversions[name] == "mask png"}
     pipeline, stored_targets = flatten_targets(pipeline, targets, masks)
+    if (shared := find_shared_images(pipeline)) is not None:
+        pipeline = pipeline.join(ArraysTable({IMAGE_NUMBER: shared}))
     if "path" in pipeline.columns and pipeline.columns["path"] == Spec(str):
         conversions["path"] = "file name"
     source = Converted(

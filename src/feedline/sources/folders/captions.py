@@ -21,17 +21,25 @@ CAPTION = "caption"
 CAPTION_EXTENSIONS = ".txt", ".caption"
 
 _FILES_SAMPLED, _BYTES_SAMPLED = 32, 4096
-_NUMBER = re.compile(r"(?<![^\s,;:\[(])-?\d*\.?\d+(?:e-?\d+)?(?![^\s,;:\])])")
-_WORD = re.compile(r"[^\s,;:]+")
+_WORD, _NUMBER = re.compile(r"[^\s,;:|()\[\]]+"), re.compile(r"-?\d*\.?\d+(e[-+]?\d+)?")
+_NUMBERS_IN_A_BOX, _MIN_WORDS_PER_NUMBER = 4, 10
 
 
 def are_captions(files: Sequence[File], encoding: str | None) -> bool:
     """Whether text files hold words, unlike the coordinates of YOLO, KITTI or DOTA, or a bare class number."""
-    numbers = words = 0
-    for file in files[:: len(files) // _FILES_SAMPLED + 1]:
-        text = decode_text(read_file(file.path, _BYTES_SAMPLED), encoding, errors="replace")
-        numbers, words = numbers + len(_NUMBER.findall(text)), words + len(_WORD.findall(text))
-    return 3 * numbers < words
+    sample = (read_file(file.path, _BYTES_SAMPLED) for file in files[:: len(files) // _FILES_SAMPLED + 1])
+    texts = [
+        text
+        for content in sample
+        if (text := _WORD.findall(decode_text(content, encoding, errors="replace")))
+    ]
+    numbers, words = (
+        sum(bool(_NUMBER.fullmatch(word)) for text in texts for word in text),
+        sum(map(len, texts)),
+    )
+    return numbers < words and (
+        numbers < _NUMBERS_IN_A_BOX * len(texts) or _MIN_WORDS_PER_NUMBER * numbers < words
+    )
 
 
 def find_captions(

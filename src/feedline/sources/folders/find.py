@@ -112,6 +112,10 @@ def _list_captions(view: Inventory) -> list[File]:
         if 2 * len(beside) > len(view.sidecars[suffix]) and are_captions(beside, view.encoding):
             lists = {*view.lists}
             return [file for file in view.sidecars[suffix] if file not in lists]
+        if beside:
+            view.hints.append(
+                f'If the {suffix} files are captions, give fl.image_folder captions="{suffix}".'
+            )
     return []
 
 

@@ -6,6 +6,7 @@ from typing import Any, get_args
 
 import msgspec
 
+from feedline.core import checks
 from feedline.core.errors import DataError
 from feedline.core.spec import Layout, ObjectsSpec, Spec, is_image
 from feedline.engine.columns import add_decoding
@@ -29,6 +30,7 @@ from feedline.ops.object_dicts import (
 from feedline.ops.step import StepId
 from feedline.ops.targets import InstanceNumbers, Mask, Matrix, Objects, Target
 from feedline.ops.value import get_changed_arguments
+from feedline.sources.shards.table import IMAGE_NUMBER, check_columns
 
 NAME = "__feedline__"
 """Of the notes' member in a tar, which readers of WebDataset skip, and of their key in Parquet's metadata."""
@@ -90,9 +92,16 @@ class Notes(msgspec.Struct, frozen=True):
     def to_json(self) -> bytes:
         return msgspec.json.encode(self)
 
+    def list_stored(self, columns: str | Sequence[str] | None) -> list[str]:
+        """Return the stored columns to read for a reader's argument `columns`."""
+        if columns is None:
+            return [*self.columns]
+        names = list_stored_columns(checks.require_names("columns", columns), self.targets)
+        return [*check_columns(names, self.columns), *self.columns.keys() & {IMAGE_NUMBER} - {*names}]
+
     def make_dataset(self, table: Table, call: tuple[str, Mapping[str, Any]]) -> Dataset:
         """Decode the images of a table with some of these columns, and attach its targets."""
-        pipeline = Pipeline(table)
+        pipeline = Pipeline(table).keep([name for name in table.columns if name != IMAGE_NUMBER])
         for name in table.columns:
             if (decode := self.columns[name].decode) is not None:
                 pipeline = add_decoding(pipeline, name, Decode(**decode))

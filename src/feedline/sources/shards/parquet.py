@@ -13,7 +13,6 @@ import numpy as np
 
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.core import checks
 from feedline.core.errors import DataError, redact_urls, warn
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
@@ -25,7 +24,7 @@ from feedline.sources.paths import IMAGE_EXTENSIONS, Missing, name_file_in_error
 from feedline.sources.shards import search
 from feedline.sources.shards.arrow import BYTES, ArrowTable, ResidentColumn, Schema, report_damage
 from feedline.sources.shards.memory_cache import MemoryCache
-from feedline.sources.shards.notes import NAME, Notes, list_stored_columns, refuse_different_notes
+from feedline.sources.shards.notes import NAME, Notes, refuse_different_notes
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import Shard, map_shards
 from feedline.sources.shards.splits import select_split
@@ -105,8 +104,7 @@ class _ParquetTable(ArrowTable):
     def __init__(self, shards: Sequence[Shard], columns: str | Sequence[str] | None, decode: bool) -> None:
         self.shards = shards
         self.notes = self._read_notes() if decode is True else None
-        if self.notes and columns is not None:
-            columns = list_stored_columns(checks.require_names("columns", columns), self.notes.targets)
+        columns = self.notes.list_stored(columns) if self.notes else columns
         super().__init__(shards, [file.group_sizes for file in self._files], columns)
         if self.notes:  # Arrow's types say no layout
             self.columns = {name: self.notes.columns[name].spec for name in self.columns}

@@ -10,9 +10,14 @@ import numpy as np
 from feedline.core import checks
 from feedline.core.errors import suggest_name
 from feedline.core.spec import Array
+from feedline.engine.pipeline import Pipeline
+from feedline.engine.rows import read_scalars
 from feedline.engine.source import RemoteFile, Table
 from feedline.io.mapping import OverwriteDetector
 from feedline.sources.shards.shard import RemoteShard, Shard, map_shards
+
+IMAGE_NUMBER = "__image__"
+"""A column that feedline writes if rows share an image, as tiles do. It is equal for those, and datasets hide it."""
 
 
 class ShardTable(Table):
@@ -39,6 +44,12 @@ class ShardTable(Table):
 
     def describe_rows(self) -> object:
         return len(self), [shard.file_name for shard in self.shards if len(self.shards) > 1]
+
+    def list_files(self) -> list[str] | None:
+        if IMAGE_NUMBER not in self.columns:
+            return None
+        numbers, first = read_scalars(Pipeline(self), IMAGE_NUMBER), self.shards[0].name
+        return [f"{first}: image {number}" for number in numbers.tolist()]
 
     def identity(self) -> str:
         text = "\0".join([self.title, *map_shards(lambda shard: shard.stamp, self.shards)])

@@ -14,7 +14,6 @@ import numpy as np
 
 from feedline.batch.column import Column, Values
 from feedline.batch.lazy import ByteRanges
-from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged, RowError, format_list, warn
 from feedline.core.progress import show_progress_if_slow
 from feedline.core.spec import Array, Spec, is_text, unify_specs
@@ -24,7 +23,7 @@ from feedline.io.tar import MAX_EXTENSIONS, TarIndex
 from feedline.sources.paths import IMAGE_EXTENSIONS, Missing
 from feedline.sources.shards import manifest, search
 from feedline.sources.shards.manifest import ManifestEntry, StatedCount
-from feedline.sources.shards.notes import MAX_BYTES, NAME, Notes, list_stored_columns, refuse_different_notes
+from feedline.sources.shards.notes import MAX_BYTES, NAME, Notes, refuse_different_notes
 from feedline.sources.shards.search import Paths
 from feedline.sources.shards.shard import MAX_DOWNLOADS, RemoteShard, Shard, map_in_threads, shared_listings
 from feedline.sources.shards.splits import select_split
@@ -79,12 +78,7 @@ def webdataset(
     arguments = search.record_arguments(path_or_paths, columns, split, decode, missing)
     table = _open_table(path_or_paths, split, missing)
     if decode and (notes := table.read_notes()):
-        names = (
-            notes.columns
-            if columns is None
-            else list_stored_columns(checks.require_names("columns", columns), notes.targets)
-        )
-        noted = {name: notes.columns[name] for name in check_columns([*names], notes.columns)}
+        noted = {name: notes.columns[name] for name in notes.list_stored(columns)}
         table.set_fields(
             {name: _Field((column.extension,), column.spec, True) for name, column in noted.items()}
         )

@@ -1,0 +1,46 @@
+"""How much a Loader holds, whatever its number of workers."""
+
+import threading
+import time
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import feedline as fl
+from feedline import transforms as T
+
+ROW_BYTES = 3 * 512 * 512 * 4
+LARGE = fl.from_arrays({"image": np.zeros((256, 8, 8, 3), np.uint8)}).map([T.PadTo(512), T.ToTensor()])
+
+
+def test_the_jobs_in_flight_fit_in_a_number_of_bytes(monkeypatch):
+    def count_started(limit):
+        monkeypatch.setenv("FEEDLINE_PREFETCH_BYTES", str(limit))
+        started = []
+        counted = LARGE.with_columns(row=np.arange(256)).map(lambda row: started.append(row) or row, "row")
+        started.clear()
+        batches = iter(fl.Loader(counted, 1, workers=32))
+        for _ in range(20):
+            next(batches)
+        while any(thread.name == "feedline" for thread in threading.enumerate()):
+            time.sleep(0.05)
+        return len(started) - 19
+
+    assert count_started(8 * ROW_BYTES) in (7, 8)
+    assert count_started(1) == 4
+    assert count_started(2**40) == 34
+
+
+@pytest.mark.parametrize("breaks", [True, False])
+def test_buffers_are_given_back_after_a_break_and_kept_between_epochs(breaks):
+    loader = fl.Loader(LARGE.select(slice(24)), 2, workers=0)
+    loader.peek()
+    tracemalloc.start()
+    try:
+        held = [*zip(range(6 if breaks else 99), loader, strict=False)]
+        del held
+        size, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert (size < ROW_BYTES) == breaks
