@@ -176,6 +176,7 @@ MAKERS = {
     "cifar": cifar,
     "few-cifar": partial(cifar, rows=10_000),
     "photos": photos,
+    "photos-100k": partial(_copied, copies=667),
     "4:2:0": subsampled,
     "12mp": partial(_camera, size=(3000, 4000), copies=9),
     "24mp": partial(_camera, size=(4000, 6000), copies=9),

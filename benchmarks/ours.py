@@ -80,6 +80,13 @@ def photos(root, **options):
     return _epochs(fl.open(root).map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH, **options)
 
 
+def photos_2000(root):
+    """Few enough for any seek index. They come ten times an epoch, so that its end does not weigh more."""
+    dataset = fl.open(root)
+    few = dataset.select([*range(0, len(dataset), len(dataset) // 2000)] * 10)
+    return _epochs(few.map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH)
+
+
 def photos_no_index(root):
     return photos(root, seek_index=False)
 

@@ -228,6 +228,33 @@ def photos_dali(root):
     return _dali(graph, PHOTO_BATCH, len(jpegs(root)))
 
 
+def photos_tfdata(root):
+    """As in TensorFlow's own recipe for ImageNet, only the crop is decoded, and it is resized without antialiasing."""
+    os.environ.update(NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2", CUDA_VISIBLE_DEVICES="")
+    import tensorflow as tf
+
+    # Of the image's shape, since broadcasting three channels is slow.
+    levels = np.float32([MEAN, STD]) * 255
+    shift, scale = (tf.constant(np.tile(values, (224, 224, 1))) for values in (levels[0], 1 / levels[1]))
+    shapes = {"area_range": (0.08, 1), "aspect_ratio_range": (3 / 4, 4 / 3), "max_attempts": 10}
+
+    def load(path):
+        content = tf.io.read_file(path)
+        corner, size, _ = tf.image.sample_distorted_bounding_box(
+            tf.image.extract_jpeg_shape(content),
+            tf.zeros((1, 0, 4)),
+            min_object_covered=0,
+            use_image_if_no_bounding_boxes=True,
+            **shapes,
+        )
+        window = tf.image.decode_and_crop_jpeg(content, tf.concat([corner[:2], size[:2]], 0), channels=3)
+        return (tf.image.random_flip_left_right(tf.image.resize(window, (224, 224))) - shift) * scale
+
+    paths = tf.data.Dataset.from_tensor_slices(files := jpegs(root)).shuffle(len(files))
+    batches = paths.map(load, WORKERS).batch(PHOTO_BATCH).prefetch(2)
+    return lambda: sum(map(len, batches))
+
+
 def _mixing():
     from torch.utils.data import default_collate
     from torchvision.transforms import v2

@@ -37,6 +37,12 @@ def _photo_ratios(*targets):
     return [Ratio(*pair, *targets[number : number + 1]) for number, pair in enumerate(pairs)]
 
 
+_TFDATA_RATIOS = [
+    Ratio("ours.photos", "peers.photos_tfdata", 4.5),
+    Ratio("ours.photos_no_index", "peers.photos_tfdata", 2.5),
+    Ratio("ours.photos_first_epoch", "peers.photos_tfdata", 2),
+]
+
 # Each suite's input, and what it compares.
 SUITES = {
     "cifar": ("cifar", [
@@ -56,6 +62,9 @@ SUITES = {
         Ratio("ours.photos_mindrecord", "ours.photos", 1),
         Ratio("ours.photos_tar", "ours.photos", 1),
     ]),
+    "tfdata": ("photos", _TFDATA_RATIOS),
+    "tfdata-4:2:0": ("4:2:0", _TFDATA_RATIOS),
+    "real-size": ("photos-100k", [Ratio("ours.photos", "ours.photos_2000", 0.9)]),
     "zip": ("photos", [
         Ratio("ours.photos_zip_stored", "ours.photos", 0.8),
         Ratio("ours.photos_zip_deflated", "ours.photos", 0.8),

@@ -208,7 +208,7 @@ def find_shared_images(source: Source) -> Array | None:
     numbers: dict[object, int] = {}
     keys, next_number = [], 0
     for table in tables:
-        if (files := table.list_files()) is not None:
+        if (files := table.identify_images()) is not None:
             keys.append(np.array([*map(numbers.setdefault, files, itertools.count(next_number))], np.int64))
         else:
             is_known_by_files = table.values is None and len(tables) > 1

@@ -113,8 +113,12 @@ class Table(Source):
         return len(self)
 
     def list_files(self) -> list[str] | None:
-        """Return the path of each row's image, or other text that is equal for the rows of one image, if that is known."""
+        """Return the path of each row's image, if each row is a file of its own."""
         return None
+
+    def identify_images(self) -> list[str] | None:
+        """Return text for each row that is equal for the rows of one image, if that is known."""
+        return self.list_files()
 
     def reader(self, names: Sequence[str], options: "Options") -> "Reader":
         def read(context: BatchContext) -> dict[str, Column]:

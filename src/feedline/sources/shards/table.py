@@ -45,7 +45,7 @@ class ShardTable(Table):
     def describe_rows(self) -> object:
         return len(self), [shard.file_name for shard in self.shards if len(self.shards) > 1]
 
-    def list_files(self) -> list[str] | None:
+    def identify_images(self) -> list[str] | None:
         if IMAGE_NUMBER not in self.columns:
             return None
         numbers, first = read_scalars(Pipeline(self), IMAGE_NUMBER), self.shards[0].name
