@@ -180,7 +180,7 @@ def test_a_stratified_split_keeps_the_proportions(as_text):
         ({"seed": None}, TypeError, "seed"),
         ({"stratify": LABELS}, TypeError, "with_columns"),
         ({"stratify": "lable"}, ValueError, "'label'"),
-        ({"stratify": "image"}, ValueError, "one value a row"),
+        ({"stratify": "image"}, ValueError, "a label or a vector of labels"),
     ],
 )
 def test_bad_splits(dataset, arguments, error, message):

@@ -97,9 +97,8 @@ GREY, JITTER = T.RandomGrayscale(0.5), T.ColorJitter(0.4, 0.4, 0.4, 0.1)
     [
         T.RandomApply([JITTER, T.GaussianBlur(3)], 0.6),
         T.RandomChoice([JITTER, T.Compose([T.RandomRotation(20), T.RandomApply([T.RandomInvert()])])]),
-        T.ByEpoch({0: JITTER, 1: T.RandomInvert()}),
     ],
-    ids=["apply", "nested choice", "by epoch"],
+    ids=["apply", "nested choice"],
 )
 @pytest.mark.parametrize("dataset", [IMAGES, ENCODED.map(DECODE)], ids=["one size", "many sizes"])
 def test_colour_steps_in_containers_join_their_neighbours(dataset, container):

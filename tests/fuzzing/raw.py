@@ -4,6 +4,7 @@ import logging
 
 from support.deep_files import npy, png16, samples, tiff
 
+from feedline.batch.lazy import ByteRanges
 from feedline.ops.decoding import infer_raw_decode
 
 
@@ -19,5 +20,5 @@ def files():
 
 
 def read_file(content):
-    step = infer_raw_decode(content)
+    step = infer_raw_decode(ByteRanges.from_bytes([content]))
     assert step(content).shape[2] == step.channels

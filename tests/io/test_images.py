@@ -92,7 +92,7 @@ def test_memory_follows_the_window():
     _, counts = by_feedline([content] * 3, windows=[(1000, 2000, 300, 400)] * 3)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert counts == {"in full": 3}
+    assert counts == {"in full": 1, "sought": 2}
     assert peak < 2 * len(content) + 5 * 2**20  # its 24 megapixels would take 72 MB
 
 

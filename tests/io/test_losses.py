@@ -119,5 +119,5 @@ def test_16_bit_tiffs_give_their_true_pixels_or_are_refused():
 
 
 def test_heic_is_named():
-    with pytest.raises(fl.DataError, match="HEIC.*Convert it"):
+    with pytest.raises(fl.DataError, match="HEIC.*register_heif_opener.*convert it"):
         T.Decode()(struct.pack(">I", 24) + b"ftypheic" + bytes(4) + b"mif1heic" + bytes(64))

@@ -14,6 +14,7 @@ from support.jpegs import by_pillow, encoded, scene
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.batch.lazy import ByteRanges
 from feedline.ops.decoding import infer_raw_decode
 
 BANDS = samples("uint16", 37, 53, 5)
@@ -21,7 +22,7 @@ PLANES = BANDS.transpose(2, 0, 1)
 
 
 def raw(content):
-    return infer_raw_decode(content)(content)
+    return infer_raw_decode(ByteRanges.from_bytes([content]))(content)
 
 
 @pytest.mark.parametrize("channels", [1, 2, 3, 4])
@@ -35,7 +36,7 @@ def test_png_suite_is_libpngs():
     for path in paths:
         content = path.read_bytes()
         ours, image = (
-            T.Decode("raw", False, dtype=infer_raw_decode(content).dtype)(content),
+            T.Decode("raw", False, dtype=infer_raw_decode(ByteRanges.from_bytes([content])).dtype)(content),
             Image.open(io.BytesIO(content)),
         )
         # libpng looks a palette up, stretches a few bits to 8, and makes a transparent colour a channel.

@@ -43,7 +43,9 @@ def test_the_function_is_given_the_epoch_and_a_seeded_generator():
 
 
 @pytest.mark.parametrize(
-    "sampler", [fl.samplers.MPerClass(2), fl.samplers.FromFunction(easy_first, 48)], ids=repr
+    "sampler",
+    [fl.samplers.MPerClass(2), fl.samplers.FromFunction(easy_first, 48)],
+    ids=lambda sampler: type(sampler).__name__,
 )
 def test_ranks_processes_and_resuming_give_one_order(sampler):
     expected = load_rows(sampler)

@@ -171,7 +171,7 @@ def test_bad_samples_are_skipped(files, collate, names):
 @pytest.mark.parametrize(
     ("collate", "more", "message"),
     [
-        ("pad", {}, "a dict by column"),
+        ("flat", {}, "a dict by column"),
         ({"imgae": "pad"}, {}, "Did you mean 'image'"),
         ({"image": "flat"}, {}, '"list", "pad" or'),
         ({"label": "pad"}, {}, "pads images"),

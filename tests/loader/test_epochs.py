@@ -161,7 +161,7 @@ def test_torchs_habits():
         (data.RandomSampler(range(10)), "shuffle=True"),
         (data.DistributedSampler(range(10), 2, 0), "shards by itself"),
         (data.WeightedRandomSampler([1.0] * 10, 10), "fl.samplers.Weighted"),
-        ([3, 1, 2], "select"),
+        ([3, 1, 2], "FromFunction"),
     ]:
         with pytest.raises(TypeError, match=remedy):
             fl.Loader(dataset, 4, sampler=sampler)

@@ -74,9 +74,9 @@ def test_a_layout_never_varies_by_sample():
 
 
 @pytest.mark.parametrize("mapping", [dict, collections.UserDict, types.MappingProxyType])
-def test_a_mapping_is_not_taken_for_its_keys(mapping):
-    with pytest.raises(fl.DataError, match="a mapping of 'pixel_values'"):
-        IMAGES.map(lambda image: mapping({"pixel_values": image}))
+def test_any_mapping_gives_columns(mapping):
+    named = IMAGES.map(lambda image: mapping({"pixel_values": image}))
+    assert np.array_equal(named[0]["pixel_values"], IMAGES[0]["image"])
 
 
 def test_tensors_from_a_function_reach_torchvision_as_they_are():

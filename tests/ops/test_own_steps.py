@@ -220,7 +220,7 @@ def test_a_result_unlike_the_first_rows_names_its_sample(result, message):
 
 def test_a_result_that_is_no_array_is_refused_at_map():
     with pytest.raises(fl.DataError, match="<lambda>.*sample 0.*not an array"):
-        loader(lambda image: {"image": image})
+        loader(lambda image: object())
 
 
 def test_the_layout_of_a_result_is_guessed_from_its_shape():

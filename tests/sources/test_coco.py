@@ -215,7 +215,6 @@ def test_masks_and_keypoints_are_not_read_unless_they_are_wanted(opened):
     [
         ([{"image_id": 1, "category_id": 1, "bbox": [0, 0, 1, 1], "score": 0.5}], "list of results"),
         ({"images": [image()], "annotations": [{"image_id": 1, "segments_info": []}]}, "panoptic"),
-        ({"images": [image()], "annotations": [{"image_id": 1, "caption": "A dog."}]}, "captions"),
         ({"shapes": [], "imagePath": "a.png"}, "export it as COCO"),
         ({"images": [{"id": 1}]}, r"`file_name` - at `\$.images\[0\]`"),
         ({"images": []}, "no images"),

@@ -91,5 +91,5 @@ def assert_windows_match(content, index, random, decoding=UPRIGHT_RGB):
         arrays, counts = by_feedline([content] * len(windows), using, windows, decoding)
         for array, (top, left, height, width) in zip(arrays, windows, strict=True):
             assert np.array_equal(array, expected[top : top + height, left : left + width]), (top, left)
-        routes += counts
+        routes.append(next(iter(counts)))  # the first window's: the others share its work
     return routes

@@ -112,7 +112,7 @@ def test_index_fields(tmp_path, given, indexed):
         ({"index_fields": ["1/caption"]}, ValueError, "starts with a digit"),
         ({"index_fields": ["single"]}, fl.DataError, "sample 1: 'single' is NaN"),
         ({"path": "it's"}, ValueError, "MindSpore cannot open"),
-        ({"path": "out.parquet"}, ValueError, "only MindRecord.*Name it out.mindrecord"),
+        ({"path": "out.parquet"}, ValueError, "writes MindRecord.*Name it out.mindrecord"),
         ({"path": "v1.2.TAR.GZ"}, ValueError, "Name it v1.2.mindrecord"),
         ({"path": "."}, IsADirectoryError, "Name a file"),
         ({"path": "s3://bucket/a"}, ValueError, "not a URL"),
