@@ -172,7 +172,35 @@ def pairs(data, folder, copies=8):
                 (folder / kind / f"{number}-{copy}.png").write_bytes(content)
 
 
+# Each one's extension, Pillow's mode, and the options that it is saved with.
+FORMATS = {
+    "jpeg": ("jpg", "RGB", {"quality": 90}),
+    "progressive-jpeg": ("jpg", "RGB", {"quality": 90, "progressive": True}),
+    "grey-jpeg": ("jpg", "L", {"quality": 90}),
+    "png": ("png", "RGB", {}),
+    "png-with-alpha": ("png", "RGBA", {}),
+    "palette-png": ("png", "P", {}),
+    "webp": ("webp", "RGB", {"quality": 90}),
+    "lossless-webp": ("webp", "RGB", {"lossless": True, "method": 0}),
+    "bmp": ("bmp", "RGB", {}),
+    "tiff": ("tif", "RGB", {}),
+    "lzw-tiff": ("tif", "RGB", {"compression": "tiff_lzw"}),
+    "gif": ("gif", "P", {}),
+    "ppm": ("ppm", "RGB", {}),
+}
+
+
+def in_format(data, folder, name):
+    extension, mode, options = FORMATS[name]
+    (folder / "flowers").mkdir()
+    for number, path in enumerate(jpegs(data / "photos")):
+        Image.open(path).convert(mode).save(
+            folder / f"flowers/{number}.{extension}", icc_profile=None, **options
+        )
+
+
 MAKERS = {
+    **{f"format-{name}": partial(in_format, name=name) for name in FORMATS},
     "cifar": cifar,
     "few-cifar": partial(cifar, rows=10_000),
     "photos": photos,

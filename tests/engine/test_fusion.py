@@ -69,9 +69,10 @@ PLANS = {
     "letterbox": (ENCODED, [fused(DECODE, T.RandomRotate90(), T.Letterbox(30), T.PadTo(multiple=8), TENSOR)]),
     "a warp among colours": (IMAGES, [fused(T.RandomInvert(), T.RandomRotation(20), T.RandomPerspective())]),
     "a box moves with the image": (IMAGES, [fused(CUTOUT), fused(FLIP)]),
-    "a float border": (IMAGES, [fused(TENSOR), batched(PAD)]),
-    "a float resize": (IMAGES, [fused(TENSOR), batched(RESIZE)]),
-    "noise is converted too": (IMAGES, [fused(TENSOR, NOISE), batched(NORMALIZE)]),
+    "a float border": (IMAGES, [fused(TENSOR), fused(PAD)]),
+    "a float resize": (IMAGES, [fused(TENSOR, RESIZE)]),
+    "floats first": (ENCODED, [fused(DECODE, TENSOR, RESIZED_CROP), fused(FLIP, NORMALIZE)]),
+    "noise is converted too": (IMAGES, [fused(TENSOR, NOISE), fused(NORMALIZE)]),
     "colour": (IMAGES, [fused(CROP), fused(T.ColorJitter(0.4), T.RandomInvert()), fused(TENSOR)]),
 }
 
@@ -351,3 +352,37 @@ def test_steps_under_by_epoch_fuse_with_those_round_them():
     assert "fused: Decode() > CenterCrop(size=8) > PILToTensor()" in fused.explain()
     for _ in range(2):
         assert_same([*fused], [*unfused])
+
+
+MOVES = [
+    FLIP,
+    T.RandomVerticalFlip(),
+    T.RandomRotate90(),
+    T.RandomCrop((9, 11), pad_if_needed=True, fill=1),
+    T.RandomCrop(8, 3, padding_mode="reflect"),
+    T.Pad((1, 2, 3, 4), padding_mode="edge"),
+    T.Pad(2, padding_mode="symmetric"),
+    T.PILToTensor(),
+]
+FLOAT_STEPS = [T.RandomResizedCrop((13, 10)), T.Resize(12, "bicubic"), T.Normalize(0.4, 0.2)]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint16", "float16", "float32", "int64"])
+@pytest.mark.parametrize("seed", range(12))
+def test_other_dtypes_fuse_with_the_same_bytes(dtype, seed):
+    random = np.random.default_rng(seed)
+    channels, choices = (1, 3, 5, None)[seed % 4], MOVES + FLOAT_STEPS * 2 * (dtype == "float32")
+    sizes = [(17, 19)] * 5 if seed % 3 else random.integers(10, 30, (5, 2))
+    images = [(100 * random.random((*size, channels or 1))).astype(dtype) for size in sizes]
+    layout = channels and ("CHW" if seed > 5 else "HWC")
+    images = [
+        {"CHW": image.transpose(2, 0, 1), "HWC": image, None: image[..., 0]}[layout] for image in images
+    ]
+    steps = [choices[number] for number in random.integers(len(choices), size=4)]
+    dataset = fl.from_arrays({"image": images}, layout=layout).map(steps)
+    fused_loader, unfused_loader = (
+        fl.Loader(dataset, 5, seed=0, workers=0, collate={"image": "list"}, fuse=fuse)
+        for fuse in (True, False)
+    )
+    assert_same(next(iter(fused_loader))["image"], next(iter(unfused_loader))["image"])
+    assert not [stage for stage in fused_loader.stats()["stages"] if stage.startswith("batched")]

@@ -130,9 +130,9 @@ def drawn(monkeypatch):
     """For each call of the kernel, its edits, which have a column for each image."""
     calls, run = [], kernels.pixels.run
 
-    def record(targets, views, channels, edits, memory):
-        calls.append(edits.copy())
-        run(targets, views, channels, edits, memory)
+    def record(arguments, call):
+        calls.append(arguments[3].copy())
+        run(arguments, call)
 
     monkeypatch.setattr(kernels.pixels, "run", record)
     return calls

@@ -1,5 +1,6 @@
 """Aligned memory for batches, which is reused once no array refers to it."""
 
+import ctypes
 import math
 import weakref
 from collections import deque
@@ -123,8 +124,18 @@ def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
 
 def is_aligned(array: Array) -> bool:
     """Whether an array is contiguous, and its address a multiple of `ALIGNMENT`."""
-    return array.flags.c_contiguous and array.ctypes.data % ALIGNMENT == 0
+    return array.flags.c_contiguous and get_address(array) % ALIGNMENT == 0
+
+
+def get_address(array: Array) -> int:
+    """Return the address of an array's first element."""
+    try:
+        return ctypes.addressof(
+            ctypes.c_char.from_buffer(array.data)
+        )  # a quarter of the time of `array.ctypes`
+    except (TypeError, ValueError, BufferError):  # it is read-only, strided, empty or of an exotic dtype
+        return array.ctypes.data
 
 
 def _view_aligned(block: Array, shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
-    return np.ndarray(shape, dtype, buffer=block, offset=-block.ctypes.data % ALIGNMENT)
+    return np.ndarray(shape, dtype, buffer=block, offset=-get_address(block) % ALIGNMENT)

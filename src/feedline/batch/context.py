@@ -6,8 +6,7 @@ import os
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -142,9 +141,12 @@ def permute_positions(positions: Array, length: int, key: int) -> Array:
     return out
 
 
-@dataclass(frozen=True)
+@dataclass
 class BatchContext:
-    """Which samples a batch holds, and all else that a step may depend on besides its input columns."""
+    """Which samples a batch holds, and all else that a step may depend on besides its input columns.
+
+    It is never changed. It is not frozen only because that would triple the cost of making one.
+    """
 
     rows: Array
     """Row numbers in the dataset that the user holds. Messages quote these."""
@@ -247,18 +249,38 @@ class BatchContext:
         prefix = f"{step}: " if step else ""
         return SampleError(f"{prefix}{self.name(row)}: {problem}", int(self.positions[row]), str(problem))
 
-    @contextmanager
-    def timer(self, stage: str, holds_gil: bool = False) -> Iterator[None]:
-        """Add the time spent inside to `seconds`, less what inner stages count for themselves."""
-        began = time.perf_counter() - sum(self.seconds.values())
-        yield
-        spent = time.perf_counter() - sum(self.seconds.values()) - began
-        self.seconds[stage, holds_gil] = self.seconds.get((stage, holds_gil), 0.0) + spent
+    def timer(self, stage: str, holds_gil: bool = False) -> "_Timer":
+        """Add the time spent inside the block to `seconds`, less what inner stages count for themselves."""
+        return _Timer(self.seconds, (stage, holds_gil))
 
-    @contextmanager
-    def error_context(self, step: object = None) -> Iterator[None]:
-        """Name the sample, and the step if there is one, in a `RowError` raised inside."""
-        try:
-            yield
-        except RowError as error:
-            raise self.error(error.row, error, step) from error.__cause__
+    def error_context(self, step: object = None) -> "_ErrorContext":
+        """Name the sample, and the step if there is one, in a `RowError` raised inside the block."""
+        return _ErrorContext(self, step)
+
+
+# These two are entered many times for a single sample, and classes take a third of the time of generators.
+@dataclass(slots=True)
+class _Timer:
+    seconds: dict[tuple[str, bool], float]
+    key: tuple[str, bool]
+    began: float = 0.0
+
+    def __enter__(self) -> None:
+        self.began = time.perf_counter() - sum(self.seconds.values())
+
+    def __exit__(self, *error: object) -> None:
+        spent = time.perf_counter() - sum(self.seconds.values()) - self.began
+        self.seconds[self.key] = self.seconds.get(self.key, 0.0) + spent
+
+
+@dataclass(slots=True)
+class _ErrorContext:
+    context: BatchContext
+    step: object
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, RowError):
+            raise self.context.error(error.row, error, self.step) from error.__cause__

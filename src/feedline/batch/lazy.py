@@ -26,6 +26,7 @@ GROUP_BYTES = 32 * 2**20
 TIFF_STARTS = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
 
 _MAX_TAKE_KEEPING_GIL = 500  # elements: NPY_BEGIN_THREADS_THRESHOLDED
+_MAX_SMALL_ROW_BYTES = 8192  # which NumPy copies from any strides sooner than a kernel is set up
 _MAX_MAPS = 8  # in a group, as each holds a descriptor
 _HAS_LIBC = os.name == "posix"
 _AnyMemory = ctypes.c_ubyte * sys.maxsize
@@ -33,7 +34,7 @@ _AnyMemory = ctypes.c_ubyte * sys.maxsize
 
 @dataclass(frozen=True)
 class ImageViews:
-    """Where each uint8 image of a batch lies in memory, and which window of it is wanted.
+    """Where each image of a batch lies in memory, and which window of it is wanted.
 
     A virtual view is of an image that does not exist yet. Moves can edit it, to find which pixels are needed.
     """
@@ -47,7 +48,9 @@ class ImageViews:
     @classmethod
     def from_images(cls, images: Sequence[Array]) -> "ImageViews":
         """Make views of HWC arrays of any sizes and strides."""
-        require(all(image.dtype == np.uint8 and image.shape[2:] == images[0].shape[2:] for image in images))
+        require(
+            all((image.dtype, image.shape[2:]) == (images[0].dtype, images[0].shape[2:]) for image in images)
+        )
         records = [(image.ctypes.data, *image.shape[:2], *image.strides, 0, 0) for image in images]
         return cls(np.array(records, kernels.views.VIEW), images[0].shape[2], images)
 
@@ -57,6 +60,16 @@ class ImageViews:
         table = np.empty(count, kernels.views.VIEW)
         kernels.views.make_virtual(table, heights, widths)
         return cls(table, channels, None)
+
+    @classmethod
+    def empty(
+        cls, windows: Array, channels: int, buffers: Buffers, multiple: int = 1, is_transient: bool = False
+    ) -> "ImageViews":
+        """Allocate planes of each window's height and width. See `kernels.views.lay_out`."""
+        table = np.empty(len(windows), kernels.views.VIEW)
+        size = kernels.views.lay_out(table, windows, channels, multiple, is_transient)
+        kernels.views.place(table, memory := buffers.empty((size,), np.uint8))
+        return cls(table, channels, memory)
 
     def __len__(self) -> int:
         return len(self.table)
@@ -148,10 +161,9 @@ class Gather(Deferred):
         return Gather(self.stack, take(self.indices, rows))
 
     def views(self, *, planar: bool) -> ImageViews:
-        """Make views of rows that are uint8 images, CHW if `planar` and otherwise HWC."""
+        """Make views of rows that are images, CHW if `planar` and otherwise HWC."""
         stack, table = self.stack, np.empty(len(self), kernels.views.VIEW)
         height, width, channels = known_axes(Spec(stack.dtype, stack.row_shape, "CHW" if planar else None))
-        require(stack.dtype == np.uint8)
         require(
             kernels.views.view_rows(table, self.indices, stack.starts, stack.memory, planar, height, width)
         )
@@ -162,6 +174,10 @@ class Gather(Deferred):
         if len(parts) == 1 and parts[0].ndim == 1:
             return take(parts[0], self.indices)
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
+        if len(self) == 1 and out.nbytes < _MAX_SMALL_ROW_BYTES:
+            part = int(starts.searchsorted(index := self.indices[0], "right")) - 1
+            out[0] = parts[part][index - starts[part]]
+            return out
         if len(parts) == 1 and parts[0].flags.c_contiguous:
             return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice
         if len(self) and self.stack.is_planar_rgb:  # which NumPy would interleave a byte at a time
@@ -309,12 +325,8 @@ class RaggedImages(Deferred):
     @classmethod
     def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "RaggedImages":
         """Allocate uninitialised images of these heights and widths, each as contiguous planes."""
-        table, areas = np.zeros(len(sizes), kernels.views.VIEW), sizes.prod(axis=1)
-        memory = buffers.empty((channels * int(areas.sum()),), np.uint8)
-        table["address"] = memory.ctypes.data + channels * (areas.cumsum() - areas)
-        table["height"], table["width"] = sizes.T
-        table["row_step"], table["pixel_step"], table["channel_step"] = sizes[:, 1], 1, areas
-        return cls(ImageViews(table, channels, memory), sizes, None, spec)
+        windows = np.hstack([sizes, sizes], dtype=np.int64)
+        return cls(ImageViews.empty(windows, channels, buffers), sizes, None, spec)
 
     @classmethod
     def concat(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
@@ -352,8 +364,15 @@ class RaggedImages(Deferred):
 
 
 def view_batch(images: Array) -> ImageViews:
-    """Make views of the images in a uint8 NHWC array."""
+    """Make views of the images in an NHWC array."""
     return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)
+
+
+def view_as_array(view: Array, channels: int) -> Array:
+    """Return the image of one `VIEW` as an HWC array, which does not keep its memory alive."""
+    address, height, width, *steps, _, _ = view.item()
+    first = np.ctypeslib.as_array((ctypes.c_ubyte * 1).from_address(address))
+    return np.lib.stride_tricks.as_strided(first, (height, width, channels), steps)
 
 
 def take(values: Array, indices: Array) -> Array:

@@ -35,12 +35,12 @@ from feedline.engine.rows import (
     to_part_sizes,
 )
 from feedline.engine.serialize import dump_dataset
+from feedline.engine.single_rows import SingleRows
 from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
 from feedline.engine.tiling import cut_objects, cut_tiles
 from feedline.engine.wrappers import find_mix_group_step
 from feedline.io.seek_index import SeekIndex
-from feedline.kernels.compiling import background
 from feedline.ops.containers import Mappable, as_operations
 from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
 from feedline.ops.python import GivesColumns, PythonStep
@@ -101,13 +101,12 @@ class Dataset:
         Args:
             index: A row number. A negative one counts from the end.
         """
-        if isinstance(index, bool | str | slice) or np.ndim(index):
+        if type(index) is not int and (isinstance(index, bool | str | slice) or np.ndim(index)):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
-        rows = normalize_indices([operator.index(index)], len(self))
-        fused, unfused = self._single_row_plans
-        plan = fused if background.are_scheduled_ready() else unfused
-        batch = plan.batch(plan.make_context(rows, rows, make_seed()))
-        return {name: values[0] for name, values in batch.items()}
+        row, length = operator.index(index), len(self._pipeline)
+        if not -length <= row < length:
+            raise IndexError(f"There is no row {row} in a dataset of {length:,}")
+        return self._single_rows(row % length)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return (self[index] for index in range(len(self)))
@@ -486,13 +485,10 @@ class Dataset:
         return self._class_names.names
 
     @functools.cached_property
-    def _single_row_plans(self) -> tuple[Plan, Plan]:
-        """A batch's plan, and one with the same bytes that stands in while its kernels compile."""
+    def _single_rows(self) -> SingleRows:
         self._check_can_deliver(self.columns)
-        names = list(self.columns)
         has_windows = any(call.name in ("tiles", "object_crops") for call in self._calls)
-        fused = Options(exact=True, seek_index=SeekIndex() if has_windows else None)
-        return Plan(self._pipeline, names, fused), Plan(self._pipeline, names, Options(fuse=False))
+        return SingleRows(self._pipeline, SeekIndex() if has_windows else None)
 
     def _derive(
         self,

@@ -38,26 +38,30 @@ def call_on_columns(
 
 def run_steps(steps: Sequence[Step], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
     """Run a direct call's steps: fused if they are built in and take one uint8 image, and otherwise one by one."""
-    nested = [inner for step in steps for inner in step.iter_steps()]
-    if len(columns) > 1 or not all(isinstance(step, RoutedStep) or _is_fusable(step) for step in nested):
+    if len(columns) > 1 or not are_built_in(steps):
         return run_chain(steps, columns, context)
     with context.error_context(steps[0].id.title if steps else None):
         column = columns[0].to_numpy()
     if is_pixels(spec := column.spec()):
-        stages = _plan_if_repeated(steps, nested, resize_spec(spec, None, None))
+        stages = _plan_if_repeated(steps, resize_spec(spec, None, None))
         # Until the kernels are ready, the steps give the same bytes by themselves.
         if stages and background.are_scheduled_ready():
             return run_chain(stages, [column], context)
     return run_chain(steps, [column], context)
 
 
-def _is_fusable(step: Step) -> bool:
-    return isinstance(step, BatchedStep) and not step.runs_python
+def are_built_in(steps: Sequence[Step]) -> bool:
+    """Whether the steps, and all that they hold, are our own transforms and containers."""
+    return all(
+        isinstance(inner, RoutedStep) or (isinstance(inner, BatchedStep) and not inner.runs_python)
+        for step in steps
+        for inner in step.iter_steps()
+    )
 
 
-def _plan_if_repeated(steps: Sequence[Step], nested: Sequence[Step], spec: Spec) -> Sequence[Stage] | None:
+def _plan_if_repeated(steps: Sequence[Step], spec: Spec) -> Sequence[Stage] | None:
     """Return the steps' stages from their second call on. Planning costs more than one unfused call."""
-    key = spec, *((id(step.op), step.id.key) for step in nested)
+    key = spec, *((id(step.op), step.id.key) for outer in steps for step in outer.iter_steps())
     if (known := _plans.get(key)) is None:
         if len(_plans) >= _MAX_PLANS:
             _plans.clear()

@@ -3,33 +3,40 @@
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
+from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Files, Gather, ImageViews, RaggedImages
 from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array, Spec, resize_spec
-from feedline.engine.output_writer import KERNEL_DTYPES, Lut, OutputWriter
+from feedline.engine.output_writer import KERNEL_DTYPES, Copy, Lut, OutputWriter
 from feedline.engine.windows import RoiPlan, list_areas
 from feedline.io.decoder import BatchDecoder, split_by_pixels
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
 from feedline.ops.branching import Branching
+from feedline.ops.conversion import Normalize
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Erasing
 from feedline.ops.moves import ResizeMove, draw_moves
-from feedline.ops.step import Specs, Stage, Step, run_chain
+from feedline.ops.step import Specs, Stage, Step, infer_chain, no_example, run_chain
 from feedline.ops.transform import BatchedStep
 
 
 @dataclass(frozen=True)
 class OnePass(Stage):
-    """Steps on one column that a kernel runs together."""
+    """Steps on one column that kernels run together."""
 
     steps: tuple[Step, ...]
+
+    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+        """Add the calls that fill the output, and return it. No pixel is read. None if that cannot be done."""
+        return None
 
     def explain(self) -> list[str]:
         return [f"fused: {' > '.join(repr(step.op) for step in self.steps)}"]
@@ -43,6 +50,7 @@ class OnePass(Stage):
 class FusedStage(OnePass):
     """Geometric steps go into a `RoiPlan` and pointwise steps into a `Lut`, and one kernel then writes the batch.
 
+    Pixels that are not uint8 have no `Lut`, so they are only moved, given another layout and normalised.
     Input that the kernels cannot take goes through the steps one by one, which also words any error.
     """
 
@@ -50,13 +58,17 @@ class FusedStage(OnePass):
     exact: bool
     is_edited: bool
     """Whether a pixel program comes next, which is quickest on planes."""
-    _luts: dict[Spec, Lut | None] = field(default_factory=dict, compare=False, kw_only=True)
+    _conversions: dict[Spec, Lut | Copy | None] = field(default_factory=dict, compare=False, kw_only=True)
 
     def __post_init__(self) -> None:
-        if any(isinstance(move, ResizeMove) for step in self.steps for move in trace_step(step)):
+        dtype = KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize, np.uint8).__name__
+        if any(resizes(step) and step.inputs[0].dtype == np.uint8 for step in self.steps):
             background.schedule_compile("resize.resample")
-        if dtype := KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize):
-            background.schedule_compile(f"paint.paint({dtype.__name__}")
+        if self._resizes_floats:
+            background.schedule_compile("any_dtype.resize((float32")
+        else:
+            kernel = "paint.paint" if self._input_dtype == np.uint8 else "any_dtype.copy"
+            background.schedule_compile(f"{kernel}(({dtype}")
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
@@ -73,12 +85,23 @@ class FusedStage(OnePass):
 
     def _run_fused(self, column: Column, context: BatchContext) -> Column | None:
         """Return the output, or None if the kernels cannot take this input."""
-        roi, spec = RoiPlan.from_column(column)
+        roi, spec = RoiPlan.from_column(column, self._input_dtype)
         if not (roi and (writer := self.make_writer(spec, context))):
             return None
         needed = self.plan_moves(roi, context)
         for rows in _split_rows(roi.windows) if len(roi.windows) > 1 else [slice(None)]:
-            writer.add(roi, rows, roi.compute(rows, needed[rows], context.buffers))
+            writer.add(roi, rows, sources := needed[rows], calls := Calls(len(sources)))
+            calls.run()
+        return writer.finish()
+
+    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+        roi, spec = RoiPlan.from_column(column, self._input_dtype)
+        if not (roi and (writer := self.make_writer(spec, context))):
+            return None
+        needed = self.plan_moves(roi, context)
+        if not roi.size:
+            return None
+        writer.add(roi, slice(None), needed, calls)
         return writer.finish()
 
     def plan_moves(self, roi: RoiPlan, context: BatchContext) -> ImageViews:
@@ -86,25 +109,43 @@ class FusedStage(OnePass):
         for step in self.steps:
             if isinstance(step.op, Geometric):
                 for move in draw_moves(step.op, context.draws(step.id.key), roi.height, roi.width):
-                    roi.apply(move)
+                    roi.apply(move, self._resizes_floats and step is self.steps[-1])
         return roi.trace_back()
 
     def make_writer(self, spec: Spec, context: BatchContext) -> OutputWriter | None:
         """Return the writer of one batch, or None if a step refuses such pixels."""
         key = resize_spec(spec, None, None)
-        if key not in self._luts:
+        if key not in self._conversions:
             try:
-                self._luts[key] = Lut.from_steps(self.steps, key, self.exact)
+                self._conversions[key] = self._make_conversion(key)
             except DataError:
-                self._luts[key] = None
-        lut = self._luts[key]
-        return (
-            OutputWriter(lut, self._erasing_steps, context, self._only_moves, self.is_edited) if lut else None
-        )
+                self._conversions[key] = None
+        if not (conversion := self._conversions[key]):
+            return None
+        return OutputWriter(conversion, self._erasing_steps, context, self._only_moves, self.is_edited)
+
+    def _make_conversion(self, spec: Spec) -> Lut | Copy:
+        if spec.dtype == np.uint8:
+            return Lut.from_steps(self.steps, spec, self.exact)
+        last = infer_chain(self.steps, (spec,), no_example)[-1]
+        normalize = last.op if isinstance(last.op, Normalize) else None
+        return Copy(resize_spec(last.outputs[0], None, None), normalize)
+
+    @functools.cached_property
+    def _input_dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.uint8) if isinstance(self.steps[0].op, Decode) else self.steps[0].inputs[0].dtype
+
+    @functools.cached_property
+    def _resizes_floats(self) -> bool:
+        """Whether its last move is a resize, of pixels that are floats by then."""
+        return resizes(self.steps[-1]) and self.steps[-1].inputs[0].dtype != np.uint8
 
     @functools.cached_property
     def _only_moves(self) -> bool:
-        return all(isinstance(step.op, Geometric | Decode) for step in self.steps)
+        """Whether it only moves uint8 pixels."""
+        return self._input_dtype == np.uint8 and all(
+            isinstance(step.op, Geometric | Decode) for step in self.steps
+        )
 
     @functools.cached_property
     def _erasing_steps(self) -> list[BatchedStep]:
@@ -154,11 +195,15 @@ class DecodingStage(FusedStage):
         rois = [RoiPlan(ImageViews.virtual(len(context), *size, channels), *size) for _ in stages]
         needs = [stage.plan_moves(roi, context) for stage, roi in zip(stages, rois, strict=True)]
         windows = functools.reduce(_unite_windows, (needed.windows() for needed in needs))
+        is_transient = all(roi.has_layers or roi.size for roi in rois)
         for rows in _split_rows([windows, *(layer for roi in rois for layer in roi.windows)]):
-            decoded = decoder.decode(range(rows.start, rows.stop), windows[rows], context.buffers)
+            calls = Calls(rows.stop - rows.start)
+            decoded = decoder.plan(
+                range(rows.start, rows.stop), windows[rows], context.buffers, calls, is_transient
+            )
             for writer, roi, needed in zip(writers, rois, needs, strict=True):
-                sources = needed[rows].rebase(decoded, windows[rows])
-                writer.add(roi, rows, roi.compute(rows, sources, context.buffers))
+                writer.add(roi, rows, needed[rows].rebase(decoded, windows[rows]), calls)
+            calls.run()
         _report(decoder, context)
 
     def _decode_whole(self, column: Column, context: BatchContext) -> Column:
@@ -202,6 +247,10 @@ class SharedDecodingStage(Stage):
         outputs = [output for chain, view in chains for output in run_chain(chain[1:], [view], context)]
         with context.error_context(self.views.id.title):
             return [output.to_numpy() for output in outputs]
+
+
+def resizes(step: Step) -> bool:
+    return any(isinstance(move, ResizeMove) for move in trace_step(step))
 
 
 def _unite_windows(first: Array, second: Array) -> Array:

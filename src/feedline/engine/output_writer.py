@@ -1,17 +1,21 @@
 """The last pass of a fused stage, which converts pixels, erases rectangles and writes the batch."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from feedline import kernels
+from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ImageViews, RaggedImages, require
 from feedline.core.spec import Array, Spec, known_axes, known_shape, resize_spec
 from feedline.engine.windows import RoiPlan, encode_border
+from feedline.ops.conversion import Normalize
 from feedline.ops.image import Erasing, Pointwise, as_hwc, from_hwc
 from feedline.ops.moves import PadMove
 from feedline.ops.transform import BatchedStep
@@ -27,16 +31,17 @@ class OutputWriter:
 
     def __init__(
         self,
-        lut: "Lut",
+        conversion: "Lut | Copy",
         erasing: Sequence[BatchedStep],
         context: BatchContext,
         only_moves: bool,
         as_planes: bool,
     ) -> None:
         """With `as_planes`, a stack of HWC images is a view of planes."""
-        self._lut, self._erasing, self._context = lut, erasing, context
-        self._may_defer = only_moves and lut.spec.layout != "CHW"
-        self._is_transposed = as_planes and only_moves and lut.spec.layout == "HWC"
+        self._conversion, self._spec = conversion, conversion.spec
+        self._erasing, self._context = erasing, context
+        self._may_defer = only_moves and self._spec.layout != "CHW"
+        self._is_transposed = as_planes and only_moves and self._spec.layout == "HWC"
         self._stacked: Array | None = None
         self._ragged: list[Array] = []
         self._deferred: list[RaggedImages] = []
@@ -45,49 +50,62 @@ class OutputWriter:
     def finish(self) -> Column:
         """Return the batch, once all rows have been added."""
         if self._deferred and (ragged := RaggedImages.concat(self._deferred)) is not None:
-            return Column(ragged, self._lut.spec.layout)
+            return Column(ragged, self._spec.layout)
         values = self._ragged if self._stacked is None else self._stacked
-        return Column(values, self._lut.spec.layout, owned=True)
+        return Column(values, self._spec.layout, owned=True)
 
-    def add(self, roi: RoiPlan, rows: slice, views: ImageViews) -> None:
-        """Write the next rows. The size is the same int in every chunk of a batch, or is an int in none."""
-        start, self._rows_written = self._rows_written, self._rows_written + len(views)
-        context = self._context.part(start, self._rows_written)
-        if isinstance(roi.height, int) and isinstance(roi.width, int):
-            if self._stacked is None:
-                self._stacked = self._allocate(len(self._context), roi.height, roi.width)
-            self._write(
-                self._stacked[start : self._rows_written], views, roi, (roi.height, roi.width), context
-            )
+    def add(self, roi: RoiPlan, rows: slice, sources: ImageViews, calls: Calls) -> None:
+        """Plan the next rows, from real views of what `roi` needs. It has one size in every chunk, or in none."""
+        start, self._rows_written = self._rows_written, self._rows_written + len(sources)
+        context, size = self._context.part(start, self._rows_written), roi.size
+        views = roi.plan(rows, sources, context.buffers, calls, is_transient=size is not None)
+        if size is None:
+            calls.then(functools.partial(self._add_ragged, roi, rows, views, context))
             return
+        if self._stacked is None:
+            self._stacked = self._allocate(len(self._context), *size)
+        self._write(self._stacked[start : self._rows_written], views, roi, size, context, calls)
+
+    def _add_ragged(self, roi: RoiPlan, rows: slice, views: ImageViews, context: BatchContext) -> None:
         sizes, border = (
             np.stack(np.broadcast_arrays(roi.height, roi.width), axis=1)[rows],
             roi.border,
         )
         if self._may_defer and not (border and border.mode != "constant"):
             fill = tuple(encode_border(border, views.channels)[1].tolist()) if border else None
-            self._deferred.append(RaggedImages(views, sizes, fill, resize_spec(self._lut.spec, None, None)))
+            self._deferred.append(RaggedImages(views, sizes, fill, resize_spec(self._spec, None, None)))
             return
         images: dict[int, Array] = {}
         for size in np.unique(sizes, axis=0).tolist():
             chosen = np.flatnonzero((sizes == size).all(axis=1))
-            self._write(
-                out := self._allocate(len(chosen), *size), views[chosen], roi, size, context.take(chosen)
-            )
+            out, calls = self._allocate(len(chosen), *size), Calls(len(chosen))
+            self._write(out, views[chosen], roi, size, context.take(chosen), calls)
+            calls.run()
             images.update(zip(chosen.tolist(), out, strict=True))
         self._ragged += [images[row] for row in range(len(views))]
 
     def _allocate(self, count: int, height: int, width: int) -> Array:
-        spec = resize_spec(self._lut.spec, height, width)
+        spec = resize_spec(self._spec, height, width)
         if self._is_transposed:
             return self._context.buffers.empty_planes((count, *known_shape(spec)))
         return self._context.buffers.empty((count, *known_shape(spec)), spec.dtype)
 
     def _write(
-        self, out: Array, views: ImageViews, roi: RoiPlan, size: Sequence[int], context: BatchContext
+        self,
+        out: Array,
+        views: ImageViews,
+        roi: RoiPlan,
+        size: Sequence[int],
+        context: BatchContext,
+        calls: Calls,
     ) -> None:
-        spec = resize_spec(self._lut.spec, *size)
-        params = self._lut.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")
+        spec, conversion = resize_spec(self._spec, *size), self._conversion
+        if isinstance(conversion, Copy) or roi.last_resize:
+            planes = out[..., None] if spec.layout == "CHW" else as_hwc(out, spec)[:, None]
+            require(planes.flags.carray and len(planes) == len(views))
+            conversion.plan(planes, views.get_checked_table(planes.shape[1] * planes.shape[4]), roi, calls)
+            return
+        params = conversion.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")
         out = out.transpose(0, 3, 1, 2) if self._is_transposed else out
         drawn = (step.op.draw(context.draws(step.id.key), spec) for step in self._erasing)
         joined = bytearray().join(boxes.tobytes() for boxes in drawn)  # as bytes, to keep the GIL
@@ -95,7 +113,7 @@ class OutputWriter:
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and rows.shape == (len(views), tile.size))
-        kernels.paint.paint(rows, views.get_checked_table(len(tile)), rects, params, tile)
+        calls.add(kernels.paint.paint, rows, views.get_checked_table(len(tile)), rects, params, tile)
 
 
 @dataclass(frozen=True)
@@ -141,6 +159,10 @@ class Lut:
             np.array(bits[_LEVELS:], order="C"),
         )
 
+    def plan(self, out: Array, views: Array, roi: RoiPlan, calls: Calls) -> None:
+        """Add the call that makes the `last_resize` of the levels' values. See `kernels.any_dtype` for `out`."""
+        _plan_resize(out, views, np.uint8, np.ascontiguousarray(self.values), roi, calls)
+
     def to_kernel_params(self, border: PadMove | None, planar: bool) -> Any:
         return kernels.paint.PaintParams(
             planar,
@@ -150,6 +172,41 @@ class Lut:
             self.table,
             self.box_fills,
         )
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How pixels that are not uint8 are written: in the layout of `spec`, and then perhaps normalised."""
+
+    spec: Spec
+    normalize: Normalize | None
+
+    def plan(self, out: Array, views: Array, roi: RoiPlan, calls: Calls) -> None:
+        """Add the calls that write the views. See `kernels.any_dtype` for `out`."""
+        _, planes, _, width, channels = out.shape
+        if roi.last_resize:
+            _plan_resize(out, views, np.float32, np.empty((0, 0), np.float32), roi, calls)
+        else:
+            words, (mode, fill) = (
+                KERNEL_DTYPES[out.itemsize],
+                encode_border(roi.border, planes * channels, out.dtype),
+            )
+            calls.add(kernels.any_dtype.copy, out.view(words), views, mode, fill.view(words))
+        if self.normalize:
+            by_channel = (
+                np.full(planes * channels, value, out.dtype)
+                for value in (self.normalize.mean, self.normalize.std)
+            )
+            rows = (np.tile(values.reshape(planes, channels), width) for values in by_channel)
+            calls.add(kernels.any_dtype.normalize, out.reshape(*out.shape[:3], -1), *rows)
+
+
+def _plan_resize(
+    out: Array, views: Array, dtype: DTypeLike, table: Array, roi: RoiPlan, calls: Calls
+) -> None:
+    assert roi.last_resize
+    filter = kernels.resize.FILTERS.index(roi.last_resize.filter)
+    calls.add(kernels.any_dtype.resize, out, views, np.empty(0, dtype), table, filter)
 
 
 def _fit_line(values: Array, exact: bool) -> tuple[Array, Array, bool]:

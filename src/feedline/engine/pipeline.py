@@ -194,7 +194,7 @@ class _PipelineReader:
 
     def __init__(self, pipeline: Pipeline, options: Options) -> None:
         self._slots, self._uses = pipeline.slots, pipeline.uses
-        nodes = _join_chains(pipeline.nodes, self._uses)
+        nodes = join_chains(pipeline.nodes, self._uses)
         stepped_on = {slot for node in nodes for slot in node.inputs}
         floats = {name for name, spec in pipeline.source.columns.items() if spec.dtype.kind == "f"}
 
@@ -246,10 +246,8 @@ class _PipelineReader:
     def _run(self, read: dict[str, Column], context: BatchContext) -> dict[str, Column]:
         values: dict[Slot, Column] = {name: read.pop(name) for name in list(read)}
         for node, stages in self._chains:
-            inputs, depth = (
-                [self._take_value(values, slot) for slot in node.inputs],
-                self._bit_depths.get(node.outputs),
-            )
+            inputs = [self._take_value(values, slot) for slot in node.inputs]
+            depth = self._bit_depths.get(node.outputs)
             outputs = run_chain(
                 stages, inputs, replace(context, fills_range=depth.fills_range) if depth else context
             )
@@ -270,7 +268,7 @@ class _PipelineReader:
         return lines
 
 
-def _join_chains(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
+def join_chains(nodes: Sequence[Node], uses: Counter[Slot]) -> list[Node]:
     """Join each node to the one that alone takes all its outputs, so that their steps can fuse."""
     by_outputs: dict[tuple[Slot, ...], Node] = {}
     for node in nodes:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.batch.buffers import Buffers
+from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import Gather, ImageViews, RaggedImages, view_batch
@@ -23,7 +24,7 @@ from feedline.ops.branching import RoutedStep
 from feedline.ops.geometric import Geometric, trace_step
 from feedline.ops.image import Lengths, Pointwise, as_hwc
 from feedline.ops.moves import DisplaceMove, WarpMove, draw_moves, is_edit
-from feedline.ops.pixel_ops import PixelOp, require_grey_or_rgb, run_edits
+from feedline.ops.pixel_ops import PixelOp, plan_edits, require_grey_or_rgb
 from feedline.ops.step import Stage, Step, StepId, run_chain
 
 
@@ -63,7 +64,7 @@ class PixelProgramStage(OnePass):
     """Whether a fused stage comes next, which is quickest from planes."""
 
     def __post_init__(self) -> None:
-        background.schedule_compile("pixels.run")
+        background.schedule_compile("pixels.run(")
 
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
@@ -71,14 +72,20 @@ class PixelProgramStage(OnePass):
             is_bare = isinstance(column.values, RaggedImages) and column.values.fill is None
             if not (is_bare or isinstance(column.values, Gather)):
                 column = column.load(context.buffers)
+        if not (output := self.plan(column, context, calls := Calls(len(context)))):
+            return run_chain(self.steps, [column], context)
+        calls.run()
+        return [output]
+
+    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
         images, spec = RoiPlan.from_column(column)
         if not (images and self._can_take(images, spec)):
-            return run_chain(self.steps, [column], context)
+            return None
         edits = np.zeros((sum(self._edit_counts[step.id] for step in self.steps), len(context)), EDIT)
         self._write(self.steps, edits, context, images.height, images.width)
         targets, result = self._allocate_output(column, images, spec, context.buffers)
-        run_edits(targets, images.views, edits)
-        return [result]
+        plan_edits(targets, images.views, edits, calls)
+        return result
 
     @functools.cached_property
     def _edit_counts(self) -> dict[StepId, int]:

@@ -7,21 +7,22 @@ from typing import TypeAlias
 
 import numpy as np
 
-from feedline.core.spec import image_axes
+from feedline.core.spec import image_axes, is_image
 from feedline.engine.cropped_reads import CroppedRead
 from feedline.engine.fused import DecodingStage, FusedStage, SharedDecodingStage
+from feedline.engine.output_writer import KERNEL_DTYPES
 from feedline.engine.pixel_program import is_made_of_edits, join_pixel_ops
 from feedline.engine.source import Options
 from feedline.engine.windows import is_pixels
-from feedline.ops.arguments import OVERSHOOTING_FILTERS
+from feedline.ops.arguments import NEAREST_FILTERS, OVERSHOOTING_FILTERS
 from feedline.ops.branching import Branching, RoutedStep
 from feedline.ops.color import RGB, Grayscale
 from feedline.ops.containers import ByEpoch, Views
-from feedline.ops.conversion import Identity, PILToTensor, ToDtype
+from feedline.ops.conversion import Identity, Normalize, PILToTensor, ToDtype
 from feedline.ops.decoding import ENCODED, Decode
 from feedline.ops.following import list_reference_kinds
 from feedline.ops.geometric import Geometric, trace_step
-from feedline.ops.image import Erasing, Pointwise
+from feedline.ops.image import Erasing, LayoutTransform, Pointwise
 from feedline.ops.moves import Move, PadMove, ResizeMove, SamplingMove
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonRun, PythonStep
@@ -112,11 +113,15 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
     """Join the longest run of steps that one pass of the image kernel can do."""
     first, op = steps[0].inputs[0], steps[0].op
     decode = op if isinstance(op, Decode) and op.mode != "raw" and first == ENCODED else None
-    if not options.fuse or not (decode or is_pixels(first)):
+    if not options.fuse or not (decode or (is_image(first) and first.dtype.itemsize in KERNEL_DTYPES)):
         return None
     run: list[BatchedStep] = []
+    can_fuse = _can_fuse if decode or is_pixels(first) else _can_fuse_any_dtype
     for step in steps:
-        if not (isinstance(step, BatchedStep) and step.built_in and _can_fuse(step, run)):
+        if not (isinstance(step, BatchedStep) and step.built_in and len(step.inputs) == 1):
+            break
+        if not can_fuse(step, run):
+            run += [step] if _can_resize_floats(step, run) else []
             break
         run.append(step)
     if not run:
@@ -134,8 +139,6 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
 def _can_fuse(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
     """Whether a step can join a run. The kernels decode, move, convert and erase in that order; others must commute."""
     op, before = step.op, [earlier.op for earlier in run]
-    if len(step.inputs) > 1:
-        return False
     if isinstance(op, Decode):
         return not run and step.inputs[0] == ENCODED
     if isinstance(op, Geometric):
@@ -145,6 +148,40 @@ def _can_fuse(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
     if isinstance(op, Erasing):
         return not _is_noisy(step) or step.inputs[0].dtype == np.float32
     return isinstance(op, Pointwise) and not any(map(_is_noisy, run))
+
+
+def _can_fuse_any_dtype(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
+    """Do as `_can_fuse` does, for pixels that are not uint8. They take one border at most, and `Normalize` last."""
+    if not step.inputs[0].dtype.isnative or any(isinstance(earlier.op, Normalize) for earlier in run):
+        return False
+    if isinstance(step.op, Geometric):
+        moves = [move for earlier in (*run, step) for move in trace_step(earlier)]
+        return (
+            not any(isinstance(move, ResizeMove | SamplingMove) for move in moves) and _count_pads(moves) <= 1
+        )
+    if isinstance(step.op, Normalize):
+        return bool(step.inputs[0].dtype == np.float32)
+    return isinstance(step.op, LayoutTransform)
+
+
+def _can_resize_floats(step: BatchedStep, run: Sequence[BatchedStep]) -> bool:
+    """Whether a step ends with a resize of float32, which the kernel that writes the run can make."""
+    if not (moves := trace_step(step)) or step.inputs[0].dtype != np.float32:
+        return False
+    *first, last = moves
+    if not isinstance(last, ResizeMove) or last.filter in NEAREST_FILTERS:
+        return False
+    if any(isinstance(earlier.op, Erasing) for earlier in run):
+        return False
+    has_lut = bool(run) and run[0].inputs[0].dtype != np.float32
+    is_plain = has_lut or not any(
+        isinstance(earlier.op, Normalize) or _count_pads(trace_step(earlier)) for earlier in run
+    )
+    return is_plain and all(_can_view(move, True) for move in first)
+
+
+def _count_pads(moves: Sequence[Move]) -> int:
+    return sum(isinstance(move, PadMove) for move in moves)
 
 
 def _can_view(move: Move, is_converted: bool) -> bool:

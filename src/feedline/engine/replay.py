@@ -12,15 +12,17 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.buffers import ALIGNMENT
+from feedline.batch.buffers import aligned_empty, get_address
+from feedline.batch.calls import run_kernel
 from feedline.core.spec import Array
 from feedline.engine.output_writer import KERNEL_DTYPES
 from feedline.io.jpeg_file import JpegFile
 from feedline.kernels.edits import EDIT, Kind, Rounding
 
 KERNELS = (
-    *("box_blur.", "color.", "hashing.find(", "hashing.insert", "jpeg.", "png.", "views.copy"),
-    *("paint.normalize", "paint.paint(float32", "paint.paint(uint8", "paint.paste", "pixels.run"),
+    *("box_blur.", "color.", "hashing.find(", "hashing.insert", "jpeg.", "png.", "rows.run_calls"),
+    *("views.copy", "views.place"),
+    *("paint.normalize", "paint.paint((float32", "paint.paint((uint8", "paint.paste", "pixels.run"),
     *("resize.measure", "resize.narrow", "resize.resample"),
 )
 """The lines of the catalogue that a record may need."""
@@ -81,7 +83,9 @@ class Pixels(ABC):
         fill, boxes = np.empty(3, np.uint8), np.empty((0, 1), kernels.rects.RECT)
         params = kernels.paint.PaintParams(planar, 0, fill, _NO_FLOATS, _NO_FLOATS, table, table)
         rows = out.view(table.dtype)[None]
-        kernels.paint.paint(rows, view.to_table(*shape[1:]), boxes, params, np.empty(shape, np.uint8))
+        run_kernel(
+            kernels.paint.paint, rows, view.to_table(*shape[1:]), boxes, params, np.empty(shape, np.uint8)
+        )
 
 
 class Stored(Pixels):
@@ -248,12 +252,15 @@ class Resized(_Step, _Computed):
         corner, rows, columns, *_ = results.item()
         source = parent.view((*divmod(corner, _VIRTUAL_ROW_STEP), rows, columns))
         work = whole, jobs, self._filter, self.channels
-        out_bytes, scratch_bytes, taps = resize.measure_buffers(*work)
-        memory = np.empty(scratch_bytes + out_bytes + ALIGNMENT, np.uint8)
-        scratch = memory[-memory.ctypes.data % ALIGNMENT :]
-        out, weights = scratch[scratch_bytes:], (np.empty((2, taps), np.int32), np.empty(taps))
-        resize.resample(results, out, source.to_table(rows, columns), *work, scratch, *weights)
-        return _read_view(results, out)
+        scratch_bytes, taps = resize.measure_scratch(*work)
+        step = -(-window[3] // resize.ROW_MULTIPLE) * resize.ROW_MULTIPLE
+        memory = aligned_empty((self.channels * window[2] * step + scratch_bytes,), np.uint8)
+        out = View(get_address(memory), step, 1, window[2] * step, memory)
+        scratch = memory[len(memory) - scratch_bytes :], np.empty((2, taps), np.int32), np.empty(taps)
+        run_kernel(
+            resize.resample, out.to_table(*window[2:]), source.to_table(rows, columns), *work, *scratch
+        )
+        return out
 
 
 class Edited(_Step, _Computed):
@@ -277,7 +284,9 @@ class Edited(_Step, _Computed):
         edits["kind"][:, 0], edits["amount"][:, 0], edits["rounding"][:, 0] = zip(*self._edits, strict=True)
         source, out = self._parent.view(window), _allocate(self.channels, *size)
         scratch = kernels.pixels.allocate_scratch(*size, size[0] * size[1], self.channels)
-        kernels.pixels.run(out.to_table(*size), source.to_table(*size), self.channels, edits, scratch)
+        run_kernel(
+            kernels.pixels.run, out.to_table(*size), source.to_table(*size), self.channels, edits, scratch
+        )
         return out
 
 
@@ -322,7 +331,7 @@ def decode_whole(file: JpegFile) -> Array | None:
 
 def _allocate(channels: int, height: int, width: int) -> View:
     planes = np.empty(channels * height * width, np.uint8)
-    return View(planes.ctypes.data, width, 1, height * width, planes)
+    return View(get_address(planes), width, 1, height * width, planes)
 
 
 def _view_array(array: Array) -> View:

@@ -52,7 +52,7 @@ _ROW = "row"
 _TARGET_KEYS = ("boxes", "masks", "mask", "keypoints")
 
 
-def call_transform(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
+def call_with_tensors(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
     """Make a direct call in a program that has imported torch, where the inputs or the results may be tensors."""
     tensors = [value for _, value in _iter_leaves(inputs) if isinstance(value, torch.Tensor)]
     steps = op._bind(KeyAllocator(given_batch=any(tensor.ndim == 4 for tensor in tensors)))
@@ -65,7 +65,7 @@ def call_transform(op: Operation, inputs: tuple[Any, ...], context: BatchContext
         sample.run(steps)
         return sample.wrap()
     layouts = [
-        _guess_image_layout(value) if isinstance(value, torch.Tensor) and value.ndim == 3 else None
+        guess_image_layout(value) if isinstance(value, torch.Tensor) and value.ndim == 3 else None
         for value in inputs
     ]
     results = call_on_columns(steps, inputs, context, layouts)
@@ -121,7 +121,7 @@ class _Pixels:
         plain_form = "PIL" if is_pil(value) else "tensor" if isinstance(value, torch.Tensor) else "array"
         form: Any = _get_tv_type(value) or plain_form
         array = _to_array(value)
-        layout = None if form == "Mask" else _guess_image_layout(value)
+        layout = None if form == "Mask" else guess_image_layout(value)
         leading_shape = array.shape[: -3 if layout else -2]
         rows = array.reshape(int(np.prod(leading_shape)), *array.shape[len(leading_shape) :])
         layout = (stated_layout or layout) if layout else None
@@ -525,7 +525,7 @@ def _get_tv_type(value: object) -> str | None:
     return next(cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("torchvision."))
 
 
-def _guess_image_layout(value: Any) -> Layout | None:
+def guess_image_layout(value: Any) -> Layout | None:
     """Guess the layout of the last three axes. A tensor is CHW, unless only its last axis could be the channels."""
     if is_pil(value):
         return "HWC"

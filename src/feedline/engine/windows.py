@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
+from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.lazy import Gather, ImageViews, RaggedImages, Stack
 from feedline.core.spec import Array, Spec, is_image, resize_spec
@@ -22,30 +24,33 @@ from feedline.ops.moves import CropMove, FlipMove, Move, PadMove, ResizeMove, Tr
 
 
 class RoiPlan:
-    """Views of a batch of uint8 images, to which moves are applied without touching a pixel."""
+    """Views of a batch of images, to which moves are applied without touching a pixel. Layers are only of uint8."""
 
     def __init__(self, views: ImageViews, height: Lengths, width: Lengths) -> None:
         self.views, self.height, self.width = views, height, width
         self.border: PadMove | None = None
         """What the views show outside their images."""
+        self.last_resize: ResizeMove | None = None
+        """A resize of the views that is left to whatever writes them."""
         self._layers: list[_Layer] = []
 
     @classmethod
-    def from_column(cls, column: Column) -> tuple["RoiPlan | None", Spec]:
-        """Return a plan and the first row's spec. There is no plan unless all rows are uint8 with equal channels."""
+    def from_column(cls, column: Column, dtype: DTypeLike = np.uint8) -> tuple["RoiPlan | None", Spec]:
+        """Return a plan and the first row's spec. There is no plan unless all rows have `dtype` and equal channels."""
         values = column.values
         if isinstance(values, RaggedImages):
-            return cls._from_ragged(values)
+            roi, spec = cls._from_ragged(values)
+            return roi if spec.dtype == dtype else None, spec
         if isinstance(values, np.ndarray):
             values = Gather(Stack([values]), np.arange(len(values)))
         if isinstance(values, Gather):
             spec = Spec(values.stack.dtype, values.stack.row_shape, column.layout)
-            if not is_pixels(spec):
+            if not (spec.dtype == dtype and is_image(spec)):
                 return None, spec
             return cls(values.views(planar=spec.layout == "CHW"), *get_image_size(spec)), spec
         assert isinstance(values, list)
         spec = column.spec()
-        if not is_pixels(spec) or not all(
+        if not (spec.dtype == dtype and is_image(spec)) or not all(
             isinstance(row, np.ndarray)
             and row.size
             and (row.dtype, row.ndim) == (spec.dtype, len(spec.shape))
@@ -67,8 +72,8 @@ class RoiPlan:
             roi.border = PadMove(roi.height, roi.width, 0, 0, fill=images.fill)
         return roi, resize_spec(images.spec, *first_size)
 
-    def apply(self, move: Move) -> None:
-        """Apply any move but a warp or a displacement."""
+    def apply(self, move: Move, in_floats: bool = False) -> None:
+        """Apply any move but a warp or a displacement. A resize `in_floats` must be the last."""
         if self.border and isinstance(move, PadMove | ResizeMove):
             self._add_layer(_BorderLayer(self.views, self.border), self.height, self.width)
         table = self.views.table
@@ -83,6 +88,8 @@ class RoiPlan:
                 kernels.views.flip(table, move.chosen, move.vertical, as_int64_array(length))
             case TransposeMove():
                 kernels.views.transpose(table, move.chosen)
+            case ResizeMove() if in_floats:
+                self.last_resize = move
             case ResizeMove():
                 self._add_layer(_ResizeLayer(self.views, move), move.height, move.width)
             case _:
@@ -102,10 +109,34 @@ class RoiPlan:
         """For each layer, the windows of it that are computed."""
         return [layer.windows for layer in self._layers]
 
-    def compute(self, rows: slice, sources: ImageViews, buffers: Buffers) -> ImageViews:
-        """Compute the layers for some rows, from real views of what `trace_back` asked for."""
+    @property
+    def size(self) -> tuple[int, int] | None:
+        """The height and width that all the images have, if they must be alike."""
+        return (
+            (self.height, self.width)
+            if isinstance(self.height, int) and isinstance(self.width, int)
+            else None
+        )
+
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
+    def plan(
+        self, rows: slice, sources: ImageViews, buffers: Buffers, calls: Calls, is_transient: bool
+    ) -> ImageViews:
+        """Add the calls that compute the layers for some rows, from real views of what `trace_back` asked for.
+
+        A transient result lasts only for its own row's calls.
+        """
         for layer in self._layers:
-            sources = layer.shown[rows].rebase(layer.compute(rows, sources, buffers), layer.windows[rows])
+            windows, is_last = layer.windows[rows], layer is self._layers[-1]
+            out = ImageViews.empty(
+                windows, sources.channels, buffers, layer.row_multiple, is_transient or not is_last
+            )
+            layer.plan(rows, out.table, sources, calls)
+            calls.keep(out)
+            sources = layer.shown[rows].rebase(out, windows)
         return sources
 
     def _add_layer(self, layer: "_Layer", height: Lengths, width: Lengths) -> None:
@@ -121,14 +152,16 @@ class _Layer(ABC):
     """Virtual views of all that is read of this layer."""
     windows: Array
     """The rectangles that those views cover."""
+    row_multiple = 1
+    """The bytes to which its kernel rounds up a row of pixels."""
 
     @abstractmethod
     def find_inputs(self) -> ImageViews:
         """Return views of the part of each input that the windows are computed from."""
 
     @abstractmethod
-    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
-        """Compute the windows of some rows, from real views of what `find_inputs` asked for."""
+    def plan(self, rows: slice, out: Array, inputs: ImageViews, calls: Calls) -> None:
+        """Add the call that computes the windows of some rows, from real views of what `find_inputs` asked for."""
 
 
 class _BorderLayer(_Layer):
@@ -139,12 +172,9 @@ class _BorderLayer(_Layer):
         _crop(self._sources.table, list(self.windows.T), self._border)
         return self._sources
 
-    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
-        windows, channels, table = self.windows[rows], inputs.channels, np.empty_like(inputs.table)
-        out = buffers.empty((channels * sum(list_areas(windows)),), np.uint8)
-        border = encode_border(self._border, channels)
-        kernels.paint.fill_borders(table, out, inputs.get_checked_table(channels), windows, *border)
-        return ImageViews(table, channels, out)
+    def plan(self, rows: slice, out: Array, inputs: ImageViews, calls: Calls) -> None:
+        border = encode_border(self._border, inputs.channels)
+        calls.add(kernels.paint.fill_borders, out, inputs.get_checked_table(inputs.channels), *border)
 
 
 class _ResizeLayer(_Layer):
@@ -152,6 +182,7 @@ class _ResizeLayer(_Layer):
         self._sources, self._move = sources, move
         self._filter = kernels.resize.FILTERS.index(move.filter)
         self._jobs = np.empty(len(sources), kernels.resize.JOB)
+        self.row_multiple = kernels.resize.ROW_MULTIPLE
 
     def find_inputs(self) -> ImageViews:
         needed = np.empty_like(self._sources.table)
@@ -159,16 +190,13 @@ class _ResizeLayer(_Layer):
             self._jobs, as_int64_array(self._move.height), as_int64_array(self._move.width), self.windows
         )
         kernels.resize.narrow_to_inputs(needed, self._sources.table, self._jobs, self._filter)
-        return replace(self._sources, table=needed)
+        return ImageViews(needed, self._sources.channels, self._sources.owner)
 
-    def compute(self, rows: slice, inputs: ImageViews, buffers: Buffers) -> ImageViews:
-        channels, sources = inputs.channels, self._sources.table[rows]
-        work = sources, self._jobs[rows], self._filter, channels
-        out_bytes, scratch_bytes, taps = kernels.resize.measure_buffers(*work)
-        out, table = buffers.empty((out_bytes,), np.uint8), np.empty_like(sources)
+    def plan(self, rows: slice, out: Array, inputs: ImageViews, calls: Calls) -> None:
+        work = self._sources.table[rows], self._jobs[rows], self._filter, inputs.channels
+        scratch_bytes, taps = kernels.resize.measure_scratch(*work)
         scratch = aligned_empty((scratch_bytes,), np.uint8), np.empty((2, taps), np.int32), np.empty(taps)
-        kernels.resize.resample(table, out, inputs.get_checked_table(channels), *work, *scratch)
-        return ImageViews(table, channels, out)
+        calls.add(kernels.resize.resample, out, inputs.get_checked_table(inputs.channels), *work, *scratch)
 
 
 def is_pixels(spec: Spec) -> bool:
@@ -176,10 +204,10 @@ def is_pixels(spec: Spec) -> bool:
     return spec.dtype == np.uint8 and is_image(spec)
 
 
-def encode_border(border: PadMove | None, channels: int) -> tuple[int, Array]:
+def encode_border(border: PadMove | None, channels: int, dtype: DTypeLike = np.uint8) -> tuple[int, Array]:
     """Return a border's mode and fill as kernels take them."""
     mode, fill = (border.mode, border.fill) if border else ("constant", 0)
-    return kernels.paint.PADDING_MODES.index(mode), np.full(channels, fill, np.uint8)
+    return kernels.paint.PADDING_MODES.index(mode), np.full(channels, fill, dtype)
 
 
 def list_areas(windows: Array) -> list[int]:

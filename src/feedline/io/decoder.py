@@ -7,12 +7,14 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.batch.lazy import ByteRanges, ImageViews
+from feedline.batch.calls import Calls
+from feedline.batch.lazy import ByteRanges, ImageViews, view_as_array
 from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array
 from feedline.io import codecs
@@ -23,10 +25,11 @@ from feedline.kernels.compiling import background
 
 MAX_PIXELS_PER_RUN = 12 * 2**20
 
-# The routes that an image can take, as `Loader.stats` names them, by the kernel's number for each.
+# The routes that an image can take, as `Loader.stats` names them. JPEGs' go by the kernel's number.
 _FALLBACK = "stock decoder"
-_JPEG_ROUTES = _FALLBACK, "in full", "indexed", "sought"
-_PNG_ROUTES = _FALLBACK, "png"
+_JPEG_ROUTES = {1: "in full", 2: "indexed", 3: "sought"}
+_Finish: TypeAlias = Callable[[], tuple[dict[str, int], list[int]]]
+"""Adds new entries to the seek index. Returns how many JPEGs took each route, and the rows that failed."""
 _NO_ENTRIES = np.frombuffer(b"", np.uint8)
 
 
@@ -50,6 +53,14 @@ class BatchDecoder:
 
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
         """Decode a window of each row's upright image, given as (top, left, height, width)."""
+        views = self.plan(rows, windows, buffers, calls := Calls(len(rows)), is_transient=False)
+        calls.run()
+        return views
+
+    def plan(
+        self, rows: range, windows: Array, buffers: Buffers, calls: Calls, is_transient: bool
+    ) -> ImageViews:
+        """Do as `decode` does, but leave JPEGs to `calls`. Transient pixels last only for their own row's calls."""
         windows = np.require(windows, np.int64, ["C", "W"])
         if (
             rows.step != 1
@@ -59,19 +70,22 @@ class BatchDecoder:
             raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} images")
         views = np.empty(len(rows), kernels.views.VIEW)
         chosen = slice(rows.start, rows.stop)
-        routes = [_FALLBACK] * len(rows)
-        owners: list[Array] = []
+        left, owners = [row - rows.start for row in self._unsupported if row in rows], list[Array]()
         for decoder in self._decoders:
-            if any(decoder.is_supported[chosen]):  # else it need not be compiled
-                decoder_routes, memory = decoder.decode(chosen, windows, views, buffers)
-                routes = [*map(_merge_routes, routes, decoder_routes)] if owners else decoder_routes
-                owners.append(memory)
-        if _FALLBACK in routes:
-            left = np.flatnonzero(np.array(routes) == _FALLBACK)
-            images = self._decode_with_fallback(rows.start + left, windows[left])
-            views[left] = ImageViews.from_images(images).table
+            if not any(decoder.is_supported[chosen]):  # then it need not be compiled
+                continue
+            if isinstance(decoder, _JpegDecoder):
+                memory, finish = decoder.plan(chosen, windows, views, buffers, calls, is_transient)
+                calls.then(functools.partial(self._finish_jpegs, finish, rows, windows, views, calls))
+            else:
+                failed, memory = decoder.decode(chosen, windows, views, buffers)
+                self.counts += Counter(png=sum(decoder.is_supported[chosen]) - len(failed))
+                left += failed
+            owners.append(memory)
+        if left:
+            images = self._decode_with_fallback(rows.start + (order := np.sort(left)), windows[order])
+            views[order] = ImageViews.from_images(images).table
             owners += images
-        self.counts.update(routes)
         return ImageViews(views, self._decoding.channels, owners)
 
     def read_orientations(self) -> dict[int, int]:
@@ -97,7 +111,22 @@ class BatchDecoder:
             images += arrays
         return images
 
+    def _finish_jpegs(
+        self, finish: "_Finish", rows: range, windows: Array, views: Array, calls: Calls
+    ) -> None:
+        """Put the fallback's pixels where a JPEG proved irregular, and make the later calls of its row again."""
+        counts, failed = finish()
+        self.counts.update(counts)
+        if not failed:
+            return
+        images = self._decode_with_fallback(rows.start + np.array(failed), windows[failed])
+        for row, image in zip(failed, images, strict=True):
+            view_as_array(views[row], self._decoding.channels)[...] = image
+            calls.run_row(row)
+
     def _decode_with_fallback(self, rows: Array, windows: Array) -> list[Array]:
+        self.counts[_FALLBACK] += len(rows)
+
         def decode(number: int, content: bytes | Array) -> Array:
             if isinstance(content, np.ndarray):
                 return content
@@ -209,16 +238,21 @@ class _JpegDecoder:
             )
         ]
 
-    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
-        """Decode the supported rows, and fill their views. Returns each row's route, and the memory that is viewed."""
+    def plan(
+        self, rows: slice, windows: Array, views: Array, buffers: Buffers, calls: Calls, is_transient: bool
+    ) -> tuple[Array, "_Finish"]:
+        """Add the call that decodes the supported rows, and fill their views. The other views are spoilt.
+
+        Returns the memory that is viewed, and what to call afterwards.
+        """
         headers, keys = self._headers[rows], self._keys[rows]
         _check_windows(headers, windows, views)
         # Every other buffer has the size that the plan of these very jobs asks for.
         jobs = np.empty(len(headers), kernels.jpeg.decode.JOB)
         pixels, stream, planes, entries, intervals = kernels.jpeg.decode.plan(
-            jobs, views, headers, windows, self._channels
+            jobs, views, headers, windows, self._channels, is_transient
         )
-        out = buffers.empty((pixels,), np.uint8)
+        kernels.views.place(views, out := buffers.empty((pixels,), np.uint8))
         scratch = (
             aligned_empty((1,), kernels.jpeg.decode.SCRATCH),
             np.empty(stream, np.uint8),
@@ -231,13 +265,22 @@ class _JpegDecoder:
         stored = store.find(keys, offsets) if store else _NO_ENTRIES
         new_entries = np.empty(entries, np.uint8)
         growing = bool(store and store.growing)
-        used = kernels.jpeg.decode.decode(
-            jobs, views, headers, outcomes, out, keys, offsets, stored, new_entries, growing, *scratch
-        )
-        if store and used:
-            is_new = outcomes == kernels.jpeg.decode.INDEXED
-            store.add(keys[is_new], offsets[is_new], new_entries[:used])
-        return [_JPEG_ROUTES[outcome] for outcome in outcomes.tolist()], out
+        arguments = jobs, headers, outcomes, out, keys, offsets, stored, new_entries, growing, *scratch
+        calls.add(kernels.jpeg.decode.decode, *arguments)
+
+        def finish() -> tuple[dict[str, int], list[int]]:
+            if store and (used := int(scratch[0]["used"][0])):
+                is_new = outcomes == kernels.jpeg.decode.INDEXED
+                store.add(keys[is_new], offsets[is_new], new_entries[:used])
+            routes, tried, failed = outcomes.tolist(), self.is_supported[rows], []
+            if routes.count(0) > tried.count(0):
+                failed = [row for row, route in enumerate(routes) if tried[row] and not route]
+                headers["ours"][failed] = 0
+            return {
+                name: routes.count(route) for route, name in _JPEG_ROUTES.items() if route in routes
+            }, failed
+
+        return out, finish
 
 
 class _PngDecoder:
@@ -258,8 +301,8 @@ class _PngDecoder:
                 self._headers["ours"][self._headers["depth"] == 16] = 0
             self.is_supported = self._headers["ours"].tolist()
 
-    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[str], Array]:
-        """Decode the supported rows, and fill their views. Returns each row's route, and the memory that is viewed."""
+    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[int], Array]:
+        """Decode the supported rows, and fill their views. Returns those that failed, and the memory that is viewed."""
         headers = self._headers[rows]
         _check_windows(headers, windows, views)
         # A PNG is inflated whole, so consecutive windows of one file are cut from one decoding.
@@ -285,7 +328,8 @@ class _PngDecoder:
             table, origins = views[firsts[cut]], planned[firsts[cut]]
             kernels.views.crop(table, tops - origins[:, 0], lefts - origins[:, 1], heights, widths, False)
             views[cut] = table
-        return [*map(_PNG_ROUTES.__getitem__, is_decoded.tolist())], out
+        has_failed = map(operator.gt, self.is_supported[rows], is_decoded.tolist())
+        return [*itertools.compress(itertools.count(), has_failed)], out
 
     def decode_samples(self, buffers: Buffers) -> list[Array | None]:
         arrays: list[Array | None] = [None] * len(self._headers)
@@ -309,7 +353,7 @@ class _PngDecoder:
 def _read_headers(
     spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array, index: SeekIndex | None
 ) -> tuple[list[_JpegDecoder | _PngDecoder], list[int]]:
-    """Return the kernels' decoders, which have filled in the sizes that they know, and the rows that none supports.
+    """Return the kernels' decoders, JPEG's first, and the rows that none supports. The others' sizes are filled in.
 
     A decoder is called, and so compiled, only once a file's first byte asks for it.
     """
@@ -326,7 +370,7 @@ def _read_headers(
         unsupported = (
             [] if all(decoder.is_supported) else [row for row in unsupported if not decoder.is_supported[row]]
         )
-    return decoders, [*unsupported]
+    return sorted(decoders, key=lambda decoder: isinstance(decoder, _PngDecoder)), [*unsupported]
 
 
 def _plan_pngs(
@@ -340,10 +384,6 @@ def _plan_pngs(
 
 def _read_first_byte(spans: ByteRanges, row: int) -> bytes:
     return ctypes.string_at(int(spans.addresses[row]), min(int(spans.lengths[row]), 1))
-
-
-def _merge_routes(route: str, new_route: str) -> str:
-    return new_route if route == _FALLBACK else route
 
 
 def _require_spans(spans: ByteRanges, heights: Array, widths: Array) -> tuple[Array, Array]:

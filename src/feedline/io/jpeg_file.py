@@ -6,6 +6,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import aligned_empty
+from feedline.batch.calls import run_kernel
 from feedline.core.spec import Array
 from feedline.io import codecs
 from feedline.io.codecs import MAX_PIXELS, DecodeOptions
@@ -92,7 +93,7 @@ class JpegFile:
     def _run_kernel(self, window: tuple[int, int, int, int], only_walks: bool) -> tuple[Array, Array] | None:
         decode, headers = kernels.jpeg.decode, self._headers
         jobs, views = np.empty(1, decode.JOB), np.empty(1, kernels.views.VIEW)
-        sizes = decode.plan(jobs, views, headers, np.array([window], np.int64), self.channels)
+        sizes = decode.plan(jobs, views, headers, np.array([window], np.int64), self.channels, False)
         out, stream, entry = (
             np.empty(sizes[0], np.uint8),
             np.empty(sizes[1], np.uint8),
@@ -104,7 +105,9 @@ class JpegFile:
         outcomes, ends = np.empty(1, np.int64), np.empty(sizes[4], np.int64)
         state, planes = _scratch.reserve(sizes[2])
         entries = self._keys, self._offsets, self._entries, entry, True
-        if decode.decode(jobs, views, headers, outcomes, out, *entries, state, stream, planes, ends):
+        kernels.views.place(views, out)
+        run_kernel(decode.decode, jobs, headers, outcomes, out, *entries, state, stream, planes, ends)
+        if outcomes[0] == decode.INDEXED:
             entry.flags.writeable, self._entries = False, entry
             if not only_walks or is_worth_keeping:
                 self._index.add(self._keys, self._offsets, entry)

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 from feedline.core.imports import make_lazy_getattr
 
 if TYPE_CHECKING:
+    from feedline.kernels import any_dtype as any_dtype
     from feedline.kernels import box_blur as box_blur
+    from feedline.kernels import calls as calls
     from feedline.kernels import color as color
     from feedline.kernels import files as files
     from feedline.kernels import floats as floats

@@ -50,53 +50,12 @@ def resize(out: Array, images: Array, middle: Array, filter: int, fixed_weights:
     """
     (count, height, width, _), (_, out_height, out_width, _) = images.shape, out.shape
     filter = choose_filter(filter, height, width, out_height, out_width)
-    x_taps = _make_taps(filter, width, out_width, fixed_weights)
-    y_taps = _make_taps(filter, height, out_height, fixed_weights)
+    x_taps = make_taps(filter, width, out_width, fixed_weights)
+    y_taps = make_taps(filter, height, out_height, fixed_weights)
     sums = np.empty(middle[0].size)
     for sample in range(count):
         _resize_width(middle, images[sample], x_taps)
         _resize_height(out[sample].reshape(out_height, -1), middle.reshape(height, -1), y_taps, sums)
-
-
-@kernel
-def resize_unrounded(out: Array, images: Array, filter: int, like: Array) -> None:
-    """Resize images vertically and then horizontally, a line at a time, in the float dtype of `like`."""
-    (count, height, width, channels), (_, out_height, out_width, _) = images.shape, out.shape
-    filter = choose_filter(filter, height, width, out_height, out_width)
-    starts, lengths, weights = _make_taps(filter, width, out_width, False)
-    y_starts, y_lengths, y_weights = _make_taps(filter, height, out_height, False)
-    x_weights, to_float = weights.astype(like.dtype), like.dtype.type
-    line, sums = np.zeros(width * channels + 4, like.dtype), np.empty(out_width * channels + 4, like.dtype)
-    lines, results = images.reshape(count, height, -1), out.reshape(count, out_height, -1)
-    for sample in range(count):
-        for y in range(out_height):
-            line[:] = 0
-            for tap in range(y_lengths[y]):
-                source, weight = lines[sample, y_starts[y] + tap], to_float(y_weights[y, tap])
-                for at in range(len(source)):
-                    line[at] += to_float(source[at]) * weight
-            _resize_line(sums, line, channels, (starts, lengths, x_weights))
-            for at in range(results.shape[2]):
-                results[sample, y, at] = round_to(sums[at], out.dtype)
-
-
-@helper
-def _resize_line(out: Array, line: Array, channels: int, taps: Taps) -> None:
-    """Resize a line of pixels, as vectors if they are float32 and fit one. Both lines have four values to spare."""
-    starts, lengths, weights = taps
-    for x in range(np.uint64(len(starts))):
-        if line.itemsize == 4 and channels <= 4:
-            source = address_of(line) + 4 * channels * starts[x]
-            pixel = _load_pixel(source) * weights[x, 0]
-            for tap in range(1, lengths[x]):
-                pixel = pixel + _load_pixel(source + 4 * channels * tap) * weights[x, np.uint64(tap)]
-            store(address_of(out) + 4 * channels * np.int64(x), pixel)
-            continue
-        for channel in range(channels):
-            total = 0.0
-            for tap in range(lengths[x]):
-                total += line[(starts[x] + tap) * channels + channel] * weights[x, tap]
-            out[np.int64(x) * channels + channel] = total
 
 
 @kernel
@@ -173,7 +132,7 @@ def fill_smooth_noise(out: Array, seeds: Array, sigma: tuple[float, float], radi
 
 
 @helper
-def _make_taps(filter: int, in_size: int, out_size: int, fixed_weights: bool) -> Taps:
+def make_taps(filter: int, in_size: int, out_size: int, fixed_weights: bool) -> Taps:
     starts, lengths = np.empty(out_size, np.int64), np.empty(out_size, np.int64)
     weights = np.empty((out_size, count_max_taps(filter, in_size, out_size)))
     for output in range(out_size):

@@ -1,11 +1,13 @@
 """The decorators that make kernels: compiled at first use, and cached on disk where that is possible."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias, TypeVar, cast
 
 from feedline.core.threads import defer_interrupts
+from feedline.kernels.calls import make_binder
 from feedline.kernels.compiling import background, disk_cache
 from feedline.kernels.compiling.numba_internals import (
     get_cache,
@@ -43,6 +45,16 @@ def with_gil(function: Function) -> Function:
     return _as_kernel(function, nogil=False)
 
 
+def by_rows(function: Callable[..., None]) -> Callable[..., None]:
+    """Compile `function(start, stop, *arguments)`, which makes no array, for `batch.calls.Calls` to call."""
+    return _as_binder(function, allocates=False)
+
+
+def by_rows_with_alloc(function: Callable[..., None]) -> Callable[..., None]:
+    """Do as `by_rows` does, for a function that makes arrays."""
+    return _as_binder(function, allocates=True)
+
+
 def helper(function: Function) -> Function:
     """Compile a function that kernels call, and Python never does."""
     return _as_helper(function, is_inlined=False)
@@ -53,10 +65,20 @@ def inlined(function: Function) -> Function:
     return _as_helper(function, is_inlined=True)
 
 
-def _as_kernel(function: Function, *, nogil: bool, allocates: bool = True) -> Function:
+def _as_binder(function: Callable[..., None], *, allocates: bool) -> Callable[..., None]:
+    bind = make_binder(make_helper(function, is_inlined=False, allocates=allocates))
+    for name in functools.WRAPPER_ASSIGNMENTS:
+        setattr(bind, name, getattr(function, name))
+    # With no counts of references, arrays arrive as bare addresses, which outlive the binder's call.
+    return _as_kernel(bind, nogil=False, allocates=False, source=function)
+
+
+def _as_kernel(
+    function: Function, *, nogil: bool, allocates: bool = True, source: Callable[..., Any] | None = None
+) -> Function:
     cache = None
     with contextlib.suppress(OSError):  # without its source file, it cannot be cached
-        cache = disk_cache.DiskCache(function)
+        cache = disk_cache.DiskCache(source or function)
     return cast(Function, make_kernel(function, cache, _compile_once, nogil=nogil, allocates=allocates))
 
 

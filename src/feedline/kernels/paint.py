@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
-from feedline.kernels.jit import Record, helper, inlined, no_alloc
+from feedline.kernels.jit import Record, by_rows, helper, inlined, no_alloc
 from feedline.kernels.rects import noise_at
 from feedline.kernels.simd import (
     CACHE_LINE,
@@ -64,8 +64,10 @@ class PaintParams(NamedTuple):
     """The output for each rectangle and channel."""
 
 
-@no_alloc
-def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array) -> None:
+@by_rows
+def paint(
+    start: int, stop: int, out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array
+) -> None:
     """Convert each view's window into a flat row of `out`, and erase its boxes.
 
     `boxes` has a row for each rectangle, and a column for each view. `tile` is CHW scratch for one image.
@@ -73,11 +75,11 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
     may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
-    for sample in range(len(views)):
+    for sample in range(start, stop):
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0
-        row, streams = last if may_stage and is_erased else sample, is_large and not is_erased
+        row, streams = stop - 1 if may_stage and is_erased else sample, is_large and not is_erased
         _write_sample(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
         if row != sample:
             target, staged = address_of(out[sample]), address_of(out[row])
@@ -86,18 +88,17 @@ def paint(out: Array, views: Array, boxes: Array, params: PaintParams, tile: Arr
     fence()
 
 
-@no_alloc
-def fill_borders(results: Array, out: Array, views: Array, windows: Array, mode: int, fill: Array) -> None:
-    """Write each view's window into `out` as planes, and a view of those into `results`."""
-    plane = address_of(out)
-    for sample in range(len(views)):
-        view, result, height, width = views[sample], results[sample], windows[sample, 2], windows[sample, 3]
-        result["address"], result["height"], result["width"] = plane, height, width
-        result["row_step"], result["pixel_step"], result["channel_step"] = width, 1, height * width
+@by_rows
+def fill_borders(start: int, stop: int, targets: Array, views: Array, mode: int, fill: Array) -> None:
+    """Copy each view's window into a target of its size, whose planes are contiguous."""
+    for sample in range(start, stop):
+        view, target = views[sample], targets[sample]
         for channel in range(len(fill)):
             source = view["address"] + channel * view["channel_step"]
-            _copy_window(source, view, view["top"], plane, height, width, mode, fill[channel])
-            plane += height * width
+            plane = target["address"] + channel * target["channel_step"]
+            _copy_window(
+                source, view, view["top"], plane, target["height"], target["width"], mode, fill[channel]
+            )
 
 
 @no_alloc
@@ -106,8 +107,8 @@ def paste(targets: Array, views: Array, fill: Array) -> None:
     for sample in range(len(views)):
         view, target = views[sample], targets[sample]
         height, width, step = target["height"], target["width"], target["row_step"]
-        y, rows = _find_overlap(view["top"], height, view["height"])
-        x, columns = _find_overlap(view["left"], width, view["width"])
+        y, rows = find_overlap(view["top"], height, view["height"])
+        x, columns = find_overlap(view["left"], width, view["width"])
         corner = (
             view["address"] + (view["top"] + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
         )
@@ -214,7 +215,7 @@ def _prefetch_share(view: Record, channel: int, channels: int) -> None:
 
 
 @helper
-def _find_overlap(start: int, length: int, size: int) -> tuple[int, int]:
+def find_overlap(start: int, length: int, size: int) -> tuple[int, int]:
     """Return the offset and length of the part of a window at `start` that lies inside `size`."""
     first = min(max(-start, 0), length)
     return first, max(min(size - start, length) - first, 0)
@@ -224,8 +225,8 @@ def _find_overlap(start: int, length: int, size: int) -> tuple[int, int]:
 def _copy_with_fill(
     source: int, view: Record, top: int, plane: int, height: int, width: int, fill: int
 ) -> None:
-    y, rows = _find_overlap(top, height, view["height"])
-    x, columns = _find_overlap(view["left"], width, view["width"])
+    y, rows = find_overlap(top, height, view["height"])
+    x, columns = find_overlap(view["left"], width, view["width"])
     if rows < height or columns < width:
         memset(plane, fill, height * width)
     source += (top + y) * view["row_step"] + (view["left"] + x) * view["pixel_step"]
@@ -236,19 +237,19 @@ def _copy_with_fill(
 def _copy_with_border(
     source: int, view: Record, top: int, plane: int, height: int, width: int, mode: int
 ) -> None:
-    first, columns = _find_overlap(view["left"], width, view["width"])
+    first, columns = find_overlap(view["left"], width, view["width"])
     for y in range(height):
-        row = source + _fold_index(top + y, view["height"], mode) * view["row_step"]
+        row = source + fold_index(top + y, view["height"], mode) * view["row_step"]
         start = row + (view["left"] + first) * view["pixel_step"]
         copy_block(start, width, view["pixel_step"], plane + y * width + first, width, 1, columns)
         for border in range(width - columns):
             x = border if border < first else border + columns
-            pixel = load_byte(row + _fold_index(view["left"] + x, view["width"], mode) * view["pixel_step"])
+            pixel = load_byte(row + fold_index(view["left"] + x, view["width"], mode) * view["pixel_step"])
             store(plane + y * width + x, pixel)
 
 
 @helper
-def _fold_index(index: int, size: int, mode: int) -> int:
+def fold_index(index: int, size: int, mode: int) -> int:
     """Return the index inside `size` whose pixel a border shows at `index`."""
     if mode == _EDGE or size == 1:
         return min(max(index, 0), size - 1)

@@ -14,7 +14,7 @@ from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import SCRATCH_BYTES, blur, clip_to_byte, get_blend, planes_at, recolor, sharpen
 from feedline.kernels.edits import CHANNEL_ORDERS, IN_OUTPUT_KINDS, POLICY_WARPS, Kind
 from feedline.kernels.extras import is_extra, run_edit
-from feedline.kernels.jit import Record, helper, kernel, with_gil
+from feedline.kernels.jit import Record, by_rows_with_alloc, helper, with_gil
 from feedline.kernels.maps import is_plain_warp
 from feedline.kernels.simd import address_of, bytes_at, floats_at, memcpy
 from feedline.kernels.views import broadcast_item, is_contiguous
@@ -32,19 +32,23 @@ class Scratch(NamedTuple):
     """The tables and padded copies that single edits need."""
 
 
-@kernel
-def run(targets: Array, views: Array, channels: int, edits: Array, memory: Scratch) -> None:
+@by_rows_with_alloc
+def run(
+    start: int, stop: int, targets: Array, views: Array, channels: int, edits: Array, memory: Scratch
+) -> None:
     """Apply column n of `edits` to `views[n]`, and write the result to `targets[n]`, a contiguous HWC or CHW image.
 
     A target has the size of its view, unless the only edit is a warp. A planar view may be its own target.
     """
-    _run(targets, views, channels, edits, memory, None)
+    _run(start, stop, targets, views, channels, edits, memory, None)
 
 
-@kernel
-def extended_run(targets: Array, views: Array, channels: int, edits: Array, memory: Scratch) -> None:
+@by_rows_with_alloc
+def extended_run(
+    start: int, stop: int, targets: Array, views: Array, channels: int, edits: Array, memory: Scratch
+) -> None:
     """Do as `run` does, also for edits that `needs_extras`. Only pipelines that have those wait for it to compile."""
-    _run(targets, views, channels, edits, memory, True)
+    _run(start, stop, targets, views, channels, edits, memory, True)
 
 
 @with_gil
@@ -58,12 +62,19 @@ def needs_extras(edits: Array) -> bool:
 
 @helper
 def _run(
-    targets: Array, views: Array, channels: int, edits: Array, memory: Scratch, extras: bool | None
+    start: int,
+    stop: int,
+    targets: Array,
+    views: Array,
+    channels: int,
+    edits: Array,
+    memory: Scratch,
+    extras: bool | None,
 ) -> None:
     """Numba drops the branches for `extras` if that is None."""
     first_tile, scratch = (address_of(memory.tiles) + 63) & -64, address_of(memory.temporary)
     original, sums = first_tile + 2 * channels * memory.stride, first_tile + 3 * channels * memory.stride
-    for sample in range(len(views)):
+    for sample in range(start, stop):
         view, target = views[sample], targets[sample]
         size, out_size = (view["height"], view["width"]), (target["height"], target["width"])
         tile, stride, spare = first_tile, memory.stride, first_tile + channels * memory.stride

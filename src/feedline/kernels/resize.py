@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.blocks import BLOCK_WIDTH, can_vectorize, copy_block, split_rgb, transpose
-from feedline.kernels.jit import Record, helper, inlined, kernel, with_gil
+from feedline.kernels.jit import Record, by_rows, helper, inlined, with_gil
 from feedline.kernels.simd import (
     CACHE_LINE,
     address_of,
@@ -51,7 +51,7 @@ _LOW_MASK = (1 << _LOW_BITS) - 1
 JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "rows", "columns")])
 """The size that an image is resized to, and the window of the result that is wanted."""
 
-_STRIP = BLOCK_WIDTH  # rows in a strip, and so bytes in a vector
+ROW_MULTIPLE = _STRIP = BLOCK_WIDTH  # rows in a strip, and so bytes in a vector
 _load_line = make_loader(np.uint8, _STRIP)
 _load_two_weights, _load_line_as_uint16 = make_loader(np.int16, 2), make_loader(np.uint16, _STRIP // 2)
 _repeat = make_shuffler([0, 1] * (_STRIP // 2))
@@ -92,26 +92,26 @@ def narrow_to_inputs(needed: Array, views: Array, jobs: Array, filter: int) -> N
 
 
 @with_gil
-def measure_buffers(views: Array, jobs: Array, filter: int, channels: int) -> tuple[int, int, int]:
-    """Return the sizes that `resample` needs: the bytes of `out` and `scratch`, and the length of a row of `taps`."""
-    results = scratch = taps = 0
+def measure_scratch(views: Array, jobs: Array, filter: int, channels: int) -> tuple[int, int]:
+    """Return the sizes that `resample` needs: the bytes of `scratch`, and the length of a row of `taps`."""
+    scratch = taps = 0
     for sample in range(len(jobs)):
         view, job = views[sample], jobs[sample]
         rows = _round_up(_find_inputs(filter, view["height"], job["height"], job["top"], job["rows"])[1])
         columns, step = _round_up(view["width"]), _round_up(job["columns"])
-        results += channels * job["rows"] * step
         y_taps = count_max_taps(filter, view["height"], job["height"])
         x_taps = count_max_taps(filter, view["width"], job["width"])
         overrun = _STRIP * x_taps + y_taps * step  # lines past the last, which are read with a weight of 0
         scratch = max(scratch, _STRIP * (4 * columns + step) + channels * rows * step + overrun)
         taps = max(taps, job["rows"] * (1 + y_taps), job["columns"] * (1 + x_taps))
-    return results, scratch, taps
+    return scratch, taps
 
 
-@kernel
+@by_rows
 def resample(
+    start: int,
+    stop: int,
     results: Array,
-    out: Array,
     needed: Array,
     views: Array,
     jobs: Array,
@@ -121,13 +121,13 @@ def resample(
     taps: Array,
     exact: Array,
 ) -> None:
-    """Resize each job's window into `out`, and write a view of it into `results`. `taps` has a row for each axis.
+    """Resize each job's window into `results`, which are planes whose rows take a multiple of `ROW_MULTIPLE` bytes.
 
+    `taps` has a row for each axis.
     Pixels come from `needed`, the parts that `narrow_to_inputs` gave. Only the sizes of the whole `views` are read.
     """
-    target = address_of(out)
-    for sample in range(len(jobs)):
-        part, view, job, result = needed[sample], views[sample], jobs[sample], results[sample]
+    for sample in range(start, stop):
+        part, view, job, target = needed[sample], views[sample], jobs[sample], results[sample]["address"]
         filter = choose_filter(asked, view["height"], view["width"], job["height"], job["width"])
         x_taps = _Taps(
             address_of(taps[0]),
@@ -142,8 +142,6 @@ def resample(
         top, height = _find_inputs(filter, view["height"], job["height"], job["top"], job["rows"])
         left, width = _find_inputs(filter, view["width"], job["width"], job["left"], job["columns"])
         step = _round_up(job["columns"])
-        result["address"], result["height"], result["width"] = target, job["rows"], job["columns"]
-        result["row_step"], result["pixel_step"], result["channel_step"] = step, 1, job["rows"] * step
         if filter <= _FLOOR:
             offsets = ints_at(x_taps.address)
             for x in range(job["columns"]):

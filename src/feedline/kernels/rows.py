@@ -3,7 +3,9 @@
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.jit import with_gil
+from feedline.kernels.calls import make_call
+from feedline.kernels.jit import no_alloc, with_gil
+from feedline.kernels.simd import address_of
 
 
 @with_gil
@@ -34,3 +36,12 @@ def take_groups(starts: Array, groups: Array) -> tuple[Array, Array]:
         for item in range(new_starts[index + 1] - new_starts[index]):
             items[new_starts[index] + item] = starts[group] + item
     return new_starts, items
+
+
+@no_alloc
+def run_calls(calls: Array, count: int, start: int, stop: int) -> None:
+    """Make the first `count` calls for each row in turn, so that its pixels stay in the cache between them."""
+    step = 1 if count > 1 else max(stop - start, 1)
+    for row in range(start, stop, step):
+        for number in range(count):
+            make_call(calls[number, 0], address_of(calls[number, 1:]), row, row + step)

@@ -226,6 +226,17 @@ def address_of(typing: Any, array: Any) -> Any:
 
 
 @instruction
+def pointer_like(typing: Any, array: Any, address: Any) -> Any:
+    """Turn an address into a pointer to values of an array's dtype, which can be indexed like an array."""
+    result = types.CPointer(array.dtype)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[1], context.get_value_type(result))
+
+    return result(array, types.int64), emit
+
+
+@instruction
 def unlikely(typing: Any, condition: Any) -> Any:
     """Return the condition, with a hint that keeps the code it guards out of the way of a hot loop."""
 

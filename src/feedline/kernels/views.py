@@ -1,4 +1,4 @@
-"""Views: where each uint8 image of a batch lies in memory, and the window of it that is wanted.
+"""Views: where each image of a batch lies in memory, and the window of it that is wanted.
 
 Cropping, padding, flipping and transposing edit a view and move no pixel. A flip is a negative step. A window
 that reaches outside the image is padding.
@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.core.spec import Array
 from feedline.kernels.jit import Record, helper, inlined, kernel, with_gil
-from feedline.kernels.simd import LANES, load_byte, load_bytes, make_loader, make_shuffler, store
+from feedline.kernels.simd import LANES, address_of, load_byte, load_bytes, make_loader, make_shuffler, store
 
 VIEW = np.dtype(
     [
@@ -108,6 +108,29 @@ def make_virtual(views: Array, heights: Array, widths: Array) -> None:
             0,
         )
         view["height"], view["width"] = broadcast_item(heights, sample), broadcast_item(widths, sample)
+
+
+@with_gil
+def lay_out(views: Array, windows: Array, channels: int, multiple: int, is_transient: bool) -> int:
+    """Fill in views of planes for each window's size, from address 0, and return how many bytes they span.
+
+    Each row of pixels takes a `multiple` of bytes. Transient images all lie in one place.
+    """
+    size = 0
+    for sample in range(len(views)):
+        view, height, width = views[sample], windows[sample, 2], windows[sample, 3]
+        view["address"], view["height"], view["width"] = 0 if is_transient else size, height, width
+        view["row_step"], view["pixel_step"] = -(-width // multiple) * multiple, 1
+        view["channel_step"], view["top"], view["left"] = height * view["row_step"], 0, 0
+        size = max(size, view["address"] + channels * view["channel_step"])
+    return size
+
+
+@with_gil
+def place(views: Array, memory: Array) -> None:
+    """Move views whose addresses count from 0 into `memory`."""
+    for sample in range(len(views)):
+        views[sample]["address"] += address_of(memory)
 
 
 @with_gil

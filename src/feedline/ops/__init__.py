@@ -5,21 +5,22 @@ is plugged in here, which runs however a transform arrives, even by unpickling i
 translation of Albumentations' steps.
 """
 
-import sys
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from feedline.batch.context import BatchContext
-from feedline.ops.step import KeyAllocator, Operation
+from feedline.ops.step import Operation
 
 
-def _call_directly(op: Operation, inputs: tuple[Any, ...], context: BatchContext) -> tuple[Any, ...]:
-    if sys.modules.get("torch"):
-        from feedline.engine.tensor_calls import call_transform
+def _call_directly(op: Operation, inputs: tuple[Any, ...], seed: int | None) -> tuple[Any, ...]:
+    return _import_caller()(op, inputs, seed)
 
-        return call_transform(op, inputs, context)
-    from feedline.engine.direct_calls import call_on_columns
 
-    return call_on_columns(op._bind(KeyAllocator()), inputs, context, [None] * len(inputs))
+@functools.cache
+def _import_caller() -> Callable[..., tuple[Any, ...]]:
+    from feedline.engine.repeated_calls import call_transform
+
+    return call_transform
 
 
 def _from_albumentations(pipeline: Any) -> Operation:

@@ -8,7 +8,8 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import allocate
-from feedline.batch.lazy import require
+from feedline.batch.calls import run_kernel
+from feedline.batch.lazy import require, view_batch
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
 from feedline.kernels.edits import EDIT, FILTERS, NEAREST, Border, Kind
@@ -151,10 +152,14 @@ def _resize(images: Array, size: tuple[int, int], filter: Filter) -> Array:
     source = _to_kernel_dtype(images, blends=True)
     out = allocate((count, *size, channels), source.dtype)
     index, is_float = kernels.resize.FILTERS.index(filter), source.dtype.kind == "f"
-    if filter in OVERSHOOTING_FILTERS or (is_float and filter not in PILLOW_FILTERS):
-        kernels.generic.resize_unrounded(
-            out, source, index, np.empty(0, np.promote_types(source.dtype, np.float32))
-        )
+    if (
+        filter in OVERSHOOTING_FILTERS
+        or source.dtype == np.float32
+        or (is_float and filter not in PILLOW_FILTERS)
+    ):
+        views, no_table = view_batch(source), np.empty((0, 0), np.promote_types(source.dtype, np.float32))
+        like = np.empty(0, source.dtype)
+        run_kernel(kernels.any_dtype.resize, out[:, None], views.table, like, no_table, index, rows=count)
     else:
         resized_across = np.empty((height, size[1], channels), source.dtype)
         kernels.generic.resize(out, source, resized_across, index, images.dtype == np.uint8)

@@ -73,6 +73,9 @@ class RandomGeometric(Geometric):
     def draw(self, draws: Draws, spec: Spec) -> list[Move]:
         return draw_moves(self, draws, *get_image_size(spec))
 
+    def _take_params(self, drawn: list[Move], row: int) -> list[Move]:
+        return [move.take_one(row) for move in drawn]
+
 
 def trace_step(step: Step) -> list[Move]:
     """Return what the planner can know of a step's moves. A step that is not geometric has none."""

@@ -92,6 +92,9 @@ class Erasing(NonGeometric):
                     box[...] = color
         return from_hwc(images, spec)
 
+    def _take_params(self, drawn: Array, row: int) -> Array:
+        return drawn[:, row : row + 1].copy()
+
     @abstractmethod
     def _get_fill(self, spec: Spec) -> Array | None:
         """Return the pixel that fills the rectangle, or None for standard normal noise."""

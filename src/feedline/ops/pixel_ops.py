@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import allocate
+from feedline.batch.calls import Calls
 from feedline.batch.context import Draws
 from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
@@ -57,6 +58,9 @@ class PixelOp(NonGeometric):
         out = allocate(batch.shape, batch.dtype)
         edit_batch(as_hwc(out, spec), images, drawn)
         return out
+
+    def _take_params(self, drawn: Array, row: int) -> Array:
+        return drawn[:, row : row + 1].copy()
 
     @property
     def _takes_any_channels(self) -> bool:
@@ -109,10 +113,14 @@ def to_edit_fill(fill: float | Sequence[float] | None) -> Array:
 def edit_batch(out: Array, images: Array, edits: Array) -> None:
     """Write the edited `images` into `out`. Both are NHWC views, and `out` is contiguous in either layout."""
     if images.dtype == np.uint8:
-        run_edits(view_batch(out), view_batch(images), edits)
-    else:
-        for row, image in enumerate(images):
-            _edit_floats(out[row], image, np.ascontiguousarray(edits[:, row]), row)
+        plan_edits(view_batch(out), view_batch(images), edits, calls := Calls(len(out)))
+        calls.run()
+        return
+    for row, kinds in enumerate(edits["kind"].T.tolist()):
+        if any(kinds):
+            _edit_floats(out[row], images[row], np.ascontiguousarray(edits[:, row]), row)
+        else:
+            out[row] = images[row]
 
 
 def edit_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
@@ -122,18 +130,18 @@ def edit_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) ->
     """
     planes = np.empty((images.shape[3], len(images), *size, 1), np.uint8)
     for channel, plane in enumerate(planes):
-        run_edits(view_batch(plane), view_batch(images[..., channel : channel + 1]), edits[channel])
+        edit_batch(plane, images[..., channel : channel + 1], edits[channel])
     return planes[..., 0].transpose(1, 2, 3, 0)
 
 
-def run_edits(targets: ImageViews, sources: ImageViews, edits: Array) -> None:
-    """Run the kernel on uint8 images, from `sources` into `targets`. `edits` has a column for each image."""
+def plan_edits(targets: ImageViews, sources: ImageViews, edits: Array, calls: Calls) -> None:
+    """Add the call that edits uint8 images from `sources` into `targets`. `edits` has a column for each image."""
     channels = sources.channels
     tables = targets.get_checked_table(channels), sources.get_checked_table(channels)
     require(kernels.pixels.can_run(*tables, channels, edits))
     scratch = kernels.pixels.allocate_scratch(*kernels.pixels.measure_largest(*tables), channels)
     run = kernels.pixels.extended_run if kernels.pixels.needs_extras(edits) else kernels.pixels.run
-    run(*tables, channels, edits, scratch)
+    calls.add(run, *tables, channels, edits, scratch)
 
 
 def to_bytes(batch: Array) -> Array:
@@ -163,25 +171,29 @@ def _flatten(image: Array) -> Array:
 
 def _edit_floats(out: Array, source: Array, edits: Array, row: int) -> None:
     """Run one float HWC image through its edits, into `out`. `row` names the sample in errors."""
-    dtype, is_checked = _get_working_dtype(out), False
+    dtype, is_checked, steps = _get_working_dtype(out), False, edits[["kind", "amount"]].tolist()
+    as_planes = all(kind in _PLANAR_EDITS or not kind for kind, _ in steps)
+    axes = (2, 0, 1) if as_planes else (0, 1, 2)
+    out, source = out.transpose(axes), source.transpose(axes)
     image = out if out.dtype == dtype and out.flags.c_contiguous else np.empty(out.shape, dtype)
     image[...] = source
-    for step, (kind, amount) in enumerate(edits[["kind", "amount"]].tolist()):
-        if kind == Kind.PERMUTE:
-            image[...] = image[..., CHANNEL_ORDERS[int(amount)]] if image.shape[2] == 3 else image
-        elif kind != Kind.NOTHING:
-            clips = edits[step]["matrix"][2] if kind == Kind.NOISE else kind != Kind.SATURATION or amount
-            if clips and not is_checked:
-                require_unit_range(image, row)
-                is_checked = True
-            if kind in _FLOAT_EDITS:
-                np.clip(_FLOAT_EDITS[kind](image, amount), 0, 1, out=image)
-            elif kind == Kind.GAMMA:
-                np.power(image.clip(0, 1, out=image), amount, out=image)
-            elif kind in (Kind.MOTION, Kind.LAPLACIAN):
-                kernels.floats.convolve(image, image.copy(), edits, step)
-            else:
-                kernels.floats.recolor(image, edits, step)
+    for step, (kind, amount) in enumerate(steps):
+        if kind == Kind.NOTHING:
+            continue
+        clips = edits[step]["matrix"][2] if kind == Kind.NOISE else kind != Kind.SATURATION or amount
+        if clips and kind != Kind.PERMUTE and not is_checked:
+            require_unit_range(image, row)
+            is_checked = True
+        if kind in _PLANAR_EDITS:
+            _PLANAR_EDITS[kind](image if as_planes else image.transpose(2, 0, 1), amount)
+            if kind != Kind.PERMUTE:
+                image.clip(0, 1, out=image)
+        elif kind == Kind.GAMMA:
+            np.power(image.clip(0, 1, out=image), amount, out=image)
+        elif kind in (Kind.MOTION, Kind.LAPLACIAN):
+            kernels.floats.convolve(image, image.copy(), edits, step)
+        else:
+            kernels.floats.recolor(image, edits, step)
     if image is not out:
         out[...] = image
 
@@ -203,26 +215,30 @@ def compute_luma(images: Array) -> Array:
     return 0.2989 * images[..., :1] + 0.587 * images[..., 1:2] + 0.114 * images[..., 2:]
 
 
-def _blend(base: Any, image: Array, factor: float) -> Array:
-    return np.asarray(base + factor * (image - base))
+def _sharpen(planes: Array, factor: float) -> None:
+    """Blend with Pillow's 3 x 3 smoothing filter, which leaves the outermost pixels as they are."""
+    rows, inner = planes[:, :-2] + planes[:, 1:-1] + planes[:, 2:], planes[:, 1:-1, 1:-1]
+    smooth = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner) / 13
+    inner[...] = smooth + factor * (inner - smooth)
 
 
-def _smooth(image: Array) -> Array:
-    """Apply Pillow's 3 x 3 smoothing filter, which leaves the outermost pixels as they are."""
-    smooth = image.copy()
-    rows = image[:-2] + image[1:-1] + image[2:]
-    smooth[1:-1, 1:-1] = (rows[:, :-2] + rows[:, 1:-1] + rows[:, 2:] + 4 * image[1:-1, 1:-1]) / 13
-    return smooth
+def _autocontrast(planes: Array, _: float) -> None:
+    for plane in planes:
+        if (span := plane.max() - (darkest := plane.min())) > 0:
+            plane -= darkest
+            plane /= span
 
 
-def _autocontrast(image: Array, _: float) -> Array:
-    darkest, span = image.min(axis=(0, 1)), np.ptp(image, axis=(0, 1))
-    return np.asarray(np.divide(image - darkest, span, out=image.copy(), where=span > 0))
+def _permute(planes: Array, order: float) -> None:
+    if len(planes) == 3:
+        planes[...] = planes[[*CHANNEL_ORDERS[int(order)]]]
 
 
-_FLOAT_EDITS: dict[int, Callable[[Array, float], Array]] = {
-    Kind.SHARPNESS: lambda image, factor: _blend(_smooth(image), image, factor),
-    Kind.INVERT: lambda image, _: 1 - image,
-    Kind.SOLARIZE: lambda image, threshold: np.where(image >= threshold, 1 - image, image),
+_PLANAR_EDITS: dict[int, Callable[[Array, float], object]] = {
+    Kind.SHARPNESS: _sharpen,
+    Kind.INVERT: lambda planes, _: np.subtract(1, planes, out=planes),
+    Kind.SOLARIZE: lambda planes, threshold: np.subtract(1, planes, out=planes, where=planes >= threshold),
     Kind.AUTOCONTRAST: _autocontrast,
+    Kind.PERMUTE: _permute,
 }
+"""The edits that NumPy makes in place, on a CHW image."""

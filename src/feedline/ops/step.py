@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NoReturn, Self, TypeAlias
 
 from feedline.batch.column import Column
-from feedline.batch.context import BatchContext, hash_key, make_seed
+from feedline.batch.context import BatchContext, hash_key
 from feedline.core.checks import require_int
 from feedline.core.errors import DataError
 from feedline.core.spec import Spec, loosen_spec
@@ -47,8 +47,7 @@ class Operation(Value, ABC):
         """
         if not inputs:
             raise DataError(f"{self!r} was called with no input. Pass it an array or an image")
-        context = BatchContext.for_direct_call(make_seed() if seed is None else require_int("seed", seed))
-        results = self._call_directly(inputs, context)
+        results = self._call_directly(inputs, None if seed is None else require_int("seed", seed))
         return results if len(results) > 1 else results[0]
 
     def to_json(self) -> str:

@@ -67,6 +67,10 @@ class Transform(Operation):
         """Call `apply`. A transform that warns of samples by name overrides this."""
         return self.apply(batch, drawn, spec)
 
+    def _take_params(self, drawn: Any, row: int) -> Any:
+        """Return what `draw` gave one sample, as for a batch of one."""
+        return drawn[row : row + 1]
+
     @property
     def random(self) -> bool:
         return type(self).draw is not Transform.draw

@@ -43,6 +43,11 @@ class Value:
         return hash((type(self), freeze(get_arguments(self))))
 
     def __repr__(self) -> str:
+        return self._text
+
+    @functools.cached_property
+    def _text(self) -> str:
+        """Its `repr`, which every direct call needs for the title of a step."""
         arguments = [f"{name}={_abbreviate(value)}" for name, value in get_changed_arguments(self).items()]
         return f"{type(self).__name__}({', '.join(arguments)})"
 

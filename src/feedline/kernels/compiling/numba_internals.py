@@ -5,10 +5,11 @@ To support a new release, raise the bound here and in `pyproject.toml`, and run 
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba import types
 
 if not (0, 61) <= numba.version_info.short < (0, 69):
@@ -81,11 +82,13 @@ def make_kernel(
     return dispatcher
 
 
-def make_helper(function: Callable[..., Any], *, is_inlined: bool) -> Any:
-    """Return a dispatcher that only kernels can call."""
+def make_helper(function: Callable[..., Any], *, is_inlined: bool, allocates: bool | None = None) -> Any:
+    """Return a dispatcher that only kernels can call. By default it may make arrays if its first caller may."""
     dispatcher = numba.njit(function, no_cpython_wrapper=True, pipeline_class=_HelperCompiler, **_OPTIONS)
     # Unless it is set, this option is inherited from whichever caller comes first.
     dispatcher.targetoptions["forceinline"] = is_inlined
+    if allocates is not None:
+        dispatcher.targetoptions["_nrt"] = allocates
     resolve = dispatcher.get_call_template
     # Numba would compile it anew for each constant that it is given.
     dispatcher.get_call_template = lambda args, kwargs: resolve(tuple(map(types.unliteral, args)), kwargs)
@@ -108,6 +111,29 @@ def emit_byte_array(context: Any, builder: Any, array_type: Any, address: Any, l
     data = builder.inttoptr(address, array.data.type)
     populate_array(array, data=data, shape=[length], strides=[one], itemsize=one, meminfo=None)
     return array._getvalue()
+
+
+@contextlib.contextmanager
+def emit_entry_point(context: Any, module: Any, arguments: Sequence[Any]) -> Iterator[tuple[Any, Any, Any]]:
+    """Emit a function that returns nothing, and may raise. Yields it, a builder for its body, and its arguments."""
+    convention = context.call_conv
+    kind = convention.get_function_type(types.none, arguments)
+    function = ir.Function(module, kind, module.get_unique_name("entry_point"))
+    function.linkage = "internal"
+    builder = ir.IRBuilder(function.append_basic_block())
+    yield function, builder, convention.decode_arguments(builder, arguments, function)
+    convention.return_native_none(builder)
+
+
+def emit_call(
+    context: Any, builder: Any, address: Any, arguments: Sequence[Any], values: Sequence[Any]
+) -> None:
+    """Emit a call of the `emit_entry_point` at an address, and pass on what it raises."""
+    convention = context.call_conv
+    function = builder.inttoptr(address, convention.get_function_type(types.none, arguments).as_pointer())
+    status, _ = convention.call_function(builder, function, types.none, arguments, values)
+    with cgutils.if_unlikely(builder, status.is_error):
+        convention.return_status_propagate(builder, status)
 
 
 class _KernelCompiler(compiler.Compiler):  # type: ignore[misc]

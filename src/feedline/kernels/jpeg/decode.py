@@ -5,7 +5,7 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.checked import array_at, read_word, write
 from feedline.kernels.hashing import xxh64
-from feedline.kernels.jit import Record, inlined, no_alloc, with_gil
+from feedline.kernels.jit import Record, by_rows, inlined, with_gil
 from feedline.kernels.jpeg.blocks import (
     BLOCKS,
     GROUP,
@@ -50,15 +50,24 @@ _KEY_BYTES = 16  # what the seek index spends on finding an entry
 # What became of an image: not decoded, walked in full, walked and added to the seek index, or found in that index.
 _FALLBACK, _IN_FULL, INDEXED, _INDEX_HIT = range(4)
 
-SCRATCH = np.dtype([("idct", IDCT), ("reader", READER), ("codes", CODES)])
+SCRATCH = np.dtype(
+    [
+        ("idct", IDCT),
+        ("reader", READER),
+        ("codes", CODES),
+        ("points", np.int64),  # the address of the latest image's
+        ("used", np.int64),  # bytes of `new_entries`
+    ]
+)
 
 
 @with_gil
 def plan(
-    jobs: Array, views: Array, headers: Array, windows: Array, channels: int
+    jobs: Array, views: Array, headers: Array, windows: Array, channels: int, is_transient: bool
 ) -> tuple[int, int, int, int, int]:
     """Fill in the jobs and views of the images that the kernels can decode. Addresses count from the output's start.
 
+    Transient images all lie in one place.
     Returns the sizes that `decode` needs: of `out`, `stream`, `planes`, `new_entries` and `all_ends`.
     """
     out = stream = planes = entries = intervals = 0
@@ -85,11 +94,11 @@ def plan(
 
         pitch, is_color = -(-width // RUN) * RUN, channels == header.components == 3
         job.out, job.row_step, job.channel_step = (
-            out,
+            0 if is_transient else out,
             3 * pitch if is_color else pitch,
             pitch if is_color else 0,
         )
-        out += height * job.row_step
+        out = max(out, job.out + height * job.row_step)
         view.address = job.out + upside_down * (height - 1) * job.row_step + mirrored * (width - 1)
         down, right = -job.row_step if upside_down else job.row_step, -1 if mirrored else 1
         view.row_step, view.pixel_step = (right, down) if orientation > 4 else (down, right)
@@ -115,10 +124,11 @@ def plan(
     return out, stream, planes, entries, intervals
 
 
-@no_alloc
+@by_rows
 def decode(
+    start: int,
+    stop: int,
     jobs: Array,
-    views: Array,
     headers: Array,
     outcomes: Array,
     out: Array,
@@ -131,23 +141,26 @@ def decode(
     stream: Array,
     planes: Array,
     all_ends: Array,
-) -> int:
-    """Decode the planned windows, and return how many bytes of `new_entries` are to be added to the seek index.
+) -> None:
+    """Decode the planned windows. The rows must come in order, from 0.
 
     An image with a key has its entry at `offsets[row]` in `stored`, unless that is negative or the entry is damaged.
     Then a walk makes one in `new_entries`. It stays there if the index is `growing`, and `offsets[row]` says where.
     The last four arguments are uninitialised memory for one image at a time.
     """
-    idct, reader, codes, used = scratch[0].idct, scratch[0].reader, scratch[0].codes, 0
-    for table in range(len(codes.tables)):
-        codes.tables[table].has_entries = False
-    points = new_entries[:0]
-    for row in range(len(jobs)):
+    state = scratch[0]
+    idct, reader, codes = state.idct, state.reader, state.codes
+    if start == 0:
+        state.used = 0
+        for table in range(len(codes.tables)):
+            codes.tables[table].has_entries = False
+    for row in range(start, stop):
         job, header, key, offset = jobs[row], headers[row], keys[row], offsets[row]
         outcomes[row] = _FALLBACK
         if not header.ours:
             continue
-        outcome, previous = _INDEX_HIT, headers[max(row - 1, 0)]
+        outcome, previous, used = _INDEX_HIT, headers[max(row - 1, 0)], state.used
+        points = array_at(state.points, job.entry_size - _CHECKSUM_BYTES)
         is_repeat = header.address == previous.address and header.length == previous.length
         # Another window of the same file finds its stream, tables and points in place.
         if not (row and is_repeat and outcomes[row - 1] != _FALLBACK):
@@ -158,6 +171,7 @@ def decode(
                 if np.int64(read_word(stored, offset)) == xxh64(stored_points, key):
                     outcome, points = _INDEX_HIT, stored_points
 
+            state.points = address_of(points)
             content = array_at(header.address, header.length)
             ends = all_ends[: -(-header.mcus // header.interval)]
             is_regular = unstuff(content, header.scan, stream, ends)
@@ -176,11 +190,9 @@ def decode(
                 continue
         if _decode_window(job, header, idct, reader, codes, stream, points, planes, out):
             outcomes[row] = outcome
-            views[row].address += address_of(out)
             if outcome == INDEXED:
                 write(new_entries, used, xxh64(points, key))
-                offsets[row], used = used, used + job.entry_size
-    return used
+                offsets[row], state.used = used, used + job.entry_size
 
 
 @inlined

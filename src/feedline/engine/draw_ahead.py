@@ -1,0 +1,127 @@
+"""Transforming single samples of one shape, with the draws and the planning of many done at once.
+
+For a small image those cost ten times as much as its pixels, and no more for a batch than for one sample. A sample
+that is given no seed may take any fresh draws, so they can be made before it arrives.
+"""
+
+import itertools
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from feedline.batch.calls import Calls
+from feedline.batch.column import Column
+from feedline.batch.context import BatchContext, make_seed
+from feedline.core.errors import DataError
+from feedline.core.spec import Array, Spec, is_fixed, known_shape
+from feedline.engine.fused import OnePass
+from feedline.ops.decoding import Decode
+from feedline.ops.resizing import BatchChoice
+from feedline.ops.step import Stage
+from feedline.ops.transform import BatchedStep
+
+_MAX_ROWS, _MIN_ROWS, _MAX_BYTES = 256, 4, 3 << 20
+
+_Part: TypeAlias = Callable[[Array, int], Array]
+"""Takes a batch of one sample and the number of its draws, and returns such a batch."""
+
+
+class DrawnAhead:
+    """Runs planned stages on one sample at a time. Threads may share it, and a fork draws afresh."""
+
+    def __init__(self, stages: Sequence[Stage], spec: Spec) -> None:
+        self._stages, self._spec = stages, spec
+        specs = [spec, *(result for stage in stages for results in stage.results for result in results)]
+        self._max_rows = 0
+        if stages and all(map(_can_plan, stages)) and all(map(is_fixed, specs)):
+            size = sum(math.prod(known_shape(result)) * result.dtype.itemsize for result in specs[1:])
+            self._max_rows = min(_MAX_BYTES // max(size, 1), _MAX_ROWS)
+        self._idle: list[tuple[Sequence[_Part], int, int, int]] = []
+        """Plans that no thread is using: the parts, the next row, the number of rows, and the process."""
+
+    @property
+    def is_possible(self) -> bool:
+        """Whether the stages can be planned ahead, as far as is known yet."""
+        return self._max_rows >= _MIN_ROWS
+
+    def __call__(self, sample: Array) -> Array | None:
+        """Return the result in new memory, or None if the stages must run in the usual way, as to word an error."""
+        try:
+            parts, row, rows, process = self._idle.pop()
+        except IndexError:
+            parts, row, rows, process = (), 0, 0, 0
+        if row == rows or process != os.getpid():
+            row, rows, process = 0, min(max(2 * rows, _MIN_ROWS), self._max_rows), os.getpid()
+            if not (self.is_possible and (parts := self._plan(rows))):
+                self._max_rows = 0
+                return None
+        batch = sample[None]
+        try:
+            for part in parts:
+                batch = part(batch, row)
+        except DataError:
+            self._max_rows = 0
+            return None
+        result: Array = batch[0].copy()
+        self._idle.append((parts, row + 1, rows, process))
+        return result
+
+    def _plan(self, rows: int) -> list[_Part]:
+        """Return the parts for so many samples, or none if a stage refuses."""
+        positions = np.arange(rows)
+        context, spec, parts = BatchContext(positions, positions, positions, make_seed()), self._spec, []
+        try:
+            for is_fused, group in itertools.groupby(self._stages, lambda stage: isinstance(stage, OnePass)):
+                stages: list[Any] = [*group]
+                if is_fused:
+                    parts.append(_plan_kernels(stages, spec, context))
+                else:
+                    parts += [_plan_step(step, context) for step in stages]
+                (spec,) = stages[-1].results[-1]
+        except DataError:
+            return []
+        return parts
+
+
+def _can_plan(stage: Stage) -> bool:
+    steps = stage.steps if isinstance(stage, OnePass) else [stage] if isinstance(stage, BatchedStep) else []
+    if not steps or any(
+        isinstance(inner.op, BatchChoice | Decode) for step in steps for inner in step.iter_steps()
+    ):
+        return False
+    if not isinstance(stage, BatchedStep):
+        return True
+    is_plain = stage.op._column_by_column and not (stage.runs_python or stage.op._gives_user_objects)
+    return is_plain and len(stage.inputs) == len(stage.outputs) == 1
+
+
+def _plan_kernels(stages: Sequence[OnePass], spec: Spec, context: BatchContext) -> _Part:
+    """Plan stages on rows that all lie in one buffer, into which each sample is copied in its turn."""
+    buffer, calls = np.empty(known_shape(spec), spec.dtype), Calls(len(context))
+    out, layout = np.broadcast_to(buffer, (len(context), *buffer.shape)), spec.layout
+    for stage in stages:
+        column = stage.plan(Column(out, layout), context, calls)
+        if not (column and isinstance(column.values, np.ndarray)):
+            raise DataError("the kernels cannot take it")
+        out, layout = column.values, column.layout
+        calls.keep(out)
+
+    def run(batch: Array, row: int) -> Array:
+        buffer[...] = batch
+        calls.run_row(row)
+        return out[row : row + 1]
+
+    return run
+
+
+def _plan_step(step: BatchedStep, context: BatchContext) -> _Part:
+    op, (spec,) = step.op, step.inputs
+    drawn = op.draw(context.draws(step.id.key), spec) if op._has_params else None
+
+    def run(batch: Array, row: int) -> Array:
+        return np.asarray(op.apply(batch, None if drawn is None else op._take_params(drawn, row), spec))
+
+    return run

@@ -1,0 +1,150 @@
+"""Writing views of any dtype into a batch: copied, resized or normalised.
+
+A batch has the axes (sample, plane, row, column, channel of that plane), which suit both CHW and HWC.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from feedline.core.spec import Array
+from feedline.kernels.convolve import round_to
+from feedline.kernels.generic import Taps, make_taps
+from feedline.kernels.jit import Record, by_rows, by_rows_with_alloc, helper, inlined
+from feedline.kernels.paint import find_overlap, fold_index
+from feedline.kernels.resize import choose_filter
+from feedline.kernels.simd import address_of, make_loader, memcpy, pointer_like, store
+
+_load_pixel = make_loader(np.float32, 4)
+_SPARE = 4  # values after a line, which the vector of its last pixel may touch
+
+
+@by_rows
+def copy(start: int, stop: int, out: Array, views: Array, mode: int, fill: Array) -> None:
+    """Copy each view's window, with its border. `mode` is an index into `PADDING_MODES`, of which 0 uses `fill`."""
+    _, planes, height, width, channels = out.shape
+    for sample in range(start, stop):
+        view = views[sample]
+        first, columns = find_overlap(view["left"], width, view["width"])
+        for plane in range(planes):
+            for y in range(height):
+                line, top = out[sample, plane, y], view["top"] + y
+                is_inside = 0 <= top < view["height"] or mode != 0
+                source = view["address"] + plane * view["channel_step"]
+                source += fold_index(top, view["height"], mode) * view["row_step"] if is_inside else 0
+                count = columns if is_inside else 0
+                _copy_run(line[first:], source + (view["left"] + first) * view["pixel_step"], view, count)
+                for border in range(width - count):
+                    x = border if border < first else border + count
+                    column = fold_index(view["left"] + x, view["width"], mode) if mode else 0
+                    for channel in range(channels):
+                        at = source + column * view["pixel_step"] + channel * view["channel_step"]
+                        line[x, channel] = pointer_like(out, at)[0] if mode else fill[plane + channel]
+
+
+@by_rows
+def normalize(start: int, stop: int, out: Array, mean: Array, std: Array) -> None:
+    """Normalise in place. Here `out` has flat rows, and `mean` and `std` have such a row for each plane."""
+    for sample in range(start, stop):
+        for plane in range(out.shape[1]):
+            for y in range(out.shape[2]):
+                line, offsets, divisors = out[sample, plane, y], mean[plane], std[plane]
+                for at in range(len(line)):
+                    line[at] = (line[at] - offsets[at]) / divisors[at]
+
+
+@by_rows_with_alloc
+def resize(start: int, stop: int, out: Array, views: Array, like: Array, table: Array, asked: int) -> None:
+    """Resize each view's image vertically and then horizontally, a line at a time, in the float dtype of `table`.
+
+    The pixels have the dtype of `like`. If `table` has rows, they hold what each level of each channel stands for.
+    """
+    _, planes, height, width, _ = out.shape
+    channels, to_float = planes * out.shape[4], table.dtype.type
+    sums = np.empty(width * channels + _SPARE, table.dtype)
+    for sample in range(start, stop):
+        view = views[sample]
+        filter = choose_filter(asked, view["height"], view["width"], height, width)
+        starts, lengths, weights = make_taps(filter, view["width"], width, False)
+        x_taps = starts, lengths, weights.astype(table.dtype)
+        y_starts, y_lengths, y_weights = make_taps(filter, view["height"], height, False)
+        ring = np.empty(
+            (y_weights.shape[1], view["width"] * channels), table.dtype
+        )  # the latest source lines
+        line, loaded = np.empty(ring.shape[1] + _SPARE, table.dtype), 0
+        for y in range(height):
+            for top in range(max(loaded, y_starts[y]), y_starts[y] + y_lengths[y]):
+                _load_line(ring[top % len(ring)], view, top, channels, like, table)
+                loaded = top + 1
+            for at in range(len(line)):
+                line[at] = 0
+            for tap in range(y_lengths[y]):
+                source, weight = ring[(y_starts[y] + tap) % len(ring)], to_float(y_weights[y, tap])
+                for at in range(len(source)):
+                    line[at] += source[at] * weight
+            _resize_line(sums, line, channels, x_taps)
+            for plane in range(planes):
+                target = pointer_like(out, address_of(out[sample, plane, y]))
+                if planes == 1:
+                    for at in range(width * channels):
+                        target[at] = round_to(sums[at], out.dtype)
+                for x in range(width if planes > 1 else 0):
+                    target[x] = round_to(sums[np.uint64(x * channels + plane)], out.dtype)
+
+
+@inlined
+def _copy_run(line: Array, source: int, view: Record, count: int) -> None:
+    channels, size, step = line.shape[1], line.itemsize, view["pixel_step"]
+    target, values = pointer_like(line, address_of(line)), pointer_like(line, source)
+    if step == channels * size and (channels == 1 or view["channel_step"] == size):
+        memcpy(address_of(line), source, count * step)
+    elif step == -size and channels == 1:
+        for x in range(count):
+            target[x] = values[-x]
+    else:
+        for channel in range(channels):
+            at = source + channel * view["channel_step"]
+            for x in range(count):
+                target[x * channels + channel] = pointer_like(line, at + x * step)[0]
+
+
+@helper
+def _load_line(out: Array, view: Record, y: int, channels: int, like: Any, table: Array) -> None:
+    """Read one row of a view, with its channels interleaved."""
+    source, step, channel_step = (
+        view["address"] + y * view["row_step"],
+        view["pixel_step"],
+        view["channel_step"],
+    )
+    if (
+        not len(table)
+        and step == channels * like.itemsize
+        and (channels == 1 or channel_step == like.itemsize)
+    ):
+        values = pointer_like(like, source)
+        for at in range(len(out)):
+            out[at] = values[at]
+        return
+    for channel in range(channels):
+        for x in range(view["width"]):
+            value = pointer_like(like, source + x * step + channel * channel_step)[0]
+            out[np.uint64(x * channels + channel)] = table[channel, np.uint8(value)] if len(table) else value
+
+
+@helper
+def _resize_line(out: Array, line: Array, channels: int, taps: Taps) -> None:
+    """Resize a line of pixels, as vectors if they are float32 and fit one. Both lines have four values to spare."""
+    starts, lengths, weights = taps
+    for x in range(np.uint64(len(starts))):
+        if line.itemsize == 4 and channels <= 4:
+            source = address_of(line) + 4 * channels * starts[x]
+            pixel = _load_pixel(source) * weights[x, 0]
+            for tap in range(1, lengths[x]):
+                pixel = pixel + _load_pixel(source + 4 * channels * tap) * weights[x, np.uint64(tap)]
+            store(address_of(out) + 4 * channels * np.int64(x), pixel)
+            continue
+        for channel in range(channels):
+            total = 0.0
+            for tap in range(lengths[x]):
+                total += line[(starts[x] + tap) * channels + channel] * weights[x, tap]
+            out[np.int64(x) * channels + channel] = total
