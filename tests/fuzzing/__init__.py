@@ -34,7 +34,7 @@ TARGETS = {
     "cache": Target(stores.caches, damage.to_one_file, stores.read_cache),
     "seek-index": Target(jpeg.indexes, jpeg.damage_index, jpeg.read_index),
     "seek-points": Target(jpeg.indexes, jpeg.forge_points, jpeg.follow_points),
-    "jpeg": Target(jpeg.files, jpeg.damage_file, jpeg.read_file),
+    "jpeg": Target(jpeg.all_files, jpeg.damage_file, jpeg.read_file),
     "png": Target(png.files, png.damage_file, png.read_file),
     "raw": Target(raw.files, damage.to_bytes, raw.read_file),
 }

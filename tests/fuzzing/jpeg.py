@@ -23,6 +23,12 @@ def files():
     ]
 
 
+@functools.cache
+def all_files():
+    progressive = [encoded(scene(35, 70), sampling, quality=90, progressive=True) for sampling in SAMPLINGS]
+    return files() + 2 * progressive
+
+
 def damage_file(content, chance):
     places = chance.choice([range(content.index(b"\xff\xda") + 14), range(len(content))])
     if chance.random() < 0.85:

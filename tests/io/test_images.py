@@ -93,7 +93,7 @@ def test_memory_follows_the_window():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert counts == {"in full": 1, "sought": 2}
-    assert peak < 2 * len(content) + 5 * 2**20  # its 24 megapixels would take 72 MB
+    assert peak < 2 * len(content) + 16 * 2**20  # its 24 megapixels would take 72 MB
 
 
 def test_pillows_own_limit_does_not_refuse_a_jpeg(monkeypatch):

@@ -7,7 +7,16 @@ import numpy as np
 import pytest
 from PIL import Image
 from support import assert_same, noise, shared
-from support.jpegs import SAMPLINGS, assert_windows_match, by_feedline, by_pillow, encoded, outcome, scene
+from support.jpegs import (
+    SAMPLINGS,
+    assert_windows_match,
+    by_feedline,
+    by_pillow,
+    encoded,
+    outcome,
+    scene,
+    windows_in,
+)
 
 from feedline.io.codecs import DecodeOptions
 from feedline.io.seek_index import SeekIndex
@@ -41,8 +50,30 @@ def test_generated_files(sampling):
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)
-def test_every_small_size(sampling):
-    contents = [encoded(noise(h, w, 3), sampling) for h in (1, 2, 3, 8, 15, 16, 17) for w in range(1, 35)]
+def test_progressive_files(sampling):
+    random = np.random.default_rng(SAMPLINGS.index(sampling))
+    for quality in [*range(1, 100, 3), 100, 100]:
+        height, width = random.integers(5, random.choice([40, 250, 600], 2)).tolist()
+        pixels = scene(height, width, quality, grain=random.choice([0, 10, 60]))
+        content = encoded(
+            pixels, sampling, orientation=int(random.integers(9)), quality=quality, progressive=True
+        )
+        decoding = DecodeOptions(random.choice(["RGB", "RGB", "L"]))
+        expected = by_pillow(content, decoding)
+        for top, left, rows, columns in windows_in(*expected.shape[:2], random):
+            (picture,), counts = by_feedline([content], None, [(top, left, rows, columns)], decoding)
+            assert_same(picture, expected[top : top + rows, left : left + columns])
+            assert counts == {"in full": 1}
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_every_small_size(sampling, progressive):
+    contents = [
+        encoded(noise(h, w, 3), sampling, progressive=progressive)
+        for h in (1, 2, 3, 8, 15, 16, 17)
+        for w in range(1, 35)
+    ]
     assert_same(by_feedline(contents)[0], [by_pillow(content) for content in contents])
 
 
@@ -68,7 +99,7 @@ def test_unlike_files_share_a_batch():
         encoded(scene(90 + seed, 150 - seed, seed), SAMPLINGS[seed % 5], quality=95, optimize=seed % 3 > 0)
         for seed in range(20)
     ]
-    contents[7] = encoded(scene(50, 60), progressive=True)
+    contents[7] = encoded(scene(50, 60), progressive=True, restart_marker_rows=1)
     index = SeekIndex()
     by_feedline(contents[::2], index)
     pictures, counts = by_feedline(contents, index)

@@ -36,7 +36,9 @@ def encoded(pixels, sampling="4:2:0", orientation=None, **options):
         # Pillow does not write it, but a 4:2:2 scan with as many MCUs is a valid one.
         image.transpose(Image.TRANSPOSE).save(file, "JPEG", subsampling="4:2:2", **options)
         content = bytearray(file.getvalue())
-        at = next(found for marker in b"\xc0\xc1" if (found := content.find(b"\xff%c\0\x11" % marker)) > 0)
+        at = next(
+            found for marker in b"\xc0\xc1\xc2" if (found := content.find(b"\xff%c\0\x11" % marker)) > 0
+        )
         content[at + 5 : at + 9] = content[at + 7 : at + 9] + content[at + 5 : at + 7]
         content[at + 11] = 0x12
         return bytes(content)

@@ -228,7 +228,11 @@ class _JpegDecoder:
             widths,
             self._keys,
         )
-        self.is_supported = self._headers["ours"].tolist()
+        ours, progressive = self._headers["ours"], kernels.jpeg.headers.PROGRESSIVE
+        self.is_supported = ours.tolist()
+        if progressive in self.is_supported and background.is_compiling("progressive."):
+            ours[ours == progressive] = 0
+            self.is_supported = ours.tolist()
 
     def get_orientations(self) -> list[int]:
         return [
@@ -249,7 +253,7 @@ class _JpegDecoder:
         _check_windows(headers, windows, views)
         # Every other buffer has the size that the plan of these very jobs asks for.
         jobs = np.empty(len(headers), kernels.jpeg.decode.JOB)
-        pixels, stream, planes, entries, intervals = kernels.jpeg.decode.plan(
+        pixels, stream, planes, entries, intervals, notes = kernels.jpeg.decode.plan(
             jobs, views, headers, windows, self._channels, is_transient
         )
         kernels.views.place(views, out := buffers.empty((pixels,), np.uint8))
@@ -258,6 +262,7 @@ class _JpegDecoder:
             np.empty(stream, np.uint8),
             aligned_empty((planes,), np.uint8),
             np.empty(intervals, np.int64),
+            np.empty(notes, np.uint32),
         )
 
         store = self._index.store() if self._index else None
@@ -267,6 +272,12 @@ class _JpegDecoder:
         growing = bool(store and store.growing)
         arguments = jobs, headers, outcomes, out, keys, offsets, stored, new_entries, growing, *scratch
         calls.add(kernels.jpeg.decode.decode, *arguments)
+        if kernels.jpeg.headers.PROGRESSIVE in self.is_supported[rows]:
+            progressive = kernels.progressive
+            masks, values = progressive.measure(jobs, headers)
+            blocks = progressive.Blocks(buffers.empty((masks,), np.int64), buffers.empty((values,), np.int16))
+            scan = np.empty(1, progressive.SCAN)
+            calls.add(progressive.decode, jobs, headers, outcomes, out, *scratch[:3], scan, blocks)
 
         def finish() -> tuple[dict[str, int], list[int]]:
             if store and (used := int(scratch[0]["used"][0])):

@@ -62,7 +62,7 @@ class JpegFile:
             self._keys,
         )
         is_ours, _, _, self.height, self.width, orientation, self.channels, *_ = self._headers.item()
-        self.is_supported = bool(is_ours) and orientation == 1
+        self.is_supported = is_ours == 1 and orientation == 1
         self._entries = index.find(self._keys, self._offsets) if self.is_supported else _NO_ENTRIES
 
     def check(self) -> bool:
@@ -102,11 +102,14 @@ class JpegFile:
         if only_walks:
             is_worth_keeping = jobs["worth_keeping"][0] and self._keys[0] != 1
             jobs["last_row"], jobs["worth_keeping"] = -1, True
-        outcomes, ends = np.empty(1, np.int64), np.empty(sizes[4], np.int64)
+        outcomes, walking = (
+            np.empty(1, np.int64),
+            (np.empty(sizes[4], np.int64), np.empty(sizes[5], np.uint32)),
+        )
         state, planes = _scratch.reserve(sizes[2])
         entries = self._keys, self._offsets, self._entries, entry, True
         kernels.views.place(views, out)
-        run_kernel(decode.decode, jobs, headers, outcomes, out, *entries, state, stream, planes, ends)
+        run_kernel(decode.decode, jobs, headers, outcomes, out, *entries, state, stream, planes, *walking)
         if outcomes[0] == decode.INDEXED:
             entry.flags.writeable, self._entries = False, entry
             if not only_walks or is_worth_keeping:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from feedline.kernels import parsing as parsing
     from feedline.kernels import pixels as pixels
     from feedline.kernels import png as png
+    from feedline.kernels import progressive as progressive
     from feedline.kernels import random as random
     from feedline.kernels import rects as rects
     from feedline.kernels import resize as resize

@@ -249,6 +249,24 @@ def unlikely(typing: Any, condition: Any) -> Any:
 
 
 @instruction
+def count_ones(typing: Any, word: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ctpop(values[0])
+
+    return types.int64(types.int64), emit
+
+
+@instruction
+def find_lowest_one(typing: Any, word: Any) -> Any:
+    """Return the number of the lowest bit that is set, or 64."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.cttz(values[0], cgutils.false_bit)
+
+    return types.int64(types.int64), emit
+
+
+@instruction
 def splat(typing: Any, number: Any) -> Any:
     """Return a vector of `LANES` copies of a number."""
     result = Vector(number, LANES)

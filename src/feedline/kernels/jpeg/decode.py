@@ -24,7 +24,8 @@ from feedline.kernels.jpeg.blocks import (
     row_start,
     write_rows,
 )
-from feedline.kernels.jpeg.huffman import CODES, POINT_BYTES, load_table, read_point, unstuff, walk
+from feedline.kernels.jpeg.huffman import CODES, EOI, load_table, unstuff
+from feedline.kernels.jpeg.walk import POINT_BYTES, measure_notes, read_point, walk
 from feedline.kernels.simd import address_of
 
 JOB = np.dtype(
@@ -48,7 +49,7 @@ _BYTES_PER_POINT = 120  # of scan, so points add under 7%
 _KEY_BYTES = 16  # what the seek index spends on finding an entry
 
 # What became of an image: not decoded, walked in full, walked and added to the seek index, or found in that index.
-_FALLBACK, _IN_FULL, INDEXED, _INDEX_HIT = range(4)
+_FALLBACK, IN_FULL, INDEXED, _INDEX_HIT = range(4)
 
 SCRATCH = np.dtype(
     [
@@ -64,13 +65,13 @@ SCRATCH = np.dtype(
 @with_gil
 def plan(
     jobs: Array, views: Array, headers: Array, windows: Array, channels: int, is_transient: bool
-) -> tuple[int, int, int, int, int]:
+) -> tuple[int, int, int, int, int, int]:
     """Fill in the jobs and views of the images that the kernels can decode. Addresses count from the output's start.
 
     Transient images all lie in one place.
-    Returns the sizes that `decode` needs: of `out`, `stream`, `planes`, `new_entries` and `all_ends`.
+    Returns the sizes that `decode` needs: of `out`, `stream`, `planes`, `new_entries`, `all_ends` and `notes`.
     """
-    out = stream = planes = entries = intervals = 0
+    out = stream = planes = entries = intervals = notes = 0
     for row in range(len(jobs)):
         job, view, header = jobs[row], views[row], headers[row]
         if not header.ours:
@@ -121,7 +122,8 @@ def plan(
 
         stream, planes = max(stream, size + STREAM_SLACK), max(planes, (3 * RING + 2) * job.stride)
         entries, intervals = entries + job.entry_size, max(intervals, -(-header.mcus // header.interval))
-    return out, stream, planes, entries, intervals
+        notes = max(notes, measure_notes(header))
+    return out, stream, planes, entries, intervals, notes
 
 
 @by_rows
@@ -141,12 +143,13 @@ def decode(
     stream: Array,
     planes: Array,
     all_ends: Array,
+    notes: Array,
 ) -> None:
     """Decode the planned windows. The rows must come in order, from 0.
 
     An image with a key has its entry at `offsets[row]` in `stored`, unless that is negative or the entry is damaged.
     Then a walk makes one in `new_entries`. It stays there if the index is `growing`, and `offsets[row]` says where.
-    The last four arguments are uninitialised memory for one image at a time.
+    The last five arguments are uninitialised memory for one image at a time.
     """
     state = scratch[0]
     idct, reader, codes = state.idct, state.reader, state.codes
@@ -157,14 +160,14 @@ def decode(
     for row in range(start, stop):
         job, header, key, offset = jobs[row], headers[row], keys[row], offsets[row]
         outcomes[row] = _FALLBACK
-        if not header.ours:
+        if header.ours != 1:
             continue
         outcome, previous, used = _INDEX_HIT, headers[max(row - 1, 0)], state.used
         points = array_at(state.points, job.entry_size - _CHECKSUM_BYTES)
         is_repeat = header.address == previous.address and header.length == previous.length
         # Another window of the same file finds its stream, tables and points in place.
         if not (row and is_repeat and outcomes[row - 1] != _FALLBACK):
-            outcome = INDEXED if key and growing and job.worth_keeping else _IN_FULL
+            outcome = INDEXED if key and growing and job.worth_keeping else IN_FULL
             points = new_entries[used + _CHECKSUM_BYTES : used + job.entry_size]
             if key and 0 <= offset <= len(stored) - job.entry_size:
                 stored_points = array_at(address_of(stored) + offset + _CHECKSUM_BYTES, len(points))
@@ -174,7 +177,8 @@ def decode(
             state.points = address_of(points)
             content = array_at(header.address, header.length)
             ends = all_ends[: -(-header.mcus // header.interval)]
-            is_regular = unstuff(content, header.scan, stream, ends)
+            end = unstuff(content, header.scan, stream, ends)
+            is_regular = end != 0 and content[end + 1] == EOI
             for component in range(header.components):
                 for table in (header.dc[component], header.ac[component]):
                     is_regular &= load_table(
@@ -185,7 +189,7 @@ def decode(
                 )
             if not (
                 is_regular
-                and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points))
+                and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points, notes))
             ):
                 continue
         if _decode_window(job, header, idct, reader, codes, stream, points, planes, out):
@@ -221,26 +225,36 @@ def _decode_window(
             count = min(BLOCKS, job.columns - column)
             if not read_mcus(reader, header, codes, stream, rows, count):
                 return False
-            for row in range(rows):
-                group = row * ROW_GROUPS
-                for component in range(header.components):
-                    h_blocks, v_blocks = (1, 1) if component else (header.h_sampling, header.v_sampling)
-                    for block_row in range(v_blocks):
-                        top = 8 * ((first_row + row) * v_blocks + block_row)
-                        start = row_start(job, component, top) + 8 * h_blocks * column
-                        for part in range(-(-count * h_blocks // BLOCKS)):
-                            at = start + 8 * BLOCKS * part
-                            if not inverse_dct(
-                                idct,
-                                reader.coefficients,
-                                (group + part) * GROUP,
-                                component,
-                                planes,
-                                at,
-                                job.stride,
-                            ):
-                                return False
-                        group += h_blocks
+            if not transform_mcus(job, header, idct, reader, first_row, rows, column, planes):
+                return False
         for row in range(rows):
             y = write_rows(job, header, first_row + row, y, planes, out)
+    return True
+
+
+@inlined
+def transform_mcus(
+    job: Record,
+    header: Record,
+    idct: Record,
+    reader: Record,
+    first_row: int,
+    rows: int,
+    column: int,
+    planes: Array,
+) -> bool:
+    """Turn the reader's coefficients into samples, from a column of the window on. Return False if they overflow."""
+    count = min(BLOCKS, job.columns - column)
+    for row in range(rows):
+        group = row * ROW_GROUPS
+        for component in range(header.components):
+            h_blocks, v_blocks = (1, 1) if component else (header.h_sampling, header.v_sampling)
+            for block_row in range(v_blocks):
+                top = 8 * ((first_row + row) * v_blocks + block_row)
+                start = row_start(job, component, top) + 8 * h_blocks * column
+                for part in range(-(-count * h_blocks // BLOCKS)):
+                    first, at = (group + part) * GROUP, start + 8 * BLOCKS * part
+                    if not inverse_dct(idct, reader.coefficients, first, component, planes, at, job.stride):
+                        return False
+                group += h_blocks
     return True

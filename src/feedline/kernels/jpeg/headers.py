@@ -18,7 +18,10 @@ from feedline.kernels.simd import address_of, memset
 
 HEADER = np.dtype(
     [
-        ("ours", np.int64),  # whether the kernels can decode it; if not, the other fields mean nothing
+        (
+            "ours",
+            np.int64,
+        ),  # 1, or `PROGRESSIVE`, if the kernels can decode it. If 0, the other fields mean nothing
         ("address", np.int64),
         ("length", np.int64),
         ("height", np.int64),  # as stored, before it is turned upright
@@ -30,7 +33,8 @@ HEADER = np.dtype(
         ("mcus_across", np.int64),
         ("mcus", np.int64),
         ("interval", np.int64),  # MCUs from one restart to the next
-        ("scan", np.int64),  # this and the next two are offsets in the file
+        ("frame", np.int64),  # this and the next three are offsets in the file
+        ("scan", np.int64),
         ("quant_offsets", np.int64, 4),
         ("codes", np.int64, 8),  # Huffman tables: four for AC, then four for DC
         ("quant_table", np.int64, 3),  # which of those each component uses
@@ -38,11 +42,11 @@ HEADER = np.dtype(
         ("dc", np.int64, 3),
     ]
 )
-TABLES, FIRST_DC_TABLE = 8, 4
+TABLES, FIRST_DC_TABLE, PROGRESSIVE = 8, 4, 2
 _MIN_INDEXED_BYTES = 4096
 _MAX_FILE_BYTES = 2**25 - 1  # an entry point has 28 bits for its position
 
-_SOF0, _SOF1, _DHT, _SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC4, 0xDA, 0xDB, 0xDD
+_SOF0, _SOF1, _SOF2, DHT, SOS, _DQT, _DRI = 0xC0, 0xC1, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD
 _APP0, _APP1, _APP14, _APP15, _COM = 0xE0, 0xE1, 0xEE, 0xEF, 0xFE
 _SOI, _EXIF, _XMP, _ADOBE = (
     np.frombuffer(text, np.uint8)
@@ -80,8 +84,12 @@ def read(
         heights[row], widths[row] = height, width
         reducible = 0 < at_least[0] <= (height + 1) // 2 and at_least[1] <= (width + 1) // 2
         header.ours = height * width <= max_pixels and not reducible
-        if indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
-            is_repeat = row and addresses[row] == addresses[row - 1] and lengths[row] == lengths[row - 1]
+        is_repeat = row and addresses[row] == addresses[row - 1] and lengths[row] == lengths[row - 1]
+        if header.ours and content[header.frame - 3] == _SOF2:
+            header.ours = PROGRESSIVE
+            if is_repeat:  # the fallback cuts consecutive windows from one decoding
+                header.ours = headers[row - 1].ours = 0
+        elif indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
             keys[row] = keys[row - 1] if is_repeat else xxh64(content, len(content))
 
 
@@ -96,16 +104,19 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
         end += 2 + (content[end + 2] << 8 | content[end + 3])
         if not at <= end <= len(content):
             break
-        if marker == _SOS:
+        if marker == SOS:
             orientation = from_xmp if from_exif == ABSENT else from_exif
             header.orientation, header.scan = orientation if 1 <= orientation <= 8 else 1, end
-            if orientation == MALFORMED or not frame or not _read_scan(header, content, frame, at, end):
+            has_restarts = header.interval != 0
+            if orientation == MALFORMED or not frame or not _read_frame(header, content, frame):
+                break
+            if has_restarts if content[frame - 3] == _SOF2 else not _read_scan(header, content, at):
                 break
             return bool(ycbcr or header.components == 1)
-        if marker in (_SOF0, _SOF1) and not frame and end - at >= 9 and end - at == 6 + 3 * content[at + 5]:
-            frame = at
-        elif marker in (_DQT, _DHT):
-            if not _find_tables(header, content, at, end, marker == _DHT):
+        if _SOF0 <= marker <= _SOF2 and not frame and end - at >= 9 and end - at == 6 + 3 * content[at + 5]:
+            frame = header.frame = at
+        elif marker in (_DQT, DHT):
+            if not find_tables(header, content, at, end, marker == DHT):
                 break
         elif marker == _DRI and end - at == 2:
             header.interval = content[at] << 8 | content[at + 1]
@@ -121,7 +132,7 @@ def _parse(header: Record, content: Array, apply_exif: bool) -> bool:
 
 
 @helper
-def _find_tables(header: Record, content: Array, at: int, end: int, huffman: bool) -> bool:
+def find_tables(header: Record, content: Array, at: int, end: int, huffman: bool) -> bool:
     """Note where the tables of a DHT or DQT segment lie, and return whether the segment is valid."""
     while at < end:
         kind, number = content[at] >> 4, content[at] & 15
@@ -142,36 +153,47 @@ def _find_tables(header: Record, content: Array, at: int, end: int, huffman: boo
 
 
 @helper
-def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) -> bool:
-    """Read the frame's header, at `frame`, and the scan's, and return whether the kernels support both."""
-    count = int64(content[frame + 5])
-    if content[frame] != 8 or count not in (1, 3):
-        return False
+def _read_scan(header: Record, content: Array, at: int) -> bool:
+    """Read the header of a sequential file's scan, and return whether it has every coefficient of the frame."""
+    end, count = header.scan, header.components
     if end - at != 4 + 2 * count or content[at] != count:
         return False
     if content[end - 3] != 0 or content[end - 2] != 63 or content[end - 1] != 0:
         return False
     for component in range(count):
-        entry, choice = frame + 6 + 3 * component, at + 1 + 2 * component
-        h_sampling = content[entry + 1] >> 4
-        v_sampling = content[entry + 1] & 15
-        quant_table = content[entry + 2]
+        choice = at + 1 + 2 * component
         dc, ac = FIRST_DC_TABLE + (content[choice + 1] >> 4), content[choice + 1] & 15
-        max_sampling = 1 if component else 2
-        if not (
-            1 <= h_sampling <= max_sampling
-            and 1 <= v_sampling <= max_sampling
-            and quant_table < 4
-            and dc < 8
-            and ac < 4
+        if (
+            content[choice] != content[header.frame + 6 + 3 * component]
+            or dc >= TABLES
+            or ac >= FIRST_DC_TABLE
         ):
             return False
+        if not (header.codes[dc] and header.codes[ac]):
+            return False
+        header.dc[component], header.ac[component] = dc, ac
+    return True
+
+
+@helper
+def _read_frame(header: Record, content: Array, frame: int) -> bool:
+    """Read the frame's header, and return whether the kernels support it."""
+    count = int64(content[frame + 5])
+    if content[frame] != 8 or count not in (1, 3):
+        return False
+    for component in range(count):
+        entry, max_sampling = frame + 6 + 3 * component, 1 if component else 2
+        h_sampling, v_sampling, quant_table = (
+            content[entry + 1] >> 4,
+            content[entry + 1] & 15,
+            content[entry + 2],
+        )
+        if not (1 <= h_sampling <= max_sampling and 1 <= v_sampling <= max_sampling and quant_table < 4):
+            return False
         # Rising component ids are distinct, and are not R, G, B, which would mean another colour space.
-        if content[choice] != content[entry] or (component and content[entry] <= content[entry - 3]):
+        if not header.quant_offsets[quant_table] or (component and content[entry] <= content[entry - 3]):
             return False
-        if not (header.quant_offsets[quant_table] and header.codes[dc] and header.codes[ac]):
-            return False
-        header.quant_table[component], header.dc[component], header.ac[component] = quant_table, dc, ac
+        header.quant_table[component] = quant_table
     sampling = content[frame + 7] if count == 3 else 0x11  # a lone component is not interleaved
     header.components, header.h_sampling, header.v_sampling = count, sampling >> 4, sampling & 15
     header.height = content[frame + 1] << 8 | content[frame + 2]
@@ -182,4 +204,6 @@ def _read_scan(header: Record, content: Array, frame: int, at: int, end: int) ->
     header.mcus = header.mcus_across * -(-header.height // (8 * header.v_sampling))
     header.interval = header.interval or header.mcus
     # libjpeg upsamples the narrowest images in another way. A block takes two bits or more.
-    return bool((header.h_sampling == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - end))
+    return bool(
+        (header.h_sampling == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - header.scan)
+    )

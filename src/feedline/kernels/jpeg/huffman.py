@@ -1,4 +1,4 @@
-"""Huffman tables, and the walk along a JPEG's scan that checks it and notes the entry points where reading may start.
+"""Huffman tables, and a scan without its escapes.
 
 A symbol is a code and then the bits of a value. Reading takes one or two symbols at a time, from a table of
 entries. The walk needs no AC values, so it has its own table of skips, each over all the symbols that it can see.
@@ -8,19 +8,17 @@ import numpy as np
 from numba import int64
 
 from feedline.core.spec import Array
-from feedline.kernels.checked import make_reader, read_bits, read_word, write
+from feedline.kernels.checked import make_reader, write
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES
 from feedline.kernels.simd import find_lane, unlikely
 
-_PEEK_BITS, _SKIP_BITS = 11, 12  # bits that choose an entry, and a skip
+_PEEK_BITS, SKIP_BITS = 11, 12  # bits that choose an entry, and a skip
 ENTRIES = (
     2**_PEEK_BITS + 1
-)  # in a table. The last describes the latest symbol that was too long for the others.
+)  # in a table. The last describes the latest symbol that was too long for the others
 PAIRS = TABLES * ENTRIES  # how far after an AC table's entries are those that take two symbols if they can
 PAIR_REACH = 4  # the longest step that the first of two may make, since it must not fill its block
-_END_OF_BLOCK = 256  # as a skip's step: further than runs of zeros go
-_NO_SKIP = 2 * _END_OF_BLOCK
 
 ENTRY = np.dtype(  # type: ignore[call-overload]  # NumPy's stubs lack this form, whose fields may overlap
     {
@@ -34,8 +32,12 @@ ENTRY = np.dtype(  # type: ignore[call-overload]  # NumPy's stubs lack this form
         "packed": (np.int64, 0),
     }
 )
+SKIP = np.dtype(  # type: ignore[call-overload]
+    {"length": (np.uint8, 0), "jump": (np.uint8, 1), "step": (np.uint16, 2), "packed": (np.uint32, 0)}
+)
+_NO_SKIP = 65 << 16  # a step that leaves any block
 # The skip for some bits is at the number that they make with a 1 before them. Long ones are built from short.
-_SKIPS = np.dtype([("length", np.uint8, 2 << _SKIP_BITS), ("step", np.uint16, 2 << _SKIP_BITS)])
+SKIPS = 2 << SKIP_BITS  # in a table
 _TABLE = np.dtype(
     [
         ("spec", np.uint8, 16 + 256),  # as in the file: a count for each length, then the symbols
@@ -51,23 +53,20 @@ CODES = np.dtype(
     [
         ("entries", ENTRY, PAIRS + FIRST_DC_TABLE * ENTRIES),
         ("tables", _TABLE, TABLES),
-        ("skips", _SKIPS, FIRST_DC_TABLE),
+        ("skips", SKIP, TABLES * SKIPS),
     ]
 )
 
-POINT_BYTES = 8  # bytes: a position in bits, then the last DC coefficient of each component
-_POSITION_BITS, _DC_BITS, _DC_BIAS = 28, 12, 2048
-
-_RST0, _EOI = 0xD0, 0xD9
+_RST0, EOI = 0xD0, 0xD9
 _RUN = 32
 _read_run = make_reader(_RUN)
 
 
 @helper
-def unstuff(content: Array, at: int, stream: Array, ends: Array) -> bool:
+def unstuff(content: Array, at: int, stream: Array, ends: Array) -> int:
     """Copy the scan at `at` into `stream` without its escapes and markers, and note where each restart interval ends.
 
-    Returns whether the markers are the expected restarts, in order, and then the end of the image.
+    Returns the offset of the marker that follows the scan, or 0 unless the others are the expected restarts, in order.
     """
     size, interval = 0, 0
     while at + 1 < len(content):
@@ -90,57 +89,11 @@ def unstuff(content: Array, at: int, stream: Array, ends: Array) -> bool:
             continue
         ends[interval] = size
         if interval + 1 == len(ends):
-            return bool(marker == _EOI)
+            return at - 2
         if marker != _RST0 + (interval & 7):
             break
         interval += 1
-    return False
-
-
-@helper
-def walk(header: Record, codes: Record, stream: Array, ends: Array, spacing: int, points: Array) -> bool:
-    """Write an entry point for every `spacing` MCUs of each row. Return False if the scan is irregular anywhere."""
-    position = interval = column = next_point = noted = int64(0)
-    luma = blue = red = int64(0)
-    luma_blocks, until_restart = header.h_sampling * header.v_sampling, header.interval
-    for mcu in range(header.mcus):
-        if column == next_point:
-            predictors = luma + _DC_BIAS | blue + _DC_BIAS << _DC_BITS | red + _DC_BIAS << 2 * _DC_BITS
-            write(points, noted, position | predictors << _POSITION_BITS)
-            noted, next_point = noted + POINT_BYTES, next_point + spacing
-        column += 1
-        if column == header.mcus_across:
-            column = next_point = 0
-
-        for block in range(luma_blocks + header.components - 1):
-            component = np.uint64(max(0, block - luma_blocks + 1))
-            position, difference = _skip_block(
-                codes, header.dc[component], header.ac[component], stream, position
-            )
-            luma += difference if component == 0 else 0
-            blue += difference if component == 1 else 0
-            red += difference if component == 2 else 0
-            if position < 0:
-                return False
-        if (luma + _DC_BIAS | blue + _DC_BIAS | red + _DC_BIAS) >> _DC_BITS or position > 8 * ends[interval]:
-            return False
-
-        until_restart -= 1
-        if until_restart == 0 or mcu + 1 == header.mcus:
-            if position + 7 >> 3 != ends[interval]:
-                return False
-            position, interval, until_restart = 8 * ends[interval], interval + 1, header.interval
-            luma = blue = red = 0
-    return True
-
-
-@helper
-def read_point(points: Array, number: int, predictors: Array) -> int:
-    """Return an entry point's position in bits, and write its DC coefficients into `predictors`."""
-    point = int64(read_word(points, POINT_BYTES * number))
-    for component in range(3):
-        predictors[component] = (point >> _POSITION_BITS + _DC_BITS * component & 2**_DC_BITS - 1) - _DC_BIAS
-    return int(point & 2**_POSITION_BITS - 1)
+    return 0
 
 
 @helper
@@ -158,8 +111,8 @@ def load_table(codes: Record, table_id: int, content: Array, start: int, for_wal
         table.has_entries, table.has_skips = True, False
         if table_id < FIRST_DC_TABLE:
             _build_pairs(codes, table_id)
-    if for_walk and not table.has_skips and table_id < FIRST_DC_TABLE:
-        _build_skips(table, codes.skips[table_id])
+    if for_walk and not table.has_skips:
+        _build_skips(table, codes.skips[table_id * SKIPS :], table_id >= FIRST_DC_TABLE)
         table.has_skips = True
     return True
 
@@ -191,43 +144,7 @@ def decode_value(entry: Record, bits: np.uint64) -> np.int16:
 
 
 @inlined
-def _skip_block(codes: Record, dc: int, ac: int, stream: Array, position: int) -> tuple[int, int]:
-    """Return the position after a block, or -1, and how its DC coefficient differs from the one before."""
-    bits = read_bits(stream, position)
-    entry = _look_up_any(codes, dc * ENTRIES, bits)
-    length, difference = entry.length, int64(decode_value(entry, bits))
-    if unlikely(length == 0):
-        return -1, 0
-    position, bits = position + length, bits << length
-    reached, skips = int64(0), codes.skips[np.uint64(ac)]
-    while True:
-        for turn in range(2):  # one read serves two skips, and the first need not wait for it
-            pattern = bits >> 64 - _SKIP_BITS
-            if turn == 0:
-                bits = read_bits(stream, position)
-            length = skips.length[2**_SKIP_BITS + pattern]
-            after = reached + skips.step[2**_SKIP_BITS + pattern]
-            if after >= 63:
-                break
-            reached, position, bits = after, position + length, bits << length
-        else:
-            continue
-        if _END_OF_BLOCK <= after < _END_OF_BLOCK + 63:
-            return position + length, difference
-
-        # The code is long, or the block is full and the skip might go on into the next: take one symbol.
-        bits = read_bits(stream, position)
-        entry = _look_up_any(codes, ac * ENTRIES, bits)
-        length, reached = entry.length, reached + entry.step | entry.jump
-        if length == 0 or reached > 63:
-            return -1, 0
-        position, bits = position + length, bits << length
-        if reached == 63:
-            return position, difference
-
-
-@inlined
-def _look_up_any(codes: Record, first_entry: int, bits: np.uint64) -> Record:
+def look_up_any(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     entry = look_up(codes, first_entry, bits)
     return look_up_long(codes, first_entry, bits) if unlikely(entry.length == 0) else entry
 
@@ -296,23 +213,27 @@ def _is_end_of_block(symbol: int) -> bool:
 
 
 @helper
-def _build_skips(table: Record, skips: Record) -> None:
-    skips.length[1] = skips.step[1] = 0
-    for width in range(1, _SKIP_BITS + 1):
+def _build_skips(table: Record, skips: Array, is_dc: bool) -> None:
+    """Fill in a table's skips. Those of a DC table take one symbol, since another table comes next."""
+    skips[1].packed = 0
+    for width in range(SKIP_BITS if is_dc else 1, SKIP_BITS + 1):
         index, at = 16, 1 << width
         for length in range(1, width + 1):
             for _ in range(table.spec[length - 1]):
                 symbol = int64(table.spec[index])
-                symbol_bits, step = length + (symbol & 15), (symbol >> 4) + 1
+                symbol_bits, ends_block = length + (symbol & 15), not is_dc and _is_end_of_block(symbol)
+                skip = symbol_bits | (63 << 8 | 1 << 16 if ends_block else (symbol >> 4) + 1 << 16)
                 # What follows is the skip for the bits that are left, once for each value.
                 rest, stop = 1 << max(width - symbol_bits, 0), at + (1 << width - length)
-                if _is_end_of_block(symbol):
-                    step, rest = _END_OF_BLOCK, 1
-                for start in range(at, stop, rest):
-                    for tail in range(rest):
-                        to, after = np.uint64(start + tail), np.uint64(rest + tail)
-                        skips.length[to] = symbol_bits + skips.length[after]
-                        skips.step[to] = step + skips.step[after]
+                if is_dc or ends_block or rest == 1:
+                    for to in range(at, stop):
+                        skips[np.uint64(to)].packed = skip
+                else:
+                    for start in range(at, stop, rest):
+                        for tail in range(rest):
+                            skips[np.uint64(start + tail)].packed = (
+                                skip + skips[np.uint64(rest + tail)].packed
+                            )
                 index, at = index + 1, stop
         for unknown in range(at, 2 << width):
-            skips.length[unknown], skips.step[unknown] = 0, _NO_SKIP if width == _SKIP_BITS else 0
+            skips[unknown].packed = _NO_SKIP if width == SKIP_BITS else 0
