@@ -153,3 +153,38 @@ def test_no_cluster_is_started_unasked(ray, monkeypatch):
     monkeypatch.setattr(ray, "init", init)
     with pytest.raises(ConnectionError, match=r"ray\.init\(\)"):
         on_ray(NUMBERS)
+
+
+TWO_NODES = """
+import os, sys, ray, feedline as fl
+from ray._private.node import Node
+from ray.cluster_utils import Cluster
+
+Node.start_api_server = lambda *_, **__: None
+cluster = Cluster()
+try:
+    for name in "ab":
+        os.environ["FEEDLINE_CACHE"] = name  # which the node's workers inherit
+        cluster.add_node(
+            num_cpus=1, resources={"TPU": 0}, object_store_memory=80 << 20, include_dashboard=False,
+            node_ip_address="127.0.0.1",
+        )
+    os.environ["FEEDLINE_CACHE"] = "driver"
+    ray.init(address=cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+    loader = fl.Loader(fl.parquet(sys.argv[1]).keep("label"), 2, workers=2, executor="ray")
+    print(sum(len(batch["label"]) for batch in loader))
+finally:
+    ray.shutdown()
+    cluster.shutdown()
+"""
+
+
+def test_each_of_two_nodes_fetches_only_its_own_shards(ray, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with serving(tmp_path / "served") as store:
+        for number in range(8):
+            write_images(store.folder / f"{number}.parquet", range(6 * number, 6 * number + 6))
+        assert run_python(TWO_NODES, f"{store.url}/{{0..7}}.parquet").stdout.split()[-1] == "48"
+    # Each node also reads the first row, to show that it can.
+    assert sorted(store.downloads) == [f"{number}.parquet" for number in [0, *range(8)]]
+    assert sorted(len([*tmp_path.glob(f"{node}/shards-v1/*-*")]) for node in "ab") == [4, 5]

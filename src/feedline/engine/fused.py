@@ -196,7 +196,9 @@ class DecodingStage(FusedStage):
         needs = [stage.plan_moves(roi, context) for stage, roi in zip(stages, rois, strict=True)]
         windows = functools.reduce(_unite_windows, (needed.windows() for needed in needs))
         is_transient = all(roi.has_layers or roi.size for roi in rois)
-        for rows in _split_rows([windows, *(layer for roi in rois for layer in roi.windows)]):
+        holds_one_image = decoder.has_only_jpegs and all(roi.size for roi in rois)
+        layers = [windows, *(layer for roi in rois for layer in roi.windows)]
+        for rows in [slice(0, len(context))] if holds_one_image else _split_rows(layers):
             calls = Calls(rows.stop - rows.start)
             decoded = decoder.plan(
                 range(rows.start, rows.stop), windows[rows], context.buffers, calls, is_transient

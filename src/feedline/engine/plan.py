@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.user_values import refuse_dicts
-from feedline.core.spec import Array
+from feedline.core.spec import Array, ObjectsSpec
 from feedline.engine.collate import VALID_PIXELS, Collation
 from feedline.engine.source import Options, Source
 
@@ -35,8 +35,8 @@ class Plan:
         """Compute the columns without collating them, so their rows may differ in shape."""
         return self._reader(context)
 
-    def batch(self, context: BatchContext) -> Batch:
-        """Compute the columns, and collate them into memory that the caller owns."""
+    def batch(self, context: BatchContext, keeps_objects: bool = False) -> Batch:
+        """Compute the columns, and collate them into memory that the caller owns. Objects may stay `Annotations`."""
         refuse_dicts(self.columns)
         collation = self._collation
         if not len(context):
@@ -46,7 +46,9 @@ class Plan:
             if collation.valid_pixels_source:
                 columns[VALID_PIXELS] = collation.find_valid_pixels(columns)
             return {
-                name: collation.collate(name, columns[name], self._source.columns.get(name, spec), context)
+                name: columns[name].values
+                if keeps_objects and isinstance(spec, ObjectsSpec)
+                else collation.collate(name, columns[name], self._source.columns.get(name, spec), context)
                 for name, spec in self.columns.items()
             }
 

@@ -51,6 +51,11 @@ class BatchDecoder:
                 spans, row, functools.partial(codecs.read_size, decoding=decoding)
             )
 
+    @property
+    def has_only_jpegs(self) -> bool:
+        """Whether the JPEG kernels take every row, so that `plan` decodes none itself."""
+        return not self._unsupported and all(isinstance(decoder, _JpegDecoder) for decoder in self._decoders)
+
     def decode(self, rows: range, windows: Array, buffers: Buffers) -> ImageViews:
         """Decode a window of each row's upright image, given as (top, left, height, width)."""
         views = self.plan(rows, windows, buffers, calls := Calls(len(rows)), is_transient=False)
@@ -117,10 +122,8 @@ class BatchDecoder:
         """Put the fallback's pixels where a JPEG proved irregular, and make the later calls of its row again."""
         counts, failed = finish()
         self.counts.update(counts)
-        if not failed:
-            return
-        images = self._decode_with_fallback(rows.start + np.array(failed), windows[failed])
-        for row, image in zip(failed, images, strict=True):
+        for row in failed:
+            (image,) = self._decode_with_fallback(np.array([rows.start + row]), windows[[row]])
             view_as_array(views[row], self._decoding.channels)[...] = image
             calls.run_row(row)
 

@@ -325,7 +325,7 @@ class Loader:
         runner = self._runner
         jobs = runner.split_into_jobs(epochs(), seed)
         is_remote = runner.worker.source.is_remote
-        staged = Lookahead(runner, epochs(), seed).run(jobs) if is_remote else runner.run(jobs)
+        staged = Lookahead(runner, epochs, seed).run(jobs) if is_remote else runner.run(jobs)
         is_last = True
 
         def release_if_broken_off() -> None:

@@ -8,7 +8,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -40,9 +40,13 @@ class Lookahead:
     the job that needs the file to try again, and to report.
     """
 
-    def __init__(self, runner: BatchRunner, epochs: Epochs, seed: int) -> None:
+    def __init__(self, runner: BatchRunner, epochs: Callable[[], Epochs], seed: int) -> None:
         self._runner = runner
-        self._window = _PrefetchWindow(runner.worker, epochs, seed)
+        _, self._schedule = next(iter(epochs()))
+        self._windows = [
+            _PrefetchWindow(runner.worker, _list_steps(runner, epochs(), machine), seed)
+            for machine in range(runner.executor.machines[-1] + 1)
+        ]
         self._lock, self._stop = Lock(), threading.Event()
         self._pid, self._began = os.getpid(), time.monotonic()
         self._running: list[_Point] = []
@@ -50,12 +54,12 @@ class Lookahead:
         self._started_to: _Point = (-1, 0)
         """Where the furthest job that has begun ends."""
         self._is_iterating = False
-        self._queue: deque[tuple[_Point, RemoteFile]] = deque()
-        self._finished: list[RemoteFile] = []
+        self._queue: deque[tuple[int, _Point, RemoteFile]] = deque()
+        """Each file to fetch, after its machine and the end of its use."""
         self._fetches: deque[Fetch] = deque()
         self._threads: set[threading.Thread] = set()
-        self._in_flight: dict[threading.Event, RemoteFile] = {}
-        """The files being fetched, by the event that cancels each."""
+        self._in_flight: dict[threading.Event, tuple[int, RemoteFile]] = {}
+        """The machines and files being fetched, by the event that cancels each."""
 
     def run(self, jobs: Iterable[Job]) -> Generator[Batch, None, None]:
         """Yield what `BatchRunner.run` does. Closing the generator also cancels the fetches."""
@@ -82,13 +86,16 @@ class Lookahead:
     def _run_job(self, job: Job) -> Result:
         if not self._is_active:
             return self._runner.run_job(job)
-        start = job.epoch, job.batches[0].start
+        start, machine = (
+            (job.epoch, job.batches[0].start),
+            self._runner.choose_machine(self._schedule, job.batches[0].start),
+        )
         with self._lock:
             if self._started_to[0] < 0:
-                self._enqueue(self._window.extend() or [])
+                self._enqueue(machine, self._windows[machine].extend() or [])
             self._running.append(start)
             self._started_to = max(self._started_to, (job.epoch, job.batches[-1].stop))
-        result = self._runner.run_job(job)
+        result = self._runner.run_job(job, machine)
         with self._lock:
             self._running.remove(start)
             self._advance()
@@ -96,17 +103,20 @@ class Lookahead:
 
     def _advance(self) -> None:
         """Slide the window past the jobs that are done, and queue the files that come into it."""
-        self._finished += self._window.advance_to(min(self._running, default=self._started_to))
-        while self._is_iterating and (new := self._window.extend()) is not None:
-            # Jobs that have begun fetch for themselves, and may already be done with the file.
-            self._enqueue([(end, file) for end, file in new if end > self._started_to])
-        for cancel, file in self._in_flight.copy().items():
-            if file not in self._window.files:  # a job was quicker; a late fetch would evict what is needed
+        for machine, window in enumerate(self._windows):
+            window.advance_to(min(self._running, default=self._started_to))
+            while self._is_iterating and (new := window.extend()) is not None:
+                # Jobs that have begun fetch for themselves, and may already be done with the file.
+                self._enqueue(machine, [(end, file) for end, file in new if end > self._started_to])
+        for cancel, (machine, file) in self._in_flight.copy().items():
+            if (
+                file not in self._windows[machine].files
+            ):  # a job was quicker; a late fetch would evict what is needed
                 cancel.set()
 
-    def _enqueue(self, files: Sequence[tuple[_Point, RemoteFile]]) -> None:
-        self._queue += files
-        for _ in range(min(len(files), _MAX_THREADS - len(self._threads))):
+    def _enqueue(self, machine: int, files: Sequence[tuple[_Point, RemoteFile]]) -> None:
+        self._queue += [(machine, *entry) for entry in files]
+        for _ in range(min(len(files), _MAX_THREADS * len(self._windows) - len(self._threads))):
             thread = threading.Thread(target=self._serve, name="feedline-fetch", daemon=True)
             self._threads.add(thread)
             thread.start()
@@ -117,20 +127,18 @@ class Lookahead:
                 if not (self._queue and self._is_active):
                     self._threads.discard(threading.current_thread())
                     return
-                (epoch, _), file = self._queue.popleft()
-                if file not in (wanted := self._window.files):
+                machine, (epoch, _), file = self._queue.popleft()
+                if file not in (wanted := (window := self._windows[machine]).files):
                     continue
-                finished = [old for old in self._finished if old not in wanted]
-                self._finished = []
+                finished, window.finished = [old for old in window.finished if old not in wanted], []
                 age = (time.monotonic() - self._began) * _AGE_FACTOR
                 task = functools.partial(_fetch, file, [*wanted], finished, age, epoch)
                 cancel = threading.Event()
-                self._in_flight[cancel] = file
+                self._in_flight[cancel] = machine, file
             with contextlib.suppress(Exception):
                 pause(0, self._stop)  # `_close` may have missed this fetch
                 file.look_up()
-                for fetches in self._runner.executor.run_on_each_machine(task, cancel):
-                    self._fetches.extend(fetches)
+                self._fetches.extend(self._runner.executor.run_beside_workers(machine, task, cancel) or [])
             del self._in_flight[cancel]
 
     def _close(self) -> None:
@@ -153,13 +161,10 @@ class _Span(NamedTuple):
 
 
 class _PrefetchWindow:
-    """The files that the coming steps read, for as many steps as the cache can hold."""
+    """The files that one machine's coming steps read, for as many steps as its cache can hold."""
 
-    def __init__(self, worker: BatchWorker, epochs: Epochs, seed: int) -> None:
-        self._worker, self._seed = worker, seed
-        self._steps = (
-            (epoch, steps[step].positions) for epoch, steps in epochs for step in range(len(steps))
-        )
+    def __init__(self, worker: BatchWorker, steps: Iterator[_Step], seed: int) -> None:
+        self._worker, self._steps, self._seed = worker, steps, seed
         self._peeked: deque[_Step] = deque()
         self._spans: deque[_Span] = deque()
         self._next_span: _Span | None = None
@@ -168,9 +173,11 @@ class _PrefetchWindow:
         self._local_ranks = count_local_ranks()
         self.files: dict[RemoteFile, _Point] = {}
         """The files in the window, each with the end of its last use."""
+        self.finished: list[RemoteFile] = []
+        """The files that have left it since the latest fetch."""
 
-    def advance_to(self, point: _Point) -> list[RemoteFile]:
-        """Forget the steps before a point, and return the files that only those needed."""
+    def advance_to(self, point: _Point) -> None:
+        """Forget the steps before a point, and the files that only those needed."""
         finished = []
         while self._spans and self._spans[0].end <= point:
             end, length, files = self._spans.popleft()
@@ -182,7 +189,7 @@ class _PrefetchWindow:
             self._next_span = None
         while not self._spans and self._peek(1) and _end_of(self._peeked[0]) <= point:
             self._peeked.popleft()
-        return finished
+        self.finished += finished
 
     def extend(self) -> list[tuple[_Point, RemoteFile]] | None:
         """Add a span, and return its new files, each with the span's end. Return None if it does not fit."""
@@ -226,6 +233,17 @@ class _PrefetchWindow:
     def _peek(self, count: int) -> list[_Step]:
         self._peeked += itertools.islice(self._steps, max(count - len(self._peeked), 0))
         return [*itertools.islice(self._peeked, count)]
+
+
+def _list_steps(runner: BatchRunner, epochs: Epochs, machine: int) -> Iterator[_Step]:
+    for epoch, schedule in epochs:
+        has_steps = False
+        for positions in (schedule[step].positions for step in range(len(schedule))):
+            if runner.choose_machine(schedule, positions.start) == machine:
+                has_steps = True
+                yield epoch, positions
+        if not (has_steps or schedule.start):  # nor will any later epoch
+            return
 
 
 def _end_of(step: _Step) -> _Point:

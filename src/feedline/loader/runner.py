@@ -1,6 +1,7 @@
 """`BatchRunner`: running a worker's jobs ahead of the consumer, for both `Loader` and torch's `DataLoader`."""
 
 import contextlib
+import itertools
 import math
 import statistics
 import time
@@ -12,6 +13,7 @@ import numpy as np
 
 from feedline.batch.lazy import GROUP_BYTES
 from feedline.core.machine import count_local_ranks, total_memory
+from feedline.core.spec import ObjectsSpec
 from feedline.engine.plan import Batch
 from feedline.io.disk_cache import read_size_setting
 from feedline.loader.executors import Executor, make_executor
@@ -25,7 +27,8 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 
 _JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.04, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
-_MAX_JOB_BYTES, _MAX_BYTES_AHEAD = 80 << 20, 512 << 20
+_MAX_JOB_BYTES = 80 << 20
+_OUTPUT_SHARE = 1 / 3  # of the memory that jobs take, at a guess
 _MEMORY_SHARE, _MIN_JOBS_AHEAD, _ARRAYS_PER_BATCH = 1 / 16, 4, 4
 _MAX_PROBED_ROWS = 1 << 16
 
@@ -77,8 +80,18 @@ class BatchRunner:
                 if self.workers:
                     self.sizer.record(result.cpu_seconds / count, (asked - received) / count, blocked)
 
-    def run_job(self, job: Job) -> Result:
-        return self._stage_batches(self.executor(job))
+    def run_job(self, job: Job, machine: int | None = None) -> Result:
+        return self._stage_batches(
+            self.executor(job) if machine is None else self.executor.call_on(machine, job)
+        )
+
+    def choose_machine(self, schedule: Schedule, position: int) -> int:
+        """Return the machine that makes the batch at a position, if its files are remote.
+
+        The cluster's CPUs take turns of one longest job. That is known ahead, so only that machine fetches ahead.
+        """
+        machines, turn = self.executor.machines, position // schedule.global_batch // self.sizer.max_batches
+        return machines[(turn * schedule.world_size + schedule.rank) % len(machines)]
 
     def run_inline(self, job: Job) -> Batch:
         """Make a job's one batch on this thread, whatever the executor, and leave it out of the totals."""
@@ -91,6 +104,9 @@ class BatchRunner:
             first, end = 0, len(schedule)
             while first < end:
                 steps = [schedule[step] for step in range(first, first + self.choose_job_size(end - first))]
+                if self.worker.source.is_remote:
+                    machines = [self.choose_machine(schedule, step.positions.start) for step in steps]
+                    steps = steps[: len([*next(itertools.groupby(machines))[1]])]
                 positions, _, step_ids = zip(*steps, strict=True)
                 yield Job(seed, epoch, positions, step_ids)
                 first += len(steps)
@@ -118,13 +134,15 @@ class JobSizer:
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize
             for spec in worker.plan.columns.values()
         )
-        budget = min(_MAX_JOB_BYTES, _MAX_BYTES_AHEAD // count_jobs_ahead(workers))
-        self._max_batches = max(budget // max(row_bytes * batch_size, 1), 1) if worker.can_join_batches else 1
+        self._max_bytes = _choose_max_bytes()
+        budget = min(_MAX_JOB_BYTES, int(self._max_bytes * _OUTPUT_SHARE) // count_jobs_ahead(workers))
+        if any(isinstance(spec, ObjectsSpec) for spec in worker.plan.columns.values()):
+            budget //= _ARRAYS_PER_BATCH  # a detector's steps hold several copies, and are slower for more
+        self.max_batches = max(budget // max(row_bytes * batch_size, 1), 1) if worker.can_join_batches else 1
         if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
-            rows = np.arange(min(len(worker.source), self._max_batches * batch_size, _MAX_PROBED_ROWS))
+            rows = np.arange(min(len(worker.source), self.max_batches * batch_size, _MAX_PROBED_ROWS))
             if shards := len({*worker.source.remote_files(worker.names, rows)}):
-                self._max_batches = max(len(rows) // shards // batch_size, 1)
-        self._max_bytes = _choose_max_bytes() if count_jobs_ahead(workers) > _MIN_JOBS_AHEAD else 0
+                self.max_batches = max(len(rows) // shards // batch_size, 1)
         self._timings: deque[tuple[float, float, float]] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
         self.peaks = deque([_ARRAYS_PER_BATCH * row_bytes * batch_size + GROUP_BYTES], maxlen=_TIMED_JOBS)
@@ -145,7 +163,7 @@ class JobSizer:
             wanted = max(wanted, _SECONDS_BETWEEN_JOBS / using)
         # Few sizes, changed reluctantly, let buffers be reused.
         if wanted >= 2 * self.batches_per_job:
-            self.batches_per_job = min(2 * self.batches_per_job, self._max_batches)
+            self.batches_per_job = min(2 * self.batches_per_job, self.max_batches)
         elif wanted < self.batches_per_job / 2:
             self.batches_per_job = max(self.batches_per_job // 2, 1)
 

@@ -12,8 +12,10 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned, measuring_usage
+from feedline.batch.column import Column
+from feedline.batch.objects import Annotations
 from feedline.core.errors import SampleError
-from feedline.core.spec import Array, is_fixed, is_text
+from feedline.core.spec import Array, ObjectsSpec, Spec, is_fixed, is_text
 from feedline.engine.collate import Collation
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
@@ -123,7 +125,7 @@ class BatchWorker:
     @functools.cached_property
     def can_join_batches(self) -> bool:
         """Whether several batches may be computed as one and then cut apart."""
-        is_stackable = all(is_fixed(spec) or is_text(spec) for spec in self.plan.columns.values())
+        is_stackable = all(map(_can_cut, self.plan.columns.values()))
         depends_on_batch = self.batch_ops.steps or self.collation.inputs or _has_batch_choice(self.source)
         return is_stackable and not (depends_on_batch or self.source.runs_python)
 
@@ -133,14 +135,32 @@ class BatchWorker:
 
     def _try_all_at_once(self, job: Job, result: Result) -> bool:
         """Compute a job's batches as one, cut them apart, and return whether that worked."""
+        stops = [*itertools.accumulate(map(self.count_rows, job.batches))]
         try:
-            joined = self._compute(job, self._list_positions(job), result)
+            joined = self._compute(job, self._list_positions(job), result, keeps_objects=True)
+            result.batches = [
+                {name: self._cut(name, rows, start, stop) for name, rows in joined.items()}
+                for start, stop in itertools.pairwise([0, *stops])
+            ]
         except Exception:
             return False  # one at a time, the batches before the bad one still arrive
-        for start, stop in itertools.pairwise([0, *itertools.accumulate(map(self.count_rows, job.batches))]):
-            result.batches.append({name: _slice_aligned(rows, start, stop) for name, rows in joined.items()})
-            result.skipped.append([])
+        result.skipped = [[] for _ in stops]
         return True
+
+    def _cut(self, name: str, values: Array | list[Any] | Annotations, start: int, stop: int) -> Any:
+        """Return one batch's part of a column."""
+        if isinstance(values, Annotations):
+            rows = np.arange(start, stop)
+            context = self.plan.make_context(
+                rows, rows, 0, buffers=self.buffers
+            )  # its errors are never shown
+            return self.collation.collate(name, Column(values.take(rows)), values.spec, context)
+        part = values[start:stop]
+        if isinstance(part, list) or (len(part) and is_aligned(part)):
+            return part
+        aligned = aligned_empty(part.shape, part.dtype)
+        aligned[...] = part
+        return aligned
 
     def _add_batch(self, job: Job, result: Result) -> None:
         """Compute a job's one batch, without its bad samples if those are to be skipped."""
@@ -168,7 +188,7 @@ class BatchWorker:
         result.batches.append(batch)
         result.skipped.append(skipped)
 
-    def _compute(self, job: Job, positions: Array, result: Result) -> Batch:
+    def _compute(self, job: Job, positions: Array, result: Result, keeps_objects: bool = False) -> Batch:
         """Compute the samples at some of a job's positions. Positions past the epoch's end wrap round."""
         order, seed, epoch = self.order, job.seed, job.sampled.draws_epoch if job.sampled else job.epoch
         wraps = not job.sampled and len(positions) and positions[-1] >= order.length
@@ -190,7 +210,7 @@ class BatchWorker:
             neighbours=order.neighbors_at(wrapped, seed, epoch) if mixes_rows else None,
             eligible=self._eligible_rows if mixes_rows else None,
         )
-        batch = self.plan.batch(context)
+        batch = self.plan.batch(context, keeps_objects)
         if self.pads_last:
             batch["valid"] = np.less(positions, order.length, out=aligned_empty(positions.shape, bool))
             if gaps := self._find_gaps(job):
@@ -230,10 +250,6 @@ def _has_batch_choice(source: Source) -> bool:
     return any(isinstance(op, BatchChoice) for op in ops) or any(map(_has_batch_choice, source.children))
 
 
-def _slice_aligned(values: Array | list[Any], start: int, stop: int) -> Array | list[Any]:
-    part = values[start:stop]
-    if isinstance(part, list) or (len(part) and is_aligned(part)):
-        return part
-    aligned = aligned_empty(part.shape, part.dtype)
-    aligned[...] = part
-    return aligned
+def _can_cut(spec: Spec) -> bool:
+    """Whether a column can be cut into batches. Objects' masks take memory that no spec foretells."""
+    return "masks" not in spec.fields if isinstance(spec, ObjectsSpec) else is_fixed(spec) or is_text(spec)

@@ -4,6 +4,7 @@ Each call is a task. Ray retries one whose worker or node dies, and an idle load
 """
 
 import functools
+import math
 import secrets
 import socket
 import threading
@@ -35,22 +36,32 @@ class RayExecutor(BaseExecutor[Input, Output]):
         super().__init__(function, workers)
         ray = _connect()
         self._shared = _SharedFunction(ray.put(rpc.pickle_function(function, "ray")))
-        self._task = ray.remote(_call).options(
-            num_cpus=1, max_retries=_MAX_RETRIES, scheduling_strategy="SPREAD"
-        )
-        self._nodes = [
-            node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")
+        self._task = ray.remote(num_cpus=1, max_retries=_MAX_RETRIES, scheduling_strategy="SPREAD")(_call)
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+        self._nodes = sorted(nodes, key=lambda node: node["NodeID"])
+        self.machines = [
+            machine
+            for machine, node in enumerate(self._nodes)
+            for _ in range(math.ceil(node["Resources"]["CPU"]))
         ]
-        self._side_task = ray.remote(_run_task)
-        checks = self._submit_to_each_node(ray.remote(_check_node), self._shared, list(paths))
+        self._side_task, check = ray.remote(_run_task), ray.remote(_check_node)
+        checks = [
+            self._pin(check, machine, 0).remote(self._shared, list(paths)) for machine in range(len(nodes))
+        ]
         for outcome in ray.get(checks):
             rpc.unpack_result(outcome)
 
     def __call__(self, argument: Input) -> Output:
+        return self._wait_for(self._task, argument)
+
+    def call_on(self, machine: int, argument: Input) -> Output:
+        return self._wait_for(self._pin(self._task, machine, 1), argument)
+
+    def _wait_for(self, task: Any, argument: Input) -> Output:
         ray = import_extra("ray", extra="ray")
         try:
             result: Output = rpc.unpack_result(
-                ray.get(self._task.remote(self._shared, Message.from_value(argument)))
+                ray.get(task.remote(self._shared, Message.from_value(argument)))
             )
         except ray.exceptions.WorkerCrashedError as error:
             raise RuntimeError(
@@ -59,31 +70,27 @@ class RayExecutor(BaseExecutor[Input, Output]):
             ) from error
         return result
 
-    def run_on_each_machine(
-        self, task: Callable[[threading.Event], TaskOutput], stop: threading.Event
-    ) -> list[TaskOutput]:
+    def run_beside_workers(
+        self, machine: int, task: Callable[[threading.Event], TaskOutput], stop: threading.Event
+    ) -> TaskOutput | None:
         ray = import_extra("ray", extra="ray")
-        # After a shutdown, any of Ray's calls would start it anew.
-        pending = (
-            self._submit_to_each_node(self._side_task, Message.from_value(task))
-            if ray.is_initialized()
-            else []
-        )
+        if not ray.is_initialized():  # after a shutdown, any of Ray's calls would start it anew
+            return None
+        pending = self._pin(self._side_task, machine, 0).remote(Message.from_value(task))
         try:
-            while ray.is_initialized() and ray.wait(pending, num_returns=len(pending), timeout=0)[1]:
+            while ray.is_initialized() and ray.wait([pending], timeout=0)[1]:
                 pause(POLL_SECONDS, stop)
-            return [*map(rpc.unpack_result, ray.get(pending))] if ray.is_initialized() else []
+            result: TaskOutput | None = rpc.unpack_result(ray.get(pending)) if ray.is_initialized() else None
         finally:
             if stop.is_set() and ray.is_initialized():
-                for reference in pending:
-                    ray.cancel(reference)
+                ray.cancel(pending)
+        return result
 
-    def _submit_to_each_node(self, task: Any, *arguments: object) -> list[Any]:
+    def _pin(self, task: Any, machine: int, cpus: int) -> Any:
         affinity = import_extra("ray.util.scheduling_strategies", extra="ray").NodeAffinitySchedulingStrategy
-        return [
-            task.options(num_cpus=0, scheduling_strategy=affinity(node, soft=True)).remote(*arguments)
-            for node in self._nodes
-        ]
+        return task.options(
+            num_cpus=cpus, scheduling_strategy=affinity(self._nodes[machine]["NodeID"], soft=True)
+        )
 
     def describe(self) -> str:
         return f"on Ray, {self.workers} tasks at a time over {len(self._nodes)} node(s)"
