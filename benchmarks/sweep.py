@@ -4,7 +4,8 @@
 
 DATA is as for run.py. A PATTERN picks cases by name, as "recipe *" or "* float32" does. Each figure is torchvision's
 CPU time over ours. torchvision runs in this process on one thread, so it pays nothing for workers, and takes PIL
-images or tensors, whichever is faster. "*" marks a figure under its target.
+images or tensors, whichever is faster. Our DataLoader is given its very dataset, also with no workers. "*" marks
+a figure under its target.
 """
 
 import argparse
@@ -66,7 +67,7 @@ STEPS = {
     "RandomPosterize": lambda T, side: T.RandomPosterize(4),
     "RandomResizedCrop": lambda T, side: T.RandomResizedCrop(side),
     "RandomRotation": lambda T, side: T.RandomRotation(30),
-    "RandomSolarize": lambda T, side: T.RandomSolarize(0.5),
+    "RandomSolarize": lambda T, side: T.RandomSolarize(1),
     "RandomVerticalFlip": lambda T, side: T.RandomVerticalFlip(),
     "Resize": lambda T, side: T.Resize(side * 5 // 8),
     "Resize, bicubic": lambda T, side: T.Resize(side * 5 // 8, v2.InterpolationMode.BICUBIC),
@@ -217,7 +218,7 @@ def make_contest(interface, images, steps):
         return whole_epochs(
             fl.Loader(dataset, size, shuffle=True, output="torch", as_tuple=("image", "label"))
         ), theirs
-    return in_batches(feedline.torch.DataLoader(peers[0], size, shuffle=True)), theirs
+    return in_batches(feedline.torch.DataLoader(peers[0], size, shuffle=True)), theirs[:1]
 
 
 def measure(run):

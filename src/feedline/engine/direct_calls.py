@@ -10,10 +10,9 @@ from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.batch.user_values import as_sample, infer_layout, is_pil, is_tensor
 from feedline.core.errors import DataError
-from feedline.core.spec import Layout, Spec, resize_spec
+from feedline.core.spec import Layout, Spec, is_image, resize_spec
 from feedline.engine.planner import plan_stages
 from feedline.engine.source import Options
-from feedline.engine.windows import is_pixels
 from feedline.kernels.compiling import background
 from feedline.ops.branching import RoutedStep
 from feedline.ops.step import Stage, Step, infer_chain, no_example, run_chain
@@ -37,12 +36,12 @@ def call_on_columns(
 
 
 def run_steps(steps: Sequence[Step], columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
-    """Run a direct call's steps: fused if they are built in and take one uint8 image, and otherwise one by one."""
+    """Run a direct call's steps: fused if they are built in and take one image, and otherwise one by one."""
     if len(columns) > 1 or not are_built_in(steps):
         return run_chain(steps, columns, context)
     with context.error_context(steps[0].id.title if steps else None):
         column = columns[0].to_numpy()
-    if is_pixels(spec := column.spec()):
+    if is_image(spec := column.spec()):
         stages = _plan_if_repeated(steps, resize_spec(spec, None, None))
         # Until the kernels are ready, the steps give the same bytes by themselves.
         if stages and background.are_scheduled_ready():

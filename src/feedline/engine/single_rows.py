@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.batch.buffers import Buffers
 from feedline.batch.context import make_seed
 from feedline.core.spec import is_fixed
 from feedline.engine.draw_ahead import DrawnAhead
@@ -13,6 +14,8 @@ from feedline.engine.planner import plan_stages
 from feedline.engine.source import Options
 from feedline.io.seek_index import SeekIndex
 from feedline.kernels.compiling import background
+
+_SPARE_BUFFERS = 4
 
 
 class SingleRows:
@@ -24,6 +27,7 @@ class SingleRows:
             Plan(pipeline, names, options),
             Plan(pipeline, names, Options(fuse=False)),
         )
+        self._buffers = Buffers(_SPARE_BUFFERS)
         self._ahead: DrawnAhead | None = None
         pipeline = pipeline.keep(names)
         nodes, uses = join_chains(pipeline.nodes, pipeline.uses), pipeline.uses
@@ -41,17 +45,15 @@ class SingleRows:
 
     def __call__(self, row: int) -> dict[str, Any]:
         if not background.are_scheduled_ready():
-            return _compute_row(self._unfused, row)
+            return self._compute(self._unfused, row)
         if self._ahead and self._ahead.is_possible:
-            sample = _compute_row(self._before_steps, row)
+            sample = self._compute(self._before_steps, row)
             sample[self._stepped] = result = self._ahead(sample[self._stepped])
             if result is not None:
                 return sample
-        return _compute_row(self._fused, row)
+        return self._compute(self._fused, row)
 
-
-def _compute_row(plan: Plan, row: int) -> dict[str, Any]:
-    rows = np.array([row], np.int64)
-    return {
-        name: values[0] for name, values in plan.batch(plan.make_context(rows, rows, make_seed())).items()
-    }
+    def _compute(self, plan: Plan, row: int) -> dict[str, Any]:
+        rows = np.array([row], np.int64)
+        batch = plan.batch(plan.make_context(rows, rows, make_seed(), buffers=self._buffers))
+        return {name: values[0] for name, values in batch.items()}

@@ -37,6 +37,7 @@ from feedline.ops.conversion import (
 from feedline.ops.decoding import Decode
 from feedline.ops.following import AttachedTarget, follow_steps, moves_pixels
 from feedline.ops.geometric import Geometric
+from feedline.ops.image import Pointwise
 from feedline.ops.mixing import CutMix, MixUp
 from feedline.ops.move_targets import attach_sizes
 from feedline.ops.noise import GaussianNoise
@@ -49,6 +50,8 @@ from feedline.ops.transform import Transform
 
 _ROW = "row"
 """The field in which each box carries its row in the input tensor."""
+_RUN_ALONE = ToImage, ToPureTensor, GaussianNoise
+"""These change the type of an image, or draw for each image of a batch."""
 _TARGET_KEYS = ("boxes", "masks", "mask", "keypoints")
 
 
@@ -228,14 +231,15 @@ class _Sample:
                 self._run_each(group)
 
     def _can_join_run(self, step: Step) -> bool:
-        """Whether a step only moves or recolours images that have no targets, so that it can fuse with others."""
-        if not all(
-            isinstance(inner, RoutedStep) or (inner.built_in and isinstance(inner.op, Geometric | PixelOp))
-            for inner in step.iter_steps()
-        ):
-            return False
+        """Whether a step takes images that have no targets, and leaves their type, so that it can fuse with others."""
         values = [value for _, value in _iter_leaves(self._tree) if isinstance(value, _Unwrapped)]
-        return bool(values) and all(isinstance(value, _Pixels) and value.form != "Mask" for value in values)
+        forms = {value.form if isinstance(value, _Pixels) else "target" for value in values}
+        kinds = Geometric | PixelOp | Pointwise if forms <= {"tensor", "Image"} else Geometric | PixelOp
+        return bool(forms and forms.isdisjoint({"target", "Mask"})) and all(
+            isinstance(inner, RoutedStep)
+            or (inner.built_in and isinstance(inner.op, kinds) and not isinstance(inner.op, _RUN_ALONE))
+            for inner in step.iter_steps()
+        )
 
     def _transform_images(self, steps: Sequence[Step]) -> None:
         if first_move := next(filter(moves_pixels, steps), None):
