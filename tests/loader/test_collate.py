@@ -171,7 +171,8 @@ def test_bad_samples_are_skipped(files, collate, names):
 @pytest.mark.parametrize(
     ("collate", "more", "message"),
     [
-        ("flat", {}, "a dict by column"),
+        ("flat", {}, "one of .list., .pad."),
+        (3, {}, "a dict by column"),
         ({"imgae": "pad"}, {}, "Did you mean 'image'"),
         ({"image": "flat"}, {}, '"list", "pad" or'),
         ({"label": "pad"}, {}, "pads images"),
