@@ -86,7 +86,7 @@ def test_the_plan(dataset, plan):
     assert stages(fl.Loader(dataset, 4, fuse=False)) == [f"batched: {step!r}" for step in steps]
     # A fused stage that gave up would time its steps one by one.
     list(loader)
-    assert set(loader.stats()["stages"]) - {"read", "stack"} == set(stages(loader))
+    assert {*" + ".join(loader.stats()["stages"]).split(" + ")} - {"read", "stack"} == set(stages(loader))
     assert_fusion_changes_nothing(dataset)
 
 

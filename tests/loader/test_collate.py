@@ -172,7 +172,7 @@ def test_bad_samples_are_skipped(files, collate, names):
     ("collate", "more", "message"),
     [
         ("flat", {}, "one of .list., .pad."),
-        (3, {}, "a dict by column"),
+        (3, {}, "a dict such as"),
         ({"imgae": "pad"}, {}, "Did you mean 'image'"),
         ({"image": "flat"}, {}, '"list", "pad" or'),
         ({"label": "pad"}, {}, "pads images"),

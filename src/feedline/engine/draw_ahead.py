@@ -4,7 +4,6 @@ For a small image those cost ten times as much as its pixels, and no more for a 
 that is given no seed may take any fresh draws, so they can be made before it arrives.
 """
 
-import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -33,7 +32,7 @@ class DrawnAhead:
     """Runs planned stages on one sample at a time. Threads may share it, and a fork draws afresh."""
 
     def __init__(self, stages: Sequence[Stage], spec: Spec) -> None:
-        self._stages, self._spec = stages, spec
+        self._stages = stages
         specs = [spec, *(result for stage in stages for results in stage.results for result in results)]
         self._max_rows = 0
         if stages and all(map(_can_plan, stages)) and all(map(is_fixed, specs)):
@@ -72,18 +71,15 @@ class DrawnAhead:
     def _plan(self, rows: int) -> list[_Part]:
         """Return the parts for so many samples, or none if a stage refuses."""
         positions = np.arange(rows)
-        context, spec, parts = BatchContext(positions, positions, positions, make_seed()), self._spec, []
+        context = BatchContext(positions, positions, positions, make_seed())
+        stages: Sequence[Any] = self._stages
         try:
-            for is_fused, group in itertools.groupby(self._stages, lambda stage: isinstance(stage, OnePass)):
-                stages: list[Any] = [*group]
-                if is_fused:
-                    parts.append(_plan_kernels(stages, spec, context))
-                else:
-                    parts += [_plan_step(step, context) for step in stages]
-                (spec,) = stages[-1].results[-1]
+            return [
+                (_plan_kernels if isinstance(stage, OnePass) else _plan_step)(stage, context)
+                for stage in stages
+            ]
         except DataError:
             return []
-        return parts
 
 
 def _can_plan(stage: Stage) -> bool:
@@ -98,16 +94,16 @@ def _can_plan(stage: Stage) -> bool:
     return is_plain and len(stage.inputs) == len(stage.outputs) == 1
 
 
-def _plan_kernels(stages: Sequence[OnePass], spec: Spec, context: BatchContext) -> _Part:
-    """Plan stages on rows that all lie in one buffer, into which each sample is copied in its turn."""
-    buffer, calls = np.empty(known_shape(spec), spec.dtype), Calls(len(context))
-    out, layout = np.broadcast_to(buffer, (len(context), *buffer.shape)), spec.layout
-    for stage in stages:
-        column = stage.plan(Column(out, layout), context, calls)
-        if not (column and isinstance(column.values, np.ndarray)):
-            raise DataError("the kernels cannot take it")
-        out, layout = column.values, column.layout
-        calls.keep(out)
+def _plan_kernels(stage: OnePass, context: BatchContext) -> _Part:
+    """Plan a stage on rows that all lie in one buffer, into which each sample is copied in its turn."""
+    (spec,), calls = stage.steps[0].inputs, Calls(len(context))
+    buffer = np.empty(known_shape(spec), spec.dtype)
+    column = stage.plan(
+        Column(np.broadcast_to(buffer, (len(context), *buffer.shape)), spec.layout), context, calls
+    )
+    if not (column and isinstance(column.values, np.ndarray)):
+        raise DataError("the kernels cannot take it")
+    out = column.values
 
     def run(batch: Array, row: int) -> Array:
         buffer[...] = batch

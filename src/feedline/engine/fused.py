@@ -47,6 +47,44 @@ class OnePass(Stage):
 
 
 @dataclass(frozen=True)
+class ChainedStages(OnePass):
+    """Stages on images of one size, which each image goes through in turn while it is in the CPU's cache."""
+
+    stages: tuple[OnePass, ...]
+
+    def explain(self) -> list[str]:
+        return [line for stage in self.stages for line in stage.explain()]
+
+    @functools.cached_property
+    def heading(self) -> str:
+        return " + ".join(stage.heading for stage in self.stages)
+
+    @property
+    def results(self) -> list[Specs]:
+        return [specs for stage in self.stages for specs in stage.results]
+
+    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+        for stage in self.stages:
+            if not (
+                isinstance(column.values, np.ndarray | Gather)
+                and (output := stage.plan(column, context, calls))
+            ):
+                return None
+            calls.keep(column := output)
+        return column
+
+    def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
+        try:
+            output = self.plan(columns[0], context, calls := Calls(len(context)))
+        except DataError:  # which the stages will word
+            output = None
+        if not output:
+            return run_chain(self.stages, columns, context)
+        calls.run()
+        return [output]
+
+
+@dataclass(frozen=True)
 class FusedStage(OnePass):
     """Geometric steps go into a `RoiPlan` and pointwise steps into a `Lut`, and one kernel then writes the batch.
 

@@ -3,15 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from feedline.core.spec import image_axes, is_image
+from feedline.core.spec import image_axes, is_fixed, is_image
 from feedline.engine.cropped_reads import CroppedRead
-from feedline.engine.fused import DecodingStage, FusedStage, SharedDecodingStage
+from feedline.engine.fused import ChainedStages, DecodingStage, FusedStage, SharedDecodingStage
 from feedline.engine.output_writer import KERNEL_DTYPES
-from feedline.engine.pixel_program import is_made_of_edits, join_pixel_ops
+from feedline.engine.pixel_program import PixelProgramStage, is_made_of_edits, join_pixel_ops
 from feedline.engine.source import Options
 from feedline.engine.windows import is_pixels
 from feedline.ops.arguments import NEAREST_FILTERS, OVERSHOOTING_FILTERS
@@ -50,7 +50,19 @@ def plan_stages(steps: Sequence[Step], options: Options) -> list[Stage]:
         stage, count = next(filter(None, matches), (steps[0], 1))
         stages.append(stage)
         steps = steps[count:]
-    return stages
+    chained: list[Stage] = []
+    for can_chain, group in itertools.groupby(stages, _can_chain):
+        run: tuple[Any, ...] = tuple(group)
+        inner = tuple(step for stage in run if can_chain for step in stage.steps)
+        chained += [ChainedStages(inner, run)] if can_chain and len(run) > 1 else run
+    return chained
+
+
+def _can_chain(stage: Stage) -> bool:
+    """Whether a stage is of kernels alone, and takes and gives one size. So no stage that decodes is."""
+    if not isinstance(stage, FusedStage | PixelProgramStage):
+        return False
+    return is_fixed(stage.steps[0].inputs[0]) and is_fixed(stage.steps[-1].outputs[0])
 
 
 def _group_python(steps: Sequence[Step], options: Options) -> Match:

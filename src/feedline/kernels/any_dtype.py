@@ -72,16 +72,20 @@ def resize(start: int, stop: int, out: Array, views: Array, like: Array, table: 
             (y_weights.shape[1], view["width"] * channels), table.dtype
         )  # the latest source lines
         line, loaded = np.empty(ring.shape[1] + _SPARE, table.dtype), 0
+        is_packed = not len(table) and view["pixel_step"] == channels * like.itemsize
+        is_packed &= channels == 1 or view["channel_step"] == like.itemsize
         for y in range(height):
-            for top in range(max(loaded, y_starts[y]), y_starts[y] + y_lengths[y]):
+            for top in range(max(loaded, y_starts[y]), 0 if is_packed else y_starts[y] + y_lengths[y]):
                 _load_line(ring[top % len(ring)], view, top, channels, like, table)
                 loaded = top + 1
             for at in range(len(line)):
                 line[at] = 0
             for tap in range(y_lengths[y]):
-                source, weight = ring[(y_starts[y] + tap) % len(ring)], to_float(y_weights[y, tap])
-                for at in range(len(source)):
-                    line[at] += source[at] * weight
+                top, weight = y_starts[y] + tap, to_float(y_weights[y, tap])
+                if is_packed:
+                    _add_line(line, pointer_like(like, view["address"] + top * view["row_step"]), weight)
+                else:
+                    _add_line(line, pointer_like(ring, address_of(ring[top % len(ring)])), weight)
             _resize_line(sums, line, channels, x_taps)
             for plane in range(planes):
                 target = pointer_like(out, address_of(out[sample, plane, y]))
@@ -108,6 +112,12 @@ def _copy_run(line: Array, source: int, view: Record, count: int) -> None:
                 target[x * channels + channel] = pointer_like(line, at + x * step)[0]
 
 
+@inlined
+def _add_line(line: Array, source: Any, weight: float) -> None:
+    for at in range(len(line) - _SPARE):
+        line[at] += line.dtype.type(source[at]) * weight
+
+
 @helper
 def _load_line(out: Array, view: Record, y: int, channels: int, like: Any, table: Array) -> None:
     """Read one row of a view, with its channels interleaved."""
@@ -116,15 +126,6 @@ def _load_line(out: Array, view: Record, y: int, channels: int, like: Any, table
         view["pixel_step"],
         view["channel_step"],
     )
-    if (
-        not len(table)
-        and step == channels * like.itemsize
-        and (channels == 1 or channel_step == like.itemsize)
-    ):
-        values = pointer_like(like, source)
-        for at in range(len(out)):
-            out[at] = values[at]
-        return
     for channel in range(channels):
         for x in range(view["width"]):
             value = pointer_like(like, source + x * step + channel * channel_step)[0]
