@@ -80,6 +80,10 @@ def photos(root, **options):
     return _epochs(fl.open(root).map([*photo_crop(T), *normalising(T)]), PHOTO_BATCH, **options)
 
 
+def photos_one_worker(root):
+    return photos(root, workers=1)
+
+
 def photos_2000(root):
     """Few enough for any seek index. They come ten times an epoch, so that its end does not weigh more."""
     dataset = fl.open(root)

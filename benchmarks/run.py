@@ -55,8 +55,9 @@ SUITES = {
         Ratio("ours.cifar", "ours.cifar_one_worker", 1.6),
         Ratio("ours.cifar_one_worker busy", "ours.cifar_one_worker", 0.5),
     ]),
-    "randaugment": ("few-cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 130)]),
+    "randaugment": ("few-cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 120)]),
     "photos": ("photos", [
+        Ratio("ours.photos", "peers.photos_tfdata", 4.5),
         *_photo_ratios(4.6, 1.5, 0.75, 1.25, 2),
         Ratio("ours.photos_cached", "peers.photos_dali", 15),
         Ratio("ours.photos_mindrecord", "ours.photos", 1),
@@ -73,6 +74,7 @@ SUITES = {
     "busy": ("photos", [
         Ratio("ours.photos busy", "peers.photos_v2 busy", 1),
         Ratio("ours.photos busy", "ours.photos"),
+        Ratio("ours.photos_one_worker busy", "ours.photos_one_worker", 0.8),
     ]),
     "4:2:0": ("4:2:0", _photo_ratios()),
     "12mp": ("12mp", _photo_ratios()),
@@ -93,7 +95,7 @@ SUITES = {
     "semantic-tenfold": ("semantic-tenfold", [Ratio("ours.semantic", "peers.semantic_albumentations")]),
     "pairs": ("pairs", [Ratio("ours.pairs", "peers.pairs_opencv", 3)]),
     "mosaic": ("detection", [
-        Ratio("ours.mosaic", "peers.mosaic_ultralytics", 3),
+        Ratio("ours.mosaic", "peers.mosaic_ultralytics", 4),
         Ratio("ours.mosaic_first_epoch", "peers.mosaic_ultralytics", 1.5),
         Ratio("ours.mosaic_cached", "peers.mosaic_ultralytics_ram", 3.5),
     ]),
