@@ -1,8 +1,8 @@
-# Both commands set up what they need in .venv. Pass arguments as in `make run ARGS="photos --epochs 5"`.
+# Each target sets up what it needs in .venv. Pass arguments as in `make run ARGS="photos --epochs 5"`.
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run test lint
+.PHONY: run test lint docs
 
 run: .venv/has-feedline
 	$(BIN)/feedline run --seconds 2 $(ARGS)
@@ -16,6 +16,10 @@ lint: .venv/has-lint .venv/has-references
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/has-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "Open build/docs/index.html"
 
 .venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv

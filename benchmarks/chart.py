@@ -25,6 +25,7 @@ PANELS = {
         {
             "ours.photos": "feedline",
             "ours.photos_first_epoch": "feedline, first epoch",
+            "peers.photos_tfdata": "tf.data",
             "peers.photos_dali": "DALI (CPU)",
             "peers.photos_v2": "torchvision v2",
         },

@@ -99,14 +99,17 @@ def landscape(rng):
     return image.reduce(FINE), found
 
 
-def write_coco(folder, count=24):
+def write_coco(folder, count=24, reduce=1):
     rng, images, annotations = np.random.default_rng(0), [], []
     (folder / "images").mkdir(parents=True)
     for number in range(count):
         image, found = landscape(rng)
-        image.save(folder / "images" / f"{number}.png")
-        images.append({"id": number, "file_name": f"{number}.png", "width": WIDTH, "height": HEIGHT})
+        image.reduce(reduce).save(folder / "images" / f"{number}.png")
+        images.append(
+            {"id": number, "file_name": f"{number}.png", "width": WIDTH // reduce, "height": HEIGHT // reduce}
+        )
         for label, rings in found:
+            rings = [ring / reduce for ring in rings]
             corners = np.concatenate(rings)
             box = [*corners.min(axis=0), *np.ptp(corners, axis=0)]
             shape = {"bbox": box, "segmentation": [ring.ravel().tolist() for ring in rings]}

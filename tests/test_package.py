@@ -89,11 +89,12 @@ def test_a_missing_extra_is_named(module, extra, monkeypatch):
 
 
 def test_every_public_name_is_there_and_documented():
-    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    for prefix, module in ("fl", fl), ("T", T), ("samplers", fl.samplers):
-        for name in dir(fl) if module is fl else module.__all__:
+    reference = "".join(page.read_text() for page in (ROOT / "docs/reference").glob("*.md"))
+    for name in dir(fl):
+        assert re.search(rf"^\.\. auto\w+:: feedline\.{name}\b", reference, re.MULTILINE), name
+    for module in fl, T, fl.samplers, fl.targets, fl.collate:
+        for name in module.__all__:
             assert inspect.getdoc(getattr(module, name)), name
-            assert re.search(rf"(\b{prefix}\.|`|import ){name}\b", manual), name
 
 
 def test_editors_see_the_arguments():

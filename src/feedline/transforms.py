@@ -16,6 +16,9 @@ if not TYPE_CHECKING:  # type checkers cannot compute a list, and go by the impo
         "register",
     ]
 
+    def __dir__():
+        return __all__
+
 
 def from_torchvision(transform: Any) -> Operation:
     """Translate a transform of torchvision or timm into feedline's transforms.

@@ -97,7 +97,9 @@ def test_threads_do_not_mix_their_samples():
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="there is no fork")
-@pytest.mark.filterwarnings("ignore:os.fork:RuntimeWarning", "ignore::DeprecationWarning")  # of JAX, and of threads
+@pytest.mark.filterwarnings(
+    "ignore:os.fork:RuntimeWarning", "ignore::DeprecationWarning"
+)  # of JAX, and of threads
 def test_a_fork_does_not_repeat_its_parents_draws():
     steps, context = T.Compose(STEPS), multiprocessing.get_context("fork")
     for _ in range(repeated_calls._CALLS_BEFORE_PLANNING + 70):

@@ -1,5 +1,7 @@
 """`Dataset`: a source and the steps mapped over it, immutable and lazy."""
 
+from __future__ import annotations
+
 import copy
 import functools
 import numbers
@@ -151,7 +153,7 @@ class Dataset:
 
     def map(
         self, operations: Mappable, input_columns: Names | None = None, output_columns: Names | None = None
-    ) -> "Dataset":
+    ) -> Dataset:
         """Apply a step, or a list of steps in order, to each sample.
 
         A step that moves the pixels of `image` moves its targets too. A function of your own may be tried on
@@ -164,6 +166,25 @@ class Dataset:
             output_columns: A name for each value that the last step returns. By default the inputs are replaced.
                 Inputs that are not named here are kept. If the last step is a function that returns a dict, as a
                 tokenizer does, its keys name the columns, and this may choose among them.
+
+        Examples:
+            >>> import feedline as fl
+            >>> from feedline import transforms as T
+            >>> fl.open("photos").map([T.RandomResizedCrop(64), T.ToTensor()]).columns["image"]
+            Spec(float32 3x64x64 CHW)
+
+        Notes:
+            A function gets one argument for each input column, which it may edit in place. A tuple that it returns
+            is several outputs. Only lengths may differ from its result on the first row. Parameters named `rng`,
+            `epoch` and `index` get a `np.random.Generator` for this sample and step, the epoch and the row number.
+            A `fl.DataError` from it says that the sample is bad.
+
+            A result with three axes has its input's layout if the height and width are unchanged. Otherwise it is
+            CHW if the last axis is over 4 and the first is 1, 3, or at most half of the others, and else HWC.
+            `T.Lambda(function, layout="CHW")` states it.
+
+            `classes` becomes None once a step has changed any label. If it takes decoding images to tell, a few
+            rows of each class are tried.
         """
         operations = as_operations(operations, "map")
         if input_columns is None:
@@ -192,7 +213,7 @@ class Dataset:
         dataset._targets |= targets
         return dataset
 
-    def select(self, indices: Sequence[int] | Array | slice) -> "Dataset":
+    def select(self, indices: Sequence[int] | Array | slice) -> Dataset:
         """Keep some rows, in the order given.
 
         Args:
@@ -202,12 +223,17 @@ class Dataset:
         rows = normalize_indices(indices, len(self))
         return self._select_rows(Call("select", {"indices": rows}), rows)
 
-    def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> "Dataset":
+    def filter(self, function: Callable[..., object], input_columns: Names | None = None) -> Dataset:
         """Keep the rows for which a function is true. It runs now, and only the columns that it looks at are read.
 
         Args:
             function: Takes a row as a dict and returns one bool, as in `lambda row: row["label"] < 5`.
             input_columns: The column or columns whose values the function takes as arguments, in place of the row.
+
+        Examples:
+            >>> import feedline as fl
+            >>> len(fl.open("photos").filter(lambda row: row["label"] < 2))
+            16
         """
         if not callable(function):
             raise TypeError(
@@ -228,7 +254,7 @@ class Dataset:
         seed: int = 0,
         stratify: str | None = None,
         groups: str | None = None,
-    ) -> tuple["Dataset", ...]:
+    ) -> tuple[Dataset, ...]:
         """Divide the rows at random into datasets that share none. Each keeps its rows in this dataset's order.
 
         Args:
@@ -239,6 +265,11 @@ class Dataset:
             groups: A column with one value a row, such as a patient's id, whose equal values stay in one part.
                 Sizes and proportions are then as near as whole groups allow. By default, rows that share an image
                 file stay together.
+
+        Examples:
+            >>> import feedline as fl
+            >>> [len(part) for part in fl.open("photos").split([0.75, 0.25], stratify="label")]
+            [18, 6]
         """
         sizes, seed = to_part_sizes(fractions, len(self)), checks.require_int("seed", seed)
         parts = self._split_rows(sizes, seed, stratify, groups)
@@ -251,7 +282,7 @@ class Dataset:
 
     def folds(
         self, k: int, *, seed: int = 0, stratify: str | None = None, groups: str | None = None
-    ) -> list[tuple["Dataset", "Dataset"]]:
+    ) -> list[tuple[Dataset, Dataset]]:
         """Return `k` pairs of a training and a validation set, for cross-validation. Each row is validated once.
 
         Args:
@@ -274,7 +305,7 @@ class Dataset:
             for fold, held_out in enumerate(self._split_rows(sizes, seed, stratify, groups))
         ]
 
-    def tiles(self, size: int | Sequence[int], overlap: int | Sequence[int] = 0) -> "Dataset":
+    def tiles(self, size: int | Sequence[int], overlap: int | Sequence[int] = 0) -> Dataset:
         """Make a row of each tile of each image. Targets are cut with it, and only the tile is decoded.
 
         The tiles cover the image from left to right and then down. The last of a line is moved back to end at the
@@ -291,7 +322,7 @@ class Dataset:
         call = Call("tiles", {"size": sides, "overlap": shared})
         return self._cut_windows(call, lambda before, step_id: cut_tiles(before, sides, shared, step_id))
 
-    def object_crops(self, scale: float = 1.0) -> "Dataset":
+    def object_crops(self, scale: float = 1.0) -> Dataset:
         """Make a row of each object, with the image cropped to its box. Only the crop is decoded.
 
         The column of objects then holds that one alone, with its box, keypoints and mask in the crop's pixels. The new
@@ -305,7 +336,7 @@ class Dataset:
         call = Call("object_crops", {"scale": float(scale)})
         return self._cut_windows(call, lambda before, step_id: cut_objects(before, float(scale), step_id))
 
-    def concat(self, other: "Dataset") -> "Dataset":
+    def concat(self, other: Dataset) -> Dataset:
         """Append the rows of another dataset.
 
         Args:
@@ -337,7 +368,7 @@ class Dataset:
         dataset._class_names = self._class_names.after_concat(other._class_names)
         return dataset
 
-    def with_columns(self, /, **arrays: Any) -> "Dataset":
+    def with_columns(self, /, **arrays: Any) -> Dataset:
         """Add columns, or replace those of the same names.
 
         Args:
@@ -372,13 +403,23 @@ class Dataset:
                 )
         return dataset
 
-    def with_targets(self, /, **targets: Target) -> "Dataset":
+    def with_targets(self, /, **targets: Target) -> Dataset:
         """Declare columns as targets of `image`, so that every later step which moves the image moves them too.
 
         Args:
             **targets: For each column, its kind from `fl.targets`. The column of a `Mask` or `Aligned` may hold
                 arrays, files' bytes or paths. `Objects` are a column of dicts, or the columns that their `fields`
                 name. A `Matrix` adds a column.
+
+        Notes:
+            A target of the wrong size is an error. So is an image that EXIF turns, unless the sizes tell which way
+            up its target is. Begin with `T.Decode(apply_exif=False)` if the targets were made from the stored
+            pixels, and with `True` if from the upright ones.
+
+            An image that has been moved is not delivered beside an undeclared column that looks like a target:
+            pixels of its size, or one named like boxes or landmarks. Declare that column, drop it, or map a step of
+            its own over it. An array just like the image's counts only if it has a name such as `target` or
+            `clean`. Fractions of the image's size may pass a `Resize`.
         """
         if not targets:
             raise TypeError("with_targets needs a target, as in with_targets(mask=fl.targets.Mask(fill=255))")
@@ -401,7 +442,7 @@ class Dataset:
                 dataset._class_names = ClassNames(names)
         return dataset
 
-    def with_classes(self, classes: Sequence[str]) -> "Dataset":
+    def with_classes(self, classes: Sequence[str]) -> Dataset:
         """Name the classes. No label changes its number.
 
         Args:
@@ -420,7 +461,7 @@ class Dataset:
         class_names = self._class_names.with_names(names)
         return Dataset(self._pipeline, class_names, calls, self._step_counts, self._targets, self._image_name)
 
-    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> "Dataset":
+    def rename(self, names: Mapping[str, str] | None = None, /, **more: str) -> Dataset:
         """Rename columns, as in `rename(image="pixel_values")` or `rename({"img": "image"})`.
 
         Targets follow steps only while their image is named `image`, so rename that after the last `map`.
@@ -444,7 +485,7 @@ class Dataset:
             renames.get(self._image_name, self._image_name),
         )
 
-    def keep(self, columns: Names) -> "Dataset":
+    def keep(self, columns: Names) -> Dataset:
         """Keep some columns and drop the rest. Work that only the dropped ones need is never done.
 
         Args:
@@ -453,9 +494,7 @@ class Dataset:
         names = self._require_columns("columns", columns)
         return self._derive(Call("keep", {"columns": names}), self._pipeline.keep(names))
 
-    def cache(
-        self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None
-    ) -> "Dataset":
+    def cache(self, folder: str | os.PathLike[str] | None = None, *, max_bytes: int | None = None) -> Dataset:
         """Store each row when it is first computed, so that the steps before this run once. They must not be random.
 
         Args:
@@ -463,6 +502,25 @@ class Dataset:
                 kept in memory.
             max_bytes: The most to store, in bytes. Rows past that are computed each time. By default half of the
                 free disk, or half of the free memory divided among this machine's ranks.
+
+        Notes:
+            Rows are stored uncompressed, so cache before `ToTensor`. Nothing is evicted. Rows that are damaged, or
+            do not fit the disk, are computed again. Old files in the folder are not removed. A new folder can be
+            read by its owner alone, so create it yourself to share it.
+
+            Each new Loader computes the rows again if anything that they were made from has changed. That covers
+            the source, the steps, the code of feedline, Pillow and simplejpeg, and the size and times of every file
+            that was read. It also covers your functions' code, and every value, module and environment variable
+            that they refer to. Checking a million files takes about five seconds.
+
+            A running Loader checks those values again before it stores rows, and at each epoch. After an edit it
+            warns, and computes every row from then on. What a step changes by running, such as a count of calls, is
+            left out. `cache` computes three rows to learn that.
+
+            A cache cannot see a server's replies, edits to an array on disk, or a file that native code opens by a
+            path that is in no column. On Linux a folder is refused after a step that opens files only natively.
+            Open them in Python, as in `cv2.imdecode(np.fromfile(path, np.uint8), flags)`. A folder is also refused
+            after a step that holds something opaque, such as a generator.
         """
         from feedline.engine.cache import make_cache
 
@@ -497,7 +555,7 @@ class Dataset:
         step_counts: Counter[tuple[str, str]] | None = None,
         *,
         replaced: Collection[str] = (),
-    ) -> "Dataset":
+    ) -> Dataset:
         """Make the dataset that a call returns, with the class names and targets that still hold.
 
         `replaced` names the columns that have new values in `pipeline`.
@@ -512,11 +570,11 @@ class Dataset:
             pipeline, class_names, calls, step_counts or self._step_counts, targets, self._image_name
         )
 
-    def _select_rows(self, call: Call, rows: Array) -> "Dataset":
+    def _select_rows(self, call: Call, rows: Array) -> Dataset:
         self._check_can_drop_rows()
         return self._derive(call, self._pipeline.select(rows))
 
-    def _cut_windows(self, call: Call, cut: Callable[[TargetedPipeline, StepId], Pipeline]) -> "Dataset":
+    def _cut_windows(self, call: Call, cut: Callable[[TargetedPipeline, StepId], Pipeline]) -> Dataset:
         self._check_can_follow(call.name, self.columns)
         self._check_can_drop_rows()
         keys = KeyAllocator("image", self._step_counts.copy())

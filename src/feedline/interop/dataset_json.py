@@ -1,5 +1,7 @@
 """Reading datasets from JSON: `{"source": {"from": function, ...}, "steps": [{"step": method, ...}]}`."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args

@@ -42,6 +42,14 @@ class Pad(Value):
             each sample. From 1. A sample that exceeds it is an error. By default it is the largest in each batch.
         multiple: Round each side, or the number of objects, up to a multiple of this. From 1.
         fill: The value that pads rows of one axis, such as a tokenizer's `pad_token_id`.
+
+    Examples:
+        >>> import feedline as fl
+        >>> fl.Loader(fl.open("photos"), 4, collate={"image": fl.collate.Pad(multiple=32)}).peek()["image"].shape
+        (4, 288, 352, 3)
+
+    Notes:
+        Images that are listed or padded do not go with `resident=True` or `batch_ops`.
     """
 
     to: Size | None = None

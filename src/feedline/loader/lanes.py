@@ -35,6 +35,10 @@ class Blocks(Sampler):
             of tar or MindRecord, or 1,024 rows of any other source.
         window: How many blocks are shuffled together, and from how many files at most, from 1. The cache should
             hold two windows.
+
+    Notes:
+        Data that is stored sorted by class needs a large window, or better, to be written shuffled. Every rank
+        reads every block, so on several machines use `Lanes`.
     """
 
     block_size: Count | None = None
@@ -58,6 +62,11 @@ class Lanes(Sampler):
             each of its lanes.
         global_batch: The number of samples that all ranks together take in a step. It must equal the batch size
             times the world size, which is the default. Give it if the process group forms after the Loader.
+
+    Notes:
+        More lanes mix better. Keep several shards to a lane, since a shard at the border of two machines is fetched
+        by both. To resume on half the ranks, double the batch size. `last="pad"` fills a rank's batch from its
+        previous one. The extra samples of `Mosaic` come from the sample's own window.
     """
 
     lanes: Count

@@ -4,6 +4,8 @@ The path of a batch is `Loader._deliver_batches`, `BatchRunner.run`, and then on
 and `Plan.batch`.
 """
 
+from __future__ import annotations
+
 import contextlib
 import copy
 import functools
@@ -107,6 +109,36 @@ class Loader:
             values.
         seek_index: Where to remember entry points into JPEGs, so that later epochs decode only the crop:
             True for memory, the path of a folder, or False for nowhere. The pixels are the same.
+
+    Examples:
+        >>> import feedline as fl
+        >>> from feedline import transforms as T
+        >>> train = fl.open("photos").map([T.RandomResizedCrop(64), T.ToTensor()])
+        >>> for images, labels in fl.Loader(train, 16, shuffle=True, seed=0, as_tuple=("image", "label")):
+        ...     print(images.shape, labels.shape)
+        (16, 3, 64, 64) (16,)
+        (8, 3, 64, 64) (8,)
+
+    Notes:
+        An iterator claims its epoch at its first batch, so a loop that breaks has used that epoch up. Ranks that
+        shuffle and have no process group must call `set_epoch` after a `break`.
+
+        Arrays are contiguous and aligned to 64 bytes. An error is raised in your loop, after the batches before it.
+        One from your own function keeps its type and traceback, and gains a note that names the step and sample.
+        "skip" changes no other sample, and ranks keep the same number of steps. A fault of the machine, such as an
+        I/O error, is never skipped.
+
+        Ranks that share a process group compare their seed, rows, batch size and epochs, and raise if those differ.
+        This needs Loaders that were built by the same lines of a script, and no rank ever waits for it. An extra
+        pass by one rank cannot be told from being ahead, so call `set_epoch` after one. With `last="keep"` the last
+        step is shared evenly, or the last two if a rank would get under two samples. A rank that still gets none
+        yields an empty batch, with a warning.
+
+        Workers run at most `workers + 2` jobs ahead. A job is one batch, or up to 80 MiB of them when they are
+        quick to make. A `break` gives their memory back. Your functions are called from several threads at once. A
+        fork waits up to a minute for the batches being made, and the child can then use the same Loader. It also
+        stays usable after Ctrl-C, which waits for a kernel that is compiling. A second Ctrl-C stops at once, but
+        may leave locks held.
     """
 
     batch_sampler = None  # Lightning reads this of anything that has a `sampler`
@@ -288,6 +320,10 @@ class Loader:
         Args:
             state_dict: What `state_dict()` returned. Other rows, another order or another explicit seed than it
                 was saved with are a `ValueError`. Changed steps give a warning.
+
+        Notes:
+            Rows are known by their files' names, so files may move or be corrected. Arrays are known by a few of
+            their rows. Nothing that came before the saved place is read.
         """
         state = State.from_dict(state_dict)
         state.check(self._signature, self._explicit_seed, self._order.length)

@@ -44,6 +44,11 @@ class Mixture(Sampler):
         sampler: A `Blocks` or `Lanes` with which to shuffle each dataset. By default each is shuffled fully.
         num_samples: The length of an epoch, over all ranks, from 1. By default it is the total number of rows.
             With `Lanes` it is rounded up to whole steps.
+
+    Notes:
+        Select or split the datasets before `concat`. Rows that `last="drop"` leaves out lose their turn. With
+        remote shards, the cache needs room for two windows of each dataset. Under `Lanes`, a dataset whose share is
+        under one row a step comes in runs of steps, and not evenly.
     """
 
     weights: Array

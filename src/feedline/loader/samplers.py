@@ -40,6 +40,9 @@ class Weighted(Sampler):
         num_samples: The length of an epoch, over all ranks, from 1. By default it is the dataset's length, or
             without replacement the number of weights above 0.
         replacement: Whether a row may be drawn more than once in an epoch.
+
+    Notes:
+        To change the weights between epochs, build a new Loader and call `set_epoch`.
     """
 
     weights: Array
@@ -141,6 +144,13 @@ class ClassBalanced(Sampler):
     Args:
         column: The name of the column that holds each row's class.
         num_samples: The length of an epoch, over all ranks, from 1. By default it is the dataset's length.
+
+    Examples:
+        >>> import feedline as fl
+        >>> import numpy as np
+        >>> sampler = fl.samplers.ClassBalanced(num_samples=12)
+        >>> np.bincount(fl.Loader(fl.open("photos").keep("label"), 12, sampler=sampler).peek()["label"])
+        array([4, 4, 4])
     """
 
     column: str = "label"
@@ -201,6 +211,12 @@ class MPerClass(Sampler):
             rounded down to whole global batches, but to no less than one.
         global_batch: How many consecutive samples have distinct classes. It must be a multiple of the batch size
             times the world size, which is the default.
+
+    Examples:
+        >>> import feedline as fl
+        >>> labels = fl.Loader(fl.open("photos").keep("label"), 8, sampler=fl.samplers.MPerClass(4)).peek()["label"]
+        >>> len(set(labels[:4])), len(set(labels))
+        (1, 2)
     """
 
     m: Count
@@ -361,6 +377,14 @@ class AspectBuckets(Sampler):
             read from annotations or from the files' headers when the Loader is built.
         global_batch: How many consecutive samples share a bucket. It must be a multiple of the batch size times
             the world size, which is the default.
+
+    Examples:
+        >>> import feedline as fl
+        >>> from feedline import transforms as T
+        >>> buckets = [(96, 160), (128, 128), (160, 96)]
+        >>> fitted = fl.open("photos").map(T.BatchChoice([T.ResizeAndCrop(size) for size in buckets]))
+        >>> fl.Loader(fitted, 2, sampler=fl.samplers.AspectBuckets(buckets)).peek()["image"].shape[1:3] in buckets
+        True
     """
 
     buckets: Array

@@ -85,6 +85,13 @@ class Compose(_Container):
 
     Args:
         transforms: A list of one or more transforms or functions.
+
+    Examples:
+        >>> import numpy as np
+        >>> from feedline import transforms as T
+        >>> steps = T.Compose([T.RandomCrop(32, padding=4), T.ToTensor()])
+        >>> steps(np.zeros((32, 32, 3), np.uint8), seed=0).shape
+        (3, 32, 32)
     """
 
     def _bind(self, keys: KeyAllocator) -> Sequence[Step]:

@@ -111,6 +111,12 @@ class Normalize(Pointwise):
         mean: A number, or one for each channel, on the image's own scale.
         std: The standard deviation, in the same form. Above 0.
         inplace: Has no effect, and is accepted as torchvision has it. No transform changes its input.
+
+    Examples:
+        >>> import numpy as np
+        >>> from feedline import transforms as T
+        >>> T.Normalize(0.5, 0.25)(np.ones((1, 2), np.float32))
+        array([[2., 2.]], dtype=float32)
     """
 
     mean: PerChannel

@@ -57,6 +57,25 @@ class Decode(NonGeometric):
         channels: The number of channels that every file must have. Only for "raw".
         background: The colour that shows through transparent pixels: an int from 0 to 255, or
             (red, green, blue). With None, alpha is dropped. Not for "raw".
+
+    Notes:
+        A file that is cut short, has a wrong CRC or a bad code, or has over 64 bytes left after a scan raises
+        `fl.DataError`. Nothing is filled with grey. Fewer bytes after a scan, or stray bytes between headers, give
+        one warning, since some cameras pad like that. Zeros after a whole scan, bytes after the end and odd
+        metadata are accepted.
+
+        The verdict is the same wherever a crop falls, except for a PNG that was written wrongly under right CRCs. A
+        JPEG has no checksum, so damage that leaves a valid scan goes unnoticed. With a sampling that only Pillow
+        takes, only an early end is looked for. Where a codec fails and memory is short, the error is a
+        `MemoryError`, which is never skipped.
+
+        One file cannot tell a dark 16-bit photo from a 12-bit scan. So at the first such file, 32 from all over the
+        dataset are read. They pass as RGB if most of those with 16 bits use the upper half of their range, or if a
+        file states its depth.
+
+        In raw mode a palette gives its indices, and a complex number two channels. An array's bands are its last
+        axis if that is the shortest, or its first if that is at most half of the others. Any other shape needs
+        `channels`. AVIF and JPEG 2000 are refused, since Pillow may rescale them.
     """
 
     mode: DecodeMode = "RGB"

@@ -172,6 +172,10 @@ class MixUp(_BatchMix):
         prob: The probability that a batch is mixed, from 0 to 1. Also spelled `p`.
         labels_getter: Finds the labels in a direct call: "default" for the second input or a dict's "labels",
             or a function of the inputs. A Loader mixes the column `label`.
+
+    Notes:
+        The weight, the box of `CutMix` and `prob` are drawn once a batch. timm's and torchvision's own mixers are
+        refused as `batch_ops`, since they draw from global state.
     """
 
     def _mix_images(self, images: Array, drawn: _MixParams, spec: Spec) -> float:

@@ -108,6 +108,10 @@ class Plugin(Transform):
             lies in feedline's package folder.
         func_name: The name that `FEEDLINE_OPERATION` gave the operation.
         user_args: Text that is handed to the operation as it is. None is passed as an empty string.
+
+    Notes:
+        `feedline_plugin.h`, in the package's folder, describes the interface. Several threads may be in a plugin at
+        once, and a crash in it ends the process.
     """
 
     lib_path: Annotated[_Name, BeforeValidator(_path_to_str), must_be("the path of a shared library")]

@@ -78,6 +78,12 @@ class Resize(Geometric):
             With False they are OpenCV's, and fine detail aliases. None means True.
         mask_interpolation: How masks are resized: "nearest" takes the pixel under each centre, and "nearest-floor"
             that under each top left corner, as OpenCV does.
+
+    Examples:
+        >>> import numpy as np
+        >>> from feedline import transforms as T
+        >>> T.Resize(256)(np.zeros((375, 500, 3), np.uint8)).shape
+        (256, 341, 3)
     """
 
     size: Size | None
@@ -197,6 +203,12 @@ class RandomResizedCrop(RandomGeometric):
         interpolation: The filter, as for `Resize`.
         antialias: Whether to widen the filter when shrinking, as for `Resize`.
         mask_interpolation: "nearest" or "nearest-floor", as for `Resize`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from feedline import transforms as T
+        >>> T.RandomResizedCrop(224)(np.zeros((375, 500, 3), np.uint8)).shape
+        (224, 224, 3)
     """
 
     size: Size

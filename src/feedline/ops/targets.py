@@ -102,6 +102,24 @@ class Objects(Value):
             By default every entry is a field, under its own name.
         flip_pairs: Pairs of keypoints that a flip swaps, counted from 0, or () for none. If there are keypoints, a
             flip is refused until these are known.
+
+    Examples:
+        >>> import feedline as fl
+        >>> import numpy as np
+        >>> rows = {"image": np.zeros((1, 48, 64, 3), np.uint8), "bbox": [[[8.0, 8, 20, 10]]], "category": [[3]]}
+        >>> objects = fl.targets.Objects("xywh", fields={"boxes": "bbox", "labels": "category"})
+        >>> fl.from_arrays(rows).with_targets(objects=objects)[0]["objects"]["boxes"].tolist()
+        [[8.0, 8.0, 28.0, 18.0]]
+
+    Notes:
+        The declaration is refused if most boxes then lie far outside their image, or within its first pixel.
+
+        Boxes and keypoints are measured from the image's corner. So the centre of the first pixel is (0.5, 0.5),
+        and a flip sends x to width - x. COCO's keypoints are taken as they are, where Detectron2 adds 0.5.
+
+        Masks travel as outlines, and are filled last. Unmoved, they are pycocotools' but for edge pixels. A crop
+        takes from `area` the share that it takes of the box. A flip swaps classes such as `left_hand` and
+        `right_hand`. A field that seems to hold places, such as `landmarks`, bars geometry until `fields` names it.
     """
 
     box_format: BoxFormatName

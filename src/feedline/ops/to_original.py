@@ -1,5 +1,7 @@
 """Mapping a model's predictions from delivered images back to the originals."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -42,6 +44,10 @@ def to_original(
         NumPy arrays, arranged as they were given. A batch of masks is a list, since their sizes may differ. Boxes and
         points are float32, and a box is the smallest upright one round its four mapped corners. Masks keep their
         dtype. Floats are interpolated, others take the nearest pixel, and what the image did not show is 0.
+
+    Notes:
+        Map logits before you threshold them. The matrix counts from the corner of a pixel and `cv2.warpAffine` from
+        its centre, so that function would shift masks by up to half a pixel.
     """
     values, matrix = boxes, as_array(matrix).astype(np.float64)
     if matrix.shape[-2:] != (3, 3) or matrix.ndim > 3:

@@ -1,5 +1,7 @@
 """`fl.from_arrays` and `fl.from_sequence`: data that the program already holds."""
 
+from __future__ import annotations
+
 import contextlib
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -44,6 +46,12 @@ def from_arrays(
         layout: "HWC" or "CHW", for the columns whose rows have three axes. By default it is CHW where the first
             axis is plainly the channels, as in (3, 32, 32), and otherwise HWC.
         classes: The name of each label, in order from label 0.
+
+    Examples:
+        >>> import feedline as fl
+        >>> import numpy as np
+        >>> fl.from_arrays({"image": np.zeros((4, 3, 32, 32), np.uint8), "label": [0, 1, 1, 0]})
+        Dataset(4 rows; image: uint8 3x32x32 CHW, label: int64)
     """
     if not isinstance(columns, Mapping) or not all(isinstance(name, str) for name in columns):
         raise TypeError(f'columns must map names to arrays, as in {{"image": images}}, not {columns!r:.80}')
@@ -67,6 +75,10 @@ def from_sequence(
             a row may be the value itself.
         columns: Names for the values of a tuple, or the keys to take from a dict.
         layout: "HWC" or "CHW", for the values that have three axes. By default the first row's shape decides.
+
+    Notes:
+        Indexing runs in Python, so a Dataset that decodes is faster with `executor="processes"`. An `OSError` from
+        it marks its row as unreadable.
     """
     if not is_indexable(rows) or isinstance(rows, str | bytes):
         raise TypeError(f"rows must have len and indexing, as a list has, but it is {reprlib.repr(rows)}")

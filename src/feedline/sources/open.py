@@ -3,6 +3,8 @@
 To add a format, write a finder that turns a `Request` into `Candidate`s, and give it a line in `FORMATS`.
 """
 
+from __future__ import annotations
+
 import functools
 import os
 from collections import Counter, defaultdict
@@ -111,6 +113,36 @@ def open(
         missing: "error" refuses a dataset whose files are absent or of a kind that cannot be read. "skip" leaves
             out their rows.
         encoding: The encoding of label files that are not Unicode, such as "cp1252" or "shift_jis".
+
+    Examples:
+        >>> import feedline as fl
+        >>> photos = fl.open("photos")
+        >>> len(photos), photos.classes
+        (24, ['cat', 'dog', 'fox'])
+
+    Notes:
+        A format must account for the whole split. Each image has to be a row, a target, part of another split, or
+        left out by a list. Each file that names those images has to be read. READMEs, licences, lists of classes,
+        predictions and up to five stray images do not count. Nor does a file that lists every image alike, if it
+        repeats the class folders or lies beside masks or objects.
+
+        Folders are not taken for classes if they hold the same files, pair up as images and masks, are named like
+        `images`, or are contradicted by a table. Images win over a tar or Parquet files beside them, unless they
+        are only illustrations. A tar is a WebDataset shard if its images are not in class folders, or if most come
+        with another file of their name.
+
+        A split is named `train` or `training`; `val`, `valid`, `validation` or `dev`; or `test`, `testing` or
+        `eval`. The case is free, and so is a prefix or suffix that the splits share. The name may stand at any
+        level: `val/images`, `images/val`, `val_images`, `cat/val`, `val2017`, `val.csv` or `instances_val.json`.
+        `trainval` serves where there is no `train`. A `train` among `bus` and `car` is a class, unless it holds
+        classes itself.
+
+        Images beside the splits' folders, as in `unlabeled`, are in no split. A test set without annotations opens
+        as bare images. The commands and "all" leave it out of COCO, VOC and masks.
+
+        A held-out split has the numbering of the training split beside it, also through its own reader. Only class
+        folders beside a training table need `fl.open` for that. Classes that the training split lacks come last.
+        Splits that have several classes and none in common, as in few-shot learning, each count from 0.
     """
     options = {"missing": check_missing(missing), "encoding": check_encoding(encoding)}
     with shared_listings():

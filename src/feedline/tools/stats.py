@@ -1,5 +1,7 @@
 """`fl.stats`: statistics of a dataset's pixels, masks and objects."""
 
+from __future__ import annotations
+
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -90,6 +92,13 @@ def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
         pixels, and `images` is the number of images. With masks, `pixel_shares` has for each of those columns
         the share of its pixels that each class has. With objects, `objects` has for each of those columns their
         numbers by class, by size and for each image.
+
+    Examples:
+        >>> import feedline as fl
+        >>> from feedline import transforms as T
+        >>> found = fl.stats(fl.open("photos").map(T.Resize((32, 32))))
+        >>> found["images"], len(found["mean"])
+        (24, 3)
     """
     if not isinstance(dataset, Dataset):
         raise TypeError(

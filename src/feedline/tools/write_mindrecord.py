@@ -1,5 +1,7 @@
 """`fl.write_mindrecord`: writing any dataset as MindRecord shards, which replace the old ones all at once."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 import re

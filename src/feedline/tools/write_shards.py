@@ -1,5 +1,7 @@
 """`fl.write_webdataset` and `fl.write_parquet`: shards that other libraries read, with feedline's notes in them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path

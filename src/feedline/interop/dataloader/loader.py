@@ -50,6 +50,38 @@ class DataLoader(TorchLoader[Sample]):
         fuse: Whether to fuse torchvision's datasets, which is quickest. Random steps then have torchvision's
             distributions, but not its numbers. By default they are fused, unless the loader reads image files and
             has a `generator`, which is how scripts keep two loaders' crops in step.
+
+    Notes:
+        Fused batches: `ImageFolder`, CIFAR, MNIST, `CocoDetection` and VOC are fused, also in a `Subset` or
+        `ConcatDataset`. Every transform must be torchvision's (0.19 to 0.29), timm's (0.9 to 1.1) or feedline's,
+        and the last must give a tensor. With a `collate_fn`, a `worker_init_fn` or a `timeout` they run in torch's
+        workers. With `num_workers=0` each batch is made when you ask for it, on all this rank's CPUs. A batch that
+        fails when fused is recorded instead, with a warning.
+
+        Their draws come from the seed that torch takes for each iterator, so seeding torch again repeats them. Each
+        rank of a `DistributedSampler` has its own. Under Trainer they come from its sampler's seed and the epoch.
+        If you keep two loaders in step through `torch.manual_seed` and only one is fused, a warning says to pass
+        `fuse=False`.
+
+        Colour steps and warps on tensors have Pillow's arithmetic when fused. That would show with fixed
+        parameters, so such pipelines are recorded. Boxes and masks are fused under
+        `wrap_dataset_for_transforms_v2`, with `target_keys` among `image_id`, `boxes`, `labels` and `masks`. A crop
+        needs a `SanitizeBoundingBoxes` after it. A batch with a box outside its image is recorded, and so is an
+        evaluation pipeline that resizes masks.
+
+        Recorded batches: a file is checked when it is loaded, and a doubtful one is left to its library, so errors
+        do not move. Nothing stays patched once a batch is made, and other threads are not affected. A patch is used
+        only after it has given the installed library's results on test images, and never over someone else's. On a
+        machine's first run, nothing is recorded until the kernels have compiled.
+
+        On Linux, workers reuse shared memory outside `/dev/shm`. A batch stays valid while you keep any view of it,
+        but `is_shared()` is False. What `torch.stack` makes in a `collate_fn` cannot grow by `resize_`.
+
+        Resuming: a state holds the workers' random generators. Save your own process's too, as you would under
+        torch. A state that was saved on an epoch's last batch goes on with the next epoch, unless you call
+        `set_epoch` with the saved one, which is then empty. The sampler is run again up to the saved step, and it
+        is an error if it gives other indices. An `IterableDataset`, or a loader with `in_order=False`, begins its
+        epoch again, with a warning.
     """
 
     # Lightning makes a loader again from the signature and from `vars`, so both keep torch's names.

@@ -1,4 +1,4 @@
-"""Decoding windows of JPEGs. docs/jpeg.md explains the method."""
+"""Decoding windows of JPEGs. docs/architecture.md explains the method."""
 
 from typing import TYPE_CHECKING
 

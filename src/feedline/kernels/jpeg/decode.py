@@ -1,4 +1,4 @@
-"""Decoding a window of each JPEG in a batch. docs/jpeg.md explains the method."""
+"""Decoding a window of each JPEG in a batch. docs/architecture.md explains the method."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Decoding windows of PNGs. docs/jpeg.md says which kinds.
+"""Decoding windows of PNGs. docs/reference/transforms.md says which kinds.
 
 The order and the CRC of every chunk are always checked. So are the compressed data and the filter types, down to the
 window's last row. If that is the image's last row, so are the length and the Adler-32. A file that fails a check is

@@ -1,5 +1,7 @@
 """CIFAR-10 and CIFAR-100, in a folder, below it, or in an archive."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -51,6 +53,19 @@ def cifar10(
         split: "train", "test" or "all" (train, then test).
         download: If the dataset is not there, download it into the folder `path`.
         missing: "error" refuses a training split that lacks one of its numbered batches. "skip" goes on without.
+
+    Examples:
+        >>> import feedline as fl
+        >>> fl.cifar10("data")[0]["image"].shape
+        (32, 32, 3)
+
+    Notes:
+        The folders of Keras, Kaggle, MindSpore and torchvision work as they lie. feedline interprets the pickles
+        itself, and imports nothing that they name.
+
+        A download must match a pinned SHA-256. It resumes after an interruption, and a slow or failing site gives
+        way to the next. Processes that start together download once. A file of the same name with other content is
+        never replaced. HTTP proxies and `SSL_CERT_FILE` apply.
     """
     load = partial(_load, _CIFAR10_FILES, missing=check_missing(missing))
     return open_classic("cifar10", load, path, split, download, missing=missing)

@@ -1,5 +1,7 @@
 """MNIST, Fashion-MNIST and other pairs of idx files."""
 
+from __future__ import annotations
+
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -69,6 +71,11 @@ def mnist(path: PathLike, split: str = "train", *, download: bool = False) -> Da
         path: The folder of idx files, gzipped or not, a folder above it, or one of the files.
         split: "train", "test" or "all" (train, then test).
         download: If the dataset is not there, download it into the folder `path`.
+
+    Notes:
+        `fl.open` reads any other pair of idx files, such as KMNIST's. It turns EMNIST's images upright, unlike
+        torchvision. Where a folder has several sets, pass a file of one. For Keras's `mnist.npz`, use
+        `fl.from_arrays`.
     """
     return open_classic("mnist", partial(_load_mnist, _MNIST), path, split, download)
 

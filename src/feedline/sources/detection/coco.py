@@ -1,5 +1,7 @@
 """`fl.coco`, and `fl.open`'s finder for COCO's JSON files."""
 
+from __future__ import annotations
+
 import hashlib
 import os
 import re
@@ -108,6 +110,21 @@ def coco(
             left and right. It needs `keypoints`.
         missing: "error" refuses images that the file lists and that are absent. "skip" leaves them out.
         encoding: The encoding of the JSON file, if it is not Unicode.
+
+    Examples:
+        >>> import feedline as fl
+        >>> train = fl.coco("coco/train2017", "coco/annotations/instances_train2017.json", masks=True)
+        >>> sorted(train[0]["objects"])
+        ['area', 'boxes', 'iscrowd', 'labels', 'masks']
+
+    Notes:
+        It also reads LVIS, and the exports of Roboflow, CVAT, Label Studio and labelme. An object with no `bbox`
+        gets the box round its polygon, RLE or keypoints. Boxes are read as corners where the polygons or areas show
+        that they are. With `masks`, an object that has only a box fills it.
+
+        A box that overshoots is clipped, and a rotated one becomes the upright box round it. An annotation that
+        cannot be right is an error that names the file, image and object. One warning counts the boxes that are
+        empty or far outside.
     """
     flags = {"masks": masks, "keypoints": keypoints, "crowds": crowds, "background": background}
     flags = {name: checks.require_bool(name, value) for name, value in flags.items()}

@@ -1,5 +1,7 @@
 """Pascal VOC, and what labelling tools export in its layout."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections import defaultdict
@@ -83,6 +85,10 @@ def voc(
         background: Reserve label 0 for the background, as an R-CNN needs. Masks always do.
         missing: "error" refuses images, masks and XML files that lack their counterpart. "skip" leaves them out.
         encoding: The encoding of the lists, and of XML files that declare none, if they are not Unicode.
+
+    Notes:
+        `xmin` and `ymin` lose 1, since VOC counts from 1. Parts of objects are not objects. Masks may be in VOC's
+        colours.
     """
     task, background = (
         checks.require_choice("task", task, _LIST_FOLDERS),

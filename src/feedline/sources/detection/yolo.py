@@ -1,5 +1,7 @@
 """`fl.yolo`, and `fl.open`'s finder for YOLO's layout, which has a text file of objects for each image."""
 
+from __future__ import annotations
+
 import functools
 import os
 import re
@@ -69,6 +71,10 @@ def yolo(
         missing: "error" refuses listed images that are absent, and label files that have no image. "skip" leaves
             them out.
         encoding: The encoding of the YAML and the lists, if they are not Unicode.
+
+    Notes:
+        A path that was written for another machine is looked for beside the YAML. Its `download:` is never run.
+        Poses need `kpt_shape`, and `flip_idx` for a flip.
     """
     split, encoding = check_split(split) or "train", check_encoding(encoding)
     flags = {"masks": masks, "keypoints": keypoints, "background": background}

@@ -1,5 +1,7 @@
 """`fl.image_folder`: images in class folders, with a table of labels, or with no labels."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from itertools import filterfalse
@@ -65,6 +67,31 @@ def image_folder(
         extensions: The extension or extensions of the files to list, such as ".dcm", or "*" for every file. Those that
             feedline cannot decode need `decode=False`. By default all that it can, with Pillow's registered plugins.
         captions: The extension of the text file beside each image, such as ".txt". It adds the column `caption`.
+
+    Examples:
+        >>> import feedline as fl
+        >>> sample = fl.image_folder("photos")[0]
+        >>> sample["image"].shape, int(sample["label"])
+        ((277, 301, 3), 0)
+
+    Notes:
+        Each class folder may hold its images at any depth. Rows have the order of torchvision's `ImageFolder`.
+        Opening reads no image, so a bad file is reported when its row is read.
+
+        These extensions are listed, in any case: jpg, jpeg, jpe, jfif, mpo, png, webp, bmp, gif, tif, tiff, ppm,
+        pgm, pbm, pnm, avif and jp2. Hidden names, clutter such as `__MACOSX`, other files, and up to five images
+        beside the class folders are ignored. A lone wrapper folder is entered, unless `classes` names it. Links are
+        followed, unless they lead back up. Broken links, more loose images, and HEIC, DICOM or camera files with no
+        converted copy count as missing.
+
+        A local zip or plain tar is read in place, and a path may go on into it, as in `pets.zip/train`. Links in it
+        count as missing, and a name with `..` is refused. Extract one that is encrypted, is a `.tar.gz`, or has
+        masks or annotations.
+
+        In the table of `labels`, the file column is the one that names images. The label column is headed `label`;
+        else `label_id`, `label_name`, `class`, `category`, `target`, `breed`, `species`, `diagnosis`, `level`, `dx`
+        or `y`; else it is the only other one. In a list with no headings, a label is the rest of its line. Each
+        error ends with the `fl.from_table` call that would settle it.
     """
     decode, mode, split = checks.require_bool("decode", decode), check_mode(mode), check_split(split)
     missing, encoding, classes = check_missing(missing), check_encoding(encoding), check_classes(classes)

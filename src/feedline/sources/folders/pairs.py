@@ -1,5 +1,7 @@
 """`fl.mask_folder` and `fl.image_pairs`: images that each have a second file."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -66,6 +68,19 @@ def mask_folder(
         missing: "error" refuses images that have no mask or cannot be read, and masks that have no image. "skip"
             leaves them out.
         mode: How the images are decoded: "RGB", "L" for grey, or "raw", as for `fl.image_folder`.
+
+    Examples:
+        >>> import feedline as fl
+        >>> sample = fl.mask_folder("scenes/images", "scenes/masks", fill=255)[0]
+        >>> sample["mask"].shape == sample["image"].shape[:2]
+        True
+
+    Notes:
+        If no files pair by their relative names, the folders are left out of the names. Masks of images that a glob
+        or a list leaves out are not missing.
+
+        A palette file gives its indices, and a grey one its numbers. "binary" also reads JPEG masks. A stored value
+        that `values` lacks is an error, and so are masks of only 0 and 255 without it.
     """
     mask, mode = Mask(fill, values), check_mode(mode)
     classes = None if classes is None else checks.require_class_names(classes)

@@ -1,5 +1,7 @@
 """Tables of images that lie one to a file, on disk or in an archive, and `fl.image_files`."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import os
@@ -73,7 +75,7 @@ class StringArray:
         self.extend(runs)
 
     @classmethod
-    def from_bytes(cls, joined: memoryview) -> "StringArray":
+    def from_bytes(cls, joined: memoryview) -> StringArray:
         """Make an array from UTF-8 names that are joined by NULs."""
         names = cls()
         names._text += joined

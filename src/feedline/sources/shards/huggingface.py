@@ -1,5 +1,7 @@
 """Hugging Face datasets, in memory or as `save_to_disk` writes them. Only pyarrow is needed."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import json

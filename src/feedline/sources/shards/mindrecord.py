@@ -1,5 +1,7 @@
 """`fl.mindrecord`: MindRecord files, read without MindSpore."""
 
+from __future__ import annotations
+
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,5 +1,7 @@
 """`fl.parquet`: Parquet files, such as those in which Hugging Face stores image datasets."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 import os
@@ -59,6 +61,15 @@ def parquet(
             one split.
         decode: Whether to decode the columns of images as RGB, and name a sole one `image`, as `fl.open` does.
         missing: "error" or "skip", for the shards that a numbering or a list shows to be absent.
+
+    Notes:
+        Hugging Face's `Image` gives its bytes, or those of the local file at its path. A `ClassLabel` gives its
+        number, with the names in `classes`. A list or tensor gives an array, and a date, time or duration Arrow's
+        integer. Decimals, maps and lists of binaries are left out, with a warning. `key=value` folders do not
+        become columns.
+
+        A null image or label is an error for its row. `fl.open` gives other nulls as empty text, an empty list or
+        NaN, so whole numbers and bools with nulls become floats.
     """
     table = _ParquetTable(select_split(list_shards(path_or_paths, missing), split, missing), columns, decode)
     call = "parquet", search.record_arguments(path_or_paths, columns, split, decode, missing)
@@ -141,7 +152,7 @@ class _ParquetTable(ArrowTable):
         return None
 
     @functools.cached_property
-    def _files(self) -> list["_ParquetFile"]:
+    def _files(self) -> list[_ParquetFile]:
         return map_shards(_ParquetFile.from_shard, self.shards)
 
     @functools.cached_property
@@ -149,7 +160,7 @@ class _ParquetTable(ArrowTable):
         return [file.schema for file in self._files]
 
     @functools.cached_property
-    def _row_groups(self) -> list[tuple["_ParquetFile", int]]:
+    def _row_groups(self) -> list[tuple[_ParquetFile, int]]:
         """The file and the row group of each chunk."""
         return [(file, group) for file in self._files for group, rows in enumerate(file.group_sizes) if rows]
 
@@ -225,7 +236,7 @@ class _ParquetFile:
     metadata: Any
 
     @classmethod
-    def from_shard(cls, shard: Shard) -> "_ParquetFile":
+    def from_shard(cls, shard: Shard) -> _ParquetFile:
         from pyarrow import parquet
 
         tail = shard.read(max(shard.size - _TAIL_BYTES, 0), _TAIL_BYTES)

@@ -1,5 +1,7 @@
 """`fl.webdataset`: WebDataset tar shards, indexed so that any sample can be read."""
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import json
@@ -74,6 +76,15 @@ def webdataset(
             one split.
         decode: Whether to give `image` as pixels, `label` as a number, and text as text, as `fl.open` does.
         missing: "error" or "skip", for the shards that a numbering or a list shows to be absent.
+
+    Notes:
+        The files of a sample share their name up to its first dot, so `fl.open` refuses names such as `cat.7.jpg`.
+        A pickle is never loaded. Shards must be uncompressed, with no links or sparse files. A shard is indexed
+        once, and then any sample can be read directly.
+
+        For remote shards, counts come from a manifest, a wids index, timm's `_info.json`, OpenCLIP's `sizes.json`
+        or img2dataset's `_stats.json`, beside them or one folder up. The columns are then those of the first shard.
+        A count that proves wrong is an error.
     """
     arguments = search.record_arguments(path_or_paths, columns, split, decode, missing)
     table = _open_table(path_or_paths, split, missing)

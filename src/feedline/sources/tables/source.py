@@ -1,5 +1,7 @@
 """`fl.from_table`. It only checks its arguments here, so that Arrow is not imported until a table is read."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -53,6 +55,25 @@ def from_table(
         mode: "RGB", "L" for grey, or "raw", as for `fl.image_folder`.
         extensions: The extension or extensions of the files that cells without one may mean, such as ".dcm". By
             default all that feedline decodes.
+
+    Examples:
+        >>> import feedline as fl
+        >>> table = {"file": ["cat/0.jpg", "dog/0.jpg"], "tags": ["indoor pet", "pet"]}
+        >>> tagged = fl.from_table(table, image="file", root="photos", label=["tags"])
+        >>> tagged.classes, tagged[1]["label"].tolist()
+        (['indoor', 'pet'], [0.0, 1.0])
+
+    Notes:
+        The case, the kind of slash and leading zeros of a file's name need not match. Names of classes are sorted,
+        and whole numbers are the labels themselves. Tags are split at commas, semicolons or bars, or else at
+        spaces. Flags are 0 and 1, or -1 and 1.
+
+        In other columns, a null becomes NaN, empty text or an empty list. Paths of images become absolute, ready
+        for `with_targets`. A struct gives a column for each part.
+
+        Text may have any usual separator, titles above the headings, and empty rows. A column with decimal commas,
+        or with `1.200` between semicolons, stays text. A missing or ambiguous image, an empty label, a word among
+        numbers, and two spellings such as `cat` and `Cat` are errors.
     """
     from feedline.sources.tables.image_root import ImageRoot
     from feedline.sources.tables.read import read_table
