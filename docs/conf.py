@@ -11,6 +11,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = html_show_sphinx = False
 myst_heading_anchors = 3
+smartquotes = False  # they would bend the strings that docstrings quote
 default_role = "literal"  # docstrings mark code as Markdown does
 autodoc_typehints = "none"  # `Args:` says what each argument takes
 autodoc_member_order = "bysource"

@@ -16,6 +16,7 @@ SECTIONS = {
     "Crops and borders": [
         T.CenterCrop(160), T.Crop(160, 10, 10), T.Pad(30), T.PadTo(400, align="center"), T.RandomBoxSafeCrop(),
         T.RandomCrop(160), T.RandomForegroundCrop(160), T.RandomIoUCrop(), T.RandomZoomOut(prob=1),
+        T.FiveCrop(120), T.TenCrop(120),
     ],
     "Resizing": [
         T.Letterbox(240), T.LongestMaxSize(160), T.RandomResize(60, 200), T.RandomResizedCrop(224),
@@ -33,7 +34,7 @@ SECTIONS = {
     "Colour": [
         T.BrightnessContrast(0.4, 0.4), T.CLAHE((4, 8)), T.ColorJitter(0.5, 0.5, 0.5, 0.2), T.Gamma((0.4, 2.0)),
         T.Grayscale(3), T.HueSaturationValue(0.2, 0.3, 0.2), T.RandomAutocontrast(1), T.RandomChannelPermutation(),
-        T.RandomEqualize(1), T.RandomGrayscale(0.5), T.RandomHSV(), T.RandomInvert(1), T.RandomPhotometricDistort(),
+        T.RandomEqualize(1), T.RandomGrayscale(1), T.RandomHSV(), T.RandomInvert(1), T.RandomPhotometricDistort(),
         T.RandomPosterize(2, 1), T.RandomSolarize(128, 1), T.RGBShift(0.2, 0.2, 0.2),
     ],
     "Blur, noise and erasing": [
@@ -54,11 +55,14 @@ step moves them. [The reference](reference/transforms.md) has the arguments.
 
 def choose_dataset(landscapes, step, section):
     """Return the landscapes with the targets that suit a step."""
-    if section in ("Colour", "Blur, noise and erasing") or isinstance(step, T.AugMix):
+    if section in ("Colour", "Blur, noise and erasing") or isinstance(
+        step, T.AugMix | T.FiveCrop | T.TenCrop
+    ):
         return landscapes.keep("image")
     if isinstance(step, T.RandomForegroundCrop):
         masks = [sample["objects"]["masks"].max(axis=0) for sample in landscapes]
-        return landscapes.keep("image").with_columns(mask=masks).with_targets(mask=fl.targets.Mask(fill=0))
+        scenes = fl.from_arrays({"image": landscapes.keep("image").arrays()["image"], "mask": masks})
+        return scenes.with_targets(mask=fl.targets.Mask())
     return landscapes
 
 
@@ -71,11 +75,13 @@ def main(folder):
         for section, steps in SECTIONS.items():
             lines.append(f"## {section}\n")
             for step in steps:
-                name, dataset = type(step).__name__, choose_dataset(landscapes, step, section).map(step)
+                name = type(step).__name__
+                crops = [f"crop {number}" for number in range({"FiveCrop": 5, "TenCrop": 10}.get(name, 0))]
+                dataset = choose_dataset(landscapes, step, section).map(step, output_columns=crops or None)
                 picture, _ = draw_preview(dataset, repr(step), samples=1, epochs=3)
                 picture.thumbnail((760, 760), Image.Resampling.LANCZOS)
                 picture.save(folder / f"gallery/{name}.webp", quality=70)
-                lines.append(f"![{name}](gallery/{name}.webp)\n")
+                lines.append(f"### {name}\n\n![{name}](gallery/{name}.webp)\n")
     (folder / "gallery.md").write_text("\n".join(lines))
 
 

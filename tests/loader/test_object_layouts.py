@@ -92,3 +92,14 @@ def test_editing_a_batch_changes_nothing_else():
         assert_same(made := samples(dataset), expected)
         for values in (values for sample in made for values in sample["objects"].values()):
             values[...] = 9
+
+
+@pytest.mark.parametrize("layout", ["list", "flat", "pad"])
+def test_batches_of_objects_that_are_made_together_are_cut_apart(layout):
+    rows = [{"boxes": np.tile([1.0, 2, 6 + row, 9], (row % 4, 1))} for row in range(9)]
+    dataset = fl.from_arrays({"image": np.zeros((9, 16, 20, 3), np.uint8), "objects": rows})
+    dataset = dataset.with_targets(objects=fl.targets.Objects("xyxy")).map(T.RandomHorizontalFlip())
+    joined, single = (fl.Loader(dataset, 2, seed=0, workers=n, collate={"objects": layout}) for n in (1, 0))
+    assert joined._runner.worker.can_join_batches
+    joined._runner.sizer.batches_per_job = 3
+    np.testing.assert_equal(list(joined), list(single))

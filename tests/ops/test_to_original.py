@@ -83,3 +83,8 @@ def test_what_is_unclear_is_refused():
         to_original(np.zeros((8, 8)), np.eye(3))
     with pytest.raises(ValueError, match="2 matrices, but values for 3 images"):
         to_original(np.zeros((3, 4)), [np.eye(3)] * 2)
+
+
+def test_boxes_by_their_centres_are_refused():
+    with pytest.raises(ValueError, match="from cxcywh"):
+        fl.targets.to_original([[0.5, 0.6, 0.2, 0.1]], np.eye(3))

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -17,6 +18,12 @@ from feedline import transforms as T
 
 WRITERS = pytest.mark.parametrize("write", [fl.write_webdataset, fl.write_parquet], ids=["tar", "parquet"])
 RNG = np.random.default_rng(0)
+
+
+def list_names(dataset):
+    """The paths below the images' common folder, which is all that shards keep."""
+    paths = [row["path"] for row in dataset.keep("path")]
+    return [os.path.relpath(path, os.path.commonpath(map(os.path.dirname, paths))) for path in paths]
 
 
 @pytest.fixture
@@ -64,7 +71,11 @@ def assert_same(actual, expected):
     assert [spec.dtype for spec in actual.columns.values()] == [
         spec.dtype for spec in expected.columns.values()
     ]
-    np.testing.assert_equal([*actual], [*expected])
+    for stored, row in zip(actual, expected, strict=True):
+        if "path" in row:
+            assert not os.path.isabs(name := stored.pop("path"))
+            assert row.pop("path").endswith(os.sep + name)
+        np.testing.assert_equal(stored, row)
 
 
 @WRITERS
@@ -105,7 +116,7 @@ def test_other_modes_tiles_and_tensors_come_back(write, photos, tmp_path):
 def test_tiles_of_one_image_still_stay_on_one_side(write, photos, tmp_path):
     write(photos.tiles(8), tmp_path / "out", shuffle=True, shards=2)
     first, second = ({row["path"] for row in part} for part in fl.open(tmp_path / "out").split([0.5, 0.5]))
-    assert sorted([*first, *second]) == [row["path"] for row in photos]
+    assert sorted([*first, *second]) == list_names(photos)
 
 
 @pytest.mark.parametrize("apply_exif", [True, False])
@@ -144,7 +155,7 @@ def test_a_shuffle_follows_its_seed(write, photos, tmp_path):
         write(photos, tmp_path / str(number), shuffle=True, seed=seed, shards=2)
         orders.append([row["path"] for row in fl.open(tmp_path / str(number))])
     assert orders[0] == orders[1] != orders[2]
-    assert sorted(orders[0]) == [row["path"] for row in photos] != orders[0]
+    assert sorted(orders[0]) == list_names(photos) != orders[0]
 
 
 @WRITERS
@@ -191,7 +202,7 @@ def test_tarfile_and_webdataset_read_the_tars(photos, tmp_path):
         assert (sample["cls"], sample["txt"], sample["json"]) == (
             row["label"],
             row["caption"],
-            {"path": row["path"]},
+            {"path": os.path.relpath(row["path"], tmp_path / "photos")},
         )
 
 

@@ -34,6 +34,8 @@ _SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=?/]+=\S*")
 class DataError(ValueError):
     """Bad data or a bad file. The message names the file, the sample and the step, where there are any.
 
+    A traceback may show a subclass, such as `SampleError`.
+
     A `T.Transform` that refuses one sample gives its index in the batch as `row`.
     """
 

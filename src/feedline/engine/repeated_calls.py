@@ -73,16 +73,16 @@ def _call_once(op: Operation, inputs: tuple[Any, ...], seed: int | None) -> tupl
 
 def _describe_image(value: Any) -> object:
     """Return all that decides the route of a plain image, or None for any other value."""
-    kind, has_torch = type(value), "torch" in sys.modules
+    kind, imports = type(value), ("torch" in sys.modules, "torchvision.tv_tensors" in sys.modules)
     if kind is np.ndarray:
-        return (kind, value.shape, value.dtype, has_torch) if value.ndim == 3 else None
+        return (kind, value.shape, value.dtype, imports) if value.ndim == 3 else None
     if is_tensor(value):
         return (
-            (kind, value.shape, value.dtype)
+            (kind, value.shape, value.dtype, imports)
             if value.ndim == 3 and value.is_cpu and not value.requires_grad
             else None
         )
-    return (value.mode, value.size, has_torch) if is_pil(value) else None
+    return (value.mode, value.size, imports) if is_pil(value) else None
 
 
 def _to_pixels(image: Any) -> Any:

@@ -79,7 +79,7 @@ class Loader:
             shown as `loader.seed`. Ranks that shuffle must all be given the same seed.
         last: What to do when the samples do not fill the last step. "keep" gives a short batch, and "drop" leaves
             it out. "pad" fills it with repeated samples, and gives every batch the bool column `valid`.
-        sampler: One of `fl.samplers`, which decides the order in place of `shuffle`.
+        sampler: One of `fl.samplers`, which decides the order. `shuffle` is then ignored.
         batch_ops: What workers apply to each whole batch, as one step or a list. `T.MixUp`, `T.CutMix` and a
             `T.RandomChoice` of them mix the columns `image` and `label`. A function takes the batch as a dict of
             NumPy arrays and returns it, and may also take `rng`, `epoch` and `index`.

@@ -46,6 +46,8 @@ def to_original(
         dtype. Floats are interpolated, others take the nearest pixel, and what the image did not show is 0.
 
     Notes:
+        Boxes are not clipped to the original. A dict's other entries, such as `area`, are left as they are.
+
         Map logits before you threshold them. The matrix counts from the corner of a pixel and `cv2.warpAffine` from
         its centre, so that function would shift masks by up to half a pixel.
     """
@@ -87,6 +89,12 @@ def _map_coordinates(
     if coordinates.shape == (0,):
         return np.empty((0, 4), np.float32)
     if coordinates.shape[-1:] == (4,):
+        is_inverted = (coordinates[..., 2:] < coordinates[..., :2]).any(axis=-1)
+        if 2 * np.count_nonzero(is_inverted) > is_inverted.size:
+            raise ValueError(
+                "to_original takes boxes as (x1, y1, x2, y2) in the delivered image's pixels, but most of these end "
+                "before they begin. Convert them from cxcywh or xywh first"
+            )
         corners = _map_points(
             np.stack([coordinates[..., [0, 2, 2, 0]], coordinates[..., [1, 1, 3, 3]]], -1), matrix
         )

@@ -4,6 +4,7 @@ import functools
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -20,9 +21,12 @@ from feedline.ops.fitting import read_sizes
 from feedline.ops.image import as_hwc
 
 Conversion: TypeAlias = (
-    Literal["unchanged", "png", "jpeg", "mask png", "int32", "file name", "row number"] | Decode
+    Literal["unchanged", "png", "jpeg", "mask png", "int32", "file name", "row number"] | Decode | Path
 )
-"""A `Decode` copies files, but makes a PNG of one that EXIF turns. Readers differ on that, which misplaces targets."""
+"""A `Decode` copies files, but makes a PNG of one that EXIF turns. Readers differ on that, which misplaces targets.
+
+A `Path` is as "file name", but takes that folder off the names.
+"""
 Fields: TypeAlias = dict[str, tuple[str, Conversion]]
 """For each field to write, the column that it comes from and how that is converted."""
 
@@ -86,6 +90,9 @@ def _convert(column: Column, conversion: Conversion, context: BatchContext) -> C
             return Column([*map(encoders.encode_mask, values)])
         case "int32":
             return Column(values.astype(np.int32))
+        case Path():
+            inside = [name.removeprefix(os.path.join(conversion, "")) for name in values]
+            return _convert(Column(inside), "file name", context)
         case "file name":  # which need not be UTF-8, as the field must
             return Column([os.fsencode(name).decode(errors="backslashreplace") for name in values])
     encode = encoders.encode_pngs if conversion == "png" else encoders.encode_jpegs

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -167,7 +168,10 @@ def prepare_rows(dataset: Dataset, encoding: Encoding | None) -> NotedRows:
     if (shared := find_shared_images(pipeline)) is not None:
         pipeline = pipeline.join(ArraysTable({IMAGE_NUMBER: shared}))
     if "path" in pipeline.columns and pipeline.columns["path"] == Spec(str):
-        conversions["path"] = "file name"
+        # Shards get published, and an absolute path would tell of the writer's machine.
+        paths = (file for table in pipeline.tables() for file in table.list_files() or ())
+        folders = {folder for folder in {*map(os.path.dirname, paths)} if os.path.isabs(folder)}
+        conversions["path"] = Path(os.path.commonpath(folders)) if folders else "file name"
     source = Converted(
         pipeline, {name: (name, conversions.get(name, "unchanged")) for name in pipeline.columns}
     )
