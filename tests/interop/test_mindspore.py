@@ -16,7 +16,7 @@ from support.mindrecords import every_kind, header_of, ids
 
 import feedline as fl
 from feedline import transforms as T
-from feedline.tools.cli.prepare import convert
+from feedline.tools.cli import app
 
 SCHEMA = {
     "data": {"type": "bytes"},
@@ -90,7 +90,7 @@ def top(tmp_path_factory):
     with contextlib.chdir(top), contextlib.redirect_stdout(io.StringIO()):
         write_sources()
         for name in ("cifar10", "cifar100", "mnist", "photos"):
-            convert(name, f"ours/{name}")
+            app(["convert", name, f"ours/{name}"], standalone_mode=False)
         fl.write_mindrecord(every_kind(), "ours/kinds", shards=2)
         fl.write_mindrecord(dataset_of(ROWS), "ours/rows", shards=3)
         fl.write_mindrecord(dataset_of(ROWS[:3]), "ours/sparse", shards=11)
