@@ -130,9 +130,7 @@ def is_aligned(array: Array) -> bool:
 def get_address(array: Array) -> int:
     """Return the address of an array's first element."""
     try:
-        return ctypes.addressof(
-            ctypes.c_char.from_buffer(array.data)
-        )  # a quarter of the time of `array.ctypes`
+        return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # quicker than `array.ctypes`
     except (TypeError, ValueError, BufferError):  # it is read-only, strided, empty or of an exotic dtype
         return array.ctypes.data
 

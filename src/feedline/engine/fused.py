@@ -100,7 +100,7 @@ class FusedStage(OnePass):
 
     def __post_init__(self) -> None:
         dtype = KERNEL_DTYPES.get(self.steps[-1].outputs[0].dtype.itemsize, np.uint8).__name__
-        if any(resizes(step) and step.inputs[0].dtype == np.uint8 for step in self.steps):
+        if any(_resizes(step) and step.inputs[0].dtype == np.uint8 for step in self.steps):
             background.schedule_compile("resize.resample")
         if self._resizes_floats:
             background.schedule_compile("any_dtype.resize((float32")
@@ -176,7 +176,7 @@ class FusedStage(OnePass):
     @functools.cached_property
     def _resizes_floats(self) -> bool:
         """Whether its last move is a resize, of pixels that are floats by then."""
-        return resizes(self.steps[-1]) and self.steps[-1].inputs[0].dtype != np.uint8
+        return _resizes(self.steps[-1]) and self.steps[-1].inputs[0].dtype != np.uint8
 
     @functools.cached_property
     def _only_moves(self) -> bool:
@@ -289,7 +289,7 @@ class SharedDecodingStage(Stage):
             return [output.to_numpy() for output in outputs]
 
 
-def resizes(step: Step) -> bool:
+def _resizes(step: Step) -> bool:
     return any(isinstance(move, ResizeMove) for move in trace_step(step))
 
 

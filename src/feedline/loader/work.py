@@ -151,9 +151,8 @@ class BatchWorker:
         """Return one batch's part of a column."""
         if isinstance(values, Annotations):
             rows = np.arange(start, stop)
-            context = self.plan.make_context(
-                rows, rows, 0, buffers=self.buffers
-            )  # its errors are never shown
+            # This context's errors are never shown.
+            context = self.plan.make_context(rows, rows, 0, buffers=self.buffers)
             return self.collation.collate(name, Column(values.take(rows)), values.spec, context)
         part = values[start:stop]
         if isinstance(part, list) or (len(part) and is_aligned(part)):
