@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.core.spec import Array
-from feedline.kernels.blocks import BLOCK_WIDTH, can_vectorize, copy_block, split_rgb, transpose
+from feedline.kernels.blocks import BLOCK_HEIGHT, BLOCK_WIDTH, can_vectorize, copy_block, split_rgb, transpose
 from feedline.kernels.jit import Record, by_rows, helper, inlined, with_gil
 from feedline.kernels.simd import (
     CACHE_LINE,
@@ -295,7 +295,7 @@ def _compute_support(filter: int, scale: float) -> float:
     return _RADII[filter] * (1.0 if _PLAIN_BILINEAR <= filter <= _PLAIN_LANCZOS else max(scale, 1.0))
 
 
-@helper
+@inlined
 def _evaluate_filter(filter: int, offset: float) -> float:
     if filter == _BOX:
         return 1.0 if -0.5 < offset <= 0.5 else 0.0
@@ -351,10 +351,11 @@ def _plan_prefetch(view: Record, y: int, channel: int, channels: int) -> tuple[i
 @helper
 def _load_columns(source: int, view: Record, count: int, width: int, rows: int, columns: int) -> None:
     """Transpose a strip of one channel into lines of `_STRIP` bytes, one for each column."""
-    if can_vectorize(view["pixel_step"]):
+    is_direct = view["pixel_step"] == 1 and width >= BLOCK_WIDTH and count >= BLOCK_HEIGHT
+    if can_vectorize(view["pixel_step"]) and not is_direct:
         copy_block(source, view["row_step"], view["pixel_step"], rows, _round_up(width), count, width)
         transpose(rows, _round_up(width), columns, _STRIP, count, width)
-    else:  # as when EXIF turns an image on its side
+    else:  # a plane is transposed where it lies, and one that EXIF turns on its side needs only a copy
         copy_block(source, view["pixel_step"], view["row_step"], columns, _STRIP, width, count)
 
 

@@ -292,13 +292,12 @@ def clamp(typing: Any, vector: Any, low: Any, high: Any) -> Any:
 
 
 @instruction
-def find_lane(typing: Any, vector: Any, number: Any) -> Any:
-    """Return the first lane that holds `number`, or else the count of lanes, which must be under 64."""
+def match_lanes(typing: Any, vector: Any, number: Any) -> Any:
+    """Return a word with a bit for each lane that holds `number`. There are at most 64 lanes."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         equal = builder.icmp_signed("==", values[0], _broadcast(context, builder, values[1], number, vector))
-        zeros = builder.cttz(builder.bitcast(equal, ir.IntType(vector.lanes)), cgutils.false_bit)
-        return builder.zext(zeros, ir.IntType(64))
+        return builder.zext(builder.bitcast(equal, ir.IntType(vector.lanes)), ir.IntType(64))
 
     return types.int64(vector, number), emit
 

@@ -18,12 +18,10 @@ from feedline.kernels.checked import make_reader, read_bits, write
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.huffman import (
     ENTRIES,
-    ENTRY,
     PAIR_REACH,
     PAIRS,
     decode_value,
-    look_up,
-    look_up_long,
+    look_up_any,
 )
 from feedline.kernels.simd import (
     LANES,
@@ -83,8 +81,6 @@ _CURSOR = np.dtype(
         ("position", np.int64),  # in bits
         ("index", np.int64),  # of the last coefficient, counting through the MCUs being read
         ("stop", np.int64),  # the index of the next restart, or else the last
-        ("bits", np.uint64),  # those at the position
-        ("entry", ENTRY),  # for the symbol that starts them
         ("mcu", np.int64),  # in the whole scan
         ("done", np.int64),  # of the MCUs being read
         ("predictors", np.int64, 3),  # each component's last DC coefficient
@@ -98,8 +94,8 @@ _LAYOUT = np.dtype(
 )
 READER = np.dtype(
     [
+        ("layout", _LAYOUT, _COEFFICIENTS),  # first, which saves `_read_symbol` two instructions
         ("coefficients", np.int16, ROWS * ROW_GROUPS * GROUP),
-        ("layout", _LAYOUT, _COEFFICIENTS),
         ("cursors", _CURSOR, ROWS),
     ]
 )
@@ -179,35 +175,34 @@ def read_mcus(reader: Record, header: Record, codes: Record, stream: Array, rows
 
 @helper
 def _read_symbols(reader: Record, codes: Record, stream: Array) -> None:
-    """Advance each cursor to its stop."""
-    for row in range(ROWS):
-        cursor = reader.cursors[row]
-        _fetch(reader, codes, stream, cursor, cursor.position, cursor.index)
-    busy = True
-    while busy:
-        busy = False
-        for row in range(ROWS):
-            cursor, start = reader.cursors[row], row * ROW_GROUPS * GROUP
-            index, entry = cursor.index, cursor.entry
-            if index >= cursor.stop:
-                continue
-            if unlikely(entry.length == 0):
-                table = int64(reader.layout[np.uint64(index + 1)].table)
-                entry.packed = look_up_long(codes, table, cursor.bits).packed
-            position, value = cursor.position + entry.length, decode_value(entry, cursor.bits)
-            first, index = index + entry.first_step, index + entry.step | entry.jump
-            first_slot, slot = reader.layout[np.uint64(first)].slot, reader.layout[np.uint64(index)].slot
-            reader.coefficients[np.uint64(start + first_slot)] = entry.first_value
-            reader.coefficients[np.uint64(start + slot)] = value
-            cursor.position, cursor.index, busy = position, index, True
-            _fetch(reader, codes, stream, cursor, position, index)
+    """Advance each cursor to its stop. Positions and indices are scalars meanwhile, which stay in registers."""
+    first, second, third, fourth = reader.cursors[0], reader.cursors[1], reader.cursors[2], reader.cursors[3]
+    a, b, c, d = first.position, second.position, third.position, fourth.position
+    i, j, k, m = first.index, second.index, third.index, fourth.index
+    while i < first.stop or j < second.stop or k < third.stop or m < fourth.stop:
+        a, i = _read_symbol(reader, codes, stream, 0, a, i)
+        b, j = _read_symbol(reader, codes, stream, 1, b, j)
+        c, k = _read_symbol(reader, codes, stream, 2, c, k)
+        d, m = _read_symbol(reader, codes, stream, 3, d, m)
+    first.position, second.position, third.position, fourth.position = a, b, c, d
 
 
 @inlined
-def _fetch(reader: Record, codes: Record, stream: Array, cursor: Record, position: int, index: int) -> None:
-    """Look up a cursor's next entry, which arrives while the other rows have their turns."""
-    cursor.bits = bits = read_bits(stream, position)
-    cursor.entry.packed = look_up(codes, reader.layout[np.uint64(index + 1)].table, bits).packed
+def _read_symbol(
+    reader: Record, codes: Record, stream: Array, row: int, position: int, index: int
+) -> tuple[int, int]:
+    """Read one or two symbols of a row that has not reached its stop. Returns its new position and index."""
+    if unlikely(index >= reader.cursors[np.uint64(row)].stop):
+        return position, index
+    bits, start = read_bits(stream, position), row * ROW_GROUPS * GROUP
+    entry = look_up_any(codes, int64(reader.layout[np.uint64(index + 1)].table), bits)
+    position += entry.length
+    reader.coefficients[np.uint64(start + reader.layout[np.uint64(index + entry.first_step)].slot)] = (
+        entry.first_value
+    )
+    index = index + entry.step | entry.jump
+    reader.coefficients[np.uint64(start + reader.layout[np.uint64(index)].slot)] = decode_value(entry, bits)
+    return position, index
 
 
 @helper

@@ -11,7 +11,7 @@ from feedline.core.spec import Array
 from feedline.kernels.checked import make_reader, write
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES
-from feedline.kernels.simd import find_lane, unlikely
+from feedline.kernels.simd import count_ones, find_lowest_one, match_lanes, unlikely
 
 _PEEK_BITS, SKIP_BITS = 11, 12  # bits that choose an entry, and a skip
 ENTRIES = (
@@ -58,7 +58,7 @@ CODES = np.dtype(
 )
 
 _RST0, EOI = 0xD0, 0xD9
-_RUN = 32
+_RUN = 64
 _read_run = make_reader(_RUN)
 
 
@@ -70,14 +70,26 @@ def unstuff(content: Array, at: int, stream: Array, ends: Array) -> int:
     """
     size, interval = 0, 0
     while at + 1 < len(content):
-        if at + _RUN + 1 < len(content):
+        if at + 2 * _RUN + 2 < len(content):
             run = _read_run(content, at)
             write(stream, size, run)
-            plain = find_lane(run, 0xFF)
-            if plain == _RUN:
-                at, size = at + _RUN, size + _RUN
+            escapes = match_lanes(run, 0xFF)
+            # Left to the code below: markers, and an escape whose zero is in the next run.
+            stops = escapes & (~match_lanes(_read_run(content, at + 1), 0) | -(2**63))
+            escapes &= stops - 1 & ~stops
+            zeros, to = count_ones(escapes), size + 1
+            while (
+                True
+            ):  # once even for no escape, which is quicker than to guess wrongly whether there is one
+                lane = find_lowest_one(escapes)
+                write(stream, to + lane, _read_run(content, at + lane + 2))
+                escapes, to = escapes & escapes - 1, to - 1
+                if not escapes:
+                    break
+            if not unlikely(stops != 0):
+                at, size = at + _RUN, size + _RUN - zeros
                 continue
-            at, size = at + plain, size + plain
+            at, size = at + find_lowest_one(stops), size + find_lowest_one(stops) - zeros
         elif content[at] != 0xFF:
             stream[size] = content[at]
             at, size = at + 1, size + 1
@@ -123,7 +135,7 @@ def look_up(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     return codes.entries[np.uint64(first_entry) + (bits >> 64 - _PEEK_BITS)]
 
 
-@helper
+@inlined
 def look_up_long(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     """Decode a symbol whose entry has length 0. If the result has length 0 too, the bits start no valid code."""
     table_id, pattern = first_entry % PAIRS // ENTRIES, int64(bits >> 47)
@@ -178,7 +190,7 @@ def _build_entries(codes: Record, table_id: int) -> bool:
     return True
 
 
-@helper
+@inlined
 def _pack_entry(table_id: int, length: int, code_and_sign: int, symbol: int) -> int:
     """Return the entry for one symbol, as an int64. A value whose first bit is 0 is negative."""
     size, ends = symbol & 15, table_id < FIRST_DC_TABLE and _is_end_of_block(symbol)
@@ -192,19 +204,22 @@ def _build_pairs(codes: Record, table_id: int) -> None:
     """Fill in the entries that take two symbols at once, where both fit in the bits that choose an entry."""
     needs = codes.tables[table_id].needs
     singles, pairs = codes.entries[table_id * ENTRIES :], codes.entries[PAIRS + table_id * ENTRIES :]
-    for at in range(2**_PEEK_BITS):
-        first, pair = singles[at], pairs[at]
-        length = first.length
-        step = first.step
-        rest = np.uint64(at << (first.length & 31) & 2**_PEEK_BITS - 1)
-        pair.packed = first.packed
-        if length and length + needs[rest] <= _PEEK_BITS and step <= PAIR_REACH and not first.jump:
-            second, first_bits = singles[rest], at >> _PEEK_BITS - length
-            value = np.int16(first_bits + first.bias)
-            if -128 <= value < 128:
-                pair.length, pair.shift = length + second.length, second.shift - length
-                pair.step, pair.jump, pair.first_value = step + second.step, second.jump, value
-                pair.bias = second.bias - (first_bits << second.length)
+    at = 0
+    while at < 2**_PEEK_BITS:
+        first = singles[np.uint64(at)]
+        single, length, step = first.packed, int64(first.length), int64(first.step)
+        spare = max(_PEEK_BITS - length, 0) if length else 0
+        first_bits = at >> spare
+        value = int64(np.int16(first_bits + first.bias))
+        room = spare if step <= PAIR_REACH and not first.jump and -128 <= value < 128 else 0
+        # The fields of `ENTRY` are added all at once, since none of them can overflow but the last.
+        added = length - (length << 8) + (step << 16) + (step << 32) + ((value & 255) << 40)
+        for tail in range(1 << spare):
+            rest = np.uint64(tail << _PEEK_BITS - spare)
+            second = singles[rest].packed
+            pair = (second & ~(255 << 32)) + added - (first_bits << 48 << (second & 63))
+            pairs[np.uint64(at + tail)].packed = pair if needs[rest] <= room else single
+        at += 1 << spare
 
 
 @inlined

@@ -36,8 +36,9 @@ from feedline.kernels.simd import (
     address_of,
     as_uint8,
     as_uint32,
-    find_lane,
+    find_lowest_one,
     make_shuffler,
+    match_lanes,
     maximum,
     memcpy,
     memset,
@@ -272,7 +273,7 @@ def _unfilter_flat_row(row: Array, above: Array, out: Array, length: int, is_pae
     at = left = corner = int64(0)
     while at < length:
         if left == corner or not is_paeth:
-            run = find_lane(minimum(_read_run(row, at), splat(uint8(1))), 1)
+            run = find_lowest_one(~match_lanes(_read_run(row, at), 0))
             write(out, at, _read_run(above, at) if is_paeth else splat(uint8(left)))
             at += run
             if is_paeth and run:
