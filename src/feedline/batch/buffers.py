@@ -1,6 +1,7 @@
 """Aligned memory for batches, which is reused once no array refers to it."""
 
 import ctypes
+import itertools
 import math
 import weakref
 from collections import deque
@@ -120,6 +121,21 @@ def aligned_empty(shape: Sequence[int], dtype: npt.DTypeLike) -> Array:
     """Return an uninitialised array whose address is a multiple of `ALIGNMENT`."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     return _view_aligned(np.empty(size + ALIGNMENT, np.uint8), shape, dtype)
+
+
+def cut_aligned(array: Array, sizes: Sequence[int]) -> list[Array]:
+    """Cut an array into aligned arrays of so many rows. They are views of it wherever those would be aligned."""
+    parts: list[Array] = []
+    for size, run in itertools.groupby(sizes):
+        count = len([*run])
+        stacked, array = array[: count * size].reshape(count, size, *array.shape[1:]), array[count * size :]
+        stride = max(-(-stacked[0].nbytes // ALIGNMENT), 1) * ALIGNMENT
+        if not (stacked.size and is_aligned(stacked) and (count == 1 or stride == stacked[0].nbytes)):
+            padded = aligned_empty((count, stride), np.uint8)[:, : stacked[0].nbytes]
+            aligned = padded.view(array.dtype).reshape(stacked.shape)
+            aligned[...], stacked = stacked, aligned
+        parts += [*stacked]
+    return parts
 
 
 def is_aligned(array: Array) -> bool:

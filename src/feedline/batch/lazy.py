@@ -1,5 +1,6 @@
 """Rows that are named but not yet read or copied, so that a kernel can read them where they lie."""
 
+import bisect
 import ctypes
 import itertools
 import mmap
@@ -135,6 +136,11 @@ class Stack:
     def __reduce__(self) -> tuple[Any, ...]:
         return Stack, (self.parts,)  # addresses mean nothing in another process
 
+    def get_row(self, index: int) -> Any:
+        """Return a view of one row."""
+        part = bisect.bisect_right(self.starts, index) - 1
+        return self.parts[part][index - self.starts[part]]
+
     @cached_property
     def is_planar_rgb(self) -> bool:
         """Whether the rows are HWC views of three planes of bytes, as CIFAR's are."""
@@ -175,8 +181,7 @@ class Gather(Deferred):
             return take(parts[0], self.indices)
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)
         if len(self) == 1 and out.nbytes < _MAX_SMALL_ROW_BYTES:
-            part = int(starts.searchsorted(index := self.indices[0], "right")) - 1
-            out[0] = parts[part][index - starts[part]]
+            out[0] = self.stack.get_row(self.indices[0])
             return out
         if len(parts) == 1 and parts[0].flags.c_contiguous:
             return parts[0].take(self.indices, axis=0, out=out, mode="clip")  # "raise" would copy twice

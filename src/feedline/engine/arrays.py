@@ -10,7 +10,7 @@ from feedline.batch.lazy import Gather, Stack
 from feedline.batch.user_values import MAX_COLOR_CHANNELS, as_rows, has_dict_rows, is_pil
 from feedline.core.errors import DataError
 from feedline.core.spec import DICTS, Array, Layout, Spec, guess_layout, unify_specs
-from feedline.engine.source import Table
+from feedline.engine.source import RowGetter, Table
 
 _ROWS_DESCRIBED = 16
 
@@ -54,6 +54,10 @@ class ArraysTable(Table):
 
     def identity(self) -> str:
         return "arrays"
+
+    def make_row_getter(self, name: str) -> RowGetter | None:
+        stack = self._stacks.get(name)
+        return stack.parts[0].__getitem__ if stack and stack.dtype.isnative else None
 
     def read(self, name: str, indices: Array) -> Values:
         if name in self._stacks:

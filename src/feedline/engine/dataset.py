@@ -42,7 +42,6 @@ from feedline.engine.source import Options, Source
 from feedline.engine.target_checks import bind_steps, refuse_left_behind
 from feedline.engine.tiling import cut_objects, cut_tiles
 from feedline.engine.wrappers import find_mix_group_step
-from feedline.io.seek_index import SeekIndex
 from feedline.ops.containers import Mappable, as_operations
 from feedline.ops.following import AttachedTargets, find_class_pairs, has_mirror, moves_pixels
 from feedline.ops.python import GivesColumns, PythonStep
@@ -105,7 +104,7 @@ class Dataset:
         """
         if type(index) is not int and (isinstance(index, bool | str | slice) or np.ndim(index)):
             raise TypeError(f"A Dataset is indexed by one row number, not {index!r:.80}. See select and keep")
-        row, length = operator.index(index), len(self._pipeline)
+        row, length = operator.index(index), self._length
         if not -length <= row < length:
             raise IndexError(f"There is no row {row} in a dataset of {length:,}")
         return self._single_rows(row % length)
@@ -543,10 +542,13 @@ class Dataset:
         return self._class_names.names
 
     @functools.cached_property
+    def _length(self) -> int:
+        return len(self._pipeline)
+
+    @functools.cached_property
     def _single_rows(self) -> SingleRows:
         self._check_can_deliver(self.columns)
-        has_windows = any(call.name in ("tiles", "object_crops") for call in self._calls)
-        return SingleRows(self._pipeline, SeekIndex() if has_windows else None)
+        return SingleRows(self._pipeline)
 
     def _derive(
         self,

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.batch.buffers import Buffers
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext, make_seed
@@ -25,7 +26,7 @@ from feedline.ops.transform import BatchedStep
 _MAX_ROWS, _MIN_ROWS, _MAX_BYTES = 256, 4, 3 << 20
 
 _Part: TypeAlias = Callable[[Array, int], Array]
-"""Takes a batch of one sample and the number of its draws, and returns such a batch."""
+"""Takes a sample and the number of its draws, and returns a sample."""
 
 
 class DrawnAhead:
@@ -38,6 +39,7 @@ class DrawnAhead:
         if stages and all(map(_can_plan, stages)) and all(map(is_fixed, specs)):
             size = sum(math.prod(known_shape(result)) * result.dtype.itemsize for result in specs[1:])
             self._max_rows = min(_MAX_BYTES // max(size, 1), _MAX_ROWS)
+        self._buffers = Buffers(2 * len(specs))
         self._idle: list[tuple[Sequence[_Part], int, int, int]] = []
         """Plans that no thread is using: the parts, the next row, the number of rows, and the process."""
 
@@ -57,21 +59,20 @@ class DrawnAhead:
             if not (self.is_possible and (parts := self._plan(rows))):
                 self._max_rows = 0
                 return None
-        batch = sample[None]
         try:
             for part in parts:
-                batch = part(batch, row)
+                sample = part(sample, row)
         except DataError:
             self._max_rows = 0
             return None
-        result: Array = batch[0].copy()
+        result = sample.copy()
         self._idle.append((parts, row + 1, rows, process))
         return result
 
     def _plan(self, rows: int) -> list[_Part]:
         """Return the parts for so many samples, or none if a stage refuses."""
         positions = np.arange(rows)
-        context = BatchContext(positions, positions, positions, make_seed())
+        context = BatchContext(positions, positions, positions, make_seed(), buffers=self._buffers)
         stages: Sequence[Any] = self._stages
         try:
             return [
@@ -103,12 +104,12 @@ def _plan_kernels(stage: OnePass, context: BatchContext) -> _Part:
     )
     if not (column and isinstance(column.values, np.ndarray)):
         raise DataError("the kernels cannot take it")
-    out = column.values
+    out: Any = column.values
 
-    def run(batch: Array, row: int) -> Array:
-        buffer[...] = batch
+    def run(sample: Array, row: int) -> Any:
+        buffer[...] = sample
         calls.run_row(row)
-        return out[row : row + 1]
+        return out[row]
 
     return run
 
@@ -117,7 +118,9 @@ def _plan_step(step: BatchedStep, context: BatchContext) -> _Part:
     op, (spec,) = step.op, step.inputs
     drawn = op.draw(context.draws(step.id.key), spec) if op._has_params else None
 
-    def run(batch: Array, row: int) -> Array:
-        return np.asarray(op.apply(batch, None if drawn is None else op._take_params(drawn, row), spec))
+    def run(sample: Array, row: int) -> Any:
+        return np.asarray(
+            op.apply(sample[None], None if drawn is None else op._take_params(drawn, row), spec)
+        )[0]
 
     return run

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from feedline.ops.python import PythonStep
 from feedline.ops.step import Step
 
 _DEFAULT_BLOCK_ROWS = 1024
+
+RowGetter: TypeAlias = Callable[[int], Any]
+"""Takes a row that is in range, and returns a NumPy scalar or a view of the stored array."""
 
 
 class Source(ABC):
@@ -63,6 +66,10 @@ class Source(ABC):
     def remote_files(self, names: Sequence[str], indices: Array) -> list["RemoteFile"]:
         """List the files that reading these columns and rows is sure to need, so that they can be prefetched."""
         return []
+
+    def make_row_getter(self, name: str) -> "RowGetter | None":
+        """Return a quick way to read one row of a column, if it is an array in memory."""
+        return None
 
     def find_random(self) -> str | None:
         """Describe, for a message, the first thing that may make a row differ between epochs."""

@@ -18,6 +18,7 @@ from feedline.engine.source import (
     Options,
     Reader,
     RemoteFile,
+    RowGetter,
     Source,
     StoredRows,
     describe_random,
@@ -75,6 +76,10 @@ class Selected(Wrapper):
         return FunctionReader(
             lambda context: inner(context.with_indices(take(indices, context.indices))), inner.explain
         )
+
+    def make_row_getter(self, name: str) -> RowGetter | None:
+        get_row, indices = self.source.make_row_getter(name), self.indices
+        return get_row and (lambda row: get_row(indices[row]))
 
     def origin(self, index: int) -> str | None:
         return self.source.origin(int(self.indices[index]))

@@ -1,5 +1,6 @@
 """Memory maps of files, and noticing that a mapped file was overwritten."""
 
+import bisect
 import ctypes
 import functools
 import mmap
@@ -145,8 +146,15 @@ class OverwriteDetector:
     def check(self, indices: Array) -> None:
         """Raise `FileChanged` if a file that holds any of these rows was overwritten."""
         for number in self._find_candidates(indices):
-            if (file := self._files[number]) and file.is_overwritten():
-                raise FileChanged(str(file.path))
+            self._check_file(number)
+
+    def check_row(self, row: int) -> None:
+        """Do as `check` does, for one row."""
+        self._check_file(bisect.bisect_right(self._starts, row, hi=len(self._files)) - 1)
+
+    def _check_file(self, number: int) -> None:
+        if (file := self._files[number]) and file.is_overwritten():
+            raise FileChanged(str(file.path))
 
     def _find_candidates(self, indices: Array) -> list[int]:
         """Return the numbers of the files that may have changed. `os.stat` would give up the GIL for each."""

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import warnings
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +148,8 @@ class SeekIndex:
 
     def store(self) -> IndexFiles:
         """Return this process's view of the index, opening it on first use."""
-        process = os.getpid()
+        if store := self._stores.get(process := os.getpid()):
+            return store
         with self._locks.setdefault(process, Lock()):
             if process not in self._stores:
                 self._stores[process] = (
@@ -178,6 +180,16 @@ class SeekIndex:
             self._scratch = _make_scratch_files()
         keys, entries = self._scratch.paths
         return IndexFiles(keys, entries, int(total_memory() * MEMORY_SHARE))
+
+
+_shared: "weakref.WeakSet[SeekIndex]" = weakref.WeakSet()
+
+
+def get_shared_index() -> SeekIndex:
+    """Return the index in memory that lasts while any caller holds it. It is open, so later forks share it too."""
+    _shared.add(index := next(iter(_shared), None) or SeekIndex())
+    index.store()
+    return index
 
 
 def _make_scratch_files() -> ScratchFiles:

@@ -174,7 +174,9 @@ def arrange_columns(batch: Mapping[str, Any], as_tuple: AsTuple | None) -> Any:
     """Return the columns of a batch or a sample, nested as `as_tuple` is. The outermost level is always a tuple."""
     if as_tuple is None:
         return batch
-    return tuple(_nest(batch, part) for part in ([as_tuple] if isinstance(as_tuple, str) else as_tuple))
+    if isinstance(as_tuple, str):
+        return (batch[as_tuple],)
+    return tuple([batch[part] if isinstance(part, str) else _nest(batch, part) for part in as_tuple])
 
 
 def split_samples(batch: Mapping[str, Any], as_tuple: AsTuple | None = None) -> list[Any]:

@@ -300,7 +300,8 @@ class Loader:
             raise ValueError(
                 f"There is no batch to peek at: the epoch has {schedule.length} samples left over"
             )
-        job = Job(self._get_shared_seed(), cursor.epoch, (schedule[0].positions,), (schedule[0].step_id,))
+        positions, _, step_id = next(iter(schedule))
+        job = Job(self._get_shared_seed(), cursor.epoch, (positions,), (step_id,))
         self._converter.start(schedule.world_size)
         (batch,) = self._converter.deliver(iter([self._runner.run_inline(job)]), job.seed, job.epoch)
         self._runner.stats.flush_warnings()
@@ -371,14 +372,13 @@ class Loader:
         with contextlib.ExitStack() as cleanup, contextlib.closing(staged):
             cleanup.callback(release_if_broken_off)
             for epoch, schedule in epochs():
-                batches = self._converter.deliver(itertools.islice(staged, len(schedule)), seed, epoch)
-                for number, batch in enumerate(batches):
-                    step = schedule[number]
-                    is_last = number + 1 == len(schedule)
-                    cursor.epoch, cursor.position = (epoch + 1, 0) if is_last else (epoch, step.next_position)
-                    rows = runner.worker.count_rows(step.positions)
-                    runner.stats.record_batch(rows)
-                    runner.stats.flush_warnings()
+                remaining = len(schedule)
+                batches = self._converter.deliver(itertools.islice(staged, remaining), seed, epoch)
+                for batch, (positions, next_position, _) in zip(batches, schedule, strict=False):
+                    remaining -= 1
+                    is_last = not remaining
+                    cursor.epoch, cursor.position = (epoch + 1, 0) if is_last else (epoch, next_position)
+                    runner.stats.record_batch(rows := runner.worker.count_rows(positions))
                     if not rows:
                         _warn_of_empty_batch(schedule)
                     yield batch
@@ -386,16 +386,16 @@ class Loader:
     def _run_epoch(self, claim: Callable[[], _Start], delivered: int) -> Generator[Any, None, None]:
         """Yield one epoch's batches, except for the first `delivered`, which came before Ctrl-C."""
         seed, epoch, schedule, cursor, next_cursor = claim()
-        remaining = schedule.skip(delivered)
-        cursor.is_iterating = delivered < len(schedule)
+        remaining, steps, shuffles = schedule.skip(delivered), len(schedule), self._shuffles
+        cursor.is_iterating = delivered < steps
         next_cursor.abandoned_steps = max(delivered, 1)
         try:
             with contextlib.closing(
                 self._deliver_batches(cursor, seed, lambda: [(epoch, remaining)])
             ) as batches:
                 for step, batch in enumerate(batches, delivered + 1):
-                    is_last = step == len(schedule)
-                    if self._shuffles:
+                    is_last = step == steps
+                    if shuffles:
                         self._rank_checker.record_step(epoch, schedule.start, step, is_last)
                     cursor.is_iterating = not is_last
                     if next_cursor.abandoned_steps:  # `set_epoch` may have cleared it

@@ -238,7 +238,7 @@ class _PrefetchWindow:
 def _list_steps(runner: BatchRunner, epochs: Epochs, machine: int) -> Iterator[_Step]:
     for epoch, schedule in epochs:
         has_steps = False
-        for positions in (schedule[step].positions for step in range(len(schedule))):
+        for positions, _, _ in schedule:
             if runner.choose_machine(schedule, positions.start) == machine:
                 has_steps = True
                 yield epoch, positions

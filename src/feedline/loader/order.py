@@ -2,10 +2,11 @@
 
 import functools
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, NamedTuple, Self, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,23 +19,19 @@ from feedline.ops.value import Value
 Last: TypeAlias = Literal["keep", "drop", "pad"]
 Cached = TypeVar("Cached")
 
+RankStep: TypeAlias = tuple[range, int, int]
+"""One rank's part of one step: its positions, the position at which the next step begins, and the step's id.
 
-class RankStep(NamedTuple):
-    """One rank's part of one step."""
-
-    positions: range
-    """Under `last="pad"` these may run past the epoch's end."""
-    next_position: int
-    """The position at which the next step begins."""
-    step_id: int
-    """A position that identifies the step on every rank. A short last step has the id of the one before."""
+Under `last="pad"` the positions may run past the epoch's end. The id is a position that is the same on every rank.
+A short last step has the id of the one before.
+"""
 
 
 @dataclass(frozen=True)
 class Schedule:
     """One rank's steps, from the position `start` to the end of an epoch of `length` positions.
 
-    A schedule that starts at any step's `next_position` has the same remaining steps.
+    A schedule that starts where any step begins has the same remaining steps.
     """
 
     length: int
@@ -47,28 +44,27 @@ class Schedule:
     def __len__(self) -> int:
         return self._full_steps + self._short_steps
 
-    def __getitem__(self, step: int) -> RankStep:
-        if 0 <= step < self._full_steps:
-            begin = self.start + step * self.global_batch
-            first = begin + self.rank * self.batch_size
-            positions = range(first, first + self.batch_size)
-            return RankStep(positions, begin + self.global_batch, min(begin, self._max_step_id))
-        if not 0 <= step < len(self):
-            raise IndexError(step)
+    def __iter__(self) -> Iterator[RankStep]:
+        size, stride, offset, last_id = (
+            self.batch_size,
+            self.global_batch,
+            self.rank * self.batch_size,
+            self._max_step_id,
+        )
+        end = self.start + self._full_steps * stride
+        for begin in range(self.start, end, stride):
+            yield range(begin + offset, begin + offset + size), begin + stride, min(begin, last_id)
         # What is left is spread over every rank's remaining batches, the larger ones first.
-        begin = self.start + self._full_steps * self.global_batch
-        size, larger = divmod(self.length - begin, self._short_steps * self.world_size)
-
-        def start_of(batch: int) -> int:
-            return begin + batch * size + min(batch, larger)
-
-        first = (step - self._full_steps) * self.world_size
-        positions = range(start_of(first + self.rank), start_of(first + self.rank + 1))
-        return RankStep(positions, start_of(first + self.world_size), min(start_of(first), self._max_step_id))
+        count = self._short_steps * self.world_size
+        size, larger = divmod(self.length - end, count or 1)
+        starts = [end + batch * size + min(batch, larger) for batch in range(count + 1)]
+        for first in range(0, count, self.world_size):
+            positions = range(starts[first + self.rank], starts[first + self.rank + 1])
+            yield positions, starts[first + self.world_size], min(starts[first], last_id)
 
     def skip(self, steps: int) -> "Schedule":
         """Return the schedule without its first steps."""
-        return replace(self, start=self[steps - 1].next_position) if steps else self
+        return replace(self, start=next(itertools.islice(self, steps - 1, None))[1]) if steps else self
 
     @functools.cached_property
     def global_batch(self) -> int:
@@ -109,7 +105,7 @@ class Order(ABC):
         """Return text that identifies the order. Saved states hold it, so it must not change between releases."""
 
     def global_batch_at(self, step_id: int, seed: int, epoch: int) -> GlobalBatch:
-        """Return what all ranks know of the step with this `RankStep.step_id`."""
+        """Return what all ranks know of the step with this id."""
         return GlobalBatch(step_id)
 
     def check_schedule(self, schedule: Schedule) -> None:  # noqa: B027

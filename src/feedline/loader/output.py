@@ -75,10 +75,10 @@ class OutputConverter:
 
 def map_arrays(function: Callable[[Any], Any], values: Any) -> Any:
     """Apply a function to every array of numbers in a batch's column. Text stays as it is."""
+    if not isinstance(values, (dict, list)):
+        return function(values)
     if isinstance(values, dict):
         return {name: function(field) for name, field in values.items()}
-    if not isinstance(values, list):
-        return function(values)
     first = values[0] if values else ""
     is_text = isinstance(first, str | bytes) or (isinstance(first, np.ndarray) and first.dtype.kind in "SUO")
     return values if is_text else [map_arrays(function, row) for row in values]

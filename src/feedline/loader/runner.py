@@ -17,7 +17,7 @@ from feedline.core.spec import ObjectsSpec
 from feedline.engine.plan import Batch
 from feedline.io.disk_cache import read_size_setting
 from feedline.loader.executors import Executor, make_executor
-from feedline.loader.order import Schedule
+from feedline.loader.order import RankStep, Schedule
 from feedline.loader.prefetch import count_jobs_ahead, prefetch
 from feedline.loader.stats import LoaderStats
 from feedline.loader.work import BatchWorker, Job, Result
@@ -100,20 +100,22 @@ class BatchRunner:
 
     def split_into_jobs(self, epochs: Epochs, seed: int) -> Iterator[Job]:
         """Yield jobs for the epochs' steps. Each is sized only when it is asked for, by the latest timings."""
+        is_remote = self.worker.source.is_remote
         for epoch, schedule in epochs:
-            first, end = 0, len(schedule)
-            while first < end:
-                steps = [schedule[step] for step in range(first, first + self.choose_job_size(end - first))]
-                if self.worker.source.is_remote:
-                    machines = [self.choose_machine(schedule, step.positions.start) for step in steps]
-                    steps = steps[: len([*next(itertools.groupby(machines))[1]])]
-                positions, _, step_ids = zip(*steps, strict=True)
-                yield Job(seed, epoch, positions, step_ids)
-                first += len(steps)
+            upcoming, remaining = iter(schedule), len(schedule)
+            while steps := [*itertools.islice(upcoming, self.choose_job_size(remaining))]:
+                remaining -= len(steps)
+                for run in self._split_by_machine(schedule, steps) if is_remote else [steps]:
+                    positions, _, step_ids = zip(*run, strict=True)
+                    yield Job(seed, epoch, positions, step_ids)
 
     def choose_job_size(self, remaining: float) -> int:
         """Return how many batches the next job should have. Jobs shrink as an epoch ends, to keep all workers busy."""
         return max(math.ceil(min(self.sizer.batches_per_job, remaining / max(self.workers, 1))), 1)
+
+    def _split_by_machine(self, schedule: Schedule, steps: list[RankStep]) -> list[list[RankStep]]:
+        runs = itertools.groupby(steps, lambda step: self.choose_machine(schedule, step[0].start))
+        return [[*run] for _, run in runs]
 
     def _stage_batches(self, result: Result) -> Result:
         if self._stage:

@@ -57,9 +57,11 @@ class LoaderStats:
             )
 
     def record_batch(self, rows: int) -> None:
-        """Count a batch that the consumer receives, which had so many rows before any were skipped."""
+        """Count a batch that the consumer receives, which had so many rows before any were skipped, and warn."""
         self._batches += 1
         self._samples += rows - (self._pending_skips.popleft() if self._pending_skips else 0)
+        if self._pending_warnings:
+            self.flush_warnings()
 
     def unpack(self, result: Result) -> Iterator[Batch]:
         """Yield a result's batches, queueing their new warnings, and then raise its error if it has one."""

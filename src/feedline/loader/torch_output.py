@@ -39,7 +39,8 @@ class TorchOutput(OutputConverter):
 
     def deliver(self, batches: Iterator[Batch], seed: int, epoch: int) -> Iterator[Batch]:
         for batch in batches:
-            yield self._restore_chw({name: map_arrays(as_tensor, values) for name, values in batch.items()})
+            tensors = {name: map_arrays(as_tensor, values) for name, values in batch.items()}
+            yield self._restore_chw(tensors) if self._permuted else tensors
 
     def explain(self) -> list[str]:
         return ["as torch tensors" + "".join(f", {name} as CHW in channels_last" for name in self._permuted)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.buffers import Buffers, aligned_empty, is_aligned, measuring_usage
+from feedline.batch.buffers import Buffers, aligned_empty, cut_aligned, measuring_usage
 from feedline.batch.column import Column
 from feedline.batch.objects import Annotations
 from feedline.core.errors import SampleError
@@ -48,7 +48,7 @@ class Job(NamedTuple):
     batches: tuple[range, ...]
     """Each batch's positions."""
     step_ids: tuple[int, ...]
-    """Each batch's `RankStep.step_id`."""
+    """The id of each batch's `RankStep`."""
     sampled: Sampled | tuple[()] = ()
 
     def select(self, index: int) -> "Job":
@@ -135,31 +135,30 @@ class BatchWorker:
 
     def _try_all_at_once(self, job: Job, result: Result) -> bool:
         """Compute a job's batches as one, cut them apart, and return whether that worked."""
-        stops = [*itertools.accumulate(map(self.count_rows, job.batches))]
+        sizes = [*map(self.count_rows, job.batches)]
         try:
             joined = self._compute(job, self._list_positions(job), result, keeps_objects=True)
-            result.batches = [
-                {name: self._cut(name, rows, start, stop) for name, rows in joined.items()}
-                for start, stop in itertools.pairwise([0, *stops])
-            ]
+            columns = [self._cut(name, values, sizes) for name, values in joined.items()]
+            result.batches = [dict(zip(joined, parts)) for parts in zip(*columns)]  # noqa: B905
         except Exception:
             return False  # one at a time, the batches before the bad one still arrive
-        result.skipped = [[] for _ in stops]
+        result.skipped = [[] for _ in sizes]
         return True
 
-    def _cut(self, name: str, values: Array | list[Any] | Annotations, start: int, stop: int) -> Any:
-        """Return one batch's part of a column."""
-        if isinstance(values, Annotations):
-            rows = np.arange(start, stop)
-            # This context's errors are never shown.
-            context = self.plan.make_context(rows, rows, 0, buffers=self.buffers)
-            return self.collation.collate(name, Column(values.take(rows)), values.spec, context)
-        part = values[start:stop]
-        if isinstance(part, list) or (len(part) and is_aligned(part)):
-            return part
-        aligned = aligned_empty(part.shape, part.dtype)
-        aligned[...] = part
-        return aligned
+    def _cut(self, name: str, values: Array | list[Any] | Annotations, sizes: Sequence[int]) -> list[Any]:
+        """Cut a column into batches of these sizes."""
+        if isinstance(values, np.ndarray):
+            return cut_aligned(values, sizes)
+        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+        if isinstance(values, list):
+            return [values[start:stop] for start, stop in spans]
+        parts = []
+        for rows in itertools.starmap(np.arange, spans):
+            context = self.plan.make_context(
+                rows, rows, 0, buffers=self.buffers
+            )  # its errors are never shown
+            parts.append(self.collation.collate(name, Column(values.take(rows)), values.spec, context))
+        return parts
 
     def _add_batch(self, job: Job, result: Result) -> None:
         """Compute a job's one batch, without its bad samples if those are to be skipped."""

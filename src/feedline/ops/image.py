@@ -92,9 +92,6 @@ class Erasing(NonGeometric):
                     box[...] = color
         return from_hwc(images, spec)
 
-    def _take_params(self, drawn: Array, row: int) -> Array:
-        return drawn[:, row : row + 1].copy()
-
     @abstractmethod
     def _get_fill(self, spec: Spec) -> Array | None:
         """Return the pixel that fills the rectangle, or None for standard normal noise."""
@@ -104,7 +101,7 @@ def require_image(spec: Spec) -> None:
     """Raise `DataError` unless the spec is that of decoded pixels, on two or three axes."""
     if spec.dtype.kind == "S":
         raise DataError("it takes pixels, not bytes. Put T.Decode() before it")
-    if not is_image(spec) or spec.dtype.name == "bfloat16":
+    if not is_image(spec) or spec.dtype.kind not in "biuf":
         raise DataError(f"it takes an image of two or three axes, not {spec}")
 
 

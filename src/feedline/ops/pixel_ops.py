@@ -1,10 +1,10 @@
 """The base of colour transforms and policies, which draw a list of edits for each image.
 
-On uint8 one kernel runs the edits. On floats they run one by one, with torchvision's arithmetic.
+One kernel runs the edits on uint8, with Pillow's arithmetic, and another on floats, with torchvision's.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -15,13 +15,11 @@ from feedline.batch.calls import Calls
 from feedline.batch.context import Draws
 from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
-from feedline.core.spec import Array, Spec, image_axes
-from feedline.kernels.edits import CHANNEL_ORDERS, EDIT, Kind
+from feedline.core.spec import Array, Spec, image_axes, known_axes
+from feedline.kernels.edits import EDIT, Kind
 from feedline.ops.arguments import MAX_SIDE_PIXELS, FillByKind, PerChannel, must_be
 from feedline.ops.image import Lengths, NonGeometric, as_hwc, from_hwc, get_image_size, require_image
 
-# How far floats may lie outside 0 to 1. Lanczos overshoots an edge by a third, and normalised pixels by far more.
-_RANGE_TOLERANCE = 0.5
 _MAX_EDITED_PIXELS = 1 << 29  # a warp indexes them with 32 bits
 
 WarpFill: TypeAlias = Annotated[
@@ -48,19 +46,18 @@ class PixelOp(NonGeometric):
         return edits
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Any:
-        if self._rounds_floats and batch.dtype.kind == "f":
-            return to_unit_floats(self.apply(to_bytes(batch), drawn, spec), batch.dtype)
+        if batch.dtype.kind == "f":
+            if self._rounds_floats:
+                return to_unit_floats(self.apply(to_bytes(batch), drawn, spec), batch.dtype)
+            return _edit_floats(batch, drawn, spec)
         images = as_hwc(batch, spec)
-        if batch.dtype == np.uint8 and images.shape[3] not in (1, 3):
+        if images.shape[3] not in (1, 3):
             by_channel = np.repeat(drawn[None], images.shape[3], axis=0)
             by_channel["channel"] = np.arange(images.shape[3])[:, None, None]
             return from_hwc(edit_planes(images, get_image_size(spec), list(by_channel)), spec)
         out = allocate(batch.shape, batch.dtype)
         edit_batch(as_hwc(out, spec), images, drawn)
         return out
-
-    def _take_params(self, drawn: Array, row: int) -> Array:
-        return drawn[:, row : row + 1].copy()
 
     @property
     def _takes_any_channels(self) -> bool:
@@ -111,16 +108,9 @@ def to_edit_fill(fill: float | Sequence[float] | None) -> Array:
 
 
 def edit_batch(out: Array, images: Array, edits: Array) -> None:
-    """Write the edited `images` into `out`. Both are NHWC views, and `out` is contiguous in either layout."""
-    if images.dtype == np.uint8:
-        plan_edits(view_batch(out), view_batch(images), edits, calls := Calls(len(out)))
-        calls.run()
-        return
-    for row, kinds in enumerate(edits["kind"].T.tolist()):
-        if any(kinds):
-            _edit_floats(out[row], images[row], np.ascontiguousarray(edits[:, row]), row)
-        else:
-            out[row] = images[row]
+    """Write the edited uint8 `images` into `out`. Both are NHWC views, and `out` is contiguous in either layout."""
+    plan_edits(view_batch(out), view_batch(images), edits, calls := Calls(len(out)))
+    calls.run()
 
 
 def edit_planes(images: Array, size: tuple[int, int], edits: Sequence[Array]) -> Array:
@@ -146,10 +136,8 @@ def plan_edits(targets: ImageViews, sources: ImageViews, edits: Array, calls: Ca
 
 def to_bytes(batch: Array) -> Array:
     """Round a batch of floats from 0 to 1 to uint8."""
-    floats, out = np.require(batch, _get_working_dtype(batch), ["C", "A"]), allocate(batch.shape, np.uint8)
-    for row, image in enumerate(floats):
-        require_unit_range(image, row)
-        kernels.floats.to_bytes(out[row].reshape(-1), _flatten(image))
+    out = allocate(batch.shape, np.uint8)
+    _refuse_range(batch, kernels.floats.to_bytes(out.reshape(len(out), -1), _flatten_floats(batch)))
     return out
 
 
@@ -158,53 +146,31 @@ def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
     return np.asarray(np.divide(batch, 255, dtype=dtype, out=allocate(batch.shape, dtype)))
 
 
-def _get_working_dtype(floats: Array) -> type[np.floating]:
-    return np.float64 if floats.itemsize > 4 else np.float32
+def _flatten_floats(batch: Array) -> Array:
+    """Return float32 or float64 rows. They are read-only, since Numba would compile a kernel for each kind."""
+    rows = np.require(batch, np.float64 if batch.itemsize > 4 else np.float32, "CA").reshape(len(batch), -1)
+    rows.flags.writeable = False
+    return rows
 
 
-def _flatten(image: Array) -> Array:
-    """Return a flat view that is read-only, since Numba would otherwise compile each kernel for both kinds."""
-    values = image.reshape(-1)
-    values.flags.writeable = False
-    return values
+def _edit_floats(batch: Array, edits: Array, spec: Spec) -> Array:
+    images, (height, width, channels) = _flatten_floats(batch), known_axes(spec)
+    require(edits.shape[1] == len(images) and images.shape[1] == height * width * channels)
+    out, scratch = allocate(images.shape, images.dtype), np.empty((2, channels, height, width), images.dtype)
+    _refuse_range(batch, kernels.floats.edit(out, images, edits, spec.layout == "CHW", scratch))
+    if len(edits) and edits["kind"].item(0) == Kind.GAMMA:  # NumPy's power is vectorised, and LLVM's is not
+        for image, gamma in zip(out, edits["amount"][0].tolist(), strict=True):
+            np.power(image, gamma, out=image)
+    return out.reshape(batch.shape).astype(batch.dtype, copy=False)
 
 
-def _edit_floats(out: Array, source: Array, edits: Array, row: int) -> None:
-    """Run one float HWC image through its edits, into `out`. `row` names the sample in errors."""
-    dtype, is_checked, steps = _get_working_dtype(out), False, edits[["kind", "amount"]].tolist()
-    as_planes = all(kind in _PLANAR_EDITS or not kind for kind, _ in steps)
-    axes = (2, 0, 1) if as_planes else (0, 1, 2)
-    out, source = out.transpose(axes), source.transpose(axes)
-    image = out if out.dtype == dtype and out.flags.c_contiguous else np.empty(out.shape, dtype)
-    image[...] = source
-    for step, (kind, amount) in enumerate(steps):
-        if kind == Kind.NOTHING:
-            continue
-        clips = edits[step]["matrix"][2] if kind == Kind.NOISE else kind != Kind.SATURATION or amount
-        if clips and kind != Kind.PERMUTE and not is_checked:
-            require_unit_range(image, row)
-            is_checked = True
-        if kind in _PLANAR_EDITS:
-            _PLANAR_EDITS[kind](image if as_planes else image.transpose(2, 0, 1), amount)
-            if kind != Kind.PERMUTE:
-                image.clip(0, 1, out=image)
-        elif kind == Kind.GAMMA:
-            np.power(image.clip(0, 1, out=image), amount, out=image)
-        elif kind in (Kind.MOTION, Kind.LAPLACIAN):
-            kernels.floats.convolve(image, image.copy(), edits, step)
-        else:
-            kernels.floats.recolor(image, edits, step)
-    if image is not out:
-        out[...] = image
-
-
-def require_unit_range(image: Array, row: int) -> None:
-    """Raise a `RowError` for `row` if a contiguous float image lies well outside 0 to 1, as a normalised one does."""
-    if not kernels.floats.is_within(_flatten(image), -_RANGE_TOLERANCE, 1 + _RANGE_TOLERANCE):
+def _refuse_range(batch: Array, row: int) -> None:
+    """Raise a `RowError` for the float image that a kernel found well outside 0 to 1, unless `row` is negative."""
+    if row >= 0:
         raise RowError(
             row,
-            f"floats must be from 0 to 1 here, but they run from {image.min():.3g} to "
-            f"{image.max():.3g}. Put this step before T.Normalize or T.Rescale",
+            f"floats must be from 0 to 1 here, but they run from {batch[row].min():.3g} to "
+            f"{batch[row].max():.3g}. Put this step before T.Normalize or T.Rescale",
         )
 
 
@@ -213,32 +179,3 @@ def compute_luma(images: Array) -> Array:
     if images.shape[-1] == 1:
         return images
     return 0.2989 * images[..., :1] + 0.587 * images[..., 1:2] + 0.114 * images[..., 2:]
-
-
-def _sharpen(planes: Array, factor: float) -> None:
-    """Blend with Pillow's 3 x 3 smoothing filter, which leaves the outermost pixels as they are."""
-    rows, inner = planes[:, :-2] + planes[:, 1:-1] + planes[:, 2:], planes[:, 1:-1, 1:-1]
-    smooth = (rows[..., :-2] + rows[..., 1:-1] + rows[..., 2:] + 4 * inner) / 13
-    inner[...] = smooth + factor * (inner - smooth)
-
-
-def _autocontrast(planes: Array, _: float) -> None:
-    for plane in planes:
-        if (span := plane.max() - (darkest := plane.min())) > 0:
-            plane -= darkest
-            plane /= span
-
-
-def _permute(planes: Array, order: float) -> None:
-    if len(planes) == 3:
-        planes[...] = planes[[*CHANNEL_ORDERS[int(order)]]]
-
-
-_PLANAR_EDITS: dict[int, Callable[[Array, float], object]] = {
-    Kind.SHARPNESS: _sharpen,
-    Kind.INVERT: lambda planes, _: np.subtract(1, planes, out=planes),
-    Kind.SOLARIZE: lambda planes, threshold: np.subtract(1, planes, out=planes, where=planes >= threshold),
-    Kind.AUTOCONTRAST: _autocontrast,
-    Kind.PERMUTE: _permute,
-}
-"""The edits that NumPy makes in place, on a CHW image."""

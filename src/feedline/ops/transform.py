@@ -68,8 +68,8 @@ class Transform(Operation):
         return self.apply(batch, drawn, spec)
 
     def _take_params(self, drawn: Any, row: int) -> Any:
-        """Return what `draw` gave one sample, as for a batch of one."""
-        return drawn[row : row + 1]
+        """Return what `draw` gave one sample, as for a batch of one. Edits and rectangles have a column for each."""
+        return drawn[:, row : row + 1].copy() if drawn.dtype.names else drawn[row : row + 1]
 
     @property
     def random(self) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ from feedline.interop.dataloader.datasets import FeedlineSource, Part
 from feedline.interop.dataloader.snapshot import Snapshot
 from feedline.interop.dataloader.state import RANK_STRIDE, RngKey
 from feedline.interop.torchvision_ops import NotTranslatedError
-from feedline.io.seek_index import SeekIndex
+from feedline.io.seek_index import SeekIndex, get_shared_index
 from feedline.loader import arguments
 from feedline.loader.collate import parse_collate, plan_collation
 from feedline.loader.order import Sequential
@@ -31,8 +30,6 @@ from feedline.loader.runner import BatchRunner
 from feedline.loader.work import BatchWorker, Job, Result, Sampled
 
 _MIN_PIECE_SECONDS = 0.002  # of a batch's work, for another thread to be worth starting
-
-_shared_index: Callable[[], SeekIndex | None] = lambda: None  # noqa: E731
 
 
 class Engine:
@@ -202,11 +199,7 @@ class EngineCache:
     @functools.cached_property
     def index(self) -> SeekIndex:
         """The seek index, which all living loaders share. It is made here, so that it outlives workers."""
-        global _shared_index
-        index = _shared_index() or SeekIndex()
-        _shared_index = weakref.ref(index)
-        index.store()
-        return index
+        return get_shared_index()
 
     def refresh(self, dataset: Any) -> Snapshot:
         """Look at the dataset again, or raise `NotTranslatedError`."""

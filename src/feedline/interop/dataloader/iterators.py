@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 from torch.utils.data import _DatasetKind
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data.dataloader import (
@@ -81,7 +82,12 @@ class _Tracked(_BaseDataLoaderIter):
 
     def __next__(self) -> Any:
         try:
-            return super().__next__()
+            if profiler._is_profiler_enabled or self._dataset_kind != _DatasetKind.Map:
+                return super().__next__()
+            # torch's method would add only a label for its profiler, which costs as much as a small batch.
+            batch = self._next_data()
+            self._num_yielded += 1
+            return batch
         except StopIteration:
             self._epoch.finish()
             raise

@@ -4,6 +4,7 @@ A patch is seen by every thread, so each passes its call on unless `current.fetc
 """
 
 import functools
+import operator
 import threading
 import weakref
 from collections import Counter
@@ -49,8 +50,12 @@ class Patch:
 
     def __init__(self, owner: Any, name: str, function: Callable[..., Any] | None = None) -> None:
         self._owner, self._name, self._function = owner, name, function
-        self._is_dict = isinstance(owner, dict)
-        self._is_inherited = not self._is_dict and name not in vars(owner)
+        is_dict = isinstance(owner, dict)
+        self._is_inherited = not is_dict and name not in vars(owner)
+        self._get = functools.partial(dict.get if is_dict else getattr, owner, name, None)
+        self._set: Callable[[Any], None] = functools.partial(
+            operator.setitem if is_dict else setattr, owner, name
+        )
         self._original = self._replacement = None
 
     def is_intact(self) -> bool:
@@ -86,15 +91,6 @@ class Patch:
 
         vars(call)["__prepare_scriptable__"] = lambda: original  # TorchScript would compile this wrapper
         return functools.wraps(original)(call)
-
-    def _get(self) -> Any:
-        return self._owner.get(self._name) if self._is_dict else getattr(self._owner, self._name, None)
-
-    def _set(self, value: Any) -> None:
-        if self._is_dict:
-            self._owner[self._name] = value
-        else:
-            setattr(self._owner, self._name, value)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from feedline.interop.recording.patches import (
     RECORDED,
     Calls,
     Fetch,
+    Patch,
     PatchGroup,
     current,
 )
@@ -33,6 +34,8 @@ _MAKERS = (
     ("cv2", "readers", "make_opencv_groups"),
 )
 """A library, and the module and function that make its patches. That waits until the script has imported it."""
+_RETRY_EVERY = 32
+"""Patching costs more than a tiny batch. So after this many fetches that gain nothing, one in this many is patched."""
 
 _lock = Lock()
 _fetches: list[Fetch] = []
@@ -47,12 +50,19 @@ class Recorder:
     def __init__(self, index: SeekIndex, calls: Calls | None = None) -> None:
         self._index, self._usage = index, replay.Usage()
         self.calls: Calls = Counter() if calls is None else calls
+        self._idle_fetches = 0
+        """How many in a row have made no call that a patch took an interest in."""
 
     def run(self, function: Callable[..., Result], *arguments: object) -> Result:
         """Call a function, with this thread's images recorded. They are plain again by the time that it returns."""
-        if find_obstacle():
+        self._idle_fetches += 1
+        if (self._idle_fetches > _RETRY_EVERY and self._idle_fetches % _RETRY_EVERY) or find_obstacle():
             return function(*arguments)
-        fetch, outer = Fetch(self._index.store(), self._usage, self.calls), current.fetch
+        fetch, outer, count = (
+            Fetch(self._index.store(), self._usage, self.calls),
+            current.fetch,
+            self.calls.total(),
+        )
         try:
             with _lock:
                 _fetches.append(fetch)
@@ -65,6 +75,8 @@ class Recorder:
                 pillow.realize_survivors(fetch)
             finally:
                 current.fetch = outer
+                if self.calls.total() > count:
+                    self._idle_fetches = 0
                 with _lock:
                     _fetches[:] = [other for other in _fetches if other is not fetch]
                     while _applied and not _fetches:
@@ -111,7 +123,7 @@ def _make_groups(module: str, function: str) -> list[PatchGroup]:
 
 def _apply_patches(fetch: Fetch) -> None:
     for group in _list_groups():
-        if group.is_faithful is False or not all(patch.is_intact() for patch in group.patches):
+        if group.is_faithful is False or not all(map(Patch.is_intact, group.patches)):
             continue
         _applied.append(group)
         for patch in group.patches:

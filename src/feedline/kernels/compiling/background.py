@@ -67,6 +67,8 @@ def is_compiling(prefix: Prefix) -> bool:
 
 def are_scheduled_ready() -> bool:
     """Return whether every scheduled kernel can be loaded without compiling, and start compilers for the others."""
+    if _ready.issuperset(_scheduled):
+        return True
     for prefix in (prefix for prefix in _scheduled if prefix not in _ready):
         if is_compiling(prefix) or time.monotonic() < _next_check.get(prefix, 0):
             return False

@@ -15,7 +15,7 @@ from feedline.core import checks
 from feedline.core.errors import DataError, FileChanged
 from feedline.core.spec import Array, Spec
 from feedline.engine.dataset import Dataset, make_dataset
-from feedline.engine.source import Table
+from feedline.engine.source import RowGetter, Table
 from feedline.io import mapping
 from feedline.io.mapping import FileVersion, OverwriteDetector
 from feedline.sources.paths import PathLike, make_absolute, name_file_in_errors, read_stamp
@@ -122,6 +122,14 @@ class ClassicTable(Table):
         if name == "image":  # the labels were copied
             self._watch.check(indices)
         return Gather(self._stacks[name], indices)
+
+    def make_row_getter(self, name: str) -> RowGetter:
+        def get_image(row: int) -> Any:
+            self._watch.check_row(row)
+            return stack.get_row(row)
+
+        stack = self._stacks[name]
+        return get_image if name == "image" else stack.parts[0].__getitem__
 
     def origin(self, index: int) -> str:
         return self._origins[int(np.searchsorted(self._stacks["image"].starts, index, side="right")) - 1]
