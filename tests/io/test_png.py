@@ -227,7 +227,7 @@ def test_a_batch_of_several_formats(order):
     contents = [written(PHOTO, RGB), bitmap.getvalue(), written(PHOTO[..., 0], GREY), encoded(PHOTO)][::order]
     arrays, counts = by_feedline(contents)
     assert_same(arrays, [by_pillow(content) for content in contents])
-    assert counts == {"png": 2, STOCK: 1, "in full": 1}
+    assert counts == {"png": 2, "plain": 1, "in full": 1}
     assert [each is None for each in stored(*contents)] == [False, True, False, True][::order]
 
 

@@ -66,12 +66,16 @@ class OutputWriter:
             self._stacked = self._allocate(len(self._context), *size)
         self._write(self._stacked[start : self._rows_written], views, roi, size, context, calls)
 
+    def defers(self, roi: RoiPlan) -> bool:
+        """Whether images of different sizes would be handed on as views, and not copied."""
+        return self._may_defer and not (roi.border and roi.border.mode != "constant")
+
     def _add_ragged(self, roi: RoiPlan, rows: slice, views: ImageViews, context: BatchContext) -> None:
         sizes, border = (
             np.stack(np.broadcast_arrays(roi.height, roi.width), axis=1)[rows],
             roi.border,
         )
-        if self._may_defer and not (border and border.mode != "constant"):
+        if self.defers(roi):
             fill = tuple(encode_border(border, views.channels)[1].tolist()) if border else None
             self._deferred.append(RaggedImages(views, sizes, fill, resize_spec(self._spec, None, None)))
             return

@@ -1,4 +1,4 @@
-"""Decoding a batch of images: common JPEGs and PNGs by our kernels, and the rest by `codecs`."""
+"""Decoding a batch of images: common JPEGs and PNGs by our kernels, plain files as such, and the rest by `codecs`."""
 
 import ctypes
 import functools
@@ -19,8 +19,9 @@ from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array
 from feedline.io import codecs
 from feedline.io.codecs import MAX_PIXELS, DecodeOptions
+from feedline.io.plain_images import open_plain
 from feedline.io.seek_index import SeekIndex
-from feedline.io.windows import decode_windows, read_orientation, read_size
+from feedline.io.windows import crop_window, decode_windows, read_orientation, read_size
 from feedline.kernels.compiling import background
 
 MAX_PIXELS_PER_RUN = 12 * 2**20
@@ -75,7 +76,7 @@ class BatchDecoder:
             raise IndexError(f"windows of shape {windows.shape} for {rows} of {len(self._spans)} images")
         views = np.empty(len(rows), kernels.views.VIEW)
         chosen = slice(rows.start, rows.stop)
-        left, owners = [row - rows.start for row in self._unsupported if row in rows], list[Array]()
+        left, owners = [row - rows.start for row in self._unsupported if row in rows], list[object]()
         for decoder in self._decoders:
             if not any(decoder.is_supported[chosen]):  # then it need not be compiled
                 continue
@@ -84,7 +85,7 @@ class BatchDecoder:
                 calls.then(functools.partial(self._finish_jpegs, finish, rows, windows, views, calls))
             else:
                 failed, memory = decoder.decode(chosen, windows, views, buffers)
-                self.counts += Counter(png=sum(decoder.is_supported[chosen]) - len(failed))
+                self.counts += Counter({decoder.route: sum(decoder.is_supported[chosen]) - len(failed)})
                 left += failed
             owners.append(memory)
         if left:
@@ -300,6 +301,8 @@ class _JpegDecoder:
 class _PngDecoder:
     """The PNG kernels, with a batch's headers read. `is_supported` marks the regular PNGs that need no turn."""
 
+    route = "png"
+
     def __init__(self, spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array) -> None:
         """Read the headers, and fill in the `heights` and `widths` of the supported rows."""
         addresses, lengths = _require_spans(spans, heights, widths)
@@ -364,27 +367,64 @@ class _PngDecoder:
         return [array if done else None for array, done in zip(arrays, jobs["wanted"].tolist(), strict=True)]
 
 
+class _PlainDecoder:
+    """The decoder of `plain_images`, with a batch's headers read. It has the interface of `_PngDecoder`."""
+
+    route = "plain"
+
+    def __init__(self, spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array) -> None:
+        self._spans, self._repeats = spans, {*spans.find_repeats()}
+        self._images = [open_plain(spans.view(row)) for row in range(len(spans))]
+        self.is_supported = [0] * len(spans)
+        for row, image in enumerate(self._images):
+            if image and image.channels <= decoding.channels and image.height * image.width <= MAX_PIXELS:
+                heights[row], widths[row], self.is_supported[row] = image.height, image.width, 1
+
+    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[int], object]:
+        failed, owners, pixels = list[int](), list[object]([self._spans]), None
+        for number, (top, left, height, width) in enumerate(windows.tolist()):
+            if not (self.is_supported[row := rows.start + number] and (image := self._images[row])):
+                continue
+            if not (0 <= top < top + height <= image.height and 0 <= left < left + width <= image.width):
+                raise IndexError("a window is empty or outside its image")
+            if (pixels := pixels if number and row in self._repeats else image.decode()) is None:
+                failed.append(number)
+                continue
+            window = pixels[top : top + height, left : left + width]
+            owners.append(
+                window := crop_window(pixels, top, left, height, width) if pixels.flags.owndata else window
+            )
+            channel_step = window.strides[2] if image.channels > 1 else 0
+            views[number] = window.ctypes.data, height, width, *window.strides[:2], channel_step, 0, 0
+        return failed, owners
+
+
+_Decoder: TypeAlias = _JpegDecoder | _PngDecoder | _PlainDecoder
+
+
 def _read_headers(
     spans: ByteRanges, decoding: DecodeOptions, heights: Array, widths: Array, index: SeekIndex | None
-) -> tuple[list[_JpegDecoder | _PngDecoder], list[int]]:
+) -> tuple[list[_Decoder], list[int]]:
     """Return the kernels' decoders, JPEG's first, and the rows that none supports. The others' sizes are filled in.
 
     A decoder is called, and so compiled, only once a file's first byte asks for it.
     """
-    untried: dict[bytes, Callable[..., _JpegDecoder | _PngDecoder]] = {
+    untried: dict[bytes, Callable[..., _Decoder]] = {
         b"\xff": functools.partial(_JpegDecoder, index=index),
         b"\x89": _PngDecoder,
+        **dict.fromkeys([b"B", b"P", b"R"], _PlainDecoder),
     }
-    decoders: list[_JpegDecoder | _PngDecoder] = []
+    decoders: list[_Decoder] = []
     unsupported: Sequence[int] = range(len(spans))
     while first := next(
         (byte for row in unsupported if (byte := _read_first_byte(spans, row)) in untried), None
     ):
-        decoders.append(decoder := untried.pop(first)(spans, decoding, heights, widths))
+        decoders.append(decoder := untried[first](spans, decoding, heights, widths))
+        untried = {byte: make for byte, make in untried.items() if make is not untried[first]}
         unsupported = (
             [] if all(decoder.is_supported) else [row for row in unsupported if not decoder.is_supported[row]]
         )
-    return sorted(decoders, key=lambda decoder: isinstance(decoder, _PngDecoder)), [*unsupported]
+    return sorted(decoders, key=lambda decoder: not isinstance(decoder, _JpegDecoder)), [*unsupported]
 
 
 def _plan_pngs(

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import deflate
 import numpy as np
 
+from feedline import kernels
 from feedline.batch.lazy import TIFF_STARTS
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
@@ -305,9 +306,20 @@ def _find_decompressor(compression: int) -> Callable[[memoryview, int, int], Any
         return lambda stored, needed, whole: stored
     if compression in _DEFLATE:
         return lambda stored, needed, whole: deflate.zlib_decompress(stored, whole)
-    if compression not in (_LZW, _ZSTD) or not importlib.util.find_spec("imagecodecs"):
+    if compression == _LZW:
+        return lambda stored, needed, whole: _decompress_lzw(stored, needed)
+    if compression != _ZSTD or not importlib.util.find_spec("imagecodecs"):
         return None
     imagecodecs = importlib.import_module("imagecodecs")
-    if compression == _LZW:
-        return lambda stored, needed, whole: imagecodecs.lzw_decode(stored, out=needed)
     return lambda stored, needed, whole: imagecodecs.zstd_decode(stored, out=whole)
+
+
+def _decompress_lzw(stored: memoryview, size: int) -> Array:
+    """Return the first `size` bytes of a block, or fewer if it is damaged."""
+    lzw = kernels.lzw
+    stream, out = (
+        np.empty(len(stored) + lzw.SLACK, np.uint8),
+        np.empty(lzw.LITERALS + size + lzw.SLACK, np.uint8),
+    )
+    stream[: len(stored)] = stored
+    return out[lzw.LITERALS :][: lzw.decode(out, stream, np.empty(lzw.CODES + 2, np.int64))]

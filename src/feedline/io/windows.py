@@ -53,7 +53,9 @@ def decode_windows(
                     pixels = decode(row, tiff.read_samples(top, left, height, width))
                 else:
                     cut = tiff.cut(top, left, height, width)
-                    pixels = _crop(decode(row, cut.content), top - cut.top, left - cut.left, height, width)
+                    pixels = crop_window(
+                        decode(row, cut.content), top - cut.top, left - cut.left, height, width
+                    )
                 results.append(Window(pixels, (tiff.height, tiff.width)))
                 continue
             except (
@@ -64,11 +66,11 @@ def decode_windows(
             whole = decode(row, spans[row]) if whole is None else whole
         except DataError as error:
             raise RowError(row, str(refusal or error)) from error.__cause__
-        results.append(Window(_crop(whole, top, left, height, width), whole.shape[:2]))
+        results.append(Window(crop_window(whole, top, left, height, width), whole.shape[:2]))
     return results
 
 
-def _crop(pixels: Array, top: int, left: int, height: int, width: int) -> Array:
+def crop_window(pixels: Array, top: int, left: int, height: int, width: int) -> Array:
     """Return a window. A small one is copied, so that it does not keep the whole image in memory."""
     window = pixels[top : top + height, left : left + width]
     return window.copy() if 2 * window.size < pixels.size else window

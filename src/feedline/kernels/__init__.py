@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from feedline.kernels import hashing as hashing
     from feedline.kernels import jpeg as jpeg
     from feedline.kernels import libdeflate as libdeflate
+    from feedline.kernels import lzw as lzw
     from feedline.kernels import masks as masks
     from feedline.kernels import mindrecord as mindrecord
     from feedline.kernels import mixing as mixing
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from feedline.kernels import png as png
     from feedline.kernels import progressive as progressive
     from feedline.kernels import random as random
+    from feedline.kernels import recompress as recompress
     from feedline.kernels import rects as rects
     from feedline.kernels import resize as resize
     from feedline.kernels import rows as rows

@@ -7,7 +7,7 @@ import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -25,12 +25,13 @@ from feedline.loader.work import BatchWorker, Job, Result
 Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 """Each epoch's number, and the steps to take in it."""
 
-_JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.04, 0.125
+_JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.064, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
 _MAX_JOB_BYTES = 80 << 20
-_OUTPUT_SHARE = 1 / 3  # of the memory that jobs take, at a guess
-_MEMORY_SHARE, _MIN_JOBS_AHEAD, _ARRAYS_PER_BATCH = 1 / 16, 4, 4
+_MEMORY_SHARE, _MIN_JOBS_AHEAD = 1 / 32, 4
+_ARRAYS_PER_BATCH = 3  # that a job holds at once, at a guess
 _MAX_PROBED_ROWS = 1 << 16
+_MAX_ROWS_OF_ANY_SIZE = 16  # in a job of several batches, which is then no larger than one usual batch
 
 
 class BatchRunner:
@@ -78,7 +79,9 @@ class BatchRunner:
                 yield from self.stats.unpack(result)
                 asked = time.perf_counter()
                 if self.workers:
-                    self.sizer.record(result.cpu_seconds / count, (asked - received) / count, blocked)
+                    making, stalled = result.cpu_seconds / count, result.stalled_seconds / count
+                    using, memory = (asked - received) / count, result.peak_bytes / count
+                    self.sizer.record(Timing(making, stalled, using, blocked, memory))
 
     def run_job(self, job: Job, machine: int | None = None) -> Result:
         return self._stage_batches(
@@ -123,51 +126,75 @@ class BatchRunner:
         return result
 
 
+class Timing(NamedTuple):
+    """The costs of one job. All but `blocked` are for each of its batches, and times are in seconds."""
+
+    making: float
+    stalled: float
+    """How long its worker waited, as for the GIL."""
+    using: float
+    """How long the consumer took."""
+    blocked: float
+    """How long the consumer waited for the job."""
+    memory: float
+
+
 class JobSizer:
     """Learns from timings how many batches to make in one job, and from their memory how many jobs to run at once.
 
-    A job is long enough to dwarf its Python, which takes a millisecond or two, and its few waits for the GIL,
-    which take 5 ms each beside a pure-Python thread. Every job also interrupts a training loop, so jobs grow
-    further, at a cost in memory, while the workers are ahead of the consumer.
+    A job is long enough to dwarf its Python, which takes a millisecond or two. Every job also interrupts a training
+    loop, so jobs grow further, at a cost in memory, while the workers are ahead of the consumer. Beside a pure-Python
+    thread, each of a job's few waits for the GIL takes 5 ms. Jobs that stall like that may be twice as large.
     """
 
     def __init__(self, worker: BatchWorker, batch_size: int, workers: int) -> None:
-        row_bytes = sum(
-            math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize
-            for spec in worker.plan.columns.values()
+        specs = worker.plan.columns.values()
+        batch_bytes = batch_size * sum(
+            math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
         self._max_bytes = _choose_max_bytes()
-        budget = min(_MAX_JOB_BYTES, int(self._max_bytes * _OUTPUT_SHARE) // count_jobs_ahead(workers))
-        if any(isinstance(spec, ObjectsSpec) for spec in worker.plan.columns.values()):
-            budget //= _ARRAYS_PER_BATCH  # a detector's steps hold several copies, and are slower for more
-        self.max_batches = max(budget // max(row_bytes * batch_size, 1), 1) if worker.can_join_batches else 1
+        self._bytes_per_job = self._max_bytes // count_jobs_ahead(workers)
+        self.max_batches = max(_MAX_JOB_BYTES // max(batch_bytes, 1), 1)
+        self._max_if_stalled = 2 * self.max_batches
+        if not worker.can_join_batches:
+            self._set_limit(1)
+        if not worker.plan.has_known_sizes:
+            self._set_limit(_MAX_ROWS_OF_ANY_SIZE // batch_size)
+        if any(isinstance(spec, ObjectsSpec) for spec in specs):
+            self._set_limit(self.max_batches // 2)  # a mosaic's files would no longer be read as one group
         if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
             rows = np.arange(min(len(worker.source), self.max_batches * batch_size, _MAX_PROBED_ROWS))
-            if shards := len({*worker.source.remote_files(worker.names, rows)}):
-                self.max_batches = max(len(rows) // shards // batch_size, 1)
-        self._timings: deque[tuple[float, float, float]] = deque(maxlen=_TIMED_JOBS)
+            shards = len({*worker.source.remote_files(worker.names, rows)})
+            self._set_limit(len(rows) // shards // batch_size if shards else self.max_batches)
+        self._timings: deque[Timing] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
-        self.peaks = deque([_ARRAYS_PER_BATCH * row_bytes * batch_size + GROUP_BYTES], maxlen=_TIMED_JOBS)
+        self.peaks = deque([_ARRAYS_PER_BATCH * batch_bytes + GROUP_BYTES], maxlen=_TIMED_JOBS)
         """The memory that the latest jobs took, in bytes. The first is a guess."""
 
     def count_affordable_jobs(self) -> int:
         """Return how many jobs fit in the memory that a Loader may take."""
         return max(self._max_bytes // max(*self.peaks, 1), _MIN_JOBS_AHEAD)
 
-    def record(self, making: float, using: float, blocked: float) -> None:
-        """Record a job's seconds: to make one batch, for the consumer to use one, and that it waited for the job."""
-        self._timings.append((making, using, blocked))
+    def record(self, timing: Timing) -> None:
+        self._timings.append(timing)
         if len(self._timings) < _TIMED_JOBS:
             return
-        making, using, blocked = map(statistics.median, zip(*self._timings, strict=True))
-        wanted = _JOB_SECONDS / max(making, 1e-6)
-        if blocked < using / 20:
-            wanted = max(wanted, _SECONDS_BETWEEN_JOBS / using)
+        usual = Timing(*map(statistics.median, zip(*self._timings, strict=True)))
+        wanted, limit = _JOB_SECONDS / max(usual.making, 1e-6), self.max_batches
+        if usual.blocked < usual.using / 20:
+            wanted = max(wanted, _SECONDS_BETWEEN_JOBS / usual.using)
+        if usual.stalled > usual.making / 8:
+            wanted, limit = 2 * wanted, self._max_if_stalled
         # Few sizes, changed reluctantly, let buffers be reused.
-        if wanted >= 2 * self.batches_per_job:
-            self.batches_per_job = min(2 * self.batches_per_job, self.max_batches)
-        elif wanted < self.batches_per_job / 2:
-            self.batches_per_job = max(self.batches_per_job // 2, 1)
+        size = self.batches_per_job
+        if wanted >= 2 * size and size < limit:
+            larger = min(2 * size, limit)
+            self.batches_per_job = larger if larger * usual.memory <= self._bytes_per_job else size
+        elif wanted < size / 2:
+            self.batches_per_job = max(size // 2, 1)
+
+    def _set_limit(self, batches: int) -> None:
+        self.max_batches = self._max_if_stalled = max(min(self.max_batches, batches), 1)
 
 
 def _choose_max_bytes() -> int:

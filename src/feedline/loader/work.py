@@ -1,7 +1,6 @@
 """`BatchWorker`: making the batches of one job. A job's result depends on the job alone, so it can run anywhere."""
 
 import functools
-import itertools
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -12,10 +11,9 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty, cut_aligned, measuring_usage
-from feedline.batch.column import Column
-from feedline.batch.objects import Annotations
+from feedline.batch.context import BatchContext
 from feedline.core.errors import SampleError
-from feedline.core.spec import Array, ObjectsSpec, Spec, is_fixed, is_text
+from feedline.core.spec import Array
 from feedline.engine.collate import Collation
 from feedline.engine.pipeline import Pipeline
 from feedline.engine.plan import Batch, Plan
@@ -81,6 +79,8 @@ class Result:
     counts: Counter[str] = field(default_factory=Counter)
     fetches: list[Fetch] = field(default_factory=list)
     cpu_seconds: float = 0.0
+    stalled_seconds: float = 0.0
+    """The rest of its time, for which its thread was not running."""
     peak_bytes: int = 0
     """The most memory that its large arrays took at once."""
 
@@ -107,7 +107,7 @@ class BatchWorker:
 
     def __call__(self, job: Job) -> Result:
         result = Result()
-        began = time.thread_time()
+        began, clock = time.thread_time(), time.perf_counter()
         with counting_fetches(result.fetches, job.epoch), measuring_usage() as usage:
             if len(job.batches) == 1 or not self._try_all_at_once(job, result):
                 try:
@@ -116,6 +116,7 @@ class BatchWorker:
                 except Exception as error:
                     result.error = error
         result.cpu_seconds, result.peak_bytes = time.thread_time() - began, usage.peak
+        result.stalled_seconds = time.perf_counter() - clock - result.cpu_seconds
         return result
 
     @functools.cached_property
@@ -125,9 +126,7 @@ class BatchWorker:
     @functools.cached_property
     def can_join_batches(self) -> bool:
         """Whether several batches may be computed as one and then cut apart."""
-        is_stackable = all(map(_can_cut, self.plan.columns.values()))
-        depends_on_batch = self.batch_ops.steps or self.collation.inputs or _has_batch_choice(self.source)
-        return is_stackable and not (depends_on_batch or self.source.runs_python)
+        return not (self.batch_ops.steps or _has_batch_choice(self.source) or self.source.runs_python)
 
     def count_rows(self, positions: range) -> int:
         """Return how many rows a batch at these positions has, unless some are skipped."""
@@ -135,30 +134,16 @@ class BatchWorker:
 
     def _try_all_at_once(self, job: Job, result: Result) -> bool:
         """Compute a job's batches as one, cut them apart, and return whether that worked."""
-        sizes = [*map(self.count_rows, job.batches)]
+        sizes, positions = [*map(self.count_rows, job.batches)], self._list_positions(job)
         try:
-            joined = self._compute(job, self._list_positions(job), result, keeps_objects=True)
-            columns = [self._cut(name, values, sizes) for name, values in joined.items()]
-            result.batches = [dict(zip(joined, parts)) for parts in zip(*columns)]  # noqa: B905
+            columns = self.plan.batches(context := self._make_context(job, positions, result), sizes)
         except Exception:
             return False  # one at a time, the batches before the bad one still arrive
+        added = self._mark_padding(job, positions) | self._identify_rows(context)
+        columns |= {name: cut_aligned(values, sizes) for name, values in added.items()}
+        result.batches = [dict(zip(columns, parts)) for parts in zip(*columns.values())]  # noqa: B905
         result.skipped = [[] for _ in sizes]
         return True
-
-    def _cut(self, name: str, values: Array | list[Any] | Annotations, sizes: Sequence[int]) -> list[Any]:
-        """Cut a column into batches of these sizes."""
-        if isinstance(values, np.ndarray):
-            return cut_aligned(values, sizes)
-        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-        if isinstance(values, list):
-            return [values[start:stop] for start, stop in spans]
-        parts = []
-        for rows in itertools.starmap(np.arange, spans):
-            context = self.plan.make_context(
-                rows, rows, 0, buffers=self.buffers
-            )  # its errors are never shown
-            parts.append(self.collation.collate(name, Column(values.take(rows)), values.spec, context))
-        return parts
 
     def _add_batch(self, job: Job, result: Result) -> None:
         """Compute a job's one batch, without its bad samples if those are to be skipped."""
@@ -186,14 +171,21 @@ class BatchWorker:
         result.batches.append(batch)
         result.skipped.append(skipped)
 
-    def _compute(self, job: Job, positions: Array, result: Result, keeps_objects: bool = False) -> Batch:
-        """Compute the samples at some of a job's positions. Positions past the epoch's end wrap round."""
+    def _compute(self, job: Job, positions: Array, result: Result) -> Batch:
+        context = self._make_context(job, positions, result)
+        batch = self.plan.batch(context) | self._mark_padding(job, positions)
+        return (self.batch_ops(batch, context) if self.batch_ops.steps else batch) | self._identify_rows(
+            context
+        )
+
+    def _make_context(self, job: Job, positions: Array, result: Result) -> BatchContext:
+        """Return the context of some of a job's positions. Those past the epoch's end wrap round."""
         order, seed, epoch = self.order, job.seed, job.sampled.draws_epoch if job.sampled else job.epoch
         wraps = not job.sampled and len(positions) and positions[-1] >= order.length
         wrapped = positions % order.length if wraps else positions
         rows = np.concatenate(job.sampled.rows) if job.sampled else order.rows_at(wrapped, seed, epoch)
         mixes_rows = self._mixes_rows and len(rows)
-        context = self.plan.make_context(
+        return self.plan.make_context(
             rows,
             wrapped,
             seed,
@@ -208,14 +200,17 @@ class BatchWorker:
             neighbours=order.neighbors_at(wrapped, seed, epoch) if mixes_rows else None,
             eligible=self._eligible_rows if mixes_rows else None,
         )
-        batch = self.plan.batch(context, keeps_objects)
-        if self.pads_last:
-            batch["valid"] = np.less(positions, order.length, out=aligned_empty(positions.shape, bool))
-            if gaps := self._find_gaps(job):
-                batch["valid"][np.isin(positions, gaps)] = False
-        if self.batch_ops.steps:
-            batch = self.batch_ops(batch, context)
-        return batch | {ROWS: rows, POSITIONS: wrapped} if self.adds_row_ids else batch
+
+    def _mark_padding(self, job: Job, positions: Array) -> Batch:
+        if not self.pads_last:
+            return {}
+        valid = np.less(positions, self.order.length, out=aligned_empty(positions.shape, bool))
+        if gaps := self._find_gaps(job):
+            valid[np.isin(positions, gaps)] = False
+        return {"valid": valid}
+
+    def _identify_rows(self, context: BatchContext) -> Batch:
+        return {ROWS: context.rows, POSITIONS: context.positions} if self.adds_row_ids else {}
 
     def _list_positions(self, job: Job) -> Array:
         positions = np.empty(sum(map(len, job.batches)), np.int64)
@@ -246,8 +241,3 @@ def _has_batch_choice(source: Source) -> bool:
     steps = source.steps if isinstance(source, Pipeline) else ()
     ops = [getattr(inner.op, "op", inner.op) for step in steps for inner in step.iter_steps()]
     return any(isinstance(op, BatchChoice) for op in ops) or any(map(_has_batch_choice, source.children))
-
-
-def _can_cut(spec: Spec) -> bool:
-    """Whether a column can be cut into batches. Objects' masks take memory that no spec foretells."""
-    return "masks" not in spec.fields if isinstance(spec, ObjectsSpec) else is_fixed(spec) or is_text(spec)

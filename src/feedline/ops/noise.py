@@ -1,6 +1,5 @@
 """Transforms that add a sensor's noise or a codec's artefacts."""
 
-import io
 from collections.abc import Sequence
 from typing import Annotated, TypeAlias
 
@@ -10,6 +9,7 @@ from pydantic import Field
 from feedline.batch.context import Draws
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes
+from feedline.io.recompress import recompress
 from feedline.kernels.edits import Kind
 from feedline.ops.arguments import NonNegative, Number, as_pair, constrain_ranges, must_be
 from feedline.ops.image import Lengths, NonGeometric, as_hwc, from_hwc
@@ -55,7 +55,7 @@ class GaussianNoise(PixelOp):
 
 
 class JPEG(NonGeometric):
-    """Add JPEG artefacts, by compressing the image with Pillow and decoding it again. Floats go through 8 bits.
+    """Add JPEG artefacts, as compressing the image with Pillow and decoding it would. Floats go through 8 bits.
 
     Args:
         quality: From 1, the worst, to 100: one int, or (min, max) to draw it from, with both ends included.
@@ -79,17 +79,7 @@ class JPEG(NonGeometric):
         return draws.integers(low, high + 1)
 
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
-        from PIL import Image
-
         if batch.dtype != np.uint8:
             return to_unit_floats(self.apply(to_bytes(batch), drawn, spec), batch.dtype)
-        images = np.ascontiguousarray(as_hwc(batch, spec))
-        (_, height, width, channels), out = images.shape, np.empty_like(images)
-        mode, order = ("L", "L") if channels == 1 else ("RGB", "BGR" if self.bgr else "RGB")
-        for image, result, quality in zip(images, out, drawn.tolist(), strict=True):
-            file = io.BytesIO()
-            Image.frombytes(mode, (width, height), image.data, "raw", order).save(
-                file, "JPEG", quality=quality
-            )
-            result.reshape(-1)[:] = np.frombuffer(Image.open(file).tobytes("raw", order), np.uint8)
-        return from_hwc(out, spec)
+        order = slice(None, None, -1 if self.bgr else 1)
+        return from_hwc(recompress(as_hwc(batch, spec)[..., order], drawn.tolist())[..., order], spec)

@@ -91,7 +91,8 @@ class Engine:
     def make_batch(self, key: RngKey, rows: Array, threads: int) -> Any:
         """Return a stacked batch, or else a list of samples. A slow batch is cut up among the threads."""
         worker = self._runner.worker
-        can_split = worker.can_join_batches or not (self.stacks or self.runs_python)
+        is_regular = worker.can_join_batches and worker.plan.has_known_sizes
+        can_split = is_regular or not (self.stacks or self.runs_python)
         count = min(threads, len(rows), int(len(rows) * self._seconds_per_row / _MIN_PIECE_SECONDS))
         jobs = _split_job(make_job([(key, rows)]), max(count * can_split, 1))
         results = [result for result, _ in prefetch(worker, jobs, len(jobs) if len(jobs) > 1 else 0)]

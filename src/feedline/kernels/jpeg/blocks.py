@@ -39,13 +39,13 @@ from feedline.kernels.simd import (
 )
 
 BLOCKS = LANES  # in a group
-_PAIRS = 2 * BLOCKS  # int16 in a vector
+PAIRED_VALUES = 2 * BLOCKS  # int16 in a vector
 GROUP = 64 * BLOCKS  # int16 in a group
 
-_PAIRED = (0, 4, 2, 6, 1, 3, 5, 7)  # the order of the eight inputs to a transform
+PAIRED = (0, 4, 2, 6, 1, 3, 5, 7)  # the order of the eight inputs to a transform
 _ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1]))
-_COLUMN_ORDER = np.array([8 * column + _PAIRED.index(row) for row, column in _ZIGZAG], np.uint16)
-_SLOTS = _COLUMN_ORDER // 2 * _PAIRS + _COLUMN_ORDER % 2
+_COLUMN_ORDER = np.array([8 * column + PAIRED.index(row) for row, column in _ZIGZAG], np.uint16)
+_SLOTS = _COLUMN_ORDER // 2 * PAIRED_VALUES + _COLUMN_ORDER % 2
 """Where in a group each coefficient of its first block lies, in the order of the scan."""
 
 # What libjpeg's butterflies come to, in units of 2**-13: the weights of a pair of inputs in a sum.
@@ -66,10 +66,10 @@ IDCT = np.dtype(
     ]
 )
 
-_read_two, _read_pairs = make_reader(2), make_reader(_PAIRS)
+_read_two, _read_pairs = make_reader(2), make_reader(PAIRED_VALUES)
 _repeat = make_shuffler([0, 1] * BLOCKS)
 _interleave = make_shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
-_odd_lanes = make_shuffler(lane + half for lane in range(1, _PAIRS, 2) for half in (0, _PAIRS))
+_odd_lanes = make_shuffler(lane + half for lane in range(1, PAIRED_VALUES, 2) for half in (0, PAIRED_VALUES))
 
 ROWS = 4  # of MCUs, which are read in turns
 ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.h_sampling` groups, then each chroma has one
@@ -230,20 +230,22 @@ def inverse_dct(
     """
     between, overflow = idct.between, splat(np.int32(0))
     for pair in range(4):  # two columns at a time, whose results are a pair of inputs to each row
-        left = _transform_column(idct, coefficients, group, component, _PAIRED[2 * pair])
-        right = _transform_column(idct, coefficients, group, component, _PAIRED[2 * pair + 1])
+        left = _transform_column(idct, coefficients, group, component, PAIRED[2 * pair])
+        right = _transform_column(idct, coefficients, group, component, PAIRED[2 * pair + 1])
         for row in range(8):
             overflow = overflow | left[row] + (1 << 25) | right[row] + (1 << 25)
-            write(between, (4 * row + pair) * _PAIRS, _join_high_halves(left[row] << 5, right[row] << 5))
+            write(
+                between, (4 * row + pair) * PAIRED_VALUES, _join_high_halves(left[row] << 5, right[row] << 5)
+            )
 
     for row in range(8):
-        start = 4 * _PAIRS * row
+        start = 4 * PAIRED_VALUES * row
         x0, x1, x2, x3, x4, x5, x6, x7 = _idct_1d(
             idct.weights,
             _read_pairs(between, start),
-            _read_pairs(between, start + _PAIRS),
-            _read_pairs(between, start + 2 * _PAIRS),
-            _read_pairs(between, start + 3 * _PAIRS),
+            _read_pairs(between, start + PAIRED_VALUES),
+            _read_pairs(between, start + 2 * PAIRED_VALUES),
+            _read_pairs(between, start + 3 * PAIRED_VALUES),
             int64((128 << 18) + (1 << 17)),
         )
         write(
@@ -256,13 +258,13 @@ def inverse_dct(
 
 @inlined
 def _transform_column(idct: Record, coefficients: Array, group: int, component: int, column: int) -> Any:
-    start, scale = group + 4 * _PAIRS * column, 64 * component + 8 * column
+    start, scale = group + 4 * PAIRED_VALUES * column, 64 * component + 8 * column
     return _idct_1d(
         idct.weights,
         _dequantize(coefficients, start, idct.scales, scale),
-        _dequantize(coefficients, start + _PAIRS, idct.scales, scale + 2),
-        _dequantize(coefficients, start + 2 * _PAIRS, idct.scales, scale + 4),
-        _dequantize(coefficients, start + 3 * _PAIRS, idct.scales, scale + 6),
+        _dequantize(coefficients, start + PAIRED_VALUES, idct.scales, scale + 2),
+        _dequantize(coefficients, start + 2 * PAIRED_VALUES, idct.scales, scale + 4),
+        _dequantize(coefficients, start + 3 * PAIRED_VALUES, idct.scales, scale + 6),
         int64(1 << 10),
     )
 

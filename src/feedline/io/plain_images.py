@@ -1,0 +1,95 @@
+"""Files with only pixels in them, for which Pillow would take longer than the pixels: BMP, PPM and WebP."""
+
+import ctypes
+import functools
+import importlib
+import re
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from feedline.core.spec import Array
+
+_BMP = struct.Struct("<2s8xIIiiHHI")
+_BMP_HEADER_SIZES = 40, 108, 124
+_GAP = rb"\s(?:\s|#[^\r\n]*[\r\n])*"
+_PPM = re.compile(rb"P([56])%b(\d{1,9})%b(\d{1,9})%b255\s" % (_GAP, _GAP, _GAP))
+_MAX_PPM_HEADER_BYTES = 1024
+_WEBP_ABI, _WEBP_EXIF_OR_XMP = 0x0209, 0x0C
+
+
+class PlainImage(NamedTuple):
+    """An upright, opaque image of 8 bits."""
+
+    height: int
+    width: int
+    channels: int
+    decode: Callable[[], Array | None]
+    """Returns HWC pixels with any strides, which may view the file, or None if it is damaged."""
+
+
+def open_plain(content: memoryview) -> PlainImage | None:
+    """Return None for a file of any other kind, or an unusual one."""
+    opener = {b"BM": _open_bmp, b"P5": _open_ppm, b"P6": _open_ppm, b"RI": _open_webp}.get(bytes(content[:2]))
+    return opener(content) if opener and len(content) >= _BMP.size else None
+
+
+def _open_bmp(content: memoryview) -> PlainImage | None:
+    _, start, header_size, width, height, _, bits, compression = _BMP.unpack_from(content)
+    if header_size not in _BMP_HEADER_SIZES or (bits, compression) != (24, 0) or start < 14 + header_size:
+        return None
+    pixels = _view_rows(content[start:], abs(height), width, 3, -(-3 * width // 4) * 4)
+    return None if pixels is None else _wrap(pixels[:: -1 if height > 0 else 1, :, ::-1])
+
+
+def _open_ppm(content: memoryview) -> PlainImage | None:
+    if not (header := _PPM.match(content[:_MAX_PPM_HEADER_BYTES])):
+        return None
+    channels, width, height = 1 if header[1] == b"5" else 3, int(header[2]), int(header[3])
+    pixels = _view_rows(content[header.end() :], height, width, channels, width * channels)
+    return None if pixels is None else _wrap(pixels)
+
+
+def _open_webp(content: memoryview) -> PlainImage | None:
+    may_be_turned = content[12:16] == b"VP8X" and content[20] & _WEBP_EXIF_OR_XMP
+    if may_be_turned or not (library := _load_libwebp()):
+        return None
+    file, features = np.frombuffer(content, np.uint8), (ctypes.c_int * 10)()
+    failed = library.WebPGetFeaturesInternal(file.ctypes.data, len(file), features, _WEBP_ABI)
+    width, height, has_alpha, is_animated = features[:4]
+
+    def decode() -> Array | None:
+        out = np.empty((height, width, 3), np.uint8)
+        is_sound = library.WebPDecodeRGBInto(
+            file.ctypes.data, len(file), out.ctypes.data, out.size, 3 * width
+        )
+        return out if is_sound else None
+
+    return None if failed or has_alpha or is_animated else PlainImage(height, width, 3, decode)
+
+
+def _view_rows(content: memoryview, height: int, width: int, channels: int, row_bytes: int) -> Array | None:
+    if min(height, width) < 1 or len(content) < height * row_bytes:
+        return None
+    return np.ndarray((height, width, channels), np.uint8, content, 0, (row_bytes, channels, 1))
+
+
+def _wrap(pixels: Array) -> PlainImage:
+    height, width, channels = pixels.shape
+    return PlainImage(height, width, channels, lambda: pixels)
+
+
+@functools.cache
+def _load_libwebp() -> ctypes.CDLL | None:
+    """Return Pillow's own libwebp, or None where it is linked in without its names, as on Windows."""
+    address, size, number = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    try:
+        library = ctypes.CDLL(importlib.import_module("PIL._webp").__file__)
+        library.WebPGetFeaturesInternal.argtypes = address, size, address, number
+        library.WebPDecodeRGBInto.argtypes = address, size, address, size, number
+    except (ImportError, OSError, AttributeError):
+        return None
+    library.WebPDecodeRGBInto.restype = address
+    return library
