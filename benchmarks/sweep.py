@@ -4,15 +4,21 @@
 
 DATA is as for run.py. A PATTERN picks cases by name, as "recipe *" or "* float32" does. Each figure is torchvision's
 CPU time over ours. torchvision runs in this process on one thread, so it pays nothing for workers, and takes PIL
-images or tensors, whichever is faster. Our DataLoader is given its very dataset, also with no workers. "*" marks
-a figure under its target.
+images or tensors, whichever is faster. "*" marks a figure under its target. Files have been read once before.
+
+"DataLoader" is ours, given a feedline Dataset. "Unedited" is ours too, given torchvision's very dataset and no
+workers. The commands run in this process, on files: `stats`, and `convert` to resized JPEGs in a tar.
 """
 
 import argparse
+import contextlib
 import fnmatch
 import functools
+import io
+import math
 import os
 import statistics
+import tarfile
 import tempfile
 import time
 import warnings
@@ -33,6 +39,7 @@ from torchvision.transforms import v2
 import feedline as fl
 import feedline.torch
 from feedline import transforms as T
+from feedline.tools.cli import app
 
 SECONDS = 0.05  # the least that one measurement takes
 BILINEAR = {"interpolation": v2.InterpolationMode.BILINEAR}
@@ -173,9 +180,9 @@ def in_batches(loader):
     return lambda: len(next(batches)[0])
 
 
-def whole_epochs(loader):
+def whole_epochs(loader, column=0):
     """A loader that works ahead is timed only by whole epochs."""
-    return lambda: sum(len(batch[0]) for batch in loader)
+    return lambda: sum(len(batch[column]) for batch in loader)
 
 
 def one_by_one(function, items):
@@ -193,6 +200,8 @@ def one_by_one(function, items):
 
 def make_contest(interface, images, steps):
     """Return our way to run a case through an interface, and torchvision's ways. Each counts its samples."""
+    if interface in COMMANDS:
+        return COMMANDS[interface](images)
     peers, size = make_peers(images, steps), int(interface.partition(" ")[2] or 0)
     if interface == "call":
         if isinstance(images, Path):
@@ -212,13 +221,55 @@ def make_contest(interface, images, steps):
             steps(T)
         )
     if interface == "ds[i]":
+        for row in rows if isinstance(images, Path) else ():
+            dataset[row]
         return one_by_one(dataset.__getitem__, rows), [one_by_one(peer.__getitem__, rows) for peer in peers]
     theirs = [in_batches(torch.utils.data.DataLoader(peer, size, shuffle=True)) for peer in peers]
     if interface.startswith("Loader"):
         return whole_epochs(
             fl.Loader(dataset, size, shuffle=True, output="torch", as_tuple=("image", "label"))
         ), theirs
-    return in_batches(feedline.torch.DataLoader(peers[0], size, shuffle=True)), theirs[:1]
+    if interface.startswith("DataLoader"):
+        return whole_epochs(feedline.torch.DataLoader(dataset, size, shuffle=True), "image"), theirs
+    ours = feedline.torch.DataLoader(peers[0], size, shuffle=True)
+    return whole_epochs(ours) if isinstance(images, Path) else in_batches(ours), theirs[:1]
+
+
+def run_command(count, *arguments):
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+        app([*map(str, arguments)], standalone_mode=False)
+    return count
+
+
+def contest_stats(folder):
+    def add_up(peer, row):
+        pixels = peer[row][0]
+        return pixels.sum((1, 2)), pixels.square().sum((1, 2))
+
+    peers = make_peers(folder, lambda T: [T.ToTensor()])
+    theirs = [one_by_one(functools.partial(add_up, peer), range(len(peer))) for peer in peers]
+    return functools.partial(run_command, len(peers[0]), "stats", folder), theirs
+
+
+def contest_convert(folder):
+    def write():
+        with tarfile.open(Path(scratch.name, "theirs.tar"), "w") as shard:
+            for row, (image, label) in enumerate(peer):
+                image.save(jpeg := io.BytesIO(), "JPEG", quality=95)
+                for extension, content in ("jpg", jpeg.getvalue()), ("cls", b"%d" % label):
+                    member = tarfile.TarInfo(f"{row}.{extension}")
+                    member.size = len(content)
+                    shard.addfile(member, io.BytesIO(content))
+        return len(peer)
+
+    scratch, peer = tempfile.TemporaryDirectory(), make_peers(folder, lambda T: [T.Resize(256)])[0]
+    options = "--format=webdataset", "--resize=256", "--encode=jpeg", "--overwrite"
+    return functools.partial(
+        run_command, len(peer), "convert", folder, Path(scratch.name, "ours"), *options
+    ), [write]
+
+
+COMMANDS = {"stats": contest_stats, "convert": contest_convert}
 
 
 def measure(run):
@@ -235,7 +286,8 @@ def compare(ours, peers, rounds):
     return statistics.median(theirs / ours for theirs, ours in times)
 
 
-INTERFACES = "Loader 1", "Loader 256", "DataLoader 1", "DataLoader 256", "ds[i]", "call"
+LOADERS = [f"{loader} {size}" for loader in ("Loader", "DataLoader", "Unedited") for size in (1, 256)]
+INTERFACES = *LOADERS, "ds[i]", "call", *COMMANDS
 
 
 def get_target(name, interface):
@@ -272,6 +324,9 @@ def main():
             if not takes(make_peers(images, case.steps)[0]):
                 continue
             for interface in arguments.interfaces:
+                if interface in COMMANDS and not name.startswith("format"):
+                    line += " " * 16
+                    continue
                 try:
                     ratio = compare(*make_contest(interface, images, case.steps), arguments.rounds)
                 except fl.DataError:
@@ -280,13 +335,12 @@ def main():
                 ratios[interface].append((ratio, ratio < get_target(name, interface)))
                 line += f"{ratio:15.2f}{'*' if ratios[interface][-1][1] else ' '}"
             print(line, flush=True)
-    columns = [[*zip(*column, strict=True)] for column in ratios.values()]
-    print(
-        f"{'geometric mean':44}" + "".join(f"{statistics.geometric_mean(each):15.2f} " for each, _ in columns)
+    means = (
+        statistics.geometric_mean([ratio for ratio, _ in column] or [math.nan]) for column in ratios.values()
     )
-    print(
-        f"{'under the target':44}" + "".join(f"{f'{sum(each)} of {len(each)}':>15} " for _, each in columns)
-    )
+    misses = (f"{sum(is_under for _, is_under in column)} of {len(column)}" for column in ratios.values())
+    print(f"{'geometric mean':44}" + "".join(f"{mean:15.2f} " for mean in means))
+    print(f"{'under the target':44}" + "".join(f"{count:>15} " for count in misses))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 
 _JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.064, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
-_MAX_JOB_BYTES = 80 << 20
+_MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 80 << 20, 40 << 20
 _MEMORY_SHARE, _MIN_JOBS_AHEAD = 1 / 32, 4
 _ARRAYS_PER_BATCH = 3  # that a job holds at once, at a guess
 _MAX_PROBED_ROWS = 1 << 16
@@ -168,6 +168,8 @@ class JobSizer:
             self._set_limit(len(rows) // shards // batch_size if shards else self.max_batches)
         self._timings: deque[Timing] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
+        self._earned_bytes = float(_MAX_JOB_BYTES // 2)
+        """How large a job may become so far. A short run would spend more on fresh pages than larger jobs save."""
         self.peaks = deque([_ARRAYS_PER_BATCH * batch_bytes + GROUP_BYTES], maxlen=_TIMED_JOBS)
         """The memory that the latest jobs took, in bytes. The first is a guess."""
 
@@ -177,6 +179,7 @@ class JobSizer:
 
     def record(self, timing: Timing) -> None:
         self._timings.append(timing)
+        self._earned_bytes += timing.making * self.batches_per_job * _EARNED_BYTES_PER_SECOND
         if len(self._timings) < _TIMED_JOBS:
             return
         usual = Timing(*map(statistics.median, zip(*self._timings, strict=True)))
@@ -189,7 +192,9 @@ class JobSizer:
         size = self.batches_per_job
         if wanted >= 2 * size and size < limit:
             larger = min(2 * size, limit)
-            self.batches_per_job = larger if larger * usual.memory <= self._bytes_per_job else size
+            self.batches_per_job = (
+                larger if larger * usual.memory <= min(self._bytes_per_job, self._earned_bytes) else size
+            )
         elif wanted < size / 2:
             self.batches_per_job = max(size // 2, 1)
 
