@@ -252,7 +252,7 @@ def test_quick_jobs_do_not_grow_past_a_remote_shard(http):
     def rows_in_a_job(place):
         pace = fl.Loader(opens(place).keep("cls"), 1, seed=0, workers=2)._runner.sizer
         for _ in range(30):
-            pace.record(Timing(making=1e-6, stalled=1, using=1e-6, blocked=1, memory=0))
+            pace.record(Timing(making=1e-6, stalled=1, using=1e-6, blocked=1))
         return pace.batches_per_job
 
     assert rows_in_a_job(http.url) == len(opens(http.folder)) // 12 < rows_in_a_job(http.folder)

@@ -9,7 +9,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers, aligned_empty, is_aligned
 from feedline.batch.column import Column, image_sizes
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import Gather, Stack
+from feedline.batch.copying import copy_batch
 from feedline.batch.objects import Annotations, starts_to_counts
 from feedline.core.errors import DataError
 from feedline.core.spec import (
@@ -240,11 +240,7 @@ def to_owned(column: Column, buffers: Buffers) -> Array | list[Any]:
         return [value.copy() if isinstance(value, np.ndarray) else value for value in values]
     if column.owned and is_aligned(values):
         return np.asarray(values)
-    if (stack := Stack([values])).is_planar_rgb:
-        return Gather(stack, np.arange(len(values))).load(buffers)
-    out = buffers.empty(values.shape, values.dtype)
-    np.copyto(out, values)
-    return out
+    return copy_batch(buffers.empty(values.shape, values.dtype), values)
 
 
 def make_valid_masks(sizes: Array) -> Column:

@@ -15,6 +15,7 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext, make_seed
+from feedline.batch.copying import copy_batch
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_fixed, known_shape
 from feedline.engine.fused import OnePass
@@ -65,7 +66,7 @@ class DrawnAhead:
         except DataError:
             self._max_rows = 0
             return None
-        result = sample.copy()
+        result = sample.copy() if sample.flags.c_contiguous else _copy_transposed(sample)
         self._idle.append((parts, row + 1, rows, process))
         return result
 
@@ -81,6 +82,11 @@ class DrawnAhead:
             ]
         except DataError:
             return []
+
+
+def _copy_transposed(sample: Array) -> Array:
+    copy_batch((out := np.empty(sample.shape, sample.dtype))[None], sample[None])
+    return out
 
 
 def _can_plan(stage: Stage) -> bool:

@@ -52,7 +52,7 @@ _KINDS = {1: "u", 2: "i", 3: "f"}  # by sample format
 _UNCOMPRESSED, _LZW, _OLD_JPEG, _DEFLATE, _ZSTD = 1, 5, 6, (8, 32946), 50000
 _YCBCR, _IS_MASK, _DIFFERENCES = 6, 4, 2
 _HAS_UNLISTED_PAGES = re.compile(rb'^ImageJ=.*\nimages=(?!1\n)|"truncated": true', re.DOTALL)
-_MAX_SIDE, _MAX_CUT_BYTES = 2**20, 2**31
+_MAX_SIDE, _MAX_CUT_BYTES, _MIN_QUICK_BLOCK_PIXELS = 2**20, 2**31, 2**14
 
 
 class _Field(NamedTuple):
@@ -112,10 +112,11 @@ class SeekableTiff:
         rows = slice(top // block_height, -(-(top + height) // block_height))
         return rows, slice(left // block_width, -(-(left + width) // block_width))
 
-    def has_part(self, top: int, left: int, height: int, width: int) -> bool:
-        """Whether a window lies inside the image, and is not all of it."""
+    def is_worth_seeking(self, top: int, left: int, height: int, width: int) -> bool:
+        """Whether a window lies inside the image, and is only a part of it, or in blocks that dwarf our Python."""
         is_inside = top + height <= self.height and left + width <= self.width
-        return is_inside and (height, width) != (self.height, self.width)
+        is_quick = self.is_rgb and self._block[0] * self._block[1] >= _MIN_QUICK_BLOCK_PIXELS
+        return is_inside and (is_quick or (height, width) != (self.height, self.width))
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any] | None:

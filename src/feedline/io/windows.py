@@ -47,7 +47,7 @@ def decode_windows(
         if row not in repeats:
             tiff, whole = SeekableTiff.open(spans.view(row)), None
         refusal = None
-        if tiff and whole is None and tiff.has_part(top, left, height, width):
+        if tiff and whole is None and tiff.is_worth_seeking(top, left, height, width):
             try:
                 if takes_samples(tiff) and tiff.has_blocks(top, left, height, width):
                     pixels = decode(row, tiff.read_samples(top, left, height, width))

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from feedline.kernels import generic as generic
     from feedline.kernels import hashing as hashing
     from feedline.kernels import jpeg as jpeg
+    from feedline.kernels import layouts as layouts
     from feedline.kernels import libdeflate as libdeflate
     from feedline.kernels import lzw as lzw
     from feedline.kernels import masks as masks
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
     from feedline.kernels import rects as rects
     from feedline.kernels import resize as resize
     from feedline.kernels import rows as rows
+    from feedline.kernels import sums as sums
     from feedline.kernels import tar as tar
     from feedline.kernels import unzip as unzip
     from feedline.kernels import views as views

@@ -13,9 +13,8 @@ from feedline.kernels.generic import Taps, make_taps
 from feedline.kernels.jit import Record, by_rows, by_rows_with_alloc, helper, inlined
 from feedline.kernels.paint import find_overlap, fold_index
 from feedline.kernels.resize import choose_filter
-from feedline.kernels.simd import address_of, make_loader, memcpy, pointer_like, store
+from feedline.kernels.simd import address_of, load_float_pixel, memcpy, pointer_like, store
 
-_load_pixel = make_loader(np.float32, 4)
 _SPARE = 4  # values after a line, which the vector of its last pixel may touch
 
 
@@ -139,9 +138,9 @@ def _resize_line(out: Array, line: Array, channels: int, taps: Taps) -> None:
     for x in range(np.uint64(len(starts))):
         if line.itemsize == 4 and channels <= 4:
             source = address_of(line) + 4 * channels * starts[x]
-            pixel = _load_pixel(source) * weights[x, 0]
+            pixel = load_float_pixel(source) * weights[x, 0]
             for tap in range(1, lengths[x]):
-                pixel = pixel + _load_pixel(source + 4 * channels * tap) * weights[x, np.uint64(tap)]
+                pixel = pixel + load_float_pixel(source + 4 * channels * tap) * weights[x, np.uint64(tap)]
             store(address_of(out) + 4 * channels * np.int64(x), pixel)
             continue
         for channel in range(channels):

@@ -8,6 +8,7 @@ from feedline.core.spec import Array
 from feedline.kernels.convolve import filter_taps
 from feedline.kernels.edits import CHANNEL_ORDERS, Kind
 from feedline.kernels.jit import Record, helper, inlined, kernel
+from feedline.kernels.layouts import join_channels, split_channels
 from feedline.kernels.random import gaussian
 from feedline.kernels.simd import address_of, memcpy
 
@@ -34,7 +35,7 @@ def edit(out: Array, images: Array, edits: Array, is_planar: bool, scratch: Arra
         for step in range(len(edits)):
             needs_planes |= not (is_planar or _is_pointwise(edits[step, row]))
         if needs_planes:
-            _split_channels(planes.reshape(len(planes), -1), images[row])
+            split_channels(planes.reshape(len(planes), -1), images[row])
         else:
             memcpy(address_of(out[row]), address_of(images[row]), out.strides[0])
         image = planes if needs_planes else out[row].reshape(planes.shape)
@@ -45,7 +46,7 @@ def edit(out: Array, images: Array, edits: Array, is_planar: bool, scratch: Arra
                 is_checked = True
             _run_edit(image, edits[step, row], spare)
         if needs_planes:
-            _join_channels(out[row], planes.reshape(len(planes), -1))
+            join_channels(out[row], planes.reshape(len(planes), -1))
     return -1
 
 
@@ -92,7 +93,7 @@ def _run_edit(image: Array, edit: Record, spare: Array) -> None:
     if kind == Kind.BRIGHTNESS or kind == Kind.CONTRAST or kind == Kind.LINEAR:
         offset = options[0]
         if kind == Kind.CONTRAST or options[1]:
-            _join_channels(spare.reshape(-1), planes)
+            join_channels(spare.reshape(-1), planes)
             mean = _measure_mean(spare.reshape(-1), kind == Kind.CONTRAST and len(planes) == 3)
             offset = mean * (1 - edit["amount"] if kind == Kind.CONTRAST else offset)
         _scale(values, amount, to_float(offset))
@@ -123,32 +124,6 @@ def _run_edit(image: Array, edit: Record, spare: Array) -> None:
                 filter_taps(image[channel], spare[channel], 1, edit, np.empty(image.shape[2], image.dtype))
             elif len(image) == 3:
                 memcpy(address_of(image[channel]), address_of(spare[_ORDERS[int(amount), channel]]), size)
-
-
-@helper
-def _split_channels(planes: Array, pixels: Array) -> None:
-    channels, area = planes.shape
-    if channels == 3:  # a constant step, which LLVM vectorises
-        for at in range(area):
-            for channel in range(3):
-                planes[channel, at] = pixels[np.uint64(3 * at + channel)]
-        return
-    for channel in range(channels):
-        for at in range(area):
-            planes[channel, at] = pixels[np.uint64(channels * at + channel)]
-
-
-@helper
-def _join_channels(pixels: Array, planes: Array) -> None:
-    channels, area = planes.shape
-    if channels == 3:
-        for at in range(area):
-            for channel in range(3):
-                pixels[np.uint64(3 * at + channel)] = planes[channel, at]
-        return
-    for channel in range(channels):
-        for at in range(area):
-            pixels[np.uint64(channels * at + channel)] = planes[channel, at]
 
 
 @inlined

@@ -11,9 +11,7 @@ from feedline.kernels.jit import helper, inlined, kernel, no_alloc
 from feedline.kernels.maps import fold_row, is_row_shift, locate_row, tabulate_map
 from feedline.kernels.random import random_bits
 from feedline.kernels.resize import FRACTION_BITS, choose_filter, count_max_taps, fill_weights, to_fixed_point
-from feedline.kernels.simd import address_of, make_loader, memcpy, store
-
-_load_pixel = make_loader(np.float32, 4)
+from feedline.kernels.simd import address_of, load_float_pixel, memcpy, pointer_like, store
 
 Taps = tuple[Array, Array, Array]
 """The filter along one axis: for each output, its first input, how many inputs it has, and their weights."""
@@ -188,7 +186,10 @@ def _sample_row(row: Array, image: Array, points: Array, filter: int, border: in
     """Fill a row with the image at some points, given as all their x and then all their y."""
     height, width, channels = image.shape
     fold_row(points, len(row), (height, width), border, filter)
-    fades = border == Border.FADING and filter != NEAREST
+    if filter == NEAREST:
+        _sample_nearest(row.reshape(-1), image.reshape(-1), (height, width), points, fill)
+        return
+    fades = border == Border.FADING
     # A vector of four float32 holds a pixel, and overruns it by `spill` pixels.
     is_quick = filter == BILINEAR and channels <= 4 and row.itemsize == 4 and row.dtype.type(0.5) != 0
     spill, pixel_step, source, target = 3 // channels, 4 * channels, address_of(image), address_of(row)
@@ -211,9 +212,6 @@ def _sample_row(row: Array, image: Array, points: Array, filter: int, border: in
         elif not (0 <= x < width and 0 <= y < height):
             for channel in range(channels):
                 row[index, channel] = fill[channel]
-        elif filter == NEAREST:
-            for channel in range(channels):
-                row[index, channel] = image[np.uint64(int(y)), np.uint64(int(x)), channel]
         elif filter == BILINEAR:
             (_, left, right, _), dx = _find_neighbors(x, width)
             (_, top, bottom, _), dy = _find_neighbors(y, height)
@@ -232,6 +230,26 @@ def _sample_row(row: Array, image: Array, points: Array, filter: int, border: in
                         line += image[rows[step], columns[tap], channel] * x_weights[tap]
                     total += line * y_weights[step]
                 row[index, channel] = round_to(total, row.dtype)
+
+
+@inlined
+def _sample_nearest(row: Array, image: Array, size: tuple[int, int], points: Array, fill: Array) -> None:
+    """Do as `_sample_row` does, for a flat row and image."""
+    count, channels, word = len(points) // 2, len(fill), row.itemsize
+    for index in range(count):
+        x, y = points[np.uint64(index)], points[np.uint64(count + index)]
+        is_inside = (x >= 0) & (x < size[1]) & (y >= 0) & (y < size[0])
+        source = (
+            address_of(image) + (int(y) * size[1] + int(x)) * channels * word
+            if is_inside
+            else address_of(fill)
+        )
+        if channels == 3:  # a constant, so that LLVM unrolls the loop
+            for channel in range(3):
+                row[np.uint64(3 * index + channel)] = pointer_like(row, source)[channel]
+        else:
+            for channel in range(channels):
+                row[np.uint64(index * channels + channel)] = pointer_like(row, source)[channel]
 
 
 @inlined
@@ -262,9 +280,9 @@ def _interpolate_floats(
             return index
         upper = image + int(y) * row_step + int(x) * pixel_step
         right, down = np.float32(x - np.floor(x)), np.float32(y - np.floor(y))
-        above, below = _load_pixel(upper), _load_pixel(upper + row_step)
-        above = above + (_load_pixel(upper + pixel_step) - above) * right
-        below = below + (_load_pixel(upper + row_step + pixel_step) - below) * right
+        above, below = load_float_pixel(upper), load_float_pixel(upper + row_step)
+        above = above + (load_float_pixel(upper + pixel_step) - above) * right
+        below = below + (load_float_pixel(upper + row_step + pixel_step) - below) * right
         store(target + index * pixel_step, above + (below - above) * down)
     return max(first, stop)
 

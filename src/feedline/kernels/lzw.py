@@ -8,7 +8,7 @@ from feedline.kernels.checked import make_reader, read_bits, write
 from feedline.kernels.jit import no_alloc
 
 LITERALS, CODES, SLACK = 256, 4096, 16
-_CLEAR, _END, _FIRST_FREE = 256, 257, 258
+_CLEAR, _END = 256, 257
 _read_run = make_reader(SLACK)
 
 
@@ -18,8 +18,8 @@ def decode(out: Array, stream: Array, starts: Array) -> int:
 
     `stream` ends with `SLACK` spare bytes. `starts` is scratch for `CODES + 2` numbers.
     """
-    for code in range(LITERALS):
-        out[code] = code
+    for code in range(LITERALS + 1):
+        out[code], starts[code] = code & 255, code
     position, at, stop, bits = int64(0), int64(LITERALS), len(out) - SLACK, 8 * (len(stream) - SLACK)
     free, width = int64(_END), int64(9)  # the last code that is known, though not yet its last byte
     while at < stop and position + width <= bits:
@@ -33,9 +33,8 @@ def decode(out: Array, stream: Array, starts: Array) -> int:
         # A code stands for one code's output and the first byte of the next.
         free = min(free + 1, CODES + 1)
         starts[free] = at
-        is_literal, known = code < LITERALS, np.uint64(max(code, _FIRST_FREE))
-        source = code if is_literal else starts[known]
-        length = min(1 if is_literal else starts[known + np.uint64(1)] - source + 1, stop - at)
+        source = starts[np.uint64(code)]
+        length = min(starts[np.uint64(code + 1)] - source + (code >= LITERALS), stop - at)
         if length <= SLACK and source + length <= at:
             write(out, at, _read_run(out, source))
         else:

@@ -419,6 +419,7 @@ minimum, maximum = _make_min_or_max("<"), _make_min_or_max(">")
 
 load_byte, load_bytes = make_loader(np.uint8), make_loader(np.uint8, LANES)
 load_int16, load_int32 = make_loader(np.int16), make_loader(np.int32)
+load_float_pixel = make_loader(np.float32, 4)
 to_uint8, to_int16 = _make_converter(np.uint8), _make_converter(np.int16)
 to_int32, to_float32 = _make_converter(np.int32), _make_converter(np.float32)
 as_uint8, as_int16 = _make_reinterpreter(np.uint8), _make_reinterpreter(np.int16)

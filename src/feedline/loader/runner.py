@@ -27,9 +27,10 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 
 _JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.064, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
-_MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 80 << 20, 40 << 20
+_MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 80 << 20, 24 << 20
 _MEMORY_SHARE, _MIN_JOBS_AHEAD = 1 / 32, 4
-_ARRAYS_PER_BATCH = 3  # that a job holds at once, at a guess
+_MAX_OUTPUT_SHARE = 2 / 3  # of the memory of a job
+_ARRAYS_PER_BATCH = 4  # that the first job holds at once, at a guess
 _MAX_PROBED_ROWS = 1 << 16
 _MAX_ROWS_OF_ANY_SIZE = 16  # in a job of several batches, which is then no larger than one usual batch
 
@@ -80,8 +81,7 @@ class BatchRunner:
                 asked = time.perf_counter()
                 if self.workers:
                     making, stalled = result.cpu_seconds / count, result.stalled_seconds / count
-                    using, memory = (asked - received) / count, result.peak_bytes / count
-                    self.sizer.record(Timing(making, stalled, using, blocked, memory))
+                    self.sizer.record(Timing(making, stalled, (asked - received) / count, blocked))
 
     def run_job(self, job: Job, machine: int | None = None) -> Result:
         return self._stage_batches(
@@ -136,7 +136,6 @@ class Timing(NamedTuple):
     """How long the consumer took."""
     blocked: float
     """How long the consumer waited for the job."""
-    memory: float
 
 
 class JobSizer:
@@ -149,11 +148,11 @@ class JobSizer:
 
     def __init__(self, worker: BatchWorker, batch_size: int, workers: int) -> None:
         specs = worker.plan.columns.values()
-        batch_bytes = batch_size * sum(
+        self._batch_bytes = batch_bytes = batch_size * sum(
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
         self._max_bytes = _choose_max_bytes()
-        self._bytes_per_job = self._max_bytes // count_jobs_ahead(workers)
+        self._bytes_per_job = self._max_bytes * _MAX_OUTPUT_SHARE / count_jobs_ahead(workers)
         self.max_batches = max(_MAX_JOB_BYTES // max(batch_bytes, 1), 1)
         self._max_if_stalled = 2 * self.max_batches
         if not worker.can_join_batches:
@@ -168,7 +167,7 @@ class JobSizer:
             self._set_limit(len(rows) // shards // batch_size if shards else self.max_batches)
         self._timings: deque[Timing] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
-        self._earned_bytes = float(_MAX_JOB_BYTES // 2)
+        self._earned_bytes = float(_EARNED_BYTES_PER_SECOND)
         """How large a job may become so far. A short run would spend more on fresh pages than larger jobs save."""
         self.peaks = deque([_ARRAYS_PER_BATCH * batch_bytes + GROUP_BYTES], maxlen=_TIMED_JOBS)
         """The memory that the latest jobs took, in bytes. The first is a guess."""
@@ -193,7 +192,7 @@ class JobSizer:
         if wanted >= 2 * size and size < limit:
             larger = min(2 * size, limit)
             self.batches_per_job = (
-                larger if larger * usual.memory <= min(self._bytes_per_job, self._earned_bytes) else size
+                larger if larger * self._batch_bytes <= min(self._bytes_per_job, self._earned_bytes) else size
             )
         elif wanted < size / 2:
             self.batches_per_job = max(size // 2, 1)

@@ -9,6 +9,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import allocate
 from feedline.batch.calls import run_kernel
+from feedline.batch.copying import to_contiguous
 from feedline.batch.lazy import require, view_batch
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
@@ -234,6 +235,7 @@ def _to_kernel_dtype(values: Array, blends: bool) -> Array:
 
     All are made read-only, since Numba would otherwise compile each kernel for both kinds.
     """
+    values = to_contiguous(values)
     if blends:
         kind, size = values.dtype.kind, values.dtype.itemsize
         values = np.ascontiguousarray(
@@ -241,7 +243,7 @@ def _to_kernel_dtype(values: Array, blends: bool) -> Array:
         ).view()
     else:
         pixel = values.shape[-1] * values.dtype.itemsize
-        values = np.ascontiguousarray(values).view(f"u{min(pixel & -pixel, 8)}")
+        values = values.view(f"u{min(pixel & -pixel, 8)}")
     values = np.require(values, requirements="A")
     values.flags.writeable = False
     return values

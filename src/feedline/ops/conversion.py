@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import numpy as np
 from pydantic import BeforeValidator, Field, WithJsonSchema
 
+from feedline.batch.copying import cast
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, is_text
 from feedline.ops.arguments import (
@@ -205,7 +206,7 @@ class ConvertImageDtype(Pointwise):
         target: np.dtype[Any] = np.dtype(self.dtype)
         if target.kind == "f":
             if source.kind == "f":
-                return batch.astype(target)
+                return cast(batch, target)
             working_dtype = np.promote_types(target, np.float32)
             return np.divide(batch, np.iinfo(source).max, dtype=working_dtype).astype(target, copy=False)
         top = 1 if source.kind == "f" else np.iinfo(source).max
@@ -276,13 +277,13 @@ class ToDtype(Pointwise):
 
     def spec(self, spec: Spec) -> Spec:
         output: Any = spec
-        for cast in self._plan_casts(spec):
-            output = cast.spec(output)
+        for conversion in self._plan_casts(spec):
+            output = conversion.spec(output)
         return replace(spec, dtype=output.dtype)
 
     def apply(self, batch: Array, drawn: None, spec: Spec) -> Array:
-        for cast in self._plan_casts(spec):
-            batch = cast.apply(batch, None, replace(spec, dtype=batch.dtype))
+        for conversion in self._plan_casts(spec):
+            batch = conversion.apply(batch, None, replace(spec, dtype=batch.dtype))
         return batch
 
 
@@ -342,7 +343,7 @@ def cast_like_c(values: Array, dtype: np.dtype[np.generic]) -> Array:
     with np.errstate(all="ignore"):
         if values.dtype.kind == "f" and dtype.kind in "iu" and dtype.name not in ("int32", "int64", "uint64"):
             values = values.astype(np.int64)  # otherwise a negative float's result depends on its index
-        return values.astype(dtype)
+        return cast(values, dtype)
 
 
 def _to_chw_spec(spec: Spec) -> Spec:

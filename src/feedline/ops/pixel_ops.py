@@ -13,6 +13,7 @@ from feedline import kernels
 from feedline.batch.buffers import allocate
 from feedline.batch.calls import Calls
 from feedline.batch.context import Draws
+from feedline.batch.copying import to_contiguous
 from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, known_axes
@@ -148,7 +149,9 @@ def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
 
 def _flatten_floats(batch: Array) -> Array:
     """Return float32 or float64 rows. They are read-only, since Numba would compile a kernel for each kind."""
-    rows = np.require(batch, np.float64 if batch.itemsize > 4 else np.float32, "CA").reshape(len(batch), -1)
+    rows = np.require(to_contiguous(batch), np.float64 if batch.itemsize > 4 else np.float32, "CA").reshape(
+        len(batch), -1
+    )
     rows.flags.writeable = False
     return rows
 

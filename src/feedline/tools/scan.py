@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError, FileChanged, SampleError
@@ -51,12 +52,12 @@ def scan(
     A row that cannot be read raises, unless there is an `on_error`. That is then called for it, in order and on
     the caller's thread, and warnings are collected in the blocks. Random steps get seed 0.
     """
-    plan = Plan(source, names, Options())
+    plan, buffers = Plan(source, names, Options()), Buffers(4 * count_usable_cpus())
 
     def read_block(rows: range) -> tuple[list[Summary | BadRow], int]:
         """Return the results for these rows, and how many such rows would fill a block."""
         try:
-            block = read_rows(plan, rows, collect_warnings=on_error is not None)
+            block = read_rows(plan, rows, collect_warnings=on_error is not None, buffers=buffers)
         except DataError as error:
             if on_error is None or isinstance(error, FileChanged):
                 raise
@@ -93,12 +94,19 @@ def scan(
 
 
 def read_rows(
-    plan: Plan, rows: range, seed: int = 0, epoch: int = 0, collect_warnings: bool = False
+    plan: Plan,
+    rows: range,
+    seed: int = 0,
+    epoch: int = 0,
+    collect_warnings: bool = False,
+    buffers: Buffers | None = None,
 ) -> RowBlock:
     """Read consecutive rows, with the draws that an unshuffled Loader makes for this seed and epoch."""
     indices, warnings = np.arange(rows.start, rows.stop), dict[int, str]()
     on_warning = warnings.__setitem__ if collect_warnings else None
-    context = plan.make_context(indices, indices, seed, epoch, on_warning=on_warning)
+    context = plan.make_context(
+        indices, indices, seed, epoch, on_warning=on_warning, buffers=buffers or Buffers()
+    )
     return RowBlock(context, load_columns(plan.read, context), warnings)
 
 

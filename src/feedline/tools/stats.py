@@ -12,7 +12,9 @@ from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 
 import numpy as np
 
+from feedline import kernels
 from feedline.batch.column import group_by_spec
+from feedline.batch.copying import to_contiguous
 from feedline.batch.objects import starts_to_counts
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, is_image
@@ -231,12 +233,10 @@ def _sum_pixels(name: str, block: RowBlock) -> list[_PixelSums]:
 
 
 def _sum_uint8(images: Array) -> tuple[list[Fraction], list[Fraction]]:
-    def sum_channels(values: Array, scale: int) -> list[Fraction]:
-        # Whole lines are added first, which NumPy does many times faster than pixels.
-        totals = values.sum(axis=(0, 1), dtype=np.uint64).sum(axis=0)
-        return [Fraction(total, scale) for total in totals.tolist()]
-
-    return sum_channels(images, 255), sum_channels(np.square(images, dtype=np.uint16), 255**2)
+    totals = np.zeros((2, images.shape[3]), np.int64)
+    kernels.sums.sum_channels(totals, np.require(to_contiguous(images), requirements="W").reshape(-1))
+    sums, squares = totals.tolist()
+    return [Fraction(total, 255) for total in sums], [Fraction(total, 255**2) for total in squares]
 
 
 def _sum_by_moments(images: Array) -> tuple[list[Fraction], list[Fraction]]:

@@ -77,8 +77,9 @@ class Snapshot:
             return None
         if chosen.dtype.kind not in "iu" or chosen.ndim != 1 or not len(chosen):
             return None
-        least, size = chosen.min(), len(self._rows)
-        if least < -size or chosen.max() >= size:
+        numbers = chosen.tolist()  # NumPy's own `min` is slow for a few, and gives up the GIL for many
+        least, size = min(numbers), len(self._rows)
+        if least < -size or max(numbers) >= size:
             return None
         return chosen % size if least < 0 else chosen
 
