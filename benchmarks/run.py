@@ -55,7 +55,8 @@ SUITES = {
         Ratio("ours.cifar", "ours.cifar_one_worker", 1.6),
         Ratio("ours.cifar_one_worker busy", "ours.cifar_one_worker", 0.5),
     ]),
-    "randaugment": ("few-cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 120)]),
+    "randaugment": ("cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 120)]),
+    "randaugment-10k": ("few-cifar", [Ratio("ours.cifar_randaugment", "peers.cifar_randaugment_torchvision", 120)]),
     "photos": ("photos", [
         Ratio("ours.photos", "peers.photos_tfdata", 4.5),
         *_photo_ratios(4.6, 1.5, 0.75, 1.25, 2),

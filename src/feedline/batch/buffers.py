@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
@@ -74,7 +74,7 @@ class Buffers:
             self._spares.append(block)
 
     def _take_block(self, size: int) -> Array:
-        """Take the newest spare that fits, or allocate a block.
+        """Take the newest spare that fits, or else allocate a block in place of one that has been outgrown.
 
         There is no lock, as a finalizer could not take one. Each deque call is atomic.
         """
@@ -86,6 +86,11 @@ class Buffers:
             if size <= len(spare) < 4 * size:
                 return spare
             self._spares.appendleft(spare)
+        for _ in range(len(self._spares)):
+            with suppress(IndexError):
+                if size // 2 <= len(spare := self._spares.popleft()) < size:
+                    break
+                self._spares.append(spare)
         # A power of two fits later requests of about this size, and pages that stay untouched cost nothing.
         return np.empty(1 << (size - 1).bit_length() if size < _MAX_ROUNDED_BYTES else size, np.uint8)
 

@@ -7,9 +7,19 @@ from llvmlite import ir
 from numba import types
 
 from feedline.kernels.jit import helper
-from feedline.kernels.simd import LANES, instruction, load_byte, load_bytes, make_loader, make_shuffler, store
+from feedline.kernels.simd import (
+    LANES,
+    instruction,
+    load_byte,
+    load_bytes,
+    make_loader,
+    make_shuffler,
+    memcpy,
+    store,
+)
 
 BLOCK_HEIGHT, BLOCK_WIDTH = 16, 32  # of the blocks that `transpose` works in
+_MIN_MEMCPY_BYTES = 128
 _load_rgb = make_loader(np.uint8, 3 * BLOCK_WIDTH)
 _reds, _greens, _blues = (make_shuffler(range(channel, 3 * BLOCK_WIDTH, 3)) for channel in range(3))
 _load_pair = make_loader(np.uint8, 2 * LANES)
@@ -26,6 +36,12 @@ def copy_block(
     source: int, row_step: int, pixel_step: int, target: int, target_step: int, height: int, width: int
 ) -> None:
     """Copy one channel of a rectangle into contiguous rows. Steps are in bytes, and may be negative."""
+    if pixel_step == 1 and row_step == target_step == width and height > 0:
+        height, width = 1, height * width
+    if pixel_step == 1 and width >= _MIN_MEMCPY_BYTES:
+        for y in range(height):
+            memcpy(target + y * target_step, source + y * row_step, width)
+        return
     if row_step == 1 and height >= BLOCK_WIDTH and width >= BLOCK_HEIGHT:  # a transposed plane
         for left in range(0, width, BLOCK_HEIGHT):
             for top in range(0, height, BLOCK_WIDTH):

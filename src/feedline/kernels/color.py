@@ -12,11 +12,13 @@ from feedline.core.spec import Array
 from feedline.kernels.edits import Kind, Rounding
 from feedline.kernels.jit import Record, helper, inlined, kernel
 from feedline.kernels.simd import (
+    as_int16,
     bytes_at,
     clamp,
     ints_at,
     load_byte,
     make_loader,
+    make_shuffler,
     memcpy,
     memset,
     store,
@@ -28,6 +30,7 @@ from feedline.kernels.simd import (
 
 _RUN = 32  # pixels in a vector
 _load_pixels, _load_floats = make_loader(np.uint8, _RUN), make_loader(np.float32, _RUN)
+_odd_lanes = make_shuffler(range(1, 2 * _RUN, 2))
 _load_float = make_loader(np.float32)
 
 _ZERO, _HALF, _ONE, _WHITE = np.float32(0), np.float32(0.5), np.float32(1), np.float32(255)
@@ -282,7 +285,9 @@ def _jitter_vector(at: int, step: int, turn: int, desaturation: int, value_gain:
     value = clamp(_multiply_high(high << 7, zero + value_gain), _INT16_MIN, 255 << 4)
     # The new span is the new value times the new saturation, which stops at 1.
     divisor = clamp(to_int32(high) * desaturation, (to_int32(span) << 12) + 1, 2**31 - 1)
-    growth = to_int16(clamp(to_int32(to_float32(value) * 2.0**21 / to_float32(divisor)), 0, _INT16_MAX))
+    quotient = clamp(to_int32(to_float32(value) * 2.0**21 / to_float32(divisor)), 0, _INT16_MAX)
+    halves = as_int16(quotient << 16)  # LLVM would see through a cast, and go on to multiply in 32 bits
+    growth = _odd_lanes(halves, halves)
     store(at, _hexagon_to_channel(hue, span << 4, value, growth))
     store(at + step, _hexagon_to_channel(hue - (span << 5), span << 4, value, growth))
     store(at + 2 * step, _hexagon_to_channel(hue + (span << 5), span << 4, value, growth))
@@ -348,8 +353,13 @@ def _equalize(plane: int, area: int, scratch: int) -> None:
 @inlined
 def _fill_equalize_table(table: Any, pixels: Any, area: int, counts: Any) -> bool:
     """Fill the lookup table, or return False if the plane is to stay as it is."""
-    for index in range(area):  # neighbours are often equal, and would wait for each other at one counter
-        counts[pixels[index] + 256 * (index & 3)] += 1
+    for start in range(
+        0, area - 3, 4
+    ):  # neighbours are often equal, and would wait for each other at one counter
+        for lane in range(4):
+            counts[256 * lane + np.int64(pixels[start + lane])] += 1
+    for index in range(area - area % 4, area):
+        counts[pixels[index]] += 1
     for level in range(256):
         counts[level] += counts[level + 256] + counts[level + 512] + counts[level + 768]
     brightest = 255
@@ -359,9 +369,12 @@ def _fill_equalize_table(table: Any, pixels: Any, area: int, counts: Any) -> boo
     if not step:
         return False
     darker, share = step // 2, 1 / step
-    for level in range(brightest + 1):
-        table[level] = min(int((darker + 0.5) * share), 255)  # with the half, rounding cannot fall short
-        darker += counts[level]
+    for level in range(256):  # apart from the loop below, which is then vectorised
+        darker, counts[level] = darker + counts[level], darker
+    for level in range(256):
+        table[level] = np.int32(
+            min((counts[level] + 0.5) * share, 255.0)
+        )  # with the half, rounding cannot fall short
     return True
 
 

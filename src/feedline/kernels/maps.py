@@ -50,13 +50,16 @@ def tabulate_axis(table: Any, length: int, edit: Record, axis: int) -> None:
     for part in range(3):
         step, constant = matrix[3 * part + axis], matrix[3 * part + 2] if part < 2 else 1.0
         start = step / 2 + (constant if part % 2 == axis else 0.0)
-        if stepped and part < 2 and (matrix[1] != 0 or matrix[3] != 0):
+        is_fixed_point = stepped and part < 2 and (matrix[1] != 0 or matrix[3] != 0)
+        if is_fixed_point:
             corner = constant + matrix[3 * part] / 2 + matrix[3 * part + 1] / 2
             start, step = _round_to_fixed_point(corner) if axis else 0.0, _round_to_fixed_point(step)
-        value = start
         for index in range(length):
-            table[part * length + index] = value
-            value = value + step if stepped else start + step * (index + 1)
+            table[part * length + index] = start + step * np.int32(index)
+        for index in range(
+            length if stepped and step and not is_fixed_point else 0
+        ):  # elsewhere sums are exact
+            table[part * length + index], start = start, start + step
 
 
 @inlined

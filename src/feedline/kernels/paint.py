@@ -19,7 +19,6 @@ from feedline.kernels.simd import (
     LANES,
     address_of,
     bytes_at,
-    fence,
     load_byte,
     load_bytes,
     make_loader,
@@ -85,7 +84,6 @@ def paint(
             target, staged = address_of(out[sample]), address_of(out[row])
             for offset in range(0, size, CACHE_LINE):
                 store_streaming(target + offset, _load_line(staged + offset))
-    fence()
 
 
 @by_rows

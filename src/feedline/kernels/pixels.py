@@ -16,7 +16,7 @@ from feedline.kernels.edits import CHANNEL_ORDERS, IN_OUTPUT_KINDS, POLICY_WARPS
 from feedline.kernels.extras import is_extra, run_edit
 from feedline.kernels.jit import Record, by_rows_with_alloc, helper, with_gil
 from feedline.kernels.maps import is_plain_warp
-from feedline.kernels.simd import address_of, bytes_at, floats_at, memcpy
+from feedline.kernels.simd import CACHE_LINE, address_of, bytes_at, floats_at, memcpy, prefetch
 from feedline.kernels.views import broadcast_item, is_contiguous
 from feedline.kernels.warp import SCRATCH_PER_LINE, warp
 
@@ -85,6 +85,8 @@ def _run(
         for step in range(len(edits)):
             edit = edits[step, sample]
             kind = edit["kind"]
+            for line in range(0, edits.itemsize, CACHE_LINE):
+                prefetch(address_of(edits[step]) + (sample + 1) * edits.itemsize + line)
             if kind == Kind.WARP:
                 warp(spare, out_size, tile, size, stride, channels, edit, scratch, extras)
                 tile, spare = spare, tile

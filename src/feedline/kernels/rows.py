@@ -5,7 +5,7 @@ import numpy as np
 from feedline.core.spec import Array
 from feedline.kernels.calls import make_call
 from feedline.kernels.jit import no_alloc, with_gil
-from feedline.kernels.simd import address_of
+from feedline.kernels.simd import address_of, fence
 
 
 @with_gil
@@ -45,3 +45,4 @@ def run_calls(calls: Array, count: int, start: int, stop: int) -> None:
     for row in range(start, stop, step):
         for number in range(count):
             make_call(calls[number, 0], address_of(calls[number, 1:]), row, row + step)
+    fence()  # for the calls that stream their stores, which would wait for it in every row

@@ -25,7 +25,7 @@ from feedline.loader.work import BatchWorker, Job, Result
 Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 """Each epoch's number, and the steps to take in it."""
 
-_JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.064, 0.125
+_JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.1, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
 _MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 80 << 20, 24 << 20
 _MEMORY_SHARE, _MIN_JOBS_AHEAD = 1 / 32, 4
@@ -114,7 +114,8 @@ class BatchRunner:
 
     def choose_job_size(self, remaining: float) -> int:
         """Return how many batches the next job should have. Jobs shrink as an epoch ends, to keep all workers busy."""
-        return max(math.ceil(min(self.sizer.batches_per_job, remaining / max(self.workers, 1))), 1)
+        usual = self.sizer.batches_per_job
+        return max(math.ceil(min(usual, remaining / max(self.workers, 1))), usual // 4, 1)
 
     def _split_by_machine(self, schedule: Schedule, steps: list[RankStep]) -> list[list[RankStep]]:
         runs = itertools.groupby(steps, lambda step: self.choose_machine(schedule, step[0].start))
@@ -183,17 +184,16 @@ class JobSizer:
             return
         usual = Timing(*map(statistics.median, zip(*self._timings, strict=True)))
         wanted, limit = _JOB_SECONDS / max(usual.making, 1e-6), self.max_batches
+        max_bytes = min(self._bytes_per_job, self._earned_bytes)
         if usual.blocked < usual.using / 20:
             wanted = max(wanted, _SECONDS_BETWEEN_JOBS / usual.using)
         if usual.stalled > usual.making / 8:
-            wanted, limit = 2 * wanted, self._max_if_stalled
+            wanted, limit, max_bytes = 2 * wanted, self._max_if_stalled, self._bytes_per_job
         # Few sizes, changed reluctantly, let buffers be reused.
         size = self.batches_per_job
         if wanted >= 2 * size and size < limit:
             larger = min(2 * size, limit)
-            self.batches_per_job = (
-                larger if larger * self._batch_bytes <= min(self._bytes_per_job, self._earned_bytes) else size
-            )
+            self.batches_per_job = larger if larger * self._batch_bytes <= max_bytes else size
         elif wanted < size / 2:
             self.batches_per_job = max(size // 2, 1)
 
