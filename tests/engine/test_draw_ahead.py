@@ -1,6 +1,7 @@
 """Calls and rows that repeat on images of one size, whose draws are made ahead."""
 
 import multiprocessing
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ from support import assert_same, noise, reference
 import feedline as fl
 from feedline import transforms as T
 from feedline.engine import draw_ahead, repeated_calls
+from feedline.io import seek_index
 from feedline.kernels.compiling import background
 
 IMAGES = noise(40, 18, 22, 3)
@@ -109,3 +111,27 @@ def test_a_fork_does_not_repeat_its_parents_draws():
     child.start()
     assert queue.get() != steps(IMAGES[0]).tobytes()
     child.join()
+
+
+@pytest.mark.parametrize("steps", [[], [T.Identity()], [T.CenterCrop((18, 22))]])
+def test_a_row_shares_no_memory_with_the_stored_arrays(steps):
+    columns = {"image": IMAGES.copy(), "vector": np.arange(80).reshape(40, 2), "label": np.arange(40)}
+    dataset = fl.from_arrays(columns).select([5, 3, 9])
+    row = (dataset.map(steps) if steps else dataset)[-2]
+    assert_same(row, {name: values[3] for name, values in columns.items()})
+    assert not any(np.shares_memory(row[name], values) for name, values in columns.items())
+
+
+def test_rows_that_train_share_a_seek_index_but_a_worker_makes_none(tmp_path, monkeypatch):
+    (tmp_path / "a").mkdir()
+    Image.fromarray(noise(90, 120, 3)).save(tmp_path / "a/1.jpg", quality=95)
+    monkeypatch.setattr(background, "is_compiling", lambda prefix: False)
+    monkeypatch.setattr(seek_index, "_shared", weakref.WeakSet())
+    index, files = seek_index.get_shared_index(), fl.image_folder(tmp_path)
+    files.map(T.CenterCrop(20))[0]
+    with monkeypatch.context() as in_worker:
+        in_worker.setattr(multiprocessing, "parent_process", object)
+        files.map(T.RandomCrop(20))[0]
+    assert index.store().count() == 0
+    files.map(T.RandomCrop(20))[0]
+    assert index.store().count() == 1

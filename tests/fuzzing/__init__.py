@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fuzzing import damage, datasets, documents, jpeg, labels, png, raw, stores
+from fuzzing import damage, datasets, documents, jpeg, labels, plain, png, raw, stores
 
 
 class Target(NamedTuple):
@@ -36,5 +36,7 @@ TARGETS = {
     "seek-points": Target(jpeg.indexes, jpeg.forge_points, jpeg.follow_points),
     "jpeg": Target(jpeg.all_files, jpeg.damage_file, jpeg.read_file),
     "png": Target(png.files, png.damage_file, png.read_file),
+    "plain": Target(plain.files, damage.to_bytes, plain.read_file),
+    "lzw": Target(plain.strips, damage.to_bytes, plain.read_strip),
     "raw": Target(raw.files, damage.to_bytes, raw.read_file),
 }

@@ -653,3 +653,9 @@ def test_batches_are_pinned(root, monkeypatch, options):
     monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     compare(datasets.ImageFolder(root, EVALUATION), "Fused", batch_size=4, pin_memory=True, **options)
     assert next(iter(DataLoader(range(3), 3, pin_memory=True, **options))).tolist() == [100, 101, 102]
+
+
+def test_torchs_profiler_sees_each_batch():
+    with torch.autograd.profiler.profile() as profile:
+        assert len(list(DataLoader(range(6), 2))) == 3
+    assert sum(event.name.startswith("enumerate(DataLoader)") for event in profile.function_events) == 4

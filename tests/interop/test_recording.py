@@ -369,3 +369,13 @@ def test_a_probe_that_records_nothing_does_not_pass(recorder, monkeypatch):
     monkeypatch.setattr("feedline.interop.recording.pillow._read_jpeg", lambda *_: None)
     recorder.warm_up()
     assert group.is_faithful is False
+
+
+def test_fetches_that_gain_nothing_are_seldom_patched_until_one_does(recorder):
+    def is_patched():
+        return recording.current.fetch is not None
+
+    assert sum(recorder.run(is_patched) for _ in range(320)) == 32 + 9
+    for _ in range(32):
+        recorder.run(v1.ToTensor(), Image.new("RGB", (5, 5)))
+    assert all(recorder.run(is_patched) for _ in range(32))

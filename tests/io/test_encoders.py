@@ -5,6 +5,8 @@ import pytest
 from PIL import Image
 from support import assert_same, noise
 
+import feedline as fl
+from feedline import transforms as T
 from feedline.core.errors import RowError
 from feedline.io.encoders import encode_jpegs, encode_pngs
 
@@ -38,3 +40,16 @@ def test_jpegs_are_close(channels):
 def test_what_no_image_file_can_hold(encoder, shape):
     with pytest.raises(RowError, match="cannot hold"):
         encoder(noise(1, *shape))
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("size", [(1, 1), (9, 4), (1, 5), (2, 16), (17, 33), (32, 32), (30, 129), (47, 530)])
+def test_the_jpeg_step_has_the_pixels_of_pillows_round_trip(size, channels):
+    smooth = (noise(*size, channels) // 32 + np.arange(size[1])[:, None]).astype(np.uint8)
+    for quality in 1, 17, 50, 90, 100:
+        for image in noise(*size, channels), noise(*size, channels) // 128 * 255, smooth:
+            Image.fromarray(image if channels == 3 else image[..., 0]).save(
+                file := io.BytesIO(), "JPEG", quality=quality
+            )
+            dataset = fl.from_arrays({"image": image[None]}, layout="HWC").map(T.JPEG(quality))
+            assert_same(fl.Loader(dataset, 1).peek()["image"][0], np.atleast_3d(np.asarray(Image.open(file))))

@@ -9,6 +9,7 @@ import pytest
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.loader.runner import Timing
 
 ROW_BYTES = 3 * 512 * 512 * 4
 LARGE = fl.from_arrays({"image": np.zeros((256, 8, 8, 3), np.uint8)}).map([T.PadTo(512), T.ToTensor()])
@@ -44,3 +45,17 @@ def test_buffers_are_given_back_after_a_break_and_kept_between_epochs(breaks):
     finally:
         tracemalloc.stop()
     assert (size < ROW_BYTES) == breaks
+
+
+def test_jobs_grow_with_the_time_spent_and_further_when_they_stall(monkeypatch):
+    def settle(jobs, stalled, limit=2**40):
+        monkeypatch.setenv("FEEDLINE_PREFETCH_BYTES", str(limit))
+        sizer = fl.Loader(LARGE, 1, workers=2)._runner.sizer
+        for _ in range(jobs):
+            sizer.record(Timing(making=1e-3, stalled=stalled, using=1e-6, blocked=1))
+        return sizer.batches_per_job * ROW_BYTES >> 20
+
+    assert settle(15, 0) == 24
+    assert settle(999, 0) == 78
+    assert settle(15, 1e-3) == 156
+    assert settle(999, 1e-3, limit=160 << 20) == 24

@@ -103,3 +103,17 @@ def test_batches_of_objects_that_are_made_together_are_cut_apart(layout):
     assert joined._runner.worker.can_join_batches
     joined._runner.sizer.batches_per_job = 3
     np.testing.assert_equal(list(joined), list(single))
+
+
+@pytest.mark.parametrize(("batch_size", "collate"), [(1, None), (2, "list"), (2, "pad")])
+def test_batches_of_any_sizes_that_are_made_together_are_collated_apart(batch_size, collate):
+    images = [np.full((9 + row, 30 - row, 3), row, np.uint8) for row in range(11)]
+    dataset = fl.from_arrays({"image": images, "label": np.arange(11)})
+    dataset = dataset.map([T.RandomHorizontalFlip(), T.ColorJitter(0.5), T.ToTensor()])
+    joined, single = (
+        fl.Loader(dataset, batch_size, seed=0, workers=n, collate=collate, last="pad") for n in (1, 0)
+    )
+    joined._runner.sizer.batches_per_job = 3
+    vars(joined._runner.worker)["_add_batch"] = None  # so that no job falls back on single batches
+    np.testing.assert_equal(list(joined), list(single))
+    assert joined._runner.sizer.max_batches == 16 // batch_size

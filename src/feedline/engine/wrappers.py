@@ -228,9 +228,8 @@ class Mixed(Wrapper):
         step = self.step
         with context.timer(step.heading):
             draws = context.draws(step.id.key)
-            is_used, params = step.op._draw_params(
-                draws
-            )  # both by sample and slot; slot 0 is the sample's own row
+            # Both are by sample and slot. Slot 0 is the sample's own row.
+            is_used, params = step.op._draw_params(draws)
             extra = [_FIRST_EXTRA_POSITION + draws.integers(0, 2**53) for _ in range(is_used.shape[1] - 1)]
             positions = np.column_stack([context.positions, *extra])[is_used]
             owners, slots = is_used.nonzero()

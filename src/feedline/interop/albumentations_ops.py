@@ -46,9 +46,8 @@ class Needs(NamedTuple):
 
 def translate_transform(step: Any, needs: Needs) -> Steps | None:
     """Return the steps that do what a transform does when it applies, or None if we have none."""
-    cls = (
-        A.Affine if type(step) is A.ShiftScaleRotate else type(step)
-    )  # which keeps its arguments as an Affine's
+    # ShiftScaleRotate keeps its arguments as an Affine's.
+    cls = A.Affine if type(step) is A.ShiftScaleRotate else type(step)
     if not cls.__module__.startswith("albumentations.") or cls.__name__ not in _TRANSLATORS:
         return None
     function = _TRANSLATORS[cls.__name__]

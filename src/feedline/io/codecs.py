@@ -212,12 +212,10 @@ def _open(content: bytes) -> "ImageFile":
         if factory and accepts and accepts(content[:16]) is True:
             return _open_jpeg(factory, content) if name == "JPEG" else factory(io.BytesIO(content), "")
     for factory, accepts in plugins.list_openers().values():
-        if not accepts or (
-            (verdict := accepts(content[:16])) and not isinstance(verdict, str)
-        ):  # or a warning
-            with contextlib.suppress(
-                SyntaxError, IndexError, TypeError, struct.error
-            ):  # not its kind after all
+        # A verdict that is text is a warning.
+        if not accepts or ((verdict := accepts(content[:16])) and not isinstance(verdict, str)):
+            # These errors mean that it is not of this kind after all.
+            with contextlib.suppress(SyntaxError, IndexError, TypeError, struct.error):
                 return factory(io.BytesIO(content), "")
     if is_heic:
         raise DataError(f"it is a HEIC (HEIF) image, whatever its name. {USE_HEIF_PLUGIN}.")

@@ -83,11 +83,12 @@ class BatchDecoder:
             if isinstance(decoder, _JpegDecoder):
                 memory, finish = decoder.plan(chosen, windows, views, buffers, calls, is_transient)
                 calls.then(functools.partial(self._finish_jpegs, finish, rows, windows, views, calls))
+                owners.append(memory)
             else:
-                failed, memory = decoder.decode(chosen, windows, views, buffers)
+                failed, owner = decoder.decode(chosen, windows, views, buffers)
                 self.counts += Counter({decoder.route: sum(decoder.is_supported[chosen]) - len(failed)})
                 left += failed
-            owners.append(memory)
+                owners.append(owner)
         if left:
             images = self._decode_with_fallback(rows.start + (order := np.sort(left)), windows[order])
             views[order] = ImageViews.from_images(images).table

@@ -368,9 +368,8 @@ def _require(condition: bool, problem: str) -> None:
 def _describe_column(name: str, spec: Spec, field: str, shape_field: str | None = None) -> StoredColumn:
     shape = tuple(None if length is None else int(length) for length in spec.shape)
     column = StoredColumn(name, spec.dtype.name, shape, spec.layout, field, shape_field)
-    return msgspec.convert(
-        msgspec.structs.asdict(column), StoredColumn
-    )  # which checks that it can be read back
+    # Converting checks that it can be read back.
+    return msgspec.convert(msgspec.structs.asdict(column), StoredColumn)
 
 
 def _infer_spec(name: str, field: Field) -> Spec:

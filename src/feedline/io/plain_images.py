@@ -53,7 +53,7 @@ def _open_ppm(content: memoryview) -> PlainImage | None:
 
 
 def _open_webp(content: memoryview) -> PlainImage | None:
-    may_be_turned = content[12:16] == b"VP8X" and content[20] & _WEBP_EXIF_OR_XMP
+    may_be_turned = bytes(content[12:16]) == b"VP8X" and content[20] & _WEBP_EXIF_OR_XMP
     if may_be_turned or not (library := _load_libwebp()):
         return None
     file, features = np.frombuffer(content, np.uint8), (ctypes.c_int * 10)()

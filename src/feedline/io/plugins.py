@@ -13,9 +13,8 @@ Openers: TypeAlias = Mapping[str, tuple[Callable[..., "ImageFile"], Callable[[by
 
 def list_openers() -> Openers:
     """Return the registered formats that are not Pillow's own."""
-    registered = getattr(
-        sys.modules.get("PIL.Image"), "OPEN", {}
-    )  # a plugin has imported it, if there is any
+    # If there is any plugin, it has imported Pillow.
+    registered = getattr(sys.modules.get("PIL.Image"), "OPEN", {})
     return {
         name: opener for name, opener in [*registered.items()] if not opener[0].__module__.startswith("PIL.")
     }

@@ -192,9 +192,8 @@ class SeekableTiff:
     def cut(self, top: int, left: int, height: int, width: int) -> Cut:
         """Return a TIFF that holds a window, which must lie inside the image."""
         check_size(height, width)
-        if (
-            self.dtype is not None and not self._is_packed and self.has_blocks(top, left, height, width)
-        ):  # one strip may hold the whole image
+        # One strip may hold the whole image.
+        if self.dtype is not None and not self._is_packed and self.has_blocks(top, left, height, width):
             samples = self.read_samples(top, left, height, width).astype(self.dtype, copy=False)
             planes = [plane.tobytes() for plane in np.split(samples, self._planes, axis=2)]
             layout = {_STRIP_ROWS: height}

@@ -67,9 +67,8 @@ def resize(start: int, stop: int, out: Array, views: Array, like: Array, table: 
         starts, lengths, weights = make_taps(filter, view["width"], width, False)
         x_taps = starts, lengths, weights.astype(table.dtype)
         y_starts, y_lengths, y_weights = make_taps(filter, view["height"], height, False)
-        ring = np.empty(
-            (y_weights.shape[1], view["width"] * channels), table.dtype
-        )  # the latest source lines
+        # The latest source lines.
+        ring = np.empty((y_weights.shape[1], view["width"] * channels), table.dtype)
         line, loaded = np.empty(ring.shape[1] + _SPARE, table.dtype), 0
         is_packed = not len(table) and view["pixel_step"] == channels * like.itemsize
         is_packed &= channels == 1 or view["channel_step"] == like.itemsize

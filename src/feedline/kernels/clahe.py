@@ -65,9 +65,8 @@ def _fill_tables(tables: Array, plane: int, size: Size, cell: Size, clip_limit: 
             left, right = column * cell_width, (column + 1) * cell_width
             for y in range(row * cell_height, (row + 1) * cell_height):
                 pixels = bytes_at(plane + fold_index(y, height, True) * width)
-                for x in range(
-                    left, min(right, width)
-                ):  # neighbours are often equal, and would wait for each other
+                # Neighbours are often equal, and would wait for each other.
+                for x in range(left, min(right, width)):
                     counts[np.uint64(pixels[x] + 256 * (x & 1))] += 1
                 for x in range(max(left, width), right):
                     counts[pixels[fold_index(x, width, True)]] += 1

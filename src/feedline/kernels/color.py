@@ -353,9 +353,8 @@ def _equalize(plane: int, area: int, scratch: int) -> None:
 @inlined
 def _fill_equalize_table(table: Any, pixels: Any, area: int, counts: Any) -> bool:
     """Fill the lookup table, or return False if the plane is to stay as it is."""
-    for start in range(
-        0, area - 3, 4
-    ):  # neighbours are often equal, and would wait for each other at one counter
+    # Neighbours are often equal, and would wait for each other at one counter.
+    for start in range(0, area - 3, 4):
         for lane in range(4):
             counts[256 * lane + np.int64(pixels[start + lane])] += 1
     for index in range(area - area % 4, area):
@@ -372,9 +371,8 @@ def _fill_equalize_table(table: Any, pixels: Any, area: int, counts: Any) -> boo
     for level in range(256):  # apart from the loop below, which is then vectorised
         darker, counts[level] = darker + counts[level], darker
     for level in range(256):
-        table[level] = np.int32(
-            min((counts[level] + 0.5) * share, 255.0)
-        )  # with the half, rounding cannot fall short
+        # With the half, rounding cannot fall short.
+        table[level] = np.int32(min((counts[level] + 0.5) * share, 255.0))
     return True
 
 

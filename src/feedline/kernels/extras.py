@@ -184,9 +184,8 @@ def _filter_median(out: int, plane: int, size: Size, radius: int, padded: int) -
                 bytes_at(source)[width - 1],
             )
     for y in range(height):
-        for x in range(
-            0, width, _RUN
-        ):  # what overruns a row is overwritten by the next, or is the plane's padding
+        # What overruns a row is overwritten by the next, or is the plane's padding.
+        for x in range(0, width, _RUN):
             source, target = padded + y * step + x, out + y * width + x
             if radius == 1:
                 store(target, _median_3(source, step))

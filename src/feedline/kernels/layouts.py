@@ -25,7 +25,7 @@ def to_float16(out: Array, values: Array) -> None:
         normal = np.uint32(bits - np.uint32((112 << 23) - 0xFFF) + (bits >> 13 & 1)) >> 13
         # Beside a half, a float32 has the precision of the least float16.
         small = np.float32(size + np.float32(0.5)).view(np.uint32) & 0x7FF
-        half = np.uint32(small if size < np.float32(2**-14) else min(normal, 0x7C00))
+        half = np.uint32(small if size < np.float32(2**-14) else np.minimum(normal, np.uint32(0x7C00)))
         out[at] = (half if size == size else np.uint32(0x7E00)) | np.float32(values[at]).view(
             np.uint32
         ) >> 16 & 0x8000

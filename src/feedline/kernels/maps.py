@@ -56,9 +56,8 @@ def tabulate_axis(table: Any, length: int, edit: Record, axis: int) -> None:
             start, step = _round_to_fixed_point(corner) if axis else 0.0, _round_to_fixed_point(step)
         for index in range(length):
             table[part * length + index] = start + step * np.int32(index)
-        for index in range(
-            length if stepped and step and not is_fixed_point else 0
-        ):  # elsewhere sums are exact
+        # Only here would repeated sums round otherwise.
+        for index in range(length if stepped and step and not is_fixed_point else 0):
             table[part * length + index], start = start, start + step
 
 

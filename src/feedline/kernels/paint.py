@@ -37,6 +37,7 @@ PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 _MAX_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
+_PAGES_AHEAD = 16  # images
 _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _MAX_STAGED = 64 << 10  # bytes of a sample
@@ -75,6 +76,8 @@ def paint(
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
     may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
     for sample in range(start, stop):
+        if sample % _PAGES_AHEAD == 0:
+            _prefetch_pages(views[sample + _PAGES_AHEAD : sample + 2 * _PAGES_AHEAD], len(tile))
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0
@@ -197,6 +200,17 @@ def _copy_window(
         _copy_with_fill(source, view, top, plane, height, width, fill)
     else:
         _copy_with_border(source, view, top, plane, height, width, mode)
+
+
+@inlined
+def _prefetch_pages(views: Array, channels: int) -> None:
+    """Prefetch both ends of some images. A prefetch waits while its page is looked up, and these wait together."""
+    for sample in range(len(views)):
+        view = views[sample]
+        prefetch(view["address"])
+        prefetch(
+            view["address"] + (view["height"] - 1) * view["row_step"] + (channels - 1) * view["channel_step"]
+        )
 
 
 @helper

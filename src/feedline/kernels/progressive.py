@@ -211,9 +211,8 @@ def _read_blocks(
     luma_blocks, component = per_mcu + 1 - header.components, find_lowest_one(scan.members)
     is_interleaved = count_ones(scan.members) > 1
     rows, columns, y_shift, x_shift = header.mcus // header.mcus_across, header.mcus_across, 0, 0
-    if (
-        scan.members == 1
-    ):  # the luma alone goes by its own rows of blocks, without those that only fill an MCU
+    # The luma alone goes by its own rows of blocks, without those that only fill an MCU.
+    if scan.members == 1:
         rows, columns = (header.height + 7) // 8, (header.width + 7) // 8
         y_shift, x_shift = header.v_sampling - 1, header.h_sampling - 1
     for y in range(rows):

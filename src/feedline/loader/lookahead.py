@@ -109,9 +109,8 @@ class Lookahead:
                 # Jobs that have begun fetch for themselves, and may already be done with the file.
                 self._enqueue(machine, [(end, file) for end, file in new if end > self._started_to])
         for cancel, (machine, file) in self._in_flight.copy().items():
-            if (
-                file not in self._windows[machine].files
-            ):  # a job was quicker; a late fetch would evict what is needed
+            # A job was quicker; a late fetch would evict what is needed.
+            if file not in self._windows[machine].files:
                 cancel.set()
 
     def _enqueue(self, machine: int, files: Sequence[tuple[_Point, RemoteFile]]) -> None:

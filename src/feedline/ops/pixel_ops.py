@@ -149,9 +149,9 @@ def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
 
 def _flatten_floats(batch: Array) -> Array:
     """Return float32 or float64 rows. They are read-only, since Numba would compile a kernel for each kind."""
-    rows = np.require(to_contiguous(batch), np.float64 if batch.itemsize > 4 else np.float32, "CA").reshape(
-        len(batch), -1
-    )
+    rows = np.require(
+        to_contiguous(batch), np.float64 if batch.itemsize > 4 else np.float32, ["C", "A"]
+    ).reshape(len(batch), -1)
     rows.flags.writeable = False
     return rows
 

@@ -371,9 +371,8 @@ class Letterbox(Geometric):
         builder.pad(top, left, out_height, out_width, self.fill)
 
     def apply(self, batch: Array, drawn: Any, spec: Spec) -> Any:
-        if (
-            self.fill == YOLO_GREY and spec.dtype.kind == "f"
-        ):  # a direct call has no earlier steps to scale it by
+        # A direct call has no earlier steps to scale it by.
+        if self.fill == YOLO_GREY and spec.dtype.kind == "f":
             raise DataError(UNKNOWN_RANGE_MESSAGE)
         return super().apply(batch, drawn, spec)
 

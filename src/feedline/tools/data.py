@@ -212,9 +212,8 @@ def _map_recipe(dataset: Dataset) -> Dataset:
     height, width, channels = spec.shape
     objects = get_object_targets(dataset)
     flip = [RandomHorizontalFlip()] if _can_flip(dataset) else []
-    if objects and len(objects) == len(
-        dataset._image_targets
-    ):  # other targets may be unable to follow a mosaic
+    # Other targets may be unable to follow a mosaic.
+    if objects and len(objects) == len(dataset._image_targets):
         color = [RandomHSV()] if channels == 3 and spec.dtype == "uint8" else []
         return dataset.map([Mosaic(640), *color, *flip, SanitizeBoundingBoxes(min_size=2), ToTensor()])
     crop = (

@@ -85,7 +85,7 @@ class _Tracked(_BaseDataLoaderIter):
             if profiler._is_profiler_enabled or self._dataset_kind != _DatasetKind.Map:
                 return super().__next__()
             # torch's method would add only a label for its profiler, which costs as much as a small batch.
-            batch = self._next_data()
+            batch: Any = self._next_data()
             self._num_yielded += 1
             return batch
         except StopIteration:

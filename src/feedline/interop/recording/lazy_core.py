@@ -67,9 +67,8 @@ class LazyCore:
         with self._lock:
             if self.real is None:
                 self.real = make_real_core(self.pixels.to_array(), self.mode, self._palette)
-                if (
-                    fetch := current.fetch
-                ):  # on any other thread, the one that records may be reading the record
+                # On any other thread, the one that records may be reading the record.
+                if fetch := current.fetch:
                     fetch.calls[FORCED, reason or _name_pillow_call()] += 1
                     del self.pixels
         return self.real

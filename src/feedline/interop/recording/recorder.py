@@ -114,9 +114,8 @@ def _list_groups() -> list[PatchGroup]:
 
 @functools.cache
 def _make_groups(module: str, function: str) -> list[PatchGroup]:
-    with contextlib.suppress(
-        ImportError, AttributeError, KeyError
-    ):  # a release without the names that we patch
+    # A release may lack the names that we patch.
+    with contextlib.suppress(ImportError, AttributeError, KeyError):
         return list(getattr(importlib.import_module(f"{__package__}.{module}"), function)())
     return []
 

@@ -18,10 +18,8 @@ from feedline.kernels.simd import address_of, memset
 
 HEADER = np.dtype(
     [
-        (
-            "ours",
-            np.int64,
-        ),  # 1, or `PROGRESSIVE`, if the kernels can decode it. If 0, the other fields mean nothing
+        # 1, or `PROGRESSIVE`, if the kernels can decode it. If 0, the other fields mean nothing.
+        ("ours", np.int64),
         ("address", np.int64),
         ("length", np.int64),
         ("height", np.int64),  # as stored, before it is turned upright

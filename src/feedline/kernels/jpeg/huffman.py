@@ -14,9 +14,8 @@ from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES
 from feedline.kernels.simd import count_ones, find_lowest_one, match_lanes, unlikely
 
 _PEEK_BITS, SKIP_BITS = 11, 12  # bits that choose an entry, and a skip
-ENTRIES = (
-    2**_PEEK_BITS + 1
-)  # in a table. The last describes the latest symbol that was too long for the others
+# Of one table. The last describes the latest symbol that was too long for the others.
+ENTRIES = 2**_PEEK_BITS + 1
 PAIRS = TABLES * ENTRIES  # how far after an AC table's entries are those that take two symbols if they can
 PAIR_REACH = 4  # the longest step that the first of two may make, since it must not fill its block
 
@@ -78,9 +77,8 @@ def unstuff(content: Array, at: int, stream: Array, ends: Array) -> int:
             stops = escapes & (~match_lanes(_read_run(content, at + 1), 0) | -(2**63))
             escapes &= stops - 1 & ~stops
             zeros, to = count_ones(escapes), size + 1
-            while (
-                True
-            ):  # once even for no escape, which is quicker than to guess wrongly whether there is one
+            # Once even for no escape, which is quicker than to guess wrongly whether there is one.
+            while True:
                 lane = find_lowest_one(escapes)
                 write(stream, to + lane, _read_run(content, at + lane + 2))
                 escapes, to = escapes & escapes - 1, to - 1
@@ -172,9 +170,8 @@ def _build_entries(codes: Record, table_id: int) -> bool:
         table.offset[length] = index - code
         for _ in range(table.spec[length - 1]):
             symbol = int64(table.spec[index])
-            if code + 1 >= 1 << length or (
-                table_id >= FIRST_DC_TABLE and symbol > 15
-            ):  # none may be all ones
+            # No code may be all ones.
+            if code + 1 >= 1 << length or (table_id >= FIRST_DC_TABLE and symbol > 15):
                 return False
             signed = symbol & 15 != 0  # then an entry also needs the value's first bit
             spare = _PEEK_BITS - length - signed

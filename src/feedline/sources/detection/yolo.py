@@ -247,9 +247,8 @@ class _FileLocator:
 def _guess_paths(config: Config, entry: str) -> Iterator[str]:
     """Yield the paths that an entry of the YAML may mean, likeliest first. It was often written on another machine."""
     base, entry = _normalize_path(config.base), _normalize_path(entry)
-    if (
-        entry.startswith("../") and not base
-    ):  # Roboflow writes this. What does lie above may be another dataset
+    # Roboflow writes this. What does lie above may be another dataset.
+    if entry.startswith("../") and not base:
         yield os.path.join(config.folder, entry[3:])
     yield os.path.join(config.folder, base, entry)
     yield os.path.join(config.folder, "datasets", base, entry)
@@ -324,9 +323,8 @@ def _find_tree_config(view: Inventory) -> Config | None:
         may_be_held_out and _has_labels(Inventory(view.top, view.path, None, view.encoding))
     ):
         return find_config(path, view.encoding)
-    if not (view.image_folders or view.splits) and any(
-        map(_is_yaml, view.top.files)
-    ):  # the images lie elsewhere
+    # The images lie elsewhere.
+    if not (view.image_folders or view.splits) and any(map(_is_yaml, view.top.files)):
         with suppress(DataError):
             return find_config(path, view.encoding)
     return None

@@ -56,9 +56,8 @@ def find_config(path: Path, encoding: str | None) -> Config | None:
     if not (splits := _infer_splits(top)):
         return None
     config = Config(path, path, splits, _read_class_list(top, encoding))
-    if (
-        parse_name(top.name).split and config.is_unsplit_folder
-    ):  # one split's folder, whose YAML lies above it
+    # One split's folder, whose YAML lies above it.
+    if parse_name(top.name).split and config.is_unsplit_folder:
         files = _list_yaml_files(Folder.require(path.parent, "a YOLO dataset"), encoding)
         if files:
             return replace(_read_yaml(files[0], encoding), source=path, folder=path, splits=splits, base="")

@@ -191,9 +191,8 @@ def _order_by_dataset(files: list[MindRecordFile], missing: Missing) -> list[Min
             if shard_id not in shard_ids and first.shard.find_sibling(name)
         }
         _require_all_shards(first, shard_ids | unmatched, missing)
-        if len(shard_ids) == len(
-            members
-        ):  # else renamed copies lie side by side, in the order of their names
+        # Where ids repeat, renamed copies lie side by side, and keep the order of their names.
+        if len(shard_ids) == len(members):
             members.sort(key=lambda file: file.header.shard_id)
             _check_row_count(members)
     return [file for members in datasets.values() for file in members]
