@@ -22,11 +22,11 @@ def test_every_order_of_axes_is_made_contiguous(dtype):
 def test_float16_is_rounded_as_by_numpy():
     ties = np.arange(2**20, dtype=np.uint32) << 12
     values = np.concatenate([ties, ties + 1, ties - 1]).view(np.float32)
-    with np.errstate(all="ignore"):
-        expected = values.astype(np.float16)
-    halves, is_number = cast(values, np.dtype(np.float16)), ~np.isnan(expected)
-    assert_same(np.isnan(halves), ~is_number)
-    assert_same(halves.view(np.uint16)[is_number], expected.view(np.uint16)[is_number])
+    values = values[abs(values) < 65520]
+    assert cast(values, np.dtype(np.float16)).tobytes() == values.astype(np.float16).tobytes()
+    values[5] = 65520
+    with pytest.warns(RuntimeWarning, match="overflow"):
+        assert cast(values, np.dtype(np.float16))[5] == np.inf
 
 
 @pytest.mark.parametrize("row_shape", [(), (3,), (8, 8), (0,)])

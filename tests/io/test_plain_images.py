@@ -2,17 +2,22 @@
 
 import io
 import struct
+import weakref
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import assert_same, noise
+from support import assert_same, noise, reference
 from support.jpegs import by_feedline, by_pillow, outcome, scene, windows_in
 
 import feedline as fl
 from feedline import transforms as T
+from feedline.batch.buffers import Buffers
+from feedline.batch.lazy import ByteRanges, view_as_array
 from feedline.io import plain_images
 from feedline.io.codecs import DecodeOptions
+from feedline.io.decoder import BatchDecoder
+from feedline.io.tiff import _decompress_lzw
 
 PHOTO = scene(45, 67)
 STOCK = "stock decoder"
@@ -102,3 +107,27 @@ def test_lzw_that_is_damaged_is_refused():
     content = bytearray(saved(scene(150, 170), "TIFF", compression="tiff_lzw"))
     content[20:60] = b"\xff" * 40
     assert "cannot be decoded" in outcome(bytes(content))
+
+
+@pytest.mark.parametrize("compression", [None, "lzw"])
+def test_tiles_that_are_wholly_lost_are_refused(compression):
+    tifffile = reference("tifffile")
+    tifffile.imwrite(file := io.BytesIO(), noise(256, 256, 3), tile=(128, 128), compression=compression)
+    content = file.getvalue()[: tifffile.TiffFile(io.BytesIO(file.getvalue())).pages[0].dataoffsets[-1]]
+    for window in (0, 0, 256, 256), (200, 200, 9, 9):
+        with pytest.raises(fl.DataError, match="truncated"):
+            by_feedline([content], None, [window])
+
+
+def test_lzw_must_begin_by_clearing_its_table():
+    assert len(_decompress_lzw(memoryview(b"\x80\x10\x40"), 1)) == 1
+    assert len(_decompress_lzw(memoryview(b"\x00\x01\x40"), 1)) == 0
+
+
+def test_windows_that_are_kept_do_not_keep_their_files():
+    spans = ByteRanges.from_bytes([saved(PHOTO, "BMP")])
+    views = BatchDecoder(spans, DecodeOptions()).decode(range(1), np.array([(3, 4, 5, 6)]), Buffers())
+    files = weakref.ref(spans)
+    del spans
+    assert files() is None
+    assert_same(view_as_array(views.table[0], 3), PHOTO[3:8, 4:10])

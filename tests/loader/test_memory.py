@@ -57,5 +57,25 @@ def test_jobs_grow_with_the_time_spent_and_further_when_they_stall(monkeypatch):
 
     assert settle(15, 0) == 24
     assert settle(999, 0) == 78
-    assert settle(15, 1e-3) == 156
+    assert settle(15, 1e-3) == 159
     assert settle(999, 1e-3, limit=160 << 20) == 24
+
+
+def test_jobs_shrink_once_rows_of_any_size_prove_large():
+    images = [np.zeros((9 + row % 2, 9, 3), np.uint8) for row in range(8)] + [
+        np.zeros((4096, 4096, 3), np.uint8)
+    ]
+    loader = fl.Loader(fl.from_arrays({"image": images}).map(T.ToTensor()), 1, workers=1)
+    loader._runner.sizer.batches_per_job = 4
+    assert sum(1 for _ in loader) == 9
+    assert loader._runner.sizer.batches_per_job == 1
+
+
+def test_an_empty_batch_has_one_shape_however_jobs_are_cut():
+    images = [np.zeros((9 + row, 9, 3), np.uint8) for row in range(5)]
+    loader = fl.Loader(
+        fl.from_arrays({"image": images}).map(T.ToTensor()), 1, rank=1, world_size=2, workers=1
+    )
+    loader._runner.sizer.batches_per_job = 4
+    with pytest.warns(UserWarning, match="no rows"):
+        assert [batch["image"].shape for batch in loader][-1] == (0, 3, 0, 9)

@@ -116,4 +116,4 @@ def test_batches_of_any_sizes_that_are_made_together_are_collated_apart(batch_si
     joined._runner.sizer.batches_per_job = 3
     vars(joined._runner.worker)["_add_batch"] = None  # so that no job falls back on single batches
     np.testing.assert_equal(list(joined), list(single))
-    assert joined._runner.sizer.max_batches == 16 // batch_size
+    assert joined._runner.sizer.max_batches == 4 // batch_size

@@ -126,6 +126,8 @@ def test_the_new_steps_match():
     both(lambda m: m.Resize(None, max_size=20), TENSOR, atol=1)
     both(lambda m: m.ToDtype(torch.bfloat16, scale=True), TENSOR, atol=0.004)
     np.testing.assert_array_equal(T.JPEG(17)(PICTURE), v2.JPEG(17)(PICTURE))
+    for shape in (0, 3, 9, 11), (1, 9, 11), (3, 9, 11):
+        assert T.JPEG(50, bgr=True)(torch.zeros(shape, dtype=torch.uint8)).shape == shape
     assert len({T.JPEG((10, 12))(PICTURE, seed=seed).tobytes() for seed in range(30)}) == 3
     pixel = torch.arange(3, dtype=torch.uint8).reshape(3, 1, 1)
     orders = {tuple(T.RandomChannelPermutation()(pixel, seed=seed).flatten().tolist()) for seed in range(60)}

@@ -234,13 +234,13 @@ class DecodingStage(FusedStage):
         needs = [stage.plan_moves(roi, context) for stage, roi in zip(stages, rois, strict=True)]
         windows = functools.reduce(_unite_windows, (needed.windows() for needed in needs))
         is_transient = all(roi.has_layers or roi.size for roi in rois)
-        # Only what is kept in any case outlasts its row's calls, so fewer rows at a time would save nothing.
-        holds_one_image = decoder.has_only_jpegs and all(
+        # JPEGs are then decoded one at a time, and only the results pile up, so splitting would save no memory.
+        is_streamed = decoder.has_only_jpegs and all(
             roi.size or (roi.has_layers and writer.defers(roi))
             for roi, writer in zip(rois, writers, strict=True)
         )
         layers = [windows, *(layer for roi in rois for layer in roi.windows)]
-        for rows in [slice(0, len(context))] if holds_one_image else _split_rows(layers):
+        for rows in [slice(0, len(context))] if is_streamed else _split_rows(layers):
             calls = Calls(rows.stop - rows.start)
             decoded = decoder.plan(
                 range(rows.start, rows.stop), windows[rows], context.buffers, calls, is_transient

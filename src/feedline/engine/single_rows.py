@@ -64,7 +64,7 @@ class SingleRows:
         return functools.partial(_compute, Plan(pipeline, list(pipeline.columns), options), self._buffers)
 
     def _plan_stored(self, pipeline: Pipeline) -> _ReadSample:
-        """Plan columns that have no steps. Arrays in memory need no batch, and the one for the steps no copy."""
+        """Plan columns that have no steps. Arrays in memory are indexed, and copied unless `_ahead` takes them next."""
         getters = [
             (name, get_row, bool(pipeline.columns[name].shape) and name != self._stepped)
             for name, slot in pipeline.slots.items()

@@ -146,7 +146,7 @@ def _walk_type(path: tuple[str, ...], kind: Any, shape: tuple[int | None, ...]) 
     elif types.is_struct(kind):
         for part in kind:
             yield from _walk_type((*path, part.name), part.type, shape)
-    # NumPy would drop trailing zeros.
+    # From arrays of bytes, NumPy would drop trailing zeros.
     elif (dtype := _find_dtype(kind)) is None or (dtype is bytes and shape):
         yield Leaf(path, None)
     else:

@@ -85,7 +85,7 @@ class BatchDecoder:
                 calls.then(functools.partial(self._finish_jpegs, finish, rows, windows, views, calls))
                 owners.append(memory)
             else:
-                failed, owner = decoder.decode(chosen, windows, views, buffers)
+                failed, owner = decoder.decode(chosen, windows, views, buffers, is_transient)
                 self.counts += Counter({decoder.route: sum(decoder.is_supported[chosen]) - len(failed)})
                 left += failed
                 owners.append(owner)
@@ -319,7 +319,9 @@ class _PngDecoder:
                 self._headers["ours"][self._headers["depth"] == 16] = 0
             self.is_supported = self._headers["ours"].tolist()
 
-    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[int], Array]:
+    def decode(
+        self, rows: slice, windows: Array, views: Array, buffers: Buffers, is_transient: bool
+    ) -> tuple[list[int], Array]:
         """Decode the supported rows, and fill their views. Returns those that failed, and the memory that is viewed."""
         headers = self._headers[rows]
         _check_windows(headers, windows, views)
@@ -381,20 +383,29 @@ class _PlainDecoder:
             if image and image.channels <= decoding.channels and image.height * image.width <= MAX_PIXELS:
                 heights[row], widths[row], self.is_supported[row] = image.height, image.width, 1
 
-    def decode(self, rows: slice, windows: Array, views: Array, buffers: Buffers) -> tuple[list[int], object]:
-        failed, owners, pixels = list[int](), list[object]([self._spans]), None
+    def decode(
+        self, rows: slice, windows: Array, views: Array, buffers: Buffers, is_transient: bool
+    ) -> tuple[list[int], object]:
+        """Only transient windows may view the files, since any other would keep them all in memory."""
+        failed, owners, pixels = list[int](), list[object]([self._spans] * is_transient), None
         for number, (top, left, height, width) in enumerate(windows.tolist()):
-            if not (self.is_supported[row := rows.start + number] and (image := self._images[row])):
+            row = rows.start + number
+            if not (self.is_supported[row] and (image := self._images[row])):
                 continue
             if not (0 <= top < top + height <= image.height and 0 <= left < left + width <= image.width):
                 raise IndexError("a window is empty or outside its image")
-            if (pixels := pixels if number and row in self._repeats else image.decode()) is None:
+            if not (number and row in self._repeats):
+                pixels = image.decode()
+            if pixels is None:
                 failed.append(number)
                 continue
             window = pixels[top : top + height, left : left + width]
-            owners.append(
-                window := crop_window(pixels, top, left, height, width) if pixels.flags.owndata else window
-            )
+            if pixels.flags.owndata:
+                window = crop_window(pixels, top, left, height, width)
+            elif not is_transient:
+                as_stored = slice(None, None, window.strides[2])  # BGR, in which order it is quick to copy
+                window = window[..., as_stored].copy()[..., as_stored]
+            owners.append(window)
             channel_step = window.strides[2] if image.channels > 1 else 0
             views[number] = window.ctypes.data, height, width, *window.strides[:2], channel_step, 0, 0
         return failed, owners

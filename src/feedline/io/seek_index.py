@@ -183,11 +183,13 @@ class SeekIndex:
 
 
 _shared: "weakref.WeakSet[SeekIndex]" = weakref.WeakSet()
+_sharing = Lock()
 
 
 def get_shared_index() -> SeekIndex:
     """Return the index in memory that lasts while any caller holds it. It is open, so later forks share it too."""
-    _shared.add(index := next(iter(_shared), None) or SeekIndex())
+    with _sharing:
+        _shared.add(index := next(iter(_shared), None) or SeekIndex())
     index.store()
     return index
 

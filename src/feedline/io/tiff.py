@@ -20,7 +20,7 @@ from feedline import kernels
 from feedline.batch.lazy import TIFF_STARTS
 from feedline.core.errors import DataError
 from feedline.core.spec import Array
-from feedline.io.codecs import ORIENTATION_TAG, REMEDY, check_size, make_decode_error
+from feedline.io.codecs import MAX_PIXELS, ORIENTATION_TAG, REMEDY, check_size, make_decode_error
 
 _SUBFILE_TYPE, _WIDTH, _HEIGHT, _BITS, _COMPRESSION, _PHOTOMETRIC = 254, 256, 257, 258, 259, 262
 _DESCRIPTION, _SAMPLES, _PLANAR, _PREDICTOR, _XMP, _DEPTH = 270, 277, 284, 317, 700, 32997
@@ -113,10 +113,11 @@ class SeekableTiff:
         return rows, slice(left // block_width, -(-(left + width) // block_width))
 
     def is_worth_seeking(self, top: int, left: int, height: int, width: int) -> bool:
-        """Whether a window lies inside the image, and is only a part of it, or in blocks that dwarf our Python."""
+        """Whether to read a window here. All of an image is left to the stock decoder, unless this is quicker."""
         is_inside = top + height <= self.height and left + width <= self.width
         is_quick = self.is_rgb and self._block[0] * self._block[1] >= _MIN_QUICK_BLOCK_PIXELS
-        return is_inside and (is_quick or (height, width) != (self.height, self.width))
+        is_part = (height, width) != (self.height, self.width)
+        return is_inside and (is_part or (is_quick and height * width <= MAX_PIXELS))
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any] | None:
@@ -183,6 +184,8 @@ class SeekableTiff:
         needed = (height - 1) * row_bytes + width * pixel_bytes
         try:
             content = decompress(stored, needed, self._block[0] * row_bytes)
+            if len(content) < needed:  # NumPy would not check an empty buffer
+                raise ValueError("a tile or strip is truncated or damaged")
             return np.ndarray(
                 (height, width, bands), self.dtype, content, 0, (row_bytes, pixel_bytes, self.dtype.itemsize)
             )

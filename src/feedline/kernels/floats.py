@@ -27,7 +27,8 @@ _TOLERANCE = np.float32(0.5)
 def edit(out: Array, images: Array, edits: Array, is_planar: bool, scratch: Array) -> int:
     """Run each image through its column of `edits`. Returns the first row that is out of range, or else -1.
 
-    `out` and `images` have a flat row for each image. `scratch` is two CHW images. GAMMA only clips.
+    `out` and `images` have a flat row for each image. `scratch` is two CHW images. A GAMMA must be the
+    last edit, since it only clips, and leaves the power to the caller.
     """
     planes, spare = scratch[0], scratch[1]
     for row in range(len(out)):

@@ -17,18 +17,19 @@ def transpose(out: Array, images: Array, channels: int, to_planes: bool) -> None
 
 
 @kernel
-def to_float16(out: Array, values: Array) -> None:
-    """Round flat float32 to the nearest float16, whose bits go into the uint16 `out`."""
+def to_float16(out: Array, values: Array) -> bool:
+    """Round flat float32 to float16, whose bits go into the uint16 `out`. Return False if one is too large or NaN."""
+    is_finite = True
     for at in range(len(values)):
         size = abs(values[at])
+        is_finite &= size < np.float32(65520)
         bits = np.float32(size).view(np.uint32)
         normal = np.uint32(bits - np.uint32((112 << 23) - 0xFFF) + (bits >> 13 & 1)) >> 13
         # Beside a half, a float32 has the precision of the least float16.
         small = np.float32(size + np.float32(0.5)).view(np.uint32) & 0x7FF
-        half = np.uint32(small if size < np.float32(2**-14) else np.minimum(normal, np.uint32(0x7C00)))
-        out[at] = (half if size == size else np.uint32(0x7E00)) | np.float32(values[at]).view(
-            np.uint32
-        ) >> 16 & 0x8000
+        sign = np.float32(values[at]).view(np.uint32) >> 16 & 0x8000
+        out[at] = np.uint32(small if size < np.float32(2**-14) else normal) | sign
+    return is_finite
 
 
 @helper

@@ -22,6 +22,8 @@ def decode(out: Array, stream: Array, starts: Array) -> int:
         out[code], starts[code] = code & 255, code
     position, at, stop, bits = int64(0), int64(LITERALS), len(out) - SLACK, 8 * (len(stream) - SLACK)
     free, width = int64(_END), int64(9)  # the last code that is known, though not yet its last byte
+    if read_bits(stream, 0) >> 64 - width != _CLEAR:  # as in the old kind, whose bits run the other way
+        return 0
     while at < stop and position + width <= bits:
         code = int64(read_bits(stream, position) >> 64 - width)
         position += width

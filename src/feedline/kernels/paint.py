@@ -37,7 +37,7 @@ PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 _CONSTANT, _EDGE, _REFLECT, _SYMMETRIC = range(4)
 _MAX_PREFETCHED = 4096  # bytes of a plane; the processor finds longer runs by itself
 _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end of each page
-_PAGES_AHEAD = 16  # images
+_IMAGES_AHEAD = 16
 _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
 _MAX_STAGED = 64 << 10  # bytes of a sample
@@ -76,8 +76,8 @@ def paint(
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
     may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
     for sample in range(start, stop):
-        if sample % _PAGES_AHEAD == 0:
-            _prefetch_pages(views[sample + _PAGES_AHEAD : sample + 2 * _PAGES_AHEAD], len(tile))
+        if sample % _IMAGES_AHEAD == 0:
+            _prefetch_pages(views[sample + _IMAGES_AHEAD : sample + 2 * _IMAGES_AHEAD], len(tile))
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0

@@ -61,7 +61,7 @@ def recompress(
                                 reader.coefficients, (group + part) * GROUP, between, idct.scales, component
                             )
                         group += blocks
-                # It cannot overflow, since rounding adds at most 510 to sums that are under 363, of 1,448.
+                # Its check for overflow cannot fail, since the coefficients come from real pixels.
                 transform_mcus(job, header, idct, reader, mcu_row, 1, column, planes)
             y = write_rows(job, header, mcu_row, y, planes, decoded)
         for channel in range(channels):

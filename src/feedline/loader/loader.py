@@ -135,7 +135,7 @@ class Loader:
         yields an empty batch, with a warning.
 
         Workers run at most `workers + 2` jobs ahead. A job is one batch, or up to 80 MiB of them when they are
-        quick to make, and twice that if workers often wait for the GIL. A `break` gives their memory back. Your
+        quick to make, and twice that if workers often wait, as for the GIL. A `break` gives their memory back. Your
         functions are called from several threads at once. A fork waits up to a minute for the batches being made,
         and the child can then use the same Loader. It also stays usable after Ctrl-C, which waits for a kernel that
         is compiling. A second Ctrl-C stops at once, but may leave locks held.

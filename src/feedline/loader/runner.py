@@ -27,12 +27,12 @@ Epochs: TypeAlias = Iterable[tuple[int, Schedule]]
 
 _JOB_SECONDS, _SECONDS_BETWEEN_JOBS = 0.1, 0.125
 _TIMED_JOBS = 9  # a median over them ignores hiccups, since each change of size costs fresh memory
-_MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 80 << 20, 24 << 20
+_MAX_JOB_BYTES, _EARNED_BYTES_PER_SECOND = 160 << 20, 24 << 20
 _MEMORY_SHARE, _MIN_JOBS_AHEAD = 1 / 32, 4
 _MAX_OUTPUT_SHARE = 2 / 3  # of the memory of a job
 _ARRAYS_PER_BATCH = 4  # that the first job holds at once, at a guess
 _MAX_PROBED_ROWS = 1 << 16
-_MAX_ROWS_OF_ANY_SIZE = 16  # in a job of several batches, which is then no larger than one usual batch
+_MAX_ROWS_OF_ANY_SIZE = 4  # in a job of several batches, since the next rows may be far larger than the last
 
 
 class BatchRunner:
@@ -74,7 +74,7 @@ class BatchRunner:
         with contextlib.closing(results):
             for result, blocked in results:
                 self.worker.buffers.resume()
-                self.sizer.peaks.append(result.peak_bytes)
+                self.sizer.record_memory(result.peak_bytes, result.batch_bytes)
                 received, count = time.perf_counter(), max(len(result.batches), 1)
                 self.stats.record_job(result, waited=received - asked)
                 yield from self.stats.unpack(result)
@@ -144,38 +144,35 @@ class JobSizer:
 
     A job is long enough to dwarf its Python, which takes a millisecond or two. Every job also interrupts a training
     loop, so jobs grow further, at a cost in memory, while the workers are ahead of the consumer. Beside a pure-Python
-    thread, each of a job's few waits for the GIL takes 5 ms. Jobs that stall like that may be twice as large.
+    thread, each of a job's few waits for the GIL takes 5 ms. Only jobs that stall, as then, may pass half the limit.
     """
 
     def __init__(self, worker: BatchWorker, batch_size: int, workers: int) -> None:
         specs = worker.plan.columns.values()
-        self._batch_bytes = batch_bytes = batch_size * sum(
+        row_bytes = sum(
             math.prod(length or 1 for length in spec.shape) * spec.dtype.itemsize for spec in specs
         )
+        self._batch_bytes = max(row_bytes * batch_size, 1)
         self._max_bytes = _choose_max_bytes()
         self._bytes_per_job = self._max_bytes * _MAX_OUTPUT_SHARE / count_jobs_ahead(workers)
-        self.max_batches = max(_MAX_JOB_BYTES // max(batch_bytes, 1), 1)
-        self._max_if_stalled = 2 * self.max_batches
-        if not worker.can_join_batches:
-            self._set_limit(1)
-        if not worker.plan.has_known_sizes:
-            self._set_limit(_MAX_ROWS_OF_ANY_SIZE // batch_size)
-        if any(isinstance(spec, ObjectsSpec) for spec in specs):
-            self._set_limit(self.max_batches // 2)  # a mosaic's files would no longer be read as one group
-        if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
-            rows = np.arange(min(len(worker.source), self.max_batches * batch_size, _MAX_PROBED_ROWS))
-            shards = len({*worker.source.remote_files(worker.names, rows)})
-            self._set_limit(len(rows) // shards // batch_size if shards else self.max_batches)
+        self.max_batches = _find_max_batches(worker, batch_size, _MAX_JOB_BYTES // self._batch_bytes)
         self._timings: deque[Timing] = deque(maxlen=_TIMED_JOBS)
         self.batches_per_job = 1
         self._earned_bytes = float(_EARNED_BYTES_PER_SECOND)
         """How large a job may become so far. A short run would spend more on fresh pages than larger jobs save."""
-        self.peaks = deque([_ARRAYS_PER_BATCH * batch_bytes + GROUP_BYTES], maxlen=_TIMED_JOBS)
+        self._peaks = deque([_ARRAYS_PER_BATCH * self._batch_bytes + GROUP_BYTES], maxlen=_TIMED_JOBS)
         """The memory that the latest jobs took, in bytes. The first is a guess."""
 
     def count_affordable_jobs(self) -> int:
         """Return how many jobs fit in the memory that a Loader may take."""
-        return max(self._max_bytes // max(*self.peaks, 1), _MIN_JOBS_AHEAD)
+        return max(self._max_bytes // max(*self._peaks, 1), _MIN_JOBS_AHEAD)
+
+    def record_memory(self, peak_bytes: int, batch_bytes: int) -> None:
+        """Record what a job's `Result` says of its memory, and shrink jobs at once if batches have grown."""
+        self._peaks.append(peak_bytes)
+        if batch_bytes > self._batch_bytes:
+            self._batch_bytes = batch_bytes
+            self.batches_per_job = max(min(self.batches_per_job, _MAX_JOB_BYTES // batch_bytes), 1)
 
     def record(self, timing: Timing) -> None:
         self._timings.append(timing)
@@ -183,22 +180,35 @@ class JobSizer:
         if len(self._timings) < _TIMED_JOBS:
             return
         usual = Timing(*map(statistics.median, zip(*self._timings, strict=True)))
-        wanted, limit = _JOB_SECONDS / max(usual.making, 1e-6), self.max_batches
-        max_bytes = min(self._bytes_per_job, self._earned_bytes)
+        wanted, max_bytes = (
+            _JOB_SECONDS / max(usual.making, 1e-6),
+            min(_MAX_JOB_BYTES / 2, self._earned_bytes),
+        )
         if usual.blocked < usual.using / 20:
             wanted = max(wanted, _SECONDS_BETWEEN_JOBS / usual.using)
         if usual.stalled > usual.making / 8:
-            wanted, limit, max_bytes = 2 * wanted, self._max_if_stalled, self._bytes_per_job
+            wanted, max_bytes = 2 * wanted, _MAX_JOB_BYTES
         # Few sizes, changed reluctantly, let buffers be reused.
-        size = self.batches_per_job
-        if wanted >= 2 * size and size < limit:
-            larger = min(2 * size, limit)
-            self.batches_per_job = larger if larger * self._batch_bytes <= max_bytes else size
+        size, fitting = self.batches_per_job, int(min(max_bytes, self._bytes_per_job) // self._batch_bytes)
+        if wanted >= 2 * size and (fitting >= 2 * size or max_bytes >= _MAX_JOB_BYTES / 2):
+            self.batches_per_job = max(min(2 * size, fitting, self.max_batches), size)
         elif wanted < size / 2:
             self.batches_per_job = max(size // 2, 1)
 
-    def _set_limit(self, batches: int) -> None:
-        self.max_batches = self._max_if_stalled = max(min(self.max_batches, batches), 1)
+
+def _find_max_batches(worker: BatchWorker, batch_size: int, fitting: int) -> int:
+    """Return the most batches that a job may ever have, given how many fit in its memory."""
+    if not worker.can_join_batches:
+        return 1
+    if not worker.plan.has_known_sizes:
+        fitting = min(fitting, _MAX_ROWS_OF_ANY_SIZE // batch_size)
+    if any(isinstance(spec, ObjectsSpec) for spec in worker.plan.columns.values()):
+        fitting //= 4  # a mosaic's files would no longer be read as one group
+    if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
+        rows = np.arange(min(len(worker.source), fitting * batch_size, _MAX_PROBED_ROWS))
+        if shards := len({*worker.source.remote_files(worker.names, rows)}):
+            fitting = len(rows) // shards // batch_size
+    return max(fitting, 1)
 
 
 def _choose_max_bytes() -> int:

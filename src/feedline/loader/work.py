@@ -21,7 +21,7 @@ from feedline.engine.source import Fetch, Options, Source, counting_fetches
 from feedline.engine.wrappers import find_mix_group_step
 from feedline.loader.batch_ops import BatchOps
 from feedline.loader.order import Order
-from feedline.loader.output import POSITIONS, ROWS
+from feedline.loader.output import POSITIONS, ROWS, list_arrays
 from feedline.ops.resizing import BatchChoice
 
 _MAX_BATCH_RETRIES = 4
@@ -83,6 +83,8 @@ class Result:
     """The rest of its time, for which its thread was not running."""
     peak_bytes: int = 0
     """The most memory that its large arrays took at once."""
+    batch_bytes: int = 0
+    """The size of its largest batch, if specs do not foretell that."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +119,10 @@ class BatchWorker:
                     result.error = error
         result.cpu_seconds, result.peak_bytes = time.thread_time() - began, usage.peak
         result.stalled_seconds = time.perf_counter() - clock - result.cpu_seconds
+        if result.batches and not self.plan.has_known_sizes and self.can_join_batches:
+            result.batch_bytes = max(
+                sum(array.nbytes for array in list_arrays(batch)) for batch in result.batches
+            )
         return result
 
     @functools.cached_property
@@ -135,6 +141,8 @@ class BatchWorker:
     def _try_all_at_once(self, job: Job, result: Result) -> bool:
         """Compute a job's batches as one, cut them apart, and return whether that worked."""
         sizes, positions = [*map(self.count_rows, job.batches)], self._list_positions(job)
+        if not all(sizes):  # an empty batch takes its shapes from the specs
+            return False
         try:
             columns = self.plan.batches(context := self._make_context(job, positions, result), sizes)
         except Exception:

@@ -81,5 +81,7 @@ class JPEG(NonGeometric):
     def apply(self, batch: Array, drawn: Array, spec: Spec) -> Array:
         if batch.dtype != np.uint8:
             return to_unit_floats(self.apply(to_bytes(batch), drawn, spec), batch.dtype)
-        order = slice(None, None, -1 if self.bgr else 1)
-        return from_hwc(recompress(as_hwc(batch, spec)[..., order], drawn.tolist())[..., order], spec)
+        images, qualities = as_hwc(batch, spec), drawn.tolist()
+        if self.bgr:  # a copy, since torch takes no negative strides
+            return from_hwc(recompress(images[..., ::-1], qualities)[..., ::-1].copy(order="K"), spec)
+        return from_hwc(recompress(images, qualities), spec)

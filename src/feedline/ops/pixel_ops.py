@@ -161,9 +161,9 @@ def _edit_floats(batch: Array, edits: Array, spec: Spec) -> Array:
     require(edits.shape[1] == len(images) and images.shape[1] == height * width * channels)
     out, scratch = allocate(images.shape, images.dtype), np.empty((2, channels, height, width), images.dtype)
     _refuse_range(batch, kernels.floats.edit(out, images, edits, spec.layout == "CHW", scratch))
-    if len(edits) and edits["kind"].item(0) == Kind.GAMMA:  # NumPy's power is vectorised, and LLVM's is not
-        for image, gamma in zip(out, edits["amount"][0].tolist(), strict=True):
-            np.power(image, gamma, out=image)
+    for row, edit_kind in enumerate(edits["kind"][-1].tolist() if len(edits) else ()):
+        if edit_kind == Kind.GAMMA:  # NumPy's power is vectorised, and LLVM's is not
+            np.power(out[row], edits["amount"].item(-1, row), out=out[row])
     return out.reshape(batch.shape).astype(batch.dtype, copy=False)
 
 
