@@ -15,7 +15,7 @@ from feedline.io import decoder
 
 Columns: TypeAlias = dict[str, Column]
 
-MAX_CHUNK_PIXELS = 36 * 2**20  # joining chunks costs a copy, so a usual batch of photos should be one
+MAX_CHUNK_PIXELS = 52 * 2**20  # joining chunks costs a copy, so a usual job of photos or mosaics should be one
 _MAX_SMALL_IMAGE_PIXELS = 2**19
 _FIRST_CHUNK_ROWS = 4
 
