@@ -46,3 +46,4 @@ def read_strip(content):
     """A shorter read is the start of a longer one."""
     short, long = (_decompress_lzw(memoryview(content), size) for size in (200, 14_400))
     assert np.array_equal(short, long[:200])
+    return "read" if len(short) == 200 else "cut short"
