@@ -15,7 +15,8 @@ from feedline.io import decoder
 
 Columns: TypeAlias = dict[str, Column]
 
-MAX_CHUNK_PIXELS = 52 * 2**20  # joining chunks costs a copy, so a usual job of photos or mosaics should be one
+# Joining chunks costs a copy, so a usual job of photos or mosaics should be one.
+MAX_CHUNK_PIXELS = 52 * 2**20
 _MAX_SMALL_IMAGE_PIXELS = 2**19
 _FIRST_CHUNK_ROWS = 4
 
