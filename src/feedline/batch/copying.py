@@ -18,7 +18,7 @@ def copy_batch(out: Array, values: Array) -> Array:
             stored = values.transpose(order)
             if values.shape[axis] == 3 and stored.flags.c_contiguous and stored.flags.aligned:
                 word = f"u{values.itemsize}"
-                source = _make_read_only(stored.reshape(len(out), -1).view(word))
+                source = make_read_only(stored.reshape(len(out), -1).view(word))
                 kernels.layouts.transpose(out.reshape(source.shape).view(word), source, 3, to_planes)
                 return out
     np.copyto(out, values)
@@ -40,11 +40,11 @@ def cast(values: Array, dtype: np.dtype[Any]) -> Array:
     ):
         return values.astype(dtype)
     out = allocate(values.shape, dtype)
-    flat = _make_read_only(to_contiguous(values).reshape(-1))
+    flat = make_read_only(to_contiguous(values).reshape(-1))
     return out if kernels.layouts.to_float16(out.reshape(-1).view(np.uint16), flat) else values.astype(dtype)
 
 
-def _make_read_only(view: Array) -> Array:
+def make_read_only(view: Array) -> Array:
     """Make a view read-only, since Numba would otherwise compile a kernel for each kind."""
     view.flags.writeable = False
     return view

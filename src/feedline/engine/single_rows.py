@@ -32,17 +32,16 @@ class SingleRows:
         pipeline = pipeline.keep(list(pipeline.columns))
         self._options = Options(exact=True, seek_index=_choose_index(pipeline))
         self._buffers = Buffers(_SPARE_BUFFERS)
-        self._fused, self._unfused = (
-            self._plan(pipeline, self._options),
-            self._plan(pipeline, Options(fuse=False)),
-        )
         self._ahead: DrawnAhead | None = None
         self._stepped: str | None = None
         nodes, uses = join_chains(pipeline.nodes, pipeline.uses), pipeline.uses
-        if not nodes:
-            self._fused = self._plan_stored(pipeline)
+        self._fused = self._plan(pipeline, self._options) if nodes else self._plan_stored(pipeline)
+        self._unfused = self._plan(pipeline, Options(fuse=False))
         # With one chain of steps, no other column needs its draws.
-        elif len(nodes) == len(nodes[0].inputs) == len(nodes[0].outputs) == uses[nodes[0].outputs[0]] == 1:
+        if (
+            len(nodes) == 1
+            and len(nodes[0].inputs) == len(nodes[0].outputs) == uses[nodes[0].outputs[0]] == 1
+        ):
             (stored,), (result,) = nodes[0].inputs, nodes[0].outputs
             if is_fixed(spec := pipeline.specs[stored]) and not pipeline.source.runs_python:
                 self._ahead = DrawnAhead(plan_stages(nodes[0].steps, self._options), spec)

@@ -8,6 +8,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import aligned_empty, allocate
 from feedline.batch.lazy import view_batch
+from feedline.batch.user_values import to_pil
 from feedline.core.spec import Array
 
 _MIN_WIDTH = 5  # libjpeg upsamples narrower images in another way
@@ -41,11 +42,7 @@ def recompress(images: Array, qualities: list[int]) -> Array:
 
 
 def _encode(image: Array, quality: int) -> io.BytesIO:
-    from PIL import Image
-
-    Image.fromarray(image if image.shape[2] == 3 else image[..., 0]).save(
-        file := io.BytesIO(), "JPEG", quality=quality
-    )
+    to_pil(image).save(file := io.BytesIO(), "JPEG", quality=quality)
     return file
 
 

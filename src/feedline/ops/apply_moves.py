@@ -9,7 +9,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import allocate
 from feedline.batch.calls import run_kernel
-from feedline.batch.copying import to_contiguous
+from feedline.batch.copying import make_read_only, to_contiguous
 from feedline.batch.lazy import require, view_batch
 from feedline.core.errors import DataError, renumber_errors
 from feedline.core.spec import Array, Spec
@@ -231,10 +231,7 @@ def _displace_by_fields(images: Array, fields: Array, move: DisplaceMove, fill: 
 
 
 def _to_kernel_dtype(values: Array, blends: bool) -> Array:
-    """Return a read-only array in a dtype that Numba computes with. Pixels that are only copied become words.
-
-    All are made read-only, since Numba would otherwise compile each kernel for both kinds.
-    """
+    """Return a read-only array in a dtype that Numba computes with. Pixels that are only copied become words."""
     values = to_contiguous(values)
     if blends:
         kind, size = values.dtype.kind, values.dtype.itemsize
@@ -244,9 +241,7 @@ def _to_kernel_dtype(values: Array, blends: bool) -> Array:
     else:
         pixel = values.shape[-1] * values.dtype.itemsize
         values = values.view(f"u{min(pixel & -pixel, 8)}")
-    values = np.require(values, requirements="A")
-    values.flags.writeable = False
-    return values
+    return make_read_only(np.require(values, requirements="A"))
 
 
 def _restore_dtype(out: Array, dtype: np.dtype[Any], blends: bool) -> Array:

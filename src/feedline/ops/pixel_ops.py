@@ -13,7 +13,7 @@ from feedline import kernels
 from feedline.batch.buffers import allocate
 from feedline.batch.calls import Calls
 from feedline.batch.context import Draws
-from feedline.batch.copying import to_contiguous
+from feedline.batch.copying import make_read_only, to_contiguous
 from feedline.batch.lazy import ImageViews, require, view_batch
 from feedline.core.errors import DataError, RowError
 from feedline.core.spec import Array, Spec, image_axes, known_axes
@@ -148,12 +148,9 @@ def to_unit_floats(batch: Array, dtype: np.dtype[Any]) -> Array:
 
 
 def _flatten_floats(batch: Array) -> Array:
-    """Return float32 or float64 rows. They are read-only, since Numba would compile a kernel for each kind."""
-    rows = np.require(
-        to_contiguous(batch), np.float64 if batch.itemsize > 4 else np.float32, ["C", "A"]
-    ).reshape(len(batch), -1)
-    rows.flags.writeable = False
-    return rows
+    """Return the batch as read-only rows of float32 or float64."""
+    dtype = np.float64 if batch.itemsize > 4 else np.float32
+    return make_read_only(np.require(to_contiguous(batch), dtype, ["C", "A"]).reshape(len(batch), -1))
 
 
 def _edit_floats(batch: Array, edits: Array, spec: Spec) -> Array:
