@@ -9,6 +9,7 @@ from numba import types
 from feedline.kernels.jit import helper
 from feedline.kernels.simd import (
     LANES,
+    emit_shuffle,
     instruction,
     load_byte,
     load_bytes,
@@ -121,9 +122,6 @@ def _transpose_block(typing: Any, source: Any, source_step: Any, target: Any, ta
             address = builder.add(first, builder.mul(step, step.type(number)))
             return builder.inttoptr(address, ir.VectorType(ir.IntType(8), length).as_pointer())
 
-        def shuffle(first: Any, second: Any, lanes: list[int]) -> Any:
-            return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
-
         halves = [
             [
                 square + start + lane + row
@@ -138,10 +136,14 @@ def _transpose_block(typing: Any, source: Any, source_step: Any, target: Any, ta
             for number in range(BLOCK_HEIGHT)
         ]
         for _ in range(4):
-            rows = [shuffle(rows[number], rows[number + 8], half) for number in range(8) for half in halves]
+            rows = [
+                emit_shuffle(builder, rows[number], rows[number + 8], half)
+                for number in range(8)
+                for half in halves
+            ]
         for number, row in enumerate(rows):
             for square in (0, BLOCK_HEIGHT):
-                column = shuffle(row, row, list(range(square, square + BLOCK_HEIGHT)))
+                column = emit_shuffle(builder, row, row, range(square, square + BLOCK_HEIGHT))
                 builder.store(
                     column, point_to_row(values[2], values[3], square + number, BLOCK_HEIGHT), align=1
                 )

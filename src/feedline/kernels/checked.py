@@ -24,7 +24,7 @@ def make_reader(lanes: int) -> Callable[..., Any]:
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             pointee, size = context.get_value_type(result), lanes * array.dtype.bitwidth // 8
-            return builder.load(_emit_pointer(context, builder, signature, values, pointee, size), align=1)
+            return builder.load(emit_pointer(context, builder, signature, values, pointee, size), align=1)
 
         return result(array, types.int64), emit
 
@@ -38,7 +38,7 @@ def write(typing: Any, array: Any, index: Any, value: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(
-            values[2], _emit_pointer(context, builder, signature, values, values[2].type, bits // 8), align=1
+            values[2], emit_pointer(context, builder, signature, values, values[2].type, bits // 8), align=1
         )
 
     return types.none(array, types.int64, value), emit
@@ -49,7 +49,7 @@ def read_word(typing: Any, array: Any, index: Any) -> Any:
     """Read eight bytes as a uint64. Numba runs on little-endian processors only."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_emit_pointer(context, builder, signature, values, _WORD, 8), align=1)
+        return builder.load(emit_pointer(context, builder, signature, values, _WORD, 8), align=1)
 
     return types.uint64(array, types.int64), emit
 
@@ -60,7 +60,7 @@ def read_bits(typing: Any, array: Any, position: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         at_byte = values[0], builder.lshr(values[1], _WORD(3))
-        word = builder.load(_emit_pointer(context, builder, signature, at_byte, _WORD, 8), align=1)
+        word = builder.load(emit_pointer(context, builder, signature, at_byte, _WORD, 8), align=1)
         return builder.shl(builder.bswap(word), builder.and_(values[1], _WORD(7)))
 
     return types.uint64(array, types.int64), emit
@@ -77,7 +77,7 @@ def array_at(typing: Any, address: Any, length: Any) -> Any:
     return result(types.int64, types.int64), emit
 
 
-def _emit_pointer(context: Any, builder: Any, signature: Any, values: Any, pointee: Any, size: int) -> Any:
+def emit_pointer(context: Any, builder: Any, signature: Any, values: Any, pointee: Any, size: int) -> Any:
     """Emit a pointer to `size` bytes, at the array and index that are an intrinsic's first two arguments."""
     kind = signature.args[0]
     array, index = context.make_array(kind)(context, builder, values[0]), values[1]

@@ -16,13 +16,20 @@ from feedline.kernels.jit import Record, by_rows, helper, inlined, with_gil
 from feedline.kernels.jpeg.blocks import (
     BLOCKS,
     load_quant_table,
-    prepare_reader,
     write_rows,
 )
 from feedline.kernels.jpeg.decode import IN_FULL, transform_mcus
-from feedline.kernels.jpeg.headers import DHT, FIRST_DC_TABLE, PROGRESSIVE, SOS, TABLES, find_tables
+from feedline.kernels.jpeg.headers import (
+    DHT,
+    FIRST_DC_TABLE,
+    PROGRESSIVE,
+    SOS,
+    TABLES,
+    count_blocks,
+    find_tables,
+)
 from feedline.kernels.jpeg.huffman import EOI, unstuff
-from feedline.kernels.jpeg.walk import count_blocks
+from feedline.kernels.jpeg.symbols import prepare_reader
 from feedline.kernels.simd import count_ones, find_lowest_one, unlikely
 
 _PEEK_BITS, _UNSENT, _MAX_DC, _MAX_BITS = 10, 14, 2048, 14
@@ -104,8 +111,8 @@ def _read_scans(
     """Read every scan, and return whether all are regular and together send every bit."""
     for block in range(header.mcus * count_blocks(header)):
         blocks.masks[block] = 0
-    for block in range(1 + _count_wanted(job, header)):  # one that only fills an MCU may get no DC
-        blocks.values[64 * block] = 0
+    for at in range(64 + 64 * _count_wanted(job, header)):
+        blocks.values[np.uint64(at)] = 0
     for at in range(len(scan.sent)):
         scan.sent[at] = _UNSENT if at < 64 * header.components else 0
     for table in range(TABLES):
@@ -338,7 +345,9 @@ def _refine(
             return -1, 0
         new = zeros & -zeros
         passed = waiting & new - 1
-        blocks.values[np.uint64(at + 1 + find_lowest_one(new))] = (2 * _take(bits << length, 1) - 1) * unit
+        blocks.values[np.uint64(at + 1 + find_lowest_one(new))] = (
+            (2 * _take(bits << length, 1) - 1) * unit * size
+        )
         corrections, position = _append_bits(
             corrections, stream, position + length + size, count_ones(passed)
         )
@@ -379,20 +388,15 @@ def _write_window(
     job: Record, header: Record, scratch: Record, blocks: Blocks, planes: Array, out: Array
 ) -> bool:
     """Turn the window's coefficients into pixels. Return False if the fallback decoder must do it instead."""
-    reader, per_mcu, y, at = scratch.reader, count_blocks(header), job.top, 64
-    prepare_reader(reader, header)
+    coefficients, y, at = scratch.reader.coefficients, job.top, 64
+    prepare_reader(scratch.reader, header)
     for row in range(job.first_row, job.last_row + 1):
         for column in range(0, job.columns, BLOCKS):
-            first = (row * header.mcus_across + job.first_column + column) * per_mcu
-            for block in range(min(BLOCKS, job.columns - column) * per_mcu):
-                mask = blocks.masks[first + block]
-                reader.coefficients[reader.layout[64 * block].slot] = blocks.values[at]
-                while mask:
-                    index, mask = 1 + find_lowest_one(mask), mask & mask - 1
-                    slot = reader.layout[np.uint64(64 * block + index)].slot
-                    reader.coefficients[slot] = blocks.values[np.uint64(at + index)]
-                at += 64
-            if not transform_mcus(job, header, scratch.idct, reader, row, 1, column, planes):
+            count = 64 * min(BLOCKS, job.columns - column) * count_blocks(header)
+            for index in range(count):
+                coefficients[np.uint64(index)] = blocks.values[np.uint64(at + index)]
+            at += count
+            if not transform_mcus(job, header, scratch.idct, coefficients, row, column, planes):
                 return False
         y = write_rows(job, header, row, y, planes, out)
     return True

@@ -11,8 +11,15 @@ from feedline.core.spec import Array
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.checked import make_reader, write
 from feedline.kernels.jit import Record, helper, inlined, no_alloc
-from feedline.kernels.jpeg.blocks import BLOCKS, GROUP, PAIRED, PAIRED_VALUES, load_quant_table, write_rows
-from feedline.kernels.jpeg.decode import transform_mcus
+from feedline.kernels.jpeg.blocks import (
+    BLOCKS,
+    PAIRED,
+    PAIRED_VALUES,
+    inverse_dct,
+    load_quant_table,
+    row_start,
+    write_rows,
+)
 from feedline.kernels.simd import address_of, make_loader, memset, to_float32, to_int32
 
 MCU_ROWS = 16
@@ -39,7 +46,7 @@ def recompress(
     `tables` has each image's quantisation tables as a file would, for luma and chroma. The one job and header are
     for a whole image, and the next three arrays are the decoder's. `samples` is (3, `MCU_ROWS`, a padded width).
     """
-    job, header, idct, reader = jobs[0], headers[0], scratch[0].idct, scratch[0].reader
+    job, header, idct = jobs[0], headers[0], scratch[0].idct
     sampling, (_, channels, height, width) = header.h_sampling, out.shape
     for row in range(len(views)):
         for component in range(channels):
@@ -47,22 +54,17 @@ def recompress(
         y = 0
         for mcu_row in range(job.last_row + 1):
             _load_samples(samples, views[row], channels, 8 * sampling * mcu_row)
-            for column in range(0, job.columns, BLOCKS):
-                parts, group = -(-min(BLOCKS, job.columns - column) * sampling // BLOCKS), 0
-                for component in range(channels):
-                    blocks = 1 if component else sampling
-                    for block_row in range(blocks):
-                        for part in range(min(parts, blocks)):
-                            corner = address_of(samples[component, 8 * block_row]) + 8 * (
-                                blocks * column + BLOCKS * part
-                            )
-                            _transform_rows(between, corner, samples.strides[1])
-                            _transform_columns(
-                                reader.coefficients, (group + part) * GROUP, between, idct.scales, component
-                            )
-                        group += blocks
-                # Its check for overflow cannot fail, since the coefficients come from real pixels.
-                transform_mcus(job, header, idct, reader, mcu_row, 1, column, planes)
+            for component in range(channels):
+                blocks = 1 if component else sampling
+                for block_row in range(blocks):
+                    start = row_start(job, component, 8 * (mcu_row * blocks + block_row))
+                    for x in range(0, 8 * blocks * job.columns, 8 * BLOCKS):
+                        _transform_rows(
+                            between, address_of(samples[component, 8 * block_row]) + x, samples.strides[1]
+                        )
+                        _transform_columns(idct, between, component)
+                        # Its check for overflow cannot fail, since the coefficients come from real pixels.
+                        inverse_dct(idct, component, planes, start + x, job.stride)
             y = write_rows(job, header, mcu_row, y, planes, decoded)
         for channel in range(channels):
             source = address_of(decoded) + channel * job.channel_step
@@ -124,9 +126,7 @@ def _transform_rows(between: Array, corner: int, stride: int) -> None:
 
 
 @helper
-def _transform_columns(
-    coefficients: Array, group: int, between: Array, scales: Array, component: int
-) -> None:
+def _transform_columns(idct: Record, between: Array, component: int) -> None:
     """Finish the DCT, and store it quantised, in the decoder's layout."""
     for x in range(8):
         at, scale = 8 * x * BLOCKS, 64 * component + 8 * x
@@ -137,9 +137,9 @@ def _transform_columns(
             _read_values(between, at + 6 * BLOCKS), _read_values(between, at + 7 * BLOCKS),
         )  # fmt: skip
         for pair in range(4):
-            low = _quantize(outputs[PAIRED[2 * pair]], scales[scale + 2 * pair])
-            high = _quantize(outputs[PAIRED[2 * pair + 1]], scales[scale + 2 * pair + 1])
-            write(coefficients, group + (4 * x + pair) * PAIRED_VALUES, low & 0xFFFF | high << 16)
+            low = _quantize(outputs[PAIRED[2 * pair]], idct.scales[scale + 2 * pair])
+            high = _quantize(outputs[PAIRED[2 * pair + 1]], idct.scales[scale + 2 * pair + 1])
+            write(idct.group, (4 * x + pair) * PAIRED_VALUES, low & 0xFFFF | high << 16)
 
 
 @inlined

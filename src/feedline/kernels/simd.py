@@ -67,7 +67,7 @@ def make_shuffler(order: Iterable[int]) -> Callable[..., Any]:
 
     def shuffle(typing: Any, first: Any, second: Any) -> Any:
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.shuffle_vector(*values, _make_lane_indices(indices))
+            return emit_shuffle(builder, values[0], values[1], indices)
 
         return Vector(first.element, len(indices))(first, second), emit
 
@@ -317,8 +317,8 @@ def dot_pairs(typing: Any, left: Any, right: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         products = builder.mul(*(builder.sext(v, ir.VectorType(ir.IntType(32), left.lanes)) for v in values))
-        halves = (_make_lane_indices(range(start, left.lanes, 2)) for start in (0, 1))
-        return builder.add(*(builder.shuffle_vector(products, products, half) for half in halves))
+        halves = (range(start, left.lanes, 2) for start in (0, 1))
+        return builder.add(*(emit_shuffle(builder, products, products, half) for half in halves))
 
     return Vector(types.int32, left.lanes // 2)(left, left), emit
 
@@ -345,9 +345,10 @@ def where_equal(typing: Any, left: Any, right: Any, then: Any, otherwise: Any) -
     return left(left, left, left, left), emit
 
 
-def _make_lane_indices(numbers: Iterable[int]) -> Any:
-    indices = list(numbers)
-    return ir.Constant(ir.VectorType(ir.IntType(32), len(indices)), indices)
+def emit_shuffle(builder: Any, first: Any, second: Any, order: Iterable[int]) -> Any:
+    """Emit a vector of the lanes in `order`, counting through both of those given."""
+    indices = list(order)
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(indices))(indices))
 
 
 def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
@@ -358,7 +359,7 @@ def _broadcast(context: Any, builder: Any, value: Any, kind: Any, vector: Vector
     first = builder.insert_element(
         empty, context.cast(builder, value, kind, vector.element), ir.IntType(32)(0)
     )
-    return builder.shuffle_vector(first, empty, _make_lane_indices([0] * vector.lanes))
+    return emit_shuffle(builder, first, empty, [0] * vector.lanes)
 
 
 def _define_operator(symbol: Callable[..., Any], signed: str, unsigned: str = "", floats: str = "") -> None:

@@ -1,9 +1,8 @@
-"""From a JPEG's bits to coefficients, samples and pixels, rounding as libjpeg does.
+"""From a JPEG's coefficients to samples and pixels, rounding as libjpeg does.
 
-1. `read_mcus` decodes the Huffman symbols. Within one row each symbol waits for the one before, and no processor can
-   guess where a block ends. So rows take turns, and what a symbol means comes from tables instead of branches.
-2. `inverse_dct` works on a group of blocks, one block to a vector lane, so nothing is transposed. In a group each
-   column of coefficients is four vectors, and a lane holds two coefficients that are multiplied and summed at once.
+1. `load_group` gathers a group of blocks, one block to a vector lane. In a group each column of coefficients is four
+   vectors, and a lane holds two coefficients that are multiplied and summed at once.
+2. `inverse_dct` turns the group into samples, and need transpose nothing between its passes.
 3. `write_rows` upsamples the chroma and converts to RGB. It works in whole vectors, so it reads and writes up to
    `RUN` samples too many.
 """
@@ -11,31 +10,26 @@
 from typing import Any
 
 import numpy as np
-from numba import int64
+from llvmlite import ir
+from numba import int64, types
 
 from feedline.core.spec import Array
-from feedline.kernels.checked import make_reader, read_bits, write
+from feedline.kernels.checked import emit_pointer, make_reader, write
 from feedline.kernels.jit import Record, helper, inlined
-from feedline.kernels.jpeg.huffman import (
-    ENTRIES,
-    PAIR_REACH,
-    PAIRS,
-    decode_value,
-    look_up_any,
-)
 from feedline.kernels.simd import (
     LANES,
     as_int16,
     as_int32,
     clamp,
     dot_pairs,
+    emit_shuffle,
     has_nonzero_lane,
+    instruction,
     make_shuffler,
     splat,
     to_int16,
     to_int32,
     to_uint8,
-    unlikely,
 )
 
 BLOCKS = LANES  # in a group
@@ -45,8 +39,6 @@ GROUP = 64 * BLOCKS  # int16 in a group
 PAIRED = (0, 4, 2, 6, 1, 3, 5, 7)  # the order of the eight inputs to a transform
 _ZIGZAG = sorted(np.ndindex(8, 8), key=lambda at: (sum(at), at[0] if sum(at) % 2 else at[1]))
 _COLUMN_ORDER = np.array([8 * column + PAIRED.index(row) for row, column in _ZIGZAG], np.uint16)
-_SLOTS = _COLUMN_ORDER // 2 * PAIRED_VALUES + _COLUMN_ORDER % 2
-"""Where in a group each coefficient of its first block lies, in the order of the scan."""
 
 # What libjpeg's butterflies come to, in units of 2**-13: the weights of a pair of inputs in a sum.
 _WEIGHTS = np.array(
@@ -60,6 +52,7 @@ _WEIGHTS = np.array(
 
 IDCT = np.dtype(
     [
+        ("group", np.int16, GROUP),
         ("between", np.int16, GROUP),  # the values between the two passes
         ("scales", np.int16, 3 * 64),  # each component's quantisation table
         ("weights", np.int16, 32),  # as constants, LLVM would turn some into shifts and do worse
@@ -71,138 +64,69 @@ _repeat = make_shuffler([0, 1] * BLOCKS)
 _interleave = make_shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
 _odd_lanes = make_shuffler(lane + half for lane in range(1, PAIRED_VALUES, 2) for half in (0, PAIRED_VALUES))
 
-ROWS = 4  # of MCUs, which are read in turns
-ROW_GROUPS = 6  # each row of luma blocks in an MCU has `header.h_sampling` groups, then each chroma has one
-_COEFFICIENTS = ROW_GROUPS * GROUP + 128  # with room for a run of zeros that goes too far
-STREAM_SLACK = 4 * _COEFFICIENTS  # bytes that may be read past the end before that is noticed
-
-_CURSOR = np.dtype(
-    [
-        ("position", np.int64),  # in bits
-        ("index", np.int64),  # of the last coefficient, counting through the MCUs being read
-        ("stop", np.int64),  # the index of the next restart, or else the last
-        ("mcu", np.int64),  # in the whole scan
-        ("done", np.int64),  # of the MCUs being read
-        ("predictors", np.int64, 3),  # each component's last DC coefficient
-    ]
-)
-_LAYOUT = np.dtype(
-    [
-        ("slot", np.uint16),  # where the coefficient goes among those of its row
-        ("table", np.uint16),  # the first entry of the table for a symbol that starts here
-    ]
-)
-READER = np.dtype(
-    [
-        ("layout", _LAYOUT, _COEFFICIENTS),  # first, which saves `_read_symbol` two instructions
-        ("coefficients", np.int16, ROWS * ROW_GROUPS * GROUP),
-        ("cursors", _CURSOR, ROWS),
-    ]
-)
-
 RUN = 32  # samples in a vector
-RING = 16 * (ROWS + 4)  # rows of each component's samples in scratch: those just read, and the ones before
+RING = 128  # rows of each component's samples in scratch: those being read, and the ones before
 MARGIN = 64  # bytes before each of those rows; twice as many follow it
 
 _read = make_reader(RUN)
 
 
-@helper
-def prepare_reader(reader: Record, header: Record) -> None:
-    """Work out for an image where each coefficient goes and which table decodes it, and zero the coefficients."""
-    luma_blocks, index = header.h_sampling * header.v_sampling, 0
-    for mcu in range(BLOCKS):
-        for block in range(luma_blocks + header.components - 1):
-            component, group, lane = max(0, block - luma_blocks + 1), block, mcu
-            if header.h_sampling == 2 and component == 0:
-                lane = 2 * mcu + (block & 1)
-                group, lane = (block & 2) + lane // BLOCKS, lane % BLOCKS
-            start, table = group * GROUP + 2 * lane, header.ac[component] * ENTRIES
-            for step in range(64):
-                target = reader.layout[np.uint64(index + step)]
-                target.slot, target.table = (
-                    start + _SLOTS[step],
-                    table + (PAIRS if step < 64 - PAIR_REACH else 0),
-                )
-            reader.layout[index].table = header.dc[component] * ENTRIES
-            index += 64
-    for spare in range(index, index + 128):
-        reader.layout[spare].slot = reader.layout[spare].table = 0
-    for slot in range(len(reader.coefficients)):
-        reader.coefficients[slot] = 0
+@instruction
+def load_group(typing: Any, group: Any, coefficients: Any, first: Any, odd_step: Any, pair_step: Any) -> Any:
+    """Move `BLOCKS` blocks from the order of the scan into a group, and leave zeros in their place.
+
+    Block n begins at `first + n % 2 * odd_step + n // 2 * pair_step`.
+    """
+    vector = ir.VectorType(ir.IntType(16), PAIRED_VALUES)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def point(array: Any, index: Any) -> Any:
+            return emit_pointer(context, builder, signature, (array, index), vector, 2 * PAIRED_VALUES)
+
+        def take(block: int, half: int) -> Any:
+            at = builder.add(values[2], number(half))
+            for step, count in (values[3], block % 2), (values[4], block // 2):
+                at = builder.add(at, builder.mul(step, number(count)))
+            loaded = builder.load(pointer := point(values[1], at), align=1)
+            builder.store(vector(None), pointer, align=1)
+            return loaded
+
+        number, pairs = values[2].type, []
+        for half in (0, PAIRED_VALUES):
+            pairs += _emit_transpose(builder, [take(block, half) for block in range(BLOCKS)])
+        for slot, (low, high) in enumerate(np.argsort(_COLUMN_ORDER).reshape(-1, 2).tolist()):
+            lanes = [
+                2 * block + lane for block in range(BLOCKS) for lane in (low % 2, PAIRED_VALUES + high % 2)
+            ]
+            paired = emit_shuffle(builder, pairs[low // 2], pairs[high // 2], lanes)
+            builder.store(paired, point(values[0], number(slot * PAIRED_VALUES)), align=1)
+
+    return types.none(group, coefficients, *[types.int64] * 3), emit
 
 
-@helper
-def read_mcus(reader: Record, header: Record, codes: Record, stream: Array, rows: int, count: int) -> bool:
-    """Read `count` MCUs, at most `BLOCKS`, at each of the first `rows` cursors. Return False if one leaves the scan."""
-    luma_blocks = header.h_sampling * header.v_sampling
-    blocks = luma_blocks + header.components - 1
-    for row in range(ROWS):
-        cursor = reader.cursors[row]
-        cursor.done = 0
-        if row >= rows:
-            cursor.done, cursor.position, cursor.mcu = count, 0, 0
-    while True:  # once, unless there are restarts
-        finished = True
-        for row in range(ROWS):
-            cursor = reader.cursors[row]
-            until = min(count, cursor.done + header.interval - cursor.mcu % header.interval)
-            cursor.index, cursor.stop = 64 * blocks * cursor.done - 1, 64 * blocks * until - 1
-            finished &= cursor.done == count
-            if cursor.position > 8 * (len(stream) - STREAM_SLACK):
-                return False
-        if finished:
-            return True
-        _read_symbols(reader, codes, stream)
+def _emit_transpose(builder: Any, rows: list[Any]) -> list[Any]:
+    """Transpose a square of pairs of int16.
 
-        for row in range(rows):
-            cursor, start = reader.cursors[row], row * ROW_GROUPS * GROUP
-            until = (cursor.stop + 1) // (64 * blocks)
-            for component in range(header.components):  # so far, a DC coefficient is a difference
-                first = luma_blocks + component - 1 if component else 0
-                predictor = cursor.predictors[component]
-                for mcu in range(cursor.done, until):
-                    for block in range(first, luma_blocks + component):
-                        slot = np.uint64(start + reader.layout[np.uint64(64 * (mcu * blocks + block))].slot)
-                        predictor += reader.coefficients[slot]
-                        reader.coefficients[slot] = predictor
-                cursor.predictors[component] = predictor
-            cursor.mcu, cursor.done = cursor.mcu + until - cursor.done, until
-            if cursor.mcu % header.interval == 0:
-                cursor.position = cursor.position + 7 & -8
-                cursor.predictors[0] = cursor.predictors[1] = cursor.predictors[2] = 0
+    It shuffles whole 16-byte parts and then within them, which are the two kinds that are cheap on any processor.
+    """
+    lanes = np.arange(2 * PAIRED_VALUES).reshape(
+        2, 4, 2, 2, 2
+    )  # by vector, part, half of that, pair and value
+    across = lanes.reshape(4, 2, 8).transpose(1, 0, 2).reshape(2, -1).tolist()
+    within = lanes.transpose(2, 1, 3, 0, 4).reshape(2, -1).tolist()
 
+    def shuffle_parts(a: Any, b: Any, c: Any, d: Any) -> list[Any]:
+        return [
+            emit_shuffle(builder, left, right, order) for order in across for left, right in ((a, b), (c, d))
+        ]
 
-@helper
-def _read_symbols(reader: Record, codes: Record, stream: Array) -> None:
-    """Advance each cursor to its stop. Positions and indices are scalars meanwhile, which stay in registers."""
-    first, second, third, fourth = reader.cursors[0], reader.cursors[1], reader.cursors[2], reader.cursors[3]
-    a, b, c, d = first.position, second.position, third.position, fourth.position
-    i, j, k, m = first.index, second.index, third.index, fourth.index
-    while i < first.stop or j < second.stop or k < third.stop or m < fourth.stop:
-        a, i = _read_symbol(reader, codes, stream, 0, a, i)
-        b, j = _read_symbol(reader, codes, stream, 1, b, j)
-        c, k = _read_symbol(reader, codes, stream, 2, c, k)
-        d, m = _read_symbol(reader, codes, stream, 3, d, m)
-    first.position, second.position, third.position, fourth.position = a, b, c, d
+    def shuffle_pairs(a: Any, b: Any, c: Any, d: Any) -> list[Any]:
+        return [
+            emit_shuffle(builder, left, right, order) for left, right in ((a, c), (b, d)) for order in within
+        ]
 
-
-@inlined
-def _read_symbol(
-    reader: Record, codes: Record, stream: Array, row: int, position: int, index: int
-) -> tuple[int, int]:
-    """Read one or two symbols of a row that has not reached its stop. Returns its new position and index."""
-    if unlikely(index >= reader.cursors[np.uint64(row)].stop):
-        return position, index
-    bits, start = read_bits(stream, position), row * ROW_GROUPS * GROUP
-    entry = look_up_any(codes, int64(reader.layout[np.uint64(index + 1)].table), bits)
-    position += entry.length
-    reader.coefficients[np.uint64(start + reader.layout[np.uint64(index + entry.first_step)].slot)] = (
-        entry.first_value
-    )
-    index = index + entry.step | entry.jump
-    reader.coefficients[np.uint64(start + reader.layout[np.uint64(index)].slot)] = decode_value(entry, bits)
-    return position, index
+    quarters = [shuffle_parts(*shuffle_parts(*rows[start::4])) for start in range(4)]
+    return [row for four in zip(*quarters, strict=True) for row in shuffle_pairs(*shuffle_pairs(*four))]
 
 
 @helper
@@ -221,17 +145,15 @@ def load_quant_table(idct: Record, component: int, content: Array, at: int) -> N
 
 
 @helper
-def inverse_dct(
-    idct: Record, coefficients: Array, group: int, component: int, planes: Array, at: int, stride: int
-) -> bool:
-    """Transform the group of blocks at `group`, write them side by side in `planes`, and zero the group.
+def inverse_dct(idct: Record, component: int, planes: Array, at: int, stride: int) -> bool:
+    """Transform the blocks of `idct.group`, and write them side by side in `planes`.
 
     Returns False if a value is so large that libjpeg-turbo's 16-bit sums might overflow. No image encodes to such.
     """
     between, overflow = idct.between, splat(np.int32(0))
     for pair in range(4):  # two columns at a time, whose results are a pair of inputs to each row
-        left = _transform_column(idct, coefficients, group, component, PAIRED[2 * pair])
-        right = _transform_column(idct, coefficients, group, component, PAIRED[2 * pair + 1])
+        left = _transform_column(idct, component, PAIRED[2 * pair])
+        right = _transform_column(idct, component, PAIRED[2 * pair + 1])
         for row in range(8):
             overflow = overflow | left[row] + (1 << 25) | right[row] + (1 << 25)
             write(
@@ -257,24 +179,22 @@ def inverse_dct(
 
 
 @inlined
-def _transform_column(idct: Record, coefficients: Array, group: int, component: int, column: int) -> Any:
-    start, scale = group + 4 * PAIRED_VALUES * column, 64 * component + 8 * column
+def _transform_column(idct: Record, component: int, column: int) -> Any:
     return _idct_1d(
         idct.weights,
-        _dequantize(coefficients, start, idct.scales, scale),
-        _dequantize(coefficients, start + PAIRED_VALUES, idct.scales, scale + 2),
-        _dequantize(coefficients, start + 2 * PAIRED_VALUES, idct.scales, scale + 4),
-        _dequantize(coefficients, start + 3 * PAIRED_VALUES, idct.scales, scale + 6),
+        _dequantize(idct, component, 4 * column),
+        _dequantize(idct, component, 4 * column + 1),
+        _dequantize(idct, component, 4 * column + 2),
+        _dequantize(idct, component, 4 * column + 3),
         int64(1 << 10),
     )
 
 
 @inlined
-def _dequantize(coefficients: Array, at: int, scales: Array, scale: int) -> Any:
-    """Return a vector of coefficients times their quantisers, and zero it for the next group."""
-    pairs, two = _read_pairs(coefficients, at), _read_two(scales, scale)
-    write(coefficients, at, pairs & 0)
-    return pairs * _repeat(two, two)
+def _dequantize(idct: Record, component: int, pair: int) -> Any:
+    """Return a vector of the group's coefficients times their quantisers."""
+    two = _read_two(idct.scales, 64 * component + 2 * pair)
+    return _read_pairs(idct.group, pair * PAIRED_VALUES) * _repeat(two, two)
 
 
 @inlined

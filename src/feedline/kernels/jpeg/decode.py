@@ -8,24 +8,29 @@ from feedline.kernels.hashing import xxh64
 from feedline.kernels.jit import Record, by_rows, inlined, with_gil
 from feedline.kernels.jpeg.blocks import (
     BLOCKS,
-    GROUP,
     IDCT,
     MARGIN,
-    READER,
     RING,
-    ROW_GROUPS,
-    ROWS,
     RUN,
-    STREAM_SLACK,
     inverse_dct,
+    load_group,
     load_quant_table,
-    prepare_reader,
-    read_mcus,
     row_start,
     write_rows,
 )
-from feedline.kernels.jpeg.huffman import CODES, EOI, load_table, unstuff
-from feedline.kernels.jpeg.walk import POINT_BYTES, measure_notes, read_point, walk
+from feedline.kernels.jpeg.headers import count_blocks
+from feedline.kernels.jpeg.huffman import EOI, load_table, unstuff
+from feedline.kernels.jpeg.symbols import (
+    CURSORS,
+    READER,
+    ROW_VALUES,
+    STREAM_SLACK,
+    begin_run,
+    end_run,
+    prepare_reader,
+    read_symbols,
+)
+from feedline.kernels.jpeg.walk import POINT_BYTES, WALKER, measure_notes, read_point, walk
 from feedline.kernels.simd import address_of
 
 JOB = np.dtype(
@@ -44,6 +49,7 @@ JOB = np.dtype(
     ]
 )
 
+_MAX_ROWS_AHEAD = RING // 16 - 2  # of the row of MCUs to be written next, which also needs the one before
 _CHECKSUM_BYTES = 8
 _BYTES_PER_POINT = 120  # of scan, so points add under 7%
 _KEY_BYTES = 16  # what the seek index spends on finding an entry
@@ -55,7 +61,7 @@ SCRATCH = np.dtype(
     [
         ("idct", IDCT),
         ("reader", READER),
-        ("codes", CODES),
+        ("walker", WALKER),
         ("points", np.int64),  # the address of the latest image's
         ("used", np.int64),  # bytes of `new_entries`
     ]
@@ -152,7 +158,7 @@ def decode(
     The last five arguments are uninitialised memory for one image at a time.
     """
     state = scratch[0]
-    idct, reader, codes = state.idct, state.reader, state.codes
+    idct, reader, codes = state.idct, state.reader, state.reader.codes
     if start == 0:
         state.used = 0
         for table in range(len(codes.tables)):
@@ -181,18 +187,19 @@ def decode(
             is_regular = end != 0 and content[end + 1] == EOI
             for component in range(header.components):
                 for table in (header.dc[component], header.ac[component]):
-                    is_regular &= load_table(
-                        codes, table, content, header.codes[table], outcome != _INDEX_HIT
-                    )
+                    is_regular &= load_table(codes, table, content, header.codes[table])
                 load_quant_table(
                     idct, component, content, header.quant_offsets[header.quant_table[component]]
                 )
             if not (
                 is_regular
-                and (outcome == _INDEX_HIT or walk(header, codes, stream, ends, job.spacing, points, notes))
+                and (
+                    outcome == _INDEX_HIT
+                    or walk(header, codes, state.walker, stream, ends, job.spacing, points, notes)
+                )
             ):
                 continue
-        if _decode_window(job, header, idct, reader, codes, stream, points, planes, out):
+        if _decode_window(job, header, idct, reader, stream, points, planes, out):
             outcomes[row] = outcome
             if outcome == INDEXED:
                 write(new_entries, used, xxh64(points, key))
@@ -205,56 +212,65 @@ def _decode_window(
     header: Record,
     idct: Record,
     reader: Record,
-    codes: Record,
     stream: Array,
     points: Array,
     planes: Array,
     out: Array,
 ) -> bool:
-    """Decode one window from its entry points. Return False if the fallback decoder must do it instead."""
+    """Decode one window from its entry points. Return False if the fallback decoder must do it instead.
+
+    A cursor that has finished its row of MCUs takes the next, so rows may finish out of order.
+    """
     prepare_reader(reader, header)
-    y = job.top
-    for first_row in range(job.first_row, job.last_row + 1, ROWS):
-        rows = min(ROWS, job.last_row + 1 - first_row)
-        for row in range(rows):
-            cursor = reader.cursors[row]
-            point = (first_row + row) * job.row_points + job.first_column // job.spacing
-            cursor.position = read_point(points, point, cursor.predictors)
-            cursor.mcu = (first_row + row) * header.mcus_across + job.first_column
-        for column in range(0, job.columns, BLOCKS):
-            count = min(BLOCKS, job.columns - column)
-            if not read_mcus(reader, header, codes, stream, rows, count):
-                return False
-            if not transform_mcus(job, header, idct, reader, first_row, rows, column, planes):
-                return False
-        for row in range(rows):
-            y = write_rows(job, header, first_row + row, y, planes, out)
+    y, unread, unwritten = job.top, job.first_row, job.first_row
+    while unwritten <= job.last_row:
+        unfinished = unread
+        for number in range(CURSORS):
+            cursor, coefficients = reader.cursors[number], reader.coefficients[number * ROW_VALUES :]
+            if cursor.is_busy and cursor.index >= cursor.stop:
+                end_run(cursor, header, coefficients)
+                if cursor.done == min(BLOCKS, job.columns - cursor.column):
+                    if not transform_mcus(job, header, idct, coefficients, cursor.row, cursor.column, planes):
+                        return False
+                    cursor.column, cursor.done = cursor.column + BLOCKS, 0
+                    cursor.is_busy = cursor.column < job.columns
+            if not cursor.is_busy and unread <= min(job.last_row, unwritten + _MAX_ROWS_AHEAD):
+                point = unread * job.row_points + job.first_column // job.spacing
+                cursor.position = read_point(points, point, cursor.predictors)
+                mcu = unread * header.mcus_across + job.first_column
+                cursor.until_restart = header.interval - mcu % header.interval
+                cursor.is_busy, cursor.row, cursor.column, cursor.done = True, unread, 0, 0
+                unread += 1
+            if cursor.is_busy:
+                unfinished = min(unfinished, cursor.row)
+            if cursor.is_busy and cursor.index >= cursor.stop:
+                begin_run(cursor, header, min(BLOCKS, job.columns - cursor.column))
+                if cursor.position > 8 * (len(stream) - STREAM_SLACK):
+                    return False
+        while unwritten < unfinished:
+            y, unwritten = write_rows(job, header, unwritten, y, planes, out), unwritten + 1
+        if unfinished < unread:
+            read_symbols(reader, stream)
     return True
 
 
 @inlined
 def transform_mcus(
-    job: Record,
-    header: Record,
-    idct: Record,
-    reader: Record,
-    first_row: int,
-    rows: int,
-    column: int,
-    planes: Array,
+    job: Record, header: Record, idct: Record, coefficients: Array, row: int, column: int, planes: Array
 ) -> bool:
-    """Turn the reader's coefficients into samples, from a column of the window on. Return False if they overflow."""
-    count = min(BLOCKS, job.columns - column)
-    for row in range(rows):
-        group = row * ROW_GROUPS
-        for component in range(header.components):
-            h_blocks, v_blocks = (1, 1) if component else (header.h_sampling, header.v_sampling)
-            for block_row in range(v_blocks):
-                top = 8 * ((first_row + row) * v_blocks + block_row)
-                start = row_start(job, component, top) + 8 * h_blocks * column
-                for part in range(-(-count * h_blocks // BLOCKS)):
-                    first, at = (group + part) * GROUP, start + 8 * BLOCKS * part
-                    if not inverse_dct(idct, reader.coefficients, first, component, planes, at, job.stride):
-                        return False
-                group += h_blocks
+    """Turn up to `BLOCKS` MCUs into samples, from a column of the window on. Return False if they overflow.
+
+    The coefficients are in the order of the scan, and become zeros.
+    """
+    count, mcu, first = min(BLOCKS, job.columns - column), 64 * count_blocks(header), 0
+    for component in range(header.components):
+        h_blocks, v_blocks = (1, 1) if component else (header.h_sampling, header.v_sampling)
+        odd_step, pair_step = (mcu, 2 * mcu) if h_blocks == 1 else (64, mcu)
+        for block_row in range(v_blocks):
+            start = row_start(job, component, 8 * (row * v_blocks + block_row)) + 8 * h_blocks * column
+            for part in range(-(-count * h_blocks // BLOCKS)):
+                load_group(idct.group, coefficients, first + part * BLOCKS // 2 * mcu, odd_step, pair_step)
+                if not inverse_dct(idct, component, planes, start + 8 * BLOCKS * part, job.stride):
+                    return False
+            first += 64 * h_blocks
     return True

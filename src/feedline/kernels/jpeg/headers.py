@@ -6,7 +6,7 @@ from numba import int64
 from feedline.core.spec import Array
 from feedline.kernels.checked import array_at
 from feedline.kernels.hashing import xxh64
-from feedline.kernels.jit import Record, helper, no_alloc
+from feedline.kernels.jit import Record, helper, inlined, no_alloc
 from feedline.kernels.metadata import (
     ABSENT,
     MALFORMED,
@@ -205,3 +205,9 @@ def _read_frame(header: Record, content: Array, frame: int) -> bool:
     return bool(
         (header.h_sampling == 1 or header.width > 4) and header.mcus <= 4 * (len(content) - header.scan)
     )
+
+
+@inlined
+def count_blocks(header: Record) -> int:
+    """Return the number of blocks in an MCU."""
+    return int(header.h_sampling * header.v_sampling + header.components - 1)
