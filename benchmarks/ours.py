@@ -49,8 +49,8 @@ def cifar_erasing(root):
     return cifar(root, last=[T.RandomErasing()])
 
 
-def cifar_randaugment(root):
-    return cifar(root, [T.RandAugment()], [T.RandomErasing()])
+def cifar_randaugment(root, **options):
+    return cifar(root, [T.RandAugment()], [T.RandomErasing()], **options)
 
 
 def cifar_pillow_steps(root):

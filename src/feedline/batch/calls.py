@@ -47,8 +47,13 @@ class Calls:
         kernels.rows.run_calls(self._table, len(self._arguments), row, row + 1)
 
 
-def run_kernel(kernel: Callable[..., None], *arguments: object, rows: int = 1) -> None:
-    """Run one `by_rows` kernel now."""
+def run_kernel(
+    kernel: Callable[..., None], *arguments: object, rows: int = 1, is_brief: bool = False
+) -> None:
+    """Run one `by_rows` kernel now. A brief one keeps the GIL, as `kernels.jit.with_gil` explains."""
     call = np.empty((1, kernels.calls.CALL_WORDS), np.int64)
     kernel(arguments, call[0])
-    kernels.rows.run_calls(call, 1, 0, rows)
+    if is_brief:
+        kernels.rows.run_brief_call(call[0], rows)
+    else:
+        kernels.rows.run_calls(call, 1, 0, rows)

@@ -205,6 +205,8 @@ class ByteRanges(Deferred):
     owner: object
     paths: Sequence[str | bytes] = ()
     """The files that they were read from, if each was one."""
+    hashes: Array | None = None
+    """Each JPEG's key in the seek index, if `kernels.files.read` has read them. Then no row waits for a disk."""
 
     @classmethod
     def from_bytes(cls, strings: Sequence[bytes]) -> "ByteRanges":
@@ -238,7 +240,8 @@ class ByteRanges(Deferred):
 
     def take(self, rows: Array) -> "ByteRanges":
         paths = [self.paths[row] for row in rows.tolist()] if self.paths else ()
-        return ByteRanges(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths)
+        hashes = None if self.hashes is None else take(self.hashes, rows)
+        return ByteRanges(take(self.addresses, rows), take(self.lengths, rows), self.owner, paths, hashes)
 
     def load(self, buffers: Buffers) -> list[bytes]:
         return [*map(ctypes.string_at, self.addresses.tolist(), self.lengths.tolist())]
@@ -419,6 +422,8 @@ def _has_readable_entries(folder: str) -> bool:
 def _read_with_kernel(names: ByteRanges, first: int, buffers: Buffers) -> ByteRanges:
     """Read files from `first` on, until the buffer is full or one cannot be read."""
     memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
-    addresses, lengths = np.empty((2, len(names) - first), np.int64)
-    count = kernels.files.read(names.addresses[first:], names.lengths[first:], memory, addresses, lengths)
-    return ByteRanges(addresses[:count], lengths[:count], memory)
+    addresses, lengths, hashes = np.empty((3, len(names) - first), np.int64)
+    count = kernels.files.read(
+        names.addresses[first:], names.lengths[first:], memory, addresses, lengths, hashes
+    )
+    return ByteRanges(addresses[:count], lengths[:count], memory, hashes=hashes[:count])

@@ -13,7 +13,7 @@ import numpy as np
 
 from feedline import kernels
 from feedline.batch.buffers import Buffers, aligned_empty
-from feedline.batch.calls import Calls
+from feedline.batch.calls import Calls, run_kernel
 from feedline.batch.lazy import ByteRanges, ImageViews, view_as_array
 from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array
@@ -221,10 +221,12 @@ class _JpegDecoder:
         if background.is_compiling("jpeg."):  # the fallback decoder serves meanwhile
             self.is_supported = [0] * len(spans)
             return
-        kernels.jpeg.headers.read(
+        run_kernel(
+            kernels.jpeg.headers.read,
             self._headers,
             addresses,
             lengths,
+            self._keys[:0] if spans.hashes is None else spans.hashes,
             decoding.apply_exif,
             decoding.at_least or (0, 0),
             MAX_PIXELS,
@@ -232,6 +234,8 @@ class _JpegDecoder:
             heights,
             widths,
             self._keys,
+            rows=len(spans),
+            is_brief=spans.hashes is not None,
         )
         ours, progressive = self._headers["ours"], kernels.jpeg.headers.PROGRESSIVE
         self.is_supported = ours.tolist()

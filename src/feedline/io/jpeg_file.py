@@ -49,10 +49,12 @@ class JpegFile:
         address = np.frombuffer(content, np.uint8).ctypes.data
         numbers = np.array([[address], [len(content)], [0], [0], [0], [-1]], np.int64)
         addresses, lengths, heights, widths, self._keys, self._offsets = numbers
-        kernels.jpeg.headers.read(
+        run_kernel(
+            kernels.jpeg.headers.read,
             self._headers,
             addresses,
             lengths,
+            lengths[:0],
             read_exif,
             (0, 0),
             MAX_PIXELS,

@@ -6,6 +6,8 @@ import numpy as np
 from numba import types
 
 from feedline.core.spec import Array
+from feedline.kernels.checked import array_at
+from feedline.kernels.hashing import xxh64
 from feedline.kernels.jit import helper, kernel, with_gil
 from feedline.kernels.simd import address_of
 
@@ -28,17 +30,20 @@ _SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 6
 
 
 @kernel
-def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array) -> int:
+def read(
+    paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array, hashes: Array
+) -> int:
     """Read files into `memory` until one fails, does not fit or may be a large TIFF. Return how many were read.
 
     `paths` holds the addresses of C strings. Their lengths count the final NUL, and a path with another NUL fails.
+    What may be a JPEG is hashed for the seek index, while it is in the CPU's cache. Other files get 0.
     """
     used = 0
     for row in range(len(paths)):
         if _strlen(paths[row]) + 1 != path_lengths[row]:
             return row
         if row and not _strcmp(paths[row], paths[row - 1]):
-            addresses[row], lengths[row] = addresses[row - 1], lengths[row - 1]
+            addresses[row], lengths[row], hashes[row] = addresses[row - 1], lengths[row - 1], hashes[row - 1]
             continue
         file = _open(paths[row], _FLAGS)
         if file < 0:
@@ -52,6 +57,7 @@ def read(paths: Array, path_lengths: Array, memory: Array, addresses: Array, len
         if not complete:
             return row
         addresses[row], lengths[row] = address, length
+        hashes[row] = xxh64(array_at(address, length), length) if memory[used] == 0xFF else 0
         used += length
     return len(paths)
 

@@ -14,6 +14,7 @@ from feedline.kernels.jit import helper, inlined, with_gil
 GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FEISTEL_ROUNDS = 8
+_MIN_VECTORISED = 64
 _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 _SINE_SERIES = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(10))
 _LOG_SERIES = tuple(2 / (2 * term + 1) for term in range(10))
@@ -112,8 +113,12 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
     width = _MIN_FEISTEL_BITS
     while (1 << width) < length:
         width += 1
-    for row in range(len(out)):  # with no branch to mispredict, the rows overlap
+    for row in range(len(out)):  # with no branch, it is vectorised
         out[row] = _feistel(positions[row], width, key)
+    for _ in range(2 if length < 1 << width and len(out) > _MIN_VECTORISED else 0):
+        for row in range(len(out)):
+            again = _feistel(out[row], width, key)
+            out[row] = again if out[row] >= length else out[row]
     for row in range(len(out)):
         while out[row] >= length:
             out[row] = _feistel(out[row], width, key)

@@ -46,3 +46,8 @@ def run_calls(calls: Array, count: int, start: int, stop: int) -> None:
         for number in range(count):
             make_call(calls[number, 0], address_of(calls[number, 1:]), row, row + step)
     fence()  # for the calls that stream their stores, which would wait for it in every row
+
+
+@with_gil
+def run_brief_call(call: Array, rows: int) -> None:
+    make_call(call[0], address_of(call) + 8, 0, rows)

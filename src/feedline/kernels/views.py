@@ -37,10 +37,11 @@ def view_rows(
     for sample in range(len(views)):
         if not 0 <= indices[sample] < starts[-1]:
             return False
-        part, stop = 0, len(memory)
-        while stop - part > 1:
-            middle = (part + stop) // 2
-            part, stop = (middle, stop) if starts[middle] <= indices[sample] else (part, middle)
+        part, count = np.uint64(0), np.uint64(len(memory))
+        while count > 1:  # a binary search with no branch to mispredict
+            half = count >> np.uint64(1)
+            part += half & np.uint64(starts[part + half] - 1 - indices[sample] >> 63)
+            count -= half
         view = views[sample]
         view["address"] = memory[part, 0] + (indices[sample] - starts[part]) * memory[part, 1]
         view["height"], view["width"], view["top"], view["left"] = height, width, 0, 0
@@ -84,15 +85,16 @@ def transpose(views: Array, chosen: Array) -> None:
 def flip(views: Array, chosen: Array, vertical: bool, lengths: Array) -> None:
     """Mirror the chosen views, whose windows have `lengths` along that axis."""
     for sample in range(len(views)):
-        if not chosen[sample]:
-            continue
-        view, length = views[sample], broadcast_item(lengths, sample)
+        # Multiplying by the choice is quicker than a branch, which would be mispredicted half the time.
+        view, length, flips = views[sample], broadcast_item(lengths, sample), np.int64(chosen[sample])
         if vertical:
-            view["address"] += (view["height"] - 1) * view["row_step"]
-            view["row_step"], view["top"] = -view["row_step"], view["height"] - view["top"] - length
+            view["address"] += flips * (view["height"] - 1) * view["row_step"]
+            view["top"] += flips * (view["height"] - 2 * view["top"] - length)
+            view["row_step"] -= 2 * flips * view["row_step"]
         else:
-            view["address"] += (view["width"] - 1) * view["pixel_step"]
-            view["pixel_step"], view["left"] = -view["pixel_step"], view["width"] - view["left"] - length
+            view["address"] += flips * (view["width"] - 1) * view["pixel_step"]
+            view["left"] += flips * (view["width"] - 2 * view["left"] - length)
+            view["pixel_step"] -= 2 * flips * view["pixel_step"]
 
 
 @with_gil

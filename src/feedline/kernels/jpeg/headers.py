@@ -6,7 +6,7 @@ from numba import int64
 from feedline.core.spec import Array
 from feedline.kernels.checked import array_at
 from feedline.kernels.hashing import xxh64
-from feedline.kernels.jit import Record, helper, inlined, no_alloc
+from feedline.kernels.jit import Record, by_rows, helper, inlined
 from feedline.kernels.metadata import (
     ABSENT,
     MALFORMED,
@@ -52,11 +52,14 @@ _SOI, _EXIF, _XMP, _ADOBE = (
 )
 
 
-@no_alloc
+@by_rows
 def read(
+    start: int,
+    stop: int,
     headers: Array,
     addresses: Array,
     lengths: Array,
+    hashes: Array,
     apply_exif: bool,
     at_least: tuple[int, int],
     max_pixels: int,
@@ -68,8 +71,9 @@ def read(
     """Fill in `headers`, the upright sizes, and each file's key in the seek index, which is 0 if it is not indexed.
 
     An image that would still be `at_least` this large at half its size is left to the fallback, which can reduce it.
+    `hashes` is empty, unless the files have been hashed already.
     """
-    for row in range(len(headers)):
+    for row in range(start, stop):
         header, content = headers[row], array_at(addresses[row], lengths[row])
         memset(address_of(headers) + row * headers.itemsize, np.uint8(0), headers.itemsize)
         keys[row] = 0
@@ -88,7 +92,10 @@ def read(
             if is_repeat:  # the fallback cuts consecutive windows from one decoding
                 header.ours = headers[row - 1].ours = 0
         elif indexing and header.ours and len(content) >= _MIN_INDEXED_BYTES:
-            keys[row] = keys[row - 1] if is_repeat else xxh64(content, len(content))
+            if len(hashes):
+                keys[row] = hashes[row]
+            else:
+                keys[row] = keys[row - 1] if is_repeat else xxh64(content, len(content))
 
 
 @helper
