@@ -371,6 +371,11 @@ class RaggedImages(Deferred):
         kernels.paint.paste(targets.get_checked_table(channels), self.views.get_checked_table(channels), fill)
 
 
+def repeat_row(rows: Array, count: int) -> Gather:
+    """Return so many rows, which are all the first of an array."""
+    return Gather(Stack([rows]), np.frombuffer(bytearray(8 * count), np.int64))  # `np.zeros` gives up the GIL
+
+
 def view_batch(images: Array) -> ImageViews:
     """Make views of the images in an NHWC array."""
     return Gather(Stack([images]), np.array(range(len(images)), np.int64)).views(planar=False)

@@ -34,8 +34,13 @@ class OnePass(Stage):
 
     steps: tuple[Step, ...]
 
-    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
-        """Add the calls that fill the output, and return it. No pixel is read. None if that cannot be done."""
+    def plan(
+        self, column: Column, context: BatchContext, calls: Calls, is_transient: bool = False
+    ) -> Column | None:
+        """Add the calls that fill the output, and return it. No pixel is read. None if that cannot be done.
+
+        A transient output need last only for its own row's calls, so its rows may share memory.
+        """
         return None
 
     def explain(self) -> list[str]:
@@ -63,11 +68,15 @@ class ChainedStages(OnePass):
     def results(self) -> list[Specs]:
         return [specs for stage in self.stages for specs in stage.results]
 
-    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+    def plan(
+        self, column: Column, context: BatchContext, calls: Calls, is_transient: bool = False
+    ) -> Column | None:
         for stage in self.stages:
             if not (
                 isinstance(column.values, np.ndarray | Gather)
-                and (output := stage.plan(column, context, calls))
+                and (
+                    output := stage.plan(column, context, calls, is_transient or stage is not self.stages[-1])
+                )
             ):
                 return None
             calls.keep(column := output)
@@ -132,14 +141,16 @@ class FusedStage(OnePass):
             calls.run()
         return writer.finish()
 
-    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+    def plan(
+        self, column: Column, context: BatchContext, calls: Calls, is_transient: bool = False
+    ) -> Column | None:
         roi, spec = RoiPlan.from_column(column, self._input_dtype)
         if not (roi and (writer := self.make_writer(spec, context))):
             return None
         needed = self.plan_moves(roi, context)
         if not roi.size:
             return None
-        writer.add(roi, slice(None), needed, calls)
+        writer.add(roi, slice(None), needed, calls, is_transient)
         return writer.finish()
 
     def plan_moves(self, roi: RoiPlan, context: BatchContext) -> ImageViews:

@@ -12,7 +12,7 @@ from feedline import kernels
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import ImageViews, RaggedImages, require
+from feedline.batch.lazy import ImageViews, RaggedImages, repeat_row, require
 from feedline.core.spec import Array, Spec, known_axes, known_shape, resize_spec
 from feedline.engine.windows import RoiPlan, encode_border
 from feedline.ops.conversion import Normalize
@@ -51,11 +51,18 @@ class OutputWriter:
         """Return the batch, once all rows have been added."""
         if self._deferred and (ragged := RaggedImages.concat(self._deferred)) is not None:
             return Column(ragged, self._spec.layout)
+        if self._stacked is not None and len(self._stacked) < len(self._context):
+            return Column(repeat_row(self._stacked, len(self._context)), self._spec.layout)
         values = self._ragged if self._stacked is None else self._stacked
         return Column(values, self._spec.layout, owned=True)
 
-    def add(self, roi: RoiPlan, rows: slice, sources: ImageViews, calls: Calls) -> None:
-        """Plan the next rows, from real views of what `roi` needs. It has one size in every chunk, or in none."""
+    def add(
+        self, roi: RoiPlan, rows: slice, sources: ImageViews, calls: Calls, is_transient: bool = False
+    ) -> None:
+        """Plan the next rows, from real views of what `roi` needs. It has one size in every chunk, or in none.
+
+        Transient rows must be the whole batch. They may all be painted in one place.
+        """
         start, self._rows_written = self._rows_written, self._rows_written + len(sources)
         context, size = self._context.part(start, self._rows_written), roi.size
         views = roi.plan(rows, sources, context.buffers, calls, is_transient=size is not None)
@@ -63,12 +70,16 @@ class OutputWriter:
             calls.then(functools.partial(self._add_ragged, roi, rows, views, context))
             return
         if self._stacked is None:
-            self._stacked = self._allocate(len(self._context), *size)
+            is_shared = is_transient and self._paints(roi)
+            self._stacked = self._allocate(1 if is_shared else len(self._context), *size)
         self._write(self._stacked[start : self._rows_written], views, roi, size, context, calls)
 
     def defers(self, roi: RoiPlan) -> bool:
         """Whether images of different sizes would be handed on as views, and not copied."""
         return self._may_defer and not (roi.border and roi.border.mode != "constant")
+
+    def _paints(self, roi: RoiPlan) -> bool:
+        return isinstance(self._conversion, Lut) and not roi.last_resize
 
     def _add_ragged(self, roi: RoiPlan, rows: slice, views: ImageViews, context: BatchContext) -> None:
         sizes, border = (
@@ -104,7 +115,7 @@ class OutputWriter:
         calls: Calls,
     ) -> None:
         spec, conversion = resize_spec(self._spec, *size), self._conversion
-        if isinstance(conversion, Copy) or roi.last_resize:
+        if isinstance(conversion, Copy) or not self._paints(roi):
             planes = out[..., None] if spec.layout == "CHW" else as_hwc(out, spec)[:, None]
             require(planes.flags.carray and len(planes) == len(views))
             conversion.plan(planes, views.get_checked_table(planes.shape[1] * planes.shape[4]), roi, calls)
@@ -116,7 +127,7 @@ class OutputWriter:
         rects = np.frombuffer(joined, kernels.rects.RECT).reshape(-1, len(views))
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
-        require(out.flags.carray and rows.shape == (len(views), tile.size))
+        require(out.flags.carray and len(rows) in (1, len(views)) and rows.shape[1] == tile.size)
         calls.add(kernels.paint.paint, rows, views.get_checked_table(len(tile)), rects, params, tile)
 
 

@@ -11,7 +11,7 @@ from feedline.batch.buffers import Buffers
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import Gather, ImageViews, RaggedImages, view_batch
+from feedline.batch.lazy import Gather, ImageViews, RaggedImages, repeat_row, view_batch
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, image_axes, known_shape, resize_spec
 from feedline.engine.fused import OnePass
@@ -77,13 +77,15 @@ class PixelProgramStage(OnePass):
         calls.run()
         return [output]
 
-    def plan(self, column: Column, context: BatchContext, calls: Calls) -> Column | None:
+    def plan(
+        self, column: Column, context: BatchContext, calls: Calls, is_transient: bool = False
+    ) -> Column | None:
         images, spec = RoiPlan.from_column(column)
         if not (images and self._can_take(images, spec)):
             return None
         edits = np.zeros((sum(self._edit_counts[step.id] for step in self.steps), len(context)), EDIT)
         self._write(self.steps, edits, context, images.height, images.width)
-        targets, result = self._allocate_output(column, images, spec, context.buffers)
+        targets, result = self._allocate_output(column, images, spec, context.buffers, is_transient)
         plan_edits(targets, images.views, edits, calls)
         return result
 
@@ -111,7 +113,7 @@ class PixelProgramStage(OnePass):
                     write_warp(row, move)
 
     def _allocate_output(
-        self, column: Column, images: RoiPlan, spec: Spec, buffers: Buffers
+        self, column: Column, images: RoiPlan, spec: Spec, buffers: Buffers, is_transient: bool
     ) -> tuple[ImageViews, Column]:
         """Return views of where the results go, and the column that they then are."""
         values, channels = column.values, images.views.channels
@@ -131,10 +133,12 @@ class PixelProgramStage(OnePass):
             and (self.is_before_fused or values.flags.carray)
         ):
             return images.views, column
-        if self.is_before_fused and spec.layout == "HWC":
-            out = buffers.empty_planes((len(column), *known_shape(spec)))
-        else:
-            out = buffers.empty((len(column), *known_shape(spec)), np.uint8)
+        shape = 1 if is_transient else len(column), *known_shape(spec)
+        is_planar = self.is_before_fused and spec.layout == "HWC"
+        out = buffers.empty_planes(shape) if is_planar else buffers.empty(shape, np.uint8)
+        if is_transient:
+            rows = repeat_row(out, len(column))
+            return rows.views(planar=spec.layout == "CHW"), Column(rows, spec.layout)
         return view_batch(as_hwc(out, spec)), Column(out, spec.layout, owned=True)
 
     def _can_take(self, images: RoiPlan, spec: Spec) -> bool:

@@ -57,7 +57,8 @@ def tabulate_axis(table: Any, length: int, edit: Record, axis: int) -> None:
         for index in range(length):
             table[part * length + index] = start + step * np.int32(index)
         # Only here would repeated sums round otherwise.
-        for index in range(length if stepped and step and not is_fixed_point else 0):
+        is_exact = not step or (step == 1 and 2 * start == np.floor(2 * start) and abs(start) < 2**40)
+        for index in range(length if stepped and not (is_exact or is_fixed_point) else 0):
             table[part * length + index], start = start, start + step
 
 

@@ -71,6 +71,7 @@ def paint(
     """Convert each view's window into a flat row of `out`, and erase its boxes.
 
     `boxes` has a row for each rectangle, and a column for each view. `tile` is CHW scratch for one image.
+    If `out` has just one row, every view is written there.
     """
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
     # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
@@ -81,10 +82,11 @@ def paint(
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0
-        row, streams = stop - 1 if may_stage and is_erased else sample, is_large and not is_erased
+        own = min(sample, len(out) - 1)
+        row, streams = min(stop, len(out)) - 1 if may_stage and is_erased else own, is_large and not is_erased
         _write_sample(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
-        if row != sample:
-            target, staged = address_of(out[sample]), address_of(out[row])
+        if row != own:
+            target, staged = address_of(out[own]), address_of(out[row])
             for offset in range(0, size, CACHE_LINE):
                 store_streaming(target + offset, _load_line(staged + offset))
 
