@@ -16,15 +16,17 @@ from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext, make_seed
 from feedline.batch.copying import copy_batch
+from feedline.batch.lazy import Gather, repeat_row
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, is_fixed, known_shape
 from feedline.engine.fused import OnePass
 from feedline.ops.decoding import Decode
 from feedline.ops.resizing import BatchChoice
 from feedline.ops.step import Stage
-from feedline.ops.transform import BatchedStep
+from feedline.ops.transform import BatchedStep, is_new_array
 
-_MAX_ROWS, _MIN_ROWS, _MAX_BYTES = 256, 4, 3 << 20
+_MAX_ROWS, _MIN_ROWS = 256, 4
+_MAX_BYTES = 3 << 20  # of one sample's results, which a plan holds
 
 _Part: TypeAlias = Callable[[Array, int], Array]
 """Takes a sample and the number of its draws, and returns a sample."""
@@ -36,18 +38,14 @@ class DrawnAhead:
     def __init__(self, stages: Sequence[Stage], spec: Spec) -> None:
         self._stages = stages
         specs = [spec, *(result for stage in stages for results in stage.results for result in results)]
-        self._max_rows = 0
-        if stages and all(map(_can_plan, stages)) and all(map(is_fixed, specs)):
-            size = sum(math.prod(known_shape(result)) * result.dtype.itemsize for result in specs[1:])
-            self._max_rows = min(_MAX_BYTES // max(size, 1), _MAX_ROWS)
+        self.is_possible = bool(stages) and all(map(_can_plan, stages)) and all(map(is_fixed, specs))
+        """Whether the stages can be planned ahead, as far as is known yet."""
+        if self.is_possible:
+            sizes = (math.prod(known_shape(result)) * result.dtype.itemsize for result in specs[1:])
+            self.is_possible = sum(sizes) <= _MAX_BYTES
         self._buffers = Buffers(2 * len(specs))
         self._idle: list[tuple[Sequence[_Part], int, int, int]] = []
         """Plans that no thread is using: the parts, the next row, the number of rows, and the process."""
-
-    @property
-    def is_possible(self) -> bool:
-        """Whether the stages can be planned ahead, as far as is known yet."""
-        return self._max_rows >= _MIN_ROWS
 
     def __call__(self, sample: Array) -> Array | None:
         """Return the result in new memory, or None if the stages must run in the usual way, as to word an error."""
@@ -56,19 +54,22 @@ class DrawnAhead:
         except IndexError:
             parts, row, rows, process = (), 0, 0, 0
         if row == rows or process != os.getpid():
-            row, rows, process = 0, min(max(2 * rows, _MIN_ROWS), self._max_rows), os.getpid()
+            row, rows, process = 0, min(max(2 * rows, _MIN_ROWS), _MAX_ROWS), os.getpid()
             if not (self.is_possible and (parts := self._plan(rows))):
-                self._max_rows = 0
+                self.is_possible = False
                 return None
         try:
             for part in parts:
-                sample = part(sample, row)
+                given, sample = sample, part(sample, row)
         except DataError:
-            self._max_rows = 0
+            self.is_possible = False
             return None
-        result = sample.copy() if sample.flags.c_contiguous else _copy_transposed(sample)
+        if not sample.flags.c_contiguous:
+            sample = _copy_transposed(sample)
+        elif isinstance(self._stages[-1], OnePass) or not is_new_array(sample, given):
+            sample = sample.copy()
         self._idle.append((parts, row + 1, rows, process))
-        return result
+        return sample
 
     def _plan(self, rows: int) -> list[_Part]:
         """Return the parts for so many samples, or none if a stage refuses."""
@@ -102,20 +103,20 @@ def _can_plan(stage: Stage) -> bool:
 
 
 def _plan_kernels(stage: OnePass, context: BatchContext) -> _Part:
-    """Plan a stage on rows that all lie in one buffer, into which each sample is copied in its turn."""
+    """Plan a stage whose rows all come from one buffer and go to another. Each sample is copied in, in its turn."""
     (spec,), calls = stage.steps[0].inputs, Calls(len(context))
-    buffer = np.empty(known_shape(spec), spec.dtype)
+    buffer = np.empty((1, *known_shape(spec)), spec.dtype)
     column = stage.plan(
-        Column(np.broadcast_to(buffer, (len(context), *buffer.shape)), spec.layout), context, calls
+        Column(repeat_row(buffer, len(context)), spec.layout), context, calls, is_transient=True
     )
-    if not (column and isinstance(column.values, np.ndarray)):
+    if not (column and isinstance(column.values, Gather)):
         raise DataError("the kernels cannot take it")
-    out: Any = column.values
+    out: Array = column.values.stack.get_row(0)
 
-    def run(sample: Array, row: int) -> Any:
+    def run(sample: Array, row: int) -> Array:
         buffer[...] = sample
         calls.run_row(row)
-        return out[row]
+        return out
 
     return run
 

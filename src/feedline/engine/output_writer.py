@@ -61,7 +61,7 @@ class OutputWriter:
     ) -> None:
         """Plan the next rows, from real views of what `roi` needs. It has one size in every chunk, or in none.
 
-        Transient rows must be the whole batch. They may all be painted in one place.
+        Transient rows must be the whole batch. They are all written in one place.
         """
         start, self._rows_written = self._rows_written, self._rows_written + len(sources)
         context, size = self._context.part(start, self._rows_written), roi.size
@@ -70,16 +70,12 @@ class OutputWriter:
             calls.then(functools.partial(self._add_ragged, roi, rows, views, context))
             return
         if self._stacked is None:
-            is_shared = is_transient and self._paints(roi)
-            self._stacked = self._allocate(1 if is_shared else len(self._context), *size)
+            self._stacked = self._allocate(1 if is_transient else len(self._context), *size)
         self._write(self._stacked[start : self._rows_written], views, roi, size, context, calls)
 
     def defers(self, roi: RoiPlan) -> bool:
         """Whether images of different sizes would be handed on as views, and not copied."""
         return self._may_defer and not (roi.border and roi.border.mode != "constant")
-
-    def _paints(self, roi: RoiPlan) -> bool:
-        return isinstance(self._conversion, Lut) and not roi.last_resize
 
     def _add_ragged(self, roi: RoiPlan, rows: slice, views: ImageViews, context: BatchContext) -> None:
         sizes, border = (
@@ -115,9 +111,9 @@ class OutputWriter:
         calls: Calls,
     ) -> None:
         spec, conversion = resize_spec(self._spec, *size), self._conversion
-        if isinstance(conversion, Copy) or not self._paints(roi):
+        if isinstance(conversion, Copy) or roi.last_resize:
             planes = out[..., None] if spec.layout == "CHW" else as_hwc(out, spec)[:, None]
-            require(planes.flags.carray and len(planes) == len(views))
+            require(planes.flags.carray and len(planes) in (1, len(views)))
             conversion.plan(planes, views.get_checked_table(planes.shape[1] * planes.shape[4]), roi, calls)
             return
         params = conversion.to_kernel_params(roi.border, self._is_transposed or spec.layout == "CHW")

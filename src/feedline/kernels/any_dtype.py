@@ -1,6 +1,7 @@
 """Writing views of any dtype into a batch: copied, resized or normalised.
 
-A batch has the axes (sample, plane, row, column, channel of that plane), which suit both CHW and HWC.
+A batch has the axes (sample, plane, row, column, channel of that plane), which suit both CHW and HWC. If it has
+just one sample, every view is written there.
 """
 
 from typing import Any
@@ -27,7 +28,7 @@ def copy(start: int, stop: int, out: Array, views: Array, mode: int, fill: Array
         first, columns = find_overlap(view["left"], width, view["width"])
         for plane in range(planes):
             for y in range(height):
-                line, top = out[sample, plane, y], view["top"] + y
+                line, top = out[min(sample, len(out) - 1), plane, y], view["top"] + y
                 is_inside = 0 <= top < view["height"] or mode != 0
                 source = view["address"] + plane * view["channel_step"]
                 source += fold_index(top, view["height"], mode) * view["row_step"] if is_inside else 0
@@ -47,7 +48,7 @@ def normalize(start: int, stop: int, out: Array, mean: Array, std: Array) -> Non
     for sample in range(start, stop):
         for plane in range(out.shape[1]):
             for y in range(out.shape[2]):
-                line, offsets, divisors = out[sample, plane, y], mean[plane], std[plane]
+                line, offsets, divisors = out[min(sample, len(out) - 1), plane, y], mean[plane], std[plane]
                 for at in range(len(line)):
                     line[at] = (line[at] - offsets[at]) / divisors[at]
 
@@ -86,7 +87,7 @@ def resize(start: int, stop: int, out: Array, views: Array, like: Array, table: 
                     _add_line(line, pointer_like(ring, address_of(ring[top % len(ring)])), weight)
             _resize_line(sums, line, channels, x_taps)
             for plane in range(planes):
-                target = pointer_like(out, address_of(out[sample, plane, y]))
+                target = pointer_like(out, address_of(out[min(sample, len(out) - 1), plane, y]))
                 if planes == 1:
                     for at in range(width * channels):
                         target[at] = round_to(sums[at], out.dtype)

@@ -69,7 +69,7 @@ class Result:
     """The batches of a job, up to the first that failed, and what happened while they were made."""
 
     batches: list[Batch] = field(default_factory=list)
-    skipped: list[list[Skipped]] = field(default_factory=list)
+    skipped: list[Sequence[Skipped]] = field(default_factory=list)
     """The samples left out of each batch."""
     error: Exception | None = None
     """What the batch after these raised."""
@@ -150,7 +150,7 @@ class BatchWorker:
         added = self._mark_padding(job, positions) | self._identify_rows(context)
         columns |= {name: cut_aligned(values, sizes) for name, values in added.items()}
         result.batches = [dict(zip(columns, parts)) for parts in zip(*columns.values())]  # noqa: B905
-        result.skipped = [[] for _ in sizes]
+        result.skipped = [()] * len(sizes)
         return True
 
     def _add_batch(self, job: Job, result: Result) -> None:

@@ -186,7 +186,7 @@ class BatchedStep(Step):
         columns = [from_dense(result, output) for result, output in zip(results, outputs, strict=True)]
         if self.op._gives_user_objects:
             return [replace(column, user_objects=True, owned=True, is_pil_output=True) for column in columns]
-        if self.built_in and self.op._column_by_column and _is_new_array(results[0], batches[0]):
+        if self.built_in and self.op._column_by_column and is_new_array(results[0], batches[0]):
             return [replace(columns[0], owned=True)]
         return columns
 
@@ -226,7 +226,8 @@ class BatchedStep(Step):
                     )
 
 
-def _is_new_array(result: Any, batch: Array) -> bool:
+def is_new_array(result: Any, batch: Array) -> bool:
+    """Whether a step's result is an array that shares no memory with its input."""
     return (
         isinstance(result, np.ndarray) and result.flags.writeable and not np.may_share_memory(result, batch)
     )

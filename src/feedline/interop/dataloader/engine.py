@@ -75,18 +75,20 @@ class Engine:
 
         def run_job(job: Job) -> Result:
             result = runner.run_job(job)
-            outputs: list[Any] = [*map(self._to_tensors, result.batches)]
-            outputs = [*map(stage, outputs)] if stage else outputs
+            outputs: list[Any] = [
+                stage(self._to_tensors(batch)) if stage else batch for batch in result.batches
+            ]
             if result.error:
                 outputs.append(result.error)
                 outputs += [
                     run_job(job.select(later)).batches[0] for later in range(len(outputs), len(job.batches))
                 ]
-            return replace(result, batches=outputs, skipped=[[] for _ in outputs], error=None)
+            return replace(result, batches=outputs, skipped=[()] * len(outputs), error=None)
 
         for batch in runner.run(jobs, run_job):
             runner.stats.flush_warnings()
-            yield batch
+            # Thousands of tensors that wait would keep the garbage collector busy. It ignores arrays.
+            yield batch if stage or isinstance(batch, Exception) else self._to_tensors(batch)
 
     def make_batch(self, key: RngKey, rows: Array, threads: int) -> Any:
         """Return a stacked batch, or else a list of samples. A slow batch is cut up among the threads."""

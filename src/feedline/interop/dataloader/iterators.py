@@ -226,7 +226,7 @@ class _Backlog:
     ) -> None:
         self._upcoming, self._engine, self._find_rows, self._pin = upcoming, engine, find_rows, pin
         self.tasks: deque[tuple[Task, Array | None]] = deque()
-        self._unstarted: deque[tuple[Task, Array]] = deque()
+        self._unstarted: deque[tuple[Task, Any]] = deque()
         self._unread = unread
         """How many more the sampler will give, if it may be read early."""
 
@@ -236,10 +236,10 @@ class _Backlog:
             return
         with defer_interrupts():  # Ctrl-C would end a sampler that is a generator
             for task in itertools.islice(self._upcoming, count - len(self.tasks)):
-                self.tasks.append((task, rows := self._find_rows(task.indices)))
+                self.tasks.append(pair := (task, self._find_rows(task.indices)))
                 self._unread -= 1
-                if rows is not None:
-                    self._unstarted.append((task, rows))
+                if pair[1] is not None:
+                    self._unstarted.append(pair)
 
     def make_batches(self, _: int) -> Generator[Any, None, None]:
         self._unstarted = deque((task, rows) for task, rows in self.tasks if rows is not None)
