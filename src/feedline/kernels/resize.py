@@ -17,7 +17,6 @@ from feedline.kernels.simd import (
     CACHE_LINE,
     address_of,
     as_int16,
-    as_uint8,
     clamp,
     dot_pairs,
     ints_at,
@@ -46,7 +45,7 @@ _NEAREST, _FLOOR, _BILINEAR, _BICUBIC, _LANCZOS, _BOX, _PLAIN_BILINEAR, _PLAIN_B
 _AREA, _TWO_TAP_AREA = 9, 10
 _RADII = 0.0, 0.0, 1.0, 2.0, 3.0, 0.5, 1.0, 2.0, 4.0, 0.5, 0.5
 FRACTION_BITS, _LOW_BITS = 22, 15
-_LOW_MASK = (1 << _LOW_BITS) - 1
+_LOW_MASK, _HALF = (1 << _LOW_BITS) - 1, 1 << FRACTION_BITS - 1 - _LOW_BITS
 
 JOB = np.dtype([(field, np.int64) for field in ("height", "width", "top", "left", "rows", "columns")])
 """The size that an image is resized to, and the window of the result that is wanted."""
@@ -58,7 +57,9 @@ _repeat = make_shuffler([0, 1] * (_STRIP // 2))
 # Interleaving within each half of a vector is one instruction on AVX2, so pixels are summed in the order that gives.
 _ORDER = [half + four + lane for four in (0, 4) for half in (0, 8) for lane in range(4)]
 _pair_lines = make_shuffler(lane + line for lane in _ORDER for line in (0, _STRIP // 2))
-_restore_order = make_shuffler(map(_ORDER.index, range(_STRIP // 2)))
+_join_high_halves = make_shuffler(
+    2 * _ORDER.index(lane) + 1 + side for lane in range(_STRIP // 2) for side in (0, _STRIP)
+)
 
 
 class _Taps(NamedTuple):
@@ -376,13 +377,16 @@ def _blend_strip(source: int, target: int, taps: _Taps, lines: int, ahead: tuple
     Meanwhile it prefetches the next strip, whose rows are too short for the processor to see them coming.
     """
     first, row_step, span = ahead
-    for line in range(lines):
-        prefetch(first + line % _STRIP * row_step + min(line // _STRIP * CACHE_LINE, span))
-        entry = taps.address + line * taps.stride
-        store(
-            target + line * _STRIP,
-            _sum_lines(source + load_int32(entry) * _STRIP, _STRIP, entry + 4, taps.needed),
-        )
+    entry = taps.address
+    for start in range(0, lines, _STRIP):
+        upcoming = first + min(start // _STRIP * CACHE_LINE, span)
+        for line in range(start, min(start + _STRIP, lines)):
+            prefetch(upcoming)
+            store(
+                target + line * _STRIP,
+                _sum_lines(source + load_int32(entry) * _STRIP, _STRIP, entry + 4, taps.needed),
+            )
+            entry, upcoming = entry + taps.stride, upcoming + row_step
 
 
 @inlined
@@ -390,32 +394,40 @@ def _sum_lines(first: int, step: int, weights: int, count: int) -> Any:
     """Return the weighted sum of `count` lines, for one vector of pixels."""
     if count == 2:
         return _interpolate(_load_line(first), _load_line(first + step), weights)
-    even, odd = _sum_two_lines(first, step, weights)
-    more_even, more_odd = _sum_two_lines(first + 2 * step, step, weights + 8)
-    even, odd = even + more_even, odd + more_odd
+    even, odd = _pair_up(first, step)
+    more_even, more_odd = _pair_up(first + 2 * step, step)
+    even, odd = _dot(even, more_even, weights), _dot(odd, more_odd, weights)
     for tap in range(4, count, 2):
-        more_even, more_odd = _sum_two_lines(first + tap * step, step, weights + 4 * tap)
-        even, odd = even + more_even, odd + more_odd
-    return as_uint8(_round_to_levels(even) | _round_to_levels(odd) << 8)
+        more_even, more_odd = _pair_up(first + tap * step, step)
+        low, high = _load_weights(weights + 4 * tap), _load_weights(weights + 4 * tap + 4)
+        even = even + (dot_pairs(more_even, high) << _LOW_BITS) + dot_pairs(more_even, low)
+        odd = odd + (dot_pairs(more_odd, high) << _LOW_BITS) + dot_pairs(more_odd, low)
+    return to_uint8(clamp(_join_high_halves(as_int16(even), as_int16(odd)) >> FRACTION_BITS - 16, 0, 255))
 
 
 @inlined
-def _sum_two_lines(first: int, step: int, weights: int) -> tuple[Any, Any]:
-    """Return the weighted sums for the even and odd pixels of two lines. In 32 bits it would take twice as long."""
+def _pair_up(first: int, step: int) -> tuple[Any, Any]:
+    """Return the even and the odd pixels of two lines, in pairs of int16. In 32 bits sums would take twice as long."""
     pairs = _pair_lines(_load_line_as_uint16(first), _load_line_as_uint16(first + step))
-    return _dot(as_int16(pairs & 255), weights), _dot(as_int16(pairs >> 8), weights)
+    return as_int16(pairs & 255), as_int16(pairs >> 8)
 
 
 @inlined
-def _dot(pairs: Any, weights: int) -> Any:
-    low, high = _load_two_weights(weights), _load_two_weights(weights + 4)
-    return dot_pairs(pairs, _repeat(low, low)) + (dot_pairs(pairs, _repeat(high, high)) << _LOW_BITS)
+def _dot(pairs: Any, more_pairs: Any, weights: int) -> Any:
+    """Return the weighted sum of four lines, plus a half for rounding."""
+    high = (
+        dot_pairs(pairs, _load_weights(weights + 4))
+        + _HALF
+        + dot_pairs(more_pairs, _load_weights(weights + 12))
+    )
+    low = (high << _LOW_BITS) + dot_pairs(pairs, _load_weights(weights))
+    return low + dot_pairs(more_pairs, _load_weights(weights + 8))
 
 
 @inlined
-def _round_to_levels(sums: Any) -> Any:
-    levels = to_int16(sums + (1 << FRACTION_BITS - 1) >> FRACTION_BITS)
-    return clamp(_restore_order(levels, levels), 0, 255)
+def _load_weights(address: int) -> Any:
+    two = _load_two_weights(address)
+    return _repeat(two, two)
 
 
 @inlined

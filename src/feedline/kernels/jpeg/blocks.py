@@ -62,7 +62,10 @@ IDCT = np.dtype(
 _read_two, _read_pairs = make_reader(2), make_reader(PAIRED_VALUES)
 _repeat = make_shuffler([0, 1] * BLOCKS)
 _interleave = make_shuffler(lane + half for lane in range(BLOCKS) for half in (0, BLOCKS))
-_odd_lanes = make_shuffler(lane + half for lane in range(1, PAIRED_VALUES, 2) for half in (0, PAIRED_VALUES))
+_even_lanes, _odd_lanes = (
+    make_shuffler([lane + half for lane in range(first, PAIRED_VALUES, 2) for half in (0, PAIRED_VALUES)])
+    for first in (0, 1)
+)
 
 RUN = 32  # samples in a vector
 RING = 128  # rows of each component's samples in scratch: those being read, and the ones before
@@ -306,20 +309,32 @@ def _convert_to_rgb(
     planes: Array, luma: int, blue: int, red: int, count: int, out: Array, at: int, step: int
 ) -> None:
     """Write red, green and blue, `step` apart. For a step of 0, write the grey that Pillow would make of them."""
-    for x in range(0, count, RUN):
-        y = to_int16(_read(planes, luma + x))
-        cb, cr = to_int16(_read(planes, blue + x)) - 128, to_int16(_read(planes, red + x)) - 128
-        # In 65536ths the weights are 91881, -22554 and -46802, and 116130: less whole numbers, they fit int16.
-        r = clamp(y + cr + _scale_chroma(cr, 26345), 0, 255)
-        g = clamp(y - cr + to_int16(to_int32(cb) * -22554 + to_int32(cr) * 18734 + 32768 >> 16), 0, 255)
-        b = clamp(y + cb + cb + _scale_chroma(cb, -14942), 0, 255)
-        if step:
-            write(out, at + x, to_uint8(r))
-            write(out, at + step + x, to_uint8(g))
-            write(out, at + 2 * step + x, to_uint8(b))
-        else:
-            gray = to_int32(r) * 19595 + to_int32(g) * 38470 + to_int32(b) * 7471 + 32768 >> 16
-            write(out, at + x, to_uint8(gray))
+    for x in range(0, count if step else 0, RUN):
+        r, g, b = _compute_rgb(planes, luma + x, blue + x, red + x)
+        write(out, at + x, to_uint8(r))
+        write(out, at + step + x, to_uint8(g))
+        write(out, at + 2 * step + x, to_uint8(b))
+    for x in range(0, 0 if step else count, RUN):
+        r, g, b = _compute_rgb(planes, luma + x, blue + x, red + x)
+        gray = to_int32(r) * 19595 + to_int32(g) * 38470 + to_int32(b) * 7471 + 32768 >> 16
+        write(out, at + x, to_uint8(gray))
+
+
+@inlined
+def _compute_rgb(planes: Array, luma: int, blue: int, red: int) -> tuple[Any, Any, Any]:
+    y = to_int16(_read(planes, luma))
+    cb, cr = to_int16(_read(planes, blue)) - 128, to_int16(_read(planes, red)) - 128
+    # In 65536ths the weights are 91881, -22554 and -46802, and 116130: less whole numbers, they fit int16.
+    weights = as_int16(splat(np.int32(18734 << 16 | -22554 & 0xFFFF)))
+    even, odd = (
+        dot_pairs(_even_lanes(cb, cr), weights) + 32768,
+        dot_pairs(_odd_lanes(cb, cr), weights) + 32768,
+    )
+    return (
+        clamp(y + cr + _scale_chroma(cr, 26345), 0, 255),
+        clamp(y - cr + _join_high_halves(even, odd), 0, 255),
+        clamp(y + cb + cb + _scale_chroma(cb, -14942), 0, 255),
+    )
 
 
 @inlined

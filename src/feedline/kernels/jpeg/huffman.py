@@ -1,6 +1,6 @@
 """Huffman tables, and a scan without its escapes.
 
-A symbol is a code and then the bits of a value. Reading takes one or two symbols at a time, from a table of
+A symbol is a code and then the bits of a value. Reading takes a few symbols at a time, from a table of
 entries.
 """
 
@@ -15,12 +15,16 @@ from feedline.kernels.simd import count_ones, find_lowest_one, match_lanes, unli
 
 _AC_BITS, _DC_BITS = 11, 8  # that choose an entry
 _ENTRIES = 2**_AC_BITS + 64  # room for one table
-PAIRS = TABLES * _ENTRIES  # how far after an AC table's entries are those that take two symbols if they can
-PAIR_REACH = 3  # the longest step that the first of two may make, since it must not fill its block
+CHAINS = TABLES * _ENTRIES  # how far after an AC table's entries are those that take several symbols
+REACH = 3  # how many coefficients an entry may hold before its last symbol's. They must not fill a block
+_LEADING = 2 ** (8 * REACH) - 1
+_SHORTER = (
+    CHAINS + FIRST_DC_TABLE * _ENTRIES
+)  # scratch: the entry for fewer bits, at those bits with a 1 before them
 
 ENTRY = np.dtype(  # type: ignore[call-overload]  # NumPy's stubs lack this form, whose fields may overlap
     {
-        # Before these are `PAIR_REACH` int8: the next coefficients, as far as the first of two symbols gives them.
+        # Before these are `REACH` int8: the next coefficients, as far as all symbols but the last give them.
         "shift": (np.int8, 3),  # minus its length in bits; 0 if that takes more of them to tell
         "step": (np.uint8, 4),  # from the coefficient before to the last symbol's
         "jump": (np.uint8, 5),  # bits to set after that step: 63 for the end of a block
@@ -41,7 +45,7 @@ _TABLE = np.dtype(
 )
 CODES = np.dtype(
     [
-        ("entries", ENTRY, PAIRS + FIRST_DC_TABLE * _ENTRIES),
+        ("entries", ENTRY, _SHORTER + 2**_AC_BITS),
         ("tables", _TABLE, TABLES),
     ]
 )
@@ -110,7 +114,7 @@ def load_table(codes: Record, table_id: int, content: Array, start: int) -> bool
             return False
         table.has_entries, table.has_skips = True, False
         if table_id < FIRST_DC_TABLE:
-            _build_pairs(codes, table_id)
+            _build_chains(codes, table_id)
     return True
 
 
@@ -130,7 +134,7 @@ def look_up(codes: Record, first_entry: int, bits: np.uint64) -> Record:
 def look_up_long(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     """Decode a symbol whose entry has no length. If the result has none either, the bits start no valid code."""
     table_id, pattern = (
-        int64(np.uint64(first_entry) % np.uint64(PAIRS) // np.uint64(_ENTRIES)),
+        int64(np.uint64(first_entry) % np.uint64(CHAINS) // np.uint64(_ENTRIES)),
         int64(bits >> 47),
     )
     table, entry = codes.tables[np.uint64(table_id)], codes.entries[0]  # which no table uses
@@ -193,26 +197,38 @@ def _pack_entry(table_id: int, length: int, code_and_sign: int, symbol: int) -> 
 
 
 @helper
-def _build_pairs(codes: Record, table_id: int) -> None:
-    """Fill in the entries that take two symbols at once, where both fit in the bits that choose an entry."""
-    needs, start = codes.tables[table_id].needs, locate_entries(table_id)
-    singles, pairs = codes.entries[start:], codes.entries[PAIRS + start :]
-    at = 0
-    while at < 2**_AC_BITS:
-        first = singles[np.uint64(at)]
-        single, length, step = first.packed, -int64(first.shift), int64(first.step)
-        spare = max(_AC_BITS - length, 0) if length else 0
-        first_bits = at >> spare
-        value = int64(np.int16(first_bits + first.bias))
-        room = spare if step <= PAIR_REACH and not first.jump and -128 <= value < 128 else 0
-        # The fields of `ENTRY` are added all at once, since none of them can overflow but the last.
-        added = ((value & 255) << (8 * step - 8 & 31)) - (length << 24) + (step << 32)
-        for tail in range(1 << spare):
-            rest = np.uint64(tail << _AC_BITS - spare)
-            second = singles[rest].packed
-            pair = second + added - (first_bits << 48 << (-(second >> 24) & 63))
-            pairs[np.uint64(at + tail)].packed = pair if needs[rest] <= room else single
-        at += 1 << spare
+def _build_chains(codes: Record, table_id: int) -> None:
+    """Fill in the entries that take as many symbols as the bits tell. Those for more bits are built from fewer."""
+    needs, singles = codes.tables[table_id].needs, codes.entries[locate_entries(table_id) :]
+    for width in range(1, _AC_BITS + 1):
+        at, chains = (
+            0,
+            codes.entries[
+                CHAINS + locate_entries(table_id) if width == _AC_BITS else _SHORTER + (1 << width) :
+            ],
+        )
+        while at < 1 << width:
+            first, unseen = (
+                singles[np.uint64(at << _AC_BITS - width)],
+                width - needs[np.uint64(at << _AC_BITS - width)],
+            )
+            single, length, step = first.packed if unseen >= 0 else 0, -int64(first.shift), int64(first.step)
+            spare = width - length if unseen >= 0 else 0
+            value = int64(np.int16((at >> max(spare, 0)) + first.bias))
+            if spare < 1 or step > REACH or first.jump or abs(value) > 127:
+                count = 1 << max(unseen, 0)
+                for tail in range(count):
+                    chains[np.uint64(at + tail)].packed = single
+                at += count
+                continue
+            # The fields of `ENTRY` are added all at once, since none of them can overflow but the last.
+            added = ((value & 255) << 8 * step - 8) - (length << 24) + (step << 32)
+            for tail in range(1 << spare):
+                rest = codes.entries[np.uint64(_SHORTER + (1 << spare) + tail)].packed
+                leading = (rest & _LEADING) << 8 * step
+                chain = (rest & ~_LEADING) + leading + added - (at >> spare << 48 << (-(rest >> 24) & 63))
+                chains[np.uint64(at + tail)].packed = chain if (rest != 0) & (leading <= _LEADING) else single
+            at += 1 << spare
 
 
 @inlined

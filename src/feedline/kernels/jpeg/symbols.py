@@ -17,9 +17,9 @@ from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.blocks import BLOCKS, GROUP
 from feedline.kernels.jpeg.headers import count_blocks
 from feedline.kernels.jpeg.huffman import (
+    CHAINS,
     CODES,
-    PAIR_REACH,
-    PAIRS,
+    REACH,
     decode_value,
     locate_entries,
     look_up,
@@ -64,7 +64,7 @@ def prepare_reader(reader: Record, header: Record) -> None:
         component, tables = max(0, block % blocks + header.components - blocks), reader.tables[64 * block :]
         singles = locate_entries(header.ac[component])
         for step in range(64):
-            tables[step] = singles + (PAIRS if step < 64 - PAIR_REACH else 0)
+            tables[step] = singles + (CHAINS if step < 64 - REACH else 0)
         tables[0] = locate_entries(header.dc[component])
     for slot in range(len(reader.coefficients)):
         reader.coefficients[slot] = 0
@@ -147,7 +147,7 @@ def _read_short_symbols(reader: Record, stream: Array) -> int:
 
 @inlined
 def _read_symbol(reader: Record, stream: Array, number: int, position: int, index: int) -> tuple[int, int]:
-    """Read one or two symbols at a cursor. Returns its new position and index."""
+    """Read one entry's symbols at a cursor. Returns its new position and index."""
     cursor, start = reader.cursors[np.uint64(number)], number * ROW_VALUES
     if unlikely(index >= cursor.stop):
         reader.events |= _AT_STOP * cursor.is_busy
@@ -167,12 +167,12 @@ def _read_symbol(reader: Record, stream: Array, number: int, position: int, inde
 
 @instruction
 def _get_leading(typing: Any, packed: Any) -> Any:
-    """Return the `PAIR_REACH` coefficients that an entry begins with, and a zero, as four int16."""
+    """Return the `REACH` coefficients that an entry begins with, and a zero, as four int16."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         words = builder.sext(
             builder.bitcast(values[0], ir.VectorType(ir.IntType(8), 8)), ir.VectorType(ir.IntType(16), 8)
         )
-        return emit_shuffle(builder, words, words.type(None), [*range(PAIR_REACH), 8])
+        return emit_shuffle(builder, words, words.type(None), [*range(REACH), 8])
 
     return Vector(types.int16, 4)(types.int64), emit
