@@ -269,7 +269,9 @@ def transform_mcus(
         for block_row in range(v_blocks):
             start = row_start(job, component, 8 * (row * v_blocks + block_row)) + 8 * h_blocks * column
             for part in range(-(-count * h_blocks // BLOCKS)):
-                load_group(idct.group, coefficients, first + part * BLOCKS // 2 * mcu, odd_step, pair_step)
+                load_group(
+                    idct.group, coefficients, first + (BLOCKS // 2 * mcu if part else 0), odd_step, pair_step
+                )
                 if not inverse_dct(idct, component, planes, start + 8 * BLOCKS * part, job.stride):
                     return False
             first += 64 * h_blocks

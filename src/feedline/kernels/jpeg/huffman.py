@@ -11,7 +11,7 @@ from feedline.core.spec import Array
 from feedline.kernels.checked import make_reader, write
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.jpeg.headers import FIRST_DC_TABLE, TABLES
-from feedline.kernels.simd import count_ones, find_lowest_one, match_lanes, unlikely
+from feedline.kernels.simd import address_of, count_ones, find_lowest_one, match_lanes, prefetch, unlikely
 
 _AC_BITS, _DC_BITS = 11, 8  # that choose an entry
 _ENTRIES = 2**_AC_BITS + 64  # room for one table
@@ -64,6 +64,7 @@ def unstuff(content: Array, at: int, stream: Array, ends: Array) -> int:
     size, interval = 0, 0
     while at + 1 < len(content):
         if at + 2 * _RUN + 2 < len(content):
+            prefetch(address_of(content) + at + 32 * _RUN)
             run = _read_run(content, at)
             write(stream, size, run)
             escapes = match_lanes(run, 0xFF)
