@@ -42,6 +42,7 @@ from feedline import transforms as T
 from feedline.tools.cli import app
 
 SECONDS = 0.05  # the least that one measurement takes
+WARM_UP_SECONDS = 0.5  # in which a loader grows its jobs, and so takes fresh memory
 BILINEAR = {"interpolation": v2.InterpolationMode.BILINEAR}
 
 # Each takes a module of transforms, and the side of the images.
@@ -272,17 +273,20 @@ def contest_convert(folder):
 COMMANDS = {"stats": contest_stats, "convert": contest_convert}
 
 
-def measure(run):
+def measure(run, seconds=SECONDS):
     began, count = time.process_time(), 0
-    while (spent := time.process_time() - began) < SECONDS:
+    while (spent := time.process_time() - began) < seconds:
         count += run()
     return spent / count
 
 
-def compare(ours, peers, rounds):
-    """Return the median of the rounds' ratios, each to the faster of torchvision's ways. One round warms up."""
+def compare(ours, peers, rounds, works_ahead):
+    """Return the median of the rounds' ratios, each to the faster of torchvision's ways."""
     ours()
-    times = [(min(map(measure, peers)), measure(ours)) for _ in range(rounds + 1)][1:]
+    measure(ours, WARM_UP_SECONDS if works_ahead else SECONDS)
+    for peer in peers:
+        measure(peer)
+    times = [(min(map(measure, peers)), measure(ours)) for _ in range(rounds)]
     return statistics.median(theirs / ours for theirs, ours in times)
 
 
@@ -328,7 +332,9 @@ def main():
                     line += " " * 16
                     continue
                 try:
-                    ratio = compare(*make_contest(interface, images, case.steps), arguments.rounds)
+                    ratio = compare(
+                        *make_contest(interface, images, case.steps), arguments.rounds, "Loader" in interface
+                    )
                 except fl.DataError:
                     line += f"{'refused ':>16}"
                     continue

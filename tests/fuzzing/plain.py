@@ -1,4 +1,4 @@
-"""Damaged BMP, PPM and WebP files, and LZW."""
+"""Damaged BMP, PPM, GIF and WebP files, and LZW."""
 
 import io
 
@@ -10,7 +10,7 @@ from support.jpegs import by_feedline, scene
 from feedline.batch.lazy import ByteRanges
 from feedline.io.codecs import DecodeOptions, decode
 from feedline.io.decoder import count_pixels
-from feedline.io.tiff import _decompress_lzw
+from feedline.kernels import lzw
 
 
 def save(format, mode="RGB", **options):
@@ -19,7 +19,8 @@ def save(format, mode="RGB", **options):
 
 
 def files():
-    return [save("BMP"), save("PPM"), save("PPM", "L"), save("WEBP"), save("WEBP", lossless=True)]
+    gifs = [save("GIF"), save("GIF", "1", comment="any"), save("GIF", "L", optimize=False, duration=9)]
+    return [*gifs, save("BMP"), save("PPM"), save("PPM", "L"), save("WEBP"), save("WEBP", lossless=True)]
 
 
 def read_file(content):
@@ -44,6 +45,6 @@ def strips():
 
 def read_strip(content):
     """A shorter read is the start of a longer one."""
-    short, long = (_decompress_lzw(memoryview(content), size) for size in (200, 14_400))
+    short, long = (lzw.decompress(memoryview(content), size) for size in (200, 14_400))
     assert np.array_equal(short, long[:200])
     return "read" if len(short) == 200 else "cut short"

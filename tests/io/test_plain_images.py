@@ -1,4 +1,4 @@
-"""BMP, PPM and WebP files that bypass Pillow, and TIFF's LZW, against Pillow."""
+"""BMP, PPM, GIF and WebP files that bypass Pillow, and TIFF's LZW, against Pillow."""
 
 import io
 import struct
@@ -17,7 +17,7 @@ from feedline.batch.lazy import ByteRanges, view_as_array
 from feedline.io import plain_images
 from feedline.io.codecs import DecodeOptions
 from feedline.io.decoder import BatchDecoder
-from feedline.io.tiff import _decompress_lzw
+from feedline.kernels import lzw
 
 PHOTO = scene(45, 67)
 STOCK = "stock decoder"
@@ -43,7 +43,15 @@ def route_of(content, decoding=DecodeOptions()):  # noqa: B008
 @pytest.mark.parametrize("size", [(1, 12), (13, 1), (5, 6), (45, 67)])
 @pytest.mark.parametrize(
     ("format", "options"),
-    [("BMP", {}), ("PPM", {}), ("WEBP", {}), ("WEBP", {"lossless": True}), ("WEBP", {"icc_profile": b"any"})],
+    [
+        ("BMP", {}),
+        ("PPM", {}),
+        ("GIF", {}),
+        ("GIF", {"interlace": False}),
+        ("WEBP", {}),
+        ("WEBP", {"lossless": True}),
+        ("WEBP", {"icc_profile": b"any"}),
+    ],
 )
 def test_plain_files_have_pillows_pixels(format, options, size):
     is_plain = format != "WEBP" or plain_images._load_libwebp()
@@ -67,6 +75,7 @@ def test_other_files_of_these_formats_are_left_to_pillow():
         saved(PHOTO, "BMP", "P"),
         saved(PHOTO, "BMP", "RGBA"),
         b"P6 67 45 100 " + (PHOTO % 101).tobytes(),
+        saved(PHOTO, "GIF", transparency=3),
         saved(PHOTO, "WEBP", exif=turned),
         saved(noise(45, 67, 4), "WEBP"),
         saved(PHOTO, "WEBP", save_all=True, append_images=[Image.fromarray(~PHOTO)]),
@@ -74,7 +83,7 @@ def test_other_files_of_these_formats_are_left_to_pillow():
     assert {*map(route_of, contents), route_of(saved(PHOTO, "BMP"), DecodeOptions("L"))} == {STOCK}
 
 
-@pytest.mark.parametrize("format", ["BMP", "PPM", "WEBP"])
+@pytest.mark.parametrize("format", ["BMP", "PPM", "GIF", "WEBP"])
 def test_a_truncated_file_is_refused(format):
     assert "cannot be decoded" in outcome(saved(PHOTO, format)[:-40])
 
@@ -103,6 +112,19 @@ def test_lzw_with_short_and_long_strings(pixels, monkeypatch):
     assert_same([whole, part], [pixels, pixels[7:107, 9:40]])
 
 
+@pytest.mark.parametrize("levels", [1, 2, 5, 16, 256])
+def test_gifs_with_few_and_many_colours(levels):
+    pixels = (noise(150, 170) % np.uint16(levels)).astype(np.uint8)
+    frames = {
+        "save_all": True,
+        "append_images": [Image.fromarray(pixels[::-1] // 2)],
+        "loop": 0,
+        "duration": 9,
+    }
+    for options in {}, {"optimize": False}, {"comment": "any" * 99}, frames:
+        assert route_of(saved(pixels, "GIF", **options)) == "plain"
+
+
 def test_lzw_that_is_damaged_is_refused():
     content = bytearray(saved(scene(150, 170), "TIFF", compression="tiff_lzw"))
     content[20:60] = b"\xff" * 40
@@ -120,8 +142,8 @@ def test_tiles_that_are_wholly_lost_are_refused(compression):
 
 
 def test_lzw_must_begin_by_clearing_its_table():
-    assert len(_decompress_lzw(memoryview(b"\x80\x10\x40"), 1)) == 1
-    assert len(_decompress_lzw(memoryview(b"\x00\x01\x40"), 1)) == 0
+    assert len(lzw.decompress(memoryview(b"\x80\x10\x40"), 1)) == 1
+    assert len(lzw.decompress(memoryview(b"\x00\x01\x40"), 1)) == 0
 
 
 def test_windows_that_are_kept_do_not_keep_their_files():

@@ -407,8 +407,10 @@ class _PlainDecoder:
             if pixels.flags.owndata:
                 window = crop_window(pixels, top, left, height, width)
             elif not is_transient:
-                as_stored = slice(None, None, window.strides[2])  # BGR, in which order it is quick to copy
-                window = window[..., as_stored].copy()[..., as_stored]
+                as_stored = slice(
+                    None, None, np.sign(window.strides[2])
+                )  # BGR is quick to copy in that order
+                window = window[..., as_stored].copy("K")[..., as_stored]
             owners.append(window)
             channel_step = window.strides[2] if image.channels > 1 else 0
             views[number] = window.ctypes.data, height, width, *window.strides[:2], channel_step, 0, 0
@@ -428,7 +430,7 @@ def _read_headers(
     untried: dict[bytes, Callable[..., _Decoder]] = {
         b"\xff": functools.partial(_JpegDecoder, index=index),
         b"\x89": _PngDecoder,
-        **dict.fromkeys([b"B", b"P", b"R"], _PlainDecoder),
+        **dict.fromkeys([b"B", b"G", b"P", b"R"], _PlainDecoder),
     }
     decoders: list[_Decoder] = []
     unsupported: Sequence[int] = range(len(spans))

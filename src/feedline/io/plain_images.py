@@ -1,4 +1,4 @@
-"""Files with only pixels in them, for which Pillow would take longer than the pixels: BMP, PPM and WebP."""
+"""Files with only pixels in them, for which Pillow would take longer than the pixels: BMP, PPM, GIF and WebP."""
 
 import ctypes
 import functools
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feedline import kernels
 from feedline.core.spec import Array
 
 _BMP = struct.Struct("<2s8xIIiiHHI")
@@ -17,6 +18,8 @@ _BMP_HEADER_SIZES = 40, 108, 124
 _GAP = rb"\s(?:\s|#[^\r\n]*[\r\n])*"
 _PPM = re.compile(rb"P([56])%b(\d{1,9})%b(\d{1,9})%b255\s" % (_GAP, _GAP, _GAP))
 _MAX_PPM_HEADER_BYTES = 1024
+_GIF, _GIF_FRAME = struct.Struct("<6sHHBxx"), struct.Struct("<cHHHHBB")
+_GIF_HAS_PALETTE, _GIF_INTERLACED, _MAX_GIF_EXTENSIONS = 0x80, 0x40, 16
 _WEBP_ABI, _WEBP_EXIF_OR_XMP = 0x0209, 0x0C
 
 
@@ -32,7 +35,8 @@ class PlainImage(NamedTuple):
 
 def open_plain(content: memoryview) -> PlainImage | None:
     """Return None for a file of any other kind, or an unusual one."""
-    opener = {b"BM": _open_bmp, b"P5": _open_ppm, b"P6": _open_ppm, b"RI": _open_webp}.get(bytes(content[:2]))
+    openers = {b"BM": _open_bmp, b"P5": _open_ppm, b"P6": _open_ppm, b"GI": _open_gif, b"RI": _open_webp}
+    opener = openers.get(bytes(content[:2]))
     return opener(content) if opener and len(content) >= _BMP.size else None
 
 
@@ -50,6 +54,49 @@ def _open_ppm(content: memoryview) -> PlainImage | None:
     channels, width, height = 1 if header[1] == b"5" else 3, int(header[2]), int(header[3])
     pixels = _view_rows(content[header.end() :], height, width, channels, width * channels)
     return None if pixels is None else _wrap(pixels)
+
+
+def _open_gif(content: memoryview) -> PlainImage | None:
+    """Open the first frame, if it fills the picture with opaque colours from the global palette."""
+    signature, width, height, flags = _GIF.unpack_from(content)
+    at = palette_end = _GIF.size + (6 << (flags & 7))
+    if signature not in (b"GIF87a", b"GIF89a") or not (flags & _GIF_HAS_PALETTE and height and width):
+        return None
+    for _ in range(_MAX_GIF_EXTENSIONS):
+        if bytes(content[at : at + 1]) != b"!":
+            break
+        fields, after = _join_gif_blocks(content, at + 2)
+        if not fields or (content[at + 1] == 0xF9 and (len(fields) != 4 or fields[0] & 1)):  # transparency
+            return None
+        at = after
+    if at + _GIF_FRAME.size > len(content):
+        return None
+    *frame, flags, literal_bits = _GIF_FRAME.unpack_from(content, at)
+    if frame != [b",", 0, 0, width, height] or flags & _GIF_HAS_PALETTE or not 2 <= literal_bits <= 8:
+        return None
+
+    def decode() -> Array | None:
+        stream, _ = _join_gif_blocks(content, at + _GIF_FRAME.size)
+        indices = kernels.lzw.decompress(stream, height * width, literal_bits, is_gif=True)
+        palette = bytes(content[_GIF.size : palette_end])
+        if len(indices) < height * width or indices.max() >= len(palette) // 3:
+            return None
+        rows = indices.reshape(height, width)
+        if flags & _GIF_INTERLACED:
+            rows = rows[np.argsort(np.r_[0:height:8, 4:height:8, 2:height:4, 1:height:2])]
+        flat = rows.tobytes()  # which `translate` looks up several times as fast as NumPy would
+        planes = b"".join(flat.translate(palette[channel::3].ljust(256)) for channel in range(3))
+        return np.frombuffer(planes, np.uint8).reshape(3, height, width).transpose(1, 2, 0)
+
+    return PlainImage(height, width, 3, decode)
+
+
+def _join_gif_blocks(content: memoryview, at: int) -> tuple[bytes, int]:
+    """Return the data of the blocks from `at` on, or none if they are cut short, and the offset after them."""
+    blocks = []
+    while at < len(content) and (length := content[at]):
+        blocks.append(content[at + 1 : (at := at + 1 + length)])
+    return b"".join(blocks) if at < len(content) else b"", at + 1
 
 
 def _open_webp(content: memoryview) -> PlainImage | None:

@@ -310,19 +310,8 @@ def _find_decompressor(compression: int) -> Callable[[memoryview, int, int], Any
     if compression in _DEFLATE:
         return lambda stored, needed, whole: deflate.zlib_decompress(stored, whole)
     if compression == _LZW:
-        return lambda stored, needed, whole: _decompress_lzw(stored, needed)
+        return lambda stored, needed, whole: kernels.lzw.decompress(stored, needed)
     if compression != _ZSTD or not importlib.util.find_spec("imagecodecs"):
         return None
     imagecodecs = importlib.import_module("imagecodecs")
     return lambda stored, needed, whole: imagecodecs.zstd_decode(stored, out=whole)
-
-
-def _decompress_lzw(stored: memoryview, size: int) -> Array:
-    """Return the first `size` bytes of a block, or fewer if it is damaged."""
-    lzw = kernels.lzw
-    stream, out = (
-        np.empty(len(stored) + lzw.SLACK, np.uint8),
-        np.empty(lzw.LITERALS + size + lzw.SLACK, np.uint8),
-    )
-    stream[: len(stored)] = stored
-    return out[lzw.LITERALS :][: lzw.decode(out, stream, np.empty(lzw.CODES + 2, np.int64))]

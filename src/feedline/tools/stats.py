@@ -79,6 +79,8 @@ class _PixelSums(NamedTuple):
     size: tuple[int, int]
     sums: Array
     """The sum of each channel's values, and below it that of their squares."""
+    white: int
+    """The value that stands for 1. Bytes are summed as whole numbers, since Fractions are slow."""
 
 
 def stats(dataset: Dataset, *, column: str | None = None) -> Stats:
@@ -113,19 +115,23 @@ def compute_stats(dataset: Dataset, column: str | None, progress: Progress) -> S
     """Do the work of `stats`, showing progress."""
     name = choose_image_column(dataset.columns, column)
     sizes: Counter[tuple[int, int]] = Counter()
-    sums_by_channels: dict[int, Array] = {}
+    totals: dict[tuple[int, int], Array] = {}
     source, bar = ensure_decoded(dataset._pipeline, name), progress("Measuring", len(dataset))
-    for images, size, sums in chain.from_iterable(scan(source, [name], partial(_sum_pixels, name), bar)):
-        channels = sums.shape[1]
+    for images, size, sums, white in chain.from_iterable(
+        scan(source, [name], partial(_sum_pixels, name), bar)
+    ):
         sizes[size] += images
-        sums_by_channels[channels] = sums_by_channels.get(channels, 0) + sums
-    if len(sums_by_channels) > 1:
+        totals[sums.shape[1], white] = totals.get((sums.shape[1], white), 0) + sums
+    if len(channels := {count for count, _ in totals}) > 1:
         raise DataError(
-            f"The images have {format_list(sorted(sums_by_channels))} channels. Give them all one number first"
+            f"The images have {format_list(sorted(channels))} channels. Give them all one number first"
         )
-    if not sums_by_channels:
+    if not totals:
         raise DataError("The dataset has no rows, so there is nothing to measure")
-    (sums,) = sums_by_channels.values()
+    sums = np.sum(
+        [total * [[Fraction(1, white)], [Fraction(1, white**2)]] for (_, white), total in totals.items()],
+        axis=0,
+    )
     means, mean_squares = sums / sum(height * width * count for (height, width), count in sizes.items())
     result: Stats = {
         "images": sizes.total(),
@@ -227,16 +233,17 @@ def _sum_pixels(name: str, block: RowBlock) -> list[_PixelSums]:
         images = as_hwc(batch, spec)
         if spec.dtype.kind not in "biu" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
             raise context.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
-        sums = _sum_uint8(images) if spec.dtype == np.uint8 else _sum_by_moments(images)
-        results.append(_PixelSums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object)))
+        sums, white = (_sum_uint8(images), 255) if spec.dtype == np.uint8 else (_sum_by_moments(images), 1)
+        results.append(
+            _PixelSums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object), white)
+        )
     return results
 
 
-def _sum_uint8(images: Array) -> tuple[list[Fraction], list[Fraction]]:
+def _sum_uint8(images: Array) -> Array:
     totals = np.zeros((2, images.shape[3]), np.int64)
     kernels.sums.sum_channels(totals, np.require(to_contiguous(images), requirements="W").reshape(-1))
-    sums, squares = totals.tolist()
-    return [Fraction(total, 255) for total in sums], [Fraction(total, 255**2) for total in squares]
+    return totals
 
 
 def _sum_by_moments(images: Array) -> tuple[list[Fraction], list[Fraction]]:
