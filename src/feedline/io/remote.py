@@ -19,7 +19,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
@@ -258,9 +258,9 @@ class _Transfer:
             self._restart()
         protocols = [store.protocol] if isinstance(store.protocol, str) else store.protocol
         if "http" in protocols:
-            self._wait(store, self._copy_from_http(store, path, {}))
+            self._copy(store, self._read_from_http(store, path, {}))
         elif "s3" in protocols:
-            self._wait(store, self._copy_from_s3(store, path))
+            self._copy(store, self._read_from_s3(store, path))
         elif "hf" in protocols and hasattr(resolved := store.resolve_path(path), "repo_id"):
             self._copy_from_hub(store, resolved)
         else:
@@ -270,14 +270,33 @@ class _Transfer:
         self.out.seek(0)
         self.out.truncate()
 
-    def _wait(self, store: Any, request: Coroutine[Any, Any, None]) -> None:
-        wait_for_result(asyncio.run_coroutine_threadsafe(request, store.loop), self.stop)
+    def _copy(self, store: Any, pieces: AsyncGenerator[bytes, None]) -> None:
+        """Write pieces on this thread. One event loop receives for every transfer, and must not wait for the disk."""
+
+        async def receive() -> bytes:
+            return await anext(pieces, b"")
+
+        async def close() -> None:
+            with contextlib.suppress(RuntimeError):  # it is still running, and has been cancelled
+                await pieces.aclose()
+
+        try:
+            while piece := wait_for_result(
+                asyncio.run_coroutine_threadsafe(receive(), store.loop), self.stop
+            ):
+                self.out.write(piece)
+                pause(0, self.stop)
+        except BaseException:
+            asyncio.run_coroutine_threadsafe(close(), store.loop)
+            raise
 
     def _verify(self, *etags: str | None) -> None:
         expected = {field.partition("=")[2].strip('"') for field in (self.version or "").split(",")}
         self.is_verified &= any(etag.strip('"') in expected for etag in etags if etag)
 
-    async def _copy_from_http(self, store: Any, url: str, headers: dict[str, str]) -> None:
+    async def _read_from_http(
+        self, store: Any, url: str, headers: dict[str, str]
+    ) -> AsyncGenerator[bytes, None]:
         options = {"read_bufsize": _STREAM_BYTES} | store.kwargs
         options["headers"] = (
             options.get("headers", {}) | headers | {"Accept-Encoding": "identity"} | self.range_header
@@ -290,9 +309,9 @@ class _Transfer:
                 return  # the server can only send the whole
             self._verify(response.headers.get("ETag"), *map(_compute_blob_id, (*response.history, response)))
             async for piece in response.content.iter_any():
-                self.out.write(piece)
+                yield piece
 
-    async def _copy_from_s3(self, store: Any, path: str) -> None:
+    async def _read_from_s3(self, store: Any, path: str) -> AsyncGenerator[bytes, None]:
         bucket, key, version = store.split_path(path)
         options = store.req_kw | self.range_header | ({"VersionId": version} if version else {})
         # fsspec names each coroutine with an underscore. The blocking `call_s3` could not be cancelled.
@@ -300,7 +319,7 @@ class _Transfer:
         try:
             self._verify(response.get("ETag"))
             while piece := await response["Body"].read(_STREAM_BYTES):
-                self.out.write(piece)
+                yield piece
         finally:
             response["Body"].close()
 
@@ -309,7 +328,7 @@ class _Transfer:
         options = {"repo_type": resolved.repo_type, "revision": resolved.revision, "endpoint": store.endpoint}
         url = hub.hf_hub_url(resolved.repo_id, resolved.path_in_repo, **options)
         https = import_extra("fsspec", extra="remote").filesystem("https", **_make_http_options("https"))
-        self._wait(https, self._copy_from_http(https, url, hub.utils.build_hf_headers(token=store.token)))
+        self._copy(https, self._read_from_http(https, url, hub.utils.build_hf_headers(token=store.token)))
 
     def _copy_from_store(self, store: Any, path: str) -> None:
         self.is_verified = False

@@ -1,5 +1,6 @@
 """The transform that decodes the bytes of an image file."""
 
+import functools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias
@@ -98,7 +99,7 @@ class Decode(NonGeometric):
         elif self.reduce or self.background is not None:
             raise ValueError('Decode: mode="raw" changes no pixel, so leave out reduce and background')
 
-    @property
+    @functools.cached_property
     def _decoding(self) -> DecodeOptions:
         """The arguments, in the form that the codecs take."""
         side = _MIN_REDUCED_SIDE if self.reduce is True else self.reduce

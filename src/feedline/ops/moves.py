@@ -147,7 +147,7 @@ class MoveBuilder:
     def crop(self, top: Lengths, left: Lengths, height: Lengths, width: Lengths) -> None:
         """Keep a window, which must lie inside the image."""
         too_small = (self.height < height) | (self.width < width)
-        if too_small is not False and np.any(too_small):  # NumPy is slow to look at a plain bool
+        if too_small is not False and np.count_nonzero(too_small):  # NumPy is slow to look at a plain bool
             raise RowError(int(np.argmax(too_small)), "it is smaller than the crop")
         self.add(CropMove(_to_lengths(height), _to_lengths(width), _to_lengths(top), _to_lengths(left)))
 
