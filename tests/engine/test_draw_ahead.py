@@ -55,6 +55,19 @@ def test_rows_are_fresh_and_stay_as_they_were(planned):
     assert {int(row["label"]) for row in rows} == {7}
 
 
+@pytest.mark.parametrize(
+    "step", [T.RandomHorizontalFlip(0), T.RandomInvert(0), T.RandomGrayscale(0)], ids=repr
+)
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_rows_share_no_memory(planned, step, dtype):
+    images = (IMAGES if dtype == "uint8" else IMAGES / 255).astype(dtype)
+    dataset = fl.from_arrays({"image": images}).map(step)
+    rows = [dataset[row]["image"] for row in range(len(images))]
+    assert planned
+    assert np.array_equal(rows, images)
+    assert not any(np.shares_memory(row, images) for row in rows)
+
+
 def as_tensor(image):
     return reference("torch").from_numpy(image).permute(2, 0, 1)
 

@@ -94,6 +94,16 @@ def test_extremes(sampling, pixels, options):
     assert "stock decoder" not in assert_windows_match(content, SeekIndex(), np.random.default_rng(0))
 
 
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("restarts", [0, 5])
+def test_rows_that_take_far_longer_than_those_below(sampling, restarts):
+    """Cursors in the blank rows run ahead of one in the noise, as far as the decoder's ring of rows allows."""
+    pixels = scene(700, 300, grain=0) // 64
+    pixels[16:32], pixels[400:416] = noise(2, 16, 300, 3)
+    content = encoded(pixels, sampling, quality=98, restart_marker_blocks=restarts)
+    assert "sought" in assert_windows_match(content, SeekIndex(), np.random.default_rng(0))
+
+
 def test_unlike_files_share_a_batch():
     contents = [
         encoded(scene(90 + seed, 150 - seed, seed), SAMPLINGS[seed % 5], quality=95, optimize=seed % 3 > 0)
