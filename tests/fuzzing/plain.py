@@ -19,7 +19,7 @@ def save(format, mode="RGB", **options):
 
 
 def files():
-    gifs = [save("GIF"), save("GIF", "1", comment="any"), save("GIF", "L", optimize=False, duration=9)]
+    gifs = [save("GIF"), save("GIF", "1", loop=0), save("GIF", "L", optimize=False, duration=9)]
     return [*gifs, save("BMP"), save("PPM"), save("PPM", "L"), save("WEBP"), save("WEBP", lossless=True)]
 
 

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -13,6 +14,7 @@ from support.jpegs import by_feedline, by_pillow, outcome, scene, windows_in
 import feedline as fl
 from feedline import transforms as T
 from feedline.batch.buffers import Buffers
+from feedline.batch.calls import Calls
 from feedline.batch.lazy import ByteRanges, view_as_array
 from feedline.io import plain_images
 from feedline.io.codecs import DecodeOptions
@@ -76,6 +78,7 @@ def test_other_files_of_these_formats_are_left_to_pillow():
         saved(PHOTO, "BMP", "RGBA"),
         b"P6 67 45 100 " + (PHOTO % 101).tobytes(),
         saved(PHOTO, "GIF", transparency=3),
+        saved(PHOTO, "GIF", comment="any"),
         saved(PHOTO, "WEBP", exif=turned),
         saved(noise(45, 67, 4), "WEBP"),
         saved(PHOTO, "WEBP", save_all=True, append_images=[Image.fromarray(~PHOTO)]),
@@ -121,7 +124,7 @@ def test_gifs_with_few_and_many_colours(levels):
         "loop": 0,
         "duration": 9,
     }
-    for options in {}, {"optimize": False}, {"comment": "any" * 99}, frames:
+    for options in {}, {"optimize": False}, frames:
         assert route_of(saved(pixels, "GIF", **options)) == "plain"
 
 
@@ -153,3 +156,16 @@ def test_windows_that_are_kept_do_not_keep_their_files():
     del spans
     assert files() is None
     assert_same(view_as_array(views.table[0], 3), PHOTO[3:8, 4:10])
+
+
+@pytest.mark.parametrize("format", ["GIF", "WEBP"])
+def test_transient_windows_do_not_keep_their_frames(format):
+    decoder = BatchDecoder(ByteRanges.from_bytes([saved(scene(600, 600), format)] * 2), DecodeOptions())
+    windows = np.array([(3, 4, 5, 6)] * 2)
+    decoder.plan(range(2), windows, Buffers(), Calls(2), is_transient=True)  # which loads the kernels
+    tracemalloc.start()
+    views = decoder.plan(range(2), windows, Buffers(), Calls(2), is_transient=True)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(views) == 2
+    assert held < 600 * 600

@@ -206,7 +206,7 @@ class ByteRanges(Deferred):
     paths: Sequence[str | bytes] = ()
     """The files that they were read from, if each was one."""
     hashes: Array | None = None
-    """Each JPEG's key in the seek index, if `kernels.files.read` has read them. Then no row waits for a disk."""
+    """Each JPEG's key in the seek index. Only files that were just read into memory have these."""
 
     @classmethod
     def from_bytes(cls, strings: Sequence[bytes]) -> "ByteRanges":

@@ -19,7 +19,7 @@ from feedline.core.errors import DataError, RowError, renumber_errors
 from feedline.core.spec import Array
 from feedline.io import codecs
 from feedline.io.codecs import MAX_PIXELS, DecodeOptions
-from feedline.io.plain_images import open_plain
+from feedline.io.plain_images import look_up, open_plain
 from feedline.io.seek_index import SeekIndex
 from feedline.io.windows import crop_window, decode_windows, read_orientation, read_size
 from feedline.kernels.compiling import background
@@ -235,7 +235,7 @@ class _JpegDecoder:
             widths,
             self._keys,
             rows=len(spans),
-            is_brief=spans.hashes is not None,
+            is_brief=spans.hashes is not None,  # otherwise it hashes, and may wait for a disk
         )
         ours, progressive = self._headers["ours"], kernels.jpeg.headers.PROGRESSIVE
         self.is_supported = ours.tolist()
@@ -404,13 +404,13 @@ class _PlainDecoder:
                 failed.append(number)
                 continue
             window = pixels[top : top + height, left : left + width]
-            if pixels.flags.owndata:
+            if image.palette:
+                window = look_up(window, image.palette)
+            elif not image.views_file:
                 window = crop_window(pixels, top, left, height, width)
             elif not is_transient:
-                as_stored = slice(
-                    None, None, np.sign(window.strides[2])
-                )  # BGR is quick to copy in that order
-                window = window[..., as_stored].copy("K")[..., as_stored]
+                as_stored = slice(None, None, window.strides[2])  # BGR, in which order it is quick to copy
+                window = window[..., as_stored].copy()[..., as_stored]
             owners.append(window)
             channel_step = window.strides[2] if image.channels > 1 else 0
             views[number] = window.ctypes.data, height, width, *window.strides[:2], channel_step, 0, 0

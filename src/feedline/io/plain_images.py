@@ -19,7 +19,9 @@ _GAP = rb"\s(?:\s|#[^\r\n]*[\r\n])*"
 _PPM = re.compile(rb"P([56])%b(\d{1,9})%b(\d{1,9})%b255\s" % (_GAP, _GAP, _GAP))
 _MAX_PPM_HEADER_BYTES = 1024
 _GIF, _GIF_FRAME = struct.Struct("<6sHHBxx"), struct.Struct("<cHHHHBB")
-_GIF_HAS_PALETTE, _GIF_INTERLACED, _MAX_GIF_EXTENSIONS = 0x80, 0x40, 16
+_GIF_HAS_PALETTE, _GIF_INTERLACED = 0x80, 0x40
+# A count of loops, or a frame's delay. The lowest bit of the flags before that would make a colour transparent.
+_GIF_EXTENSION = re.compile(rb"!\xff\x0bNETSCAPE2\.0\x03\x01..\0|!\xf9\x04[\0\x04\x08\x0c]...\0", re.DOTALL)
 _WEBP_ABI, _WEBP_EXIF_OR_XMP = 0x0209, 0x0C
 
 
@@ -30,7 +32,11 @@ class PlainImage(NamedTuple):
     width: int
     channels: int
     decode: Callable[[], Array | None]
-    """Returns HWC pixels with any strides, which may view the file, or None if it is damaged."""
+    """Returns HWC pixels with any strides, or None if the file is damaged."""
+    views_file: bool = False
+    """Whether those are the file's own bytes."""
+    palette: bytes = b""
+    """If there is one, the pixels are HW indices for `look_up`."""
 
 
 def open_plain(content: memoryview) -> PlainImage | None:
@@ -38,6 +44,13 @@ def open_plain(content: memoryview) -> PlainImage | None:
     openers = {b"BM": _open_bmp, b"P5": _open_ppm, b"P6": _open_ppm, b"GI": _open_gif, b"RI": _open_webp}
     opener = openers.get(bytes(content[:2]))
     return opener(content) if opener and len(content) >= _BMP.size else None
+
+
+def look_up(indices: Array, palette: bytes) -> Array:
+    """Return the colours of HW indices, as an HWC view of planes."""
+    flat = indices.tobytes()  # which `translate` looks up several times as fast as NumPy would
+    planes = b"".join(flat.translate(palette[channel::3].ljust(256)) for channel in range(3))
+    return np.frombuffer(planes, np.uint8).reshape(3, *indices.shape).transpose(1, 2, 0)
 
 
 def _open_bmp(content: memoryview) -> PlainImage | None:
@@ -62,41 +75,35 @@ def _open_gif(content: memoryview) -> PlainImage | None:
     at = palette_end = _GIF.size + (6 << (flags & 7))
     if signature not in (b"GIF87a", b"GIF89a") or not (flags & _GIF_HAS_PALETTE and height and width):
         return None
-    for _ in range(_MAX_GIF_EXTENSIONS):
-        if bytes(content[at : at + 1]) != b"!":
-            break
-        fields, after = _join_gif_blocks(content, at + 2)
-        if not fields or (content[at + 1] == 0xF9 and (len(fields) != 4 or fields[0] & 1)):  # transparency
-            return None
-        at = after
+    while extension := _GIF_EXTENSION.match(content, at):
+        at = extension.end()
     if at + _GIF_FRAME.size > len(content):
         return None
     *frame, flags, literal_bits = _GIF_FRAME.unpack_from(content, at)
     if frame != [b",", 0, 0, width, height] or flags & _GIF_HAS_PALETTE or not 2 <= literal_bits <= 8:
         return None
 
+    palette = bytes(content[_GIF.size : palette_end])
+
     def decode() -> Array | None:
-        stream, _ = _join_gif_blocks(content, at + _GIF_FRAME.size)
+        stream = _join_gif_blocks(content, at + _GIF_FRAME.size)
         indices = kernels.lzw.decompress(stream, height * width, literal_bits, is_gif=True)
-        palette = bytes(content[_GIF.size : palette_end])
         if len(indices) < height * width or indices.max() >= len(palette) // 3:
             return None
         rows = indices.reshape(height, width)
         if flags & _GIF_INTERLACED:
-            rows = rows[np.argsort(np.r_[0:height:8, 4:height:8, 2:height:4, 1:height:2])]
-        flat = rows.tobytes()  # which `translate` looks up several times as fast as NumPy would
-        planes = b"".join(flat.translate(palette[channel::3].ljust(256)) for channel in range(3))
-        return np.frombuffer(planes, np.uint8).reshape(3, height, width).transpose(1, 2, 0)
+            return rows[np.argsort(np.r_[0:height:8, 4:height:8, 2:height:4, 1:height:2])]
+        return rows
 
-    return PlainImage(height, width, 3, decode)
+    return PlainImage(height, width, 3, decode, palette=palette)
 
 
-def _join_gif_blocks(content: memoryview, at: int) -> tuple[bytes, int]:
-    """Return the data of the blocks from `at` on, or none if they are cut short, and the offset after them."""
+def _join_gif_blocks(content: memoryview, at: int) -> bytes:
+    """Return the data of the blocks from `at` on, or none if they are cut short."""
     blocks = []
     while at < len(content) and (length := content[at]):
         blocks.append(content[at + 1 : (at := at + 1 + length)])
-    return b"".join(blocks) if at < len(content) else b"", at + 1
+    return b"".join(blocks) if at < len(content) else b""
 
 
 def _open_webp(content: memoryview) -> PlainImage | None:
@@ -125,7 +132,7 @@ def _view_rows(content: memoryview, height: int, width: int, channels: int, row_
 
 def _wrap(pixels: Array) -> PlainImage:
     height, width, channels = pixels.shape
-    return PlainImage(height, width, channels, lambda: pixels)
+    return PlainImage(height, width, channels, lambda: pixels, views_file=True)
 
 
 @functools.cache

@@ -271,7 +271,7 @@ class _Transfer:
         self.out.truncate()
 
     def _copy(self, store: Any, pieces: AsyncGenerator[bytes, None]) -> None:
-        """Write pieces on this thread. One event loop receives for every transfer, and must not wait for the disk."""
+        """Write pieces on this thread. One event loop receives for every transfer, so writes there would take turns."""
 
         async def receive() -> bytes:
             return await anext(pieces, b"")

@@ -20,14 +20,16 @@ def decompress(stored: bytes | memoryview, size: int, literal_bits: int = 8, is_
 
 @no_alloc
 def decode(out: Array, stream: Array, starts: Array, literal_bits: int, is_gif: bool) -> int:
-    """Decode into `out[_LITERALS:-_SLACK]`, and return how many bytes of that were filled before an end or an error."""
+    """Decode into `out[_LITERALS:-_SLACK]`, and return how many bytes of that were filled before an end or an error.
+
+    `stream` ends with `_SLACK` spare bytes. `starts` is scratch for `_CODES + 2` numbers.
+    """
     for code in range(_LITERALS + 1):
         out[code], starts[code] = code & 255, code
     position, at, stop, bits = int64(0), int64(_LITERALS), len(out) - _SLACK, 8 * (len(stream) - _SLACK)
     clear, width = 1 << literal_bits, literal_bits + 1
-    free = int64(
-        -1
-    )  # the last code that is known, though not yet its last byte. A stream must begin by clearing
+    # The last code that is known, though not yet its last byte. None is until the stream has cleared the table.
+    free = int64(-1)
     while at < stop and position + width <= bits:
         if is_gif:
             code = int64(read_word(stream, position >> 3)) >> (position & 7) & (1 << width) - 1

@@ -56,7 +56,7 @@ def tabulate_axis(table: Any, length: int, edit: Record, axis: int) -> None:
             start, step = _round_to_fixed_point(corner) if axis else 0.0, _round_to_fixed_point(step)
         for index in range(length):
             table[part * length + index] = start + step * np.int32(index)
-        # Only here would repeated sums round otherwise.
+        # Repeated sums round otherwise than products, unless every one of them is exact.
         is_exact = not step or (step == 1 and 2 * start == np.floor(2 * start) and abs(start) < 2**40)
         for index in range(length if stepped and not (is_exact or is_fixed_point) else 0):
             table[part * length + index], start = start, start + step

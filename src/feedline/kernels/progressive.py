@@ -345,9 +345,8 @@ def _refine(
             return -1, 0
         new = zeros & -zeros
         passed = waiting & new - 1
-        blocks.values[np.uint64(at + 1 + find_lowest_one(new))] = (
-            (2 * _take(bits << length, 1) - 1) * unit * size
-        )
+        sign = size * (2 * _take(bits << length, 1) - 1)
+        blocks.values[np.uint64(at + 1 + find_lowest_one(new))] = sign * unit
         corrections, position = _append_bits(
             corrections, stream, position + length + size, count_ones(passed)
         )

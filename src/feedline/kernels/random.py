@@ -14,7 +14,7 @@ from feedline.kernels.jit import helper, inlined, with_gil
 GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
 MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
 _FEISTEL_ROUNDS = 8
-_MIN_VECTORISED = 64
+_MIN_VECTORISED = 64  # rows
 _MIN_FEISTEL_BITS = 8  # narrower halves give visibly uneven permutations
 _SINE_SERIES = tuple((-1) ** term / math.factorial(2 * term + 1) for term in range(10))
 _LOG_SERIES = tuple(2 / (2 * term + 1) for term in range(10))
@@ -115,6 +115,7 @@ def fill_permuted(out: Array, positions: Array, length: int, key: int) -> None:
         width += 1
     for row in range(len(out)):  # with no branch, it is vectorised
         out[row] = _feistel(positions[row], width, key)
+    # Two more passes over all the rows leave few for the last loop, which is slow for each.
     for _ in range(2 if length < 1 << width and len(out) > _MIN_VECTORISED else 0):
         for row in range(len(out)):
             again = _feistel(out[row], width, key)

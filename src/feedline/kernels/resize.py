@@ -415,11 +415,8 @@ def _pair_up(first: int, step: int) -> tuple[Any, Any]:
 @inlined
 def _dot(pairs: Any, more_pairs: Any, weights: int) -> Any:
     """Return the weighted sum of four lines, plus a half for rounding."""
-    high = (
-        dot_pairs(pairs, _load_weights(weights + 4))
-        + _HALF
-        + dot_pairs(more_pairs, _load_weights(weights + 12))
-    )
+    high = dot_pairs(pairs, _load_weights(weights + 4)) + _HALF
+    high = high + dot_pairs(more_pairs, _load_weights(weights + 12))
     low = (high << _LOW_BITS) + dot_pairs(pairs, _load_weights(weights))
     return low + dot_pairs(more_pairs, _load_weights(weights + 8))
 

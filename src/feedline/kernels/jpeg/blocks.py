@@ -112,9 +112,8 @@ def _emit_transpose(builder: Any, rows: list[Any]) -> list[Any]:
 
     It shuffles whole 16-byte parts and then within them, which are the two kinds that are cheap on any processor.
     """
-    lanes = np.arange(2 * PAIRED_VALUES).reshape(
-        2, 4, 2, 2, 2
-    )  # by vector, part, half of that, pair and value
+    # The axes are the vector, its part, the half of that, the pair and the value.
+    lanes = np.arange(2 * PAIRED_VALUES).reshape(2, 4, 2, 2, 2)
     across = lanes.reshape(4, 2, 8).transpose(1, 0, 2).reshape(2, -1).tolist()
     within = lanes.transpose(2, 1, 3, 0, 4).reshape(2, -1).tolist()
 
@@ -326,10 +325,8 @@ def _compute_rgb(planes: Array, luma: int, blue: int, red: int) -> tuple[Any, An
     cb, cr = to_int16(_read(planes, blue)) - 128, to_int16(_read(planes, red)) - 128
     # In 65536ths the weights are 91881, -22554 and -46802, and 116130: less whole numbers, they fit int16.
     weights = as_int16(splat(np.int32(18734 << 16 | -22554 & 0xFFFF)))
-    even, odd = (
-        dot_pairs(_even_lanes(cb, cr), weights) + 32768,
-        dot_pairs(_odd_lanes(cb, cr), weights) + 32768,
-    )
+    even = dot_pairs(_even_lanes(cb, cr), weights) + 32768
+    odd = dot_pairs(_odd_lanes(cb, cr), weights) + 32768
     return (
         clamp(y + cr + _scale_chroma(cr, 26345), 0, 255),
         clamp(y - cr + _join_high_halves(even, odd), 0, 255),

@@ -1,7 +1,6 @@
 """Huffman tables, and a scan without its escapes.
 
-A symbol is a code and then the bits of a value. Reading takes a few symbols at a time, from a table of
-entries.
+A symbol is a code and then the bits of a value. Reading looks up an entry, which takes a few symbols at once.
 """
 
 import numpy as np
@@ -18,9 +17,8 @@ _ENTRIES = 2**_AC_BITS + 64  # room for one table
 CHAINS = TABLES * _ENTRIES  # how far after an AC table's entries are those that take several symbols
 REACH = 3  # how many coefficients an entry may hold before its last symbol's. They must not fill a block
 _LEADING = 2 ** (8 * REACH) - 1
-_SHORTER = (
-    CHAINS + FIRST_DC_TABLE * _ENTRIES
-)  # scratch: the entry for fewer bits, at those bits with a 1 before them
+# Scratch for building chains. The entry for fewer bits is at the number that they make with a 1 before them.
+_SHORTER = CHAINS + FIRST_DC_TABLE * _ENTRIES
 
 ENTRY = np.dtype(  # type: ignore[call-overload]  # NumPy's stubs lack this form, whose fields may overlap
     {
@@ -134,10 +132,8 @@ def look_up(codes: Record, first_entry: int, bits: np.uint64) -> Record:
 @inlined
 def look_up_long(codes: Record, first_entry: int, bits: np.uint64) -> Record:
     """Decode a symbol whose entry has no length. If the result has none either, the bits start no valid code."""
-    table_id, pattern = (
-        int64(np.uint64(first_entry) % np.uint64(CHAINS) // np.uint64(_ENTRIES)),
-        int64(bits >> 47),
-    )
+    table_id = int64(np.uint64(first_entry) % np.uint64(CHAINS) // np.uint64(_ENTRIES))
+    pattern = int64(bits >> 47)  # the longest code, and the first bit of a value
     table, entry = codes.tables[np.uint64(table_id)], codes.entries[0]  # which no table uses
     length = 1 + count_ones(match_lanes(_read_limits(table.limit, 1) - 1 - (pattern >> 1) >> 31, -1))
     entry.packed, entry.step = 0, 1  # so that reading moves on
@@ -202,17 +198,11 @@ def _build_chains(codes: Record, table_id: int) -> None:
     """Fill in the entries that take as many symbols as the bits tell. Those for more bits are built from fewer."""
     needs, singles = codes.tables[table_id].needs, codes.entries[locate_entries(table_id) :]
     for width in range(1, _AC_BITS + 1):
-        at, chains = (
-            0,
-            codes.entries[
-                CHAINS + locate_entries(table_id) if width == _AC_BITS else _SHORTER + (1 << width) :
-            ],
-        )
+        start = CHAINS + locate_entries(table_id) if width == _AC_BITS else _SHORTER + (1 << width)
+        at, chains = 0, codes.entries[start:]
         while at < 1 << width:
-            first, unseen = (
-                singles[np.uint64(at << _AC_BITS - width)],
-                width - needs[np.uint64(at << _AC_BITS - width)],
-            )
+            padded = np.uint64(at << _AC_BITS - width)
+            first, unseen = singles[padded], width - needs[padded]
             single, length, step = first.packed if unseen >= 0 else 0, -int64(first.shift), int64(first.step)
             spare = width - length if unseen >= 0 else 0
             value = int64(np.int16((at >> max(spare, 0)) + first.bias))

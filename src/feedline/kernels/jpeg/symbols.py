@@ -41,7 +41,7 @@ _CURSOR = np.dtype(
         ("row", np.int64),
         ("column", np.int64),  # of the window, at which its MCUs begin
         ("done", np.int64),  # of those MCUs, before this run
-        ("until_restart", np.int64),  # the same, of the MCUs that are left
+        ("until_restart", np.int64),  # MCUs from this run's start to the next restart
         ("predictors", np.int64, 3),  # each component's last DC coefficient
     ]
 )
@@ -77,10 +77,8 @@ def prepare_reader(reader: Record, header: Record) -> None:
 def begin_run(cursor: Record, header: Record, count: int) -> None:
     """Set a cursor to read the rest of its `count` MCUs, or as far as the next restart."""
     size = 64 * count_blocks(header)
-    cursor.index, cursor.stop = (
-        size * cursor.done - 1,
-        size * min(count, cursor.done + cursor.until_restart) - 1,
-    )
+    cursor.index = size * cursor.done - 1
+    cursor.stop = size * min(count, cursor.done + cursor.until_restart) - 1
 
 
 @helper

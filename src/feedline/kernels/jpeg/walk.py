@@ -89,10 +89,8 @@ def walk(
     blocks, until_restart, own = count_blocks(header), header.interval, len(notes) - _MAX_BLOCKS - 1
     luma_blocks, period = header.h_sampling * header.v_sampling, _load_tables(header, codes, walker)
     _send_scouts(header, codes, walker, stream, 8 * ends[len(ends) - 1], notes)
-    stop, dc = (
-        walker.scouts[0].stop,
-        (locate_entries(header.dc[0]), locate_entries(header.dc[1]), locate_entries(header.dc[2])),
-    )
+    stop = walker.scouts[0].stop
+    dc = locate_entries(header.dc[0]), locate_entries(header.dc[1]), locate_entries(header.dc[2])
     for mcu in range(header.mcus):
         if column == next_point:
             predictors = luma + _DC_BIAS | blue + _DC_BIAS << _DC_BITS | red + _DC_BIAS << 2 * _DC_BITS
@@ -200,11 +198,8 @@ def _send_scouts(
             write(notes, scout.stop + 1, _read_round(scout.recent, scout.stop - scout.first))
             finished = scout.index + 1 >> 6
             passed = finished - int64(np.uint32(finished) % np.uint32(blocks))
-            scout.first, scout.stop, scout.index = (
-                scout.first + passed,
-                scout.first + finished,
-                scout.index - 64 * passed,
-            )
+            scout.first, scout.stop = scout.first + passed, scout.first + finished
+            scout.index -= 64 * passed
             goes_on &= scout.position < size and scout.stop + _ROUND < (number + 1) * share
 
 
