@@ -89,8 +89,10 @@ def to_gray(out: int, views: Array) -> None:
 @helper
 def sharpen(out: int, plane: int, height: int, width: int, blend: Blend) -> None:
     """Blend with Pillow's SMOOTH filter, which leaves the outermost pixels as they are."""
-    pixels, results = bytes_at(plane), bytes_at(out)
-    for at in range(width + 1, (height - 1) * width - 1):
+    pixels, results, inner = bytes_at(plane), bytes_at(out), max((height - 2) * width - 2, 0)
+    for at in range(
+        width + 1, width + 1 + (inner + 63 & -64)
+    ):  # whole vectors, which a padded plane has room for
         around = (
             _sum_three(pixels, at - width)
             + _sum_three(pixels, at)
@@ -100,8 +102,9 @@ def sharpen(out: int, plane: int, height: int, width: int, blend: Blend) -> None
         smooth = np.uint16(np.uint16(around + 6) * 5042 >> 16)  # divided by 13, and rounded
         results[at] = _blend(np.float32(smooth), pixels[at], blend)
     for y in range(height):
-        for x in range(0, width, 1 if y == 0 or y == height - 1 else max(width - 1, 1)):
-            results[y * width + x] = pixels[y * width + x]
+        results[y * width], results[y * width + width - 1] = pixels[y * width], pixels[y * width + width - 1]
+    for first in (0, (height - 1) * width):
+        memcpy(out + first, plane + first, width)
 
 
 @helper

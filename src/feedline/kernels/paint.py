@@ -6,7 +6,7 @@ floats, the usual result, are made a band of rows at a time, so that the tile st
 Indices into `out` are unsigned: Numba tests a signed one for wrap-around, which stops a loop from vectorising.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -325,11 +325,15 @@ def _erase(out: Array, box: Record, fill: Array, height: int, width: int, planar
     for channel in range(len(fill)):
         corner, value = (box["top"] * width + box["left"]) * step + channel * plane, fill[channel]
         if step == 1 and columns >= _RUN and not box["noise"]:
-            run = _first_run(splat(value), splat(value))
-            for y in range(rows):
-                row = address_of(out) + (corner + y * width) * size
-                for x in range(0, columns, _RUN):  # the last run overlaps the one before it
-                    store(row + min(x, columns - _RUN) * size, run)
+            first, line = address_of(out) + corner * size, splat(value)
+            if columns >= LANES:
+                for x in range(0, columns, LANES):  # the last run overlaps the one before it
+                    _fill_column(first + min(x, columns - LANES) * size, width * size, rows, line)
+            else:
+                for x in range(0, columns, _RUN):
+                    _fill_column(
+                        first + min(x, columns - _RUN) * size, width * size, rows, _first_run(line, line)
+                    )
             continue
         for y in range(rows):
             for x in range(columns):
@@ -338,3 +342,9 @@ def _erase(out: Array, box: Record, fill: Array, height: int, width: int, planar
                     out[index] = noise_at(box, channel, y, x)
                 else:
                     out[index] = value
+
+
+@inlined
+def _fill_column(address: int, row_step: int, rows: int, run: Any) -> None:
+    for y in range(rows):
+        store(address + y * row_step, run)
