@@ -21,6 +21,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 _IDLE_SECONDS = 1.0  # after which a thread with no job ends
+_SIGNAL_SECONDS = 0.25
 _CLOSE_SECONDS, _EXIT_SECONDS, _FORK_SECONDS = 0.2, 5.0, 60.0  # how long each waits for running jobs
 
 _pools: "weakref.WeakSet[_ThreadPool[Any, Any]]" = weakref.WeakSet()
@@ -50,7 +51,7 @@ def prefetch(
     def yield_oldest() -> Generator[tuple[Result, float], None, None]:
         nonlocal pool, pending
         began = time.perf_counter()
-        result = pending.popleft()[1].result()
+        result = _wait_for(pending.popleft()[1])
         yield result, time.perf_counter() - began
         if pool.is_inherited:  # the consumer has forked, and this is the child
             pool = _ThreadPool(run, workers)
@@ -68,6 +69,14 @@ def prefetch(
             yield from yield_oldest()
     finally:
         pool.close()
+
+
+def _wait_for(future: Future[Result]) -> Result:
+    """Wait in short spells, since Python would not notice a Ctrl-C that came just before a wait began."""
+    while not future.done():
+        with contextlib.suppress(TimeoutError):
+            future.exception(_SIGNAL_SECONDS)
+    return future.result()
 
 
 def count_jobs_ahead(workers: int) -> int:
