@@ -90,9 +90,8 @@ def to_gray(out: int, views: Array) -> None:
 def sharpen(out: int, plane: int, height: int, width: int, blend: Blend) -> None:
     """Blend with Pillow's SMOOTH filter, which leaves the outermost pixels as they are."""
     pixels, results, inner = bytes_at(plane), bytes_at(out), max((height - 2) * width - 2, 0)
-    for at in range(
-        width + 1, width + 1 + (inner + 63 & -64)
-    ):  # whole vectors, which a padded plane has room for
+    # It runs on to a whole number of vectors, which a padded plane has room for.
+    for at in range(width + 1, width + 1 + (inner + 63 & -64)):
         around = (
             _sum_three(pixels, at - width)
             + _sum_three(pixels, at)
