@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from support import noise
@@ -26,7 +24,6 @@ def write(folder, sizes):
 
 def test_contents_come_in_order(tmp_path):
     paths, contents = write(tmp_path, [5, 0, 70_001, 1, 0])
-    paths[2] = os.fsencode(paths[2])
     assert Files(paths).load(Buffers()) == contents
     assert Files(paths).take(np.array([3, 0, 3])).load(Buffers()) == [contents[3], contents[0], contents[3]]
     assert Files([]).load(Buffers()) == []

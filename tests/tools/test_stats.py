@@ -2,8 +2,10 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from PIL import Image
 from support import noise, shared
 from support.commanding import Commands, write_cifar, write_images
+from support.jpegs import by_pillow, encoded, scene
 
 import feedline as fl
 from feedline import transforms as T
@@ -44,9 +46,26 @@ def test_steps_layouts_and_dtypes():
     np.testing.assert_allclose([normalised["mean"], normalised["std"]], [[0] * 3, [1] * 3], atol=1e-6)
 
 
-def test_a_large_white_image_overflows_nothing():
-    found = fl.stats(fl.from_arrays({"image": np.full((1, 70_000, 3, 1), 255, np.uint8)}))
-    assert (found["mean"], found["std"]) == ([1], [0])
+def test_files_of_every_kind_and_orientation_are_measured_as_pillow_shows_them(tmp_path):
+    (folder := tmp_path / "any").mkdir()
+    for turn in range(1, 9):
+        (folder / f"{turn}.jpg").write_bytes(encoded(scene(20 + turn, 71, seed=turn), orientation=turn))
+    for number, extension in enumerate(["bmp", "gif", "jpeg", "png", "ppm", "tiff", "webp"]):
+        image = Image.fromarray(scene(37, 50 + number, seed=number))
+        image.save(folder / f"colour.{extension}")
+        image.convert("L").save(folder / f"grey.{extension}")
+    images = [by_pillow(path.read_bytes()) for path in folder.iterdir()]
+    assert_measures(found := fl.stats(dataset := fl.image_folder(tmp_path)), images)
+    assert (found["height"]["max"], found["width"]["min"]) == (71, 25)
+    assert fl.stats(dataset.map(T.RandomVerticalFlip())) == found
+    padded = [np.pad(image, ((2, 2), (2, 2), (0, 0)), constant_values=9) for image in images]
+    assert_measures(fl.stats(dataset.map(T.Pad(2, fill=9))), padded)
+
+
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_large_white_image_overflows_nothing(channels):
+    found = fl.stats(fl.from_arrays({"image": np.full((1, 70_000, 3, channels), 255, np.uint8)}))
+    assert (found["mean"], found["std"]) == ([1] * channels, [0] * channels)
 
 
 def test_memory_does_not_follow_the_dataset(monkeypatch):

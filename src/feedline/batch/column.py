@@ -49,7 +49,12 @@ class Column:
         return self.to_numpy()
 
     @property
-    def paths(self) -> Sequence[str | bytes]:
+    def is_bare_views(self) -> bool:
+        """Whether the values are `RaggedImages` with no border, so that their views show every pixel."""
+        return isinstance(self.values, RaggedImages) and self.values.fill is None
+
+    @property
+    def paths(self) -> Sequence[str]:
         """The file of each row, or nothing once that is no longer known."""
         return self.values.paths if isinstance(self.values, Files | ByteRanges | Annotations) else ()
 

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import secrets
 import time
 from collections import Counter
@@ -221,11 +220,11 @@ class BatchContext:
         draws._choices, draws._batch = self.choices.get(step_key), self.batch
         return draws
 
-    def with_paths(self, paths: Sequence[str | bytes]) -> "BatchContext":
+    def with_paths(self, paths: Sequence[str]) -> "BatchContext":
         """Return the same samples, whose names in messages also give these files."""
 
         def label(row: int) -> str:
-            path, name = os.fsdecode(paths[self.rows.tolist().index(row)]), self.label(row)
+            path, name = paths[self.rows.tolist().index(row)], self.label(row)
             return name if path in name else f"{name} with {path}"
 
         return replace(self, label=label) if paths else self

@@ -203,7 +203,7 @@ class ByteRanges(Deferred):
     lengths: Array
     """Both are int64, with a value for each row."""
     owner: object
-    paths: Sequence[str | bytes] = ()
+    paths: Sequence[str] = ()
     """The files that they were read from, if each was one."""
     hashes: Array | None = None
     """Each JPEG's key in the seek index. Only files that were just read into memory have these."""
@@ -213,13 +213,6 @@ class ByteRanges(Deferred):
         """Point at the contents of `bytes` objects, without copying them."""
         addresses = [np.frombuffer(string, np.uint8).ctypes.data for string in strings]
         return cls(np.array(addresses, np.int64), np.array([*map(len, strings)], np.int64), tuple(strings))
-
-    @classmethod
-    def from_short_bytes(cls, strings: Sequence[bytes]) -> "ByteRanges":
-        """Copy short strings into one buffer, which is quicker than finding the address of each."""
-        memory, lengths = np.frombuffer(b"".join(strings), np.uint8), [*map(len, strings)]
-        *addresses, _ = itertools.accumulate(lengths, initial=memory.ctypes.data)
-        return cls(np.array(addresses, np.int64), np.array(lengths, np.int64), memory)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -251,7 +244,7 @@ class ByteRanges(Deferred):
 class Files(Deferred):
     """A file for each row, not yet opened."""
 
-    paths: Sequence[str | bytes]
+    paths: Sequence[str]
     root: Callable[[], str] = os.getcwd
     """Finds the folder that holds every file of the dataset."""
 
@@ -271,13 +264,11 @@ class Files(Deferred):
         large TIFF is mapped instead, since only some of its tiles may be wanted.
         """
         note_files(self.paths)
-        names = ByteRanges.from_short_bytes([os.fsencode(path) + b"\0" for path in self.paths])
         first = 0
         while first < len(self):
             # Python reads what the kernel would not, and so finds out what is wrong with it.
-            group = _HAS_LIBC and _read_with_kernel(names, first, buffers)
-            group = group or self._read_with_python(first)
-            yield first, replace(group, paths=self.paths[first : first + len(group)])
+            group = _read_with_kernel(self.paths[first:], buffers) or self._read_with_python(first)
+            yield first, group
             first += len(group)
 
     def _read_with_python(self, first: int) -> ByteRanges:
@@ -291,7 +282,7 @@ class Files(Deferred):
             else:
                 contents.append(self._read(row))
                 size += len(contents[-1]) if isinstance(contents[-1], bytes) else GROUP_BYTES // _MAX_MAPS
-        return ByteRanges.from_bytes(contents)
+        return replace(ByteRanges.from_bytes(contents), paths=self.paths[first : first + len(contents)])
 
     def _read(self, row: int) -> bytes | mmap.mmap:
         try:
@@ -311,7 +302,7 @@ class Files(Deferred):
             problem = "the file is gone" if gone else f"the file cannot be read ({error.strerror})"
             if not _has_readable_entries(root := self.root()):
                 raise DataError(
-                    f"{os.fsdecode(self.paths[row])}: {problem}, and nothing else in {root} can be read. "
+                    f"{self.paths[row]}: {problem}, and nothing else in {root} can be read. "
                     "Check that it is still mounted"
                 ) from error
             remedy = "Put it back, or open the dataset again" if gone else "Mend that, or leave it out"
@@ -424,11 +415,12 @@ def _has_readable_entries(folder: str) -> bool:
         return False
 
 
-def _read_with_kernel(names: ByteRanges, first: int, buffers: Buffers) -> ByteRanges:
-    """Read files from `first` on, until the buffer is full or one cannot be read."""
+def _read_with_kernel(paths: Sequence[str], buffers: Buffers) -> ByteRanges | None:
+    """Read files until the buffer is full or one cannot be read. None if a path has a NUL, which ends a C string."""
+    names = os.fsencode("\0".join(paths)) + b"\0"
+    if not _HAS_LIBC or names.count(0) != len(paths):
+        return None
     memory = buffers.empty((GROUP_BYTES,), np.uint8)  # pages that stay untouched cost nothing
-    addresses, lengths, hashes = np.empty((3, len(names) - first), np.int64)
-    count = kernels.files.read(
-        names.addresses[first:], names.lengths[first:], memory, addresses, lengths, hashes
-    )
-    return ByteRanges(addresses[:count], lengths[:count], memory, hashes=hashes[:count])
+    table = np.empty((3, len(paths)), np.int64)
+    count = kernels.files.read(np.frombuffer(names, np.uint8), memory, table[0], table[1], table[2])
+    return ByteRanges(table[0, :count], table[1, :count], memory, paths[:count], table[2, :count])

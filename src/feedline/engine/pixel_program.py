@@ -69,8 +69,7 @@ class PixelProgramStage(OnePass):
     def run(self, columns: Sequence[Column], context: BatchContext) -> Sequence[Column]:
         (column,) = columns
         with context.error_context(self.steps[0].id.title):
-            is_bare = isinstance(column.values, RaggedImages) and column.values.fill is None
-            if not (is_bare or isinstance(column.values, Gather)):
+            if not (column.is_bare_views or isinstance(column.values, Gather)):
                 column = column.load(context.buffers)
         if not (output := self.plan(column, context, calls := Calls(len(context)))):
             return run_chain(self.steps, [column], context)

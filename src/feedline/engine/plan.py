@@ -25,7 +25,7 @@ class Plan:
     def __init__(
         self, source: Source, names: Sequence[str], options: Options, collation: Collation | None = None
     ) -> None:
-        self._source = source
+        self._source, self.options = source, options
         self._collation = collation or Collation()
         self._reader = source.reader([*dict.fromkeys([*names, *self._collation.inputs])], options)
         self.columns = self._collation.infer_specs(source.columns, names)

@@ -144,7 +144,7 @@ def _fuse_image_steps(steps: Sequence[Step], options: Options) -> Match:
         return FusedStage(tuple(run), exact, is_edited), len(run)
     # Random steps mean training, and windows are many to an image. Either way these files will be read again.
     index = options.seek_index if any(step.random or list_reference_kinds(step) for step in steps) else None
-    hands_on = is_edited or any(step.built_in for step in later[:1])
+    hands_on = is_edited or (later[0].built_in if later else options.takes_views)
     return DecodingStage(tuple(run), exact, is_edited, decode, index, hands_on), len(run)
 
 

@@ -167,6 +167,8 @@ class Options:
     exact: bool = False
     """Later steps read the result and could magnify the last bit of a float, so fusion may not change it."""
     seek_index: SeekIndex | None = None
+    takes_views: bool = False
+    """Whatever reads the result can take images where they were decoded."""
 
 
 class Reader(Protocol):
@@ -219,11 +221,17 @@ class BlockLayout(NamedTuple):
 
 
 def load_columns(
-    read: Callable[[BatchContext], dict[str, Column]], context: BatchContext
+    read: Callable[[BatchContext], dict[str, Column]], context: BatchContext, keeps_views: bool = False
 ) -> dict[str, Column]:
-    """Call a reader, and load its columns into arrays or lists. Their rows may differ in shape."""
+    """Call a reader, and load its columns into arrays or lists. Their rows may differ in shape.
+
+    With `keeps_views`, images that need no border stay where they were decoded.
+    """
     with context.error_context():
-        return {name: column.load(context.buffers) for name, column in read(context).items()}
+        return {
+            name: column if keeps_views and column.is_bare_views else column.load(context.buffers)
+            for name, column in read(context).items()
+        }
 
 
 def describe_random(step: Step) -> str:

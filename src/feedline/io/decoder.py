@@ -390,8 +390,8 @@ class _PlainDecoder:
     def decode(
         self, rows: slice, windows: Array, views: Array, buffers: Buffers, is_transient: bool
     ) -> tuple[list[int], object]:
-        """Only transient windows may view the files, since any other would keep them all in memory."""
-        failed, owners, pixels = list[int](), list[object]([self._spans] * is_transient), None
+        """A window that views its file keeps all the files in memory, so it must be transient, or most of it."""
+        failed, owners, pixels = list[int](), list[object](), None
         for number, (top, left, height, width) in enumerate(windows.tolist()):
             row = rows.start + number
             if not (self.is_supported[row] and (image := self._images[row])):
@@ -408,7 +408,9 @@ class _PlainDecoder:
                 window = look_up(window, image.palette)
             elif not image.views_file:
                 window = crop_window(pixels, top, left, height, width)
-            elif not is_transient:
+            elif is_transient or 2 * window.size >= pixels.size:
+                owners.append(self._spans)
+            else:
                 as_stored = slice(None, None, window.strides[2])  # BGR, in which order it is quick to copy
                 window = window[..., as_stored].copy()[..., as_stored]
             owners.append(window)

@@ -134,7 +134,7 @@ class OverwriteDetector:
         if not 0 < len(files) <= len(starts):
             raise IndexError(f"{len(starts)} starts for {len(files)} files")
         self._files, self._starts = files, starts
-        self._paths = ByteRanges.from_short_bytes(
+        self._paths = ByteRanges.from_bytes(
             [os.fsencode(file.path if file else "") + b"\0" for file in files]
         )
         self._sizes = np.array([file.size if file else 0 for file in files], np.int64)

@@ -20,8 +20,11 @@ _PPM = re.compile(rb"P([56])%b(\d{1,9})%b(\d{1,9})%b255\s" % (_GAP, _GAP, _GAP))
 _MAX_PPM_HEADER_BYTES = 1024
 _GIF, _GIF_FRAME = struct.Struct("<6sHHBxx"), struct.Struct("<cHHHHBB")
 _GIF_HAS_PALETTE, _GIF_INTERLACED = 0x80, 0x40
-# A count of loops, or a frame's delay. The lowest bit of the flags before that would make a colour transparent.
-_GIF_EXTENSION = re.compile(rb"!\xff\x0bNETSCAPE2\.0\x03\x01..\0|!\xf9\x04[\0\x04\x08\x0c]...\0", re.DOTALL)
+# A comment's start, a count of loops, or a frame's delay. The lowest bit of the flags before that would make a colour
+# transparent.
+_GIF_EXTENSION = re.compile(
+    rb"(?P<comment>!\xfe)|!\xff\x0bNETSCAPE2\.0\x03\x01..\0|!\xf9\x04[\0\x04\x08\x0c]...\0", re.DOTALL
+)
 _WEBP_ABI, _WEBP_EXIF_OR_XMP = 0x0209, 0x0C
 
 
@@ -76,7 +79,7 @@ def _open_gif(content: memoryview) -> PlainImage | None:
     if signature not in (b"GIF87a", b"GIF89a") or not (flags & _GIF_HAS_PALETTE and height and width):
         return None
     while extension := _GIF_EXTENSION.match(content, at):
-        at = extension.end()
+        at = _read_gif_blocks(content, extension.end())[1] if extension["comment"] else extension.end()
     if at + _GIF_FRAME.size > len(content):
         return None
     *frame, flags, literal_bits = _GIF_FRAME.unpack_from(content, at)
@@ -86,7 +89,7 @@ def _open_gif(content: memoryview) -> PlainImage | None:
     palette = bytes(content[_GIF.size : palette_end])
 
     def decode() -> Array | None:
-        stream = _join_gif_blocks(content, at + _GIF_FRAME.size)
+        stream, _ = _read_gif_blocks(content, at + _GIF_FRAME.size)
         indices = kernels.lzw.decompress(stream, height * width, literal_bits, is_gif=True)
         if len(indices) < height * width or indices.max() >= len(palette) // 3:
             return None
@@ -98,12 +101,12 @@ def _open_gif(content: memoryview) -> PlainImage | None:
     return PlainImage(height, width, 3, decode, palette=palette)
 
 
-def _join_gif_blocks(content: memoryview, at: int) -> bytes:
-    """Return the data of the blocks from `at` on, or none if they are cut short."""
+def _read_gif_blocks(content: memoryview, at: int) -> tuple[bytes, int]:
+    """Return the data of the blocks from `at` on, or none if they are cut short, and where they end."""
     blocks = []
     while at < len(content) and (length := content[at]):
         blocks.append(content[at + 1 : (at := at + 1 + length)])
-    return b"".join(blocks) if at < len(content) else b""
+    return b"".join(blocks) if at < len(content) else b"", at + 1
 
 
 def _open_webp(content: memoryview) -> PlainImage | None:

@@ -30,22 +30,19 @@ _SIZE, _SECONDS, _NANOSECONDS, _WORDS = 5, 14, 15, 32  # of `struct statx`, in 6
 
 
 @kernel
-def read(
-    paths: Array, path_lengths: Array, memory: Array, addresses: Array, lengths: Array, hashes: Array
-) -> int:
+def read(paths: Array, memory: Array, addresses: Array, lengths: Array, hashes: Array) -> int:
     """Read files into `memory` until one fails, does not fit or may be a large TIFF. Return how many were read.
 
-    `paths` holds the addresses of C strings. Their lengths count the final NUL, and a path with another NUL fails.
-    What may be a JPEG is hashed for the seek index, while it is in the CPU's cache. Other files get 0.
+    `paths` holds a C string for each row, end to end. What may be a JPEG is hashed for the seek index, while it is
+    in the CPU's cache. Other files get 0.
     """
-    used = 0
-    for row in range(len(paths)):
-        if _strlen(paths[row]) + 1 != path_lengths[row]:
-            return row
-        if row and not _strcmp(paths[row], paths[row - 1]):
+    used, path, following = 0, 0, address_of(paths)
+    for row in range(len(addresses)):
+        previous, path, following = path, following, following + _strlen(following) + 1
+        if row and not _strcmp(path, previous):
             addresses[row], lengths[row], hashes[row] = addresses[row - 1], lengths[row - 1], hashes[row - 1]
             continue
-        file = _open(paths[row], _FLAGS)
+        file = _open(path, _FLAGS)
         if file < 0:
             return row
         address, length = address_of(memory) + used, _lseek(file, 0, _SEEK_END)
@@ -59,7 +56,7 @@ def read(
         addresses[row], lengths[row] = address, length
         hashes[row] = xxh64(array_at(address, length), length) if memory[used] == 0xFF else 0
         used += length
-    return len(paths)
+    return len(addresses)
 
 
 def allocate_changed(files: int) -> Array:

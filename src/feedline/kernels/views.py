@@ -26,6 +26,7 @@ _VIRTUAL_ROW_STEP = 1 << 32  # the row step of a virtual view
 _load_run = make_loader(np.uint8, 3 * LANES)
 _join = make_shuffler(range(2 * LANES))
 _interleave_rgb = make_shuffler(channel * LANES + lane for lane in range(LANES) for channel in range(3))
+_reverse_channels = make_shuffler(3 * lane + channel for lane in range(LANES) for channel in (2, 1, 0))
 
 
 @with_gil
@@ -185,6 +186,11 @@ def copy(views: Array, targets: Array, channels: int) -> bool:
                 while (width - x) * channels >= 3 * LANES:
                     store(out + channels * x, _load_run(at + channels * x))
                     x += 3 * LANES // channels
+            elif pixel_step == channels == 3 and channel_step == -1:
+                while x + LANES <= width:
+                    run = _load_run(at + 3 * x - 2)
+                    store(out + 3 * x, _reverse_channels(run, run))
+                    x += LANES
             for channel in range(channels):
                 for rest in range(x, width):
                     store(

@@ -9,6 +9,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
+from feedline.batch.lazy import RaggedImages
 from feedline.core.errors import DataError, FileChanged, SampleError
 from feedline.core.machine import count_usable_cpus
 from feedline.core.spec import ObjectsSpec, is_fixed
@@ -46,13 +47,15 @@ def scan(
     summarize: Callable[[RowBlock], Summary],
     bar: ProgressBar,
     on_error: Callable[[BadRow], None] | None = None,
+    takes_views: bool = False,
 ) -> Iterator[Summary]:
     """Read these columns of every row, and yield what `summarize` makes of each block, in order.
 
     A row that cannot be read raises, unless there is an `on_error`. That is then called for it, in order and on
-    the caller's thread, and warnings are collected in the blocks. Random steps get seed 0.
+    the caller's thread, and warnings are collected in the blocks. Random steps get seed 0. If `summarize`
+    `takes_views`, a block's images may be `RaggedImages`.
     """
-    plan, buffers = Plan(source, names, Options()), Buffers(4 * count_usable_cpus())
+    plan, buffers = Plan(source, names, Options(takes_views=takes_views)), Buffers(4 * count_usable_cpus())
 
     def read_block(rows: range) -> tuple[list[Summary | BadRow], int]:
         """Return the results for these rows, and how many such rows would fill a block."""
@@ -107,7 +110,7 @@ def read_rows(
     context = plan.make_context(
         indices, indices, seed, epoch, on_warning=on_warning, buffers=buffers or Buffers()
     )
-    return RowBlock(context, load_columns(plan.read, context), warnings)
+    return RowBlock(context, load_columns(plan.read, context, plan.options.takes_views), warnings)
 
 
 def skip_row(bad_row: BadRow) -> None:
@@ -123,6 +126,9 @@ def _measure_row_bytes(block: RowBlock) -> int:
     total = 0
     for column in block.columns.values():
         values: Any = column.values
-        parts = values if isinstance(values, list) else [values]
-        total += sum(part.nbytes if isinstance(part, np.ndarray) else len(part) for part in parts)
+        if isinstance(values, RaggedImages):
+            total += int(values.sizes.prod(axis=1).sum()) * values.views.channels
+        else:
+            parts = values if isinstance(values, list) else [values]
+            total += sum(part.nbytes if isinstance(part, np.ndarray) else len(part) for part in parts)
     return total // len(block.context) + 1

@@ -13,8 +13,7 @@ from typing import NamedTuple, NotRequired, TypeAlias, TypedDict
 import numpy as np
 
 from feedline import kernels
-from feedline.batch.column import group_by_spec
-from feedline.batch.copying import to_contiguous
+from feedline.batch.column import Column, group_by_spec
 from feedline.batch.objects import starts_to_counts
 from feedline.core.errors import DataError, format_list
 from feedline.core.spec import Array, is_image
@@ -28,6 +27,7 @@ from feedline.engine.columns import (
 )
 from feedline.engine.dataset import Dataset
 from feedline.engine.source import Source
+from feedline.engine.windows import RoiPlan
 from feedline.ops.image import as_hwc
 from feedline.tools.scan import Progress, ProgressBar, RowBlock, hide_progress, scan, skip_row
 from feedline.tools.targets import clip_to_image, get_annotations, get_mask_targets, get_object_targets
@@ -73,10 +73,10 @@ class Stats(TypedDict):
 
 
 class _PixelSums(NamedTuple):
-    """Sums over images of one size. Fractions add up exactly, so the order of the images does not matter."""
+    """Sums over some images. Fractions add up exactly, so the order of the images does not matter."""
 
-    images: int
-    size: tuple[int, int]
+    sizes: Counter[tuple[int, int]]
+    """How many of them have each height and width."""
     sums: Array
     """The sum of each channel's values, and below it that of their squares."""
     white: int
@@ -117,10 +117,9 @@ def compute_stats(dataset: Dataset, column: str | None, progress: Progress) -> S
     sizes: Counter[tuple[int, int]] = Counter()
     totals: dict[tuple[int, int], Array] = {}
     source, bar = ensure_decoded(dataset._pipeline, name), progress("Measuring", len(dataset))
-    for images, size, sums, white in chain.from_iterable(
-        scan(source, [name], partial(_sum_pixels, name), bar)
-    ):
-        sizes[size] += images
+    blocks = scan(source, [name], partial(_sum_pixels, name), bar, takes_views=True)
+    for counts, sums, white in chain.from_iterable(blocks):
+        sizes.update(counts)
         totals[sums.shape[1], white] = totals.get((sums.shape[1], white), 0) + sums
     if len(channels := {count for count, _ in totals}) > 1:
         raise DataError(
@@ -225,25 +224,36 @@ def name_counts(counts: Counter[Label], classes: Sequence[str] | None) -> dict[s
 
 
 def _sum_pixels(name: str, block: RowBlock) -> list[_PixelSums]:
+    if sums := _sum_uint8(column := block.columns[name]):
+        return [sums]
     results = []
-    for rows, (spec,), (batch,) in group_by_spec([block.columns[name]]):
+    for rows, (spec,), (batch,) in group_by_spec([column]):
         context = block.context if rows is None else block.context.take(rows)
         if not is_image(spec):
             raise context.error(0, f"{name!r} is {spec}, which is not an image")
         images = as_hwc(batch, spec)
         if spec.dtype.kind not in "biu" and not (finite := np.isfinite(images).all(axis=(1, 2, 3))).all():
             raise context.error(int(finite.argmin()), f"{name!r} holds NaN or infinity, so there is no mean")
-        sums, white = (_sum_uint8(images), 255) if spec.dtype == np.uint8 else (_sum_by_moments(images), 1)
         results.append(
-            _PixelSums(len(images), (images.shape[1], images.shape[2]), np.array(sums, object), white)
+            _sum_uint8(Column(batch, spec.layout))
+            or _PixelSums(
+                Counter({images.shape[1:3]: len(images)}), np.array(_sum_by_moments(images), object), 1
+            )
         )
     return results
 
 
-def _sum_uint8(images: Array) -> Array:
-    totals = np.zeros((2, images.shape[3]), np.int64)
-    kernels.sums.sum_channels(totals, np.require(to_contiguous(images), requirements="W").reshape(-1))
-    return totals
+def _sum_uint8(column: Column) -> _PixelSums | None:
+    """Return None unless all rows are uint8 images with the same channels."""
+    images, _ = RoiPlan.from_column(column)
+    if not images:
+        return None
+    totals = np.zeros((2, images.views.channels), np.int64)
+    kernels.sums.sum_channels(totals, images.views.get_checked_table(images.views.channels))
+    sizes = Counter(
+        {images.size: len(column)} if images.size else images.views.table[["height", "width"]].tolist()
+    )
+    return _PixelSums(sizes, totals.astype(object), 255)
 
 
 def _sum_by_moments(images: Array) -> tuple[list[Fraction], list[Fraction]]:
