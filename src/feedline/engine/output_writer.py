@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from feedline import kernels
+from feedline.batch.buffers import aligned_empty
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
@@ -124,7 +125,9 @@ class OutputWriter:
         tile = np.empty((len(params.scale), *size), np.uint8)
         rows = out.reshape(len(out), -1).view(params.table.dtype)
         require(out.flags.carray and len(rows) in (1, len(views)) and rows.shape[1] == tile.size)
-        calls.add(kernels.paint.paint, rows, views.get_checked_table(len(tile)), rects, params, tile)
+        is_staged = len(rects) and rows.strides[0] <= kernels.paint.MAX_STAGED_BYTES
+        staged = aligned_empty((tile.size,), rows.dtype) if is_staged else rows[0, :0]
+        calls.add(kernels.paint.paint, rows, views.get_checked_table(len(tile)), rects, params, tile, staged)
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,13 @@ class Pixels(ABC):
         params = kernels.paint.PaintParams(planar, 0, fill, _NO_FLOATS, _NO_FLOATS, table, table)
         rows = out.view(table.dtype)[None]
         run_kernel(
-            kernels.paint.paint, rows, view.to_table(*shape[1:]), boxes, params, np.empty(shape, np.uint8)
+            kernels.paint.paint,
+            rows,
+            view.to_table(*shape[1:]),
+            boxes,
+            params,
+            np.empty(shape, np.uint8),
+            rows[0, :0],
         )
 
 

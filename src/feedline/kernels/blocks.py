@@ -6,7 +6,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from feedline.kernels.jit import helper
+from feedline.kernels.jit import helper, inlined
 from feedline.kernels.simd import (
     LANES,
     emit_shuffle,
@@ -56,6 +56,21 @@ def copy_block(
             for x in range(width):
                 store(target + y * target_step + x, load_byte(source + y * row_step + x * pixel_step))
         return
+    # Each step gets loops of its own, since LLVM would test it for every vector.
+    if pixel_step == 1:
+        _copy_vectors(source, row_step, 1, target, target_step, height, width)
+    elif pixel_step == -1:
+        _copy_vectors(source, row_step, -1, target, target_step, height, width)
+    elif pixel_step == 3:
+        _copy_vectors(source, row_step, 3, target, target_step, height, width)
+    else:
+        _copy_vectors(source, row_step, -3, target, target_step, height, width)
+
+
+@inlined
+def _copy_vectors(
+    source: int, row_step: int, pixel_step: int, target: int, target_step: int, height: int, width: int
+) -> None:
     last = width - LANES  # the last vector of a row overlaps the one before it
     if last <= LANES:  # in a thumbnail, setting up a loop for each row would take most of the time
         for y in range(height):
@@ -100,9 +115,9 @@ def can_vectorize(pixel_step: int) -> bool:
     return abs(pixel_step) == 1 or abs(pixel_step) == 3
 
 
-@helper
+@inlined
 def _load_pixels(address: int, step: int) -> Any:
-    """Load `LANES` pixels that are `step` bytes apart. LLVM lifts the choice out of the caller's loops."""
+    """Load `LANES` pixels that are `step` bytes apart."""
     if step == 1:
         return load_bytes(address)
     if step == -1:

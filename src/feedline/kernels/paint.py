@@ -40,7 +40,7 @@ _WRITE_AHEAD = 4096  # bytes; the processor's own prefetching stops at the end o
 _IMAGES_AHEAD = 16
 _BAND = 8192  # pixels
 _MIN_STREAMED = 4 << 20  # bytes of a batch, which will have left the caches before it is used
-_MAX_STAGED = 64 << 10  # bytes of a sample
+MAX_STAGED_BYTES = 64 << 10  # of a sample
 _load_line = make_loader(np.float32, LANES)
 _load_rgb = make_loader(np.uint8, 3 * LANES)
 _mirror_rgb = make_shuffler(3 * pixel + channel for pixel in reversed(range(LANES)) for channel in range(3))
@@ -66,29 +66,36 @@ class PaintParams(NamedTuple):
 
 @by_rows
 def paint(
-    start: int, stop: int, out: Array, views: Array, boxes: Array, params: PaintParams, tile: Array
+    start: int,
+    stop: int,
+    out: Array,
+    views: Array,
+    boxes: Array,
+    params: PaintParams,
+    tile: Array,
+    staged: Array,
 ) -> None:
     """Convert each view's window into a flat row of `out`, and erase its boxes.
 
     `boxes` has a row for each rectangle, and a column for each view. `tile` is CHW scratch for one image.
-    If `out` has just one row, every view is written there.
+    If `out` has just one row, every view is written there. `staged` is scratch like a row of `out`, or is empty.
     """
     last, size, is_large = len(views) - 1, out.strides[0], out.nbytes >= _MIN_STREAMED
-    # Erasing would fetch back what was streamed. So a thumbnail is erased in the last row, and streamed from there.
-    may_stage = is_large and size <= _MAX_STAGED and (size | address_of(out)) % CACHE_LINE == 0
+    # Erasing would fetch back what was streamed. So a thumbnail is erased in scratch, and streamed from there.
+    may_stage = is_large and len(staged) > 0 and (size | address_of(out)) % CACHE_LINE == 0
     for sample in range(start, stop):
         if sample % _IMAGES_AHEAD == 0:
             _prefetch_pages(views[sample + _IMAGES_AHEAD : sample + 2 * _IMAGES_AHEAD], len(tile))
         upcoming, is_erased = views[min(sample + 2, last)], False
         for step in range(len(boxes)):
             is_erased |= boxes[step, sample]["height"] > 0
-        own = min(sample, len(out) - 1)
-        row, streams = min(stop, len(out)) - 1 if may_stage and is_erased else own, is_large and not is_erased
-        _write_sample(out[row], views[sample], upcoming, boxes[:, sample], params, tile, streams)
-        if row != own:
-            target, staged = address_of(out[own]), address_of(out[row])
-            for offset in range(0, size, CACHE_LINE):
-                store_streaming(target + offset, _load_line(staged + offset))
+        row, is_staged = out[min(sample, len(out) - 1)], may_stage and is_erased
+        streams = is_large and not is_erased
+        _write_sample(
+            staged if is_staged else row, views[sample], upcoming, boxes[:, sample], params, tile, streams
+        )
+        for offset in range(0, size if is_staged else 0, CACHE_LINE):
+            store_streaming(address_of(row) + offset, _load_line(address_of(staged) + offset))
 
 
 @by_rows
@@ -149,7 +156,14 @@ def _write_sample(
     by_band = out.itemsize == 4 and is_planar and not len(params.table)
     planes = address_of(out) if is_direct else address_of(tile)
     band = -(-_BAND // width) if by_band else height
-    for channel in range(0 if is_copied else channels):
+    is_planes = by_band and view["row_step"] == view["width"] == width and view["height"] == height
+    is_whole = is_planes & (view["pixel_step"] == 1) & (view["top"] == 0) & (view["left"] == 0)
+    for channel in range(channels if is_whole else 0):  # such planes need no tile
+        _prefetch_share(upcoming, channel, channels)
+        source, area = view["address"] + channel * view["channel_step"], height * width
+        factor, offset = params.scale[channel], params.shift[channel]
+        _scale_to_floats(address_of(out) + 4 * channel * area, source, area, factor, offset, streams)
+    for channel in range(0 if is_copied or is_whole else channels):
         _prefetch_share(upcoming, channel, channels)
         source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
         for y in range(0, height, band):

@@ -145,7 +145,7 @@ def measure_largest(targets: Array, views: Array) -> tuple[int, int, int]:
 def allocate_scratch(height: int, width: int, area: int, channels: int) -> Scratch:
     """Allocate the working memory for images that exceed none of these sizes."""
     stride = (area + 127) & -64
-    padded = 4 * (area + 8 * (height + width) + 128)
+    padded = 4 * (2 * area + 8 * (height + width) + 128)
     temporary = SCRATCH_BYTES + SCRATCH_PER_LINE * (height + width) + padded
     return Scratch(stride, np.empty(7 * channels * stride + 64, np.uint8), np.empty(temporary, np.uint8))
 

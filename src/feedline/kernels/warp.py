@@ -11,7 +11,7 @@ import numpy as np
 
 from feedline.kernels.blocks import copy_block
 from feedline.kernels.color import clip_to_byte, planes_at
-from feedline.kernels.edits import BILINEAR, NEAREST, Border
+from feedline.kernels.edits import BICUBIC, BILINEAR, NEAREST, Border
 from feedline.kernels.jit import Record, helper, inlined
 from feedline.kernels.maps import (
     Size,
@@ -27,6 +27,7 @@ from feedline.kernels.simd import (
     doubles_at,
     floats_at,
     ints_at,
+    load_byte,
     load_int32,
     make_loader,
     memcpy,
@@ -53,7 +54,7 @@ def warp(
     """Warp a tile into the tile `out`. Without `extras`, it must be a plain warp.
 
     `scratch` holds `SCRATCH_PER_LINE` bytes for each row and column of the result, and then a padded copy of the tile
-    with four bytes to a pixel.
+    and the result, each with four bytes to a pixel.
     """
     (height, width), (out_height, out_width) = size, out_size
     by_column, by_row = doubles_at(scratch), doubles_at(scratch + 24 * out_width)
@@ -71,10 +72,15 @@ def warp(
     matrix, border = edit["matrix"], 0 if edit["filter"] == NEAREST else 4
     projective = is_plain_warp(edit) and (matrix[6] != 0 or matrix[7] != 0)
     row_step, plane_step = width + 4, (height + 8) * (width + 4)
-    is_shift, is_packed = is_row_shift(edit), channels == 3 and edit["filter"] == BILINEAR
+    is_shift = is_row_shift(edit)
+    is_packed = channels == 3 and edit["filter"] != BICUBIC and not is_shift
     fades, rounding = edit["border"] == Border.FADING, np.float32(0 if edit["border"] == Border.HARD else 0.5)
-    if is_packed:
-        _pack_planes(padded, tile, stride, size, edit["fill"], fades)
+    fetched = padded + 4 * height * width + 4
+    if is_packed and border:
+        _pack_planes(padded, tile, stride, size, _pack_color(edit["fill"]), fades)
+    elif is_packed:
+        _pack_run(padded, tile, stride, height * width)
+        store(padded + 4 * height * width, _pack_color(edit["fill"]))
     for channel in range(0 if is_packed else channels):
         plane, fill = tile + channel * stride, np.uint8(edit["fill"][channel])
         if border:
@@ -95,8 +101,12 @@ def warp(
             fold_row(points, out_width, size, edit["border"], edit["filter"])
             columns, start = points, (0.0, 0.0, 1.0)
         _locate_sources(offsets, fractions, columns, out_width, start, size, projective, border, fades)
-        if not border:
-            _sample_nearest(row, tile, stride if channels == 3 else 0, offsets, out_width)
+        if is_packed and not border:
+            for x in range(out_width):
+                store(fetched + 4 * (y * out_width + x), load_int32(padded + 4 * offsets[x]))
+        elif not border:
+            for x in range(out_width):
+                store(row + x, load_byte(tile + offsets[x]))
         elif is_packed:
             _sample_packed(row, stride, padded, row_step, offsets, fractions, words, out_width, rounding)
         elif edit["filter"] == BILINEAR:
@@ -109,6 +119,8 @@ def warp(
                 _sample_bicubic(
                     result, plane, row_step, offsets, fractions, ints_at(words), out_width, rounding
                 )
+    if is_packed and not border:  # only now, since a vector would wait for the stores of words just before it
+        _unpack_run(out, stride, fetched, out_height * out_width)
 
 
 @helper
@@ -154,19 +166,6 @@ def _copy_shifted_row(
         )
 
 
-@inlined
-def _sample_nearest(row: int, tile: int, stride: int, offsets: Any, out_width: int) -> None:
-    """Fetch a row from three planes, or with a `stride` of 0 from one."""
-    reds, greens, blues = planes_at(tile, stride)
-    for x in range(0 if stride else out_width):
-        store(row + x, reds[offsets[x]])
-    for x in range(out_width if stride else 0):
-        red, green, blue = reds[offsets[x]], greens[offsets[x]], blues[offsets[x]]
-        store(row + x, red)
-        store(row + stride + x, green)
-        store(row + 2 * stride + x, blue)
-
-
 @helper
 def _pad_plane(padded: int, plane: int, size: Size, fill: np.uint8, fades: bool) -> None:
     """Copy a plane with two pixels on each side, of fill if it `fades` and else of its edge. 4x4 of fill go below."""
@@ -180,18 +179,38 @@ def _pad_plane(padded: int, plane: int, size: Size, fill: np.uint8, fades: bool)
 
 
 @helper
-def _pack_planes(padded: int, tile: int, stride: int, size: Size, color: Any, fades: bool) -> None:
-    """Do as `_pad_plane` does, with the three channels of a pixel in one word. Two neighbours are then one fetch."""
-    (height, width), fill = size, np.int32(int(color[0]) | int(color[1]) << 8 | int(color[2]) << 16)
+def _pack_planes(padded: int, tile: int, stride: int, size: Size, fill: np.int32, fades: bool) -> None:
+    """Do as `_pad_plane` does, with packed pixels. Two neighbours are then one fetch."""
+    height, width = size
     for y in range(height + 4):
-        row = ints_at(padded + 4 * y * (width + 4))
-        reds, greens, blues = planes_at(tile + min(max(y - 2, 0), height - 1) * width, stride)
-        for x in range(width):
-            row[x + 2] = reds[x] | greens[x] << 8 | blues[x] << 16
+        at = padded + 4 * y * (width + 4)
+        _pack_run(at + 8, tile + min(max(y - 2, 0), height - 1) * width, stride, width)
+        row = ints_at(at)
         _pad_row(row, width, fill, fades, 2 <= y < height + 2)
     for y in range(height + 4, height + 8):
         row = ints_at(padded + 4 * y * (width + 4))
         row[1] = row[2] = fill
+
+
+@helper
+def _pack_run(packed: int, tile: int, stride: int, count: int) -> None:
+    """Write each pixel of three planes as one word."""
+    words, (reds, greens, blues) = ints_at(packed), planes_at(tile, stride)
+    for x in range(count):
+        words[x] = reds[x] | greens[x] << 8 | blues[x] << 16
+
+
+@helper
+def _unpack_run(tile: int, stride: int, packed: int, count: int) -> None:
+    words, (reds, greens, blues) = ints_at(packed), planes_at(tile, stride)
+    for x in range(count):
+        word = words[x]
+        reds[x], greens[x], blues[x] = word, word >> 8, word >> 16
+
+
+@inlined
+def _pack_color(color: Any) -> np.int32:
+    return np.int32(int(color[0]) | int(color[1]) << 8 | int(color[2]) << 16)
 
 
 @inlined

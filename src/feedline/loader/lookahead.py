@@ -21,7 +21,7 @@ from feedline.loader.prefetch import join_threads
 from feedline.loader.runner import BatchRunner, Epochs
 from feedline.loader.work import BatchWorker, Job, Result
 
-_MAX_THREADS, _MIN_FILES_AHEAD = 4, 8
+_MAX_THREADS, _MIN_FILES_AHEAD = 8, 8
 _MAX_ROWS_AHEAD, _MAX_STEPS_AHEAD, _MAX_STEPS_PER_SPAN = 1 << 20, 4096, 64
 _AGE_FACTOR = (
     0.999  # so finished files are evicted before any in use, after those of earlier runs, and in order
