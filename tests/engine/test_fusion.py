@@ -340,9 +340,12 @@ def test_a_chain_decodes_and_resamples_only_what_it_keeps(monkeypatch, steps):
 
 
 @pytest.mark.parametrize("size", [32, 31])  # whose samples are whole cache lines, and are not
-def test_erasing_in_a_batch_that_is_too_large_to_cache(size):
+@pytest.mark.parametrize("first", [FLIP, T.RandAugment()], ids=["alone", "chained"])
+def test_erasing_in_a_batch_that_is_too_large_to_cache(size, first):
     images = fl.from_arrays({"image": noise(400, size, size, 3)})
-    assert_fusion_changes_nothing(images.map([FLIP, TENSOR, NORMALIZE, T.RandomErasing(0.7)]), batch_size=400)
+    assert_fusion_changes_nothing(
+        images.map([first, TENSOR, NORMALIZE, T.RandomErasing(0.7)]), batch_size=400
+    )
 
 
 def test_steps_under_by_epoch_fuse_with_those_round_them():
@@ -386,3 +389,11 @@ def test_other_dtypes_fuse_with_the_same_bytes(dtype, seed):
     )
     assert_same(next(iter(fused_loader))["image"], next(iter(unfused_loader))["image"])
     assert not [stage for stage in fused_loader.stats()["stages"] if stage.startswith("batched")]
+
+
+def test_a_step_that_one_branch_of_by_epoch_cannot_take_fails_only_in_its_epochs():
+    schedule = T.ByEpoch({0: T.Resize((12, 12)), 1: T.Resize((4, 4))})
+    loader = fl.Loader(fl.from_arrays({"image": noise(3, 9, 9, 3)}).map([schedule, T.RandomCrop(8)]), 3)
+    assert [batch["image"].shape for batch in loader] == [(3, 8, 8, 3)]
+    with pytest.raises(fl.DataError, match="RandomCrop"):
+        next(iter(loader))

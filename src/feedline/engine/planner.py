@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from feedline.core.errors import DataError
 from feedline.core.spec import image_axes, is_fixed, is_image
 from feedline.engine.cropped_reads import CroppedRead
 from feedline.engine.fused import ChainedStages, DecodingStage, FusedStage, SharedDecodingStage
@@ -26,7 +27,7 @@ from feedline.ops.image import Erasing, LayoutTransform, Pointwise
 from feedline.ops.moves import Move, PadMove, ResizeMove, SamplingMove
 from feedline.ops.pixel_ops import PixelOp
 from feedline.ops.python import PythonRun, PythonStep
-from feedline.ops.step import Stage, Step, no_example
+from feedline.ops.step import Stage, Step, infer_chain, no_example
 from feedline.ops.transform import BatchedStep
 
 Match: TypeAlias = tuple[Stage, int] | None
@@ -82,10 +83,18 @@ def _plan_by_epoch(steps: Sequence[Step], options: Options) -> Match:
     after = tuple(itertools.takewhile(_is_plain, steps[len(before) + 1 :]))
     if not (isinstance(routed.op, ByEpoch) and routed.inputs and (before or after)):
         return None
-    count, branches = (
-        len(before) + 1 + len(after),
-        tuple(before + branch + after for branch in routed.branches),
-    )
+    try:  # a branch may give one size where the whole does not
+        branches = tuple(
+            (
+                *before,
+                *branch,
+                *infer_chain(after, branch[-1].outputs if branch else routed.inputs, no_example),
+            )
+            for branch in routed.branches
+        )
+    except DataError:  # which is for that branch's epochs to raise
+        return None
+    count = len(before) + 1 + len(after)
     whole = replace(routed, branches=branches, inputs=steps[0].inputs, outputs=steps[count - 1].outputs)
     stage, _ = _enter_branches([whole, *steps[count:]], options) or (whole, 1)
     return stage, count

@@ -30,6 +30,8 @@ from feedline.loader.runner import BatchRunner
 from feedline.loader.work import BatchWorker, Job, Result, Sampled
 
 _MIN_PIECE_SECONDS = 0.002  # of a batch's work, for another thread to be worth starting
+# Each batch that waits is four objects. With 700 more than were freed, the garbage collector would run for every job.
+_MAX_BATCHES_PER_JOB = 128
 
 
 class Engine:
@@ -65,7 +67,7 @@ class Engine:
         return not (len(self._unfusable) and np.isin(rows, self._unfusable).any())
 
     def choose_job_size(self, remaining: int) -> int:
-        return self._runner.choose_job_size(remaining)
+        return min(self._runner.choose_job_size(remaining), _MAX_BATCHES_PER_JOB)
 
     def run_ahead(
         self, jobs: Iterable[Job | None], stage: Callable[[Any], Any] | None
