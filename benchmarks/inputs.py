@@ -26,7 +26,7 @@ def cifar(data, folder, rows=50_000):
         part.tofile(folder / f"data_batch_{number}.bin")
 
 
-def _commented(jpeg, comment):
+def commented(jpeg, comment):
     """The same picture in other bytes. The seek index goes by content, so it would know a plain copy at once."""
     place = 4 + int.from_bytes(jpeg[4:6])  # after the first segment, which has to stay first
     return jpeg[:place] + b"\xff\xfe" + (2 + len(comment)).to_bytes(2) + comment + jpeg[place:]
@@ -37,7 +37,7 @@ def _copied(data, folder, copies, rewrite=Path.read_bytes, every=1):
         content = rewrite(path)
         (folder / path.parent.name).mkdir(exist_ok=True)
         for copy in range(copies):
-            (folder / path.parent.name / f"{copy}-{path.name}").write_bytes(_commented(content, b"%d" % copy))
+            (folder / path.parent.name / f"{copy}-{path.name}").write_bytes(commented(content, b"%d" % copy))
 
 
 def photos(data, folder):
@@ -127,7 +127,7 @@ def semantic(data, folder, copies=10):
             mask[coco.annToMask(found) > 0] = 1 + sorted(coco.cats).index(found["category_id"])
         classes = _png(Image.fromarray(mask))
         for copy in range(copies):
-            (folder / f"images/{image['id']}-{copy}.jpg").write_bytes(_commented(photo, b"%d" % copy))
+            (folder / f"images/{image['id']}-{copy}.jpg").write_bytes(commented(photo, b"%d" % copy))
             (folder / f"masks/{image['id']}-{copy}.png").write_bytes(classes)
 
 
@@ -151,7 +151,7 @@ def detection(data, folder, copies=10):
         for copy in range(copies):
             name = f"{image['id']}-{copy}"
             for task, text in lines.items():
-                (folder / f"{task}/images/{name}.jpg").write_bytes(_commented(photo, b"%d" % copy))
+                (folder / f"{task}/images/{name}.jpg").write_bytes(commented(photo, b"%d" % copy))
                 (folder / f"{task}/labels/{name}.txt").write_text(text)
             for found in objects:
                 annotations.append(found | {"id": len(annotations), "image_id": len(images)})

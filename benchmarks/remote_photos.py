@@ -19,6 +19,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import inputs
+
 BATCH_SIZE, WORKERS = 64, len(os.sched_getaffinity(0))
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -62,7 +64,8 @@ def measure(name, place, shards, rows):
 def write_shard(path, photos, rows):
     with tarfile.open(path, "w") as shard:
         for row in rows:
-            for extension, content in ("jpg", photos[row % len(photos)]), ("cls", b"%d" % (row % 5)):
+            photo = inputs.commented(photos[row % len(photos)], b"%d" % row)
+            for extension, content in ("jpg", photo), ("cls", b"%d" % (row % 5)):
                 member = tarfile.TarInfo(f"{row:07}.{extension}")
                 member.size = len(content)
                 shard.addfile(member, io.BytesIO(content))

@@ -13,6 +13,7 @@ from feedline import transforms as T
 from feedline.batch import lazy
 from feedline.batch.lazy import ImageViews
 from feedline.engine import chunking
+from feedline.engine.fused import FusedStage
 from feedline.io import decoder
 
 IMAGES = fl.from_arrays({"image": noise(9, 19, 23, 3), "label": np.arange(9)})
@@ -313,6 +314,36 @@ def test_steps_before_the_resize_hold_a_few_photos_at_a_time(tmp_path, monkeypat
     monkeypatch.setattr(chunking, "MAX_CHUNK_PIXELS", 2 * 90 * 171)
     assert_same(epoch(dataset, 12), expected)
     assert held == [2] * 6
+
+
+@pytest.mark.parametrize("widths", [[50] * 12, range(50, 62)], ids=["alike", "ragged"])
+@pytest.mark.parametrize(
+    ("steps", "is_whole"),
+    [([RESIZED_CROP], True), ([T.Mosaic(32)], True), ([T.RandomRotation(30), RESIZED_CROP], False)],
+    ids=["viewed", "mosaic", "held"],
+)
+def test_cached_photos_are_made_in_pieces_only_if_a_step_holds_them(monkeypatch, steps, is_whole, widths):
+    files = fl.from_arrays(
+        {"image": [encoded(scene(40, width, seed)) for seed, width in enumerate(widths)]}
+    ).map(DECODE)
+    expected = epoch(files.map(steps), 12)
+    monkeypatch.setattr(chunking, "MAX_CHUNK_PIXELS", 2 * 40 * 62)
+    # Some rows are stored, and the rest absent.
+    epoch((cached := files.cache()).select([0, 1, 2, 3, 4, 9]).map(RESIZED_CROP))
+    assert_same(epoch(cached.map(steps), 12), expected)
+    made, run = [], FusedStage.run
+    monkeypatch.setattr(FusedStage, "run", lambda *given: made.append(len(given[2])) or run(*given))
+    assert_same(epoch(cached.map(steps), 12), expected)
+    assert len(made) == 1 if is_whole else made == [2] * 6
+
+
+def test_a_mosaic_in_pieces_keeps_its_tiles_as_views(tmp_path, monkeypatch):
+    dataset = in_folder(tmp_path).map(T.Mosaic(32))
+    expected = epoch(dataset, 12)
+    monkeypatch.setattr(lazy, "GROUP_BYTES", 20_000)
+    monkeypatch.setattr(chunking, "MAX_CHUNK_PIXELS", 9000)
+    monkeypatch.delattr(lazy.RaggedImages, "load")
+    assert_same(epoch(dataset, 12), expected)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import bisect
 import ctypes
+import enum
 import itertools
 import mmap
 import operator
@@ -106,8 +107,18 @@ class ImageViews:
         )
 
 
+class Footprint(enum.IntEnum):
+    """How much memory some rows that are not yet copied keep alive."""
+
+    NONE = enum.auto()  # they lie in a cache, which stays anyway
+    SHOWN = enum.auto()  # just the pixels that they show
+    UNKNOWN = enum.auto()  # perhaps larger images
+
+
 class Deferred(ABC):
     """The values of a column, which have not been read yet."""
+
+    footprint = Footprint.UNKNOWN
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -320,12 +331,13 @@ class RaggedImages(Deferred):
     """The value of each channel where a window reaches outside its image. None if no window can."""
     spec: Spec
     """A spec that covers them all. It is uint8, and HWC or of two axes."""
+    footprint: Footprint = Footprint.UNKNOWN
 
     @classmethod
     def empty(cls, sizes: Array, spec: Spec, channels: int, buffers: Buffers) -> "RaggedImages":
         """Allocate uninitialised images of these heights and widths, each as contiguous planes."""
         windows = np.hstack([sizes, sizes], dtype=np.int64)
-        return cls(ImageViews.empty(windows, channels, buffers), sizes, None, spec)
+        return cls(ImageViews.empty(windows, channels, buffers), sizes, None, spec, Footprint.SHOWN)
 
     @classmethod
     def concat(cls, parts: Sequence["RaggedImages"]) -> "RaggedImages | None":
@@ -336,7 +348,8 @@ class RaggedImages(Deferred):
         views = [part.views for part in parts]
         all_views = ImageViews(np.concatenate([view.table for view in views]), views[0].channels, views)
         sizes = np.concatenate([part.sizes for part in parts])
-        return cls(all_views, sizes, next(iter(fills), None), parts[0].spec)
+        footprint = max(part.footprint for part in parts)
+        return cls(all_views, sizes, next(iter(fills), None), parts[0].spec, footprint)
 
     def __len__(self) -> int:
         return len(self.sizes)

@@ -1,5 +1,6 @@
 """Making a batch a few rows at a time, where its steps would hold every photo at full size."""
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
@@ -8,7 +9,7 @@ import numpy as np
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, image_sizes, merge_columns
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import ByteRanges, Files, RaggedImages
+from feedline.batch.lazy import ByteRanges, Deferred, Files, Footprint, Gather, RaggedImages
 from feedline.core.errors import renumber_errors
 from feedline.core.spec import Array, Spec, image_axes, is_image
 from feedline.io import decoder
@@ -25,7 +26,8 @@ class ChunkedReader:
     """Reads a source and runs steps on it, in chunks that bound the pixels of the columns in `images`.
 
     Headers tell the sizes of encoded images. A source that gives pixels tells only afterwards, so it is
-    asked for as many rows as would fit if all were like the largest so far.
+    asked for as many rows as would fit if all were like the largest so far. If the steps `take_views` and hold no large
+    image, rows from a cache need no bound.
     """
 
     def __init__(
@@ -33,26 +35,46 @@ class ChunkedReader:
         read: Callable[[BatchContext], Columns],
         run: Callable[[Columns, BatchContext], Columns],
         images: Mapping[str, Spec],
+        take_views: bool,
     ) -> None:
-        self._read, self._run, self._images = read, run, images
+        self._read, self._run, self._images, self._take_views = read, run, images, take_views
         self._has_unknown_sizes = any(None in spec.shape for spec in images.values())
         self._max_pixels_seen = 0
 
     def __call__(self, context: BatchContext) -> Columns:
-        chunks: list[Columns] = []
+        chunks, done = list[Columns](), 0
+        for are_free, group in itertools.groupby(self._read_chunks(context), self._describe_if_free):
+            for inputs in [_join([*group], context)] if are_free else group:
+                part = context.part(done, done := done + _count_rows(inputs))
+                with part.error_context():
+                    outputs = self._run(inputs, part)
+                chunks.append(outputs if len(part) == len(context) else _load_views(outputs, context.buffers))
+        return _join(chunks, context)
+
+    def _describe_if_free(self, columns: Columns) -> list[object]:
+        """Describe images that take no memory, so that chunks alike can be joined without a copy. Else return []."""
+        images = [columns[name].values for name in self._images]
+        if not (
+            self._take_views
+            and all(isinstance(rows, Deferred) and rows.footprint == Footprint.NONE for rows in images)
+        ):
+            return []
+        return [rows.stack.row_shape if isinstance(rows, Gather) else None for rows in images]
+
+    def _read_chunks(self, context: BatchContext) -> Iterator[Columns]:
+        """Yield the rows in order. A chunk is bounded by the sum of each row's largest image."""
         done = 0
         while done < len(context):
-            part = context.part(done, min(done + self._count_rows_to_read(len(context)), len(context)))
+            part = context.part(
+                done, done := min(done + self._count_rows_to_read(len(context)), len(context))
+            )
             with part.error_context():
-                for inputs, chunk_context in self._split(self._read(part), part):
-                    outputs = self._run(inputs, chunk_context)
-                    is_whole_batch = len(chunk_context) == len(context)
-                    chunks.append(outputs if is_whole_batch else _load_views(outputs, context.buffers))
-            done += len(part)
-        if len(chunks) == 1:
-            return chunks[0]
-        with context.error_context():
-            return {name: _concat([chunk[name] for chunk in chunks], context.buffers) for name in chunks[0]}
+                for group in _read_files(self._read(part), self._images, context.buffers):
+                    by_column = [_count_pixels(group[name]) for name in self._images]
+                    counts = [*map(max, zip(*by_column, strict=True))]
+                    self._max_pixels_seen = max(self._max_pixels_seen, *counts, 1)
+                    for rows in decoder.split_by_pixels(counts, MAX_CHUNK_PIXELS):
+                        yield _slice_rows(group, rows.start, rows.stop)
 
     def _count_rows_to_read(self, batch_size: int) -> int:
         if not self._has_unknown_sizes:
@@ -60,15 +82,6 @@ class ChunkedReader:
         if not self._max_pixels_seen:
             return _FIRST_CHUNK_ROWS
         return max(MAX_CHUNK_PIXELS // self._max_pixels_seen, 1)
-
-    def _split(self, columns: Columns, context: BatchContext) -> Iterator[tuple[Columns, BatchContext]]:
-        """Cut rows into chunks, counting each row's largest image."""
-        for group, group_context in _read_files(columns, self._images, context):
-            by_column = [_count_pixels(group[name]) for name in self._images]
-            counts = [*map(max, zip(*by_column, strict=True))]
-            self._max_pixels_seen = max(self._max_pixels_seen, *counts, 1)
-            for rows in decoder.split_by_pixels(counts, MAX_CHUNK_PIXELS):
-                yield _slice_rows(group, rows.start, rows.stop), group_context.part(rows.start, rows.stop)
 
 
 def may_be_large(spec: Spec) -> bool:
@@ -80,25 +93,29 @@ def may_be_large(spec: Spec) -> bool:
 
 
 def _load_views(columns: Columns, buffers: Buffers) -> Columns:
-    """Copy the pixels out of any views, which would keep the full-size images alive."""
+    """Copy the pixels out of any views that may keep the full-size images alive."""
     return {
-        name: column.load(buffers) if isinstance(column.values, RaggedImages) else column
+        name: column.load(buffers)
+        if isinstance(column.values, RaggedImages) and column.values.footprint == Footprint.UNKNOWN
+        else column
         for name, column in columns.items()
     }
 
 
-def _read_files(
-    columns: Columns, names: Collection[str], context: BatchContext
-) -> Iterator[tuple[Columns, BatchContext]]:
+def _read_files(columns: Columns, names: Collection[str], buffers: Buffers) -> Iterator[Columns]:
     """Read these columns' files a group of rows at a time, so that one read serves both header and pixels."""
     name = next((name for name in names if isinstance(columns[name].values, Files)), None)
     if name is None:
-        yield columns, context
+        yield columns
         return
-    for rows, contents in columns[name].read_groups(context.buffers):
+    for rows, contents in columns[name].read_groups(buffers):
         group = _slice_rows(columns, rows.start, rows.stop) | {name: Column(contents)}
         with renumber_errors(rows):
-            yield from _read_files(group, names, context.part(rows.start, rows.stop))
+            yield from _read_files(group, names, buffers)
+
+
+def _count_rows(columns: Columns) -> int:
+    return len(next(iter(columns.values())))
 
 
 def _count_pixels(column: Column) -> list[int]:
@@ -115,6 +132,13 @@ def _slice_rows(columns: Columns, start: int, stop: int) -> Columns:
     return {
         name: column if len(column) == len(rows) else column.take(rows) for name, column in columns.items()
     }
+
+
+def _join(chunks: Sequence[Columns], context: BatchContext) -> Columns:
+    if len(chunks) == 1:
+        return chunks[0]
+    with context.error_context():
+        return {name: _concat([chunk[name] for chunk in chunks], context.buffers) for name in chunks[0]}
 
 
 def _concat(chunks: Sequence[Column], buffers: Buffers) -> Column:

@@ -13,7 +13,7 @@ from feedline.batch.buffers import aligned_empty
 from feedline.batch.calls import Calls
 from feedline.batch.column import Column
 from feedline.batch.context import BatchContext
-from feedline.batch.lazy import ImageViews, RaggedImages, repeat_row, require
+from feedline.batch.lazy import Footprint, ImageViews, RaggedImages, repeat_row, require
 from feedline.core.spec import Array, Spec, known_axes, known_shape, resize_spec
 from feedline.engine.windows import RoiPlan, encode_border
 from feedline.ops.conversion import Normalize
@@ -85,7 +85,10 @@ class OutputWriter:
         )
         if self.defers(roi):
             fill = tuple(encode_border(border, views.channels)[1].tolist()) if border else None
-            self._deferred.append(RaggedImages(views, sizes, fill, resize_spec(self._spec, None, None)))
+            footprint = Footprint.SHOWN if roi.has_layers else Footprint.UNKNOWN
+            self._deferred.append(
+                RaggedImages(views, sizes, fill, resize_spec(self._spec, None, None), footprint)
+            )
             return
         images: dict[int, Array] = {}
         for size in np.unique(sizes, axis=0).tolist():

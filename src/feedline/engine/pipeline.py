@@ -11,6 +11,7 @@ from feedline.batch.context import BatchContext
 from feedline.core.errors import DataError
 from feedline.core.spec import Array, Spec, unify_specs
 from feedline.engine.chunking import ChunkedReader, may_be_large
+from feedline.engine.fused import FusedStage
 from feedline.engine.planner import plan_stages
 from feedline.engine.probe import Probe, spread_rows
 from feedline.engine.source import Lineage, Options, Reader, RemoteFile, Source, describe_random
@@ -210,33 +211,37 @@ class _PipelineReader:
             for node in nodes
             if node.steps[0].inputs == (ENCODED,) and isinstance(node.steps[0].op, Decode)
         }
-        large = self._find_large_columns(pipeline.source.columns)
-        self._chunked = ChunkedReader(self._source, self._run, large) if large else None
+        self._chunked = self._plan_chunks(pipeline.source.columns)
 
-    def _find_large_columns(self, columns: Mapping[str, Spec]) -> dict[str, Spec]:
-        """Return the source's columns from which a large image may be computed and held only between steps."""
+    def _plan_chunks(self, columns: Mapping[str, Spec]) -> ChunkedReader | None:
+        """Return a reader in chunks, if a large image may be read or computed only to be held between steps."""
         origins: dict[Slot, set[str]] = {name: {name} for name in columns}
         # Files that several steps read are read once, in pieces.
         large = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
+        take_views = True
         for node, stages in self._chains:
             read = set[str]().union(*(origins[slot] for slot in node.inputs))
             origins.update(dict.fromkeys(node.outputs, read))
-            *held, last = (specs for stage in stages for specs in stage.results)
-            held.append(
-                tuple(
-                    spec
-                    for slot, spec in zip(node.outputs, last, strict=True)
-                    if slot not in self._slots.values()
-                )
-            )
-            held.append(tuple(columns[name] for name in read if None in columns[name].shape))
-            if any(may_be_large(spec) for specs in held for spec in specs):
+            *between, last = (specs for stage in stages for specs in stage.results)
+            held = [spec for specs in between for spec in specs]
+            held += [
+                spec
+                for slot, spec in zip(node.outputs, last, strict=True)
+                if slot not in self._slots.values()
+            ]
+            holds_large = any(map(may_be_large, held))
+            if holds_large or any(
+                None in columns[name].shape and may_be_large(columns[name]) for name in read
+            ):
                 large |= read
-        return {
+                loads = not (isinstance(stages[0], FusedStage) or columns.keys().isdisjoint(node.inputs))
+                take_views &= not (holds_large or loads)
+        images = {
             name: spec
             for name, spec in columns.items()
             if name in large and (spec == ENCODED or may_be_large(spec))
         }
+        return ChunkedReader(self._source, self._run, images, take_views) if images else None
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
         if self._chunked and len(context) > 1:

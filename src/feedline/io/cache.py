@@ -23,7 +23,7 @@ import numpy as np
 from feedline import kernels
 from feedline.batch.buffers import Buffers
 from feedline.batch.column import Column, Values
-from feedline.batch.lazy import ByteRanges, Gather, ImageViews, RaggedImages, Stack
+from feedline.batch.lazy import ByteRanges, Footprint, Gather, ImageViews, RaggedImages, Stack, take
 from feedline.batch.objects import VISIBLE, Annotations, Polygons, counts_to_starts, starts_to_counts
 from feedline.core.files import FileReads, read_file_stamp
 from feedline.core.progress import show_progress_if_slow
@@ -314,7 +314,9 @@ def _view_images(addresses: Array, shapes: Array, content: Array) -> RaggedImage
     table["address"], table["height"], table["width"] = addresses, shapes[:, 0], shapes[:, 1]
     table["row_step"], table["pixel_step"], table["channel_step"] = shapes[:, 1] * channels, channels, 1
     spec = Spec(np.uint8, (None, None, channels), "HWC")
-    return RaggedImages(ImageViews(table, channels, content), shapes[:, :2].copy(), None, spec)
+    return RaggedImages(
+        ImageViews(table, channels, content), shapes[:, :2].copy(), None, spec, Footprint.NONE
+    )
 
 
 def _view_bytes(records: Array, content: Array) -> ByteRanges:
@@ -340,6 +342,10 @@ class _OverlappingRows(Gather):
     """Rows that may start at any item of `content`. A kernel gathers them, as NumPy would copy them twice."""
 
     content: Array
+    footprint = Footprint.NONE
+
+    def take(self, rows: Array) -> "_OverlappingRows":
+        return _OverlappingRows(self.stack, take(self.indices, rows), self.content)
 
     def load(self, buffers: Buffers) -> Array:
         out = buffers.empty((len(self), *self.stack.row_shape), self.stack.dtype)

@@ -203,7 +203,7 @@ def _find_max_batches(worker: BatchWorker, batch_size: int, fitting: int) -> int
     if not worker.plan.has_known_sizes:
         fitting = min(fitting, _MAX_ROWS_OF_ANY_SIZE // batch_size)
     if any(isinstance(spec, ObjectsSpec) for spec in worker.plan.columns.values()):
-        fitting //= 4  # a mosaic's files would no longer be read as one group
+        fitting //= 4  # a mosaic's job also holds its files, tiles and canvases
     if worker.source.is_remote:  # jobs that span many shards would evict each other's from the cache
         rows = np.arange(min(len(worker.source), fitting * batch_size, _MAX_PROBED_ROWS))
         if shards := len({*worker.source.remote_files(worker.names, rows)}):
