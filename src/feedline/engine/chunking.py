@@ -11,7 +11,8 @@ from feedline.batch.column import Column, image_sizes, merge_columns
 from feedline.batch.context import BatchContext
 from feedline.batch.lazy import ByteRanges, Deferred, Files, Footprint, Gather, RaggedImages
 from feedline.core.errors import renumber_errors
-from feedline.core.spec import Array, Spec, image_axes, is_image
+from feedline.core.spec import Array, Spec, image_axes, is_image, resize_spec
+from feedline.engine.windows import is_pixels
 from feedline.io import decoder
 
 Columns: TypeAlias = dict[str, Column]
@@ -26,8 +27,8 @@ class ChunkedReader:
     """Reads a source and runs steps on it, in chunks that bound the pixels of the columns in `images`.
 
     Headers tell the sizes of encoded images. A source that gives pixels tells only afterwards, so it is
-    asked for as many rows as would fit if all were like the largest so far. If the steps `take_views` and hold no large
-    image, rows from a cache need no bound.
+    asked for as many rows as would fit if all were like the largest so far. Rows from a cache need no bound
+    if `run` `takes_views`, and holds no large image.
     """
 
     def __init__(
@@ -35,39 +36,46 @@ class ChunkedReader:
         read: Callable[[BatchContext], Columns],
         run: Callable[[Columns, BatchContext], Columns],
         images: Mapping[str, Spec],
-        take_views: bool,
+        takes_views: bool,
     ) -> None:
-        self._read, self._run, self._images, self._take_views = read, run, images, take_views
+        self._read, self._run, self._images, self._takes_views = read, run, images, takes_views
         self._has_unknown_sizes = any(None in spec.shape for spec in images.values())
         self._max_pixels_seen = 0
 
     def __call__(self, context: BatchContext) -> Columns:
         chunks, done = list[Columns](), 0
-        for are_free, group in itertools.groupby(self._read_chunks(context), self._describe_if_free):
-            for inputs in [_join([*group], context)] if are_free else group:
-                part = context.part(done, done := done + _count_rows(inputs))
+        for are_free, group in itertools.groupby(self._read_chunks(context), self._is_free):
+            for inputs in [self._join_free([*group], context)] if are_free else group:
+                part = context.part(done, done + _count_rows(inputs))
                 with part.error_context():
                     outputs = self._run(inputs, part)
                 chunks.append(outputs if len(part) == len(context) else _load_views(outputs, context.buffers))
+                done += len(part)
         return _join(chunks, context)
 
-    def _describe_if_free(self, columns: Columns) -> list[object]:
-        """Describe images that take no memory, so that chunks alike can be joined without a copy. Else return []."""
-        images = [columns[name].values for name in self._images]
-        if not (
-            self._take_views
-            and all(isinstance(rows, Deferred) and rows.footprint == Footprint.NONE for rows in images)
-        ):
-            return []
-        return [rows.stack.row_shape if isinstance(rows, Gather) else None for rows in images]
+    def _is_free(self, columns: Columns) -> bool:
+        """Whether a chunk's images take no memory, neither as they are nor in the steps."""
+        return self._takes_views and all(
+            is_pixels(spec)
+            and spec.layout != "CHW"
+            and image_axes(spec)[2]
+            and isinstance(rows := columns[name].values, Deferred)
+            and rows.footprint == Footprint.NONE
+            for name, spec in self._images.items()
+        )
+
+    def _join_free(self, chunks: list[Columns], context: BatchContext) -> Columns:
+        """Join chunks with no copy, though some may have images of one size, and others of several."""
+        if len(chunks) > 1:
+            chunks = [chunk | {name: _as_ragged(chunk[name]) for name in self._images} for chunk in chunks]
+        return _join(chunks, context)
 
     def _read_chunks(self, context: BatchContext) -> Iterator[Columns]:
         """Yield the rows in order. A chunk is bounded by the sum of each row's largest image."""
         done = 0
         while done < len(context):
-            part = context.part(
-                done, done := min(done + self._count_rows_to_read(len(context)), len(context))
-            )
+            part = context.part(done, min(done + self._count_rows_to_read(len(context)), len(context)))
+            done += len(part)
             with part.error_context():
                 for group in _read_files(self._read(part), self._images, context.buffers):
                     by_column = [_count_pixels(group[name]) for name in self._images]
@@ -90,6 +98,14 @@ def may_be_large(spec: Spec) -> bool:
         return False
     height, width, _ = image_axes(spec)
     return height is None or width is None or height * width > _MAX_SMALL_IMAGE_PIXELS
+
+
+def _as_ragged(column: Column) -> Column:
+    if not isinstance(rows := column.values, Gather):
+        return column
+    spec = resize_spec(Spec(rows.stack.dtype, rows.stack.row_shape, column.layout), None, None)
+    images = RaggedImages(rows.views(planar=False), image_sizes(column), None, spec, rows.footprint)
+    return Column(images, column.layout)
 
 
 def _load_views(columns: Columns, buffers: Buffers) -> Columns:

@@ -218,7 +218,7 @@ class _PipelineReader:
         origins: dict[Slot, set[str]] = {name: {name} for name in columns}
         # Files that several steps read are read once, in pieces.
         large = {name for name, spec in columns.items() if spec == ENCODED and self._uses[name] > 1}
-        take_views = True
+        takes_views = True
         for node, stages in self._chains:
             read = set[str]().union(*(origins[slot] for slot in node.inputs))
             origins.update(dict.fromkeys(node.outputs, read))
@@ -235,13 +235,13 @@ class _PipelineReader:
             ):
                 large |= read
                 loads = not (isinstance(stages[0], FusedStage) or columns.keys().isdisjoint(node.inputs))
-                take_views &= not (holds_large or loads)
+                takes_views &= not (holds_large or loads)
         images = {
             name: spec
             for name, spec in columns.items()
             if name in large and (spec == ENCODED or may_be_large(spec))
         }
-        return ChunkedReader(self._source, self._run, images, take_views) if images else None
+        return ChunkedReader(self._source, self._run, images, takes_views) if images else None
 
     def __call__(self, context: BatchContext) -> dict[str, Column]:
         if self._chunked and len(context) > 1:
