@@ -156,14 +156,7 @@ def _write_sample(
     by_band = out.itemsize == 4 and is_planar and not len(params.table)
     planes = address_of(out) if is_direct else address_of(tile)
     band = -(-_BAND // width) if by_band else height
-    is_planes = by_band and view["row_step"] == view["width"] == width and view["height"] == height
-    is_whole = is_planes & (view["pixel_step"] == 1) & (view["top"] == 0) & (view["left"] == 0)
-    for channel in range(channels if is_whole else 0):  # such planes need no tile
-        _prefetch_share(upcoming, channel, channels)
-        source, area = view["address"] + channel * view["channel_step"], height * width
-        factor, offset = params.scale[channel], params.shift[channel]
-        _scale_to_floats(address_of(out) + 4 * channel * area, source, area, factor, offset, streams)
-    for channel in range(0 if is_copied or is_whole else channels):
+    for channel in range(0 if is_copied else channels):
         _prefetch_share(upcoming, channel, channels)
         source, fill = view["address"] + channel * view["channel_step"], params.padding_fill[channel]
         for y in range(0, height, band):
