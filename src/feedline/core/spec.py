@@ -144,10 +144,8 @@ def loosen_spec(spec: Spec) -> Spec:
 
 def unify_specs(first: Spec, second: Spec) -> Spec | None:
     """Return a spec that covers both, or None if they differ in more than lengths."""
-    if first == second:
-        return first
     if isinstance(first, ObjectsSpec) or isinstance(second, ObjectsSpec):
-        return None
+        return first if first == second else None
     if (first.dtype, first.layout, len(first.shape)) != (second.dtype, second.layout, len(second.shape)):
         return None
     return replace(
